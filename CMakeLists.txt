@@ -1,0 +1,32 @@
+cmake_minimum_required(VERSION 3.25)
+project(roundel VERSION 0.1.0 LANGUAGES C CXX)
+
+option(ROUNDEL_BUILD_TESTS "Build the tests and the examples" OFF)
+option(ROUNDEL_BUILD_PYTHON "Build the Python package's native module" ${SKBUILD})
+option(ROUNDEL_WERROR "Treat warnings as errors" OFF)
+set(ROUNDEL_SANITIZE "" CACHE STRING "The value of -fsanitize=, such as 'thread'")
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+include(GNUInstallDirs)
+include(cmake/compiler.cmake)
+include(cmake/dependencies.cmake)
+
+add_subdirectory(src/core)
+add_subdirectory(src/protocol)
+add_subdirectory(src/transport)
+add_subdirectory(src/engine)
+add_subdirectory(src/launcher)
+add_subdirectory(src/bench)
+if(ROUNDEL_BUILD_PYTHON)
+  add_subdirectory(plugins/python)
+endif()
+if(ROUNDEL_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(examples/cpp)
+  add_subdirectory(tests/cpp)
+endif()
+
+include(cmake/install.cmake)

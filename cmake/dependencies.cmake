@@ -1,0 +1,13 @@
+find_package(Threads REQUIRED)
+find_package(fmt 9 REQUIRED)
+find_package(Boost 1.81 CONFIG REQUIRED COMPONENTS json program_options)
+
+# Debian can have several MPIs at once, and its plain `mpiexec` is then Open MPI's.
+if(NOT MPI_C_COMPILER AND NOT MPI_HOME AND NOT DEFINED ENV{MPI_HOME})
+  find_program(ROUNDEL_FIRST_MPIEXEC NAMES mpiexec.mpich mpiexec NAMES_PER_DIR)
+  if(ROUNDEL_FIRST_MPIEXEC MATCHES "\\.mpich$")
+    set(MPI_EXECUTABLE_SUFFIX .mpich)
+  endif()
+endif()
+find_package(MPI 3.0 REQUIRED COMPONENTS C)
+target_compile_definitions(MPI::MPI_C INTERFACE MPICH_SKIP_MPICXX OMPI_SKIP_MPICXX)

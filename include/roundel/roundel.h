@@ -1,0 +1,132 @@
+/* The C ABI. It drives the same engine as the C++ API, whose headers state the contracts.
+ *
+ * Any thread may call any function. A function that returns roundel_status leaves its results
+ * unset on failure, and roundel_last_error() then gives the cause. Later ABI versions only add
+ * functions, constants, and fields at the end of structs that begin with `struct_size`. */
+#ifndef ROUNDEL_ROUNDEL_H
+#define ROUNDEL_ROUNDEL_H
+
+/* NOLINTBEGIN(modernize-*,readability-identifier-naming): this header is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#include "roundel/export.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define ROUNDEL_ABI_VERSION 1
+
+typedef int32_t roundel_status;
+enum {
+  ROUNDEL_OK = 0,
+  ROUNDEL_INVALID_ARGUMENT = 1,
+  ROUNDEL_NOT_INITIALIZED = 2,
+  ROUNDEL_DUPLICATE_NAME = 3,
+  ROUNDEL_MISMATCH = 4,
+  ROUNDEL_SHUTDOWN = 5,
+  ROUNDEL_OUT_OF_MEMORY = 6,
+  ROUNDEL_SYSTEM = 7
+};
+
+enum {
+  ROUNDEL_BOOL = 0,
+  ROUNDEL_INT8 = 1,
+  ROUNDEL_INT16 = 2,
+  ROUNDEL_INT32 = 3,
+  ROUNDEL_INT64 = 4,
+  ROUNDEL_UINT8 = 5,
+  ROUNDEL_UINT16 = 6,
+  ROUNDEL_UINT32 = 7,
+  ROUNDEL_UINT64 = 8,
+  ROUNDEL_FLOAT16 = 9,
+  ROUNDEL_BFLOAT16 = 10,
+  ROUNDEL_FLOAT32 = 11,
+  ROUNDEL_FLOAT64 = 12
+};
+
+enum {
+  ROUNDEL_AVERAGE = 0,
+  ROUNDEL_SUM = 1,
+  ROUNDEL_MIN = 3,
+  ROUNDEL_MAX = 4,
+  ROUNDEL_PRODUCT = 5
+};
+
+enum { ROUNDEL_CPU = 1, ROUNDEL_CUDA = 2 };
+
+/* Contiguous, row-major elements. Calls copy `shape`; `data` must outlive the operation. */
+typedef struct roundel_tensor {
+  void* data;
+  const int64_t* shape;
+  int32_t ndim;
+  int32_t dtype;
+  int32_t device_type;
+  int32_t device_index;
+} roundel_tensor;
+
+/* Start from ROUNDEL_OPTIONS_INIT, or pass NULL for those defaults. */
+typedef struct roundel_options {
+  size_t struct_size;
+  const char* name; /* NULL or empty: pairs with other unnamed operations, in order */
+  double prescale;  /* allreduce */
+  double postscale; /* allreduce */
+  int32_t op;       /* allreduce */
+  int32_t root;     /* broadcast */
+} roundel_options;
+
+#define ROUNDEL_OPTIONS_INIT \
+  { sizeof(roundel_options), NULL, 1.0, 1.0, ROUNDEL_AVERAGE, 0 }
+
+typedef struct roundel_work roundel_work;
+typedef struct roundel_buffer roundel_buffer;
+
+/* A library serves every program whose ROUNDEL_ABI_VERSION is at most this. */
+ROUNDEL_API int32_t roundel_abi_version(void);
+ROUNDEL_API const char* roundel_version(void);
+/* The message of this thread's last failure, valid until its next one. */
+ROUNDEL_API const char* roundel_last_error(void);
+
+ROUNDEL_API roundel_status roundel_init(void);
+ROUNDEL_API roundel_status roundel_shutdown(void);
+ROUNDEL_API int32_t roundel_is_initialized(void);
+
+ROUNDEL_API roundel_status roundel_rank(int32_t* rank);
+ROUNDEL_API roundel_status roundel_size(int32_t* size);
+ROUNDEL_API roundel_status roundel_local_rank(int32_t* rank);
+ROUNDEL_API roundel_status roundel_local_size(int32_t* size);
+ROUNDEL_API roundel_status roundel_cross_rank(int32_t* rank);
+ROUNDEL_API roundel_status roundel_cross_size(int32_t* size);
+
+/* These submit and return at once. A NULL `output` means in place. Free `*work` when done. */
+ROUNDEL_API roundel_status roundel_allreduce(const roundel_tensor* input,
+                                             const roundel_tensor* output,
+                                             const roundel_options* options, roundel_work** work);
+ROUNDEL_API roundel_status roundel_broadcast(const roundel_tensor* input,
+                                             const roundel_tensor* output,
+                                             const roundel_options* options, roundel_work** work);
+ROUNDEL_API roundel_status roundel_allgather(const roundel_tensor* input,
+                                             const roundel_options* options, roundel_work** work);
+ROUNDEL_API roundel_status roundel_barrier(const roundel_options* options, roundel_work** work);
+
+/* Sets `*ended` to whether the operation ended, well or not, within the time. 0 polls. */
+ROUNDEL_API roundel_status roundel_work_wait_for(roundel_work* work, int64_t nanoseconds,
+                                                 int32_t* ended);
+/* Waits, and returns the operation's status. `output` may be NULL; what it receives is valid until
+ * the work is freed. */
+ROUNDEL_API roundel_status roundel_work_wait(roundel_work* work, roundel_tensor* output);
+/* Does not cancel the operation. NULL is allowed. */
+ROUNDEL_API void roundel_work_free(roundel_work* work);
+
+/* Allocates in the arena. `*tensor` is valid until `*buffer` is freed, also after shutdown. */
+ROUNDEL_API roundel_status roundel_empty(const int64_t* shape, int32_t ndim, int32_t dtype,
+                                         roundel_tensor* tensor, roundel_buffer** buffer);
+ROUNDEL_API void roundel_buffer_free(roundel_buffer* buffer);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*,readability-identifier-naming) */
+
+#endif

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "roundel/export.h"
+
+namespace roundel {
+
+enum class DType : std::uint8_t {
+  Bool = 0,  ///< One byte, 0 or 1.
+  Int8 = 1,
+  Int16 = 2,
+  Int32 = 3,
+  Int64 = 4,
+  UInt8 = 5,
+  UInt16 = 6,
+  UInt32 = 7,
+  UInt64 = 8,
+  Float16 = 9,
+  BFloat16 = 10,
+  Float32 = 11,
+  Float64 = 12,
+};
+
+/// The values are Horovod's, which keeps 2 for Adasum.
+enum class ReduceOp : std::uint8_t { Average = 0, Sum = 1, Min = 3, Max = 4, Product = 5 };
+
+/// The values are DLPack's. Operations refuse a device that no back end serves.
+enum class DeviceType : std::int32_t { Cpu = 1, Cuda = 2 };
+
+struct Device {
+  DeviceType type = DeviceType::Cpu;
+  std::int32_t index = 0;
+};
+
+/// A view of contiguous, row-major elements. An empty shape is a scalar.
+struct Tensor {
+  void* data = nullptr;
+  DType dtype = DType::Float32;
+  std::vector<std::int64_t> shape{};
+  Device device{};
+  /// Optional. An operation holds it for as long as it may touch `data`.
+  std::shared_ptr<void> owner{};
+};
+
+/// Bytes in one element, or 0 for a value that is no DType.
+ROUNDEL_API std::size_t size_of(DType dtype) noexcept;
+/// Throws if the dtype is unknown, a dimension is negative or the size overflows.
+ROUNDEL_API std::size_t byte_size(const Tensor& tensor);
+
+ROUNDEL_API std::string_view to_string(DType dtype) noexcept;
+ROUNDEL_API std::string_view to_string(ReduceOp op) noexcept;
+
+}  // namespace roundel

@@ -1,0 +1,106 @@
+// Integer reductions that average or scale. They fold in 128 bits, so that only the final result
+// has to fit the dtype.
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "core/kernel.hpp"
+
+namespace roundel::detail {
+namespace {
+
+__extension__ using Wide = __int128;
+__extension__ using UnsignedWide = unsigned __int128;
+
+template <class T>
+using Partial = std::conditional_t<sizeof(T) == 8, Wide, std::int64_t>;
+
+constexpr Wide kExactInDouble = Wide{1} << 53;
+
+bool fits_double(Wide value) { return -kExactInDouble <= value && value <= kExactInDouble; }
+
+/// `value / divisor * factor`, truncated toward zero.
+Wide scale(Wide value, double factor, int divisor) {
+  if (factor == 1.0) {
+    if (divisor == 1) return value;
+    return fits_double(value) ? static_cast<std::int64_t>(value) / divisor : value / divisor;
+  }
+  if (fits_double(value)) {
+    // In double, 10 * 0.3 is the 3 that users mean; with more precision it would truncate to 2.
+    const double scaled = static_cast<double>(static_cast<std::int64_t>(value)) * factor / divisor;
+    if (std::abs(scaled) < 0x1p53) return static_cast<std::int64_t>(scaled);
+  }
+  const long double scaled = static_cast<long double>(value) * factor / divisor;
+  return static_cast<Wide>(std::clamp(scaled, -0x1p126L, 0x1p126L));
+}
+
+template <ReduceOp Op>
+Wide combine(Wide left, Wide right) {
+  if constexpr (Op == ReduceOp::Min) return std::min(left, right);
+  if constexpr (Op == ReduceOp::Max) return std::max(left, right);
+  const auto a = static_cast<UnsignedWide>(left);
+  const auto b = static_cast<UnsignedWide>(right);
+  return static_cast<Wide>(Op == ReduceOp::Product ? a * b : a + b);
+}
+
+template <class In, class Out, ReduceOp Op>
+void fold(const KernelArgs& args) {
+  const Scales scales = args.scales;
+  for (std::size_t element = 0; element < args.elements; ++element) {
+    const auto load = [&](std::size_t source) {
+      In value;
+      std::memcpy(&value, args.sources[source] + element * sizeof(In), sizeof(In));
+      return scale(value, scales.pre, 1);
+    };
+    Wide folded = load(0);
+    for (std::size_t source = 1; source < args.source_count; ++source) {
+      folded = combine<Op>(folded, load(source));
+    }
+    const auto result = static_cast<Out>(scale(folded, scales.post, scales.divisor));
+    for (std::size_t target = 0; target < args.target_count; ++target) {
+      std::memcpy(args.targets[target] + element * sizeof(Out), &result, sizeof(Out));
+    }
+  }
+}
+
+template <class In, class Out>
+Kernel pick_op(ReduceOp op) {
+  switch (op) {
+    case ReduceOp::Min: return fold<In, Out, ReduceOp::Min>;
+    case ReduceOp::Max: return fold<In, Out, ReduceOp::Max>;
+    case ReduceOp::Product: return fold<In, Out, ReduceOp::Product>;
+    default: return fold<In, Out, ReduceOp::Sum>;
+  }
+}
+
+template <class T>
+Kernel pick(ReduceOp op, Stage stage) {
+  if (stage == Stage::WithinHost) return pick_op<T, Partial<T>>(op);
+  if (stage == Stage::AcrossHosts) return pick_op<Partial<T>, T>(op);
+  return pick_op<T, T>(op);
+}
+
+}  // namespace
+
+std::size_t wide_size(DType dtype) {
+  return size_of(dtype) == 8 ? sizeof(Partial<std::int64_t>) : sizeof(Partial<std::int32_t>);
+}
+
+Kernel wide_kernel(DType dtype, ReduceOp op, Stage stage) {
+  switch (dtype) {
+    case DType::Int8: return pick<std::int8_t>(op, stage);
+    case DType::Int16: return pick<std::int16_t>(op, stage);
+    case DType::Int32: return pick<std::int32_t>(op, stage);
+    case DType::Int64: return pick<std::int64_t>(op, stage);
+    case DType::UInt8: return pick<std::uint8_t>(op, stage);
+    case DType::UInt16: return pick<std::uint16_t>(op, stage);
+    case DType::UInt32: return pick<std::uint32_t>(op, stage);
+    case DType::UInt64: return pick<std::uint64_t>(op, stage);
+    default: return nullptr;
+  }
+}
+
+}  // namespace roundel::detail

@@ -1,0 +1,17 @@
+#pragma once
+
+namespace roundel::detail {
+
+/// Remembers the process that made it. A forked child has none of the parent's threads but shares
+/// its memory mappings, so it must leave the engine and the arena alone.
+class ProcessMark {
+ public:
+  ProcessMark();
+
+  [[nodiscard]] bool forked() const noexcept;
+
+ private:
+  unsigned generation_;
+};
+
+}  // namespace roundel::detail

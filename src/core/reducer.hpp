@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "core/kernel.hpp"
+#include "core/layout.hpp"
+
+namespace roundel::detail {
+
+/// What an allreduce computes. Tensors can be fused when this is equal.
+struct Reduction {
+  DType dtype = DType::Float32;
+  ReduceOp op = ReduceOp::Sum;
+  double prescale = 1.0;
+  double postscale = 1.0;
+
+  bool operator==(const Reduction&) const = default;
+};
+
+struct InstructionSet {
+  std::string_view name;
+  Kernel (*kernel)(DType, ReduceOp);
+};
+
+/// Those that this processor runs, the fastest last.
+const std::vector<InstructionSet>& instruction_sets();
+
+/// One stage of a reduction over the ranks of a layout, bound to the fastest kernel.
+class Reducer {
+ public:
+  Reducer(const Reduction& reduction, const Layout& layout, Stage stage);
+
+  void operator()(std::span<const std::byte* const> sources, std::span<std::byte* const> targets,
+                  std::size_t elements) const;
+
+  /// Bytes in one element of a host's partial result.
+  [[nodiscard]] std::size_t partial_size() const { return partial_size_; }
+
+ private:
+  Kernel kernel_;
+  Scales scales_;
+  std::size_t partial_size_;
+};
+
+}  // namespace roundel::detail

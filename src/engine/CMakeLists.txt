@@ -1,0 +1,18 @@
+# Apart from libroundel, so that tests can run it on any network.
+add_library(roundel_engine STATIC driver.cpp engine.cpp heap.cpp host_backend.cpp operation.cpp
+            progress.cpp registry.cpp runtime.cpp)
+target_link_libraries(roundel_engine PUBLIC roundel_protocol roundel_transport)
+
+add_library(roundel SHARED c_api.cpp lifecycle.cpp)
+add_library(roundel::roundel ALIAS roundel)
+target_compile_definitions(roundel PRIVATE ROUNDEL_VERSION="${PROJECT_VERSION}")
+target_compile_features(roundel INTERFACE cxx_std_20)
+target_include_directories(roundel INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(roundel PRIVATE roundel_engine roundel_mpi)
+# nodelete: exit and fork handlers point into the library, so it must never be unloaded.
+target_link_options(roundel PRIVATE LINKER:--no-undefined LINKER:-z,nodelete
+                    LINKER:-Bsymbolic-functions
+                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+set_target_properties(roundel PROPERTIES SOVERSION 1
+                      LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -1,0 +1,175 @@
+#include "engine/driver.hpp"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "core/fail.hpp"
+
+namespace roundel::detail {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = Driver::Clock;
+
+// A waiting caller spins, then yields, since ranks often outnumber cores, and then sleeps.
+constexpr auto kSpinTime = 3us;
+constexpr auto kYieldTime = 2ms;
+/// How long the background thread leaves a submission to its caller.
+const auto kGrace = std::chrono::microseconds(getenv("K_GRACE") ? atoi(getenv("K_GRACE")) : 1000);
+/// How long after the last call it keeps looking by itself, so that submitting needs no system call.
+constexpr auto kLinger = 20ms;
+/// It never yields, which would give a whole time slice to the thread that computes.
+constexpr auto kBackgroundSpinTime = 10us;
+constexpr auto kLongestSleep = 1s;
+constexpr auto kTrimPeriod = 5s;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#endif
+}
+
+/// The network rings no doorbell. Backing off like this adds an eighth to a wait at most.
+Clock::duration sleep_time(bool must_poll, Clock::duration quiet) {
+  return must_poll ? std::clamp<Clock::duration>(quiet / 8, 20us, 20ms) : kLongestSleep;
+}
+
+/// Signals are for the program's threads: Python, for one, handles them only on its main thread.
+std::thread start_without_signals(auto body) {
+  sigset_t all;
+  sigset_t saved;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &saved);
+  const auto restore = [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
+  const std::unique_ptr<sigset_t, decltype(restore)> restorer(&saved, restore);
+  return std::thread(body);
+}
+
+}  // namespace
+
+Driver::Driver(Progress& progress, const Registry& registry, const Host& host)
+    : progress_(progress),
+      registry_(registry),
+      host_(host),
+      doorbell_(host.segment(host.local_rank()).doorbell),
+      background_(start_without_signals([this] { run_in_background(); })) {
+  pthread_setname_np(background_.native_handle(), "roundel");
+}
+
+void Driver::drive(const Operation& operation, std::chrono::nanoseconds timeout) {
+  const auto ended = [&] { return operation.ended.load(std::memory_order_acquire); };
+  if (timeout > 0ns) return drive_until(ended, timeout);
+  // A poll does not count as driving: its caller is about to do something else.
+  if (try_advance()) rouse();
+}
+
+bool Driver::shut_down(std::chrono::seconds timeout) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!progress_.finished()) progress_.leave();
+  }
+  drive_until([&] { return progress_.finished(); }, timeout);
+  bool orderly = true;
+  {
+    const std::lock_guard lock(mutex_);
+    if (!progress_.finished()) {
+      orderly = false;
+      progress_.abort(ErrorCode::Shutdown, "its shutdown got no answer from the other ranks");
+    }
+  }
+  stop();
+  return orderly;
+}
+
+void Driver::stop() {
+  stopping_ = true;
+  doorbell_.ring();
+  if (background_.joinable()) background_.join();
+}
+
+bool Driver::advance(std::unique_lock<std::mutex> lock) {
+  if (!lock || !progress_.advance()) return false;
+  last_advance_.store(Clock::now(), std::memory_order_relaxed);
+  // A caller asleep may have been waiting for this. It checks under the lock after arming.
+  if (waiters_ > 0) rouse();
+  return true;
+}
+
+template <class Done>
+void Driver::drive_until(Done done, std::chrono::nanoseconds timeout) {
+  ++waiters_;
+  const Clock::time_point start = Clock::now();
+  while (!done()) {
+    const bool advanced = try_advance();
+    if (advanced) caller_advanced_.store(true, std::memory_order_relaxed);
+    if (done()) break;
+    const Clock::time_point now = Clock::now();
+    if (now - start >= timeout) break;
+    if (advanced) continue;
+
+    const Clock::duration quiet = now - last_advance_.load(std::memory_order_relaxed);
+    if (quiet < kSpinTime) {
+      relax();
+    } else if (quiet < kYieldTime) {
+      std::this_thread::yield();
+    } else {
+      doze(done, std::min(sleep_time(progress_.must_poll(), quiet), timeout - (now - start)), true);
+    }
+  }
+  --waiters_;
+  // What this thread leaves undone must not wait for a sleeper's timeout.
+  rouse();
+}
+
+template <class Done>
+void Driver::doze(Done done, Clock::duration timeout, bool wake_on_submission) {
+  if (wake_on_submission) ++deep_sleepers_;
+  const std::uint32_t ticket = doorbell_.arm();
+  if (!advance(std::unique_lock(mutex_)) && !done()) doorbell_.sleep(ticket, timeout);
+  if (wake_on_submission) --deep_sleepers_;
+}
+
+void Driver::run_in_background() {
+  Clock::time_point last_call{};
+  Clock::time_point last_trim = Clock::now();
+  bool was_dormant = true;
+  while (!stopping_ && !progress_.finished()) {
+    const Clock::time_point now = Clock::now();
+    if (now - last_trim > kTrimPeriod && host_.arena()) {
+      host_.arena()->trim();
+      last_trim = now;
+    }
+    const bool caller_drove = caller_advanced_.exchange(false, std::memory_order_relaxed);
+    if (submitted_.exchange(false, std::memory_order_relaxed) || caller_drove) last_call = now;
+    const bool dormant = now - last_call > kLinger;
+    const bool just_woken = std::exchange(was_dormant, dormant) && !dormant;
+
+    if (!dormant && (caller_drove || just_woken || waiters_ > 0)) {
+      std::this_thread::sleep_for(kGrace);
+      continue;
+    }
+    drive_in_background();
+    if (!dormant && registry_.empty()) {
+      // Off the doorbell, other ranks' votes cost them no system call.
+      std::this_thread::sleep_for(kGrace);
+      continue;
+    }
+    const Clock::duration quiet = Clock::now() - last_advance_.load(std::memory_order_relaxed);
+    const Clock::duration timeout = sleep_time(progress_.must_poll(), quiet);
+    doze([&] { return stopping_.load(); },
+         dormant ? timeout : std::min<Clock::duration>(timeout, kGrace), dormant);
+  }
+}
+
+void Driver::drive_in_background() {
+  while (waiters_ == 0 && !stopping_) {
+    if (try_advance()) continue;
+    const auto quiet = Clock::now() - last_advance_.load(std::memory_order_relaxed);
+    if (registry_.empty() || quiet > kBackgroundSpinTime) return;
+    relax();
+  }
+}
+
+}  // namespace roundel::detail

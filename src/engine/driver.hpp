@@ -1,0 +1,70 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <mutex>
+#include <thread>
+
+#include "engine/progress.hpp"
+
+namespace roundel::detail {
+
+/// Decides which thread runs Progress, and how it waits.
+///
+/// A caller that waits drives the engine itself, so a blocking collective costs no hand-off. The
+/// background thread takes only what callers have left alone for a moment, so a burst of
+/// submissions costs no wake-up, and fuses.
+class Driver {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  Driver(Progress& progress, const Registry& registry, const Host& host);
+  Driver(const Driver&) = delete;
+  Driver& operator=(const Driver&) = delete;
+  ~Driver() { stop(); }
+
+  /// Call after adding to the registry.
+  void notify_submission() {
+    submitted_.store(true, std::memory_order_relaxed);
+    rouse();
+  }
+
+  /// Drives until the operation has ended or the time is up; with no time, it does not wait.
+  void drive(const Operation& operation, std::chrono::nanoseconds timeout);
+  /// Takes part in an orderly shutdown, and stops. Returns false if the other ranks did not.
+  bool shut_down(std::chrono::seconds timeout);
+
+ private:
+  template <class Done>
+  void drive_until(Done done, std::chrono::nanoseconds timeout);
+  bool advance(std::unique_lock<std::mutex> lock);
+  bool try_advance() { return advance(std::unique_lock(mutex_, std::try_to_lock)); }
+  template <class Done>
+  void doze(Done done, Clock::duration timeout, bool wake_on_submission);
+  void run_in_background();
+  void drive_in_background();
+  void rouse() {
+    if (deep_sleepers_ > 0) doorbell_.ring();
+  }
+  void stop();
+
+  Progress& progress_;
+  const Registry& registry_;
+  const Host& host_;
+  Doorbell& doorbell_;
+
+  /// Held while Progress runs.
+  std::mutex mutex_;
+  std::atomic<Clock::time_point> last_advance_{};
+  /// Callers inside drive().
+  std::atomic<int> waiters_{0};
+  /// Threads that will not look for submissions unless they are woken.
+  std::atomic<int> deep_sleepers_{0};
+  // Whether these happened since the background thread last looked.
+  std::atomic<bool> submitted_{false};
+  std::atomic<bool> caller_advanced_{false};
+  std::atomic<bool> stopping_{false};
+  std::thread background_;
+};
+
+}  // namespace roundel::detail

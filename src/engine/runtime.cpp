@@ -1,0 +1,71 @@
+#include "engine/runtime.hpp"
+
+#include "core/fail.hpp"
+#include "engine/heap.hpp"
+
+namespace roundel::detail {
+namespace {
+
+constexpr std::chrono::seconds kShutdownTimeout{30};
+
+}  // namespace
+
+Runtime::Runtime(std::unique_ptr<Network> network, const Config& config)
+    : network_(std::move(network)),
+      log_(config.log_level, network_->rank()),
+      host_(*network_, config, log_),
+      progress_(*network_, host_, registry_, config),
+      driver_(progress_, registry_, host_) {
+  log_.info(fmt::format("started: {} ranks on {} hosts, {} sharing this rank's memory, {} kernels",
+                        placement().size(), placement().host_count(), host_.local_size(),
+                        instruction_sets().back().name));
+}
+
+void Runtime::refuse_if_forked() const {
+  if (process_.forked()) refuse("collectives cannot run in a process that was forked from a rank");
+}
+
+void Runtime::submit(const OperationPtr& operation) {
+  refuse_if_forked();
+  registry_.add(operation);
+  driver_.notify_submission();
+}
+
+bool Runtime::wait(const Operation& operation, std::chrono::nanoseconds timeout) {
+  if (operation.ended.load(std::memory_order_acquire)) return true;
+  refuse_if_forked();
+  driver_.drive(operation, timeout);
+  return operation.ended.load(std::memory_order_acquire);
+}
+
+std::shared_ptr<void> Runtime::allocate(std::size_t bytes) {
+  if (process_.forked()) return allocate_on_heap(bytes);
+  std::string problem = host_.arena_problem();
+  try {
+    if (host_.arena()) return host_.arena()->allocate(bytes);
+  } catch (const Error& error) {
+    problem = error.what();
+  }
+  std::shared_ptr<void> memory = allocate_on_heap(bytes);
+  if (!problem.empty() && !warned_of_arena_.exchange(true)) {
+    log_.warning(fmt::format(
+        "no room in the arena: {}. Such tensors get ordinary memory, and are reduced more slowly",
+        problem));
+  }
+  return memory;
+}
+
+bool Runtime::in_arena(const void* data, std::size_t bytes) const {
+  return host_.arena() && host_.arena()->contains(data, bytes);
+}
+
+void Runtime::shut_down() {
+  if (process_.forked()) return;
+  std::call_once(shutdown_, [&] {
+    if (driver_.shut_down(kShutdownTimeout)) return;
+    log_.error(fmt::format("shutdown got no answer from the other ranks within {} s",
+                           kShutdownTimeout.count()));
+  });
+}
+
+}  // namespace roundel::detail

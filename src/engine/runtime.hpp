@@ -1,0 +1,50 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <mutex>
+
+#include "core/config.hpp"
+#include "core/process.hpp"
+#include "engine/driver.hpp"
+
+namespace roundel::detail {
+
+/// One rank's engine. All ranks construct theirs together; any thread may call it.
+class Runtime {
+ public:
+  Runtime(std::unique_ptr<Network> network, const Config& config);
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+  ~Runtime() { shut_down(); }
+
+  [[nodiscard]] int rank() const { return host_.rank(); }
+  [[nodiscard]] const Layout& placement() const { return network_->placement(); }
+
+  void submit(const OperationPtr& operation);
+  /// Returns whether the operation has ended.
+  bool wait(const Operation& operation, std::chrono::nanoseconds timeout);
+
+  /// From the arena if possible.
+  std::shared_ptr<void> allocate(std::size_t bytes);
+  [[nodiscard]] bool in_arena(const void* data, std::size_t bytes) const;
+
+  /// Further calls do nothing.
+  void shut_down();
+
+ private:
+  void refuse_if_forked() const;
+
+  ProcessMark process_;
+  std::unique_ptr<Network> network_;
+  Log log_;
+  Host host_;
+  Registry registry_;
+  Progress progress_;
+  Driver driver_;
+  std::atomic<bool> warned_of_arena_{false};
+  std::once_flag shutdown_;
+};
+
+}  // namespace roundel::detail

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace roundel::launcher {
+
+/// Whether the name, looked up in PATH if it has no slash, is an executable file.
+bool is_runnable(const std::string& program);
+
+/// Replaces this process, with no shell in between. Throws an Error if that fails.
+[[noreturn]] void exec(std::vector<std::string> command);
+
+}  // namespace roundel::launcher

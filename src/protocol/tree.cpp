@@ -1,0 +1,33 @@
+#include "protocol/tree.hpp"
+
+namespace roundel::detail {
+
+Tree::Tree(const Layout& layout) : parents_(layout.size(), kNoParent), children_(layout.size()) {
+  std::vector<int> leaders;
+  leaders.reserve(layout.host_count());
+  for (int host = 0; host < layout.host_count(); ++host) {
+    leaders.push_back(layout.ranks_on(host).front());
+  }
+  // Remote children come first, so that decisions set out on the slower links first.
+  link(leaders);
+  for (int host = 0; host < layout.host_count(); ++host) link(layout.ranks_on(host));
+}
+
+void Tree::link(const std::vector<int>& ranks) {
+  for (std::size_t index = 1; index < ranks.size(); ++index) {
+    const int parent = ranks[(index - 1) / kFanOut];
+    parents_[ranks[index]] = parent;
+    children_[parent].push_back(ranks[index]);
+  }
+}
+
+std::vector<int> Tree::subtree(int rank) const {
+  std::vector<int> ranks{rank};
+  for (std::size_t next = 0; next < ranks.size(); ++next) {
+    const std::vector<int>& below = children(ranks[next]);
+    ranks.insert(ranks.end(), below.begin(), below.end());
+  }
+  return ranks;
+}
+
+}  // namespace roundel::detail

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "protocol/messages.hpp"
+
+namespace roundel::detail {
+
+// A message is a run of reports (child to parent) or of decisions (parent to child). All ranks of a
+// job run one version of Roundel, so the format is not versioned.
+
+void append(std::string& message, const Vote& vote);
+void append(std::string& message, const Closure& closure);
+void append(std::string& message, const Farewell& farewell);
+void append(std::string& message, const Decision& decision);
+
+// These take one record off the front, and throw if it is malformed.
+Report take_report(std::string_view& message);
+Decision take_decision(std::string_view& message);
+
+}  // namespace roundel::detail

@@ -1,0 +1,11 @@
+add_library(roundel_transport STATIC allreduce.cpp arena.cpp channel.cpp doorbell.cpp exchange.cpp
+            host.cpp pieces.cpp pipe.cpp shared_memory.cpp spread.cpp)
+target_link_libraries(roundel_transport PUBLIC roundel_core)
+
+add_library(roundel_mpi STATIC mpi_network.cpp mpi_session.cpp)
+target_link_libraries(roundel_mpi PUBLIC roundel_transport PRIVATE MPI::MPI_C)
+
+if(ROUNDEL_BUILD_TESTS)
+  add_library(roundel_in_process STATIC in_process_network.cpp)
+  target_link_libraries(roundel_in_process PUBLIC roundel_transport)
+endif()

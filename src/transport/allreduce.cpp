@@ -1,0 +1,187 @@
+#include "transport/allreduce.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+namespace roundel::detail {
+namespace {
+
+std::size_t knob(const char* n, std::size_t d) { const char* v = getenv(n); return v ? atol(v) * kKiB : d; }
+/// Up to this many bytes on the whole host, each rank reduces everything, which saves a wait.
+const std::size_t kOneStepLimit = knob("K_ONE", 16 * kKiB);
+/// A lane's part of a chunk, small enough to stay in its core's cache from stage to collect.
+const std::size_t kPartBytes = knob("K_PART", 128 * kKiB);
+/// In the arena a chunk only bounds the time between two breathers.
+const std::size_t kArenaPartBytes = knob("K_ARENA", 1 * kMiB);
+
+}  // namespace
+
+Allreduce::Allreduce(Network& network, Host& host)
+    : host_(host),
+      lanes_(host.layout().smallest_host()),
+      depth_(host.spans_hosts() ? Exchange::kDepth : 2),
+      chunk_bytes_(host.slot_size() / depth_),
+      sources_(host.local_size()) {
+  if (!host.spans_hosts()) {
+    chunk_bytes_ = std::min(chunk_bytes_, kPartBytes * lanes_);
+  } else if (host.local_rank() < lanes_) {
+    exchange_.emplace(network, host, chunk_bytes_);
+  }
+}
+
+std::shared_ptr<void> Allreduce::buffer_owner() const {
+  return exchange_ ? exchange_->buffer_owner() : nullptr;
+}
+
+Task Allreduce::run(const Reduction& reduction, const Pieces& pieces, bool in_arena) {
+  pieces_ = &pieces;
+  // A rank alone on its host finds all inputs and outputs where they lie, too.
+  in_arena_ = in_arena || host_.local_size() == 1;
+  if (host_.spans_hosts()) {
+    reducer_.emplace(reduction, host_.layout(), Stage::WithinHost);
+    if (exchange_) exchange_->prepare(reduction);
+    chunk_elements_ = chunk_bytes_ / reducer_->partial_size();
+  } else {
+    reducer_.emplace(reduction, host_.layout(), Stage::Whole);
+    const std::size_t bytes = pieces.all().size() * pieces.element_size();
+    if (lanes_ > 1 && bytes * lanes_ <= kOneStepLimit) return in_one_step();
+    chunk_elements_ = (in_arena_ ? kArenaPartBytes * lanes_ : chunk_bytes_) / pieces.element_size();
+  }
+  chunks_ = divide_up(pieces.all().size(), chunk_elements_);
+  return in_chunks();
+}
+
+Task Allreduce::in_one_step() {
+  co_await host_.all_arrived();
+  pieces_->read(pieces_->all(), host_.slot(host_.local_rank()));
+  host_.arrive();
+  co_await host_.all_arrived();
+  pieces_->for_each(pieces_->all(), [&](const Pieces::Span& span) {
+    for (int local = 0; local < host_.local_size(); ++local) {
+      sources_[local] = host_.slot(local) + span.position * pieces_->element_size();
+    }
+    std::byte* const output = pieces_->output(span);
+    (*reducer_)(sources_, {&output, 1}, span.elements);
+  });
+  host_.arrive();
+}
+
+// Step s stages chunk s, reduces chunk s - 1, and collects chunk s - depth. The ranks meet between
+// steps, so that a slot's oldest chunk has been read when its room is taken again. In the arena
+// there is nothing to stage or collect, and they meet only at the start and the end.
+Task Allreduce::in_chunks() {
+  co_await host_.all_arrived();
+  if (in_arena_) publish_placements();
+  const std::size_t last_step = chunks_ + depth_ - 1;
+  for (std::size_t step = 0; step <= last_step; ++step) {
+    // A difference below zero wraps round, and so fails the comparison too.
+    if (!in_arena_ && step - depth_ < chunks_) collect(step - depth_);
+    if (!in_arena_ && step < chunks_) stage(step);
+    if (host_.local_rank() < lanes_ && step - 1 < chunks_) reduce(step - 1);
+    if (exchange_) co_await across_hosts(step);
+
+    if (!in_arena_ || step == 0 || step == last_step) host_.arrive();
+    if (step < last_step || in_arena_) co_await host_.all_arrived();
+    if (step > 0 && step < chunks_) co_await Breather{};
+  }
+}
+
+// Each hop has a step to itself, so the network works while the next chunk is reduced.
+Task Allreduce::across_hosts(std::size_t step) {
+  const int self = host_.local_rank();
+  if (const std::size_t chunk = step - 1; chunk < chunks_) {
+    exchange_->scatter(chunk, part_of(chunk, self).size());
+  }
+  if (const std::size_t chunk = step - 2; chunk < chunks_) {
+    co_await exchange_->sum(chunk, in_slot(self, chunk, part_of(chunk, self).begin));
+  }
+  if (const std::size_t chunk = step - 3; chunk < chunks_) {
+    co_await exchange_->finish(chunk);
+    deliver(chunk);
+  }
+}
+
+void Allreduce::publish_placements() {
+  if (host_.local_size() == 1) return;
+  const std::byte* base = host_.arena_base(host_.local_rank());
+  Segment::Placement* placement = host_.segment(host_.local_rank()).placements.data();
+  for (const Pieces::Tensor& tensor : pieces_->tensors()) {
+    *placement++ = {static_cast<std::uint64_t>(tensor.input - base),
+                    static_cast<std::uint64_t>(tensor.output - base)};
+  }
+}
+
+// A lane reads its own part from the tensor, which leaves that room in its slot for the result.
+void Allreduce::stage(std::size_t chunk) {
+  for (int lane = 0; lane < lanes_; ++lane) {
+    if (lane == host_.local_rank()) continue;
+    const Range part = part_of(chunk, lane);
+    pieces_->read(part, in_slot(host_.local_rank(), chunk, part.begin));
+  }
+}
+
+void Allreduce::reduce(std::size_t chunk) {
+  const int self = host_.local_rank();
+  const Range part = part_of(chunk, self);
+  pieces_->for_each(part, [&](const Pieces::Span& span) {
+    for (int local = 0; local < host_.local_size(); ++local) {
+      if (local == self) {
+        sources_[local] = pieces_->input(span);
+      } else if (in_arena_) {
+        const Segment::Placement& placement = host_.segment(local).placements[span.tensor];
+        sources_[local] = host_.arena_base(local) + placement.input + span.offset;
+      } else {
+        sources_[local] = in_slot(local, chunk, span.position);
+      }
+    }
+    if (exchange_) {
+      const std::size_t offset = (span.position - part.begin) * reducer_->partial_size();
+      targets_.assign(1, exchange_->partial(chunk) + offset);
+    } else {
+      aim_at_outputs(span);
+      if (!in_arena_) targets_.push_back(in_slot(self, chunk, span.position));
+    }
+    (*reducer_)(sources_, targets_, span.elements);
+  });
+}
+
+void Allreduce::deliver(std::size_t chunk) {
+  const int self = host_.local_rank();
+  pieces_->for_each(part_of(chunk, self), [&](const Pieces::Span& span) {
+    aim_at_outputs(span);
+    for (std::byte* target : targets_) {
+      std::memcpy(target, in_slot(self, chunk, span.position),
+                  span.elements * pieces_->element_size());
+    }
+  });
+}
+
+void Allreduce::collect(std::size_t chunk) {
+  for (int lane = 0; lane < lanes_; ++lane) {
+    if (lane == host_.local_rank()) continue;
+    const Range part = part_of(chunk, lane);
+    pieces_->write(part, in_slot(lane, chunk, part.begin));
+  }
+}
+
+/// Sets `targets_` to all the outputs that this rank can reach.
+void Allreduce::aim_at_outputs(const Pieces::Span& span) {
+  targets_.assign(1, pieces_->output(span));
+  for (int local = 0; in_arena_ && local < host_.local_size(); ++local) {
+    if (local == host_.local_rank()) continue;
+    const Segment::Placement& placement = host_.segment(local).placements[span.tensor];
+    targets_.push_back(host_.arena_base(local) + placement.output + span.offset);
+  }
+}
+
+Range Allreduce::part_of(std::size_t chunk, int lane) const {
+  return pieces_->all().chunk(chunk, chunk_elements_).part(lane, lanes_);
+}
+
+std::byte* Allreduce::in_slot(int local, std::size_t chunk, std::size_t position) const {
+  return host_.slot(local) + chunk % depth_ * chunk_bytes_ +
+         (position - chunk * chunk_elements_) * pieces_->element_size();
+}
+
+}  // namespace roundel::detail

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "core/reducer.hpp"
+#include "transport/exchange.hpp"
+#include "transport/host.hpp"
+#include "transport/pieces.hpp"
+#include "transport/task.hpp"
+
+namespace roundel::detail {
+
+/// Reduces a batch in host memory. Every path folds an element in rank order within a host, and
+/// then in host order, so neither the path nor the batch can change a bit of the result.
+///
+/// The batch is cut into chunks, and each chunk into one part for each *lane*: a rank that reduces
+/// that part for its host and, across hosts, exchanges it with the same lane elsewhere.
+class Allreduce {
+ public:
+  Allreduce(Network& network, Host& host);
+
+  /// `pieces` must outlive the task. `in_arena` says that all ranks' tensors lie in their arenas.
+  Task run(const Reduction& reduction, const Pieces& pieces, bool in_arena);
+
+  /// What unfinished transfers may touch, beside the slot.
+  [[nodiscard]] std::shared_ptr<void> buffer_owner() const;
+
+ private:
+  Task in_one_step();
+  Task in_chunks();
+  Task across_hosts(std::size_t step);
+
+  void publish_placements();
+  void stage(std::size_t chunk);
+  void reduce(std::size_t chunk);
+  void deliver(std::size_t chunk);
+  void collect(std::size_t chunk);
+  void aim_at_outputs(const Pieces::Span& span);
+
+  [[nodiscard]] Range part_of(std::size_t chunk, int lane) const;
+  /// Where an element of a chunk lies in a rank's slot.
+  [[nodiscard]] std::byte* in_slot(int local, std::size_t chunk, std::size_t position) const;
+
+  Host& host_;
+  int lanes_;
+  /// Chunks that a slot holds.
+  std::size_t depth_;
+  std::size_t chunk_bytes_;
+  std::optional<Exchange> exchange_;
+  std::vector<const std::byte*> sources_;
+  std::vector<std::byte*> targets_;
+
+  // The running batch.
+  const Pieces* pieces_ = nullptr;
+  std::optional<Reducer> reducer_;
+  bool in_arena_ = false;
+  std::size_t chunk_elements_ = 0;
+  std::size_t chunks_ = 0;
+};
+
+}  // namespace roundel::detail

@@ -1,0 +1,102 @@
+#include "transport/mpi_session.hpp"
+
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+
+#include "core/process.hpp"
+#include "transport/mpi_calls.hpp"
+
+namespace roundel::detail {
+namespace {
+
+struct Session {
+  void (*before_finalize)();
+  ProcessMark process{};
+  /// Only if Roundel started MPI.
+  MPI_Comm exit_comm = MPI_COMM_NULL;
+};
+
+// Never destroyed, since exit handlers use it.
+Session* session = nullptr;
+std::atomic<bool> given_up{false};
+
+bool is_finalized() {
+  int finalized = 0;
+  MPI_Finalized(&finalized);
+  return finalized != 0;
+}
+
+// MPI_Finalize waits for all ranks. A rank that failed must not, or the job would outlive it for as
+// long as the others compute. It gives them a moment to report, and lets the launcher end them.
+void finish_at_exit(int status, void* /*argument*/) noexcept try {
+  if (session->process.forked() || is_finalized()) return;
+  session->before_finalize();
+  if (session->exit_comm == MPI_COMM_NULL || given_up) return;
+  static_cast<void>(std::fflush(nullptr));
+  MPI_Request all_exiting = MPI_REQUEST_NULL;
+  check_mpi(MPI_Ibarrier(session->exit_comm, &all_exiting), "MPI_Ibarrier");
+  if (status == 0 ? await_mpi(all_exiting) : await_mpi(all_exiting, std::chrono::seconds(1))) {
+    MPI_Comm_free(&session->exit_comm);
+    MPI_Finalize();
+  }
+} catch (const std::exception& error) {
+  static_cast<void>(std::fprintf(stderr, "roundel: error at exit: %s\n", error.what()));
+}
+
+// MPI_Finalize deletes the attributes of MPI_COMM_SELF first, while MPI still works.
+void watch_for_finalize() {
+  const auto on_delete = [](MPI_Comm, int, void*, void*) -> int {
+    if (!session->process.forked()) session->before_finalize();
+    return MPI_SUCCESS;
+  };
+  int key = MPI_KEYVAL_INVALID;
+  check_mpi(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_delete, &key, nullptr),
+            "MPI_Comm_create_keyval");
+  check_mpi(MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr), "MPI_Comm_set_attr");
+  MPI_Comm_free_keyval(&key);
+}
+
+// Under another MPI's launcher each rank would believe it is alone, and train its own model.
+void check_launcher() {
+  int size = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  for (const char* variable : {"PMI_SIZE", "OMPI_COMM_WORLD_SIZE"}) {
+    const char* launched = std::getenv(variable);
+    if (size > 1 || launched == nullptr || std::strtol(launched, nullptr, 10) <= 1) continue;
+    fail(ErrorCode::System,
+         "the launcher started {} ranks ({}), but MPI sees only this one: the launcher belongs to "
+         "another MPI than Roundel was built with. Start the job with roundelrun",
+         launched, variable);
+  }
+}
+
+}  // namespace
+
+void start_mpi(void (*before_finalize)()) {
+  if (is_finalized()) fail(ErrorCode::System, "MPI has been finalized, and cannot start again");
+  if (session != nullptr && session->process.forked()) {
+    refuse("Roundel cannot start in a process that was forked from a rank");
+  }
+  if (session == nullptr) {
+    int running = 0;
+    MPI_Initialized(&running);
+    MPI_Comm exit_comm = MPI_COMM_NULL;
+    if (running == 0) {
+      int level = 0;
+      check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
+      MPI_Request request = MPI_REQUEST_NULL;
+      check_mpi(MPI_Comm_idup(MPI_COMM_WORLD, &exit_comm, &request), "MPI_Comm_idup");
+      await_mpi(request);
+      MPI_Comm_set_errhandler(exit_comm, MPI_ERRORS_RETURN);
+    }
+    session = new Session{.before_finalize = before_finalize, .exit_comm = exit_comm};
+    watch_for_finalize();
+    on_exit(finish_at_exit, nullptr);
+  }
+  check_launcher();
+}
+
+void give_up_on_mpi() { given_up = true; }
+
+}  // namespace roundel::detail

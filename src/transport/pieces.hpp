@@ -1,0 +1,89 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include "core/byte_count.hpp"
+
+namespace roundel::detail {
+
+/// Elements from `begin` up to `end`.
+struct Range {
+  std::size_t begin = 0;
+  std::size_t end = 0;
+
+  [[nodiscard]] std::size_t size() const { return end - begin; }
+
+  /// The index-th stretch of `length` elements; short or empty at the end.
+  [[nodiscard]] Range chunk(std::size_t index, std::size_t length) const {
+    return {std::min(end, begin + index * length), std::min(end, begin + (index + 1) * length)};
+  }
+  /// The index-th of `parts` stretches, which start on different cache lines.
+  [[nodiscard]] Range part(int index, int parts) const {
+    return chunk(index, round_up(divide_up(size(), parts), 64));
+  }
+};
+
+/// The tensors of a batch, seen as one array without being packed into one.
+class Pieces {
+ public:
+  /// The part of one tensor that lies in some range.
+  struct Span {
+    std::size_t tensor;
+    /// In bytes, from the tensor's start.
+    std::size_t offset;
+    /// In elements, from the batch's start.
+    std::size_t position;
+    std::size_t elements;
+  };
+
+  struct Tensor {
+    const std::byte* input;
+    std::byte* output;
+    std::size_t end;
+  };
+
+  void reset(std::size_t element_size) {
+    element_size_ = element_size;
+    tensors_.clear();
+  }
+  void add(const void* input, void* output, std::size_t bytes) {
+    if (bytes == 0) return;
+    tensors_.push_back({static_cast<const std::byte*>(input), static_cast<std::byte*>(output),
+                        all().end + bytes / element_size_});
+  }
+
+  [[nodiscard]] std::size_t element_size() const { return element_size_; }
+  [[nodiscard]] Range all() const { return {0, tensors_.empty() ? 0 : tensors_.back().end}; }
+  [[nodiscard]] const std::vector<Tensor>& tensors() const { return tensors_; }
+  [[nodiscard]] const std::byte* input(const Span& span) const {
+    return tensors_[span.tensor].input + span.offset;
+  }
+  [[nodiscard]] std::byte* output(const Span& span) const {
+    return tensors_[span.tensor].output + span.offset;
+  }
+
+  void for_each(Range range, auto&& visit) const {
+    const auto first = std::partition_point(tensors_.begin(), tensors_.end(),
+                                            [&](const Tensor& t) { return t.end <= range.begin; });
+    auto index = static_cast<std::size_t>(first - tensors_.begin());
+    for (std::size_t position = range.begin; position < range.end; ++index) {
+      const std::size_t start = index == 0 ? 0 : tensors_[index - 1].end;
+      const std::size_t stop = std::min(range.end, tensors_[index].end);
+      visit(Span{index, (position - start) * element_size_, position, stop - position});
+      position = stop;
+    }
+  }
+
+  /// Copies a range of the inputs to `to`.
+  void read(Range range, std::byte* to) const;
+  /// Copies from `from` to a range of the outputs. A null output is skipped.
+  void write(Range range, const std::byte* from) const;
+
+ private:
+  std::size_t element_size_ = 1;
+  std::vector<Tensor> tensors_;
+};
+
+}  // namespace roundel::detail
