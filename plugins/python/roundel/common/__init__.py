@@ -1,0 +1,1 @@
+"""What all framework adapters share. Only `roundel.common.exceptions` is public."""

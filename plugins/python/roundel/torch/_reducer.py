@@ -1,0 +1,187 @@
+"""Reduces gradients while backward runs, and completes them when it ends.
+
+A *round* ends with a census of the gradients that each rank has started, so that a parameter which
+only some ranks used is reduced too, and one that none used keeps its `grad` of None. One reducer
+serves all optimizers, because ranks could take the rounds of separate ones in different orders.
+"""
+
+import weakref
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from roundel import _native
+from roundel.common._ops import synchronize_all
+from roundel.common.exceptions import HorovodInternalError
+from roundel.torch._async import broadcast_async_
+from roundel.torch._blocking import broadcast
+from roundel.torch._census import take_census
+from roundel.torch._gradient import Gradient, Policy
+
+_NOBODY = -1
+
+
+class _Whereabouts(NamedTuple):
+    """For each field, one rank that it is true of, or _NOBODY."""
+
+    in_backward: int
+    at_step_after_backward: int
+    skipped_backward: int
+
+
+class _Flight(NamedTuple):
+    gradient: Gradient
+    parameter: Tensor
+    handle: int
+
+
+class Reducer:
+    def __init__(self) -> None:
+        self._by_parameter = WeakIdKeyDictionary()
+        self._by_name: weakref.WeakValueDictionary[str, Gradient] = weakref.WeakValueDictionary()
+        self._in_flight: dict[str, _Flight] = {}
+        self._due: list[Policy] = []
+        self._watched_pass: int | None = None
+        # Since the last synchronize().
+        self._ran_backward = False
+        self._reduced: set[str] = set()
+
+    def track(self, parameter: Tensor, name: str, policy: Policy) -> Gradient:
+        """A parameter that several optimizers share is reduced once, by the newest policy."""
+        gradient: Gradient | None = self._by_parameter.get(parameter)
+        if gradient is None:
+            gradient = Gradient(parameter, name, policy)
+            self._by_parameter[parameter] = self._by_name[name] = gradient
+            self._hook(parameter, gradient)
+        gradient.policy = policy
+        return gradient
+
+    @torch.no_grad()
+    def synchronize(self, gradients: Iterable[tuple[Tensor, Gradient]]) -> None:
+        """Reduces what backward has not. Returns once all ranks have come here."""
+        self.end_backward()
+        for parameter, gradient in gradients:
+            gradient.notice_assignment(parameter)
+            if gradient.unreduced:
+                self._start(gradient, parameter)
+        skipped = False
+        try:
+            while (ranks := self._end_round(False, skipped)).in_backward != _NOBODY:
+                skipped = True
+            if ranks.skipped_backward != _NOBODY:
+                self._copy_gradients_from(ranks.at_step_after_backward)
+        finally:
+            self._ran_backward = False
+            self._reduced.clear()
+
+    @torch.no_grad()
+    def end_backward(self) -> None:
+        """Autograd calls this, unless backward raised; then it is due before gradients are used."""
+        self._watched_pass = None
+        due, self._due = self._due, []
+        if not due:
+            return
+        if any(policy.passes_per_step > 1 for policy in due):
+            self._start_earlier_passes(due)
+        self._ran_backward = True
+        self._end_round(in_backward=True, skipped=False)
+
+    def _hook(self, parameter: Tensor, gradient: Gradient) -> None:
+        def before(_incoming: Tensor) -> None:
+            if gradient.name in self._in_flight:
+                self.end_backward()  # Nested passes, as in checkpointing, can reach it twice.
+            if (tracked := gradient.parameter()) is not None and _native.is_initialized():
+                gradient.before_accumulation(tracked)
+
+        def after(tracked: Tensor) -> None:
+            if tracked.grad is not None and _native.is_initialized():
+                with torch.no_grad():
+                    self._on_gradient(gradient, tracked)
+
+        if not (parameter.is_floating_point() or parameter.is_complex()):
+            return
+        # A frozen parameter takes no hooks, but may be unfrozen later.
+        trainable = parameter.requires_grad
+        parameter.requires_grad_(True)
+        parameter.register_hook(before)
+        parameter.register_post_accumulate_grad_hook(after)
+        parameter.requires_grad_(trainable)
+
+    def _on_gradient(self, gradient: Gradient, parameter: Tensor) -> None:
+        gradient.after_accumulation(parameter)
+        policy, this_pass = gradient.policy, torch._C._current_graph_task_id()
+        if policy.last_pass != this_pass:
+            policy.last_pass = this_pass
+            policy.passes += 1
+        if policy.passes < policy.passes_per_step:
+            return
+        if self._watched_pass != this_pass:
+            self._watched_pass = this_pass
+            torch.autograd.Variable._execution_engine.queue_callback(self.end_backward)
+        if policy not in self._due:
+            self._due.append(policy)
+        self._start(gradient, parameter)
+
+    def _start(self, gradient: Gradient, parameter: Tensor) -> None:
+        if gradient.name not in self._in_flight:
+            handle = gradient.start(parameter)
+            self._in_flight[gradient.name] = _Flight(gradient, parameter, handle)
+
+    def _start_earlier_passes(self, due: list[Policy]) -> None:
+        for parameter, gradient in list(self._by_parameter.items()):
+            if gradient.unreduced and gradient.policy in due and parameter.grad is not None:
+                self._start(gradient, parameter)
+
+    def _end_round(self, in_backward: bool, skipped: bool) -> _Whereabouts:
+        facts = (in_backward, not in_backward and self._ran_backward, skipped)
+        claims = [_native.rank() if fact else _NOBODY for fact in facts]
+        try:
+            census = take_census("roundel.gradients", self._in_flight, claims)
+            if census.names_by_rank is not None:
+                self._join_other_ranks(census.names_by_rank)
+        finally:
+            flights, self._in_flight = self._in_flight, {}
+        synchronize_all(flight.handle for flight in flights.values())
+        for flight in flights.values():
+            flight.gradient.finish(flight.parameter)
+        self._reduced.update(flights)
+
+        ranks = _Whereabouts(*census.maxima)
+        if _NOBODY not in (ranks.in_backward, ranks.at_step_after_backward):
+            raise HorovodInternalError(
+                f"Mismatched backward passes: rank {ranks.in_backward} ran more of them in this "
+                f"step than rank {ranks.at_step_after_backward}. Set backward_passes_per_step to "
+                "the largest number, and use torch.autograd.grad for passes that are not training"
+            )
+        return ranks
+
+    def _join_other_ranks(self, names_by_rank: list[set[str]]) -> None:
+        for rank, names in enumerate(names_by_rank):
+            for name in sorted(names.difference(self._in_flight)):
+                gradient = self._by_name.get(name)
+                if gradient is None or (parameter := gradient.parameter()) is None:
+                    raise HorovodInternalError(
+                        f"Mismatched parameters: rank {rank} reduces {name!r}, which rank "
+                        f"{_native.rank()} lacks. All ranks must wrap the same optimizers, in the "
+                        "same order"
+                    )
+                self._start(gradient, parameter)
+
+    def _copy_gradients_from(self, root: int) -> None:
+        """A rank that skipped backward got the gradients too late for, say, its clipping."""
+        parameters = {name: self._by_name[name].parameter() for name in sorted(self._reduced)}
+        kept = [p is not None and p.grad is not None for p in parameters.values()]
+        kept = broadcast(torch.tensor(kept, device="cpu"), root, "roundel.gradients").tolist()
+        handles = []
+        for (name, parameter), keep in zip(parameters.items(), kept, strict=True):
+            if parameter is not None and not keep:
+                parameter.grad = None
+            elif parameter is not None and parameter.grad is not None:
+                handles.append(broadcast_async_(parameter.grad, root, name))
+        synchronize_all(handles)
+
+
+reducer = Reducer()
