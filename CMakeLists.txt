@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(roundel VERSION 0.1.0 LANGUAGES C CXX)
 
 option(ROUNDEL_BUILD_TESTS "Build the tests and the examples" OFF)
-option(ROUNDEL_BUILD_PYTHON "Build the Python package's native module" ${SKBUILD})
+option(ROUNDEL_BUILD_PYTHON "Build the Python package's native module" OFF)
 option(ROUNDEL_WERROR "Treat warnings as errors" OFF)
 set(ROUNDEL_SANITIZE "" CACHE STRING "The value of -fsanitize=, such as 'thread'")
 

@@ -1,6 +1,6 @@
-#include <mpi.h>
-
 #include <iostream>
+
+#include <mpi.h>
 
 #include "bench/measure.hpp"
 #include "bench/options.hpp"

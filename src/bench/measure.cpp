@@ -1,12 +1,12 @@
 #include "bench/measure.hpp"
 
-#include <mpi.h>
-
 #include <algorithm>
 #include <chrono>
 #include <functional>
 #include <span>
 #include <vector>
+
+#include <mpi.h>
 
 #include "core/byte_count.hpp"
 #include "core/fail.hpp"

@@ -1,9 +1,9 @@
 #include "bench/options.hpp"
 
-#include <boost/program_options.hpp>
-
 #include <climits>
 #include <string>
+
+#include <boost/program_options.hpp>
 
 #include "core/byte_count.hpp"
 #include "core/fail.hpp"

@@ -1,8 +1,7 @@
 #include "bench/report.hpp"
 
-#include <fmt/format.h>
-
 #include <boost/json.hpp>
+#include <fmt/format.h>
 
 #include "core/byte_count.hpp"
 #include "roundel/roundel.hpp"

@@ -1,11 +1,11 @@
 #include "core/byte_count.hpp"
 
-#include <fmt/format.h>
-
 #include <array>
 #include <cctype>
 #include <charconv>
 #include <cstdint>
+
+#include <fmt/format.h>
 
 namespace roundel::detail {
 

@@ -1,11 +1,11 @@
 #include "core/config.hpp"
 
-#include <boost/algorithm/string/predicate.hpp>
-#include <boost/algorithm/string/trim.hpp>
-
 #include <array>
 #include <cstdlib>
 #include <string>
+
+#include <boost/algorithm/string/predicate.hpp>
+#include <boost/algorithm/string/trim.hpp>
 
 #include "core/fail.hpp"
 

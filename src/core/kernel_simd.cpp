@@ -123,7 +123,10 @@ class Fold {
     const Fold fold(args);
     const std::size_t bytes = args.elements * sizeof(typename Format::Element);
     std::size_t at = 0;
-    for (; at + kUnroll * kStep <= bytes; at += kUnroll * kStep) fold.block<kUnroll>(at, kStep);
+    for (; at + kUnroll * kStep <= bytes; at += kUnroll * kStep) {
+      if (at + kLookAhead + kUnroll * kStep <= bytes) fold.prefetch(at + kLookAhead);
+      fold.block<kUnroll>(at, kStep);
+    }
     for (; at + kStep <= bytes; at += kStep) fold.block<1>(at, kStep);
     // The tail takes the same vector code, so an element's position cannot change its bits.
     if (at < bytes) fold.block<1>(at, bytes - at);
@@ -136,6 +139,7 @@ class Fold {
   static constexpr bool kFloating = std::is_floating_point_v<Lane>;
   static constexpr std::size_t kStep = sizeof(Stored);
   static constexpr std::size_t kUnroll = 4;
+  static constexpr std::size_t kLookAhead = 2048;
 
   explicit Fold(const KernelArgs& args) : args_(args) {
     if constexpr (kFloating) {
@@ -144,6 +148,15 @@ class Fold {
       pre_ = static_cast<Lane>(args.scales.pre);
       post_ = static_cast<Lane>(exact_reciprocal ? args.scales.post / divisor : args.scales.post);
       divisor_ = static_cast<Lane>(exact_reciprocal ? 1 : divisor);
+    }
+  }
+
+  // The processor's own prefetcher stops at the end of each 4 KiB page.
+  [[gnu::always_inline]] void prefetch(std::size_t at) const {
+    for (std::size_t source = 0; source < args_.source_count; ++source) {
+      for (std::size_t line = 0; line < kUnroll * kStep; line += 64) {
+        __builtin_prefetch(args_.sources[source] + at + line);
+      }
     }
   }
 

@@ -1,8 +1,8 @@
 #include "core/log.hpp"
 
-#include <fmt/format.h>
-
 #include <cstdio>
+
+#include <fmt/format.h>
 
 namespace roundel::detail {
 

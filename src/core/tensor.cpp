@@ -1,9 +1,9 @@
 #include "roundel/tensor.hpp"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <array>
+
+#include <fmt/ranges.h>
 
 #include "core/fail.hpp"
 

@@ -79,9 +79,10 @@ roundel_options read_options(const roundel_options* options) {
   roundel_options result = ROUNDEL_OPTIONS_INIT;
   if (options != nullptr) {
     if (options->struct_size != sizeof result) {
-      refuse("options.struct_size is {}, which ABI version {} does not know: start from "
-             "ROUNDEL_OPTIONS_INIT, or upgrade the library",
-             options->struct_size, ROUNDEL_ABI_VERSION);
+      refuse(
+          "options.struct_size is {}, which ABI version {} does not know: start from "
+          "ROUNDEL_OPTIONS_INIT, or upgrade the library",
+          options->struct_size, ROUNDEL_ABI_VERSION);
     }
     result = *options;
   }
@@ -170,8 +171,8 @@ roundel_status roundel_empty(const int64_t* shape, int32_t ndim, int32_t dtype,
   return guarded([&] {
     roundel_tensor& view = required(tensor, "tensor");
     roundel_buffer*& owner = required(buffer, "buffer");
-    owner = new roundel_buffer{
-        engine().empty(to_shape(shape, ndim), to_enum<DType>(dtype, "a dtype"))};
+    owner =
+        new roundel_buffer{engine().empty(to_shape(shape, ndim), to_enum<DType>(dtype, "a dtype"))};
     view = to_c(owner->tensor);
   });
 }

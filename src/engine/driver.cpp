@@ -16,9 +16,13 @@ using Clock = Driver::Clock;
 // A waiting caller spins, then yields, since ranks often outnumber cores, and then sleeps.
 constexpr auto kSpinTime = 3us;
 constexpr auto kYieldTime = 2ms;
-/// How long the background thread leaves a submission to its caller.
-const auto kGrace = std::chrono::microseconds(getenv("K_GRACE") ? atoi(getenv("K_GRACE")) : 1000);
-/// How long after the last call it keeps looking by itself, so that submitting needs no system call.
+/// How long the background thread leaves a submission to its caller. A network can work beside the
+/// caller, so it should start soon. Within a host the same cores do the work in the end, and each
+/// look interrupts them.
+constexpr auto kGraceAcrossHosts = 1ms;
+constexpr auto kGraceWithinHost = 8ms;
+/// How long after the last call it keeps looking by itself, so that submitting needs no system
+/// call.
 constexpr auto kLinger = 20ms;
 /// It never yields, which would give a whole time slice to the thread that computes.
 constexpr auto kBackgroundSpinTime = 10us;
@@ -132,6 +136,7 @@ void Driver::doze(Done done, Clock::duration timeout, bool wake_on_submission) {
 }
 
 void Driver::run_in_background() {
+  const Clock::duration grace = host_.spans_hosts() ? kGraceAcrossHosts : kGraceWithinHost;
   Clock::time_point last_call{};
   Clock::time_point last_trim = Clock::now();
   bool was_dormant = true;
@@ -147,19 +152,19 @@ void Driver::run_in_background() {
     const bool just_woken = std::exchange(was_dormant, dormant) && !dormant;
 
     if (!dormant && (caller_drove || just_woken || waiters_ > 0)) {
-      std::this_thread::sleep_for(kGrace);
+      std::this_thread::sleep_for(grace);
       continue;
     }
     drive_in_background();
     if (!dormant && registry_.empty()) {
       // Off the doorbell, other ranks' votes cost them no system call.
-      std::this_thread::sleep_for(kGrace);
+      std::this_thread::sleep_for(grace);
       continue;
     }
     const Clock::duration quiet = Clock::now() - last_advance_.load(std::memory_order_relaxed);
     const Clock::duration timeout = sleep_time(progress_.must_poll(), quiet);
     doze([&] { return stopping_.load(); },
-         dormant ? timeout : std::min<Clock::duration>(timeout, kGrace), dormant);
+         dormant ? timeout : std::min<Clock::duration>(timeout, grace), dormant);
   }
 }
 

@@ -10,7 +10,8 @@ namespace roundel::detail {
 
 std::shared_ptr<void> allocate_on_heap(std::size_t bytes) {
   constexpr std::size_t kAlignment = 64;
-  void* data = std::aligned_alloc(kAlignment, round_up(std::max<std::size_t>(bytes, 1), kAlignment));
+  void* data =
+      std::aligned_alloc(kAlignment, round_up(std::max<std::size_t>(bytes, 1), kAlignment));
   if (data == nullptr) fail(ErrorCode::OutOfMemory, "cannot allocate {}", format_byte_count(bytes));
   return {data, std::free};
 }

@@ -1,8 +1,8 @@
 #include "engine/operation.hpp"
 
-#include <fmt/ranges.h>
-
 #include <cmath>
+
+#include <fmt/ranges.h>
 
 #include "core/fail.hpp"
 #include "protocol/describe.hpp"

@@ -2,13 +2,13 @@
 
 #include <unistd.h>
 
-#include <boost/algorithm/string/split.hpp>
-
 #include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
 #include <system_error>
+
+#include <boost/algorithm/string/split.hpp>
 
 #include "core/fail.hpp"
 

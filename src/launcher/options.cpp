@@ -1,8 +1,8 @@
 #include "launcher/options.hpp"
 
-#include <boost/program_options.hpp>
-
 #include <iostream>
+
+#include <boost/program_options.hpp>
 
 #include "core/fail.hpp"
 
@@ -42,10 +42,10 @@ std::vector<po::option> parse_special(std::vector<std::string>& rest) {
 std::optional<Options> parse_options(const std::vector<std::string>& arguments) {
   Options options;
   po::options_description known;
-  known.add_options()                            //
-      ("num-proc", po::value(&options.ranks))    //
-      ("version,v", "")                          //
-      ("help,h", "")                             //
+  known.add_options()                          //
+      ("num-proc", po::value(&options.ranks))  //
+      ("version,v", "")                        //
+      ("help,h", "")                           //
       ("command", po::value(&options.command)->multitoken()->zero_tokens());
   po::variables_map given;
   try {

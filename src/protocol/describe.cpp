@@ -1,11 +1,11 @@
 #include "protocol/describe.hpp"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <array>
 #include <map>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 namespace roundel::detail {
 namespace {

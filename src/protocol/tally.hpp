@@ -1,12 +1,12 @@
 #pragma once
 
-#include <boost/unordered/unordered_flat_set.hpp>
-
 #include <cstdint>
 #include <deque>
 #include <functional>
 #include <string_view>
 #include <vector>
+
+#include <boost/unordered/unordered_flat_set.hpp>
 
 #include "protocol/messages.hpp"
 #include "protocol/tree.hpp"

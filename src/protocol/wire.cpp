@@ -69,9 +69,7 @@ class Writer {
   std::string& message_;
 };
 
-[[noreturn]] void malformed() {
-  fail(ErrorCode::System, "received a malformed control message");
-}
+[[noreturn]] void malformed() { fail(ErrorCode::System, "received a malformed control message"); }
 
 class Reader {
  public:

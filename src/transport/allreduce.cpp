@@ -1,27 +1,27 @@
 #include "transport/allreduce.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 
 namespace roundel::detail {
 namespace {
 
-std::size_t knob(const char* n, std::size_t d) { const char* v = getenv(n); return v ? atol(v) * kKiB : d; }
 /// Up to this many bytes on the whole host, each rank reduces everything, which saves a wait.
-const std::size_t kOneStepLimit = knob("K_ONE", 16 * kKiB);
+constexpr std::size_t kOneStepLimit = 16 * kKiB;
 /// A lane's part of a chunk, small enough to stay in its core's cache from stage to collect.
-const std::size_t kPartBytes = knob("K_PART", 128 * kKiB);
+constexpr std::size_t kPartBytes = 64 * kKiB;
 /// In the arena a chunk only bounds the time between two breathers.
-const std::size_t kArenaPartBytes = knob("K_ARENA", 1 * kMiB);
+constexpr std::size_t kArenaPartBytes = kMiB;
+/// The least that Range::part() can give, in the widest partial results.
+constexpr std::size_t kSmallestPartBytes = Range::kGrain * 16;
 
 }  // namespace
 
 Allreduce::Allreduce(Network& network, Host& host)
     : host_(host),
-      lanes_(host.layout().smallest_host()),
       depth_(host.spans_hosts() ? Exchange::kDepth : 2),
       chunk_bytes_(host.slot_size() / depth_),
+      lanes_(std::min<int>(host.layout().smallest_host(), chunk_bytes_ / kSmallestPartBytes)),
       sources_(host.local_size()) {
   if (!host.spans_hosts()) {
     chunk_bytes_ = std::min(chunk_bytes_, kPartBytes * lanes_);
@@ -41,15 +41,23 @@ Task Allreduce::run(const Reduction& reduction, const Pieces& pieces, bool in_ar
   if (host_.spans_hosts()) {
     reducer_.emplace(reduction, host_.layout(), Stage::WithinHost);
     if (exchange_) exchange_->prepare(reduction);
-    chunk_elements_ = chunk_bytes_ / reducer_->partial_size();
+    cut_into_chunks(chunk_bytes_ / reducer_->partial_size());
   } else {
     reducer_.emplace(reduction, host_.layout(), Stage::Whole);
     const std::size_t bytes = pieces.all().size() * pieces.element_size();
-    if (lanes_ > 1 && bytes * lanes_ <= kOneStepLimit) return in_one_step();
-    chunk_elements_ = (in_arena_ ? kArenaPartBytes * lanes_ : chunk_bytes_) / pieces.element_size();
+    if (host_.local_size() > 1 && bytes * host_.local_size() <= kOneStepLimit) return in_one_step();
+    cut_into_chunks((in_arena_ ? kArenaPartBytes * lanes_ : chunk_bytes_) / pieces.element_size());
   }
-  chunks_ = divide_up(pieces.all().size(), chunk_elements_);
   return in_chunks();
+}
+
+// Parts have the same length in all chunks, even in a short last one. Otherwise a rank would stage
+// that chunk over a result that others are still collecting.
+void Allreduce::cut_into_chunks(std::size_t most_elements) {
+  const std::size_t longest_part = most_elements / lanes_ / Range::kGrain * Range::kGrain;
+  chunks_ = divide_up(pieces_->all().size(), longest_part * lanes_);
+  const auto parts = static_cast<int>(std::max<std::size_t>(chunks_, 1) * lanes_);
+  part_elements_ = pieces_->all().part(0, parts).size();
 }
 
 Task Allreduce::in_one_step() {
@@ -176,12 +184,12 @@ void Allreduce::aim_at_outputs(const Pieces::Span& span) {
 }
 
 Range Allreduce::part_of(std::size_t chunk, int lane) const {
-  return pieces_->all().chunk(chunk, chunk_elements_).part(lane, lanes_);
+  return pieces_->all().chunk(chunk * lanes_ + lane, part_elements_);
 }
 
 std::byte* Allreduce::in_slot(int local, std::size_t chunk, std::size_t position) const {
   return host_.slot(local) + chunk % depth_ * chunk_bytes_ +
-         (position - chunk * chunk_elements_) * pieces_->element_size();
+         (position - chunk * lanes_ * part_elements_) * pieces_->element_size();
 }
 
 }  // namespace roundel::detail

@@ -29,6 +29,7 @@ class Allreduce {
   [[nodiscard]] std::shared_ptr<void> buffer_owner() const;
 
  private:
+  void cut_into_chunks(std::size_t most_elements);
   Task in_one_step();
   Task in_chunks();
   Task across_hosts(std::size_t step);
@@ -45,10 +46,10 @@ class Allreduce {
   [[nodiscard]] std::byte* in_slot(int local, std::size_t chunk, std::size_t position) const;
 
   Host& host_;
-  int lanes_;
   /// Chunks that a slot holds.
   std::size_t depth_;
   std::size_t chunk_bytes_;
+  int lanes_;
   std::optional<Exchange> exchange_;
   std::vector<const std::byte*> sources_;
   std::vector<std::byte*> targets_;
@@ -57,7 +58,7 @@ class Allreduce {
   const Pieces* pieces_ = nullptr;
   std::optional<Reducer> reducer_;
   bool in_arena_ = false;
-  std::size_t chunk_elements_ = 0;
+  std::size_t part_elements_ = 0;
   std::size_t chunks_ = 0;
 };
 

@@ -6,7 +6,7 @@ namespace {
 /// Up to this many bytes received, a hop costs more than the bytes do.
 constexpr std::size_t kDirectLimit = 16 * kKiB;
 /// Range::part() rounds each share up by less than this.
-constexpr std::size_t kShareSlack = std::size_t{65} * 16;
+constexpr std::size_t kShareSlack = (Range::kGrain + 1) * 16;
 
 }  // namespace
 

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <mpi.h>
-
 #include <array>
 #include <chrono>
 #include <thread>
+
+#include <mpi.h>
 
 #include "core/fail.hpp"
 

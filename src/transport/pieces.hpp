@@ -10,6 +10,9 @@ namespace roundel::detail {
 
 /// Elements from `begin` up to `end`.
 struct Range {
+  /// Parts are multiples of this many elements, so that they start on different cache lines.
+  static constexpr std::size_t kGrain = 64;
+
   std::size_t begin = 0;
   std::size_t end = 0;
 
@@ -19,9 +22,9 @@ struct Range {
   [[nodiscard]] Range chunk(std::size_t index, std::size_t length) const {
     return {std::min(end, begin + index * length), std::min(end, begin + (index + 1) * length)};
   }
-  /// The index-th of `parts` stretches, which start on different cache lines.
+  /// The index-th of `parts` stretches of about equal length.
   [[nodiscard]] Range part(int index, int parts) const {
-    return chunk(index, round_up(divide_up(size(), parts), 64));
+    return chunk(index, round_up(divide_up(size(), parts), kGrain));
   }
 };
 

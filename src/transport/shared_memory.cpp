@@ -17,6 +17,10 @@
 namespace roundel::detail {
 namespace {
 
+constexpr std::size_t kHugePage = 2 * kMiB;
+/// MADV_COLLAPSE, from Linux 6.1, which older headers lack.
+constexpr int kCollapse = 25;
+
 [[noreturn]] void fail_with(int number, std::string_view action) {
   const bool shortage = number == ENOMEM || number == ENOSPC;
   fail(shortage ? ErrorCode::OutOfMemory : ErrorCode::System, "cannot {}: {}", action,
@@ -62,18 +66,25 @@ std::shared_ptr<SharedMemory> SharedMemory::create_private(std::size_t size) {
 }
 
 SharedMemory::~SharedMemory() {
-  if (data_ != nullptr) munmap(data_, size_);
+  if (reservation_ != nullptr) munmap(reservation_, size_ + kHugePage);
   if (descriptor_ >= 0) close(descriptor_);
 }
 
 void SharedMemory::map(std::size_t size, int flags) {
-  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, descriptor_, 0);
+  // Huge pages need an aligned address, so the mapping is placed inside a larger reservation.
+  void* data = mmap(nullptr, size + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data != MAP_FAILED) {
+    reservation_ = data;
+    size_ = size;
+    std::size_t room = size + kHugePage;
+    std::align(kHugePage, size, data, room);
+    data = mmap(data, size, PROT_READ | PROT_WRITE, flags | MAP_FIXED, descriptor_, 0);
+  }
   if (data == MAP_FAILED) {
     const int number = errno;
     fail_with(number, "map " + format_byte_count(size));
   }
   data_ = static_cast<std::byte*>(data);
-  size_ = size;
   // A core dump would write out the whole of an arena's address space.
   madvise(data_, size_, MADV_DONTDUMP);
 }
@@ -86,18 +97,26 @@ SharedMemory::Address SharedMemory::address() const {
 }
 
 void SharedMemory::commit(std::size_t offset, std::size_t bytes) const {
-  // A signal undoes the whole call, so a long one might never finish under a profiler's timer.
-  constexpr std::size_t kStride = 2 * kMiB;
-  for (std::size_t done = 0; done < bytes;) {
-    const std::size_t stride = std::min(kStride, bytes - done);
-    if (fallocate(descriptor_, 0, static_cast<off_t>(offset + done), static_cast<off_t>(stride)) ==
-        0) {
-      done += stride;
-    } else if (const int number = errno; number != EINTR) {
-      release(offset, done);
+  bool try_huge = offset % kHugePage == 0;
+  // A signal undoes a whole call, so a long one might never finish under a profiler's timer.
+  for (std::size_t done = 0; done < bytes; done += kHugePage) {
+    const std::size_t stride = std::min(kHugePage, bytes - done);
+    // One page is enough to collapse, and the rest then needs no copying.
+    try_huge = try_huge && stride == kHugePage && allocate(offset + done, 1) &&
+               madvise(data_ + offset + done, kHugePage, kCollapse) == 0;
+    if (!allocate(offset + done, stride)) {
+      const int number = errno;
+      release(offset, done + stride);
       fail_with(number, fmt::format("allocate {} of shared memory", format_byte_count(bytes)));
     }
   }
+}
+
+bool SharedMemory::allocate(std::size_t offset, std::size_t bytes) const {
+  while (fallocate(descriptor_, 0, static_cast<off_t>(offset), static_cast<off_t>(bytes)) != 0) {
+    if (errno != EINTR) return false;
+  }
+  return true;
 }
 
 void SharedMemory::release(std::size_t offset, std::size_t bytes) const {

@@ -1,9 +1,9 @@
 #include "dlpack.hpp"
 
-#include <nanobind/ndarray.h>
-
 #include <algorithm>
 #include <array>
+
+#include <nanobind/ndarray.h>
 
 #include "roundel/error.hpp"
 
@@ -74,7 +74,8 @@ bool is_contiguous(const nb::dlpack::dltensor& tensor) {
 }  // namespace
 
 Tensor view_of(nb::handle capsule) {
-  const auto* managed = static_cast<ManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), kUnconsumed));
+  const auto* managed =
+      static_cast<ManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), kUnconsumed));
   if (managed == nullptr) throw nb::python_error();
   const nb::dlpack::dltensor& tensor = managed->tensor;
   if (!is_contiguous(tensor)) throw Error(ErrorCode::InvalidArgument, "the tensor has gaps");

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include <string_view>
 #include <vector>
+
+#include <nanobind/nanobind.h>
 
 #include "roundel/tensor.hpp"
 

@@ -1,8 +1,8 @@
 #include "handles.hpp"
 
-#include <boost/unordered/unordered_flat_map.hpp>
-
 #include <chrono>
+
+#include <boost/unordered/unordered_flat_map.hpp>
 
 #include "dlpack.hpp"
 

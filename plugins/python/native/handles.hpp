@@ -1,9 +1,9 @@
 // Python sees operations as integer handles. All of this needs the GIL.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include <cstdint>
+
+#include <nanobind/nanobind.h>
 
 #include "roundel/engine.hpp"
 

@@ -6,6 +6,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "core/stream_copy.hpp"
 #include "dlpack.hpp"
 #include "handles.hpp"
 #include "roundel/roundel.hpp"
@@ -69,6 +70,13 @@ nb::object empty(std::vector<std::int64_t> shape, std::string_view dtype) {
   return capsule_of(engine().empty(std::move(shape), dtype_named(dtype)));
 }
 
+nb::object copy_to_arena(nb::handle capsule) {
+  const Tensor source = view_of(capsule);
+  Tensor copy = engine().empty(source.shape, source.dtype);
+  detail::stream_copy(copy.data, source.data, byte_size(source));
+  return capsule_of(std::move(copy));
+}
+
 void define(nb::module_& module) {
   nb::object internal_error =
       nb::module_::import_("roundel.common.exceptions").attr("HorovodInternalError");
@@ -97,6 +105,7 @@ void define(nb::module_& module) {
   module.def("poll", poll);
   module.def("synchronize", synchronize);
   module.def("empty", empty);
+  module.def("copy_to_arena", copy_to_arena);
   module.def("dtypes", dtype_names);
   module.def("in_arena", [](std::uintptr_t address) {
     return engine().in_arena({reinterpret_cast<void*>(address), DType::UInt8});  // NOLINT(*-to-ptr)

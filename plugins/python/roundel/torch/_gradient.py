@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from roundel import _native
 from roundel.common._ops import Sum
 from roundel.torch._async import allreduce_async_
 from roundel.torch._compression import Compression, Compressor
-from roundel.torch._tensors import check_tensor, empty
+from roundel.torch._tensors import as_input
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,16 +34,18 @@ def _memory_order(tensor: Tensor) -> list[int] | None:
     """The dimensions from outermost to innermost, or None if that is their own order."""
     if tensor.is_contiguous():
         return None
-    return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    strides = tensor.stride()
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
 
 
-def _empty_like(parameter: Tensor, dtype: torch.dtype) -> Tensor:
-    """In the arena, with the parameter's layout, which autograd and fused optimizers expect."""
+def _to_arena(values: Tensor, parameter: Tensor, name: str) -> Tensor:
+    """A copy with the parameter's layout, which autograd and fused optimizers expect."""
     order = _memory_order(parameter)
+    block = as_input(values if order is None else values.permute(order), name)
+    copy = from_dlpack(_native.copy_to_arena(to_dlpack(block)))
     if order is None:
-        return empty(parameter.shape, dtype)
-    block = empty([parameter.shape[dim] for dim in order], dtype)
-    return block.permute([order.index(dim) for dim in range(len(order))]).detach()
+        return copy
+    return copy.permute([order.index(dim) for dim in range(len(order))]).detach()
 
 
 class Gradient:
@@ -51,24 +55,23 @@ class Gradient:
         self.name = name
         self.policy = policy
         self.parameter = weakref.ref(parameter)  # The parameter's hooks own this object.
+        self.nbytes = 0 if is_lazy(parameter) else parameter.numel() * parameter.element_size()
         self.unreduced = False
         self._reduced_since_step = False
         self._last_result: weakref.ref[Tensor] | None = None
         self._version_at_step = -1
-        self._made_by_autograd = False
-        self._earlier_total: Tensor | None = None
+        self.made_by_autograd = False
+        self.earlier_total: Tensor | None = None
         self._compressed: tuple[Tensor, Any] | None = None
 
-    def before_accumulation(self, parameter: Tensor) -> None:
+    def before_adding_to(self, parameter: Tensor) -> None:
         grad = parameter.grad
-        self._made_by_autograd = grad is None
-        self._earlier_total = grad.clone() if grad is not None and self._repeats_sum(grad) else None
+        self.earlier_total = grad.clone() if grad is not None and self._repeats_sum(grad) else None
 
-    def after_accumulation(self, parameter: Tensor) -> None:
-        if self._earlier_total is not None and parameter.grad is not None:
-            parameter.grad.sub_(self._earlier_total)
-            self._earlier_total = None
-        self.unreduced = True
+    def remove_earlier_total(self, parameter: Tensor) -> None:
+        total, self.earlier_total = self.earlier_total, None
+        if total is not None and parameter.grad is not None and not self.made_by_autograd:
+            parameter.grad.sub_(total)
 
     def notice_assignment(self, parameter: Tensor) -> None:
         """Marks a gradient that the program wrote itself, where no hook could see it."""
@@ -109,24 +112,21 @@ class Gradient:
 
     def _place(self, parameter: Tensor) -> Tensor:
         """Makes `parameter.grad` a dense tensor that holds this rank's contribution."""
-        check_tensor(parameter, self.name)
         grad = parameter.grad
-        movable, self._made_by_autograd = self._made_by_autograd, False
+        movable, self.made_by_autograd = self.made_by_autograd, False
         if grad is None:
-            grad = _empty_like(parameter, parameter.dtype).zero_()
+            grad = torch.zeros_like(parameter)
         elif grad.is_sparse:
             if not self.policy.sparse_as_dense:
                 raise ValueError(
                     f"{self.name} is sparse: pass sparse_as_dense=True to DistributedOptimizer"
                 )
-            grad = _empty_like(parameter, grad.dtype).zero_().add_(grad)
+            grad = grad.to_dense()
         elif self._repeats_sum(grad):
             return grad.zero_()
-        elif movable:
-            grad = _empty_like(parameter, grad.dtype).copy_(grad)
-        else:
+        elif not movable:
             return grad  # The program may hold this tensor, or it is in the arena already.
-        parameter.grad = grad
+        parameter.grad = grad = _to_arena(grad, parameter, self.name)
         return grad
 
     def _is_last_result(self, grad: Tensor) -> bool:

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -124,11 +123,6 @@ class _Distributed:
         )
 
 
-@functools.cache
-def _distributed_subclass(base: type) -> Any:
-    return type(base.__name__, (_Distributed, base), {"__module__": base.__module__})
-
-
 def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -178,7 +172,9 @@ def DistributedOptimizer(
     _native.size()  # Raises before init().
     check_process_set(process_set)
     if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
+        raise TypeError(
+            f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}"
+        )
     if hasattr(optimizer, "_roundel"):
         raise ValueError("this optimizer has been wrapped by DistributedOptimizer already")
     if op not in (Average, Sum, Min, Max, Product):
@@ -191,7 +187,9 @@ def DistributedOptimizer(
     policy = Policy(op, gradient_predivide_factor, compression, sparse_as_dense, passes)
     attachment = _Attachment(optimizer, _checked_names(optimizer, named_parameters), policy)
 
-    wrapped = object.__new__(_distributed_subclass(type(optimizer)))
+    base = type(optimizer)
+    subclass = type(base.__name__, (_Distributed, base), {"__module__": base.__module__})
+    wrapped: Any = object.__new__(subclass)
     # With one dict and step hooks, whatever still holds the original is distributed as well.
     wrapped.__dict__ = optimizer.__dict__
     wrapped._roundel = attachment

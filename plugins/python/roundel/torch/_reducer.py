@@ -5,6 +5,7 @@ only some ranks used is reduced too, and one that none used keeps its `grad` of 
 serves all optimizers, because ranks could take the rounds of separate ones in different orders.
 """
 
+import functools
 import weakref
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -22,6 +23,8 @@ from roundel.torch._census import take_census
 from roundel.torch._gradient import Gradient, Policy
 
 _NOBODY = -1
+_BUCKET_BYTES = 8 << 20
+_current_pass = torch._C._current_graph_task_id
 
 
 class _Whereabouts(NamedTuple):
@@ -43,7 +46,9 @@ class Reducer:
         self._by_parameter = WeakIdKeyDictionary()
         self._by_name: weakref.WeakValueDictionary[str, Gradient] = weakref.WeakValueDictionary()
         self._in_flight: dict[str, _Flight] = {}
-        self._due: list[Policy] = []
+        self._due: set[Policy] = set()
+        self._bucket: list[tuple[Gradient, Tensor]] = []
+        self._bucket_bytes = 0
         self._watched_pass: int | None = None
         # Since the last synchronize().
         self._ran_backward = False
@@ -81,56 +86,77 @@ class Reducer:
     def end_backward(self) -> None:
         """Autograd calls this, unless backward raised; then it is due before gradients are used."""
         self._watched_pass = None
-        due, self._due = self._due, []
+        due, self._due = self._due, set()
         if not due:
             return
+        for policy in due:
+            policy.last_pass = None  # The rest of an outer pass needs a round of its own.
+        self._start_bucket()
         if any(policy.passes_per_step > 1 for policy in due):
             self._start_earlier_passes(due)
         self._ran_backward = True
         self._end_round(in_backward=True, skipped=False)
 
     def _hook(self, parameter: Tensor, gradient: Gradient) -> None:
-        def before(_incoming: Tensor) -> None:
-            if gradient.name in self._in_flight:
-                self.end_backward()  # Nested passes, as in checkpointing, can reach it twice.
-            if (tracked := gradient.parameter()) is not None and _native.is_initialized():
-                gradient.before_accumulation(tracked)
-
-        def after(tracked: Tensor) -> None:
-            if tracked.grad is not None and _native.is_initialized():
-                with torch.no_grad():
-                    self._on_gradient(gradient, tracked)
-
         if not (parameter.is_floating_point() or parameter.is_complex()):
             return
         # A frozen parameter takes no hooks, but may be unfrozen later.
         trainable = parameter.requires_grad
         parameter.requires_grad_(True)
-        parameter.register_hook(before)
-        parameter.register_post_accumulate_grad_hook(after)
+        parameter.register_hook(functools.partial(self._before_accumulation, gradient))
+        parameter.register_post_accumulate_grad_hook(
+            functools.partial(self._after_accumulation, gradient)
+        )
         parameter.requires_grad_(trainable)
 
-    def _on_gradient(self, gradient: Gradient, parameter: Tensor) -> None:
-        gradient.after_accumulation(parameter)
-        policy, this_pass = gradient.policy, torch._C._current_graph_task_id()
+    # The two hooks run with cold caches between large kernels, where each line is many times slower
+    # than in a loop. So they only take notes, and gradients are started a bucket at a time.
+
+    def _before_accumulation(self, gradient: Gradient, _incoming: Tensor) -> None:
+        parameter = gradient.parameter()
+        gradient.made_by_autograd = parameter is None or parameter.grad is None
+        if parameter is not None and not gradient.made_by_autograd and _native.is_initialized():
+            if gradient.name in self._in_flight:
+                self.end_backward()  # Nested passes, as in checkpointing, can reach it twice.
+            gradient.before_adding_to(parameter)
+
+    def _after_accumulation(self, gradient: Gradient, parameter: Tensor) -> None:
+        if gradient.earlier_total is not None:
+            gradient.remove_earlier_total(parameter)
+        gradient.unreduced = True
+        policy, this_pass = gradient.policy, _current_pass()
         if policy.last_pass != this_pass:
-            policy.last_pass = this_pass
-            policy.passes += 1
+            self._begin_pass(policy, this_pass)
+        if policy in self._due:
+            self._bucket.append((gradient, parameter))
+            self._bucket_bytes += gradient.nbytes
+            if self._bucket_bytes >= _BUCKET_BYTES:
+                self._start_bucket()
+
+    def _begin_pass(self, policy: Policy, this_pass: int) -> None:
+        if not _native.is_initialized():
+            return
+        policy.last_pass = this_pass
+        policy.passes += 1
         if policy.passes < policy.passes_per_step:
             return
+        self._due.add(policy)
         if self._watched_pass != this_pass:
             self._watched_pass = this_pass
             torch.autograd.Variable._execution_engine.queue_callback(self.end_backward)
-        if policy not in self._due:
-            self._due.append(policy)
-        self._start(gradient, parameter)
+
+    def _start_bucket(self) -> None:
+        bucket, self._bucket, self._bucket_bytes = self._bucket, [], 0
+        for gradient, parameter in bucket:
+            if parameter.grad is not None:
+                self._start(gradient, parameter)
 
     def _start(self, gradient: Gradient, parameter: Tensor) -> None:
         if gradient.name not in self._in_flight:
             handle = gradient.start(parameter)
             self._in_flight[gradient.name] = _Flight(gradient, parameter, handle)
 
-    def _start_earlier_passes(self, due: list[Policy]) -> None:
+    def _start_earlier_passes(self, due: set[Policy]) -> None:
         for parameter, gradient in list(self._by_parameter.items()):
             if gradient.unreduced and gradient.policy in due and parameter.grad is not None:
                 self._start(gradient, parameter)

@@ -1,0 +1,36 @@
+#include "core/stream_copy.hpp"
+
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
+#include <cstdint>
+#include <cstring>
+
+#include "core/byte_count.hpp"
+
+namespace roundel::detail {
+
+void stream_copy(void* to, const void* from, std::size_t bytes) {
+  std::size_t done = 0;
+#if defined(__x86_64__)
+  if (bytes >= 64 * kKiB && reinterpret_cast<std::uintptr_t>(to) % sizeof(__m128i) == 0) {
+    constexpr std::size_t kLine = 64;
+    constexpr std::size_t kLookAhead = 2048;
+    auto* target = static_cast<__m128i*>(to);
+    const auto* source = static_cast<const __m128i*>(from);
+    for (; done + kLookAhead < bytes; done += kLine) {
+      __builtin_prefetch(source + kLookAhead / sizeof(__m128i));
+      for (std::size_t part = 0; part < kLine / sizeof(__m128i); ++part) {
+        _mm_stream_si128(target++, _mm_loadu_si128(source++));
+      }
+    }
+    _mm_sfence();  // Ordinary release stores do not order these.
+  }
+#endif
+  if (done < bytes) {
+    std::memcpy(static_cast<char*>(to) + done, static_cast<const char*>(from) + done, bytes - done);
+  }
+}
+
+}  // namespace roundel::detail

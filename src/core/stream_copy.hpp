@@ -1,0 +1,11 @@
+#pragma once
+
+#include <cstddef>
+
+namespace roundel::detail {
+
+/// memcpy for a target that is not in the cache and will not be read soon. A large copy bypasses
+/// the cache, which spares reading the old contents first.
+void stream_copy(void* to, const void* from, std::size_t bytes);
+
+}  // namespace roundel::detail
