@@ -1,0 +1,66 @@
+"""Runs clang-tidy on a build's sources, skipping those that passed before with the same inputs.
+
+usage: tidy.py BUILD_DIRECTORY CACHE_DIRECTORY
+"""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+INCLUDE_DIRECTORIES = [ROOT / "include", ROOT / "src", ROOT / "tests/cpp"]
+
+
+def with_own_headers(source: Path) -> set[Path]:
+    found, unread = {source}, [source]
+    while unread:
+        file = unread.pop()
+        for name in re.findall(r'^#include "(.+)"', file.read_text(), re.MULTILINE):
+            candidates = [folder / name for folder in [file.parent, *INCLUDE_DIRECTORIES]]
+            header = next(path for path in candidates if path.exists())
+            if header not in found:
+                found.add(header)
+                unread.append(header)
+    return found
+
+
+def fingerprint(source: Path, setting: str) -> str:
+    digest = hashlib.sha256(setting.replace(str(ROOT), "").encode())
+    for file in sorted(with_own_headers(source) | set(ROOT.glob("[!b]*/**/.clang-tidy"))):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def main(build: Path, cache: Path) -> int:
+    cache.mkdir(parents=True, exist_ok=True)
+    setting = subprocess.check_output(["clang-tidy", "--version"], text=True).splitlines()[0]
+    setting += (ROOT / ".clang-tidy").read_text()
+    commands: dict[Path, str] = {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        if (file := Path(entry["file"])).is_relative_to(ROOT):
+            commands[file] = commands.get(file, "") + entry["command"]
+
+    def passes(source: Path) -> bool:
+        stamp = cache / fingerprint(source, setting + commands[source])
+        if not stamp.exists():
+            command = ["clang-tidy", "--quiet", "-p", str(build), str(source)]
+            run = subprocess.run(command, capture_output=True, text=True, check=False)
+            if run.returncode != 0:
+                print(run.stdout + run.stderr, flush=True)
+                return False
+            stamp.touch()
+        return True
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        results = list(pool.map(passes, commands))
+    print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
+    return 0 if results and all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(Path, sys.argv[1:])))

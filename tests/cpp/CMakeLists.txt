@@ -1,0 +1,67 @@
+find_package(GTest REQUIRED)
+
+add_library(test_support STATIC support/values.cpp)
+target_include_directories(test_support PUBLIC .)
+target_link_libraries(test_support PUBLIC roundel_core GTest::gmock)
+
+# The one suite that every transport must pass. It uses the public API alone.
+add_library(conformance OBJECT conformance/allreduce_test.cpp conformance/errors_test.cpp
+            conformance/movement_test.cpp conformance/ordering_test.cpp)
+target_link_libraries(conformance PUBLIC test_support)
+
+add_executable(in_process_tests support/thread_job.cpp threads/failure_test.cpp
+               threads/huge_test.cpp threads/reproducibility_test.cpp)
+target_link_libraries(in_process_tests PRIVATE conformance roundel_engine roundel_in_process
+                      GTest::gtest_main)
+
+add_executable(unit_tests unit/arena_test.cpp unit/config_test.cpp unit/kernel_test.cpp
+               unit/pipe_test.cpp unit/simulation_test.cpp unit/wire_test.cpp)
+target_link_libraries(unit_tests PRIVATE test_support roundel_protocol roundel_transport
+                      GTest::gtest_main)
+
+function(roundel_test name)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300 ENVIRONMENT GTEST_BRIEF=1)
+endfunction()
+
+roundel_test(unit unit_tests)
+roundel_test(threads in_process_tests --gtest_filter=-*/Conformance.*:Huge.*)
+foreach(hosts 1 2 3 5 1_1 1_1_1 2_2 2_2_1 3_2_interleaved 1_1_1_1_1 10_1)
+  roundel_test(conformance.threads.${hosts} in_process_tests
+               --gtest_filter=*/Conformance.*/hosts_${hosts})
+endforeach()
+
+# MPI's own libraries are not instrumented, and shadow memory would multiply the huge tensors.
+if(ROUNDEL_SANITIZE)
+  return()
+endif()
+roundel_test(huge in_process_tests --gtest_filter=Huge.*)
+
+add_executable(mpi_tests support/mpi_job.cpp c_api_test.cpp)
+target_link_libraries(mpi_tests PRIVATE conformance roundel MPI::MPI_C)
+
+function(roundel_mpi_test name)
+  roundel_test(${name} ${ARGN})
+  set_tests_properties(${name} PROPERTIES LABELS mpi)
+endfunction()
+
+set(suite $<TARGET_FILE:mpi_tests>)
+roundel_mpi_test(conformance.no_launcher ${suite} 1)
+foreach(ranks 1 2 3 5)
+  set(job ${MPIEXEC_EXECUTABLE} -n ${ranks} ${suite} ${ranks})
+  roundel_mpi_test(conformance.shared_memory.${ranks} ${job})
+  roundel_mpi_test(conformance.mpi.${ranks} ${CMAKE_COMMAND} -E env ROUNDEL_SHARED_MEMORY=0 ${job})
+endforeach()
+
+# Hydra takes each loopback address for a host of its own.
+set(on_hosts ${MPIEXEC_EXECUTABLE} -launcher fork -localhost 127.0.0.1 -hosts)
+roundel_mpi_test(conformance.hierarchical.2_1 ${on_hosts} 127.0.0.2:2,127.0.0.3:1 -n 3 ${suite} 2 1)
+roundel_mpi_test(conformance.hierarchical.2_2 ${on_hosts} 127.0.0.2:2,127.0.0.3:2 -n 4 ${suite} 2 2)
+roundel_mpi_test(conformance.hierarchical.2_2_1 ${on_hosts} 127.0.0.2:2,127.0.0.3:2,127.0.0.4:1
+                 -n 5 ${suite} 2 2 1)
+
+add_executable(killed_job killed_job.cpp)
+target_link_libraries(killed_job PRIVATE roundel)
+roundel_mpi_test(killed_job ${CMAKE_CURRENT_SOURCE_DIR}/killed_job.sh ${MPIEXEC_EXECUTABLE} -n 2
+                 $<TARGET_FILE:killed_job>)
+set_tests_properties(killed_job PROPERTIES RUN_SERIAL ON)

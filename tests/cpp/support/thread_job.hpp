@@ -1,0 +1,29 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "core/config.hpp"
+#include "engine/runtime.hpp"
+#include "roundel/engine.hpp"
+#include "transport/network.hpp"
+
+namespace roundel::test {
+
+/// A job whose ranks are threads.
+struct ThreadJob {
+  using Network = std::unique_ptr<detail::Network>;
+
+  std::vector<int> hosts;
+  std::function<detail::Config(int rank)> config = [](int) { return detail::Config{}; };
+  std::function<Network(Network)> wrap = [](Network network) { return network; };
+
+  /// No rank shuts down before all have returned from `body`.
+  void run(const std::function<void(const Engine&, detail::Runtime&)>& body) const;
+  void run(const std::function<void(const Engine&)>& body) const {
+    run([&](const Engine& engine, detail::Runtime&) { body(engine); });
+  }
+};
+
+}  // namespace roundel::test

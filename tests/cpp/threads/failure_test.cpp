@@ -1,0 +1,140 @@
+#include <thread>
+
+#include "core/fail.hpp"
+#include "support/job.hpp"
+#include "support/thread_job.hpp"
+#include "support/values.hpp"
+
+namespace roundel::test {
+namespace {
+
+using namespace std::chrono_literals;
+using detail::Config;
+using detail::Runtime;
+
+enum class Fault { CannotMapMemory, CannotSend };
+
+/// A network that has one fault on rank 1.
+class Faulty final : public detail::Network {
+ public:
+  Faulty(ThreadJob::Network inner, Fault fault) : inner_(std::move(inner)), fault_(fault) {}
+
+  Shares share(const std::shared_ptr<detail::SharedMemory>& mine) override {
+    Shares shares = inner_->share(mine);
+    if (has(Fault::CannotMapMemory)) {
+      shares.memories.front() = nullptr;
+      shares.problem = "no access";
+    }
+    return shares;
+  }
+  Transfer send(int peer, std::span<const std::byte> bytes) override {
+    if (has(Fault::CannotSend)) detail::fail(ErrorCode::System, "the cable melted");
+    return inner_->send(peer, bytes);
+  }
+
+  [[nodiscard]] int rank() const override { return inner_->rank(); }
+  [[nodiscard]] const detail::Layout& placement() const override { return inner_->placement(); }
+  bool everyone(bool agrees) override { return inner_->everyone(agrees); }
+  void require_threads() const override {}
+  Transfer receive(int peer, std::span<std::byte> to) override { return inner_->receive(peer, to); }
+  bool test(Transfer transfer) override { return inner_->test(transfer); }
+  void abandon(std::shared_ptr<void> memory) override { inner_->abandon(std::move(memory)); }
+  void post(int peer, std::string_view message) override { inner_->post(peer, message); }
+  bool fetch(int& peer, std::string& message) override { return inner_->fetch(peer, message); }
+  bool flushed() override { return inner_->flushed(); }
+
+ private:
+  [[nodiscard]] bool has(Fault fault) const { return fault == fault_ && rank() == 1; }
+
+  ThreadJob::Network inner_;
+  Fault fault_;
+};
+
+ThreadJob faulty_job(std::vector<int> hosts, Fault fault) {
+  return {.hosts = std::move(hosts), .wrap = [=](ThreadJob::Network inner) {
+            return std::make_unique<Faulty>(std::move(inner), fault);
+          }};
+}
+
+void expect_sum(const Engine& engine, const Tensor& tensor) {
+  fill(tensor, [](std::size_t index) { return index % 100; });
+  engine.allreduce(tensor, {.op = ReduceOp::Sum}).wait();
+  EXPECT_TRUE(holds(tensor, [&](std::size_t index) { return index % 100 * engine.size(); }));
+}
+
+TEST(Shutdown, FailsTheOperationsOfAllRanksAndNamesTheOneThatLeft) {
+  for (const std::vector<int>& hosts : {std::vector{0, 0, 0}, {0, 1, 1}}) {
+    for (const int leaver : {0, 2}) {
+      ThreadJob{.hosts = hosts}.run([&](const Engine& engine, Runtime& runtime) {
+        const Tensor tensor = make_tensor(DType::Int32, {4}, 3);
+        const std::string name = "only on rank " + std::to_string(engine.rank());
+        const Work work = engine.allreduce(tensor, {name});
+        const Work successor = engine.broadcast(tensor, {name});
+        engine.barrier().wait();
+        if (engine.rank() == leaver) runtime.shut_down();
+
+        const std::string cause =
+            "' cannot complete: Roundel has been shut down by rank " + std::to_string(leaver);
+        EXPECT_THAT([&] { work.wait(); }, throws(ErrorCode::Shutdown, name + cause));
+        EXPECT_THAT([&] { successor.wait(); }, throws(ErrorCode::Shutdown, name + cause));
+        EXPECT_THAT([&] { return engine.barrier({"later"}); },
+                    throws(ErrorCode::Shutdown, "later" + cause));
+        EXPECT_TRUE(holds(tensor, 3));
+      });
+    }
+  }
+}
+
+TEST(Shutdown, LeavesArenaTensorsValid) {
+  std::vector<Tensor> kept(2);
+  ThreadJob{.hosts = {0, 0}}.run([&](const Engine& engine) {
+    kept[engine.rank()] = engine.empty({5000}, DType::Int32);
+    expect_sum(engine, kept[engine.rank()]);
+  });
+  EXPECT_TRUE(holds(kept[1], [](std::size_t index) { return index % 100 * 2; }));
+}
+
+TEST(Failure, OfOneRanksNetworkReachesAllRanks) {
+  faulty_job({0, 1, 2, 2}, Fault::CannotSend).run([](const Engine& engine) {
+    const Work work = engine.allreduce(make_tensor(DType::Float32, {100}, 1), {"w"});
+    EXPECT_THAT([&] { work.wait(); },
+                throws(engine.rank() == 1 ? ErrorCode::System : ErrorCode::Shutdown,
+                       "'w' cannot complete: the engine of rank 1 failed: the cable melted"));
+  });
+}
+
+TEST(Fallback, UsesTheNetworkWhenMemoryCannotBeShared) {
+  testing::internal::CaptureStderr();
+  faulty_job({0, 0, 0}, Fault::CannotMapMemory).run([](const Engine& engine) {
+    EXPECT_EQ(engine.local_size(), 3);
+    expect_sum(engine, engine.empty({50'000}, DType::Int32));
+  });
+  EXPECT_EQ(testing::internal::GetCapturedStderr(),
+            "roundel: rank 1: warning: no access; MPI will carry all data, which is slower than "
+            "shared memory\n");
+}
+
+TEST(Fallback, WarnsOnceAndUsesTheSlotsWhenOneRanksArenaIsFull) {
+  const auto config = [](int rank) { return Config{.arena_size = rank == 1 ? 4096 : 1 << 24}; };
+  testing::internal::CaptureStderr();
+  ThreadJob{.hosts = {0, 0}, .config = config}.run([](const Engine& engine) {
+    for (int repeat = 0; repeat < 2; ++repeat) {
+      const Tensor tensor = engine.empty({50'000}, DType::Int32);
+      EXPECT_EQ(engine.in_arena(tensor), engine.rank() == 0);
+      expect_sum(engine, tensor);
+    }
+  });
+  EXPECT_THAT(testing::internal::GetCapturedStderr(),
+              testing::MatchesRegex("roundel: rank 1: warning: [^\n]*ROUNDEL_ARENA_SIZE[^\n]*\n"));
+}
+
+TEST(Fallback, ToleratesRanksWithDifferentSettings) {
+  const auto config = [](int rank) {
+    return rank == 1 ? Config{.fusion_threshold = 0, .shared_memory = false} : Config{};
+  };
+  ThreadJob{.hosts = {0, 0, 0}, .config = config}.run(
+      [](const Engine& engine) { expect_sum(engine, engine.empty({50'000}, DType::Int32)); });
+}
+
+}  // namespace
+}  // namespace roundel::test

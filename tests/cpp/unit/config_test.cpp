@@ -1,0 +1,55 @@
+#include "core/config.hpp"
+
+#include <cstdlib>
+#include <map>
+
+#include "support/job.hpp"
+
+namespace roundel::detail {
+namespace {
+
+Config read(const std::map<std::string, std::string>& variables) {
+  const auto unset = [&](const void*) {
+    for (const auto& [name, value] : variables) unsetenv(name.c_str());
+  };
+  const std::unique_ptr<const void, decltype(unset)> cleanup(&variables, unset);
+  for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
+  return Config::from_environment();
+}
+
+TEST(Config, ReadsSizesAsPeopleWriteThem) {
+  const std::map<std::string, std::size_t> sizes{{"0", 0},
+                                                 {" 4096\r", 4096},
+                                                 {"64k", 64 * kKiB},
+                                                 {"64 MB", 64 * kMiB},
+                                                 {"2GiB", 1UL << 31},
+                                                 {"", 128 * kMiB}};
+  for (const auto& [text, bytes] : sizes) {
+    EXPECT_EQ(read({{"ROUNDEL_FUSION_THRESHOLD", text}}).fusion_threshold, bytes) << text;
+  }
+}
+
+TEST(Config, TakesHorovodsNamesUnlessItsOwnAreSet) {
+  const Config config = read({{"HOROVOD_LOG_LEVEL", "INFO"},
+                              {"HOROVOD_FUSION_THRESHOLD", "1"},
+                              {"ROUNDEL_FUSION_THRESHOLD", "2"},
+                              {"ROUNDEL_SHARED_MEMORY", "Off"}});
+  EXPECT_EQ(config.log_level, LogLevel::Info);
+  EXPECT_EQ(config.fusion_threshold, 2);
+  EXPECT_FALSE(config.shared_memory);
+}
+
+TEST(Config, NamesTheVariableAndTheValueThatDoNotParse) {
+  const std::multimap<std::string, std::string> mistakes{
+      {"HOROVOD_FUSION_THRESHOLD", "lots"}, {"ROUNDEL_ARENA_SIZE", "-1"},
+      {"ROUNDEL_ARENA_SIZE", "1.5G"},       {"ROUNDEL_ARENA_SIZE", "99999999999T"},
+      {"ROUNDEL_ARENA_SIZE", "4 mice"},     {"ROUNDEL_SHARED_MEMORY", "2"},
+      {"ROUNDEL_LOG_LEVEL", "loud"}};
+  for (const auto& mistake : mistakes) {
+    EXPECT_THAT([&] { read({mistake}); },
+                test::throws(ErrorCode::InvalidArgument, mistake.first + "='" + mistake.second));
+  }
+}
+
+}  // namespace
+}  // namespace roundel::detail

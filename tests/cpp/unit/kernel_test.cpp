@@ -1,0 +1,97 @@
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include <gtest/gtest.h>
+
+#include "core/reducer.hpp"
+#include "core/stream_copy.hpp"
+#include "support/values.hpp"
+
+namespace roundel::test {
+namespace {
+
+using namespace detail;
+
+Tensor random_bits(DType dtype, std::int64_t count, int seed) {
+  Tensor tensor = make_tensor(dtype, {count}, 0);
+  fill({tensor.data, DType::UInt8, {static_cast<std::int64_t>(byte_size(tensor))}},
+       [&](std::size_t index) -> Number { return scramble(seed, index) % 256; });
+  return tensor;
+}
+
+Tensor apply(Kernel kernel, const std::vector<Tensor>& inputs, Scales scales) {
+  Tensor output = make_tensor(inputs.front().dtype, inputs.front().shape, 0);
+  std::vector<const std::byte*> sources;
+  sources.reserve(inputs.size());
+  for (const Tensor& input : inputs) sources.push_back(static_cast<std::byte*>(input.data));
+  auto* target = static_cast<std::byte*>(output.data);
+  kernel({sources.data(), sources.size(), &target, 1, count_of(output), scales});
+  return output;
+}
+
+// Random bits include NaNs with payloads, infinities and subnormals.
+TEST(Kernels, GiveTheSameBitsOnEveryInstructionSet) {
+  for (int code = 1; size_of(static_cast<DType>(code)) > 0; ++code) {
+    const auto dtype = static_cast<DType>(code);
+    for (const std::int64_t count : {1, 15, 17, 255, 5003}) {
+      const std::vector inputs{random_bits(dtype, count, 1), random_bits(dtype, count, 2),
+                               random_bits(dtype, count, 3)};
+      for (const ReduceOp op : kOps) {
+        const Scales scales{0.3, 1.7, 3};
+        const Tensor expected = apply(baseline::simd_kernel(dtype, op), inputs, scales);
+        for (const InstructionSet& set : instruction_sets()) {
+          const Tensor got = apply(set.kernel(dtype, op), inputs, scales);
+          EXPECT_EQ(std::memcmp(got.data, expected.data, byte_size(got)), 0)
+              << set.name << ' ' << to_string(dtype) << ' ' << to_string(op) << ' ' << count;
+        }
+      }
+    }
+  }
+}
+
+// These factors give exact ties, results just beside them, subnormals and overflow.
+TEST(Kernels, RoundEverySixteenBitValueToNearestEven) {
+  for (const DType dtype : {DType::Float16, DType::BFloat16}) {
+    const Tensor all = make_tensor(dtype, {1 << 16}, 0);
+    fill({all.data, DType::UInt16, all.shape}, [](std::size_t index) { return index; });
+    for (const float factor : {1.0F, 1.5F, 0.5F, 0.3F, 1.0004883F, 3e-4F}) {
+      const Values expected = [&](std::size_t i) {
+        return static_cast<float>(load(all, i)) * factor;
+      };
+      for (const InstructionSet& set : instruction_sets()) {
+        EXPECT_TRUE(
+            holds(apply(set.kernel(dtype, ReduceOp::Sum), {all}, {.post = factor}), expected))
+            << set.name << " times " << factor;
+      }
+    }
+  }
+}
+
+TEST(Kernels, ScaleIntegersTowardZeroAndPastDoublePrecision) {
+  const auto scaled = [](Number value, Scales scales) {
+    const Kernel kernel = wide_kernel(DType::Int64, ReduceOp::Sum, Stage::Whole);
+    return load(apply(kernel, {make_tensor(DType::Int64, {1}, value)}, scales), 0);
+  };
+  EXPECT_EQ(scaled(-7, {.divisor = 2}), -3);
+  EXPECT_EQ(scaled(10, {.post = 0.3}), 3);
+  EXPECT_EQ(scaled(0x1p60L + 2, {.pre = 0.5}), 0x1p59L + 1);
+  EXPECT_EQ(scaled(0x1p52L + 1, {.post = 3}), 3 * (0x1p52L + 1));
+}
+
+TEST(StreamCopy, CopiesExactlyTheRangeAtAnyAlignment) {
+  const Tensor source = random_bits(DType::UInt8, 100'100, 1);
+  for (const std::size_t bytes : {0, 5, 65'536, 100'003}) {
+    for (const std::size_t offset : {0, 3, 16}) {
+      const Tensor target = make_tensor(DType::UInt8, source.shape, 0);
+      stream_copy(static_cast<char*>(target.data) + offset, static_cast<char*>(source.data) + 1,
+                  bytes);
+      EXPECT_TRUE(holds(target, [&](std::size_t index) {
+        return index >= offset && index < offset + bytes ? load(source, index - offset + 1) : 0;
+      }));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace roundel::test

@@ -1,0 +1,322 @@
+"""Each loop runs twice: in one process on the whole batch, and on the ranks with a share each."""
+
+import copy
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import roundel.torch as hvd
+
+ROWS_PER_RANK = 4
+STEPS = 4
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.middle, self.last = nn.Linear(6, 8), nn.Linear(8, 8), nn.Linear(8, 2)
+        self.spare = nn.Linear(6, 2)
+
+    def forward(self, x):
+        return self.last(self.middle(self.first(x).tanh()).tanh())
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.05, momentum=0.9, weight_decay=0.1)
+
+
+@dataclasses.dataclass
+class Run:
+    model: nn.Module
+    distributed: bool
+
+    def wrap(self, optimizer, **options):
+        if not self.distributed:
+            return optimizer
+        return hvd.DistributedOptimizer(optimizer, self.model.named_parameters(), **options)
+
+    def loss(self, batch, forward=None, only_rank=None):
+        """The mean over this run's rows, of which `only_rank` may pick one rank's."""
+        generator = torch.Generator().manual_seed(batch)
+        rows = torch.randn(hvd.size(), ROWS_PER_RANK, 8, generator=generator, dtype=torch.float64)
+        ranks = [hvd.rank()] if self.distributed else range(hvd.size())
+        losses = [
+            ((forward or self.model)(rows[rank, :, :6]) - rows[rank, :, 6:]).square().mean()
+            for rank in ranks
+            if only_rank in (None, rank)
+        ]
+        return sum(losses) / len(ranks)
+
+
+def compare(loop, make_model=Net, tolerance=1e-12):
+    torch.manual_seed(0)
+    alone = make_model().double()
+    initial = copy.deepcopy(alone.state_dict())
+    torch.manual_seed(hvd.rank())
+    replica = make_model().double()
+    hvd.broadcast_parameters(replica.state_dict(), root_rank=0)
+
+    loop(Run(alone, distributed=False))
+    loop(Run(replica, distributed=True))
+
+    assert any(not torch.equal(initial[key], value) for key, value in alone.state_dict().items())
+    torch.testing.assert_close(replica.state_dict(), alone.state_dict(), rtol=0, atol=tolerance)
+    for value in replica.state_dict().values():
+        assert torch.equal(value, hvd.broadcast(value, 0))
+
+
+def plain_loop(make_optimizer=sgd, set_to_none=True, **options):
+    def loop(run):
+        optimizer = run.wrap(make_optimizer(run.model.parameters()), **options)
+        for step in range(STEPS):
+            optimizer.zero_grad(set_to_none=set_to_none)
+            run.loss(step).backward()
+            optimizer.step()
+
+    return loop
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("make_optimizer", [sgd, torch.optim.AdamW, torch.optim.Adagrad])
+def test_plain_loop(make_optimizer, set_to_none):
+    compare(plain_loop(make_optimizer, set_to_none))
+
+
+def test_predivide_and_groups():
+    compare(plain_loop(gradient_predivide_factor=3.0, num_groups=2))
+
+
+def test_fp16_compression():
+    compare(plain_loop(compression=hvd.Compression.fp16), tolerance=1e-3)
+
+
+def test_channels_last():
+    def make_model():
+        layers = [
+            nn.Unflatten(1, (2, 3, 1)),
+            nn.Conv2d(2, 4, (2, 1)),
+            nn.Flatten(),
+            nn.Linear(8, 2),
+        ]
+        return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+    def loop(run):
+        plain_loop()(run)
+        weight = run.model[1].weight
+        assert not weight.is_contiguous()
+        assert weight.grad.stride()[:3] == weight.stride()[:3]
+
+    compare(loop, make_model)
+
+
+def test_gradients_are_reduced_in_the_arena_while_backward_runs():
+    early, late = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(2**21))
+    hvd.DistributedOptimizer(torch.optim.SGD([early, late], lr=1), op=hvd.Sum)
+
+    def wait_for_the_sum(_):
+        while not late.grad.eq(3 * hvd.size()).all():
+            pass
+
+    hidden = early * 1
+    hidden.register_hook(wait_for_the_sum)
+    (late * hidden.sum()).sum().backward()
+    assert hvd.in_arena(early.grad)
+    assert hvd.in_arena(late.grad)
+    assert early.grad.tolist() == [2**21 * hvd.size()] * 3
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_clipping(explicit):
+    def loop(run):
+        optimizer = run.wrap(sgd(run.model.parameters()))
+        for step in range(STEPS):
+            run.model.zero_grad()
+            run.loss(step).backward()
+            if explicit and run.distributed:
+                optimizer.synchronize()
+                nn.utils.clip_grad_norm_(run.model.parameters(), 0.1)
+                with optimizer.skip_synchronize():
+                    optimizer.step()
+            else:
+                nn.utils.clip_grad_norm_(run.model.parameters(), 0.1)
+                optimizer.step()
+
+    compare(loop)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+@pytest.mark.parametrize("declared", [1, 2, 3, 4])
+def test_accumulation(declared, op, set_to_none):
+    def loop(run):
+        optimizer = run.wrap(sgd(run.model.parameters()), backward_passes_per_step=declared, op=op)
+        scale = 1 / hvd.size() if run.distributed and op == hvd.Sum else 1
+        for step in range(STEPS):
+            optimizer.zero_grad(set_to_none=set_to_none)
+            for micro in range(3):
+                spare = run.loss(step, run.model.spare, only_rank=micro) if micro < 2 else 0
+                ((run.loss(10 * step + micro) + spare) * scale).backward()
+            optimizer.step()
+
+    compare(loop)
+
+
+def test_a_rank_that_skips_backward():
+    def loop(run):
+        optimizer = run.wrap(sgd(run.model.parameters()))
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            loss = run.loss(step, only_rank=step % hvd.size())
+            if torch.is_tensor(loss):
+                loss.backward()
+                nn.utils.clip_grad_norm_(run.model.parameters(), 0.1)
+            optimizer.step()
+
+    compare(loop)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_a_layer_that_is_used_twice(reentrant):
+    def make_model():
+        # Large enough to be under way when backward reaches it again.
+        return nn.Sequential(nn.Linear(6, 1100), nn.Linear(1100, 1100), nn.Linear(1100, 2))
+
+    def loop(run):
+        first, middle, last = run.model
+
+        def forward(x):
+            return last(middle(checkpoint(middle, first(x), use_reentrant=reentrant).tanh()))
+
+        optimizer = run.wrap(torch.optim.SGD(run.model.parameters(), lr=0.01))
+        for step in range(2):
+            optimizer.zero_grad()
+            run.loss(step, forward).backward()
+            nn.utils.clip_grad_norm_(run.model.parameters(), 0.1)
+            optimizer.step()
+
+    compare(loop, make_model)
+
+
+def test_closure():
+    def loop(run):
+        optimizer = run.wrap(
+            torch.optim.LBFGS(run.model.parameters(), max_iter=4, line_search_fn="strong_wolfe")
+        )
+
+        def closure():
+            optimizer.zero_grad()
+            loss = run.loss(0)
+            loss.backward()
+            return loss
+
+        optimizer.step(closure)
+
+    compare(loop, tolerance=1e-9)
+
+
+def test_assigned_gradients():
+    def loop(run):
+        parameters = list(run.model.last.parameters())
+        optimizer = run.wrap(sgd(parameters))
+        for step in range(STEPS):
+            gradients = torch.autograd.grad(run.loss(step), parameters)
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = gradient
+            optimizer.step()
+
+    compare(loop)
+
+
+def test_a_gradient_that_the_program_keeps_is_not_overwritten():
+    def loop(run):
+        optimizer = run.wrap(sgd(run.model.parameters()))
+        previous = 0
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            run.loss(step).backward()
+            run.model.last.weight.data -= previous
+            previous = run.model.last.weight.grad
+            optimizer.step()
+
+    compare(loop)
+
+
+def test_unfreezing_and_adding_parameters():
+    def loop(run):
+        model = run.model
+        model.middle.requires_grad_(False)
+        optimizer = run.wrap(sgd([*model.middle.parameters(), *model.last.parameters()]))
+        model.first.requires_grad_(False)
+        for step in range(STEPS):
+            if step == 1:
+                model.middle.requires_grad_(True)
+            if step == 2:
+                optimizer.add_param_group({"params": model.first.requires_grad_().parameters()})
+            optimizer.zero_grad()
+            run.loss(step).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+
+    compare(loop)
+
+
+def test_wrapping_keeps_state_and_schedulers():
+    def loop(run):
+        original = torch.optim.Adam(run.model.parameters(), lr=0.1)
+        scheduler = torch.optim.lr_scheduler.StepLR(original, 1, gamma=0.5)
+        Run(run.model, distributed=False).loss(9).backward()
+        original.step()
+        optimizer = run.wrap(original)
+        assert type(optimizer).__name__ == "Adam"
+        assert isinstance(optimizer, torch.optim.Adam)
+        for step in range(STEPS):
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+            optimizer.zero_grad()
+            run.loss(step).backward()
+            optimizer.step()
+            scheduler.step()
+
+    compare(loop)
+
+
+def test_two_optimizers():
+    def loop(run):
+        model = run.model
+        optimizers = [run.wrap(sgd(part.parameters())) for part in (model.first, model.last)]
+        for step in range(STEPS):
+            optimizer = optimizers[step % 2]
+            optimizer.zero_grad()
+            run.loss(step).backward()
+            optimizer.step()
+
+    compare(loop)
+
+
+def test_sparse_as_dense():
+    def loop(run):
+        table = run.model
+        optimizer = run.wrap(torch.optim.SGD(table.parameters(), lr=0.1), sparse_as_dense=True)
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            run.loss(step, lambda x: table(x.argmax(1))).backward()
+            optimizer.step()
+
+    compare(loop, lambda: nn.Embedding(6, 2, sparse=True))
+
+
+def test_a_backward_that_raises_leaves_training_intact():
+    def loop(run):
+        optimizer = run.wrap(sgd(run.model.parameters()))
+        hook = run.model.first.weight.register_hook(lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            run.loss(9).backward()
+        hook.remove()
+        for step in range(STEPS):
+            run.model.zero_grad()
+            run.loss(step).backward()
+            optimizer.step()
+
+    compare(loop)

@@ -1,0 +1,148 @@
+"""What only a whole job can show: signals, exits, limits and resources."""
+
+import json
+import signal
+import sys
+import textwrap
+
+import pytest
+
+import jobs
+
+# The shared layer alone, which spares these jobs the import of PyTorch.
+WITHOUT_TORCH = """
+import os, sys, time
+from roundel.common._lifecycle import init, rank
+from roundel.common._ops import barrier
+"""
+
+
+def bare(ranks, code):
+    return jobs.python(ranks, WITHOUT_TORCH + textwrap.dedent(code))
+
+
+def test_ctrl_c_interrupts_a_wait_and_the_handle_survives():
+    code = """
+        import os, signal, threading, torch, roundel.torch as hvd
+        hvd.init()
+        if hvd.rank() == 1:
+            hvd.barrier()
+        handle = hvd.allreduce_async(torch.ones(1), name="late", op=hvd.Sum)
+        if hvd.rank() == 0:
+            try:
+                threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+                hvd.synchronize(handle)
+            except KeyboardInterrupt:
+                print("interrupted")
+            hvd.barrier()
+        assert hvd.synchronize(handle) == 2
+    """
+    assert "interrupted" in jobs.succeed(*jobs.python(2, code))
+
+
+def test_ctrl_c_at_the_launcher_ends_the_job():
+    code = "init(); barrier(); print('ready'); barrier() if rank() == 0 else time.sleep(1000)"
+    with jobs.started(*bare(2, code)) as job:
+        assert "ready" in job.stdout.readline()
+        job.send_signal(signal.SIGINT)
+        output, _ = job.communicate(timeout=jobs.DEADLINE)
+    assert job.returncode != 0
+    assert "KeyboardInterrupt" in output
+
+
+def test_a_rank_that_exits_early_is_named():
+    status, output = jobs.run(*bare(3, "init(); rank() == 1 or barrier()"))
+    assert status != 0
+    assert "barrier #0 cannot complete: Roundel has been shut down by rank 1" in output
+
+
+def test_a_rank_that_raises_ends_a_job_that_is_busy():
+    status, output = jobs.run(*bare(2, "init(); 1 / rank(); time.sleep(1000)"))
+    assert status != 0
+    assert "ZeroDivisionError" in output
+
+
+def test_a_rank_may_work_on_after_the_others_have_ended():
+    code = "init(); barrier(); rank() == 0 and (time.sleep(2), print('saved by', rank()))"
+    assert jobs.succeed(*bare(2, code)) == "saved by 0\n"
+
+
+def test_an_unparsable_setting_on_one_rank_ends_the_job():
+    code = """
+        if os.environ["ROUNDEL_RANK"] == "1":
+            os.environ["HOROVOD_FUSION_THRESHOLD"] = "lots"
+        init()
+    """
+    status, output = jobs.run(*bare(2, code))
+    assert status != 0
+    assert "ValueError: HOROVOD_FUSION_THRESHOLD='lots' is not valid" in output
+
+
+def test_another_mpis_launcher_is_refused():
+    code = WITHOUT_TORCH + "init()"
+    status, output = jobs.run(sys.executable, "-c", code, OMPI_COMM_WORLD_SIZE="2")
+    assert status != 0
+    assert "the launcher started 2 ranks" in output
+
+
+@pytest.mark.parametrize(
+    ("limit", "warning"),
+    [(1 << 20, "MPI will carry all data"), (8 << 20, "no room in the arena")],
+)
+def test_a_shortage_of_shared_memory_is_reported_and_survived(limit, warning):
+    code = f"""
+        import resource, torch, roundel.torch as hvd
+        hvd.init(); hvd.barrier(); hvd.shutdown()  # MPI itself starts without the limit.
+        resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))
+        hvd.init()
+        tensor = hvd.empty(4_000_000).fill_(1)
+        assert not hvd.in_arena(tensor)
+        assert hvd.allreduce_(tensor, op=hvd.Sum).eq(2).all()
+    """
+    assert warning in jobs.succeed(*jobs.python(2, code))
+
+
+def test_memory_stays_small_and_flat():
+    code = """
+        import json, re, torch, roundel.torch as hvd
+        def resident_mib():
+            return int(re.search(r"VmRSS:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+        def peak_mib():
+            return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+        def run(first, last):
+            for start in range(first, last, 100):
+                names = range(start, start + 100)
+                for handle in [hvd.allreduce_async_(small[i % 100], name=f"{i}") for i in names]:
+                    hvd.synchronize(handle)
+
+        large, small = torch.ones(2**27), list(torch.ones(100, 4))
+        before = resident_mib()
+        hvd.init()
+        hvd.allreduce_(large)
+        hvd.broadcast_(large, 0)
+        run(0, 50_000)
+        warm = resident_mib()
+        run(50_000, 1_050_000)
+        figures = torch.tensor([peak_mib() - before, resident_mib() - warm])
+        figures = hvd.allreduce(figures, op=hvd.Max).tolist()
+        hvd.rank() == 0 and print(json.dumps(figures))
+    """
+    total, growth = json.loads(jobs.succeed(*jobs.python(2, code)))
+    assert total < 64
+    assert growth < 1
+
+
+def test_an_idle_engine_does_not_poll():
+    code = """
+        import glob, re
+        def wake_ups():
+            threads = [open(path).read() for path in glob.glob("/proc/self/task/*/status")]
+            [engine] = [status for status in threads if "Name:\\troundel\\n" in status]
+            assert "State:\\tS" in engine
+            return int(re.search(r"^voluntary_ctxt_switches:\\s*(\\d+)", engine, re.M)[1])
+        init(); barrier(); time.sleep(0.5)
+        before = wake_ups(); time.sleep(1.7); count = wake_ups() - before
+        barrier()
+        assert count < 10, count
+    """
+    jobs.succeed(*bare(2, code))

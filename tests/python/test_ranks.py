@@ -1,0 +1,31 @@
+"""Runs the suite in ranks/ as jobs. PyTorch is slow to import, so each job runs all of it."""
+
+import re
+import sys
+
+import pytest
+
+import jobs
+
+PYTEST = [sys.executable, "-m", "pytest", "-xq", "-p", "no:cacheprovider"]
+SUITE = jobs.ROOT / "tests/python/ranks"
+
+
+def check(ranks, *launcher):
+    output = jobs.succeed(*launcher, *PYTEST, SUITE, EXPECTED_RANKS=str(ranks))
+    assert len(re.findall(r"\d+ passed", output)) == ranks, output
+
+
+def test_without_a_launcher():
+    check(1)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_under_roundelrun(ranks):
+    check(ranks, jobs.ROUNDELRUN, "-np", ranks)
+
+
+def test_on_two_hosts_under_plain_mpiexec():
+    # Hydra takes each loopback address for a host of its own.
+    hosts = ["-launcher", "fork", "-localhost", "127.0.0.1", "-hosts", "127.0.0.2:2,127.0.0.3:1"]
+    check(3, jobs.mpiexec(), *hosts, "-n", 3)
