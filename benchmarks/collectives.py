@@ -1,0 +1,86 @@
+"""Times in-place float32 sums in one library. Rank 0 prints the medians in microseconds, as JSON.
+
+usage, under a launcher: collectives.py roundel|arena|horovod|gloo|mpi [WORKLOAD ...]
+"""
+
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+import libraries
+
+WARM_UP = 3
+
+
+def resnet50() -> Iterator[int]:
+    """The sizes of its 161 parameters."""
+
+    def convolution_and_norm(inputs: int, outputs: int, side: int) -> list[int]:
+        return [inputs * outputs * side * side, outputs, outputs]
+
+    yield from convolution_and_norm(3, 64, 7)
+    channels = 64
+    for stage, blocks in enumerate([3, 4, 6, 3]):
+        narrow, wide = 64 << stage, 256 << stage
+        for _ in range(blocks):
+            yield from convolution_and_norm(channels, narrow, 1)
+            yield from convolution_and_norm(narrow, narrow, 3)
+            yield from convolution_and_norm(narrow, wide, 1)
+            if channels != wide:
+                yield from convolution_and_norm(channels, wide, 1)
+            channels = wide
+    yield from [channels * 1000, 1000]
+
+
+# The tensors' element counts, and how often they are timed.
+WORKLOADS = {
+    "tiny": ([1], 300),
+    "1MiB": ([2**18], 100),
+    "64MiB": ([2**24], 12),
+    "resnet50": (list(resnet50()), 10),
+    "1000x1KiB": ([256] * 1000, 10),
+}
+
+
+def measure(
+    workload: str, add_up: libraries.SumInPlace, allocate: Callable[[int], Tensor]
+) -> float:
+    counts, repeats = WORKLOADS[workload]
+    tensors = [allocate(count).uniform_() for count in counts]
+    names = [f"{workload}.{index}" for index in range(len(counts))]
+    gate = [torch.zeros(1)]
+    times = []
+    for _ in range(WARM_UP + repeats):
+        for tensor in tensors:
+            tensor /= libraries.SIZE
+        add_up(gate, ["gate"])
+        start = time.perf_counter()
+        add_up(tensors, names)
+        times.append(time.perf_counter() - start)
+
+    patterns = [(torch.arange(count) + index) % 241 for index, count in enumerate(counts)]
+    for tensor, pattern in zip(tensors, patterns, strict=True):
+        tensor.copy_(pattern + libraries.RANK)
+    add_up(tensors, names)
+    for tensor, pattern in zip(tensors, patterns, strict=True):
+        if not torch.equal(tensor, (pattern * libraries.SIZE + sum(range(libraries.SIZE))).float()):
+            raise RuntimeError(f"{workload}: wrong result")
+    return statistics.median(times[WARM_UP:]) * 1e6
+
+
+def main(library: str, *workloads: str) -> None:
+    torch.set_num_threads(1)
+    add_up = libraries.start("roundel" if library == "arena" else library)
+    allocate = libraries.start_horovod_api("roundel").empty if library == "arena" else torch.empty
+    medians = {name: measure(name, add_up, allocate) for name in workloads or WORKLOADS}
+    if libraries.RANK == 0:
+        print(json.dumps(medians))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

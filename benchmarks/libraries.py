@@ -1,0 +1,63 @@
+"""Gives the libraries under comparison one interface."""
+
+import importlib
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+RANK = int(os.environ["PMI_RANK"])
+SIZE = int(os.environ["PMI_SIZE"])
+
+SumInPlace = Callable[[Sequence[Tensor], Sequence[str]], None]
+
+
+def start_horovod_api(package: str) -> Any:
+    hvd = importlib.import_module(f"{package}.torch")
+    hvd.init()
+    return hvd
+
+
+def start_gloo() -> Any:
+    import torch.distributed as dist
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group(
+        "gloo", f"file://{os.environ['GLOO_STORE']}", rank=RANK, world_size=SIZE
+    )
+    return dist
+
+
+def start(library: str) -> SumInPlace:
+    """Each library gets the whole list at once, so that it can overlap and fuse what it can."""
+    if library == "mpi":
+        from mpi4py import MPI
+
+        def with_mpi(tensors: Sequence[Tensor], _names: Sequence[str]) -> None:
+            for tensor in tensors:
+                MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, tensor.numpy())
+
+        return with_mpi
+
+    if library == "gloo":
+        dist = start_gloo()
+
+        def with_gloo(tensors: Sequence[Tensor], _names: Sequence[str]) -> None:
+            started = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
+            for work in started:
+                work.wait()
+
+        return with_gloo
+
+    hvd = start_horovod_api(library)
+
+    def with_handles(tensors: Sequence[Tensor], names: Sequence[str]) -> None:
+        handles = [
+            hvd.allreduce_async_(tensor, name=name, op=hvd.Sum)
+            for tensor, name in zip(tensors, names, strict=True)
+        ]
+        for handle in handles:
+            hvd.synchronize(handle)
+
+    return with_handles
