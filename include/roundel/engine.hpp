@@ -86,7 +86,8 @@ class ROUNDEL_API Engine {
   [[nodiscard]] Work barrier(BarrierOptions options = {}) const;
 
   /// An uninitialised tensor in the arena, where the ranks of one host reduce it without copies.
-  /// When the arena is full it warns once and gives ordinary memory. `owner` may outlive the engine.
+  /// When the arena is full it warns once and gives ordinary memory. `owner` may outlive the
+  /// engine.
   [[nodiscard]] Tensor empty(std::vector<std::int64_t> shape, DType dtype) const;
   [[nodiscard]] bool in_arena(const Tensor& tensor) const;
 
