@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+GCC_FLAGS_ARE_FINE = "--extra-arg=-Wno-unknown-warning-option"
 INCLUDE_DIRECTORIES = [ROOT / "include", ROOT / "src", ROOT / "tests/cpp"]
 
 
@@ -31,7 +32,7 @@ def with_own_headers(source: Path) -> set[Path]:
 
 def fingerprint(source: Path, setting: str) -> str:
     digest = hashlib.sha256(setting.replace(str(ROOT), "").encode())
-    for file in sorted(with_own_headers(source) | set(ROOT.glob("[!b]*/**/.clang-tidy"))):
+    for file in sorted(with_own_headers(source) | set(ROOT.glob("tests/**/.clang-tidy"))):
         digest.update(file.read_bytes())
     return digest.hexdigest()
 
@@ -48,7 +49,7 @@ def main(build: Path, cache: Path) -> int:
     def passes(source: Path) -> bool:
         stamp = cache / fingerprint(source, setting + commands[source])
         if not stamp.exists():
-            command = ["clang-tidy", "--quiet", "-p", str(build), str(source)]
+            command = ["clang-tidy", "--quiet", GCC_FLAGS_ARE_FINE, "-p", str(build), str(source)]
             run = subprocess.run(command, capture_output=True, text=True, check=False)
             if run.returncode != 0:
                 print(run.stdout + run.stderr, flush=True)

@@ -32,13 +32,13 @@ bool Progress::advance() noexcept {
 void Progress::leave() {
   // What was submitted before may still complete.
   cast_votes();
-  negotiator_.leave("");
+  negotiator_.leave();
   unsent_ = true;
 }
 
 void Progress::abort(ErrorCode code, const std::string& cause) noexcept {
   try {
-    negotiator_.leave(cause);
+    negotiator_.fail(cause);
     send_messages();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first cause is reported
   }

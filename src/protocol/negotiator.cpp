@@ -1,5 +1,7 @@
 #include "protocol/negotiator.hpp"
 
+#include <utility>
+
 #include "protocol/wire.hpp"
 
 namespace roundel::detail {
@@ -10,6 +12,13 @@ Negotiator::Negotiator(const Tree& tree, int rank, std::size_t fusion_threshold)
       tally_(tree, rank),
       sequencer_(fusion_threshold),
       open_children_(tree.children(rank).size()) {}
+
+void Negotiator::fail(const std::string& cause) {
+  const Closure closure{rank_, cause};
+  // This rank will not be there to pass the root's answer on.
+  if (!is_root()) append(downward_, closure);
+  pass_up(closure);
+}
 
 void Negotiator::receive(int peer, std::string_view message) {
   if (peer == tree_.parent(rank_)) {
@@ -39,7 +48,9 @@ void Negotiator::count(int voter, Vote& vote) {
 }
 
 void Negotiator::pass_up(Closure closure) {
-  if (leaving_) return;
+  // A failure still counts after an orderly shutdown, whose earlier batches it may hold up.
+  const bool is_failure = !closure.failure.empty();
+  if (is_failure ? std::exchange(failing_, true) : leaving_) return;
   leaving_ = true;
   if (is_root()) {
     sequencer_.add(std::move(closure));
@@ -58,9 +69,9 @@ void Negotiator::publish_decisions() {
 
 void Negotiator::record(Decision decision) {
   if (const auto* closure = std::get_if<Closure>(&decision)) {
+    if (!is_root() && !closure_) append(upward_, Farewell{});
     closure_ = *closure;
     leaving_ = true;
-    if (!is_root()) append(upward_, Farewell{});
   }
   log_.push_back(std::move(decision));
 }

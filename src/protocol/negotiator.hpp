@@ -20,8 +20,10 @@ class Negotiator {
 
   /// A rank votes for a name again only after it has taken that name's decision.
   void vote(Vote vote) { count(rank_, vote); }
-  /// Asks to end the job's engines. `failure` is empty for an orderly shutdown.
-  void leave(std::string failure) { pass_up(Closure{rank_, std::move(failure)}); }
+  /// Asks to end the job's engines in order.
+  void leave() { pass_up(Closure{rank_, ""}); }
+  /// Tells all ranks that this one does nothing more after the next flush().
+  void fail(const std::string& cause);
   void receive(int peer, std::string_view message);
 
   /// Calls `send(peer, message)` for all that is to be said. On rank 0, the operations that became
@@ -60,6 +62,7 @@ class Negotiator {
   std::deque<Decision> log_;
   std::optional<Closure> closure_;
   bool leaving_ = false;
+  bool failing_ = false;
   std::size_t open_children_;
 };
 

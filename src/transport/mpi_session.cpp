@@ -1,8 +1,12 @@
 #include "transport/mpi_session.hpp"
 
+#include <unistd.h>
+
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
+#include <string>
 
 #include "core/process.hpp"
 #include "transport/mpi_calls.hpp"
@@ -57,6 +61,16 @@ void watch_for_finalize() {
   MPI_Comm_free_keyval(&key);
 }
 
+// MPICH 5 removes its shared memory only in MPI_Finalize, which a killed job never reaches. Once
+// all ranks have mapped it, nothing needs its name.
+void unlink_mpich_memory() {
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    const std::size_t path = line.find(" /dev/shm/mpich_shm_");
+    if (path != std::string::npos) unlink(line.c_str() + path + 1);
+  }
+}
+
 // Under another MPI's launcher each rank would believe it is alone, and train its own model.
 void check_launcher() {
   int size = 0;
@@ -89,6 +103,9 @@ void start_mpi(void (*before_finalize)()) {
       check_mpi(MPI_Comm_idup(MPI_COMM_WORLD, &exit_comm, &request), "MPI_Comm_idup");
       await_mpi(request);
       MPI_Comm_set_errhandler(exit_comm, MPI_ERRORS_RETURN);
+      check_mpi(MPI_Ibarrier(exit_comm, &request), "MPI_Ibarrier");
+      await_mpi(request);
+      unlink_mpich_memory();
     }
     session = new Session{.before_finalize = before_finalize, .exit_comm = exit_comm};
     watch_for_finalize();

@@ -1,7 +1,6 @@
 // The private module roundel._native. It knows no framework: tensors are DLPack capsules.
 
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -15,7 +14,6 @@ namespace roundel::python {
 namespace {
 
 namespace nb = nanobind;
-using Name = std::optional<std::string>;
 
 void raise_in_python(const std::exception_ptr& thrown, void* internal_error) {
   try {
@@ -34,14 +32,28 @@ void raise_in_python(const std::exception_ptr& thrown, void* internal_error) {
   }
 }
 
-ReduceOp to_op(int op) {
-  if (std::in_range<std::uint8_t>(op)) return static_cast<ReduceOp>(op);
-  throw Error(ErrorCode::InvalidArgument, std::to_string(op) + " is not an op");
+/// Users' arguments are converted here, since nanobind's own error would show this module's
+/// signatures and not the argument at fault.
+template <class T>
+T argument(nb::handle value, const char* name, const char* expected) {
+  T result{};
+  if (nb::try_cast(value, result)) return result;
+  PyErr_Format(PyExc_TypeError, "%s must be %s, not %R", name, expected, value.ptr());
+  throw nb::python_error();
 }
 
-std::int64_t allreduce(nb::object input, nb::object output, Name name, int op, double prescale,
-                       double postscale, nb::object result, nb::object finish) {
-  AllreduceOptions options{std::move(name).value_or(""), to_op(op), prescale, postscale};
+std::string to_name(nb::handle name) {
+  return name.is_none() ? std::string() : argument<std::string>(name, "name", "a string");
+}
+
+std::int64_t allreduce(nb::object input, nb::object output, nb::handle name, nb::handle op,
+                       nb::handle prescale, nb::handle postscale, nb::object result,
+                       nb::object finish) {
+  AllreduceOptions options{
+      to_name(name),
+      ReduceOp{argument<std::uint8_t>(op, "op", "Average, Sum, Min, Max or Product")},
+      argument<double>(prescale, "prescale_factor", "a number"),
+      argument<double>(postscale, "postscale_factor", "a number")};
   Work work = output.is_none()
                   ? engine().allreduce(view_of(input), std::move(options))
                   : engine().allreduce(view_of(input), view_of(output), std::move(options));
@@ -49,16 +61,16 @@ std::int64_t allreduce(nb::object input, nb::object output, Name name, int op, d
       {std::move(work), std::move(input), std::move(output), std::move(result), std::move(finish)});
 }
 
-std::int64_t broadcast(nb::object input, nb::object output, Name name, int root, nb::object result,
-                       nb::object finish) {
+std::int64_t broadcast(nb::object input, nb::object output, nb::handle name, nb::handle root,
+                       nb::object result, nb::object finish) {
   Work work = engine().broadcast(view_of(input), view_of(output.is_none() ? input : output),
-                                 {std::move(name).value_or(""), root});
+                                 {to_name(name), argument<int>(root, "root_rank", "a rank")});
   return add_handle(
       {std::move(work), std::move(input), std::move(output), std::move(result), std::move(finish)});
 }
 
-std::int64_t allgather(nb::object input, Name name, nb::object finish) {
-  Work work = engine().allgather(view_of(input), {std::move(name).value_or("")});
+std::int64_t allgather(nb::object input, nb::handle name, nb::object finish) {
+  Work work = engine().allgather(view_of(input), {to_name(name)});
   return add_handle({std::move(work), std::move(input), nb::none(), nb::none(), std::move(finish)});
 }
 
@@ -96,10 +108,11 @@ void define(nb::module_& module) {
   module.def("cross_size", [] { return engine().cross_size(); });
 
   using namespace nb::literals;
-  module.def("allreduce", allreduce, "input"_a, "output"_a.none(), "name"_a.none(), "op"_a,
-             "prescale_factor"_a, "postscale_factor"_a, "result"_a, "finish"_a.none());
-  module.def("broadcast", broadcast, "input"_a, "output"_a.none(), "name"_a.none(), "root_rank"_a,
-             "result"_a, "finish"_a.none());
+  module.def("allreduce", allreduce, "input"_a, "output"_a.none(), "name"_a.none(), "op"_a.none(),
+             "prescale_factor"_a.none(), "postscale_factor"_a.none(), "result"_a,
+             "finish"_a.none());
+  module.def("broadcast", broadcast, "input"_a, "output"_a.none(), "name"_a.none(),
+             "root_rank"_a.none(), "result"_a, "finish"_a.none());
   module.def("allgather", allgather, "input"_a, "name"_a.none(), "finish"_a);
   module.def("barrier", barrier);
   module.def("poll", poll);

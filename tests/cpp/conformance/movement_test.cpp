@@ -51,7 +51,7 @@ TEST_P(Conformance, BroadcastsFromEveryRoot) {
 TEST_P(Conformance, MovesAnyBitsOfEveryDtypeInOneBurst) {
   run([](const Engine& engine) {
     std::vector<std::pair<Work, Work>> works;
-    const auto bytes_of = [](Tensor tensor) {
+    const auto bytes_of = [](const Tensor& tensor) {
       return Tensor{tensor.data, DType::UInt8, {static_cast<std::int64_t>(byte_size(tensor))}};
     };
     const auto noise = [](std::size_t rank, std::size_t i) -> Number {

@@ -95,12 +95,15 @@ TEST(Shutdown, LeavesArenaTensorsValid) {
 }
 
 TEST(Failure, OfOneRanksNetworkReachesAllRanks) {
-  faulty_job({0, 1, 2, 2}, Fault::CannotSend).run([](const Engine& engine) {
-    const Work work = engine.allreduce(make_tensor(DType::Float32, {100}, 1), {"w"});
-    EXPECT_THAT([&] { work.wait(); },
-                throws(engine.rank() == 1 ? ErrorCode::System : ErrorCode::Shutdown,
-                       "'w' cannot complete: the engine of rank 1 failed: the cable melted"));
-  });
+  // Rank 1 is a leaf of the tree, and then the leader of a host.
+  for (const std::vector<int>& hosts : {std::vector{0, 1, 2, 2}, {0, 1, 1, 1}}) {
+    faulty_job(hosts, Fault::CannotSend).run([](const Engine& engine) {
+      const Work work = engine.allreduce(make_tensor(DType::Float32, {100}, 1), {"w"});
+      EXPECT_THAT([&] { work.wait(); },
+                  throws(engine.rank() == 1 ? ErrorCode::System : ErrorCode::Shutdown,
+                         "'w' cannot complete: the engine of rank 1 failed: the cable melted"));
+    });
+  }
 }
 
 TEST(Fallback, UsesTheNetworkWhenMemoryCannotBeShared) {

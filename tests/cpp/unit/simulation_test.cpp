@@ -42,7 +42,7 @@ class Simulation {
   void run(int leaver = -1) {
     int steps_to_leave = leaver < 0 ? -1 : pick(static_cast<int>(ranks_.size()) * 100);
     do {
-      if (steps_to_leave-- == 0) ranks_[leaver].negotiator.leave("");
+      if (steps_to_leave-- == 0) ranks_[leaver].negotiator.leave();
       for (int turn = 0; turn < (leaver < 0 ? std::ssize(ranks_) : 1); ++turn) {
         act(pick(static_cast<int>(ranks_.size())));
       }

@@ -45,7 +45,11 @@ def test_a_name_in_flight_is_refused():
         (lambda t: hvd.broadcast(t, 9, name="w"), ValueError, "'w': root 9 is not a rank"),
         (lambda t: hvd.allreduce(t, average=True, op=hvd.Sum), ValueError, "not both"),
         (lambda t: hvd.allreduce(t, "loss"), ValueError, "pass a name as name="),
-        (lambda t: hvd.allreduce(t, op=257), ValueError, "257 is not an op"),
+        (lambda t: hvd.allreduce(t, op=2), ValueError, "2 is not an op"),
+        (lambda t: hvd.allreduce(t, op="sum"), TypeError, "op must be Average, .* not 'sum'"),
+        (lambda t: hvd.allreduce(t, name=3), TypeError, "name must be a string, not 3"),
+        (lambda t: hvd.broadcast(t, 2**40), TypeError, "root_rank must be a rank"),
+        (lambda t: hvd.allreduce(t, compression="fp16"), TypeError, "compression must be"),
         (lambda t: hvd.allreduce(t.bool()), ValueError, "bool cannot be averaged"),
         (lambda t: hvd.allreduce(t.cfloat(), name="w"), ValueError, "'w' is torch.complex64"),
         (lambda t: hvd.allreduce_(t.cfloat(), name="w"), ValueError, "'w' is torch.complex64"),
@@ -114,3 +118,12 @@ def test_a_stray_backward_on_one_rank_is_an_error():
 
     with pytest.raises(HorovodInternalError, match="rank 0 ran more of them"):
         step()
+
+
+def test_skipping_a_reduction_that_is_due_is_an_error():
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), backward_passes_per_step=2)
+    weight.sum().backward()
+    with optimizer.skip_synchronize(), pytest.raises(RuntimeError, match="not been reduced"):
+        optimizer.step()
+    assert weight.item() == 0

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
+from roundel.torch import _reducer
 
 ROWS_PER_RANK = 4
 STEPS = 4
@@ -22,6 +23,12 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.last(self.middle(self.first(x).tanh()).tanh())
+
+
+@pytest.fixture
+def gradients_start_at_once(monkeypatch):
+    """As those of a large model do."""
+    monkeypatch.setattr(_reducer, "_BUCKET_BYTES", 0)
 
 
 def sgd(parameters):
@@ -178,11 +185,11 @@ def test_a_rank_that_skips_backward():
     compare(loop)
 
 
+@pytest.mark.usefixtures("gradients_start_at_once")
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpointing_a_layer_that_is_used_twice(reentrant):
     def make_model():
-        # Large enough to be under way when backward reaches it again.
-        return nn.Sequential(nn.Linear(6, 1100), nn.Linear(1100, 1100), nn.Linear(1100, 2))
+        return nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 8), nn.Linear(8, 2))
 
     def loop(run):
         first, middle, last = run.model
@@ -217,17 +224,89 @@ def test_closure():
     compare(loop, tolerance=1e-9)
 
 
-def test_assigned_gradients():
+@pytest.mark.parametrize("how", ["assigned", "copied", "after a discarded backward"])
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+def test_gradients_that_the_program_writes(op, how):
     def loop(run):
         parameters = list(run.model.last.parameters())
-        optimizer = run.wrap(sgd(parameters))
+        optimizer = run.wrap(sgd(parameters), op=op)
+        scale = 1 / hvd.size() if run.distributed and op == hvd.Sum else 1
         for step in range(STEPS):
-            gradients = torch.autograd.grad(run.loss(step), parameters)
+            if how == "after a discarded backward":
+                run.loss(9).backward()
+                optimizer.zero_grad()
+            gradients = torch.autograd.grad(run.loss(step) * scale, parameters)
             for parameter, gradient in zip(parameters, gradients, strict=True):
-                parameter.grad = gradient
+                if how == "copied" and step > 0:
+                    (parameter.grad.data if op == hvd.Average else parameter.grad).copy_(gradient)
+                else:
+                    parameter.grad = gradient
             optimizer.step()
 
     compare(loop)
+
+
+def test_assigned_gradients_that_share_memory():
+    a, b, c = (nn.Parameter(torch.zeros(3)) for _ in range(3))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([a, b, c], lr=1), op=hvd.Sum)
+    for _ in range(2):
+        loss = ((a + b) * torch.ones(3)).sum() + c.sum()
+        a.grad, b.grad, c.grad = torch.autograd.grad(loss, [a, b, c])
+        assert a.grad.data_ptr() == b.grad.data_ptr()
+        assert c.grad.stride() == (0,)
+        optimizer.step()
+    assert torch.cat([a, b, c]).tolist() == [-2 * hvd.size()] * 9
+
+
+def test_gradients_in_a_buffer_of_the_programs():
+    def loop(run):
+        bias, buffer = run.model.last.bias, torch.zeros(5, dtype=torch.float64)
+        optimizer = run.wrap(sgd([bias]))
+        torch.autograd.grad(run.loss(9), [bias])
+        bias.grad = buffer[3:]
+        for step in range(STEPS):
+            buffer.zero_()
+            run.loss(step).backward()
+            buffer.mul_(0.5)
+            optimizer.step()
+
+    compare(loop)
+
+
+@pytest.mark.filterwarnings("ignore:.*create_graph=True")
+def test_a_penalty_on_the_gradient():
+    def loop(run):
+        optimizer = run.wrap(sgd(run.model.parameters()))
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            run.loss(step).backward(create_graph=True)
+            penalty = run.model.last.weight.grad.square().sum()
+            optimizer.zero_grad()
+            penalty.backward()
+            optimizer.step()
+
+    compare(loop)
+
+
+def test_sums_accumulate_without_cancellation():
+    weight = nn.Parameter(torch.zeros(1, dtype=torch.bfloat16))
+    hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1), op=hvd.Sum)
+    (weight * (512 if hvd.rank() == 0 else 0)).sum().backward()
+    torch.autograd.grad(weight.sum(), [weight])
+    assert weight.grad.item() == 512
+    (weight * (-512 if hvd.rank() == 0 else 1)).sum().backward()
+    assert weight.grad.item() == hvd.size() - 1
+
+
+def test_a_closure_that_a_subclass_passes_on_is_reduced_once():
+    class Subclass(torch.optim.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    weight = nn.Parameter(torch.zeros(1))
+    torch.optim.SGD([weight], lr=1)  # From now on the base class's step() runs the hooks too.
+    optimizer = hvd.DistributedOptimizer(Subclass([weight], lr=1), op=hvd.Sum)
+    assert optimizer.step(lambda: 1.0) == hvd.size()
 
 
 def test_a_gradient_that_the_program_keeps_is_not_overwritten():
@@ -307,6 +386,7 @@ def test_sparse_as_dense():
     compare(loop, lambda: nn.Embedding(6, 2, sparse=True))
 
 
+@pytest.mark.usefixtures("gradients_start_at_once")
 def test_a_backward_that_raises_leaves_training_intact():
     def loop(run):
         optimizer = run.wrap(sgd(run.model.parameters()))

@@ -15,7 +15,8 @@ from roundel.torch._async import (
     broadcast_async,
     broadcast_async_,
 )
-from roundel.torch._compression import Compression, Compressor
+from roundel.torch._compression import Compression, Compressor, check_compressor
+from roundel.torch._tensors import check_tensor
 
 _wait: Callable[[int], Tensor] = _native.synchronize
 
@@ -58,6 +59,9 @@ def allreduce(
     The default op is Average. Operations pair across ranks by name, and unnamed ones by order.
     """
     rest = (op, prescale_factor, postscale_factor, process_set)
+    if compression is not Compression.none:
+        check_compressor(compression)
+        check_tensor(tensor, name)
     compressed, context = compression.compress(tensor)
     reduced = _run(
         compressed,

@@ -38,3 +38,11 @@ class Compression:
 
     none: Compressor = _Unchanged
     fp16: Compressor = _Float16
+
+
+def check_compressor(compression: object) -> None:
+    if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
+        raise TypeError(
+            "compression must be Compression.none, Compression.fp16 or an object with compress "
+            f"and decompress, not {compression!r}"
+        )

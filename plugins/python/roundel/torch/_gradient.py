@@ -1,6 +1,7 @@
 """The reduction of one parameter's gradient."""
 
 import dataclasses
+import enum
 import weakref
 from typing import Any
 
@@ -10,10 +11,12 @@ from torch.nn.parameter import is_lazy
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from roundel import _native
-from roundel.common._ops import Sum
+from roundel.common._ops import Product, Sum
 from roundel.torch._async import allreduce_async_
 from roundel.torch._compression import Compression, Compressor
 from roundel.torch._tensors import as_input
+
+when_backward_ends = torch.autograd.Variable._execution_engine.queue_callback
 
 
 @dataclasses.dataclass(eq=False)
@@ -48,6 +51,23 @@ def _to_arena(values: Tensor, parameter: Tensor, name: str) -> Tensor:
     return copy.permute([order.index(dim) for dim in range(len(order))]).detach()
 
 
+def _overlaps_itself(tensor: Tensor) -> bool:
+    return any(
+        n > 1 and stride == 0 for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
+class News(enum.Enum):
+    """How this rank's own values came into `parameter.grad`."""
+
+    CREATED = enum.auto()
+    """By backward, in a tensor that the program has not seen."""
+    ADDED = enum.auto()
+    """By backward, to a tensor that the program may hold."""
+    ASSIGNED = enum.auto()
+    """By the program, in a tensor that may share its memory with other gradients."""
+
+
 class Gradient:
     """Tracks whether `parameter.grad` is this rank's own or the same on all ranks."""
 
@@ -56,43 +76,63 @@ class Gradient:
         self.policy = policy
         self.parameter = weakref.ref(parameter)  # The parameter's hooks own this object.
         self.nbytes = 0 if is_lazy(parameter) else parameter.numel() * parameter.element_size()
-        self.unreduced = False
-        self._reduced_since_step = False
+        self.news: News | None = None
+        """None if nothing awaits reduction."""
+        self.existed = False
+        """Whether there was a gradient just before backward last reached the parameter."""
+        self.set_aside: Tensor | None = None
+        self._is_current = False
         self._last_result: weakref.ref[Tensor] | None = None
-        self._version_at_step = -1
-        self.made_by_autograd = False
-        self.earlier_total: Tensor | None = None
-        self._compressed: tuple[Tensor, Any] | None = None
+        self._last_version = -1
+        self._reduced_apart: tuple[Tensor, Any] | None = None
 
-    def before_adding_to(self, parameter: Tensor) -> None:
-        grad = parameter.grad
-        self.earlier_total = grad.clone() if grad is not None and self._repeats_sum(grad) else None
+    def set_total_aside(self, grad: Tensor) -> None:
+        """Call before backward may add to `grad`. If it does, drop `set_aside`."""
+        if not self._repeats_sum(grad):
+            return
+        self.set_aside = grad.clone()
+        grad.zero_()
+        self.news = News.ADDED
 
-    def remove_earlier_total(self, parameter: Tensor) -> None:
-        total, self.earlier_total = self.earlier_total, None
-        if total is not None and parameter.grad is not None and not self.made_by_autograd:
-            parameter.grad.sub_(total)
+        def restore() -> None:  # torch.autograd.grad reaches a parameter without adding to it.
+            if self.set_aside is not None:
+                grad.copy_(self.set_aside)
+                self.set_aside = self.news = None
+
+        when_backward_ends(restore)
+
+    def expire(self, parameter: Tensor) -> None:
+        """After a step or zero_grad(), what is written to the gradient is this rank's own."""
+        self._is_current = False
+        self._last_version = -1 if parameter.grad is None else parameter.grad._version
 
     def notice_assignment(self, parameter: Tensor) -> None:
-        """Marks a gradient that the program wrote itself, where no hook could see it."""
+        """Finds a gradient that the program wrote itself, where no hook could see it.
+
+        Averaging a reduced gradient again does no harm, so doubt leads to that. Summing does.
+        """
         grad = parameter.grad
         if grad is None:
-            self.unreduced = False
-        elif not self._reduced_since_step:
-            untouched = self._is_last_result(grad) and grad._version == self._version_at_step
-            self.unreduced |= not untouched
-
-    def note_step(self, parameter: Tensor) -> None:
-        self._reduced_since_step = False
-        self._version_at_step = -1 if parameter.grad is None else parameter.grad._version
+            self.news = None
+        elif self.news is None:
+            if self.policy.op in (Sum, Product):
+                reduced = self._is_current or (
+                    self._is_last_result(grad) and grad._version == self._last_version
+                )
+            else:
+                reduced = self._is_current and self._is_last_result(grad)
+            self.news = None if reduced else News.ASSIGNED
 
     def start(self, parameter: Tensor) -> int:
         """Starts the allreduce. A rank without a gradient adds zeros."""
         policy = self.policy
-        wire = self._place(parameter)
-        if policy.compression is not Compression.none:
-            self._compressed = policy.compression.compress(wire)
-            wire = self._compressed[0]
+        grad = self._place(parameter)
+        wire, context = policy.compression.compress(grad)
+        if self.news is News.ASSIGNED and wire is grad:
+            wire = _to_arena(grad, parameter, self.name)
+        in_place = wire is grad and policy.compression is Compression.none
+        self._reduced_apart = None if in_place else (wire, context)
+
         order = _memory_order(parameter)
         if order is not None and wire.shape == parameter.shape:
             # The extra dimension makes ranks with different layouts disagree, and not mix them up.
@@ -103,17 +143,15 @@ class Gradient:
     def finish(self, parameter: Tensor) -> None:
         """Call when the allreduce has succeeded."""
         grad = parameter.grad
-        if grad is not None and self._compressed is not None:
-            grad.copy_(self.policy.compression.decompress(*self._compressed))
-        self._compressed = None
+        if grad is not None and self._reduced_apart is not None:
+            grad.copy_(self.policy.compression.decompress(*self._reduced_apart))
         self._last_result = None if grad is None else weakref.ref(grad)
-        self._reduced_since_step = True
-        self.unreduced = False
+        self._is_current = True
+        self._reduced_apart = self.news = None
 
     def _place(self, parameter: Tensor) -> Tensor:
         """Makes `parameter.grad` a dense tensor that holds this rank's contribution."""
         grad = parameter.grad
-        movable, self.made_by_autograd = self.made_by_autograd, False
         if grad is None:
             grad = torch.zeros_like(parameter)
         elif grad.is_sparse:
@@ -124,8 +162,11 @@ class Gradient:
             grad = grad.to_dense()
         elif self._repeats_sum(grad):
             return grad.zero_()
-        elif not movable:
-            return grad  # The program may hold this tensor, or it is in the arena already.
+        elif self.news is News.CREATED:
+            if grad.requires_grad:
+                return grad  # A copy would lose the graph that create_graph=True asked for.
+        elif not _overlaps_itself(grad):
+            return grad
         parameter.grad = grad = _to_arena(grad, parameter, self.name)
         return grad
 
@@ -136,7 +177,7 @@ class Gradient:
         """Whether `grad` is an earlier total, which only rank 0 may bring to the next Sum."""
         return (
             self.policy.op == Sum
-            and not self.unreduced
-            and (self._reduced_since_step or self._is_last_result(grad))
+            and self.news is None
+            and (self._is_current or self._is_last_result(grad))
             and _native.rank() != 0
         )

@@ -23,7 +23,7 @@ from roundel.common._ops import (
     global_process_set,
 )
 from roundel.torch._blocking import allreduce
-from roundel.torch._compression import Compression, Compressor
+from roundel.torch._compression import Compression, Compressor, check_compressor
 from roundel.torch._gradient import Gradient, Policy
 from roundel.torch._reducer import reducer
 
@@ -38,6 +38,7 @@ class _Attachment:
         self.policy = policy
         self.skip_synchronize = False
         self._names = names
+        self._closure: Callable[[], Any] | None = None
         serial = next(_serials)
         self._prefix = "gradient." if serial == 0 else f"gradient{serial}."
         self._gradients: dict[int, tuple[Tensor, Gradient]] = {}
@@ -64,17 +65,30 @@ class _Attachment:
             args = (args[0], self._distributed(args[1]), *args[2:])
         elif not self.skip_synchronize:
             self.synchronize()
+        elif any(g.news and p.grad is not None for p, g in self._gradients.values()):
+            raise RuntimeError(
+                "step() inside skip_synchronize() would use gradients that have not been reduced: "
+                "call optimizer.synchronize() after the last backward pass"
+            )
         return args, kwargs
 
     def after_step(self, *_: Any) -> None:
         self.policy.passes = 0
+        self._closure = None
+        self.expire_gradients()
+
+    def expire_gradients(self) -> None:
         for parameter, gradient in self._gradients.values():
-            gradient.note_step(parameter)
+            gradient.expire(parameter)
 
     def _distributed(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         """The loss is reduced too: optimizers such as LBFGS branch on it."""
 
+        if closure is self._closure:
+            return closure  # A subclass has passed it on to its base's step().
+
         def run() -> Any:
+            self.expire_gradients()
             loss = closure()
             self.synchronize()
             if loss is None:
@@ -84,6 +98,7 @@ class _Attachment:
             total = allreduce(local, name="roundel.loss", op=self.policy.op)
             return total if is_tensor else total.item()
 
+        self._closure = run
         return run
 
 
@@ -111,6 +126,7 @@ class _Distributed:
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         reducer.end_backward()
         super().zero_grad(*args, **kwargs)  # type: ignore[misc]
+        self._roundel.expire_gradients()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)  # type: ignore[misc]
@@ -183,6 +199,7 @@ def DistributedOptimizer(
         raise ValueError(f"gradient_predivide_factor {gradient_predivide_factor} is not positive")
     if gradient_predivide_factor != 1.0 and op != Average:
         raise ValueError("gradient_predivide_factor needs op=Average")
+    check_compressor(compression)
     passes = _checked_passes(backward_passes_per_step)
     policy = Policy(op, gradient_predivide_factor, compression, sparse_as_dense, passes)
     attachment = _Attachment(optimizer, _checked_names(optimizer, named_parameters), policy)

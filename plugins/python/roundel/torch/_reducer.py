@@ -20,7 +20,7 @@ from roundel.common.exceptions import HorovodInternalError
 from roundel.torch._async import broadcast_async_
 from roundel.torch._blocking import broadcast
 from roundel.torch._census import take_census
-from roundel.torch._gradient import Gradient, Policy
+from roundel.torch._gradient import Gradient, News, Policy, when_backward_ends
 
 _NOBODY = -1
 _BUCKET_BYTES = 8 << 20
@@ -70,7 +70,7 @@ class Reducer:
         self.end_backward()
         for parameter, gradient in gradients:
             gradient.notice_assignment(parameter)
-            if gradient.unreduced:
+            if gradient.news:
                 self._start(gradient, parameter)
         skipped = False
         try:
@@ -87,7 +87,7 @@ class Reducer:
         """Autograd calls this, unless backward raised; then it is due before gradients are used."""
         self._watched_pass = None
         due, self._due = self._due, set()
-        if not due:
+        if not (due or self._in_flight):
             return
         for policy in due:
             policy.last_pass = None  # The rest of an outer pass needs a round of its own.
@@ -113,17 +113,21 @@ class Reducer:
     # than in a loop. So they only take notes, and gradients are started a bucket at a time.
 
     def _before_accumulation(self, gradient: Gradient, _incoming: Tensor) -> None:
+        if gradient.name in self._in_flight:
+            # Nested passes, as in checkpointing, can reach it twice; or the last pass raised.
+            self.end_backward()
         parameter = gradient.parameter()
-        gradient.made_by_autograd = parameter is None or parameter.grad is None
-        if parameter is not None and not gradient.made_by_autograd and _native.is_initialized():
-            if gradient.name in self._in_flight:
-                self.end_backward()  # Nested passes, as in checkpointing, can reach it twice.
-            gradient.before_adding_to(parameter)
+        grad = None if parameter is None else parameter.grad
+        gradient.existed = grad is not None
+        if grad is not None and _native.is_initialized():
+            gradient.set_total_aside(grad)
 
     def _after_accumulation(self, gradient: Gradient, parameter: Tensor) -> None:
-        if gradient.earlier_total is not None:
-            gradient.remove_earlier_total(parameter)
-        gradient.unreduced = True
+        gradient.set_aside = None
+        if not gradient.existed:
+            gradient.news = News.CREATED
+        elif gradient.news is None:
+            gradient.news = News.ADDED
         policy, this_pass = gradient.policy, _current_pass()
         if policy.last_pass != this_pass:
             self._begin_pass(policy, this_pass)
@@ -143,7 +147,7 @@ class Reducer:
         self._due.add(policy)
         if self._watched_pass != this_pass:
             self._watched_pass = this_pass
-            torch.autograd.Variable._execution_engine.queue_callback(self.end_backward)
+            when_backward_ends(self.end_backward)
 
     def _start_bucket(self) -> None:
         bucket, self._bucket, self._bucket_bytes = self._bucket, [], 0
@@ -158,7 +162,7 @@ class Reducer:
 
     def _start_earlier_passes(self, due: set[Policy]) -> None:
         for parameter, gradient in list(self._by_parameter.items()):
-            if gradient.unreduced and gradient.policy in due and parameter.grad is not None:
+            if gradient.news and gradient.policy in due and parameter.grad is not None:
                 self._start(gradient, parameter)
 
     def _end_round(self, in_backward: bool, skipped: bool) -> _Whereabouts:
@@ -180,7 +184,8 @@ class Reducer:
             raise HorovodInternalError(
                 f"Mismatched backward passes: rank {ranks.in_backward} ran more of them in this "
                 f"step than rank {ranks.at_step_after_backward}. Set backward_passes_per_step to "
-                "the largest number, and use torch.autograd.grad for passes that are not training"
+                "the largest number, use torch.autograd.grad for passes that are not training, "
+                "and checkpoint with use_reentrant=False"
             )
         return ranks
 
