@@ -64,10 +64,10 @@ def measure(
         times.append(time.perf_counter() - start)
 
     patterns = [(torch.arange(count) + index) % 241 for index, count in enumerate(counts)]
-    for tensor, pattern in zip(tensors, patterns, strict=True):
+    for tensor, pattern in zip(tensors, patterns):
         tensor.copy_(pattern + libraries.RANK)
     add_up(tensors, names)
-    for tensor, pattern in zip(tensors, patterns, strict=True):
+    for tensor, pattern in zip(tensors, patterns):
         if not torch.equal(tensor, (pattern * libraries.SIZE + sum(range(libraries.SIZE))).float()):
             raise RuntimeError(f"{workload}: wrong result")
     return statistics.median(times[WARM_UP:]) * 1e6

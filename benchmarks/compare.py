@@ -94,7 +94,7 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
 
 
 def report(results: Results) -> None:
-    print("Microseconds: the median of the rounds (lowest to highest).\n")
+    print("Microseconds unless stated: the median of the rounds (lowest to highest).\n")
     rows = [
         [workload]
         + [with_spread(statistics.median(by[c]), by[c]) if c in by else "" for c in CONTENDERS]

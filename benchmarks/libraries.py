@@ -55,7 +55,7 @@ def start(library: str) -> SumInPlace:
     def with_handles(tensors: Sequence[Tensor], names: Sequence[str]) -> None:
         handles = [
             hvd.allreduce_async_(tensor, name=name, op=hvd.Sum)
-            for tensor, name in zip(tensors, names, strict=True)
+            for tensor, name in zip(tensors, names)
         ]
         for handle in handles:
             hvd.synchronize(handle)
