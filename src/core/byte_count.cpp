@@ -3,6 +3,7 @@
 #include <array>
 #include <cctype>
 #include <charconv>
+#include <cmath>
 #include <cstdint>
 
 #include <fmt/format.h>
@@ -31,9 +32,9 @@ std::optional<std::size_t> parse_byte_count(std::string_view text) {
 
 std::string format_byte_count(std::size_t bytes) {
   constexpr std::array kUnits{"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-  auto value = static_cast<double>(bytes);
-  std::size_t unit = 0;
-  for (; value >= 1024; value /= 1024) ++unit;
+  int unit = 0;
+  for (std::size_t whole = bytes; whole >= kKiB; whole /= kKiB) ++unit;
+  const double value = std::ldexp(static_cast<double>(bytes), -10 * unit);
   return fmt::format("{:.4g} {}", value, kUnits[unit]);
 }
 
