@@ -2,11 +2,14 @@
 
 #include <chrono>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "roundel/error.hpp"
 #include "roundel/export.h"
+#include "roundel/options.hpp"
+#include "roundel/stats.hpp"
 #include "roundel/tensor.hpp"
 
 namespace roundel {
@@ -27,6 +30,10 @@ class ROUNDEL_API Work {
   [[nodiscard]] bool wait_for(std::chrono::nanoseconds timeout) const;
   /// Waits for the end, and returns the output, valid as long as this Work, or throws the Error.
   const Tensor& wait() const;  // NOLINT(modernize-use-nodiscard): in-place callers need none
+  /// The same for a group, whose outputs are in the order of its inputs.
+  std::span<const Tensor> wait_all() const;  // NOLINT(modernize-use-nodiscard)
+  /// The same for an alltoall: how many rows of the output came from each member.
+  [[nodiscard]] std::span<const std::int64_t> received_splits() const;
 
  private:
   friend class Engine;
@@ -36,32 +43,15 @@ class ROUNDEL_API Work {
   std::shared_ptr<detail::Operation> operation_;
 };
 
-/// The result is `postscale * op(prescale * x)` over the ranks' `x`.
-struct AllreduceOptions {
-  std::string name{};
-  ReduceOp op = ReduceOp::Average;
-  double prescale = 1.0;
-  double postscale = 1.0;
-};
-
-struct BroadcastOptions {
-  std::string name{};
-  int root = 0;
-};
-
-struct AllgatherOptions {
-  std::string name{};
-};
-
-struct BarrierOptions {
-  std::string name{};
-};
-
 /// A handle to this rank's engine. Any thread may call any method.
 ///
 /// Operations pair across ranks by name, in whatever order they are submitted. Unnamed ones pair in
 /// the order of submission. Until an operation ends, its tensors must stay alive, its input
-/// unchanged and its output unread. An output is either the input or does not overlap it.
+/// unchanged and its output unread. An output may overlap its input only so that this rank's own
+/// elements stay where they are, and in an alltoall not at all.
+///
+/// A *group* is one operation on several tensors, of any dtypes: all are done, or none is touched.
+/// Its `outputs` may be left empty, as the output of a single tensor may be left out.
 class ROUNDEL_API Engine {
  public:
   /// Not for programs: they get an Engine from init().
@@ -75,6 +65,10 @@ class ROUNDEL_API Engine {
   /// Position among the ranks that have this local rank, one on each host.
   [[nodiscard]] int cross_rank() const noexcept;
   [[nodiscard]] int cross_size() const noexcept;
+  /// Whether all hosts have equally many ranks.
+  [[nodiscard]] bool is_homogeneous() const noexcept;
+  /// Whether the program's threads may call MPI beside the engine's.
+  [[nodiscard]] bool mpi_threads_supported() const noexcept;
 
   [[nodiscard]] Work allreduce(Tensor tensor, AllreduceOptions options = {}) const;
   [[nodiscard]] Work allreduce(Tensor input, Tensor output, AllreduceOptions options = {}) const;
@@ -83,13 +77,42 @@ class ROUNDEL_API Engine {
   /// Concatenates along the first dimension, which may differ between ranks; a scalar counts as one
   /// row. The engine allocates the output.
   [[nodiscard]] Work allgather(Tensor input, AllgatherOptions options = {}) const;
+  /// If the rows do not fit `output` exactly, the operation fails on this rank alone.
+  [[nodiscard]] Work allgather(Tensor input, Tensor output, AllgatherOptions options = {}) const;
+  /// Sends each member some rows, and concatenates those that arrive. Outputs as for allgather.
+  [[nodiscard]] Work alltoall(Tensor input, AlltoallOptions options = {}) const;
+  [[nodiscard]] Work alltoall(Tensor input, Tensor output, AlltoallOptions options = {}) const;
+  /// Gives each member its share of the rows of an allreduce. The first members get the remainder.
+  [[nodiscard]] Work reducescatter(Tensor input, ReducescatterOptions options = {}) const;
+  [[nodiscard]] Work reducescatter(Tensor input, Tensor output,
+                                   ReducescatterOptions options = {}) const;
   [[nodiscard]] Work barrier(BarrierOptions options = {}) const;
+
+  [[nodiscard]] Work grouped_allreduce(std::vector<Tensor> inputs, std::vector<Tensor> outputs = {},
+                                       AllreduceOptions options = {}) const;
+  [[nodiscard]] Work grouped_broadcast(std::vector<Tensor> inputs, std::vector<Tensor> outputs = {},
+                                       BroadcastOptions options = {}) const;
+  [[nodiscard]] Work grouped_allgather(std::vector<Tensor> inputs, std::vector<Tensor> outputs = {},
+                                       AllgatherOptions options = {}) const;
+  [[nodiscard]] Work grouped_reducescatter(std::vector<Tensor> inputs,
+                                           std::vector<Tensor> outputs = {},
+                                           ReducescatterOptions options = {}) const;
+
+  /// Lets the others' operations go on without this rank, until all ranks have joined. It may
+  /// submit nothing meanwhile. The output is an int32 scalar: the rank that joined last.
+  [[nodiscard]] Work join() const;
 
   /// An uninitialised tensor in the arena, where the ranks of one host reduce it without copies.
   /// When the arena is full it warns once and gives ordinary memory. `owner` may outlive the
   /// engine.
   [[nodiscard]] Tensor empty(std::vector<std::int64_t> shape, DType dtype) const;
   [[nodiscard]] bool in_arena(const Tensor& tensor) const;
+
+  [[nodiscard]] Stats stats() const;
+  /// On rank 0, these record all ranks' operations in a Chrome trace, which is complete when
+  /// stop_timeline() returns. On other ranks they do nothing.
+  void start_timeline(const std::string& path) const;
+  void stop_timeline() const;
 
  private:
   [[nodiscard]] Work submit(std::shared_ptr<detail::Operation> operation) const;

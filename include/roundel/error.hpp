@@ -13,9 +13,10 @@ enum class ErrorCode {
   NotInitialized = 2,
   DuplicateName = 3,  ///< Refused on this rank; the earlier operation goes on.
   Mismatch = 4,       ///< Ranks disagree. All get this error, and the engine stays usable.
-  Shutdown = 5,       ///< A rank has shut down or failed, so no operation can complete.
+  Shutdown = 5,       ///< A rank has shut down, failed or gone, so no operation can complete.
   OutOfMemory = 6,
-  System = 7,  ///< MPI or the operating system failed.
+  System = 7,   ///< MPI or the operating system failed.
+  Stalled = 8,  ///< The ranks wait for operations that cannot match, so the engines have ended.
 };
 
 class ROUNDEL_API Error : public std::runtime_error {

@@ -27,7 +27,8 @@ enum {
   ROUNDEL_MISMATCH = 4,
   ROUNDEL_SHUTDOWN = 5,
   ROUNDEL_OUT_OF_MEMORY = 6,
-  ROUNDEL_SYSTEM = 7
+  ROUNDEL_SYSTEM = 7,
+  ROUNDEL_STALLED = 8
 };
 
 enum {
@@ -43,16 +44,21 @@ enum {
   ROUNDEL_FLOAT16 = 9,
   ROUNDEL_BFLOAT16 = 10,
   ROUNDEL_FLOAT32 = 11,
-  ROUNDEL_FLOAT64 = 12
+  ROUNDEL_FLOAT64 = 12,
+  ROUNDEL_COMPLEX64 = 13,
+  ROUNDEL_COMPLEX128 = 14
 };
 
 enum {
   ROUNDEL_AVERAGE = 0,
   ROUNDEL_SUM = 1,
+  ROUNDEL_ADASUM = 2,
   ROUNDEL_MIN = 3,
   ROUNDEL_MAX = 4,
   ROUNDEL_PRODUCT = 5
 };
+
+enum { ROUNDEL_UNCOMPRESSED = 0, ROUNDEL_AS_FLOAT16 = 1, ROUNDEL_AS_BFLOAT16 = 2 };
 
 enum { ROUNDEL_CPU = 1, ROUNDEL_CUDA = 2 };
 
@@ -69,15 +75,21 @@ typedef struct roundel_tensor {
 /* Start from ROUNDEL_OPTIONS_INIT, or pass NULL for those defaults. */
 typedef struct roundel_options {
   size_t struct_size;
-  const char* name; /* NULL or empty: pairs with other unnamed operations, in order */
-  double prescale;  /* allreduce */
-  double postscale; /* allreduce */
-  int32_t op;       /* allreduce */
-  int32_t root;     /* broadcast */
+  const char* name;      /* NULL or empty: pairs with other unnamed operations, in order */
+  double prescale;       /* allreduce, reducescatter */
+  double postscale;      /* allreduce, reducescatter */
+  int32_t op;            /* allreduce, reducescatter */
+  int32_t root;          /* broadcast */
+  const int32_t* ranks;  /* the process set; none: all ranks */
+  const int64_t* splits; /* alltoall; none: equal ones */
+  int32_t rank_count;
+  int32_t split_count;
+  int64_t compression; /* allreduce, reducescatter */
 } roundel_options;
 
-#define ROUNDEL_OPTIONS_INIT \
-  { sizeof(roundel_options), NULL, 1.0, 1.0, ROUNDEL_AVERAGE, 0 }
+#define ROUNDEL_OPTIONS_INIT                                                      \
+  {sizeof(roundel_options), NULL, 1.0, 1.0, ROUNDEL_AVERAGE, 0, NULL, NULL, 0, 0, \
+   ROUNDEL_UNCOMPRESSED}
 
 typedef struct roundel_work roundel_work;
 typedef struct roundel_buffer roundel_buffer;
@@ -89,6 +101,10 @@ ROUNDEL_API const char* roundel_version(void);
 ROUNDEL_API const char* roundel_last_error(void);
 
 ROUNDEL_API roundel_status roundel_init(void);
+/* Among some ranks (none: all) of a communicator, given as MPI_Comm_c2f's value (NULL: the world).
+ */
+ROUNDEL_API roundel_status roundel_init_among(const int32_t* ranks, int32_t rank_count,
+                                              const int32_t* mpi_comm);
 ROUNDEL_API roundel_status roundel_shutdown(void);
 ROUNDEL_API int32_t roundel_is_initialized(void);
 
@@ -99,7 +115,8 @@ ROUNDEL_API roundel_status roundel_local_size(int32_t* size);
 ROUNDEL_API roundel_status roundel_cross_rank(int32_t* rank);
 ROUNDEL_API roundel_status roundel_cross_size(int32_t* size);
 
-/* These submit and return at once. A NULL `output` means in place. Free `*work` when done. */
+/* These submit and return at once. Free `*work` when done. A NULL `output` means in place for
+ * allreduce and broadcast, and otherwise that the engine allocates it. */
 ROUNDEL_API roundel_status roundel_allreduce(const roundel_tensor* input,
                                              const roundel_tensor* output,
                                              const roundel_options* options, roundel_work** work);
@@ -107,8 +124,36 @@ ROUNDEL_API roundel_status roundel_broadcast(const roundel_tensor* input,
                                              const roundel_tensor* output,
                                              const roundel_options* options, roundel_work** work);
 ROUNDEL_API roundel_status roundel_allgather(const roundel_tensor* input,
+                                             const roundel_tensor* output,
                                              const roundel_options* options, roundel_work** work);
+ROUNDEL_API roundel_status roundel_alltoall(const roundel_tensor* input,
+                                            const roundel_tensor* output,
+                                            const roundel_options* options, roundel_work** work);
+ROUNDEL_API roundel_status roundel_reducescatter(const roundel_tensor* input,
+                                                 const roundel_tensor* output,
+                                                 const roundel_options* options,
+                                                 roundel_work** work);
 ROUNDEL_API roundel_status roundel_barrier(const roundel_options* options, roundel_work** work);
+ROUNDEL_API roundel_status roundel_join(roundel_work** work);
+
+/* The same for arrays of `count` tensors. */
+ROUNDEL_API roundel_status roundel_grouped_allreduce(const roundel_tensor* inputs,
+                                                     const roundel_tensor* outputs, int32_t count,
+                                                     const roundel_options* options,
+                                                     roundel_work** work);
+ROUNDEL_API roundel_status roundel_grouped_broadcast(const roundel_tensor* inputs,
+                                                     const roundel_tensor* outputs, int32_t count,
+                                                     const roundel_options* options,
+                                                     roundel_work** work);
+ROUNDEL_API roundel_status roundel_grouped_allgather(const roundel_tensor* inputs,
+                                                     const roundel_tensor* outputs, int32_t count,
+                                                     const roundel_options* options,
+                                                     roundel_work** work);
+ROUNDEL_API roundel_status roundel_grouped_reducescatter(const roundel_tensor* inputs,
+                                                         const roundel_tensor* outputs,
+                                                         int32_t count,
+                                                         const roundel_options* options,
+                                                         roundel_work** work);
 
 /* Sets `*ended` to whether the operation ended, well or not, within the time. 0 polls. */
 ROUNDEL_API roundel_status roundel_work_wait_for(roundel_work* work, int64_t nanoseconds,
@@ -116,6 +161,12 @@ ROUNDEL_API roundel_status roundel_work_wait_for(roundel_work* work, int64_t nan
 /* Waits, and returns the operation's status. `output` may be NULL; what it receives is valid until
  * the work is freed. */
 ROUNDEL_API roundel_status roundel_work_wait(roundel_work* work, roundel_tensor* output);
+/* The same for one tensor of a group. */
+ROUNDEL_API roundel_status roundel_work_output(roundel_work* work, int32_t index,
+                                               roundel_tensor* output);
+/* The same for an alltoall: how many rows came from each of `*count` members. */
+ROUNDEL_API roundel_status roundel_work_received_splits(roundel_work* work, const int64_t** splits,
+                                                        int32_t* count);
 /* Does not cancel the operation. NULL is allowed. */
 ROUNDEL_API void roundel_work_free(roundel_work* work);
 
@@ -123,6 +174,9 @@ ROUNDEL_API void roundel_work_free(roundel_work* work);
 ROUNDEL_API roundel_status roundel_empty(const int64_t* shape, int32_t ndim, int32_t dtype,
                                          roundel_tensor* tensor, roundel_buffer** buffer);
 ROUNDEL_API void roundel_buffer_free(roundel_buffer* buffer);
+
+ROUNDEL_API roundel_status roundel_start_timeline(const char* path);
+ROUNDEL_API roundel_status roundel_stop_timeline(void);
 
 #ifdef __cplusplus
 }

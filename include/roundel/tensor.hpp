@@ -24,10 +24,15 @@ enum class DType : std::uint8_t {
   BFloat16 = 10,
   Float32 = 11,
   Float64 = 12,
+  Complex64 = 13,
+  Complex128 = 14,
 };
 
-/// The values are Horovod's, which keeps 2 for Adasum.
-enum class ReduceOp : std::uint8_t { Average = 0, Sum = 1, Min = 3, Max = 4, Product = 5 };
+/// The values are Horovod's.
+enum class ReduceOp : std::uint8_t { Average, Sum, Adasum, Min, Max, Product };
+
+/// The form in which float32 and float64 travel during a reduction. Other dtypes ignore it.
+enum class Compression : std::uint8_t { None, Float16, BFloat16 };
 
 /// The values are DLPack's. Operations refuse a device that no back end serves.
 enum class DeviceType : std::int32_t { Cpu = 1, Cuda = 2 };
@@ -54,5 +59,6 @@ ROUNDEL_API std::size_t byte_size(const Tensor& tensor);
 
 ROUNDEL_API std::string_view to_string(DType dtype) noexcept;
 ROUNDEL_API std::string_view to_string(ReduceOp op) noexcept;
+ROUNDEL_API std::string_view to_string(Compression compression) noexcept;
 
 }  // namespace roundel

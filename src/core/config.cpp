@@ -1,6 +1,7 @@
 #include "core/config.hpp"
 
 #include <array>
+#include <charconv>
 #include <cstdlib>
 #include <string>
 
@@ -37,6 +38,27 @@ std::size_t as_bytes(const Setting& setting) {
   return *bytes;
 }
 
+template <class T>
+std::optional<T> as_number(const Setting& setting) {
+  T number{};
+  const char* end = setting.value.data() + setting.value.size();
+  const auto [stop, error] = std::from_chars(setting.value.data(), end, number);
+  return error == std::errc{} && stop == end ? std::optional(number) : std::nullopt;
+}
+
+std::uint64_t as_count(const Setting& setting) {
+  const auto count = as_number<std::uint64_t>(setting);
+  if (!count) setting.reject("a whole number, or 0 for never");
+  return *count;
+}
+
+std::chrono::nanoseconds as_time(const Setting& setting) {
+  const double seconds = as_number<double>(setting).value_or(-1);
+  if (seconds != 0 && !(seconds >= 0.1)) setting.reject("seconds from 0.1 up, or 0 for never");
+  // Thirty years are as good as never, and still fit.
+  return std::chrono::nanoseconds(static_cast<std::int64_t>(std::min(seconds, 1e9) * 1e9));
+}
+
 bool as_switch(const Setting& setting) {
   for (const char* word : {"1", "true", "yes", "on"}) {
     if (boost::iequals(setting.value, word)) return true;
@@ -63,6 +85,20 @@ Config Config::from_environment() {
   if (const auto setting = find("ARENA_SIZE")) config.arena_size = as_bytes(*setting);
   if (const auto setting = find("SHARED_MEMORY")) config.shared_memory = as_switch(*setting);
   if (const auto setting = find("LOG_LEVEL")) config.log_level = as_level(*setting);
+  for (const auto& [name, time] : {std::pair{"DEADLOCK_TIMEOUT_SECONDS", &config.deadlock_timeout},
+                                   {"PEER_TIMEOUT_SECONDS", &config.peer_timeout},
+                                   {"STALL_CHECK_TIME_SECONDS", &config.stall_warning},
+                                   {"STALL_SHUTDOWN_TIME_SECONDS", &config.stall_timeout}}) {
+    if (const auto setting = find(name)) *time = as_time(*setting);
+  }
+  if (const auto setting = find("STALL_CHECK_DISABLE"); setting && as_switch(*setting)) {
+    config.stall_warning = config.stall_timeout = {};
+  }
+  if (const auto setting = find("VERIFY_EVERY")) config.verify_every = as_count(*setting);
+  // Horovod needs DYNAMIC before it allows start_timeline().
+  if (const auto setting = find("TIMELINE"); setting && setting->value != "DYNAMIC") {
+    config.timeline = setting->value;
+  }
   return config;
 }
 

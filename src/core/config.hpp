@@ -1,20 +1,31 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <optional>
+#include <string>
 
 #include "core/byte_count.hpp"
 #include "core/log.hpp"
 
 namespace roundel::detail {
 
-/// The settings of docs/settings.md. Ranks need not agree on any of them.
+/// The settings of docs/running.md. Ranks need not agree on any of them.
 struct Config {
   std::size_t fusion_threshold = 128 * kMiB;
   /// Unset: this rank's share of the host's memory.
   std::optional<std::size_t> arena_size{};
   bool shared_memory = true;
   LogLevel log_level = LogLevel::Warning;
+  // Zero switches each of these off.
+  std::chrono::nanoseconds deadlock_timeout = std::chrono::seconds(30);
+  std::chrono::nanoseconds peer_timeout = std::chrono::seconds(30);
+  std::chrono::nanoseconds stall_warning = std::chrono::seconds(60);
+  std::chrono::nanoseconds stall_timeout{};
+  std::uint64_t verify_every = 0;
+  /// A path, or empty.
+  std::string timeline{};
 
   /// Throws an error that names the variable when a value does not parse.
   static Config from_environment();

@@ -24,18 +24,28 @@ struct KernelArgs {
 };
 
 using Kernel = void (*)(const KernelArgs&);
+using Cast = void (*)(const std::byte* from, std::byte* to, std::size_t elements);
+
+/// Between float32 or float64 and a 16-bit float. Narrowing rounds to nearest even.
+struct Casts {
+  Cast narrow;
+  Cast widen;
+};
 
 // One build of kernel_simd.cpp each; all give the same bits. Their integer kernels wrap and ignore
 // the scales. Average is Sum here.
 namespace baseline {
 Kernel simd_kernel(DType dtype, ReduceOp op);
-}
+Casts simd_casts(DType wide, DType narrow);
+}  // namespace baseline
 namespace avx2 {
 Kernel simd_kernel(DType dtype, ReduceOp op);
-}
+Casts simd_casts(DType wide, DType narrow);
+}  // namespace avx2
 namespace avx512 {
 Kernel simd_kernel(DType dtype, ReduceOp op);
-}
+Casts simd_casts(DType wide, DType narrow);
+}  // namespace avx512
 
 /// Across hosts a reduction has two stages, with one partial result for each host between them.
 enum class Stage { Whole, WithinHost, AcrossHosts };

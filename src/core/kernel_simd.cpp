@@ -108,6 +108,12 @@ auto is_nan(Vector value) {
   return value != value;  // NOLINT(misc-redundant-expression)
 }
 
+/// Which operand's NaN survives is up to the compiler, so all become the same one.
+template <class Lane, class Vector>
+Vector with_one_nan(Vector value) {
+  return is_nan(value) ? Vector{} + static_cast<Lane>(__builtin_nan("")) : value;
+}
+
 template <ReduceOp Op, class Vector>
 Vector combine(Vector left, Vector right) {
   if constexpr (Op == ReduceOp::Min) return (right < left) | is_nan(right) ? right : left;
@@ -171,8 +177,7 @@ class Fold {
     if constexpr (kFloating) {
       if (divisor_ != 1) value /= divisor_;
       if (post_ != 1) value *= post_;
-      // Which operand's NaN survives is up to the compiler, so all become the same one.
-      value = is_nan(value) ? Math{} + static_cast<Lane>(__builtin_nan("")) : value;
+      value = with_one_nan<Lane>(value);
     }
     return Format::narrow(value);
   }
@@ -220,7 +225,52 @@ Kernel pick_integer(ReduceOp op) {
   return pick<Plain<T>, Plain<std::make_unsigned_t<T>>>(op);
 }
 
+template <class T, class Format>
+class Converter {
+ public:
+  static Casts casts() { return {each<narrow>, each<widen>}; }
+
+ private:
+  static constexpr std::size_t kLanes = sizeof(Floats) / sizeof(float);
+  using Wide = typename VectorOf<T, kLanes * sizeof(T)>::Type;
+
+  template <void (*Step)(const std::byte*, std::byte*, std::size_t, std::size_t)>
+  static void each(const std::byte* from, std::byte* to, std::size_t elements) {
+    std::size_t at = 0;
+    for (; at + kLanes <= elements; at += kLanes) Step(from, to, at, kLanes);
+    if (at < elements) Step(from, to, at, elements - at);
+  }
+
+  [[gnu::always_inline]] static void narrow(const std::byte* from, std::byte* to, std::size_t at,
+                                            std::size_t count) {
+    Wide wide{};
+    std::memcpy(&wide, from + at * sizeof(T), count * sizeof(T));
+    const HalfWords half =
+        Format::narrow(with_one_nan<float>(__builtin_convertvector(wide, Floats)));
+    std::memcpy(to + at * 2, &half, count * 2);
+  }
+
+  [[gnu::always_inline]] static void widen(const std::byte* from, std::byte* to, std::size_t at,
+                                           std::size_t count) {
+    HalfWords half{};
+    std::memcpy(&half, from + at * 2, count * 2);
+    const Floats floats = Format::widen(half);
+    const Wide wide = __builtin_convertvector(floats, Wide);
+    std::memcpy(to + at * sizeof(T), &wide, count * sizeof(T));
+  }
+};
+
+template <class T>
+Casts pick_casts(DType narrow) {
+  return narrow == DType::Float16 ? Converter<T, Float16>::casts()
+                                  : Converter<T, BFloat16>::casts();
+}
+
 }  // namespace
+
+Casts simd_casts(DType wide, DType narrow) {
+  return wide == DType::Float64 ? pick_casts<double>(narrow) : pick_casts<float>(narrow);
+}
 
 Kernel simd_kernel(DType dtype, ReduceOp op) {
   switch (dtype) {
@@ -240,8 +290,8 @@ Kernel simd_kernel(DType dtype, ReduceOp op) {
     case DType::BFloat16: return pick<BFloat16>(op);
     case DType::Float32: return pick<Plain<float>>(op);
     case DType::Float64: return pick<Plain<double>>(op);
+    default: return nullptr;
   }
-  return nullptr;
 }
 
 }  // namespace roundel::detail::ROUNDEL_ISA

@@ -9,13 +9,13 @@ namespace roundel::detail {
 namespace {
 
 std::vector<InstructionSet> detect_instruction_sets() {
-  std::vector<InstructionSet> sets{{"baseline", baseline::simd_kernel}};
+  std::vector<InstructionSet> sets{{"baseline", baseline::simd_kernel, baseline::simd_casts}};
 #if defined(__x86_64__)
   // Every processor with AVX2 has F16C, which clang cannot ask for by name.
-  if (__builtin_cpu_supports("avx2")) sets.push_back({"avx2", avx2::simd_kernel});
+  if (__builtin_cpu_supports("avx2")) sets.push_back({"avx2", avx2::simd_kernel, avx2::simd_casts});
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
-    sets.push_back({"avx512", avx512::simd_kernel});
+    sets.push_back({"avx512", avx512::simd_kernel, avx512::simd_casts});
   }
 #endif
   return sets;
@@ -37,7 +37,7 @@ double headroom(const Reduction& reduction, const Layout& layout) {
 }
 
 Scales scales_of(const Reduction& reduction, const Layout& layout, Stage stage) {
-  const int divisor = reduction.op == ReduceOp::Average ? layout.size() : 1;
+  const int divisor = reduction.op == ReduceOp::Average ? reduction.ranks : 1;
   switch (stage) {
     case Stage::WithinHost: return {reduction.prescale, 1.0 / headroom(reduction, layout), 1};
     case Stage::AcrossHosts: return {headroom(reduction, layout), reduction.postscale, divisor};

@@ -10,19 +10,20 @@
 
 namespace roundel::detail {
 
-/// What an allreduce computes. Tensors can be fused when this is equal.
+/// What a reduction computes, in the dtype that its elements travel in.
 struct Reduction {
   DType dtype = DType::Float32;
   ReduceOp op = ReduceOp::Sum;
   double prescale = 1.0;
   double postscale = 1.0;
-
-  bool operator==(const Reduction&) const = default;
+  /// What Average divides by. Ranks that have joined count, although they add nothing.
+  int ranks = 1;
 };
 
 struct InstructionSet {
   std::string_view name;
   Kernel (*kernel)(DType, ReduceOp);
+  Casts (*casts)(DType, DType);
 };
 
 /// Those that this processor runs, the fastest last.

@@ -15,7 +15,7 @@ struct DTypeInfo {
   std::size_t size;
 };
 
-constexpr std::array<DTypeInfo, 13> kDTypes{{{"bool", 1},
+constexpr std::array<DTypeInfo, 15> kDTypes{{{"bool", 1},
                                              {"int8", 1},
                                              {"int16", 2},
                                              {"int32", 4},
@@ -27,7 +27,9 @@ constexpr std::array<DTypeInfo, 13> kDTypes{{{"bool", 1},
                                              {"float16", 2},
                                              {"bfloat16", 2},
                                              {"float32", 4},
-                                             {"float64", 8}}};
+                                             {"float64", 8},
+                                             {"complex64", 8},
+                                             {"complex128", 16}}};
 
 DTypeInfo info(DType dtype) {
   const auto index = static_cast<std::size_t>(dtype);
@@ -44,9 +46,19 @@ std::string_view to_string(ReduceOp op) noexcept {
   switch (op) {
     case ReduceOp::Average: return "Average";
     case ReduceOp::Sum: return "Sum";
+    case ReduceOp::Adasum: return "Adasum";
     case ReduceOp::Min: return "Min";
     case ReduceOp::Max: return "Max";
     case ReduceOp::Product: return "Product";
+  }
+  return "unknown";
+}
+
+std::string_view to_string(Compression compression) noexcept {
+  switch (compression) {
+    case Compression::None: return "none";
+    case Compression::Float16: return "fp16";
+    case Compression::BFloat16: return "bf16";
   }
   return "unknown";
 }

@@ -1,6 +1,8 @@
 # Apart from libroundel, so that tests can run it on any network.
-add_library(roundel_engine STATIC driver.cpp engine.cpp heap.cpp host_backend.cpp operation.cpp
-            progress.cpp registry.cpp runtime.cpp)
+add_library(roundel_engine STATIC driver.cpp engine.cpp heap.cpp host_backend.cpp monitor.cpp
+            movements.cpp process_set.cpp progress.cpp pulse.cpp recorder.cpp reductions.cpp
+            registry.cpp request.cpp runtime.cpp survey.cpp tensor_checks.cpp timeline.cpp
+            trace_file.cpp)
 target_link_libraries(roundel_engine PUBLIC roundel_protocol roundel_transport)
 
 add_library(roundel SHARED c_api.cpp lifecycle.cpp)

@@ -62,25 +62,49 @@ Driver::Driver(Progress& progress, const Registry& registry, const Host& host)
   pthread_setname_np(background_.native_handle(), "roundel");
 }
 
-void Driver::drive(const Operation& operation, std::chrono::nanoseconds timeout) {
+void Driver::drive(Operation& operation, std::chrono::nanoseconds timeout) {
+  if (timeout <= 0ns) {
+    // A poll does not count as driving or as waiting: its caller is about to do something else.
+    if (try_advance()) rouse();
+    return;
+  }
   const auto ended = [&] { return operation.ended.load(std::memory_order_acquire); };
-  if (timeout > 0ns) return drive_until(ended, timeout);
-  // A poll does not count as driving: its caller is about to do something else.
-  if (try_advance()) rouse();
+  const Clock::time_point start = Clock::now();
+  operation.patience.begin_wait(start.time_since_epoch());
+  drive_until(ended, start, timeout);
+  if (!ended()) operation.patience.time_out(start.time_since_epoch(), steady_time());
 }
 
-bool Driver::shut_down(std::chrono::seconds timeout) {
+void Driver::open_timeline(const std::string& path) {
+  std::unique_lock lock(mutex_);
+  progress_.change_monitor().open_timeline(path);
+  advance(std::move(lock));
+  notify_submission();
+}
+
+void Driver::close_timeline() {
   {
     const std::lock_guard lock(mutex_);
-    if (!progress_.finished()) progress_.leave();
+    progress_.change_monitor().close_timeline();
   }
-  drive_until([&] { return progress_.finished(); }, timeout);
+  drive_until([&] { return !progress_.monitor().timeline_is_open() || progress_.finished(); },
+              Clock::now(), Time::max());
+}
+
+bool Driver::shut_down(std::string_view deed, std::chrono::seconds timeout) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!progress_.finished()) progress_.leave(deed);
+  }
+  drive_until([&] { return progress_.finished(); }, Clock::now(), timeout);
   bool orderly = true;
   {
     const std::lock_guard lock(mutex_);
     if (!progress_.finished()) {
       orderly = false;
-      progress_.abort(ErrorCode::Shutdown, "its shutdown got no answer from the other ranks");
+      progress_.abort(
+          ErrorCode::Shutdown,
+          fmt::format("the shutdown of rank {} got no answer from the other ranks", host_.rank()));
     }
   }
   stop();
@@ -102,9 +126,8 @@ bool Driver::advance(std::unique_lock<std::mutex> lock) {
 }
 
 template <class Done>
-void Driver::drive_until(Done done, std::chrono::nanoseconds timeout) {
+void Driver::drive_until(Done done, Clock::time_point start, std::chrono::nanoseconds timeout) {
   ++waiters_;
-  const Clock::time_point start = Clock::now();
   while (!done()) {
     const bool advanced = try_advance();
     if (advanced) caller_advanced_.store(true, std::memory_order_relaxed);
@@ -138,14 +161,10 @@ void Driver::doze(Done done, Clock::duration timeout, bool wake_on_submission) {
 void Driver::run_in_background() {
   const Clock::duration grace = host_.spans_hosts() ? kGraceAcrossHosts : kGraceWithinHost;
   Clock::time_point last_call{};
-  Clock::time_point last_trim = Clock::now();
   bool was_dormant = true;
   while (!stopping_ && !progress_.finished()) {
     const Clock::time_point now = Clock::now();
-    if (now - last_trim > kTrimPeriod && host_.arena()) {
-      host_.arena()->trim();
-      last_trim = now;
-    }
+    const Clock::duration until_tick = keep_time(now);
     const bool caller_drove = caller_advanced_.exchange(false, std::memory_order_relaxed);
     if (submitted_.exchange(false, std::memory_order_relaxed) || caller_drove) last_call = now;
     const bool dormant = now - last_call > kLinger;
@@ -162,15 +181,34 @@ void Driver::run_in_background() {
       continue;
     }
     const Clock::duration quiet = Clock::now() - last_advance_.load(std::memory_order_relaxed);
-    const Clock::duration timeout = sleep_time(progress_.must_poll(), quiet);
+    const Clock::duration timeout = std::min(sleep_time(progress_.must_poll(), quiet), until_tick);
     doze([&] { return stopping_.load(); },
          dormant ? timeout : std::min<Clock::duration>(timeout, grace), dormant);
   }
 }
 
+/// Does what is due by the clock, and gives the time until the next tick.
+Clock::duration Driver::keep_time(Clock::time_point now) {
+  if (now - last_trim_ > kTrimPeriod && host_.arena()) {
+    host_.arena()->trim();
+    last_trim_ = now;
+  }
+  const Clock::duration period = progress_.monitor().period();
+  if (now - last_tick_ >= period) {
+    last_tick_ = now;
+    progress_.request_tick();
+  }
+  // If another thread holds the lock, that one ticks.
+  if (progress_.tick_due()) try_advance();
+  return last_tick_ + period - now;
+}
+
 void Driver::drive_in_background() {
   while (waiters_ == 0 && !stopping_) {
-    if (try_advance()) continue;
+    if (try_advance()) {
+      keep_time(last_advance_.load(std::memory_order_relaxed));
+      continue;
+    }
     const auto quiet = Clock::now() - last_advance_.load(std::memory_order_relaxed);
     if (registry_.empty() || quiet > kBackgroundSpinTime) return;
     relax();

@@ -30,18 +30,23 @@ class Driver {
   }
 
   /// Drives until the operation has ended or the time is up; with no time, it does not wait.
-  void drive(const Operation& operation, std::chrono::nanoseconds timeout);
+  void drive(Operation& operation, std::chrono::nanoseconds timeout);
   /// Takes part in an orderly shutdown, and stops. Returns false if the other ranks did not.
-  bool shut_down(std::chrono::seconds timeout);
+  bool shut_down(std::string_view deed, std::chrono::seconds timeout);
+  // For rank 0.
+  void open_timeline(const std::string& path);
+  /// Returns when all ranks' events are in the file.
+  void close_timeline();
 
  private:
   template <class Done>
-  void drive_until(Done done, std::chrono::nanoseconds timeout);
+  void drive_until(Done done, Clock::time_point start, std::chrono::nanoseconds timeout);
   bool advance(std::unique_lock<std::mutex> lock);
   bool try_advance() { return advance(std::unique_lock(mutex_, std::try_to_lock)); }
   template <class Done>
   void doze(Done done, Clock::duration timeout, bool wake_on_submission);
   void run_in_background();
+  Clock::duration keep_time(Clock::time_point now);
   void drive_in_background();
   void rouse() {
     if (deep_sleepers_ > 0) doorbell_.ring();
@@ -64,6 +69,9 @@ class Driver {
   std::atomic<bool> submitted_{false};
   std::atomic<bool> caller_advanced_{false};
   std::atomic<bool> stopping_{false};
+  // For the background thread.
+  Clock::time_point last_tick_ = Clock::now();
+  Clock::time_point last_trim_ = last_tick_;
   std::thread background_;
 };
 

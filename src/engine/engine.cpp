@@ -1,6 +1,6 @@
 #include "roundel/engine.hpp"
 
-#include "engine/operation.hpp"
+#include "engine/request.hpp"
 #include "engine/runtime.hpp"
 
 namespace roundel {
@@ -13,6 +13,11 @@ int count_cross_ranks(const detail::Layout& placement, int rank, int hosts) {
     if (std::ssize(placement.ranks_on(host)) > placement.local_rank(rank)) ++count;
   }
   return count;
+}
+
+detail::Request request(const Engine& engine, std::span<Tensor> inputs = {},
+                        std::span<Tensor> outputs = {}) {
+  return {engine.rank(), engine.size(), inputs, outputs};
 }
 
 }  // namespace
@@ -29,9 +34,21 @@ bool Work::wait_for(std::chrono::nanoseconds timeout) const {
 }
 
 const Tensor& Work::wait() const {
+  static const auto& nothing = *new Tensor{.shape = {0}};
+  const std::span<const Tensor> outputs = wait_all();
+  return outputs.empty() ? nothing : outputs.front();
+}
+
+std::span<const std::int64_t> Work::received_splits() const {
+  wait_all();
+  if (operation_->action().collective != detail::Collective::Alltoall) return {};
+  return operation_->rows;
+}
+
+std::span<const Tensor> Work::wait_all() const {
   runtime_->wait(*operation_, std::chrono::nanoseconds::max());
   if (operation_->error) throw Error(*operation_->error);
-  return operation_->output;
+  return {operation_->outputs.data(), operation_->outputs.size()};
 }
 
 Engine::Engine(std::shared_ptr<detail::Runtime> runtime) : runtime_(std::move(runtime)) {}
@@ -54,34 +71,87 @@ int Engine::cross_size() const noexcept {
   return count_cross_ranks(runtime_->placement(), rank(), runtime_->placement().host_count());
 }
 
+bool Engine::is_homogeneous() const noexcept {
+  return runtime_->placement().smallest_host() == runtime_->placement().largest_host();
+}
+
+bool Engine::mpi_threads_supported() const noexcept { return runtime_->network_takes_threads(); }
+
 Work Engine::submit(std::shared_ptr<detail::Operation> operation) const {
   runtime_->submit(operation);
   return {runtime_, std::move(operation)};
 }
 
 Work Engine::allreduce(Tensor tensor, AllreduceOptions options) const {
-  return submit(detail::make_allreduce(std::move(tensor), nullptr, std::move(options)));
+  return submit(detail::make_allreduce(request(*this, {&tensor, 1}), std::move(options)));
 }
 
 Work Engine::allreduce(Tensor input, Tensor output, AllreduceOptions options) const {
-  return submit(detail::make_allreduce(std::move(input), &output, std::move(options)));
+  return submit(
+      detail::make_allreduce(request(*this, {&input, 1}, {&output, 1}), std::move(options)));
+}
+
+Work Engine::grouped_allreduce(std::vector<Tensor> inputs, std::vector<Tensor> outputs,
+                               AllreduceOptions options) const {
+  return submit(detail::make_allreduce(request(*this, inputs, outputs), std::move(options)));
 }
 
 Work Engine::broadcast(Tensor tensor, BroadcastOptions options) const {
-  return submit(detail::make_broadcast(std::move(tensor), nullptr, std::move(options), size()));
+  return submit(detail::make_broadcast(request(*this, {&tensor, 1}), std::move(options)));
 }
 
 Work Engine::broadcast(Tensor input, Tensor output, BroadcastOptions options) const {
-  return submit(detail::make_broadcast(std::move(input), &output, std::move(options), size()));
+  return submit(
+      detail::make_broadcast(request(*this, {&input, 1}, {&output, 1}), std::move(options)));
+}
+
+Work Engine::grouped_broadcast(std::vector<Tensor> inputs, std::vector<Tensor> outputs,
+                               BroadcastOptions options) const {
+  return submit(detail::make_broadcast(request(*this, inputs, outputs), std::move(options)));
 }
 
 Work Engine::allgather(Tensor input, AllgatherOptions options) const {
-  return submit(detail::make_allgather(std::move(input), std::move(options)));
+  return submit(detail::make_allgather(request(*this, {&input, 1}), std::move(options)));
+}
+
+Work Engine::allgather(Tensor input, Tensor output, AllgatherOptions options) const {
+  return submit(
+      detail::make_allgather(request(*this, {&input, 1}, {&output, 1}), std::move(options)));
+}
+
+Work Engine::grouped_allgather(std::vector<Tensor> inputs, std::vector<Tensor> outputs,
+                               AllgatherOptions options) const {
+  return submit(detail::make_allgather(request(*this, inputs, outputs), std::move(options)));
+}
+
+Work Engine::alltoall(Tensor input, AlltoallOptions options) const {
+  return submit(detail::make_alltoall(request(*this, {&input, 1}), std::move(options)));
+}
+
+Work Engine::alltoall(Tensor input, Tensor output, AlltoallOptions options) const {
+  return submit(
+      detail::make_alltoall(request(*this, {&input, 1}, {&output, 1}), std::move(options)));
+}
+
+Work Engine::reducescatter(Tensor input, ReducescatterOptions options) const {
+  return submit(detail::make_reducescatter(request(*this, {&input, 1}), std::move(options)));
+}
+
+Work Engine::reducescatter(Tensor input, Tensor output, ReducescatterOptions options) const {
+  return submit(
+      detail::make_reducescatter(request(*this, {&input, 1}, {&output, 1}), std::move(options)));
+}
+
+Work Engine::grouped_reducescatter(std::vector<Tensor> inputs, std::vector<Tensor> outputs,
+                                   ReducescatterOptions options) const {
+  return submit(detail::make_reducescatter(request(*this, inputs, outputs), std::move(options)));
 }
 
 Work Engine::barrier(BarrierOptions options) const {
-  return submit(detail::make_barrier(std::move(options)));
+  return submit(detail::make_barrier(request(*this), std::move(options)));
 }
+
+Work Engine::join() const { return submit(detail::make_join()); }
 
 Tensor Engine::empty(std::vector<std::int64_t> shape, DType dtype) const {
   Tensor tensor{.dtype = dtype, .shape = std::move(shape)};
@@ -93,5 +163,11 @@ Tensor Engine::empty(std::vector<std::int64_t> shape, DType dtype) const {
 bool Engine::in_arena(const Tensor& tensor) const {
   return runtime_->in_arena(tensor.data, byte_size(tensor));
 }
+
+Stats Engine::stats() const { return runtime_->stats(); }
+
+void Engine::start_timeline(const std::string& path) const { runtime_->start_timeline(path); }
+
+void Engine::stop_timeline() const { runtime_->stop_timeline(); }
 
 }  // namespace roundel

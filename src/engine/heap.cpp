@@ -16,4 +16,11 @@ std::shared_ptr<void> allocate_on_heap(std::size_t bytes) {
   return {data, std::free};
 }
 
+Tensor tensor_on_heap(DType dtype, std::vector<std::int64_t> shape) {
+  Tensor tensor{.dtype = dtype, .shape = std::move(shape)};
+  tensor.owner = allocate_on_heap(byte_size(tensor));
+  tensor.data = tensor.owner.get();
+  return tensor;
+}
+
 }  // namespace roundel::detail

@@ -1,94 +1,96 @@
 #include "engine/host_backend.hpp"
 
-#include <numeric>
+#include <algorithm>
+#include <cstring>
 
-#include "core/fail.hpp"
-#include "engine/heap.hpp"
-#include "protocol/describe.hpp"
-#include "protocol/sequencer.hpp"
+#include "protocol/keys.hpp"
 
 namespace roundel::detail {
 namespace {
 
-static_assert(Sequencer::kMaxBatchEntries <= Segment::kMaxPlacements);
+constexpr std::size_t kMaxKnownCrews = 256;
 
 /// The decision itself shows that all ranks have come.
 Task barrier() { co_return; }
 
-/// A rank without room for the output still passes its input on, so only its own operation fails.
-void allocate_output(Operation& operation, const std::vector<std::int64_t>& rows) {
-  Tensor& output = operation.output;
-  output.shape.front() = std::accumulate(rows.begin(), rows.end(), std::int64_t{0});
-  try {
-    output.owner = allocate_on_heap(byte_size(output));
-    output.data = output.owner.get();
-  } catch (const Error& error) {
-    const std::string name = describe_operation(Collective::Allgather, operation.name);
-    operation.error.emplace(error.code(), fmt::format("{}: {}", name, error.what()));
-  }
+Task join(const Batch& batch, const Operation& operation) {
+  const std::int32_t last = batch.entries.front().last.rank;
+  std::memcpy(operation.outputs.front().data, &last, sizeof last);
+  co_return;
 }
 
 }  // namespace
 
-HostBackend::HostBackend(Network& network, Host& host)
-    : network_(network), host_(host), allreduce_(network, host), spread_(network, host) {}
+HostBackend::HostBackend(Network& network, const Host& host)
+    : network_(network),
+      host_(host),
+      cells_(host),
+      allreduce_(network, host),
+      alltoall_(network, cells_),
+      reductions_(network, cells_, allreduce_, alltoall_),
+      movements_(network, alltoall_),
+      crew_(crew_for_roster()) {}
 
 Task HostBackend::run(const Batch& batch, std::span<Operation* const> operations) {
-  switch (operations.front()->signature.collective) {
-    case Collective::Allreduce: return allreduce(batch, operations);
-    case Collective::Broadcast: return broadcast(operations);
-    case Collective::Allgather: return allgather(batch, operations);
-    case Collective::Barrier: break;
-  }
-  return barrier();
+  if (advance_to(batch)) return change_crew(batch, operations);
+  crew_->team.begin_batch(batch_index_);
+  return dispatch(batch, operations);
 }
+
+void HostBackend::skip(const Batch& batch) { advance_to(batch); }
 
 void HostBackend::abandon() {
   network_.abandon(host_.slot_owner());
   network_.abandon(allreduce_.buffer_owner());
+  network_.abandon(cells_.buffer_owner());
 }
 
-Task HostBackend::allreduce(const Batch& batch, std::span<Operation* const> operations) {
-  const Reduction& reduction = operations.front()->signature.reduction;
-  pieces_.reset(size_of(reduction.dtype));
-  for (const Operation* operation : operations) {
-    pieces_.add(operation->input, operation->output.data, operation->input_bytes);
-  }
-  return allreduce_.run(reduction, pieces_, batch.in_arena);
+/// Returns whether other ranks take part than in the batch before.
+bool HostBackend::advance_to(const Batch& batch) {
+  ++batch_index_;
+  const std::string_view scope = scope_of(batch.entries.front().key);
+  if (scope == roster_.first && batch.absent == roster_.second) return false;
+  roster_ = {std::string(scope), batch.absent};
+  return true;
 }
 
-Task HostBackend::broadcast(std::span<Operation* const> operations) {
-  sources_.resize(1);
-  Spread::Source& root = sources_.front();
-  root.rank = operations.front()->signature.root;
-  root.pieces.reset(1);
-  for (const Operation* operation : operations) {
-    root.pieces.add(operation->input, operation->output.data, operation->input_bytes);
-  }
-  return spread_.run(sources_);
+std::shared_ptr<HostBackend::Crew> HostBackend::crew_for_roster() {
+  if (const auto known = known_crews_.find(roster_); known != known_crews_.end())
+    return known->second;
+  if (known_crews_.size() == kMaxKnownCrews) known_crews_.clear();
+  const auto& [scope, absent] = roster_;
+  const std::vector<int> members = members_of(scope, host_.layout().size());
+  std::vector<int> present;
+  std::set_difference(members.begin(), members.end(), absent.begin(), absent.end(),
+                      std::back_inserter(present));
+  return known_crews_[roster_] = std::make_shared<Crew>(Crew{members, Team(host_, present)});
 }
 
-Task HostBackend::allgather(const Batch& batch, std::span<Operation* const> operations) {
-  sources_.resize(host_.layout().size());
-  for (int rank = 0; Spread::Source & source : sources_) {
-    source.rank = rank++;
-    source.pieces.reset(1);
-  }
-  for (std::size_t index = 0; index < operations.size(); ++index) {
-    Operation& operation = *operations[index];
-    const std::vector<std::int64_t>& rows = batch.entries[index].rows;
-    allocate_output(operation, rows);
+// A slot may still be read by the ranks of its owner's previous team, of which the new team knows
+// nothing. So each rank waits for those first, and then tells the new team.
+Task HostBackend::change_crew(const Batch& batch, std::span<Operation* const> operations) {
+  co_await crew_->team.all_arrived();
+  crew_ = crew_for_roster();
+  crew_->team.begin_batch(batch_index_);
+  crew_->team.arrive();
+  co_await dispatch(batch, operations);
+}
 
-    std::size_t row_bytes = size_of(operation.output.dtype);
-    for (const std::int64_t extent : operation.signature.shape) row_bytes *= extent;
-    auto* output = static_cast<std::byte*>(operation.output.data);
-    for (Spread::Source& source : sources_) {
-      const std::size_t bytes = rows[source.rank] * row_bytes;
-      source.pieces.add(operation.input, output, bytes);
-      if (output != nullptr) output += bytes;
-    }
+Task HostBackend::dispatch(const Batch& batch, std::span<Operation* const> operations) {
+  const Assignment assignment{batch, operations, crew_->team, crew_->members};
+  const Action& action = operations.front()->action();
+  switch (action.collective) {
+    case Collective::Allreduce:
+      if (action.op == ReduceOp::Adasum) return reductions_.adasum(assignment);
+      return reductions_.allreduce(assignment);
+    case Collective::Reducescatter: return reductions_.reducescatter(assignment);
+    case Collective::Broadcast: return movements_.broadcast(assignment);
+    case Collective::Allgather: return movements_.allgather(assignment);
+    case Collective::Alltoall: return movements_.alltoall(assignment);
+    case Collective::Join: return join(batch, *operations.front());
+    case Collective::Barrier: break;
   }
-  return spread_.run(sources_);
+  return barrier();
 }
 
 }  // namespace roundel::detail

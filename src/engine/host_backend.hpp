@@ -1,36 +1,57 @@
 #pragma once
 
-#include <span>
+#include <map>
+#include <memory>
+#include <string>
 #include <vector>
 
-#include "engine/operation.hpp"
-#include "transport/allreduce.hpp"
-#include "transport/spread.hpp"
+#include "engine/movements.hpp"
+#include "engine/reductions.hpp"
 
 namespace roundel::detail {
 
-/// Carries out batches of tensors in host memory, one at a time.
+/// Carries out batches of tensors in host memory, one at a time. It must see every batch of the
+/// log, by run() or by skip().
 class HostBackend {
  public:
-  HostBackend(Network& network, Host& host);
+  HostBackend(Network& network, const Host& host);
 
   /// `operations` are the batch's entries. Both must outlive the task.
   Task run(const Batch& batch, std::span<Operation* const> operations);
+  /// For a batch that this rank takes no part in.
+  void skip(const Batch& batch);
 
   /// For a task that will not be finished.
   void abandon();
 
  private:
-  Task allreduce(const Batch& batch, std::span<Operation* const> operations);
-  Task broadcast(std::span<Operation* const> operations);
-  Task allgather(const Batch& batch, std::span<Operation* const> operations);
+  /// A scope, and who of it is absent.
+  using Roster = std::pair<std::string, std::vector<int>>;
+
+  struct Crew {
+    std::vector<int> members;
+    Team team;
+  };
+
+  bool advance_to(const Batch& batch);
+  std::shared_ptr<Crew> crew_for_roster();
+  Task change_crew(const Batch& batch, std::span<Operation* const> operations);
+  Task dispatch(const Batch& batch, std::span<Operation* const> operations);
 
   Network& network_;
-  Host& host_;
+  const Host& host_;
+  Cells cells_;
   Allreduce allreduce_;
-  Spread spread_;
-  Pieces pieces_;
-  std::vector<Spread::Source> sources_;
+  Alltoall alltoall_;
+  Reductions reductions_;
+  Movements movements_;
+
+  // The latest batch of the log.
+  std::uint64_t batch_index_ = 0;
+  Roster roster_;
+  std::map<Roster, std::shared_ptr<Crew>> known_crews_;
+  /// That of the latest batch that this rank ran.
+  std::shared_ptr<Crew> crew_;
 };
 
 }  // namespace roundel::detail

@@ -1,8 +1,11 @@
 // The one engine of a process, which all adapters share.
 
+#include <pthread.h>
+
 #include <mutex>
 
 #include "core/fail.hpp"
+#include "core/reminder.hpp"
 #include "engine/runtime.hpp"
 #include "roundel/roundel.hpp"
 #include "transport/mpi_network.hpp"
@@ -29,16 +32,35 @@ struct Current {
 
 // Never destroyed, since exit handlers use it.
 Current& current() {
-  static auto& instance = *new Current;
+  static auto& instance = []() -> Current& {
+    // A forked child must not find the lock held by a thread that it lacks.
+    const auto unlock = [] { current().access.unlock(); };
+    pthread_atfork([] { current().access.lock(); }, unlock, unlock);
+    return *new Current;
+  }();
   return instance;
 }
 
-std::shared_ptr<detail::Runtime> start() {
+std::shared_ptr<detail::Runtime> start(const InitOptions& options) {
+  if (options.mpi_comm && !detail::mpi_is_running()) {
+    detail::refuse(
+        "init: the communicator belongs to another MPI library than Roundel was built with, or MPI "
+        "has not been started");
+  }
   // MPI comes first: a rank that failed before it would leave the others waiting in MPI_Init.
-  detail::start_mpi(shutdown);
-  const auto config = detail::Config::from_environment();
+  detail::Config config;
+  std::exception_ptr bad_setting;
+  try {
+    config = detail::Config::from_environment();
+  } catch (const Error&) {
+    bad_setting = std::current_exception();
+  }
+  const detail::Reminder reminder(config.stall_warning, "in init() for the other ranks to call it");
+  detail::start_mpi([] { shutdown(); }, config.stall_warning);
+  if (bad_setting) std::rethrow_exception(bad_setting);
+  if (!options.mpi_comm && options.ranks.empty()) detail::require_all_processes();
   // A forked child has no background thread to join, so it must not run the destructor.
-  return {new detail::Runtime(detail::mpi_network(), config),
+  return {new detail::Runtime(detail::mpi_network(options.mpi_comm, options.ranks), config),
           [process = detail::ProcessMark()](detail::Runtime* runtime) {
             if (!process.forked()) delete runtime;
           }};
@@ -46,9 +68,9 @@ std::shared_ptr<detail::Runtime> start() {
 
 }  // namespace
 
-Engine init() {
+Engine init(const InitOptions& options) {
   const std::lock_guard lock(current().transition);
-  if (!is_initialized()) current().replace(start());
+  if (!is_initialized()) current().replace(start(options));
   return engine();
 }
 
@@ -62,9 +84,9 @@ Engine engine() {
 
 bool is_initialized() noexcept { return current().get() != nullptr; }
 
-void shutdown() {
+void shutdown(std::string_view deed) {
   const std::lock_guard lock(current().transition);
-  if (const auto runtime = current().replace(nullptr)) runtime->shut_down();
+  if (const auto runtime = current().replace(nullptr)) runtime->shut_down(deed);
 }
 
 std::string_view version() noexcept { return ROUNDEL_VERSION; }

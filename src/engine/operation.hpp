@@ -6,38 +6,73 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include <boost/container/small_vector.hpp>
+
+#include "engine/process_set.hpp"
 #include "protocol/messages.hpp"
-#include "roundel/engine.hpp"
 
 namespace roundel::detail {
 
-/// One collective on one tensor. From submission until `ended`, only the engine touches it.
-struct Operation {
-  std::string name;
-  Signature signature;
-  const void* input = nullptr;
-  std::shared_ptr<void> input_owner;
-  /// For allgather, the input's first dimension.
-  std::int64_t rows = 0;
-  std::size_t input_bytes = 0;
-  Tensor output;
+/// For how long a thread has been waiting for something. A run of timed waits counts as one, unless
+/// the thread spends more than a third of its time between them.
+class Patience {
+ public:
+  void begin_wait(Time now) {
+    if (now > until_.load(std::memory_order_relaxed)) since_.store(now, std::memory_order_relaxed);
+    until_.store(Time::max(), std::memory_order_release);
+  }
+  void time_out(Time start, Time now) { until_.store(now + (now - start) / 2); }
 
-  /// A collective of another kind under the same name, which is negotiated when this one has ended.
+  /// Nothing if no thread is waiting.
+  [[nodiscard]] std::optional<Time> blocked(Time now) const {
+    if (now > until_.load(std::memory_order_acquire)) return std::nullopt;
+    return std::max(now - since_.load(std::memory_order_relaxed), Time::zero());
+  }
+
+ private:
+  std::atomic<Time> since_{};
+  std::atomic<Time> until_{};
+};
+
+/// One collective on a tensor or a group. From submission until `ended`, only the engine touches
+/// it.
+struct Operation {
+  struct Input {
+    const std::byte* data = nullptr;
+    std::size_t bytes = 0;
+    std::shared_ptr<void> owner{};
+  };
+
+  /// The user's name, until the registry makes the key of it.
+  std::string key;
+  Signature signature;
+  /// Null for all ranks.
+  std::shared_ptr<const Members> members;
+  boost::container::small_vector<Input, 1> inputs;
+  boost::container::small_vector<Tensor, 1> outputs;
+  /// For allgather and alltoall, whose outputs' lengths are known only with the decision.
+  bool allocates_outputs = false;
+  /// This rank's Extent. An alltoall ends with the rows that came from each member here.
+  std::vector<std::int64_t> rows;
+
+  /// On this host's clock.
+  Time submitted{};
+  Patience patience;
+  /// Whether the timeline knows of it.
+  bool traced = false;
+  /// A collective of another kind under the same key, which is negotiated when this one has ended.
   std::shared_ptr<Operation> successor;
 
   std::optional<Error> error;
-  /// The store publishes `output` and `error`.
+  /// The store publishes `outputs`, `rows` and `error`.
   std::atomic<bool> ended{false};
+
+  [[nodiscard]] const Action& action() const { return signature.action; }
+  [[nodiscard]] Subject subject() const { return {key, action().collective}; }
 };
 
 using OperationPtr = std::shared_ptr<Operation>;
-
-// These check all that one rank can check alone, and throw an Error that names the operation.
-// Without an output, the operation is in place.
-OperationPtr make_allreduce(Tensor&& input, Tensor* output, AllreduceOptions&& options);
-OperationPtr make_broadcast(Tensor&& input, Tensor* output, BroadcastOptions&& options, int size);
-OperationPtr make_allgather(Tensor&& input, AllgatherOptions&& options);
-OperationPtr make_barrier(BarrierOptions&& options);
 
 }  // namespace roundel::detail

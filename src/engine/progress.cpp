@@ -1,50 +1,79 @@
 #include "engine/progress.hpp"
 
+#include <algorithm>
+
 #include "core/fail.hpp"
+#include "protocol/keys.hpp"
 
 namespace roundel::detail {
+namespace {
 
-Progress::Progress(Network& network, Host& host, Registry& registry, const Config& config)
+/// Whether other ranks can reach all that they need to carry the operation out without copies.
+bool lies_in(const Arena& arena, const Operation& operation) {
+  const Collective collective = operation.action().collective;
+  if (collective == Collective::Broadcast || collective == Collective::Allgather) return false;
+  for (std::size_t index = 0; index < operation.inputs.size(); ++index) {
+    const auto& [data, bytes, owner] = operation.inputs[index];
+    if (bytes > 0 && !arena.contains(data, bytes)) return false;
+    if (collective != Collective::Allreduce) continue;
+    if (bytes > 0 && !arena.contains(operation.outputs[index].data, bytes)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+Progress::Progress(Network& network, const Host& host, Registry& registry, const Config& config,
+                   const Log& log)
     : host_(host),
       registry_(registry),
+      log_(log),
       tree_(host.layout()),
       negotiator_(tree_, host.rank(), config.fusion_threshold),
       channel_(network, host, tree_.parent(host.rank()), tree_.children(host.rank())),
-      backend_(network, host) {}
+      backend_(network, host),
+      monitor_({network, host, tree_, channel_, negotiator_, registry}, config, log) {}
 
 bool Progress::advance() noexcept {
   if (finished_.load(std::memory_order_relaxed)) return false;
   try {
     const bool negotiated = negotiate();
     const bool carried_out = carry_out_log();
-    if (closed_ && negotiator_.finished() && channel_.flushed()) finished_ = true;
+    if (tick_due() && !finished_) tick();
+    if (negotiator_.finished() && channel_.flushed()) finished_ = true;
     return negotiated || carried_out || finished_.load(std::memory_order_relaxed);
   } catch (const Error& error) {
-    abort(error.code(), error.what());
+    fail_engine(error.code(), error.what());
   } catch (const std::bad_alloc&) {
-    abort(ErrorCode::OutOfMemory, "out of memory");
+    fail_engine(ErrorCode::OutOfMemory, "out of memory");
   } catch (const std::exception& error) {
-    abort(ErrorCode::System, error.what());
+    fail_engine(ErrorCode::System, error.what());
   }
   return true;
 }
 
-void Progress::leave() {
+void Progress::leave(std::string_view deed) {
   // What was submitted before may still complete.
   cast_votes();
-  negotiator_.leave();
+  negotiator_.close(
+      {fmt::format("Roundel has been shut down by rank {}, which {}", host_.rank(), deed)});
   unsent_ = true;
+}
+
+void Progress::fail_engine(ErrorCode code, std::string_view reason) noexcept {
+  abort(code, fmt::format("the engine of rank {} failed: {}", host_.rank(), reason));
 }
 
 void Progress::abort(ErrorCode code, const std::string& cause) noexcept {
   try {
-    negotiator_.fail(cause);
+    monitor_.trace_closure(cause);
+    monitor_.take_notes();
+    negotiator_.close({cause, ErrorCode::Shutdown, true});
     send_messages();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first cause is reported
   }
   drop_running_batch();
-  registry_.close(code, fmt::format("the engine of rank {} failed: {}", host_.rank(), cause));
-  closed_ = true;
+  registry_.close(code, cause);
   finished_ = true;
 }
 
@@ -54,75 +83,123 @@ bool Progress::negotiate() {
     unsent_ = true;
   }
   unsent_ |= channel_.poll(
-      [&](int peer, std::string_view message) { negotiator_.receive(peer, message); });
+      [&](int peer, std::string_view message) {
+        monitor_.pulse().hear(peer);
+        negotiator_.receive(peer, message);
+      },
+      [&](int peer, Time time) { monitor_.pulse().hear(peer, time); });
   if (!std::exchange(unsent_, false)) return false;
   send_messages();
   return true;
 }
 
+// Routine ticks are not progress, or they would keep a waiting thread from sleeping.
+void Progress::tick() {
+  tick_due_ = false;
+  const bool stuck = task_ && !task_moved_;
+  task_moved_ = false;
+  if (const auto cause = monitor_.tick(stuck)) {
+    log_.error(*cause);
+    return abort(ErrorCode::Shutdown, *cause);
+  }
+  send_messages();
+  carry_out_log();
+}
+
 void Progress::cast_votes() {
   registry_.take_fresh(fresh_);
   const Arena* arena = host_.arena().get();
+  const Time offset = host_.clock_offset();
   for (const Operation* operation : fresh_) {
-    Vote vote{.name = operation->name, .signature = operation->signature};
-    if (vote.signature.collective == Collective::Allgather) {
-      vote.extents.push_back({host_.rank(), operation->rows});
-    } else if (vote.signature.collective == Collective::Allreduce && arena != nullptr) {
-      vote.in_arena = arena->contains(operation->input, operation->input_bytes) &&
-                      arena->contains(operation->output.data, operation->input_bytes);
+    const Collective collective = operation->action().collective;
+    if (collective == Collective::Join) {
+      negotiator_.join(operation->submitted + offset);
+      continue;
     }
+    Vote vote{operation->key,
+              operation->signature,
+              arena != nullptr && lies_in(*arena, *operation),
+              {operation->submitted + offset, host_.rank()}};
+    if (!operation->rows.empty()) vote.extents.push_back({host_.rank(), operation->rows});
     negotiator_.vote(std::move(vote));
   }
 }
 
+// Notes are taken after a flush, when the log holds all that the votes before them have decided.
 void Progress::send_messages() {
-  negotiator_.flush([&](int peer, std::string_view message) { channel_.send(peer, message); });
+  do {
+    negotiator_.flush([&](int peer, std::string_view message) { channel_.send(peer, message); });
+  } while (monitor_.take_notes());
 }
 
 bool Progress::carry_out_log() {
   std::deque<Decision>& log = negotiator_.log();
   if (log.empty()) return false;
 
-  if (const auto& closure = negotiator_.closure(); closure && !closure->failure.empty()) {
-    // The failed rank will not take part in the batches that are still due.
-    drop_running_batch();
+  const std::optional<Closure>& closure = negotiator_.closure();
+  if (closure && (closure->abrupt || std::holds_alternative<Closure>(log.front()))) {
     close(*closure);
-  } else if (const auto* batch = std::get_if<Batch>(&log.front())) {
-    return carry_out(*batch);
-  } else if (const auto* rejection = std::get_if<Rejection>(&log.front())) {
-    registry_.reject(rejection->name, Error(ErrorCode::Mismatch, rejection->message));
-    log.pop_front();
-  } else {
-    close(*closure);
+    return true;
   }
+  if (const auto* batch = std::get_if<Batch>(&log.front())) return carry_out(*batch);
+  if (const auto* rejection = std::get_if<Rejection>(&log.front())) {
+    reject(*rejection);
+  } else if (const auto* inquiry = std::get_if<Inquiry>(&log.front())) {
+    cast_votes();
+    monitor_.take(*inquiry);
+  } else {
+    monitor_.take(std::get<Tracing>(log.front()));
+  }
+  log.pop_front();
+  send_messages();
   return true;
+}
+
+bool Progress::takes_part(std::string_view key, const std::vector<int>& absent) {
+  if (std::binary_search(absent.begin(), absent.end(), host_.rank())) return false;
+  return scope_of(key).empty() || registry_.holds(key);
 }
 
 bool Progress::carry_out(const Batch& batch) {
   if (!task_) {
+    if (!takes_part(batch.entries.front().key, batch.absent)) {
+      backend_.skip(batch);
+      negotiator_.log().pop_front();
+      return true;
+    }
     registry_.find(batch.entries, running_);
+    monitor_.recorder().start_batch();
     task_.emplace(backend_.run(batch, running_));
   }
   if (!task_->step()) return false;
+  task_moved_ = true;
   if (task_->done()) {
     task_.reset();
+    monitor_.recorder().end_batch(batch, running_);
     registry_.end(running_);
     negotiator_.log().pop_front();
+    monitor_.relieve_recorder();
   }
   return true;
 }
 
+void Progress::reject(const Rejection& rejection) {
+  if (!takes_part(rejection.key, rejection.absent)) return;
+  Operation* const operation = &registry_.find(rejection.key);
+  monitor_.recorder().trace_failure(*operation, rejection.message);
+  operation->error.emplace(ErrorCode::Mismatch, rejection.message);
+  registry_.end({&operation, 1});
+}
+
 void Progress::close(const Closure& closure) {
-  const std::string cause =
-      closure.failure.empty()
-          ? fmt::format("Roundel has been shut down by rank {}, which called shutdown() or exited",
-                        closure.rank)
-          : fmt::format("the engine of rank {} failed: {}", closure.rank, closure.failure);
-  registry_.close(ErrorCode::Shutdown, cause);
+  // A failed rank will not take part in the batches that are still due.
+  if (closure.abrupt) drop_running_batch();
+  monitor_.trace_closure(closure.cause);
   negotiator_.log().clear();
-  closed_ = true;
+  send_messages();
+  registry_.close(closure.code, closure.cause);
   // After a failure, farewells may never come.
-  if (!closure.failure.empty()) finished_ = true;
+  if (closure.abrupt) finished_ = true;
 }
 
 void Progress::drop_running_batch() {

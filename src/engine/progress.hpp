@@ -8,6 +8,7 @@
 
 #include "core/config.hpp"
 #include "engine/host_backend.hpp"
+#include "engine/monitor.hpp"
 #include "engine/registry.hpp"
 #include "protocol/negotiator.hpp"
 #include "transport/channel.hpp"
@@ -18,17 +19,27 @@ namespace roundel::detail {
 /// carries out the log. It never blocks, and one thread at a time may call it.
 class Progress {
  public:
-  Progress(Network& network, Host& host, Registry& registry, const Config& config);
+  Progress(Network& network, const Host& host, Registry& registry, const Config& config,
+           const Log& log);
 
   /// Does a bounded amount of work. Returns false if it found nothing to do.
   bool advance() noexcept;
 
-  /// Asks all ranks to shut down.
-  void leave();
+  /// Asks all ranks to shut down, because this one did `deed`.
+  void leave(std::string_view deed);
   /// Gives up: fails every operation, and tells the other ranks as far as that is possible.
   void abort(ErrorCode code, const std::string& cause) noexcept;
+  /// For a caller that changes something, which the next advance() then sends.
+  Monitor& change_monitor() {
+    unsent_ = true;
+    return monitor_;
+  }
 
   // Any thread may call these.
+  [[nodiscard]] const Monitor& monitor() const { return monitor_; }
+  /// Has the next advance() tick the monitor.
+  void request_tick() { tick_due_ = true; }
+  [[nodiscard]] bool tick_due() const { return tick_due_.load(std::memory_order_relaxed); }
   /// Whether the engine has ended, and has no more duties to other ranks.
   [[nodiscard]] bool finished() const { return finished_; }
   /// Whether something may happen without the doorbell ringing.
@@ -38,26 +49,34 @@ class Progress {
 
  private:
   bool negotiate();
+  void tick();
   void cast_votes();
   void send_messages();
   bool carry_out_log();
   bool carry_out(const Batch& batch);
+  void reject(const Rejection& rejection);
+  [[nodiscard]] bool takes_part(std::string_view key, const std::vector<int>& absent);
   void close(const Closure& closure);
+  void fail_engine(ErrorCode code, std::string_view reason) noexcept;
   void drop_running_batch();
 
-  Host& host_;
+  const Host& host_;
   Registry& registry_;
+  const Log& log_;
   Tree tree_;
   Negotiator negotiator_;
   Channel channel_;
   HostBackend backend_;
+  Monitor monitor_;
 
   std::vector<Operation*> fresh_;
   /// The batch at the front of the log, once it has started.
   std::vector<Operation*> running_;
   std::optional<Task> task_;
+  /// Since the last tick.
+  bool task_moved_ = false;
   bool unsent_ = false;
-  bool closed_ = false;
+  std::atomic<bool> tick_due_{false};
   std::atomic<bool> finished_{false};
 };
 

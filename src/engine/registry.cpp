@@ -2,12 +2,13 @@
 
 #include "core/fail.hpp"
 #include "protocol/describe.hpp"
+#include "protocol/keys.hpp"
 
 namespace roundel::detail {
 namespace {
 
 std::string describe(const Operation& operation) {
-  return describe_operation(operation.signature.collective, operation.name);
+  return describe_operation(operation.action().collective, operation.key);
 }
 
 Error cut_short(const Operation& operation, const Error& cause) {
@@ -18,7 +19,7 @@ Error cut_short(const Operation& operation, const Error& cause) {
 // at once. They take turns here, so that ranks that disagree on the kind still get an error.
 void queue_behind(Operation* earlier, const OperationPtr& operation) {
   for (;; earlier = earlier->successor.get()) {
-    if (earlier->signature.collective == operation->signature.collective) {
+    if (earlier->action().collective == operation->action().collective) {
       fail(ErrorCode::DuplicateName,
            "{} is already in flight: wait for it to end, or choose another name",
            describe(*operation));
@@ -33,11 +34,28 @@ void queue_behind(Operation* earlier, const OperationPtr& operation) {
 void Registry::add(const OperationPtr& operation) {
   const std::lock_guard lock(mutex_);
   if (closed_) throw cut_short(*operation, *closed_);
-  if (operation->name.empty()) operation->name = serial_name(unnamed_count_++);
-  const auto [entry, is_new] = in_flight_.try_emplace(operation->name, operation);
-  if (!is_new) return queue_behind(entry->second.get(), operation);
+  if (join_ != nullptr) {
+    refuse("{}: this rank has joined, and can submit nothing until all have", describe(*operation));
+  }
+  make_key(*operation);
+  operation->submitted = steady_time();
+  const auto [entry, is_new] = in_flight_.try_emplace(operation->key, operation);
+  if (!is_new) {
+    queue_behind(entry->second.get(), operation);
+    ++successors_;
+    return;
+  }
   in_flight_count_.store(in_flight_.size(), std::memory_order_relaxed);
-  push_fresh(operation.get());
+  if (operation->action().collective == Collective::Join) join_ = operation.get();
+  if (join_ == nullptr || successors_ == 0) push_fresh(operation.get());
+}
+
+void Registry::make_key(Operation& operation) {
+  if (operation.key.empty()) {
+    operation.key =
+        serial_name(unnamed_counts_[operation.members ? operation.members->scope : ""]++);
+  }
+  if (operation.members) operation.key.insert(0, operation.members->scope);
 }
 
 void Registry::push_fresh(Operation* operation) {
@@ -52,8 +70,8 @@ void Registry::take_fresh(std::vector<Operation*>& fresh) {
   has_fresh_.store(false, std::memory_order_relaxed);
 }
 
-Operation& Registry::named(std::string_view name) {
-  const auto entry = in_flight_.find(name);
+Operation& Registry::under(std::string_view key) {
+  const auto entry = in_flight_.find(key);
   if (entry == in_flight_.end()) fail(ErrorCode::System, "a decision names no operation in flight");
   return *entry->second;
 }
@@ -61,39 +79,47 @@ Operation& Registry::named(std::string_view name) {
 void Registry::find(std::span<const Batch::Entry> entries, std::vector<Operation*>& found) {
   found.clear();
   const std::lock_guard lock(mutex_);
-  for (const Batch::Entry& entry : entries) found.push_back(&named(entry.name));
+  for (const Batch::Entry& entry : entries) found.push_back(&under(entry.key));
+}
+
+Operation& Registry::find(std::string_view key) {
+  const std::lock_guard lock(mutex_);
+  return under(key);
+}
+
+bool Registry::holds(std::string_view key) {
+  const std::lock_guard lock(mutex_);
+  return in_flight_.contains(key);
 }
 
 void Registry::end(std::span<Operation* const> operations) {
   {
     const std::lock_guard lock(mutex_);
-    for (Operation* operation : operations) {
-      const auto entry = in_flight_.find(operation->name);
-      ending_.push_back(std::move(entry->second));
-      in_flight_.erase(entry);
-      if (OperationPtr successor = std::move(operation->successor)) {
-        push_fresh(successor.get());
-        in_flight_.emplace(std::string_view(successor->name), successor);
-      }
-    }
+    for (Operation* operation : operations) remove(*operation);
     in_flight_count_.store(in_flight_.size(), std::memory_order_relaxed);
   }
   // The names are free before anyone can see the end, and owners are dropped outside the lock.
   for (const OperationPtr& operation : ending_) {
-    operation->input_owner.reset();
+    for (Operation::Input& input : operation->inputs) input.owner.reset();
     operation->ended.store(true, std::memory_order_release);
   }
   ending_.clear();
 }
 
-void Registry::reject(std::string_view name, const Error& error) {
-  Operation* operation = nullptr;
-  {
-    const std::lock_guard lock(mutex_);
-    operation = &named(name);
+void Registry::remove(Operation& operation) {
+  const auto entry = in_flight_.find(operation.key);
+  ending_.push_back(std::move(entry->second));
+  in_flight_.erase(entry);
+  if (const OperationPtr successor = std::move(operation.successor)) {
+    push_fresh(successor.get());
+    in_flight_.emplace(std::string_view(successor->key), successor);
+    if (--successors_ == 0 && join_ != nullptr) push_fresh(join_);
   }
-  operation->error = error;
-  end({&operation, 1});
+  if (&operation == join_) {
+    join_ = nullptr;
+    // The ranks have submitted different numbers of unnamed operations.
+    unnamed_counts_.clear();
+  }
 }
 
 void Registry::close(ErrorCode code, const std::string& cause) {
@@ -103,7 +129,8 @@ void Registry::close(ErrorCode code, const std::string& cause) {
     {
       const std::lock_guard lock(mutex_);
       if (!closed_) closed_.emplace(code, cause);
-      for (const auto& [name, operation] : in_flight_) {
+      join_ = nullptr;
+      for (const auto& [key, operation] : in_flight_) {
         operation->error = cut_short(*operation, *closed_);
         doomed.push_back(operation.get());
       }

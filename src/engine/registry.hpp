@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -15,11 +16,11 @@
 
 namespace roundel::detail {
 
-/// The operations in flight on this rank, by name. It is where the submitting threads meet the one
+/// The operations in flight on this rank, by key. It is where the submitting threads meet the one
 /// that drives, and it sees to it that each operation ends exactly once.
 class Registry {
  public:
-  /// Any thread. Throws if the name is taken or the registry is closed.
+  /// Any thread. Throws if the name is taken, the rank has joined or the registry is closed.
   void add(const OperationPtr& operation);
 
   /// Any thread. A load that pairs with the store in add(); see Doorbell.
@@ -31,20 +32,31 @@ class Registry {
   /// Replaces the contents of `fresh` by the operations that have not been voted for.
   void take_fresh(std::vector<Operation*>& fresh);
   void find(std::span<const Batch::Entry> entries, std::vector<Operation*>& found);
+  Operation& find(std::string_view key);
+  bool holds(std::string_view key);
+  void for_each(auto&& visit) {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [key, operation] : in_flight_) visit(*operation);
+  }
   void end(std::span<Operation* const> operations);
-  void reject(std::string_view name, const Error& error);
   /// Fails all operations, and all later calls of add(), with this cause.
   void close(ErrorCode code, const std::string& cause);
 
  private:
-  Operation& named(std::string_view name);
+  void make_key(Operation& operation);
+  Operation& under(std::string_view key);
+  void remove(Operation& operation);
   void push_fresh(Operation* operation);
 
   std::mutex mutex_;
-  /// Each key views its operation's name.
+  /// Each key views its operation's own.
   boost::unordered_flat_map<std::string_view, OperationPtr, std::hash<std::string_view>> in_flight_;
   std::vector<Operation*> fresh_;
-  std::uint64_t unnamed_count_ = 0;
+  /// By scope.
+  std::map<std::string, std::uint64_t> unnamed_counts_;
+  std::size_t successors_ = 0;
+  /// It is not voted for while there are successors, since a joined rank must not vote.
+  Operation* join_ = nullptr;
   std::optional<Error> closed_;
   std::atomic<bool> has_fresh_{false};
   std::atomic<std::size_t> in_flight_count_{0};

@@ -14,11 +14,17 @@ Runtime::Runtime(std::unique_ptr<Network> network, const Config& config)
     : network_(std::move(network)),
       log_(config.log_level, network_->rank()),
       host_(*network_, config, log_),
-      progress_(*network_, host_, registry_, config),
+      progress_(*network_, host_, registry_, config, log_),
       driver_(progress_, registry_, host_) {
   log_.info(fmt::format("started: {} ranks on {} hosts, {} sharing this rank's memory, {} kernels",
                         placement().size(), placement().host_count(), host_.local_size(),
                         instruction_sets().back().name));
+  try {
+    if (!config.timeline.empty()) start_timeline(config.timeline);
+  } catch (const Error& error) {
+    shut_down(fmt::format("failed to start: {}", error.what()));
+    throw;
+  }
 }
 
 void Runtime::refuse_if_forked() const {
@@ -31,7 +37,7 @@ void Runtime::submit(const OperationPtr& operation) {
   driver_.notify_submission();
 }
 
-bool Runtime::wait(const Operation& operation, std::chrono::nanoseconds timeout) {
+bool Runtime::wait(Operation& operation, std::chrono::nanoseconds timeout) {
   if (operation.ended.load(std::memory_order_acquire)) return true;
   refuse_if_forked();
   driver_.drive(operation, timeout);
@@ -59,10 +65,31 @@ bool Runtime::in_arena(const void* data, std::size_t bytes) const {
   return host_.arena() && host_.arena()->contains(data, bytes);
 }
 
-void Runtime::shut_down() {
+Stats Runtime::stats() const {
+  refuse_if_forked();
+  return progress_.monitor().stats();
+}
+
+void Runtime::start_timeline(const std::string& path) {
+  refuse_if_forked();
+  if (rank() != 0) return;
+  const std::lock_guard lock(timeline_mutex_);
+  driver_.close_timeline();
+  driver_.open_timeline(path);
+}
+
+void Runtime::stop_timeline() {
+  refuse_if_forked();
+  if (rank() != 0) return;
+  const std::lock_guard lock(timeline_mutex_);
+  driver_.close_timeline();
+}
+
+void Runtime::shut_down(std::string_view deed) {
   if (process_.forked()) return;
   std::call_once(shutdown_, [&] {
-    if (driver_.shut_down(kShutdownTimeout)) return;
+    if (driver_.shut_down(deed.empty() ? "called shutdown() or exited" : deed, kShutdownTimeout))
+      return;
     log_.error(fmt::format("shutdown got no answer from the other ranks within {} s",
                            kShutdownTimeout.count()));
   });

@@ -21,17 +21,22 @@ class Runtime {
 
   [[nodiscard]] int rank() const { return host_.rank(); }
   [[nodiscard]] const Layout& placement() const { return network_->placement(); }
+  [[nodiscard]] bool network_takes_threads() const { return network_->takes_threads(); }
 
   void submit(const OperationPtr& operation);
   /// Returns whether the operation has ended.
-  bool wait(const Operation& operation, std::chrono::nanoseconds timeout);
+  bool wait(Operation& operation, std::chrono::nanoseconds timeout);
 
   /// From the arena if possible.
   std::shared_ptr<void> allocate(std::size_t bytes);
   [[nodiscard]] bool in_arena(const void* data, std::size_t bytes) const;
 
+  [[nodiscard]] Stats stats() const;
+  void start_timeline(const std::string& path);
+  void stop_timeline();
+
   /// Further calls do nothing.
-  void shut_down();
+  void shut_down(std::string_view deed = {});
 
  private:
   void refuse_if_forked() const;
@@ -44,6 +49,7 @@ class Runtime {
   Progress progress_;
   Driver driver_;
   std::atomic<bool> warned_of_arena_{false};
+  std::mutex timeline_mutex_;
   std::once_flag shutdown_;
 };
 

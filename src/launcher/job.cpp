@@ -38,6 +38,20 @@ void share_cores(int ranks) {
   setenv("OMP_NUM_THREADS", std::to_string(std::max(1, CPU_COUNT(&allowed) / ranks)).c_str(), 0);
 }
 
+/// The Python package has a folder beside this program's, in which `horovod` is an alias for it.
+void put_alias_on_python_path() {
+  const auto folder =
+      std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() / "_aliases";
+  if (!std::filesystem::is_directory(folder)) {
+    detail::refuse("--as-horovod needs the roundelrun that comes with the Python package");
+  }
+  std::string path = folder;
+  if (const char* rest = std::getenv("PYTHONPATH"); rest != nullptr && *rest != '\0') {
+    path.append(":").append(rest);
+  }
+  setenv("PYTHONPATH", path.c_str(), 1);
+}
+
 /// Copies one of Hydra's variables to the names that scripts look for.
 void publish(const char* hydra_name, std::string_view name) {
   const char* value = std::getenv(hydra_name);
@@ -55,6 +69,7 @@ void start_job(const Options& options) {
          options.command.front());
   }
   share_cores(options.ranks);
+  if (options.as_horovod) put_alias_on_python_path();
   // The ranks write to pipes, so Python would hold their output back until they end.
   setenv("PYTHONUNBUFFERED", "1", 0);
 

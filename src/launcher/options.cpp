@@ -12,7 +12,7 @@ namespace {
 namespace po = boost::program_options;
 using detail::refuse;
 
-constexpr const char* kUsage = R"(usage: roundelrun -np N COMMAND [ARGUMENT ...]
+constexpr const char* kUsage = R"(usage: roundelrun -np N [OPTION ...] COMMAND [ARGUMENT ...]
 
 Runs N copies of COMMAND on this machine as the ranks of one job, for example:
 
@@ -20,6 +20,7 @@ Runs N copies of COMMAND on this machine as the ranks of one job, for example:
 
 options:
   -np N, --num-proc N   the number of ranks
+  --as-horovod          make `import horovod` give Roundel in the ranks' Python
   -v, --version         print the version
   -h, --help            print this text
 )";
@@ -42,10 +43,11 @@ std::vector<po::option> parse_special(std::vector<std::string>& rest) {
 std::optional<Options> parse_options(const std::vector<std::string>& arguments) {
   Options options;
   po::options_description known;
-  known.add_options()                          //
-      ("num-proc", po::value(&options.ranks))  //
-      ("version,v", "")                        //
-      ("help,h", "")                           //
+  known.add_options()                                       //
+      ("num-proc", po::value(&options.ranks))               //
+      ("as-horovod", po::bool_switch(&options.as_horovod))  //
+      ("version,v", "")                                     //
+      ("help,h", "")                                        //
       ("command", po::value(&options.command)->multitoken()->zero_tokens());
   po::variables_map given;
   try {

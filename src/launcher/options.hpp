@@ -8,6 +8,7 @@ namespace roundel::launcher {
 
 struct Options {
   int ranks = 0;
+  bool as_horovod = false;
   std::vector<std::string> command;
 };
 

@@ -1,62 +1,47 @@
 #include "protocol/describe.hpp"
 
 #include <algorithm>
-#include <array>
 #include <map>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "protocol/keys.hpp"
+
 namespace roundel::detail {
 namespace {
 
-// Users' names may not contain this character.
-constexpr char kSerialMark = '\0';
+/// A group's tensors could all differ.
+constexpr std::size_t kMaxDifferences = 8;
 
-std::string_view name_of(Collective collective) {
-  switch (collective) {
-    case Collective::Allreduce: return "allreduce";
-    case Collective::Broadcast: return "broadcast";
-    case Collective::Allgather: return "allgather";
-    case Collective::Barrier: return "barrier";
+std::string label(std::string_view kind, std::string_view key) {
+  const std::string_view name = name_of(key);
+  std::string text(kind);
+  if (!serial_of(name).empty()) {
+    text = fmt::format("unnamed {} {}", kind, serial_of(name));
+  } else if (!name.empty() && name != kJoinKey) {
+    text = fmt::format("{} '{}'", kind, name);
   }
-  return "operation";
+  return scope_of(key).empty() ? text
+                               : text + " among " + describe_ranks(members_of(scope_of(key), 0));
 }
 
-std::string label(std::string_view kind, std::string_view name) {
-  if (name.empty()) return std::string(kind);
-  if (name.front() == kSerialMark) return fmt::format("unnamed {} #{}", kind, name.substr(1));
-  return fmt::format("{} '{}'", kind, name);
+std::string shape_of(const Signature& signature, std::size_t tensor) {
+  const auto& shape = signature.tensors[tensor].shape;
+  const std::string extents = fmt::format("{}", fmt::join(shape, ", "));
+  const Collective collective = signature.action.collective;
+  if (collective != Collective::Allgather && collective != Collective::Alltoall) {
+    return fmt::format("[{}]", extents);
+  }
+  return shape.empty() ? "[*]" : fmt::format("[*, {}]", extents);
 }
-
-std::string shape_of(const Signature& signature) {
-  const std::string extents = fmt::format("{}", fmt::join(signature.shape, ", "));
-  if (signature.collective != Collective::Allgather) return fmt::format("[{}]", extents);
-  return signature.shape.empty() ? "[*]" : fmt::format("[*, {}]", extents);
-}
-
-struct Field {
-  std::string_view name;
-  std::string (*value)(const Signature&);
-};
-
-constexpr Field kCollectiveField{
-    "collective", [](const Signature& s) { return std::string(name_of(s.collective)); }};
-
-constexpr std::array<Field, 6> kFields{{
-    {"shape", shape_of},
-    {"dtype", [](const Signature& s) { return std::string(to_string(s.reduction.dtype)); }},
-    {"op", [](const Signature& s) { return std::string(to_string(s.reduction.op)); }},
-    {"prescale", [](const Signature& s) { return fmt::to_string(s.reduction.prescale); }},
-    {"postscale", [](const Signature& s) { return fmt::to_string(s.reduction.postscale); }},
-    {"root", [](const Signature& s) { return fmt::to_string(s.root); }},
-}};
 
 /// Gives "dtype is int8 on rank 0, bool on rank 1", or nothing if all agree on the field.
-std::string describe_field(const Field& field, const std::vector<Faction>& factions) {
+std::string describe_field(std::string_view field, const std::vector<Faction>& factions,
+                           auto&& value_of) {
   std::map<std::string, std::vector<int>> holders;
   for (const Faction& faction : factions) {
-    std::vector<int>& ranks = holders[field.value(faction.signature)];
+    std::vector<int>& ranks = holders[fmt::to_string(value_of(faction.signature))];
     ranks.insert(ranks.end(), faction.ranks.begin(), faction.ranks.end());
   }
   if (holders.size() < 2) return {};
@@ -66,7 +51,7 @@ std::string describe_field(const Field& field, const std::vector<Faction>& facti
     by_lowest_rank[*std::min_element(ranks.begin(), ranks.end())] =
         fmt::format("{} on {}", value, describe_ranks(ranks));
   }
-  std::string text = fmt::format("{} is ", field.name);
+  std::string text = fmt::format("{} is ", field);
   for (const auto& [rank, part] : by_lowest_rank) {
     text += rank == by_lowest_rank.begin()->first ? part : " but " + part;
   }
@@ -75,13 +60,21 @@ std::string describe_field(const Field& field, const std::vector<Faction>& facti
 
 }  // namespace
 
-std::string serial_name(std::uint64_t serial) {
-  std::string name(1, kSerialMark);
-  return name.append(fmt::format_int(serial).c_str());
+std::string_view to_string(Collective collective) {
+  switch (collective) {
+    case Collective::Allreduce: return "allreduce";
+    case Collective::Broadcast: return "broadcast";
+    case Collective::Allgather: return "allgather";
+    case Collective::Barrier: return "barrier";
+    case Collective::Alltoall: return "alltoall";
+    case Collective::Reducescatter: return "reducescatter";
+    case Collective::Join: return "join";
+  }
+  return "operation";
 }
 
-std::string describe_operation(Collective collective, std::string_view name) {
-  return label(name_of(collective), name);
+std::string describe_operation(Collective collective, std::string_view key) {
+  return label(to_string(collective), key);
 }
 
 std::string describe_ranks(std::vector<int> ranks) {
@@ -98,19 +91,33 @@ std::string describe_ranks(std::vector<int> ranks) {
   return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(runs, ", "));
 }
 
-std::string describe_mismatch(std::string_view name, const std::vector<Faction>& factions) {
-  // The other fields of different collectives are not comparable.
-  if (const std::string kinds = describe_field(kCollectiveField, factions); !kinds.empty()) {
-    return fmt::format("Mismatched {}: {}", label("operation", name), kinds);
-  }
+std::string describe_mismatch(std::string_view key, const std::vector<Faction>& factions) {
+  using S = const Signature&;
   std::vector<std::string> differences;
-  for (const Field& field : kFields) {
-    if (std::string text = describe_field(field, factions); !text.empty()) {
-      differences.push_back(std::move(text));
+  const auto differs = [&](std::string_view field, auto&& value_of) {
+    std::string text = describe_field(field, factions, value_of);
+    if (text.empty()) return false;
+    if (differences.size() < kMaxDifferences) differences.push_back(std::move(text));
+    return true;
+  };
+  // The other fields of different collectives are not comparable.
+  if (differs("collective", [](S s) { return to_string(s.action.collective); })) {
+    return fmt::format("Mismatched {}: {}", label("operation", key), differences.front());
+  }
+  const Signature& first = factions.front().signature;
+  if (!differs("number of tensors", [](S s) { return s.tensors.size(); })) {
+    for (std::size_t index = 0; index < first.tensors.size(); ++index) {
+      const std::string which = first.tensors.size() > 1 ? fmt::format(" of tensor {}", index) : "";
+      differs("shape" + which, [&](S s) { return shape_of(s, index); });
+      differs("dtype" + which, [&](S s) { return to_string(s.tensors[index].dtype); });
     }
   }
-  return fmt::format("Mismatched {}: {}",
-                     describe_operation(factions.front().signature.collective, name),
+  differs("op", [](S s) { return to_string(s.action.op); });
+  differs("prescale", [](S s) { return s.action.prescale; });
+  differs("postscale", [](S s) { return s.action.postscale; });
+  differs("compression", [](S s) { return to_string(s.action.compression); });
+  differs("root", [](S s) { return s.action.root; });
+  return fmt::format("Mismatched {}: {}", describe_operation(first.action.collective, key),
                      fmt::join(differences, "; "));
 }
 

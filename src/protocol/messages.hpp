@@ -7,27 +7,69 @@
 
 #include <boost/container/small_vector.hpp>
 
-#include "core/reducer.hpp"
+#include "core/time.hpp"
+#include "roundel/error.hpp"
+#include "roundel/tensor.hpp"
 
+// A *key* is what an operation is negotiated under; see keys.hpp. Moments are on rank 0's clock.
 namespace roundel::detail {
 
-enum class Collective : std::uint8_t { Allreduce, Broadcast, Allgather, Barrier };
+enum class Collective : std::uint8_t {
+  Allreduce,
+  Broadcast,
+  Allgather,
+  Barrier,
+  Alltoall,
+  Reducescatter,
+  Join,
+};
 
-/// All that ranks must agree on. Fields that a collective does not use keep their defaults.
-struct Signature {
+/// Operations can be fused when this is equal. What a collective does not use keeps its default.
+struct Action {
   Collective collective = Collective::Barrier;
-  Reduction reduction{};
+  ReduceOp op = ReduceOp::Sum;
+  Compression compression = Compression::None;
   int root = 0;
-  /// For allgather, the shape of one row.
+  double prescale = 1.0;
+  double postscale = 1.0;
+
+  bool operator==(const Action&) const = default;
+};
+
+struct TensorType {
+  DType dtype = DType::Float32;
+  /// For allgather and alltoall, the shape of one row.
   boost::container::small_vector<std::int64_t, 4> shape{};
+
+  bool operator==(const TensorType&) const = default;
+
+  [[nodiscard]] std::size_t bytes() const {
+    std::size_t bytes = size_of(dtype);
+    for (const std::int64_t extent : shape) bytes *= static_cast<std::size_t>(extent);
+    return bytes;
+  }
+};
+
+/// All that ranks must agree on. A group of tensors is one operation.
+struct Signature {
+  Action action{};
+  boost::container::small_vector<TensorType, 1> tensors{};
 
   bool operator==(const Signature&) const = default;
 };
 
-/// How many rows a rank adds to an allgather.
+/// When a rank submitted an operation.
+struct Arrival {
+  Time time{};
+  int rank = 0;
+
+  bool operator<(const Arrival& other) const { return time < other.time; }
+};
+
+/// A rank's rows: in each tensor of an allgather, or for each member in an alltoall.
 struct Extent {
   int rank = 0;
-  std::int64_t rows = 0;
+  std::vector<std::int64_t> rows{};
 };
 
 /// Ranks that submitted the same signature.
@@ -36,46 +78,125 @@ struct Faction {
   std::vector<int> ranks{};
 };
 
-/// Says that all ranks of the sender's subtree have submitted `name`.
+/// Says that all members in the sender's subtree have submitted `key`, or have joined.
 struct Vote {
-  std::string name{};
+  std::string key{};
   Signature signature{};
   bool in_arena = false;
+  Arrival last{};
   std::vector<Extent> extents{};
-  /// Empty while the subtree agrees; otherwise it accounts for each of its ranks.
+  /// The members that had joined.
+  std::vector<int> absent{};
+  /// Empty while the subtree agrees; otherwise it accounts for each rank that voted.
   std::vector<Faction> factions{};
 };
 
-/// Operations of one kind that run as one collective.
+/// Says that a rank submits nothing more until all have joined.
+struct Joined {
+  Arrival arrival{};
+};
+
+/// Operations of one process set that run as one collective.
 struct Batch {
   struct Entry {
-    std::string name{};
-    /// For allgather, by rank.
+    std::string key{};
+    Arrival last{};
+    /// The extents' rows, one rank after another.
     std::vector<std::int64_t> rows{};
   };
   std::vector<Entry> entries{};
   bool in_arena = false;
+  /// Members that take no part, in ascending order.
+  std::vector<int> absent{};
 };
 
-/// Fails an operation on every rank.
+/// Fails an operation on every rank that submitted it.
 struct Rejection {
-  std::string name{};
+  std::string key{};
   std::string message{};
+  std::vector<int> absent{};
 };
 
 /// Ends the job's engines. It travels up from the rank that leaves, and down as the last decision.
 struct Closure {
-  int rank = 0;
-  /// Empty for an orderly shutdown. Otherwise earlier decisions are abandoned too.
-  std::string failure{};
+  std::string cause{};
+  ErrorCode code = ErrorCode::Shutdown;
+  /// Some rank does nothing more, so earlier decisions are abandoned too.
+  bool abrupt = false;
 };
 
-/// One entry of the log, which every rank carries out in the same order.
-using Decision = std::variant<Batch, Rejection, Closure>;
+/// An operation, as far as a report needs it.
+struct Subject {
+  std::string key{};
+  Collective collective = Collective::Barrier;
+};
+
+/// Says that operations of the sender's have been in flight for long.
+struct Complaint {
+  std::vector<Subject> subjects{};
+  Time age{};
+};
+
+/// Asks each rank for an Answer. Its place in the log makes the answers one consistent picture.
+struct Inquiry {
+  std::vector<Subject> subjects{};
+};
+
+struct Answer {
+  int rank = 0;
+  /// The indices of the inquiry's subjects that this rank has in flight.
+  std::vector<int> submitted{};
+  /// The first few of its operations: those that a thread waits for, and then the oldest.
+  std::vector<Subject> in_flight{};
+  std::uint64_t in_flight_count = 0;
+  std::uint64_t awaited_count = 0;
+  /// For how long a thread has been waiting.
+  Time blocked{};
+  bool joined = false;
+};
+
+/// Starts or stops the recording of events on all ranks.
+struct Tracing {
+  bool on = false;
+};
+
+struct Event {
+  enum class Kind : std::uint8_t {
+    Submitted,
+    /// The operation ran from `begin` to `end`; `peer` was the last to submit it.
+    Ran,
+    Failed,
+    /// The rank could run nothing for want of `peer`.
+    Waited,
+    /// The rank ran a batch of `count` operations.
+    RanBatch,
+  };
+  Kind kind = Kind::Submitted;
+  Subject subject{};
+  Time begin{};
+  Time end{};
+  int peer = 0;
+  std::uint64_t count = 0;
+  std::uint64_t bytes = 0;
+  std::string error{};
+};
+
+struct Trace {
+  int rank = 0;
+  std::vector<Event> events{};
+  /// The rank has stopped recording.
+  bool last = false;
+};
+
+/// One entry of the log, which every rank takes in the same order.
+using Decision = std::variant<Batch, Rejection, Closure, Inquiry, Tracing>;
+
+/// What reaches rank 0 unmerged.
+using Note = std::variant<Complaint, Answer, Trace>;
 
 /// A child's last message, so that no message is left unread at the end.
 struct Farewell {};
 
-using Report = std::variant<Vote, Closure, Farewell>;
+using Report = std::variant<Vote, Joined, Closure, Note, Farewell>;
 
 }  // namespace roundel::detail

@@ -7,16 +7,17 @@
 
 namespace roundel::detail {
 
-/// Runs on rank 0. Turns the votes that all ranks have cast into decisions, fusing what it can.
+/// Runs on rank 0. Turns the votes that all members have cast into decisions, fusing what it can.
 class Sequencer {
  public:
-  /// Bounds the table of addresses that ranks exchange for a batch in the arena.
+  /// Bounds the time for which a batch's first operation waits for its last.
   static constexpr std::size_t kMaxBatchEntries = 4096;
 
   explicit Sequencer(std::size_t fusion_threshold) : fusion_threshold_(fusion_threshold) {}
 
   void add(Vote&& vote);
-  void add(Closure closure) { decisions_.emplace_back(std::move(closure)); }
+  /// No later operation comes before it.
+  void add(Decision decision);
 
   /// The decisions since the last clear(), in the order of the log.
   std::vector<Decision>& decisions() { return decisions_; }
@@ -25,15 +26,12 @@ class Sequencer {
  private:
   /// A batch that may still grow.
   struct Open {
-    Collective collective;
-    Reduction reduction;
-    int root;
-    bool in_arena;
+    Action action;
     std::size_t bytes;
     std::size_t index;
   };
 
-  Batch& batch_for(const Vote& vote);
+  Batch& batch_for(Vote& vote);
 
   std::size_t fusion_threshold_;
   std::vector<Decision> decisions_;

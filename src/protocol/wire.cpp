@@ -8,8 +8,6 @@
 namespace roundel::detail {
 namespace {
 
-enum class Tag : std::uint8_t { Vote, Closure, Farewell, Batch, Rejection };
-
 template <class T, class Record>
 concept Is = std::is_same_v<std::remove_const_t<T>, Record>;
 
@@ -17,29 +15,46 @@ template <class T>
 concept Number = std::is_integral_v<T> || std::is_enum_v<T>;
 
 template <class T>
-concept List = requires(T list) {
-  list.resize(0);
-};
+concept List = requires(T list) { list.resize(0); };
+
+template <class T>
+concept Variant = requires(T variant) { variant.valueless_by_exception(); };
 
 // Each record lists its fields once, for the Writer and the Reader alike.
-void fields(auto& io, Is<Signature> auto& s) {
-  io(s.collective, s.reduction.dtype, s.reduction.op, s.reduction.prescale, s.reduction.postscale,
-     s.root, s.shape);
+void fields(auto& io, Is<Action> auto& a) {
+  io(a.collective, a.op, a.compression, a.root, a.prescale, a.postscale);
 }
+void fields(auto& io, Is<TensorType> auto& t) { io(t.dtype, t.shape); }
+void fields(auto& io, Is<Signature> auto& s) { io(s.action, s.tensors); }
+void fields(auto& io, Is<Arrival> auto& a) { io(a.time, a.rank); }
 void fields(auto& io, Is<Extent> auto& e) { io(e.rank, e.rows); }
 void fields(auto& io, Is<Faction> auto& f) { io(f.signature, f.ranks); }
 void fields(auto& io, Is<Vote> auto& v) {
-  io(v.name, v.signature, v.in_arena, v.extents, v.factions);
+  io(v.key, v.signature, v.in_arena, v.last, v.extents, v.absent, v.factions);
 }
-void fields(auto& io, Is<Batch::Entry> auto& e) { io(e.name, e.rows); }
-void fields(auto& io, Is<Batch> auto& b) { io(b.entries, b.in_arena); }
-void fields(auto& io, Is<Rejection> auto& r) { io(r.name, r.message); }
-void fields(auto& io, Is<Closure> auto& c) { io(c.rank, c.failure); }
+void fields(auto& io, Is<Joined> auto& j) { io(j.arrival); }
+void fields(auto& io, Is<Batch::Entry> auto& e) { io(e.key, e.last, e.rows); }
+void fields(auto& io, Is<Batch> auto& b) { io(b.entries, b.in_arena, b.absent); }
+void fields(auto& io, Is<Rejection> auto& r) { io(r.key, r.message, r.absent); }
+void fields(auto& io, Is<Closure> auto& c) { io(c.cause, c.code, c.abrupt); }
+void fields(auto& io, Is<Subject> auto& s) { io(s.key, s.collective); }
+void fields(auto& io, Is<Complaint> auto& c) { io(c.subjects, c.age); }
+void fields(auto& io, Is<Inquiry> auto& i) { io(i.subjects); }
+void fields(auto& io, Is<Answer> auto& a) {
+  io(a.rank, a.submitted, a.in_flight, a.in_flight_count, a.awaited_count, a.blocked, a.joined);
+}
+void fields(auto& io, Is<Tracing> auto& t) { io(t.on); }
+void fields(auto& io, Is<Event> auto& e) {
+  io(e.kind, e.subject, e.begin, e.end, e.peer, e.count, e.bytes, e.error);
+}
+void fields(auto& io, Is<Trace> auto& t) { io(t.rank, t.events, t.last); }
+void fields(auto& /*io*/, Is<Farewell> auto& /*farewell*/) {}
 
 // Scales are nearly always 1.0, which this turns into a one-byte number.
 constexpr auto kBitsOfOne = std::bit_cast<std::uint64_t>(1.0);
 
-/// Numbers take seven bits a byte, low bits first; strings and lists start with their length.
+/// Numbers take seven bits a byte, low bits first; strings and lists start with their length, and
+/// variants with their index.
 class Writer {
  public:
   explicit Writer(std::string& message) : message_(message) {}
@@ -58,6 +73,11 @@ class Writer {
     } else if constexpr (std::is_same_v<T, std::string>) {
       put(value.size());
       message_.append(value);
+    } else if constexpr (std::is_same_v<T, Time>) {
+      put(value.count());
+    } else if constexpr (Variant<T>) {
+      put(value.index());
+      std::visit([&](const auto& held) { this->put(held); }, value);
     } else if constexpr (List<T>) {
       put(value.size());
       for (const auto& item : value) put(item);
@@ -112,6 +132,10 @@ class Reader {
       const std::size_t size = length();
       value.append(rest_.data(), size);
       rest_.remove_prefix(size);
+    } else if constexpr (std::is_same_v<T, Time>) {
+      value = Time(static_cast<Time::rep>(number()));
+    } else if constexpr (Variant<T>) {
+      get_alternative<0>(value, number());
     } else if constexpr (List<T>) {
       value.resize(length());
       for (auto& item : value) get(item);
@@ -120,47 +144,33 @@ class Reader {
     }
   }
 
+  template <std::size_t Index, class T>
+  void get_alternative(T& variant, std::uint64_t index) {
+    if constexpr (Index == std::variant_size_v<T>) {
+      malformed();
+    } else if (index != Index) {
+      get_alternative<Index + 1>(variant, index);
+    } else {
+      get(Index == 0 ? std::get<Index>(variant) : variant.template emplace<Index>());
+    }
+  }
+
   std::string_view& rest_;
 };
 
 }  // namespace
 
-void append(std::string& message, const Vote& vote) { Writer{message}(Tag::Vote, vote); }
-
-void append(std::string& message, const Closure& closure) {
-  Writer{message}(Tag::Closure, closure);
+void append(std::string& message, const Vote& vote) {
+  static_assert(std::is_same_v<std::variant_alternative_t<0, Report>, Vote>);
+  Writer{message}(0, vote);
 }
 
-void append(std::string& message, const Farewell& /*farewell*/) { Writer{message}(Tag::Farewell); }
+void append(std::string& message, const Report& report) { Writer{message}(report); }
 
-void append(std::string& message, const Decision& decision) {
-  if (const auto* batch = std::get_if<Batch>(&decision)) {
-    Writer{message}(Tag::Batch, *batch);
-  } else if (const auto* rejection = std::get_if<Rejection>(&decision)) {
-    Writer{message}(Tag::Rejection, *rejection);
-  } else {
-    append(message, std::get<Closure>(decision));
-  }
-}
+void append(std::string& message, const Decision& decision) { Writer{message}(decision); }
 
-Report take_report(std::string_view& message) {
-  Reader reader(message);
-  switch (reader.take<Tag>()) {
-    case Tag::Vote: return reader.take<Vote>();
-    case Tag::Closure: return reader.take<Closure>();
-    case Tag::Farewell: return Farewell{};
-    default: malformed();
-  }
-}
+Report take_report(std::string_view& message) { return Reader(message).take<Report>(); }
 
-Decision take_decision(std::string_view& message) {
-  Reader reader(message);
-  switch (reader.take<Tag>()) {
-    case Tag::Batch: return reader.take<Batch>();
-    case Tag::Rejection: return reader.take<Rejection>();
-    case Tag::Closure: return reader.take<Closure>();
-    default: malformed();
-  }
-}
+Decision take_decision(std::string_view& message) { return Reader(message).take<Decision>(); }
 
 }  // namespace roundel::detail

@@ -8,11 +8,11 @@
 namespace roundel::detail {
 
 // A message is a run of reports (child to parent) or of decisions (parent to child). All ranks of a
-// job run one version of Roundel, so the format is not versioned.
+// job run one version of Roundel, so the format is not versioned. No message starts with byte 255.
 
+/// The same as for a Report, without a copy.
 void append(std::string& message, const Vote& vote);
-void append(std::string& message, const Closure& closure);
-void append(std::string& message, const Farewell& farewell);
+void append(std::string& message, const Report& report);
 void append(std::string& message, const Decision& decision);
 
 // These take one record off the front, and throw if it is malformed.

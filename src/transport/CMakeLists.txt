@@ -1,5 +1,6 @@
-add_library(roundel_transport STATIC allreduce.cpp arena.cpp channel.cpp doorbell.cpp exchange.cpp
-            host.cpp pieces.cpp pipe.cpp shared_memory.cpp spread.cpp)
+add_library(roundel_transport STATIC adasum.cpp allreduce.cpp alltoall.cpp arena.cpp cells.cpp
+            channel.cpp doorbell.cpp exchange.cpp host.cpp pieces.cpp pipe.cpp reducescatter.cpp
+            shared_memory.cpp spread.cpp team.cpp)
 target_link_libraries(roundel_transport PUBLIC roundel_core)
 
 add_library(roundel_mpi STATIC mpi_network.cpp mpi_session.cpp)

@@ -17,35 +17,34 @@ constexpr std::size_t kSmallestPartBytes = Range::kGrain * 16;
 
 }  // namespace
 
-Allreduce::Allreduce(Network& network, Host& host)
-    : host_(host),
-      depth_(host.spans_hosts() ? Exchange::kDepth : 2),
-      chunk_bytes_(host.slot_size() / depth_),
-      lanes_(std::min<int>(host.layout().smallest_host(), chunk_bytes_ / kSmallestPartBytes)),
-      sources_(host.local_size()) {
-  if (!host.spans_hosts()) {
-    chunk_bytes_ = std::min(chunk_bytes_, kPartBytes * lanes_);
-  } else if (host.local_rank() < lanes_) {
-    exchange_.emplace(network, host, chunk_bytes_);
-  }
+Allreduce::Allreduce(Network& network, const Host& host) : scratch_(kOneStepLimit) {
+  if (host.spans_hosts()) exchange_.emplace(network, host, host.slot_size() / Exchange::kDepth);
 }
 
 std::shared_ptr<void> Allreduce::buffer_owner() const {
   return exchange_ ? exchange_->buffer_owner() : nullptr;
 }
 
-Task Allreduce::run(const Reduction& reduction, const Pieces& pieces, bool in_arena) {
+Task Allreduce::run(Team& team, const Reduction& reduction, const Pieces& pieces, bool in_arena) {
+  team_ = &team;
   pieces_ = &pieces;
+  depth_ = team.spans_hosts() ? Exchange::kDepth : 2;
+  chunk_bytes_ = team.slot_size() / depth_;
+  lanes_ = std::min<int>(team.layout().smallest_host(), chunk_bytes_ / kSmallestPartBytes);
+  exchanges_ = team.spans_hosts() && team.local_rank() < lanes_;
+  sources_.resize(team.local_size());
   // A rank alone on its host finds all inputs and outputs where they lie, too.
-  in_arena_ = in_arena || host_.local_size() == 1;
-  if (host_.spans_hosts()) {
-    reducer_.emplace(reduction, host_.layout(), Stage::WithinHost);
-    if (exchange_) exchange_->prepare(reduction);
+  in_arena_ = (in_arena || team.local_size() == 1) && !pieces.compressed();
+  if (team.spans_hosts()) {
+    reducer_.emplace(reduction, team.layout(), Stage::WithinHost);
+    if (exchanges_) exchange_->prepare(team, reduction);
     cut_into_chunks(chunk_bytes_ / reducer_->partial_size());
   } else {
-    reducer_.emplace(reduction, host_.layout(), Stage::Whole);
+    reducer_.emplace(reduction, team_->layout(), Stage::Whole);
     const std::size_t bytes = pieces.all().size() * pieces.element_size();
-    if (host_.local_size() > 1 && bytes * host_.local_size() <= kOneStepLimit) return in_one_step();
+    if (team_->local_size() > 1 && bytes * team_->local_size() <= kOneStepLimit)
+      return in_one_step();
+    chunk_bytes_ = std::min(chunk_bytes_, kPartBytes * lanes_);
     cut_into_chunks((in_arena_ ? kArenaPartBytes * lanes_ : chunk_bytes_) / pieces.element_size());
   }
   return in_chunks();
@@ -61,43 +60,46 @@ void Allreduce::cut_into_chunks(std::size_t most_elements) {
 }
 
 Task Allreduce::in_one_step() {
-  co_await host_.all_arrived();
-  pieces_->read(pieces_->all(), host_.slot(host_.local_rank()));
-  host_.arrive();
-  co_await host_.all_arrived();
+  co_await team_->all_arrived();
+  pieces_->read(pieces_->all(), team_->slot(team_->local_rank()));
+  team_->arrive();
+  co_await team_->all_arrived();
   pieces_->for_each(pieces_->all(), [&](const Pieces::Span& span) {
-    for (int local = 0; local < host_.local_size(); ++local) {
-      sources_[local] = host_.slot(local) + span.position * pieces_->element_size();
+    for (int local = 0; local < team_->local_size(); ++local) {
+      sources_[local] = team_->slot(local) + span.position * pieces_->element_size();
     }
-    std::byte* const output = pieces_->output(span);
+    std::byte* const output = pieces_->compressed()
+                                  ? scratch_.data() + span.position * pieces_->element_size()
+                                  : pieces_->output(span);
     (*reducer_)(sources_, {&output, 1}, span.elements);
   });
-  host_.arrive();
+  if (pieces_->compressed()) pieces_->write(pieces_->all(), scratch_.data());
+  team_->arrive();
 }
 
 // Step s stages chunk s, reduces chunk s - 1, and collects chunk s - depth. The ranks meet between
 // steps, so that a slot's oldest chunk has been read when its room is taken again. In the arena
 // there is nothing to stage or collect, and they meet only at the start and the end.
 Task Allreduce::in_chunks() {
-  co_await host_.all_arrived();
+  co_await team_->all_arrived();
   if (in_arena_) publish_placements();
   const std::size_t last_step = chunks_ + depth_ - 1;
   for (std::size_t step = 0; step <= last_step; ++step) {
     // A difference below zero wraps round, and so fails the comparison too.
     if (!in_arena_ && step - depth_ < chunks_) collect(step - depth_);
     if (!in_arena_ && step < chunks_) stage(step);
-    if (host_.local_rank() < lanes_ && step - 1 < chunks_) reduce(step - 1);
-    if (exchange_) co_await across_hosts(step);
+    if (team_->local_rank() < lanes_ && step - 1 < chunks_) reduce(step - 1);
+    if (exchanges_) co_await across_hosts(step);
 
-    if (!in_arena_ || step == 0 || step == last_step) host_.arrive();
-    if (step < last_step || in_arena_) co_await host_.all_arrived();
+    if (!in_arena_ || step == 0 || step == last_step) team_->arrive();
+    if (step < last_step || in_arena_) co_await team_->all_arrived();
     if (step > 0 && step < chunks_) co_await Breather{};
   }
 }
 
 // Each hop has a step to itself, so the network works while the next chunk is reduced.
 Task Allreduce::across_hosts(std::size_t step) {
-  const int self = host_.local_rank();
+  const int self = team_->local_rank();
   if (const std::size_t chunk = step - 1; chunk < chunks_) {
     exchange_->scatter(chunk, part_of(chunk, self).size());
   }
@@ -111,9 +113,9 @@ Task Allreduce::across_hosts(std::size_t step) {
 }
 
 void Allreduce::publish_placements() {
-  if (host_.local_size() == 1) return;
-  const std::byte* base = host_.arena_base(host_.local_rank());
-  Segment::Placement* placement = host_.segment(host_.local_rank()).placements.data();
+  if (team_->local_size() == 1) return;
+  const std::byte* base = team_->arena_base(team_->local_rank());
+  Segment::Placement* placement = team_->segment(team_->local_rank()).placements.data();
   for (const Pieces::Tensor& tensor : pieces_->tensors()) {
     *placement++ = {static_cast<std::uint64_t>(tensor.input - base),
                     static_cast<std::uint64_t>(tensor.output - base)};
@@ -123,27 +125,28 @@ void Allreduce::publish_placements() {
 // A lane reads its own part from the tensor, which leaves that room in its slot for the result.
 void Allreduce::stage(std::size_t chunk) {
   for (int lane = 0; lane < lanes_; ++lane) {
-    if (lane == host_.local_rank()) continue;
+    if (lane == team_->local_rank()) continue;
     const Range part = part_of(chunk, lane);
-    pieces_->read(part, in_slot(host_.local_rank(), chunk, part.begin));
+    pieces_->read(part, in_slot(team_->local_rank(), chunk, part.begin));
   }
 }
 
 void Allreduce::reduce(std::size_t chunk) {
-  const int self = host_.local_rank();
+  if (pieces_->compressed()) return reduce_compressed(chunk);
+  const int self = team_->local_rank();
   const Range part = part_of(chunk, self);
   pieces_->for_each(part, [&](const Pieces::Span& span) {
-    for (int local = 0; local < host_.local_size(); ++local) {
+    for (int local = 0; local < team_->local_size(); ++local) {
       if (local == self) {
         sources_[local] = pieces_->input(span);
       } else if (in_arena_) {
-        const Segment::Placement& placement = host_.segment(local).placements[span.tensor];
-        sources_[local] = host_.arena_base(local) + placement.input + span.offset;
+        const Segment::Placement& placement = team_->segment(local).placements[span.tensor];
+        sources_[local] = team_->arena_base(local) + placement.input + span.offset;
       } else {
         sources_[local] = in_slot(local, chunk, span.position);
       }
     }
-    if (exchange_) {
+    if (exchanges_) {
       const std::size_t offset = (span.position - part.begin) * reducer_->partial_size();
       targets_.assign(1, exchange_->partial(chunk) + offset);
     } else {
@@ -154,9 +157,26 @@ void Allreduce::reduce(std::size_t chunk) {
   });
 }
 
+// The lane's own part must be rounded like the others. It cannot be staged with them, since the
+// other ranks are then still collecting an earlier result from that room.
+void Allreduce::reduce_compressed(std::size_t chunk) {
+  const Range part = part_of(chunk, team_->local_rank());
+  if (part.size() == 0) return;
+  std::byte* const own = in_slot(team_->local_rank(), chunk, part.begin);
+  pieces_->read(part, own);
+  for (int local = 0; local < team_->local_size(); ++local) {
+    sources_[local] = in_slot(local, chunk, part.begin);
+  }
+  targets_.assign(1, exchanges_ ? exchange_->partial(chunk) : own);
+  (*reducer_)(sources_, targets_, part.size());
+  if (!exchanges_) pieces_->write(part, own);
+}
+
 void Allreduce::deliver(std::size_t chunk) {
-  const int self = host_.local_rank();
-  pieces_->for_each(part_of(chunk, self), [&](const Pieces::Span& span) {
+  const int self = team_->local_rank();
+  const Range part = part_of(chunk, self);
+  if (!in_arena_) return pieces_->write(part, in_slot(self, chunk, part.begin));
+  pieces_->for_each(part, [&](const Pieces::Span& span) {
     aim_at_outputs(span);
     for (std::byte* target : targets_) {
       std::memcpy(target, in_slot(self, chunk, span.position),
@@ -167,7 +187,7 @@ void Allreduce::deliver(std::size_t chunk) {
 
 void Allreduce::collect(std::size_t chunk) {
   for (int lane = 0; lane < lanes_; ++lane) {
-    if (lane == host_.local_rank()) continue;
+    if (lane == team_->local_rank()) continue;
     const Range part = part_of(chunk, lane);
     pieces_->write(part, in_slot(lane, chunk, part.begin));
   }
@@ -176,10 +196,10 @@ void Allreduce::collect(std::size_t chunk) {
 /// Sets `targets_` to all the outputs that this rank can reach.
 void Allreduce::aim_at_outputs(const Pieces::Span& span) {
   targets_.assign(1, pieces_->output(span));
-  for (int local = 0; in_arena_ && local < host_.local_size(); ++local) {
-    if (local == host_.local_rank()) continue;
-    const Segment::Placement& placement = host_.segment(local).placements[span.tensor];
-    targets_.push_back(host_.arena_base(local) + placement.output + span.offset);
+  for (int local = 0; in_arena_ && local < team_->local_size(); ++local) {
+    if (local == team_->local_rank()) continue;
+    const Segment::Placement& placement = team_->segment(local).placements[span.tensor];
+    targets_.push_back(team_->arena_base(local) + placement.output + span.offset);
   }
 }
 
@@ -188,7 +208,7 @@ Range Allreduce::part_of(std::size_t chunk, int lane) const {
 }
 
 std::byte* Allreduce::in_slot(int local, std::size_t chunk, std::size_t position) const {
-  return host_.slot(local) + chunk % depth_ * chunk_bytes_ +
+  return team_->slot(local) + chunk % depth_ * chunk_bytes_ +
          (position - chunk * lanes_ * part_elements_) * pieces_->element_size();
 }
 

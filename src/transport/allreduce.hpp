@@ -7,9 +7,9 @@
 
 #include "core/reducer.hpp"
 #include "transport/exchange.hpp"
-#include "transport/host.hpp"
 #include "transport/pieces.hpp"
 #include "transport/task.hpp"
+#include "transport/team.hpp"
 
 namespace roundel::detail {
 
@@ -20,10 +20,10 @@ namespace roundel::detail {
 /// that part for its host and, across hosts, exchanges it with the same lane elsewhere.
 class Allreduce {
  public:
-  Allreduce(Network& network, Host& host);
+  Allreduce(Network& network, const Host& host);
 
   /// `pieces` must outlive the task. `in_arena` says that all ranks' tensors lie in their arenas.
-  Task run(const Reduction& reduction, const Pieces& pieces, bool in_arena);
+  Task run(Team& team, const Reduction& reduction, const Pieces& pieces, bool in_arena);
 
   /// What unfinished transfers may touch, beside the slot.
   [[nodiscard]] std::shared_ptr<void> buffer_owner() const;
@@ -37,6 +37,7 @@ class Allreduce {
   void publish_placements();
   void stage(std::size_t chunk);
   void reduce(std::size_t chunk);
+  void reduce_compressed(std::size_t chunk);
   void deliver(std::size_t chunk);
   void collect(std::size_t chunk);
   void aim_at_outputs(const Pieces::Span& span);
@@ -45,16 +46,19 @@ class Allreduce {
   /// Where an element of a chunk lies in a rank's slot.
   [[nodiscard]] std::byte* in_slot(int local, std::size_t chunk, std::size_t position) const;
 
-  Host& host_;
-  /// Chunks that a slot holds.
-  std::size_t depth_;
-  std::size_t chunk_bytes_;
-  int lanes_;
+  /// Only in a job that spans hosts.
   std::optional<Exchange> exchange_;
+  std::vector<std::byte> scratch_;
   std::vector<const std::byte*> sources_;
   std::vector<std::byte*> targets_;
 
   // The running batch.
+  Team* team_ = nullptr;
+  /// Chunks that a slot holds.
+  std::size_t depth_ = 0;
+  std::size_t chunk_bytes_ = 0;
+  int lanes_ = 0;
+  bool exchanges_ = false;
   const Pieces* pieces_ = nullptr;
   std::optional<Reducer> reducer_;
   bool in_arena_ = false;

@@ -1,6 +1,8 @@
 #include "transport/channel.hpp"
 
 #include <algorithm>
+#include <array>
+#include <cstring>
 
 namespace roundel::detail {
 
@@ -22,23 +24,47 @@ Channel::Channel(Network& network, const Host& host, int parent, std::span<const
   for (const int child : children) connect(child, false);
 }
 
-void Channel::send(int peer, std::string_view message) {
-  const auto link = std::find_if(links_.begin(), links_.end(),
-                                 [&](const Link& other) { return other.peer == peer; });
-  if (link == links_.end()) {
-    network_.post(peer, message);
-    return;
+Channel::Link* Channel::queue(int peer, std::string_view message) {
+  for (Link& link : links_) {
+    if (link.peer != peer) continue;
+    link.writer.queue(message);
+    return &link;
   }
-  link->writer.queue(message);
-  if (link->writer.flush()) link->doorbell->ring();
+  network_.post(peer, message);
+  return nullptr;
 }
 
-bool Channel::pump(Link& link) {
-  const bool wrote = link.writer.flush();
-  const bool read = link.reader.fill();
-  const bool made_room = read && link.reader.acknowledge();
-  if (wrote || made_room) link.doorbell->ring();
-  return wrote || read;
+void Channel::send(int peer, std::string_view message) {
+  if (Link* link = queue(peer, message)) write(*link);
+}
+
+void Channel::send_pulse(int peer, Time time) {
+  std::array<char, 1 + sizeof time> pulse{kPulseMark};
+  std::memcpy(&pulse[1], &time, sizeof time);
+  // Behind a backlog it has to wait for poll(), which wakes the reader of the rest.
+  const bool alone = std::all_of(links_.begin(), links_.end(), [&](const Link& link) {
+    return link.peer != peer || link.writer.flushed();
+  });
+  Link* link = queue(peer, {pulse.data(), pulse.size()});
+  if (link != nullptr && alone) link->writer.flush();
+}
+
+Time Channel::time_of_pulse(std::string_view pulse) {
+  Time::rep count = 0;
+  pulse.copy(reinterpret_cast<char*>(&count), sizeof count, 1);
+  return Time(count);
+}
+
+bool Channel::write(Link& link) {
+  if (!link.writer.flush()) return false;
+  link.doorbell->ring();
+  return true;
+}
+
+bool Channel::read(Link& link) {
+  if (!link.reader.fill()) return false;
+  if (link.reader.acknowledge()) link.doorbell->ring();
+  return true;
 }
 
 bool Channel::flushed() const {

@@ -18,20 +18,28 @@ class Channel {
   /// `parent` is negative on the root.
   Channel(Network& network, const Host& host, int parent, std::span<const int> children);
 
+  /// The message must not be empty, or start with byte 255.
   void send(int peer, std::string_view message);
 
-  /// Sends on what had to wait, and calls `deliver(peer, message)` for all that has arrived.
-  /// Returns whether anything moved.
-  bool poll(auto&& deliver) {
+  /// A sign of life, with the sender's time. It wakes nobody.
+  void send_pulse(int peer, Time time);
+
+  /// Sends on what had to wait, and calls `on_message(peer, message)` or `on_pulse(peer, time)` for
+  /// all that has arrived. Returns whether anything but pulses moved.
+  bool poll(auto&& on_message, auto&& on_pulse) {
     bool moved = false;
-    for (Link& link : links_) {
-      if (!pump(link)) continue;
+    const auto deliver = [&](int peer, std::string_view message) {
+      if (message.front() == kPulseMark) return on_pulse(peer, time_of_pulse(message));
       moved = true;
+      on_message(peer, message);
+    };
+    for (Link& link : links_) {
+      moved |= write(link);
+      if (!read(link)) continue;
       for (std::string_view message; link.reader.next(message);) deliver(link.peer, message);
+      moved |= link.reader.has_part();
     }
-    for (int peer = 0; uses_network_ && network_.fetch(peer, fetched_); moved = true) {
-      deliver(peer, std::string_view(fetched_));
-    }
+    for (int peer = 0; uses_network_ && network_.fetch(peer, fetched_);) deliver(peer, fetched_);
     return moved;
   }
 
@@ -47,7 +55,13 @@ class Channel {
     Doorbell* doorbell;
   };
 
-  static bool pump(Link& link);
+  static constexpr char kPulseMark = '\xff';
+
+  static Time time_of_pulse(std::string_view pulse);
+  static bool write(Link& link);
+  static bool read(Link& link);
+  /// Gives the link that must now be flushed, or null for a peer on another host.
+  Link* queue(int peer, std::string_view message);
 
   Network& network_;
   std::vector<Link> links_;

@@ -12,16 +12,17 @@ constexpr std::size_t kShareSlack = (Range::kGrain + 1) * 16;
 
 Exchange::Exchange(Network& network, const Host& host, std::size_t capacity)
     : network_(network),
-      host_(host),
-      hosts_(host.layout().host_count()),
-      own_host_(host.layout().host_of(host.rank())),
       capacity_(capacity),
-      inbox_capacity_(round_up(std::max(capacity + hosts_ * kShareSlack, kDirectLimit), 64)),
-      buffers_(SharedMemory::create_private(kDepth * (capacity_ + inbox_capacity_))),
-      sources_(hosts_) {}
+      inbox_capacity_(round_up(
+          std::max(capacity + host.layout().host_count() * kShareSlack, kDirectLimit), 64)),
+      buffers_(SharedMemory::create_private(kDepth * (capacity_ + inbox_capacity_))) {}
 
-void Exchange::prepare(const Reduction& reduction) {
-  reducer_.emplace(reduction, host_.layout(), Stage::AcrossHosts);
+void Exchange::prepare(const Team& team, const Reduction& reduction) {
+  team_ = &team;
+  hosts_ = team.layout().host_count();
+  own_host_ = team.host();
+  sources_.resize(hosts_);
+  reducer_.emplace(reduction, team.layout(), Stage::AcrossHosts);
   element_size_ = size_of(reduction.dtype);
 }
 
@@ -44,7 +45,7 @@ Range Exchange::share_of(const Flight& flight, int host) const {
 void Exchange::for_other_hosts(auto&& visit) const {
   for (int step = 1; step < hosts_; ++step) {
     const int host = (own_host_ + step) % hosts_;
-    visit(host, host_.layout().ranks_on(host)[host_.local_rank()]);
+    visit(host, team_->job_rank(team_->layout().ranks_on(host)[team_->local_rank()]));
   }
 }
 

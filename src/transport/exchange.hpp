@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "core/reducer.hpp"
-#include "transport/host.hpp"
 #include "transport/network.hpp"
 #include "transport/pieces.hpp"
 #include "transport/task.hpp"
+#include "transport/team.hpp"
 
 namespace roundel::detail {
 
@@ -26,7 +26,7 @@ class Exchange {
   /// `capacity` is the largest partial result, in bytes.
   Exchange(Network& network, const Host& host, std::size_t capacity);
 
-  void prepare(const Reduction& reduction);
+  void prepare(const Team& team, const Reduction& reduction);
 
   // A chunk passes through these in order, and all hosts interleave the chunks in the same way.
   /// Where to put this host's partial result.
@@ -52,13 +52,15 @@ class Exchange {
   void for_other_hosts(auto&& visit) const;
 
   Network& network_;
-  const Host& host_;
-  int hosts_;
-  int own_host_;
   std::size_t capacity_;
   std::size_t inbox_capacity_;
   std::shared_ptr<SharedMemory> buffers_;
   std::array<Flight, kDepth> flights_;
+
+  // The running batch.
+  const Team* team_ = nullptr;
+  int hosts_ = 0;
+  int own_host_ = 0;
   std::optional<Reducer> reducer_;
   std::size_t element_size_ = 1;
   std::vector<const std::byte*> sources_;

@@ -29,7 +29,14 @@ Host::Host(Network& network, const Config& config, const Log& log)
     layout_ = Layout::scattered(layout_.size());
     segments_ = {SharedMemory::create_private(sizeof(Segment) + slot_size_)};
   }
-  if (spans_hosts()) network.require_threads();
+  if (spans_hosts() && !network.everyone(network.takes_threads())) {
+    fail(ErrorCode::System,
+         "across hosts Roundel needs MPI_THREAD_MULTIPLE, but MPI was started with less: ask "
+         "MPI_Init_thread for it, or let Roundel start MPI");
+  }
+  // The time is a little old when it arrives; pulses improve on it.
+  const Time on_rank_0(network.minimum((rank_ == 0 ? steady_time() : Time::max()).count()));
+  if (local_rank_ == 0 && rank_ != 0) set_clock_offset(on_rank_0 - steady_time());
   share_arenas(network, config);
 }
 
@@ -78,21 +85,6 @@ void Host::share_arenas(Network& network, const Config& config) {
     arena_problem_ = size == 0 ? "the process's limits (ulimit -f, -v) leave no room for one"
                                : "another rank could not set up its own";
   }
-}
-
-void Host::arrive() {
-  segment(local_rank_).mark.store(++mark_);
-  arrived_ = 0;
-  for (int local = 0; local < local_size(); ++local) {
-    if (local != local_rank_) segment(local).doorbell.ring();
-  }
-}
-
-bool Host::have_all_arrived() {
-  for (; arrived_ < local_size(); ++arrived_) {
-    if (arrived_ != local_rank_ && segment(arrived_).mark.load() < mark_) return false;
-  }
-  return true;
 }
 
 }  // namespace roundel::detail

@@ -8,10 +8,10 @@
 
 #include "core/config.hpp"
 #include "core/layout.hpp"
+#include "core/time.hpp"
 #include "transport/arena.hpp"
 #include "transport/network.hpp"
 #include "transport/segment.hpp"
-#include "transport/task.hpp"
 
 namespace roundel::detail {
 
@@ -43,19 +43,16 @@ class Host {
   [[nodiscard]] const std::string& arena_problem() const { return arena_problem_; }
   [[nodiscard]] std::byte* arena_base(int local) const { return arenas_[local]->data(); }
 
-  /// Publishes what this rank has written, and that it is done with what it has read. All ranks of
-  /// a host call it equally often in a collective. Each collective ends with it, and the next one
-  /// awaits all_arrived() before it writes to a slot.
-  void arrive();
-  /// Awaits that the other ranks have made as many calls of arrive() as this one.
-  [[nodiscard]] auto all_arrived() {
-    return Until([this] { return have_all_arrived(); });
+  /// Add it to this host's steady_time() to get rank 0's.
+  [[nodiscard]] Time clock_offset() const {
+    return Time(segment(0).clock_offset.load(std::memory_order_relaxed));
   }
+  /// For the leader alone.
+  void set_clock_offset(Time offset) const { segment(0).clock_offset = offset.count(); }
 
  private:
   bool share_segments(Network& network, const Log& log);
   void share_arenas(Network& network, const Config& config);
-  bool have_all_arrived();
 
   Layout layout_;
   int rank_;
@@ -65,9 +62,6 @@ class Host {
   std::vector<std::shared_ptr<SharedMemory>> arenas_;
   std::shared_ptr<Arena> arena_;
   std::string arena_problem_;
-  std::uint64_t mark_ = 0;
-  /// The local ranks below this are known to have reached `mark_`.
-  int arrived_ = 0;
 };
 
 }  // namespace roundel::detail

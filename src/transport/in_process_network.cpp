@@ -20,7 +20,7 @@ struct Wire {
 };
 
 struct Offer {
-  bool agrees = false;
+  std::int64_t number = 0;
   std::shared_ptr<SharedMemory> memory{};
 };
 
@@ -49,11 +49,11 @@ class InProcessNetwork final : public Network {
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] const Layout& placement() const override { return hub_->layout; }
-  void require_threads() const override {}
+  [[nodiscard]] bool takes_threads() const override { return true; }
 
-  bool everyone(bool agrees) override {
-    const std::vector<Offer> offers = meet({.agrees = agrees});
-    return std::all_of(offers.begin(), offers.end(), [](const Offer& o) { return o.agrees; });
+  std::int64_t minimum(std::int64_t mine) override {
+    for (const Offer& offer : meet({.number = mine})) mine = std::min(mine, offer.number);
+    return mine;
   }
 
   // All ranks get the same mappings, so that ThreadSanitizer sees their accesses as the same.

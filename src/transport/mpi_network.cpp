@@ -1,8 +1,11 @@
 #include "transport/mpi_network.hpp"
 
+#include <algorithm>
 #include <deque>
 #include <list>
 #include <optional>
+
+#include <fmt/ranges.h>
 
 #include "transport/mpi_calls.hpp"
 #include "transport/mpi_session.hpp"
@@ -13,14 +16,46 @@ namespace {
 constexpr int kDataTag = 1;
 constexpr int kControlTag = 2;
 
+MPI_Comm select(MPI_Comm parent, const std::vector<int>& ranks) {
+  MPI_Comm comm = MPI_COMM_NULL;
+  if (ranks.empty()) {
+    MPI_Request request = MPI_REQUEST_NULL;
+    check_mpi(MPI_Comm_idup(parent, &comm, &request), "MPI_Comm_idup");
+    await_mpi(request);
+    return comm;
+  }
+  int own = 0;
+  int size = 0;
+  MPI_Comm_rank(parent, &own);
+  MPI_Comm_size(parent, &size);
+  for (const int rank : ranks) {
+    if (rank < 0 || rank >= size)
+      refuse("init: {} is not a rank: there are 0 to {}", rank, size - 1);
+    if (std::count(ranks.begin(), ranks.end(), rank) > 1)
+      refuse("init: rank {} is listed twice", rank);
+  }
+  if (std::find(ranks.begin(), ranks.end(), own) == ranks.end()) {
+    refuse("init: rank {} is not among [{}]: each process must list itself", own,
+           fmt::join(ranks, ", "));
+  }
+  MPI_Group all = MPI_GROUP_NULL;
+  MPI_Group chosen = MPI_GROUP_NULL;
+  MPI_Comm_group(parent, &all);
+  MPI_Group_incl(all, static_cast<int>(ranks.size()), ranks.data(), &chosen);
+  // There is no nonblocking form that leaves the other ranks out.
+  const int status = MPI_Comm_create_group(parent, chosen, 0, &comm);
+  MPI_Group_free(&chosen);
+  MPI_Group_free(&all);
+  check_mpi(status, "MPI_Comm_create_group");
+  return comm;
+}
+
 class MpiNetwork final : public Network {
  public:
-  MpiNetwork() {
-    MPI_Request request = MPI_REQUEST_NULL;
-    check_mpi(MPI_Comm_idup(MPI_COMM_WORLD, &world_, &request), "MPI_Comm_idup");
-    await_mpi(request);
+  explicit MpiNetwork(MPI_Comm world) : world_(world) {
     MPI_Comm_set_errhandler(world_, MPI_ERRORS_RETURN);
     MPI_Comm_rank(world_, &rank_);
+    MPI_Query_thread(&thread_level_);
     check_mpi(MPI_Comm_split_type(world_, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &machine_),
               "MPI_Comm_split_type");
     const int leader = gather(rank_, machine_).front();
@@ -41,14 +76,14 @@ class MpiNetwork final : public Network {
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] const Layout& placement() const override { return *placement_; }
+  [[nodiscard]] bool takes_threads() const override { return thread_level_ == MPI_THREAD_MULTIPLE; }
 
-  bool everyone(bool agrees) override {
-    int all = agrees ? 1 : 0;
+  std::int64_t minimum(std::int64_t mine) override {
     MPI_Request request = MPI_REQUEST_NULL;
-    check_mpi(MPI_Iallreduce(MPI_IN_PLACE, &all, 1, MPI_INT, MPI_MIN, world_, &request),
+    check_mpi(MPI_Iallreduce(MPI_IN_PLACE, &mine, 1, MPI_INT64_T, MPI_MIN, world_, &request),
               "MPI_Iallreduce");
     await_mpi(request);
-    return all != 0;
+    return mine;
   }
 
   Shares share(const std::shared_ptr<SharedMemory>& mine) override {
@@ -63,15 +98,6 @@ class MpiNetwork final : public Network {
       }
     }
     return shares;
-  }
-
-  void require_threads() const override {
-    int level = 0;
-    MPI_Query_thread(&level);
-    if (level == MPI_THREAD_MULTIPLE) return;
-    fail(ErrorCode::System,
-         "across hosts Roundel needs MPI_THREAD_MULTIPLE, but MPI was started with less: ask "
-         "MPI_Init_thread for it, or let Roundel start MPI");
   }
 
   Transfer send(int peer, std::span<const std::byte> bytes) override {
@@ -191,9 +217,10 @@ class MpiNetwork final : public Network {
               "MPI_Imrecv");
   }
 
-  MPI_Comm world_ = MPI_COMM_NULL;
+  MPI_Comm world_;
   MPI_Comm machine_ = MPI_COMM_NULL;
   int rank_ = 0;
+  int thread_level_ = 0;
   std::optional<Layout> placement_;
   std::vector<MPI_Request> requests_;
   std::vector<Transfer> spare_transfers_;
@@ -202,6 +229,10 @@ class MpiNetwork final : public Network {
 
 }  // namespace
 
-std::unique_ptr<Network> mpi_network() { return std::make_unique<MpiNetwork>(); }
+std::unique_ptr<Network> mpi_network(std::optional<int> comm, const std::vector<int>& ranks) {
+  MPI_Comm parent = comm ? MPI_Comm_f2c(*comm) : MPI_COMM_WORLD;
+  if (parent == MPI_COMM_NULL) refuse("init: the communicator is MPI_COMM_NULL");
+  return std::make_unique<MpiNetwork>(select(parent, ranks));
+}
 
 }  // namespace roundel::detail

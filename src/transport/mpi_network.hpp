@@ -1,12 +1,15 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <vector>
 
 #include "transport/network.hpp"
 
 namespace roundel::detail {
 
-/// Connects all ranks of MPI_COMM_WORLD, which call this together, over a private communicator.
-std::unique_ptr<Network> mpi_network();
+/// Connects ranks of a communicator (MPI_COMM_WORLD by default) over a private one. They call this
+/// together. No `ranks` means all.
+std::unique_ptr<Network> mpi_network(std::optional<int> comm, const std::vector<int>& ranks);
 
 }  // namespace roundel::detail

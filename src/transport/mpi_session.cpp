@@ -6,19 +6,24 @@
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
+#include <optional>
 #include <string>
 
 #include "core/process.hpp"
+#include "core/reminder.hpp"
 #include "transport/mpi_calls.hpp"
 
 namespace roundel::detail {
 namespace {
+
+constexpr Time kTimeToReport = std::chrono::seconds(1);
 
 struct Session {
   void (*before_finalize)();
   ProcessMark process{};
   /// Only if Roundel started MPI.
   MPI_Comm exit_comm = MPI_COMM_NULL;
+  Time reminder_period{};
 };
 
 // Never destroyed, since exit handlers use it.
@@ -31,18 +36,44 @@ bool is_finalized() {
   return finalized != 0;
 }
 
+struct Roll {
+  /// Some rank that is exiting, or -1.
+  int exiting;
+  int anyone_stays;
+};
+
+// A process that exits and one that starts an engine answer the same call, so neither waits
+// forever.
+std::optional<Roll> call_roll(bool exiting, Time timeout) {
+  // MPI may write to it after a timeout.
+  static Roll roll;
+  int rank = 0;
+  MPI_Comm_rank(session->exit_comm, &rank);
+  roll = {exiting ? rank : -1, exiting ? 0 : 1};
+  MPI_Request request = MPI_REQUEST_NULL;
+  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, &roll, 2, MPI_INT, MPI_MAX, session->exit_comm, &request),
+            "MPI_Iallreduce");
+  return await_mpi(request, timeout) ? std::optional(roll) : std::nullopt;
+}
+
 // MPI_Finalize waits for all ranks. A rank that failed must not, or the job would outlive it for as
 // long as the others compute. It gives them a moment to report, and lets the launcher end them.
 void finish_at_exit(int status, void* /*argument*/) noexcept try {
   if (session->process.forked() || is_finalized()) return;
   session->before_finalize();
-  if (session->exit_comm == MPI_COMM_NULL || given_up) return;
+  if (session->exit_comm == MPI_COMM_NULL) return;
   static_cast<void>(std::fflush(nullptr));
-  MPI_Request all_exiting = MPI_REQUEST_NULL;
-  check_mpi(MPI_Ibarrier(session->exit_comm, &all_exiting), "MPI_Ibarrier");
-  if (status == 0 ? await_mpi(all_exiting) : await_mpi(all_exiting, std::chrono::seconds(1))) {
+  if (given_up) {
+    std::this_thread::sleep_for(kTimeToReport);
+    // After a mere exit, Hydra would go on waiting for a stopped rank on another host.
+    MPI_Abort(MPI_COMM_WORLD, status == 0 ? 1 : status);
+  }
+  const Reminder reminder(session->reminder_period, "at its exit for the other ranks to exit");
+  while (const auto roll = call_roll(true, status == 0 ? Time::max() : kTimeToReport)) {
+    if (roll->anyone_stays != 0) continue;
     MPI_Comm_free(&session->exit_comm);
     MPI_Finalize();
+    return;
   }
 } catch (const std::exception& error) {
   static_cast<void>(std::fprintf(stderr, "roundel: error at exit: %s\n", error.what()));
@@ -87,16 +118,20 @@ void check_launcher() {
 
 }  // namespace
 
-void start_mpi(void (*before_finalize)()) {
+bool mpi_is_running() {
+  int running = 0;
+  MPI_Initialized(&running);
+  return running != 0;
+}
+
+void start_mpi(void (*before_finalize)(), Time reminder_period) {
   if (is_finalized()) fail(ErrorCode::System, "MPI has been finalized, and cannot start again");
   if (session != nullptr && session->process.forked()) {
     refuse("Roundel cannot start in a process that was forked from a rank");
   }
   if (session == nullptr) {
-    int running = 0;
-    MPI_Initialized(&running);
     MPI_Comm exit_comm = MPI_COMM_NULL;
-    if (running == 0) {
+    if (!mpi_is_running()) {
       int level = 0;
       check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
       MPI_Request request = MPI_REQUEST_NULL;
@@ -111,7 +146,15 @@ void start_mpi(void (*before_finalize)()) {
     watch_for_finalize();
     on_exit(finish_at_exit, nullptr);
   }
+  session->reminder_period = reminder_period;
   check_launcher();
+}
+
+void require_all_processes() {
+  if (session->exit_comm == MPI_COMM_NULL) return;
+  if (const int rank = call_roll(false, Time::max()).value().exiting; rank >= 0) {
+    fail(ErrorCode::Shutdown, "init() cannot complete: rank {} has exited", rank);
+  }
 }
 
 void give_up_on_mpi() { given_up = true; }

@@ -31,12 +31,13 @@ class Network {
 
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual const Layout& placement() const = 0;
+  /// Whether the calls after start-up can be made from the engine's threads.
+  [[nodiscard]] virtual bool takes_threads() const = 0;
 
   // Start-up: all ranks make these calls together.
-  virtual bool everyone(bool agrees) = 0;
+  virtual std::int64_t minimum(std::int64_t mine) = 0;
+  bool everyone(bool agrees) { return minimum(agrees ? 1 : 0) == 1; }
   virtual Shares share(const std::shared_ptr<SharedMemory>& mine) = 0;
-  /// Throws if the calls below cannot be made from the engine's threads.
-  virtual void require_threads() const = 0;
 
   // Tensor data. Both sides give the same length, and the bytes are in use until test() is true.
   virtual Transfer send(int peer, std::span<const std::byte> bytes) = 0;

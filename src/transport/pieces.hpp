@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/byte_count.hpp"
+#include "core/codec.hpp"
 
 namespace roundel::detail {
 
@@ -47,17 +48,20 @@ class Pieces {
     std::size_t end;
   };
 
-  void reset(std::size_t element_size) {
-    element_size_ = element_size;
+  void reset(const Codec& codec = {}) {
+    codec_ = codec;
     tensors_.clear();
   }
   void add(const void* input, void* output, std::size_t bytes) {
     if (bytes == 0) return;
     tensors_.push_back({static_cast<const std::byte*>(input), static_cast<std::byte*>(output),
-                        all().end + bytes / element_size_});
+                        all().end + bytes / codec_.stored_size()});
   }
 
-  [[nodiscard]] std::size_t element_size() const { return element_size_; }
+  /// As the elements travel.
+  [[nodiscard]] std::size_t element_size() const { return codec_.wire_size(); }
+  /// If so, only read() and write() can reach the elements.
+  [[nodiscard]] bool compressed() const { return codec_.compresses(); }
   [[nodiscard]] Range all() const { return {0, tensors_.empty() ? 0 : tensors_.back().end}; }
   [[nodiscard]] const std::vector<Tensor>& tensors() const { return tensors_; }
   [[nodiscard]] const std::byte* input(const Span& span) const {
@@ -74,7 +78,7 @@ class Pieces {
     for (std::size_t position = range.begin; position < range.end; ++index) {
       const std::size_t start = index == 0 ? 0 : tensors_[index - 1].end;
       const std::size_t stop = std::min(range.end, tensors_[index].end);
-      visit(Span{index, (position - start) * element_size_, position, stop - position});
+      visit(Span{index, (position - start) * codec_.stored_size(), position, stop - position});
       position = stop;
     }
   }
@@ -85,7 +89,7 @@ class Pieces {
   void write(Range range, const std::byte* from) const;
 
  private:
-  std::size_t element_size_ = 1;
+  Codec codec_;
   std::vector<Tensor> tensors_;
 };
 

@@ -53,6 +53,8 @@ class PipeReader {
   bool acknowledge();
   /// Takes the next whole message, valid until the next fill().
   bool next(std::string_view& message);
+  /// Whether bytes have arrived that next() has not taken.
+  [[nodiscard]] bool has_part() const { return arrived_taken_ < arrived_.size(); }
 
  private:
   Pipe* pipe_;

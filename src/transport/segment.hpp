@@ -20,8 +20,10 @@ struct alignas(4096) Segment {
   static constexpr std::size_t kMaxPlacements = 4096;
 
   alignas(kCacheSeparation) Doorbell doorbell;
-  /// How far this rank has come; see Host::arrive().
+  /// How far this rank has come; see Team::arrive().
   alignas(kCacheSeparation) std::atomic<std::uint64_t> mark;
+  /// On a host's leader; see Host::clock_offset().
+  alignas(kCacheSeparation) std::atomic<std::int64_t> clock_offset;
   Pipe to_parent;
   Pipe from_parent;
   std::array<Placement, kMaxPlacements> placements;

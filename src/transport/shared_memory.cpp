@@ -48,7 +48,7 @@ std::shared_ptr<SharedMemory> SharedMemory::open(const Address& address) {
   const std::string path = fmt::format("/proc/{}/fd/{}", address.pid, address.descriptor);
   const std::string action = "open another rank's shared memory at " + path;
   // In another PID namespace the number means another process, whose files must stay unopened.
-  struct stat status {};
+  struct stat status{};
   if (stat(path.c_str(), &status) != 0) fail_with(errno, action);
   if (status.st_dev != address.device || status.st_ino != address.inode) fail_with(ESRCH, action);
 
@@ -90,7 +90,7 @@ void SharedMemory::map(std::size_t size, int flags) {
 }
 
 SharedMemory::Address SharedMemory::address() const {
-  struct stat status {};
+  struct stat status{};
   if (fstat(descriptor_, &status) != 0) return {};
   return {static_cast<std::uint64_t>(getpid()), static_cast<std::uint64_t>(descriptor_),
           status.st_dev, status.st_ino, size_};

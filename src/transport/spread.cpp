@@ -12,22 +12,22 @@ constexpr std::size_t kLocalBoardBytes = 256 * kKiB;
 
 }  // namespace
 
-Spread::Spread(Network& network, Host& host)
-    : network_(network),
-      host_(host),
-      hosts_(host.layout().host_count()),
-      own_host_(host.layout().host_of(host.rank())),
-      depth_(host.spans_hosts() ? kMaxDepth : 2),
-      board_bytes_(host.slot_size() / depth_) {
-  if (!host.spans_hosts()) board_bytes_ = std::min(board_bytes_, kLocalBoardBytes);
+void Spread::prepare(Team& team) {
+  team_ = &team;
+  hosts_ = team.layout().host_count();
+  own_host_ = team.host();
+  depth_ = team.spans_hosts() ? kMaxDepth : 2;
+  board_bytes_ = team.slot_size() / depth_;
+  if (!team.spans_hosts()) board_bytes_ = std::min(board_bytes_, kLocalBoardBytes);
   for (std::size_t index = 0; index < depth_; ++index) {
-    rounds_[index].board = host.slot(0) + index * board_bytes_;
+    rounds_[index].board = team.slot(0) + index * board_bytes_;
   }
 }
 
 // Step s writes round s and reads round s - (depth - 1); the ranks of a host meet between steps.
-Task Spread::run(std::vector<Source>& sources) {
-  const Layout& layout = host_.layout();
+Task Spread::run(Team& team, std::vector<Source>& sources) {
+  prepare(team);
+  const Layout& layout = team_->layout();
   std::sort(sources.begin(), sources.end(), [&](const Source& left, const Source& right) {
     return std::pair(layout.host_of(left.rank), left.rank) <
            std::pair(layout.host_of(right.rank), right.rank);
@@ -36,12 +36,12 @@ Task Spread::run(std::vector<Source>& sources) {
   const std::size_t lag = depth_ - 1;
   std::size_t rounds = 0;
   for (std::size_t step = 0; step < rounds + lag; ++step) {
-    co_await host_.all_arrived();
+    co_await team_->all_arrived();
     if (step == rounds && plan(rounds_[step % depth_], sources)) write(rounds_[rounds++ % depth_]);
-    if (host_.spans_hosts() && host_.local_rank() == 0) co_await across_hosts(step, rounds);
+    if (team_->spans_hosts() && team_->local_rank() == 0) co_await across_hosts(step, rounds);
     // A difference below zero wraps round, and so fails the comparison too.
     if (step - lag < rounds) read(rounds_[(step - lag) % depth_]);
-    host_.arrive();
+    team_->arrive();
     if (step > 0 && step < rounds) co_await Breather{};
   }
 }
@@ -61,17 +61,17 @@ bool Spread::plan(Round& round, const std::vector<Source>& sources) {
     offset += bytes.size();
   }
   planned_ += quota;
-  const int first_host = host_.layout().host_of(round.cells.front().source->rank);
-  const int last_host = host_.layout().host_of(round.cells.back().source->rank);
+  const int first_host = team_->layout().host_of(round.cells.front().source->rank);
+  const int last_host = team_->layout().host_of(round.cells.back().source->rank);
   round.only_host = first_host == last_host ? first_host : -1;
   return true;
 }
 
 void Spread::write(const Round& round) const {
   for (const Cell& cell : round.cells) {
-    if (cell.source->rank != host_.rank()) continue;
+    if (cell.source->rank != team_->rank()) continue;
     const Pieces& pieces = cell.source->pieces;
-    if (host_.layout().size() > 1) pieces.read(cell.bytes, round.board + cell.board_offset);
+    if (team_->layout().size() > 1) pieces.read(cell.bytes, round.board + cell.board_offset);
     pieces.for_each(cell.bytes, [&](const Pieces::Span& span) {
       const Pieces::Tensor& tensor = pieces.tensors()[span.tensor];
       if (tensor.output == nullptr || tensor.output == tensor.input) return;
@@ -82,7 +82,7 @@ void Spread::write(const Round& round) const {
 
 void Spread::read(const Round& round) const {
   for (const Cell& cell : round.cells) {
-    if (cell.source->rank == host_.rank()) continue;
+    if (cell.source->rank == team_->rank()) continue;
     cell.source->pieces.write(cell.bytes, round.board + cell.board_offset);
   }
 }
@@ -100,7 +100,7 @@ Task Spread::across_hosts(std::size_t step, std::size_t rounds) {
 // With sources on several hosts, each sends its cells to all others. From a single host that would
 // take one link's time for each receiver, so the board travels down a binary tree instead.
 void Spread::start_transfers(Round& round) {
-  const Layout& layout = host_.layout();
+  const Layout& layout = team_->layout();
   for (auto first = round.cells.begin(); first != round.cells.end();) {
     const int host = layout.host_of(first->source->rank);
     const auto end = std::find_if(first, round.cells.end(), [&](const Cell& cell) {

@@ -4,10 +4,10 @@
 #include <cstddef>
 #include <vector>
 
-#include "transport/host.hpp"
 #include "transport/network.hpp"
 #include "transport/pieces.hpp"
 #include "transport/task.hpp"
+#include "transport/team.hpp"
 
 namespace roundel::detail {
 
@@ -18,15 +18,16 @@ namespace roundel::detail {
 class Spread {
  public:
   struct Source {
+    /// Within the team.
     int rank = 0;
     /// In bytes. The inputs count only on that rank.
     Pieces pieces{};
   };
 
-  Spread(Network& network, Host& host);
+  explicit Spread(Network& network) : network_(network) {}
 
   /// All ranks give the same sources with the same sizes. They must outlive the task.
-  Task run(std::vector<Source>& sources);
+  Task run(Team& team, std::vector<Source>& sources);
 
  private:
   static constexpr std::size_t kMaxDepth = 4;
@@ -48,20 +49,23 @@ class Spread {
     Transfers outgoing;
   };
 
+  void prepare(Team& team);
   bool plan(Round& round, const std::vector<Source>& sources);
   void write(const Round& round) const;
   void read(const Round& round) const;
   Task across_hosts(std::size_t step, std::size_t rounds);
   void start_transfers(Round& round);
   void forward(Round& round);
-  [[nodiscard]] int leader_of(int host) const { return host_.layout().ranks_on(host).front(); }
+  [[nodiscard]] int leader_of(int host) const {
+    return team_->job_rank(team_->layout().ranks_on(host).front());
+  }
 
   Network& network_;
-  Host& host_;
-  int hosts_;
-  int own_host_;
-  std::size_t depth_;
-  std::size_t board_bytes_;
+  Team* team_ = nullptr;
+  int hosts_ = 0;
+  int own_host_ = 0;
+  std::size_t depth_ = 0;
+  std::size_t board_bytes_ = 0;
   std::array<Round, kMaxDepth> rounds_;
   /// How far the sources have been planned; those that are shorter have ended.
   std::size_t planned_ = 0;

@@ -6,11 +6,13 @@ target_link_libraries(test_support PUBLIC roundel_core GTest::gmock)
 
 # The one suite that every transport must pass. It uses the public API alone.
 add_library(conformance OBJECT conformance/allreduce_test.cpp conformance/errors_test.cpp
-            conformance/movement_test.cpp conformance/ordering_test.cpp)
+            conformance/members_test.cpp conformance/movement_test.cpp
+            conformance/ordering_test.cpp conformance/scatter_test.cpp
+            conformance/variants_test.cpp)
 target_link_libraries(conformance PUBLIC test_support)
 
 add_executable(in_process_tests support/thread_job.cpp threads/failure_test.cpp
-               threads/huge_test.cpp threads/reproducibility_test.cpp)
+               threads/huge_test.cpp threads/reproducibility_test.cpp threads/stall_test.cpp)
 target_link_libraries(in_process_tests PRIVATE conformance roundel_engine roundel_in_process
                       GTest::gtest_main)
 

@@ -14,7 +14,7 @@ int main() try {
   engine.allreduce(engine.empty({1 << 20}, roundel::DType::Int32)).wait();
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
     const std::string target = std::filesystem::read_symlink(entry);
-    struct stat status {};
+    struct stat status{};
     if (target.find("roundel-") == std::string::npos || stat(entry.path().c_str(), &status) != 0) {
       continue;
     }

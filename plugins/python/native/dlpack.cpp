@@ -38,7 +38,7 @@ struct Encoding {
   }
 };
 
-constexpr std::array<Encoding, 13> kEncodings{{
+constexpr std::array<Encoding, 15> kEncodings{{
     {DType::Float32, Code::Float, 32},
     {DType::BFloat16, Code::Bfloat, 16},
     {DType::Float16, Code::Float, 16},
@@ -52,6 +52,8 @@ constexpr std::array<Encoding, 13> kEncodings{{
     {DType::UInt16, Code::UInt, 16},
     {DType::UInt8, Code::UInt, 8},
     {DType::Bool, Code::Bool, 8},
+    {DType::Complex64, Code::Complex, 64},
+    {DType::Complex128, Code::Complex, 128},
 }};
 
 const Encoding& find_encoding(auto&& matches) {
@@ -71,13 +73,20 @@ bool is_contiguous(const nb::dlpack::dltensor& tensor) {
   return contiguous || expected == 0;
 }
 
+const Encoding& encoding_named(std::string_view name) {
+  return find_encoding([&](const Encoding& e) { return to_string(e.dtype) == name; });
+}
+
+nb::dlpack::dltensor& tensor_in(nb::handle capsule) {
+  auto* managed = static_cast<ManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), kUnconsumed));
+  if (managed == nullptr) throw nb::python_error();
+  return managed->tensor;
+}
+
 }  // namespace
 
 Tensor view_of(nb::handle capsule) {
-  const auto* managed =
-      static_cast<ManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), kUnconsumed));
-  if (managed == nullptr) throw nb::python_error();
-  const nb::dlpack::dltensor& tensor = managed->tensor;
+  const nb::dlpack::dltensor& tensor = tensor_in(capsule);
   if (!is_contiguous(tensor)) throw Error(ErrorCode::InvalidArgument, "the tensor has gaps");
   // DLPack's "CUDA host" is pinned memory, which is host memory to us.
   const bool pinned = tensor.device.device_type == nb::device::cuda_host::value;
@@ -86,6 +95,17 @@ Tensor view_of(nb::handle capsule) {
           {tensor.shape, tensor.shape + tensor.ndim},
           {pinned ? DeviceType::Cpu : static_cast<DeviceType>(tensor.device.device_type),
            tensor.device.device_id}};
+}
+
+std::vector<Tensor> views_of(nb::handle capsules) {
+  std::vector<Tensor> tensors;
+  if (nb::isinstance<nb::list>(capsules)) {
+    for (const nb::handle capsule : nb::borrow<nb::list>(capsules))
+      tensors.push_back(view_of(capsule));
+  } else if (!capsules.is_none()) {
+    tensors.push_back(view_of(capsules));
+  }
+  return tensors;
 }
 
 nb::object capsule_of(Tensor tensor) {
@@ -124,8 +144,13 @@ std::vector<std::string_view> dtype_names() {
   return names;
 }
 
-DType dtype_named(std::string_view name) {
-  return find_encoding([&](const Encoding& e) { return to_string(e.dtype) == name; }).dtype;
+DType dtype_named(std::string_view name) { return encoding_named(name).dtype; }
+
+bool relabel(nb::handle capsule, std::string_view from, std::string_view to) {
+  nb::dlpack::dtype& dtype = tensor_in(capsule).dtype;
+  if (dtype != encoding_named(from).dlpack()) return false;
+  dtype = encoding_named(to).dlpack();
+  return true;
 }
 
 }  // namespace roundel::python

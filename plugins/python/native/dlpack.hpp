@@ -11,9 +11,14 @@ namespace roundel::python {
 
 /// Views a DLPack capsule without consuming it: the memory lives as long as the capsule does.
 Tensor view_of(nanobind::handle capsule);
+/// The same for a capsule, a list of them, or None.
+std::vector<Tensor> views_of(nanobind::handle capsules);
 
 /// A DLPack capsule that shares the tensor's `owner`.
 nanobind::object capsule_of(Tensor tensor);
+
+/// If the capsule's dtype is `from`, makes it `to`, of the same size, and returns true.
+bool relabel(nanobind::handle capsule, std::string_view from, std::string_view to);
 
 /// Names such as "float32".
 std::vector<std::string_view> dtype_names();

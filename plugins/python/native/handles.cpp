@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include <boost/unordered/unordered_flat_map.hpp>
+#include <nanobind/stl/vector.h>
 
 #include "dlpack.hpp"
 
@@ -12,6 +13,14 @@ namespace {
 namespace nb = nanobind;
 
 constexpr std::chrono::milliseconds kSignalCheckPeriod{50};
+
+struct Pending {
+  Work work;
+  nb::object inputs;
+  nb::object outputs;
+  nb::object result;
+  nb::object finish;
+};
 
 struct Table {
   boost::unordered_flat_map<std::int64_t, Pending> pending;
@@ -24,8 +33,18 @@ Table& table() {
   return instance;
 }
 
-// Takes a copy, because other threads may change the table once the GIL is released.
-void wait_interruptibly(const Work work) {  // NOLINT(performance-unnecessary-value-param)
+nb::object outputs_of(const Work& work) {
+  nb::list outputs;
+  for (const Tensor& output : work.wait_all()) outputs.append(capsule_of(output));
+  if (const auto splits = work.received_splits(); !splits.empty()) {
+    outputs.append(std::vector(splits.begin(), splits.end()));
+  }
+  return outputs;
+}
+
+}  // namespace
+
+void wait_interruptibly(const Work& work) {
   while (true) {
     {
       const nb::gil_scoped_release unlocked;
@@ -35,10 +54,11 @@ void wait_interruptibly(const Work work) {  // NOLINT(performance-unnecessary-va
   }
 }
 
-}  // namespace
-
-std::int64_t add_handle(Pending pending) {
-  table().pending.emplace(table().next_handle, std::move(pending));
+std::int64_t add_handle(Work work, nb::handle inputs, nb::handle outputs, nb::handle result,
+                        nb::handle finish) {
+  table().pending.emplace(table().next_handle,
+                          Pending{std::move(work), nb::borrow(inputs), nb::borrow(outputs),
+                                  nb::borrow(result), nb::borrow(finish)});
   return table().next_handle++;
 }
 
@@ -50,15 +70,17 @@ bool poll(std::int64_t handle) {
 nb::object synchronize(std::int64_t handle) {
   auto entry = table().pending.find(handle);
   if (entry != table().pending.end() && !entry->second.work.ended()) {
-    wait_interruptibly(entry->second.work);
+    // A copy, because other threads may change the table once the GIL is released.
+    wait_interruptibly(Work(entry->second.work));
     entry = table().pending.find(handle);
   }
   if (entry == table().pending.end()) return nb::none();
 
   Pending pending = std::move(entry->second);
   table().pending.erase(entry);
-  const Tensor& output = pending.work.wait();
-  nb::object result = pending.result.is_none() ? capsule_of(output) : std::move(pending.result);
+  pending.work.wait_all();
+  nb::object result =
+      pending.result.is_none() ? outputs_of(pending.work) : std::move(pending.result);
   return pending.finish.is_none() ? result : pending.finish(result);
 }
 

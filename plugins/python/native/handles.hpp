@@ -9,19 +9,13 @@
 
 namespace roundel::python {
 
-struct Pending {
-  Work work;
-  /// The capsules whose memory the engine uses. They are held here and not by the operation,
-  /// because the engine's threads cannot drop Python objects.
-  nanobind::object input{};
-  nanobind::object output{};
-  /// What synchronize() returns; None stands for a capsule of the engine's output.
-  nanobind::object result{};
-  /// Unless None, synchronize() returns `finish(result)`.
-  nanobind::object finish{};
-};
-
-std::int64_t add_handle(Pending pending);
+/// `inputs` and `outputs` are the capsules whose memory the engine uses. They are held with the
+/// handle and not by the operation, because the engine's threads cannot drop Python objects.
+///
+/// synchronize() returns `result`, or `finish(result)` unless `finish` is None. A result of None
+/// stands for a list of capsules of the outputs; an alltoall's received splits end that list.
+std::int64_t add_handle(Work work, nanobind::handle inputs, nanobind::handle outputs,
+                        nanobind::handle result, nanobind::handle finish);
 
 /// True for an unknown handle too, since no operation is left to wait for.
 bool poll(std::int64_t handle);
@@ -29,5 +23,8 @@ bool poll(std::int64_t handle);
 /// Waits and forgets the handle; an unknown one gives None. If a signal handler raises meanwhile,
 /// the handle stays valid.
 nanobind::object synchronize(std::int64_t handle);
+
+/// Releases the GIL, and throws if a signal handler raises.
+void wait_interruptibly(const Work& work);
 
 }  // namespace roundel::python

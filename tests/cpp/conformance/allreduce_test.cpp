@@ -9,37 +9,6 @@
 namespace roundel::test {
 namespace {
 
-using RankValues = std::function<Number(int rank, std::size_t index)>;
-
-Values of_rank(const RankValues& values, int rank) {
-  return [=](std::size_t index) { return values(rank, index); };
-}
-
-Values reduced(const RankValues& values, int size, ReduceOp op) {
-  return [=](std::size_t index) {
-    Number result = values(0, index);
-    for (int rank = 1; rank < size; ++rank) {
-      const Number value = values(rank, index);
-      switch (op) {
-        case ReduceOp::Min: result = std::min(result, value); break;
-        case ReduceOp::Max: result = std::max(result, value); break;
-        case ReduceOp::Product: result *= value; break;
-        default: result += value;
-      }
-    }
-    return op == ReduceOp::Average ? result / size : result;
-  };
-}
-
-/// Every partial result of these is exact in every float dtype.
-RankValues small_values(DType dtype, ReduceOp op) {
-  return [=](int rank, std::size_t index) -> Number {
-    const std::uint64_t bits = scramble(rank, index);
-    const auto magnitude = static_cast<Number>(op == ReduceOp::Product ? 1 + bits % 2 : bits % 16);
-    return is_unsigned(dtype) || (bits & 64) == 0 ? magnitude : -magnitude;
-  };
-}
-
 Number ramp(int rank, std::size_t index) { return static_cast<Number>(index % 8191) * (rank + 1); }
 
 TEST_P(Conformance, ReducesEveryDtypeWithEveryOp) {

@@ -49,10 +49,29 @@ std::vector<Disagreement> disagreements() {
        [](E e, const Tensor& t, bool odd) {
          return e.allreduce(t, {.name = "w", .prescale = odd ? 0.5 : 1.0});
        }},
-      {"broadcast 'w': root", "0", "1",
+      {"allreduce 'w': compression", "none", "bf16",
        [](E e, const Tensor& t, bool odd) {
-         return e.broadcast(t, {"w", odd ? 1 : 0});
+         return e.allreduce(
+             t, {.name = "w", .compression = odd ? Compression::BFloat16 : Compression::None});
        }},
+      {"reducescatter 'w': shape", "[2, 3]", "[3, 2]",
+       [=](E e, const Tensor& t, bool odd) { return e.reducescatter(reshaped(t, odd), {"w"}); }},
+      {"alltoall 'w': shape", "[*, 3]", "[*, 2]",
+       [=](E e, const Tensor& t, bool odd) {
+         std::vector<std::int64_t> splits(e.size());
+         splits[0] = odd ? 3 : 2;
+         return e.alltoall(reshaped(t, odd), {"w", splits});
+       }},
+      {"allreduce 'w': number of tensors", "1", "0",
+       [](E e, const Tensor& t, bool odd) {
+         return e.grouped_allreduce(std::vector(odd ? 0 : 1, t), {}, {"w"});
+       }},
+      {"allreduce 'w': shape of tensor 1", "[1]", "[2]",
+       [](E e, const Tensor& t, bool odd) {
+         return e.grouped_allreduce({t, make_tensor(DType::Int8, {odd ? 2 : 1}, 0)}, {}, {"w"});
+       }},
+      {"broadcast 'w': root", "0", "1",
+       [](E e, const Tensor& t, bool odd) { return e.broadcast(t, {"w", odd ? 1 : 0}); }},
       {"operation 'w': collective", "allreduce", "allgather",
        [](E e, const Tensor& t, bool odd) {
          return odd ? e.allgather(t, {"w"}) : e.allreduce(t, {"w"});
@@ -112,13 +131,32 @@ TEST_P(Conformance, RefusesBadArgumentsAtOnce) {
     if (engine.rank() == 0) {
       refused("broadcast 'w': root -1", [&] { return engine.broadcast(good, {"w", -1}); });
       refused("is not a rank", [&] { return engine.broadcast(good, {.root = engine.size()}); });
-      refused("2 is not an op", [&] { return engine.allreduce(good, {.op = ReduceOp{2}}); });
+      refused("6 is not an op", [&] { return engine.allreduce(good, {.op = ReduceOp{6}}); });
+      refused("splits for",
+              [&] { return engine.alltoall(good, {.splits = std::vector<std::int64_t>(99)}); });
+      refused("do not add up to the tensor's 4 rows", [&] {
+        return engine.alltoall(good, {.splits = std::vector<std::int64_t>(engine.size(), 5)});
+      });
+      refused("scalar", [&] { return engine.reducescatter({good.data, good.dtype, {}}); });
+      refused("only in an allreduce",
+              [&] { return engine.reducescatter(good, {.op = ReduceOp::Adasum}); });
+      refused("floating-point", [&] {
+        return engine.allreduce({good.data, DType::Int32, {4}}, {.op = ReduceOp::Adasum});
+      });
+      refused("Max is not defined", [&] {
+        return engine.allreduce({good.data, DType::Complex64, {2}}, {.op = ReduceOp::Max});
+      });
+      refused("tensors 0 and 1 of the group share",
+              [&] { return engine.grouped_allreduce({good, part_of(good, 3, 1)}); });
+      refused("holds rank 99",
+              [&] { return engine.barrier({.process_set = ProcessSet({0, 99})}); });
+      refused("lists rank 0 twice",
+              [&] { return engine.barrier({.process_set = ProcessSet({0, 0})}); });
       refused("finite", [&] { return engine.allreduce(good, {.postscale = NAN}); });
       refused("NUL", [&] { return engine.barrier({std::string("a\0b", 3)}); });
       refused("longer than", [&] { return engine.barrier({std::string(5000, 'x')}); });
-      refused("but the output is float32 [3]", [&] {
-        return engine.allreduce(good, {good.data, good.dtype, {3}});
-      });
+      refused("but the output is float32 [3]",
+              [&] { return engine.allreduce(good, {good.data, good.dtype, {3}}); });
       refused("overlaps", [&] {
         return engine.allreduce({good.data, good.dtype, {2}},
                                 {static_cast<float*>(good.data) + 1, good.dtype, {2}});

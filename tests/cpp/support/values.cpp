@@ -136,6 +136,49 @@ testing::AssertionResult holds(const Tensor& tensor, Number expected) {
   return holds(tensor, [&](std::size_t) { return expected; });
 }
 
+Values of_rank(const RankValues& values, int rank) {
+  return [=](std::size_t index) { return values(rank, index); };
+}
+
+Values reduced(const RankValues& values, int size, ReduceOp op) {
+  return [=](std::size_t index) {
+    Number result = values(0, index);
+    for (int rank = 1; rank < size; ++rank) {
+      const Number value = values(rank, index);
+      switch (op) {
+        case ReduceOp::Min: result = std::min(result, value); break;
+        case ReduceOp::Max: result = std::max(result, value); break;
+        case ReduceOp::Product: result *= value; break;
+        default: result += value;
+      }
+    }
+    return op == ReduceOp::Average ? result / size : result;
+  };
+}
+
+RankValues small_values(DType dtype, ReduceOp op) {
+  return [=](int rank, std::size_t index) -> Number {
+    const std::uint64_t bits = scramble(rank, index);
+    const auto magnitude = static_cast<Number>(op == ReduceOp::Product ? 1 + bits % 2 : bits % 16);
+    return is_unsigned(dtype) || (bits & 64) == 0 ? magnitude : -magnitude;
+  };
+}
+
+Values noise(int rank, std::size_t first) {
+  return
+      [=](std::size_t index) { return static_cast<Number>(scramble(rank, first + index) % 101); };
+}
+
+Tensor part_of(const Tensor& tensor, std::int64_t first, std::int64_t count) {
+  return {at(tensor, first), tensor.dtype, {count}};
+}
+
+bool same_bits(const Tensor& left, const Tensor& right) {
+  const std::size_t bytes = byte_size(left);
+  return bytes == byte_size(right) &&
+         (bytes == 0 || std::memcmp(left.data, right.data, bytes) == 0);
+}
+
 std::uint64_t scramble(std::uint64_t first, std::uint64_t second) {
   std::uint64_t bits = (first + 1) * 0x9e3779b97f4a7c15U + second;
   for (int round = 0; round < 2; ++round) bits = (bits ^ (bits >> 29)) * 0xd6e8feb86659fd93U;

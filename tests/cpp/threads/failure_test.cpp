@@ -1,6 +1,6 @@
 #include <thread>
 
-#include "core/fail.hpp"
+#include "support/faulty_network.hpp"
 #include "support/job.hpp"
 #include "support/thread_job.hpp"
 #include "support/values.hpp"
@@ -12,47 +12,14 @@ using namespace std::chrono_literals;
 using detail::Config;
 using detail::Runtime;
 
-enum class Fault { CannotMapMemory, CannotSend };
+using Fault = FaultyNetwork::Fault;
 
-/// A network that has one fault on rank 1.
-class Faulty final : public detail::Network {
- public:
-  Faulty(ThreadJob::Network inner, Fault fault) : inner_(std::move(inner)), fault_(fault) {}
-
-  Shares share(const std::shared_ptr<detail::SharedMemory>& mine) override {
-    Shares shares = inner_->share(mine);
-    if (has(Fault::CannotMapMemory)) {
-      shares.memories.front() = nullptr;
-      shares.problem = "no access";
-    }
-    return shares;
-  }
-  Transfer send(int peer, std::span<const std::byte> bytes) override {
-    if (has(Fault::CannotSend)) detail::fail(ErrorCode::System, "the cable melted");
-    return inner_->send(peer, bytes);
-  }
-
-  [[nodiscard]] int rank() const override { return inner_->rank(); }
-  [[nodiscard]] const detail::Layout& placement() const override { return inner_->placement(); }
-  bool everyone(bool agrees) override { return inner_->everyone(agrees); }
-  void require_threads() const override {}
-  Transfer receive(int peer, std::span<std::byte> to) override { return inner_->receive(peer, to); }
-  bool test(Transfer transfer) override { return inner_->test(transfer); }
-  void abandon(std::shared_ptr<void> memory) override { inner_->abandon(std::move(memory)); }
-  void post(int peer, std::string_view message) override { inner_->post(peer, message); }
-  bool fetch(int& peer, std::string& message) override { return inner_->fetch(peer, message); }
-  bool flushed() override { return inner_->flushed(); }
-
- private:
-  [[nodiscard]] bool has(Fault fault) const { return fault == fault_ && rank() == 1; }
-
-  ThreadJob::Network inner_;
-  Fault fault_;
-};
-
+/// Its fault is on rank 1.
 ThreadJob faulty_job(std::vector<int> hosts, Fault fault) {
   return {.hosts = std::move(hosts), .wrap = [=](ThreadJob::Network inner) {
-            return std::make_unique<Faulty>(std::move(inner), fault);
+            const bool afflicted = inner->rank() == 1;
+            return std::make_unique<FaultyNetwork>(std::move(inner),
+                                                   [=] { return afflicted ? fault : Fault::None; });
           }};
 }
 

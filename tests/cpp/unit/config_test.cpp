@@ -39,12 +39,28 @@ TEST(Config, TakesHorovodsNamesUnlessItsOwnAreSet) {
   EXPECT_FALSE(config.shared_memory);
 }
 
+TEST(Config, ReadsTimesAndSwitchesThemOff) {
+  using namespace std::chrono_literals;
+  const Config config = read({{"ROUNDEL_DEADLOCK_TIMEOUT_SECONDS", "2.5"},
+                              {"ROUNDEL_PEER_TIMEOUT_SECONDS", "0"},
+                              {"HOROVOD_STALL_CHECK_DISABLE", "1"},
+                              {"HOROVOD_TIMELINE", "DYNAMIC"}});
+  EXPECT_EQ(config.deadlock_timeout, 2500ms);
+  EXPECT_EQ(config.peer_timeout, 0s);
+  EXPECT_EQ(config.stall_warning, 0s);
+  EXPECT_EQ(config.timeline, "");
+  EXPECT_EQ(read({}).deadlock_timeout, 30s);
+  EXPECT_EQ(read({}).peer_timeout, 30s);
+}
+
 TEST(Config, NamesTheVariableAndTheValueThatDoNotParse) {
   const std::multimap<std::string, std::string> mistakes{
-      {"HOROVOD_FUSION_THRESHOLD", "lots"}, {"ROUNDEL_ARENA_SIZE", "-1"},
-      {"ROUNDEL_ARENA_SIZE", "1.5G"},       {"ROUNDEL_ARENA_SIZE", "99999999999T"},
-      {"ROUNDEL_ARENA_SIZE", "4 mice"},     {"ROUNDEL_SHARED_MEMORY", "2"},
-      {"ROUNDEL_LOG_LEVEL", "loud"}};
+      {"HOROVOD_FUSION_THRESHOLD", "lots"},    {"ROUNDEL_ARENA_SIZE", "-1"},
+      {"ROUNDEL_ARENA_SIZE", "1.5G"},          {"ROUNDEL_ARENA_SIZE", "99999999999T"},
+      {"ROUNDEL_ARENA_SIZE", "4 mice"},        {"ROUNDEL_SHARED_MEMORY", "2"},
+      {"ROUNDEL_LOG_LEVEL", "loud"},           {"ROUNDEL_PEER_TIMEOUT_SECONDS", "30s"},
+      {"ROUNDEL_PEER_TIMEOUT_SECONDS", "nan"}, {"HOROVOD_STALL_CHECK_TIME_SECONDS", "-1"},
+      {"ROUNDEL_VERIFY_EVERY", "2.5"}};
   for (const auto& mistake : mistakes) {
     EXPECT_THAT([&] { read({mistake}); },
                 test::throws(ErrorCode::InvalidArgument, mistake.first + "='" + mistake.second));

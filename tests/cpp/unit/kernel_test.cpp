@@ -32,7 +32,7 @@ Tensor apply(Kernel kernel, const std::vector<Tensor>& inputs, Scales scales) {
 
 // Random bits include NaNs with payloads, infinities and subnormals.
 TEST(Kernels, GiveTheSameBitsOnEveryInstructionSet) {
-  for (int code = 1; size_of(static_cast<DType>(code)) > 0; ++code) {
+  for (int code = 1; code <= static_cast<int>(DType::Float64); ++code) {
     const auto dtype = static_cast<DType>(code);
     for (const std::int64_t count : {1, 15, 17, 255, 5003}) {
       const std::vector inputs{random_bits(dtype, count, 1), random_bits(dtype, count, 2),
@@ -45,6 +45,27 @@ TEST(Kernels, GiveTheSameBitsOnEveryInstructionSet) {
           EXPECT_EQ(std::memcmp(got.data, expected.data, byte_size(got)), 0)
               << set.name << ' ' << to_string(dtype) << ' ' << to_string(op) << ' ' << count;
         }
+      }
+    }
+  }
+}
+
+TEST(Kernels, CastToSixteenBitsAndBackByTheDefinition) {
+  for (const DType wide : {DType::Float32, DType::Float64}) {
+    const Tensor floats = random_bits(DType::Float32, 20'011, 4);
+    const Tensor input =
+        make_tensor(wide, floats.shape, [&](std::size_t i) { return load(floats, i); });
+    for (const DType narrow : {DType::Float16, DType::BFloat16}) {
+      for (const InstructionSet& set : instruction_sets()) {
+        const Tensor small = make_tensor(narrow, input.shape, 0);
+        const Tensor back = make_tensor(wide, input.shape, 0);
+        const auto bytes = [](const Tensor& tensor) {
+          return static_cast<std::byte*>(tensor.data);
+        };
+        set.casts(wide, narrow).narrow(bytes(input), bytes(small), count_of(input));
+        set.casts(wide, narrow).widen(bytes(small), bytes(back), count_of(input));
+        EXPECT_TRUE(holds(back, [&](std::size_t i) { return as(narrow, load(input, i)); }))
+            << set.name;
       }
     }
   }

@@ -10,6 +10,7 @@
 #include <gtest/gtest.h>
 
 #include "protocol/describe.hpp"
+#include "protocol/keys.hpp"
 #include "protocol/negotiator.hpp"
 #include "protocol/wire.hpp"
 
@@ -19,6 +20,7 @@ namespace {
 struct Request {
   std::string name;
   Signature signature;
+  std::vector<int> members;
   /// These ranks give another shape.
   std::set<int> dissenters;
   /// This rank's tensor is not in the arena.
@@ -27,13 +29,24 @@ struct Request {
 
 class Simulation {
  public:
-  Simulation(unsigned seed, int size, int requests)
+  /// With `joins`, some ranks leave part of their requests out, and all ranks join in the end.
+  Simulation(unsigned seed, int size, int requests, bool joins = false)
       : random_(seed), tree_(random_layout(size)), threshold_(pick(3) * 600) {
     for (int index = 0; index < requests; ++index) add_request(size);
     for (int rank = 0; rank < size; ++rank) {
       Rank& self = ranks_.emplace_back(tree_, rank, threshold_);
-      for (const auto& [name, request] : requests_) self.todo.insert(self.todo.end(), kUses, name);
+      for (const auto& [name, request] : requests_) {
+        if (!std::binary_search(request.members.begin(), request.members.end(), rank)) continue;
+        self.todo.insert(self.todo.end(), kUses, name);
+      }
       std::shuffle(self.todo.begin(), self.todo.end(), random_);
+      if (joins && pick(2) == 0) {
+        // With a second use to wait for, two such ranks could each keep the other from joining.
+        const std::set some(self.todo.begin(), self.todo.begin() + pick(1 + std::ssize(self.todo)));
+        self.todo.assign(some.begin(), some.end());
+      }
+      self.due = self.todo.size();
+      self.will_join = joins;
       self.sloth = pick(4) == 0 ? 6 : 1;
     }
   }
@@ -42,7 +55,7 @@ class Simulation {
   void run(int leaver = -1) {
     int steps_to_leave = leaver < 0 ? -1 : pick(static_cast<int>(ranks_.size()) * 100);
     do {
-      if (steps_to_leave-- == 0) ranks_[leaver].negotiator.leave();
+      if (steps_to_leave-- == 0) ranks_[leaver].negotiator.close({std::to_string(leaver)});
       for (int turn = 0; turn < (leaver < 0 ? std::ssize(ranks_) : 1); ++turn) {
         act(pick(static_cast<int>(ranks_.size())));
       }
@@ -52,7 +65,8 @@ class Simulation {
 
   void expect_all_decided() const {
     for (const Rank& rank : ranks_) {
-      EXPECT_EQ(rank.decided, kUses * requests_.size());
+      EXPECT_EQ(rank.decided, rank.due);
+      EXPECT_FALSE(rank.joined);
       EXPECT_EQ(rank.negotiator.open_ballots(), 0);
     }
   }
@@ -60,11 +74,12 @@ class Simulation {
   void expect_closed_by(int leaver) const {
     for (const Rank& rank : ranks_) {
       ASSERT_TRUE(rank.negotiator.finished());
-      EXPECT_EQ(rank.negotiator.closure()->rank, leaver);
+      EXPECT_EQ(rank.negotiator.closure()->cause, std::to_string(leaver));
     }
   }
 
   [[nodiscard]] int fused_batches() const { return fused_batches_; }
+  [[nodiscard]] int absences() const { return absences_; }
 
  private:
   static constexpr std::size_t kUses = 2;
@@ -78,7 +93,10 @@ class Simulation {
     std::map<int, std::deque<std::string>> inbox;
     std::string history;
     std::size_t decided = 0;
+    std::size_t due = 0;
     int sloth = 1;
+    bool will_join = false;
+    bool joined = false;
   };
 
   int pick(int below) { return static_cast<int>(random_() % below); }
@@ -91,12 +109,27 @@ class Simulation {
   }
 
   void add_request(int size) {
-    Request request{"t" + std::to_string(requests_.size()), {}, {}, pick(2 * size)};
-    request.signature = {static_cast<Collective>(pick(3)), {}, 0, {1 + pick(100)}};
-    if (pick(3) == 0) request.signature.reduction.dtype = DType::Int32;
-    if (request.signature.collective == Collective::Broadcast) request.signature.root = pick(2);
-    while (size > 1 && pick(5) == 0) request.dissenters.insert(1 + pick(size - 1));
-    requests_[request.name] = request;
+    std::vector<int> members(size);
+    std::iota(members.begin(), members.end(), 0);
+    std::string key = "t" + std::to_string(requests_.size());
+    if (pick(2) == 0) {
+      const int stride = 2 + pick(2);
+      const int first = pick(std::min(size, 3));
+      std::erase_if(members,
+                    [&](int rank) { return rank < first || (rank - first) % stride != 0; });
+      key.insert(0, scope_for(members));
+    }
+    Request request{key,
+                    {{static_cast<Collective>(pick(3))}, {{DType::Float32, {1 + pick(100)}}}},
+                    members,
+                    {},
+                    pick(2 * size)};
+    if (pick(3) == 0) request.signature.action.op = ReduceOp::Max;
+    if (request.signature.action.collective == Collective::Broadcast)
+      request.signature.action.root = size + pick(2);
+    while (members.size() > 1 && pick(5) == 0)
+      request.dissenters.insert(members[1 + pick(std::ssize(members) - 1)]);
+    requests_[key] = request;
   }
 
   void act(int rank) {
@@ -128,56 +161,78 @@ class Simulation {
 
   void submit(int rank) {
     Rank& self = ranks_[rank];
+    if (self.todo.empty() && std::exchange(self.will_join, false)) {
+      self.joined = true;
+      self.negotiator.join(Time(rank));
+    }
     const auto next = submittable(self);
     if (next == self.todo.end()) return;
     const Request& request = requests_[*next];
     self.in_flight.insert(*next);
     self.todo.erase(next);
-    ++submissions_[request.name];
 
     Vote vote{request.name, request.signature, rank != request.outsider};
-    if (request.dissenters.contains(rank)) vote.signature.shape = {777};
-    if (vote.signature.collective == Collective::Allgather) vote.extents = {{rank, rank % 2}};
+    if (request.dissenters.contains(rank)) vote.signature.tensors[0].shape = {777};
+    if (vote.signature.action.collective == Collective::Allgather)
+      vote.extents = {{rank, {rank % 2}}};
     self.negotiator.vote(vote);
+  }
+
+  std::vector<int> present(const std::string& key, const std::vector<int>& absent) {
+    std::vector<int> ranks = requests_[key].members;
+    for (const int rank : absent) EXPECT_EQ(std::erase(ranks, rank), 1);
+    return ranks;
   }
 
   void take(int rank, const Decision& decision) {
     Rank& self = ranks_[rank];
     append(self.history, decision);
-    const auto conclude = [&](const std::string& name) {
-      EXPECT_EQ(self.in_flight.erase(name), 1);
-      ++self.decided;
-      if (rank == 0) {
-        EXPECT_GE(submissions_[name], ++decisions_[name] * ranks_.size()) << "decided too early";
-      }
+    // A decision that came too early would find a member without the operation.
+    const auto conclude = [&](const std::string& key, const std::vector<int>& absent) {
+      const std::vector<int>& members = requests_[key].members;
+      const bool is_absent = std::binary_search(absent.begin(), absent.end(), rank);
+      const bool takes_part =
+          !is_absent && std::binary_search(members.begin(), members.end(), rank);
+      EXPECT_TRUE(!is_absent || self.joined);
+      EXPECT_EQ(self.in_flight.erase(key), takes_part ? 1 : 0);
+      self.decided += takes_part ? 1 : 0;
+      absences_ += is_absent ? 1 : 0;
     };
     if (const auto* rejection = std::get_if<Rejection>(&decision)) {
-      conclude(rejection->name);
-      const std::set<int>& dissenters = requests_[rejection->name].dissenters;
+      conclude(rejection->key, rejection->absent);
+      std::set<int> dissenters = requests_[rejection->key].dissenters;
+      for (const int absent : rejection->absent) dissenters.erase(absent);
       const std::string ranks = describe_ranks({dissenters.begin(), dissenters.end()});
-      EXPECT_THAT(rejection->message, testing::EndsWith("777] on " + ranks));
-    } else if (const auto* batch = std::get_if<Batch>(&decision)) {
-      for (const Batch::Entry& entry : batch->entries) conclude(entry.name);
+      EXPECT_THAT(rejection->message + " ", testing::HasSubstr("777] on " + ranks + " "));
+    } else if (const auto* batch = std::get_if<Batch>(&decision);
+               batch && batch->entries[0].key == kJoinKey) {
+      EXPECT_TRUE(std::exchange(self.joined, false) && self.in_flight.empty());
+      EXPECT_EQ(batch->entries[0].last.rank, ranks_.size() - 1);
+    } else if (batch != nullptr) {
+      for (const Batch::Entry& entry : batch->entries) conclude(entry.key, batch->absent);
       if (rank == 0) check(*batch);
     }
   }
 
   void check(const Batch& batch) {
-    const Signature& first = requests_[batch.entries.front().name].signature;
+    const Request& first = requests_[batch.entries.front().key];
+    const std::vector<int> ranks = present(first.name, batch.absent);
     std::size_t bytes = 0;
     for (const Batch::Entry& entry : batch.entries) {
-      const Request& request = requests_[entry.name];
-      EXPECT_TRUE(request.dissenters.empty());
-      EXPECT_EQ(batch.in_arena, request.outsider >= std::ssize(ranks_));
-      EXPECT_EQ(request.signature.collective, first.collective);
-      EXPECT_EQ(request.signature.root, first.root);
-      EXPECT_TRUE(first.collective != Collective::Allreduce ||
-                  request.signature.reduction == first.reduction);
-      const bool gathers = first.collective == Collective::Allgather;
-      std::vector<std::int64_t> rows(gathers ? ranks_.size() : 0);
-      for (std::size_t rank = 1; rank < rows.size(); rank += 2) rows[rank] = 1;
+      const Request& request = requests_[entry.key];
+      const auto dissent = std::count_if(
+          ranks.begin(), ranks.end(), [&](int rank) { return request.dissenters.contains(rank); });
+      EXPECT_TRUE(dissent == 0 || dissent == std::ssize(ranks));
+      EXPECT_EQ(batch.in_arena, std::count(ranks.begin(), ranks.end(), request.outsider) == 0);
+      EXPECT_EQ(request.signature.action, first.signature.action);
+      EXPECT_EQ(request.members, first.members);
+      std::vector<std::int64_t> rows;
+      if (first.signature.action.collective == Collective::Allgather) {
+        for (const int rank : ranks) rows.push_back(rank % 2);
+      }
       EXPECT_EQ(entry.rows, rows);
-      bytes += 4 * request.signature.shape.front() * (gathers ? ranks_.size() / 2 : 1);
+      bytes += request.signature.tensors[0].bytes() *
+               (rows.empty() ? 1 : std::reduce(rows.begin(), rows.end()));
     }
     if (batch.entries.size() == 1) return;
     EXPECT_LE(bytes, threshold_);
@@ -189,6 +244,7 @@ class Simulation {
     const auto quiet = [&] {
       return std::all_of(ranks_.begin(), ranks_.end(), [](Rank& self) {
         return self.negotiator.log().empty() && submittable(self) == self.todo.end() &&
+               !(self.todo.empty() && self.will_join) &&
                std::all_of(self.inbox.begin(), self.inbox.end(),
                            [](const auto& link) { return link.second.empty(); });
       });
@@ -203,9 +259,8 @@ class Simulation {
   std::size_t threshold_;
   std::map<std::string, Request> requests_;
   std::deque<Rank> ranks_;
-  std::map<std::string, std::size_t> submissions_;
-  std::map<std::string, std::size_t> decisions_;
   int fused_batches_ = 0;
+  int absences_ = 0;
 };
 
 constexpr std::array kSizes{1, 2, 3, 5, 12, 40};
@@ -220,6 +275,18 @@ TEST(Simulation, AllRanksTakeTheSameDecisionsOnce) {
     fused_batches += simulation.fused_batches();
   }
   EXPECT_GT(fused_batches, 100);
+}
+
+TEST(Simulation, RanksThatJoinHoldNothingUp) {
+  int absences = 0;
+  for (unsigned seed = 0; seed < 240 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Simulation simulation(seed, kSizes[seed % kSizes.size()], 20, true);
+    simulation.run();
+    simulation.expect_all_decided();
+    absences += simulation.absences();
+  }
+  EXPECT_GT(absences, 1000);
 }
 
 TEST(Simulation, RunsAThousandRanks) {

@@ -3,31 +3,39 @@
 #include <gtest/gtest.h>
 
 #include "protocol/describe.hpp"
+#include "protocol/keys.hpp"
 #include "roundel/error.hpp"
 
 namespace roundel::detail {
 namespace {
 
 Vote elaborate_vote() {
-  const Signature signature{Collective::Allgather,
-                            {DType::BFloat16, ReduceOp::Product, -0.125, 1e300},
-                            70'000,
-                            {0, 1L << 40, 3, 4, 5}};
-  return {"näme \"\n", signature, true, {{3, 1L << 33}}, {{signature, {1, 200}}}};
+  const Signature signature{
+      {Collective::Allgather, ReduceOp::Product, Compression::Float16, 70'000, -0.125, 1e300},
+      {{DType::BFloat16, {0, 1L << 40, 3, 4, 5}}, {DType::Bool, {}}}};
+  return {"näme \"\n",
+          signature,
+          true,
+          {Time(-5), 9},
+          {{3, {1L << 33}}},
+          {4, 6},
+          {{signature, {1, 200}}}};
 }
 
 TEST(Wire, KeepsEveryFieldOfAVote) {
   const Vote sent = elaborate_vote();
   std::string message;
   append(message, sent);
-  append(message, Farewell{});
+  append(message, Report(Farewell{}));
 
   std::string_view rest = message;
   const auto got = std::get<Vote>(take_report(rest));
-  EXPECT_EQ(got.name, sent.name);
+  EXPECT_EQ(got.key, sent.key);
   EXPECT_EQ(got.signature, sent.signature);
   EXPECT_TRUE(got.in_arena);
-  EXPECT_EQ(got.extents.at(0).rows, 1L << 33);
+  EXPECT_EQ(got.last.time, sent.last.time);
+  EXPECT_EQ(got.absent, sent.absent);
+  EXPECT_EQ(got.extents.at(0).rows.at(0), 1L << 33);
   EXPECT_EQ(got.factions.at(0).ranks, (std::vector{1, 200}));
   EXPECT_TRUE(std::holds_alternative<Farewell>(take_report(rest)));
   EXPECT_TRUE(rest.empty());
@@ -42,17 +50,30 @@ TEST(Wire, RefusesEveryTruncation) {
   }
 }
 
+TEST(Keys, SpellOutEverySetOfRanks) {
+  for (unsigned bits = 1; bits < 1024; ++bits) {
+    std::vector<int> ranks;
+    for (int rank = 0; rank < 10; ++rank) {
+      if (((bits >> rank) & 1) != 0) ranks.push_back(rank * 37);
+    }
+    const std::string key = scope_for(ranks) + "a]b";
+    EXPECT_EQ(members_of(scope_of(key), 0), ranks);
+    EXPECT_EQ(name_of(key), "a]b");
+  }
+  EXPECT_EQ(scope_of("[0 1 2 ]"), "");
+}
+
 TEST(Describe, ShortensRunsOfRanks) {
   EXPECT_EQ(describe_ranks({4}), "rank 4");
   EXPECT_EQ(describe_ranks({9, 0, 2, 1, 3, 7, 6}), "ranks 0-3, 6, 7, 9");
 }
 
 TEST(Describe, GivesEachDifferingFieldItsOwnGroups) {
-  const Signature usual{Collective::Allreduce, {}, 0, {2}};
+  const Signature usual{{Collective::Allreduce}, {{DType::Float32, {2}}}};
   Signature longer = usual;
-  longer.shape = {3};
+  longer.tensors[0].shape = {3};
   Signature wider = usual;
-  wider.reduction.dtype = DType::Float64;
+  wider.tensors[0].dtype = DType::Float64;
   EXPECT_EQ(describe_mismatch(serial_name(7), {{wider, {2}}, {usual, {0}}, {longer, {1}}}),
             "Mismatched unnamed allreduce #7: shape is [2] on ranks 0, 2 but [3] on rank 1; "
             "dtype is float32 on ranks 0, 1 but float64 on rank 2");

@@ -1,0 +1,91 @@
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <string_view>
+
+#include <nanobind/stl/vector.h>
+
+#include "arguments.hpp"
+#include "dlpack.hpp"
+#include "handles.hpp"
+#include "parts.hpp"
+#include "roundel/roundel.hpp"
+
+namespace roundel::python {
+namespace {
+
+namespace nb = nanobind;
+
+/// The operation owns the values, since Ctrl-C can end the wait before it.
+template <class Container>
+Tensor tensor_of(Container values, DType dtype) {
+  const auto owner = std::make_shared<Container>(std::move(values));
+  return {owner->data(), dtype, {std::ssize(*owner)}, {}, owner};
+}
+
+std::vector<std::int64_t> maxima(std::vector<std::int64_t> values, nb::handle name,
+                                 nb::handle members) {
+  const Work work = engine().allreduce(
+      tensor_of(std::move(values), DType::Int64),
+      {.name = to_name(name), .op = ReduceOp::Max, .process_set = to_set(members)});
+  wait_interruptibly(work);
+  const auto* const first = static_cast<std::int64_t*>(work.wait().data);
+  return {first, first + work.wait().shape.front()};
+}
+
+/// Gives the bytes of each rank that has not joined.
+nb::dict exchange(const nb::bytes& mine, nb::handle name, nb::handle members) {
+  const std::vector<std::int64_t> label{engine().rank(), static_cast<std::int64_t>(mine.size())};
+  const Work work =
+      engine().grouped_allgather({tensor_of(label, DType::Int64),
+                                  tensor_of(std::string(mine.c_str(), mine.size()), DType::UInt8)},
+                                 {}, {to_name(name), to_set(members)});
+  wait_interruptibly(work);
+  const Tensor& labels = work.wait_all()[0];
+  const auto* data = static_cast<const char*>(work.wait_all()[1].data);
+  nb::dict by_rank;
+  for (std::int64_t index = 0; index < labels.shape.front(); index += 2) {
+    const auto* const theirs = static_cast<std::int64_t*>(labels.data) + index;
+    by_rank[nb::int_(theirs[0])] = nb::bytes(data, theirs[1]);
+    data += theirs[1];
+  }
+  return by_rank;
+}
+
+int join() {
+  const Work work = engine().join();
+  wait_interruptibly(work);
+  return *static_cast<std::int32_t*>(work.wait().data);
+}
+
+/// Hashes at most `most_bytes` of each tensor, in pieces that are spread over it.
+std::int64_t checksum(nb::handle capsules, std::size_t most_bytes) {
+  constexpr std::size_t kPiece = 64;
+  std::uint64_t sum = 0;
+  const auto add = [&](std::string_view piece) {
+    sum = sum * 0x9e3779b97f4a7c15 + std::hash<std::string_view>{}(piece);
+  };
+  for (const Tensor& tensor : views_of(capsules)) {
+    const std::string_view all(static_cast<const char*>(tensor.data), byte_size(tensor));
+    const std::size_t pieces = std::max<std::size_t>(most_bytes / kPiece, 2);
+    if (all.size() / kPiece <= pieces) {
+      add(all);
+      continue;
+    }
+    const std::size_t step = (all.size() - kPiece) / (pieces - 1);
+    for (std::size_t piece = 0; piece < pieces; ++piece) add(all.substr(piece * step, kPiece));
+  }
+  return static_cast<std::int64_t>(sum >> 1);
+}
+
+}  // namespace
+
+void define_agreements(nb::module_& module) {
+  using namespace nb::literals;
+  module.def("maxima", maxima, "values"_a, "name"_a, "members"_a.none());
+  module.def("exchange", exchange, "mine"_a, "name"_a.none(), "members"_a.none());
+  module.def("join", join);
+  module.def("checksum", checksum, "capsules"_a, "most_bytes"_a = SIZE_MAX);
+}
+
+}  // namespace roundel::python

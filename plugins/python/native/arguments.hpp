@@ -1,0 +1,31 @@
+// Users' arguments are converted by hand, since nanobind's own error would show this module's
+// signatures and not the argument at fault.
+#pragma once
+
+#include <string>
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+
+#include "roundel/options.hpp"
+
+namespace roundel::python {
+
+template <class T>
+T argument(nanobind::handle value, const char* name, const char* expected) {
+  T result{};
+  if (nanobind::try_cast(value, result)) return result;
+  PyErr_Format(PyExc_TypeError, "%s must be %s, not %R", name, expected, value.ptr());
+  throw nanobind::python_error();
+}
+
+inline std::string to_name(nanobind::handle name) {
+  return name.is_none() ? std::string() : argument<std::string>(name, "name", "a string");
+}
+
+/// None stands for all ranks.
+inline ProcessSet to_set(nanobind::handle members) {
+  return members.is_none() ? ProcessSet() : nanobind::cast<ProcessSet>(members);
+}
+
+}  // namespace roundel::python

@@ -1,0 +1,101 @@
+#include "core/gram.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "core/float_mode.hpp"
+#include "core/reducer.hpp"
+
+namespace roundel::detail {
+namespace {
+
+constexpr std::size_t kBlock = 256;
+
+void load(DType dtype, const std::byte* from, double* to, std::size_t elements) {
+  if (dtype == DType::Float64) {
+    std::memcpy(to, from, elements * sizeof(double));
+  } else if (dtype == DType::Float32) {
+    std::array<float, kBlock> floats;
+    std::memcpy(floats.data(), from, elements * sizeof(float));
+    std::copy_n(floats.begin(), elements, to);
+  } else {
+    const Cast widen = instruction_sets().back().casts(DType::Float64, dtype).widen;
+    widen(from, reinterpret_cast<std::byte*>(to), elements);
+  }
+}
+
+// Separate sums let the compiler use vectors without changing the order of any addition.
+double dot(const double* left, const double* right) {
+  std::array<double, 8> sums{};
+  for (std::size_t at = 0; at < kBlock; at += sums.size()) {
+    for (std::size_t lane = 0; lane < sums.size(); ++lane) {
+      sums[lane] += left[at + lane] * right[at + lane];
+    }
+  }
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+}  // namespace
+
+void Gram::reset(std::size_t vectors) {
+  vectors_ = vectors;
+  products_.assign(vectors * (vectors + 1) / 2, 0.0);
+  block_.resize(vectors * kBlock);
+}
+
+void Gram::add(DType dtype, std::span<const std::byte* const> vectors, std::size_t elements) {
+  const StandardFloatMode mode;
+  for (std::size_t at = 0; at < elements; at += kBlock) {
+    double* sum = products_.data();
+    for (std::size_t row = 0; row < vectors_; ++row) {
+      double* const values = &block_[row * kBlock];
+      const std::size_t count = vectors[row] == nullptr ? 0 : std::min(kBlock, elements - at);
+      if (count > 0) load(dtype, vectors[row] + at * size_of(dtype), values, count);
+      std::fill(values + count, values + kBlock, 0.0);
+      for (std::size_t other = 0; other <= row; ++other)
+        *sum++ += dot(values, &block_[other * kBlock]);
+    }
+  }
+}
+
+double Gram::product(std::size_t first, std::size_t second) const {
+  const auto [column, row] = std::minmax(first, second);
+  return products_[row * (row + 1) / 2 + column];
+}
+
+std::vector<double> Gram::adasum_weights() const {
+  const StandardFloatMode mode;
+  std::vector<double> weights(vectors_, 1.0);
+  for (std::size_t width = 1; width < vectors_; width *= 2) {
+    // A group is the weighted sum of `width` vectors, from the given one on.
+    const auto end_of = [&](std::size_t group) { return std::min(group + width, vectors_); };
+    const auto dot_of = [&](std::size_t left, std::size_t right) {
+      double sum = 0;
+      for (std::size_t i = left; i < end_of(left); ++i) {
+        for (std::size_t j = right; j < end_of(right); ++j)
+          sum += weights[i] * weights[j] * product(i, j);
+      }
+      return sum;
+    };
+    const auto shrink = [&](std::size_t group, double shared) {
+      double terms = 0;
+      for (std::size_t i = group; i < end_of(group); ++i)
+        terms += weights[i] * weights[i] * product(i, i);
+      // Where a group's vectors cancel, all that is left of its norm is rounding error.
+      const double norm = dot_of(group, group);
+      if (norm <= terms * 1e-12) return;
+      for (std::size_t i = group; i < end_of(group); ++i) weights[i] *= 1 - shared / (2 * norm);
+    };
+    for (std::size_t left = 0; left + width < vectors_; left += 2 * width) {
+      const double shared = dot_of(left, left + width);
+      shrink(left, shared);
+      shrink(left + width, shared);
+    }
+  }
+  return weights;
+}
+
+}  // namespace roundel::detail

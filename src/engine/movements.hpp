@@ -1,0 +1,32 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/assignment.hpp"
+#include "transport/alltoall.hpp"
+#include "transport/spread.hpp"
+
+namespace roundel::detail {
+
+/// Turns the batches that only move bytes into host collectives.
+class Movements {
+ public:
+  Movements(Network& network, Alltoall& alltoall) : spread_(network), alltoall_(alltoall) {}
+
+  Task broadcast(const Assignment& assignment);
+  Task allgather(const Assignment& assignment);
+  Task alltoall(const Assignment& assignment);
+
+ private:
+  void add_to_allgather(const Team& team, Operation& operation, std::span<const std::int64_t> rows);
+  void add_to_alltoall(const Assignment& assignment, Operation& operation,
+                       std::span<const std::int64_t> rows);
+
+  Spread spread_;
+  Alltoall& alltoall_;
+  std::vector<Spread::Source> sources_;
+  std::vector<Pieces> outgoing_;
+  std::vector<Pieces> incoming_;
+};
+
+}  // namespace roundel::detail

@@ -1,0 +1,233 @@
+#include "engine/request.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include <fmt/ranges.h>
+
+#include "core/fail.hpp"
+#include "engine/heap.hpp"
+#include "engine/tensor_checks.hpp"
+#include "protocol/describe.hpp"
+#include "protocol/keys.hpp"
+
+namespace roundel::detail {
+namespace {
+
+constexpr std::size_t kMaxNameBytes = 4096;
+
+/// Makes the operation, lets `fill` complete it, and puts its name before any refusal.
+OperationPtr make(Collective collective, const Request& request, auto& options, auto&& fill) {
+  std::string& name = options.name;
+  if (name.size() > kMaxNameBytes) {
+    refuse("the name '{}...' is longer than {} bytes", name.substr(0, 40), kMaxNameBytes);
+  }
+  if (const std::size_t mark = name.find(kKeyMark); mark != std::string::npos) {
+    refuse("a name contains a NUL character, after '{}'", name.substr(0, mark));
+  }
+  auto operation = std::make_shared<Operation>();
+  operation->key = std::move(name);
+  operation->signature.action.collective = collective;
+  try {
+    operation->members = Members::of(options.process_set, request.rank, request.job_size);
+    if (!request.outputs.empty() && request.outputs.size() != request.inputs.size()) {
+      refuse("there are {} inputs but {} outputs", request.inputs.size(), request.outputs.size());
+    }
+    fill(*operation);
+    if (operation->outputs.size() > 1) require_apart(*operation);
+  } catch (const Error& error) {
+    fail(error.code(), "{}: {}", describe_operation(collective, operation->key), error.what());
+  }
+  return operation;
+}
+
+/// Calls `take(input, output or null)` for each tensor, which adds the operation's output.
+void take_tensors(Operation& operation, const Request& request, auto&& take) {
+  for (std::size_t index = 0; index < request.inputs.size(); ++index) {
+    Tensor& input = request.inputs[index];
+    try {
+      operation.inputs.push_back({static_cast<std::byte*>(input.data), checked_size(input)});
+      TensorType& type = operation.signature.tensors.emplace_back();
+      type.dtype = input.dtype;
+      type.shape.assign(input.shape.begin(), input.shape.end());
+      take(input, request.outputs.empty() ? nullptr : &request.outputs[index]);
+      // If the input has become the output, that holds the owner.
+      operation.inputs.back().owner = std::move(input.owner);
+    } catch (const Error& error) {
+      if (request.inputs.size() == 1) throw;
+      fail(error.code(), "tensor {}: {}", index, error.what());
+    }
+  }
+}
+
+void take_like_input(Operation& operation, Tensor& input, Tensor* output) {
+  if (output != nullptr) {
+    require_type(*output, input.dtype, input.shape);
+    require_apart_or_at(input, *output, 0);
+  }
+  operation.outputs.push_back(std::move(output == nullptr ? input : *output));
+}
+
+/// For an output whose number of rows the other ranks decide.
+void take_rows(Operation& operation, Tensor& input, Tensor* output) {
+  auto& row = operation.signature.tensors.back().shape;
+  if (!row.empty()) row.erase(row.begin());
+  std::vector<std::int64_t> shape{output == nullptr || output->shape.empty() ? 0
+                                                                             : output->shape[0]};
+  shape.insert(shape.end(), row.begin(), row.end());
+  operation.allocates_outputs = output == nullptr;
+  if (output != nullptr) require_type(*output, input.dtype, shape);
+  operation.outputs.push_back(output == nullptr ? Tensor{nullptr, input.dtype, shape}
+                                                : std::move(*output));
+}
+
+void take_arithmetic(Operation& operation, const AllreduceOptions& options) {
+  if (to_string(options.op) == "unknown") {
+    refuse("{} is not an op: use Average, Sum, Adasum, Min, Max or Product",
+           static_cast<int>(options.op));
+  }
+  if (to_string(options.compression) == "unknown") {
+    refuse("{} is not a compression", static_cast<int>(options.compression));
+  }
+  if (!std::isfinite(options.prescale) || !std::isfinite(options.postscale)) {
+    refuse("prescale {} and postscale {} must both be finite", options.prescale, options.postscale);
+  }
+  Action& action = operation.signature.action;
+  action = {action.collective, options.op,       options.compression, 0,
+            options.prescale,  options.postscale};
+}
+
+void require_reducible(DType dtype, const Action& action) {
+  const bool scaled = action.prescale != 1.0 || action.postscale != 1.0;
+  if (dtype == DType::Bool && (scaled || action.op == ReduceOp::Average)) {
+    refuse("bool cannot be averaged or scaled: use Sum or Max for 'or', Product or Min for 'and'");
+  }
+  if (action.op == ReduceOp::Adasum && dtype < DType::Float16) {
+    refuse("Adasum needs floating-point numbers, not {}", to_string(dtype));
+  }
+  if (dtype >= DType::Complex64 && action.op > ReduceOp::Adasum) {
+    refuse("{} is not defined here for {}: use Average, Sum or Adasum", to_string(action.op),
+           to_string(dtype));
+  }
+}
+
+std::size_t member_count(const Operation& operation, const Request& request) {
+  return operation.members ? operation.members->ranks.size() : request.job_size;
+}
+
+std::size_t position_of(const Operation& operation, int rank) {
+  if (!operation.members) return rank;
+  const std::vector<int>& ranks = operation.members->ranks;
+  return std::find(ranks.begin(), ranks.end(), rank) - ranks.begin();
+}
+
+std::vector<std::int64_t> checked_splits(std::vector<std::int64_t> splits, std::int64_t rows,
+                                         std::size_t members) {
+  const auto count = static_cast<std::int64_t>(members);
+  if (splits.empty()) {
+    if (rows % count != 0) refuse("{} rows do not divide among {} ranks: give splits", rows, count);
+    splits.assign(members, rows / count);
+  }
+  if (splits.size() != members) refuse("there are {} splits for {} ranks", splits.size(), members);
+  std::int64_t left = rows;
+  for (const std::int64_t split : splits) {
+    if (split < 0) refuse("splits [{}] hold a negative number", fmt::join(splits, ", "));
+    left = left < 0 ? left : left - split;
+  }
+  if (left != 0)
+    refuse("splits [{}] do not add up to the tensor's {} rows", fmt::join(splits, ", "), rows);
+  return splits;
+}
+
+}  // namespace
+
+Range share_of_rows(std::int64_t rows, std::size_t position, std::size_t members) {
+  const auto start_of = [&](std::size_t at) {
+    return rows / members * at + std::min(at, rows % members);
+  };
+  return {start_of(position), start_of(position + 1)};
+}
+
+OperationPtr make_allreduce(const Request& request, AllreduceOptions&& options) {
+  return make(Collective::Allreduce, request, options, [&](Operation& operation) {
+    take_arithmetic(operation, options);
+    take_tensors(operation, request, [&](Tensor& input, Tensor* output) {
+      require_reducible(input.dtype, operation.action());
+      take_like_input(operation, input, output);
+    });
+  });
+}
+
+OperationPtr make_reducescatter(const Request& request, ReducescatterOptions&& options) {
+  return make(Collective::Reducescatter, request, options, [&](Operation& operation) {
+    take_arithmetic(operation, options);
+    if (options.op == ReduceOp::Adasum) refuse("Adasum works only in an allreduce");
+    take_tensors(operation, request, [&](const Tensor& input, Tensor* output) {
+      require_reducible(input.dtype, operation.action());
+      if (input.shape.empty()) refuse("a scalar has no rows to share out");
+      const Range share = share_of_rows(input.shape[0], position_of(operation, request.rank),
+                                        member_count(operation, request));
+      std::vector<std::int64_t> shape = input.shape;
+      shape[0] = static_cast<std::int64_t>(share.size());
+      if (output == nullptr) {
+        operation.outputs.push_back(tensor_on_heap(input.dtype, std::move(shape)));
+        return;
+      }
+      require_type(*output, input.dtype, shape);
+      const std::size_t row_bytes = byte_size(input) / std::max<std::int64_t>(input.shape[0], 1);
+      require_apart_or_at(input, *output, share.begin * row_bytes);
+      operation.outputs.push_back(std::move(*output));
+    });
+  });
+}
+
+OperationPtr make_broadcast(const Request& request, BroadcastOptions&& options) {
+  return make(Collective::Broadcast, request, options, [&](Operation& operation) {
+    if (options.root < 0 || options.root >= request.job_size) {
+      refuse("root {} is not a rank: this job has ranks 0 to {}", options.root,
+             request.job_size - 1);
+    }
+    if (position_of(operation, options.root) == member_count(operation, request)) {
+      refuse("root {} is not in its process set, which holds {}", options.root,
+             describe_ranks(operation.members->ranks));
+    }
+    operation.signature.action.root = options.root;
+    take_tensors(operation, request,
+                 [&](Tensor& input, Tensor* output) { take_like_input(operation, input, output); });
+  });
+}
+
+OperationPtr make_allgather(const Request& request, AllgatherOptions&& options) {
+  return make(Collective::Allgather, request, options, [&](Operation& operation) {
+    take_tensors(operation, request, [&](Tensor& input, Tensor* output) {
+      operation.rows.push_back(input.shape.empty() ? 1 : input.shape[0]);
+      take_rows(operation, input, output);
+    });
+  });
+}
+
+OperationPtr make_alltoall(const Request& request, AlltoallOptions&& options) {
+  return make(Collective::Alltoall, request, options, [&](Operation& operation) {
+    take_tensors(operation, request, [&](Tensor& input, Tensor* output) {
+      if (input.shape.empty()) refuse("a scalar has no rows to share out");
+      operation.rows = checked_splits(std::move(options.splits), input.shape[0],
+                                      member_count(operation, request));
+      take_rows(operation, input, output);
+      if (overlap(input, operation.outputs.back())) refuse("the output overlaps the input");
+    });
+  });
+}
+
+OperationPtr make_barrier(const Request& request, BarrierOptions&& options) {
+  return make(Collective::Barrier, request, options, [](Operation&) {});
+}
+
+OperationPtr make_join() {
+  auto operation = std::make_shared<Operation>();
+  operation->key = kJoinKey;
+  operation->signature.action.collective = Collective::Join;
+  operation->outputs.push_back(tensor_on_heap(DType::Int32, {}));
+  return operation;
+}
+
+}  // namespace roundel::detail

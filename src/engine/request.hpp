@@ -1,0 +1,31 @@
+#pragma once
+
+#include <span>
+
+#include "engine/operation.hpp"
+#include "transport/pieces.hpp"
+
+namespace roundel::detail {
+
+/// What a program asks for. The tensors are moved from. No outputs means in place, or, where the
+/// result has another shape, that the engine allocates them.
+struct Request {
+  int rank;
+  int job_size;
+  std::span<Tensor> inputs{};
+  std::span<Tensor> outputs{};
+};
+
+// These check all that one rank can check alone, and throw an Error that names the operation.
+OperationPtr make_allreduce(const Request& request, AllreduceOptions&& options);
+OperationPtr make_reducescatter(const Request& request, ReducescatterOptions&& options);
+OperationPtr make_broadcast(const Request& request, BroadcastOptions&& options);
+OperationPtr make_allgather(const Request& request, AllgatherOptions&& options);
+OperationPtr make_alltoall(const Request& request, AlltoallOptions&& options);
+OperationPtr make_barrier(const Request& request, BarrierOptions&& options);
+OperationPtr make_join();
+
+/// The rows of a reducescatter that go to one member. The first members get the remainder.
+Range share_of_rows(std::int64_t rows, std::size_t position, std::size_t members);
+
+}  // namespace roundel::detail

@@ -1,0 +1,77 @@
+#include "engine/tensor_checks.hpp"
+
+#include <algorithm>
+
+#include <fmt/ranges.h>
+
+#include "core/fail.hpp"
+
+namespace roundel::detail {
+namespace {
+
+struct Stretch {
+  Stretch(const void* data, std::size_t bytes, std::size_t tensor = 0)
+      : begin(reinterpret_cast<std::uintptr_t>(data)), end(begin + bytes), tensor(tensor) {}
+
+  std::uintptr_t begin;
+  std::uintptr_t end;
+  std::size_t tensor;
+};
+
+bool overlap(const Stretch& first, const Stretch& second) {
+  return std::max(first.begin, second.begin) < std::min(first.end, second.end);
+}
+
+}  // namespace
+
+std::size_t checked_size(const Tensor& tensor) {
+  if (tensor.device.type != DeviceType::Cpu) {
+    refuse("the tensor is not in host memory, and this build has no back end for its device");
+  }
+  const std::size_t bytes = byte_size(tensor);
+  if (bytes > 0 && tensor.data == nullptr) refuse("the tensor has elements, but its data is null");
+  return bytes;
+}
+
+void require_type(const Tensor& output, DType dtype, const std::vector<std::int64_t>& shape) {
+  checked_size(output);
+  if (output.dtype == dtype && output.shape == shape) return;
+  refuse("the result is {} [{}], but the output is {} [{}]", to_string(dtype),
+         fmt::join(shape, ", "), to_string(output.dtype), fmt::join(output.shape, ", "));
+}
+
+bool overlap(const Tensor& first, const Tensor& second) {
+  return overlap(Stretch(first.data, byte_size(first)), Stretch(second.data, byte_size(second)));
+}
+
+void require_apart_or_at(const Tensor& input, const Tensor& output, std::size_t offset) {
+  if (overlap(input, output) && output.data != static_cast<std::byte*>(input.data) + offset) {
+    refuse("the output overlaps the input without being in the same place");
+  }
+}
+
+void require_apart(const Operation& group) {
+  std::vector<Stretch> outputs;
+  for (std::size_t index = 0; index < group.outputs.size(); ++index) {
+    const Tensor& output = group.outputs[index];
+    if (byte_size(output) > 0) outputs.emplace_back(output.data, byte_size(output), index);
+  }
+  std::sort(outputs.begin(), outputs.end(),
+            [](const Stretch& left, const Stretch& right) { return left.begin < right.begin; });
+  const auto check = [](const Stretch& first, const Stretch& second) {
+    if (first.tensor == second.tensor || !overlap(first, second)) return;
+    const auto [low, high] = std::minmax(first.tensor, second.tensor);
+    refuse("tensors {} and {} of the group share memory that one of them writes", low, high);
+  };
+  for (std::size_t index = 1; index < outputs.size(); ++index)
+    check(outputs[index - 1], outputs[index]);
+  for (std::size_t index = 0; index < group.inputs.size(); ++index) {
+    const Stretch input(group.inputs[index].data, group.inputs[index].bytes, index);
+    auto output = std::partition_point(outputs.begin(), outputs.end(), [&](const Stretch& other) {
+      return other.end <= input.begin;
+    });
+    for (; output != outputs.end() && output->begin < input.end; ++output) check(input, *output);
+  }
+}
+
+}  // namespace roundel::detail

@@ -1,0 +1,25 @@
+// Each of these throws an Error that says what is wrong with the tensors.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "engine/operation.hpp"
+
+namespace roundel::detail {
+
+/// The bytes of a tensor that an operation can take.
+std::size_t checked_size(const Tensor& tensor);
+
+void require_type(const Tensor& output, DType dtype, const std::vector<std::int64_t>& shape);
+
+bool overlap(const Tensor& first, const Tensor& second);
+
+/// The output may lie within the input only at that offset, where each element replaces itself.
+void require_apart_or_at(const Tensor& input, const Tensor& output, std::size_t offset);
+
+/// No output of a group may overlap another member's input or output.
+void require_apart(const Operation& group);
+
+}  // namespace roundel::detail

@@ -1,0 +1,17 @@
+// Both take one answer from each rank, by rank, and give lines without a final line break.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "protocol/messages.hpp"
+
+namespace roundel::detail {
+
+/// Gives "  ranks 0, 2: waiting for allreduce 'a'" for each group of ranks in the same state.
+std::string describe_waits(std::span<const Answer> answers);
+
+/// Gives "1: [allreduce 'a']" for each rank that has yet to submit subjects that others have.
+std::string describe_missing(std::span<const Subject> subjects, std::span<const Answer> answers);
+
+}  // namespace roundel::detail
