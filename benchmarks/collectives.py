@@ -1,6 +1,8 @@
 """Times in-place float32 sums in one library. Rank 0 prints the medians in microseconds, as JSON.
 
-usage, under a launcher: collectives.py roundel|arena|horovod|gloo|mpi [WORKLOAD ...]
+usage, under a launcher: collectives.py LIBRARY [WORKLOAD ...]
+
+LIBRARY is roundel, arena, distributed (torch.distributed on Roundel), horovod, gloo or mpi.
 """
 
 import json

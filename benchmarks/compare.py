@@ -17,7 +17,7 @@ Results = dict[str, dict[str, list[float]]]
 
 STEP = "training step"
 CROWDED = "tiny, 8 ranks"
-CONTENDERS = ["roundel", "arena", "horovod", "mpi", "gloo", "none", "lockstep"]
+CONTENDERS = ["roundel", "arena", "distributed", "horovod", "mpi", "gloo", "none", "lockstep"]
 
 # The workload, our contender, the peer, and how many times as fast ours is to be.
 TARGETS = [
@@ -28,6 +28,7 @@ TARGETS = [
     ("resnet50", "roundel", "mpi", 1.1),
     ("64MiB", "roundel", "mpi", 2),
     ("64MiB", "arena", "mpi", 6),
+    ("64MiB", "distributed", "gloo", 2),
     (STEP, "roundel", "none", 0.9),
     (STEP, "roundel", "gloo", 1.1),
     (CROWDED, "roundel", "horovod", 10),
@@ -62,12 +63,12 @@ def launch(peers: Path, ranks: int, script: str, *arguments: str) -> dict[str, f
 
 def run_round(peers: Path, suites: list[str], results: Results) -> None:
     if "collectives" in suites:
-        for library in ["horovod", "roundel", "mpi", "arena", "gloo"]:
+        for library in ["horovod", "roundel", "mpi", "arena", "gloo", "distributed"]:
             for workload, time in launch(peers, 2, "collectives.py", library).items():
                 results[workload][library].append(time)
     if "training" in suites:
         # Horovod's busy thread would slow any contender that shared its process.
-        for group in [["none", "roundel", "lockstep", "gloo"], ["horovod"]]:
+        for group in [["none", "roundel", "lockstep", "gloo", "distributed"], ["horovod"]]:
             for contender, time in launch(peers, 2, "training.py", *group).items():
                 results[STEP][contender].append(time)
     for library in ["horovod", "roundel"]:

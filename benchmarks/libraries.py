@@ -1,5 +1,6 @@
 """Gives the libraries under comparison one interface."""
 
+import functools
 import importlib
 import os
 from collections.abc import Callable, Sequence
@@ -10,6 +11,8 @@ from torch import Tensor
 RANK = int(os.environ["PMI_RANK"])
 SIZE = int(os.environ["PMI_SIZE"])
 
+BACKENDS = {"gloo": "gloo", "distributed": "roundel"}
+
 SumInPlace = Callable[[Sequence[Tensor], Sequence[str]], None]
 
 
@@ -19,14 +22,20 @@ def start_horovod_api(package: str) -> Any:
     return hvd
 
 
-def start_gloo() -> Any:
+@functools.cache
+def start_group(backend: str) -> Any:
+    """A torch.distributed group of all ranks."""
     import torch.distributed as dist
 
+    if backend == "roundel":
+        start_horovod_api("roundel")
+    if dist.is_initialized():
+        return dist.new_group(backend=backend)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group(
-        "gloo", f"file://{os.environ['GLOO_STORE']}", rank=RANK, world_size=SIZE
+        backend, f"file://{os.environ['GLOO_STORE']}", rank=RANK, world_size=SIZE
     )
-    return dist
+    return dist.group.WORLD
 
 
 def start(library: str) -> SumInPlace:
@@ -40,15 +49,19 @@ def start(library: str) -> SumInPlace:
 
         return with_mpi
 
-    if library == "gloo":
-        dist = start_gloo()
+    if library in BACKENDS:
+        import torch.distributed as dist
 
-        def with_gloo(tensors: Sequence[Tensor], _names: Sequence[str]) -> None:
-            started = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
+        group = start_group(BACKENDS[library])
+
+        def with_group(tensors: Sequence[Tensor], _names: Sequence[str]) -> None:
+            started: list[Any] = [
+                dist.all_reduce(tensor, group=group, async_op=True) for tensor in tensors
+            ]
             for work in started:
                 work.wait()
 
-        return with_gloo
+        return with_group
 
     hvd = start_horovod_api(library)
 

@@ -6,7 +6,8 @@ The contenders take turns every few steps, since a shared machine's speed drifts
 
   none      no communication
   lockstep  no communication, but the ranks wait for each other after backward
-  gloo      DistributedDataParallel
+  gloo, distributed
+            DistributedDataParallel, on gloo or on Roundel
   roundel, horovod
 """
 
@@ -36,9 +37,10 @@ class Contender:
         )
         self.add_up = None if name in ("none", "lockstep") else libraries.start(name)
         self.times: list[float] = []
-        if name == "gloo":
+        if name in libraries.BACKENDS:
+            group = libraries.start_group(libraries.BACKENDS[name])
             self.model = nn.parallel.DistributedDataParallel(
-                self.model, gradient_as_bucket_view=True
+                self.model, process_group=group, gradient_as_bucket_view=True
             )
         elif self.add_up:
             hvd = libraries.start_horovod_api(name)

@@ -1,6 +1,6 @@
 """Runs clang-tidy on a build's sources, skipping those that passed before with the same inputs.
 
-usage: tidy.py BUILD_DIRECTORY CACHE_DIRECTORY
+usage: tidy.py CLANG_TIDY BUILD_DIRECTORY CACHE_DIRECTORY
 """
 
 import hashlib
@@ -13,7 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-GCC_FLAGS_ARE_FINE = "--extra-arg=-Wno-unknown-warning-option"
+COMPILER_FLAGS = [
+    "-Wno-unknown-warning-option",  # The commands are those of g++.
+    *["-Xclang", "-analyzer-config", "-Xclang", "mode=shallow"],  # Deep takes twice as long.
+]
 INCLUDE_DIRECTORIES = [ROOT / "include", ROOT / "src", ROOT / "tests/cpp"]
 
 
@@ -37,9 +40,9 @@ def fingerprint(source: Path, setting: str) -> str:
     return digest.hexdigest()
 
 
-def main(build: Path, cache: Path) -> int:
+def main(clang_tidy: Path, build: Path, cache: Path) -> int:
     cache.mkdir(parents=True, exist_ok=True)
-    setting = subprocess.check_output(["clang-tidy", "--version"], text=True).splitlines()[0]
+    setting = subprocess.check_output([clang_tidy, "--version"], text=True).split("Host")[0]
     setting += (ROOT / ".clang-tidy").read_text()
     commands: dict[Path, str] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
@@ -49,7 +52,8 @@ def main(build: Path, cache: Path) -> int:
     def passes(source: Path) -> bool:
         stamp = cache / fingerprint(source, setting + commands[source])
         if not stamp.exists():
-            command = ["clang-tidy", "--quiet", GCC_FLAGS_ARE_FINE, "-p", str(build), str(source)]
+            command = [str(clang_tidy), "--quiet", "-p", str(build), str(source)]
+            command += [f"--extra-arg={flag}" for flag in COMPILER_FLAGS]
             run = subprocess.run(command, capture_output=True, text=True, check=False)
             if run.returncode != 0:
                 print(run.stdout + run.stderr, flush=True)

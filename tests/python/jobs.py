@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,7 +12,18 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 ROUNDELRUN = str(BIN / "roundelrun")
-DEADLINE = 240
+DEADLINE = 120
+
+# The shared layer alone, which spares a job the import of PyTorch.
+WITHOUT_TORCH = """
+import os, signal, sys, time
+from roundel import _native
+from roundel.common._diagnostics import start_timeline, stop_timeline
+from roundel.common._lifecycle import init, rank, shutdown, size
+from roundel.common._objects import allgather_object
+def barrier(name=None):
+    _native.synchronize(_native.barrier(name, None))
+"""
 
 
 @contextlib.contextmanager
@@ -34,10 +46,10 @@ def started(*command, **environment):
         process.wait()
 
 
-def run(*command, **environment):
+def run(*command, deadline=DEADLINE, **environment):
     """Returns the exit status, and both output streams as one."""
     with started(*command, **environment) as process:
-        output, _ = process.communicate(timeout=DEADLINE)
+        output, _ = process.communicate(timeout=deadline)
     return process.returncode, output
 
 
@@ -51,7 +63,30 @@ def python(ranks, code):
     return [ROUNDELRUN, "-np", ranks, sys.executable, "-c", textwrap.dedent(code)]
 
 
+def bare(ranks, code):
+    return python(ranks, WITHOUT_TORCH + textwrap.dedent(code))
+
+
+def bare_on_two_hosts(code):
+    """Three ranks under plain mpiexec."""
+    return [*on_two_hosts(), sys.executable, "-c", WITHOUT_TORCH + textwrap.dedent(code)]
+
+
+def on_two_hosts():
+    # Hydra takes each loopback address for a host of its own.
+    hosts = ["-launcher", "fork", "-localhost", "127.0.0.1", "-hosts", "127.0.0.2:2,127.0.0.3:1"]
+    return [mpiexec(), *hosts, "-n", 3]
+
+
+def _built_with(pattern):
+    return re.search(
+        f"{pattern}:FILEPATH=(.*)", (ROOT / "build/release/CMakeCache.txt").read_text()
+    )[1]
+
+
 def mpiexec():
-    """The one that Roundel was built with."""
-    cache = (ROOT / "build/release/CMakeCache.txt").read_text()
-    return cache.split("MPIEXEC_EXECUTABLE:FILEPATH=")[1].splitlines()[0]
+    return _built_with("MPIEXEC_EXECUTABLE")
+
+
+def libmpi():
+    return _built_with("MPI_mpi(?:ch)?_LIBRARY")

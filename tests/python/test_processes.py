@@ -3,22 +3,11 @@
 import json
 import signal
 import sys
-import textwrap
 
 import pytest
 
 import jobs
-
-# The shared layer alone, which spares these jobs the import of PyTorch.
-WITHOUT_TORCH = """
-import os, sys, time
-from roundel.common._lifecycle import init, rank
-from roundel.common._ops import barrier
-"""
-
-
-def bare(ranks, code):
-    return jobs.python(ranks, WITHOUT_TORCH + textwrap.dedent(code))
+from jobs import WITHOUT_TORCH, bare
 
 
 def test_ctrl_c_interrupts_a_wait_and_the_handle_survives():
@@ -135,13 +124,16 @@ def test_memory_stays_small_and_flat():
 def test_an_idle_engine_does_not_poll():
     code = """
         import glob, re
-        def wake_ups():
+        def status():
             threads = [open(path).read() for path in glob.glob("/proc/self/task/*/status")]
-            [engine] = [status for status in threads if "Name:\\troundel\\n" in status]
-            assert "State:\\tS" in engine
-            return int(re.search(r"^voluntary_ctxt_switches:\\s*(\\d+)", engine, re.M)[1])
+            return next(status for status in threads if "Name:\\troundel\\n" in status)
+        def wake_ups():
+            return int(re.search(r"^voluntary_ctxt_switches:\\s*(\\d+)", status(), re.M)[1])
         init(); barrier(); time.sleep(0.5)
-        before = wake_ups(); time.sleep(1.7); count = wake_ups() - before
+        before = wake_ups()
+        asleep = [time.sleep(0.17) or "State:\\tS" in status() for _ in range(10)]
+        count = wake_ups() - before
+        assert sum(asleep) > 5, asleep
         barrier()
         assert count < 10, count
     """

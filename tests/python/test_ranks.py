@@ -12,7 +12,10 @@ SUITE = jobs.ROOT / "tests/python/ranks"
 
 
 def check(ranks, *launcher):
-    output = jobs.succeed(*launcher, *PYTEST, SUITE, EXPECTED_RANKS=str(ranks))
+    choice = [] if ranks == 2 else ["-m", "not slow"]
+    output = jobs.succeed(
+        *launcher, *PYTEST, SUITE, *choice, deadline=600, EXPECTED_RANKS=str(ranks)
+    )
     assert len(re.findall(r"\d+ passed", output)) == ranks, output
 
 
@@ -26,6 +29,4 @@ def test_under_roundelrun(ranks):
 
 
 def test_on_two_hosts_under_plain_mpiexec():
-    # Hydra takes each loopback address for a host of its own.
-    hosts = ["-launcher", "fork", "-localhost", "127.0.0.1", "-hosts", "127.0.0.2:2,127.0.0.3:1"]
-    check(3, jobs.mpiexec(), *hosts, "-n", 3)
+    check(3, *jobs.on_two_hosts())

@@ -1,3 +1,4 @@
+import json
 import os
 import threading
 
@@ -64,6 +65,156 @@ def test_any_shape_and_strides(shape, data):
     target = view()
     assert hvd.broadcast_(target, 0) is target
     assert same(target, views[0])
+
+
+def test_results_keep_the_layout():
+    images = torch.rand(2 * hvd.size(), 3, 4, 5).to(memory_format=torch.channels_last)
+    for tensor in (images, images.clone().requires_grad_()):
+        for collective in [
+            hvd.allreduce,
+            hvd.allgather,
+            hvd.alltoall,
+            hvd.reducescatter,
+            lambda t: hvd.broadcast(t, 0),
+        ]:
+            result = collective(tensor)
+            assert result.is_contiguous(memory_format=torch.channels_last)
+            assert torch.equal(result, collective(tensor.contiguous()))
+    assert hvd.allreduce(torch.ones(3, 4).t()).stride() == (1, 4)
+    # Layouts may differ between ranks.
+    values = torch.arange(12.0).view(3, 4)
+    assert torch.equal(hvd.allreduce(values.t().contiguous().t() if hvd.rank() else values), values)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize(
+    "name", ["complex32", "complex64", "complex128", "float8_e4m3fn", "float8_e5m2"]
+)
+def test_dtypes_beyond_horovods(name):
+    dtype = getattr(torch, name)
+    wide = torch.complex128 if dtype.is_complex else torch.float64
+    base = torch.tensor([1 + 2j, -1j] if dtype.is_complex else [1, -0.5], dtype=wide)
+    tensor = base.to(dtype)
+    for result, expected in [
+        (hvd.allreduce(tensor, op=hvd.Sum), base * hvd.size()),
+        (hvd.allreduce_(tensor.clone()), base),
+        (hvd.allreduce(tensor.conj()), base.conj()),
+        (hvd.broadcast_((base * (hvd.rank() + 1)).to(dtype), 0), base),
+        (hvd.allgather(tensor), base.repeat(hvd.size())),
+    ]:
+        assert result.dtype == dtype
+        assert result.to(wide).tolist() == expected.tolist()
+
+
+def test_alltoall():
+    rank, size = hvd.rank(), hvd.size()
+    assert hvd.alltoall(torch.arange(size) + 10 * rank).tolist() == [
+        10 * r + rank for r in range(size)
+    ]
+    splits = [rank + destination for destination in range(size)]
+    rows = torch.tensor([[rank, d] for d in range(size) for _ in range(splits[d])]).view(-1, 2)
+    for output, received in [
+        hvd.alltoall(rows, torch.tensor(splits, dtype=torch.int32)),
+        hvd.alltoall(rows, splits),
+        hvd.synchronize(hvd.alltoall_async(rows, np.array(splits))),
+    ]:
+        assert output.tolist() == [
+            [source, rank] for source in range(size) for _ in range(source + rank)
+        ]
+        assert received.tolist() == splits
+        assert received.dtype == torch.int32
+    assert hvd.synchronize(hvd.alltoall_async(torch.ones(size)))[1].tolist() == [1] * size
+
+
+def test_reducescatter():
+    values = of_all_ranks((7, 2))
+    expected = np.array_split(values.sum(0), hvd.size())[hvd.rank()].tolist()
+    assert hvd.reducescatter(mine(values), op=hvd.Sum).tolist() == expected
+    handle = hvd.reducescatter_async(
+        mine(values), "w", hvd.Average, hvd.global_process_set, 2.0, hvd.size() / 2
+    )
+    torch.testing.assert_close(hvd.synchronize(handle), torch.tensor(expected).float())
+
+
+def test_groups():
+    values = of_all_ranks((hvd.size(), 2))
+
+    def group():
+        return [mine(values), mine(values, torch.int64).t().contiguous().t()]
+
+    total, own = values.sum(0).tolist(), values.sum(0)[hvd.rank()][None].tolist()
+    for results, expected in [
+        (hvd.grouped_allreduce(iter(group()), op=hvd.Sum), total),
+        (hvd.grouped_allreduce_(group(), op=hvd.Sum), total),
+        (hvd.synchronize(hvd.grouped_allreduce_async(group(), op=hvd.Sum)), total),
+        (hvd.synchronize(hvd.grouped_allreduce_async_(group(), op=hvd.Sum)), total),
+        (hvd.grouped_allgather(group()), np.concatenate(values).tolist()),
+        (hvd.synchronize(hvd.grouped_allgather_async(group())), np.concatenate(values).tolist()),
+        (hvd.grouped_reducescatter(group(), op=hvd.Sum), own),
+        (hvd.synchronize(hvd.grouped_reducescatter_async(group(), op=hvd.Sum)), own),
+    ]:
+        assert [result.tolist() for result in results] == [expected] * 2
+        assert [result.dtype for result in results] == [torch.float32, torch.int64]
+    assert hvd.grouped_allreduce([]) == []
+
+
+@pytest.mark.parametrize("compression", [hvd.Compression.fp16, hvd.Compression.bf16])
+def test_compression_in_the_engine_equals_casting(compression):
+    tensor = torch.rand(5000, generator=torch.Generator().manual_seed(hvd.rank()))
+    compressed, context = compression.compress(tensor)
+    assert compressed.element_size() == 2
+    for collective in (hvd.allreduce, hvd.reducescatter):
+        expected = compression.decompress(collective(compressed), context)
+        assert torch.equal(collective(tensor, compression=compression), expected)
+
+
+def test_adasum_adds_orthogonal_vectors_and_averages_parallel_ones():
+    group = [torch.eye(hvd.size())[hvd.rank()], torch.ones(3)]
+    orthogonal, parallel = hvd.grouped_allreduce(group, op=hvd.Adasum)
+    assert orthogonal.tolist() == [1] * hvd.size()
+    torch.testing.assert_close(parallel, torch.ones(3))
+
+
+@pytest.mark.parametrize("op", [hvd.Sum, hvd.Average])
+def test_sparse_allreduce_merges_duplicates_before_sending(op):
+    def of_rank(rank):
+        rows = [1, 1, 1, 2 + rank] if rank != 1 else []
+        indices = torch.tensor([rows], dtype=torch.int64)
+        return torch.sparse_coo_tensor(
+            indices, torch.ones(len(rows), 2), (9, 2), check_invariants=True
+        )
+
+    before = hvd.stats()["bytes"]
+    wait = hvd.sparse_allreduce_async(of_rank(hvd.rank()), "rows", op)
+    expected = sum(of_rank(rank).to_dense() for rank in range(hvd.size()))
+    assert torch.equal(wait().to_dense(), expected / (hvd.size() if op == hvd.Average else 1))
+    assert hvd.stats()["bytes"] - before == (0 if hvd.rank() == 1 else 2 * (8 + 8))
+
+
+def test_objects():
+    rank, last = hvd.rank(), hvd.size() - 1
+    assert hvd.broadcast_object(lambda: rank, last)() == last
+    assert hvd.allgather_object({"x": "y" * rank}) == [{"x": "y" * r} for r in range(hvd.size())]
+    with pytest.raises(TypeError if rank == 0 else hvd.HorovodInternalError, match="cannot pickle"):
+        hvd.broadcast_object(threading.Lock())
+
+
+def test_stats():
+    before = hvd.stats()
+    hvd.grouped_allreduce([torch.ones(3), torch.ones(5)], name="g")
+    after = json.loads(json.dumps(hvd.stats()))
+    assert [after[key] - before[key] for key in ("operations", "tensors", "bytes", "batches")] == [
+        1,
+        2,
+        32,
+        1,
+    ]
+    assert after["operations_per_batch"] == after["operations"] / after["batches"]
+    assert (
+        after["collectives"]["allreduce"]["bytes"]
+        == before["collectives"]["allreduce"]["bytes"] + 32
+    )
+    assert len(after["seconds_waited"]) == hvd.size()
 
 
 def test_horovods_positional_arguments():
@@ -143,6 +294,32 @@ def test_gradients_follow_horovods_conventions():
     assert gradient_of(hvd.allgather, rank + 1) == [
         (first + i) * mean_weight for i in range(rank + 1)
     ]
+    assert gradient_of(hvd.alltoall, size) == [(rank + 1) * (other + 1) for other in range(size)]
+    # All rows go to rank 0.
+    assert gradient_of(lambda x: hvd.alltoall(x, [2] + [0] * (size - 1))[0]) == [
+        2 * rank + 1,
+        2 * rank + 2,
+    ]
+    weights = [other + 1 for other in range(size)]
+    assert gradient_of(lambda x: hvd.reducescatter(x, postscale_factor=2), size) == [
+        2 * w for w in weights
+    ]
+    assert gradient_of(lambda x: hvd.reducescatter(x, op=hvd.Sum), size) == [
+        size * w for w in weights
+    ]
+    assert (
+        gradient_of(lambda x: hvd.grouped_allreduce([torch.tensor(1), x, x])[2])[1]
+        == 2 * mean_weight
+    )
+    assert gradient_of(lambda x: hvd.grouped_allgather([x[0], x])[0], 1) == [
+        (rank + 1) * mean_weight
+    ]
+
+
+def test_second_derivatives():
+    x = torch.tensor([3.0], requires_grad=True)
+    [slope] = torch.autograd.grad(hvd.allreduce(x).pow(3).sum(), x, create_graph=True)
+    assert torch.autograd.grad(slope, x)[0] == 18
 
 
 def test_waiting_releases_the_gil():
@@ -174,6 +351,25 @@ def test_a_forked_child_does_no_harm():
             os._exit(0 if refused else 1)
     assert os.waitpid(child, 0)[1] == 0
     assert hvd.allreduce_(tensor).unique().tolist() == [7]
+
+
+class _TriesACollective(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        with pytest.raises(ValueError, match="forked"):
+            hvd.allreduce(torch.ones(1))
+        return hvd.rank() + index
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_data_loader_workers():
+    loader = torch.utils.data.DataLoader(
+        _TriesACollective(), num_workers=2, multiprocessing_context="fork"
+    )
+    totals = [hvd.allreduce(batch, op=hvd.Min).item() for batch in loader]
+    assert totals == [0, 1, 2, 3]
 
 
 def test_init_after_shutdown():

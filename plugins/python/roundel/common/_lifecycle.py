@@ -2,11 +2,35 @@
 
 import atexit
 import contextlib
+import dataclasses
 import signal
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from roundel import _native
+from roundel.common._process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    is_communicator,
+    registry,
+    to_ranks,
+)
+
+
+@dataclasses.dataclass
+class Settings:
+    """Those that adapters act on, as init() found them."""
+
+    verify_every: int = 0
+
+
+settings = Settings()
+_transition = threading.Lock()
+# A copy, since a compiler that traces Python cannot look into the native module.
+_place: dict[str, int] = {}
 
 
 @contextlib.contextmanager
@@ -25,22 +49,44 @@ def _fatal_interrupts() -> Iterator[None]:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def init(comm: object = None, process_sets: object = None) -> None:
+def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
     """Starts the engine. Every rank must call it; further calls do nothing.
 
+    `comm`, a list of the launcher's ranks or an mpi4py communicator, makes a job of those alone.
     Without a launcher the job has one rank. Settings are read from the environment here.
     """
-    if comm is not None and comm != []:
-        raise NotImplementedError("init(comm=...) is not supported: all ranks of a job take part")
-    if process_sets:
-        raise NotImplementedError("init(process_sets=...) is not supported")
-    with _fatal_interrupts():
-        _native.init()
+    communicator = comm if is_communicator(comm) else None
+    chosen = [] if comm is None or communicator is not None else to_ranks(comm, "comm")
+    if isinstance(process_sets, str) and process_sets != "dynamic":
+        raise ValueError(f"process_sets must be a list or 'dynamic', not {process_sets!r}")
+    sets = [] if process_sets is None or isinstance(process_sets, str) else list(process_sets)
+    with _transition:
+        if _native.is_initialized() and registry.sets:
+            return
+        with _fatal_interrupts():
+            _native.init(chosen, None if communicator is None else communicator.py2f())
+        queries = ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size")
+        _place.update({query: getattr(_native, query)() for query in queries})
+        settings.verify_every = _native.verify_every()
+        registry.open(communicator, chosen)
+        for process_set in sets:
+            if process_set is not global_process_set:
+                add_process_set(process_set)
 
 
 def shutdown() -> None:
     """Ends the engines of all ranks, whose unmatched operations fail. Also runs at exit."""
-    _native.shutdown()
+    registry.close()
+    _place.clear()
+    _native.shutdown("")
+
+
+def _shut_down_at_exit() -> None:
+    error = getattr(sys, "last_value", None)
+    if error is None or hasattr(sys, "ps1"):
+        return _native.shutdown("")
+    summary = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+    return _native.shutdown(f"raised {summary}".encode(errors="replace").decode())
 
 
 def is_initialized() -> bool:
@@ -50,33 +96,38 @@ def is_initialized() -> bool:
 
 def rank() -> int:
     """This process's number in the job, from 0."""
-    return _native.rank()
+    return _place["rank"] if _place else _native.rank()
 
 
 def size() -> int:
     """The number of ranks in the job."""
-    return _native.size()
+    return _place["size"] if _place else _native.size()
 
 
 def local_rank() -> int:
     """This process's number among the ranks of its host."""
-    return _native.local_rank()
+    return _place["local_rank"] if _place else _native.local_rank()
 
 
 def local_size() -> int:
     """The number of ranks on this host."""
-    return _native.local_size()
+    return _place["local_size"] if _place else _native.local_size()
 
 
 def cross_rank() -> int:
     """This process's number among the ranks that have its local rank, one on each host."""
-    return _native.cross_rank()
+    return _place["cross_rank"] if _place else _native.cross_rank()
 
 
 def cross_size() -> int:
     """The number of hosts that have a rank with this local rank."""
-    return _native.cross_size()
+    return _place["cross_size"] if _place else _native.cross_size()
+
+
+def is_homogeneous() -> bool:
+    """Whether all hosts have equally many ranks."""
+    return _native.is_homogeneous()
 
 
 # The engine must stop before the interpreter frees the tensors that it works on.
-atexit.register(shutdown)
+atexit.register(_shut_down_at_exit)

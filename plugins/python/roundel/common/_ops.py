@@ -1,42 +1,59 @@
 """The arguments and handles of collectives, which mean the same in every framework."""
 
-from collections.abc import Iterable
-from typing import Any, Final
+from collections.abc import Iterable, Sequence
+from typing import Any, Final, NamedTuple
 
 from roundel import _native
+from roundel.common._process_sets import Ranks, members_of
 
 Average: Final = 0
 Sum: Final = 1
+Adasum: Final = 2
 Min: Final = 3
 Max: Final = 4
 Product: Final = 5
 
+# The engine's compressions.
+UNCOMPRESSED: Final = 0
+AS_FLOAT16: Final = 1
+AS_BFLOAT16: Final = 2
 
-class ProcessSet:
-    """The ranks that take part in a collective. `global_process_set` is the only one."""
-
-    process_set_id: Final = 0
-
-    @property
-    def ranks(self) -> list[int]:
-        return list(range(self.size()))
-
-    def size(self) -> int:
-        return _native.size()
-
-    def rank(self) -> int:
-        return _native.rank()
-
-    def included(self) -> bool:
-        return True
+REDUCTIONS: Final = ("allreduce", "reducescatter")
 
 
-global_process_set: Final = ProcessSet()
+class Request(NamedTuple):
+    """A collective, without its tensors."""
+
+    kind: str
+    name: str | None
+    ranks: Ranks
+    op: int = Sum
+    prescale: float = 1.0
+    postscale: float = 1.0
+    compression: int = UNCOMPRESSED
+    root: int = 0
 
 
-def check_process_set(process_set: object) -> None:
-    if process_set is not global_process_set:
-        raise ValueError(f"process_set must be global_process_set, not {process_set!r}")
+def submit(
+    request: Request,
+    inputs: object,
+    outputs: object,
+    result: object,
+    finish: Any,
+    splits: Sequence[int] = (),
+) -> int:
+    """The tensors are DLPack capsules; see native/collectives.cpp."""
+    kind, name, ranks, op, prescale, postscale, compression, root = request
+    common = (inputs, outputs, name, members_of(ranks), result, finish)
+    if kind == "allreduce":
+        return _native.allreduce(*common, op, prescale, postscale, compression)
+    if kind == "reducescatter":
+        return _native.reducescatter(*common, op, prescale, postscale, compression)
+    if kind == "broadcast":
+        return _native.broadcast(*common, root)
+    if kind == "allgather":
+        return _native.allgather(*common)
+    return _native.alltoall(*common, splits)
 
 
 def choose_op(average: bool | None, op: int | None) -> int:
@@ -47,19 +64,6 @@ def choose_op(average: bool | None, op: int | None) -> int:
     if average not in (True, False):
         raise ValueError(f"average must be True or False, not {average!r}; pass a name as name=")
     return Average if average else Sum
-
-
-def poll(handle: int) -> bool:
-    """Whether synchronize(handle) would return without waiting for another rank."""
-    return _native.poll(handle)
-
-
-def synchronize(handle: int) -> Any:
-    """Waits for an asynchronous operation, and returns its output or raises its error.
-
-    A handle can be used once; an unknown one gives None.
-    """
-    return _native.synchronize(handle)
 
 
 def synchronize_all(handles: Iterable[int]) -> list[Any]:
@@ -75,7 +79,13 @@ def synchronize_all(handles: Iterable[int]) -> list[Any]:
     return results
 
 
-def barrier(process_set: ProcessSet = global_process_set) -> None:
-    """Returns once all ranks have called it."""
-    check_process_set(process_set)
-    _native.synchronize(_native.barrier())
+def barrier_among(ranks: Ranks) -> None:
+    _native.synchronize(_native.barrier(None, members_of(ranks)))
+
+
+def join(device: int = -1) -> int:
+    """Lets the others go on without this rank until all have joined. Returns the last to do so.
+
+    `device` has no effect, since a joined rank needs no tensors.
+    """
+    return _native.join()

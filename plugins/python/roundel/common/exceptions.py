@@ -1,7 +1,19 @@
 """Exception types, under the names that Horovod scripts catch."""
 
-__all__ = ["HorovodInternalError"]
+__all__ = ["HorovodInternalError", "HorovodVersionMismatchError", "HostsUpdatedInterrupt"]
 
 
 class HorovodInternalError(RuntimeError):
-    """A collective failed: the ranks disagree about it, or one of them has gone."""
+    """A collective failed: the ranks disagree, are deadlocked, or one of them has gone."""
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """For scripts that catch it. A job's hosts do not change, so it is never raised."""
+
+    def __init__(self, skip_sync: bool = False) -> None:
+        super().__init__(skip_sync)
+        self.skip_sync = skip_sync
+
+
+class HorovodVersionMismatchError(ImportError):
+    """For scripts that catch it. It is never raised: no build is tied to a framework."""

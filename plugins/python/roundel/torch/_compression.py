@@ -1,9 +1,11 @@
-"""Ways to shrink a tensor for the time of an allreduce."""
+"""Ways to shrink a tensor for the time of a reduction."""
 
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+from roundel.common._ops import AS_BFLOAT16, AS_FLOAT16, UNCOMPRESSED
 
 
 class Compressor(Protocol):
@@ -23,14 +25,22 @@ class _Unchanged:
 
 
 class _Float16:
-    @staticmethod
-    def compress(tensor: Tensor) -> tuple[Tensor, torch.dtype]:
+    """The engine does this itself while it copies. The methods are for subclasses and scripts."""
+
+    dtype = torch.float16
+
+    @classmethod
+    def compress(cls, tensor: Tensor) -> tuple[Tensor, torch.dtype]:
         shrinks = tensor.is_floating_point() and tensor.element_size() > 2
-        return tensor.half() if shrinks else tensor, tensor.dtype
+        return tensor.to(cls.dtype) if shrinks else tensor, tensor.dtype
 
     @staticmethod
     def decompress(tensor: Tensor, context: torch.dtype) -> Tensor:
         return tensor.to(context)
+
+
+class _BFloat16(_Float16):
+    dtype = torch.bfloat16
 
 
 class Compression:
@@ -38,11 +48,20 @@ class Compression:
 
     none: Compressor = _Unchanged
     fp16: Compressor = _Float16
+    bf16: Compressor = _BFloat16
 
 
-def check_compressor(compression: object) -> None:
+def split_compressor(compression: Compressor) -> tuple[int, Compressor | None]:
+    """What the engine is to do, and the compressor that must run before it, if any."""
+    if compression is _Unchanged:
+        return UNCOMPRESSED, None
+    if compression is _Float16:
+        return AS_FLOAT16, None
+    if compression is _BFloat16:
+        return AS_BFLOAT16, None
     if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
         raise TypeError(
-            "compression must be Compression.none, Compression.fp16 or an object with compress "
-            f"and decompress, not {compression!r}"
+            "compression must be Compression.none, fp16, bf16 or an object with compress and "
+            f"decompress, not {compression!r}"
         )
+    return UNCOMPRESSED, compression

@@ -3,18 +3,24 @@
 import dataclasses
 import enum
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from roundel import _native
-from roundel.common._ops import Product, Sum
-from roundel.torch._async import allreduce_async_
-from roundel.torch._compression import Compression, Compressor
-from roundel.torch._tensors import as_input
+from roundel.common._ops import Product, Request, Sum
+from roundel.common._process_sets import Ranks, members_of, place_in
+from roundel.torch._calls import only
+from roundel.torch._compression import Compressor, split_compressor
+from roundel.torch._dlpack import from_dlpack, to_dlpack
+from roundel.torch._sparse import start_sparse
+from roundel.torch._start import start_into
+from roundel.torch._tensors import as_plain, is_plain, memory_order, overlaps_itself, unpermute
+
+_SAMPLED_BYTES = 512
 
 when_backward_ends = torch.autograd.Variable._execution_engine.queue_callback
 
@@ -23,6 +29,7 @@ when_backward_ends = torch.autograd.Variable._execution_engine.queue_callback
 class Policy:
     """How one optimizer's gradients are reduced, and when."""
 
+    ranks: Ranks
     op: int
     predivide_factor: float
     compression: Compressor
@@ -31,30 +38,31 @@ class Policy:
     passes: int = 0
     """Backward passes since the last step."""
     last_pass: int | None = None
+    paused: bool = False
+    """Inside no_sync()."""
+    has_local_passes: bool = False
+    """Whether a pass has left gradients unreduced."""
+    steps: int = 0
 
 
-def _memory_order(tensor: Tensor) -> list[int] | None:
-    """The dimensions from outermost to innermost, or None if that is their own order."""
-    if tensor.is_contiguous():
-        return None
-    strides = tensor.stride()
-    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+def _as_block(values: Tensor, order: list[int] | None, name: str | None) -> Tensor:
+    return as_plain(values if order is None else values.permute(order), name)
 
 
-def _to_arena(values: Tensor, parameter: Tensor, name: str) -> Tensor:
-    """A copy with the parameter's layout, which autograd and fused optimizers expect."""
-    order = _memory_order(parameter)
-    block = as_input(values if order is None else values.permute(order), name)
-    copy = from_dlpack(_native.copy_to_arena(to_dlpack(block)))
-    if order is None:
-        return copy
-    return copy.permute([order.index(dim) for dim in range(len(order))]).detach()
+def _to_arena(values: Tensor, order: list[int] | None, name: str) -> Tensor:
+    """A copy in the parameter's memory order, which autograd and fused optimizers expect."""
+    copy = from_dlpack(_native.copy_to_arena(to_dlpack(_as_block(values, order, name))))
+    return copy if order is None else unpermute(copy, order).detach()
 
 
-def _overlaps_itself(tensor: Tensor) -> bool:
-    return any(
-        n > 1 and stride == 0 for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+def fingerprint(parameters: Iterable[Tensor]) -> int:
+    """A hash of some elements of each gradient: cheap enough for every step."""
+    capsules = []
+    for parameter in parameters:
+        if (grad := parameter.grad) is not None:
+            values = grad._values() if grad.is_sparse else grad
+            capsules.append(to_dlpack(_as_block(values, memory_order(values), None)))
+    return _native.checksum(capsules, _SAMPLED_BYTES)
 
 
 class News(enum.Enum):
@@ -81,7 +89,10 @@ class Gradient:
         self.existed = False
         """Whether there was a gradient just before backward last reached the parameter."""
         self.set_aside: Tensor | None = None
-        self._is_current = False
+        self.is_current = False
+        """Whether it has been reduced since the last step or zero_grad()."""
+        self.local_version: int | None = None
+        """The gradient's version after a pass that left it unreduced."""
         self._last_result: weakref.ref[Tensor] | None = None
         self._last_version = -1
         self._reduced_apart: tuple[Tensor, Any] | None = None
@@ -103,8 +114,18 @@ class Gradient:
 
     def expire(self, parameter: Tensor) -> None:
         """After a step or zero_grad(), what is written to the gradient is this rank's own."""
-        self._is_current = False
+        self.is_current = False
+        self.local_version = None
         self._last_version = -1 if parameter.grad is None else parameter.grad._version
+
+    def require_untouched(self, parameter: Tensor) -> None:
+        """Clipping or unscaling a rank's own part is not the same as doing so to the total."""
+        grad, version, self.local_version = parameter.grad, self.local_version, None
+        if grad is not None and grad._version != version and _native.size() > 1 and grad.any():
+            raise RuntimeError(
+                f"{self.name!r} was changed before it was reduced, since this step has had only "
+                "local backward passes: call optimizer.synchronize() before clipping or unscaling"
+            )
 
     def notice_assignment(self, parameter: Tensor) -> None:
         """Finds a gradient that the program wrote itself, where no hook could see it.
@@ -116,68 +137,94 @@ class Gradient:
             self.news = None
         elif self.news is None:
             if self.policy.op in (Sum, Product):
-                reduced = self._is_current or (
+                reduced = self.is_current or (
                     self._is_last_result(grad) and grad._version == self._last_version
                 )
             else:
-                reduced = self._is_current and self._is_last_result(grad)
+                reduced = self.is_current and self._is_last_result(grad)
             self.news = None if reduced else News.ASSIGNED
 
     def start(self, parameter: Tensor) -> int:
         """Starts the allreduce. A rank without a gradient adds zeros."""
-        policy = self.policy
-        grad = self._place(parameter)
-        wire, context = policy.compression.compress(grad)
-        if self.news is News.ASSIGNED and wire is grad:
-            wire = _to_arena(grad, parameter, self.name)
-        in_place = wire is grad and policy.compression is Compression.none
-        self._reduced_apart = None if in_place else (wire, context)
+        policy, order = self.policy, memory_order(parameter)
+        wire = grad = self._place(parameter, order)
+        in_engine, custom = split_compressor(policy.compression)
+        context = None
+        if custom is not None:
+            wire, context = custom.compress(grad)
+        if wire is grad and self.news is News.ASSIGNED:
+            wire = _to_arena(grad, order, self.name)
+        self._reduced_apart = None if wire is grad and custom is None else (wire, context)
 
-        order = _memory_order(parameter)
         if order is not None and wire.shape == parameter.shape:
             # The extra dimension makes ranks with different layouts disagree, and not mix them up.
             wire = wire.permute(order)[None]
         factor = policy.predivide_factor
-        return allreduce_async_(wire, None, self.name, policy.op, 1 / factor, factor)
+        if is_plain(wire):
+            return _native.allreduce(
+                to_dlpack(wire), None, self.name, members_of(policy.ranks), wire, None,
+                policy.op, 1 / factor, factor, in_engine,
+            )  # fmt: skip
+        request = Request(
+            "allreduce", self.name, policy.ranks, policy.op, 1 / factor, factor, in_engine
+        )
+        alone = [wire]
+        return start_into(request, alone, alone, only)
 
-    def finish(self, parameter: Tensor) -> None:
-        """Call when the allreduce has succeeded."""
+    def start_sparse(self, parameter: Tensor, sparse_dims: int) -> int:
         grad = parameter.grad
-        if grad is not None and self._reduced_apart is not None:
-            grad.copy_(self.policy.compression.decompress(*self._reduced_apart))
-        self._last_result = None if grad is None else weakref.ref(grad)
-        self._is_current = True
-        self._reduced_apart = self.news = None
+        if grad is None or not grad.is_sparse or self._repeats_sum(grad):
+            # A dense one is an earlier total, zeroed or not; others are started before the census.
+            if grad is not None and not grad.is_sparse and grad.any():
+                raise RuntimeError(
+                    f"{self.name!r} was dense, but is now sparse on another rank: "
+                    "pass sparse_as_dense=True"
+                )
+            indices = torch.empty(sparse_dims, 0, dtype=torch.int64, device="cpu")
+            values = parameter.new_empty((0, *parameter.shape[sparse_dims:]))
+            grad = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+        return start_sparse(grad, self.name, self.policy.op, self.policy.ranks)
 
-    def _place(self, parameter: Tensor) -> Tensor:
+    def finish(self, parameter: Tensor, result: Tensor) -> None:
+        """Call when the reduction has succeeded."""
+        grad = parameter.grad
+        if result.is_sparse:
+            grad = parameter.grad = result
+        elif grad is not None and self._reduced_apart is not None:
+            grad.copy_(self._decompressed(*self._reduced_apart))
+        self._last_result = None if grad is None else weakref.ref(grad)
+        self.is_current = True
+        self._reduced_apart = self.news = self.local_version = None
+
+    def _decompressed(self, wire: Tensor, context: Any) -> Tensor:
+        custom = split_compressor(self.policy.compression)[1]
+        return wire if custom is None else custom.decompress(wire, context)
+
+    def _place(self, parameter: Tensor, order: list[int] | None) -> Tensor:
         """Makes `parameter.grad` a dense tensor that holds this rank's contribution."""
         grad = parameter.grad
         if grad is None:
             grad = torch.zeros_like(parameter)
         elif grad.is_sparse:
-            if not self.policy.sparse_as_dense:
-                raise ValueError(
-                    f"{self.name} is sparse: pass sparse_as_dense=True to DistributedOptimizer"
-                )
-            grad = grad.to_dense()
+            grad = torch.zeros_like(parameter) if self._repeats_sum(grad) else grad.to_dense()
         elif self._repeats_sum(grad):
             return grad.zero_()
         elif self.news is News.CREATED:
             if grad.requires_grad:
                 return grad  # A copy would lose the graph that create_graph=True asked for.
-        elif not _overlaps_itself(grad):
+        elif not overlaps_itself(grad):
             return grad
-        parameter.grad = grad = _to_arena(grad, parameter, self.name)
+        parameter.grad = grad = _to_arena(grad, order, self.name)
         return grad
 
     def _is_last_result(self, grad: Tensor) -> bool:
         return self._last_result is not None and self._last_result() is grad
 
     def _repeats_sum(self, grad: Tensor) -> bool:
-        """Whether `grad` is an earlier total, which only rank 0 may bring to the next Sum."""
+        """Whether `grad` is an earlier total, which only one rank may bring to the next Sum."""
         return (
             self.policy.op == Sum
             and self.news is None
-            and (self._is_current or self._is_last_result(grad))
-            and _native.rank() != 0
+            and (self.is_current or self._is_last_result(grad))
+            and place_in(self.policy.ranks)[0] != 0
         )

@@ -1,0 +1,41 @@
+"""Makes `import horovod...` give Roundel. Its folder is on the path only when that is asked for."""
+
+import importlib
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+# Scripts test this for Horovod's features.
+__version__ = "0.28.1"
+
+_TORCH_PARTS = ["compression", "functions", "mpi_ops", "optimizer", "sync_batch_norm"]
+_TARGETS = {
+    "horovod.common": "roundel.common",
+    "horovod.common.exceptions": "roundel.common.exceptions",
+    "horovod.common.process_sets": "roundel.common._process_sets",
+    "horovod.torch": "roundel.torch",
+    **{f"horovod.torch.{part}": "roundel.torch" for part in _TORCH_PARTS},
+}
+
+
+class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not name.startswith("horovod."):
+            return None
+        if name not in _TARGETS:
+            raise ModuleNotFoundError(
+                f"Roundel stands in for Horovod, and has no {name}", name=name
+            )
+        return importlib.util.spec_from_loader(name, self)
+
+    def exec_module(self, module: ModuleType) -> None:
+        # The import system hands out whatever it then finds under the name.
+        sys.modules[module.__name__] = importlib.import_module(_TARGETS[module.__name__])
+
+
+sys.meta_path.insert(0, _Aliases())

@@ -1,0 +1,45 @@
+"""What this build can do, in Horovod's terms."""
+
+from roundel import _native
+
+
+def mpi_built() -> bool:
+    return True
+
+
+def mpi_enabled() -> bool:
+    return True
+
+
+def mpi_threads_supported() -> bool:
+    """Whether the program may call MPI itself, beside the engine's threads."""
+    return _native.mpi_threads_supported()
+
+
+def gloo_built() -> bool:
+    return False
+
+
+def gloo_enabled() -> bool:
+    return False
+
+
+def nccl_built() -> int:
+    """NCCL's version, or 0 without it."""
+    return 0
+
+
+def cuda_built() -> bool:
+    return False
+
+
+def rocm_built() -> bool:
+    return False
+
+
+def ccl_built() -> bool:
+    return False
+
+
+def ddl_built() -> bool:
+    return False

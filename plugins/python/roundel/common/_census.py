@@ -1,0 +1,29 @@
+"""Finds out whether all ranks hold the same items, at the cost of one tiny allreduce if so."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from roundel import _native
+from roundel.common._process_sets import Ranks, members_of
+
+
+class Census(NamedTuple):
+    maxima: list[int]
+    items_by_rank: dict[int, set[str]] | None
+    """None if all ranks hold the same items. Ranks that have joined are left out."""
+
+
+def take_census(
+    label: str, items: Iterable[str], values: Sequence[int] = (), ranks: Ranks = ()
+) -> Census:
+    """Also gives the maximum of each of `values` over the ranks."""
+    text = json.dumps(sorted(items)).encode()
+    digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest(), "little")
+    members = members_of(ranks)
+    highest, negated_lowest, *maxima = _native.maxima([digest, -digest, *values], label, members)
+    if highest == -negated_lowest:
+        return Census(maxima, None)
+    texts = _native.exchange(text, label, members)
+    return Census(maxima, {rank: set(json.loads(theirs)) for rank, theirs in texts.items()})

@@ -1,0 +1,28 @@
+"""Statistics and the timeline."""
+
+import os
+from typing import Any
+
+from roundel import _native
+
+
+def stats() -> dict[str, Any]:
+    """What this rank's engine has done since init(), as plain values that JSON can hold."""
+    figures = _native.stats()
+    by_kind = figures["collectives"].values()
+    totals = {field: sum(kind[field] for kind in by_kind) for field in next(iter(by_kind))}
+    fusion = totals["operations"] / totals["batches"] if totals["batches"] else 0.0
+    return {**totals, "operations_per_batch": fusion, **figures}
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """On rank 0, starts a Chrome trace of all ranks' operations. Elsewhere it does nothing.
+
+    `mark_cycles` has no effect, since the engine has no cycle.
+    """
+    _native.start_timeline(os.fsencode(file_path))
+
+
+def stop_timeline() -> None:
+    """On rank 0, returns when the file holds all that has ended."""
+    _native.stop_timeline()

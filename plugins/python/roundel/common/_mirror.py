@@ -1,0 +1,59 @@
+"""Mirrored variables: ordinary variables that hold the same bits on all ranks."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Mapping
+
+from roundel.common._census import take_census
+from roundel.common._process_sets import Ranks
+from roundel.common.exceptions import HorovodInternalError
+
+_MOST_LISTED = 20
+
+
+def require_same_names(what: str, names: Iterable[str], ranks: Ranks = ()) -> None:
+    """A variable that only some ranks have would wait for the others in vain."""
+    by_rank = take_census("roundel.names", names, ranks=ranks).items_by_rank
+    if by_rank is None:
+        return
+    name = min(set.union(*by_rank.values()) - set.intersection(*by_rank.values()))
+    lacking = [rank for rank, theirs in by_rank.items() if name not in theirs]
+    raise HorovodInternalError(f"Mismatched {what}: {name!r} is missing on ranks {lacking}")
+
+
+def find_differences(
+    checksums: Mapping[str, object], ranks: Ranks = ()
+) -> dict[str, list[list[int]]]:
+    """For each name that differs, the groups of ranks that agree on it, the largest first."""
+    items = [f"{checksum}\0{name}" for name, checksum in checksums.items()]
+    by_rank = take_census("roundel.checksums", items, ranks=ranks).items_by_rank or {}
+    tables = {
+        rank: {name: value for value, _, name in (item.partition("\0") for item in theirs)}
+        for rank, theirs in by_rank.items()
+    }
+    differences = {}
+    for name in sorted(set().union(*tables.values())):
+        groups = collections.defaultdict(list)
+        for rank, table in tables.items():
+            groups[table.get(name)].append(rank)
+        if len(groups) > 1:
+            differences[name] = sorted(groups.values(), key=len, reverse=True)
+    return differences
+
+
+def describe_differences(differences: Mapping[str, list[list[int]]]) -> str:
+    lines = [
+        f"  {name!r}: ranks {sorted(itertools.chain(*others))} differ from ranks {usual}"
+        for name, (usual, *others) in itertools.islice(differences.items(), _MOST_LISTED)
+    ]
+    if len(differences) > _MOST_LISTED:
+        lines.append(f"  ... and {len(differences) - _MOST_LISTED} more")
+    return "\n".join(lines)
+
+
+def verify(checksums: Mapping[str, object], ranks: Ranks = (), when: str = "") -> None:
+    """Raises on all ranks, unless all have the same checksum under each name."""
+    if differences := find_differences(checksums, ranks):
+        raise HorovodInternalError(
+            f"Mirrored variables have drifted apart{when}:\n{describe_differences(differences)}"
+        )

@@ -1,0 +1,175 @@
+"""Horovod's registry of process sets. The engine needs none: to it a set is its ranks."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterable
+from typing import Any, Final, TypeAlias
+
+from roundel import _native
+from roundel.common.exceptions import HorovodInternalError
+
+Ranks: TypeAlias = tuple[int, ...]
+"""A set's ranks in ascending order; none for all."""
+
+
+def is_communicator(value: object) -> bool:
+    return hasattr(value, "py2f") and hasattr(value, "Get_group")
+
+
+def to_ranks(value: Any, what: str) -> list[int]:
+    try:
+        return [operator.index(rank) for rank in value]
+    except TypeError:
+        raise TypeError(
+            f"{what} must be a list of ranks or an mpi4py communicator, not {value!r}"
+        ) from None
+
+
+@functools.lru_cache(maxsize=1024)
+def members_of(ranks: Ranks) -> _native.Members | None:
+    return _native.Members(ranks) if ranks else None
+
+
+class ProcessSet:
+    """Some ranks, for collectives among them alone.
+
+    Register it with `init(process_sets=[...])` or `add_process_set`.
+    """
+
+    def __init__(self, ranks_or_comm: Any) -> None:
+        self.process_set_id: int | None = None
+        self.mpi_comm: Any = ranks_or_comm if is_communicator(ranks_or_comm) else None
+        self.ranks: list[int] = []
+        if self.mpi_comm is None:
+            self.ranks = sorted(to_ranks(ranks_or_comm, "a process set"))
+        self._engine_ranks: Ranks | None = None
+        self._position: int | None = None
+
+    def size(self) -> int | None:
+        """None unless the set is registered, as for `rank` and `included`."""
+        return None if self.process_set_id is None else len(self.ranks)
+
+    def rank(self) -> int | None:
+        """This rank's position in the set."""
+        if self.process_set_id is not None and self._position is None:
+            raise ValueError(f"rank {_native.rank()} is not in {self}")
+        return self._position
+
+    def included(self) -> bool | None:
+        return None if self.process_set_id is None else self._position is not None
+
+    def __repr__(self) -> str:
+        return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks})"
+
+
+global_process_set: Final = ProcessSet([])
+
+
+def ranks_of(process_set: ProcessSet) -> Ranks:
+    if process_set is global_process_set:
+        return ()
+    if not isinstance(process_set, ProcessSet):
+        raise TypeError(f"process_set must be a ProcessSet, not {process_set!r}")
+    if process_set._engine_ranks is None:
+        raise ValueError(f"{process_set} is not registered: all ranks must call add_process_set")
+    return process_set._engine_ranks
+
+
+def place_in(ranks: Ranks) -> tuple[int, int]:
+    """This rank's position among the ranks, and their number."""
+    own = _native.rank()
+    if ranks and own not in ranks:
+        raise ValueError(f"rank {own} is not in the process set of ranks {list(ranks)}")
+    return (ranks.index(own), len(ranks)) if ranks else (own, _native.size())
+
+
+class _Registry:
+    def __init__(self) -> None:
+        self.sets: dict[int, ProcessSet] = {}
+        self._ids = itertools.count()
+        self._comm: Any = None
+        self._chosen: list[int] = []
+
+    def open(self, comm: Any, chosen: list[int]) -> None:
+        """The arguments say which processes form the job."""
+        self._comm, self._chosen = comm, chosen
+        global_process_set.ranks = list(range(_native.size()))
+        self._ids = itertools.count()
+        self._enter(global_process_set)
+
+    def close(self) -> None:
+        for process_set in list(self.sets.values()):
+            self.drop(process_set)
+
+    def add(self, process_set: ProcessSet) -> None:
+        if process_set.mpi_comm is not None:
+            process_set.ranks = self._translate(process_set.mpi_comm)
+        else:
+            _require_agreement(f"adds {process_set.ranks}")
+        ranks = process_set.ranks
+        if not ranks or len(set(ranks)) < len(ranks) or ranks[0] < 0 or ranks[-1] >= _native.size():
+            raise ValueError(
+                f"a process set needs distinct ranks from 0 to {_native.size() - 1}, not {ranks}"
+            )
+        for other in self.sets.values():
+            if other.ranks == ranks:
+                raise ValueError(f"a process set with these ranks exists already: {other}")
+        self._enter(process_set)
+
+    def drop(self, process_set: ProcessSet) -> None:
+        self.sets = {key: other for key, other in self.sets.items() if other is not process_set}
+        process_set.process_set_id = process_set._engine_ranks = process_set._position = None
+
+    def _enter(self, process_set: ProcessSet) -> None:
+        ranks, own = process_set.ranks, _native.rank()
+        process_set.process_set_id = next(self._ids)
+        process_set._engine_ranks = tuple(ranks)
+        process_set._position = ranks.index(own) if own in ranks else None
+        self.sets[process_set.process_set_id] = process_set
+
+    def _translate(self, comm: Any) -> list[int]:
+        """After a split, each rank brings only the communicator that it is in."""
+        from mpi4py import MPI
+
+        job = (MPI.COMM_WORLD if self._comm is None else self._comm).Get_group()
+        job = job.Incl(self._chosen) if self._chosen else job
+        group = comm.Get_group()
+        return sorted(MPI.Group.Translate_ranks(group, list(range(group.Get_size())), job))
+
+
+registry: Final = _Registry()
+
+
+def _require_agreement(deed: str) -> None:
+    deeds = _native.exchange(deed.encode(), "roundel.process_sets", None)
+    first, usual = next(iter(deeds.items()))
+    for rank, theirs in deeds.items():
+        if theirs != usual:
+            raise HorovodInternalError(
+                f"Mismatched process sets: rank {first} {usual.decode()}, "
+                f"but rank {rank} {theirs.decode()}"
+            )
+
+
+def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
+    """Registers a set, and returns it. All ranks must add the same sets in the same order."""
+    if not isinstance(process_set, ProcessSet):
+        process_set = ProcessSet(process_set)
+    registry.add(process_set)
+    return process_set
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """All ranks must call it. False for the global set, or one that is not registered.
+
+    The set's operations in flight go on.
+    """
+    if not isinstance(process_set, ProcessSet):
+        raise TypeError(f"process_set must be a ProcessSet, not {process_set!r}")
+    if not process_set.process_set_id:
+        return False
+    if process_set.mpi_comm is None:
+        _require_agreement(f"removes {process_set.ranks}")
+    registry.drop(process_set)
+    return True

@@ -1,0 +1,38 @@
+"""PyTorch's fastest ways to and from DLPack capsules."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import dlpack
+
+from roundel import _native
+
+
+def _carries_bool() -> bool:
+    try:
+        dlpack.to_dlpack(torch.zeros(1, dtype=torch.bool, device="cpu"))
+    except RuntimeError:
+        return False
+    return True
+
+
+def _export_through_bytes(tensor: Tensor) -> Any:
+    if tensor.dtype is not torch.bool:
+        return dlpack.to_dlpack(tensor)
+    capsule = dlpack.to_dlpack(tensor.view(torch.uint8))
+    _native.relabel(capsule, "uint8", "bool")
+    return capsule
+
+
+def _import_through_bytes(capsule: Any) -> Tensor:
+    is_bool = _native.relabel(capsule, "bool", "uint8")
+    tensor = dlpack.from_dlpack(capsule)
+    return tensor.view(torch.bool) if is_bool else tensor
+
+
+to_dlpack: Callable[[Tensor], Any] = dlpack.to_dlpack
+from_dlpack: Callable[[Any], Tensor] = dlpack.from_dlpack
+if not _carries_bool():  # PyTorch 2.1
+    to_dlpack, from_dlpack = _export_through_bytes, _import_through_bytes

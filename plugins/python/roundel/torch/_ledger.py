@@ -1,0 +1,188 @@
+"""The gradients that one process set is reducing, and how its ranks agree that they are done.
+
+A *round* ends with a census of the gradients that each rank has started, so that a parameter which
+only some ranks used is reduced too, and one that none used keeps its `grad` of None.
+"""
+
+import weakref
+from collections.abc import Collection
+from typing import NamedTuple
+
+from torch import Tensor
+
+from roundel import _native
+from roundel.common._census import take_census
+from roundel.common._mirror import describe_differences, find_differences
+from roundel.common._ops import Average, Request, synchronize_all
+from roundel.common._process_sets import Ranks, members_of, place_in
+from roundel.common.exceptions import HorovodInternalError
+from roundel.torch._gradient import Gradient, News, fingerprint
+from roundel.torch._start import start_into
+
+Tracked = tuple[Tensor, Gradient]
+
+_NOBODY = -1
+_LABEL = "roundel.gradients"
+_SPARSE_MARK = "\0"
+
+
+class _Status(NamedTuple):
+    """A census gives the maximum of each field. The first three are a rank, or _NOBODY."""
+
+    in_backward: int = _NOBODY
+    at_step_after_backward: int = _NOBODY
+    skipped_backward: int = _NOBODY
+    steps: int = 0
+    fingerprint: int = 0
+    negated_fingerprint: int = 0
+    carries_totals: int = 0
+
+
+class _Flight(NamedTuple):
+    gradient: Gradient
+    parameter: Tensor
+    handle: int
+
+
+class Ledger:
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.optimizers = 0
+        self.by_name: weakref.WeakValueDictionary[str, Gradient] = weakref.WeakValueDictionary()
+        self.in_flight: dict[str, _Flight] = {}
+        self.sparse: dict[str, int] = {}
+        """With their sparse dimensions. They wait for the census: a rank may have one dense."""
+        self.carries_totals = False
+        """Whether a gradient holds the result of an earlier round."""
+        # Since the last synchronize().
+        self._ran_backward = False
+        self._reduced: set[str] = set()
+
+    def start(self, gradient: Gradient, parameter: Tensor) -> None:
+        grad = parameter.grad
+        if grad is not None and grad.is_sparse and not gradient.policy.sparse_as_dense:
+            self.sparse[gradient.name] = grad.sparse_dim()
+        elif gradient.name not in self.in_flight:
+            self.in_flight[gradient.name] = _Flight(gradient, parameter, gradient.start(parameter))
+
+    def end_backward(self) -> None:
+        self._ran_backward = True
+        self._end_round(_Status(in_backward=_native.rank()))
+
+    def synchronize(self, tracked: Collection[Tracked], steps: int) -> int:
+        """Reduces what backward has not. Gives the most steps that any rank has taken."""
+        settled = []
+        for parameter, gradient in tracked:
+            gradient.notice_assignment(parameter)
+            if gradient.news:
+                self.start(gradient, parameter)
+            else:
+                settled.append(parameter)
+        rank, sample = _native.rank(), fingerprint(settled)
+        here = _Status(
+            _NOBODY, rank if self._ran_backward else _NOBODY, _NOBODY, steps, sample, -sample
+        )
+        try:
+            while (status := self._end_round(here)).in_backward != _NOBODY:
+                here = here._replace(skipped_backward=rank)
+            if status.skipped_backward != _NOBODY:
+                self._copy_gradients_from(status.at_step_after_backward)
+            elif status.fingerprint != -status.negated_fingerprint:
+                self._average_changes(tracked)
+        finally:
+            self._ran_backward = False
+            self._reduced.clear()
+        return status.steps
+
+    def _end_round(self, here: _Status) -> _Status:
+        here = here._replace(carries_totals=int(self.carries_totals))
+        sparse = [f"{name}{_SPARSE_MARK}{dims}" for name, dims in self.sparse.items()]
+        try:
+            census = take_census(_LABEL, [*self.in_flight, *sparse], here, self.ranks)
+            if census.items_by_rank is not None or sparse:
+                self._start_missing(census.items_by_rank or {_native.rank(): set(sparse)})
+        finally:
+            flights, self.in_flight, self.sparse = self.in_flight, {}, {}
+            self.carries_totals = False
+        results = synchronize_all(flight.handle for flight in flights.values())
+        for flight, result in zip(flights.values(), results, strict=True):
+            flight.gradient.finish(flight.parameter, result)
+        self._reduced.update(flights)
+
+        status = _Status(*census.maxima)
+        if _NOBODY not in (status.in_backward, status.at_step_after_backward):
+            raise HorovodInternalError(
+                f"Mismatched backward passes: rank {status.in_backward} ran more of them in this "
+                f"step than rank {status.at_step_after_backward}. Run all but the last inside "
+                "optimizer.no_sync(), use torch.autograd.grad for passes that are not training, "
+                "and checkpoint with use_reentrant=False"
+            )
+        if status.carries_totals:
+            self._require_nobody_joined()
+        return status
+
+    def _start_missing(self, items_by_rank: dict[int, set[str]]) -> None:
+        holders = {item: rank for rank, items in items_by_rank.items() for item in items}
+        # A name sorts before its sparse form, so what is dense on one rank is dense on all.
+        for item in sorted(holders):
+            name, _, sparse_dims = item.partition(_SPARSE_MARK)
+            if name in self.in_flight:
+                continue
+            gradient = self.by_name.get(name)
+            if gradient is None or (parameter := gradient.parameter()) is None:
+                raise HorovodInternalError(
+                    f"Mismatched parameters: rank {holders[item]} reduces {name!r}, which rank "
+                    f"{_native.rank()} lacks. All ranks must wrap the same optimizers, in the "
+                    "same order"
+                )
+            handle = (
+                gradient.start_sparse(parameter, int(sparse_dims))
+                if sparse_dims
+                else gradient.start(parameter)
+            )
+            self.in_flight[name] = _Flight(gradient, parameter, handle)
+
+    def _require_nobody_joined(self) -> None:
+        """A rank that has joined would not bring its share of the earlier total."""
+        if len(_native.exchange(b"", _LABEL, members_of(self.ranks))) < place_in(self.ranks)[1]:
+            raise HorovodInternalError(
+                "gradients cannot be reduced twice in a step while a rank has joined: run all "
+                "backward passes but the last inside optimizer.no_sync()"
+            )
+
+    def _average_changes(self, tracked: Collection[Tracked]) -> None:
+        """The program has changed reduced gradients, and not alike on all ranks."""
+        by_name = {gradient.name: (parameter, gradient) for parameter, gradient in tracked}
+        samples = {name: fingerprint([parameter]) for name, (parameter, _) in by_name.items()}
+        differences = find_differences(samples, self.ranks)
+        if not differences:
+            return
+        if any(
+            name not in by_name or by_name[name][1].policy.op != Average for name in differences
+        ):
+            raise HorovodInternalError(
+                "Mismatched gradients: the ranks step different optimizers, or have changed "
+                "reduced gradients in different ways, which only op=Average can mend:\n"
+                + describe_differences(differences)
+            )
+        for parameter, gradient in map(by_name.__getitem__, differences):
+            if parameter.grad is not None:
+                gradient.news = News.ASSIGNED
+                self.start(gradient, parameter)
+        self.carries_totals = True
+        self._end_round(_Status())
+
+    def _copy_gradients_from(self, root: int) -> None:
+        """A rank that skipped backward got the gradients too late for, say, its clipping."""
+        parameters = {name: self.by_name[name].parameter() for name in sorted(self._reduced)}
+        kept = bytes(p is not None and p.grad is not None for p in parameters.values())
+        kept = _native.exchange(kept, _LABEL, members_of(self.ranks))[root]
+        handles = []
+        for (name, parameter), keep in zip(parameters.items(), kept, strict=True):
+            if parameter is not None and not keep:
+                parameter.grad = None
+            elif parameter is not None and (grad := parameter.grad) is not None:
+                values = [grad._values() if grad.is_sparse else grad]
+                request = Request("broadcast", name, self.ranks, root=root)
+                handles.append(start_into(request, values, values, list))
+        synchronize_all(handles)
