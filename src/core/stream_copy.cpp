@@ -20,7 +20,7 @@ void stream_copy(void* to, const void* from, std::size_t bytes) {
     auto* target = static_cast<__m128i*>(to);
     const auto* source = static_cast<const __m128i*>(from);
     for (; done + kLookAhead < bytes; done += kLine) {
-      __builtin_prefetch(source + kLookAhead / sizeof(__m128i));
+      __builtin_prefetch(static_cast<const std::byte*>(from) + done + kLookAhead);
       for (std::size_t part = 0; part < kLine / sizeof(__m128i); ++part) {
         _mm_stream_si128(target++, _mm_loadu_si128(source++));
       }

@@ -15,6 +15,9 @@ constexpr int kOverview = 0;
 /// With ever-new names, the table would grow without bound. A forgotten name gets a second process.
 constexpr std::size_t kMaxProcesses = 100'000;
 
+/// Viewers expect what Linux does: no number stands for two threads or processes.
+int tid_of(int pid, int rank) { return pid + 1 + rank; }
+
 std::string capitals(Collective collective) {
   return boost::to_upper_copy(std::string(to_string(collective)), std::locale::classic());
 }
@@ -42,7 +45,8 @@ std::string title_of(const Subject& subject, const std::set<std::string>& taken)
 
 }  // namespace
 
-Timeline::Timeline(const std::string& path, int size) : file_(path), ranks_(size) {
+Timeline::Timeline(const std::string& path, int size)
+    : file_(path), next_pid_(size + 1), ranks_(size) {
   const auto epoch =
       std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
   add_metadata("process_name", kOverview, 0,
@@ -105,7 +109,8 @@ int Timeline::pid_of(const std::string& title, int rank) {
   const auto [entry, is_new] = processes_.try_emplace(title);
   Process& process = entry->second;
   if (is_new) {
-    process = {next_pid_++, std::vector<bool>(ranks_.size())};
+    process = {next_pid_, std::vector<bool>(ranks_.size())};
+    next_pid_ += static_cast<int>(ranks_.size()) + 1;
     add_metadata("process_name", process.pid, rank, R"("name":)" + json_string(title));
   }
   if (!process.named_ranks[rank]) {
@@ -115,11 +120,10 @@ int Timeline::pid_of(const std::string& title, int rank) {
   return process.pid;
 }
 
-// Viewers take thread 0 for the process itself, so threads are numbered from 1.
 void Timeline::add_metadata(std::string_view kind, int pid, int rank, std::string_view args) {
   fmt::format_to(std::back_inserter(file_.next_element()),
-                 R"({{"ph":"M","name":"{}","pid":{},"tid":{},"args":{{{}}}}})", kind, pid, rank + 1,
-                 args);
+                 R"({{"ph":"M","name":"{}","pid":{},"tid":{},"args":{{{}}}}})", kind, pid,
+                 tid_of(pid, rank), args);
 }
 
 void Timeline::add(char phase, int pid, int rank, Time time, std::string_view name,
@@ -127,7 +131,7 @@ void Timeline::add(char phase, int pid, int rank, Time time, std::string_view na
   const std::chrono::duration<double, std::micro> since_start = std::max(time, start_) - start_;
   fmt::format_to(std::back_inserter(file_.next_element()),
                  R"({{"ph":"{}","name":"{}","pid":{},"tid":{},"ts":{:.3f}{}}})", phase, name, pid,
-                 rank + 1, since_start.count(), more);
+                 tid_of(pid, rank), since_start.count(), more);
 }
 
 void Timeline::add_span(int pid, int rank, const Event& event, std::string_view name,

@@ -52,7 +52,7 @@ class Timeline {
   TraceFile file_;
   Time start_ = steady_time();
   std::map<std::string, Process> processes_;
-  int next_pid_ = 1;
+  int next_pid_;
   std::vector<Rank> ranks_;
 };
 

@@ -54,10 +54,11 @@ void put_alias_on_python_path() {
 
 /// Copies one of Hydra's variables to the names that scripts look for.
 void publish(const char* hydra_name, std::string_view name) {
-  const char* value = std::getenv(hydra_name);
-  if (value == nullptr) return;
+  const char* const found = std::getenv(hydra_name);
+  if (found == nullptr) return;
+  const std::string value = found;  // setenv may move it.
   for (const std::string_view prefix : {"ROUNDEL_", "HOROVOD_"}) {
-    setenv(fmt::format("{}{}", prefix, name).c_str(), value, 1);
+    setenv(fmt::format("{}{}", prefix, name).c_str(), value.c_str(), 1);
   }
 }
 

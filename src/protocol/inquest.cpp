@@ -13,8 +13,8 @@ bool reaches(Time time, Time limit) { return limit > Time::zero() && time >= lim
 
 }  // namespace
 
-Inquest::Inquest(Negotiator& negotiator, int size, const Config& config, const Log& log)
-    : negotiator_(negotiator), size_(size), config_(config), log_(log) {}
+Inquest::Inquest(Negotiator& negotiator, int size, Config config, const Log& log)
+    : negotiator_(negotiator), size_(size), config_(std::move(config)), log_(log) {}
 
 void Inquest::tick(Time now, Time blocked) {
   if (std::exchange(verdicts_, negotiator_.verdicts()) != verdicts_ || !last_verdict_) {

@@ -15,7 +15,7 @@ namespace roundel::detail {
 /// from before that until the last answer. One rank that does anything else makes it a mere stall.
 class Inquest {
  public:
-  Inquest(Negotiator& negotiator, int size, const Config& config, const Log& log);
+  Inquest(Negotiator& negotiator, int size, Config config, const Log& log);
 
   /// `blocked` is for how long rank 0 has been; only it need watch for a deadlock.
   void tick(Time now, Time blocked);

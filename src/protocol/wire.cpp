@@ -130,7 +130,7 @@ class Reader {
       value = std::bit_cast<double>(number() ^ kBitsOfOne);
     } else if constexpr (std::is_same_v<T, std::string>) {
       const std::size_t size = length();
-      value.append(rest_.data(), size);
+      value.append(rest_.substr(0, size));
       rest_.remove_prefix(size);
     } else if constexpr (std::is_same_v<T, Time>) {
       value = Time(static_cast<Time::rep>(number()));

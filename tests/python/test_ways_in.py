@@ -88,6 +88,13 @@ def test_mpi4py_communicators(tmp_path):
     jobs.succeed(*jobs.bare(3, code), MPI4PY_LIBMPI="libmpi.so.12", LD_LIBRARY_PATH=str(tmp_path))
 
 
+def test_torchruns_variables_must_agree_with_the_job():
+    code = "import roundel.torch, torch.distributed as dist; dist.init_process_group('gloo')"
+    status, output = jobs.run(sys.executable, "-c", code, RANK="1", WORLD_SIZE="2")
+    assert status != 0
+    assert "rank 1 of 2, but to Roundel it is rank 0 of 1" in output
+
+
 def test_verify_every_is_read_from_the_environment():
     code = """
         import torch, roundel.torch as hvd

@@ -14,19 +14,33 @@ namespace {
 
 namespace nb = nanobind;
 
+AllreduceOptions reduction(nb::handle name, nb::handle op, nb::handle prescale,
+                           nb::handle postscale) {
+  return {to_name(name),
+          ReduceOp{argument<std::uint8_t>(op, "op", "Average, Sum, Adasum, Min, Max or Product")},
+          argument<double>(prescale, "prescale_factor", "a number"),
+          argument<double>(postscale, "postscale_factor", "a number")};
+}
+
 template <auto Start>
 std::int64_t reduce(nb::handle inputs, nb::handle outputs, nb::handle name, nb::handle members,
                     nb::handle result, nb::handle finish, nb::handle op, nb::handle prescale,
                     nb::handle postscale, std::uint8_t compression) {
-  AllreduceOptions options{
-      to_name(name),
-      ReduceOp{argument<std::uint8_t>(op, "op", "Average, Sum, Adasum, Min, Max or Product")},
-      argument<double>(prescale, "prescale_factor", "a number"),
-      argument<double>(postscale, "postscale_factor", "a number"),
-      Compression{compression},
-      to_set(members)};
+  AllreduceOptions options = reduction(name, op, prescale, postscale);
+  options.compression = Compression{compression};
+  options.process_set = to_set(members);
   return add_handle((engine().*Start)(views_of(inputs), views_of(outputs), std::move(options)),
                     inputs, outputs, result, finish);
+}
+
+/// In place among all ranks, or -1 unless the tensor is_simple(). Asking the framework for that
+/// would take longer than the engine does for a small tensor.
+std::int64_t allreduce_if_simple(nb::handle capsule, nb::handle name, nb::handle result,
+                                 nb::handle op, nb::handle prescale, nb::handle postscale) {
+  if (!is_simple(capsule)) return -1;
+  const nb::object none = nb::none();
+  return add_handle(engine().allreduce(view_of(capsule), reduction(name, op, prescale, postscale)),
+                    capsule, none, result, none);
 }
 
 std::int64_t broadcast(nb::handle inputs, nb::handle outputs, nb::handle name, nb::handle members,
@@ -79,6 +93,8 @@ void define_collectives(nb::module_& module) {
   define(module, "broadcast", broadcast, "root");
   define(module, "allgather", allgather);
   define(module, "alltoall", alltoall, "splits");
+  module.def("allreduce_if_simple", allreduce_if_simple, "capsule"_a, "name"_a.none(), "result"_a,
+             "op"_a.none(), "prescale"_a.none(), "postscale"_a.none());
   module.def("barrier", barrier, "name"_a.none(), "members"_a.none());
   module.def("poll", poll);
   module.def("synchronize", synchronize);

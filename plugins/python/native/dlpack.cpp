@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 
 #include <nanobind/ndarray.h>
 
@@ -97,6 +98,14 @@ Tensor view_of(nb::handle capsule) {
            tensor.device.device_id}};
 }
 
+bool is_simple(nb::handle capsule) {
+  const nb::dlpack::dltensor& tensor = tensor_in(capsule);
+  return tensor.device.device_type == nb::device::cpu::value && is_contiguous(tensor) &&
+         std::any_of(kEncodings.begin(), kEncodings.end(), [&](const Encoding& e) {
+           return e.dlpack() == tensor.dtype && e.code != Code::Complex;
+         });
+}
+
 std::vector<Tensor> views_of(nb::handle capsules) {
   std::vector<Tensor> tensors;
   if (nb::isinstance<nb::list>(capsules)) {
@@ -133,7 +142,7 @@ nb::object capsule_of(Tensor tensor) {
     managed->deleter(managed);
   });
   if (capsule == nullptr) throw nb::python_error();
-  static_cast<void>(owned.release());
+  std::ignore = owned.release();
   return nb::steal(capsule);
 }
 

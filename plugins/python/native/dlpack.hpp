@@ -11,7 +11,9 @@ namespace roundel::python {
 
 /// Views a DLPack capsule without consuming it: the memory lives as long as the capsule does.
 Tensor view_of(nanobind::handle capsule);
-/// The same for a capsule, a list of them, or None.
+/// Whether the capsule holds contiguous real numbers in host memory, of a dtype of the engine's.
+bool is_simple(nanobind::handle capsule);
+/// The same as view_of() for a capsule, a list of them, or None.
 std::vector<Tensor> views_of(nanobind::handle capsules);
 
 /// A DLPack capsule that shares the tensor's `owner`.

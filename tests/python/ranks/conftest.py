@@ -5,6 +5,7 @@ import os
 import pytest
 
 import roundel.torch as hvd
+from roundel.torch import _reducer
 
 
 @pytest.fixture(autouse=True)
@@ -17,3 +18,9 @@ def _engine():
 def several_ranks():
     if hvd.size() == 1:
         pytest.skip("one rank cannot disagree")
+
+
+@pytest.fixture
+def gradients_start_at_once(monkeypatch):
+    """As those of a large model do."""
+    monkeypatch.setattr(_reducer, "_BUCKET_BYTES", 0)

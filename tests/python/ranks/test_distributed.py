@@ -1,6 +1,7 @@
 """The torch.distributed back end."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -111,6 +112,42 @@ def test_messages_round_a_ring():
         dist.recv(tensor, (rank - 1) % size)
         assert torch.equal(tensor, of_rank((rank - 1) % size, 2) + count)
     assert all(work.wait() for work in works)
+
+
+@pytest.mark.usefixtures("several_ranks")
+def test_batched_messages_of_other_shapes():
+    size, rank, tensor = hvd.size(), hvd.rank(), torch.zeros(6)
+    batch = [
+        dist.P2POp(dist.isend, own(2, 3), (rank + 1) % size),
+        dist.P2POp(dist.irecv, tensor, (rank - 1) % size),
+    ]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    assert torch.equal(tensor, of_rank((rank - 1) % size, 6))
+
+
+def test_a_callback_may_wait_for_other_futures():
+    def start():
+        return dist.all_reduce(torch.ones(1), async_op=True).get_future()
+
+    if hvd.rank() > 0:
+        hvd.barrier()
+    first, second = start(), start()
+    both = first.then(lambda _: second.wait()[0] + start().wait()[0])
+    if hvd.rank() == 0:
+        hvd.barrier()
+    assert both.wait() == 2 * hvd.size()
+
+
+def test_works_that_nobody_waits_for_are_let_go():
+    tensor = torch.ones(1)
+    dist.all_reduce(tensor, async_op=True)
+    watched = weakref.ref(tensor)
+    del tensor
+    for _ in range(300):
+        dist.all_reduce(torch.ones(1), async_op=True)
+        dist.barrier()
+    assert watched() is None
 
 
 def test_futures():

@@ -119,4 +119,6 @@ def test_reducing_twice_beside_a_joined_rank_is_an_error(several_ranks):
         weight.sum().backward()
         with pytest.raises(hvd.HorovodInternalError, match="no_sync"):
             weight.sum().backward()
+        weight.grad.zero_()
+        weight.sum().backward()
     hvd.join()

@@ -7,13 +7,6 @@ from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
 from loops import STEPS, Run, compare, plain_loop, sgd
-from roundel.torch import _reducer
-
-
-@pytest.fixture
-def gradients_start_at_once(monkeypatch):
-    """As those of a large model do."""
-    monkeypatch.setattr(_reducer, "_BUCKET_BYTES", 0)
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
@@ -60,7 +53,8 @@ def test_channels_last():
 
 def test_gradients_are_reduced_in_the_arena_while_backward_runs():
     early, late = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(2**21))
-    hvd.DistributedOptimizer(torch.optim.SGD([early, late], lr=1), op=hvd.Sum)
+    middle = nn.Parameter(torch.zeros(1))
+    hvd.DistributedOptimizer(torch.optim.SGD([early, middle, late], lr=1), op=hvd.Sum)
 
     def wait_for_the_sum(_):
         while not late.grad.eq(3 * hvd.size()).all():
@@ -68,7 +62,7 @@ def test_gradients_are_reduced_in_the_arena_while_backward_runs():
 
     hidden = early * 1
     hidden.register_hook(wait_for_the_sum)
-    (late * hidden.sum()).sum().backward()
+    (late * (hidden.sum() + middle)).sum().backward()
     assert hvd.in_arena(early.grad)
     assert hvd.in_arena(late.grad)
     assert early.grad.tolist() == [2**21 * hvd.size()] * 3
@@ -163,6 +157,7 @@ def test_closure():
     compare(loop, tolerance=1e-9)
 
 
+@pytest.mark.filterwarnings("ignore:.*did not come from backward")
 @pytest.mark.parametrize("how", ["assigned", "copied", "after a discarded backward"])
 @pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
 def test_gradients_that_the_program_writes(op, how):
@@ -185,6 +180,7 @@ def test_gradients_that_the_program_writes(op, how):
     compare(loop)
 
 
+@pytest.mark.filterwarnings("ignore:.*did not come from backward")
 def test_assigned_gradients_that_share_memory():
     a, b, c = (nn.Parameter(torch.zeros(3)) for _ in range(3))
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD([a, b, c], lr=1), op=hvd.Sum)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import time
 
 import pytest
 import torch
@@ -9,6 +10,10 @@ from torch import nn
 
 import roundel.torch as hvd
 from loops import STEPS, Net, Run, compare, plain_loop, sgd
+
+needs_grad_scaler = pytest.mark.skipif(
+    not hasattr(torch.amp, "GradScaler"), reason="this PyTorch scales only on GPUs"
+)
 
 
 def no_sync(run, optimizer):
@@ -33,15 +38,115 @@ def test_no_sync_skips_the_traffic_and_lets_ranks_differ_in_passes():
     compare(loop)
 
 
+def unscale(weight):
+    torch._amp_foreach_non_finite_check_and_unscale_(
+        [weight.grad], torch.zeros(1), torch.tensor(0.5)
+    )
+
+
 @pytest.mark.usefixtures("several_ranks")
-def test_clipping_unreduced_gradients_is_an_error():
+@pytest.mark.parametrize("then", ["step", "backward"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weight: nn.utils.clip_grad_norm_([weight], 0.1),
+        lambda weight: weight.grad.data.clamp_(max=0.1),
+        lambda weight: setattr(weight, "grad", weight.grad.clamp(max=0.1)),
+        pytest.param(unscale, marks=needs_grad_scaler),
+    ],
+)
+def test_changing_unreduced_gradients_is_an_error(change, then):
     weight = nn.Parameter(torch.zeros(1))
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), backward_passes_per_step=2)
     weight.sum().backward()
-    nn.utils.clip_grad_norm_([weight], 0.1)
+    change(weight)
     with pytest.raises(RuntimeError, match=r"call optimizer\.synchronize"):
-        optimizer.step()
+        optimizer.step() if then == "step" else weight.sum().backward()
     assert weight.item() == 0
+
+
+@pytest.mark.usefixtures("several_ranks")
+@pytest.mark.filterwarnings("error")
+def test_written_gradients_get_a_warning_unless_they_are_synchronized():
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1))
+    weight.grad = torch.ones(1)
+    optimizer.synchronize()
+    optimizer.step()
+    weight.grad = torch.ones(1)
+    with pytest.warns(RuntimeWarning, match="did not come from backward"):
+        optimizer.step()
+
+
+@pytest.mark.usefixtures("gradients_start_at_once")
+def test_a_programs_own_hook_may_write_the_gradient():
+    def halve(parameter):
+        time.sleep(0.02)  # Time for a reduction that had started to run.
+        parameter.grad.mul_(0.5)
+
+    def loop(run):
+        optimizer = run.wrap(sgd(run.model.parameters()))
+        run.model.middle.weight.register_post_accumulate_grad_hook(halve)
+        run.loss(0).backward()
+        nn.utils.clip_grad_norm_(run.model.parameters(), 0.1)
+        optimizer.step()
+
+    compare(loop)
+
+
+def test_a_ranks_own_change_to_one_element_of_a_large_gradient():
+    weight = nn.Parameter(torch.zeros(100_000))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1))
+    weight.sum().backward()
+    weight.grad[1234 + hvd.rank()] += hvd.size()
+    optimizer.step()
+    assert weight[1233 : 1235 + hvd.size()].tolist() == [-1] + [-2] * hvd.size() + [-1]
+
+
+def test_sum_keeps_what_ranks_write_before_backward():
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), op=hvd.Sum)
+    weight.sum().backward()
+    optimizer.zero_grad(set_to_none=False)
+    weight.grad += hvd.rank()
+    weight.sum().backward()
+    assert weight.grad == sum(range(hvd.size())) + hvd.size()
+    if hvd.size() > 1:
+        weight.grad += hvd.rank()
+        with pytest.raises(hvd.HorovodInternalError, match="changed reduced gradients"):
+            weight.sum().backward()
+
+
+def test_a_closure_may_return_anything():
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([nn.Parameter(torch.zeros(1))], 1))
+    assert optimizer.step(lambda: {"rank": hvd.rank()}) == {"rank": hvd.rank()}
+
+
+def test_an_optimizer_that_wraps_another():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.inner, self.param_groups, self.defaults = inner, inner.param_groups, inner.defaults
+
+        def zero_grad(self, set_to_none):
+            self.inner.zero_grad(set_to_none)
+
+        def step(self):
+            self.inner.step()
+
+    compare(plain_loop(lambda parameters: Wrapper(sgd(parameters)), backward_passes_per_step=2))
+
+
+@needs_grad_scaler
+def test_adasum_skips_on_all_ranks():
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), op=hvd.Adasum)
+    scaler = torch.amp.GradScaler("cpu")
+    for step, expected in enumerate([-1, -1, -2]):
+        optimizer.zero_grad()
+        scaler.scale(weight.sum() * (torch.inf if (step, hvd.rank()) == (1, 0) else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert weight.item() == expected
 
 
 def test_a_parameter_that_no_rank_uses_does_not_decay():
@@ -82,7 +187,7 @@ def test_that_term_under_sum_is_an_error():
         optimizer.step()
 
 
-@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="this PyTorch scales only on GPUs")
+@needs_grad_scaler
 @pytest.mark.parametrize("passes", [1, 2])
 def test_grad_scaler_skips_on_all_ranks(passes):
     def loop(run):

@@ -47,7 +47,7 @@ class ProcessSet:
         self._position: int | None = None
 
     def size(self) -> int | None:
-        """None unless the set is registered, as for `rank` and `included`."""
+        """None unless the set is registered, as for `rank`."""
         return None if self.process_set_id is None else len(self.ranks)
 
     def rank(self) -> int | None:
@@ -56,8 +56,12 @@ class ProcessSet:
             raise ValueError(f"rank {_native.rank()} is not in {self}")
         return self._position
 
-    def included(self) -> bool | None:
-        return None if self.process_set_id is None else self._position is not None
+    def included(self) -> bool:
+        return (
+            _native.rank() in self.ranks
+            if self.process_set_id is None
+            else self._position is not None
+        )
 
     def __repr__(self) -> str:
         return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks})"

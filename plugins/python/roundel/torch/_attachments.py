@@ -1,5 +1,6 @@
 """What Roundel adds to one optimizer, through its step hooks."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +11,9 @@ from torch.optim import Optimizer
 from roundel import _native
 from roundel.common._lifecycle import settings
 from roundel.common._mirror import verify
-from roundel.common._ops import Adasum, Request
-from roundel.common._process_sets import members_of
-from roundel.torch._calls import run, run_reduction
-from roundel.torch._gradient import Policy
+from roundel.common._ops import Request
+from roundel.torch._calls import run
+from roundel.torch._gradient import Policy, is_zero
 from roundel.torch._ledger import Tracked
 from roundel.torch._reducer import reducer
 from roundel.torch._tensors import checksum
@@ -40,7 +40,7 @@ class Attachment:
     def synchronize(self) -> None:
         pass
 
-    def forget_gradients(self) -> None:
+    def forget_gradients(self, zeroed: bool = False) -> None:
         pass
 
     def before_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
@@ -65,6 +65,7 @@ class GradientAttachment(Attachment):
     def __init__(self, original: Optimizer, names: dict[int, str], policy: Policy) -> None:
         super().__init__(original, names, policy)
         self._closure: Callable[[], Any] | None = None
+        self._has_warned = False
         self._prefix = reducer.prefix_for(policy.ranks)
         self._tracked: dict[int, Tracked] = {}
         self.track_new_parameters()
@@ -80,9 +81,10 @@ class GradientAttachment(Attachment):
         self.track_new_parameters()
         reducer.synchronize(self.policy, self._tracked.values())
 
-    def forget_gradients(self) -> None:
+    def forget_gradients(self, zeroed: bool = False) -> None:
+        self.policy.passes = 0
         for parameter, gradient in self._tracked.values():
-            gradient.expire(parameter)
+            gradient.expire(parameter, zeroed)
 
     def before_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         # args[0] is the optimizer.
@@ -91,6 +93,8 @@ class GradientAttachment(Attachment):
         elif len(args) > 1 and callable(args[1]):
             args = (args[0], self._distributed(args[1]), *args[2:])
         elif not self.skip_synchronize:
+            self.track_new_parameters()
+            self._warn_of_written_gradients()
             self.synchronize()
         elif any(g.news and p.grad is not None for p, g in self._tracked.values()):
             raise RuntimeError(
@@ -100,10 +104,28 @@ class GradientAttachment(Attachment):
         return args, kwargs
 
     def after_step(self, *_: Any) -> None:
-        self.policy.passes = 0
         self._closure = None
         self.forget_gradients()
         self._count_step()
+
+    def _warn_of_written_gradients(self) -> None:
+        """No hook sees them, so nothing can tell whether they have been clipped since."""
+        if self._has_warned or len(self.policy.ranks or range(_native.size())) == 1:
+            return
+        reducer.end_backward()
+        for parameter, gradient in self._tracked.values():
+            if gradient.is_current or gradient.news or (grad := parameter.grad) is None:
+                continue
+            if gradient.was_written(grad) and not is_zero(grad):
+                self._has_warned = True
+                warnings.warn(
+                    f"{gradient.name!r} did not come from backward(), so it is reduced only now. "
+                    "Clipping or unscaling it earlier has used this rank's part alone: call "
+                    "optimizer.synchronize() right after writing it.",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
+                return
 
     def _distributed(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         """The loss is reduced too: optimizers such as LBFGS branch on it."""
@@ -113,45 +135,18 @@ class GradientAttachment(Attachment):
 
         def distributed() -> Any:
             self.forget_gradients()
-            self.policy.passes = 0
             loss = closure()
             self.synchronize()
-            if loss is None:
-                return None
-            is_tensor = isinstance(loss, Tensor)
-            local = loss.detach() if is_tensor else torch.tensor(loss, dtype=torch.float64)
+            if not isinstance(loss, Tensor | float | int):
+                return loss
+            local = (
+                loss.detach()
+                if isinstance(loss, Tensor)
+                else torch.tensor(loss, dtype=torch.float64)
+            )
             request = Request("allreduce", "roundel.loss", self.policy.ranks, self.policy.op)
             [total] = run(request, [local])
-            return total if is_tensor else total.item()
+            return total if isinstance(loss, Tensor) else total.item()
 
         self._closure = distributed
         return distributed
-
-
-class AdasumAttachment(Attachment):
-    """Lets each rank step on its own gradients, and combines the steps."""
-
-    def __init__(self, original: Optimizer, names: dict[int, str], policy: Policy) -> None:
-        super().__init__(original, names, policy)
-        self._name = reducer.prefix_for(policy.ranks) + "steps"
-        self._before: list[tuple[Tensor, Tensor]] = []
-
-    def before_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        trained = [p for p in parameters_of(self.original) if p.requires_grad or p.grad is not None]
-        # A subclass's step() may run the hooks twice. The outer after_step then has nothing to do.
-        self._before = [(p, p.detach().clone()) for p in trained]
-        return args, kwargs
-
-    @torch.no_grad()
-    def after_step(self, *_: Any) -> None:
-        before, self._before = self._before, []
-        if not before:
-            return
-        request = Request("allreduce", self._name, self.policy.ranks, Adasum)
-        steps = run_reduction(request, [p - old for p, old in before], self.policy.compression)
-        for (parameter, old), step in zip(before, steps, strict=True):
-            parameter.copy_(old + step)
-        [self.policy.steps] = _native.maxima(
-            [self.policy.steps], self._name, members_of(request.ranks)
-        )
-        self._count_step()

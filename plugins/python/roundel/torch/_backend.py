@@ -29,9 +29,11 @@ def register() -> None:
         if all(os.environ.get(variable) for variable in needed):
             return from_environment(url, **options)
         # PyTorch would fail for want of torchrun's variables.
-        return _meet(
-            int(given.get("rank", [-1])[0]), int(given.get("world_size", [-1])[0]), **options
+        given_rank, given_size = (
+            int(given[key][0] if key in given else os.environ.get(key.upper()) or -1)
+            for key in ("rank", "world_size")
         )
+        return _meet(given_rank, given_size, **options)
 
     _rendezvous_handlers["env"] = rendezvous
 

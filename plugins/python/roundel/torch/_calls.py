@@ -106,4 +106,4 @@ def synchronize(handle: Any) -> Any:
 
     A handle can be used once; an unknown one gives None.
     """
-    return handle.result if isinstance(handle, Finished) else _native.synchronize(handle)
+    return handle.result if handle.__class__ is Finished else _native.synchronize(handle)

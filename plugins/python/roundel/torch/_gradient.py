@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -55,14 +55,19 @@ def _to_arena(values: Tensor, order: list[int] | None, name: str) -> Tensor:
     return copy if order is None else unpermute(copy, order).detach()
 
 
-def fingerprint(parameters: Iterable[Tensor]) -> int:
-    """A hash of some elements of each gradient: cheap enough for every step."""
-    capsules = []
-    for parameter in parameters:
-        if (grad := parameter.grad) is not None:
-            values = grad._values() if grad.is_sparse else grad
-            capsules.append(to_dlpack(_as_block(values, memory_order(values), None)))
-    return _native.checksum(capsules, _SAMPLED_BYTES)
+def _stored(grad: Tensor) -> Tensor:
+    return grad._values() if grad.is_sparse else grad
+
+
+def is_zero(grad: Tensor) -> bool:
+    return not _stored(grad).count_nonzero()
+
+
+def fingerprint(grads: Iterable[Tensor | None], whole: bool = False) -> int:
+    """A hash of the gradients, or of a sample of each, which is cheap enough for every step."""
+    stored = [_stored(grad) for grad in grads if grad is not None]
+    capsules = [to_dlpack(_as_block(values, memory_order(values), None)) for values in stored]
+    return _native.checksum(capsules) if whole else _native.checksum(capsules, _SAMPLED_BYTES)
 
 
 class News(enum.Enum):
@@ -88,43 +93,60 @@ class Gradient:
         """None if nothing awaits reduction."""
         self.existed = False
         """Whether there was a gradient just before backward last reached the parameter."""
-        self.set_aside: Tensor | None = None
+        self.undo: Callable[[], None] | None = None
         self.is_current = False
         """Whether it has been reduced since the last step or zero_grad()."""
-        self.local_version: int | None = None
-        """The gradient's version after a pass that left it unreduced."""
+        self.local_state: tuple[int, int, int] | None = None
+        """What the gradient was like after a pass that left it unreduced."""
+        self.earlier_total: int | None = None
+        """The fingerprint of a reduced gradient that is being added to."""
         self._last_result: weakref.ref[Tensor] | None = None
         self._last_version = -1
         self._reduced_apart: tuple[Tensor, Any] | None = None
 
-    def set_total_aside(self, grad: Tensor) -> None:
-        """Call before backward may add to `grad`. If it does, drop `set_aside`."""
-        if not self._repeats_sum(grad):
+    def prepare_addition(self, grad: Tensor) -> None:
+        """Call before backward may add to `grad`. If it does, drop `undo`."""
+        if not self._note_total(grad):
             return
-        self.set_aside = grad.clone()
-        grad.zero_()
+        kept = None if self._brings_totals() else grad.clone()
+        if kept is not None:
+            grad.zero_()
         self.news = News.ADDED
 
-        def restore() -> None:  # torch.autograd.grad reaches a parameter without adding to it.
-            if self.set_aside is not None:
-                grad.copy_(self.set_aside)
-                self.set_aside = self.news = None
+        def undo() -> None:  # torch.autograd.grad reaches a parameter without adding to it.
+            if kept is not None:
+                grad.copy_(kept)
+            self.undo = self.earlier_total = self.news = None
 
-        when_backward_ends(restore)
+        self.undo = undo
+        when_backward_ends(lambda: self.undo and self.undo())
 
-    def expire(self, parameter: Tensor) -> None:
+    def expire(self, parameter: Tensor, zeroed: bool) -> None:
         """After a step or zero_grad(), what is written to the gradient is this rank's own."""
         self.is_current = False
-        self.local_version = None
+        self.local_state = self.earlier_total = None
         self._last_version = -1 if parameter.grad is None else parameter.grad._version
+        if zeroed:
+            self._last_result = None
 
-    def require_untouched(self, parameter: Tensor) -> None:
+    def was_written(self, grad: Tensor) -> bool:
+        """Since the last reduction or step, as far as PyTorch counts writes."""
+        return grad._version != self._last_version or not self._is_last_result(grad)
+
+    def remember_local(self, grad: Tensor) -> None:
+        # GradScaler, and writes through `.data`, leave the version as it is.
+        self.local_state = (grad._cdata, grad._version, fingerprint([grad]))
+
+    def require_untouched(self, grad: Tensor | None) -> None:
         """Clipping or unscaling a rank's own part is not the same as doing so to the total."""
-        grad, version, self.local_version = parameter.grad, self.local_version, None
-        if grad is not None and grad._version != version and _native.size() > 1 and grad.any():
+        before = self.local_state
+        if grad is not None:
+            self.remember_local(grad)
+        after, self.local_state = self.local_state, None
+        if grad is not None and after != before and _native.size() > 1 and not is_zero(grad):
             raise RuntimeError(
-                f"{self.name!r} was changed before it was reduced, since this step has had only "
-                "local backward passes: call optimizer.synchronize() before clipping or unscaling"
+                f"{self.name!r} was changed after a local backward pass, before it was reduced: "
+                "call optimizer.synchronize() before clipping or unscaling"
             )
 
     def notice_assignment(self, parameter: Tensor) -> None:
@@ -137,9 +159,7 @@ class Gradient:
             self.news = None
         elif self.news is None:
             if self.policy.op in (Sum, Product):
-                reduced = self.is_current or (
-                    self._is_last_result(grad) and grad._version == self._last_version
-                )
+                reduced = self.is_current or not self.was_written(grad)
             else:
                 reduced = self.is_current and self._is_last_result(grad)
             self.news = None if reduced else News.ASSIGNED
@@ -175,7 +195,7 @@ class Gradient:
         grad = parameter.grad
         if grad is None or not grad.is_sparse or self._repeats_sum(grad):
             # A dense one is an earlier total, zeroed or not; others are started before the census.
-            if grad is not None and not grad.is_sparse and grad.any():
+            if grad is not None and not grad.is_sparse and not is_zero(grad):
                 raise RuntimeError(
                     f"{self.name!r} was dense, but is now sparse on another rank: "
                     "pass sparse_as_dense=True"
@@ -193,8 +213,9 @@ class Gradient:
         elif grad is not None and self._reduced_apart is not None:
             grad.copy_(self._decompressed(*self._reduced_apart))
         self._last_result = None if grad is None else weakref.ref(grad)
+        self._last_version = -1 if grad is None else grad._version
         self.is_current = True
-        self._reduced_apart = self.news = self.local_version = None
+        self._reduced_apart = self.news = self.local_state = self.earlier_total = None
 
     def _decompressed(self, wire: Tensor, context: Any) -> Tensor:
         custom = split_compressor(self.policy.compression)[1]
@@ -220,11 +241,20 @@ class Gradient:
     def _is_last_result(self, grad: Tensor) -> bool:
         return self._last_result is not None and self._last_result() is grad
 
+    def _note_total(self, grad: Tensor) -> bool:
+        """Whether `grad` is the result of an earlier reduction."""
+        sums = self.policy.op == Sum
+        if self.news is not None or not (self.is_current or (sums and self._is_last_result(grad))):
+            return False
+        if self.was_written(grad) and is_zero(grad):
+            return False
+        # Averaging comes out right even if ranks have changed their totals in different ways.
+        self.earlier_total = fingerprint([grad], whole=True) if sums else 0
+        return True
+
+    def _brings_totals(self) -> bool:
+        """Only one rank may bring an earlier total to a Sum."""
+        return self.policy.op != Sum or place_in(self.policy.ranks)[0] == 0
+
     def _repeats_sum(self, grad: Tensor) -> bool:
-        """Whether `grad` is an earlier total, which only one rank may bring to the next Sum."""
-        return (
-            self.policy.op == Sum
-            and self.news is None
-            and (self.is_current or self._is_last_result(grad))
-            and place_in(self.policy.ranks)[0] != 0
-        )
+        return self._note_total(grad) and not self._brings_totals()

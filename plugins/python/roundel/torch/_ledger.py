@@ -5,7 +5,7 @@ only some ranks used is reduced too, and one that none used keeps its `grad` of 
 """
 
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
@@ -24,6 +24,10 @@ Tracked = tuple[Tensor, Gradient]
 _NOBODY = -1
 _LABEL = "roundel.gradients"
 _SPARSE_MARK = "\0"
+_CHANGED = (
+    "Mismatched gradients: the ranks step different optimizers, or have changed reduced gradients "
+    "in different ways, which only op=Average can mend:\n"
+)
 
 
 class _Status(NamedTuple):
@@ -36,6 +40,7 @@ class _Status(NamedTuple):
     fingerprint: int = 0
     negated_fingerprint: int = 0
     carries_totals: int = 0
+    """Whether a gradient holds the result of an earlier round."""
 
 
 class _Flight(NamedTuple):
@@ -52,8 +57,6 @@ class Ledger:
         self.in_flight: dict[str, _Flight] = {}
         self.sparse: dict[str, int] = {}
         """With their sparse dimensions. They wait for the census: a rank may have one dense."""
-        self.carries_totals = False
-        """Whether a gradient holds the result of an earlier round."""
         # Since the last synchronize().
         self._ran_backward = False
         self._reduced: set[str] = set()
@@ -71,14 +74,15 @@ class Ledger:
 
     def synchronize(self, tracked: Collection[Tracked], steps: int) -> int:
         """Reduces what backward has not. Gives the most steps that any rank has taken."""
-        settled = []
+        samples: list[Tensor] = []
+        written: list[Tensor] = []
         for parameter, gradient in tracked:
             gradient.notice_assignment(parameter)
             if gradient.news:
                 self.start(gradient, parameter)
-            else:
-                settled.append(parameter)
-        rank, sample = _native.rank(), fingerprint(settled)
+            elif (grad := parameter.grad) is not None:
+                (written if gradient.was_written(grad) else samples).append(grad)
+        rank, sample = _native.rank(), fingerprint(samples) ^ fingerprint(written, whole=True)
         here = _Status(
             _NOBODY, rank if self._ran_backward else _NOBODY, _NOBODY, steps, sample, -sample
         )
@@ -95,7 +99,10 @@ class Ledger:
         return status.steps
 
     def _end_round(self, here: _Status) -> _Status:
-        here = here._replace(carries_totals=int(self.carries_totals))
+        started = [flight.gradient for flight in self.in_flight.values()]
+        started += [self.by_name[name] for name in self.sparse]
+        if any(gradient.earlier_total is not None for gradient in started):
+            here = here._replace(carries_totals=1)
         sparse = [f"{name}{_SPARSE_MARK}{dims}" for name, dims in self.sparse.items()]
         try:
             census = take_census(_LABEL, [*self.in_flight, *sparse], here, self.ranks)
@@ -103,7 +110,11 @@ class Ledger:
                 self._start_missing(census.items_by_rank or {_native.rank(): set(sparse)})
         finally:
             flights, self.in_flight, self.sparse = self.in_flight, {}, {}
-            self.carries_totals = False
+        totals = {
+            name: flight.gradient.earlier_total
+            for name, flight in flights.items()
+            if flight.gradient.earlier_total
+        }
         results = synchronize_all(flight.handle for flight in flights.values())
         for flight, result in zip(flights.values(), results, strict=True):
             flight.gradient.finish(flight.parameter, result)
@@ -118,7 +129,7 @@ class Ledger:
                 "and checkpoint with use_reentrant=False"
             )
         if status.carries_totals:
-            self._require_nobody_joined()
+            self._check_totals(totals)
         return status
 
     def _start_missing(self, items_by_rank: dict[int, set[str]]) -> None:
@@ -142,8 +153,10 @@ class Ledger:
             )
             self.in_flight[name] = _Flight(gradient, parameter, handle)
 
-    def _require_nobody_joined(self) -> None:
-        """A rank that has joined would not bring its share of the earlier total."""
+    def _check_totals(self, sums: Mapping[str, object]) -> None:
+        if differences := find_differences(sums, self.ranks):
+            raise HorovodInternalError(_CHANGED + describe_differences(differences))
+        # A rank that has joined would not bring its share of the earlier total.
         if len(_native.exchange(b"", _LABEL, members_of(self.ranks))) < place_in(self.ranks)[1]:
             raise HorovodInternalError(
                 "gradients cannot be reduced twice in a step while a rank has joined: run all "
@@ -153,24 +166,22 @@ class Ledger:
     def _average_changes(self, tracked: Collection[Tracked]) -> None:
         """The program has changed reduced gradients, and not alike on all ranks."""
         by_name = {gradient.name: (parameter, gradient) for parameter, gradient in tracked}
-        samples = {name: fingerprint([parameter]) for name, (parameter, _) in by_name.items()}
+        samples = {
+            name: fingerprint([parameter.grad], whole=True)
+            for name, (parameter, _) in by_name.items()
+        }
         differences = find_differences(samples, self.ranks)
         if not differences:
             return
         if any(
             name not in by_name or by_name[name][1].policy.op != Average for name in differences
         ):
-            raise HorovodInternalError(
-                "Mismatched gradients: the ranks step different optimizers, or have changed "
-                "reduced gradients in different ways, which only op=Average can mend:\n"
-                + describe_differences(differences)
-            )
+            raise HorovodInternalError(_CHANGED + describe_differences(differences))
         for parameter, gradient in map(by_name.__getitem__, differences):
             if parameter.grad is not None:
                 gradient.news = News.ASSIGNED
                 self.start(gradient, parameter)
-        self.carries_totals = True
-        self._end_round(_Status())
+        self._end_round(_Status(carries_totals=1))
 
     def _copy_gradients_from(self, root: int) -> None:
         """A rank that skipped backward got the gradients too late for, say, its clipping."""

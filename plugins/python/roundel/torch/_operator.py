@@ -15,6 +15,10 @@ from roundel.torch._start import start
 is_compiling: Callable[[], bool] = (
     getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 )
+# A fifth of the cost, but false under torch.export's other tracer.
+is_dynamo_compiling: Callable[[], bool] = getattr(
+    torch.compiler, "is_dynamo_compiling", is_compiling
+)
 
 _library = torch.library.Library("roundel", "DEF")
 # `rows` gives the lengths of the results where they are known beforehand. `rank` and `size` keep

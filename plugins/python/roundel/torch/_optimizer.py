@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from roundel import _native
 from roundel.common._ops import Adasum, Average, Max, Min, Product, Sum
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+from roundel.torch._adasum import AdasumAttachment
 from roundel.torch._attachments import (
-    AdasumAttachment,
     Attachment,
     GradientAttachment,
     parameters_of,
@@ -57,7 +57,7 @@ class _Distributed:
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         reducer.end_backward()
         super().zero_grad(*args, **kwargs)  # type: ignore[misc]
-        self._roundel.forget_gradients()
+        self._roundel.forget_gradients(zeroed=True)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)  # type: ignore[misc]
@@ -141,6 +141,10 @@ def DistributedOptimizer(
     # With one dict and step hooks, whatever still holds the original is distributed as well.
     wrapped.__dict__ = optimizer.__dict__
     wrapped._roundel = attachment
+    # Wrappers such as Lookahead leave out Optimizer.__init__, which makes step() run its hooks.
+    for hooks in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
+        vars(wrapped).setdefault(hooks, collections.OrderedDict())
+    wrapped._patch_step_function()
     wrapped.register_step_pre_hook(attachment.before_step)
     wrapped.register_step_post_hook(attachment.after_step)
     return wrapped

@@ -16,16 +16,18 @@ from torch import Tensor
 from roundel import _native
 from roundel.common._ops import Average, Max, Min, Product, Request, Sum
 from roundel.common._process_sets import members_of
+from roundel.torch._completer import Completer
 from roundel.torch._sparse import start_sparse
 from roundel.torch._start import start, start_into
-from roundel.torch._work import Completer, Work
+from roundel.torch._work import Work
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 
 
 def _op_name(opts: Any) -> str:
-    return "SUM" if opts is None else str(opts.reduceOp.op.name)
+    op = getattr(opts, "reduceOp", opts)
+    return "SUM" if op is None else str(getattr(op, "op", op).name)
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:
@@ -45,6 +47,19 @@ def _require_splits(received: Sequence[int], expected: Sequence[int]) -> None:
         raise ValueError(
             f"the ranks sent {list(received)}, but the outputs expect {list(expected)}"
         )
+
+
+def _start_flat(request: Request, inputs: list[Tensor], outputs: list[Tensor]) -> int:
+    """PyTorch lets the tensors have any shapes with the right numbers of elements."""
+    flats = [output.detach().contiguous().view(-1) for output in outputs]
+
+    def deliver(_: object) -> None:
+        for output, flat in zip(outputs, flats, strict=True):
+            if not output.is_contiguous():
+                _fill([output], flat)
+
+    sources = flats if inputs is outputs else [tensor.detach().reshape(-1) for tensor in inputs]
+    return start_into(request, sources, flats, deliver)
 
 
 class ProcessGroupRoundel(dist.ProcessGroup):
@@ -69,6 +84,10 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def _set_group_desc(self, description: str) -> None:
         self._description = description
 
+    def _get_backend(self, _device: torch.device) -> Any:
+        return self
+
+    supports_coalescing = supports_splitting = False
     group_name = property(getGroupName)
     group_desc = property(lambda self: self._description)
 
@@ -77,7 +96,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
 
     def broadcast(self, tensors: list[Tensor], opts: Any = None) -> Work:
         request = self._request("broadcast", root=self._ranks[0 if opts is None else opts.rootRank])
-        return self._work(start_into(request, tensors, tensors, list), tensors)
+        return self._between_flat(request, tensors, tensors)
 
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
         if isinstance(tensors, Tensor):
@@ -209,16 +228,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         return Work(handle, outputs, self._completer)
 
     def _between_flat(self, request: Request, inputs: list[Tensor], outputs: list[Tensor]) -> Work:
-        """PyTorch lets the tensors have any shapes with the right numbers of elements."""
-        flats = [output.detach().contiguous().view(-1) for output in outputs]
-
-        def deliver(_: object) -> None:
-            for output, flat in zip(outputs, flats, strict=True):
-                if not output.is_contiguous():
-                    _fill([output], flat)
-
-        sources = [tensor.detach().reshape(-1) for tensor in inputs]
-        return self._work(start_into(request, sources, flats, deliver), outputs)
+        return self._work(_start_flat(request, inputs, outputs), outputs)
 
     def _allreduce_bits(self, tensors: list[Tensor], combine: Callable[..., Tensor]) -> Work:
         def deliver(stacks: list[Tensor]) -> None:
@@ -257,4 +267,5 @@ class ProcessGroupRoundel(dist.ProcessGroup):
             raise ValueError("a rank cannot send to itself")
         pair = tuple(sorted((self._ranks[source], self._ranks[destination])))
         request = Request("broadcast", name, pair, root=self._ranks[source])
-        return self._work(start_into(request, tensors, tensors, list), tensors)
+        # A message may be long in coming, and must not hold up the futures of collectives.
+        return Work(_start_flat(request, tensors, tensors), tensors, Completer(), may_idle=True)

@@ -27,6 +27,8 @@ class Reducer:
         self._due: set[Policy] = set()
         self._bucket: list[Tracked] = []
         self._bucket_bytes = 0
+        self._local: list[Tracked] = []
+        """Those that this pass leaves unreduced."""
         self._watched_pass: int | None = None
 
     def prefix_for(self, ranks: Ranks) -> str:
@@ -57,8 +59,8 @@ class Reducer:
                 raise ValueError(
                     f"a newer optimizer reduces {gradient.name!r} in another process set"
                 )
-            if gradient.local_version is not None:
-                gradient.require_untouched(parameter)
+            if gradient.local_state is not None:
+                gradient.require_untouched(parameter.grad)
         # A rank that has joined takes no steps meanwhile.
         policy.steps = self._ledgers[policy.ranks].synchronize(tracked, policy.steps)
         policy.has_local_passes = False
@@ -67,6 +69,10 @@ class Reducer:
     def end_backward(self) -> None:
         """Autograd calls this, unless backward raised; then it is due before gradients are used."""
         self._watched_pass = None
+        local, self._local = self._local, []
+        for parameter, gradient in local:
+            if parameter.grad is not None:
+                gradient.remember_local(parameter.grad)
         due, self._due = self._due, set()
         if not due:
             return
@@ -102,25 +108,28 @@ class Reducer:
             # Nested passes, as in checkpointing, can reach it twice; or the last pass raised.
             self.end_backward()
         if parameter is not None and parameter.grad is not None and _native.is_initialized():
-            gradient.set_total_aside(parameter.grad)
+            if gradient.local_state is not None:
+                gradient.require_untouched(parameter.grad)
+            gradient.prepare_addition(parameter.grad)
 
     def _after_accumulation(self, gradient: Gradient, parameter: Tensor) -> None:
         policy, this_pass = gradient.policy, _current_pass()
-        gradient.set_aside = None
+        gradient.undo = None
         if not gradient.existed:
             gradient.news = News.CREATED
-        else:
-            gradient.news = gradient.news or News.ADDED
-            self._ledgers[policy.ranks].carries_totals |= gradient.is_current
+            gradient.local_state = gradient.earlier_total = None
+        elif gradient.news is None:
+            gradient.news = News.ADDED
         if policy.last_pass != this_pass:
             self._begin_pass(policy, this_pass)
         if policy in self._due:
-            self._bucket.append((parameter, gradient))
-            self._bucket_bytes += gradient.nbytes
+            # This gradient must wait, since the program's own hooks may yet write to it.
             if self._bucket_bytes >= _BUCKET_BYTES:
                 self._start_bucket()
-        elif parameter.grad is not None:
-            gradient.local_version = parameter.grad._version
+            self._bucket.append((parameter, gradient))
+            self._bucket_bytes += gradient.nbytes
+        elif _native.is_initialized():
+            self._local.append((parameter, gradient))
 
     def _begin_pass(self, policy: Policy, this_pass: int) -> None:
         if not _native.is_initialized():
@@ -129,8 +138,8 @@ class Reducer:
         policy.passes += 1
         if policy.paused or policy.passes < policy.passes_per_step:
             policy.has_local_passes = True
-            return
-        self._due.add(policy)
+        else:
+            self._due.add(policy)
         if self._watched_pass != this_pass:
             self._watched_pass = this_pass
             when_backward_ends(self.end_backward)

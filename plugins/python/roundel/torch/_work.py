@@ -1,9 +1,9 @@
 """An operation of the engine's, as torch.distributed expects it."""
 
-import queue
+import itertools
+import math
 import threading
 import time
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -12,45 +12,29 @@ import torch.distributed as dist
 from torch import Tensor
 
 from roundel import _native
+from roundel.torch._completer import Completer
 
-# PyTorch's C++ code does not keep the Python half of a work alive.
-_unfinished: set["Work"] = set()
-
-
-class Completer:
-    """Waits for works whose futures were asked for, since nobody else may."""
-
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
-
-    def add(self, job: Callable[[], None]) -> None:
-        if self._thread is None:
-            self._thread = threading.Thread(
-                target=self._serve, args=[self._jobs], name="roundel-futures", daemon=True
-            )
-            self._thread.start()
-        self._jobs.put(job)
-
-    def __del__(self) -> None:
-        self._jobs.put(None)
-
-    @staticmethod
-    def _serve(jobs: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
-        while job := jobs.get():
-            job()
-            del job
+# PyTorch's C++ code does not keep the Python half of a work alive. This is ordered by age.
+_unfinished: dict["Work", None] = {}
+_MOST_KEPT = 256
 
 
 class Work(dist.Work):
-    def __init__(self, handle: int, outputs: list[Tensor], completer: Completer) -> None:
+    def __init__(
+        self, handle: int, outputs: list[Tensor], completer: Completer, may_idle: bool = False
+    ) -> None:
+        """With `may_idle`, a pending future does not make the rank count as blocked."""
         super().__init__()
         self._handle, self._outputs, self._completer = handle, outputs, completer
+        self._may_idle = may_idle
         self._lock = threading.Lock()
         self._ended = False
         self._error: Exception | None = None
         self._future: Any = None
-        _unfinished.add(self)
+        if len(_unfinished) >= _MOST_KEPT:  # Some callers never wait.
+            for oldest in list(itertools.islice(_unfinished, 2)):
+                oldest.is_completed()
+        _unfinished[self] = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout and not self._ends_within(timeout.total_seconds()):
@@ -61,7 +45,7 @@ class Work(dist.Work):
         return True
 
     def is_completed(self) -> bool:
-        if _native.poll(self._handle):
+        if not self._lock.locked() and _native.poll(self._handle):
             self._end()
         return self._ended
 
@@ -80,8 +64,13 @@ class Work(dist.Work):
             ended: Any = torch.futures.Future()
             # Only a callback can fail a future so that PyTorch's C++ code sees it.
             self._future = ended.then(lambda _: self.result())
-            self._completer.add(lambda: ended.set_result(None))
+            self._completer.add(self._await, lambda: ended.set_result(None))
         return self._future
+
+    def _await(self) -> None:
+        if self._may_idle:
+            self._ends_within(math.inf)
+        self._end()
 
     def _ends_within(self, seconds: float) -> bool:
         start = time.monotonic()
@@ -101,4 +90,4 @@ class Work(dist.Work):
             except Exception as error:
                 self._error = error
             self._ended = True
-        _unfinished.discard(self)
+        _unfinished.pop(self, None)

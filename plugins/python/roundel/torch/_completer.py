@@ -1,0 +1,48 @@
+"""Completes futures, since whoever holds one may never wait for its operation."""
+
+import concurrent.futures
+import queue
+import threading
+from collections.abc import Callable
+
+Step = Callable[[], None]
+
+_PATIENCE_SECONDS = 1
+_callback_threads = concurrent.futures.ThreadPoolExecutor(64, "roundel-callbacks")
+_this_thread = threading.local()
+
+
+def _run_callbacks(complete: Step) -> None:
+    _this_thread.runs_callbacks = True
+    complete()
+
+
+def _serve(jobs: "queue.SimpleQueue[tuple[Step, Step] | None]") -> None:
+    while job := jobs.get():
+        job[0]()
+        # Callbacks run in order, unless one takes long: it may be waiting for a later future.
+        callbacks = _callback_threads.submit(_run_callbacks, job[1])
+        concurrent.futures.wait([callbacks], _PATIENCE_SECONDS)
+        del job, callbacks
+
+
+class Completer:
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Step, Step] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def add(self, wait: Step, complete: Step) -> None:
+        """`complete` runs the future's callbacks."""
+        if getattr(_this_thread, "runs_callbacks", False):
+            # A callback, such as PowerSGD's, has started an operation and will wait for it.
+            wait()
+            return complete()
+        if self._thread is None:
+            self._thread = threading.Thread(
+                target=_serve, args=[self._jobs], name="roundel-futures", daemon=True
+            )
+            self._thread.start()
+        return self._jobs.put((wait, complete))
+
+    def __del__(self) -> None:
+        self._jobs.put(None)
