@@ -23,6 +23,8 @@ def read(path):
     threads = {
         (e["pid"], e["tid"]): e["args"]["name"] for e in events if e["name"] == "thread_name"
     }
+    # Perfetto drops the spans of a thread whose number another process has too.
+    assert len({tid for _, tid in threads}) == len(threads)
     stacks, spans = collections.defaultdict(list), []
     for event in events:
         key = event["pid"], event["tid"]
