@@ -35,7 +35,8 @@ def with_own_headers(source: Path) -> set[Path]:
 
 def fingerprint(source: Path, setting: str) -> str:
     digest = hashlib.sha256(setting.replace(str(ROOT), "").encode())
-    for file in sorted(with_own_headers(source) | set(ROOT.glob("tests/**/.clang-tidy"))):
+    settings = {folder / ".clang-tidy" for folder in source.parents if ROOT in folder.parents}
+    for file in sorted(with_own_headers(source) | {path for path in settings if path.exists()}):
         digest.update(file.read_bytes())
     return digest.hexdigest()
 

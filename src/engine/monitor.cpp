@@ -70,7 +70,7 @@ void Monitor::take(const Inquiry& inquiry) {
 }
 
 void Monitor::take(const Tracing& tracing) {
-  if (!tracing.on) send_trace(true);
+  if (!tracing.on && recorder_.tracing()) send_trace(true);
   recorder_.set_tracing(tracing.on);
 }
 

@@ -39,9 +39,9 @@ bool Progress::advance() noexcept {
   try {
     const bool negotiated = negotiate();
     const bool carried_out = carry_out_log();
-    if (tick_due() && !finished_) tick();
+    const bool ticked = tick_due() && !finished_ && tick();
     if (negotiator_.finished() && channel_.flushed()) finished_ = true;
-    return negotiated || carried_out || finished_.load(std::memory_order_relaxed);
+    return negotiated || carried_out || ticked || finished_.load(std::memory_order_relaxed);
   } catch (const Error& error) {
     fail_engine(error.code(), error.what());
   } catch (const std::bad_alloc&) {
@@ -94,16 +94,17 @@ bool Progress::negotiate() {
 }
 
 // Routine ticks are not progress, or they would keep a waiting thread from sleeping.
-void Progress::tick() {
+bool Progress::tick() {
   tick_due_ = false;
   const bool stuck = task_ && !task_moved_;
   task_moved_ = false;
   if (const auto cause = monitor_.tick(stuck)) {
     log_.error(*cause);
-    return abort(ErrorCode::Shutdown, *cause);
+    abort(ErrorCode::Shutdown, *cause);
+    return true;
   }
   send_messages();
-  carry_out_log();
+  return !task_ && !negotiator_.log().empty();
 }
 
 void Progress::cast_votes() {

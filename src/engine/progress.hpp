@@ -49,7 +49,7 @@ class Progress {
 
  private:
   bool negotiate();
-  void tick();
+  bool tick();
   void cast_votes();
   void send_messages();
   bool carry_out_log();

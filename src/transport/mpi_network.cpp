@@ -60,6 +60,7 @@ class MpiNetwork final : public Network {
               "MPI_Comm_split_type");
     const int leader = gather(rank_, machine_).front();
     placement_.emplace(gather(leader, world_));
+    if (placement_->host_count() > 1) note_other_hosts();
   }
 
   MpiNetwork(const MpiNetwork&) = delete;

@@ -17,6 +17,7 @@ namespace roundel::detail {
 namespace {
 
 constexpr Time kTimeToReport = std::chrono::seconds(1);
+constexpr Time kTimeToSettle = std::chrono::milliseconds(100);
 
 struct Session {
   void (*before_finalize)();
@@ -29,6 +30,7 @@ struct Session {
 // Never destroyed, since exit handlers use it.
 Session* session = nullptr;
 std::atomic<bool> given_up{false};
+std::atomic<bool> crosses_hosts{false};
 
 bool is_finalized() {
   int finalized = 0;
@@ -72,6 +74,9 @@ void finish_at_exit(int status, void* /*argument*/) noexcept try {
   while (const auto roll = call_roll(true, status == 0 ? Time::max() : kTimeToReport)) {
     if (roll->anyone_stays != 0) continue;
     MPI_Comm_free(&session->exit_comm);
+    // Over UCX's TCP, closing needs an answer from each peer. A rank that gets its answers while
+    // the others are still in the roll call stops answering, and MPICH 4 then never ends.
+    if (crosses_hosts) std::this_thread::sleep_for(kTimeToSettle);
     MPI_Finalize();
     return;
   }
@@ -156,6 +161,8 @@ void require_all_processes() {
     fail(ErrorCode::Shutdown, "init() cannot complete: rank {} has exited", rank);
   }
 }
+
+void note_other_hosts() { crosses_hosts = true; }
 
 void give_up_on_mpi() { given_up = true; }
 

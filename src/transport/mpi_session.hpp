@@ -14,6 +14,9 @@ void start_mpi(void (*before_finalize)(), Time reminder_period);
 /// All processes of the launcher call this together. Throws if one is exiting instead.
 void require_all_processes();
 
+/// Has the exit take the care that connections between hosts need.
+void note_other_hosts();
+
 /// Has the exit abort the job, since MPI_Finalize would wait for ranks that no longer answer.
 void give_up_on_mpi();
 

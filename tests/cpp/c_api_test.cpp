@@ -164,7 +164,7 @@ TEST_F(CApi, StartsAmongSomeRanksOrOnACommunicator) {
 
   MPI_Comm halves = MPI_COMM_NULL;
   MPI_Comm_split(MPI_COMM_WORLD, rank_ % 2, rank_, &halves);
-  const std::int32_t handle = MPI_Comm_c2f(halves);
+  const auto handle = MPI_Comm_c2f(halves);
   restart({}, &handle);
   MPI_Comm_free(&halves);
   EXPECT_EQ(engine().rank(), rank_ / 2);
