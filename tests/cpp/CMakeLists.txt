@@ -28,7 +28,11 @@ endfunction()
 
 roundel_test(unit unit_tests)
 roundel_test(threads in_process_tests --gtest_filter=-*/Conformance.*:Huge.*)
-foreach(hosts 1 2 3 5 1_1 1_1_1 2_2 2_2_1 3_2_interleaved 1_1_1_1_1 10_1)
+set(layouts 1 2 3 5 1_1 1_1_1 2_2 2_2_1 3_2_interleaved 1_1_1_1_1 10_1)
+if(ROUNDEL_SANITIZE)
+  set(layouts 1 3 1_1 2_2_1)  # Each takes many times as long.
+endif()
+foreach(hosts ${layouts})
   roundel_test(conformance.threads.${hosts} in_process_tests
                --gtest_filter=*/Conformance.*/hosts_${hosts})
 endforeach()
