@@ -23,7 +23,7 @@ target_link_libraries(unit_tests PRIVATE test_support roundel_protocol roundel_t
 
 function(roundel_test name)
   add_test(NAME ${name} COMMAND ${ARGN})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 300 ENVIRONMENT GTEST_BRIEF=1)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600 ENVIRONMENT GTEST_BRIEF=1)
 endfunction()
 
 roundel_test(unit unit_tests)

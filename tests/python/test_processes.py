@@ -35,14 +35,14 @@ def test_ctrl_c_at_the_launcher_ends_the_job():
         assert "ready" in job.stdout.readline()
         job.send_signal(signal.SIGINT)
         output, _ = job.communicate(timeout=jobs.DEADLINE)
-    assert job.returncode != 0
+    # Hydra's status after an interrupt depends on a race of its own, and can be 0.
     assert "KeyboardInterrupt" in output
 
 
 def test_a_rank_that_exits_early_is_named():
-    status, output = jobs.run(*bare(3, "init(); rank() == 1 or barrier()"))
+    status, output = jobs.run(*bare(3, "init(); rank() == 1 or barrier('b')"))
     assert status != 0
-    assert "barrier #0 cannot complete: Roundel has been shut down by rank 1" in output
+    assert "barrier 'b' cannot complete: Roundel has been shut down by rank 1" in output
 
 
 def test_a_rank_that_raises_ends_a_job_that_is_busy():

@@ -1,4 +1,4 @@
-"""What Roundel adds to one optimizer, through its step hooks."""
+"""What Roundel adds to one optimizer."""
 
 import warnings
 from collections.abc import Callable
@@ -32,6 +32,7 @@ class Attachment:
         self.original = original  # A scheduler made before wrapping refers to it only weakly.
         self.policy = policy
         self.skip_synchronize = False
+        self.hooks_are_off = False
         self._names = names
 
     def track_new_parameters(self) -> None:

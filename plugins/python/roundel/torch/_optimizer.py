@@ -28,6 +28,21 @@ class _Distributed:
 
     _roundel: Attachment
 
+    # Step hooks are not enough: wrappers such as Lookahead do not run them, and on PyTorch 2.1 no
+    # optimizer does once torch.compile has been used.
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        attachment = self._roundel
+        args, kwargs = attachment.before_step(attachment.original, (self, *args), kwargs)
+        attachment.hooks_are_off = True
+        try:
+            result = super().step(*args[1:], **kwargs)  # type: ignore[misc]
+        finally:
+            attachment.hooks_are_off = False
+        attachment.after_step()
+        return result
+
+    step.hooked = True  # type: ignore[attr-defined]  # Or PyTorch would run all hooks twice.
+
     def synchronize(self) -> None:
         """Reduces any gradient that backward has not reduced. `step()` does this by itself."""
         self._roundel.synchronize()
@@ -141,10 +156,11 @@ def DistributedOptimizer(
     # With one dict and step hooks, whatever still holds the original is distributed as well.
     wrapped.__dict__ = optimizer.__dict__
     wrapped._roundel = attachment
-    # Wrappers such as Lookahead leave out Optimizer.__init__, which makes step() run its hooks.
-    for hooks in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
-        vars(wrapped).setdefault(hooks, collections.OrderedDict())
-    wrapped._patch_step_function()
-    wrapped.register_step_pre_hook(attachment.before_step)
-    wrapped.register_step_post_hook(attachment.after_step)
+    if hasattr(wrapped, "_optimizer_step_pre_hooks"):
+        wrapped.register_step_pre_hook(
+            lambda *call: None if attachment.hooks_are_off else attachment.before_step(*call)
+        )
+        wrapped.register_step_post_hook(
+            lambda *_: None if attachment.hooks_are_off else attachment.after_step()
+        )
     return wrapped
