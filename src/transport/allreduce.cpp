@@ -50,8 +50,7 @@ Task Allreduce::run(Team& team, const Reduction& reduction, const Pieces& pieces
   return in_chunks();
 }
 
-// Parts have the same length in all chunks, even in a short last one. Otherwise a rank would stage
-// that chunk over a result that others are still collecting.
+// Parts have the same length in all chunks, even in a short last one, so each lane keeps its room.
 void Allreduce::cut_into_chunks(std::size_t most_elements) {
   const std::size_t longest_part = most_elements / lanes_ / Range::kGrain * Range::kGrain;
   chunks_ = divide_up(pieces_->all().size(), longest_part * lanes_);
@@ -122,7 +121,7 @@ void Allreduce::publish_placements() {
   }
 }
 
-// A lane reads its own part from the tensor, which leaves that room in its slot for the result.
+// A lane reads its own part from the tensor.
 void Allreduce::stage(std::size_t chunk) {
   for (int lane = 0; lane < lanes_; ++lane) {
     if (lane == team_->local_rank()) continue;
@@ -150,15 +149,14 @@ void Allreduce::reduce(std::size_t chunk) {
       const std::size_t offset = (span.position - part.begin) * reducer_->partial_size();
       targets_.assign(1, exchange_->partial(chunk) + offset);
     } else {
-      aim_at_outputs(span);
-      if (!in_arena_) targets_.push_back(in_slot(self, chunk, span.position));
+      targets_.assign(1, pieces_->output(span));
+      aim_at_neighbours(chunk, span);
     }
     (*reducer_)(sources_, targets_, span.elements);
   });
 }
 
-// The lane's own part must be rounded like the others. It cannot be staged with them, since the
-// other ranks are then still collecting an earlier result from that room.
+// The lane's own part must be rounded like the others.
 void Allreduce::reduce_compressed(std::size_t chunk) {
   const Range part = part_of(chunk, team_->local_rank());
   if (part.size() == 0) return;
@@ -168,6 +166,7 @@ void Allreduce::reduce_compressed(std::size_t chunk) {
     sources_[local] = in_slot(local, chunk, part.begin);
   }
   targets_.assign(1, exchanges_ ? exchange_->partial(chunk) : own);
+  if (!exchanges_) aim_at_neighbours(chunk, {.position = part.begin});
   (*reducer_)(sources_, targets_, part.size());
   if (!exchanges_) pieces_->write(part, own);
 }
@@ -175,9 +174,10 @@ void Allreduce::reduce_compressed(std::size_t chunk) {
 void Allreduce::deliver(std::size_t chunk) {
   const int self = team_->local_rank();
   const Range part = part_of(chunk, self);
-  if (!in_arena_) return pieces_->write(part, in_slot(self, chunk, part.begin));
+  pieces_->write(part, in_slot(self, chunk, part.begin));
   pieces_->for_each(part, [&](const Pieces::Span& span) {
-    aim_at_outputs(span);
+    targets_.clear();
+    aim_at_neighbours(chunk, span);
     for (std::byte* target : targets_) {
       std::memcpy(target, in_slot(self, chunk, span.position),
                   span.elements * pieces_->element_size());
@@ -189,17 +189,23 @@ void Allreduce::collect(std::size_t chunk) {
   for (int lane = 0; lane < lanes_; ++lane) {
     if (lane == team_->local_rank()) continue;
     const Range part = part_of(chunk, lane);
-    pieces_->write(part, in_slot(lane, chunk, part.begin));
+    pieces_->write(part, in_slot(team_->local_rank(), chunk, part.begin));
   }
 }
 
-/// Sets `targets_` to all the outputs that this rank can reach.
-void Allreduce::aim_at_outputs(const Pieces::Span& span) {
-  targets_.assign(1, pieces_->output(span));
-  for (int local = 0; in_arena_ && local < team_->local_size(); ++local) {
+/// Adds to `targets_` where the host's other ranks get a result.
+///
+/// In a slot it replaces what they staged, so each cache line goes to the lane and back with a
+/// single owner. Overwriting lines that another core has only read is up to seven times slower.
+void Allreduce::aim_at_neighbours(std::size_t chunk, const Pieces::Span& span) {
+  for (int local = 0; local < team_->local_size(); ++local) {
     if (local == team_->local_rank()) continue;
-    const Segment::Placement& placement = team_->segment(local).placements[span.tensor];
-    targets_.push_back(team_->arena_base(local) + placement.output + span.offset);
+    if (in_arena_) {
+      const Segment::Placement& placement = team_->segment(local).placements[span.tensor];
+      targets_.push_back(team_->arena_base(local) + placement.output + span.offset);
+    } else {
+      targets_.push_back(in_slot(local, chunk, span.position));
+    }
   }
 }
 

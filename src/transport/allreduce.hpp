@@ -40,7 +40,7 @@ class Allreduce {
   void reduce_compressed(std::size_t chunk);
   void deliver(std::size_t chunk);
   void collect(std::size_t chunk);
-  void aim_at_outputs(const Pieces::Span& span);
+  void aim_at_neighbours(std::size_t chunk, const Pieces::Span& span);
 
   [[nodiscard]] Range part_of(std::size_t chunk, int lane) const;
   /// Where an element of a chunk lies in a rank's slot.

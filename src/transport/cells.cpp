@@ -51,7 +51,7 @@ Task Cells::meet(std::size_t step, std::size_t last_step) {
 std::span<std::byte> Cells::stage(int destination, std::size_t round) const {
   const Pieces& parcel = plan_.parcels[destination];
   std::byte* const to = cell(team_->local_rank(), destination, round);
-  parcel.read(portion(parcel, round), to);
+  parcel.publish(portion(parcel, round), to);
   return {to, portion(parcel, round).size() * parcel.element_size()};
 }
 

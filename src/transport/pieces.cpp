@@ -1,10 +1,32 @@
 #include "transport/pieces.hpp"
 
+#include "core/stream_copy.hpp"
+
 namespace roundel::detail {
+namespace {
+
+/// Between AMD's chiplets, taking back a line that another core has read is slower than memory.
+bool sharing_lines_is_slow() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+}  // namespace
 
 void Pieces::read(Range range, std::byte* to) const {
   for_each(range, [&](const Span& span) {
     codec_.encode(input(span), to + (span.position - range.begin) * element_size(), span.elements);
+  });
+}
+
+void Pieces::publish(Range range, std::byte* to) const {
+  if (compressed() || !sharing_lines_is_slow()) return read(range, to);
+  for_each(range, [&](const Span& span) {
+    stream_copy(to + (span.position - range.begin) * element_size(), input(span),
+                span.elements * element_size());
   });
 }
 

@@ -34,12 +34,12 @@ class Pieces {
  public:
   /// The part of one tensor that lies in some range.
   struct Span {
-    std::size_t tensor;
+    std::size_t tensor = 0;
     /// In bytes, from the tensor's start.
-    std::size_t offset;
+    std::size_t offset = 0;
     /// In elements, from the batch's start.
-    std::size_t position;
-    std::size_t elements;
+    std::size_t position = 0;
+    std::size_t elements = 0;
   };
 
   struct Tensor {
@@ -85,6 +85,8 @@ class Pieces {
 
   /// Copies a range of the inputs to `to`.
   void read(Range range, std::byte* to) const;
+  /// The same into memory that other cores then only read.
+  void publish(Range range, std::byte* to) const;
   /// Copies from `from` to a range of the outputs. A null output is skipped.
   void write(Range range, const std::byte* from) const;
 

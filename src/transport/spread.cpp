@@ -71,7 +71,7 @@ void Spread::write(const Round& round) const {
   for (const Cell& cell : round.cells) {
     if (cell.source->rank != team_->rank()) continue;
     const Pieces& pieces = cell.source->pieces;
-    if (team_->layout().size() > 1) pieces.read(cell.bytes, round.board + cell.board_offset);
+    if (team_->layout().size() > 1) pieces.publish(cell.bytes, round.board + cell.board_offset);
     pieces.for_each(cell.bytes, [&](const Pieces::Span& span) {
       const Pieces::Tensor& tensor = pieces.tensors()[span.tensor];
       if (tensor.output == nullptr || tensor.output == tensor.input) return;
