@@ -1,9 +1,12 @@
 #include "launcher/exec.hpp"
 
+#include <sys/prctl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <system_error>
@@ -41,6 +44,39 @@ void exec(std::vector<std::string> command) {
   execvp(argv.front(), argv.data());
   detail::fail(ErrorCode::System, "cannot run '{}': {}", command.front(),
                std::generic_category().message(errno));
+}
+
+int run(std::vector<std::string> command) {
+  constexpr int kSignalled = 128;
+  sigset_t awaited;
+  sigset_t saved;
+  sigemptyset(&awaited);
+  for (const int number : {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}) {
+    sigaddset(&awaited, number);
+  }
+  std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, the status would be lost.
+  sigprocmask(SIG_BLOCK, &awaited, &saved);
+  const pid_t child = fork();
+  if (child < 0) {
+    detail::fail(ErrorCode::System, "cannot fork: {}", std::generic_category().message(errno));
+  }
+  if (child == 0) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    sigprocmask(SIG_SETMASK, &saved, nullptr);
+    exec(std::move(command));
+  }
+
+  int status = 0;
+  int interruption = 0;
+  while (waitpid(child, &status, WNOHANG) == 0) {
+    siginfo_t signal{};
+    if (sigwaitinfo(&awaited, &signal) < 0 || signal.si_signo == SIGCHLD) continue;
+    if (signal.si_signo == SIGINT || signal.si_signo == SIGTERM) interruption = signal.si_signo;
+    // A terminal has sent its signal to the child as well.
+    if (signal.si_code != SI_KERNEL) kill(child, signal.si_signo);
+  }
+  if (interruption != 0) return kSignalled + interruption;
+  return WIFSIGNALED(status) ? kSignalled + WTERMSIG(status) : WEXITSTATUS(status);
 }
 
 }  // namespace roundel::launcher

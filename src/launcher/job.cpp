@@ -64,7 +64,7 @@ void publish(const char* hydra_name, std::string_view name) {
 
 }  // namespace
 
-void start_job(const Options& options) {
+int run_job(const Options& options) {
   if (!is_runnable(options.command.front())) {
     fail(ErrorCode::System, "cannot run '{}': no such command, or it is not executable",
          options.command.front());
@@ -78,7 +78,7 @@ void start_job(const Options& options) {
                                    std::filesystem::read_symlink("/proc/self/exe"),
                                    std::string(kRankMode)};
   for (const std::string& word : options.command) command.push_back(kWordGuard + word);
-  exec(std::move(command));
+  return run(std::move(command));
 }
 
 void start_rank(std::vector<std::string> arguments) {

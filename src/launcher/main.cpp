@@ -11,8 +11,8 @@ int main(int argc, char** argv) {
     if (!arguments.empty() && arguments.front() == kRankMode) {
       start_rank({arguments.begin() + 1, arguments.end()});
     }
-    if (const auto options = parse_options(arguments)) start_job(*options);
-    return 0;
+    const auto options = parse_options(arguments);
+    return options ? run_job(*options) : 0;
   } catch (const roundel::Error& error) {
     const bool usage = error.code() == roundel::ErrorCode::InvalidArgument;
     std::cerr << "roundelrun: " << error.what() << (usage ? "\nTry 'roundelrun --help'.\n" : "\n");

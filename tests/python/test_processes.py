@@ -35,7 +35,7 @@ def test_ctrl_c_at_the_launcher_ends_the_job():
         assert "ready" in job.stdout.readline()
         job.send_signal(signal.SIGINT)
         output, _ = job.communicate(timeout=jobs.DEADLINE)
-    # Hydra's status after an interrupt depends on a race of its own, and can be 0.
+    assert job.returncode == 128 + signal.SIGINT
     assert "KeyboardInterrupt" in output
 
 
