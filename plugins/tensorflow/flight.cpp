@@ -1,0 +1,89 @@
+#include "flight.hpp"
+
+namespace roundel::tensorflow {
+namespace {
+
+roundel_status alltoall(const std::vector<roundel_tensor>& inputs, roundel_options options,
+                        roundel_work** work) {
+  if (inputs.size() != 2 || inputs[1].dtype != ROUNDEL_INT32 || inputs[1].ndim != 1) {
+    throw Failure(Code::InvalidArgument, "alltoall: splits must be a vector of integers");
+  }
+  const auto* const first = static_cast<const std::int32_t*>(inputs[1].data);
+  const std::vector<std::int64_t> splits(first, first + inputs[1].shape[0]);
+  options.splits = splits.data();
+  options.split_count = static_cast<std::int32_t>(splits.size());
+  return roundel_alltoall(inputs.data(), nullptr, &options, work);
+}
+
+}  // namespace
+
+void require_ok(roundel_status status, const std::string& advice) {
+  switch (status) {
+    case ROUNDEL_OK: return;
+    case ROUNDEL_INVALID_ARGUMENT:
+    case ROUNDEL_DUPLICATE_NAME: throw Failure(Code::InvalidArgument, roundel_last_error());
+    case ROUNDEL_MISMATCH: throw Failure(Code::FailedPrecondition, roundel_last_error() + advice);
+    case ROUNDEL_NOT_INITIALIZED: throw Failure(Code::FailedPrecondition, roundel_last_error());
+    case ROUNDEL_OUT_OF_MEMORY: throw Failure(Code::ResourceExhausted, roundel_last_error());
+    default: throw Failure(Code::Unknown, roundel_last_error());
+  }
+}
+
+Flight::Flight(Request request, const std::vector<roundel_tensor>& inputs,
+               std::vector<Reference> held, std::vector<Reference> outputs)
+    : request_(std::move(request)),
+      held_(std::move(held)),
+      outputs_(std::move(outputs)),
+      count_(static_cast<int>(inputs.size())) {
+  roundel_work* work = nullptr;
+  require_ok(submit(inputs, &work));
+  work_.reset(work, roundel_work_free);
+}
+
+roundel_status Flight::submit(const std::vector<roundel_tensor>& inputs,
+                              roundel_work** work) const {
+  const roundel_options options = request_.options();
+  std::vector<roundel_tensor> outputs;
+  outputs.reserve(outputs_.size());
+  for (const Reference& output : outputs_) outputs.push_back(output.view());
+  switch (request_.kind) {
+    case Kind::Allreduce:
+      return roundel_grouped_allreduce(inputs.data(), outputs.data(), count_, &options, work);
+    case Kind::Broadcast:
+      return roundel_grouped_broadcast(inputs.data(), outputs.data(), count_, &options, work);
+    case Kind::Allgather:
+      return roundel_grouped_allgather(inputs.data(), nullptr, count_, &options, work);
+    case Kind::Reducescatter:
+      return roundel_grouped_reducescatter(inputs.data(), nullptr, count_, &options, work);
+    case Kind::Alltoall: return alltoall(inputs, options, work);
+    case Kind::Join: return roundel_join(work);
+    case Kind::Barrier: break;
+  }
+  return roundel_barrier(&options, work);
+}
+
+bool Flight::ends_within(std::chrono::nanoseconds time) const {
+  std::int32_t ended = 0;
+  // An error here comes again from deliver().
+  return roundel_work_wait_for(work_.get(), time.count(), &ended) != ROUNDEL_OK || ended != 0;
+}
+
+void Flight::deliver(Context* context) const {
+  require_ok(roundel_work_wait(work_.get(), nullptr), request_.advice);
+  for (int index = 0; index < count_; ++index) {
+    if (request_.keeps_shapes()) {
+      outputs_[index].make_output(context, index);
+    } else if (request_.kind == Kind::Alltoall && index == 1) {
+      const std::int64_t* splits = nullptr;
+      std::int32_t members = 0;
+      require_ok(roundel_work_received_splits(work_.get(), &splits, &members));
+      Reference::to_int32s({splits, splits + members}).make_output(context, index);
+    } else {
+      roundel_tensor output{};
+      require_ok(roundel_work_output(work_.get(), index, &output));
+      Reference::sharing(output, work_).make_output(context, index);
+    }
+  }
+}
+
+}  // namespace roundel::tensorflow

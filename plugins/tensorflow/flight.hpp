@@ -1,0 +1,42 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <vector>
+
+#include "request.hpp"
+#include "tensors.hpp"
+
+namespace roundel::tensorflow {
+
+/// Throws the error that Horovod's ops give in this case.
+void require_ok(roundel_status status, const std::string& advice = {});
+
+/// An operation of the engine's, with the tensors that it works on. It must live until it has
+/// ended.
+class Flight {
+ public:
+  /// Submits the operation. Without `outputs`, the engine allocates them. An alltoall's second
+  /// input holds its splits.
+  Flight(Request request, const std::vector<roundel_tensor>& inputs, std::vector<Reference> held,
+         std::vector<Reference> outputs);
+
+  [[nodiscard]] const Request& request() const { return request_; }
+  [[nodiscard]] bool ends_within(std::chrono::nanoseconds time) const;
+  [[nodiscard]] bool ended() const { return ends_within({}); }
+  /// Waits, and makes the results the op's outputs or throws the operation's error.
+  void deliver(Context* context) const;
+
+ private:
+  roundel_status submit(const std::vector<roundel_tensor>& inputs, roundel_work** work) const;
+
+  Request request_;
+  std::vector<Reference> held_;
+  std::vector<Reference> outputs_;
+  int count_;
+  std::shared_ptr<roundel_work> work_;
+};
+
+using FlightPtr = std::shared_ptr<const Flight>;
+
+}  // namespace roundel::tensorflow

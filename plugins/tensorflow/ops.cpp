@@ -1,0 +1,133 @@
+// The ops, which TensorFlow learns of when it loads the library. All are stateful, or it would
+// prune, merge and fold them.
+
+#include <array>
+#include <initializer_list>
+#include <string>
+
+#include "stamps.hpp"
+#include "tickets.hpp"
+#include "waiter.hpp"
+
+namespace roundel::tensorflow {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Ranks that are in step end a small operation sooner than another thread could be woken.
+constexpr auto kWaitInPlace = 30us;
+
+Request read_request(Context* context) {
+  const Reference text = Reference::to_input(context, 0);
+  const std::span<const char> json = text.elements<char>();
+  Request request = Request::parse({json.data(), json.size()});
+  if (!request.by_node) return request;
+  const StringView node = api().node_name(context);
+  request.name.assign(node.data, node.size);
+  // The iterations of a v1 loop run at once, in any order.
+  if (const std::uint64_t frame = api().frame(context); frame != 0) {
+    request.name += ", iteration " + std::to_string(api().iteration(context)) + " of loop " +
+                    std::to_string(frame);
+  }
+  return request;
+}
+
+void start(Context* context) {
+  Request request = read_request(context);
+  std::vector<roundel_tensor> inputs;
+  std::vector<Reference> held;
+  std::vector<Reference> outputs;
+  for (int index = 1; index < api().input_count(context); ++index) {
+    bool in_place = false;
+    if (request.keeps_shapes()) {
+      outputs.push_back(Reference::to_output_like(context, index, index, in_place));
+    }
+    if (!in_place) held.push_back(Reference::to_input(context, index));
+    inputs.push_back((in_place ? outputs : held).back().view());
+    if (!request.keeps_shapes()) held.back().make_output(context, index);
+  }
+  if (request.takes_turns) await_turn(request);
+  issue_ticket(
+      std::make_shared<Flight>(std::move(request), inputs, std::move(held), std::move(outputs)))
+      .make_output(context, 0);
+}
+
+void wait(void* /*kernel*/, Context* context, Done* done) {
+  bool deferred = false;
+  guarded(context, [&] {
+    const FlightPtr flight = redeem(Reference::to_input(context, 1));
+    const bool defer = flight->request().yields && !flight->ends_within(kWaitInPlace);
+    const std::function<void()> kept = defer ? keep(done) : nullptr;
+    if (!kept) return flight->deliver(context);
+    when_ended(flight, [=] {
+      guarded(context, [&] { flight->deliver(context); });
+      kept();
+    });
+    deferred = true;
+  });
+  if (!deferred) api().run_done(done);
+}
+
+void place(Context* context) {
+  int index = 0;
+  for (const auto query : {roundel_rank, roundel_size, roundel_local_rank, roundel_local_size}) {
+    std::int32_t value = 0;
+    require_ok(query(&value));
+    Reference::to_int32s(std::array<std::int64_t, 1>{value}, true).make_output(context, index++);
+  }
+}
+
+void stamps(Context* context) {
+  const auto times = std::make_shared<std::vector<std::int64_t>>(
+      exchange_stamps(Reference::to_input(context, 0).elements<std::int64_t>(),
+                      Reference::to_input(context, 1).elements<std::int64_t>()));
+  const std::int64_t count = std::ssize(*times);
+  Reference::sharing({times->data(), &count, 1, ROUNDEL_INT64, ROUNDEL_CPU, 0}, times)
+      .make_output(context, 0);
+}
+
+template <void (*Body)(Context*)>
+void compute(void* /*kernel*/, Context* context) {
+  guarded(context, [&] { Body(context); });
+}
+
+using Specifications = std::initializer_list<const char*>;
+
+void define(const char* name, Specifications attributes, Specifications inputs,
+            Specifications outputs, auto new_kernel, auto function) {
+  OpBuilder* const op = api().new_op(name);
+  for (const char* attribute : attributes) api().add_attribute(op, attribute);
+  for (const char* input : inputs) api().add_input(op, input);
+  for (const char* output : outputs) api().add_output(op, output);
+  api().set_stateful(op, true);
+  api().set_shape_function(op, api().set_unknown_shapes);
+  checked(api().register_op, op);
+  checked(api().register_kernel, name, new_kernel(name, "CPU", nullptr, function, nullptr));
+}
+
+std::string define_ops() noexcept {
+  try {
+    // `buffers` only tie Wait to Start for differentiation. Wait gets the request for that too.
+    define("RoundelStart", {"T: list(type) >= 0"}, {"request: uint8", "tensors: T"},
+           {"ticket: int64", "buffers: T"}, api().new_kernel, compute<start>);
+    define("RoundelWait", {"T: list(type) >= 0"}, {"request: uint8", "ticket: int64", "buffers: T"},
+           {"results: T"}, api().new_async_kernel, wait);
+    define("RoundelPlace", {}, {},
+           {"rank: int32", "size: int32", "local_rank: int32", "local_size: int32"},
+           api().new_kernel, compute<place>);
+    define("RoundelStamps", {}, {"read: int64", "write: int64"}, {"times: int64"}, api().new_kernel,
+           compute<stamps>);
+    return {};
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
+
+const std::string kProblem = define_ops();
+
+}  // namespace
+
+/// Why the ops could not be defined, or an empty string.
+extern "C" ROUNDEL_API const char* roundel_tensorflow_problem() { return kProblem.c_str(); }
+
+}  // namespace roundel::tensorflow

@@ -1,0 +1,68 @@
+#include "request.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <stdexcept>
+
+#include <boost/json.hpp>
+
+namespace roundel::tensorflow {
+namespace {
+
+namespace json = boost::json;
+
+constexpr std::array<std::string_view, 7> kKinds{
+    "allreduce", "broadcast", "allgather", "alltoall", "reducescatter", "barrier", "join"};
+
+}  // namespace
+
+Request Request::parse(std::string_view text) {
+  const json::value document = json::parse(text);
+  const auto read = [&]<class T>(std::string_view key, T& field) {
+    const json::value* const value = document.as_object().if_contains(key);
+    if (value != nullptr) field = json::value_to<T>(*value);
+  };
+  // Boost's parser may round a number's last digit, so scales travel as their bits.
+  const auto read_bits = [&](std::string_view key, double& field) {
+    auto bits = std::bit_cast<std::int64_t>(field);
+    read(key, bits);
+    field = std::bit_cast<double>(bits);
+  };
+
+  std::string kind;
+  read("kind", kind);
+  const auto* const found = std::find(kKinds.begin(), kKinds.end(), kind);
+  if (found == kKinds.end()) throw std::invalid_argument("'" + kind + "' is not a collective");
+  Request request{static_cast<Kind>(found - kKinds.begin())};
+  read("name", request.name);
+  read("ranks", request.ranks);
+  read("op", request.op);
+  read_bits("prescale", request.prescale);
+  read_bits("postscale", request.postscale);
+  read("compression", request.compression);
+  read("root", request.root);
+  read("by_node", request.by_node);
+  read("takes_turns", request.takes_turns);
+  read("yields", request.yields);
+  read("advice", request.advice);
+  if (request.name.find('\0') != std::string::npos) {
+    throw std::invalid_argument("a name contains a NUL character");
+  }
+  return request;
+}
+
+roundel_options Request::options() const {
+  roundel_options options = ROUNDEL_OPTIONS_INIT;
+  options.name = name.c_str();
+  options.prescale = prescale;
+  options.postscale = postscale;
+  options.op = op;
+  options.root = root;
+  options.ranks = ranks.data();
+  options.rank_count = static_cast<std::int32_t>(ranks.size());
+  options.compression = compression;
+  return options;
+}
+
+}  // namespace roundel::tensorflow

@@ -1,0 +1,75 @@
+#include "tensors.hpp"
+
+#include <algorithm>
+#include <array>
+#include <iterator>
+
+namespace roundel::tensorflow {
+namespace {
+
+/// TensorFlow's number for each of the engine's dtypes.
+constexpr std::array kTypes{10, 6, 5, 3, 9, 4, 17, 22, 23, 19, 14, 1, 2, 8, 18};
+static_assert(kTypes.size() == ROUNDEL_COMPLEX128 + 1);
+
+}  // namespace
+
+Reference::Reference(Tensor* owned) : tensor_(owned, api().delete_tensor) {
+  if (owned == nullptr) throw std::bad_alloc();
+  shape_.resize(api().rank(owned));
+  for (int axis = 0; axis < std::ssize(shape_); ++axis) shape_[axis] = api().extent(owned, axis);
+}
+
+Reference Reference::to_input(Context* context, int index) {
+  Tensor* tensor = nullptr;
+  checked(api().get_input, context, index, &tensor);
+  return Reference(tensor);
+}
+
+Reference Reference::to_output_like(Context* context, int input, int output, bool& forwarded) {
+  // The reference to the input must be gone by the time that TensorFlow counts them.
+  const std::vector<std::int64_t> shape = to_input(context, input).shape_;
+  int source = -1;
+  Reference result(checked(api().forward_or_allocate, context, &input, 1, output, shape.data(),
+                           static_cast<int>(shape.size()), &source));
+  forwarded = source >= 0;
+  return result;
+}
+
+Reference Reference::sharing(const roundel_tensor& view, std::shared_ptr<void> owner) {
+  const int type = kTypes.at(view.dtype);
+  std::size_t bytes = api().size_of(type);
+  for (const std::int64_t extent : std::span(view.shape, view.ndim)) bytes *= extent;
+  if (bytes == 0) return Reference(api().allocate_tensor(type, view.shape, view.ndim, 0));
+  const auto release = [](void*, std::size_t, void* held) {
+    delete static_cast<std::shared_ptr<void>*>(held);
+  };
+  return Reference(api().new_tensor(type, view.shape, view.ndim, view.data, bytes, release,
+                                    new std::shared_ptr<void>(std::move(owner))));
+}
+
+Reference Reference::to_int32s(std::span<const std::int64_t> values, bool scalar) {
+  const std::int64_t count = std::ssize(values);
+  Reference result(api().allocate_tensor(kTypes[ROUNDEL_INT32], &count, scalar ? 0 : 1,
+                                         count * sizeof(std::int32_t)));
+  std::copy(values.begin(), values.end(), static_cast<std::int32_t*>(result.view().data));
+  return result;
+}
+
+roundel_tensor Reference::view() const {
+  const auto* const type = std::find(kTypes.begin(), kTypes.end(), api().type(tensor_.get()));
+  if (type == kTypes.end()) {
+    throw Failure(Code::InvalidArgument, "collectives take only numbers and booleans");
+  }
+  return {api().data(tensor_.get()),
+          shape_.data(),
+          static_cast<std::int32_t>(shape_.size()),
+          static_cast<std::int32_t>(type - kTypes.begin()),
+          ROUNDEL_CPU,
+          0};
+}
+
+void Reference::make_output(Context* context, int index) const {
+  checked(api().set_output, context, index, tensor_.get());
+}
+
+}  // namespace roundel::tensorflow

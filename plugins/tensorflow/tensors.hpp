@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "roundel/roundel.h"
+#include "tensorflow_api.hpp"
+
+namespace roundel::tensorflow {
+
+/// A reference to one of TensorFlow's tensors, which keeps its memory alive.
+class Reference {
+ public:
+  explicit Reference(Tensor* owned);
+
+  static Reference to_input(Context* context, int index);
+  /// An output shaped like an input. It takes that input's memory if nothing else refers to it.
+  static Reference to_output_like(Context* context, int input, int output, bool& forwarded);
+  /// Shares the memory of `view`, which `owner` keeps alive.
+  static Reference sharing(const roundel_tensor& view, std::shared_ptr<void> owner);
+  static Reference to_int32s(std::span<const std::int64_t> values, bool scalar = false);
+
+  /// Valid while this lives. Throws for a dtype that the engine lacks.
+  [[nodiscard]] roundel_tensor view() const;
+  template <class T>
+  [[nodiscard]] std::span<const T> elements() const {
+    return {static_cast<const T*>(api().data(tensor_.get())),
+            api().bytes(tensor_.get()) / sizeof(T)};
+  }
+  void make_output(Context* context, int index) const;
+
+ private:
+  std::unique_ptr<Tensor, void (*)(Tensor*)> tensor_;
+  std::vector<std::int64_t> shape_;
+};
+
+}  // namespace roundel::tensorflow
