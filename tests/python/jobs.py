@@ -59,6 +59,15 @@ def succeed(*command, **environment):
     return output
 
 
+def run_suite(ranks, python, arguments, **environment):
+    """`python` is the command that starts an interpreter on each rank."""
+    pytest = ["-m", "pytest", "-xq", "-p", "no:cacheprovider"]
+    output = succeed(
+        *python, *pytest, *arguments, deadline=600, EXPECTED_RANKS=str(ranks), **environment
+    )
+    assert len(re.findall(r"\d+ passed", output)) == ranks, output
+
+
 def python(ranks, code):
     return [ROUNDELRUN, "-np", ranks, sys.executable, "-c", textwrap.dedent(code)]
 

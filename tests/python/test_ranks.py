@@ -1,22 +1,17 @@
 """Runs the suite in ranks/ as jobs. PyTorch is slow to import, so each job runs all of it."""
 
-import re
 import sys
 
 import pytest
 
 import jobs
 
-PYTEST = [sys.executable, "-m", "pytest", "-xq", "-p", "no:cacheprovider"]
 SUITE = jobs.ROOT / "tests/python/ranks"
 
 
 def check(ranks, *launcher):
     choice = [] if ranks == 2 else ["-m", "not slow"]
-    output = jobs.succeed(
-        *launcher, *PYTEST, SUITE, *choice, deadline=600, EXPECTED_RANKS=str(ranks)
-    )
-    assert len(re.findall(r"\d+ passed", output)) == ranks, output
+    jobs.run_suite(ranks, [*launcher, sys.executable], [SUITE, *choice])
 
 
 def test_without_a_launcher():

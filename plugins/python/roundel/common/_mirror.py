@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from roundel.common._census import take_census
 from roundel.common._process_sets import Ranks
@@ -51,9 +51,15 @@ def describe_differences(differences: Mapping[str, list[list[int]]]) -> str:
     return "\n".join(lines)
 
 
-def verify(checksums: Mapping[str, object], ranks: Ranks = (), when: str = "") -> None:
+def verify(
+    checksums: Mapping[str, object],
+    ranks: Ranks = (),
+    when: str = "",
+    label: Callable[[str], str] = str,
+) -> None:
     """Raises on all ranks, unless all have the same checksum under each name."""
     if differences := find_differences(checksums, ranks):
+        differences = {label(name): groups for name, groups in differences.items()}
         raise HorovodInternalError(
             f"Mirrored variables have drifted apart{when}:\n{describe_differences(differences)}"
         )

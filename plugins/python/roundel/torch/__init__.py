@@ -1,39 +1,9 @@
 """Roundel for PyTorch, with Horovod's API: `import roundel.torch as hvd`."""
 
-from roundel.common._build import (
-    ccl_built,
-    cuda_built,
-    ddl_built,
-    gloo_built,
-    gloo_enabled,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    rocm_built,
-)
-from roundel.common._diagnostics import start_timeline, stats, stop_timeline
-from roundel.common._lifecycle import (
-    cross_rank,
-    cross_size,
-    init,
-    is_homogeneous,
-    is_initialized,
-    local_rank,
-    local_size,
-    rank,
-    shutdown,
-    size,
-)
+from roundel.common import _basics
+from roundel.common._basics import *  # noqa: F403
 from roundel.common._objects import allgather_object, broadcast_object
-from roundel.common._ops import Adasum, Average, Max, Min, Product, Sum, join
-from roundel.common._process_sets import (
-    ProcessSet,
-    add_process_set,
-    global_process_set,
-    remove_process_set,
-)
-from roundel.common.exceptions import HorovodInternalError
+from roundel.common._ops import join
 from roundel.torch import _backend
 from roundel.torch._allreduce import (
     allreduce,
@@ -74,18 +44,9 @@ from roundel.torch._sync_batch_norm import SyncBatchNorm
 from roundel.torch._tensors import empty, in_arena
 
 __all__ = [
-    "Adasum",
-    "Average",
     "Compression",
     "DistributedOptimizer",
-    "HorovodInternalError",
-    "Max",
-    "Min",
-    "ProcessSet",
-    "Product",
-    "Sum",
     "SyncBatchNorm",
-    "add_process_set",
     "allgather",
     "allgather_async",
     "allgather_object",
@@ -103,15 +64,7 @@ __all__ = [
     "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
-    "ccl_built",
-    "cross_rank",
-    "cross_size",
-    "cuda_built",
-    "ddl_built",
     "empty",
-    "global_process_set",
-    "gloo_built",
-    "gloo_enabled",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",
@@ -121,31 +74,15 @@ __all__ = [
     "grouped_reducescatter",
     "grouped_reducescatter_async",
     "in_arena",
-    "init",
-    "is_homogeneous",
-    "is_initialized",
     "join",
-    "local_rank",
-    "local_size",
     "mirror",
-    "mpi_built",
-    "mpi_enabled",
-    "mpi_threads_supported",
-    "nccl_built",
     "poll",
-    "rank",
     "reducescatter",
     "reducescatter_async",
-    "remove_process_set",
-    "rocm_built",
-    "shutdown",
-    "size",
     "sparse_allreduce_async",
-    "start_timeline",
-    "stats",
-    "stop_timeline",
     "synchronize",
     "verify_mirrored",
 ]
+__all__ += _basics.__all__
 
 _backend.register()

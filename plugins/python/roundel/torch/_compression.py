@@ -1,27 +1,11 @@
 """Ways to shrink a tensor for the time of a reduction."""
 
-from typing import Any, Protocol
-
 import torch
 from torch import Tensor
 
+from roundel.common._compression import Compressor as Compressor
+from roundel.common._compression import Unchanged, require_compressor
 from roundel.common._ops import AS_BFLOAT16, AS_FLOAT16, UNCOMPRESSED
-
-
-class Compressor(Protocol):
-    def compress(self, tensor: Tensor, /) -> tuple[Tensor, Any]: ...
-
-    def decompress(self, tensor: Tensor, context: Any, /) -> Tensor: ...
-
-
-class _Unchanged:
-    @staticmethod
-    def compress(tensor: Tensor) -> tuple[Tensor, None]:
-        return tensor, None
-
-    @staticmethod
-    def decompress(tensor: Tensor, context: None) -> Tensor:
-        return tensor
 
 
 class _Float16:
@@ -46,22 +30,18 @@ class _BFloat16(_Float16):
 class Compression:
     """The built-in compressors. Any object with `compress` and `decompress` serves too."""
 
-    none: Compressor = _Unchanged
+    none: Compressor = Unchanged
     fp16: Compressor = _Float16
     bf16: Compressor = _BFloat16
 
 
 def split_compressor(compression: Compressor) -> tuple[int, Compressor | None]:
     """What the engine is to do, and the compressor that must run before it, if any."""
-    if compression is _Unchanged:
+    if compression is Unchanged:
         return UNCOMPRESSED, None
     if compression is _Float16:
         return AS_FLOAT16, None
     if compression is _BFloat16:
         return AS_BFLOAT16, None
-    if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
-        raise TypeError(
-            "compression must be Compression.none, fp16, bf16 or an object with compress and "
-            f"decompress, not {compression!r}"
-        )
+    require_compressor(compression)
     return UNCOMPRESSED, compression

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,7 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from roundel import _native
-from roundel.common._ops import Adasum, Average, Max, Min, Product, Sum
+from roundel.common._ops import Adasum, Average
+from roundel.common._policy import check_reduction, checked_passes
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 from roundel.torch._adasum import AdasumAttachment
 from roundel.torch._attachments import (
@@ -67,7 +67,7 @@ class _Distributed:
             policy.paused = before
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        self._roundel.policy.passes_per_step = _checked_passes(passes)
+        self._roundel.policy.passes_per_step = checked_passes(passes)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         reducer.end_backward()
@@ -83,12 +83,6 @@ class _Distributed:
             "a DistributedOptimizer cannot be copied or pickled, since the copy would not be "
             "distributed: save its state_dict()"
         )
-
-
-def _checked_passes(passes: int) -> int:
-    if not isinstance(passes, int) or passes < 1:
-        raise ValueError(f"backward_passes_per_step must be an integer from 1 up, not {passes!r}")
-    return passes
 
 
 def _checked_names(
@@ -136,14 +130,9 @@ def DistributedOptimizer(
         )
     if hasattr(optimizer, "_roundel"):
         raise ValueError("this optimizer has been wrapped by DistributedOptimizer already")
-    if op not in (Average, Sum, Adasum, Min, Max, Product):
-        raise ValueError(f"{op!r} is not an op: use Average, Sum, Adasum, Min, Max or Product")
-    if not 0 < gradient_predivide_factor < math.inf:
-        raise ValueError(f"gradient_predivide_factor {gradient_predivide_factor} is not positive")
-    if gradient_predivide_factor != 1.0 and op != Average:
-        raise ValueError("gradient_predivide_factor needs op=Average")
+    check_reduction(op, gradient_predivide_factor)
     split_compressor(compression)
-    passes = _checked_passes(backward_passes_per_step)
+    passes = checked_passes(backward_passes_per_step)
     policy = Policy(ranks, op, gradient_predivide_factor, compression, sparse_as_dense, passes)
     kind = AdasumAttachment if op == Adasum else GradientAttachment
     attachment = (kind if process_set.included() else Attachment)(

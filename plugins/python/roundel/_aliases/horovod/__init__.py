@@ -12,12 +12,17 @@ from types import ModuleType
 __version__ = "0.28.1"
 
 _TORCH_PARTS = ["compression", "functions", "mpi_ops", "optimizer", "sync_batch_norm"]
+_TENSORFLOW_PARTS = ["compression", "functions", "mpi_ops", "sync_batch_norm"]
+_KERAS = ["keras", "keras.callbacks", "tensorflow.keras", "tensorflow.keras.callbacks"]
 _TARGETS = {
     "horovod.common": "roundel.common",
     "horovod.common.exceptions": "roundel.common.exceptions",
     "horovod.common.process_sets": "roundel.common._process_sets",
     "horovod.torch": "roundel.torch",
     **{f"horovod.torch.{part}": "roundel.torch" for part in _TORCH_PARTS},
+    "horovod.tensorflow": "roundel.tensorflow",
+    **{f"horovod.tensorflow.{part}": "roundel.tensorflow" for part in _TENSORFLOW_PARTS},
+    **{f"horovod.{module}": f"roundel.{module}" for module in _KERAS},
 }
 
 

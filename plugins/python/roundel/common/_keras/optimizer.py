@@ -1,0 +1,199 @@
+"""Puts the reduction of gradients before an optimizer's update.
+
+The instance is patched and keeps its class, so what it saves loads without Roundel.
+"""
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+from roundel.common._policy import Policy
+
+Update = Callable[[list[Any]], Any]
+"""The optimizer's own step, on the gradients that it is given."""
+
+
+class Stepper(Protocol):
+    """A back end's side of one optimizer."""
+
+    policy: Policy
+
+    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        """For gradients that the program gets to see before they are applied."""
+
+    def step(
+        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, counter: Any
+    ) -> Any:
+        """`counter` is the variable, if any, that counts passes without an update too."""
+
+
+class Attachment:
+    """Each method stands in for the optimizer's of that name, and is given it as `original`."""
+
+    def __init__(self, optimizer: Any, stepper: Stepper) -> None:
+        self.stepper = stepper
+        self.has_been_called = False
+        self._optimizer = optimizer
+        self._thread = threading.local()
+
+    def intercept(self, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The methods call each other, and only the outermost call reduces."""
+        if getattr(self._thread, "is_inside", False):
+            return original(*args, **kwargs)
+        self._thread.is_inside = self.has_been_called = True
+        try:
+            return getattr(self, name)(original, *args, **kwargs)
+        finally:
+            self._thread.is_inside = False
+
+    def apply(self, original: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
+        given = None if trainable_variables is None else list(trainable_variables)
+        variables = self._optimizer._trainable_variables if given is None else given
+        if len(grads) != len(variables):
+            if given:
+                raise ValueError(f"there are {len(grads)} gradients for {len(given)} variables")
+            return original(grads, given)  # It raises, or has nothing to do.
+        self._step(grads, variables, lambda totals: original(totals, given), self._counter())
+        return None
+
+    def apply_gradients(
+        self, original: Any, grads_and_vars: Iterable[tuple[Any, Any]], *args: Any, **kwargs: Any
+    ) -> Any:
+        aggregates = kwargs.get("experimental_aggregate_gradients", True)
+        if not aggregates or kwargs.get("skip_gradients_aggregation"):
+            return original(grads_and_vars, *args, **kwargs)
+        gradients, variables = _unzip(grads_and_vars)
+        counter = self._counter()
+        if counter is None:  # An optimizer of TensorFlow 1.
+            counter = kwargs.get("global_step", args[0] if args else None)
+
+        def update(totals: list[Any]) -> Any:
+            return original(list(zip(totals, variables, strict=True)), *args, **kwargs)
+
+        return self._step(gradients, variables, update, counter)
+
+    def stateless_apply(
+        self, original: Any, optimizer_variables: Any, grads: Any, trainable_variables: Any
+    ) -> Any:
+        if self.stepper.policy.passes > 1:
+            raise ValueError(
+                "stateless_apply cannot keep the sums of backward_passes_per_step: use the "
+                "optimizer's gradient_accumulation_steps"
+            )
+        variables = self._optimizer._trainable_variables
+        if len(grads) != len(variables):
+            return original(optimizer_variables, grads, trainable_variables)
+        return self.stepper.step(
+            grads, variables, lambda g: original(optimizer_variables, g, trainable_variables), None
+        )
+
+    def compute_gradients(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        gradients, variables = _unzip(original(*args, **kwargs))
+        return list(zip(self.stepper.reduce(gradients, variables), variables, strict=True))
+
+    _compute_gradients = compute_gradients
+
+    def aggregate_gradients(self, original: Any, grads_and_vars: Any) -> Any:
+        if self.stepper.policy.passes > 1:
+            raise ValueError("aggregate_gradients cannot be used with backward_passes_per_step")
+        return self.compute_gradients(original, grads_and_vars)
+
+    def get_gradients(self, original: Any, loss: Any, params: Any) -> Any:
+        return self.stepper.reduce(original(loss, params), list(params))
+
+    def _step(
+        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, counter: Any
+    ) -> Any:
+        passes = self.stepper.policy.passes
+        if passes == 1 or not hasattr(self._optimizer, "stateless_apply"):
+            return self.stepper.step(gradients, variables, update, counter)
+
+        # Keras 3 must see a count of updates: it starts its EMA only when that is zero.
+        def counting_updates(totals: list[Any]) -> Any:
+            counter.assign(counter // passes)
+            result = update(totals)
+            counter.assign(counter * passes)
+            return result
+
+        return self.stepper.step(gradients, variables, counting_updates, counter)
+
+    def _counter(self) -> Any:
+        inner = getattr(self._optimizer, "inner_optimizer", self._optimizer)
+        # Keras 3 divides its `iterations` by gradient_accumulation_steps.
+        counter = getattr(inner, "_iterations", None)
+        return getattr(inner, "iterations", None) if counter is None else counter
+
+
+_HOOKS = (
+    "apply",
+    "apply_gradients",
+    "stateless_apply",
+    "compute_gradients",
+    "_compute_gradients",
+    "aggregate_gradients",
+    "get_gradients",
+)
+
+
+def _unzip(pairs: Iterable[tuple[Any, Any]]) -> tuple[list[Any], list[Any]]:
+    pairs = list(pairs)
+    return [gradient for gradient, _ in pairs], [variable for _, variable in pairs]
+
+
+def attachment_of(optimizer: Any) -> Attachment | None:
+    own: Attachment | None = getattr(optimizer, "__dict__", {}).get("_roundel")
+    if own is None and hasattr(optimizer, "inner_optimizer"):
+        return attachment_of(optimizer.inner_optimizer)
+    return own
+
+
+def _outermost(name: str, method: Any) -> Any:
+    @functools.wraps(method)
+    def intercepted(self: Any, *args: Any, **kwargs: Any) -> Any:
+        attachment = attachment_of(self)
+        if attachment is None:
+            return method(self, *args, **kwargs)
+        return attachment.intercept(name, functools.partial(method, self), *args, **kwargs)
+
+    return intercepted
+
+
+@functools.cache
+def _hook_loss_scaling(keras_name: str) -> None:
+    """compile() may put a LossScaleOptimizer around a distributed one. That must see the reduced
+    gradients, or a rank that overflows would skip its reduction while the others wait in theirs.
+    """
+    precision = getattr(sys.modules.get(keras_name), "mixed_precision", None)
+    if precision is None:
+        return
+    # In Keras 2 the public class only chooses among its subclasses.
+    base = precision.LossScaleOptimizer
+    for kind in [base, *base.__subclasses__()]:
+        for name in _HOOKS:
+            if inspect.isfunction(method := vars(kind).get(name)):
+                setattr(kind, name, _outermost(name, method))
+
+
+def distribute(optimizer: Any, stepper: Stepper) -> Any:
+    """Returns the optimizer itself."""
+    if isinstance(optimizer, type) or not hasattr(optimizer, "apply_gradients"):
+        raise ValueError(f"optimizer must be a Keras or TensorFlow optimizer, not {optimizer!r}")
+    if attachment_of(optimizer) is not None:
+        raise ValueError("this optimizer has been wrapped by DistributedOptimizer already")
+    attachment = Attachment(optimizer, stepper)
+    patches: dict[str, Any] = {
+        name: functools.partial(attachment.intercept, name, getattr(optimizer, name))
+        for name in _HOOKS
+        if hasattr(type(optimizer), name)
+    }
+    # Past __setattr__, which would track them as state.
+    vars(optimizer).update(
+        patches, _roundel=attachment, register_local_var=stepper.policy.keep_local
+    )
+    for package in {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}:
+        if package in ("keras", "tf_keras"):
+            _hook_loss_scaling(package)
+    return optimizer

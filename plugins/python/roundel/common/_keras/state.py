@@ -1,0 +1,113 @@
+"""Finds the variables of models and optimizers. They pair across ranks by position, since Keras
+numbers its names by how many layers a process has made."""
+
+import json
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from roundel import _native
+from roundel.common._mirror import verify
+from roundel.common._process_sets import Ranks, members_of
+
+
+def _is_variable(value: object) -> bool:
+    return hasattr(value, "assign")
+
+
+def name_of(variable: Any) -> str:
+    return str(getattr(variable, "path", None) or variable.name)
+
+
+def variables_of(model: Any, buffers: bool = True) -> list[Any]:
+    """A Keras model's `weights` leave out its metrics and seeds, which are each rank's own."""
+    if not getattr(model, "built", True) and not model.weights:
+        raise ValueError(f"model {model.name!r} has no variables yet: build it, or call it once")
+    if hasattr(model, "trainable_variables"):
+        every = model.weights if hasattr(model, "weights") else model.variables
+        return list(filter(_is_variable, every if buffers else model.trainable_variables))
+    if _is_variable(model):
+        return [model]
+    if isinstance(model, str) or hasattr(model, "dtype") or not isinstance(model, Iterable):
+        raise ValueError(f"a model, a module or variables are needed, not {model!r}")
+    items = model.values() if isinstance(model, Mapping) else model
+    return [variable for item in items for variable in variables_of(item, buffers)]
+
+
+def optimizer_variables(optimizer: Any) -> list[Any]:
+    slots = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
+    # Keras 2 does not list these.
+    scale = getattr(optimizer, "_loss_scale", None)
+    others = [
+        getattr(optimizer, "learning_rate", None),
+        getattr(scale, "current_loss_scale", None),
+        getattr(scale, "counter", None),
+    ]
+    return list({id(v): v for v in [*slots, *others] if _is_variable(v)}.values())
+
+
+def _trained_positions(optimizer: Any, variables: Sequence[Any]) -> list[int]:
+    """Those of the variables that the optimizer was built on, in its order."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    if hasattr(inner, "stateless_apply"):
+        keys: Iterable[object] = map(id, inner._trainable_variables)
+        positions = {id(variable): index for index, variable in enumerate(variables)}
+    else:
+        keys = getattr(inner, "_index_dict", None) or getattr(inner, "_slots", ())
+        positions = {getattr(v, "_unique_id", 0): index for index, v in enumerate(variables)}
+    known = [positions[key] for key in keys if key in positions]
+    return known or [index for index, variable in enumerate(variables) if variable.trainable]
+
+
+def _align_optimizer(optimizer: Any, variables: Sequence[Any], ranks: Ranks) -> None:
+    """Builds it if another rank has, as one has that loaded a checkpoint."""
+    count = len(optimizer_variables(optimizer))
+    own = json.dumps([count, _trained_positions(optimizer, variables)]).encode()
+    by_rank = _native.exchange(own, "roundel.optimizer", members_of(ranks))
+    most, positions = max(map(json.loads, by_rank.values()))
+    if count == most or getattr(optimizer, "built", False) or max(positions) >= len(variables):
+        return
+    if not hasattr(type(optimizer), "build"):
+        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    for builder in ("build", "_create_all_weights", "_create_slots"):
+        if hasattr(optimizer, builder):
+            getattr(optimizer, builder)([variables[index] for index in positions])
+            return
+
+
+def optimizers_of(model: Any) -> list[Any]:
+    """A compiled model's, and any that it holds beside that, as a GAN does."""
+    held = [getattr(model, "optimizer", None), *getattr(model, "__dict__", {}).values()]
+    return list({id(item): item for item in held if hasattr(item, "apply_gradients")}.values())
+
+
+def _warn_of_synchronized_layers(model: Any) -> None:
+    for layer in model._flatten_layers() if hasattr(model, "_flatten_layers") else ():
+        if getattr(layer, "synchronized", False) and "roundel" not in type(layer).__module__:
+            warnings.warn(
+                f"layer {layer.name!r} has synchronized=True, which needs a tf.distribute strategy "
+                "and does nothing here: use roundel.tensorflow.SyncBatchNormalization",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+
+def state_of(model: Any, optimizer: Any, ranks: Ranks, may_communicate: bool = True) -> list[Any]:
+    """All that mirror() copies. `optimizer` is one, a list, or None for the model's own."""
+    _warn_of_synchronized_layers(model)
+    variables = variables_of(model)
+    given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    state = list(variables)
+    for each in optimizers_of(model) if optimizer is None else given:
+        if may_communicate:
+            _align_optimizer(each, variables, ranks)
+        state += optimizer_variables(each)
+    return state
+
+
+def verify_variables(
+    variables: Sequence[Any], checksum: Callable[[Any], object], ranks: Ranks, when: str = ""
+) -> None:
+    labels = {f"{i:06}": f"{name_of(v)} (#{i})" for i, v in enumerate(variables)}
+    checksums = dict(zip(labels, map(checksum, variables), strict=True))
+    verify(checksums, ranks, when, lambda key: labels.get(key, f"#{int(key)}"))

@@ -1,0 +1,79 @@
+"""The arguments that say how gradients are reduced."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from roundel import _native
+from roundel.common._compression import Compressor, Unchanged, require_compressor
+from roundel.common._ops import Adasum, Average, Max, Min, Product, Sum
+from roundel.common._process_sets import Ranks
+
+CHANGED_VARIABLES = (
+    "the variables have changed between the passes of one backward_passes_per_step: give the same "
+    "ones each time, with None for those that have no gradient"
+)
+
+
+def checked_passes(passes: int) -> int:
+    if not isinstance(passes, int) or passes < 1:
+        raise ValueError(f"backward_passes_per_step must be an integer from 1 up, not {passes!r}")
+    return passes
+
+
+def check_reduction(op: int, predivide_factor: float) -> None:
+    if op not in (Average, Sum, Adasum, Min, Max, Product):
+        raise ValueError(f"{op!r} is not an op: use Average, Sum, Adasum, Min, Max or Product")
+    if not 0 < predivide_factor < math.inf:
+        raise ValueError(f"gradient_predivide_factor {predivide_factor} is not positive")
+    if predivide_factor != 1.0 and op != Average:
+        raise ValueError("gradient_predivide_factor needs op=Average")
+
+
+def anchor_of(variable: Any) -> Any:
+    """One object for a TensorFlow variable and all that wrap it."""
+    return getattr(variable, "handle", variable)
+
+
+@dataclasses.dataclass
+class Policy:
+    """Of a tape or an optimizer that is handed its gradients as a list."""
+
+    ranks: Ranks = ()
+    op: int = Average
+    predivide_factor: float = 1.0
+    compression: Compressor = Unchanged
+    sparse_as_dense: bool = False
+    scales_local: bool = True
+    passes: int = 1
+    averages_passes: bool = False
+    _local: dict[int, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_reduction(self.op, self.predivide_factor)
+        require_compressor(self.compression)
+        checked_passes(self.passes)
+
+    @property
+    def window_divisor(self) -> int:
+        return self.passes if self.averages_passes else 1
+
+    def includes_this_rank(self) -> bool:
+        return not self.ranks or _native.rank() in self.ranks
+
+    def keep_local(self, variable: Any) -> None:
+        self._local[id(anchor_of(variable))] = variable
+
+    def keep_layers_local(self, layers: Any) -> None:
+        """Takes None, one layer or several. Their variables must exist."""
+        for layer in layers if isinstance(layers, Iterable) else [] if layers is None else [layers]:
+            if not hasattr(layer, "trainable_variables"):
+                raise ValueError(f"local_layers must hold layers, not {layer!r}")
+            if not getattr(layer, "built", True):
+                raise ValueError(f"local layer {layer.name!r} has no variables yet: build it first")
+            for variable in layer.trainable_variables:
+                self.keep_local(variable)
+
+    def is_local(self, variable: Any) -> bool:
+        return bool(self._local) and id(anchor_of(variable)) in self._local

@@ -1,0 +1,46 @@
+"""Roundel for Keras on TensorFlow or PyTorch, with Horovod's API: `import roundel.keras as hvd`."""
+
+from roundel.common import _basics
+from roundel.common._basics import *  # noqa: F403
+from roundel.keras import callbacks
+from roundel.keras._backend import backend as _chosen
+from roundel.keras._functions import (
+    allgather,
+    allreduce,
+    broadcast,
+    broadcast_global_variables,
+    reducescatter,
+)
+from roundel.keras._optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
+
+Compression = _chosen.adapter.Compression
+allgather_object = _chosen.adapter.allgather_object
+barrier = _chosen.adapter.barrier
+broadcast_object = _chosen.adapter.broadcast_object
+broadcast_variables = _chosen.adapter.broadcast_variables
+combine_metrics = _chosen.adapter.combine_metrics
+join = _chosen.adapter.join
+mirror = _chosen.adapter.mirror
+verify_mirrored = _chosen.adapter.verify_mirrored
+
+__all__ = [
+    "Compression",
+    "DistributedOptimizer",
+    "PartialDistributedOptimizer",
+    "allgather",
+    "allgather_object",
+    "allreduce",
+    "barrier",
+    "broadcast",
+    "broadcast_global_variables",
+    "broadcast_object",
+    "broadcast_variables",
+    "callbacks",
+    "combine_metrics",
+    "join",
+    "load_model",
+    "mirror",
+    "reducescatter",
+    "verify_mirrored",
+]
+__all__ += _basics.__all__

@@ -1,0 +1,42 @@
+"""The collectives with Keras's arguments. They take whatever the back end makes a tensor of."""
+
+from typing import Any
+
+from roundel.common._compression import Compressor, Unchanged
+from roundel.common._ops import Average
+from roundel.keras._backend import backend
+
+
+def allreduce(
+    value: Any,
+    name: str | None = None,
+    average: bool | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    op: int | None = None,
+    compression: Compressor = Unchanged,
+) -> Any:
+    """The default op is Average."""
+    total = backend.adapter.allreduce(
+        backend.to_tensor(value), average, name=name, op=op, compression=compression,
+        prescale_factor=prescale_factor, postscale_factor=postscale_factor,
+    )  # fmt: skip
+    return backend.evaluate(total)
+
+
+def allgather(value: Any, name: str | None = None) -> Any:
+    return backend.evaluate(backend.adapter.allgather(backend.to_tensor(value), name))
+
+
+def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
+    return backend.evaluate(backend.adapter.broadcast(backend.to_tensor(value), root_rank, name))
+
+
+def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any:
+    share = backend.adapter.reducescatter(backend.to_tensor(value), name=name, op=op)
+    return backend.evaluate(share)
+
+
+def broadcast_global_variables(root_rank: int) -> None:
+    """Only Keras 2 in a v1 graph has any."""
+    backend.evaluate(backend.adapter.broadcast_global_variables(root_rank))

@@ -1,0 +1,161 @@
+"""What roundel.keras needs of a back end, on PyTorch."""
+
+import contextlib
+import types
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import keras
+import torch
+from torch import Tensor
+
+import roundel.torch
+from roundel import _native
+from roundel.common._keras.metrics import combine_now
+from roundel.common._keras.optimizer import Update
+from roundel.common._keras.state import state_of, variables_of, verify_variables
+from roundel.common._lifecycle import settings
+from roundel.common._ops import Adasum, Request
+from roundel.common._policy import CHANGED_VARIABLES, Policy
+from roundel.common._process_sets import (
+    ProcessSet,
+    global_process_set,
+    members_of,
+    place_in,
+    ranks_of,
+)
+from roundel.torch._calls import run_reduction
+from roundel.torch._start import start_into
+from roundel.torch._tensors import checksum
+
+__all__ = ["Stepper", "adapter", "errors", "evaluate", "to_tensor"]
+
+_NAME = "roundel.gradients"
+
+errors = contextlib.nullcontext
+to_tensor = keras.ops.convert_to_tensor
+
+
+def evaluate(result: Any) -> Any:
+    return result
+
+
+def _tensor_of(variable: Any) -> Tensor:
+    tensor: Tensor = getattr(variable, "value", variable)
+    return tensor
+
+
+def _checksum(variable: Any) -> str:
+    return checksum(_tensor_of(variable))
+
+
+class Stepper:
+    def __init__(self, policy: Policy) -> None:
+        if policy.op == Adasum:
+            raise ValueError("on Keras's PyTorch back end, an optimizer cannot use op=Adasum")
+        self.policy = policy
+        self._steps = 0
+        self._windows: dict[tuple[int, ...], tuple[int, list[Any]]] = {}
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def step(
+        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, counter: Any
+    ) -> Any:
+        own = [None if gradient is None else to_tensor(gradient) for gradient in gradients]
+        sums = own if self.policy.passes == 1 else self._add_to_window(own, variables)
+        if sums is None:
+            counter.assign_add(1)
+            return counter
+        if not self.policy.includes_this_rank():
+            return update(sums)
+        result = update(self._reduce(sums, variables))
+        if settings.verify_every and self._steps % settings.verify_every == 0:
+            shared = [variable for variable in variables if not self.policy.is_local(variable)]
+            verify_variables(shared, _checksum, self.policy.ranks, f" by step {self._steps}")
+        return result
+
+    def _add_to_window(self, gradients: list[Any], variables: Sequence[Any]) -> list[Any] | None:
+        """Gives the sums after the window's last pass."""
+        policy, key = self.policy, tuple(map(id, variables))
+        passes, sums = self._windows.pop(key, (0, [None] * len(variables)))
+        if any(not set(other).isdisjoint(key) for other in self._windows):
+            raise ValueError(CHANGED_VARIABLES)
+        sums = [
+            total if gradient is None else gradient.clone() if total is None else total + gradient
+            for total, gradient in zip(sums, gradients, strict=True)
+        ]
+        if passes + 1 < policy.passes:
+            self._windows[key] = (passes + 1, sums)
+            return None
+        return [None if total is None else total / policy.window_divisor for total in sums]
+
+    def _reduce(self, gradients: list[Any], variables: Sequence[Any]) -> list[Any]:
+        policy, factor = self.policy, self.policy.predivide_factor
+        local = [policy.is_local(variable) for variable in variables]
+        present = [
+            int(g is not None and not mine) for g, mine in zip(gradients, local, strict=True)
+        ]
+        # A rank that has joined takes no steps meanwhile.
+        self._steps, *anywhere = _native.maxima(
+            [self._steps + 1, *present], f"{_NAME}.forms", members_of(policy.ranks)
+        )
+        dense = [
+            torch.zeros_like(_tensor_of(variable)) if gradient is None else gradient.to_dense()
+            for gradient, variable, wanted in zip(gradients, variables, anywhere, strict=True)
+            if wanted
+        ]
+        request = Request("allreduce", _NAME, policy.ranks, policy.op, 1 / factor, factor)
+        totals = iter(run_reduction(request, dense, policy.compression))
+        divisor = place_in(policy.ranks)[1] if policy.scales_local else 1
+        return [
+            next(totals) if wanted else None if gradient is None else gradient / divisor
+            for gradient, wanted in zip(gradients, anywhere, strict=True)
+        ]
+
+
+def _broadcast_variables(
+    variables: Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
+) -> None:
+    """Overwrites the variables with those of the root: all of them, or on an error none."""
+    tensors = [_tensor_of(variable) for variable in variables_of(variables)]
+    request = Request("broadcast", None, ranks_of(process_set), root=root_rank)
+    _native.synchronize(start_into(request, tensors, tensors, list))
+
+
+def _broadcast_global_variables(root_rank: int) -> None:
+    raise RuntimeError("PyTorch has no global variables: use mirror(model)")
+
+
+def _mirror(
+    model: Any,
+    optimizer: Any = None,
+    root_rank: int = 0,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Gives every rank the root's variables and optimizer state."""
+    _broadcast_variables(state_of(model, optimizer, ranks_of(process_set)), root_rank, process_set)
+
+
+def _verify_mirrored(
+    model: Any, *, buffers: bool = False, process_set: ProcessSet = global_process_set
+) -> None:
+    """Raises on all ranks, naming the variables and the ranks, unless all hold the same bits."""
+    verify_variables(variables_of(model, buffers), _checksum, ranks_of(process_set))
+
+
+def _combine_metrics(metrics: Any, process_set: ProcessSet = global_process_set) -> Any:
+    """The results that one process would have after all ranks' updates. No state changes."""
+    return combine_now(metrics, process_set)
+
+
+adapter = types.SimpleNamespace(
+    **{
+        **{name: getattr(roundel.torch, name) for name in roundel.torch.__all__},
+        "broadcast_variables": _broadcast_variables,
+        "broadcast_global_variables": _broadcast_global_variables,
+        "mirror": _mirror,
+        "verify_mirrored": _verify_mirrored,
+        "combine_metrics": _combine_metrics,
+    }
+)

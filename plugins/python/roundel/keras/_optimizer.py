@@ -1,0 +1,79 @@
+"""Distributed Keras optimizers. The name, the devices and the groups have no effect."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from roundel.common._compression import Compressor, Unchanged
+from roundel.common._keras.optimizer import distribute
+from roundel.common._ops import Average
+from roundel.common._policy import Policy
+from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+from roundel.keras._backend import backend, keras
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = Unchanged,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: int = Average,
+    num_groups: int = 0,
+    groups: object = None,
+    *,
+    backward_passes_per_step: int = 1,
+    average_aggregated_gradients: bool = False,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """Makes the optimizer reduce the gradients that it is given, and returns it."""
+    return PartialDistributedOptimizer(
+        optimizer, name, device_dense, device_sparse, compression, sparse_as_dense,
+        gradient_predivide_factor, op, backward_passes_per_step, average_aggregated_gradients,
+        groups, process_set, None, scale_local_gradients,
+    )  # fmt: skip
+
+
+def PartialDistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = Unchanged,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: int = Average,
+    backward_passes_per_step: int = 1,
+    average_aggregated_gradients: bool = False,
+    groups: object = None,
+    process_set: ProcessSet = global_process_set,
+    local_layers: Any = None,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """`DistributedOptimizer`, which leaves the gradients of `local_layers` unreduced."""
+    policy = Policy(
+        ranks_of(process_set), op, gradient_predivide_factor, compression, sparse_as_dense,
+        scale_local_gradients, backward_passes_per_step, average_aggregated_gradients,
+    )  # fmt: skip
+    policy.keep_layers_local(local_layers)
+    return distribute(optimizer, backend.Stepper(policy))
+
+
+def load_model(
+    filepath: Any,
+    custom_optimizers: Iterable[type] | None = None,
+    custom_objects: Mapping[str, Any] | None = None,
+    compression: Compressor = Unchanged,
+    legacy_opts: bool = False,
+) -> Any:
+    """Loads a model, whose optimizer has its saved state and is distributed with the defaults.
+
+    `legacy_opts` has no effect: the optimizer is of the class that was saved.
+    """
+    objects = {kind.__name__: kind for kind in custom_optimizers or ()}
+    model = keras.models.load_model(filepath, custom_objects={**objects, **(custom_objects or {})})
+    if getattr(model, "optimizer", None) is not None:
+        DistributedOptimizer(model.optimizer, compression=compression)
+    return model

@@ -1,0 +1,123 @@
+"""Set the learning rate as `fit` goes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from roundel.common._lifecycle import rank, size
+from roundel.keras._backend import backend, keras
+from roundel.keras._callback import Callback
+
+
+def _velocities(optimizer: Any) -> list[Any]:
+    """The variables of SGD and RMSprop that hold earlier steps, with the learning rate in them."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if not hasattr(optimizer, "momentum"):
+        return []
+    if hasattr(optimizer, "get_slot_names"):
+        return [slots["momentum"] for slots in optimizer._slots.values() if "momentum" in slots]
+    found = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", None) or []
+    return [variable for variable in found if hasattr(variable, "assign")]
+
+
+class LearningRateScheduleCallback(Callback):
+    """Sets the rate to `initial_lr * multiplier(epoch)`, from `start_epoch` to before `end_epoch`.
+
+    A constant multiplier m means `m ** (epoch - start_epoch)`. Without `staircase`, the epoch is a
+    fraction that grows with each batch. `momentum_correction` scales the momentum with the rate.
+    """
+
+    def __init__(
+        self,
+        initial_lr: float,
+        multiplier: float | Callable[[float], float],
+        start_epoch: int = 0,
+        end_epoch: int | None = None,
+        staircase: bool = True,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        super().__init__()
+        if initial_lr is None:
+            raise ValueError("initial_lr is needed")
+        self.initial_lr = initial_lr
+        self.multiplier = (
+            multiplier if callable(multiplier) else lambda at: multiplier ** (at - start_epoch)
+        )
+        self.start_epoch, self.end_epoch = start_epoch, end_epoch
+        self.staircase, self.momentum_correction = staircase, momentum_correction
+        self.steps_per_epoch = steps_per_epoch
+        self._epoch, self._steps = 0, 1
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        rate = getattr(optimizer, "_learning_rate", None)
+        if callable(rate) or not hasattr(optimizer.learning_rate, "assign"):
+            raise ValueError(f"{type(self).__name__} needs an optimizer with a plain learning rate")
+        steps = self.steps_per_epoch or self.params.get("steps")
+        if not (steps or self.staircase):
+            raise ValueError(f"{type(self).__name__} needs steps_per_epoch, since fit cannot tell")
+        self._steps = steps or 1
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        epoch = self._epoch
+        if epoch < self.start_epoch or (self.end_epoch is not None and epoch >= self.end_epoch):
+            return
+        if not self.staircase:
+            self._set_rate(self.initial_lr * self.multiplier(epoch + batch / self._steps))
+        elif batch == 0:
+            self._set_rate(self.initial_lr * self.multiplier(epoch))
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if logs is not None:
+            logs["lr"] = self._rate()
+
+    def _rate(self) -> float:
+        rate = self.model.optimizer.learning_rate
+        return float(rate.numpy() if hasattr(keras, "ops") else keras.backend.get_value(rate))
+
+    def _set_rate(self, rate: float) -> None:
+        optimizer, before = self.model.optimizer, self._rate()
+        self._assign(optimizer.learning_rate, rate)
+        if self.momentum_correction and before not in (0, self._rate()):
+            for velocity in _velocities(optimizer):
+                self._assign(velocity, backend.evaluate(velocity * (rate / before)))
+
+    @staticmethod
+    def _assign(variable: Any, value: Any) -> None:
+        if hasattr(keras, "ops"):
+            variable.assign(value)
+        else:
+            keras.backend.set_value(variable, value)
+
+
+class LearningRateWarmupCallback(LearningRateScheduleCallback):
+    """Raises the rate with each batch, in a line from `initial_lr / size()` to `initial_lr`."""
+
+    def __init__(
+        self,
+        initial_lr: float,
+        warmup_epochs: int = 5,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        verbose: int = 0,
+    ) -> None:
+        def multiplier(epoch: float) -> float:
+            done = (epoch + 1 / self._steps) / warmup_epochs  # The last batch gets the full rate.
+            return (1 + done * (size() - 1)) / size()
+
+        super().__init__(
+            initial_lr, multiplier, 0, warmup_epochs, False, momentum_correction, steps_per_epoch
+        )
+        self.verbose = verbose
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if (
+            epoch + 1 == self.end_epoch
+        ):  # With steps_per_execution, the last batch is not announced.
+            self._set_rate(self.initial_lr)
+        super().on_epoch_end(epoch, logs)
+        if self.verbose and epoch + 1 == self.end_epoch and rank() == 0:
+            print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self._rate():g}.")

@@ -1,0 +1,18 @@
+"""Callbacks for `fit`."""
+
+from roundel.keras._broadcast_callback import BroadcastGlobalVariablesCallback
+from roundel.keras._checkpoint_callback import BestModelCheckpoint
+from roundel.keras._metric_callbacks import CombineMetricsCallback, MetricAverageCallback
+from roundel.keras._schedule_callbacks import (
+    LearningRateScheduleCallback,
+    LearningRateWarmupCallback,
+)
+
+__all__ = [
+    "BestModelCheckpoint",
+    "BroadcastGlobalVariablesCallback",
+    "CombineMetricsCallback",
+    "LearningRateScheduleCallback",
+    "LearningRateWarmupCallback",
+    "MetricAverageCallback",
+]

@@ -1,0 +1,72 @@
+"""Roundel for TensorFlow, with Horovod's API: `import roundel.tensorflow as hvd`."""
+
+from roundel.common import _basics
+from roundel.common._basics import *  # noqa: F403
+from roundel.tensorflow import _adjoints  # noqa: F401
+from roundel.tensorflow._collectives import (
+    allgather,
+    allreduce,
+    alltoall,
+    barrier,
+    broadcast,
+    grouped_allgather,
+    grouped_allreduce,
+    grouped_reducescatter,
+    join,
+    reducescatter,
+)
+from roundel.tensorflow._compression import Compression
+from roundel.tensorflow._metrics import combine_metrics
+from roundel.tensorflow._objects import allgather_object, broadcast_object, broadcast_object_fn
+from roundel.tensorflow._optimizer import DistributedOptimizer
+from roundel.tensorflow._place import (
+    local_rank_op,
+    local_size_op,
+    process_set_included_op,
+    rank_op,
+    size_op,
+)
+from roundel.tensorflow._sync_batch_norm import SyncBatchNormalization
+from roundel.tensorflow._tape import DistributedGradientTape, PartialDistributedGradientTape
+from roundel.tensorflow._variables import (
+    BroadcastGlobalVariablesHook,
+    broadcast_,
+    broadcast_global_variables,
+    broadcast_variables,
+    mirror,
+    verify_mirrored,
+)
+
+__all__ = [
+    "BroadcastGlobalVariablesHook",
+    "Compression",
+    "DistributedGradientTape",
+    "DistributedOptimizer",
+    "PartialDistributedGradientTape",
+    "SyncBatchNormalization",
+    "allgather",
+    "allgather_object",
+    "allreduce",
+    "alltoall",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_global_variables",
+    "broadcast_object",
+    "broadcast_object_fn",
+    "broadcast_variables",
+    "combine_metrics",
+    "grouped_allgather",
+    "grouped_allreduce",
+    "grouped_reducescatter",
+    "join",
+    "local_rank_op",
+    "local_size_op",
+    "mirror",
+    "process_set_included_op",
+    "rank_op",
+    "reducescatter",
+    "size_op",
+    "verify_mirrored",
+]
+__all__ += _basics.__all__

@@ -1,0 +1,175 @@
+"""The collectives. The `device` arguments have no effect: the ops run on the host."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from roundel.common._compression import Compressor
+from roundel.common._ops import Average, Request, choose_op
+from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+from roundel.tensorflow._compression import Compression
+from roundel.tensorflow._library import Tensor, run, scoped, start, wait
+from roundel.tensorflow._marks import mark_total
+from roundel.tensorflow._reduction import reduce_group
+
+
+def _group(tensors: Iterable[Tensor]) -> list[Tensor]:
+    if hasattr(tensors, "dtype"):
+        raise TypeError("tensors must be a list of tensors, not a tensor")
+    return list(tensors)
+
+
+def _request(
+    kind: str, name: str | None, ignore_name_scope: bool, process_set: ProcessSet, **fields: Any
+) -> Request:
+    for scale in ("prescale", "postscale"):
+        try:
+            fields[scale] = float(fields.get(scale, 1.0))
+        except (TypeError, ValueError):
+            raise TypeError(f"{scale}_factor must be a number, not {fields[scale]!r}") from None
+    return Request(kind, scoped(name, ignore_name_scope), ranks_of(process_set), **fields)
+
+
+def allreduce(
+    tensor: Tensor,
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+) -> Tensor:
+    """Returns `postscale_factor * op(prescale_factor * tensor)` over the ranks.
+
+    The default op is Average. IndexedSlices stay sparse under Average and Sum.
+    """
+    return grouped_allreduce(
+        [tensor], average, device_dense, device_sparse, compression, op, prescale_factor,
+        postscale_factor, process_set, ignore_name_scope, name,
+    )[0]  # fmt: skip
+
+
+def grouped_allreduce(
+    tensors: Iterable[Tensor],
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    name: str | None = None,
+) -> list[Tensor]:
+    """`allreduce` on several tensors as one operation."""
+    request = _request(
+        "allreduce", name, ignore_name_scope, process_set,
+        op=choose_op(average, op), prescale=prescale_factor, postscale=postscale_factor,
+    )  # fmt: skip
+    totals = reduce_group(request, _group(tensors), compression)
+    return [mark_total(total, request.ranks) for total in totals]
+
+
+def allgather(
+    tensor: Tensor,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """Concatenates the ranks' tensors along the first dimension, in which they may differ."""
+    return grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
+
+
+def grouped_allgather(
+    tensors: Iterable[Tensor],
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    """`allgather` on several tensors as one operation."""
+    return run(_request("allgather", name, ignore_name_scope, process_set), _group(tensors))
+
+
+def broadcast(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """Returns the root's tensor."""
+    request = _request("broadcast", name, ignore_name_scope, process_set, root=root_rank)
+    return run(request, [tensor])[0]
+
+
+def alltoall(
+    tensor: Tensor,
+    splits: Any = None,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Sends `splits[i]` rows to member i, and returns the rows that came and their splits.
+
+    Without `splits` all get equally many, and only the rows are returned.
+    """
+    counts = tf.zeros([0], tf.int32) if splits is None else tf.convert_to_tensor(splits)
+    if not counts.dtype.is_integer:
+        raise TypeError(f"splits must be integers, not {counts.dtype.name}")
+    request = _request("alltoall", name, ignore_name_scope, process_set)
+    rows, received = run(request, [tensor, tf.cast(counts, tf.int32)])
+    return rows if splits is None else (rows, received)
+
+
+def reducescatter(
+    tensor: Tensor,
+    device_dense: str = "",
+    compression: Compressor = Compression.none,
+    op: int = Average,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Tensor:
+    """This rank's share of the rows of an allreduce. The first members get the remainder."""
+    return grouped_reducescatter(
+        [tensor], device_dense, compression, op, process_set, prescale_factor, postscale_factor,
+        name=name, ignore_name_scope=ignore_name_scope,
+    )[0]  # fmt: skip
+
+
+def grouped_reducescatter(
+    tensors: Iterable[Tensor],
+    device_dense: str = "",
+    compression: Compressor = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    *,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+) -> list[Tensor]:
+    """`reducescatter` on several tensors as one operation."""
+    request = _request(
+        "reducescatter", name, ignore_name_scope, process_set,
+        op=op, prescale=prescale_factor, postscale=postscale_factor,
+    )  # fmt: skip
+    return reduce_group(request, _group(tensors), compression)
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> Any:
+    """Returns when all members have come. In a graph it gives the op that does so."""
+    return wait(start(Request("barrier", None, ranks_of(process_set)), []))
+
+
+def join() -> Tensor:
+    """Lets the others go on without this rank until all have joined. Gives the last to do so."""
+    return wait(start(Request("join", None, ()), [tf.constant(0)]))[0]

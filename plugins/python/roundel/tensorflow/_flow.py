@@ -1,0 +1,55 @@
+"""Orders and chooses among ops, alike eagerly, in functions and in v1 graphs."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+
+def in_v1_graph() -> bool:
+    """There, nothing orders the ops."""
+    if tf.executing_eagerly():
+        return False
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function:
+        if getattr(graph, "experimental_acd_manager", True) is None:
+            return True  # As in wrap_function, which loads v1 graphs.
+        graph = graph.outer_graph
+    return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+def after(*steps: Any) -> Any:
+    """Orders ops where TensorFlow does not. It takes what ops and optimizers return."""
+    if not in_v1_graph():
+        return contextlib.nullcontext()
+    flat = tf.nest.flatten(steps, expand_composites=False)
+    return tf.control_dependencies([step for step in flat if step is not None])
+
+
+def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """Runs one of the two for its effects. In a graph it gives the op that does so."""
+    if tf.executing_eagerly():
+        (if_true if condition else if_false)()
+        return None
+
+    def effects(function: Callable[[], Any]) -> Any:
+        with after(function()):
+            return tf.constant(True)
+
+    return tf.group(tf.cond(condition, lambda: effects(if_true), lambda: effects(if_false)))
+
+
+def choose(condition: Any, if_true: Any, if_false: Any) -> list[Any]:
+    """tf.cond, for lists that may hold None."""
+    if tf.executing_eagerly():
+        return list(if_true() if condition else if_false())
+    lengths = []
+
+    def present(function: Any) -> dict[int, Any]:
+        items = function()
+        lengths.append(len(items))
+        return {index: item for index, item in enumerate(items) if item is not None}
+
+    chosen = tf.cond(condition, lambda: present(if_true), lambda: present(if_false))
+    return [chosen.get(index) for index in range(lengths[0])]

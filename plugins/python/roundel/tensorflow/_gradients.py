@@ -1,0 +1,154 @@
+"""Reduces one step's gradients."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from roundel import _native
+from roundel.common._ops import Request
+from roundel.common._policy import Policy
+from roundel.common._process_sets import members_of
+from roundel.tensorflow._errors import as_op_errors
+from roundel.tensorflow._library import Tensor
+from roundel.tensorflow._place import member_count
+from roundel.tensorflow._reduction import DenseReduction, reduce_sparse, stays_sparse
+
+_NAME = "roundel.gradients"
+_MOST_BUCKET_BYTES = 4 << 20
+_FEWEST_BUCKETS = 4
+_ABSENT, _SPARSE, _DENSE = range(3)
+_INPUT_OP = re.compile("(MultiDevice)?IteratorGetNext|OptionalGetValue|QueueDequeue|Reader|Unstage")
+_ADVICE = (
+    "\nTensor 0 stands for which variables have gradients, and which of those are sparse. In a "
+    "graph the ranks must agree on that: pass unconnected_gradients='zero' to the tape, or "
+    "sparse_as_dense=True."
+)
+
+
+def scale_local(gradient: Any, policy: Policy) -> Any:
+    if gradient is None or not policy.scales_local:
+        return gradient
+    if isinstance(gradient, tf.IndexedSlices):
+        values = scale_local(gradient.values, policy)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    gradient = tf.convert_to_tensor(gradient)
+    return gradient / member_count(policy.ranks, gradient.dtype)
+
+
+def is_sent_sparse(gradient: Any, policy: Policy) -> bool:
+    return stays_sparse(gradient, policy.op) and not policy.sparse_as_dense
+
+
+def _form_of(gradient: Any, policy: Policy) -> int:
+    if gradient is None:
+        return _ABSENT
+    return _SPARSE if is_sent_sparse(gradient, policy) else _DENSE
+
+
+def _zeros(source: Any, form: int) -> Any:
+    if form == _DENSE:
+        return tf.zeros_like(source)
+    rows = tf.zeros([0, *source.shape[1:]], source.dtype)
+    return tf.IndexedSlices(rows, tf.zeros([0], tf.int32), tf.constant(list(source.shape)))
+
+
+def _buckets(sources: Sequence[Any]) -> list[list[int]]:
+    """In the order in which backward tends to reach them. Nothing that may differ between ranks
+    has a say, so that a disagreement fails every bucket and leaves none waiting."""
+    sizes = [
+        (tf.TensorShape(source.shape).num_elements() or 0) * tf.as_dtype(source.dtype).size
+        if hasattr(source, "assign")
+        else 0
+        for source in sources
+    ]
+    limit = max(min(sum(sizes) // _FEWEST_BUCKETS, _MOST_BUCKET_BYTES), 1)
+    buckets: list[list[int]] = []
+    filled = limit
+    for index in reversed(range(len(sources))):
+        if filled >= limit:
+            buckets.append([])
+            filled = 0
+        buckets[-1].append(index)
+        filled += sizes[index]
+    return buckets
+
+
+def _input_ops(gradients: Sequence[Any]) -> list[Any]:
+    """The ops of this graph that fetch the gradients' data, and fail when there is no more."""
+    graph = tf.compat.v1.get_default_graph()
+    tensors = tf.nest.flatten([g for g in gradients if g is not None], expand_composites=True)
+    unseen = [t.op for t in tensors if tf.is_symbolic_tensor(t) and t.graph is graph]
+    seen = dict.fromkeys(unseen)
+    while unseen:
+        sources = [tensor.op for tensor in unseen.pop().inputs if tensor.op not in seen]
+        seen.update(dict.fromkeys(sources))
+        unseen += sources
+    return [op for op in seen if _INPUT_OP.match(op.type) and op._control_flow_context is None]
+
+
+def _reduce_in_graph(
+    request: Request, gradients: list[Any], sources: Sequence[Any], forms: list[int], policy: Policy
+) -> list[Tensor]:
+    """Replaces the dense gradients. Gives tensors that exist only if the ranks agreed.
+
+    Each bucket starts when its gradients exist, and the waits come after the last start.
+    """
+    # Ranks trace at different times, so they cannot compare forms then. An empty tensor's shape
+    # has the engine do it, at no cost.
+    digest = int.from_bytes(hashlib.blake2b(bytes(forms), digest_size=3).digest(), "little")
+    tag = tf.zeros([0, digest])
+    buckets = [[i for i in bucket if forms[i] == _DENSE] for bucket in _buckets(sources)]
+    # A bucket that needs no data must not start, on some ranks, in the step that ends an epoch.
+    with tf.control_dependencies(_input_ops(gradients)):
+        reductions = [
+            DenseReduction(
+                request._replace(name=f"{_NAME}.{number}"),
+                [gradients[index] for index in bucket],
+                policy.compression,
+                [tag],
+                advice=_ADVICE,
+            )
+            for number, bucket in enumerate(buckets)
+        ]
+    tags = []
+    with tf.control_dependencies([reduction.started.ticket for reduction in reductions]):
+        for bucket, reduction in zip(buckets, reductions, strict=True):
+            agreed, *totals = reduction.finish()
+            _put(gradients, bucket, totals)
+            tags.append(agreed)
+    return tags
+
+
+def reduce_gradients(gradients: Sequence[Any], sources: Sequence[Any], policy: Policy) -> list[Any]:
+    """A gradient that is None on all ranks stays None."""
+    totals = list(gradients)
+    if not totals:
+        return totals
+    forms = [_form_of(gradient, policy) for gradient in totals]
+    factor = policy.predivide_factor
+    request = Request("allreduce", _NAME, policy.ranks, policy.op, 1 / factor, factor)
+    if tf.executing_eagerly():
+        with as_op_errors():
+            forms = _native.maxima(forms, f"{_NAME}.forms", members_of(policy.ranks))
+        for index, form in enumerate(forms):
+            if totals[index] is None and form != _ABSENT:
+                totals[index] = _zeros(sources[index], form)
+        if dense := [index for index, form in enumerate(forms) if form == _DENSE]:
+            pending = DenseReduction(request, [totals[i] for i in dense], policy.compression)
+            _put(totals, dense, pending.finish())
+        checked = []
+    else:
+        checked = _reduce_in_graph(request, totals, sources, forms, policy)
+    if sparse := [index for index, form in enumerate(forms) if form == _SPARSE]:
+        with tf.control_dependencies(checked):
+            rows = reduce_sparse(request, [totals[i] for i in sparse], policy.compression)
+        _put(totals, sparse, rows)
+    return totals
+
+
+def _put(totals: list[Any], indices: Sequence[int], values: Sequence[Tensor]) -> None:
+    for index, value in zip(indices, values, strict=True):
+        totals[index] = value

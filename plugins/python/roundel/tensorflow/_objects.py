@@ -1,0 +1,43 @@
+"""Collectives on Python objects. They run at once and in no graph, so `session` has no effect."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from roundel.common import _objects
+from roundel.common._process_sets import ProcessSet, global_process_set
+from roundel.tensorflow._errors import as_op_errors
+
+
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    session: object = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Returns the root's object: itself on the root, and a copy elsewhere."""
+    with as_op_errors():
+        return _objects.broadcast_object(obj, root_rank, name, process_set)
+
+
+def broadcast_object_fn(
+    root_rank: int = 0,
+    session: object = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Callable[[Any], Any]:
+    return functools.partial(
+        broadcast_object, root_rank=root_rank, name=name, process_set=process_set
+    )
+
+
+def allgather_object(
+    obj: Any,
+    session: object = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> list[Any]:
+    """Returns copies of all ranks' objects, in the order of the ranks."""
+    with as_op_errors():
+        return _objects.allgather_object(obj, name, process_set)

@@ -1,0 +1,355 @@
+"""`fit` on any Keras and back end, against one process on the whole batch. All ranks run it."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import roundel.keras as hvd
+from roundel.common._lifecycle import settings
+from roundel.keras._backend import backend, keras
+
+BATCH, STEPS = 6, 4
+IS_KERAS_3 = hasattr(keras, "ops")
+ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+
+pytestmark = pytest.mark.usefixtures("engine")
+needs_keras_3 = pytest.mark.skipif(not IS_KERAS_3, reason="Keras 2 lacks this")
+
+
+def dataset(distributed):
+    random = np.random.default_rng(0)
+    x = random.integers(9, size=(BATCH * STEPS, 2))
+    y = random.integers(2, size=(BATCH * STEPS, 1)).astype(np.float32)
+    own = slice(hvd.rank(), None, hvd.size()) if distributed else slice(None)
+    return x[own], y[own]
+
+
+def layers():
+    return [
+        keras.layers.Embedding(9, 3),
+        keras.layers.Flatten(),
+        keras.layers.Dense(4, "tanh"),
+        keras.layers.Dense(1, "sigmoid", dtype="float32"),
+    ]
+
+
+def make_model(seed=0):
+    model = keras.Sequential([keras.Input([2], dtype="int32"), *layers()])
+    random = np.random.default_rng(seed)
+    model.set_weights([random.normal(size=weight.shape) / 2 for weight in model.get_weights()])
+    return model
+
+
+def fit(model, distributed, callbacks=(), epochs=1, data=None, **options):
+    return model.fit(
+        *(data or dataset(distributed)),
+        batch_size=BATCH // hvd.size() if distributed else BATCH,
+        epochs=epochs,
+        callbacks=list(callbacks),
+        shuffle=False,
+        verbose=0,
+        **options,
+    ).history
+
+
+def trained(optimizer, distributed, callbacks=(), epochs=1, **compile_options):
+    """The ranks start from different weights, and from rank 0's after the callback."""
+    model = make_model(hvd.rank() if distributed else 0)
+    if distributed:
+        optimizer = hvd.DistributedOptimizer(optimizer)
+        callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0), *callbacks]
+    model.compile(optimizer, "binary_crossentropy", **compile_options)
+    fit(model, distributed, callbacks, epochs)
+    return model
+
+
+def assert_same_weights(model, reference, tolerance=1e-5):
+    hvd.verify_mirrored(model)
+    for ours, theirs in zip(model.get_weights(), reference.get_weights(), strict=True):
+        assert_allclose(ours, theirs, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"global_clipnorm": 0.05, "use_ema": True, "ema_overwrite_frequency": 3},
+        {"clipnorm": 0.02, "weight_decay": 0.1},
+        pytest.param({"gradient_accumulation_steps": 2, "clipvalue": 0.01}, marks=needs_keras_3),
+    ],
+    ids=str,
+)
+def test_optimizer_options(options):
+    ours, theirs = (trained(keras.optimizers.SGD(0.5, 0.9, **options), d) for d in (True, False))
+    assert_same_weights(ours, theirs)
+
+
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="these are TensorFlow's ways to run")
+@pytest.mark.parametrize("options", [{"run_eagerly": True}, {"steps_per_execution": 2}], ids=str)
+def test_ways_to_run(options):
+    ours, theirs = (trained(keras.optimizers.Adam(0.01), d, **options) for d in (True, False))
+    assert_same_weights(ours, theirs)
+
+
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="this is XLA")
+def test_jit_compile_says_what_to_do():
+    with pytest.raises(NotImplementedError, match="pass jit_compile=False to compile"):
+        trained(keras.optimizers.SGD(), True, jit_compile=True)
+
+
+def test_backward_passes_per_step():
+    def optimizer():
+        # In Keras 2 Adam's bias correction counts the passes, as with Horovod.
+        kind = keras.optimizers.Adam if IS_KERAS_3 else keras.optimizers.SGD
+        return kind(0.05, use_ema=True)
+
+    ours, theirs = make_model(), make_model()
+    # Keras 3's Adam squares repeated sparse rows one by one, which a dense sum cannot.
+    ours.layers[0].trainable = theirs.layers[0].trainable = not IS_KERAS_3
+    options = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
+    ours.compile(hvd.DistributedOptimizer(optimizer(), **options), "mse")
+    theirs.compile(optimizer(), "mse")
+    fit(ours, True)
+    theirs.fit(*dataset(False), batch_size=2 * BATCH, shuffle=False, verbose=0)
+    assert_same_weights(ours, theirs)
+    assert ours.optimizer.iterations.numpy() == STEPS
+
+
+@pytest.fixture
+def mixed_float16():
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    yield
+    keras.mixed_precision.set_global_policy("float32")
+
+
+@pytest.mark.parametrize("scaler", ["compile", "user"])
+def test_an_overflow_on_one_rank_skips_the_step_on_all(mixed_float16, scaler):
+    def train(distributed):
+        model, optimizer = make_model(), keras.optimizers.SGD(0.1, 0.9)
+        if scaler == "user":
+            optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)
+        model.compile(hvd.DistributedOptimizer(optimizer) if distributed else optimizer, "mse")
+        weights = np.full(BATCH * STEPS, 0.01)
+        weights[BATCH] = 1e30  # This sample is rank 0's.
+        own = weights[hvd.rank() :: hvd.size()] if distributed else weights
+        fit(model, distributed, sample_weight=own)
+        scale = model.optimizer.dynamic_scale if IS_KERAS_3 else model.optimizer.loss_scale
+        assert scale.numpy() == 2**14
+        return model
+
+    ours, theirs = train(True), train(False)
+    assert_same_weights(ours, theirs, 1e-6)
+    assert np.abs(ours.get_weights()[-1] - make_model().get_weights()[-1]).max() > 1e-5
+
+
+def test_a_loaded_model_goes_on_distributed_with_its_state(tmp_path):
+    path = str(tmp_path / "model.keras")
+    trained(keras.optimizers.Adam(0.01), True).save(path)
+    assert type(keras.models.load_model(path).optimizer) is type(keras.optimizers.Adam())
+    model = hvd.load_model(path)
+    fit(model, True)
+    assert_same_weights(model, trained(keras.optimizers.Adam(0.01), False, epochs=2))
+
+
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.parts = layers()
+
+    def call(self, x):
+        for part in self.parts:
+            x = part(x)
+        return x
+
+
+@pytest.mark.parametrize("root_has_trained", [False, True])
+def test_a_model_that_is_not_built(root_has_trained):
+    def compiled(optimizer):
+        model = Subclassed()
+        model.compile(optimizer, "mse")
+        return model
+
+    model = compiled(keras.optimizers.Adam(0.01))
+    if root_has_trained and hvd.rank() == 0:
+        fit(model, False)
+    hvd.DistributedOptimizer(model.optimizer)
+    model.compile(model.optimizer, "mse")
+    fit(model, True, [hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+    hvd.verify_mirrored([*model.weights, *model.optimizer.variables])
+    assert model.optimizer.iterations.numpy() == STEPS * (1 + root_has_trained)
+
+
+def test_all_optimizers_that_a_model_holds_are_mirrored():
+    model = make_model(hvd.rank())
+    model.head_optimizer = keras.optimizers.Adam()
+    if hvd.rank() == 0:
+        model.head_optimizer.build(model.weights[:-3:-1])
+        model.head_optimizer.variables[-1].assign(np.full((4, 1), 7.0))
+    hvd.mirror(model)
+    assert model.head_optimizer.variables[-1].numpy().tolist() == [[7.0]] * 4
+
+
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="Keras refuses it")
+def test_a_layer_that_expects_a_strategy_gets_a_warning():
+    model = keras.Sequential([keras.Input([2]), keras.layers.BatchNormalization(synchronized=True)])
+    with pytest.warns(RuntimeWarning, match="SyncBatchNormalization"):
+        hvd.mirror(model)
+
+
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="nothing is traced")
+def test_a_step_that_was_traced_before_wrapping_gets_a_warning():
+    model = trained(keras.optimizers.SGD(), False)
+    hvd.DistributedOptimizer(model.optimizer)
+    with pytest.warns(RuntimeWarning, match="call compile"):
+        fit(model, False, [hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+
+
+def test_local_layers_stay_each_ranks_own():
+    model = make_model(hvd.rank())
+    own = model.layers[-1]
+    model.compile(
+        hvd.PartialDistributedOptimizer(keras.optimizers.SGD(0.1), local_layers=own), "mse"
+    )
+    callback = hvd.callbacks.BroadcastGlobalVariablesCallback(0, local_variables=own.weights)
+    fit(model, True, [callback])
+    hvd.verify_mirrored(model.weights[:-2])
+    assert len(set(hvd.allgather_object(float(own.get_weights()[1][0])))) == hvd.size()
+
+
+def test_drift_is_named(several_ranks, monkeypatch):
+    model = make_model(hvd.rank() == 1)
+    with pytest.raises(hvd.HorovodInternalError, match=r"kernel.*ranks \[1\] differ"):
+        hvd.verify_mirrored(model)
+    monkeypatch.setattr(settings, "verify_every", 2)
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse")
+    with pytest.raises(Exception, match="have drifted apart"):
+        fit(model, True)
+    hvd.mirror(model)
+    fit(model, True)
+
+
+@pytest.mark.parametrize("validators", ["all", "rank 0"])
+def test_logs_are_combined_exactly(validators):
+    x, y = dataset(False)
+    edges = [0, 24, 24, 24] if validators == "rank 0" else [0, 3, 17, 24]
+    edges[hvd.size()] = 24
+
+    def history(distributed):
+        model, optimizer = make_model(), keras.optimizers.SGD(0.5)
+        model.compile(
+            hvd.DistributedOptimizer(optimizer) if distributed else optimizer,
+            "binary_crossentropy",
+            metrics=[keras.metrics.AUC(name="auc"), keras.metrics.Precision(name="precision")],
+        )
+        own = slice(*edges[hvd.rank() : hvd.rank() + 2]) if distributed else slice(None)
+        callbacks = [hvd.callbacks.CombineMetricsCallback()] if distributed else []
+        validation = (x[own], y[own]) if len(x[own]) else None
+        logs = fit(model, distributed, callbacks, 2, validation_data=validation)
+        return logs, model, own
+
+    (ours, model, own), (theirs, reference, _) = history(True), history(False)
+    assert ours.keys() == theirs.keys() >= {"loss", "auc", "val_auc"}
+    for name in theirs:
+        assert_allclose(ours[name], theirs[name], rtol=1e-5, err_msg=name)
+
+    model.reset_metrics()
+    if len(x[own]):
+        model.evaluate(x[own], y[own], verbose=0)
+    expected = reference.evaluate(x, y, verbose=0, return_dict=True)
+    assert hvd.combine_metrics(model) == pytest.approx(expected, rel=1e-5)
+
+
+def test_another_callback_may_evaluate_on_one_rank():
+    def loss(distributed):
+        model = trained(keras.optimizers.SGD(0.1), distributed)
+        evaluate = lambda *_: hvd.rank() or model.evaluate([np.ones((1, 2))], np.ones(1), verbose=0)  # noqa: E731
+        callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=evaluate)]
+        callbacks += [hvd.callbacks.CombineMetricsCallback()] if distributed else []
+        return fit(model, distributed, callbacks)["loss"]
+
+    assert_allclose(loss(True), loss(False), rtol=1e-5)
+
+
+def test_logs_that_come_from_no_metric_are_averaged():
+    class Logging(Subclassed):
+        def train_step(self, data):
+            return dict.fromkeys(["loss", "other"], backend.to_tensor(1.0 + hvd.rank()))
+
+    model = Logging()
+    model.compile("sgd")
+    logs = fit(model, True, [hvd.callbacks.CombineMetricsCallback()])
+    assert logs == {name: [(hvd.size() + 1) / 2] for name in ("loss", "other")}
+
+
+def test_a_metric_that_only_one_rank_has_built():
+    truth, scores = (
+        np.eye(3, dtype=np.float32)[[0, 1, 2, 2]],
+        np.eye(3, dtype=np.float32)[[0, 1, 1, 2]],
+    )
+    f1, mean = keras.metrics.F1Score(), keras.metrics.Mean()
+    mean.update_state([float(hvd.rank())])
+    if hvd.rank() == hvd.size() - 1:
+        f1.update_state(truth, scores)
+    by_class, average = hvd.combine_metrics([f1, mean])
+    assert_allclose(by_class, [1, 2 / 3, 2 / 3], rtol=1e-5)
+    assert (average, float(mean.result())) == ((hvd.size() - 1) / 2, hvd.rank())
+
+
+def test_different_metrics_are_refused(several_ranks):
+    with pytest.raises(hvd.HorovodInternalError, match="Mismatched metrics"):
+        hvd.combine_metrics(keras.metrics.Recall() if hvd.rank() else keras.metrics.Precision())
+
+
+def test_the_plain_mean_of_logs():
+    logs = {"loss": float(hvd.rank()), "note": "text", **({"extra": 4} if hvd.rank() == 0 else {})}
+    hvd.callbacks.MetricAverageCallback().on_epoch_end(0, logs)
+    assert logs == {"loss": (hvd.size() - 1) / 2, "note": "text", "extra": 4}
+
+
+class Recorder(keras.callbacks.Callback):
+    def __init__(self):
+        super().__init__()
+        self.rates = []
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.rates.append(float(self.model.optimizer.learning_rate.numpy()))
+
+
+def test_warm_up_and_schedule():
+    recorder, size = Recorder(), hvd.size()
+    callbacks = [
+        hvd.callbacks.LearningRateWarmupCallback(0.1, warmup_epochs=2),
+        hvd.callbacks.LearningRateScheduleCallback(0.1, 0.5, start_epoch=2, end_epoch=4),
+        recorder,
+    ]
+    trained(keras.optimizers.SGD(1.0), True, callbacks, epochs=5)
+    ramp = np.linspace(0.1 / size, 0.1, 2 * STEPS + 1)[1:]
+    assert_allclose(recorder.rates, [*ramp, *[0.1] * STEPS, *[0.05] * 2 * STEPS], rtol=1e-6)
+
+
+def test_momentum_follows_the_rate():
+    """With a gradient of 1, the steps are those of a velocity that has no rate in it."""
+    model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1, use_bias=False)])
+    model.set_weights([np.zeros((1, 1))])
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(1.0, 0.5)), lambda _, y: y)
+    schedule = hvd.callbacks.LearningRateScheduleCallback(1.0, lambda epoch: 1 + epoch)
+    logs = fit(model, False, [schedule], 3, (np.ones((1, 1)), np.ones((1, 1))))
+    assert logs["lr"] == [1, 2, 3]
+    assert_allclose(model.get_weights()[0], -(1 * 1 + 2 * 1.5 + 3 * 1.75))
+
+
+def test_the_best_model_is_kept(tmp_path):
+    callback = hvd.callbacks.BestModelCheckpoint("loss")
+    with pytest.raises(ValueError, match="needs a filepath"):
+        trained(keras.optimizers.SGD(0.1), True, [callback])
+    callback.filepath = str(tmp_path / "best.keras")
+    model = trained(keras.optimizers.SGD(0.1), True, [callback])
+    assert_same_weights(keras.models.load_model(callback.filepath), model)
+
+
+def test_collectives_take_plain_values():
+    rank, size = hvd.rank(), hvd.size()
+    assert float(hvd.allreduce(float(rank))) == (size - 1) / 2
+    assert int(hvd.allreduce(np.int32(1), "count", op=hvd.Sum)) == size
+    assert np.array(hvd.allgather([rank])).tolist() == list(range(size))
+    assert int(hvd.broadcast(rank, size - 1)) == size - 1
+    assert np.array(hvd.reducescatter(np.arange(size), op=hvd.Sum)).tolist() == [rank * size]

@@ -1,0 +1,67 @@
+"""Runs the suites in ranks_tensorflow/ and ranks_keras/ as jobs, and the examples."""
+
+import re
+import sys
+
+import pytest
+
+import jobs
+
+WITH_TENSORFLOW = jobs.ROOT / "build/tensorflow/bin/python"
+TENSORFLOW, KERAS = (jobs.ROOT / f"tests/python/ranks_{name}" for name in ("tensorflow", "keras"))
+RECIPES = TENSORFLOW / "test_from_mirrored_strategy.py"
+RECIPES_WITH_FIT = [
+    f"{KERAS}/test_fit.py::test_{name}"
+    for name in ("optimizer_options", "backward_passes_per_step", "logs_are_combined_exactly")
+]
+ON_TENSORFLOW = {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": "0"}
+ON_TORCH = {**ON_TENSORFLOW, "KERAS_BACKEND": "torch"}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "chosen"),
+    [
+        (1, [RECIPES, *RECIPES_WITH_FIT]),
+        (2, [TENSORFLOW, KERAS]),
+        (3, [TENSORFLOW, *RECIPES_WITH_FIT]),
+    ],
+)
+def test_with_keras_3(ranks, chosen):
+    launcher = [jobs.ROUNDELRUN, "-np", ranks] if ranks > 1 else []
+    jobs.run_suite(ranks, [*launcher, WITH_TENSORFLOW], chosen, **ON_TENSORFLOW)
+
+
+def test_with_tf_keras():
+    python = [jobs.ROUNDELRUN, "-np", 2, WITH_TENSORFLOW]
+    jobs.run_suite(2, python, [RECIPES, KERAS], TF_USE_LEGACY_KERAS="1")
+
+
+def test_keras_on_pytorch():
+    jobs.run_suite(2, [jobs.ROUNDELRUN, "-np", 2, sys.executable], [KERAS], **ON_TORCH)
+
+
+@pytest.mark.parametrize(
+    ("example", "python", "settings"),
+    [
+        ("digits_tensorflow.py", WITH_TENSORFLOW, ON_TENSORFLOW),
+        ("digits_keras.py", sys.executable, ON_TORCH),
+    ],
+)
+def test_examples(example, python, settings):
+    script = jobs.ROOT / "examples" / example
+    output = jobs.succeed(jobs.ROUNDELRUN, "-np", 2, python, script, **settings)
+    assert float(re.findall(r"held-out accuracy ([\d.]+)%", output)[-1]) >= 96
+
+
+def test_horovods_imports():
+    code = """
+import horovod.keras, horovod.tensorflow as hvd, horovod.tensorflow.keras.callbacks
+import roundel.keras, roundel.tensorflow.keras
+assert hvd is roundel.tensorflow and horovod.keras is roundel.keras
+assert hvd.keras is roundel.tensorflow.keras
+assert hvd.keras.callbacks.__name__ == "roundel.tensorflow.keras.callbacks"
+hvd.init()
+assert hvd.allreduce(1, op=hvd.Sum) == 2
+"""
+    launcher = [jobs.ROUNDELRUN, "-np", 2, "--as-horovod"]
+    jobs.succeed(*launcher, WITH_TENSORFLOW, "-c", code, **ON_TENSORFLOW)
