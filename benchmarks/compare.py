@@ -2,8 +2,10 @@
 
 import argparse
 import collections
+import contextlib
 import json
 import os
+import socket
 import statistics
 import subprocess
 import sys
@@ -18,6 +20,7 @@ Results = dict[str, dict[str, list[float]]]
 STEP = "training step"
 CROWDED = "tiny, 8 ranks"
 CONTENDERS = ["roundel", "arena", "distributed", "horovod", "mpi", "gloo", "none", "lockstep"]
+TENSORFLOW_CONTENDERS = ["none", "roundel", "horovod", "multiworker"]
 
 # The workload, our contender, the peer, and how many times as fast ours is to be.
 TARGETS = [
@@ -35,15 +38,26 @@ TARGETS = [
 ]
 
 
-def launch(peers: Path, ranks: int, script: str, *arguments: str) -> dict[str, float]:
+def free_ports(count: int) -> str:
+    with contextlib.ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("localhost", 0))) for _ in range(count)
+        ]
+        return " ".join(str(server.getsockname()[1]) for server in servers)
+
+
+def launch(
+    peers: Path, ranks: int, script: str, *arguments: str, python: object = sys.executable
+) -> dict[str, float]:
     if arguments[0] in ("horovod", "mpi"):
         start = [str(peers / "bin/mpiexec"), "-n", str(ranks), str(peers / "bin/python")]
     else:
-        start = ["roundelrun", "-np", str(ranks), sys.executable]
+        start = ["roundelrun", "-np", str(ranks), str(python)]
     with tempfile.TemporaryDirectory() as scratch:
         settings = {
             "OMP_NUM_THREADS": "1",
             "GLOO_STORE": str(Path(scratch) / "store"),
+            "WORKER_PORTS": free_ports(ranks),
             "HOROVOD_CACHE_CAPACITY": "4096",  # By default 1000 tensors would overflow its cache.
         }
         job = subprocess.run(
@@ -80,6 +94,12 @@ def run_round(peers: Path, suites: list[str], results: Results) -> None:
                 results[f"{state}, % of a core"][library].append(share)
 
 
+def run_tensorflow_round(peers: Path, python: Path, results: Results) -> None:
+    for library in TENSORFLOW_CONTENDERS:
+        for width, time in launch(peers, 2, "tensorflow_step.py", library, python=python).items():
+            results[f"width {width}"][library].append(time)
+
+
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
 
@@ -94,14 +114,34 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
     print()
 
 
-def report(results: Results) -> None:
+def print_times(results: Results, contenders: list[str]) -> None:
     print("Microseconds unless stated: the median of the rounds (lowest to highest).\n")
     rows = [
         [workload]
-        + [with_spread(statistics.median(by[c]), by[c]) if c in by else "" for c in CONTENDERS]
+        + [with_spread(statistics.median(by[c]), by[c]) if c in by else "" for c in contenders]
         for workload, by in results.items()
     ]
-    print_table(["Workload", *CONTENDERS], rows)
+    print_table(["Workload", *contenders], rows)
+
+
+def added_share(times: dict[str, float]) -> float:
+    """The time that Roundel adds, as a share of what the better peer adds."""
+    alone = times["none"]
+    return (times["roundel"] - alone) / (min(times["horovod"], times["multiworker"]) - alone)
+
+
+def report_tensorflow(results: Results) -> None:
+    print_times(results, TENSORFLOW_CONTENDERS)
+    rows = []
+    for workload, by in results.items():
+        share = added_share({library: statistics.median(times) for library, times in by.items()})
+        each = [added_share(dict(zip(by, times))) for times in zip(*by.values())]
+        rows.append([workload, with_spread(share, each), "met" if share <= 1 / 3 else "missed"])
+    print_table(["Workload", "Added by Roundel, over the better peer's", "At most a third"], rows)
+
+
+def report(results: Results) -> None:
+    print_times(results, CONTENDERS)
 
     print("How many times as fast: the ratio of the medians (lowest to highest in one round).\n")
     rows = []
@@ -115,9 +155,10 @@ def report(results: Results) -> None:
 
 
 def main() -> None:
-    suites = ["collectives", "training", "crowded", "idle"]
+    suites = ["collectives", "training", "crowded", "idle", "tensorflow"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--horovod-environment", type=Path, required=True)
+    parser.add_argument("--tensorflow-python", type=Path, required=True)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=suites, default=suites)
     parser.add_argument("--json", type=argparse.FileType("w"), help="also save each round here")
@@ -126,11 +167,17 @@ def main() -> None:
         parser.error("--rounds must be at least 1")
 
     results: Results = collections.defaultdict(lambda: collections.defaultdict(list))
+    steps: Results = collections.defaultdict(lambda: collections.defaultdict(list))
     for _ in tqdm(range(options.rounds), unit="round"):
         run_round(options.horovod_environment, options.only, results)
-    report(results)
+        if "tensorflow" in options.only:
+            run_tensorflow_round(options.horovod_environment, options.tensorflow_python, steps)
+    if results:
+        report(results)
+    if steps:
+        report_tensorflow(steps)
     if options.json:
-        json.dump(results, options.json, indent=1)
+        json.dump(results | steps, options.json, indent=1)
 
 
 if __name__ == "__main__":
