@@ -337,7 +337,7 @@ def test_uneven_data_with_join(compiled):
     tf.config.threading.get_inter_op_parallelism_threads() == 1, reason="it holds up one thread"
 )
 def test_gradients_fuse_and_leave_while_backward_runs():
-    layers = [tf.Variable(tf.ones(100)) for _ in range(40)]
+    layers = [tf.Variable(tf.ones(100)) for _ in range(100)]
     seen = []
 
     def wait_for_traffic(gradient):
@@ -363,7 +363,7 @@ def test_gradients_fuse_and_leave_while_backward_runs():
     step()
     after = hvd.stats()["collectives"]["allreduce"]
     assert 0 < seen[0] < after["bytes"] - before["bytes"]
-    assert after["batches"] - before["batches"] <= 4
+    assert after["batches"] - before["batches"] <= 16
 
 
 def test_sync_batch_normalization(compiled):

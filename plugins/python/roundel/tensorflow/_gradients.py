@@ -18,7 +18,7 @@ from roundel.tensorflow._reduction import DenseReduction, reduce_sparse, stays_s
 
 _NAME = "roundel.gradients"
 _MOST_BUCKET_BYTES = 4 << 20
-_FEWEST_BUCKETS = 4
+_FEWEST_BUCKETS = 16
 _ABSENT, _SPARSE, _DENSE = range(3)
 _INPUT_OP = re.compile("(MultiDevice)?IteratorGetNext|OptionalGetValue|QueueDequeue|Reader|Unstage")
 _ADVICE = (
