@@ -8,10 +8,9 @@ import tensorflow as tf
 from roundel.common._keras.state import name_of
 from roundel.common._ops import Max, Request
 from roundel.common._process_sets import Ranks
+from roundel.tensorflow._flow import require
 from roundel.tensorflow._library import Tensor, on_cpu, run
 from roundel.tensorflow._place import rank_op
-
-_MOST_LISTED = 20
 
 
 def checksum(value: Any) -> Tensor:
@@ -42,4 +41,4 @@ def assert_mirrored(variables: Sequence[Any], ranks: Ranks, *when: Any) -> Any:
         "Mirrored variables have drifted apart", *when,
         "These differ from rank", table[0, 0], names + " on rank " + holders,
     ]  # fmt: skip
-    return tf.debugging.Assert(tf.equal(tf.size(differs), 0), message, summarize=_MOST_LISTED)
+    return require(tf.equal(tf.size(differs), 0), *message)

@@ -6,6 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+_MOST_LISTED = 20
+
 
 def in_v1_graph() -> bool:
     """There, nothing orders the ops."""
@@ -25,6 +27,12 @@ def after(*steps: Any) -> Any:
         return contextlib.nullcontext()
     flat = tf.nest.flatten(steps, expand_composites=False)
     return tf.control_dependencies([step for step in flat if step is not None])
+
+
+def require(condition: Any, *message: Any) -> Any:
+    """The op that fails otherwise. tf.debugging's would log in a function that nobody uses it."""
+    data = [tf.convert_to_tensor(part) for part in message]
+    return tf.raw_ops.Assert(condition=condition, data=data, summarize=_MOST_LISTED)
 
 
 def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:

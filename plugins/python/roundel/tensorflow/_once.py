@@ -14,7 +14,7 @@ from roundel.common._ops import Product, Sum
 from roundel.common._policy import Policy
 from roundel.tensorflow import _marks
 from roundel.tensorflow._checksums import are_equal, checksum
-from roundel.tensorflow._flow import after, choose
+from roundel.tensorflow._flow import after, choose, require
 from roundel.tensorflow._gradients import is_sent_sparse, reduce_gradients, scale_local
 from roundel.tensorflow._library import Tensor
 
@@ -55,7 +55,7 @@ def _at(indices: Sequence[int], items: Sequence[Any]) -> list[Any]:
 
 def _refuse(wrong: Tensor, variables: Sequence[Any], message: str) -> Any:
     names = tf.boolean_mask(list(map(name_of, variables)), wrong)
-    return tf.debugging.Assert(tf.logical_not(tf.reduce_any(wrong)), [message, names])
+    return require(tf.logical_not(tf.reduce_any(wrong)), message, names)
 
 
 class LateReduction:

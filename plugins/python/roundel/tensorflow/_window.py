@@ -7,7 +7,7 @@ import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from roundel.common._policy import CHANGED_VARIABLES
-from roundel.tensorflow._flow import after, in_v1_graph
+from roundel.tensorflow._flow import after, in_v1_graph, require
 from roundel.tensorflow._library import Tensor
 
 
@@ -77,7 +77,7 @@ class Window:
 
     def require_closed(self) -> Any:
         is_closed = tf.equal(self._count.add(0) % self._passes, 0)
-        return tf.debugging.Assert(is_closed, [CHANGED_VARIABLES])
+        return require(is_closed, CHANGED_VARIABLES)
 
     def _begin_sum(self, index: int) -> None:
         variable = self.variables[index]
