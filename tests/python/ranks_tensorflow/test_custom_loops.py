@@ -366,6 +366,24 @@ def test_gradients_fuse_and_leave_while_backward_runs():
     assert after["batches"] - before["batches"] <= 16
 
 
+def test_a_session_that_fetches_one_gradient_leaves_no_other_in_flight():
+    def late_on_other_ranks(gradient):
+        time.sleep(0.05 * hvd.rank())
+        return gradient
+
+    @tf.custom_gradient
+    def slow(x):
+        return x, lambda dy: tf.numpy_function(late_on_other_ranks, [dy], dy.dtype)
+
+    config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=2, use_per_session_threads=True)
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
+        fetched, other = tf.Variable(1.0), tf.Variable(1.0)
+        optimizer = hvd.DistributedOptimizer(tf.compat.v1.train.GradientDescentOptimizer(1.0))
+        pairs = optimizer.compute_gradients(3 * fetched + slow(other * 1), [fetched, other])
+        session.run(tf.compat.v1.global_variables_initializer())
+        assert [session.run(pairs[0][0]) for _ in range(3)] == [3, 3, 3]
+
+
 def test_sync_batch_normalization(compiled):
     rows = np.random.default_rng(0).normal(1000, 2, size=(7, 3, 2)).astype(np.float32)
 

@@ -1,6 +1,7 @@
 """Reduces one step's gradients."""
 
 import hashlib
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,17 +9,18 @@ from typing import Any
 import tensorflow as tf
 
 from roundel import _native
+from roundel.common._buckets import buckets_of
+from roundel.common._lists import at, put
 from roundel.common._ops import Request
 from roundel.common._policy import Policy
 from roundel.common._process_sets import members_of
 from roundel.tensorflow._errors import as_op_errors
+from roundel.tensorflow._flow import in_v1_graph
 from roundel.tensorflow._library import Tensor
 from roundel.tensorflow._place import member_count
 from roundel.tensorflow._reduction import DenseReduction, reduce_sparse, stays_sparse
 
 _NAME = "roundel.gradients"
-_MOST_BUCKET_BYTES = 4 << 20
-_FEWEST_BUCKETS = 16
 _ABSENT, _SPARSE, _DENSE = range(3)
 _INPUT_OP = re.compile("(MultiDevice)?IteratorGetNext|OptionalGetValue|QueueDequeue|Reader|Unstage")
 _ADVICE = (
@@ -55,25 +57,16 @@ def _zeros(source: Any, form: int) -> Any:
     return tf.IndexedSlices(rows, tf.zeros([0], tf.int32), tf.constant(list(source.shape)))
 
 
-def _buckets(sources: Sequence[Any]) -> list[list[int]]:
-    """In the order in which backward tends to reach them. Nothing that may differ between ranks
-    has a say, so that a disagreement fails every bucket and leaves none waiting."""
+def _buckets(sources: Sequence[Any]) -> list[range]:
+    """Nothing that may differ between ranks has a say, so that a disagreement fails every bucket
+    and leaves none waiting."""
     sizes = [
         (tf.TensorShape(source.shape).num_elements() or 0) * tf.as_dtype(source.dtype).size
         if hasattr(source, "assign")
         else 0
         for source in sources
     ]
-    limit = max(min(sum(sizes) // _FEWEST_BUCKETS, _MOST_BUCKET_BYTES), 1)
-    buckets: list[list[int]] = []
-    filled = limit
-    for index in reversed(range(len(sources))):
-        if filled >= limit:
-            buckets.append([])
-            filled = 0
-        buckets[-1].append(index)
-        filled += sizes[index]
-    return buckets
+    return buckets_of(sizes)
 
 
 def _input_ops(gradients: Sequence[Any]) -> list[Any]:
@@ -100,13 +93,13 @@ def _reduce_in_graph(
     # has the engine do it, at no cost.
     digest = int.from_bytes(hashlib.blake2b(bytes(forms), digest_size=3).digest(), "little")
     tag = tf.zeros([0, digest])
-    buckets = [[i for i in bucket if forms[i] == _DENSE] for bucket in _buckets(sources)]
+    buckets = [[i for i in reversed(bucket) if forms[i] == _DENSE] for bucket in _buckets(sources)]
     # A bucket that needs no data must not start, on some ranks, in the step that ends an epoch.
     with tf.control_dependencies(_input_ops(gradients)):
         reductions = [
             DenseReduction(
                 request._replace(name=f"{_NAME}.{number}"),
-                [gradients[index] for index in bucket],
+                at(bucket, gradients),
                 policy.compression,
                 [tag],
                 advice=_ADVICE,
@@ -117,8 +110,13 @@ def _reduce_in_graph(
     with tf.control_dependencies([reduction.started.ticket for reduction in reductions]):
         for bucket, reduction in zip(buckets, reductions, strict=True):
             agreed, *totals = reduction.finish()
-            _put(gradients, bucket, totals)
+            put(gradients, bucket, totals)
             tags.append(agreed)
+    if in_v1_graph():
+        # A Session runs only what its fetches need, and would start buckets that it never awaits.
+        with tf.control_dependencies(tags):
+            for index in itertools.chain(*buckets):
+                gradients[index] = tf.identity(gradients[index])
     return tags
 
 
@@ -137,18 +135,13 @@ def reduce_gradients(gradients: Sequence[Any], sources: Sequence[Any], policy: P
             if totals[index] is None and form != _ABSENT:
                 totals[index] = _zeros(sources[index], form)
         if dense := [index for index, form in enumerate(forms) if form == _DENSE]:
-            pending = DenseReduction(request, [totals[i] for i in dense], policy.compression)
-            _put(totals, dense, pending.finish())
+            pending = DenseReduction(request, at(dense, totals), policy.compression)
+            put(totals, dense, pending.finish())
         checked = []
     else:
         checked = _reduce_in_graph(request, totals, sources, forms, policy)
     if sparse := [index for index, form in enumerate(forms) if form == _SPARSE]:
         with tf.control_dependencies(checked):
-            rows = reduce_sparse(request, [totals[i] for i in sparse], policy.compression)
-        _put(totals, sparse, rows)
+            rows = reduce_sparse(request, at(sparse, totals), policy.compression)
+        put(totals, sparse, rows)
     return totals
-
-
-def _put(totals: list[Any], indices: Sequence[int], values: Sequence[Tensor]) -> None:
-    for index, value in zip(indices, values, strict=True):
-        totals[index] = value

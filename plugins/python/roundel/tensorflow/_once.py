@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from roundel.common._keras.state import name_of
+from roundel.common._lists import at, put
 from roundel.common._ops import Product, Sum
 from roundel.common._policy import Policy
 from roundel.tensorflow import _marks
@@ -42,15 +43,11 @@ def reduce_early(gradients: Sequence[Any], sources: Sequence[Any], policy: Polic
     local = list(map(policy.is_local, sources))
     shared = [index for index, is_local in enumerate(local) if not is_local]
     with after(stamped):
-        reduced = iter(reduce_gradients(_at(shared, gradients), _at(shared, sources), policy))
+        reduced = iter(reduce_gradients(at(shared, gradients), at(shared, sources), policy))
         return [
             _marks.mark_total(scale_local(g, policy) if is_local else next(reduced), policy.ranks)
             for g, is_local in zip(gradients, local, strict=True)
         ]
-
-
-def _at(indices: Sequence[int], items: Sequence[Any]) -> list[Any]:
-    return [items[index] for index in indices]
 
 
 def _refuse(wrong: Tensor, variables: Sequence[Any], message: str) -> Any:
@@ -83,13 +80,11 @@ class LateReduction:
                 totals[index] = scale_local(totals[index], policy)
         if taped:
             stale = tf.not_equal(tf.gather(met, taped), _marks.SINCE_LAST_STEP)
-            _refuse(stale, _at(taped, variables), _NOT_FROM_TAPE)
+            _refuse(stale, at(taped, variables), _NOT_FROM_TAPE)
         # A tape leaves None only what is None on all ranks.
         from_tape = any(_marks.is_total(gradient, policy.ranks) for gradient in gradients)
         if due and not (from_tape and all(totals[index] is None for index in due)):
-            reduced = self._reduce(_at(due, totals), _at(due, variables), tf.gather(met, due))
-            for index, total in zip(due, reduced, strict=True):
-                totals[index] = total
+            put(totals, due, self._reduce(at(due, totals), at(due, variables), tf.gather(met, due)))
         return totals
 
     def _reduce(self, gradients: list[Any], variables: list[Any], met: Tensor) -> list[Any]:
@@ -114,18 +109,14 @@ class LateReduction:
             ]
             if not changed:
                 return totals
-            given, sums, when = (
-                _at(changed, gradients),
-                _at(changed, totals),
-                tf.gather(met, changed),
-            )
+            given, sums, when = at(changed, gradients), at(changed, totals), tf.gather(met, changed)
             chosen = choose(
                 tf.reduce_any(when > _marks.NEVER),
-                lambda: _keep_reduced(given, sums, _at(changed, variables), when, policy),
+                lambda: _keep_reduced(given, sums, at(changed, variables), when, policy),
                 lambda: sums,
             )
-            by_index = dict(zip(changed, chosen, strict=True))
-            return [by_index.get(index, total) for index, total in enumerate(totals)]
+            put(totals, changed, chosen)
+            return totals
 
         if not is_likely:
             return reduce()
