@@ -22,7 +22,7 @@ def checked_passes(passes: int) -> int:
     return passes
 
 
-def check_reduction(op: int, predivide_factor: float) -> None:
+def _check_reduction(op: int, predivide_factor: float) -> None:
     if op not in (Average, Sum, Adasum, Min, Max, Product):
         raise ValueError(f"{op!r} is not an op: use Average, Sum, Adasum, Min, Max or Product")
     if not 0 < predivide_factor < math.inf:
@@ -36,9 +36,9 @@ def anchor_of(variable: Any) -> Any:
     return getattr(variable, "handle", variable)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Policy:
-    """Of a tape or an optimizer that is handed its gradients as a list."""
+    """Of a tape or an optimizer."""
 
     ranks: Ranks = ()
     op: int = Average
@@ -51,7 +51,7 @@ class Policy:
     _local: dict[int, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        check_reduction(self.op, self.predivide_factor)
+        _check_reduction(self.op, self.predivide_factor)
         require_compressor(self.compression)
         checked_passes(self.passes)
 

@@ -83,7 +83,7 @@ class GradientAttachment(Attachment):
         reducer.synchronize(self.policy, self._tracked.values())
 
     def forget_gradients(self, zeroed: bool = False) -> None:
-        self.policy.passes = 0
+        self.policy.passes_run = 0
         for parameter, gradient in self._tracked.values():
             gradient.expire(parameter, zeroed)
 

@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from roundel import _native
+from roundel.common import _policy
 from roundel.common._ops import Product, Request, Sum
-from roundel.common._process_sets import Ranks, members_of, place_in
+from roundel.common._process_sets import members_of, place_in
 from roundel.torch._calls import only
-from roundel.torch._compression import Compressor, split_compressor
+from roundel.torch._compression import split_compressor
 from roundel.torch._dlpack import from_dlpack, to_dlpack
 from roundel.torch._sparse import start_sparse
 from roundel.torch._start import start_into
@@ -26,16 +27,10 @@ when_backward_ends = torch.autograd.Variable._execution_engine.queue_callback
 
 
 @dataclasses.dataclass(eq=False)
-class Policy:
-    """How one optimizer's gradients are reduced, and when."""
+class Policy(_policy.Policy):
+    """Also says where its optimizer is in a step."""
 
-    ranks: Ranks
-    op: int
-    predivide_factor: float
-    compression: Compressor
-    sparse_as_dense: bool
-    passes_per_step: int
-    passes: int = 0
+    passes_run: int = 0
     """Backward passes since the last step."""
     last_pass: int | None = None
     paused: bool = False

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from roundel import _native
 from roundel.common._ops import Adasum, Average
-from roundel.common._policy import check_reduction, checked_passes
+from roundel.common._policy import checked_passes
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 from roundel.torch._adasum import AdasumAttachment
 from roundel.torch._attachments import (
@@ -18,7 +18,7 @@ from roundel.torch._attachments import (
     GradientAttachment,
     parameters_of,
 )
-from roundel.torch._compression import Compression, Compressor, split_compressor
+from roundel.torch._compression import Compression, Compressor
 from roundel.torch._gradient import Policy
 from roundel.torch._reducer import reducer
 
@@ -67,7 +67,7 @@ class _Distributed:
             policy.paused = before
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        self._roundel.policy.passes_per_step = checked_passes(passes)
+        self._roundel.policy.passes = checked_passes(passes)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         reducer.end_backward()
@@ -130,10 +130,10 @@ def DistributedOptimizer(
         )
     if hasattr(optimizer, "_roundel"):
         raise ValueError("this optimizer has been wrapped by DistributedOptimizer already")
-    check_reduction(op, gradient_predivide_factor)
-    split_compressor(compression)
-    passes = checked_passes(backward_passes_per_step)
-    policy = Policy(ranks, op, gradient_predivide_factor, compression, sparse_as_dense, passes)
+    policy = Policy(
+        ranks, op, gradient_predivide_factor, compression, sparse_as_dense,
+        passes=backward_passes_per_step,
+    )  # fmt: skip
     kind = AdasumAttachment if op == Adasum else GradientAttachment
     attachment = (kind if process_set.included() else Attachment)(
         optimizer, _checked_names(optimizer, named_parameters), policy

@@ -135,8 +135,8 @@ class Reducer:
         if not _native.is_initialized():
             return
         policy.last_pass = this_pass
-        policy.passes += 1
-        if policy.paused or policy.passes < policy.passes_per_step:
+        policy.passes_run += 1
+        if policy.paused or policy.passes_run < policy.passes:
             policy.has_local_passes = True
         else:
             self._due.add(policy)
