@@ -1,5 +1,9 @@
 """`fit` on any Keras and back end, against one process on the whole batch. All ranks run it."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -148,6 +152,48 @@ def test_a_loaded_model_goes_on_distributed_with_its_state(tmp_path):
     model = hvd.load_model(path)
     fit(model, True)
     assert_same_weights(model, trained(keras.optimizers.Adam(0.01), False, epochs=2))
+
+
+STOCK_KERAS = """
+import importlib, sys
+sys.modules["roundel"] = None
+import numpy as np
+keras = importlib.import_module(sys.argv[1])
+model = keras.models.load_model(sys.argv[2] + "/model.keras")
+model.fit(np.zeros((1, 2), "int32"), np.zeros((1, 1)), verbose=0)
+np.save(sys.argv[2] + "/steps.npy", model.optimizer.iterations.numpy())
+"""
+
+
+def test_a_saved_model_trains_on_in_stock_keras(tmp_path):
+    normalization = [backend.adapter.SyncBatchNormalization()] if ON_TENSORFLOW else []
+    parts = layers()
+    model = keras.Sequential(
+        [keras.Input([2], dtype="int32"), *parts[:3], *normalization, parts[3]]
+    )
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam()), "mse")
+    fit(model, True, [hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+    model.save(str(tmp_path / "model.keras"))
+    loaded = hvd.load_model(str(tmp_path / "model.keras"))
+    assert list(map(type, loaded.layers)) == list(map(type, model.layers))
+    fit(loaded, True)
+    hvd.verify_mirrored(loaded, buffers=True)
+    if hvd.rank() == 0:
+        package = keras.Model.__module__.partition(".")[0]
+        alone = {key: value for key, value in os.environ.items() if not key.startswith("PMI_")}
+        command = [sys.executable, "-c", STOCK_KERAS, package, tmp_path]
+        subprocess.run(command, env=alone, check=True, timeout=120)
+        assert np.load(tmp_path / "steps.npy") == STEPS + 1
+
+
+@pytest.mark.skipif(ON_TENSORFLOW, reason="Keras refuses it")
+def test_stateless_apply():
+    variable = keras.Variable(np.zeros(2, np.float32))
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd.Sum)
+    optimizer.build([variable])
+    state = [each.value for each in optimizer.variables]
+    [new], _ = optimizer.stateless_apply(state, [keras.ops.ones(2) * hvd.rank()], [variable.value])
+    assert_allclose(keras.ops.convert_to_numpy(new), [-sum(range(hvd.size()))] * 2)
 
 
 class Subclassed(keras.Model):

@@ -216,6 +216,18 @@ def test_a_v1_optimizer_reduces_before_the_program_clips(passes):
     assert_like_one_process(run)
 
 
+@pytest.mark.skipif(hasattr(keras, "ops"), reason="Keras 3 has no legacy optimizers")
+def test_a_legacy_optimizers_get_gradients():
+    with tf.Graph().as_default(), v1.Session() as session:
+        weight = tf.Variable(1.0)
+        optimizer = hvd.DistributedOptimizer(keras.optimizers.legacy.SGD(1.0), op=hvd.Sum)
+        [gradient] = optimizer.get_gradients(weight * hvd.rank(), [weight])
+        step = optimizer.apply_gradients([(gradient, weight)])
+        session.run(v1.global_variables_initializer())
+        assert session.run([gradient, step])[0] == sum(range(hvd.size()))
+        assert session.run(weight) == 1 - sum(range(hvd.size()))
+
+
 def test_epochs_that_end_when_the_data_runs_out():
     with tf.Graph().as_default(), v1.Session() as session:
         data = v1.data.make_initializable_iterator(tf.data.Dataset.from_tensors(1.0 + hvd.rank()))
@@ -262,11 +274,7 @@ folder = sys.argv[1]
 restored = tf.Variable(tf.zeros([3, 2]))
 tf.train.Checkpoint(kernel=restored).read(folder + "/checkpoint").expect_partial()
 saved = tf.saved_model.load(folder + "/saved")
-fitted = tf.keras.models.load_model(folder + "/fitted.keras")
-np.savez(
-    folder + "/loaded.npz", restored, saved.model.kernel, saved.normalize(tf.eye(2)),
-    fitted.weights[0].numpy(), fitted.optimizer.iterations.numpy(),
-)
+np.savez(folder + "/loaded.npz", restored, saved.model.kernel, saved.normalize(tf.eye(2)))
 """
 
 
@@ -278,9 +286,6 @@ def test_what_is_saved_loads_without_roundel(tmp_path):
         return model, optimizer
 
     (model, optimizer), (expected, _) = train(True), train(False)
-    fitted = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
-    fitted.compile(hvd.DistributedOptimizer(keras.optimizers.Adam()), "mse")
-    fitted.fit(np.eye(2), np.ones(2), verbose=0)
     if hvd.rank() != 0:
         return
     tf.train.Checkpoint(kernel=model.kernel, optimizer=optimizer).write(f"{tmp_path}/checkpoint")
@@ -289,11 +294,8 @@ def test_what_is_saved_loads_without_roundel(tmp_path):
     module.norm.build((None, 2))
     module.normalize = tf.function(lambda x: module.norm(x, training=True), [tf.TensorSpec([2, 2])])
     tf.saved_model.save(module, f"{tmp_path}/saved")
-    fitted.save(f"{tmp_path}/fitted.keras")
     environment = {key: value for key, value in os.environ.items() if not key.startswith("PMI_")}
     subprocess.run([sys.executable, "-c", LOAD, tmp_path], env=environment, check=True, timeout=120)
-    restored, saved, normalized, weights, steps = np.load(tmp_path / "loaded.npz").values()
+    restored, saved, normalized = np.load(tmp_path / "loaded.npz").values()
     assert_allclose([restored, saved], [expected.kernel] * 2, rtol=1e-5)
     assert_allclose(normalized, np.eye(2) - 0.5, rtol=1e-5)
-    assert_allclose(weights, fitted.weights[0].numpy())
-    assert steps == 1

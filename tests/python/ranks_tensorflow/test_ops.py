@@ -97,6 +97,45 @@ def test_movements(run):
     assert empty.shape == (0, 2)
 
 
+def test_a_group_is_scattered(run):
+    shares = run(lambda: hvd.grouped_reducescatter([mine(), mine(rows=7)[:, 0]], op=hvd.Sum))
+    totals = [sum(everyone()), sum(everyone(lambda _: 7))[:, 0]]
+    for share, total in zip(shares, totals, strict=True):
+        assert_array_equal(share, np.array_split(total, hvd.size())[hvd.rank()])
+
+
+@pytest.mark.parametrize("run", ["function", "session"], indirect=True)
+def test_a_name_may_ignore_its_scope(run):
+    def reduce():
+        with tf.name_scope(f"rank{hvd.rank()}"):
+            return hvd.allreduce(mine(), op=hvd.Sum, name="shared", ignore_name_scope=True)
+
+    assert_array_equal(run(reduce), sum(everyone()))
+
+
+class InTenths:
+    @staticmethod
+    def compress(tensor):
+        return tf.cast(tensor * 10, tf.int32), tensor.dtype
+
+    @staticmethod
+    def decompress(tensor, dtype):
+        return tf.cast(tensor, dtype) / 10
+
+
+def test_a_compressor_of_the_programs_own(run):
+    def reduce():
+        source = mine()
+        with tf.GradientTape() as tape:
+            tape.watch(source)
+            loss = source * (mine() + 0.03)
+        tape = hvd.DistributedGradientTape(tape, compression=InTenths, op=hvd.Sum)
+        direct = hvd.allreduce(mine() + 0.03, op=hvd.Sum, compression=InTenths)
+        return direct, tape.gradient(loss, source)
+
+    assert_allclose(run(reduce), [sum(everyone())] * 2, rtol=1e-6)
+
+
 def test_static_shapes():
     @tf.function(input_signature=[tf.TensorSpec([6, None, 3])], autograph=False)
     def collectives(x):

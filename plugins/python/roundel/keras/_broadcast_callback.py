@@ -25,7 +25,8 @@ class BroadcastGlobalVariablesCallback(Callback):
         super().__init__()
         self.root_rank = root_rank
         self._local = list(local_variables or ())
-        self._weights_copied: int | None = None
+        self._weights_copied = 0
+        self._is_first_batch = False
 
     def register_local_var(self, variable: Any) -> None:
         """Leaves this variable as it is on each rank."""
@@ -36,15 +37,17 @@ class BroadcastGlobalVariablesCallback(Callback):
             is_built = self._build_like_root()
         if is_built:
             self._broadcast()
-        self._weights_copied = len(self.model.weights) if is_built else -1
+        self._weights_copied = len(self.model.weights) if is_built else 0
+        self._is_first_batch = True
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._weights_copied is not None:
-            self._warn_of_a_stale_step()
+        if not self._is_first_batch:
+            return
+        self._is_first_batch = False
+        self._warn_of_a_stale_step()
         # A model may count as built, and yet have layers that its first call builds.
-        if self._weights_copied is not None and self._weights_copied != len(self.model.weights):
+        if self._weights_copied != len(self.model.weights):
             self._broadcast()
-        self._weights_copied = None
 
     def _warn_of_a_stale_step(self) -> None:
         attachment = attachment_of(self.model.optimizer)

@@ -11,24 +11,22 @@ from torch import Tensor
 
 import roundel.torch
 from roundel import _native
+from roundel.common._census import take_census
 from roundel.common._keras.metrics import combine_now
 from roundel.common._keras.optimizer import Update
 from roundel.common._keras.state import state_of, variables_of, verify_variables
 from roundel.common._lifecycle import settings
+from roundel.common._lists import at, put
 from roundel.common._ops import Adasum, Request
 from roundel.common._policy import CHANGED_VARIABLES, Policy
-from roundel.common._process_sets import (
-    ProcessSet,
-    global_process_set,
-    members_of,
-    place_in,
-    ranks_of,
-)
+from roundel.common._process_sets import ProcessSet, global_process_set, place_in, ranks_of
+from roundel.keras._torch_overlap import Overlap
 from roundel.torch._calls import run_reduction
+from roundel.torch._compression import split_compressor
 from roundel.torch._start import start_into
 from roundel.torch._tensors import checksum
 
-__all__ = ["Stepper", "adapter", "errors", "evaluate", "to_tensor"]
+__all__ = ["Stepper", "adapter", "errors", "evaluate", "synchronize_layers", "to_tensor"]
 
 _NAME = "roundel.gradients"
 
@@ -38,6 +36,10 @@ to_tensor = keras.ops.convert_to_tensor
 
 def evaluate(result: Any) -> Any:
     return result
+
+
+def synchronize_layers(model: Any) -> None:
+    """Keras allows no synchronized layer on this back end."""
 
 
 def _tensor_of(variable: Any) -> Tensor:
@@ -56,6 +58,18 @@ class Stepper:
         self.policy = policy
         self._steps = 0
         self._windows: dict[tuple[int, ...], tuple[int, list[Any]]] = {}
+        in_engine, custom = split_compressor(policy.compression)
+        factor = policy.predivide_factor
+        self._request = Request("allreduce", _NAME, policy.ranks, policy.op, 1 / factor, factor)
+        self._overlap = Overlap(self._request._replace(compression=in_engine))
+        self._overlaps = policy.passes == 1 and custom is None
+
+    @torch.compiler.disable
+    def expect_backward(self, variables: Sequence[Any]) -> None:
+        policy = self.policy
+        if self._overlaps and policy.includes_this_rank():
+            shared = [variable for variable in variables if not policy.is_local(variable)]
+            self._overlap.expect_backward(list(map(_tensor_of, shared)))
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -91,27 +105,34 @@ class Stepper:
         return [None if total is None else total / policy.window_divisor for total in sums]
 
     def _reduce(self, gradients: list[Any], variables: Sequence[Any]) -> list[Any]:
-        policy, factor = self.policy, self.policy.predivide_factor
-        local = [policy.is_local(variable) for variable in variables]
-        present = [
-            int(g is not None and not mine) for g, mine in zip(gradients, local, strict=True)
-        ]
-        # A rank that has joined takes no steps meanwhile.
-        self._steps, *anywhere = _native.maxima(
-            [self._steps + 1, *present], f"{_NAME}.forms", members_of(policy.ranks)
-        )
-        dense = [
-            torch.zeros_like(_tensor_of(variable)) if gradient is None else gradient.to_dense()
-            for gradient, variable, wanted in zip(gradients, variables, anywhere, strict=True)
-            if wanted
-        ]
-        request = Request("allreduce", _NAME, policy.ranks, policy.op, 1 / factor, factor)
-        totals = iter(run_reduction(request, dense, policy.compression))
+        policy = self.policy
+        shared = [i for i, variable in enumerate(variables) if not policy.is_local(variable)]
         divisor = place_in(policy.ranks)[1] if policy.scales_local else 1
-        return [
-            next(totals) if wanted else None if gradient is None else gradient / divisor
-            for gradient, wanted in zip(gradients, anywhere, strict=True)
+        totals = [
+            g / divisor if g is not None and policy.is_local(variable) else g
+            for g, variable in zip(gradients, variables, strict=True)
         ]
+        put(totals, shared, self._reduce_shared(at(shared, gradients), at(shared, variables)))
+        return totals
+
+    def _reduce_shared(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
+        def dense(index: int) -> Tensor:
+            own: Tensor | None = gradients[index]
+            return torch.zeros_like(_tensor_of(variables[index])) if own is None else own.to_dense()
+
+        overlap = self._overlap
+        flags = [overlap.has_sent_other_than(gradients), *(g is not None for g in gradients)]
+        # A rank that has joined takes no steps meanwhile.
+        values = [self._steps + 1, *map(int, flags)]
+        census = take_census(f"{_NAME}.forms", overlap.started, values, self.policy.ranks)
+        self._steps, were_changed, *anywhere = census.maxima
+        totals = overlap.finish(census.items_by_rank or {}, dense)
+        if were_changed:  # This program is likely to do so again.
+            totals, self._overlaps = {}, False
+        rest = [index for index, wanted in enumerate(anywhere) if wanted and index not in totals]
+        reduced = run_reduction(self._request, list(map(dense, rest)), self.policy.compression)
+        totals.update(zip(rest, reduced, strict=True))
+        return [totals.get(index) for index in range(len(gradients))]
 
 
 def _broadcast_variables(

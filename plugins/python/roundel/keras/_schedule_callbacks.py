@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from roundel.common._keras.state import innermost
 from roundel.common._lifecycle import rank, size
 from roundel.keras._backend import backend, keras
 from roundel.keras._callback import Callback
@@ -10,7 +11,7 @@ from roundel.keras._callback import Callback
 
 def _velocities(optimizer: Any) -> list[Any]:
     """The variables of SGD and RMSprop that hold earlier steps, with the learning rate in them."""
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    optimizer = innermost(optimizer)
     if not hasattr(optimizer, "momentum"):
         return []
     if hasattr(optimizer, "get_slot_names"):
@@ -49,7 +50,7 @@ class LearningRateScheduleCallback(Callback):
         self._epoch, self._steps = 0, 1
 
     def on_train_begin(self, logs: Any = None) -> None:
-        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        optimizer = innermost(self.model.optimizer)
         rate = getattr(optimizer, "_learning_rate", None)
         if callable(rate) or not hasattr(optimizer.learning_rate, "assign"):
             raise ValueError(f"{type(self).__name__} needs an optimizer with a plain learning rate")
@@ -114,9 +115,8 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         self.verbose = verbose
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if (
-            epoch + 1 == self.end_epoch
-        ):  # With steps_per_execution, the last batch is not announced.
+        # With steps_per_execution, the last batch is not announced.
+        if epoch + 1 == self.end_epoch:
             self._set_rate(self.initial_lr)
         super().on_epoch_end(epoch, logs)
         if self.verbose and epoch + 1 == self.end_epoch and rank() == 0:

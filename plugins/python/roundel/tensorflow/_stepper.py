@@ -31,6 +31,9 @@ class Stepper:
         self._last_passes: dict[int, Tensor] = {}
         """By variable, for the windows that reduce() has filled: whether this pass ends it."""
 
+    def expect_backward(self, variables: Sequence[Any]) -> None:
+        """A graph needs no notice to send gradients as they come."""
+
     def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         policy = self.policy
         if policy.op == Adasum or (policy.passes > 1 and not in_v1_graph()):

@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.saved_model.save_context import in_save_context
 
+from roundel.common._keras.state import layers_of
 from roundel.common._ops import Request, Sum
 from roundel.tensorflow._library import Tensor, run
 
@@ -34,14 +35,17 @@ def _moments(inputs: Tensor, axes: list[int], mask: Tensor | None) -> tuple[Tens
     return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
 
 
-@tf.keras.utils.register_keras_serializable("roundel")
 class SyncBatchNormalization(_Base):
     """While training, it normalises as one process would on all ranks' batches together."""
 
     def __init__(self, fused: bool | None = False, **kwargs: Any) -> None:
         if fused:
             raise ValueError("SyncBatchNormalization cannot be fused")
+        kwargs.pop("synchronized", None)
         super().__init__(**({"fused": False} if _IS_KERAS_2 else {}), **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "synchronized": True}
 
     def _moments(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
         if in_save_context():  # So that a SavedModel loads without Roundel.
@@ -51,3 +55,15 @@ class SyncBatchNormalization(_Base):
         axes = given["reduction_axes"] if _IS_KERAS_2 else self._reduction_axes
         moments = _moments(inputs, axes, given.get("mask"))
         return moments if given.get("keep_dims") else tuple(tf.squeeze(m, axes) for m in moments)
+
+
+# Keras saves a layer under these names. With its own layer's, the file loads without Roundel.
+SyncBatchNormalization.__module__, SyncBatchNormalization.__name__ = "keras.layers", _Base.__name__
+
+
+def synchronize_layers(model: Any) -> None:
+    """Has Keras's own layers with synchronized=True work across the ranks."""
+    for layer in layers_of(model):
+        if type(layer) is _Base and layer.synchronized:
+            layer.synchronized = False
+            layer.__class__ = SyncBatchNormalization

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
+from roundel.common._keras.state import innermost
 from roundel.common._policy import Policy
 
 Update = Callable[[list[Any]], Any]
@@ -20,6 +21,9 @@ class Stepper(Protocol):
     """A back end's side of one optimizer."""
 
     policy: Policy
+
+    def expect_backward(self, variables: Sequence[Any]) -> None:
+        """The next backward pass is likely to give the gradients of the next step."""
 
     def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         """For gradients that the program gets to see before they are applied."""
@@ -48,6 +52,10 @@ class Attachment:
             return getattr(self, name)(original, *args, **kwargs)
         finally:
             self._thread.is_inside = False
+
+    def scale_loss(self, original: Any, loss: Any) -> Any:
+        self.stepper.expect_backward(innermost(self._optimizer)._trainable_variables)
+        return original(loss)
 
     def apply(self, original: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
         given = None if trainable_variables is None else list(trainable_variables)
@@ -121,13 +129,14 @@ class Attachment:
         return self.stepper.step(gradients, variables, counting_updates, counter)
 
     def _counter(self) -> Any:
-        inner = getattr(self._optimizer, "inner_optimizer", self._optimizer)
+        inner = innermost(self._optimizer)
         # Keras 3 divides its `iterations` by gradient_accumulation_steps.
         counter = getattr(inner, "_iterations", None)
         return getattr(inner, "iterations", None) if counter is None else counter
 
 
 _HOOKS = (
+    "scale_loss",
     "apply",
     "apply_gradients",
     "stateless_apply",

@@ -34,6 +34,11 @@ def variables_of(model: Any, buffers: bool = True) -> list[Any]:
     return [variable for item in items for variable in variables_of(item, buffers)]
 
 
+def innermost(optimizer: Any) -> Any:
+    """The optimizer itself, or the one that it scales the loss for."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
 def optimizer_variables(optimizer: Any) -> list[Any]:
     slots = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
     # Keras 2 does not list these.
@@ -48,7 +53,7 @@ def optimizer_variables(optimizer: Any) -> list[Any]:
 
 def _trained_positions(optimizer: Any, variables: Sequence[Any]) -> list[int]:
     """Those of the variables that the optimizer was built on, in its order."""
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner = innermost(optimizer)
     if hasattr(inner, "stateless_apply"):
         keys: Iterable[object] = map(id, inner._trainable_variables)
         positions = {id(variable): index for index, variable in enumerate(variables)}
@@ -65,10 +70,11 @@ def _align_optimizer(optimizer: Any, variables: Sequence[Any], ranks: Ranks) -> 
     own = json.dumps([count, _trained_positions(optimizer, variables)]).encode()
     by_rank = _native.exchange(own, "roundel.optimizer", members_of(ranks))
     most, positions = max(map(json.loads, by_rank.values()))
-    if count == most or getattr(optimizer, "built", False) or max(positions) >= len(variables):
+    is_built = count == most or getattr(optimizer, "built", False)
+    if is_built or not positions or max(positions) >= len(variables):
         return
     if not hasattr(type(optimizer), "build"):
-        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+        optimizer = innermost(optimizer)
     for builder in ("build", "_create_all_weights", "_create_slots"):
         if hasattr(optimizer, builder):
             getattr(optimizer, builder)([variables[index] for index in positions])
@@ -81,12 +87,17 @@ def optimizers_of(model: Any) -> list[Any]:
     return list({id(item): item for item in held if hasattr(item, "apply_gradients")}.values())
 
 
+def layers_of(model: Any) -> list[Any]:
+    return list(model._flatten_layers()) if hasattr(model, "_flatten_layers") else []
+
+
 def _warn_of_synchronized_layers(model: Any) -> None:
-    for layer in model._flatten_layers() if hasattr(model, "_flatten_layers") else ():
-        if getattr(layer, "synchronized", False) and "roundel" not in type(layer).__module__:
+    for layer in layers_of(model):
+        if getattr(layer, "synchronized", False):
             warnings.warn(
                 f"layer {layer.name!r} has synchronized=True, which needs a tf.distribute strategy "
-                "and does nothing here: use roundel.tensorflow.SyncBatchNormalization",
+                "and does nothing here: use roundel.tensorflow.SyncBatchNormalization, or load the "
+                "model with roundel.keras.load_model",
                 RuntimeWarning,
                 stacklevel=4,
             )

@@ -1,0 +1,102 @@
+"""Sends gradients while PyTorch's backward runs, in the hope that Keras applies them unchanged."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from roundel.common._buckets import buckets_of
+from roundel.common._ops import Request, synchronize_all
+from roundel.torch._gradient import fingerprint, when_backward_ends
+from roundel.torch._start import start
+
+
+class _Flight(NamedTuple):
+    handle: int
+    identity: object
+
+
+def _identity(gradients: Sequence[Any]) -> object:
+    # A write through `.data` leaves the version as it is.
+    return [g if g is None else (g._cdata, g._version) for g in gradients], fingerprint(gradients)
+
+
+def _label(bucket: range) -> str:
+    return f"{bucket.start}:{bucket.stop}"
+
+
+def _positions(label: str) -> slice:
+    return slice(*map(int, label.split(":")))
+
+
+class Overlap:
+    """For one optimizer. A bucket's label says which of the optimizer's tensors it holds."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._tensors: list[Tensor] = []
+        self._buckets: list[range] = []
+        self._hooks: list[Any] = []
+        self._awaited: dict[range, int] = {}
+        """In a backward pass that was announced: how many gradients each bucket lacks."""
+        self._flights: dict[str, _Flight] = {}
+        self._sent: list[Tensor] = []
+
+    def expect_backward(self, tensors: list[Tensor]) -> None:
+        if list(map(id, tensors)) != list(map(id, self._tensors)):
+            self._watch(tensors)
+        self._awaited = {b: len(b) for b in self._buckets if _label(b) not in self._flights}
+
+    @property
+    def started(self) -> list[str]:
+        return list(self._flights)
+
+    def has_sent_other_than(self, gradients: Sequence[Any]) -> bool:
+        return any(
+            flight.identity != _identity(gradients[_positions(label)])
+            for label, flight in self._flights.items()
+        )
+
+    def finish(self, elsewhere: Mapping[int, set[str]], dense: Any) -> dict[int, Tensor]:
+        """The totals by position. It first starts, on `dense(position)`, what other ranks have."""
+        for label in sorted(set().union(*elsewhere.values()) - self._flights.keys()):
+            positions = _positions(label)
+            self._start(label, list(map(dense, range(positions.start, positions.stop))))
+        flights, self._flights, self._awaited = self._flights, {}, {}
+        results = synchronize_all(flight.handle for flight in flights.values())
+        self._sent = []
+        return {
+            position: total
+            for label, totals in zip(flights, results, strict=True)
+            for position, total in enumerate(totals, _positions(label).start)
+        }
+
+    def _watch(self, tensors: list[Tensor]) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._tensors = tensors
+        self._buckets = buckets_of([tensor.numel() * tensor.element_size() for tensor in tensors])
+        self._hooks = [
+            tensors[i].register_post_accumulate_grad_hook(functools.partial(self._note, bucket))
+            for bucket in self._buckets
+            for i in bucket
+            if tensors[i].requires_grad
+        ]
+
+    @torch.no_grad()
+    def _note(self, bucket: range, _tensor: Tensor) -> None:
+        if bucket not in self._awaited:
+            return
+        self._awaited[bucket] -= 1
+        if self._awaited[bucket] == 0:
+            when_backward_ends(self._awaited.clear)
+            gradients: list[Any] = [self._tensors[i].grad for i in bucket]
+            if all(gradient is not None and not gradient.is_sparse for gradient in gradients):
+                self._start(_label(bucket), gradients)
+
+    def _start(self, label: str, gradients: list[Tensor]) -> None:
+        request = self._request._replace(name=f"{self._request.name}.{label}")
+        self._flights[label] = _Flight(start(request, gradients, list), _identity(gradients))
+        self._sent += gradients  # So that no other tensor gets the address of one.
