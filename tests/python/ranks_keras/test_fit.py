@@ -175,7 +175,6 @@ def test_a_saved_model_trains_on_in_stock_keras(tmp_path):
     fit(model, True, [hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
     model.save(str(tmp_path / "model.keras"))
     loaded = hvd.load_model(str(tmp_path / "model.keras"))
-    assert list(map(type, loaded.layers)) == list(map(type, model.layers))
     fit(loaded, True)
     hvd.verify_mirrored(loaded, buffers=True)
     if hvd.rank() == 0:
@@ -235,10 +234,11 @@ def test_all_optimizers_that_a_model_holds_are_mirrored():
 
 
 @pytest.mark.skipif(not ON_TENSORFLOW, reason="Keras refuses it")
-def test_a_layer_that_expects_a_strategy_gets_a_warning():
-    model = keras.Sequential([keras.Input([2]), keras.layers.BatchNormalization(synchronized=True)])
-    with pytest.warns(RuntimeWarning, match="SyncBatchNormalization"):
-        hvd.mirror(model)
+def test_a_copy_of_a_synchronized_layer_works_across_the_ranks():
+    model = keras.Sequential([keras.Input([2]), backend.adapter.SyncBatchNormalization(momentum=0)])
+    copy = keras.models.model_from_json(model.to_json())
+    copy(np.full((1, 2), hvd.rank(), np.float32), training=True)
+    assert_allclose(copy.layers[0].moving_mean.numpy(), (hvd.size() - 1) / 2)
 
 
 @pytest.mark.skipif(not ON_TENSORFLOW, reason="nothing is traced")

@@ -1,6 +1,8 @@
 """Gradients that leave while PyTorch's backward runs. All ranks run it."""
 
+import gc
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -38,49 +40,58 @@ def test_fit_sends_the_last_layer_before_backward_reaches_the_first():
     assert 2 * layer_bytes < bytes_reduced() - before < 2.1 * layer_bytes
 
 
-def doubled(gradients, _):
-    return [2 * gradient for gradient in gradients]
+class Sums(keras.Model):
+    """Each of the variables that it uses gets a gradient of ones."""
 
+    def __init__(self, used):
+        super().__init__()
+        self.parts = [self.add_weight((3,), "zeros") for _ in range(hvd.size())]
+        self.used = used
+        self.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd.Sum))
+        self.optimizer.build(self.parts)
 
-def doubled_in_place(gradients, _):
-    return [gradient.mul_(2) for gradient in gradients]
+    def call(self, x):
+        return x
 
+    def compute_loss(self, *args, **kwargs):
+        return sum(self.parts[index].value.sum() for index in self.used)
 
-def doubled_through_data(gradients, _):
-    for gradient in gradients:
-        gradient.data.mul_(2)
-    return gradients
-
-
-def doubled_by_another_pass(gradients, backward):
-    backward()
-    return gradients
-
-
-@pytest.mark.parametrize(
-    "double", [doubled, doubled_in_place, doubled_through_data, doubled_by_another_pass]
-)
-def test_what_one_rank_changes_after_backward_counts(double):
-    variables = [keras.Variable(np.zeros(3, np.float32)) for _ in range(2)]
-    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd.Sum)
-    optimizer.build(variables)
-
-    def backward():
-        optimizer.scale_loss(sum(v.value.sum() for v in variables)).backward()
-
-    for _ in range(2):
-        for variable in variables:
-            variable.value.grad = None
-        backward()
-        gradients = [variable.value.grad for variable in variables]
-        optimizer.apply(double(gradients, backward) if hvd.rank() == 0 else gradients, variables)
-    assert_allclose([v.numpy() for v in variables], -2 * (hvd.size() + 1))
+    def steps(self, count):
+        for _ in range(count):
+            self.train_on_batch(np.zeros(1))
+        return [part.numpy().tolist() for part in self.parts]
 
 
 def test_ranks_may_use_different_variables():
-    variables = [keras.Variable(np.zeros(3, np.float32)) for _ in range(hvd.size())]
-    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd.Sum)
-    optimizer.build(variables)
-    optimizer.scale_loss(variables[hvd.rank()].value.sum() * (hvd.rank() + 1)).backward()
-    optimizer.apply([variable.value.grad for variable in variables], variables)
-    assert [v.numpy()[0] for v in variables] == [-1 - rank for rank in range(hvd.size())]
+    assert Sums([hvd.rank()]).steps(2) == [[-2] * 3] * hvd.size()
+
+
+def test_what_one_ranks_hook_changes_counts():
+    def double(tensor):
+        tensor.grad.mul_(2)
+
+    model = Sums(range(hvd.size()))
+    model.steps(1)
+    if hvd.rank() == 0:
+        model.parts[0].value.register_post_accumulate_grad_hook(double)
+    assert model.steps(2)[0] == [-3 * hvd.size() - 2] * 3
+
+
+def test_a_step_of_the_programs_own_may_write_through_data():
+    variable = keras.Variable(np.zeros(3, np.float32))
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+    optimizer.build([variable])
+    optimizer.scale_loss(1000 * variable.value.sum()).backward()
+    hvd.barrier()
+    variable.value.grad.data.clamp_(-1, 1)
+    optimizer.apply([variable.value.grad], [variable])
+    assert_allclose(variable.numpy(), -1)
+
+
+def test_a_trained_model_is_freed():
+    model = Sums([0])
+    model.steps(1)
+    tensor = weakref.ref(model.parts[0].value)
+    del model
+    gc.collect()
+    assert tensor() is None

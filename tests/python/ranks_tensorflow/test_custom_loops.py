@@ -366,14 +366,71 @@ def test_gradients_fuse_and_leave_while_backward_runs():
     assert after["batches"] - before["batches"] <= 16
 
 
-def test_a_session_that_fetches_one_gradient_leaves_no_other_in_flight():
-    def late_on_other_ranks(gradient):
-        time.sleep(0.05 * hvd.rank())
-        return gradient
+def late_on(rank, tensor):
+    def wait(value):
+        time.sleep(0.1 * (hvd.rank() == rank))
+        return value
 
+    late = tf.numpy_function(wait, [tensor], tensor.dtype, stateful=False)
+    return tf.ensure_shape(late, tensor.shape)
+
+
+@pytest.mark.parametrize("inside", ["window", "function", "cond", "loop"])
+def test_two_optimizers_in_one_step_keep_their_gradients_apart(inside):
+    variables = [tf.Variable(0.0), tf.Variable(0.0)]
+    passes = 2 if inside == "window" else 1
+    pairs = [
+        (v, wrapped(optimizers.SGD(1.0), True, backward_passes_per_step=passes)) for v in variables
+    ]
+    for variable, optimizer in pairs:
+        optimizer.build([variable])
+
+    def update(variable, optimizer, gradient):
+        def run(gradient=gradient):
+            optimizer.apply_gradients([(gradient, variable)])
+            return 1
+
+        {
+            "window": run,
+            "function": lambda: tf.function(run, autograph=False)(gradient),
+            "cond": lambda: tf.cond(gradient > 0, run, lambda: 0),
+            "loop": lambda: tf.while_loop(lambda i: i < 1, lambda i: [i + run()], [0]),
+        }[inside]()
+
+    @tf.function(autograph=False)
+    def step(gradients):
+        for index, pair in enumerate(pairs):
+            update(*pair, late_on(index, gradients[index]))
+
+    for _ in range(2):
+        step(tf.constant([1.0, 100.0]))
+    assert [variable.numpy() for variable in variables] == [-2, -200]
+
+
+@pytest.mark.parametrize("failure", ["data in a cond", "check_numerics"])
+def test_a_session_goes_on_after_a_step_that_failed_on_all_ranks(failure):
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        values = [1.0, np.nan] if failure == "check_numerics" else [1.0]
+        data = v1.data.make_initializable_iterator(tf.data.Dataset.from_tensor_slices(values))
+        x = tf.cond(v1.placeholder_with_default(True, []), data.get_next, lambda: 0.0)
+        x = tf.debugging.check_numerics(x, "x") if failure == "check_numerics" else x
+        weight, bias = tf.Variable(0.0), tf.Variable(0.0)
+        step = wrapped(v1.train.GradientDescentOptimizer(1.0), True).minimize(weight * x + bias)
+        session.run(v1.global_variables_initializer())
+        for _ in range(3):
+            session.run(data.initializer)
+            session.run(step)
+            time.sleep(0.05 * hvd.rank())
+            with pytest.raises((tf.errors.OutOfRangeError, tf.errors.InvalidArgumentError)):
+                session.run(step)
+        assert session.run([weight, bias]) == [-3, -3]
+
+
+def test_a_session_that_fetches_one_gradient_leaves_no_other_in_flight():
     @tf.custom_gradient
     def slow(x):
-        return x, lambda dy: tf.numpy_function(late_on_other_ranks, [dy], dy.dtype)
+        return x, lambda dy: late_on(1, dy)
 
     config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=2, use_per_session_threads=True)
     with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:

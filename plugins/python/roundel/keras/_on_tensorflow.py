@@ -7,9 +7,8 @@ import tensorflow as tf
 import roundel.tensorflow as adapter
 from roundel.tensorflow._errors import as_op_errors as errors
 from roundel.tensorflow._stepper import Stepper
-from roundel.tensorflow._sync_batch_norm import synchronize_layers
 
-__all__ = ["Stepper", "adapter", "errors", "evaluate", "synchronize_layers", "to_tensor"]
+__all__ = ["Stepper", "adapter", "errors", "evaluate", "to_tensor"]
 
 to_tensor = tf.convert_to_tensor
 

@@ -20,13 +20,13 @@ from roundel.common._lists import at, put
 from roundel.common._ops import Adasum, Request
 from roundel.common._policy import CHANGED_VARIABLES, Policy
 from roundel.common._process_sets import ProcessSet, global_process_set, place_in, ranks_of
-from roundel.keras._torch_overlap import Overlap
+from roundel.keras._torch_overlap import Overlap, is_in_stock_step
 from roundel.torch._calls import run_reduction
 from roundel.torch._compression import split_compressor
 from roundel.torch._start import start_into
 from roundel.torch._tensors import checksum
 
-__all__ = ["Stepper", "adapter", "errors", "evaluate", "synchronize_layers", "to_tensor"]
+__all__ = ["Stepper", "adapter", "errors", "evaluate", "to_tensor"]
 
 _NAME = "roundel.gradients"
 
@@ -36,10 +36,6 @@ to_tensor = keras.ops.convert_to_tensor
 
 def evaluate(result: Any) -> Any:
     return result
-
-
-def synchronize_layers(model: Any) -> None:
-    """Keras allows no synchronized layer on this back end."""
 
 
 def _tensor_of(variable: Any) -> Tensor:
@@ -67,7 +63,7 @@ class Stepper:
     @torch.compiler.disable
     def expect_backward(self, variables: Sequence[Any]) -> None:
         policy = self.policy
-        if self._overlaps and policy.includes_this_rank():
+        if self._overlaps and policy.includes_this_rank() and is_in_stock_step():
             shared = [variable for variable in variables if not policy.is_local(variable)]
             self._overlap.expect_backward(list(map(_tensor_of, shared)))
 

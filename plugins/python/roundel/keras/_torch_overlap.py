@@ -1,16 +1,37 @@
-"""Sends gradients while PyTorch's backward runs, in the hope that Keras applies them unchanged."""
+"""Sends gradients while PyTorch's backward runs, where Keras will apply them unchanged."""
 
 import functools
+import inspect
+import itertools
+import traceback
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import keras
 import torch
 from torch import Tensor
 
 from roundel.common._buckets import buckets_of
 from roundel.common._ops import Request, synchronize_all
-from roundel.torch._gradient import fingerprint, when_backward_ends
+from roundel.torch._gradient import when_backward_ends
 from roundel.torch._start import start
+
+
+_STOCK_STEP = inspect.unwrap(keras.Model.train_step).__code__
+_MOST_CALLERS = 12
+
+
+def is_in_stock_step() -> bool:
+    """Any other step may write to gradients through `.data`, which leaves no trace."""
+    callers = itertools.islice(traceback.walk_stack(inspect.currentframe()), _MOST_CALLERS)
+    return any(frame.f_code is _STOCK_STEP for frame, _ in callers)
+
+
+def _notify(overlap: "weakref.ref[Overlap]", bucket: range, _tensor: Tensor) -> None:
+    """The collector cannot see through a tensor's hooks, so they must not hold the tensors."""
+    if (alive := overlap()) is not None:
+        alive.note(bucket)
 
 
 class _Flight(NamedTuple):
@@ -19,8 +40,7 @@ class _Flight(NamedTuple):
 
 
 def _identity(gradients: Sequence[Any]) -> object:
-    # A write through `.data` leaves the version as it is.
-    return [g if g is None else (g._cdata, g._version) for g in gradients], fingerprint(gradients)
+    return [g if g is None else (g._cdata, g._version) for g in gradients]
 
 
 def _label(bucket: range) -> str:
@@ -78,15 +98,16 @@ class Overlap:
             hook.remove()
         self._tensors = tensors
         self._buckets = buckets_of([tensor.numel() * tensor.element_size() for tensor in tensors])
+        notify = functools.partial(_notify, weakref.ref(self))
         self._hooks = [
-            tensors[i].register_post_accumulate_grad_hook(functools.partial(self._note, bucket))
+            tensors[i].register_post_accumulate_grad_hook(functools.partial(notify, bucket))
             for bucket in self._buckets
             for i in bucket
             if tensors[i].requires_grad
         ]
 
     @torch.no_grad()
-    def _note(self, bucket: range, _tensor: Tensor) -> None:
+    def note(self, bucket: range) -> None:
         if bucket not in self._awaited:
             return
         self._awaited[bucket] -= 1

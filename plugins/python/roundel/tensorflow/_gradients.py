@@ -17,12 +17,15 @@ from roundel.common._process_sets import members_of
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._flow import in_v1_graph
 from roundel.tensorflow._library import Tensor
+from roundel.tensorflow._nesting import runs
 from roundel.tensorflow._place import member_count
 from roundel.tensorflow._reduction import DenseReduction, reduce_sparse, stays_sparse
 
 _NAME = "roundel.gradients"
 _ABSENT, _SPARSE, _DENSE = range(3)
-_INPUT_OP = re.compile("(MultiDevice)?IteratorGetNext|OptionalGetValue|QueueDequeue|Reader|Unstage")
+_MAY_FAIL = re.compile(
+    "(MultiDevice)?IteratorGetNext|OptionalGetValue|QueueDequeue|Reader|Unstage|CheckNumerics"
+)
 _ADVICE = (
     "\nTensor 0 stands for which variables have gradients, and which of those are sparse. In a "
     "graph the ranks must agree on that: pass unconnected_gradients='zero' to the tape, or "
@@ -69,17 +72,22 @@ def _buckets(sources: Sequence[Any]) -> list[range]:
     return buckets_of(sizes)
 
 
-def _input_ops(gradients: Sequence[Any]) -> list[Any]:
-    """The ops of this graph that fetch the gradients' data, and fail when there is no more."""
+def _fallible_sources(gradients: Sequence[Any]) -> list[Tensor]:
+    """What the gradients need from ops of this graph whose errors programs catch."""
     graph = tf.compat.v1.get_default_graph()
     tensors = tf.nest.flatten([g for g in gradients if g is not None], expand_composites=True)
-    unseen = [t.op for t in tensors if tf.is_symbolic_tensor(t) and t.graph is graph]
-    seen = dict.fromkeys(unseen)
+    seen = {t.op: t for t in tensors if tf.is_symbolic_tensor(t) and t.graph is graph}
+    unseen = list(seen)
     while unseen:
-        sources = [tensor.op for tensor in unseen.pop().inputs if tensor.op not in seen]
-        seen.update(dict.fromkeys(sources))
+        sources = {tensor.op: tensor for tensor in unseen.pop().inputs if tensor.op not in seen}
+        seen.update(sources)
         unseen += sources
-    return [op for op in seen if _INPUT_OP.match(op.type) and op._control_flow_context is None]
+    # In a v1 graph a cond counts as done before its outputs exist.
+    return [
+        tf.identity(tensor)
+        for op, tensor in seen.items()
+        if runs(op, _MAY_FAIL) and op._control_flow_context is None
+    ]
 
 
 def _reduce_in_graph(
@@ -95,7 +103,7 @@ def _reduce_in_graph(
     tag = tf.zeros([0, digest])
     buckets = [[i for i in reversed(bucket) if forms[i] == _DENSE] for bucket in _buckets(sources)]
     # A bucket that needs no data must not start, on some ranks, in the step that ends an epoch.
-    with tf.control_dependencies(_input_ops(gradients)):
+    with tf.control_dependencies(_fallible_sources(gradients)):
         reductions = [
             DenseReduction(
                 request._replace(name=f"{_NAME}.{number}"),

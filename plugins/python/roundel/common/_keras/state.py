@@ -2,7 +2,6 @@
 numbers its names by how many layers a process has made."""
 
 import json
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -87,25 +86,8 @@ def optimizers_of(model: Any) -> list[Any]:
     return list({id(item): item for item in held if hasattr(item, "apply_gradients")}.values())
 
 
-def layers_of(model: Any) -> list[Any]:
-    return list(model._flatten_layers()) if hasattr(model, "_flatten_layers") else []
-
-
-def _warn_of_synchronized_layers(model: Any) -> None:
-    for layer in layers_of(model):
-        if getattr(layer, "synchronized", False):
-            warnings.warn(
-                f"layer {layer.name!r} has synchronized=True, which needs a tf.distribute strategy "
-                "and does nothing here: use roundel.tensorflow.SyncBatchNormalization, or load the "
-                "model with roundel.keras.load_model",
-                RuntimeWarning,
-                stacklevel=4,
-            )
-
-
 def state_of(model: Any, optimizer: Any, ranks: Ranks, may_communicate: bool = True) -> list[Any]:
     """All that mirror() copies. `optimizer` is one, a list, or None for the model's own."""
-    _warn_of_synchronized_layers(model)
     variables = variables_of(model)
     given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
     state = list(variables)
