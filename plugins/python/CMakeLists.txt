@@ -6,7 +6,8 @@ endif()
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/agreements.cpp
-                    native/collectives.cpp native/dlpack.cpp native/handles.cpp native/module.cpp)
+                    native/collectives.cpp native/dlpack.cpp native/handles.cpp native/module.cpp
+                    native/tables.cpp native/checkpoints.cpp)
 target_link_libraries(_native PRIVATE roundel roundel_core)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR}")
 install(TARGETS _native LIBRARY DESTINATION .)

@@ -17,16 +17,21 @@ roundel_status alltoall(const std::vector<roundel_tensor>& inputs, roundel_optio
 
 }  // namespace
 
-void require_ok(roundel_status status, const std::string& advice) {
+Code code_for(roundel_status status) {
   switch (status) {
-    case ROUNDEL_OK: return;
     case ROUNDEL_INVALID_ARGUMENT:
-    case ROUNDEL_DUPLICATE_NAME: throw Failure(Code::InvalidArgument, roundel_last_error());
-    case ROUNDEL_MISMATCH: throw Failure(Code::FailedPrecondition, roundel_last_error() + advice);
-    case ROUNDEL_NOT_INITIALIZED: throw Failure(Code::FailedPrecondition, roundel_last_error());
-    case ROUNDEL_OUT_OF_MEMORY: throw Failure(Code::ResourceExhausted, roundel_last_error());
-    default: throw Failure(Code::Unknown, roundel_last_error());
+    case ROUNDEL_DUPLICATE_NAME: return Code::InvalidArgument;
+    case ROUNDEL_MISMATCH:
+    case ROUNDEL_NOT_INITIALIZED: return Code::FailedPrecondition;
+    case ROUNDEL_OUT_OF_MEMORY: return Code::ResourceExhausted;
+    default: return Code::Unknown;
   }
+}
+
+void require_ok(roundel_status status, const std::string& advice) {
+  if (status == ROUNDEL_OK) return;
+  throw Failure(code_for(status),
+                roundel_last_error() + (status == ROUNDEL_MISMATCH ? advice : ""));
 }
 
 Flight::Flight(Request request, const std::vector<roundel_tensor>& inputs,

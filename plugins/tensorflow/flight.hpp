@@ -9,7 +9,9 @@
 
 namespace roundel::tensorflow {
 
-/// Throws the error that Horovod's ops give in this case.
+/// The error that Horovod's ops give in this case.
+Code code_for(roundel_status status);
+/// Throws the error of the last call.
 void require_ok(roundel_status status, const std::string& advice = {});
 
 /// An operation of the engine's, with the tensors that it works on. It must live until it has

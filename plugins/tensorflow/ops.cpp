@@ -6,6 +6,7 @@
 #include <string>
 
 #include "stamps.hpp"
+#include "tables.hpp"
 #include "tickets.hpp"
 #include "waiter.hpp"
 
@@ -117,6 +118,9 @@ std::string define_ops() noexcept {
            api().new_kernel, compute<place>);
     define("RoundelStamps", {}, {"read: int64", "write: int64"}, {"times: int64"}, api().new_kernel,
            compute<stamps>);
+    define("RoundelSparse", {"T: list(type) >= 0", "U: list(type) >= 0"},
+           {"request: uint8", "inputs: T"}, {"outputs: U"}, api().new_kernel,
+           compute<act_on_tables>);
     return {};
   } catch (const std::exception& error) {
     return error.what();

@@ -1,5 +1,5 @@
 # Apart from libroundel, so that tests can run it on any network.
-add_library(roundel_engine STATIC driver.cpp engine.cpp heap.cpp host_backend.cpp monitor.cpp
+add_library(roundel_engine STATIC driver.cpp engine.cpp host_backend.cpp monitor.cpp
             movements.cpp process_set.cpp progress.cpp pulse.cpp recorder.cpp reductions.cpp
             registry.cpp request.cpp runtime.cpp survey.cpp tensor_checks.cpp timeline.cpp
             trace_file.cpp)
@@ -11,7 +11,7 @@ target_compile_definitions(roundel PRIVATE ROUNDEL_VERSION="${PROJECT_VERSION}")
 target_compile_features(roundel INTERFACE cxx_std_20)
 target_include_directories(roundel INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(roundel PRIVATE roundel_engine roundel_mpi)
+target_link_libraries(roundel PRIVATE roundel_engine roundel_mpi roundel_sparse)
 # nodelete: exit and fork handlers point into the library, so it must never be unloaded.
 target_link_options(roundel PRIVATE LINKER:--no-undefined LINKER:-z,nodelete
                     LINKER:-Bsymbolic-functions

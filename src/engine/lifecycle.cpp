@@ -8,6 +8,7 @@
 #include "core/reminder.hpp"
 #include "engine/runtime.hpp"
 #include "roundel/roundel.hpp"
+#include "roundel/sparse/context.hpp"
 #include "transport/mpi_network.hpp"
 #include "transport/mpi_session.hpp"
 
@@ -19,6 +20,7 @@ struct Current {
   std::mutex transition;
   std::mutex access;
   std::shared_ptr<detail::Runtime> runtime;
+  std::optional<sparse::Context> tables;
 
   std::shared_ptr<detail::Runtime> get() {
     const std::lock_guard lock(access);
@@ -26,6 +28,8 @@ struct Current {
   }
   std::shared_ptr<detail::Runtime> replace(std::shared_ptr<detail::Runtime> next) {
     const std::lock_guard lock(access);
+    tables.reset();
+    if (next) tables.emplace(Engine(next));
     return std::exchange(runtime, std::move(next));
   }
 };
@@ -39,6 +43,10 @@ Current& current() {
     return *new Current;
   }();
   return instance;
+}
+
+[[noreturn]] void fail_before_init() {
+  detail::fail(ErrorCode::NotInitialized, "Roundel has not been initialized: call init() first");
 }
 
 std::shared_ptr<detail::Runtime> start(const InitOptions& options) {
@@ -76,10 +84,14 @@ Engine init(const InitOptions& options) {
 
 Engine engine() {
   auto runtime = current().get();
-  if (!runtime) {
-    detail::fail(ErrorCode::NotInitialized, "Roundel has not been initialized: call init() first");
-  }
+  if (!runtime) fail_before_init();
   return Engine(std::move(runtime));
+}
+
+sparse::Context sparse::context() {
+  const std::lock_guard lock(current().access);
+  if (!current().tables) fail_before_init();
+  return *current().tables;
 }
 
 bool is_initialized() noexcept { return current().get() != nullptr; }

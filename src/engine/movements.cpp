@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "core/fail.hpp"
-#include "engine/heap.hpp"
+#include "core/heap.hpp"
 #include "engine/tensor_checks.hpp"
 #include "protocol/describe.hpp"
 

@@ -1,6 +1,7 @@
 #include "engine/registry.hpp"
 
 #include "core/fail.hpp"
+#include "core/names.hpp"
 #include "protocol/describe.hpp"
 #include "protocol/keys.hpp"
 
@@ -34,7 +35,8 @@ void queue_behind(Operation* earlier, const OperationPtr& operation) {
 void Registry::add(const OperationPtr& operation) {
   const std::lock_guard lock(mutex_);
   if (closed_) throw cut_short(*operation, *closed_);
-  if (join_ != nullptr) {
+  const bool is_served = !operation->members && operation->key.starts_with(kServedPrefix);
+  if (join_ != nullptr && !is_served) {
     refuse("{}: this rank has joined, and can submit nothing until all have", describe(*operation));
   }
   make_key(*operation);
@@ -47,7 +49,7 @@ void Registry::add(const OperationPtr& operation) {
   }
   in_flight_count_.store(in_flight_.size(), std::memory_order_relaxed);
   if (operation->action().collective == Collective::Join) join_ = operation.get();
-  if (join_ == nullptr || successors_ == 0) push_fresh(operation.get());
+  if (join_ != operation.get() || successors_ == 0) push_fresh(operation.get());
 }
 
 void Registry::make_key(Operation& operation) {

@@ -6,7 +6,7 @@
 #include <fmt/ranges.h>
 
 #include "core/fail.hpp"
-#include "engine/heap.hpp"
+#include "core/heap.hpp"
 #include "engine/tensor_checks.hpp"
 #include "protocol/describe.hpp"
 #include "protocol/keys.hpp"

@@ -1,7 +1,7 @@
 #include "engine/runtime.hpp"
 
 #include "core/fail.hpp"
-#include "engine/heap.hpp"
+#include "core/heap.hpp"
 
 namespace roundel::detail {
 namespace {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "core/names.hpp"
 #include "protocol/keys.hpp"
 
 namespace roundel::detail {
@@ -75,7 +76,7 @@ void Tally::forget_joins() {
 
 Tally::Voters Tally::needed_for(std::string_view key) {
   const std::string_view scope = scope_of(key);
-  if (scope.empty() && joined_count_ == 0) return everyone_;
+  if (scope.empty() && (joined_count_ == 0 || key.starts_with(kServedPrefix))) return everyone_;
   if (const auto found = needed_.find(scope); found != needed_.end()) return found->second;
   Voters needed = 0;
   for (const int member : members_of(scope, tree_.size())) {

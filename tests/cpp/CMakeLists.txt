@@ -12,9 +12,10 @@ add_library(conformance OBJECT conformance/allreduce_test.cpp conformance/errors
 target_link_libraries(conformance PUBLIC test_support)
 
 add_executable(in_process_tests support/thread_job.cpp threads/failure_test.cpp
-               threads/huge_test.cpp threads/reproducibility_test.cpp threads/stall_test.cpp)
+               threads/huge_test.cpp threads/reproducibility_test.cpp threads/stall_test.cpp
+               threads/tables_test.cpp)
 target_link_libraries(in_process_tests PRIVATE conformance roundel_engine roundel_in_process
-                      GTest::gtest_main)
+                      roundel_sparse GTest::gtest_main)
 
 add_executable(unit_tests unit/arena_test.cpp unit/config_test.cpp unit/kernel_test.cpp
                unit/pipe_test.cpp unit/simulation_test.cpp unit/wire_test.cpp)

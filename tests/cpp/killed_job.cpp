@@ -22,8 +22,9 @@ int main() try {
     std::fflush(stdout);
   }
   engine.barrier().wait();
-  return std::raise(SIGKILL);
+  std::raise(SIGKILL);
+  return 0;
 } catch (const std::exception& error) {
-  std::cerr << error.what() << '\n';
+  std::cerr << "not killed: " << error.what() << '\n';
   return 1;
 }

@@ -25,3 +25,8 @@ def test_under_roundelrun(ranks):
 
 def test_on_two_hosts_under_plain_mpiexec():
     check(3, *jobs.on_two_hosts())
+
+
+def test_tables_on_4_ranks():
+    python = [jobs.ROUNDELRUN, "-np", 4, sys.executable]
+    jobs.run_suite(4, python, sorted(SUITE.glob("test_*table*.py")))

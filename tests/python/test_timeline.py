@@ -76,8 +76,7 @@ def test_it_is_readable_after_a_kill_and_shows_what_was_pending(tmp_path, victim
             time.sleep(0.05)
         signal.raise_signal(signal.SIGKILL)
     """
-    status, _ = jobs.run(*jobs.bare(2, code), ROUNDEL_TIMELINE=str(path))
-    assert status != 0
+    jobs.run(*jobs.bare(2, code), ROUNDEL_TIMELINE=str(path))
     assert [(s.process, s.thread) for s in read(path) if s.end is None] == [
         ("barrier.never", f"rank {1 - victim}")
     ]

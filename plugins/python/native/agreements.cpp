@@ -52,8 +52,10 @@ nb::dict exchange(const nb::bytes& mine, nb::handle name, nb::handle members) {
   return by_rank;
 }
 
-int join() {
+/// `serve` runs once this rank has joined.
+int join(nb::handle serve) {
   const Work work = engine().join();
+  if (!serve.is_none()) serve();
   wait_interruptibly(work);
   return *static_cast<std::int32_t*>(work.wait().data);
 }
@@ -84,7 +86,7 @@ void define_agreements(nb::module_& module) {
   using namespace nb::literals;
   module.def("maxima", maxima, "values"_a, "name"_a, "members"_a.none());
   module.def("exchange", exchange, "mine"_a, "name"_a.none(), "members"_a.none());
-  module.def("join", join);
+  module.def("join", join, "serve"_a.none());
   module.def("checksum", checksum, "capsules"_a, "most_bytes"_a = SIZE_MAX);
 }
 

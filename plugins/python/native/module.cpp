@@ -106,6 +106,9 @@ void define(nb::module_& module) {
   });
   define_collectives(module);
   define_agreements(module);
+  nb::module_ sparse = module.def_submodule("sparse");
+  define_tables(sparse);
+  define_checkpoints(sparse);
   // Process sets live in Python's modules until the interpreter ends.
   nb::set_leak_warnings(false);
 }

@@ -11,6 +11,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose
 
 import roundel.tensorflow as hvd
+import roundel.tensorflow.sparse as sok
 from models import Model, apply, assert_like_one_process, batch, wrapped
 
 keras, v1 = tf.keras, tf.compat.v1
@@ -264,6 +265,45 @@ def test_metrics_in_a_session():
         session.run(v1.global_variables_initializer())
         assert session.run(hvd.combine_metrics(metric)) == hvd.size() * (hvd.size() + 1)
         assert session.run(metric.variables) == [1 + hvd.rank()]
+
+
+@pytest.mark.parametrize("calls", ["one", "one for each group"])
+def test_a_sharded_table_beside_a_dense_layer(calls):
+    start = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
+
+    class Demo(keras.Model):
+        def __init__(self, distributed):
+            super().__init__()
+            self.table = (sok.Variable if distributed else getattr(keras, "Variable", tf.Variable))(
+                start
+            )
+            self.look_up = sok.all2all_dense_embedding if distributed else tf.gather
+            self.dense = keras.layers.Dense(2, kernel_initializer="ones")
+
+        def call(self, ids):
+            return self.dense(self.look_up(self.table, ids))
+
+    def run(distributed):
+        model, optimizer = Demo(distributed), keras.optimizers.SGD(0.1)
+        model(batch(0, distributed)[0])
+        optimizer.build(model.trainable_variables)
+
+        @tf.function(autograph=False)
+        def step(ids, targets):
+            tables, others = sok.filter_variables(model.trainable_variables)
+            assert (len(tables), len(others)) == ((1, 2) if distributed else (0, 3))
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.square(model(ids * 6) - targets))
+            tape = hvd.DistributedGradientTape(tape) if distributed else tape
+            groups = [tables + others] if calls == "one" or not tables else [tables, others]
+            for gradients, variables in zip(tape.gradient(loss, groups), groups, strict=True):
+                optimizer.apply_gradients(zip(gradients, variables, strict=True))
+
+        for index in range(3):
+            step(*batch(index, distributed))
+        return [sok.gather(model.table)[1] if distributed else model.table, *model.dense.weights]
+
+    assert_like_one_process(run)
 
 
 LOAD = """

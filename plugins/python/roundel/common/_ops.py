@@ -5,6 +5,7 @@ from typing import Any, Final, NamedTuple
 
 from roundel import _native
 from roundel.common._process_sets import Ranks, members_of
+from roundel.sparse._shard import join_and_serve
 
 Average: Final = 0
 Sum: Final = 1
@@ -88,4 +89,4 @@ def join(device: int = -1) -> int:
 
     `device` has no effect, since a joined rank needs no tensors.
     """
-    return _native.join()
+    return join_and_serve() if _native.sparse.has_had_tables() else _native.join(None)

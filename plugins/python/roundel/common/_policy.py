@@ -36,6 +36,15 @@ def anchor_of(variable: Any) -> Any:
     return getattr(variable, "handle", variable)
 
 
+def is_of_table(variable: Any) -> bool:
+    """Whether it is a sharded table's variable, or an optimizer's slot for one."""
+    return hasattr(anchor_of(variable), "_roundel_mirrored")
+
+
+def is_mirrored(variable: Any) -> bool:
+    return bool(getattr(anchor_of(variable), "_roundel_mirrored", True))
+
+
 @dataclasses.dataclass(eq=False)
 class Policy:
     """Of a tape or an optimizer."""
@@ -48,6 +57,8 @@ class Policy:
     scales_local: bool = True
     passes: int = 1
     averages_passes: bool = False
+    reduces: bool = True
+    """If not, all variables are local."""
     _local: dict[int, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -61,6 +72,13 @@ class Policy:
 
     def includes_this_rank(self) -> bool:
         return not self.ranks or _native.rank() in self.ranks
+
+    def require_fit_for_tables(self, table: str) -> None:
+        if self.op not in (Average, Sum) or 0 < len(self.ranks) < _native.size():
+            raise ValueError(
+                f"table {table!r} is sharded over all ranks, so its gradient takes only op=Average "
+                "or Sum, and no process set"
+            )
 
     def keep_local(self, variable: Any) -> None:
         self._local[id(anchor_of(variable))] = variable
@@ -76,4 +94,4 @@ class Policy:
                 self.keep_local(variable)
 
     def is_local(self, variable: Any) -> bool:
-        return bool(self._local) and id(anchor_of(variable)) in self._local
+        return not self.reduces or (bool(self._local) and id(anchor_of(variable)) in self._local)

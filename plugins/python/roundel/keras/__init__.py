@@ -2,7 +2,7 @@
 
 from roundel.common import _basics
 from roundel.common._basics import *  # noqa: F403
-from roundel.keras import callbacks
+from roundel.keras import callbacks, layers
 from roundel.keras._backend import backend as _chosen
 from roundel.keras._functions import (
     allgather,
@@ -38,6 +38,7 @@ __all__ = [
     "callbacks",
     "combine_metrics",
     "join",
+    "layers",
     "load_model",
     "mirror",
     "reducescatter",

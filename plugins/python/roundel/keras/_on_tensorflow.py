@@ -7,10 +7,20 @@ import tensorflow as tf
 import roundel.tensorflow as adapter
 from roundel.tensorflow._errors import as_op_errors as errors
 from roundel.tensorflow._stepper import Stepper
+from roundel.tensorflow.sparse._layer import create_table, look_up
 
-__all__ = ["Stepper", "adapter", "errors", "evaluate", "to_tensor"]
+__all__ = [
+    "Stepper",
+    "adapter",
+    "cast",
+    "create_table",
+    "errors",
+    "evaluate",
+    "look_up",
+    "to_tensor",
+]
 
-to_tensor = tf.convert_to_tensor
+cast, to_tensor = tf.cast, tf.convert_to_tensor
 
 
 def evaluate(result: Any) -> Any:

@@ -23,10 +23,11 @@ from roundel.common._process_sets import ProcessSet, global_process_set, place_i
 from roundel.keras._torch_overlap import Overlap, is_in_stock_step
 from roundel.torch._calls import run_reduction
 from roundel.torch._compression import split_compressor
+from roundel.torch._shard import is_of_table
 from roundel.torch._start import start_into
 from roundel.torch._tensors import checksum
 
-__all__ = ["Stepper", "adapter", "errors", "evaluate", "to_tensor"]
+__all__ = ["Stepper", "adapter", "create_table", "errors", "evaluate", "to_tensor"]
 
 _NAME = "roundel.gradients"
 
@@ -36,6 +37,12 @@ to_tensor = keras.ops.convert_to_tensor
 
 def evaluate(result: Any) -> Any:
     return result
+
+
+def create_table(*_: Any, **__: Any) -> Any:
+    raise NotImplementedError(
+        "ShardedEmbedding needs Keras's TensorFlow back end; for PyTorch see roundel.torch.sparse"
+    )
 
 
 def _tensor_of(variable: Any) -> Tensor:
@@ -66,6 +73,13 @@ class Stepper:
         if self._overlaps and policy.includes_this_rank() and is_in_stock_step():
             shared = [variable for variable in variables if not policy.is_local(variable)]
             self._overlap.expect_backward(list(map(_tensor_of, shared)))
+
+    def take_tables(
+        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, optimizer: Any
+    ) -> tuple[Sequence[Any], Update]:
+        if any(is_of_table(_tensor_of(variable)) for variable in variables):
+            raise ValueError("a Keras optimizer cannot step the tables of roundel.torch.sparse")
+        return gradients, update
 
     @torch.compiler.disable
     @torch.no_grad()

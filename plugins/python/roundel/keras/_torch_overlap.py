@@ -17,7 +17,6 @@ from roundel.common._ops import Request, synchronize_all
 from roundel.torch._gradient import when_backward_ends
 from roundel.torch._start import start
 
-
 _STOCK_STEP = inspect.unwrap(keras.Model.train_step).__code__
 _MOST_CALLERS = 12
 

@@ -2,7 +2,7 @@
 
 from roundel.common import _basics
 from roundel.common._basics import *  # noqa: F403
-from roundel.tensorflow import _adjoints  # noqa: F401
+from roundel.tensorflow import _adjoints, sparse  # noqa: F401
 from roundel.tensorflow._collectives import (
     allgather,
     allreduce,
@@ -67,6 +67,7 @@ __all__ = [
     "rank_op",
     "reducescatter",
     "size_op",
+    "sparse",
     "verify_mirrored",
 ]
 __all__ += _basics.__all__

@@ -5,10 +5,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from roundel import _native
 from roundel.common._compression import Compressor
 from roundel.common._ops import Average, Request, choose_op
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+from roundel.sparse._shard import join_and_serve
 from roundel.tensorflow._compression import Compression
+from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._library import Tensor, run, scoped, start, wait
 from roundel.tensorflow._marks import mark_total
 from roundel.tensorflow._reduction import reduce_group
@@ -172,4 +175,9 @@ def barrier(process_set: ProcessSet = global_process_set) -> Any:
 
 def join() -> Tensor:
     """Lets the others go on without this rank until all have joined. Gives the last to do so."""
+    if _native.sparse.has_had_tables():
+        if not tf.executing_eagerly():
+            raise RuntimeError("a rank that has joined serves its tables: call join() eagerly")
+        with as_op_errors():
+            return tf.constant(join_and_serve())
     return wait(start(Request("join", None, ()), [tf.constant(0)]))[0]

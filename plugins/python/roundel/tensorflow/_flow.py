@@ -29,6 +29,15 @@ def after(*steps: Any) -> Any:
     return tf.control_dependencies([step for step in flat if step is not None])
 
 
+def run_out_of_order(result: Any) -> None:
+    """In a function, the result's op keeps no place among the side effects."""
+    order = (
+        None if tf.executing_eagerly() else getattr(result.graph, "experimental_acd_manager", None)
+    )
+    if order is not None:
+        order.run_independently(result.op)
+
+
 def require(condition: Any, *message: Any) -> Any:
     """The op that fails otherwise. tf.debugging's would log in a function that nobody uses it."""
     data = [tf.convert_to_tensor(part) for part in message]

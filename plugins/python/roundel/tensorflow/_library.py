@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from roundel import _native
 from roundel.common._ops import Request
-from roundel.tensorflow._flow import in_v1_graph
+from roundel.tensorflow._flow import in_v1_graph, run_out_of_order
 
 Tensor: TypeAlias = Any
 
@@ -52,7 +52,7 @@ def on_cpu() -> Any:
     return contextlib.nullcontext() if tf.executing_eagerly() else tf.device("/device:CPU:0")
 
 
-def _refuse_compilation(kind: str) -> None:
+def refuse_compilation(kind: str) -> None:
     if tf.__internal__.get_enclosing_xla_context() is not None:
         raise NotImplementedError(
             f"Roundel's {kind} cannot run under jit_compile=True. With Keras, pass "
@@ -113,7 +113,7 @@ def start(
         ticket, buffers = ops.roundel_start(encoded, tensors)
         return Started(request, tensors, encoded, ticket, buffers, False)
 
-    _refuse_compilation(request.kind)
+    refuse_compilation(request.kind)
     by_node = in_v1_graph()
     graph = tf.compat.v1.get_default_graph()
     independent &= not by_node and getattr(graph, "experimental_acd_manager", None) is not None
@@ -151,7 +151,7 @@ def wait(started: Started) -> Any:
     for result, shape in zip(results, _result_shapes(started), strict=True):
         result.set_shape(shape)
     if started.is_independent:
-        results[0].graph.experimental_acd_manager.run_independently(results[0].op)
+        run_out_of_order(results[0])
     return results
 
 

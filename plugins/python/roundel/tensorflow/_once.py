@@ -9,15 +9,17 @@ from typing import Any
 
 import tensorflow as tf
 
+from roundel import _native
 from roundel.common._keras.state import name_of
 from roundel.common._lists import at, put
-from roundel.common._ops import Product, Sum
-from roundel.common._policy import Policy
+from roundel.common._ops import Average, Product, Sum
+from roundel.common._policy import Policy, is_of_table
 from roundel.tensorflow import _marks
 from roundel.tensorflow._checksums import are_equal, checksum
 from roundel.tensorflow._flow import after, choose, require
 from roundel.tensorflow._gradients import is_sent_sparse, reduce_gradients, scale_local
 from roundel.tensorflow._library import Tensor
+from roundel.tensorflow._shard import scaled, shard_of
 
 _UNCLEAR = (
     "Roundel cannot tell whether these gradients have been summed: a distributed tape has summed "
@@ -41,13 +43,22 @@ def reduce_early(gradients: Sequence[Any], sources: Sequence[Any], policy: Polic
     variables = [source for source in sources if hasattr(source, "assign")]
     stamped = _marks.mark_variables(variables, list(map(policy.is_local, variables)), policy.ranks)
     local = list(map(policy.is_local, sources))
-    shared = [index for index, is_local in enumerate(local) if not is_local]
+    shared = [i for i, is_local in enumerate(local) if not (is_local or is_of_table(sources[i]))]
     with after(stamped):
-        reduced = iter(reduce_gradients(at(shared, gradients), at(shared, sources), policy))
-        return [
-            _marks.mark_total(scale_local(g, policy) if is_local else next(reduced), policy.ranks)
-            for g, is_local in zip(gradients, local, strict=True)
-        ]
+        totals = [_unreduced(*pair, policy) for pair in zip(gradients, sources, strict=True)]
+        put(totals, shared, reduce_gradients(at(shared, gradients), at(shared, sources), policy))
+        return [_marks.mark_total(total, policy.ranks) for total in totals]
+
+
+def _unreduced(gradient: Any, source: Any, policy: Policy) -> Any:
+    """A table's gradient is the sum over the ranks already."""
+    if (shard := shard_of(source)) is None:
+        return scale_local(gradient, policy) if policy.is_local(source) else gradient
+    policy.require_fit_for_tables(shard.name)
+    shard.tape_averages = policy.op == Average
+    if gradient is None or not shard.tape_averages:
+        return gradient
+    return scaled(gradient, 1 / _native.size())
 
 
 def _refuse(wrong: Tensor, variables: Sequence[Any], message: str) -> Any:
@@ -70,7 +81,7 @@ class LateReduction:
             met = self._stamps.take(variables)
         due, taped = [], []
         for index, variable in enumerate(variables):
-            if _marks.is_total(totals[index], policy.ranks):
+            if _marks.is_total(totals[index], policy.ranks) or is_of_table(variable):
                 continue
             if _marks.is_local_to_tape(variable, policy.ranks) and not policy.is_local(variable):
                 taped.append(index)

@@ -9,13 +9,14 @@ import tensorflow as tf
 from roundel.common._keras.optimizer import Update
 from roundel.common._lifecycle import settings
 from roundel.common._ops import Adasum, Max, Request
-from roundel.common._policy import Policy, anchor_of
+from roundel.common._policy import Policy, anchor_of, is_mirrored
 from roundel.tensorflow._checksums import assert_mirrored
 from roundel.tensorflow._flow import after, branch, choose, in_v1_graph
 from roundel.tensorflow._gradients import reduce_gradients
 from roundel.tensorflow._library import Tensor, run
 from roundel.tensorflow._marks import mark_total
 from roundel.tensorflow._once import LateReduction, is_kept_local, reduce_early
+from roundel.tensorflow._table_stepper import TableStepper
 from roundel.tensorflow._window import Tally, Window
 
 
@@ -27,6 +28,7 @@ class Stepper:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self._reduce_late = LateReduction(policy)
+        self.take_tables = TableStepper(policy).intercept
         self._windows: dict[tuple[int, ...], Window] = {}
         self._last_passes: dict[int, Tensor] = {}
         """By variable, for the windows that reduce() has filled: whether this pass ends it."""
@@ -101,7 +103,7 @@ class Stepper:
         return verified if in_v1_graph() else result
 
     def _shared(self, variables: Sequence[Any]) -> list[Any]:
-        return [variable for variable in variables if not is_kept_local(variable, self.policy)]
+        return [v for v in variables if is_mirrored(v) and not is_kept_local(v, self.policy)]
 
     def _combine_steps(
         self, gradients: Sequence[Any], variables: Sequence[Any], update: Update

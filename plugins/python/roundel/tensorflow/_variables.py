@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel.common._keras.state import state_of, variables_of, verify_variables
+from roundel.common._keras.state import mirrored_variables, state_of, verify_variables
 from roundel.common._ops import Request
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 from roundel.tensorflow._checksums import assert_mirrored, checksum
@@ -21,7 +21,7 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
     """Overwrites the variables with those of the root: all of them, or on an error none."""
-    variables = variables_of(variables)
+    variables = mirrored_variables(variables)
     request = Request("broadcast", scoped(name, False), ranks_of(process_set), root=root_rank)
     pairs = zip(variables, run(request, variables), strict=True)
     assigned = [variable.assign(value) for variable, value in pairs]
@@ -86,7 +86,7 @@ def verify_mirrored(
     Variables that are not trainable count only with `buffers`, since those of a plain
     BatchNormalization differ by design. In a v1 graph it gives the op.
     """
-    variables, ranks = variables_of(model, buffers), ranks_of(process_set)
+    variables, ranks = mirrored_variables(model, buffers), ranks_of(process_set)
     if not tf.executing_eagerly():
         return assert_mirrored(variables, ranks)
     with as_op_errors():

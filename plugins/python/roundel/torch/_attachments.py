@@ -16,6 +16,8 @@ from roundel.torch._calls import run
 from roundel.torch._gradient import Policy, is_zero
 from roundel.torch._ledger import Tracked
 from roundel.torch._reducer import reducer
+from roundel.torch._shard import is_mirrored, is_of_table, shard_of
+from roundel.torch._table_stepper import TableStepper
 from roundel.torch._tensors import checksum
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -34,9 +36,15 @@ class Attachment:
         self.skip_synchronize = False
         self.hooks_are_off = False
         self._names = names
+        self._check_tables()
 
     def track_new_parameters(self) -> None:
-        pass
+        self._check_tables()
+
+    def _check_tables(self) -> None:
+        for parameter in parameters_of(self.original):
+            if (shard := shard_of(parameter)) is not None:
+                self.policy.require_fit_for_tables(shard.name)
 
     def synchronize(self) -> None:
         pass
@@ -56,6 +64,7 @@ class Attachment:
             checksums = {
                 self._names.get(id(parameter), f"#{index}"): checksum(parameter)
                 for index, parameter in enumerate(parameters_of(self.original))
+                if is_mirrored(parameter)
             }
             verify(checksums, self.policy.ranks, f" by step {self.policy.steps}")
 
@@ -69,11 +78,16 @@ class GradientAttachment(Attachment):
         self._has_warned = False
         self._prefix = reducer.prefix_for(policy.ranks)
         self._tracked: dict[int, Tracked] = {}
+        self._tables = TableStepper(original, policy, self._step_without_hooks)
         self.track_new_parameters()
 
     def track_new_parameters(self) -> None:
         for parameter in parameters_of(self.original):
-            if id(parameter) not in self._tracked:
+            if id(parameter) in self._tracked:
+                continue
+            if is_of_table(parameter):
+                self._tables.track(parameter)
+            else:
                 name = self._prefix + self._names.get(id(parameter), f"#{len(self._tracked)}")
                 gradient = reducer.track(parameter, name, self.policy)
                 self._tracked[id(parameter)] = (parameter, gradient)
@@ -93,7 +107,13 @@ class GradientAttachment(Attachment):
             kwargs = {**kwargs, "closure": self._distributed(kwargs["closure"])}
         elif len(args) > 1 and callable(args[1]):
             args = (args[0], self._distributed(args[1]), *args[2:])
-        elif not self.skip_synchronize:
+        else:
+            self._require_reduced()
+            self._tables.step()
+        return args, kwargs
+
+    def _require_reduced(self) -> None:
+        if not self.skip_synchronize:
             self.track_new_parameters()
             self._warn_of_written_gradients()
             self.synchronize()
@@ -102,7 +122,13 @@ class GradientAttachment(Attachment):
                 "step() inside skip_synchronize() would use gradients that have not been reduced: "
                 "call optimizer.synchronize() after the last backward pass"
             )
-        return args, kwargs
+
+    def _step_without_hooks(self) -> None:
+        self.hooks_are_off = True
+        try:
+            type(self.original).step(self.original)
+        finally:
+            self.hooks_are_off = False
 
     def after_step(self, *_: Any) -> None:
         self._closure = None
@@ -138,6 +164,7 @@ class GradientAttachment(Attachment):
             self.forget_gradients()
             loss = closure()
             self.synchronize()
+            self._tables.step()
             if not isinstance(loss, Tensor | float | int):
                 return loss
             local = (

@@ -18,6 +18,7 @@ from roundel.common._mirror import require_same_names
 from roundel.common._objects import broadcast_bytes
 from roundel.common._ops import Request, synchronize_all
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+from roundel.torch._shard import is_mirrored
 from roundel.torch._start import start_into
 from roundel.torch._tensors import overlaps_itself
 
@@ -60,7 +61,7 @@ def broadcast_optimizer_state(
     model: object = None,
     process_set: ProcessSet = global_process_set,
 ) -> None:
-    """Gives every rank the root's state and hyperparameters, and changes nothing else.
+    """Gives every rank the root's state and hyperparameters, and leaves shards of tables alone.
 
     `model` is not needed, and is ignored.
     """
@@ -73,13 +74,16 @@ def broadcast_optimizer_state(
         f"parameter {index} of group {number}, of shape {list(parameter.shape)}"
         for number, group in enumerate(groups)
         for index, parameter in enumerate(group["params"])
+        if is_mirrored(parameter)
     ]
     require_same_names("optimizers", places, ranks)
 
-    tensors = [parameter for group in groups for parameter in group["params"]]
+    tensors = [p for group in groups for p in group["params"] if is_mirrored(p)]
+    own = {key: state for key, state in optimizer.state.items() if not is_mirrored(key)}
+    shared = {key: state for key, state in optimizer.state.items() if is_mirrored(key)}
     settings = [{key: group[key] for key in group if key != "params"} for group in groups]
     saved = broadcast_bytes(
-        lambda: _save((dict(optimizer.state), settings), tensors), root_rank, "roundel.state", ranks
+        lambda: _save((shared, settings), tensors), root_rank, "roundel.state", ranks
     )
     is_root = _native.rank() == root_rank
     state, settings = ({}, settings) if is_root else _load(saved, tensors)
@@ -94,7 +98,7 @@ def broadcast_optimizer_state(
     if is_root:
         return
     optimizer.state.clear()
-    optimizer.state.update(state)
+    optimizer.state.update({**state, **own})
     for group, theirs in zip(groups, settings, strict=True):
         for key in group.keys() - theirs.keys() - {"params"}:
             del group[key]

@@ -9,6 +9,7 @@ from roundel.common._mirror import require_same_names, verify
 from roundel.common._ops import Request, synchronize_all
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 from roundel.torch._optimizer_state import broadcast_optimizer_state
+from roundel.torch._shard import is_mirrored
 from roundel.torch._start import start_into
 from roundel.torch._tensors import check_tensor, checksum, overlaps_itself
 
@@ -23,6 +24,7 @@ def _by_name(variables: Variables, what: str) -> dict[str, Tensor]:
         )
     items = variables.items() if isinstance(variables, Mapping) else variables
     pairs = [item if isinstance(item, tuple) else (i, item) for i, item in enumerate(items)]
+    pairs = [pair for pair in pairs if is_mirrored(pair[1])]
     tensors = {str(key): tensor for key, tensor in pairs}
     if len(tensors) < len(pairs):
         keys = [str(key) for key, _ in pairs]

@@ -5,12 +5,14 @@ The instance is patched and keeps its class, so what it saves loads without Roun
 
 import functools
 import inspect
+import itertools
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
-from roundel.common._keras.state import innermost
+from roundel.common._keras.state import counter_of, innermost
 from roundel.common._policy import Policy
 
 Update = Callable[[list[Any]], Any]
@@ -27,6 +29,11 @@ class Stepper(Protocol):
 
     def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         """For gradients that the program gets to see before they are applied."""
+
+    def take_tables(
+        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, optimizer: Any
+    ) -> tuple[Sequence[Any], Update]:
+        """Gives the gradients and the update for step(), which then steps sharded tables too."""
 
     def step(
         self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, counter: Any
@@ -64,7 +71,8 @@ class Attachment:
             if given:
                 raise ValueError(f"there are {len(grads)} gradients for {len(given)} variables")
             return original(grads, given)  # It raises, or has nothing to do.
-        self._step(grads, variables, lambda totals: original(totals, given), self._counter())
+        counter = counter_of(self._optimizer)
+        self._step(original, grads, variables, lambda totals: original(totals, given), counter)
         return None
 
     def apply_gradients(
@@ -74,14 +82,14 @@ class Attachment:
         if not aggregates or kwargs.get("skip_gradients_aggregation"):
             return original(grads_and_vars, *args, **kwargs)
         gradients, variables = _unzip(grads_and_vars)
-        counter = self._counter()
+        counter = counter_of(self._optimizer)
         if counter is None:  # An optimizer of TensorFlow 1.
             counter = kwargs.get("global_step", args[0] if args else None)
 
         def update(totals: list[Any]) -> Any:
             return original(list(zip(totals, variables, strict=True)), *args, **kwargs)
 
-        return self._step(gradients, variables, update, counter)
+        return self._step(original, gradients, variables, update, counter)
 
     def stateless_apply(
         self, original: Any, optimizer_variables: Any, grads: Any, trainable_variables: Any
@@ -113,8 +121,17 @@ class Attachment:
         return self.stepper.reduce(original(loss, params), list(params))
 
     def _step(
-        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, counter: Any
+        self,
+        original: Any,
+        gradients: Sequence[Any],
+        variables: Sequence[Any],
+        update: Update,
+        counter: Any,
     ) -> Any:
+        # The method's owner may be a LossScaleOptimizer around this one.
+        gradients, update = self.stepper.take_tables(
+            gradients, variables, update, original.__self__
+        )
         passes = self.stepper.policy.passes
         if passes == 1 or not hasattr(self._optimizer, "stateless_apply"):
             return self.stepper.step(gradients, variables, update, counter)
@@ -128,11 +145,26 @@ class Attachment:
 
         return self.stepper.step(gradients, variables, counting_updates, counter)
 
-    def _counter(self) -> Any:
-        inner = innermost(self._optimizer)
-        # Keras 3 divides its `iterations` by gradient_accumulation_steps.
-        counter = getattr(inner, "_iterations", None)
-        return getattr(inner, "iterations", None) if counter is None else counter
+    def stepping_alone(self, variable: Any) -> Callable[[Any, float], None]:
+        """For a rank that has joined: a function that applies a gradient to a shard, at a rate."""
+        inner, counter = innermost(self._optimizer), counter_of(self._optimizer)
+        passes = self.stepper.policy.passes
+        # Each table is stepped by itself, so each keeps its own count.
+        updates = itertools.count(int(counter.numpy()) // passes)
+
+        def step(gradient: Any, rate: float) -> None:
+            count = next(updates)
+            counter.assign(count)
+            if hasattr(own := getattr(inner, "_learning_rate", None), "assign"):
+                own.assign(rate)  # type: ignore[union-attr]
+            self._thread.is_inside = True
+            try:
+                inner.apply_gradients([(gradient, variable)])
+            finally:
+                self._thread.is_inside = False
+            counter.assign((count + 1) * passes)
+
+        return step
 
 
 _HOOKS = (
@@ -165,7 +197,7 @@ def _outermost(name: str, method: Any) -> Any:
         attachment = attachment_of(self)
         if attachment is None:
             return method(self, *args, **kwargs)
-        return attachment.intercept(name, functools.partial(method, self), *args, **kwargs)
+        return attachment.intercept(name, types.MethodType(method, self), *args, **kwargs)
 
     return intercepted
 
@@ -190,8 +222,12 @@ def distribute(optimizer: Any, stepper: Stepper) -> Any:
     """Returns the optimizer itself."""
     if isinstance(optimizer, type) or not hasattr(optimizer, "apply_gradients"):
         raise ValueError(f"optimizer must be a Keras or TensorFlow optimizer, not {optimizer!r}")
-    if attachment_of(optimizer) is not None:
-        raise ValueError("this optimizer has been wrapped by DistributedOptimizer already")
+    if (attachment := attachment_of(optimizer)) is not None:
+        if attachment.stepper.policy.reduces:
+            raise ValueError("this optimizer has been wrapped by DistributedOptimizer already")
+        attachment.stepper = stepper
+        vars(optimizer).update(register_local_var=stepper.policy.keep_local)
+        return optimizer
     attachment = Attachment(optimizer, stepper)
     patches: dict[str, Any] = {
         name: functools.partial(attachment.intercept, name, getattr(optimizer, name))

@@ -7,6 +7,7 @@ from typing import Any
 
 from roundel import _native
 from roundel.common._mirror import verify
+from roundel.common._policy import is_mirrored
 from roundel.common._process_sets import Ranks, members_of
 
 
@@ -36,6 +37,13 @@ def variables_of(model: Any, buffers: bool = True) -> list[Any]:
 def innermost(optimizer: Any) -> Any:
     """The optimizer itself, or the one that it scales the loss for."""
     return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def counter_of(optimizer: Any) -> Any:
+    """The variable that counts its calls; None for an optimizer of TensorFlow 1."""
+    # Keras 3 divides its `iterations` by gradient_accumulation_steps.
+    counter = getattr(innermost(optimizer), "_iterations", None)
+    return getattr(innermost(optimizer), "iterations", None) if counter is None else counter
 
 
 def optimizer_variables(optimizer: Any) -> list[Any]:
@@ -69,14 +77,20 @@ def _align_optimizer(optimizer: Any, variables: Sequence[Any], ranks: Ranks) -> 
     own = json.dumps([count, _trained_positions(optimizer, variables)]).encode()
     by_rank = _native.exchange(own, "roundel.optimizer", members_of(ranks))
     most, positions = max(map(json.loads, by_rank.values()))
-    is_built = count == most or getattr(optimizer, "built", False)
-    if is_built or not positions or max(positions) >= len(variables):
+    if count == most or not positions or max(positions) >= len(variables):
+        return
+    build_optimizer(optimizer, [variables[index] for index in positions])
+
+
+def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
+    """Unless it has been built."""
+    if getattr(optimizer, "built", False) or getattr(innermost(optimizer), "_slots", None):
         return
     if not hasattr(type(optimizer), "build"):
         optimizer = innermost(optimizer)
     for builder in ("build", "_create_all_weights", "_create_slots"):
         if hasattr(optimizer, builder):
-            getattr(optimizer, builder)([variables[index] for index in positions])
+            getattr(optimizer, builder)(variables)
             return
 
 
@@ -84,6 +98,10 @@ def optimizers_of(model: Any) -> list[Any]:
     """A compiled model's, and any that it holds beside that, as a GAN does."""
     held = [getattr(model, "optimizer", None), *getattr(model, "__dict__", {}).values()]
     return list({id(item): item for item in held if hasattr(item, "apply_gradients")}.values())
+
+
+def mirrored_variables(model: Any, buffers: bool = True) -> list[Any]:
+    return list(filter(is_mirrored, variables_of(model, buffers)))
 
 
 def state_of(model: Any, optimizer: Any, ranks: Ranks, may_communicate: bool = True) -> list[Any]:

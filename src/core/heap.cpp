@@ -1,4 +1,4 @@
-#include "engine/heap.hpp"
+#include "core/heap.hpp"
 
 #include <algorithm>
 #include <cstdlib>

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "roundel/sparse/table.hpp"
+
+namespace roundel::sparse {
+
+namespace detail {
+struct LookupState;
+struct BackwardState;
+}  // namespace detail
+
+/// Mean divides by the sum of the weights, and SqrtN by the root of the sum of their squares.
+enum class Pooling : std::uint8_t { None, Sum, Mean, SqrtN };
+
+/// One input of a lookup. Several may share a table.
+struct Feature {
+  Table table;
+  /// int32 or int64, of any shape. Without pooling, the output has that shape and then the width.
+  Tensor ids;
+  Pooling pooling = Pooling::None;
+  /// With pooling: where each bag starts among the ids, and then where the last one ends.
+  Tensor offsets{};
+  /// With pooling: float32, one for each id.
+  std::optional<Tensor> weights{};
+  /// If no feature of a dynamic table trains, no key is counted or inserted.
+  bool training = true;
+};
+
+/// What a backward pass does for one table.
+struct GradientOptions {
+  bool wanted = true;
+  /// Multiplies the sum over the ranks.
+  double scale = 1;
+  /// Whether the table keeps the gradient for its next step. An external table cannot.
+  bool kept = true;
+  /// Multiplies what earlier passes have left. NaN leaves that to the other ranks.
+  double carry = 1;
+};
+
+/// Gradients on the way to their owners.
+class ROUNDEL_API Backward {
+ public:
+  /// For each feature; empty for one without weights.
+  [[nodiscard]] const std::vector<Tensor>& weight_gradients() const noexcept;
+  /// Waits, once. Gives each table's gradient, one row a key, unless it is kept or not wanted.
+  std::vector<std::optional<Rows>> finish() const;  // NOLINT(modernize-use-nodiscard)
+
+ private:
+  friend struct detail::Access;
+  explicit Backward(std::shared_ptr<detail::BackwardState> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<detail::BackwardState> state_;
+};
+
+/// A lookup whose ids have reached their owners.
+class ROUNDEL_API Lookup {
+ public:
+  /// Each once, in the order of the features.
+  [[nodiscard]] std::vector<Table> tables() const;
+  /// For each external table: the positions in its shard that any rank has asked for, each once.
+  [[nodiscard]] std::vector<Tensor> wanted() const;
+  /// Takes the rows at those positions, exchanges all rows, and gives each feature's output. Once.
+  [[nodiscard]] std::vector<Tensor> finish(const std::vector<Tensor>& external_rows = {}) const;
+  /// Starts the exchange of the outputs' gradients, of which an absent one is zero. `options` has
+  /// an entry for each table, or none.
+  [[nodiscard]] Backward backward(const std::vector<std::optional<Tensor>>& gradients,
+                                  const std::vector<GradientOptions>& options = {}) const;
+
+ private:
+  friend struct detail::Access;
+  explicit Lookup(std::shared_ptr<detail::LookupState> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<detail::LookupState> state_;
+};
+
+}  // namespace roundel::sparse

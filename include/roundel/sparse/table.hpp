@@ -1,0 +1,130 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "roundel/export.h"
+#include "roundel/tensor.hpp"
+
+namespace roundel::sparse {
+
+namespace detail {
+class TableState;
+struct Access;
+}  // namespace detail
+
+struct ROUNDEL_API Placement {
+  enum class Kind : std::uint8_t { Auto, Rows, Rank, Replicated };
+
+  Kind kind = Kind::Auto;
+  /// For Kind::Rank.
+  int rank = 0;
+
+  /// Reads "auto", "rows", "rank:R" or "replicated".
+  static Placement parse(std::string_view text);
+  [[nodiscard]] std::string text() const;
+  bool operator==(const Placement&) const = default;
+};
+
+/// A new row is `center + spread * x`. A uniform x lies between -1 and 1, and a truncated one
+/// between -2 and 2.
+struct Initializer {
+  enum class Kind : std::uint8_t { Normal, TruncatedNormal, Uniform };
+
+  Kind kind = Kind::Normal;
+  double center = 0;
+  double spread = 1;
+};
+
+/// A step changes only the rows that have a gradient, and their state. Each step gives the rate.
+struct Optimizer {
+  enum class Kind : std::uint8_t { None, Sgd, Adagrad, RowwiseAdagrad, Adam };
+
+  Kind kind = Kind::None;
+  /// Added to the root in the denominator.
+  double epsilon = 1e-8;
+  double initial_accumulator = 0;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+
+  bool operator==(const Optimizer&) const = default;
+};
+
+/// Which keys of a dynamic table have a row. Zero turns a limit off.
+struct Retention {
+  enum class Eviction : std::uint8_t { LeastRecent, LeastFrequent };
+
+  /// A key gets its row in the lookup that brings its sightings, on all ranks, to this many.
+  std::int64_t admit_after = 1;
+  /// Of all ranks together. A step that ends above it evicts down to 15/16 of it.
+  std::int64_t capacity = 0;
+  Eviction eviction = Eviction::LeastRecent;
+  /// A key goes when this many whole steps have passed without it.
+  std::int64_t expire_after = 0;
+};
+
+struct TableOptions {
+  /// Without one, tables are called "table", "table_1", and so on.
+  std::string name{};
+  /// Ids are below this. Without it the table is dynamic, and takes any key.
+  std::optional<std::int64_t> rows{};
+  std::int64_t width = 0;
+  Placement placement{};
+  std::uint64_t seed = 0;
+  Initializer initializer{};
+  Optimizer optimizer{};
+  Retention retention{};
+  /// An id that stands for nothing: it gives zeros, and counts in no bag.
+  std::optional<std::int64_t> padding{};
+  /// Whether the caller keeps this rank's rows, in the order of their ids, and updates them. Only
+  /// a static table without an optimizer can be external.
+  bool external = false;
+};
+
+/// Keys (int64), and a row (float32) for each. For an external table, a gradient's keys are
+/// positions in this rank's shard.
+struct Rows {
+  Tensor keys;
+  Tensor values;
+};
+
+/// A handle to this rank's shard of a table of float32 rows. Nothing here communicates.
+class ROUNDEL_API Table {
+ public:
+  /// With the name and the placement that were chosen.
+  [[nodiscard]] const TableOptions& options() const noexcept;
+  /// The same on all ranks.
+  [[nodiscard]] std::uint64_t id() const noexcept;
+  [[nodiscard]] std::int64_t steps() const;
+  [[nodiscard]] std::int64_t local_size() const;
+  /// Of a static table: position p of the shard holds the id `first_id() + p * id_stride()`.
+  [[nodiscard]] std::int64_t first_id() const noexcept;
+  [[nodiscard]] std::int64_t id_stride() const noexcept;
+  /// The names of the optimizer's arrays.
+  [[nodiscard]] std::vector<std::string> state_names() const;
+
+  /// Writes an external shard's initial rows.
+  void initialize(const Tensor& shard) const;
+  /// Gives a table without an optimizer one, with fresh state.
+  void set_optimizer(const Optimizer& optimizer) const;
+  /// A copy of the shard, sorted by key.
+  [[nodiscard]] Rows local_rows() const;
+  /// Sets the rows of those keys that this rank owns, and gives how many those are.
+  std::int64_t assign(const Rows& rows) const;  // NOLINT(modernize-use-nodiscard)
+  /// Adds to the gradient that the next step applies.
+  void add_gradient(const Rows& gradient, double scale = 1) const;
+
+  bool operator==(const Table&) const = default;
+
+ private:
+  friend struct detail::Access;
+  explicit Table(std::shared_ptr<detail::TableState> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<detail::TableState> state_;
+};
+
+}  // namespace roundel::sparse

@@ -1,0 +1,57 @@
+#include "parts.hpp"
+#include "sparse_casts.hpp"
+
+namespace roundel::python {
+namespace {
+
+namespace nb = nanobind;
+using namespace sparse;
+using Path = std::filesystem::path;
+
+/// Python expects trouble with files as an OSError.
+auto with_os_errors(auto action) {
+  try {
+    return action();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::System) throw;
+    const nb::gil_scoped_acquire locked;
+    PyErr_Format(PyExc_OSError, "%s", error.what());
+    throw nb::python_error();
+  }
+}
+
+void save_to(const Path& folder, const std::vector<SavedTable>& tables, const DenseState& dense) {
+  with_os_errors([&] { save(context(), folder, tables, dense); });
+}
+
+Checkpoint open(const Path& folder) {
+  return with_os_errors([&] { return Checkpoint(context(), folder); });
+}
+
+void load(const Checkpoint& checkpoint, const std::vector<SavedTable>& tables, bool needs_state) {
+  with_os_errors([&] { checkpoint.load(tables, needs_state); });
+}
+
+void export_to(const Path& folder, const std::string& table, const Path& file) {
+  with_os_errors([&] { export_table(folder, table, file); });
+}
+
+}  // namespace
+
+void define_checkpoints(nb::module_& module) {
+  define_struct<ExternalArray, decltype(ExternalArray::read), decltype(ExternalArray::write)>(
+      module, "ExternalArray");
+  define_struct<SavedTable, std::string, Table, decltype(SavedTable::arrays)>(module, "SavedTable");
+  define_struct<DenseState, decltype(DenseState::tensors), std::string>(module, "DenseState")
+      .def_ro("tensors", &DenseState::tensors)
+      .def_ro("text", &DenseState::text);
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def("dense", &Checkpoint::dense, kWaits)
+      .def("state_names", &Checkpoint::state_names)
+      .def("load", load, kWaits);
+  module.def("save", save_to, kWaits);
+  module.def("open", open, kWaits);
+  module.def("export_table", export_to, kWaits);
+}
+
+}  // namespace roundel::python

@@ -1,0 +1,75 @@
+// Lets nanobind pass tensors as DLPack capsules, and wait for other ranks interruptibly.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "dlpack.hpp"
+#include "roundel/sparse.hpp"
+
+namespace roundel::python {
+
+/// Releases the GIL, and lets signal handlers raise while the call waits.
+class Waiting {
+ public:
+  Waiting() {
+    sparse::set_interrupt_check([] {
+      const nanobind::gil_scoped_acquire locked;
+      if (PyErr_CheckSignals() != 0) throw nanobind::python_error();
+    });
+  }
+  Waiting(const Waiting&) = delete;
+  Waiting& operator=(const Waiting&) = delete;
+  ~Waiting() { sparse::set_interrupt_check(nullptr); }
+
+ private:
+  nanobind::gil_scoped_release unlocked_;
+};
+
+constexpr nanobind::call_guard<Waiting> kWaits;
+
+/// Gives a class whose constructor takes the fields in their order.
+template <class Struct, class... Fields>
+nanobind::class_<Struct> define_struct(nanobind::module_& module, const char* name) {
+  nanobind::class_<Struct> type(module, name);
+  type.def("__init__",
+           [](Struct* self, Fields... fields) { new (self) Struct{std::move(fields)...}; });
+  return type;
+}
+
+}  // namespace roundel::python
+
+/// A tensor from Python owns its capsule. So it must not be given to the engine, whose threads
+/// cannot take the GIL; the code of the tables copies what it sends.
+template <>
+struct nanobind::detail::type_caster<roundel::Tensor> {
+  NB_TYPE_CASTER(roundel::Tensor, const_name("capsule"))
+
+  bool from_python(handle source, std::uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    try {
+      value = roundel::python::view_of(source);
+      value.owner.reset(source.inc_ref().ptr(), [](PyObject* capsule) {
+        const gil_scoped_acquire locked;
+        Py_DECREF(capsule);
+      });
+      return true;
+    } catch (const std::exception&) {
+      return false;
+    }
+  }
+
+  static handle from_cpp(const roundel::Tensor& tensor, rv_policy /*policy*/,
+                         cleanup_list* /*cleanup*/) noexcept {
+    try {
+      return roundel::python::capsule_of(tensor).release();
+    } catch (const std::exception&) {
+      return {};
+    }
+  }
+};

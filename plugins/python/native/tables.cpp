@@ -1,0 +1,125 @@
+#include "parts.hpp"
+#include "sparse_casts.hpp"
+
+namespace roundel::python {
+namespace {
+
+namespace nb = nanobind;
+using namespace sparse;
+
+void define_options(nb::module_& module) {
+  nb::enum_<Initializer::Kind>(module, "Distribution")
+      .value("normal", Initializer::Kind::Normal)
+      .value("truncated_normal", Initializer::Kind::TruncatedNormal)
+      .value("uniform", Initializer::Kind::Uniform);
+  nb::enum_<Optimizer::Kind>(module, "Method")
+      .value("none", Optimizer::Kind::None)
+      .value("sgd", Optimizer::Kind::Sgd)
+      .value("adagrad", Optimizer::Kind::Adagrad)
+      .value("rowwise_adagrad", Optimizer::Kind::RowwiseAdagrad)
+      .value("adam", Optimizer::Kind::Adam);
+  nb::enum_<Retention::Eviction>(module, "Eviction")
+      .value("lru", Retention::Eviction::LeastRecent)
+      .value("lfu", Retention::Eviction::LeastFrequent);
+  nb::enum_<Pooling>(module, "Pooling")
+      .value("none", Pooling::None)
+      .value("sum", Pooling::Sum)
+      .value("mean", Pooling::Mean)
+      .value("sqrtn", Pooling::SqrtN);
+  define_struct<Initializer, Initializer::Kind, double, double>(module, "Initializer");
+  define_struct<Optimizer, Optimizer::Kind, double, double, double, double>(module, "Optimizer");
+  define_struct<Retention, std::int64_t, std::int64_t, Retention::Eviction, std::int64_t>(
+      module, "Retention");
+  define_struct<GradientOptions, bool, double, bool, double>(module, "GradientOptions");
+  define_struct<Rows, Tensor, Tensor>(module, "Rows")
+      .def_ro("keys", &Rows::keys)
+      .def_ro("values", &Rows::values);
+  define_struct<Step, Table, double, double, bool>(module, "Step")
+      .def_ro("table", &Step::table, nb::rv_policy::copy)
+      .def_ro("rate", &Step::rate)
+      .def_ro("scale", &Step::scale)
+      .def_ro("skipped", &Step::skipped);
+}
+
+Table create(std::string name, std::optional<std::int64_t> rows, std::int64_t width,
+             std::string_view placement, std::uint64_t seed, Initializer initializer,
+             Optimizer optimizer, Retention retention, std::optional<std::int64_t> padding,
+             bool external) {
+  return context().create({std::move(name), rows, width, Placement::parse(placement), seed,
+                           initializer, optimizer, retention, padding, external});
+}
+
+void define_table(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Table>(module, "Table")
+      .def_prop_ro("name", [](const Table& table) { return table.options().name; })
+      .def_prop_ro("placement", [](const Table& table) { return table.options().placement.text(); })
+      .def_prop_ro("id", &Table::id)
+      .def_prop_ro("first_id", &Table::first_id)
+      .def_prop_ro("id_stride", &Table::id_stride)
+      .def("steps", &Table::steps, kWaits)
+      .def("local_size", &Table::local_size, kWaits)
+      .def("initialize", &Table::initialize, kWaits)
+      .def("set_optimizer", &Table::set_optimizer, kWaits)
+      .def("local_rows", &Table::local_rows, kWaits)
+      .def("assign", &Table::assign, kWaits);
+  module.def("create", create, "name"_a, "rows"_a.none(), "width"_a, "placement"_a, "seed"_a,
+             "initializer"_a, "optimizer"_a, "retention"_a, "padding"_a.none(), "external"_a,
+             kWaits);
+}
+
+void define_lookups(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Feature>(module, "Feature")
+      .def(
+          "__init__",
+          [](Feature* self, Table table, Tensor ids, Pooling pooling,
+             const std::optional<Tensor>& offsets, std::optional<Tensor> weights, bool training) {
+            new (self) Feature{std::move(table),           std::move(ids),     pooling,
+                               offsets.value_or(Tensor()), std::move(weights), training};
+          },
+          "table"_a, "ids"_a, "pooling"_a, "offsets"_a.none(), "weights"_a.none(), "training"_a);
+  nb::class_<Backward>(module, "Backward")
+      .def("weight_gradients", &Backward::weight_gradients)
+      .def("finish", &Backward::finish, kWaits);
+  nb::class_<Lookup>(module, "Lookup")
+      .def("wanted", &Lookup::wanted, kWaits)
+      .def("finish", &Lookup::finish, kWaits)
+      .def("backward", &Lookup::backward, kWaits);
+  module.def(
+      "lookup",
+      [](const std::vector<Feature>& features, int compression) {
+        return context().lookup(features, static_cast<Compression>(compression));
+      },
+      kWaits);
+}
+
+/// A method of the running engine's context.
+template <class Result, class... Arguments>
+auto of_context(Result (Context::*method)(Arguments...) const) {
+  return [method](Arguments... arguments) { return (context().*method)(arguments...); };
+}
+
+}  // namespace
+
+void define_tables(nb::module_& module) {
+  using namespace nb::literals;
+  define_table(module);
+  define_options(module);
+  define_lookups(module);
+  define_struct<Shards, decltype(Shards::read), decltype(Shards::add_gradient),
+                decltype(Shards::squared_norm), decltype(Shards::step)>(module, "Shards");
+  module.def("has_had_tables", of_context(&Context::has_had_tables), kWaits);
+  module.def("plan", of_context(&Context::plan), kWaits);
+  module.def("squared_norms", of_context(&Context::squared_norms), kWaits);
+  module.def("step", of_context(&Context::step), kWaits);
+  module.def("serve", of_context(&Context::serve), kWaits);
+  module.def(
+      "gather",
+      [](const Table& table, const std::optional<Tensor>& shard) {
+        return context().gather(table, shard.value_or(Tensor()));
+      },
+      "table"_a, "shard"_a.none(), kWaits);
+}
+
+}  // namespace roundel::python

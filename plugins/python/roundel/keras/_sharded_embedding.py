@@ -1,0 +1,48 @@
+"""An embedding layer whose table is sharded over the ranks."""
+
+from typing import Any
+
+from roundel.keras._backend import backend, keras
+
+
+class ShardedEmbedding(keras.layers.Layer):
+    """Gives a row for each id, or with a `combiner` one for each row of ids.
+
+    `input_dim=None` makes the table dynamic. Further options are those of a table, and of a layer.
+    """
+
+    _TABLE_OPTIONS = ("placement", "seed", "optimizer", "padding_id", "admit_after", "capacity", "eviction", "expire_after")  # fmt: skip
+
+    def __init__(
+        self,
+        input_dim: int | None,
+        output_dim: int,
+        embeddings_initializer: Any = "uniform",
+        *,
+        combiner: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        options = {key: kwargs.pop(key) for key in self._TABLE_OPTIONS if key in kwargs}
+        super().__init__(**{"autocast": False, **kwargs})
+        self.input_dim, self.output_dim, self.combiner = input_dim, output_dim, combiner
+        self.supports_jit = False
+        # Not in build(), which ranks may reach at different times, or a rank without data never.
+        self.embeddings = backend.create_table(
+            input_dim, output_dim, embeddings_initializer, name=kwargs.get("name"),
+            trainable=self.trainable, **{"placement": "auto", **options},
+        )  # fmt: skip
+        self.built = True
+
+    def call(self, inputs: Any, weights: Any = None, training: Any = None) -> Any:
+        is_training = self.trainable and (False if training is None else training)
+        rows = backend.look_up(self.embeddings, inputs, weights, self.combiner, is_training)
+        return rows if self.compute_dtype == "float32" else backend.cast(rows, self.compute_dtype)
+
+    def compute_output_shape(self, inputs_shape: Any, weights_shape: Any = None) -> Any:
+        return (*(inputs_shape if self.combiner is None else inputs_shape[:1]), self.output_dim)
+
+    def get_config(self) -> dict[str, Any]:
+        raise ValueError(
+            f"a Keras file or copy would not hold all rows of the sharded table in {self.name!r}: "
+            "use dump and load of roundel.tensorflow.sparse"
+        )

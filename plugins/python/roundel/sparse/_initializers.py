@@ -1,0 +1,46 @@
+"""How a table's rows start. Each depends only on the seed, the table's name and its key."""
+
+import dataclasses
+import numbers
+from typing import Any
+
+from roundel import _native
+
+
+@dataclasses.dataclass(frozen=True)
+class Normal:
+    mean: float = 0.0
+    std: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class TruncatedNormal:
+    """Values further than twice `std` from the mean are drawn again."""
+
+    mean: float = 0.0
+    std: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Uniform:
+    low: float = -0.05
+    high: float = 0.05
+
+
+Initializer = Normal | TruncatedNormal | Uniform | float
+
+
+def native_initializer(given: Initializer) -> Any:
+    kinds, make = _native.sparse.Distribution, _native.sparse.Initializer
+    if isinstance(given, Normal):
+        return make(kinds.normal, given.mean, given.std)
+    if isinstance(given, TruncatedNormal):
+        return make(kinds.truncated_normal, given.mean, given.std)
+    if isinstance(given, Uniform):
+        return make(kinds.uniform, (given.low + given.high) / 2, (given.high - given.low) / 2)
+    if isinstance(given, numbers.Real):
+        return make(kinds.uniform, float(given), 0.0)
+    raise TypeError(
+        "initializer must be a number, or sparse.Normal, TruncatedNormal or Uniform, so that a row "
+        f"does not depend on its rank; not {given!r}"
+    )

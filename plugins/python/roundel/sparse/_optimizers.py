@@ -1,0 +1,67 @@
+"""Fused optimizers, which the engine runs on a table's rows when the program's optimizer steps."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from roundel import _native
+
+Rate = float | Callable[[Any], Any] | None
+"""A number; a function of how many steps the table has taken; or None, for the rate that the
+program's optimizer has at that step."""
+
+
+@dataclasses.dataclass
+class FusedOptimizer:
+    lr: Rate = None
+
+    def _fields(self) -> tuple[str, float, float, float, float]:
+        """The method, epsilon, the initial accumulator and the betas."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass
+class SGD(FusedOptimizer):
+    def _fields(self) -> tuple[str, float, float, float, float]:
+        return "sgd", 0, 0, 0, 0
+
+
+@dataclasses.dataclass
+class Adagrad(FusedOptimizer):
+    """As torch.optim.Adagrad."""
+
+    _: dataclasses.KW_ONLY
+    initial_accumulator_value: float = 0.0
+    eps: float = 1e-10
+
+    def _fields(self) -> tuple[str, float, float, float, float]:
+        return "adagrad", self.eps, self.initial_accumulator_value, 0, 0
+
+
+@dataclasses.dataclass
+class RowwiseAdagrad(Adagrad):
+    """Keeps one number a row: the sum of the means of its squared gradients."""
+
+    def _fields(self) -> tuple[str, float, float, float, float]:
+        return "rowwise_adagrad", *super()._fields()[1:]
+
+
+@dataclasses.dataclass
+class Adam(FusedOptimizer):
+    """As torch.optim.SparseAdam: a row's moments change only when it has a gradient."""
+
+    _: dataclasses.KW_ONLY
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+    def _fields(self) -> tuple[str, float, float, float, float]:
+        return "adam", self.eps, 0, *self.betas
+
+
+def native_optimizer(given: FusedOptimizer | None) -> Any:
+    if not isinstance(given, FusedOptimizer | None):
+        raise TypeError(
+            f"optimizer must be sparse.SGD(), Adagrad(), RowwiseAdagrad() or Adam(), not {given!r}"
+        )
+    method, *numbers = ("none", 0, 0, 0, 0) if given is None else given._fields()
+    return _native.sparse.Optimizer(_native.sparse.Method[method], *numbers)

@@ -1,0 +1,134 @@
+"""This rank's part of a table, in any framework."""
+
+import operator
+import weakref
+from typing import Any
+
+from roundel import _native
+from roundel.sparse._initializers import Initializer, native_initializer
+from roundel.sparse._optimizers import FusedOptimizer, native_optimizer
+
+_by_id: "weakref.WeakValueDictionary[int, Shard]" = weakref.WeakValueDictionary()
+
+
+def _integer(value: Any, argument: str) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{argument} must be an integer, not {value!r}") from None
+    if not -(2**63) <= number < 2**63:
+        raise ValueError(f"{argument} is {number}, which does not fit 64 bits")
+    return number
+
+
+def _limit(value: int | None, argument: str) -> int:
+    if value is not None and _integer(value, argument) < 1:
+        raise ValueError(f"{argument} must be None or at least 1, not {value}")
+    return operator.index(value or 0)
+
+
+def _choice(kinds: Any, value: object, argument: str) -> Any:
+    if not isinstance(value, str) or value not in kinds.__members__:
+        raise ValueError(f"{argument} must be one of {list(kinds.__members__)}, not {value!r}")
+    return kinds[value]
+
+
+def pooling_named(value: str | None, argument: str) -> Any:
+    return _choice(_native.sparse.Pooling, "none" if value is None else value, argument)
+
+
+class Shard:
+    """A static table without a fused optimizer is *external*: the framework holds its rows.
+
+    An adapter's subclass gives the methods that reach those rows while this rank has joined.
+    """
+
+    def __init__(
+        self,
+        rows: int | None,
+        width: int,
+        initializer: Initializer,
+        *,
+        name: str | None = None,
+        placement: str = "auto",
+        seed: int = 0,
+        optimizer: FusedOptimizer | None = None,
+        padding: int | None = None,
+        admit_after: int = 1,
+        capacity: int | None = None,
+        eviction: str = "lru",
+        expire_after: int | None = None,
+    ) -> None:
+        for argument, text in (("name", "" if name is None else name), ("placement", placement)):
+            if not isinstance(text, str):
+                raise TypeError(f"{argument} must be a string, not {text!r}")
+        self.rows = None if rows is None else _integer(rows, "the number of rows")
+        self.width = _integer(width, "the width")
+        self.given_name, self.optimizer = name, optimizer
+        self.is_external = rows is not None and optimizer is None
+        retention = _native.sparse.Retention(
+            _integer(admit_after, "admit_after"),
+            _limit(capacity, "capacity"),
+            _choice(_native.sparse.Eviction, eviction, "eviction"),
+            _limit(expire_after, "expire_after"),
+        )
+        self.native = _native.sparse.create(
+            name or "", self.rows, self.width, placement, _integer(seed, "seed") % 2**64,
+            native_initializer(initializer), native_optimizer(optimizer), retention,
+            None if padding is None else _integer(padding, "the padding id"), self.is_external,
+        )  # fmt: skip
+        self.name: str = self.native.name
+        self.is_mirrored = self.is_external and self.native.placement == "replicated"
+        _by_id[self.native.id] = self
+
+    @property
+    def own_ids(self) -> slice:
+        """Of a static table."""
+        first, stride = self.native.first_id, self.native.id_stride
+        return slice(first, first + self.native.local_size() * stride, stride)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        raise TypeError(
+            f"table {self.name!r} is sharded, so it cannot be copied or pickled: save it with "
+            "roundel's sparse module"
+        )
+
+    def begin_serving(self) -> None:
+        pass
+
+    def end_serving(self) -> None:
+        pass
+
+    def read(self, positions: Any) -> Any:
+        raise NotImplementedError
+
+    def add_gradient(self, more: Any, carry: float) -> None:
+        raise NotImplementedError
+
+    def squared_norm(self) -> float:
+        raise NotImplementedError
+
+    def step_alone(self, step: Any) -> None:
+        raise NotImplementedError
+
+
+def plan_of(shards: list[Any]) -> str:
+    text: str = _native.sparse.plan([shard.native for shard in shards])
+    return text
+
+
+def join_and_serve() -> int:
+    """Joins, and goes on serving this rank's shards until all ranks have."""
+    callbacks = _native.sparse.Shards(
+        lambda table, positions: _by_id[table.id].read(positions),
+        lambda table, more, carry: _by_id[table.id].add_gradient(more, carry),
+        lambda table: _by_id[table.id].squared_norm(),
+        lambda step: _by_id[step.table.id].step_alone(step),
+    )
+    shards = [shard for shard in _by_id.values() if shard.is_external]
+    for shard in shards:
+        shard.begin_serving()
+    last = _native.join(lambda: _native.sparse.serve(callbacks))
+    for shard in shards:
+        shard.end_serving()
+    return last

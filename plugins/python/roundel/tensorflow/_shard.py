@@ -1,0 +1,110 @@
+"""A table's variable, and the optimizers' slots that go with it.
+
+An external table's variable holds this rank's rows. Any other's only stands for the table: its
+gradient has the table's keys for indices, and a TableStepper hands that to the engine.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from roundel.common._policy import anchor_of
+from roundel.sparse._shard import Shard
+from roundel.tensorflow._library import Tensor
+
+
+def to_capsule(value: Any) -> Any:
+    with tf.device("/device:CPU:0"):
+        return tf.experimental.dlpack.to_dlpack(tf.identity(value))
+
+
+from_capsule = tf.experimental.dlpack.from_dlpack
+
+
+def shard_of(variable: Any) -> "TensorFlowShard | None":
+    reference = getattr(anchor_of(variable), "_roundel_shard", None)
+    shard: TensorFlowShard | None = None if reference is None else reference()
+    return shard
+
+
+def rows_at(variable: Any, positions: Tensor) -> Tensor:
+    """Reading the variable itself could copy all of it."""
+    rows = tf.raw_ops.ResourceGather(resource=variable.handle, indices=positions, dtype=tf.float32)
+    return tf.stop_gradient(rows)
+
+
+def write_rows(variable: Any, positions: Tensor, rows: Tensor) -> None:
+    tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=positions, updates=rows)
+
+
+def scaled(gradient: Any, factor: Any) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        values = scaled(gradient.values, factor)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return gradient * tf.cast(factor, gradient.dtype)
+
+
+def squared_norm(gradient: Any) -> Tensor:
+    values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+    return tf.reduce_sum(tf.square(tf.cast(values, tf.float64)))
+
+
+class TensorFlowShard(Shard):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.variable: Any = None
+        self.slots: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+        """By optimizer, and then by name."""
+        self.tape_averages = False
+        """Whether the last distributed tape that has met it does."""
+        self.start_alone: Callable[[], Callable[[Any, float], None] | None] = lambda: None
+        """Gives the function that applies a gradient at a rate while this rank has joined."""
+        self._apply_alone: Callable[[Any, float], None] | None = None
+        self._received: list[tuple[Tensor, Tensor]] = []
+        self._has_been_stepped = False
+
+    def adopt(self, variable: Any) -> None:
+        self.variable = variable
+        anchor_of(variable)._roundel_shard = weakref.ref(self)
+        self._mark_part(variable)
+
+    def adopt_slot(self, optimizer: Any, name: str, slot: Any) -> None:
+        self.slots.setdefault(optimizer, {})[name] = slot
+        self._mark_part(slot)
+
+    def _mark_part(self, variable: Any) -> None:
+        anchor_of(variable)._roundel_mirrored = self.is_mirrored
+
+    def begin_serving(self) -> None:
+        self._apply_alone, self._received, self._has_been_stepped = self.start_alone(), [], False
+
+    def read(self, positions: Any) -> Any:
+        return to_capsule(rows_at(self.variable, from_capsule(positions)))
+
+    def add_gradient(self, more: Any, carry: float) -> None:
+        self._received.append((from_capsule(more.keys), from_capsule(more.values)))
+
+    def squared_norm(self) -> float:
+        return sum(float(squared_norm(values)) for _, values in self._received)
+
+    def step_alone(self, step: Any) -> None:
+        received, self._received, self._has_been_stepped = self._received, [], True
+        if step.skipped or not received:
+            return
+        if self._apply_alone is None:
+            raise RuntimeError(
+                f"this rank has joined before its first step, so it knows no optimizer for table "
+                f"{self.name!r}: give it one batch, which may be empty"
+            )
+        positions, values = (tf.concat(parts, 0) for parts in zip(*received, strict=True))
+        shape = tf.constant(list(self.variable.shape), tf.int64)
+        self._apply_alone(tf.IndexedSlices(values * step.scale, positions, shape), step.rate)
+
+    def end_serving(self) -> None:
+        if self._received and not self._has_been_stepped and self._apply_alone is None:
+            raise RuntimeError(
+                f"table {self.name!r} has missed updates while this rank had joined: wrap its "
+                "optimizer in DistributedOptimizer or OptimizerWrapper"
+            )

@@ -1,0 +1,38 @@
+"""Runs the actions of plugins/tensorflow/tables.cpp."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from roundel.tensorflow._flow import in_v1_graph
+from roundel.tensorflow._library import Tensor, on_cpu, ops, refuse_compilation
+
+
+def number(value: Any) -> Tensor:
+    return (
+        tf.cast(value, tf.float64) if tf.is_tensor(value) else tf.constant(float(value), tf.float64)
+    )
+
+
+def act(action: str, inputs: Sequence[Tensor], outputs: Sequence[Any] = (), **fields: Any) -> Any:
+    """`outputs` are dtypes. Further inputs than the action takes only tie it to a tape."""
+    if not tf.executing_eagerly():
+        refuse_compilation("sharded table")
+    if in_v1_graph():
+        raise NotImplementedError(
+            "sharded tables need eager execution or tf.function, not a Session"
+        )
+    request = np.frombuffer(json.dumps({"action": action, **fields}).encode(), np.uint8)
+    with on_cpu():
+        return ops.roundel_sparse(request, list(inputs), U=list(outputs))
+
+
+def fields_of(op: Any) -> Any:
+    return json.loads(tf.get_static_value(op.inputs[0]).tobytes())
+
+
+def ids_of(shards: Sequence[Any]) -> list[int]:
+    return [shard.native.id for shard in shards]

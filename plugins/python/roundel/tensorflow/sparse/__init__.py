@@ -1,0 +1,40 @@
+"""Embedding tables that are sharded over the ranks, for TensorFlow, under the names that NVIDIA's
+Sparse Operation Kit has: `import roundel.tensorflow.sparse as sok`."""
+
+from roundel.sparse import Adagrad, Adam, Normal, RowwiseAdagrad, TruncatedNormal, Uniform
+from roundel.tensorflow.sparse._checkpoint import dump, load
+from roundel.tensorflow.sparse._lookup import all2all_dense_embedding, lookup_sparse
+from roundel.tensorflow.sparse._optimizers import SGD, OptimizerWrapper
+from roundel.tensorflow.sparse._tables import (
+    DynamicVariable,
+    Variable,
+    assign,
+    export,
+    filter_variables,
+    gather,
+    init,
+    plan,
+)
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "DynamicVariable",
+    "Normal",
+    "OptimizerWrapper",
+    "RowwiseAdagrad",
+    "TruncatedNormal",
+    "Uniform",
+    "Variable",
+    "all2all_dense_embedding",
+    "assign",
+    "dump",
+    "export",
+    "filter_variables",
+    "gather",
+    "init",
+    "load",
+    "lookup_sparse",
+    "plan",
+]

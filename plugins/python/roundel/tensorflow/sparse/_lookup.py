@@ -1,0 +1,154 @@
+"""Looks rows up in several tables at once, and gives the gradients of that."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import variable_accessed
+
+from roundel.common._compression import Compressor, Unchanged
+from roundel.sparse._shard import pooling_named
+from roundel.tensorflow._compression import split_compressor
+from roundel.tensorflow._flow import run_out_of_order
+from roundel.tensorflow._library import Tensor
+from roundel.tensorflow._shard import TensorFlowShard, rows_at
+from roundel.tensorflow._table_ops import act, fields_of, ids_of, number
+from roundel.tensorflow.sparse._tables import table_of
+
+
+class Feature(NamedTuple):
+    shard: TensorFlowShard
+    ids: Tensor
+    combiner: str | None = None
+    offsets: Tensor = None
+    weights: Tensor = None
+    shape: Any = None
+    """Of the output, without the width."""
+
+
+def _as_ragged(value: Any) -> Any:
+    if isinstance(value, tf.SparseTensor):
+        value = tf.sparse.reorder(value)
+        return tf.RaggedTensor.from_value_rowids(
+            value.values, value.indices[:, 0], value.dense_shape[0]
+        )
+    return value if isinstance(value, tf.RaggedTensor) else tf.RaggedTensor.from_tensor(value)
+
+
+def bags(param: Any, ids: Any, weights: Any, combiner: str) -> Feature:
+    """`ids` and `weights` are matrices: dense, ragged or sparse."""
+    if combiner not in ("sum", "mean", "sqrtn"):
+        raise ValueError(f"a combiner must be 'sum', 'mean' or 'sqrtn', not {combiner!r}")
+    ids = ids if isinstance(ids, tf.SparseTensor | tf.RaggedTensor) else tf.convert_to_tensor(ids)
+    if ids.shape.rank not in (None, 2):
+        raise ValueError(f"ids must have a row for each bag, not the shape {ids.shape}")
+    count, ids = ids.shape[:1], _as_ragged(ids)
+    if weights is not None:
+        weights = _as_ragged(weights)
+        tf.debugging.assert_equal(weights.row_splits, ids.row_splits, "weights must match the ids")
+        weights = tf.cast(weights.flat_values, tf.float32)
+    return Feature(table_of(param), ids.flat_values, combiner, ids.row_splits, weights, count)
+
+
+def lookup(features: Sequence[Feature], training: Any, compression: Compressor) -> list[Tensor]:
+    in_engine, custom = split_compressor(compression)
+    if custom is not Unchanged:
+        raise ValueError("a table's compression must be Compression.none, fp16 or bf16")
+    shards = list({id(feature.shard): feature.shard for feature in features}.values())
+    external = [shard for shard in shards if shard.is_external]
+    weighted = [feature.weights is not None for feature in features]
+    given = [t for f in features for t in (f.ids, f.offsets, f.weights) if t is not None]
+    ticket, *wanted = act(
+        "route",
+        [number(training), *given],
+        [tf.int64] * (1 + len(external)),
+        tables=ids_of([feature.shard for feature in features]),
+        poolings=[pooling_named(feature.combiner, "combiner").value for feature in features],
+        weighted=weighted,
+        compression=in_engine,
+    )
+    rows = [rows_at(shard.variable, at) for shard, at in zip(external, wanted, strict=True)]
+    for shard in shards:
+        variable_accessed(
+            shard.variable if isinstance(shard.variable, tf.Variable) else shard.variable.value
+        )
+    weights = [feature.weights for feature in features if feature.weights is not None]
+    outputs: list[Tensor] = act(
+        "finish",
+        [ticket, *rows, *(shard.variable.handle for shard in shards), *weights],
+        [tf.float32] * len(features),
+        shapes=[list(shard.variable.shape) for shard in shards],
+        weighted=weighted,
+    )
+    for output, feature in zip(outputs, features, strict=True):
+        output.set_shape(feature.shape.concatenate([feature.shard.width]))
+    return outputs
+
+
+@tf.RegisterGradient("RoundelSparse")
+def _gradient(op: Any, *gradients: Any) -> list[Any]:
+    fields = fields_of(op)
+    if fields["action"] == "route":
+        return [None] * len(op.inputs)
+    if fields["action"] != "finish":
+        raise NotImplementedError("a lookup in a sharded table has no second derivative")
+    shapes = fields["shapes"]
+    sent, *of_weights = act(
+        "send_gradients",
+        [op.inputs[1], *(tf.convert_to_tensor(g) for g in gradients if g is not None)],
+        [tf.int64, *[tf.float32] * len(gradients)],
+        given=[gradient is not None for gradient in gradients],
+    )
+    parts = act("receive_gradients", [sent], [tf.int64, tf.float32] * len(shapes))
+    run_out_of_order(parts[0])  # So that the dense gradients start meanwhile.
+    results = []
+    for keys, rows, shape in zip(parts[::2], parts[1::2], shapes, strict=True):
+        keys.set_shape([None])
+        rows.set_shape([None, shape[1]])
+        results.append(tf.IndexedSlices(rows, keys, tf.constant(shape, tf.int64)))
+    for gradient, is_weighted in zip(of_weights, fields["weighted"], strict=True):
+        gradient.set_shape([None])
+        results += [gradient] if is_weighted else []
+    return [*[None] * (len(op.inputs) - len(results)), *results]
+
+
+def all2all_dense_embedding(
+    param: Any, indices: Any, *, training: Any = True, compression: Compressor = Unchanged
+) -> Tensor:
+    """A row for each id. All ranks must call it."""
+    if isinstance(indices, tf.RaggedTensor):
+        rows = all2all_dense_embedding(
+            param, indices.flat_values, training=training, compression=compression
+        )
+        return indices.with_flat_values(rows)
+    ids = tf.convert_to_tensor(indices, dtype_hint=tf.int64)
+    return lookup([Feature(table_of(param), ids, shape=ids.shape)], training, compression)[0]
+
+
+def lookup_sparse(
+    params: Any,
+    sp_ids: Any,
+    sp_weights: Any = None,
+    combiners: str | Sequence[str] | None = None,
+    training: Any = True,
+    *,
+    compression: Compressor = Unchanged,
+) -> Any:
+    """Pools each row of ids, in one table or in a list of them. All ranks must call it."""
+    if not isinstance(params, list | tuple):
+        [combiner] = [combiners] if isinstance(combiners, str | None) else combiners
+        return lookup(
+            [bags(params, sp_ids, sp_weights, combiner or "mean")], training, compression
+        )[0]
+    count = len(params)
+    weights = sp_weights or [None] * count
+    modes = [combiners or "mean"] * count if isinstance(combiners, str | None) else combiners
+    if not isinstance(sp_ids, list | tuple) or {len(sp_ids), len(weights), len(modes)} != {count}:
+        raise ValueError(
+            f"sp_ids, sp_weights and combiners need an entry for each of {count} tables"
+        )
+    return (
+        lookup(list(map(bags, params, sp_ids, weights, modes)), training, compression)
+        if count
+        else []
+    )

@@ -1,0 +1,34 @@
+"""Optimizers for programs that reduce their dense gradients themselves."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from roundel import sparse
+from roundel.common._keras.optimizer import attachment_of, distribute
+from roundel.common._ops import Sum
+from roundel.common._policy import Policy
+from roundel.tensorflow._stepper import Stepper
+
+
+def OptimizerWrapper(optimizer: Any) -> Any:
+    """Lets the optimizer update dynamic and fused tables too, and returns it. It reduces nothing."""
+    if isinstance(optimizer, SGD) or attachment_of(optimizer) is not None:
+        return optimizer
+    return distribute(optimizer, Stepper(Policy(op=Sum, scales_local=False, reduces=False)))
+
+
+class SGD(sparse.SGD):
+    """A table's fused optimizer, or else an optimizer for any tables."""
+
+    @functools.cached_property
+    def _optimizer(self) -> Any:
+        if self.lr is None:
+            raise ValueError("SGD needs a learning rate to apply gradients")
+        with tf.init_scope():
+            return OptimizerWrapper(tf.keras.optimizers.SGD(self.lr))
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:
+        return self._optimizer.apply_gradients(grads_and_vars)

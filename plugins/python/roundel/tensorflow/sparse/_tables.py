@@ -1,0 +1,207 @@
+"""Creates tables, and reads and writes their rows."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from roundel import _native, sparse
+from roundel.common._lifecycle import init as _init
+from roundel.sparse._initializers import Initializer
+from roundel.sparse._shard import plan_of
+from roundel.tensorflow._errors import as_op_errors
+from roundel.tensorflow._library import Tensor
+from roundel.tensorflow._shard import (
+    TensorFlowShard,
+    from_capsule,
+    shard_of,
+    to_capsule,
+    write_rows,
+)
+from roundel.tensorflow.sparse._variable import keras, variable_for
+
+
+def init(*_: Any, **__: Any) -> None:
+    """Starts the engine unless it is running. Its arguments have no effect."""
+    _init()
+
+
+def table_of(variable: Any) -> TensorFlowShard:
+    if (shard := shard_of(variable)) is None:
+        raise TypeError(f"a sparse.Variable or DynamicVariable is needed, not {variable!r}")
+    return shard
+
+
+def _initializer(given: Any, rows: int | None, width: int) -> Any:
+    """Keras's initializers draw whole tensors, so one that draws the same by rows takes its place."""
+    given = (
+        {None: "uniform", "random": "uniform"}.get(given, given)
+        if isinstance(given, str | None)
+        else given
+    )
+    if isinstance(given, str | dict | type):
+        given = given() if isinstance(given, type) else keras.initializers.get(given)
+    if not hasattr(given, "get_config"):
+        return given
+    kind, settings = type(given).__name__, given.get_config()
+    likes: dict[str, Any] = {
+        "RandomNormal": lambda: sparse.Normal(settings["mean"], settings["stddev"]),
+        "TruncatedNormal": lambda: sparse.TruncatedNormal(settings["mean"], settings["stddev"]),
+        "RandomUniform": lambda: sparse.Uniform(settings["minval"], settings["maxval"]),
+        "Constant": lambda: settings["value"],
+        "Zeros": lambda: 0.0,
+        "Ones": lambda: 1.0,
+    }
+    if rows is not None and kind == "GlorotUniform":
+        limit = math.sqrt(6 / (rows + width))
+        return sparse.Uniform(-limit, limit)
+    return likes.get(kind, lambda: given)()
+
+
+def _placement(mode: str | None, placement: str | None) -> str:
+    if mode is None:
+        return placement or "rows"
+    if placement is not None:
+        raise ValueError("give either mode or placement, not both")
+    if mode != "distributed" and not str(mode).startswith("localized:"):
+        raise ValueError(f"mode must be 'distributed' or 'localized:R', not {mode!r}")
+    return "rows" if mode == "distributed" else mode.replace("localized", "rank")
+
+
+def _create(
+    rows: int | None,
+    width: int,
+    initializer: Any,
+    mode: str | None,
+    values: Any = None,
+    *,
+    dtype: Any = None,
+    trainable: bool = True,
+    placement: str | None = None,
+    padding_id: int | None = None,
+    **options: Any,
+) -> Any:
+    if dtype is not None and tf.as_dtype(dtype) != tf.float32:
+        raise ValueError(f"tables hold float32, not {dtype!r}")
+    if isinstance(
+        seed := getattr(initializer, "_init_seed", getattr(initializer, "seed", None)), int
+    ):
+        options.setdefault("seed", seed)
+    like: Initializer = _initializer(initializer, rows, width)
+    with tf.init_scope(), tf.device("/device:CPU:0"):
+        shard = TensorFlowShard(
+            rows, width, like, placement=_placement(mode, placement), padding=padding_id, **options
+        )
+        own = None if values is None else tf.convert_to_tensor(values[shard.own_ids], tf.float32)
+        if not shard.is_external:
+            if own is not None:
+                ids = tf.constant(list(range(len(values))[shard.own_ids]), tf.int64)
+                shard.native.assign(_native.sparse.Rows(to_capsule(ids), to_capsule(own)))
+            own = tf.zeros([1, width])
+        elif own is None:
+            own = tf.raw_ops.Empty(shape=[shard.native.local_size(), width], dtype=tf.float32)
+            shard.native.initialize(tf.experimental.dlpack.to_dlpack(own))
+        return variable_for(shard, own, trainable)
+
+
+def Variable(
+    initial_value: Any = None,
+    *,
+    shape: Sequence[int] | None = None,
+    initializer: Any = None,
+    mode: str | None = None,
+    **options: Any,
+) -> Any:
+    """A static table. Without a fused `optimizer`, the variable holds this rank's rows."""
+    if initial_value is not None:
+        if initializer is not None:
+            raise ValueError("give either initial_value or initializer, not both")
+        if not hasattr(initial_value, "shape"):
+            initial_value = tf.constant(initial_value, tf.float32)
+        shape, initializer = initial_value.shape, 0.0
+    if shape is None or len(shape) != 2:
+        raise ValueError(
+            f"a table needs an initial_value or a shape of rows and columns, not {shape}"
+        )
+    return _create(shape[0], shape[1], initializer, mode, initial_value, **options)
+
+
+def DynamicVariable(
+    dimension: int,
+    initializer: Any = None,
+    var_type: Any = None,
+    name: str | None = None,
+    constraint: Any = None,
+    trainable: bool = True,
+    key_type: Any = None,
+    dtype: Any = None,
+    mode: str | None = None,
+    **options: Any,
+) -> Any:
+    """A table that takes any key. `var_type` has no effect."""
+    if constraint is not None:
+        raise ValueError("a table cannot have a constraint")
+    if key_type is not None and tf.as_dtype(key_type) not in (tf.int32, tf.int64):
+        raise ValueError(f"key_type must be int32 or int64, not {key_type!r}")
+    return _create(
+        None, dimension, initializer, mode, name=name, trainable=trainable, dtype=dtype, **options
+    )
+
+
+def filter_variables(variables: Iterable[Any]) -> tuple[list[Any], list[Any]]:
+    """The tables, and the others."""
+    variables = list(variables)
+    return (
+        [variable for variable in variables if shard_of(variable) is not None],
+        [variable for variable in variables if shard_of(variable) is None],
+    )
+
+
+def _pair(rows: Any) -> tuple[Tensor, Tensor]:
+    return from_capsule(rows.keys), from_capsule(rows.values)
+
+
+def _require_eager(call: str) -> None:
+    if not tf.executing_eagerly():
+        raise RuntimeError(f"{call} works at once, so call it outside any tf.function")
+
+
+def export(var: Any) -> tuple[Tensor, Tensor]:
+    """This rank's keys, in ascending order, and their rows."""
+    _require_eager("export")
+    shard = table_of(var)
+    if not shard.is_external:
+        return _pair(shard.native.local_rows())
+    own = shard.own_ids
+    return tf.range(own.start, own.stop, own.step, tf.int64), tf.identity(var)
+
+
+def gather(var: Any) -> tuple[Tensor, Tensor]:
+    """All keys, in ascending order, and their rows. All ranks must call it."""
+    _require_eager("gather")
+    shard = table_of(var)
+    with as_op_errors():
+        rows = to_capsule(var) if shard.is_external else None
+        return _pair(_native.sparse.gather(shard.native, rows))
+
+
+def assign(var: Any, keys: Any, rows: Any) -> None:
+    """Sets the rows of those keys that this rank owns."""
+    _require_eager("assign")
+    shard = table_of(var)
+    keys = tf.cast(keys, tf.int64) if tf.is_tensor(keys) else tf.constant(keys, tf.int64)
+    rows = tf.ensure_shape(tf.cast(rows, tf.float32), [len(keys), shard.width])
+    if not shard.is_external:
+        shard.native.assign(_native.sparse.Rows(to_capsule(keys), to_capsule(rows)))
+        return
+    if len(outside := keys[(keys < 0) | (keys >= shard.rows)]):
+        raise ValueError(f"table {shard.name!r} has {shard.rows} rows, and no id {outside[0]}")
+    own = shard.own_ids
+    is_own = (keys < own.stop) & (keys % own.step == own.start)
+    write_rows(var, keys[is_own] // own.step, rows[is_own])
+
+
+def plan(variables: Iterable[Any]) -> str:
+    """Lines of text that say where the tables among them lie, and what that costs each rank."""
+    return plan_of(list(map(table_of, filter_variables(variables)[0])))

@@ -1,0 +1,192 @@
+"""A table's parameters, and how its gradient gets from backward to a step.
+
+PyTorch's tools see only the gradient that a parameter has on this rank. So each table also has a
+*gauge*: a parameter whose gradient has the norm of all the rest. Clipping by norm and GradScaler
+then act on the whole gradient, and what they have done to the gauge says how to scale that.
+"""
+
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from roundel import _native
+from roundel.sparse._shard import Shard
+from roundel.torch._dlpack import from_dlpack, to_dlpack
+
+_GAUGE = (0.96, 0.28)
+"""Of length 1. Anything but scaling changes the ratio of the two."""
+_MARK = "_roundel_shard"
+
+
+class _Mark:
+    """On a table's parameters, and on its entries in a state_dict."""
+
+    def __init__(self, shard: "TorchShard") -> None:
+        self.shard = weakref.ref(shard)
+        self._name = shard.name
+        self._is_whole = shard.is_external and shard.native.local_size() == shard.rows
+
+    def __reduce__(self) -> Any:
+        if not self._is_whole:
+            warnings.warn(
+                f"this does not hold all rows of the sharded table {self._name!r}: save the model "
+                "with roundel.torch.sparse.save",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return set, ()  # Which torch.load allows.
+
+
+def is_of_table(tensor: object) -> bool:
+    return hasattr(tensor, _MARK)
+
+
+def shard_of(tensor: object) -> "TorchShard | None":
+    mark = getattr(tensor, _MARK, None)
+    return mark.shard() if isinstance(mark, _Mark) else None
+
+
+def is_mirrored(tensor: object) -> bool:
+    """Whether all ranks should hold the same."""
+    shard = shard_of(tensor)
+    return not is_of_table(tensor) or (shard is not None and shard.is_mirrored)
+
+
+class TorchShard(Shard):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.gauge = self._parameter(torch.zeros(2, dtype=torch.float32, device="cpu"))
+        self.weight = self.gauge
+        """The parameter that stands for the table."""
+        if self.is_external:
+            shape = (self.native.local_size(), self.width)
+            rows = torch.empty(shape, dtype=torch.float32, device="cpu")
+            self.native.initialize(to_dlpack(rows))
+            self.weight = self._parameter(rows)
+        self.averages = True
+        self.stepper: Callable[[], Any] = lambda: None
+        """Gives the TableStepper of the table's optimizer."""
+        self._reading: list[float] | None = None
+        """What the gauge was set to, unless the gradient has been applied or added to since."""
+        self._is_in_backward = False
+        self._version, self._squares = 0, 0.0
+
+    def _parameter(self, values: Tensor) -> nn.Parameter:
+        parameter = nn.Parameter(values)
+        self.mark(parameter)
+        return parameter
+
+    def mark(self, tensor: Tensor) -> None:
+        setattr(tensor, _MARK, _Mark(self))
+
+    @property
+    def awaits_step(self) -> bool:
+        return self._reading is not None and self.weight.grad is not None
+
+    def require_usable(self) -> None:
+        weight = self.weight
+        if weight.dtype is not torch.float32 or not weight.is_cpu:
+            raise ValueError(
+                f"table {self.name!r} must stay float32 and on the CPU, not {weight.dtype} on "
+                f"{weight.device}"
+            )
+        if self._reading and not self.is_external and self._version != weight._version:
+            raise RuntimeError(
+                f"table {self.name!r} has a fused optimizer, which runs only in the step() of a "
+                "DistributedOptimizer: wrap the optimizer that has its parameters"
+            )
+
+    def gradient_options(self, is_wanted: bool) -> Any:
+        """Call it when a backward pass reaches the table."""
+        carry = 1.0
+        if is_wanted and not self._is_in_backward:
+            carry, self._is_in_backward = self.scale(), True
+        scale = 1 / _native.size() if self.averages else 1.0
+        return _native.sparse.GradientOptions(is_wanted, scale, True, carry)
+
+    def scale(self) -> float:
+        """What the program has multiplied the gradient by since backward; NaN if nothing tells."""
+        if self._reading is None or self.gauge.grad is None or self.weight.grad is None:
+            return 0.0
+        if self.is_mirrored and self._squares:  # Nothing lies elsewhere, so its gauge is zero.
+            return math.sqrt(self.squared_norm() / self._squares)
+        now = self.gauge.grad.tolist()
+        if not all(0 < value < math.inf for value in self._reading):
+            return math.nan if any(now) or not any(self._reading) else 0.0
+        first, second = (new / old for new, old in zip(now, self._reading, strict=True))
+        if abs(first - second) > 1e-3 * abs(first):
+            raise ValueError(
+                f"the gradient of table {self.name!r} can be scaled, as clip_grad_norm_ does, but "
+                "not changed in another way"
+            )
+        return float(first)
+
+    def forget_gradient(self) -> None:
+        self._reading = self.gauge.grad = None
+        self._is_in_backward = False
+
+    def set_gauge(self, gradient: Tensor, own_squares: float) -> None:
+        self._squares = own_squares
+        self.gauge.grad, self._reading = gradient, gradient.tolist()
+        self._version, self._is_in_backward = self.weight._version, False
+
+    def read(self, positions: Any) -> Any:
+        return to_dlpack(self.weight.detach().index_select(0, from_dlpack(positions)))
+
+    def add_gradient(self, more: Any, carry: float) -> None:
+        weight, rows = self.weight, from_dlpack(more.values)
+        gradient = torch.sparse_coo_tensor(
+            from_dlpack(more.keys)[None], rows, weight.shape, check_invariants=False
+        )
+        if weight.grad is not None and carry != 0:
+            gradient = (weight.grad if carry == 1 else weight.grad * carry) + gradient
+            gradient = gradient.coalesce() if gradient.is_sparse else gradient
+        weight.grad = gradient
+
+    def squared_norm(self) -> float:
+        gradient = self.weight.grad
+        if gradient is None:
+            return 0.0
+        values = gradient._values() if gradient.is_sparse else gradient
+        return float(torch.linalg.vector_norm(values, dtype=torch.float64)) ** 2
+
+    def begin_serving(self) -> None:
+        if not self.awaits_step:
+            self.weight.grad = None
+
+    def step_alone(self, step: Any) -> None:
+        stepper = self.stepper()
+        if stepper is None:
+            raise RuntimeError(f"no DistributedOptimizer on this rank has table {self.name!r}")
+        if not step.skipped and self.weight.grad is not None:
+            self.weight.grad = self.weight.grad * step.scale
+            stepper.step_alone(self.weight, step.rate)
+        self.weight.grad = None
+        self.forget_gradient()
+
+    def end_serving(self) -> None:
+        if self.weight.grad is not None and self.stepper() is None:
+            raise RuntimeError(
+                f"table {self.name!r} has missed updates while this rank had joined: wrap its "
+                "optimizer in DistributedOptimizer"
+            )
+
+
+def set_gauges(shards: Sequence[TorchShard]) -> None:
+    """All ranks call it, once a backward pass has brought these tables their gradients."""
+    seen = [shard.squared_norm() if shard.is_external else 0.0 for shard in shards]
+    totals = _native.sparse.squared_norms(
+        [shard.native for shard in shards],
+        [squares for shard, squares in zip(shards, seen, strict=True) if shard.is_external],
+    )
+    norms = [math.sqrt(abs(total - own)) for total, own in zip(totals, seen, strict=True)]
+    gradients = torch.tensor(
+        [[norm * part for part in _GAUGE] for norm in norms], dtype=torch.float32, device="cpu"
+    )
+    for shard, gradient, own in zip(shards, gradients, seen, strict=True):
+        shard.set_gauge(gradient, own)

@@ -1,0 +1,82 @@
+"""Steps the tables among one optimizer's parameters."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from roundel import _native
+from roundel.common._ops import Average
+from roundel.common._policy import Policy
+from roundel.torch._shard import TorchShard, shard_of
+
+
+class TableStepper:
+    def __init__(self, optimizer: Optimizer, policy: Policy, step: Callable[[], Any]) -> None:
+        """`step` is the optimizer's own, without what Roundel adds."""
+        self._optimizer, self._policy, self._step = optimizer, policy, step
+        self._shards: dict[int, TorchShard] = {}
+
+    def track(self, parameter: Tensor) -> None:
+        shard = shard_of(parameter)
+        if shard is None or parameter is not shard.weight or id(parameter) in self._shards:
+            return
+        self._policy.require_fit_for_tables(shard.name)
+        if isinstance(self._optimizer, torch.optim.LBFGS):
+            raise ValueError(f"LBFGS needs whole gradients, but table {shard.name!r} is sharded")
+        shard.averages, shard.stepper = self._policy.op == Average, weakref.ref(self)
+        self._shards[id(parameter)] = shard
+
+    def step(self) -> None:
+        """Runs the fused optimizers. Call it just before the optimizer's own step."""
+        if not self._shards:
+            return
+        due = [
+            (shard, group)
+            for group in self._optimizer.param_groups
+            for parameter in group["params"]
+            if (shard := self._shards.get(id(parameter))) is not None and shard.awaits_step
+        ]
+        if not due:
+            return
+        # GradScaler leaves these to an optimizer that unscales and skips by itself.
+        overflow = getattr(self._optimizer, "found_inf", None)
+        loss_scale = getattr(self._optimizer, "grad_scale", None)
+        divisor = 1.0 if loss_scale is None else float(loss_scale)
+        _native.sparse.step(
+            [
+                _native.sparse.Step(
+                    shard.native, _rate_of(shard, group), shard.scale() / divisor, bool(overflow)
+                )
+                for shard, group in due
+            ]
+        )
+        for shard, _ in due:
+            shard.forget_gradient()
+            self._densify(shard.weight)
+
+    def step_alone(self, weight: Tensor, rate: float) -> None:
+        """For a rank that has joined: the optimizer steps on this shard, and nothing else."""
+        groups = self._optimizer.param_groups
+        [group] = [group for group in groups if any(p is weight for p in group["params"])]
+        self._densify(weight)
+        self._optimizer.param_groups = [{**group, "params": [weight], "lr": rate}]
+        try:
+            self._step()
+        finally:
+            self._optimizer.param_groups = groups
+
+    def _densify(self, weight: Tensor) -> None:
+        if self._policy.sparse_as_dense and weight.grad is not None:
+            weight.grad = weight.grad.to_dense()
+
+
+def _rate_of(shard: TorchShard, group: dict[str, Any]) -> float:
+    rate = None if shard.optimizer is None else shard.optimizer.lr
+    if rate is None:
+        # Some optimizers have no rate, and only a fused one needs it.
+        rate = group.get("lr") or 0.0 if shard.is_external else group["lr"]
+    return float(rate(shard.native.steps()) if callable(rate) else rate)

@@ -1,0 +1,161 @@
+"""Saves and loads a model with tables, and its optimizers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from roundel import _native
+from roundel.sparse._export import Path
+from roundel.torch._dlpack import from_dlpack, to_dlpack
+from roundel.torch._shard import TorchShard, is_of_table
+from roundel.torch.sparse._dense_state import pack, unpack
+from roundel.torch.sparse._modules import tables_of
+
+Optimizers = Optimizer | Sequence[Optimizer] | None
+
+# The fused optimizers' names, so that either kind can load what the other has saved.
+_SAVED_NAMES = {"sum": "accumulator", "exp_avg": "first_moment", "exp_avg_sq": "second_moment"}
+_OWN_NAMES = {saved: own for own, saved in _SAVED_NAMES.items()}
+
+
+def _as_list(given: Optimizers) -> list[Optimizer]:
+    optimizers = list(given) if isinstance(given, Sequence) else [] if given is None else [given]
+    if not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
+        raise TypeError(f"optimizer must be an optimizer or a list of them, not {given!r}")
+    return optimizers
+
+
+def _dense_part(model: nn.Module) -> dict[str, Any]:
+    state = getattr(model, "_orig_mod", model).state_dict()
+    return {key: value for key, value in state.items() if not is_of_table(value)}
+
+
+def _dense_parameters(group: dict[str, Any]) -> list[Tensor]:
+    return [parameter for parameter in group["params"] if not is_of_table(parameter)]
+
+
+def _owner(shard: TorchShard, optimizers: list[Optimizer]) -> Optimizer | None:
+    """The optimizer that has state for the table's rows."""
+    for optimizer in optimizers if shard.is_external else ():
+        if any(p is shard.weight for group in optimizer.param_groups for p in group["params"]):
+            return optimizer
+    return None
+
+
+def _split_state(
+    shard: TorchShard, owner: Optimizer | None
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The arrays that have a row for each id, and the rest."""
+    arrays, others = {}, {}
+    for key, value in ({} if owner is None else owner.state.get(shard.weight, {})).items():
+        if not isinstance(value, Tensor) or value.dim() == 0:
+            others[key] = value
+        elif value.shape == shard.weight.shape:
+            arrays[_SAVED_NAMES.get(key, key)] = value.to_dense()
+        else:
+            raise ValueError(
+                f"the state {key!r} of table {shard.name!r} is not one row for each id"
+            )
+    return arrays, others
+
+
+def _saved_table(name: str, shard: TorchShard, state: dict[str, Tensor]) -> Any:
+    def reach(array: Tensor) -> Any:
+        def write(rows: Any) -> None:
+            array.index_copy_(0, from_dlpack(rows.keys), from_dlpack(rows.values))
+
+        return _native.sparse.ExternalArray(lambda at: to_dlpack(array[from_dlpack(at)]), write)
+
+    arrays = {"weight": shard.weight.detach(), **state} if shard.is_external else {}
+    return _native.sparse.SavedTable(name, shard.native, {k: reach(a) for k, a in arrays.items()})
+
+
+def _dense_state_of(optimizer: Optimizer) -> dict[str, Any]:
+    groups = [
+        {
+            "settings": {k: v for k, v in group.items() if k not in ("params", "param_names")},
+            "states": [optimizer.state.get(p, {}) for p in _dense_parameters(group)],
+        }
+        for group in optimizer.param_groups
+    ]
+    return {"kind": type(optimizer).__name__, "groups": groups}
+
+
+def save(path: Path, model: nn.Module, optimizer: Optimizers = None) -> None:
+    """Writes the tables, and rank 0's dense state, to a folder. All ranks must call it."""
+    optimizers, tables, scalars = _as_list(optimizer), [], {}
+    for name, shard in tables_of(model).items():
+        arrays, scalars[name] = _split_state(shard, _owner(shard, optimizers))
+        tables.append(_saved_table(name, shard, arrays))
+    dense = {
+        "model": _dense_part(model),
+        "optimizers": list(map(_dense_state_of, optimizers)),
+        "tables": scalars,
+    }
+    _native.sparse.save(path, tables, pack(dense))
+
+
+def _require_model_fits(model: nn.Module, saved: dict[str, Any]) -> None:
+    for key, value in _dense_part(model).items():
+        if key not in saved:
+            raise ValueError(f"the checkpoint lacks the model's {key!r}")
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+            if value.shape != getattr(saved[key], "shape", None):
+                raise ValueError(
+                    f"{key!r} has another shape in the checkpoint than {list(value.shape)}"
+                )
+
+
+def _require_optimizers_fit(optimizers: list[Optimizer], saved: list[dict[str, Any]]) -> None:
+    def outline(states: Any) -> list[tuple[str, list[int]]]:
+        return [(each["kind"], [len(g["states"]) for g in each["groups"]]) for each in states]
+
+    ours = outline(map(_dense_state_of, optimizers))
+    if ours != outline(saved) and (saved or any(any(counts) for _, counts in ours)):
+        raise ValueError(
+            f"the optimizers, with their groups' numbers of dense parameters, are {ours}, but "
+            f"{outline(saved)} in the checkpoint. Load without them to start them afresh"
+        )
+
+
+def _restore(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    for group, theirs in zip(optimizer.param_groups, saved["groups"], strict=True):
+        group.update(theirs["settings"])
+        for parameter, state in zip(_dense_parameters(group), theirs["states"], strict=True):
+            optimizer.state[parameter] = state
+
+
+def load(path: Path, model: nn.Module, optimizer: Optimizers = None) -> None:
+    """Loads a checkpoint from any number of ranks. All ranks must call it.
+
+    The model may be a part of the one that was saved, such as one named table.
+    """
+    optimizers, shards = _as_list(optimizer), tables_of(model)
+    checkpoint = _native.sparse.open(path)
+    dense = {"model": {}, "optimizers": [], "tables": {}, **unpack(checkpoint.dense())}
+    _require_model_fits(model, dense["model"])
+    if optimizers:
+        _require_optimizers_fit(optimizers, dense["optimizers"])
+    states: dict[str, dict[str, Tensor]] = {}
+    for name, shard in shards.items():
+        owner = _owner(shard, optimizers)
+        states[name] = arrays = _split_state(shard, owner)[0]
+        for key in set(() if owner is None else checkpoint.state_names(name)) - arrays.keys():
+            arrays[key] = torch.empty_like(shard.weight)
+    checkpoint.load(
+        [_saved_table(name, shards[name], states[name]) for name in shards], bool(optimizers)
+    )
+
+    wanted = {key: dense["model"][key] for key in _dense_part(model)}
+    getattr(model, "_orig_mod", model).load_state_dict(wanted, strict=False)
+    for each, saved in zip(optimizers, dense["optimizers"], strict=False):
+        _restore(each, saved)
+    for name, shard in shards.items():
+        shard.weight.grad = None
+        if (owner := _owner(shard, optimizers)) is not None:
+            steps = {"step": torch.tensor(float(shard.native.steps()))} if states[name] else {}
+            arrays = {_OWN_NAMES.get(key, key): array for key, array in states[name].items()}
+            owner.state[shard.weight] = {**(dense["tables"].get(name) or steps), **arrays}

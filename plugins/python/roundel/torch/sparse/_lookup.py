@@ -1,0 +1,103 @@
+"""Looks rows up in several tables at once, with autograd."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from roundel import _native
+from roundel.torch._dlpack import from_dlpack, to_dlpack
+from roundel.torch._gradient import when_backward_ends
+from roundel.torch._shard import TorchShard, set_gauges
+from roundel.torch._tensors import as_plain
+
+
+class Input(NamedTuple):
+    shard: TorchShard
+    training: bool
+    ids: Tensor
+    pooling: Any = _native.sparse.Pooling.none
+    offsets: Tensor | None = None
+    weights: Tensor | None = None
+
+
+_under_way: list[tuple[Any, list[TorchShard | None]]] = []
+"""The exchanges of the backward pass that is running, with the tables that get a gradient."""
+
+
+def _capsule(tensor: Tensor | None) -> Any:
+    return None if tensor is None else to_dlpack(as_plain(tensor.detach(), None))
+
+
+@torch.no_grad()
+def _end_backward() -> None:
+    exchanges, _under_way[:] = list(_under_way), []
+    reached: dict[int, TorchShard] = {}
+    for backward, shards in exchanges:
+        for shard, gradient in zip(shards, backward.finish(), strict=True):
+            if shard is not None:
+                reached[id(shard)] = shard
+            if shard is not None and gradient is not None:
+                shard.add_gradient(gradient, 1.0)
+    if reached:
+        set_gauges(list(reached.values()))
+
+
+def _accumulates(node: Any) -> bool:
+    try:
+        return node is not None and bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:
+        raise RuntimeError(
+            "torch.autograd.grad cannot give the gradient of a sharded table: use backward()"
+        ) from None
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: list[Input], shards: list[TorchShard], compression: int, *_: Tensor
+    ) -> Any:
+        features = [
+            _native.sparse.Feature(
+                shard.native, _capsule(ids), pooling, _capsule(offsets), _capsule(weights), training
+            )
+            for shard, training, ids, pooling, offsets, weights in inputs
+        ]
+        lookup = _native.sparse.lookup(features, compression)
+        external = [shard for shard in shards if shard.is_external]
+        rows = [shard.read(wanted) for shard, wanted in zip(external, lookup.wanted(), strict=True)]
+        ctx.lookup, ctx.shards = lookup, shards
+        ctx.weighted = [index for index, given in enumerate(inputs) if given.weights is not None]
+        ctx.set_materialize_grads(False)
+        return tuple(map(from_dlpack, lookup.finish(rows)))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        shards = ctx.shards
+        wanted = [_accumulates(node) for node, _ in ctx.next_functions[: len(shards)]]
+        options = list(map(TorchShard.gradient_options, shards, wanted))
+        backward = ctx.lookup.backward(list(map(_capsule, gradients)), options)
+        # The dense gradients are sent meanwhile.
+        _under_way.append(
+            (backward, [s if w else None for s, w in zip(shards, wanted, strict=True)])
+        )
+        when_backward_ends(_end_backward)
+        of_weights = backward.weight_gradients() if ctx.weighted else []
+        return *[None] * (3 + len(shards)), *(from_dlpack(of_weights[i]) for i in ctx.weighted)
+
+
+@torch.compiler.disable
+def lookup(inputs: Sequence[Input], compression: int) -> tuple[Tensor, ...]:
+    if _under_way and torch._C._current_graph_task_id() < 0:
+        _end_backward()  # The last pass raised.
+    shards = list({id(given.shard): given.shard for given in inputs}.values())
+    for shard in shards:
+        shard.require_usable()
+    weights = [given.weights for given in inputs if given.weights is not None]
+    outputs: tuple[Tensor, ...] = _Lookup.apply(
+        inputs, shards, compression, *(shard.weight for shard in shards), *weights
+    )
+    return outputs

@@ -1,0 +1,230 @@
+"""The modules of sharded tables."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from roundel import _native
+from roundel.sparse._initializers import Initializer, Normal
+from roundel.sparse._optimizers import FusedOptimizer
+from roundel.sparse._shard import plan_of, pooling_named
+from roundel.torch._compression import Compression, Compressor, split_compressor
+from roundel.torch._dlpack import from_dlpack, to_dlpack
+from roundel.torch._shard import TorchShard
+from roundel.torch._tensors import as_plain, check_tensor
+from roundel.torch.sparse._lookup import Input, lookup
+
+_T = TypeVar("_T", bound="Table")
+
+
+def _engine_form(compression: Compressor) -> int:
+    in_engine, custom = split_compressor(compression)
+    if custom is not None:
+        raise ValueError("a table's compression must be Compression.none, fp16 or bf16")
+    return in_engine
+
+
+def _pair(rows: Any) -> tuple[Tensor, Tensor]:
+    return from_dlpack(rows.keys), from_dlpack(rows.values)
+
+
+class Table(nn.Module):
+    """What ShardedEmbedding and ShardedEmbeddingBag share. `num_embeddings=None` is dynamic."""
+
+    def __init__(
+        self,
+        num_embeddings: int | None,
+        embedding_dim: int,
+        *,
+        name: str | None = None,
+        placement: str = "auto",
+        seed: int = 0,
+        optimizer: FusedOptimizer | None = None,
+        initializer: Initializer = Normal(),  # noqa: B008, RUF100
+        padding_idx: int | None = None,
+        compression: Compressor = Compression.none,
+        admit_after: int = 1,
+        capacity: int | None = None,
+        eviction: str = "lru",
+        expire_after: int | None = None,
+    ) -> None:
+        super().__init__()
+        if num_embeddings is None and optimizer is None:
+            raise ValueError("a dynamic table needs a fused optimizer, such as sparse.Adagrad(0.1)")
+        if padding_idx is not None and num_embeddings and -num_embeddings <= padding_idx < 0:
+            padding_idx += num_embeddings
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self._compression = _engine_form(compression)
+        self._shard = shard = TorchShard(
+            num_embeddings, embedding_dim, initializer, name=name, placement=placement, seed=seed,
+            optimizer=optimizer, padding=padding_idx, admit_after=admit_after, capacity=capacity,
+            eviction=eviction, expire_after=expire_after,
+        )  # fmt: skip
+        if shard.is_external:
+            self.weight = shard.weight
+        self.gauge = shard.gauge
+
+    @classmethod
+    def from_pretrained(
+        cls: type[_T], weights: Tensor, *, keys: Tensor | None = None, **options: Any
+    ) -> _T:
+        """A trainable table. Every rank passes all rows; a dynamic table's are under `keys`."""
+        check_tensor(weights, "weights")
+        if weights.dim() != 2:
+            raise ValueError(f"weights must be a matrix, not of shape {list(weights.shape)}")
+        count = options.pop("num_embeddings", len(weights) if keys is None else None)
+        if count is not None:
+            if keys is not None or count != len(weights):
+                raise ValueError(f"a static table needs its {count} rows in order, without keys")
+            options.setdefault("initializer", 0.0)
+        table = (ShardedEmbedding if cls is Table else cls)(count, weights.shape[1], **options)
+        shard, weights = table._shard, weights.detach()
+        if count is not None:
+            weights = weights[shard.own_ids]
+            keys = torch.tensor(range(count)[shard.own_ids], dtype=torch.int64, device="cpu")
+        if shard.is_external:
+            shard.weight.detach().copy_(weights)
+        else:
+            keys = torch.arange(len(weights), device="cpu") if keys is None else keys
+            parts = (as_plain(keys, "keys"), weights.float().contiguous())
+            shard.native.assign(_native.sparse.Rows(*map(to_dlpack, parts)))
+        return table  # type: ignore[return-value]
+
+    @property
+    def name(self) -> str:
+        return self._shard.name
+
+    @property
+    def placement(self) -> str:
+        return str(self._shard.native.placement)
+
+    @property
+    def optimizer(self) -> FusedOptimizer | None:
+        """Its `lr` may be changed between steps."""
+        return self._shard.optimizer
+
+    def gather(self) -> tuple[Tensor, Tensor]:
+        """All keys, in ascending order, and their rows. All ranks must call it."""
+        shard = self._shard
+        rows = to_dlpack(as_plain(shard.weight.detach(), None)) if shard.is_external else None
+        return _pair(_native.sparse.gather(shard.native, rows))
+
+    def extra_repr(self) -> str:
+        fused = "" if self.optimizer is None else f", optimizer={self.optimizer}"
+        shape = f"{self.num_embeddings}, {self.embedding_dim}"
+        return f"{shape}, name={self.name!r}, placement={self.placement!r}{fused}"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return lookup([self._input(*args, **kwargs)], self._compression)[0]
+
+    def _input(self, *args: Any, **kwargs: Any) -> Input:
+        raise NotImplementedError("use ShardedEmbedding or ShardedEmbeddingBag")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "gauge") and value is not getattr(self._shard, name):
+            raise ValueError(
+                f"the {name} of table {self.name!r} cannot be replaced: write into it, use "
+                "from_pretrained, or share the whole table"
+            )
+        super().__setattr__(name, value)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self._parameters:
+            self._shard.mark(destination[prefix + name])
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._shard.forget_gradient()
+        super()._load_from_state_dict(*args, **kwargs)
+
+
+class ShardedEmbedding(Table):
+    """Called as nn.Embedding is, by all ranks together."""
+
+    def _input(self, input: Tensor) -> Input:
+        check_tensor(input, "input")
+        return Input(self._shard, self.training, input)
+
+
+class ShardedEmbeddingBag(Table):
+    """Called as nn.EmbeddingBag is, by all ranks together. Every mode takes weights."""
+
+    def __init__(
+        self,
+        num_embeddings: int | None,
+        embedding_dim: int,
+        mode: str = "mean",
+        *,
+        include_last_offset: bool = False,
+        **options: Any,
+    ) -> None:
+        if mode not in ("sum", "mean", "sqrtn"):
+            raise ValueError(f"mode must be 'sum', 'mean' or 'sqrtn', not {mode!r}")
+        super().__init__(num_embeddings, embedding_dim, **options)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def _input(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Input:
+        check_tensor(input, "input")
+        if input.dim() == 2 and offsets is None:
+            offsets = torch.arange(len(input) + 1, device="cpu") * input.shape[1]
+        elif input.dim() != 1 or offsets is None or offsets.dim() != 1:
+            raise ValueError("input must be a matrix of bags, or a vector with a vector of offsets")
+        elif not self.include_last_offset:
+            offsets = torch.cat([offsets, offsets.new_tensor([len(input)])])
+        weights = per_sample_weights
+        if weights is not None:
+            if weights.shape != input.shape:
+                raise ValueError(f"per_sample_weights must have the shape {list(input.shape)}")
+            weights = weights.reshape(-1).float()
+        pooling = pooling_named(self.mode, "mode")
+        return Input(self._shard, self.training, input, pooling, offsets, weights)
+
+
+class ShardedEmbeddingCollection(nn.ModuleDict):
+    """Looks rows up in all its tables with one exchange."""
+
+    def __init__(
+        self, tables: Mapping[str, Table], *, compression: Compressor = Compression.none
+    ) -> None:
+        self._compression = _engine_form(compression)
+        for key, table in tables.items():
+            if not isinstance(table, Table):
+                raise TypeError(f"{key!r} must be a sharded table, not {type(table).__name__}")
+            if table._compression not in (_engine_form(Compression.none), self._compression):
+                raise ValueError(f"{key!r} has a compression: give it to the collection instead")
+        super().__init__(tables)
+
+    def forward(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Each value is a table's input, or a tuple of its arguments. Tables may be left out."""
+        if unknown := [key for key in inputs if key not in self]:
+            raise KeyError(f"the collection has no tables {unknown}, but {list(self)}")
+        tables: dict[str, Any] = {key: table for key, table in self.items() if key in inputs}
+        given = [
+            table._input(*inputs[key])
+            if isinstance(inputs[key], tuple | list)
+            else table._input(inputs[key])
+            for key, table in tables.items()
+        ]
+        return dict(zip(tables, lookup(given, self._compression) if given else (), strict=True))
+
+
+def tables_of(model: nn.Module) -> dict[str, TorchShard]:
+    """By their names, or for want of one by their places in the model."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    shards: dict[str, TorchShard] = {}
+    for path, module in getattr(model, "_orig_mod", model).named_modules():
+        if isinstance(module, Table):
+            name = module._shard.given_name or path or "table"
+            if shards.setdefault(name, module._shard) is not module._shard:
+                raise ValueError(f"two tables are called {name!r}")
+    return shards
+
+
+def plan(model: nn.Module) -> str:
+    """Lines of text that say where the model's tables lie, and what that costs each rank."""
+    return plan_of(list(tables_of(model).values()))

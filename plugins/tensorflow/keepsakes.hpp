@@ -1,0 +1,15 @@
+// Lets a tensor stand for an object, which lives as long as the tensor does.
+#pragma once
+
+#include <any>
+
+#include "tensors.hpp"
+
+namespace roundel::tensorflow {
+
+Reference keepsake_of(std::any object);
+
+/// Throws if the object has gone.
+std::any object_of(const Reference& keepsake);
+
+}  // namespace roundel::tensorflow

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "roundel/sparse/table.hpp"
+
+namespace roundel::sparse::detail {
+
+/// Places each table, as it comes, so that the busiest ranks get as little busier as they can.
+class Planner {
+ public:
+  explicit Planner(int size) : loads_(size) {}
+
+  [[nodiscard]] Placement choose(TableOptions options) const;
+  void add(const TableOptions& options);
+
+  static std::string describe(const std::vector<TableOptions>& tables, int size);
+
+ private:
+  /// Bytes. Doubles cannot overflow, and round alike on all ranks.
+  struct Load {
+    double memory = 0;
+    double traffic = 0;
+  };
+
+  [[nodiscard]] double cost() const;
+
+  std::vector<Load> loads_;
+};
+
+}  // namespace roundel::sparse::detail

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "roundel/sparse/table.hpp"
+
+namespace roundel::sparse::detail {
+
+constexpr const char* kWeight = "weight";
+
+/// One of the arrays that have a row for each key.
+struct Part {
+  std::string name;
+  std::size_t width = 0;
+  float initial = 0;
+};
+
+/// The weight, and then the optimizer's state.
+std::vector<Part> parts_of(const TableOptions& options);
+
+/// Throws for options that make no table in a job of this size.
+void check(const TableOptions& options, int size);
+
+/// All that the ranks must agree on, in words.
+std::string describe(const TableOptions& options);
+
+}  // namespace roundel::sparse::detail

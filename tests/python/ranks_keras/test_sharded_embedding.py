@@ -1,0 +1,63 @@
+"""ShardedEmbedding in `fit`, against Keras's own layer in one process. All ranks run it."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import roundel.keras as hvd
+from roundel.keras._backend import backend, keras
+from test_fit import ON_TENSORFLOW, fit
+
+pytestmark = [
+    pytest.mark.usefixtures("engine"),
+    pytest.mark.skipif(not ON_TENSORFLOW, reason="it needs TensorFlow"),
+]
+START = np.random.default_rng(0).normal(size=(9, 3)).astype(np.float32)
+
+
+def model_around(*layers):
+    head = keras.layers.Dense(1, "sigmoid", kernel_initializer="ones", dtype="float32")
+    return keras.Sequential([keras.Input([2], dtype="int32"), *layers, head])
+
+
+@pytest.mark.parametrize("precision", ["float32", "mixed_float16"])
+@pytest.mark.parametrize("kind", ["stock", "fused", "dynamic"])
+def test_fit(kind, precision):
+    sparse = backend.adapter.sparse
+    layer = hvd.layers.ShardedEmbedding(
+        None if kind == "dynamic" else 9, 3, combiner="mean", placement="rows", dtype=precision,
+        optimizer=sparse.SGD() if kind == "fused" else None,
+    )  # fmt: skip
+    sparse.assign(layer.embeddings, np.arange(9), START)
+    model, optimizer = model_around(layer), hvd.DistributedOptimizer(keras.optimizers.SGD(0.5))
+    if precision != "float32":
+        optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)
+    model.compile(optimizer, "binary_crossentropy")
+    fit(model, True, [hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+
+    plain = keras.layers.Embedding(9, 3)
+    reference = model_around(plain, keras.layers.GlobalAveragePooling1D())
+    plain.set_weights([START])
+    reference.compile(keras.optimizers.SGD(0.5), "binary_crossentropy")
+    fit(reference, False)
+    tolerance = 1e-5 if precision == "float32" else 2e-3
+    assert_allclose(sparse.gather(layer.embeddings)[1], plain.get_weights()[0], atol=tolerance)
+    ids = np.array([[1, 8]])
+    assert_allclose(model.predict(ids, verbose=0), reference(ids), atol=tolerance)
+
+
+def test_a_keras_save_is_refused_and_dump_is_whole(tmp_path):
+    def make():
+        model = model_around(hvd.layers.ShardedEmbedding(None, 3), keras.layers.Flatten())
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam(0.1)), "mse")
+        return model
+
+    model, resumed, sparse = make(), make(), backend.adapter.sparse
+    fit(model, True)
+    for save, name in ((model.save, "m.keras"), (model.save_weights, "m.weights.h5")):
+        with pytest.raises(ValueError, match="hold all rows of the sharded table"):
+            save(str(tmp_path / name))
+    folder = hvd.broadcast_object(tmp_path / "checkpoint")
+    sparse.dump(folder, model)
+    sparse.load(folder, resumed)
+    assert fit(resumed, True) == fit(model, True)

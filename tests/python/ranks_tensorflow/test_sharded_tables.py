@@ -1,0 +1,323 @@
+"""Sharded tables, against one process on the whole batch."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from numpy.testing import assert_allclose, assert_array_equal
+
+import roundel.tensorflow as hvd
+import roundel.tensorflow.sparse as sok
+from models import assert_like_one_process, batch, wrapped
+
+keras = tf.keras
+VERSION_1 = Path(__file__).parents[2] / "checkpoints/version1"
+OPTIMIZERS = {
+    "sgd": (lambda: sok.SGD(), lambda: keras.optimizers.SGD(0.1)),
+    "adagrad": (
+        lambda: sok.Adagrad(initial_accumulator_value=0.1, eps=0),
+        lambda: keras.optimizers.Adagrad(0.1),
+    ),
+}
+
+
+@pytest.fixture(params=["stock", "fused", "dynamic"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return hvd.broadcast_object(tmp_path)
+
+
+def weights_for(rows, width):
+    return np.random.default_rng(rows).normal(size=(rows, width)).astype(np.float32)
+
+
+def table_of(weights, kind, method="sgd", **options):
+    if kind != "dynamic":
+        fused = OPTIMIZERS[method][0]() if kind == "fused" else None
+        return sok.Variable(weights, optimizer=fused, **options)
+    table = sok.DynamicVariable(weights.shape[1], **options)
+    sok.assign(table, np.arange(len(weights)), weights)
+    return table
+
+
+def pooled(table, ids, weights, combiner):
+    # Through a dense tensor, so that the gradient has one row for each id.
+    rows = tf.gather(table * 1, ids) * weights[..., None]
+    divisors = {
+        "sum": 1.0,
+        "mean": tf.reduce_sum(weights, 1),
+        "sqrtn": tf.reduce_sum(weights**2, 1) ** 0.5,
+    }
+    return tf.math.divide_no_nan(tf.reduce_sum(rows, 1), tf.reshape(divisors[combiner], [-1, 1]))
+
+
+def dense(gradients):
+    return [tf.convert_to_tensor(gradient) for gradient in gradients]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_tables_train_as_in_one_process(seed):
+    chance = random.Random(seed)
+    method, reducer = list(OPTIMIZERS)[seed % 2], ["tape", "optimizer", "both"][seed % 3]
+    placements = ["rows", f"rank:{hvd.size() - 1}", "replicated", "auto"]
+    starts = [weights_for(chance.choice([1, 2, 9]), chance.choice([3, 16])) for _ in range(2)]
+    kinds = [chance.choice(["stock", "fused", "dynamic"]) for _ in starts]
+    tables = [
+        table_of(w, k, method, placement=chance.choice(placements))
+        for w, k in zip(starts, kinds, strict=True)
+    ]
+    plain = [tf.Variable(start) for start in starts]
+    combiners = [chance.choice(["sum", "mean", "sqrtn"]) for _ in range(3)]
+    wrap = sok.OptimizerWrapper if reducer == "tape" else hvd.DistributedOptimizer
+    optimizer, reference = wrap(OPTIMIZERS[method][1]()), OPTIMIZERS[method][1]()
+
+    def step(ids, weights):
+        with tf.GradientTape() as tape:
+            tape.watch([w.flat_values for w in weights])
+            given = [ids[0], ids[1].to_sparse(), ids[2]]
+            outputs = sok.lookup_sparse([*tables, tables[0]], given, weights, combiners)
+            loss = sum(tf.reduce_sum(tf.sin(output)) for output in outputs)
+        tape = tape if reducer == "optimizer" else hvd.DistributedGradientTape(tape)
+        if reducer != "optimizer":
+            tape.register_local_source(weights[0].flat_values)
+        *gradients, of_weights = tape.gradient(loss, [*tables, weights[0].flat_values])
+        copies = [tf.IndexedSlices(g.values * 1, g.indices, g.dense_shape) for g in gradients]
+        optimizer.apply_gradients(zip(copies if seed % 4 else gradients, tables, strict=True))
+        return outputs, of_weights * (1 if reducer == "optimizer" else hvd.size())
+
+    step = tf.function(step, autograph=False, reduce_retracing=True) if seed >= 6 else step
+    for _ in range(2):
+        lengths = [
+            [chance.choice([0, 1, 3]) for _ in range(chance.choice([0, 2]))]
+            for _ in range(hvd.size())
+        ]
+        inputs = []
+        for own in lengths:
+
+            def ragged(draw, dtype, own=own):
+                values = tf.constant([draw() for _ in range(sum(own))], dtype)
+                return tf.RaggedTensor.from_row_lengths(values, tf.constant(own, tf.int64))
+
+            ids = [
+                ragged(lambda i=i: chance.randrange(len(starts[i])), tf.int64) for i in (0, 1, 0)
+            ]
+            inputs.append((ids, [ragged(lambda: chance.uniform(0.5, 2), tf.float32) for _ in ids]))
+        with tf.GradientTape() as tape:
+            tape.watch(watched := inputs[hvd.rank()][1][0].flat_values)
+            expected = [
+                list(map(pooled, [*plain, plain[0]], *given, combiners)) for given in inputs
+            ]
+            loss = sum(tf.reduce_sum(tf.sin(output)) for output in tf.nest.flatten(expected))
+        *gradients, of_weights = dense(tape.gradient(loss, [*plain, watched]))
+        reference.apply_gradients(
+            [(g / hvd.size(), v) for g, v in zip(gradients, plain, strict=True)]
+        )
+        results = tf.nest.flatten(step(*inputs[hvd.rank()]))
+        for ours, theirs in zip(results, [*expected[hvd.rank()], of_weights], strict=True):
+            assert_allclose(ours, theirs, atol=1e-4)
+    for table, variable in zip(tables, plain, strict=True):
+        assert_allclose(sok.gather(table)[1], variable, atol=1e-4)
+
+
+def test_a_plain_tape_gives_the_sum_over_the_ranks(kind, compiled):
+    sent = [[0, 1, 1, 3, 3], [0, 1, 2, 2, 3], []]
+    table, optimizer = table_of(np.zeros((4, 2), np.float32), kind), sok.SGD(1.0)
+
+    @compiled
+    def step(table):
+        with tf.GradientTape() as tape:
+            rows = sok.all2all_dense_embedding(table, tf.constant(sent[hvd.rank()], tf.int32))
+        optimizer.apply_gradients([(tape.gradient(rows, table), table)])
+
+    step(table)
+    counts = np.bincount([id for ids in sent[: hvd.size()] for id in ids])
+    assert_array_equal(sok.gather(table)[1], -counts[:, None].repeat(2, 1))
+    keys, rows = sok.export(table)
+    assert sorted(hvd.allgather(keys).numpy()) == [0, 1, 2, 3]
+    assert_array_equal(rows[:, 0], -counts[keys])
+
+
+class Model(tf.Module):
+    def __init__(self, kind, method="sgd", **options):
+        weights = weights_for(6, 3)
+        self.table = table_of(weights, kind, method, **options) if kind else tf.Variable(weights)
+        self.kernel, self.is_sharded = tf.Variable(weights_for(3, 2)), bool(kind)
+
+    def gradients(self, ids, targets, scale=lambda loss: loss):
+        with tf.GradientTape() as tape:
+            if self.is_sharded:
+                rows = sok.all2all_dense_embedding(self.table, ids)
+            else:
+                rows = tf.gather(self.table * 1, ids)
+            loss = scale(tf.reduce_mean(tf.square(tf.tanh(rows) @ self.kernel - targets)))
+        gradients = tape.gradient(loss, self.trainable_variables)
+        return list(
+            zip(
+                gradients if self.is_sharded else dense(gradients),
+                self.trainable_variables,
+                strict=True,
+            )
+        )
+
+    def contents(self):
+        return [sok.gather(self.table)[1] if self.is_sharded else self.table, self.kernel]
+
+
+@pytest.mark.parametrize("by", ["backward_passes_per_step", "gradient_accumulation_steps"])
+def test_two_micro_batches_equal_a_double_batch(kind, by):
+    if by == "gradient_accumulation_steps" and not hasattr(keras, "ops"):
+        pytest.skip("Keras 2 lacks this")
+
+    def run(distributed):
+        model, options = Model(distributed and kind, "adagrad"), {}
+        in_keras = {by: 2} if distributed and by == "gradient_accumulation_steps" else {}
+        if not in_keras:
+            options = {by: 2, "average_aggregated_gradients": True} if distributed else {}
+        optimizer = wrapped(keras.optimizers.Adagrad(0.1, **in_keras), distributed, **options)
+        step = tf.function(
+            lambda *data: optimizer.apply_gradients(model.gradients(*data)), autograph=False
+        )
+        for first in (0, 2):
+            pair = batch(first, distributed), batch(first + 1, distributed)
+            for data in (
+                pair
+                if distributed
+                else [[tf.concat(parts, 0) for parts in zip(*pair, strict=True)]]
+            ):
+                step(*data)
+        return model.contents()
+
+    assert_like_one_process(run)
+
+
+def test_an_overflow_in_one_shard_skips_the_step_on_all_ranks(kind):
+    def run(distributed):
+        model = Model(distributed and kind)
+        scaler = keras.mixed_precision.LossScaleOptimizer(
+            wrapped(keras.optimizers.SGD(0.1), distributed)
+        )
+        scale = getattr(scaler, "scale_loss", None) or scaler.get_scaled_loss
+        for step in range(3):
+            gradients, variables = zip(
+                *model.gradients(*batch(step, distributed), scale), strict=True
+            )
+            gradients = getattr(scaler, "get_unscaled_gradients", list)(gradients)
+            if step == 1 and not distributed:
+                continue
+            if step == 1 and hvd.rank() == hvd.allreduce(
+                hvd.rank() * (len(gradients[1].values) > 0), op=hvd.Max
+            ):
+                rows = gradients[1]
+                gradients[1] = tf.IndexedSlices(
+                    rows.values * np.inf, rows.indices, rows.dense_shape
+                )
+            scaler.apply_gradients(zip(gradients, variables, strict=True))
+        return model.contents()
+
+    assert_like_one_process(run)
+
+
+def test_a_dynamic_table_follows_adam_and_its_schedule():
+    def run(distributed):
+        model = Model(distributed and "dynamic")
+        schedule = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
+        optimizer = wrapped(keras.optimizers.Adam(schedule, epsilon=1e-3), distributed)
+        step = tf.function(
+            lambda *data: optimizer.apply_gradients(model.gradients(*data)), autograph=False
+        )
+        for index in range(3):
+            # Every id, since a lazy Adam differs for those that are left out.
+            ids = tf.range(6)[hvd.rank() :: hvd.size()] if distributed else tf.range(6)
+            step(ids, batch(index, distributed)[1])
+        return model.contents()
+
+    assert_like_one_process(run)
+
+
+def test_a_rank_that_has_joined_goes_on_serving_its_rows(kind):
+    model, reference = Model(kind, "adagrad"), Model(None)
+    optimizer, plain = wrapped(keras.optimizers.Adagrad(0.1), True), keras.optimizers.Adagrad(0.1)
+    step = tf.function(
+        lambda *data: optimizer.apply_gradients(model.gradients(*data)), autograph=False
+    )
+    for index in range(hvd.rank() + 1):
+        step(*batch(index, False))
+    hvd.join()
+    for index in range(hvd.size()):
+        share = (hvd.size() - index) / hvd.size()
+        plain.apply_gradients(
+            reference.gradients(*batch(index, False), lambda loss, s=share: loss * s)
+        )
+    assert_allclose(model.contents()[0], reference.table, atol=1e-5)
+
+
+def test_broadcasts_leave_shards_alone_and_training_goes_on_after_a_load(kind, folder):
+    def run(distributed):
+        model = Model(distributed and kind, "adagrad")
+        optimizer = wrapped(keras.optimizers.Adagrad(0.1), distributed)
+        for step in range(4):
+            optimizer.apply_gradients(model.gradients(*batch(step, distributed)))
+            if distributed and step == 0:
+                hvd.broadcast_variables([*model.variables, *optimizer.variables], 0)
+                hvd.verify_mirrored(model)
+            if distributed and step == 1:
+                sok.dump(folder, model, optimizer)
+                model = Model(kind, "adagrad", mode=f"localized:{hvd.size() - 1}")
+                optimizer = wrapped(keras.optimizers.Adagrad(0.5), True)
+                sok.load(folder, model, optimizer)
+        return model.contents()
+
+    assert_like_one_process(run)
+
+
+def test_tables_that_pytorch_has_saved_load_with_their_state():
+    tables = [sok.Variable(shape=(7, 3), name="../x"), sok.DynamicVariable(3, name='d "é"\n')]
+    optimizer = sok.OptimizerWrapper(keras.optimizers.Adam())
+    sok.load(VERSION_1, tables, optimizer)
+    shards = [path.read_bytes() for path in sorted(VERSION_1.glob("*/table0-*"))]
+    keys, rows = sok.export(tables[0])
+    [moments] = [v for v in optimizer.variables[:4] if tuple(v.shape) == tuple(rows.shape)][:1]
+    for key, row, moment in zip(keys.numpy(), rows.numpy(), moments.numpy(), strict=True):
+        assert row.tobytes() in shards[key % 2]
+        assert moment.tobytes() in shards[key % 2]
+    assert np.abs(sok.gather(tables[1])[1]).min() > 0
+    assert optimizer.iterations.numpy() == 3
+
+
+def test_evaluation_inserts_nothing():
+    table = sok.DynamicVariable(2, "ones")
+    assert_array_equal(sok.all2all_dense_embedding(table, [2**40]), [[1, 1]])
+    assert_array_equal(
+        sok.all2all_dense_embedding(table, [2**40, -5], training=False), [[1, 1], [0, 0]]
+    )
+
+
+def test_an_id_out_of_range_raises_on_every_rank(compiled):
+    table, last = sok.Variable(shape=(4, 2), name="users"), hvd.size() - 1
+    with pytest.raises(
+        tf.errors.InvalidArgumentError, match=rf"'users' .* no id 4 \(on rank {last}\)"
+    ):
+        compiled(lambda: sok.all2all_dense_embedding(table, [4 * (hvd.rank() == last)]))()
+
+
+def test_a_checkpoint_of_tensorflows_own_gets_a_warning(tmp_path):
+    with pytest.warns(RuntimeWarning, match="does not hold all rows"):
+        tf.train.Checkpoint(model=Model("dynamic")).write(f"{tmp_path}/checkpoint")
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [
+        (lambda: keras.optimizers.SGD(global_clipnorm=1.0), "cannot clip the sharded table"),
+        (lambda: keras.optimizers.RMSprop(), "can follow only SGD, Adagrad and Adam"),
+    ],
+)
+def test_an_optimizer_that_would_train_wrongly_is_refused(optimizer, message):
+    with pytest.raises(ValueError, match=message):
+        wrapped(optimizer(), True).apply_gradients(Model("dynamic").gradients(*batch(0, True)))
