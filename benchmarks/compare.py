@@ -20,6 +20,8 @@ Results = dict[str, dict[str, list[float]]]
 STEP = "training step"
 CROWDED = "tiny, 8 ranks"
 CONTENDERS = ["roundel", "arena", "distributed", "horovod", "mpi", "gloo", "none", "lockstep"]
+TABLE_CONTENDERS = ["roundel", "horovod", "torchrec", "torchrec-bags"]
+LARGER_TABLES = {"ten times the rows": ["2000000"], "ten times the batch": ["200000", "40960"]}
 TENSORFLOW_CONTENDERS = ["none", "roundel", "horovod", "multiworker"]
 
 # The workload, our contender, the peer, and how many times as fast ours is to be.
@@ -35,6 +37,9 @@ TARGETS = [
     (STEP, "roundel", "none", 0.9),
     (STEP, "roundel", "gloo", 1.1),
     (CROWDED, "roundel", "horovod", 10),
+    ("step", "roundel", "horovod", 5),
+    ("step", "roundel", "torchrec", 1.5),
+    ("step", "roundel", "torchrec-bags", 1.5),
 ]
 
 
@@ -100,6 +105,26 @@ def run_tensorflow_round(peers: Path, python: Path, results: Results) -> None:
             results[f"width {width}"][library].append(time)
 
 
+def run_table_round(peers: Path, torchrec_python: Path, results: Results) -> None:
+    for library in TABLE_CONTENDERS:
+        python = torchrec_python if library.startswith("torchrec") else sys.executable
+        times = launch(peers, 2, "embeddings.py", library, python=python)
+        for phase in times if library == "roundel" else ["step"]:
+            results[phase][library].append(times[phase])
+    for label, sizes in LARGER_TABLES.items():
+        time = launch(peers, 2, "embeddings.py", "roundel", *sizes)["step"]
+        results[f"step, {label}"]["roundel"].append(time)
+
+
+def report_table_memory(peers: Path) -> None:
+    peaks = {
+        kind: launch(peers, 2, "table_memory.py", kind) for kind in ["stock", "fused", "dynamic"]
+    }
+    print("A rank's peak memory for a table of 8 GiB, over its even share.\n")
+    rows = [[kind, *(f"{peak:.3f}" for peak in by.values())] for kind, by in peaks.items()]
+    print_table(["Table", *peaks["stock"]], rows)
+
+
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
 
@@ -140,8 +165,8 @@ def report_tensorflow(results: Results) -> None:
     print_table(["Workload", "Added by Roundel, over the better peer's", "At most a third"], rows)
 
 
-def report(results: Results) -> None:
-    print_times(results, CONTENDERS)
+def report(results: Results, contenders: list[str]) -> None:
+    print_times(results, contenders)
 
     print("How many times as fast: the ratio of the medians (lowest to highest in one round).\n")
     rows = []
@@ -155,10 +180,11 @@ def report(results: Results) -> None:
 
 
 def main() -> None:
-    suites = ["collectives", "training", "crowded", "idle", "tensorflow"]
+    suites = ["collectives", "training", "crowded", "idle", "tensorflow", "tables", "table-memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--horovod-environment", type=Path, required=True)
     parser.add_argument("--tensorflow-python", type=Path, required=True)
+    parser.add_argument("--torchrec-python", type=Path, required=True)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=suites, default=suites)
     parser.add_argument("--json", type=argparse.FileType("w"), help="also save each round here")
@@ -168,16 +194,23 @@ def main() -> None:
 
     results: Results = collections.defaultdict(lambda: collections.defaultdict(list))
     steps: Results = collections.defaultdict(lambda: collections.defaultdict(list))
+    tables: Results = collections.defaultdict(lambda: collections.defaultdict(list))
     for _ in tqdm(range(options.rounds), unit="round"):
         run_round(options.horovod_environment, options.only, results)
         if "tensorflow" in options.only:
             run_tensorflow_round(options.horovod_environment, options.tensorflow_python, steps)
+        if "tables" in options.only:
+            run_table_round(options.horovod_environment, options.torchrec_python, tables)
     if results:
-        report(results)
+        report(results, CONTENDERS)
     if steps:
         report_tensorflow(steps)
+    if tables:
+        report(tables, TABLE_CONTENDERS)
+    if "table-memory" in options.only:
+        report_table_memory(options.horovod_environment)
     if options.json:
-        json.dump(results | steps, options.json, indent=1)
+        json.dump(results | steps | tables, options.json, indent=1)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,8 @@ struct Kernels {
   using Sampler = void (*)(float* row, std::size_t width, std::uint64_t seed);
 
   void (*move)(const Move*, std::size_t count, std::size_t width);
+  /// Only copies, past the cache. The rows that it writes must be whole cache lines.
+  void (*stream)(const Move*, std::size_t count, std::size_t width);
   double (*dot)(const float*, const float*, std::size_t count);
   Updater sgd;
   Updater adagrad;

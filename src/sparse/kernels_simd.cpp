@@ -1,6 +1,10 @@
 // Compiled once for each instruction set, into the namespace ROUNDEL_ISA. It must call no inline
 // function from outside this file: the linker could keep the AVX copy of one for every caller.
 
+#if defined(__SSE2__)
+#include <immintrin.h>
+#endif
+
 #include "sparse/kernels.hpp"
 
 namespace roundel::sparse::detail::ROUNDEL_ISA {
@@ -13,10 +17,10 @@ constexpr std::size_t kLinesAhead = 32;
 
 std::size_t rows_ahead(std::size_t width) { return kLinesAhead * kLine / width / 2 + 2; }
 
-template <int Writes>
+/// Into the second level, which can wait for more lines at once than the first.
 void fetch(const float* row, std::size_t width) {
   const std::size_t end = width < kLinesAhead * kLine ? width : kLinesAhead * kLine;
-  for (std::size_t at = 0; at < end; at += kLine) __builtin_prefetch(row + at, Writes);
+  for (std::size_t at = 0; at < end; at += kLine) __builtin_prefetch(row + at, 0, 2);
 }
 
 /// Whole lines go through a loop of fixed length, which needs no checks to be vectorised.
@@ -34,8 +38,10 @@ void move(const Move* moves, std::size_t count, std::size_t width) {
   const std::size_t ahead = 2 * rows_ahead(width);
   for (std::size_t index = 0; index < count; ++index) {
     if (index + ahead < count) {
-      fetch<0>(moves[index + ahead].from, width);
-      fetch<1>(moves[index + ahead].to, width);
+      // The processor follows rows that come in order better by itself.
+      const Move* const coming = moves + index + ahead;
+      if (coming->from != coming[-1].from + width) fetch(coming->from, width);
+      if (coming->to != coming[-1].to + width) fetch(coming->to, width);
     }
     const Move next = moves[index];
     if (next.adds) {
@@ -44,6 +50,28 @@ void move(const Move* moves, std::size_t count, std::size_t width) {
       for_each_column(width, [=](std::size_t at) { next.to[at] = next.factor * next.from[at]; });
     }
   }
+}
+
+void stream(const Move* moves, std::size_t count, std::size_t width) {
+#if defined(__SSE2__)
+  const std::size_t ahead = 2 * rows_ahead(width);
+  for (std::size_t index = 0; index < count; ++index) {
+    if (index + ahead < count) fetch(moves[index + ahead].from, width);
+    const Move next = moves[index];
+    for (std::size_t at = 0; at < width; at += kLine) {
+#if defined(__AVX512F__)
+      _mm512_stream_ps(next.to + at, _mm512_loadu_ps(next.from + at));
+#else
+      for (std::size_t lane = at; lane < at + kLine; lane += 4) {
+        _mm_stream_ps(next.to + lane, _mm_loadu_ps(next.from + lane));
+      }
+#endif
+    }
+  }
+  _mm_sfence();
+#else
+  move(moves, count, width);
+#endif
 }
 
 double dot(const float* left, const float* right, std::size_t count) {
@@ -66,10 +94,9 @@ void for_each_update(const Update* updates, std::size_t count, std::size_t width
   for (std::size_t index = 0; index < count; ++index) {
     if (index + ahead < count) {
       const Update& coming = updates[index + ahead];
-      fetch<1>(coming.row, width);
-      fetch<0>(coming.gradient, width);
-      fetch<1>(coming.first_state, state_width);
-      if (coming.second_state != nullptr) fetch<1>(coming.second_state, state_width);
+      fetch(coming.row, width);
+      fetch(coming.first_state, state_width);
+      if (coming.second_state != nullptr) fetch(coming.second_state, state_width);
     }
     body(updates[index]);
   }
@@ -171,6 +198,6 @@ void uniform(float* row, std::size_t width, std::uint64_t seed) {
 
 }  // namespace
 
-const Kernels kKernels{move, dot, sgd, adagrad, rowwise_adagrad, adam, normal, uniform};
+const Kernels kKernels{move, stream, dot, sgd, adagrad, rowwise_adagrad, adam, normal, uniform};
 
 }  // namespace roundel::sparse::detail::ROUNDEL_ISA

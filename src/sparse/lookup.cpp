@@ -126,10 +126,12 @@ std::vector<Tensor> Lookup::finish(const std::vector<Tensor>& external_rows) con
   // Compression must round a row alike whoever owns it.
   fetch_rows(*state_, supply, is_weighted || supply.inbox().lead().header().detail != 0);
 
+  std::size_t floats = 0;
+  for (const auto& output : state_->outputs) floats += output.bags.output_size();
   std::vector<Tensor> outputs;
   for (const auto& [request, bags] : state_->outputs) {
     outputs.push_back(state_->context->engine().empty(bags.output_shape(), DType::Float32));
-    bags.pool(state_->requests[request].rows, static_cast<float*>(outputs.back().data));
+    bags.pool(state_->requests[request].rows, static_cast<float*>(outputs.back().data), floats);
   }
   if (!is_weighted) {
     state_->received = {};

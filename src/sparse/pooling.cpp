@@ -64,8 +64,9 @@ void Bags::for_each_id(auto visit) const {
   }
 }
 
-void Bags::pool(std::span<const float* const> rows, float* output) const {
-  Mover move(width_);
+void Bags::pool(std::span<const float* const> rows, float* output,
+                std::size_t floats_in_all_outputs) const {
+  Mover move(width_, output, pooling_ == Pooling::None ? floats_in_all_outputs : 0);
   std::size_t begun = 0;
   const auto zero_until = [&](std::size_t bag) {
     if (bag > begun) std::fill(output + begun * width_, output + bag * width_, 0.F);

@@ -22,7 +22,8 @@ class Bags {
   [[nodiscard]] bool is_weighted() const { return is_weighted_; }
 
   // `rows` and `sums` have a pointer for each key of the routes.
-  void pool(std::span<const float* const> rows, float* output) const;
+  void pool(std::span<const float* const> rows, float* output,
+            std::size_t floats_in_all_outputs) const;
   /// Adds each id's share of the gradient to its key's sum, or writes that if it has not `begun`.
   void spread(const float* gradient, float scale, std::span<float* const> sums,
               std::vector<std::uint8_t>& begun) const;

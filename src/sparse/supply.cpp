@@ -98,7 +98,7 @@ Tensor Supply::exchange_rows(const Engine& engine, std::size_t expected, bool to
   Tensor rows = engine.empty({total}, DType::Float32);
   auto* next = static_cast<float*>(rows.data);
   for_each_request([&](int rank, std::size_t table, std::size_t width) {
-    Mover move(width);
+    Mover move(width, next, total);
     for (const std::int64_t key : asked_by(rank, table)) {
       move(std::exchange(next, next + width), row(table, key));
     }

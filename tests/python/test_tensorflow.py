@@ -10,6 +10,7 @@ import jobs
 WITH_TENSORFLOW = jobs.ROOT / "build/tensorflow/bin/python"
 TENSORFLOW, KERAS = (jobs.ROOT / f"tests/python/ranks_{name}" for name in ("tensorflow", "keras"))
 RECIPES = TENSORFLOW / "test_from_mirrored_strategy.py"
+TABLES = TENSORFLOW / "test_sharded_tables.py"
 RECIPES_WITH_FIT = [
     f"{KERAS}/test_fit.py::test_{name}"
     for name in ("optimizer_options", "backward_passes_per_step", "logs_are_combined_exactly")
@@ -21,7 +22,7 @@ ON_TORCH = {**ON_TENSORFLOW, "KERAS_BACKEND": "torch"}
 @pytest.mark.parametrize(
     ("ranks", "chosen"),
     [
-        (1, [RECIPES, *RECIPES_WITH_FIT]),
+        (1, [RECIPES, TABLES, *RECIPES_WITH_FIT]),
         (2, [TENSORFLOW, KERAS]),
         (3, [TENSORFLOW, *RECIPES_WITH_FIT]),
     ],
@@ -33,7 +34,7 @@ def test_with_keras_3(ranks, chosen):
 
 def test_with_tf_keras():
     python = [jobs.ROUNDELRUN, "-np", 2, WITH_TENSORFLOW]
-    jobs.run_suite(2, python, [RECIPES, KERAS], TF_USE_LEGACY_KERAS="1")
+    jobs.run_suite(2, python, [RECIPES, TABLES, KERAS], TF_USE_LEGACY_KERAS="1")
 
 
 def test_keras_on_pytorch():
@@ -51,6 +52,20 @@ def test_examples(example, python, settings):
     script = jobs.ROOT / "examples" / example
     output = jobs.succeed(jobs.ROUNDELRUN, "-np", 2, python, script, **settings)
     assert float(re.findall(r"held-out accuracy ([\d.]+)%", output)[-1]) >= 96
+
+
+@pytest.mark.parametrize(
+    ("example", "python", "rank_counts"),
+    [("movielens.py", sys.executable, [1, 2, 3]), ("movielens_keras.py", WITH_TENSORFLOW, [1, 3])],
+)
+def test_recommenders_learn_alike_on_any_ranks(example, python, rank_counts):
+    script = jobs.ROOT / "examples" / example
+    outputs = [
+        jobs.succeed(jobs.ROUNDELRUN, "-np", n, python, script, **ON_TENSORFLOW)
+        for n in rank_counts
+    ]
+    errors = [float(re.findall(r"held-out ratings: ([\d.]+)", output)[-1]) for output in outputs]
+    assert max(errors) <= min(0.90, min(errors) + 0.002)
 
 
 def test_horovods_imports():

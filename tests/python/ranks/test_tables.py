@@ -123,6 +123,20 @@ def test_a_bag_is_called_as_pytorchs_is(mode):
     assert_close(table(ids.flatten(), offsets), plain(ids.flatten(), offsets))
 
 
+def test_outputs_that_are_larger_than_the_cache():
+    weights = {
+        "a": weights_for(40_000, 64),
+        "odd": weights_for(40_000, 3),
+        "b": weights_for(40_000, 16),
+    }
+    model = sparse.ShardedEmbeddingCollection(
+        {k: table_of(w, "fused", padding_idx=7) for k, w in weights.items()}
+    )
+    ids = torch.randperm(40_000)[:39_999]
+    for name, rows in model(dict.fromkeys(weights, ids)).items():
+        assert torch.equal(rows, weights[name][ids] * (ids != 7)[:, None])
+
+
 def test_no_gradient_overwrites_another(kind):
     sent = [[0, 1, 1, 3, 3], [0, 1, 2, 2, 3], [], [3]]
     table = table_of(torch.zeros(4, 2), kind, placement="rows")
