@@ -21,7 +21,11 @@ STEP = "training step"
 CROWDED = "tiny, 8 ranks"
 CONTENDERS = ["roundel", "arena", "distributed", "horovod", "mpi", "gloo", "none", "lockstep"]
 TABLE_CONTENDERS = ["roundel", "horovod", "torchrec", "torchrec-bags"]
-LARGER_TABLES = {"ten times the rows": ["2000000"], "ten times the batch": ["200000", "40960"]}
+TABLE_SIZES = {
+    "as above": ["200000", "4096"],
+    "ten times the rows": ["2000000", "4096"],
+    "ten times the batch": ["200000", "40960"],
+}
 TENSORFLOW_CONTENDERS = ["none", "roundel", "horovod", "multiworker"]
 
 # The workload, our contender, the peer, and how many times as fast ours is to be.
@@ -111,7 +115,10 @@ def run_table_round(peers: Path, torchrec_python: Path, results: Results) -> Non
         times = launch(peers, 2, "embeddings.py", library, python=python)
         for phase in times if library == "roundel" else ["step"]:
             results[phase][library].append(times[phase])
-    for label, sizes in LARGER_TABLES.items():
+
+
+def run_table_size_round(peers: Path, results: Results) -> None:
+    for label, sizes in TABLE_SIZES.items():
         time = launch(peers, 2, "embeddings.py", "roundel", *sizes)["step"]
         results[f"step, {label}"]["roundel"].append(time)
 
@@ -180,7 +187,16 @@ def report(results: Results, contenders: list[str]) -> None:
 
 
 def main() -> None:
-    suites = ["collectives", "training", "crowded", "idle", "tensorflow", "tables", "table-memory"]
+    suites = [
+        "collectives",
+        "training",
+        "crowded",
+        "idle",
+        "tensorflow",
+        "tables",
+        "table-sizes",
+        "table-memory",
+    ]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--horovod-environment", type=Path, required=True)
     parser.add_argument("--tensorflow-python", type=Path, required=True)
@@ -201,6 +217,8 @@ def main() -> None:
             run_tensorflow_round(options.horovod_environment, options.tensorflow_python, steps)
         if "tables" in options.only:
             run_table_round(options.horovod_environment, options.torchrec_python, tables)
+        if "table-sizes" in options.only:
+            run_table_size_round(options.horovod_environment, tables)
     if results:
         report(results, CONTENDERS)
     if steps:
