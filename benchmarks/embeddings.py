@@ -2,7 +2,7 @@
 
 usage, under a launcher: embeddings.py roundel|horovod|torchrec|torchrec-bags [ROWS [BATCH]]
 
-Ids follow a Zipf law. At the end, a few rows are checked against the update that they must have had.
+Ids follow a Zipf law. At the end, a few rows are checked against the update that was due.
 """
 
 import json
@@ -36,9 +36,11 @@ def with_horovod_api(library: str, rows: int) -> Contender:
     if library == "horovod":  # Each rank has all rows, and gathers all gradients.
         model = nn.ModuleDict({name: nn.Embedding(rows, WIDTH, sparse=True) for name in NAMES})
     else:
-        options = {"placement": "rows", "optimizer": hvd.sparse.SGD(RATE)}
-        tables = {name: hvd.sparse.ShardedEmbedding(rows, WIDTH, **options) for name in NAMES}
-        model = hvd.sparse.ShardedEmbeddingCollection(tables)
+        from roundel.torch import sparse
+
+        options: dict[str, Any] = {"placement": "rows", "optimizer": sparse.SGD(RATE)}
+        tables = {name: sparse.ShardedEmbedding(rows, WIDTH, **options) for name in NAMES}
+        model = sparse.ShardedEmbeddingCollection(tables)
 
     def look_up(ids: dict[str, Tensor]) -> list[Tensor]:
         if library == "horovod":

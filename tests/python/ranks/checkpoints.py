@@ -15,13 +15,14 @@ class Recommender(nn.Module):
         super().__init__()
         options = {"placement": placement, "seed": seed}
 
-        def adam(name):
-            return sparse.Adam(**ADAM) if name in fused else None
+        def static(key, name):
+            optimizer = sparse.Adam(**ADAM) if key in fused else None
+            return sparse.ShardedEmbedding(7, 3, name=name, optimizer=optimizer, **options)
 
         self.tables = sparse.ShardedEmbeddingCollection(
             {
-                "stock": sparse.ShardedEmbedding(7, 3, name="../x", optimizer=adam("stock"), **options),
-                "fused": sparse.ShardedEmbedding(7, 3, name="fused", optimizer=adam("fused"), **options),
+                "stock": static("stock", "../x"),
+                "fused": static("fused", "fused"),
                 "dynamic": sparse.ShardedEmbedding(
                     None, 3, name='d "é"\n', optimizer=sparse.Adam(**ADAM), admit_after=2,
                     expire_after=3, **options,

@@ -4,14 +4,17 @@ from typing import Any
 
 from roundel.keras._backend import backend, keras
 
+_TABLE_OPTIONS = (
+    "placement", "seed", "optimizer", "padding_id", "admit_after", "capacity", "eviction",
+    "expire_after",
+)  # fmt: skip
+
 
 class ShardedEmbedding(keras.layers.Layer):
     """Gives a row for each id, or with a `combiner` one for each row of ids.
 
     `input_dim=None` makes the table dynamic. Further options are those of a table, and of a layer.
     """
-
-    _TABLE_OPTIONS = ("placement", "seed", "optimizer", "padding_id", "admit_after", "capacity", "eviction", "expire_after")  # fmt: skip
 
     def __init__(
         self,
@@ -22,7 +25,7 @@ class ShardedEmbedding(keras.layers.Layer):
         combiner: str | None = None,
         **kwargs: Any,
     ) -> None:
-        options = {key: kwargs.pop(key) for key in self._TABLE_OPTIONS if key in kwargs}
+        options = {key: kwargs.pop(key) for key in _TABLE_OPTIONS if key in kwargs}
         super().__init__(**{"autocast": False, **kwargs})
         self.input_dim, self.output_dim, self.combiner = input_dim, output_dim, combiner
         self.supports_jit = False

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from roundel.tensorflow._flow import in_v1_graph
 from roundel.tensorflow._library import Tensor, on_cpu, ops, refuse_compilation
 
 
@@ -21,7 +20,7 @@ def act(action: str, inputs: Sequence[Tensor], outputs: Sequence[Any] = (), **fi
     """`outputs` are dtypes. Further inputs than the action takes only tie it to a tape."""
     if not tf.executing_eagerly():
         refuse_compilation("sharded table")
-    if in_v1_graph():
+    if not tf.compat.v1.executing_eagerly_outside_functions():
         raise NotImplementedError(
             "sharded tables need eager execution or tf.function, not a Session"
         )

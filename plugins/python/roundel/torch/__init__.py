@@ -4,7 +4,7 @@ from roundel.common import _basics
 from roundel.common._basics import *  # noqa: F403
 from roundel.common._objects import allgather_object, broadcast_object
 from roundel.common._ops import join
-from roundel.torch import _backend, sparse
+from roundel.torch import _backend
 from roundel.torch._allreduce import (
     allreduce,
     allreduce_,
@@ -79,7 +79,6 @@ __all__ = [
     "poll",
     "reducescatter",
     "reducescatter_async",
-    "sparse",
     "sparse_allreduce_async",
     "synchronize",
     "verify_mirrored",

@@ -98,7 +98,8 @@ def broadcast_optimizer_state(
     if is_root:
         return
     optimizer.state.clear()
-    optimizer.state.update({**state, **own})
+    optimizer.state.update(state)
+    optimizer.state.update(own)
     for group, theirs in zip(groups, settings, strict=True):
         for key in group.keys() - theirs.keys() - {"params"}:
             del group[key]

@@ -14,7 +14,7 @@ from roundel.tensorflow._stepper import Stepper
 
 
 def OptimizerWrapper(optimizer: Any) -> Any:
-    """Lets the optimizer update dynamic and fused tables too, and returns it. It reduces nothing."""
+    """Lets the optimizer update any table, and returns it. It reduces nothing."""
     if isinstance(optimizer, SGD) or attachment_of(optimizer) is not None:
         return optimizer
     return distribute(optimizer, Stepper(Policy(op=Sum, scales_local=False, reduces=False)))

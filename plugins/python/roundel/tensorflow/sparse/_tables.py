@@ -34,12 +34,9 @@ def table_of(variable: Any) -> TensorFlowShard:
 
 
 def _initializer(given: Any, rows: int | None, width: int) -> Any:
-    """Keras's initializers draw whole tensors, so one that draws the same by rows takes its place."""
-    given = (
-        {None: "uniform", "random": "uniform"}.get(given, given)
-        if isinstance(given, str | None)
-        else given
-    )
+    """Keras's initializers draw whole tensors, so their likes that draw by rows stand in."""
+    if given is None or (isinstance(given, str) and given == "random"):
+        given = "uniform"
     if isinstance(given, str | dict | type):
         given = given() if isinstance(given, type) else keras.initializers.get(given)
     if not hasattr(given, "get_config"):

@@ -31,6 +31,8 @@ class _ByIdentity(tf.types.experimental.TraceType):
 
     def __init__(self, variable: Any) -> None:
         self._variable = variable
+        # TensorFlow makes the captured handle of an argument an input.
+        self._handles = [variable.handle] if isinstance(variable, tf.Variable) else []
 
     def is_subtype_of(self, other: Any) -> bool:
         return bool(self == other)
@@ -39,7 +41,15 @@ class _ByIdentity(tf.types.experimental.TraceType):
         return self if all(self == other for other in others) else None
 
     def placeholder_value(self, placeholder_context: Any) -> Any:
+        for handle in self._handles:
+            placeholder_context.context_graph.capture(handle)
         return self._variable
+
+    def to_tensors(self, value: Any) -> list[Tensor]:
+        return self._handles
+
+    def flatten(self) -> list[Any]:
+        return [tf.TensorSpec([], tf.resource) for _ in self._handles]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _ByIdentity) and other._variable is self._variable
@@ -64,12 +74,12 @@ class _PlainVariable(_Sharded, ResourceVariable):
 
 if IS_KERAS_3:
 
-    class _KerasVariable(_Sharded, keras.Variable, tf.Module):
+    class _KerasVariable(_Sharded, tf.keras.Variable, tf.Module):
         """Keras 3 finds only variables of its own kind, and a tf.Module looks only in modules."""
 
         def _initialize(self, value: Any) -> None:
             plain = _PlainVariable(value, trainable=self.trainable, name=self.name)
-            vars(self)["_value"] = plain
+            self.__dict__["_value"] = plain
 
 
 def _refusing_shards(method: Any) -> Any:
@@ -118,9 +128,9 @@ def variable_for(shard: TensorFlowShard, value: Tensor, trainable: bool) -> Any:
         variable = _KerasVariable(
             lambda *_, **__: value, tuple(value.shape), "float32", trainable, False, name=name
         )
-        vars(variable.value)["_roundel_table"] = shard
+        plain = variable.value
     else:
-        variable = _PlainVariable(value, trainable=trainable, name=name)
-        vars(variable)["_roundel_table"] = shard
+        variable = plain = _PlainVariable(value, trainable=trainable, name=name)
+    plain.__dict__["_roundel_table"] = shard  # The variable keeps the table alive.
     shard.adopt(variable)
     return variable

@@ -102,11 +102,9 @@ def _require_model_fits(model: nn.Module, saved: dict[str, Any]) -> None:
     for key, value in _dense_part(model).items():
         if key not in saved:
             raise ValueError(f"the checkpoint lacks the model's {key!r}")
-        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-            if value.shape != getattr(saved[key], "shape", None):
-                raise ValueError(
-                    f"{key!r} has another shape in the checkpoint than {list(value.shape)}"
-                )
+        has_shape = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+        if has_shape and value.shape != getattr(saved[key], "shape", None):
+            raise ValueError(f"{key!r} is not of shape {list(value.shape)} in the checkpoint")
 
 
 def _require_optimizers_fit(optimizers: list[Optimizer], saved: list[dict[str, Any]]) -> None:

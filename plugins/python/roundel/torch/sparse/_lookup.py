@@ -1,6 +1,6 @@
 """Looks rows up in several tables at once, with autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -89,8 +89,7 @@ class _Lookup(torch.autograd.Function):
         return *[None] * (3 + len(shards)), *(from_dlpack(of_weights[i]) for i in ctx.weighted)
 
 
-@torch.compiler.disable
-def lookup(inputs: Sequence[Input], compression: int) -> tuple[Tensor, ...]:
+def _look_up(inputs: Sequence[Input], compression: int) -> tuple[Tensor, ...]:
     if _under_way and torch._C._current_graph_task_id() < 0:
         _end_backward()  # The last pass raised.
     shards = list({id(given.shard): given.shard for given in inputs}.values())
@@ -101,3 +100,6 @@ def lookup(inputs: Sequence[Input], compression: int) -> tuple[Tensor, ...]:
         inputs, shards, compression, *(shard.weight for shard in shards), *weights
     )
     return outputs
+
+
+lookup: Callable[[Sequence[Input], int], tuple[Tensor, ...]] = torch.compiler.disable(_look_up)
