@@ -14,7 +14,7 @@ const TablePtr& ContextState::own(const Table& table) const {
   return state;
 }
 
-Context::Context(Engine engine) : state_(std::make_shared<ContextState>(engine)) {}
+Context::Context(const Engine& engine) : state_(std::make_shared<ContextState>(engine)) {}
 
 Table Context::create(TableOptions options) const {
   const auto lock = state_->lock();

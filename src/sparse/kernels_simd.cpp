@@ -5,6 +5,8 @@
 #include <immintrin.h>
 #endif
 
+#include <numbers>
+
 #include "sparse/kernels.hpp"
 
 namespace roundel::sparse::detail::ROUNDEL_ISA {
@@ -27,8 +29,12 @@ void fetch(const float* row, std::size_t width) {
 [[gnu::always_inline]] inline void for_each_column(std::size_t width, auto body) {
   std::size_t at = 0;
   for (; at + kLine <= width; at += kLine) {
+#if defined(__clang__)
+#pragma clang loop vectorize(assume_safety)
+#else
 #pragma GCC ivdep
 #pragma GCC unroll 1
+#endif
     for (std::size_t lane = 0; lane < kLine; ++lane) body(at + lane);
   }
   for (; at < width; ++at) body(at);
@@ -172,7 +178,7 @@ float logarithm(float value) {
   const float x = (near_one - 1) / (near_one + 1);
   const float xx = x * x;
   const float series = x * (2 + xx * (2.F / 3 + xx * (2.F / 5 + xx * (2.F / 7))));
-  return series + static_cast<float>(exponent) * 0.69314718F;
+  return series + static_cast<float>(exponent) * std::numbers::ln2_v<float>;
 }
 
 /// Within a quarter turn of zero.
@@ -187,7 +193,7 @@ void normal(float* row, std::size_t width, std::uint64_t seed) {
   for_each_column(width, [=](std::size_t at) {
     const auto n = static_cast<std::uint32_t>(2 * at);
     const float radius = __builtin_sqrtf(-2 * logarithm(draw(seed, n)));
-    row[at] = radius * sine((draw(seed, n + 1) - 0.5F) * 3.14159265F);
+    row[at] = radius * sine((draw(seed, n + 1) - 0.5F) * std::numbers::pi_v<float>);
   });
 }
 

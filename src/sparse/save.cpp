@@ -71,7 +71,7 @@ FileRecord write_dense(const Path& path, const DenseState& dense) {
     arrays.push_back({name, tensor.dtype, tensor.shape});
   }
   // Then each is aligned for those who map the file.
-  std::ranges::stable_sort(arrays, std::greater(), [](const Array& a) { return size_of(a.dtype); });
+  std::ranges::sort(arrays, std::greater(), [](const Array& a) { return size_of(a.dtype); });
   ArrayWriter writer(path, arrays, dense.text);
   for (const Array& array : arrays)
     writer.append(elements<std::byte>(dense.tensors.at(array.name)));

@@ -37,7 +37,7 @@ struct Shards {
 class ROUNDEL_API Context {
  public:
   /// An engine can serve only one. Programs get theirs from context().
-  explicit Context(Engine engine);
+  explicit Context(const Engine& engine);
 
   /// Does not communicate. An automatic placement allows for the tables that were created before.
   [[nodiscard]] Table create(TableOptions options) const;

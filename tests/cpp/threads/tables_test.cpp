@@ -26,7 +26,7 @@ Tensor view(std::vector<std::int64_t>& values) {
 
 std::vector<float> floats(const Tensor& tensor) {
   const auto* const first = static_cast<float*>(tensor.data);
-  return {first, first + byte_size(tensor) / sizeof(float)};
+  return {first, first + tensor.shape[0] * kWidth};
 }
 
 void on_ranks(std::vector<int> hosts,
