@@ -11,12 +11,15 @@ struct BackwardState {
     GradientOptions options;
     /// It starts with what this rank has for itself, which so is not sent.
     RowSums sums;
+    /// Whether any of its features has one on this rank.
+    bool has_gradient = false;
   };
 
   std::shared_ptr<const LookupState> lookup;
   std::vector<Target> targets{};
   std::vector<Tensor> weight_gradients{};
   std::optional<Inbox> inbox{};
+  std::vector<bool> reached{};
 };
 
 namespace {
@@ -38,9 +41,10 @@ Outbox prepare(const BackwardState& backward) {
     for (const Target& target : backward.targets) {
       const auto& request = lookup.requests[target.request];
       Entry& entry = entries.emplace_back(entry_for(*request.table));
+      entry.factor = target.options.carry;
+      if (!target.has_gradient) continue;
       entry.count = keys_sent(request, rank).size();
       entry.bytes_per_key = request.table->width() * sizeof(float);
-      entry.factor = target.options.carry;
     }
     ++rank;
   }
@@ -73,6 +77,7 @@ std::vector<float*> places_of_sums(const LookupState::Request& request, Target& 
 
 void pack(const LookupState& lookup, Target& target, std::span<const float* const> gradients,
           const Outbox& outbox, std::size_t entry) {
+  if (!target.has_gradient) return;
   const auto& request = lookup.requests[target.request];
   const std::size_t width = request.table->width();
   const std::vector<float*> sums = places_of_sums(request, target, outbox, entry);
@@ -135,8 +140,11 @@ Backward Lookup::backward(const std::vector<std::optional<Tensor>>& gradients,
   }
   auto backward = std::make_shared<BackwardState>(BackwardState{state_});
   std::vector<const float*> values;
+  std::vector<bool> has_gradient(state_->requests.size());
+  backward->reached = has_gradient;
   for (const auto& [request, bags] : state_->outputs) {
     const std::optional<Tensor>& given = gradients[values.size()];
+    if (given) has_gradient[request] = true;
     values.push_back(given ? floats_in(*given, bags.output_size(), "a gradient").data() : nullptr);
     backward->weight_gradients.push_back(
         bags.weight_gradient(state_->requests[request].rows, values.back()));
@@ -144,8 +152,10 @@ Backward Lookup::backward(const std::vector<std::optional<Tensor>>& gradients,
   for (std::size_t index = 0; index < state_->requests.size(); ++index) {
     const GradientOptions own = options.empty() ? GradientOptions() : options[index];
     if (!own.wanted) continue;
-    backward->targets.push_back(
-        {index, own, {context.engine(), state_->requests[index].table->width()}});
+    backward->targets.push_back({index,
+                                 own,
+                                 {context.engine(), state_->requests[index].table->width()},
+                                 has_gradient[index]});
   }
   if (!backward->targets.empty()) {
     Outbox outbox = prepare(*backward);
@@ -161,6 +171,8 @@ const std::vector<Tensor>& Backward::weight_gradients() const noexcept {
   return state_->weight_gradients;
 }
 
+const std::vector<bool>& Backward::reached() const noexcept { return state_->reached; }
+
 std::vector<std::optional<Rows>> Backward::finish() const {
   const LookupState& lookup = *state_->lookup;
   const auto lock = lookup.context->lock();
@@ -170,6 +182,9 @@ std::vector<std::optional<Rows>> Backward::finish() const {
   Inbox inbox = *std::exchange(state_->inbox, std::nullopt);
   lookup.context->messenger.receive(inbox);
   for (std::size_t entry = 0; Target& target : state_->targets) {
+    state_->reached[target.request] = std::ranges::any_of(inbox.parcels, [&](const Parcel& parcel) {
+      return !parcel.is_idle() && parcel.entries()[entry].bytes_per_key > 0;
+    });
     gradients[target.request] =
         deliver(inbox, entry++, std::move(target.sums), target.options.kept);
   }

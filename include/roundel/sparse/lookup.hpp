@@ -48,6 +48,8 @@ class ROUNDEL_API Backward {
   [[nodiscard]] const std::vector<Tensor>& weight_gradients() const noexcept;
   /// Waits, once. Gives each table's gradient, one row a key, unless it is kept or not wanted.
   std::vector<std::optional<Rows>> finish() const;  // NOLINT(modernize-use-nodiscard)
+  /// After that, for each table: whether any rank had a gradient for it.
+  [[nodiscard]] const std::vector<bool>& reached() const noexcept;
 
  private:
   friend struct detail::Access;
@@ -65,7 +67,7 @@ class ROUNDEL_API Lookup {
   [[nodiscard]] std::vector<Tensor> wanted() const;
   /// Takes the rows at those positions, exchanges all rows, and gives each feature's output. Once.
   [[nodiscard]] std::vector<Tensor> finish(const std::vector<Tensor>& external_rows = {}) const;
-  /// Starts the exchange of the outputs' gradients, of which an absent one is zero. `options` has
+  /// Starts the exchange of the outputs' gradients, of which some may be absent. `options` has
   /// an entry for each table, or none.
   [[nodiscard]] Backward backward(const std::vector<std::optional<Tensor>>& gradients,
                                   const std::vector<GradientOptions>& options = {}) const;

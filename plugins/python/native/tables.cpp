@@ -81,6 +81,7 @@ void define_lookups(nb::module_& module) {
           "table"_a, "ids"_a, "pooling"_a, "offsets"_a.none(), "weights"_a.none(), "training"_a);
   nb::class_<Backward>(module, "Backward")
       .def("weight_gradients", &Backward::weight_gradients)
+      .def("reached", &Backward::reached)
       .def("finish", &Backward::finish, kWaits);
   nb::class_<Lookup>(module, "Lookup")
       .def("wanted", &Lookup::wanted, kWaits)

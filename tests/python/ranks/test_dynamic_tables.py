@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
 from roundel.torch import sparse
@@ -42,6 +43,14 @@ def test_evaluation_inserts_and_counts_nothing():
     assert step(table.eval(), optimizer, [1, 2, 2, 3, 3, 3]) == {1}
     assert step(table.train(), optimizer, [3]) == set()
     assert keys_of(table) == [1]
+
+
+def test_recomputed_and_frozen_lookups_count_nothing():
+    table, _ = dynamic(admit_after=hvd.size() + 1)
+    ids = torch.tensor([1])
+    checkpoint(lambda: table(ids).sin(), use_reentrant=False).sum().backward()
+    table.requires_grad_(False)(ids)
+    assert keys_of(table) == []
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -155,6 +155,26 @@ def test_one_table_looked_up_twice(kind):
     assert_same_model(runs[0][0], runs[1][0])
 
 
+def test_a_table_whose_rows_are_not_used_takes_no_step(kind):
+    weights = weights_for(9, 3)
+    model = sparse.ShardedEmbeddingCollection(
+        {key: table_of(weights, kind, "adam") for key in "ab"}
+    )
+    plain = nn.ModuleDict({key: plain_table(weights) for key in "ab"})
+    optimizers, ids = (
+        (optimizer_for(model, "adam"), optimizer_for(plain, "adam", False)),
+        torch.arange(4),
+    )
+    for key in "abab":
+        model({"a": ids, "b": ids})[key].sin().sum().backward()
+        plain[key](ids).sin().sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    for key in "ab":
+        assert_holds(model[key], plain[key].weight)
+
+
 def test_two_micro_batches_equal_a_double_batch(kind):
     (model, optimizer), (reference, plain) = pair(kind, "adagrad", backward_passes_per_step=2)
     for step in (0, 2):
@@ -287,7 +307,8 @@ def test_all_tables_share_three_exchanges_of_distinct_ids():
 
 
 def test_dense_gradients_are_reduced_while_the_tables_are_under_way(several_ranks):
-    """Rank 0 holds its tables' gradient back until the others' dense one has come."""
+    """Rank 0 holds its tables' gradient back until the others' dense one has come. If they
+    waited for the tables first, this would end in the error of a deadlock."""
     (model, optimizer), _ = pair("fused")
     rows = model.table(torch.arange(9))
     loss = model.head(rows).sum()
@@ -368,6 +389,10 @@ def test_what_would_train_wrongly_is_refused():
     table = sparse.ShardedEmbedding(4, 2, optimizer=sparse.SGD(1))
     with pytest.raises(ValueError, match="only op=Average or Sum"):
         optimizer_for(table, op=hvd.Adasum)
+    if hasattr(torch.optim, "Adafactor"):
+        stock = sparse.ShardedEmbedding(4, 2, placement="rows")
+        with pytest.raises(ValueError, match="Adafactor needs a whole variable"):
+            hvd.DistributedOptimizer(torch.optim.Adafactor(stock.parameters()))
     with pytest.raises(RuntimeError, match=r"use backward\(\)"):
         torch.autograd.grad(table(torch.tensor([0])).sum(), list(table.parameters()))
     with pytest.raises(TypeError, match="cannot be copied"):

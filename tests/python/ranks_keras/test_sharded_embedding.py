@@ -46,6 +46,26 @@ def test_fit(kind, precision):
     assert_allclose(model.predict(ids, verbose=0), reference(ids), atol=tolerance)
 
 
+def test_a_model_that_does_not_pass_training_on():
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.rows = hvd.layers.ShardedEmbedding(None, 1, "zeros", combiner="sum")
+
+        def call(self, ids):
+            return self.rows(ids)
+
+    model = Model()
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
+    fit(model, True)
+    model.predict(np.array([[100, 101]]), verbose=0)
+    keys, rows = backend.adapter.sparse.gather(model.rows.embeddings)
+    assert keys.numpy().tolist() == list(range(9))
+    assert np.abs(rows).min() > 0
+    with pytest.warns(RuntimeWarning, match="set_weights leaves the rows"):
+        model.set_weights(model.get_weights())
+
+
 def test_a_keras_save_is_refused_and_dump_is_whole(tmp_path):
     def make():
         model = model_around(hvd.layers.ShardedEmbedding(None, 3), keras.layers.Flatten())

@@ -149,13 +149,14 @@ class Model(tf.Module):
         self.table = table_of(weights, kind, method, **options) if kind else tf.Variable(weights)
         self.kernel, self.is_sharded = tf.Variable(weights_for(3, 2)), bool(kind)
 
-    def gradients(self, ids, targets, scale=lambda loss: loss):
+    def gradients(self, ids, targets, scale=lambda loss: loss, distribute=False):
         with tf.GradientTape() as tape:
             if self.is_sharded:
                 rows = sok.all2all_dense_embedding(self.table, ids)
             else:
                 rows = tf.gather(self.table * 1, ids)
             loss = scale(tf.reduce_mean(tf.square(tf.tanh(rows) @ self.kernel - targets)))
+        tape = hvd.DistributedGradientTape(tape) if distribute else tape
         gradients = tape.gradient(loss, self.trainable_variables)
         return list(
             zip(
@@ -276,6 +277,61 @@ def test_broadcasts_leave_shards_alone_and_training_goes_on_after_a_load(kind, f
     assert_like_one_process(run)
 
 
+def test_a_script_with_two_optimizers_resumes(folder):
+    def make():
+        return (
+            Model("dynamic"),
+            keras.optimizers.Adam(0.1),
+            sok.OptimizerWrapper(keras.optimizers.Adagrad(0.1)),
+        )
+
+    def step(model, *optimizers):
+        for optimizer, pair in zip(optimizers, model.gradients(*batch(0, False)), strict=True):
+            optimizer.apply_gradients([pair])
+
+    first, resumed = make(), make()
+    step(*first)
+    sok.dump(folder, first[0], first[1:])
+    sok.load(folder, resumed[0], resumed[1:])
+    step(*first)
+    step(*resumed)
+    for ours, theirs in zip(resumed[0].contents(), first[0].contents(), strict=True):
+        assert_array_equal(ours, theirs)
+
+
+def test_unnamed_tables_keep_their_rows_in_any_order(folder):
+    sok.dump(folder, [sok.Variable(shape=(4, 1), initializer=value) for value in (1, 2)])
+    tables = [sok.Variable(shape=(4, 1)) for _ in range(2)]
+    sok.load(folder, tables[::-1])
+    assert [sok.gather(table)[1].numpy().max() for table in tables] == [1, 2]
+
+
+def test_clipping_by_the_norm_of_all_shards(kind):
+    def run(distributed):
+        model, optimizer = (
+            Model(distributed and kind),
+            wrapped(keras.optimizers.SGD(1.0), distributed),
+        )
+        gradients, variables = zip(
+            *model.gradients(*batch(0, distributed), distribute=distributed), strict=True
+        )
+        clipped, norm = (
+            sok.clip_by_global_norm(gradients, variables, 0.1)
+            if distributed
+            else tf.clip_by_global_norm(gradients, 0.1)
+        )
+        optimizer.apply_gradients(zip(clipped, variables, strict=True))
+        return [norm, *model.contents()]
+
+    assert_like_one_process(run)
+
+
+def test_a_loss_that_uses_the_shard_itself_is_refused():
+    model = Model("stock")
+    with pytest.raises(tf.errors.InvalidArgumentError, match="weight_decay"):
+        model.gradients(*batch(0, True), lambda loss: loss + tf.reduce_sum(model.table**2), True)
+
+
 def test_tables_that_pytorch_has_saved_load_with_their_state():
     tables = [sok.Variable(shape=(7, 3), name="../x"), sok.DynamicVariable(3, name='d "é"\n')]
     optimizer = sok.OptimizerWrapper(keras.optimizers.Adam())
@@ -321,3 +377,10 @@ def test_a_checkpoint_of_tensorflows_own_gets_a_warning(tmp_path):
 def test_an_optimizer_that_would_train_wrongly_is_refused(optimizer, message):
     with pytest.raises(ValueError, match=message):
         wrapped(optimizer(), True).apply_gradients(Model("dynamic").gradients(*batch(0, True)))
+
+
+def test_so_is_a_bare_optimizer_that_would_clip_a_shard():
+    with pytest.raises(ValueError, match="cannot clip the sharded table"):
+        keras.optimizers.SGD(clipnorm=1.0).apply_gradients(
+            Model("stock").gradients(*batch(0, True))
+        )

@@ -37,7 +37,7 @@ class ShardedEmbedding(keras.layers.Layer):
         self.built = True
 
     def call(self, inputs: Any, weights: Any = None, training: Any = None) -> Any:
-        is_training = self.trainable and (False if training is None else training)
+        is_training = self.trainable and training
         rows = backend.look_up(self.embeddings, inputs, weights, self.combiner, is_training)
         return rows if self.compute_dtype == "float32" else backend.cast(rows, self.compute_dtype)
 

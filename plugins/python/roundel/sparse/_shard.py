@@ -1,5 +1,6 @@
 """This rank's part of a table, in any framework."""
 
+import itertools
 import operator
 import weakref
 from typing import Any
@@ -9,6 +10,8 @@ from roundel.sparse._initializers import Initializer, native_initializer
 from roundel.sparse._optimizers import FusedOptimizer, native_optimizer
 
 _by_id: "weakref.WeakValueDictionary[int, Shard]" = weakref.WeakValueDictionary()
+_serials = itertools.count()
+_NOT_ELEMENTWISE = {"Adafactor", "Lamb", "LAMB", "Lars", "LARS", "LBFGS", "Muon"}
 
 
 def _integer(value: Any, argument: str) -> int:
@@ -77,6 +80,7 @@ class Shard:
             native_initializer(initializer), native_optimizer(optimizer), retention,
             None if padding is None else _integer(padding, "the padding id"), self.is_external,
         )  # fmt: skip
+        self.serial = next(_serials)
         self.name: str = self.native.name
         self.is_mirrored = self.is_external and self.native.placement == "replicated"
         _by_id[self.native.id] = self
@@ -86,6 +90,14 @@ class Shard:
         """Of a static table."""
         first, stride = self.native.first_id, self.native.id_stride
         return slice(first, first + self.native.local_size() * stride, stride)
+
+    def require_elementwise(self, optimizer: object) -> None:
+        kinds = _NOT_ELEMENTWISE & {kind.__name__ for kind in type(optimizer).__mro__}
+        if kinds and ((self.is_external and not self.is_mirrored) or "LBFGS" in kinds):
+            raise ValueError(
+                f"{kinds.pop()} needs a whole variable, but table {self.name!r} is sharded: give "
+                "it another optimizer"
+            )
 
     def __reduce_ex__(self, protocol: object) -> Any:
         raise TypeError(

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.autograph.core import config as autograph
 
 from roundel import _native
 from roundel.common._ops import Request
@@ -36,6 +37,8 @@ def _load() -> Any:
 
 
 ops = _load()
+# This package builds its graphs by hand, and AutoGraph warns of syntax that it does not know.
+autograph.CONVERSION_RULES = (autograph.DoNotConvert("roundel"), *autograph.CONVERSION_RULES)
 
 
 class Started(NamedTuple):

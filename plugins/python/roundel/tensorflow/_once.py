@@ -58,6 +58,7 @@ def _unreduced(gradient: Any, source: Any, policy: Policy) -> Any:
     shard.tape_averages = policy.op == Average
     if gradient is None or not shard.tape_averages:
         return gradient
+    shard.require_sum_of_lookups(gradient)
     return scaled(gradient, 1 / _native.size())
 
 

@@ -11,7 +11,9 @@ from typing import Any
 import tensorflow as tf
 
 from roundel.common._policy import anchor_of
+from roundel.sparse._optimizers import FusedOptimizer, native_optimizer
 from roundel.sparse._shard import Shard
+from roundel.tensorflow._flow import require
 from roundel.tensorflow._library import Tensor
 
 
@@ -57,6 +59,9 @@ class TensorFlowShard(Shard):
         self.variable: Any = None
         self.slots: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
         """By optimizer, and then by name."""
+        self.follows = not self.is_external and self.optimizer is None
+        """Whether its fused optimizer is to be the like of the one that steps it."""
+        self.followed: Callable[[], Any] = lambda: None
         self.tape_averages = False
         """Whether the last distributed tape that has met it does."""
         self.start_alone: Callable[[], Callable[[Any, float], None] | None] = lambda: None
@@ -64,6 +69,29 @@ class TensorFlowShard(Shard):
         self._apply_alone: Callable[[Any, float], None] | None = None
         self._received: list[tuple[Tensor, Tensor]] = []
         self._has_been_stepped = False
+
+    def follow(self, fused: FusedOptimizer) -> None:
+        self.native.set_optimizer(native_optimizer(fused))
+        self.optimizer = fused
+
+    def require_support(self, optimizer: Any) -> None:
+        self.require_elementwise(optimizer)
+        for option in ("clipnorm", "global_clipnorm", *(() if self.is_external else ["clipvalue"])):
+            if getattr(optimizer, option, None) is not None:
+                raise ValueError(
+                    f"an optimizer with {option} cannot clip the sharded table {self.name!r}: use "
+                    "sparse.clip_by_global_norm, or give the tables to another optimizer"
+                )
+
+    def require_sum_of_lookups(self, gradient: Any, is_averaged: Any = False) -> None:
+        """Only what came through lookups is a sum over the ranks, and may be divided by them."""
+        if not isinstance(gradient, tf.IndexedSlices):
+            message = (
+                f"the gradient of table {self.name!r} is dense, so the loss may use its shard "
+                "directly, and that part cannot be averaged: use the optimizer's weight_decay, or "
+                "penalise the rows that lookups give"
+            )
+            require(is_averaged, message)
 
     def adopt(self, variable: Any) -> None:
         self.variable = variable

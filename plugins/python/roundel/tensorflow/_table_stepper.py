@@ -12,7 +12,7 @@ from roundel.common._keras.optimizer import Update, attachment_of
 from roundel.common._keras.state import innermost
 from roundel.common._ops import Average
 from roundel.common._policy import Policy
-from roundel.sparse._optimizers import FusedOptimizer, native_optimizer
+from roundel.sparse._optimizers import FusedOptimizer
 from roundel.tensorflow import _marks
 from roundel.tensorflow._flow import branch
 from roundel.tensorflow._library import Tensor
@@ -41,11 +41,11 @@ def _fused_like(optimizer: Any, table: str) -> FusedOptimizer:
 
 
 def equip(shard: TensorFlowShard, optimizer: Any) -> None:
-    """Gives a dynamic table that has no fused optimizer the like of this one."""
-    if not shard.is_external and shard.optimizer is None:
-        fused = _fused_like(innermost(optimizer), shard.name)
-        shard.native.set_optimizer(native_optimizer(fused))
-        shard.optimizer = fused
+    """Gives a dynamic table that was made without a fused optimizer the like of this one."""
+    inner = innermost(optimizer)
+    if shard.follows and shard.followed() is not inner:
+        shard.follow(_fused_like(inner, shard.name))
+        shard.followed = weakref.ref(inner)
 
 
 def _rate_of(shard: TensorFlowShard, inner: Any) -> Tensor:
@@ -64,12 +64,7 @@ def _rate_of(shard: TensorFlowShard, inner: Any) -> Tensor:
 
 def _require_support(optimizer: Any, shard: TensorFlowShard) -> None:
     inner = innermost(optimizer)
-    for option in ("clipnorm", "global_clipnorm", *(() if shard.is_external else ["clipvalue"])):
-        if getattr(inner, option, None) is not None:
-            raise ValueError(
-                f"an optimizer with {option} cannot clip the sharded table {shard.name!r}: give "
-                "the tables to another optimizer"
-            )
+    shard.require_support(inner)
     if inner is not optimizer and _accumulation(inner) > 1 and not shard.is_external:
         raise ValueError(
             f"table {shard.name!r} cannot have both loss scaling and gradient_accumulation_steps: "
@@ -121,6 +116,8 @@ class TableStepper:
             by_tape = tf.where(is_taped & shard.tape_averages, size, 1.0)
             divisor = tf.where(is_taped, by_tape, size if self._policy.op == Average else 1.0)
             due.append(_Due(i, shard, divisor))
+            if self._policy.op == Average and not _marks.is_total(gradients[i], ()):
+                shard.require_sum_of_lookups(gradients[i], is_taped)
             if shard.is_external:
                 gradients[i] = scaled(gradients[i], by_tape / divisor)
                 continue
@@ -171,9 +168,18 @@ def _share_overflow(due: list[_Due], totals: list[Any]) -> Tensor:
     sums += [squared_norm(total) for total in totals if total is not None]
     is_finite = tf.reshape(tf.math.is_finite(tf.add_n(sums)), [])
     sizes = {i: t.shape.num_elements() for i, t in enumerate(totals) if isinstance(t, tf.Tensor)}
-    if dense := [(size, i) for i, size in sizes.items() if size]:
+    dense = [(size, i) for i, size in sizes.items() if size]
+    filled = [table for table in due if table.shard.variable.shape[0]]
+    if dense:
         smallest = min(dense)[1]
         totals[smallest] = scaled(totals[smallest], tf.where(is_finite, 1.0, float("nan")))
+    elif filled:
+        rows, count = totals[filled[0].position], tf.where(is_finite, 0, 1)
+        totals[filled[0].position] = tf.IndexedSlices(
+            tf.pad(rows.values, [[0, count], [0, 0]], constant_values=float("nan")),
+            tf.pad(rows.indices, [[0, count]]),
+            rows.dense_shape,
+        )
     return ~is_finite
 
 

@@ -74,7 +74,8 @@ class TorchShard(Shard):
         self._reading: list[float] | None = None
         """What the gauge was set to, unless the gradient has been applied or added to since."""
         self._is_in_backward = False
-        self._version, self._squares = 0, 0.0
+        self._gauge_value: list[float] = []
+        self._squares = 0.0
 
     def _parameter(self, values: Tensor) -> nn.Parameter:
         parameter = nn.Parameter(values)
@@ -95,7 +96,7 @@ class TorchShard(Shard):
                 f"table {self.name!r} must stay float32 and on the CPU, not {weight.dtype} on "
                 f"{weight.device}"
             )
-        if self._reading and not self.is_external and self._version != weight._version:
+        if self._reading and not self.is_external and self._gauge_value != weight.tolist():
             raise RuntimeError(
                 f"table {self.name!r} has a fused optimizer, which runs only in the step() of a "
                 "DistributedOptimizer: wrap the optimizer that has its parameters"
@@ -111,8 +112,10 @@ class TorchShard(Shard):
 
     def scale(self) -> float:
         """What the program has multiplied the gradient by since backward; NaN if nothing tells."""
-        if self._reading is None or self.gauge.grad is None or self.weight.grad is None:
+        if not self.awaits_step:
             return 0.0
+        if self._reading is None or self.gauge.grad is None:  # Another optimizer has the gauge.
+            return math.nan
         if self.is_mirrored and self._squares:  # Nothing lies elsewhere, so its gauge is zero.
             return math.sqrt(self.squared_norm() / self._squares)
         now = self.gauge.grad.tolist()
@@ -133,7 +136,7 @@ class TorchShard(Shard):
     def set_gauge(self, gradient: Tensor, own_squares: float) -> None:
         self._squares = own_squares
         self.gauge.grad, self._reading = gradient, gradient.tolist()
-        self._version, self._is_in_backward = self.weight._version, False
+        self._gauge_value, self._is_in_backward = self.gauge.tolist(), False
 
     def read(self, positions: Any) -> Any:
         return to_dlpack(self.weight.detach().index_select(0, from_dlpack(positions)))

@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -25,8 +24,7 @@ class TableStepper:
         if shard is None or parameter is not shard.weight or id(parameter) in self._shards:
             return
         self._policy.require_fit_for_tables(shard.name)
-        if isinstance(self._optimizer, torch.optim.LBFGS):
-            raise ValueError(f"LBFGS needs whole gradients, but table {shard.name!r} is sharded")
+        shard.require_elementwise(self._optimizer)
         shard.averages, shard.stepper = self._policy.op == Average, weakref.ref(self)
         self._shards[id(parameter)] = shard
 

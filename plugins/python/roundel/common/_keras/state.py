@@ -58,7 +58,7 @@ def optimizer_variables(optimizer: Any) -> list[Any]:
     return list({id(v): v for v in [*slots, *others] if _is_variable(v)}.values())
 
 
-def _trained_positions(optimizer: Any, variables: Sequence[Any]) -> list[int]:
+def trained_positions(optimizer: Any, variables: Sequence[Any]) -> list[int]:
     """Those of the variables that the optimizer was built on, in its order."""
     inner = innermost(optimizer)
     if hasattr(inner, "stateless_apply"):
@@ -67,14 +67,14 @@ def _trained_positions(optimizer: Any, variables: Sequence[Any]) -> list[int]:
     else:
         keys = getattr(inner, "_index_dict", None) or getattr(inner, "_slots", ())
         positions = {getattr(v, "_unique_id", 0): index for index, v in enumerate(variables)}
-    known = [positions[key] for key in keys if key in positions]
-    return known or [index for index, variable in enumerate(variables) if variable.trainable]
+    return [positions[key] for key in keys if key in positions]
 
 
 def _align_optimizer(optimizer: Any, variables: Sequence[Any], ranks: Ranks) -> None:
     """Builds it if another rank has, as one has that loaded a checkpoint."""
     count = len(optimizer_variables(optimizer))
-    own = json.dumps([count, _trained_positions(optimizer, variables)]).encode()
+    trainable = [index for index, variable in enumerate(variables) if variable.trainable]
+    own = json.dumps([count, trained_positions(optimizer, variables) or trainable]).encode()
     by_rank = _native.exchange(own, "roundel.optimizer", members_of(ranks))
     most, positions = max(map(json.loads, by_rank.values()))
     if count == most or not positions or max(positions) >= len(variables):

@@ -3,6 +3,7 @@ Sparse Operation Kit has: `import roundel.tensorflow.sparse as sok`."""
 
 from roundel.sparse import Adagrad, Adam, Normal, RowwiseAdagrad, TruncatedNormal, Uniform
 from roundel.tensorflow.sparse._checkpoint import dump, load
+from roundel.tensorflow.sparse._clipping import clip_by_global_norm
 from roundel.tensorflow.sparse._lookup import all2all_dense_embedding, lookup_sparse
 from roundel.tensorflow.sparse._optimizers import SGD, OptimizerWrapper
 from roundel.tensorflow.sparse._tables import (
@@ -29,6 +30,7 @@ __all__ = [
     "Variable",
     "all2all_dense_embedding",
     "assign",
+    "clip_by_global_norm",
     "dump",
     "export",
     "filter_variables",

@@ -1,11 +1,12 @@
 """Saves and loads tables, with dense variables and optimizers. Those pair by position."""
 
 import json
+import warnings
 from typing import Any
 
 import tensorflow as tf
 
-from roundel import _native
+from roundel import _native, sparse
 from roundel.common._keras.state import (
     build_optimizer,
     counter_of,
@@ -13,8 +14,10 @@ from roundel.common._keras.state import (
     name_of,
     optimizer_variables,
     optimizers_of,
+    trained_positions,
     variables_of,
 )
+from roundel.common._lists import at
 from roundel.common._policy import is_of_table
 from roundel.sparse._export import Path
 from roundel.tensorflow._errors import as_op_errors
@@ -40,8 +43,8 @@ _ADAM_NAMES = {
 
 
 def _tables_in(variables: list[Any]) -> dict[str, TensorFlowShard]:
-    """By their names, or for want of one by their order."""
-    shards = {id(s): s for variable in variables if (s := shard_of(variable)) is not None}.values()
+    """By their names, or for want of one by the order in which they were made."""
+    shards = sorted(set(filter(None, map(shard_of, variables))), key=lambda shard: shard.serial)
     names = [shard.given_name or f"table{index}" for index, shard in enumerate(shards)]
     if len(set(names)) < len(names):
         raise ValueError(f"two tables are called {max(names, key=names.count)!r}")
@@ -49,13 +52,8 @@ def _tables_in(variables: list[Any]) -> dict[str, TensorFlowShard]:
 
 
 def _optimizers(model: Any, given: Any) -> list[Any]:
-    listed = (
-        optimizers_of(model)
-        if given is None
-        else given
-        if isinstance(given, list | tuple)
-        else [given]
-    )
+    given = optimizers_of(model) if given is None else given
+    listed = given if isinstance(given, list | tuple) else [given]
     return [optimizer for optimizer in listed if not isinstance(optimizer, SGD)]
 
 
@@ -85,6 +83,20 @@ def _states(optimizers: list[Any]) -> dict[str, Any]:
     return {key: variable for state in states for key, variable in state.items()}
 
 
+def _labelled(variables: list[Any], shards: dict[str, TensorFlowShard]) -> dict[str, Any]:
+    names = {shard: name for name, shard in shards.items()}
+    tables = {f"tables/{names[s]}": v for v in variables if (s := shard_of(v)) is not None}
+    return {**_dense(variables, "variables"), **tables}
+
+
+def _warn_of_accumulation(optimizers: list[Any]) -> None:
+    for each in optimizers:
+        passes = getattr(innermost(each), "gradient_accumulation_steps", None)
+        if passes and counter_of(each).numpy() % passes:
+            message = "the checkpoint lacks the gradients that fused tables are accumulating"
+            warnings.warn(f"{message}: dump after an update", RuntimeWarning, stacklevel=3)
+
+
 def dump(path: Path, variables: Any, optimizer: Any = None) -> None:
     """Writes the tables, and rank 0's other variables, to a folder. All ranks must call it.
 
@@ -96,8 +108,22 @@ def dump(path: Path, variables: Any, optimizer: Any = None) -> None:
     tensors = {
         k: to_capsule(tf.cast(v, tf.uint8) if v.dtype == "bool" else v) for k, v in dense.items()
     }
-    text = json.dumps({_FRAMEWORK: {key: name_of(variable) for key, variable in dense.items()}})
-    tables = [_saved_table(name, shard, optimizers) for name, shard in _tables_in(every).items()]
+    shards = _tables_in(every)
+    labelled = _labelled(every, shards)
+    labels, values = list(labelled), list(labelled.values())
+    notes = {
+        "names": {key: name_of(variable) for key, variable in dense.items()},
+        "trained": [at(trained_positions(each, values), labels) for each in optimizers],
+        "followed": {
+            name: [type(shard.optimizer).__name__, vars(shard.optimizer)]
+            for name, shard in shards.items()
+            if shard.follows and shard.optimizer is not None
+        },
+    }
+    text = json.dumps({_FRAMEWORK: notes})
+    if any(not shard.is_external for shard in shards.values()):
+        _warn_of_accumulation(optimizers)
+    tables = [_saved_table(name, shard, optimizers) for name, shard in shards.items()]
     with as_op_errors():
         _native.sparse.save(path, tables, _native.sparse.DenseState(tensors, text))
 
@@ -119,25 +145,36 @@ def _require_fit(ours: dict[str, Any], saved: dict[str, Any], prefix: str) -> No
 def load(path: Path, variables: Any, optimizer: Any = None) -> None:
     """Loads a checkpoint from any number of ranks. All ranks must call it.
 
-    An optimizer that has not been built is built on the trainable ones of `variables`.
+    An optimizer that has not been built is built on what the saved one was.
     """
     every, optimizers = variables_of(variables), _optimizers(variables, optimizer)
     shards = _tables_in(every)
     with as_op_errors():
         checkpoint = _native.sparse.open(path)
     dense = checkpoint.dense()
-    is_ours = _FRAMEWORK in json.loads(dense.text or "{}")
+    notes = json.loads(dense.text or "{}").get(_FRAMEWORK)
+    is_ours = notes is not None
     saved = {key: from_capsule(value) for key, value in dense.tensors.items()} if is_ours else {}
     targets = _dense(every, "variables")
     _require_fit(targets, saved, "variables")
-    for each in optimizers:
-        build_optimizer(each, [variable for variable in every if variable.trainable])
+    if is_ours and optimizers and len(notes["trained"]) != len(optimizers):
+        raise ValueError(
+            f"the checkpoint has {len(notes['trained'])} optimizers, not {len(optimizers)}"
+        )
+    labelled = _labelled(every, shards)
+    for index, each in enumerate(optimizers):
+        labels = notes["trained"][index] if is_ours else labelled
+        if trained := [labelled[label] for label in labels if label in labelled]:
+            build_optimizer(each, trained)
     if optimizers and (targets or is_ours):
         _require_fit(_states(optimizers), saved, "optimizers")
         targets |= _states(optimizers)
-    for shard in shards.values() if optimizers else ():
-        owners = [each for each in optimizers if innermost(each) in shard.slots]
-        equip(shard, (owners or optimizers)[0])
+    for name, shard in shards.items() if optimizers else ():
+        if is_ours and shard.follows and name in notes["followed"]:
+            kind, settings = notes["followed"][name]
+            shard.follow(getattr(sparse, kind)(**settings))
+        elif len(optimizers) == 1 and checkpoint.state_names(name):
+            equip(shard, optimizers[0])
     with as_op_errors():
         checkpoint.load(
             [_saved_table(*item, optimizers) for item in shards.items()], bool(optimizers)

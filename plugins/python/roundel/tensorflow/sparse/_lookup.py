@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+from tensorflow.python.eager import record
 from tensorflow.python.ops.resource_variable_ops import variable_accessed
 
 from roundel.common._compression import Compressor, Unchanged
@@ -56,6 +57,11 @@ def lookup(features: Sequence[Feature], training: Any, compression: Compressor) 
         raise ValueError("a table's compression must be Compression.none, fp16 or bf16")
     shards = list({id(feature.shard): feature.shard for feature in features}.values())
     external = [shard for shard in shards if shard.is_external]
+    # A model whose call() takes no `training` tells its layers nothing.
+    is_guessed, training = (
+        training is None,
+        record.could_possibly_record() if training is None else training,
+    )
     weighted = [feature.weights is not None for feature in features]
     given = [t for f in features for t in (f.ids, f.offsets, f.weights) if t is not None]
     ticket, *wanted = act(
@@ -77,6 +83,7 @@ def lookup(features: Sequence[Feature], training: Any, compression: Compressor) 
         "finish",
         [ticket, *rows, *(shard.variable.handle for shard in shards), *weights],
         [tf.float32] * len(features),
+        untrained=[s.name for s in shards if s.rows is None and is_guessed and not training],
         shapes=[list(shard.variable.shape) for shard in shards],
         weighted=weighted,
     )
@@ -92,6 +99,10 @@ def _gradient(op: Any, *gradients: Any) -> list[Any]:
         return [None] * len(op.inputs)
     if fields["action"] != "finish":
         raise NotImplementedError("a lookup in a sharded table has no second derivative")
+    if fields["untrained"]:
+        raise ValueError(
+            f"the dynamic tables {fields['untrained']} need training=True to be trained"
+        )
     shapes = fields["shapes"]
     sent, *of_weights = act(
         "send_gradients",

@@ -25,10 +25,14 @@ class SGD(sparse.SGD):
 
     @functools.cached_property
     def _optimizer(self) -> Any:
-        if self.lr is None:
-            raise ValueError("SGD needs a learning rate to apply gradients")
         with tf.init_scope():
-            return OptimizerWrapper(tf.keras.optimizers.SGD(self.lr))
+            return OptimizerWrapper(tf.keras.optimizers.SGD())
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:
-        return self._optimizer.apply_gradients(grads_and_vars)
+        if self.lr is None:
+            raise ValueError("SGD needs a learning rate to apply gradients")
+        optimizer = self._optimizer
+        optimizer.learning_rate.assign(
+            self.lr(optimizer.iterations) if callable(self.lr) else self.lr
+        )
+        return optimizer.apply_gradients(grads_and_vars)

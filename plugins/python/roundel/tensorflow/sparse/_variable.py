@@ -93,6 +93,29 @@ def _refusing_shards(method: Any) -> Any:
     return guarded
 
 
+def _checking_optimizer(method: Any) -> Any:
+    @functools.wraps(method)
+    def checking(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        variables, *_ = *args, *kwargs.values()
+        for shard in filter(None, map(shard_of, variables)):
+            shard.require_support(optimizer)
+        return method(optimizer, *args, **kwargs)
+
+    return checking
+
+
+def _warning_of_kept_rows(method: Any) -> Any:
+    @functools.wraps(method)
+    def warning(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        for shard in filter(None, map(shard_of, layer.weights)):
+            if not shard.is_external:
+                message = f"set_weights leaves the rows of table {shard.name!r} as they are"
+                warnings.warn(f"{message}: use sparse.dump and load", RuntimeWarning, stacklevel=2)
+        return method(layer, *args, **kwargs)
+
+    return warning
+
+
 def _noting_slots(method: Any) -> Any:
     @functools.wraps(method)
     def noting(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -111,6 +134,8 @@ def _hook_keras() -> None:
     hooks = [
         (keras.layers.Layer, "save_own_variables", _refusing_shards),
         (keras.layers.Layer, "load_own_variables", _refusing_shards),
+        (keras.layers.Layer, "set_weights", _warning_of_kept_rows),
+        (keras.optimizers.Optimizer, "build", _checking_optimizer),
         (keras.optimizers.Optimizer, "add_variable_from_reference", _noting_slots),
     ]
     if not IS_KERAS_3:

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from roundel import _native
 from roundel.sparse._export import Path
+from roundel.torch._attachments import parameters_of
 from roundel.torch._dlpack import from_dlpack, to_dlpack
 from roundel.torch._shard import TorchShard, is_of_table
 from roundel.torch.sparse._dense_state import pack, unpack
@@ -39,10 +40,10 @@ def _dense_parameters(group: dict[str, Any]) -> list[Tensor]:
 
 def _owner(shard: TorchShard, optimizers: list[Optimizer]) -> Optimizer | None:
     """The optimizer that has state for the table's rows."""
-    for optimizer in optimizers if shard.is_external else ():
-        if any(p is shard.weight for group in optimizer.param_groups for p in group["params"]):
-            return optimizer
-    return None
+    owners = [o for o in optimizers if any(p is shard.weight for p in parameters_of(o))]
+    if shard.is_external and len(owners) > 1:
+        raise ValueError(f"a checkpoint holds only one optimizer's state for table {shard.name!r}")
+    return owners[0] if shard.is_external and owners else None
 
 
 def _split_state(

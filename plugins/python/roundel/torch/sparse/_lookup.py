@@ -36,11 +36,16 @@ def _end_backward() -> None:
     exchanges, _under_way[:] = list(_under_way), []
     reached: dict[int, TorchShard] = {}
     for backward, shards in exchanges:
-        for shard, gradient in zip(shards, backward.finish(), strict=True):
-            if shard is not None:
-                reached[id(shard)] = shard
-            if shard is not None and gradient is not None:
+        gradients = backward.finish()
+        for shard, gradient, is_reached in zip(shards, gradients, backward.reached(), strict=True):
+            if shard is None:
+                continue
+            if is_reached and gradient is not None:
                 shard.add_gradient(gradient, 1.0)
+            if is_reached or shard.awaits_step:
+                reached[id(shard)] = shard
+            elif id(shard) not in reached:
+                shard.forget_gradient()
     if reached:
         set_gauges(list(reached.values()))
 
@@ -90,7 +95,9 @@ class _Lookup(torch.autograd.Function):
 
 
 def _look_up(inputs: Sequence[Input], compression: int) -> tuple[Tensor, ...]:
-    if _under_way and torch._C._current_graph_task_id() < 0:
+    if torch._C._current_graph_task_id() >= 0:  # A recomputation must not count its keys again.
+        inputs = [given._replace(training=False) for given in inputs]
+    elif _under_way:
         _end_backward()  # The last pass raised.
     shards = list({id(given.shard): given.shard for given in inputs}.values())
     for shard in shards:

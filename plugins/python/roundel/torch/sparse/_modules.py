@@ -105,6 +105,10 @@ class Table(nn.Module):
         """Its `lr` may be changed between steps."""
         return self._shard.optimizer
 
+    @property
+    def _trains(self) -> bool:
+        return self.training and self._shard.weight.requires_grad
+
     def gather(self) -> tuple[Tensor, Tensor]:
         """All keys, in ascending order, and their rows. All ranks must call it."""
         shard = self._shard
@@ -145,7 +149,7 @@ class ShardedEmbedding(Table):
 
     def _input(self, input: Tensor) -> Input:
         check_tensor(input, "input")
-        return Input(self._shard, self.training, input)
+        return Input(self._shard, self._trains, input)
 
 
 class ShardedEmbeddingBag(Table):
@@ -181,7 +185,7 @@ class ShardedEmbeddingBag(Table):
                 raise ValueError(f"per_sample_weights must have the shape {list(input.shape)}")
             weights = weights.reshape(-1).float()
         pooling = pooling_named(self.mode, "mode")
-        return Input(self._shard, self.training, input, pooling, offsets, weights)
+        return Input(self._shard, self._trains, input, pooling, offsets, weights)
 
 
 class ShardedEmbeddingCollection(nn.ModuleDict):

@@ -1,0 +1,27 @@
+"""Clips gradients of which some are tables'."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from roundel.common._ops import Request, Sum
+from roundel.tensorflow._library import Tensor, run
+from roundel.tensorflow._shard import shard_of, squared_norm
+
+
+def clip_by_global_norm(
+    gradients: Sequence[Any], variables: Sequence[Any], clip_norm: Any
+) -> tuple[list[Any], Tensor]:
+    """tf.clip_by_global_norm for a distributed tape's gradients, counting all shards."""
+    mirrored = sharded = tf.constant(0, tf.float64)
+    for gradient, variable in zip(gradients, variables, strict=True):
+        shard = shard_of(variable)
+        squares = 0 if gradient is None else squared_norm(gradient)
+        if shard is None or shard.native.placement == "replicated":
+            mirrored += squares
+        else:
+            sharded += squares
+    [sharded] = run(Request("allreduce", "roundel.norm", (), Sum), [sharded])
+    norm = tf.cast(tf.sqrt(mirrored + sharded), tf.float32)
+    return tf.clip_by_global_norm(gradients, clip_norm, norm)[0], norm
