@@ -1,3 +1,4 @@
-add_executable(roundel-bench main.cpp measure.cpp options.cpp report.cpp)
+add_executable(roundel-bench calls.cpp check.cpp collective.cpp main.cpp measure.cpp options.cpp
+               placement.cpp report.cpp)
 target_link_libraries(roundel-bench PRIVATE roundel roundel_core roundel_json Boost::program_options
                       MPI::MPI_C)

@@ -1,51 +1,95 @@
+#include <cerrno>
+#include <fstream>
 #include <iostream>
+#include <system_error>
 
 #include <mpi.h>
 
 #include "bench/measure.hpp"
 #include "bench/options.hpp"
+#include "bench/placement.hpp"
 #include "bench/report.hpp"
+#include "core/fail.hpp"
 #include "roundel/roundel.hpp"
 
 namespace {
 
 using namespace roundel::bench;
 
-int sweep(const Options& options, std::ostream& out) {
+/// Opens it on rank 0, and throws on all ranks if that fails.
+std::ofstream open_output(const std::string& path, int rank) {
+  std::ofstream file;
+  if (rank == 0) file.open(path);
+  int error = file.fail() ? errno : 0;
+  MPI_Bcast(&error, 1, MPI_INT, 0, MPI_COMM_WORLD);
+  if (error != 0) {
+    roundel::detail::refuse("--output '{}' cannot be written: {}", path,
+                            std::generic_category().message(error));
+  }
+  return file;
+}
+
+/// Gives the number of wrong results.
+std::int64_t sweep(const Options& options, std::ostream& out) {
   const roundel::Engine engine = roundel::init();
-  // Only rank 0 reports, and its cross size counts all hosts.
-  Report report(out, options, engine.size(), engine.cross_size());
-  bool correct = true;
-  for (const std::size_t bytes : options.sizes) {
-    const Row row = measure(engine, options, bytes);
-    report.add(row);
-    for (const Timing& timing : row.timings) correct &= timing.wrong == 0;
+  Report report(out, options, engine.size(), find_hosts());
+  std::int64_t wrong = 0;
+  for (const Collective collective : options.collectives) {
+    std::optional<std::size_t> last_elements;
+    for (const std::size_t bytes : options.sizes) {
+      const Problem problem(collective, bytes / size_of(options.dtype), engine.size());
+      // Rounding can make sizes equal, and a barrier has only one.
+      if (last_elements == problem.elements) continue;
+      last_elements = problem.elements;
+      const Row row = measure(engine, options, problem);
+      report.add(row);
+      for (const Timing& timing : row.timings) wrong += timing.wrong;
+    }
   }
   report.finish();
-  return correct ? 0 : 1;
+  return wrong;
+}
+
+int complain(std::string_view problem, int status) {
+  std::cerr << fmt::format("roundel-bench: {}\n", problem);
+  return status;
+}
+
+/// Gives the exit status. Throws where other ranks may not have failed.
+int run(int argc, char** argv, int rank) {
+  std::ostream silence(nullptr);
+  std::optional<Options> options;
+  std::ofstream file;
+  try {
+    options = parse_options(argc, argv, rank == 0 ? std::cout : silence);
+    if (!options) return 0;
+    if (options->output) file = open_output(*options->output, rank);
+  } catch (const roundel::Error& error) {
+    return rank == 0 ? complain(error.what(), 2) : 2;
+  }
+
+  std::ostream& out = options->output ? file : std::cout;
+  const std::int64_t wrong = sweep(*options, rank == 0 ? out : silence);
+  if (rank != 0) return 0;
+  if (!out.flush()) return complain("the report could not be written in full", 1);
+  return wrong == 0 ? 0 : complain(fmt::format("wrong results: {}", wrong), 1);
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  // The benchmark owns MPI, so that MPI_Allreduce runs as it would in any other program.
+  // The benchmark owns MPI, so that MPI's collectives run as they would in any other program.
   int level = 0;
   int rank = 0;
   MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &level);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  std::ostream silence(nullptr);
-  std::ostream& out = rank == 0 ? std::cout : silence;
-
-  int status = 0;
-  std::optional<Options> options;
   try {
-    options = parse_options(argc, argv, out);
-    if (options) status = sweep(*options, out);
+    const int status = run(argc, argv, rank);
+    // MPICH stops locking as MPI_Finalize begins, so no other thread may be inside MPI by then.
+    roundel::shutdown();
+    MPI_Finalize();
+    return status;
   } catch (const std::exception& error) {
-    if (options || rank == 0) std::cerr << "roundel-bench: " << error.what() << '\n';
-    if (options) return 1;  // Other ranks may not have failed, so MPI_Finalize could hang.
-    status = 2;
+    return complain(error.what(), 1);  // MPI_Finalize could hang.
   }
-  MPI_Finalize();
-  return status;
 }

@@ -1,9 +1,12 @@
 #include "bench/options.hpp"
 
+#include <algorithm>
+#include <array>
 #include <climits>
-#include <string>
+#include <cmath>
 
 #include <boost/program_options.hpp>
+#include <fmt/ranges.h>
 
 #include "core/byte_count.hpp"
 #include "core/fail.hpp"
@@ -14,11 +17,37 @@ namespace {
 namespace po = boost::program_options;
 using detail::refuse;
 
-DType parse_dtype(const std::string& name) {
-  for (const DType dtype : {DType::Float32, DType::Float64, DType::Int32, DType::Int64}) {
-    if (name == to_string(dtype)) return dtype;
+constexpr std::array kCollectives{Collective::Allreduce,     Collective::Broadcast,
+                                  Collective::Allgather,     Collective::Alltoall,
+                                  Collective::Reducescatter, Collective::Barrier};
+constexpr std::array kContenders{Contender::Roundel, Contender::Arena, Contender::Mpi};
+constexpr std::array kDTypes{DType::Float32, DType::Float64, DType::Int32, DType::Int64};
+constexpr std::array kCompressions{Compression::None, Compression::Float16, Compression::BFloat16};
+
+template <class T, std::size_t Count>
+T parse_choice(std::string_view flag, std::string_view name, const std::array<T, Count>& choices) {
+  std::vector<std::string_view> names;
+  for (const T choice : choices) {
+    if (name == names.emplace_back(to_string(choice))) return choice;
   }
-  refuse("--dtype '{}' is not valid: expected float32, float64, int32 or int64", name);
+  refuse("--{} '{}' is not valid: expected one of {}", flag, name, fmt::join(names, ", "));
+}
+
+template <class T, std::size_t Count>
+std::vector<T> parse_list(std::string_view flag, std::string_view text,
+                          const std::array<T, Count>& choices) {
+  if (text == "all") return {choices.begin(), choices.end()};
+  std::vector<T> chosen;
+  for (std::size_t begin = 0; begin <= text.size();) {
+    const std::string_view name = text.substr(begin, text.find(',', begin) - begin);
+    const T choice = parse_choice(flag, name, choices);
+    if (std::find(chosen.begin(), chosen.end(), choice) != chosen.end()) {
+      refuse("--{} names '{}' twice", flag, name);
+    }
+    chosen.push_back(choice);
+    begin += name.size() + 1;
+  }
+  return chosen;
 }
 
 std::size_t parse_size(const po::variables_map& given, const std::string& flag, DType dtype) {
@@ -26,28 +55,101 @@ std::size_t parse_size(const po::variables_map& given, const std::string& flag, 
   const auto bytes = detail::parse_byte_count(text);
   if (!bytes || *bytes == 0) refuse("--{} '{}' is not a size such as 4, 64K or 1GiB", flag, text);
   if (*bytes / size_of(dtype) >= INT_MAX) {
-    refuse("--{} '{}' has more elements than MPI_Allreduce can count", flag, text);
+    refuse("--{} '{}' has more elements than MPI can count", flag, text);
   }
   return detail::round_up(*bytes, size_of(dtype));
 }
 
+std::vector<std::size_t> parse_sizes(const po::variables_map& given, DType dtype) {
+  const int factor = given["factor"].as<int>();
+  if (factor < 2 || factor > 1024) refuse("--factor {} is not between 2 and 1024", factor);
+  const std::size_t smallest = parse_size(given, "min-bytes", dtype);
+  const std::size_t largest = parse_size(given, "max-bytes", dtype);
+  if (smallest > largest) refuse("--min-bytes {} exceeds --max-bytes {}", smallest, largest);
+  std::vector<std::size_t> sizes;
+  for (std::size_t bytes = smallest; bytes <= largest; bytes *= factor) sizes.push_back(bytes);
+  return sizes;
+}
+
+void require_valid_runs(const po::variables_map& given, const Options& options) {
+  if (options.warmup < 0) refuse("--warmup {} is negative", options.warmup);
+  if (!std::isfinite(options.seconds) || options.seconds <= 0) {
+    refuse("--seconds {} is not a positive number", options.seconds);
+  }
+  if (!given.contains("iterations")) return;
+  if (options.iterations < 1) refuse("--iterations {} is less than 1", options.iterations);
+  if (!given["seconds"].defaulted()) refuse("--iterations and --seconds exclude each other");
+}
+
+/// An option without effect would put a false label on the figures.
+void require_effect(const Options& options) {
+  if (options.compression != Compression::None) {
+    if (options.dtype != DType::Float32 && options.dtype != DType::Float64) {
+      refuse("--compression needs float32 or float64, not {}", to_string(options.dtype));
+    }
+    if (std::none_of(options.collectives.begin(), options.collectives.end(), reduces)) {
+      refuse("--compression needs allreduce or reducescatter among the collectives");
+    }
+    if (options.contenders == std::vector{Contender::Mpi}) {
+      refuse("--compression does not apply to --only mpi");
+    }
+  }
+  for (const Collective collective : options.collectives) {
+    if (!options.contenders_of(collective).empty()) continue;
+    refuse("--only arena leaves nothing to time: {}{} has no path for the arena",
+           reduces(collective) ? "a compressed " : "", to_string(collective));
+  }
+}
+
 }  // namespace
+
+std::string_view to_string(Contender contender) {
+  switch (contender) {
+    case Contender::Roundel: return "roundel";
+    case Contender::Arena: return "arena";
+    case Contender::Mpi: return "mpi";
+  }
+  return "unknown";
+}
+
+Compression Options::compression_of(Collective collective) const {
+  return reduces(collective) ? compression : Compression::None;
+}
+
+std::vector<Contender> Options::contenders_of(Collective collective) const {
+  const bool has_arena_path = (reduces(collective) || collective == Collective::Alltoall) &&
+                              compression_of(collective) == Compression::None;
+  std::vector<Contender> chosen = contenders;
+  if (!has_arena_path) std::erase(chosen, Contender::Arena);
+  return chosen;
+}
 
 std::optional<Options> parse_options(int argc, char** argv, std::ostream& out) {
   Options options;
-  int factor = 0;
   po::options_description known(
       "usage: roundelrun -np N roundel-bench [OPTION ...]\n\n"
-      "Times an in-place Sum allreduce over a range of sizes, beside MPI_Allreduce.\n\noptions");
+      "Times and checks collectives over a range of sizes, beside MPI's.\n\noptions",
+      100);
+  const auto text_or = [](const char* usual) {
+    return po::value<std::string>()->default_value(usual);
+  };
   auto add = known.add_options();
-  add("min-bytes,b", po::value<std::string>()->default_value("4"), "smallest size");
-  add("max-bytes,e", po::value<std::string>()->default_value("64M"), "largest size");
-  add("factor,f", po::value(&factor)->default_value(4), "growth from one size to the next");
-  add("dtype,d", po::value<std::string>()->default_value("float32"),
-      "float32, float64, int32 or int64");
-  add("iterations,n", po::value(&options.iterations), "timed runs (default: by size)");
-  add("warmup,w", po::value(&options.warmup)->default_value(options.warmup), "untimed runs");
-  add("json", po::bool_switch(&options.json), "print JSON instead of a table");
+  add("collective,c", text_or("allreduce"),
+      "all, or some of allreduce, broadcast, allgather, alltoall, reducescatter and barrier, with "
+      "commas");
+  add("only", text_or("all"), "the contenders: some of roundel, arena and mpi, with commas");
+  add("min-bytes,b", text_or("4"), "smallest size");
+  add("max-bytes,e", text_or("64M"), "largest size");
+  add("factor,f", po::value<int>()->default_value(4), "growth from one size to the next");
+  add("dtype,d", text_or("float32"), "float32, float64, int32 or int64");
+  add("compression", text_or("none"), "none, fp16 or bf16, for Roundel's reductions");
+  add("seconds,t", po::value(&options.seconds)->default_value(options.seconds),
+      "time budget for each size");
+  add("iterations,n", po::value(&options.iterations), "timed runs, in place of a time budget");
+  add("warmup,w", po::value(&options.warmup)->default_value(options.warmup),
+      "untimed runs before each turn");
+  add("json", po::bool_switch(&options.json), "give JSON instead of a table");
+  add("output,o", po::value<std::string>(), "the file that rank 0 reports to");
   add("help,h", "print this text");
 
   po::variables_map given;
@@ -61,19 +163,16 @@ std::optional<Options> parse_options(int argc, char** argv, std::ostream& out) {
     out << known;
     return std::nullopt;
   }
-  if (factor < 2 || factor > 1024) refuse("--factor {} is not between 2 and 1024", factor);
-  if (options.warmup < 0) refuse("--warmup {} is negative", options.warmup);
-  if (given.contains("iterations") && options.iterations < 1) {
-    refuse("--iterations {} is less than 1", options.iterations);
-  }
 
-  options.dtype = parse_dtype(given["dtype"].as<std::string>());
-  const std::size_t smallest = parse_size(given, "min-bytes", options.dtype);
-  const std::size_t largest = parse_size(given, "max-bytes", options.dtype);
-  if (smallest > largest) refuse("--min-bytes {} exceeds --max-bytes {}", smallest, largest);
-  for (std::size_t bytes = smallest; bytes <= largest; bytes *= factor) {
-    options.sizes.push_back(bytes);
-  }
+  const auto text = [&](const char* flag) { return given[flag].as<std::string>(); };
+  options.collectives = parse_list("collective", text("collective"), kCollectives);
+  options.contenders = parse_list("only", text("only"), kContenders);
+  options.dtype = parse_choice("dtype", text("dtype"), kDTypes);
+  options.compression = parse_choice("compression", text("compression"), kCompressions);
+  options.sizes = parse_sizes(given, options.dtype);
+  if (given.contains("output")) options.output = text("output");
+  require_valid_runs(given, options);
+  require_effect(options);
   return options;
 }
 

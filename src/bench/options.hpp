@@ -3,19 +3,38 @@
 #include <cstddef>
 #include <optional>
 #include <ostream>
+#include <string>
+#include <string_view>
 #include <vector>
 
+#include "bench/collective.hpp"
 #include "roundel/tensor.hpp"
 
 namespace roundel::bench {
 
+/// Roundel on ordinary memory, Roundel in the arena, and MPI on ordinary memory.
+enum class Contender { Roundel, Arena, Mpi };
+
+std::string_view to_string(Contender contender);
+
 struct Options {
+  std::vector<Collective> collectives;
+  std::vector<Contender> contenders;
   std::vector<std::size_t> sizes;
   DType dtype = DType::Float32;
-  /// 0 chooses by size.
+  Compression compression = Compression::None;
+  /// 0 leaves it to `seconds`.
   int iterations = 0;
+  /// The time budget of one size, for all contenders together.
+  double seconds = 2;
   int warmup = 3;
   bool json = false;
+  /// Unset: standard output.
+  std::optional<std::string> output;
+
+  [[nodiscard]] Compression compression_of(Collective collective) const;
+  /// Leaves the arena out where the engine has no path for it.
+  [[nodiscard]] std::vector<Contender> contenders_of(Collective collective) const;
 };
 
 /// Gives nothing after writing --help to `out`. Throws an Error on a bad command line.

@@ -1,7 +1,10 @@
 #include "bench/report.hpp"
 
+#include <utility>
+
 #include <boost/json.hpp>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "core/byte_count.hpp"
 #include "roundel/roundel.hpp"
@@ -15,55 +18,81 @@ double gigabytes_per_second(const Row& row, const Timing& timing) {
 
 }  // namespace
 
-Report::Report(std::ostream& out, const Options& options, int ranks, int hosts)
-    : out_(out), options_(options), ranks_(ranks), hosts_(hosts) {
+Report::Report(std::ostream& out, const Options& options, int ranks, std::vector<Host> hosts)
+    : out_(out), options_(options), ranks_(ranks), hosts_(std::move(hosts)) {
   if (options.json) return;
-  out_ << fmt::format("# Roundel {}: in-place Sum allreduce of {}; ranks: {}, hosts: {}\n",
-                      version(), to_string(options.dtype), ranks, hosts)
-       << "# Medians of the slowest rank, in microseconds and GB/s. busbw = algbw * 2(n-1)/n.\n"
-       << fmt::format("{:10}", "");
-  for (const std::string_view name : kContenders) out_ << fmt::format("  {:-^26}", name);
+  out_ << fmt::format("# Roundel {}: {}; ranks (n): {}, hosts: {}\n", version(),
+                      to_string(options.dtype), ranks, hosts_.size());
+  for (const auto& [name, seated] : hosts_) {
+    out_ << fmt::format("#   {}: rank{} {}\n", name, seated.size() == 1 ? "" : "s",
+                        fmt::join(seated, ", "));
+  }
+  out_ << "# Medians of the slowest rank, in microseconds and GB/s. algbw = size / time.\n"
+       << std::flush;
+}
+
+void Report::start_table(const Row& row) const {
+  out_ << fmt::format("\n# {}: {}\n", to_string(row.collective), describe(row.collective));
+  if (options_.compression_of(row.collective) != Compression::None) {
+    out_ << fmt::format("# Roundel compresses to {}, and MPI does not. Sizes are uncompressed.\n",
+                        to_string(options_.compression));
+  }
+  out_ << fmt::format("{:10}", "");
+  for (const Timing& timing : row.timings) {
+    out_ << fmt::format("  {:-^26}", to_string(timing.contender));
+  }
   out_ << fmt::format("\n{:>10}", "size");
-  for (std::size_t column = 0; column < kContenders.size(); ++column) {
+  for (std::size_t column = 0; column < row.timings.size(); ++column) {
     out_ << fmt::format("  {:>10} {:>7} {:>7}", "time", "algbw", "busbw");
   }
-  out_ << "  wrong\n";
+  out_ << "   runs  wrong\n";
 }
 
 void Report::add(const Row& row) {
+  const bool is_first = rows_.empty() || rows_.back().collective != row.collective;
   rows_.push_back(row);
   if (options_.json) return;
+  if (is_first) start_table(row);
   out_ << fmt::format("{:>10}", detail::format_byte_count(row.bytes));
   std::int64_t wrong = 0;
   for (const Timing& timing : row.timings) {
     const double speed = gigabytes_per_second(row, timing);
-    out_ << fmt::format("  {:10.1f} {:7.2f} {:7.2f}", timing.seconds * 1e6, speed,
-                        speed * bus_factor());
+    out_ << fmt::format("  {:10.1f} {:7.3f} {:7.3f}", timing.seconds * 1e6, speed,
+                        speed * bus_factor(row.collective, ranks_));
     wrong += timing.wrong;
   }
-  out_ << fmt::format("  {:5}\n", wrong) << std::flush;
+  out_ << fmt::format("  {:5}  {:5}\n", row.iterations, wrong) << std::flush;
 }
 
 void Report::finish() const {
   if (!options_.json) return;
+  boost::json::array placement;
+  for (const auto& [name, seated] : hosts_) {
+    placement.push_back(boost::json::object{
+        {"name", name}, {"ranks", boost::json::array(seated.begin(), seated.end())}});
+  }
   boost::json::array results;
   for (const Row& row : rows_) {
-    boost::json::object result{{"bytes", row.bytes}, {"iterations", row.iterations}};
-    for (std::size_t index = 0; index < kContenders.size(); ++index) {
-      const Timing& timing = row.timings[index];
+    boost::json::object result{{"collective", to_string(row.collective)},
+                               {"compression", to_string(options_.compression_of(row.collective))},
+                               {"bytes", row.bytes},
+                               {"iterations", row.iterations}};
+    for (const Timing& timing : row.timings) {
       const double speed = gigabytes_per_second(row, timing);
-      result[kContenders[index]] = {{"microseconds", timing.seconds * 1e6},
-                                    {"algbw_gbps", speed},
-                                    {"busbw_gbps", speed * bus_factor()},
-                                    {"wrong", timing.wrong}};
+      result[to_string(timing.contender)] = {
+          {"microseconds", timing.seconds * 1e6},
+          {"algbw_gbps", speed},
+          {"busbw_gbps", speed * bus_factor(row.collective, ranks_)},
+          {"calls", timing.calls},
+          {"wrong", timing.wrong}};
     }
     results.push_back(std::move(result));
   }
   out_ << boost::json::object{{"version", version()},
-                              {"collective", "allreduce"},
                               {"dtype", to_string(options_.dtype)},
                               {"ranks", ranks_},
-                              {"hosts", hosts_},
+                              {"hosts", hosts_.size()},
+                              {"placement", std::move(placement)},
                               {"results", std::move(results)}}
        << '\n';
 }

@@ -5,24 +5,25 @@
 
 #include "bench/measure.hpp"
 #include "bench/options.hpp"
+#include "bench/placement.hpp"
 
 namespace roundel::bench {
 
-/// Prints a table row by row, or one JSON object at the end.
+/// Prints a table for each collective row by row, or one JSON object at the end.
 class Report {
  public:
-  Report(std::ostream& out, const Options& options, int ranks, int hosts);
+  Report(std::ostream& out, const Options& options, int ranks, std::vector<Host> hosts);
 
   void add(const Row& row);
   void finish() const;
 
  private:
-  [[nodiscard]] double bus_factor() const { return 2.0 * (ranks_ - 1) / ranks_; }
+  void start_table(const Row& row) const;
 
   std::ostream& out_;
   const Options& options_;
   int ranks_;
-  int hosts_;
+  std::vector<Host> hosts_;
   std::vector<Row> rows_;
 };
 

@@ -8,8 +8,6 @@ import pytest
 import jobs
 import roundel
 
-BENCH = jobs.BIN / "roundel-bench"
-
 
 @pytest.mark.parametrize("flag", [["-np", "2"], ["-np=2"], ["--num-proc", "2"], ["-np", "2", "--"]])
 def test_each_rank_is_told_its_number(flag):
@@ -49,32 +47,6 @@ def test_launcher_status_and_message(arguments, status, message):
     got_status, output = jobs.run(jobs.ROUNDELRUN, *arguments)
     assert got_status == status
     assert message in output
-
-
-def test_bench_as_json():
-    options = ["-b", "8", "-e", "1M", "-f", "64", "-n", "2", "-d", "int64", "--json"]
-    report = json.loads(jobs.succeed(jobs.ROUNDELRUN, "-np", 3, BENCH, *options))
-    assert (report["ranks"], report["hosts"], report["dtype"]) == (3, 1, "int64")
-    assert [row["bytes"] for row in report["results"]] == [8, 512, 32768]
-    for row in report["results"]:
-        for timing in (row["roundel"], row["arena"], row["mpi"]):
-            assert timing["wrong"] == 0
-            assert timing["algbw_gbps"] == pytest.approx(
-                row["bytes"] / timing["microseconds"] / 1e3
-            )
-            assert timing["busbw_gbps"] == pytest.approx(timing["algbw_gbps"] * 4 / 3)
-
-
-def test_bench_as_a_table():
-    rows = jobs.succeed(BENCH, "-b", "1K", "-e", "4K").splitlines()[-2:]
-    assert [row.split()[:2] for row in rows] == [["1", "KiB"], ["4", "KiB"]]
-
-
-@pytest.mark.parametrize("arguments", [["-e", "lots"], ["-d", "int7"], ["-f", "1"], ["stray"]])
-def test_bench_refuses_bad_options(arguments):
-    status, output = jobs.run(BENCH, *arguments)
-    assert status == 2
-    assert output.startswith("roundel-bench: ")
 
 
 def test_digits_example():

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <functional>
+
+#include "bench/collective.hpp"
+#include "roundel/engine.hpp"
+
+namespace roundel::bench {
+
+/// For a collective that works in place, they are the same.
+struct Buffers {
+  Tensor input;
+  Tensor output;
+};
+
+/// Runs one collective to its end.
+using Call = std::function<void()>;
+
+Call roundel_call(const Engine& engine, Collective collective, const Buffers& buffers = {},
+                  Compression compression = Compression::None);
+Call mpi_call(const Problem& problem, const Buffers& buffers = {});
+
+}  // namespace roundel::bench

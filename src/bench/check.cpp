@@ -1,0 +1,131 @@
+#include "bench/check.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include <mpi.h>
+
+#include "core/byte_count.hpp"
+
+namespace roundel::bench {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// The ranks' inputs: whole numbers whose sums are exact in any order, so no tolerance is needed.
+class Inputs {
+ public:
+  /// A prime, so that a chunk in the wrong place shows.
+  static constexpr std::size_t kPeriod = 4093;
+
+  // bfloat16 is exact only up to 256. So under compression the ranks take the elements in turn,
+  // with at most 16 of them adding to each.
+  Inputs(int ranks, Compression compression)
+      : ranks_(ranks),
+        stride_(compression == Compression::None ? 1 : detail::divide_up(ranks, 16)),
+        largest_((compression == Compression::None ? 1 << 24 : 256) /
+                 detail::divide_up(ranks, stride_)) {}
+
+  [[nodiscard]] std::int64_t at(std::size_t rank, std::size_t index) const {
+    index %= kPeriod;
+    if (stride_ > 1 && (rank + index) % stride_ != 0) return 0;
+    std::uint64_t bits = (rank * kPeriod + index + 1) * kScrambler;
+    bits = (bits ^ (bits >> 32)) * kScrambler;
+    return static_cast<std::int64_t>(1 + ((bits >> 32) * largest_ >> 32));
+  }
+
+  /// One period of the sum over all ranks.
+  [[nodiscard]] std::vector<std::int64_t> sums() const {
+    std::vector<std::int64_t> sums(kPeriod);
+    for (int rank = 0; rank < ranks_; ++rank) {
+      for (std::size_t index = 0; index < kPeriod; ++index) sums[index] += at(rank, index);
+    }
+    return sums;
+  }
+
+ private:
+  static constexpr std::uint64_t kScrambler = 0x9e3779b97f4a7c15;  // 2^64 / the golden ratio
+
+  int ranks_;
+  std::size_t stride_;
+  std::uint64_t largest_;
+};
+
+template <class T>
+std::int64_t count_wrong(const Problem& problem, int rank, const Inputs& inputs,
+                         const Buffers& buffers, const Call& call) {
+  const std::span input(static_cast<T*>(buffers.input.data), problem.inputs());
+  const std::span output(static_cast<T*>(buffers.output.data), problem.outputs());
+  // Another contender may have left the right results there.
+  std::fill(output.begin(), output.end(), T{-1});
+  for (std::size_t i = 0; i < input.size(); ++i) input[i] = static_cast<T>(inputs.at(rank, i));
+  call();
+
+  const auto sums = reduces(problem.collective) ? inputs.sums() : std::vector<std::int64_t>{};
+  const std::size_t share = problem.share();
+  const auto expected = [&](std::size_t i) {
+    switch (problem.collective) {
+      case Collective::Allreduce: return sums[i % Inputs::kPeriod];
+      case Collective::Reducescatter: return sums[(rank * share + i) % Inputs::kPeriod];
+      case Collective::Allgather: return inputs.at(i / share, i % share);
+      case Collective::Alltoall: return inputs.at(i / share, rank * share + i % share);
+      default: return inputs.at(kBroadcastRoot, i);
+    }
+  };
+  std::int64_t wrong = 0;
+  for (std::size_t i = 0; i < output.size(); ++i) {
+    wrong += output[i] != static_cast<T>(expected(i)) ? 1 : 0;
+  }
+  return wrong;
+}
+
+/// Each other rank sends a word when it has left, so no clocks need to agree.
+std::int64_t come_late(int ranks, const Call& barrier) {
+  std::vector<MPI_Request> words(ranks - 1);
+  for (MPI_Request& word : words) {
+    MPI_Irecv(nullptr, 0, MPI_BYTE, MPI_ANY_SOURCE, 0, MPI_COMM_WORLD, &word);
+  }
+  std::vector<int> which(words.size());
+  std::vector<MPI_Status> statuses(words.size());
+  std::int64_t early = 0;
+  for (auto waited = 0ms; waited < 50ms && early < ranks - 1; waited += 5ms) {
+    std::this_thread::sleep_for(5ms);
+    int arrived = 0;
+    MPI_Testsome(ranks - 1, words.data(), &arrived, which.data(), statuses.data());
+    early += arrived;
+  }
+  barrier();
+  MPI_Waitall(ranks - 1, words.data(), statuses.data());
+  return early;
+}
+
+}  // namespace
+
+std::int64_t count_wrong_elements(const Problem& problem, int rank, Compression compression,
+                                  const Buffers& buffers, const Call& call) {
+  const Inputs inputs(problem.ranks, compression);
+  switch (buffers.input.dtype) {
+    case DType::Float64: return count_wrong<double>(problem, rank, inputs, buffers, call);
+    case DType::Int32: return count_wrong<std::int32_t>(problem, rank, inputs, buffers, call);
+    case DType::Int64: return count_wrong<std::int64_t>(problem, rank, inputs, buffers, call);
+    default: return count_wrong<float>(problem, rank, inputs, buffers, call);
+  }
+}
+
+std::int64_t count_early_leavers(int rank, int ranks, const Call& barrier) {
+  std::int64_t early = 0;
+  for (const int late : {0, ranks - 1}) {
+    if (rank == late) {
+      early += come_late(ranks, barrier);
+    } else {
+      barrier();
+      MPI_Send(nullptr, 0, MPI_BYTE, late, 0, MPI_COMM_WORLD);
+    }
+  }
+  return early;
+}
+
+}  // namespace roundel::bench

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+namespace roundel::bench {
+
+enum class Collective { Allreduce, Broadcast, Allgather, Alltoall, Reducescatter, Barrier };
+
+constexpr int kBroadcastRoot = 0;
+
+std::string_view to_string(Collective collective);
+/// What is timed, what its size means, and how busbw follows.
+std::string_view describe(Collective collective);
+/// busbw / algbw.
+double bus_factor(Collective collective, int ranks);
+
+constexpr bool reduces(Collective collective) {
+  return collective == Collective::Allreduce || collective == Collective::Reducescatter;
+}
+
+/// One call of a collective, in elements on each rank.
+struct Problem {
+  /// Rounds `wanted` down to equal shares where the collective has them, but not to empty ones.
+  Problem(Collective collective, std::size_t wanted, int ranks);
+
+  [[nodiscard]] bool in_place() const;
+  [[nodiscard]] std::size_t share() const { return elements / ranks; }
+  [[nodiscard]] std::size_t inputs() const;
+  [[nodiscard]] std::size_t outputs() const;
+
+  Collective collective;
+  /// The larger of input and output, which is the size that is reported.
+  std::size_t elements;
+  int ranks;
+};
+
+}  // namespace roundel::bench

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace roundel::bench {
+
+struct Host {
+  std::string name;
+  std::vector<int> ranks;
+};
+
+/// All ranks call it together. A host is the ranks that MPI lets share memory, as for the engine,
+/// so two may have one name. They come in the order of their lowest ranks.
+std::vector<Host> find_hosts();
+
+}  // namespace roundel::bench
