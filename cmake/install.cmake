@@ -7,7 +7,7 @@ endif()
 
 install(TARGETS roundel EXPORT roundel LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}
         ${roundel_namelink})
-install(TARGETS roundelrun roundel-bench)
+install(TARGETS roundelrun roundel-shim roundel-bench)
 install(DIRECTORY include/roundel TYPE INCLUDE)
 install(EXPORT roundel FILE roundel-config.cmake NAMESPACE roundel::
         DESTINATION ${roundel_cmake_dir})

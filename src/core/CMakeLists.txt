@@ -1,6 +1,6 @@
 add_library(roundel_core STATIC byte_count.cpp codec.cpp config.cpp gram.cpp heap.cpp
             kernel_wide.cpp layout.cpp log.cpp process.cpp reducer.cpp reminder.cpp
-            stream_copy.cpp tensor.cpp)
+            stream_copy.cpp supervisor.cpp tensor.cpp)
 target_include_directories(roundel_core PUBLIC ${PROJECT_SOURCE_DIR}/include
                            ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(roundel_core PUBLIC Boost::headers fmt::fmt-header-only Threads::Threads)

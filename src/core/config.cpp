@@ -60,24 +60,36 @@ std::chrono::nanoseconds as_time(const Setting& setting) {
 }
 
 bool as_switch(const Setting& setting) {
-  for (const char* word : {"1", "true", "yes", "on"}) {
-    if (boost::iequals(setting.value, word)) return true;
-  }
-  for (const char* word : {"0", "false", "no", "off"}) {
-    if (boost::iequals(setting.value, word)) return false;
-  }
-  setting.reject("1 or 0");
+  const auto on = parse_switch(setting.value);
+  if (!on) setting.reject("1 or 0");
+  return *on;
 }
 
 LogLevel as_level(const Setting& setting) {
-  constexpr std::array kNames{"trace", "debug", "info", "warning", "error", "fatal"};
-  for (std::size_t level = 0; level < kNames.size(); ++level) {
-    if (boost::iequals(setting.value, kNames[level])) return static_cast<LogLevel>(level);
-  }
-  setting.reject("trace, debug, info, warning, error or fatal");
+  const auto level = parse_log_level(setting.value);
+  if (!level) setting.reject(kLogLevelNames);
+  return *level;
 }
 
 }  // namespace
+
+std::optional<bool> parse_switch(std::string_view text) {
+  for (const char* word : {"1", "true", "yes", "on"}) {
+    if (boost::iequals(text, word)) return true;
+  }
+  for (const char* word : {"0", "false", "no", "off"}) {
+    if (boost::iequals(text, word)) return false;
+  }
+  return std::nullopt;
+}
+
+std::optional<LogLevel> parse_log_level(std::string_view text) {
+  constexpr std::array kNames{"trace", "debug", "info", "warning", "error", "fatal"};
+  for (std::size_t level = 0; level < kNames.size(); ++level) {
+    if (boost::iequals(text, kNames[level])) return static_cast<LogLevel>(level);
+  }
+  return std::nullopt;
+}
 
 Config Config::from_environment() {
   Config config;
@@ -85,8 +97,10 @@ Config Config::from_environment() {
   if (const auto setting = find("ARENA_SIZE")) config.arena_size = as_bytes(*setting);
   if (const auto setting = find("SHARED_MEMORY")) config.shared_memory = as_switch(*setting);
   if (const auto setting = find("LOG_LEVEL")) config.log_level = as_level(*setting);
+  if (const auto setting = find("LOG_HIDE_TIME")) config.log_time = !as_switch(*setting);
   for (const auto& [name, time] : {std::pair{"DEADLOCK_TIMEOUT_SECONDS", &config.deadlock_timeout},
                                    {"PEER_TIMEOUT_SECONDS", &config.peer_timeout},
+                                   {"START_TIMEOUT", &config.start_timeout},
                                    {"STALL_CHECK_TIME_SECONDS", &config.stall_warning},
                                    {"STALL_SHUTDOWN_TIME_SECONDS", &config.stall_timeout}}) {
     if (const auto setting = find(name)) *time = as_time(*setting);

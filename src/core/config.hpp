@@ -5,11 +5,17 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "core/byte_count.hpp"
 #include "core/log.hpp"
 
 namespace roundel::detail {
+
+constexpr std::string_view kLogLevelNames = "trace, debug, info, warning, error or fatal";
+
+std::optional<LogLevel> parse_log_level(std::string_view text);
+std::optional<bool> parse_switch(std::string_view text);
 
 /// The settings of docs/running.md. Ranks need not agree on any of them.
 struct Config {
@@ -18,11 +24,14 @@ struct Config {
   std::optional<std::size_t> arena_size{};
   bool shared_memory = true;
   LogLevel log_level = LogLevel::Warning;
+  bool log_time = false;
   // Zero switches each of these off.
   std::chrono::nanoseconds deadlock_timeout = std::chrono::seconds(30);
   std::chrono::nanoseconds peer_timeout = std::chrono::seconds(30);
   std::chrono::nanoseconds stall_warning = std::chrono::seconds(60);
   std::chrono::nanoseconds stall_timeout{};
+  /// For roundelrun alone.
+  std::chrono::nanoseconds start_timeout = std::chrono::seconds(30);
   std::uint64_t verify_every = 0;
   /// A path, or empty.
   std::string timeline{};

@@ -9,7 +9,8 @@ enum class LogLevel { Trace, Debug, Info, Warning, Error, Fatal };
 /// Writes whole lines to standard error, marked with the rank.
 class Log {
  public:
-  Log(LogLevel threshold, int rank) : threshold_(threshold), rank_(rank) {}
+  Log(LogLevel threshold, int rank, bool with_time = false)
+      : threshold_(threshold), rank_(rank), with_time_(with_time) {}
 
   void info(std::string_view message) const { write(LogLevel::Info, "info", message); }
   void warning(std::string_view message) const { write(LogLevel::Warning, "warning", message); }
@@ -20,6 +21,7 @@ class Log {
 
   LogLevel threshold_;
   int rank_;
+  bool with_time_;
 };
 
 }  // namespace roundel::detail

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <chrono>
+#include <ctime>
 #include <string>
 
 #include <fmt/format.h>
@@ -17,6 +19,14 @@ inline Time steady_time() { return std::chrono::steady_clock::now().time_since_e
 inline std::string format_time(Time time) {
   const double seconds = std::chrono::duration<double>(time).count();
   return fmt::format("{:.{}f} s", seconds, seconds < 10 ? 1 : 0);
+}
+
+/// The local date and time, in a format of strftime's.
+inline std::string format_now(const char* format) {
+  const std::time_t now = std::time(nullptr);
+  std::tm parts{};
+  std::array<char, 64> text{};
+  return {text.data(), std::strftime(text.data(), text.size(), format, localtime_r(&now, &parts))};
 }
 
 }  // namespace roundel::detail

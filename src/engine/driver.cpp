@@ -104,7 +104,8 @@ bool Driver::shut_down(std::string_view deed, std::chrono::seconds timeout) {
       orderly = false;
       progress_.abort(
           ErrorCode::Shutdown,
-          fmt::format("the shutdown of rank {} got no answer from the other ranks", host_.rank()));
+          fmt::format("the shutdown of rank {} got no answer from the other ranks", host_.rank()),
+          -1);
     }
   }
   stop();

@@ -6,6 +6,7 @@
 
 #include "core/fail.hpp"
 #include "core/reminder.hpp"
+#include "core/supervisor.hpp"
 #include "engine/runtime.hpp"
 #include "roundel/roundel.hpp"
 #include "roundel/sparse/context.hpp"
@@ -98,6 +99,7 @@ bool is_initialized() noexcept { return current().get() != nullptr; }
 
 void shutdown(std::string_view deed) {
   const std::lock_guard lock(current().transition);
+  if (!deed.empty()) detail::tell_supervisor(detail::News::Deed, 0, deed);
   if (const auto runtime = current().replace(nullptr)) runtime->shut_down(deed);
 }
 

@@ -39,14 +39,15 @@ Time Monitor::period() const {
   return recorder_.tracing() ? std::min(period_, kTracePeriod) : period_;
 }
 
-std::optional<std::string> Monitor::tick(bool stuck) {
+std::optional<Loss> Monitor::tick(bool stuck) {
   const Time now = steady_time();
   // After the last decision no pulse comes from above, nor news of a lost rank.
   stuck_for_ = stuck && negotiator_.closure() ? stuck_for_ + pulse_.awake_time(now) : 0ns;
   if (config_.peer_timeout > 0ns && stuck_for_ >= config_.peer_timeout) {
-    return fmt::format("{}, and another rank then stopped answering", negotiator_.closure()->cause);
+    return Loss{
+        fmt::format("{}, and another rank then stopped answering", negotiator_.closure()->cause)};
   }
-  if (auto cause = pulse_.beat(now, negotiator_)) return cause;
+  if (auto loss = pulse_.beat(now, negotiator_)) return loss;
   complain(now);
   if (host_.rank() == 0) inquest_.tick(now, longest_block(registry_, now));
   if (recorder_.tracing()) send_trace(false);

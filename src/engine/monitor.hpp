@@ -36,9 +36,8 @@ class Monitor {
   Pulse& pulse() { return pulse_; }
   Recorder& recorder() { return recorder_; }
 
-  /// `stuck` says that a batch is due and has not moved since the last tick. Gives the cause if the
-  /// engine must give up.
-  std::optional<std::string> tick(bool stuck);
+  /// `stuck` says that a batch is due and has not moved since the last tick.
+  std::optional<Loss> tick(bool stuck);
   void take(const Inquiry& inquiry);
   void take(const Tracing& tracing);
   /// Returns whether there were any.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "core/supervisor.hpp"
 #include "protocol/keys.hpp"
 
 namespace roundel::detail {
@@ -25,7 +26,8 @@ bool lies_in(const Arena& arena, const Operation& operation) {
 
 Progress::Progress(Network& network, const Host& host, Registry& registry, const Config& config,
                    const Log& log)
-    : host_(host),
+    : network_(network),
+      host_(host),
       registry_(registry),
       log_(log),
       tree_(host.layout()),
@@ -56,25 +58,24 @@ void Progress::leave(std::string_view deed) {
   // What was submitted before may still complete.
   cast_votes();
   negotiator_.close(
-      {fmt::format("Roundel has been shut down by rank {}, which {}", host_.rank(), deed)});
+      {.cause = fmt::format("Roundel has been shut down by rank {}, which {}", host_.rank(), deed),
+       .culprit = host_.rank()});
   unsent_ = true;
 }
 
 void Progress::fail_engine(ErrorCode code, std::string_view reason) noexcept {
-  abort(code, fmt::format("the engine of rank {} failed: {}", host_.rank(), reason));
+  abort(code, fmt::format("the engine of rank {} failed: {}", host_.rank(), reason), host_.rank());
 }
 
-void Progress::abort(ErrorCode code, const std::string& cause) noexcept {
+void Progress::abort(ErrorCode code, const std::string& cause, int culprit) noexcept {
   try {
     monitor_.trace_closure(cause);
     monitor_.take_notes();
-    negotiator_.close({cause, ErrorCode::Shutdown, true});
+    negotiator_.close({cause, ErrorCode::Shutdown, true, culprit});
     send_messages();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first cause is reported
   }
-  drop_running_batch();
-  registry_.close(code, cause);
-  finished_ = true;
+  fail_operations({cause, code, true, culprit});
 }
 
 bool Progress::negotiate() {
@@ -98,9 +99,9 @@ bool Progress::tick() {
   tick_due_ = false;
   const bool stuck = task_ && !task_moved_;
   task_moved_ = false;
-  if (const auto cause = monitor_.tick(stuck)) {
-    log_.error(*cause);
-    abort(ErrorCode::Shutdown, *cause);
+  if (const auto loss = monitor_.tick(stuck)) {
+    log_.error(loss->cause);
+    abort(ErrorCode::Shutdown, loss->cause, loss->rank);
     return true;
   }
   send_messages();
@@ -193,19 +194,23 @@ void Progress::reject(const Rejection& rejection) {
 }
 
 void Progress::close(const Closure& closure) {
-  // A failed rank will not take part in the batches that are still due.
-  if (closure.abrupt) drop_running_batch();
   monitor_.trace_closure(closure.cause);
   negotiator_.log().clear();
   send_messages();
-  registry_.close(closure.code, closure.cause);
-  // After a failure, farewells may never come.
-  if (closure.abrupt) finished_ = true;
+  fail_operations(closure);
 }
 
-void Progress::drop_running_batch() {
-  task_.reset();
-  backend_.abandon();
+void Progress::fail_operations(const Closure& closure) {
+  const int culprit = closure.culprit < 0 ? -1 : network_.launcher_rank(closure.culprit);
+  if (closure.abrupt) {
+    // A failed rank will not take part in the batches that are still due.
+    task_.reset();
+    backend_.abandon();
+    tell_supervisor(News::Lost, culprit, closure.cause);
+  }
+  registry_.close(closure.code, closure.cause, culprit);
+  // After a failure, farewells may never come.
+  if (closure.abrupt) finished_ = true;
 }
 
 }  // namespace roundel::detail

@@ -28,7 +28,7 @@ class Progress {
   /// Asks all ranks to shut down, because this one did `deed`.
   void leave(std::string_view deed);
   /// Gives up: fails every operation, and tells the other ranks as far as that is possible.
-  void abort(ErrorCode code, const std::string& cause) noexcept;
+  void abort(ErrorCode code, const std::string& cause, int culprit) noexcept;
   /// For a caller that changes something, which the next advance() then sends.
   Monitor& change_monitor() {
     unsent_ = true;
@@ -58,8 +58,9 @@ class Progress {
   [[nodiscard]] bool takes_part(std::string_view key, const std::vector<int>& absent);
   void close(const Closure& closure);
   void fail_engine(ErrorCode code, std::string_view reason) noexcept;
-  void drop_running_batch();
+  void fail_operations(const Closure& closure);
 
+  const Network& network_;
   const Host& host_;
   Registry& registry_;
   const Log& log_;

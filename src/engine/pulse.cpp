@@ -36,7 +36,7 @@ void Pulse::hear(int peer, Time sent) {
 // When a whole job is suspended and resumed, nobody is to blame for the gap.
 Time Pulse::awake_time(Time now) const { return std::min(now - last_beat_, 2 * period_); }
 
-std::optional<std::string> Pulse::beat(Time now, const Negotiator& negotiator) {
+std::optional<Loss> Pulse::beat(Time now, const Negotiator& negotiator) {
   const Time elapsed = awake_time(now);
   last_beat_ = now;
   for (Neighbour& neighbour : neighbours_) {
@@ -47,10 +47,11 @@ std::optional<std::string> Pulse::beat(Time now, const Negotiator& negotiator) {
     neighbour.silence = silent ? neighbour.silence + elapsed : Time::zero();
     // Pulses are read and counted once a period, and all ranks are to know within the timeout.
     if (timeout_ == Time::zero() || neighbour.silence < timeout_ - 3 * period_) continue;
-    return fmt::format(
-        "rank {} is frozen, dead or cut off: rank {} has heard nothing from it for {} "
-        "(ROUNDEL_PEER_TIMEOUT_SECONDS)",
-        neighbour.rank, host_.rank(), format_time(neighbour.silence));
+    return Loss{
+        fmt::format("rank {} is frozen, dead or cut off: rank {} has heard nothing from it for {} "
+                    "(ROUNDEL_PEER_TIMEOUT_SECONDS)",
+                    neighbour.rank, host_.rank(), format_time(neighbour.silence)),
+        neighbour.rank};
   }
   return std::nullopt;
 }

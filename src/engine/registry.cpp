@@ -2,6 +2,7 @@
 
 #include "core/fail.hpp"
 #include "core/names.hpp"
+#include "core/supervisor.hpp"
 #include "protocol/describe.hpp"
 #include "protocol/keys.hpp"
 
@@ -10,10 +11,6 @@ namespace {
 
 std::string describe(const Operation& operation) {
   return describe_operation(operation.action().collective, operation.key);
-}
-
-Error cut_short(const Operation& operation, const Error& cause) {
-  return {cause.code(), fmt::format("{} cannot complete: {}", describe(operation), cause.what())};
 }
 
 // Horovod keeps a name apart for each kind of collective, so scripts may use one name for two kinds
@@ -34,7 +31,7 @@ void queue_behind(Operation* earlier, const OperationPtr& operation) {
 
 void Registry::add(const OperationPtr& operation) {
   const std::lock_guard lock(mutex_);
-  if (closed_) throw cut_short(*operation, *closed_);
+  if (closed_) throw cut_short(*operation);
   const bool is_served = !operation->members && operation->key.starts_with(kServedPrefix);
   if (join_ != nullptr && !is_served) {
     refuse("{}: this rank has joined, and can submit nothing until all have", describe(*operation));
@@ -50,6 +47,14 @@ void Registry::add(const OperationPtr& operation) {
   in_flight_count_.store(in_flight_.size(), std::memory_order_relaxed);
   if (operation->action().collective == Collective::Join) join_ = operation.get();
   if (join_ != operation.get() || successors_ == 0) push_fresh(operation.get());
+}
+
+Error Registry::cut_short(const Operation& operation) {
+  if (unreported_culprit_ >= 0) {
+    tell_supervisor(News::CutShort, std::exchange(unreported_culprit_, -1));
+  }
+  return {closed_->code(),
+          fmt::format("{} cannot complete: {}", describe(operation), closed_->what())};
 }
 
 void Registry::make_key(Operation& operation) {
@@ -124,16 +129,19 @@ void Registry::remove(Operation& operation) {
   }
 }
 
-void Registry::close(ErrorCode code, const std::string& cause) {
+void Registry::close(ErrorCode code, const std::string& cause, int culprit) {
   std::vector<Operation*> doomed;
   do {
     doomed.clear();
     {
       const std::lock_guard lock(mutex_);
-      if (!closed_) closed_.emplace(code, cause);
+      if (!closed_) {
+        closed_.emplace(code, cause);
+        unreported_culprit_ = culprit;
+      }
       join_ = nullptr;
       for (const auto& [key, operation] : in_flight_) {
-        operation->error = cut_short(*operation, *closed_);
+        operation->error = cut_short(*operation);
         doomed.push_back(operation.get());
       }
       fresh_.clear();

@@ -39,10 +39,12 @@ class Registry {
     for (const auto& [key, operation] : in_flight_) visit(*operation);
   }
   void end(std::span<Operation* const> operations);
-  /// Fails all operations, and all later calls of add(), with this cause.
-  void close(ErrorCode code, const std::string& cause);
+  /// Fails all operations, and all later calls of add(), with this cause. `culprit` is the
+  /// launcher's number for the rank that brought it about, or negative.
+  void close(ErrorCode code, const std::string& cause, int culprit);
 
  private:
+  Error cut_short(const Operation& operation);
   void make_key(Operation& operation);
   Operation& under(std::string_view key);
   void remove(Operation& operation);
@@ -58,6 +60,8 @@ class Registry {
   /// It is not voted for while there are successors, since a joined rank must not vote.
   Operation* join_ = nullptr;
   std::optional<Error> closed_;
+  /// Until an operation has failed for its sake.
+  int unreported_culprit_ = -1;
   std::atomic<bool> has_fresh_{false};
   std::atomic<std::size_t> in_flight_count_{0};
   /// Used outside the lock, by the driving thread.

@@ -12,7 +12,7 @@ constexpr std::chrono::seconds kShutdownTimeout{30};
 
 Runtime::Runtime(std::unique_ptr<Network> network, const Config& config)
     : network_(std::move(network)),
-      log_(config.log_level, network_->rank()),
+      log_(config.log_level, network_->rank(), config.log_time),
       host_(*network_, config, log_),
       progress_(*network_, host_, registry_, config, log_),
       driver_(progress_, registry_, host_) {

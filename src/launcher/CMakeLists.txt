@@ -1,4 +1,22 @@
-add_executable(roundelrun exec.cpp job.cpp main.cpp options.cpp)
-target_compile_definitions(roundelrun PRIVATE ROUNDEL_VERSION="${PROJECT_VERSION}"
-                           ROUNDEL_MPIEXEC="${MPIEXEC_EXECUTABLE}")
-target_link_libraries(roundelrun PRIVATE roundel_core Boost::program_options)
+# What runs on every host.
+add_library(roundel_launch STATIC descriptor.cpp interfaces.cpp keeper.cpp plan.cpp spawn.cpp)
+target_compile_definitions(roundel_launch PUBLIC ROUNDEL_VERSION="${PROJECT_VERSION}")
+target_link_libraries(roundel_launch PUBLIC roundel_core PRIVATE roundel_json)
+
+add_executable(roundel-shim shim/main.cpp shim/rank.cpp shim/remote.cpp shim/variables.cpp)
+target_link_libraries(roundel-shim PRIVATE roundel_launch)
+
+include(CheckSymbolExists)
+set(CMAKE_REQUIRED_LIBRARIES MPI::MPI_C)
+unset(ROUNDEL_OPEN_MPI CACHE)
+set(CMAKE_REQUIRED_QUIET ON)
+check_symbol_exists(OPEN_MPI mpi.h ROUNDEL_OPEN_MPI)
+
+add_library(roundel_roll STATIC roll.cpp)
+target_link_libraries(roundel_roll PUBLIC roundel_launch)
+
+add_executable(roundelrun about.cpp caller.cpp config_file.cpp console.cpp hosts.cpp job.cpp
+               launch.cpp main.cpp mpiexec.cpp options.cpp tuning.cpp typed.cpp)
+set_source_files_properties(mpiexec.cpp PROPERTIES COMPILE_DEFINITIONS
+    "ROUNDEL_MPIEXEC=\"${MPIEXEC_EXECUTABLE}\";ROUNDEL_OPEN_MPI=$<BOOL:${ROUNDEL_OPEN_MPI}>")
+target_link_libraries(roundelrun PRIVATE roundel_roll Boost::program_options yaml-cpp::yaml-cpp)

@@ -1,94 +1,196 @@
 #include "launcher/job.hpp"
 
-#include <sched.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
-#include <algorithm>
-#include <cstdlib>
-#include <filesystem>
+#include <cstring>
 
-#include "core/fail.hpp"
-#include "launcher/exec.hpp"
+#include "launcher/caller.hpp"
+#include "launcher/console.hpp"
+#include "launcher/keeper.hpp"
+#include "launcher/roll.hpp"
 
 namespace roundel::launcher {
 namespace {
 
-using detail::fail;
+using namespace std::chrono_literals;
+using detail::News;
+using detail::steady_time;
 
-// mpiexec would take a lone ":" for the start of another command, and lose an empty argument. Each
-// word therefore travels behind this character.
-constexpr char kWordGuard = '=';
+/// After a failure, for the other ranks to report their own errors before they are ended.
+constexpr Time kTimeForLastWords = 400ms;
+/// A framework can take this long from its engine's shutdown to the exit.
+constexpr Time kTimeForStatus = 1s;
+constexpr Time kTimeToHangUp = 500ms;
+/// After the last rank has ended well.
+constexpr Time kTimeForMpiexec = 5s;
 
-std::string find_mpiexec() {
-  if (const char* chosen = std::getenv("ROUNDEL_MPIEXEC"); chosen != nullptr && *chosen != '\0') {
-    if (is_runnable(chosen)) return chosen;
-    fail(ErrorCode::System, "ROUNDEL_MPIEXEC='{}' is not an executable file", chosen);
-  }
-  for (const char* candidate : {ROUNDEL_MPIEXEC, "mpiexec.mpich", "mpiexec"}) {
-    if (is_runnable(candidate)) return candidate;
-  }
-  fail(ErrorCode::System,
-       "cannot find mpiexec, at {} or in PATH: install MPICH, or set ROUNDEL_MPIEXEC",
-       ROUNDEL_MPIEXEC);
+std::vector<int> ending_signals() {
+  // As under nohup.
+  if (std::signal(SIGHUP, SIG_IGN) == SIG_IGN) return {SIGINT, SIGTERM, SIGQUIT};
+  std::signal(SIGHUP, SIG_DFL);
+  return {SIGINT, SIGTERM, SIGQUIT, SIGHUP};
 }
 
-/// Left alone, each rank's framework would start a thread for every core of the machine.
-void share_cores(int ranks) {
-  cpu_set_t allowed;
-  if (ranks == 1 || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
-  setenv("OMP_NUM_THREADS", std::to_string(std::max(1, CPU_COUNT(&allowed) / ranks)).c_str(), 0);
-}
+class Job {
+ public:
+  Job(const Options& options, const Plan& plan, Time start_timeout)
+      : options_(options),
+        size_(plan.size()),
+        console_(options.output, size_, endings_.descriptor()),
+        roll_(plan, start_timeout) {}
 
-/// The Python package has a folder beside this program's, in which `horovod` is an alias for it.
-void put_alias_on_python_path() {
-  const auto folder =
-      std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() / "_aliases";
-  if (!std::filesystem::is_directory(folder)) {
-    detail::refuse("--as-horovod needs the roundelrun that comes with the Python package");
+  int run(const Words& mpiexec) {
+    const pid_t keeper = start_keeper(mpiexec);
+    for (Time last_tick{}; output_.reader.is_open();) {
+      clock_.await({endings_.descriptor(), passed_on_.descriptor(), output_.reader.number()});
+      read_signals();
+      read_output();
+      if (clock_.now() - last_tick >= 10ms) {
+        last_tick = clock_.now();
+        roll_.tick(clock_.now());
+        console_.show_unfinished(clock_.now());
+      }
+      steer();
+    }
+    int status = 0;
+    waitpid(keeper, &status, 0);
+    read_signals();
+    roll_.take_end_of_mpiexec(WIFEXITED(status) ? WEXITSTATUS(status)
+                                                : kSignalled + WTERMSIG(status));
+    if (!verdict_ && roll_.has_failed()) verdict_ = roll_.verdict();
+    return conclude();
   }
-  std::string path = folder;
-  if (const char* rest = std::getenv("PYTHONPATH"); rest != nullptr && *rest != '\0') {
-    path.append(":").append(rest);
-  }
-  setenv("PYTHONPATH", path.c_str(), 1);
-}
 
-/// Copies one of Hydra's variables to the names that scripts look for.
-void publish(const char* hydra_name, std::string_view name) {
-  const char* const found = std::getenv(hydra_name);
-  if (found == nullptr) return;
-  const std::string value = found;  // setenv may move it.
-  for (const std::string_view prefix : {"ROUNDEL_", "HOROVOD_"}) {
-    setenv(fmt::format("{}{}", prefix, name).c_str(), value.c_str(), 1);
+ private:
+  /// A process of its own, so that it can clean up when this one is killed.
+  pid_t start_keeper(const Words& mpiexec) {
+    std::signal(SIGCHLD, SIG_DFL);
+    const pid_t launcher = getpid();
+    const pid_t keeper = fork();
+    if (keeper < 0) fail_with_errno("cannot fork");
+    if (keeper == 0) {
+      output_.reader.close();
+      lifeline_.writer.close();
+      const int output = output_.writer.number();
+      const int status =
+          keep({.command = mpiexec, .inheritance = {0, output, output}, .respite = kTimeToHangUp},
+               std::move(lifeline_.reader));
+      if (getppid() != launcher) {
+        write_all(STDERR_FILENO, "roundelrun: the job was ended because roundelrun was killed\n");
+      }
+      _exit(status);
+    }
+    output_.writer.close();
+    lifeline_.reader.close();
+    return keeper;
   }
-}
+
+  void signal_ranks(int number) {
+    const auto byte = static_cast<char>(number);
+    write_all(lifeline_.writer.number(), {&byte, 1});
+  }
+
+  void read_signals() {
+    while (const auto signal = passed_on_.next()) signal_ranks(signal->number);
+    while (const auto signal = endings_.next()) {
+      console_.stop_waiting();
+      if (verdict_ && signal->number == SIGINT) kill_at_ = steady_time();
+      if (verdict_) continue;
+      const Verdict interrupted{kSignalled + signal->number,
+                                {fmt::format("the job was ended by signal {} ({}) to roundelrun",
+                                             signal->number, strsignal(signal->number))}};
+      // A terminal has sent its signal to mpiexec as well.
+      const int for_ranks = signal->number == SIGINT ? SIGINT : SIGTERM;
+      end(roll_.has_failed() ? roll_.verdict() : interrupted,
+          signal->from_terminal ? 0 : for_ranks);
+    }
+  }
+
+  void read_output() {
+    notices_.feed(output_.reader.read_some());
+    for (;;) {
+      std::string chatter;
+      const std::optional<detail::Notice> notice = notices_.next(chatter);
+      // What mpiexec says about a job that is being ended only misleads.
+      if (!chatter.empty() && (options_.verbose || !(verdict_ || roll_.has_failed()))) {
+        console_.write(Console::kLauncher, Stream::Stderr, chatter, clock_.now());
+      }
+      if (!notice) return;
+      if (notice->rank >= 0 && notice->rank < size_) take(*notice);
+    }
+  }
+
+  void take(const detail::Notice& notice) {
+    roll_.take(notice, clock_.now());
+    if (notice.news == News::Stdout || notice.news == News::Stderr) {
+      const Stream stream = notice.news == News::Stdout ? Stream::Stdout : Stream::Stderr;
+      console_.write(notice.rank, stream, notice.text, clock_.now());
+    } else if (notice.news == News::Result) {
+      if (!hand_back(fmt::format("result.{}", notice.rank), notice.text))
+        fail_with_errno("cannot store a rank's result");
+    }
+  }
+
+  void steer() {
+    const Time now = steady_time();
+    if (!verdict_ && console_.is_abandoned()) end({kSignalled + SIGPIPE, {}}, SIGTERM);
+    if (!verdict_ && roll_.has_failed()) {
+      if (!failed_at_) failed_at_ = now;
+      const Time patience = roll_.expects_status() ? kTimeForStatus : kTimeForLastWords;
+      if (now - *failed_at_ >= patience || !roll_.expects_last_words())
+        end(roll_.verdict(), SIGTERM);
+    }
+    if (verdict_) {
+      if (now >= kill_at_ || roll_.all_have_ended()) lifeline_.writer.close();
+    } else if (!roll_.all_have_ended()) {
+      last_running_ = clock_.now();
+    } else if (clock_.now() - last_running_ > kTimeForMpiexec) {
+      lifeline_.writer.close();
+    }
+  }
+
+  void end(Verdict verdict, int signal) {
+    verdict_ = std::move(verdict);
+    // Hydra cannot pass a signal on before all its proxies have answered.
+    kill_at_ = steady_time() + (roll_.all_have_started() ? options_.grace_period : 0s);
+    if (signal != 0) signal_ranks(signal);
+  }
+
+  int conclude() {
+    console_.show_unfinished(Time::max());
+    if (!verdict_) return 0;
+    for (const std::string& line : verdict_->lines) {
+      console_.say(line);
+      hand_back("verdict", line + "\n");
+    }
+    return verdict_->status;
+  }
+
+  const Options& options_;
+  int size_;
+  Signals endings_{ending_signals()};
+  Signals passed_on_{{SIGUSR1}};
+  /// Both of mpiexec's streams.
+  Pipe output_;
+  /// Closing it makes the keeper kill everything.
+  Pipe lifeline_;
+  ListeningClock clock_;
+  detail::NoticeReader notices_;
+  Console console_;
+  Roll roll_;
+  std::optional<Time> failed_at_;
+  Time last_running_{};
+  /// Set when the job is being ended.
+  std::optional<Verdict> verdict_;
+  Time kill_at_{};
+};
 
 }  // namespace
 
-int run_job(const Options& options) {
-  if (!is_runnable(options.command.front())) {
-    fail(ErrorCode::System, "cannot run '{}': no such command, or it is not executable",
-         options.command.front());
-  }
-  share_cores(options.ranks);
-  if (options.as_horovod) put_alias_on_python_path();
-  // The ranks write to pipes, so Python would hold their output back until they end.
-  setenv("PYTHONUNBUFFERED", "1", 0);
-
-  std::vector<std::string> command{find_mpiexec(), "-n", std::to_string(options.ranks),
-                                   std::filesystem::read_symlink("/proc/self/exe"),
-                                   std::string(kRankMode)};
-  for (const std::string& word : options.command) command.push_back(kWordGuard + word);
-  return run(std::move(command));
-}
-
-void start_rank(std::vector<std::string> arguments) {
-  if (arguments.empty()) detail::refuse("the command to run is missing");
-  for (std::string& word : arguments) word.erase(0, 1);
-  publish("PMI_RANK", "RANK");
-  publish("PMI_SIZE", "SIZE");
-  publish("MPI_LOCALRANKID", "LOCAL_RANK");
-  publish("MPI_LOCALNRANKS", "LOCAL_SIZE");
-  exec(std::move(arguments));
+int run_job(const Options& options, const Plan& plan, const Words& mpiexec, Time start_timeout) {
+  std::signal(SIGPIPE, SIG_IGN);
+  return Job(options, plan, start_timeout).run(mpiexec);
 }
 
 }  // namespace roundel::launcher

@@ -1,22 +1,32 @@
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <iostream>
 
-#include "launcher/job.hpp"
-#include "launcher/options.hpp"
+#include "launcher/about.hpp"
+#include "launcher/caller.hpp"
+#include "launcher/launch.hpp"
 #include "roundel/error.hpp"
 
 int main(int argc, char** argv) {
   using namespace roundel::launcher;
+  // A pipe would otherwise take the number of a standard stream that is closed.
+  for (int stream = 0; stream <= STDERR_FILENO; ++stream) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDWR);
+  }
   try {
-    const std::vector<std::string> arguments(argv + 1, argv + argc);
-    if (!arguments.empty() && arguments.front() == kRankMode) {
-      start_rank({arguments.begin() + 1, arguments.end()});
+    const Options options = parse_options({argv + 1, argv + argc});
+    switch (options.request) {
+      case Options::Request::Help: std::cout << usage(); return 0;
+      case Options::Request::Version: std::cout << ROUNDEL_VERSION << '\n'; return 0;
+      case Options::Request::CheckBuild: std::cout << describe_build(); return 0;
+      default: return launch(options);
     }
-    const auto options = parse_options(arguments);
-    return options ? run_job(*options) : 0;
   } catch (const roundel::Error& error) {
     const bool usage = error.code() == roundel::ErrorCode::InvalidArgument;
+    if (hand_back(usage ? "refusal" : "verdict", error.what())) return 1;
     std::cerr << "roundelrun: " << error.what() << (usage ? "\nTry 'roundelrun --help'.\n" : "\n");
-    return usage ? 2 : 127;
+    return usage ? 2 : kCannotRun;
   } catch (const std::exception& error) {
     std::cerr << "roundelrun: " << error.what() << '\n';
     return 1;

@@ -1,76 +1,215 @@
+// Boost's parser is not used here: it has no one-dash long flags, and cannot stop at the command.
+
 #include "launcher/options.hpp"
 
-#include <iostream>
+#include <fcntl.h>
 
-#include <boost/program_options.hpp>
+#include <algorithm>
+#include <functional>
+#include <map>
+
+#include <boost/algorithm/string.hpp>
+#include <boost/program_options/parsers.hpp>
 
 #include "core/fail.hpp"
+#include "launcher/config_file.hpp"
+#include "launcher/hosts.hpp"
+#include "launcher/interfaces.hpp"
+#include "launcher/typed.hpp"
 
 namespace roundel::launcher {
 namespace {
 
-namespace po = boost::program_options;
 using detail::refuse;
+using Text = const std::string&;
+using Request = Options::Request;
 
-constexpr const char* kUsage = R"(usage: roundelrun -np N [OPTION ...] COMMAND [ARGUMENT ...]
+constexpr int kMaxPort = 65535;
+constexpr double kMaxGraceSeconds = 86400;
 
-Runs N copies of COMMAND on this machine as the ranks of one job, for example:
-
-  roundelrun -np 2 python train.py --epochs 5
-
-options:
-  -np N, --num-proc N   the number of ranks
-  --as-horovod          make `import horovod` give Roundel in the ranks' Python
-  -v, --version         print the version
-  -h, --help            print this text
-)";
-
-/// Reads Horovod's one-dash `-np`, and hands all from the first word on to the command untouched.
-std::vector<po::option> parse_special(std::vector<std::string>& rest) {
-  std::string& word = rest.front();
-  if (word == "-np" || word.starts_with("-np=")) {
-    word.replace(0, 3, "--num-proc");
-    return {};
+class Parser {
+ public:
+  Parser() {
+    add_job_flags();
+    add_host_flags();
+    add_tuning_flags();
+    add_flags_without_effect();
   }
-  if (word.starts_with('-') && word != "--") return {};
-  const po::option command("command", {rest.begin() + (word == "--" ? 1 : 0), rest.end()});
-  rest.clear();
-  return {command};
-}
+
+  Options parse(const Words& arguments) {
+    auto word = arguments.begin();
+    while (word != arguments.end() && word->starts_with('-')) {
+      if (*word == "--") {
+        ++word;
+        break;
+      }
+      word = take_flag(word, arguments.end());
+    }
+    options_.command.assign(word, arguments.end());
+    if (options_.request == Request::Run || options_.request == Request::DryRun) conclude();
+    return options_;
+  }
+
+ private:
+  struct Flag {
+    int values;
+    std::function<void(Text)> take;
+  };
+
+  void add(const Words& names, int values, const std::function<void(Text)>& take) {
+    for (Text name : names) flags_[name] = {values, take};
+  }
+  template <class T>
+  void add_switch(const Words& names, T& target, T value) {
+    add(names, 0, [&target, value](Text) { target = value; });
+  }
+  void add_text(const Words& names, std::string& target) {
+    add(names, 1, [&target](Text text) { target = text; });
+  }
+
+  void add_job_flags() {
+    add({"-np", "--num-proc"}, 1,
+        [this](Text text) { ranks_ = parse_count("-np", text, kMaxRanks); });
+    add_switch({"-h", "--help"}, options_.request, Request::Help);
+    add_switch({"-v", "--version"}, options_.request, Request::Version);
+    add_switch({"-cb", "--check-build"}, options_.request, Request::CheckBuild);
+    add({"--dry-run"}, 0,
+        [this](Text) { options_.request = std::max(options_.request, Request::DryRun); });
+    add_switch({"--verbose"}, options_.verbose, true);
+    add_switch({"--as-horovod"}, options_.as_horovod, true);
+    add_switch({"--no-prefix"}, options_.output.prefix, false);
+    add_switch({"-prefix-timestamp", "--prefix-output-with-timestamp"}, options_.output.timestamp,
+               true);
+    add_text({"--output-filename"}, options_.output.directory);
+    add_text({"--config-file"}, config_file_);
+    add({"--grace-period"}, 1, [this](Text text) {
+      const double seconds = parse_number<double>(text).value_or(-1);
+      if (!(seconds >= 0 && seconds <= kMaxGraceSeconds)) {
+        refuse("--grace-period must be seconds from 0 to {}, not {}", kMaxGraceSeconds,
+               in_quotes(text));
+      }
+      options_.grace_period = Time(static_cast<Time::rep>(seconds * 1e9));
+    });
+  }
+
+  void add_host_flags() {
+    add_text({"-H", "--hosts"}, host_list_);
+    add_text({"-hostfile", "--hostfile"}, hostfile_);
+    add_text({"-i", "--ssh-identity-file"}, identity_);
+    add({"-p", "--ssh-port"}, 1,
+        [this](Text text) { port_ = parse_count("--ssh-port", text, kMaxPort); });
+    add_switch({"--tcp"}, options_.tcp_only, true);
+    add({"--network-interface", "--network-interfaces"}, 1, [this](Text text) {
+      Words choices;
+      for (Text choice : boost::split(choices, text, boost::is_any_of(","))) {
+        check_interface_choice(options_.interfaces.emplace_back(boost::trim_copy(choice)));
+      }
+    });
+    add({"--mpi-args", "--binding-args"}, 1, [this](Text text) {
+      try {
+        for (Text word : boost::program_options::split_unix(text, " \t\n")) {
+          options_.mpi_arguments.push_back(word);
+        }
+      } catch (const std::exception& error) {
+        refuse("--mpi-args {} cannot be split into words: {}", in_quotes(text), error.what());
+      }
+    });
+  }
+
+  void add_tuning_flags() {
+    for (const Tuning& tuning : tunings()) {
+      const std::string name = fmt::format("--{}", tuning.flag);
+      const auto set = [this, &tuning, name](Text text) {
+        options_.settings[std::string(tuning.variable)] = tuning.value_for(name, text);
+      };
+      if (tuning.is_switch()) {
+        add({name}, 0, [set](Text) { set("true"); });
+        add({fmt::format("--no-{}", tuning.flag)}, 0, [set](Text) { set("false"); });
+      } else {
+        add({name}, 1, set);
+      }
+    }
+  }
+
+  void add_flags_without_effect() {
+    add({"--mpi", "--gloo", "--jsrun", "--disable-cache"}, 0, [](Text) {});
+    add({"--max-np", "--max-num-proc", "--slots-per-host", "--reset-limit"}, 1, [](Text) {});
+    add({"--blacklist-cooldown-range"}, 2, [](Text) {});
+    add({"--min-np", "--min-num-proc", "--host-discovery-script"}, 1, [](Text) {
+      refuse("--min-np and --host-discovery-script ask for elastic training, which Roundel lacks");
+    });
+  }
+
+  Words::const_iterator take_flag(Words::const_iterator word, Words::const_iterator end) {
+    std::size_t name_end = word->find('=');
+    std::size_t value_start = name_end + 1;
+    // As in "-p2222". After other letters a misspelt flag is more likely.
+    if (!flags_.contains(word->substr(0, name_end)) && word->size() > 2 &&
+        ((word->starts_with("-p") && std::isdigit((*word)[2]) != 0) || word->starts_with("-H"))) {
+      name_end = value_start = 2;
+    }
+    const std::string name = word->substr(0, name_end);
+    const auto found = flags_.find(name);
+    if (found == flags_.end()) refuse_flag(name);
+    const auto& [values, take] = found->second;
+    const bool attached = name_end != std::string::npos;
+    if (attached && values != 1) refuse("{} takes no value after '='", name);
+
+    const auto last = word + (attached ? 0 : std::min<std::ptrdiff_t>(values, end - word));
+    if (last == end ||
+        (!attached && values > 0 && !name.ends_with("-args") && flags_.contains(*last))) {
+      refuse("{} needs {}", name, values == 1 ? "a value" : "two values");
+    }
+    const std::string value = attached ? word->substr(value_start) : *last;
+    if (value.empty() && !name.ends_with("-args")) refuse("the value of {} is empty", name);
+    take(value);
+    return last + 1;
+  }
+
+  [[noreturn]] void refuse_flag(Text name) const {
+    if (name == "-x") refuse("-x is not needed: the ranks get all variables that are set here");
+    Words known;
+    for (const auto& [other, flag] : flags_) known.push_back(other);
+    refuse("{} is not an option{}", in_quotes(name),
+           suggestion(name, name == "-n" ? Words{"-np"} : known));
+  }
+
+  void conclude() {
+    if (ranks_ == 0) refuse("-np N is missing: say how many ranks to start");
+    if (options_.command.empty()) refuse("the command to run is missing");
+    if (!host_list_.empty() && !hostfile_.empty()) refuse("give --hosts or --hostfile, not both");
+    std::vector<Host> hosts{{"localhost", ranks_}};
+    if (!host_list_.empty()) hosts = parse_host_list(host_list_);
+    if (!hostfile_.empty()) hosts = read_hostfile(hostfile_);
+    options_.hosts = fill(hosts, ranks_);
+    // What is there already stays, so flags beat the file.
+    if (!config_file_.empty()) options_.settings.merge(read_config_file(config_file_));
+
+    if (port_ != 0) options_.ssh_options = {"-p", std::to_string(port_)};
+    if (identity_.empty()) return;
+    // No shell has expanded this in "--ssh-identity-file=~/key".
+    if (identity_.starts_with("~/")) identity_.replace(0, 1, variable("HOME"));
+    try {
+      Descriptor::open(identity_, O_RDONLY);
+    } catch (const Error& error) {
+      refuse("--ssh-identity-file: {}", error.what());
+    }
+    options_.ssh_options.insert(options_.ssh_options.end(),
+                                {"-i", std::filesystem::absolute(identity_)});
+  }
+
+  std::map<std::string, Flag> flags_;
+  Options options_;
+  int ranks_ = 0;
+  int port_ = 0;
+  std::string host_list_;
+  std::string hostfile_;
+  std::string config_file_;
+  std::string identity_;
+};
 
 }  // namespace
 
-std::optional<Options> parse_options(const std::vector<std::string>& arguments) {
-  Options options;
-  po::options_description known;
-  known.add_options()                                       //
-      ("num-proc", po::value(&options.ranks))               //
-      ("as-horovod", po::bool_switch(&options.as_horovod))  //
-      ("version,v", "")                                     //
-      ("help,h", "")                                        //
-      ("command", po::value(&options.command)->multitoken()->zero_tokens());
-  po::variables_map given;
-  try {
-    const int style = po::command_line_style::unix_style ^ po::command_line_style::allow_guessing;
-    po::command_line_parser parser(arguments);
-    po::store(parser.options(known).style(style).extra_style_parser(parse_special).run(), given);
-    po::notify(given);
-  } catch (const po::error& error) {
-    refuse("{}", error.what());
-  }
-
-  if (given.contains("help")) {
-    std::cout << kUsage;
-    return std::nullopt;
-  }
-  if (given.contains("version")) {
-    std::cout << ROUNDEL_VERSION << '\n';
-    return std::nullopt;
-  }
-  if (!given.contains("num-proc")) refuse("-np N is missing: say how many ranks to start");
-  if (options.ranks < 1) refuse("-np {} is not valid: a job needs at least 1 rank", options.ranks);
-  if (options.command.empty()) refuse("the command to run is missing");
-  return options;
-}
+Options parse_options(const Words& arguments) { return Parser().parse(arguments); }
 
 }  // namespace roundel::launcher

@@ -1,18 +1,40 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
+#include "launcher/plan.hpp"
+#include "launcher/tuning.hpp"
+
 namespace roundel::launcher {
 
-struct Options {
-  int ranks = 0;
-  bool as_horovod = false;
-  std::vector<std::string> command;
+struct OutputOptions {
+  bool prefix = true;
+  bool timestamp = false;
+  /// For each rank's files, or empty.
+  std::string directory;
 };
 
-/// Gives nothing after answering --help or --version. Throws an Error on a bad command line.
-std::optional<Options> parse_options(const std::vector<std::string>& arguments);
+struct Options {
+  enum class Request { Run, DryRun, Help, Version, CheckBuild };
+
+  Request request = Request::Run;
+  /// Just the slots that the ranks take.
+  std::vector<Host> hosts;
+  Words command;
+  Words ssh_options;
+  Words interfaces;
+  Words mpi_arguments;
+  Settings settings;
+  OutputOptions output;
+  /// From SIGTERM to SIGKILL.
+  Time grace_period = std::chrono::seconds(1);
+  bool tcp_only = false;
+  bool as_horovod = false;
+  bool verbose = false;
+};
+
+/// Reads the files that the arguments name, too. Throws an Error on a bad command line.
+Options parse_options(const Words& arguments);
 
 }  // namespace roundel::launcher

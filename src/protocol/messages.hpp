@@ -123,6 +123,8 @@ struct Closure {
   ErrorCode code = ErrorCode::Shutdown;
   /// Some rank does nothing more, so earlier decisions are abandoned too.
   bool abrupt = false;
+  /// The rank that left, failed or was lost, if it is one rank's doing.
+  int culprit = -1;
 };
 
 /// An operation, as far as a report needs it.

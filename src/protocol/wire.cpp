@@ -36,7 +36,7 @@ void fields(auto& io, Is<Joined> auto& j) { io(j.arrival); }
 void fields(auto& io, Is<Batch::Entry> auto& e) { io(e.key, e.last, e.rows); }
 void fields(auto& io, Is<Batch> auto& b) { io(b.entries, b.in_arena, b.absent); }
 void fields(auto& io, Is<Rejection> auto& r) { io(r.key, r.message, r.absent); }
-void fields(auto& io, Is<Closure> auto& c) { io(c.cause, c.code, c.abrupt); }
+void fields(auto& io, Is<Closure> auto& c) { io(c.cause, c.code, c.abrupt, c.culprit); }
 void fields(auto& io, Is<Subject> auto& s) { io(s.key, s.collective); }
 void fields(auto& io, Is<Complaint> auto& c) { io(c.subjects, c.age); }
 void fields(auto& io, Is<Inquiry> auto& i) { io(i.subjects); }

@@ -60,6 +60,9 @@ class MpiNetwork final : public Network {
               "MPI_Comm_split_type");
     const int leader = gather(rank_, machine_).front();
     placement_.emplace(gather(leader, world_));
+    int launched_as = 0;
+    MPI_Comm_rank(MPI_COMM_WORLD, &launched_as);
+    launcher_ranks_ = gather(launched_as, world_);
     if (placement_->host_count() > 1) note_other_hosts();
   }
 
@@ -77,6 +80,7 @@ class MpiNetwork final : public Network {
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] const Layout& placement() const override { return *placement_; }
+  [[nodiscard]] int launcher_rank(int rank) const override { return launcher_ranks_[rank]; }
   [[nodiscard]] bool takes_threads() const override { return thread_level_ == MPI_THREAD_MULTIPLE; }
 
   std::int64_t minimum(std::int64_t mine) override {
@@ -223,6 +227,7 @@ class MpiNetwork final : public Network {
   int rank_ = 0;
   int thread_level_ = 0;
   std::optional<Layout> placement_;
+  std::vector<int> launcher_ranks_;
   std::vector<MPI_Request> requests_;
   std::vector<Transfer> spare_transfers_;
   std::shared_ptr<Mail> mail_ = std::make_shared<Mail>();

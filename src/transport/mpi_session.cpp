@@ -11,6 +11,7 @@
 
 #include "core/process.hpp"
 #include "core/reminder.hpp"
+#include "core/supervisor.hpp"
 #include "transport/mpi_calls.hpp"
 
 namespace roundel::detail {
@@ -65,6 +66,9 @@ void finish_at_exit(int status, void* /*argument*/) noexcept try {
   session->before_finalize();
   if (session->exit_comm == MPI_COMM_NULL) return;
   static_cast<void>(std::fflush(nullptr));
+  const bool supervised = tell_supervisor(News::Exiting, status & 0xff);
+  // roundelrun gives that moment itself, and MPI_Abort would cut its reports off.
+  if (supervised && (given_up || status != 0)) return;
   if (given_up) {
     std::this_thread::sleep_for(kTimeToReport);
     // After a mere exit, Hydra would go on waiting for a stopped rank on another host.
@@ -87,7 +91,9 @@ void finish_at_exit(int status, void* /*argument*/) noexcept try {
 // MPI_Finalize deletes the attributes of MPI_COMM_SELF first, while MPI still works.
 void watch_for_finalize() {
   const auto on_delete = [](MPI_Comm, int, void*, void*) -> int {
-    if (!session->process.forked()) session->before_finalize();
+    if (session->process.forked()) return MPI_SUCCESS;
+    session->before_finalize();
+    tell_supervisor(News::LeftMpi);
     return MPI_SUCCESS;
   };
   int key = MPI_KEYVAL_INVALID;
@@ -109,15 +115,24 @@ void unlink_mpich_memory() {
 
 // Under another MPI's launcher each rank would believe it is alone, and train its own model.
 void check_launcher() {
+  constexpr const char* kOtherMpi =
+      "the launcher belongs to another MPI than Roundel was built with. Start the job with "
+      "roundelrun";
+  constexpr const char* kNoPmi =
+      "give srun --mpi=pmi2 for MPICH, or --mpi=pmix for Open MPI. If the tasks are meant to be "
+      "separate jobs, unset that variable";
   int size = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &size);
-  for (const char* variable : {"PMI_SIZE", "OMPI_COMM_WORLD_SIZE"}) {
+  if (size > 1) return;
+  // The innermost launcher counts.
+  for (const auto& [variable, remedy] : {std::pair{"PMI_SIZE", kOtherMpi},
+                                         {"OMPI_COMM_WORLD_SIZE", kOtherMpi},
+                                         {"SLURM_STEP_NUM_TASKS", kNoPmi}}) {
     const char* launched = std::getenv(variable);
-    if (size > 1 || launched == nullptr || std::strtol(launched, nullptr, 10) <= 1) continue;
-    fail(ErrorCode::System,
-         "the launcher started {} ranks ({}), but MPI sees only this one: the launcher belongs to "
-         "another MPI than Roundel was built with. Start the job with roundelrun",
-         launched, variable);
+    if (launched == nullptr) continue;
+    if (std::strtol(launched, nullptr, 10) <= 1) return;
+    fail(ErrorCode::System, "the launcher started {} ranks ({}), but MPI sees only this one: {}",
+         launched, variable, remedy);
   }
 }
 
@@ -137,6 +152,7 @@ void start_mpi(void (*before_finalize)(), Time reminder_period) {
   if (session == nullptr) {
     MPI_Comm exit_comm = MPI_COMM_NULL;
     if (!mpi_is_running()) {
+      tell_supervisor(News::StartingMpi);
       int level = 0;
       check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
       MPI_Request request = MPI_REQUEST_NULL;
@@ -152,12 +168,14 @@ void start_mpi(void (*before_finalize)(), Time reminder_period) {
     on_exit(finish_at_exit, nullptr);
   }
   session->reminder_period = reminder_period;
+  tell_supervisor(News::InMpi);
   check_launcher();
 }
 
 void require_all_processes() {
   if (session->exit_comm == MPI_COMM_NULL) return;
   if (const int rank = call_roll(false, Time::max()).value().exiting; rank >= 0) {
+    tell_supervisor(News::CutShort, rank);
     fail(ErrorCode::Shutdown, "init() cannot complete: rank {} has exited", rank);
   }
 }

@@ -31,6 +31,8 @@ class Network {
 
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual const Layout& placement() const = 0;
+  /// A job may be made of some of the launcher's processes, in any order.
+  [[nodiscard]] virtual int launcher_rank(int rank) const { return rank; }
   /// Whether the calls after start-up can be made from the engine's threads.
   [[nodiscard]] virtual bool takes_threads() const = 0;
 

@@ -18,9 +18,9 @@ target_link_libraries(in_process_tests PRIVATE conformance roundel_engine rounde
                       roundel_sparse GTest::gtest_main)
 
 add_executable(unit_tests unit/arena_test.cpp unit/config_test.cpp unit/kernel_test.cpp
-               unit/pipe_test.cpp unit/simulation_test.cpp unit/wire_test.cpp)
-target_link_libraries(unit_tests PRIVATE test_support roundel_protocol roundel_transport
-                      GTest::gtest_main)
+               unit/pipe_test.cpp unit/roll_test.cpp unit/simulation_test.cpp unit/wire_test.cpp)
+target_link_libraries(unit_tests PRIVATE test_support roundel_protocol roundel_roll
+                      roundel_transport GTest::gtest_main)
 
 function(roundel_test name)
   add_test(NAME ${name} COMMAND ${ARGN})

@@ -6,6 +6,8 @@ import pytest
 
 from roundel.common._lifecycle import init, size
 
+pytest.register_assert_rewrite("faults")
+
 
 @pytest.fixture
 def engine():

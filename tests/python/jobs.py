@@ -3,10 +3,12 @@
 import contextlib
 import os
 import re
+import select
 import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -40,10 +42,21 @@ def started(*command, **environment):
     try:
         yield process
     finally:
-        # Hydra's proxies end their ranks when mpiexec is gone.
+        # The ranks end when their launcher is gone.
         if process.poll() is None:
             process.send_signal(signal.SIGKILL)
         process.wait()
+
+
+def read_until(process, text):
+    """Reads the process's output, and at least something, until it has held the text."""
+    seen, end = b"", time.monotonic() + DEADLINE
+    while not seen or text.encode() not in seen:
+        assert select.select([process.stdout], [], [], max(end - time.monotonic(), 0))[0], seen
+        piece = os.read(process.stdout.fileno(), 65536)
+        assert piece, seen.decode()
+        seen += piece
+    return seen.decode()
 
 
 def run(*command, deadline=DEADLINE, **environment):
@@ -68,12 +81,13 @@ def run_suite(ranks, python, arguments, **environment):
     assert len(re.findall(r"\d+ passed", output)) == ranks, output
 
 
-def python(ranks, code):
-    return [ROUNDELRUN, "-np", ranks, sys.executable, "-c", textwrap.dedent(code)]
+def python(ranks, code, *flags):
+    launcher = [ROUNDELRUN, "-np", ranks, "--no-prefix", *flags]
+    return [*launcher, sys.executable, "-c", textwrap.dedent(code)]
 
 
-def bare(ranks, code):
-    return python(ranks, WITHOUT_TORCH + textwrap.dedent(code))
+def bare(ranks, code, *flags):
+    return python(ranks, WITHOUT_TORCH + textwrap.dedent(code), *flags)
 
 
 def bare_on_two_hosts(code):

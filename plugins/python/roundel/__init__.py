@@ -1,5 +1,8 @@
 """Roundel: collectives for training on many cards. Import an adapter, such as `roundel.torch`."""
 
 from roundel import _native
+from roundel._run import run
+
+__all__ = ["run"]
 
 __version__: str = _native.version()

@@ -9,15 +9,19 @@ from typing import NoReturn
 from roundel import _native
 
 
+def native_program(name: str) -> Path:
+    return Path(_native.__file__).parent / "bin" / name
+
+
 def _become(program: str) -> NoReturn:
     # Python ignores these, and an ignored signal stays ignored across exec.
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored, signal.SIG_DFL)
-    path = Path(_native.__file__).parent / "bin" / program
-    os.execv(path, [program, *sys.argv[1:]])
+    os.execv(native_program(program), [program, *sys.argv[1:]])
 
 
 def roundelrun() -> NoReturn:
+    os.environ["ROUNDEL_INTERNAL_PYTHON"] = sys.executable  # For --check-build.
     _become("roundelrun")
 
 

@@ -8,6 +8,10 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from roundel import run
+
+__all__ = ["run"]
+
 # Scripts test this for Horovod's features.
 __version__ = "0.28.1"
 
@@ -18,6 +22,7 @@ _TARGETS = {
     "horovod.common": "roundel.common",
     "horovod.common.exceptions": "roundel.common.exceptions",
     "horovod.common.process_sets": "roundel.common._process_sets",
+    "horovod.runner": "roundel._run",
     "horovod.torch": "roundel.torch",
     **{f"horovod.torch.{part}": "roundel.torch" for part in _TORCH_PARTS},
     "horovod.tensorflow": "roundel.tensorflow",

@@ -1,0 +1,121 @@
+"""Runs a function on the ranks of a new job, through roundelrun."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from roundel._commands import native_program
+
+T = TypeVar("T")
+StrPath = str | os.PathLike[str]
+
+
+def run(
+    func: Callable[..., T],
+    args: Iterable[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int = 1,
+    min_num_proc: int | None = None,
+    max_num_proc: int | None = None,
+    slots: int | None = None,
+    reset_limit: int | None = None,
+    cooldown_range: Any = None,
+    hosts: str | None = None,
+    hostfile: StrPath | None = None,
+    host_discovery_script: StrPath | None = None,
+    start_timeout: float | None = None,
+    ssh_port: int | None = None,
+    ssh_identity_file: StrPath | None = None,
+    disable_cache: bool | None = None,
+    output_filename: StrPath | None = None,
+    verbose: int | None = None,
+    use_gloo: bool | None = None,
+    use_mpi: bool | None = None,
+    mpi_args: str | None = None,
+    network_interface: str | None = None,
+    network_interfaces: str | Iterable[str] | None = None,
+    executable: StrPath | None = None,
+    np: int | None = None,
+    min_np: int | None = None,
+    max_np: int | None = None,
+) -> list[T]:
+    """Calls `func(*args, **kwargs)` on `num_proc` ranks, and gives the results in rank order.
+
+    The other arguments are roundelrun's flags; `executable` is the ranks' Python. Raises ValueError
+    for a bad one, and RuntimeError, naming the rank and the cause, if the job fails.
+    """
+    if not callable(func):
+        raise TypeError(f"func must be callable, not {func!r}")
+    if np is not None and num_proc not in (1, np):
+        raise ValueError(f"np={np} and num_proc={num_proc} are two names for one argument")
+    ranks = num_proc if np is None else np
+    if network_interfaces is not None and not isinstance(network_interfaces, str):
+        network_interfaces = ",".join(network_interfaces)
+    flags = {
+        "num-proc": ranks,
+        "min-np": min_num_proc or min_np,
+        "hosts": hosts,
+        "hostfile": hostfile,
+        "host-discovery-script": host_discovery_script,
+        "start-timeout": start_timeout,
+        "ssh-port": ssh_port,
+        "ssh-identity-file": ssh_identity_file,
+        "output-filename": output_filename,
+        "mpi-args": mpi_args,
+        "network-interface": network_interface,
+        "network-interfaces": network_interfaces,
+    }
+    options = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
+    options += ["--verbose"] if verbose else []
+    call = cloudpickle.dumps((func, tuple(args), dict(kwargs or {})))
+    python = os.fspath(executable or sys.executable)
+    # Another Python has its own packages.
+    path = sys.path if python == sys.executable else sys.path[:1]
+
+    with tempfile.TemporaryDirectory(prefix="roundel-") as name:
+        exchange = Path(name)
+        (exchange / "payload").write_bytes(pickle.dumps((path, call)))
+        command = [python, "-c", "from roundel._run import serve; serve()"]
+        _launch([*options, "--", *command], exchange)
+        return [_result_of(rank, exchange) for rank in range(ranks)]
+
+
+def _launch(arguments: list[str], exchange: Path) -> None:
+    command = [str(native_program("roundelrun")), *arguments]
+    environment = os.environ | {"ROUNDEL_INTERNAL_EXCHANGE": str(exchange)}
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment) as job:
+        try:
+            status = job.wait()
+        except BaseException:
+            job.terminate()
+            job.wait()
+            raise
+    if status == 0:
+        return
+    for name, kind in [("refusal", ValueError), ("verdict", RuntimeError)]:
+        if (exchange / name).exists():
+            raise kind((exchange / name).read_text(errors="replace").strip())
+    raise RuntimeError(f"roundelrun ended with status {status}")
+
+
+def _result_of(rank: int, exchange: Path) -> Any:
+    result = (exchange / f"result.{rank}").read_bytes()
+    if not result:
+        raise RuntimeError(f"rank {rank} exited before the function had returned")
+    return pickle.loads(result)
+
+
+def serve() -> None:
+    """A rank's program. Its last argument is a file that holds the call, and takes the result."""
+    exchange = Path(sys.argv.pop())
+    sys.path[:0], call = pickle.loads(exchange.read_bytes())
+    exchange.write_bytes(b"")
+    func, args, kwargs = pickle.loads(call)
+    exchange.write_bytes(cloudpickle.dumps(func(*args, **kwargs)))

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace roundel::detail {
+
+/// What roundelrun learns about a rank. The comments give a notice's value and text.
+enum class News : std::uint8_t {
+  // From the rank's engine.
+  StartingMpi,  ///< It cannot go on until all processes do the same.
+  InMpi,        ///< At each init().
+  LeftMpi,
+  Deed,      ///< Why it shuts down, such as "raised KeyError".
+  Exiting,   ///< The status.
+  CutShort,  ///< An operation has failed because of this other rank.
+  Lost,      ///< The engine cannot go on: the rank that it blames or -1, and the cause.
+  // From the shim that watches the rank.
+  Started,
+  Alive,
+  Stopped,  ///< The signal, or 0 when it goes on.
+  Exited,   ///< The status.
+  Killed,   ///< The signal.
+  Stdout,
+  Stderr,
+  Result,  ///< A piece of what the function of roundel.run() has returned.
+  Broken,  ///< It cannot start, or its host is gone: a status for the job, and the cause.
+};
+
+struct Notice {
+  /// With this much text, a notice still passes through a pipe in one piece.
+  static constexpr std::size_t kMaxText = 4064;
+
+  News news;
+  int rank = 0;
+  int value = 0;
+  std::string text{};
+
+  /// Longer text is cut off.
+  [[nodiscard]] std::string encode() const;
+};
+
+/// Picks notices out of a stream that may have other text between them.
+class NoticeReader {
+ public:
+  void feed(std::string_view bytes) { unread_.append(bytes); }
+  /// Gives the next whole notice, and adds what came before it to `other_text`.
+  std::optional<Notice> next(std::string& other_text);
+
+ private:
+  std::string unread_;
+};
+
+/// Holds "DESCRIPTOR:INODE" of the pipe from a rank to its shim.
+constexpr const char* kSupervisorVariable = "ROUNDEL_INTERNAL_SUPERVISOR";
+
+/// Returns false, and does nothing, unless roundelrun has started this process.
+bool tell_supervisor(News news, int value = 0, std::string_view text = {});
+
+}  // namespace roundel::detail

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "launcher/plan.hpp"
+
+// These throw an Error that says where the text is wrong.
+namespace roundel::launcher {
+
+constexpr int kMaxRanks = 65536;
+
+/// Reads "a:2,b". A host that is named again gets those slots too.
+std::vector<Host> parse_host_list(std::string_view list);
+
+std::vector<Host> read_hostfile(const std::string& path);
+
+/// Gives the slots that so many ranks take, in order.
+std::vector<Host> fill(std::vector<Host> hosts, int ranks);
+
+}  // namespace roundel::launcher

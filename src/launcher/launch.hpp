@@ -1,0 +1,10 @@
+#pragma once
+
+#include "launcher/options.hpp"
+
+namespace roundel::launcher {
+
+/// Turns the options into variables and a plan, and runs or describes the job. Gives the status.
+int launch(const Options& options);
+
+}  // namespace roundel::launcher

@@ -1,0 +1,154 @@
+// The two ends of the ssh connection to a host. Its standard input carries the plan's length, the
+// plan, and then heartbeats; when they stop, the far end kills all that it has started.
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <climits>
+#include <cstdlib>
+
+#include <boost/algorithm/string/trim.hpp>
+#include <fmt/ranges.h>
+
+#include "core/fail.hpp"
+#include "core/supervisor.hpp"
+#include "launcher/keeper.hpp"
+#include "launcher/shim/roles.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+using namespace std::chrono_literals;
+using detail::steady_time;
+
+/// For the far end to clean up, so that nothing is left when roundelrun returns.
+constexpr Time kTimeToHangUp = 400ms;
+constexpr int kSshFailed = 255;
+constexpr std::size_t kLengthDigits = 20;
+
+Words ssh_command(const Plan& plan, const std::string& host) {
+  Words command{"ssh", "-xT", "-o", "BatchMode=yes"};
+  command.insert(command.end(), plan.ssh_options.begin(), plan.ssh_options.end());
+  // Nobody could answer ssh's question about a new host. Any other policy is the user's choice.
+  const std::string settings = output_of({"ssh", "-G", "--", host}).value_or("");
+  if (settings.find("\nstricthostkeychecking ask\n") != std::string::npos) {
+    command.insert(command.end(), {"-o", "StrictHostKeyChecking=accept-new"});
+  }
+  command.insert(command.end(), {"--", host, for_shell({"exec", own_program(), "host"})});
+  return command;
+}
+
+std::string last_line_of(std::string text) {
+  boost::trim(text);
+  return text.substr(text.rfind('\n') + 1);
+}
+
+/// Gives what went wrong, or nothing.
+std::optional<std::string> converse(const Plan& plan, const std::string& host) {
+  // When mpiexec is gone, this process hangs up in good order.
+  Signals endings(signals_for_ranks());
+  Signals deaths({SIGCHLD});
+  prctl(PR_SET_PDEATHSIG, SIGHUP);
+  Pipe input;
+  Pipe errors;
+  const pid_t ssh =
+      spawn(ssh_command(plan, host), {input.reader.number(), 1, errors.writer.number()});
+  input.reader.close();
+  errors.writer.close();
+
+  std::string bytes = plan.encode();
+  bytes.insert(0, fmt::format("{:0{}}", bytes.size(), kLengthDigits));
+  std::string_view unsent = bytes;
+  std::string said;
+  std::optional<Time> deadline;
+  std::optional<int> status;
+  while (!status) {
+    if (deadline && steady_time() > *deadline) return std::nullopt;
+    const bool writable = await({endings.descriptor(), deaths.descriptor(), errors.reader.number()},
+                                deadline ? 20ms : plan.heartbeat_period(),
+                                unsent.empty() ? -1 : input.writer.number());
+    if (writable) {
+      const std::string_view piece = unsent.substr(0, PIPE_BUF);
+      if (!write_all(input.writer.number(), piece)) input.writer.close();
+      unsent.remove_prefix(piece.size());
+    } else if (unsent.empty() && await({}, 0s, input.writer.number())) {
+      write_all(input.writer.number(), {&kHeartbeat, 1});
+    }
+    if (endings.next() && !deadline) {
+      input.writer.close();
+      deadline = steady_time() + kTimeToHangUp;
+    }
+    deaths.next();
+    status = status_of(ssh);
+    if (const std::string text = errors.reader.read_some(); !text.empty()) {
+      write_all(STDERR_FILENO, text);
+      said = last_line_of(said + text) + (text.ends_with('\n') ? "\n" : "");
+    }
+  }
+  if (*status == 0 || deadline) return std::nullopt;
+  boost::trim(said);
+  if (*status == kSshFailed) return fmt::format("could not be reached with ssh: {}", said);
+  if (*status == kCannotRun) {
+    return fmt::format(
+        "could not start: Roundel and MPI must be at the same paths on all hosts ({})", said);
+  }
+  return fmt::format("lost MPI's proxy, which ended with status {}: {}", *status, said);
+}
+
+std::string read_input(std::size_t size) {
+  std::string bytes(size, 0);
+  for (std::size_t done = 0; done < size;) {
+    const ssize_t count = read(STDIN_FILENO, bytes.data() + done, size - done);
+    if (count <= 0) detail::fail(ErrorCode::System, "the launcher has hung up");
+    done += count;
+  }
+  return bytes;
+}
+
+}  // namespace
+
+int reach_host(const Words& arguments) {
+  Plan plan = Plan::inherited();
+  const auto host = std::find_if(arguments.begin(), arguments.end(),
+                                 [](const std::string& word) { return !word.starts_with('-'); });
+  if (host == arguments.end()) detail::refuse("the host is missing");
+  plan.proxy_command = fmt::to_string(fmt::join(host + 1, arguments.end(), " "));
+
+  std::optional<std::string> problem;
+  try {
+    problem = converse(plan, *host);
+  } catch (const Error& error) {
+    problem = fmt::format("could not be reached: {}", error.what());
+  }
+  if (!problem) return 0;
+  int first_rank = 0;
+  for (const Host& other : plan.hosts) {
+    if (other.name == *host) break;
+    first_rank += other.slots;
+  }
+  write_all(STDERR_FILENO, detail::Notice{detail::News::Broken, first_rank, 1, *problem}.encode());
+  return 1;
+}
+
+int keep_host() {
+  const std::string bytes = read_input(std::stoull(read_input(kLengthDigits)));
+  const Plan plan = Plan::decode(bytes);
+  for (const std::string& entry : plan.environment) {
+    const std::size_t equals = entry.find('=');
+    setenv(entry.substr(0, equals).c_str(), entry.c_str() + equals + 1, 1);
+  }
+  const Descriptor copy = Descriptor::in_memory(bytes);
+  setenv(Plan::kVariable, copy.path().c_str(), 1);
+  const Descriptor nothing = Descriptor::open("/dev/null", O_RDONLY);
+  // Unlike some systems' sh, bash passes on variables whose names it could not use itself.
+  Words command = is_runnable("/bin/bash") ? Words{"/bin/bash", "--norc"} : Words{"/bin/sh"};
+  command.insert(command.end(), {"-c", plan.proxy_command});
+  return keep({.command = command,
+               .inheritance = {.input = nothing.number()},
+               .patience = plan.peer_timeout()},
+              Descriptor(STDIN_FILENO));
+}
+
+}  // namespace roundel::launcher

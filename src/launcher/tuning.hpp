@@ -1,0 +1,32 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace roundel::launcher {
+
+/// A flag, or a key of the config file, that does no more than set a variable.
+struct Tuning {
+  enum class Kind { Count, Number, Seconds, Mebibytes, Text, Level, Switch, InvertedSwitch };
+
+  /// Without dashes. A switch has a second form that starts with "no-".
+  std::string_view flag;
+  /// "section.key", or empty.
+  std::string_view key;
+  /// Without its prefix.
+  std::string_view variable;
+  Kind kind;
+
+  [[nodiscard]] bool is_switch() const { return kind >= Kind::Switch; }
+  /// Gives the variable's value. Throws an Error that starts with `subject` if the text is wrong.
+  [[nodiscard]] std::string value_for(std::string_view subject, const std::string& text) const;
+};
+
+std::span<const Tuning> tunings();
+
+/// By Tuning::variable.
+using Settings = std::map<std::string, std::string>;
+
+}  // namespace roundel::launcher

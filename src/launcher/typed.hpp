@@ -1,0 +1,35 @@
+#pragma once
+
+#include <charconv>
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "launcher/spawn.hpp"
+
+// Help with what people type.
+namespace roundel::launcher {
+
+/// Gives "; did you mean 'x'?" for the closest of `known`, or nothing if none is close.
+std::string suggestion(std::string_view word, const Words& known);
+
+/// In quotes, shortened, and with what would not show spelt out.
+std::string in_quotes(std::string_view text);
+
+/// Gives the text without a byte order mark. `kind` names the file in errors.
+std::string read_text_file(std::string_view kind, const std::string& path, std::size_t limit);
+
+template <class Number>
+std::optional<Number> parse_number(std::string_view text) {
+  if (text.starts_with('+')) text.remove_prefix(1);
+  Number number{};
+  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  return error == std::errc{} && stop == text.data() + text.size() ? std::optional(number)
+                                                                   : std::nullopt;
+}
+
+/// Throws an Error that starts with `subject` unless it is a whole number from 1 to `most`.
+int parse_count(std::string_view subject, std::string_view text, int most);
+
+}  // namespace roundel::launcher

@@ -1,0 +1,44 @@
+"""How jobs fail on one host."""
+
+import os
+import pty
+import signal
+import subprocess
+
+import pytest
+
+import faults
+import jobs
+
+
+class TestOnOneHost(faults.Faults):
+    @pytest.fixture
+    def placement(self):
+        return faults.Placement(["localhost"] * 3, [])
+
+
+def test_ctrl_c_in_a_terminal_reaches_each_rank_once():
+    code = """
+        signal.signal(signal.SIGINT, lambda *_: print("interrupted"))
+        init(); barrier(); rank() or print("ready")
+        time.sleep(1000)
+    """
+    keyboard, terminal = pty.openpty()
+    command = ["setsid", "--ctty", *map(str, jobs.bare(2, code))]
+    with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE) as job:
+        try:
+            jobs.read_until(job, "ready")
+            os.write(keyboard, b"\x03")
+            output, _ = job.communicate(timeout=jobs.DEADLINE)
+        finally:
+            job.kill()
+            os.close(keyboard)
+            os.close(terminal)
+    assert job.returncode == 128 + signal.SIGINT
+    assert output.count(b"interrupted") == 2
+
+
+def test_what_a_clean_job_has_started_ends_with_it(tmp_path):
+    job = faults.Job(faults.Placement([], []), tmp_path)
+    jobs.succeed(jobs.ROUNDELRUN, "-np", 2, "sh", "-c", "setsid sleep 1000 &", **job.settings)
+    assert job.processes() == []

@@ -1,0 +1,60 @@
+"""roundel.run(), in a process of its own so that it has a deadline."""
+
+import sys
+import textwrap
+
+import pytest
+
+import jobs
+
+
+def call(code, **environment):
+    program = jobs.WITHOUT_TORCH + "import roundel\n" + textwrap.dedent(code)
+    return jobs.run(sys.executable, "-c", program, **environment)
+
+
+def test_results_come_in_rank_order():
+    code = """
+        large = os.urandom(5_000_000)
+        def work(first, *, second):
+            init()
+            print("working")
+            return allgather_object(rank() * first + second), large[rank():]
+        results = roundel.run(work, (10,), {"second": 1}, np=3)
+        assert results == [([1, 11, 21], large[rank:]) for rank in range(3)]
+        assert roundel.run(lambda: None) == [None]
+    """
+    status, output = call(code)
+    assert status == 0, output
+    assert "[2]<stdout>:working" in output
+
+
+def test_under_horovods_names_with_a_module_beside_the_script(tmp_path):
+    (tmp_path / "beside.py").write_text("def work(): import horovod; return horovod.__version__")
+    script = tmp_path / "main.py"
+    script.write_text(
+        "import beside, horovod, horovod.runner\n"
+        "assert horovod.run is horovod.runner.run\n"
+        "print(horovod.run(beside.work, num_proc=2, hosts='localhost:2', use_gloo=True))"
+    )
+    output = jobs.succeed(sys.executable, "-m", "roundel.as_horovod", script)
+    assert output == "['0.28.1', '0.28.1']\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        (
+            "lambda: (init(), 1 / (rank() - 1), barrier()), np=2",
+            "rank 1 on host localhost failed first: it raised ZeroDivisionError",
+        ),
+        ("sys.exit, np=2", "RuntimeError: rank 0 exited before the function had returned"),
+        ("print, np=2, hosts='a'", "ValueError: too few slots"),
+        ("print, np=2, num_proc=3", "ValueError: np=2 and num_proc=3"),
+        ("'train.py'", "TypeError: func must be callable"),
+    ],
+)
+def test_failures_are_raised(arguments, error):
+    status, output = call(f"roundel.run({arguments})")
+    assert status == 1
+    assert error in output.splitlines()[-1]
