@@ -6,7 +6,9 @@
 
 #include <algorithm>
 #include <functional>
+#include <iomanip>
 #include <map>
+#include <sstream>
 
 #include <boost/algorithm/string.hpp>
 #include <boost/program_options/parsers.hpp>
@@ -194,8 +196,11 @@ class Parser {
     } catch (const Error& error) {
       refuse("--ssh-identity-file: {}", error.what());
     }
-    options_.ssh_options.insert(options_.ssh_options.end(),
-                                {"-i", std::filesystem::absolute(identity_)});
+    // ssh expands "%" in the path, and `-i` has no way to escape it.
+    std::ostringstream option;
+    option << "IdentityFile="
+           << std::quoted(boost::replace_all_copy(std::filesystem::absolute(identity_).string(), "%", "%%"));
+    options_.ssh_options.insert(options_.ssh_options.end(), {"-o", option.str()});
   }
 
   std::map<std::string, Flag> flags_;

@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
+#include <future>
 #include <optional>
 #include <string>
 
@@ -19,6 +20,7 @@ namespace {
 
 constexpr Time kTimeToReport = std::chrono::seconds(1);
 constexpr Time kTimeToSettle = std::chrono::milliseconds(100);
+constexpr Time kTimeToFinalize = std::chrono::seconds(30);
 
 struct Session {
   void (*before_finalize)();
@@ -59,6 +61,18 @@ std::optional<Roll> call_roll(bool exiting, Time timeout) {
   return await_mpi(request, timeout) ? std::optional(roll) : std::nullopt;
 }
 
+// All ranks are exiting, so nothing is lost if MPI does not end in good order.
+void finalize_or_exit(int status) {
+  std::promise<void> finalized;
+  const std::jthread watchdog([status, done = finalized.get_future()] {
+    if (done.wait_for(kTimeToFinalize) == std::future_status::ready) return;
+    static_cast<void>(std::fputs("roundel: warning: MPI_Finalize hangs, and is cut short\n", stderr));
+    _exit(status);
+  });
+  MPI_Finalize();
+  finalized.set_value();
+}
+
 // MPI_Finalize waits for all ranks. A rank that failed must not, or the job would outlive it for as
 // long as the others compute. It gives them a moment to report, and lets the launcher end them.
 void finish_at_exit(int status, void* /*argument*/) noexcept try {
@@ -78,10 +92,7 @@ void finish_at_exit(int status, void* /*argument*/) noexcept try {
   while (const auto roll = call_roll(true, status == 0 ? Time::max() : kTimeToReport)) {
     if (roll->anyone_stays != 0) continue;
     MPI_Comm_free(&session->exit_comm);
-    // Over UCX's TCP, closing needs an answer from each peer. A rank that gets its answers while
-    // the others are still in the roll call stops answering, and MPICH 4 then never ends.
-    if (crosses_hosts) std::this_thread::sleep_for(kTimeToSettle);
-    MPI_Finalize();
+    finalize_or_exit(status);
     return;
   }
 } catch (const std::exception& error) {
@@ -94,6 +105,9 @@ void watch_for_finalize() {
     if (session->process.forked()) return MPI_SUCCESS;
     session->before_finalize();
     tell_supervisor(News::LeftMpi);
+    // Over UCX's TCP, closing needs an answer from each peer. A rank that gets its answers while
+    // the others are still in their last call stops answering, and MPICH 4 then never ends.
+    if (crosses_hosts) std::this_thread::sleep_for(kTimeToSettle);
     return MPI_SUCCESS;
   };
   int key = MPI_KEYVAL_INVALID;

@@ -47,7 +47,7 @@ def test_ssh_fails(tmp_path, flags, host, cause):
 
 def test_a_host_that_never_answers(tmp_path):
     jobs.succeed(
-        "ip", "neighbour", "replace", "10.77.0.8", "lladdr", "02:00:00:00:00:08", "dev", "switch0"
+        "ip", "neighbour", "replace", "10.77.0.8", "lladdr", "02:00:00:00:00:08", "dev", "front0"
     )
     last_line = failure_of(tmp_path, "-H", "host1:2,10.77.0.8", "--start-timeout", 4)
     assert "rank 2 on host 10.77.0.8 failed first: it did not start within 4.0 s" in last_line

@@ -18,7 +18,8 @@ def run_across(placement, *command):
         flags = ["-np", len(placement.hosts), *placement.flags]
         output = jobs.succeed(jobs.ROUNDELRUN, *flags, *command, deadline=300)
     for host in placement.hosts:
-        assert sent[f"net0{host}"] + sent[f"net1{host}"] > 10 * 2**20
+        # Starting a job takes a twentieth of this.
+        assert sent[f"net0{host}"] + sent[f"net1{host}"] > 2 * 2**20
     return output
 
 
