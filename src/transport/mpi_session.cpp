@@ -9,6 +9,7 @@
 #include <future>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "core/process.hpp"
 #include "core/reminder.hpp"
@@ -27,6 +28,8 @@ struct Session {
   ProcessMark process{};
   /// Only if Roundel started MPI.
   MPI_Comm exit_comm = MPI_COMM_NULL;
+  /// All processes, if they have been in one job across hosts.
+  MPI_Comm closing_comm = MPI_COMM_NULL;
   Time reminder_period{};
 };
 
@@ -99,15 +102,40 @@ void finish_at_exit(int status, void* /*argument*/) noexcept try {
   static_cast<void>(std::fprintf(stderr, "roundel: error at exit: %s\n", error.what()));
 }
 
+// Over UCX's TCP, MPICH 4 closes by getting an answer from each rank that it has sent to, and then
+// answers no more. So no rank may get its answers before the others have asked for theirs: each
+// must need one from all, and none may still be answering from within an earlier call.
+void prepare_to_disconnect() noexcept try {
+  if (session->closing_comm != MPI_COMM_NULL) {
+    int size = 0;
+    MPI_Comm_size(session->closing_comm, &size);
+    std::vector<MPI_Request> requests(2 * size, MPI_REQUEST_NULL);
+    for (int peer = 0; peer < size; ++peer) {
+      MPI_Irecv(nullptr, 0, MPI_BYTE, peer, 0, session->closing_comm, &requests[2 * peer]);
+      MPI_Isend(nullptr, 0, MPI_BYTE, peer, 0, session->closing_comm, &requests[2 * peer + 1]);
+    }
+    for (MPI_Request& request : requests) await_mpi(request);
+    MPI_Comm_free(&session->closing_comm);
+  }
+  std::this_thread::sleep_for(kTimeToSettle);
+} catch (const std::exception& error) {
+  static_cast<void>(std::fprintf(stderr, "roundel: error at exit: %s\n", error.what()));
+}
+
+bool closes_over_ucx() {
+  std::string version(MPI_MAX_LIBRARY_VERSION_STRING, 0);
+  int length = 0;
+  MPI_Get_library_version(version.data(), &length);
+  return version.starts_with("MPICH") && version.find("ch4:ucx") != std::string::npos;
+}
+
 // MPI_Finalize deletes the attributes of MPI_COMM_SELF first, while MPI still works.
 void watch_for_finalize() {
   const auto on_delete = [](MPI_Comm, int, void*, void*) -> int {
     if (session->process.forked()) return MPI_SUCCESS;
     session->before_finalize();
     tell_supervisor(News::LeftMpi);
-    // Over UCX's TCP, closing needs an answer from each peer. A rank that gets its answers while
-    // the others are still in their last call stops answering, and MPICH 4 then never ends.
-    if (crosses_hosts) std::this_thread::sleep_for(kTimeToSettle);
+    if (crosses_hosts && !given_up) prepare_to_disconnect();
     return MPI_SUCCESS;
   };
   int key = MPI_KEYVAL_INVALID;
@@ -194,7 +222,16 @@ void require_all_processes() {
   }
 }
 
-void note_other_hosts() { crosses_hosts = true; }
+void note_other_hosts(int ranks) {
+  if (!closes_over_ucx()) return;
+  crosses_hosts = true;
+  int processes = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &processes);
+  if (ranks < processes || session->closing_comm != MPI_COMM_NULL) return;
+  MPI_Request request = MPI_REQUEST_NULL;
+  check_mpi(MPI_Comm_idup(MPI_COMM_WORLD, &session->closing_comm, &request), "MPI_Comm_idup");
+  await_mpi(request);
+}
 
 void give_up_on_mpi() { given_up = true; }
 

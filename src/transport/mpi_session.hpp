@@ -15,7 +15,7 @@ void start_mpi(void (*before_finalize)(), Time reminder_period);
 void require_all_processes();
 
 /// Has the exit take the care that connections between hosts need.
-void note_other_hosts();
+void note_other_hosts(int ranks);
 
 /// Has the exit abort the job, since MPI_Finalize would wait for ranks that no longer answer.
 void give_up_on_mpi();
