@@ -61,6 +61,7 @@ Reducer::Reducer(const Reduction& reduction, const Layout& layout, Stage stage)
   } else {
     kernel_ = instruction_sets().back().kernel(reduction.dtype, reduction.op);
     partial_size_ = size_of(reduction.dtype);
+    keeps_values_ = scales_.pre == 1 && scales_.post == 1 && scales_.divisor == 1;
   }
 }
 

@@ -37,6 +37,8 @@ class Reducer {
   void operator()(std::span<const std::byte* const> sources, std::span<std::byte* const> targets,
                   std::size_t elements) const;
 
+  /// Whether the result of a single source is that source.
+  [[nodiscard]] bool keeps_values() const { return keeps_values_; }
   /// Bytes in one element of a host's partial result.
   [[nodiscard]] std::size_t partial_size() const { return partial_size_; }
 
@@ -44,6 +46,7 @@ class Reducer {
   Kernel kernel_;
   Scales scales_;
   std::size_t partial_size_;
+  bool keeps_values_ = false;
 };
 
 }  // namespace roundel::detail

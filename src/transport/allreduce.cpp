@@ -100,7 +100,9 @@ Task Allreduce::in_chunks() {
 Task Allreduce::across_hosts(std::size_t step) {
   const int self = team_->local_rank();
   if (const std::size_t chunk = step - 1; chunk < chunks_) {
-    exchange_->scatter(chunk, part_of(chunk, self).size());
+    const Range part = part_of(chunk, self);
+    const std::byte* const input = input_as_partial(part);
+    exchange_->scatter(chunk, input == nullptr ? exchange_->partial(chunk) : input, part.size());
   }
   if (const std::size_t chunk = step - 2; chunk < chunks_) {
     co_await exchange_->sum(chunk, in_slot(self, chunk, part_of(chunk, self).begin));
@@ -109,6 +111,18 @@ Task Allreduce::across_hosts(std::size_t step) {
     co_await exchange_->finish(chunk);
     deliver(chunk);
   }
+}
+
+/// A rank that is alone on its host can send a tensor's elements from where they lie. Results never
+/// arrive there: after a failure, the network might write to a tensor that has been freed.
+const std::byte* Allreduce::input_as_partial(Range part) const {
+  if (!exchanges_ || team_->local_size() > 1 || pieces_->compressed() || !reducer_->keeps_values())
+    return nullptr;
+  const std::byte* input = nullptr;
+  pieces_->for_each(part, [&](const Pieces::Span& span) {
+    if (span.elements == part.size()) input = pieces_->input(span);
+  });
+  return input;
 }
 
 void Allreduce::publish_placements() {
@@ -134,6 +148,7 @@ void Allreduce::reduce(std::size_t chunk) {
   if (pieces_->compressed()) return reduce_compressed(chunk);
   const int self = team_->local_rank();
   const Range part = part_of(chunk, self);
+  if (input_as_partial(part) != nullptr) return;
   pieces_->for_each(part, [&](const Pieces::Span& span) {
     for (int local = 0; local < team_->local_size(); ++local) {
       if (local == self) {
@@ -174,7 +189,17 @@ void Allreduce::reduce_compressed(std::size_t chunk) {
 void Allreduce::deliver(std::size_t chunk) {
   const int self = team_->local_rank();
   const Range part = part_of(chunk, self);
-  pieces_->write(part, in_slot(self, chunk, part.begin));
+  std::byte* const result = in_slot(self, chunk, part.begin);
+  if (exchange_->is_direct(chunk) && !pieces_->compressed()) {
+    return pieces_->for_each(part, [&](const Pieces::Span& span) {
+      targets_.assign(1, pieces_->output(span));
+      aim_at_neighbours(chunk, span);
+      const std::size_t first = span.position - part.begin;
+      exchange_->fold(chunk, {first, first + span.elements}, targets_);
+    });
+  }
+  if (exchange_->is_direct(chunk)) exchange_->fold(chunk, {0, part.size()}, {&result, 1});
+  pieces_->write(part, result);
   pieces_->for_each(part, [&](const Pieces::Span& span) {
     targets_.clear();
     aim_at_neighbours(chunk, span);

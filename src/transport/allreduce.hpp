@@ -42,6 +42,7 @@ class Allreduce {
   void collect(std::size_t chunk);
   void aim_at_neighbours(std::size_t chunk, const Pieces::Span& span);
 
+  [[nodiscard]] const std::byte* input_as_partial(Range part) const;
   [[nodiscard]] Range part_of(std::size_t chunk, int lane) const;
   /// Where an element of a chunk lies in a rank's slot.
   [[nodiscard]] std::byte* in_slot(int local, std::size_t chunk, std::size_t position) const;

@@ -29,8 +29,8 @@ void Alltoall::send(std::size_t round) {
     const int peer = (team_->rank() + distance) % team_->size();
     if (team_->layout().host_of(peer) != team_->host()) {
       const std::size_t expected = cells_.portion(incoming_[peer], round).size();
-      transfers.receive(network_, team_->job_rank(peer), {cells_.inbox(peer, round), expected});
       transfers.send(network_, team_->job_rank(peer), cells_.stage(peer, round));
+      transfers.receive(network_, team_->job_rank(peer), {cells_.inbox(peer, round), expected});
     } else if (!cells_.in_arena()) {
       cells_.stage(peer, round);
     }

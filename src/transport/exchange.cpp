@@ -49,39 +49,44 @@ void Exchange::for_other_hosts(auto&& visit) const {
   }
 }
 
-void Exchange::scatter(std::size_t chunk, std::size_t elements) {
+void Exchange::scatter(std::size_t chunk, const std::byte* own, std::size_t elements) {
   const std::size_t size = reducer_->partial_size();
   Flight& flight = flights_[chunk % kDepth];
   flight.elements = elements;
   // Between two hosts, direct moves no more bytes than the two hops would.
   flight.direct = hosts_ == 2 || elements * size * (hosts_ - 1) <= kDirectLimit;
-  const Range own = share_of(flight, own_host_);
+  flight.own = own;
+  const std::size_t expected = share_of(flight, own_host_).size() * size;
   for_other_hosts([&](int host, int peer) {
     const Range theirs = share_of(flight, host);
-    flight.incoming.receive(network_, peer, {inbox(chunk, host), own.size() * size});
-    flight.outgoing.send(network_, peer,
-                         {partial(chunk) + theirs.begin * size, theirs.size() * size});
+    flight.outgoing.send(network_, peer, {own + theirs.begin * size, theirs.size() * size});
+    flight.incoming.receive(network_, peer, {inbox(chunk, host), expected});
   });
+}
+
+void Exchange::fold(std::size_t chunk, Range elements, std::span<std::byte* const> targets) {
+  const Flight& flight = flights_[chunk % kDepth];
+  const std::size_t size = reducer_->partial_size();
+  const std::byte* const own = flight.own + share_of(flight, own_host_).begin * size;
+  for (int host = 0; host < hosts_; ++host) {
+    sources_[host] = (host == own_host_ ? own : inbox(chunk, host)) + elements.begin * size;
+  }
+  (*reducer_)(sources_, targets, elements.size());
 }
 
 Task Exchange::sum(std::size_t chunk, std::byte* result) {
   Flight& flight = flights_[chunk % kDepth];
+  if (flight.direct) co_return;
   co_await flight.incoming.done(network_);
 
   const Range own = share_of(flight, own_host_);
-  for (int host = 0; host < hosts_; ++host) {
-    sources_[host] = host == own_host_ ? partial(chunk) + own.begin * reducer_->partial_size()
-                                       : inbox(chunk, host);
-  }
   std::byte* const own_result = result + own.begin * element_size_;
-  (*reducer_)(sources_, {&own_result, 1}, own.size());
-  if (flight.direct) co_return;
-
+  fold(chunk, {0, own.size()}, {&own_result, 1});
   for_other_hosts([&](int host, int peer) {
     const Range theirs = share_of(flight, host);
+    flight.outgoing.send(network_, peer, {own_result, own.size() * element_size_});
     flight.incoming.receive(network_, peer,
                             {result + theirs.begin * element_size_, theirs.size() * element_size_});
-    flight.outgoing.send(network_, peer, {own_result, own.size() * element_size_});
   });
 }
 

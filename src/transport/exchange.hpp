@@ -29,19 +29,24 @@ class Exchange {
   void prepare(const Team& team, const Reduction& reduction);
 
   // A chunk passes through these in order, and all hosts interleave the chunks in the same way.
-  /// Where to put this host's partial result.
+  /// Room for this host's partial result.
   [[nodiscard]] std::byte* partial(std::size_t chunk) const;
-  void scatter(std::size_t chunk, std::size_t elements);
+  /// `own` is this host's partial result. It is read until finish(), and never written.
+  void scatter(std::size_t chunk, const std::byte* own, std::size_t elements);
   Task sum(std::size_t chunk, std::byte* result);
-  /// After this, `result` is whole.
+  /// After this, `result` is whole, unless the chunk is direct.
   Task finish(std::size_t chunk);
+  /// Every host gets all of a direct chunk, and folds it to wherever it is needed.
+  [[nodiscard]] bool is_direct(std::size_t chunk) const { return flights_[chunk % kDepth].direct; }
+  /// `elements` count from the start of this host's share.
+  void fold(std::size_t chunk, Range elements, std::span<std::byte* const> targets);
 
   [[nodiscard]] std::shared_ptr<void> buffer_owner() const { return buffers_; }
 
  private:
   struct Flight {
     std::size_t elements = 0;
-    /// Every host sums everything, which saves the second hop.
+    const std::byte* own = nullptr;
     bool direct = false;
     Transfers incoming;
     Transfers outgoing;

@@ -105,6 +105,15 @@ void avoid_container_bridges() {
   if (has_bridge && !names.empty()) restrict_mpi_to(names, false);
 }
 
+/// UCX sends a large message only after a handshake. Over TCP that queues behind the other
+/// direction's data, which leaves the link idle. The engine's messages are below this limit.
+void tune_ucx_for_tcp() {
+  if (rdma_ports().empty()) setenv("UCX_RNDV_THRESH", "4M", 0);
+  // All hosts must agree on these. The default costs a system call for every 8 KiB.
+  if (!variable("UCX_TCP_TX_SEG_SIZE").empty() || !variable("UCX_TCP_RX_SEG_SIZE").empty()) return;
+  for (const char* name : {"UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"}) setenv(name, "256k", 1);
+}
+
 }  // namespace
 
 int launched_rank() { return number_from_launcher("PMI_RANK", "OMPI_COMM_WORLD_RANK"); }
@@ -130,6 +139,7 @@ void set_rank_variables(const Plan& plan, int rank) {
   publish("HOSTNAME", hosts[host].name);
 
   share_cores(hosts[host].slots);
+  if (plan.hosts.size() > 1) tune_ucx_for_tcp();
   if (!plan.interfaces.empty()) {
     use_chosen_interfaces(plan.interfaces);
   } else if (plan.hosts.size() > 1) {
