@@ -43,6 +43,7 @@ def resnet50() -> Iterator[int]:
 WORKLOADS = {
     "tiny": ([1], 300),
     "1MiB": ([2**18], 100),
+    "16MiB": ([2**22], 8),
     "64MiB": ([2**24], 12),
     "resnet50": (list(resnet50()), 10),
     "1000x1KiB": ([256] * 1000, 10),

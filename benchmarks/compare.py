@@ -1,22 +1,17 @@
 """Runs Roundel and its peers in turn, several times, and prints Markdown tables."""
 
 import argparse
-import collections
-import contextlib
 import json
-import os
-import socket
 import statistics
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from tqdm import tqdm
 
-# One value a round, by workload and contender.
-Results = dict[str, dict[str, list[float]]]
+from launching import launch
+from reporting import Results, Target, no_results, print_table, print_times, report, with_spread
 
+WORKLOADS = ["tiny", "1MiB", "64MiB", "resnet50", "1000x1KiB"]
 STEP = "training step"
 CROWDED = "tiny, 8 ranks"
 CONTENDERS = ["roundel", "arena", "distributed", "horovod", "mpi", "gloo", "none", "lockstep"]
@@ -28,8 +23,7 @@ TABLE_SIZES = {
 }
 TENSORFLOW_CONTENDERS = ["none", "roundel", "horovod", "multiworker"]
 
-# The workload, our contender, the peer, and how many times as fast ours is to be.
-TARGETS = [
+TARGETS: list[Target] = [
     ("tiny", "roundel", "horovod", 100),
     ("1MiB", "roundel", "horovod", 4),
     ("1000x1KiB", "roundel", "horovod", 4),
@@ -47,47 +41,10 @@ TARGETS = [
 ]
 
 
-def free_ports(count: int) -> str:
-    with contextlib.ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("localhost", 0))) for _ in range(count)
-        ]
-        return " ".join(str(server.getsockname()[1]) for server in servers)
-
-
-def launch(
-    peers: Path, ranks: int, script: str, *arguments: str, python: object = sys.executable
-) -> dict[str, float]:
-    if arguments[0] in ("horovod", "mpi"):
-        start = [str(peers / "bin/mpiexec"), "-n", str(ranks), str(peers / "bin/python")]
-    else:
-        start = ["roundelrun", "-np", str(ranks), str(python)]
-    with tempfile.TemporaryDirectory() as scratch:
-        settings = {
-            "OMP_NUM_THREADS": "1",
-            "GLOO_STORE": str(Path(scratch) / "store"),
-            "WORKER_PORTS": free_ports(ranks),
-            "HOROVOD_CACHE_CAPACITY": "4096",  # By default 1000 tensors would overflow its cache.
-        }
-        job = subprocess.run(
-            [*start, str(Path(__file__).with_name(script)), *arguments],
-            env=os.environ | settings,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=900,
-            check=False,
-        )
-    if job.returncode != 0:
-        sys.exit(f"{script} {' '.join(arguments)} failed:\n{job.stdout}{job.stderr}")
-    medians: dict[str, float] = json.loads(job.stdout.splitlines()[-1])
-    return medians
-
-
 def run_round(peers: Path, suites: list[str], results: Results) -> None:
     if "collectives" in suites:
         for library in ["horovod", "roundel", "mpi", "arena", "gloo", "distributed"]:
-            for workload, time in launch(peers, 2, "collectives.py", library).items():
+            for workload, time in launch(peers, 2, "collectives.py", library, *WORKLOADS).items():
                 results[workload][library].append(time)
     if "training" in suites:
         # Horovod's busy thread would slow any contender that shared its process.
@@ -132,30 +89,6 @@ def report_table_memory(peers: Path) -> None:
     print_table(["Table", *peaks["stock"]], rows)
 
 
-def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
-
-
-def with_spread(middle: float, values: list[float]) -> str:
-    return f"{number(middle)} ({number(min(values))} to {number(max(values))})"
-
-
-def print_table(header: list[str], rows: list[list[str]]) -> None:
-    for row in [header, ["---"] * len(header), *rows]:
-        print(f"| {' | '.join(row)} |")
-    print()
-
-
-def print_times(results: Results, contenders: list[str]) -> None:
-    print("Microseconds unless stated: the median of the rounds (lowest to highest).\n")
-    rows = [
-        [workload]
-        + [with_spread(statistics.median(by[c]), by[c]) if c in by else "" for c in contenders]
-        for workload, by in results.items()
-    ]
-    print_table(["Workload", *contenders], rows)
-
-
 def added_share(times: dict[str, float]) -> float:
     """The time that Roundel adds, as a share of what the better peer adds."""
     alone = times["none"]
@@ -170,20 +103,6 @@ def report_tensorflow(results: Results) -> None:
         each = [added_share(dict(zip(by, times))) for times in zip(*by.values())]
         rows.append([workload, with_spread(share, each), "met" if share <= 1 / 3 else "missed"])
     print_table(["Workload", "Added by Roundel, over the better peer's", "At most a third"], rows)
-
-
-def report(results: Results, contenders: list[str]) -> None:
-    print_times(results, contenders)
-
-    print("How many times as fast: the ratio of the medians (lowest to highest in one round).\n")
-    rows = []
-    for workload, ours, peer, target in TARGETS:
-        if by := results.get(workload):
-            ratio = statistics.median(by[peer]) / statistics.median(by[ours])
-            each = [theirs / mine for mine, theirs in zip(by[ours], by[peer], strict=True)]
-            verdict = "met" if ratio >= target else "missed"
-            rows.append([workload, ours, peer, with_spread(ratio, each), f"{target}, {verdict}"])
-    print_table(["Workload", "Of", "Against", "Ratio", "Target"], rows)
 
 
 def main() -> None:
@@ -208,9 +127,7 @@ def main() -> None:
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
 
-    results: Results = collections.defaultdict(lambda: collections.defaultdict(list))
-    steps: Results = collections.defaultdict(lambda: collections.defaultdict(list))
-    tables: Results = collections.defaultdict(lambda: collections.defaultdict(list))
+    results, steps, tables = no_results(), no_results(), no_results()
     for _ in tqdm(range(options.rounds), unit="round"):
         run_round(options.horovod_environment, options.only, results)
         if "tensorflow" in options.only:
@@ -220,11 +137,11 @@ def main() -> None:
         if "table-sizes" in options.only:
             run_table_size_round(options.horovod_environment, tables)
     if results:
-        report(results, CONTENDERS)
+        report(results, CONTENDERS, TARGETS)
     if steps:
         report_tensorflow(steps)
     if tables:
-        report(tables, TABLE_CONTENDERS)
+        report(tables, TABLE_CONTENDERS, TARGETS)
     if "table-memory" in options.only:
         report_table_memory(options.horovod_environment)
     if options.json:

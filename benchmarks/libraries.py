@@ -31,7 +31,6 @@ def start_group(backend: str) -> Any:
         start_horovod_api("roundel")
     if dist.is_initialized():
         return dist.new_group(backend=backend)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group(
         backend, f"file://{os.environ['GLOO_STORE']}", rank=RANK, world_size=SIZE
     )
