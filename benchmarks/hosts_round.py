@@ -35,7 +35,9 @@ class Layout:
             # Where ranks outnumber cores, each of MPI's calls spins out a time slice.
             spins = library == "mpi" and self.ranks > len(os.sched_getaffinity(0))
             chosen = [name for name in workloads if not (spins and name in MANY_TENSORS)]
-            times = launch(self.peers, self.ranks, "collectives.py", library, *chosen, hosts=self.hosts)
+            times = launch(
+                self.peers, self.ranks, "collectives.py", library, *chosen, hosts=self.hosts
+            )
             for workload, time in times.items():
                 table[workload][library] = time
         return table

@@ -23,7 +23,8 @@ def peers(limited: Results, unlimited: Results, path: Path) -> None:
     axes = figure.subplots()
     for index, peer in enumerate(["horovod", "mpi", "gloo"]):
         ratios = [
-            statistics.median(by.get(peer, [math.nan])) / statistics.median(by["roundel"]) for by in rows.values()
+            statistics.median(by.get(peer, [math.nan])) / statistics.median(by["roundel"])
+            for by in rows.values()
         ]
         places = [row + (index - 1) / 4 for row in range(len(rows))]
         axes.barh(places, [ratio - 1 for ratio in ratios], 0.25, left=1, label=peer)

@@ -26,8 +26,9 @@ enum class News : std::uint8_t {
   Killed,   ///< The signal.
   Stdout,
   Stderr,
-  Result,  ///< A piece of what the function of roundel.run() has returned.
-  Broken,  ///< It cannot start, or its host is gone: a status for the job, and the cause.
+  TookInput,  ///< So many bytes of standard input.
+  Result,     ///< A piece of what the function of roundel.run() has returned.
+  Broken,     ///< It cannot start, or its host is gone: a status for the job, and the cause.
 };
 
 struct Notice {

@@ -1,6 +1,7 @@
 #include "launcher/caller.hpp"
 
 #include <fcntl.h>
+#include <sys/prctl.h>
 
 #include <cstdlib>
 
@@ -23,7 +24,9 @@ const std::string& directory() {
 }  // namespace
 
 std::string payload_from_caller() {
-  return directory().empty() ? "" : read_file(directory() + "/payload");
+  if (directory().empty()) return "";
+  prctl(PR_SET_PDEATHSIG, SIGTERM);  // Nobody else would take the results.
+  return read_file(directory() + "/payload");
 }
 
 bool hand_back(const std::string& name, std::string_view bytes) {

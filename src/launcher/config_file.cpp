@@ -109,9 +109,9 @@ class Reader {
 
 Settings read_config_file(const std::string& path) {
   Reader reader(path);
+  const std::string text = read_text_file("config file", path, kMaxFileSize);
   try {
-    std::vector<YAML::Node> documents =
-        YAML::LoadAll(read_text_file("config file", path, kMaxFileSize));
+    std::vector<YAML::Node> documents = YAML::LoadAll(text);
     const auto has_content = [](const YAML::Node& document) { return !document.IsNull(); };
     const auto first = std::find_if(documents.begin(), documents.end(), has_content);
     if (first == documents.end()) return {};
@@ -122,7 +122,8 @@ Settings read_config_file(const std::string& path) {
     }
     return reader.read(*first);
   } catch (const YAML::Exception& error) {
-    refuse("{}: this is not valid YAML: {}", reader.place(error.mark), error.msg);
+    refuse("{}: this is not valid YAML: {}{}", reader.place(error.mark), error.msg,
+           text.find("\n\t") == std::string::npos ? "" : "; indent with spaces, and not with tabs");
   }
 }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <climits>
+#include <cstring>
 
 #include "core/byte_count.hpp"
 #include "core/fail.hpp"
@@ -131,6 +132,8 @@ void Console::put(Sink& sink, std::string_view bytes) {
     const std::string_view piece = bytes.substr(0, PIPE_BUF);
     if (!write_all(sink.descriptor, piece)) {
       abandoned_ |= errno == EPIPE;
+      if (!abandoned_ && !std::exchange(warned_of_output_, true))
+        say(fmt::format("warning: output is being lost: {}", std::strerror(errno)));
       return;
     }
     bytes.remove_prefix(piece.size());

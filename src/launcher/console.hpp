@@ -63,6 +63,7 @@ class Console {
   std::map<Speaker, Unfinished> unfinished_;
   bool abandoned_ = false;
   bool impatient_ = false;
+  bool warned_of_output_ = false;
   bool warned_of_files_ = false;
 };
 

@@ -106,9 +106,9 @@ bool await(std::initializer_list<int> readable, Time timeout, int writable) {
 
 void ListeningClock::await(std::initializer_list<int> readable) {
   constexpr Time kPeriod = 50ms;
-  const Time start = detail::steady_time();
   launcher::await(readable, kPeriod);
-  now_ += std::min(detail::steady_time() - start, 4 * kPeriod);
+  const Time time = detail::steady_time();
+  now_ += std::min(time - std::exchange(last_time_, time), 4 * kPeriod);
 }
 
 }  // namespace roundel::launcher

@@ -65,8 +65,8 @@ bool is_readable(int descriptor);
 /// `writable` can.
 bool await(std::initializer_list<int> readable, Time timeout, int writable = -1);
 
-/// A clock that runs only while its owner waits for news. Nobody is then blamed for a silence
-/// during which the owner was suspended, or held up by the reader of its output.
+/// A clock that skips the long gaps between its owner's waits for news. Nobody is then blamed for a
+/// silence during which the owner was suspended, or held up by the reader of its output.
 class ListeningClock {
  public:
   /// Waits for a twentieth of a second at most.
@@ -75,6 +75,7 @@ class ListeningClock {
 
  private:
   Time now_{};
+  Time last_time_ = detail::steady_time();
 };
 
 }  // namespace roundel::launcher

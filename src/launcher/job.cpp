@@ -7,6 +7,7 @@
 
 #include "launcher/caller.hpp"
 #include "launcher/console.hpp"
+#include "launcher/input.hpp"
 #include "launcher/keeper.hpp"
 #include "launcher/roll.hpp"
 
@@ -43,7 +44,9 @@ class Job {
   int run(const Words& mpiexec) {
     const pid_t keeper = start_keeper(mpiexec);
     for (Time last_tick{}; output_.reader.is_open();) {
-      clock_.await({endings_.descriptor(), passed_on_.descriptor(), output_.reader.number()});
+      clock_.await({endings_.descriptor(), passed_on_.descriptor(), output_.reader.number(),
+                    input_.descriptor()});
+      input_.relay();
       read_signals();
       read_output();
       if (clock_.now() - last_tick >= 10ms) {
@@ -70,12 +73,14 @@ class Job {
     const pid_t keeper = fork();
     if (keeper < 0) fail_with_errno("cannot fork");
     if (keeper == 0) {
+      input_.close_writer();
       output_.reader.close();
       lifeline_.writer.close();
       const int output = output_.writer.number();
-      const int status =
-          keep({.command = mpiexec, .inheritance = {0, output, output}, .respite = kTimeToHangUp},
-               std::move(lifeline_.reader));
+      const int status = keep({.command = mpiexec,
+                               .inheritance = {input_.for_mpiexec(), output, output},
+                               .respite = kTimeToHangUp},
+                              std::move(lifeline_.reader));
       if (getppid() != launcher) {
         write_all(STDERR_FILENO, "roundelrun: the job was ended because roundelrun was killed\n");
       }
@@ -126,6 +131,8 @@ class Job {
     if (notice.news == News::Stdout || notice.news == News::Stderr) {
       const Stream stream = notice.news == News::Stdout ? Stream::Stdout : Stream::Stderr;
       console_.write(notice.rank, stream, notice.text, clock_.now());
+    } else if (notice.news == News::TookInput) {
+      input_.acknowledge(notice.value);
     } else if (notice.news == News::Result) {
       if (!hand_back(fmt::format("result.{}", notice.rank), notice.text))
         fail_with_errno("cannot store a rank's result");
@@ -171,6 +178,7 @@ class Job {
   int size_;
   Signals endings_{ending_signals()};
   Signals passed_on_{{SIGUSR1}};
+  Input input_;
   /// Both of mpiexec's streams.
   Pipe output_;
   /// Closing it makes the keeper kill everything.

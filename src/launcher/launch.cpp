@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <iostream>
+#include <sstream>
 
 #include "core/config.hpp"
 #include "core/fail.hpp"
@@ -55,12 +56,23 @@ Words variables_for_other_hosts() {
   return entries;
 }
 
+/// The name may be an alias in ssh's configuration.
+std::optional<Route> route_for_ssh(const std::string& host) {
+  if (auto route = route_to(host)) return route;
+  if (!is_runnable("ssh")) return std::nullopt;
+  std::istringstream settings(output_of({"ssh", "-G", "--", host}).value_or(""));
+  for (std::string key, value; settings >> key && std::getline(settings >> std::ws, value);) {
+    if (key == "hostname" && value != host) return route_to(value);
+  }
+  return std::nullopt;
+}
+
 /// Hydra would give its proxies this host's name, which other hosts often cannot resolve.
 std::string address_for_proxies(const Options& options) {
   bool all_here = true;
   std::string address;
   for (auto host = options.hosts.begin(); host != options.hosts.end() && address.empty(); ++host) {
-    const std::optional<Route> route = route_to(host->name);
+    const std::optional<Route> route = route_for_ssh(host->name);
     all_here &= route && route->stays_here;
     if (route && !route->stays_here) address = route->source;
     if (!route) break;  // Each such name may cost the resolver's timeout.

@@ -199,7 +199,8 @@ class Parser {
     // ssh expands "%" in the path, and `-i` has no way to escape it.
     std::ostringstream option;
     option << "IdentityFile="
-           << std::quoted(boost::replace_all_copy(std::filesystem::absolute(identity_).string(), "%", "%%"));
+           << std::quoted(boost::replace_all_copy(std::filesystem::absolute(identity_).string(),
+                                                  "%", "%%"));
     options_.ssh_options.insert(options_.ssh_options.end(), {"-o", option.str()});
   }
 

@@ -27,6 +27,7 @@ void become(Words& command, const Inheritance& inheritance) {
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
   std::signal(SIGPIPE, SIG_DFL);
+  if (inheritance.leads_group) setpgid(0, 0);
   dup2(inheritance.input, STDIN_FILENO);
   dup2(inheritance.output, STDOUT_FILENO);
   dup2(inheritance.errors, STDERR_FILENO);

@@ -47,6 +47,8 @@ struct Inheritance {
   int errors = 2;
   /// One more descriptor, which keeps its number.
   int extra = -1;
+  /// Whether the child starts a process group.
+  bool leads_group = false;
 };
 
 /// Starts a child, with no shell in between, that is killed when this process ends. Throws an Error

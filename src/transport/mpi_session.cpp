@@ -69,7 +69,8 @@ void finalize_or_exit(int status) {
   std::promise<void> finalized;
   const std::jthread watchdog([status, done = finalized.get_future()] {
     if (done.wait_for(kTimeToFinalize) == std::future_status::ready) return;
-    static_cast<void>(std::fputs("roundel: warning: MPI_Finalize hangs, and is cut short\n", stderr));
+    static_cast<void>(
+        std::fputs("roundel: warning: MPI_Finalize hangs, and is cut short\n", stderr));
     _exit(status);
   });
   MPI_Finalize();

@@ -20,7 +20,7 @@ TIME_TO_END = 4
 
 # Each rank has a child in a session of its own, which no signal to a group would reach.
 PROGRAM = """
-import ctypes, subprocess
+import ctypes, subprocess, threading
 subprocess.Popen(["sleep", "1000"], start_new_session=True)
 init(); barrier()
 print(f"rank {rank()} is {os.getpid()}.")
@@ -113,6 +113,8 @@ class Faults:
             (2, "os.kill(os.getpid(), 9)", 137, "was killed by signal 9"),
             (0, "ctypes.string_at(0)", 139, "was killed by signal 11 (Segmentation fault)"),
             (2, "{}['loss']", 1, "raised KeyError: 'loss'"),
+            (1, "threading.Timer(1000, int).start(); {}['loss']", 1, "raised KeyError: 'loss'"),
+            (2, "os.killpg(0, 9)", 137, "was killed by signal 9"),
             (1, "sys.exit(3)", 3, "exited with status 3"),
             (2, "os._exit(3)", 3, "exited with status 3"),
             (2, "sys.exit(0)", 1, "exited with status 0 while other ranks still communicated"),
@@ -151,7 +153,8 @@ class Faults:
 
     def test_ranks_may_save_in_the_grace_period(self, job):
         preamble = "signal.signal(15, lambda *_: (time.sleep(2), print('saved'), os._exit(0)))"
-        with job.running(preamble, ["--grace-period", "60"]):
+        wrapper = ["bash", "-c", '"$@"; echo not reached', "bash"]
+        with job.running(preamble, ["--grace-period", "60", *wrapper]):
             job.launcher.terminate()
             assert job.end(2 + TIME_TO_END)[0] == 128 + signal.SIGTERM
         assert job.output.count("saved") == len(job.placement.hosts)

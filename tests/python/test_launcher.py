@@ -168,6 +168,19 @@ def test_rank_0_alone_gets_the_input():
     assert (job.returncode, job.stdout) == (0, b"[0]<stdout>:hello\n")
 
 
+@pytest.mark.parametrize(
+    ("script", "output"), [("sleep 0.3; wc -c", b"1000000\n"), ("sleep 0.3", b"")]
+)
+def test_a_long_input_waits_for_rank_0(script, output):
+    job = launch("-np", 1, "--no-prefix", "sh", "-c", script, input=bytes(1_000_000))
+    assert (job.returncode, job.stdout) == (0, output)
+
+
+def test_lost_output_is_reported():
+    output = jobs.succeed("sh", "-c", '"$0" -np 1 echo hello >/dev/full', jobs.ROUNDELRUN)
+    assert "output is being lost: No space left on device" in output
+
+
 def test_the_job_ends_when_its_reader_leaves():
     script = '"$0" -np 2 yes | head -n 1 >/dev/null; echo "${PIPESTATUS[0]}"'
     assert jobs.succeed("bash", "-c", script, jobs.ROUNDELRUN) == "141\n"

@@ -58,3 +58,11 @@ def test_failures_are_raised(arguments, error):
     status, output = call(f"roundel.run({arguments})")
     assert status == 1
     assert error in output.splitlines()[-1]
+
+
+def test_the_job_ends_with_its_caller(tmp_path):
+    code = "import roundel, time; roundel.run(lambda: (print('runs'), time.sleep(1000)))"
+    with jobs.started(sys.executable, "-c", code, TMPDIR=str(tmp_path)) as caller:
+        jobs.read_until(caller, "runs")
+        caller.kill()
+        assert "the job was ended by signal 15" in caller.communicate(timeout=10)[0]

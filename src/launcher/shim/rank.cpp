@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <climits>
 #include <cstdlib>
 
 #include "core/supervisor.hpp"
@@ -31,6 +32,7 @@ class Shim {
     if (chdir(plan.directory.c_str()) != 0) {
       fail_with_errno(fmt::format("cannot enter the working directory '{}'", plan.directory));
     }
+    setenv("PWD", plan.directory.c_str(), 1);
     set_rank_variables(plan, rank_);
     unsetenv(Plan::kVariable);
     struct stat pipe{};
@@ -43,10 +45,13 @@ class Shim {
       command.push_back(exchange_.path());
     }
     // Only rank 0 gets the job's input. Hydra gives the others a pipe that never ends.
-    const Descriptor nothing = Descriptor::open("/dev/null", O_RDONLY);
-    child_ = spawn(command, {rank_ == 0 ? STDIN_FILENO : nothing.number(), stdout_.writer.number(),
-                             stderr_.writer.number(), engine_.writer.number()});
+    if (rank_ == 0) input_ = Descriptor(STDIN_FILENO);
+    // In a group of its own, a signal that the rank sends to its group spares this process.
+    group_ = child_ = spawn(command, {stdin_.reader.number(), stdout_.writer.number(),
+                                      stderr_.writer.number(), engine_.writer.number(), true});
     for (Pipe* shared : {&stdout_, &stderr_, &engine_}) shared->writer.close();
+    stdin_.reader.close();
+    pass_input_on();
     send(News::Started);
   }
 
@@ -56,9 +61,12 @@ class Shim {
     while (!exited_cleanly_at_ || (steady_time() < *exited_cleanly_at_ + kTimeToDrain &&
                                    (stdout_.reader.is_open() || stderr_.reader.is_open()))) {
       await({signals_.descriptor(), deaths_.descriptor(), stdout_.reader.number(),
-             stderr_.reader.number(), engine_.reader.number()},
-            last_sent_ + period_ - steady_time());
+             stderr_.reader.number(), engine_.reader.number(),
+             unsent_.empty() ? input_.number() : -1},
+            status_ ? 10ms : last_sent_ + period_ - steady_time(),
+            unsent_.empty() ? -1 : stdin_.writer.number());
       pass_signals_on();
+      pass_input_on();
       relay();
       look_at_child();
       if (steady_time() - last_sent_ >= period_) send(News::Alive);
@@ -77,11 +85,24 @@ class Shim {
   }
 
  private:
-  /// mpiexec signals this process's group, which a program such as `timeout` leaves.
   void pass_signals_on() {
     while (const auto signal = signals_.next()) {
-      if (child_ > 0 && getpgid(child_) != getpgrp()) kill(child_, signal->number);
+      is_being_ended_ |= signal->number == SIGTERM || signal->number == SIGINT;
+      if (child_ > 0 || status_) kill(-group_, signal->number);
     }
+  }
+
+  void pass_input_on() {
+    if (unsent_.empty()) unsent_ = input_.read_some();
+    std::size_t taken = 0;
+    while (!unsent_.empty() && await({}, 0s, stdin_.writer.number())) {
+      const std::string piece = unsent_.substr(0, PIPE_BUF);
+      if (!write_all(stdin_.writer.number(), piece)) stdin_.writer.close();
+      unsent_.erase(0, piece.size());
+      taken += piece.size();
+    }
+    if (taken > 0) send(News::TookInput, static_cast<int>(taken));
+    if (unsent_.empty() && !input_.is_open()) stdin_.writer.close();
   }
 
   void relay() {
@@ -99,10 +120,17 @@ class Shim {
   void look_at_child() {
     deaths_.next();
     int status = 0;
-    if (child_ <= 0 || waitpid(child_, &status, WNOHANG | WUNTRACED | WCONTINUED) != child_) return;
-    if (WIFSTOPPED(status)) return send(News::Stopped, WSTOPSIG(status));
-    if (WIFCONTINUED(status)) return send(News::Stopped, 0);
-    child_ = 0;
+    if (child_ > 0 && waitpid(child_, &status, WNOHANG | WUNTRACED | WCONTINUED) == child_) {
+      if (WIFSTOPPED(status)) return send(News::Stopped, WSTOPSIG(status));
+      if (WIFCONTINUED(status)) return send(News::Stopped, 0);
+      child_ = 0;
+      status_ = status;
+    }
+    // A wrapper script dies of the signal at once, while its program may be saving.
+    if (status_ && !(is_being_ended_ && kill(-group_, 0) == 0)) report(*std::exchange(status_, {}));
+  }
+
+  void report(int status) {
     relay();
     if (WIFSIGNALED(status)) return send(News::Killed, WTERMSIG(status));
     const bool clean = WEXITSTATUS(status) == 0 && !in_mpi_;
@@ -114,6 +142,9 @@ class Shim {
   int rank_;
   Signals signals_{signals_for_ranks()};
   Signals deaths_{{SIGCHLD}};
+  Descriptor input_;
+  std::string unsent_;
+  Pipe stdin_;
   Pipe stdout_;
   Pipe stderr_;
   Pipe engine_;
@@ -121,6 +152,10 @@ class Shim {
   /// For roundel.run(): the rank replaces the function in it by the result.
   Descriptor exchange_;
   pid_t child_ = 0;
+  pid_t group_ = 0;
+  /// From the child's end until that is reported.
+  std::optional<int> status_;
+  bool is_being_ended_ = false;
   bool in_mpi_ = false;
   Time period_ = 1s;
   Time last_sent_{};

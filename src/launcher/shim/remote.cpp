@@ -142,8 +142,9 @@ int keep_host() {
   const Descriptor copy = Descriptor::in_memory(bytes);
   setenv(Plan::kVariable, copy.path().c_str(), 1);
   const Descriptor nothing = Descriptor::open("/dev/null", O_RDONLY);
-  // Unlike some systems' sh, bash passes on variables whose names it could not use itself.
-  Words command = is_runnable("/bin/bash") ? Words{"/bin/bash", "--norc"} : Words{"/bin/sh"};
+  // Unlike some systems' sh, bash passes on variables whose names it could not use itself. With
+  // -p it does not run the file that BASH_ENV names.
+  Words command = is_runnable("/bin/bash") ? Words{"/bin/bash", "--norc", "-p"} : Words{"/bin/sh"};
   command.insert(command.end(), {"-c", plan.proxy_command});
   return keep({.command = command,
                .inheritance = {.input = nothing.number()},

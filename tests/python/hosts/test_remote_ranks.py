@@ -27,6 +27,8 @@ def test_directory_environment_and_arguments_arrive_as_text(tmp_path, monkeypatc
     """
     *launcher, _, dash_c, program = jobs.python(3, code, "-H", "host1:2,host2")
     path = f"{jobs.BIN}:/usr/bin:/bin"
+    (tmp_path / "startup").write_text("export WORD_0=overwritten")
+    variables["BASH_ENV"] = str(tmp_path / "startup")
     jobs.succeed(*launcher, "python", dash_c, program, *words, PATH=path, **variables)
     for rank, (host, local, cross) in enumerate(
         [("host1", 0, 0), ("host1", 1, 0), ("host2", 0, 1)]
@@ -34,6 +36,7 @@ def test_directory_environment_and_arguments_arrive_as_text(tmp_path, monkeypatc
         *state, environment = json.loads((folder / str(rank)).read_text())
         assert state == [host, str(folder), sys.prefix, words]
         place = {"HOROVOD_LOCAL_RANK": str(local), "HOROVOD_CROSS_RANK": str(cross)}
+        assert environment["PWD"] == str(folder)
         assert (variables | place).items() <= environment.items()
 
 

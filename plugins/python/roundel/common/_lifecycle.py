@@ -131,3 +131,9 @@ def is_homogeneous() -> bool:
 
 # The engine must stop before the interpreter frees the tensors that it works on.
 atexit.register(_shut_down_at_exit)
+# Python first waits for the program's threads and children, which may never end. This private hook
+# comes before that; concurrent.futures uses it too.
+with contextlib.suppress(AttributeError, RuntimeError):
+    threading._register_atexit(  # type: ignore[attr-defined]
+        lambda: hasattr(sys, "last_value") and _shut_down_at_exit()
+    )
