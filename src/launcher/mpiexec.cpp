@@ -52,7 +52,9 @@ Words for_hydra(const std::string& shim, const std::string& hostfile, const std:
 }
 
 // Its daemons must stay children of the shim, and start no others themselves.
-Words for_open_mpi(const std::string& shim, const std::string& hostfile) {
+Words for_open_mpi(const std::filesystem::path& shim, const std::string& hostfile) {
+  // Version 5 takes the first word that equals the program for the start of its command.
+  const std::string agent = shim.parent_path() / "." / shim.filename();
   return {"--allow-run-as-root",
           "--leave-session-attached",
           "--hostfile",
@@ -69,7 +71,7 @@ Words for_open_mpi(const std::string& shim, const std::string& hostfile) {
           "^slurm",
           "--mca",
           "plm_rsh_agent",
-          shim,
+          agent,
           "--mca",
           "plm_rsh_no_tree_spawn",
           "1",

@@ -84,7 +84,8 @@ std::optional<std::string> converse(const Plan& plan, const std::string& host) {
     status = status_of(ssh);
     if (const std::string text = errors.reader.read_some(); !text.empty()) {
       write_all(STDERR_FILENO, text);
-      said = last_line_of(said + text) + (text.ends_with('\n') ? "\n" : "");
+      said = last_line_of(said.append(text));
+      if (text.ends_with('\n')) said += '\n';
     }
   }
   if (*status == 0 || deadline) return std::nullopt;
