@@ -17,7 +17,7 @@ COMPILER_FLAGS = [
     "-Wno-unknown-warning-option",  # The commands are those of g++.
     *["-Xclang", "-analyzer-config", "-Xclang", "mode=shallow"],  # Deep takes twice as long.
 ]
-INCLUDE_DIRECTORIES = [ROOT / "include", ROOT / "src", ROOT / "tests/cpp"]
+INCLUDE_DIRECTORIES = [ROOT / "include", ROOT / "src", ROOT / "plugins", ROOT / "tests/cpp"]
 
 
 def with_own_headers(source: Path) -> set[Path]:

@@ -20,6 +20,9 @@ struct Operation;
 }  // namespace detail
 
 /// A submitted operation. Copies refer to the same one, and dropping them does not cancel it.
+///
+/// On a device, an operation *ends* when it is in the engine's stream, and waiting makes the
+/// tensors' stream wait for that one. The calling thread never waits for the device.
 class ROUNDEL_API Work {
  public:
   /// Whether the operation has ended, well or not.
@@ -32,7 +35,15 @@ class ROUNDEL_API Work {
   const Tensor& wait() const;  // NOLINT(modernize-use-nodiscard): in-place callers need none
   /// The same for a group, whose outputs are in the order of its inputs.
   std::span<const Tensor> wait_all() const;  // NOLINT(modernize-use-nodiscard)
-  /// The same for an alltoall: how many rows of the output came from each member.
+  /// The same, but on a device it is `stream` that waits, and not the tensors' own. Outputs that
+  /// the engine allocated are freed in the stream that waited last, which must still exist, and
+  /// must not be cudaStreamPerThread.
+  std::span<const Tensor> wait_on(void* stream) const;  // NOLINT(modernize-use-nodiscard)
+  /// Where its tensors lie.
+  [[nodiscard]] Device device() const noexcept;
+  /// Whether it has ended, and no device touches its tensors any more.
+  [[nodiscard]] bool settled() const noexcept;
+  /// The same as wait() for an alltoall: how many rows of the output came from each member.
   [[nodiscard]] std::span<const std::int64_t> received_splits() const;
 
  private:

@@ -85,11 +85,12 @@ typedef struct roundel_options {
   int32_t rank_count;
   int32_t split_count;
   int64_t compression; /* allreduce, reducescatter */
+  void* stream;        /* of tensors on a device; NULL: its default stream */
 } roundel_options;
 
 #define ROUNDEL_OPTIONS_INIT                                                      \
   {sizeof(roundel_options), NULL, 1.0, 1.0, ROUNDEL_AVERAGE, 0, NULL, NULL, 0, 0, \
-   ROUNDEL_UNCOMPRESSED}
+   ROUNDEL_UNCOMPRESSED,    NULL}
 
 typedef struct roundel_work roundel_work;
 typedef struct roundel_buffer roundel_buffer;
@@ -161,7 +162,10 @@ ROUNDEL_API roundel_status roundel_work_wait_for(roundel_work* work, int64_t nan
 /* Waits, and returns the operation's status. `output` may be NULL; what it receives is valid until
  * the work is freed. */
 ROUNDEL_API roundel_status roundel_work_wait(roundel_work* work, roundel_tensor* output);
-/* The same for one tensor of a group. */
+/* The same, but on a device it is `stream` that is made to wait, and not that of the options. */
+ROUNDEL_API roundel_status roundel_work_wait_on(roundel_work* work, void* stream,
+                                                roundel_tensor* output);
+/* As roundel_work_wait(), for one tensor of a group. */
 ROUNDEL_API roundel_status roundel_work_output(roundel_work* work, int32_t index,
                                                roundel_tensor* output);
 /* The same for an alltoall: how many rows came from each of `*count` members. */

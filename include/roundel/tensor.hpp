@@ -40,6 +40,10 @@ enum class DeviceType : std::int32_t { Cpu = 1, Cuda = 2 };
 struct Device {
   DeviceType type = DeviceType::Cpu;
   std::int32_t index = 0;
+  /// The `cudaStream_t` in whose order the tensor is written and read; null is the default stream.
+  void* stream = nullptr;
+
+  bool operator==(const Device&) const = default;
 };
 
 /// A view of contiguous, row-major elements. An empty shape is a scalar.
@@ -58,6 +62,7 @@ ROUNDEL_API std::size_t size_of(DType dtype) noexcept;
 ROUNDEL_API std::size_t byte_size(const Tensor& tensor);
 
 ROUNDEL_API std::string_view to_string(DType dtype) noexcept;
+ROUNDEL_API std::string_view to_string(DeviceType type) noexcept;
 ROUNDEL_API std::string_view to_string(ReduceOp op) noexcept;
 ROUNDEL_API std::string_view to_string(Compression compression) noexcept;
 

@@ -33,6 +33,17 @@ Call roundel_call(const Engine& engine, Collective collective, const Buffers& bu
   return [=] { engine.barrier().wait(); };
 }
 
+Call roundel_call(const Engine& engine, const std::vector<Tensor>& tensors,
+                  Compression compression) {
+  return [=] {
+    std::vector<Work> works;
+    works.reserve(tensors.size());
+    for (const Tensor& tensor : tensors)
+      works.push_back(engine.allreduce(tensor, {.op = ReduceOp::Sum, .compression = compression}));
+    for (const Work& work : works) work.wait();
+  };
+}
+
 Call mpi_call(const Problem& problem, const Buffers& buffers) {
   const MPI_Datatype type = mpi_type_of(buffers.input.dtype);
   const auto all = static_cast<int>(problem.elements);

@@ -18,6 +18,9 @@ using Call = std::function<void()>;
 
 Call roundel_call(const Engine& engine, Collective collective, const Buffers& buffers = {},
                   Compression compression = Compression::None);
+/// Submits all the allreduces, and then waits.
+Call roundel_call(const Engine& engine, const std::vector<Tensor>& tensors,
+                  Compression compression);
 Call mpi_call(const Problem& problem, const Buffers& buffers = {});
 
 }  // namespace roundel::bench

@@ -18,17 +18,12 @@ std::string_view to_string(Collective collective) {
 
 std::string_view describe(Collective collective) {
   switch (collective) {
-    case Collective::Allreduce:
-      return "Sum in place, beside MPI_Allreduce; size = the tensor; busbw = algbw * 2(n-1)/n";
-    case Collective::Broadcast:
-      return "from rank 0 in place, beside MPI_Bcast; size = the tensor; busbw = algbw";
-    case Collective::Allgather:
-      return "beside MPI_Allgather; size = a rank's output; busbw = algbw * (n-1)/n";
-    case Collective::Alltoall:
-      return "beside MPI_Alltoall; size = a rank's input; busbw = algbw * (n-1)/n";
-    case Collective::Reducescatter:
-      return "Sum, beside MPI_Reduce_scatter_block; size = a rank's input; busbw = algbw * (n-1)/n";
-    case Collective::Barrier: return "beside MPI_Barrier; wrong = ranks that left early";
+    case Collective::Allreduce: return "Sum in place; size = the tensor; busbw = algbw * 2(n-1)/n";
+    case Collective::Broadcast: return "from rank 0 in place; size = the tensor; busbw = algbw";
+    case Collective::Allgather: return "size = a rank's output; busbw = algbw * (n-1)/n";
+    case Collective::Alltoall: return "size = a rank's input; busbw = algbw * (n-1)/n";
+    case Collective::Reducescatter: return "Sum; size = a rank's input; busbw = algbw * (n-1)/n";
+    case Collective::Barrier: return "wrong = ranks that left early";
   }
   return "unknown";
 }

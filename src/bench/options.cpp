@@ -21,6 +21,8 @@ constexpr std::array kCollectives{Collective::Allreduce,     Collective::Broadca
                                   Collective::Allgather,     Collective::Alltoall,
                                   Collective::Reducescatter, Collective::Barrier};
 constexpr std::array kContenders{Contender::Roundel, Contender::Arena, Contender::Mpi};
+constexpr std::array kGpuContenders{Contender::Roundel, Contender::Nccl};
+constexpr std::array kDevices{DeviceType::Cpu, DeviceType::Cuda};
 constexpr std::array kDTypes{DType::Float32, DType::Float64, DType::Int32, DType::Int64};
 constexpr std::array kCompressions{Compression::None, Compression::Float16, Compression::BFloat16};
 
@@ -90,11 +92,21 @@ void require_effect(const Options& options) {
     if (std::none_of(options.collectives.begin(), options.collectives.end(), reduces)) {
       refuse("--compression needs allreduce or reducescatter among the collectives");
     }
-    if (options.contenders == std::vector{Contender::Mpi}) {
-      refuse("--compression does not apply to --only mpi");
+    if (options.contenders.size() == 1 && options.contenders.front() >= Contender::Mpi) {
+      refuse("--compression does not apply to --only {}", to_string(options.contenders.front()));
     }
   }
+  if (options.tensors < 1) refuse("--tensors {} is less than 1", options.tensors);
+  if (options.tensors > 1 && options.collectives != std::vector{Collective::Allreduce}) {
+    refuse("--tensors applies only to allreduce");
+  }
+  if (options.sizes.front() < options.tensors * size_of(options.dtype)) {
+    refuse("--min-bytes {} is too little for {} tensors", options.sizes.front(), options.tensors);
+  }
   for (const Collective collective : options.collectives) {
+    if (collective == Collective::Barrier && options.device != DeviceType::Cpu) {
+      refuse("a barrier has no tensor, so --device does not apply to it");
+    }
     if (!options.contenders_of(collective).empty()) continue;
     refuse("--only arena leaves nothing to time: {}{} has no path for the arena",
            reduces(collective) ? "a compressed " : "", to_string(collective));
@@ -108,6 +120,7 @@ std::string_view to_string(Contender contender) {
     case Contender::Roundel: return "roundel";
     case Contender::Arena: return "arena";
     case Contender::Mpi: return "mpi";
+    case Contender::Nccl: return "nccl";
   }
   return "unknown";
 }
@@ -128,7 +141,7 @@ std::optional<Options> parse_options(int argc, char** argv, std::ostream& out) {
   Options options;
   po::options_description known(
       "usage: roundelrun -np N roundel-bench [OPTION ...]\n\n"
-      "Times and checks collectives over a range of sizes, beside MPI's.\n\noptions",
+      "Times and checks collectives over a range of sizes, beside MPI's or NCCL's.\n\noptions",
       100);
   const auto text_or = [](const char* usual) {
     return po::value<std::string>()->default_value(usual);
@@ -137,7 +150,10 @@ std::optional<Options> parse_options(int argc, char** argv, std::ostream& out) {
   add("collective,c", text_or("allreduce"),
       "all, or some of allreduce, broadcast, allgather, alltoall, reducescatter and barrier, with "
       "commas");
-  add("only", text_or("all"), "the contenders: some of roundel, arena and mpi, with commas");
+  add("only", text_or("all"),
+      "the contenders, with commas: roundel, arena, mpi; on cuda roundel, nccl");
+  add("device", text_or("cpu"), "cpu or cuda");
+  add("tensors", po::value(&options.tensors)->default_value(1), "cut each allreduce into so many");
   add("min-bytes,b", text_or("4"), "smallest size");
   add("max-bytes,e", text_or("64M"), "largest size");
   add("factor,f", po::value<int>()->default_value(4), "growth from one size to the next");
@@ -166,7 +182,11 @@ std::optional<Options> parse_options(int argc, char** argv, std::ostream& out) {
 
   const auto text = [&](const char* flag) { return given[flag].as<std::string>(); };
   options.collectives = parse_list("collective", text("collective"), kCollectives);
-  options.contenders = parse_list("only", text("only"), kContenders);
+  options.device = parse_choice("device", text("device"), kDevices);
+  const bool on_gpu = options.device == DeviceType::Cuda;
+  if (on_gpu && text("collective") == "all") std::erase(options.collectives, Collective::Barrier);
+  options.contenders = on_gpu ? parse_list("only", text("only"), kGpuContenders)
+                              : parse_list("only", text("only"), kContenders);
   options.dtype = parse_choice("dtype", text("dtype"), kDTypes);
   options.compression = parse_choice("compression", text("compression"), kCompressions);
   options.sizes = parse_sizes(given, options.dtype);

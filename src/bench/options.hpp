@@ -12,8 +12,8 @@
 
 namespace roundel::bench {
 
-/// Roundel on ordinary memory, Roundel in the arena, and MPI on ordinary memory.
-enum class Contender { Roundel, Arena, Mpi };
+/// Roundel in the arena has a name of its own. The others share their memory.
+enum class Contender { Roundel, Arena, Mpi, Nccl };
 
 std::string_view to_string(Contender contender);
 
@@ -23,6 +23,9 @@ struct Options {
   std::vector<std::size_t> sizes;
   DType dtype = DType::Float32;
   Compression compression = Compression::None;
+  DeviceType device = DeviceType::Cpu;
+  /// An allreduce of each size is cut into so many.
+  int tensors = 1;
   /// 0 leaves it to `seconds`.
   int iterations = 0;
   /// The time budget of one size, for all contenders together.

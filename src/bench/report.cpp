@@ -21,8 +21,8 @@ double gigabytes_per_second(const Row& row, const Timing& timing) {
 Report::Report(std::ostream& out, const Options& options, int ranks, std::vector<Host> hosts)
     : out_(out), options_(options), ranks_(ranks), hosts_(std::move(hosts)) {
   if (options.json) return;
-  out_ << fmt::format("# Roundel {}: {}; ranks (n): {}, hosts: {}\n", version(),
-                      to_string(options.dtype), ranks, hosts_.size());
+  out_ << fmt::format("# Roundel {}: {} on {}; ranks (n): {}, hosts: {}\n", version(),
+                      to_string(options.dtype), to_string(options.device), ranks, hosts_.size());
   for (const auto& [name, seated] : hosts_) {
     out_ << fmt::format("#   {}: rank{} {}\n", name, seated.size() == 1 ? "" : "s",
                         fmt::join(seated, ", "));
@@ -34,9 +34,11 @@ Report::Report(std::ostream& out, const Options& options, int ranks, std::vector
 void Report::start_table(const Row& row) const {
   out_ << fmt::format("\n# {}: {}\n", to_string(row.collective), describe(row.collective));
   if (options_.compression_of(row.collective) != Compression::None) {
-    out_ << fmt::format("# Roundel compresses to {}, and MPI does not. Sizes are uncompressed.\n",
-                        to_string(options_.compression));
+    out_ << fmt::format(
+        "# Roundel compresses to {}, and its peer does not. Sizes are uncompressed.\n",
+        to_string(options_.compression));
   }
+  if (options_.tensors > 1) out_ << fmt::format("# Each size is {} tensors.\n", options_.tensors);
   out_ << fmt::format("{:10}", "");
   for (const Timing& timing : row.timings) {
     out_ << fmt::format("  {:-^26}", to_string(timing.contender));
@@ -90,6 +92,8 @@ void Report::finish() const {
   }
   out_ << boost::json::object{{"version", version()},
                               {"dtype", to_string(options_.dtype)},
+                              {"device", to_string(options_.device)},
+                              {"tensors", options_.tensors},
                               {"ranks", ranks_},
                               {"hosts", hosts_.size()},
                               {"placement", std::move(placement)},

@@ -10,7 +10,8 @@ namespace roundel::detail {
 Codec::Codec(DType dtype, Compression compression) : wire_(dtype) {
   if (dtype == DType::Complex64) wire_ = DType::Float32;
   if (dtype == DType::Complex128) wire_ = DType::Float64;
-  stored_size_ = size_of(wire_);
+  stored_ = wire_;
+  stored_size_ = size_of(stored_);
   if (compression != Compression::None && (dtype == DType::Float32 || dtype == DType::Float64)) {
     wire_ = compression == Compression::Float16 ? DType::Float16 : DType::BFloat16;
     casts_ = instruction_sets().back().casts(dtype, wire_);

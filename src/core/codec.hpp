@@ -14,6 +14,7 @@ class Codec {
   /// For a reduction, to which a complex number is two real ones.
   Codec(DType dtype, Compression compression);
 
+  [[nodiscard]] DType stored() const { return stored_; }
   [[nodiscard]] DType wire() const { return wire_; }
   [[nodiscard]] std::size_t wire_size() const { return wire_size_; }
   [[nodiscard]] std::size_t stored_size() const { return stored_size_; }
@@ -29,6 +30,7 @@ class Codec {
  private:
   void convert(Cast cast, const std::byte* from, std::byte* to, std::size_t elements) const;
 
+  DType stored_ = DType::UInt8;
   DType wire_ = DType::UInt8;
   std::size_t wire_size_ = 1;
   std::size_t stored_size_ = 1;

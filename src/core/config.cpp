@@ -113,6 +113,13 @@ Config Config::from_environment() {
   if (const auto setting = find("TIMELINE"); setting && setting->value != "DYNAMIC") {
     config.timeline = setting->value;
   }
+  if (const auto setting = find("DEVICE_BUFFER")) {
+    config.device_buffer = as_bytes(*setting);
+    if (config.device_buffer < kMiB || config.device_buffer > 2048 * kMiB)
+      setting->reject("1M to 2G");
+  }
+  if (const auto setting = find("REPRODUCIBLE")) config.reproducible = as_switch(*setting);
+  if (const auto setting = find("CUDA_PLUGIN")) config.cuda_plugin = setting->value;
   return config;
 }
 

@@ -35,6 +35,10 @@ struct Config {
   std::uint64_t verify_every = 0;
   /// A path, or empty.
   std::string timeline{};
+  std::size_t device_buffer = 128 * kMiB;
+  bool reproducible = false;
+  /// A path; empty: the one that is installed.
+  std::string cuda_plugin{};
 
   /// Throws an error that names the variable when a value does not parse.
   static Config from_environment();

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "core/adasum_weights.hpp"
 #include "core/float_mode.hpp"
 #include "core/reducer.hpp"
 
@@ -61,40 +62,10 @@ void Gram::add(DType dtype, std::span<const std::byte* const> vectors, std::size
   }
 }
 
-double Gram::product(std::size_t first, std::size_t second) const {
-  const auto [column, row] = std::minmax(first, second);
-  return products_[row * (row + 1) / 2 + column];
-}
-
 std::vector<double> Gram::adasum_weights() const {
   const StandardFloatMode mode;
-  std::vector<double> weights(vectors_, 1.0);
-  for (std::size_t width = 1; width < vectors_; width *= 2) {
-    // A group is the weighted sum of `width` vectors, from the given one on.
-    const auto end_of = [&](std::size_t group) { return std::min(group + width, vectors_); };
-    const auto dot_of = [&](std::size_t left, std::size_t right) {
-      double sum = 0;
-      for (std::size_t i = left; i < end_of(left); ++i) {
-        for (std::size_t j = right; j < end_of(right); ++j)
-          sum += weights[i] * weights[j] * product(i, j);
-      }
-      return sum;
-    };
-    const auto shrink = [&](std::size_t group, double shared) {
-      double terms = 0;
-      for (std::size_t i = group; i < end_of(group); ++i)
-        terms += weights[i] * weights[i] * product(i, i);
-      // Where a group's vectors cancel, all that is left of its norm is rounding error.
-      const double norm = dot_of(group, group);
-      if (norm <= terms * 1e-12) return;
-      for (std::size_t i = group; i < end_of(group); ++i) weights[i] *= 1 - shared / (2 * norm);
-    };
-    for (std::size_t left = 0; left + width < vectors_; left += 2 * width) {
-      const double shared = dot_of(left, left + width);
-      shrink(left, shared);
-      shrink(left + width, shared);
-    }
-  }
+  std::vector<double> weights(vectors_);
+  find_adasum_weights(products_.data(), vectors_, weights.data());
   return weights;
 }
 

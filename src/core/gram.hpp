@@ -18,13 +18,9 @@ class Gram {
   /// They are sums, so ranks that saw different elements can add theirs up.
   [[nodiscard]] std::span<double> products() { return products_; }
 
-  /// The Adasum of the vectors is their sum with these weights. Neighbours are combined in pairs,
-  /// then pairs of pairs, and so on, each time as `(1 - a.b / 2a.a) a + (1 - a.b / 2b.b) b`.
   [[nodiscard]] std::vector<double> adasum_weights() const;
 
  private:
-  [[nodiscard]] double product(std::size_t first, std::size_t second) const;
-
   std::size_t vectors_ = 0;
   /// The lower triangle, row by row.
   std::vector<double> products_;

@@ -1,41 +1,18 @@
-// Integer reductions that average or scale. They fold in 128 bits, so that only the final result
-// has to fit the dtype.
+// Integer reductions that average or scale.
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
 
 #include "core/kernel.hpp"
+#include "core/wide.hpp"
 
 namespace roundel::detail {
 namespace {
 
-__extension__ using Wide = __int128;
-__extension__ using UnsignedWide = unsigned __int128;
-
 template <class T>
 using Partial = std::conditional_t<sizeof(T) == 8, Wide, std::int64_t>;
-
-constexpr Wide kExactInDouble = Wide{1} << 53;
-
-bool fits_double(Wide value) { return -kExactInDouble <= value && value <= kExactInDouble; }
-
-/// `value / divisor * factor`, truncated toward zero.
-Wide scale(Wide value, double factor, int divisor) {
-  if (factor == 1.0) {
-    if (divisor == 1) return value;
-    return fits_double(value) ? static_cast<std::int64_t>(value) / divisor : value / divisor;
-  }
-  if (fits_double(value)) {
-    // In double, 10 * 0.3 is the 3 that users mean; with more precision it would truncate to 2.
-    const double scaled = static_cast<double>(static_cast<std::int64_t>(value)) * factor / divisor;
-    if (std::abs(scaled) < 0x1p53) return static_cast<std::int64_t>(scaled);
-  }
-  const long double scaled = static_cast<long double>(value) * factor / divisor;
-  return static_cast<Wide>(std::clamp(scaled, -0x1p126L, 0x1p126L));
-}
 
 template <ReduceOp Op>
 Wide combine(Wide left, Wide right) {
@@ -53,13 +30,13 @@ void fold(const KernelArgs& args) {
     const auto load = [&](std::size_t source) {
       In value;
       std::memcpy(&value, args.sources[source] + element * sizeof(In), sizeof(In));
-      return scale(value, scales.pre, 1);
+      return scale_wide(value, scales.pre, 1);
     };
     Wide folded = load(0);
     for (std::size_t source = 1; source < args.source_count; ++source) {
       folded = combine<Op>(folded, load(source));
     }
-    const auto result = static_cast<Out>(scale(folded, scales.post, scales.divisor));
+    const auto result = static_cast<Out>(scale_wide(folded, scales.post, scales.divisor));
     for (std::size_t target = 0; target < args.target_count; ++target) {
       std::memcpy(args.targets[target] + element * sizeof(Out), &result, sizeof(Out));
     }

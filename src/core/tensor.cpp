@@ -42,6 +42,14 @@ std::size_t size_of(DType dtype) noexcept { return info(dtype).size; }
 
 std::string_view to_string(DType dtype) noexcept { return info(dtype).name; }
 
+std::string_view to_string(DeviceType type) noexcept {
+  switch (type) {
+    case DeviceType::Cpu: return "cpu";
+    case DeviceType::Cuda: return "cuda";
+  }
+  return "unknown";
+}
+
 std::string_view to_string(ReduceOp op) noexcept {
   switch (op) {
     case ReduceOp::Average: return "Average";

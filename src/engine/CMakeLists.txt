@@ -1,9 +1,9 @@
 # Apart from libroundel, so that tests can run it on any network.
-add_library(roundel_engine STATIC driver.cpp engine.cpp host_backend.cpp monitor.cpp
-            movements.cpp process_set.cpp progress.cpp pulse.cpp recorder.cpp reductions.cpp
-            registry.cpp request.cpp runtime.cpp survey.cpp tensor_checks.cpp timeline.cpp
-            trace_file.cpp)
-target_link_libraries(roundel_engine PUBLIC roundel_protocol roundel_transport)
+add_library(roundel_engine STATIC card.cpp device_backend.cpp device_team.cpp driver.cpp engine.cpp
+            executor.cpp monitor.cpp movements.cpp plugin.cpp process_set.cpp progress.cpp pulse.cpp
+            recorder.cpp reductions.cpp registry.cpp request.cpp runtime.cpp survey.cpp
+            tensor_checks.cpp timeline.cpp trace_file.cpp)
+target_link_libraries(roundel_engine PUBLIC roundel_protocol roundel_transport ${CMAKE_DL_LIBS})
 
 add_library(roundel SHARED c_api.cpp lifecycle.cpp)
 add_library(roundel::roundel ALIAS roundel)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <span>
 
+#include "engine/device_team.hpp"
 #include "engine/operation.hpp"
 #include "transport/team.hpp"
 
@@ -16,6 +17,8 @@ struct Assignment {
   /// The members that have not joined.
   Team& team;
   std::span<const int> members;
+  /// Null in host memory.
+  DeviceTeam* device = nullptr;
 
   [[nodiscard]] const Action& action() const { return operations.front()->action(); }
   /// Where a rank of the team stands among the members.

@@ -60,11 +60,11 @@ std::vector<T> to_vector(const T* items, std::int32_t count, const char* argumen
   return {&required(items, argument), items + count};
 }
 
-Tensor from_c(const roundel_tensor& tensor) {
+Tensor from_c(const roundel_tensor& tensor, void* stream) {
   return {tensor.data,
           to_enum<DType>(tensor.dtype, "a dtype"),
           to_vector(tensor.shape, tensor.ndim, "shape"),
-          {static_cast<DeviceType>(tensor.device_type), tensor.device_index}};
+          {static_cast<DeviceType>(tensor.device_type), tensor.device_index, stream}};
 }
 
 roundel_tensor to_c(const Tensor& tensor) {
@@ -98,11 +98,11 @@ roundel_status submit(const roundel_options* options, roundel_work** work, auto&
   });
 }
 
-std::vector<Tensor> from_c(const roundel_tensor* tensors, std::int32_t count,
-                           const char* argument) {
+std::vector<Tensor> from_c(const roundel_tensor* tensors, std::int32_t count, const char* argument,
+                           void* stream) {
   std::vector<Tensor> result;
   for (const roundel_tensor& tensor : to_vector(tensors, count, argument))
-    result.push_back(from_c(tensor));
+    result.push_back(from_c(tensor, stream));
   return result;
 }
 
@@ -138,8 +138,8 @@ roundel_status submit_group(Grouped<Options> start, const roundel_tensor* inputs
   return submit(options, work, [&](const Engine& engine, const roundel_options& given) {
     Options converted;
     convert(given, converted);
-    return (engine.*start)(from_c(inputs, count, "input"),
-                           from_c(outputs, outputs == nullptr ? 0 : count, "output"),
+    return (engine.*start)(from_c(inputs, count, "input", given.stream),
+                           from_c(outputs, outputs == nullptr ? 0 : count, "output", given.stream),
                            std::move(converted));
   });
 }
@@ -223,11 +223,11 @@ roundel_status roundel_grouped_reducescatter(const roundel_tensor* inputs,
 roundel_status roundel_alltoall(const roundel_tensor* input, const roundel_tensor* output,
                                 const roundel_options* options, roundel_work** work) {
   return submit(options, work, [&](const Engine& engine, const roundel_options& given) {
-    const Tensor from = from_c(required(input, "input"));
+    const Tensor from = from_c(required(input, "input"), given.stream);
     const AlltoallOptions converted{
         given.name, to_vector(given.splits, given.split_count, "options.splits"), set_of(given)};
     return output == nullptr ? engine.alltoall(from, converted)
-                             : engine.alltoall(from, from_c(*output), converted);
+                             : engine.alltoall(from, from_c(*output, given.stream), converted);
   });
 }
 
@@ -253,6 +253,13 @@ roundel_status roundel_work_wait(roundel_work* work, roundel_tensor* output) {
   return guarded([&] {
     const Tensor& result = required(work, "work").work.wait();
     if (output != nullptr) *output = to_c(result);
+  });
+}
+
+roundel_status roundel_work_wait_on(roundel_work* work, void* stream, roundel_tensor* output) {
+  return guarded([&] {
+    const std::span<const Tensor> outputs = required(work, "work").work.wait_on(stream);
+    if (output != nullptr) *output = to_c(outputs.empty() ? work->work.wait() : outputs.front());
   });
 }
 

@@ -1,11 +1,9 @@
 #include "engine/driver.hpp"
 
-#include <pthread.h>
-
 #include <algorithm>
-#include <csignal>
 
 #include "core/fail.hpp"
+#include "core/thread.hpp"
 
 namespace roundel::detail {
 namespace {
@@ -16,10 +14,10 @@ using Clock = Driver::Clock;
 // A waiting caller spins, then yields, since ranks often outnumber cores, and then sleeps.
 constexpr auto kSpinTime = 3us;
 constexpr auto kYieldTime = 2ms;
-/// How long the background thread leaves a submission to its caller. A network can work beside the
-/// caller, so it should start soon. Within a host the same cores do the work in the end, and each
-/// look interrupts them.
-constexpr auto kGraceAcrossHosts = 1ms;
+/// How long the background thread leaves a submission to its caller. A network or a GPU works
+/// beside the caller, so it should start soon. Within a host the same cores do the work in the end,
+/// and each look interrupts them.
+constexpr auto kShortGrace = 1ms;
 constexpr auto kGraceWithinHost = 8ms;
 /// How long after the last call it keeps looking by itself, so that submitting needs no system
 /// call.
@@ -40,17 +38,6 @@ Clock::duration sleep_time(bool must_poll, Clock::duration quiet) {
   return must_poll ? std::clamp<Clock::duration>(quiet / 8, 20us, 20ms) : kLongestSleep;
 }
 
-/// Signals are for the program's threads: Python, for one, handles them only on its main thread.
-std::thread start_without_signals(auto body) {
-  sigset_t all;
-  sigset_t saved;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &saved);
-  const auto restore = [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
-  const std::unique_ptr<sigset_t, decltype(restore)> restorer(&saved, restore);
-  return std::thread(body);
-}
-
 }  // namespace
 
 Driver::Driver(Progress& progress, const Registry& registry, const Host& host)
@@ -58,9 +45,7 @@ Driver::Driver(Progress& progress, const Registry& registry, const Host& host)
       registry_(registry),
       host_(host),
       doorbell_(host.segment(host.local_rank()).doorbell),
-      background_(start_without_signals([this] { run_in_background(); })) {
-  pthread_setname_np(background_.native_handle(), "roundel");
-}
+      background_(start_without_signals("roundel", [this] { run_in_background(); })) {}
 
 void Driver::drive(Operation& operation, std::chrono::nanoseconds timeout) {
   if (timeout <= 0ns) {
@@ -160,11 +145,11 @@ void Driver::doze(Done done, Clock::duration timeout, bool wake_on_submission) {
 }
 
 void Driver::run_in_background() {
-  const Clock::duration grace = host_.spans_hosts() ? kGraceAcrossHosts : kGraceWithinHost;
   Clock::time_point last_call{};
   bool was_dormant = true;
   while (!stopping_ && !progress_.finished()) {
     const Clock::time_point now = Clock::now();
+    const Clock::duration grace = progress_.works_elsewhere() ? kShortGrace : kGraceWithinHost;
     const Clock::duration until_tick = keep_time(now);
     const bool caller_drove = caller_advanced_.exchange(false, std::memory_order_relaxed);
     if (submitted_.exchange(false, std::memory_order_relaxed) || caller_drove) last_call = now;

@@ -15,9 +15,9 @@ int count_cross_ranks(const detail::Layout& placement, int rank, int hosts) {
   return count;
 }
 
-detail::Request request(const Engine& engine, std::span<Tensor> inputs = {},
+detail::Request request(detail::Runtime& runtime, std::span<Tensor> inputs = {},
                         std::span<Tensor> outputs = {}) {
-  return {engine.rank(), engine.size(), inputs, outputs};
+  return {runtime.rank(), runtime.placement().size(), runtime.card_slot(), inputs, outputs};
 }
 
 }  // namespace
@@ -40,13 +40,24 @@ const Tensor& Work::wait() const {
 }
 
 std::span<const std::int64_t> Work::received_splits() const {
-  wait_all();
+  runtime_->wait(*operation_, std::chrono::nanoseconds::max());
+  if (operation_->error) throw Error(*operation_->error);
   if (operation_->action().collective != detail::Collective::Alltoall) return {};
   return operation_->rows;
 }
 
-std::span<const Tensor> Work::wait_all() const {
+bool Work::settled() const noexcept {
+  return ended() && (!operation_->ticket || operation_->ticket->settled());
+}
+
+Device Work::device() const noexcept { return operation_->device(); }
+
+std::span<const Tensor> Work::wait_all() const { return wait_on(device().stream); }
+
+std::span<const Tensor> Work::wait_on(void* stream) const {
   runtime_->wait(*operation_, std::chrono::nanoseconds::max());
+  // An operation that failed on this rank alone still reads its input.
+  if (operation_->ticket) operation_->ticket->make_wait(stream);
   if (operation_->error) throw Error(*operation_->error);
   return {operation_->outputs.data(), operation_->outputs.size()};
 }
@@ -83,72 +94,73 @@ Work Engine::submit(std::shared_ptr<detail::Operation> operation) const {
 }
 
 Work Engine::allreduce(Tensor tensor, AllreduceOptions options) const {
-  return submit(detail::make_allreduce(request(*this, {&tensor, 1}), std::move(options)));
+  return submit(detail::make_allreduce(request(*runtime_, {&tensor, 1}), std::move(options)));
 }
 
 Work Engine::allreduce(Tensor input, Tensor output, AllreduceOptions options) const {
   return submit(
-      detail::make_allreduce(request(*this, {&input, 1}, {&output, 1}), std::move(options)));
+      detail::make_allreduce(request(*runtime_, {&input, 1}, {&output, 1}), std::move(options)));
 }
 
 Work Engine::grouped_allreduce(std::vector<Tensor> inputs, std::vector<Tensor> outputs,
                                AllreduceOptions options) const {
-  return submit(detail::make_allreduce(request(*this, inputs, outputs), std::move(options)));
+  return submit(detail::make_allreduce(request(*runtime_, inputs, outputs), std::move(options)));
 }
 
 Work Engine::broadcast(Tensor tensor, BroadcastOptions options) const {
-  return submit(detail::make_broadcast(request(*this, {&tensor, 1}), std::move(options)));
+  return submit(detail::make_broadcast(request(*runtime_, {&tensor, 1}), std::move(options)));
 }
 
 Work Engine::broadcast(Tensor input, Tensor output, BroadcastOptions options) const {
   return submit(
-      detail::make_broadcast(request(*this, {&input, 1}, {&output, 1}), std::move(options)));
+      detail::make_broadcast(request(*runtime_, {&input, 1}, {&output, 1}), std::move(options)));
 }
 
 Work Engine::grouped_broadcast(std::vector<Tensor> inputs, std::vector<Tensor> outputs,
                                BroadcastOptions options) const {
-  return submit(detail::make_broadcast(request(*this, inputs, outputs), std::move(options)));
+  return submit(detail::make_broadcast(request(*runtime_, inputs, outputs), std::move(options)));
 }
 
 Work Engine::allgather(Tensor input, AllgatherOptions options) const {
-  return submit(detail::make_allgather(request(*this, {&input, 1}), std::move(options)));
+  return submit(detail::make_allgather(request(*runtime_, {&input, 1}), std::move(options)));
 }
 
 Work Engine::allgather(Tensor input, Tensor output, AllgatherOptions options) const {
   return submit(
-      detail::make_allgather(request(*this, {&input, 1}, {&output, 1}), std::move(options)));
+      detail::make_allgather(request(*runtime_, {&input, 1}, {&output, 1}), std::move(options)));
 }
 
 Work Engine::grouped_allgather(std::vector<Tensor> inputs, std::vector<Tensor> outputs,
                                AllgatherOptions options) const {
-  return submit(detail::make_allgather(request(*this, inputs, outputs), std::move(options)));
+  return submit(detail::make_allgather(request(*runtime_, inputs, outputs), std::move(options)));
 }
 
 Work Engine::alltoall(Tensor input, AlltoallOptions options) const {
-  return submit(detail::make_alltoall(request(*this, {&input, 1}), std::move(options)));
+  return submit(detail::make_alltoall(request(*runtime_, {&input, 1}), std::move(options)));
 }
 
 Work Engine::alltoall(Tensor input, Tensor output, AlltoallOptions options) const {
   return submit(
-      detail::make_alltoall(request(*this, {&input, 1}, {&output, 1}), std::move(options)));
+      detail::make_alltoall(request(*runtime_, {&input, 1}, {&output, 1}), std::move(options)));
 }
 
 Work Engine::reducescatter(Tensor input, ReducescatterOptions options) const {
-  return submit(detail::make_reducescatter(request(*this, {&input, 1}), std::move(options)));
+  return submit(detail::make_reducescatter(request(*runtime_, {&input, 1}), std::move(options)));
 }
 
 Work Engine::reducescatter(Tensor input, Tensor output, ReducescatterOptions options) const {
-  return submit(
-      detail::make_reducescatter(request(*this, {&input, 1}, {&output, 1}), std::move(options)));
+  return submit(detail::make_reducescatter(request(*runtime_, {&input, 1}, {&output, 1}),
+                                           std::move(options)));
 }
 
 Work Engine::grouped_reducescatter(std::vector<Tensor> inputs, std::vector<Tensor> outputs,
                                    ReducescatterOptions options) const {
-  return submit(detail::make_reducescatter(request(*this, inputs, outputs), std::move(options)));
+  return submit(
+      detail::make_reducescatter(request(*runtime_, inputs, outputs), std::move(options)));
 }
 
 Work Engine::barrier(BarrierOptions options) const {
-  return submit(detail::make_barrier(request(*this), std::move(options)));
+  return submit(detail::make_barrier(request(*runtime_), std::move(options)));
 }
 
 Work Engine::join() const { return submit(detail::make_join()); }

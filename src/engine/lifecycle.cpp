@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <cstdlib>
 #include <mutex>
 
 #include "core/fail.hpp"
@@ -50,6 +51,15 @@ Current& current() {
   detail::fail(ErrorCode::NotInitialized, "Roundel has not been initialized: call init() first");
 }
 
+/// Exit handlers run last to first, and the device's own, which the plugin has just registered,
+/// would otherwise end it under a running engine.
+void shut_down_before_the_device() {
+  static const detail::ProcessMark process;
+  static_cast<void>(std::atexit([] {
+    if (!process.forked()) shutdown();
+  }));
+}
+
 std::shared_ptr<detail::Runtime> start(const InitOptions& options) {
   if (options.mpi_comm && !detail::mpi_is_running()) {
     detail::refuse(
@@ -69,7 +79,8 @@ std::shared_ptr<detail::Runtime> start(const InitOptions& options) {
   if (bad_setting) std::rethrow_exception(bad_setting);
   if (!options.mpi_comm && options.ranks.empty()) detail::require_all_processes();
   // A forked child has no background thread to join, so it must not run the destructor.
-  return {new detail::Runtime(detail::mpi_network(options.mpi_comm, options.ranks), config),
+  return {new detail::Runtime(detail::mpi_network(options.mpi_comm, options.ranks), config,
+                              shut_down_before_the_device),
           [process = detail::ProcessMark()](detail::Runtime* runtime) {
             if (!process.forked()) delete runtime;
           }};

@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "core/fail.hpp"
-#include "core/heap.hpp"
 #include "engine/tensor_checks.hpp"
 #include "protocol/describe.hpp"
 
@@ -19,7 +18,7 @@ std::byte* prepare_output(Operation& operation, std::size_t index, std::int64_t 
     std::vector<std::int64_t> shape = output.shape;
     shape.front() = rows;
     if (operation.allocates_outputs) {
-      output = tensor_on_heap(output.dtype, std::move(shape));
+      output = operation.allocate(output.dtype, std::move(shape));
     } else {
       require_type(output, output.dtype, shape);
       const Operation::Input& input = operation.inputs[index];
@@ -42,6 +41,11 @@ std::byte* past(std::byte* output, std::size_t bytes) {
 
 }  // namespace
 
+Task Movements::spread(const Assignment& assignment) {
+  if (assignment.device != nullptr) return assignment.device->spread(sources_);
+  return spread_.run(assignment.team, sources_);
+}
+
 Task Movements::broadcast(const Assignment& assignment) {
   sources_.resize(1);
   Spread::Source& root = sources_.front();
@@ -51,7 +55,7 @@ Task Movements::broadcast(const Assignment& assignment) {
       [&](const Operation::Input& input, std::byte* output, const TensorType&) {
         root.pieces.add(input.data, output, input.bytes);
       });
-  return spread_.run(assignment.team, sources_);
+  return spread(assignment);
 }
 
 Task Movements::allgather(const Assignment& assignment) {
@@ -63,7 +67,7 @@ Task Movements::allgather(const Assignment& assignment) {
   for (std::size_t index = 0; Operation* operation : assignment.operations) {
     add_to_allgather(assignment.team, *operation, assignment.batch.entries[index++].rows);
   }
-  return spread_.run(assignment.team, sources_);
+  return spread(assignment);
 }
 
 void Movements::add_to_allgather(const Team& team, Operation& operation,
@@ -99,6 +103,7 @@ Task Movements::alltoall(const Assignment& assignment) {
     for (std::size_t pair = 0; pair < bytes.size(); ++pair) bytes[pair] += rows[pair] * row_bytes;
     add_to_alltoall(assignment, *operation, rows);
   }
+  if (assignment.device != nullptr) return assignment.device->alltoall(outgoing_, incoming_);
   const std::size_t longest = *std::max_element(bytes.begin(), bytes.end());
   return alltoall_.run(
       assignment.team,

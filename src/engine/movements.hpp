@@ -8,7 +8,7 @@
 
 namespace roundel::detail {
 
-/// Turns the batches that only move bytes into host collectives.
+/// Turns the batches that only move bytes into collectives.
 class Movements {
  public:
   Movements(Network& network, Alltoall& alltoall) : spread_(network), alltoall_(alltoall) {}
@@ -18,6 +18,7 @@ class Movements {
   Task alltoall(const Assignment& assignment);
 
  private:
+  Task spread(const Assignment& assignment);
   void add_to_allgather(const Team& team, Operation& operation, std::span<const std::int64_t> rows);
   void add_to_alltoall(const Assignment& assignment, Operation& operation,
                        std::span<const std::int64_t> rows);

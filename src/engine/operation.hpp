@@ -10,6 +10,8 @@
 
 #include <boost/container/small_vector.hpp>
 
+#include "core/heap.hpp"
+#include "engine/card.hpp"
 #include "engine/process_set.hpp"
 #include "protocol/messages.hpp"
 
@@ -52,6 +54,8 @@ struct Operation {
   std::shared_ptr<const Members> members;
   boost::container::small_vector<Input, 1> inputs;
   boost::container::small_vector<Tensor, 1> outputs;
+  /// Null in host memory.
+  std::unique_ptr<Ticket> ticket;
   /// For allgather and alltoall, whose outputs' lengths are known only with the decision.
   bool allocates_outputs = false;
   /// This rank's Extent. An alltoall ends with the rows that came from each member here.
@@ -71,6 +75,12 @@ struct Operation {
 
   [[nodiscard]] const Action& action() const { return signature.action; }
   [[nodiscard]] Subject subject() const { return {key, action().collective}; }
+  [[nodiscard]] Device device() const { return ticket ? ticket->device() : Device{}; }
+  /// An output, where the inputs lie.
+  [[nodiscard]] Tensor allocate(DType dtype, std::vector<std::int64_t> shape) const {
+    return ticket ? ticket->allocate(dtype, std::move(shape))
+                  : tensor_on_heap(dtype, std::move(shape));
+  }
 };
 
 using OperationPtr = std::shared_ptr<Operation>;

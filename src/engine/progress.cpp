@@ -12,6 +12,7 @@ namespace {
 /// Whether other ranks can reach all that they need to carry the operation out without copies.
 bool lies_in(const Arena& arena, const Operation& operation) {
   const Collective collective = operation.action().collective;
+  if (operation.ticket) return false;
   if (collective == Collective::Broadcast || collective == Collective::Allgather) return false;
   for (std::size_t index = 0; index < operation.inputs.size(); ++index) {
     const auto& [data, bytes, owner] = operation.inputs[index];
@@ -24,8 +25,8 @@ bool lies_in(const Arena& arena, const Operation& operation) {
 
 }  // namespace
 
-Progress::Progress(Network& network, const Host& host, Registry& registry, const Config& config,
-                   const Log& log)
+Progress::Progress(Network& network, const Host& host, Registry& registry,
+                   const CardSlot& card_slot, const Config& config, const Log& log)
     : network_(network),
       host_(host),
       registry_(registry),
@@ -33,13 +34,15 @@ Progress::Progress(Network& network, const Host& host, Registry& registry, const
       tree_(host.layout()),
       negotiator_(tree_, host.rank(), config.fusion_threshold),
       channel_(network, host, tree_.parent(host.rank()), tree_.children(host.rank())),
-      backend_(network, host),
+      device_(network, card_slot, config, log),
+      executor_(network, host, device_),
       monitor_({network, host, tree_, channel_, negotiator_, registry}, config, log) {}
 
 bool Progress::advance() noexcept {
   if (finished_.load(std::memory_order_relaxed)) return false;
   try {
     const bool negotiated = negotiate();
+    if (device_.busy()) device_.retire();
     const bool carried_out = carry_out_log();
     const bool ticked = tick_due() && !finished_ && tick();
     if (negotiator_.finished() && channel_.flushed()) finished_ = true;
@@ -104,6 +107,7 @@ bool Progress::tick() {
     abort(ErrorCode::Shutdown, loss->cause, loss->rank);
     return true;
   }
+  device_.tick();
   send_messages();
   return !task_ && !negotiator_.log().empty();
 }
@@ -139,10 +143,11 @@ bool Progress::carry_out_log() {
   if (log.empty()) return false;
 
   const std::optional<Closure>& closure = negotiator_.closure();
-  if (closure && (closure->abrupt || std::holds_alternative<Closure>(log.front()))) {
+  if (closure && closure->abrupt) {
     close(*closure);
     return true;
   }
+  if (std::holds_alternative<Closure>(log.front())) return wind_down(*closure);
   if (const auto* batch = std::get_if<Batch>(&log.front())) return carry_out(*batch);
   if (const auto* rejection = std::get_if<Rejection>(&log.front())) {
     reject(*rejection);
@@ -165,13 +170,13 @@ bool Progress::takes_part(std::string_view key, const std::vector<int>& absent) 
 bool Progress::carry_out(const Batch& batch) {
   if (!task_) {
     if (!takes_part(batch.entries.front().key, batch.absent)) {
-      backend_.skip(batch);
+      executor_.skip(batch);
       negotiator_.log().pop_front();
       return true;
     }
     registry_.find(batch.entries, running_);
     monitor_.recorder().start_batch();
-    task_.emplace(backend_.run(batch, running_));
+    task_.emplace(executor_.run(batch, running_));
   }
   if (!task_->step()) return false;
   task_moved_ = true;
@@ -181,6 +186,18 @@ bool Progress::carry_out(const Batch& batch) {
     registry_.end(running_);
     negotiator_.log().pop_front();
     monitor_.relieve_recorder();
+  }
+  return true;
+}
+
+// Other ranks' devices may still need this one's.
+bool Progress::wind_down(const Closure& closure) {
+  if (!task_) task_.emplace(device_.drop_all_teams());
+  if (!task_->step()) return false;
+  task_moved_ = true;
+  if (task_->done()) {
+    task_.reset();
+    close(closure);
   }
   return true;
 }
@@ -204,8 +221,8 @@ void Progress::fail_operations(const Closure& closure) {
   const int culprit = closure.culprit < 0 ? -1 : network_.launcher_rank(closure.culprit);
   if (closure.abrupt) {
     // A failed rank will not take part in the batches that are still due.
+    executor_.abandon();
     task_.reset();
-    backend_.abandon();
     tell_supervisor(News::Lost, culprit, closure.cause);
   }
   registry_.close(closure.code, closure.cause, culprit);

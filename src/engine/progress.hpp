@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/config.hpp"
-#include "engine/host_backend.hpp"
+#include "engine/executor.hpp"
 #include "engine/monitor.hpp"
 #include "engine/registry.hpp"
 #include "protocol/negotiator.hpp"
@@ -19,8 +19,8 @@ namespace roundel::detail {
 /// carries out the log. It never blocks, and one thread at a time may call it.
 class Progress {
  public:
-  Progress(Network& network, const Host& host, Registry& registry, const Config& config,
-           const Log& log);
+  Progress(Network& network, const Host& host, Registry& registry, const CardSlot& card_slot,
+           const Config& config, const Log& log);
 
   /// Does a bounded amount of work. Returns false if it found nothing to do.
   bool advance() noexcept;
@@ -44,8 +44,10 @@ class Progress {
   [[nodiscard]] bool finished() const { return finished_; }
   /// Whether something may happen without the doorbell ringing.
   [[nodiscard]] bool must_poll() const {
-    return channel_.uses_network() || (host_.spans_hosts() && !registry_.empty());
+    return channel_.uses_network() || (works_elsewhere() && !registry_.empty()) || device_.busy();
   }
+  /// Whether a network or a device works beside this host's cores.
+  [[nodiscard]] bool works_elsewhere() const { return host_.spans_hosts() || device_.in_use(); }
 
  private:
   bool negotiate();
@@ -54,6 +56,7 @@ class Progress {
   void send_messages();
   bool carry_out_log();
   bool carry_out(const Batch& batch);
+  bool wind_down(const Closure& closure);
   void reject(const Rejection& rejection);
   [[nodiscard]] bool takes_part(std::string_view key, const std::vector<int>& absent);
   void close(const Closure& closure);
@@ -67,7 +70,8 @@ class Progress {
   Tree tree_;
   Negotiator negotiator_;
   Channel channel_;
-  HostBackend backend_;
+  DeviceBackend device_;
+  Executor executor_;
   Monitor monitor_;
 
   std::vector<Operation*> fresh_;

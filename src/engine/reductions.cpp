@@ -35,6 +35,10 @@ Task Reductions::allreduce(Assignment assignment) {
         [&](const Operation::Input& input, std::byte* output, const TensorType& type) {
           if (type.dtype == dtype) pieces_.add(input.data, output, input.bytes);
         });
+    if (assignment.device != nullptr) {
+      co_await assignment.device->allreduce(reduction_of(assignment, codec), pieces_);
+      continue;
+    }
     const bool in_arena =
         assignment.batch.in_arena && pieces_.tensors().size() <= Segment::kMaxPlacements;
     co_await allreduce_.run(assignment.team, reduction_of(assignment, codec), pieces_, in_arena);
@@ -58,6 +62,10 @@ Task Reductions::reducescatter(Assignment assignment) {
             shares_[owner].add(input.data + rows.begin * row, output, rows.size() * row);
           });
     }
+    if (assignment.device != nullptr) {
+      co_await assignment.device->reducescatter(reduction_of(assignment, codec), shares_);
+      continue;
+    }
     // No share is longer than the first.
     const Pieces& first = shares_.front();
     co_await reducescatter_.run(
@@ -75,8 +83,17 @@ Task Reductions::adasum(Assignment assignment) {
         requests.push_back({input.data, output, input.bytes, type.dtype, action.compression,
                             action.prescale * action.postscale, assignment.batch.in_arena});
       });
+  std::vector<int> positions(assignment.device == nullptr ? 0 : assignment.team.size());
+  for (int rank = 0; int& position : positions) position = assignment.position_of(rank++);
   for (const Adasum::Request& request : requests) {
-    co_await adasum_.run(assignment.team, assignment.members, request);
+    if (assignment.device == nullptr) {
+      co_await adasum_.run(assignment.team, assignment.members, request);
+      continue;
+    }
+    const Codec codec(request.dtype, request.compression);
+    pieces_.reset(codec);
+    pieces_.add(request.input, request.output, request.bytes);
+    co_await assignment.device->allreduce(reduction_of(assignment, codec), pieces_, positions);
   }
 }
 

@@ -8,7 +8,7 @@
 
 namespace roundel::detail {
 
-/// Turns the batches that do arithmetic into host collectives, one for each dtype in them.
+/// Turns the batches that do arithmetic into collectives, one for each dtype in them.
 class Reductions {
  public:
   Reductions(Network& network, Cells& cells, Allreduce& allreduce, Alltoall& alltoall)

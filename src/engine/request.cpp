@@ -16,6 +16,14 @@ namespace {
 
 constexpr std::size_t kMaxNameBytes = 4096;
 
+void take_device(Operation& operation, const Request& request) {
+  if (request.inputs.empty()) return;
+  const Device device = common_device(request.inputs, request.outputs);
+  if (device.type == DeviceType::Cpu) return;
+  operation.signature.action.device = device.type;
+  operation.ticket = std::make_unique<Ticket>(request.card_slot.open(device), device);
+}
+
 /// Makes the operation, lets `fill` complete it, and puts its name before any refusal.
 OperationPtr make(Collective collective, const Request& request, auto& options, auto&& fill) {
   std::string& name = options.name;
@@ -33,6 +41,7 @@ OperationPtr make(Collective collective, const Request& request, auto& options, 
     if (!request.outputs.empty() && request.outputs.size() != request.inputs.size()) {
       refuse("there are {} inputs but {} outputs", request.inputs.size(), request.outputs.size());
     }
+    take_device(*operation, request);
     fill(*operation);
     if (operation->outputs.size() > 1) require_apart(*operation);
   } catch (const Error& error) {
@@ -77,7 +86,7 @@ void take_rows(Operation& operation, Tensor& input, Tensor* output) {
   shape.insert(shape.end(), row.begin(), row.end());
   operation.allocates_outputs = output == nullptr;
   if (output != nullptr) require_type(*output, input.dtype, shape);
-  operation.outputs.push_back(output == nullptr ? Tensor{nullptr, input.dtype, shape}
+  operation.outputs.push_back(output == nullptr ? Tensor{nullptr, input.dtype, shape, input.device}
                                                 : std::move(*output));
 }
 
@@ -93,8 +102,8 @@ void take_arithmetic(Operation& operation, const AllreduceOptions& options) {
     refuse("prescale {} and postscale {} must both be finite", options.prescale, options.postscale);
   }
   Action& action = operation.signature.action;
-  action = {action.collective, options.op,       options.compression, 0,
-            options.prescale,  options.postscale};
+  action = {action.collective, options.op,        options.compression, 0,
+            options.prescale,  options.postscale, action.device};
 }
 
 void require_reducible(DType dtype, const Action& action) {
@@ -170,7 +179,7 @@ OperationPtr make_reducescatter(const Request& request, ReducescatterOptions&& o
       std::vector<std::int64_t> shape = input.shape;
       shape[0] = static_cast<std::int64_t>(share.size());
       if (output == nullptr) {
-        operation.outputs.push_back(tensor_on_heap(input.dtype, std::move(shape)));
+        operation.outputs.push_back(operation.allocate(input.dtype, std::move(shape)));
         return;
       }
       require_type(*output, input.dtype, shape);

@@ -12,6 +12,7 @@ namespace roundel::detail {
 struct Request {
   int rank;
   int job_size;
+  CardSlot& card_slot;
   std::span<Tensor> inputs{};
   std::span<Tensor> outputs{};
 };

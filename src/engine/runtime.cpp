@@ -10,11 +10,12 @@ constexpr std::chrono::seconds kShutdownTimeout{30};
 
 }  // namespace
 
-Runtime::Runtime(std::unique_ptr<Network> network, const Config& config)
+Runtime::Runtime(std::unique_ptr<Network> network, const Config& config, void (*on_card)())
     : network_(std::move(network)),
       log_(config.log_level, network_->rank(), config.log_time),
       host_(*network_, config, log_),
-      progress_(*network_, host_, registry_, config, log_),
+      card_slot_(config, on_card),
+      progress_(*network_, host_, registry_, card_slot_, config, log_),
       driver_(progress_, registry_, host_) {
   log_.info(fmt::format("started: {} ranks on {} hosts, {} sharing this rank's memory, {} kernels",
                         placement().size(), placement().host_count(), host_.local_size(),
@@ -29,6 +30,11 @@ Runtime::Runtime(std::unique_ptr<Network> network, const Config& config)
 
 void Runtime::refuse_if_forked() const {
   if (process_.forked()) refuse("collectives cannot run in a process that was forked from a rank");
+}
+
+CardSlot& Runtime::card_slot() {
+  refuse_if_forked();
+  return card_slot_;
 }
 
 void Runtime::submit(const OperationPtr& operation) {

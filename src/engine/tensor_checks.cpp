@@ -4,6 +4,7 @@
 
 #include <fmt/ranges.h>
 
+#include "core/codec.hpp"
 #include "core/fail.hpp"
 
 namespace roundel::detail {
@@ -22,14 +23,38 @@ bool overlap(const Stretch& first, const Stretch& second) {
   return std::max(first.begin, second.begin) < std::min(first.end, second.end);
 }
 
+std::string describe(const Device& device) {
+  if (device.type == DeviceType::Cpu) return "the host";
+  return fmt::format("{}:{} in stream {}", to_string(device.type), device.index, device.stream);
+}
+
 }  // namespace
 
-std::size_t checked_size(const Tensor& tensor) {
-  if (tensor.device.type != DeviceType::Cpu) {
-    refuse("the tensor is not in host memory, and this build has no back end for its device");
+Device common_device(std::span<const Tensor> inputs, std::span<const Tensor> outputs) {
+  const Device first = inputs.front().device;
+  if (first.type != DeviceType::Cpu && first.type != DeviceType::Cuda) {
+    refuse("no back end serves devices of DLPack's type {}: move the tensor to the host or a GPU",
+           static_cast<int>(first.type));
   }
+  for (const std::span<const Tensor> tensors : {inputs, outputs}) {
+    for (const Tensor& tensor : tensors) {
+      const Device& device = tensor.device;
+      if (first.type == DeviceType::Cpu ? device.type == first.type : device == first) continue;
+      refuse("one tensor is on {} and another on {}: an operation takes all from one place",
+             describe(first), describe(device));
+    }
+  }
+  return first;
+}
+
+std::size_t checked_size(const Tensor& tensor) {
   const std::size_t bytes = byte_size(tensor);
   if (bytes > 0 && tensor.data == nullptr) refuse("the tensor has elements, but its data is null");
+  if (tensor.device.type != DeviceType::Cpu && bytes > 0) {
+    const std::size_t alignment = Codec(tensor.dtype, Compression::None).stored_size();
+    if (reinterpret_cast<std::uintptr_t>(tensor.data) % alignment != 0)
+      refuse("on a device, {} must be aligned to {} bytes", to_string(tensor.dtype), alignment);
+  }
   return bytes;
 }
 

@@ -3,11 +3,15 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "engine/operation.hpp"
 
 namespace roundel::detail {
+
+/// Where all the tensors of an operation lie. There is an input.
+Device common_device(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
 
 /// The bytes of a tensor that an operation can take.
 std::size_t checked_size(const Tensor& tensor);

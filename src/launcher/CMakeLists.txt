@@ -17,6 +17,8 @@ target_link_libraries(roundel_roll PUBLIC roundel_launch)
 
 add_executable(roundelrun about.cpp caller.cpp config_file.cpp console.cpp hosts.cpp input.cpp
                job.cpp launch.cpp main.cpp mpiexec.cpp options.cpp tuning.cpp typed.cpp)
+set_source_files_properties(about.cpp PROPERTIES
+                            COMPILE_DEFINITIONS ROUNDEL_NCCL_VERSION=${roundel_nccl_version})
 set_source_files_properties(mpiexec.cpp PROPERTIES COMPILE_DEFINITIONS
     "ROUNDEL_MPIEXEC=\"${MPIEXEC_EXECUTABLE}\";ROUNDEL_OPEN_MPI=$<BOOL:${ROUNDEL_OPEN_MPI}>")
 target_link_libraries(roundelrun PRIVATE roundel_roll Boost::program_options yaml-cpp::yaml-cpp)

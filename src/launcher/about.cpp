@@ -79,13 +79,14 @@ Available Controllers:
     [ ] Gloo
 
 Available Tensor Operations:
-    [ ] NCCL
+    [{}] NCCL
     [ ] DDL
     [ ] CCL
     [X] MPI
     [ ] Gloo
 )",
-                     ROUNDEL_VERSION, box("tensorflow"), box("torch"));
+                     ROUNDEL_VERSION, box("tensorflow"), box("torch"),
+                     ROUNDEL_NCCL_VERSION > 0 ? 'X' : ' ');
 }
 
 std::string describe_job(const Options& options, const Words& mpiexec) {

@@ -112,6 +112,9 @@ std::string describe_mismatch(std::string_view key, const std::vector<Faction>& 
       differs("dtype" + which, [&](S s) { return to_string(s.tensors[index].dtype); });
     }
   }
+  if (differs("device", [](S s) { return to_string(s.action.device); })) {
+    differences.back() += ": move the tensor to one kind of device on all ranks";
+  }
   differs("op", [](S s) { return to_string(s.action.op); });
   differs("prescale", [](S s) { return s.action.prescale; });
   differs("postscale", [](S s) { return s.action.postscale; });

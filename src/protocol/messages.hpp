@@ -32,6 +32,7 @@ struct Action {
   int root = 0;
   double prescale = 1.0;
   double postscale = 1.0;
+  DeviceType device = DeviceType::Cpu;
 
   bool operator==(const Action&) const = default;
 };

@@ -22,7 +22,7 @@ concept Variant = requires(T variant) { variant.valueless_by_exception(); };
 
 // Each record lists its fields once, for the Writer and the Reader alike.
 void fields(auto& io, Is<Action> auto& a) {
-  io(a.collective, a.op, a.compression, a.root, a.prescale, a.postscale);
+  io(a.collective, a.op, a.compression, a.root, a.prescale, a.postscale, a.device);
 }
 void fields(auto& io, Is<TensorType> auto& t) { io(t.dtype, t.shape); }
 void fields(auto& io, Is<Signature> auto& s) { io(s.action, s.tensors); }

@@ -4,30 +4,10 @@
 #include <cstddef>
 #include <vector>
 
-#include "core/byte_count.hpp"
 #include "core/codec.hpp"
+#include "core/range.hpp"
 
 namespace roundel::detail {
-
-/// Elements from `begin` up to `end`.
-struct Range {
-  /// Parts are multiples of this many elements, so that they start on different cache lines.
-  static constexpr std::size_t kGrain = 64;
-
-  std::size_t begin = 0;
-  std::size_t end = 0;
-
-  [[nodiscard]] std::size_t size() const { return end - begin; }
-
-  /// The index-th stretch of `length` elements; short or empty at the end.
-  [[nodiscard]] Range chunk(std::size_t index, std::size_t length) const {
-    return {std::min(end, begin + index * length), std::min(end, begin + (index + 1) * length)};
-  }
-  /// The index-th of `parts` stretches of about equal length.
-  [[nodiscard]] Range part(int index, int parts) const {
-    return chunk(index, round_up(divide_up(size(), parts), kGrain));
-  }
-};
 
 /// The tensors of a batch, seen as one array without being packed into one.
 class Pieces {
@@ -58,6 +38,7 @@ class Pieces {
                         all().end + bytes / codec_.stored_size()});
   }
 
+  [[nodiscard]] const Codec& codec() const { return codec_; }
   /// As the elements travel.
   [[nodiscard]] std::size_t element_size() const { return codec_.wire_size(); }
   /// If so, only read() and write() can reach the elements.

@@ -24,6 +24,7 @@ class Team {
   [[nodiscard]] int local_size() const { return static_cast<int>(neighbours_.size()); }
   [[nodiscard]] bool spans_hosts() const { return layout_.host_count() > 1; }
   [[nodiscard]] int job_rank(int rank) const { return job_ranks_[rank]; }
+  [[nodiscard]] const std::vector<int>& job_ranks() const { return job_ranks_; }
   /// The inverse of job_rank().
   [[nodiscard]] int rank_of(int job_rank) const;
 

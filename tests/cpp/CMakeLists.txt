@@ -8,13 +8,18 @@ target_link_libraries(test_support PUBLIC roundel_core GTest::gmock)
 add_library(conformance OBJECT conformance/allreduce_test.cpp conformance/errors_test.cpp
             conformance/members_test.cpp conformance/movement_test.cpp
             conformance/ordering_test.cpp conformance/scatter_test.cpp
-            conformance/variants_test.cpp)
+            conformance/variants_test.cpp support/engine.cpp)
 target_link_libraries(conformance PUBLIC test_support)
 
-add_executable(in_process_tests support/thread_job.cpp threads/failure_test.cpp
+add_library(thread_job OBJECT support/thread_job.cpp)
+target_link_libraries(thread_job PUBLIC test_support roundel_engine roundel_in_process)
+add_library(no_accelerator OBJECT support/no_accelerator.cpp)
+target_link_libraries(no_accelerator PUBLIC test_support)
+
+add_executable(in_process_tests threads/failure_test.cpp
                threads/huge_test.cpp threads/reproducibility_test.cpp threads/stall_test.cpp
                threads/tables_test.cpp)
-target_link_libraries(in_process_tests PRIVATE conformance roundel_engine roundel_in_process
+target_link_libraries(in_process_tests PRIVATE conformance thread_job no_accelerator
                       roundel_sparse GTest::gtest_main)
 
 add_executable(unit_tests unit/arena_test.cpp unit/config_test.cpp unit/kernel_test.cpp
@@ -38,14 +43,22 @@ foreach(hosts ${layouts})
                --gtest_filter=*/Conformance.*/hosts_${hosts})
 endforeach()
 
+if(NOT ROUNDEL_SANITIZE)
+  add_library(mpi_job OBJECT support/mpi_job.cpp)
+  target_link_libraries(mpi_job PUBLIC test_support roundel MPI::MPI_C)
+endif()
+if(roundel_has_cuda)
+  include(device/tests.cmake)
+endif()
+
 # MPI's own libraries are not instrumented, and shadow memory would multiply the huge tensors.
 if(ROUNDEL_SANITIZE)
   return()
 endif()
 roundel_test(huge in_process_tests --gtest_filter=Huge.*)
 
-add_executable(mpi_tests support/mpi_job.cpp c_api_test.cpp)
-target_link_libraries(mpi_tests PRIVATE conformance roundel MPI::MPI_C)
+add_executable(mpi_tests c_api_test.cpp)
+target_link_libraries(mpi_tests PRIVATE conformance mpi_job no_accelerator)
 
 function(roundel_mpi_test name)
   roundel_test(${name} ${ARGN})

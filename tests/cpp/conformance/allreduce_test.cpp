@@ -149,11 +149,14 @@ Number ordered_sum(const std::vector<int>& hosts, DType dtype, const RankValues&
 }
 
 TEST_P(Conformance, RoundsInRankOrderWhereverAnElementLies) {
-  std::vector<int> hosts = GetParam().hosts;
+  std::vector<int> placement = GetParam().hosts;
   if (const char* shared = std::getenv("ROUNDEL_SHARED_MEMORY"); shared && *shared == '0') {
-    std::iota(hosts.begin(), hosts.end(), 0);
+    std::iota(placement.begin(), placement.end(), 0);
   }
   run([&](const Engine& engine) {
+    if (!engine.sums_in_order()) GTEST_SKIP() << "NCCL chooses the order";
+    // Cards fold all ranks in one go.
+    const std::vector<int> hosts = engine.on_device() ? std::vector(engine.size(), 0) : placement;
     for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
       const RankValues values = [&](int rank, std::size_t index) {
         const std::uint64_t bits = scramble(rank, index);

@@ -166,7 +166,7 @@ TEST_P(Conformance, RefusesBadArgumentsAtOnce) {
       refused_tensor("shape [-1] has a negative", {good.data, good.dtype, {-1}});
       refused_tensor("shape [4611686018427387904] is too", {good.data, good.dtype, {1L << 62}});
       refused_tensor("the tensor has elements, but", {nullptr, good.dtype, {4}});
-      refused_tensor("the tensor is not in host", {good.data, good.dtype, {4}, {DeviceType::Cuda}});
+      refused_tensor("no back end serves", {good.data, good.dtype, {4}, {DeviceType{7}}});
     }
     expect_usable(engine, "");
   });

@@ -114,6 +114,7 @@ TEST_P(Conformance, ScattersEveryDtypeWithEveryOp) {
 
 TEST_P(Conformance, ScattersTheBitsOfAnAllreduce) {
   run([](const Engine& engine) {
+    if (!engine.sums_in_order()) GTEST_SKIP() << "NCCL chooses the order";
     const std::int64_t rows = engine.size() > 5 ? 250'007 : 500'009;
     const Tensor input = make_tensor(DType::Float32, {rows}, [&](std::size_t i) {
       return static_cast<double>(scramble(engine.rank(), i) % 99991) / 77 - 600;

@@ -8,7 +8,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "roundel/engine.hpp"
+#include "support/engine.hpp"
 
 namespace roundel::test {
 

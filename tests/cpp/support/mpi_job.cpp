@@ -14,7 +14,7 @@ Job launched_job{"launched", {}};
 }  // namespace
 
 void Conformance::run(const std::function<void(const Engine&)>& body) {
-  const Engine engine = init();
+  const Engine engine(init());
   SCOPED_TRACE(testing::Message() << "rank " << engine.rank());
   body(engine);
   engine.barrier({"end of test"}).wait();

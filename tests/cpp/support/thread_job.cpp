@@ -19,7 +19,7 @@ void ThreadJob::run(const std::function<void(const Engine&, detail::Runtime&)>& 
       const auto runtime =
           std::make_shared<detail::Runtime>(wrap(std::move(networks[rank])), config(rank));
       try {
-        body(Engine(runtime), *runtime);
+        body(Engine(roundel::Engine(runtime)), *runtime);
       } catch (const std::exception& error) {
         ADD_FAILURE() << error.what();
         runtime->shut_down();
@@ -30,7 +30,7 @@ void ThreadJob::run(const std::function<void(const Engine&, detail::Runtime&)>& 
 }
 
 void Conformance::run(const std::function<void(const Engine&)>& body) {
-  ThreadJob{.hosts = GetParam().hosts}.run(body);
+  ThreadJob{GetParam().hosts, [](int) { return detail::Config::from_environment(); }}.run(body);
 }
 
 // The last job has a host with more ranks than the tree's fan-out.

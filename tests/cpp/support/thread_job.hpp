@@ -6,7 +6,7 @@
 
 #include "core/config.hpp"
 #include "engine/runtime.hpp"
-#include "roundel/engine.hpp"
+#include "support/engine.hpp"
 #include "transport/network.hpp"
 
 namespace roundel::test {

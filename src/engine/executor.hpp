@@ -5,16 +5,16 @@
 #include <string>
 #include <vector>
 
+#include "engine/device_backend.hpp"
 #include "engine/movements.hpp"
 #include "engine/reductions.hpp"
 
 namespace roundel::detail {
 
-/// Carries out batches of tensors in host memory, one at a time. It must see every batch of the
-/// log, by run() or by skip().
-class HostBackend {
+/// Carries out batches, one at a time. It must see every batch of the log, by run() or by skip().
+class Executor {
  public:
-  HostBackend(Network& network, const Host& host);
+  Executor(Network& network, const Host& host, DeviceBackend& device);
 
   /// `operations` are the batch's entries. Both must outlive the task.
   Task run(const Batch& batch, std::span<Operation* const> operations);
@@ -37,9 +37,12 @@ class HostBackend {
   std::shared_ptr<Crew> crew_for_roster();
   Task change_crew(const Batch& batch, std::span<Operation* const> operations);
   Task dispatch(const Batch& batch, std::span<Operation* const> operations);
+  Task on_device(Assignment assignment);
+  Task carry_out(const Assignment& assignment);
 
   Network& network_;
   const Host& host_;
+  DeviceBackend& device_;
   Cells cells_;
   Allreduce allreduce_;
   Alltoall alltoall_;

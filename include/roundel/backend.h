@@ -1,0 +1,128 @@
+/* What a plugin offers so that the engine can serve a kind of device; see docs/backends.md.
+ *
+ * The engine decides what runs, and in which order. The plugin carries that out on a private
+ * stream. Later versions only add constants, and fields at the end of structs that begin with
+ * `struct_size`. */
+#ifndef ROUNDEL_BACKEND_H
+#define ROUNDEL_BACKEND_H
+
+/* NOLINTBEGIN(modernize-*,readability-identifier-naming): this header is C. */
+#include "roundel/roundel.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define ROUNDEL_BACKEND_VERSION 1
+
+/* One rank's use of one device. */
+typedef struct roundel_card roundel_card;
+/* A point in one of the program's streams. */
+typedef struct roundel_mark roundel_mark;
+
+/* Opaque to the engine, which only carries it between ranks. */
+typedef struct roundel_token {
+  char bytes[128];
+} roundel_token;
+
+/* Part of a tensor, aligned to its elements. A NULL output means that the bytes are dropped. */
+typedef struct roundel_piece {
+  const void* input;
+  void* output;
+  uint64_t bytes;
+} roundel_piece;
+
+/* Pieces that count as one array. None is empty. Ranks agree on the number and the sizes. */
+typedef struct roundel_parcel {
+  const roundel_piece* pieces;
+  uint64_t count;
+} roundel_parcel;
+
+enum {
+  /* Writes `*invitation`. It runs on the first rank of a new team. */
+  ROUNDEL_JOB_INVITE = 0,
+  /* Makes the team, from `*invitation`, `rank`, `size`, `buffer_bytes` and `reproducible`. */
+  ROUNDEL_JOB_CONNECT = 1,
+  /* Ends the team, once all earlier jobs have finished. */
+  ROUNDEL_JOB_DISCONNECT = 2,
+  /* One parcel. Under Adasum it has one piece. */
+  ROUNDEL_JOB_ALLREDUCE = 3,
+  /* A parcel for each rank: its share. Only this rank's outputs count. */
+  ROUNDEL_JOB_REDUCESCATTER = 4,
+  /* A parcel for each rank, which all get. Only this rank's inputs count. */
+  ROUNDEL_JOB_SPREAD = 5,
+  /* The inputs for each rank, and then the outputs from each rank. */
+  ROUNDEL_JOB_ALLTOALL = 6
+};
+
+/* All ranks of a team start the same jobs in the same order. */
+typedef struct roundel_job {
+  size_t struct_size;
+  int32_t kind;
+  /* This rank's number for the team. */
+  int32_t team;
+
+  roundel_token* invitation; /* Valid until the job is enqueued, or abort() returns. */
+  int32_t rank;
+  int32_t size;
+  uint64_t buffer_bytes; /* The least that any rank opened its card with. */
+  int32_t reproducible;  /* No bit of a result may depend on an element's place in the job. */
+
+  /* The job takes these over, and must not touch a tensor before they are reached. */
+  roundel_mark* const* marks;
+  uint64_t mark_count;
+  const roundel_parcel* parcels;
+  uint64_t parcel_count;
+
+  /* Reductions, with the meaning that docs/collectives.md gives. Complex numbers come as floats. */
+  int32_t dtype;
+  int32_t wire_dtype; /* It differs under compression. */
+  int32_t op;
+  int32_t members; /* With those that have joined. Average divides by it. */
+  double prescale;
+  double postscale;
+  const int32_t* positions; /* For Adasum: each rank's place among the members. */
+} roundel_job;
+
+/* Any thread may call any function, but only one at a time calls start(), poll() and abort().
+ * None waits for a stream or another rank, or changes the thread's current device. */
+typedef struct roundel_backend {
+  size_t struct_size;
+  /* The cause of this thread's last failure, and what to do about it. */
+  const char* (*last_error)(void);
+
+  /* Ranks that get equal identities cannot be in one team. */
+  roundel_status (*open)(int32_t index, uint64_t buffer_bytes, roundel_card** card,
+                         roundel_token* identity);
+  void (*close)(roundel_card* card);
+
+  roundel_status (*mark)(roundel_card* card, void* stream, roundel_mark** mark);
+  /* For a mark that no job has taken over. */
+  void (*drop_mark)(roundel_card* card, roundel_mark* mark);
+  /* Makes the stream wait for the first `jobs` jobs, which have been enqueued. */
+  roundel_status (*follow)(roundel_card* card, void* stream, uint64_t jobs);
+
+  /* The memory is ready for the jobs that start later. */
+  roundel_status (*allocate)(roundel_card* card, uint64_t bytes, void** data);
+  /* Frees it after what is now in `*stream`; if that is NULL, after the jobs enqueued so far. */
+  void (*release)(roundel_card* card, void* data, void* const* stream);
+
+  /* Copies the job. The one before it has been enqueued. */
+  roundel_status (*start)(roundel_card* card, const roundel_job* job);
+  /* Counts the jobs that are in the private stream, and those that the device has finished. After
+   * a failure of a job or a team, at any time, it fails. */
+  roundel_status (*poll)(roundel_card* card, uint64_t* enqueued, uint64_t* finished);
+  /* Ends all jobs and teams, within a few seconds. Streams that follow an unfinished job must fail,
+   * and not go on with its output. */
+  void (*abort)(roundel_card* card);
+} roundel_backend;
+
+/* The one symbol of a plugin. It gives NULL if it cannot serve that ROUNDEL_BACKEND_VERSION. */
+ROUNDEL_API const roundel_backend* roundel_backend_for(int32_t version);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*,readability-identifier-naming) */
+
+#endif

@@ -1,0 +1,45 @@
+# The host code is apart, so that tests can link it to a stand-in for CUDA.
+add_library(nccl_host OBJECT adasum.cpp backend.cpp card.cpp communicator.cpp cuda.cpp flights.cpp
+            library.cpp marks.cpp movements.cpp packer.cpp parcel.cpp reductions.cpp worker.cpp)
+target_include_directories(nccl_host INTERFACE ${PROJECT_SOURCE_DIR}/plugins)
+target_link_libraries(nccl_host PUBLIC roundel_core nccl_headers ${CMAKE_DL_LIBS})
+if(NOT NCCL_LIBRARY)
+  set(NCCL_LIBRARY libnccl.so.2)
+endif()
+target_compile_definitions(nccl_host PRIVATE ROUNDEL_NCCL_AT_BUILD="${NCCL_LIBRARY}")
+add_library(nccl_bench OBJECT bench.cpp)
+target_link_libraries(nccl_bench PUBLIC roundel_core nccl_headers)
+if(ROUNDEL_SANITIZE)
+  return()
+endif()
+
+# CMake 3.25.1, which Debian 12 has, cannot ask nvcc for C++20.
+foreach(architecture ${ROUNDEL_CUDA_ARCHITECTURES})
+  list(APPEND codes -gencode=arch=compute_${architecture},code=sm_${architecture})
+  set(ptx -gencode=arch=compute_${architecture},code=compute_${architecture})
+endforeach()
+if(ROUNDEL_WERROR)
+  set(strictness -Werror=all-warnings)
+endif()
+add_custom_command(
+  OUTPUT kernels.o DEPFILE kernels.d DEPENDS kernels.cu VERBATIM
+  COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -ccbin ${CMAKE_CXX_COMPILER} -std=c++20 -O3 --fmad=false
+          --expt-relaxed-constexpr ${codes} ${ptx} ${strictness} -Xcompiler=-fPIC,-fvisibility=hidden
+          -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src -MMD -MF kernels.d
+          -c ${CMAKE_CURRENT_SOURCE_DIR}/kernels.cu -o kernels.o)
+# With the runtime linked in, only the driver is needed, and the framework's CUDA may be another.
+add_library(nccl_kernels STATIC ${CMAKE_CURRENT_BINARY_DIR}/kernels.o)
+set_target_properties(nccl_kernels PROPERTIES LINKER_LANGUAGE CXX)
+target_link_libraries(nccl_kernels PUBLIC CUDA::cudart_static)
+
+add_library(roundel_nccl MODULE)
+add_library(roundel_bench_cuda MODULE)
+target_link_libraries(roundel_bench_cuda PRIVATE nccl_bench)
+foreach(module roundel_nccl roundel_bench_cuda)
+  target_link_libraries(${module} PRIVATE nccl_host nccl_kernels)
+  target_link_options(${module} PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+  # They are looked for beside the engine.
+  set_target_properties(${module} PROPERTIES LIBRARY_OUTPUT_DIRECTORY $<TARGET_FILE_DIR:roundel>
+                        INSTALL_RPATH_USE_LINK_PATH OFF)
+  install(TARGETS ${module} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endforeach()

@@ -1,0 +1,106 @@
+// The C interface that the engine loads.
+
+#include <string>
+
+#include "card.hpp"
+
+struct roundel_card {  // NOLINT(readability-identifier-naming): the C header names it.
+  std::shared_ptr<roundel::nccl::Card> card;
+};
+
+namespace roundel::nccl {
+namespace {
+
+thread_local std::string last_error;
+
+roundel_status guarded(auto&& body) noexcept {
+  try {
+    body();
+    return ROUNDEL_OK;
+  } catch (const Error& error) {
+    last_error = error.what();
+    return static_cast<roundel_status>(error.code());
+  } catch (const std::exception& error) {
+    last_error = error.what();
+    return ROUNDEL_SYSTEM;
+  }
+}
+
+roundel_status on(roundel_card* handle, auto&& body) noexcept {
+  return guarded([&] {
+    const OnCard on_card(handle->card->index());
+    body(*handle->card);
+  });
+}
+
+roundel_status open(std::int32_t index, std::uint64_t buffer_bytes, roundel_card** handle,
+                    roundel_token* identity) {
+  return guarded([&] {
+    const OnCard on_card(index);
+    Library::get();
+    auto card = std::make_shared<Card>(index, buffer_bytes);
+    *identity = card->identity();
+    *handle = new roundel_card{std::move(card)};
+  });
+}
+
+void close(roundel_card* handle) {
+  const std::unique_ptr<roundel_card> owner(handle);
+  on(handle, [&](Card&) { handle->card.reset(); });
+}
+
+roundel_status mark(roundel_card* handle, void* stream, roundel_mark** result) {
+  return on(handle,
+            [&](Card& card) { *result = card.marks().record(static_cast<cudaStream_t>(stream)); });
+}
+
+void drop_mark(roundel_card* handle, roundel_mark* mark) {
+  handle->card->marks().recycle({&mark, 1});
+}
+
+roundel_status follow(roundel_card* handle, void* stream, std::uint64_t jobs) {
+  return on(handle,
+            [&](Card& card) { card.flights().follow(static_cast<cudaStream_t>(stream), jobs); });
+}
+
+roundel_status allocate(roundel_card* handle, std::uint64_t bytes, void** data) {
+  return on(handle, [&](Card& card) { *data = card.allocate(bytes); });
+}
+
+void release(roundel_card* handle, void* data, void* const* stream) {
+  on(handle, [&](Card& card) { card.release(data, stream); });
+}
+
+roundel_status start(roundel_card* handle, const roundel_job* job) {
+  return guarded([&] { handle->card->worker().start(*job); });
+}
+
+roundel_status poll(roundel_card* handle, std::uint64_t* enqueued, std::uint64_t* finished) {
+  *finished = handle->card->flights().finished();
+  *enqueued = handle->card->flights().enqueued();
+  return guarded([&] { handle->card->worker().check_health(); });
+}
+
+void abort(roundel_card* handle) {
+  guarded([&] { handle->card->abort(); });
+}
+
+constexpr roundel_backend kBackend{sizeof(roundel_backend),
+                                   [] { return last_error.c_str(); },
+                                   open,
+                                   close,
+                                   mark,
+                                   drop_mark,
+                                   follow,
+                                   allocate,
+                                   release,
+                                   start,
+                                   poll,
+                                   abort};
+
+}  // namespace
+}  // namespace roundel::nccl
+
+const roundel_backend* roundel_backend_for(int32_t version) {
+  return version == ROUNDEL_BACKEND_VERSION ? &roundel::nccl::kBackend : nullptr;
+}

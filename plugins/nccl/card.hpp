@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+
+#include "worker.hpp"
+
+namespace roundel::nccl {
+
+/// What a rank holds on its GPU. The card is current in all calls; see roundel/backend.h for those.
+class Card : public std::enable_shared_from_this<Card> {
+ public:
+  Card(int index, std::size_t buffer_bytes);
+
+  [[nodiscard]] int index() const { return index_; }
+  [[nodiscard]] roundel_token identity() const;
+  [[nodiscard]] Marks& marks() { return marks_; }
+  [[nodiscard]] Flights& flights() { return flights_; }
+  [[nodiscard]] Worker& worker() { return worker_; }
+
+  void* allocate(std::size_t bytes);
+  void release(void* data, void* const* stream);
+  void abort();
+
+ private:
+  using Stream = std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)>;
+
+  static Stream urgent_stream();
+  void trap_unless_finished();
+
+  int index_;
+  Stream stream_;
+  Stream trap_stream_;
+  std::unique_ptr<void, decltype(&cudaFree)> buffer_;
+  Marks marks_;
+  Flights flights_;
+  Worker worker_;
+};
+
+}  // namespace roundel::nccl

@@ -1,0 +1,68 @@
+#include "cuda.hpp"
+
+#include "core/fail.hpp"
+
+namespace roundel::nccl {
+namespace {
+
+std::string remedy_for(cudaError_t status) {
+  switch (status) {
+    case cudaErrorInsufficientDriver:
+    case cudaErrorStubLibrary:
+    case cudaErrorSystemDriverMismatch:
+      return fmt::format(
+          ". Install NVIDIA's driver for CUDA {}, or build Roundel with the Toolkit that matches "
+          "the driver; `nvidia-smi` shows which that is",
+          CUDART_VERSION / 1000);
+    case cudaErrorNoDevice:
+    case cudaErrorInvalidDevice:
+      return ". Check CUDA_VISIBLE_DEVICES, and that the host has a card for each of its ranks";
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorUnsupportedPtxVersion:
+      return ". Build Roundel again with this card in ROUNDEL_CUDA_ARCHITECTURES";
+    case cudaErrorMemoryAllocation:
+      return ". The framework may hold it all: free some, as with torch.cuda.empty_cache(), or "
+             "lower ROUNDEL_DEVICE_BUFFER";
+    default: return {};
+  }
+}
+
+template <class Function>
+Function* from_driver(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr),
+        "finding the driver");
+  if (function == nullptr) check(cudaErrorInsufficientDriver, name);
+  return reinterpret_cast<Function*>(function);
+}
+
+struct Driver {
+  decltype(cuCtxGetCurrent)* get_current =
+      from_driver<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  decltype(cuCtxSetCurrent)* set_current =
+      from_driver<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+};
+
+const Driver& driver() {
+  static const Driver instance;
+  return instance;
+}
+
+}  // namespace
+
+void check(cudaError_t status, std::string_view call) {
+  if (status == cudaSuccess) return;
+  detail::fail(status == cudaErrorMemoryAllocation ? ErrorCode::OutOfMemory : ErrorCode::System,
+               "CUDA failed in {}: {}{}", call, cudaGetErrorString(status), remedy_for(status));
+}
+
+OnCard::OnCard(int index) {
+  driver().get_current(&before_);
+  if (const cudaError_t status = cudaSetDevice(index); status != cudaSuccess) {
+    check(status, fmt::format("choosing card {}", index));
+  }
+}
+
+OnCard::~OnCard() { driver().set_current(before_); }
+
+}  // namespace roundel::nccl

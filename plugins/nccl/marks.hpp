@@ -1,0 +1,51 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "cuda.hpp"
+#include "roundel/backend.h"
+
+struct roundel_mark {  // NOLINT(readability-identifier-naming): the C header names it.
+  cudaEvent_t event = nullptr;
+  /// Unlike a stream's handle, it is never reused, nor shared by threads' default streams.
+  unsigned long long stream_id = 0;
+  /// Marks are recorded in this order.
+  std::uint64_t serial = 0;
+};
+
+namespace roundel::nccl {
+
+/// A pool of events. Any thread may call it, with the card current.
+class Marks {
+ public:
+  Marks() = default;
+  Marks(const Marks&) = delete;
+  Marks& operator=(const Marks&) = delete;
+  ~Marks();
+
+  roundel_mark* record(cudaStream_t stream);
+  /// Makes `stream` wait for the marks. Only the latest in each of their streams takes a call.
+  static void await(cudaStream_t stream, std::span<roundel_mark* const> marks);
+  /// A wait that has been enqueued is not affected by its event's next use.
+  void recycle(std::span<roundel_mark* const> marks);
+
+ private:
+  roundel_mark* take_spare();
+
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<roundel_mark>> all_;
+  std::vector<roundel_mark*> spare_;
+  /// Apart, so that a call that blocks in CUDA does not hold up recycling.
+  std::mutex recording_;
+  std::uint64_t recorded_ = 0;
+};
+
+/// Refuses a stream that is being captured.
+unsigned long long id_of(cudaStream_t stream);
+
+}  // namespace roundel::nccl

@@ -1,0 +1,72 @@
+#include "packer.hpp"
+
+#include <utility>
+
+#include "cuda.hpp"
+#include "move_kernel.hpp"
+
+namespace roundel::nccl {
+namespace {
+
+/// Even in bytes, this fits a segment's count.
+constexpr std::size_t kLongestSegment = std::size_t{1} << 28;
+
+}  // namespace
+
+Packer::Packer(Conversion conversion)
+    : conversion_(conversion),
+      from_size_(size_of(conversion.from)),
+      to_size_(size_of(conversion.to)) {
+  const bool scales =
+      conversion.factor != 1 || conversion.divisor != 1 || conversion.weight != nullptr;
+  if (conversion.from == conversion.to && !scales) conversion_ = {};
+}
+
+void Packer::gather(const Parcel& parcel, Range range, std::byte* to) {
+  parcel.for_each(range, [&](const std::byte* input, std::byte*, std::size_t at,
+                             std::size_t count) { move(input, to + at * to_size_, count); });
+}
+
+void Packer::scatter(const std::byte* from, const Parcel& parcel, Range range) {
+  parcel.for_each(range,
+                  [&](const std::byte*, std::byte* output, std::size_t at, std::size_t count) {
+                    if (output != nullptr) move(from + at * from_size_, output, count);
+                  });
+}
+
+void Packer::move(const std::byte* from, std::byte* to, std::size_t elements) {
+  if (only_copies() && from == to) return;
+  for (std::size_t done = 0; done < elements; done += kLongestSegment) {
+    const std::size_t count = std::min(elements - done, kLongestSegment);
+    segments_.push_back({from + done * from_size_, to + done * to_size_,
+                         static_cast<std::uint32_t>(only_copies() ? count * from_size_ : count),
+                         0});
+  }
+}
+
+template <class Arguments>
+void Packer::launch_some(std::size_t first, cudaStream_t stream) const {
+  const unsigned unit = unit_length(size_of(conversion_.from), size_of(conversion_.to));
+  Arguments arguments;
+  arguments.conversion = conversion_;
+  arguments.count = std::min(segments_.size() - first, Arguments::kCapacity);
+  std::uint32_t blocks = 0;
+  for (std::size_t index = 0; index < arguments.count; ++index) {
+    Segment& segment = arguments.segments[index] = segments_[first + index];
+    segment.block = std::exchange(blocks, blocks + blocks_for(segment.elements, unit));
+  }
+  check(launch(arguments, blocks, stream), "launching the kernel that packs");
+}
+
+void Packer::launch_in(cudaStream_t stream) {
+  for (std::size_t first = 0; first < segments_.size(); first += LargeMove::kCapacity) {
+    if (segments_.size() - first <= SmallMove::kCapacity) {
+      launch_some<SmallMove>(first, stream);
+    } else {
+      launch_some<LargeMove>(first, stream);
+    }
+  }
+  segments_.clear();
+}
+
+}  // namespace roundel::nccl

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels.hpp"
+#include "parcel.hpp"
+
+namespace roundel::nccl {
+
+/// Collects what is to be moved, and then launches as few kernels as it can.
+class Packer {
+ public:
+  explicit Packer(Conversion conversion = {});
+
+  /// Whether the elements arrive with the bits that they had.
+  [[nodiscard]] bool only_copies() const { return conversion_.from == DType::UInt8; }
+
+  void gather(const Parcel& parcel, Range range, std::byte* to);
+  void scatter(const std::byte* from, const Parcel& parcel, Range range);
+  void move(const std::byte* from, std::byte* to, std::size_t elements);
+  void launch_in(cudaStream_t stream);
+
+ private:
+  template <class Arguments>
+  void launch_some(std::size_t first, cudaStream_t stream) const;
+
+  Conversion conversion_;
+  std::size_t from_size_;
+  std::size_t to_size_;
+  std::vector<Segment> segments_;
+};
+
+}  // namespace roundel::nccl

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "core/range.hpp"
+#include "roundel/backend.h"
+
+namespace roundel::nccl {
+
+using detail::Range;
+
+/// Tensors seen as one array of elements.
+class Parcel {
+ public:
+  Parcel(const roundel_parcel& parcel, std::size_t element_size);
+
+  [[nodiscard]] std::size_t element_size() const { return element_size_; }
+  [[nodiscard]] Range all() const { return {0, ends_.empty() ? 0 : ends_.back()}; }
+
+  /// Cuts it into windows of at most `most` elements, by sizes alone, so that all ranks cut alike.
+  /// A large tensor shares no window, and so needs no packing; it may have `most_alone` in one.
+  [[nodiscard]] std::vector<Range> windows(std::size_t most, std::size_t most_alone) const;
+
+  /// Where a range lies if it is one stretch of memory, or else null.
+  [[nodiscard]] const std::byte* contiguous_input(Range range) const;
+  [[nodiscard]] std::byte* contiguous_output(Range range) const;
+
+  /// Calls `visit(input, output, start within the range, elements)` for each tensor in the range.
+  void for_each(Range range, auto&& visit) const {
+    auto index = static_cast<std::size_t>(
+        std::upper_bound(ends_.begin(), ends_.end(), range.begin) - ends_.begin());
+    for (std::size_t at = range.begin; at < range.end; at = ends_[index++]) {
+      const std::size_t offset = (at - (index == 0 ? 0 : ends_[index - 1])) * element_size_;
+      const auto* input = static_cast<const std::byte*>(pieces_[index].input);
+      auto* output = static_cast<std::byte*>(pieces_[index].output);
+      visit(input == nullptr ? nullptr : input + offset,
+            output == nullptr ? nullptr : output + offset, at - range.begin,
+            std::min(range.end, ends_[index]) - at);
+    }
+  }
+
+ private:
+  std::vector<roundel_piece> pieces_;
+  std::vector<std::size_t> ends_;
+  std::size_t element_size_;
+};
+
+/// Where that range of the first parcel lies, if all have it and each follows the last; else null.
+const std::byte* joint_input(std::span<const Parcel> parcels, Range range);
+std::byte* joint_output(std::span<const Parcel> parcels, Range range);
+
+}  // namespace roundel::nccl

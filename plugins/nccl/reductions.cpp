@@ -1,0 +1,194 @@
+// Reductions take one of two ways. NCCL's own is the faster. The *ordered* way moves as many bytes:
+// each rank gets one share from all, and a kernel folds those in rank order. It serves what NCCL
+// would compute differently from the host, and bits that must not depend on an element's place.
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <optional>
+
+#include "collectives.hpp"
+#include "cuda.hpp"
+#include "packer.hpp"
+
+namespace roundel::nccl {
+namespace {
+
+struct Native {
+  ncclDataType_t type;
+  ncclRedOp_t op;
+};
+
+std::optional<ncclDataType_t> nccl_type_of(DType dtype) {
+  switch (dtype) {
+    case DType::Int8: return ncclInt8;
+    case DType::Int32: return ncclInt32;
+    case DType::Int64: return ncclInt64;
+    case DType::UInt8: return ncclUint8;
+    case DType::UInt32: return ncclUint32;
+    case DType::UInt64: return ncclUint64;
+    case DType::Float16: return ncclFloat16;
+    case DType::BFloat16: return ncclBfloat16;
+    case DType::Float32: return ncclFloat32;
+    case DType::Float64: return ncclFloat64;
+    default: return std::nullopt;
+  }
+}
+
+std::optional<Native> native_form(const Team& team, const Reduction& reduction) {
+  const ReduceOp op = reduction.op;
+  if (reduction.wire == DType::Bool) {
+    return Native{ncclUint8, op == ReduceOp::Sum || op == ReduceOp::Max ? ncclMax : ncclMin};
+  }
+  const auto type = nccl_type_of(reduction.wire);
+  const bool orders = op == ReduceOp::Min || op == ReduceOp::Max;
+  const bool scales =
+      op == ReduceOp::Average || reduction.prescale != 1 || reduction.postscale != 1;
+  // NCCL's Min and Max drop a NaN, and its integers are too narrow for a mean.
+  const bool differs = reduction.wire >= DType::Float16 ? orders || team.reproducible : scales;
+  if (!type || differs) return std::nullopt;
+  if (orders) return Native{*type, op == ReduceOp::Min ? ncclMin : ncclMax};
+  return Native{*type, op == ReduceOp::Product ? ncclProd : ncclSum};
+}
+
+int divisor_of(const Reduction& reduction) {
+  return reduction.op == ReduceOp::Average ? reduction.members : 1;
+}
+
+/// What lies between the tensors and NCCL.
+struct Ends {
+  Packer pack;
+  Packer unpack;
+  std::size_t wire_size;
+  bool casts;
+};
+
+// ncclAvg would round 1/N to the element's type, which biases bfloat16.
+Ends native_ends(const Team& team, const Reduction& r) {
+  // A float16 sum can overflow although the scaled result fits.
+  const bool shrinks =
+      r.op == ReduceOp::Average || (r.op == ReduceOp::Sum && std::abs(r.postscale) < 1);
+  const double headroom =
+      r.wire == DType::Float16 && shrinks ? std::bit_ceil(static_cast<unsigned>(team.size())) : 1;
+  return {Packer({r.dtype, r.wire, 1, r.prescale / headroom, r.weight}),
+          Packer({r.wire, r.dtype, divisor_of(r), r.postscale * headroom}), size_of(r.wire),
+          r.dtype != r.wire};
+}
+
+Ends ordered_ends(const Reduction& r) {
+  return {Packer({r.dtype, r.wire, 1, 1, r.weight}), Packer({r.wire, r.dtype}), size_of(r.wire),
+          r.dtype != r.wire};
+}
+
+/// The buffer's first half has a cell of `stride` elements for each rank, with `length_for(rank)`
+/// in it. This folds all ranks' cells for this one, in the second half, and gives its own, with the
+/// result.
+std::byte* fold_own_cell(const Team& team, const Reduction& reduction, std::size_t stride,
+                         auto&& length_for) {
+  const std::size_t size = size_of(reduction.wire);
+  std::byte* const outbox = team.buffer.data();
+  std::byte* const inbox = outbox + team.buffer.size() / 2;
+  const std::size_t length = length_for(team.rank());
+  std::vector<Trade> trades(team.size());
+  for (int rank = 0; rank < team.size(); ++rank) {
+    trades[rank] = {{outbox + rank * stride * size, length_for(rank) * size},
+                    {inbox + rank * stride * size, length * size}};
+  }
+  trade(team, trades);
+  std::byte* const result = outbox + team.rank() * stride * size;
+  const Fold fold{inbox,
+                  result,
+                  length,
+                  stride,
+                  team.size(),
+                  reduction.wire,
+                  reduction.op,
+                  divisor_of(reduction),
+                  reduction.prescale,
+                  reduction.postscale};
+  if (length > 0)
+    check(launch(fold, detail::divide_up(length, kThreads), team.stream), "launching a fold");
+  return result;
+}
+
+void allreduce_in_order(const Team& team, const Reduction& reduction, const Parcel& parcel) {
+  auto [pack, unpack, size, casts] = ordered_ends(reduction);
+  const std::size_t most = cell_length(team.buffer.size() / 2, team.size(), size) * team.size();
+  std::byte* const buffer = team.buffer.data();
+  for (std::size_t index = 0; index * most < parcel.all().end; ++index) {
+    const Range window = parcel.all().chunk(index, most);
+    const std::size_t stride = window.part(0, team.size()).size();
+    pack.gather(parcel, window, buffer);
+    pack.launch_in(team.stream);
+    const std::byte* own = fold_own_cell(
+        team, reduction, stride, [&](int rank) { return window.part(rank, team.size()).size(); });
+    const std::size_t bytes = stride * size;
+    team.communicator.group("an allreduce", [&](const Library& nccl, ncclComm_t comm) {
+      return nccl.allgather(own, buffer, bytes, ncclUint8, comm, team.stream);
+    });
+    unpack.scatter(buffer, parcel, window);
+    unpack.launch_in(team.stream);
+  }
+}
+
+}  // namespace
+
+void allreduce(const Team& team, const Reduction& reduction, const Parcel& parcel) {
+  const std::optional<Native> native = native_form(team, reduction);
+  if (!native) return allreduce_in_order(team, reduction, parcel);
+  Ends ends = native_ends(team, reduction);
+  const std::size_t most = cell_length(team.buffer.size(), 1, ends.wire_size);
+  for (const Range window : parcel.windows(most, ends.casts ? most : parcel.all().size())) {
+    const std::byte* source = ends.casts ? nullptr : parcel.contiguous_input(window);
+    std::byte* target = source == nullptr ? nullptr : parcel.contiguous_output(window);
+    if (target == nullptr) target = team.buffer.data();
+    if (source == nullptr || !ends.pack.only_copies()) {
+      ends.pack.gather(parcel, window, target);
+      ends.pack.launch_in(team.stream);
+      source = target;
+    }
+    team.communicator.group("an allreduce", [&](const Library& nccl, ncclComm_t comm) {
+      return nccl.allreduce(source, target, window.size(), native->type, native->op, comm,
+                            team.stream);
+    });
+    ends.unpack.scatter(target, parcel, window);
+    ends.unpack.launch_in(team.stream);
+  }
+}
+
+void reducescatter(const Team& team, const Reduction& reduction, std::span<const Parcel> shares) {
+  const std::optional<Native> native = native_form(team, reduction);
+  Ends ends = native ? native_ends(team, reduction) : ordered_ends(reduction);
+  const std::size_t most =
+      cell_length(team.buffer.size() / (native ? 1 : 2), team.size(), ends.wire_size);
+  const Parcel& own = shares[team.rank()];
+  std::byte* const buffer = team.buffer.data();
+  // No share is longer than the first. The others are padded with whatever the buffer holds.
+  for (std::size_t round = 0; round * most < shares.front().all().end; ++round) {
+    const auto range_of = [&](int rank) { return shares[rank].all().chunk(round, most); };
+    const std::size_t stride = range_of(0).size();
+    const bool may_stay = native && ends.pack.only_copies();
+    const std::byte* source = may_stay ? joint_input(shares, range_of(0)) : nullptr;
+    std::byte* target = source == nullptr ? nullptr : own.contiguous_output(range_of(0));
+    if (target == nullptr) target = buffer + team.rank() * stride * ends.wire_size;
+    if (source == nullptr) {
+      for (int rank = 0; rank < team.size(); ++rank)
+        ends.pack.gather(shares[rank], range_of(rank), buffer + rank * stride * ends.wire_size);
+      ends.pack.launch_in(team.stream);
+      source = buffer;
+    }
+    if (native) {
+      team.communicator.group("a reducescatter", [&](const Library& nccl, ncclComm_t comm) {
+        return nccl.reducescatter(source, target, stride, native->type, native->op, comm,
+                                  team.stream);
+      });
+    } else {
+      target =
+          fold_own_cell(team, reduction, stride, [&](int rank) { return range_of(rank).size(); });
+    }
+    ends.unpack.scatter(target, own, range_of(team.rank()));
+    ends.unpack.launch_in(team.stream);
+  }
+}
+
+}  // namespace roundel::nccl

@@ -1,0 +1,164 @@
+#include "worker.hpp"
+
+#include "core/thread.hpp"
+
+namespace roundel::nccl {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+/// Jobs come in bursts, and waking takes longer than a small collective.
+constexpr auto kYieldTime = 200us;
+constexpr auto kBusyPeriod = 500us;
+constexpr auto kIdlePeriod = 200ms;
+
+bool reduces(const roundel_job& job) {
+  return job.kind == ROUNDEL_JOB_ALLREDUCE || job.kind == ROUNDEL_JOB_REDUCESCATTER;
+}
+
+}  // namespace
+
+Worker::Worker(int index, cudaStream_t stream, std::span<std::byte> buffer, Marks& marks,
+               Flights& flights)
+    : index_(index),
+      stream_(stream),
+      buffer_(buffer),
+      marks_(marks),
+      flights_(flights),
+      thread_(detail::start_without_signals("roundel-nccl", [this] { run(); })) {}
+
+void Worker::start(const roundel_job& job) {
+  Job copy{job, {job.marks, job.marks + job.mark_count}};
+  const std::size_t element_size = reduces(job) ? size_of(static_cast<DType>(job.dtype)) : 1;
+  for (const roundel_parcel& parcel : std::span(job.parcels, job.parcel_count))
+    copy.parcels.emplace_back(parcel, element_size);
+  if (job.positions != nullptr) copy.positions.assign(job.positions, job.positions + job.size);
+  if (job.kind == ROUNDEL_JOB_CONNECT) copy.invitation = *job.invitation;
+  const std::lock_guard lock(mutex_);
+  job_ = std::move(copy);
+  invitation_ = job.invitation;
+  has_job_ = true;
+  wake_.notify_one();
+}
+
+void Worker::check_health() const {
+  if (failed_) throw Error(*failure_);
+}
+
+void Worker::forget_job() {
+  const std::lock_guard lock(mutex_);
+  invitation_ = nullptr;
+}
+
+void Worker::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+    wake_.notify_one();
+  }
+  if (thread_.joinable()) thread_.join();
+}
+
+void Worker::run() {
+  try {
+    check(cudaSetDevice(index_), "cudaSetDevice");
+    // Otherwise this thread's calls would spoil a graph that the program is capturing.
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    check(cudaThreadExchangeStreamCaptureMode(&mode), "cudaThreadExchangeStreamCaptureMode");
+    while (const std::optional<Job> job = next_job()) {
+      job_start_ = Clock::now();
+      carry_out(*job);
+      flights_.add();
+    }
+  } catch (const Stopped&) {  // NOLINT(bugprone-empty-catch)
+  } catch (const Error& error) {
+    failure_ = error;
+  } catch (const std::exception& error) {
+    failure_.emplace(ErrorCode::System, error.what());
+  }
+  failed_ = failure_.has_value();
+  // Aborting lets NCCL's kernels end with their outputs unfinished, so it waits for stop().
+  std::unique_lock lock(mutex_);
+  wake_.wait(lock, [&] { return stopping_.load(); });
+  lock.unlock();
+  teams_.clear();
+}
+
+std::optional<Worker::Job> Worker::next_job() {
+  const auto is_due = [&] { return has_job_ || stopping_; };
+  for (const auto start = Clock::now(); !is_due() && Clock::now() - start < kYieldTime;)
+    std::this_thread::yield();
+  std::unique_lock lock(mutex_, std::defer_lock);
+  do {
+    if (lock) lock.unlock();
+    const bool busy = flights_.retire();
+    for (const auto& [number, team] : teams_) team->communicator.check();
+    lock.lock();
+    wake_.wait_for(lock, busy ? kBusyPeriod : kIdlePeriod, is_due);
+  } while (!is_due());
+  has_job_ = false;
+  return stopping_ ? std::nullopt : std::exchange(job_, std::nullopt);
+}
+
+void Worker::pause() {
+  if (stopping_) throw Stopped{};
+  if (Clock::now() - job_start_ < 10 * kYieldTime) return std::this_thread::yield();
+  std::this_thread::sleep_for(kYieldTime);
+}
+
+void Worker::carry_out(const Job& job) {
+  const roundel_job& given = job.given;
+  switch (given.kind) {
+    case ROUNDEL_JOB_INVITE: {
+      roundel_token invitation;
+      Communicator::invite(invitation);
+      const std::lock_guard lock(mutex_);
+      if (invitation_ != nullptr) *invitation_ = invitation;
+      return;
+    }
+    case ROUNDEL_JOB_CONNECT: {
+      auto& team = teams_[given.team];
+      team.reset(new Connected{{given.rank, given.size, [this] { pause(); }},  // NOLINT(*-unique)
+                               given.buffer_bytes,
+                               given.reproducible != 0});
+      return team->communicator.connect(job.invitation);
+    }
+    case ROUNDEL_JOB_DISCONNECT:
+      while (flights_.retire()) {
+        for (const auto& [number, team] : teams_) team->communicator.check();
+        pause();
+      }
+      teams_.at(given.team)->communicator.disconnect();
+      teams_.erase(given.team);
+      return;
+    default:
+      Marks::await(stream_, job.marks);
+      marks_.recycle(job.marks);
+      return run_collective(job);
+  }
+}
+
+void Worker::run_collective(const Job& job) {
+  const roundel_job& given = job.given;
+  const auto& [communicator, buffer_bytes, reproducible] = *teams_.at(given.team);
+  // Both of its halves are aligned.
+  const Team team{communicator, stream_, buffer_.first(buffer_bytes / 1024 * 1024), reproducible};
+  const Reduction reduction{static_cast<DType>(given.dtype),
+                            static_cast<DType>(given.wire_dtype),
+                            static_cast<ReduceOp>(given.op),
+                            given.members,
+                            given.prescale,
+                            given.postscale};
+  const std::span parcels(job.parcels);
+  switch (given.kind) {
+    case ROUNDEL_JOB_ALLREDUCE:
+      if (reduction.op != ReduceOp::Adasum) return allreduce(team, reduction, parcels.front());
+      return adasum(team, reduction, parcels.front(), job.positions);
+    case ROUNDEL_JOB_REDUCESCATTER: return reducescatter(team, reduction, parcels);
+    case ROUNDEL_JOB_SPREAD: return spread(team, parcels);
+    default: return alltoall(team, parcels.first(team.size()), parcels.last(team.size()));
+  }
+}
+
+}  // namespace roundel::nccl

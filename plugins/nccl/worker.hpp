@@ -1,0 +1,81 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "collectives.hpp"
+#include "flights.hpp"
+#include "roundel/error.hpp"
+
+namespace roundel::nccl {
+
+/// The thread that enqueues a card's jobs, and makes all of its NCCL calls.
+///
+/// A launch blocks while the stream's queue is full, which must not stop the engine. NCCL also
+/// keeps the state of a nonblocking call in the thread that made it.
+class Worker {
+ public:
+  Worker(int index, cudaStream_t stream, std::span<std::byte> buffer, Marks& marks,
+         Flights& flights);
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  ~Worker() { stop(); }
+
+  void start(const roundel_job& job);
+  /// Throws what a job or a team has failed with.
+  void check_health() const;
+  /// After this, nothing of the engine's is written.
+  void forget_job();
+  /// Ends the thread, and aborts the teams that are left.
+  void stop();
+
+ private:
+  struct Job {
+    roundel_job given;
+    std::vector<roundel_mark*> marks;
+    std::vector<Parcel> parcels{};
+    std::vector<int> positions{};
+    roundel_token invitation{};
+  };
+  struct Stopped {};
+  struct Connected {
+    Communicator communicator;
+    std::size_t buffer_bytes;
+    bool reproducible;
+  };
+
+  void run();
+  std::optional<Job> next_job();
+  void carry_out(const Job& job);
+  void run_collective(const Job& job);
+  void pause();
+
+  int index_;
+  cudaStream_t stream_;
+  std::span<std::byte> buffer_;
+  Marks& marks_;
+  Flights& flights_;
+
+  // For the thread.
+  std::map<int, std::unique_ptr<Connected>> teams_;
+  std::chrono::steady_clock::time_point job_start_;
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::optional<Job> job_;
+  roundel_token* invitation_ = nullptr;
+  std::atomic<bool> has_job_{false};
+  std::atomic<bool> stopping_{false};
+  /// The flag publishes it.
+  std::optional<Error> failure_;
+  std::atomic<bool> failed_{false};
+  std::thread thread_;
+};
+
+}  // namespace roundel::nccl

@@ -1,0 +1,116 @@
+#include "bench/runner.hpp"
+
+#include <algorithm>
+#include <memory>
+
+#include <mpi.h>
+
+#include "bench/gpu.hpp"
+#include "core/byte_count.hpp"
+#include "core/fail.hpp"
+
+namespace roundel::bench {
+namespace {
+
+Tensor on_heap(std::size_t elements, DType dtype) {
+  auto bytes = std::make_shared<std::vector<std::byte>>(elements * size_of(dtype));
+  return {bytes->data(), dtype, {static_cast<std::int64_t>(elements)}, {}, bytes};
+}
+
+Tensor in_arena(const Engine& engine, std::size_t elements, DType dtype) {
+  Tensor tensor = engine.empty({static_cast<std::int64_t>(elements)}, dtype);
+  int placed = engine.in_arena(tensor) ? 1 : 0;
+  MPI_Allreduce(MPI_IN_PLACE, &placed, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
+  if (placed == 0) {
+    detail::fail(ErrorCode::OutOfMemory,
+                 "{} do not fit the arena: raise ROUNDEL_ARENA_SIZE, or give --only roundel,mpi",
+                 detail::format_byte_count(byte_size(tensor)));
+  }
+  std::fill_n(static_cast<std::byte*>(tensor.data), byte_size(tensor), std::byte{});
+  return tensor;
+}
+
+/// All hold zeros, which survive being summed in place run after run.
+Buffers make_buffers(const Problem& problem, auto&& allocate) {
+  const Tensor input = allocate(problem.inputs());
+  return {input, problem.in_place() ? input : allocate(problem.outputs())};
+}
+
+/// Last first, so that they have to be gathered, as tensors from an allocator do.
+std::vector<Tensor> cut(const Tensor& whole, std::int64_t parts) {
+  std::vector<Tensor> tensors;
+  const std::int64_t elements = whole.shape.front();
+  for (std::int64_t part = parts; part-- > 0;) {
+    const std::int64_t first = elements * part / parts;
+    tensors.push_back({static_cast<std::byte*>(whole.data) + first * size_of(whole.dtype),
+                       whole.dtype,
+                       {elements * (part + 1) / parts - first},
+                       whole.device,
+                       whole.owner});
+  }
+  return tensors;
+}
+
+Call call_of(Contender contender, const Engine& engine, const Options& options,
+             const Problem& problem, const Buffers& buffers) {
+  const Compression compression = options.compression_of(problem.collective);
+  if (contender < Contender::Mpi) {
+    return options.tensors == 1
+               ? roundel_call(engine, problem.collective, buffers, compression)
+               : roundel_call(engine, cut(buffers.input, options.tensors), compression);
+  }
+  const auto peer_call = [&](const Problem& part, const Buffers& own) {
+    return contender == Contender::Mpi ? mpi_call(part, own)
+                                       : open_gpu(engine).nccl_call(part, own);
+  };
+  if (options.tensors == 1) return peer_call(problem, buffers);
+  std::vector<Call> calls;
+  for (const Tensor& tensor : cut(buffers.input, options.tensors)) {
+    const Problem part(problem.collective, tensor.shape.front(), problem.ranks);
+    calls.push_back(peer_call(part, {tensor, tensor}));
+  }
+  return [calls] {
+    for (const Call& call : calls) call();
+  };
+}
+
+/// A run ends when the card has finished.
+void move_to(Gpu& gpu, const Buffers& on_card, Runner& runner) {
+  runner.call = [&gpu, enqueue = runner.call] {
+    enqueue();
+    gpu.synchronize();
+  };
+  runner.checked_call = [&gpu, on_card, on_host = runner.buffers, call = runner.call] {
+    gpu.copy(on_host.output, on_card.output);
+    gpu.copy(on_host.input, on_card.input);
+    call();
+    gpu.copy(on_card.output, on_host.output);
+  };
+}
+
+}  // namespace
+
+std::vector<Runner> make_runners(const Engine& engine, const Options& options,
+                                 const Problem& problem) {
+  const Buffers ordinary =
+      make_buffers(problem, [&](std::size_t count) { return on_heap(count, options.dtype); });
+  Gpu* const gpu = options.device == DeviceType::Cpu ? nullptr : &open_gpu(engine);
+  const auto from_card = [&](std::size_t count) { return gpu->allocate(count, options.dtype); };
+  const auto from_arena = [&](std::size_t count) { return in_arena(engine, count, options.dtype); };
+  const Buffers on_card = gpu == nullptr ? Buffers{} : make_buffers(problem, from_card);
+  std::vector<Runner> runners;
+  for (const Contender contender : options.contenders_of(problem.collective)) {
+    const Buffers buffers =
+        contender == Contender::Arena ? make_buffers(problem, from_arena) : ordinary;
+    const Call call =
+        call_of(contender, engine, options, problem, gpu == nullptr ? buffers : on_card);
+    const Call barrier = contender == Contender::Mpi
+                             ? mpi_call({Collective::Barrier, 0, problem.ranks})
+                             : roundel_call(engine, Collective::Barrier);
+    runners.push_back({contender, buffers, barrier, call, call});
+    if (gpu != nullptr) move_to(*gpu, on_card, runners.back());
+  }
+  return runners;
+}
+
+}  // namespace roundel::bench

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "bench/calls.hpp"
+#include "bench/options.hpp"
+
+namespace roundel::bench {
+
+/// One contender, ready to run one problem.
+struct Runner {
+  Contender contender;
+  /// In host memory.
+  Buffers buffers;
+  Call barrier;
+  Call call;
+  /// The same as `call`, but from and to `buffers` even if that works on a card.
+  Call checked_call;
+  std::int64_t calls = 0;
+  std::vector<double> seconds{};
+};
+
+/// All ranks call it together.
+std::vector<Runner> make_runners(const Engine& engine, const Options& options,
+                                 const Problem& problem);
+
+}  // namespace roundel::bench

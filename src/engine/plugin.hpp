@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "roundel/backend.h"
+
+namespace roundel::detail {
+
+/// Loads the back end for CUDA from `path`, or if that is empty from beside this library. It stays
+/// loaded.
+const roundel_backend& load_plugin(std::string path);
+
+}  // namespace roundel::detail

@@ -1,0 +1,160 @@
+#include <nccl.h>
+
+#include <thread>
+
+#include "device/cards.hpp"
+
+namespace roundel::test {
+namespace {
+
+using namespace std::chrono_literals;
+using stand_in::controls;
+using Cards = OnStandIn;
+using Plain = const roundel::Engine&;
+
+void expect_usable(Plain engine) {
+  const Device device = new_stream(engine.rank());
+  const Tensor tensor = produce(device, {1});
+  engine.allreduce(tensor, {.op = ReduceOp::Sum}).wait();
+  EXPECT_EQ(consume(tensor, device), Floats(1, engine.size()));
+}
+
+TEST_F(Cards, RefuseTwoRanksOnOne) {
+  run(3, [](Plain engine) {
+    const Tensor tensor = produce(new_stream(engine.rank() % 2), {1});
+    EXPECT_THAT(
+        [&] { engine.allreduce(tensor, {"w"}).wait(); },
+        throws(ErrorCode::Mismatch,
+               "'w' cannot complete: ranks 0 and 2 use the same card. Give each rank its own"));
+    EXPECT_EQ(consume(tensor, tensor.device), Floats{1});
+    engine.barrier().wait();
+  });
+}
+
+TEST_F(Cards, RefuseATensorElsewhere) {
+  run(1, [](Plain engine) {
+    expect_usable(engine);
+    const auto refused = [&](const std::vector<Tensor>& tensors, const std::string& text) {
+      EXPECT_THAT([&] { return engine.grouped_allreduce(tensors); },
+                  throws(ErrorCode::InvalidArgument, text));
+    };
+    refused({produce(new_stream(5), {1})}, "is on card 5, but this rank has used card 0");
+    Tensor tensor = produce(new_stream(0), {1, 2});
+    refused({tensor, engine.empty({1}, DType::Float32)}, "and another on the host");
+    refused({{static_cast<char*>(tensor.data) + 1, tensor.dtype, {1}, tensor.device}},
+            "aligned to 4");
+    controls().captured_stream = stream_of(tensor.device);
+    refused({tensor}, "a CUDA graph cannot capture a collective");
+    expect_usable(engine);
+  });
+}
+
+TEST_F(Cards, NameTheRanksThatUseTheHost) {
+  run(2, [](Plain engine) {
+    const Tensor tensor =
+        engine.rank() == 0 ? engine.empty({1}, DType::Float32) : produce(new_stream(1), {1});
+    EXPECT_THAT(
+        [&] { engine.allreduce(tensor).wait(); },
+        throws(ErrorCode::Mismatch, "device is cpu on rank 0 but cuda on rank 1: move the"));
+    expect_usable(engine);
+  });
+}
+
+TEST_F(Cards, GoOnAfterRunningOutOfMemory) {
+  run(2, [](Plain engine) {
+    const Tensor tensor = produce(new_stream(engine.rank()), Floats(1000, 1));
+    const auto starved = [&](const std::string& text) {
+      engine.barrier().wait();
+      controls().largest_allocation = 100;
+      EXPECT_THAT([&] { engine.allgather(tensor).wait(); }, throws(ErrorCode::OutOfMemory, text));
+      engine.barrier().wait();
+      controls().largest_allocation = 1 << 30;
+      expect_usable(engine);
+    };
+    starved("the fusion buffer of 2 MiB: out of memory. The framework may hold it all");
+    starved("an output of 7.812 KiB: out of memory");
+  });
+}
+
+TEST_F(Cards, SayWhatIsMissing) {
+  const auto fails = [](int card, const std::string& plugin, const std::string& text) {
+    float value = 0;
+    const Tensor tensor{&value, DType::Float32, {}, {DeviceType::Cuda, card}};
+    run(
+        1,
+        [&](Plain engine) {
+          EXPECT_THAT([&] { return engine.allreduce(tensor); }, throws(ErrorCode::System, text));
+        },
+        [&](detail::Config& config) { config.cuda_plugin = plugin; });
+  };
+  fails(0, "", "libroundel_nccl.so' is missing: install the CUDA Toolkit and NCCL");
+  fails(0, "libm.so.6", "undefined symbol: roundel_backend_for");
+  fails(99, detail::Config::from_environment().cuda_plugin,
+        "choosing card 99: invalid device ordinal. Check CUDA_VISIBLE_DEVICES");
+}
+
+TEST_F(Cards, StopWhenTheNetworkFails) {
+  run(2, [](Plain engine) {
+    expect_usable(engine);
+    const Device device = new_stream(engine.rank());
+    if (engine.rank() == 0) controls().held_stream = stream_of(device);
+    const Tensor tensor = produce(device, {1});
+    engine.allreduce(tensor).wait();
+    engine.barrier().wait();
+    if (engine.rank() == 0) controls().broken_card = 1;
+    // No stream hangs, and none goes on with an unfinished sum.
+    EXPECT_EQ(consume(tensor, device), Floats{});
+    EXPECT_THAT(
+        [&] { engine.barrier().wait(); },
+        testing::ThrowsMessage<Error>(testing::HasSubstr(
+            "the engine of rank 1 failed: NCCL failed in the background: a network error")));
+  });
+}
+
+TEST_F(Cards, ReportAStreamThatNeverComes) {
+  run(
+      2,
+      [](Plain engine) {
+        expect_usable(engine);
+        const Device device = new_stream(engine.rank());
+        if (engine.rank() == 0) controls().held_stream = stream_of(device);
+        const Tensor tensor = produce(device, {1});
+        engine.allreduce(tensor, {"w"}).wait();
+        EXPECT_EQ(consume(tensor, device), Floats{});
+        EXPECT_THAT([&] { engine.barrier().wait(); },
+                    testing::ThrowsMessage<Error>(
+                        testing::HasSubstr("the device has not finished allreduce 'w' after")));
+      },
+      [](detail::Config& config) { config.stall_timeout = 1s; });
+}
+
+// What the other tests rely on.
+TEST_F(Cards, OfTheStandInFailRanksThatCallInDifferentOrders) {
+  ncclUniqueId id{};
+  ncclGetUniqueId(&id);
+  std::atomic<int> failed = 0;
+  const auto as_rank = [&](int rank) {
+    const Tensor tensor = produce(new_stream(rank), {1, 2});
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    ncclComm_t comm = nullptr;
+    const auto await_other_than = [&](ncclResult_t state) {
+      for (const ncclResult_t first = state; state == first;) ncclCommGetAsyncError(comm, &state);
+      return state;
+    };
+    await_other_than(ncclCommInitRankConfig(&comm, 2, id, rank, &config));
+    for (const int count : {1 + rank, 2 - rank}) {
+      await_other_than(ncclAllReduce(tensor.data, tensor.data, count, ncclFloat, ncclSum, comm,
+                                     stream_of(tensor.device)));
+    }
+    const std::jthread consumer([&] { cudaStreamSynchronize(stream_of(tensor.device)); });
+    EXPECT_EQ(await_other_than(ncclSuccess), ncclInvalidUsage);
+    for (++failed; failed < 2;) std::this_thread::yield();
+    ncclCommAbort(comm);
+  };
+  const std::jthread other(as_rank, 1);
+  as_rank(0);
+}
+
+}  // namespace
+}  // namespace roundel::test

@@ -1,0 +1,47 @@
+add_library(stand_in_calls OBJECT stand_in/call.cpp stand_in/launches.cpp stand_in/machine.cpp
+            stand_in/mail.cpp stand_in/nccl.cpp stand_in/runtime.cpp)
+target_include_directories(stand_in_calls PUBLIC . ${PROJECT_SOURCE_DIR}/plugins)
+target_link_libraries(stand_in_calls PUBLIC roundel_core nccl_headers)
+
+# The plugin's host code, CUDA and NCCL in one library, which is never installed.
+add_library(stand_in SHARED)
+target_include_directories(stand_in INTERFACE ${PROJECT_SOURCE_DIR}/plugins)
+target_link_libraries(stand_in PRIVATE stand_in_calls nccl_host nccl_bench INTERFACE nccl_headers)
+# A framework may have loaded the real CUDA.
+target_link_options(stand_in PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic)
+
+add_library(cuda_accelerator OBJECT support/cuda_accelerator.cpp)
+target_link_libraries(cuda_accelerator PUBLIC test_support nccl_headers)
+
+add_executable(device_tests device/failure_test.cpp device/kernel_test.cpp device/stream_test.cpp)
+target_link_libraries(device_tests PRIVATE conformance thread_job cuda_accelerator stand_in
+                      GTest::gtest_main)
+
+# The buffer is small, so that large tensors take several windows.
+set(with_stand_in ${CMAKE_COMMAND} -E env ROUNDEL_CUDA_PLUGIN=$<TARGET_FILE:stand_in>
+    ROUNDEL_NCCL_LIBRARY=$<TARGET_FILE:stand_in> ROUNDEL_DEVICE_BUFFER=2M)
+roundel_test(device ${with_stand_in} $<TARGET_FILE:device_tests> --gtest_filter=-*/Conformance.*)
+set(cases 1:0 2:0 3:0 3:1 2_2_1:0 2_2_1:1)
+if(ROUNDEL_SANITIZE)
+  set(cases 3:0)
+endif()
+foreach(case ${cases})
+  string(REGEX MATCH "(.*):(.)" case ${case})
+  roundel_test(conformance.device.${CMAKE_MATCH_1}.reproducible_${CMAKE_MATCH_2} ${with_stand_in}
+               ROUNDEL_REPRODUCIBLE=${CMAKE_MATCH_2} $<TARGET_FILE:device_tests>
+               --gtest_filter=*/Conformance.*/hosts_${CMAKE_MATCH_1})
+endforeach()
+if(ROUNDEL_SANITIZE)
+  return()
+endif()
+
+# ci/gpu runs the first on real cards. Here its twin runs.
+add_executable(gpu_tests)
+target_link_libraries(gpu_tests PRIVATE conformance mpi_job cuda_accelerator CUDA::cudart_static)
+add_executable(gpu_tests_on_stand_in)
+target_link_libraries(gpu_tests_on_stand_in PRIVATE conformance mpi_job cuda_accelerator stand_in)
+roundel_test(conformance.device.processes ${with_stand_in} ${MPIEXEC_EXECUTABLE} -n 2
+             $<TARGET_FILE:gpu_tests_on_stand_in> 2)
+add_executable(pack_on_stand_in)
+target_link_libraries(pack_on_stand_in PRIVATE pack_cuda_main nccl_host stand_in_calls)
+roundel_test(pack_benchmark pack_on_stand_in 1 64 3 70001 1)

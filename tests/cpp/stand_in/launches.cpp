@@ -1,0 +1,69 @@
+// Runs the kernels' own code on the host, one thread after another.
+
+#include "nccl/fold_kernels.hpp"
+#include "nccl/move_kernel.hpp"
+#include "stand_in/machine.hpp"
+
+namespace roundel::nccl {
+namespace {
+
+using stand_in::Machine;
+
+template <std::size_t Capacity>
+bool may_run(const Move<Capacity>& move, int card) {
+  ++stand_in::controls().moves;
+  for (std::size_t index = 0; index < move.count; ++index) {
+    const Segment& segment = move.segments[index];
+    if (!Machine::get().may_touch(card, segment.from,
+                                  segment.elements * size_of(move.conversion.from)) ||
+        !Machine::get().may_touch(card, segment.to,
+                                  segment.elements * size_of(move.conversion.to))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool may_run(const Fold& fold, int card) {
+  const std::size_t size = size_of(fold.dtype);
+  return Machine::get().may_touch(card, fold.from,
+                                  ((fold.vectors - 1) * fold.stride + fold.elements) * size) &&
+         Machine::get().may_touch(card, fold.to, fold.elements * size);
+}
+
+bool may_run(const Products& products, int card) {
+  return Machine::get().may_touch(card, products.from,
+                                  products.vectors * products.stride * size_of(products.dtype));
+}
+
+bool may_run(const Weigh& weigh, int card) {
+  return Machine::get().may_touch(card, weigh.weights, weigh.vectors * sizeof(double));
+}
+
+}  // namespace
+
+template <class Arguments>
+cudaError_t launch(const Arguments& arguments, unsigned blocks, cudaStream_t stream) {
+  if (blocks == 0) return cudaErrorInvalidConfiguration;
+  return stand_in::enqueue(stream, [=](int card) {
+    if constexpr (std::is_same_v<Arguments, Trap>) {
+      Machine::get().errors[card] = cudaErrorLaunchFailure;
+    } else if (may_run(arguments, card)) {
+      // Backwards, since a device promises no order.
+      for (unsigned block = blocks; block-- > 0;) {
+        for (unsigned thread = kThreads; thread-- > 0;) run_thread(arguments, block, thread);
+      }
+    }
+  });
+}
+
+cudaError_t load_kernels() { return cudaSuccess; }
+
+template cudaError_t launch(const SmallMove&, unsigned, cudaStream_t);
+template cudaError_t launch(const LargeMove&, unsigned, cudaStream_t);
+template cudaError_t launch(const Fold&, unsigned, cudaStream_t);
+template cudaError_t launch(const Products&, unsigned, cudaStream_t);
+template cudaError_t launch(const Weigh&, unsigned, cudaStream_t);
+template cudaError_t launch(const Trap&, unsigned, cudaStream_t);
+
+}  // namespace roundel::nccl

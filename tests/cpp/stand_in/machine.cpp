@@ -1,0 +1,121 @@
+#include "stand_in/machine.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "core/thread.hpp"
+
+namespace stand_in {
+
+Controls& controls() {
+  static Controls instance;
+  return instance;
+}
+
+void reset() {
+  const std::lock_guard lock(Machine::get().mutex);
+  Machine::get().errors = {};
+  Controls& now = controls();
+  now.ignores_private_waits = now.ignores_program_waits = false;
+  now.broken_card = -1;
+  now.largest_allocation = Controls().largest_allocation.load();
+  now.held_stream = now.captured_stream = nullptr;
+  now.moves = now.nccl_calls = now.synchronizations = 0;
+}
+
+Machine& Machine::get() {
+  static auto& instance = *new Machine;
+  return instance;
+}
+
+Machine::Machine() : takes_host_memory_(std::getenv("STAND_IN_HOST_MEMORY") != nullptr) {
+  for (int card = 0; card < kCards; ++card) create_stream(card);
+  roundel::detail::start_without_signals("stand-in", [this] { run(); }).detach();
+}
+
+Stream& Machine::create_stream(int card) {
+  Stream& stream = streams_.emplace_back();
+  stream.card = card;
+  stream.id = streams_.size();
+  return stream;
+}
+
+Stream& Machine::stream_of(cudaStream_t handle, int card) {
+  return handle == nullptr ? streams_[card] : *reinterpret_cast<Stream*>(handle);
+}
+
+bool Machine::demand(Stream& stream, std::uint64_t steps) {
+  if (stream.done >= steps) return true;
+  if (stream.wanted >= steps) return false;
+  if (std::find(running_.begin(), running_.end(), &stream) == running_.end())
+    running_.push_back(&stream);
+  stream.wanted = steps;
+  demanded_.notify_one();
+  return false;
+}
+
+void Machine::synchronize(Stream& stream, std::unique_lock<std::mutex>& lock) {
+  advanced_.wait(lock, [&, steps = stream.issued()] { return demand(stream, steps); });
+}
+
+bool Machine::step(Stream& stream) {
+  if (stream.done == stream.wanted) return false;
+  if (errors[stream.card] == cudaSuccess) {
+    if (controls().held_stream == reinterpret_cast<cudaStream_t>(&stream)) return false;
+    if (!stream.steps.front()()) return false;
+  }
+  stream.steps.pop_front();
+  ++stream.done;
+  return true;
+}
+
+void Machine::run() {
+  std::unique_lock lock(mutex);
+  for (;;) {
+    demanded_.wait(lock, [&] { return !running_.empty(); });
+    bool advanced = false;
+    // Steps add to the list.
+    for (std::size_t index = 0; index < running_.size(); ++index) {  // NOLINT(*-loop-convert)
+      while (step(*running_[index])) advanced = true;
+    }
+    std::erase_if(running_, [](const Stream* stream) { return stream->done == stream->wanted; });
+    if (advanced) {
+      advanced_.notify_all();
+    } else {
+      demanded_.wait_for(lock, std::chrono::microseconds(100));
+    }
+  }
+}
+
+void* Machine::allocate(int card, std::size_t bytes) {
+  if (bytes > controls().largest_allocation) return nullptr;
+  void* data = nullptr;
+  if (posix_memalign(&data, 256, bytes) != 0) return nullptr;
+  std::memset(data, 0x7b, bytes);
+  allocations_[static_cast<std::byte*>(data)] = {card, bytes};
+  ++controls().allocations;
+  return data;
+}
+
+void Machine::free(void* data) {
+  const auto allocation = allocations_.find(static_cast<std::byte*>(data));
+  if (allocation == allocations_.end()) std::abort();
+  std::memset(data, 0x7b, allocation->second.bytes);
+  allocations_.erase(allocation);
+  std::free(data);
+  --controls().allocations;
+}
+
+bool Machine::may_touch(int card, const void* data, std::size_t bytes) {
+  if (bytes == 0 || takes_host_memory_) return true;
+  const auto* first = static_cast<const std::byte*>(data);
+  if (auto after = allocations_.upper_bound(first); after != allocations_.begin()) {
+    const auto& [start, allocation] = *--after;
+    if (allocation.card == card && first + bytes <= start + allocation.bytes) return true;
+  }
+  errors[card] = cudaErrorIllegalAddress;
+  return false;
+}
+
+}  // namespace stand_in

@@ -1,0 +1,75 @@
+// The state behind the stand-in's calls. One lock guards all of it, and steps run under that.
+#pragma once
+
+#include <array>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "stand_in/controls.hpp"
+
+namespace stand_in {
+
+/// Gives false while it is blocked.
+using Step = std::function<bool()>;
+
+struct Stream {
+  int card = 0;
+  unsigned long long id = 0;
+  bool is_private = false;
+  std::deque<Step> steps;
+  std::uint64_t done = 0;
+  /// It runs no further.
+  std::uint64_t wanted = 0;
+
+  [[nodiscard]] std::uint64_t issued() const { return done + steps.size(); }
+};
+
+class Machine {
+ public:
+  static Machine& get();
+
+  std::mutex mutex;
+  /// Once set, an error stays, and the card's streams drop their steps.
+  std::array<cudaError_t, kCards> errors{};
+
+  Stream& create_stream(int card);
+  /// Null is the card's default stream.
+  Stream& stream_of(cudaStream_t handle, int card);
+  /// Gives whether the stream has come that far.
+  bool demand(Stream& stream, std::uint64_t steps);
+  void synchronize(Stream& stream, std::unique_lock<std::mutex>& lock);
+
+  void* allocate(int card, std::size_t bytes);
+  void free(void* data);
+  /// Fails the card unless the bytes lie in one of its allocations.
+  bool may_touch(int card, const void* data, std::size_t bytes);
+
+ private:
+  struct Allocation {
+    int card;
+    std::size_t bytes;
+  };
+
+  Machine();
+  [[noreturn]] void run();
+  bool step(Stream& stream);
+
+  std::condition_variable demanded_;
+  std::condition_variable advanced_;
+  /// They are never freed, since events point to them.
+  std::deque<Stream> streams_;
+  std::vector<Stream*> running_;
+  std::map<const std::byte*, Allocation> allocations_;
+  /// For frameworks' tensors that pose as the card's.
+  bool takes_host_memory_;
+};
+
+int current_card();
+/// Adds a step that never blocks. It takes the lock.
+cudaError_t enqueue(cudaStream_t handle, std::function<void(int card)> work);
+
+}  // namespace stand_in

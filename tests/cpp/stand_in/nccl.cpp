@@ -1,0 +1,270 @@
+// NCCL's calls.
+
+#include <algorithm>
+#include <cstdlib>
+#include <set>
+
+#include "stand_in/call.hpp"
+#include "stand_in/machine.hpp"
+#include "stand_in/mail.hpp"
+
+namespace stand_in {
+namespace {
+
+constexpr char kMeeting = 'm';
+constexpr char kCollective = 'c';
+constexpr char kPair = 'p';
+
+struct Communicator {
+  Mail mail;
+  int rank;
+  int size;
+  bool blocks;
+  int card = current_card();
+  ncclResult_t error = ncclSuccess;
+  bool aborted = false;
+  bool finalized = false;
+  /// What is in progress; it gives whether it is complete.
+  std::function<bool()> pending{};
+};
+
+using Shared = std::shared_ptr<Communicator>;
+
+/// A group of calls in its stream. Like NCCL's kernels, it blocks forever when something is amiss.
+class Kernel {
+ public:
+  Kernel(Shared comm, std::vector<Call> calls) : comm_(std::move(comm)), calls_(std::move(calls)) {}
+
+  bool operator()() {
+    if (comm_->aborted) return true;
+    if (comm_->error != ncclSuccess || controls().broken_card == comm_->card || !may_touch())
+      return false;
+    if (!std::exchange(has_sent_, true)) send();
+    while (letters_.size() < due_.size()) {
+      const auto [call, peer] = due_[letters_.size()];
+      std::optional<std::string> letter = comm_->mail.take(peer, channel_of(calls_[call]));
+      if (!letter) return false;
+      if (!letter->starts_with(calls_[call].heading())) {
+        comm_->error = ncclInvalidUsage;
+        return false;
+      }
+      letters_.push_back(std::move(*letter));
+    }
+    std::erase_if(sent_, [](const auto& path) { return !std::filesystem::exists(path); });
+    if (!sent_.empty()) return false;
+    finish();
+    return true;
+  }
+
+ private:
+  static char channel_of(const Call& call) { return call.is_collective() ? kCollective : kPair; }
+
+  [[nodiscard]] bool may_touch() const {
+    return std::all_of(calls_.begin(), calls_.end(), [&](const Call& call) {
+      return Machine::get().may_touch(comm_->card, call.input,
+                                      call.input_bytes(comm_->rank, comm_->size)) &&
+             Machine::get().may_touch(comm_->card, call.output, call.output_bytes(comm_->size));
+    });
+  }
+
+  void send() {
+    for (std::size_t index = 0; const Call& call : calls_) {
+      for (int peer = 0; peer < comm_->size; ++peer) {
+        if (!call.is_collective() && peer != call.peer) continue;
+        if (call.kind != Call::Kind::Send) due_.emplace_back(index, peer);
+        if (call.kind == Call::Kind::Receive) continue;
+        sent_.push_back(
+            comm_->mail.send(peer, channel_of(call), call.letter(comm_->rank, comm_->size, peer)));
+      }
+      ++index;
+    }
+  }
+
+  void finish() const {
+    std::vector<std::vector<std::string_view>> received(calls_.size());
+    for (std::size_t index = 0; const auto& [call, peer] : due_)
+      received[call].push_back(
+          std::string_view(letters_[index++]).substr(calls_[call].heading().size()));
+    for (std::size_t index = 0; const Call& call : calls_) call.finish(received[index++]);
+  }
+
+  Shared comm_;
+  std::vector<Call> calls_;
+  bool has_sent_ = false;
+  std::vector<std::filesystem::path> sent_;
+  /// The call and the sender of each letter that is to come.
+  std::vector<std::pair<std::size_t, int>> due_;
+  std::vector<std::string> letters_;
+};
+
+struct Group {
+  int depth = 0;
+  Shared comm;
+  cudaStream_t stream = nullptr;
+  std::vector<Call> calls;
+  ncclResult_t error = ncclSuccess;
+};
+
+thread_local Group group;
+
+Shared& shared_of(ncclComm_t comm) { return *reinterpret_cast<Shared*>(comm); }
+
+ncclResult_t add(const Call& call, ncclComm_t handle, cudaStream_t stream) {
+  ncclGroupStart();
+  ++controls().nccl_calls;
+  const Shared& comm = shared_of(handle);
+  const bool mixes = group.comm && (group.comm != comm || group.stream != stream);
+  if (mixes || !call.is_valid(comm->rank, comm->size)) group.error = ncclInvalidArgument;
+  group.comm = comm;
+  group.stream = stream;
+  group.calls.push_back(call);
+  return ncclGroupEnd();
+}
+
+/// All ranks send a letter, and no two may be equal.
+ncclResult_t meet(Communicator& comm, const std::string& letter) {
+  for (int peer = 0; peer < comm.size; ++peer) comm.mail.send(peer, kMeeting, letter);
+  comm.pending = [&comm, peer = 0, letters = std::set<std::string>()]() mutable {
+    for (; peer < comm.size; ++peer) {
+      const std::optional<std::string> next = comm.mail.take(peer, kMeeting);
+      if (!next) return false;
+      if (!letters.insert(*next).second) comm.error = ncclInvalidUsage;
+    }
+    return true;
+  };
+  return ncclInProgress;
+}
+
+/// For a call that has left something in progress.
+ncclResult_t leave(Shared& comm) {
+  ncclResult_t state = ncclInProgress;
+  while (comm->blocks && state == ncclInProgress)
+    ncclCommGetAsyncError(reinterpret_cast<ncclComm_t>(&comm), &state);
+  return state;
+}
+
+ncclResult_t end(ncclComm_t handle, bool abort) {
+  const std::unique_ptr<Shared> owner(&shared_of(handle));
+  const std::lock_guard lock(Machine::get().mutex);
+  Communicator& comm = **owner;
+  const bool is_ready = comm.finalized && !comm.pending;
+  comm.aborted = true;
+  comm.pending = nullptr;
+  --controls().communicators;
+  std::error_code not_the_last;
+  std::filesystem::remove(comm.mail.folder(), not_the_last);
+  if (abort) std::filesystem::remove_all(comm.mail.folder(), not_the_last);
+  return abort || is_ready ? ncclSuccess : ncclInvalidUsage;
+}
+
+}  // namespace
+}  // namespace stand_in
+
+using namespace stand_in;
+using Kind = Call::Kind;
+
+// NOLINTBEGIN(readability-identifier-naming,*-inconsistent-declaration-*): NCCL names these.
+ncclResult_t ncclGetVersion(int* version) {
+  *version = NCCL_VERSION_CODE;
+  return ncclSuccess;
+}
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  return result == ncclRemoteError ? "a network error" : "invalid usage";
+}
+
+const char* ncclGetLastError(ncclComm_t /*comm*/) { return "says the stand-in"; }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  *id = {};
+  (std::filesystem::temp_directory_path() / "nccl-XXXXXX")
+      .string()
+      .copy(id->internal, sizeof *id - 1);
+  return mkdtemp(id->internal) == nullptr ? ncclSystemError : ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
+  if (config->blocking != 0) ++controls().blocking_communicators;
+  auto* comm = new Shared(new Communicator{{id.internal, rank}, rank, size, config->blocking != 0});
+  *handle = reinterpret_cast<ncclComm_t>(comm);
+  ++controls().communicators;
+  const char* host = std::getenv("NCCL_HOSTID");
+  meet(**comm, std::to_string(current_card()) + " on " + (host == nullptr ? "" : host));
+  return leave(*comm);
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
+  const std::lock_guard lock(Machine::get().mutex);
+  Communicator& comm = *shared_of(handle);
+  if (controls().broken_card == comm.card) comm.error = ncclRemoteError;
+  if (comm.pending && comm.pending()) comm.pending = nullptr;
+  *state = comm.error == ncclSuccess && comm.pending ? ncclInProgress : comm.error;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t handle) {
+  const std::lock_guard lock(Machine::get().mutex);
+  Communicator& comm = *shared_of(handle);
+  if (comm.pending || std::exchange(comm.finalized, true)) return ncclInvalidUsage;
+  return meet(comm, std::to_string(comm.rank));
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t handle) { return end(handle, false); }
+
+ncclResult_t ncclCommAbort(ncclComm_t handle) { return end(handle, true); }
+
+ncclResult_t ncclGroupStart() {
+  ++group.depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  if (--group.depth > 0) return group.error;
+  Group ended = std::exchange(group, {});
+  if (!ended.comm || ended.error != ncclSuccess) return ended.error;
+  std::unique_lock lock(Machine::get().mutex);
+  Communicator& comm = *ended.comm;
+  Stream& stream = Machine::get().stream_of(ended.stream, comm.card);
+  if (comm.pending || comm.finalized || stream.card != comm.card) return ncclInvalidUsage;
+  comm.pending = [&stream, kernel = Kernel(ended.comm, std::move(ended.calls)),
+                  polls = 0]() mutable {
+    if (++polls < 2) return false;
+    stream.steps.emplace_back(std::move(kernel));
+    return true;
+  };
+  lock.unlock();
+  return leave(ended.comm);
+}
+
+ncclResult_t ncclAllReduce(const void* input, void* output, std::size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  return add({Kind::Allreduce, input, output, count, type, 0, op}, comm, stream);
+}
+
+ncclResult_t ncclReduceScatter(const void* input, void* output, std::size_t count,
+                               ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
+                               cudaStream_t stream) {
+  return add({Kind::Reducescatter, input, output, count, type, 0, op}, comm, stream);
+}
+
+ncclResult_t ncclAllGather(const void* input, void* output, std::size_t count, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return add({Kind::Allgather, input, output, count, type}, comm, stream);
+}
+
+ncclResult_t ncclBroadcast(const void* input, void* output, std::size_t count, ncclDataType_t type,
+                           int root, ncclComm_t comm, cudaStream_t stream) {
+  return add({Kind::Broadcast, input, output, count, type, root}, comm, stream);
+}
+
+ncclResult_t ncclSend(const void* input, std::size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return add({Kind::Send, input, nullptr, count, type, peer}, comm, stream);
+}
+
+ncclResult_t ncclRecv(void* output, std::size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return add({Kind::Receive, nullptr, output, count, type, peer}, comm, stream);
+}
+// NOLINTEND(readability-identifier-naming,*-inconsistent-declaration-*)

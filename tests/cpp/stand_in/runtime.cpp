@@ -1,0 +1,251 @@
+// CUDA's runtime calls, as far as the plugin, the benchmark and the tests make them.
+
+#include <cuda.h>
+
+#include <cstring>
+#include <optional>
+#include <string_view>
+
+#pragma GCC visibility push(default)
+#include <cuda_runtime_api.h>
+#pragma GCC visibility pop
+
+#include "stand_in/machine.hpp"
+
+// NOLINTBEGIN(readability-identifier-naming,*-inconsistent-declaration-*): CUDA names these.
+struct CUevent_st {
+  int card;
+  stand_in::Stream* stream = nullptr;
+  std::uint64_t steps = 0;
+  int queries = 0;
+};
+
+namespace stand_in {
+namespace {
+
+constexpr int kHighestPriority = -5;
+
+/// A context is its card's number plus one.
+thread_local std::uintptr_t context = 0;
+
+Machine& machine() { return Machine::get(); }
+
+cudaError_t locked(auto&& body) {
+  std::unique_lock lock(machine().mutex);
+  if (const cudaError_t error = machine().errors[current_card()]) return error;
+  return body(lock);
+}
+
+/// `body` may add steps to the stream, which must be the current card's.
+cudaError_t in_stream(cudaStream_t handle, auto&& body) {
+  return locked([&](auto&) {
+    Stream& stream = machine().stream_of(handle, current_card());
+    return stream.card == current_card() ? body(stream) : cudaErrorInvalidResourceHandle;
+  });
+}
+
+CUresult get_context(CUcontext* result) {
+  *result = reinterpret_cast<CUcontext>(context);  // NOLINT(*-int-to-ptr)
+  return CUDA_SUCCESS;
+}
+
+CUresult set_context(CUcontext next) {
+  context = reinterpret_cast<std::uintptr_t>(next);
+  return CUDA_SUCCESS;
+}
+
+}  // namespace
+
+int current_card() { return context == 0 ? 0 : static_cast<int>(context - 1); }
+
+cudaError_t enqueue(cudaStream_t handle, std::function<void(int card)> work) {
+  return in_stream(handle, [&](Stream& stream) {
+    stream.steps.emplace_back([work = std::move(work), card = stream.card] {
+      work(card);
+      return true;
+    });
+    return cudaSuccess;
+  });
+}
+
+}  // namespace stand_in
+
+using namespace stand_in;
+
+const char* cudaGetErrorString(cudaError_t error) {
+  switch (error) {
+    case cudaErrorMemoryAllocation: return "out of memory";
+    case cudaErrorInvalidDevice: return "invalid device ordinal";
+    case cudaErrorIllegalAddress: return "an illegal memory access was encountered";
+    case cudaErrorLaunchFailure: return "unspecified launch failure";
+    default: return "another error";
+  }
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function,
+                                             unsigned /*version*/, unsigned long long /*flags*/,
+                                             cudaDriverEntryPointQueryResult* /*result*/) {
+  *function = std::string_view(symbol) == "cuCtxGetCurrent" ? reinterpret_cast<void*>(get_context)
+                                                            : reinterpret_cast<void*>(set_context);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = kCards;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int card) {
+  if (card < 0 || card >= kCards) return cudaErrorInvalidDevice;
+  context = card + 1;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* card) {
+  *card = current_card();
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int card) {
+  properties->uuid.bytes[0] = static_cast<char>(card);
+  return cudaSuccess;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/) {
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  *least = 0;
+  *greatest = kHighestPriority;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* handle, unsigned /*flags*/, int priority) {
+  return locked([&](auto&) {
+    Stream& stream = machine().create_stream(current_card());
+    stream.is_private = priority == kHighestPriority;
+    *handle = reinterpret_cast<cudaStream_t>(&stream);
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t handle) {
+  const std::lock_guard lock(machine().mutex);
+  Stream& stream = machine().stream_of(handle, 0);
+  machine().demand(stream, stream.issued());
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetId(cudaStream_t handle, unsigned long long* id) {
+  return in_stream(handle, [&](const Stream& stream) {
+    *id = stream.id;
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t handle, cudaStreamCaptureStatus* status) {
+  const bool captured = handle != nullptr && handle == controls().captured_stream;
+  *status = captured ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
+  ++controls().synchronizations;
+  std::unique_lock lock(machine().mutex);
+  Stream& stream = machine().stream_of(handle, current_card());
+  machine().synchronize(stream, lock);
+  return machine().errors[stream.card];
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  *event = new CUevent_st{current_card()};
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
+  return in_stream(handle, [&](Stream& stream) {
+    if (event->card != stream.card) return cudaErrorInvalidResourceHandle;
+    *event = {stream.card, &stream, stream.issued()};
+    return cudaSuccess;
+  });
+}
+
+// Whoever keeps asking gets it in the end.
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  return locked([&](auto&) {
+    if (event->stream == nullptr || event->stream->done >= event->steps) return cudaSuccess;
+    if (++event->queries > 1) machine().demand(*event->stream, event->steps);
+    return cudaErrorNotReady;
+  });
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned /*flags*/) {
+  return in_stream(handle, [&](Stream& stream) {
+    const bool ignored =
+        stream.is_private ? controls().ignores_private_waits : controls().ignores_program_waits;
+    if (ignored || event->stream == nullptr) return cudaSuccess;
+    stream.steps.emplace_back([source = event->stream, steps = event->steps] {
+      return machine().demand(*source, steps);
+    });
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaMalloc(void** data, std::size_t bytes) {
+  return locked([&](auto&) {
+    *data = machine().allocate(current_card(), bytes);
+    return *data == nullptr ? cudaErrorMemoryAllocation : cudaSuccess;
+  });
+}
+
+cudaError_t cudaMallocAsync(void** data, std::size_t bytes, cudaStream_t /*stream*/) {
+  return cudaMalloc(data, bytes);
+}
+
+// Like a caching allocator, and unlike CUDA, it does not wait for the device.
+cudaError_t cudaFree(void* data) {
+  const std::lock_guard lock(machine().mutex);
+  machine().free(data);
+  return cudaSuccess;
+}
+
+// As early as the stream allows.
+cudaError_t cudaFreeAsync(void* data, cudaStream_t handle) {
+  const std::lock_guard lock(machine().mutex);
+  Stream& stream = machine().stream_of(handle, current_card());
+  if (stream.steps.empty()) {
+    machine().free(data);
+    return cudaSuccess;
+  }
+  stream.steps.emplace_back([data] {
+    machine().free(data);
+    return true;
+  });
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes, cudaStream_t stream) {
+  return enqueue(stream, [=](int card) {
+    if (bytes > 0 && machine().may_touch(card, data, bytes)) std::memset(data, value, bytes);
+  });
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+  if (bytes == 0) return cudaSuccess;
+  // The source on the host is free on return.
+  std::optional<std::string> staged;
+  if (kind == cudaMemcpyHostToDevice) staged.emplace(static_cast<const char*>(from), bytes);
+  return enqueue(stream, [=, staged = std::move(staged)](int card) {
+    if (!staged && !machine().may_touch(card, from, bytes)) return;
+    if (kind != cudaMemcpyDeviceToHost && !machine().may_touch(card, to, bytes)) return;
+    std::memcpy(to, staged ? staged->data() : from, bytes);
+  });
+}
+// NOLINTEND(readability-identifier-naming,*-inconsistent-declaration-*)
