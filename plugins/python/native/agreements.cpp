@@ -68,7 +68,8 @@ std::int64_t checksum(nb::handle capsules, std::size_t most_bytes) {
     sum = sum * 0x9e3779b97f4a7c15 + std::hash<std::string_view>{}(piece);
   };
   for (const Tensor& tensor : views_of(capsules)) {
-    const std::string_view all(static_cast<const char*>(tensor.data), byte_size(tensor));
+    const std::string_view all(reinterpret_cast<const char*>(host_bytes(tensor)),
+                               byte_size(tensor));
     const std::size_t pieces = std::max<std::size_t>(most_bytes / kPiece, 2);
     if (all.size() / kPiece <= pieces) {
       add(all);

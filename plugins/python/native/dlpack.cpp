@@ -16,6 +16,8 @@ using Code = nb::dlpack::dtype_code;
 
 constexpr const char* kUnconsumed = "dltensor";
 
+nb::handle stream_source;
+
 /// DLPack's DLManagedTensor.
 struct ManagedTensor {
   nb::dlpack::dltensor tensor;
@@ -114,7 +116,26 @@ std::vector<Tensor> views_of(nb::handle capsules) {
   } else if (!capsules.is_none()) {
     tensors.push_back(view_of(capsules));
   }
+  for (const Tensor* last = nullptr; Tensor& tensor : tensors) {
+    if (tensor.device.type != DeviceType::Cuda) continue;
+    const bool is_known = last != nullptr && last->device.index == tensor.device.index;
+    tensor.device.stream = is_known ? last->device.stream : current_stream(tensor.device);
+    last = &tensor;
+  }
   return tensors;
+}
+
+void take_streams_from(nb::handle source) { stream_source = source.inc_ref(); }
+
+void* current_stream(Device device) {
+  if (device.type != DeviceType::Cuda || !stream_source) return nullptr;
+  const auto address = nb::cast<std::uintptr_t>(stream_source(device.index));
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+const std::byte* host_bytes(const Tensor& tensor) {
+  if (tensor.device.type == DeviceType::Cpu) return static_cast<const std::byte*>(tensor.data);
+  throw Error(ErrorCode::InvalidArgument, "the tensor must be in host memory");
 }
 
 nb::object capsule_of(Tensor tensor) {

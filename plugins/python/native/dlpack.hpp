@@ -13,8 +13,15 @@ namespace roundel::python {
 Tensor view_of(nanobind::handle capsule);
 /// Whether the capsule holds contiguous real numbers in host memory, of a dtype of the engine's.
 bool is_simple(nanobind::handle capsule);
-/// The same as view_of() for a capsule, a list of them, or None.
+/// The same as view_of() for a capsule, a list of them, or None. Tensors on a device get its
+/// current stream.
 std::vector<Tensor> views_of(nanobind::handle capsules);
+
+/// `source(index)` gives the address of a device's current stream. DLPack has no place for it.
+void take_streams_from(nanobind::handle source);
+void* current_stream(Device device);
+/// Throws for a tensor on a device.
+const std::byte* host_bytes(const Tensor& tensor);
 
 /// A DLPack capsule that shares the tensor's `owner`.
 nanobind::object capsule_of(Tensor tensor);

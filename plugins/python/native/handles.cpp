@@ -1,6 +1,7 @@
 #include "handles.hpp"
 
 #include <chrono>
+#include <deque>
 
 #include <boost/unordered/unordered_flat_map.hpp>
 #include <nanobind/stl/vector.h>
@@ -25,6 +26,8 @@ struct Pending {
 struct Table {
   boost::unordered_flat_map<std::int64_t, Pending> pending;
   std::int64_t next_handle = 0;
+  /// Another stream has waited for them, and a device still uses their tensors.
+  std::deque<Pending> unsettled;
 };
 
 // Never destroyed, since that would touch Python objects after the interpreter has ended.
@@ -33,9 +36,18 @@ Table& table() {
   return instance;
 }
 
-nb::object outputs_of(const Work& work) {
+void drop_settled() {
+  for (auto& unsettled = table().unsettled;
+       !unsettled.empty() && unsettled.front().work.settled();) {
+    // Dropping a tensor can run code that comes here again.
+    const Pending settled = std::move(unsettled.front());
+    unsettled.pop_front();
+  }
+}
+
+nb::object outputs_of(const Work& work, std::span<const Tensor> tensors) {
   nb::list outputs;
-  for (const Tensor& output : work.wait_all()) outputs.append(capsule_of(output));
+  for (const Tensor& output : tensors) outputs.append(capsule_of(output));
   if (const auto splits = work.received_splits(); !splits.empty()) {
     outputs.append(std::vector(splits.begin(), splits.end()));
   }
@@ -56,6 +68,7 @@ void wait_interruptibly(const Work& work) {
 
 std::int64_t add_handle(Work work, nb::handle inputs, nb::handle outputs, nb::handle result,
                         nb::handle finish) {
+  drop_settled();
   table().pending.emplace(table().next_handle,
                           Pending{std::move(work), nb::borrow(inputs), nb::borrow(outputs),
                                   nb::borrow(result), nb::borrow(finish)});
@@ -78,9 +91,14 @@ nb::object synchronize(std::int64_t handle) {
 
   Pending pending = std::move(entry->second);
   table().pending.erase(entry);
-  pending.work.wait_all();
+  drop_settled();
+  void* const stream = current_stream(pending.work.device());
+  // Once the tensors' own stream waits, a caching allocator may give their memory to its next use.
+  if (stream != pending.work.device().stream && !pending.work.settled())
+    table().unsettled.push_back({pending.work, pending.inputs, pending.outputs, {}, {}});
+  const std::span<const Tensor> tensors = pending.work.wait_on(stream);
   nb::object result =
-      pending.result.is_none() ? outputs_of(pending.work) : std::move(pending.result);
+      pending.result.is_none() ? outputs_of(pending.work, tensors) : std::move(pending.result);
   return pending.finish.is_none() ? result : pending.finish(result);
 }
 

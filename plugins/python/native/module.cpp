@@ -41,7 +41,7 @@ nb::object empty(std::vector<std::int64_t> shape, std::string_view dtype) {
 nb::object copy_to_arena(nb::handle capsule) {
   const Tensor source = view_of(capsule);
   Tensor copy = engine().empty(source.shape, source.dtype);
-  detail::stream_copy(copy.data, source.data, byte_size(source));
+  detail::stream_copy(copy.data, host_bytes(source), byte_size(source));
   return capsule_of(std::move(copy));
 }
 
@@ -99,6 +99,8 @@ void define(nb::module_& module) {
   nb::class_<ProcessSet>(module, "Members").def(nb::init<std::vector<int>>());
   module.def("empty", empty);
   module.def("copy_to_arena", copy_to_arena);
+  module.def("take_streams_from", take_streams_from);
+  module.def("nccl_version", [] { return ROUNDEL_NCCL_VERSION; });
   module.def("relabel", relabel);
   module.def("dtypes", dtype_names);
   module.def("in_arena", [](std::uintptr_t address) {

@@ -48,8 +48,6 @@ def test_arguments(names, arguments):
 def test_constants_and_queries():
     assert [hvd.Average, hvd.Sum, hvd.Adasum, hvd.Min, hvd.Max, hvd.Product] == list(range(6))
     assert [hvd.mpi_built(), hvd.mpi_enabled(), hvd.mpi_threads_supported()] == [True] * 3
-    assert not any(
-        getattr(hvd, f"{name}_built")() for name in ["gloo", "nccl", "cuda", "rocm", "ccl", "ddl"]
-    )
+    assert not any(getattr(hvd, f"{name}_built")() for name in ["gloo", "rocm", "ccl", "ddl"])
     assert not hvd.gloo_enabled()
     assert hvd.is_homogeneous() == (len(set(hvd.allgather_object(hvd.local_size()))) == 1)

@@ -8,6 +8,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import roundel.tensorflow as hvd
+from roundel.tensorflow import _library
 
 DTYPES = "int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64"
 
@@ -363,3 +364,11 @@ def test_after_a_shutdown(several_ranks):
     hvd.shutdown()
     with pytest.raises(tf.errors.FailedPreconditionError, match="has not been initialized"):
         hvd.allreduce(1)
+
+
+def test_staging_for_a_gpu_is_logged_once(monkeypatch, caplog):
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["a GPU"])
+    _library._tell_of_staging.cache_clear()
+    hvd.allreduce(1.0)
+    hvd.allreduce(2.0)
+    assert caplog.text.count("GPU tensors are reduced through host memory") == 1

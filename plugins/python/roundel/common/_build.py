@@ -25,12 +25,12 @@ def gloo_enabled() -> bool:
 
 
 def nccl_built() -> int:
-    """NCCL's version, or 0 without it."""
-    return 0
+    """The version of NCCL that the GPU plugin was built with, or 0 without the plugin."""
+    return _native.nccl_version()
 
 
 def cuda_built() -> bool:
-    return False
+    return nccl_built() > 0
 
 
 def rocm_built() -> bool:

@@ -89,6 +89,11 @@ def _shut_down_at_exit() -> None:
     return _native.shutdown(f"raised {summary}".encode(errors="replace").decode())
 
 
+def _shut_down_if_raised() -> None:
+    if hasattr(sys, "last_value"):
+        _shut_down_at_exit()
+
+
 def is_initialized() -> bool:
     """Whether init() has been called, and shutdown() has not been since."""
     return _native.is_initialized()
@@ -134,6 +139,4 @@ atexit.register(_shut_down_at_exit)
 # Python first waits for the program's threads and children, which may never end. This private hook
 # comes before that; concurrent.futures uses it too.
 with contextlib.suppress(AttributeError, RuntimeError):
-    threading._register_atexit(  # type: ignore[attr-defined]
-        lambda: hasattr(sys, "last_value") and _shut_down_at_exit()
-    )
+    threading._register_atexit(_shut_down_if_raised)  # type: ignore[attr-defined]

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import json
+import logging
 import operator
 import re
 import struct
@@ -53,6 +54,15 @@ class Started(NamedTuple):
 def on_cpu() -> Any:
     """The kernels work on host memory, to which TensorFlow copies other tensors."""
     return contextlib.nullcontext() if tf.executing_eagerly() else tf.device("/device:CPU:0")
+
+
+@functools.cache
+def _tell_of_staging() -> None:
+    if tf.config.get_visible_devices("GPU"):
+        logging.getLogger("roundel").warning(
+            "roundel: TensorFlow's GPU tensors are reduced through host memory and not by NCCL, "
+            "since TensorFlow gives ops no access to its CUDA stream"
+        )
 
 
 def refuse_compilation(kind: str) -> None:
@@ -107,6 +117,7 @@ def start(
     request: Request, tensors: Sequence[Tensor], independent: bool = False, advice: str = ""
 ) -> Started:
     """An independent operation's wait keeps no place among a function's side effects."""
+    _tell_of_staging()
     tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
     request = request._replace(
         op=_integer(request.op, "op"), root=_integer(request.root, "root_rank")

@@ -19,7 +19,9 @@ def register() -> None:
         return
     from torch.distributed.rendezvous import _rendezvous_handlers
 
-    dist.Backend.register_backend("roundel", _create_group, extended_api=True, devices=["cpu"])
+    dist.Backend.register_backend(
+        "roundel", _create_group, extended_api=True, devices=["cpu", "cuda"]
+    )
     from_environment = _rendezvous_handlers["env"]
 
     def rendezvous(url: str, **options: Any) -> Any:

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,12 +16,12 @@ from roundel.common._ops import Product, Request, Sum
 from roundel.common._process_sets import members_of, place_in
 from roundel.torch._calls import only
 from roundel.torch._compression import split_compressor
+from roundel.torch._cuda import keep_for_current_stream
 from roundel.torch._dlpack import from_dlpack, to_dlpack
+from roundel.torch._fingerprints import are_equal, fingerprint, sample, stored
 from roundel.torch._sparse import start_sparse
 from roundel.torch._start import start_into
-from roundel.torch._tensors import as_plain, is_plain, memory_order, overlaps_itself, unpermute
-
-_SAMPLED_BYTES = 512
+from roundel.torch._tensors import as_block, is_plain, memory_order, overlaps_itself, unpermute
 
 when_backward_ends = torch.autograd.Variable._execution_engine.queue_callback
 
@@ -40,29 +40,21 @@ class Policy(_policy.Policy):
     steps: int = 0
 
 
-def _as_block(values: Tensor, order: list[int] | None, name: str | None) -> Tensor:
-    return as_plain(values if order is None else values.permute(order), name)
+def _set_apart(values: Tensor, order: list[int] | None, name: str) -> Tensor:
+    """A copy in the parameter's memory order, which autograd and fused optimizers expect.
 
-
-def _to_arena(values: Tensor, order: list[int] | None, name: str) -> Tensor:
-    """A copy in the parameter's memory order, which autograd and fused optimizers expect."""
-    copy = from_dlpack(_native.copy_to_arena(to_dlpack(_as_block(values, order, name))))
+    Backward may still use the original for other tensors. On the host, the copy is in the arena.
+    """
+    block = as_block(values, order, name)
+    if block.is_cuda:
+        copy = block.detach().clone(memory_format=torch.contiguous_format)
+    else:
+        copy = from_dlpack(_native.copy_to_arena(to_dlpack(block)))
     return copy if order is None else unpermute(copy, order).detach()
 
 
-def _stored(grad: Tensor) -> Tensor:
-    return grad._values() if grad.is_sparse else grad
-
-
 def is_zero(grad: Tensor) -> bool:
-    return not _stored(grad).count_nonzero()
-
-
-def fingerprint(grads: Iterable[Tensor | None], whole: bool = False) -> int:
-    """A hash of the gradients, or of a sample of each, which is cheap enough for every step."""
-    stored = [_stored(grad) for grad in grads if grad is not None]
-    capsules = [to_dlpack(_as_block(values, memory_order(values), None)) for values in stored]
-    return _native.checksum(capsules) if whole else _native.checksum(capsules, _SAMPLED_BYTES)
+    return not stored(grad).count_nonzero()
 
 
 class News(enum.Enum):
@@ -88,10 +80,12 @@ class Gradient:
         """None if nothing awaits reduction."""
         self.existed = False
         """Whether there was a gradient just before backward last reached the parameter."""
+        self.stream: Any = None
+        """The one in which backward last wrote it, on a GPU."""
         self.undo: Callable[[], None] | None = None
         self.is_current = False
         """Whether it has been reduced since the last step or zero_grad()."""
-        self.local_state: tuple[int, int, int] | None = None
+        self.local_state: tuple[int, int, int | Tensor] | None = None
         """What the gradient was like after a pass that left it unreduced."""
         self.earlier_total: int | None = None
         """The fingerprint of a reduced gradient that is being added to."""
@@ -130,15 +124,17 @@ class Gradient:
 
     def remember_local(self, grad: Tensor) -> None:
         # GradScaler, and writes through `.data`, leave the version as it is.
-        self.local_state = (grad._cdata, grad._version, fingerprint([grad]))
+        self.local_state = (grad._cdata, grad._version, sample(grad))
 
-    def require_untouched(self, grad: Tensor | None) -> None:
+    def require_untouched(self, grad: Tensor | None, at_step: bool) -> None:
         """Clipping or unscaling a rank's own part is not the same as doing so to the total."""
-        before = self.local_state
-        if grad is not None:
-            self.remember_local(grad)
-        after, self.local_state = self.local_state, None
-        if grad is not None and after != before and _native.size() > 1 and not is_zero(grad):
+        before, self.local_state = self.local_state, None
+        if grad is None or before is None or _native.size() == 1:
+            return
+        is_same = before[:2] == (grad._cdata, grad._version)
+        if is_same and (at_step or not grad.is_cuda):  # Between passes, nothing waits for a GPU.
+            is_same = are_equal(before[2], sample(grad))
+        if not is_same and not is_zero(grad):
             raise RuntimeError(
                 f"{self.name!r} was changed after a local backward pass, before it was reduced: "
                 "call optimizer.synchronize() before clipping or unscaling"
@@ -168,7 +164,7 @@ class Gradient:
         if custom is not None:
             wire, context = custom.compress(grad)
         if wire is grad and self.news is News.ASSIGNED:
-            wire = _to_arena(grad, order, self.name)
+            wire = _set_apart(grad, order, self.name)
         self._reduced_apart = None if wire is grad and custom is None else (wire, context)
 
         if order is not None and wire.shape == parameter.shape:
@@ -195,7 +191,7 @@ class Gradient:
                     f"{self.name!r} was dense, but is now sparse on another rank: "
                     "pass sparse_as_dense=True"
                 )
-            indices = torch.empty(sparse_dims, 0, dtype=torch.int64, device="cpu")
+            indices = torch.empty(sparse_dims, 0, dtype=torch.int64, device=parameter.device)
             values = parameter.new_empty((0, *parameter.shape[sparse_dims:]))
             grad = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
         return start_sparse(grad, self.name, self.policy.op, self.policy.ranks)
@@ -203,6 +199,8 @@ class Gradient:
     def finish(self, parameter: Tensor, result: Tensor) -> None:
         """Call when the reduction has succeeded."""
         grad = parameter.grad
+        if self.stream is not None and not result.is_sparse:
+            keep_for_current_stream([result])
         if result.is_sparse:
             grad = parameter.grad = result
         elif grad is not None and self._reduced_apart is not None:
@@ -230,7 +228,7 @@ class Gradient:
                 return grad  # A copy would lose the graph that create_graph=True asked for.
         elif not overlaps_itself(grad):
             return grad
-        parameter.grad = grad = _to_arena(grad, order, self.name)
+        parameter.grad = grad = _set_apart(grad, order, self.name)
         return grad
 
     def _is_last_result(self, grad: Tensor) -> bool:

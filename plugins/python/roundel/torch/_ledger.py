@@ -5,7 +5,7 @@ only some ranks used is reduced too, and one that none used keeps its `grad` of 
 """
 
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,7 +16,8 @@ from roundel.common._mirror import describe_differences, find_differences
 from roundel.common._ops import Average, Request, synchronize_all
 from roundel.common._process_sets import Ranks, members_of, place_in
 from roundel.common.exceptions import HorovodInternalError
-from roundel.torch._gradient import Gradient, News, fingerprint
+from roundel.torch._fingerprints import LateCheck, fingerprint
+from roundel.torch._gradient import Gradient, News
 from roundel.torch._start import start_into
 
 Tracked = tuple[Tensor, Gradient]
@@ -41,6 +42,8 @@ class _Status(NamedTuple):
     negated_fingerprint: int = 0
     carries_totals: int = 0
     """Whether a gradient holds the result of an earlier round."""
+    wrote_on_card: int = 0
+    """Whether the program has written to a reduced gradient on a GPU."""
 
 
 class _Flight(NamedTuple):
@@ -57,6 +60,7 @@ class Ledger:
         self.in_flight: dict[str, _Flight] = {}
         self.sparse: dict[str, int] = {}
         """With their sparse dimensions. They wait for the census: a rank may have one dense."""
+        self._late_check = LateCheck(ranks)
         # Since the last synchronize().
         self._ran_backward = False
         self._reduced: set[str] = set()
@@ -76,15 +80,22 @@ class Ledger:
         """Reduces what backward has not. Gives the most steps that any rank has taken."""
         samples: list[Tensor] = []
         written: list[Tensor] = []
+        wrote_on_card = False
         for parameter, gradient in tracked:
             gradient.notice_assignment(parameter)
             if gradient.news:
                 self.start(gradient, parameter)
-            elif (grad := parameter.grad) is not None:
+            elif (grad := parameter.grad) is not None and grad.is_cuda:
+                wrote_on_card |= gradient.was_written(grad)
+            elif grad is not None:
                 (written if gradient.was_written(grad) else samples).append(grad)
         rank, sample = _native.rank(), fingerprint(samples) ^ fingerprint(written, whole=True)
         here = _Status(
-            _NOBODY, rank if self._ran_backward else _NOBODY, _NOBODY, steps, sample, -sample
+            at_step_after_backward=rank if self._ran_backward else _NOBODY,
+            steps=steps,
+            fingerprint=sample,
+            negated_fingerprint=-sample,
+            wrote_on_card=int(wrote_on_card),
         )
         try:
             while (status := self._end_round(here)).in_backward != _NOBODY:
@@ -93,9 +104,19 @@ class Ledger:
                 self._copy_gradients_from(status.at_step_after_backward)
             elif status.fingerprint != -status.negated_fingerprint:
                 self._average_changes(tracked)
+            if status.wrote_on_card and _native.sparse.has_had_tables():
+                # With a shard in it, a norm for clipping is rounded differently on each rank.
+                self._average_again(
+                    (parameter, gradient)
+                    for parameter, gradient in tracked
+                    if parameter.is_cuda and gradient.policy.op == Average
+                )
         finally:
             self._ran_backward = False
             self._reduced.clear()
+        self._late_check.report()
+        if on_card := [parameter for parameter, _ in tracked if parameter.is_cuda]:
+            self._late_check.start(on_card, bool(status.wrote_on_card), status.steps)
         return status.steps
 
     def _end_round(self, here: _Status) -> _Status:
@@ -177,7 +198,10 @@ class Ledger:
             name not in by_name or by_name[name][1].policy.op != Average for name in differences
         ):
             raise HorovodInternalError(_CHANGED + describe_differences(differences))
-        for parameter, gradient in map(by_name.__getitem__, differences):
+        self._average_again(map(by_name.__getitem__, differences))
+
+    def _average_again(self, tracked: Iterable[Tracked]) -> None:
+        for parameter, gradient in tracked:
             if parameter.grad is not None:
                 gradient.news = News.ASSIGNED
                 self.start(gradient, parameter)

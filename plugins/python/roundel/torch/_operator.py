@@ -82,7 +82,8 @@ def _describe(tensors: list[Tensor], splits: Tensor | None, rows: list[int], *fi
         rows = [_unknown_length(request) for _ in tensors]
     results = [t.new_empty((n, *t.shape[1:])) for t, n in zip(tensors, rows, strict=True)]
     if request.kind == "alltoall":
-        results.append(tensors[0].new_empty(members, dtype=torch.int32))
+        where = "cpu" if tensors[0].is_cuda else None
+        results.append(tensors[0].new_empty(members, dtype=torch.int32, device=where))
     return results
 
 
@@ -128,7 +129,7 @@ def _pull(
     if forward.kind == "broadcast":
         means = apply(Request("allreduce", name, forward.ranks, Average), gradients)
         # Not new zeros: every rank's graph must keep the allreduce.
-        keep = torch.full((), _native.rank() == forward.root, device="cpu")
+        keep = torch.full((), _native.rank() == forward.root, device=means[0].device)
         return [torch.where(keep, mean, 0) for mean in means]
     if forward.op not in (Average, Sum):
         raise NotImplementedError("reducescatter has a gradient only for Average and Sum")
@@ -157,6 +158,7 @@ def _keep_calls_in_order() -> None:
 
 
 _library.impl("collective", _compute, "CPU")
+_library.impl("collective", _compute, "CUDA")
 _library.impl("collective", _with_autograd, "Autograd")
 if hasattr(torch.library, "register_fake"):
     torch.library.register_fake("roundel::collective", _describe, lib=_library)

@@ -30,14 +30,15 @@ def _save(value: object, known: list[Tensor]) -> bytes:
     class Saver(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, item: object) -> Any:
             if id(item) not in places:
-                dense = type(item) is Tensor and item.layout is torch.strided and item.is_cpu
-                if not isinstance(item, Tensor) or not dense or overlaps_itself(item):
+                if type(item) is not Tensor or item.layout is not torch.strided:
+                    return None
+                if not (item.is_cpu or item.is_cuda) or overlaps_itself(item):
                     return None
                 places[id(item)] = len(known)
                 known.append(item)
             tensor = known[places[id(item)]]
             strides = torch.empty_like(tensor, device="meta").stride()
-            return places[id(item)], tuple(tensor.shape), strides, tensor.dtype
+            return places[id(item)], tuple(tensor.shape), strides, tensor.dtype, tensor.is_cuda
 
     file = io.BytesIO()
     Saver(file).dump(value)
@@ -45,11 +46,14 @@ def _save(value: object, known: list[Tensor]) -> bytes:
 
 
 def _load(saved: bytes, known: list[Tensor]) -> Any:
+    card = next((tensor.device for tensor in known if tensor.is_cuda), "cuda")
+
     class Loader(pickle.Unpickler):
         def persistent_load(self, reference: Any) -> Tensor:
-            place, shape, strides, dtype = reference
+            place, shape, strides, dtype, is_cuda = reference
             if place == len(known):
-                known.append(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
+                device = card if is_cuda else "cpu"
+                known.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
             return known[int(place)]
 
     return Loader(io.BytesIO(saved)).load()

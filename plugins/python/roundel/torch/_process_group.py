@@ -17,6 +17,7 @@ from roundel import _native
 from roundel.common._ops import Average, Max, Min, Product, Request, Sum
 from roundel.common._process_sets import members_of
 from roundel.torch._completer import Completer
+from roundel.torch._cuda import keep_for_current_stream
 from roundel.torch._sparse import start_sparse
 from roundel.torch._start import start, start_into
 from roundel.torch._work import Work
@@ -56,6 +57,7 @@ def _start_flat(request: Request, inputs: list[Tensor], outputs: list[Tensor]) -
     def deliver(_: object) -> None:
         for output, flat in zip(outputs, flats, strict=True):
             if not output.is_contiguous():
+                keep_for_current_stream([flat])
                 _fill([output], flat)
 
     sources = flats if inputs is outputs else [tensor.detach().reshape(-1) for tensor in inputs]

@@ -5,7 +5,8 @@ orders.
 """
 
 import functools
-from collections.abc import Collection
+import threading
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from roundel import _native
 from roundel.common._process_sets import Ranks
+from roundel.torch._cuda import stream_of, within
 from roundel.torch._gradient import Gradient, News, Policy, when_backward_ends
 from roundel.torch._ledger import Ledger, Tracked
 
@@ -24,6 +26,7 @@ class Reducer:
     def __init__(self) -> None:
         self._by_parameter = WeakIdKeyDictionary()
         self._ledgers: dict[Ranks, Ledger] = {}
+        self._lock = threading.RLock()
         self._due: set[Policy] = set()
         self._bucket: list[Tracked] = []
         self._bucket_bytes = 0
@@ -60,7 +63,7 @@ class Reducer:
                     f"a newer optimizer reduces {gradient.name!r} in another process set"
                 )
             if gradient.local_state is not None:
-                gradient.require_untouched(parameter.grad)
+                gradient.require_untouched(parameter.grad, at_step=True)
         # A rank that has joined takes no steps meanwhile.
         policy.steps = self._ledgers[policy.ranks].synchronize(tracked, policy.steps)
         policy.has_local_passes = False
@@ -91,11 +94,18 @@ class Reducer:
         # A frozen parameter takes no hooks, but may be unfrozen later.
         trainable = parameter.requires_grad
         parameter.requires_grad_(True)
-        parameter.register_hook(functools.partial(self._before_accumulation, gradient))
+        parameter.register_hook(
+            functools.partial(self._in_turn, self._before_accumulation, gradient)
+        )
         parameter.register_post_accumulate_grad_hook(
-            functools.partial(self._after_accumulation, gradient)
+            functools.partial(self._in_turn, self._after_accumulation, gradient)
         )
         parameter.requires_grad_(trainable)
+
+    def _in_turn(self, hook: Callable[..., None], gradient: Gradient, tensor: Tensor) -> None:
+        """Autograd has one thread for the host's parameters, and another for a GPU's."""
+        with self._lock:
+            hook(gradient, tensor)
 
     # The two hooks run with cold caches between large kernels, where each line is many times slower
     # than in a loop. So they only take notes, and gradients are started a bucket at a time.
@@ -109,12 +119,12 @@ class Reducer:
             self.end_backward()
         if parameter is not None and parameter.grad is not None and _native.is_initialized():
             if gradient.local_state is not None:
-                gradient.require_untouched(parameter.grad)
+                gradient.require_untouched(parameter.grad, at_step=False)
             gradient.prepare_addition(parameter.grad)
 
     def _after_accumulation(self, gradient: Gradient, parameter: Tensor) -> None:
         policy, this_pass = gradient.policy, _current_pass()
-        gradient.undo = None
+        gradient.undo, gradient.stream = None, stream_of(parameter)
         if not gradient.existed:
             gradient.news = News.CREATED
             gradient.local_state = gradient.earlier_total = None
@@ -148,7 +158,8 @@ class Reducer:
         bucket, self._bucket, self._bucket_bytes = self._bucket, [], 0
         for parameter, gradient in bucket:
             if parameter.grad is not None:
-                self._ledgers[gradient.policy.ranks].start(gradient, parameter)
+                with within(gradient.stream):
+                    self._ledgers[gradient.policy.ranks].start(gradient, parameter)
 
     def _start_earlier_passes(self, due: set[Policy]) -> None:
         for parameter, gradient in list(self._by_parameter.items()):

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from roundel import _native
 from roundel.sparse._shard import Shard
 from roundel.torch._dlpack import from_dlpack, to_dlpack
+from roundel.torch._tensors import on_host
 
 _GAUGE = (0.96, 0.28)
 """Of length 1. Anything but scaling changes the ratio of the two."""
@@ -57,6 +58,17 @@ def is_mirrored(tensor: object) -> bool:
     return not is_of_table(tensor) or (shard is not None and shard.is_mirrored)
 
 
+# A shard may lie on a GPU. The rows that a step uses then cross the host, where ids are routed.
+
+
+def read_rows(array: Tensor, positions: Any) -> Any:
+    return on_host(array.index_select(0, from_dlpack(positions).to(array.device)))
+
+
+def rows_beside(array: Tensor, rows: Any) -> tuple[Tensor, Tensor]:
+    return from_dlpack(rows.keys).to(array.device), from_dlpack(rows.values).to(array.device)
+
+
 class TorchShard(Shard):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -91,10 +103,10 @@ class TorchShard(Shard):
 
     def require_usable(self) -> None:
         weight = self.weight
-        if weight.dtype is not torch.float32 or not weight.is_cpu:
+        if weight.dtype is not torch.float32 or not (weight.is_cpu or weight.is_cuda):
             raise ValueError(
-                f"table {self.name!r} must stay float32 and on the CPU, not {weight.dtype} on "
-                f"{weight.device}"
+                f"table {self.name!r} must stay float32, on the CPU or a GPU, and not "
+                f"{weight.dtype} on {weight.device}"
             )
         if self._reading and not self.is_external and self._gauge_value != weight.tolist():
             raise RuntimeError(
@@ -135,16 +147,17 @@ class TorchShard(Shard):
 
     def set_gauge(self, gradient: Tensor, own_squares: float) -> None:
         self._squares = own_squares
-        self.gauge.grad, self._reading = gradient, gradient.tolist()
+        self.gauge.grad, self._reading = gradient.to(self.gauge.device), gradient.tolist()
         self._gauge_value, self._is_in_backward = self.gauge.tolist(), False
 
     def read(self, positions: Any) -> Any:
-        return to_dlpack(self.weight.detach().index_select(0, from_dlpack(positions)))
+        return read_rows(self.weight.detach(), positions)
 
     def add_gradient(self, more: Any, carry: float) -> None:
-        weight, rows = self.weight, from_dlpack(more.values)
+        weight = self.weight
+        positions, rows = rows_beside(weight, more)
         gradient = torch.sparse_coo_tensor(
-            from_dlpack(more.keys)[None], rows, weight.shape, check_invariants=False
+            positions[None], rows, weight.shape, check_invariants=False
         )
         if weight.grad is not None and carry != 0:
             gradient = (weight.grad if carry == 1 else weight.grad * carry) + gradient

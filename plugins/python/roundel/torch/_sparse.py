@@ -36,7 +36,9 @@ def start_sparse(
         return deliver(total)
 
     # This holds nothing, but makes ranks with different shapes or ops disagree.
-    witness = torch.empty((0, *shape), dtype=torch.int8 if op == Sum else torch.uint8, device="cpu")
+    witness = merged.indices().new_empty(
+        (0, *shape), dtype=torch.int8 if op == Sum else torch.uint8
+    )
     parts = [merged.indices().t(), merged.values(), witness]
     return start(Request("allgather", name, ranks), parts, add_up)
 

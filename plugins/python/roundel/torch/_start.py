@@ -7,11 +7,18 @@ import torch
 from torch import Tensor
 
 from roundel.common._ops import REDUCTIONS, Request, submit
+from roundel.torch._cuda import keep_for_current_stream
 from roundel.torch._dlpack import from_dlpack, to_dlpack
 from roundel.torch._tensors import as_plain, from_plain, overlaps_itself
 
 Deliver = Callable[[list[Any]], Any]
 """Turns the results into what `synchronize` returns."""
+
+
+def _adopted(capsule: Any) -> Tensor:
+    # PyTorch's allocator can keep memory for other streams, which the engine's cannot.
+    tensor = from_dlpack(capsule)
+    return tensor.clone() if tensor.is_cuda else tensor
 
 
 def start(
@@ -23,6 +30,7 @@ def start(
     dtypes = [tensor.dtype for tensor in tensors]
 
     def finish(results: list[Tensor]) -> Any:
+        keep_for_current_stream(results)
         typed = [from_plain(r, dtype, reduces) for r, dtype in zip(results, dtypes, strict=False)]
         return deliver(typed + results[len(typed) :])
 
@@ -30,7 +38,7 @@ def start(
         received = [
             torch.tensor(s, dtype=torch.int32, device="cpu") for s in outputs[len(dtypes) :]
         ]
-        return finish([from_dlpack(capsule) for capsule in outputs[: len(dtypes)]] + received)
+        return finish([_adopted(capsule) for capsule in outputs[: len(dtypes)]] + received)
 
     inputs = [to_dlpack(source) for source in sources]
     if request.kind not in ("allreduce", "broadcast"):
@@ -55,6 +63,7 @@ def start_into(
 
     def finish(results: list[Any]) -> Any:
         for target, output in copies:
+            keep_for_current_stream([output])
             target.detach().copy_(from_plain(output, target.dtype, reduces))
         return deliver([*targets, *results[len(targets) :]])
 

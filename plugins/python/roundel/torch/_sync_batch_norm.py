@@ -45,7 +45,8 @@ class SyncBatchNorm(_BatchNorm):
         self._check_input_dim(input)
         values = input if input.dtype == torch.float64 else input.float()
         count, mean, variance = _moments(values)
-        if not is_compiling() and count <= 1:
+        # Looking at the count would wait for a GPU.
+        if not is_compiling() and input.numel() <= self.num_features and count <= 1:
             raise ValueError("training needs more than 1 value for each channel over all ranks")
         if self.track_running_stats:
             self._track(mean.detach(), variance.detach() * count / (count - 1))

@@ -1,6 +1,7 @@
 """Hands tensors to the engine and takes them from it, through DLPack."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,8 +23,8 @@ def check_tensor(tensor: object, name: str | None) -> None:
             f"{what} is sparse, nested or quantized, but collectives take dense tensors; "
             "see sparse_allreduce_async"
         )
-    if not tensor.is_cpu:
-        raise ValueError(f"{what} is on {tensor.device}, but this build serves only the CPU")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise ValueError(f"{what} is on {tensor.device}, but Roundel serves the CPU and CUDA")
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -32,7 +33,7 @@ def is_plain(tensor: Tensor) -> bool:
         # DLPack would drop the lazy sign of a negative or conjugate view.
         return (
             tensor.is_contiguous()
-            and tensor.is_cpu
+            and (tensor.is_cpu or tensor.is_cuda)
             and not tensor.is_neg()
             and (tensor.dtype in _REAL_DTYPES or (tensor.dtype in DTYPES and not tensor.is_conj()))
         )
@@ -54,6 +55,15 @@ def as_plain(tensor: Tensor, name: str | None, for_arithmetic: bool = False) -> 
         return plain.to(torch.complex64 if plain.is_complex() else torch.float32)
     except RuntimeError:
         raise ValueError(f"{plain.dtype} has no arithmetic, so it can only be moved") from None
+
+
+def as_block(values: Tensor, order: list[int] | None, name: str | None) -> Tensor:
+    return as_plain(values if order is None else values.permute(order), name)
+
+
+def on_host(tensor: Tensor, name: str | None = None) -> Any:
+    """A capsule, for code that reads the elements itself."""
+    return to_dlpack(as_plain(tensor.detach(), name).cpu())
 
 
 def from_plain(plain: Tensor, dtype: torch.dtype, for_arithmetic: bool) -> Tensor:
@@ -91,7 +101,7 @@ def with_layout_of(model: Tensor, result: Tensor) -> Tensor:
 
 def checksum(tensor: Tensor) -> str:
     """Equal for tensors with the same dtype, shape and bits, whatever their strides."""
-    bits = _native.checksum(to_dlpack(as_plain(tensor, None)))
+    bits = _native.checksum(on_host(tensor))
     return f"{tensor.dtype} {list(tensor.shape)} {bits}"
 
 

@@ -10,8 +10,7 @@ from torch.optim import Optimizer
 from roundel import _native
 from roundel.sparse._export import Path
 from roundel.torch._attachments import parameters_of
-from roundel.torch._dlpack import from_dlpack, to_dlpack
-from roundel.torch._shard import TorchShard, is_of_table
+from roundel.torch._shard import TorchShard, is_of_table, read_rows, rows_beside
 from roundel.torch.sparse._dense_state import pack, unpack
 from roundel.torch.sparse._modules import tables_of
 
@@ -66,9 +65,9 @@ def _split_state(
 def _saved_table(name: str, shard: TorchShard, state: dict[str, Tensor]) -> Any:
     def reach(array: Tensor) -> Any:
         def write(rows: Any) -> None:
-            array.index_copy_(0, from_dlpack(rows.keys), from_dlpack(rows.values))
+            array.index_copy_(0, *rows_beside(array, rows))
 
-        return _native.sparse.ExternalArray(lambda at: to_dlpack(array[from_dlpack(at)]), write)
+        return _native.sparse.ExternalArray(lambda at: read_rows(array, at), write)
 
     arrays = {"weight": shard.weight.detach(), **state} if shard.is_external else {}
     return _native.sparse.SavedTable(name, shard.native, {k: reach(a) for k, a in arrays.items()})
@@ -120,11 +119,20 @@ def _require_optimizers_fit(optimizers: list[Optimizer], saved: list[dict[str, A
         )
 
 
+def _beside(parameter: Tensor, group: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+    """PyTorch keeps the count of steps on the host, unless its kernels are to read it."""
+    stays = () if group.get("fused") or group.get("capturable") else ("step",)
+    return {
+        key: value.to(parameter.device) if isinstance(value, Tensor) and key not in stays else value
+        for key, value in state.items()
+    }
+
+
 def _restore(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     for group, theirs in zip(optimizer.param_groups, saved["groups"], strict=True):
         group.update(theirs["settings"])
         for parameter, state in zip(_dense_parameters(group), theirs["states"], strict=True):
-            optimizer.state[parameter] = state
+            optimizer.state[parameter] = _beside(parameter, group, state)
 
 
 def load(path: Path, model: nn.Module, optimizer: Optimizers = None) -> None:
@@ -157,4 +165,6 @@ def load(path: Path, model: nn.Module, optimizer: Optimizers = None) -> None:
         if (owner := _owner(shard, optimizers)) is not None:
             steps = {"step": torch.tensor(float(shard.native.steps()))} if states[name] else {}
             arrays = {_OWN_NAMES.get(key, key): array for key, array in states[name].items()}
-            owner.state[shard.weight] = {**(dense["tables"].get(name) or steps), **arrays}
+            [group] = [g for g in owner.param_groups if any(p is shard.weight for p in g["params"])]
+            state = {**(dense["tables"].get(name) or steps), **arrays}
+            owner.state[shard.weight] = _beside(shard.weight, group, state)

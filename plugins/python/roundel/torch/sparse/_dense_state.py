@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from roundel import _native
-from roundel.torch._dlpack import from_dlpack, to_dlpack
-from roundel.torch._tensors import as_plain, from_plain
+from roundel.torch._dlpack import from_dlpack
+from roundel.torch._tensors import from_plain, on_host
 
 _FRAMEWORK = "torch"
 
@@ -20,7 +20,7 @@ def pack(state: dict[str, Any]) -> Any:
         if isinstance(value, Tensor):
             while path in tensors:
                 path += "'"
-            tensors[path] = to_dlpack(as_plain(value.detach().to_dense(), path))
+            tensors[path] = on_host(value.detach().to_dense(), path)
             dims = value.sparse_dim() if value.is_sparse else 0
             return {
                 "tensor": path,

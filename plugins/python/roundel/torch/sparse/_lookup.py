@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from roundel import _native
-from roundel.torch._dlpack import from_dlpack, to_dlpack
+from roundel.torch._dlpack import from_dlpack
 from roundel.torch._gradient import when_backward_ends
 from roundel.torch._shard import TorchShard, set_gauges
-from roundel.torch._tensors import as_plain
+from roundel.torch._tensors import on_host
 
 
 class Input(NamedTuple):
@@ -22,13 +22,18 @@ class Input(NamedTuple):
     offsets: Tensor | None = None
     weights: Tensor | None = None
 
+    @property
+    def device(self) -> torch.device:
+        """Where the result goes. A table in host memory serves ids on a GPU."""
+        return (self.shard.weight if self.shard.weight.is_cuda else self.ids).device
+
 
 _under_way: list[tuple[Any, list[TorchShard | None]]] = []
 """The exchanges of the backward pass that is running, with the tables that get a gradient."""
 
 
 def _capsule(tensor: Tensor | None) -> Any:
-    return None if tensor is None else to_dlpack(as_plain(tensor.detach(), None))
+    return None if tensor is None else on_host(tensor)
 
 
 @torch.no_grad()
@@ -74,9 +79,10 @@ class _Lookup(torch.autograd.Function):
         external = [shard for shard in shards if shard.is_external]
         rows = [shard.read(wanted) for shard, wanted in zip(external, lookup.wanted(), strict=True)]
         ctx.lookup, ctx.shards = lookup, shards
-        ctx.weighted = [index for index, given in enumerate(inputs) if given.weights is not None]
+        ctx.weighted = {i: x.weights.device for i, x in enumerate(inputs) if x.weights is not None}
         ctx.set_materialize_grads(False)
-        return tuple(map(from_dlpack, lookup.finish(rows)))
+        results = zip(lookup.finish(rows), inputs, strict=True)
+        return tuple(from_dlpack(result).to(given.device) for result, given in results)
 
     @staticmethod
     @once_differentiable
@@ -91,7 +97,8 @@ class _Lookup(torch.autograd.Function):
         )
         when_backward_ends(_end_backward)
         of_weights = backward.weight_gradients() if ctx.weighted else []
-        return *[None] * (3 + len(shards)), *(from_dlpack(of_weights[i]) for i in ctx.weighted)
+        placed = [from_dlpack(of_weights[i]).to(device) for i, device in ctx.weighted.items()]
+        return *[None] * (3 + len(shards)), *placed
 
 
 def _look_up(inputs: Sequence[Input], compression: int) -> tuple[Tensor, ...]:

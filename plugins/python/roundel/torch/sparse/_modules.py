@@ -11,9 +11,9 @@ from roundel.sparse._initializers import Initializer, Normal
 from roundel.sparse._optimizers import FusedOptimizer
 from roundel.sparse._shard import plan_of, pooling_named
 from roundel.torch._compression import Compression, Compressor, split_compressor
-from roundel.torch._dlpack import from_dlpack, to_dlpack
+from roundel.torch._dlpack import from_dlpack
 from roundel.torch._shard import TorchShard
-from roundel.torch._tensors import as_plain, check_tensor
+from roundel.torch._tensors import check_tensor, on_host
 from roundel.torch.sparse._lookup import Input, lookup
 
 _T = TypeVar("_T", bound="Table")
@@ -88,8 +88,9 @@ class Table(nn.Module):
             shard.weight.detach().copy_(weights)
         else:
             keys = torch.arange(len(weights), device="cpu") if keys is None else keys
-            parts = (as_plain(keys, "keys"), weights.float().contiguous())
-            shard.native.assign(_native.sparse.Rows(*map(to_dlpack, parts)))
+            shard.native.assign(
+                _native.sparse.Rows(on_host(keys, "keys"), on_host(weights.float()))
+            )
         return table  # type: ignore[return-value]
 
     @property
@@ -112,7 +113,7 @@ class Table(nn.Module):
     def gather(self) -> tuple[Tensor, Tensor]:
         """All keys, in ascending order, and their rows. All ranks must call it."""
         shard = self._shard
-        rows = to_dlpack(as_plain(shard.weight.detach(), None)) if shard.is_external else None
+        rows = on_host(shard.weight) if shard.is_external else None
         return _pair(_native.sparse.gather(shard.native, rows))
 
     def extra_repr(self) -> str:

@@ -1,0 +1,49 @@
+"""Every rank of a job runs these tests, on a real card or on the stand-in."""
+
+import contextlib
+import os
+
+import pytest
+import torch
+
+IS_PRETENCE = "STAND_IN_HOST_MEMORY" in os.environ
+if IS_PRETENCE:
+    import pretence
+
+    pretence.begin()
+
+
+@pytest.fixture
+def card(engine):
+    import roundel.torch as hvd
+
+    if IS_PRETENCE:
+        return pretence.CARD
+    torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+@pytest.fixture
+def real_card(card):
+    if IS_PRETENCE:
+        pytest.skip("PyTorch's C++ code sees through the pretence")
+    return card
+
+
+@pytest.fixture
+def without_host_waits():
+    @contextlib.contextmanager
+    def on_stand_in():
+        before = pretence.host_waits
+        yield
+        assert pretence.host_waits == before
+
+    @contextlib.contextmanager
+    def on_card():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    return on_stand_in if IS_PRETENCE else on_card

@@ -1,0 +1,199 @@
+"""Makes some of PyTorch's host tensors pose as CUDA's, with the stand-in's streams.
+
+An op on them first runs its stream, so it sees only what that stream has waited for. Mixing them
+with host tensors is an error, as on a GPU, and each wait of the host's for the card is counted.
+"""
+
+import contextlib
+import ctypes
+import os
+import sys
+import threading
+import weakref
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_runtime = ctypes.CDLL(os.environ["ROUNDEL_CUDA_PLUGIN"])
+_INDEX = int(os.environ.get("ROUNDEL_LOCAL_RANK", "0"))
+CARD = torch.device("cuda", _INDEX)
+_HOST = torch.device("cpu")
+_aten = torch.ops.aten
+_CROSSING = {_aten.copy_, _aten._to_copy, _aten.index, _aten.index_put_, _aten._foreach_copy_}
+_WAITING = {_aten._local_scalar_dense, _aten.nonzero, _aten.equal, _aten._coalesce}
+
+_storages = weakref.WeakSet()
+# A GPU's allocator reuses memory in a stream's order, but the host's does at once.
+_exported = []
+_thread = threading.local()
+host_waits = 0
+
+
+def _storage_of(tensor):
+    with torch._C._DisableTorchDispatch():
+        return (tensor._values() if tensor.is_sparse else tensor).untyped_storage()
+
+
+def _on_card(tensor):
+    return _storage_of(tensor) in _storages
+
+
+def _placed(tensor):
+    _storages.add(_storage_of(tensor))
+    return tensor
+
+
+def _call(name, *arguments):
+    _runtime.cudaSetDevice(_INDEX)
+    return getattr(_runtime, name)(*arguments)
+
+
+class Event:
+    def __init__(self, stream):
+        self.handle = ctypes.c_void_p()
+        _call("cudaEventCreateWithFlags", ctypes.byref(self.handle), 0)
+        _call("cudaEventRecord", self.handle, stream.handle)
+
+    def query(self):
+        return _call("cudaEventQuery", self.handle) == 0
+
+
+class Stream:
+    device = CARD
+
+    def __init__(self, device=None, priority=0):
+        self.handle = ctypes.c_void_p()
+        _call("cudaStreamCreateWithPriority", ctypes.byref(self.handle), 0, 0)
+
+    def record_event(self):
+        return Event(self)
+
+    def wait_event(self, event):
+        _call("cudaStreamWaitEvent", self.handle, event.handle, 0)
+
+    def wait_stream(self, other):
+        self.wait_event(other.record_event())
+
+    def synchronize(self):
+        assert _call("cudaStreamSynchronize", self.handle) == 0
+
+
+_default_stream = Stream()
+
+
+def current_stream(device=None):
+    return getattr(_thread, "stream", _default_stream)
+
+
+@contextlib.contextmanager
+def _within(stream):
+    before, _thread.stream = current_stream(), stream
+    yield
+    _thread.stream = before
+
+
+def _count_wait():
+    global host_waits
+    host_waits += 1
+
+
+class _Card(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "roundel":
+            with self:  # It is off while it handles an op, and this one runs the adapter.
+                return sys.modules["roundel.torch._operator"]._compute(*args)
+        kwargs = dict(kwargs or {})
+        tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
+        ours = [tensor for tensor in tensors if _on_card(tensor)]
+        is_ours, kind = bool(ours), op.overloadpacket
+        if ours and not op.is_view:
+            current_stream().synchronize()
+            if kind not in _CROSSING and any(t.dim() and not _on_card(t) for t in tensors):
+                raise RuntimeError(
+                    f"{op} got tensors on two devices: {list(map(_on_card, tensors))}"
+                )
+        if kind in _WAITING and ours:
+            _count_wait()
+        # PyTorch's own code passes the true device along.
+        if kwargs.get("device") is not None and kwargs["device"].type == "cuda":
+            kwargs["device"], is_ours = _HOST, True
+        result = op(*args, **kwargs)
+        is_ours |= kind is _aten.zeros and torch._C._current_graph_task_id() >= 0
+        if is_ours and not (kind in _CROSSING and op._schema.is_mutable):
+            for tensor in tree_leaves(result):
+                if isinstance(tensor, Tensor):
+                    _placed(tensor)
+        return result
+
+
+class _Crossing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor, to_card):
+        ctx.to_card = to_card
+        copy = tensor.clone()
+        (_storages.add if to_card else _storages.discard)(_storage_of(copy))
+        return copy
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return _Crossing.apply(gradient, not ctx.to_card), None
+
+
+def _to(tensor, *args, **kwargs):
+    device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
+    tensor = torch._C.TensorBase.to(tensor, dtype or tensor.dtype)
+    if device is None or (device.type == "cuda") == _on_card(tensor):
+        return tensor
+    if not non_blocking:
+        _count_wait()
+    return _Crossing.apply(tensor, device.type == "cuda")
+
+
+def _tolist(tensor):
+    return torch._C.TensorBase.tolist(tensor.detach().to("cpu"))
+
+
+def _device_of(capsule):
+    """The type and the index in DLPack's struct."""
+    find = ctypes.pythonapi.PyCapsule_GetPointer
+    find.restype, find.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+    return (ctypes.c_int32 * 2).from_address(find(capsule, b"dltensor") + 8)
+
+
+def _patch_dlpack(dlpack):
+    export, adopt = dlpack.to_dlpack, dlpack.from_dlpack
+
+    def to_dlpack(tensor):
+        capsule = export(tensor)
+        if _on_card(tensor):
+            _device_of(capsule)[:] = (2, _INDEX)
+            _exported.append(tensor)
+        return capsule
+
+    def from_dlpack(capsule):
+        was_on_card = _device_of(capsule)[0] == 2
+        _device_of(capsule)[:] = (1, 0)
+        return _placed(adopt(capsule)) if was_on_card else adopt(capsule)
+
+    dlpack.to_dlpack, dlpack.from_dlpack = to_dlpack, from_dlpack
+
+
+def begin():
+    """Call it before Roundel's adapter is imported."""
+    _patch_dlpack(torch.utils.dlpack)
+    Tensor.is_cuda = property(_on_card)
+    Tensor.is_cpu = property(lambda tensor: not _on_card(tensor))
+    Tensor.device = property(lambda tensor: CARD if _on_card(tensor) else _HOST)
+    Tensor.to, Tensor.tolist = _to, _tolist
+    Tensor.cpu = lambda tensor: tensor.to("cpu")
+    Tensor.record_stream = lambda tensor, stream: None
+    torch.cuda._lazy_init = lambda: None
+    torch.cuda.Stream, torch.cuda.current_stream, torch.cuda.stream = (
+        Stream,
+        current_stream,
+        _within,
+    )
+    torch._C._cuda_getCurrentRawStream = lambda index: current_stream().handle.value
+    _Card().__enter__()

@@ -1,0 +1,129 @@
+"""Training on cards gives what one process gives on the host, on the whole batch."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import roundel.torch as hvd
+from roundel.torch import sparse
+
+STEPS = 4
+ROWS = 4  # On each rank.
+
+
+def dense_model(norm, seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(5, 7, bias=False), norm(7), nn.Tanh(), nn.Linear(7, 1))
+
+
+def batches():
+    return torch.randn(STEPS, hvd.size() * ROWS, 5, generator=torch.Generator().manual_seed(1))
+
+
+def own_part(data):
+    return data[:, hvd.rank() * ROWS :][:, :ROWS]
+
+
+def clip_by_norm(model):
+    nn.utils.clip_grad_norm_(model.parameters(), 0.5, foreach=False)
+
+
+def clip_by_value(model):
+    for parameter in model.parameters():
+        parameter.grad.clamp_(-0.1, 0.1)
+
+
+def train(model, optimizer, data, passes=1, clip=clip_by_norm):
+    for batch in data:
+        optimizer.zero_grad()
+        for _ in range(passes):
+            model(batch).square().mean().backward()
+        clip(model)
+        optimizer.step()
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, foreach=False)
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_dense_model_never_waits_for_the_card(card, without_host_waits, passes):
+    expected = dense_model(nn.BatchNorm1d)
+    train(expected, sgd(expected), batches(), passes, clip_by_value)
+
+    model = dense_model(hvd.SyncBatchNorm, hvd.rank()).to(card)
+    optimizer = hvd.DistributedOptimizer(
+        sgd(model), model.named_parameters(), backward_passes_per_step=passes
+    )
+    hvd.mirror(model, optimizer)
+    data = own_part(batches()).to(card)
+    with without_host_waits():
+        train(model, optimizer, data, passes, clip_by_value)
+    hvd.verify_mirrored(model)
+    for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
+        assert_close(ours.detach().cpu(), theirs.detach(), rtol=1e-3, atol=1e-5)
+
+
+def test_optimizer_state_reaches_each_ranks_card(card):
+    model = nn.Linear(5, 1).to(card)
+    optimizer = torch.optim.Adam(model.parameters(), foreach=False)
+    if hvd.rank() == 0:
+        train(model, optimizer, batches().to(card))
+    hvd.mirror(model, optimizer)
+    state = optimizer.state[model.weight]
+    assert (state["exp_avg"].device, state["step"].is_cpu) == (card, True)
+    hvd.verify_mirrored(state)
+
+
+def test_gradients_that_differ_are_reported(card, several_ranks):
+    model = nn.Linear(5, 1).to(card)
+    optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters())
+    model(batches()[0].to(card)).sum().backward()
+    if hvd.rank() == 1:
+        model.weight.grad[0, 0] += 1
+    optimizer.step()
+    torch.cuda.current_stream().synchronize()
+    with pytest.raises(hvd.HorovodInternalError, match="changed reduced gradients in different"):
+        train(model, optimizer, batches().to(card))
+
+
+class Recommender(nn.Module):
+    def __init__(self, table):
+        super().__init__()
+        torch.manual_seed(2)
+        self.table, self.dense = table, nn.Linear(3, 1)
+
+    def forward(self, ids):
+        return self.dense(self.table(ids))
+
+
+@pytest.mark.parametrize("kind", ["on the card", "on the host", "dynamic"])
+def test_tables(card, kind, tmp_path):
+    generator = torch.Generator().manual_seed(3)
+    rows = torch.randn(11, 3, generator=generator)
+    ids = torch.randint(11, (30, hvd.size() * ROWS, 2), generator=generator)
+    expected = Recommender(nn.EmbeddingBag.from_pretrained(rows.clone(), freeze=False))
+    train(expected, torch.optim.SGD(expected.parameters(), 0.1), ids)
+
+    def build():
+        dynamic = {"keys": torch.arange(11), "optimizer": sparse.SGD()} if kind == "dynamic" else {}
+        table = sparse.ShardedEmbeddingBag.from_pretrained(rows, placement="rows", **dynamic)
+        model = Recommender(table)
+        (model.dense if kind == "on the host" else model).to(card)
+        stock = torch.optim.SGD(model.parameters(), 0.1, foreach=False)
+        return model, hvd.DistributedOptimizer(
+            stock, model.named_parameters(), sparse_as_dense=True
+        )
+
+    data, path = own_part(ids).to(card), hvd.broadcast_object(tmp_path / "checkpoint")
+    model, optimizer = build()
+    train(model, optimizer, data[:2])
+    sparse.save(path, model, optimizer)
+    model, optimizer = build()
+    sparse.load(path, model, optimizer)
+    train(model, optimizer, data[2:])
+    assert_close(model.table.gather()[1], expected.table.weight.detach(), rtol=1e-3, atol=1e-5)
+    assert_close(
+        model.dense.weight.detach().cpu(), expected.dense.weight.detach(), rtol=1e-3, atol=1e-5
+    )
