@@ -22,6 +22,7 @@ TABLE_SIZES = {
     "ten times the batch": ["200000", "40960"],
 }
 TENSORFLOW_CONTENDERS = ["none", "roundel", "horovod", "multiworker"]
+JAX_CONTENDERS = ["roundel", "mpi4jax", "psum"]
 
 TARGETS: list[Target] = [
     ("tiny", "roundel", "horovod", 100),
@@ -38,6 +39,11 @@ TARGETS: list[Target] = [
     ("step", "roundel", "horovod", 5),
     ("step", "roundel", "torchrec", 1.5),
     ("step", "roundel", "torchrec-bags", 1.5),
+    *(
+        (way, "roundel", peer, 1.5)
+        for way in ("jit", "jit, donated")
+        for peer in JAX_CONTENDERS[1:]
+    ),
 ]
 
 
@@ -64,6 +70,12 @@ def run_tensorflow_round(peers: Path, python: Path, results: Results) -> None:
     for library in TENSORFLOW_CONTENDERS:
         for width, time in launch(peers, 2, "tensorflow_step.py", library, python=python).items():
             results[f"width {width}"][library].append(time)
+
+
+def run_jax_round(peers: Path, python: Path, results: Results) -> None:
+    for library in JAX_CONTENDERS:
+        for way, time in launch(peers, 2, "jax_allreduce.py", library, python=python).items():
+            results[way][library].append(time)
 
 
 def run_table_round(peers: Path, torchrec_python: Path, results: Results) -> None:
@@ -112,6 +124,7 @@ def main() -> None:
         "crowded",
         "idle",
         "tensorflow",
+        "jax",
         "tables",
         "table-sizes",
         "table-memory",
@@ -120,6 +133,7 @@ def main() -> None:
     parser.add_argument("--horovod-environment", type=Path, required=True)
     parser.add_argument("--tensorflow-python", type=Path, required=True)
     parser.add_argument("--torchrec-python", type=Path, required=True)
+    parser.add_argument("--jax-python", type=Path, required=True)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=suites, default=suites)
     parser.add_argument("--json", type=argparse.FileType("w"), help="also save each round here")
@@ -127,11 +141,13 @@ def main() -> None:
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
 
-    results, steps, tables = no_results(), no_results(), no_results()
+    results, steps, sums, tables = (no_results() for _ in range(4))
     for _ in tqdm(range(options.rounds), unit="round"):
         run_round(options.horovod_environment, options.only, results)
         if "tensorflow" in options.only:
             run_tensorflow_round(options.horovod_environment, options.tensorflow_python, steps)
+        if "jax" in options.only:
+            run_jax_round(options.horovod_environment, options.jax_python, sums)
         if "tables" in options.only:
             run_table_round(options.horovod_environment, options.torchrec_python, tables)
         if "table-sizes" in options.only:
@@ -140,12 +156,14 @@ def main() -> None:
         report(results, CONTENDERS, TARGETS)
     if steps:
         report_tensorflow(steps)
+    if sums:
+        report(sums, JAX_CONTENDERS, TARGETS)
     if tables:
         report(tables, TABLE_CONTENDERS, TARGETS)
     if "table-memory" in options.only:
         report_table_memory(options.horovod_environment)
     if options.json:
-        json.dump(results | steps | tables, options.json, indent=1)
+        json.dump(results | steps | sums | tables, options.json, indent=1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Trains a classifier of scikit-learn's handwritten digits with `fit`, on TensorFlow or PyTorch.
+"""Trains a classifier of scikit-learn's handwritten digits with `fit`, on any back end.
 
     pip install keras scikit-learn
     KERAS_BACKEND=torch roundelrun -np 2 python examples/digits_keras.py
@@ -38,7 +38,6 @@ model.compile(
     hvd.DistributedOptimizer(keras.optimizers.Adam(1e-2)),  # 3. Average the gradients.
     "sparse_categorical_crossentropy",
     metrics=["accuracy"],
-    jit_compile=False,
 )
 history = model.fit(
     x[training],

@@ -3,16 +3,12 @@
 namespace roundel::tensorflow {
 namespace {
 
-roundel_status alltoall(const std::vector<roundel_tensor>& inputs, roundel_options options,
-                        roundel_work** work) {
+std::vector<std::int64_t> splits_in(const std::vector<roundel_tensor>& inputs) {
   if (inputs.size() != 2 || inputs[1].dtype != ROUNDEL_INT32 || inputs[1].ndim != 1) {
     throw Failure(Code::InvalidArgument, "alltoall: splits must be a vector of integers");
   }
   const auto* const first = static_cast<const std::int32_t*>(inputs[1].data);
-  const std::vector<std::int64_t> splits(first, first + inputs[1].shape[0]);
-  options.splits = splits.data();
-  options.split_count = static_cast<std::int32_t>(splits.size());
-  return roundel_alltoall(inputs.data(), nullptr, &options, work);
+  return {first, first + inputs[1].shape[0]};
 }
 
 }  // namespace
@@ -40,31 +36,14 @@ Flight::Flight(Request request, const std::vector<roundel_tensor>& inputs,
       held_(std::move(held)),
       outputs_(std::move(outputs)),
       count_(static_cast<int>(inputs.size())) {
+  std::vector<roundel_tensor> views;
+  views.reserve(outputs_.size());
+  for (const Reference& output : outputs_) views.push_back(output.view());
+  const auto splits =
+      request_.kind == Kind::Alltoall ? splits_in(inputs) : std::vector<std::int64_t>{};
   roundel_work* work = nullptr;
-  require_ok(submit(inputs, &work));
+  require_ok(request_.submit(inputs, views, splits, nullptr, &work));
   work_.reset(work, roundel_work_free);
-}
-
-roundel_status Flight::submit(const std::vector<roundel_tensor>& inputs,
-                              roundel_work** work) const {
-  const roundel_options options = request_.options();
-  std::vector<roundel_tensor> outputs;
-  outputs.reserve(outputs_.size());
-  for (const Reference& output : outputs_) outputs.push_back(output.view());
-  switch (request_.kind) {
-    case Kind::Allreduce:
-      return roundel_grouped_allreduce(inputs.data(), outputs.data(), count_, &options, work);
-    case Kind::Broadcast:
-      return roundel_grouped_broadcast(inputs.data(), outputs.data(), count_, &options, work);
-    case Kind::Allgather:
-      return roundel_grouped_allgather(inputs.data(), nullptr, count_, &options, work);
-    case Kind::Reducescatter:
-      return roundel_grouped_reducescatter(inputs.data(), nullptr, count_, &options, work);
-    case Kind::Alltoall: return alltoall(inputs, options, work);
-    case Kind::Join: return roundel_join(work);
-    case Kind::Barrier: break;
-  }
-  return roundel_barrier(&options, work);
 }
 
 bool Flight::ends_within(std::chrono::nanoseconds time) const {

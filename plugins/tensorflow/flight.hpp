@@ -4,10 +4,13 @@
 #include <memory>
 #include <vector>
 
-#include "request.hpp"
+#include "common/request.hpp"
 #include "tensors.hpp"
 
 namespace roundel::tensorflow {
+
+using plugin::Kind;
+using plugin::Request;
 
 /// The error that Horovod's ops give in this case.
 Code code_for(roundel_status status);
@@ -30,8 +33,6 @@ class Flight {
   void deliver(Context* context) const;
 
  private:
-  roundel_status submit(const std::vector<roundel_tensor>& inputs, roundel_work** work) const;
-
   Request request_;
   std::vector<Reference> held_;
   std::vector<Reference> outputs_;

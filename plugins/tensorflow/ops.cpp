@@ -18,6 +18,8 @@ using namespace std::chrono_literals;
 /// Ranks that are in step end a small operation sooner than another thread could be woken.
 constexpr auto kWaitInPlace = 30us;
 
+/// It is a tensor, and not attributes, because eager TensorFlow keeps a kernel for every
+/// combination of attributes that it has seen.
 Request read_request(Context* context) {
   const Reference text = Reference::to_input(context, 0);
   const std::span<const char> json = text.elements<char>();

@@ -80,3 +80,18 @@ assert hvd.allreduce(1, op=hvd.Sum) == 2
 """
     launcher = [jobs.ROUNDELRUN, "-np", 2, "--as-horovod"]
     jobs.succeed(*launcher, WITH_TENSORFLOW, "-c", code, **ON_TENSORFLOW)
+
+
+def test_a_lost_peer_is_an_exception_under_jit_compile():
+    code = """
+import sys, tensorflow as tf, roundel.tensorflow as hvd
+hvd.init()
+if hvd.rank() == 1:
+    sys.exit()
+try:
+    tf.function(lambda x: hvd.allreduce(x, name="loss"), jit_compile=True)(tf.ones(1))
+except tf.errors.UnknownError as error:
+    print("caught", error)
+"""
+    output = jobs.run(jobs.ROUNDELRUN, "-np", 2, WITH_TENSORFLOW, "-c", code)[1]
+    assert re.search(r"caught .*roundel: .*(rank 1.*'loss'|'loss'.*rank 1)", output), output

@@ -45,3 +45,8 @@ roundel_test(conformance.device.processes ${with_stand_in} ${MPIEXEC_EXECUTABLE}
 add_executable(pack_on_stand_in)
 target_link_libraries(pack_on_stand_in PRIVATE pack_cuda_main nccl_host stand_in_calls)
 roundel_test(pack_benchmark pack_on_stand_in 1 64 3 70001 1)
+if(TARGET xla_handlers)
+  add_executable(xla_on_stand_in device/xla_test.cpp)
+  target_link_libraries(xla_on_stand_in PRIVATE xla_handlers test_support stand_in GTest::gtest_main)
+  roundel_test(xla ${with_stand_in} ${MPIEXEC_EXECUTABLE} -n 2 $<TARGET_FILE:xla_on_stand_in>)
+endif()

@@ -20,6 +20,14 @@ pytestmark = pytest.mark.usefixtures("engine")
 needs_keras_3 = pytest.mark.skipif(not IS_KERAS_3, reason="Keras 2 lacks this")
 
 
+@pytest.fixture(params=[False, True] if ON_TENSORFLOW else ["auto"], ids="jit_compile={}".format)
+def jit(request):
+    """Arguments for compile()."""
+    if request.param is True and sys.modules["tensorflow"].__version__.startswith("2.15"):
+        pytest.skip("its XLA has no FFI")
+    return {"jit_compile": request.param}
+
+
 def dataset(distributed):
     random = np.random.default_rng(0)
     x = random.integers(9, size=(BATCH * STEPS, 2))
@@ -82,25 +90,27 @@ def assert_same_weights(model, reference, tolerance=1e-5):
     ],
     ids=str,
 )
-def test_optimizer_options(options):
-    ours, theirs = (trained(keras.optimizers.SGD(0.5, 0.9, **options), d) for d in (True, False))
+def test_optimizer_options(options, jit):
+    ours = trained(keras.optimizers.SGD(0.5, 0.9, **options), True, **jit)
+    theirs = trained(keras.optimizers.SGD(0.5, 0.9, **options), False)
     assert_same_weights(ours, theirs)
 
 
-@pytest.mark.skipif(not ON_TENSORFLOW, reason="these are TensorFlow's ways to run")
+@pytest.mark.skipif(keras.backend.backend() == "torch", reason="it has one way")
 @pytest.mark.parametrize("options", [{"run_eagerly": True}, {"steps_per_execution": 2}], ids=str)
 def test_ways_to_run(options):
     ours, theirs = (trained(keras.optimizers.Adam(0.01), d, **options) for d in (True, False))
     assert_same_weights(ours, theirs)
 
 
-@pytest.mark.skipif(not ON_TENSORFLOW, reason="this is XLA")
-def test_jit_compile_says_what_to_do():
-    with pytest.raises(NotImplementedError, match="pass jit_compile=False to compile"):
-        trained(keras.optimizers.SGD(), True, jit_compile=True)
+@pytest.mark.skipif(keras.backend.backend() != "jax", reason="the others can")
+def test_backward_passes_per_step_on_jax_says_what_to_do():
+    with pytest.raises(ValueError, match="gradient_accumulation_steps"):
+        hvd.DistributedOptimizer(keras.optimizers.SGD(), backward_passes_per_step=2)
 
 
-def test_backward_passes_per_step():
+@pytest.mark.skipif(keras.backend.backend() == "jax", reason="it is refused")
+def test_backward_passes_per_step(jit):
     def optimizer():
         # In Keras 2 Adam's bias correction counts the passes, as with Horovod.
         kind = keras.optimizers.Adam if IS_KERAS_3 else keras.optimizers.SGD
@@ -110,7 +120,7 @@ def test_backward_passes_per_step():
     # Keras 3's Adam squares repeated sparse rows one by one, which a dense sum cannot.
     ours.layers[0].trainable = theirs.layers[0].trainable = not IS_KERAS_3
     options = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
-    ours.compile(hvd.DistributedOptimizer(optimizer(), **options), "mse")
+    ours.compile(hvd.DistributedOptimizer(optimizer(), **options), "mse", **jit)
     theirs.compile(optimizer(), "mse")
     fit(ours, True)
     theirs.fit(*dataset(False), batch_size=2 * BATCH, shuffle=False, verbose=0)
@@ -126,12 +136,13 @@ def mixed_float16():
 
 
 @pytest.mark.parametrize("scaler", ["compile", "user"])
-def test_an_overflow_on_one_rank_skips_the_step_on_all(mixed_float16, scaler):
+def test_an_overflow_on_one_rank_skips_the_step_on_all(mixed_float16, scaler, jit):
     def train(distributed):
         model, optimizer = make_model(), keras.optimizers.SGD(0.1, 0.9)
         if scaler == "user":
             optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)
-        model.compile(hvd.DistributedOptimizer(optimizer) if distributed else optimizer, "mse")
+        optimizer = hvd.DistributedOptimizer(optimizer) if distributed else optimizer
+        model.compile(optimizer, "mse", **jit)
         weights = np.full(BATCH * STEPS, 0.01)
         weights[BATCH] = 1e30  # This sample is rank 0's.
         own = weights[hvd.rank() :: hvd.size()] if distributed else weights
@@ -193,6 +204,12 @@ def test_stateless_apply():
     state = [each.value for each in optimizer.variables]
     [new], _ = optimizer.stateless_apply(state, [keras.ops.ones(2) * hvd.rank()], [variable.value])
     assert_allclose(keras.ops.convert_to_numpy(new), [-sum(range(hvd.size()))] * 2)
+
+
+@pytest.mark.skipif(ON_TENSORFLOW, reason="it works there")
+def test_sharded_embedding_needs_tensorflow():
+    with pytest.raises(NotImplementedError, match="needs Keras's TensorFlow back end"):
+        hvd.layers.ShardedEmbedding(9, 3)
 
 
 class Subclassed(keras.Model):
@@ -261,14 +278,18 @@ def test_local_layers_stay_each_ranks_own():
     assert len(set(hvd.allgather_object(float(own.get_weights()[1][0])))) == hvd.size()
 
 
-def test_drift_is_named(several_ranks, monkeypatch):
+def test_drift_is_named(several_ranks, monkeypatch, jit):
     model = make_model(hvd.rank() == 1)
     with pytest.raises(hvd.HorovodInternalError, match=r"kernel.*ranks \[1\] differ"):
         hvd.verify_mirrored(model)
     monkeypatch.setattr(settings, "verify_every", 2)
-    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse")
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse", **jit)
     with pytest.raises(Exception, match="have drifted apart"):
         fit(model, True)
+    hvd.barrier()
+    # On JAX, a step that fails has given the model's arrays away.
+    model = make_model(hvd.rank() == 1)
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse", **jit)
     hvd.mirror(model)
     fit(model, True)
 
@@ -317,8 +338,9 @@ def test_another_callback_may_evaluate_on_one_rank():
 
 def test_logs_that_come_from_no_metric_are_averaged():
     class Logging(Subclassed):
-        def train_step(self, data):
-            return dict.fromkeys(["loss", "other"], backend.to_tensor(1.0 + hvd.rank()))
+        def train_step(self, *state_and_data):
+            logs = dict.fromkeys(["loss", "other"], backend.to_tensor(1.0 + hvd.rank()))
+            return (logs, state_and_data[0]) if keras.backend.backend() == "jax" else logs
 
     model = Logging()
     model.compile("sgd")

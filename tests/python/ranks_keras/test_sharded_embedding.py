@@ -46,6 +46,14 @@ def test_fit(kind, precision):
     assert_allclose(model.predict(ids, verbose=0), reference(ids), atol=tolerance)
 
 
+@pytest.mark.skipif(not hasattr(keras, "ops"), reason="Keras 2 tries, and gets an error")
+def test_a_model_with_a_table_is_not_compiled():
+    model = model_around(hvd.layers.ShardedEmbedding(9, 3, combiner="mean"))
+    with pytest.warns(UserWarning, match="jit_compile=False"):
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse", jit_compile=True)
+    assert np.isfinite(fit(model, True)["loss"]).all()
+
+
 def test_a_model_that_does_not_pass_training_on():
     class Model(keras.Model):
         def __init__(self):

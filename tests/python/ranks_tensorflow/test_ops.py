@@ -339,11 +339,6 @@ def test_bad_input(run, call, error, message):
         run(call)
 
 
-def test_compilation_says_what_to_do():
-    with pytest.raises(NotImplementedError, match="jit_compile=False"):
-        tf.function(hvd.allreduce, jit_compile=True)(tf.ones(2))
-
-
 def test_a_step_that_fails_leaves_its_collective_to_end():
     @tf.function(autograph=False)
     def step(fails):

@@ -2,6 +2,8 @@
 
 from typing import Any, Protocol
 
+from roundel.common._ops import UNCOMPRESSED
+
 
 class Compressor(Protocol):
     def compress(self, tensor: Any, /) -> tuple[Any, Any]: ...
@@ -25,3 +27,13 @@ def require_compressor(compression: object) -> None:
             "compression must be Compression.none, fp16, bf16 or an object with compress and "
             f"decompress, not {compression!r}"
         )
+
+
+def split_compressor(compression: Compressor) -> tuple[int, Compressor]:
+    """What the engine is to do while it copies, and the compressor that must run before it.
+
+    Only an adapter's own classes have `_in_engine`: a subclass may have changed the methods.
+    """
+    require_compressor(compression)
+    in_engine = getattr(compression, "__dict__", {}).get("_in_engine")
+    return (UNCOMPRESSED, compression) if in_engine is None else (in_engine, Unchanged)

@@ -6,7 +6,7 @@ import dataclasses
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from roundel import _native
@@ -31,6 +31,13 @@ settings = Settings()
 _transition = threading.Lock()
 # A copy, since a compiler that traces Python cannot look into the native module.
 _place: dict[str, int] = {}
+_last_waits: list[Callable[[], None]] = []
+
+
+def before_shutdown(wait: Callable[[], None]) -> Callable[[], None]:
+    """For a framework whose collectives may still be on their way to the engine."""
+    _last_waits.append(wait)
+    return wait
 
 
 @contextlib.contextmanager
@@ -76,6 +83,8 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
 
 def shutdown() -> None:
     """Ends the engines of all ranks, whose unmatched operations fail. Also runs at exit."""
+    for wait in _last_waits:
+        wait()
     registry.close()
     _place.clear()
     _native.shutdown("")
@@ -84,6 +93,8 @@ def shutdown() -> None:
 def _shut_down_at_exit() -> None:
     error = getattr(sys, "last_value", None)
     if error is None or hasattr(sys, "ps1"):
+        for wait in _last_waits:
+            wait()
         return _native.shutdown("")
     summary = f"{type(error).__name__}: {error}".splitlines()[0][:200]
     return _native.shutdown(f"raised {summary}".encode(errors="replace").decode())

@@ -1,4 +1,4 @@
-"""Roundel for Keras on TensorFlow or PyTorch, with Horovod's API: `import roundel.keras as hvd`."""
+"""Roundel for Keras on any back end, with Horovod's API: `import roundel.keras as hvd`."""
 
 from roundel.common import _basics
 from roundel.common._basics import *  # noqa: F403

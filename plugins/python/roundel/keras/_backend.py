@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import Any
 
-_ADAPTERS = {"tensorflow": "roundel.keras._on_tensorflow", "torch": "roundel.keras._on_torch"}
+_ADAPTERS = ("tensorflow", "torch", "jax")
 
 _is_legacy = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
 keras: Any = importlib.import_module("tf_keras" if _is_legacy else "keras")
@@ -15,4 +15,4 @@ if _name not in _ADAPTERS:
         f"roundel.keras has no adapter for Keras's {_name} back end: set KERAS_BACKEND to "
         f"{' or '.join(_ADAPTERS)}"
     )
-backend: Any = importlib.import_module(_ADAPTERS[_name])
+backend: Any = importlib.import_module(f"roundel.keras._on_{_name}")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from roundel.common._compression import Compressor, Unchanged
-from roundel.common._ops import Average
+from roundel.common._ops import Average, choose_op
 from roundel.keras._backend import backend
 
 
@@ -18,18 +18,19 @@ def allreduce(
 ) -> Any:
     """The default op is Average."""
     total = backend.adapter.allreduce(
-        backend.to_tensor(value), average, name=name, op=op, compression=compression,
+        backend.to_tensor(value), name=name, op=choose_op(average, op), compression=compression,
         prescale_factor=prescale_factor, postscale_factor=postscale_factor,
     )  # fmt: skip
     return backend.evaluate(total)
 
 
 def allgather(value: Any, name: str | None = None) -> Any:
-    return backend.evaluate(backend.adapter.allgather(backend.to_tensor(value), name))
+    return backend.evaluate(backend.adapter.allgather(backend.to_tensor(value), name=name))
 
 
 def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
-    return backend.evaluate(backend.adapter.broadcast(backend.to_tensor(value), root_rank, name))
+    copy = backend.adapter.broadcast(backend.to_tensor(value), root_rank, name=name)
+    return backend.evaluate(copy)
 
 
 def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any:

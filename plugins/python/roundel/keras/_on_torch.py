@@ -1,8 +1,7 @@
 """What roundel.keras needs of a back end, on PyTorch."""
 
 import contextlib
-import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -12,14 +11,14 @@ from torch import Tensor
 import roundel.torch
 from roundel import _native
 from roundel.common._census import take_census
-from roundel.common._keras.metrics import combine_now
 from roundel.common._keras.optimizer import Update
-from roundel.common._keras.state import state_of, variables_of, verify_variables
+from roundel.common._keras.state import verify_variables
 from roundel.common._lifecycle import settings
 from roundel.common._lists import at, put
 from roundel.common._ops import Adasum, Request
 from roundel.common._policy import CHANGED_VARIABLES, Policy
-from roundel.common._process_sets import ProcessSet, global_process_set, place_in, ranks_of
+from roundel.common._process_sets import ProcessSet, place_in, ranks_of
+from roundel.keras._adapter import extended
 from roundel.keras._torch_overlap import Overlap, is_in_stock_step
 from roundel.torch._calls import run_reduction
 from roundel.torch._compression import split_compressor
@@ -27,7 +26,7 @@ from roundel.torch._shard import is_of_table
 from roundel.torch._start import start_into
 from roundel.torch._tensors import checksum
 
-__all__ = ["Stepper", "adapter", "create_table", "errors", "evaluate", "to_tensor"]
+__all__ = ["Stepper", "adapter", "errors", "evaluate", "to_tensor"]
 
 _NAME = "roundel.gradients"
 
@@ -37,12 +36,6 @@ to_tensor = keras.ops.convert_to_tensor
 
 def evaluate(result: Any) -> Any:
     return result
-
-
-def create_table(*_: Any, **__: Any) -> Any:
-    raise NotImplementedError(
-        "ShardedEmbedding needs Keras's TensorFlow back end; for PyTorch see roundel.torch.sparse"
-    )
 
 
 def _tensor_of(variable: Any) -> Tensor:
@@ -145,48 +138,10 @@ class Stepper:
         return [totals.get(index) for index in range(len(gradients))]
 
 
-def _broadcast_variables(
-    variables: Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
-) -> None:
-    """Overwrites the variables with those of the root: all of them, or on an error none."""
-    tensors = [_tensor_of(variable) for variable in variables_of(variables)]
+def _overwrite(variables: list[Any], root_rank: int, process_set: ProcessSet) -> None:
+    tensors = list(map(_tensor_of, variables))
     request = Request("broadcast", None, ranks_of(process_set), root=root_rank)
     _native.synchronize(start_into(request, tensors, tensors, list))
 
 
-def _broadcast_global_variables(root_rank: int) -> None:
-    raise RuntimeError("PyTorch has no global variables: use mirror(model)")
-
-
-def _mirror(
-    model: Any,
-    optimizer: Any = None,
-    root_rank: int = 0,
-    process_set: ProcessSet = global_process_set,
-) -> None:
-    """Gives every rank the root's variables and optimizer state."""
-    _broadcast_variables(state_of(model, optimizer, ranks_of(process_set)), root_rank, process_set)
-
-
-def _verify_mirrored(
-    model: Any, *, buffers: bool = False, process_set: ProcessSet = global_process_set
-) -> None:
-    """Raises on all ranks, naming the variables and the ranks, unless all hold the same bits."""
-    verify_variables(variables_of(model, buffers), _checksum, ranks_of(process_set))
-
-
-def _combine_metrics(metrics: Any, process_set: ProcessSet = global_process_set) -> Any:
-    """The results that one process would have after all ranks' updates. No state changes."""
-    return combine_now(metrics, process_set)
-
-
-adapter = types.SimpleNamespace(
-    **{
-        **{name: getattr(roundel.torch, name) for name in roundel.torch.__all__},
-        "broadcast_variables": _broadcast_variables,
-        "broadcast_global_variables": _broadcast_global_variables,
-        "mirror": _mirror,
-        "verify_mirrored": _verify_mirrored,
-        "combine_metrics": _combine_metrics,
-    }
-)
+adapter = extended(roundel.torch, _overwrite, _checksum)

@@ -25,6 +25,11 @@ class ShardedEmbedding(keras.layers.Layer):
         combiner: str | None = None,
         **kwargs: Any,
     ) -> None:
+        if keras.backend.backend() != "tensorflow":
+            raise NotImplementedError(
+                "ShardedEmbedding needs Keras's TensorFlow back end; for PyTorch see "
+                "roundel.torch.sparse"
+            )
         options = {key: kwargs.pop(key) for key in _TABLE_OPTIONS if key in kwargs}
         super().__init__(**{"autocast": False, **kwargs})
         self.input_dim, self.output_dim, self.combiner = input_dim, output_dim, combiner

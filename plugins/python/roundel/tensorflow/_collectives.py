@@ -1,4 +1,4 @@
-"""The collectives. The `device` arguments have no effect: the ops run on the host."""
+"""The collectives. The `device` arguments have no effect."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from roundel import _native
 from roundel.common._compression import Compressor
+from roundel.common._encoding import checked
 from roundel.common._ops import Average, Request, choose_op
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 from roundel.sparse._shard import join_and_serve
@@ -26,12 +27,7 @@ def _group(tensors: Iterable[Tensor]) -> list[Tensor]:
 def _request(
     kind: str, name: str | None, ignore_name_scope: bool, process_set: ProcessSet, **fields: Any
 ) -> Request:
-    for scale in ("prescale", "postscale"):
-        try:
-            fields[scale] = float(fields.get(scale, 1.0))
-        except (TypeError, ValueError):
-            raise TypeError(f"{scale}_factor must be a number, not {fields[scale]!r}") from None
-    return Request(kind, scoped(name, ignore_name_scope), ranks_of(process_set), **fields)
+    return checked(Request(kind, scoped(name, ignore_name_scope), ranks_of(process_set), **fields))
 
 
 def allreduce(

@@ -4,8 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel.common._compression import Compressor, Unchanged, require_compressor
-from roundel.common._ops import AS_BFLOAT16, AS_FLOAT16, UNCOMPRESSED
+from roundel.common._compression import Compressor, Unchanged
+from roundel.common._ops import AS_BFLOAT16, AS_FLOAT16
 from roundel.tensorflow._library import Tensor
 
 
@@ -13,6 +13,7 @@ class _Float16:
     """The engine does this itself for dense tensors, while it copies them."""
 
     dtype = tf.float16
+    _in_engine: int = AS_FLOAT16
 
     @classmethod
     def compress(cls, tensor: Tensor) -> tuple[Tensor, Any]:
@@ -26,6 +27,7 @@ class _Float16:
 
 class _BFloat16(_Float16):
     dtype = tf.bfloat16
+    _in_engine = AS_BFLOAT16
 
 
 class Compression:
@@ -34,11 +36,3 @@ class Compression:
     none: Compressor = Unchanged
     fp16: Compressor = _Float16
     bf16: Compressor = _BFloat16
-
-
-def split_compressor(compression: Compressor) -> tuple[int, Compressor]:
-    """What the engine is to do, and the compressor that must run before it."""
-    require_compressor(compression)
-    if compression is _Float16 or compression is _BFloat16:
-        return AS_FLOAT16 if compression is _Float16 else AS_BFLOAT16, Unchanged
-    return UNCOMPRESSED, compression

@@ -6,6 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from roundel.tensorflow._xla import is_compiling, refuse_if
+
 _MOST_LISTED = 20
 
 
@@ -29,6 +31,12 @@ def after(*steps: Any) -> Any:
     return tf.control_dependencies([step for step in flat if step is not None])
 
 
+def copy_of(variable: Any) -> Any:
+    """Its value now. A v1 variable's would follow later assignments."""
+    value = tf.convert_to_tensor(variable)
+    return value if is_compiling() else tf.raw_ops.DeepCopy(x=value)
+
+
 def run_out_of_order(result: Any) -> None:
     """In a function, the result's op keeps no place among the side effects."""
     order = (
@@ -40,6 +48,8 @@ def run_out_of_order(result: Any) -> None:
 
 def require(condition: Any, *message: Any) -> Any:
     """The op that fails otherwise. tf.debugging's would log in a function that nobody uses it."""
+    if is_compiling():
+        return refuse_if(~condition, " ".join(part for part in message if isinstance(part, str)))
     data = [tf.convert_to_tensor(part) for part in message]
     return tf.raw_ops.Assert(condition=condition, data=data, summarize=_MOST_LISTED)
 

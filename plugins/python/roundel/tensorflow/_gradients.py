@@ -20,6 +20,7 @@ from roundel.tensorflow._library import Tensor
 from roundel.tensorflow._nesting import runs
 from roundel.tensorflow._place import member_count
 from roundel.tensorflow._reduction import DenseReduction, reduce_sparse, stays_sparse
+from roundel.tensorflow._xla import is_compiling
 
 _NAME = "roundel.gradients"
 _ABSENT, _SPARSE, _DENSE = range(3)
@@ -63,6 +64,8 @@ def _zeros(source: Any, form: int) -> Any:
 def _buckets(sources: Sequence[Any]) -> list[range]:
     """Nothing that may differ between ranks has a say, so that a disagreement fails every bucket
     and leaves none waiting."""
+    if is_compiling():  # There, each would end before the next starts.
+        return [range(len(sources))]
     sizes = [
         (tf.TensorShape(source.shape).num_elements() or 0) * tf.as_dtype(source.dtype).size
         if hasattr(source, "assign")

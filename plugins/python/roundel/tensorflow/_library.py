@@ -3,11 +3,8 @@
 import contextlib
 import ctypes
 import functools
-import json
 import logging
-import operator
 import re
-import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -17,12 +14,13 @@ import tensorflow as tf
 from tensorflow.python.autograph.core import config as autograph
 
 from roundel import _native
+from roundel.common._encoding import checked, encode
 from roundel.common._ops import Request
+from roundel.tensorflow._compiled import run_compiled
 from roundel.tensorflow._flow import in_v1_graph, run_out_of_order
+from roundel.tensorflow._xla import is_compiling
 
 Tensor: TypeAlias = Any
-
-_SCALES = ("prescale", "postscale")
 
 
 def _load() -> Any:
@@ -45,7 +43,8 @@ autograph.CONVERSION_RULES = (autograph.DoNotConvert("roundel"), *autograph.CONV
 class Started(NamedTuple):
     request: Request
     tensors: list[Tensor]
-    encoded: Tensor
+    encoded: Tensor | None
+    """None under XLA, where the operation is whole already, and `buffers` are its results."""
     ticket: Tensor
     buffers: list[Tensor]
     is_independent: bool
@@ -53,7 +52,8 @@ class Started(NamedTuple):
 
 def on_cpu() -> Any:
     """The kernels work on host memory, to which TensorFlow copies other tensors."""
-    return contextlib.nullcontext() if tf.executing_eagerly() else tf.device("/device:CPU:0")
+    stays = tf.executing_eagerly() or is_compiling()
+    return contextlib.nullcontext() if stays else tf.device("/device:CPU:0")
 
 
 @functools.cache
@@ -61,44 +61,15 @@ def _tell_of_staging() -> None:
     if tf.config.get_visible_devices("GPU"):
         logging.getLogger("roundel").warning(
             "roundel: TensorFlow's GPU tensors are reduced through host memory and not by NCCL, "
-            "since TensorFlow gives ops no access to its CUDA stream"
+            "except under jit_compile=True, since TensorFlow gives ops no access to its CUDA stream"
         )
-
-
-def refuse_compilation(kind: str) -> None:
-    if tf.__internal__.get_enclosing_xla_context() is not None:
-        raise NotImplementedError(
-            f"Roundel's {kind} cannot run under jit_compile=True. With Keras, pass "
-            "jit_compile=False to compile(). In your own loop, compile a function that returns the "
-            "gradients, and reduce or apply them outside it"
-        )
-
-
-def _integer(value: Any, argument: str) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"{argument} must be an integer, not {value!r}") from None
 
 
 def _encode(request: Request, **more: Any) -> Any:
-    fields = {**request._asdict(), **more}
-    for field in _SCALES:
-        [fields[field]] = struct.unpack("q", struct.pack("d", fields[field]))
-    fields["name"] = request.name or ""
-    return tf.constant(np.frombuffer(json.dumps(fields).encode(), np.uint8))
+    return tf.constant(np.frombuffer(encode(request, **more).encode(), np.uint8))
 
 
 _encode_eagerly = functools.lru_cache(maxsize=1024)(_encode)
-
-
-def decode(encoded: Tensor) -> Request:
-    """For the gradient of an op, which may have come from a SavedModel."""
-    fields = json.loads(tf.get_static_value(encoded).tobytes())
-    for field in _SCALES:
-        [fields[field]] = struct.unpack("d", struct.pack("q", fields[field]))
-    fields.update(ranks=tuple(fields["ranks"]), name=fields["name"] or None)
-    return Request(**{field: fields[field] for field in Request._fields})
 
 
 def scoped(name: str | None, ignore_name_scope: bool) -> str | None:
@@ -114,20 +85,27 @@ def scoped(name: str | None, ignore_name_scope: bool) -> str | None:
 
 
 def start(
-    request: Request, tensors: Sequence[Tensor], independent: bool = False, advice: str = ""
+    request: Request,
+    tensors: Sequence[Tensor],
+    independent: bool = False,
+    advice: str = "",
+    rows: Sequence[Tensor] | None = None,
 ) -> Started:
-    """An independent operation's wait keeps no place among a function's side effects."""
-    _tell_of_staging()
+    """An independent operation's wait keeps no place among a function's side effects.
+
+    XLA needs the `rows` of an allgather's results, if the ranks bring different numbers.
+    """
     tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
-    request = request._replace(
-        op=_integer(request.op, "op"), root=_integer(request.root, "root_rank")
-    )
+    request = checked(request)
+    if is_compiling():
+        results = run_compiled(request, tensors, rows, advice)
+        return Started(request, tensors, None, results[0] if tensors else results, results, False)
+    _tell_of_staging()
     if tf.executing_eagerly():
         encoded = _encode_eagerly(request)
         ticket, buffers = ops.roundel_start(encoded, tensors)
         return Started(request, tensors, encoded, ticket, buffers, False)
 
-    refuse_compilation(request.kind)
     by_node = in_v1_graph()
     graph = tf.compat.v1.get_default_graph()
     independent &= not by_node and getattr(graph, "experimental_acd_manager", None) is not None
@@ -156,12 +134,15 @@ def _result_shapes(started: Started) -> list[Any]:
 
 def wait(started: Started) -> Any:
     """Gives the results. A barrier gives its op, or None when eager."""
-    with on_cpu():
-        results = ops.roundel_wait(started.encoded, started.ticket, started.buffers)
+    results = started.buffers
+    if started.encoded is not None:
+        with on_cpu():
+            results = ops.roundel_wait(started.encoded, started.ticket, started.buffers)
     if tf.executing_eagerly() or not started.tensors:
         return results
-    for buffer, tensor in zip(started.buffers, started.tensors, strict=True):
-        buffer.set_shape(tensor.shape)
+    if started.encoded is not None:
+        for buffer, tensor in zip(started.buffers, started.tensors, strict=True):
+            buffer.set_shape(tensor.shape)
     for result, shape in zip(results, _result_shapes(started), strict=True):
         result.set_shape(shape)
     if started.is_independent:
@@ -169,8 +150,10 @@ def wait(started: Started) -> Any:
     return results
 
 
-def run(request: Request, tensors: Sequence[Tensor]) -> list[Tensor]:
+def run(
+    request: Request, tensors: Sequence[Tensor], rows: Sequence[Tensor] | None = None
+) -> list[Tensor]:
     if not tensors:
         return []
-    results: list[Tensor] = wait(start(request, tensors, independent=True))
+    results: list[Tensor] = wait(start(request, tensors, independent=True, rows=rows))
     return results

@@ -8,7 +8,7 @@ from roundel.common._keras.metrics import aggregation_of, combine_now, metrics_i
 from roundel.common._ops import Request, Sum
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
 from roundel.tensorflow._errors import as_op_errors
-from roundel.tensorflow._flow import after
+from roundel.tensorflow._flow import after, copy_of
 from roundel.tensorflow._library import Tensor, run
 from roundel.tensorflow._place import member_count, rank_op
 
@@ -22,7 +22,7 @@ def _share_of(variable: Any, value: Tensor, ranks: Ranks) -> Tensor:
 
 def _combine_in_graph(metrics: list[Any], ranks: Ranks) -> list[Any]:
     variables = list({id(v): v for metric in metrics for v in metric.variables}.values())
-    own = [tf.raw_ops.DeepCopy(x=tf.convert_to_tensor(variable)) for variable in variables]
+    own = list(map(copy_of, variables))
     shares = [_share_of(v, value, ranks) for v, value in zip(variables, own, strict=True)]
     totals = run(Request("allreduce", "roundel.metrics", ranks, Sum), shares)
     with after([v.assign(total) for v, total in zip(variables, totals, strict=True)]):

@@ -20,6 +20,7 @@ from roundel.tensorflow._flow import after, choose, require
 from roundel.tensorflow._gradients import is_sent_sparse, reduce_gradients, scale_local
 from roundel.tensorflow._library import Tensor
 from roundel.tensorflow._shard import scaled, shard_of
+from roundel.tensorflow._xla import is_compiling, refuse_if
 
 _UNCLEAR = (
     "Roundel cannot tell whether these gradients have been summed: a distributed tape has summed "
@@ -63,6 +64,8 @@ def _unreduced(gradient: Any, source: Any, policy: Policy) -> Any:
 
 
 def _refuse(wrong: Tensor, variables: Sequence[Any], message: str) -> Any:
+    if is_compiling():
+        return refuse_if(wrong, message, list(map(name_of, variables)))
     names = tf.boolean_mask(list(map(name_of, variables)), wrong)
     return require(tf.logical_not(tf.reduce_any(wrong)), message, names)
 
@@ -110,15 +113,18 @@ class LateReduction:
             g if g is None or is_sent_sparse(g, policy) else tf.convert_to_tensor(g)
             for g in gradients
         ]
+        # A second Average repeats sparse rows, and optimizers tell that from the same values.
+        changed = [
+            index
+            for index, gradient in enumerate(gradients)
+            if policy.op in (Sum, Product) or isinstance(gradient, tf.IndexedSlices)
+        ]
+        _marks.claim_for_optimizer(at(changed, variables), policy.ranks)
+        if is_compiling():
+            return reduce_gradients(gradients, variables, policy)
 
         def reduce() -> list[Any]:
             totals = reduce_gradients(gradients, variables, policy)
-            # A second Average repeats sparse rows, and optimizers tell that from the same values.
-            changed = [
-                index
-                for index, gradient in enumerate(gradients)
-                if policy.op in (Sum, Product) or isinstance(gradient, tf.IndexedSlices)
-            ]
             if not changed:
                 return totals
             given, sums, when = at(changed, gradients), at(changed, totals), tf.gather(met, changed)

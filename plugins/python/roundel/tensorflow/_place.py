@@ -1,16 +1,23 @@
-"""This rank's place in the job, as it is when a graph runs and not when it was built."""
+"""This rank's place in the job, as it is when a graph runs and not when it was built.
+
+Under XLA it is a constant.
+"""
 
 from typing import Any
 
 import tensorflow as tf
 
+from roundel import _native
 from roundel.common._process_sets import Ranks, registry
 from roundel.tensorflow._library import Tensor, on_cpu, ops
+from roundel.tensorflow._xla import is_compiling
 
 _UNKNOWN_SET = -2
 
 
 def _query(field: str, name: str | None) -> Tensor:
+    if is_compiling():
+        return tf.constant(getattr(_native, field)(), name=name or field)
     with on_cpu():
         value = getattr(ops.roundel_place(), field)
     return tf.ensure_shape(value, [], name=name)

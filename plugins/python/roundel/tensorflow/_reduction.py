@@ -5,9 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel.common._compression import Compressor
+from roundel.common._compression import Compressor, split_compressor
 from roundel.common._ops import Average, Request, Sum
-from roundel.tensorflow._compression import split_compressor
 from roundel.tensorflow._library import Tensor, run, start, wait
 from roundel.tensorflow._place import member_count
 

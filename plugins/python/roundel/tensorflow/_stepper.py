@@ -11,7 +11,7 @@ from roundel.common._lifecycle import settings
 from roundel.common._ops import Adasum, Max, Request
 from roundel.common._policy import Policy, anchor_of, is_mirrored
 from roundel.tensorflow._checksums import assert_mirrored
-from roundel.tensorflow._flow import after, branch, choose, in_v1_graph
+from roundel.tensorflow._flow import after, branch, choose, copy_of, in_v1_graph
 from roundel.tensorflow._gradients import reduce_gradients
 from roundel.tensorflow._library import Tensor, run
 from roundel.tensorflow._marks import mark_total
@@ -110,7 +110,7 @@ class Stepper:
     ) -> Any:
         """Adasum weighs the ranks' steps, and not their gradients."""
         shared = self._shared(variables)
-        before = [tf.raw_ops.DeepCopy(x=tf.convert_to_tensor(variable)) for variable in shared]
+        before = list(map(copy_of, shared))
         with after(before):
             result = update(list(gradients))
         with after(result):

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from roundel.tensorflow._library import Tensor, on_cpu, ops, refuse_compilation
+from roundel.tensorflow._library import Tensor, on_cpu, ops
+from roundel.tensorflow._xla import is_compiling, refuse_compilation
 
 
 def number(value: Any) -> Tensor:
@@ -18,8 +19,8 @@ def number(value: Any) -> Tensor:
 
 def act(action: str, inputs: Sequence[Tensor], outputs: Sequence[Any] = (), **fields: Any) -> Any:
     """`outputs` are dtypes. Further inputs than the action takes only tie it to a tape."""
-    if not tf.executing_eagerly():
-        refuse_compilation("sharded table")
+    if is_compiling():
+        refuse_compilation("sharded table", "the ids of all ranks decide its shapes")
     if not tf.compat.v1.executing_eagerly_outside_functions():
         raise NotImplementedError(
             "sharded tables need eager execution or tf.function, not a Session"

@@ -38,7 +38,8 @@ class Stepper(Protocol):
     def step(
         self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, counter: Any
     ) -> Any:
-        """`counter` is the variable, if any, that counts passes without an update too."""
+        """`counter` is the variable, if any, that counts passes without an update too. For a
+        stateless step it is that variable's value."""
 
 
 class Attachment:
@@ -102,9 +103,13 @@ class Attachment:
         variables = self._optimizer._trainable_variables
         if len(grads) != len(variables):
             return original(optimizer_variables, grads, trainable_variables)
-        return self.stepper.step(
-            grads, variables, lambda g: original(optimizer_variables, g, trainable_variables), None
-        )
+        values = dict(zip(map(id, original.__self__.variables), optimizer_variables, strict=False))
+
+        def update(totals: list[Any]) -> Any:
+            return original(optimizer_variables, totals, trainable_variables)
+
+        count = values.get(id(counter_of(self._optimizer)), 0)
+        return self.stepper.step(grads, variables, update, count)
 
     def compute_gradients(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         gradients, variables = _unzip(original(*args, **kwargs))

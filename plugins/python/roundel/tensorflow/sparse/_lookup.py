@@ -7,9 +7,8 @@ import tensorflow as tf
 from tensorflow.python.eager import record
 from tensorflow.python.ops.resource_variable_ops import variable_accessed
 
-from roundel.common._compression import Compressor, Unchanged
+from roundel.common._compression import Compressor, Unchanged, split_compressor
 from roundel.sparse._shard import pooling_named
-from roundel.tensorflow._compression import split_compressor
 from roundel.tensorflow._flow import run_out_of_order
 from roundel.tensorflow._library import Tensor
 from roundel.tensorflow._shard import TensorFlowShard, rows_at

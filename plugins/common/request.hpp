@@ -1,13 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "roundel/roundel.h"
 
-namespace roundel::tensorflow {
+namespace roundel::plugin {
 
 enum class Kind : std::uint8_t {
   Allreduce,
@@ -19,8 +20,7 @@ enum class Kind : std::uint8_t {
   Join,
 };
 
-/// What an operation does. It reaches the op as a tensor of JSON, and not as attributes, because
-/// eager TensorFlow keeps a kernel for every combination of attributes that it has seen.
+/// What a native op of a framework is to do. It comes from Python as JSON.
 struct Request {
   Kind kind = Kind::Barrier;
   std::string name{};
@@ -30,22 +30,34 @@ struct Request {
   double postscale = 1.0;
   std::int32_t compression = ROUNDEL_UNCOMPRESSED;
   std::int32_t root = 0;
+  /// Added to the message if the ranks disagree.
+  std::string advice{};
+
+  // For TensorFlow's ops:
   /// Whether the node's name and the loop's iteration stand for `name`.
   bool by_node = false;
   /// Whether it waits for an operation of the same name, instead of failing.
   bool takes_turns = false;
   /// Whether its wait must leave TensorFlow's thread free for other nodes.
   bool yields = false;
-  /// Added to the message if the ranks disagree.
-  std::string advice{};
+
+  // For XLA's handlers, whose shapes are fixed when they are compiled:
+  /// Of an alltoall; none: equal ones.
+  std::vector<std::int64_t> splits{};
+  std::vector<std::int64_t> received_splits{};
+  /// Added to the message if other rows come than were expected.
+  std::string advice_on_rows{};
 
   static Request parse(std::string_view text);
 
-  /// Valid while this lives.
-  [[nodiscard]] roundel_options options() const;
+  /// Without `outputs`, the engine allocates them.
+  roundel_status submit(std::span<const roundel_tensor> inputs,
+                        std::span<const roundel_tensor> outputs,
+                        std::span<const std::int64_t> sent_splits, void* stream,
+                        roundel_work** work) const;
   [[nodiscard]] bool keeps_shapes() const {
     return kind == Kind::Allreduce || kind == Kind::Broadcast;
   }
 };
 
-}  // namespace roundel::tensorflow
+}  // namespace roundel::plugin

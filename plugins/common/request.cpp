@@ -1,4 +1,4 @@
-#include "request.hpp"
+#include "common/request.hpp"
 
 #include <algorithm>
 #include <array>
@@ -7,7 +7,7 @@
 
 #include <boost/json.hpp>
 
-namespace roundel::tensorflow {
+namespace roundel::plugin {
 namespace {
 
 namespace json = boost::json;
@@ -46,13 +46,21 @@ Request Request::parse(std::string_view text) {
   read("takes_turns", request.takes_turns);
   read("yields", request.yields);
   read("advice", request.advice);
+  read("splits", request.splits);
+  read("received_splits", request.received_splits);
+  read("advice_on_rows", request.advice_on_rows);
   if (request.name.find('\0') != std::string::npos) {
     throw std::invalid_argument("a name contains a NUL character");
   }
   return request;
 }
 
-roundel_options Request::options() const {
+roundel_status Request::submit(std::span<const roundel_tensor> inputs,
+                               std::span<const roundel_tensor> outputs,
+                               std::span<const std::int64_t> sent_splits, void* stream,
+                               roundel_work** work) const {
+  if (!outputs.empty() && outputs.size() != inputs.size())
+    throw std::invalid_argument("a collective needs an output for each input");
   roundel_options options = ROUNDEL_OPTIONS_INIT;
   options.name = name.c_str();
   options.prescale = prescale;
@@ -62,7 +70,23 @@ roundel_options Request::options() const {
   options.ranks = ranks.data();
   options.rank_count = static_cast<std::int32_t>(ranks.size());
   options.compression = compression;
-  return options;
+  options.splits = sent_splits.data();
+  options.split_count = static_cast<std::int32_t>(sent_splits.size());
+  options.stream = stream;
+
+  const roundel_tensor* const from = inputs.data();
+  const roundel_tensor* const to = outputs.empty() ? nullptr : outputs.data();
+  const auto count = static_cast<std::int32_t>(inputs.size());
+  switch (kind) {
+    case Kind::Allreduce: return roundel_grouped_allreduce(from, to, count, &options, work);
+    case Kind::Broadcast: return roundel_grouped_broadcast(from, to, count, &options, work);
+    case Kind::Allgather: return roundel_grouped_allgather(from, to, count, &options, work);
+    case Kind::Reducescatter: return roundel_grouped_reducescatter(from, to, count, &options, work);
+    case Kind::Alltoall: return roundel_alltoall(from, to, &options, work);
+    case Kind::Join: return roundel_join(work);
+    case Kind::Barrier: break;
+  }
+  return roundel_barrier(&options, work);
 }
 
-}  // namespace roundel::tensorflow
+}  // namespace roundel::plugin

@@ -1,0 +1,3 @@
+add_library(roundel_request STATIC request.cpp)
+target_include_directories(roundel_request PUBLIC ..)
+target_link_libraries(roundel_request PUBLIC roundel PRIVATE roundel_json)

@@ -1,0 +1,202 @@
+"""The collectives. Each takes an array, or a pytree that travels as one group."""
+
+import json
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from roundel import _native
+from roundel.common import _ops
+from roundel.common._compression import Compressor, Unchanged, split_compressor
+from roundel.common._encoding import checked
+from roundel.common._ops import Average, Request
+from roundel.common._process_sets import (
+    ProcessSet,
+    global_process_set,
+    members_of,
+    place_in,
+    ranks_of,
+)
+from roundel.jax._adjoints import differentiable
+from roundel.jax._order import is_staging, settle
+from roundel.jax._primitives import UNNAMED, Call, run
+from roundel.jax._trees import Group, is_random_key
+
+
+def _integers(values: Iterable[Any], argument: str) -> tuple[int, ...]:
+    try:
+        numbers = tuple(map(operator.index, values))
+    except TypeError as error:
+        raise TypeError(
+            f"{argument} must be integers, and under jit plain ones, since they decide a shape"
+        ) from error
+    if min(numbers, default=0) < 0:
+        raise ValueError(f"{argument} must not be negative, as in {list(numbers)}")
+    return numbers
+
+
+def _from_each_member(request: Request, numbers: Sequence[int]) -> list[list[int]]:
+    """Outside jit, the ranks can ask each other for a result's shape. One that joined has zeros."""
+    name = f"{request.name or UNNAMED}.rows"
+    by_rank = _native.exchange(json.dumps(numbers).encode(), name, members_of(request.ranks))
+    table = {rank: json.loads(theirs) for rank, theirs in by_rank.items()}
+    # If the lengths differ, the operation itself says what is wrong.
+    padded = {rank: [*row, *[0] * len(numbers)][: len(numbers)] for rank, row in table.items()}
+    return [padded.get(rank, [0] * len(numbers)) for rank in request.ranks or range(_native.size())]
+
+
+def _run(request: Request, group: Group, arrays: list[Any], rows: Any = None) -> list[Any]:
+    if not arrays:
+        return []
+    stated = None if rows is None else (*rows, *[0] * len(group.tags))
+    call = Call(checked(request), stated, advice=group.advice)
+    return differentiable(call, arrays + group.tags)[: len(arrays)]
+
+
+def _require_rows(kind: str, arrays: Iterable[Any]) -> None:
+    if any(array.ndim == 0 for array in arrays):
+        raise ValueError(f"{kind}: a scalar has no rows to share out")
+
+
+def reduce_tree(request: Request, tree: Any, compression: Compressor) -> Any:
+    group, rows = Group(tree, moves=False), None
+    in_engine, compressor = split_compressor(compression)
+    packed = [compressor.compress(array) for array in group.arrays]
+    arrays = [array for array, _ in packed]
+    if request.kind == "reducescatter":
+        _require_rows(request.kind, arrays)
+        position, members = place_in(request.ranks)
+        rows = [len(range(position, len(array), members)) for array in arrays]
+    totals = _run(request._replace(compression=in_engine), group, arrays, rows)
+    return group.rebuild(list(map(compressor.decompress, totals, [c for _, c in packed])))
+
+
+def allreduce(
+    tree: Any,
+    *,
+    op: int = Average,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    compression: Compressor = Unchanged,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Returns `postscale_factor * op(prescale_factor * leaf)` over the ranks, for each leaf."""
+    fields = (name, ranks_of(process_set), op, prescale_factor, postscale_factor)
+    return reduce_tree(Request("allreduce", *fields), tree, compression)
+
+
+def reducescatter(
+    tree: Any,
+    *,
+    op: int = Average,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    compression: Compressor = Unchanged,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """This rank's share of the rows of an allreduce. The first members get the remainder."""
+    fields = (name, ranks_of(process_set), op, prescale_factor, postscale_factor)
+    return reduce_tree(Request("reducescatter", *fields), tree, compression)
+
+
+def broadcast(
+    tree: Any,
+    root_rank: int,
+    *,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Returns the root's pytree."""
+    group = Group(tree, moves=True)
+    request = Request("broadcast", name, ranks_of(process_set), root=root_rank)
+    return group.rebuild(_run(request, group, group.arrays))
+
+
+def allgather(
+    tree: Any,
+    *,
+    rows: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Concatenates the ranks' leaves along the first dimension. A scalar is one row.
+
+    `rows` are those of the result: one number, or a pytree of them. Under jit they are needed if
+    the ranks bring different numbers.
+    """
+    request = checked(Request("allgather", name, ranks_of(process_set)))
+    as_rows = jax.tree.map(lambda k: k[None] if is_random_key(k) and not k.ndim else k, tree)
+    group = Group(as_rows, moves=True)
+    arrays = [array if array.ndim else array[None] for array in group.arrays]
+    if rows is not None:
+        totals = _integers(group.per_array(rows), "rows")
+    elif is_staging() or not arrays:
+        totals = tuple(len(array) * place_in(request.ranks)[1] for array in arrays)
+    else:
+        totals = tuple(
+            map(sum, zip(*_from_each_member(request, list(map(len, arrays))), strict=True))
+        )
+    return group.rebuild(_run(request, group, arrays, totals))
+
+
+def alltoall(
+    tree: Any,
+    splits: Iterable[int] | None = None,
+    *,
+    received_splits: Iterable[int] | None = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Sends `splits[i]` rows to member i, and returns the rows that came and their splits.
+
+    Without `splits` all get equally many, and only the rows are returned. Under jit,
+    `received_splits` are needed unless all ranks send and receive equally many.
+    """
+    request = checked(Request("alltoall", name, ranks_of(process_set)))
+    group = Group(tree, moves=True)
+    _require_rows(request.kind, group.arrays)
+    if len(lengths := set(map(len, group.arrays))) != 1:
+        raise ValueError(f"alltoall needs leaves with one number of rows, not {sorted(lengths)}")
+    [length], (position, members) = lengths, place_in(request.ranks)
+    if splits is None and length % members:
+        raise ValueError(
+            f"alltoall: {length} rows do not divide among {members} ranks: give splits"
+        )
+    sent = (length // members,) * members if splits is None else _integers(splits, "splits")
+    if len(sent) != members or sum(sent) != length:
+        raise ValueError(f"splits {list(sent)} do not share {length} rows among {members} ranks")
+    if received_splits is not None:
+        received = _integers(received_splits, "received_splits")
+    elif not is_staging():
+        received = tuple(theirs[position] for theirs in _from_each_member(request, sent))
+    elif splits is None:
+        received = sent
+    else:
+        raise ValueError(
+            "under jit, the shape of an alltoall with splits depends on the other ranks: state how "
+            "many rows come from each, with received_splits="
+        )
+    call = Call(request, (sum(received),) * len(group.arrays), sent, received)
+    result = group.rebuild(differentiable(call, group.arrays))
+    return result if splits is None else (result, jnp.array(received))
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    """Returns when all members have come. Outside jit, it also ends the failure of a computation
+    for those that follow."""
+    if not is_staging():
+        settle()
+    run(Call(Request("barrier", None, ranks_of(process_set))), [])
+
+
+def join() -> int:
+    """Lets the others go on without this rank until all have joined. Gives the last to do so."""
+    if is_staging():
+        raise RuntimeError("join() cannot be compiled: call it outside jit")
+    settle()
+    return _ops.join()

@@ -1,0 +1,80 @@
+"""Copies pytrees from one rank to the others, and checks that they have stayed the same."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from roundel.common._compression import Unchanged
+from roundel.common._lists import at, put
+from roundel.common._mirror import require_same_names, verify
+from roundel.common._objects import broadcast_object
+from roundel.common._ops import Max, Request
+from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
+from roundel.jax._collectives import broadcast, reduce_tree
+from roundel.jax._order import is_staging
+from roundel.jax._primitives import refuse_if
+from roundel.jax._trees import is_random_key, labelled_leaves
+
+
+def mirror(tree: Any, root_rank: int = 0, process_set: ProcessSet = global_process_set) -> Any:
+    """Returns the root's pytree, such as `(params, optimizer_state)`. The given one stays as it is.
+
+    Outside jit, its leaves may be any objects.
+    """
+    if is_staging():
+        return broadcast(tree, root_rank, process_set=process_set)
+    labelled = labelled_leaves(tree)
+    leaves = list(labelled.values())
+    require_same_names("pytrees", labelled, ranks_of(process_set))
+    # The root may have loaded NumPy's arrays where the others have made JAX's.
+    kinds = [isinstance(leaf, jax.Array) for leaf in leaves]
+    others = {index: leaf for index, leaf in enumerate(leaves) if not kinds[index]}
+    others = broadcast_object(others, root_rank, "roundel.mirror", process_set)
+    arrays = [index for index in range(len(leaves)) if index not in others]
+    put(leaves, arrays, broadcast(at(arrays, leaves), root_rank, process_set=process_set))
+    put(leaves, others, others.values())
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def _numbers(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if is_random_key(leaf) else leaf
+
+
+def checksum(leaf: Any) -> str:
+    array = np.asarray(_numbers(leaf))
+    return f"{array.dtype}{array.shape} {hashlib.blake2b(array.tobytes()).hexdigest()}"
+
+
+def assert_mirrored(leaves: Mapping[str, Any], ranks: Ranks) -> None:
+    """For use under jit. It costs an allreduce of the leaves."""
+    if not leaves:
+        return
+    arrays = [jax.lax.stop_gradient(jnp.asarray(_numbers(leaf))) for leaf in leaves.values()]
+    arrays = [jnp.stack([a.real, a.imag]) if jnp.iscomplexobj(a) else a for a in arrays]
+    request = Request("allreduce", "roundel.mirrored", ranks, Max)
+    pairs = zip(arrays, reduce_tree(request, arrays, Unchanged), strict=True)
+    # A NaN wins the maximum, so the ranks that lack it notice.
+    differs = jnp.stack([((own != highest) & (own == own)).any() for own, highest in pairs])
+    anywhere = reduce_tree(request, differs, Unchanged)
+    refuse_if(anywhere, "Mirrored variables have drifted apart:", list(leaves))
+
+
+def verify_leaves(leaves: Mapping[str, Any], ranks: Ranks) -> None:
+    numeric = {
+        label: leaf
+        for label, leaf in leaves.items()
+        if isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex)
+    }
+    if is_staging():
+        assert_mirrored(numeric, ranks)
+    else:
+        verify({label: checksum(leaf) for label, leaf in numeric.items()}, ranks)
+
+
+def verify_mirrored(tree: Any, *, process_set: ProcessSet = global_process_set) -> None:
+    """Raises on all ranks, naming the leaves, unless all hold the same numbers."""
+    verify_leaves(labelled_leaves(tree), ranks_of(process_set))

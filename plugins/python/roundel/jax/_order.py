@@ -1,0 +1,100 @@
+"""Keeps collectives in the order of the program.
+
+XLA may run independent calls in any order, and each rank in another. JAX chains the calls that have
+an ordered effect with a token: through control flow, and from one computation to the next. It has
+no public way to declare one, so all that is private to JAX is used here.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.extend.core
+from jax._src import core, dispatch, effects
+from jax._src.interpreters import mlir
+
+from roundel.common._lifecycle import before_shutdown
+from roundel.common._xla import MARK
+from roundel.common.exceptions import HorovodInternalError
+
+
+class _Communication(jax.extend.core.Effect):
+    def __repr__(self) -> str:
+        return "Roundel"
+
+
+_EFFECT = _Communication()
+for _kinds in (
+    effects.ordered_effects,
+    effects.lowerable_effects,
+    effects.control_flow_allowed_effects,
+    effects.custom_derivatives_allowed_effects,
+    effects.remat_allowed_effects,
+):
+    _kinds.add_type(_Communication)
+
+
+def ordered_call(
+    target: str, results: Callable[..., Any], attributes: Callable[..., dict[str, str]]
+) -> Any:
+    """A primitive that calls a handler. Both functions are given its parameters."""
+    primitive = jax.extend.core.Primitive(target)
+    primitive.multiple_results = True
+    primitive.def_effectful_abstract_eval(lambda *a, **params: (results(*a, **params), {_EFFECT}))
+
+    def lower(context: Any, *operands: Any, **params: Any) -> Any:
+        with_token = context.replace(
+            avals_in=[*context.avals_in, core.abstract_token],
+            avals_out=[*context.avals_out, core.abstract_token],
+        )
+        *outputs, token = jax.ffi.ffi_lowering(target, has_side_effect=True)(
+            with_token, *operands, context.tokens_in.get(_EFFECT), **attributes(**params)
+        )
+        context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({_EFFECT: token})))
+        return outputs
+
+    mlir.register_lowering(primitive, lower)
+    return primitive
+
+
+def is_staging() -> bool:
+    """Whether calls are being recorded, as under jit, and not run."""
+    return isinstance(jax.lax.iota("int32", 0), jax.core.Tracer)
+
+
+def _await_token() -> None:
+    """A failed computation's token would fail all later ones, so the chain starts anew."""
+    tokens = dispatch.runtime_tokens
+    if _EFFECT not in tokens.current_tokens:
+        return
+    try:
+        tokens.current_tokens[_EFFECT].block_until_ready()
+    except Exception:
+        del tokens.current_tokens[_EFFECT]
+        tokens.output_runtime_tokens.clear()
+        raise
+
+
+@before_shutdown
+def settle() -> None:
+    """Waits for this thread's collectives. The results of one that failed raise its error."""
+    with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
+        _await_token()
+
+
+@contextlib.contextmanager
+def at_once() -> Iterator[None]:
+    """Waits for the collectives inside, and raises their errors as the other adapters do."""
+    try:
+        yield
+        _await_token()
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        settle()
+        code, is_ours, message = str(error).partition(MARK)
+        if not is_ours:
+            raise
+        if "INVALID_ARGUMENT" in code:
+            raise ValueError(message) from None
+        kind = MemoryError if "RESOURCE_EXHAUSTED" in code else HorovodInternalError
+        raise kind(message) from None

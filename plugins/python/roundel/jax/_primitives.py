@@ -1,0 +1,109 @@
+"""The calls of the handlers, as JAX's primitives."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import batching
+
+from roundel.common import _xla
+from roundel.common._encoding import encode
+from roundel.common._ops import Adasum, Request
+from roundel.jax._order import at_once, ordered_call
+
+# JAX runs computations behind the program, so theirs must not pair with its other operations.
+UNNAMED = "roundel.jax"
+
+_DEVICE_TYPES = {"cpu": 1, "CUDA": 2}
+_ADVICE_ON_ROWS = {
+    "allgather": "\nUnder jit, ranks that bring different numbers of rows must state the sum: rows=",
+    "alltoall": "\nUnder jit, state how many rows come from each rank: received_splits=",
+}
+
+
+class Call(NamedTuple):
+    request: Request
+    rows: tuple[int, ...] | None = None
+    """Of each result, unless they have the shapes of the inputs."""
+    splits: tuple[int, ...] = ()
+    received_splits: tuple[int, ...] = ()
+    advice: str = ""
+
+
+def _results(*inputs: Any, call: Call) -> list[Any]:
+    if call.rows is None:
+        return list(inputs)
+    pairs = zip(inputs, call.rows, strict=True)
+    return [jax.core.ShapedArray((rows, *a.shape[1:]), a.dtype) for a, rows in pairs]
+
+
+def _attributes(call: Call) -> dict[str, str]:
+    request = encode(
+        call.request._replace(name=call.request.name or UNNAMED),
+        splits=call.splits,
+        received_splits=call.received_splits,
+        advice=call.advice,
+        advice_on_rows=_ADVICE_ON_ROWS.get(call.request.kind, ""),
+    )
+    return {"request": request}
+
+
+_collective = ordered_call(_xla.COLLECTIVE, _results, _attributes)
+_refusal = ordered_call(_xla.REFUSAL, lambda *_, **__: [], _xla.refusal)
+
+for _target in (_xla.COLLECTIVE, _xla.REFUSAL):
+    for _platform, _device_type in _DEVICE_TYPES.items():
+        _handler = _xla.library().roundel_xla_handler(_target.encode(), _device_type)
+        jax.ffi.register_ffi_target(_target, jax.ffi.pycapsule(_handler), _platform)
+
+
+@functools.cache
+def _require_handlers() -> None:
+    """XLA may turn one down in silence. This starts JAX's back end, so it is not done on import."""
+    probe = jax.jit(lambda: _refusal.bind(jnp.ones(1, bool), message="", labels=()))
+    try:
+        probe.lower().compile()
+    except Exception as error:
+        raise RuntimeError(
+            f"JAX {jax.__version__} on {jax.default_backend()} does not take Roundel's handlers, "
+            "which are for CPUs and CUDA. If this JAX is newer than Roundel, build Roundel again"
+        ) from error
+
+
+def run(call: Call, arrays: Sequence[Any]) -> list[Any]:
+    _require_handlers()
+    return list(_collective.bind(*arrays, call=call))
+
+
+def refuse_if(wrong: Any, message: str, labels: Sequence[str]) -> None:
+    """Fails the computation, and lists the labels for which `wrong` is true."""
+    refuse = functools.partial(_refusal.bind, message=message, labels=tuple(labels))
+    jax.lax.cond(wrong.any(), refuse, lambda _: [], wrong)
+
+
+_compiled = jax.jit(_collective.bind, static_argnames="call")
+
+
+@_collective.def_impl
+def _run_now(*arrays: Any, call: Call) -> Any:
+    with at_once(), jax.disable_jit(False):
+        return _compiled(*arrays, call=call)
+
+
+def _run_batched(arrays: Sequence[Any], axes: Sequence[int | None], call: Call) -> Any:
+    """The batch becomes an axis that the operation leaves alone."""
+    if call.request.op == Adasum:  # It weighs whole tensors.
+        size = next(a.shape[axis] for a, axis in zip(arrays, axes, strict=True) if axis is not None)
+        stacks = [batching.bdim_at_front(*pair, size) for pair in zip(arrays, axes, strict=True)]
+        return jax.lax.map(functools.partial(run, call), stacks), [0] * len(arrays)
+    place = 0 if call.rows is None else 1
+    moved = [
+        array if axis is None else jnp.moveaxis(array, axis, place)
+        for array, axis in zip(arrays, axes, strict=True)
+    ]
+    return run(call, moved), [None if axis is None else place for axis in axes]
+
+
+batching.primitive_batchers[_collective] = _run_batched

@@ -1,0 +1,79 @@
+"""Makes one group of a pytree."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from roundel import _native
+from roundel.common._lists import at, put
+
+_DTYPES = frozenset(_native.dtypes())
+_ADVICE = "\nThe last tensor is empty, and its shape stands for the keys of the pytree."
+
+
+def is_random_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def labelled_leaves(tree: Any) -> dict[str, Any]:
+    pairs = jax.tree_util.tree_leaves_with_path(tree)
+    labelled = {jax.tree_util.keystr(path): leaf for path, leaf in pairs}
+    if len(labelled) == len(pairs):
+        return labelled
+    return {f"#{index}": leaf for index, (_, leaf) in enumerate(pairs)}
+
+
+def _to_array(leaf: Any, label: str, moves: bool) -> Any:
+    where = f"leaf {label}" if label else "it"
+    if moves and is_random_key(leaf):
+        return jax.random.key_data(leaf)
+    try:
+        array = leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
+    except (TypeError, ValueError):
+        raise TypeError(f"a pytree of arrays is needed, but {where} is {leaf!r}") from None
+    if array.dtype.name not in _DTYPES:
+        raise TypeError(f"this collective has no {array.dtype.name}, which {where} holds: cast it")
+    return array
+
+
+class Group:
+    """`moves` says that the operation does no arithmetic."""
+
+    def __init__(self, tree: Any, moves: bool) -> None:
+        self._structure = jax.tree.structure(tree)
+        labelled = labelled_leaves(tree)
+        labels, self._leaves = list(labelled), list(labelled.values())
+        # float0 is the gradient of an integer, and has no data.
+        self._sent = [
+            index
+            for index, leaf in enumerate(self._leaves)
+            if getattr(leaf, "dtype", None) != jax.dtypes.float0
+        ]
+        self.arrays = [_to_array(self._leaves[i], labels[i], moves) for i in self._sent]
+        # Leaves pair by position. This has the engine compare their keys too, at no cost.
+        digest = hashlib.blake2b(ascii(labels).encode(), digest_size=3).digest()
+        is_tree = bool(self.arrays) and labels != [""]
+        self.tags = [np.zeros((0, int.from_bytes(digest, "little")), np.float32)] * is_tree
+        self.advice = _ADVICE * is_tree
+
+    def per_array(self, values: Any) -> list[Any]:
+        """Of one value for all, or a pytree like this one."""
+        if jax.tree_util.all_leaves([values]):
+            return [values] * len(self.arrays)
+        return at(self._sent, self._structure.flatten_up_to(values))
+
+    def rebuild(self, results: Sequence[Any]) -> Any:
+        """The result for a tag is dropped."""
+        restored = [
+            jax.random.wrap_key_data(result, impl=jax.random.key_impl(leaf))
+            if is_random_key(leaf)
+            else result
+            for leaf, result in zip(at(self._sent, self._leaves), results, strict=False)
+        ]
+        leaves = list(self._leaves)
+        put(leaves, self._sent, restored)
+        return jax.tree.unflatten(self._structure, leaves)

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <xla/ffi/api/c_api.h>
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "roundel/roundel.h"
+
+namespace roundel::xla {
+
+struct Target {
+  const char* name;
+  std::int32_t device_type;
+  XLA_FFI_Handler* handler;
+};
+
+/// `roundel_collective` runs the request in its attribute `request`, and waits. On a device it is
+/// XLA's stream that waits.
+///
+/// `roundel_refusal` fails with its attribute `message`. On the host it adds the lines of `labels`
+/// for which its input of bools is true.
+std::span<const Target> targets();
+/// Null if there is none.
+XLA_FFI_Handler* find_handler(std::string_view name, std::int32_t device_type);
+
+}  // namespace roundel::xla

@@ -1,0 +1,179 @@
+"""Collectives and training under jit_compile=True, against the same outside it."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from numpy.testing import assert_allclose, assert_array_equal
+
+import roundel.tensorflow as hvd
+from models import Model, apply, assert_like_one_process, batch, wrapped
+from roundel import _native
+
+HAS_FFI = not tf.__version__.startswith("2.15")
+needs_ffi = pytest.mark.skipif(not HAS_FFI, reason="its XLA has no FFI")
+
+
+def jit(function, **options):
+    return tf.function(function, jit_compile=True, autograph=False, **options)
+
+
+def total(x):
+    return hvd.allreduce(x, op=hvd.Sum)
+
+
+def own(*shape):
+    return tf.constant(np.random.default_rng(hvd.rank()).random(shape, np.float32))
+
+
+@pytest.mark.skipif(HAS_FFI, reason="it has the route")
+def test_a_tensorflow_without_the_route_says_what_to_do():
+    step = lambda _: Model.gradients(model, batch(0, True), hvd.DistributedGradientTape)  # noqa: E731
+    model = Model()
+    for call in (hvd.allreduce, hvd.allgather, lambda x: hvd.alltoall(x, [2]), step):
+        with pytest.raises(NotImplementedError, match="jit_compile=False"):
+            jit(call)(tf.ones(2))
+
+
+def everything(x):
+    return [
+        hvd.allreduce(tf.transpose(x), prescale_factor=3, compression=hvd.Compression.bf16),
+        hvd.allgather(x),
+        hvd.allgather(x[0, 0]),
+        hvd.broadcast(x, hvd.size() - 1),
+        hvd.alltoall(x),
+        *hvd.grouped_reducescatter([x[1:], x], op=hvd.Sum),
+    ]
+
+
+def with_gradient(function, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        results = function(x)
+        loss = tf.add_n([tf.reduce_sum(tf.sin(y + hvd.rank())) for y in results])
+    return [*results, tape.gradient(loss, x)]
+
+
+@needs_ffi
+@pytest.mark.parametrize("way", ["static", "any rows", "tape outside"])
+def test_results_and_gradients(way):
+    x = own(2 * hvd.size(), 3)
+    if way == "tape outside":
+        actual = with_gradient(jit(everything), x)
+    else:
+        signature = [tf.TensorSpec([None, 3])] if way == "any rows" else None
+        actual = jit(lambda x: with_gradient(everything, x), input_signature=signature)(x)
+    for ours, theirs in zip(actual, with_gradient(everything, x), strict=True):
+        assert_allclose(ours, theirs, atol=1e-5)
+
+
+@needs_ffi
+def test_every_dtype():
+    values = [tf.cast([1, 0], name) for name in _native.dtypes()]
+    totals = jit(lambda values: hvd.grouped_allreduce(values, op=hvd.Sum))(values)
+    for ours, value in zip(totals, values, strict=True):
+        assert_array_equal(ours, tf.cast([hvd.size(), 0], value.dtype))
+
+
+@needs_ffi
+def test_ranks_that_compile_different_orders_pair_rightly():
+    order = range(6) if hvd.rank() % 2 else range(5, -1, -1)
+    nested = tf.function(total, autograph=False)
+    ways = [
+        total,
+        nested,
+        lambda x: tf.cond(x > 0, lambda: total(x), lambda: x),
+        lambda x: tf.while_loop(lambda i, _: i < 2, lambda i, _: (i + 1, total(x)), (0, x))[1],
+    ]
+
+    def step(x):
+        inputs = {}
+        for index in order:
+            x = x @ x
+            inputs[index] = x[0, 0] * 10**index
+        total(tf.constant(float(hvd.rank())))  # Its result is not used.
+        results = [ways[index % 4](inputs[index]) for index in range(6)]
+        hvd.barrier()
+        return [results[index] for index in order]
+
+    assert jit(step)(tf.eye(64)) == [hvd.size() * 10**index for index in order]
+
+
+@needs_ffi
+def test_compiled_and_eager_ranks_pair():
+    assert (jit(total) if hvd.rank() else total)(tf.constant(1)) == hvd.size()
+    assert jit(lambda: (hvd.rank_op(), hvd.size_op()))() == (hvd.rank(), hvd.size())
+
+
+@needs_ffi
+@pytest.mark.parametrize("wraps", ["tape", "optimizer", "both"])
+def test_training(wraps):
+    def train(distributed):
+        model = Model()
+        sgd = tf.keras.optimizers.SGD(0.1, 0.9, global_clipnorm=0.5)
+        optimizer = wrapped(sgd, distributed and wraps != "tape")
+        tape = hvd.DistributedGradientTape if distributed and wraps != "optimizer" else lambda t: t
+        optimizer.build(model.all[:3])
+        step = jit(lambda data: (apply(optimizer, model.gradients(data, tape), model.all), 0)[1])
+        for number in range(3):
+            step(batch(number, distributed))
+        return model.all
+
+    assert_like_one_process(train)
+
+
+@needs_ffi
+@pytest.mark.parametrize("compiled", ["tape", "optimizer"])
+def test_a_sum_is_never_made_twice(compiled):
+    model, optimizer = Model(), hvd.DistributedOptimizer(tf.keras.optimizers.SGD(), op=hvd.Sum)
+    tape = lambda t: hvd.DistributedGradientTape(t, op=hvd.Sum)  # noqa: E731
+    steps = {
+        "tape": lambda data: 2 * model.gradients(data, tape)[1],
+        "optimizer": lambda gradient: apply(optimizer, [gradient], [model.kernel]),
+    }
+    steps[compiled] = jit(steps[compiled])
+    gradient = steps["tape"](batch(0, True))
+    with pytest.raises(ValueError, match="Wrap only the tape or only the optimizer"):
+        steps["optimizer"](gradient)
+
+
+@needs_ffi
+def test_metrics_and_batch_normalization():
+    mean, layer = tf.keras.metrics.Mean(), hvd.SyncBatchNormalization(momentum=0)
+    x = tf.fill([1, 2], float(hvd.rank()))
+    layer.build(x.shape)
+
+    def step(x):
+        mean.update_state(x)
+        layer(x, training=True)
+        return hvd.combine_metrics(mean)
+
+    assert_allclose([jit(step)(x), *layer.moving_mean.numpy()], (hvd.size() - 1) / 2)
+    assert mean.result() == hvd.rank()
+
+
+@needs_ffi
+def test_drift_is_named(several_ranks):
+    model = Model()
+    verify = jit(lambda: (hvd.verify_mirrored(model), 0)[1])
+    verify()
+    model.bias.assign_add([hvd.rank(), 0])
+    with pytest.raises(tf.errors.FailedPreconditionError, match=r"apart:\n  'bias:0'\s"):
+        verify()
+
+
+@needs_ffi
+def test_disagreements_have_the_engines_message(several_ranks):
+    with pytest.raises(tf.errors.FailedPreconditionError, match="Mismatched allreduce 'loss'"):
+        jit(lambda x: hvd.allreduce(x, name="loss"))(own(1 + hvd.rank()))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="equally many rows"):
+        jit(hvd.allgather)(own(10 ** hvd.rank()))
+    assert jit(total)(tf.constant(1)) == hvd.size()
+
+
+@needs_ffi
+@pytest.mark.parametrize(
+    "call", [lambda x: hvd.alltoall(x, [1] * hvd.size()), lambda _: hvd.join()]
+)
+def test_what_has_no_static_shape_says_what_to_do(call):
+    with pytest.raises(NotImplementedError, match="call it between them"):
+        jit(call)(own(hvd.size()))

@@ -1,0 +1,51 @@
+"""Runs the suites in ranks_jax/ and ranks_keras/ on JAX, its examples, and jobs that end."""
+
+import re
+import sys
+
+import pytest
+
+import jobs
+
+SUITE, KERAS = (jobs.ROOT / f"tests/python/ranks_{name}" for name in ("jax", "keras"))
+ON_JAX = {"KERAS_BACKEND": "jax", "TF_USE_LEGACY_KERAS": "0"}
+START = "import os, sys, jax, roundel.jax as hvd; hvd.init()\n"
+
+
+@pytest.mark.parametrize(
+    ("ranks", "chosen"),
+    [(1, ["-k", "gradients or mirror"]), (2, [KERAS / "test_fit.py"]), (3, [])],
+)
+def test_suites(ranks, chosen):
+    launcher = [jobs.ROUNDELRUN, "-np", ranks] if ranks > 1 else []
+    jobs.run_suite(ranks, [*launcher, sys.executable], [SUITE, *chosen], **ON_JAX)
+
+
+@pytest.mark.parametrize("example", ["digits_jax.py", "digits_keras.py"])
+def test_examples(example):
+    script = jobs.ROOT / "examples" / example
+    output = jobs.succeed(jobs.ROUNDELRUN, "-np", 2, sys.executable, script, **ON_JAX)
+    assert float(re.findall(r"held-out accuracy ([\d.]+)%", output)[-1]) >= 96
+
+
+def test_a_lost_peer_is_an_exception():
+    code = """
+if hvd.rank() == 1:
+    sys.exit()
+try:
+    jax.jit(lambda x: hvd.allreduce(x, name="loss"))(1.0).block_until_ready()
+except Exception as error:
+    print("caught", error)
+"""
+    output = jobs.run(*jobs.python(2, START + code))[1]
+    assert re.search(r"caught .*roundel: .*(rank 1.*'loss'|'loss'.*rank 1)", output), output
+
+
+def test_a_rank_that_ends_first_runs_what_it_has_dispatched():
+    code = """
+slow = jax.jit(lambda x: hvd.allreduce(jax.numpy.linalg.matrix_power(x, 99)[0, 0], op=hvd.Sum))
+total = slow(jax.numpy.eye(900 if hvd.rank() else 1))
+assert hvd.rank() or total == 2
+assert not {"torch", "tensorflow", "optax"} & sys.modules.keys()
+"""
+    jobs.succeed(*jobs.python(2, START + code))
