@@ -78,4 +78,4 @@ _with_gradient.defvjp(_forward, _backward)
 
 def differentiable(call: Call, arrays: Sequence[Any]) -> list[Any]:
     rows = tuple(len(array) if array.ndim else 1 for array in arrays)
-    return _with_gradient(call, rows, list(arrays))
+    return list(_with_gradient(call, rows, list(arrays)))

@@ -18,7 +18,7 @@ UNNAMED = "roundel.jax"
 
 _DEVICE_TYPES = {"cpu": 1, "CUDA": 2}
 _ADVICE_ON_ROWS = {
-    "allgather": "\nUnder jit, ranks that bring different numbers of rows must state the sum: rows=",
+    "allgather": "\nUnder jit, ranks with different numbers of rows must state the sum: rows=",
     "alltoall": "\nUnder jit, state how many rows come from each rank: received_splits=",
 }
 
