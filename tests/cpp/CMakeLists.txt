@@ -53,6 +53,8 @@ endif()
 
 # MPI's own libraries are not instrumented, and shadow memory would multiply the huge tensors.
 if(ROUNDEL_SANITIZE)
+  add_custom_target(sanitized_tests DEPENDS unit_tests in_process_tests
+                    $<TARGET_NAME_IF_EXISTS:device_tests>)
   return()
 endif()
 roundel_test(huge in_process_tests --gtest_filter=Huge.*)
