@@ -36,7 +36,7 @@ def test_ops_and_scales(mode):
 
 
 def test_a_pytree_of_every_dtype_is_one_operation(mode):
-    with jax.enable_x64(True):
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True):
         tree = {name: own(3).astype(name) for name in _native.dtypes()}
         tree["nested"] = (None, [1.5, jnp.zeros((0, 2))])
         before = operations()
@@ -109,7 +109,22 @@ def test_alltoall_of_a_pytree(mode):
     assert_array_equal(rows, expected)
     assert_array_equal(signs, expected[:, 0] > 1)
     assert_array_equal(pairs, expected * 1j)
-    assert operations() - before == (1 if mode is jax.jit else 2)
+    assert operations() - before == (2 if mode is jax.jit else 3)
+
+
+@pytest.mark.parametrize("other", [{"b": np.float32}, {"a": np.int32}])
+def test_an_alltoall_of_different_pytrees_is_a_disagreement(several_ranks, other):
+    dtypes = {"z": np.float32, **(other if hvd.rank() else {"a": np.float32})}
+    with pytest.raises(hvd.HorovodInternalError, match="an alltoall's pytree"):
+        hvd.alltoall({key: np.ones(hvd.size(), dtype) for key, dtype in dtypes.items()})
+
+
+def test_a_batch_of_unknown_size():
+    """Keras finds a model's shapes so."""
+    [batch] = jax.export.symbolic_shape("batch")
+    shaped = jax.ShapeDtypeStruct((batch, 2), "float32")
+    result = jax.eval_shape(lambda x: hvd.reducescatter(hvd.allgather(hvd.allreduce(x))), shaped)
+    assert result.shape == (batch, 2)
 
 
 def test_uneven_alltoall():
@@ -180,6 +195,7 @@ def test_different_keys_are_a_disagreement(several_ranks):
         (lambda: hvd.allreduce(1.0, op=17), ValueError, "17 is not an op"),
         (lambda: hvd.allreduce(1.0, name=3), TypeError, "name must be a string"),
         (lambda: hvd.allreduce(1.0, prescale_factor=None), TypeError, "prescale_factor must"),
+        (lambda: hvd.allreduce(np.array([2**40])), ValueError, "cut to 32 bits"),
         (lambda: hvd.broadcast(1.0, 99), ValueError, "root 99 is not a rank"),
         (lambda: hvd.reducescatter(1.0), ValueError, "a scalar has no rows"),
         (lambda: hvd.allgather(1.0, rows=-1), ValueError, "must not be negative"),

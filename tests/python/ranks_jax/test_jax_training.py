@@ -1,5 +1,7 @@
 """Optax and mirrored pytrees, against one process on the whole batch."""
 
+import logging
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -91,6 +93,22 @@ def test_drift_is_named(several_ranks, mode, other):
     with pytest.raises(Exception, match=r"drifted apart:\n.*apart") as caught:
         jax.block_until_ready(verify(tree))
     assert "same" not in str(caught.value)
+
+
+def test_drift_in_one_of_a_batch(several_ranks, mode):
+    verify = mode(jax.vmap(lambda x: (hvd.verify_mirrored(x), x)))
+    jax.block_until_ready(verify(jnp.ones(2)))
+    with pytest.raises(Exception, match="drifted apart"):
+        jax.block_until_ready(verify(jnp.array([1, hvd.rank()])))
+
+
+def test_a_failure_whose_results_go_unread_is_told(several_ranks, caplog):
+    try:
+        jax.jit(hvd.verify_mirrored)(jnp.full((500, 500), hvd.rank()))
+    except Exception as error:  # JAX has chosen to run it at once.
+        logging.error(error)
+    hvd.barrier()
+    assert "drifted apart" in caplog.text
 
 
 def test_verify_every(several_ranks, monkeypatch):

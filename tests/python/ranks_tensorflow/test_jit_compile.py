@@ -66,6 +66,26 @@ def test_results_and_gradients(way):
         assert_allclose(ours, theirs, atol=1e-5)
 
 
+def in_cond(x):
+    return [tf.cond(x[0] > 0, lambda: total(x * x), lambda: x)]
+
+
+def in_loop(x):
+    def step(index, y):
+        return index + 1, in_cond(hvd.allreduce(y * x))[0]
+
+    return [tf.while_loop(lambda index, _: index < 2, step, (0, x), maximum_iterations=2)[1]]
+
+
+@needs_ffi
+def test_gradients_through_conds_and_loops():
+    expected = [with_gradient(function, own(2)) for function in (in_cond, in_loop)]
+    inside = jit(lambda x: [with_gradient(function, x) for function in (in_cond, in_loop)])
+    assert_allclose(inside(own(2)), expected, rtol=1e-4)
+    # TensorFlow cannot take a compiled loop's gradient from outside.
+    assert_allclose(with_gradient(jit(in_cond), own(2)), expected[0], rtol=1e-4)
+
+
 @needs_ffi
 def test_every_dtype():
     values = [tf.cast([1, 0], name) for name in _native.dtypes()]
@@ -172,7 +192,12 @@ def test_disagreements_have_the_engines_message(several_ranks):
 
 @needs_ffi
 @pytest.mark.parametrize(
-    "call", [lambda x: hvd.alltoall(x, [1] * hvd.size()), lambda _: hvd.join()]
+    "call",
+    [
+        lambda x: hvd.alltoall(x, [1] * hvd.size()),
+        lambda _: hvd.join(),
+        lambda x: total(x[x > 0.5]),
+    ],
 )
 def test_what_has_no_static_shape_says_what_to_do(call):
     with pytest.raises(NotImplementedError, match="call it between them"):

@@ -12,7 +12,7 @@ from roundel import _native
 from roundel.common._lists import at
 from roundel.common._ops import Average, Request, Sum
 from roundel.common._process_sets import place_in
-from roundel.jax._primitives import Call, run
+from roundel.jax._primitives import UNNAMED, Call, run
 
 
 def _exchange_rows(call: Call, arrays: Sequence[Any]) -> list[Any]:
@@ -38,7 +38,7 @@ def _own_rows(request: Request, means: list[Any], rows: list[int]) -> list[Any]:
 def _pull(call: Call, gradients: list[Any], rows: list[int]) -> list[Any]:
     """`rows` are those of the inputs."""
     forward = call.request
-    name = forward.name and f"{forward.name}.gradient"
+    name = f"{forward.name or UNNAMED}.gradient"
     if forward.kind == "allreduce":
         return differentiable(call._replace(request=forward._replace(name=name)), gradients)
     if forward.kind == "alltoall":
@@ -77,5 +77,5 @@ _with_gradient.defvjp(_forward, _backward)
 
 
 def differentiable(call: Call, arrays: Sequence[Any]) -> list[Any]:
-    rows = tuple(len(array) if array.ndim else 1 for array in arrays)
+    rows = tuple(array.shape[0] if array.ndim else 1 for array in arrays)
     return list(_with_gradient(call, rows, list(arrays)))

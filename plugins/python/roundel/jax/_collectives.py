@@ -25,6 +25,8 @@ from roundel.jax._order import is_staging, settle
 from roundel.jax._primitives import UNNAMED, Call, run
 from roundel.jax._trees import Group, is_random_key
 
+_ADVICE_ON_TYPES = "\nThe shapes stand for the keys and the types of an alltoall's pytree."
+
 
 def _integers(values: Iterable[Any], argument: str) -> tuple[int, ...]:
     try:
@@ -69,7 +71,7 @@ def reduce_tree(request: Request, tree: Any, compression: Compressor) -> Any:
     if request.kind == "reducescatter":
         _require_rows(request.kind, arrays)
         position, members = place_in(request.ranks)
-        rows = [len(range(position, len(array), members)) for array in arrays]
+        rows = [(array.shape[0] + members - 1 - position) // members for array in arrays]
     totals = _run(request._replace(compression=in_engine), group, arrays, rows)
     return group.rebuild(list(map(compressor.decompress, totals, [c for _, c in packed])))
 
@@ -136,7 +138,7 @@ def allgather(
     if rows is not None:
         totals = _integers(group.per_array(rows), "rows")
     elif is_staging() or not arrays:
-        totals = tuple(len(array) * place_in(request.ranks)[1] for array in arrays)
+        totals = tuple(array.shape[0] * place_in(request.ranks)[1] for array in arrays)
     else:
         totals = tuple(
             map(sum, zip(*_from_each_member(request, list(map(len, arrays))), strict=True))
@@ -181,6 +183,9 @@ def alltoall(
             "under jit, the shape of an alltoall with splits depends on the other ranks: state how "
             "many rows come from each, with received_splits="
         )
+    if group.tags:  # Its leaves travel as bytes, so the engine would not see their types differ.
+        check = Request("allreduce", name, request.ranks)
+        run(Call(check, advice=_ADVICE_ON_TYPES), [*group.tags, group.tag_of_rows()])
     call = Call(request, (sum(received),) * len(group.arrays), sent, received)
     result = group.rebuild(differentiable(call, group.arrays))
     return result if splits is None else (result, jnp.array(received))

@@ -15,7 +15,7 @@ from roundel.common._objects import broadcast_object
 from roundel.common._ops import Max, Request
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
 from roundel.jax._collectives import broadcast, reduce_tree
-from roundel.jax._order import is_staging
+from roundel.jax._order import at_once, is_staging
 from roundel.jax._primitives import refuse_if
 from roundel.jax._trees import is_random_key, labelled_leaves
 
@@ -71,6 +71,9 @@ def verify_leaves(leaves: Mapping[str, Any], ranks: Ranks) -> None:
     }
     if is_staging():
         assert_mirrored(numeric, ranks)
+    elif any(isinstance(leaf, jax.core.Tracer) for leaf in numeric.values()):
+        with at_once():
+            assert_mirrored(numeric, ranks)
     else:
         verify({label: checksum(leaf) for label, leaf in numeric.items()}, ranks)
 

@@ -6,6 +6,7 @@ no public way to declare one, so all that is private to JAX is used here.
 """
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,7 +20,7 @@ from roundel.common._xla import MARK
 from roundel.common.exceptions import HorovodInternalError
 
 
-class _Communication(jax.extend.core.Effect):
+class _Communication(core.Effect):
     def __repr__(self) -> str:
         return "Roundel"
 
@@ -78,9 +79,11 @@ def _await_token() -> None:
 
 @before_shutdown
 def settle() -> None:
-    """Waits for this thread's collectives. The results of one that failed raise its error."""
-    with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
+    """Waits for this thread's collectives. A failure is logged, as its results may go unread."""
+    try:
         _await_token()
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        logging.getLogger("roundel").error("roundel: a computation has failed: %s", error)
 
 
 @contextlib.contextmanager
@@ -90,7 +93,8 @@ def at_once() -> Iterator[None]:
         yield
         _await_token()
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        settle()
+        with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
+            _await_token()
         code, is_ours, message = str(error).partition(MARK)
         if not is_ours:
             raise

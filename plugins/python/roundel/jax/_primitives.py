@@ -77,9 +77,19 @@ def run(call: Call, arrays: Sequence[Any]) -> list[Any]:
     return list(_collective.bind(*arrays, call=call))
 
 
+@jax.custom_batching.custom_vmap
+def _in_any_of_batch(flags: Any) -> Any:
+    """With a batch of conditions, a cond would run both branches."""
+    return flags
+
+
+_in_any_of_batch.def_vmap(lambda _size, _is_batched, flags: (_in_any_of_batch(flags.any(0)), False))
+
+
 def refuse_if(wrong: Any, message: str, labels: Sequence[str]) -> None:
     """Fails the computation, and lists the labels for which `wrong` is true."""
     refuse = functools.partial(_refusal.bind, message=message, labels=tuple(labels))
+    wrong = _in_any_of_batch(wrong)
     jax.lax.cond(wrong.any(), refuse, lambda _: [], wrong)
 
 

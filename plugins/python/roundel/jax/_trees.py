@@ -35,9 +35,20 @@ def _to_array(leaf: Any, label: str, moves: bool) -> Any:
         array = leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
     except (TypeError, ValueError):
         raise TypeError(f"a pytree of arrays is needed, but {where} is {leaf!r}") from None
+    is_cut = isinstance(leaf, np.ndarray | np.integer) and leaf.dtype.name in ("int64", "uint64")
+    if is_cut and (leaf.astype(array.dtype) != leaf).any():
+        raise ValueError(
+            f"{where} holds integers that JAX would cut to 32 bits: see jax_enable_x64"
+        )
     if array.dtype.name not in _DTYPES:
         raise TypeError(f"this collective has no {array.dtype.name}, which {where} holds: cast it")
     return array
+
+
+def _tag(value: object) -> Any:
+    """An empty array, whose shape the engine compares between the ranks at no cost."""
+    digest = hashlib.blake2b(ascii(value).encode(), digest_size=3).digest()
+    return np.zeros((0, int.from_bytes(digest, "little")), np.float32)
 
 
 class Group:
@@ -54,11 +65,13 @@ class Group:
             if getattr(leaf, "dtype", None) != jax.dtypes.float0
         ]
         self.arrays = [_to_array(self._leaves[i], labels[i], moves) for i in self._sent]
-        # Leaves pair by position. This has the engine compare their keys too, at no cost.
-        digest = hashlib.blake2b(ascii(labels).encode(), digest_size=3).digest()
+        # Leaves pair by position. This has the engine compare their keys too.
         is_tree = bool(self.arrays) and labels != [""]
-        self.tags = [np.zeros((0, int.from_bytes(digest, "little")), np.float32)] * is_tree
+        self.tags = [_tag(labels)] * is_tree
         self.advice = _ADVICE * is_tree
+
+    def tag_of_rows(self) -> Any:
+        return _tag([(array.dtype.name, array.shape[1:]) for array in self.arrays])
 
     def per_array(self, values: Any) -> list[Any]:
         """Of one value for all, or a pytree like this one."""

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from roundel.common._encoding import decode
 from roundel.common._ops import Average, Request, Sum
-from roundel.tensorflow._compiled import pulls, rows_of
+from roundel.tensorflow._compiled import rows_of
 from roundel.tensorflow._library import Tensor, run
 from roundel.tensorflow._place import member_count, rank_op
 
@@ -44,7 +44,7 @@ def _pull(forward: Request, gradients: list[Tensor], inputs: list[Tensor]) -> li
     return [tf.where(is_root, mean, tf.zeros_like(mean)) for mean in means]
 
 
-def _input_gradients(
+def input_gradients(
     forward: Request, inputs: Sequence[Tensor], results: Sequence[Tensor], gradients: Sequence[Any]
 ) -> list[Any]:
     """An alltoall's second result, if it has one, holds the received splits."""
@@ -67,14 +67,11 @@ def _input_gradients(
     return [by_index.get(index) for index in range(len(inputs))]
 
 
-pulls.append(_input_gradients)
-
-
 @tf.RegisterGradient("RoundelWait")
 def _wait_gradient(op: Any, *gradients: Any) -> list[Any]:
     # The op may have come from a SavedModel.
     forward = decode(tf.get_static_value(op.inputs[0]).tobytes())
-    return [None, None, *_input_gradients(forward, op.inputs[2:], op.outputs, gradients)]
+    return [None, None, *input_gradients(forward, op.inputs[2:], op.outputs, gradients)]
 
 
 @tf.RegisterGradient("RoundelStart")

@@ -1,6 +1,7 @@
 """Runs a request under jit_compile=True, where every shape is fixed when XLA compiles."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -11,15 +12,11 @@ from roundel.common._process_sets import place_in
 from roundel.common._xla import COLLECTIVE
 from roundel.tensorflow import _xla
 
-Pull = Callable[[Request, Sequence[Any], Sequence[Any], Sequence[Any]], list[Any]]
-"""Gives the gradients of the inputs, from the request, the inputs, the results and theirs."""
-
+_SHAPED_BY_DATA = re.compile("Where|Unique|DynamicPartition|NonMaxSuppression")
 _ADVICE_ON_ROWS = (
     "\nUnder jit_compile=True all ranks must bring equally many rows. Pad them, or communicate "
     "outside the compiled function. For sparse gradients, pass sparse_as_dense=True."
 )
-pulls: list[Pull] = []
-"""Holds the one from _adjoints, which needs this module."""
 
 
 def rows_of(tensor: Any) -> Any:
@@ -31,6 +28,19 @@ def _rows_of_result(request: Request, rows: Any) -> Any:
     if request.kind == "allgather":
         return rows * members
     return (rows + members - 1 - position) // members if request.kind == "reducescatter" else rows
+
+
+def _require_shapes_apart_from_data(kind: str, tensors: Sequence[Any]) -> None:
+    """A dimension that is unknown while tracing is fine if it follows from the arguments'."""
+    unknown, seen = list(tensors), set()
+    while unknown:
+        if (tensor := unknown.pop()).shape.is_fully_defined() or tensor.op in seen:
+            continue
+        if _SHAPED_BY_DATA.match(tensor.op.type):
+            reason = f"a tensor's shape depends on the data, through {tensor.op.type}"
+            _xla.refuse_compilation(kind, f"{reason}, unless you pad it to a static one")
+        seen.add(tensor.op)
+        unknown += tensor.op.inputs
 
 
 def _call(
@@ -55,6 +65,7 @@ def run_compiled(
         _xla.refuse_compilation("join", "it ends a rank's loop")
     if not tensors:
         return _call(request, [], None, advice)[1]
+    _require_shapes_apart_from_data(request.kind, tensors)
     if request.kind == "alltoall":
         if tensors[1].shape != [0]:
             _xla.refuse_compilation(
@@ -72,10 +83,13 @@ def _differentiable(
     @tf.custom_gradient
     def forward(*inputs: Any) -> Any:
         results, _ = _call(request, list(map(tf.stop_gradient, inputs)), rows, advice)
+        baton = _xla.baton()
 
         def backward(*gradients: Any) -> list[Any]:
-            with _xla.compiling():
-                return pulls[0](request, inputs, results, gradients)
+            from roundel.tensorflow._adjoints import input_gradients  # It needs this module.
+
+            with _xla.gradient_of(baton):
+                return input_gradients(request, inputs, results, gradients)
 
         return results, backward
 

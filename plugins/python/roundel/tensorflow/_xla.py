@@ -24,23 +24,25 @@ _LIBRARIES = ("libtensorflow_cc.so.2", "libtensorflow_framework.so.2")
 _GET_API = "_ZN3xla3ffi12GetXlaFfiApiEv"
 _CALLING_CONVENTION = 9
 
-_is_forced = contextvars.ContextVar("is_forced", default=False)
+_forward_baton = contextvars.ContextVar[Any]("forward_baton", default=None)
 
 
 def is_compiling() -> bool:
     if tf.executing_eagerly():
         return False
-    return _is_forced.get() or tf.__internal__.get_enclosing_xla_context() is not None
+    is_gradient = _forward_baton.get() is not None
+    return is_gradient or tf.__internal__.get_enclosing_xla_context() is not None
 
 
 @contextlib.contextmanager
-def compiling() -> Iterator[None]:
-    """For a compiled function's gradient, which TensorFlow traces without saying so."""
-    token = _is_forced.set(True)
+def gradient_of(baton: Any) -> Iterator[None]:
+    """TensorFlow traces a compiled function's gradient without saying so. And that of a cond or a
+    loop can reach a variable only through the forward graph's handle."""
+    token = _forward_baton.set(baton)
     try:
         yield
     finally:
-        _is_forced.reset(token)
+        _forward_baton.reset(token)
 
 
 def refuse_compilation(what: str, reason: str) -> NoReturn:
@@ -106,11 +108,17 @@ def problem() -> str:
 
 
 @functools.cache
-def _baton() -> Any:
-    """XLA orders calls only by their data. So each takes this variable's value and gives the next,
-    which TensorFlow threads through nested functions, conds and loops."""
-    with tf.init_scope():
-        return ResourceVariable(0, dtype=tf.int64, trainable=False, name="roundel_order")
+def _variable() -> Any:
+    with tf.init_scope(), tf.name_scope("/"):
+        return ResourceVariable(0, dtype=tf.int64, trainable=False, name="roundel_collectives")
+
+
+def baton() -> Any:
+    """XLA orders calls only by their data. So each takes a variable's value and gives the next,
+    which TensorFlow threads through nested functions, conds and loops. This is its handle."""
+    forward = _forward_baton.get()
+    handle = _variable().handle if forward is None else forward
+    return tf.compat.v1.get_default_graph().capture(handle)
 
 
 def call(
@@ -131,9 +139,9 @@ def call(
     # The graph of a gradient may have no automatic order.
     graph = tf.compat.v1.get_default_graph()
     with tf.control_dependencies(getattr(graph, "_roundel_last", [])):
-        turn = _baton().read_value()
+        turn = tf.raw_ops.ReadVariableOp(resource=baton(), dtype=tf.int64)
     *results, turn = _emit(target, attributes, [*inputs, turn], [*shapes, tf.zeros([0], tf.int32)])
-    graph._roundel_last = [_baton().assign(turn, read_value=False)]
+    graph._roundel_last = [tf.raw_ops.AssignVariableOp(resource=baton(), value=turn)]
     return results, graph._roundel_last[0]
 
 
