@@ -4,6 +4,7 @@
 #include <cstring>
 #include <tuple>
 
+#include <boost/algorithm/string/replace.hpp>
 #include <boost/algorithm/string/trim.hpp>
 
 namespace roundel::launcher {
@@ -173,6 +174,10 @@ void Roll::fail(Rank& rank, std::string fault) {
   note_trouble(rank);
 }
 
+bool Roll::is_silent(const Rank& rank) const {
+  return !rank.ended && now_ - rank.last_heard > 4 * heartbeat_period_;
+}
+
 int Roll::culprit() const {
   std::vector<int> accusers(ranks_.size());
   for (const Rank& rank : ranks_) {
@@ -183,9 +188,13 @@ int Roll::culprit() const {
     const bool blames = ranks_[index].blames >= 0;
     return std::tuple(blames, blames ? -accusers[index] : 0, ranks_[index].trouble);
   };
+  // MPI may give a connection up before the peer timeout, and does not say whose.
+  const bool is_broken = std::any_of(ranks_.begin(), ranks_.end(),
+                                     [](const Rank& rank) { return !rank.loss.empty(); });
   int first = -1;
   for (int index = 0; index < std::ssize(ranks_); ++index) {
-    if (!ranks_[index].failed && accusers[index] == 0) continue;
+    const Rank& rank = ranks_[index];
+    if (!rank.failed && accusers[index] == 0 && !(is_broken && is_silent(rank))) continue;
     if (first < 0 || order(index) < order(first)) first = index;
   }
   return first;
@@ -196,12 +205,10 @@ std::string Roll::cause_for(const Rank& rank) const {
   if (rank.stopped_by != 0) {
     return fmt::format("was stopped by {}, and stayed so", describe_signal(rank.stopped_by));
   }
-  if (!rank.ended && now_ - rank.last_heard > 4 * heartbeat_period_) {
-    return describe_silence(now_ - rank.last_heard);
-  }
+  if (is_silent(rank)) return describe_silence(now_ - rank.last_heard);
   for (const Rank& other : ranks_) {
     if (!other.loss.empty() && &ranks_[other.blames] == &rank)
-      return fmt::format("was lost: {}", other.loss);
+      return fmt::format("was lost: {}", boost::replace_all_copy(other.loss, "\n", " "));
   }
   if (!rank.deed.empty()) return rank.deed;
   if (rank.status.value_or(0) != 0) return fmt::format("exited with status {}", *rank.status);
@@ -221,7 +228,7 @@ Verdict Roll::verdict() const {
   const int index = culprit();
   const Rank& rank = ranks_[index];
   const std::string cause = cause_for(rank);
-  Verdict verdict{std::max(rank.status.value_or(1), 1), {}};
+  Verdict verdict{std::max(rank.status.value_or(1), 1), {}, hosts_[rank.host].name};
   const std::string tail = boost::trim_copy(rank.stderr_tail);
   if (cause.starts_with("exited") && rank.status != 0 && !tail.empty()) {
     verdict.lines.push_back(

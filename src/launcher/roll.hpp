@@ -12,6 +12,8 @@ namespace roundel::launcher {
 struct Verdict {
   int status;
   std::vector<std::string> lines;
+  /// Of the rank that is named, if any.
+  std::string host{};
 };
 
 /// What is known of each rank, and so whether the job has failed and whose doing that is. It has no
@@ -67,6 +69,7 @@ class Roll {
   void take_from_engine(Rank& rank, const detail::Notice& notice);
   void note_trouble(Rank& rank);
   void fail(Rank& rank, std::string fault = {});
+  [[nodiscard]] bool is_silent(const Rank& rank) const;
   [[nodiscard]] int culprit() const;
   [[nodiscard]] std::string cause_for(const Rank& rank) const;
 

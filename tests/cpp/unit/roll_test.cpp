@@ -62,6 +62,14 @@ TEST_F(RollTest, TheMajorityWinsAcrossABrokenLink) {
   EXPECT_EQ(last_line(), "rank 2 on host b failed first: it was lost: rank 2 is cut off");
 }
 
+TEST_F(RollTest, ASilentHostIsNamedWhenMpiGivesUpFirst) {
+  start();
+  pass(20s, {0, 1});
+  tell(0, News::Lost, -1, "MPI_Isend failed");
+  tell(1, News::Lost, 0, "the engine of rank 0 failed");
+  EXPECT_THAT(last_line(), HasSubstr("rank 2 on host b failed first: it has been silent for 20"));
+}
+
 TEST_F(RollTest, AnErrorThatWasGotOverDoesNotCount) {
   start();
   tell(0, News::CutShort, 1);
