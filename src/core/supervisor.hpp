@@ -18,6 +18,11 @@ enum class News : std::uint8_t {
   Exiting,   ///< The status.
   CutShort,  ///< An operation has failed because of this other rank.
   Lost,      ///< The engine cannot go on: the rank that it blames or -1, and the cause.
+  // From the rank's elastic state.
+  Committed,  ///< All hosts have a commit: the state's number, and the commit's.
+  Leaving,    ///< It has committed, and exits for a new world to start.
+  Pinned,     ///< Its commits cannot leave this host.
+  Hopeless,   ///< Why a new world would fail too.
   // From the shim that watches the rank.
   Started,
   Alive,

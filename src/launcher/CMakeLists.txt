@@ -1,9 +1,11 @@
 # What runs on every host.
-add_library(roundel_launch STATIC descriptor.cpp interfaces.cpp keeper.cpp plan.cpp spawn.cpp)
+add_library(roundel_launch STATIC descriptor.cpp interfaces.cpp keeper.cpp plan.cpp spawn.cpp
+            ssh.cpp)
 target_compile_definitions(roundel_launch PUBLIC ROUNDEL_VERSION="${PROJECT_VERSION}")
 target_link_libraries(roundel_launch PUBLIC roundel_core PRIVATE roundel_json)
 
-add_executable(roundel-shim shim/main.cpp shim/rank.cpp shim/remote.cpp shim/variables.cpp)
+add_executable(roundel-shim shim/main.cpp shim/rank.cpp shim/remote.cpp shim/variables.cpp
+               shim/warden.cpp)
 target_link_libraries(roundel-shim PRIVATE roundel_launch)
 
 include(CheckSymbolExists)
@@ -16,7 +18,9 @@ add_library(roundel_roll STATIC roll.cpp)
 target_link_libraries(roundel_roll PUBLIC roundel_launch)
 
 add_executable(roundelrun about.cpp caller.cpp config_file.cpp console.cpp hosts.cpp input.cpp
-               job.cpp launch.cpp main.cpp mpiexec.cpp options.cpp tuning.cpp typed.cpp)
+               job.cpp launch.cpp main.cpp mpiexec.cpp options.cpp tuning.cpp typed.cpp world.cpp
+               elastic/discovery.cpp elastic/elastic.cpp elastic/flags.cpp elastic/fleet.cpp
+               elastic/state_dir.cpp elastic/warden.cpp)
 set_source_files_properties(about.cpp PROPERTIES
                             COMPILE_DEFINITIONS ROUNDEL_NCCL_VERSION=${roundel_nccl_version})
 set_source_files_properties(mpiexec.cpp PROPERTIES COMPILE_DEFINITIONS

@@ -24,6 +24,17 @@ Where:
   --start-timeout SECONDS       for all hosts to start their ranks (30)
   --grace-period SECONDS        from SIGTERM to SIGKILL when the job is ended (1)
 
+Elastic jobs, which go on from their last commit after a failure (any of the first three):
+  --min-np N                    the fewest ranks to go on with (-np)
+  --host-discovery-script FILE  prints the hosts as lines of `host:4`; run each second
+  --state-dir DIR               keep commits there, and not in memory; resume from there
+  --job-name NAME               whose commits those are (the command)
+  --max-np N                    the most ranks (all slots)
+  --slots-per-host N            for a host that the script gives no number (1)
+  --reset-limit N               the most failures to recover from (100, or 3 with no new commit)
+  --elastic-timeout SECONDS     how long to wait for enough hosts (600)
+  --blacklist-cooldown-range MIN MAX   seconds before a failed host is tried again (10 600)
+
 Output:
   --no-prefix                   leave out the `[0]<stdout>:` before each line
   --prefix-output-with-timestamp
@@ -47,8 +58,7 @@ Instead of running:
   -v, --version
   -h, --help
 
-horovodrun's other flags for static jobs (--gloo, --cycle-time-ms, --autotune, ...) are accepted,
-and have no effect.
+horovodrun's other flags (--gloo, --cycle-time-ms, --autotune, ...) are accepted, and have no effect.
 )";
 
 /// Finding a framework takes a moment, and importing it many seconds.
@@ -72,6 +82,7 @@ std::string describe_build() {
 Available Frameworks:
     [{}] TensorFlow
     [{}] PyTorch
+    [{}] JAX
     [ ] MXNet
 
 Available Controllers:
@@ -85,7 +96,7 @@ Available Tensor Operations:
     [X] MPI
     [ ] Gloo
 )",
-                     ROUNDEL_VERSION, box("tensorflow"), box("torch"),
+                     ROUNDEL_VERSION, box("tensorflow"), box("torch"), box("jax"),
                      ROUNDEL_NCCL_VERSION > 0 ? 'X' : ' ');
 }
 
@@ -97,6 +108,13 @@ std::string describe_job(const Options& options, const Words& mpiexec) {
     text += slots == 1 ? fmt::format("rank {}: {}\n", first, name)
                        : fmt::format("ranks {} to {}: {}\n", first, first + slots - 1, name);
     first += slots;
+  }
+  if (const ElasticOptions& elastic = options.elastic; elastic.is_on()) {
+    text +=
+        fmt::format("elastic: {} to {} ranks, with commits in {}\n", elastic.fewest_ranks,
+                    elastic.most_ranks, elastic.state_dir.empty() ? "memory" : elastic.state_dir);
+    if (!elastic.discovery.empty())
+      text += fmt::format("discovery: {}\n", for_shell(elastic.discovery));
   }
   if (!options.ssh_options.empty())
     text += fmt::format("ssh: {}\n", for_shell(options.ssh_options));

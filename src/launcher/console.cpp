@@ -30,11 +30,13 @@ bool is_same_file(int left, int right) {
 
 }  // namespace
 
-Console::Console(OutputOptions options, int ranks, int interrupt)
-    : options_(std::move(options)), interrupt_(interrupt), merged_(is_same_file(1, 2)) {
-  for (int rank = 0; rank < ranks && !options_.directory.empty(); ++rank) {
+Console::Console(OutputOptions options, int interrupt)
+    : options_(std::move(options)), interrupt_(interrupt), merged_(is_same_file(1, 2)) {}
+
+void Console::prepare_files(int ranks) {
+  for (; prepared_ < ranks && !options_.directory.empty(); ++prepared_) {
     for (const Stream stream : {Stream::Stdout, Stream::Stderr}) {
-      const std::filesystem::path path = path_for({rank, stream});
+      const std::filesystem::path path = path_for({prepared_, stream});
       std::error_code error;
       std::filesystem::create_directories(path.parent_path(), error);
       if (error) {

@@ -20,8 +20,10 @@ class Console {
   static constexpr int kLauncher = -1;
 
   /// A write that is held up gives way when `interrupt` can be read.
-  Console(OutputOptions options, int ranks, int interrupt);
+  Console(OutputOptions options, int interrupt);
 
+  /// Empties the files of those ranks that have had none in this job.
+  void prepare_files(int ranks);
   void write(int rank, Stream stream, std::string_view text, Time now);
   /// Shows the unfinished lines that have waited for a moment, such as prompts and progress bars.
   void show_unfinished(Time now);
@@ -57,6 +59,7 @@ class Console {
 
   OutputOptions options_;
   int interrupt_;
+  int prepared_ = 0;
   std::array<Sink, 2> sinks_{{{1}, {2}}};
   /// Both streams lead to one terminal or file, and so share its last line.
   bool merged_;

@@ -19,6 +19,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
+constexpr Time kPeriod = 50ms;
+
 /// All that a pipe holds.
 using Buffer = std::array<char, 64 * detail::kKiB>;
 
@@ -105,8 +107,11 @@ bool await(std::initializer_list<int> readable, Time timeout, int writable) {
 }
 
 void ListeningClock::await(std::initializer_list<int> readable) {
-  constexpr Time kPeriod = 50ms;
   launcher::await(readable, kPeriod);
+  advance();
+}
+
+void ListeningClock::advance() {
   const Time time = detail::steady_time();
   now_ += std::min(time - std::exchange(last_time_, time), 4 * kPeriod);
 }

@@ -71,6 +71,8 @@ class ListeningClock {
  public:
   /// Waits for a twentieth of a second at most.
   void await(std::initializer_list<int> readable);
+  /// For an owner that waits in another way.
+  void advance();
   [[nodiscard]] Time now() const { return now_; }
 
  private:

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include <boost/algorithm/string.hpp>
 
-#include "core/byte_count.hpp"
 #include "core/fail.hpp"
 #include "launcher/typed.hpp"
 
@@ -14,7 +14,6 @@ namespace {
 
 using detail::refuse;
 
-constexpr std::size_t kMaxFileSize = 4 * detail::kMiB;
 constexpr std::size_t kMaxNameLength = 253;
 constexpr std::string_view kForms = "write 'host', 'host:4' or 'host slots=4'";
 
@@ -36,9 +35,9 @@ void check_name(const std::string& name) {
   }
 }
 
-Host parse_entry(const std::string& entry) {
+Host parse_entry(const std::string& entry, int slots) {
   const std::size_t name_end = std::min(entry.find_first_of(": \t"), entry.size());
-  Host host{entry.substr(0, name_end)};
+  Host host{entry.substr(0, name_end), slots};
   check_name(host.name);
   const std::string rest = boost::trim_copy(entry.substr(name_end));
   if (rest.empty()) return host;
@@ -60,11 +59,13 @@ Host parse_entry(const std::string& entry) {
 
 class HostList {
  public:
+  explicit HostList(int default_slots = 1) : default_slots_(default_slots) {}
+
   void add(const std::string& place, std::string entry) {
     boost::trim(entry);
     if (entry.empty()) return;
     try {
-      const Host host = parse_entry(entry);
+      const Host host = parse_entry(entry, default_slots_);
       const auto [known, is_new] = indices_.emplace(boost::to_lower_copy(host.name), hosts_.size());
       if (is_new) hosts_.push_back({host.name, 0});
       int& slots = hosts_[known->second].slots;
@@ -74,15 +75,28 @@ class HostList {
     }
   }
 
+  [[nodiscard]] bool is_empty() const { return hosts_.empty(); }
+
   std::vector<Host> take(std::string_view source) {
     if (hosts_.empty()) refuse("{}: there is no host in it", source);
     return std::move(hosts_);
   }
 
  private:
+  int default_slots_;
   std::vector<Host> hosts_;
   std::map<std::string, std::size_t> indices_;
 };
+
+/// Calls `take(number, line)`, without the line's comment.
+void for_each_line(const std::string& text, auto&& take) {
+  for (std::size_t start = 0, number = 1; start < text.size(); ++number) {
+    const std::size_t end = std::min(text.find_first_of("\r\n", start), text.size());
+    const std::string line = text.substr(start, end - start);
+    take(number, line.substr(0, line.find('#')));
+    start = end + (text.compare(end, 2, "\r\n") == 0 ? 2 : 1);
+  }
+}
 
 }  // namespace
 
@@ -95,15 +109,30 @@ std::vector<Host> parse_host_list(std::string_view list) {
 }
 
 std::vector<Host> read_hostfile(const std::string& path) {
-  const std::string text = read_text_file("hostfile", path, kMaxFileSize);
   HostList hosts;
-  for (std::size_t start = 0, number = 1; start < text.size(); ++number) {
-    const std::size_t end = std::min(text.find_first_of("\r\n", start), text.size());
-    const std::string line = text.substr(start, end - start);
-    hosts.add(fmt::format("{}:{}", path, number), line.substr(0, line.find('#')));
-    start = end + (text.compare(end, 2, "\r\n") == 0 ? 2 : 1);
-  }
+  for_each_line(read_text_file("hostfile", path, kMaxHostfileSize),
+                [&](std::size_t number, const std::string& line) {
+                  hosts.add(fmt::format("{}:{}", path, number), line);
+                });
   return hosts.take(path);
+}
+
+std::vector<Host> parse_discovered(const std::string& text, int default_slots) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  HostList hosts(default_slots);
+  std::set<std::string> seen;
+  for_each_line(text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0),
+                [&](std::size_t number, const std::string& line) {
+                  if (seen.insert(boost::trim_copy(line)).second)
+                    hosts.add(fmt::format("line {}", number), line);
+                });
+  return hosts.is_empty() ? std::vector<Host>{} : hosts.take({});
+}
+
+int slots_of(const std::vector<Host>& hosts) {
+  int slots = 0;
+  for (const Host& host : hosts) slots = std::min(slots + host.slots, kMaxRanks);
+  return slots;
 }
 
 std::vector<Host> fill(std::vector<Host> hosts, int ranks) {

@@ -5,11 +5,10 @@
 
 #include <cstring>
 
+#include "core/config.hpp"
 #include "launcher/caller.hpp"
-#include "launcher/console.hpp"
 #include "launcher/input.hpp"
 #include "launcher/keeper.hpp"
-#include "launcher/roll.hpp"
 
 namespace roundel::launcher {
 namespace {
@@ -35,13 +34,18 @@ std::vector<int> ending_signals() {
 
 class Job {
  public:
-  Job(const Options& options, const Plan& plan, Time start_timeout)
+  Job(const Options& options, const Plan& plan, Terminal& terminal, Observer* observer)
       : options_(options),
         size_(plan.size()),
-        console_(options.output, size_, endings_.descriptor()),
-        roll_(plan, start_timeout) {}
+        endings_(terminal.endings),
+        passed_on_(terminal.passed_on),
+        console_(terminal.console),
+        observer_(observer),
+        roll_(plan, detail::Config::from_environment().start_timeout) {
+    console_.prepare_files(size_);
+  }
 
-  int run(const Words& mpiexec) {
+  Outcome run(const Words& mpiexec) {
     const pid_t keeper = start_keeper(mpiexec);
     for (Time last_tick{}; output_.reader.is_open();) {
       clock_.await({endings_.descriptor(), passed_on_.descriptor(), output_.reader.number(),
@@ -53,6 +57,9 @@ class Job {
         last_tick = clock_.now();
         roll_.tick(clock_.now());
         console_.show_unfinished(clock_.now());
+        if (observer_ != nullptr && !verdict_ && !roll_.has_failed()) {
+          if (auto verdict = observer_->tick()) end(std::move(*verdict), SIGTERM);
+        }
       }
       steer();
     }
@@ -62,7 +69,8 @@ class Job {
     roll_.take_end_of_mpiexec(WIFEXITED(status) ? WEXITSTATUS(status)
                                                 : kSignalled + WTERMSIG(status));
     if (!verdict_ && roll_.has_failed()) verdict_ = roll_.verdict();
-    return conclude();
+    console_.show_unfinished(Time::max());
+    return {verdict_, interrupted_, std::move(results_)};
   }
 
  private:
@@ -100,14 +108,12 @@ class Job {
     while (const auto signal = passed_on_.next()) signal_ranks(signal->number);
     while (const auto signal = endings_.next()) {
       console_.stop_waiting();
+      interrupted_ = true;
       if (verdict_ && signal->number == SIGINT) kill_at_ = steady_time();
       if (verdict_) continue;
-      const Verdict interrupted{kSignalled + signal->number,
-                                {fmt::format("the job was ended by signal {} ({}) to roundelrun",
-                                             signal->number, strsignal(signal->number))}};
       // A terminal has sent its signal to mpiexec as well.
       const int for_ranks = signal->number == SIGINT ? SIGINT : SIGTERM;
-      end(roll_.has_failed() ? roll_.verdict() : interrupted,
+      end(roll_.has_failed() ? roll_.verdict() : Terminal::ended_by(signal->number),
           signal->from_terminal ? 0 : for_ranks);
     }
   }
@@ -128,19 +134,20 @@ class Job {
 
   void take(const detail::Notice& notice) {
     roll_.take(notice, clock_.now());
+    if (observer_ != nullptr) observer_->take(notice);
     if (notice.news == News::Stdout || notice.news == News::Stderr) {
       const Stream stream = notice.news == News::Stdout ? Stream::Stdout : Stream::Stderr;
       console_.write(notice.rank, stream, notice.text, clock_.now());
     } else if (notice.news == News::TookInput) {
       input_.acknowledge(notice.value);
     } else if (notice.news == News::Result) {
-      if (!hand_back(fmt::format("result.{}", notice.rank), notice.text))
-        fail_with_errno("cannot store a rank's result");
+      results_[notice.rank] += notice.text;
     }
   }
 
   void steer() {
     const Time now = steady_time();
+    interrupted_ |= console_.is_abandoned();
     if (!verdict_ && console_.is_abandoned()) end({kSignalled + SIGPIPE, {}}, SIGTERM);
     if (!verdict_ && roll_.has_failed()) {
       if (!failed_at_) failed_at_ = now;
@@ -164,20 +171,12 @@ class Job {
     if (signal != 0) signal_ranks(signal);
   }
 
-  int conclude() {
-    console_.show_unfinished(Time::max());
-    if (!verdict_) return 0;
-    for (const std::string& line : verdict_->lines) {
-      console_.say(line);
-      hand_back("verdict", line + "\n");
-    }
-    return verdict_->status;
-  }
-
   const Options& options_;
   int size_;
-  Signals endings_{ending_signals()};
-  Signals passed_on_{{SIGUSR1}};
+  Signals& endings_;
+  Signals& passed_on_;
+  Console& console_;
+  Observer* observer_;
   Input input_;
   /// Both of mpiexec's streams.
   Pipe output_;
@@ -185,20 +184,47 @@ class Job {
   Pipe lifeline_;
   ListeningClock clock_;
   detail::NoticeReader notices_;
-  Console console_;
   Roll roll_;
   std::optional<Time> failed_at_;
   Time last_running_{};
   /// Set when the job is being ended.
   std::optional<Verdict> verdict_;
   Time kill_at_{};
+  bool interrupted_ = false;
+  std::map<int, std::string> results_;
 };
 
 }  // namespace
 
-int run_job(const Options& options, const Plan& plan, const Words& mpiexec, Time start_timeout) {
+Terminal::Terminal(const OutputOptions& options)
+    : endings(ending_signals()), console(options, endings.descriptor()) {
   std::signal(SIGPIPE, SIG_IGN);
-  return Job(options, plan, start_timeout).run(mpiexec);
+}
+
+Verdict Terminal::ended_by(int signal) {
+  return {kSignalled + signal,
+          {fmt::format("the job was ended by signal {} ({}) to roundelrun", signal,
+                       strsignal(signal))}};
+}
+
+int Terminal::conclude(const Outcome& outcome) {
+  if (!outcome.verdict) {
+    for (const auto& [rank, result] : outcome.results) {
+      if (!hand_back(fmt::format("result.{}", rank), result))
+        fail_with_errno("cannot store a rank's result");
+    }
+    return 0;
+  }
+  for (const std::string& line : outcome.verdict->lines) {
+    console.say(line);
+    hand_back("verdict", line + "\n");
+  }
+  return outcome.verdict->status;
+}
+
+Outcome run_job(const Options& options, const Plan& plan, const Words& mpiexec, Terminal& terminal,
+                Observer* observer) {
+  return Job(options, plan, terminal, observer).run(mpiexec);
 }
 
 }  // namespace roundel::launcher

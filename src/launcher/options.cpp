@@ -27,13 +27,21 @@ using Text = const std::string&;
 using Request = Options::Request;
 
 constexpr int kMaxPort = 65535;
-constexpr double kMaxGraceSeconds = 86400;
+constexpr int kMaxResets = 1000000;
+
+Time parse_seconds(std::string_view flag, Text text, double least = 0, double most = 86400) {
+  const double seconds = parse_number<double>(text).value_or(-1);
+  if (!(seconds >= least && seconds <= most))
+    refuse("{} must be seconds from {} to {}, not {}", flag, least, most, in_quotes(text));
+  return Time(static_cast<Time::rep>(seconds * 1e9));
+}
 
 class Parser {
  public:
   Parser() {
     add_job_flags();
     add_host_flags();
+    add_elastic_flags();
     add_tuning_flags();
     add_flags_without_effect();
   }
@@ -84,13 +92,35 @@ class Parser {
                true);
     add_text({"--output-filename"}, options_.output.directory);
     add_text({"--config-file"}, config_file_);
-    add({"--grace-period"}, 1, [this](Text text) {
-      const double seconds = parse_number<double>(text).value_or(-1);
-      if (!(seconds >= 0 && seconds <= kMaxGraceSeconds)) {
-        refuse("--grace-period must be seconds from 0 to {}, not {}", kMaxGraceSeconds,
-               in_quotes(text));
-      }
-      options_.grace_period = Time(static_cast<Time::rep>(seconds * 1e9));
+    add({"--grace-period"}, 1,
+        [this](Text text) { options_.grace_period = parse_seconds("--grace-period", text); });
+  }
+
+  void add_elastic_flags() {
+    ElasticOptions& elastic = options_.elastic;
+    const auto add_count = [&](const Words& names, int& target) {
+      add(names, 1, [&target, name = names.front()](Text text) {
+        target = parse_count(name, text, kMaxRanks);
+      });
+    };
+    add_count({"--min-np", "--min-num-proc"}, elastic.fewest_ranks);
+    add_count({"--max-np", "--max-num-proc"}, elastic.most_ranks);
+    add_count({"--slots-per-host"}, elastic.slots_per_host);
+    add({"--reset-limit"}, 1, [&](Text text) {
+      elastic.reset_limit = text == "0" ? 0 : parse_count("--reset-limit", text, kMaxResets);
+    });
+    add({"--host-discovery-script"}, 1,
+        [&](Text text) { elastic.discovery = discovery_command(text); });
+    add({"--state-dir"}, 1, [&](Text text) {
+      // No shell has expanded this in "--state-dir=~/state".
+      const bool in_home = text.starts_with("~/");
+      elastic.state_dir =
+          std::filesystem::absolute(in_home ? variable("HOME") + text.substr(1) : text);
+    });
+    add_text({"--job-name"}, elastic.job_name);
+    add({"--blacklist-cooldown-range"}, 2, [&](Text text) {
+      elastic.shortest_rest = elastic.longest_rest;  // It is called for each value.
+      elastic.longest_rest = parse_seconds("--blacklist-cooldown-range", text, 1);
     });
   }
 
@@ -135,11 +165,6 @@ class Parser {
 
   void add_flags_without_effect() {
     add({"--mpi", "--gloo", "--jsrun", "--disable-cache"}, 0, [](Text) {});
-    add({"--max-np", "--max-num-proc", "--slots-per-host", "--reset-limit"}, 1, [](Text) {});
-    add({"--blacklist-cooldown-range"}, 2, [](Text) {});
-    add({"--min-np", "--min-num-proc", "--host-discovery-script"}, 1, [](Text) {
-      refuse("--min-np and --host-discovery-script ask for elastic training, which Roundel lacks");
-    });
   }
 
   Words::const_iterator take_flag(Words::const_iterator word, Words::const_iterator end) {
@@ -164,6 +189,7 @@ class Parser {
     }
     const std::string value = attached ? word->substr(value_start) : *last;
     if (value.empty() && !name.ends_with("-args")) refuse("the value of {} is empty", name);
+    if (values == 2) take(*(last - 1));
     take(value);
     return last + 1;
   }
@@ -184,6 +210,7 @@ class Parser {
     if (!host_list_.empty()) hosts = parse_host_list(host_list_);
     if (!hostfile_.empty()) hosts = read_hostfile(hostfile_);
     options_.hosts = fill(hosts, ranks_);
+    if (options_.elastic.is_on()) conclude_elastic(hosts);
     // What is there already stays, so flags beat the file.
     if (!config_file_.empty()) options_.settings.merge(read_config_file(config_file_));
 
@@ -202,6 +229,19 @@ class Parser {
            << std::quoted(boost::replace_all_copy(std::filesystem::absolute(identity_).string(),
                                                   "%", "%%"));
     options_.ssh_options.insert(options_.ssh_options.end(), {"-o", option.str()});
+  }
+
+  void conclude_elastic(const std::vector<Host>& hosts) {
+    ElasticOptions& elastic = options_.elastic;
+    elastic.conclude(ranks_);
+    if (!elastic.discovery.empty() && !(host_list_.empty() && hostfile_.empty()))
+      refuse("give --host-discovery-script or a list of hosts, not both");
+    options_.hosts = elastic.discovery.empty() ? hosts : std::vector<Host>{};
+    for (Text timeout : {variable("HOROVOD_ELASTIC_TIMEOUT"), variable("ROUNDEL_ELASTIC_TIMEOUT"),
+                         options_.settings["ELASTIC_TIMEOUT"]}) {
+      if (!timeout.empty()) elastic.timeout = parse_seconds("--elastic-timeout", timeout, 0, 1e9);
+    }
+    options_.settings.erase("ELASTIC_TIMEOUT");
   }
 
   std::map<std::string, Flag> flags_;

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "launcher/elastic/flags.hpp"
 #include "launcher/plan.hpp"
 #include "launcher/tuning.hpp"
 
@@ -19,7 +20,7 @@ struct Options {
   enum class Request { Run, DryRun, Help, Version, CheckBuild };
 
   Request request = Request::Run;
-  /// Just the slots that the ranks take.
+  /// Just the slots that the ranks take. In an elastic job, all that are listed.
   std::vector<Host> hosts;
   Words command;
   Words ssh_options;
@@ -27,6 +28,7 @@ struct Options {
   Words mpi_arguments;
   Settings settings;
   OutputOptions output;
+  ElasticOptions elastic;
   /// From SIGTERM to SIGKILL.
   Time grace_period = std::chrono::seconds(1);
   bool tcp_only = false;

@@ -21,6 +21,10 @@ struct Host {
 struct Plan {
   /// Holds the path of this host's copy.
   static constexpr const char* kVariable = "ROUNDEL_INTERNAL_PLAN";
+  /// For the ranks of an elastic job: lines with the world, the commits, this host's memory and the
+  /// state directory.
+  static constexpr const char* kElasticVariable = "ROUNDEL_INTERNAL_ELASTIC";
+  static constexpr const char* kMemoryPrefix = "/dev/shm/roundel-state-";
 
   /// Ranks fill these in order, and leave no slot empty.
   std::vector<Host> hosts;
@@ -36,6 +40,14 @@ struct Plan {
   std::string proxy_command;
   /// The function of roundel.run(), or empty.
   std::string payload;
+
+  // Of an elastic job:
+  /// The folder that each host's warden keeps.
+  Words memories;
+  std::string state_dir;
+  int world = 0;
+  /// Those that must be found, as words "STATE:COMMIT".
+  std::string commits;
 
   [[nodiscard]] std::string encode() const;
   static Plan decode(std::string_view bytes);

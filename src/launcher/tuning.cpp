@@ -18,6 +18,7 @@ using enum Tuning::Kind;
 // clang-format off
 constexpr auto kTunings = std::to_array<Tuning>({
     {"start-timeout", "", "START_TIMEOUT", Seconds},
+    {"elastic-timeout", "", "ELASTIC_TIMEOUT", Seconds},
     {"fusion-threshold-mb", "params.fusion_threshold_mb", "FUSION_THRESHOLD", Mebibytes},
     {"timeline-filename", "timeline.filename", "TIMELINE", Text},
     {"stall-check", "stall_check.enabled", "STALL_CHECK_DISABLE", InvertedSwitch},
@@ -49,7 +50,6 @@ constexpr auto kTunings = std::to_array<Tuning>({
     {"num-nccl-streams", "library_options.num_nccl_streams", "NUM_NCCL_STREAMS", Count},
     {"thread-affinity", "library_options.thread_affinity", "THREAD_AFFINITY", Text},
     {"gloo-timeout-seconds", "library_options.gloo_timeout_seconds", "GLOO_TIMEOUT_SECONDS", Number},
-    {"elastic-timeout", "", "ELASTIC_TIMEOUT", Number},
 });
 // clang-format on
 

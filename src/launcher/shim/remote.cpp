@@ -16,6 +16,7 @@
 #include "core/supervisor.hpp"
 #include "launcher/keeper.hpp"
 #include "launcher/shim/roles.hpp"
+#include "launcher/ssh.hpp"
 
 namespace roundel::launcher {
 namespace {
@@ -28,23 +29,6 @@ constexpr Time kTimeToHangUp = 400ms;
 constexpr int kSshFailed = 255;
 constexpr std::size_t kLengthDigits = 20;
 
-Words ssh_command(const Plan& plan, const std::string& host) {
-  Words command{"ssh", "-xT", "-o", "BatchMode=yes"};
-  command.insert(command.end(), plan.ssh_options.begin(), plan.ssh_options.end());
-  // Nobody could answer ssh's question about a new host. Any other policy is the user's choice.
-  const std::string settings = output_of({"ssh", "-G", "--", host}).value_or("");
-  if (settings.find("\nstricthostkeychecking ask\n") != std::string::npos) {
-    command.insert(command.end(), {"-o", "StrictHostKeyChecking=accept-new"});
-  }
-  command.insert(command.end(), {"--", host, for_shell({"exec", own_program(), "host"})});
-  return command;
-}
-
-std::string last_line_of(std::string text) {
-  boost::trim(text);
-  return text.substr(text.rfind('\n') + 1);
-}
-
 /// Gives what went wrong, or nothing.
 std::optional<std::string> converse(const Plan& plan, const std::string& host) {
   // When mpiexec is gone, this process hangs up in good order.
@@ -53,8 +37,8 @@ std::optional<std::string> converse(const Plan& plan, const std::string& host) {
   prctl(PR_SET_PDEATHSIG, SIGHUP);
   Pipe input;
   Pipe errors;
-  const pid_t ssh =
-      spawn(ssh_command(plan, host), {input.reader.number(), 1, errors.writer.number()});
+  const pid_t ssh = spawn(ssh_command(plan.ssh_options, host, {own_program(), "host"}),
+                          {input.reader.number(), 1, errors.writer.number()});
   input.reader.close();
   errors.writer.close();
 

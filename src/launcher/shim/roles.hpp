@@ -14,4 +14,7 @@ int reach_host(const Words& arguments);
 /// What ssh runs on another host: takes the plan from standard input, and keeps the proxy.
 int keep_host();
 
+/// A host's warden in an elastic job. `patience` is how long its lifeline may be silent.
+int keep_memory(const std::string& token, Time patience);
+
 }  // namespace roundel::launcher

@@ -137,6 +137,12 @@ void set_rank_variables(const Plan& plan, int rank) {
   publish("CROSS_RANK", std::to_string(std::count_if(hosts, hosts + host, has_such_a_rank)));
   publish("CROSS_SIZE", std::to_string(std::count_if(hosts, plan.hosts.end(), has_such_a_rank)));
   publish("HOSTNAME", hosts[host].name);
+  if (!plan.memories.empty()) {
+    const std::string lines = fmt::format("{}\n{}\n{}\n{}", plan.world, plan.commits,
+                                          plan.memories.at(host), plan.state_dir);
+    setenv(Plan::kElasticVariable, lines.c_str(), 1);
+    publish("ELASTIC", "1");
+  }
 
   share_cores(hosts[host].slots);
   if (plan.hosts.size() > 1) tune_ucx_for_tcp();

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/console.hpp"
+
+namespace roundel::launcher {
+
+/// Runs the host discovery script again and again, without waiting for it.
+class Discovery {
+ public:
+  Discovery(const ElasticOptions& options, Time timeout, Console& console)
+      : options_(&options), timeout_(timeout), console_(&console) {}
+  Discovery(const Discovery&) = delete;
+  Discovery& operator=(const Discovery&) = delete;
+  ~Discovery() { end_script(); }
+
+  /// Gives the hosts when the script has just listed them. Trouble only gets a warning.
+  std::optional<std::vector<Host>> poll(Time now);
+
+ private:
+  std::optional<std::vector<Host>> advance(Time now);
+  [[nodiscard]] std::vector<Host> read_hosts();
+  void end_script();
+
+  const ElasticOptions* options_;
+  Time timeout_;
+  Console* console_;
+  pid_t script_ = 0;
+  Descriptor stdout_;
+  Descriptor stderr_;
+  std::string output_;
+  std::string errors_;
+  Time started_{};
+  Time next_start_{};
+  std::vector<Host> accepted_;
+  std::string warning_;
+};
+
+}  // namespace roundel::launcher

@@ -1,0 +1,42 @@
+#include "launcher/elastic/flags.hpp"
+
+#include <boost/program_options/parsers.hpp>
+
+#include "core/fail.hpp"
+#include "launcher/hosts.hpp"
+#include "launcher/typed.hpp"
+
+namespace roundel::launcher {
+
+using detail::refuse;
+
+void ElasticOptions::conclude(int ranks) {
+  first_ranks = ranks;
+  if (fewest_ranks == 0) fewest_ranks = ranks;
+  if (most_ranks == 0) most_ranks = kMaxRanks;
+  if (fewest_ranks > ranks) refuse("--min-np {} is more than -np {}", fewest_ranks, ranks);
+  if (most_ranks < ranks) refuse("--max-np {} is less than -np {}", most_ranks, ranks);
+  if (shortest_rest > longest_rest)
+    refuse("--blacklist-cooldown-range needs its shorter time first");
+}
+
+Words discovery_command(const std::string& text) {
+  std::error_code ignored;
+  if (std::filesystem::exists(text, ignored)) {
+    const std::string path = std::filesystem::absolute(text);
+    if (is_runnable(path)) return {path};
+    refuse("--host-discovery-script {} is not an executable file", in_quotes(text));
+  }
+  Words words;
+  try {
+    words = boost::program_options::split_unix(text, " \t\n");
+  } catch (const std::exception& error) {
+    refuse("--host-discovery-script {} cannot be split into words: {}", in_quotes(text),
+           error.what());
+  }
+  if (words.empty() || !is_runnable(words.front()))
+    refuse("--host-discovery-script {} is neither a file nor a command", in_quotes(text));
+  return words;
+}
+
+}  // namespace roundel::launcher

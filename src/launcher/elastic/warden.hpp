@@ -1,0 +1,57 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "launcher/options.hpp"
+
+namespace roundel::launcher {
+
+/// The launcher's end of the line to the process that keeps a host's commits. A host counts as
+/// there while its warden answers. Destroying this ends the warden, and its commits go.
+class Warden {
+ public:
+  struct Timeouts {
+    /// For the first answer, and for each later one.
+    Time start;
+    Time silence;
+    /// After which the far end gives up.
+    Time abandonment;
+  };
+
+  Warden(const Options& options, const std::string& host, const std::string& token,
+         Timeouts timeouts, Time now);
+  Warden(const Warden&) = delete;
+  Warden& operator=(const Warden&) = delete;
+  ~Warden();
+
+  /// Gives what has become of the host, once it is gone.
+  std::optional<std::string> poll(Time now);
+  /// It is not confirmed until it has answered again.
+  void probe();
+  /// Has the ranks of this world leave at their next commit.
+  void dismiss(int world);
+  /// Begins the end, which the destructor waits for.
+  void hang_up() { line_.writer.close(); }
+
+  [[nodiscard]] bool is_ready() const { return is_ready_; }
+  [[nodiscard]] bool is_confirmed() const { return is_confirmed_; }
+  [[nodiscard]] Time started() const { return started_; }
+
+ private:
+  void send(std::string_view bytes) const;
+
+  Timeouts timeouts_;
+  Pipe line_;
+  /// Heartbeats, and what ssh or the warden complains of.
+  Pipe answers_;
+  pid_t process_ = 0;
+  std::string said_;
+  Time started_;
+  Time last_heard_;
+  Time last_sent_{};
+  bool is_ready_ = false;
+  bool is_confirmed_ = false;
+};
+
+}  // namespace roundel::launcher
