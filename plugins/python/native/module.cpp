@@ -108,6 +108,7 @@ void define(nb::module_& module) {
   });
   define_collectives(module);
   define_agreements(module);
+  define_elastic(module);
   nb::module_ sparse = module.def_submodule("sparse");
   define_tables(sparse);
   define_checkpoints(sparse);

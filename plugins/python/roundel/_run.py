@@ -61,6 +61,9 @@ def run(
     flags = {
         "num-proc": ranks,
         "min-np": min_num_proc or min_np,
+        "max-np": max_num_proc or max_np,
+        "slots-per-host": slots,
+        "reset-limit": reset_limit,
         "hosts": hosts,
         "hostfile": hostfile,
         "host-discovery-script": host_discovery_script,
@@ -74,6 +77,9 @@ def run(
     }
     options = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
     options += ["--verbose"] if verbose else []
+    if cooldown_range is not None:
+        shortest, longest = cooldown_range
+        options += ["--blacklist-cooldown-range", str(shortest), str(longest)]
     call = cloudpickle.dumps((func, tuple(args), dict(kwargs or {})))
     python = os.fspath(executable or sys.executable)
     # Another Python has its own packages.
@@ -84,7 +90,8 @@ def run(
         (exchange / "payload").write_bytes(pickle.dumps((path, call)))
         command = [python, "-c", "from roundel._run import serve; serve()"]
         _launch([*options, "--", *command], exchange)
-        return [_result_of(rank, exchange) for rank in range(ranks)]
+        # An elastic job may end with another size.
+        return [_result_of(rank, exchange) for rank in range(len(list(exchange.glob("result.*"))))]
 
 
 def _launch(arguments: list[str], exchange: Path) -> None:

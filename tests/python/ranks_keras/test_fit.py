@@ -421,3 +421,28 @@ def test_collectives_take_plain_values():
     assert np.array(hvd.allgather([rank])).tolist() == list(range(size))
     assert int(hvd.broadcast(rank, size - 1)) == size - 1
     assert np.array(hvd.reducescatter(np.arange(size), op=hvd.Sum)).tolist() == [rank * size]
+
+
+def test_an_elastic_state_goes_back_to_before_the_first_step():
+    model = make_model(hvd.rank())
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.Adagrad(0.1)), "binary_crossentropy")
+    state = hvd.elastic.KerasState(model, epoch=0)
+    reference = trained(keras.optimizers.Adagrad(0.1), False)
+    state.sync()
+    for _ in range(2):
+        fit(model, True, [hvd.elastic.UpdateEpochStateCallback(state)])
+        assert state.epoch == 1
+        assert_same_weights(model, reference)
+        state.restore()
+    with pytest.raises(ValueError, match="make it with batch=0"):
+        hvd.elastic.UpdateBatchStateCallback(state)
+
+
+def test_an_elastic_state_builds_the_optimizers_that_rank_0_has_built():
+    model = make_model()
+    model.compile(keras.optimizers.Adam(0.01), "mse")
+    if hvd.rank() == 0:
+        fit(model, False)
+    hvd.elastic.KerasState(model).sync()
+    hvd.verify_mirrored([*model.weights, *model.optimizer.variables])
+    assert model.optimizer.iterations.numpy() == STEPS

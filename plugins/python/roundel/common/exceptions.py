@@ -8,7 +8,7 @@ class HorovodInternalError(RuntimeError):
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """For scripts that catch it. A job's hosts do not change, so it is never raised."""
+    """An elastic job's hosts have changed. It must reach `hvd.elastic.run`."""
 
     def __init__(self, skip_sync: bool = False) -> None:
         super().__init__(skip_sync)

@@ -2,7 +2,7 @@
 
 from roundel.common import _basics
 from roundel.common._basics import *  # noqa: F403
-from roundel.keras import callbacks, layers
+from roundel.keras import callbacks, elastic, layers
 from roundel.keras._backend import backend as _chosen
 from roundel.keras._functions import (
     allgather,
@@ -37,6 +37,7 @@ __all__ = [
     "broadcast_variables",
     "callbacks",
     "combine_metrics",
+    "elastic",
     "join",
     "layers",
     "load_model",

@@ -23,8 +23,11 @@ __all__ = [
 cast, to_tensor = tf.cast, tf.convert_to_tensor
 
 
+def session() -> Any:
+    """Keras 2 can run in a v1 graph, where it has one."""
+    is_eager = tf.compat.v1.executing_eagerly_outside_functions()
+    return None if is_eager else tf.compat.v1.keras.backend.get_session()
+
+
 def evaluate(result: Any) -> Any:
-    """Keras 2 can run in a v1 graph, where it has a session."""
-    if result is None or tf.compat.v1.executing_eagerly_outside_functions():
-        return result
-    return tf.compat.v1.keras.backend.get_session().run(result)
+    return result if result is None or session() is None else session().run(result)

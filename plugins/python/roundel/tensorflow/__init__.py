@@ -2,7 +2,7 @@
 
 from roundel.common import _basics
 from roundel.common._basics import *  # noqa: F403
-from roundel.tensorflow import _adjoints, sparse  # noqa: F401
+from roundel.tensorflow import _adjoints, elastic, sparse  # noqa: F401
 from roundel.tensorflow._collectives import (
     allgather,
     allreduce,
@@ -56,6 +56,7 @@ __all__ = [
     "broadcast_object_fn",
     "broadcast_variables",
     "combine_metrics",
+    "elastic",
     "grouped_allgather",
     "grouped_allreduce",
     "grouped_reducescatter",

@@ -4,7 +4,7 @@ from roundel.common import _basics
 from roundel.common._basics import *  # noqa: F403
 from roundel.common._objects import allgather_object, broadcast_object
 from roundel.common._ops import join
-from roundel.torch import _backend
+from roundel.torch import _backend, elastic
 from roundel.torch._allreduce import (
     allreduce,
     allreduce_,
@@ -64,6 +64,7 @@ __all__ = [
     "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "elastic",
     "empty",
     "grouped_allgather",
     "grouped_allgather_async",

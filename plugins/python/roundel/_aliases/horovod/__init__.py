@@ -18,6 +18,8 @@ __version__ = "0.28.1"
 _TORCH_PARTS = ["compression", "functions", "mpi_ops", "optimizer", "sync_batch_norm"]
 _TENSORFLOW_PARTS = ["compression", "functions", "mpi_ops", "sync_batch_norm"]
 _KERAS = ["keras", "keras.callbacks", "tensorflow.keras", "tensorflow.keras.callbacks"]
+_ELASTIC = [f"{name}.elastic" for name in ("torch", "tensorflow", "keras", "tensorflow.keras")]
+_ELASTIC += ["torch.elastic.state"]
 _TARGETS = {
     "horovod.common": "roundel.common",
     "horovod.common.exceptions": "roundel.common.exceptions",
@@ -27,7 +29,8 @@ _TARGETS = {
     **{f"horovod.torch.{part}": "roundel.torch" for part in _TORCH_PARTS},
     "horovod.tensorflow": "roundel.tensorflow",
     **{f"horovod.tensorflow.{part}": "roundel.tensorflow" for part in _TENSORFLOW_PARTS},
-    **{f"horovod.{module}": f"roundel.{module}" for module in _KERAS},
+    **{f"horovod.{module}": f"roundel.{module}" for module in _KERAS + _ELASTIC},
+    "horovod.torch.elastic.sampler": "roundel.torch.elastic",
 }
 
 

@@ -21,13 +21,13 @@ def name_of(variable: Any) -> str:
 
 def variables_of(model: Any, buffers: bool = True) -> list[Any]:
     """A Keras model's `weights` leave out its metrics and seeds, which are each rank's own."""
+    if _is_variable(model) and hasattr(model, "shape"):  # A table's is a module too.
+        return [model]
     if not getattr(model, "built", True) and not model.weights:
         raise ValueError(f"model {model.name!r} has no variables yet: build it, or call it once")
     if hasattr(model, "trainable_variables"):
         every = model.weights if hasattr(model, "weights") else model.variables
         return list(filter(_is_variable, every if buffers else model.trainable_variables))
-    if _is_variable(model):
-        return [model]
     if isinstance(model, str) or hasattr(model, "dtype") or not isinstance(model, Iterable):
         raise ValueError(f"a model, a module or variables are needed, not {model!r}")
     items = model.values() if isinstance(model, Mapping) else model

@@ -1,0 +1,1 @@
+"""Elastic training, apart from what a framework's objects need."""

@@ -1,0 +1,126 @@
+"""One state's commits in an elastic job. All ranks call each method that does not say otherwise."""
+
+import itertools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from roundel import _native
+from roundel.common._elastic.snapshot import Pieces
+from roundel.common._elastic.store import Record, Store
+from roundel.common._elastic.world import World, give_up, tell
+from roundel.common.exceptions import HorovodInternalError
+
+_NAME = "roundel.elastic"
+_NO_ROOM = ". A host's /dev/shm needs room for two commits; --state-dir puts them elsewhere"
+
+# A program's states pair from one start to the next by the order in which it first runs them.
+_numbers = itertools.count()
+
+
+def _together(action: Callable[[], Any]) -> tuple[list[Any], str]:
+    """Gives each rank's result, which must be fit for JSON, and the first rank's error if any."""
+    try:
+        own = [action(), ""]
+    except Exception as error:
+        own = [None, f"{error} (on rank {_native.rank()})"]
+    by_rank = _native.exchange(json.dumps(own).encode(), _NAME, None)
+    if len(by_rank) < _native.size():
+        raise HorovodInternalError("a state cannot be committed while a rank has joined")
+    results, errors = zip(*map(json.loads, by_rank.values()), strict=True)
+    return list(results), next(filter(None, errors), "")
+
+
+def broadcast(data: bytearray | None, root: int) -> bytearray:
+    [length] = _native.maxima([0 if data is None else len(data)], _NAME, None)
+    data = bytearray(length) if data is None else data
+    _native.broadcast_bytes(data, root, _NAME)
+    return data
+
+
+class Commits:
+    """Of the ranks that share a store, the first writes. So in memory each host has a copy."""
+
+    def __init__(self, world: World) -> None:
+        self.world, self._state = world, next(_numbers)
+        root = world.state_dir or world.memory
+        self._store = Store(root / f"state{self._state}", world.state_dir is not None)
+        reports, error = _together(lambda: [str(root), self._open()])
+        if error:
+            give_up(f"the job's commits cannot be opened: {error}")
+        roots = [theirs for theirs, _ in reports]
+        records = [None if fields is None else Record(*fields) for _, fields in reports]
+        self.has_one_store = len(set(roots)) == 1
+        self._writer = roots.index(str(root))
+        self._numbers = [-1 if record is None else record.number for record in records]
+        self.newest = max(self._numbers)
+        """-1 if there is none."""
+        if self.newest < world.commits.get(self._state, -1):
+            give_up(
+                f"commit {world.commits[self._state]} has vanished from {self._store.folder}, "
+                "so the job would lose steps"
+            )
+        # On shared storage, a host may still see an older record.
+        sharers = [r for r, theirs in zip(records, roots, strict=True) if r and theirs == str(root)]
+        self._record = max(sharers, default=None)
+
+    def _open(self) -> Record | None:
+        if self.world.state_dir and not (self.world.state_dir / "roundel-job").exists():
+            raise ValueError(f"--state-dir {self.world.state_dir} must be on shared storage")
+        return self._store.open()
+
+    @property
+    def place(self) -> str:
+        return str(self._store.folder)
+
+    @property
+    def tables(self) -> Path:
+        """The folder for those of the newest commit."""
+        return self._store.tables_in(0 if self._record is None else self._record.slot)
+
+    def read(self) -> bytearray:
+        """The newest commit in this rank's store. A rank may call it alone."""
+        if self._record is None:
+            raise RuntimeError("nothing has been committed")
+        return self._store.read(self._record)
+
+    def fetch(self) -> bytearray:
+        """The newest commit, from whichever host has it."""
+        holder, found = self._numbers.index(self.newest), list[bytearray]()
+        _, error = _together(
+            lambda: found.append(self.read()) if _native.rank() == holder else None
+        )
+        if error:
+            give_up(f"the last commit cannot be loaded: {error}")
+        return broadcast(found[0] if found else None, holder)
+
+    def spread(self, data: bytearray) -> None:
+        """Gives the fetched commit to the stores that lack it."""
+        lacks = self._record is None or self._record.number != self.newest
+        self._write(self.newest, (lambda: [memoryview(data)]) if lacks else None)
+
+    def add(self, pieces: Callable[[], Pieces], save_tables: Callable[[Path], None] | None) -> None:
+        if save_tables is not None:
+            save_tables(self._store.tables_in(self._free_slot()))
+        self._write(self.newest + 1, pieces)
+
+    def _free_slot(self) -> int:
+        return 0 if self._record is None else 1 - self._record.slot
+
+    def _write(self, number: int, pieces: Callable[[], Pieces] | None) -> None:
+        def write() -> Record | None:
+            if pieces is None or _native.rank() != self._writer:
+                return None
+            return self._store.write(number, self._free_slot(), pieces())
+
+        records, error = _together(write)
+        # A store that has taken it must not have that slot overwritten, even if another has failed.
+        if records[self._writer] is not None:
+            self._record = Record(*records[self._writer])
+        self.newest = number
+        if error:
+            advice = _NO_ROOM if "No space" in error and not self.world.state_dir else ""
+            raise OSError(f"the state cannot be committed: {error}{advice}")
+        if _native.rank() == 0:
+            tell(_native.News.COMMITTED, self._state, str(number))

@@ -1,0 +1,55 @@
+"""The decorator."""
+
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from roundel import _native
+from roundel.common._elastic.state import State
+from roundel.common._elastic.world import current_world, tell
+from roundel.common.exceptions import HostsUpdatedInterrupt
+
+T = TypeVar("T")
+
+
+def run(func: Callable[..., T]) -> Callable[..., T]:
+    """Has `func(state, ...)` start from the job's newest commit, or else from rank 0's state.
+
+    In an elastic job, a failure or a change of hosts ends the process, and roundelrun starts the
+    whole script again.
+    """
+
+    @functools.wraps(func)
+    def resuming(state: State, *args: Any, **kwargs: Any) -> T:
+        if not isinstance(state, State):
+            raise TypeError(
+                f"the first argument must be one of hvd.elastic's states, not {state!r}"
+            )
+        world = current_world()
+        if world is None or state._is_running:
+            state.sync()
+            return func(state, *args, **kwargs)
+        if type(state).restore is not State.restore:
+            warnings.warn(
+                f"{type(state).__name__}.restore() does not run after a failure, since the process "
+                "is a new one. Only the state's keyword arguments outlive it",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        state._is_running = True
+        try:
+            if state._commits is None:
+                state._resume(world)
+            else:
+                state.sync()
+            return func(state, *args, **kwargs)
+        except HostsUpdatedInterrupt:
+            # If the launcher has not heard it, a failure makes it start the ranks again too.
+            sys.exit(0 if tell(_native.News.LEAVING) else os.EX_TEMPFAIL)
+        finally:
+            state._is_running = False
+
+    return resuming

@@ -1,0 +1,209 @@
+"""What the states of all frameworks do."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from roundel import _native
+from roundel.common._elastic.commits import Commits, broadcast
+from roundel.common._elastic.snapshot import Pieces, Reducers, from_bytes, joined, to_pieces
+from roundel.common._elastic.world import World, give_up, tell
+from roundel.common.exceptions import HostsUpdatedInterrupt
+
+_NEEDS_STATE_DIR = (
+    "this state has sharded tables, and a host that is lost would take the only copy of its shards "
+    "with it: give roundelrun a --state-dir on shared storage"
+)
+
+
+class Part(Protocol):
+    """Objects that are restored in place, since the program holds on to them."""
+
+    def capture(self) -> Any: ...
+
+    def misfit(self, saved: Any) -> str:
+        """How it differs from what was captured, if that cannot be applied."""
+
+    def apply(self, saved: Any) -> None: ...
+
+
+class Tables(NamedTuple):
+    """Models that have sharded tables go into a checkpoint of those, with their optimizers."""
+
+    save: Callable[[Path], None]
+    load: Callable[[Path], None]
+    mirror: Callable[[], Any]
+
+
+class Contents(NamedTuple):
+    values: list[str]
+    """The attributes that are replaced by copies."""
+    parts: dict[str, Part]
+    tables: Tables | None = None
+
+
+def first_difference(ours: dict[str, Any], saved: dict[str, Any]) -> str:
+    for key in [*ours, *saved]:
+        if ours.get(key) != saved.get(key):
+            here, there = (side.get(key, "missing") for side in (ours, saved))
+            return f"{key} is {here} here, and {there} there"
+    return ""
+
+
+class State:
+    """The keyword arguments become attributes, and those are what it saves."""
+
+    _reducers: ClassVar[Reducers] = {}
+
+    def __init__(self, **kwargs: Any) -> None:
+        for name in kwargs:
+            if name.startswith("_") or hasattr(State, name):
+                raise ValueError(f"a state cannot have an attribute called {name!r}")
+        vars(self).update(kwargs)
+        self._names = list(kwargs)
+        self._callbacks: list[Callable[[], Any]] = []
+        self._commits: Commits | None = None
+        self._is_running = self._is_committing = False
+        self._kept: bytearray | None = joined(self._capture())
+        """This process's own copy, unless the last save was a commit of the job's."""
+
+    def register_reset_callbacks(self, callbacks: Iterable[Callable[[], Any]]) -> None:
+        """They run each time that the job has started again, perhaps with another size."""
+        self._callbacks += callbacks
+
+    def on_reset(self) -> None:
+        for callback in self._callbacks:
+            callback()
+
+    def commit(self) -> None:
+        """Saves, and lets a change of hosts take effect. All ranks must call it."""
+        self.save()
+        self._is_committing = True
+        try:
+            self.check_host_updates()
+        finally:
+            self._is_committing = False
+
+    def save(self) -> None:
+        """Inside an elastic job's `run`, all ranks must call it."""
+        if self._commits is None or not self._is_running:
+            self._kept = joined(self._capture(), self._kept)
+            return
+        tables = self._contents().tables
+        self._commits.add(self._capture, None if tables is None else tables.save)
+        self._kept = None
+
+    def check_host_updates(self) -> None:
+        """If the hosts have changed, saves and raises HostsUpdatedInterrupt on all ranks."""
+        if self._commits is None or not self._is_running:
+            return
+        if any(_native.maxima([self._commits.world.is_dismissed()], "roundel.elastic", None)):
+            if not self._is_committing:
+                self.save()
+            raise HostsUpdatedInterrupt
+
+    def restore(self) -> None:
+        """Goes back to the last save. With sharded tables, all ranks must call it."""
+        tables = self._contents().tables
+        if self._commits is not None and self._kept is None:
+            self._apply(from_bytes(self._commits.read()))
+            if tables is not None:
+                tables.load(self._commits.tables)
+        elif self._kept is None or tables is not None:
+            raise RuntimeError(
+                "sharded tables are saved only inside `run`, in a job that roundelrun has started "
+                "with --min-np or --state-dir"
+            )
+        else:
+            self._apply(from_bytes(self._kept))
+
+    def sync(self) -> None:
+        """Gives every rank the state of rank 0. Shards of tables stay as they are."""
+        is_root = _native.rank() == 0
+        data = broadcast(joined(self._capture()) if is_root else None, 0)
+        saved = None if is_root else from_bytes(data)
+        misfit = "" if saved is None else self._misfit(saved)
+        for rank, theirs in _native.exchange(misfit.encode(), "roundel.elastic", None).items():
+            if theirs:
+                give_up(f"the state of rank {rank} is not like rank 0's: {theirs.decode()}")
+        if saved is not None:
+            self._apply(saved)
+        if (tables := self._contents().tables) is not None:
+            tables.mirror()
+        if self._kept is not None:
+            self._kept = data
+
+    def _contents(self) -> Contents:
+        return Contents(self._names, {})
+
+    def _attributes(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._names}
+
+    def _capture(self) -> Pieces:
+        contents = self._contents()
+        saved = {
+            "values": {name: getattr(self, name) for name in contents.values},
+            "parts": {name: part.capture() for name, part in contents.parts.items()},
+            "has_tables": contents.tables is not None,
+        }
+        return to_pieces(saved, self._reducers)
+
+    def _misfit(self, saved: dict[str, Any]) -> str:
+        def outline(
+            values: Iterable[str], parts: Iterable[str], has_tables: bool
+        ) -> dict[str, str]:
+            kinds = {**dict.fromkeys(values, "a value"), **dict.fromkeys(parts, "an object")}
+            tables = {"a sharded table": "present"} if has_tables else {}
+            return {**tables, **{repr(name): kind for name, kind in kinds.items()}}
+
+        values, parts, tables = self._contents()
+        theirs = outline(saved["values"], saved["parts"], saved["has_tables"])
+        if difference := first_difference(outline(values, parts, tables is not None), theirs):
+            return difference
+        misfits = ((name, part.misfit(saved["parts"][name])) for name, part in parts.items())
+        return next((f"in {name!r}, {misfit}" for name, misfit in misfits if misfit), "")
+
+    def _apply(self, saved: dict[str, Any]) -> None:
+        for name, part in self._contents().parts.items():
+            if name in saved["parts"]:
+                part.apply(saved["parts"][name])
+        for name, value in saved["values"].items():
+            setattr(self, name, value)
+
+    def _resume(self, world: World) -> None:
+        """Takes up the job's newest commit, or makes its first."""
+        self._commits = commits = Commits(world)
+        if self._contents().tables is not None and world.state_dir is None:
+            if not commits.has_one_store:
+                give_up(_NEEDS_STATE_DIR)
+            tell(_native.News.PINNED)
+        has_commit = commits.newest >= 0
+        if has_commit:
+            self._load(commits)
+        else:
+            self.sync()
+            self.save()
+        if has_commit or world.number > 0:
+            self.on_reset()
+            if self._callbacks:
+                self.sync()
+        if any(_native.maxima([world.is_dismissed()], "roundel.elastic", None)):
+            raise HostsUpdatedInterrupt
+
+    def _load(self, commits: Commits) -> None:
+        data = commits.fetch()
+        refusal = f"the commit in {commits.place} is of another model or program"
+        try:
+            saved = from_bytes(data)
+        except (AttributeError, ImportError) as error:
+            give_up(f"{refusal}: {error}")
+        if misfit := self._misfit(saved):
+            give_up(f"{refusal}: {misfit}")
+        if (tables := self._contents().tables) is not None:
+            try:
+                tables.load(commits.tables)
+            except (ValueError, OSError) as error:
+                give_up(f"the tables of the commit in {commits.place} cannot be loaded: {error}")
+        self._apply(saved)
+        commits.spread(data)
+        self._kept = None

@@ -1,0 +1,99 @@
+"""The files of one state's commits; docs/elastic.md has their format.
+
+Commits take turns in two slots, and a rename says which is whole. Writing over the slot's old pages
+is several times as fast as filling a new file.
+"""
+
+import contextlib
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from roundel.common._elastic.snapshot import Pieces
+
+_FORMAT, _VERSION = "roundel.elastic", 1
+
+
+class Record(NamedTuple):
+    number: int
+    slot: int
+    bytes: int
+    crc32: int | None
+    """None in memory."""
+
+
+class Store:
+    def __init__(self, folder: Path, is_durable: bool) -> None:
+        self.folder, self._is_durable = folder, is_durable
+        self._record = folder / "commit.json"
+
+    def tables_in(self, slot: int) -> Path:
+        return self.folder / f"slot{slot}.tables"
+
+    def _data_in(self, slot: int) -> Path:
+        return self.folder / f"slot{slot}.data"
+
+    def open(self) -> Record | None:
+        """Gives the newest whole commit."""
+        self.folder.mkdir(0o700, exist_ok=True)
+        self._sync(self.folder.parent)
+        if not self._record.exists():
+            return None
+        try:
+            fields = json.loads(self._record.read_bytes())
+            if (fields["format"], fields["version"]) == (_FORMAT, _VERSION):
+                record = Record(*(fields[field] for field in Record._fields))
+                if record.slot not in (0, 1) or min(record.number, record.bytes) < 0:
+                    raise ValueError(record)
+                return record
+        except (ValueError, TypeError, KeyError):
+            raise ValueError(f"{self._record} is damaged") from None
+        raise ValueError(f"{self._record} is of a format that needs a newer Roundel")
+
+    def read(self, record: Record) -> bytearray:
+        path = self._data_in(record.slot)
+        with path.open("rb") as file:
+            data = bytearray(os.fstat(file.fileno()).st_size)
+            size = file.readinto(data)
+        if size != record.bytes or record.crc32 not in (None, self._checksum([memoryview(data)])):
+            raise ValueError(f"{path} is damaged: its length or its checksum has changed")
+        return data
+
+    def write(self, number: int, slot: int, pieces: Pieces) -> Record:
+        with self._overwriting(self._data_in(slot)) as file:
+            file.writelines(pieces)
+        record = Record(number, slot, sum(map(len, pieces)), self._checksum(pieces))
+        draft = self._record.with_suffix(".draft")
+        with self._overwriting(draft) as file:
+            fields = {"format": _FORMAT, "version": _VERSION, **record._asdict()}
+            file.write(json.dumps(fields).encode())
+        self._sync(self.folder)
+        draft.replace(self._record)
+        self._sync(self.folder)
+        return record
+
+    def _checksum(self, pieces: Pieces) -> int | None:
+        if not self._is_durable:
+            return None
+        total = 0
+        for piece in pieces:
+            total = zlib.crc32(piece, total)
+        return total
+
+    @contextlib.contextmanager
+    def _overwriting(self, path: Path) -> Iterator[BinaryIO]:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            yield file
+            file.truncate()
+            if self._is_durable:
+                os.fsync(file.fileno())
+
+    def _sync(self, folder: Path) -> None:
+        if self._is_durable:
+            descriptor = os.open(folder, os.O_RDONLY)
+            with contextlib.suppress(OSError):  # Some file systems cannot.
+                os.fsync(descriptor)
+            os.close(descriptor)

@@ -1,0 +1,40 @@
+"""What roundelrun has told a rank of an elastic job, and what the rank tells it."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from roundel import _native
+
+
+class World(NamedTuple):
+    number: int
+    """How many have come before it in this job."""
+    commits: dict[int, int]
+    """For each state, the commit that must be found."""
+    memory: Path
+    """This host's folder in memory."""
+    state_dir: Path | None
+
+    def is_dismissed(self) -> bool:
+        return (self.memory / f"leave-{self.number}").exists()
+
+
+def current_world() -> World | None:
+    """None unless the job is elastic."""
+    if not (lines := os.environ.get("ROUNDEL_INTERNAL_ELASTIC")):
+        return None
+    number, commits, memory, state_dir = lines.split("\n", 3)
+    pairs = (word.partition(":") for word in commits.split())
+    known = {int(state): int(commit) for state, _, commit in pairs}
+    return World(int(number), known, Path(memory), Path(state_dir) if state_dir else None)
+
+
+def tell(news: _native.News, value: int = 0, text: str = "") -> bool:
+    return _native.tell_launcher(news, value, text.encode(errors="replace"))
+
+
+def give_up(reason: str) -> NoReturn:
+    """For what a new start would not mend."""
+    tell(_native.News.HOPELESS, text=reason)
+    raise ValueError(reason)

@@ -1,0 +1,127 @@
+"""PyTorch's objects as parts of a state."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from roundel.common._elastic.state import Part, first_difference
+from roundel.torch._attachments import parameters_of
+from roundel.torch.elastic._sampler import ElasticSampler
+
+
+def _describe(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return type(value).__name__
+    return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"
+
+
+class _Stateful:
+    """Anything with a state_dict, such as a scheduler."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def _outline(self) -> dict[str, Any]:
+        return {}
+
+    def capture(self) -> Any:
+        return {"outline": self._outline(), "state": self._value.state_dict()}
+
+    def misfit(self, saved: Any) -> str:
+        return first_difference(self._outline(), saved["outline"])
+
+    def apply(self, saved: Any) -> None:
+        self._value.load_state_dict(saved["state"])
+
+
+class _Sampler(_Stateful):
+    def _outline(self) -> dict[str, Any]:
+        sampler = self._value
+        seed = sampler.seed if sampler.shuffle else "unused"
+        return {"the number of samples": len(sampler.dataset), "the seed": seed}
+
+
+class _Module(_Stateful):
+    def __init__(self, module: Any) -> None:
+        super().__init__(getattr(module, "_orig_mod", module))
+
+    def capture(self) -> Any:
+        state = self._value.state_dict()
+        # A lazy layer has nothing to save before its first call.
+        for key in [key for key, value in state.items() if nn.parameter.is_lazy(value)]:
+            del state[key]
+        return {"state": state}
+
+    def misfit(self, saved: Any) -> str:
+        ours, theirs = self._value.state_dict(), saved["state"]
+        lazy = {key for key, value in ours.items() if nn.parameter.is_lazy(value)}
+        return first_difference(
+            *(
+                {repr(k): _describe(v) for k, v in s.items() if k not in lazy}
+                for s in (ours, theirs)
+            )
+        )
+
+    def apply(self, saved: Any) -> None:
+        self._value.load_state_dict(saved["state"], strict=False)
+
+
+class _Optimizer(_Stateful):
+    def _outline(self) -> dict[str, Any]:
+        sizes = [len(group["params"]) for group in self._value.param_groups]
+        return {"the class": type(self._value).__name__, "the list of its groups' sizes": sizes}
+
+    def apply(self, saved: Any) -> None:
+        super().apply(saved)
+        # That has cast the state to the parameters' dtypes.
+        for index, parameter in enumerate(parameters_of(self._value)):
+            state = self._value.state.get(parameter, {})
+            for key, value in saved["state"].get("state", {}).get(index, {}).items():
+                if isinstance(value, Tensor) and key in state and state[key].dtype != value.dtype:
+                    state[key] = value.to(state[key].device)
+
+
+class _Parameter:
+    def __init__(self, parameter: Tensor) -> None:
+        self._parameter = parameter
+
+    def capture(self) -> Any:
+        return self._parameter.detach()
+
+    def misfit(self, saved: Any) -> str:
+        return first_difference({"it": _describe(self._parameter)}, {"it": _describe(saved)})
+
+    @torch.no_grad()
+    def apply(self, saved: Any) -> None:
+        self._parameter.copy_(saved)
+
+
+class Handled:
+    """By a handler of the program's, whose attributes are what outlives the process."""
+
+    def __init__(self, handler: Any) -> None:
+        self._handler = handler
+
+    def capture(self) -> Any:
+        self._handler.save()
+        own = self._handler.value
+        return {name: value for name, value in vars(self._handler).items() if value is not own}
+
+    def misfit(self, saved: Any) -> str:
+        return ""
+
+    def apply(self, saved: Any) -> None:
+        vars(self._handler).update(saved)
+        self._handler.restore()
+
+
+def part_for(value: Any) -> Part | None:
+    if isinstance(value, nn.Parameter):
+        return _Parameter(value)
+    for kind, part in ((nn.Module, _Module), (Optimizer, _Optimizer), (ElasticSampler, _Sampler)):
+        if isinstance(value, kind):
+            return part(value)
+    is_stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return _Stateful(value) if is_stateful else None

@@ -1,0 +1,35 @@
+"""Pickles a tensor without copying it."""
+
+import ctypes
+import pickle
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roundel.torch._tensors import memory_order, unpermute
+
+
+def reduce(tensor: Tensor) -> Any:
+    tensor = tensor.detach()
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_meta:
+        return tensor.__reduce_ex__(5)
+    order = memory_order(tensor)
+    block = tensor if order is None else tensor.permute(order)
+    block = block.resolve_conj().resolve_neg().contiguous().cpu()
+    # NumPy lacks some of the dtypes, and may be missing.
+    view = (ctypes.c_char * (block.numel() * block.element_size())).from_address(block.data_ptr())
+    vars(view)["owner"] = block
+    dtype = str(block.dtype).removeprefix("torch.")
+    return rebuild, (pickle.PickleBuffer(view), dtype, tuple(block.shape), order, tensor.is_cuda)
+
+
+def rebuild(
+    data: bytearray, dtype: str, shape: tuple[int, ...], order: list[int] | None, is_cuda: bool
+) -> Tensor:
+    """Commits name this function, so it must keep its place and its arguments."""
+    block = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+    if data:
+        block.view(-1).view(torch.uint8).copy_(torch.frombuffer(data, dtype=torch.uint8))
+    block = block.cuda() if is_cuda and torch.cuda.is_available() else block
+    return block if order is None else unpermute(block, order)

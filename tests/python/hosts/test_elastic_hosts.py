@@ -1,0 +1,94 @@
+"""Elastic jobs across hosts, each with a memory of its own."""
+
+import re
+
+import elastic_jobs
+import faults
+import jobs
+import network
+from elastic_jobs import COUNTER, Training, discovery_in, replace
+
+COUNTING = """
+@run
+def train(state):
+    hosts = allgather_object(os.environ["ROUNDEL_HOSTNAME"])
+    rank() == 0 and print(f"at {state.step} on {' '.join(hosts)};")
+    while not any(allgather_object(os.path.exists(sys.argv[1] + "/stop"))):
+        state.step += 1
+        state.commit()
+        state.step == 3 and rank() == 0 and print("under way")
+        time.sleep(0.01)
+train(state)
+"""
+
+
+def counting(folder, *flags):
+    job = jobs.bare(2, COUNTER + COUNTING, *flags)
+    return jobs.started(*job, folder, ROUNDEL_PEER_TIMEOUT_SECONDS=str(faults.PEER_TIMEOUT))
+
+
+def step_on(hosts, launcher):
+    return int(re.search(rf"at (\d+) on {hosts};", jobs.read_until(launcher, f"on {hosts};"))[1])
+
+
+def test_kills_change_no_bit(tmp_path):
+    elastic_jobs.soak(tmp_path, 2, 2, ["-H", "host1,host2"])
+
+
+def test_hosts_come_and_go_with_tables(tmp_path):
+    plan = {2: "host2:2", 5: "host3:3\nhost2:1"}
+    flags = ["--state-dir", tmp_path / "state"]
+    elastic_jobs.assert_resizes(tmp_path, "host1\nhost2:2", plan, [3, 2, 4], flags, ["tables"])
+
+
+def test_tables_on_several_hosts_need_a_state_dir(tmp_path):
+    job = Training(tmp_path, ["-np", 2, "--min-np", 1, "-H", "host1,host2"], 1, "tables")
+    status, output = jobs.run(*job.command)
+    assert status == 1
+    assert output.splitlines()[-1].endswith("give roundelrun a --state-dir on shared storage")
+    assert "starting again" not in output
+
+
+def test_a_state_dir_that_is_not_shared():
+    flags = ["-H", "host1,host2", "--state-dir", "/dev/shm/state of the switch"]
+    output = jobs.run(*jobs.bare(2, COUNTER + "run(print)(state)", *flags))[1]
+    jobs.succeed("rm", "-r", flags[-1])
+    assert "must be on shared storage" in output.splitlines()[-1]
+
+
+def test_all_hosts_are_replaced_at_once(tmp_path):
+    with counting(tmp_path, *discovery_in(tmp_path, "host1:2")) as launcher:
+        jobs.read_until(launcher, "under way")
+        replace(tmp_path / "hosts", "host2\nhost3")
+        assert step_on("host2 host3", launcher) >= 3
+        (tmp_path / "stop").touch()
+        assert launcher.wait(30) == 0
+    assert not [name for name in faults.shared_memory_files(True) if "roundel-state" in name]
+
+
+def test_a_host_that_always_fails_is_left_out(tmp_path):
+    code = "assert os.environ['ROUNDEL_HOSTNAME'] != 'host1'; print('on', size())"
+    output = jobs.succeed(*jobs.bare(2, COUNTER + code, "-H", "host1,host2", "--min-np", 1))
+    assert "host host1 is left out for 10" in output
+    assert output.endswith("on 1\n")
+
+
+def test_rank_0s_host_is_cut_off_and_comes_back(tmp_path):
+    flags = ["-H", "host1,host2", "--min-np", 1, "--blacklist-cooldown-range", 1, 1]
+    with counting(tmp_path, *flags, "--start-timeout", 5) as launcher:
+        jobs.read_until(launcher, "under way")
+        with network.unplugged("host1"):
+            alone = step_on("host2", launcher)
+        assert step_on("host2 host1", launcher) > alone >= 3
+        (tmp_path / "stop").touch()
+        assert launcher.wait(30) == 0
+
+
+def test_the_job_does_not_start_afresh_when_all_copies_are_lost(tmp_path):
+    flags = ["-H", "host1:2,host2:2", "--max-np", 2, "--min-np", 2, "--elastic-timeout", 2]
+    with counting(tmp_path, *flags) as launcher:
+        jobs.read_until(launcher, "under way")
+        with network.unplugged("host1"):
+            output = launcher.communicate(timeout=60)[0]
+    assert launcher.returncode == 1
+    assert "no host that had the last commit in its memory (host1)" in output.splitlines()[-1]

@@ -1,0 +1,87 @@
+"""Elastic training on one host: kills, changes of size, and jobs that resume."""
+
+import json
+import os
+import re
+import shutil
+import sys
+
+import pytest
+
+import elastic_jobs
+import jobs
+from elastic_jobs import Training
+
+FITTER = elastic_jobs.TRAINER.with_name("fitter.py")
+
+
+def test_kills_change_no_bit(tmp_path):
+    elastic_jobs.soak(tmp_path, 3, 1, [])
+
+
+def test_tables_in_memory_follow_the_size(tmp_path):
+    plan = {2: "localhost:2", 5: "localhost:4"}
+    job = elastic_jobs.assert_resizes(tmp_path, "localhost:3", plan, [3, 2, 4], tables=["tables"])
+    assert "it needs --state-dir on shared storage" in job.output
+
+
+def test_a_job_that_is_killed_whole_resumes(tmp_path):
+    folder = tmp_path / "a $tate\ndir"
+    job = Training(tmp_path, ["-np", 2, "--state-dir", folder], 10**9, "tables")
+    with job.running():
+        job.await_event("committed", step=3)
+        os.killpg(job.launcher.pid, 9)
+    job.end_soon()
+    with job.running():
+        last = job.finish()
+    assert job.all("resumed", rank=0)[1]["step"] >= 3
+    assert last["weights"] == elastic_jobs.undisturbed(tmp_path, 2, last["step"], "tables")
+    assert [path.stat().st_mode & 0o77 for path in [folder, *folder.iterdir()]] == [0] * 3
+
+
+@pytest.mark.parametrize(
+    ("backend", "python", "tables"),
+    [
+        ("jax", sys.executable, []),
+        ("tensorflow", jobs.ROOT / "build/tensorflow/bin/python", ["tables"]),
+    ],
+)
+def test_fit_goes_on_where_it_was(tmp_path, backend, python, tables):
+    def fit(fatal_step):
+        command = [jobs.ROUNDELRUN, "-np", 2, "--min-np", 2, python, FITTER, tmp_path, fatal_step]
+        output = jobs.succeed(*command, *tables, KERAS_BACKEND=backend, TF_USE_LEGACY_KERAS="0")
+        return json.loads(re.search("weights (.*)", output)[1]), output
+
+    weights, output = fit(7)
+    assert "from epoch 1, batch 2" in output
+    assert weights == fit(-1)[0]
+
+
+VERSION_1 = """
+import torch, horovod.torch as hvd
+hvd.init()
+model = torch.nn.Linear(2, int(os.environ["OUTPUTS"]), bias=False, dtype=torch.bfloat16)
+optimizer = torch.optim.SGD(model.parameters(), 1.0, momentum=0.5)
+sampler = hvd.elastic.ElasticSampler(range(9))
+state = hvd.elastic.TorchState(model, optimizer, sampler=sampler, losses=[])
+hvd.elastic.run(lambda state: None)(state)
+print(model.weight.tolist(), optimizer.state[model.weight]["momentum_buffer"].tolist())
+print(sampler.state_dict(), state.losses)
+"""
+
+
+def test_version_1_opens_and_only_for_its_model(tmp_path):
+    folder = shutil.copytree(jobs.ROOT / "tests/checkpoints/elastic1", tmp_path / "state")
+    flags = ["--as-horovod", "--state-dir", folder, "--job-name", "version 1"]
+    job = jobs.python(1, "import os" + VERSION_1, *flags)
+    status, output = jobs.run(*job, OUTPUTS="2")
+    assert status != 0
+    assert "starting again" not in output
+    assert output.splitlines()[-1].endswith(
+        "is of another model or program: in 'model', 'weight' is bfloat16 [2, 2] here, and "
+        "bfloat16 [1, 2] there"
+    )
+    assert jobs.succeed(*job, OUTPUTS="1").splitlines() == [
+        "[[1.0, 2.0]] [[3.0, 4.0]]",
+        "{'epoch': 5, 'processed_num': 6} [0.5, 0.25]",
+    ]
