@@ -144,6 +144,15 @@ def test_computations_keep_their_order():
     assert results == [hvd.size(), 10 * hvd.size()]
 
 
+@pytest.mark.parametrize("donated", [(), (0,)])
+def test_it_works_in_place_where_that_spares_memory(donated):
+    step = jax.jit(lambda x, y: total([x, y, *[2 * y] * 2]), donate_argnums=donated)
+    x, y = jnp.ones(3), jnp.ones(3)
+    # The third is for the keys of the pytree.
+    assert step.lower(x, y).as_text().count("operand_index =") == 3 + len(donated)
+    assert_array_equal(step(x, y), hvd.size() * np.outer([1, 1, 2, 2], y))
+
+
 def test_no_call_goes_through_python():
     text = jax.jit(jax.grad(total)).lower(1.0).as_text()
     assert text.count("custom_call") == text.count("custom_call @roundel_collective") == 2

@@ -6,7 +6,9 @@ no public way to declare one, so all that is private to JAX is used here.
 """
 
 import contextlib
+import inspect
 import logging
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +16,7 @@ import jax
 import jax.extend.core
 from jax._src import core, dispatch, effects
 from jax._src.interpreters import mlir
+from jax._src.lib.mlir import ir
 
 from roundel.common._lifecycle import before_shutdown
 from roundel.common._xla import MARK
@@ -36,10 +39,29 @@ for _kinds in (
     _kinds.add_type(_Communication)
 
 
+def _must_stay(operand: Any) -> bool:
+    """Whether it is an argument of the whole computation that has not been donated."""
+    try:
+        argument = ir.BlockArgument(operand)
+        attributes = argument.owner.owner.attributes
+        is_outermost = ir.StringAttr(attributes["sym_name"]).value == "main"
+    except (ValueError, KeyError):
+        return False
+    own = (
+        ir.ArrayAttr(attributes["arg_attrs"])[argument.arg_number]
+        if "arg_attrs" in attributes
+        else ""
+    )
+    return is_outermost and not re.search("aliasing_output|buffer_donor", str(own))
+
+
 def ordered_call(
-    target: str, results: Callable[..., Any], attributes: Callable[..., dict[str, str]]
+    target: str,
+    results: Callable[..., Any],
+    attributes: Callable[..., dict[str, str]],
+    works_in_place: Callable[..., bool],
 ) -> Any:
-    """A primitive that calls a handler. Both functions are given its parameters."""
+    """A primitive that calls a handler. The functions are given its parameters."""
     primitive = jax.extend.core.Primitive(target)
     primitive.multiple_results = True
     primitive.def_effectful_abstract_eval(lambda *a, **params: (results(*a, **params), {_EFFECT}))
@@ -49,13 +71,19 @@ def ordered_call(
             avals_in=[*context.avals_in, core.abstract_token],
             avals_out=[*context.avals_out, core.abstract_token],
         )
-        *outputs, token = jax.ffi.ffi_lowering(target, has_side_effect=True)(
+        # New memory costs more than the operation, and so does XLA's copy of what must stay.
+        reused = enumerate(operands if works_in_place(**params) else ())
+        aliases = {index: index for index, operand in reused if not _must_stay(operand)}
+        rule = jax.ffi.ffi_lowering(target, has_side_effect=True, operand_output_aliases=aliases)
+        *outputs, token = rule(
             with_token, *operands, context.tokens_in.get(_EFFECT), **attributes(**params)
         )
         context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({_EFFECT: token})))
         return outputs
 
-    mlir.register_lowering(primitive, lower)
+    # A cached rule would see the arguments of a function of its own.
+    caches = "cacheable" in inspect.signature(mlir.register_lowering).parameters
+    mlir.register_lowering(primitive, lower, **({"cacheable": False} if caches else {}))
     return primitive
 
 

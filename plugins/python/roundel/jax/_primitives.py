@@ -50,8 +50,8 @@ def _attributes(call: Call) -> dict[str, str]:
     return {"request": request}
 
 
-_collective = ordered_call(_xla.COLLECTIVE, _results, _attributes)
-_refusal = ordered_call(_xla.REFUSAL, lambda *_, **__: [], _xla.refusal)
+_collective = ordered_call(_xla.COLLECTIVE, _results, _attributes, lambda call: call.rows is None)
+_refusal = ordered_call(_xla.REFUSAL, lambda *_, **__: [], _xla.refusal, lambda **_: False)
 
 for _target in (_xla.COLLECTIVE, _xla.REFUSAL):
     for _platform, _device_type in _DEVICE_TYPES.items():
