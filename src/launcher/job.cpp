@@ -151,7 +151,9 @@ class Job {
     if (!verdict_ && console_.is_abandoned()) end({kSignalled + SIGPIPE, {}}, SIGTERM);
     if (!verdict_ && roll_.has_failed()) {
       if (!failed_at_) failed_at_ = now;
-      const Time patience = roll_.expects_status() ? kTimeForStatus : kTimeForLastWords;
+      // In an elastic job, the wait delays training.
+      const Time for_words = observer_ == nullptr ? kTimeForLastWords : kTimeForLastWords / 4;
+      const Time patience = roll_.expects_status() ? kTimeForStatus : for_words;
       if (now - *failed_at_ >= patience || !roll_.expects_last_words())
         end(roll_.verdict(), SIGTERM);
     }

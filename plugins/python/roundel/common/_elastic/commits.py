@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from roundel import _native
-from roundel.common._elastic.snapshot import Pieces
+from roundel.common._elastic.snapshot import Bytes, Pieces
 from roundel.common._elastic.store import Record, Store
 from roundel.common._elastic.world import World, give_up, tell
 from roundel.common.exceptions import HorovodInternalError
@@ -79,23 +79,26 @@ class Commits:
         """The folder for those of the newest commit."""
         return self._store.tables_in(0 if self._record is None else self._record.slot)
 
-    def read(self) -> bytearray:
+    def read(self) -> Bytes:
         """The newest commit in this rank's store. A rank may call it alone."""
         if self._record is None:
             raise RuntimeError("nothing has been committed")
         return self._store.read(self._record)
 
-    def fetch(self) -> bytearray:
+    def fetch(self) -> Bytes:
         """The newest commit, from whichever host has it."""
-        holder, found = self._numbers.index(self.newest), list[bytearray]()
-        _, error = _together(
-            lambda: found.append(self.read()) if _native.rank() == holder else None
-        )
+        holder, found = self._numbers.index(self.newest), list[Bytes]()
+        # One reader is enough for shared storage.
+        all_have_it = min(self._numbers) == self.newest and self.world.state_dir is None
+        reads = all_have_it or _native.rank() == holder
+        _, error = _together(lambda: found.append(self.read()) if reads else None)
         if error:
             give_up(f"the last commit cannot be loaded: {error}")
-        return broadcast(found[0] if found else None, holder)
+        return (
+            found[0] if all_have_it else broadcast(bytearray(found[0]) if reads else None, holder)
+        )
 
-    def spread(self, data: bytearray) -> None:
+    def spread(self, data: Bytes) -> None:
         """Gives the fetched commit to the stores that lack it."""
         lacks = self._record is None or self._record.number != self.newest
         self._write(self.newest, (lambda: [memoryview(data)]) if lacks else None)

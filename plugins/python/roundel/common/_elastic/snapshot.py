@@ -1,12 +1,13 @@
 """Turns values into bytes and back, without copying their arrays on the way.
 
-The bytes are a line of JSON with the lengths of the rest, a pickle, and that pickle's buffers.
+The bytes are a line of JSON that describes the rest, a pickle, and that pickle's buffers.
 """
 
 import collections
 import copyreg
 import io
 import json
+import mmap
 import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ import cloudpickle
 
 Reducers = Mapping[type, Callable[[Any], Any]]
 Pieces = list[memoryview]
+Bytes = bytearray | mmap.mmap
 
 
 def _dump(value: Any, kind: Any, table: Any) -> Pieces:
@@ -33,7 +35,9 @@ def to_pieces(value: Any, reducers: Reducers) -> Pieces:
     except (pickle.PicklingError, AttributeError):
         table = collections.ChainMap(dict(reducers), cloudpickle.Pickler.dispatch_table)
         pieces = _dump(value, cloudpickle.Pickler, table)
-    return [memoryview(json.dumps(list(map(len, pieces))).encode() + b"\n"), *pieces]
+    # A reducer marks a buffer's owner if the function that rebuilds it makes its own copy.
+    header = [[len(piece), hasattr(piece.obj, "is_copied_on_load")] for piece in pieces]
+    return [memoryview(json.dumps(header).encode() + b"\n"), *pieces]
 
 
 def joined(pieces: Pieces, reused: bytearray | None = None) -> bytearray:
@@ -50,11 +54,12 @@ def joined(pieces: Pieces, reused: bytearray | None = None) -> bytearray:
     return data
 
 
-def from_bytes(data: bytearray) -> Any:
+def from_bytes(data: Bytes) -> Any:
     """The value shares no memory with them."""
-    start = data.index(b"\n") + 1
-    parts = []
-    for length in json.loads(data[:start]):
-        parts.append(data[start : start + length])
+    start = data.find(b"\n", 0) + 1
+    parts: list[Any] = []
+    for length, is_copied in json.loads(data[:start]):
+        part = memoryview(data)[start : start + length]
+        parts.append(part if is_copied else bytearray(part))
         start += length
     return pickle.loads(parts[0], buffers=parts[1:])

@@ -6,6 +6,7 @@ is several times as fast as filling a new file.
 
 import contextlib
 import json
+import mmap
 import os
 import zlib
 from collections.abc import Iterator
@@ -53,11 +54,12 @@ class Store:
             raise ValueError(f"{self._record} is damaged") from None
         raise ValueError(f"{self._record} is of a format that needs a newer Roundel")
 
-    def read(self, record: Record) -> bytearray:
+    def read(self, record: Record) -> mmap.mmap:
+        """Mapped, since new memory is slow to fill. The next commit but one overwrites it."""
         path = self._data_in(record.slot)
         with path.open("rb") as file:
-            data = bytearray(os.fstat(file.fileno()).st_size)
-            size = file.readinto(data)
+            size = os.fstat(file.fileno()).st_size
+            data = mmap.mmap(file.fileno() if size else -1, size or 1, access=mmap.ACCESS_COPY)
         if size != record.bytes or record.crc32 not in (None, self._checksum([memoryview(data)])):
             raise ValueError(f"{path} is damaged: its length or its checksum has changed")
         return data

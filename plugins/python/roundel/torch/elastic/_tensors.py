@@ -19,13 +19,13 @@ def reduce(tensor: Tensor) -> Any:
     block = block.resolve_conj().resolve_neg().contiguous().cpu()
     # NumPy lacks some of the dtypes, and may be missing.
     view = (ctypes.c_char * (block.numel() * block.element_size())).from_address(block.data_ptr())
-    vars(view)["owner"] = block
+    vars(view).update(owner=block, is_copied_on_load=True)
     dtype = str(block.dtype).removeprefix("torch.")
     return rebuild, (pickle.PickleBuffer(view), dtype, tuple(block.shape), order, tensor.is_cuda)
 
 
 def rebuild(
-    data: bytearray, dtype: str, shape: tuple[int, ...], order: list[int] | None, is_cuda: bool
+    data: memoryview, dtype: str, shape: tuple[int, ...], order: list[int] | None, is_cuda: bool
 ) -> Tensor:
     """Commits name this function, so it must keep its place and its arguments."""
     block = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
