@@ -1,6 +1,7 @@
 """Results and errors, against NumPy on all ranks' inputs."""
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
