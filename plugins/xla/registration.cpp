@@ -1,5 +1,7 @@
 // What the adapters call through ctypes.
 
+#include <cstring>
+
 #include "xla/frame.hpp"
 #include "xla/handlers.hpp"
 
@@ -17,14 +19,11 @@ extern "C" ROUNDEL_API const char* roundel_xla_register(const XLA_FFI_Api* api) 
   if (api->api_version.major_version != XLA_FFI_API_MAJOR)
     return "its FFI has another major version";
   for (const Target& target : targets()) {
-    const std::string_view name = target.name;
-    const std::string_view platform = target.device_type == ROUNDEL_CPU ? "Host" : "CUDA";
-    XLA_FFI_Handler_Register_Args entry{XLA_FFI_Handler_Register_Args_STRUCT_SIZE,
-                                        nullptr,
-                                        {name.data(), name.size()},
-                                        {platform.data(), platform.size()},
-                                        {nullptr, nullptr, nullptr, target.handler},
-                                        0};
+    const char* const platform = target.device_type == ROUNDEL_CPU ? "Host" : "CUDA";
+    XLA_FFI_Handler_Register_Args entry{
+        XLA_FFI_Handler_Register_Args_STRUCT_SIZE,   nullptr,
+        {target.name, std::strlen(target.name)},     {platform, std::strlen(platform)},
+        {nullptr, nullptr, nullptr, target.handler}, 0};
     if (XLA_FFI_Error* const error = api->XLA_FFI_Handler_Register(&entry)) {
       problem = take_message(*api, error);
       break;

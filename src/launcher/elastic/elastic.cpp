@@ -113,12 +113,14 @@ class ElasticJob : public Observer {
 
   /// The slots that the ranks would take now. There may be too few.
   [[nodiscard]] Hosts wanted() const {
-    Hosts hosts = fleet_.usable();
-    std::erase_if(hosts,
-                  [&](const Host& host) { return !only_host_.empty() && host.name != only_host_; });
+    Hosts hosts;
     // Those that have run stay first, so one that comes back displaces none.
-    std::ranges::stable_partition(hosts,
-                                  [&](const Host& host) { return custody_.is_holder(host); });
+    for (const bool has_run : {true, false}) {
+      for (const Host& host : fleet_.usable()) {
+        if (custody_.is_holder(host) == has_run && (only_host_.empty() || host.name == only_host_))
+          hosts.push_back(host);
+      }
+    }
     return fill(hosts, std::min(slots_of(hosts), elastic_.most_ranks));
   }
 

@@ -39,7 +39,7 @@ Descriptor claim_state_dir(const Options& options) {
     refuse("--state-dir '{}' holds other files: give it a folder of its own", folder.string());
   Descriptor file(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, S_IRUSR | S_IWUSR));
   struct stat status{};
-  if (fstat(file.number(), &status) != 0) {
+  if (!file.is_open() || fstat(file.number(), &status) != 0) {
     refuse(
         "cannot open '{}' of --state-dir: {}", path.string(),
         fs::exists(path, error) ? "it is not this user's to write" : "the folder is not writable");

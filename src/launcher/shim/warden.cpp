@@ -23,8 +23,9 @@ namespace fs = std::filesystem;
 Descriptor open_own(const fs::path& folder) {
   Descriptor opened(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
   struct stat status{};
-  const bool is_own = fstat(opened.number(), &status) == 0 && status.st_uid == geteuid() &&
-                      (status.st_mode & (S_IRWXG | S_IRWXO)) == 0 && status.st_nlink > 0;
+  const bool is_own = opened.is_open() && fstat(opened.number(), &status) == 0 &&
+                      status.st_uid == geteuid() && (status.st_mode & (S_IRWXG | S_IRWXO)) == 0 &&
+                      status.st_nlink > 0;
   return is_own ? std::move(opened) : Descriptor();
 }
 
@@ -44,7 +45,8 @@ Descriptor claim(const fs::path& folder) {
     if (mkdir(folder.c_str(), S_IRWXU) != 0 && errno != EEXIST)
       fail_with_errno(fmt::format("cannot make '{}'", folder.string()));
     Descriptor lock = open_own(folder);
-    if (flock(lock.number(), LOCK_EX) == 0 && open_own(folder).is_open()) return lock;
+    if (lock.is_open() && flock(lock.number(), LOCK_EX) == 0 && open_own(folder).is_open())
+      return lock;
   }
   detail::fail(ErrorCode::System, "'{}' is not this user's own folder", folder.string());
 }
@@ -55,7 +57,8 @@ void remove_abandoned_beside(const fs::path& own) {
   for (const auto& entry : fs::directory_iterator(own.parent_path(), ignored)) {
     if (!entry.path().string().starts_with(Plan::kMemoryPrefix)) continue;
     const Descriptor lock = open_own(entry.path());
-    if (flock(lock.number(), LOCK_EX | LOCK_NB) == 0) fs::remove_all(entry.path(), ignored);
+    if (lock.is_open() && flock(lock.number(), LOCK_EX | LOCK_NB) == 0)
+      fs::remove_all(entry.path(), ignored);
   }
 }
 
