@@ -21,8 +21,8 @@ struct Host {
 struct Plan {
   /// Holds the path of this host's copy.
   static constexpr const char* kVariable = "ROUNDEL_INTERNAL_PLAN";
-  /// For the ranks of an elastic job: lines with the world, the commits, this host's memory and the
-  /// state directory.
+  /// For the ranks of an elastic job: lines with the world, whether it hands over, the commits,
+  /// this host's memory and the state directory.
   static constexpr const char* kElasticVariable = "ROUNDEL_INTERNAL_ELASTIC";
   static constexpr const char* kMemoryPrefix = "/dev/shm/roundel-state-";
 
@@ -48,6 +48,8 @@ struct Plan {
   int world = 0;
   /// Those that must be found, as words "STATE:COMMIT".
   std::string commits;
+  /// The ranks only copy those to the new hosts.
+  bool hands_over = false;
 
   [[nodiscard]] std::string encode() const;
   static Plan decode(std::string_view bytes);

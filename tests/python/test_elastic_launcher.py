@@ -152,6 +152,40 @@ def test_each_state_has_its_own_commits(tmp_path):
     assert [jobs.succeed(*job).split()[1::2] for _ in range(2)] == [["0", "10"], ["1", "11"]]
 
 
+def test_a_state_dir_without_its_record_is_refused(tmp_path):
+    job = counter(ONCE, "--state-dir", tmp_path, "-H", "localhost:3", ranks=1)
+    assert jobs.succeed(*job) == "at 0\n"
+    (tmp_path / "state0/commit.json").unlink()
+    status, output = jobs.run(*job)
+    assert status == 1
+    assert "has lost its commit.json" in output.splitlines()[-1]
+
+
+def test_phases_that_share_a_state_get_a_warning():
+    code = """
+phase = run(lambda state, name: setattr(state, "step", state.step + 1))
+for name in ["first", "second", "second", "third"]:
+    print("before", name, file=sys.stderr)
+    phase(state, name)
+    state.step += name == "second"
+"""
+    output = jobs.succeed(*counter(code, "--min-np", 1, ranks=1))
+    assert "between two calls" not in output.partition("before third")[0]
+    assert "between two calls" in output
+
+
+def test_a_change_of_hosts_during_the_start_waits_for_a_commit(tmp_path):
+    code = """
+if size() == 1:
+    open(sys.argv[1] + "/hosts", "w").write("localhost:2")
+    while not current_world().is_dismissed():
+        time.sleep(0.01)
+"""
+    code = f"from roundel.common._elastic.world import current_world{code}{ONCE}"
+    output = jobs.succeed(*counter(code, *discovery_in(tmp_path, "localhost"), ranks=1), tmp_path)
+    assert re.findall(r"at (\d)", output) == ["0", "1", "1"]
+
+
 def test_a_state_dir_is_one_jobs(tmp_path):
     def job(code, *flags):
         return counter(code, "--state-dir", tmp_path / "state", *flags, ranks=1)

@@ -86,6 +86,7 @@ class ElasticJob : public Observer {
  private:
   struct World {
     Hosts hosts;
+    bool hands_over = false;
     bool is_dismissed = false;
     std::optional<Time> left_at{};
     /// Why another world would not help.
@@ -134,7 +135,8 @@ class ElasticJob : public Observer {
       return fmt::format("--min-np is {}, and the hosts that can be used have {} slots",
                          elastic_.fewest_ranks, slots_of(hosts));
     }
-    if (needs_holder() && !has_holder(hosts)) {
+    const bool hands_over = needs_holder() && !has_holder(hosts);
+    if (hands_over) {
       // One that is on its way out hands the commit on, in a world that takes no step.
       const Words holders = custody_.holders();
       const auto answers = [&](const std::string& name) { return fleet_.answers(name); };
@@ -147,7 +149,7 @@ class ElasticJob : public Observer {
       }
       hosts.insert(hosts.begin(), {*giver, 1});
     }
-    world_ = {hosts};
+    world_ = {hosts, hands_over};
     return {};
   }
 
@@ -178,6 +180,7 @@ class ElasticJob : public Observer {
     Plan plan = make_plan(options, payload);
     for (const Host& host : world_.hosts) plan.memories.push_back(fleet_.memory_of(host.name));
     plan.world = number_;
+    plan.hands_over = world_.hands_over;
     plan.state_dir = elastic_.state_dir;
     for (const auto& [state, commit] : custody_.newest())
       plan.commits += fmt::format("{}:{} ", state, commit);
@@ -185,7 +188,7 @@ class ElasticJob : public Observer {
       say(fmt::format("starting again with -np {} on {}{}", plan.size(), describe(world_.hosts),
                       plan.commits.empty() ? ", and nothing has been committed" : ""));
     }
-    if (!are_same(wanted(), world_.hosts)) dismiss();
+    if (world_.hands_over) dismiss();
     return run_world(options, plan, terminal_, this);
   }
 

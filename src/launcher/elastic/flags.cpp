@@ -12,8 +12,9 @@ using detail::refuse;
 
 void ElasticOptions::conclude(int ranks) {
   first_ranks = ranks;
+  // Whoever only wants to resume does not expect another size.
+  if (most_ranks == 0) most_ranks = fewest_ranks == 0 && discovery.empty() ? ranks : kMaxRanks;
   if (fewest_ranks == 0) fewest_ranks = ranks;
-  if (most_ranks == 0) most_ranks = kMaxRanks;
   if (fewest_ranks > ranks) refuse("--min-np {} is more than -np {}", fewest_ranks, ranks);
   if (most_ranks < ranks) refuse("--max-np {} is less than -np {}", most_ranks, ranks);
   if (shortest_rest > longest_rest)

@@ -138,8 +138,8 @@ void set_rank_variables(const Plan& plan, int rank) {
   publish("CROSS_SIZE", std::to_string(std::count_if(hosts, plan.hosts.end(), has_such_a_rank)));
   publish("HOSTNAME", hosts[host].name);
   if (!plan.memories.empty()) {
-    const std::string lines = fmt::format("{}\n{}\n{}\n{}", plan.world, plan.commits,
-                                          plan.memories.at(host), plan.state_dir);
+    const std::string lines = fmt::format("{}\n{:d}\n{}\n{}\n{}", plan.world, plan.hands_over,
+                                          plan.commits, plan.memories.at(host), plan.state_dir);
     setenv(Plan::kElasticVariable, lines.c_str(), 1);
     publish("ELASTIC", "1");
   }

@@ -22,8 +22,8 @@ train(state)
 """
 
 
-def counting(folder, *flags):
-    job = jobs.bare(2, COUNTER + COUNTING, *flags)
+def counting(folder, *flags, top=""):
+    job = jobs.bare(2, COUNTER + top + COUNTING, *flags)
     return jobs.started(*job, folder, ROUNDEL_PEER_TIMEOUT_SECONDS=str(faults.PEER_TIMEOUT))
 
 
@@ -57,13 +57,49 @@ def test_a_state_dir_that_is_not_shared():
 
 
 def test_all_hosts_are_replaced_at_once(tmp_path):
-    with counting(tmp_path, *discovery_in(tmp_path, "host1:2")) as launcher:
+    earlier_state = "run(State.commit)(State())"
+    with counting(tmp_path, *discovery_in(tmp_path, "host1:2"), top=earlier_state) as launcher:
         jobs.read_until(launcher, "under way")
         replace(tmp_path / "hosts", "host2\nhost3")
         assert step_on("host2 host3", launcher) >= 3
         (tmp_path / "stop").touch()
         assert launcher.wait(30) == 0
     assert not [name for name in faults.shared_memory_files(True) if "roundel-state" in name]
+
+
+def test_each_host_has_the_values_of_rank_0():
+    code = """
+@run
+def train(state):
+    print("with", state.step)
+    if state.step == 0:
+        state.step = 10 + rank()
+        state.commit()
+        sys.exit(1)
+train(state)"""
+    output = jobs.succeed(*jobs.bare(2, COUNTER + code, "-H", "host1,host2", "--min-np", 2))
+    assert re.findall(r"with (\d+)\n", output) == ["0", "0", "10", "10"]
+
+
+def test_an_unfinished_commit_yields_to_a_later_one_of_its_number():
+    code = """
+from roundel.common._elastic.world import current_world
+@run
+def train(state):
+    if current_world().number == 0:
+        sys.exit(1)
+    if current_world().number == 2:
+        return print("with", state.step)
+    state.step = "acknowledged"
+    state.commit()
+    if rank() == 0:  # As if this host had been away since it alone wrote one in the first world.
+        state.step = "unfinished"
+        state._commits._store.write((1, 0), 0, state._capture())
+    barrier()
+    sys.exit(1)
+train(state)"""
+    output = jobs.succeed(*jobs.bare(2, COUNTER + code, "-H", "host1,host2", "--min-np", 2))
+    assert output.count("with acknowledged") == 2
 
 
 def test_a_host_that_always_fails_is_left_out(tmp_path):

@@ -111,7 +111,9 @@ def test_a_handler_of_the_programs(monkeypatch):
 
 def test_what_could_not_be_restored_is_refused():
     with pytest.raises(ValueError, match="an argument of its own"):
-        hvd.elastic.TorchState(models=[nn.Linear(1, 1)])
+        hvd.elastic.TorchState(models={"deep": [Best(nn.Linear(1, 1))]})
+    with pytest.raises(TypeError, match="the state's 'log' cannot be saved"):
+        hvd.elastic.TorchState(log=(line for line in []))
     with pytest.raises(ValueError, match="called 'save'"):
         hvd.elastic.TorchState(save=1)
     with pytest.raises(TypeError, match=r"one of hvd\.elastic's states"):
@@ -135,3 +137,29 @@ def test_the_sampler_pads_and_resumes(samples):
     assert list(sampler) == own
     sampler.set_epoch(1)
     assert (list(sampler) != own) == (samples > 1)
+
+
+def test_tensors_that_train_outside_a_module_are_restored():
+    stepped, given = nn.Parameter(torch.zeros(1)), torch.zeros(1, requires_grad=True)
+    state = hvd.elastic.TorchState(nn.Linear(1, 1), torch.optim.SGD([stepped], 1), given=given)
+    stepped.data += 1
+    given.data += 1
+    state.restore()
+    assert (stepped.item(), given.item()) == (0, 0)
+
+
+def test_a_sync_in_an_epoch_leaves_the_samplers_in_step():
+    sampler = hvd.elastic.ElasticSampler(range(12), shuffle=False)
+    state = hvd.elastic.TorchState(sampler=sampler)
+    sampler.record_batch(0, 2)
+    state.sync()
+    assert list(sampler) == list(range(12))[hvd.rank() :: hvd.size()][2:]
+
+
+def test_a_new_group_of_parameters_gets_a_warning():
+    first, second = nn.Linear(1, 1).parameters()
+    state = hvd.elastic.TorchState(optimizer=torch.optim.SGD([first], 1))
+    state.optimizer.add_param_group({"params": [second]})
+    state._is_running = True
+    with pytest.warns(RuntimeWarning, match="add all groups before"):
+        state.commit()

@@ -47,3 +47,10 @@ def test_a_keras_state_brings_the_models_optimizer():
     state.sync()
     hvd.verify_mirrored(model)
     assert float(state.optimizer.learning_rate.numpy()) == 1
+
+
+def test_what_would_not_be_saved_is_named():
+    with pytest.raises(ValueError, match="'optimizers' would be replaced by a copy"):
+        hvd.elastic.TensorFlowState(Model().all, optimizers=[tf.keras.optimizers.SGD()])
+    with pytest.warns(RuntimeWarning, match="holds no variables"):
+        hvd.elastic.TensorFlowState(epoch=0)

@@ -1,5 +1,6 @@
 """Elastic training with `fit`. The callbacks may be listed in any order."""
 
+import warnings
 from typing import Any
 
 from roundel.common._elastic.run import run
@@ -73,6 +74,15 @@ class UpdateBatchStateCallback(Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._skipped = self.state.batch
+        # Data that serve the later epochs too cannot have left out the start of this one.
+        if self._skipped and (self.params or {}).get("epochs", 0) > epoch + 1:
+            warnings.warn(
+                f"{self._skipped} batches of this epoch were done before the reset, and this fit "
+                "runs a whole epoch again. To see each sample once, call fit for one epoch at a "
+                "time, on data that skip `state.batch` batches",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self.state.batch = self._skipped + batch + 1

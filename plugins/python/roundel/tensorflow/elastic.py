@@ -1,5 +1,6 @@
 """Elastic training for TensorFlow."""
 
+import warnings
 from typing import Any
 
 import tensorflow as tf
@@ -21,6 +22,13 @@ class TensorFlowState(VariableState):
             if session is None:
                 raise ValueError("in a v1 graph, a state needs a session")
         super().__init__(session, variables=variables, **kwargs)
+        if variables is None and self._contents().values == self._names:
+            warnings.warn(
+                "this state holds no variables, so no weights are saved: outside a v1 graph, give "
+                "it `variables` or a model",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
 
 class TensorFlowKerasState(VariableState):

@@ -1,6 +1,5 @@
 """One state's commits in an elastic job. All ranks call each method that does not say otherwise."""
 
-import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -12,11 +11,9 @@ from roundel.common._elastic.store import Record, Store
 from roundel.common._elastic.world import World, give_up, tell
 from roundel.common.exceptions import HorovodInternalError
 
-_NAME = "roundel.elastic"
+_NAME = "roundel.elastic.commit"
 _NO_ROOM = ". A host's /dev/shm needs room for two commits; --state-dir puts them elsewhere"
-
-# A program's states pair from one start to the next by the order in which it first runs them.
-_numbers = itertools.count()
+_NOTHING = (-1, 0)
 
 
 def _together(action: Callable[[], Any]) -> tuple[list[Any], str]:
@@ -42,8 +39,8 @@ def broadcast(data: bytearray | None, root: int) -> bytearray:
 class Commits:
     """Of the ranks that share a store, the first writes. So in memory each host has a copy."""
 
-    def __init__(self, world: World) -> None:
-        self.world, self._state = world, next(_numbers)
+    def __init__(self, world: World, state: int) -> None:
+        self.world, self._state = world, state
         root = world.state_dir or world.memory
         self._store = Store(root / f"state{self._state}", world.state_dir is not None)
         reports, error = _together(lambda: [str(root), self._open()])
@@ -53,10 +50,10 @@ class Commits:
         records = [None if fields is None else Record(*fields) for _, fields in reports]
         self.has_one_store = len(set(roots)) == 1
         self._writer = roots.index(str(root))
-        self._numbers = [-1 if record is None else record.number for record in records]
-        self.newest = max(self._numbers)
-        """-1 if there is none."""
-        if self.newest < world.commits.get(self._state, -1):
+        self.is_writer = self._writer == _native.rank()
+        self._held = [_NOTHING if record is None else record.identity for record in records]
+        self._newest = max(self._held)
+        if self._newest[0] < world.commits.get(self._state, -1):
             give_up(
                 f"commit {world.commits[self._state]} has vanished from {self._store.folder}, "
                 "so the job would lose steps"
@@ -69,6 +66,10 @@ class Commits:
         if self.world.state_dir and not (self.world.state_dir / "roundel-job").exists():
             raise ValueError(f"--state-dir {self.world.state_dir} must be on shared storage")
         return self._store.open()
+
+    @property
+    def is_empty(self) -> bool:
+        return self._newest == _NOTHING
 
     @property
     def place(self) -> str:
@@ -87,9 +88,9 @@ class Commits:
 
     def fetch(self) -> Bytes:
         """The newest commit, from whichever host has it."""
-        holder, found = self._numbers.index(self.newest), list[Bytes]()
+        holder, found = self._held.index(self._newest), list[Bytes]()
         # One reader is enough for shared storage.
-        all_have_it = min(self._numbers) == self.newest and self.world.state_dir is None
+        all_have_it = min(self._held) == self._newest and self.world.state_dir is None
         reads = all_have_it or _native.rank() == holder
         _, error = _together(lambda: found.append(self.read()) if reads else None)
         if error:
@@ -100,30 +101,37 @@ class Commits:
 
     def spread(self, data: Bytes) -> None:
         """Gives the fetched commit to the stores that lack it."""
-        lacks = self._record is None or self._record.number != self.newest
-        self._write(self.newest, (lambda: [memoryview(data)]) if lacks else None)
+        lacks = self._record is None or self._record.identity != self._newest
+        self._write(self._newest, (lambda: [memoryview(data)]) if lacks else None)
 
     def add(self, pieces: Callable[[], Pieces], save_tables: Callable[[Path], None] | None) -> None:
         if save_tables is not None:
             save_tables(self._store.tables_in(self._free_slot()))
-        self._write(self.newest + 1, pieces)
+        self._write((self._newest[0] + 1, self.world.number), pieces)
 
     def _free_slot(self) -> int:
         return 0 if self._record is None else 1 - self._record.slot
 
-    def _write(self, number: int, pieces: Callable[[], Pieces] | None) -> None:
+    def _write(self, identity: tuple[int, int], pieces: Callable[[], Pieces] | None) -> None:
         def write() -> Record | None:
-            if pieces is None or _native.rank() != self._writer:
+            if pieces is None or not self.is_writer:
                 return None
-            return self._store.write(number, self._free_slot(), pieces())
+            return self._store.write(identity, self._free_slot(), pieces())
 
         records, error = _together(write)
         # A store that has taken it must not have that slot overwritten, even if another has failed.
         if records[self._writer] is not None:
             self._record = Record(*records[self._writer])
-        self.newest = number
+        self._newest = identity
         if error:
             advice = _NO_ROOM if "No space" in error and not self.world.state_dir else ""
             raise OSError(f"the state cannot be committed: {error}{advice}")
         if _native.rank() == 0:
-            tell(_native.News.COMMITTED, self._state, str(number))
+            tell(_native.News.COMMITTED, self._state, str(identity[0]))
+
+
+def hand_over(world: World) -> None:
+    """Gives the new hosts the commits of all states, also those that come later in the script."""
+    for state in world.commits:
+        commits = Commits(world, state)
+        commits.spread(commits.fetch())

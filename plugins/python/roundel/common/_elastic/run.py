@@ -8,11 +8,26 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from roundel import _native
+from roundel.common._elastic.commits import hand_over
 from roundel.common._elastic.state import State
 from roundel.common._elastic.world import current_world, tell
 from roundel.common.exceptions import HostsUpdatedInterrupt
 
 T = TypeVar("T")
+
+
+def _warn_of_phases(state: State, call: list[Any]) -> None:
+    if state._last_run is None:
+        return
+    last_call, values = state._last_run
+    if list(map(id, last_call)) != list(map(id, call)) and values != state._pickled_values():
+        warnings.warn(
+            "the state has been changed between two calls of `run`. After a failure the script "
+            "starts again, and the first call gets the values of the second: keep the phase in the "
+            "state and skip what is done, or give each phase a state of its own",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def run(func: Callable[..., T]) -> Callable[..., T]:
@@ -41,11 +56,18 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
             )
         state._is_running = True
         try:
+            if world.hands_over:
+                hand_over(world)
+                raise HostsUpdatedInterrupt
+            call = [func, *args, *kwargs.values()]
             if state._commits is None:
                 state._resume(world)
             else:
+                _warn_of_phases(state, call)
                 state.sync()
-            return func(state, *args, **kwargs)
+            result = func(state, *args, **kwargs)
+            state._last_run = call, state._pickled_values()
+            return result
         except HostsUpdatedInterrupt:
             # If the launcher has not heard it, a failure makes it start the ranks again too.
             sys.exit(0 if tell(_native.News.LEAVING) else os.EX_TEMPFAIL)

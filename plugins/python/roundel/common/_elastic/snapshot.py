@@ -4,11 +4,13 @@ The bytes are a line of JSON that describes the rest, a pickle, and that pickle'
 """
 
 import collections
+import contextlib
 import copyreg
 import io
 import json
 import mmap
 import pickle
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -63,3 +65,20 @@ def from_bytes(data: Bytes) -> Any:
         parts.append(part if is_copied else bytearray(part))
         start += length
     return pickle.loads(parts[0], buffers=parts[1:])
+
+
+def holds(value: Any, is_sought: Callable[[Any], Any]) -> bool:
+    """Whether a copy of the value would have a copy of such an object in it, at any depth."""
+    found = []
+
+    class Seeker(pickle.Pickler):
+        def persistent_id(self, item: Any) -> int | None:
+            if isinstance(item, type | types.FunctionType | types.ModuleType):
+                return 0
+            if is_sought(item):
+                found.append(item)
+            return 0 if found or hasattr(item, "dtype") else None
+
+    with contextlib.suppress(Exception):  # Saving it will say what cannot be pickled.
+        Seeker(io.BytesIO(), 5).dump(value)
+    return bool(found)

@@ -1,12 +1,14 @@
 """What the states of all frameworks do."""
 
+import itertools
+import pickle
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from roundel import _native
 from roundel.common._elastic.commits import Commits, broadcast
-from roundel.common._elastic.snapshot import Pieces, Reducers, from_bytes, joined, to_pieces
+from roundel.common._elastic.snapshot import Pieces, Reducers, from_bytes, holds, joined, to_pieces
 from roundel.common._elastic.world import World, give_up, tell
 from roundel.common.exceptions import HostsUpdatedInterrupt
 
@@ -14,6 +16,9 @@ _NEEDS_STATE_DIR = (
     "this state has sharded tables, and a host that is lost would take the only copy of its shards "
     "with it: give roundelrun a --state-dir on shared storage"
 )
+
+# A program's states pair from one start to the next by the order in which it first runs them.
+_numbers = itertools.count()
 
 
 class Part(Protocol):
@@ -64,6 +69,14 @@ class State:
         self._callbacks: list[Callable[[], Any]] = []
         self._commits: Commits | None = None
         self._is_running = self._is_committing = False
+        self._last_run: tuple[Any, bytearray] | None = None
+        """What `run` last called, and the values that it left."""
+        for name, value in self._values().items():
+            if holds(value, self._is_restored_in_place):
+                raise ValueError(
+                    f"{name!r} would be replaced by a copy, and the objects in it would stay as "
+                    "they are: give each as an argument of its own"
+                )
         self._kept: bytearray | None = joined(self._capture())
         """This process's own copy, unless the last save was a commit of the job's."""
 
@@ -90,7 +103,9 @@ class State:
             self._kept = joined(self._capture(), self._kept)
             return
         tables = self._contents().tables
-        self._commits.add(self._capture, None if tables is None else tables.save)
+        is_writer = self._commits.is_writer
+        values = None if self._commits.has_one_store else self._values_of_rank_0(is_writer)
+        self._commits.add(lambda: self._capture(values), None if tables is None else tables.save)
         self._kept = None
 
     def check_host_updates(self) -> None:
@@ -139,14 +154,39 @@ class State:
     def _attributes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._names}
 
-    def _capture(self) -> Pieces:
+    def _is_restored_in_place(self, value: Any) -> bool:
+        return False
+
+    def _values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._contents().values}
+
+    def _pickled_values(self) -> bytearray:
+        return joined(self._pickled({"values": self._values()}))
+
+    def _values_of_rank_0(self, is_writer: bool) -> Any:
+        """Any host's copy may be the one that is left, and some values only rank 0 keeps."""
+        data = broadcast(self._pickled_values() if _native.rank() == 0 else None, 0)
+        return from_bytes(data)["values"] if is_writer else None
+
+    def _capture(self, values: dict[str, Any] | None = None) -> Pieces:
         contents = self._contents()
         saved = {
-            "values": {name: getattr(self, name) for name in contents.values},
+            "values": self._values() if values is None else values,
             "parts": {name: part.capture() for name, part in contents.parts.items()},
             "has_tables": contents.tables is not None,
         }
-        return to_pieces(saved, self._reducers)
+        return self._pickled(saved)
+
+    def _pickled(self, saved: dict[str, Any]) -> Pieces:
+        try:
+            return to_pieces(saved, self._reducers)
+        except (TypeError, pickle.PicklingError):
+            for name, value in [*saved["values"].items(), *saved.get("parts", {}).items()]:
+                try:
+                    to_pieces(value, self._reducers)
+                except (TypeError, pickle.PicklingError) as error:
+                    raise TypeError(f"the state's {name!r} cannot be saved: {error}") from None
+            raise
 
     def _misfit(self, saved: dict[str, Any]) -> str:
         def outline(
@@ -172,12 +212,12 @@ class State:
 
     def _resume(self, world: World) -> None:
         """Takes up the job's newest commit, or makes its first."""
-        self._commits = commits = Commits(world)
+        self._commits = commits = Commits(world, next(_numbers))
         if self._contents().tables is not None and world.state_dir is None:
             if not commits.has_one_store:
                 give_up(_NEEDS_STATE_DIR)
             tell(_native.News.PINNED)
-        has_commit = commits.newest >= 0
+        has_commit = not commits.is_empty
         if has_commit:
             self._load(commits)
         else:
@@ -187,8 +227,6 @@ class State:
             self.on_reset()
             if self._callbacks:
                 self.sync()
-        if any(_native.maxima([world.is_dismissed()], "roundel.elastic", None)):
-            raise HostsUpdatedInterrupt
 
     def _load(self, commits: Commits) -> None:
         data = commits.fetch()

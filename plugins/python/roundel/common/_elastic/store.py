@@ -24,6 +24,12 @@ class Record(NamedTuple):
     bytes: int
     crc32: int | None
     """None in memory."""
+    world: int = 0
+    """A host that was left out may hold an unfinished commit, whose number has been used again."""
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        return self.number, self.world
 
 
 class Store:
@@ -42,11 +48,13 @@ class Store:
         self.folder.mkdir(0o700, exist_ok=True)
         self._sync(self.folder.parent)
         if not self._record.exists():
+            if self._data_in(1).exists():  # The first commit goes into slot 0.
+                raise ValueError(f"{self.folder} is damaged: it has lost its commit.json")
             return None
         try:
             fields = json.loads(self._record.read_bytes())
             if (fields["format"], fields["version"]) == (_FORMAT, _VERSION):
-                record = Record(*(fields[field] for field in Record._fields))
+                record = Record(**{key: fields[key] for key in Record._fields if key in fields})
                 if record.slot not in (0, 1) or min(record.number, record.bytes) < 0:
                     raise ValueError(record)
                 return record
@@ -64,10 +72,11 @@ class Store:
             raise ValueError(f"{path} is damaged: its length or its checksum has changed")
         return data
 
-    def write(self, number: int, slot: int, pieces: Pieces) -> Record:
+    def write(self, identity: tuple[int, int], slot: int, pieces: Pieces) -> Record:
+        number, world = identity
         with self._overwriting(self._data_in(slot)) as file:
             file.writelines(pieces)
-        record = Record(number, slot, sum(map(len, pieces)), self._checksum(pieces))
+        record = Record(number, slot, sum(map(len, pieces)), self._checksum(pieces), world)
         draft = self._record.with_suffix(".draft")
         with self._overwriting(draft) as file:
             fields = {"format": _FORMAT, "version": _VERSION, **record._asdict()}

@@ -10,6 +10,8 @@ from roundel import _native
 class World(NamedTuple):
     number: int
     """How many have come before it in this job."""
+    hands_over: bool
+    """It only copies the commits to new hosts."""
     commits: dict[int, int]
     """For each state, the commit that must be found."""
     memory: Path
@@ -24,10 +26,11 @@ def current_world() -> World | None:
     """None unless the job is elastic."""
     if not (lines := os.environ.get("ROUNDEL_INTERNAL_ELASTIC")):
         return None
-    number, commits, memory, state_dir = lines.split("\n", 3)
+    number, hands_over, commits, memory, state_dir = lines.split("\n", 4)
     pairs = (word.partition(":") for word in commits.split())
     known = {int(state): int(commit) for state, _, commit in pairs}
-    return World(int(number), known, Path(memory), Path(state_dir) if state_dir else None)
+    shared = Path(state_dir) if state_dir else None
+    return World(int(number), hands_over == "1", known, Path(memory), shared)
 
 
 def tell(news: _native.News, value: int = 0, text: str = "") -> bool:

@@ -140,6 +140,9 @@ class VariableState(State):
         self._session = session
         super().__init__(**kwargs)
 
+    def _is_restored_in_place(self, value: Any) -> bool:
+        return hasattr(value, "apply_gradients") or _holds_variables(value)
+
     def _contents(self) -> Contents:
         names, variables, optimizers = [], [], []
         for name, value in self._attributes().items():

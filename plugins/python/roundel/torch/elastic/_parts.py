@@ -83,7 +83,7 @@ class _Optimizer(_Stateful):
                     state[key] = value.to(state[key].device)
 
 
-class _Parameter:
+class TrainedTensor:
     def __init__(self, parameter: Tensor) -> None:
         self._parameter = parameter
 
@@ -118,8 +118,9 @@ class Handled:
 
 
 def part_for(value: Any) -> Part | None:
-    if isinstance(value, nn.Parameter):
-        return _Parameter(value)
+    if isinstance(value, Tensor):
+        is_trained = isinstance(value, nn.Parameter) or (value.requires_grad and value.is_leaf)
+        return TrainedTensor(value) if is_trained else None
     for kind, part in ((nn.Module, _Module), (Optimizer, _Optimizer), (ElasticSampler, _Sampler)):
         if isinstance(value, kind):
             return part(value)

@@ -1,6 +1,7 @@
 """The state of a PyTorch program, and handlers for objects that it does not know."""
 
 import functools
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,7 +17,8 @@ from roundel.torch._optimizer_state import broadcast_optimizer_state
 from roundel.torch._shard import is_of_table
 from roundel.torch._state import mirror
 from roundel.torch.elastic import _tensors
-from roundel.torch.elastic._parts import Handled, part_for
+from roundel.torch.elastic._parts import Handled, TrainedTensor, part_for
+from roundel.torch.elastic._sampler import ElasticSampler
 
 __all__ = ["StateHandler", "TorchState", "get_handler_registry", "set_handler_registry"]
 
@@ -73,6 +75,20 @@ def _tables_of(attributes: dict[str, Any]) -> Tables:
     return Tables(save, load, mirror_dense)
 
 
+def _loose_parameters(attributes: dict[str, Any]) -> dict[str, Part]:
+    """Those that an optimizer steps and nothing else in the state holds."""
+    held = set(map(id, attributes.values()))
+    for module in attributes.values():
+        held.update(map(id, module.parameters() if isinstance(module, nn.Module) else ()))
+    return {
+        f"{name}'s parameter {index}": TrainedTensor(parameter)
+        for name, optimizer in attributes.items()
+        if isinstance(optimizer, Optimizer)
+        for index, parameter in enumerate(parameters_of(optimizer))
+        if id(parameter) not in held and not is_of_table(parameter)
+    }
+
+
 class TorchState(State):
     """Modules, parameters and whatever has a `state_dict` are restored in place. Other attributes
     are replaced by copies."""
@@ -82,13 +98,32 @@ class TorchState(State):
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
         self._handlers: dict[str, Any] = {}
         super().__init__(model=model, optimizer=optimizer, **kwargs)
-        for name, value in self._attributes().items():
-            items = value.values() if isinstance(value, dict) else value
-            if isinstance(value, dict | list | tuple) and any(map(part_for, items)):
-                raise ValueError(
-                    f"{name!r} would be replaced by a copy, and the objects in it would stay as "
-                    "they are: give each as an argument of its own"
-                )
+        self._first_groups = self._groups()
+
+    def save(self) -> None:
+        if self._is_running and self._groups() != self._first_groups:
+            self._first_groups = self._groups()
+            warnings.warn(
+                "an optimizer has other groups of parameters than the script starts with, so this "
+                "commit cannot be loaded after a failure: add all groups before making the state",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        super().save()
+
+    def sync(self) -> None:
+        super().sync()
+        # The other ranks have loaded theirs, which makes them skip what has been seen.
+        for value in self._attributes().values():
+            if isinstance(value, ElasticSampler):
+                value.load_state_dict(value.state_dict())
+
+    def _groups(self) -> list[int]:
+        optimizers = (o for o in self._attributes().values() if isinstance(o, Optimizer))
+        return [len(group["params"]) for o in optimizers for group in o.param_groups]
+
+    def _is_restored_in_place(self, value: Any) -> bool:
+        return part_for(value) is not None
 
     def _part_for(self, name: str, value: Any) -> Part | None:
         for kind, handler in _registry:
@@ -104,6 +139,7 @@ class TorchState(State):
         parts = {k: self._part_for(k, v) for k, v in attributes.items() if k not in sharded}
         return Contents(
             [name for name, part in parts.items() if part is None],
-            {name: part for name, part in parts.items() if part is not None},
+            {name: part for name, part in parts.items() if part is not None}
+            | _loose_parameters(attributes),
             _tables_of(sharded) if sharded else None,
         )
