@@ -66,3 +66,12 @@ def test_the_job_ends_with_its_caller(tmp_path):
         jobs.read_until(caller, "runs")
         caller.kill()
         assert "the job was ended by signal 15" in caller.communicate(timeout=10)[0]
+
+
+def test_the_manuals_sample():
+    code = """
+        import manual
+        assert manual.run_sample("roundelrun", 0)["results"] == [0, 1, 2, 3]
+    """
+    status, output = call(code, PYTHONPATH=str(jobs.ROOT / "tests/python"))
+    assert status == 0, output

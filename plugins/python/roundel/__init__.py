@@ -1,5 +1,10 @@
 """Roundel: collectives for training on many cards. Import an adapter, such as `roundel.torch`."""
 
+# ruff: noqa: E402
+from roundel import _loading
+
+_loading.load_native()
+
 from roundel import _native
 from roundel._run import run
 

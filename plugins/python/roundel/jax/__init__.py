@@ -1,6 +1,10 @@
 """Roundel for JAX: `import roundel.jax as hvd`."""
 
-from roundel.common import _basics
+# ruff: noqa: E402
+from roundel.common import _basics, _frameworks
+
+_frameworks.require("jax")
+
 from roundel.common._basics import *  # noqa: F403
 from roundel.common._objects import allgather_object, broadcast_object
 from roundel.jax._collectives import (

@@ -4,9 +4,13 @@ import importlib
 import os
 from typing import Any
 
+from roundel.common._frameworks import require
+
 _ADAPTERS = ("tensorflow", "torch", "jax")
 
 _is_legacy = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
+if not _is_legacy:
+    require("keras")
 keras: Any = importlib.import_module("tf_keras" if _is_legacy else "keras")
 
 _name = keras.backend.backend()

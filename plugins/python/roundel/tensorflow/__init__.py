@@ -1,6 +1,10 @@
 """Roundel for TensorFlow, with Horovod's API: `import roundel.tensorflow as hvd`."""
 
-from roundel.common import _basics
+# ruff: noqa: E402
+from roundel.common import _basics, _frameworks
+
+_frameworks.require("tensorflow")
+
 from roundel.common._basics import *  # noqa: F403
 from roundel.tensorflow import _adjoints, elastic, sparse  # noqa: F401
 from roundel.tensorflow._collectives import (

@@ -1,6 +1,10 @@
 """Roundel for PyTorch, with Horovod's API: `import roundel.torch as hvd`."""
 
-from roundel.common import _basics
+# ruff: noqa: E402
+from roundel.common import _basics, _frameworks
+
+_frameworks.require("torch")
+
 from roundel.common._basics import *  # noqa: F403
 from roundel.common._objects import allgather_object, broadcast_object
 from roundel.common._ops import join

@@ -1,0 +1,21 @@
+"""Refuses a framework that is missing or too old, before an adapter trips over it."""
+
+import importlib
+import re
+
+_OLDEST = {"torch": (2, 1), "tensorflow": (2, 15), "jax": (0, 6), "keras": (2, 15)}
+
+
+def require(name: str) -> None:
+    oldest = ".".join(map(str, _OLDEST[name]))
+    remedy = f"pip install --upgrade '{name}>={oldest}'. Roundel needs no rebuild after that"
+    try:
+        framework = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise ModuleNotFoundError(f"roundel.{name} needs {name}: {remedy}", name=name) from None
+    version = str(getattr(framework, "__version__", ""))
+    numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if numbers and numbers < _OLDEST[name]:
+        raise ImportError(f"roundel.{name} cannot use {name} {version}: {remedy}", name=name)

@@ -1,0 +1,27 @@
+"""Runs the manual's code samples, as they stand there."""
+
+import linecache
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = {page.stem: page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
+
+
+def samples_of(page, language="python"):
+    """Blank lines come before each, so that a traceback gives the page's own line."""
+    text = PAGES[page].read_text()
+    return [
+        "\n" * text.count("\n", 0, found.start(1)) + found[1]
+        for found in re.finditer(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    ]
+
+
+def run_sample(page, index, **names):
+    """`names` are what the sample takes for granted. Returns them with those that it made."""
+    source, path = samples_of(page)[index], f"{PAGES[page]}, sample {index}"
+    # AutoGraph reads a function's source.
+    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+    names["__name__"] = "sample"
+    exec(compile(source, path, "exec"), names)
+    return names

@@ -1,0 +1,64 @@
+"""Compares a module's public names with their record in tests/api.
+
+As a program, it writes the records of the modules that it is given.
+"""
+
+import importlib
+import inspect
+import sys
+from pathlib import Path
+
+RECORDS = Path(__file__).resolve().parents[1] / "api"
+
+
+def parameters_of(function):
+    signature = inspect.signature(function)
+    plain = [
+        each.replace(
+            annotation=each.empty, default=each.empty if each.default is each.empty else Optional()
+        )
+        for each in signature.parameters.values()
+        if each.name not in ("self", "cls")
+    ]
+    return str(signature.replace(parameters=plain, return_annotation=signature.empty))
+
+
+class Optional:
+    def __repr__(self):
+        return ""
+
+
+def is_ours(value):
+    return (getattr(value, "__module__", None) or "").startswith("roundel.")
+
+
+def describe(name, value):
+    value = getattr(value, "__func__", value)
+    yield name + (parameters_of(value) if inspect.isfunction(value) else "")
+    if inspect.isclass(value):
+        members = {}
+        for owner in filter(is_ours, reversed(value.__mro__)):
+            members |= vars(owner)
+        for key, member in members.items():
+            if not key.startswith("_") or (key == "__init__" and inspect.isfunction(member)):
+                yield from describe(f"{name}.{key}", None if inspect.isclass(member) else member)
+
+
+def lines_of(module_name):
+    module = importlib.import_module(module_name)
+    return {line for name in module.__all__ for line in describe(name, getattr(module, name))}
+
+
+def check_lines(record, lines):
+    recorded = set((RECORDS / f"{record}.txt").read_text().splitlines())
+    assert not recorded - lines, f"released programs may use {sorted(recorded - lines)}"
+    assert not lines - recorded, f"record {sorted(lines - recorded)}, if it is to stay for ever"
+
+
+def check(module_name):
+    check_lines(module_name, lines_of(module_name))
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        (RECORDS / f"{name}.txt").write_text("\n".join(sorted(lines_of(name))) + "\n")

@@ -1,0 +1,182 @@
+"""The public names stay, and the manual's samples work."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from numpy.testing import assert_allclose
+
+import public_names
+import roundel.tensorflow as hvd
+from manual import run_sample
+from models import assert_like_one_process, batch
+from roundel.keras._backend import keras
+
+
+@pytest.mark.parametrize(
+    "module",
+    ["", ".elastic", ".sparse", ".keras", ".keras.callbacks", ".keras.elastic"],
+)
+def test_public_names(module):
+    public_names.check(f"roundel.tensorflow{module}")
+
+
+@pytest.mark.parametrize("module", ["", ".callbacks", ".elastic", ".layers"])
+def test_public_names_for_keras(module):
+    public_names.check(f"roundel.keras{module}")
+
+
+def loss_of(y, outputs):
+    return tf.reduce_mean(tf.square(y - outputs))
+
+
+def given():
+    model = keras.Sequential([keras.Input([], dtype="int64"), keras.layers.Embedding(7, 2)])
+    model.set_weights([np.arange(14).reshape(7, 2) / 14])
+    optimizer = keras.optimizers.SGD(0.5)
+    modules = {"tf": tf, "keras": keras, "hvd": hvd}
+    return {**modules, "model": model, "optimizer": optimizer, "loss_of": loss_of}
+
+
+def gradients_of(model, x, y):
+    with tf.GradientTape() as tape:
+        loss = loss_of(y, model(x))
+    return tape.gradient(loss, model.trainable_variables)
+
+
+def assert_like_one_step(train, reference_optimizer=None):
+    """`train(names, x, y)` runs a sample."""
+
+    def weights(distributed):
+        names = given()
+        model = names["model"]
+        if distributed:
+            train(names, *batch(0, distributed))
+        else:
+            gradients = gradients_of(model, *batch(0, distributed))
+            optimizer = reference_optimizer or names["optimizer"]
+            optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
+        return model.get_weights()
+
+    assert_like_one_process(weights)
+
+
+def test_a_training_step():
+    assert_like_one_step(lambda names, x, y: run_sample("tensorflow", 0, **names)["train"](x, y))
+
+
+def test_accumulating():
+    def train(names, x, y):
+        names = run_sample("from-mirrored-strategy", 0, **names)
+        names["accumulate"](x, y)
+        names["update"]()
+
+    assert_like_one_step(train)
+
+
+def test_a_step_in_a_branch():
+    def train(names, x, y):
+        names = run_sample(
+            "from-mirrored-strategy",
+            2,
+            **names,
+            gradients_of=lambda x, y: gradients_of(names["model"], x, y),
+        )
+        for step in (1, 2):
+            names["train"](tf.constant(step), x, y)
+
+    assert_like_one_step(train, keras.optimizers.Adam())
+
+
+def test_fit():
+    def train(names, x, y):
+        share = tf.data.Dataset.from_tensors((x, y))
+        run_sample("keras", 0, **names, loss="mse", metrics=[], my_share=share)
+
+    assert_like_one_step(train)
+
+
+def test_metrics():
+    random = np.random.default_rng(0)
+    scores, labels = random.random(30, np.float32), random.integers(2, size=30)
+    own = np.arange(30) % (2 * hvd.size() - 1) // 2 == hvd.rank()
+    share = [(scores[own], labels[own])]
+    auc, recall = keras.metrics.AUC(), keras.metrics.Recall()
+    names = run_sample(
+        "from-mirrored-strategy", 1, hvd=hvd, auc=auc, model=tf.identity, my_validation_share=share
+    )
+    assert_allclose(names["result"], keras.metrics.AUC()(labels, scores), rtol=1e-6)
+
+    recall.update_state(labels[own], scores[own])
+    model = given()["model"]
+    model.compile(loss="mse")
+    share = tf.data.Dataset.from_tensors(batch(0, True))
+    names = run_sample(
+        "keras", 1, hvd=hvd, model=model, my_share=share, auc_metric=auc, recall_metric=recall
+    )
+    x, y = batch(0, False)
+    assert_allclose(names["logs"]["loss"], loss_of(y, model(x)), rtol=1e-6)
+    assert_allclose(names["recall"], keras.metrics.Recall()(labels, scores), rtol=1e-6)
+
+
+def test_a_session():
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        kernel, bias = (tf.compat.v1.Variable(float(hvd.rank())) for _ in range(2))
+        optimizer = hvd.DistributedOptimizer(tf.compat.v1.train.GradientDescentOptimizer(1))
+        step = optimizer.minimize(hvd.rank() * (kernel + bias))
+        run_sample(
+            "from-mirrored-strategy",
+            3,
+            tf=tf,
+            hvd=hvd,
+            session=session,
+            kernel=kernel,
+            bias=bias,
+            train_op=step,
+        )
+        assert session.run(kernel) == -(hvd.size() - 1) / 2
+
+
+def test_a_table_beside_a_dense_layer(tmp_path):
+    names = run_sample("from-mirrored-strategy", 4, **given())
+    model, ids, y = names["model"], tf.constant([hvd.rank(), 9]), tf.ones([2, 1])
+    before = model(ids)
+    folder = hvd.broadcast_object(str(tmp_path / "saved"))
+    run_sample("checkpoints", 1, **names, folder=folder, model_or_variables=model)
+    assert_allclose(model(ids), before)
+    names["train"](ids, y)
+    assert loss_of(y, model(ids)) < loss_of(y, before)
+
+
+def test_lookups():
+    if hvd.size() != 2:
+        pytest.skip("its table is large")
+    ids, head = tf.ragged.constant([[1, 2], [3]], tf.int64), keras.layers.Dense(1)
+    names = run_sample(
+        "embeddings", 1, tf=tf, keras=keras, user_ids=ids, item_ids=ids, head=head, loss_of=tf.norm
+    )
+    after = hvd.sparse.lookup_sparse([names["users"]], [ids], combiners=["sum"])
+    assert not np.array_equal(after[0], names["rows"][0])
+
+
+def test_the_layer():
+    import roundel.keras
+
+    names = run_sample("embeddings", 2, roundel=roundel, input_dim=5, output_dim=3, options={})
+    assert names["layer"](tf.constant([[1, 4]])).shape == (1, 2, 3)
+
+
+def test_elastic_fit():
+    import roundel.keras
+
+    elastic, model = roundel.keras.elastic, given()["model"]
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.5)), "mse")
+    state = elastic.KerasState(model, epoch=0, batch=0)
+    kinds = ("CommitState", "UpdateEpochState", "UpdateBatchState")
+    callbacks = [getattr(elastic, f"{kind}Callback")(state) for kind in kinds]
+    batches = tf.data.Dataset.from_tensors(batch(0, True)).repeat(2)
+    names = run_sample("elastic", 1, hvd=hvd, model=model, my_batches=batches, callbacks=callbacks)
+    names["train"](state)
+    assert (state.epoch, int(model.optimizer.iterations)) == (10, 20)
+    state.batch = 1
+    with pytest.warns(RuntimeWarning, match="runs a whole epoch again"):
+        model.fit(batches, epochs=2, callbacks=callbacks, verbose=0)

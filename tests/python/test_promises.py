@@ -1,0 +1,71 @@
+"""Exported names stay, and what cannot be loaded says what to do."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import jobs
+import public_names
+import roundel
+
+PACKAGE = Path(roundel.__file__).parent
+
+
+@pytest.mark.parametrize("module", ["roundel", "roundel.common.exceptions"])
+def test_public_names(module):
+    public_names.check(module)
+
+
+def test_c_symbols():
+    library = next(PACKAGE.glob("lib/libroundel.so*"))
+    symbols = jobs.succeed("nm", "--dynamic", "--defined-only", "--format=just-symbols", library)
+    public_names.check_lines("c", {name for name in symbols.split() if not name.startswith("_Z")})
+
+
+def test_flags():
+    words = jobs.succeed(jobs.ROUNDELRUN, "--help").replace(",", " ").split()
+    public_names.check_lines("roundelrun", {word for word in words if word.startswith("--")})
+
+
+def test_every_public_module_is_recorded():
+    parts = [path.relative_to(PACKAGE.parent).with_suffix("") for path in PACKAGE.rglob("*.py")]
+    names = {".".join(path.parts).removesuffix(".__init__") for path in parts}
+    public = {name for name in names if "._" not in name} - {"roundel.as_horovod", "roundel.common"}
+    assert public == {path.stem for path in public_names.RECORDS.glob("roundel.*")} - {"c"}
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "oldest"),
+    [
+        ("torch", "2.0.1+cpu", "2.1"),
+        ("tensorflow", "2.9.0rc1", "2.15"),
+        ("jax", "0.4.30", "0.6"),
+        ("keras", "2.13.1", "2.15"),
+    ],
+)
+def test_an_old_framework_gets_the_remedy(tmp_path, name, version, oldest):
+    (tmp_path / f"{name}.py").write_text(f"__version__ = {version!r}")
+    _, output = jobs.run(sys.executable, "-c", f"import roundel.{name}", PYTHONPATH=str(tmp_path))
+    assert f"cannot use {name} {version}: pip install --upgrade '{name}>={oldest}'" in output
+
+
+def test_a_missing_framework_gets_the_remedy():
+    _, output = jobs.run(sys.executable, "-c", "import roundel.tensorflow")
+    assert "roundel.tensorflow needs tensorflow: pip install" in output
+
+
+@pytest.mark.parametrize(
+    "command", [[sys.executable, "-c", "import roundel"], [jobs.ROUNDELRUN, "-np", 1, "true"]]
+)
+def test_a_missing_mpi_gets_the_remedy(tmp_path, command):
+    shutil.copytree(PACKAGE, tmp_path / "roundel")
+    for library in (tmp_path / "roundel/lib").glob("libroundel.so*"):
+        # As if it had been built with an MPI that is gone.
+        content = library.read_bytes()
+        library.write_bytes(content.replace(b".so.12\0", b".so.99\0"))
+    status, output = jobs.run(*command, PYTHONPATH=str(tmp_path))
+    assert status != 0
+    assert "cannot load the MPI that it was built with" in output
+    assert "apt install mpich" in output
