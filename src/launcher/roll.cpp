@@ -197,6 +197,11 @@ int Roll::culprit() const {
     if (!rank.failed && accusers[index] == 0 && !(is_broken && is_silent(rank))) continue;
     if (first < 0 || order(index) < order(first)) first = index;
   }
+  // Which rank of a lost host was heard last is chance.
+  while (first > 0 && ranks_[first].fault.empty() && ranks_[first - 1].host == ranks_[first].host &&
+         is_silent(ranks_[first]) && ranks_[first - 1].started && is_silent(ranks_[first - 1])) {
+    --first;
+  }
   return first;
 }
 

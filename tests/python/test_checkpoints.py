@@ -20,7 +20,7 @@ model = Recommender().train_on(range(STEPS_BEFORE_SAVING))
 model.save(sys.argv[1])
 model.train_on([9])
 if hvd.rank() == 1:
-    _checkpoint.to_dlpack = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+    _checkpoint.read_rows = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 model.save(sys.argv[1])
 """
 GO_ON = """

@@ -87,6 +87,13 @@ TEST_F(RollTest, SilenceFailsAJobThatDoesNotCommunicate) {
   EXPECT_THAT(last_line(), HasSubstr("rank 2 on host b failed first: it has been silent for 31 s"));
 }
 
+TEST_F(RollTest, ALostHostIsNamedByItsFirstRank) {
+  start();
+  pass(1s, {0, 1, 2});
+  pass(30s, {0, 1});
+  EXPECT_THAT(last_line(), HasSubstr("rank 2 on host b failed first: it has been silent for 30 s"));
+}
+
 TEST_F(RollTest, AJobThatIsStoppedAsAWholeHasNotFailed) {
   start();
   for (int rank = 0; rank < 4; ++rank) tell(rank, News::Stopped, SIGSTOP);

@@ -119,7 +119,8 @@ def test_a_bag_is_called_as_pytorchs_is(mode):
     table = sparse.ShardedEmbeddingBag.from_pretrained(weights, **options)
     plain = nn.EmbeddingBag.from_pretrained(weights, **options)
     offsets = torch.tensor([0, 1, 1, 3, 6], dtype=torch.int32)
-    assert_close(table(ids), plain(ids))
+    # PyTorch 2.1 loses the last row of a matrix under include_last_offset.
+    assert_close(table(ids), plain(ids.flatten(), offsets.new_tensor([0, 3, 6])))
     assert_close(table(ids.flatten(), offsets), plain(ids.flatten(), offsets))
 
 

@@ -10,6 +10,11 @@ tf.config.threading.set_inter_op_parallelism_threads(2 if os.environ.get("PMI_SI
 tf.config.threading.set_intra_op_parallelism_threads(1)
 
 
+def pytest_collection_modifyitems(items):
+    # Once a process has had a table, it may only join eagerly.
+    items.sort(key=lambda item: item.originalname != "test_join")
+
+
 @pytest.fixture(autouse=True)
 def _in_a_job(engine):
     pass

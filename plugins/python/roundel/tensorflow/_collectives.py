@@ -16,6 +16,7 @@ from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._library import Tensor, run, scoped, start, wait
 from roundel.tensorflow._marks import mark_total
 from roundel.tensorflow._reduction import reduce_group
+from roundel.tensorflow._xla import is_compiling
 
 
 def _group(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -171,7 +172,7 @@ def barrier(process_set: ProcessSet = global_process_set) -> Any:
 
 def join() -> Tensor:
     """Lets the others go on without this rank until all have joined. Gives the last to do so."""
-    if _native.sparse.has_had_tables():
+    if _native.sparse.has_had_tables() and not is_compiling():  # There, start() refuses it.
         if not tf.executing_eagerly():
             raise RuntimeError("a rank that has joined serves its tables: call join() eagerly")
         with as_op_errors():
