@@ -35,6 +35,15 @@ endfunction()
 
 roundel_test(unit unit_tests)
 roundel_test(threads in_process_tests --gtest_filter=-*/Conformance.*:Huge.*)
+# These repeat other tests, and run under `ci/test --matrix`.
+function(roundel_matrix)
+  foreach(name ${ARGN})
+    if(TEST ${name})
+      set_property(TEST ${name} APPEND PROPERTY LABELS matrix)
+    endif()
+  endforeach()
+endfunction()
+
 set(layouts 1 2 3 5 1_1 1_1_1 2_2 2_2_1 3_2_interleaved 1_1_1_1_1 10_1)
 if(ROUNDEL_SANITIZE)
   set(layouts 1 3 1_1 2_2_1)  # Each takes many times as long.
@@ -43,6 +52,8 @@ foreach(hosts ${layouts})
   roundel_test(conformance.threads.${hosts} in_process_tests
                --gtest_filter=*/Conformance.*/hosts_${hosts})
 endforeach()
+
+roundel_matrix(conformance.threads.1_1_1_1_1 conformance.threads.10_1)
 
 if(NOT ROUNDEL_SANITIZE)
   add_library(mpi_job OBJECT support/mpi_job.cpp)

@@ -9,6 +9,13 @@ from roundel.common._lifecycle import init, size
 pytest.register_assert_rewrite("faults")
 
 
+def pytest_collection_modifyitems(config, items):
+    if not os.environ.get("TEST_MATRIX"):
+        repeats = [item for item in items if item.get_closest_marker("matrix")]
+        config.hook.pytest_deselected(items=repeats)
+        items[:] = [item for item in items if item not in repeats]
+
+
 @pytest.fixture
 def engine():
     init()

@@ -11,6 +11,8 @@ import textwrap
 import time
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 ROUNDELRUN = str(BIN / "roundelrun")
@@ -26,6 +28,10 @@ from roundel.common._objects import allgather_object
 def barrier(name=None):
     _native.synchronize(_native.barrier(name, None))
 """
+
+
+def in_matrix(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.matrix, **options)
 
 
 @contextlib.contextmanager
@@ -74,9 +80,9 @@ def succeed(*command, **environment):
 
 def run_suite(ranks, python, arguments, **environment):
     """`python` is the command that starts an interpreter on each rank."""
-    pytest = ["-m", "pytest", "-xq", "-p", "no:cacheprovider"]
+    runner = ["-m", "pytest", "-xq", "-p", "no:cacheprovider"]
     output = succeed(
-        *python, *pytest, *arguments, deadline=600, EXPECTED_RANKS=str(ranks), **environment
+        *python, *runner, *arguments, deadline=600, EXPECTED_RANKS=str(ranks), **environment
     )
     assert len(re.findall(r"\d+ passed", output)) == ranks, output
 

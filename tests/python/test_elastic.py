@@ -42,7 +42,7 @@ def test_a_job_that_is_killed_whole_resumes(tmp_path):
 @pytest.mark.parametrize(
     ("backend", "python", "tables"),
     [
-        ("jax", sys.executable, []),
+        jobs.in_matrix("jax", sys.executable, []),
         ("tensorflow", jobs.ROOT / "build/tensorflow/bin/python", ["tables"]),
     ],
 )

@@ -9,19 +9,30 @@ import jobs
 
 SUITE, KERAS = (jobs.ROOT / f"tests/python/ranks_{name}" for name in ("jax", "keras"))
 ON_JAX = {"KERAS_BACKEND": "jax", "TF_USE_LEGACY_KERAS": "0"}
+FIT_TESTS = [
+    "optimizer_options",
+    "an_overflow_on_one_rank_skips_the_step_on_all",
+    "backward_passes_per_step_on_jax_says_what_to_do",
+    "stateless_apply",
+]
 START = "import os, sys, jax, roundel.jax as hvd; hvd.init()\n"
 
 
 @pytest.mark.parametrize(
     ("ranks", "chosen"),
-    [(1, ["-k", "gradients or mirror"]), (2, [KERAS / "test_fit.py"]), (3, [])],
+    [
+        (2, [SUITE, *(f"{KERAS}/test_fit.py::test_{name}" for name in FIT_TESTS)]),
+        jobs.in_matrix(1, [SUITE, "-k", "gradients or mirror"]),
+        jobs.in_matrix(2, [KERAS / "test_fit.py"]),
+        jobs.in_matrix(3, [SUITE]),
+    ],
 )
 def test_suites(ranks, chosen):
     launcher = [jobs.ROUNDELRUN, "-np", ranks] if ranks > 1 else []
-    jobs.run_suite(ranks, [*launcher, sys.executable], [SUITE, *chosen], **ON_JAX)
+    jobs.run_suite(ranks, [*launcher, sys.executable], chosen, **ON_JAX)
 
 
-@pytest.mark.parametrize("example", ["digits_jax.py", "digits_keras.py"])
+@pytest.mark.parametrize("example", ["digits_jax.py", jobs.in_matrix("digits_keras.py")])
 def test_examples(example):
     script = jobs.ROOT / "examples" / example
     output = jobs.succeed(jobs.ROUNDELRUN, "-np", 2, sys.executable, script, **ON_JAX)

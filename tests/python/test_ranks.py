@@ -14,11 +14,12 @@ def check(ranks, *launcher):
     jobs.run_suite(ranks, [*launcher, sys.executable], [SUITE, *choice])
 
 
+@pytest.mark.matrix
 def test_without_a_launcher():
     check(1)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, jobs.in_matrix(3)])
 def test_under_roundelrun(ranks):
     check(ranks, jobs.ROUNDELRUN, "-np", ranks)
 
@@ -27,6 +28,7 @@ def test_on_two_hosts_under_plain_mpiexec():
     check(3, *jobs.on_two_hosts())
 
 
+@pytest.mark.matrix
 def test_tables_on_4_ranks():
     python = [jobs.ROUNDELRUN, "-np", 4, sys.executable]
     jobs.run_suite(4, python, sorted(SUITE.glob("test_*table*.py")))

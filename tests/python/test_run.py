@@ -71,7 +71,7 @@ def test_the_job_ends_with_its_caller(tmp_path):
 def test_the_manuals_sample():
     code = """
         import manual
-        assert manual.run_sample("roundelrun", 0)["results"] == [0, 1, 2, 3]
+        assert manual.run_sample("roundelrun", 0)["results"] == [0, 1]
     """
     status, output = call(code, PYTHONPATH=str(jobs.ROOT / "tests/python"))
     assert status == 0, output

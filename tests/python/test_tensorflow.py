@@ -22,9 +22,11 @@ ON_TORCH = {**ON_TENSORFLOW, "KERAS_BACKEND": "torch"}
 @pytest.mark.parametrize(
     ("ranks", "chosen"),
     [
-        (1, [RECIPES, TABLES, *RECIPES_WITH_FIT]),
+        (1, [RECIPES, "-m", "not slow"]),
         (2, [TENSORFLOW, KERAS]),
-        (3, [TENSORFLOW, *RECIPES_WITH_FIT]),
+        (3, [RECIPES, "-m", "not slow"]),
+        jobs.in_matrix(1, [TABLES, *RECIPES_WITH_FIT]),
+        jobs.in_matrix(3, [TENSORFLOW, *RECIPES_WITH_FIT]),
     ],
 )
 def test_with_keras_3(ranks, chosen):
@@ -32,9 +34,16 @@ def test_with_keras_3(ranks, chosen):
     jobs.run_suite(ranks, [*launcher, WITH_TENSORFLOW], chosen, **ON_TENSORFLOW)
 
 
-def test_with_tf_keras():
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        [RECIPES, KERAS, "-k", "legacy or ways_to_run or momentum"],
+        jobs.in_matrix([RECIPES, TABLES, KERAS]),
+    ],
+)
+def test_with_tf_keras(chosen):
     python = [jobs.ROUNDELRUN, "-np", 2, WITH_TENSORFLOW]
-    jobs.run_suite(2, python, [RECIPES, TABLES, KERAS], TF_USE_LEGACY_KERAS="1")
+    jobs.run_suite(2, python, chosen, TF_USE_LEGACY_KERAS="1")
 
 
 def test_keras_on_pytorch():
@@ -56,7 +65,12 @@ def test_examples(example, python, settings):
 
 @pytest.mark.parametrize(
     ("example", "python", "rank_counts"),
-    [("movielens.py", sys.executable, [1, 2, 3]), ("movielens_keras.py", WITH_TENSORFLOW, [1, 3])],
+    [
+        ("movielens.py", sys.executable, [1, 2]),
+        ("movielens_keras.py", WITH_TENSORFLOW, [2]),
+        jobs.in_matrix("movielens.py", sys.executable, [1, 3]),
+        jobs.in_matrix("movielens_keras.py", WITH_TENSORFLOW, [1, 3]),
+    ],
 )
 def test_recommenders_learn_alike_on_any_ranks(example, python, rank_counts):
     script = jobs.ROOT / "examples" / example

@@ -31,6 +31,8 @@ foreach(case ${cases})
                ROUNDEL_REPRODUCIBLE=${CMAKE_MATCH_2} $<TARGET_FILE:device_tests>
                --gtest_filter=*/Conformance.*/hosts_${CMAKE_MATCH_1})
 endforeach()
+roundel_matrix(conformance.device.2.reproducible_0 conformance.device.2_2_1.reproducible_0
+               conformance.device.3.reproducible_1)
 if(ROUNDEL_SANITIZE)
   return()
 endif()

@@ -17,7 +17,7 @@ def placement(*slots):
 
 PLACEMENTS = [
     pytest.param(placement(2, 2), id="2+2"),
-    pytest.param(placement(2, 2, 1), id="2+2+1"),
+    jobs.in_matrix(placement(2, 2, 1), id="2+2+1"),
 ]
 
 

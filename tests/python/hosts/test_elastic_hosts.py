@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 import elastic_jobs
 import faults
 import jobs
@@ -31,10 +33,12 @@ def step_on(hosts, launcher):
     return int(re.search(rf"at (\d+) on {hosts};", jobs.read_until(launcher, f"on {hosts};"))[1])
 
 
+@pytest.mark.matrix
 def test_kills_change_no_bit(tmp_path):
     elastic_jobs.soak(tmp_path, 2, 2, ["-H", "host1,host2"])
 
 
+@pytest.mark.matrix
 def test_hosts_come_and_go_with_tables(tmp_path):
     plan = {2: "host2:2", 5: "host3:3\nhost2:1"}
     flags = ["--state-dir", tmp_path / "state"]

@@ -318,6 +318,7 @@ np.savez(folder + "/loaded.npz", restored, saved.model.kernel, saved.normalize(t
 """
 
 
+@pytest.mark.slow
 def test_what_is_saved_loads_without_roundel(tmp_path):
     def train(distributed):
         model = Model()
