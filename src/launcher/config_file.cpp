@@ -1,9 +1,12 @@
 #include "launcher/config_file.hpp"
 
+#include <yaml-cpp/emitterstyle.h>
+#include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
 #include <set>
+#include <sstream>
 
 #include <boost/algorithm/string/predicate.hpp>
 
@@ -21,6 +24,37 @@ constexpr const char* kController = "controller";
 
 std::string section_of(std::string_view key) { return std::string(key.substr(0, key.find('.'))); }
 std::string leaf_of(std::string_view key) { return std::string(key.substr(key.find('.') + 1)); }
+
+/// At a comma outside all documents, yaml-cpp reads empty ones until memory runs out.
+class ProgressCheck : public YAML::EventHandler {
+ public:
+  static void run(const std::string& text) {
+    std::istringstream stream(text);
+    YAML::Parser parser(stream);
+    ProgressCheck check;
+    while (parser.HandleNextDocument(check)) {
+    }
+  }
+
+  void OnDocumentStart(const YAML::Mark& mark) override {
+    if (mark.pos == last_start_) throw YAML::ParserException(mark, "a stray comma or sign");
+    last_start_ = mark.pos;
+  }
+  void OnDocumentEnd() override {}
+  void OnNull(const YAML::Mark& /*mark*/, YAML::anchor_t /*anchor*/) override {}
+  void OnAlias(const YAML::Mark& /*mark*/, YAML::anchor_t /*anchor*/) override {}
+  void OnScalar(const YAML::Mark& /*mark*/, const std::string& /*tag*/, YAML::anchor_t /*anchor*/,
+                const std::string& /*value*/) override {}
+  void OnSequenceStart(const YAML::Mark& /*mark*/, const std::string& /*tag*/,
+                       YAML::anchor_t /*anchor*/, YAML::EmitterStyle::value /*style*/) override {}
+  void OnSequenceEnd() override {}
+  void OnMapStart(const YAML::Mark& /*mark*/, const std::string& /*tag*/, YAML::anchor_t /*anchor*/,
+                  YAML::EmitterStyle::value /*style*/) override {}
+  void OnMapEnd() override {}
+
+ private:
+  int last_start_ = -1;
+};
 
 class Reader {
  public:
@@ -111,6 +145,7 @@ Settings read_config_file(const std::string& path) {
   Reader reader(path);
   const std::string text = read_text_file("config file", path, kMaxFileSize);
   try {
+    ProgressCheck::run(text);
     std::vector<YAML::Node> documents = YAML::LoadAll(text);
     const auto has_content = [](const YAML::Node& document) { return !document.IsNull(); };
     const auto first = std::find_if(documents.begin(), documents.end(), has_content);
