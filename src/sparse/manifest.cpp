@@ -68,6 +68,7 @@ TableRecord table_from(const json::value& fields) {
                     field<std::int64_t>(fields, "steps"),
                     std::stoull(field<std::string>(fields, "stream"), nullptr, 16),
                     field<std::vector<std::string>>(fields, "state")};
+  if (table.width < 1 || table.width > kMostColumns) refuse("a table is {} wide", table.width);
   if (!fields.at("rows").is_null()) table.rows = field<std::int64_t>(fields, "rows");
   for (const json::value& shard : fields.at("shards").as_array()) {
     table.shards.push_back({file_from(shard)});

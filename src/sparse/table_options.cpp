@@ -8,7 +8,6 @@
 namespace roundel::sparse::detail {
 namespace {
 
-constexpr std::int64_t kMostColumns = 1 << 20;
 constexpr std::int64_t kMostValues = std::int64_t{1} << 56;
 constexpr std::array kOptimizers{"no optimizer", "SGD", "Adagrad", "RowwiseAdagrad", "Adam"};
 

@@ -8,6 +8,7 @@
 namespace roundel::sparse::detail {
 
 constexpr const char* kWeight = "weight";
+constexpr std::int64_t kMostColumns = 1 << 20;
 
 /// One of the arrays that have a row for each key.
 struct Part {
