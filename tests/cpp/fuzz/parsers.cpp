@@ -13,6 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using sparse::detail::Manifest;
+using namespace std::string_view_literals;
 
 void promise(bool is_kept, const char* what) {
   if (!is_kept) throw std::logic_error(what);
@@ -54,7 +55,7 @@ void check_hosts(const std::vector<launcher::Host>& hosts) {
   for (const auto& [name, slots] : hosts) {
     promise(slots > 0 && slots <= launcher::kMaxRanks, "the slots are out of range");
     promise(!name.empty() && name.front() != '-' &&
-                name.find_first_of(std::string_view(" \t\n$'\"`;|&@:/\\\0", 16)) == name.npos,
+                name.find_first_of(" \t\n$'\"`;|&@:/\\\0"sv) == name.npos,
             "a host's name is more than a name");
   }
 }
