@@ -1,5 +1,6 @@
 #include <nccl.h>
 
+#include <latch>
 #include <thread>
 
 #include "device/cards.hpp"
@@ -94,13 +95,15 @@ TEST_F(Cards, SayWhatIsMissing) {
 }
 
 TEST_F(Cards, StopWhenTheNetworkFails) {
-  run(2, [](Plain engine) {
+  std::latch queued(2);
+  run(2, [&](Plain engine) {
     expect_usable(engine);
     const Device device = new_stream(engine.rank());
     if (engine.rank() == 0) controls().held_stream = stream_of(device);
     const Tensor tensor = produce(device, {1});
     engine.allreduce(tensor).wait();
-    engine.barrier().wait();
+    // A barrier of the engine's could still be open on one rank when the other breaks the network.
+    queued.arrive_and_wait();
     if (engine.rank() == 0) controls().broken_card = 1;
     // No stream hangs, and none goes on with an unfinished sum.
     EXPECT_EQ(consume(tensor, device), Floats{});
