@@ -248,7 +248,8 @@ def test_from_python(tmp_path):
 
         @run
         def until_larger(state):
-            replace(tmp_path / "hosts", "localhost:2")
+            if size() == 1:
+                replace(tmp_path / "hosts", "localhost:2")
             while size() == 1:
                 state.commit()
             return size()
