@@ -107,15 +107,14 @@ def on_two_hosts():
     return [mpiexec(), *hosts, "-n", 3]
 
 
-def _built_with(pattern):
-    return re.search(
-        f"{pattern}:FILEPATH=(.*)", (ROOT / "build/release/CMakeCache.txt").read_text()
-    )[1]
+def built_with(pattern):
+    cache = (ROOT / "build/release/CMakeCache.txt").read_text()
+    return re.search(rf"^{pattern}:\w+=(.*)", cache, re.MULTILINE)[1]
 
 
 def mpiexec():
-    return _built_with("MPIEXEC_EXECUTABLE")
+    return built_with("MPIEXEC_EXECUTABLE")
 
 
 def libmpi():
-    return _built_with("MPI_mpi(?:ch)?_LIBRARY")
+    return built_with("MPI_mpi(?:ch)?_LIBRARY")

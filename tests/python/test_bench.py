@@ -59,9 +59,7 @@ def test_every_collective(bench, dtype, seats):
 
 
 def test_each_check_finds_a_fault(bench, tmp_path):
-    cache = (jobs.ROOT / "build/release/CMakeCache.txt").read_text()
-    compiler = re.search(r"^CMAKE_C_COMPILER:\w+=(.*)", cache, re.MULTILINE)[1]
-    headers = re.search(r"^MPI_C_HEADER_DIR:\w+=(.*)", cache, re.MULTILINE)[1]
+    compiler, headers = jobs.built_with("CMAKE_C_COMPILER"), jobs.built_with("MPI_C_HEADER_DIR")
     source, library = jobs.ROOT / "tests/python/faulty_mpi.c", tmp_path / "faulty_mpi.so"
     jobs.succeed(compiler, "-shared", "-fPIC", "-I", headers, source, jobs.libmpi(), "-o", library)
 
@@ -135,7 +133,9 @@ def test_bad_options_are_refused(options, cause):
 def test_an_output_that_cannot_be_opened_ends_all_ranks(tmp_path):
     status, output = jobs.run(*ON_ONE_HOST, BENCH, "--output", tmp_path / "missing/report")
     assert status == 2
-    assert output.count("cannot be written: No such file or directory") == 1
+    # The launcher repeats the line if rank 0 happens to exit first.
+    said = re.findall(r"^\[(\d)\]<stderr>:.* cannot be written: No such file", output, re.MULTILINE)
+    assert said == ["0"], output
 
 
 def test_a_full_disk_is_an_error():
