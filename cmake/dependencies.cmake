@@ -1,5 +1,11 @@
 find_package(Threads REQUIRED)
 find_package(fmt 9 REQUIRED)
+# What is installed must not need libfmt. The tests' sanitized builds take half the time with it.
+if(ROUNDEL_SANITIZE)
+  set(roundel_fmt fmt::fmt)
+else()
+  set(roundel_fmt fmt::fmt-header-only)
+endif()
 find_package(Boost 1.81 CONFIG REQUIRED COMPONENTS program_options)
 find_package(yaml-cpp 0.7 REQUIRED)
 if(NOT TARGET yaml-cpp::yaml-cpp)

@@ -3,7 +3,7 @@ add_library(roundel_core STATIC byte_count.cpp codec.cpp config.cpp gram.cpp hea
             stream_copy.cpp supervisor.cpp tensor.cpp)
 target_include_directories(roundel_core PUBLIC ${PROJECT_SOURCE_DIR}/include
                            ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(roundel_core PUBLIC Boost::headers fmt::fmt-header-only Threads::Threads)
+target_link_libraries(roundel_core PUBLIC Boost::headers ${roundel_fmt} Threads::Threads)
 
 add_library(roundel_json STATIC json.cpp)
 target_link_libraries(roundel_json PUBLIC Boost::headers)
