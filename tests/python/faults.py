@@ -86,13 +86,17 @@ class Job:
                     found.append(command)
         return found
 
+    def assert_no_process_stays(self, deadline=None):
+        deadline = deadline or time.monotonic() + TIME_TO_END
+        while left := self.processes():
+            assert time.monotonic() < deadline, left
+            time.sleep(0.02)
+
     def end(self, within=TIME_TO_END):
         """Gives the status and the last line, once nothing is left."""
         self.output += self.launcher.communicate(timeout=within)[0]
-        while self.processes() and time.monotonic() < self.start + within:
-            time.sleep(0.02)
+        self.assert_no_process_stays(self.start + within)
         print(f" {time.monotonic() - self.start:.2f} s: {self.output.splitlines()[-1]}")
-        assert self.processes() == []
         assert shared_memory_files(self.placement.private) <= self.files
         return self.launcher.returncode, self.output.splitlines()[-1]
 
@@ -135,7 +139,9 @@ class Faults:
         assert last_line.startswith(job.blame(2) + "was stopped by signal 19"), job.output
         assert status != 0
 
-    @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+    @pytest.mark.parametrize(
+        "number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL]
+    )
     def test_the_launcher_gets_a_signal(self, job, number):
         with job.running():
             job.launcher.send_signal(number)
@@ -145,6 +151,13 @@ class Faults:
         else:
             assert last_line.startswith(f"roundelrun: the job was ended by signal {number:d}")
             assert status == 128 + number
+
+    def test_sigusr1_is_passed_on(self, job):
+        with job.running("signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b'usr1\\n'))"):
+            job.launcher.send_signal(signal.SIGUSR1)
+            jobs.read_until(job.launcher, "usr1")
+            job.launcher.terminate()
+            assert job.end()[0] == 128 + signal.SIGTERM
 
     def test_ranks_that_ignore_signals_are_killed(self, job):
         with job.running("signal.signal(signal.SIGTERM, signal.SIG_IGN)"):
@@ -165,7 +178,7 @@ class Faults:
         status, output = jobs.run(*command, **job.settings)
         assert status != 0
         assert job.blame(2) + "exited with status 0 without calling init()" in output
-        assert job.processes() == []
+        job.assert_no_process_stays()
 
     def test_the_command_is_missing(self, job):
         flags = ["-np", len(job.placement.hosts), *job.placement.flags]
@@ -173,4 +186,4 @@ class Faults:
         assert status == 127
         cause = "could not start: cannot run 'no-such-program': No such file or directory\n"
         assert output in [job.blame(rank) + cause for rank in range(len(job.placement.hosts))]
-        assert job.processes() == []
+        job.assert_no_process_stays()

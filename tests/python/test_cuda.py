@@ -38,20 +38,47 @@ def test_the_benchmark_checks_roundel_and_nccl(flags, rows):
     assert all(row["roundel"]["wrong"] == row["nccl"]["wrong"] == 0 for row in report["results"])
 
 
+# Relabels a host tensor as CUDA's.
+A_DEVICE_TENSOR = """
+import ctypes, numpy
+init()
+capsule = numpy.ones(1).__dlpack__()
+find = ctypes.pythonapi.PyCapsule_GetPointer
+find.restype, find.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+ctypes.c_int32.from_address(find(capsule, b"dltensor") + 8).value = 2
+_native.allgather(capsule, None, "w", None, None, None)
+"""
+
+
 def test_the_installed_plugin_says_that_no_card_is_there():
-    code = """
-        import ctypes, torch
-        init()
-        capsule = torch.utils.dlpack.to_dlpack(torch.ones(1))
-        find = ctypes.pythonapi.PyCapsule_GetPointer
-        find.restype, find.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
-        ctypes.c_int32.from_address(find(capsule, b"dltensor") + 8).value = 2
-        _native.allgather(capsule, None, "w", None, None, None)
-    """
-    status, output = jobs.run(*jobs.bare(1, code), CUDA_VISIBLE_DEVICES="")
+    status, output = jobs.run(*jobs.bare(1, A_DEVICE_TENSOR), CUDA_VISIBLE_DEVICES="")
     assert status != 0
     assert "allgather 'w': CUDA failed in" in output
     assert "Install NVIDIA's driver" in output or "Check CUDA_VISIBLE_DEVICES" in output
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("ROUNDEL_NCCL_LIBRARY", "", "NCCL 2.17 is too old"),
+        ("ROUNDEL_NCCL_LIBRARY", "/no/file", "cannot load NCCL"),
+        ("ROUNDEL_CUDA_PLUGIN", "libnccl.so.2", "does not serve version 1 of the interface"),
+    ],
+)
+def test_the_nccl_that_is_loaded_is_used_and_versions_are_checked(
+    tmp_path, variable, value, message
+):
+    source, old = tmp_path / "old.c", tmp_path / "old.so"
+    source.write_text(
+        "int ncclGetVersion(int* version) { *version = 21700; return 0; }\n"
+        "void* roundel_backend_for(int version) { return 0; }\n"
+    )
+    linking = [f"-Wl,--no-as-needed,-soname,libnccl.so.2,-rpath,{Path(STAND_IN).parent}", STAND_IN]
+    jobs.succeed(jobs.built_with("CMAKE_C_COMPILER"), "-shared", source, *linking, "-o", old)
+    job = jobs.bare(1, f"import ctypes; ctypes.CDLL({str(old)!r})" + A_DEVICE_TENSOR)
+    status, output = jobs.run(*job, **SETTINGS | {variable: value})
+    assert status != 0
+    assert message in output
 
 
 def test_only_the_plugins_know_cuda_and_none_needs_its_libraries():

@@ -16,7 +16,7 @@ FITTER = elastic_jobs.TRAINER.with_name("fitter.py")
 
 
 def test_kills_change_no_bit(tmp_path):
-    elastic_jobs.soak(tmp_path, 3, 1, [])
+    elastic_jobs.soak(tmp_path, 3, 1, [], tables=["tables"])
 
 
 def test_tables_in_memory_follow_the_size(tmp_path):
@@ -43,6 +43,7 @@ def test_a_job_that_is_killed_whole_resumes(tmp_path):
     ("backend", "python", "tables"),
     [
         jobs.in_matrix("jax", sys.executable, []),
+        jobs.in_matrix("torch", sys.executable, []),
         ("tensorflow", jobs.ROOT / "build/tensorflow/bin/python", ["tables"]),
     ],
 )

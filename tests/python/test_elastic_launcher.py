@@ -75,7 +75,7 @@ def test_a_discovery_script_in_trouble_changes_nothing(tmp_path):
 
 
 def test_too_few_hosts_for_a_while_and_for_too_long(tmp_path):
-    flags = [*discovery_in(tmp_path, "localhost:2"), "--elastic-timeout", 4, "--max-np", 3]
+    flags = [*discovery_in(tmp_path, "localhost:2"), "--elastic-timeout", 6, "--max-np", 3]
     with jobs.started(*counter(FOREVER, *flags), tmp_path) as launcher:
         jobs.read_until(launcher, "at 0 on 2")
         replace(tmp_path / "hosts", "")
@@ -86,7 +86,7 @@ def test_too_few_hosts_for_a_while_and_for_too_long(tmp_path):
         output = launcher.communicate(timeout=30)[0]
     assert launcher.returncode == 1
     assert output.splitlines()[-1] == (
-        "roundelrun: too few hosts for 4.0 s (--elastic-timeout): --min-np is 2, and the hosts "
+        "roundelrun: too few hosts for 6.0 s (--elastic-timeout): --min-np is 2, and the hosts "
         "that can be used have 1 slots"
     )
 
@@ -131,6 +131,31 @@ train(state)"""
     assert status == 1
     assert output.count("at 0") == 4
     assert "OSError: the state cannot be committed: [Errno 27]" in output.splitlines()[-1]
+
+
+@pytest.mark.parametrize("durable", [False, True])
+@pytest.mark.parametrize("moment", ["data", "rename"])
+def test_a_kill_inside_a_commit_leaves_the_last(tmp_path, durable, moment):
+    code = """
+import pathlib, resource
+@run
+def train(state):
+    if state.step:
+        return print(f"with {set(state.step)};")
+    for value in (1, 2, 3):
+        state.step = bytes([value]) * 99999
+        if value == 3 and sys.argv[1] == "rename":
+            pathlib.Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        elif value == 3:
+            signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+        state.commit()
+train(state)"""
+    flags = ["--state-dir", tmp_path] if durable else ["--min-np", 2]
+    output = jobs.succeed(*counter(code, *flags), moment)
+    assert "was killed by signal" in output
+    assert output.count("with {2};") == 2
 
 
 def test_restoring_a_commit():
@@ -193,6 +218,8 @@ def test_a_state_dir_is_one_jobs(tmp_path):
     with jobs.started(*job(FOREVER, "--job-name", "it's mine"), tmp_path) as launcher:
         jobs.read_until(launcher, ";")
         assert "is in use by a job that runs" in jobs.run(*job(ONCE))[1]
+        launcher.terminate()
+        launcher.communicate(timeout=30)
     status, output = jobs.run(*job(ONCE))
     assert status == 2
     assert "state of another job" in output

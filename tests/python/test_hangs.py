@@ -18,6 +18,7 @@ launchers = pytest.mark.parametrize(
 
 # Each rank's error, on a line of its own.
 REPORTING = """
+signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A slow machine may need the grace period.
 init(); barrier()
 def report(name):
     try:

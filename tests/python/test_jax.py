@@ -13,6 +13,7 @@ FIT_TESTS = [
     "optimizer_options",
     "an_overflow_on_one_rank_skips_the_step_on_all",
     "backward_passes_per_step_on_jax_says_what_to_do",
+    "sharded_embedding_needs_tensorflow",
     "stateless_apply",
 ]
 START = "import os, sys, jax, roundel.jax as hvd; hvd.init()\n"
@@ -47,8 +48,13 @@ try:
     jax.jit(lambda x: hvd.allreduce(x, name="loss"))(1.0).block_until_ready()
 except Exception as error:
     print("caught", error)
+try:
+    hvd.allreduce(1.0)
+except hvd.HorovodInternalError:
+    print("and outside jit")
 """
     output = jobs.run(*jobs.python(2, START + code))[1]
+    assert "and outside jit" in output
     assert re.search(r"caught .*roundel: .*(rank 1.*'loss'|'loss'.*rank 1)", output), output
 
 
@@ -60,3 +66,9 @@ assert hvd.rank() or total == 2
 assert not {"torch", "tensorflow", "optax"} & sys.modules.keys()
 """
     jobs.succeed(*jobs.python(2, START + code))
+
+
+def test_the_shared_layer_imports_no_framework():
+    jobs.succeed(
+        *jobs.bare(1, 'init(); assert not {"jax", "jaxlib", "torch"} & sys.modules.keys()')
+    )

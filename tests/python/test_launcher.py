@@ -32,12 +32,20 @@ def test_arguments_stay_text():
     assert json.loads(jobs.succeed(*jobs.python(1, PRINT_ARGUMENTS), *words)) == words
 
 
-def test_ranks_share_the_cores_unless_the_user_has_chosen():
-    command = [jobs.ROUNDELRUN, "-np", 2, "--no-prefix", "printenv", "OMP_NUM_THREADS"]
+@pytest.mark.parametrize("variable", ["OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"])
+def test_ranks_share_the_cores_unless_the_user_has_chosen(variable):
+    command = [jobs.ROUNDELRUN, "-np", 2, "--no-prefix", "printenv", variable]
     shares = jobs.succeed("env", "-u", "OMP_NUM_THREADS", *command).split()
     assert shares[0] == shares[1]
     assert 1 <= int(shares[0]) <= max(1, len(os.sched_getaffinity(0)) // 2)
-    assert jobs.succeed(*command, OMP_NUM_THREADS="7").split() == ["7"] * 2
+    assert jobs.succeed(*command, **{variable: "7"}).split() == ["7"] * 2
+
+
+@pytest.mark.parametrize("program", ["roundelrun", "roundel-shim"])
+def test_the_launcher_has_no_code_to_listen_on_a_port(program):
+    symbols = jobs.succeed("nm", "-Du", jobs.ROOT / "build/release/src/launcher" / program)
+    assert " fork@" in symbols
+    assert not re.search(r" (listen|accept4?)@", symbols)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +74,13 @@ def test_ranks_share_the_cores_unless_the_user_has_chosen():
         ("-np 2 --mpi-args=-nonsense true", 255, "nonsense"),
         ("-np 2 --output-filename /dev/null/x true", 2, "cannot make '/dev/null/x/rank.0'"),
         ("--help", 0, "usage: roundelrun -np N"),
+        ("-h", 0, "usage: roundelrun -np N"),
         ("--version", 0, roundel.__version__),
+        ("-v", 0, roundel.__version__),
+        ("-cb", 0, "[X] MPI"),
+        ("--dry-run -np 2 --min-num-proc 1 --max-num-proc 3 true", 0, "elastic: 1 to 3"),
+        ("--dry-run -np 2 --jsrun --log-hide-timestamp true", 0, "LOG_HIDE_TIME=1"),
+        ("-np 1 --prefix-output-with-timestamp echo word", 0, "[0]<stdout>:word"),
     ],
 )
 def test_status_and_message(arguments, status, message):

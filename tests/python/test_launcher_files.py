@@ -89,6 +89,33 @@ def test_config_files_that_mean_the_same(plan, text):
     assert plan("--config-file", text) == (0, clean)
 
 
+def test_each_of_horovods_keys_equals_its_flag(plan):
+    text = """
+params: {fusion_threshold_mb: 1, cycle_time_ms: 2, cache_capacity: 3, torus_allreduce: true,
+  hierarchical_allreduce: true, hierarchical_allgather: false}
+autotune: {enabled: true, log_file: a, warmup_samples: 4, steps_per_sample: 5,
+  bayes_opt_max_samples: 6, gaussian_process_noise: 0.5}
+timeline: {filename: b, mark_cycles: true}
+stall_check: {enabled: true, warning_time_seconds: 7, shutdown_time_seconds: 8}
+library_options: {mpi_threads_disable: true, num_nccl_streams: 9, thread_affinity: 0,
+  gloo_timeout_seconds: 10}
+logging: {level: INFO, with_timestamp: true}
+"""
+    flags = """
+--fusion-threshold-mb 1 --cycle-time-ms 2 --cache-capacity 3 --torus-allreduce
+--hierarchical-allreduce --no-hierarchical-allgather
+--autotune --autotune-log-file a --autotune-warmup-samples 4 --autotune-steps-per-sample 5
+--autotune-bayes-opt-max-samples 6 --autotune-gaussian-process-noise 0.5
+--timeline-filename b --timeline-mark-cycles
+--stall-check --stall-check-warning-time-seconds 7 --stall-check-shutdown-time-seconds 8
+--mpi-threads-disable --num-nccl-streams 9 --thread-affinity 0 --gloo-timeout-seconds 10
+--log-level info --log-with-timestamp
+"""
+    status, output = plan("--config-file", text)
+    assert output.count("setting: ") >= flags.count("--")
+    assert (status, output) == plan("--config-file", "", *flags.split())
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -91,7 +91,23 @@ def test_a_shortage_of_shared_memory_is_reported_and_survived(limit, warning):
     assert warning in jobs.succeed(*jobs.python(2, code))
 
 
-def test_memory_stays_small_and_flat():
+def test_past_2_to_the_31_elements_through_mpi():
+    code = """
+        import torch, roundel.torch as hvd
+        hvd.init()
+        tensor = torch.ones(2**31 + 9, dtype=torch.uint8)
+        tensor[-1] = 5
+        hvd.allreduce_(tensor, op=hvd.Sum)
+        assert tensor[-1] == 10 and tensor[:-1].min() == tensor[:-1].max() == 2
+        tensor += hvd.rank()
+        hvd.broadcast_(tensor, 1)
+        assert tensor[-1] == 11 and tensor[:-1].min() == tensor[:-1].max() == 3
+    """
+    jobs.succeed(*jobs.python(2, code), ROUNDEL_SHARED_MEMORY="0")
+
+
+@pytest.mark.parametrize("shared_memory", ["1", jobs.in_matrix("0")])
+def test_memory_stays_small_and_flat(shared_memory):
     code = """
         import json, re, torch, roundel.torch as hvd
         def resident_mib():
@@ -116,7 +132,8 @@ def test_memory_stays_small_and_flat():
         figures = hvd.allreduce(figures, op=hvd.Max).tolist()
         hvd.rank() == 0 and print(json.dumps(figures))
     """
-    total, growth = json.loads(jobs.succeed(*jobs.python(2, code)))
+    output = jobs.succeed(*jobs.python(2, code), ROUNDEL_SHARED_MEMORY=shared_memory)
+    total, growth = json.loads(output)
     assert total < 64
     assert growth < 1
 

@@ -29,6 +29,22 @@ def test_results_come_in_rank_order():
     assert "[2]<stdout>:working" in output
 
 
+def test_arguments_become_flags(tmp_path):
+    (tmp_path / "hosts").write_text("localhost slots=2")
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\nSEEN=yes exec "{sys.executable}" "$@"')
+    python.chmod(0o755)
+    code = f"""
+        def work():
+            print(*(os.environ[name] for name in ["SEEN", "GIVEN", "ROUNDEL_START_TIMEOUT"]))
+        os.chdir({str(tmp_path)!r})
+        roundel.run(work, np=2, hostfile="hosts", output_filename="out", start_timeout=99,
+                    mpi_args="-genv GIVEN too", executable="./python", verbose=1)
+    """
+    status, output = call(code)
+    assert status == 0, output
+    assert (tmp_path / "out/rank.1/stdout").read_text() == "yes too 99\n"
+
+
 def test_under_horovods_names_with_a_module_beside_the_script(tmp_path):
     (tmp_path / "beside.py").write_text("def work(): import horovod; return horovod.__version__")
     script = tmp_path / "main.py"

@@ -25,8 +25,9 @@ ON_TORCH = {**ON_TENSORFLOW, "KERAS_BACKEND": "torch"}
         (1, [RECIPES, "-m", "not slow"]),
         (2, [TENSORFLOW, KERAS]),
         (3, [RECIPES, "-m", "not slow"]),
-        jobs.in_matrix(1, [TABLES, *RECIPES_WITH_FIT]),
+        jobs.in_matrix(1, [RECIPES, TABLES, *RECIPES_WITH_FIT]),
         jobs.in_matrix(3, [TENSORFLOW, *RECIPES_WITH_FIT]),
+        jobs.in_matrix(4, [f"{TABLES}::test_any_tables_train_as_in_one_process"]),
     ],
 )
 def test_with_keras_3(ranks, chosen):
@@ -38,7 +39,7 @@ def test_with_keras_3(ranks, chosen):
     "chosen",
     [
         [RECIPES, KERAS, "-k", "legacy or ways_to_run or momentum"],
-        jobs.in_matrix([RECIPES, TABLES, KERAS]),
+        jobs.in_matrix([TENSORFLOW, KERAS]),
     ],
 )
 def test_with_tf_keras(chosen):
@@ -68,8 +69,8 @@ def test_examples(example, python, settings):
     [
         ("movielens.py", sys.executable, [1, 2]),
         ("movielens_keras.py", WITH_TENSORFLOW, [2]),
-        jobs.in_matrix("movielens.py", sys.executable, [1, 3]),
-        jobs.in_matrix("movielens_keras.py", WITH_TENSORFLOW, [1, 3]),
+        jobs.in_matrix("movielens.py", sys.executable, [1, 2, 3]),
+        jobs.in_matrix("movielens_keras.py", WITH_TENSORFLOW, [1, 2, 3]),
     ],
 )
 def test_recommenders_learn_alike_on_any_ranks(example, python, rank_counts):
@@ -80,6 +81,25 @@ def test_recommenders_learn_alike_on_any_ranks(example, python, rank_counts):
     ]
     errors = [float(re.findall(r"held-out ratings: ([\d.]+)", output)[-1]) for output in outputs]
     assert max(errors) <= min(0.90, min(errors) + 0.002)
+
+
+@pytest.mark.matrix
+def test_tensorflows_tables_load_in_pytorch(tmp_path):
+    saving = """
+import sys, roundel.tensorflow.sparse as sok
+sok.init()
+sok.dump(sys.argv[1], [sok.Variable([[1.0], [2.0]], name="items")])
+"""
+    loading = """
+import sys, roundel.torch as hvd
+from roundel.torch import sparse
+hvd.init()
+table = sparse.ShardedEmbedding(2, 1, name="items")
+sparse.load(sys.argv[1], table)
+assert table.gather()[1].tolist() == [[1], [2]]
+"""
+    jobs.succeed(WITH_TENSORFLOW, "-c", saving, tmp_path)
+    jobs.succeed(sys.executable, "-c", loading, tmp_path)
 
 
 def test_horovods_imports():

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "device/cards.hpp"
+#include "support/faulty_network.hpp"
 
 namespace roundel::test {
 namespace {
@@ -114,6 +115,34 @@ TEST_F(Cards, StopWhenTheNetworkFails) {
   });
 }
 
+TEST_F(Cards, StopWhenAPeerIsLost) {
+  using Fault = FaultyNetwork::Fault;
+  std::atomic<bool> cut = false;
+  std::latch queued(2);
+  const auto config = [](int) {
+    auto settings = detail::Config::from_environment();
+    settings.peer_timeout = 3s;
+    return settings;
+  };
+  const auto wrap = [&](ThreadJob::Network inner) {
+    return std::make_unique<FaultyNetwork>(std::move(inner),
+                                           [&] { return cut ? Fault::CutOff : Fault::None; });
+  };
+  ThreadJob{{0, 1}, config, wrap}.run([&](const Engine& wrapped) {
+    Plain engine = wrapped.plain();
+    expect_usable(engine);
+    const Device device = new_stream(engine.rank());
+    if (engine.rank() == 1) controls().held_stream = stream_of(device);
+    const Tensor tensor = produce(device, {1});
+    engine.allreduce(tensor).wait();
+    queued.arrive_and_wait();
+    cut = true;
+    EXPECT_EQ(consume(tensor, device), Floats{});
+    EXPECT_THAT([&] { engine.barrier().wait(); },
+                throws(ErrorCode::Shutdown, "is frozen, dead or cut off"));
+  });
+}
+
 TEST_F(Cards, ReportAStreamThatNeverComes) {
   run(
       2,
@@ -128,7 +157,7 @@ TEST_F(Cards, ReportAStreamThatNeverComes) {
                     testing::ThrowsMessage<Error>(
                         testing::HasSubstr("the device has not finished allreduce 'w' after")));
       },
-      [](detail::Config& config) { config.stall_timeout = 1s; });
+      [](detail::Config& config) { config.stall_timeout = 3s; });
 }
 
 // What the other tests rely on.

@@ -33,7 +33,6 @@ def step_on(hosts, launcher):
     return int(re.search(rf"at (\d+) on {hosts};", jobs.read_until(launcher, f"on {hosts};"))[1])
 
 
-@pytest.mark.matrix
 def test_kills_change_no_bit(tmp_path):
     elastic_jobs.soak(tmp_path, 2, 2, ["-H", "host1,host2"])
 
@@ -43,6 +42,32 @@ def test_hosts_come_and_go_with_tables(tmp_path):
     plan = {2: "host2:2", 5: "host3:3\nhost2:1"}
     flags = ["--state-dir", tmp_path / "state"]
     elastic_jobs.assert_resizes(tmp_path, "host1\nhost2:2", plan, [3, 2, 4], flags, ["tables"])
+
+
+@pytest.mark.matrix
+def test_tables_outlive_a_lost_host(tmp_path):
+    flags = ["-np", 2, "--min-np", 1, "-H", "host1,host2", "--state-dir", tmp_path / "state"]
+    job = Training(tmp_path, flags, 10**9, "tables")
+    with job.running(ROUNDEL_PEER_TIMEOUT_SECONDS="5"):
+        job.await_event("committed", step=3)
+        with network.unplugged("host2"):
+            job.await_event("resumed", size=1)
+            job.end_soon()
+            last = job.finish()
+    expected = elastic_jobs.undisturbed(tmp_path, 2, last["step"], "tables")
+    assert last["weights"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_job_with_tables_in_memory_takes_no_other_host(tmp_path):
+    pin = "from roundel.common._elastic.world import tell; tell(_native.News.PINNED)"
+    with counting(tmp_path, *discovery_in(tmp_path, "host1:2"), top=pin) as launcher:
+        jobs.read_until(launcher, "under way")
+        replace(tmp_path / "hosts", "host2:2")
+        jobs.read_until(launcher, "waiting for hosts")
+        replace(tmp_path / "hosts", "host2:2\nhost1:2")
+        assert step_on("host1 host1", launcher) >= 3
+        (tmp_path / "stop").touch()
+        assert launcher.wait(30) == 0
 
 
 def test_tables_on_several_hosts_need_a_state_dir(tmp_path):

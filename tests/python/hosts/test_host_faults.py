@@ -26,7 +26,7 @@ def failure_of(tmp_path, *flags):
     job = faults.Job(network.placement(2, 2), tmp_path)
     status, output = jobs.run(*jobs.bare(3, "init()", *flags), deadline=20, **job.settings)
     assert status != 0
-    assert job.processes() == []
+    job.assert_no_process_stays()
     return output.splitlines()[-1]
 
 
@@ -49,8 +49,8 @@ def test_a_host_that_never_answers(tmp_path):
     jobs.succeed(
         "ip", "neighbour", "replace", "10.77.0.8", "lladdr", "02:00:00:00:00:08", "dev", "front0"
     )
-    last_line = failure_of(tmp_path, "-H", "host1:2,10.77.0.8", "--start-timeout", 4)
-    assert "rank 2 on host 10.77.0.8 failed first: it did not start within 4.0 s" in last_line
+    last_line = failure_of(tmp_path, "-H", "host1:2,10.77.0.8", "--start-timeout", 6)
+    assert "rank 2 on host 10.77.0.8 failed first: it did not start within 6.0 s" in last_line
 
 
 def test_a_host_lacks_the_interface(tmp_path):

@@ -217,6 +217,26 @@ def test_stats():
     assert len(after["seconds_waited"]) == hvd.size()
 
 
+def test_operations_that_are_ready_together_fuse(several_ranks):
+    before = hvd.stats()["batches"]
+    for handle in [hvd.allreduce_async(torch.ones(1)) for _ in range(500)]:
+        hvd.synchronize(handle)
+    assert hvd.stats()["batches"] - before < 500
+
+
+def test_movements_in_the_background():
+    own = torch.tensor([hvd.rank()])
+    assert hvd.synchronize(hvd.allgather_async(own)).tolist() == list(range(hvd.size()))
+    assert hvd.synchronize(hvd.broadcast_async_(own, 0)) is own
+    assert own == 0
+
+
+def test_cross_ranks_count_the_hosts_that_have_this_local_rank():
+    seats = hvd.allgather_object(hvd.local_rank())
+    assert hvd.cross_size() == seats.count(hvd.local_rank())
+    assert hvd.cross_rank() == seats[: hvd.rank()].count(hvd.local_rank())
+
+
 def test_horovods_positional_arguments():
     tensor = torch.ones(2)
     assert hvd.allreduce(tensor, False, "a").tolist() == [hvd.size()] * 2
@@ -380,5 +400,5 @@ def test_init_after_shutdown():
     for call in [hvd.rank, hvd.size, hvd.barrier, lambda: hvd.allreduce(old), lambda: hvd.empty(1)]:
         with pytest.raises(ValueError, match="has not been initialized"):
             call()
-    hvd.init()
+    hvd.init(process_sets="dynamic")
     assert hvd.allreduce_(old, op=hvd.Sum).unique().tolist() == [hvd.size()]

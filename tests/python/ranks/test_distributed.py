@@ -218,3 +218,12 @@ def test_fsdp2(replicated):
             optimizer.step()
     whole = {name: value.full_tensor() for name, value in sharded.state_dict().items()}
     torch.testing.assert_close(whole, dict(alone.state_dict()), rtol=0, atol=1e-12)
+
+
+def test_ddp_on_a_subgroup(several_ranks):
+    ranks = list(range(hvd.size()))[1:]
+    group = dist.new_group(ranks)
+    if hvd.rank() in ranks:
+        model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1), process_group=group)
+        model(torch.tensor([float(hvd.rank())])).sum().backward()
+        assert model.module.weight.grad == sum(ranks) / len(ranks)

@@ -1,10 +1,9 @@
 """Horovod's names, with its arguments in its order."""
 
-import inspect
-
 import pytest
 
 import roundel.torch as hvd
+from horovod_arguments import assert_starts_with
 
 SCALES = "prescale_factor postscale_factor"
 ALLREDUCE = f"average name op {SCALES} process_set"
@@ -41,8 +40,7 @@ ARGUMENTS = {
 def test_arguments(names, arguments):
     for name in names.split():
         assert name in hvd.__all__
-        actual = list(inspect.signature(getattr(hvd, name)).parameters)
-        assert actual[: len(arguments.split())] == arguments.split()
+        assert_starts_with(getattr(hvd, name), arguments)
 
 
 def test_constants_and_queries():

@@ -327,6 +327,16 @@ def test_rows_may_travel_in_16_bits(kind, compression):
     assert torch.equal(table(torch.arange(9)), weights.to(dtype).float())
 
 
+def test_16_bits_halve_the_traffic(several_ranks):
+    def sent(**options):
+        table = table_of(weights_for(64, 256), "fused", placement="rows", **options)
+        before = hvd.stats()["collectives"]["alltoall"]["bytes"]
+        table(torch.arange(64))
+        return hvd.stats()["collectives"]["alltoall"]["bytes"] - before
+
+    assert sent(compression=hvd.Compression.fp16) < 0.6 * sent()
+
+
 def test_initial_rows_depend_only_on_seed_name_and_key():
     def rows(count=500, name="a", **options):
         table = sparse.ShardedEmbedding(count, 40, name=name, **options)

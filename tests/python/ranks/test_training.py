@@ -32,6 +32,31 @@ def test_compression(compression, tolerance):
     compare(plain_loop(compression=compression), tolerance=tolerance)
 
 
+@pytest.mark.parametrize(
+    ("options", "given", "expected"),
+    [
+        ({"compression": hvd.Compression.fp16}, 1 + 2**-14, 1),
+        ({"gradient_predivide_factor": 4.0}, 2.0**127, 2.0**127),  # A plain sum would overflow.
+    ],
+)
+def test_options_take_effect(several_ranks, options, given, expected):
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), **options)
+    (weight * given).sum().backward()
+    optimizer.step()
+    assert -weight.item() == pytest.approx(expected, rel=1e-6)
+
+
+def test_the_passes_may_be_set_later(several_ranks):
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = torch.optim.SGD([weight], 1)
+    optimizer = hvd.DistributedOptimizer(optimizer, op=hvd.Sum, groups=[[weight]])
+    optimizer.set_backward_passes_per_step(2)
+    for expected in (1, 2 * hvd.size()):
+        weight.sum().backward()
+        assert weight.grad == expected
+
+
 def test_channels_last():
     def make_model():
         layers = [
@@ -317,6 +342,7 @@ def test_sparse_as_dense():
             optimizer.zero_grad()
             run.loss(step, lambda x: table(x.argmax(1))).backward()
             optimizer.step()
+            assert table.weight.grad.is_sparse != run.distributed
 
     compare(loop, lambda: nn.Embedding(6, 2, sparse=True))
 

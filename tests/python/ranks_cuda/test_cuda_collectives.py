@@ -41,6 +41,15 @@ def test_the_stream_that_waits_gets_the_result(card):
         check(hvd.synchronize(handle) + 0, 2 * of_all().sum(0))
 
 
+def test_the_allocator_learns_of_the_stream_that_waits(card, monkeypatch):
+    told = []
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, stream: told.append(stream))
+    handle = hvd.allreduce_async(of_rank(hvd.rank()).to(card))
+    with torch.cuda.stream(consumer := torch.cuda.Stream()):
+        hvd.synchronize(handle)
+    assert consumer in told
+
+
 def test_gradients_of_collectives(card):
     own = of_rank(hvd.rank()).to(card).requires_grad_()
     (hvd.allgather(own).sum() + hvd.broadcast(own, 0).sum() + hvd.allreduce(own).sum()).backward()

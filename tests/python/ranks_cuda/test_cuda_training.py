@@ -123,6 +123,7 @@ def test_tables(card, kind, tmp_path):
     model, optimizer = build()
     sparse.load(path, model, optimizer)
     train(model, optimizer, data[2:])
+    assert kind == "dynamic" or model.table.weight.is_cuda == (kind == "on the card")
     assert_close(model.table.gather()[1], expected.table.weight.detach(), rtol=1e-3, atol=1e-5)
     assert_close(
         model.dense.weight.detach().cpu(), expected.dense.weight.detach(), rtol=1e-3, atol=1e-5

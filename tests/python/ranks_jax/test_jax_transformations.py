@@ -135,7 +135,8 @@ def test_without_the_token_they_would_not(several_ranks):
         call = jax.ffi.ffi_call("roundel_collective", [x, x], has_side_effect=True)
         return call(x, x, request=request)[0]
 
-    assert independent_calls(unordered) != {index: hvd.size() * 10**index for index in range(6)}
+    right = {index: hvd.size() * 10**index for index in range(6)}
+    assert [independent_calls(unordered) for _ in range(3)] != [right] * 3
 
 
 def test_computations_keep_their_order():

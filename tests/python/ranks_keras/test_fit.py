@@ -72,6 +72,8 @@ def trained(optimizer, distributed, callbacks=(), epochs=1, **compile_options):
         callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0), *callbacks]
     model.compile(optimizer, "binary_crossentropy", **compile_options)
     fit(model, distributed, callbacks, epochs)
+    # Keras only warns when it does without XLA.
+    assert model.jit_compile or compile_options.get("jit_compile") is not True
     return model
 
 
@@ -406,12 +408,13 @@ def test_momentum_follows_the_rate():
 
 
 def test_the_best_model_is_kept(tmp_path):
-    callback = hvd.callbacks.BestModelCheckpoint("loss")
+    callback = hvd.callbacks.BestModelCheckpoint("loss", mode="max")  # So the first is best.
     with pytest.raises(ValueError, match="needs a filepath"):
         trained(keras.optimizers.SGD(0.1), True, [callback])
     callback.filepath = str(tmp_path / "best.keras")
-    model = trained(keras.optimizers.SGD(0.1), True, [callback])
-    assert_same_weights(keras.models.load_model(callback.filepath), model)
+    trained(keras.optimizers.SGD(0.1), True, [callback], epochs=2)
+    after_one_epoch = trained(keras.optimizers.SGD(0.1), False)
+    assert_same_weights(keras.models.load_model(callback.filepath), after_one_epoch)
 
 
 def test_collectives_take_plain_values():
@@ -421,6 +424,15 @@ def test_collectives_take_plain_values():
     assert np.array(hvd.allgather([rank])).tolist() == list(range(size))
     assert int(hvd.broadcast(rank, size - 1)) == size - 1
     assert np.array(hvd.reducescatter(np.arange(size), op=hvd.Sum)).tolist() == [rank * size]
+
+
+def test_batches_per_commit():
+    model = trained(keras.optimizers.SGD(), True)
+    state, seen = hvd.elastic.KerasState(model, batch=0), []
+    state.commit = lambda: seen.append(state.batch)
+    counting = hvd.elastic.UpdateBatchStateCallback(state)
+    fit(model, True, [hvd.elastic.CommitStateCallback(state, 3), counting])
+    assert seen == [3, 0]
 
 
 def test_an_elastic_state_goes_back_to_before_the_first_step():

@@ -89,3 +89,9 @@ def test_a_keras_save_is_refused_and_dump_is_whole(tmp_path):
     sparse.dump(folder, model)
     sparse.load(folder, resumed)
     assert fit(resumed, True) == fit(model, True)
+
+
+def test_a_keras_save_of_a_static_shard_is_refused(tmp_path, several_ranks):
+    model = model_around(hvd.layers.ShardedEmbedding(9, 3, combiner="mean", placement="rows"))
+    with pytest.raises(ValueError, match="hold all rows of the sharded table"):
+        model.save(str(tmp_path / "m.keras"))

@@ -9,6 +9,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose
 
 import roundel.tensorflow as hvd
+import roundel.tensorflow.keras
 from models import Model, apply, assert_like_one_process, batch, bytes_reduced, wrapped
 from roundel.common._lifecycle import settings
 
@@ -37,12 +38,35 @@ def test_either_or_both_may_reduce(compiled, reducer, sparse_as_dense):
         def step(data):
             gradients = model.gradients(data, wrap)
             assert gradients[-1] is None
+            assert isinstance(gradients[0], tf.IndexedSlices) != (uses_tape and sparse_as_dense)
             apply(optimizer, gradients, model.all)
 
         train(compiled(step), distributed)
         return model.all
 
     assert_like_one_process(run)
+
+
+def test_dividing_first_avoids_an_overflow():
+    variable = tf.Variable(0.0)
+    optimizer = hvd.DistributedOptimizer(optimizers.SGD(1.0), gradient_predivide_factor=4.0)
+    optimizer.apply_gradients([(tf.constant(2.0**127), variable)])
+    assert_allclose(variable, -(2.0**127), rtol=1e-6)
+
+
+def test_the_keras_module_passes_its_arguments_on():
+    shared, own = tf.Variable(0.0), tf.Variable(0.0)
+    optimizer = roundel.tensorflow.keras.DistributedOptimizer(
+        optimizers.SGD(1.0),
+        op=hvd.Sum,
+        backward_passes_per_step=2,
+        average_aggregated_gradients=True,
+        scale_local_gradients=False,
+    )
+    optimizer.register_local_var(own)
+    for _ in range(2):
+        optimizer.apply_gradients([(tf.constant(1.0), variable) for variable in (shared, own)])
+    assert (shared, own) == (-hvd.size(), -1)
 
 
 BETWEEN = {

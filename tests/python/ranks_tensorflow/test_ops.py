@@ -1,6 +1,7 @@
 """The collectives and their gradients, against NumPy."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import numpy as np
 import pytest
@@ -367,3 +368,18 @@ def test_staging_for_a_gpu_is_logged_once(monkeypatch, caplog):
     hvd.allreduce(1.0)
     hvd.allreduce(2.0)
     assert caplog.text.count("GPU tensors are reduced through host memory") == 1
+
+
+def test_a_name_in_flight_is_refused(several_ranks):
+    def call():
+        return hvd.allreduce(1, op=hvd.Sum, name="twice")
+
+    if hvd.rank() == 0:
+        with ThreadPoolExecutor(2) as pool:
+            refused = next(as_completed([pool.submit(call) for _ in range(2)]))
+            hvd.barrier()
+        with pytest.raises(tf.errors.InvalidArgumentError, match="twice"):
+            refused.result()
+    else:
+        hvd.barrier()
+        assert call() == hvd.size()

@@ -143,6 +143,13 @@ def test_a_plain_tape_gives_the_sum_over_the_ranks(kind, compiled):
     assert_array_equal(rows[:, 0], -counts[keys])
 
 
+def test_soks_defaults():
+    table = sok.Variable([[1.0], [3.0]], mode="distributed")
+    assert_array_equal(sok.lookup_sparse(table, tf.ragged.constant([[0, 1], []])), [[2], [0]])
+    dynamic = sok.DynamicVariable(1, "ones", key_type=tf.int32)
+    assert_array_equal(sok.all2all_dense_embedding(dynamic, tf.constant([7])), [[1]])
+
+
 class Model(tf.Module):
     def __init__(self, kind, method="sgd", **options):
         weights = weights_for(6, 3)

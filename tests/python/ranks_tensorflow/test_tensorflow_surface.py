@@ -1,10 +1,11 @@
 """Horovod's names, with its arguments in its order."""
 
 import importlib
-import inspect
 import operator
 
 import pytest
+
+from horovod_arguments import assert_starts_with
 
 DEVICES = "device_dense device_sparse"
 SCALES = "prescale_factor postscale_factor"
@@ -85,5 +86,4 @@ def test_arguments(package):
     for names, arguments in ARGUMENTS[package].items():
         for name in names.split():
             assert name.partition(".")[0] in hvd.__all__
-            actual = list(inspect.signature(operator.attrgetter(name)(hvd)).parameters)
-            assert actual[: len(arguments.split())] == arguments.split(), name
+            assert_starts_with(operator.attrgetter(name)(hvd), arguments)
