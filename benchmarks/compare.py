@@ -21,6 +21,8 @@ TABLE_SIZES = {
     "ten times the rows": ["2000000", "4096"],
     "ten times the batch": ["200000", "40960"],
 }
+# A stock optimizer's state and temporaries would not fit beside a larger one.
+TABLE_GIBIBYTES = {"stock": "8", "stateful": "2", "fused": "8", "dynamic": "8"}
 TENSORFLOW_CONTENDERS = ["none", "roundel", "horovod", "multiworker"]
 JAX_CONTENDERS = ["roundel", "mpi4jax", "psum"]
 
@@ -92,13 +94,14 @@ def run_table_size_round(peers: Path, results: Results) -> None:
         results[f"step, {label}"]["roundel"].append(time)
 
 
-def report_table_memory(peers: Path) -> None:
-    peaks = {
-        kind: launch(peers, 2, "table_memory.py", kind) for kind in ["stock", "fused", "dynamic"]
-    }
-    print("A rank's peak memory for a table of 8 GiB, over its even share.\n")
-    rows = [[kind, *(f"{peak:.3f}" for peak in by.values())] for kind, by in peaks.items()]
-    print_table(["Table", *peaks["stock"]], rows)
+def report_table_memory(peers: Path, tensorflow_python: Path) -> None:
+    rows = []
+    for framework, python in [("torch", sys.executable), ("tensorflow", tensorflow_python)]:
+        for kind, gibibytes in TABLE_GIBIBYTES.items():
+            peaks = launch(peers, 2, "table_memory.py", framework, kind, gibibytes, python=python)
+            rows.append([framework, kind, gibibytes, *(f"{peak:.3f}" for peak in peaks.values())])
+    print("A rank's peak memory for a table and its state, over its even share.\n")
+    print_table(["Framework", "Table", "GiB", *peaks], rows)
 
 
 def added_share(times: dict[str, float]) -> float:
@@ -161,7 +164,7 @@ def main() -> None:
     if tables:
         report(tables, TABLE_CONTENDERS, TARGETS)
     if "table-memory" in options.only:
-        report_table_memory(options.horovod_environment)
+        report_table_memory(options.horovod_environment, options.tensorflow_python)
     if options.json:
         json.dump(results | steps | sums | tables, options.json, indent=1)
 

@@ -1,8 +1,8 @@
 """Measures a rank's peak memory for a large table, over its even share. Rank 0 prints JSON.
 
-usage, under a launcher: table_memory.py stock|fused|dynamic [GIB]
+usage, under a launcher: table_memory.py torch|tensorflow stock|stateful|fused|dynamic GIB
 
-It writes a checkpoint of that size to the temporary folder.
+It writes a checkpoint of the table and its state to the temporary folder.
 """
 
 import json
@@ -10,13 +10,77 @@ import re
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
-import torch
-
-import roundel.torch as hvd
-from roundel.torch import sparse
+import numpy as np
 
 WIDTH, BATCH = 64, 1 << 16
+STATE_WIDTHS = {"stock": 0, "stateful": WIDTH, "fused": 1, "dynamic": 1}
+
+
+class InTorch:
+    def __init__(self) -> None:
+        import torch
+
+        import roundel.torch as hvd
+        from roundel.torch import sparse
+
+        self.torch, self.hvd, self.sparse = torch, hvd, sparse
+        torch.optim.SGD([torch.zeros(1)], 0.1).step()  # Its first use imports much of PyTorch.
+
+    def make(self, kind: str, rows: int, fused: Any) -> None:
+        count = None if kind == "dynamic" else rows
+        self.table = self.sparse.ShardedEmbedding(count, WIDTH, optimizer=fused)
+        stock = self.torch.optim.Adagrad if kind == "stateful" else self.torch.optim.SGD
+        self.optimizer = self.hvd.DistributedOptimizer(stock(self.table.parameters(), 0.1))
+
+    def look_up(self, ids: Any) -> Any:
+        return self.table(self.torch.from_numpy(ids)).detach().numpy()
+
+    def train(self, ids: Any) -> None:
+        self.optimizer.zero_grad()
+        self.table(self.torch.from_numpy(ids)).sum().backward()
+        self.optimizer.step()
+
+    def save(self, folder: str) -> None:
+        self.sparse.save(folder, self.table, self.optimizer)
+
+    def load(self, folder: str) -> None:
+        self.sparse.load(folder, self.table, self.optimizer)
+
+
+class InTensorFlow:
+    def __init__(self) -> None:
+        import tensorflow as tf
+
+        import roundel.tensorflow as hvd
+        from roundel.tensorflow import sparse
+
+        self.tf, self.hvd, self.sparse = tf, hvd, sparse
+        tf.keras.optimizers.SGD().apply_gradients([(tf.ones(1), tf.Variable([0.0]))])
+
+    def make(self, kind: str, rows: int, fused: Any) -> None:
+        if kind == "dynamic":
+            self.table = self.sparse.DynamicVariable(WIDTH, optimizer=fused)
+        else:
+            self.table = self.sparse.Variable(shape=[rows, WIDTH], optimizer=fused)
+        optimizers = self.tf.keras.optimizers
+        stock = optimizers.Adagrad if kind == "stateful" else optimizers.SGD
+        self.optimizer = self.hvd.DistributedOptimizer(stock(0.1))
+
+    def look_up(self, ids: Any) -> Any:
+        return self.sparse.all2all_dense_embedding(self.table, self.tf.constant(ids))
+
+    def train(self, ids: Any) -> None:
+        with self.tf.GradientTape() as tape:
+            rows = self.look_up(ids)
+        self.optimizer.apply_gradients([(tape.gradient(rows, self.table), self.table)])
+
+    def save(self, folder: str) -> None:
+        self.sparse.dump(folder, [self.table], self.optimizer)
+
+    def load(self, folder: str) -> None:
+        self.sparse.load(folder, [self.table], self.optimizer)
 
 
 def memory(field: str) -> int:
@@ -24,41 +88,41 @@ def memory(field: str) -> int:
     return int(kibibytes) << 10
 
 
-def main(kind: str, gibibytes: str = "8") -> None:
+def forget_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def main(framework: str, kind: str, gibibytes: str) -> None:
+    job = InTorch() if framework == "torch" else InTensorFlow()
+    hvd = job.hvd
     hvd.init()
     rows = int(float(gibibytes) * 2**30) // (4 * WIDTH)
-    share = rows * 4 * (WIDTH + (kind != "stock")) / hvd.size()
-    torch.optim.SGD([torch.zeros(1)], 0.1).step()  # Its first use imports much of PyTorch.
+    share = rows * 4 * (WIDTH + STATE_WIDTHS[kind]) / hvd.size()
     before, peaks = memory("VmRSS"), {}
 
     def note(phase: str) -> None:
-        peak = torch.tensor((memory("VmHWM") - before) / share)
-        peaks[phase] = hvd.allreduce(peak, op=hvd.Max).item()
-        Path("/proc/self/clear_refs").write_text("5")
+        peaks[phase] = max(hvd.allgather_object((memory("VmHWM") - before) / share))
+        forget_peak()
 
-    fused = None if kind == "stock" else sparse.RowwiseAdagrad()
-    table = sparse.ShardedEmbedding(None if kind == "dynamic" else rows, WIDTH, optimizer=fused)
-    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(table.parameters(), 0.1))
+    job.make(kind, rows, job.sparse.RowwiseAdagrad() if kind in ("fused", "dynamic") else None)
     for first in range(0, rows if kind == "dynamic" else 0, BATCH):
-        table(torch.arange(first, first + BATCH)[hvd.rank() :: hvd.size()])
+        job.look_up(np.arange(first + hvd.rank(), first + BATCH, hvd.size()))
     note("initialising")
     for _ in range(5):
-        optimizer.zero_grad()
-        table(torch.randint(rows, (BATCH,))).sum().backward()
-        optimizer.step()
+        job.train(np.random.randint(rows, size=BATCH))
     note("training")
 
-    probe = torch.arange(0, rows, rows // 1000)
-    saved = table(probe).detach()
+    probe = np.arange(0, rows, rows // 1000)
+    saved = job.look_up(probe)
     with tempfile.TemporaryDirectory() as own:
         folder = hvd.broadcast_object(own)
-        sparse.save(folder, table, optimizer)
+        job.save(folder)
         note("saving")
-        table(probe).sum().backward()
-        optimizer.step()
-        sparse.load(folder, table, optimizer)
+        job.train(probe)  # So that loading has something to undo.
+        forget_peak()
+        job.load(folder)
         note("loading")
-    torch.testing.assert_close(table(probe), saved, rtol=0, atol=0)
+    np.testing.assert_array_equal(job.look_up(probe), saved)
     if hvd.rank() == 0:
         print(json.dumps(peaks))
 

@@ -329,10 +329,10 @@ def test_rows_may_travel_in_16_bits(kind, compression):
 
 def test_16_bits_halve_the_traffic(several_ranks):
     def sent(**options):
-        table = table_of(weights_for(64, 256), "fused", placement="rows", **options)
+        table = table_of(weights_for(64, 256), "fused", placement="rank:0", **options)
         before = hvd.stats()["collectives"]["alltoall"]["bytes"]
-        table(torch.arange(64))
-        return hvd.stats()["collectives"]["alltoall"]["bytes"] - before
+        table(torch.arange(64 if hvd.rank() else 0))  # Its own rows would count, too.
+        return hvd.broadcast_object(hvd.stats()["collectives"]["alltoall"]["bytes"] - before)
 
     assert sent(compression=hvd.Compression.fp16) < 0.6 * sent()
 
