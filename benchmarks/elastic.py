@@ -3,6 +3,8 @@
 usage: elastic.py [ROUNDS]
 """
 
+from __future__ import annotations
+
 import json
 import os
 import signal
@@ -19,8 +21,14 @@ from shapes import resnet50
 WARM_UP, REPEATS = 3, 15
 
 
-def time_commits() -> None:
-    """Rank 0 copies the state's bytes in one piece between the commits."""
+def write_durably(path: Path, data: memoryview) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT), "wb") as file:
+        file.write(data)
+        os.fsync(file.fileno())
+
+
+def time_commits(plain_file: Path | None) -> None:
+    """Between the commits, rank 0 copies the state's bytes in one piece, and writes them."""
     import torch
 
     import roundel.torch as hvd
@@ -34,7 +42,7 @@ def time_commits() -> None:
 
     @hvd.elastic.run
     def measure(state: hvd.elastic.TorchState) -> dict[str, float]:
-        times: dict[str, list[float]] = {"commit": [], "memcpy": []}
+        times: dict[str, list[float]] = {"commit": [], "memcpy": [], "write": []}
         for _ in range(WARM_UP + REPEATS):
             hvd.barrier()
             start = time.perf_counter()
@@ -42,7 +50,10 @@ def time_commits() -> None:
             times["commit"].append((middle := time.perf_counter()) - start)
             if hvd.rank() == 0:
                 target[:] = source
-            times["memcpy"].append(time.perf_counter() - middle)
+            times["memcpy"].append((copied := time.perf_counter()) - middle)
+            if hvd.rank() == 0 and plain_file:
+                write_durably(plain_file, source)
+            times["write"].append(time.perf_counter() - copied)
         return {name: statistics.median(each[WARM_UP:]) for name, each in times.items()}
 
     medians = measure(hvd.elastic.TorchState(model, optimizer, step=0))
@@ -89,12 +100,13 @@ def run_round() -> dict[str, float]:
 
     with tempfile.TemporaryDirectory() as folder:
         memory = job(["--min-np", "2"], "commits")
-        disk = job(["--state-dir", f"{folder}/state"], "commits")
+        disk = job(["--state-dir", f"{folder}/state"], "commits", f"{folder}/plain")
         kill = job(["--min-np", "2"], "recovery", folder, str(time.time()))
     return {
         "memcpy of the state, ms": memory["memcpy"] * 1e3,
         "Commit in memory, over memcpy": memory["commit"] / memory["memcpy"],
         "Commit under `--state-dir`, over memcpy": disk["commit"] / disk["memcpy"],
+        "The same, over a plain write and fsync of its bytes": disk["commit"] / disk["write"],
         "Start-up, s": kill["start-up"],
         "From a kill to the end of the next step, less start-up, s": kill["recovery"]
         - kill["start-up"],
@@ -102,8 +114,8 @@ def run_round() -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["commits"]:
-        time_commits()
+    if sys.argv[1:2] == ["commits"]:
+        time_commits(Path(sys.argv[2]) if sys.argv[2:] else None)
     elif sys.argv[1:2] == ["recovery"]:
         time_recovery(Path(sys.argv[2]), float(sys.argv[3]))
     else:

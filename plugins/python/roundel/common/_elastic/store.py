@@ -10,6 +10,7 @@ import mmap
 import os
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -30,6 +31,13 @@ class Record(NamedTuple):
     @property
     def identity(self) -> tuple[int, int]:
         return self.number, self.world
+
+
+def _checksum(pieces: Pieces) -> int:
+    total = 0
+    for piece in pieces:
+        total = zlib.crc32(piece, total)
+    return total
 
 
 class Store:
@@ -68,15 +76,20 @@ class Store:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             data = mmap.mmap(file.fileno() if size else -1, size or 1, access=mmap.ACCESS_COPY)
-        if size != record.bytes or record.crc32 not in (None, self._checksum([memoryview(data)])):
+        if size != record.bytes or (
+            record.crc32 is not None and record.crc32 != _checksum([memoryview(data)])
+        ):
             raise ValueError(f"{path} is damaged: its length or its checksum has changed")
         return data
 
     def write(self, identity: tuple[int, int], slot: int, pieces: Pieces) -> Record:
         number, world = identity
-        with self._overwriting(self._data_in(slot)) as file:
+        # The checksum is computed while the disk works.
+        with ThreadPoolExecutor(1) as helper, self._overwriting(self._data_in(slot)) as file:
+            checksum = helper.submit(_checksum, pieces) if self._is_durable else None
             file.writelines(pieces)
-        record = Record(number, slot, sum(map(len, pieces)), self._checksum(pieces), world)
+        crc32 = None if checksum is None else checksum.result()
+        record = Record(number, slot, sum(map(len, pieces)), crc32, world)
         draft = self._record.with_suffix(".draft")
         with self._overwriting(draft) as file:
             fields = {"format": _FORMAT, "version": _VERSION, **record._asdict()}
@@ -85,14 +98,6 @@ class Store:
         draft.replace(self._record)
         self._sync(self.folder)
         return record
-
-    def _checksum(self, pieces: Pieces) -> int | None:
-        if not self._is_durable:
-            return None
-        total = 0
-        for piece in pieces:
-            total = zlib.crc32(piece, total)
-        return total
 
     @contextlib.contextmanager
     def _overwriting(self, path: Path) -> Iterator[BinaryIO]:
