@@ -33,10 +33,29 @@ std::int32_t dtype_of(XLA_FFI_DataType type) {
 
 std::string_view view_of(const XLA_FFI_ByteSpan& span) { return {span.ptr, span.len}; }
 
+/// Newer headers have another name for the same place in the table.
+auto* message_getter(const auto& api) {
+  if constexpr (requires { api.XLA_FFI_Error_GetDetails; }) {
+    return api.XLA_FFI_Error_GetDetails;
+  } else {
+    return api.XLA_FFI_Error_GetMessage;
+  }
+}
+
+template <class Query>
+std::string ask_for_message(void (*getter)(Query*), XLA_FFI_Error* error) {
+  Query query{};
+  query.struct_size = sizeof query;
+  query.error = error;
+  query.message = "";
+  getter(&query);
+  return query.message;
+}
+
 }  // namespace
 
 bool answer_query(const XLA_FFI_CallFrame& call) {
-  XLA_FFI_Extension_Base* const extension = call.extension_start;
+  auto* const extension = call.extension_start;
   if (extension == nullptr || extension->type != XLA_FFI_Extension_Metadata) return false;
   // Older runtimes take their own version alone, and newer ones drop old versions in time.
   const int theirs = call.api == nullptr ? 0 : call.api->api_version.minor_version;
@@ -53,10 +72,7 @@ XLA_FFI_Error* make_error(const XLA_FFI_Api& api, XLA_FFI_Error_Code code, const
 }
 
 std::string take_message(const XLA_FFI_Api& api, XLA_FFI_Error* error) {
-  XLA_FFI_Error_GetMessage_Args query{XLA_FFI_Error_GetMessage_Args_STRUCT_SIZE, nullptr, error,
-                                      ""};
-  api.XLA_FFI_Error_GetMessage(&query);
-  std::string message = query.message;
+  std::string message = ask_for_message(message_getter(api), error);
   XLA_FFI_Error_Destroy_Args end{XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, nullptr, error};
   api.XLA_FFI_Error_Destroy(&end);
   return message;

@@ -1,5 +1,6 @@
 // What the adapters call through ctypes.
 
+#include <array>
 #include <cstring>
 
 #include "xla/frame.hpp"
@@ -20,11 +21,17 @@ extern "C" ROUNDEL_API const char* roundel_xla_register(const XLA_FFI_Api* api) 
     return "its FFI has another major version";
   for (const Target& target : targets()) {
     const char* const platform = target.device_type == ROUNDEL_CPU ? "Host" : "CUDA";
-    XLA_FFI_Handler_Register_Args entry{
-        XLA_FFI_Handler_Register_Args_STRUCT_SIZE,   nullptr,
-        {target.name, std::strlen(target.name)},     {platform, std::strlen(platform)},
-        {nullptr, nullptr, nullptr, target.handler}, 0};
-    if (XLA_FFI_Error* const error = api->XLA_FFI_Handler_Register(&entry)) {
+    // The bundle grows with XLA's versions, which moves what follows. Zeros suit each layout.
+    struct {
+      XLA_FFI_Handler_Register_Args entry;
+      std::array<void*, 4> room_to_grow;
+    } padded;
+    std::memset(&padded, 0, sizeof padded);
+    padded.entry.struct_size = sizeof padded;
+    padded.entry.name = {target.name, std::strlen(target.name)};
+    padded.entry.platform = {platform, std::strlen(platform)};
+    padded.entry.bundle.execute = target.handler;
+    if (XLA_FFI_Error* const error = api->XLA_FFI_Handler_Register(&padded.entry)) {
       problem = take_message(*api, error);
       break;
     }

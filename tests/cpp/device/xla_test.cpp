@@ -6,15 +6,9 @@
 #include "roundel/roundel.hpp"
 #include "xla/handlers.hpp"
 
-// NOLINTBEGIN(readability-identifier-naming): XLA's header names these.
-struct XLA_FFI_ExecutionContext {
-  roundel::Device device;
-};
-
-struct XLA_FFI_Error {
+struct XLA_FFI_Error {  // NOLINT(readability-identifier-naming): XLA's header names it.
   std::string message;
 };
-// NOLINTEND(readability-identifier-naming)
 
 namespace roundel::test {
 namespace {
@@ -26,11 +20,11 @@ XLA_FFI_Api make_api() {
     return new XLA_FFI_Error{given->message};
   };
   api.XLA_FFI_Stream_Get = [](XLA_FFI_Stream_Get_Args* query) -> XLA_FFI_Error* {
-    query->stream = query->ctx->device.stream;
+    query->stream = reinterpret_cast<Device*>(query->ctx)->stream;
     return nullptr;
   };
   api.XLA_FFI_DeviceOrdinal_Get = [](XLA_FFI_DeviceOrdinal_Get_Args* query) -> XLA_FFI_Error* {
-    query->device_ordinal = query->ctx->device.index;
+    query->device_ordinal = reinterpret_cast<Device*>(query->ctx)->index;
     return nullptr;
   };
   return api;
@@ -44,7 +38,6 @@ XLA_FFI_Buffer buffer_of(Tensor& tensor) {
 /// Gives the error's message, if any.
 std::string call(std::string_view request, Tensor input, Tensor output) {
   const XLA_FFI_Api api = make_api();
-  XLA_FFI_ExecutionContext context{input.device};
   std::array buffers{buffer_of(input), buffer_of(output)};
   std::array<void*, 2> arguments{buffers.data(), nullptr};
   std::array<void*, 2> results{&buffers[1], nullptr};
@@ -56,7 +49,7 @@ std::string call(std::string_view request, Tensor input, Tensor output) {
   XLA_FFI_CallFrame frame{XLA_FFI_CallFrame_STRUCT_SIZE,
                           nullptr,
                           &api,
-                          &context,
+                          reinterpret_cast<decltype(XLA_FFI_CallFrame::ctx)>(&input.device),
                           XLA_FFI_ExecutionStage_EXECUTE,
                           {XLA_FFI_Args_STRUCT_SIZE, nullptr, 2, nullptr, arguments.data()},
                           {XLA_FFI_Rets_STRUCT_SIZE, nullptr, 2, nullptr, results.data()},
