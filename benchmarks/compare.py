@@ -135,6 +135,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--horovod-environment", type=Path, required=True)
     parser.add_argument("--tensorflow-python", type=Path, required=True)
+    parser.add_argument("--keras3-python", type=Path, required=True)
     parser.add_argument("--torchrec-python", type=Path, required=True)
     parser.add_argument("--jax-python", type=Path, required=True)
     parser.add_argument("--rounds", type=int, default=5)
@@ -164,7 +165,7 @@ def main() -> None:
     if tables:
         report(tables, TABLE_CONTENDERS, TARGETS)
     if "table-memory" in options.only:
-        report_table_memory(options.horovod_environment, options.tensorflow_python)
+        report_table_memory(options.horovod_environment, options.keras3_python)
     if options.json:
         json.dump(results | steps | sums | tables, options.json, indent=1)
 
