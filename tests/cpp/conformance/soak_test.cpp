@@ -92,6 +92,9 @@ struct Footprint {
 };
 
 void soak(const Engine& engine, std::uint64_t seed, std::chrono::milliseconds duration) {
+  // Else glibc raises this after the first large tensor, and malloc_trim leaves the free tops of
+  // the threads' heaps alone.
+  mallopt(M_TRIM_THRESHOLD, 128 << 10);  // NOLINT(concurrency-mt-unsafe)
   const auto start = std::chrono::steady_clock::now();
   std::int64_t round = 0;
   std::int64_t calls = 0;
@@ -107,7 +110,7 @@ void soak(const Engine& engine, std::uint64_t seed, std::chrono::milliseconds du
   const Footprint last = run_until(duration);
   std::cout << "rank " << engine.rank() << ": " << calls << " calls; from " << warm << " to "
             << last << '\n';
-  EXPECT_LE(last.private_kib, warm.private_kib + 4096);
+  EXPECT_LE(last.private_kib, warm.private_kib + 2048);
   // The arena keeps the pages of its fullest moment.
   EXPECT_LE(last.shared_kib, warm.shared_kib + 16384L * engine.local_size());
   EXPECT_EQ(last.descriptors, warm.descriptors);
