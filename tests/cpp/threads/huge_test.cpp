@@ -56,6 +56,18 @@ TEST(Huge, CollectivesReachPastTwoToThe31Elements) {
     // This output is not in the arena, so the data passes through the slots.
     engine.allreduce(tensor, {gathered.data, tensor.dtype, {kCount}}, {.op = ReduceOp::Sum}).wait();
     EXPECT_TRUE(holds(gathered.data, 4));
+
+    const bool is_first = engine.rank() == 0;
+    fill(tensor.data, engine.rank() + 1);
+    const AlltoallOptions swap{.splits = {is_first ? 0 : kCount, is_first ? kCount : 0}};
+    engine.alltoall(tensor, {gathered.data, tensor.dtype, {kCount}}, swap).wait();
+    EXPECT_TRUE(holds(gathered.data, is_first ? 2 : 1));
+
+    // There is one row, which goes to the first rank.
+    const Tensor row{tensor.data, tensor.dtype, {1, kCount}};
+    const Tensor share{gathered.data, tensor.dtype, {is_first ? 1 : 0, kCount}};
+    engine.reducescatter(row, share, {.op = ReduceOp::Sum}).wait();
+    EXPECT_TRUE(holds(gathered.data, is_first ? 3 : 1));
   });
 }
 
