@@ -18,7 +18,8 @@ namespace roundel::detail {
 namespace {
 
 constexpr std::size_t kHugePage = 2 * kMiB;
-/// MADV_COLLAPSE, from Linux 6.1, which older headers lack.
+// Older headers lack MADV_POPULATE_WRITE, from Linux 5.14, and MADV_COLLAPSE, from 6.1.
+constexpr int kPopulate = 23;
 constexpr int kCollapse = 25;
 
 [[noreturn]] void fail_with(int number, std::string_view action) {
@@ -62,6 +63,9 @@ std::shared_ptr<SharedMemory> SharedMemory::open(const Address& address) {
 std::shared_ptr<SharedMemory> SharedMemory::create_private(std::size_t size) {
   std::shared_ptr<SharedMemory> memory(new SharedMemory(-1));
   memory->map(size, MAP_PRIVATE | MAP_ANONYMOUS);
+  // Page by page, a job would grow for minutes, as each new size reaches another corner.
+  madvise(memory->data_, size, MADV_HUGEPAGE);
+  madvise(memory->data_, size, kPopulate);
   return memory;
 }
 

@@ -23,7 +23,7 @@ class SharedMemory {
   /// Takes address space only; see commit().
   static std::shared_ptr<SharedMemory> create(const char* label, std::size_t size);
   static std::shared_ptr<SharedMemory> open(const Address& address);
-  /// Ordinary memory, for a rank that shares with nobody.
+  /// Ordinary memory, which is shared with nobody. It has its pages from the start.
   static std::shared_ptr<SharedMemory> create_private(std::size_t size);
 
   SharedMemory(const SharedMemory&) = delete;
