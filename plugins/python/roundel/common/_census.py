@@ -1,4 +1,4 @@
-"""Finds out whether all ranks hold the same items, at the cost of one tiny allreduce if so."""
+"""Finds out whether all ranks hold the same items, at the cost of one tiny allreduce at most."""
 
 import hashlib
 import json
@@ -27,3 +27,8 @@ def take_census(
         return Census(maxima, None)
     texts = _native.exchange(text, label, members)
     return Census(maxima, {rank: set(json.loads(theirs)) for rank, theirs in texts.items()})
+
+
+def tag_shape(content: bytes) -> tuple[int, int]:
+    """An empty tensor of this shape in a group has the engine compare the content, at no cost."""
+    return 0, int.from_bytes(hashlib.blake2b(content, digest_size=3).digest(), "little")

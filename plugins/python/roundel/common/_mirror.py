@@ -8,6 +8,7 @@ from roundel.common._census import take_census
 from roundel.common._process_sets import Ranks
 from roundel.common.exceptions import HorovodInternalError
 
+DRIFTED = "Mirrored variables have drifted apart"
 _MOST_LISTED = 20
 
 
@@ -60,6 +61,4 @@ def verify(
     """Raises on all ranks, unless all have the same checksum under each name."""
     if differences := find_differences(checksums, ranks):
         differences = {label(name): groups for name, groups in differences.items()}
-        raise HorovodInternalError(
-            f"Mirrored variables have drifted apart{when}:\n{describe_differences(differences)}"
-        )
+        raise HorovodInternalError(f"{DRIFTED}{when}:\n{describe_differences(differences)}")

@@ -7,9 +7,11 @@ from typing import Any
 
 from roundel import _native
 from roundel.common._compression import Compressor, Unchanged, require_compressor
-from roundel.common._ops import Adasum, Average, Max, Min, Product, Sum
+from roundel.common._ops import Adasum, Average, Max, Min, Product, Request, Sum
 from roundel.common._process_sets import Ranks
 
+GRADIENTS = "roundel.gradients"
+WRAPPED_TWICE = "this optimizer has been wrapped by DistributedOptimizer already"
 CHANGED_VARIABLES = (
     "the variables have changed between the passes of one backward_passes_per_step: give the same "
     "ones each time, with None for those that have no gradient"
@@ -69,6 +71,11 @@ class Policy:
     @property
     def window_divisor(self) -> int:
         return self.passes if self.averages_passes else 1
+
+    def request(self, name: str = GRADIENTS) -> Request:
+        """The allreduce of gradients, without compression."""
+        factor = self.predivide_factor
+        return Request("allreduce", name, self.ranks, self.op, 1 / factor, factor)
 
     def includes_this_rank(self) -> bool:
         return not self.ranks or _native.rank() in self.ranks

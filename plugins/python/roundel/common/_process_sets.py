@@ -88,6 +88,12 @@ def place_in(ranks: Ranks) -> tuple[int, int]:
     return (ranks.index(own), len(ranks)) if ranks else (own, _native.size())
 
 
+def share_of(rows: Any, ranks: Ranks) -> Any:
+    """How many of them a reducescatter gives this rank. `rows` may be symbolic."""
+    position, members = place_in(ranks)
+    return (rows + members - 1 - position) // members
+
+
 class _Registry:
     def __init__(self) -> None:
         self.sets: dict[int, ProcessSet] = {}

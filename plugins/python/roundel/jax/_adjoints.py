@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from roundel import _native
+from roundel.common._adjoints import backward_of
 from roundel.common._lists import at
-from roundel.common._ops import Average, Request, Sum
+from roundel.common._ops import Request, Sum
 from roundel.common._process_sets import place_in
 from roundel.jax._primitives import UNNAMED, Call, run
 
@@ -38,19 +39,16 @@ def _own_rows(request: Request, means: list[Any], rows: list[int]) -> list[Any]:
 def _pull(call: Call, gradients: list[Any], rows: list[int]) -> list[Any]:
     """`rows` are those of the inputs."""
     forward = call.request
-    name = f"{forward.name or UNNAMED}.gradient"
+    request = backward_of(forward._replace(name=forward.name or UNNAMED))
     if forward.kind == "allreduce":
-        return differentiable(call._replace(request=forward._replace(name=name)), gradients)
+        return differentiable(call._replace(request=request), gradients)
     if forward.kind == "alltoall":
-        back = Call(forward._replace(name=name), tuple(rows), call.received_splits, call.splits)
+        back = Call(request, tuple(rows), call.received_splits, call.splits)
         return differentiable(back, gradients)
     if forward.kind == "reducescatter":
-        if forward.op not in (Average, Sum):
-            raise NotImplementedError("reducescatter has a gradient only for Average and Sum")
         members = place_in(forward.ranks)[1] if forward.op == Sum else 1
         scaled = [g * (forward.prescale * forward.postscale * members) for g in gradients]
-        return differentiable(Call(Request("allgather", name, forward.ranks), tuple(rows)), scaled)
-    request = Request("allreduce", name, forward.ranks, Average)
+        return differentiable(Call(request, tuple(rows)), scaled)
     means = differentiable(Call(request), gradients)
     if forward.kind == "allgather":
         return _own_rows(request, means, rows)

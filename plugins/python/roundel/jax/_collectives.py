@@ -19,6 +19,7 @@ from roundel.common._process_sets import (
     members_of,
     place_in,
     ranks_of,
+    share_of,
 )
 from roundel.jax._adjoints import differentiable
 from roundel.jax._order import is_staging, settle
@@ -70,8 +71,7 @@ def reduce_tree(request: Request, tree: Any, compression: Compressor) -> Any:
     arrays = [array for array, _ in packed]
     if request.kind == "reducescatter":
         _require_rows(request.kind, arrays)
-        position, members = place_in(request.ranks)
-        rows = [(array.shape[0] + members - 1 - position) // members for array in arrays]
+        rows = [share_of(array.shape[0], request.ranks) for array in arrays]
     totals = _run(request._replace(compression=in_engine), group, arrays, rows)
     return group.rebuild(list(map(compressor.decompress, totals, [c for _, c in packed])))
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from roundel.common._compression import Unchanged
 from roundel.common._lists import at, put
-from roundel.common._mirror import require_same_names, verify
+from roundel.common._mirror import DRIFTED, require_same_names, verify
 from roundel.common._objects import broadcast_object
 from roundel.common._ops import Max, Request
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
@@ -60,7 +60,7 @@ def assert_mirrored(leaves: Mapping[str, Any], ranks: Ranks) -> None:
     # A NaN wins the maximum, so the ranks that lack it notice.
     differs = jnp.stack([((own != highest) & (own == own)).any() for own, highest in pairs])
     anywhere = reduce_tree(request, differs, Unchanged)
-    refuse_if(anywhere, "Mirrored variables have drifted apart:", list(leaves))
+    refuse_if(anywhere, f"{DRIFTED}:", list(leaves))
 
 
 def verify_leaves(leaves: Mapping[str, Any], ranks: Ranks) -> None:

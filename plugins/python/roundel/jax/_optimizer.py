@@ -4,8 +4,8 @@ from typing import Any
 
 from roundel.common._compression import Compressor, Unchanged
 from roundel.common._lifecycle import settings
-from roundel.common._ops import Adasum, Average, Request
-from roundel.common._policy import Policy
+from roundel.common._ops import Adasum, Average
+from roundel.common._policy import WRAPPED_TWICE, Policy
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 from roundel.jax._collectives import reduce_tree
 from roundel.jax._mirror import verify_leaves
@@ -13,9 +13,7 @@ from roundel.jax._trees import labelled_leaves
 
 
 def reduce_gradients(gradients: Any, policy: Policy) -> Any:
-    factor = policy.predivide_factor
-    request = Request("allreduce", "roundel.gradients", policy.ranks, policy.op, 1 / factor, factor)
-    return reduce_tree(request, gradients, policy.compression)
+    return reduce_tree(policy.request(), gradients, policy.compression)
 
 
 class _Update:
@@ -59,7 +57,7 @@ def DistributedOptimizer(
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise ValueError(f"optimizer must be an Optax transformation, not {optimizer!r}")
     if isinstance(optimizer.update, _Update):
-        raise ValueError("this optimizer has been wrapped by DistributedOptimizer already")
+        raise ValueError(WRAPPED_TWICE)
     policy = Policy(ranks_of(process_set), op, gradient_predivide_factor, compression)
     if isinstance(optimizer, optax.GradientTransformation):
         optimizer = optax.with_extra_args_support(optimizer)

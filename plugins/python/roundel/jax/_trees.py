@@ -1,6 +1,5 @@
 """Makes one group of a pytree."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from roundel import _native
+from roundel.common._census import tag_shape
 from roundel.common._lists import at, put
 
 _DTYPES = frozenset(_native.dtypes())
@@ -46,9 +46,7 @@ def _to_array(leaf: Any, label: str, moves: bool) -> Any:
 
 
 def _tag(value: object) -> Any:
-    """An empty array, whose shape the engine compares between the ranks at no cost."""
-    digest = hashlib.blake2b(ascii(value).encode(), digest_size=3).digest()
-    return np.zeros((0, int.from_bytes(digest, "little")), np.float32)
+    return np.zeros(tag_shape(ascii(value).encode()), np.float32)
 
 
 class Group:

@@ -16,7 +16,7 @@ from roundel.common._keras.state import verify_variables
 from roundel.common._lifecycle import settings
 from roundel.common._lists import at, put
 from roundel.common._ops import Adasum, Request
-from roundel.common._policy import CHANGED_VARIABLES, Policy
+from roundel.common._policy import CHANGED_VARIABLES, GRADIENTS, Policy
 from roundel.common._process_sets import ProcessSet, place_in, ranks_of
 from roundel.keras._adapter import extended
 from roundel.keras._torch_overlap import Overlap, is_in_stock_step
@@ -28,7 +28,6 @@ from roundel.torch._tensors import checksum
 
 __all__ = ["Stepper", "adapter", "errors", "evaluate", "to_tensor"]
 
-_NAME = "roundel.gradients"
 
 errors = contextlib.nullcontext
 to_tensor = keras.ops.convert_to_tensor
@@ -55,9 +54,7 @@ class Stepper:
         self._steps = 0
         self._windows: dict[tuple[int, ...], tuple[int, list[Any]]] = {}
         in_engine, custom = split_compressor(policy.compression)
-        factor = policy.predivide_factor
-        self._request = Request("allreduce", _NAME, policy.ranks, policy.op, 1 / factor, factor)
-        self._overlap = Overlap(self._request._replace(compression=in_engine))
+        self._overlap = Overlap(policy.request()._replace(compression=in_engine))
         self._overlaps = policy.passes == 1 and custom is None
 
     @torch.compiler.disable
@@ -127,13 +124,15 @@ class Stepper:
         flags = [overlap.has_sent_other_than(gradients), *(g is not None for g in gradients)]
         # A rank that has joined takes no steps meanwhile.
         values = [self._steps + 1, *map(int, flags)]
-        census = take_census(f"{_NAME}.forms", overlap.started, values, self.policy.ranks)
+        census = take_census(f"{GRADIENTS}.forms", overlap.started, values, self.policy.ranks)
         self._steps, were_changed, *anywhere = census.maxima
         totals = overlap.finish(census.items_by_rank or {}, dense)
         if were_changed:  # This program is likely to do so again.
             totals, self._overlaps = {}, False
         rest = [index for index, wanted in enumerate(anywhere) if wanted and index not in totals]
-        reduced = run_reduction(self._request, list(map(dense, rest)), self.policy.compression)
+        reduced = run_reduction(
+            self.policy.request(), list(map(dense, rest)), self.policy.compression
+        )
         totals.update(zip(rest, reduced, strict=True))
         return [totals.get(index) for index in range(len(gradients))]
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from roundel.common._adjoints import backward_of
 from roundel.common._encoding import decode
-from roundel.common._ops import Average, Request, Sum
+from roundel.common._ops import Request, Sum
 from roundel.tensorflow._compiled import rows_of
 from roundel.tensorflow._library import Tensor, run
 from roundel.tensorflow._place import member_count, rank_op
@@ -26,17 +27,14 @@ def _own_rows(request: Request, means: list[Tensor], inputs: list[Tensor]) -> li
 
 
 def _pull(forward: Request, gradients: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
-    name = forward.name and f"{forward.name}.gradient"
+    request = backward_of(forward)
     if forward.kind == "allreduce":
-        return run(forward._replace(name=name), gradients)
+        return run(request, gradients)
     if forward.kind == "reducescatter":
-        if forward.op not in (Average, Sum):
-            raise NotImplementedError("reducescatter has a gradient only for Average and Sum")
         scaled = [gradient * (forward.prescale * forward.postscale) for gradient in gradients]
         if forward.op == Sum:
             scaled = [g * member_count(forward.ranks, g.dtype) for g in scaled]
-        return run(Request("allgather", name, forward.ranks), scaled, list(map(rows_of, inputs)))
-    request = Request("allreduce", name, forward.ranks, Average)
+        return run(request, scaled, list(map(rows_of, inputs)))
     means = run(request, gradients)
     if forward.kind == "allgather":
         return _own_rows(request, means, inputs)
@@ -55,9 +53,8 @@ def input_gradients(
     if not wanted:
         pulled = []
     elif forward.kind == "alltoall":
-        name = forward.name and f"{forward.name}.gradient"
         splits = results[1] if len(results) > 1 else tf.zeros([0], tf.int32)
-        pulled = run(forward._replace(name=name), [*given, splits])[:1]
+        pulled = run(backward_of(forward), [*given, splits])[:1]
     else:
         pulled = _pull(forward, given, [inputs[i] for i in wanted])
     by_index = dict(zip(wanted, pulled, strict=True))

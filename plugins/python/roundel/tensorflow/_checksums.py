@@ -6,14 +6,13 @@ from typing import Any
 import tensorflow as tf
 
 from roundel.common._keras.state import name_of
+from roundel.common._mirror import DRIFTED
 from roundel.common._ops import Max, Request
 from roundel.common._process_sets import Ranks
 from roundel.tensorflow._flow import require
 from roundel.tensorflow._library import Tensor, on_cpu, run
 from roundel.tensorflow._place import rank_op
 from roundel.tensorflow._xla import is_compiling, refuse_if
-
-_DRIFTED = "Mirrored variables have drifted apart"
 
 
 def checksum(value: Any) -> Tensor:
@@ -50,14 +49,14 @@ def assert_mirrored(variables: Sequence[Any], ranks: Ranks, *when: Any) -> Any:
     """The op that fails on all ranks if the variables differ."""
     if is_compiling():
         names = list(map(name_of, variables))
-        return refuse_if(_differ_anywhere(variables, ranks), f"{_DRIFTED}:", names)
+        return refuse_if(_differ_anywhere(variables, ranks), f"{DRIFTED}:", names)
     own = tf.stack([tf.cast(rank_op(), tf.int64), *map(checksum, variables)])
     [table] = run(Request("allgather", "roundel.mirrored", ranks), [own[None]])
     differs = tf.where(tf.not_equal(table[:, 1:], table[:1, 1:]))
     names = tf.gather([name_of(variable) for variable in variables] or [""], differs[:, 1])
     holders = tf.strings.as_string(tf.gather(table[:, 0], differs[:, 0]))
     message = [
-        _DRIFTED, *when,
+        DRIFTED, *when,
         "These differ from rank", table[0, 0], names + " on rank " + holders,
     ]  # fmt: skip
     return require(tf.equal(tf.size(differs), 0), *message)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from roundel.common._encoding import encode
 from roundel.common._ops import Request
-from roundel.common._process_sets import place_in
+from roundel.common._process_sets import place_in, share_of
 from roundel.common._xla import COLLECTIVE
 from roundel.tensorflow import _xla
 
@@ -24,10 +24,9 @@ def rows_of(tensor: Any) -> Any:
 
 
 def _rows_of_result(request: Request, rows: Any) -> Any:
-    position, members = place_in(request.ranks)
     if request.kind == "allgather":
-        return rows * members
-    return (rows + members - 1 - position) // members if request.kind == "reducescatter" else rows
+        return rows * place_in(request.ranks)[1]
+    return share_of(rows, request.ranks) if request.kind == "reducescatter" else rows
 
 
 def _require_shapes_apart_from_data(kind: str, tensors: Sequence[Any]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
+from roundel.common._mirror import DRIFTED
 from roundel.common.exceptions import HorovodInternalError
 
 
@@ -23,5 +24,5 @@ def as_op_errors() -> Iterator[None]:
     except HorovodInternalError as error:
         if isinstance(error, tf.errors.OpError):
             raise
-        kind = Disagreement if str(error).startswith(("Mismatched", "Mirrored")) else LostPeer
+        kind = Disagreement if str(error).startswith(("Mismatched", DRIFTED)) else LostPeer
         raise kind(None, None, str(error)) from None

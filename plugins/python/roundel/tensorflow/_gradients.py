@@ -1,6 +1,5 @@
 """Reduces one step's gradients."""
 
-import hashlib
 import itertools
 import re
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ import tensorflow as tf
 
 from roundel import _native
 from roundel.common._buckets import buckets_of
+from roundel.common._census import tag_shape
 from roundel.common._lists import at, put
 from roundel.common._ops import Request
 from roundel.common._policy import Policy
@@ -22,7 +22,6 @@ from roundel.tensorflow._place import member_count
 from roundel.tensorflow._reduction import DenseReduction, reduce_sparse, stays_sparse
 from roundel.tensorflow._xla import is_compiling
 
-_NAME = "roundel.gradients"
 _ABSENT, _SPARSE, _DENSE = range(3)
 _MAY_FAIL = re.compile(
     "(MultiDevice)?IteratorGetNext|OptionalGetValue|QueueDequeue|Reader|Unstage|CheckNumerics"
@@ -100,16 +99,14 @@ def _reduce_in_graph(
 
     Each bucket starts when its gradients exist, and the waits come after the last start.
     """
-    # Ranks trace at different times, so they cannot compare forms then. An empty tensor's shape
-    # has the engine do it, at no cost.
-    digest = int.from_bytes(hashlib.blake2b(bytes(forms), digest_size=3).digest(), "little")
-    tag = tf.zeros([0, digest])
+    # Ranks trace at different times, so they cannot compare forms then.
+    tag = tf.zeros(tag_shape(bytes(forms)))
     buckets = [[i for i in reversed(bucket) if forms[i] == _DENSE] for bucket in _buckets(sources)]
     # A bucket that needs no data must not start, on some ranks, in the step that ends an epoch.
     with tf.control_dependencies(_fallible_sources(gradients)):
         reductions = [
             DenseReduction(
-                request._replace(name=f"{_NAME}.{number}"),
+                request._replace(name=f"{request.name}.{number}"),
                 at(bucket, gradients),
                 policy.compression,
                 [tag],
@@ -137,11 +134,10 @@ def reduce_gradients(gradients: Sequence[Any], sources: Sequence[Any], policy: P
     if not totals:
         return totals
     forms = [_form_of(gradient, policy) for gradient in totals]
-    factor = policy.predivide_factor
-    request = Request("allreduce", _NAME, policy.ranks, policy.op, 1 / factor, factor)
+    request = policy.request()
     if tf.executing_eagerly():
         with as_op_errors():
-            forms = _native.maxima(forms, f"{_NAME}.forms", members_of(policy.ranks))
+            forms = _native.maxima(forms, f"{request.name}.forms", members_of(policy.ranks))
         for index, form in enumerate(forms):
             if totals[index] is None and form != _ABSENT:
                 totals[index] = _zeros(sources[index], form)

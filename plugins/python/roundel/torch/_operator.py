@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from roundel import _native
+from roundel.common._adjoints import backward_of
 from roundel.common._lifecycle import rank, size
-from roundel.common._ops import Average, Request, Sum, barrier_among
-from roundel.common._process_sets import place_in
+from roundel.common._ops import Request, Sum, barrier_among
+from roundel.common._process_sets import place_in, share_of
 from roundel.torch._start import start
 
 is_compiling: Callable[[], bool] = (
@@ -73,11 +74,11 @@ def _ungather(request: Request, tensors: list[Tensor], rows: list[int]) -> list[
 def _describe(tensors: list[Tensor], splits: Tensor | None, rows: list[int], *fields: Any) -> Any:
     """Gives empty results, for the compiler."""
     request = _request_of(*fields)
-    position, members = place_in(request.ranks)
+    members = place_in(request.ranks)[1]
     if request.kind in ("allreduce", "broadcast", "barrier"):
         return [tensor.new_empty(tensor.shape) for tensor in tensors]
     if request.kind == "reducescatter":
-        rows = [(tensor.shape[0] + members - 1 - position) // members for tensor in tensors]
+        rows = [share_of(tensor.shape[0], request.ranks) for tensor in tensors]
     elif not rows:
         rows = [_unknown_length(request) for _ in tensors]
     results = [t.new_empty((n, *t.shape[1:])) for t, n in zip(tensors, rows, strict=True)]
@@ -119,26 +120,23 @@ class _Differentiable(torch.autograd.Function):
 def _pull(
     forward: Request, gradients: list[Tensor], rows: list[int], received: Tensor | None = None
 ) -> list[Tensor]:
-    name = f"{forward.name}.gradient" if forward.name else None
+    request = backward_of(forward)
     if forward.kind == "allreduce":
-        return apply(forward._replace(name=name), gradients)
+        return apply(request, gradients)
     if forward.kind == "alltoall":
-        return apply(forward._replace(name=name), gradients, received, rows)
+        return apply(request, gradients, received, rows)
     if forward.kind == "allgather":
-        return apply(Request("ungather", name, forward.ranks, Average), gradients, None, rows)
+        return apply(request._replace(kind="ungather"), gradients, None, rows)
     if forward.kind == "broadcast":
-        means = apply(Request("allreduce", name, forward.ranks, Average), gradients)
+        means = apply(request, gradients)
         # Not new zeros: every rank's graph must keep the allreduce.
         keep = torch.full((), _native.rank() == forward.root, device=means[0].device)
         return [torch.where(keep, mean, 0) for mean in means]
-    if forward.op not in (Average, Sum):
-        raise NotImplementedError("reducescatter has a gradient only for Average and Sum")
     members = place_in(forward.ranks)[1]
     scale = forward.prescale * forward.postscale * (members if forward.op == Sum else 1)
     if forward.kind == "ungather":
         scale /= members
-    gather = Request("allgather", name, forward.ranks)
-    return apply(gather, [gradient * scale for gradient in gradients], None, rows)
+    return apply(request, [gradient * scale for gradient in gradients], None, rows)
 
 
 def _with_autograd(tensors: list[Tensor], splits: Any, rows: Any, *fields: Any) -> Any:

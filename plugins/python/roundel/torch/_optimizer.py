@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from roundel import _native
 from roundel.common._ops import Adasum, Average
-from roundel.common._policy import checked_passes
+from roundel.common._policy import WRAPPED_TWICE, checked_passes
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 from roundel.torch._adasum import AdasumAttachment
 from roundel.torch._attachments import (
@@ -129,7 +129,7 @@ def DistributedOptimizer(
             f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}"
         )
     if hasattr(optimizer, "_roundel"):
-        raise ValueError("this optimizer has been wrapped by DistributedOptimizer already")
+        raise ValueError(WRAPPED_TWICE)
     policy = Policy(
         ranks, op, gradient_predivide_factor, compression, sparse_as_dense,
         passes=backward_passes_per_step,

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from roundel.common._keras.state import counter_of, innermost
-from roundel.common._policy import Policy
+from roundel.common._policy import WRAPPED_TWICE, Policy
 
 Update = Callable[[list[Any]], Any]
 """The optimizer's own step, on the gradients that it is given."""
@@ -229,7 +229,7 @@ def distribute(optimizer: Any, stepper: Stepper) -> Any:
         raise ValueError(f"optimizer must be a Keras or TensorFlow optimizer, not {optimizer!r}")
     if (attachment := attachment_of(optimizer)) is not None:
         if attachment.stepper.policy.reduces:
-            raise ValueError("this optimizer has been wrapped by DistributedOptimizer already")
+            raise ValueError(WRAPPED_TWICE)
         attachment.stepper = stepper
         vars(optimizer).update(register_local_var=stepper.policy.keep_local)
         return optimizer
