@@ -3,6 +3,8 @@
 import itertools
 import operator
 import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from roundel import _native
@@ -11,6 +13,7 @@ from roundel.sparse._optimizers import FusedOptimizer, native_optimizer
 
 _by_id: "weakref.WeakValueDictionary[int, Shard]" = weakref.WeakValueDictionary()
 _serials = itertools.count()
+NEEDS_BUILT_IN_COMPRESSION = "a table's compression must be Compression.none, fp16 or bf16"
 _NOT_ELEMENTWISE = {"Adafactor", "Lamb", "LAMB", "Lars", "LARS", "LBFGS", "Muon"}
 
 
@@ -36,8 +39,10 @@ def _choice(kinds: Any, value: object, argument: str) -> Any:
     return kinds[value]
 
 
-def pooling_named(value: str | None, argument: str) -> Any:
-    return _choice(_native.sparse.Pooling, "none" if value is None else value, argument)
+def pooling_of_bags(value: object, argument: str) -> Any:
+    if value not in ("sum", "mean", "sqrtn"):
+        raise ValueError(f"{argument} must be 'sum', 'mean' or 'sqrtn', not {value!r}")
+    return _native.sparse.Pooling[value]
 
 
 class Shard:
@@ -98,6 +103,20 @@ class Shard:
                 f"{kinds.pop()} needs a whole variable, but table {self.name!r} is sharded: give "
                 "it another optimizer"
             )
+
+    def saved_as(
+        self,
+        name: str,
+        arrays: Mapping[str, Any],
+        read: Callable[[Any, Any], Any],
+        write: Callable[[Any, Any], None],
+    ) -> Any:
+        """A checkpoint reaches the arrays by `read(array, positions)` and `write(array, rows)`."""
+        reached = {
+            key: _native.sparse.ExternalArray(partial(read, array), partial(write, array))
+            for key, array in arrays.items()
+        }
+        return _native.sparse.SavedTable(name, self.native, reached)
 
     def __reduce_ex__(self, protocol: object) -> Any:
         raise TypeError(

@@ -37,6 +37,11 @@ def rows_at(variable: Any, positions: Tensor) -> Tensor:
     return tf.stop_gradient(rows)
 
 
+def read_rows(variable: Any, positions: Any) -> Any:
+    """`rows_at`, from a capsule to a capsule."""
+    return to_capsule(rows_at(variable, from_capsule(positions)))
+
+
 def write_rows(variable: Any, positions: Tensor, rows: Tensor) -> None:
     tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=positions, updates=rows)
 
@@ -109,7 +114,7 @@ class TensorFlowShard(Shard):
         self._apply_alone, self._received, self._has_been_stepped = self.start_alone(), [], False
 
     def read(self, positions: Any) -> Any:
-        return to_capsule(rows_at(self.variable, from_capsule(positions)))
+        return read_rows(self.variable, positions)
 
     def add_gradient(self, more: Any, carry: float) -> None:
         self._received.append((from_capsule(more.keys), from_capsule(more.values)))

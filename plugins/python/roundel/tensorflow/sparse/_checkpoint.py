@@ -24,7 +24,7 @@ from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._shard import (
     TensorFlowShard,
     from_capsule,
-    rows_at,
+    read_rows,
     shard_of,
     to_capsule,
     write_rows,
@@ -57,20 +57,16 @@ def _optimizers(model: Any, given: Any) -> list[Any]:
     return [optimizer for optimizer in listed if not isinstance(optimizer, SGD)]
 
 
+def _write_rows(array: Any, rows: Any) -> None:
+    write_rows(array, from_capsule(rows.keys), from_capsule(rows.values))
+
+
 def _saved_table(name: str, shard: TensorFlowShard, optimizers: list[Any]) -> Any:
-    def reach(array: Any) -> Any:
-        def write(rows: Any) -> None:
-            write_rows(array, from_capsule(rows.keys), from_capsule(rows.values))
-
-        return _native.sparse.ExternalArray(
-            lambda at: to_capsule(rows_at(array, from_capsule(at))), write
-        )
-
     arrays = {"weight": shard.variable} if shard.is_external else {}
     for inner in map(innermost, optimizers if shard.is_external else ()):
         for key, slot in shard.slots.get(inner, {}).items():
             arrays[_ADAM_NAMES.get(key, key) if "Adam" in type(inner).__name__ else key] = slot
-    return _native.sparse.SavedTable(name, shard.native, {k: reach(a) for k, a in arrays.items()})
+    return shard.saved_as(name, arrays, read_rows, _write_rows)
 
 
 def _dense(variables: list[Any], prefix: str) -> dict[str, Any]:

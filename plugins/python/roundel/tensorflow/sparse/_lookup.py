@@ -7,8 +7,9 @@ import tensorflow as tf
 from tensorflow.python.eager import record
 from tensorflow.python.ops.resource_variable_ops import variable_accessed
 
+from roundel import _native
 from roundel.common._compression import Compressor, Unchanged, split_compressor
-from roundel.sparse._shard import pooling_named
+from roundel.sparse._shard import NEEDS_BUILT_IN_COMPRESSION, pooling_of_bags
 from roundel.tensorflow._flow import run_out_of_order
 from roundel.tensorflow._library import Tensor
 from roundel.tensorflow._shard import TensorFlowShard, rows_at
@@ -19,7 +20,7 @@ from roundel.tensorflow.sparse._tables import table_of
 class Feature(NamedTuple):
     shard: TensorFlowShard
     ids: Tensor
-    combiner: str | None = None
+    pooling: Any = _native.sparse.Pooling.none
     offsets: Tensor = None
     weights: Tensor = None
     shape: Any = None
@@ -37,8 +38,7 @@ def _as_ragged(value: Any) -> Any:
 
 def bags(param: Any, ids: Any, weights: Any, combiner: str) -> Feature:
     """`ids` and `weights` are matrices: dense, ragged or sparse."""
-    if combiner not in ("sum", "mean", "sqrtn"):
-        raise ValueError(f"a combiner must be 'sum', 'mean' or 'sqrtn', not {combiner!r}")
+    pooling = pooling_of_bags(combiner, "a combiner")
     ids = ids if isinstance(ids, tf.SparseTensor | tf.RaggedTensor) else tf.convert_to_tensor(ids)
     if ids.shape.rank not in (None, 2):
         raise ValueError(f"ids must have a row for each bag, not the shape {ids.shape}")
@@ -47,13 +47,13 @@ def bags(param: Any, ids: Any, weights: Any, combiner: str) -> Feature:
         weights = _as_ragged(weights)
         tf.debugging.assert_equal(weights.row_splits, ids.row_splits, "weights must match the ids")
         weights = tf.cast(weights.flat_values, tf.float32)
-    return Feature(table_of(param), ids.flat_values, combiner, ids.row_splits, weights, count)
+    return Feature(table_of(param), ids.flat_values, pooling, ids.row_splits, weights, count)
 
 
 def lookup(features: Sequence[Feature], training: Any, compression: Compressor) -> list[Tensor]:
     in_engine, custom = split_compressor(compression)
     if custom is not Unchanged:
-        raise ValueError("a table's compression must be Compression.none, fp16 or bf16")
+        raise ValueError(NEEDS_BUILT_IN_COMPRESSION)
     shards = list({id(feature.shard): feature.shard for feature in features}.values())
     external = [shard for shard in shards if shard.is_external]
     # A model whose call() takes no `training` tells its layers nothing.
@@ -68,7 +68,7 @@ def lookup(features: Sequence[Feature], training: Any, compression: Compressor) 
         [number(training), *given],
         [tf.int64] * (1 + len(external)),
         tables=ids_of([feature.shard for feature in features]),
-        poolings=[pooling_named(feature.combiner, "combiner").value for feature in features],
+        poolings=[feature.pooling.value for feature in features],
         weighted=weighted,
         compression=in_engine,
     )

@@ -62,15 +62,13 @@ def _split_state(
     return arrays, others
 
 
+def _write_rows(array: Tensor, rows: Any) -> None:
+    array.index_copy_(0, *rows_beside(array, rows))
+
+
 def _saved_table(name: str, shard: TorchShard, state: dict[str, Tensor]) -> Any:
-    def reach(array: Tensor) -> Any:
-        def write(rows: Any) -> None:
-            array.index_copy_(0, *rows_beside(array, rows))
-
-        return _native.sparse.ExternalArray(lambda at: read_rows(array, at), write)
-
     arrays = {"weight": shard.weight.detach(), **state} if shard.is_external else {}
-    return _native.sparse.SavedTable(name, shard.native, {k: reach(a) for k, a in arrays.items()})
+    return shard.saved_as(name, arrays, read_rows, _write_rows)
 
 
 def _dense_state_of(optimizer: Optimizer) -> dict[str, Any]:

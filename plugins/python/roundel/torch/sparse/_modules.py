@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from roundel import _native
 from roundel.sparse._initializers import Initializer, Normal
 from roundel.sparse._optimizers import FusedOptimizer
-from roundel.sparse._shard import plan_of, pooling_named
+from roundel.sparse._shard import NEEDS_BUILT_IN_COMPRESSION, plan_of, pooling_of_bags
 from roundel.torch._compression import Compression, Compressor, split_compressor
 from roundel.torch._dlpack import from_dlpack
 from roundel.torch._shard import TorchShard
@@ -22,7 +22,7 @@ _T = TypeVar("_T", bound="Table")
 def _engine_form(compression: Compressor) -> int:
     in_engine, custom = split_compressor(compression)
     if custom is not None:
-        raise ValueError("a table's compression must be Compression.none, fp16 or bf16")
+        raise ValueError(NEEDS_BUILT_IN_COMPRESSION)
     return in_engine
 
 
@@ -165,8 +165,7 @@ class ShardedEmbeddingBag(Table):
         include_last_offset: bool = False,
         **options: Any,
     ) -> None:
-        if mode not in ("sum", "mean", "sqrtn"):
-            raise ValueError(f"mode must be 'sum', 'mean' or 'sqrtn', not {mode!r}")
+        pooling_of_bags(mode, "mode")  # Before a table is made.
         super().__init__(num_embeddings, embedding_dim, **options)
         self.mode, self.include_last_offset = mode, include_last_offset
 
@@ -185,7 +184,7 @@ class ShardedEmbeddingBag(Table):
             if weights.shape != input.shape:
                 raise ValueError(f"per_sample_weights must have the shape {list(input.shape)}")
             weights = weights.reshape(-1).float()
-        pooling = pooling_named(self.mode, "mode")
+        pooling = pooling_of_bags(self.mode, "mode")
         return Input(self._shard, self._trains, input, pooling, offsets, weights)
 
 
