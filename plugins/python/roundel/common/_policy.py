@@ -7,6 +7,7 @@ from typing import Any
 
 from roundel import _native
 from roundel.common._compression import Compressor, Unchanged, require_compressor
+from roundel.common._keras.variables import anchor_of
 from roundel.common._ops import Adasum, Average, Max, Min, Product, Request, Sum
 from roundel.common._process_sets import Ranks
 
@@ -31,20 +32,6 @@ def _check_reduction(op: int, predivide_factor: float) -> None:
         raise ValueError(f"gradient_predivide_factor {predivide_factor} is not positive")
     if predivide_factor != 1.0 and op != Average:
         raise ValueError("gradient_predivide_factor needs op=Average")
-
-
-def anchor_of(variable: Any) -> Any:
-    """One object for a TensorFlow variable and all that wrap it."""
-    return getattr(variable, "handle", variable)
-
-
-def is_of_table(variable: Any) -> bool:
-    """Whether it is a sharded table's variable, or an optimizer's slot for one."""
-    return hasattr(anchor_of(variable), "_roundel_mirrored")
-
-
-def is_mirrored(variable: Any) -> bool:
-    return bool(getattr(anchor_of(variable), "_roundel_mirrored", True))
 
 
 @dataclasses.dataclass(eq=False)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from roundel.common._keras.metrics import combine_now
-from roundel.common._keras.state import state_of, variables_of, verify_variables
+from roundel.common._keras.mirror import state_of, verify_variables
+from roundel.common._keras.variables import variables_of
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from roundel import _native
+from roundel.common._keras.mirror import state_of
 from roundel.common._keras.optimizer import attachment_of
-from roundel.common._keras.state import state_of
+from roundel.common._keras.variables import anchor_of
 from roundel.common._objects import allgather_object
-from roundel.common._policy import anchor_of
 from roundel.keras._backend import backend
 from roundel.keras._callback import Callback
 

@@ -9,7 +9,7 @@ import keras
 
 import roundel.jax
 from roundel.common._keras.optimizer import Update
-from roundel.common._keras.state import name_of
+from roundel.common._keras.variables import name_of
 from roundel.common._lifecycle import settings
 from roundel.common._lists import at, put
 from roundel.common._ops import Adasum

@@ -11,8 +11,8 @@ from torch import Tensor
 import roundel.torch
 from roundel import _native
 from roundel.common._census import take_census
+from roundel.common._keras.mirror import verify_variables
 from roundel.common._keras.optimizer import Update
-from roundel.common._keras.state import verify_variables
 from roundel.common._lifecycle import settings
 from roundel.common._lists import at, put
 from roundel.common._ops import Adasum, Request

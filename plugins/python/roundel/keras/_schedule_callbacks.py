@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from roundel.common._keras.state import innermost
+from roundel.common._keras.variables import innermost
 from roundel.common._lifecycle import rank, size
 from roundel.keras._backend import backend, keras
 from roundel.keras._callback import Callback

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel.common._keras.state import name_of
+from roundel.common._keras.variables import name_of
 from roundel.common._mirror import DRIFTED
 from roundel.common._ops import Max, Request
 from roundel.common._process_sets import Ranks

@@ -15,7 +15,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel.common._policy import anchor_of
+from roundel.common._keras.variables import anchor_of
 from roundel.common._process_sets import Ranks
 from roundel.tensorflow._library import Tensor, on_cpu, ops
 from roundel.tensorflow._xla import is_compiling

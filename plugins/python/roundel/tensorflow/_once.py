@@ -10,10 +10,10 @@ from typing import Any
 import tensorflow as tf
 
 from roundel import _native
-from roundel.common._keras.state import name_of
+from roundel.common._keras.variables import is_of_table, name_of
 from roundel.common._lists import at, put
 from roundel.common._ops import Average, Product, Sum
-from roundel.common._policy import Policy, is_of_table
+from roundel.common._policy import Policy
 from roundel.tensorflow import _marks
 from roundel.tensorflow._checksums import are_equal, checksum
 from roundel.tensorflow._flow import after, choose, require

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel.common._policy import anchor_of
+from roundel.common._keras.variables import anchor_of
 from roundel.sparse._optimizers import FusedOptimizer, native_optimizer
 from roundel.sparse._shard import Shard
 from roundel.tensorflow._flow import require

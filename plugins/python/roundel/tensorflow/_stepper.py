@@ -7,9 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from roundel.common._keras.optimizer import Update
+from roundel.common._keras.variables import anchor_of, is_mirrored
 from roundel.common._lifecycle import settings
 from roundel.common._ops import Adasum, Max, Request
-from roundel.common._policy import Policy, anchor_of, is_mirrored
+from roundel.common._policy import Policy
 from roundel.tensorflow._checksums import assert_mirrored
 from roundel.tensorflow._flow import after, branch, choose, copy_of, in_v1_graph
 from roundel.tensorflow._gradients import reduce_gradients

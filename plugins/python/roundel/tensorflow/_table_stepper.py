@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from roundel import _native, sparse
 from roundel.common._keras.optimizer import Update, attachment_of
-from roundel.common._keras.state import innermost
+from roundel.common._keras.variables import innermost
 from roundel.common._ops import Average
 from roundel.common._policy import Policy
 from roundel.sparse._optimizers import FusedOptimizer

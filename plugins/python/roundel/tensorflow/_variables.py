@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel.common._keras.state import mirrored_variables, state_of, verify_variables
+from roundel.common._keras.mirror import state_of, verify_variables
+from roundel.common._keras.variables import mirrored_variables
 from roundel.common._ops import Request
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 from roundel.tensorflow._checksums import assert_mirrored, checksum

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from roundel.common._elastic.state import Contents, State, Tables, first_difference
-from roundel.common._keras.state import (
+from roundel.common._keras.variables import (
     build_optimizer,
     innermost,
+    is_of_table,
     optimizer_variables,
     optimizers_of,
     trained_positions,
     variables_of,
 )
-from roundel.common._policy import is_of_table
 
 
 def _is_variable(value: Any) -> bool:

@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
-from roundel.common._keras.state import counter_of, innermost
+from roundel.common._keras.variables import counter_of, innermost
 from roundel.common._policy import WRAPPED_TWICE, Policy
 
 Update = Callable[[list[Any]], Any]

@@ -6,13 +6,11 @@ from roundel.tensorflow.sparse._checkpoint import dump, load
 from roundel.tensorflow.sparse._clipping import clip_by_global_norm
 from roundel.tensorflow.sparse._lookup import all2all_dense_embedding, lookup_sparse
 from roundel.tensorflow.sparse._optimizers import SGD, OptimizerWrapper
+from roundel.tensorflow.sparse._rows import assign, export, gather
 from roundel.tensorflow.sparse._tables import (
     DynamicVariable,
     Variable,
-    assign,
-    export,
     filter_variables,
-    gather,
     init,
     plan,
 )

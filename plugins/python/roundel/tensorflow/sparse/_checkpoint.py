@@ -7,10 +7,11 @@ from typing import Any
 import tensorflow as tf
 
 from roundel import _native, sparse
-from roundel.common._keras.state import (
+from roundel.common._keras.variables import (
     build_optimizer,
     counter_of,
     innermost,
+    is_of_table,
     name_of,
     optimizer_variables,
     optimizers_of,
@@ -18,7 +19,6 @@ from roundel.common._keras.state import (
     variables_of,
 )
 from roundel.common._lists import at
-from roundel.common._policy import is_of_table
 from roundel.sparse._export import Path
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._shard import (

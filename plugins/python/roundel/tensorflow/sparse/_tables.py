@@ -1,4 +1,4 @@
-"""Creates tables, and reads and writes their rows."""
+"""Creates tables, and finds them among variables."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,16 +10,8 @@ from roundel import _native, sparse
 from roundel.common._lifecycle import init as _init
 from roundel.sparse._initializers import Initializer
 from roundel.sparse._shard import plan_of
-from roundel.tensorflow._errors import as_op_errors
-from roundel.tensorflow._library import Tensor
-from roundel.tensorflow._shard import (
-    TensorFlowShard,
-    from_capsule,
-    shard_of,
-    to_capsule,
-    write_rows,
-)
-from roundel.tensorflow.sparse._variable import keras, variable_for
+from roundel.tensorflow._shard import TensorFlowShard, shard_of, to_capsule
+from roundel.tensorflow.sparse._variable import variable_for
 
 
 def init(*_: Any, **__: Any) -> None:
@@ -38,7 +30,7 @@ def _initializer(given: Any, rows: int | None, width: int) -> Any:
     if given is None or (isinstance(given, str) and given == "random"):
         given = "uniform"
     if isinstance(given, str | dict | type):
-        given = given() if isinstance(given, type) else keras.initializers.get(given)
+        given = given() if isinstance(given, type) else tf.keras.initializers.get(given)
     if not hasattr(given, "get_config"):
         return given
     kind, settings = type(given).__name__, given.get_config()
@@ -153,50 +145,6 @@ def filter_variables(variables: Iterable[Any]) -> tuple[list[Any], list[Any]]:
         [variable for variable in variables if shard_of(variable) is not None],
         [variable for variable in variables if shard_of(variable) is None],
     )
-
-
-def _pair(rows: Any) -> tuple[Tensor, Tensor]:
-    return from_capsule(rows.keys), from_capsule(rows.values)
-
-
-def _require_eager(call: str) -> None:
-    if not tf.executing_eagerly():
-        raise RuntimeError(f"{call} works at once, so call it outside any tf.function")
-
-
-def export(var: Any) -> tuple[Tensor, Tensor]:
-    """This rank's keys, in ascending order, and their rows."""
-    _require_eager("export")
-    shard = table_of(var)
-    if not shard.is_external:
-        return _pair(shard.native.local_rows())
-    own = shard.own_ids
-    return tf.range(own.start, own.stop, own.step, tf.int64), tf.identity(var)
-
-
-def gather(var: Any) -> tuple[Tensor, Tensor]:
-    """All keys, in ascending order, and their rows. All ranks must call it."""
-    _require_eager("gather")
-    shard = table_of(var)
-    with as_op_errors():
-        rows = to_capsule(var) if shard.is_external else None
-        return _pair(_native.sparse.gather(shard.native, rows))
-
-
-def assign(var: Any, keys: Any, rows: Any) -> None:
-    """Sets the rows of those keys that this rank owns."""
-    _require_eager("assign")
-    shard = table_of(var)
-    keys = tf.cast(keys, tf.int64) if tf.is_tensor(keys) else tf.constant(keys, tf.int64)
-    rows = tf.ensure_shape(tf.cast(rows, tf.float32), [len(keys), shard.width])
-    if not shard.is_external:
-        shard.native.assign(_native.sparse.Rows(to_capsule(keys), to_capsule(rows)))
-        return
-    if len(outside := keys[(keys < 0) | (keys >= shard.rows)]):
-        raise ValueError(f"table {shard.name!r} has {shard.rows} rows, and no id {outside[0]}")
-    own = shard.own_ids
-    is_own = (keys < own.stop) & (keys % own.step == own.start)
-    write_rows(var, keys[is_own] // own.step, rows[is_own])
 
 
 def plan(variables: Iterable[Any]) -> str:

@@ -1,18 +1,25 @@
-"""Finds the variables of models and optimizers. They pair across ranks by position, since Keras
-numbers its names by how many layers a process has made."""
+"""Finds the variables of models and optimizers."""
 
-import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
-
-from roundel import _native
-from roundel.common._mirror import verify
-from roundel.common._policy import is_mirrored
-from roundel.common._process_sets import Ranks, members_of
 
 
 def _is_variable(value: object) -> bool:
     return hasattr(value, "assign")
+
+
+def anchor_of(variable: Any) -> Any:
+    """One object for a TensorFlow variable and all that wrap it."""
+    return getattr(variable, "handle", variable)
+
+
+def is_of_table(variable: Any) -> bool:
+    """Whether it is a sharded table's variable, or an optimizer's slot for one."""
+    return hasattr(anchor_of(variable), "_roundel_mirrored")
+
+
+def is_mirrored(variable: Any) -> bool:
+    return bool(getattr(anchor_of(variable), "_roundel_mirrored", True))
 
 
 def name_of(variable: Any) -> str:
@@ -70,18 +77,6 @@ def trained_positions(optimizer: Any, variables: Sequence[Any]) -> list[int]:
     return [positions[key] for key in keys if key in positions]
 
 
-def _align_optimizer(optimizer: Any, variables: Sequence[Any], ranks: Ranks) -> None:
-    """Builds it if another rank has, as one has that loaded a checkpoint."""
-    count = len(optimizer_variables(optimizer))
-    trainable = [index for index, variable in enumerate(variables) if variable.trainable]
-    own = json.dumps([count, trained_positions(optimizer, variables) or trainable]).encode()
-    by_rank = _native.exchange(own, "roundel.optimizer", members_of(ranks))
-    most, positions = max(map(json.loads, by_rank.values()))
-    if count == most or not positions or max(positions) >= len(variables):
-        return
-    build_optimizer(optimizer, [variables[index] for index in positions])
-
-
 def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
     """Unless it has been built."""
     if getattr(optimizer, "built", False) or getattr(innermost(optimizer), "_slots", None):
@@ -102,23 +97,3 @@ def optimizers_of(model: Any) -> list[Any]:
 
 def mirrored_variables(model: Any, buffers: bool = True) -> list[Any]:
     return list(filter(is_mirrored, variables_of(model, buffers)))
-
-
-def state_of(model: Any, optimizer: Any, ranks: Ranks, may_communicate: bool = True) -> list[Any]:
-    """All that mirror() copies. `optimizer` is one, a list, or None for the model's own."""
-    variables = variables_of(model)
-    given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-    state = list(variables)
-    for each in optimizers_of(model) if optimizer is None else given:
-        if may_communicate:
-            _align_optimizer(each, variables, ranks)
-        state += optimizer_variables(each)
-    return state
-
-
-def verify_variables(
-    variables: Sequence[Any], checksum: Callable[[Any], object], ranks: Ranks, when: str = ""
-) -> None:
-    labels = {f"{i:06}": f"{name_of(v)} (#{i})" for i, v in enumerate(variables)}
-    checksums = dict(zip(labels, map(checksum, variables), strict=True))
-    verify(checksums, ranks, when, lambda key: labels.get(key, f"#{int(key)}"))

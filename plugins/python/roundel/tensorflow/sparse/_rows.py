@@ -1,0 +1,55 @@
+"""Reads and writes a table's rows, outside any training step."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from roundel import _native
+from roundel.tensorflow._errors import as_op_errors
+from roundel.tensorflow._library import Tensor
+from roundel.tensorflow._shard import from_capsule, to_capsule, write_rows
+from roundel.tensorflow.sparse._tables import table_of
+
+
+def _pair(rows: Any) -> tuple[Tensor, Tensor]:
+    return from_capsule(rows.keys), from_capsule(rows.values)
+
+
+def _require_eager(call: str) -> None:
+    if not tf.executing_eagerly():
+        raise RuntimeError(f"{call} works at once, so call it outside any tf.function")
+
+
+def export(var: Any) -> tuple[Tensor, Tensor]:
+    """This rank's keys, in ascending order, and their rows."""
+    _require_eager("export")
+    shard = table_of(var)
+    if not shard.is_external:
+        return _pair(shard.native.local_rows())
+    own = shard.own_ids
+    return tf.range(own.start, own.stop, own.step, tf.int64), tf.identity(var)
+
+
+def gather(var: Any) -> tuple[Tensor, Tensor]:
+    """All keys, in ascending order, and their rows. All ranks must call it."""
+    _require_eager("gather")
+    shard = table_of(var)
+    with as_op_errors():
+        rows = to_capsule(var) if shard.is_external else None
+        return _pair(_native.sparse.gather(shard.native, rows))
+
+
+def assign(var: Any, keys: Any, rows: Any) -> None:
+    """Sets the rows of those keys that this rank owns."""
+    _require_eager("assign")
+    shard = table_of(var)
+    keys = tf.cast(keys, tf.int64) if tf.is_tensor(keys) else tf.constant(keys, tf.int64)
+    rows = tf.ensure_shape(tf.cast(rows, tf.float32), [len(keys), shard.width])
+    if not shard.is_external:
+        shard.native.assign(_native.sparse.Rows(to_capsule(keys), to_capsule(rows)))
+        return
+    if len(outside := keys[(keys < 0) | (keys >= shard.rows)]):
+        raise ValueError(f"table {shard.name!r} has {shard.rows} rows, and no id {outside[0]}")
+    own = shard.own_ids
+    is_own = (keys < own.stop) & (keys % own.step == own.start)
+    write_rows(var, keys[is_own] // own.step, rows[is_own])
