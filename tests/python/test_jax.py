@@ -15,6 +15,8 @@ FIT_TESTS = [
     "backward_passes_per_step_on_jax_says_what_to_do",
     "sharded_embedding_needs_tensorflow",
     "stateless_apply",
+    "public_names",
+    "every_back_end_takes_tensorflows_arguments",
 ]
 START = "import os, sys, jax, roundel.jax as hvd; hvd.init()\n"
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import public_names
 import roundel.keras as hvd
 from roundel.common._lifecycle import settings
 from roundel.keras._backend import backend, keras
@@ -424,6 +425,21 @@ def test_collectives_take_plain_values():
     assert np.array(hvd.allgather([rank])).tolist() == list(range(size))
     assert int(hvd.broadcast(rank, size - 1)) == size - 1
     assert np.array(hvd.reducescatter(np.arange(size), op=hvd.Sum)).tolist() == [rank * size]
+
+
+@pytest.mark.parametrize("module", ["", ".callbacks", ".elastic", ".layers"])
+def test_public_names(module):
+    public_names.check(f"roundel.keras{module}")
+
+
+def test_every_back_end_takes_tensorflows_arguments():
+    assert hvd.broadcast_object(hvd.rank(), 0, None, "one") == 0
+    assert hvd.allgather_object(hvd.rank(), None, "all") == list(range(hvd.size()))
+    model = make_model(hvd.rank())
+    hvd.broadcast_variables(model.weights, 0, inplace=True)
+    hvd.broadcast_variables([], 0)
+    assert_same_weights(model, make_model(0))
+    assert hvd.join() in range(hvd.size())
 
 
 def test_batches_per_commit():

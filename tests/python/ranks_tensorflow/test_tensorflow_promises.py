@@ -20,11 +20,6 @@ def test_public_names(module):
     public_names.check(f"roundel.tensorflow{module}")
 
 
-@pytest.mark.parametrize("module", ["", ".callbacks", ".elastic", ".layers"])
-def test_public_names_for_keras(module):
-    public_names.check(f"roundel.keras{module}")
-
-
 def loss_of(y, outputs):
     return tf.reduce_mean(tf.square(y - outputs))
 

@@ -1,13 +1,55 @@
-"""Adds the calls on Keras's variables to an adapter that knows only its framework's tensors."""
+"""What the PyTorch and JAX back ends share: all that roundel.tensorflow has and they lack."""
 
+import contextlib
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from roundel.common import _objects
 from roundel.common._keras.metrics import combine_now
 from roundel.common._keras.mirror import state_of, verify_variables
 from roundel.common._keras.variables import variables_of
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+
+errors = contextlib.nullcontext
+
+
+def session() -> None:
+    return None
+
+
+def evaluate(result: Any) -> Any:
+    return result
+
+
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    session: object = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Returns the root's object: itself on the root, and a copy elsewhere."""
+    return _objects.broadcast_object(obj, root_rank, name, process_set)
+
+
+def allgather_object(
+    obj: Any,
+    session: object = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> list[Any]:
+    """Returns copies of all ranks' objects, in the order of the ranks."""
+    return _objects.allgather_object(obj, name, process_set)
+
+
+def broadcast_global_variables(root_rank: int) -> None:
+    raise RuntimeError("this back end has no global variables: use mirror(model)")
+
+
+def combine_metrics(metrics: Any, process_set: ProcessSet = global_process_set) -> Any:
+    """The results that one process would have after all ranks' updates. No state changes."""
+    return combine_now(metrics, process_set)
 
 
 def extended(
@@ -15,14 +57,16 @@ def extended(
     overwrite: Callable[[list[Any], int, ProcessSet], None],
     checksum: Callable[[Any], object],
 ) -> Any:
+    """The adapter, with calls on Keras's variables, and with the arguments of TensorFlow's."""
+
     def broadcast_variables(
-        variables: Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
+        variables: Iterable[Any],
+        root_rank: int,
+        process_set: ProcessSet = global_process_set,
+        inplace: bool = False,
     ) -> None:
         """Overwrites the variables with those of the root: all of them, or on an error none."""
         overwrite(variables_of(variables), root_rank, process_set)
-
-    def broadcast_global_variables(root_rank: int) -> None:
-        raise RuntimeError("this back end has no global variables: use mirror(model)")
 
     def mirror(
         model: Any,
@@ -39,11 +83,15 @@ def extended(
         """Raises on all ranks, naming variables and ranks, unless all hold the same bits."""
         verify_variables(variables_of(model, buffers), checksum, ranks_of(process_set))
 
-    def combine_metrics(metrics: Any, process_set: ProcessSet = global_process_set) -> Any:
-        """The results that one process would have after all ranks' updates. No state changes."""
-        return combine_now(metrics, process_set)
+    def join() -> int:
+        """Lets the others go on without this rank until all have joined. Gives the last to join."""
+        last: int = adapter.join()
+        return last
 
     added = (
+        allgather_object,
+        broadcast_object,
+        join,
         broadcast_variables,
         broadcast_global_variables,
         mirror,

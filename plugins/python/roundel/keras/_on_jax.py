@@ -1,6 +1,5 @@
 """What roundel.keras needs of a back end, on JAX."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,16 +16,11 @@ from roundel.common._policy import Policy
 from roundel.common._process_sets import ProcessSet, place_in
 from roundel.jax._mirror import assert_mirrored, checksum
 from roundel.jax._optimizer import reduce_gradients
-from roundel.keras._adapter import extended
+from roundel.keras._adapter import errors, evaluate, extended, session
 
-__all__ = ["Stepper", "adapter", "errors", "evaluate", "to_tensor"]
+__all__ = ["Stepper", "adapter", "errors", "evaluate", "session", "to_tensor"]
 
-errors = contextlib.nullcontext
 to_tensor = keras.ops.convert_to_tensor
-
-
-def evaluate(result: Any) -> Any:
-    return result
 
 
 class Stepper:

@@ -17,6 +17,7 @@ __all__ = [
     "errors",
     "evaluate",
     "look_up",
+    "session",
     "to_tensor",
 ]
 

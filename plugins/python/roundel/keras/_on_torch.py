@@ -1,6 +1,5 @@
 """What roundel.keras needs of a back end, on PyTorch."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from roundel.common._lists import at, put
 from roundel.common._ops import Adasum, Request
 from roundel.common._policy import CHANGED_VARIABLES, GRADIENTS, Policy
 from roundel.common._process_sets import ProcessSet, place_in, ranks_of
-from roundel.keras._adapter import extended
+from roundel.keras._adapter import errors, evaluate, extended, session
 from roundel.keras._torch_overlap import Overlap, is_in_stock_step
 from roundel.torch._calls import run_reduction
 from roundel.torch._compression import split_compressor
@@ -26,15 +25,10 @@ from roundel.torch._shard import is_of_table
 from roundel.torch._start import start_into
 from roundel.torch._tensors import checksum
 
-__all__ = ["Stepper", "adapter", "errors", "evaluate", "to_tensor"]
+__all__ = ["Stepper", "adapter", "errors", "evaluate", "session", "to_tensor"]
 
 
-errors = contextlib.nullcontext
 to_tensor = keras.ops.convert_to_tensor
-
-
-def evaluate(result: Any) -> Any:
-    return result
 
 
 def _tensor_of(variable: Any) -> Tensor:

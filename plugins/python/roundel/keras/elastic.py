@@ -22,8 +22,7 @@ class KerasState(VariableState):
     """Without `optimizer` it takes the model's."""
 
     def __init__(self, model: Any, optimizer: Any = None, **kwargs: Any) -> None:
-        session = getattr(backend, "session", lambda: None)()
-        super().__init__(session, **with_own_optimizer(model, optimizer), **kwargs)
+        super().__init__(backend.session(), **with_own_optimizer(model, optimizer), **kwargs)
 
 
 def _counting(state: State, name: str) -> Any:
