@@ -18,9 +18,13 @@ from roundel.jax._mirror import assert_mirrored, checksum
 from roundel.jax._optimizer import reduce_gradients
 from roundel.keras._adapter import errors, evaluate, extended, session
 
-__all__ = ["Stepper", "adapter", "errors", "evaluate", "session", "to_tensor"]
+__all__ = ["Stepper", "adapter", "errors", "evaluate", "session", "tables_of", "to_tensor"]
 
 to_tensor = keras.ops.convert_to_tensor
+
+
+def tables_of(variables: list[Any], optimizers: list[Any]) -> None:
+    """JAX has none."""
 
 
 class Stepper:

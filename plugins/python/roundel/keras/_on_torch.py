@@ -21,11 +21,11 @@ from roundel.keras._adapter import errors, evaluate, extended, session
 from roundel.keras._torch_overlap import Overlap, is_in_stock_step
 from roundel.torch._calls import run_reduction
 from roundel.torch._compression import split_compressor
-from roundel.torch._shard import is_of_table
+from roundel.torch._shard import is_mirrored, is_of_table
 from roundel.torch._start import start_into
 from roundel.torch._tensors import checksum
 
-__all__ = ["Stepper", "adapter", "errors", "evaluate", "session", "to_tensor"]
+__all__ = ["Stepper", "adapter", "errors", "evaluate", "session", "tables_of", "to_tensor"]
 
 
 to_tensor = keras.ops.convert_to_tensor
@@ -37,7 +37,15 @@ def _tensor_of(variable: Any) -> Tensor:
 
 
 def _checksum(variable: Any) -> str:
-    return checksum(_tensor_of(variable))
+    tensor = _tensor_of(variable)
+    return checksum(tensor) if is_mirrored(tensor) else "sharded"
+
+
+def tables_of(variables: list[Any], optimizers: list[Any]) -> None:
+    if any(is_of_table(_tensor_of(variable)) for variable in variables):
+        raise ValueError(
+            "a KerasState cannot save the tables of roundel.torch.sparse: use a TorchState"
+        )
 
 
 class Stepper:
@@ -132,7 +140,7 @@ class Stepper:
 
 
 def _overwrite(variables: list[Any], root_rank: int, process_set: ProcessSet) -> None:
-    tensors = list(map(_tensor_of, variables))
+    tensors = list(filter(is_mirrored, map(_tensor_of, variables)))
     request = Request("broadcast", None, ranks_of(process_set), root=root_rank)
     _native.synchronize(start_into(request, tensors, tensors, list))
 

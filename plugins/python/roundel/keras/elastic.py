@@ -22,7 +22,8 @@ class KerasState(VariableState):
     """Without `optimizer` it takes the model's."""
 
     def __init__(self, model: Any, optimizer: Any = None, **kwargs: Any) -> None:
-        super().__init__(backend.session(), **with_own_optimizer(model, optimizer), **kwargs)
+        held = with_own_optimizer(model, optimizer)
+        super().__init__(backend.session(), backend.tables_of, **held, **kwargs)
 
 
 def _counting(state: State, name: str) -> Any:

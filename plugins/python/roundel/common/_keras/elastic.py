@@ -1,6 +1,6 @@
 """The variables of Keras and TensorFlow as a part of a state."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,14 @@ from roundel.common._elastic.state import Contents, State, Tables, first_differe
 from roundel.common._keras.variables import (
     build_optimizer,
     innermost,
-    is_of_table,
     optimizer_variables,
     optimizers_of,
     trained_positions,
     variables_of,
 )
+
+TablesOf = Callable[[list[Any], list[Any]], Tables | None]
+"""A back end's way to save variables and optimizers, if there are sharded tables among them."""
 
 
 def _is_variable(value: Any) -> bool:
@@ -116,28 +118,12 @@ class Variables:
         self._write(optimizer_variables(optimizer), self._read(optimizer_variables(fresh)))
 
 
-def _tables_of(variables: list[Any], optimizers: list[Any]) -> Tables:
-    import roundel.tensorflow as hvd
-    from roundel.tensorflow._shard import shard_of
-
-    if any(is_of_table(variable) and shard_of(variable) is None for variable in variables):
-        raise ValueError(
-            "an optimizer's state for a sharded table is saved only with that optimizer: give the "
-            "state the optimizer as an argument, and not its variables"
-        )
-    return Tables(
-        lambda folder: hvd.sparse.dump(folder, variables, optimizers),
-        lambda folder: hvd.sparse.load(folder, variables, optimizers),
-        lambda: hvd.mirror(variables, optimizers),
-    )
-
-
 class VariableState(State):
     """Models, optimizers and variables are restored in place. Other attributes are replaced by
     copies."""
 
-    def __init__(self, session: Any, /, **kwargs: Any) -> None:
-        self._session = session
+    def __init__(self, session: Any, tables_of: TablesOf, /, **kwargs: Any) -> None:
+        self._session, self._tables_of = session, tables_of
         super().__init__(**kwargs)
 
     def _is_restored_in_place(self, value: Any) -> bool:
@@ -157,8 +143,8 @@ class VariableState(State):
         inner = {id(o.inner_optimizer) for o in optimizers if hasattr(o, "inner_optimizer")}
         optimizers = list({id(o): o for o in optimizers if id(o) not in inner}.values())
         variables = list({id(variable): variable for variable in variables}.values())
-        if any(map(is_of_table, variables)):
-            return Contents(names, {}, _tables_of(variables, optimizers))
+        if (tables := self._tables_of(variables, optimizers)) is not None:
+            return Contents(names, {}, tables)
         return Contents(names, {"variables": Variables(variables, optimizers, self._session)})
 
 
