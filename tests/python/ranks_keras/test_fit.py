@@ -365,6 +365,13 @@ def test_a_metric_that_only_one_rank_has_built():
     assert (average, float(mean.result())) == ((hvd.size() - 1) / 2, hvd.rank())
 
 
+@needs_keras_3
+def test_a_metric_in_bfloat16():
+    total = keras.metrics.Sum(dtype="bfloat16")
+    total.update_state([1.5])
+    assert hvd.combine_metrics(total) == 1.5 * hvd.size()
+
+
 def test_different_metrics_are_refused(several_ranks):
     with pytest.raises(hvd.HorovodInternalError, match="Mismatched metrics"):
         hvd.combine_metrics(keras.metrics.Recall() if hvd.rank() else keras.metrics.Precision())

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from roundel.common._keras.metrics import State, as_logs, combine, snapshot, to_numpy
+from roundel.common._keras.arrays import to_numpy
+from roundel.common._keras.metrics import State, as_logs, combine, snapshot
 from roundel.common._objects import allgather_object
 from roundel.common._process_sets import ProcessSet, global_process_set
 from roundel.keras._backend import backend

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from roundel.common._elastic.state import Contents, State, Tables, first_difference
+from roundel.common._keras.arrays import view_of
 from roundel.common._keras.variables import (
     build_optimizer,
     innermost,
@@ -30,19 +31,6 @@ def _holds_variables(value: Any) -> bool:
     return hasattr(value, "trainable_variables") or _is_variable(value)
 
 
-def _view_of(variable: Any) -> Any:
-    """NumPy's, which shares the variable's memory where that is the host's."""
-    value = getattr(variable, "value", variable)
-    value = variable if callable(value) else value
-    if hasattr(value, "detach"):  # NumPy has no bfloat16 of PyTorch's.
-        value = value.detach().cpu()
-        return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
-    if hasattr(value, "read_value"):
-        value = value.read_value()
-        return np.asarray(value if value.shape.rank else value.numpy())
-    return np.asarray(value)
-
-
 def _describe(variable: Any) -> str:
     return f"{getattr(variable.dtype, 'name', variable.dtype)} {list(variable.shape)}"
 
@@ -56,7 +44,7 @@ class Variables:
     def _read(self, variables: Sequence[Any]) -> list[Any]:
         if self._session is not None:
             return list(self._session.run(list(variables)))
-        return list(map(_view_of, variables))
+        return list(map(view_of, variables))
 
     def _write(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
         if self._session is None:

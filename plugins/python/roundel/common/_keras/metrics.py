@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from roundel.common._keras.arrays import to_numpy
 from roundel.common._objects import allgather_object
 from roundel.common._process_sets import ProcessSet
 from roundel.common.exceptions import HorovodInternalError
@@ -15,12 +16,6 @@ class State(NamedTuple):
     name: str
     values: list[Any]
     """No values for a metric that has not been built."""
-
-
-def to_numpy(value: Any) -> Any:
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-    return np.array(value.numpy() if hasattr(value, "numpy") else value)
 
 
 def metrics_in(given: Any) -> list[Any]:

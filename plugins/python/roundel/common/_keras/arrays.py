@@ -1,0 +1,30 @@
+"""The values of any back end as NumPy's arrays."""
+
+from typing import Any
+
+import numpy as np
+
+
+def _of_torch(tensor: Any) -> Any:
+    """NumPy has no bfloat16 of PyTorch's."""
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()
+
+
+def to_numpy(value: Any) -> Any:
+    """A copy of a variable, a tensor or a number."""
+    if hasattr(value, "detach"):
+        return np.array(_of_torch(value))
+    return np.array(value.numpy() if hasattr(value, "numpy") else value)
+
+
+def view_of(variable: Any) -> Any:
+    """It shares the variable's memory where that is the host's."""
+    value = getattr(variable, "value", variable)
+    value = variable if callable(value) else value
+    if hasattr(value, "detach"):
+        return _of_torch(value)
+    if hasattr(value, "read_value"):
+        value = value.read_value()
+        return np.asarray(value if value.shape.rank else value.numpy())
+    return np.asarray(value)
