@@ -43,6 +43,14 @@ def test_a_horovod_script_runs_beside_an_installed_horovod(tmp_path, start):
     assert output.count("total 2.0") == 2
 
 
+@pytest.mark.parametrize("start", ["-O -m {}", "-O -m{}", "-Om {}", "-Om{}"])
+def test_the_alias_keeps_pythons_flags(tmp_path, start):
+    script = tmp_path / "train.py"
+    script.write_text("import horovod; print('optimized:', not __debug__)")
+    words = start.format("roundel.as_horovod").split()
+    assert "optimized: True" in jobs.succeed(sys.executable, *words, script)
+
+
 def test_the_alias_is_off_unless_asked_for():
     status, output = jobs.run(sys.executable, "-c", "import roundel.as_horovod, horovod")
     assert status != 0

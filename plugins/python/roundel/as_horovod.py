@@ -12,6 +12,15 @@ from typing import NoReturn
 __all__: list[str] = []
 
 
+def _flags_of_python(arguments: list[str]) -> list[str]:
+    """Without -m, which may be joined to other flags, and to this module's name."""
+    *flags, last = sys.orig_argv[1 : -len(arguments)]
+    if last == "roundel.as_horovod":
+        last = flags.pop()
+    joined = last.partition("m")[0]
+    return [*flags, joined] if joined.startswith("-") and joined != "-" else flags
+
+
 def _main(arguments: list[str]) -> NoReturn:
     if not arguments or arguments[0] in ("-h", "--help"):
         print(__doc__, file=sys.stdout if arguments else sys.stderr)
@@ -19,8 +28,7 @@ def _main(arguments: list[str]) -> NoReturn:
     # A fresh interpreter runs the script as usual, and its child processes get the alias too.
     path = [str(Path(__file__).with_name("_aliases")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, path))
-    own_words = len(arguments) + (2 if sys.orig_argv[-len(arguments) - 2] == "-m" else 1)
-    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:-own_words], *arguments])
+    os.execv(sys.executable, [sys.executable, *_flags_of_python(arguments), *arguments])
 
 
 if __name__ == "__main__":
