@@ -3,12 +3,21 @@
 As a program, it writes the records of the modules that it is given.
 """
 
+import ast
 import importlib
 import inspect
+import pkgutil
 import sys
+import textwrap
 from pathlib import Path
 
 RECORDS = Path(__file__).resolve().parents[1] / "api"
+
+# Private classes whose instances a public function returns.
+RETURNED = {
+    "roundel.torch": {"DistributedOptimizer()": "roundel.torch._optimizer:_Distributed"},
+    "roundel.tensorflow": {"DistributedGradientTape()": "roundel.tensorflow._tape:_Distributed"},
+}
 
 
 def parameters_of(function):
@@ -32,21 +41,37 @@ def is_ours(value):
     return (getattr(value, "__module__", None) or "").startswith("roundel.")
 
 
+def attributes_of(kind):
+    """Those that its methods give to an instance."""
+    tree = ast.parse(textwrap.dedent(inspect.getsource(kind)))
+    return [
+        node.attr
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute)
+        and isinstance(node.ctx, ast.Store)
+        and ast.unparse(node.value) == "self"
+    ]
+
+
 def describe(name, value):
     value = getattr(value, "__func__", value)
     yield name + (parameters_of(value) if inspect.isfunction(value) else "")
     if inspect.isclass(value):
         members = {}
         for owner in filter(is_ours, reversed(value.__mro__)):
-            members |= vars(owner)
+            members |= dict.fromkeys(attributes_of(owner)) | vars(owner)
         for key, member in members.items():
             if not key.startswith("_") or (key == "__init__" and inspect.isfunction(member)):
-                yield from describe(f"{name}.{key}", None if inspect.isclass(member) else member)
+                yield from describe(f"{name}.{key}", member)
 
 
 def lines_of(module_name):
     module = importlib.import_module(module_name)
-    return {line for name in module.__all__ for line in describe(name, getattr(module, name))}
+    lines = {line for name in module.__all__ for line in describe(name, getattr(module, name))}
+    for call, kind in RETURNED.get(module_name, {}).items():
+        members = describe(call, pkgutil.resolve_name(kind))
+        lines |= {line for line in members if line != call and ".__init__" not in line}
+    return lines
 
 
 def check_lines(record, lines):

@@ -9,21 +9,21 @@ from roundel.common._ops import AS_BFLOAT16, AS_FLOAT16
 
 
 class _Float16:
-    dtype: Any = jnp.float16
+    _dtype: Any = jnp.float16
     _in_engine: int = AS_FLOAT16
 
     @classmethod
-    def compress(cls, array: Any) -> tuple[Any, Any]:
-        shrinks = array.dtype.name in ("float32", "float64")
-        return array.astype(cls.dtype) if shrinks else array, array.dtype
+    def compress(cls, tensor: Any) -> tuple[Any, Any]:
+        shrinks = tensor.dtype.name in ("float32", "float64")
+        return tensor.astype(cls._dtype) if shrinks else tensor, tensor.dtype
 
     @staticmethod
-    def decompress(array: Any, context: Any) -> Any:
-        return array.astype(context)
+    def decompress(tensor: Any, context: Any) -> Any:
+        return tensor.astype(context)
 
 
 class _BFloat16(_Float16):
-    dtype = jnp.bfloat16
+    _dtype = jnp.bfloat16
     _in_engine = AS_BFLOAT16
 
 

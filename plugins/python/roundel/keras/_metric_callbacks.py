@@ -47,7 +47,7 @@ class CombineMetricsCallback(Callback):
 
     def __init__(self, process_set: ProcessSet = global_process_set) -> None:
         super().__init__()
-        self.process_set = process_set
+        self._process_set = process_set
         self._states: dict[str, list[State]] = {"": [], "val_": []}
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
@@ -62,8 +62,8 @@ class CombineMetricsCallback(Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         logs = {} if logs is None else logs
-        _average(logs, self.process_set)
+        _average(logs, self._process_set)
         for prefix, states in self._states.items():
             with backend.errors():
-                results = combine(self.model.metrics, states, self.process_set, only_updated=True)
+                results = combine(self.model.metrics, states, self._process_set, only_updated=True)
             logs.update({prefix + name: value for name, value in as_logs(results).items()})

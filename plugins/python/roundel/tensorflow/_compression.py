@@ -12,13 +12,13 @@ from roundel.tensorflow._library import Tensor
 class _Float16:
     """The engine does this itself for dense tensors, while it copies them."""
 
-    dtype = tf.float16
+    _dtype = tf.float16
     _in_engine: int = AS_FLOAT16
 
     @classmethod
     def compress(cls, tensor: Tensor) -> tuple[Tensor, Any]:
         shrinks = tensor.dtype in (tf.float32, tf.float64)
-        return tf.cast(tensor, cls.dtype) if shrinks else tensor, tensor.dtype
+        return tf.cast(tensor, cls._dtype) if shrinks else tensor, tensor.dtype
 
     @staticmethod
     def decompress(tensor: Tensor, context: Any) -> Tensor:
@@ -26,7 +26,7 @@ class _Float16:
 
 
 class _BFloat16(_Float16):
-    dtype = tf.bfloat16
+    _dtype = tf.bfloat16
     _in_engine = AS_BFLOAT16
 
 

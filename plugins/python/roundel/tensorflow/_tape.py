@@ -15,7 +15,7 @@ from roundel.tensorflow._once import reduce_early
 class _Distributed(tf.GradientTape):
     """It shares all state with the tape that it wraps, so either may record."""
 
-    __slots__ = ("_original", "policy")
+    __slots__ = ("_original", "_policy")
 
     def __init__(self, original: Any, policy: Policy) -> None:
         if isinstance(original, _Distributed):
@@ -24,11 +24,11 @@ class _Distributed(tf.GradientTape):
             raise TypeError(f"gradtape must be a tf.GradientTape, not {original!r}")
         self.__dict__ = original.__dict__  # type: ignore[misc]  # The base has one.
         self._original = original
-        self.policy = policy
+        self._policy = policy
 
     def register_local_source(self, source: Any) -> None:
         """Leaves this source's gradient unreduced, here and in a DistributedOptimizer."""
-        self.policy.keep_local(source)
+        self._policy.keep_local(source)
 
     def gradient(
         self,
@@ -44,7 +44,7 @@ class _Distributed(tf.GradientTape):
         own = self._original.gradient(target, sources, output_gradients, unconnected_gradients)
         flat = tf.nest.flatten(own)
         values = [getattr(gradient, "flat_values", gradient) for gradient in flat]
-        totals = reduce_early(values, tf.nest.flatten(sources), self.policy)
+        totals = reduce_early(values, tf.nest.flatten(sources), self._policy)
         shaped = [
             gradient.with_flat_values(total) if isinstance(gradient, tf.RaggedTensor) else total
             for gradient, total in zip(flat, totals, strict=True)
@@ -58,8 +58,8 @@ class _Distributed(tf.GradientTape):
         gradients = tf.nest.flatten(self.gradient(target, sources, *args, **kwargs))
         pairs = list(zip(tf.nest.flatten(sources), gradients, strict=True))
         return (
-            [pair for pair in pairs if self.policy.is_local(pair[0])],
-            [pair for pair in pairs if not self.policy.is_local(pair[0])],
+            [pair for pair in pairs if self._policy.is_local(pair[0])],
+            [pair for pair in pairs if not self._policy.is_local(pair[0])],
         )
 
     # A Jacobian has a row for each of this rank's examples, so it stays this rank's own.
@@ -117,5 +117,5 @@ def PartialDistributedGradientTape(
         gradtape, device_dense, device_sparse, compression, sparse_as_dense, op,
         gradient_predivide_factor, num_groups, groups, process_set, scale_local_gradients,
     )  # fmt: skip
-    tape.policy.keep_layers_local(local_layers)
+    tape._policy.keep_layers_local(local_layers)
     return tape

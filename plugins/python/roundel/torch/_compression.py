@@ -11,12 +11,12 @@ from roundel.common._ops import AS_BFLOAT16, AS_FLOAT16, UNCOMPRESSED
 class _Float16:
     """The engine does this itself while it copies. The methods are for subclasses and scripts."""
 
-    dtype = torch.float16
+    _dtype = torch.float16
 
     @classmethod
     def compress(cls, tensor: Tensor) -> tuple[Tensor, torch.dtype]:
         shrinks = tensor.is_floating_point() and tensor.element_size() > 2
-        return tensor.to(cls.dtype) if shrinks else tensor, tensor.dtype
+        return tensor.to(cls._dtype) if shrinks else tensor, tensor.dtype
 
     @staticmethod
     def decompress(tensor: Tensor, context: torch.dtype) -> Tensor:
@@ -24,7 +24,7 @@ class _Float16:
 
 
 class _BFloat16(_Float16):
-    dtype = torch.bfloat16
+    _dtype = torch.bfloat16
 
 
 class Compression:

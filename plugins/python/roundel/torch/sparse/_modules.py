@@ -121,9 +121,6 @@ class Table(nn.Module):
         shape = f"{self.num_embeddings}, {self.embedding_dim}"
         return f"{shape}, name={self.name!r}, placement={self.placement!r}{fused}"
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        return lookup([self._input(*args, **kwargs)], self._compression)[0]
-
     def _input(self, *args: Any, **kwargs: Any) -> Input:
         raise NotImplementedError("use ShardedEmbedding or ShardedEmbeddingBag")
 
@@ -148,6 +145,9 @@ class Table(nn.Module):
 class ShardedEmbedding(Table):
     """Called as nn.Embedding is, by all ranks together."""
 
+    def forward(self, input: Tensor) -> Tensor:
+        return lookup([self._input(input)], self._compression)[0]
+
     def _input(self, input: Tensor) -> Input:
         check_tensor(input, "input")
         return Input(self._shard, self._trains, input)
@@ -168,6 +168,11 @@ class ShardedEmbeddingBag(Table):
         pooling_of_bags(mode, "mode")  # Before a table is made.
         super().__init__(num_embeddings, embedding_dim, **options)
         self.mode, self.include_last_offset = mode, include_last_offset
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        return lookup([self._input(input, offsets, per_sample_weights)], self._compression)[0]
 
     def _input(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
