@@ -7,9 +7,12 @@ from typing import Any
 
 from roundel import _native
 from roundel.common._compression import Compressor, Unchanged, require_compressor
-from roundel.common._ops import Adasum, Average, Max, Min, Product, Sum
+from roundel.common._keras.variables import anchor_of
+from roundel.common._ops import Adasum, Average, Max, Min, Product, Request, Sum
 from roundel.common._process_sets import Ranks
 
+GRADIENTS = "roundel.gradients"
+WRAPPED_TWICE = "this optimizer has been wrapped by DistributedOptimizer already"
 CHANGED_VARIABLES = (
     "the variables have changed between the passes of one backward_passes_per_step: give the same "
     "ones each time, with None for those that have no gradient"
@@ -29,20 +32,6 @@ def _check_reduction(op: int, predivide_factor: float) -> None:
         raise ValueError(f"gradient_predivide_factor {predivide_factor} is not positive")
     if predivide_factor != 1.0 and op != Average:
         raise ValueError("gradient_predivide_factor needs op=Average")
-
-
-def anchor_of(variable: Any) -> Any:
-    """One object for a TensorFlow variable and all that wrap it."""
-    return getattr(variable, "handle", variable)
-
-
-def is_of_table(variable: Any) -> bool:
-    """Whether it is a sharded table's variable, or an optimizer's slot for one."""
-    return hasattr(anchor_of(variable), "_roundel_mirrored")
-
-
-def is_mirrored(variable: Any) -> bool:
-    return bool(getattr(anchor_of(variable), "_roundel_mirrored", True))
 
 
 @dataclasses.dataclass(eq=False)
@@ -69,6 +58,11 @@ class Policy:
     @property
     def window_divisor(self) -> int:
         return self.passes if self.averages_passes else 1
+
+    def request(self, name: str = GRADIENTS) -> Request:
+        """The allreduce of gradients, without compression."""
+        factor = self.predivide_factor
+        return Request("allreduce", name, self.ranks, self.op, 1 / factor, factor)
 
     def includes_this_rank(self) -> bool:
         return not self.ranks or _native.rank() in self.ranks

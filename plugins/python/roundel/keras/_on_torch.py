@@ -1,6 +1,5 @@
 """What roundel.keras needs of a back end, on PyTorch."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,31 +10,25 @@ from torch import Tensor
 import roundel.torch
 from roundel import _native
 from roundel.common._census import take_census
+from roundel.common._keras.mirror import verify_variables
 from roundel.common._keras.optimizer import Update
-from roundel.common._keras.state import verify_variables
 from roundel.common._lifecycle import settings
 from roundel.common._lists import at, put
 from roundel.common._ops import Adasum, Request
-from roundel.common._policy import CHANGED_VARIABLES, Policy
+from roundel.common._policy import CHANGED_VARIABLES, GRADIENTS, Policy
 from roundel.common._process_sets import ProcessSet, place_in, ranks_of
-from roundel.keras._adapter import extended
+from roundel.keras._adapter import errors, evaluate, extended, session
 from roundel.keras._torch_overlap import Overlap, is_in_stock_step
 from roundel.torch._calls import run_reduction
 from roundel.torch._compression import split_compressor
-from roundel.torch._shard import is_of_table
+from roundel.torch._shard import is_mirrored, is_of_table
 from roundel.torch._start import start_into
 from roundel.torch._tensors import checksum
 
-__all__ = ["Stepper", "adapter", "errors", "evaluate", "to_tensor"]
+__all__ = ["Stepper", "adapter", "errors", "evaluate", "session", "tables_of", "to_tensor"]
 
-_NAME = "roundel.gradients"
 
-errors = contextlib.nullcontext
 to_tensor = keras.ops.convert_to_tensor
-
-
-def evaluate(result: Any) -> Any:
-    return result
 
 
 def _tensor_of(variable: Any) -> Tensor:
@@ -44,7 +37,15 @@ def _tensor_of(variable: Any) -> Tensor:
 
 
 def _checksum(variable: Any) -> str:
-    return checksum(_tensor_of(variable))
+    tensor = _tensor_of(variable)
+    return checksum(tensor) if is_mirrored(tensor) else "sharded"
+
+
+def tables_of(variables: list[Any], optimizers: list[Any]) -> None:
+    if any(is_of_table(_tensor_of(variable)) for variable in variables):
+        raise ValueError(
+            "a KerasState cannot save the tables of roundel.torch.sparse: use a TorchState"
+        )
 
 
 class Stepper:
@@ -55,9 +56,7 @@ class Stepper:
         self._steps = 0
         self._windows: dict[tuple[int, ...], tuple[int, list[Any]]] = {}
         in_engine, custom = split_compressor(policy.compression)
-        factor = policy.predivide_factor
-        self._request = Request("allreduce", _NAME, policy.ranks, policy.op, 1 / factor, factor)
-        self._overlap = Overlap(self._request._replace(compression=in_engine))
+        self._overlap = Overlap(policy.request()._replace(compression=in_engine))
         self._overlaps = policy.passes == 1 and custom is None
 
     @torch.compiler.disable
@@ -127,19 +126,21 @@ class Stepper:
         flags = [overlap.has_sent_other_than(gradients), *(g is not None for g in gradients)]
         # A rank that has joined takes no steps meanwhile.
         values = [self._steps + 1, *map(int, flags)]
-        census = take_census(f"{_NAME}.forms", overlap.started, values, self.policy.ranks)
+        census = take_census(f"{GRADIENTS}.forms", overlap.started, values, self.policy.ranks)
         self._steps, were_changed, *anywhere = census.maxima
         totals = overlap.finish(census.items_by_rank or {}, dense)
         if were_changed:  # This program is likely to do so again.
             totals, self._overlaps = {}, False
         rest = [index for index, wanted in enumerate(anywhere) if wanted and index not in totals]
-        reduced = run_reduction(self._request, list(map(dense, rest)), self.policy.compression)
+        reduced = run_reduction(
+            self.policy.request(), list(map(dense, rest)), self.policy.compression
+        )
         totals.update(zip(rest, reduced, strict=True))
         return [totals.get(index) for index in range(len(gradients))]
 
 
 def _overwrite(variables: list[Any], root_rank: int, process_set: ProcessSet) -> None:
-    tensors = list(map(_tensor_of, variables))
+    tensors = list(filter(is_mirrored, map(_tensor_of, variables)))
     request = Request("broadcast", None, ranks_of(process_set), root=root_rank)
     _native.synchronize(start_into(request, tensors, tensors, list))
 

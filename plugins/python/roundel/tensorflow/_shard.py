@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel.common._policy import anchor_of
+from roundel.common._keras.variables import anchor_of
 from roundel.sparse._optimizers import FusedOptimizer, native_optimizer
 from roundel.sparse._shard import Shard
 from roundel.tensorflow._flow import require
@@ -35,6 +35,11 @@ def rows_at(variable: Any, positions: Tensor) -> Tensor:
     """Reading the variable itself could copy all of it."""
     rows = tf.raw_ops.ResourceGather(resource=variable.handle, indices=positions, dtype=tf.float32)
     return tf.stop_gradient(rows)
+
+
+def read_rows(variable: Any, positions: Any) -> Any:
+    """`rows_at`, from a capsule to a capsule."""
+    return to_capsule(rows_at(variable, from_capsule(positions)))
 
 
 def write_rows(variable: Any, positions: Tensor, rows: Tensor) -> None:
@@ -109,7 +114,7 @@ class TensorFlowShard(Shard):
         self._apply_alone, self._received, self._has_been_stepped = self.start_alone(), [], False
 
     def read(self, positions: Any) -> Any:
-        return to_capsule(rows_at(self.variable, from_capsule(positions)))
+        return read_rows(self.variable, positions)
 
     def add_gradient(self, more: Any, carry: float) -> None:
         self._received.append((from_capsule(more.keys), from_capsule(more.values)))

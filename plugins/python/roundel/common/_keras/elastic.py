@@ -1,12 +1,13 @@
 """The variables of Keras and TensorFlow as a part of a state."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from roundel.common._elastic.state import Contents, State, Tables, first_difference
-from roundel.common._keras.state import (
+from roundel.common._keras.arrays import view_of
+from roundel.common._keras.variables import (
     build_optimizer,
     innermost,
     optimizer_variables,
@@ -14,7 +15,9 @@ from roundel.common._keras.state import (
     trained_positions,
     variables_of,
 )
-from roundel.common._policy import is_of_table
+
+TablesOf = Callable[[list[Any], list[Any]], Tables | None]
+"""A back end's way to save variables and optimizers, if there are sharded tables among them."""
 
 
 def _is_variable(value: Any) -> bool:
@@ -26,19 +29,6 @@ def _holds_variables(value: Any) -> bool:
         first = next(iter(value.values() if isinstance(value, dict) else value), None)
         return _holds_variables(first)
     return hasattr(value, "trainable_variables") or _is_variable(value)
-
-
-def _view_of(variable: Any) -> Any:
-    """NumPy's, which shares the variable's memory where that is the host's."""
-    value = getattr(variable, "value", variable)
-    value = variable if callable(value) else value
-    if hasattr(value, "detach"):  # NumPy has no bfloat16 of PyTorch's.
-        value = value.detach().cpu()
-        return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
-    if hasattr(value, "read_value"):
-        value = value.read_value()
-        return np.asarray(value if value.shape.rank else value.numpy())
-    return np.asarray(value)
 
 
 def _describe(variable: Any) -> str:
@@ -54,7 +44,7 @@ class Variables:
     def _read(self, variables: Sequence[Any]) -> list[Any]:
         if self._session is not None:
             return list(self._session.run(list(variables)))
-        return list(map(_view_of, variables))
+        return list(map(view_of, variables))
 
     def _write(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
         if self._session is None:
@@ -116,28 +106,12 @@ class Variables:
         self._write(optimizer_variables(optimizer), self._read(optimizer_variables(fresh)))
 
 
-def _tables_of(variables: list[Any], optimizers: list[Any]) -> Tables:
-    import roundel.tensorflow as hvd
-    from roundel.tensorflow._shard import shard_of
-
-    if any(is_of_table(variable) and shard_of(variable) is None for variable in variables):
-        raise ValueError(
-            "an optimizer's state for a sharded table is saved only with that optimizer: give the "
-            "state the optimizer as an argument, and not its variables"
-        )
-    return Tables(
-        lambda folder: hvd.sparse.dump(folder, variables, optimizers),
-        lambda folder: hvd.sparse.load(folder, variables, optimizers),
-        lambda: hvd.mirror(variables, optimizers),
-    )
-
-
 class VariableState(State):
     """Models, optimizers and variables are restored in place. Other attributes are replaced by
     copies."""
 
-    def __init__(self, session: Any, /, **kwargs: Any) -> None:
-        self._session = session
+    def __init__(self, session: Any, tables_of: TablesOf, /, **kwargs: Any) -> None:
+        self._session, self._tables_of = session, tables_of
         super().__init__(**kwargs)
 
     def _is_restored_in_place(self, value: Any) -> bool:
@@ -157,8 +131,8 @@ class VariableState(State):
         inner = {id(o.inner_optimizer) for o in optimizers if hasattr(o, "inner_optimizer")}
         optimizers = list({id(o): o for o in optimizers if id(o) not in inner}.values())
         variables = list({id(variable): variable for variable in variables}.values())
-        if any(map(is_of_table, variables)):
-            return Contents(names, {}, _tables_of(variables, optimizers))
+        if (tables := self._tables_of(variables, optimizers)) is not None:
+            return Contents(names, {}, tables)
         return Contents(names, {"variables": Variables(variables, optimizers, self._session)})
 
 
