@@ -17,6 +17,7 @@ from reporting import Results, Target, no_results, print_table, print_times, rep
 HERE = Path(__file__).resolve().parent
 PEERS = ["roundel", "horovod", "mpi", "gloo"]
 LAYOUTS = {"2 hosts of 1": 1, "2 hosts of 2": 2}
+ONE_MACHINE = "Network namespaces on one machine"
 SIZE = 2**24
 LINK_BYTES_PER_MICROSECOND = 125
 
@@ -90,7 +91,7 @@ def main() -> None:
     parser.add_argument("--horovod-environment", type=Path, required=True)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=suites, default=suites)
-    parser.add_argument("--plots", type=Path, default=HERE.parent / "docs", help="their folder")
+    parser.add_argument("--plots", type=Path, default=plots.DOCS, help="their folder")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -100,11 +101,15 @@ def main() -> None:
         for suite in sorted({"limited", "unlimited"} & set(options.only)):
             run_round(options.horovod_environment, suite, results)
     report_times(results)
-    options.plots.mkdir(parents=True, exist_ok=True)
     if "limited" in results and "unlimited" in results:
-        plots.peers(results["limited"], results["unlimited"], options.plots / "hosts-peers.png")
+        limited = {f"{key}, 1 Gbit/s": by for key, by in results["limited"].items()}
+        plots.peers(limited | results["unlimited"], ONE_MACHINE, options.plots / "hosts-peers.png")
     if "unlimited" in results:
-        plots.sweep(results["sweep"], options.plots / "hosts-sweep.png")
+        panels: dict[str, Results] = {layout: {} for layout in LAYOUTS}
+        for key, by in results["sweep"].items():
+            size, layout = key.split(", ")
+            panels[layout][size] = by
+        plots.sweep(panels, f"{ONE_MACHINE}, unlimited links", options.plots / "hosts-sweep.png")
     if "simulation" in options.only:
         plots.simulation(simulate(), options.plots / "simulation.png")
 

@@ -2,14 +2,15 @@
 
 usage, under a launcher: collectives.py LIBRARY [WORKLOAD ...]
 
-LIBRARY is roundel, arena, distributed (torch.distributed on Roundel), horovod, gloo or mpi.
+LIBRARY is roundel, arena, distributed (torch.distributed on Roundel), horovod, gloo or mpi. With
+`none`, all ranks at once only scale their own tensors, which memory's bandwidth bounds.
 """
 
 import json
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -30,8 +31,16 @@ WORKLOADS = {
 }
 
 
+def scale(tensors: Sequence[Tensor], _names: Sequence[str]) -> None:
+    for tensor in tensors:
+        tensor *= libraries.SIZE
+
+
 def measure(
-    workload: str, add_up: libraries.SumInPlace, allocate: Callable[[int], Tensor]
+    workload: str,
+    add_up: libraries.SumInPlace,
+    allocate: Callable[[int], Tensor],
+    timed: libraries.SumInPlace,
 ) -> float:
     counts, repeats = WORKLOADS[workload]
     tensors = [allocate(count).uniform_() for count in counts]
@@ -43,7 +52,7 @@ def measure(
             tensor /= libraries.SIZE
         add_up(gate, ["gate"])
         start = time.perf_counter()
-        add_up(tensors, names)
+        timed(tensors, names)
         times.append(time.perf_counter() - start)
 
     patterns = [(torch.arange(count) + index) % 241 for index, count in enumerate(counts)]
@@ -58,9 +67,10 @@ def measure(
 
 def main(library: str, *workloads: str) -> None:
     torch.set_num_threads(1)
-    add_up = libraries.start("roundel" if library == "arena" else library)
+    add_up = libraries.start("roundel" if library in ("arena", "none") else library)
+    timed = scale if library == "none" else add_up
     allocate = libraries.start_horovod_api("roundel").empty if library == "arena" else torch.empty
-    medians = {name: measure(name, add_up, allocate) for name in workloads or WORKLOADS}
+    medians = {name: measure(name, add_up, allocate, timed) for name in workloads or WORKLOADS}
     if libraries.RANK == 0:
         print(json.dumps(medians))
 

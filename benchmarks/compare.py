@@ -1,4 +1,4 @@
-"""Runs Roundel and its peers in turn, several times, and prints Markdown tables."""
+"""Runs Roundel and its peers in turn, several times. Prints Markdown tables, and draws plots."""
 
 import argparse
 import json
@@ -8,10 +8,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from launching import launch
+import plots
+from launching import launch, sweep
 from reporting import Results, Target, no_results, print_table, print_times, report, with_spread
 
 WORKLOADS = ["tiny", "1MiB", "64MiB", "resnet50", "1000x1KiB"]
+LARGE = ["64MiB", "resnet50"]
 STEP = "training step"
 CROWDED = "tiny, 8 ranks"
 CONTENDERS = ["roundel", "arena", "distributed", "horovod", "mpi", "gloo", "none", "lockstep"]
@@ -24,28 +26,31 @@ TABLE_SIZES = {
 # A stock optimizer's state and temporaries would not fit beside a larger one.
 TABLE_GIBIBYTES = {"stock": "8", "stateful": "2", "fused": "8", "dynamic": "8"}
 TENSORFLOW_CONTENDERS = ["none", "roundel", "horovod", "multiworker"]
-JAX_CONTENDERS = ["roundel", "mpi4jax", "psum"]
+JAX_PEERS = ["mpi4jax", "psum"]
+JAX_CONTENDERS = ["roundel", *JAX_PEERS, "none"]
+ONE_HOST = "2 ranks on one host"
+SWEPT = ["roundel", "arena", "mpi"]
 
 TARGETS: list[Target] = [
     ("tiny", "roundel", "horovod", 100),
+    ("tiny", "roundel", "mpi", 0.5),
     ("1MiB", "roundel", "horovod", 4),
     ("1000x1KiB", "roundel", "horovod", 4),
     ("resnet50", "roundel", "horovod", 3),
     ("resnet50", "roundel", "mpi", 1.1),
     ("64MiB", "roundel", "mpi", 2),
+    ("64MiB", "roundel", "mpi", 3),
     ("64MiB", "arena", "mpi", 6),
+    ("64MiB", "arena", "mpi", 10),
     ("64MiB", "distributed", "gloo", 2),
     (STEP, "roundel", "none", 0.9),
+    (STEP, "roundel", "none", 0.97),
     (STEP, "roundel", "gloo", 1.1),
     (CROWDED, "roundel", "horovod", 10),
     ("step", "roundel", "horovod", 5),
     ("step", "roundel", "torchrec", 1.5),
     ("step", "roundel", "torchrec-bags", 1.5),
-    *(
-        (way, "roundel", peer, 1.5)
-        for way in ("jit", "jit, donated")
-        for peer in JAX_CONTENDERS[1:]
-    ),
+    *((way, "roundel", peer, 1.5) for way in ("jit", "jit, donated") for peer in JAX_PEERS),
 ]
 
 
@@ -54,6 +59,8 @@ def run_round(peers: Path, suites: list[str], results: Results) -> None:
         for library in ["horovod", "roundel", "mpi", "arena", "gloo", "distributed"]:
             for workload, time in launch(peers, 2, "collectives.py", library, *WORKLOADS).items():
                 results[workload][library].append(time)
+        for workload, time in launch(peers, 2, "collectives.py", "none", *LARGE).items():
+            results[workload]["none"].append(time)
     if "training" in suites:
         # Horovod's busy thread would slow any contender that shared its process.
         for group in [["none", "roundel", "lockstep", "gloo", "distributed"], ["horovod"]]:
@@ -66,6 +73,12 @@ def run_round(peers: Path, suites: list[str], results: Results) -> None:
         if "idle" in suites:
             for state, share in launch(peers, 2, "idle.py", library).items():
                 results[f"{state}, % of a core"][library].append(share)
+
+
+def run_size_round(results: Results) -> None:
+    for row in sweep(2, "-f 4"):
+        for name in SWEPT:
+            results[str(row["bytes"])][name].append(row[name]["microseconds"])
 
 
 def run_tensorflow_round(peers: Path, python: Path, results: Results) -> None:
@@ -126,6 +139,7 @@ def main() -> None:
         "training",
         "crowded",
         "idle",
+        "sizes",
         "tensorflow",
         "jax",
         "tables",
@@ -140,14 +154,17 @@ def main() -> None:
     parser.add_argument("--jax-python", type=Path, required=True)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=suites, default=suites)
-    parser.add_argument("--json", type=argparse.FileType("w"), help="also save each round here")
+    parser.add_argument("--json", type=Path, help="also save each round here, as it ends")
+    parser.add_argument("--plots", type=Path, default=plots.DOCS, help="their folder")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
 
-    results, steps, sums, tables = (no_results() for _ in range(4))
+    results, sizes, steps, sums, tables = (no_results() for _ in range(5))
     for _ in tqdm(range(options.rounds), unit="round"):
         run_round(options.horovod_environment, options.only, results)
+        if "sizes" in options.only:
+            run_size_round(sizes)
         if "tensorflow" in options.only:
             run_tensorflow_round(options.horovod_environment, options.tensorflow_python, steps)
         if "jax" in options.only:
@@ -156,8 +173,16 @@ def main() -> None:
             run_table_round(options.horovod_environment, options.torchrec_python, tables)
         if "table-sizes" in options.only:
             run_table_size_round(options.horovod_environment, tables)
+        if options.json:
+            options.json.write_text(json.dumps(results | sizes | steps | sums | tables, indent=1))
     if results:
         report(results, CONTENDERS, TARGETS)
+    if {"collectives", "training"} <= set(options.only):
+        compared = {workload: results[workload] for workload in [*WORKLOADS, STEP]}
+        plots.peers(compared, ONE_HOST, options.plots / "peers.png")
+    if sizes:
+        print_times(sizes, SWEPT)
+        plots.sweep({"": sizes}, ONE_HOST, options.plots / "sweep.png")
     if steps:
         report_tensorflow(steps)
     if sums:
@@ -166,8 +191,6 @@ def main() -> None:
         report(tables, TABLE_CONTENDERS, TARGETS)
     if "table-memory" in options.only:
         report_table_memory(options.horovod_environment, options.keras3_python)
-    if options.json:
-        json.dump(results | steps | sums | tables, options.json, indent=1)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from launching import json_from, launch, roundelrun
+from launching import launch, sweep
 
 Table = dict[str, dict[str, float]]
 MANY_TENSORS = ("1000x1KiB", "resnet50")
@@ -26,8 +26,7 @@ class Layout:
         self.ranks, self.hosts, self.peers = 2 * slots, f"host1:{slots},host2:{slots}", peers
 
     def sweep(self, options: str) -> Any:
-        command = [*roundelrun(self.ranks, self.hosts), "roundel-bench", "--json", *options.split()]
-        return json_from(command)["results"]
+        return sweep(self.ranks, options, self.hosts)
 
     def compare(self, *workloads: str) -> Table:
         table: Table = {workload: {} for workload in workloads}
@@ -52,11 +51,11 @@ class Layout:
         return {"link": {"16MiB": link}, "limited": self.compare("16MiB")}
 
     def on_unlimited_links(self) -> dict[str, Table]:
-        sweep = {
+        sizes = {
             row["bytes"]: {name: row[name]["microseconds"] for name in ("roundel", "mpi")}
             for row in self.sweep("-b 1K -e 64M -f 2 -t 1 --only roundel,mpi")
         }
-        return {"sweep": sweep, "unlimited": self.compare("tiny", "1000x1KiB", "1MiB", "resnet50")}
+        return {"sweep": sizes, "unlimited": self.compare("tiny", "1000x1KiB", "1MiB", "resnet50")}
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """Times a jitted sum of ResNet-50's tensors. Rank 0 prints the medians in microseconds, as JSON.
 
-usage, under a launcher: jax_allreduce.py roundel|mpi4jax|psum
+usage, under a launcher: jax_allreduce.py roundel|mpi4jax|psum|none
 
 Each library's time is that of its faster way: on the list of tensors, or on all of them in one.
+`none` does not communicate: each rank adds what it knows the others to hold.
 """
 
 import importlib
@@ -33,6 +34,10 @@ def start(library: str) -> tuple[Function, Function, Function]:
         hvd = importlib.import_module("roundel.jax")
         hvd.init()
         return lambda arrays: hvd.allreduce(arrays, op=hvd.Sum), lambda f: f, jnp.array
+    if library == "none":
+        importlib.import_module("roundel.jax").init()  # The ranks start together.
+        others = sum(range(SIZE)) - SIZE * RANK
+        return lambda arrays: [a * SIZE + others for a in arrays], lambda f: f, jnp.array
     if library == "mpi4jax":
         import mpi4jax
         from mpi4py import MPI

@@ -49,6 +49,12 @@ def json_from(command: list[str]) -> Any:
     return json.loads(job.stdout.splitlines()[-1])
 
 
+def sweep(ranks: int, options: str, hosts: str = "") -> Any:
+    """The rows of roundel-bench."""
+    command = [*roundelrun(ranks, hosts), "roundel-bench", "--json", *options.split()]
+    return json_from(command)["results"]
+
+
 def launch(
     peers: Path,
     ranks: int,

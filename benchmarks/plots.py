@@ -1,4 +1,4 @@
-"""Draws the plots of docs/performance-hosts.md."""
+"""Draws the plots of docs/performance.md and docs/performance-hosts.md."""
 
 import math
 import statistics
@@ -9,17 +9,18 @@ from matplotlib.figure import Figure
 
 from reporting import Results
 
-ONE_MACHINE = "Network namespaces on one machine"
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+LABELS = {"roundel": "Roundel", "arena": "Roundel, in the arena", "mpi": "MPI_Allreduce"}
 
 
 def save(figure: Any, title: str, path: Path) -> None:
     figure.suptitle(title)
+    path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=80)
 
 
-def peers(limited: Results, unlimited: Results, path: Path) -> None:
-    rows = {f"{key}, 1 Gbit/s": by for key, by in limited.items()} | unlimited
-    figure = Figure((9, 5.5), layout="constrained")
+def peers(rows: Results, title: str, path: Path) -> None:
+    figure = Figure((9, 1.5 + 0.4 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for index, peer in enumerate(["horovod", "mpi", "gloo"]):
         ratios = [
@@ -33,21 +34,26 @@ def peers(limited: Results, unlimited: Results, path: Path) -> None:
     axes.invert_yaxis()
     axes.axvline(1, color="black")
     axes.legend()
-    save(figure, ONE_MACHINE, path)
+    save(figure, title, path)
 
 
-def sweep(results: Results, path: Path) -> None:
-    layouts = sorted({key.split(", ")[1] for key in results})
+def sweep(panels: dict[str, Results], title: str, path: Path) -> None:
+    """Each panel's results are by the size in bytes. A band spans the rounds."""
     figure = Figure((9, 3.5), layout="constrained")
-    for layout, axes in zip(layouts, figure.subplots(1, len(layouts), sharey=True)):
-        rows = {int(key.split(",")[0]): by for key, by in results.items() if key.endswith(layout)}
-        for name, label in [("roundel", "Roundel"), ("mpi", "MPI_Allreduce")]:
-            rates = [size / statistics.median(by[name]) / 1000 for size, by in rows.items()]
-            axes.plot(list(rows), rates, "o-", label=label)
+    row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    for (heading, results), axes in zip(panels.items(), row):
+        sizes = [int(size) for size in results]
+        for name in next(iter(results.values())):
+            low, middle, high = (
+                [size / pick(by[name]) / 1000 for size, by in zip(sizes, results.values())]
+                for pick in (max, statistics.median, min)
+            )
+            axes.plot(sizes, middle, "o-", label=LABELS[name])
+            axes.fill_between(sizes, low, high, alpha=0.2)
         axes.set_xscale("log", base=2)
-        axes.set(title=layout, xlabel="Bytes", ylabel="GB/s")
+        axes.set(title=heading, xlabel="Bytes", ylabel="GB/s")
         axes.legend()
-    save(figure, f"{ONE_MACHINE}, unlimited links", path)
+    save(figure, title, path)
 
 
 def simulation(rows: list[dict[str, float]], path: Path) -> None:
