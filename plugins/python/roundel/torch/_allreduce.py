@@ -5,13 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from roundel import _native
 from roundel.common._ops import Request, choose_op
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 from roundel.torch._calls import as_group, begin, begin_in_place, only, run_reduction, synchronize
 from roundel.torch._compression import Compression, Compressor
-from roundel.torch._dlpack import to_dlpack
 from roundel.torch._operator import is_dynamo_compiling
+from roundel.torch._start import start_if_simple
 
 
 def _request(
@@ -87,17 +86,10 @@ def allreduce_async_(
 ) -> Any:
     """Starts `allreduce_`."""
     if process_set is global_process_set and not is_dynamo_compiling():
-        try:
-            capsule = None if tensor.is_neg() else to_dlpack(tensor)
-        except Exception:  # The general way has the better message.
-            capsule = None
-        if capsule is not None:
-            chosen = op if average is None and op is not None else choose_op(average, op)
-            handle = _native.allreduce_if_simple(
-                capsule, name, tensor, chosen, prescale_factor, postscale_factor
-            )
-            if handle >= 0:
-                return handle
+        chosen = op if average is None and op is not None else choose_op(average, op)
+        handle = start_if_simple(tensor, name, chosen, prescale_factor, postscale_factor)
+        if handle >= 0:
+            return handle
     request = _request(average, name, op, prescale_factor, postscale_factor, process_set)
     return begin_in_place(request, [tensor], only)
 

@@ -19,16 +19,18 @@ from roundel.common._process_sets import members_of
 from roundel.torch._completer import Completer
 from roundel.torch._cuda import keep_for_current_stream
 from roundel.torch._sparse import start_sparse
-from roundel.torch._start import start, start_into
+from roundel.torch._start import start, start_if_simple, start_into
 from roundel.torch._work import Work
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+# Asking for a kind's name takes longer than a small allreduce.
+_OP_NAMES = {int(kind): name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 def _op_name(opts: Any) -> str:
     op = getattr(opts, "reduceOp", opts)
-    return "SUM" if op is None else str(getattr(op, "op", op).name)
+    return "SUM" if op is None else _OP_NAMES[int(getattr(op, "op", op))]
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:
@@ -70,6 +72,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
             raise ValueError(f"the roundel back end needs a group's ranks in order, not {ranks}")
         super().__init__(ranks.index(_native.rank()), len(ranks))
         self._ranks, self._name, self._description = tuple(ranks), name, ""
+        self._has_all_ranks = len(ranks) == _native.size()
         self._serials = itertools.count()
         self._messages: collections.Counter[tuple[int, int, int]] = collections.Counter()
         self._completer = Completer()
@@ -105,11 +108,17 @@ class ProcessGroupRoundel(dist.ProcessGroup):
             tensors = [tensors]
         if tensors and tensors[0].is_sparse:
             return self._allreduce_sparse(tensors[0], opts)
-        if (combine := _BITWISE.get(_op_name(opts))) is not None:
-            return self._allreduce_bits(tensors, combine)
-        return self._work(
-            start_into(self._reduction("allreduce", opts), tensors, tensors, list), tensors
-        )
+        kind = _op_name(opts)
+        if kind in _BITWISE:
+            return self._allreduce_bits(tensors, _BITWISE[kind])
+        if kind in _OPS and self._has_all_ranks and len(tensors) == 1:
+            name, op = self._next_name(), _OPS[kind]
+            if (handle := start_if_simple(tensors[0], name, op)) >= 0:
+                return Work(handle, tensors, self._completer)
+            request = Request("allreduce", name, self._ranks, op)
+        else:
+            request = self._reduction("allreduce", opts)
+        return self._work(start_into(request, tensors, tensors, list), tensors)
 
     allreduce_coalesced = allreduce
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from roundel import _native
 from roundel.common._ops import REDUCTIONS, Request, submit
 from roundel.torch._cuda import keep_for_current_stream
 from roundel.torch._dlpack import from_dlpack, to_dlpack
@@ -72,3 +73,16 @@ def start_into(
         return submit(request, capsules, None, (), finish)
     inputs = [to_dlpack(as_plain(tensor, request.name, reduces)) for tensor in tensors]
     return submit(request, inputs, capsules, None, finish, splits)
+
+
+def start_if_simple(
+    tensor: Tensor, name: str | None, op: int, prescale: float = 1.0, postscale: float = 1.0
+) -> int:
+    """The short way to an allreduce in place among all ranks. Gives -1 where that does not do."""
+    try:
+        if tensor.is_neg():
+            return -1
+        capsule = to_dlpack(tensor)
+    except Exception:  # The general way has the better message.
+        return -1
+    return _native.allreduce_if_simple(capsule, name, tensor, op, prescale, postscale)

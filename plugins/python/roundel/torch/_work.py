@@ -1,6 +1,5 @@
 """An operation of the engine's, as torch.distributed expects it."""
 
-import itertools
 import math
 import threading
 import time
@@ -15,12 +14,31 @@ from roundel import _native
 from roundel.torch._completer import Completer
 from roundel.torch._cuda import side_stream, within
 
-# PyTorch's C++ code does not keep the Python half of a work alive. This is ordered by age.
-_unfinished: dict["Work", None] = {}
-_MOST_KEPT = 256
+_FEWEST_SWEPT = 256
+
+
+class _Unfinished(set["Work"]):
+    """PyTorch's C++ code does not keep the Python half of a work alive."""
+
+    limit = _FEWEST_SWEPT
+
+    def sweep(self) -> None:
+        """Some callers never wait. A poll for each new work would keep a burst from fusing."""
+        for work in list(self):
+            work.is_completed()
+        self.limit = max(2 * len(self), _FEWEST_SWEPT)
+
+
+_unfinished = _Unfinished()
 
 
 class Work(dist.Work):
+    _ended = False
+    _error: Exception | None = None
+    _future: Any = None
+    _card: torch.device | None = None
+    _done_on_card: Any = None
+
     def __init__(
         self, handle: int, outputs: list[Tensor], completer: Completer, may_idle: bool = False
     ) -> None:
@@ -29,15 +47,13 @@ class Work(dist.Work):
         self._handle, self._outputs, self._completer = handle, outputs, completer
         self._may_idle = may_idle
         self._lock = threading.Lock()
-        self._ended = False
-        self._error: Exception | None = None
-        self._future: Any = None
-        self._card = next((output.device for output in outputs if output.is_cuda), None)
-        self._done_on_card: Any = None
-        if len(_unfinished) >= _MOST_KEPT:  # Some callers never wait.
-            for oldest in list(itertools.islice(_unfinished, 2)):
-                oldest.is_completed()
-        _unfinished[self] = None
+        for output in outputs:
+            if output.is_cuda:
+                self._card = output.device
+                break
+        if len(_unfinished) >= _unfinished.limit:
+            _unfinished.sweep()
+        _unfinished.add(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout and not self._ends_within(timeout.total_seconds()):
@@ -100,14 +116,18 @@ class Work(dist.Work):
         with self._lock:
             if self._ended:
                 return
-            # Other than in wait(), the thread's stream may have nothing to do with this work.
-            if stream is None and self._card is not None:
-                stream = side_stream(self._card)
             try:
-                with within(stream):
+                if self._card is None:
                     _native.synchronize(self._handle)
-                self._done_on_card = stream and stream.record_event()
+                else:
+                    # Other than in wait(), the thread's stream may have nothing to do with this.
+                    self._end_in(stream or side_stream(self._card))
             except Exception as error:
                 self._error = error
             self._ended = True
-        _unfinished.pop(self, None)
+        _unfinished.discard(self)
+
+    def _end_in(self, stream: Any) -> None:
+        with within(stream):
+            _native.synchronize(self._handle)
+        self._done_on_card = stream.record_event()
