@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from roundel import _native
 from roundel.common import _policy
-from roundel.common._ops import Product, Request, Sum
+from roundel.common._ops import Product, Sum
 from roundel.common._process_sets import members_of, place_in
 from roundel.torch._calls import only
 from roundel.torch._compression import split_compressor
@@ -170,15 +170,13 @@ class Gradient:
         if order is not None and wire.shape == parameter.shape:
             # The extra dimension makes ranks with different layouts disagree, and not mix them up.
             wire = wire.permute(order)[None]
-        factor = policy.predivide_factor
         if is_plain(wire):
+            factor = policy.predivide_factor
             return _native.allreduce(
                 to_dlpack(wire), None, self.name, members_of(policy.ranks), wire, None,
                 policy.op, 1 / factor, factor, in_engine,
             )  # fmt: skip
-        request = Request(
-            "allreduce", self.name, policy.ranks, policy.op, 1 / factor, factor, in_engine
-        )
+        request = policy.request(self.name)._replace(compression=in_engine)
         alone = [wire]
         return start_into(request, alone, alone, only)
 

@@ -14,16 +14,16 @@ from roundel import _native
 from roundel.common._census import take_census
 from roundel.common._mirror import describe_differences, find_differences
 from roundel.common._ops import Average, Request, synchronize_all
+from roundel.common._policy import GRADIENTS
 from roundel.common._process_sets import Ranks, members_of, place_in
 from roundel.common.exceptions import HorovodInternalError
-from roundel.torch._fingerprints import LateCheck, fingerprint
+from roundel.torch._fingerprints import LateCheck, fingerprint, stored
 from roundel.torch._gradient import Gradient, News
 from roundel.torch._start import start_into
 
 Tracked = tuple[Tensor, Gradient]
 
 _NOBODY = -1
-_LABEL = "roundel.gradients"
 _SPARSE_MARK = "\0"
 _CHANGED = (
     "Mismatched gradients: the ranks step different optimizers, or have changed reduced gradients "
@@ -126,7 +126,7 @@ class Ledger:
             here = here._replace(carries_totals=1)
         sparse = [f"{name}{_SPARSE_MARK}{dims}" for name, dims in self.sparse.items()]
         try:
-            census = take_census(_LABEL, [*self.in_flight, *sparse], here, self.ranks)
+            census = take_census(GRADIENTS, [*self.in_flight, *sparse], here, self.ranks)
             if census.items_by_rank is not None or sparse:
                 self._start_missing(census.items_by_rank or {_native.rank(): set(sparse)})
         finally:
@@ -178,7 +178,7 @@ class Ledger:
         if differences := find_differences(sums, self.ranks):
             raise HorovodInternalError(_CHANGED + describe_differences(differences))
         # A rank that has joined would not bring its share of the earlier total.
-        if len(_native.exchange(b"", _LABEL, members_of(self.ranks))) < place_in(self.ranks)[1]:
+        if len(_native.exchange(b"", GRADIENTS, members_of(self.ranks))) < place_in(self.ranks)[1]:
             raise HorovodInternalError(
                 "gradients cannot be reduced twice in a step while a rank has joined: run all "
                 "backward passes but the last inside optimizer.no_sync()"
@@ -211,13 +211,13 @@ class Ledger:
         """A rank that skipped backward got the gradients too late for, say, its clipping."""
         parameters = {name: self.by_name[name].parameter() for name in sorted(self._reduced)}
         kept = bytes(p is not None and p.grad is not None for p in parameters.values())
-        kept = _native.exchange(kept, _LABEL, members_of(self.ranks))[root]
+        kept = _native.exchange(kept, GRADIENTS, members_of(self.ranks))[root]
         handles = []
         for (name, parameter), keep in zip(parameters.items(), kept, strict=True):
             if parameter is not None and not keep:
                 parameter.grad = None
             elif parameter is not None and (grad := parameter.grad) is not None:
-                values = [grad._values() if grad.is_sparse else grad]
+                values = [stored(grad)]
                 request = Request("broadcast", name, self.ranks, root=root)
                 handles.append(start_into(request, values, values, list))
         synchronize_all(handles)
