@@ -7,6 +7,8 @@ namespace roundel::detail {
 namespace {
 
 constexpr std::chrono::seconds kShutdownTimeout{30};
+constexpr std::string_view kPlainExit =
+    "called shutdown() or exited. Ranks that take different numbers of steps must end with join()";
 
 }  // namespace
 
@@ -94,8 +96,7 @@ void Runtime::stop_timeline() {
 void Runtime::shut_down(std::string_view deed) {
   if (process_.forked()) return;
   std::call_once(shutdown_, [&] {
-    if (driver_.shut_down(deed.empty() ? "called shutdown() or exited" : deed, kShutdownTimeout))
-      return;
+    if (driver_.shut_down(deed.empty() ? kPlainExit : deed, kShutdownTimeout)) return;
     log_.error(fmt::format("shutdown got no answer from the other ranks within {} s",
                            kShutdownTimeout.count()));
   });

@@ -31,8 +31,8 @@ Host::Host(Network& network, const Config& config, const Log& log)
   }
   if (spans_hosts() && !network.everyone(network.takes_threads())) {
     fail(ErrorCode::System,
-         "across hosts Roundel needs MPI_THREAD_MULTIPLE, but MPI was started with less: ask "
-         "MPI_Init_thread for it, or let Roundel start MPI");
+         "across hosts, or without shared memory, Roundel needs MPI_THREAD_MULTIPLE, but MPI was "
+         "started with less: ask MPI_Init_thread for it, or let Roundel start MPI");
   }
   // The time is a little old when it arrives; pulses improve on it.
   const Time on_rank_0(network.minimum((rank_ == 0 ? steady_time() : Time::max()).count()));

@@ -156,7 +156,7 @@ void unlink_mpich_memory() {
   }
 }
 
-// Under another MPI's launcher each rank would believe it is alone, and train its own model.
+// Under a foreign launcher each rank would believe it is alone, and train its own model.
 void check_launcher() {
   constexpr const char* kOtherMpi =
       "the launcher belongs to another MPI than Roundel was built with. Start the job with "
@@ -164,12 +164,16 @@ void check_launcher() {
   constexpr const char* kNoPmi =
       "give srun --mpi=pmi2 for MPICH, or --mpi=pmix for Open MPI. If the tasks are meant to be "
       "separate jobs, unset that variable";
+  constexpr const char* kTorchrun = "torchrun is no MPI launcher. Start the job with roundelrun";
   int size = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &size);
   if (size > 1) return;
+  // Others set WORLD_SIZE too.
+  const bool under_torchrun = std::getenv("TORCHELASTIC_RUN_ID") != nullptr;
   // The innermost launcher counts.
   for (const auto& [variable, remedy] : {std::pair{"PMI_SIZE", kOtherMpi},
                                          {"OMPI_COMM_WORLD_SIZE", kOtherMpi},
+                                         {under_torchrun ? "WORLD_SIZE" : "", kTorchrun},
                                          {"SLURM_STEP_NUM_TASKS", kNoPmi}}) {
     const char* launched = std::getenv(variable);
     if (launched == nullptr) continue;

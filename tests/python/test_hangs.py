@@ -58,7 +58,7 @@ def test_a_slow_rank_is_reported_and_spared(job):
 @pytest.mark.parametrize(
     ("deed", "cause"),
     [
-        ("sys.exit(0)", "called shutdown() or exited"),
+        ("sys.exit(0)", "called shutdown() or exited. Ranks that take different numbers of steps"),
         ("shutdown()", "called shutdown() or exited"),
         ("1 / 0", "raised ZeroDivisionError: division by zero"),
     ],

@@ -74,6 +74,14 @@ def test_another_mpis_launcher_is_refused():
     assert "the launcher started 2 ranks" in output
 
 
+@pytest.mark.parametrize("run_id", [{"TORCHELASTIC_RUN_ID": "none"}, {}])
+def test_torchrun_is_refused(run_id):
+    code = WITHOUT_TORCH + "init()"
+    status, output = jobs.run(sys.executable, "-c", code, WORLD_SIZE="2", **run_id)
+    assert (status != 0) == bool(run_id)
+    assert ("torchrun is no MPI launcher" in output) == bool(run_id)
+
+
 @pytest.mark.parametrize(
     ("limit", "warning"),
     [(1 << 20, "MPI will carry all data"), (8 << 20, "no room in the arena")],
