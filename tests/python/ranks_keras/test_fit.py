@@ -422,7 +422,10 @@ def test_the_best_model_is_kept(tmp_path):
     callback.filepath = str(tmp_path / "best.keras")
     trained(keras.optimizers.SGD(0.1), True, [callback], epochs=2)
     after_one_epoch = trained(keras.optimizers.SGD(0.1), False)
-    assert_same_weights(keras.models.load_model(callback.filepath), after_one_epoch)
+    assert (tmp_path / "best.keras").exists() == (hvd.rank() == 0)
+    written = hvd.broadcast_object((tmp_path / "best.keras").read_bytes() if hvd.rank() == 0 else 0)
+    (tmp_path / "copy.keras").write_bytes(written)
+    assert_same_weights(keras.models.load_model(str(tmp_path / "copy.keras")), after_one_epoch)
 
 
 def test_collectives_take_plain_values():

@@ -2,11 +2,17 @@
 
 from typing import Any
 
+from roundel import _native
 from roundel.keras._backend import keras
 
 
+def _saves() -> bool:
+    """Ranks that wrote one file at once would damage it."""
+    return not _native.is_initialized() or _native.rank() == 0
+
+
 class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
-    """A ModelCheckpoint with `save_best_only`, whose `filepath` may be set after it is made."""
+    """A ModelCheckpoint with `save_best_only`, on rank 0. `filepath` may be set later."""
 
     def __init__(
         self,
@@ -30,3 +36,11 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
         if self.filepath is None:
             raise ValueError("BestModelCheckpoint needs a filepath")
         super().on_train_begin(logs)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if _saves():
+            super().on_train_batch_end(batch, logs)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if _saves():
+            super().on_epoch_end(epoch, logs)
