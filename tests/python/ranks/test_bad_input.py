@@ -43,6 +43,8 @@ def test_a_name_in_flight_is_refused():
     ("call", "kind", "message"),
     [
         (lambda t: hvd.broadcast(t, 9, name="w"), ValueError, "'w': root 9 is not a rank"),
+        (lambda t: hvd.allreduce(t, hvd.Sum), ValueError, "an op as op="),
+        (lambda t: hvd.allreduce_(t, hvd.Average), ValueError, "an op as op="),
         (lambda t: hvd.allreduce(t, average=True, op=hvd.Sum), ValueError, "not both"),
         (lambda t: hvd.allreduce(t, "loss"), ValueError, "pass a name as name="),
         (lambda t: hvd.allreduce(t, op=6), ValueError, "6 is not an op"),

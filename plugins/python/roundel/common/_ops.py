@@ -62,8 +62,11 @@ def choose_op(average: bool | None, op: int | None) -> int:
         return Average if op is None else op
     if op is not None:
         raise ValueError("give either op or the older average, not both")
-    if average not in (True, False):
-        raise ValueError(f"average must be True or False, not {average!r}; pass a name as name=")
+    # Sum and Average are 1 and 0, and would each mean the other here.
+    if type(average) is int or average not in (True, False):
+        raise ValueError(
+            f"average must be True or False, not {average!r}; pass a name as name=, an op as op="
+        )
     return Average if average else Sum
 
 
