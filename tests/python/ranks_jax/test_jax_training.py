@@ -78,6 +78,8 @@ def test_mirror_takes_any_leaves():
     assert copy.pop("w").tolist() == [0.1, 0.1]
     assert copy == {"key": jax.random.key(0), "epoch": 2**40, "tag": "0"}
     assert jax.jit(hvd.mirror)(hvd.rank()) == 0
+    with pytest.raises(TypeError, match="mirror takes one pytree"):
+        hvd.mirror(tree(0), tree(1))
 
 
 def test_mirror_names_a_missing_leaf(several_ranks):

@@ -12,6 +12,10 @@ def require(name: str) -> None:
     try:
         framework = importlib.import_module(name)
     except ModuleNotFoundError as error:
+        if name == "keras" and (error.name or "").partition(".")[0] in _OLDEST.keys() - {name}:
+            remedy = "install that, or set KERAS_BACKEND to tensorflow, torch or jax"
+            message = f"Keras lacks its back end, {error.name}: {remedy}"
+            raise ModuleNotFoundError(message, name=error.name) from None
         if error.name != name:
             raise
         raise ModuleNotFoundError(f"roundel.{name} needs {name}: {remedy}", name=name) from None

@@ -25,6 +25,8 @@ def mirror(tree: Any, root_rank: int = 0, process_set: ProcessSet = global_proce
 
     Outside jit, its leaves may be any objects.
     """
+    if not isinstance(root_rank, int | np.integer):
+        raise TypeError("mirror takes one pytree, and then root_rank: give (params, state) as one")
     if is_staging():
         return broadcast(tree, root_rank, process_set=process_set)
     labelled = labelled_leaves(tree)
