@@ -24,9 +24,10 @@ def test_c_symbols():
     public_names.check_lines("c", {name for name in symbols.split() if not name.startswith("_Z")})
 
 
-def test_flags():
-    words = jobs.succeed(jobs.ROUNDELRUN, "--help").replace(",", " ").split()
-    public_names.check_lines("roundelrun", {word for word in words if word.startswith("--")})
+@pytest.mark.parametrize("command", ["roundelrun", "roundel-bench"])
+def test_flags(command):
+    words = jobs.succeed(PACKAGE / "bin" / command, "--help").replace(",", " ").split()
+    public_names.check_lines(command, {word for word in words if word.startswith("--")})
 
 
 def test_every_public_module_is_recorded():
@@ -54,6 +55,8 @@ def test_an_old_framework_gets_the_remedy(tmp_path, name, version, oldest):
 def test_a_missing_framework_gets_the_remedy():
     _, output = jobs.run(sys.executable, "-c", "import roundel.tensorflow")
     assert "roundel.tensorflow needs tensorflow: pip install" in output
+    _, output = jobs.run(sys.executable, "-c", "import roundel.keras", KERAS_BACKEND="tensorflow")
+    assert "or set KERAS_BACKEND to" in output
 
 
 @pytest.mark.parametrize(
