@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <sstream>
 #include <tuple>
 
-#include <boost/algorithm/string/replace.hpp>
 #include <boost/algorithm/string/trim.hpp>
 
 namespace roundel::launcher {
@@ -23,6 +23,17 @@ std::string describe_signal(int number) {
 std::string describe_silence(Time time) {
   return fmt::format("has been silent for {}: its host is down or cut off, or its shim was killed",
                      format_time(time));
+}
+
+/// A heading and its list become "heading: first; second".
+std::string on_one_line(const std::string& text) {
+  std::istringstream lines(text);
+  std::string joined;
+  for (std::string line; std::getline(lines >> std::ws, line);) {
+    if (!joined.empty()) joined += joined.ends_with(':') ? " " : "; ";
+    joined += boost::trim_right_copy(line);
+  }
+  return joined;
 }
 
 }  // namespace
@@ -212,8 +223,7 @@ std::string Roll::cause_for(const Rank& rank) const {
   }
   if (is_silent(rank)) return describe_silence(now_ - rank.last_heard);
   for (const Rank& other : ranks_) {
-    if (!other.loss.empty() && &ranks_[other.blames] == &rank)
-      return fmt::format("was lost: {}", boost::replace_all_copy(other.loss, "\n", " "));
+    if (!other.loss.empty() && &ranks_[other.blames] == &rank) return "was lost: " + other.loss;
   }
   if (!rank.deed.empty()) return rank.deed;
   if (rank.status.value_or(0) != 0) return fmt::format("exited with status {}", *rank.status);
@@ -232,7 +242,7 @@ Verdict Roll::verdict() const {
   }
   const int index = culprit();
   const Rank& rank = ranks_[index];
-  const std::string cause = cause_for(rank);
+  const std::string cause = on_one_line(cause_for(rank));
   Verdict verdict{std::max(rank.status.value_or(1), 1), {}, hosts_[rank.host].name};
   const std::string tail = boost::trim_copy(rank.stderr_tail);
   if (cause.starts_with("exited") && rank.status != 0 && !tail.empty()) {

@@ -42,3 +42,10 @@ def test_what_a_clean_job_has_started_ends_with_it(tmp_path):
     job = faults.Job(faults.Placement([], []), tmp_path)
     jobs.succeed(jobs.ROUNDELRUN, "-np", 2, "sh", "-c", "setsid sleep 1000 &", **job.settings)
     assert job.processes() == []
+
+
+def test_a_cause_of_several_lines_is_told_on_the_last_one():
+    code = r"init(); _native.shutdown('ran out of:\r\n  data\n\n\tpatience\n'); sys.exit(3)"
+    status, output = jobs.run(*jobs.bare(1, code))
+    assert status == 3
+    assert output.endswith("failed first: it ran out of: data; patience\n")
