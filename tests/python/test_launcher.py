@@ -129,6 +129,26 @@ def test_horovodruns_flags_set_its_variables(flags, variables):
     assert {f"HOROVOD_{entry}" for entry in variables.split()} <= set(output.splitlines())
 
 
+@pytest.mark.parametrize(
+    ("command", "mode", "hint"),
+    [
+        ("train.py", 0o644, "not executable, so put its interpreter, such as 'python', first"),
+        ("./train.py", 0o644, "not executable, so put its interpreter, such as 'python', first"),
+        ("train.py", 0o755, "not in PATH, so put './' or its interpreter, such as 'python', first"),
+    ],
+)
+def test_a_script_given_as_the_command_gets_a_hint(tmp_path, command, mode, hint):
+    (tmp_path / "train.py").touch(mode)
+    job = launch("-np", 2, command, cwd=tmp_path)
+    assert job.returncode == 127
+    assert job.stderr.decode().endswith(f"cannot run '{command}': the file is {hint}\n")
+
+
+def test_a_file_does_not_hide_the_program_of_its_name(tmp_path):
+    (tmp_path / "true").touch()
+    assert launch("-np", 1, "true", cwd=tmp_path).returncode == 0
+
+
 def test_mpi_args_reach_mpiexec():
     flags = ["--mpi-args", "-genv GREETING 'a b'", "--binding-args", "-bind-to none"]
     output = jobs.succeed(jobs.ROUNDELRUN, "-np", 1, *flags, "printenv", "GREETING")

@@ -7,10 +7,10 @@
 #include <climits>
 #include <cstdlib>
 
+#include "core/fail.hpp"
 #include "core/supervisor.hpp"
 #include "launcher/shim/roles.hpp"
 #include "launcher/shim/variables.hpp"
-#include "roundel/error.hpp"
 
 namespace roundel::launcher {
 namespace {
@@ -22,6 +22,17 @@ using detail::steady_time;
 
 /// After a clean exit, for what the rank has left behind to finish its output, as `tee` must.
 constexpr Time kTimeToDrain = 1s;
+
+/// For a script that is there, "No such file or directory" would mislead.
+void explain_unrunnable_file(const std::string& program) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(program, ignored) || is_runnable(program)) return;
+  detail::fail(
+      ErrorCode::System, "cannot run '{}': {}", program,
+      is_runnable(std::filesystem::absolute(program))
+          ? "the file is not in PATH, so put './' or its interpreter, such as 'python', first"
+          : "the file is not executable, so put its interpreter, such as 'python', first");
+}
 
 class Shim {
  public:
@@ -40,6 +51,7 @@ class Shim {
     const std::string address = fmt::format("{}:{}", engine_.writer.number(), pipe.st_ino);
     setenv(detail::kSupervisorVariable, address.c_str(), 1);
     Words command = plan.command;
+    explain_unrunnable_file(command.front());
     if (!plan.payload.empty()) {
       exchange_ = Descriptor::in_memory(plan.payload);
       command.push_back(exchange_.path());
