@@ -22,7 +22,7 @@ add_library(roundel_typed STATIC config_file.cpp hosts.cpp tuning.cpp typed.cpp)
 target_link_libraries(roundel_typed PUBLIC roundel_launch PRIVATE yaml-cpp::yaml-cpp)
 
 add_executable(roundelrun about.cpp caller.cpp console.cpp input.cpp job.cpp launch.cpp main.cpp
-               mpiexec.cpp options.cpp world.cpp
+               misspelling.cpp mpiexec.cpp options.cpp world.cpp
                elastic/discovery.cpp elastic/elastic.cpp elastic/flags.cpp elastic/fleet.cpp
                elastic/state_dir.cpp elastic/warden.cpp)
 set_source_files_properties(about.cpp PROPERTIES

@@ -8,6 +8,7 @@
 #include "launcher/about.hpp"
 #include "launcher/caller.hpp"
 #include "launcher/elastic/elastic.hpp"
+#include "launcher/misspelling.hpp"
 #include "launcher/mpiexec.hpp"
 #include "launcher/world.hpp"
 
@@ -42,7 +43,8 @@ void set_job_variables(const Options& options) {
 int launch(const Options& options) {
   const std::string payload = payload_from_caller();
   set_job_variables(options);
-  detail::Config::from_environment();  // It refuses bad settings.
+  const auto config = detail::Config::from_environment();  // It refuses bad values.
+  if (config.log_level <= detail::LogLevel::Warning) warn_of_misspelt_settings();
   if (options.request == Options::Request::DryRun) {
     std::cout << describe_world(options);
     return 0;

@@ -13,8 +13,9 @@ using detail::refuse;
 
 constexpr std::size_t kLongestShown = 80;
 
-/// The edits that turn one into the other. Case, and "-" for "_", cost nothing.
-std::size_t distance(std::string_view left, std::string_view right) {
+}  // namespace
+
+std::size_t edits_between(std::string_view left, std::string_view right) {
   const auto plain = [](unsigned char letter) {
     return letter == '_' ? '-' : std::tolower(letter);
   };
@@ -31,15 +32,13 @@ std::size_t distance(std::string_view left, std::string_view right) {
   return row.back();
 }
 
-}  // namespace
-
 std::string suggestion(std::string_view word, const Words& known) {
   word = word.substr(0, kLongestShown);
   std::string_view best;
   std::size_t least = std::max<std::size_t>(word.size() / 3, word.size() < 4 ? 1 : 2) + 1;
   for (const std::string& candidate : known) {
     const bool shortened = word.size() > 4 && candidate.starts_with(word);
-    const std::size_t edits = std::min(distance(word, candidate), shortened ? 2 : least);
+    const std::size_t edits = std::min(edits_between(word, candidate), shortened ? 2 : least);
     if (edits >= least) continue;
     least = edits;
     best = candidate;

@@ -11,6 +11,9 @@
 // Help with what people type.
 namespace roundel::launcher {
 
+/// The edits that turn one into the other. Case, and "-" for "_", cost nothing.
+std::size_t edits_between(std::string_view left, std::string_view right);
+
 /// Gives "; did you mean 'x'?" for the closest of `known`, or nothing if none is close.
 std::string suggestion(std::string_view word, const Words& known);
 

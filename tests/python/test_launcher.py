@@ -149,6 +149,46 @@ def test_a_file_does_not_hide_the_program_of_its_name(tmp_path):
     assert launch("-np", 1, "true", cwd=tmp_path).returncode == 0
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("ROUNDEL_TIMLINE", "ROUNDEL_TIMELINE"),
+        ("ROUNDLE_TIMELINE", "ROUNDEL_TIMELINE"),
+        ("roundel_log_level", "ROUNDEL_LOG_LEVEL"),
+        ("HOROVOD_FUSION_TRESHOLD", "HOROVOD_FUSION_THRESHOLD"),
+        ("ROUNDEL_PEER_TIMEOUT", "ROUNDEL_PEER_TIMEOUT_SECONDS"),
+        ("ROUNDEL_START_TIMEOUT_SECONDS", "ROUNDEL_START_TIMEOUT"),
+    ],
+)
+def test_a_misspelt_setting_gets_one_warning(typed, meant):
+    command = [jobs.ROUNDELRUN, "-np", 2, "true"]
+    warning = f"roundelrun: warning: '{typed}' is not a setting; did you mean '{meant}'?\n"
+    assert jobs.succeed(*command, **{typed: "1"}) == warning
+    assert jobs.succeed(*command, **{typed: "1"}, ROUNDEL_LOG_LEVEL="error") == ""
+
+
+def test_other_variables_get_no_warning():
+    names = "CACHE CUDA DEVICE ELASTIC FIRST_MPIEXEC LOG_FILE SIZE TEST_TIMEOUT TIMEOUT WERROR"
+    variables = {f"ROUNDEL_{name}": "1" for name in names.split()}
+    flags = ["--timeline-mark-cycles", "--gloo-timeout-seconds", 9, "--start-timeout", 90]
+    assert jobs.succeed(jobs.ROUNDELRUN, "-np", 1, *flags, "true", **variables) == ""
+
+
+def test_each_setting_of_the_manual_can_be_suggested():
+    pages = [("running.md", "## Settings"), ("gpu.md", "| `ROUNDEL_DEVICE_BUFFER`")]
+    settings = set()
+    for page, start in pages:
+        text = (jobs.ROOT / "docs" / page).read_text()
+        settings.update(
+            re.findall(r"`(ROUNDEL_[A-Z_]+)`", text[text.index(start) :].split("\n#")[0])
+        )
+    assert {"ROUNDEL_TIMELINE", "ROUNDEL_MPIEXEC", "ROUNDEL_CUDA_PLUGIN"} <= settings
+    variables = dict.fromkeys(settings, "") | {f"{name}X": "1" for name in settings}
+    output = jobs.succeed(jobs.ROUNDELRUN, "--dry-run", "-np", 1, "true", **variables)
+    warnings = re.findall(r"'(\w+)' is not a setting; did you mean '(\w+)'", output)
+    assert sorted(warnings) == sorted((f"{name}X", name) for name in settings)
+
+
 def test_mpi_args_reach_mpiexec():
     flags = ["--mpi-args", "-genv GREETING 'a b'", "--binding-args", "-bind-to none"]
     output = jobs.succeed(jobs.ROUNDELRUN, "-np", 1, *flags, "printenv", "GREETING")
