@@ -19,7 +19,8 @@ target_link_libraries(roundel_roll PUBLIC roundel_launch)
 
 # What reads the text that people type.
 add_library(roundel_typed STATIC config_file.cpp hosts.cpp tuning.cpp typed.cpp)
-target_link_libraries(roundel_typed PUBLIC roundel_launch PRIVATE yaml-cpp::yaml-cpp)
+target_link_libraries(roundel_typed PUBLIC roundel_launch
+                      PRIVATE Boost::program_options yaml-cpp::yaml-cpp)
 
 add_executable(roundelrun about.cpp caller.cpp console.cpp input.cpp job.cpp launch.cpp main.cpp
                misspelling.cpp mpiexec.cpp options.cpp world.cpp
@@ -29,4 +30,4 @@ set_source_files_properties(about.cpp PROPERTIES
                             COMPILE_DEFINITIONS ROUNDEL_NCCL_VERSION=${roundel_nccl_version})
 set_source_files_properties(mpiexec.cpp PROPERTIES COMPILE_DEFINITIONS
     "ROUNDEL_MPIEXEC=\"${MPIEXEC_EXECUTABLE}\";ROUNDEL_OPEN_MPI=$<BOOL:${ROUNDEL_OPEN_MPI}>")
-target_link_libraries(roundelrun PRIVATE roundel_roll roundel_typed Boost::program_options)
+target_link_libraries(roundelrun PRIVATE roundel_roll roundel_typed)

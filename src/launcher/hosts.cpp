@@ -118,14 +118,11 @@ std::vector<Host> read_hostfile(const std::string& path) {
 }
 
 std::vector<Host> parse_discovered(const std::string& text, int default_slots) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   HostList hosts(default_slots);
   std::set<std::string> seen;
-  for_each_line(text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0),
-                [&](std::size_t number, const std::string& line) {
-                  if (seen.insert(boost::trim_copy(line)).second)
-                    hosts.add(fmt::format("line {}", number), line);
-                });
+  for_each_line(without_byte_order_mark(text), [&](std::size_t number, const std::string& line) {
+    if (seen.insert(boost::trim_copy(line)).second) hosts.add(fmt::format("line {}", number), line);
+  });
   return hosts.is_empty() ? std::vector<Host>{} : hosts.take({});
 }
 

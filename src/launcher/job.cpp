@@ -66,8 +66,7 @@ class Job {
     int status = 0;
     waitpid(keeper, &status, 0);
     read_signals();
-    roll_.take_end_of_mpiexec(WIFEXITED(status) ? WEXITSTATUS(status)
-                                                : kSignalled + WTERMSIG(status));
+    roll_.take_end_of_mpiexec(as_shell_status(status));
     if (!verdict_ && roll_.has_failed()) verdict_ = roll_.verdict();
     console_.show_unfinished(Time::max());
     return {verdict_, interrupted_, std::move(results_)};

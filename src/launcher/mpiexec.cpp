@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "core/fail.hpp"
+#include "launcher/hosts.hpp"
 
 namespace roundel::launcher {
 namespace {
@@ -96,9 +97,8 @@ std::string list_for_mpiexec(const std::vector<Host>& hosts) {
 Words mpiexec_command(const Options& options, const std::string& hostfile,
                       const std::string& address) {
   refuse_output_options(options.mpi_arguments);
-  const std::string shim = own_program().replace_filename("roundel-shim");
-  int ranks = 0;
-  for (const Host& host : options.hosts) ranks += host.slots;
+  const std::string shim = shim_program();
+  const int ranks = slots_of(options.hosts);
   Words command{find_mpiexec()};
   for (const Words& words :
        {kOpenMpi ? for_open_mpi(shim, hostfile) : for_hydra(shim, hostfile, address),

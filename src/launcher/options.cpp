@@ -11,7 +11,6 @@
 #include <sstream>
 
 #include <boost/algorithm/string.hpp>
-#include <boost/program_options/parsers.hpp>
 
 #include "core/fail.hpp"
 #include "launcher/config_file.hpp"
@@ -111,12 +110,8 @@ class Parser {
     });
     add({"--host-discovery-script"}, 1,
         [&](Text text) { elastic.discovery = discovery_command(text); });
-    add({"--state-dir"}, 1, [&](Text text) {
-      // No shell has expanded this in "--state-dir=~/state".
-      const bool in_home = text.starts_with("~/");
-      elastic.state_dir =
-          std::filesystem::absolute(in_home ? variable("HOME") + text.substr(1) : text);
-    });
+    add({"--state-dir"}, 1,
+        [&](Text text) { elastic.state_dir = std::filesystem::absolute(expand_home(text)); });
     add_text({"--job-name"}, elastic.job_name);
     add({"--blacklist-cooldown-range"}, 2, [&](Text text) {
       elastic.shortest_rest = elastic.longest_rest;  // It is called for each value.
@@ -138,13 +133,7 @@ class Parser {
       }
     });
     add({"--mpi-args", "--binding-args"}, 1, [this](Text text) {
-      try {
-        for (Text word : boost::program_options::split_unix(text, " \t\n")) {
-          options_.mpi_arguments.push_back(word);
-        }
-      } catch (const std::exception& error) {
-        refuse("--mpi-args {} cannot be split into words: {}", in_quotes(text), error.what());
-      }
+      for (Text word : split_words("--mpi-args", text)) options_.mpi_arguments.push_back(word);
     });
   }
 
@@ -216,8 +205,7 @@ class Parser {
 
     if (port_ != 0) options_.ssh_options = {"-p", std::to_string(port_)};
     if (identity_.empty()) return;
-    // No shell has expanded this in "--ssh-identity-file=~/key".
-    if (identity_.starts_with("~/")) identity_.replace(0, 1, variable("HOME"));
+    identity_ = expand_home(identity_);
     try {
       Descriptor::open(identity_, O_RDONLY);
     } catch (const Error& error) {

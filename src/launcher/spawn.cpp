@@ -81,10 +81,14 @@ pid_t spawn(Words command, const Inheritance& inheritance) {
   fail_with_errno(fmt::format("cannot run '{}'", command.front()));
 }
 
+int as_shell_status(int status) {
+  return WIFSIGNALED(status) ? kSignalled + WTERMSIG(status) : WEXITSTATUS(status);
+}
+
 std::optional<int> status_of(pid_t child) {
   int status = 0;
   if (waitpid(child, &status, WNOHANG) != child) return std::nullopt;
-  return WIFSIGNALED(status) ? kSignalled + WTERMSIG(status) : WEXITSTATUS(status);
+  return as_shell_status(status);
 }
 
 std::optional<std::string> output_of(const Words& command) {
@@ -107,6 +111,8 @@ bool is_runnable(const std::string& program) {
 }
 
 std::filesystem::path own_program() { return std::filesystem::read_symlink("/proc/self/exe"); }
+
+std::filesystem::path shim_program() { return own_program().replace_filename("roundel-shim"); }
 
 std::string for_shell(const Words& words) {
   const auto is_plain = [](unsigned char letter) {

@@ -55,6 +55,9 @@ struct Inheritance {
 /// if the program cannot be run.
 pid_t spawn(Words command, const Inheritance& inheritance = {});
 
+/// What a shell makes of the status that waitpid() gives.
+int as_shell_status(int status);
+
 /// Gives the child's status in a shell's manner, or nothing while it runs.
 std::optional<int> status_of(pid_t child);
 
@@ -65,6 +68,7 @@ std::optional<std::string> output_of(const Words& command);
 bool is_runnable(const std::string& program);
 
 std::filesystem::path own_program();
+std::filesystem::path shim_program();
 
 /// Gives the words as a shell must be told them.
 std::string for_shell(const Words& words);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include <boost/program_options/parsers.hpp>
+
 #include "core/byte_count.hpp"
 #include "core/fail.hpp"
 
@@ -54,6 +56,23 @@ std::string in_quotes(std::string_view text) {
   return fmt::format("'{}{}'", shown, text.size() > kLongestShown ? "..." : "");
 }
 
+Words split_words(std::string_view flag, const std::string& text) {
+  try {
+    return boost::program_options::split_unix(text, " \t\n");
+  } catch (const std::exception& error) {
+    refuse("{} {} cannot be split into words: {}", flag, in_quotes(text), error.what());
+  }
+}
+
+std::string expand_home(const std::string& path) {
+  return path.starts_with("~/") ? variable("HOME") + path.substr(1) : path;
+}
+
+std::string without_byte_order_mark(const std::string& text) {
+  constexpr std::string_view kMark = "\xef\xbb\xbf";
+  return text.substr(text.starts_with(kMark) ? kMark.size() : 0);
+}
+
 std::string read_text_file(std::string_view kind, const std::string& path, std::size_t limit) {
   std::string text;
   try {
@@ -68,8 +87,7 @@ std::string read_text_file(std::string_view kind, const std::string& path, std::
     refuse("{}:{}: this is not UTF-8 text; if it is UTF-16, save it as UTF-8", path,
            1 + std::count(text.begin(), text.begin() + zero, '\n'));
   }
-  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
-  return text.starts_with(kByteOrderMark) ? text.substr(kByteOrderMark.size()) : text;
+  return without_byte_order_mark(text);
 }
 
 int parse_count(std::string_view subject, std::string_view text, int most) {

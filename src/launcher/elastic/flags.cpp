@@ -1,7 +1,5 @@
 #include "launcher/elastic/flags.hpp"
 
-#include <boost/program_options/parsers.hpp>
-
 #include "core/fail.hpp"
 #include "launcher/hosts.hpp"
 #include "launcher/typed.hpp"
@@ -28,13 +26,7 @@ Words discovery_command(const std::string& text) {
     if (is_runnable(path)) return {path};
     refuse("--host-discovery-script {} is not an executable file", in_quotes(text));
   }
-  Words words;
-  try {
-    words = boost::program_options::split_unix(text, " \t\n");
-  } catch (const std::exception& error) {
-    refuse("--host-discovery-script {} cannot be split into words: {}", in_quotes(text),
-           error.what());
-  }
+  Words words = split_words("--host-discovery-script", text);
   if (words.empty() || !is_runnable(words.front()))
     refuse("--host-discovery-script {} is neither a file nor a command", in_quotes(text));
   return words;

@@ -20,7 +20,7 @@ constexpr Time kTimeToCleanUp = 1s;
 Warden::Warden(const Options& options, const std::string& host, const std::string& token,
                Timeouts timeouts, Time now)
     : timeouts_(timeouts), started_(now), last_heard_(now) {
-  Words command{own_program().replace_filename("roundel-shim"), "--keep-memory", token,
+  Words command{shim_program(), "--keep-memory", token,
                 std::to_string(timeouts.abandonment.count())};
   if (const auto route = route_to(host); !route || !route->stays_here)
     command = ssh_command(options.ssh_options, host, command);
