@@ -29,13 +29,9 @@ class Loader {
         record_(checkpoint.manifest.table(saved.name)),
         saved_(saved),
         table_(*Access::state(saved.table)) {
-    const auto shape = [](const auto& table) {
-      return fmt::format("{} x {}", table.rows ? std::to_string(*table.rows) : "dynamic",
-                         table.width);
-    };
-    if (shape(record_) != shape(table_.options())) {
-      refuse("table '{}' is {}, but {} in the checkpoint", saved.name, shape(table_.options()),
-             shape(record_));
+    const std::string shape = describe_shape(table_.options().rows, table_.options().width);
+    if (const std::string stored = describe_shape(record_.rows, record_.width); stored != shape) {
+      refuse("table '{}' is {}, but {} in the checkpoint", saved.name, shape, stored);
     }
     choose_parts(needs_state);
     std::int64_t rows = 0;

@@ -75,8 +75,7 @@ std::string Planner::describe(const std::vector<TableOptions>& tables, int size)
   std::string text;
   for (const TableOptions& table : tables) {
     planner.add(table);
-    text += fmt::format("{}: {} x {}, {}\n", table.name,
-                        table.rows ? std::to_string(*table.rows) : "dynamic", table.width,
+    text += fmt::format("{}: {}, {}\n", table.name, describe_shape(table.rows, table.width),
                         table.placement.text());
   }
   for (int rank = 0; const Load& load : planner.loads_) {

@@ -73,14 +73,18 @@ void check(const TableOptions& options, int size) {
   if (const char* problem = problem_with(options)) refuse("table '{}': {}", options.name, problem);
 }
 
+std::string describe_shape(std::optional<std::int64_t> rows, std::int64_t width) {
+  return fmt::format("{} x {}", rows ? std::to_string(*rows) : "dynamic", width);
+}
+
 std::string describe(const TableOptions& options) {
   const auto& [admit_after, capacity, eviction, expire_after] = options.retention;
   const auto& [kind, epsilon, initial, beta1, beta2] = options.optimizer;
   const Initializer& start = options.initializer;
-  std::string text = fmt::format("'{}' ({} x {}, {}, seed {}, initializer {} {} {}, ", options.name,
-                                 options.rows ? std::to_string(*options.rows) : "dynamic",
-                                 options.width, options.placement.text(), options.seed,
-                                 static_cast<int>(start.kind), start.center, start.spread);
+  std::string text =
+      fmt::format("'{}' ({}, {}, seed {}, initializer {} {} {}, ", options.name,
+                  describe_shape(options.rows, options.width), options.placement.text(),
+                  options.seed, static_cast<int>(start.kind), start.center, start.spread);
   if (!options.rows) {
     text += fmt::format("retention {} {} {} {}, ", admit_after, capacity,
                         static_cast<int>(eviction), expire_after);

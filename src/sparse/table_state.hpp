@@ -48,7 +48,7 @@ class TableState {
     const std::int64_t slot = residents_.find(key);
     return slot >= 0 && has_expired(residents_.records()[slot]) ? KeyIndex::kAbsent : slot;
   }
-  /// Of a dynamic table, after sweeping.
+  /// Sweeps first.
   std::vector<std::int64_t> slots_by_key();
 
   void write_initial_row(float* row, std::int64_t key) const;
