@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include <boost/program_options/parsers.hpp>
+
 #include "core/byte_count.hpp"
 #include "core/fail.hpp"
 
@@ -13,8 +15,9 @@ using detail::refuse;
 
 constexpr std::size_t kLongestShown = 80;
 
-/// The edits that turn one into the other. Case, and "-" for "_", cost nothing.
-std::size_t distance(std::string_view left, std::string_view right) {
+}  // namespace
+
+std::size_t edits_between(std::string_view left, std::string_view right) {
   const auto plain = [](unsigned char letter) {
     return letter == '_' ? '-' : std::tolower(letter);
   };
@@ -31,15 +34,13 @@ std::size_t distance(std::string_view left, std::string_view right) {
   return row.back();
 }
 
-}  // namespace
-
 std::string suggestion(std::string_view word, const Words& known) {
   word = word.substr(0, kLongestShown);
   std::string_view best;
   std::size_t least = std::max<std::size_t>(word.size() / 3, word.size() < 4 ? 1 : 2) + 1;
   for (const std::string& candidate : known) {
     const bool shortened = word.size() > 4 && candidate.starts_with(word);
-    const std::size_t edits = std::min(distance(word, candidate), shortened ? 2 : least);
+    const std::size_t edits = std::min(edits_between(word, candidate), shortened ? 2 : least);
     if (edits >= least) continue;
     least = edits;
     best = candidate;
@@ -53,6 +54,23 @@ std::string in_quotes(std::string_view text) {
     shown += byte >= ' ' && byte <= '~' ? std::string(1, byte) : fmt::format("\\x{:02x}", byte);
   }
   return fmt::format("'{}{}'", shown, text.size() > kLongestShown ? "..." : "");
+}
+
+Words split_words(std::string_view flag, const std::string& text) {
+  try {
+    return boost::program_options::split_unix(text, " \t\n");
+  } catch (const std::exception& error) {
+    refuse("{} {} cannot be split into words: {}", flag, in_quotes(text), error.what());
+  }
+}
+
+std::string expand_home(const std::string& path) {
+  return path.starts_with("~/") ? variable("HOME") + path.substr(1) : path;
+}
+
+std::string without_byte_order_mark(const std::string& text) {
+  constexpr std::string_view kMark = "\xef\xbb\xbf";
+  return text.substr(text.starts_with(kMark) ? kMark.size() : 0);
 }
 
 std::string read_text_file(std::string_view kind, const std::string& path, std::size_t limit) {
@@ -69,8 +87,7 @@ std::string read_text_file(std::string_view kind, const std::string& path, std::
     refuse("{}:{}: this is not UTF-8 text; if it is UTF-16, save it as UTF-8", path,
            1 + std::count(text.begin(), text.begin() + zero, '\n'));
   }
-  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
-  return text.starts_with(kByteOrderMark) ? text.substr(kByteOrderMark.size()) : text;
+  return without_byte_order_mark(text);
 }
 
 int parse_count(std::string_view subject, std::string_view text, int most) {
