@@ -113,3 +113,11 @@ def test_init_names_a_rank_that_has_exited_instead():
     )
     assert status != 0
     assert "init() cannot complete: rank 1 has exited" in output
+
+
+def test_the_last_line_of_a_deadlocked_job_says_who_waits_for_what():
+    command = jobs.bare(2, "init(); barrier('b' if rank() else 'a')")
+    status, output = jobs.run(*command, ROUNDEL_DEADLOCK_TIMEOUT_SECONDS="1")
+    assert status == 1
+    waits = "cannot match: rank 0: waiting for barrier 'a'; rank 1: waiting for barrier 'b'"
+    assert re.fullmatch(f"roundelrun: .* failed first: .*{waits}", output.splitlines()[-1])

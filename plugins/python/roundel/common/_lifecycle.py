@@ -96,7 +96,12 @@ def _shut_down_at_exit() -> None:
         for wait in _last_waits:
             wait()
         return _native.shutdown("")
-    summary = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+    text = f"{type(error).__name__}: {error}"
+    first_line = text.splitlines()[0]
+    # After a colon comes what matters, such as who waits for what.
+    summary = text if first_line.rstrip().endswith(":") else first_line
+    if len(summary) > 500:
+        summary = f"{summary[:500]}..."
     return _native.shutdown(f"raised {summary}".encode(errors="replace").decode())
 
 
