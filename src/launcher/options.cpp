@@ -106,7 +106,8 @@ class Parser {
     add_count({"--max-np", "--max-num-proc"}, elastic.most_ranks);
     add_count({"--slots-per-host"}, elastic.slots_per_host);
     add({"--reset-limit"}, 1, [&](Text text) {
-      elastic.reset_limit = text == "0" ? 0 : parse_count("--reset-limit", text, kMaxResets);
+      elastic.reset_limit =
+          text == "0" ? 0 : parse_count("--reset-limit, unless it is 0,", text, kMaxResets);
     });
     add({"--host-discovery-script"}, 1,
         [&](Text text) { elastic.discovery = discovery_command(text); });
