@@ -2,6 +2,7 @@
 
 #include <xla/ffi/api/c_api.h>
 
+#include <cstdint>
 #include <stdexcept>
 #include <string>
 #include <string_view>

@@ -17,7 +17,8 @@ std::filesystem::path installed_plugin() {
 
 }  // namespace
 
-const roundel_backend& load_plugin(std::string path) {
+const roundel_backend& load_plugin(const std::string& chosen) {
+  std::string path = chosen;
   if (path.empty()) {
     path = installed_plugin();
     if (std::error_code ignored; !std::filesystem::exists(path, ignored)) {

@@ -8,6 +8,6 @@ namespace roundel::detail {
 
 /// Loads the back end for CUDA from `path`, or if that is empty from beside this library. It stays
 /// loaded.
-const roundel_backend& load_plugin(std::string path);
+const roundel_backend& load_plugin(const std::string& chosen);
 
 }  // namespace roundel::detail

@@ -1,5 +1,8 @@
 #include "protocol/tree.hpp"
 
+#include <algorithm>
+#include <iterator>
+
 namespace roundel::detail {
 
 Tree::Tree(const Layout& layout) : parents_(layout.size(), kNoParent), children_(layout.size()) {
@@ -24,8 +27,7 @@ void Tree::link(const std::vector<int>& ranks) {
 std::vector<int> Tree::subtree(int rank) const {
   std::vector<int> ranks{rank};
   for (std::size_t next = 0; next < ranks.size(); ++next) {
-    const std::vector<int>& below = children(ranks[next]);
-    ranks.insert(ranks.end(), below.begin(), below.end());
+    std::ranges::copy(children(ranks[next]), std::back_inserter(ranks));
   }
   return ranks;
 }

@@ -255,7 +255,7 @@ def test_a_damaged_commit_is_refused(tmp_path, name, change, message):
         ("--min-np 3", "--min-np 3 is more than -np 2"),
         ("--min-np 1 --max-np 1", "--max-np 1 is less than -np 2"),
         ("--min-np 1 --blacklist-cooldown-range 9 2", "shorter time first"),
-        ("--min-np 1 --reset-limit many", "--reset-limit must be"),
+        ("--min-np 1 --reset-limit many", "--reset-limit, unless it is 0, must be"),
         ("--host-discovery-script ./nothing", "neither a file nor a command"),
         ("--host-discovery-script /etc/passwd", "not an executable file"),
         ("--host-discovery-script true -H localhost:2", "not both"),
