@@ -6,7 +6,7 @@
 
 namespace roundel::detail {
 
-/// Loads the back end for CUDA from `path`, or if that is empty from beside this library. It stays
+/// Loads the back end for CUDA from that path, or if it is empty from beside this library. It stays
 /// loaded.
 const roundel_backend& load_plugin(const std::string& chosen);
 
