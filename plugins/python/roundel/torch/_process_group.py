@@ -25,7 +25,7 @@ from roundel.torch._work import Work
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 # Asking for a kind's name takes longer than a small allreduce.
-_OP_NAMES = {int(kind): name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
+_OP_NAMES = {kind.value: name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 def _op_name(opts: Any) -> str:
