@@ -114,7 +114,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         if kind in _OPS and self._has_all_ranks and len(tensors) == 1:
             name, op = self._next_name(), _OPS[kind]
             if (handle := start_if_simple(tensors[0], name, op)) >= 0:
-                return Work(handle, tensors, self._completer)
+                return self._work(handle, tensors)
             request = Request("allreduce", name, self._ranks, op)
         else:
             request = self._reduction("allreduce", opts)
