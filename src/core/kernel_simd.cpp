@@ -22,6 +22,10 @@ constexpr std::size_t kVectorBytes = 32;
 constexpr std::size_t kVectorBytes = 16;
 #endif
 
+constexpr std::size_t kLine = 64;
+/// The processor's own prefetcher stops at the end of each 4 KiB page.
+constexpr std::size_t kLookAhead = 2048;
+
 template <class T, std::size_t Bytes = kVectorBytes>
 struct VectorOf {
   typedef T Type __attribute__((vector_size(Bytes)));  // NOLINT(modernize-use-using): for g++
@@ -145,7 +149,6 @@ class Fold {
   static constexpr bool kFloating = std::is_floating_point_v<Lane>;
   static constexpr std::size_t kStep = sizeof(Stored);
   static constexpr std::size_t kUnroll = 4;
-  static constexpr std::size_t kLookAhead = 2048;
 
   explicit Fold(const KernelArgs& args) : args_(args) {
     if constexpr (kFloating) {
@@ -157,10 +160,9 @@ class Fold {
     }
   }
 
-  // The processor's own prefetcher stops at the end of each 4 KiB page.
   [[gnu::always_inline]] void prefetch(std::size_t at) const {
     for (std::size_t source = 0; source < args_.source_count; ++source) {
-      for (std::size_t line = 0; line < kUnroll * kStep; line += 64) {
+      for (std::size_t line = 0; line < kUnroll * kStep; line += kLine) {
         __builtin_prefetch(args_.sources[source] + at + line);
       }
     }
@@ -267,6 +269,27 @@ Casts pick_casts(DType narrow) {
 }
 
 }  // namespace
+
+void simd_trade(std::byte* room, std::byte* leaving, const std::byte* coming, std::size_t bytes) {
+  std::size_t at = 0;
+  for (; at + kLine <= bytes; at += kLine) {
+    if (at + kLookAhead < bytes) {
+      __builtin_prefetch(room + at + kLookAhead, 1);
+      __builtin_prefetch(leaving + at + kLookAhead, 1);
+      __builtin_prefetch(coming + at + kLookAhead);
+    }
+    for (std::size_t part = 0; part < kLine; part += kVectorBytes) {
+      Words old;
+      Words fresh;
+      std::memcpy(&old, room + at + part, kVectorBytes);
+      std::memcpy(&fresh, coming + at + part, kVectorBytes);
+      std::memcpy(room + at + part, &fresh, kVectorBytes);
+      std::memcpy(leaving + at + part, &old, kVectorBytes);
+    }
+  }
+  std::memcpy(leaving + at, room + at, bytes - at);
+  std::memcpy(room + at, coming + at, bytes - at);
+}
 
 Casts simd_casts(DType wide, DType narrow) {
   return wide == DType::Float64 ? pick_casts<double>(narrow) : pick_casts<float>(narrow);

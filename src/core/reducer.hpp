@@ -24,6 +24,7 @@ struct InstructionSet {
   std::string_view name;
   Kernel (*kernel)(DType, ReduceOp);
   Casts (*casts)(DType, DType);
+  Trade trade;
 };
 
 /// Those that this processor runs, the fastest last.

@@ -84,9 +84,8 @@ Task Allreduce::in_chunks() {
   if (in_arena_) publish_placements();
   const std::size_t last_step = chunks_ + depth_ - 1;
   for (std::size_t step = 0; step <= last_step; ++step) {
+    if (!in_arena_) collect_and_stage(step);
     // A difference below zero wraps round, and so fails the comparison too.
-    if (!in_arena_ && step - depth_ < chunks_) collect(step - depth_);
-    if (!in_arena_ && step < chunks_) stage(step);
     if (team_->local_rank() < lanes_ && step - 1 < chunks_) reduce(step - 1);
     if (exchanges_) co_await across_hosts(step);
 
@@ -135,12 +134,12 @@ void Allreduce::publish_placements() {
   }
 }
 
-// A lane reads its own part from the tensor.
-void Allreduce::stage(std::size_t chunk) {
+// The two chunks have the same room. A lane reads its own part from the tensor.
+void Allreduce::collect_and_stage(std::size_t step) {
   for (int lane = 0; lane < lanes_; ++lane) {
     if (lane == team_->local_rank()) continue;
-    const Range part = part_of(chunk, lane);
-    pieces_->read(part, in_slot(team_->local_rank(), chunk, part.begin));
+    pieces_->trade(step < depth_ ? Range{} : part_of(step - depth_, lane), part_of(step, lane),
+                   in_slot(team_->local_rank(), step, (step * lanes_ + lane) * part_elements_));
   }
 }
 
@@ -208,14 +207,6 @@ void Allreduce::deliver(std::size_t chunk) {
                   span.elements * pieces_->element_size());
     }
   });
-}
-
-void Allreduce::collect(std::size_t chunk) {
-  for (int lane = 0; lane < lanes_; ++lane) {
-    if (lane == team_->local_rank()) continue;
-    const Range part = part_of(chunk, lane);
-    pieces_->write(part, in_slot(team_->local_rank(), chunk, part.begin));
-  }
 }
 
 /// Adds to `targets_` where the host's other ranks get a result.

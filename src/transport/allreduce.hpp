@@ -35,11 +35,10 @@ class Allreduce {
   Task across_hosts(std::size_t step);
 
   void publish_placements();
-  void stage(std::size_t chunk);
+  void collect_and_stage(std::size_t step);
   void reduce(std::size_t chunk);
   void reduce_compressed(std::size_t chunk);
   void deliver(std::size_t chunk);
-  void collect(std::size_t chunk);
   void aim_at_neighbours(std::size_t chunk, const Pieces::Span& span);
 
   [[nodiscard]] const std::byte* input_as_partial(Range part) const;

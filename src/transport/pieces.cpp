@@ -1,5 +1,6 @@
 #include "transport/pieces.hpp"
 
+#include "core/reducer.hpp"
 #include "core/stream_copy.hpp"
 
 namespace roundel::detail {
@@ -35,6 +36,22 @@ void Pieces::write(Range range, const std::byte* from) const {
     if (tensors_[span.tensor].output == nullptr) return;
     codec_.decode(from + (span.position - range.begin) * element_size(), output(span),
                   span.elements);
+  });
+}
+
+void Pieces::trade(Range leaving, Range coming, std::byte* room) const {
+  if (compressed() || leaving.size() != coming.size()) {
+    write(leaving, room);
+    return read(coming, room);
+  }
+  const Trade kernel = instruction_sets().back().trade;
+  for_each(leaving, [&](const Span& old) {
+    const std::size_t first = coming.begin + (old.position - leaving.begin);
+    for_each({first, first + old.elements}, [&](const Span& fresh) {
+      kernel(room + (fresh.position - coming.begin) * element_size(),
+             output(old) + (fresh.position - first) * element_size(), input(fresh),
+             fresh.elements * element_size());
+    });
   });
 }
 

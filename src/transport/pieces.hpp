@@ -70,6 +70,9 @@ class Pieces {
   void publish(Range range, std::byte* to) const;
   /// Copies from `from` to a range of the outputs. A null output is skipped.
   void write(Range range, const std::byte* from) const;
+  /// write() from `room` and then read() to it, in one pass. The ranges must not overlap, and no
+  /// output may be null.
+  void trade(Range leaving, Range coming, std::byte* room) const;
 
  private:
   Codec codec_;

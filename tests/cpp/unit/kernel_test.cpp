@@ -50,6 +50,27 @@ TEST(Kernels, GiveTheSameBitsOnEveryInstructionSet) {
   }
 }
 
+TEST(Kernels, TradeBytesAndTouchNoOthers) {
+  const auto bytes_of = [](const Tensor& tensor) {
+    const auto* first = static_cast<const std::byte*>(tensor.data);
+    return std::vector(first, first + byte_size(tensor));
+  };
+  for (const InstructionSet& set : instruction_sets()) {
+    for (const std::int64_t count : {0, 1, 63, 64, 65, 5003}) {
+      auto room = bytes_of(random_bits(DType::UInt8, count + 2, 1));
+      auto leaving = bytes_of(random_bits(DType::UInt8, count + 2, 2));
+      const auto coming = bytes_of(random_bits(DType::UInt8, count + 2, 3));
+      auto expected_room = room;
+      auto expected_leaving = leaving;
+      std::copy_n(&room[1], count, &expected_leaving[1]);
+      std::copy_n(&coming[1], count, &expected_room[1]);
+      set.trade(&room[1], &leaving[1], &coming[1], count);
+      EXPECT_EQ(room, expected_room) << set.name << ' ' << count;
+      EXPECT_EQ(leaving, expected_leaving) << set.name << ' ' << count;
+    }
+  }
+}
+
 TEST(Kernels, CastToSixteenBitsAndBackByTheDefinition) {
   for (const DType wide : {DType::Float32, DType::Float64}) {
     const Tensor floats = random_bits(DType::Float32, 20'011, 4);
