@@ -67,6 +67,10 @@ void stream(const Move* moves, std::size_t count, std::size_t width) {
     for (std::size_t at = 0; at < width; at += kLine) {
 #if defined(__AVX512F__)
       _mm512_stream_ps(next.to + at, _mm512_loadu_ps(next.from + at));
+#elif defined(__AVX__)
+      for (std::size_t lane = at; lane < at + kLine; lane += 8) {
+        _mm256_stream_ps(next.to + lane, _mm256_loadu_ps(next.from + lane));
+      }
 #else
       for (std::size_t lane = at; lane < at + kLine; lane += 4) {
         _mm_stream_ps(next.to + lane, _mm_loadu_ps(next.from + lane));
@@ -84,6 +88,7 @@ double dot(const float* left, const float* right, std::size_t count) {
   double lanes[kLine] = {};  // NOLINT(modernize-avoid-c-arrays): std::array's functions are inline
   std::size_t at = 0;
   for (; at + kLine <= count; at += kLine) {
+    if (at + kLinesAhead * kLine < count) __builtin_prefetch(left + at + kLinesAhead * kLine);
     for (std::size_t lane = 0; lane < kLine; ++lane) {
       lanes[lane] += static_cast<double>(left[at + lane]) * right[at + lane];
     }

@@ -1,17 +1,13 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
 #include <span>
 #include <vector>
 
+#include "sparse/distinct_keys.hpp"
 #include "sparse/table_state.hpp"
 
 namespace roundel::sparse::detail {
-
-/// The index of an id's key among the routes. Padding has none.
-using KeyNumber = std::uint32_t;
-constexpr KeyNumber kNoKey = std::numeric_limits<KeyNumber>::max();
 
 /// The distinct keys that this rank asks one table for, in the order of their owners.
 class Routes {
@@ -30,7 +26,7 @@ class Routes {
   [[nodiscard]] std::vector<std::int64_t> sightings() const;
 
  private:
-  void sort_by_owner(const Owners& owners);
+  void sort_by_owner(std::span<const std::int64_t> keys, const Owners& owners);
 
   std::vector<std::int64_t> keys_;
   std::vector<KeyNumber> numbers_;

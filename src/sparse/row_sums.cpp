@@ -16,25 +16,23 @@ void RowSums::reserve(std::size_t rows) {
 
 void RowSums::begin_with(std::span<const std::int64_t> keys) {
   reserve(keys.size());
-  keys_.assign(keys.begin(), keys.end());
+  keys_ = DistinctKeys(keys);
 }
 
 void RowSums::add(std::span<const std::int64_t> keys, const float* rows, float factor) {
   if (keys.empty()) return;
   reserve(keys_.size() + keys.size());
-  index_.reserve(keys_.size() + keys.size());
-  while (index_.size() < keys_.size()) index_.emplace(keys_[index_.size()], index_.size());
   Mover move(width_);
-  for (const std::int64_t key : keys) {
-    const auto [entry, is_new] = index_.try_emplace(key, keys_.size());
-    if (is_new) keys_.push_back(key);
-    move(row(entry->second), rows, factor, !is_new);
+  std::size_t begun = keys_.size();
+  for (const KeyNumber number : keys_.enter(keys)) {
+    move(row(number), rows, factor, number < begun);
+    begun = std::max<std::size_t>(begun, number + 1);
     rows += width_;
   }
 }
 
 void RowSums::absorb(RowSums&& more, double carry) {
-  if (carry == 0 || keys_.empty()) {
+  if (carry == 0 || keys().empty()) {
     *this = std::move(more);
     return;
   }
@@ -46,21 +44,21 @@ void RowSums::absorb(RowSums&& more, double carry) {
 }
 
 void RowSums::keep_if(const std::function<bool(std::int64_t)>& stays) {
-  std::size_t kept = 0;
+  std::vector<std::int64_t> kept;
+  kept.reserve(keys_.size());
   for (std::size_t index = 0; index < keys_.size(); ++index) {
-    if (!stays(keys_[index])) continue;
-    if (kept != index) std::copy_n(row(index), width_, row(kept));
-    keys_[kept++] = keys_[index];
+    if (!stays(keys()[index])) continue;
+    if (kept.size() != index) std::copy_n(row(index), width_, row(kept.size()));
+    kept.push_back(keys()[index]);
   }
-  if (kept < keys_.size()) index_.clear();
-  keys_.resize(kept);
+  if (kept.size() < keys_.size()) keys_ = DistinctKeys(kept);
 }
 
 void RowSums::clear() { *this = RowSums(engine_, width_); }
 
 Rows RowSums::take() {
   reserve(1);
-  Rows rows{tensor_of(keys_), std::move(values_)};
+  Rows rows{tensor_of(keys()), std::move(values_)};
   rows.values.shape.front() = std::ssize(keys_);
   clear();
   return rows;

@@ -4,10 +4,9 @@
 #include <span>
 #include <vector>
 
-#include <boost/unordered/unordered_flat_map.hpp>
-
 #include "roundel/engine.hpp"
 #include "roundel/sparse/table.hpp"
+#include "sparse/distinct_keys.hpp"
 
 namespace roundel::sparse::detail {
 
@@ -16,7 +15,7 @@ class RowSums {
  public:
   RowSums(Engine engine, std::size_t width) : engine_(std::move(engine)), width_(width) {}
 
-  [[nodiscard]] std::span<const std::int64_t> keys() const { return keys_; }
+  [[nodiscard]] std::span<const std::int64_t> keys() const { return keys_.all(); }
   [[nodiscard]] float* row(std::size_t index) const {
     return static_cast<float*>(values_.data) + index * width_;
   }
@@ -37,9 +36,7 @@ class RowSums {
  private:
   Engine engine_;
   std::size_t width_;
-  std::vector<std::int64_t> keys_;
-  /// Of the first keys. The others are entered when it is next needed.
-  boost::unordered_flat_map<std::int64_t, std::size_t> index_;
+  DistinctKeys keys_;
   Tensor values_{.shape = {0}};
 };
 

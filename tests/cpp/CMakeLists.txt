@@ -16,7 +16,7 @@ target_link_libraries(thread_job PUBLIC test_support roundel_engine roundel_in_p
 add_library(no_accelerator OBJECT support/no_accelerator.cpp)
 target_link_libraries(no_accelerator PUBLIC test_support)
 
-add_executable(in_process_tests threads/failure_test.cpp
+add_executable(in_process_tests unit/distinct_keys_test.cpp threads/failure_test.cpp
                threads/huge_test.cpp threads/reproducibility_test.cpp threads/stall_test.cpp
                threads/tables_test.cpp)
 target_link_libraries(in_process_tests PRIVATE conformance thread_job no_accelerator
