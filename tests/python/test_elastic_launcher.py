@@ -117,7 +117,8 @@ sys.exit(1)"""
     assert "commit 1 has vanished" in output.splitlines()[-1]
 
 
-def test_a_commit_that_cannot_be_written_leaves_the_last(tmp_path):
+@pytest.mark.parametrize("durable", [False, True])
+def test_a_commit_that_cannot_be_written_leaves_the_last(tmp_path, durable):
     code = """
 import resource
 @run
@@ -127,17 +128,19 @@ def train(state):
     state.step = bytes(9999)
     state.commit()
 train(state)"""
-    status, output = jobs.run(*counter(code, "--state-dir", tmp_path, "--reset-limit", 1))
+    flags = ["--state-dir", tmp_path] if durable else ["--min-np", 2]
+    status, output = jobs.run(*counter(code, *flags, "--reset-limit", 1))
     assert status == 1
     assert output.count("at 0") == 4
     assert "OSError: the state cannot be committed: [Errno 27]" in output.splitlines()[-1]
 
 
-@pytest.mark.parametrize("durable", [False, True])
-@pytest.mark.parametrize("moment", ["data", "rename"])
+@pytest.mark.parametrize(
+    ("durable", "moment"), [(False, "copy"), (False, "rename"), (True, "write"), (True, "rename")]
+)
 def test_a_kill_inside_a_commit_leaves_the_last(tmp_path, durable, moment):
     code = """
-import pathlib, resource
+import pathlib, resource, roundel._native
 @run
 def train(state):
     if state.step:
@@ -146,6 +149,13 @@ def train(state):
         state.step = bytes([value]) * 99999
         if value == 3 and sys.argv[1] == "rename":
             pathlib.Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        elif value == 3 and sys.argv[1] == "copy":
+            def die_halfway(to, source, copy=roundel._native.copy_past_cache):
+                if len(source) > 9999:
+                    copy(to[:9999], source[:9999])
+                    os.kill(os.getpid(), signal.SIGKILL)
+                copy(to, source)
+            roundel._native.copy_past_cache = die_halfway
         elif value == 3:
             signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -156,6 +166,27 @@ train(state)"""
     output = jobs.succeed(*counter(code, *flags), moment)
     assert "was killed by signal" in output
     assert output.count("with {2};") == 2
+
+
+@pytest.mark.parametrize("durable", [False, True])
+def test_commits_that_grow_and_shrink(tmp_path, durable):
+    code = """
+import pickle, random
+@run
+def train(state):
+    for number, size in enumerate([10, 20 << 20, 99999, 5, 0, 21 << 20, 40001, 3 << 20]):
+        expected = random.Random(number).randbytes(size)
+        state.step = pickle.PickleBuffer(bytearray(expected))
+        state.commit()
+        state.step = None
+        state.restore()
+        assert bytes(state.step) == expected
+        if number == 5 and state._commits.is_writer:  # The free slot's file is a new one then.
+            state._commits._store._data_in(state._commits._free_slot()).unlink()
+    print("all came back")
+train(state)"""
+    flags = ["--state-dir", tmp_path] if durable else ["--min-np", 2]
+    assert jobs.succeed(*counter(code, *flags, "--reset-limit", 0)).count("all came back") == 2
 
 
 def test_restoring_a_commit():

@@ -1,7 +1,10 @@
 // What elastic states need beside the collectives.
 
+#include <fcntl.h>
+
 #include <nanobind/stl/string_view.h>
 
+#include "core/stream_copy.hpp"
 #include "core/supervisor.hpp"
 #include "handles.hpp"
 #include "parts.hpp"
@@ -27,6 +30,25 @@ void broadcast_bytes(nb::bytearray bytes, int root, std::string_view name) {
   work.wait();
 }
 
+const Py_buffer& buffer_of(nb::handle view) {
+  if (!PyMemoryView_Check(view.ptr()) ||
+      PyBuffer_IsContiguous(PyMemoryView_GET_BUFFER(view.ptr()), 'C') == 0) {
+    throw nb::type_error("expected a contiguous memoryview");
+  }
+  return *PyMemoryView_GET_BUFFER(view.ptr());
+}
+
+void copy_past_cache(nb::handle to, nb::handle from) {
+  const Py_buffer& target = buffer_of(to);
+  const Py_buffer& source = buffer_of(from);
+  if (target.readonly != 0 || target.len != source.len)
+    throw nb::value_error("the target cannot take the source");
+  detail::stream_copy(target.buf, source.buf, source.len);
+}
+
+/// Only a hint: the fsync that follows reports any error.
+void start_writeback(int file) { sync_file_range(file, 0, 0, SYNC_FILE_RANGE_WRITE); }
+
 }  // namespace
 
 void define_elastic(nb::module_& module) {
@@ -37,6 +59,8 @@ void define_elastic(nb::module_& module) {
       .value("HOPELESS", News::Hopeless);
   module.def("tell_launcher", tell_launcher);
   module.def("broadcast_bytes", broadcast_bytes);
+  module.def("copy_past_cache", copy_past_cache);
+  module.def("start_writeback", start_writeback, nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace roundel::python

@@ -14,9 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from roundel import _native
 from roundel.common._elastic.snapshot import Pieces
 
 _FORMAT, _VERSION = "roundel.elastic", 1
+_WRITEBACK_BYTES = 8 << 20
 
 
 class Record(NamedTuple):
@@ -44,6 +46,8 @@ class Store:
     def __init__(self, folder: Path, is_durable: bool) -> None:
         self.folder, self._is_durable = folder, is_durable
         self._record = folder / "commit.json"
+        self._mappings: dict[int, tuple[int, mmap.mmap]] = {}
+        """For each slot in memory, its file's inode and its bytes."""
 
     def tables_in(self, slot: int) -> Path:
         return self.folder / f"slot{slot}.tables"
@@ -84,11 +88,11 @@ class Store:
 
     def write(self, identity: tuple[int, int], slot: int, pieces: Pieces) -> Record:
         number, world = identity
-        # The checksum is computed while the disk works.
-        with ThreadPoolExecutor(1) as helper, self._overwriting(self._data_in(slot)) as file:
-            checksum = helper.submit(_checksum, pieces) if self._is_durable else None
-            file.writelines(pieces)
-        crc32 = None if checksum is None else checksum.result()
+        crc32 = None
+        if self._is_durable:
+            crc32 = self._fill_on_disk(slot, pieces)
+        else:
+            self._fill_in_memory(slot, pieces)
         record = Record(number, slot, sum(map(len, pieces)), crc32, world)
         draft = self._record.with_suffix(".draft")
         with self._overwriting(draft) as file:
@@ -98,6 +102,38 @@ class Store:
         draft.replace(self._record)
         self._sync(self.folder)
         return record
+
+    def _fill_on_disk(self, slot: int, pieces: Pieces) -> int:
+        """Gives the checksum. That and the copying run while the disk works."""
+        with ThreadPoolExecutor(1) as helper, self._overwriting(self._data_in(slot)) as file:
+            checksum, waiting = helper.submit(_checksum, pieces), 0
+            for piece in pieces:
+                for start in range(0, len(piece), _WRITEBACK_BYTES):
+                    waiting += file.write(piece[start : start + _WRITEBACK_BYTES])
+                    if waiting >= _WRITEBACK_BYTES:
+                        _native.start_writeback(file.fileno())
+                        waiting = 0
+        return checksum.result()
+
+    def _fill_in_memory(self, slot: int, pieces: Pieces) -> None:
+        with memoryview(self._mapped(slot, sum(map(len, pieces)))) as data:
+            end = 0
+            for piece in pieces:
+                _native.copy_past_cache(data[end : end + len(piece)], piece)
+                end += len(piece)
+
+    def _mapped(self, slot: int, size: int) -> mmap.mmap:
+        """The mapping is kept, since a write to the file would look up each of its pages."""
+        with open(os.open(self._data_in(slot), os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+            status = os.fstat(file.fileno())
+            if size > status.st_size:  # A shortage is then an error, and not SIGBUS.
+                os.posix_fallocate(file.fileno(), status.st_size, size - status.st_size)
+            inode, mapping = self._mappings.get(slot, (None, None))
+            if mapping is None or inode != status.st_ino:
+                mapping = mmap.mmap(file.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+                self._mappings[slot] = status.st_ino, mapping
+        mapping.resize(size)
+        return mapping
 
     @contextlib.contextmanager
     def _overwriting(self, path: Path) -> Iterator[BinaryIO]:
