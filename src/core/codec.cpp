@@ -1,11 +1,28 @@
 #include "core/codec.hpp"
 
+#include <algorithm>
+#include <cstdint>
 #include <cstring>
 
+#include "core/byte_count.hpp"
 #include "core/float_mode.hpp"
+#include "core/processor.hpp"
 #include "core/reducer.hpp"
 
 namespace roundel::detail {
+namespace {
+
+/// Beyond 2 KiB memcpy uses the string instruction. AMD's is several times slower between places
+/// that are not aligned alike, such as a slot and a large block from malloc.
+void copy(const std::byte* from, std::byte* to, std::size_t bytes) {
+  const bool aligned_alike =
+      (reinterpret_cast<std::uintptr_t>(from) ^ reinterpret_cast<std::uintptr_t>(to)) % 32 == 0;
+  const std::size_t step = !aligned_alike && runs_on_amd() ? 2 * kKiB : bytes;
+  for (std::size_t at = 0; at < bytes; at += step)
+    std::memcpy(to + at, from + at, std::min(step, bytes - at));
+}
+
+}  // namespace
 
 Codec::Codec(DType dtype, Compression compression) : wire_(dtype) {
   if (dtype == DType::Complex64) wire_ = DType::Float32;
@@ -20,10 +37,7 @@ Codec::Codec(DType dtype, Compression compression) : wire_(dtype) {
 }
 
 void Codec::convert(Cast cast, const std::byte* from, std::byte* to, std::size_t elements) const {
-  if (cast == nullptr) {
-    std::memcpy(to, from, elements * wire_size_);
-    return;
-  }
+  if (cast == nullptr) return copy(from, to, elements * wire_size_);
   const StandardFloatMode mode;
   cast(from, to, elements);
 }

@@ -1,7 +1,5 @@
 #include "transport/alltoall.hpp"
 
-#include <cstring>
-
 namespace roundel::detail {
 
 // Step s sends round s and collects round s - 1.
@@ -52,7 +50,7 @@ void Alltoall::collect(std::size_t round, bool from_own_host) const {
       const std::byte* from =
           source == self ? outgoing_[self].input(span)
                          : cells_.find(team_->layout().local_rank(source), self, round, span);
-      std::memcpy(parcel.output(span), from, span.elements);
+      parcel.codec().decode(from, parcel.output(span), span.elements);
     });
   }
 }

@@ -1,21 +1,10 @@
 #include "transport/pieces.hpp"
 
+#include "core/processor.hpp"
 #include "core/reducer.hpp"
 #include "core/stream_copy.hpp"
 
 namespace roundel::detail {
-namespace {
-
-/// Between AMD's chiplets, taking back a line that another core has read is slower than memory.
-bool sharing_lines_is_slow() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
-}
-
-}  // namespace
 
 void Pieces::read(Range range, std::byte* to) const {
   for_each(range, [&](const Span& span) {
@@ -23,8 +12,9 @@ void Pieces::read(Range range, std::byte* to) const {
   });
 }
 
+// Between AMD's chiplets, taking back a line that another core has read is slower than memory.
 void Pieces::publish(Range range, std::byte* to) const {
-  if (compressed() || !sharing_lines_is_slow()) return read(range, to);
+  if (compressed() || !runs_on_amd()) return read(range, to);
   for_each(range, [&](const Span& span) {
     stream_copy(to + (span.position - range.begin) * element_size(), input(span),
                 span.elements * element_size());

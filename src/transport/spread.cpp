@@ -1,7 +1,6 @@
 #include "transport/spread.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <span>
 
 namespace roundel::detail {
@@ -75,7 +74,7 @@ void Spread::write(const Round& round) const {
     pieces.for_each(cell.bytes, [&](const Pieces::Span& span) {
       const Pieces::Tensor& tensor = pieces.tensors()[span.tensor];
       if (tensor.output == nullptr || tensor.output == tensor.input) return;
-      std::memcpy(pieces.output(span), pieces.input(span), span.elements);
+      pieces.codec().decode(pieces.input(span), pieces.output(span), span.elements);
     });
   }
 }
