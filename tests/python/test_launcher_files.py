@@ -3,6 +3,7 @@
 import pytest
 
 import jobs
+import manual
 
 HOSTS = "127.0.0.2 slots=2\n127.0.0.3 slots=1\n"
 CONFIG = """\
@@ -87,6 +88,13 @@ def test_config_files_that_mean_the_same(plan, text):
     for setting in ["FUSION_THRESHOLD=33554432", "STALL_CHECK_DISABLE=1", "TIMELINE='a b.json'"]:
         assert f"setting: ROUNDEL_{setting}\n" in clean
     assert plan("--config-file", text) == (0, clean)
+
+
+def test_the_manuals_config_file(plan):
+    [text] = manual.samples_of("roundelrun", "yaml")
+    status, output = plan("--config-file", text)
+    assert status == 0
+    assert "FUSION_THRESHOLD=67108864\n" in output
 
 
 def test_each_of_horovods_keys_equals_its_flag(plan):

@@ -72,6 +72,7 @@ def test_another_mpis_launcher_is_refused():
     status, output = jobs.run(sys.executable, "-c", code, OMPI_COMM_WORLD_SIZE="2")
     assert status != 0
     assert "the launcher started 2 ranks" in output
+    assert "Start the job with roundelrun" in output
 
 
 @pytest.mark.parametrize("run_id", [{"TORCHELASTIC_RUN_ID": "none"}, {}])
@@ -142,6 +143,7 @@ def test_memory_stays_small_and_flat(shared_memory):
     """
     output = jobs.succeed(*jobs.python(2, code), ROUNDEL_SHARED_MEMORY=shared_memory)
     total, growth = json.loads(output)
+    print(f"peak {total:.1f} MiB, growth {growth * 1024:.0f} KiB")
     assert total < 64
     assert growth < 1
 

@@ -33,6 +33,24 @@ def step_on(hosts, launcher):
     return int(re.search(rf"at (\d+) on {hosts};", jobs.read_until(launcher, f"on {hosts};"))[1])
 
 
+def test_a_full_memory_is_an_error_that_leaves_the_last_commit():
+    code = """
+@run
+def train(state):
+    state.step = bytes(100 << 20)
+    try:
+        state.commit()
+    except OSError as error:
+        print(error)
+    state.restore()
+    print(f"back at {state.step};")
+train(state)"""
+    small = ["unshare", "--mount", "sh", "-ec", 'mount -t tmpfs -o size=64m tmpfs /dev/shm; "$@"']
+    output = jobs.succeed(*small, "sh", *jobs.bare(1, COUNTER + code, "--min-np", 1))
+    assert "/dev/shm needs room for two commits" in output
+    assert "back at 0;" in output
+
+
 def test_kills_change_no_bit(tmp_path):
     elastic_jobs.soak(tmp_path, 2, 2, ["-H", "host1,host2"])
 
