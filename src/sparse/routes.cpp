@@ -7,6 +7,7 @@
 namespace roundel::sparse::detail {
 
 Routes::Routes(const TableState& table, std::span<const std::int64_t> ids) {
+  if (ids.size() >= kNoKey) refuse("table '{}': a lookup takes under 2^32 ids", table.name());
   const TableOptions& options = table.options();
   DistinctKeys distinct;
   numbers_ = distinct.enter(ids, options.padding);
