@@ -17,6 +17,13 @@ def samples_of(page, language="python"):
     ]
 
 
+def command_lines():
+    """Those of all pages, without their comments."""
+    text = "".join(sample for page in PAGES for sample in samples_of(page, "sh"))
+    lines = text.replace("\\\n", "").splitlines()
+    return sorted({line.partition("#")[0].strip() for line in lines} - {""})
+
+
 def run_sample(page, index, **names):
     """`names` are what the sample takes for granted. Returns them with those that it made."""
     source, path = samples_of(page)[index], f"{PAGES[page]}, sample {index}"
