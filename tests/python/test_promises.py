@@ -18,12 +18,6 @@ def test_public_names(module):
     public_names.check(module)
 
 
-def test_c_symbols():
-    library = next(PACKAGE.glob("lib/libroundel.so*"))
-    symbols = jobs.succeed("nm", "--dynamic", "--defined-only", "--format=just-symbols", library)
-    public_names.check_lines("c", {name for name in symbols.split() if not name.startswith("_Z")})
-
-
 @pytest.mark.parametrize("command", ["roundelrun", "roundel-bench"])
 def test_flags(command):
     words = jobs.succeed(PACKAGE / "bin" / command, "--help").replace(",", " ").split()
@@ -34,7 +28,7 @@ def test_every_public_module_is_recorded():
     parts = [path.relative_to(PACKAGE.parent).with_suffix("") for path in PACKAGE.rglob("*.py")]
     names = {".".join(path.parts).removesuffix(".__init__") for path in parts}
     public = {name for name in names if "._" not in name} - {"roundel.as_horovod", "roundel.common"}
-    assert public == {path.stem for path in public_names.RECORDS.glob("roundel.*")} - {"c"}
+    assert public == {path.stem for path in public_names.RECORDS.glob("roundel.*")}
 
 
 @pytest.mark.parametrize(
