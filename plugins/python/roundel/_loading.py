@@ -13,8 +13,9 @@ def load_native() -> None:
         if not _ABOUT_MPI.search(str(error)):
             raise
         raise ImportError(
-            f"Roundel cannot load the MPI that it was built with ({error}). Install that one, say "
-            "with `apt install mpich` or `conda install -c conda-forge mpich`, or add its folder "
-            "to LD_LIBRARY_PATH. For another MPI, build Roundel again: "
+            f"Roundel cannot load the MPI that it was built with ({error}). Install that one, or "
+            "add its folder to LD_LIBRARY_PATH. libmpi.so.40 is Open MPI's; for MPICH, use "
+            "`apt install mpich` or `conda install -c conda-forge mpich`. "
+            "For another MPI, build Roundel again: "
             "pip install --force-reinstall --no-cache-dir SOURCE"
         ) from None

@@ -15,6 +15,7 @@ def backward_of(forward: Request) -> Request:
         return forward._replace(name=name)
     if forward.kind in ("allgather", "broadcast"):
         return Request("allreduce", name, forward.ranks, Average)
+    assert forward.kind == "reducescatter", forward.kind
     if forward.op not in (Average, Sum):
         raise NotImplementedError("reducescatter has a gradient only for Average and Sum")
     return Request("allgather", name, forward.ranks)

@@ -54,6 +54,7 @@ def submit(
         return _native.broadcast(*common, root)
     if kind == "allgather":
         return _native.allgather(*common)
+    assert kind == "alltoall", kind
     return _native.alltoall(*common, splits)
 
 
