@@ -8,8 +8,8 @@ import pytest
 import jobs
 import manual
 
-# They need another MPI, Slurm or a build, and ci/test-* or test_examples.py have their like.
-ELSEWHERE = ("--bind-to", "scontrol", "build/examples")
+# They need Slurm or a build, and ci/test-slurm and test_examples.py have their like.
+ELSEWHERE = ("scontrol", "build/examples")
 LINES = [
     line
     for line in manual.command_lines()
