@@ -1,5 +1,6 @@
 #include "support/random_call.hpp"
 
+#include <algorithm>
 #include <numeric>
 
 namespace roundel::test {

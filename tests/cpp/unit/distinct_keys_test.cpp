@@ -1,5 +1,6 @@
 #include "sparse/distinct_keys.hpp"
 
+#include <algorithm>
 #include <map>
 #include <random>
 
