@@ -72,6 +72,10 @@ void Console::show_unfinished(Time now) {
 
 void Console::say(std::string_view line) {
   show_unfinished(Time::max());
+  say_at_once(line);
+}
+
+void Console::say_at_once(std::string_view line) {
   Sink& sink = sinks_[merged_ ? 0 : 1];
   put(sink, fmt::format("{}roundelrun: {}\n", sink.speaker ? "\n" : "", line));
   sink.speaker.reset();
@@ -135,7 +139,7 @@ void Console::put(Sink& sink, std::string_view bytes) {
     if (!write_all(sink.descriptor, piece)) {
       abandoned_ |= errno == EPIPE;
       if (!abandoned_ && !std::exchange(warned_of_output_, true))
-        say(fmt::format("warning: output is being lost: {}", std::strerror(errno)));
+        say_at_once(fmt::format("warning: output is being lost: {}", std::strerror(errno)));
       return;
     }
     bytes.remove_prefix(piece.size());

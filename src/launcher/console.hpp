@@ -55,6 +55,8 @@ class Console {
   [[nodiscard]] std::string path_for(Speaker speaker) const;
   void save(Speaker speaker, std::string_view text);
   void show(Speaker speaker, std::string_view text);
+  /// It leaves `unfinished_` alone, so it may be called while that is being shown.
+  void say_at_once(std::string_view line);
   void put(Sink& sink, std::string_view bytes);
 
   OutputOptions options_;

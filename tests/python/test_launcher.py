@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shlex
+import signal
 import subprocess
 import sys
 
@@ -253,6 +255,30 @@ def test_a_long_input_waits_for_rank_0(script, output):
 def test_lost_output_is_reported():
     output = jobs.succeed("sh", "-c", '"$0" -np 1 echo hello >/dev/full', jobs.ROUNDELRUN)
     assert "output is being lost: No space left on device" in output
+
+
+def test_a_full_disk_in_the_middle_of_a_line_does_not_end_the_job(tmp_path):
+    script = 'printf "Epoch 1: 10%% done"; sleep 0.5; echo; touch "$0/$ROUNDEL_RANK"'
+    redirected = '"$0" -np 2 sh -c "$1" "$2" >/dev/full'
+    output = jobs.succeed("sh", "-c", redirected, jobs.ROUNDELRUN, script, tmp_path)
+    assert output.count("output is being lost") == 1
+    assert sorted(os.listdir(tmp_path)) == ["0", "1"]
+
+
+@pytest.mark.parametrize("way", ["command", "function"])
+def test_a_job_under_nohup_outlives_a_hang_up(tmp_path, way):
+    script = f"echo started; until [ -e {shlex.quote(str(tmp_path))}/go ]; do sleep 0.05; done"
+    code = "import os, sys, roundel; roundel.run(os.system, [sys.argv[1]], num_proc=2)"
+    start = (
+        [jobs.ROUNDELRUN, "-np", 2, "sh", "-c"]
+        if way == "command"
+        else [sys.executable, "-c", code]
+    )
+    with jobs.started("nohup", *start, script) as job:
+        jobs.read_until(job, "started")
+        os.killpg(job.pid, signal.SIGHUP)
+        (tmp_path / "go").touch()
+        assert job.wait(jobs.DEADLINE) == 0, job.stdout.read()
 
 
 def test_the_job_ends_when_its_reader_leaves():

@@ -2,6 +2,8 @@
 
 import importlib
 import re
+import signal
+import threading
 
 _ABOUT_MPI = re.compile(r"libmpi|undefined symbol: (?:P?MPI[RX]?|ompi)_")
 
@@ -19,3 +21,8 @@ def load_native() -> None:
             "For another MPI, build Roundel again: "
             "pip install --force-reinstall --no-cache-dir SOURCE"
         ) from None
+    # Loading UCX makes it catch SIGHUP, and a program started from here would then die of one,
+    # even under nohup. Python remembers what the process began with.
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
