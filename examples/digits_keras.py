@@ -20,9 +20,7 @@ images, labels = load_digits(return_X_y=True)
 images = (images / 16).astype("float32").reshape(-1, 8, 8, 1)
 x, test_x, y, test_y = train_test_split(images, labels, test_size=0.2, random_state=0)
 
-# 2. Take this rank's part of the data. All ranks must have equally many batches to train on.
-training = slice(hvd.rank(), len(y) - len(y) % hvd.size(), hvd.size())
-held_out = slice(hvd.rank(), None, hvd.size())
+own = slice(hvd.rank(), None, hvd.size())  # 2. Take this rank's part of the data.
 
 keras.utils.set_random_seed(hvd.rank())
 model = keras.Sequential(
@@ -40,15 +38,11 @@ model.compile(
     metrics=["accuracy"],
 )
 history = model.fit(
-    x[training],
-    y[training],
+    x[own],
+    y[own],
     batch_size=BATCH_SIZE // hvd.size(),
     epochs=12,
-    validation_data=(test_x[held_out], test_y[held_out]),
-    callbacks=[
-        hvd.callbacks.BroadcastGlobalVariablesCallback(0),  # 4. Start from the same weights.
-        hvd.callbacks.CombineMetricsCallback(),  # 5. Report on all ranks' data.
-    ],
+    validation_data=(test_x[own], test_y[own]),
     verbose=2 if hvd.rank() == 0 else 0,
 )
 if hvd.rank() == 0:

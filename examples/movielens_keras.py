@@ -56,10 +56,6 @@ history = model.fit(
     shuffle=False,  # So that a batch has the same ratings on any number of ranks.
     validation_data=(list(own_test[:3]), own_test.stars),
     validation_batch_size=len(test.stars),
-    callbacks=[
-        hvd.callbacks.BroadcastGlobalVariablesCallback(0),  # It leaves the shards alone.
-        hvd.callbacks.CombineMetricsCallback(),
-    ],
     verbose=2 if hvd.rank() == 0 else 0,
 )
 if hvd.rank() == 0:

@@ -1,5 +1,5 @@
 # It takes TensorFlow's C API from the process that loads it, so it needs no TensorFlow to build.
-add_library(roundel_tensorflow MODULE flight.cpp keepsakes.cpp ops.cpp stamps.cpp
+add_library(roundel_tensorflow MODULE flight.cpp keepsakes.cpp ops.cpp
             tables.cpp tensorflow_api.cpp tensors.cpp tickets.cpp waiter.cpp)
 target_link_libraries(roundel_tensorflow PRIVATE roundel_request roundel_json Threads::Threads
                       ${CMAKE_DL_LIBS})

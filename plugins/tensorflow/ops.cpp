@@ -1,11 +1,12 @@
 // The ops, which TensorFlow learns of when it loads the library. All are stateful, or it would
 // prune, merge and fold them.
 
+#include <algorithm>
 #include <array>
+#include <cstring>
 #include <initializer_list>
 #include <string>
 
-#include "stamps.hpp"
 #include "tables.hpp"
 #include "tickets.hpp"
 #include "waiter.hpp"
@@ -20,10 +21,19 @@ constexpr auto kWaitInPlace = 30us;
 
 /// It is a tensor, and not attributes, because eager TensorFlow keeps a kernel for every
 /// combination of attributes that it has seen.
-Request read_request(Context* context) {
+///
+/// The gradient of an unnamed operation has a NUL and that one's position after its JSON. It is
+/// named after that, since ranks that use different results take different gradients.
+Request read_request(Context* context, std::optional<std::int64_t>& position) {
   const Reference text = Reference::to_input(context, 0);
-  const std::span<const char> json = text.elements<char>();
-  Request request = Request::parse({json.data(), json.size()});
+  const std::span<const char> bytes = text.elements<char>();
+  const auto json_end = std::find(bytes.begin(), bytes.end(), '\0');
+  Request request = Request::parse({bytes.begin(), json_end});
+  if (bytes.end() - json_end == 1 + std::int64_t{sizeof *position}) {
+    std::memcpy(&position.emplace(), &json_end[1], sizeof *position);
+    request.name += " of the unnamed call " +
+                    std::to_string(unnamed_since(*position, request.ranks)) + " before the last";
+  }
   if (!request.by_node) return request;
   const StringView node = api().node_name(context);
   request.name.assign(node.data, node.size);
@@ -36,7 +46,8 @@ Request read_request(Context* context) {
 }
 
 void start(Context* context) {
-  Request request = read_request(context);
+  std::optional<std::int64_t> position;
+  Request request = read_request(context, position);
   std::vector<roundel_tensor> inputs;
   std::vector<Reference> held;
   std::vector<Reference> outputs;
@@ -51,7 +62,8 @@ void start(Context* context) {
   }
   if (request.takes_turns) await_turn(request);
   issue_ticket(
-      std::make_shared<Flight>(std::move(request), inputs, std::move(held), std::move(outputs)))
+      std::make_shared<Flight>(std::move(request), inputs, std::move(held), std::move(outputs)),
+      position)
       .make_output(context, 0);
 }
 
@@ -78,15 +90,6 @@ void place(Context* context) {
     require_ok(query(&value));
     Reference::to_int32s(std::array<std::int64_t, 1>{value}, true).make_output(context, index++);
   }
-}
-
-void stamps(Context* context) {
-  const auto times = std::make_shared<std::vector<std::int64_t>>(
-      exchange_stamps(Reference::to_input(context, 0).elements<std::int64_t>(),
-                      Reference::to_input(context, 1).elements<std::int64_t>()));
-  const std::int64_t count = std::ssize(*times);
-  Reference::sharing({times->data(), &count, 1, ROUNDEL_INT64, ROUNDEL_CPU, 0}, times)
-      .make_output(context, 0);
 }
 
 template <void (*Body)(Context*)>
@@ -118,8 +121,6 @@ std::string define_ops() noexcept {
     define("RoundelPlace", {}, {},
            {"rank: int32", "size: int32", "local_rank: int32", "local_size: int32"},
            api().new_kernel, compute<place>);
-    define("RoundelStamps", {}, {"read: int64", "write: int64"}, {"times: int64"}, api().new_kernel,
-           compute<stamps>);
     define("RoundelSparse", {"T: list(type) >= 0", "U: list(type) >= 0"},
            {"request: uint8", "inputs: T"}, {"outputs: U"}, api().new_kernel,
            compute<act_on_tables>);

@@ -1,6 +1,7 @@
 #include "tickets.hpp"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <mutex>
 #include <tuple>
@@ -15,6 +16,7 @@ constexpr std::size_t kFewestNamesToSweep = 1024;
 struct Table {
   std::mutex mutex;
   std::int64_t issued = 0;
+  std::map<std::vector<std::int32_t>, std::int64_t> unnamed_by_ranks;
   std::map<std::int64_t, FlightPtr> unredeemed;
   std::vector<FlightPtr> abandoned;
   /// The last flight under each name.
@@ -38,11 +40,11 @@ Table& table() {
 
 /// TensorFlow would copy memory that is less aligned, and drop it at once.
 struct alignas(64) Ticket {
-  std::int64_t number = 0;
+  std::array<std::int64_t, 2> number_and_position{};
 
   ~Ticket() {
     const std::lock_guard lock(table().mutex);
-    if (auto entry = table().unredeemed.extract(number)) {
+    if (auto entry = table().unredeemed.extract(number_and_position[0])) {
       table().abandoned.push_back(std::move(entry.mapped()));
     }
   }
@@ -62,16 +64,27 @@ void drop_abandoned_flights_that_ended() {
 
 }  // namespace
 
-Reference issue_ticket(FlightPtr flight) {
+Reference issue_ticket(FlightPtr flight, std::optional<std::int64_t> position) {
   drop_abandoned_flights_that_ended();
   const auto ticket = std::make_shared<Ticket>();
+  auto& fields = ticket->number_and_position;
   {
     const std::lock_guard lock(table().mutex);
-    ticket->number = ++table().issued;
-    if (!flight->request().name.empty()) table().remember_name(flight);
-    table().unredeemed.emplace(ticket->number, std::move(flight));
+    if (flight->request().name.empty()) {
+      position = ++table().unnamed_by_ranks[flight->request().ranks];
+    } else {
+      table().remember_name(flight);
+    }
+    fields = {++table().issued, position.value_or(0)};
+    table().unredeemed.emplace(fields[0], std::move(flight));
   }
-  return Reference::sharing({&ticket->number, nullptr, 0, ROUNDEL_INT64, ROUNDEL_CPU, 0}, ticket);
+  const std::int64_t length = std::ssize(fields);
+  return Reference::sharing({fields.data(), &length, 1, ROUNDEL_INT64, ROUNDEL_CPU, 0}, ticket);
+}
+
+std::int64_t unnamed_since(std::int64_t position, const std::vector<std::int32_t>& ranks) {
+  const std::lock_guard lock(table().mutex);
+  return table().unnamed_by_ranks[ranks] - position;
 }
 
 FlightPtr redeem(const Reference& ticket) {

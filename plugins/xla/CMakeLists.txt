@@ -11,9 +11,9 @@ if(NOT ROUNDEL_XLA_INCLUDE_DIR)
   return()
 endif()
 
-add_library(xla_handlers OBJECT frame.cpp handlers.cpp)
+add_library(xla_handlers OBJECT counters.cpp frame.cpp handlers.cpp)
 target_include_directories(xla_handlers SYSTEM PUBLIC ${ROUNDEL_XLA_INCLUDE_DIR})
-target_link_libraries(xla_handlers PUBLIC roundel_request)
+target_link_libraries(xla_handlers PUBLIC roundel_request ${CMAKE_DL_LIBS})
 
 add_library(roundel_xla MODULE registration.cpp)
 target_link_libraries(roundel_xla PRIVATE xla_handlers)

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "common/request.hpp"
+#include "xla/counters.hpp"
 #include "xla/frame.hpp"
 
 namespace roundel::xla {
@@ -97,6 +98,8 @@ constexpr std::array kTargets{
     Target{"roundel_collective", ROUNDEL_CUDA, handle<communicate, ROUNDEL_CUDA>},
     Target{"roundel_refusal", ROUNDEL_CPU, handle<refuse, ROUNDEL_CPU>},
     Target{"roundel_refusal", ROUNDEL_CUDA, handle<refuse, ROUNDEL_CUDA>},
+    Target{"roundel_count", ROUNDEL_CPU, handle<count, ROUNDEL_CPU>},
+    Target{"roundel_count", ROUNDEL_CUDA, handle<count, ROUNDEL_CUDA>},
 };
 
 }  // namespace

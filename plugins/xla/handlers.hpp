@@ -21,6 +21,8 @@ struct Target {
 ///
 /// `roundel_refusal` fails with its attribute `message`. On the host it adds the lines of `labels`
 /// for which its input of bools is true.
+///
+/// `roundel_count` is count() of counters.hpp.
 std::span<const Target> targets();
 /// Null if there is none.
 XLA_FFI_Handler* find_handler(std::string_view name, std::int32_t device_type);

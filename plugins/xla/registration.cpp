@@ -3,6 +3,7 @@
 #include <array>
 #include <cstring>
 
+#include "xla/counters.hpp"
 #include "xla/frame.hpp"
 #include "xla/handlers.hpp"
 
@@ -12,6 +13,10 @@ namespace roundel::xla {
 extern "C" ROUNDEL_API XLA_FFI_Handler* roundel_xla_handler(const char* name,
                                                             std::int32_t device_type) {
   return find_handler(name, device_type);
+}
+
+extern "C" ROUNDEL_API std::int32_t* roundel_xla_counter(std::uint32_t number) {
+  return &counter(number);
 }
 
 /// For TensorFlow, which has no call for it. Gives the problem, or an empty string.

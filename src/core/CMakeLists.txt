@@ -1,5 +1,5 @@
-add_library(roundel_core STATIC byte_count.cpp codec.cpp config.cpp gram.cpp heap.cpp
-            kernel_wide.cpp layout.cpp log.cpp process.cpp reducer.cpp reminder.cpp
+add_library(roundel_core STATIC byte_count.cpp codec.cpp config.cpp doubles.cpp gram.cpp heap.cpp
+            kernel_wide.cpp layout.cpp log.cpp process.cpp reducer.cpp reminder.cpp rounding.cpp
             stream_copy.cpp supervisor.cpp tensor.cpp)
 target_include_directories(roundel_core PUBLIC ${PROJECT_SOURCE_DIR}/include
                            ${PROJECT_SOURCE_DIR}/src)

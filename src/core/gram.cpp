@@ -3,30 +3,16 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 
 #include "core/adasum_weights.hpp"
+#include "core/doubles.hpp"
 #include "core/float_mode.hpp"
-#include "core/reducer.hpp"
 
 namespace roundel::detail {
 namespace {
 
-constexpr std::size_t kBlock = 256;
-
-void load(DType dtype, const std::byte* from, double* to, std::size_t elements) {
-  if (dtype == DType::Float64) {
-    std::memcpy(to, from, elements * sizeof(double));
-  } else if (dtype == DType::Float32) {
-    std::array<float, kBlock> floats;
-    std::memcpy(floats.data(), from, elements * sizeof(float));
-    std::copy_n(floats.begin(), elements, to);
-  } else {
-    const Cast widen = instruction_sets().back().casts(DType::Float64, dtype).widen;
-    widen(from, reinterpret_cast<std::byte*>(to), elements);
-  }
-}
+constexpr std::size_t kBlock = kDoublesInBlock;
 
 // Separate sums let the compiler use vectors without changing the order of any addition.
 double dot(const double* left, const double* right) {
@@ -54,7 +40,7 @@ void Gram::add(DType dtype, std::span<const std::byte* const> vectors, std::size
     for (std::size_t row = 0; row < vectors_; ++row) {
       double* const values = &block_[row * kBlock];
       const std::size_t count = vectors[row] == nullptr ? 0 : std::min(kBlock, elements - at);
-      if (count > 0) load(dtype, vectors[row] + at * size_of(dtype), values, count);
+      if (count > 0) load_doubles(dtype, vectors[row] + at * size_of(dtype), values, count);
       std::fill(values + count, values + kBlock, 0.0);
       for (std::size_t other = 0; other <= row; ++other)
         *sum++ += dot(values, &block_[other * kBlock]);

@@ -3,7 +3,7 @@ add_library(roundel_transport STATIC adasum.cpp allreduce.cpp alltoall.cpp arena
             shared_memory.cpp spread.cpp team.cpp)
 target_link_libraries(roundel_transport PUBLIC roundel_core)
 
-add_library(roundel_mpi STATIC mpi_network.cpp mpi_session.cpp)
+add_library(roundel_mpi STATIC exit_check.cpp mpi_network.cpp mpi_session.cpp)
 target_link_libraries(roundel_mpi PUBLIC roundel_transport PRIVATE MPI::MPI_C)
 
 if(ROUNDEL_BUILD_TESTS)

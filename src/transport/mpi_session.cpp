@@ -14,6 +14,7 @@
 #include "core/process.hpp"
 #include "core/reminder.hpp"
 #include "core/supervisor.hpp"
+#include "transport/exit_check.hpp"
 #include "transport/mpi_calls.hpp"
 
 namespace roundel::detail {
@@ -48,20 +49,42 @@ struct Roll {
   /// Some rank that is exiting, or -1.
   int exiting;
   int anyone_stays;
+  /// The most values that a process has kept for the comparison at exit.
+  int most_values;
 };
 
 // A process that exits and one that starts an engine answer the same call, so neither waits
 // forever.
-std::optional<Roll> call_roll(bool exiting, Time timeout) {
+std::optional<Roll> call_roll(bool exiting, Time timeout, int values = 0) {
   // MPI may write to it after a timeout.
   static Roll roll;
   int rank = 0;
   MPI_Comm_rank(session->exit_comm, &rank);
-  roll = {exiting ? rank : -1, exiting ? 0 : 1};
+  roll = {exiting ? rank : -1, exiting ? 0 : 1, values};
   MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, &roll, 2, MPI_INT, MPI_MAX, session->exit_comm, &request),
+  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, &roll, 3, MPI_INT, MPI_MAX, session->exit_comm, &request),
             "MPI_Iallreduce");
   return await_mpi(request, timeout) ? std::optional(roll) : std::nullopt;
+}
+
+/// Fails the job if mirrored variables differ. Gives the status to exit with.
+int compare_final_values(std::vector<FinalValue> own, int most_values) {
+  if (most_values == 0) return 0;
+  int size = 0;
+  MPI_Comm_size(session->exit_comm, &size);
+  own.resize(most_values);  // No value has the key of the padding.
+  std::vector<FinalValue> all(own.size() * size);
+  const int bytes = most_values * static_cast<int>(sizeof(FinalValue));
+  MPI_Request request = MPI_REQUEST_NULL;
+  check_mpi(MPI_Iallgather(own.data(), bytes, MPI_BYTE, all.data(), bytes, MPI_BYTE,
+                           session->exit_comm, &request),
+            "MPI_Iallgather");
+  await_mpi(request);
+  const std::string drift = describe_drift(all);
+  if (drift.empty()) return 0;
+  static_cast<void>(std::fprintf(stderr, "roundel: error: %s\n", drift.c_str()));
+  tell_supervisor(News::Deed, 0, "raised HorovodInternalError: " + drift);
+  return 1;
 }
 
 // All ranks are exiting, so nothing is lost if MPI does not end in good order.
@@ -93,10 +116,14 @@ void finish_at_exit(int status, void* /*argument*/) noexcept try {
     MPI_Abort(MPI_COMM_WORLD, status == 0 ? 1 : status);
   }
   const Reminder reminder(session->reminder_period, "at its exit for the other ranks to exit");
-  while (const auto roll = call_roll(true, status == 0 ? Time::max() : kTimeToReport)) {
+  const auto values = status == 0 ? kept_values() : std::vector<FinalValue>();
+  const Time timeout = status == 0 ? Time::max() : kTimeToReport;
+  while (const auto roll = call_roll(true, timeout, static_cast<int>(values.size()))) {
     if (roll->anyone_stays != 0) continue;
+    const int drift = compare_final_values(values, roll->most_values);
     MPI_Comm_free(&session->exit_comm);
-    finalize_or_exit(status);
+    finalize_or_exit(status != 0 ? status : drift);
+    if (status == 0 && drift != 0) _exit(drift);
     return;
   }
 } catch (const std::exception& error) {
@@ -165,15 +192,23 @@ void check_launcher() {
       "give srun --mpi=pmi2 for MPICH, or --mpi=pmix for Open MPI. If the tasks are meant to be "
       "separate jobs, unset that variable";
   constexpr const char* kTorchrun = "torchrun is no MPI launcher. Start the job with roundelrun";
+  constexpr const char* kNoMpi =
+      "it is no MPI launcher, as horovodrun is not with Gloo. Start the job with roundelrun. If "
+      "the processes are meant to train apart, unset that variable";
   int size = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &size);
   if (size > 1) return;
   // Others set WORLD_SIZE too.
   const bool under_torchrun = std::getenv("TORCHELASTIC_RUN_ID") != nullptr;
+  const bool has_rendezvous =
+      std::getenv("RANK") != nullptr && std::getenv("MASTER_ADDR") != nullptr;
   // The innermost launcher counts.
   for (const auto& [variable, remedy] : {std::pair{"PMI_SIZE", kOtherMpi},
                                          {"OMPI_COMM_WORLD_SIZE", kOtherMpi},
                                          {under_torchrun ? "WORLD_SIZE" : "", kTorchrun},
+                                         {has_rendezvous ? "WORLD_SIZE" : "", kNoMpi},
+                                         {"HOROVOD_SIZE", kNoMpi},
+                                         {"ROUNDEL_SIZE", kNoMpi},
                                          {"SLURM_STEP_NUM_TASKS", kNoPmi}}) {
     const char* launched = std::getenv(variable);
     if (launched == nullptr) continue;

@@ -15,8 +15,12 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
-ROUNDELRUN = str(BIN / "roundelrun")
+# The installed command, unless the launcher is being tested under the sanitizers.
+ROUNDELRUN = os.environ.get("TEST_ROUNDELRUN") or str(BIN / "roundelrun")
 DEADLINE = 120
+
+# If the tests run under nohup, their jobs must not inherit that.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 # The shared layer alone, which spares a job the import of PyTorch.
 WITHOUT_TORCH = """

@@ -39,23 +39,34 @@ def test_a_job_that_is_killed_whole_resumes(tmp_path):
     assert [path.stat().st_mode & 0o77 for path in [folder, *folder.iterdir()]] == [0] * 3
 
 
+WITH_TENSORFLOW = jobs.ROOT / "build/tensorflow/bin/python"
+
+
 @pytest.mark.parametrize(
-    ("backend", "python", "tables"),
+    ("backend", "python", "options"),
     [
-        jobs.in_matrix("jax", sys.executable, []),
-        jobs.in_matrix("torch", sys.executable, []),
-        ("tensorflow", jobs.ROOT / "build/tensorflow/bin/python", ["tables"]),
+        ("jax", sys.executable, ["once"]),
+        ("tensorflow", WITH_TENSORFLOW, ["each", "tables"]),
+        jobs.in_matrix("jax", sys.executable, ["each"]),
+        jobs.in_matrix("torch", sys.executable, ["once"]),
+        jobs.in_matrix("torch", sys.executable, ["each"]),
+        jobs.in_matrix("tensorflow", WITH_TENSORFLOW, ["once"]),
     ],
 )
-def test_fit_goes_on_where_it_was(tmp_path, backend, python, tables):
-    def fit(fatal_step):
-        command = [jobs.ROUNDELRUN, "-np", 2, "--min-np", 2, python, FITTER, tmp_path, fatal_step]
-        output = jobs.succeed(*command, *tables, KERAS_BACKEND=backend, TF_USE_LEGACY_KERAS="0")
-        return json.loads(re.search("weights (.*)", output)[1]), output
+def test_fit_goes_on_where_it_was(tmp_path, backend, python, options):
+    def fit(name, fatal_steps):
+        (tmp_path / name).mkdir()
+        script = [python, FITTER, tmp_path / name, fatal_steps, *options]
+        command = [jobs.ROUNDELRUN, "-np", 2, "--min-np", 2, *script]
+        output = jobs.succeed(*command, KERAS_BACKEND=backend, TF_USE_LEGACY_KERAS="0")
+        return json.loads(re.search("outcome (.*)", output)[1]), output
 
-    weights, output = fit(7)
+    # One kill comes during the warm-up, and one while the callbacks wait for a better epoch.
+    outcome, output = fit("killed", "[7, 15]")
     assert "from epoch 1, batch 2" in output
-    assert weights == fit(-1)[0]
+    assert outcome == fit("undisturbed", "[]")[0]
+    assert outcome["batches"] == [0, 1, 2, 3] * 5
+    assert outcome["saved"] == ([] if "tables" in options else ["1", "2"])
 
 
 VERSION_1 = """

@@ -217,7 +217,7 @@ def test_a_state_dir_without_its_record_is_refused(tmp_path):
     assert "has lost its commit.json" in output.splitlines()[-1]
 
 
-def test_phases_that_share_a_state_get_a_warning():
+def test_phases_that_share_a_state_are_refused():
     code = """
 phase = run(lambda state, name: setattr(state, "step", state.step + 1))
 for name in ["first", "second", "second", "third"]:
@@ -225,9 +225,10 @@ for name in ["first", "second", "second", "third"]:
     phase(state, name)
     state.step += name == "second"
 """
-    output = jobs.succeed(*counter(code, "--min-np", 1, ranks=1))
+    status, output = jobs.run(*counter(code, "--min-np", 1, ranks=1))
+    assert status != 0
     assert "between two calls" not in output.partition("before third")[0]
-    assert "between two calls" in output
+    assert "between two calls" in output.splitlines()[-1]
 
 
 def test_a_change_of_hosts_during_the_start_waits_for_a_commit(tmp_path):
@@ -266,7 +267,7 @@ def test_a_state_dir_is_one_jobs(tmp_path):
         ("commit.json", lambda old: old[:-9], "commit.json is damaged"),
         (
             "commit.json",
-            lambda old: json.dumps({**json.loads(old), "version": 2}).encode(),
+            lambda old: json.dumps({**json.loads(old), "version": 3}).encode(),
             "needs a newer Roundel",
         ),
     ],

@@ -10,13 +10,16 @@ import jobs
 SUITE, KERAS = (jobs.ROOT / f"tests/python/ranks_{name}" for name in ("jax", "keras"))
 ON_JAX = {"KERAS_BACKEND": "jax", "TF_USE_LEGACY_KERAS": "0"}
 FIT_TESTS = [
-    "optimizer_options",
-    "an_overflow_on_one_rank_skips_the_step_on_all",
-    "backward_passes_per_step_on_jax_says_what_to_do",
-    "sharded_embedding_needs_tensorflow",
-    "stateless_apply",
-    "public_names",
-    "every_back_end_takes_tensorflows_arguments",
+    "fit.py::test_optimizer_options",
+    "fit.py::test_an_overflow_on_one_rank_skips_the_step_on_all",
+    "fit.py::test_backward_passes_per_step_on_jax_says_what_to_do",
+    "fit.py::test_sharded_embedding_needs_tensorflow",
+    "fit.py::test_stateless_apply",
+    "fit.py::test_public_names",
+    "fit.py::test_every_back_end_takes_tensorflows_arguments",
+    "fit_by_default.py::test_every_hook_sees_the_logs_of_one_process",
+    "fit_by_default.py::test_join_after_uneven_fits",
+    "mirroring.py::test_cached_statistics",
 ]
 START = "import os, sys, jax, roundel.jax as hvd; hvd.init()\n"
 
@@ -24,9 +27,9 @@ START = "import os, sys, jax, roundel.jax as hvd; hvd.init()\n"
 @pytest.mark.parametrize(
     ("ranks", "chosen"),
     [
-        (2, [SUITE, *(f"{KERAS}/test_fit.py::test_{name}" for name in FIT_TESTS)]),
+        (2, [SUITE, *(f"{KERAS}/test_{name}" for name in FIT_TESTS), KERAS / "test_drift.py"]),
         jobs.in_matrix(1, [SUITE, "-k", "gradients or mirror"]),
-        jobs.in_matrix(2, [KERAS / "test_fit.py"]),
+        jobs.in_matrix(2, [KERAS]),
         jobs.in_matrix(3, [SUITE]),
     ],
 )

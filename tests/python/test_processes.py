@@ -75,6 +75,17 @@ def test_another_mpis_launcher_is_refused():
     assert "Start the job with roundelrun" in output
 
 
+@pytest.mark.parametrize(
+    "variables",
+    [{"HOROVOD_SIZE": "2"}, {"WORLD_SIZE": "2", "RANK": "0", "MASTER_ADDR": "127.0.0.1"}],
+)
+def test_ranks_without_an_mpi_launcher_do_not_train_alone(variables):
+    status, output = jobs.run(sys.executable, "-c", WITHOUT_TORCH + "init()", **variables)
+    assert status != 0
+    assert f"started 2 ranks ({next(iter(variables))})" in output
+    assert "Start the job with roundelrun" in output
+
+
 @pytest.mark.parametrize("run_id", [{"TORCHELASTIC_RUN_ID": "none"}, {}])
 def test_torchrun_is_refused(run_id):
     code = WITHOUT_TORCH + "init()"

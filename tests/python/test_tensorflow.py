@@ -23,7 +23,8 @@ ON_TORCH = {**ON_TENSORFLOW, "KERAS_BACKEND": "torch"}
     ("ranks", "chosen"),
     [
         (1, [RECIPES, "-m", "not slow"]),
-        (2, [TENSORFLOW, KERAS]),
+        (2, [TENSORFLOW]),
+        (2, [KERAS]),
         (3, [RECIPES, "-m", "not slow"]),
         jobs.in_matrix(1, [RECIPES, TABLES, *RECIPES_WITH_FIT]),
         jobs.in_matrix(3, [TENSORFLOW, *RECIPES_WITH_FIT]),
@@ -106,8 +107,8 @@ def test_horovods_imports():
     code = """
 import horovod.keras, horovod.tensorflow as hvd, horovod.tensorflow.keras.callbacks
 import roundel.keras, roundel.tensorflow.keras
-assert hvd is roundel.tensorflow and horovod.keras is roundel.keras
-assert hvd.keras is roundel.tensorflow.keras
+assert hvd.init is roundel.tensorflow.init and horovod.keras.init is roundel.keras.init
+assert hvd.keras.DistributedOptimizer is roundel.tensorflow.keras.DistributedOptimizer
 assert hvd.keras.callbacks.__name__ == "roundel.tensorflow.keras.callbacks"
 hvd.init()
 assert hvd.allreduce(1, op=hvd.Sum) == 2
@@ -129,3 +130,54 @@ except tf.errors.UnknownError as error:
 """
     output = jobs.run(jobs.ROUNDELRUN, "-np", 2, WITH_TENSORFLOW, "-c", code)[1]
     assert re.search(r"caught .*roundel: .*(rank 1.*'loss'|'loss'.*rank 1)", output), output
+
+
+@pytest.mark.parametrize("wrap", ["f", "tf.function(f)", "tf.function(f, jit_compile=True)"])
+def test_ranks_that_use_different_unnamed_results_are_refused(wrap):
+    code = f"""
+import tensorflow as tf, roundel.tensorflow as hvd
+hvd.init()
+def f(a, b):
+    with tf.GradientTape() as tape:
+        tape.watch([a, b])
+        totals = hvd.allreduce(a), hvd.allreduce(b)
+        loss = 2 * totals[0] if hvd.rank() == 0 else 10 * totals[1]
+    return tape.gradient(loss, [a, b], unconnected_gradients="zero")
+print("gradients are", {wrap}(tf.ones([]), tf.ones([])))
+"""
+    launcher = [jobs.ROUNDELRUN, "-np", 2, WITH_TENSORFLOW]
+    status, output = jobs.run(*launcher, "-c", code, ROUNDEL_DEADLOCK_TIMEOUT_SECONDS="1")
+    assert status != 0
+    assert "gradients are" not in output
+    assert re.search("unnamed call", output), output
+
+
+AT_EXIT = """
+import sys, tensorflow as tf, roundel.tensorflow as hvd
+def main(folder):
+    hvd.init()
+    weights = [tf.Variable([1.0, 2.0], name=f"w{i}") for i in range(5)]
+    optimizer = tf.keras.optimizers.SGD(0.1)
+    saved = tf.train.Checkpoint(w=weights[0]).write(f"{folder}/{hvd.rank()}")
+    @tf.function
+    def step(own):
+        with tf.GradientTape() as tape:
+            loss = tf.add_n(weights)
+        gradients = hvd.DistributedGradientTape(tape).gradient(loss, weights)
+        optimizer.apply_gradients(zip([*gradients[:4], gradients[4] + own], weights))
+    for own in (0.0, 0.0, hvd.rank() * float(sys.argv[2])):
+        step(tf.constant(own))
+    if hvd.rank() == 0:
+        tf.train.Checkpoint(w=weights[0]).read(saved)
+        weights[1].assign([0, 0])
+        tf.function(lambda v: v.assign_add([1, 1]))(weights[2])
+        weights[3][0].assign(7)
+main(sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize("drift", [0, 1])
+def test_the_exit_compares_what_nothing_has_written_since_the_last_step(tmp_path, drift):
+    launcher = [jobs.ROUNDELRUN, "-np", 2, WITH_TENSORFLOW]
+    status, output = jobs.run(*launcher, "-c", AT_EXIT, tmp_path, drift, **ON_TENSORFLOW)
+    assert (status != 0, set(re.findall(r"w\d:0", output))) == (drift, {"w4:0"} if drift else set())

@@ -15,7 +15,9 @@ from horovod.torch.mpi_ops import Sum
 import torch, roundel.torch
 
 assert __name__ == "__main__" and sys.argv[1:] == ["a b", "-m"]
-assert hvd is horovod.torch is roundel.torch and HorovodInternalError is hvd.HorovodInternalError
+assert hvd is horovod.torch and hvd.allreduce is roundel.torch.allreduce
+assert hvd.allgather is not roundel.torch.allgather
+assert HorovodInternalError is hvd.HorovodInternalError
 assert roundel.torch.__spec__.name == "roundel.torch"
 subprocess.run([sys.executable, "-c", "import horovod.common.exceptions"], check=True)
 try:
@@ -107,9 +109,10 @@ def test_verify_every_is_read_from_the_environment():
     code = """
         import torch, roundel.torch as hvd
         hvd.init()
-        weight = torch.nn.Parameter(torch.tensor([float(hvd.rank())]))
+        weight = torch.nn.Parameter(torch.zeros(1))
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), [("w", weight)])
-        for _ in range(5):
+        for step in range(5):
+            weight.data += hvd.rank() * (step == 2)
             optimizer.step()
     """
     status, output = jobs.run(*jobs.python(2, code), ROUNDEL_VERIFY_EVERY="3")

@@ -1,12 +1,8 @@
-#include <algorithm>
-#include <cstring>
-#include <functional>
-#include <string_view>
+#include <string>
 
 #include <nanobind/stl/vector.h>
 
 #include "arguments.hpp"
-#include "dlpack.hpp"
 #include "handles.hpp"
 #include "parts.hpp"
 #include "roundel/roundel.hpp"
@@ -60,27 +56,6 @@ int join(nb::handle serve) {
   return *static_cast<std::int32_t*>(work.wait().data);
 }
 
-/// Hashes at most `most_bytes` of each tensor, in pieces that are spread over it.
-std::int64_t checksum(nb::handle capsules, std::size_t most_bytes) {
-  constexpr std::size_t kPiece = 64;
-  std::uint64_t sum = 0;
-  const auto add = [&](std::string_view piece) {
-    sum = sum * 0x9e3779b97f4a7c15 + std::hash<std::string_view>{}(piece);
-  };
-  for (const Tensor& tensor : views_of(capsules)) {
-    const std::string_view all(reinterpret_cast<const char*>(host_bytes(tensor)),
-                               byte_size(tensor));
-    const std::size_t pieces = std::max<std::size_t>(most_bytes / kPiece, 2);
-    if (all.size() / kPiece <= pieces) {
-      add(all);
-      continue;
-    }
-    const std::size_t step = (all.size() - kPiece) / (pieces - 1);
-    for (std::size_t piece = 0; piece < pieces; ++piece) add(all.substr(piece * step, kPiece));
-  }
-  return static_cast<std::int64_t>(sum >> 1);
-}
-
 }  // namespace
 
 void define_agreements(nb::module_& module) {
@@ -88,7 +63,6 @@ void define_agreements(nb::module_& module) {
   module.def("maxima", maxima, "values"_a, "name"_a, "members"_a.none());
   module.def("exchange", exchange, "mine"_a, "name"_a.none(), "members"_a.none());
   module.def("join", join, "serve"_a.none());
-  module.def("checksum", checksum, "capsules"_a, "most_bytes"_a = SIZE_MAX);
 }
 
 }  // namespace roundel::python

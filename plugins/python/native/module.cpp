@@ -9,6 +9,7 @@
 #include "core/config.hpp"
 #include "core/stream_copy.hpp"
 #include "dlpack.hpp"
+#include "gradient_memory.hpp"
 #include "parts.hpp"
 #include "roundel/roundel.hpp"
 
@@ -40,7 +41,7 @@ nb::object empty(std::vector<std::int64_t> shape, std::string_view dtype) {
 
 nb::object copy_to_arena(nb::handle capsule) {
   const Tensor source = view_of(capsule);
-  Tensor copy = engine().empty(source.shape, source.dtype);
+  Tensor copy = empty_gradient(source.dtype, source.shape);
   detail::stream_copy(copy.data, host_bytes(source), byte_size(source));
   return capsule_of(std::move(copy));
 }
@@ -108,6 +109,7 @@ void define(nb::module_& module) {
   });
   define_collectives(module);
   define_agreements(module);
+  define_checksums(module);
   define_elastic(module);
   nb::module_ sparse = module.def_submodule("sparse");
   define_tables(sparse);

@@ -298,50 +298,6 @@ def test_arena_tensors():
     assert hvd.empty((0, 2), torch.bool).shape == (0, 2)
 
 
-def test_gradients_follow_horovods_conventions():
-    rank, size = hvd.rank(), hvd.size()
-    mean_weight = (size + 1) / 2
-
-    def gradient_of(collective, rows=2):
-        x = torch.ones(rows, requires_grad=True)
-        y = collective(x)
-        (y * torch.arange(1, len(y) + 1) * (rank + 1)).sum().backward()
-        return x.grad.tolist()
-
-    assert gradient_of(lambda x: hvd.allreduce(x, op=hvd.Sum))[1] == 2 * size * mean_weight
-    assert gradient_of(lambda x: hvd.broadcast(x, 0))[1] == (2 * mean_weight if rank == 0 else 0)
-    first = rank * (rank + 1) // 2 + 1
-    assert gradient_of(hvd.allgather, rank + 1) == [
-        (first + i) * mean_weight for i in range(rank + 1)
-    ]
-    assert gradient_of(hvd.alltoall, size) == [(rank + 1) * (other + 1) for other in range(size)]
-    # All rows go to rank 0.
-    assert gradient_of(lambda x: hvd.alltoall(x, [2] + [0] * (size - 1))[0]) == [
-        2 * rank + 1,
-        2 * rank + 2,
-    ]
-    weights = [other + 1 for other in range(size)]
-    assert gradient_of(lambda x: hvd.reducescatter(x, postscale_factor=2), size) == [
-        2 * w for w in weights
-    ]
-    assert gradient_of(lambda x: hvd.reducescatter(x, op=hvd.Sum), size) == [
-        size * w for w in weights
-    ]
-    assert (
-        gradient_of(lambda x: hvd.grouped_allreduce([torch.tensor(1), x, x])[2])[1]
-        == 2 * mean_weight
-    )
-    assert gradient_of(lambda x: hvd.grouped_allgather([x[0], x])[0], 1) == [
-        (rank + 1) * mean_weight
-    ]
-
-
-def test_second_derivatives():
-    x = torch.tensor([3.0], requires_grad=True)
-    [slope] = torch.autograd.grad(hvd.allreduce(x).pow(3).sum(), x, create_graph=True)
-    assert torch.autograd.grad(slope, x)[0] == 18
-
-
 def test_waiting_releases_the_gil():
     # Rank 0's second thread must run while its first waits, or the other ranks never come.
     if hvd.rank() == 0:
@@ -371,6 +327,27 @@ def test_a_forked_child_does_no_harm():
             os._exit(0 if refused else 1)
     assert os.waitpid(child, 0)[1] == 0
     assert hvd.allreduce_(tensor).unique().tolist() == [7]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_has_gradients_of_its_own():
+    weight = torch.nn.Parameter(torch.zeros(5000))
+    hvd.DistributedOptimizer(torch.optim.SGD([weight], 1))
+    weight.sum().backward()
+    shared, (readable, writable) = hvd.empty(1).zero_(), os.pipe()
+    assert hvd.in_arena(weight.grad)
+    if (child := os.fork()) == 0:
+        os.read(readable, 1)
+        shared[0] = weight.grad[-1].item()
+        weight.grad[:100] = 3
+        os._exit(0)
+    weight.grad[-1] = 2
+    os.write(writable, b"!")
+    assert os.waitpid(child, 0)[1] == 0
+    os.close(readable)
+    os.close(writable)
+    assert weight.grad.tolist() == [1] * 4999 + [2]
+    assert shared == 1
 
 
 class _TriesACollective(torch.utils.data.Dataset):

@@ -227,3 +227,29 @@ def test_ddp_on_a_subgroup(several_ranks):
         model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1), process_group=group)
         model(torch.tensor([float(hvd.rank())])).sum().backward()
         assert model.module.weight.grad == sum(ranks) / len(ranks)
+
+
+@pytest.mark.parametrize("later", ["barrier", "collective", "future", "poll"])
+def test_later_work_ends_after_earlier_outputs_are_filled(later):
+    gathered, transposed = [torch.zeros(3) for _ in range(dist.get_world_size())], own(2, 3).t()
+    dist.all_gather(gathered, own(3), async_op=True)
+    dist.all_reduce(transposed, async_op=True)
+    if later == "barrier":
+        dist.barrier()
+    elif later == "collective":
+        dist.all_reduce(own(1))
+    elif later == "future":
+        dist.all_reduce(own(1), async_op=True).get_future().wait()
+    else:
+        work = dist.all_reduce(own(1), async_op=True)
+        while not work.is_completed():
+            pass
+    assert all(torch.equal(part, of_rank(rank, 3)) for rank, part in enumerate(gathered))
+    assert torch.equal(transposed.t(), sum(of_rank(r, 2, 3) for r in range(len(gathered))))
+
+
+@pytest.mark.usefixtures("several_ranks")
+def test_a_barrier_raises_if_earlier_outputs_were_not_filled():
+    dist.all_reduce(torch.ones(1 + dist.get_rank()), async_op=True)
+    with pytest.raises(hvd.HorovodInternalError, match="Mismatched"):
+        dist.barrier()

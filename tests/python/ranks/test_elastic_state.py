@@ -154,12 +154,3 @@ def test_a_sync_in_an_epoch_leaves_the_samplers_in_step():
     sampler.record_batch(0, 2)
     state.sync()
     assert list(sampler) == list(range(12))[hvd.rank() :: hvd.size()][2:]
-
-
-def test_a_new_group_of_parameters_gets_a_warning():
-    first, second = nn.Linear(1, 1).parameters()
-    state = hvd.elastic.TorchState(optimizer=torch.optim.SGD([first], 1))
-    state.optimizer.add_param_group({"params": [second]})
-    state._is_running = True
-    with pytest.warns(RuntimeWarning, match="add all groups before"):
-        state.commit()

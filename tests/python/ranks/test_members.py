@@ -62,7 +62,7 @@ def test_collectives_in_a_set(ends):
     assert hvd.reducescatter(tensor, op=hvd.Sum, process_set=ends) == sum(ends.ranks)
     assert hvd.broadcast_object(hvd.rank(), ends.ranks[-1], process_set=ends) == ends.ranks[-1]
     (hvd.allgather(tensor[:1], process_set=ends) * torch.tensor(ends.ranks)).sum().backward()
-    assert tensor.grad[0] == hvd.rank()
+    assert tensor.grad[0] == hvd.rank() * ends.size()
     hvd.barrier(ends)
 
 
@@ -108,7 +108,6 @@ def test_training_on_uneven_data(passes):
             optimizer.step()
     last = hvd.join()
     assert hvd.allgather_object(last) == [last] * hvd.size()
-    hvd.mirror(replica, optimizer, root_rank=hvd.size() - 1)
     torch.testing.assert_close(replica.state_dict(), alone.state_dict(), rtol=0, atol=1e-12)
 
 
@@ -122,3 +121,76 @@ def test_reducing_twice_beside_a_joined_rank_is_an_error(several_ranks):
         weight.grad.zero_()
         weight.sum().backward()
     hvd.join()
+
+
+@pytest.mark.parametrize("longest", ["first", "last"])
+def test_join_after_each_epoch_leaves_all_with_the_trained_model(longest):
+    batches = [3 * rank for rank in range(hvd.size())][:: -1 if longest == "first" else 1]
+    torch.manual_seed(0)
+    alone = Net().double()
+    replica = copy.deepcopy(alone)
+    for model, distributed in [(alone, False), (replica, True)]:
+        run = Run(model, distributed)
+        optimizer = run.wrap(sgd(model.parameters()))
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+        for _ in range(3):
+            for step in range(batches[hvd.rank()] if distributed else max(batches)):
+                optimizer.zero_grad()
+                ranks = [rank for rank, count in enumerate(batches) if step < count]
+                sum(run.loss(step, only_rank=rank) for rank in ranks).backward()
+                optimizer.step()
+                scheduler.step()
+            if distributed:
+                hvd.join()
+    torch.testing.assert_close(replica.state_dict(), alone.state_dict(), rtol=0, atol=1e-12)
+
+
+def test_join_gives_batch_statistics_to_a_rank_without_data(several_ranks):
+    norm = nn.BatchNorm1d(1, momentum=1.0)
+    optimizer = hvd.DistributedOptimizer(sgd(norm.parameters()))
+    hvd.broadcast_parameters(norm.state_dict(), 0)
+    if hvd.rank() > 0:
+        norm(torch.tensor([[4.0], [6.0]])).sum().backward()
+        optimizer.step()
+    hvd.join()
+    assert norm.running_mean == 5
+
+
+class WarmUp:
+    def __init__(self, optimizer):
+        self.optimizer, self.steps = optimizer, 0
+
+    def step(self):
+        self.steps += 1
+        self.optimizer.param_groups[0]["lr"] = self.steps
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
+def test_join_covers_a_moving_average_and_a_scheduler_of_the_programs_own():
+    model = nn.Linear(1, 1)
+    average = torch.optim.swa_utils.AveragedModel(model)
+    optimizer = hvd.DistributedOptimizer(sgd(model.parameters()))
+    scheduler = WarmUp(optimizer)
+    hvd.mirror(model, optimizer, average=average)
+    for _ in range(hvd.rank() + 1):
+        optimizer.step()
+        scheduler.step()
+        average.update_parameters(model)
+    hvd.join()
+    assert average.n_averaged == scheduler.steps == hvd.size()
+
+
+def test_a_rank_without_data_may_join_although_nothing_has_mirrored_the_model():
+    torch.manual_seed(hvd.rank())
+    model = nn.Linear(1, 1)
+    optimizer = hvd.DistributedOptimizer(sgd(model.parameters()))
+    if hvd.rank() == 0:
+        model(torch.ones(1)).backward()
+        optimizer.step()
+    hvd.join()
+    hvd.verify_mirrored(model)

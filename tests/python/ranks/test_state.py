@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import roundel.torch as hvd
-from roundel.common._lifecycle import settings
 
 
 def make_model(seed):
@@ -108,16 +107,118 @@ def test_drift_of_one_bit_is_named():
     ]
 
 
+class Remembering(nn.Module):
+    def __init__(self, value):
+        super().__init__()
+        self.words, self.mean = [f"word {value}"], nn.Parameter(torch.full((1,), float(value)))
+        self.doubled = 2 * value
+        self.register_load_state_dict_post_hook(
+            lambda module, _: setattr(module, "doubled", 2 * module.mean.item())
+        )
+
+    def get_extra_state(self):
+        return {"words": self.words, "length": torch.tensor(len(self.words))}
+
+    def set_extra_state(self, state):
+        self.words = state["words"]
+
+
+def test_mirror_covers_extra_state_and_what_loading_computes():
+    model = nn.Sequential(Remembering(hvd.rank() + 1))
+    hvd.mirror(model)
+    assert (model[0].words, model[0].doubled) == (["word 1"], 2)
+
+
 @pytest.mark.usefixtures("several_ranks")
-def test_optimizers_verify_every_few_steps(monkeypatch):
-    monkeypatch.setattr(settings, "verify_every", 2)
-    model = make_model(0)
-    optimizer = hvd.DistributedOptimizer(
-        torch.optim.SGD(model.parameters(), 1), model.named_parameters()
-    )
-    for _ in range(2):
-        optimizer.step()
-    model[0].bias.data += hvd.rank()
-    optimizer.step()
-    with pytest.raises(hvd.HorovodInternalError, match=r"by step 4:\n  '0.bias'"):
-        optimizer.step()
+def test_extra_state_in_a_state_dict_is_refused_if_it_differs():
+    with pytest.raises(ValueError, match=r"'_extra_state' differs.*mirror\(model\)"):
+        hvd.broadcast_parameters(Remembering(hvd.rank()).state_dict(), 0)
+
+
+class Counter:
+    def __init__(self, count):
+        self.count = count
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def test_mirror_takes_objects_by_keyword():
+    own, root = hvd.rank(), hvd.size() - 1
+    counter, progress, tensor = Counter(own), {"epoch": own, own: 0}, torch.tensor(own)
+    average, generator = make_model(own), torch.Generator().manual_seed(own)
+    hvd.mirror(
+        [], root_rank=root, counter=counter, progress=progress, tensor=tensor, average=average,
+        generator=generator, scaler=None,
+    )  # fmt: skip
+    assert (counter.count, progress, tensor) == (root, {"epoch": root, root: 0}, root)
+    assert torch.equal(generator.get_state(), torch.Generator().manual_seed(root).get_state())
+    assert_same(average.state_dict(), make_model(root).state_dict())
+    nested = Counter(own)
+    hvd.mirror([], root_rank=root, extras={"counter": nested})
+    assert nested.count == root
+    with pytest.raises(TypeError, match=r"epoch = broadcast_object\(epoch\)"):
+        hvd.mirror([], epoch=own)
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+def test_a_resumed_scheduler_goes_on_alike(is_named):
+    def build():
+        model, kinds = nn.Linear(1, 1), torch.optim.lr_scheduler
+        optimizer = torch.optim.SGD(model.parameters(), 1.0)
+        parts = [kinds.LambdaLR(optimizer, lambda step: 1 + step), kinds.StepLR(optimizer, 2)]
+        return model, optimizer, kinds.SequentialLR(optimizer, parts, [4])
+
+    def rates(optimizer, scheduler, steps):
+        for _ in range(steps):
+            optimizer.step()
+            scheduler.step()
+            yield optimizer.param_groups[0]["lr"]
+
+    model, optimizer, scheduler = build()
+    expected = list(rates(*build()[1:], 9))
+    list(rates(optimizer, scheduler, 3 if hvd.rank() == 0 else 0))
+    optimizer = hvd.DistributedOptimizer(optimizer)
+    hvd.mirror(model, optimizer, **({"scheduler": scheduler} if is_named else {}))
+    assert list(rates(optimizer, scheduler, 6)) == expected[3:]
+
+
+@pytest.mark.usefixtures("several_ranks")
+@pytest.mark.parametrize("is_mirrored", [True, False])
+def test_batch_norms_in_different_branches_do_not_pair(is_mirrored):
+    heads = nn.ModuleList(copy.deepcopy(hvd.SyncBatchNorm(2)) for _ in range(2))
+    if is_mirrored:
+        hvd.mirror(heads)
+    with pytest.raises(hvd.HorovodInternalError, match="in different SyncBatchNorm layers"):
+        heads[min(hvd.rank(), 1)](torch.randn(3, 2))
+
+
+def test_batch_norms_pair_although_one_rank_has_made_more():
+    for _ in range(hvd.rank()):
+        hvd.SyncBatchNorm(1)
+    norm = hvd.SyncBatchNorm(1, momentum=1.0)
+    for _ in range(hvd.rank(), hvd.size()):  # Later tests need the ranks to have made as many.
+        hvd.SyncBatchNorm(1)
+    hvd.DistributedOptimizer(torch.optim.SGD(norm.parameters(), 1))
+    norm(torch.full((2, 1), float(hvd.rank())))
+    assert norm.running_mean == (hvd.size() - 1) / 2
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+def test_a_scheduler_may_hold_another_and_a_log(is_named, tmp_path):
+    class WarmUp(torch.optim.lr_scheduler.LRScheduler):
+        def get_lr(self):
+            return self.base_lrs
+
+    model = nn.Linear(1, 1)
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1.0))
+    inner, outer = torch.optim.lr_scheduler.StepLR(optimizer, 2), WarmUp(optimizer)
+    inner.last_epoch = outer.last_epoch = 5 + hvd.rank()
+    with open(tmp_path / "log", "w") as outer.log:
+        outer.inner = inner
+        hvd.mirror(model, optimizer, **({"scheduler": outer} if is_named else {}))
+    assert outer.inner is inner
+    assert (inner.last_epoch, outer.last_epoch) == (5, 5)

@@ -182,7 +182,6 @@ def test_closure():
     compare(loop, tolerance=1e-9)
 
 
-@pytest.mark.filterwarnings("ignore:.*did not come from backward")
 @pytest.mark.parametrize("how", ["assigned", "copied", "after a discarded backward"])
 @pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
 def test_gradients_that_the_program_writes(op, how):
@@ -205,7 +204,6 @@ def test_gradients_that_the_program_writes(op, how):
     compare(loop)
 
 
-@pytest.mark.filterwarnings("ignore:.*did not come from backward")
 def test_assigned_gradients_that_share_memory():
     a, b, c = (nn.Parameter(torch.zeros(3)) for _ in range(3))
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD([a, b, c], lr=1), op=hvd.Sum)
@@ -361,3 +359,16 @@ def test_a_backward_that_raises_leaves_training_intact():
             optimizer.step()
 
     compare(loop)
+
+
+def test_sparse_as_dense_with_an_optimizer_that_takes_only_sparse_gradients():
+    def loop(run):
+        table = run.model
+        stock = torch.optim.SparseAdam(list(table.parameters()), lr=0.1)
+        optimizer = run.wrap(stock, sparse_as_dense=True)
+        for step in range(STEPS):
+            optimizer.zero_grad(set_to_none=step != 2)
+            run.loss(step, lambda x, first=step: table(x.argmax(1) + first)).backward()
+            optimizer.step()
+
+    compare(loop, lambda: nn.Embedding(12, 2, sparse=True), 1e-10)

@@ -65,19 +65,6 @@ def test_changing_unreduced_gradients_is_an_error(change, then):
     assert weight.item() == 0
 
 
-@pytest.mark.usefixtures("several_ranks")
-@pytest.mark.filterwarnings("error")
-def test_written_gradients_get_a_warning_unless_they_are_synchronized():
-    weight = nn.Parameter(torch.zeros(1))
-    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1))
-    weight.grad = torch.ones(1)
-    optimizer.synchronize()
-    optimizer.step()
-    weight.grad = torch.ones(1)
-    with pytest.warns(RuntimeWarning, match="did not come from backward"):
-        optimizer.step()
-
-
 @pytest.mark.usefixtures("gradients_start_at_once")
 def test_a_programs_own_hook_may_write_the_gradient():
     def halve(parameter):

@@ -53,7 +53,7 @@ def test_the_allocator_learns_of_the_stream_that_waits(card, monkeypatch):
 def test_gradients_of_collectives(card):
     own = of_rank(hvd.rank()).to(card).requires_grad_()
     (hvd.allgather(own).sum() + hvd.broadcast(own, 0).sum() + hvd.allreduce(own).sum()).backward()
-    check(own.grad, torch.full(own.shape, 3.0 if hvd.rank() == 0 else 2.0))
+    check(own.grad, torch.full(own.shape, hvd.size() * (1.0 + (hvd.rank() == 0)) + 1))
 
 
 def test_sparse_tensors(card):

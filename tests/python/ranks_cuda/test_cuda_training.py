@@ -1,5 +1,7 @@
 """Training on cards gives what one process gives on the host, on the whole batch."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -48,9 +50,9 @@ def sgd(model):
 
 
 @pytest.mark.parametrize("passes", [1, 2])
-def test_a_dense_model_never_waits_for_the_card(card, without_host_waits, passes):
+def test_a_dense_model_waits_for_the_card_only_in_checked_steps(card, without_host_waits, passes):
     expected = dense_model(nn.BatchNorm1d)
-    train(expected, sgd(expected), batches(), passes, clip_by_value)
+    train(expected, sgd(expected), batches().repeat(2, 1, 1)[:7], passes, clip_by_value)
 
     model = dense_model(hvd.SyncBatchNorm, hvd.rank()).to(card)
     optimizer = hvd.DistributedOptimizer(
@@ -58,11 +60,19 @@ def test_a_dense_model_never_waits_for_the_card(card, without_host_waits, passes
     )
     hvd.mirror(model, optimizer)
     data = own_part(batches()).to(card)
-    with without_host_waits():
-        train(model, optimizer, data, passes, clip_by_value)
+    train(model, optimizer, data, passes, clip_by_value)
+    with without_host_waits():  # The guard checks steps 4 and 8.
+        train(model, optimizer, data[:3], passes, clip_by_value)
     hvd.verify_mirrored(model)
     for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
         assert_close(ours.detach().cpu(), theirs.detach(), rtol=1e-3, atol=1e-5)
+
+
+def test_freeing_an_optimizer_does_not_wait_for_the_card(card, without_host_waits):
+    model = nn.Linear(5, 1).to(card)
+    train(model, hvd.DistributedOptimizer(sgd(model)), batches().to(card))
+    with without_host_waits():
+        gc.collect()
 
 
 def test_optimizer_state_reaches_each_ranks_card(card):
@@ -76,16 +86,25 @@ def test_optimizer_state_reaches_each_ranks_card(card):
     hvd.verify_mirrored(state)
 
 
-def test_gradients_that_differ_are_reported(card, several_ranks):
+def test_a_ranks_own_term_is_averaged_also_between_checks(card, several_ranks):
+    weight = nn.Parameter(torch.zeros(1).to(card))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1, foreach=False))
+    for _ in range(7):
+        optimizer.zero_grad()
+        weight.sum().backward()
+        weight.grad += hvd.size() * (hvd.rank() == 1)
+        optimizer.step()
+    assert weight.tolist() == [-14]
+
+
+def test_drift_on_the_card_is_found_at_the_next_check(card, several_ranks):
     model = nn.Linear(5, 1).to(card)
     optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters())
-    model(batches()[0].to(card)).sum().backward()
-    if hvd.rank() == 1:
-        model.weight.grad[0, 0] += 1
-    optimizer.step()
-    torch.cuda.current_stream().synchronize()
-    with pytest.raises(hvd.HorovodInternalError, match="changed reduced gradients in different"):
-        train(model, optimizer, batches().to(card))
+    data = batches().to(card)
+    train(model, optimizer, data)
+    model.bias.data += hvd.rank()
+    with pytest.raises(hvd.HorovodInternalError, match="by step 8:\n  'bias'"):
+        train(model, optimizer, data)
 
 
 class Recommender(nn.Module):

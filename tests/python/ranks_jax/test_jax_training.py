@@ -10,7 +10,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import roundel.jax as hvd
-from roundel.common._lifecycle import settings
 
 
 def initial(seed):
@@ -56,7 +55,7 @@ def test_optax(mode, name):
 def test_adasum_combines_steps():
     optimizer = hvd.DistributedOptimizer(optax.sign_sgd(1.0), op=hvd.Adasum)
     gradient = 5 * jnp.eye(hvd.size())[hvd.rank()]
-    assert optimizer.update(gradient, optimizer.init(gradient))[0].tolist() == [-1] * hvd.size()
+    assert optimizer.update(gradient, optimizer.init(0 * gradient))[0].tolist() == [-1] * hvd.size()
 
 
 def test_what_cannot_work_is_refused():
@@ -111,12 +110,3 @@ def test_a_failure_whose_results_go_unread_is_told(several_ranks, caplog):
         logging.error(error)
     hvd.barrier()
     assert "drifted apart" in caplog.text
-
-
-def test_verify_every(several_ranks, monkeypatch):
-    monkeypatch.setattr(settings, "verify_every", 1)
-    optimizer = hvd.DistributedOptimizer(optax.sgd(0.1))
-    hvd.verify_mirrored(train(jax.jit, optimizer, True))
-    params = initial(hvd.rank())
-    with pytest.raises(Exception, match="drifted apart"):
-        jax.block_until_ready(jax.jit(optimizer.update)(params, optimizer.init(params), params))

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import roundel.jax as hvd
+import true_gradients
 
 
 def total(x):
@@ -23,18 +24,32 @@ def pulled(mode, function, x):
     return mode(jax.grad(loss))(x)
 
 
-def test_gradients_follow_horovods_conventions(mode):
+@pytest.mark.parametrize(("kind", "op"), true_gradients.CASES)
+def test_gradients_are_those_of_one_process(mode, kind, op):
+    call, x, weights, expected = true_gradients.case(hvd, kind, op)
+    assert_allclose(mode(jax.grad(lambda x: call(x) @ weights))(x), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["allreduce", "alltoall"])
+def test_backwards_of_different_calls_do_not_pair(mode, kind, several_ranks):
+    def loss(x):
+        results = [getattr(hvd, kind)(x) for _ in range(2)]
+        return results[min(hvd.rank(), 1)].sum()
+
+    with pytest.raises(Exception, match="must use the results of the same calls"):
+        mode(jax.grad(loss))(jnp.ones(hvd.size())).block_until_ready()
+    hvd.barrier()
+
+
+def test_gradients_of_uneven_rows(mode):
     rank, size = hvd.rank(), hvd.size()
-    mean, x = np.arange(9) + 5 * (size - 1), jnp.ones(size)
-    assert_allclose(pulled(mode, hvd.allreduce, x), mean[:size])
-    assert_allclose(pulled(mode, total, x), mean[:size] * size)
-    assert_allclose(pulled(mode, lambda x: hvd.broadcast(x, 0), x), mean[:size] * (rank == 0))
+    sums, x = size * (np.arange(9) + 5 * (size - 1)), jnp.ones(size)
     assert_allclose(pulled(mode, hvd.alltoall, x), rank + 10 * np.arange(size))
 
     gather = lambda x: hvd.allgather(x, rows=size * (size + 1) // 2)  # noqa: E731
-    assert_allclose(pulled(mode, gather, x[: rank + 1]), mean[rank * (rank + 1) // 2 :][: rank + 1])
+    assert_allclose(pulled(mode, gather, x[: rank + 1]), sums[rank * (rank + 1) // 2 :][: rank + 1])
     scatter = lambda x: hvd.reducescatter(x, op=hvd.Sum, prescale_factor=2)  # noqa: E731
-    expected = 2 * size * np.array([0, 1, *range(10, 10 * size, 10)])
+    expected = 2 * np.array([0, 1, *range(10, 10 * size, 10)])
     assert_allclose(pulled(mode, scatter, jnp.ones(size + 1)), expected)
     spread = lambda x: hvd.alltoall(x, [rank] * size, received_splits=range(size))[0]  # noqa: E731
     expected = [rank * (rank - 1) // 2 + row + 10 * to for to in range(size) for row in range(rank)]

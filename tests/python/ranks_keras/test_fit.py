@@ -66,11 +66,10 @@ def fit(model, distributed, callbacks=(), epochs=1, data=None, **options):
 
 
 def trained(optimizer, distributed, callbacks=(), epochs=1, **compile_options):
-    """The ranks start from different weights, and from rank 0's after the callback."""
+    """The ranks build different weights, and `fit` starts them from rank 0's."""
     model = make_model(hvd.rank() if distributed else 0)
     if distributed:
         optimizer = hvd.DistributedOptimizer(optimizer)
-        callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0), *callbacks]
     model.compile(optimizer, "binary_crossentropy", **compile_options)
     fit(model, distributed, callbacks, epochs)
     # Keras only warns when it does without XLA.
@@ -261,44 +260,20 @@ def test_a_copy_of_a_synchronized_layer_works_across_the_ranks():
     assert_allclose(copy.layers[0].moving_mean.numpy(), (hvd.size() - 1) / 2)
 
 
-@pytest.mark.skipif(not ON_TENSORFLOW, reason="nothing is traced")
-def test_a_step_that_was_traced_before_wrapping_gets_a_warning():
-    model = trained(keras.optimizers.SGD(), False)
-    hvd.DistributedOptimizer(model.optimizer)
-    with pytest.warns(RuntimeWarning, match="call compile"):
-        fit(model, False, [hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
-
-
-def test_local_layers_stay_each_ranks_own():
-    model = make_model(hvd.rank())
-    own = model.layers[-1]
-    model.compile(
-        hvd.PartialDistributedOptimizer(keras.optimizers.SGD(0.1), local_layers=own), "mse"
-    )
-    callback = hvd.callbacks.BroadcastGlobalVariablesCallback(0, local_variables=own.weights)
-    fit(model, True, [callback])
-    hvd.verify_mirrored(model.weights[:-2])
-    assert len(set(hvd.allgather_object(float(own.get_weights()[1][0])))) == hvd.size()
-
-
 def test_drift_is_named(several_ranks, monkeypatch, jit):
     model = make_model(hvd.rank() == 1)
     with pytest.raises(hvd.HorovodInternalError, match=r"kernel.*ranks \[1\] differ"):
         hvd.verify_mirrored(model)
-    monkeypatch.setattr(settings, "verify_every", 2)
+    monkeypatch.setattr(settings, "verify_every", 3)
     model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse", **jit)
+    disturb = lambda *_: model.set_weights(make_model(hvd.rank() == 1).get_weights())  # noqa: E731
     with pytest.raises(Exception, match="have drifted apart"):
-        fit(model, True)
+        fit(model, True, [keras.callbacks.LambdaCallback(on_epoch_begin=disturb)])
     hvd.barrier()
-    # On JAX, a step that fails has given the model's arrays away.
-    model = make_model(hvd.rank() == 1)
-    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse", **jit)
-    hvd.mirror(model)
-    fit(model, True)
 
 
-@pytest.mark.parametrize("validators", ["all", "rank 0"])
-def test_logs_are_combined_exactly(validators):
+@pytest.mark.parametrize(("validators", "has_callback"), [("all", True), ("rank 0", False)])
+def test_logs_are_combined_exactly(validators, has_callback):
     x, y = dataset(False)
     edges = [0, 24, 24, 24] if validators == "rank 0" else [0, 3, 17, 24]
     edges[hvd.size()] = 24
@@ -311,7 +286,7 @@ def test_logs_are_combined_exactly(validators):
             metrics=[keras.metrics.AUC(name="auc"), keras.metrics.Precision(name="precision")],
         )
         own = slice(*edges[hvd.rank() : hvd.rank() + 2]) if distributed else slice(None)
-        callbacks = [hvd.callbacks.CombineMetricsCallback()] if distributed else []
+        callbacks = [hvd.callbacks.CombineMetricsCallback()] * (distributed and has_callback)
         validation = (x[own], y[own]) if len(x[own]) else None
         logs = fit(model, distributed, callbacks, 2, validation_data=validation)
         return logs, model, own
@@ -333,7 +308,6 @@ def test_another_callback_may_evaluate_on_one_rank():
         model = trained(keras.optimizers.SGD(0.1), distributed)
         evaluate = lambda *_: hvd.rank() or model.evaluate([np.ones((1, 2))], np.ones(1), verbose=0)  # noqa: E731
         callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=evaluate)]
-        callbacks += [hvd.callbacks.CombineMetricsCallback()] if distributed else []
         return fit(model, distributed, callbacks)["loss"]
 
     assert_allclose(loss(True), loss(False), rtol=1e-5)

@@ -25,6 +25,7 @@ def test_fit_sends_the_last_layer_before_backward_reaches_the_first():
     model = keras.Sequential([keras.Input([64]), keras.layers.Dense(64), keras.layers.Dense(64)])
     model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse")
     model.optimizer.build(model.trainable_variables)
+    hvd.mirror(model)
     layer_bytes, seen = 64 * 64 * 4, []
 
     def wait_for_traffic(_):

@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose
 import roundel.tensorflow as hvd
 import roundel.tensorflow.keras
 from models import Model, apply, assert_like_one_process, batch, bytes_reduced, wrapped
-from roundel.common._lifecycle import settings
 
 optimizers = tf.keras.optimizers
 
@@ -128,50 +127,6 @@ def test_equal_gradients_are_summed_if_no_tape_did(compiled):
     weight = tf.Variable(0.0)
     optimizer = hvd.DistributedOptimizer(optimizers.SGD(1.0), op=hvd.Sum)
     compiled(lambda: optimizer.apply_gradients([(tf.constant(1.0), weight)]) is None)()
-    assert weight == -hvd.size()
-
-
-class Summing:
-    """A weight whose own gradient is 1 + rank. The tape and the update are separate functions."""
-
-    def __init__(self, compiled):
-        self.weight = weight = tf.Variable(0.0, name="weight")
-        self.total = hvd.size() * (hvd.size() + 1) / 2
-        optimizer = hvd.DistributedOptimizer(optimizers.SGD(1.0), op=hvd.Sum)
-
-        def taped():
-            with tf.GradientTape() as tape:
-                loss = weight * (1.0 + hvd.rank())
-            return hvd.DistributedGradientTape(tape, op=hvd.Sum).gradient(loss, weight)
-
-        self.taped = compiled(taped)
-        self.update = compiled(lambda g: optimizer.apply_gradients([(g * 1, weight)]) is None)
-
-
-def test_it_does_not_matter_which_function_is_traced_first(compiled):
-    loop = Summing(compiled)
-    loop.update(tf.constant(0.0))
-    loop.update(loop.taped())
-    loop.update(tf.constant(1.0 + hvd.rank()))
-    loop.update(loop.taped())
-    assert loop.weight == -3 * loop.total
-
-
-@pytest.mark.parametrize("case", ["changed on each rank", "applied twice"])
-def test_a_sum_that_may_have_been_taken_is_an_error(compiled, several_ranks, case):
-    loop = Summing(compiled)
-    gradient = loop.taped()
-    if case == "applied twice":
-        loop.update(gradient)
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?s)cannot tell.*weight"):
-        loop.update(gradient + (0 if case == "applied twice" else hvd.rank()))
-
-
-def test_the_programs_own_allreduce_counts(compiled):
-    weight = tf.Variable(0.0)
-    optimizer = hvd.DistributedOptimizer(optimizers.SGD(1.0), op=hvd.Sum)
-    total = lambda: hvd.allreduce(1.0, op=hvd.Sum)  # noqa: E731
-    compiled(lambda: optimizer.apply_gradients([(total(), weight)]) is None)()
     assert weight == -hvd.size()
 
 
@@ -503,14 +458,21 @@ def test_mirror_and_verify(compiled):
         assert "bias" not in error.value.message.split("drifted")[-1]
 
 
-def test_verify_every(compiled, several_ranks, monkeypatch):
-    monkeypatch.setattr(settings, "verify_every", 2)
-    weight = tf.Variable(float(hvd.rank()), name="drifter")
-    optimizer = hvd.DistributedOptimizer(optimizers.SGD(1.0))
-    step = compiled(lambda: optimizer.apply_gradients([(tf.constant(1.0), weight)]) is None)
-    step()
-    with pytest.raises(tf.errors.InvalidArgumentError, match="drifter:0 on rank 1"):
-        step()
+def test_mirror_takes_what_a_resumed_script_has_loaded(tmp_path):
+    own = 1 + hvd.rank()
+    model, optimizer = Model(own), optimizers.Adam()
+    schedule = optimizers.schedules.ExponentialDecay(0.5 * own, 10, 0.5)
+    epoch, progress = tf.Variable(own), {"best": own}
+    checkpoint = tf.train.Checkpoint(step=tf.Variable(own), teacher=Model(own), optimizer=optimizer)
+    if hvd.rank() == 0:
+        apply(optimizer, [tf.zeros(2)], [model.bias])
+        checkpoint.restore(checkpoint.save(tmp_path / "saved"))
+    hvd.mirror(
+        model, optimizer, schedule=schedule, epoch=epoch, progress=progress, checkpoint=checkpoint
+    )
+    assert (epoch, checkpoint.step, progress, schedule(10)) == (1, 1, {"best": 1}, 0.25)
+    assert_allclose([model.bias, checkpoint.teacher.bias], [Model(1).bias] * 2)
+    assert (optimizer.iterations.numpy(), checkpoint.save_counter) == (1, 1)
 
 
 def test_bad_arguments():

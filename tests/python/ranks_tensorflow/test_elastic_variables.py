@@ -5,7 +5,7 @@ import tensorflow as tf
 from numpy.testing import assert_array_equal
 
 import roundel.tensorflow as hvd
-from models import Model
+from models import Model, batch
 
 
 def test_sync_broadcasts_and_restore_rolls_back_when_eager():
@@ -52,5 +52,35 @@ def test_a_keras_state_brings_the_models_optimizer():
 def test_what_would_not_be_saved_is_named():
     with pytest.raises(ValueError, match="'optimizers' would be replaced by a copy"):
         hvd.elastic.TensorFlowState(Model().all, optimizers=[tf.keras.optimizers.SGD()])
-    with pytest.warns(RuntimeWarning, match="holds no variables"):
-        hvd.elastic.TensorFlowState(epoch=0)
+
+
+def test_a_state_that_would_lose_the_training_is_refused(several_ranks):
+    state = hvd.elastic.TensorFlowState(epoch=0)
+    state.commit()
+    model = Model()
+    model.gradients(batch(0, True), hvd.DistributedGradientTape)
+    with pytest.raises(ValueError, match="holds no variables"):
+        state.commit()
+    hvd.elastic.TensorFlowState([], epoch=0).commit()
+
+
+def test_each_rank_goes_back_to_its_own_random_numbers():
+    model, given = Model(), tf.random.Generator.from_seed(hvd.rank())
+    model.noise = tf.random.Generator.from_seed(10 + hvd.rank())
+    tf.random.get_global_generator().reset_from_seed(20 + hvd.rank())
+    tf.random.set_seed(30 + hvd.rank())
+    generators = [given, model.noise, tf.random.get_global_generator()]
+    traced = tf.function(lambda: [generator.normal([]) for generator in generators])
+
+    def draw():
+        return [float(number) for number in [*traced(), tf.random.normal([])]]
+
+    state = hvd.elastic.TensorFlowState(model=model, given=given)
+    state.sync()
+    draw()
+    state.commit()
+    expected = draw()
+    state.restore()
+    assert draw() == expected
+    assert len({n for theirs in hvd.allgather_object(expected) for n in theirs}) == 4 * hvd.size()
+    tf.random.set_seed(None)

@@ -144,16 +144,42 @@ def test_training(wraps):
 @needs_ffi
 @pytest.mark.parametrize("compiled", ["tape", "optimizer"])
 def test_a_sum_is_never_made_twice(compiled):
-    model, optimizer = Model(), hvd.DistributedOptimizer(tf.keras.optimizers.SGD(), op=hvd.Sum)
-    tape = lambda t: hvd.DistributedGradientTape(t, op=hvd.Sum)  # noqa: E731
-    steps = {
-        "tape": lambda data: 2 * model.gradients(data, tape)[1],
-        "optimizer": lambda gradient: apply(optimizer, [gradient], [model.kernel]),
-    }
-    steps[compiled] = jit(steps[compiled])
-    gradient = steps["tape"](batch(0, True))
-    with pytest.raises(ValueError, match="Wrap only the tape or only the optimizer"):
-        steps["optimizer"](gradient)
+    def train(distributed):
+        model = Model()
+        optimizer = wrapped(tf.keras.optimizers.SGD(0.1), distributed, op=hvd.Sum)
+        tape = lambda t: hvd.DistributedGradientTape(t, op=hvd.Sum) if distributed else t  # noqa: E731
+        factor = 1 / hvd.size() if distributed else 1
+        steps = {
+            "tape": lambda data: factor * model.gradients(data, tape)[1],
+            "optimizer": lambda g: (apply(optimizer, [g], [model.kernel]), 0)[1],
+        }
+        steps[compiled] = jit(steps[compiled])
+        for number in range(2):
+            steps["optimizer"](steps["tape"](batch(number, distributed)))
+        return model.all
+
+    assert_like_one_process(train)
+
+
+@needs_ffi
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+def test_clipping_leaves_dense_and_sparse_gradients_reduced(op):
+    def train(distributed):
+        model = Model()
+        optimizer = wrapped(tf.keras.optimizers.SGD(0.1), distributed, op=op)
+        tape = lambda t: hvd.DistributedGradientTape(t, op=op) if distributed else t  # noqa: E731
+        share = tf.constant(1 / hvd.size() if distributed and op == hvd.Sum else 1.0)
+
+        @jit
+        def step(data):
+            gradients = model.gradients(data, tape, output_gradients=share)
+            apply(optimizer, tf.clip_by_global_norm(gradients, 0.5)[0], model.all)
+
+        for number in range(2):
+            step(batch(number, distributed))
+        return model.all
+
+    assert_like_one_process(train)
 
 
 @needs_ffi

@@ -199,12 +199,12 @@ def test_gradients(run):
     first = rank * (rank + 1) // 2
     assert_allclose(gradients["sum"], 2 * size * mean)
     assert_allclose(gradients["group"], 5 * mean)
-    assert_allclose(gradients["broadcast"], mean if rank == 0 else 0)
+    assert_allclose(gradients["broadcast"], size * mean if rank == 0 else 0)
     assert_allclose(
-        gradients["allgather"], [mean * (first + i + 1) * (i <= rank) for i in range(6)]
+        gradients["allgather"], [size * mean * (first + i + 1) * (i <= rank) for i in range(6)]
     )
     assert_allclose(gradients["alltoall"], np.minimum(np.arange(6) + 1, size))
-    assert_allclose(gradients["reducescatter"], np.arange(6) // (6 // size) + 1)
+    assert_allclose(gradients["reducescatter"], (np.arange(6) // (6 // size) + 1) / size)
 
 
 def test_gradients_through_functions_and_control_flow(compiled):

@@ -146,6 +146,7 @@ def test_lookups():
     if hvd.size() != 2:
         pytest.skip("its table is large")
     ids, head = tf.ragged.constant([[1, 2], [3]], tf.int64), keras.layers.Dense(1)
+    head.build((None, 128))
     names = run_sample(
         "embeddings", 1, tf=tf, keras=keras, user_ids=ids, item_ids=ids, head=head, loss_of=tf.norm
     )
@@ -173,5 +174,5 @@ def test_elastic_fit():
     names["train"](state)
     assert (state.epoch, int(model.optimizer.iterations)) == (10, 20)
     state.batch = 1
-    with pytest.warns(RuntimeWarning, match="runs a whole epoch again"):
-        model.fit(batches, epochs=2, callbacks=callbacks, verbose=0)
+    model.fit(batches, epochs=2, callbacks=callbacks, verbose=0)
+    assert int(model.optimizer.iterations) == 23

@@ -1,21 +1,92 @@
-"""Horovod's conventions for the gradients of collectives, apart from the arithmetic."""
+"""The gradients of collectives, in any framework.
 
-from roundel.common._ops import Average, Request, Sum
+They are those of the sum of all ranks' losses. An optimizer that averages them then has what one
+process would get from the mean loss over the whole batch.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+from roundel.common._ops import Adasum, Average, Max, Min, Product, Request, Sum
+
+Array: TypeAlias = Any
+"""A framework's tensor."""
+
+MISPAIRED = (
+    "\nThe last tensor is empty, and its shape says which call this is the backward of. All ranks' "
+    "losses must use the results of the same calls: add 0 * result.sum() for one that a rank "
+    "does not need."
+)
 
 
-def backward_of(forward: Request) -> Request:
-    """The collective that the results' gradients go through.
+class Backward(Protocol):
+    """What a framework brings to the backward pass of one call."""
 
-    Of its results, an allgather's gradient is this rank's rows, and a broadcast's is zero except on
-    the root. A reducescatter's gradients are first multiplied by its scales, and under Sum by the
-    number of members.
-    """
-    name = f"{forward.name}.gradient" if forward.name else None
-    if forward.kind in ("allreduce", "alltoall"):
-        return forward._replace(name=name)
-    if forward.kind in ("allgather", "broadcast"):
-        return Request("allreduce", name, forward.ranks, Average)
-    assert forward.kind == "reducescatter", forward.kind
-    if forward.op not in (Average, Sum):
-        raise NotImplementedError("reducescatter has a gradient only for Average and Sum")
-    return Request("allgather", name, forward.ranks)
+    def run(self, request: Request, arrays: Sequence[Array]) -> list[Array]:
+        """An allreduce, or a collective whose results have the shapes of the call's inputs."""
+
+    def own_rows(self, request: Request, arrays: Sequence[Array]) -> list[Array]:
+        """Those rows of an allreduce that this rank gave to the call, an allgather."""
+
+    def keep_on_root(self, array: Array, root: int) -> Array:
+        """Zeros on other ranks."""
+
+    def member_count(self, like: Array) -> Array | int: ...
+
+    def equal(self, array: Array, other: Array | int) -> Array:
+        """Ones and zeros in the array's dtype."""
+
+
+def needs_inputs(forward: Request) -> bool:
+    """Whether what `pull_back` gives must then go through `weigh`."""
+    return forward.op in (Min, Max, Product)
+
+
+def _sum_for(forward: Request) -> Request:
+    return Request("allreduce", forward.name and f"{forward.name}.gradient", forward.ranks, Sum)
+
+
+def pull_back(backward: Backward, forward: Request, gradients: Sequence[Array]) -> list[Array]:
+    """Turns the gradients of a call's results into those of its inputs."""
+    if forward.op == Adasum:
+        raise NotImplementedError("op=Adasum has no gradient: detach its input, or use Average")
+    total = _sum_for(forward)
+    if forward.kind == "allgather":
+        return backward.own_rows(total, gradients)
+    if forward.kind == "broadcast":
+        return [backward.keep_on_root(g, forward.root) for g in backward.run(total, gradients)]
+    if forward.kind != "reducescatter":
+        op = Sum if needs_inputs(forward) else forward.op
+        return backward.run(forward._replace(name=total.name, op=op), gradients)
+    # Each row of the result is on one rank, so gathering adds them up.
+    sums = backward.run(total._replace(kind="allgather"), gradients)
+    sums = [g * (forward.prescale * forward.postscale) for g in sums]
+    return [g / backward.member_count(g) for g in sums] if forward.op == Average else sums
+
+
+def weigh(
+    backward: Backward, forward: Request, gradients: Sequence[Array], inputs: Sequence[Array]
+) -> list[Array]:
+    """Multiplies by the derivative of a Min, Max or Product in this rank's inputs."""
+    slopes = _product_slopes if forward.op == Product else _extreme_slopes
+    request = _sum_for(forward)._replace(op=forward.op)
+    own = slopes(backward, request, [array * forward.prescale for array in inputs])
+    return [gradient * slope for gradient, slope in zip(gradients, own, strict=True)]
+
+
+def _extreme_slopes(backward: Backward, request: Request, inputs: list[Array]) -> list[Array]:
+    """Ranks that tie share the gradient equally, as in the frameworks' own reductions."""
+    wins = list(map(backward.equal, inputs, backward.run(request, inputs)))
+    winners = backward.run(request._replace(op=Sum), wins)
+    return [own / count for own, count in zip(wins, winners, strict=True)]
+
+
+def _product_slopes(backward: Backward, request: Request, inputs: list[Array]) -> list[Array]:
+    """The product over the other ranks, with no division by zero."""
+    zeros = [backward.equal(array, 0) for array in inputs]
+    factors = [array + zero for array, zero in zip(inputs, zeros, strict=True)]
+    products, counts = backward.run(request, factors), backward.run(request._replace(op=Sum), zeros)
+    return [
+        backward.equal(count, zero) * product / factor
+        for zero, factor, product, count in zip(zeros, factors, products, counts, strict=True)
+    ]

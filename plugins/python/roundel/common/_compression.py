@@ -1,6 +1,7 @@
 """What a compressor is, in any framework."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol
 
 from roundel.common._ops import UNCOMPRESSED
 
@@ -21,6 +22,34 @@ class Unchanged:
         return tensor
 
 
+_built_in: list[tuple[object, int]] = []
+
+
+class Casting:
+    """Makes float32 and float64 travel in 16 bits. An adapter's subclasses set the attributes.
+
+    The engine does this itself while it copies. The methods are for sparse tensors and for scripts.
+    """
+
+    _wide: ClassVar[tuple[object, ...]]
+    _dtype: ClassVar[object]
+    _cast: ClassVar[Callable[..., Any]]
+    _in_engine: ClassVar[int]
+
+    def __init_subclass__(cls) -> None:
+        # A program's subclass may have changed the methods, so the engine cannot stand in for it.
+        if "_in_engine" in vars(cls):
+            _built_in.append((cls, cls._in_engine))
+
+    @classmethod
+    def compress(cls, tensor: Any) -> tuple[Any, Any]:
+        return cls._cast(tensor, cls._dtype) if tensor.dtype in cls._wide else tensor, tensor.dtype
+
+    @classmethod
+    def decompress(cls, tensor: Any, context: Any) -> Any:
+        return cls._cast(tensor, context)
+
+
 def require_compressor(compression: object) -> None:
     if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
         raise TypeError(
@@ -30,10 +59,9 @@ def require_compressor(compression: object) -> None:
 
 
 def split_compressor(compression: Compressor) -> tuple[int, Compressor]:
-    """What the engine is to do while it copies, and the compressor that must run before it.
-
-    Only an adapter's own classes have `_in_engine`: a subclass may have changed the methods.
-    """
+    """What the engine is to do while it copies, and the compressor that must run before it."""
+    for kind, in_engine in _built_in:  # The compiler of PyTorch 2.1 cannot trace getattr.
+        if compression is kind:
+            return in_engine, Unchanged
     require_compressor(compression)
-    in_engine = getattr(compression, "__dict__", {}).get("_in_engine")
-    return (UNCOMPRESSED, compression) if in_engine is None else (in_engine, Unchanged)
+    return UNCOMPRESSED, compression

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Final, NamedTuple
 
 from roundel import _native
+from roundel.common._guard import catch_up
 from roundel.common._process_sets import Ranks, members_of
 from roundel.sparse._shard import join_and_serve
 
@@ -89,8 +90,16 @@ def barrier_among(ranks: Ranks) -> None:
 
 
 def join(device: int = -1) -> int:
-    """Lets the others go on without this rank until all have joined. Returns the last to do so.
+    """Lets the others go on without this rank until all have joined.
 
-    `device` has no effect, since a joined rank needs no tensors.
+    The ranks that took fewer steps then get the trained model from the one that took the most.
+
+    Args:
+        device: Has no effect, since a joined rank needs no tensors.
+
+    Returns:
+        The last rank to join.
     """
-    return join_and_serve() if _native.sparse.has_had_tables() else _native.join(None)
+    last = join_and_serve() if _native.sparse.has_had_tables() else _native.join(None)
+    catch_up()
+    return last

@@ -13,10 +13,6 @@ from roundel.common._process_sets import Ranks
 
 GRADIENTS = "roundel.gradients"
 WRAPPED_TWICE = "this optimizer has been wrapped by DistributedOptimizer already"
-CHANGED_VARIABLES = (
-    "the variables have changed between the passes of one backward_passes_per_step: give the same "
-    "ones each time, with None for those that have no gradient"
-)
 
 
 def checked_passes(passes: int) -> int:

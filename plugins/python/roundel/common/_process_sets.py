@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+import os
 from collections.abc import Iterable
 from typing import Any, Final, TypeAlias
 
@@ -100,10 +101,15 @@ class _Registry:
         self._ids = itertools.count()
         self._comm: Any = None
         self._chosen: list[int] = []
+        self.job = ""
+        """Tells this job from the others that the launcher's processes may have formed."""
 
     def open(self, comm: Any, chosen: list[int]) -> None:
         """The arguments say which processes form the job."""
         self._comm, self._chosen = comm, chosen
+        self.job = str(
+            chosen if comm is None else _native.maxima([os.getpid()], "roundel.job", None)
+        )
         global_process_set.ranks = list(range(_native.size()))
         self._ids = itertools.count()
         self._enter(global_process_set)

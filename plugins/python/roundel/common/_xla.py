@@ -10,6 +10,7 @@ from roundel import _native
 
 COLLECTIVE: Final = "roundel_collective"
 REFUSAL: Final = "roundel_refusal"
+COUNT: Final = "roundel_count"
 MARK: Final = "roundel: "
 """Comes before the engine's message in XLA's errors."""
 
@@ -24,6 +25,7 @@ def library() -> ctypes.CDLL:
         )
     loaded = ctypes.CDLL(str(path))
     loaded.roundel_xla_handler.restype = ctypes.c_void_p
+    loaded.roundel_xla_counter.restype = ctypes.POINTER(ctypes.c_int32)
     loaded.roundel_xla_register.restype = ctypes.c_char_p
     return loaded
 

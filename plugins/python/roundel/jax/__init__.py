@@ -13,11 +13,10 @@ from roundel.jax._collectives import (
     alltoall,
     barrier,
     broadcast,
-    join,
     reducescatter,
 )
 from roundel.jax._compression import Compression
-from roundel.jax._mirror import mirror, verify_mirrored
+from roundel.jax._mirror import join, mirror, verify_mirrored
 from roundel.jax._optimizer import DistributedOptimizer
 
 __all__ = [

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from roundel import _native
-from roundel.common import _ops
 from roundel.common._compression import Compressor, Unchanged, split_compressor
 from roundel.common._encoding import checked
 from roundel.common._ops import Average, Request
@@ -22,6 +21,7 @@ from roundel.common._process_sets import (
     share_of,
 )
 from roundel.jax._adjoints import differentiable
+from roundel.jax._history import history
 from roundel.jax._order import is_staging, settle
 from roundel.jax._primitives import UNNAMED, Call, run
 from roundel.jax._trees import Group, is_random_key
@@ -114,6 +114,7 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Returns the root's pytree."""
+    history.note_mirror()
     group = Group(tree, moves=True)
     request = Request("broadcast", name, ranks_of(process_set), root=root_rank)
     return group.rebuild(_run(request, group, group.arrays))
@@ -197,11 +198,3 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
     if not is_staging():
         settle()
     run(Call(Request("barrier", None, ranks_of(process_set))), [])
-
-
-def join() -> int:
-    """Lets the others go on without this rank until all have joined. Gives the last to do so."""
-    if is_staging():
-        raise RuntimeError("join() cannot be compiled: call it outside jit")
-    settle()
-    return _ops.join()

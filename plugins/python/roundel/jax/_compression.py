@@ -1,30 +1,18 @@
-"""Ways to shrink an array for the time of a reduction."""
-
-from typing import Any
+"""Ways to shrink a tensor for the time of a reduction."""
 
 import jax.numpy as jnp
 
-from roundel.common._compression import Compressor, Unchanged
+from roundel.common._compression import Casting, Compressor, Unchanged
 from roundel.common._ops import AS_BFLOAT16, AS_FLOAT16
 
 
-class _Float16:
-    _dtype: Any = jnp.float16
-    _in_engine: int = AS_FLOAT16
-
-    @classmethod
-    def compress(cls, tensor: Any) -> tuple[Any, Any]:
-        shrinks = tensor.dtype.name in ("float32", "float64")
-        return tensor.astype(cls._dtype) if shrinks else tensor, tensor.dtype
-
-    @staticmethod
-    def decompress(tensor: Any, context: Any) -> Any:
-        return tensor.astype(context)
+class _Float16(Casting):
+    _wide, _cast = (jnp.float32, jnp.float64), jnp.astype
+    _dtype, _in_engine = jnp.float16, AS_FLOAT16
 
 
 class _BFloat16(_Float16):
-    _dtype = jnp.bfloat16
-    _in_engine = AS_BFLOAT16
+    _dtype, _in_engine = jnp.bfloat16, AS_BFLOAT16
 
 
 class Compression:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from roundel.common import _ops
 from roundel.common._compression import Unchanged
 from roundel.common._lists import at, put
 from roundel.common._mirror import DRIFTED, require_same_names, verify
@@ -15,7 +16,8 @@ from roundel.common._objects import broadcast_object
 from roundel.common._ops import Max, Request
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
 from roundel.jax._collectives import broadcast, reduce_tree
-from roundel.jax._order import at_once, is_staging
+from roundel.jax._history import history
+from roundel.jax._order import at_once, is_staging, settle
 from roundel.jax._primitives import refuse_if
 from roundel.jax._trees import is_random_key, labelled_leaves
 
@@ -40,6 +42,23 @@ def mirror(tree: Any, root_rank: int = 0, process_set: ProcessSet = global_proce
     put(leaves, arrays, broadcast(at(arrays, leaves), root_rank, process_set=process_set))
     put(leaves, others, others.values())
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def join(tree: Any = None) -> Any:
+    """Lets the others go on without this rank until all have joined.
+
+    Args:
+        tree: What training changes, such as `(params, optimizer_state)`.
+
+    Returns:
+        The pytree of the rank that has taken the most steps. Without one, the last rank to join.
+    """
+    if is_staging():
+        raise RuntimeError("join() cannot be compiled: call it outside jit")
+    settle()
+    last = _ops.join()
+    longest = history.note_join(last)
+    return last if tree is None else mirror(tree, longest)
 
 
 def _numbers(leaf: Any) -> Any:

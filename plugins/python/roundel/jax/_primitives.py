@@ -1,5 +1,6 @@
 """The calls of the handlers, as JAX's primitives."""
 
+import ctypes
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -52,8 +53,14 @@ def _attributes(call: Call) -> dict[str, str]:
 
 _collective = ordered_call(_xla.COLLECTIVE, _results, _attributes, lambda call: call.rows is None)
 _refusal = ordered_call(_xla.REFUSAL, lambda *_, **__: [], _xla.refusal, lambda **_: False)
+_count = ordered_call(
+    _xla.COUNT,
+    lambda **_: [jax.core.ShapedArray((), jnp.int32)],
+    lambda number: {"counter": str(number)},
+    lambda **_: False,
+)
 
-for _target in (_xla.COLLECTIVE, _xla.REFUSAL):
+for _target in (_xla.COLLECTIVE, _xla.REFUSAL, _xla.COUNT):
     for _platform, _device_type in _DEVICE_TYPES.items():
         _handler = _xla.library().roundel_xla_handler(_target.encode(), _device_type)
         jax.ffi.register_ffi_target(_target, jax.ffi.pycapsule(_handler), _platform)
@@ -77,19 +84,37 @@ def run(call: Call, arrays: Sequence[Any]) -> list[Any]:
     return list(_collective.bind(*arrays, call=call))
 
 
+def counter(number: int) -> ctypes.c_int32:
+    """It may be read and set while no computation counts in it."""
+    own: ctypes.c_int32 = _xla.library().roundel_xla_counter(number).contents
+    return own
+
+
+def count_step(number: int) -> Any:
+    """Adds 1 to that counter each time that it runs, and gives the sum."""
+    _require_handlers()
+    return _count.bind(number=number)[0]
+
+
+@_count.def_impl
+def _count_now(number: int) -> list[Any]:
+    counter(number).value += 1
+    return [jnp.int32(counter(number).value)]
+
+
 @jax.custom_batching.custom_vmap
-def _in_any_of_batch(flags: Any) -> Any:
+def in_any_of_batch(flags: Any) -> Any:
     """With a batch of conditions, a cond would run both branches."""
     return flags
 
 
-_in_any_of_batch.def_vmap(lambda _size, _is_batched, flags: (_in_any_of_batch(flags.any(0)), False))
+in_any_of_batch.def_vmap(lambda _size, _is_batched, flags: (in_any_of_batch(flags.any(0)), False))
 
 
 def refuse_if(wrong: Any, message: str, labels: Sequence[str]) -> None:
     """Fails the computation, and lists the labels for which `wrong` is true."""
     refuse = functools.partial(_refusal.bind, message=message, labels=tuple(labels))
-    wrong = _in_any_of_batch(wrong)
+    wrong = in_any_of_batch(wrong)
     jax.lax.cond(wrong.any(), refuse, lambda _: [], wrong)
 
 

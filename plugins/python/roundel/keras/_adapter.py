@@ -2,13 +2,16 @@
 
 import contextlib
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from roundel.common import _objects
+from roundel.common._keras.fit.relay import Backend
 from roundel.common._keras.metrics import combine_now
-from roundel.common._keras.mirror import state_of, verify_variables
+from roundel.common._keras.mirror import Overwrite, mirror_all, mirror_variables, verify_variables
+from roundel.common._keras.optimizer import attachment_of, distribute
 from roundel.common._keras.variables import variables_of
+from roundel.common._policy import Policy
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 
 errors = contextlib.nullcontext
@@ -52,9 +55,42 @@ def combine_metrics(metrics: Any, process_set: ProcessSet = global_process_set) 
     return combine_now(metrics, process_set)
 
 
+def steppers_of(optimizers: Iterable[Any]) -> dict[Any, Any]:
+    """The optimizers that reduce on this rank, by their steppers."""
+    found = {a.stepper: each for each in optimizers if (a := attachment_of(each))}
+    return {stepper: each for stepper, each in found.items() if stepper.policy.includes_this_rank()}
+
+
+@contextlib.contextmanager
+def flagged(steppers: Iterable[object], flag: str) -> Iterator[None]:
+    for stepper in steppers:
+        setattr(stepper, flag, True)
+    try:
+        yield
+    finally:
+        for stepper in steppers:
+            setattr(stepper, flag, False)
+
+
+def fit_backend(
+    join: Callable[[], int],
+    overwrite: Overwrite,
+    make_stepper: Callable[[Policy], Any],
+    watch: Callable[[Any, list[Any], Callable[..., Any]], Callable[..., Any]],
+) -> Backend:
+    def distribute_over(optimizer: Any, process_set: ProcessSet) -> None:
+        distribute(optimizer, make_stepper(Policy(ranks_of(process_set))))
+
+    def pair_guards(optimizers: list[Any]) -> None:
+        for stepper in steppers_of(optimizers):
+            stepper.guard.pair()
+
+    return Backend(overwrite, join, errors, distribute_over, None, watch, pair_guards)
+
+
 def extended(
     adapter: types.ModuleType,
-    overwrite: Callable[[list[Any], int, ProcessSet], None],
+    overwrite: Overwrite,
     checksum: Callable[[Any], object],
 ) -> Any:
     """The adapter, with calls on Keras's variables, and with the arguments of TensorFlow's."""
@@ -66,16 +102,26 @@ def extended(
         inplace: bool = False,
     ) -> None:
         """Overwrites the variables with those of the root: all of them, or on an error none."""
-        overwrite(variables_of(variables), root_rank, process_set)
+        mirror_variables(overwrite, variables, root_rank, process_set)
 
     def mirror(
         model: Any,
         optimizer: Any = None,
         root_rank: int = 0,
         process_set: ProcessSet = global_process_set,
+        **objects: Any,
     ) -> None:
-        """Gives every rank the root's variables and optimizer state."""
-        overwrite(state_of(model, optimizer, ranks_of(process_set)), root_rank, process_set)
+        """Gives every rank the root's weights, vocabularies and optimizer state.
+
+        Args:
+            model: A model, a layer, or variables.
+            optimizer: One, or a list. Without it, the model's own are mirrored.
+            root_rank: The rank whose values all get.
+            process_set: The ranks that call it.
+            **objects: More to mirror in place, such as other models, callbacks, dicts, and anything
+                with a `state_dict`.
+        """
+        mirror_all(overwrite, model, optimizer, root_rank, process_set, objects)
 
     def verify_mirrored(
         model: Any, *, buffers: bool = False, process_set: ProcessSet = global_process_set
@@ -84,7 +130,10 @@ def extended(
         verify_variables(variables_of(model, buffers), checksum, ranks_of(process_set))
 
     def join() -> int:
-        """Lets the others go on without this rank until all have joined. Gives the last to join."""
+        """Lets the others go on without this rank until all have joined. Gives the last to join.
+
+        All ranks then hold the trained model.
+        """
         last: int = adapter.join()
         return last
 

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from roundel.common._frameworks import require
+from roundel.common._keras.fit.hook import hook_fit
 
 _ADAPTERS = ("tensorflow", "torch", "jax")
 
@@ -20,3 +21,11 @@ if _name not in _ADAPTERS:
         f"{' or '.join(_ADAPTERS)}"
     )
 backend: Any = importlib.import_module(f"roundel.keras._on_{_name}")
+
+
+def hook_keras() -> None:
+    """It runs again later, since a program may go on to import `tf_keras` beside Keras 3."""
+    hook_fit(_name, backend.FIT)
+
+
+hook_keras()

@@ -1,24 +1,36 @@
 """What roundel.keras needs of a back end, on JAX."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import keras
 
 import roundel.jax
+from roundel.common._guard import is_due
+from roundel.common._keras.hyperparameters import hyperparameters_of
 from roundel.common._keras.optimizer import Update
-from roundel.common._keras.variables import name_of
-from roundel.common._lifecycle import settings
+from roundel.common._keras.variables import innermost, name_of
 from roundel.common._lists import at, put
 from roundel.common._ops import Adasum
 from roundel.common._policy import Policy
 from roundel.common._process_sets import ProcessSet, place_in
-from roundel.jax._mirror import assert_mirrored, checksum
-from roundel.jax._optimizer import reduce_gradients
-from roundel.keras._adapter import errors, evaluate, extended, session
+from roundel.jax import _checks
+from roundel.jax._mirror import checksum
+from roundel.jax._optimizer import reduce_with_votes
+from roundel.keras import _jax_guard
+from roundel.keras._adapter import (
+    errors,
+    evaluate,
+    extended,
+    fit_backend,
+    flagged,
+    session,
+    steppers_of,
+)
 
-__all__ = ["Stepper", "adapter", "errors", "evaluate", "session", "tables_of", "to_tensor"]
+__all__ = ["FIT", "Stepper", "adapter", "errors", "evaluate", "session", "tables_of", "to_tensor"]
 
 to_tensor = keras.ops.convert_to_tensor
 
@@ -37,6 +49,19 @@ class Stepper:
                 "backward_passes_per_step: use the optimizer's gradient_accumulation_steps"
             )
         self.policy = policy
+        self.is_watched = False
+        """Whether the model's `train_function` is running. The guard then checks after it."""
+        self._optimizer: Any = None
+        self._state: Mapping[int, Any] = {}
+        """In a stateless step, the values of the optimizer's variables."""
+
+    @functools.cached_property
+    def guard(self) -> _jax_guard.JaxGuard:
+        """Made late, since one rank may load a model that it never trains."""
+        return _jax_guard.JaxGuard(self.policy, FIT)
+
+    def note_state(self, optimizer: Any, values: Mapping[int, Any]) -> None:
+        self._optimizer, self._state = optimizer, values
 
     def expect_backward(self, variables: Sequence[Any]) -> None:
         """All gradients go as one group."""
@@ -44,28 +69,81 @@ class Stepper:
     def take_tables(
         self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, optimizer: Any
     ) -> tuple[Sequence[Any], Update]:
+        self._optimizer = optimizer
         return gradients, update
 
     def step(
         self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, counter: Any
     ) -> Any:
-        policy = self.policy
+        policy, state, self._state = self.policy, self._state, {}
         totals = [None if gradient is None else to_tensor(gradient) for gradient in gradients]
         if not policy.includes_this_rank():
             return update(totals)
         shared = [i for i, variable in enumerate(variables) if not policy.is_local(variable)]
-        reduced = reduce_gradients(at(shared, totals), policy)
+        reduced = self._reduce(at(shared, totals), state)
         if policy.scales_local and len(shared) < len(totals):
             totals = jax.tree.map(lambda own: own / place_in(policy.ranks)[1], totals)
         put(totals, shared, reduced)
         steps = to_tensor(counter) + 1
         result = update(totals)
-        if settings.verify_every:
-            values = list(map(to_tensor, variables)) if result is None else result[0]
+        values = list(map(to_tensor, variables)) if result is None else result[0]
+        if self.is_watched:
+            return result
+        if result is None and not any(isinstance(value, jax.core.Tracer) for value in values):
+            self.guard.note_step(self._optimizer, variables, values)
+            self.guard.count_step()
+        else:
             leaves = {f"{name_of(variables[i])} (#{i})": values[i] for i in shared}
-            is_due = steps % settings.verify_every == 0
-            jax.lax.cond(is_due, lambda: assert_mirrored(leaves, policy.ranks), lambda: None)
+
+            def compare() -> None:
+                short = {name: _checks.condensed(leaf) for name, leaf in leaves.items()}
+                _checks.compare_leaves(short, steps, policy.ranks)
+
+            _checks.run_if(_checks.is_due(to_tensor(steps, "int32")) & bool(leaves), compare)
         return result
+
+    def _reduce(self, gradients: list[Any], state: Mapping[int, Any]) -> list[Any]:
+        """The digest of the hyperparameters travels with them."""
+        policy, held = self.policy, hyperparameters_of(self._optimizer)
+        numbers = {name: to_tensor(state.get(id(v), v), "float32") for name, v in held.items()}
+        totals, votes = reduce_with_votes(gradients, _checks.votes_on([*numbers.values()]), policy)
+        if isinstance(is_split := _checks.is_split(votes), jax.core.Tracer):
+            _checks.run_if(is_split, lambda: _checks.compare_numbers(numbers, policy.ranks))
+        elif is_split:
+            self.guard.reconcile(self._optimizer, {n: float(v) for n, v in numbers.items()})
+        return list(totals)
+
+
+class _WatchedStep:
+    """A model's `train_function`, after which the guards check its weights outside jit."""
+
+    def __init__(self, model: Any, optimizers: list[Any], step: Callable[..., Any]) -> None:
+        self._model, self._step, self._optimizers = model, step, steppers_of(optimizers)
+        self._variables: list[Any] = []
+        for stepper, optimizer in self._optimizers.items():
+            stepper.guard.follow(model, optimizer)
+
+    def __call__(self, state: Any, batches: Any) -> Any:
+        with flagged(self._optimizers, "is_watched"):
+            logs, (trainable, *rest) = self._step(state, batches)
+        values = list(trainable)
+        if len(values) != len(self._variables):  # Keras takes long to list them.
+            self._variables = self._model.trainable_variables
+        for stepper, optimizer in self._optimizers.items():
+            self._count(stepper.guard, optimizer, values)
+        return logs, (values, *rest)
+
+    def _count(self, guard: _jax_guard.JaxGuard, optimizer: Any, values: list[Any]) -> None:
+        """A check may mend `values`."""
+        variables, trained = self._variables, innermost(optimizer)._trainable_variables_indices
+        positions = [index for index, variable in enumerate(variables) if id(variable) in trained]
+        before, guard.steps = guard.steps, guard.steps + self._model.steps_per_execution
+        guard.note_step(optimizer, at(positions, variables), at(positions, values))
+        if any(map(is_due, range(before + 1, guard.steps + 1))):
+            for variable, value in zip(variables, values, strict=True):
+                variable.assign(value)
+            guard.check()
+            values[:] = [variable.value for variable in variables]
 
 
 def _overwrite(variables: list[Any], root_rank: int, process_set: ProcessSet) -> None:
@@ -76,3 +154,4 @@ def _overwrite(variables: list[Any], root_rank: int, process_set: ProcessSet) ->
 
 
 adapter = extended(roundel.jax, _overwrite, lambda variable: checksum(variable.value))
+FIT = fit_backend(adapter.join, _overwrite, Stepper, _WatchedStep)

@@ -6,11 +6,13 @@ import tensorflow as tf
 
 import roundel.tensorflow as adapter
 from roundel.tensorflow._errors import as_op_errors as errors
+from roundel.tensorflow._fit import BACKEND as FIT
 from roundel.tensorflow._stepper import Stepper
 from roundel.tensorflow.sparse._elastic import tables_of
 from roundel.tensorflow.sparse._layer import create_table, look_up
 
 __all__ = [
+    "FIT",
     "Stepper",
     "adapter",
     "cast",

@@ -1,6 +1,7 @@
 """What roundel.keras needs of a back end, on PyTorch."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -9,23 +10,35 @@ from torch import Tensor
 
 import roundel.torch
 from roundel import _native
+from roundel.common import _hyperparameters
 from roundel.common._census import take_census
-from roundel.common._keras.mirror import verify_variables
+from roundel.common._compression import Unchanged, split_compressor
+from roundel.common._gradients.accumulator import GradientAccumulator
+from roundel.common._guard import Capsule, is_due
+from roundel.common._keras.hyperparameters import hyperparameters_of
 from roundel.common._keras.optimizer import Update
-from roundel.common._lifecycle import settings
 from roundel.common._lists import at, put
 from roundel.common._ops import Adasum, Request
-from roundel.common._policy import CHANGED_VARIABLES, GRADIENTS, Policy
+from roundel.common._policy import GRADIENTS, Policy
 from roundel.common._process_sets import ProcessSet, place_in, ranks_of
-from roundel.keras._adapter import errors, evaluate, extended, session
-from roundel.keras._torch_overlap import Overlap, is_in_stock_step
+from roundel.keras._adapter import (
+    errors,
+    evaluate,
+    extended,
+    fit_backend,
+    flagged,
+    session,
+    steppers_of,
+)
+from roundel.keras._guard import KerasGuard
+from roundel.keras._torch_overlap import Overlap
 from roundel.torch._calls import run_reduction
-from roundel.torch._compression import split_compressor
+from roundel.torch._dlpack import from_dlpack
 from roundel.torch._shard import is_mirrored, is_of_table
 from roundel.torch._start import start_into
-from roundel.torch._tensors import checksum
+from roundel.torch._tensors import checksum, from_plain, on_host
 
-__all__ = ["Stepper", "adapter", "errors", "evaluate", "session", "tables_of", "to_tensor"]
+__all__ = ["FIT", "Stepper", "adapter", "errors", "evaluate", "session", "tables_of", "to_tensor"]
 
 
 to_tensor = keras.ops.convert_to_tensor
@@ -48,21 +61,54 @@ def tables_of(variables: list[Any], optimizers: list[Any]) -> None:
         )
 
 
+def _version_of(variable: Any) -> tuple[int, int]:
+    tensor = _tensor_of(variable)
+    return id(tensor), tensor._version
+
+
+def _numbers_of(optimizer: Any, may_wait: bool) -> dict[str, float]:
+    """Its hyperparameters. Reading one from a GPU means waiting for that."""
+    held = {name: _tensor_of(value) for name, value in hyperparameters_of(optimizer).items()}
+    return {n: float(v) for n, v in held.items() if may_wait or getattr(v, "is_cpu", True)}
+
+
+class _Guard(KerasGuard):
+    def read(self, parameter: Any) -> Capsule:
+        return on_host(_tensor_of(parameter))
+
+    def write(self, parameter: Any, values: Capsule) -> None:
+        tensor = _tensor_of(parameter)
+        tensor.data.copy_(from_plain(from_dlpack(values), tensor.dtype, False))
+
+    def is_on_card(self) -> bool:
+        return any(_tensor_of(variable).is_cuda for _, variable in self.parameters())
+
+    def is_unchanged(self, variable: Any, version: Any) -> bool:
+        return bool(_version_of(variable) == version)
+
+
 class Stepper:
     def __init__(self, policy: Policy) -> None:
         if policy.op == Adasum:
             raise ValueError("on Keras's PyTorch back end, an optimizer cannot use op=Adasum")
         self.policy = policy
-        self._steps = 0
-        self._windows: dict[tuple[int, ...], tuple[int, list[Any]]] = {}
+        self.is_in_stock_step = False
+        """Any other step may write to gradients through `.data`, which leaves no trace."""
+        self._optimizer: Any = None
+        self._accumulator = GradientAccumulator(policy)
         in_engine, custom = split_compressor(policy.compression)
         self._overlap = Overlap(policy.request()._replace(compression=in_engine))
-        self._overlaps = policy.passes == 1 and custom is None
+        self._overlaps = policy.passes == 1 and custom is Unchanged
+
+    @functools.cached_property
+    def guard(self) -> _Guard:
+        """Made late, since one rank may load a model that it never trains."""
+        return _Guard(self.policy, FIT)
 
     @torch.compiler.disable
     def expect_backward(self, variables: Sequence[Any]) -> None:
         policy = self.policy
-        if self._overlaps and policy.includes_this_rank() and is_in_stock_step():
+        if self._overlaps and self.is_in_stock_step:
             shared = [variable for variable in variables if not policy.is_local(variable)]
             self._overlap.expect_backward(list(map(_tensor_of, shared)))
 
@@ -71,6 +117,7 @@ class Stepper:
     ) -> tuple[Sequence[Any], Update]:
         if any(is_of_table(_tensor_of(variable)) for variable in variables):
             raise ValueError("a Keras optimizer cannot step the tables of roundel.torch.sparse")
+        self._optimizer = optimizer
         return gradients, update
 
     @torch.compiler.disable
@@ -78,33 +125,19 @@ class Stepper:
     def step(
         self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, counter: Any
     ) -> Any:
-        own = [None if gradient is None else to_tensor(gradient) for gradient in gradients]
-        sums = own if self.policy.passes == 1 else self._add_to_window(own, variables)
-        if sums is None:
-            counter.assign_add(1)
-            return counter
+        sums = [None if gradient is None else to_tensor(gradient) for gradient in gradients]
+        if self.policy.passes > 1:
+            if not self._accumulator.add(sums, variables):
+                counter.assign_add(1)
+                return counter
+            sums = self._accumulator.take(variables)
         if not self.policy.includes_this_rank():
             return update(sums)
         result = update(self._reduce(sums, variables))
-        if settings.verify_every and self._steps % settings.verify_every == 0:
-            shared = [variable for variable in variables if not self.policy.is_local(variable)]
-            verify_variables(shared, _checksum, self.policy.ranks, f" by step {self._steps}")
+        if result is None:  # A stateless step has left the variables as they were.
+            self.guard.note_step(self._optimizer, variables, list(map(_version_of, variables)))
+            self.guard.count_step()
         return result
-
-    def _add_to_window(self, gradients: list[Any], variables: Sequence[Any]) -> list[Any] | None:
-        """Gives the sums after the window's last pass."""
-        policy, key = self.policy, tuple(map(id, variables))
-        passes, sums = self._windows.pop(key, (0, [None] * len(variables)))
-        if any(not set(other).isdisjoint(key) for other in self._windows):
-            raise ValueError(CHANGED_VARIABLES)
-        sums = [
-            total if gradient is None else gradient.clone() if total is None else total + gradient
-            for total, gradient in zip(sums, gradients, strict=True)
-        ]
-        if passes + 1 < policy.passes:
-            self._windows[key] = (passes + 1, sums)
-            return None
-        return [None if total is None else total / policy.window_divisor for total in sums]
 
     def _reduce(self, gradients: list[Any], variables: Sequence[Any]) -> list[Any]:
         policy = self.policy
@@ -122,13 +155,17 @@ class Stepper:
             own: Tensor | None = gradients[index]
             return torch.zeros_like(_tensor_of(variables[index])) if own is None else own.to_dense()
 
-        overlap = self._overlap
+        overlap, guard, optimizer = self._overlap, self.guard, self._optimizer
+        numbers = {} if optimizer is None else _numbers_of(optimizer, is_due(guard.steps + 1))
+        digest = _hyperparameters.digest(numbers.values())
         flags = [overlap.has_sent_other_than(gradients), *(g is not None for g in gradients)]
         # A rank that has joined takes no steps meanwhile.
-        values = [self._steps + 1, *map(int, flags)]
+        values = [guard.steps, digest, -digest, *map(int, flags)]
         census = take_census(f"{GRADIENTS}.forms", overlap.started, values, self.policy.ranks)
-        self._steps, were_changed, *anywhere = census.maxima
+        guard.steps, highest, negated_lowest, were_changed, *anywhere = census.maxima
         totals = overlap.finish(census.items_by_rank or {}, dense)
+        if highest != -negated_lowest:
+            guard.reconcile(optimizer, numbers)
         if were_changed:  # This program is likely to do so again.
             totals, self._overlaps = {}, False
         rest = [index for index, wanted in enumerate(anywhere) if wanted and index not in totals]
@@ -145,4 +182,22 @@ def _overwrite(variables: list[Any], root_rank: int, process_set: ProcessSet) ->
     _native.synchronize(start_into(request, tensors, tensors, list))
 
 
+def _watch(model: Any, optimizers: list[Any], step: Callable[..., Any]) -> Callable[..., Any]:
+    steppers = steppers_of(optimizers)
+    for stepper, optimizer in steppers.items():
+        stepper.guard.follow(model, optimizer)
+    if (
+        model.jit_compile
+        or getattr(model.train_step, "__func__", None) is not keras.Model.train_step
+    ):
+        return step
+
+    def announced(batches: Any) -> Any:
+        with flagged(steppers, "is_in_stock_step"):
+            return step(batches)
+
+    return announced
+
+
 adapter = extended(roundel.torch, _overwrite, _checksum)
+FIT = fit_backend(adapter.join, _overwrite, Stepper, _watch)

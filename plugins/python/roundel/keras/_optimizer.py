@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from roundel.common._compression import Compressor, Unchanged
+from roundel.common._keras.local import policy_of
 from roundel.common._keras.optimizer import distribute
+from roundel.common._keras.variables import optimizers_of
 from roundel.common._ops import Average
 from roundel.common._policy import Policy
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
-from roundel.keras._backend import backend, keras
+from roundel.keras._backend import backend, hook_keras, keras
 
 
 def DistributedOptimizer(
@@ -58,6 +60,7 @@ def PartialDistributedOptimizer(
         scale_local_gradients, backward_passes_per_step, average_aggregated_gradients,
     )  # fmt: skip
     policy.keep_layers_local(local_layers)
+    hook_keras()
     return distribute(optimizer, backend.Stepper(policy))
 
 
@@ -68,12 +71,18 @@ def load_model(
     compression: Compressor = Unchanged,
     legacy_opts: bool = False,
 ) -> Any:
-    """Loads a model, whose optimizer has its saved state and is distributed with the defaults.
+    """Loads a model, whose optimizers have their saved state and are distributed.
 
-    `legacy_opts` has no effect: the optimizer is of the class that was saved.
+    Args:
+        filepath: What Keras's own loader takes.
+        custom_optimizers: Classes that Keras does not know.
+        custom_objects: Other such classes and functions, by name.
+        compression: For the gradients. The optimizers' other arguments are the defaults.
+        legacy_opts: Has no effect: an optimizer is of the class that was saved.
     """
     objects = {kind.__name__: kind for kind in custom_optimizers or ()}
     model = keras.models.load_model(filepath, custom_objects={**objects, **(custom_objects or {})})
-    if getattr(model, "optimizer", None) is not None:
-        DistributedOptimizer(model.optimizer, compression=compression)
+    for optimizer in optimizers_of(model):
+        if policy_of(optimizer) is None:  # The model's own code may have wrapped it.
+            DistributedOptimizer(optimizer, compression=compression)
     return model

@@ -1,30 +1,17 @@
 """Sends gradients while PyTorch's backward runs, where Keras will apply them unchanged."""
 
 import functools
-import inspect
-import itertools
-import traceback
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import keras
 import torch
 from torch import Tensor
 
-from roundel.common._buckets import buckets_of
+from roundel.common._gradients.buckets import buckets_of
 from roundel.common._ops import Request, synchronize_all
 from roundel.torch._gradient import when_backward_ends
 from roundel.torch._start import start
-
-_STOCK_STEP = inspect.unwrap(keras.Model.train_step).__code__
-_MOST_CALLERS = 12
-
-
-def is_in_stock_step() -> bool:
-    """Any other step may write to gradients through `.data`, which leaves no trace."""
-    callers = itertools.islice(traceback.walk_stack(inspect.currentframe()), _MOST_CALLERS)
-    return any(frame.f_code is _STOCK_STEP for frame, _ in callers)
 
 
 def _notify(overlap: "weakref.ref[Overlap]", bucket: range, _tensor: Tensor) -> None:

@@ -1,12 +1,13 @@
 """Elastic training with `fit`. The callbacks may be listed in any order."""
 
-import warnings
 from typing import Any
 
 from roundel.common._elastic.run import run
 from roundel.common._elastic.state import State
-from roundel.common._keras.elastic import VariableState, with_own_optimizer
-from roundel.keras._backend import backend
+from roundel.common._keras.elastic import VariableState, unfinished_passes, with_own_optimizer
+from roundel.common._keras.fit.progress import Commits, CountsBatches, CountsEpochs
+from roundel.common._keras.variables import optimizers_of
+from roundel.keras._backend import backend, hook_keras
 from roundel.keras._callback import Callback
 
 __all__ = [
@@ -19,9 +20,16 @@ __all__ = [
 
 
 class KerasState(VariableState):
-    """Without `optimizer` it takes the model's."""
+    """A model with its optimizers and seeds, and how far `fit` and its callbacks have come.
+
+    Args:
+        model: It must be built.
+        optimizer: Without it, the state takes the model's.
+        **kwargs: Further attributes, such as `epoch=0`.
+    """
 
     def __init__(self, model: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        hook_keras()
         held = with_own_optimizer(model, optimizer)
         super().__init__(backend.session(), backend.tables_of, **held, **kwargs)
 
@@ -32,10 +40,19 @@ def _counting(state: State, name: str) -> Any:
     return state
 
 
-class CommitStateCallback(Callback):
+def _has_unapplied_gradients(model: Any) -> bool:
+    return backend.session() is None and unfinished_passes(optimizers_of(model)) > 0
+
+
+class CommitStateCallback(Commits, Callback):
     """Commits after so many batches, and after each epoch.
 
-    It does so just before the next batch, when all other callbacks have had their turn.
+    It does so just before the next batch, when all other callbacks have had their turn. With
+    `backward_passes_per_step` it waits for the next update.
+
+    Args:
+        state: The one that `run` was given.
+        batches_per_commit: How many batches a failure may lose.
     """
 
     def __init__(self, state: State, batches_per_commit: int = 1) -> None:
@@ -58,40 +75,34 @@ class CommitStateCallback(Callback):
         self._commit_if_due()
 
     def _commit_if_due(self) -> None:
-        # On JAX, asking for the model brings its variables up to date.
-        if self._batches >= self.batches_per_commit and self.model is not None:
+        if self._batches >= self.batches_per_commit and not _has_unapplied_gradients(self.model):
             self._batches = 0
             self.state.commit()
 
 
-class UpdateBatchStateCallback(Callback):
+class UpdateBatchStateCallback(CountsBatches, Callback):
     """Keeps in `state.batch` how many of the epoch's batches are done."""
 
     def __init__(self, state: State) -> None:
         super().__init__()
         self.state = _counting(state, "batch")
-        self._skipped = 0
+        self._done = self._first = 0
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._skipped = self.state.batch
-        # Data that serve the later epochs too cannot have left out the start of this one.
-        if self._skipped and (self.params or {}).get("epochs", 0) > epoch + 1:
-            warnings.warn(
-                f"{self._skipped} batches of this epoch were done before the reset, and this fit "
-                "runs a whole epoch again. To see each sample once, call fit for one epoch at a "
-                "time, on data that skip `state.batch` batches",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+        self._done = self.state.batch
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._first = batch
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self.state.batch = self._skipped + batch + 1
+        self._done += batch + 1 - self._first  # With steps_per_execution there are several.
+        self.state.batch = self._done
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.state.batch = 0
 
 
-class UpdateEpochStateCallback(Callback):
+class UpdateEpochStateCallback(CountsEpochs, Callback):
     """Keeps in `state.epoch` how many epochs are done."""
 
     def __init__(self, state: State) -> None:

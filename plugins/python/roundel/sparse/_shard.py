@@ -148,6 +148,10 @@ def plan_of(shards: list[Any]) -> str:
     return text
 
 
+def all_shards() -> list[Shard]:
+    return list(_by_id.values())
+
+
 def join_and_serve() -> int:
     """Joins, and goes on serving this rank's shards until all ranks have."""
     callbacks = _native.sparse.Shards(

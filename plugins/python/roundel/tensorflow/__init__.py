@@ -30,6 +30,7 @@ from roundel.tensorflow._place import (
     rank_op,
     size_op,
 )
+from roundel.tensorflow._steps import watch_optimizers as _watch_optimizers
 from roundel.tensorflow._sync_batch_norm import SyncBatchNormalization
 from roundel.tensorflow._tape import DistributedGradientTape, PartialDistributedGradientTape
 from roundel.tensorflow._variables import (
@@ -76,3 +77,5 @@ __all__ = [
     "verify_mirrored",
 ]
 __all__ += _basics.__all__
+
+_watch_optimizers()

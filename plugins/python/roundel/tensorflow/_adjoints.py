@@ -1,80 +1,105 @@
-"""The gradients of the ops, by Horovod's conventions."""
+"""The gradients of the ops."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from roundel.common._adjoints import backward_of
+from roundel.common._adjoints import needs_inputs, pull_back, weigh
 from roundel.common._encoding import decode
-from roundel.common._ops import Request, Sum
+from roundel.common._lists import at, put
+from roundel.common._ops import Request
 from roundel.tensorflow._compiled import rows_of
 from roundel.tensorflow._library import Tensor, run
 from roundel.tensorflow._place import member_count, rank_op
+from roundel.tensorflow._unnamed import gradient_of_started, without_position
 
 
-def _own_rows(request: Request, means: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
-    """This rank's part of what an allgather of `inputs` gave."""
-    rank = rank_op()
-    counts = list(map(rows_of, inputs))
-    name = request.name and f"{request.name}.rows"
-    [table] = run(Request("allgather", name, request.ranks), [tf.stack([rank, *counts])[None]])
-    firsts = tf.reduce_sum(tf.where(table[:, :1] < rank, table[:, 1:], 0), 0)
-    return [
-        tf.reshape(tf.gather(mean, firsts[i] + tf.range(counts[i])), tf.shape(inputs[i]))
-        for i, mean in enumerate(means)
-    ]
+class _Backward:
+    """Of one call. `splits` are those that an alltoall has received."""
+
+    def __init__(self, forward: Request, inputs: list[Tensor], splits: Tensor = None) -> None:
+        self._ranks, self._inputs, self._splits = forward.ranks, inputs, splits
+
+    def run(self, request: Request, arrays: Sequence[Tensor]) -> list[Tensor]:
+        if request.kind == "alltoall":
+            return run(request, [*arrays, self._splits])[:1]
+        rows = list(map(rows_of, self._inputs)) if request.kind == "allgather" else None
+        return run(request, arrays, rows)
+
+    def own_rows(self, request: Request, arrays: Sequence[Tensor]) -> list[Tensor]:
+        sums, rank, counts = self.run(request, arrays), rank_op(), list(map(rows_of, self._inputs))
+        name = request.name and f"{request.name}.rows"
+        [table] = run(Request("allgather", name, request.ranks), [tf.stack([rank, *counts])[None]])
+        firsts = tf.reduce_sum(tf.where(table[:, :1] < rank, table[:, 1:], 0), 0)
+        return [
+            tf.reshape(tf.gather(total, firsts[i] + tf.range(counts[i])), tf.shape(self._inputs[i]))
+            for i, total in enumerate(sums)
+        ]
+
+    def keep_on_root(self, array: Tensor, root: int) -> Tensor:
+        return tf.where(tf.equal(rank_op(), root), array, tf.zeros_like(array))
+
+    def member_count(self, like: Tensor) -> Tensor:
+        return member_count(self._ranks, like.dtype)
+
+    def equal(self, array: Tensor, other: Tensor) -> Tensor:
+        return tf.cast(tf.equal(array, other), array.dtype)
 
 
-def _pull(forward: Request, gradients: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
-    request = backward_of(forward)
-    if forward.kind == "allreduce":
-        return run(request, gradients)
-    if forward.kind == "reducescatter":
-        scaled = [gradient * (forward.prescale * forward.postscale) for gradient in gradients]
-        if forward.op == Sum:
-            scaled = [g * member_count(forward.ranks, g.dtype) for g in scaled]
-        return run(request, scaled, list(map(rows_of, inputs)))
-    means = run(request, gradients)
-    if forward.kind == "allgather":
-        return _own_rows(request, means, inputs)
-    is_root = tf.equal(rank_op(), forward.root)
-    return [tf.where(is_root, mean, tf.zeros_like(mean)) for mean in means]
+def _differentiable(inputs: Sequence[Tensor]) -> list[int]:
+    return [i for i, t in enumerate(inputs) if t.dtype.is_floating or t.dtype.is_complex]
+
+
+def _pulled_back(
+    forward: Request, inputs: Sequence[Tensor], results: Sequence[Tensor], gradients: Sequence[Any]
+) -> list[Any]:
+    """An alltoall's second result, if it has one, holds the received splits."""
+    pulled: list[Any] = [None] * len(inputs)
+    if not (wanted := _differentiable(inputs)):
+        return pulled
+    # Every rank must bring every tensor, whichever of the results it has used.
+    given = [tf.zeros_like(results[i]) if gradients[i] is None else gradients[i] for i in wanted]
+    is_split = forward.kind == "alltoall" and len(results) > 1
+    splits = results[1] if is_split else tf.zeros([0], tf.int32)
+    backward = _Backward(forward, at(wanted, inputs), splits)
+    put(pulled, wanted, pull_back(backward, forward, list(map(tf.convert_to_tensor, given))))
+    if not tf.executing_eagerly():
+        for index in wanted:
+            pulled[index].set_shape(inputs[index].shape)
+    return pulled
+
+
+def _weighed(forward: Request, inputs: Sequence[Tensor], gradients: Sequence[Any]) -> list[Any]:
+    weighed = list(gradients)
+    if needs_inputs(forward) and (wanted := _differentiable(inputs)):
+        own = at(wanted, inputs)
+        put(weighed, wanted, weigh(_Backward(forward, own), forward, at(wanted, gradients), own))
+    return weighed
 
 
 def input_gradients(
     forward: Request, inputs: Sequence[Tensor], results: Sequence[Tensor], gradients: Sequence[Any]
 ) -> list[Any]:
-    """An alltoall's second result, if it has one, holds the received splits."""
-    wanted = [i for i, t in enumerate(inputs) if t.dtype.is_floating or t.dtype.is_complex]
-    # Every rank must bring every tensor, whichever of the results it has used.
-    given = [tf.zeros_like(results[i]) if gradients[i] is None else gradients[i] for i in wanted]
-    given = [tf.convert_to_tensor(gradient) for gradient in given]
-    if not wanted:
-        pulled = []
-    elif forward.kind == "alltoall":
-        splits = results[1] if len(results) > 1 else tf.zeros([0], tf.int32)
-        pulled = run(backward_of(forward), [*given, splits])[:1]
-    else:
-        pulled = _pull(forward, given, [inputs[i] for i in wanted])
-    by_index = dict(zip(wanted, pulled, strict=True))
-    if not tf.executing_eagerly():
-        for index, gradient in by_index.items():
-            gradient.set_shape(inputs[index].shape)
-    return [by_index.get(index) for index in range(len(inputs))]
+    return _weighed(forward, inputs, _pulled_back(forward, inputs, results, gradients))
+
+
+def _request_of(op: Any) -> Request:
+    # The op may have come from a SavedModel.
+    return decode(without_position(op.inputs[0]))
 
 
 @tf.RegisterGradient("RoundelWait")
 def _wait_gradient(op: Any, *gradients: Any) -> list[Any]:
-    # The op may have come from a SavedModel.
-    forward = decode(tf.get_static_value(op.inputs[0]).tobytes())
-    return [None, None, *input_gradients(forward, op.inputs[2:], op.outputs, gradients)]
+    with gradient_of_started(forward := _request_of(op), op.inputs[1]):
+        return [None, None, *_pulled_back(forward, op.inputs[2:], op.outputs, gradients)]
 
 
 @tf.RegisterGradient("RoundelStart")
-def _start_gradient(_op: Any, _ticket: Any, *gradients: Any) -> list[Any]:
-    return [None, *gradients]
+def _start_gradient(op: Any, _ticket: Any, *gradients: Any) -> list[Any]:
+    # Only this op has the inputs' values: the buffers that Wait gets may have been overwritten.
+    with gradient_of_started(forward := _request_of(op), op.outputs[0]):
+        return [None, *_weighed(forward, op.inputs[1:], gradients)]
 
 
 tf.no_gradient("RoundelPlace")
-tf.no_gradient("RoundelStamps")

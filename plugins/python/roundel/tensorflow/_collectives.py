@@ -8,14 +8,16 @@ import tensorflow as tf
 from roundel import _native
 from roundel.common._compression import Compressor
 from roundel.common._encoding import checked
+from roundel.common._guard import catch_up
 from roundel.common._ops import Average, Request, choose_op
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 from roundel.sparse._shard import join_and_serve
 from roundel.tensorflow._compression import Compression
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._library import Tensor, run, scoped, start, wait
-from roundel.tensorflow._marks import mark_total
+from roundel.tensorflow._origins import note_allreduce, tag_total
 from roundel.tensorflow._reduction import reduce_group
+from roundel.tensorflow._runs import count_runs
 from roundel.tensorflow._xla import is_compiling
 
 
@@ -72,8 +74,10 @@ def grouped_allreduce(
         "allreduce", name, ignore_name_scope, process_set,
         op=choose_op(average, op), prescale=prescale_factor, postscale=postscale_factor,
     )  # fmt: skip
-    totals = reduce_group(request, _group(tensors), compression)
-    return [mark_total(total, request.ranks) for total in totals]
+    tensors = _group(tensors)
+    totals = reduce_group(request, tensors, compression)
+    note_allreduce(tensors, totals, request.ranks)
+    return [tag_total(total, request.ranks) for total in totals]
 
 
 def allgather(
@@ -171,10 +175,25 @@ def barrier(process_set: ProcessSet = global_process_set) -> Any:
 
 
 def join() -> Tensor:
-    """Lets the others go on without this rank until all have joined. Gives the last to do so."""
+    """Lets the others go on without this rank until all have joined.
+
+    The ranks that took fewer steps then get the trained model from the one that took the most: in
+    a graph, when its call or its Session's run has ended.
+
+    Returns:
+        The last rank to join.
+    """
     if _native.sparse.has_had_tables() and not is_compiling():  # There, start() refuses it.
         if not tf.executing_eagerly():
             raise RuntimeError("a rank that has joined serves its tables: call join() eagerly")
         with as_op_errors():
-            return tf.constant(join_and_serve())
-    return wait(start(Request("join", None, ()), [tf.constant(0)]))[0]
+            last = tf.constant(join_and_serve())
+    else:
+        [last] = wait(start(Request("join", None, ()), [tf.constant(0)]))
+    count_runs(_catch_up)
+    return last
+
+
+def _catch_up(_joins: int) -> None:
+    with as_op_errors():
+        catch_up()

@@ -1,33 +1,18 @@
 """Ways to shrink a tensor for the time of a reduction."""
 
-from typing import Any
-
 import tensorflow as tf
 
-from roundel.common._compression import Compressor, Unchanged
+from roundel.common._compression import Casting, Compressor, Unchanged
 from roundel.common._ops import AS_BFLOAT16, AS_FLOAT16
-from roundel.tensorflow._library import Tensor
 
 
-class _Float16:
-    """The engine does this itself for dense tensors, while it copies them."""
-
-    _dtype = tf.float16
-    _in_engine: int = AS_FLOAT16
-
-    @classmethod
-    def compress(cls, tensor: Tensor) -> tuple[Tensor, Any]:
-        shrinks = tensor.dtype in (tf.float32, tf.float64)
-        return tf.cast(tensor, cls._dtype) if shrinks else tensor, tensor.dtype
-
-    @staticmethod
-    def decompress(tensor: Tensor, context: Any) -> Tensor:
-        return tf.cast(tensor, context)
+class _Float16(Casting):
+    _wide, _cast = (tf.float32, tf.float64), tf.cast
+    _dtype, _in_engine = tf.float16, AS_FLOAT16
 
 
 class _BFloat16(_Float16):
-    _dtype = tf.bfloat16
-    _in_engine = AS_BFLOAT16
+    _dtype, _in_engine = tf.bfloat16, AS_BFLOAT16
 
 
 class Compression:

@@ -1,11 +1,13 @@
 """Orders and chooses among ops, alike eagerly, in functions and in v1 graphs."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
+from roundel.common._keras.variables import name_of
 from roundel.tensorflow._xla import is_compiling, refuse_if
 
 _MOST_LISTED = 20
@@ -37,6 +39,14 @@ def copy_of(variable: Any) -> Any:
     return value if is_compiling() else tf.raw_ops.DeepCopy(x=value)
 
 
+def hidden_variable(initial: Callable[[], Any], shape: Any = None) -> Any:
+    """One of this rank's own, which no checkpoint holds."""
+    collections = [tf.compat.v1.GraphKeys.LOCAL_VARIABLES]
+    # Not tf.Variable, which a tf.function allows only in its first trace.
+    with tf.init_scope():
+        return ResourceVariable(initial, False, collections, name="roundel", shape=shape)
+
+
 def run_out_of_order(result: Any) -> None:
     """In a function, the result's op keeps no place among the side effects."""
     order = (
@@ -52,6 +62,14 @@ def require(condition: Any, *message: Any) -> Any:
         return refuse_if(~condition, " ".join(part for part in message if isinstance(part, str)))
     data = [tf.convert_to_tensor(part) for part in message]
     return tf.raw_ops.Assert(condition=condition, data=data, summarize=_MOST_LISTED)
+
+
+def refuse(wrong: Any, message: str, variables: Sequence[Any]) -> Any:
+    """The op that fails with the names of the variables for which `wrong` is true, if any."""
+    names, wrong = list(map(name_of, variables)), tf.broadcast_to(wrong, [len(variables)])
+    if is_compiling():
+        return refuse_if(wrong, message, names)
+    return require(~tf.reduce_any(wrong), message, tf.boolean_mask(names, wrong))
 
 
 def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:

@@ -8,14 +8,15 @@ from typing import Any
 import tensorflow as tf
 
 from roundel import _native
-from roundel.common._buckets import buckets_of
 from roundel.common._census import tag_shape
+from roundel.common._gradients.buckets import buckets_of
 from roundel.common._lists import at, put
 from roundel.common._ops import Request
 from roundel.common._policy import Policy
 from roundel.common._process_sets import members_of
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._flow import in_v1_graph
+from roundel.tensorflow._guard import VariableGuard, guard_of
 from roundel.tensorflow._library import Tensor
 from roundel.tensorflow._nesting import runs
 from roundel.tensorflow._place import member_count
@@ -93,14 +94,15 @@ def _fallible_sources(gradients: Sequence[Any]) -> list[Tensor]:
 
 
 def _reduce_in_graph(
-    request: Request, gradients: list[Any], sources: Sequence[Any], forms: list[int], policy: Policy
+    gradients: list[Any], sources: Sequence[Any], forms: list[int], policy: Policy
 ) -> list[Tensor]:
     """Replaces the dense gradients. Gives tensors that exist only if the ranks agreed.
 
     Each bucket starts when its gradients exist, and the waits come after the last start.
     """
     # Ranks trace at different times, so they cannot compare forms then.
-    tag = tf.zeros(tag_shape(bytes(forms)))
+    request, guard = policy.request(), guard_of(sources, policy.ranks)
+    extra = [tf.zeros(tag_shape(bytes(forms))), *([] if guard is None else guard.tag())]
     buckets = [[i for i in reversed(bucket) if forms[i] == _DENSE] for bucket in _buckets(sources)]
     # A bucket that needs no data must not start, on some ranks, in the step that ends an epoch.
     with tf.control_dependencies(_fallible_sources(gradients)):
@@ -109,7 +111,7 @@ def _reduce_in_graph(
                 request._replace(name=f"{request.name}.{number}"),
                 at(bucket, gradients),
                 policy.compression,
-                [tag],
+                extra,
                 advice=_ADVICE,
             )
             for number, bucket in enumerate(buckets)
@@ -117,15 +119,27 @@ def _reduce_in_graph(
     tags = []
     with tf.control_dependencies([reduction.started.ticket for reduction in reductions]):
         for bucket, reduction in zip(buckets, reductions, strict=True):
-            agreed, *totals = reduction.finish()
-            put(gradients, bucket, totals)
-            tags.append(agreed)
+            results = reduction.finish()
+            put(gradients, bucket, results[len(extra) :])
+            tags.append(results[0])
     if in_v1_graph():
         # A Session runs only what its fetches need, and would start buckets that it never awaits.
         with tf.control_dependencies(tags):
             for index in itertools.chain(*buckets):
                 gradients[index] = tf.identity(gradients[index])
     return tags
+
+
+def _agree_on(forms: list[int], guard: VariableGuard | None, request: Request) -> list[int]:
+    """The same message compares the hyperparameters."""
+    digest = 0 if guard is None else guard.digest
+    with as_op_errors():
+        highest, negated_lowest, *forms = _native.maxima(
+            [digest, -digest, *forms], f"{request.name}.forms", members_of(request.ranks)
+        )
+    if guard is not None and highest != -negated_lowest:
+        guard.compare_hyperparameters()
+    return forms
 
 
 def reduce_gradients(gradients: Sequence[Any], sources: Sequence[Any], policy: Policy) -> list[Any]:
@@ -136,8 +150,7 @@ def reduce_gradients(gradients: Sequence[Any], sources: Sequence[Any], policy: P
     forms = [_form_of(gradient, policy) for gradient in totals]
     request = policy.request()
     if tf.executing_eagerly():
-        with as_op_errors():
-            forms = _native.maxima(forms, f"{request.name}.forms", members_of(policy.ranks))
+        forms = _agree_on(forms, guard_of(sources, policy.ranks), request)
         for index, form in enumerate(forms):
             if totals[index] is None and form != _ABSENT:
                 totals[index] = _zeros(sources[index], form)
@@ -146,7 +159,7 @@ def reduce_gradients(gradients: Sequence[Any], sources: Sequence[Any], policy: P
             put(totals, dense, pending.finish())
         checked = []
     else:
-        checked = _reduce_in_graph(request, totals, sources, forms, policy)
+        checked = _reduce_in_graph(totals, sources, forms, policy)
     if sparse := [index for index, form in enumerate(forms) if form == _SPARSE]:
         with tf.control_dependencies(checked):
             rows = reduce_sparse(request, at(sparse, totals), policy.compression)

@@ -18,6 +18,7 @@ from roundel.common._encoding import checked, encode
 from roundel.common._ops import Request
 from roundel.tensorflow._compiled import run_compiled
 from roundel.tensorflow._flow import in_v1_graph, run_out_of_order
+from roundel.tensorflow._unnamed import name_if_gradient, with_position
 from roundel.tensorflow._xla import is_compiling
 
 Tensor: TypeAlias = Any
@@ -96,14 +97,14 @@ def start(
     XLA needs the `rows` of an allgather's results, if the ranks bring different numbers.
     """
     tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
-    request = checked(request)
+    request, position = name_if_gradient(checked(request))
     if is_compiling():
         results = run_compiled(request, tensors, rows, advice)
         return Started(request, tensors, None, results[0] if tensors else results, results, False)
     _tell_of_staging()
     if tf.executing_eagerly():
         encoded = _encode_eagerly(request)
-        ticket, buffers = ops.roundel_start(encoded, tensors)
+        ticket, buffers = ops.roundel_start(with_position(encoded, position), tensors)
         return Started(request, tensors, encoded, ticket, buffers, False)
 
     by_node = in_v1_graph()
@@ -118,10 +119,10 @@ def start(
             request,
             by_node=by_node,
             takes_turns=not by_node,
-            yields=by_node or independent,
+            yields=by_node or independent or position is not None,
             advice=advice,
         )
-        ticket, buffers = ops.roundel_start(encoded, tensors, name=node)
+        ticket, buffers = ops.roundel_start(with_position(encoded, position), tensors, name=node)
     return Started(request, tensors, encoded, ticket, buffers, independent)
 
 

@@ -1,7 +1,7 @@
 """Reduces each gradient exactly once, whether a tape or the optimizer meets it first.
 
-A gradient that may have been reduced has been if all ranks hold the same bits. A second Average
-changes nothing, so doubt about one leads to that. Doubt about a Sum is an error.
+One that was made of reduced gradients is reduced, and checksums tell whether the ranks still agree
+on it. Any other is reduced now. Where that could sum it twice, it is an error.
 """
 
 from collections.abc import Sequence
@@ -10,22 +10,39 @@ from typing import Any
 import tensorflow as tf
 
 from roundel import _native
-from roundel.common._keras.variables import is_of_table, name_of
+from roundel.common._keras.variables import anchor_of, is_of_table, name_of
 from roundel.common._lists import at, put
 from roundel.common._ops import Average, Product, Sum
 from roundel.common._policy import Policy
-from roundel.tensorflow import _marks
-from roundel.tensorflow._checksums import are_equal, checksum
-from roundel.tensorflow._flow import after, choose, require
+from roundel.common._process_sets import Ranks
+from roundel.tensorflow import _origins
+from roundel.tensorflow._calls import note_on
+from roundel.tensorflow._checksums import are_equal
+from roundel.tensorflow._flow import choose, refuse
 from roundel.tensorflow._gradients import is_sent_sparse, reduce_gradients, scale_local
 from roundel.tensorflow._library import Tensor
+from roundel.tensorflow._origins import LOCAL, Origin, decide, is_total, origin_of, tag_total
 from roundel.tensorflow._shard import scaled, shard_of
-from roundel.tensorflow._xla import is_compiling, refuse_if
+from roundel.tensorflow._xla import is_compiling
 
+_REMEDY = "Wrap only the tape or only the optimizer, or use op=Average"
 _UNCLEAR = (
-    "Roundel cannot tell whether these gradients have been summed: a distributed tape has summed "
-    "gradients of the same variables, but these differ between the ranks, or are applied a second "
-    "time. Wrap only the tape or only the optimizer, or use op=Average. The variables:"
+    "Roundel cannot tell whether the gradient of {!r} has been summed: it is a mix of summed and "
+    "local gradients, or it has come from outside TensorFlow although a distributed tape sums "
+    f"this variable's. {_REMEDY}"
+)
+_MAYBE_ALLREDUCED = (
+    "Roundel cannot tell whether the gradient of {!r} has been summed: its origin is unknown, as "
+    "after NumPy, and the program has allreduced a tensor of its shape. Change gradients only with "
+    "TensorFlow's ops, or allreduce them all and do not wrap the optimizer, or use op=Average"
+)
+_CHANGED = (
+    "These gradients were made of reduced ones, but differ between the ranks, so Roundel cannot "
+    f"tell which part is still to be reduced. {_REMEDY} with dense gradients. The variables:"
+)
+_ROWS_AS_ARGUMENTS = (
+    "Under jit_compile=True, reduced sparse gradients cannot be a function's arguments. Wrap only "
+    "the tape or only the optimizer, or pass sparse_as_dense=True. The variables:"
 )
 _NOT_FROM_TAPE = (
     "These variables were local to a distributed tape, but their gradients do not come from it. "
@@ -33,22 +50,29 @@ _NOT_FROM_TAPE = (
 )
 
 
+def local_to_tape(variable: Any, ranks: Ranks) -> bool | None:
+    """Whether it was local to the last distributed tape that met it; None if none has."""
+    is_local: bool | None = getattr(anchor_of(variable), "_roundel_taped", {}).get(ranks)
+    return is_local
+
+
 def is_kept_local(variable: Any, policy: Policy) -> bool:
-    return policy.is_local(variable) or _marks.is_local_to_tape(variable, policy.ranks)
+    return policy.is_local(variable) or bool(local_to_tape(variable, policy.ranks))
 
 
 def reduce_early(gradients: Sequence[Any], sources: Sequence[Any], policy: Policy) -> list[Any]:
     """For gradients that an optimizer may be given later."""
     if not policy.includes_this_rank():
         return list(gradients)
-    variables = [source for source in sources if hasattr(source, "assign")]
-    stamped = _marks.mark_variables(variables, list(map(policy.is_local, variables)), policy.ranks)
     local = list(map(policy.is_local, sources))
+    for source, is_local in zip(sources, local, strict=True):
+        if hasattr(source, "assign"):
+            note_on(anchor_of(source), "_roundel_taped", {})[policy.ranks] = is_local
     shared = [i for i, is_local in enumerate(local) if not (is_local or is_of_table(sources[i]))]
-    with after(stamped):
-        totals = [_unreduced(*pair, policy) for pair in zip(gradients, sources, strict=True)]
-        put(totals, shared, reduce_gradients(at(shared, gradients), at(shared, sources), policy))
-        return [_marks.mark_total(total, policy.ranks) for total in totals]
+    totals = [_unreduced(*pair, policy) for pair in zip(gradients, sources, strict=True)]
+    put(totals, shared, reduce_gradients(at(shared, gradients), at(shared, sources), policy))
+    _origins.follow_if(_origins.followers)
+    return [tag_total(total, policy.ranks) for total in totals]
 
 
 def _unreduced(gradient: Any, source: Any, policy: Policy) -> Any:
@@ -63,105 +87,95 @@ def _unreduced(gradient: Any, source: Any, policy: Policy) -> Any:
     return scaled(gradient, 1 / _native.size())
 
 
-def _refuse(wrong: Tensor, variables: Sequence[Any], message: str) -> Any:
-    if is_compiling():
-        return refuse_if(wrong, message, list(map(name_of, variables)))
-    names = tf.boolean_mask(list(map(name_of, variables)), wrong)
-    return require(tf.logical_not(tf.reduce_any(wrong)), message, names)
-
-
 class LateReduction:
     """Of the gradients that one optimizer is about to apply."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._stamps = _marks.Reader(policy.ranks)
+        self._sums = policy.reduces and policy.op in (Sum, Product)
+        _origins.followers.add(self)
+        if self._sums:
+            _origins.summers[self] = set()
 
     def __call__(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         policy, totals = self._policy, list(gradients)
-        if not totals:
-            return totals
-        with after([g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients]):
-            met = self._stamps.take(variables)
         due, taped = [], []
         for index, variable in enumerate(variables):
-            if _marks.is_total(totals[index], policy.ranks) or is_of_table(variable):
+            if is_total(totals[index], policy.ranks) or is_of_table(variable):
                 continue
-            if _marks.is_local_to_tape(variable, policy.ranks) and not policy.is_local(variable):
-                taped.append(index)
-            elif not policy.is_local(variable):
-                due.append(index)
-            elif not _marks.is_local_to_tape(variable, policy.ranks):
+            if local_to_tape(variable, policy.ranks):
+                taped += [] if policy.is_local(variable) or totals[index] is None else [index]
+            elif policy.is_local(variable):
                 totals[index] = scale_local(totals[index], policy)
+            else:
+                due.append(index)
         if taped:
-            stale = tf.not_equal(tf.gather(met, taped), _marks.SINCE_LAST_STEP)
-            _refuse(stale, at(taped, variables), _NOT_FROM_TAPE)
-        # A tape leaves None only what is None on all ranks.
-        from_tape = any(_marks.is_total(gradient, policy.ranks) for gradient in gradients)
-        if due and not (from_tape and all(totals[index] is None for index in due)):
-            put(totals, due, self._reduce(at(due, totals), at(due, variables), tf.gather(met, due)))
+            origins = list(map(origin_of, at(taped, totals)))
+            is_stale = decide(origins, lambda known: any(policy.ranks not in o for o in known))
+            refuse(is_stale, _NOT_FROM_TAPE, at(taped, variables))
+        for group, are_reduced in self._groups(due, gradients, variables):
+            put(totals, group, self._settle(at(group, totals), at(group, variables), are_reduced))
         return totals
 
-    def _reduce(self, gradients: list[Any], variables: list[Any], met: Tensor) -> list[Any]:
-        policy, is_recent = self._policy, tf.equal(met, _marks.SINCE_LAST_STEP)
-        if tf.executing_eagerly():
-            is_likely = bool(tf.reduce_any(is_recent))
-        else:
-            is_likely = any(_marks.is_reduced_in_this_graph(v, policy.ranks) for v in variables)
-        # The forms must be those of the totals, since either may come out of a cond.
-        gradients = [
-            g if g is None or is_sent_sparse(g, policy) else tf.convert_to_tensor(g)
-            for g in gradients
-        ]
-        # A second Average repeats sparse rows, and optimizers tell that from the same values.
-        changed = [
-            index
-            for index, gradient in enumerate(gradients)
-            if policy.op in (Sum, Product) or isinstance(gradient, tf.IndexedSlices)
-        ]
-        _marks.claim_for_optimizer(at(changed, variables), policy.ranks)
-        if is_compiling():
+    def _groups(
+        self, due: list[int], gradients: Sequence[Any], variables: Sequence[Any]
+    ) -> list[tuple[list[int], bool | Tensor]]:
+        """Positions, with whether their gradients have been reduced."""
+        origins = {i: origin_of(gradients[i]) for i in due if gradients[i] is not None}
+        given = [
+            i for i, o in origins.items()
+            if _origins.awaits_call(o) and (self._sums or LOCAL not in o)
+        ]  # fmt: skip
+        static = sorted(origins.keys() - set(given))
+        reduced = [i for i in static if self._are_reduced([origins[i]], [variables[i]])]
+        rest = sorted(set(due).difference(given, reduced))
+        # A tape leaves None only what is None on all ranks.
+        is_taped = reduced or any(is_total(g, self._policy.ranks) for g in gradients)
+        if is_taped and origins.keys().isdisjoint(rest):
+            rest = []
+        theirs = at(given, variables)
+        at_call = decide([origins[i] for i in given], lambda o: self._are_reduced(o, theirs))
+        return [pair for pair in ((reduced, True), (given, at_call), (rest, False)) if pair[0]]
+
+    def _are_reduced(self, origins: list[Origin], variables: list[Any]) -> bool:
+        ranks = self._policy.ranks
+        if all(ranks in origin and LOCAL not in origin for origin in origins):
+            return True
+        for origin, variable in zip(origins, variables, strict=True) if self._sums else ():
+            if ranks in origin or (not origin and local_to_tape(variable, ranks) is not None):
+                raise ValueError(_UNCLEAR.format(name_of(variable)))
+            if not origin and self._has_allreduced(tuple(variable.shape)):
+                raise ValueError(_MAYBE_ALLREDUCED.format(name_of(variable)))
+        return False
+
+    def _has_allreduced(self, shape: _origins.Shape) -> bool:
+        forms = [shape, (None, *shape[1:])] if shape else [shape]  # Dense, and as rows.
+        return any((self._policy.ranks, form) in _origins.summers[self] for form in forms)
+
+    def _settle(
+        self, gradients: list[Any], variables: list[Any], are_reduced: bool | Tensor
+    ) -> list[Any]:
+        policy = self._policy
+        if are_reduced is False:
             return reduce_gradients(gradients, variables, policy)
+        # The forms must be those of the totals, since either may come out of a cond.
+        gradients = [g if is_sent_sparse(g, policy) else tf.convert_to_tensor(g) for g in gradients]
+        # XLA's branches cannot give different numbers of rows.
+        is_fixed = is_compiling() and any(isinstance(g, tf.IndexedSlices) for g in gradients)
 
         def reduce() -> list[Any]:
-            totals = reduce_gradients(gradients, variables, policy)
-            if not changed:
-                return totals
-            given, sums, when = at(changed, gradients), at(changed, totals), tf.gather(met, changed)
-            chosen = choose(
-                tf.reduce_any(when > _marks.NEVER),
-                lambda: _keep_reduced(given, sums, at(changed, variables), when, policy),
-                lambda: sums,
-            )
-            put(totals, changed, chosen)
-            return totals
+            return reduce_gradients(gradients, variables, policy)
 
-        if not is_likely:
+        def keep() -> list[Any]:
+            agree = are_equal(gradients, policy.ranks)
+            if not (self._sums or is_fixed):
+                return choose(tf.reduce_all(agree), lambda: gradients, reduce)
+            with tf.control_dependencies([refuse(~agree, _CHANGED, variables)]):
+                return list(map(tf.identity, gradients))
+
+        if are_reduced is True:
+            return keep()
+        if is_fixed:
+            refuse(are_reduced, _ROWS_AS_ARGUMENTS, variables)
             return reduce()
-        are_reduced = tf.reduce_all(_are_equal(gradients, policy) & is_recent)
-        return choose(are_reduced, lambda: gradients, reduce)
-
-
-def _are_equal(gradients: list[Any], policy: Policy) -> Tensor:
-    return are_equal([tf.zeros([0]) if g is None else g for g in gradients], policy.ranks)
-
-
-def _keep_reduced(
-    gradients: list[Any], totals: list[Any], variables: list[Any], met: Tensor, policy: Policy
-) -> list[Any]:
-    """Takes each gradient as it was given if a tape had reduced it, and otherwise its total."""
-    equal, is_recent = _are_equal(gradients, policy), tf.equal(met, _marks.SINCE_LAST_STEP)
-    check = None
-    if policy.op in (Sum, Product):
-        matters = [
-            gradient is not None and tf.not_equal(checksum(gradient), checksum(total))
-            for gradient, total in zip(gradients, totals, strict=True)
-        ]
-        unclear = tf.where(equal, tf.equal(met, _marks.EARLIER) & tf.stack(matters), is_recent)
-        check = _refuse(unclear, variables, _UNCLEAR)
-    with after(check):
-        keeps = tf.identity(equal & is_recent)
-    return [
-        choose(keeps[index], lambda i=index: [gradients[i]], lambda i=index: [totals[i]])[0]
-        for index in range(len(totals))
-    ]
+        return choose(are_reduced, keep, reduce)

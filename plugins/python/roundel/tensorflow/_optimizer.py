@@ -3,11 +3,13 @@
 from typing import Any
 
 from roundel.common._compression import Compressor
+from roundel.common._keras.fit.hook import hook_fit
 from roundel.common._keras.optimizer import distribute
 from roundel.common._ops import Average
 from roundel.common._policy import Policy
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 from roundel.tensorflow._compression import Compression
+from roundel.tensorflow._fit import BACKEND
 from roundel.tensorflow._stepper import Stepper
 
 
@@ -37,4 +39,5 @@ def DistributedOptimizer(
         ranks_of(process_set), op, gradient_predivide_factor, compression, sparse_as_dense,
         scale_local_gradients, backward_passes_per_step, average_aggregated_gradients,
     )  # fmt: skip
+    hook_fit("tensorflow", BACKEND)
     return distribute(optimizer, Stepper(policy))

@@ -4,24 +4,76 @@ Keras's own layer does it, when it has synchronized=True. So it is saved and cop
 loads without Roundel.
 """
 
+import functools
+import inspect
+import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.saved_model.save_context import in_save_context
 
+from roundel.common._keras.variables import anchor_of, name_of
+from roundel.common._objects import broadcast_object
 from roundel.common._ops import Request, Sum
+from roundel.common._process_sets import ProcessSet
+from roundel.tensorflow._flow import require
 from roundel.tensorflow._library import Tensor, run
+
+_DIFFERENT_LAYERS = (
+    "Mismatched synchronized batch normalisations: this rank is in {!r}, and others are not. All "
+    "ranks must run the same ones in the same order, if need be on empty batches: in a branch that "
+    "only some take, use a plain BatchNormalization. If the ranks merely name the layer "
+    "differently, call mirror() first"
+)
+_MODULUS = 65521
+"""Of a layer's marks, so that sums of their squares are exact."""
 
 _Base: Any = tf.keras.layers.BatchNormalization
 _IS_KERAS_2 = hasattr(_Base, "_calculate_mean_and_var")
-_local_moments, _stock_config = _Base._moments, _Base.get_config
+_local_moments, _stock_config, _stock_init = _Base._moments, _Base.get_config, _Base.__init__
+_made = 0
+"""How many synchronized layers this process has made."""
+
+
+def share_names(variables: Sequence[Any], root_rank: int, process_set: ProcessSet) -> None:
+    """Keras numbers its names by how many layers a process has made, so all take the root's."""
+    if means := [variable for variable in variables if "moving_mean" in name_of(variable)]:
+        names = broadcast_object(list(map(_name_of_layer, means)), root_rank, None, process_set)
+        for mean, name in zip(means, names, strict=False):
+            anchor_of(mean)._roundel_layer = name
+
+
+def _name_of_layer(moving_mean: Any) -> str:
+    return getattr(anchor_of(moving_mean), "_roundel_layer", None) or name_of(moving_mean)
+
+
+def _marks_of(layer: Any) -> list[int]:
+    """The same layer has the same name on all ranks, unless some have made others before it. Then
+    it has the same number of layers made after it."""
+    younger = vars(layer).setdefault(
+        "_roundel_younger", _made - vars(layer).get("_roundel_made", 0)
+    )
+    return [zlib.crc32(_name_of_layer(layer.moving_mean).encode()) % _MODULUS, younger % _MODULUS]
 
 
 def _total(*tensors: Tensor) -> list[Tensor]:
     return run(Request("allreduce", None, (), Sum), tensors)
 
 
-def _moments(inputs: Tensor, axes: list[int], mask: Tensor | None) -> tuple[Tensor, Tensor]:
+def _total_in(layer: Any, *tensors: Tensor) -> list[Tensor]:
+    """It fails on all ranks if they are in different layers."""
+    powers = [[mark**power for mark in _marks_of(layer)] for power in range(3)]
+    sums, *totals = _total(tf.constant(powers, tf.int64), *tensors)
+    count, marks, squares = tf.unstack(sums)
+    agree = tf.reduce_any(tf.equal(count * squares, marks * marks))
+    with tf.control_dependencies([require(agree, _DIFFERENT_LAYERS.format(layer.name))]):
+        return list(map(tf.identity, totals))
+
+
+def _moments(
+    layer: Any, inputs: Tensor, axes: list[int], mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """In two rounds, since one would subtract squares. They keep the reduced dimensions."""
     values = tf.cast(inputs, tf.float64 if inputs.dtype == tf.float64 else tf.float32)
     weights = tf.ones_like(values)
@@ -31,7 +83,7 @@ def _moments(inputs: Tensor, axes: list[int], mask: Tensor | None) -> tuple[Tens
     def sum_of(terms: Tensor) -> Tensor:
         return tf.reduce_sum(tf.math.multiply_no_nan(terms, weights), axes, keepdims=True)
 
-    total, count = _total(sum_of(values), tf.reduce_sum(weights, axes, keepdims=True))
+    total, count = _total_in(layer, sum_of(values), tf.reduce_sum(weights, axes, keepdims=True))
     mean = tf.math.divide_no_nan(total, count)
     # The variance does not change with the mean, to first order.
     [squares] = _total(sum_of(tf.square(values - tf.stop_gradient(mean))))
@@ -46,7 +98,7 @@ def _layer_moments(self: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
     names = ("reduction_axes", "keep_dims", "mask") if _IS_KERAS_2 else ("mask",)
     given = {**dict(zip(names, args, strict=False)), **kwargs}
     axes = given["reduction_axes"] if _IS_KERAS_2 else self._reduction_axes
-    moments = _moments(inputs, axes, given.get("mask"))
+    moments = _moments(self, inputs, axes, given.get("mask"))
     return moments if given.get("keep_dims") else tuple(tf.squeeze(m, axes) for m in moments)
 
 
@@ -55,7 +107,16 @@ def _layer_config(self: Any) -> dict[str, Any]:
     return {**_stock_config(self), **({"synchronized": True} if self.synchronized else {})}
 
 
-_Base._moments, _Base.get_config = _layer_moments, _layer_config
+@functools.wraps(_stock_init)
+def _layer_init(self: Any, *args: Any, **kwargs: Any) -> None:
+    global _made
+    _stock_init(self, *args, **kwargs)
+    _made += bool(self.synchronized)
+    vars(self)["_roundel_made"] = _made
+
+
+vars(_layer_init)["__signature__"] = inspect.signature(_stock_init)  # Keras reads it.
+_Base._moments, _Base.get_config, _Base.__init__ = _layer_moments, _layer_config, _layer_init
 
 
 def _options(fused: bool | None = False, **kwargs: Any) -> dict[str, Any]:

@@ -13,9 +13,10 @@ from roundel.common._keras.variables import innermost
 from roundel.common._ops import Average
 from roundel.common._policy import Policy
 from roundel.sparse._optimizers import FusedOptimizer
-from roundel.tensorflow import _marks
 from roundel.tensorflow._flow import branch
 from roundel.tensorflow._library import Tensor
+from roundel.tensorflow._once import local_to_tape
+from roundel.tensorflow._origins import decide, is_total, origin_of
 from roundel.tensorflow._shard import TensorFlowShard, scaled, shard_of, squared_norm
 from roundel.tensorflow._table_ops import act, ids_of, number
 
@@ -84,6 +85,14 @@ def _loss_scales(optimizer: Any) -> tuple[Tensor, Tensor]:
     return scale, scale
 
 
+def _is_from_tape(gradient: Any, variable: Any) -> Tensor:
+    """One of unknown origin is, if a distributed tape serves its table."""
+    is_taped = local_to_tape(variable, ()) is not None
+    return tf.convert_to_tensor(
+        decide([origin_of(gradient)], lambda known: () in known[0] if known[0] else is_taped)
+    )
+
+
 class _Due(NamedTuple):
     position: int
     shard: TensorFlowShard
@@ -96,7 +105,6 @@ class TableStepper:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._stamps = _marks.Reader(())
 
     def intercept(
         self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, optimizer: Any
@@ -107,16 +115,15 @@ class TableStepper:
         tables = {i: shard for i, shard in tables.items() if gradients[i] is not None}
         if not tables:
             return gradients, update
-        met = self._stamps.take([variables[i] for i in tables])
         loss_scale, unscaled_by = _loss_scales(optimizer)
         size, due, sums = number(_native.size()), [], []
-        for count, (i, shard) in enumerate(tables.items()):
+        for i, shard in tables.items():
             self._prepare(shard, optimizer)
-            is_taped = _marks.is_total(gradients[i], ()) | (met[count] == _marks.SINCE_LAST_STEP)
+            is_taped = _is_from_tape(gradients[i], variables[i])
             by_tape = tf.where(is_taped & shard.tape_averages, size, 1.0)
             divisor = tf.where(is_taped, by_tape, size if self._policy.op == Average else 1.0)
             due.append(_Due(i, shard, divisor))
-            if self._policy.op == Average and not _marks.is_total(gradients[i], ()):
+            if self._policy.op == Average and not is_total(gradients[i], ()):
                 shard.require_sum_of_lookups(gradients[i], is_taped)
             if shard.is_external:
                 gradients[i] = scaled(gradients[i], by_tape / divisor)

@@ -10,6 +10,7 @@ from roundel.common._policy import Policy
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 from roundel.tensorflow._compression import Compression
 from roundel.tensorflow._once import reduce_early
+from roundel.tensorflow._steps import guarding, watch_optimizers
 
 
 class _Distributed(tf.GradientTape):
@@ -25,6 +26,7 @@ class _Distributed(tf.GradientTape):
         self.__dict__ = original.__dict__  # type: ignore[misc]  # The base has one.
         self._original = original
         self._policy = policy
+        watch_optimizers()
 
     def register_local_source(self, source: Any) -> None:
         """Leaves this source's gradient unreduced, here and in a DistributedOptimizer."""
@@ -42,9 +44,10 @@ class _Distributed(tf.GradientTape):
         if isinstance(unconnected_gradients, bool):  # Horovod has use_generic_names here.
             unconnected_gradients = tf.UnconnectedGradients.NONE
         own = self._original.gradient(target, sources, output_gradients, unconnected_gradients)
-        flat = tf.nest.flatten(own)
+        flat, flat_sources = tf.nest.flatten(own), tf.nest.flatten(sources)
         values = [getattr(gradient, "flat_values", gradient) for gradient in flat]
-        totals = reduce_early(values, tf.nest.flatten(sources), self._policy)
+        with guarding(flat_sources, self._policy, by_tape=True):
+            totals = reduce_early(values, flat_sources, self._policy)
         shaped = [
             gradient.with_flat_values(total) if isinstance(gradient, tf.RaggedTensor) else total
             for gradient, total in zip(flat, totals, strict=True)

@@ -1,18 +1,26 @@
 """Copies variables from one rank to the others, and checks that they have stayed the same."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from roundel.common._keras.mirror import state_of, verify_variables
-from roundel.common._keras.variables import mirrored_variables
+from roundel.common._keras.mirror import mirror_all, mirror_variables, state_of, verify_variables
+from roundel.common._keras.variables import (
+    holds_variables,
+    mirrored_variables,
+    optimizer_variables,
+    optimizers_of,
+    variables_of,
+)
 from roundel.common._ops import Request
-from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
 from roundel.tensorflow._checksums import assert_mirrored, checksum
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._flow import in_v1_graph
+from roundel.tensorflow._guard import guard_of, note_broadcast
 from roundel.tensorflow._library import run, scoped
+from roundel.tensorflow._sync_batch_norm import share_names
 
 
 def broadcast_(
@@ -26,7 +34,15 @@ def broadcast_(
     request = Request("broadcast", scoped(name, False), ranks_of(process_set), root=root_rank)
     pairs = zip(variables, run(request, variables), strict=True)
     assigned = [variable.assign(value) for variable, value in pairs]
+    with as_op_errors():
+        note_broadcast(variables, request.ranks)
+        if tf.executing_eagerly():
+            share_names(variables, root_rank, process_set)
     return assigned if in_v1_graph() else variables
+
+
+def overwrite(variables: list[Any], root_rank: int, process_set: ProcessSet) -> None:
+    broadcast_(variables, root_rank, None, process_set)
 
 
 def broadcast_variables(
@@ -35,9 +51,15 @@ def broadcast_variables(
     process_set: ProcessSet = global_process_set,
     inplace: bool = False,
 ) -> Any:
-    """`broadcast_`, which in a graph gives one op. `inplace` has no effect."""
+    """`broadcast_`, which in a graph gives one op. `inplace` has no effect.
+
+    Outside a graph it also copies the vocabularies and statistics of the variables' layers.
+    """
+    if tf.executing_eagerly():
+        with as_op_errors():
+            return mirror_variables(overwrite, variables, root_rank, process_set)
     assigned = broadcast_(variables, root_rank, None, process_set)
-    # A function orders its assignments by itself, and when eager this gives None.
+    # A function orders its assignments by itself.
     return tf.group(assigned) if in_v1_graph() else tf.no_op()
 
 
@@ -64,18 +86,68 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
         session.run(self._op)
 
 
+def _note_optimizers(model: Any, optimizer: Any, ranks: Ranks) -> None:
+    given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    if (guard := guard_of(variables_of(model), ranks)) is not None:
+        guard.adopt([], optimizers_of(model) if optimizer is None else given)
+
+
+def _tracked(name: str, value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """The variables, modules and optimizers in a checkpoint. Its iterators are each rank's own."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if hasattr(value, "apply_gradients") or (holds_variables(value) and hasattr(value, "name")):
+        yield name, value
+        return
+    if isinstance(value, tf.train.Checkpoint):
+        yield f"{name}.save_counter", value.save_counter  # Only a rank that has loaded has one yet.
+    for key, child in tf.train.TrackableView.children(value).items():
+        yield from _tracked(f"{name}.{key}", child, seen)
+
+
+def _unpacked(objects: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, given in objects.items():
+        value = given.checkpoint if isinstance(given, tf.train.CheckpointManager) else given
+        if not isinstance(value, tf.train.Checkpoint):
+            found[name] = value
+        if isinstance(value, tf.__internal__.tracking.AutoTrackable):
+            found.update(_tracked(name, value, set()))
+    return found
+
+
 def mirror(
     model: Any,
     optimizer: Any = None,
     root_rank: int = 0,
     process_set: ProcessSet = global_process_set,
+    **objects: Any,
 ) -> Any:
-    """Gives every rank the root's variables and optimizer state. In a v1 graph it gives the op.
+    """Gives every rank the root's variables, vocabularies and optimizer state.
 
-    `model` is a Keras model, a tf.Module, or variables. Without `optimizer`, it brings its own.
+    Args:
+        model: A Keras model, a tf.Module, or variables.
+        optimizer: One, or a list. Without it, the model's own are mirrored.
+        root_rank: The rank whose values all get.
+        process_set: The ranks that call it.
+        **objects: More to mirror in place, such as other models, checkpoints, callbacks, dicts, and
+            anything with a `state_dict`. In a graph they must hold variables.
+
+    Returns:
+        In a v1 graph, the op.
     """
-    with as_op_errors():
-        variables = state_of(model, optimizer, ranks_of(process_set), tf.executing_eagerly())
+    objects = _unpacked(objects)
+    if tf.executing_eagerly():
+        with as_op_errors():
+            mirror_all(overwrite, model, optimizer, root_rank, process_set, objects)
+        return _note_optimizers(model, optimizer, ranks_of(process_set))
+    variables = state_of(model, optimizer, ranks_of(process_set), False)
+    for _, value in sorted(objects.items()):
+        is_optimizer = hasattr(value, "apply_gradients")
+        variables += (
+            optimizer_variables(value) if is_optimizer else state_of(value, None, (), False)
+        )
     return broadcast_variables(variables, root_rank, process_set)
 
 

@@ -1,19 +1,37 @@
 """Elastic training for TensorFlow."""
 
-import warnings
 from typing import Any
 
 import tensorflow as tf
 
 from roundel.common._elastic.run import run
+from roundel.common._elastic.state import Contents
+from roundel.common._guard import step_counts
 from roundel.common._keras.elastic import VariableState, with_own_optimizer
+from roundel.common._keras.fit.hook import hook_fit
+from roundel.tensorflow._fit import BACKEND
 from roundel.tensorflow._flow import in_v1_graph
+from roundel.tensorflow._generators import generators_in
 from roundel.tensorflow.sparse._elastic import tables_of
 
 __all__ = ["TensorFlowKerasState", "TensorFlowState", "run"]
 
 
-class TensorFlowState(VariableState):
+class _State(VariableState):
+    """Each rank keeps its own of the generators that it is given."""
+
+    def _attributes(self) -> dict[str, Any]:
+        every = super()._attributes()
+        return {
+            n: value for n, value in every.items() if not isinstance(value, tf.random.Generator)
+        }
+
+    def _contents(self) -> Contents:
+        contents, generators = super()._contents(), generators_in(super()._attributes())
+        return contents._replace(per_rank={**contents.per_rank, **generators})
+
+
+class TensorFlowState(_State):
     """In a v1 graph, the defaults are the global variables and the default session."""
 
     def __init__(self, variables: Any = None, session: Any = None, **kwargs: Any) -> None:
@@ -23,20 +41,24 @@ class TensorFlowState(VariableState):
             if session is None:
                 raise ValueError("in a v1 graph, a state needs a session")
         super().__init__(session, tables_of, variables=variables, **kwargs)
-        if variables is None and self._contents().values == self._names:
-            warnings.warn(
-                "this state holds no variables, so no weights are saved: outside a v1 graph, give "
-                "it `variables` or a model",
-                RuntimeWarning,
-                stacklevel=2,
+
+    def save(self) -> None:
+        attributes = self._attributes()
+        is_empty = attributes["variables"] is None and self._contents().values == list(attributes)
+        if is_empty and any(n > self._steps_before.get(key, 0) for key, n in step_counts().items()):
+            raise ValueError(
+                "this state holds no variables, so a reset would lose what has been trained: give "
+                "it `variables` or a model, or `variables=[]` if something else saves them"
             )
+        super().save()
 
 
-class TensorFlowKerasState(VariableState):
+class TensorFlowKerasState(_State):
     """Without `optimizer` it takes the model's. In a v1 graph, `backend` gives the session."""
 
     def __init__(
         self, model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any
     ) -> None:
+        hook_fit("tensorflow", BACKEND)
         session = (backend or tf.compat.v1.keras.backend).get_session() if in_v1_graph() else None
         super().__init__(session, tables_of, **with_own_optimizer(model, optimizer), **kwargs)

@@ -9,18 +9,18 @@ from torch.optim import Optimizer
 from roundel import _native
 from roundel.common._ops import Adasum, Request
 from roundel.common._process_sets import members_of
-from roundel.torch._attachments import Arguments, Attachment, parameters_of
+from roundel.torch._attachments import Arguments, GuardedAttachment
 from roundel.torch._calls import run_reduction
 from roundel.torch._gradient import Policy
-from roundel.torch._reducer import reducer
+from roundel.torch._optimizer_state import parameters_of
 
 
-class AdasumAttachment(Attachment):
+class AdasumAttachment(GuardedAttachment):
     """Lets each rank step on its own gradients, and combines the steps."""
 
     def __init__(self, original: Optimizer, names: dict[int, str], policy: Policy) -> None:
         super().__init__(original, names, policy)
-        self._name = reducer.prefix_for(policy.ranks) + "steps"
+        self._name = self._prefix + "steps"
         self._before: list[tuple[Tensor, Tensor]] = []
         # GradScaler then always calls step(), so that no rank skips one alone.
         vars(original)["_step_supports_amp_scaling"] = True
@@ -29,8 +29,11 @@ class AdasumAttachment(Attachment):
     def before_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         trained = [p for p in parameters_of(self.original) if p.requires_grad or p.grad is not None]
         overflow, scale = self._take("found_inf"), self._take("grad_scale")
-        claims = [self.policy.steps, int(bool(overflow))]
-        self.policy.steps, skip = _native.maxima(claims, self._name, members_of(self.policy.ranks))
+        settings = self._settings(None)  # Each rank unscales its own gradients, by its own scale.
+        claims = [settings.digest, -settings.digest, int(bool(overflow))]
+        highest, negated, skip = _native.maxima(claims, self._name, members_of(self.policy.ranks))
+        if highest != -negated:
+            settings.reconcile(self.policy.ranks)
         for parameter in trained:
             if skip:
                 parameter.grad = None

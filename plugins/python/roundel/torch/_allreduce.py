@@ -5,10 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from roundel.common._compression import Compressor
 from roundel.common._ops import Request, choose_op
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+from roundel.torch import _sums
 from roundel.torch._calls import as_group, begin, begin_in_place, only, run_reduction, synchronize
-from roundel.torch._compression import Compression, Compressor
+from roundel.torch._compression import Compression
 from roundel.torch._operator import is_dynamo_compiling
 from roundel.torch._start import start_if_simple
 
@@ -85,7 +87,7 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Starts `allreduce_`."""
-    if process_set is global_process_set and not is_dynamo_compiling():
+    if process_set is global_process_set and not (is_dynamo_compiling() or _sums.is_watching):
         chosen = op if average is None and op is not None else choose_op(average, op)
         handle = start_if_simple(tensor, name, chosen, prescale_factor, postscale_factor)
         if handle >= 0:

@@ -1,30 +1,36 @@
 """What Roundel adds to one optimizer."""
 
-import warnings
-from collections.abc import Callable
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from roundel import _native
-from roundel.common._lifecycle import settings
-from roundel.common._mirror import verify
-from roundel.common._ops import Request
+from roundel.common._guard import is_due
+from roundel.common._ops import Product, Request, Sum
+from roundel.torch import _sums
 from roundel.torch._calls import run
-from roundel.torch._gradient import Policy, is_zero
-from roundel.torch._ledger import Tracked
+from roundel.torch._first_forward import FirstForward
+from roundel.torch._gradient import Policy
+from roundel.torch._guard import OptimizerGuard
+from roundel.torch._optimizer_state import parameters_of
 from roundel.torch._reducer import reducer
-from roundel.torch._shard import is_mirrored, is_of_table, shard_of
+from roundel.torch._round import Tracked
+from roundel.torch._settings import Settings
+from roundel.torch._shard import is_of_table, shard_of
+from roundel.torch._sync_batch_norm import agree_on_numbers, norms_with
 from roundel.torch._table_stepper import TableStepper
-from roundel.torch._tensors import checksum
+from roundel.torch._versions import address_of, is_zero
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+attachments: "weakref.WeakValueDictionary[int, GradientAttachment]" = weakref.WeakValueDictionary()
+"""In the order in which their optimizers were wrapped, which is the same on all ranks."""
+_numbers = itertools.count()
 
 
 class Attachment:
@@ -35,7 +41,10 @@ class Attachment:
         self.policy = policy
         self.skip_synchronize = False
         self.hooks_are_off = False
+        self.scaler: object = None
+        """The last GradScaler that has acted on the optimizer."""
         self._names = names
+        agree_on_numbers(norms_with(parameters_of(original)))
         self._check_tables()
 
     def track_new_parameters(self) -> None:
@@ -49,6 +58,11 @@ class Attachment:
     def synchronize(self) -> None:
         pass
 
+    @contextlib.contextmanager
+    def unscaling(self, scaler: object) -> Iterator[None]:
+        self.scaler = scaler
+        yield
+
     def forget_gradients(self, zeroed: bool = False) -> None:
         pass
 
@@ -58,47 +72,104 @@ class Attachment:
     def after_step(self, *_: Any) -> None:
         pass
 
+
+class GuardedAttachment(Attachment):
+    """For a rank that trains with others."""
+
+    def __init__(self, original: Optimizer, names: dict[int, str], policy: Policy) -> None:
+        super().__init__(original, names, policy)
+        self._prefix = reducer.prefix_for(policy.ranks)
+        self._guard = OptimizerGuard(original, names, policy.ranks)
+        parameters = [parameter for _, parameter in self._guard.parameters()]
+        self._first_forward = FirstForward(
+            parameters, f"roundel.mirror.{self._prefix}start", policy.ranks, self._mirror
+        )
+        self.plan_checks()
+
+    def _mirror(self, module: nn.Module) -> None:
+        self._guard.copy_from(min(self.policy.ranks, default=0), module)
+
+    def plan_checks(self) -> None:
+        self.policy.is_checked = not self._guard.is_alone and is_due(self._guard.steps + 1)
+
+    def _settings(self, scaler: object) -> Settings:
+        step = self._guard.steps + 1
+        return Settings(self.original, scaler, step, reads_card=is_due(step))
+
     def _count_step(self) -> None:
-        self.policy.steps += 1
-        if settings.verify_every and self.policy.steps % settings.verify_every == 0:
-            checksums = {
-                self._names.get(id(parameter), f"#{index}"): checksum(parameter)
-                for index, parameter in enumerate(parameters_of(self.original))
-                if is_mirrored(parameter)
-            }
-            verify(checksums, self.policy.ranks, f" by step {self.policy.steps}")
+        try:
+            self._guard.count_step()
+            self._first_forward.after_step()
+        finally:
+            self.plan_checks()
 
 
-class GradientAttachment(Attachment):
+class GradientAttachment(GuardedAttachment):
     """Has the optimizer step on reduced gradients."""
 
     def __init__(self, original: Optimizer, names: dict[int, str], policy: Policy) -> None:
         super().__init__(original, names, policy)
         self._closure: Callable[[], Any] | None = None
-        self._has_warned = False
-        self._prefix = reducer.prefix_for(policy.ranks)
-        self._tracked: dict[int, Tracked] = {}
+        policy.stepped_at = _sums.now()
+        _sums.is_watching |= policy.op in (Sum, Product)
+        if isinstance(original, torch.optim.SparseAdam):
+            policy.sparse_as_dense = False  # It updates only the rows that a gradient lists.
+        self.tracked: dict[int, Tracked] = {}
         self._tables = TableStepper(original, policy, self._step_without_hooks)
         self.track_new_parameters()
+        attachments[next(_numbers)] = self
 
     def track_new_parameters(self) -> None:
         for parameter in parameters_of(self.original):
-            if id(parameter) in self._tracked:
+            if id(parameter) in self.tracked:
                 continue
             if is_of_table(parameter):
                 self._tables.track(parameter)
             else:
-                name = self._prefix + self._names.get(id(parameter), f"#{len(self._tracked)}")
+                name = self._prefix + self._names.get(id(parameter), f"#{len(self.tracked)}")
                 gradient = reducer.track(parameter, name, self.policy)
-                self._tracked[id(parameter)] = (parameter, gradient)
+                self.tracked[id(parameter)] = (parameter, gradient)
 
     def synchronize(self) -> None:
         self.track_new_parameters()
-        reducer.synchronize(self.policy, self._tracked.values())
+        reducer.synchronize(self.policy, self.tracked.values(), self._settings(self.scaler))
+
+    @contextlib.contextmanager
+    def unscaling(self, scaler: object) -> Iterator[None]:
+        """All ranks must see the same overflows, and then divide by the same scale."""
+        self.scaler = scaler
+        self.synchronize()
+        yield
+        for parameter, gradient in self.tracked.values():
+            if gradient.is_reduced:
+                gradient.mark_reduced(parameter.grad)
+
+    def before_clipping(self, given: set[int]) -> set[int]:
+        """Reduces gradients that the program has assigned. Gives the addresses that are its own."""
+        own = [(p.grad, g) for p, g in self.tracked.values() if address_of(p.grad) in given]
+        if any(
+            g.policy is self.policy
+            and grad is not None
+            and g.is_assigned(grad)
+            and not is_zero(grad)
+            for grad, g in own
+        ):
+            before = [(p, p.grad) for p, _ in self.tracked.values()]
+            self.synchronize()
+            if any(parameter.grad is not grad for parameter, grad in before):
+                raise RuntimeError(
+                    "clipping would miss gradients that other ranks have, or that are sparse or "
+                    "expanded: call optimizer.synchronize() between writing gradients and clipping"
+                )
+        self.policy.is_clipped_early |= any(
+            grad is not None and g.is_reduced and not g.is_unchanged(grad) for grad, g in own
+        )
+        return {address_of(grad) for grad, _ in own}
 
     def forget_gradients(self, zeroed: bool = False) -> None:
         self.policy.passes_run = 0
-        for parameter, gradient in self._tracked.values():
+        self.policy.is_clipped_early = False
+        for parameter, gradient in self.tracked.values():
             gradient.expire(parameter, zeroed)
 
     def before_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
@@ -113,15 +184,15 @@ class GradientAttachment(Attachment):
         return args, kwargs
 
     def _require_reduced(self) -> None:
-        if not self.skip_synchronize:
-            self.track_new_parameters()
-            self._warn_of_written_gradients()
-            self.synchronize()
-        elif any(g.news and p.grad is not None for p, g in self._tracked.values()):
+        if self.skip_synchronize and any(
+            g.origin and p.grad is not None for p, g in self.tracked.values()
+        ):
             raise RuntimeError(
                 "step() inside skip_synchronize() would use gradients that have not been reduced: "
                 "call optimizer.synchronize() after the last backward pass"
             )
+        # Under skip_synchronize() too: this sends no gradient on which the ranks agree.
+        self.synchronize()
 
     def _step_without_hooks(self) -> None:
         self.hooks_are_off = True
@@ -133,26 +204,8 @@ class GradientAttachment(Attachment):
     def after_step(self, *_: Any) -> None:
         self._closure = None
         self.forget_gradients()
+        self.policy.stepped_at = _sums.now()
         self._count_step()
-
-    def _warn_of_written_gradients(self) -> None:
-        """No hook sees them, so nothing can tell whether they have been clipped since."""
-        if self._has_warned or len(self.policy.ranks or range(_native.size())) == 1:
-            return
-        reducer.end_backward()
-        for parameter, gradient in self._tracked.values():
-            if gradient.is_current or gradient.news or (grad := parameter.grad) is None:
-                continue
-            if gradient.was_written(grad) and not is_zero(grad):
-                self._has_warned = True
-                warnings.warn(
-                    f"{gradient.name!r} did not come from backward(), so it is reduced only now. "
-                    "Clipping or unscaling it earlier has used this rank's part alone: call "
-                    "optimizer.synchronize() right after writing it.",
-                    RuntimeWarning,
-                    stacklevel=4,
-                )
-                return
 
     def _distributed(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         """The loss is reduced too: optimizers such as LBFGS branch on it."""

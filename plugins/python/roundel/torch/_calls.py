@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from roundel import _native
+from roundel.common._compression import Compressor, Unchanged, split_compressor
 from roundel.common._ops import Request
-from roundel.torch._compression import Compression, Compressor, split_compressor
-from roundel.torch._operator import apply, is_compiling
+from roundel.torch import _sums
+from roundel.torch._compression import Compression
+from roundel.torch._operator import apply, count_call, is_compiling
 from roundel.torch._start import Deliver, start, start_into
 from roundel.torch._tensors import check_tensor, with_layout_of
 
@@ -57,11 +59,16 @@ def begin(
     counts: Any = () if splits is None else splits.tolist() if hasattr(splits, "tolist") else splits
     if splits is not None and counts in ([], ()):
         raise ValueError("splits is empty, but needs a number for each rank")
+    if _sums.is_watching and request.kind == "allreduce":
+        _sums.note(tensors)
+    count_call(request)  # Another rank's input may need a gradient.
     return start(request, tensors, lambda results: deliver(_laid_out(tensors, results)), counts)
 
 
 def begin_in_place(request: Request, tensors: list[Tensor], deliver: Deliver) -> Any:
     if not is_compiling():
+        if _sums.is_watching and request.kind == "allreduce":
+            _sums.note(tensors)
         return start_into(request, tensors, tensors, deliver)
     with torch.no_grad():
         results = apply(request, tensors)
@@ -86,7 +93,7 @@ def run_reduction(request: Request, tensors: list[Tensor], compression: Compress
     if compression is Compression.none:
         return run(request, tensors)
     in_engine, custom = split_compressor(compression)
-    if custom is None:
+    if custom is Unchanged:
         kind, name, ranks, op, prescale, postscale = request[:6]
         return run(Request(kind, name, ranks, op, prescale, postscale, in_engine), tensors)
     for tensor in tensors:

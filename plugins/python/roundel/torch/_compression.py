@@ -1,30 +1,19 @@
 """Ways to shrink a tensor for the time of a reduction."""
 
 import torch
-from torch import Tensor
 
-from roundel.common._compression import Compressor as Compressor
-from roundel.common._compression import Unchanged, require_compressor
-from roundel.common._ops import AS_BFLOAT16, AS_FLOAT16, UNCOMPRESSED
+from roundel.common._compression import Casting, Compressor, Unchanged
+from roundel.common._ops import AS_BFLOAT16, AS_FLOAT16
 
 
-class _Float16:
-    """The engine does this itself while it copies. The methods are for subclasses and scripts."""
-
-    _dtype = torch.float16
-
-    @classmethod
-    def compress(cls, tensor: Tensor) -> tuple[Tensor, torch.dtype]:
-        shrinks = tensor.is_floating_point() and tensor.element_size() > 2
-        return tensor.to(cls._dtype) if shrinks else tensor, tensor.dtype
-
-    @staticmethod
-    def decompress(tensor: Tensor, context: torch.dtype) -> Tensor:
-        return tensor.to(context)
+class _Float16(Casting):
+    _wide = (torch.float32, torch.float64)
+    _cast = staticmethod(lambda tensor, dtype: tensor.to(dtype))
+    _dtype, _in_engine = torch.float16, AS_FLOAT16
 
 
 class _BFloat16(_Float16):
-    _dtype = torch.bfloat16
+    _dtype, _in_engine = torch.bfloat16, AS_BFLOAT16
 
 
 class Compression:
@@ -33,15 +22,3 @@ class Compression:
     none: Compressor = Unchanged
     fp16: Compressor = _Float16
     bf16: Compressor = _BFloat16
-
-
-def split_compressor(compression: Compressor) -> tuple[int, Compressor | None]:
-    """What the engine is to do, and the compressor that must run before it, if any."""
-    if compression is Unchanged:
-        return UNCOMPRESSED, None
-    if compression is _Float16:
-        return AS_FLOAT16, None
-    if compression is _BFloat16:
-        return AS_BFLOAT16, None
-    require_compressor(compression)
-    return UNCOMPRESSED, compression

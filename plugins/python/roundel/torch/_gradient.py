@@ -1,4 +1,8 @@
-"""The reduction of one parameter's gradient."""
+"""One parameter's gradient, which is local, in flight or reduced.
+
+Backward's hooks say when it becomes local. The tensor's identity and version say what the program
+has done to it since.
+"""
 
 import dataclasses
 import enum
@@ -12,16 +16,17 @@ from torch.nn.parameter import is_lazy
 
 from roundel import _native
 from roundel.common import _policy
+from roundel.common._compression import Unchanged, split_compressor
 from roundel.common._ops import Product, Sum
 from roundel.common._process_sets import members_of, place_in
+from roundel.torch import _sums
 from roundel.torch._calls import only
-from roundel.torch._compression import split_compressor
 from roundel.torch._cuda import keep_for_current_stream
 from roundel.torch._dlpack import from_dlpack, to_dlpack
-from roundel.torch._fingerprints import are_equal, fingerprint, sample, stored
 from roundel.torch._sparse import start_sparse
 from roundel.torch._start import start_into
 from roundel.torch._tensors import as_block, is_plain, memory_order, overlaps_itself, unpermute
+from roundel.torch._versions import Version, checksum_of, is_zero
 
 when_backward_ends = torch.autograd.Variable._execution_engine.queue_callback
 
@@ -37,7 +42,19 @@ class Policy(_policy.Policy):
     """Inside no_sync()."""
     has_local_passes: bool = False
     """Whether a pass has left gradients unreduced."""
-    steps: int = 0
+    is_checked: bool = False
+    """Whether the guard checks this step. Its gradients then get whole checksums too."""
+    has_uncounted_writes: bool = False
+    """Whether those have shown writes that versions miss. Then every step on the host gets them."""
+    has_diverged: bool = False
+    """Whether ranks have changed reduced gradients in different ways."""
+    is_clipped_early: bool = False
+    """Whether this step's clipping has read gradients that may differ between the ranks."""
+    stepped_at: int = 0
+    """The clock of `_sums` at the last step."""
+
+    def version_of(self, grad: Tensor) -> Version:
+        return Version(grad, self.is_checked or (self.has_uncounted_writes and not grad.is_cuda))
 
 
 def _set_apart(values: Tensor, order: list[int] | None, name: str) -> Tensor:
@@ -53,11 +70,7 @@ def _set_apart(values: Tensor, order: list[int] | None, name: str) -> Tensor:
     return copy if order is None else unpermute(copy, order).detach()
 
 
-def is_zero(grad: Tensor) -> bool:
-    return not stored(grad).count_nonzero()
-
-
-class News(enum.Enum):
+class Origin(enum.Enum):
     """How this rank's own values came into `parameter.grad`."""
 
     CREATED = enum.auto()
@@ -69,29 +82,32 @@ class News(enum.Enum):
 
 
 class Gradient:
-    """Tracks whether `parameter.grad` is this rank's own or the same on all ranks."""
-
     def __init__(self, parameter: Tensor, name: str, policy: Policy) -> None:
         self.name = name
         self.policy = policy
         self.parameter = weakref.ref(parameter)  # The parameter's hooks own this object.
         self.nbytes = 0 if is_lazy(parameter) else parameter.numel() * parameter.element_size()
-        self.news: News | None = None
-        """None if nothing awaits reduction."""
+        self.origin: Origin | None = None
+        """None unless it is local or in flight."""
+        self.is_reduced = False
+        """Since the last step or zero_grad()."""
         self.existed = False
         """Whether there was a gradient just before backward last reached the parameter."""
         self.stream: Any = None
         """The one in which backward last wrote it, on a GPU."""
         self.undo: Callable[[], None] | None = None
-        self.is_current = False
-        """Whether it has been reduced since the last step or zero_grad()."""
-        self.local_state: tuple[int, int, int | Tensor] | None = None
-        """What the gradient was like after a pass that left it unreduced."""
+        self.local_version: Version | None = None
+        """After a pass that left it local."""
         self.earlier_total: int | None = None
-        """The fingerprint of a reduced gradient that is being added to."""
-        self._last_result: weakref.ref[Tensor] | None = None
-        self._last_version = -1
+        """The checksum of a reduced gradient that is being added to."""
+        self._result: Version | None = None
+        self._reduced_at = 0
         self._reduced_apart: tuple[Tensor, Any] | None = None
+
+    @property
+    def sums(self) -> bool:
+        """Whether a second reduction would change it."""
+        return self.policy.op in (Sum, Product)
 
     def prepare_addition(self, grad: Tensor) -> None:
         """Call before backward may add to `grad`. If it does, drop `undo`."""
@@ -100,72 +116,65 @@ class Gradient:
         kept = None if self._brings_totals() else grad.clone()
         if kept is not None:
             grad.zero_()
-        self.news = News.ADDED
+        self.origin = Origin.ADDED
 
         def undo() -> None:  # torch.autograd.grad reaches a parameter without adding to it.
             if kept is not None:
                 grad.copy_(kept)
-            self.undo = self.earlier_total = self.news = None
+            self.undo = self.earlier_total = self.origin = None
 
         self.undo = undo
         when_backward_ends(lambda: self.undo and self.undo())
 
     def expire(self, parameter: Tensor, zeroed: bool) -> None:
         """After a step or zero_grad(), what is written to the gradient is this rank's own."""
-        self.is_current = False
-        self.local_state = self.earlier_total = None
-        self._last_version = -1 if parameter.grad is None else parameter.grad._version
-        if zeroed:
-            self._last_result = None
+        grad = parameter.grad
+        is_total = self.is_reduced or self._holds_result(grad)
+        self.is_reduced = False
+        self.local_version = self.earlier_total = self._result = None
+        if is_total and grad is not None and not zeroed and self.origin is None:
+            self._result = self.policy.version_of(grad) if self.sums else Version(grad, False)
 
-    def was_written(self, grad: Tensor) -> bool:
-        """Since the last reduction or step, as far as PyTorch counts writes."""
-        return grad._version != self._last_version or not self._is_last_result(grad)
+    def is_unchanged(self, grad: Tensor) -> bool:
+        """Since it was reduced, or since the step that used it."""
+        return self._is_as_in(self._result, grad)
 
-    def remember_local(self, grad: Tensor) -> None:
-        # GradScaler, and writes through `.data`, leave the version as it is.
-        self.local_state = (grad._cdata, grad._version, sample(grad))
+    def is_assigned(self, grad: Tensor) -> bool:
+        """Whether the program has written it in place of backward, where no hook could see it."""
+        return self.origin is None and not self.is_reduced and not self.is_unchanged(grad)
 
-    def require_untouched(self, grad: Tensor | None, at_step: bool) -> None:
+    def is_unknown(self, grad: Tensor) -> bool:
+        """Whether a step must reduce it, although backward has not written it.
+
+        One that is left from the last step may have been written through `.data`, so it is reduced
+        again where that does no harm.
+        """
+        return self.is_assigned(grad) if self.sums else self.origin is None and not self.is_reduced
+
+    def may_hold_total(self, grad: Tensor) -> bool:
+        """Whether the program has had a total since the last step that it could have put here."""
+        return max(self._reduced_at, _sums.last_of(grad.numel())) > self.policy.stepped_at
+
+    def require_untouched(self, grad: Tensor | None) -> None:
         """Clipping or unscaling a rank's own part is not the same as doing so to the total."""
-        before, self.local_state = self.local_state, None
+        before, self.local_version = self.local_version, None
         if grad is None or before is None or _native.size() == 1:
             return
-        is_same = before[:2] == (grad._cdata, grad._version)
-        if is_same and (at_step or not grad.is_cuda):  # Between passes, nothing waits for a GPU.
-            is_same = are_equal(before[2], sample(grad))
-        if not is_same and not is_zero(grad):
+        if not self._is_as_in(before, grad) and not is_zero(grad):
             raise RuntimeError(
                 f"{self.name!r} was changed after a local backward pass, before it was reduced: "
                 "call optimizer.synchronize() before clipping or unscaling"
             )
 
-    def notice_assignment(self, parameter: Tensor) -> None:
-        """Finds a gradient that the program wrote itself, where no hook could see it.
-
-        Averaging a reduced gradient again does no harm, so doubt leads to that. Summing does.
-        """
-        grad = parameter.grad
-        if grad is None:
-            self.news = None
-        elif self.news is None:
-            if self.policy.op in (Sum, Product):
-                reduced = self.is_current or not self.was_written(grad)
-            else:
-                reduced = self.is_current and self._is_last_result(grad)
-            self.news = None if reduced else News.ASSIGNED
-
     def start(self, parameter: Tensor) -> int:
         """Starts the allreduce. A rank without a gradient adds zeros."""
         policy, order = self.policy, memory_order(parameter)
-        wire = grad = self._place(parameter, order)
+        grad = self._place(parameter, order)
         in_engine, custom = split_compressor(policy.compression)
-        context = None
-        if custom is not None:
-            wire, context = custom.compress(grad)
-        if wire is grad and self.news is News.ASSIGNED:
+        wire, context = custom.compress(grad)
+        if wire is grad and self.origin is Origin.ASSIGNED:
             wire = _set_apart(grad, order, self.name)
-        self._reduced_apart = None if wire is grad and custom is None else (wire, context)
+        self._reduced_apart = None if wire is grad and custom is Unchanged else (wire, context)
 
         if order is not None and wire.shape == parameter.shape:
             # The extra dimension makes ranks with different layouts disagree, and not mix them up.
@@ -202,15 +211,14 @@ class Gradient:
         if result.is_sparse:
             grad = parameter.grad = result
         elif grad is not None and self._reduced_apart is not None:
-            grad.copy_(self._decompressed(*self._reduced_apart))
-        self._last_result = None if grad is None else weakref.ref(grad)
-        self._last_version = -1 if grad is None else grad._version
-        self.is_current = True
-        self._reduced_apart = self.news = self.local_state = self.earlier_total = None
+            custom = split_compressor(self.policy.compression)[1]
+            grad.copy_(custom.decompress(*self._reduced_apart))
+        self.mark_reduced(grad)
 
-    def _decompressed(self, wire: Tensor, context: Any) -> Tensor:
-        custom = split_compressor(self.policy.compression)[1]
-        return wire if custom is None else custom.decompress(wire, context)
+    def mark_reduced(self, grad: Tensor | None) -> None:
+        self._result = None if grad is None else self.policy.version_of(grad)
+        self.is_reduced, self._reduced_at = True, _sums.now()
+        self._reduced_apart = self.origin = self.local_version = self.earlier_total = None
 
     def _place(self, parameter: Tensor, order: list[int] | None) -> Tensor:
         """Makes `parameter.grad` a dense tensor that holds this rank's contribution."""
@@ -221,7 +229,7 @@ class Gradient:
             grad = torch.zeros_like(parameter) if self._repeats_sum(grad) else grad.to_dense()
         elif self._repeats_sum(grad):
             return grad.zero_()
-        elif self.news is News.CREATED:
+        elif self.origin is Origin.CREATED:
             if grad.requires_grad:
                 return grad  # A copy would lose the graph that create_graph=True asked for.
         elif not overlaps_itself(grad):
@@ -229,18 +237,26 @@ class Gradient:
         parameter.grad = grad = _set_apart(grad, order, self.name)
         return grad
 
-    def _is_last_result(self, grad: Tensor) -> bool:
-        return self._last_result is not None and self._last_result() is grad
+    def _is_as_in(self, version: Version | None, grad: Tensor) -> bool:
+        if version is None or not version.is_current(grad):
+            return False
+        if version.has_uncounted_writes(grad):
+            self.policy.has_uncounted_writes = True
+            return False
+        return True
+
+    def _holds_result(self, grad: Tensor | None) -> bool:
+        return grad is not None and self._result is not None and self._result.is_of(grad)
 
     def _note_total(self, grad: Tensor) -> bool:
         """Whether `grad` is the result of an earlier reduction."""
         sums = self.policy.op == Sum
-        if self.news is not None or not (self.is_current or (sums and self._is_last_result(grad))):
+        if self.origin is not None or not (self.is_reduced or (sums and self._holds_result(grad))):
             return False
-        if self.was_written(grad) and is_zero(grad):
+        if not self.is_unchanged(grad) and is_zero(grad):
             return False
         # Averaging comes out right even if ranks have changed their totals in different ways.
-        self.earlier_total = fingerprint([grad], whole=True) if sums else 0
+        self.earlier_total = checksum_of(grad) if sums else 0
         return True
 
     def _brings_totals(self) -> bool:

@@ -1,5 +1,6 @@
 """All collectives as one PyTorch operator, which gives them gradients and lets them be compiled."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,10 +8,12 @@ import torch
 from torch import Tensor
 
 from roundel import _native
-from roundel.common._adjoints import backward_of
+from roundel.common._adjoints import MISPAIRED, needs_inputs, pull_back, weigh
 from roundel.common._lifecycle import rank, size
-from roundel.common._ops import Request, Sum, barrier_among
-from roundel.common._process_sets import place_in, share_of
+from roundel.common._lists import at
+from roundel.common._ops import Request, barrier_among
+from roundel.common._process_sets import Ranks, place_in, share_of
+from roundel.common.exceptions import HorovodInternalError
 from roundel.torch._start import start
 
 is_compiling: Callable[[], bool] = (
@@ -23,13 +26,29 @@ is_dynamo_compiling: Callable[[], bool] = getattr(
 
 _library = torch.library.Library("roundel", "DEF")
 # `rows` gives the lengths of the results where they are known beforehand. `rank` and `size` keep
-# the compiler's caches from giving one rank what it compiled for another.
+# the compiler's caches from giving one rank what it compiled for another. The last result numbers
+# the call, and a backward gets that of its forward as `origin`.
 _library.define(
-    "collective(Tensor[] tensors, Tensor? splits, SymInt[] rows, str kind, str? name, int[] ranks, "
-    "int op, float prescale, float postscale, int compression, int root, int rank, int size) "
-    "-> Tensor[]"
+    "collective(Tensor[] tensors, Tensor? splits, SymInt[] rows, Tensor? origin, str kind, "
+    "str? name, int[] ranks, int op, float prescale, float postscale, int compression, int root, "
+    "int rank, int size) -> Tensor[]"
 )
 _operator = torch.ops.roundel.collective.default
+
+
+def _call(
+    request: Request,
+    tensors: Sequence[Tensor],
+    splits: Tensor | None,
+    rows: Sequence[int],
+    origin: Tensor | None,
+) -> list[Tensor]:
+    kind, name, ranks, op, prescale, postscale, compression, root = request
+    results: list[Tensor] = _operator(
+        list(tensors), splits, list(rows), origin, kind, name, list(ranks),
+        op, float(prescale), float(postscale), compression, root, rank(), size(),
+    )  # fmt: skip
+    return results
 
 
 def apply(
@@ -37,55 +56,95 @@ def apply(
     tensors: Sequence[Tensor],
     splits: Tensor | None = None,
     rows: Sequence[int] = (),
+    origin: Tensor | None = None,
 ) -> list[Tensor]:
     """Gives what `start` does."""
-    kind, name, ranks, op, prescale, postscale, compression, root = request
-    results: list[Tensor] = _operator(
-        list(tensors), splits, list(rows), kind, name, list(ranks),
-        op, float(prescale), float(postscale), compression, root, rank(), size(),
-    )  # fmt: skip
-    return results
+    return _call(request, tensors, splits, rows, origin)[:-1]
+
+
+@functools.lru_cache(maxsize=4096)
+def _counter(name: str, ranks: Ranks) -> list[int]:
+    return [0]
+
+
+def count_call(request: Request, step: int = 1) -> int:
+    """Counts the calls that pair by their order: those of one name, with their backwards."""
+    counter = _counter(str(request.name or None).partition(".gradient")[0], request.ranks)
+    counter[0] += step
+    return counter[0]
 
 
 def _request_of(kind: str, name: str | None, ranks: list[int], *rest: Any) -> Request:
     return Request(kind, name, tuple(ranks), *rest[:-2])
 
 
-def _compute(tensors: list[Tensor], splits: Tensor | None, rows: list[int], *fields: Any) -> Any:
-    request = _request_of(*fields)
+def _compute(
+    tensors: list[Tensor], splits: Tensor | None, rows: list[int], origin: Tensor | None, *rest: Any
+) -> list[Tensor]:
+    request = _request_of(*rest)
+    number = count_call(request, 0 if request.kind == "barrier" else 1)
+    counts = () if splits is None else splits.tolist()
     if request.kind == "barrier":
         barrier_among(request.ranks)
-        return [tensors[0].clone()]
-    if request.kind == "ungather":
-        return _ungather(request, tensors, rows)
-    counts = () if splits is None else splits.tolist()
-    return _native.synchronize(start(request, tensors, list, counts))
+        results = [tensors[0].clone()]
+    elif origin is None:
+        results = _run(request, tensors, counts)
+    else:
+        # Ranks agree on how many calls ago the forward was, even if their totals differ.
+        tag = tensors[0].new_empty((0, abs(number - int(origin))))
+        results = _run_backward(request, tensors, counts, rows, tag)
+    return [*results, torch.tensor(number, device="cpu")]
 
 
-def _ungather(request: Request, tensors: list[Tensor], rows: list[int]) -> list[Tensor]:
-    """This rank's rows of the average, for ranks that gave `rows` to an allgather."""
+def _run(request: Request, tensors: list[Tensor], counts: Sequence[int] = ()) -> list[Tensor]:
+    results: list[Tensor] = _native.synchronize(start(request, tensors, list, counts))
+    return results
+
+
+def _run_backward(
+    request: Request, tensors: list[Tensor], counts: Sequence[int], rows: list[int], tag: Tensor
+) -> list[Tensor]:
+    try:
+        if request.kind == "ungather":
+            return _ungather(request, tensors, rows, tag)
+        if request.kind != "alltoall":
+            return _run(request, [*tensors, tag])[:-1]
+        _run(Request("allreduce", request.name, request.ranks), [tag])  # It takes one tensor.
+        return _run(request, tensors, counts)
+    except HorovodInternalError as error:
+        if not str(error).startswith("Mismatched"):
+            raise
+        raise HorovodInternalError(f"{error}{MISPAIRED}") from None
+
+
+def _ungather(
+    request: Request, tensors: list[Tensor], rows: list[int], tag: Tensor
+) -> list[Tensor]:
+    """This rank's rows of the sum, for ranks that gave `rows` to an allgather."""
+    *sums, _ = _run(request._replace(kind="allreduce"), [*tensors, tag])
     own = torch.tensor([[_native.rank(), *rows]], device="cpu")
-    [table] = _native.synchronize(start(request._replace(kind="allgather"), [own], list))
+    [table] = _run(request._replace(kind="allgather"), [own])
     firsts = table[table[:, 0] < _native.rank(), 1:].sum(0).tolist()
-    means = _native.synchronize(start(request._replace(kind="allreduce"), tensors, list))
-    return [m[first : first + n].clone() for m, first, n in zip(means, firsts, rows, strict=True)]
+    return [s[first : first + n].clone() for s, first, n in zip(sums, firsts, rows, strict=True)]
 
 
-def _describe(tensors: list[Tensor], splits: Tensor | None, rows: list[int], *fields: Any) -> Any:
+def _describe(
+    tensors: list[Tensor], splits: Tensor | None, rows: list[int], origin: Tensor | None, *rest: Any
+) -> list[Tensor]:
     """Gives empty results, for the compiler."""
-    request = _request_of(*fields)
-    members = place_in(request.ranks)[1]
+    request, where = _request_of(*rest), "cpu" if tensors[0].is_cuda else None
+    number = tensors[0].new_empty((), dtype=torch.int64, device=where)
     if request.kind in ("allreduce", "broadcast", "barrier"):
-        return [tensor.new_empty(tensor.shape) for tensor in tensors]
+        return [*(tensor.new_empty(tensor.shape) for tensor in tensors), number]
     if request.kind == "reducescatter":
         rows = [share_of(tensor.shape[0], request.ranks) for tensor in tensors]
     elif not rows:
         rows = [_unknown_length(request) for _ in tensors]
     results = [t.new_empty((n, *t.shape[1:])) for t, n in zip(tensors, rows, strict=True)]
     if request.kind == "alltoall":
-        where = "cpu" if tensors[0].is_cuda else None
+        members = place_in(request.ranks)[1]
         results.append(tensors[0].new_empty(members, dtype=torch.int32, device=where))
-    return results
+    return [*results, number]
 
 
 def _unknown_length(request: Request) -> Any:
@@ -94,53 +153,65 @@ def _unknown_length(request: Request) -> Any:
     return torch.library.get_ctx().new_dynamic_size()
 
 
-class _Differentiable(torch.autograd.Function):
-    """The gradients follow Horovod's conventions."""
+class _Backward:
+    """Of one call, whose inputs had `rows`."""
 
+    def __init__(
+        self, ranks: Ranks, rows: list[int], received: Tensor | None, origin: Tensor
+    ) -> None:
+        self._ranks, self._rows, self._received, self._origin = ranks, rows, received, origin
+
+    def run(self, request: Request, arrays: Sequence[Tensor]) -> list[Tensor]:
+        return apply(request, arrays, self._received, self._rows, self._origin)[: len(arrays)]
+
+    def own_rows(self, request: Request, arrays: Sequence[Tensor]) -> list[Tensor]:
+        return self.run(request._replace(kind="ungather"), arrays)
+
+    def keep_on_root(self, array: Tensor, root: int) -> Tensor:
+        # Not new zeros: every rank's graph must keep the allreduce.
+        return torch.where(torch.full((), _native.rank() == root, device=array.device), array, 0)
+
+    def member_count(self, like: Tensor) -> int:
+        return place_in(self._ranks)[1]
+
+    def equal(self, array: Tensor, other: Tensor | int) -> Tensor:
+        return (array == other).to(array.dtype)
+
+
+class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, request: Request, splits: Any, rows: Any, *tensors: Tensor) -> Any:
+    def forward(
+        ctx: Any, request: Request, splits: Any, rows: Any, origin: Any, *tensors: Tensor
+    ) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
-            results = apply(request, tensors, splits, rows)
-        ctx.request, ctx.shapes = request, [tensor.shape for tensor in tensors]
-        ctx.save_for_backward(*results[len(tensors) :])
+            results = _call(request, tensors, splits, rows, origin)
+        # The adjoint of taking one's own rows of a sum is that of a reducescatter.
+        ctx.request = (
+            request._replace(kind="reducescatter") if request.kind == "ungather" else request
+        )
+        ctx.shapes = [tensor.shape for tensor in tensors]
+        # A backward pass frees what is saved, and each result of a group may get one of its own.
+        ctx.received = results[-2].detach() if request.kind == "alltoall" else None
+        ctx.number = results[-1].detach()
+        if needs_inputs(request):
+            ctx.save_for_backward(*tensors)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        wanted = [index for index, needed in enumerate(ctx.needs_input_grad[3:]) if needed]
-        shapes = [ctx.shapes[index] for index in wanted]
+        wanted = [index for index, needed in enumerate(ctx.needs_input_grad[4:]) if needed]
+        shapes = at(wanted, ctx.shapes)
         rows = [shape[0] if shape else 1 for shape in shapes]
-        pulled = _pull(ctx.request, [gradients[i] for i in wanted], rows, *ctx.saved_tensors)
-        by_index = {
-            i: g.reshape(shape) for i, g, shape in zip(wanted, pulled, shapes, strict=False)
-        }
-        return None, None, None, *(by_index.get(index) for index in range(len(ctx.shapes)))
+        backward = _Backward(ctx.request.ranks, rows, ctx.received, ctx.number)
+        pulled = pull_back(backward, ctx.request, at(wanted, gradients))
+        if needs_inputs(ctx.request):
+            pulled = weigh(backward, ctx.request, pulled, at(wanted, ctx.saved_tensors))
+        by_index = {i: g.reshape(shape) for i, g, shape in zip(wanted, pulled, shapes, strict=True)}
+        return None, None, None, None, *(by_index.get(index) for index in range(len(ctx.shapes)))
 
 
-def _pull(
-    forward: Request, gradients: list[Tensor], rows: list[int], received: Tensor | None = None
-) -> list[Tensor]:
-    request = backward_of(forward)
-    if forward.kind == "allreduce":
-        return apply(request, gradients)
-    if forward.kind == "alltoall":
-        return apply(request, gradients, received, rows)
-    if forward.kind == "allgather":
-        return apply(request._replace(kind="ungather"), gradients, None, rows)
-    if forward.kind == "broadcast":
-        means = apply(request, gradients)
-        # Not new zeros: every rank's graph must keep the allreduce.
-        keep = torch.full((), _native.rank() == forward.root, device=means[0].device)
-        return [torch.where(keep, mean, 0) for mean in means]
-    members = place_in(forward.ranks)[1]
-    scale = forward.prescale * forward.postscale * (members if forward.op == Sum else 1)
-    if forward.kind == "ungather":
-        scale /= members
-    return apply(request, [gradient * scale for gradient in gradients], None, rows)
-
-
-def _with_autograd(tensors: list[Tensor], splits: Any, rows: Any, *fields: Any) -> Any:
-    return list(_Differentiable.apply(_request_of(*fields), splits, rows, *tensors))
+def _with_autograd(tensors: list[Tensor], splits: Any, rows: Any, origin: Any, *rest: Any) -> Any:
+    return list(_Differentiable.apply(_request_of(*rest), splits, rows, origin, *tensors))
 
 
 def _keep_calls_in_order() -> None:

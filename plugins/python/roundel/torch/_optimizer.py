@@ -9,17 +9,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from roundel import _native
+from roundel.common._compression import Compressor
 from roundel.common._ops import Adasum, Average
 from roundel.common._policy import WRAPPED_TWICE, checked_passes
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+from roundel.torch import _clipping
 from roundel.torch._adasum import AdasumAttachment
-from roundel.torch._attachments import (
-    Attachment,
-    GradientAttachment,
-    parameters_of,
-)
-from roundel.torch._compression import Compression, Compressor
+from roundel.torch._attachments import Attachment, GradientAttachment
+from roundel.torch._compression import Compression
 from roundel.torch._gradient import Policy
+from roundel.torch._optimizer_state import parameters_of, require_optimizer
 from roundel.torch._reducer import reducer
 
 
@@ -49,7 +48,7 @@ class _Distributed:
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """Inside it, `step()` relies on an earlier `synchronize()`."""
+        """Inside it, `step()` raises if backward has left a gradient to be reduced."""
         before, self._roundel.skip_synchronize = self._roundel.skip_synchronize, True
         try:
             yield
@@ -124,10 +123,7 @@ def DistributedOptimizer(
     """
     _native.size()  # Raises before init().
     ranks = ranks_of(process_set)
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(
-            f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}"
-        )
+    require_optimizer(optimizer)
     if hasattr(optimizer, "_roundel"):
         raise ValueError(WRAPPED_TWICE)
     policy = Policy(
@@ -139,6 +135,7 @@ def DistributedOptimizer(
         optimizer, _checked_names(optimizer, named_parameters), policy
     )
 
+    _clipping.install()
     base = type(optimizer)
     subclass = type(base.__name__, (_Distributed, base), {"__module__": base.__module__})
     wrapped: Any = object.__new__(subclass)

@@ -20,7 +20,7 @@ from roundel.torch._completer import Completer
 from roundel.torch._cuda import keep_for_current_stream
 from roundel.torch._sparse import start_sparse
 from roundel.torch._start import start, start_if_simple, start_into
-from roundel.torch._work import Work
+from roundel.torch._work import Queue, Work
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
@@ -75,7 +75,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         self._has_all_ranks = len(ranks) == _native.size()
         self._serials = itertools.count()
         self._messages: collections.Counter[tuple[int, int, int]] = collections.Counter()
-        self._completer = Completer()
+        self._completer, self._queue = Completer(), Queue()
 
     def getBackendName(self) -> str:
         return "roundel"
@@ -236,7 +236,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         return self._request(kind, op=_OPS[name])
 
     def _work(self, handle: int, outputs: list[Tensor]) -> Work:
-        return Work(handle, outputs, self._completer)
+        return Work(handle, outputs, self._completer, self._queue)
 
     def _between_flat(self, request: Request, inputs: list[Tensor], outputs: list[Tensor]) -> Work:
         return self._work(_start_flat(request, inputs, outputs), outputs)
@@ -279,4 +279,4 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         pair = tuple(sorted((self._ranks[source], self._ranks[destination])))
         request = Request("broadcast", name, pair, root=self._ranks[source])
         # A message may be long in coming, and must not hold up the futures of collectives.
-        return Work(_start_flat(request, tensors, tensors), tensors, Completer(), may_idle=True)
+        return Work(_start_flat(request, tensors, tensors), tensors, Completer(), None)

@@ -15,8 +15,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from roundel import _native
 from roundel.common._process_sets import Ranks
 from roundel.torch._cuda import stream_of, within
-from roundel.torch._gradient import Gradient, News, Policy, when_backward_ends
-from roundel.torch._ledger import Ledger, Tracked
+from roundel.torch._gradient import Gradient, Origin, Policy, when_backward_ends
+from roundel.torch._round import ReductionRound, Tracked
+from roundel.torch._settings import Settings
 
 _BUCKET_BYTES = 8 << 20
 _current_pass = torch._C._current_graph_task_id
@@ -25,7 +26,7 @@ _current_pass = torch._C._current_graph_task_id
 class Reducer:
     def __init__(self) -> None:
         self._by_parameter = WeakIdKeyDictionary()
-        self._ledgers: dict[Ranks, Ledger] = {}
+        self._rounds: dict[Ranks, ReductionRound] = {}
         self._lock = threading.RLock()
         self._due: set[Policy] = set()
         self._bucket: list[Tracked] = []
@@ -36,9 +37,9 @@ class Reducer:
 
     def prefix_for(self, ranks: Ranks) -> str:
         """For the names of a new optimizer's gradients."""
-        ledger = self._ledgers.setdefault(ranks, Ledger(ranks))
-        ledger.optimizers += 1
-        return "gradient." if ledger.optimizers == 1 else f"gradient{ledger.optimizers - 1}."
+        round_ = self._rounds.setdefault(ranks, ReductionRound(ranks))
+        round_.optimizers += 1
+        return "gradient." if round_.optimizers == 1 else f"gradient{round_.optimizers - 1}."
 
     def track(self, parameter: Tensor, name: str, policy: Policy) -> Gradient:
         """A parameter that several optimizers share is reduced once, by the newest policy."""
@@ -50,11 +51,11 @@ class Reducer:
             self.end_backward()
             gradient.name = name
         gradient.policy = policy
-        self._ledgers[policy.ranks].by_name[gradient.name] = gradient
+        self._rounds[policy.ranks].by_name[gradient.name] = gradient
         return gradient
 
     @torch.no_grad()
-    def synchronize(self, policy: Policy, tracked: Collection[Tracked]) -> None:
+    def synchronize(self, policy: Policy, tracked: Collection[Tracked], settings: Settings) -> None:
         """Reduces what backward has not. Returns once all ranks have come here."""
         self.end_backward()
         for parameter, gradient in tracked:
@@ -62,10 +63,9 @@ class Reducer:
                 raise ValueError(
                     f"a newer optimizer reduces {gradient.name!r} in another process set"
                 )
-            if gradient.local_state is not None:
-                gradient.require_untouched(parameter.grad, at_step=True)
-        # A rank that has joined takes no steps meanwhile.
-        policy.steps = self._ledgers[policy.ranks].synchronize(tracked, policy.steps)
+            if gradient.local_version is not None:
+                gradient.require_untouched(parameter.grad)
+        self._rounds[policy.ranks].synchronize(policy, tracked, settings)
         policy.has_local_passes = False
 
     @torch.no_grad()
@@ -75,7 +75,7 @@ class Reducer:
         local, self._local = self._local, []
         for parameter, gradient in local:
             if parameter.grad is not None:
-                gradient.remember_local(parameter.grad)
+                gradient.local_version = gradient.policy.version_of(parameter.grad)
         due, self._due = self._due, set()
         if not due:
             return
@@ -86,7 +86,7 @@ class Reducer:
             policy.last_pass = None  # The rest of an outer pass needs a round of its own.
             policy.has_local_passes = False
         for ranks in sorted({policy.ranks for policy in due}):
-            self._ledgers[ranks].end_backward()
+            self._rounds[ranks].end_backward()
 
     def _hook(self, parameter: Tensor, gradient: Gradient) -> None:
         if not (parameter.is_floating_point() or parameter.is_complex()):
@@ -113,23 +113,23 @@ class Reducer:
     def _before_accumulation(self, gradient: Gradient, _incoming: Tensor) -> None:
         parameter = gradient.parameter()
         gradient.existed = parameter is not None and parameter.grad is not None
-        ledger = self._ledgers[gradient.policy.ranks]
-        if gradient.name in ledger.in_flight:
+        round_ = self._rounds[gradient.policy.ranks]
+        if gradient.name in round_.in_flight:
             # Nested passes, as in checkpointing, can reach it twice; or the last pass raised.
             self.end_backward()
         if parameter is not None and parameter.grad is not None and _native.is_initialized():
-            if gradient.local_state is not None:
-                gradient.require_untouched(parameter.grad, at_step=False)
+            if gradient.local_version is not None:
+                gradient.require_untouched(parameter.grad)
             gradient.prepare_addition(parameter.grad)
 
     def _after_accumulation(self, gradient: Gradient, parameter: Tensor) -> None:
         policy, this_pass = gradient.policy, _current_pass()
         gradient.undo, gradient.stream = None, stream_of(parameter)
         if not gradient.existed:
-            gradient.news = News.CREATED
-            gradient.local_state = gradient.earlier_total = None
-        elif gradient.news is None:
-            gradient.news = News.ADDED
+            gradient.origin = Origin.CREATED
+            gradient.local_version = gradient.earlier_total = None
+        elif gradient.origin is None:
+            gradient.origin = Origin.ADDED
         if policy.last_pass != this_pass:
             self._begin_pass(policy, this_pass)
         if policy in self._due:
@@ -159,12 +159,12 @@ class Reducer:
         for parameter, gradient in bucket:
             if parameter.grad is not None:
                 with within(gradient.stream):
-                    self._ledgers[gradient.policy.ranks].start(gradient, parameter)
+                    self._rounds[gradient.policy.ranks].start(gradient, parameter)
 
     def _start_earlier_passes(self, due: set[Policy]) -> None:
         for parameter, gradient in list(self._by_parameter.items()):
-            if gradient.news and gradient.policy in due and parameter.grad is not None:
-                self._ledgers[gradient.policy.ranks].start(gradient, parameter)
+            if gradient.origin and gradient.policy in due and parameter.grad is not None:
+                self._rounds[gradient.policy.ranks].start(gradient, parameter)
 
 
 reducer = Reducer()

@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from roundel.common._compression import Compressor
 from roundel.common._ops import Average, Request, choose_op
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 from roundel.torch._calls import as_group, begin, only, run_reduction
-from roundel.torch._compression import Compression, Compressor
+from roundel.torch._compression import Compression
 
 
 def _request(

@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from roundel import _native
-from roundel.sparse._shard import Shard
+from roundel.sparse._shard import Shard, all_shards
 from roundel.torch._dlpack import from_dlpack, to_dlpack
-from roundel.torch._tensors import on_host
+from roundel.torch._tensors import on_host, overlaps_itself
 
 _GAUGE = (0.96, 0.28)
 """Of length 1. Anything but scaling changes the ratio of the two."""
@@ -56,6 +57,13 @@ def is_mirrored(tensor: object) -> bool:
     """Whether all ranks should hold the same."""
     shard = shard_of(tensor)
     return not is_of_table(tensor) or (shard is not None and shard.is_mirrored)
+
+
+def is_replicated(parameter: Tensor) -> bool:
+    """Subclasses that dispatch by themselves, such as DTensor, may hold a shard."""
+    is_ordinary = type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__
+    has_values = parameter.layout is torch.strided and not (is_lazy(parameter) or parameter.is_meta)
+    return is_ordinary and has_values and is_mirrored(parameter) and not overlaps_itself(parameter)
 
 
 # A shard may lie on a GPU. The rows that a step uses then cross the host, where ids are routed.
@@ -191,6 +199,11 @@ class TorchShard(Shard):
                 f"table {self.name!r} has missed updates while this rank had joined: wrap its "
                 "optimizer in DistributedOptimizer"
             )
+
+
+def table_gradients() -> list[Tensor | None]:
+    shards = [shard for shard in all_shards() if isinstance(shard, TorchShard)]
+    return [parameter.grad for shard in shards for parameter in (shard.weight, shard.gauge)]
 
 
 def set_gauges(shards: Sequence[TorchShard]) -> None:

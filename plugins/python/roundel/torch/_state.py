@@ -1,19 +1,31 @@
 """Copies a model's state from one rank to the others, and checks that it has stayed the same."""
 
+import weakref
 from collections.abc import Iterable, Mapping
 
+import cloudpickle
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from roundel.common._mirror import require_same_names, verify
+from roundel.common._mirror import find_differences, require_same_names, verify
 from roundel.common._ops import Request, synchronize_all
-from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
-from roundel.torch._optimizer_state import broadcast_optimizer_state
-from roundel.torch._shard import is_mirrored
+from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
+from roundel.torch._first_forward import before_mirroring
+from roundel.torch._optimizer_state import copy_optimizer
+from roundel.torch._plain_state import PlainState
+from roundel.torch._shard import is_mirrored, is_of_table
 from roundel.torch._start import start_into
+from roundel.torch._sync_batch_norm import agree_on_numbers
 from roundel.torch._tensors import check_tensor, checksum, overlaps_itself
+from roundel.torch._values import broadcast_value
 
 Variables = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Tensor]
+
+_EXTRA_STATE = "_extra_state"
+COMPANIONS = "_roundel_companions"
+
+mirrored_modules: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def _by_name(variables: Variables, what: str) -> dict[str, Tensor]:
@@ -46,21 +58,101 @@ def _unexpanded(tensor: Tensor) -> Tensor:
     return tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())]
 
 
+def copy_tensors(tensors: Mapping[str, Tensor], root: int, ranks: Ranks) -> None:
+    before_mirroring(tensors.values())
+    require_same_names("parameters", tensors, ranks)
+    handles = []
+    for key, tensor in tensors.items():
+        group = [_unexpanded(tensor)]
+        request = Request("broadcast", f"parameter.{key}", ranks, root=root)
+        handles.append(start_into(request, group, group, list))
+    synchronize_all(handles)
+
+
+def _require_equal(extra_states: Mapping[str, object], ranks: Ranks) -> None:
+    """A state_dict holds copies of them, and writing to those would change no module."""
+    checksums = {
+        key: checksum(state) if isinstance(state, Tensor) else cloudpickle.dumps(state).hex()
+        for key, state in extra_states.items()
+    }
+    if differences := find_differences(checksums, ranks):
+        raise ValueError(
+            f"{next(iter(differences))!r} differs between the ranks, and a module's extra state "
+            "cannot be changed through its state_dict: call mirror(model)"
+        )
+
+
 def broadcast_parameters(
     params: Variables, root_rank: int, process_set: ProcessSet = global_process_set
 ) -> None:
     """Overwrites the tensors with those of the root.
 
-    Takes `model.state_dict()`, `model.named_parameters()` or `model.parameters()`.
+    Args:
+        params: `model.state_dict()`, `model.named_parameters()` or `model.parameters()`.
+        root_rank: The rank to copy from.
+        process_set: The ranks that call this.
     """
-    tensors, ranks = _by_name(params, "params"), ranks_of(process_set)
-    require_same_names("parameters", tensors, ranks)
-    handles = []
-    for key, tensor in tensors.items():
-        group = [_unexpanded(tensor)]
-        request = Request("broadcast", f"parameter.{key}", ranks, root=root_rank)
-        handles.append(start_into(request, group, group, list))
-    synchronize_all(handles)
+    ranks = ranks_of(process_set)
+    if isinstance(params, Mapping) and (
+        extra := {key: params[key] for key in params if str(key).endswith(_EXTRA_STATE)}
+    ):
+        _require_equal(extra, ranks)
+        params = {key: params[key] for key in params if key not in extra}
+    copy_tensors(_by_name(params, "params"), root_rank, ranks)
+
+
+def _reacts_to_loading(module: nn.Module) -> bool:
+    """Whether it may compute something from its state when that is loaded, and keep it."""
+    is_stock = type(module)._load_from_state_dict.__module__.startswith(("torch.", "roundel."))
+    return not is_stock or bool(module._load_state_dict_post_hooks)
+
+
+def copy_module(module: nn.Module, root: int, ranks: Ranks) -> None:
+    copy_tensors(_variables_of(module, buffers=True), root, ranks)
+    mirrored_modules.add(module)
+    agree_on_numbers(module.modules())
+    # The rest of a state_dict, such as extra state, reaches a module only by being loaded.
+    copied = {id(tensor) for tensor in [*module.parameters(), *module.buffers()]}
+    state = module.state_dict(keep_vars=True)
+    rest = {k: v for k, v in state.items() if id(v) not in copied and not is_of_table(v)}
+    theirs = broadcast_value(lambda: rest, root, ranks)
+    if theirs is not None and (theirs or any(map(_reacts_to_loading, module.modules()))):
+        state.update(theirs)
+        module.load_state_dict(state, strict=False)
+
+
+def _copy_object(name: str, value: object, root: int, ranks: Ranks) -> None:
+    if isinstance(value, nn.Module):
+        copy_module(value, root, ranks)
+    elif isinstance(value, Optimizer):
+        copy_optimizer(value, root, ranks)
+    elif isinstance(value, Tensor):
+        copy_tensors(_by_name({name: value}, name), root, ranks)
+    elif isinstance(value, torch.Generator):
+        if (state := broadcast_value(value.get_state, root, ranks)) is not None:
+            value.set_state(state)
+    elif hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+        stateful = PlainState(value) if hasattr(value, "optimizer") else value
+        if (state := broadcast_value(stateful.state_dict, root, ranks)) is not None:
+            stateful.load_state_dict(state)
+    elif isinstance(value, dict):
+        held = {key: item for key, item in value.items() if hasattr(item, "load_state_dict")}
+        copy_objects({f"{name}[{key!r}]": item for key, item in held.items()}, root, ranks)
+        plain = {key: item for key, item in value.items() if key not in held}
+        if (entries := broadcast_value(lambda: plain, root, ranks)) is not None:
+            value.clear()
+            value.update(entries | held)
+    else:
+        raise TypeError(
+            f"mirror cannot change {name}, a {type(value).__name__}, in place: give it state_dict "
+            f"and load_state_dict, put it in a dict, or use {name} = broadcast_object({name})"
+        )
+
+
+def copy_objects(objects: Mapping[str, object], root: int, ranks: Ranks) -> None:
+    require_same_names("arguments of mirror", objects, ranks)
+    for name in sorted(objects):
+        _copy_object(name, objects[name], root, ranks)
 
 
 def mirror(
@@ -68,11 +160,37 @@ def mirror(
     optimizer: Optimizer | None = None,
     root_rank: int = 0,
     process_set: ProcessSet = global_process_set,
+    **objects: object,
 ) -> None:
-    """Gives every rank the root's parameters, buffers and optimizer state."""
-    broadcast_parameters(_variables_of(model, buffers=True), root_rank, process_set)
+    """Gives every rank the root's model, optimizer and other objects, in place.
+
+    Args:
+        model: A module, whose parameters, buffers and extra state are copied, or tensors.
+        optimizer: Its state is copied, with the schedulers and the `GradScaler` that act on it.
+        root_rank: The rank to copy from.
+        process_set: The ranks that call this.
+        **objects: More modules and optimizers, tensors, generators, dicts, and anything with
+            `state_dict` and `load_state_dict`. None is skipped.
+
+    Raises:
+        HorovodInternalError: On all ranks, if some lack a variable or an object.
+    """
+    ranks = ranks_of(process_set)
+    objects = {name: value for name, value in objects.items() if value is not None}
+    if isinstance(model, nn.Module):
+        copy_module(model, root_rank, ranks)
+    else:
+        broadcast_parameters(model, root_rank, process_set)
     if optimizer is not None:
-        broadcast_optimizer_state(optimizer, root_rank, process_set=process_set)
+        copy_optimizer(optimizer, root_rank, ranks)
+    copy_objects(objects, root_rank, ranks)
+    if optimizer is not None and objects:
+        # A join copies those that steps change, such as a moving average.
+        vars(optimizer)[COMPANIONS] = {
+            name: value
+            for name, value in objects.items()
+            if hasattr(value, "load_state_dict") and not isinstance(value, Optimizer)
+        }
 
 
 def verify_mirrored(

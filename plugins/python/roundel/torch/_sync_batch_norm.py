@@ -1,16 +1,58 @@
 """Batch normalisation over the batches of all ranks."""
 
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from roundel.common._lifecycle import size
 from roundel.common._ops import Sum
-from roundel.torch._allreduce import allreduce
+from roundel.common.exceptions import HorovodInternalError
+from roundel.torch._allreduce import grouped_allreduce
+from roundel.torch._instances import norms
 from roundel.torch._operator import is_compiling
 
+_OTHER_LAYER = (
+    "\nThe ranks are in different SyncBatchNorm layers. All must run the same ones in the same "
+    "order: give an empty batch to one that a rank does not need, or use a plain BatchNorm there. "
+    "If ranks have made different numbers of layers, call mirror(model)."
+)
 
-def _moments(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+# A layer gets an odd number when it is made. One rank may make more layers than another, so it gets
+# an even one when all ranks first mirror it or wrap its optimizer.
+_own_numbers = itertools.count(1, 2)
+_agreed_numbers = itertools.count(0, 2)
+
+
+def agree_on_numbers(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        if isinstance(module, SyncBatchNorm) and module._number % 2:
+            module._number = next(_agreed_numbers)
+
+
+def norms_with(weights: Iterable[Tensor]) -> list[nn.Module]:
+    """In the order of the weights."""
+    by_weight = {id(getattr(norm, "weight", None)): norm for norm in norms.alive()}
+    return [by_weight[id(weight)] for weight in weights if id(weight) in by_weight]
+
+
+def _add_up(own: Tensor, number: int) -> Tensor:
+    # The empty tensor's shape has the engine compare the layers' numbers.
+    group = [own, own.new_empty((0, number))]
+    if is_compiling():
+        return grouped_allreduce(group, name="roundel.batch_norm", op=Sum)[0]
+    try:
+        return grouped_allreduce(group, name="roundel.batch_norm", op=Sum)[0]
+    except HorovodInternalError as error:
+        if not str(error).startswith("Mismatched"):
+            raise
+        raise HorovodInternalError(f"{error}{_OTHER_LAYER}") from None
+
+
+def _moments(values: Tensor, number: int) -> tuple[Tensor, Tensor, Tensor]:
     """The count, and each channel's mean and variance, over all ranks."""
     dims = [0, *range(2, values.dim())]
     count = values.numel() // values.shape[1]
@@ -21,7 +63,7 @@ def _moments(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     # In float64, the squares lose nothing that float32 could show.
     mean = mean.double()
     own = torch.stack([torch.ones_like(mean), mean, variance.double() + mean.square()]) * count
-    counts, sums, squares = allreduce(own, name="roundel.batch_norm", op=Sum).unbind()
+    counts, sums, squares = _add_up(own, number).unbind()
     total = counts[0].detach()
     mean = sums / total
     return total, mean, (squares / total - mean.square()).clamp_min(0)
@@ -32,6 +74,25 @@ class SyncBatchNorm(_BatchNorm):
 
     In training mode its forward and backward are collectives. Batches may differ in size.
     """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        arguments = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(*arguments, **options)
+        self._number = next(_own_numbers)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._number = next(_own_numbers)  # A copy is another layer.
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2 or input.shape[1] != self.num_features:
@@ -44,7 +105,7 @@ class SyncBatchNorm(_BatchNorm):
             return super().forward(input)
         self._check_input_dim(input)
         values = input if input.dtype == torch.float64 else input.float()
-        count, mean, variance = _moments(values)
+        count, mean, variance = _moments(values, self._number)
         # Looking at the count would wait for a GPU.
         if not is_compiling() and input.numel() <= self.num_features and count <= 1:
             raise ValueError("training needs more than 1 value for each channel over all ranks")

@@ -1,8 +1,12 @@
 """An operation of the engine's, as torch.distributed expects it."""
 
+import collections
+import contextlib
+import itertools
 import math
 import threading
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -30,22 +34,31 @@ class _Unfinished(set["Work"]):
 
 
 _unfinished = _Unfinished()
+_serials = itertools.count()
+
+Queue = collections.deque["Work"]
+"""A group's collectives that have not ended, oldest first."""
 
 
 class Work(dist.Work):
     _ended = False
     _error: Exception | None = None
+    _earlier_error: Exception | None = None
     _future: Any = None
     _card: torch.device | None = None
     _done_on_card: Any = None
 
     def __init__(
-        self, handle: int, outputs: list[Tensor], completer: Completer, may_idle: bool = False
+        self, handle: int, outputs: list[Tensor], completer: Completer, queue: Queue | None
     ) -> None:
-        """With `may_idle`, a pending future does not make the rank count as blocked."""
+        """A work ends only after those before it in `queue`.
+
+        A message has none, and its pending future does not make the rank count as blocked.
+        """
         super().__init__()
         self._handle, self._outputs, self._completer = handle, outputs, completer
-        self._may_idle = may_idle
+        self._may_idle, self._queue = queue is None, Queue() if queue is None else queue
+        self._serial = next(_serials)
         self._lock = threading.Lock()
         for output in outputs:
             if output.is_cuda:
@@ -53,22 +66,27 @@ class Work(dist.Work):
                 break
         if len(_unfinished) >= _unfinished.limit:
             _unfinished.sweep()
+        self._queue.append(self)
         _unfinished.add(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout and not self._ends_within(timeout.total_seconds()):
             raise TimeoutError(f"the operation did not end within {timeout}")
-        self._end(torch.cuda.current_stream(self._card) if self._card else None)
-        if self._error is not None:
-            raise self._error
-        if self._done_on_card is not None:
-            torch.cuda.current_stream(self._card).wait_event(self._done_on_card)
+        for earlier in self._earlier():
+            earlier._end_for_caller()
+            self._earlier_error = self._earlier_error or earlier._error
+        self._end_for_caller()
+        # A barrier has no outputs of its own: it is there to say that the others are ready.
+        if error := self._error or (None if self._outputs else self._earlier_error):
+            raise error
         return True
 
     def is_completed(self) -> bool:
-        if not self._lock.locked() and _native.poll(self._handle):
-            self._end()
-        return self._ended and (self._done_on_card is None or self._done_on_card.query())
+        for work in itertools.chain(self._earlier(), [self]):
+            if not work._ended and (work._lock.locked() or not _native.poll(work._handle)):
+                return False
+            work._end()
+        return self._done_on_card is None or bool(self._done_on_card.query())
 
     def is_success(self) -> bool:
         return self.is_completed() and self._error is None
@@ -88,6 +106,17 @@ class Work(dist.Work):
             self._completer.add(self._await, lambda: self._complete(ended))
         return self._future
 
+    def _earlier(self) -> Iterator["Work"]:
+        """The caller must end each before it asks for the next. Other threads may end them too."""
+        with contextlib.suppress(IndexError):
+            while (oldest := self._queue[0])._serial < self._serial:
+                yield oldest
+
+    def _end_for_caller(self) -> None:
+        self._end(torch.cuda.current_stream(self._card) if self._card else None)
+        if self._done_on_card is not None:
+            torch.cuda.current_stream(self._card).wait_event(self._done_on_card)
+
     def _complete(self, future: Any) -> None:
         self._enter_card()
         future.set_result(None)
@@ -101,11 +130,15 @@ class Work(dist.Work):
         self._enter_card()
         if self._may_idle:
             self._ends_within(math.inf)
+        for earlier in self._earlier():
+            earlier._enter_card()
+            earlier._end()
         self._end()
 
     def _ends_within(self, seconds: float) -> bool:
         start = time.monotonic()
-        while not _native.poll(self._handle):
+        works = [work for work in self._queue.copy() if work._serial <= self._serial]
+        while not all(_native.poll(work._handle) for work in works):
             waited = time.monotonic() - start
             if waited > seconds:
                 return False
@@ -124,6 +157,7 @@ class Work(dist.Work):
                     self._end_in(stream or side_stream(self._card))
             except Exception as error:
                 self._error = error
+            self._queue.remove(self)
             self._ended = True
         _unfinished.discard(self)
 

@@ -9,6 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from roundel import run
+from roundel.common._horovod import with_horovod_factors
 
 __all__ = ["run"]
 
@@ -47,8 +48,10 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return importlib.util.spec_from_loader(name, self)
 
     def exec_module(self, module: ModuleType) -> None:
+        target = importlib.import_module(_TARGETS[module.__name__])
+        is_adapter = hasattr(target, "allgather")
         # The import system hands out whatever it then finds under the name.
-        sys.modules[module.__name__] = importlib.import_module(_TARGETS[module.__name__])
+        sys.modules[module.__name__] = with_horovod_factors(target) if is_adapter else target
 
 
 sys.meta_path.insert(0, _Aliases())

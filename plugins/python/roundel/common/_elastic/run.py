@@ -3,30 +3,28 @@
 import functools
 import os
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from roundel import _native
 from roundel.common._elastic.commits import hand_over
 from roundel.common._elastic.state import State
-from roundel.common._elastic.world import current_world, tell
+from roundel.common._elastic.world import current_world, give_up, tell
+from roundel.common._guard import step_counts
 from roundel.common.exceptions import HostsUpdatedInterrupt
 
 T = TypeVar("T")
 
 
-def _warn_of_phases(state: State, call: list[Any]) -> None:
+def _refuse_phases(state: State, call: list[Any]) -> None:
     if state._last_run is None:
         return
     last_call, values = state._last_run
     if list(map(id, last_call)) != list(map(id, call)) and values != state._pickled_values():
-        warnings.warn(
+        give_up(
             "the state has been changed between two calls of `run`. After a failure the script "
-            "starts again, and the first call gets the values of the second: keep the phase in the "
-            "state and skip what is done, or give each phase a state of its own",
-            RuntimeWarning,
-            stacklevel=3,
+            "starts again, and the first call would get the values of the second: change the phase "
+            "inside `run` and skip what is done, or give each phase a state of its own"
         )
 
 
@@ -44,15 +42,15 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
                 f"the first argument must be one of hvd.elastic's states, not {state!r}"
             )
         world = current_world()
+        state._steps_before = step_counts()
         if world is None or state._is_running:
             state.sync()
             return func(state, *args, **kwargs)
         if type(state).restore is not State.restore:
-            warnings.warn(
-                f"{type(state).__name__}.restore() does not run after a failure, since the process "
-                "is a new one. Only the state's keyword arguments outlive it",
-                RuntimeWarning,
-                stacklevel=2,
+            give_up(
+                f"{type(state).__name__}.restore() would not run after a failure, since the "
+                "process is a new one: remove it, and give the state all that must outlive a "
+                "failure as keyword arguments"
             )
         state._is_running = True
         try:
@@ -63,7 +61,7 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
             if state._commits is None:
                 state._resume(world)
             else:
-                _warn_of_phases(state, call)
+                _refuse_phases(state, call)
                 state.sync()
             result = func(state, *args, **kwargs)
             state._last_run = call, state._pickled_values()

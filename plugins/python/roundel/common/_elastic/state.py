@@ -2,12 +2,15 @@
 
 import itertools
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from roundel import _native
+from roundel.common import _guard
+from roundel.common._elastic import per_rank
 from roundel.common._elastic.commits import Commits, broadcast
+from roundel.common._elastic.per_rank import RankPart
 from roundel.common._elastic.snapshot import Pieces, Reducers, from_bytes, holds, joined, to_pieces
 from roundel.common._elastic.world import World, give_up, tell
 from roundel.common.exceptions import HostsUpdatedInterrupt
@@ -45,6 +48,10 @@ class Contents(NamedTuple):
     """The attributes that are replaced by copies."""
     parts: dict[str, Part]
     tables: Tables | None = None
+    per_rank: Mapping[str, RankPart] = {}
+    """Each rank saves its own, and `sync` leaves them alone."""
+    implied: Mapping[str, Part] = {}
+    """The program has not named them, so a commit may lack them."""
 
 
 def first_difference(ours: dict[str, Any], saved: dict[str, Any]) -> str:
@@ -66,9 +73,17 @@ class State:
                 raise ValueError(f"a state cannot have an attribute called {name!r}")
         vars(self).update(kwargs)
         self._names = list(kwargs)
+        # The script may go on drawing from these, although the attributes are replaced by copies.
+        self._given_generators = per_rank.generators_among(
+            {f"given {k}": v for k, v in kwargs.items()}
+        )
         self._callbacks: list[Callable[[], Any]] = []
         self._commits: Commits | None = None
         self._is_running = self._is_committing = False
+        self._memory: dict[str, Any] = {}
+        """Committed like the values, for objects that appear only after a commit was loaded."""
+        self._steps_before = _guard.step_counts()
+        """Commits check the optimizers that have stepped since."""
         self._last_run: tuple[Any, bytearray] | None = None
         """What `run` last called, and the values that it left."""
         for name, value in self._values().items():
@@ -79,6 +94,7 @@ class State:
                 )
         self._kept: bytearray | None = joined(self._capture())
         """This process's own copy, unless the last save was a commit of the job's."""
+        self._kept_own = per_rank.capture(self._own_parts())
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], Any]]) -> None:
         """They run each time that the job has started again, perhaps with another size."""
@@ -89,7 +105,12 @@ class State:
             callback()
 
     def commit(self) -> None:
-        """Saves, and lets a change of hosts take effect. All ranks must call it."""
+        """Checks that the ranks' parameters agree, saves, and lets a change of hosts take effect.
+
+        All ranks must call it.
+        """
+        if self._commits is None or not self._is_running:
+            _guard.check_all(self._steps_before)
         self.save()
         self._is_committing = True
         try:
@@ -101,12 +122,16 @@ class State:
         """Inside an elastic job's `run`, all ranks must call it."""
         if self._commits is None or not self._is_running:
             self._kept = joined(self._capture(), self._kept)
+            self._kept_own = per_rank.capture(self._own_parts())
             return
-        tables = self._contents().tables
-        is_writer = self._commits.is_writer
-        values = None if self._commits.has_one_store else self._values_of_rank_0(is_writer)
-        self._commits.add(lambda: self._capture(values), None if tables is None else tables.save)
-        self._kept = None
+        _guard.check_all(self._steps_before)
+        self._prepare_commit()
+        tables, own = self._contents().tables, per_rank.capture(self._own_parts())
+        shared: dict[str, Any] = {"ranks": per_rank.gather(own)}
+        if not self._commits.has_one_store:
+            shared |= self._values_of_rank_0(self._commits.is_writer)
+        self._commits.add(lambda: self._capture(shared), None if tables is None else tables.save)
+        self._kept, self._kept_own = None, own
 
     def check_host_updates(self) -> None:
         """If the hosts have changed, saves and raises HostsUpdatedInterrupt on all ranks."""
@@ -131,6 +156,7 @@ class State:
             )
         else:
             self._apply(from_bytes(self._kept))
+        self._restore_own()
 
     def sync(self) -> None:
         """Gives every rank the state of rank 0. Shards of tables stay as they are."""
@@ -146,10 +172,21 @@ class State:
         if (tables := self._contents().tables) is not None:
             tables.mirror()
         if self._kept is not None:
-            self._kept = data
+            self._kept, self._kept_own = data, per_rank.capture(self._own_parts())
 
     def _contents(self) -> Contents:
         return Contents(self._names, {})
+
+    def _prepare_commit(self) -> None:
+        """All ranks call it before each commit of an elastic job."""
+
+    def _own_parts(self) -> dict[str, RankPart]:
+        held = {f"attribute {name}": getattr(self, name) for name in self._names}
+        generators = per_rank.global_generators() | self._given_generators
+        return {**generators, **per_rank.generators_among(held), **self._contents().per_rank}
+
+    def _restore_own(self) -> None:
+        per_rank.apply(self._own_parts(), self._kept_own)
 
     def _attributes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._names}
@@ -163,19 +200,23 @@ class State:
     def _pickled_values(self) -> bytearray:
         return joined(self._pickled({"values": self._values()}))
 
-    def _values_of_rank_0(self, is_writer: bool) -> Any:
+    def _values_of_rank_0(self, is_writer: bool) -> dict[str, Any]:
         """Any host's copy may be the one that is left, and some values only rank 0 keeps."""
-        data = broadcast(self._pickled_values() if _native.rank() == 0 else None, 0)
-        return from_bytes(data)["values"] if is_writer else None
+        own = {"values": self._values(), "memory": self._memory}
+        data = broadcast(joined(self._pickled(own)) if _native.rank() == 0 else None, 0)
+        return dict(from_bytes(data)) if is_writer else {}
 
-    def _capture(self, values: dict[str, Any] | None = None) -> Pieces:
+    def _capture(self, shared: dict[str, Any] | None = None) -> Pieces:
+        """`shared` holds the entries that have come from other ranks."""
         contents = self._contents()
         saved = {
-            "values": self._values() if values is None else values,
+            "values": self._values(),
+            "memory": self._memory,
             "parts": {name: part.capture() for name, part in contents.parts.items()},
+            "implied": {name: part.capture() for name, part in contents.implied.items()},
             "has_tables": contents.tables is not None,
         }
-        return self._pickled(saved)
+        return self._pickled(saved | (shared or {}))
 
     def _pickled(self, saved: dict[str, Any]) -> Pieces:
         try:
@@ -196,7 +237,7 @@ class State:
             tables = {"a sharded table": "present"} if has_tables else {}
             return {**tables, **{repr(name): kind for name, kind in kinds.items()}}
 
-        values, parts, tables = self._contents()
+        values, parts, tables, *_ = self._contents()
         theirs = outline(saved["values"], saved["parts"], saved["has_tables"])
         if difference := first_difference(outline(values, parts, tables is not None), theirs):
             return difference
@@ -204,9 +245,13 @@ class State:
         return next((f"in {name!r}, {misfit}" for name, misfit in misfits if misfit), "")
 
     def _apply(self, saved: dict[str, Any]) -> None:
-        for name, part in self._contents().parts.items():
-            if name in saved["parts"]:
-                part.apply(saved["parts"][name])
+        contents = self._contents()
+        # Format 1 has no "implied", "memory" or "ranks".
+        for kind, parts in (("parts", contents.parts), ("implied", contents.implied)):
+            for name, part in parts.items():
+                if name in saved.get(kind, ()):
+                    part.apply(saved[kind][name])
+        self._memory = saved.get("memory", {})
         for name, value in saved["values"].items():
             setattr(self, name, value)
 
@@ -245,3 +290,5 @@ class State:
         self._apply(saved)
         commits.spread(data)
         self._kept = None
+        self._kept_own = per_rank.share_out(saved.get("ranks", []), self._own_parts())
+        self._restore_own()

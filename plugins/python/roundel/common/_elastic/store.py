@@ -17,7 +17,7 @@ from typing import BinaryIO, NamedTuple
 from roundel import _native
 from roundel.common._elastic.snapshot import Pieces
 
-_FORMAT, _VERSION = "roundel.elastic", 1
+_FORMAT, _VERSION = "roundel.elastic", 2
 _WRITEBACK_BYTES = 8 << 20
 
 
@@ -65,7 +65,7 @@ class Store:
             return None
         try:
             fields = json.loads(self._record.read_bytes())
-            if (fields["format"], fields["version"]) == (_FORMAT, _VERSION):
+            if fields["format"] == _FORMAT and fields["version"] in (1, _VERSION):
                 record = Record(**{key: fields[key] for key in Record._fields if key in fields})
                 if record.slot not in (0, 1) or min(record.number, record.bytes) < 0:
                     raise ValueError(record)

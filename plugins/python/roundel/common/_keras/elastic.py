@@ -1,14 +1,22 @@
 """The variables of Keras and TensorFlow as a part of a state."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from roundel.common._elastic.state import Contents, State, Tables, first_difference
-from roundel.common._keras.arrays import view_of
+from roundel.common._elastic.world import give_up
+from roundel.common._keras import adapted
+from roundel.common._keras.arrays import to_numpy, view_of
+from roundel.common._keras.layers import attach_variables, layers_behind, layers_in
+from roundel.common._keras.local import policy_of
+from roundel.common._keras.own_state import OwnState, keep_seeds_in_variables
 from roundel.common._keras.variables import (
     build_optimizer,
+    counter_of,
+    holds_variables,
     innermost,
     optimizer_variables,
     optimizers_of,
@@ -19,16 +27,8 @@ from roundel.common._keras.variables import (
 TablesOf = Callable[[list[Any], list[Any]], Tables | None]
 """A back end's way to save variables and optimizers, if there are sharded tables among them."""
 
-
-def _is_variable(value: Any) -> bool:
-    return hasattr(value, "assign") and hasattr(value, "shape")
-
-
-def _holds_variables(value: Any) -> bool:
-    if isinstance(value, list | tuple | dict):
-        first = next(iter(value.values() if isinstance(value, dict) else value), None)
-        return _holds_variables(first)
-    return hasattr(value, "trainable_variables") or _is_variable(value)
+_states: "weakref.WeakValueDictionary[int, VariableState]" = weakref.WeakValueDictionary()
+"""By the id of each model that they hold. A model's newest state wins."""
 
 
 def _describe(variable: Any) -> str:
@@ -38,8 +38,11 @@ def _describe(variable: Any) -> str:
 class Variables:
     """They pair by position. In a v1 graph they need their `session`."""
 
-    def __init__(self, variables: list[Any], optimizers: list[Any], session: Any) -> None:
+    def __init__(
+        self, variables: list[Any], optimizers: list[Any], layers: list[Any], session: Any
+    ) -> None:
         self._variables, self._optimizers, self._session = variables, optimizers, session
+        self._layers = layers
 
     def _read(self, variables: Sequence[Any]) -> list[Any]:
         if self._session is not None:
@@ -70,8 +73,12 @@ class Variables:
             }
             for optimizer in self._optimizers
         ]
-        values = self._read(self._variables)
-        return {"outline": self._outline(), "values": values, "optimizers": optimizers}
+        return {
+            "outline": self._outline(),
+            "values": self._read(self._variables),
+            "optimizers": optimizers,
+            "layers": adapted.capture(self._layers),
+        }
 
     def misfit(self, saved: Any) -> str:
         if difference := first_difference(self._outline(), saved["outline"]):
@@ -90,7 +97,8 @@ class Variables:
             build_optimizer(optimizer, [self._variables[position] for position in positions])
 
     def apply(self, saved: Any) -> None:
-        self._write(self._variables, saved["values"])
+        with adapted.loading(self._layers, saved.get("layers", [])):  # Format 1 has none.
+            self._write(self._variables, saved["values"])
         for optimizer, theirs in zip(self._optimizers, saved["optimizers"], strict=True):
             self._build(optimizer, theirs["trained"])
             if theirs["trained"] or not trained_positions(optimizer, self._variables):
@@ -106,23 +114,78 @@ class Variables:
         self._write(optimizer_variables(optimizer), self._read(optimizer_variables(fresh)))
 
 
+def unfinished_passes(optimizers: Sequence[Any]) -> int:
+    """The largest `backward_passes_per_step` that is in the middle of a step, or else 0."""
+    passes = [(policy.passes if (policy := policy_of(each)) else 1, each) for each in optimizers]
+    counted = [(n, counter_of(each)) for n, each in passes if n > 1]
+    return max(
+        (n for n, calls in counted if calls is not None and int(to_numpy(calls)) % n), default=0
+    )
+
+
 class VariableState(State):
     """Models, optimizers and variables are restored in place. Other attributes are replaced by
     copies."""
 
     def __init__(self, session: Any, tables_of: TablesOf, /, **kwargs: Any) -> None:
         self._session, self._tables_of = session, tables_of
+        self._waits = 0
+        self._has_fit = False
+        """Whether `fit` has run in this process."""
+        self._last_fit: object = None
+        self._own_fit: dict[str, Any] = {}
+        """This rank's part of how far `fit` has come."""
+        if session is None:
+            keep_seeds_in_variables(layers_in(list(filter(holds_variables, kwargs.values()))))
         super().__init__(**kwargs)
+        _states.update({id(value): self for value in kwargs.values() if hasattr(value, "fit")})
+
+    def commit(self) -> None:
+        self._note_fit()
+        super().commit()
+
+    def save(self) -> None:
+        self._note_fit()
+        if not (self._is_running and self._waits_for_update()):
+            super().save()
+
+    def _waits_for_update(self) -> bool:
+        """A commit cannot hold the sums of `backward_passes_per_step`, so the last one stands."""
+        held = [value for value in self._attributes().values() if self._is_restored_in_place(value)]
+        optimizers = [
+            o for v in held for o in ([v] if hasattr(v, "apply_gradients") else optimizers_of(v))
+        ]
+        passes = unfinished_passes(optimizers) if self._session is None else 0
+        self._waits = (
+            self._waits + 1 if passes and self._commits and not self._commits.is_empty else 0
+        )
+        # Commits at even intervals meet an update within so many tries, or never.
+        if self._waits > passes:
+            give_up(
+                "every commit comes between the passes of one backward_passes_per_step, whose sums "
+                "a reset would lose: commit after the optimizer's update"
+            )
+        return self._waits > 0
+
+    def sync(self) -> None:
+        own = self._contents().per_rank.get("keras")
+        if not isinstance(own, OwnState):
+            return super().sync()
+        with own.keeping_local_weights(with_statistics=bool(self._memory)):
+            return super().sync()
+
+    def _note_fit(self) -> None:
+        """A running `fit` puts its own method here."""
 
     def _is_restored_in_place(self, value: Any) -> bool:
-        return hasattr(value, "apply_gradients") or _holds_variables(value)
+        return hasattr(value, "apply_gradients") or holds_variables(value)
 
     def _contents(self) -> Contents:
         names, variables, optimizers = [], [], []
         for name, value in self._attributes().items():
             if hasattr(value, "apply_gradients"):
                 optimizers.append(value)
-            elif _holds_variables(value):
+            elif holds_variables(value):
                 variables += variables_of(value)
                 optimizers = [*optimizers_of(value), *optimizers]
             else:
@@ -131,9 +194,21 @@ class VariableState(State):
         inner = {id(o.inner_optimizer) for o in optimizers if hasattr(o, "inner_optimizer")}
         optimizers = list({id(o): o for o in optimizers if id(o) not in inner}.values())
         variables = list({id(variable): variable for variable in variables}.values())
+        held = [value for name, value in self._attributes().items() if name not in names]
+        layers = [] if self._session is not None else layers_in(held) or layers_behind(variables)
+        for value in held:
+            attach_variables(value)
+        own = {"keras": OwnState(layers, optimizers, self._own_fit)} if layers else {}
         if (tables := self._tables_of(variables, optimizers)) is not None:
-            return Contents(names, {}, tables)
-        return Contents(names, {"variables": Variables(variables, optimizers, self._session)})
+            return Contents(names, {}, tables, own)
+        part = Variables(variables, optimizers, layers, self._session)
+        return Contents(names, {"variables": part}, None, own)
+
+
+def state_holding(model: Any) -> VariableState | None:
+    state = _states.get(id(model))
+    is_held = state is not None and any(value is model for value in state._attributes().values())
+    return state if is_held else None
 
 
 def with_own_optimizer(model: Any, optimizer: Any) -> dict[str, Any]:

@@ -107,11 +107,13 @@ def _result_on(metric: Any, states: list[list[Any]]) -> Any:
             variable.assign(value)
 
 
-def combine(
-    metrics: Sequence[Any], own: list[State], process_set: ProcessSet, only_updated: bool = False
+def results_of(
+    metrics: Sequence[Any],
+    by_rank: list[list[State]],
+    process_set: ProcessSet,
+    only_updated: bool = False,
 ) -> list[tuple[str, Any]]:
     """The name and result of each metric, from all ranks' snapshots. None if no rank has state."""
-    by_rank = allgather_object(own, "roundel.metrics", process_set)
     rows = _aligned(by_rank)
     names = [next(state.name for state in row if state) for row in rows]
     by_name = {metric.name: metric for metric in metrics}
@@ -137,7 +139,8 @@ def combine(
 
 def combine_now(given: Any, process_set: ProcessSet) -> Any:
     metrics = metrics_in(given)
-    results = combine(metrics, snapshot(metrics), process_set)
+    by_rank = allgather_object(snapshot(metrics), "roundel.metrics", process_set)
+    results = results_of(metrics, by_rank, process_set)
     if len(results) != len(metrics) and not hasattr(given, "metrics"):
         raise HorovodInternalError(
             f"Mismatched metrics: this rank has {len(metrics)}, and another {len(results)}"

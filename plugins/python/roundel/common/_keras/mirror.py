@@ -2,12 +2,16 @@
 numbers its names by how many layers a process has made."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from roundel import _native
+from roundel.common._keras.adapted import mirroring
+from roundel.common._keras.layers import layers_behind, layers_in
+from roundel.common._keras.stateful import mirror_objects
 from roundel.common._keras.variables import (
     build_optimizer,
+    holds_variables,
     name_of,
     optimizer_variables,
     optimizers_of,
@@ -15,7 +19,10 @@ from roundel.common._keras.variables import (
     variables_of,
 )
 from roundel.common._mirror import verify
-from roundel.common._process_sets import Ranks, members_of
+from roundel.common._process_sets import ProcessSet, Ranks, members_of, ranks_of
+
+Overwrite = Callable[[list[Any], int, ProcessSet], object]
+"""A back end's broadcast of variables from a root."""
 
 
 def _align_optimizer(optimizer: Any, variables: Sequence[Any], ranks: Ranks) -> None:
@@ -39,7 +46,42 @@ def state_of(model: Any, optimizer: Any, ranks: Ranks, may_communicate: bool = T
         if may_communicate:
             _align_optimizer(each, variables, ranks)
         state += optimizer_variables(each)
-    return state
+    return list({id(variable): variable for variable in state}.values())
+
+
+def mirror_variables(
+    overwrite: Overwrite, given: Any, root_rank: int, process_set: ProcessSet
+) -> None:
+    """`broadcast_variables`, outside any graph. The variables' layers are mirrored with them."""
+    given = list(given) if isinstance(given, Iterator) else given
+    variables = variables_of(given)
+    with mirroring(layers_in(given) or layers_behind(variables), root_rank, ranks_of(process_set)):
+        overwrite(variables, root_rank, process_set)
+
+
+def mirror_all(
+    overwrite: Overwrite,
+    model: Any,
+    optimizer: Any,
+    root_rank: int,
+    process_set: ProcessSet,
+    objects: Mapping[str, Any],
+) -> None:
+    """`mirror`, outside any graph."""
+    ranks, model = ranks_of(process_set), list(model) if isinstance(model, Iterator) else model
+    given = {name: value for name, value in sorted(objects.items()) if value is not None}
+    optimizers = [value for value in given.values() if hasattr(value, "apply_gradients")]
+    models = [value for value in given.values() if holds_variables(value)]
+    handled = set(map(id, optimizers + models))
+    mirror_objects({n: v for n, v in given.items() if id(v) not in handled}, root_rank, process_set)
+    if optimizer is None:
+        optimizers = optimizers_of(model) + optimizers
+    else:
+        optimizers += optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    optimizers += [each for other in models for each in optimizers_of(other)]
+    layers = layers_in([model, *models]) or layers_behind(variables_of([model, *models]))
+    with mirroring(layers, root_rank, ranks):
+        overwrite(state_of([model, *models], optimizers, ranks), root_rank, process_set)
 
 
 def verify_variables(

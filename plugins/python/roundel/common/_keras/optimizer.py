@@ -108,6 +108,8 @@ class Attachment:
         def update(totals: list[Any]) -> Any:
             return original(optimizer_variables, totals, trainable_variables)
 
+        if hasattr(self.stepper, "note_state"):  # On JAX the guard reads its hyperparameters here.
+            self.stepper.note_state(original.__self__, values)
         count = values.get(id(counter_of(self._optimizer)), 0)
         return self.stepper.step(grads, variables, update, count)
 

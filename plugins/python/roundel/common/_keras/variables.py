@@ -8,6 +8,22 @@ def _is_variable(value: object) -> bool:
     return hasattr(value, "assign")
 
 
+def holds_variables(value: Any) -> bool:
+    """Whether it is a variable, a layer, a module or a metric, or a collection of those."""
+    if isinstance(value, list | tuple | dict):
+        first = next(iter(value.values() if isinstance(value, dict) else value), None)
+        return holds_variables(first)
+    is_variable = _is_variable(value) and hasattr(value, "shape")
+    return is_variable or hasattr(value, "trainable_variables") or _state_of(value) is not None
+
+
+def _state_of(value: Any) -> list[Any] | None:
+    """The variables of a Keras 3 metric, or of a random generator."""
+    if hasattr(value, "update_state") and not hasattr(value, "trainable_variables"):
+        return list(value.variables)
+    return [value.state] if _is_variable(getattr(value, "state", None)) else None
+
+
 def anchor_of(variable: Any) -> Any:
     """One object for a TensorFlow variable and all that wrap it."""
     return getattr(variable, "handle", variable)
@@ -30,11 +46,15 @@ def variables_of(model: Any, buffers: bool = True) -> list[Any]:
     """A Keras model's `weights` leave out its metrics and seeds, which are each rank's own."""
     if _is_variable(model) and hasattr(model, "shape"):  # A table's is a module too.
         return [model]
-    if not getattr(model, "built", True) and not model.weights:
+    if not hasattr(model, "trainable_variables") and (state := _state_of(model)) is not None:
+        return state
+    if not (getattr(model, "built", True) or hasattr(model, "adapt") or model.weights):
         raise ValueError(f"model {model.name!r} has no variables yet: build it, or call it once")
     if hasattr(model, "trainable_variables"):
         every = model.weights if hasattr(model, "weights") else model.variables
         return list(filter(_is_variable, every if buffers else model.trainable_variables))
+    if hasattr(model, "get_tensors"):  # Keras 2 lists a vocabulary among the weights.
+        return []
     if isinstance(model, str) or hasattr(model, "dtype") or not isinstance(model, Iterable):
         raise ValueError(f"a model, a module or variables are needed, not {model!r}")
     items = model.values() if isinstance(model, Mapping) else model

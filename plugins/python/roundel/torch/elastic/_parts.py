@@ -1,14 +1,19 @@
 """PyTorch's objects as parts of a state."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
+from roundel.common._elastic.snapshot import from_bytes, joined, to_pieces
 from roundel.common._elastic.state import Part, first_difference
-from roundel.torch._attachments import parameters_of
+from roundel.torch._attachments import GradientAttachment
+from roundel.torch._optimizer_state import parameters_of
 from roundel.torch.elastic._sampler import ElasticSampler
+from roundel.torch.elastic._tensors import reduce
 
 
 def _describe(value: Any) -> str:
@@ -17,7 +22,7 @@ def _describe(value: Any) -> str:
     return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"
 
 
-class _Stateful:
+class Stateful:
     """Anything with a state_dict, such as a scheduler."""
 
     def __init__(self, value: Any) -> None:
@@ -36,14 +41,14 @@ class _Stateful:
         self._value.load_state_dict(saved["state"])
 
 
-class _Sampler(_Stateful):
+class _Sampler(Stateful):
     def _outline(self) -> dict[str, Any]:
         sampler = self._value
         seed = sampler.seed if sampler.shuffle else "unused"
         return {"the number of samples": len(sampler.dataset), "the seed": seed}
 
 
-class _Module(_Stateful):
+class _Module(Stateful):
     def __init__(self, module: Any) -> None:
         super().__init__(getattr(module, "_orig_mod", module))
 
@@ -68,7 +73,7 @@ class _Module(_Stateful):
         self._value.load_state_dict(saved["state"], strict=False)
 
 
-class _Optimizer(_Stateful):
+class _Optimizer(Stateful):
     def _outline(self) -> dict[str, Any]:
         sizes = [len(group["params"]) for group in self._value.param_groups]
         return {"the class": type(self._value).__name__, "the list of its groups' sizes": sizes}
@@ -98,6 +103,52 @@ class TrainedTensor:
         self._parameter.copy_(saved)
 
 
+class UnappliedGradients:
+    """What backward has added up since the optimizer's last step, if that has been reduced."""
+
+    def __init__(self, attachment: GradientAttachment) -> None:
+        self._policy, self._tracked = attachment.policy, list(attachment.tracked.values())
+
+    def capture(self) -> Any:
+        if not self._policy.passes_run or self._policy.has_local_passes:
+            return None
+        gradients = [parameter.grad for parameter, _ in self._tracked]
+        return {"passes": self._policy.passes_run, "gradients": gradients}
+
+    def misfit(self, saved: Any) -> str:
+        return ""
+
+    def apply(self, saved: Any) -> None:
+        if saved is None:
+            return
+        self._policy.passes_run, self._policy.has_local_passes = saved["passes"], False
+        for (parameter, gradient), grad in zip(self._tracked, saved["gradients"], strict=True):
+            parameter.grad = None if grad is None else grad.to(parameter.device)
+            gradient.mark_reduced(parameter.grad)
+
+
+class BatchStatistics:
+    """Each rank has its own."""
+
+    def __init__(self, values: Iterable[object]) -> None:
+        self._models = [value for value in values if isinstance(value, nn.Module)]
+
+    def _buffers(self) -> list[Tensor]:
+        norms = [m for model in self._models for m in model.modules() if isinstance(m, _NormBase)]
+        return [b for norm in norms for b in norm.buffers() if not nn.parameter.is_lazy(b)]
+
+    def capture(self) -> Any:
+        return joined(to_pieces(self._buffers(), {Tensor: reduce}))
+
+    def apply(self, saved: Any) -> None:
+        buffers, values = self._buffers(), from_bytes(saved)
+        # A lazy layer may have been made since.
+        for buffer, value in (
+            zip(buffers, values, strict=True) if len(buffers) == len(values) else ()
+        ):
+            buffer.copy_(value)
+
+
 class Handled:
     """By a handler of the program's, whose attributes are what outlives the process."""
 
@@ -125,4 +176,4 @@ def part_for(value: Any) -> Part | None:
         if isinstance(value, kind):
             return part(value)
     is_stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-    return _Stateful(value) if is_stateful else None
+    return Stateful(value) if is_stateful else None

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 from torch.utils.data import Sampler
@@ -22,6 +22,7 @@ class ElasticSampler(Sampler[int]):
         self._first = 0
         """Where in the epoch's order an iteration starts."""
         self._has_iterated = False
+        self._on_first_sample: Callable[[], None] | None = None
 
     def set_epoch(self, epoch: int) -> None:
         """Starts the epoch, unless it is the one that has just been restored."""
@@ -38,7 +39,7 @@ class ElasticSampler(Sampler[int]):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.epoch = state_dict["epoch"]
         self._first = self.processed_num = state_dict["processed_num"]
-        self._has_iterated = False
+        self._has_iterated, self._on_first_sample = False, None
 
     def __len__(self) -> int:
         return -(-max(len(self.dataset) - self._first, 0) // size())
@@ -50,4 +51,10 @@ class ElasticSampler(Sampler[int]):
             random.Random(self.seed + self.epoch).shuffle(order)
         # The padding comes from the epoch's start, and so does not depend on where it was resumed.
         places = itertools.islice(itertools.count(self._first + rank(), size()), len(self))
-        return iter([order[place % len(order)] for place in places])
+        return self._yield([order[place % len(order)] for place in places])
+
+    def _yield(self, indices: list[int]) -> Iterator[int]:
+        callback, self._on_first_sample = self._on_first_sample, None
+        if callback is not None:
+            callback()
+        yield from indices

@@ -1,7 +1,6 @@
 """The state of a PyTorch program, and handlers for objects that it does not know."""
 
 import functools
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,15 +8,26 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from roundel import _native
 from roundel.common._elastic.snapshot import Reducers
 from roundel.common._elastic.state import Contents, Part, State, Tables
+from roundel.common._elastic.world import World, give_up
 from roundel.torch import sparse
-from roundel.torch._attachments import parameters_of
-from roundel.torch._optimizer_state import broadcast_optimizer_state
+from roundel.torch._attachments import GradientAttachment
+from roundel.torch._instances import other_schedulers_of, scaler_of, schedulers_of
+from roundel.torch._optimizer_state import broadcast_optimizer_state, parameters_of
+from roundel.torch._plain_state import PlainState
 from roundel.torch._shard import is_of_table
 from roundel.torch._state import mirror
 from roundel.torch.elastic import _tensors
-from roundel.torch.elastic._parts import Handled, TrainedTensor, part_for
+from roundel.torch.elastic._parts import (
+    BatchStatistics,
+    Handled,
+    Stateful,
+    TrainedTensor,
+    UnappliedGradients,
+    part_for,
+)
 from roundel.torch.elastic._sampler import ElasticSampler
 
 __all__ = ["StateHandler", "TorchState", "get_handler_registry", "set_handler_registry"]
@@ -97,19 +107,10 @@ class TorchState(State):
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
         self._handlers: dict[str, Any] = {}
+        self._other_schedulers: dict[str, Any] = {}
         super().__init__(model=model, optimizer=optimizer, **kwargs)
         self._first_groups = self._groups()
-
-    def save(self) -> None:
-        if self._is_running and self._groups() != self._first_groups:
-            self._first_groups = self._groups()
-            warnings.warn(
-                "an optimizer has other groups of parameters than the script starts with, so this "
-                "commit cannot be loaded after a failure: add all groups before making the state",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-        super().save()
+        self._first_attached: dict[str, Any] = {}
 
     def sync(self) -> None:
         super().sync()
@@ -118,9 +119,58 @@ class TorchState(State):
             if isinstance(value, ElasticSampler):
                 value.load_state_dict(value.state_dict())
 
+    def _optimizers(self) -> dict[str, Optimizer]:
+        return {k: v for k, v in self._attributes().items() if isinstance(v, Optimizer)}
+
     def _groups(self) -> list[int]:
-        optimizers = (o for o in self._attributes().values() if isinstance(o, Optimizer))
+        optimizers = self._optimizers().values()
         return [len(group["params"]) for o in optimizers for group in o.param_groups]
+
+    def _attached(self) -> dict[str, Any]:
+        """The schedulers and scalers that act on the optimizers, and are not attributes."""
+        found = dict(self._other_schedulers)
+        for name, optimizer in self._optimizers().items():
+            for kind, each in {**schedulers_of(optimizer), "scaler": scaler_of(optimizer)}.items():
+                found[f"{name}'s {kind}"] = each
+        held = {id(None), *map(id, self._attributes().values())}
+        return {name: each for name, each in found.items() if id(each) not in held}
+
+    def _attachments(self) -> dict[str, GradientAttachment]:
+        found = {k: getattr(v, "_roundel", None) for k, v in self._optimizers().items()}
+        return {k: v for k, v in found.items() if isinstance(v, GradientAttachment)}
+
+    def _resume(self, world: World) -> None:
+        self._other_schedulers = {
+            f"{name}'s {kind}": each
+            for name, optimizer in self._optimizers().items()
+            for kind, each in other_schedulers_of(optimizer).items()
+        }
+        self._first_attached = self._attached()
+        super()._resume(world)
+        for value in self._attributes().values():
+            if isinstance(value, ElasticSampler) and value.processed_num:
+                # A DataLoader draws a seed for each iteration, and has for this epoch already.
+                value._on_first_sample = self._restore_own
+
+    def _prepare_commit(self) -> None:
+        if self._groups() != self._first_groups:
+            give_up(
+                "an optimizer has other groups of parameters than the script starts with, so this "
+                "commit could not be loaded after a failure: add all groups before making the state"
+            )
+        for name, each in self._attached().items():
+            if self._first_attached.get(name) is not each:
+                give_up(
+                    f"the {type(each).__name__} that acts on the state's optimizer would start "
+                    "afresh after a failure: make it before the state, and give it to TorchState"
+                )
+        # Passes that have stayed local become one total, which suits any number of ranks.
+        attachments = list(self._attachments().values())
+        passes = [attachment.policy.passes_run for attachment in attachments]
+        most = _native.maxima([0, *passes], "roundel.elastic", None)[1:]
+        for attachment, count in zip(attachments, most, strict=True):
+            if count:
+                attachment.synchronize()
 
     def _is_restored_in_place(self, value: Any) -> bool:
         return part_for(value) is not None
@@ -142,4 +192,7 @@ class TorchState(State):
             {name: part for name, part in parts.items() if part is not None}
             | _loose_parameters(attributes),
             _tables_of(sharded) if sharded else None,
+            per_rank={"batch statistics": BatchStatistics(attributes.values())},
+            implied={name: Stateful(PlainState(each)) for name, each in self._attached().items()}
+            | {f"{k}'s gradients": UnappliedGradients(v) for k, v in self._attachments().items()},
         )

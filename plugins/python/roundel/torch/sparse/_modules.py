@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from roundel import _native
+from roundel.common._compression import Compressor, Unchanged, split_compressor
 from roundel.sparse._initializers import Initializer, Normal
 from roundel.sparse._optimizers import FusedOptimizer
 from roundel.sparse._shard import NEEDS_BUILT_IN_COMPRESSION, plan_of, pooling_of_bags
-from roundel.torch._compression import Compression, Compressor, split_compressor
+from roundel.torch._compression import Compression
 from roundel.torch._dlpack import from_dlpack
 from roundel.torch._shard import TorchShard
 from roundel.torch._tensors import check_tensor, on_host
@@ -21,7 +22,7 @@ _T = TypeVar("_T", bound="Table")
 
 def _engine_form(compression: Compressor) -> int:
     in_engine, custom = split_compressor(compression)
-    if custom is not None:
+    if custom is not Unchanged:
         raise ValueError(NEEDS_BUILT_IN_COMPRESSION)
     return in_engine
 

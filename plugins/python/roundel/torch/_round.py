@@ -13,13 +13,14 @@ from torch import Tensor
 from roundel import _native
 from roundel.common._census import take_census
 from roundel.common._mirror import describe_differences, find_differences
-from roundel.common._ops import Average, Request, synchronize_all
+from roundel.common._ops import Average, Product, Request, Sum, synchronize_all
 from roundel.common._policy import GRADIENTS
 from roundel.common._process_sets import Ranks, members_of, place_in
 from roundel.common.exceptions import HorovodInternalError
-from roundel.torch._fingerprints import LateCheck, fingerprint, stored
-from roundel.torch._gradient import Gradient, News
+from roundel.torch._gradient import Gradient, Origin, Policy
+from roundel.torch._settings import Settings
 from roundel.torch._start import start_into
+from roundel.torch._versions import checksum_of, is_zero, stored
 
 Tracked = tuple[Tensor, Gradient]
 
@@ -29,6 +30,16 @@ _CHANGED = (
     "Mismatched gradients: the ranks step different optimizers, or have changed reduced gradients "
     "in different ways, which only op=Average can mend:\n"
 )
+_CLIPPED_EARLY = (
+    "Mismatched gradients: clipping has read gradients that differ between the ranks. Clip only "
+    "the optimizer's parameters, and call optimizer.synchronize() between adding a rank's own term "
+    "and clipping:\n"
+)
+_MAY_BE_SUMMED = (
+    "The gradients that the program has assigned are the same on all ranks, and may have been made "
+    "of totals, which this op would count twice. Use op=Average, or give totals to an optimizer "
+    "that is not wrapped"
+)
 
 
 class _Status(NamedTuple):
@@ -37,13 +48,16 @@ class _Status(NamedTuple):
     in_backward: int = _NOBODY
     at_step_after_backward: int = _NOBODY
     skipped_backward: int = _NOBODY
-    steps: int = 0
-    fingerprint: int = 0
-    negated_fingerprint: int = 0
+    settings: int = 0
+    negated_settings: int = 0
+    changes: int = 0
+    """A hash of what the program has done to reduced gradients."""
+    negated_changes: int = 0
+    doubts: int = 0
+    """A hash of the assigned gradients that may be totals already; 0 if there are none."""
+    negated_doubts: int = 0
     carries_totals: int = 0
     """Whether a gradient holds the result of an earlier round."""
-    wrote_on_card: int = 0
-    """Whether the program has written to a reduced gradient on a GPU."""
 
 
 class _Flight(NamedTuple):
@@ -52,7 +66,7 @@ class _Flight(NamedTuple):
     handle: int
 
 
-class Ledger:
+class ReductionRound:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.optimizers = 0
@@ -60,7 +74,6 @@ class Ledger:
         self.in_flight: dict[str, _Flight] = {}
         self.sparse: dict[str, int] = {}
         """With their sparse dimensions. They wait for the census: a rank may have one dense."""
-        self._late_check = LateCheck(ranks)
         # Since the last synchronize().
         self._ran_backward = False
         self._reduced: set[str] = set()
@@ -76,48 +89,69 @@ class Ledger:
         self._ran_backward = True
         self._end_round(_Status(in_backward=_native.rank()))
 
-    def synchronize(self, tracked: Collection[Tracked], steps: int) -> int:
-        """Reduces what backward has not. Gives the most steps that any rank has taken."""
-        samples: list[Tensor] = []
-        written: list[Tensor] = []
-        wrote_on_card = False
-        for parameter, gradient in tracked:
-            gradient.notice_assignment(parameter)
-            if gradient.news:
-                self.start(gradient, parameter)
-            elif (grad := parameter.grad) is not None and grad.is_cuda:
-                wrote_on_card |= gradient.was_written(grad)
-            elif grad is not None:
-                (written if gradient.was_written(grad) else samples).append(grad)
-        rank, sample = _native.rank(), fingerprint(samples) ^ fingerprint(written, whole=True)
+    def synchronize(self, policy: Policy, tracked: Collection[Tracked], settings: Settings) -> None:
+        """Reduces what backward has not, and checks that the ranks are about to step alike."""
+        doubts = self._doubts(tracked) if policy.op in (Sum, Product) else 0
+        rank, changes = _native.rank(), self._start_local(tracked)
         here = _Status(
             at_step_after_backward=rank if self._ran_backward else _NOBODY,
-            steps=steps,
-            fingerprint=sample,
-            negated_fingerprint=-sample,
-            wrote_on_card=int(wrote_on_card),
+            settings=settings.digest,
+            negated_settings=-settings.digest,
+            changes=changes,
+            negated_changes=-changes,
+            doubts=doubts,
+            negated_doubts=-doubts,
         )
         try:
             while (status := self._end_round(here)).in_backward != _NOBODY:
                 here = here._replace(skipped_backward=rank)
             if status.skipped_backward != _NOBODY:
                 self._copy_gradients_from(status.at_step_after_backward)
-            elif status.fingerprint != -status.negated_fingerprint:
-                self._average_changes(tracked)
-            if status.wrote_on_card and _native.sparse.has_had_tables():
-                # With a shard in it, a norm for clipping is rounded differently on each rank.
-                self._average_again(
-                    (parameter, gradient)
-                    for parameter, gradient in tracked
-                    if parameter.is_cuda and gradient.policy.op == Average
-                )
+            elif status.changes != -status.negated_changes:
+                self._average_changes(policy, tracked)
+            elif policy.has_diverged and policy.op == Average and not policy.is_checked:
+                # Finding out whether they have again would wait for the GPU.
+                on_card = [pair for pair in tracked if pair[0].is_cuda]
+                if on_card:
+                    self._average_again(on_card)
         finally:
             self._ran_backward = False
             self._reduced.clear()
-        self._late_check.report()
-        if on_card := [parameter for parameter, _ in tracked if parameter.is_cuda]:
-            self._late_check.start(on_card, bool(status.wrote_on_card), status.steps)
-        return status.steps
+        if doubts and status.doubts == -status.negated_doubts:
+            raise HorovodInternalError(_MAY_BE_SUMMED)
+        if status.settings != -status.negated_settings:
+            settings.reconcile(self.ranks)
+
+    def _doubts(self, tracked: Iterable[Tracked]) -> int:
+        """Values that differ between the ranks are no totals. Equal ones may be either."""
+        grads = [
+            grad
+            for parameter, gradient in tracked
+            if (grad := parameter.grad) is not None
+            and gradient.is_assigned(grad)
+            and gradient.may_hold_total(grad)
+            and not is_zero(grad)
+        ]
+        is_shared = place_in(self.ranks)[1] > 1
+        return hash(tuple(map(checksum_of, grads))) >> 1 if grads and is_shared else 0
+
+    def _start_local(self, tracked: Iterable[Tracked]) -> int:
+        """Starts the gradients that are this rank's own. Gives a hash of the changes to others."""
+        changes = []
+        for parameter, gradient in tracked:
+            if (grad := parameter.grad) is None:
+                gradient.origin = None
+            elif gradient.is_unknown(grad):
+                gradient.origin = Origin.ASSIGNED
+            if gradient.origin:
+                self.start(gradient, parameter)
+            if grad is None or gradient.origin:
+                changes.append(0)
+            elif (grad.is_cuda and not gradient.policy.is_checked) or gradient.is_unchanged(grad):
+                changes.append(1)
+            else:
+                changes.append(checksum_of(grad))
+        return hash(tuple(changes)) >> 1
 
     def _end_round(self, here: _Status) -> _Status:
         started = [flight.gradient for flight in self.in_flight.values()]
@@ -184,26 +218,30 @@ class Ledger:
                 "backward passes but the last inside optimizer.no_sync()"
             )
 
-    def _average_changes(self, tracked: Collection[Tracked]) -> None:
-        """The program has changed reduced gradients, and not alike on all ranks."""
+    def _average_changes(self, policy: Policy, tracked: Collection[Tracked]) -> None:
+        """The program may have changed reduced gradients, and not alike on all ranks."""
         by_name = {gradient.name: (parameter, gradient) for parameter, gradient in tracked}
-        samples = {
-            name: fingerprint([parameter.grad], whole=True)
+        checksums = {
+            name: None if parameter.grad is None else checksum_of(parameter.grad)
             for name, (parameter, _) in by_name.items()
         }
-        differences = find_differences(samples, self.ranks)
+        differences = find_differences(checksums, self.ranks)
         if not differences:
             return
         if any(
             name not in by_name or by_name[name][1].policy.op != Average for name in differences
         ):
             raise HorovodInternalError(_CHANGED + describe_differences(differences))
+        members = members_of(self.ranks)
+        if _native.maxima([int(policy.is_clipped_early)], GRADIENTS, members)[0]:
+            raise HorovodInternalError(_CLIPPED_EARLY + describe_differences(differences))
+        policy.has_diverged = True
         self._average_again(map(by_name.__getitem__, differences))
 
     def _average_again(self, tracked: Iterable[Tracked]) -> None:
         for parameter, gradient in tracked:
             if parameter.grad is not None:
-                gradient.news = News.ASSIGNED
+                gradient.origin = Origin.ASSIGNED
                 self.start(gradient, parameter)
         self._end_round(_Status(carries_totals=1))
 

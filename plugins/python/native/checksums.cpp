@@ -1,0 +1,74 @@
+// Compares tensors in host memory, for the guard against drift.
+
+#include <xxhash.h>
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/heap.hpp"
+#include "core/rounding.hpp"
+#include "core/stream_copy.hpp"
+#include "dlpack.hpp"
+#include "parts.hpp"
+#include "roundel/roundel.hpp"
+#include "transport/exit_check.hpp"
+
+namespace roundel::python {
+namespace {
+
+namespace nb = nanobind;
+
+Tensor host_view(nb::handle capsule) {
+  Tensor tensor = view_of(capsule);
+  host_bytes(tensor);
+  return tensor;
+}
+
+/// Of the dtypes, shapes and bits. It is not negative.
+std::int64_t checksum(nb::handle capsules) {
+  std::uint64_t sum = 0;
+  for (const Tensor& tensor : views_of(capsules)) {
+    sum = XXH3_64bits_withSeed(tensor.shape.data(), std::span(tensor.shape).size_bytes(),
+                               sum + static_cast<std::uint64_t>(tensor.dtype));
+    sum = XXH3_64bits_withSeed(host_bytes(tensor), byte_size(tensor), sum);
+  }
+  return static_cast<std::int64_t>(sum >> 1);
+}
+
+nb::object clone(nb::handle capsule) {
+  const Tensor source = host_view(capsule);
+  Tensor copy = detail::tensor_on_heap(source.dtype, source.shape);
+  detail::stream_copy(copy.data, source.data, byte_size(source));
+  return capsule_of(std::move(copy));
+}
+
+bool is_within_rounding(nb::handle capsule, nb::handle reference) {
+  const Tensor ours = host_view(capsule);
+  const Tensor theirs = host_view(reference);
+  return ours.dtype == theirs.dtype && ours.shape == theirs.shape &&
+         detail::is_within_rounding(ours, theirs);
+}
+
+/// `variables` gives (key, label, capsule) one at a time, so that copies from a GPU do not pile up.
+void keep_for_exit(const std::string& owner, int rank, const nb::iterable& variables) {
+  std::vector<std::string> labels;
+  std::vector<detail::FinalValue> values;
+  for (const nb::handle variable : variables) {
+    const auto key = nb::cast<std::string>(variable[0]);
+    labels.push_back(nb::cast<std::string>(variable[1]));
+    values.push_back(
+        {XXH3_64bits(key.data(), key.size()), rank, detail::project(host_view(variable[2]))});
+  }
+  detail::keep_for_exit(owner, std::move(labels), std::move(values));
+}
+
+}  // namespace
+
+void define_checksums(nb::module_& module) {
+  module.def("checksum", checksum);
+  module.def("clone", clone);
+  module.def("is_within_rounding", is_within_rounding);
+  module.def("keep_for_exit", keep_for_exit);
+}
+
+}  // namespace roundel::python

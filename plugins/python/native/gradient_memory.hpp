@@ -1,0 +1,11 @@
+#pragma once
+
+#include "roundel/tensor.hpp"
+
+namespace roundel::python {
+
+/// An uninitialised tensor in the arena that acts like ordinary memory under fork(): the child gets
+/// a copy of its own. The program has not asked for shared memory, as it does with `empty`.
+Tensor empty_gradient(DType dtype, std::vector<std::int64_t> shape);
+
+}  // namespace roundel::python

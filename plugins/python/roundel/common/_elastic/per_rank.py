@@ -1,0 +1,101 @@
+"""What each rank saves for itself: above all, its random generators."""
+
+import pickle
+import random
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+from roundel import _native
+
+Saved = dict[str, bytes]
+"""One rank's parts, each pickled."""
+
+_NAME = "roundel.elastic.per_rank"
+
+
+class RankPart(Protocol):
+    def capture(self) -> Any: ...
+
+    def apply(self, saved: Any, /) -> object: ...
+
+
+class Generator(NamedTuple):
+    capture: Callable[[], Any]
+    apply: Callable[[Any], object]
+
+
+adapters_generators: list[Callable[[], dict[str, RankPart]]] = []
+"""An adapter adds the function that finds its framework's global generators."""
+
+
+def _torch_generator(get: Callable[[], Any], put: Callable[[Any], object]) -> Generator:
+    """As bytes, since equal tensors do not pickle alike."""
+    torch = sys.modules["torch"]
+    return Generator(
+        lambda: bytes(get().tolist()),
+        lambda saved: put(torch.tensor([*saved], dtype=torch.uint8, device="cpu")),
+    )
+
+
+def global_generators() -> dict[str, RankPart]:
+    """Python's, and those of the libraries that the program has loaded."""
+    found: dict[str, RankPart] = {"random": Generator(random.getstate, random.setstate)}
+    if (numpy := sys.modules.get("numpy")) is not None:
+        found["numpy"] = Generator(numpy.random.get_state, numpy.random.set_state)
+    if (torch := sys.modules.get("torch")) is not None:
+        found["torch"] = _torch_generator(torch.get_rng_state, torch.set_rng_state)
+        if torch.cuda.is_initialized():
+            found["torch.cuda"] = _torch_generator(
+                torch.cuda.get_rng_state, torch.cuda.set_rng_state
+            )
+    for find in adapters_generators:
+        found |= find()
+    return found
+
+
+def generators_among(values: Mapping[str, Any]) -> dict[str, RankPart]:
+    """Those of Python, NumPy and PyTorch."""
+    found: dict[str, RankPart] = {}
+    for name, value in values.items():
+        if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+            found[name] = Generator(value.getstate, value.setstate)
+        elif hasattr(type(value), "bit_generator"):
+            place = value.bit_generator, "state"
+            found[name] = Generator(partial(getattr, *place), partial(setattr, *place))
+        elif type(value).__name__ == "RandomState":
+            found[name] = Generator(value.get_state, value.set_state)
+        elif type(value) is getattr(sys.modules.get("torch"), "Generator", None):
+            found[name] = _torch_generator(value.get_state, value.set_state)
+    return found
+
+
+def capture(parts: Mapping[str, RankPart]) -> Saved:
+    return {name: pickle.dumps(part.capture(), 5) for name, part in parts.items()}
+
+
+def apply(parts: Mapping[str, RankPart], saved: Saved) -> None:
+    for name in parts.keys() & saved.keys():
+        parts[name].apply(pickle.loads(saved[name]))
+
+
+def gather(own: Saved) -> list[Saved]:
+    """All ranks call it."""
+    return list(map(pickle.loads, _native.exchange(pickle.dumps(own), _NAME, None).values()))
+
+
+def share_out(by_rank: Sequence[Saved], parts: Mapping[str, RankPart]) -> Saved:
+    """This rank's share of a commit. All ranks call it.
+
+    A rank that is new to the job keeps its generators, unless the script has seeded one as on
+    rank 0: such ranks draw alike, and must go on doing so.
+    """
+    rank = _native.rank()
+    if not by_rank:
+        return {}
+    fresh = gather(capture(parts)) if len(by_rank) < _native.size() else []
+    if rank < len(by_rank):
+        return by_rank[rank]
+    alike = {name: saved for name, saved in by_rank[0].items() if name in fresh[rank]}
+    return {name: s for name, s in alike.items() if fresh[rank][name] == fresh[0].get(name)}

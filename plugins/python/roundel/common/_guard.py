@@ -1,0 +1,196 @@
+"""The guard against drift: it checks that the ranks' copies of a model stay the same."""
+
+import abc
+import collections
+import contextlib
+import json
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Generic, TypeAlias, TypeVar
+
+from roundel import _native
+from roundel.common._lifecycle import before_shutdown, settings
+from roundel.common._mirror import DRIFTED, describe_differences, find_differences
+from roundel.common._process_sets import Ranks, members_of, registry
+from roundel.common.exceptions import HorovodInternalError
+
+LONGEST_INTERVAL = 4096
+"""In steps. The intervals double until they reach it."""
+
+Capsule: TypeAlias = object
+"""A DLPack capsule of contiguous elements in host memory."""
+P = TypeVar("P")
+
+_NAME = "roundel.guard"
+_NEVER_AGREED = (
+    "The ranks have probably started from different weights or optimizer states: call mirror() "
+    "after building or loading the model"
+)
+_AGREED_BEFORE = (
+    "They agreed at step {}. Since then some ranks have probably loaded or changed weights without "
+    "a mirror() afterwards, or changed gradients or the optimizer's state in ways of their own"
+)
+
+_guards: "weakref.WeakValueDictionary[str, Guard[object]]" = weakref.WeakValueDictionary()
+_made: collections.Counter[tuple[str, Ranks]] = collections.Counter()
+
+
+def is_due(step: int) -> bool:
+    """Whether parameters are compared after this step. The first step is 1."""
+    if settings.verify_every and step % settings.verify_every == 0:
+        return True
+    return step % LONGEST_INTERVAL == 0 or step & (step - 1) == 0
+
+
+class Guard(abc.ABC, Generic[P]):
+    """For the parameters of one optimizer, which must keep it alive.
+
+    All of `ranks` must make their guards in the same order. A rank outside them makes none.
+    """
+
+    steps: int = 0
+    """How many the optimizer has taken. A subclass may keep the count in a property."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        _made[registry.job, ranks] += 1
+        self._key = f"{registry.job} {ranks} {_made[registry.job, ranks]}"
+        self._rank = _native.rank()
+        self.is_alone = len(ranks or range(_native.size())) == 1
+        self._agreed_at: int | None = None
+        self._has_raised = False
+        _guards[self._key] = self  # type: ignore[assignment]
+
+    def __del__(self) -> None:
+        # An optimizer that is local to main() is gone before the exit. The collector comes at any
+        # moment, and waiting for a GPU would break the capture of a CUDA graph.
+        with contextlib.suppress(Exception):
+            if _native.is_initialized() and not self.is_on_card():
+                self.keep_for_exit()
+
+    def is_on_card(self) -> bool:
+        return False
+
+    def restart(self) -> None:
+        """Makes it pair with the guard that other ranks have just made, as if it were new."""
+        del _guards[self._key]
+        self.steps = 0
+        Guard.__init__(self, self.ranks)
+
+    @abc.abstractmethod
+    def parameters(self) -> Sequence[tuple[str, P]]:
+        """The mirrored ones, with labels for errors. They pair across ranks by position."""
+
+    @abc.abstractmethod
+    def read(self, parameter: P) -> Capsule: ...
+
+    @abc.abstractmethod
+    def write(self, parameter: P, values: Capsule) -> None: ...
+
+    @abc.abstractmethod
+    def unwritten(self) -> Iterable[int]:
+        """The positions of the parameters that nothing has written since the last step."""
+
+    @abc.abstractmethod
+    def copy_from(self, root: int) -> None:
+        """Takes the root's parameters, and all else that steps change. All ranks call it."""
+
+    def count_step(self) -> None:
+        """Call it after each update."""
+        self.steps += 1
+        if is_due(self.steps):
+            self.check()
+
+    def check(self) -> None:
+        """Mends differences that rounding explains, and raises on all ranks for any other."""
+        if self.is_alone:
+            return
+        parameters = {f"{i:06}": pair for i, pair in enumerate(self.parameters())}
+        checksums = {key: _native.checksum(self.read(p)) for key, (_, p) in parameters.items()}
+        differences = find_differences(checksums, self.ranks)
+        if differences and (drifted := self._mend(differences, parameters)):
+            self._has_raised = True
+            cause = _AGREED_BEFORE.format(self._agreed_at) if self._agreed_at else _NEVER_AGREED
+            raise HorovodInternalError(
+                f"{DRIFTED} by step {self.steps}:\n{describe_differences(drifted)}\n{cause}"
+            )
+        self._agreed_at, self._has_raised = self.steps, False
+
+    def _mend(
+        self, differences: Mapping[str, list[list[int]]], parameters: Mapping[str, tuple[str, P]]
+    ) -> dict[str, list[list[int]]]:
+        """Gives the differences that are too large to mend, by label."""
+        members = members_of(self.ranks)
+        most, negated_fewest = _native.maxima([len(parameters), -len(parameters)], _NAME, members)
+        if most != -negated_fewest:
+            raise HorovodInternalError(
+                f"Mismatched optimizers: one has from {-negated_fewest} to {most} parameters on "
+                "different ranks. All ranks must build the same model"
+            )
+        drifted = {}
+        for key, groups in differences.items():
+            label, parameter = parameters[key]
+            own = self.read(parameter)
+            # Rank 0 is the root, unless it has joined or is outside the set.
+            root, roots = min(map(min, groups)), _native.clone(own)
+            _native.synchronize(_native.broadcast(roots, None, _NAME, members, (), None, root))
+            is_far = not _native.is_within_rounding(own, roots)
+            if _native.maxima([int(is_far)], _NAME, members)[0]:
+                drifted[label] = groups
+            elif self._rank != root:
+                self.write(parameter, roots)
+        return drifted
+
+    def keep_for_exit(self) -> None:
+        """Records the parameters for the comparison at exit. Call it before dropping a guard."""
+        values = ((key, label, self.read(p)) for key, label, p in self._final_parameters())
+        _native.keep_for_exit(self._key, self._rank, values)
+
+    def _final_parameters(self) -> list[tuple[str, str, P]]:
+        """Each with a key that is the same on all ranks, and its label."""
+        if self.is_alone or self._has_raised or not self.steps:
+            return []
+        parameters = self.parameters()
+        return [(f"{self._key} {self.steps} {i}", *parameters[i]) for i in self.unwritten()]
+
+
+def step_counts() -> dict[str, int]:
+    """Of this rank's guards."""
+    return {key: guard.steps for key, guard in list(_guards.items())}
+
+
+def _common_guards(steps: Mapping[str, int]) -> Iterator[tuple[Guard[object], dict[int, int]]]:
+    """Those in `steps` that all their ranks have, each with its steps by rank.
+
+    The garbage collector may have taken a guard on some ranks only.
+    """
+    alive = dict(_guards)
+    own = json.dumps({key: count for key, count in steps.items() if key in alive}).encode()
+    by_rank = {rank: json.loads(text) for rank, text in _native.exchange(own, _NAME, None).items()}
+    for key in sorted(by_rank[_native.rank()]):
+        counts = {rank: theirs[key] for rank, theirs in by_rank.items() if key in theirs}
+        if len(counts) == len(alive[key].ranks or range(_native.size())):
+            yield alive[key], counts
+
+
+def check_all(since: Mapping[str, int]) -> None:
+    """Checks the guards that have stepped since `step_counts` gave this. All ranks call it."""
+    stepped = {key: count for key, count in step_counts().items() if count > since.get(key, 0)}
+    for guard, _ in _common_guards(stepped):
+        guard.check()
+
+
+def catch_up() -> None:
+    """After a join: gives the ranks that took fewer steps the trained model. All ranks call it."""
+    for guard, counts in _common_guards(step_counts()):
+        root = max(counts, key=counts.__getitem__)
+        if min(counts.values()) < counts[root]:
+            guard.copy_from(root)
+            guard.steps = counts[root]
+
+
+@before_shutdown
+def _keep_all_for_exit() -> None:
+    if _native.is_initialized():
+        for guard in list(_guards.values()):
+            guard.keep_for_exit()

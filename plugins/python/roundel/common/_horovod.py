@@ -1,0 +1,64 @@
+"""Gives `horovod.*` Horovod's factors in the gradients of collectives, since its scripts may
+correct for them."""
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from roundel.common._lifecycle import size
+from roundel.common._process_sets import global_process_set, ranks_of
+
+Scale = Callable[[object, float], object]
+"""Gives the same values, whose gradient is multiplied by the factor."""
+
+# Horovod's gradient is the true one, times this power of the number of ranks.
+_POWERS = {
+    "allgather": -1,
+    "grouped_allgather": -1,
+    "broadcast": -1,
+    "reducescatter": 1,
+    "grouped_reducescatter": 1,
+}
+
+
+def _scaling(collective: Callable[..., Any], power: int, scale: Scale) -> Callable[..., Any]:
+    names = list(inspect.signature(collective).parameters)
+    place = names.index("process_set") if "process_set" in names else len(names)
+
+    @functools.wraps(collective)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not args and names[0] not in kwargs:
+            return collective(**kwargs)  # It says what is missing.
+        given = args[0] if args else kwargs.pop(names[0])
+        members = (
+            args[place] if len(args) > place else kwargs.get("process_set", global_process_set)
+        )
+        factor = float(len(ranks_of(members)) or size()) ** power
+        if names[0] == "tensors" and not hasattr(given, "dtype"):
+            return collective([scale(tensor, factor) for tensor in given], *args[1:], **kwargs)
+        return collective(scale(given, factor), *args[1:], **kwargs)
+
+    return call
+
+
+def _framework_of(adapter: str) -> str:
+    if not adapter.endswith("keras"):
+        return adapter.removeprefix("roundel.")
+    return str(sys.modules["roundel.keras._backend"].keras.backend.backend())
+
+
+@functools.cache
+def with_horovod_factors(adapter: ModuleType) -> ModuleType:
+    """A module that has all of the adapter's attributes."""
+    helper = importlib.import_module(f"roundel.{_framework_of(adapter.__name__)}._scale_gradient")
+    module = ModuleType(adapter.__name__)
+    vars(module).update(vars(adapter), __getattr__=functools.partial(getattr, adapter))
+    for name in _POWERS.keys() & vars(adapter).keys():
+        setattr(
+            module, name, _scaling(getattr(adapter, name), _POWERS[name], helper.scale_gradient)
+        )
+    return module

@@ -1,0 +1,62 @@
+"""Saves and restores the plain data in an object's attributes, such as a callback's counters."""
+
+import collections
+import copy
+from collections.abc import Mapping
+
+import numpy as np
+
+_MOST_COMPARED = 4096
+
+
+def _fingerprint(value: object) -> object:
+    """Changes when the value does. Raises TypeError unless it is plain data."""
+    if value is None or isinstance(value, int | float | str | bytes | np.generic):
+        return repr(value)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return value.tobytes() if value.size <= _MOST_COMPARED else id(value)
+    if isinstance(value, dict):
+        return _fingerprint(list(value.items()))
+    if isinstance(value, list | tuple | set | collections.deque):
+        return tuple(map(_fingerprint, value))
+    raise TypeError
+
+
+def fingerprints(owner: object) -> dict[str, object]:
+    """Of the attributes that hold numbers, text, arrays and collections of those."""
+    found = {}
+    for name, value in vars(owner).items():
+        try:
+            found[name] = _fingerprint(value)
+        except (TypeError, RecursionError):
+            continue
+    return found
+
+
+def capture(owner: object, unchanged: Mapping[str, object] | None = None) -> dict[str, object]:
+    """Leaves out the attributes that still have the fingerprints in `unchanged`."""
+    return {
+        name: copy.copy(vars(owner)[name])
+        for name, fingerprint in fingerprints(owner).items()
+        if (unchanged or {}).get(name) != fingerprint
+    }
+
+
+def refill(collection: object, saved: object) -> bool:
+    """Gives a list or a dict the saved items, in place. False for any other value."""
+    if isinstance(collection, list) and isinstance(saved, list):
+        collection[:] = saved
+    elif isinstance(collection, dict) and isinstance(saved, dict):
+        items = dict(saved)
+        collection.clear()
+        collection.update(items)
+    else:
+        return False
+    return True
+
+
+def apply(owner: object, saved: Mapping[str, object]) -> None:
+    """The program may hold on to lists and dicts, so those stay the same objects."""
+    for name, value in saved.items():
+        if not refill(vars(owner).get(name), value):
+            vars(owner)[name] = copy.copy(value)

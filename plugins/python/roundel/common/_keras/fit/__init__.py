@@ -1,0 +1,1 @@
+"""Makes `fit` train all ranks as one."""

@@ -1,0 +1,56 @@
+"""Reaches the batches of a running `fit`, for which Keras has no public way."""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from roundel.common._keras.arrays import to_numpy
+from roundel.common._keras.fit.relay import Logs, overriding, replace_steps
+
+_ADAPTERS = "keras.src.trainers.data_adapters"
+
+
+class Shuffles:
+    """Newer versions of Keras 3 seed each epoch's shuffle with a count, which `fit` starts anew."""
+
+    def __init__(self) -> None:
+        self._adapters: list[Any] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """The first adapter that the body makes has the data to train on."""
+        if (module := sys.modules.get(_ADAPTERS)) is None:
+            yield
+            return
+        make = module.get_data_adapter
+
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            adapter = make(*args, **kwargs)
+            self._adapters = self._adapters or [adapter]
+            return adapter
+
+        with overriding(module, get_data_adapter=noting):
+            yield
+
+    def count(self) -> int | None:
+        return next((each._epoch for each in self._adapters if hasattr(each, "_epoch")), None)
+
+    def go_on_from(self, count: int | None) -> None:
+        if count is not None and self.count() is not None:
+            self._adapters[0]._epoch = count
+
+
+def pass_over(model: Any, batches: int, logs: Logs) -> None:
+    """Has `fit` read so many without training on them. It gets `logs` for each."""
+    per_step = int(to_numpy(model.steps_per_execution))
+    are_stacked = hasattr(sys.modules.get(f"{_ADAPTERS}.data_adapter_utils"), "PartialBatchList")
+
+    def read(*arguments: Any) -> Any:
+        *jax_state, source = arguments
+        if not list(itertools.islice(source, 1 if jax_state and are_stacked else per_step)):
+            raise StopIteration
+        return (logs, *jax_state) if jax_state else logs
+
+    replace_steps(model, -(-batches // per_step), read)

@@ -1,0 +1,102 @@
+"""Wraps the methods of Keras's models. A model with no sign of Roundel trains as it did."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from roundel.common._keras.fit.agreement import Agreement
+from roundel.common._keras.fit.progress import progress_of
+from roundel.common._keras.fit.relay import Backend
+from roundel.common._keras.fit.replicas import Replicas, Start
+from roundel.common._keras.layers import is_a, loaded_packages
+from roundel.common._keras.local import policy_of
+from roundel.common._keras.optimizer import attachment_of
+from roundel.common._keras.saving import atomic
+from roundel.common._keras.variables import optimizers_of
+
+
+def _flattened(callbacks: Any) -> list[Any]:
+    if type(callbacks).__name__ == "CallbackList":  # A subclass counts as one callback.
+        return list(callbacks.callbacks)
+    if isinstance(callbacks, dict):
+        return _flattened([callbacks[key] for key in sorted(callbacks)])
+    if isinstance(callbacks, list | tuple):
+        return [callback for item in callbacks for callback in _flattened(item)]
+    return [] if callbacks is None else [callbacks]
+
+
+def _replicas_of(model: Any, callbacks: list[Any], backend: Backend) -> Replicas | None:
+    start = next((callback for callback in callbacks if isinstance(callback, Start)), None)
+    optimizers = optimizers_of(model)
+    if start is not None and not any(map(policy_of, optimizers)):
+        for optimizer in optimizers:
+            backend.distribute(optimizer, start._process_set)
+    policies = list(filter(None, map(policy_of, optimizers)))
+    if not policies or not all(policy.includes_this_rank() for policy in policies):
+        return None
+    return Replicas(model, start, backend)
+
+
+def _wrapped_fit(original: Callable[..., Any], backend: Backend) -> Callable[..., Any]:
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def fit(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _, *bound = signature.bind(model, *args, **kwargs).arguments.items()
+        arguments = dict(bound)
+        given = _flattened(arguments.get("callbacks"))
+        # Keras looks for these two in its own list. They come last there, as its defaults do.
+        last = [each for each in given if is_a(each, "History") or is_a(each, "ProgbarLogger")]
+        callbacks = [each for each in given if each not in last]
+        replicas = _replicas_of(model, callbacks, backend)
+        progress = progress_of(model, callbacks, arguments, backend)
+        if replicas is None and progress is None:
+            return original(model, *args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            if progress is not None:
+                stack.enter_context(progress.running())
+                arguments |= {
+                    "initial_epoch": progress.epochs.start,
+                    "epochs": progress.epochs.stop,
+                }
+                callbacks = progress.callbacks
+            if replicas is not None:
+                replicas.keeps_statistics = progress is not None and progress.goes_on
+                epochs = range(arguments.get("initial_epoch", 0), arguments.get("epochs", 1))
+                agreement = Agreement(replicas, callbacks, epochs)
+                stack.enter_context(agreement.running())
+                callbacks = [agreement]
+            if progress is not None:
+                progress.callbacks, callbacks = callbacks, [progress]
+            return original(model, **arguments | {"callbacks": callbacks + last})
+
+    vars(fit)["_roundel"] = True
+    return fit
+
+
+def _wrapped_maker(original: Callable[..., Any], backend: Backend) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def make_train_function(model: Any, force: bool = False) -> Any:
+        optimizers, before = list(filter(policy_of, optimizers_of(model))), model.train_function
+        if not optimizers:
+            return original(model, force)
+        # A step that was compiled before its optimizer was wrapped would reduce nothing.
+        is_stale = not any(a.has_been_called for a in map(attachment_of, optimizers) if a)
+        made = original(model, force or is_stale)
+        if backend.watch is not None and model.train_function is not before:
+            model.train_function = backend.watch(model, optimizers, model.train_function)
+        return made
+
+    return make_train_function
+
+
+def hook_fit(backend_name: str, backend: Backend) -> None:
+    """In each version of Keras that the program has loaded, and that runs on this back end."""
+    for keras in loaded_packages():
+        if keras.backend.backend() == backend_name and not hasattr(keras.Model.fit, "_roundel"):
+            kind = keras.Model
+            kind.fit = _wrapped_fit(kind.fit, backend)
+            kind.save, kind.save_weights = atomic(kind.save), atomic(kind.save_weights)
+            kind.make_train_function = _wrapped_maker(kind.make_train_function, backend)

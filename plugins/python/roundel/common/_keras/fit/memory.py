@@ -1,0 +1,53 @@
+"""What callbacks remember, such as the best loss so far: the attributes that training changes."""
+
+import collections
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from roundel.common._keras import attributes
+from roundel.common._keras.layers import is_a, package_of
+
+Memory = Mapping[str, dict[str, object]]
+"""By the key of each callback."""
+
+# Keras 3 negates `min_delta` when it first learns which way is better, once in each process.
+_NEVER = {"params", "min_delta"}
+# The rest of these concerns open files.
+_ONLY = {"TensorBoard": {"_global_train_batch"}, "CSVLogger": set(), "BackupAndRestore": set()}
+
+# What has not changed since a callback was first seen is its arguments, which are the script's.
+_as_made: "weakref.WeakKeyDictionary[Any, dict[str, object]]" = weakref.WeakKeyDictionary()
+
+
+def keyed(callbacks: Sequence[Any]) -> dict[str, Any]:
+    """Those that may remember something, by keys that pair them from one process to the next."""
+    counts: collections.Counter[str] = collections.Counter()
+    found = {}
+    for callback in callbacks:
+        if package_of(type(callback)) != "roundel" or is_a(callback, "ModelCheckpoint"):
+            kind = f"{type(callback).__name__} {getattr(callback, 'monitor', '')}"
+            counts[kind] += 1
+            found[f"{kind} {counts[kind]}"] = callback
+    return found
+
+
+def is_known(callback: Any) -> bool:
+    return callback in _as_made
+
+
+def _capture(callback: Any) -> dict[str, object]:
+    if not is_known(callback):
+        _as_made[callback] = attributes.fingerprints(callback)
+    changed = attributes.capture(callback, _as_made[callback])
+    allowed = next((names for kind, names in _ONLY.items() if is_a(callback, kind)), changed)
+    return {name: changed[name] for name in changed if name in allowed and name not in _NEVER}
+
+
+def capture(callbacks: Mapping[str, Any]) -> Memory:
+    return {key: _capture(callback) for key, callback in callbacks.items()}
+
+
+def apply(callbacks: Mapping[str, Any], memory: Memory) -> None:
+    for key, callback in callbacks.items():
+        attributes.apply(callback, memory.get(key, {}))

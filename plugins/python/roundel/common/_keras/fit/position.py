@@ -1,0 +1,74 @@
+"""Decides whether a call of `fit` goes on with an earlier one, and from where."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from roundel.common._keras.fit.memory import Memory
+
+
+class Record(NamedTuple):
+    """How far a `fit` has come. A commit holds it as a dict."""
+
+    epoch: int = 0
+    """How many are done."""
+    batch: int | None = None
+    """How many of the next epoch are done, if that has begun."""
+    steps: int | None = None
+    """Of a whole epoch, if Keras knows them."""
+    shuffles: int | None = None
+    size: int = 1
+    given_epochs: int = 1
+    """The argument `epochs`."""
+    epochs: tuple[int, int] = (0, 1)
+    """The first, and the one after the last."""
+    is_finished: bool = False
+    is_stopped: bool = False
+    """By a callback, at the end of an epoch."""
+    trained: tuple[int, int] = (0, 0)
+    """The number of trainable weights, and of the optimizer's steps."""
+    rates: tuple[float, ...] = ()
+    history: tuple[tuple[int, dict[str, Any]], ...] = ()
+    callbacks: Memory = MappingProxyType({})
+    last_weights: list[Any] | None = None
+    """Those that EarlyStopping has replaced by the best, though it has not stopped."""
+
+
+def weight_copies(record: Record) -> dict[str, list[Any]]:
+    """The results of `get_weights` that it holds."""
+    best = {key: saved.get("best_weights") for key, saved in record.callbacks.items()}
+    copies = {"last": record.last_weights, **best}
+    return {key: copy for key, copy in copies.items() if isinstance(copy, list)}
+
+
+def epochs_after(
+    record: Record, arguments: Mapping[str, Any], trained: tuple[int, int], is_reset: bool
+) -> range | None:
+    """The epochs that the call stands for, or None if it starts something new.
+
+    Without `initial_epoch`, the script means the epochs that come next.
+    """
+    given, done = arguments.get("epochs", 1), record.epoch
+    first, end = record.epochs
+    is_same_training = trained[0] == record.trained[0] and trained[1] >= record.trained[1]
+    if record.is_finished and not is_same_training:
+        return None
+    if "initial_epoch" in arguments:
+        start = arguments["initial_epoch"]
+        return range(start, given) if start == done or not record.is_finished else None
+    if not record.is_finished:
+        is_same_call = given == record.given_epochs > 1
+        return range(done, end if is_same_call else done + given)
+    is_one_of_many = given == 1 and end - first <= 1
+    is_rest_of_stopped = is_reset and record.is_stopped and done + given == end
+    return range(done, done + given) if is_one_of_many or is_rest_of_stopped else None
+
+
+def batches_to_skip(record: Record, steps: int | None, size: int, may_have_skipped: bool) -> int:
+    """How many of the resumed epoch's batches were done, if the script has not left them out."""
+    done = record.batch or 0
+    if not (steps and record.steps):
+        return 0 if may_have_skipped else done
+    if size == record.size:
+        return done if steps == record.steps else 0
+    return 0 if may_have_skipped else done * steps // record.steps

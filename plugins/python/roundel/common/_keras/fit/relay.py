@@ -1,0 +1,110 @@
+"""The base of the callbacks that stand between `fit` and the program's own."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from roundel.common._keras.mirror import Overwrite
+from roundel.common._process_sets import ProcessSet
+
+Logs = dict[str, Any]
+
+
+class Backend(NamedTuple):
+    """What `fit` needs of an adapter."""
+
+    overwrite: Overwrite
+    join: Callable[[], object]
+    errors: Callable[[], contextlib.AbstractContextManager[None]]
+    distribute: Callable[[Any, ProcessSet], object]
+    build: Callable[[Any, Any], Any] | None = None
+    """Where `fit` leaves it to the first step: makes the model's variables from the iterator's
+    first batch, and gives an iterator that still has that batch."""
+    watch: Callable[[Any, list[Any], Callable[..., Any]], Callable[..., Any]] | None = None
+    """Given a model, its distributed optimizers and its `train_function`, gives one to use."""
+    pair_guards: Callable[[list[Any]], None] = lambda _optimizers: None
+    """All ranks call it once these optimizers are mirrored."""
+
+
+@contextlib.contextmanager
+def overriding(owner: object, **attributes: object) -> Iterator[None]:
+    """Sets them past `__setattr__`, in which Keras would track them as state."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
+
+
+def replace_steps(model: Any, count: int, substitute: Callable[..., Any]) -> None:
+    """`fit` looks up `train_function` for each step, and finds the substitute `count` times."""
+    step, left = model.train_function, iter(range(count - 1))
+
+    def replacement(*arguments: Any) -> Any:
+        if next(left, None) is None:
+            vars(model)["train_function"] = step
+        return substitute(*arguments)
+
+    vars(replacement)["__wrapped__"] = step
+    vars(model)["train_function"] = replacement
+
+
+def before_next_step(model: Any, action: Callable[[Any], Any]) -> None:
+    """`action` takes the iterator of the batches, and gives the one for the step."""
+
+    def act_and_step(iterator: Any) -> Any:
+        rest = action(iterator)  # It may replace the function.
+        return model.train_function(rest)
+
+    replace_steps(model, 1, act_and_step)
+
+
+def _relayed(hook: str) -> Callable[..., None]:
+    def relay(self: "Relay", *args: Any, logs: Logs | None = None) -> None:
+        self.relay(hook, *args, *([] if logs is None else [logs]))
+
+    return relay
+
+
+class Relay:
+    """A callback that passes each call on to others. It serves Keras 2 and 3 alike."""
+
+    def __init__(self, model: Any, callbacks: Sequence[Any]) -> None:
+        self.model, self.callbacks = model, list(callbacks)
+        self.params: dict[str, Any] = {}
+
+    def relay(self, hook: str, *args: Any) -> None:
+        for callback in self.callbacks:
+            getattr(callback, hook)(*args)
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        self.params = params
+        self.relay("set_params", params)
+
+    set_model = _relayed("set_model")
+    on_train_begin = _relayed("on_train_begin")
+    on_train_end = _relayed("on_train_end")
+    on_epoch_begin = _relayed("on_epoch_begin")
+    on_epoch_end = _relayed("on_epoch_end")
+    on_batch_end = _relayed("on_batch_end")
+    on_train_batch_begin = _relayed("on_train_batch_begin")
+    on_train_batch_end = _relayed("on_train_batch_end")
+    on_test_begin = _relayed("on_test_begin")
+    on_test_end = _relayed("on_test_end")
+    on_test_batch_begin = _relayed("on_test_batch_begin")
+    on_test_batch_end = _relayed("on_test_batch_end")
+    on_predict_batch_end = _relayed("on_predict_batch_end")
+
+    # Keras 2 asks these, and skips the hooks of batches if all say no.
+    def _implements_train_batch_hooks(self) -> bool:
+        return any(callback._implements_train_batch_hooks() for callback in self.callbacks)
+
+    def _implements_test_batch_hooks(self) -> bool:
+        return any(callback._implements_test_batch_hooks() for callback in self.callbacks)
+
+    def _implements_predict_batch_hooks(self) -> bool:
+        return False

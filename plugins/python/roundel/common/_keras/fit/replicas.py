@@ -1,0 +1,104 @@
+"""Which ranks train a model together, and what of it they keep alike."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from roundel.common._keras.adapted import mirroring
+from roundel.common._keras.fit.relay import Backend
+from roundel.common._keras.layers import attach_variables, layers_in, retrace
+from roundel.common._keras.local import (
+    batch_statistics,
+    ids_of,
+    local_weights,
+    policy_of,
+)
+from roundel.common._keras.mirror import state_of
+from roundel.common._keras.optimizer import attachment_of
+from roundel.common._keras.slots import slots_for
+from roundel.common._keras.variables import (
+    anchor_of,
+    optimizers_of,
+    trained_positions,
+    variables_of,
+)
+from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of, registry
+
+
+class Start:
+    """What the broadcast callback tells `fit`."""
+
+    root_rank: int
+    _process_set: ProcessSet
+    _local: list[Any]
+    _is_done_by_fit = False
+
+
+def process_set_of(ranks: Ranks) -> ProcessSet:
+    for process_set in (global_process_set, *registry.sets.values()):
+        if ranks_of(process_set) == ranks:
+            return process_set
+    raise ValueError(f"the optimizer's process set, of ranks {list(ranks)}, has been removed")
+
+
+def mirror_model(
+    model: Any,
+    optimizers: Sequence[Any],
+    local: Sequence[Any],
+    root_rank: int,
+    process_set: ProcessSet,
+    backend: Backend,
+) -> None:
+    """Leaves out `local` and the optimizers' local variables, each with its optimizer state."""
+    attach_variables(model)
+    ranks, layers = ranks_of(process_set), layers_in(model)
+    own = [*local, *local_weights(layers, optimizers)]
+    with backend.errors(), mirroring(layers, root_rank, ranks):
+        state = state_of(model, list(optimizers), ranks)
+        kept = ids_of(own + [slot for each in optimizers if own for slot in slots_for(each, own)])
+        shared = [variable for variable in state if id(anchor_of(variable)) not in kept]
+        backend.overwrite(shared, root_rank, process_set)
+
+
+class Replicas:
+    """Of a model with a distributed optimizer."""
+
+    def __init__(self, model: Any, start: Start | None, backend: Backend) -> None:
+        self.model, self.start, self.backend = model, start, backend
+        self.optimizers = list(filter(policy_of, optimizers_of(model)))
+        policies = filter(None, map(policy_of, self.optimizers))
+        self.policy = min(policies, key=lambda policy: len(policy.ranks) or float("inf"))
+        self.process_set = process_set_of(self.policy.ranks)
+        self.keeps_statistics = False
+        """Whether BatchNormalization's stay each rank's own when the model is mirrored."""
+        self._attachments = list(filter(None, map(attachment_of, self.optimizers)))
+        self.has_stepped = any(attachment.has_been_called for attachment in self._attachments)
+
+    def adopt_local_variables(self) -> None:
+        """Those of the broadcast callback start differently, so their gradients are local too."""
+        policies = [attachment.stepper.policy for attachment in self._attachments]
+        named = self.start._local if self.start else []
+        new = [(p, variable) for p in policies for variable in named if not p.is_local(variable)]
+        for policy, variable in new:
+            policy.keep_local(variable)
+        if new:
+            retrace(self.model)
+
+    def mirror(self, root_rank: int) -> None:
+        model = self.model
+        local = batch_statistics(layers_in(model)) if self.keeps_statistics else []
+        if self.start is None:
+            optimizers, local = self.optimizers, local + self._trained_apart()
+        else:
+            optimizers, local = optimizers_of(model), local + self.start._local
+        mirror_model(model, optimizers, local, root_rank, self.process_set, self.backend)
+        self.backend.pair_guards(self.optimizers)
+
+    def _trained_apart(self) -> list[Any]:
+        """The weights that only an optimizer trains which is not distributed."""
+        weights = variables_of(self.model)
+        shared = {p for each in self.optimizers for p in trained_positions(each, weights)}
+        trained = {
+            p for each in optimizers_of(self.model) for p in trained_positions(each, weights)
+        }
+        # Keras builds `model.optimizer` on all weights, also where the step never uses it.
+        return [weights[position] for position in trained - shared] if shared else []

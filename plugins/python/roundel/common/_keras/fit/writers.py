@@ -1,0 +1,77 @@
+"""Lets one rank write each file of Keras's own callbacks."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from roundel.common._keras.fit.relay import overriding
+from roundel.common._keras.layers import is_a
+
+_PATHS = {
+    "ModelCheckpoint": "filepath",
+    "CSVLogger": "filename",
+    "TensorBoard": "log_dir",
+    "BackupAndRestore": "backup_dir",
+    "OrbaxCheckpoint": "directory",
+}
+
+Target = tuple[str, str]
+"""A kind of callback, and where it writes."""
+
+
+def target_of(callback: Any) -> Target | None:
+    kind = next((kind for kind in _PATHS if is_a(callback, kind)), None)
+    path = kind and getattr(callback, _PATHS[kind], None)
+    if not (kind and path):
+        return None
+    return kind, str(path) if "://" in str(path) else os.path.realpath(path)
+
+
+def saves_by_batch(callback: Any) -> bool:
+    return is_a(callback, "ModelCheckpoint") and getattr(callback, "save_freq", "epoch") != "epoch"
+
+
+def writer_of(target: Target, by_rank: Mapping[int, Sequence[Target]], root: int) -> int:
+    holders = [rank for rank, targets in by_rank.items() if target in targets]
+    return root if root in holders else min(holders)
+
+
+def _do_nothing(*_args: object, **_kwargs: object) -> None:
+    return None
+
+
+def _without_saving(callback: Any, model: Any) -> contextlib.AbstractContextManager[None]:
+    """The checkpoint still decides whether to save, so its `best` is the writer's."""
+    save, path_of = callback._save_model, callback._get_file_path
+
+    def save_nothing(*args: Any, **kwargs: Any) -> None:
+        muted = overriding(model, save=_do_nothing, save_weights=_do_nothing)
+        with muted, overriding(callback, verbose=0, _get_file_path=without_folder):
+            save(*args, **kwargs)
+
+    def without_folder(*args: Any, **kwargs: Any) -> str:
+        """Ranks that made the folder at once would fail."""
+        return os.path.basename(str(path_of(*args, **kwargs)))
+
+    return overriding(callback, _save_model=save_nothing)
+
+
+@contextlib.contextmanager
+def silenced(callback: Any, model: Any) -> Iterator[list[Any]]:
+    """Keeps a callback from writing. Gives it in a list, or nothing if it has no other job.
+
+    It keeps running where it can, since a subclass may take part in collectives.
+    """
+    if is_a(callback, "ModelCheckpoint"):
+        with _without_saving(callback, model):
+            yield [callback]
+    elif is_a(callback, "CSVLogger"):
+        with overriding(callback, filename=os.devnull):
+            yield [callback]
+    elif is_a(callback, "TensorBoard"):
+        with tempfile.TemporaryDirectory() as scratch, overriding(callback, log_dir=scratch):
+            yield [callback]
+    else:
+        yield []

@@ -1,0 +1,35 @@
+"""Finds the numbers that steer an optimizer, cheaply enough for each step."""
+
+import functools
+import inspect
+from typing import Any
+
+from roundel.common._keras.variables import innermost
+
+
+@functools.cache
+def _attributes_of(kind: type) -> dict[str, str]:
+    """Where a class may keep its constructor's arguments. Other attributes may be a rank's own."""
+    constructors = [vars(base).get("__init__") for base in kind.__mro__]
+    signatures = map(inspect.signature, filter(inspect.isfunction, constructors))
+    names = sorted({name for signature in signatures for name in signature.parameters})
+    return {"_lr": "learning_rate", **{f"{p}{name}": name for name in names for p in ("", "_")}}
+
+
+def _arguments_of(thing: Any) -> dict[str, Any]:
+    held, kind = vars(thing), thing.__class__
+    return {name: held[key] for key, name in _attributes_of(kind).items() if key in held}
+
+
+def hyperparameters_of(optimizer: Any) -> dict[str, Any]:
+    """Numbers and variables, by name."""
+    inner = innermost(optimizer)
+    given = {**_arguments_of(inner), **vars(inner).get("_hyper", {})}
+    if inner is not optimizer:
+        scale = vars(optimizer).get("dynamic_scale", vars(optimizer).get("_loss_scale"))
+        given["the loss scale"] = getattr(scale, "current_loss_scale", scale)
+    found = {n: v for n, v in given.items() if type(v) is float or hasattr(v, "assign")}
+    if type(rate := given.get("learning_rate")).__module__.startswith(("keras.", "tf_keras.")):
+        schedule = {} if hasattr(rate, "assign") else _arguments_of(rate)
+        found |= {f"the schedule's {n}": v for n, v in schedule.items() if type(v) in (int, float)}
+    return found

@@ -1,0 +1,42 @@
+"""Makes a model's saves safe from ranks that write one file at once, and from a rank's death."""
+
+import contextlib
+import functools
+import os
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from roundel import _native
+
+_ONE_FILE = (".keras", ".h5")
+
+
+def _is_replaceable(path: str, options: dict[str, Any]) -> bool:
+    is_plain = options.get("overwrite", True) and options.get("zipped") is not False
+    is_one_file = path.endswith(_ONE_FILE) and options.get("save_format") != "tf"
+    is_local = "://" not in path and os.access(os.path.dirname(os.path.realpath(path)), os.W_OK)
+    return bool(is_plain and is_one_file and is_local) and not os.path.isdir(path)
+
+
+def atomic(save: Callable[..., Any]) -> Callable[..., Any]:
+    """For `Model.save` and `save_weights`. In a job they write beside the file, and rename."""
+
+    @functools.wraps(save)
+    def saving(model: Any, filepath: Any, *args: Any, **options: Any) -> Any:
+        path = os.fspath(filepath) if isinstance(filepath, str | os.PathLike) else ""
+        if args or not (_native.is_initialized() and _is_replaceable(path, options)):
+            return save(model, filepath, *args, **options)
+        target = os.path.realpath(path)
+        # Keras chooses the format by the end of the name.
+        name = f".{uuid.uuid4().hex[:12]}.{os.path.basename(path)}"
+        draft = os.path.join(os.path.dirname(target), name)
+        try:
+            result = save(model, draft, **options)
+            os.replace(draft, target)
+            return result
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(draft)
+
+    return saving

@@ -1,0 +1,128 @@
+"""The guard's comparisons, as parts of a computation."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from roundel import _native
+from roundel.common import _hyperparameters
+from roundel.common._compression import Unchanged
+from roundel.common._guard import LONGEST_INTERVAL
+from roundel.common._lifecycle import settings
+from roundel.common._mirror import DRIFTED
+from roundel.common._ops import Max, Min, Request, Sum
+from roundel.common._process_sets import Ranks, place_in
+from roundel.jax._collectives import reduce_tree
+from roundel.jax._order import is_staging
+from roundel.jax._primitives import in_any_of_batch, refuse_if
+
+Array: TypeAlias = jax.Array
+
+_NAME = "roundel.guard"
+_LARGEST_WHOLE = 4096
+_DRIFT_CAUSES = (
+    "Probably the ranks have started from different weights, rates or optimizer states, or some "
+    "have changed theirs since: call mirror() after building or loading the model. These differ:"
+)
+
+
+def _reduce(op: int, tree: object, ranks: Ranks) -> Array:
+    return reduce_tree(Request("allreduce", _NAME, ranks, op), tree, Unchanged)
+
+
+def run_if(condition: Array, action: Callable[[], object]) -> Array:
+    """Gives True, from which a computation's later parts can be made to follow this."""
+
+    def run() -> Array:
+        action()
+        return jnp.array(True)
+
+    if isinstance(condition, jax.core.Tracer):
+        is_wanted = in_any_of_batch(condition)
+        # XLA would see through a constant.
+        return jax.lax.cond(is_wanted, run, lambda: jnp.array(False)) == is_wanted
+    return run() if condition else jnp.array(True)
+
+
+def condensed(leaf: Array) -> Array:
+    """Under jit, the rows of a large leaf add up to one, under fixed weights from 0.5 to 1.5.
+
+    XLA would keep room for whole copies in every step, and not only in those that check.
+    """
+    if leaf.ndim < 2 or leaf.size <= _LARGEST_WHOLE or not is_staging():
+        return leaf
+    rows = leaf.reshape(-1, leaf.shape[-1])
+    noise = jnp.arange(len(rows), dtype=jnp.uint32) * jnp.uint32(0x9E3779B9)
+    noise = (noise ^ (noise >> 15)) * jnp.uint32(0x85EBCA6B)
+    weights = (0.5 + (noise >> 16) / 2**16) * jnp.where(noise & 256, 1, -1)
+    return jnp.dot(weights.astype(leaf.dtype), rows, precision="highest")
+
+
+def is_due(step: Array) -> Array:
+    """As `common._guard.is_due`."""
+    due = (step & (step - 1) == 0) | (step % LONGEST_INTERVAL == 0)
+    return due | (step % settings.verify_every == 0) if settings.verify_every else due
+
+
+def votes_on(numbers: Sequence[Array]) -> Array:
+    """The bits of a digest of float32s, and their opposites. Any op shows if ranks differ."""
+    words = jax.lax.bitcast_convert_type(jnp.array(numbers, jnp.float32), jnp.uint32)
+    # An odd weight for each, so that a change of any one changes the sum.
+    weights = (2 * jnp.arange(len(numbers), dtype=jnp.uint32) + 1) * jnp.uint32(0x01000193)
+    digest = ((words ^ (words >> 16)) * weights).sum(dtype=jnp.uint32)
+    return votes_on_bits(digest, 32)
+
+
+def votes_on_bits(words: Array, count: int) -> Array:
+    """The lowest bits of uint32s, along a new last axis, stacked on their opposites."""
+    bits = (words[..., None] >> jnp.arange(count, dtype=jnp.uint32)) & 1
+    return jnp.stack([bits, 1 - bits]).astype(jnp.float32)
+
+
+def is_split(votes: Array) -> Array:
+    """For each word whose votes have been reduced."""
+    return ((votes[0] > 0) == (votes[1] > 0)).any(-1)
+
+
+def compare_numbers(numbers: Mapping[str, Array], ranks: Ranks) -> None:
+    """Fails the computation if the ranks' hyperparameters differ by more than rounding."""
+    position, count = place_in(ranks)
+    # The row of a rank that has joined stays zero, and its first entry shows that.
+    own = jnp.zeros((count, 1 + len(numbers)), jnp.float32)
+    rows = _reduce(Sum, own.at[position].set(jnp.array([1, *numbers.values()], own.dtype)), ranks)
+    first = rows[jnp.argmax(rows[:, 0]), 1:]
+    is_close = jnp.isclose(rows[:, 1:], first, _hyperparameters.TOLERANCE, 0, equal_nan=True)
+    refuse_if(
+        (~is_close & (rows[:, :1] > 0)).ravel(),
+        f"Mismatched hyperparameters. {_hyperparameters.CAUSES}. Unlike the lowest rank's are:",
+        [f"{name} on rank {rank}" for rank in ranks or range(_native.size()) for name in numbers],
+    )
+
+
+def _has_drifted(own: Array, first: Array, slack: Array) -> Array:
+    """As in src/core/rounding.hpp, but all of the largest element, since these may be sums."""
+    size = jnp.where(jnp.isfinite(first), jnp.abs(first), 0)
+    floor, last_places = 1e-12 if size.dtype == jnp.float64 else 1e-5, 2 * jnp.finfo(own.dtype).eps
+    is_near = jnp.abs(own - first) <= slack * (floor + last_places) * size.max(initial=0)
+    return ~(is_near | (own == first) | (jnp.isnan(own) & jnp.isnan(first))).all()
+
+
+def compare_leaves(leaves: Mapping[str, Array], step: Array, ranks: Ranks) -> list[Array]:
+    """Fails the computation if floats differ by more than rounding. Gives the lowest rank's."""
+    position, count = place_in(ranks)
+    # Not a broadcast, whose root may have joined.
+    is_first = _reduce(Min, jnp.int32(position), ranks) == position
+    firsts = _reduce(Sum, [jnp.where(is_first, own, 0) for own in leaves.values()], ranks)
+    # Where nothing mends them, errors of rounding grow with the root of the steps.
+    slack = jnp.sqrt(jnp.maximum(step / LONGEST_INTERVAL, 1))
+    drifted = list(map(functools.partial(_has_drifted, slack=slack), leaves.values(), firsts))
+    own = jnp.zeros((count, len(leaves)), bool).at[position].set(jnp.array(drifted, bool))
+    refuse_if(
+        _reduce(Max, own, ranks).ravel(),
+        f"{DRIFTED}. {_DRIFT_CAUSES}",
+        [f"{name} on rank {rank}" for rank in ranks or range(_native.size()) for name in leaves],
+    )
+    return list(firsts)

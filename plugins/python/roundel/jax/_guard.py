@@ -1,0 +1,135 @@
+"""The guard against drift, for one Optax transformation."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from roundel.common._process_sets import Ranks
+from roundel.jax import _checks
+from roundel.jax._checks import Array
+from roundel.jax._history import history
+from roundel.jax._mirror import checksum
+from roundel.jax._order import at_once, is_staging
+from roundel.jax._primitives import count_step, counter
+from roundel.jax._trees import labelled_leaves
+
+Tree = Any
+
+_numbers = itertools.count()
+_INITIAL = "the parameters given to init()"
+
+
+def _is_of(kind: type, leaf: object) -> bool:
+    is_number = isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float)
+    return is_number and bool(jnp.issubdtype(jax.typeof(leaf).dtype, kind))
+
+
+def _floats(tree: Tree) -> dict[str, Array]:
+    leaves = labelled_leaves(tree).items()
+    return {k: jax.lax.stop_gradient(jnp.asarray(v)) for k, v in leaves if _is_of(jnp.inexact, v)}
+
+
+def _hyperparameters(tree: Tree, gradients: Tree) -> dict[str, Array]:
+    """The scalars, apart from the moments of parameters that are scalars."""
+    moments = tuple(label for label, g in labelled_leaves(gradients).items() if not jnp.ndim(g))
+    return {
+        label: jax.lax.stop_gradient(jnp.asarray(leaf, jnp.float32))
+        for label, leaf in labelled_leaves(tree).items()
+        if (_is_of(jnp.floating, leaf) or _is_of(jnp.integer, leaf))
+        and not (jnp.ndim(leaf) or label.endswith(moments))
+    }
+
+
+def _middle(leaves: Iterable[Array]) -> Array:
+    """One element of each."""
+    elements = [leaf[tuple(length // 2 for length in leaf.shape)].real for leaf in leaves]
+    return jnp.array(elements, jnp.float32)
+
+
+class OptaxGuard:
+    """Optax keeps no count of steps in all optimizers, and a rate in a closure shows only in the
+    parameters. So XLA's handlers count, and an element of each parameter joins the digest."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks, self._number = ranks, next(_numbers)
+        self._initial: tuple[int, list[int]] | None = None
+        """How often the program had mirrored at init(), and a digest of the parameters."""
+        counter(self._number).value = 0
+        if not ranks:
+            history.follow(self._number)
+
+    def note_initial(self, params: Tree) -> None:
+        """For an update that is not given the parameters."""
+        leaves = [leaf for leaf in jax.tree.leaves(params) if _is_of(jnp.inexact, leaf)]
+        self._initial = None
+        if not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            digest = hashlib.blake2b("".join(map(checksum, leaves)).encode(), digest_size=4)
+            self._initial = history.mirrors, list(digest.digest())
+
+    def step(
+        self,
+        update: Callable[[Tree], tuple[Tree, Tree, Tree, Tree]],
+        gradients: Tree,
+        state: Tree,
+        params: Tree,
+    ) -> tuple[Tree, Tree]:
+        """`update` sends the votes with its gradients. It gives updates, state, and both totals."""
+        step, numbers = count_step(self._number), _hyperparameters(state, gradients)
+        trained = _floats(gradients)
+        leaves = {k: leaf for k, leaf in _floats(params).items() if leaf.size and k in trained}
+        # This sees the parameters that the step before has left. A check that is due votes for
+        # both values of each bit, so the ranks act alike whatever each has counted.
+        on_numbers = jnp.where(_checks.is_due(step - 1), 1, _checks.votes_on([*numbers.values()]))
+        # The bits of a bfloat16, which rounding seldom changes.
+        rough = jax.lax.bitcast_convert_type(_middle(leaves.values()), jnp.uint32) >> 16
+        updates, new_state, totals, votes = update((on_numbers, _checks.votes_on_bits(rough, 8)))
+        # A leaf without a gradient, such as a batch statistic, may be the rank's own.
+        totals = _floats(totals)
+        has_moved = _checks.is_split(votes[1]) & (_middle(totals[k] for k in leaves) != 0)
+        is_wanted = _checks.is_split(votes[0]) | has_moved.any()
+        if params is None:
+            leaves = {label: u.ravel()[:8] for label, u in _floats(updates).items()}
+            if self._initial and self._initial[0] == history.mirrors:
+                leaves[_INITIAL] = jnp.array(self._initial[1], jnp.float32)
+
+        def check() -> dict[str, Array]:
+            """Gives how far each leaf is from the lowest rank's."""
+            if numbers:
+                _checks.compare_numbers(numbers, self._ranks)
+            own = {label: _checks.condensed(leaf) for label, leaf in leaves.items()}
+            if params is not None:
+                own = {k: jnp.where(_checks.condensed(totals[k]).any(), own[k], 0) for k in own}
+            firsts = _checks.compare_leaves(own, step, self._ranks) if own else []
+            pairs = zip(own.items(), firsts, strict=True)
+            return {
+                label: jnp.where(jnp.isfinite(leaf), first - leaf, 0)
+                for (label, leaf), first in pairs
+            }
+
+        if is_staging() or isinstance(is_wanted, jax.core.Tracer):
+            # Mending here would keep XLA from fusing the updates into the parameters in any step.
+            has_run = _checks.run_if(is_wanted, check)
+            # Unless the updates wait for the check, XLA copies the parameters for it in each step.
+            updates = jax.tree.map(lambda u: u * has_run if _is_of(jnp.inexact, u) else u, updates)
+        elif is_wanted:
+            with at_once():
+                gaps = check()
+            if params is not None:
+                updates = _mended(updates, leaves, gaps)
+        return updates, new_state
+
+
+def _mended(updates: Tree, own: Mapping[str, Array], gaps: Mapping[str, Array]) -> Tree:
+    """Updates that take this rank's parameters to where the lowest rank's go."""
+    mended = [
+        jnp.where(gaps[label] == 0, u, (own[label] + gaps[label] + u) - own[label]).astype(u.dtype)
+        if label in own and _is_of(jnp.inexact, u)
+        else u
+        for label, u in labelled_leaves(updates).items()
+    ]
+    return jax.tree.unflatten(jax.tree.structure(updates), mended)

@@ -1,0 +1,78 @@
+"""The guard against drift for one optimizer, on PyTorch and JAX."""
+
+import abc
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from roundel import _native
+from roundel.common import _hyperparameters
+from roundel.common._guard import Guard
+from roundel.common._keras.fit.relay import Backend
+from roundel.common._keras.fit.replicas import mirror_model, process_set_of
+from roundel.common._keras.hyperparameters import hyperparameters_of
+from roundel.common._keras.variables import innermost, name_of
+from roundel.common._policy import Policy
+from roundel.common._process_sets import members_of
+
+
+class KerasGuard(Guard[Any]):
+    def __init__(self, policy: Policy, backend: Backend) -> None:
+        super().__init__(policy.ranks)
+        self._policy, self._backend = policy, backend
+        self._is_paired = False
+        self._optimizer: Any = None
+        self._model: weakref.ref[Any] | None = None
+        self._variables: dict[int, Any] = {}
+        self._versions: dict[int, object] = {}
+        """Of each variable, after its last step."""
+
+    @abc.abstractmethod
+    def is_unchanged(self, variable: Any, version: Any) -> bool: ...
+
+    def follow(self, model: Any, optimizer: Any) -> None:
+        """A join then copies the whole model, also to a rank that has taken no step."""
+        self._model, self._optimizer = weakref.ref(model), optimizer
+
+    def pair(self) -> None:
+        """The root may have loaded a new model where the others have kept theirs."""
+        is_new = self.steps == 0 and not self._is_paired
+        if _native.maxima([int(is_new)], "roundel.guard", members_of(self.ranks))[0] and not is_new:
+            self.restart()
+        self._is_paired = True
+
+    def note_step(self, optimizer: Any, variables: Sequence[Any], versions: Sequence[Any]) -> None:
+        self._optimizer = optimizer
+        self._variables.update(zip(map(id, variables), variables, strict=True))
+        self._versions.update(zip(map(id, variables), versions, strict=True))
+
+    def parameters(self) -> list[tuple[str, Any]]:
+        shared = [v for v in self._variables.values() if not self._policy.is_local(v)]
+        return [
+            (f"{name_of(variable)} (#{index})", variable) for index, variable in enumerate(shared)
+        ]
+
+    def unwritten(self) -> list[int]:
+        return [
+            index
+            for index, (_, variable) in enumerate(self.parameters())
+            if self.is_unchanged(variable, self._versions[id(variable)])
+        ]
+
+    def copy_from(self, root: int) -> None:
+        model = self._model and self._model()
+        variables = list(self._variables.values())
+        local = list(filter(self._policy.is_local, variables))
+        given = variables if model is None else model
+        mirror_model(
+            given, [self._optimizer], local, root, process_set_of(self.ranks), self._backend
+        )
+
+    def reconcile(self, optimizer: Any, values: Mapping[str, float]) -> None:
+        """For hyperparameters whose digests have differed: mends rounding, or raises."""
+        held = hyperparameters_of(optimizer)
+        for name, value in _hyperparameters.reconcile(values, self.ranks, self.steps + 1).items():
+            if hasattr(held[name], "assign"):
+                held[name].assign(value)
+            elif name in vars(innermost(optimizer)):
+                setattr(innermost(optimizer), name, value)

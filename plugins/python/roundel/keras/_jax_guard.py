@@ -1,0 +1,65 @@
+"""The guard against drift on JAX, outside jit."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from roundel import _native
+from roundel.common._guard import Capsule
+from roundel.common._lifecycle import before_shutdown
+from roundel.keras._guard import KerasGuard
+
+_HOST = 1, 0
+
+_dropped: list[tuple[str, int, list[tuple[str, str, jax.Array]]]] = []
+"""Guards that are gone, with their ranks and their last arrays."""
+
+
+def _on_host(array: jax.Array) -> Capsule:
+    return jax.device_put(array, jax.devices("cpu")[0]).__dlpack__()
+
+
+@before_shutdown
+def _keep_dropped_for_exit() -> None:
+    while _dropped:
+        owner, rank, arrays = _dropped.pop()
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # The step that made them failed.
+            _native.keep_for_exit(owner, rank, ((k, label, _on_host(a)) for k, label, a in arrays))
+
+
+class _Importable:
+    """JAX imports objects, and not bare capsules."""
+
+    def __init__(self, capsule: Capsule) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **_: object) -> Capsule:
+        return self._capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _HOST
+
+
+class JaxGuard(KerasGuard):
+    def __del__(self) -> None:
+        # The collector may run this in the middle of a call of JAX's, which a second would corrupt.
+        with contextlib.suppress(Exception):
+            arrays = [(key, label, v._value) for key, label, v in self._final_parameters()]
+            _dropped.append((self._key, self._rank, arrays))
+
+    def note_step(self, optimizer: Any, variables: Sequence[Any], versions: Sequence[Any]) -> None:
+        _keep_dropped_for_exit()
+        super().note_step(optimizer, variables, versions)
+
+    def read(self, parameter: Any) -> Capsule:
+        return _on_host(parameter.value)
+
+    def write(self, parameter: Any, values: Capsule) -> None:
+        parameter.assign(jnp.asarray(np.array(jax.dlpack.from_dlpack(_Importable(values)))))
+
+    def is_unchanged(self, variable: Any, version: Any) -> bool:
+        return variable._value is version

@@ -1,0 +1,41 @@
+"""Runs Python around each call of a traced function, whose own Python ran only in the trace."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
+
+Tensor: TypeAlias = Any
+Call: TypeAlias = Callable[[], Sequence[Tensor]]
+Hook: TypeAlias = Callable[[Any, Sequence[Tensor], Call], Sequence[Tensor]]
+"""It is given the function's graph, its arguments and captures, and the call to make."""
+
+
+def around_calls(hook: Hook) -> Hook:
+    """For eager calls, and for those that a graph makes while it is traced."""
+    inner = AtomicFunction.call_flat
+
+    def call_flat(function: Any, *arguments: Tensor) -> Sequence[Tensor]:
+        if (graph := function._cached_graph) is None:
+            return inner(function, *arguments)  # type: ignore[no-any-return]
+        return hook(graph, arguments, functools.partial(inner, function, *arguments))
+
+    AtomicFunction.call_flat = call_flat
+    return hook
+
+
+def function_graph() -> Any:
+    """The graph that is being built, or the one that holds it if it is a cond's or a loop's."""
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return graph
+
+
+def note_on(thing: Any, name: str, default: object) -> Any:
+    """`setdefault` for an attribute of a graph or a tensor, which may have no __dict__."""
+    if not hasattr(thing, name):
+        setattr(thing, name, default)
+    return getattr(thing, name)

@@ -1,0 +1,70 @@
+"""TensorFlow's random generators, as parts that each rank of an elastic job saves for itself."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.ops import stateful_random_ops
+
+from roundel.common._elastic.per_rank import Generator, RankPart, adapters_generators
+
+
+def _capture_global() -> Any:
+    """TensorFlow makes it when it is first asked for."""
+    generator = stateful_random_ops.global_generator
+    return None if generator is None else (generator.algorithm, generator.state.numpy())
+
+
+def _apply_global(saved: Any) -> None:
+    if saved is None:
+        return
+    algorithm, state = saved
+    generator = stateful_random_ops.global_generator
+    if generator is not None and generator.algorithm == algorithm:
+        generator.reset(state)
+    else:
+        tf.random.set_global_generator(tf.random.Generator.from_state(state, algorithm))
+
+
+def _capture_seed() -> Any:
+    """Under a global seed, each eager op draws its own seed from a generator of Python's."""
+    seed = context.global_seed()
+    return None if seed is None else (seed, context.context()._rng.getstate())
+
+
+def _apply_seed(saved: Any) -> None:
+    if saved is not None and saved != _capture_seed():
+        context.set_global_seed(saved[0])  # It also drops the kernels, which count their draws.
+        context.context()._rng.setstate(saved[1])
+
+
+def _global_generators() -> dict[str, RankPart]:
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        return {}
+    return {
+        "tensorflow": Generator(_capture_global, _apply_global),
+        "tensorflow.seed": Generator(_capture_seed, _apply_seed),
+    }
+
+
+adapters_generators.append(_global_generators)
+
+
+def _held(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, tf.random.Generator):
+        yield name, value
+    elif isinstance(value, tf.Module) and not hasattr(value, "weights"):
+        for index, module in enumerate([value, *value.submodules]):
+            for key, held in vars(module).items():
+                if isinstance(held, tf.random.Generator):
+                    yield f"{name}.{index}.{key}", held
+
+
+def generators_in(attributes: Mapping[str, Any]) -> dict[str, RankPart]:
+    """Those among a state's attributes, and in its modules."""
+    return {
+        f"tensorflow {name}": Generator(generator.state.numpy, generator.reset)
+        for pair in attributes.items()
+        for name, generator in _held(*pair)
+    }

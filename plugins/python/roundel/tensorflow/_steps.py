@@ -1,0 +1,116 @@
+"""Tells the guard against drift of each reduction, and of each optimizer's update."""
+
+import contextlib
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from roundel.common._keras.optimizer import attachment_of
+from roundel.common._policy import Policy
+from roundel.tensorflow._guard import VariableGuard, find_guards, guard_for, is_guardable
+from roundel.tensorflow._once import is_kept_local, local_to_tape
+from roundel.tensorflow._origins import LOCAL, UNKNOWN, origin_of
+from roundel.tensorflow._runs import at_each_run
+
+_TRACED_UNWRAPPED = (
+    "this function was traced before DistributedOptimizer wrapped its optimizer, so it would apply "
+    "each rank's own gradients: wrap the optimizer first, or make the function anew. With Keras, "
+    "call compile() again"
+)
+
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def guarding(
+    variables: Sequence[Any], policy: Policy, counts: bool = True, by_tape: bool = False
+) -> Iterator[tuple[VariableGuard | None, list[Any]]]:
+    """Around a reduction for these variables. Gives their guard, and the mirrored ones."""
+    shared: list[Any] = []
+    local: list[Any] = []
+    for variable in filter(is_guardable, variables) if policy.includes_this_rank() else ():
+        is_local = policy.is_local(variable) if by_tape else is_kept_local(variable, policy)
+        (local if is_local else shared).append(variable)
+    guard = guard_for(shared, policy.ranks)
+    if guard is not None:
+        guard.leave_out(local)
+    if guard is not None and counts:
+        guard.before_pass()
+    yield guard, shared
+    if guard is not None and counts:
+        guard.after_pass(shared, policy.passes)
+
+
+def _reduces(optimizer: Any) -> bool:
+    attachment = attachment_of(optimizer)
+    return attachment is not None and attachment.stepper.policy.reduces
+
+
+def _require_unwrapped(optimizer: Any, is_local: bool, variables: Sequence[Any]) -> None:
+    """Gradients of unknown origin may be a distributed tape's, which need no more."""
+    if _reduces(optimizer) and (is_local or all(local_to_tape(v, ()) is None for v in variables)):
+        raise RuntimeError(_TRACED_UNWRAPPED)
+
+
+def _note_update(optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+    guarded = [variable for variable in variables if hasattr(variable, "handle")]
+    for guard in next(filter(None, map(find_guards, guarded)), {}).values():
+        guard.after_update(optimizer, guarded)
+    if tf.inside_function():
+        origin = UNKNOWN.union(*(origin_of(g) for g in gradients if g is not None))
+        if not any(isinstance(part, tuple) for part in origin):
+            check = functools.partial(_require_unwrapped, optimizer, LOCAL in origin, guarded)
+            at_each_run("before", check)
+
+
+def _watched(apply: Callable[..., Any]) -> Callable[..., Any]:
+    """For `apply(grads, variables)` and `apply_gradients(grads_and_vars)`."""
+    names = list(inspect.signature(apply).parameters)
+
+    @functools.wraps(apply)
+    def watched(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if (
+            getattr(_thread, "is_inside", False)
+            or _reduces(optimizer)
+            or tf.distribute.has_strategy()
+        ):
+            return apply(optimizer, *args, **kwargs)
+        given = {**dict(zip(names[1:], args, strict=False)), **kwargs}
+        if "grads_and_vars" in given:
+            pairs = given["grads_and_vars"] = list(given["grads_and_vars"])
+        _thread.is_inside = True
+        try:
+            result = apply(optimizer, **given)
+        finally:
+            _thread.is_inside = False
+        if "grads_and_vars" in given:
+            _note_update(optimizer, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
+        else:
+            variables = given.get("trainable_variables") or optimizer._trainable_variables
+            _note_update(optimizer, given["grads"], variables)
+        return result
+
+    return tf.autograph.experimental.do_not_convert(watched)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _watch(kind: type, name: str) -> None:
+    setattr(kind, name, _watched(getattr(kind, name)))
+
+
+def watch_optimizers() -> None:
+    """Those that are not wrapped, in each Keras that has been loaded."""
+    _watch(tf.compat.v1.train.Optimizer, "apply_gradients")
+    for keras in filter(None, map(sys.modules.get, ("keras", "tf_keras"))):
+        scaler, base = keras.mixed_precision.LossScaleOptimizer, keras.optimizers.Optimizer
+        if not hasattr(base, "stateless_apply"):
+            for kind in (base, keras.optimizers.legacy.Optimizer, *scaler.__subclasses__()):
+                _watch(kind, "apply_gradients")
+        elif keras.backend.backend() == "tensorflow":
+            _watch(base, "apply")
+            _watch(scaler, "apply")

@@ -1,0 +1,165 @@
+"""Mirrors a model before its first forward pass, if the ranks differ and the program has not.
+
+Doing so when the optimizer is wrapped would lose weights that the program is about to broadcast
+from another root than rank 0.
+"""
+
+import collections
+import json
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.hooks import RemovableHandle
+
+from roundel import _native
+from roundel.common._ops import Max, Request
+from roundel.common._process_sets import Ranks, members_of
+from roundel.common.exceptions import HorovodInternalError
+from roundel.torch._operator import is_compiling
+from roundel.torch._shard import is_replicated
+from roundel.torch._start import start
+from roundel.torch._tensors import on_host
+
+_mirrored: set[StorageWeakRef] = set()
+_waiting: "weakref.WeakSet[FirstForward]" = weakref.WeakSet()
+_hooks: list[RemovableHandle] = []
+
+
+def before_mirroring(tensors: Iterable[Tensor]) -> None:
+    """A program that mirrors some of an optimizer's parameters has chosen which."""
+    _mirrored.difference_update([storage for storage in _mirrored if storage.expired()])
+    _mirrored.update(StorageWeakRef(tensor.untyped_storage()) for tensor in tensors)
+    for each in _in_order():
+        if each.has_been_mirrored():
+            each.give_way()
+
+
+def after_join(parameters: Iterable[Tensor]) -> None:
+    """A rank that had no data has missed the other ranks' first forward and step."""
+    given = set(map(id, parameters))
+    for each in _in_order():
+        if not given.isdisjoint(map(id, each.parameters)):
+            each.stop()
+
+
+def _in_order() -> list["FirstForward"]:
+    return sorted(_waiting, key=lambda each: each.name)
+
+
+def _before_forward(module: nn.Module, _inputs: object) -> None:
+    if not (is_compiling() or torch._C._is_tracing()):
+        for each in _in_order():
+            each.notice(module)
+        _update_hook()
+
+
+def _update_hook() -> None:
+    if _waiting and not _hooks:
+        _hooks.append(nn.modules.module.register_module_forward_pre_hook(_before_forward))
+    elif _hooks and not _waiting:
+        _hooks.pop().remove()
+
+
+class FirstForward:
+    """For one optimizer, which must keep it alive. `mirror` gets the module that will run."""
+
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        name: str,
+        ranks: Ranks,
+        mirror: Callable[[nn.Module], None],
+    ) -> None:
+        self.name, self.parameters, self._ranks, self._mirror = name, parameters, ranks, mirror
+        self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._untrained: dict[int, tuple[str, Tensor]] = {}
+        """Other parameters that the first step has used, such as a teacher's."""
+        self._comparison: int | None = None
+        if parameters and len(ranks or range(_native.size())) > 1 and not self.has_been_mirrored():
+            # Started now, so that ranks that are alike never meet in a forward pass. Nothing waits
+            # for it yet, since ranks may wrap their optimizers on either side of a barrier.
+            self._comparison = self._start_comparison(False)
+            _waiting.add(self)
+            _update_hook()
+
+    def has_been_mirrored(self) -> bool:
+        return any(StorageWeakRef(p.untyped_storage()) in _mirrored for p in self.parameters)
+
+    def notice(self, module: nn.Module) -> None:
+        """Its forward is about to run."""
+        if module not in self._seen:
+            self._seen.add(module)
+            for name, parameter in module.named_parameters(recurse=False):
+                if not (parameter.requires_grad and torch.is_grad_enabled()):
+                    self._untrained[id(parameter)] = f"{type(module).__name__}.{name}", parameter
+        # A summary trains nothing, and one rank may make it alone.
+        if self._comparison is None or not torch.is_grad_enabled():
+            return
+        is_ours = not set(map(id, self.parameters)).isdisjoint(map(id, module.parameters()))
+        if is_ours and self._meet(False):
+            with torch.no_grad():
+                _waiting.discard(self)  # This mirroring is not the program's.
+                self._mirror(module)
+                _waiting.add(self)
+
+    def give_way(self) -> None:
+        """To the program's own mirroring. Another rank may be waiting in a forward of its own."""
+        self._meet(True)
+        self.stop()
+
+    def after_step(self) -> None:
+        """Raises if parameters that no optimizer trains differ, since nothing has mirrored them."""
+        if self not in _waiting:
+            return
+        trained = set(map(id, self.parameters))
+        others = [pair for key, pair in self._untrained.items() if key not in trained]
+        self.stop()
+        _require_equal(others, self._ranks)
+
+    def stop(self) -> None:
+        self._have_differed()
+        self._untrained.clear()
+        _waiting.discard(self)
+        _update_hook()
+
+    def _have_differed(self) -> bool:
+        """True once at most."""
+        handle, self._comparison = self._comparison, None
+        return handle is not None and _native.is_initialized() and _native.synchronize(handle)
+
+    def _meet(self, gives_way: bool) -> bool:
+        """Whether the ranks still differ, and none of them is about to mirror."""
+        return self._have_differed() and _native.synchronize(self._start_comparison(gives_way))
+
+    def _start_comparison(self, gives_way: bool) -> int:
+        checksums = () if gives_way else (_native.checksum(on_host(p)) for p in self.parameters)
+        own = hash(tuple(checksums)) >> 1
+
+        def must_mirror(results: list[Tensor]) -> bool:
+            highest, negated_lowest, any_gives_way = results[0].tolist()
+            return bool(highest != -negated_lowest and not any_gives_way)
+
+        claims = torch.tensor([own, -own, gives_way], dtype=torch.int64, device="cpu")
+        return start(Request("allreduce", self.name, self._ranks, Max), [claims], must_mirror)
+
+
+def _require_equal(parameters: Sequence[tuple[str, Tensor]], ranks: Ranks) -> None:
+    """Ranks may have run different modules, so only those that several have are compared."""
+    own, counts = {}, collections.Counter[str]()
+    for name, parameter in parameters:
+        if is_replicated(parameter):
+            counts[label := f"{name} of shape {list(parameter.shape)}"] += 1
+            own[f"{label} (#{counts[label]})"] = _native.checksum(on_host(parameter))
+    texts = _native.exchange(json.dumps(own).encode(), "roundel.mirror", members_of(ranks))
+    first: dict[str, tuple[int, int]] = {}
+    for rank, text in texts.items():
+        for label, checksum in json.loads(text).items():
+            holder, usual = first.setdefault(label, (rank, checksum))
+            if checksum != usual:
+                raise HorovodInternalError(
+                    f"Mismatched frozen parameters: {label} differs between ranks {holder} and "
+                    f"{rank}. Call mirror() on each module, also on those that are not trained"
+                )

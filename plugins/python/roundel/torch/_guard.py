@@ -1,0 +1,80 @@
+"""The guard against drift, for one PyTorch optimizer."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from roundel.common._guard import Capsule, Guard, is_due
+from roundel.common._process_sets import Ranks
+from roundel.torch._dlpack import from_dlpack
+from roundel.torch._first_forward import after_join
+from roundel.torch._instances import norms
+from roundel.torch._optimizer_state import copy_optimizer, parameters_of
+from roundel.torch._shard import is_replicated
+from roundel.torch._state import COMPANIONS, copy_objects, copy_tensors, mirrored_modules
+from roundel.torch._tensors import from_plain, on_host
+from roundel.torch._writes import WriteWatch
+
+
+class OptimizerGuard(Guard[Tensor]):
+    def __init__(self, optimizer: Optimizer, names: Mapping[int, str], ranks: Ranks) -> None:
+        super().__init__(ranks)
+        self._optimizer, self._names = optimizer, names
+        self._watch: WriteWatch | None = None
+
+    def is_on_card(self) -> bool:
+        return any(parameter.is_cuda for parameter in parameters_of(self._optimizer))
+
+    def parameters(self) -> list[tuple[str, Tensor]]:
+        return [
+            (self._names.get(id(parameter), f"#{index}"), parameter)
+            for index, parameter in enumerate(parameters_of(self._optimizer))
+            if is_replicated(parameter)
+        ]
+
+    def read(self, parameter: Tensor) -> Capsule:
+        return on_host(parameter)
+
+    @torch.no_grad()
+    def write(self, parameter: Tensor, values: Capsule) -> None:
+        # Through .data, since a graph that the program has kept must stay usable.
+        parameter.data.copy_(from_plain(from_dlpack(values), parameter.dtype, False))
+
+    def count_step(self) -> None:
+        super().count_step()
+        if self.is_alone:
+            return
+        if self._watch is None or is_due(self.steps):
+            self._watch = WriteWatch([parameter for _, parameter in self.parameters()])
+        self._watch.note_step()
+
+    def unwritten(self) -> list[int]:
+        same = set() if self._watch is None else set(map(id, self._watch.unwritten()))
+        return [index for index, (_, p) in enumerate(self.parameters()) if id(p) in same]
+
+    def copy_from(self, root: int, module: nn.Module | None = None) -> None:
+        """It also copies what no optimizer trains in `module`."""
+        tensors = {f"#{index}": p for index, (_, p) in enumerate(self.parameters())}
+        if module is None:
+            after_join(tensors.values())
+        else:
+            known = set(map(id, tensors.values()))
+            for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
+                if not tensor.requires_grad and id(tensor) not in known and is_replicated(tensor):
+                    tensors[name] = tensor
+        copy_tensors(tensors | self._buffers(), root, self.ranks)
+        copy_optimizer(self._optimizer, root, self.ranks)
+        copy_objects(vars(self._optimizer).get(COMPANIONS, {}), root, self.ranks)
+
+    def _buffers(self) -> dict[str, Tensor]:
+        """Of the modules that this optimizer trains, each named after its first parameter."""
+        places = {id(p): index for index, p in enumerate(parameters_of(self._optimizer))}
+        buffers = {}
+        for module in [*norms.alive(), *mirrored_modules]:
+            held = [places[id(p)] for p in module.parameters() if id(p) in places]
+            for name, buffer in module.named_buffers() if held else ():
+                if is_replicated(buffer):
+                    buffers[f"#{min(held)}.{name}"] = buffer
+        return buffers

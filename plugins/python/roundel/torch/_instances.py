@@ -1,0 +1,84 @@
+"""Finds the schedulers, scalers and batch norms that belong to an optimizer.
+
+PyTorch keeps no reference from an optimizer to them, so they are noted as they are made.
+"""
+
+import collections
+import gc
+import itertools
+import weakref
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.optim import Optimizer, lr_scheduler
+
+T = TypeVar("T")
+
+# Before PyTorch 2.3 there is only the one for CUDA.
+GradScaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+
+
+class _Instances(Generic[T]):
+    """Those of some classes and their subclasses that are alive, oldest first."""
+
+    def __init__(self, *classes: type) -> None:
+        self._alive: weakref.WeakValueDictionary[int, T] = weakref.WeakValueDictionary()
+        numbers = itertools.count()
+
+        # Not __init__, which copies and some subclasses do not call.
+        def new(cls: type[T], /, *_args: object, **_kwargs: object) -> T:
+            self._alive[next(numbers)] = instance = object.__new__(cls)
+            return instance
+
+        for base in classes:
+            base.__new__ = staticmethod(new)  # type: ignore[assignment]
+
+    def alive(self) -> list[T]:
+        return list(self._alive.values())
+
+
+_schedulers = _Instances[Any](lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
+scalers = _Instances[Any](GradScaler)
+norms = _Instances[nn.Module](_NormBase)
+
+
+def schedulers_of(optimizer: Optimizer) -> dict[str, Any]:
+    """By names that are the same on ranks that have made the same ones."""
+    # A wrapped optimizer and its original share their attributes.
+    ours = [
+        scheduler
+        for scheduler in _schedulers.alive()
+        if getattr(getattr(scheduler, "optimizer", None), "__dict__", None) is vars(optimizer)
+    ]
+    return {f"{type(each).__name__} {index}": each for index, each in enumerate(ours)}
+
+
+def _acts_like_a_scheduler(kind: type) -> bool:
+    methods = {name for base in kind.__mro__ for name in vars(base)}
+    stock = (Optimizer, nn.Module, lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
+    return methods >= {"step", "state_dict", "load_state_dict"} and not issubclass(kind, stock)
+
+
+def other_schedulers_of(optimizer: Optimizer) -> dict[str, Any]:
+    """Those of other classes than PyTorch's. It searches all objects, so it is slow."""
+    everything = gc.get_objects()
+    kinds = set(filter(_acts_like_a_scheduler, set(map(type, everything))))
+    found = collections.defaultdict(list)
+    for each in (each for each in everything if type(each) in kinds):
+        held = getattr(each, "__dict__", {}).values()
+        steers = any(isinstance(v, Optimizer) and vars(v) is vars(optimizer) for v in held)
+        # One that holds a model is a trainer.
+        if steers and not any(isinstance(value, nn.Module) for value in held):
+            found[type(each).__name__].append(each)
+    # Two of one class could not be paired across ranks.
+    return {name: several[0] for name, several in found.items() if len(several) == 1}
+
+
+def scaler_of(optimizer: Optimizer) -> Any:
+    """The one that has unscaled its gradients, or else the program's only one, or None."""
+    if (used := getattr(getattr(optimizer, "_roundel", None), "scaler", None)) is not None:
+        return used
+    enabled = [scaler for scaler in scalers.alive() if getattr(scaler, "_enabled", False)]
+    return enabled[0] if len(enabled) == 1 else None

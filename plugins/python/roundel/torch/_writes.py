@@ -1,0 +1,61 @@
+"""Tells at the job's end which parameters the program has written since the last step."""
+
+import collections
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+_EXCERPT_LENGTH = 8
+
+
+def _excerpts_of(parameter: Tensor) -> list[Tensor]:
+    """Views of a few elements from the start and the middle of its memory."""
+    length, first = min(parameter.numel(), _EXCERPT_LENGTH), int(parameter.storage_offset())
+    starts = (first, first + (parameter.numel() - length) // 2)
+    return [parameter.detach().as_strided((length,), (1,), start) for start in starts]
+
+
+class _Group:
+    """Parameters of one device and dtype, so that one kernel copies all their excerpts."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self._parameters, self._excerpts = (
+            parameters,
+            [e for p in parameters for e in _excerpts_of(p)],
+        )
+        self._addresses = [parameter.data_ptr() for parameter in parameters]
+
+    def note_step(self) -> None:
+        self._versions = [parameter._version for parameter in self._parameters]
+        self._copy = torch.cat(self._excerpts)
+
+    def unwritten(self) -> Iterator[Tensor]:
+        copies = self._copy.split([len(excerpt) for excerpt in self._excerpts])
+        for index, parameter in enumerate(self._parameters):
+            if (
+                parameter._version == self._versions[index]
+                and parameter.data_ptr() == self._addresses[index]
+                and all(
+                    torch.equal(self._excerpts[i], copies[i]) for i in (2 * index, 2 * index + 1)
+                )
+            ):
+                yield parameter
+
+
+class WriteWatch:
+    """A write through `.data` leaves the version as it is, so a few elements are kept too."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        by_kind = collections.defaultdict(list)
+        for parameter in parameters:
+            by_kind[parameter.device, parameter.dtype].append(parameter)
+        self._groups = list(map(_Group, by_kind.values()))
+
+    def note_step(self) -> None:
+        for group in self._groups:
+            group.note_step()
+
+    def unwritten(self) -> list[Tensor]:
+        """Call `note_step` at least once first."""
+        return [parameter for group in self._groups for parameter in group.unwritten()]

@@ -1,0 +1,16 @@
+// Counts of steps, for computations that have no variable to keep one in.
+#pragma once
+
+#include <cstdint>
+
+#include "xla/frame.hpp"
+
+namespace roundel::xla {
+
+/// Numbers past the last counter wrap around. Adapters read and reset them between computations.
+std::int32_t& counter(std::uint32_t number);
+
+/// Adds 1 to the counter that the attribute `counter` names, and gives it as an int32.
+void count(const Frame& frame);
+
+}  // namespace roundel::xla

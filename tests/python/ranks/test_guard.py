@@ -1,0 +1,213 @@
+"""The guard against drift."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import roundel.torch as hvd
+from loops import STEPS, Net, Run, compare, plain_loop, sgd
+from roundel.common._guard import is_due
+
+pytestmark = pytest.mark.usefixtures("several_ranks")
+needs_grad_scaler = pytest.mark.skipif(
+    not hasattr(torch.amp, "GradScaler"), reason="this PyTorch scales only on GPUs"
+)
+
+
+def replica(dtype=torch.float32, **options):
+    model = nn.Linear(30, 30).to(dtype)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01, eps=1e-3)
+    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), **options)
+    hvd.mirror(model, optimizer)
+    return model, optimizer
+
+
+def train(model, optimizer, steps):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (model.weight.sum() + model.bias.sum() * hvd.rank()).backward()
+        optimizer.step()
+
+
+def is_last():
+    return hvd.rank() == hvd.size() - 1
+
+
+def test_the_intervals_grow_to_a_limit():
+    due = [step for step in range(1, 13000) if is_due(step)]
+    assert due == [2**power for power in range(13)] + [8192, 12288]
+
+
+@pytest.mark.parametrize(
+    ("change", "op"), [(1e-3, hvd.Average), (torch.nan, hvd.Sum), (1e-3, hvd.Adasum)]
+)
+def test_drift_of_one_element_is_named(change, op):
+    model, optimizer = replica(op=op)
+    train(model, optimizer, 4)
+    if is_last():
+        model.weight.data[7, 13] += change
+    train(model, optimizer, 3)
+    with pytest.raises(hvd.HorovodInternalError) as caught:
+        train(model, optimizer, 1)
+    title, line, cause = str(caught.value).splitlines()
+    assert title == "Mirrored variables have drifted apart by step 8:"
+    others = list(range(hvd.size() - 1))
+    assert line == f"  'weight': ranks [{hvd.size() - 1}] differ from ranks {others}"
+    assert cause.startswith("They agreed at step 4.")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_rounding_is_mended_from_rank_0(dtype):
+    model, optimizer = replica(dtype)
+    expected = model.weight.detach().clone()
+    if is_last():
+        bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[expected.element_size()]
+        model.weight.data.view(bits).add_(1)
+    optimizer.step()
+    assert torch.equal(model.weight, expected)
+
+
+def test_a_commit_compares():
+    model, optimizer = replica()
+    state = hvd.elastic.TorchState(model, optimizer)
+    train(model, optimizer, 2)
+    state.commit()
+    model.bias.data += hvd.rank()
+    with pytest.raises(hvd.HorovodInternalError, match="by step 2:\n  'bias'"):
+        state.commit()
+
+
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Adasum])
+@pytest.mark.parametrize(
+    ("key", "value", "text"),
+    [
+        ("lr", 0.5, r"'lr' of parameter group 0 is 0.01 on ranks \[0.*, 0.5 on ranks"),
+        ("betas", (0.9, 0.5), r"'betas'\[1\] of parameter group 0"),
+    ],
+)
+def test_hyperparameters_are_compared_before_each_step(key, value, text, op):
+    model, optimizer = replica(op=op)
+    train(model, optimizer, 2)
+    if is_last():
+        optimizer.param_groups[0][key] = value
+    with pytest.raises(hvd.HorovodInternalError, match=f"in step 3:\n  {text}"):
+        train(model, optimizer, 1)
+    hvd.verify_mirrored(model)
+
+
+def test_a_rate_that_is_rounded_differently_is_mended():
+    model, optimizer = replica()
+    optimizer.param_groups[0]["lr"] *= 1 + 1e-9 * hvd.rank()
+    train(model, optimizer, 1)
+    assert optimizer.param_groups[0]["lr"] == 0.01
+
+
+@needs_grad_scaler
+def test_the_loss_scale_is_compared():
+    model, optimizer = replica()
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0 ** (1 + is_last()))
+    scaler.scale(model.weight.sum()).backward()
+    with pytest.raises(hvd.HorovodInternalError, match="the loss scale is 2 on ranks"):
+        scaler.step(optimizer)
+
+
+def test_a_step_between_checks_sends_only_its_gradients_and_two_small_messages():
+    model, optimizer = replica()
+    train(model, optimizer, 4)
+    before = hvd.stats()["operations"]
+    train(model, optimizer, 3)
+    assert hvd.stats()["operations"] - before == 3 * 4
+
+
+def test_local_state_does_not_trip_it():
+    model = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Linear(4, 2)).double()
+    optimizer = hvd.DistributedOptimizer(sgd(model[:2].parameters()))
+    local = sgd(model[2].parameters())
+    hvd.mirror(model, optimizer)
+    for step in range(STEPS):
+        model.zero_grad()
+        Run(model, True).loss(step).backward()
+        optimizer.step()
+        local.step()
+    for own in (model[1].running_mean, model[2].bias):
+        first, second, *_ = hvd.allgather(own.detach()[None])
+        assert not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("root", [None, -1])
+def test_a_model_is_mirrored_before_its_first_forward_unless_the_program_does_so(root):
+    def build(seed):
+        torch.manual_seed(seed)
+        model = Net().double()
+        model.first.requires_grad_(False)
+        return model
+
+    source = 0 if root is None else hvd.size() - 1
+    alone, model = build(source), build(hvd.rank())
+    plain_loop(lambda parameters: sgd(p for p in parameters if p.requires_grad))(Run(alone, False))
+    optimizer = hvd.DistributedOptimizer(sgd(p for p in model.parameters() if p.requires_grad))
+    if root is not None:
+        for parameter in model.parameters():
+            hvd.broadcast_(parameter.data, source)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        Run(model, True).loss(step).backward()
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), alone.state_dict())
+
+
+def test_one_rank_may_run_a_forward_of_its_own_on_a_model_that_all_have_alike():
+    torch.manual_seed(0)
+    model = nn.Linear(2, 2)
+    optimizer = hvd.DistributedOptimizer(sgd(model.parameters()))
+    before = copy.deepcopy(model.state_dict())
+    if hvd.rank() == 0:
+        model(torch.ones(2))
+    hvd.barrier()
+    optimizer.step()
+    torch.testing.assert_close(model.state_dict(), before)
+
+
+def test_loose_parameters_that_start_apart_are_refused():
+    weight = nn.Parameter(torch.full((1,), float(hvd.rank())))
+    optimizer = hvd.DistributedOptimizer(sgd([weight]))
+    weight.square().sum().backward()
+    with pytest.raises(hvd.HorovodInternalError, match=r"by step 1:[\s\S]*call mirror\(\)"):
+        optimizer.step()
+
+
+def test_writes_through_data_in_every_step_stay_right_between_checks():
+    def loop(run):
+        optimizer = run.wrap(sgd(run.model.parameters()))
+        for step in range(7):
+            optimizer.zero_grad()
+            run.loss(step).backward()
+            [term] = torch.autograd.grad(run.loss(10 + step), [run.model.middle.weight])
+            run.model.middle.weight.grad.data[3, 5] += term[3, 5]
+            optimizer.step()
+
+    compare(loop)
+
+
+def test_one_rank_may_run_a_forward_of_its_own_before_mirror():
+    torch.manual_seed(hvd.rank())
+    model = nn.Linear(2, 2)
+    optimizer = hvd.DistributedOptimizer(sgd(model.parameters()))
+    expected = hvd.broadcast(model.weight.detach(), 1)
+    if hvd.rank() == 0:
+        model(torch.ones(2))
+    hvd.mirror(model, optimizer, root_rank=1)
+    assert torch.equal(model.weight, expected)
+
+
+def test_a_teacher_that_nothing_has_mirrored_is_refused():
+    torch.manual_seed(hvd.rank())
+    model, teacher = nn.Linear(2, 2), nn.Linear(2, 2)
+    optimizer = hvd.DistributedOptimizer(sgd(model.parameters()))
+    with torch.no_grad():
+        target = teacher(torch.ones(2))
+    (model(torch.ones(2)) - target).sum().backward()
+    with pytest.raises(hvd.HorovodInternalError, match="also on those that are not trained"):
+        optimizer.step()

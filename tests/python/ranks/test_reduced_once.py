@@ -1,0 +1,137 @@
+"""A gradient is reduced once, and before anything clips or unscales it."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+
+import roundel.torch as hvd
+from loops import STEPS, compare, sgd
+from roundel.torch._versions import stored
+
+CHANGES = {
+    "in place": lambda weight: weight.grad.mul_(0.5),
+    "replaced": lambda weight: setattr(weight, "grad", weight.grad * 0.5),
+    "through data": lambda weight: stored(weight.grad).data.mul_(0.5),
+}
+
+
+def bytes_sent():
+    return sum(totals["bytes"] for totals in hvd.stats()["collectives"].values())
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize(
+    ("op", "sparse"),
+    [(op, False) for op in ("Average", "Sum", "Min", "Max", "Product")]
+    + [("Average", True), ("Sum", True)],
+)
+def test_scaling_a_reduced_gradient_leaves_it_reduced(op, sparse, change):
+    table = nn.Embedding.from_pretrained(torch.zeros(2, 1000), freeze=False, sparse=sparse)
+    optimizer = hvd.DistributedOptimizer(
+        torch.optim.SGD(table.parameters(), 1), op=getattr(hvd, op)
+    )
+    each = torch.arange(hvd.size()) + 2.0
+    total = {"Average": each.mean, "Sum": each.sum, "Min": each.min, "Max": each.max}.get(
+        op, each.prod
+    )()
+    for step in range(1, 4):
+        optimizer.zero_grad()
+        (table(torch.tensor([1])).sum() * each[hvd.rank()]).backward()
+        change(table.weight)
+        before = bytes_sent()
+        optimizer.step()
+        assert bytes_sent() - before < 1000
+        assert table.weight[1].unique() == -0.5 * total * step
+
+
+@pytest.mark.parametrize("clip", [clip_grad_norm_, clip_grad_value_])
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+def test_assigned_gradients_are_reduced_before_they_are_clipped(op, clip):
+    def loop(run):
+        parameters = list(run.model.last.parameters())
+        optimizer = run.wrap(sgd(parameters), op=op)
+        scale = 1 / hvd.size() if run.distributed and op == hvd.Sum else 1
+        for step in range(STEPS):
+            gradients = torch.autograd.grad(run.loss(step) * scale, parameters)
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = gradient
+            clip(parameters, 0.1)
+            optimizer.step()
+
+    compare(loop)
+
+
+def test_under_sum_gradients_written_through_data_are_new():
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), op=hvd.Sum)
+    weight.grad = torch.zeros(1)
+    for _ in range(7):
+        weight.grad.data.fill_(1)
+        optimizer.step()
+    assert weight == -7 * hvd.size()
+
+
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="it scales only on GPUs")
+def test_a_scaler_after_local_passes_sees_the_totals():
+    def loop(run):
+        optimizer = run.wrap(sgd(run.model.parameters()))
+        scaler = torch.amp.GradScaler("cpu")
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            overflow = run.loss(step, lambda x: run.model(x) * torch.inf, 0) if step == 2 else 0
+            with optimizer.no_sync() if run.distributed else contextlib.nullcontext():
+                scaler.scale(run.loss(step) + overflow).backward()
+            scaler.unscale_(optimizer)
+            clip_grad_norm_(run.model.parameters(), 0.1)
+            scaler.step(optimizer)
+            scaler.update()
+
+    compare(loop)
+
+
+@pytest.mark.usefixtures("several_ranks")
+def test_a_norm_that_takes_in_local_gradients_is_an_error():
+    shared, local = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([shared], 1))
+    (shared + local * hvd.rank()).sum().backward()
+    clip_grad_norm_([shared, local], 0.1)
+    with pytest.raises(hvd.HorovodInternalError, match="Clip only the optimizer's parameters"):
+        optimizer.step()
+
+
+@pytest.mark.usefixtures("several_ranks")
+def test_a_ranks_own_term_that_is_clipped_before_it_is_averaged_is_an_error():
+    weight = nn.Parameter(torch.zeros(2))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1))
+    weight.sum().backward()
+    weight.grad[0] += hvd.rank()
+    clip_grad_norm_([weight], 0.1)
+    with pytest.raises(hvd.HorovodInternalError, match=r"synchronize\(\) between adding"):
+        optimizer.step()
+
+
+def test_one_rank_may_look_at_the_norm_after_a_step():
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1))
+    weight.sum().backward()
+    optimizer.step()
+    if hvd.rank() == 0:
+        assert clip_grad_norm_([weight], torch.inf) == 1
+    hvd.barrier()
+
+
+@pytest.mark.usefixtures("several_ranks")
+@pytest.mark.parametrize("source", ["backward", "allreduce", "allreduce_"])
+def test_an_assigned_gradient_that_may_be_a_sum_is_an_error(source):
+    weight = nn.Parameter(torch.zeros(3))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), op=hvd.Sum)
+    if source == "backward":
+        weight.sum().backward()
+    total = weight.grad if source == "backward" else getattr(hvd, source)(torch.ones(3), op=hvd.Sum)
+    optimizer.zero_grad()
+    weight.grad = total * 0.5
+    with pytest.raises(hvd.HorovodInternalError, match="would count twice"):
+        optimizer.step()

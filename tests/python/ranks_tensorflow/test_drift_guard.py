@@ -1,0 +1,385 @@
+"""The guard against drift fails wrong programs, mends rounding, and leaves right programs alone."""
+
+import contextlib
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from numpy.testing import assert_allclose, assert_array_equal
+
+import roundel.tensorflow as hvd
+from models import Model, apply, assert_like_one_process, batch, wrapped
+from roundel.common._lifecycle import settings
+
+keras, v1 = tf.keras, tf.compat.v1
+Refused = tf.errors.FailedPreconditionError
+
+MODES = {
+    "eager": lambda f: f,
+    "function": lambda f: tf.function(f, autograph=False),
+    "jit": lambda f: tf.function(f, autograph=False, jit_compile=True),
+    "cond": lambda f: tf.function(
+        lambda data: tf.cond(data[0][0] >= 0, lambda: f(data), lambda: 0), autograph=False
+    ),
+}
+
+
+class Loop:
+    def __init__(self, mode, reducer, optimizer=None, seed=0):
+        """Without a reducer it is one process on the whole batch."""
+        if mode == "jit" and tf.__version__.startswith("2.15"):
+            pytest.skip("its XLA has no FFI")
+        self.model = model = Model(seed)
+        self.optimizer = optimizer = optimizer or keras.optimizers.SGD(0.1, momentum=0.9)
+        self.steps, self.reducer = 0, reducer
+        wrapped(optimizer, reducer in ("optimizer", "both"))
+        wrap = hvd.DistributedGradientTape if reducer in ("tape", "both") else lambda tape: tape
+        self.step = MODES[mode](
+            lambda data: (apply(optimizer, model.gradients(data, wrap), model.all), 0)[1]
+        )
+
+    def train(self, steps):
+        for _ in range(steps):
+            self.step(batch(self.steps, bool(self.reducer)))
+            self.steps += 1
+        return self.model.all
+
+
+@pytest.fixture(params=MODES)
+def mode(request, several_ranks):
+    return request.param
+
+
+@pytest.fixture(params=["tape", "optimizer", "both"])
+def reducer(request):
+    return request.param
+
+
+def assert_same_everywhere(variables):
+    for theirs in hvd.allgather_object([np.array(variable.numpy()) for variable in variables]):
+        for variable, value in zip(variables, theirs, strict=True):
+            assert_array_equal(variable.numpy(), value)
+
+
+def test_ranks_that_start_apart_are_refused(mode, reducer):
+    loop = Loop(mode, reducer, seed=int(hvd.rank() == 1))
+    with pytest.raises(Refused, match=r"(?s)drifted.*kernel.*ranks \[\d.*call mirror"):
+        loop.train(2)
+
+
+def test_a_later_change_on_one_rank_is_found(mode, reducer):
+    loop = Loop(mode, reducer)
+    loop.train(4)
+    loop.model.bias.assign_add([hvd.rank() == 1, 0.0])
+    with pytest.raises(Refused, match=r"(?s)by step 8.*bias.*agreed at step 4"):
+        loop.train(4)
+
+
+def test_a_broadcast_after_the_first_step_is_in_time(mode, reducer):
+    root = hvd.size() - 1
+    loop = Loop(mode, reducer, keras.optimizers.SGD(0.1 + hvd.rank()), seed=hvd.rank())
+    loop.train(1)
+    reference = Loop("eager", None, keras.optimizers.SGD(0.1 + root))
+    values = hvd.broadcast_object([variable.numpy() for variable in loop.model.all], root)
+    for variable, value in zip(reference.model.all, values, strict=True):
+        variable.assign(value)
+    hvd.broadcast_variables([*loop.model.all, loop.optimizer.learning_rate], root)
+    reference.steps = 1
+    assert_like_one_process(lambda distributed: (loop if distributed else reference).train(2))
+
+
+def test_horovods_own_sample(several_ranks):
+    """The model is built in the first trace, which also broadcasts."""
+    model = keras.Sequential([keras.layers.Dense(2), keras.layers.BatchNormalization()])
+    optimizer = keras.optimizers.Adam(0.1)
+
+    @tf.function
+    def step(x, first_batch):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.sin(model(x, training=True)))
+        gradients = hvd.DistributedGradientTape(tape).gradient(loss, model.trainable_variables)
+        apply(optimizer, gradients, model.trainable_variables)
+        if first_batch:
+            hvd.broadcast_variables(model.variables, root_rank=0)
+            hvd.broadcast_variables(optimizer.variables, root_rank=0)
+
+    for index in range(5 + hvd.rank()):
+        step(batch(index, True)[1], index == 0)
+    hvd.join()
+    assert_same_everywhere([*model.weights, *optimizer.variables])
+
+
+def test_rounding_is_mended(mode, reducer):
+    loop = Loop(mode, reducer)
+    loop.train(3)
+    if hvd.rank() == 1:
+        loop.model.kernel.assign(loop.model.kernel * (1 + 2**-22))
+        loop.optimizer.learning_rate.assign(np.nextafter(np.float32(0.1), np.float32(1)))
+    loop.train(1)
+    assert_same_everywhere([*loop.model.all, loop.optimizer.learning_rate])
+    assert_like_one_process(lambda real: loop.model.all if real else Loop("eager", None).train(4))
+
+
+def test_a_learning_rate_of_one_ranks_own_is_refused_before_it_is_used(mode, reducer):
+    loop = Loop(mode, reducer)
+    loop.train(5)
+    loop.optimizer.learning_rate.assign(0.05 if hvd.rank() == 1 else 0.1)
+    with pytest.raises(Refused, match=r"learning_rate is 0.1 on ranks \[0.*0.05 on ranks \[1\]"):
+        loop.train(3 if mode == "jit" else 1)
+    if mode != "jit":
+        assert_same_everywhere(loop.model.all)
+
+
+@pytest.mark.parametrize("what", ["loss scale", "schedule's decay_steps", "momentum"])
+def test_other_hyperparameters(compiled, several_ranks, what):
+    own = 1 + hvd.rank()
+    schedule = keras.optimizers.schedules.CosineDecay(0.1, 10 * (own if "schedule" in what else 1))
+    optimizer = keras.mixed_precision.LossScaleOptimizer(
+        hvd.DistributedOptimizer(
+            keras.optimizers.SGD(schedule, 0.5 / (own if "mom" in what else 1))
+        ),
+        initial_scale=4.0 * (own if what == "loss scale" else 1),
+    )
+    weight = tf.Variable(0.0)
+    step = compiled(lambda: optimizer.apply_gradients([(tf.constant(1.0), weight)]) is None)
+    with pytest.raises(Refused, match=f"hyperparameters in step 2:\n.*{what} is"):
+        step(), step()
+
+
+def test_a_step_costs_no_message_between_the_checks(mode, reducer):
+    def operations(steps):
+        before = hvd.stats()["operations"]
+        loop.train(steps)
+        return hvd.stats()["operations"] - before
+
+    loop = Loop(mode, reducer)
+    loop.train(4)
+    usual = operations(1)
+    assert (operations(2), operations(1)) == (2 * usual, usual + 2)
+
+
+def test_verify_every(compiled, several_ranks, monkeypatch):
+    monkeypatch.setattr(settings, "verify_every", 3)
+    weight = tf.Variable(0.0, name="drifter")
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+    step = compiled(lambda: optimizer.apply_gradients([(tf.constant(1.0), weight)]) is None)
+    step(), step()
+    weight.assign(hvd.rank())
+    with pytest.raises(Refused, match=r"(?s)by step 3.*drifter"):
+        step()
+
+
+def test_a_loop_in_a_function_counts_its_steps(several_ranks):
+    weight = tf.Variable(0.0)
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+    optimizer.build([weight])
+
+    @tf.function
+    def train(steps):
+        for _ in tf.range(steps):
+            optimizer.apply_gradients([(tf.constant(1.0), weight)])
+
+    train(tf.constant(10))
+    if hvd.rank() == 0:
+        for _ in range(20):
+            train(tf.constant(0))
+    train(tf.constant(10))
+    assert weight == -20
+    weight.assign(hvd.rank())
+    with pytest.raises(Refused, match="by step 40"):
+        train(tf.constant(20))
+
+
+def test_right_programs_pass(mode, reducer):
+    """One rank retraces, and takes a model that it has loaded; another evaluates other weights."""
+    loop = Loop(mode, reducer)
+    loop.train(3)
+    if hvd.rank() == 0:
+        other = Loop(mode, reducer, loop.optimizer.from_config(loop.optimizer.get_config()))
+        other.optimizer.build(other.model.all[:3])
+        sources = [*loop.model.all, *loop.optimizer.variables]
+        for new, old in zip([*other.model.all, *other.optimizer.variables], sources, strict=True):
+            new.assign(old)
+        other.steps, loop = loop.steps, other
+    hvd.mirror(loop.model, loop.optimizer)
+    for _ in range(3):
+        if hvd.rank() == 1:
+            kept = loop.model.bias.numpy()
+            loop.model.bias.assign([0, 0])
+            loop.model.bias.assign(kept)
+        loop.train(1)
+    assert_like_one_process(lambda real: loop.model.all if real else Loop("eager", None).train(6))
+
+
+def test_a_tape_may_run_at_weights_that_are_restored_before_the_update(compiled, several_ranks):
+    weight, optimizer = tf.Variable([8.0]), keras.optimizers.SGD(0.5)
+    shift = hvd.rank() - (hvd.size() - 1) / 2
+
+    @compiled
+    def gradient():
+        with tf.GradientTape() as tape:
+            loss = weight**2 / 2
+        return hvd.DistributedGradientTape(tape).gradient(loss, weight)
+
+    for _ in range(4):
+        weight.assign_add([shift])
+        total = gradient()
+        weight.assign_sub([shift])
+        apply(optimizer, [total], [weight])
+    assert_allclose(weight, 0.5)
+
+
+def test_two_tapes_before_the_first_update(several_ranks):
+    model = Model(hvd.rank())
+    for index in range(3):
+        gradients = model.gradients(batch(index, True), hvd.DistributedGradientTape)
+    apply(keras.optimizers.SGD(0.1), gradients, model.all)
+    hvd.mirror(model)
+    model.gradients(batch(0, True), hvd.DistributedGradientTape)
+    assert_same_everywhere(model.all)
+
+
+def test_updates_by_hand_are_guarded_too(compiled, several_ranks):
+    model = Model(hvd.rank())
+
+    @compiled
+    def step(data):
+        model.bias.assign_sub(model.gradients(data, hvd.DistributedGradientTape)[2])
+
+    with pytest.raises(Refused, match="drifted"):
+        step(batch(0, True)), step(batch(1, True))
+
+
+@pytest.mark.parametrize("mirrors", [False, True])
+def test_in_a_session(several_ranks, mirrors):
+    with tf.Graph().as_default() as graph, v1.Session() as session:
+        model = Model(hvd.rank())
+        optimizer = hvd.DistributedOptimizer(v1.train.MomentumOptimizer(0.1, 0.9))
+        loss = model.loss(*batch(0, True))
+        step, join = optimizer.minimize(loss), hvd.join()
+        nudge = model.bias.assign(model.bias * (1 + hvd.rank() * 2**-22))
+        start = [v1.global_variables_initializer(), hvd.broadcast_global_variables(0)]
+        graph.finalize()
+        for op in start[: 1 + mirrors]:
+            session.run(op)
+        with contextlib.nullcontext() if mirrors else pytest.raises(Refused, match="drifted"):
+            for op in [step, *[loss] * hvd.rank(), nudge, step, *[step] * hvd.rank(), join]:
+                session.run(op)
+            values = hvd.allgather_object(session.run([*model.all, *optimizer.variables()]))
+            for ours, theirs in zip(values[0], values[-1], strict=True):
+                assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("fewest", [0, 2])
+def test_join_ends_with_the_trained_model_everywhere(compiled, reducer, fewest):
+    """A rank that has joined adds zeros to the average."""
+
+    def run(distributed):
+        model = keras.Sequential(
+            [keras.Input([1]), keras.layers.Dense(1, kernel_initializer="ones")]
+        )
+        model.statistic = model.add_weight(shape=(), initializer="zeros", trainable=False)
+        optimizer = wrapped(keras.optimizers.Adam(0.1), distributed and reducer != "tape")
+        is_taped = distributed and reducer != "optimizer"
+
+        @compiled
+        def step(share):
+            with tf.GradientTape() as tape:
+                loss = share * tf.square(model(tf.ones([1, 1])) - 3)
+            tape = hvd.DistributedGradientTape(tape) if is_taped else tape
+            apply(optimizer, tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+            model.statistic.assign_add(1)
+
+        if distributed:
+            hvd.mirror(model, optimizer)
+        for epoch in range(3):
+            place = (hvd.rank() + epoch) % hvd.size() if distributed else hvd.size() - 1
+            for index in range(fewest + 3 * place):
+                active = sum(index < fewest + 3 * rank for rank in range(hvd.size()))
+                step(tf.constant(1.0 if distributed else active / hvd.size()))
+            if distributed:
+                hvd.join()
+        return [variable.numpy() for variable in [*model.weights, *optimizer.variables]]
+
+    assert_like_one_process(run)
+
+
+def test_local_state_trips_nothing_and_outlives_a_join(compiled, several_ranks):
+    shared, own = tf.Variable(0.0), tf.Variable(0.0)
+    optimizer = hvd.DistributedOptimizer(
+        keras.optimizers.SGD(1.0, 0.5), scale_local_gradients=False
+    )
+    optimizer.register_local_var(own)
+    hvd.mirror([shared, own], optimizer)
+    pairs = [(tf.constant(1.0 + hvd.rank()), variable) for variable in (shared, own)]
+    step = compiled(lambda: optimizer.apply_gradients(pairs) is None)
+    for _ in range(4 + hvd.rank()):
+        step()
+    hvd.join()
+    step()
+    assert_same_everywhere([shared])
+    assert_allclose(own, -(1 + hvd.rank()) * sum(2 - 0.5**n for n in range(5 + hvd.rank())))
+
+
+def test_so_does_a_layer_with_an_optimizer_of_its_own(several_ranks):
+    shared, own = keras.layers.Dense(1), keras.layers.BatchNormalization(momentum=0.5)
+    model = keras.Sequential([keras.Input([1]), shared, own])
+    optimizers = [hvd.DistributedOptimizer(keras.optimizers.SGD()), keras.optimizers.Adam()]
+    hvd.mirror(model, optimizers)
+    optimizers[1].learning_rate.assign(1 + hvd.rank())
+    for _ in range(3 + hvd.rank()):
+        with tf.GradientTape() as tape:
+            loss = model(tf.constant([[1.0], [2.0 + hvd.rank()]]), training=True)[0]
+        groups = [shared.trainable_weights, own.trainable_weights]
+        for each in zip(optimizers, tape.gradient(loss, groups), groups, strict=True):
+            apply(*each)
+    state = [*own.weights, *optimizers[1].variables]
+    before = [variable.numpy() for variable in state]
+    hvd.join()
+    assert_same_everywhere(shared.weights)
+    for variable, value in zip(state, before, strict=True):
+        assert_array_equal(variable.numpy(), value)
+
+
+def test_a_commit_checks(several_ranks):
+    loop = Loop("function", "tape")
+    state = hvd.elastic.TensorFlowState(loop.model.all)
+    loop.train(2)
+    loop.model.bias.assign_add([hvd.rank(), 0.0])
+    with pytest.raises(hvd.HorovodInternalError, match="drifted"):
+        state.commit()
+
+
+def test_a_function_that_was_traced_before_the_wrapping_is_refused():
+    loop = Loop("function", None)
+    loop.train(1)
+    hvd.DistributedOptimizer(loop.optimizer)
+    with pytest.raises(RuntimeError, match="wrap the optimizer first"):
+        loop.train(1)
+
+
+def test_a_guarded_model_is_freed(reducer):
+    loop = Loop("function", reducer)
+    loop.train(2)
+    kernel = weakref.ref(loop.model.kernel)
+    del loop
+    gc.collect(), gc.collect()
+    assert kernel() is None
+
+
+def test_a_guarded_step_can_be_saved(tmp_path):
+    module = Model()
+
+    @tf.function(autograph=False)
+    def train(ids, targets):
+        module.bias.assign_sub(module.gradients((ids, targets), hvd.DistributedGradientTape)[2])
+
+    module.train = train
+    train(*batch(0, True))
+    tf.saved_model.save(module, tmp_path)
+    loaded = tf.saved_model.load(tmp_path)
+    loaded.train(*batch(1, True))
+    train(*batch(1, True))
+    assert_array_equal(loaded.bias, module.bias)

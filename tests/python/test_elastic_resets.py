@@ -1,0 +1,99 @@
+"""A reset changes nothing, also for what the script has not put into its state."""
+
+import re
+import shutil
+import sys
+
+import pytest
+
+import jobs
+
+TRAINER = jobs.ROOT / "tests/python/elastic/random_trainer.py"
+
+
+def test_generators_schedulers_scalers_and_unapplied_gradients_outlive_it(tmp_path):
+    def weights(*fatal_batches):
+        job = [jobs.ROUNDELRUN, "-np", 2, "--min-np", 2, sys.executable, TRAINER, tmp_path]
+        return re.search("weights (.*)", jobs.succeed(*job, *fatal_batches))[1]
+
+    # At the end of an epoch, and between the two passes of a step.
+    assert weights(6, 9) == weights()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["6", "9"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("made = torch.optim.lr_scheduler.StepLR(optimizer, 1)", "the StepLR that acts on"),
+        ("optimizer.add_param_group({'params': [model.bias]})", "add all groups before"),
+    ],
+)
+def test_what_a_reset_would_lose_is_refused(change, message):
+    code = f"""
+        import torch, roundel.torch as hvd
+        hvd.init()
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD([model.weight], 1)
+
+        @hvd.elastic.run
+        def train(state):
+            {change}
+            state.commit()
+
+        train(hvd.elastic.TorchState(model, optimizer))
+    """
+    status, output = jobs.run(*jobs.python(1, code, "--min-np", 1))
+    assert status != 0
+    assert "starting again" not in output
+    assert message in output.splitlines()[-1]
+
+
+# The sample is this program's commit on 2 ranks, after one draw and three steps.
+VERSION_2 = """
+import random, torch, roundel.torch as hvd
+hvd.init()
+torch.manual_seed(hvd.rank())
+random.seed(0)
+optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], 1.0)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+hvd.elastic.run(lambda state: None)(hvd.elastic.TorchState(optimizer=optimizer))
+
+own, common = torch.Generator().manual_seed(hvd.rank()), random.Random(0)
+if hvd.rank() < 2:
+    torch.rand(1, generator=own)
+assert torch.rand(1) == torch.rand(1, generator=own)
+assert random.random() == [common.random(), common.random()][1]
+assert (scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (3, 0.5)
+"""
+
+
+def test_version_2_opens_and_a_new_rank_follows_only_generators_that_were_seeded_alike(tmp_path):
+    folder = shutil.copytree(jobs.ROOT / "tests/checkpoints/elastic2", tmp_path / "state")
+    jobs.succeed(*jobs.python(3, VERSION_2, "--state-dir", folder, "--job-name", "version 2"))
+
+
+ACCUMULATING = """
+import os, sys, tensorflow as tf, roundel.tensorflow as hvd
+hvd.init()
+weight = tf.keras.Variable(0.0)
+optimizer = hvd.DistributedOptimizer(tf.keras.optimizers.SGD(1.0), backward_passes_per_step=2)
+
+@hvd.elastic.run
+def train(state):
+    while state.batch < 6:
+        state.batch += 1
+        optimizer.apply_gradients([(tf.constant(float(state.batch)), weight)])
+        state.commit()
+        if state.batch == 3 and not os.path.exists(sys.argv[1]):
+            os.mkdir(sys.argv[1])
+            os._exit(9)
+
+train(hvd.elastic.TensorFlowState([weight], optimizer=optimizer, batch=0))
+print("weight", float(weight))
+"""
+
+
+def test_tensorflow_loses_no_pass_of_a_step(tmp_path):
+    python = jobs.ROOT / "build/tensorflow/bin/python"
+    job = [jobs.ROUNDELRUN, "-np", 1, "--min-np", 1, python, "-c", ACCUMULATING, tmp_path / "died"]
+    assert "weight -21.0" in jobs.succeed(*job, TF_USE_LEGACY_KERAS="0")

@@ -1,0 +1,62 @@
+"""Parameters are compared once more when the job ends."""
+
+import pytest
+
+import jobs
+
+PROGRAM = """
+import gc, sys, torch, roundel.torch as hvd
+hvd.init()
+
+def train(name, during=lambda weight: None, after=lambda model: None):
+    model = torch.nn.Embedding(1000, 16)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(name))
+    hvd.mirror(model, optimizer)
+    for step in range(7):
+        if step == 5 and hvd.rank() == 1:
+            during(model.weight.data)
+        optimizer.step()
+    if hvd.rank() == 0:
+        after(model)
+    return optimizer
+
+kept = [
+    train("rounded", during=lambda weight: weight.view(torch.int32).add_(1)),
+    train("loaded", after=lambda m: m.load_state_dict({"weight": torch.ones(1000, 16)})),
+    train("swapped", after=lambda m: m.weight.data.mul_(2)),
+    train("padded", after=lambda m: m.weight.data[0].zero_()),
+    train("cast", after=lambda m: m.half()),
+]
+if sys.argv[1] == "drift":
+    kept.append(train("kept", during=lambda weight: weight[137, 3].add_(0.1)))
+    train("dropped", during=lambda weight: weight[137, 3].add_(0.1))
+    gc.collect()
+    hvd.shutdown()
+"""
+
+
+@pytest.mark.parametrize("way", ["drift", "none"])
+def test_drift_after_the_last_check_fails_the_job_and_nothing_else_does(way):
+    status, output = jobs.run(*jobs.python(2, PROGRAM), way)
+    assert status == (way == "drift"), output
+    if way == "drift":
+        last = output.splitlines()[-1]
+        assert "HorovodInternalError: Mirrored variables have drifted apart by the end" in last
+        assert last.count("ranks [1] differ from ranks [0]") == 2
+        assert "'kept.weight'" in last
+        assert "'dropped.weight'" in last
+
+
+def test_jax_parameters_that_a_join_has_left_behind_fail_the_job():
+    code = """
+        import optax, roundel.jax as hvd
+        hvd.init()
+        optimizer = hvd.DistributedOptimizer(optax.sgd(0.1))
+        for _ in range(hvd.rank()):
+            optimizer.update(1.0, optimizer.init(1.0), 1.0)
+        hvd.join()
+    """
+    status, output = jobs.run(*jobs.python(2, code))
+    assert status == 1
+    assert "write params = hvd.join(params)" in output.splitlines()[-1]
