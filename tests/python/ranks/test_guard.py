@@ -40,6 +40,26 @@ def test_the_intervals_grow_to_a_limit():
     assert due == [2**power for power in range(13)] + [8192, 12288]
 
 
+def test_the_step_after_a_join_is_checked():
+    model, optimizer = replica()
+    train(model, optimizer, 5 - is_last())
+    hvd.join()
+    model.bias.data[3] += is_last()
+    with pytest.raises(hvd.HorovodInternalError, match=r"by step 6:\n  'bias'"):
+        train(model, optimizer, 1)
+
+
+def test_a_join_does_not_overwrite_drift_between_the_longest_ranks():
+    if hvd.size() < 3:
+        pytest.skip("needs two ranks that go on")
+    model, optimizer = replica()
+    train(model, optimizer, 4)
+    model.bias.data[3] += is_last()
+    train(model, optimizer, min(hvd.rank(), 1))
+    with pytest.raises(hvd.HorovodInternalError, match=r"by step 5:\n  'bias'"):
+        hvd.join()
+
+
 @pytest.mark.parametrize(
     ("change", "op"), [(1e-3, hvd.Average), (torch.nan, hvd.Sum), (1e-3, hvd.Adasum)]
 )

@@ -145,6 +145,20 @@ def test_join_after_each_epoch_leaves_all_with_the_trained_model(longest):
     torch.testing.assert_close(replica.state_dict(), alone.state_dict(), rtol=0, atol=1e-12)
 
 
+def test_passes_left_over_at_a_join_go_into_the_next_step():
+    weight = torch.nn.Parameter(torch.zeros(1))
+    optimizer = torch.optim.SGD([weight], 1)
+    optimizer = hvd.DistributedOptimizer(optimizer, backward_passes_per_step=2, op=hvd.Sum)
+    for batches in (2 + (hvd.rank() == 0), 2):
+        for index in range(batches):
+            weight.sum().backward()
+            if index % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        hvd.join()
+    assert weight.item() == -(4 * hvd.size() + 1)
+
+
 def test_join_gives_batch_statistics_to_a_rank_without_data(several_ranks):
     norm = nn.BatchNorm1d(1, momentum=1.0)
     optimizer = hvd.DistributedOptimizer(sgd(norm.parameters()))

@@ -123,15 +123,40 @@ def test_one_rank_may_look_at_the_norm_after_a_step():
     hvd.barrier()
 
 
+def total_from_backward(weight):
+    weight.sum().backward()
+    return weight.grad
+
+
 @pytest.mark.usefixtures("several_ranks")
-@pytest.mark.parametrize("source", ["backward", "allreduce", "allreduce_"])
-def test_an_assigned_gradient_that_may_be_a_sum_is_an_error(source):
-    weight = nn.Parameter(torch.zeros(3))
+@pytest.mark.parametrize(
+    ("total_of", "own_term"),
+    [
+        (total_from_backward, 0),
+        (total_from_backward, 1),
+        (lambda _: hvd.allreduce(torch.ones(4), op=hvd.Sum), 1),
+        (lambda _: hvd.allreduce_(torch.ones(4), op=hvd.Sum), 0),
+        (lambda weight: hvd.allreduce(weight + 1, op=hvd.Sum).detach(), 0),
+        (lambda _: hvd.allreduce(torch.ones(9), op=hvd.Sum)[2:6], 0),
+        (lambda _: torch.cat(hvd.grouped_allreduce(torch.ones(4).split(2), op=hvd.Sum)), 0),
+    ],
+)
+def test_an_assigned_gradient_that_may_be_a_sum_is_an_error(total_of, own_term):
+    weight = nn.Parameter(torch.zeros(4))
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), op=hvd.Sum)
-    if source == "backward":
-        weight.sum().backward()
-    total = weight.grad if source == "backward" else getattr(hvd, source)(torch.ones(3), op=hvd.Sum)
+    total = total_of(weight)
     optimizer.zero_grad()
-    weight.grad = total * 0.5
+    weight.grad = total * 0.5 + own_term * hvd.rank()
     with pytest.raises(hvd.HorovodInternalError, match="would count twice"):
         optimizer.step()
+
+
+def test_assigned_gradients_are_summed_beside_allreduced_metrics():
+    weights = [nn.Parameter(torch.zeros(size)) for size in (1, 4)]
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(weights, 1), op=hvd.Sum)
+    for metrics in (torch.ones(1), torch.ones(5)):
+        hvd.allreduce(metrics)
+    for weight in weights:
+        weight.grad = torch.full_like(weight, hvd.rank() + 1)
+    optimizer.step()
+    assert torch.cat(weights).tolist() == [-hvd.size() * (hvd.size() + 1) / 2] * 5

@@ -31,14 +31,25 @@ def test_gradients_are_those_of_one_process(mode, kind, op):
 
 
 @pytest.mark.parametrize("kind", ["allreduce", "alltoall"])
-def test_backwards_of_different_calls_do_not_pair(mode, kind, several_ranks):
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit, jax.checkpoint, jax.vmap])
+def test_backwards_of_different_calls_do_not_pair(mode, kind, inner, several_ranks):
+    call = inner(getattr(hvd, kind))
+
     def loss(x):
-        results = [getattr(hvd, kind)(x) for _ in range(2)]
+        results = [call(x) for _ in range(2)]
         return results[min(hvd.rank(), 1)].sum()
 
     with pytest.raises(Exception, match="must use the results of the same calls"):
-        mode(jax.grad(loss))(jnp.ones(hvd.size())).block_until_ready()
+        mode(jax.grad(loss))(jnp.eye(hvd.size())).block_until_ready()
     hvd.barrier()
+
+
+def test_backwards_pair_after_a_join_that_left_different_counts(mode):
+    gradient = mode(jax.grad(jax.jit(total)))
+    for _ in range(hvd.rank()):
+        gradient(1.0)
+    hvd.join()
+    assert gradient(1.0) == hvd.size()
 
 
 def test_gradients_of_uneven_rows(mode):
@@ -171,4 +182,4 @@ def test_it_works_in_place_where_that_spares_memory(donated):
 
 def test_no_call_goes_through_python():
     text = jax.jit(jax.grad(total)).lower(1.0).as_text()
-    assert text.count("custom_call") == text.count("custom_call @roundel_collective") == 2
+    assert text.count("custom_call") == text.count("custom_call @roundel_") > 0

@@ -12,12 +12,6 @@ from roundel.common._ops import Adasum, Average, Max, Min, Product, Request, Sum
 Array: TypeAlias = Any
 """A framework's tensor."""
 
-MISPAIRED = (
-    "\nThe last tensor is empty, and its shape says which call this is the backward of. All ranks' "
-    "losses must use the results of the same calls: add 0 * result.sum() for one that a rank "
-    "does not need."
-)
-
 
 class Backward(Protocol):
     """What a framework brings to the backward pass of one call."""

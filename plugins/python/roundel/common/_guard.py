@@ -24,7 +24,8 @@ P = TypeVar("P")
 _NAME = "roundel.guard"
 _NEVER_AGREED = (
     "The ranks have probably started from different weights or optimizer states: call mirror() "
-    "after building or loading the model"
+    "after building or loading the model. If you have, something changes weights on each rank by "
+    "itself, as Embedding(max_norm=...) does"
 )
 _AGREED_BEFORE = (
     "They agreed at step {}. Since then some ranks have probably loaded or changed weights without "
@@ -58,6 +59,7 @@ class Guard(abc.ABC, Generic[P]):
         self._rank = _native.rank()
         self.is_alone = len(ranks or range(_native.size())) == 1
         self._agreed_at: int | None = None
+        self._joined_at: int | None = None
         self._has_raised = False
         _guards[self._key] = self  # type: ignore[assignment]
 
@@ -95,51 +97,75 @@ class Guard(abc.ABC, Generic[P]):
     def copy_from(self, root: int) -> None:
         """Takes the root's parameters, and all else that steps change. All ranks call it."""
 
+    def is_check_due(self, ahead: int = 1) -> bool:
+        """In one of the next steps. The first after a join is checked, since the next join would
+        overwrite a drift that began between two epochs."""
+        upcoming = range(self.steps + 1, self.steps + ahead + 1)
+        return self.steps == self._joined_at or any(map(is_due, upcoming))
+
     def count_step(self) -> None:
         """Call it after each update."""
+        is_checked = self.is_check_due()
         self.steps += 1
-        if is_due(self.steps):
+        if is_checked:
             self.check()
 
     def check(self) -> None:
         """Mends differences that rounding explains, and raises on all ranks for any other."""
-        if self.is_alone:
-            return
+        if not self.is_alone:
+            self._report(self._compare(self.ranks))
+
+    def catch_up(self, steps: Mapping[int, int]) -> None:
+        """After a join, given each rank's steps. All ranks call it."""
+        most = max(steps.values())
+        longest = tuple(sorted(rank for rank, count in steps.items() if count == most))
+        if len(longest) < len(steps):
+            if len(longest) > 1:
+                own = self._compare(longest) if self._rank in longest else ""
+                texts = _native.exchange(own.encode(), _NAME, members_of(self.ranks))
+                self._report(texts[longest[0]].decode())
+            self.copy_from(longest[0])
+            self.steps = most
+        self._joined_at = most
+
+    def _report(self, problem: str) -> None:
+        self._has_raised = bool(problem)
+        if problem:
+            raise HorovodInternalError(problem)
+        self._agreed_at = self.steps
+
+    def _compare(self, ranks: Ranks) -> str:
+        """Mends rounding. Gives an error's text if a larger difference remains."""
         parameters = {f"{i:06}": pair for i, pair in enumerate(self.parameters())}
         checksums = {key: _native.checksum(self.read(p)) for key, (_, p) in parameters.items()}
-        differences = find_differences(checksums, self.ranks)
-        if differences and (drifted := self._mend(differences, parameters)):
-            self._has_raised = True
-            cause = _AGREED_BEFORE.format(self._agreed_at) if self._agreed_at else _NEVER_AGREED
-            raise HorovodInternalError(
-                f"{DRIFTED} by step {self.steps}:\n{describe_differences(drifted)}\n{cause}"
-            )
-        self._agreed_at, self._has_raised = self.steps, False
-
-    def _mend(
-        self, differences: Mapping[str, list[list[int]]], parameters: Mapping[str, tuple[str, P]]
-    ) -> dict[str, list[list[int]]]:
-        """Gives the differences that are too large to mend, by label."""
-        members = members_of(self.ranks)
+        if not (differences := find_differences(checksums, ranks)):
+            return ""
+        members = members_of(ranks)
         most, negated_fewest = _native.maxima([len(parameters), -len(parameters)], _NAME, members)
         if most != -negated_fewest:
-            raise HorovodInternalError(
+            return (
                 f"Mismatched optimizers: one has from {-negated_fewest} to {most} parameters on "
                 "different ranks. All ranks must build the same model"
             )
-        drifted = {}
-        for key, groups in differences.items():
-            label, parameter = parameters[key]
-            own = self.read(parameter)
-            # Rank 0 is the root, unless it has joined or is outside the set.
-            root, roots = min(map(min, groups)), _native.clone(own)
-            _native.synchronize(_native.broadcast(roots, None, _NAME, members, (), None, root))
-            is_far = not _native.is_within_rounding(own, roots)
-            if _native.maxima([int(is_far)], _NAME, members)[0]:
-                drifted[label] = groups
-            elif self._rank != root:
-                self.write(parameter, roots)
-        return drifted
+        # Rank 0 is the root, unless it has joined or is outside the set.
+        root = min(map(min, next(iter(differences.values()))))
+        own = [int(not self._mend(parameters[key][1], root, ranks)) for key in differences]
+        failures = zip(differences.items(), _native.maxima(own, _NAME, members), strict=True)
+        drifted = {parameters[key][0]: groups for (key, groups), failed in failures if failed}
+        if not drifted:
+            return ""
+        cause = _AGREED_BEFORE.format(self._agreed_at) if self._agreed_at else _NEVER_AGREED
+        return f"{DRIFTED} by step {self.steps}:\n{describe_differences(drifted)}\n{cause}"
+
+    def _mend(self, parameter: P, root: int, ranks: Ranks) -> bool:
+        """Takes the root's values if they are within rounding, and tells whether they were."""
+        own, members = self.read(parameter), members_of(ranks)
+        roots = _native.clone(own)
+        _native.synchronize(_native.broadcast(roots, None, _NAME, members, (), None, root))
+        is_near = _native.is_within_rounding(own, roots)
+        if is_near and self._rank != root:
+            self.write(parameter, roots)
+        return is_near
 
     def keep_for_exit(self) -> None:
         """Records the parameters for the comparison at exit. Call it before dropping a guard."""
@@ -183,10 +209,7 @@ def check_all(since: Mapping[str, int]) -> None:
 def catch_up() -> None:
     """After a join: gives the ranks that took fewer steps the trained model. All ranks call it."""
     for guard, counts in _common_guards(step_counts()):
-        root = max(counts, key=counts.__getitem__)
-        if min(counts.values()) < counts[root]:
-            guard.copy_from(root)
-            guard.steps = counts[root]
+        guard.catch_up(counts)
 
 
 @before_shutdown

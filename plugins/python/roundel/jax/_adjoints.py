@@ -7,15 +7,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from roundel import _native
-from roundel.common._adjoints import MISPAIRED, needs_inputs, pull_back, weigh
+from roundel.common._adjoints import needs_inputs, pull_back, weigh
 from roundel.common._lists import at
 from roundel.common._ops import Request
 from roundel.common._process_sets import place_in
-from roundel.jax._order import place_in_trace
+from roundel.jax._pairing import count_call, require_same_call
 from roundel.jax._primitives import UNNAMED, Call, run
+
+_Saved = tuple[jax.Array, list[Any]]
+"""A call's number, and its inputs if its gradient needs them."""
 
 
 def _exchange_rows(call: Call, arrays: Sequence[Any]) -> list[Any]:
@@ -30,19 +32,15 @@ def _exchange_rows(call: Call, arrays: Sequence[Any]) -> list[Any]:
 
 
 class _Backward:
-    """Of one call, whose inputs had `rows`, and which had that `place` in its trace."""
+    """Of one call, whose inputs had `rows`."""
 
-    def __init__(self, call: Call, rows: list[int], place: int) -> None:
-        self._call, self._rows = call, rows
-        self._tag = np.zeros((0, place), np.float32)
+    def __init__(self, call: Call, rows: list[int]) -> None:
+        self._call, self._rows = call, tuple(rows)
 
     def run(self, request: Request, arrays: Sequence[Any]) -> list[Any]:
-        if request.kind == "alltoall":  # It takes one tensor.
-            self.run(Request("allreduce", request.name, request.ranks), [])
-            back = Call(request, tuple(self._rows), self._call.received_splits, self._call.splits)
-            return differentiable(back, arrays)
-        rows = (*self._rows, 0) if request.kind == "allgather" else None
-        return differentiable(Call(request, rows, advice=MISPAIRED), [*arrays, self._tag])[:-1]
+        rows = self._rows if request.kind in ("allgather", "alltoall") else None
+        back = Call(request, rows, self._call.received_splits, self._call.splits)
+        return differentiable(back, arrays)
 
     def own_rows(self, request: Request, arrays: Sequence[Any]) -> list[Any]:
         sums = self.run(request, arrays)
@@ -61,25 +59,26 @@ class _Backward:
         return (array == other).astype(array.dtype)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _with_gradient(call: Call, _rows: tuple[int, ...], _place: int, arrays: list[Any]) -> list[Any]:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _with_gradient(call: Call, _rows: tuple[int, ...], arrays: list[Any]) -> list[Any]:
     return (_exchange_rows if call.request.kind == "alltoall" else run)(call, arrays)
 
 
-def _forward(
-    call: Call, rows: tuple[int, ...], place: int, arrays: list[Any]
-) -> tuple[list[Any], list[Any]]:
-    return _with_gradient(call, rows, place, arrays), arrays if needs_inputs(call.request) else []
+def _forward(call: Call, rows: tuple[int, ...], arrays: list[Any]) -> tuple[list[Any], _Saved]:
+    inputs = arrays if needs_inputs(call.request) else []
+    return _with_gradient(call, rows, arrays), (count_call(call.request.ranks), inputs)
 
 
 def _backward(
-    call: Call, rows: tuple[int, ...], place: int, inputs: list[Any], gradients: list[Any]
+    call: Call, rows: tuple[int, ...], saved: _Saved, gradients: list[Any]
 ) -> tuple[list[Any]]:
+    number, inputs = saved
     wanted = [i for i, g in enumerate(gradients) if jnp.issubdtype(g.dtype, jnp.inexact)]
     if not wanted:
         return ([None] * len(gradients),)
-    backward = _Backward(call, at(wanted, rows), place)
+    backward = _Backward(call, at(wanted, rows))
     forward = call.request._replace(name=call.request.name or UNNAMED)
+    require_same_call(forward, number)
     pulled = pull_back(backward, forward, at(wanted, gradients))
     if needs_inputs(forward):
         pulled = weigh(backward, forward, pulled, at(wanted, inputs))
@@ -92,4 +91,4 @@ _with_gradient.defvjp(_forward, _backward)
 
 def differentiable(call: Call, arrays: Sequence[Any]) -> list[Any]:
     rows = tuple(array.shape[0] if array.ndim else 1 for array in arrays)
-    return list(_with_gradient(call, rows, place_in_trace(call.request.ranks), list(arrays)))
+    return list(_with_gradient(call, rows, list(arrays)))

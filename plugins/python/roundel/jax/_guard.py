@@ -1,7 +1,6 @@
 """The guard against drift, for one Optax transformation."""
 
 import hashlib
-import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -15,12 +14,11 @@ from roundel.jax._checks import Array
 from roundel.jax._history import history
 from roundel.jax._mirror import checksum
 from roundel.jax._order import at_once, is_staging
-from roundel.jax._primitives import count_step, counter
+from roundel.jax._primitives import count_step, new_counter
 from roundel.jax._trees import labelled_leaves
 
 Tree = Any
 
-_numbers = itertools.count()
 _INITIAL = "the parameters given to init()"
 
 
@@ -56,10 +54,9 @@ class OptaxGuard:
     parameters. So XLA's handlers count, and an element of each parameter joins the digest."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self._ranks, self._number = ranks, next(_numbers)
+        self._ranks, self._number = ranks, new_counter()
         self._initial: tuple[int, list[int]] | None = None
         """How often the program had mirrored at init(), and a digest of the parameters."""
-        counter(self._number).value = 0
         if not ranks:
             history.follow(self._number)
 

@@ -5,12 +5,10 @@ an ordered effect with a token: through control flow, and from one computation t
 no public way to declare one, so all that is private to JAX is used here.
 """
 
-import collections
 import contextlib
 import inspect
 import logging
 import re
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,7 +19,6 @@ from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 
 from roundel.common._lifecycle import before_shutdown
-from roundel.common._process_sets import Ranks
 from roundel.common._xla import MARK
 from roundel.common.exceptions import HorovodInternalError
 
@@ -93,19 +90,6 @@ def ordered_call(
 def is_staging() -> bool:
     """Whether calls are being recorded, as under jit, and not run."""
     return isinstance(jax.lax.iota("int32", 0), jax.core.Tracer)
-
-
-_calls: "weakref.WeakKeyDictionary[Any, collections.Counter[Ranks]]" = weakref.WeakKeyDictionary()
-
-
-def place_in_trace(ranks: Ranks) -> int:
-    """Counts a call within the function that is being traced. Ranks agree on that, whenever each
-    has traced what."""
-    if (trace := core.trace_ctx.trace) is core.eval_trace:
-        return 0
-    counts = _calls.setdefault(trace, collections.Counter())
-    counts[ranks] += 1
-    return counts[ranks]
 
 
 def _await_token() -> None:

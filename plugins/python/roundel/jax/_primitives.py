@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from roundel.jax._order import at_once, ordered_call
 # JAX runs computations behind the program, so theirs must not pair with its other operations.
 UNNAMED = "roundel.jax"
 
+_counters = itertools.count()
 _DEVICE_TYPES = {"cpu": 1, "CUDA": 2}
 _ADVICE_ON_ROWS = {
     "allgather": "\nUnder jit, ranks with different numbers of rows must state the sum: rows=",
@@ -82,6 +84,11 @@ def _require_handlers() -> None:
 def run(call: Call, arrays: Sequence[Any]) -> list[Any]:
     _require_handlers()
     return list(_collective.bind(*arrays, call=call))
+
+
+def new_counter() -> int:
+    counter(number := next(_counters)).value = 0
+    return number
 
 
 def counter(number: int) -> ctypes.c_int32:

@@ -8,7 +8,6 @@ import jax
 import keras
 
 import roundel.jax
-from roundel.common._guard import is_due
 from roundel.common._keras.hyperparameters import hyperparameters_of
 from roundel.common._keras.optimizer import Update
 from roundel.common._keras.variables import innermost, name_of
@@ -137,9 +136,10 @@ class _WatchedStep:
         """A check may mend `values`."""
         variables, trained = self._variables, innermost(optimizer)._trainable_variables_indices
         positions = [index for index, variable in enumerate(variables) if id(variable) in trained]
-        before, guard.steps = guard.steps, guard.steps + self._model.steps_per_execution
+        is_checked = guard.is_check_due(self._model.steps_per_execution)
+        guard.steps += self._model.steps_per_execution
         guard.note_step(optimizer, at(positions, variables), at(positions, values))
-        if any(map(is_due, range(before + 1, guard.steps + 1))):
+        if is_checked:
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(value)
             guard.check()

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from roundel.common._guard import is_due
 from roundel.common._ops import Product, Request, Sum
 from roundel.torch import _sums
 from roundel.torch._calls import run
@@ -79,29 +78,21 @@ class GuardedAttachment(Attachment):
     def __init__(self, original: Optimizer, names: dict[int, str], policy: Policy) -> None:
         super().__init__(original, names, policy)
         self._prefix = reducer.prefix_for(policy.ranks)
-        self._guard = OptimizerGuard(original, names, policy.ranks)
+        self._guard = OptimizerGuard(original, names, policy)
         parameters = [parameter for _, parameter in self._guard.parameters()]
         self._first_forward = FirstForward(
             parameters, f"roundel.mirror.{self._prefix}start", policy.ranks, self._mirror
         )
-        self.plan_checks()
 
     def _mirror(self, module: nn.Module) -> None:
         self._guard.copy_from(min(self.policy.ranks, default=0), module)
 
-    def plan_checks(self) -> None:
-        self.policy.is_checked = not self._guard.is_alone and is_due(self._guard.steps + 1)
-
     def _settings(self, scaler: object) -> Settings:
-        step = self._guard.steps + 1
-        return Settings(self.original, scaler, step, reads_card=is_due(step))
+        return Settings(self.original, scaler, self._guard.steps + 1, self.policy.is_checked)
 
     def _count_step(self) -> None:
-        try:
-            self._guard.count_step()
-            self._first_forward.after_step()
-        finally:
-            self.plan_checks()
+        self._guard.count_step()
+        self._first_forward.after_step()
 
 
 class GradientAttachment(GuardedAttachment):

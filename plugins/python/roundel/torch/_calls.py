@@ -59,16 +59,14 @@ def begin(
     counts: Any = () if splits is None else splits.tolist() if hasattr(splits, "tolist") else splits
     if splits is not None and counts in ([], ()):
         raise ValueError("splits is empty, but needs a number for each rank")
-    if _sums.is_watching and request.kind == "allreduce":
-        _sums.note(tensors)
+    _sums.note(request.kind, request.name, tensors)
     count_call(request)  # Another rank's input may need a gradient.
     return start(request, tensors, lambda results: deliver(_laid_out(tensors, results)), counts)
 
 
 def begin_in_place(request: Request, tensors: list[Tensor], deliver: Deliver) -> Any:
     if not is_compiling():
-        if _sums.is_watching and request.kind == "allreduce":
-            _sums.note(tensors)
+        _sums.note(request.kind, request.name, tensors)
         return start_into(request, tensors, tensors, deliver)
     with torch.no_grad():
         results = apply(request, tensors)
@@ -86,6 +84,7 @@ def run(request: Request, tensors: Sequence[Tensor], splits: Splits = None) -> l
         return results
     for tensor in tensors:
         check_tensor(tensor, request.name)
+    _sums.note(request.kind, request.name, tensors)
     return _traced(request, tensors, splits)
 
 

@@ -101,7 +101,8 @@ class Gradient:
         self.earlier_total: int | None = None
         """The checksum of a reduced gradient that is being added to."""
         self._result: Version | None = None
-        self._reduced_at = 0
+        self.reduced_at = 0
+        """By the clock of `_sums`."""
         self._reduced_apart: tuple[Tensor, Any] | None = None
 
     @property
@@ -150,10 +151,6 @@ class Gradient:
         again where that does no harm.
         """
         return self.is_assigned(grad) if self.sums else self.origin is None and not self.is_reduced
-
-    def may_hold_total(self, grad: Tensor) -> bool:
-        """Whether the program has had a total since the last step that it could have put here."""
-        return max(self._reduced_at, _sums.last_of(grad.numel())) > self.policy.stepped_at
 
     def require_untouched(self, grad: Tensor | None) -> None:
         """Clipping or unscaling a rank's own part is not the same as doing so to the total."""
@@ -217,7 +214,7 @@ class Gradient:
 
     def mark_reduced(self, grad: Tensor | None) -> None:
         self._result = None if grad is None else self.policy.version_of(grad)
-        self.is_reduced, self._reduced_at = True, _sums.now()
+        self.is_reduced, self.reduced_at = True, _sums.now()
         self._reduced_apart = self.origin = self.local_version = self.earlier_total = None
 
     def _place(self, parameter: Tensor, order: list[int] | None) -> Tensor:

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from roundel.common._guard import Capsule, Guard, is_due
-from roundel.common._process_sets import Ranks
 from roundel.torch._dlpack import from_dlpack
 from roundel.torch._first_forward import after_join
+from roundel.torch._gradient import Policy
 from roundel.torch._instances import norms
 from roundel.torch._optimizer_state import copy_optimizer, parameters_of
 from roundel.torch._shard import is_replicated
@@ -19,10 +19,14 @@ from roundel.torch._writes import WriteWatch
 
 
 class OptimizerGuard(Guard[Tensor]):
-    def __init__(self, optimizer: Optimizer, names: Mapping[int, str], ranks: Ranks) -> None:
-        super().__init__(ranks)
-        self._optimizer, self._names = optimizer, names
+    def __init__(self, optimizer: Optimizer, names: Mapping[int, str], policy: Policy) -> None:
+        super().__init__(policy.ranks)
+        self._optimizer, self._names, self._policy = optimizer, names, policy
         self._watch: WriteWatch | None = None
+        self._plan_check()
+
+    def _plan_check(self) -> None:
+        self._policy.is_checked = not self.is_alone and self.is_check_due()
 
     def is_on_card(self) -> bool:
         return any(parameter.is_cuda for parameter in parameters_of(self._optimizer))
@@ -43,12 +47,21 @@ class OptimizerGuard(Guard[Tensor]):
         parameter.data.copy_(from_plain(from_dlpack(values), parameter.dtype, False))
 
     def count_step(self) -> None:
-        super().count_step()
+        try:
+            super().count_step()
+        finally:
+            self._plan_check()
         if self.is_alone:
             return
         if self._watch is None or is_due(self.steps):
             self._watch = WriteWatch([parameter for _, parameter in self.parameters()])
         self._watch.note_step()
+
+    def catch_up(self, steps: Mapping[int, int]) -> None:
+        super().catch_up(steps)
+        # Passes left over from an epoch stay local. Ranks have different numbers of them.
+        self._policy.passes_run = 0
+        self._plan_check()
 
     def unwritten(self) -> list[int]:
         same = set() if self._watch is None else set(map(id, self._watch.unwritten()))

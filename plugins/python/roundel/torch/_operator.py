@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from roundel import _native
-from roundel.common._adjoints import MISPAIRED, needs_inputs, pull_back, weigh
+from roundel.common._adjoints import needs_inputs, pull_back, weigh
 from roundel.common._lifecycle import rank, size
 from roundel.common._lists import at
 from roundel.common._ops import Request, barrier_among
@@ -22,6 +22,12 @@ is_compiling: Callable[[], bool] = (
 # A fifth of the cost, but false under torch.export's other tracer.
 is_dynamo_compiling: Callable[[], bool] = getattr(
     torch.compiler, "is_dynamo_compiling", is_compiling
+)
+
+_MISPAIRED = (
+    "\nThe last tensor is empty, and its shape says which call this is the backward of. All ranks' "
+    "losses must use the results of the same calls: add 0 * result.sum() for one that a rank "
+    "does not need."
 )
 
 _library = torch.library.Library("roundel", "DEF")
@@ -114,7 +120,7 @@ def _run_backward(
     except HorovodInternalError as error:
         if not str(error).startswith("Mismatched"):
             raise
-        raise HorovodInternalError(f"{error}{MISPAIRED}") from None
+        raise HorovodInternalError(f"{error}{_MISPAIRED}") from None
 
 
 def _ungather(

@@ -16,6 +16,7 @@ from torch import Tensor
 from roundel import _native
 from roundel.common._ops import Average, Max, Min, Product, Request, Sum
 from roundel.common._process_sets import members_of
+from roundel.torch import _sums
 from roundel.torch._completer import Completer
 from roundel.torch._cuda import keep_for_current_stream
 from roundel.torch._sparse import start_sparse
@@ -106,6 +107,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
         if isinstance(tensors, Tensor):
             tensors = [tensors]
+        _sums.note("allreduce", None, tensors)
         if tensors and tensors[0].is_sparse:
             return self._allreduce_sparse(tensors[0], opts)
         kind = _op_name(opts)

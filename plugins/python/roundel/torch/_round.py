@@ -17,6 +17,7 @@ from roundel.common._ops import Average, Product, Request, Sum, synchronize_all
 from roundel.common._policy import GRADIENTS
 from roundel.common._process_sets import Ranks, members_of, place_in
 from roundel.common.exceptions import HorovodInternalError
+from roundel.torch import _sums
 from roundel.torch._gradient import Gradient, Origin, Policy
 from roundel.torch._settings import Settings
 from roundel.torch._start import start_into
@@ -36,9 +37,8 @@ _CLIPPED_EARLY = (
     "and clipping:\n"
 )
 _MAY_BE_SUMMED = (
-    "The gradients that the program has assigned are the same on all ranks, and may have been made "
-    "of totals, which this op would count twice. Use op=Average, or give totals to an optimizer "
-    "that is not wrapped"
+    "The program has assigned gradients, and may have made them of totals, which this op would "
+    "count twice. Use op=Average, or reduce them yourself for an optimizer that is not wrapped"
 )
 
 
@@ -53,9 +53,8 @@ class _Status(NamedTuple):
     changes: int = 0
     """A hash of what the program has done to reduced gradients."""
     negated_changes: int = 0
-    doubts: int = 0
-    """A hash of the assigned gradients that may be totals already; 0 if there are none."""
-    negated_doubts: int = 0
+    has_doubts: int = 0
+    """Whether an assigned gradient may be a total already."""
     carries_totals: int = 0
     """Whether a gradient holds the result of an earlier round."""
 
@@ -91,7 +90,7 @@ class ReductionRound:
 
     def synchronize(self, policy: Policy, tracked: Collection[Tracked], settings: Settings) -> None:
         """Reduces what backward has not, and checks that the ranks are about to step alike."""
-        doubts = self._doubts(tracked) if policy.op in (Sum, Product) else 0
+        doubts = self._doubts(policy, tracked)
         rank, changes = _native.rank(), self._start_local(tracked)
         here = _Status(
             at_step_after_backward=rank if self._ran_backward else _NOBODY,
@@ -99,8 +98,7 @@ class ReductionRound:
             negated_settings=-settings.digest,
             changes=changes,
             negated_changes=-changes,
-            doubts=doubts,
-            negated_doubts=-doubts,
+            has_doubts=int(bool(doubts)),
         )
         try:
             while (status := self._end_round(here)).in_backward != _NOBODY:
@@ -117,23 +115,27 @@ class ReductionRound:
         finally:
             self._ran_backward = False
             self._reduced.clear()
-        if doubts and status.doubts == -status.negated_doubts:
+        if status.has_doubts and doubts.keys() - find_differences(doubts, self.ranks).keys():
             raise HorovodInternalError(_MAY_BE_SUMMED)
         if status.settings != -status.negated_settings:
             settings.reconcile(self.ranks)
 
-    def _doubts(self, tracked: Iterable[Tracked]) -> int:
-        """Values that differ between the ranks are no totals. Equal ones may be either."""
-        grads = [
-            grad
-            for parameter, gradient in tracked
-            if (grad := parameter.grad) is not None
-            and gradient.is_assigned(grad)
-            and gradient.may_hold_total(grad)
-            and not is_zero(grad)
-        ]
-        is_shared = place_in(self.ranks)[1] > 1
-        return hash(tuple(map(checksum_of, grads))) >> 1 if grads and is_shared else 0
+    def _doubts(self, policy: Policy, tracked: Iterable[Tracked]) -> dict[str, int]:
+        """The assigned gradients that may hold totals. A number that is the same on all ranks
+        refuses one."""
+        if policy.op not in (Sum, Product) or place_in(self.ranks)[1] == 1:
+            return {}
+        sizes, doubts = _sums.sizes_since(policy.stepped_at), {}
+        for parameter, gradient in tracked:
+            if (grad := parameter.grad) is None or not gradient.is_assigned(grad) or is_zero(grad):
+                continue
+            if gradient.reduced_at > policy.stepped_at or grad.numel() in sizes - {1}:
+                doubts[gradient.name] = 0
+            elif max(sizes, default=0) >= min(grad.numel(), 2):
+                # The allreduce was of a metric, or of gradients that were joined or split. Then
+                # this one is the same on all ranks.
+                doubts[gradient.name] = checksum_of(grad)
+        return doubts
 
     def _start_local(self, tracked: Iterable[Tracked]) -> int:
         """Starts the gradients that are this rank's own. Gives a hash of the changes to others."""

@@ -13,9 +13,10 @@ _last: dict[int, int] = {}
 """When a tensor of so many elements was last reduced."""
 
 
-def note(tensors: Iterable[object]) -> None:
-    _last.update({tensor.numel(): now() for tensor in tensors if isinstance(tensor, Tensor)})
+def note(kind: str, name: str | None, tensors: Iterable[object]) -> None:
+    if is_watching and kind == "allreduce" and not str(name).startswith("roundel."):
+        _last.update({tensor.numel(): now() for tensor in tensors if isinstance(tensor, Tensor)})
 
 
-def last_of(elements: int) -> int:
-    return _last.get(elements, 0)
+def sizes_since(moment: int) -> set[int]:
+    return {size for size, last in _last.items() if last > moment}

@@ -1,0 +1,48 @@
+"""Checks that the ranks are in the backward of the same call.
+
+JAX drops the backward of a call whose result is unused, and traces an inner function once for all
+its calls. So the calls are counted as they run, and not as they are traced.
+"""
+
+import collections
+import contextlib
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from roundel.common._ops import Max, Request
+from roundel.common._process_sets import Ranks
+from roundel.jax._order import at_once, is_staging
+from roundel.jax._primitives import Call, count_step, new_counter, refuse_if, run
+
+_MISPAIRED = (
+    "Mismatched backward passes. All ranks' losses must use the results of the same calls: add "
+    "0 * result.sum() for one that a rank does not need. The ranks are at different calls of:"
+)
+
+_counters: dict[Ranks, int] = collections.defaultdict(new_counter)
+# Compiled even outside jit, so that it takes its turn after the computations that run behind.
+_count = jax.jit(count_step, static_argnums=0)
+
+
+def count_call(ranks: Ranks) -> jax.Array:
+    """For the forward of a call that is being differentiated."""
+    with jax.disable_jit(False):
+        number: jax.Array = _count(_counters[ranks])
+    return number
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _compare(forward: Request, number: jax.Array) -> None:
+    # Ranks agree on how long ago the call was, even if a join has left their counts different.
+    age = count_call(forward.ranks) - number
+    request = Request("allreduce", f"{forward.name}.gradient", forward.ranks, Max)
+    [extremes] = run(Call(request), [jnp.stack([age, -age])])
+    refuse_if(extremes.sum(keepdims=True) != 0, _MISPAIRED, [forward.kind])
+
+
+def require_same_call(forward: Request, number: jax.Array) -> None:
+    """`number` is what `count_call` gave in its forward."""
+    with contextlib.nullcontext() if is_staging() else at_once(), jax.disable_jit(False):
+        _compare(forward, number)
