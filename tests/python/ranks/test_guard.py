@@ -222,12 +222,37 @@ def test_one_rank_may_run_a_forward_of_its_own_before_mirror():
     assert torch.equal(model.weight, expected)
 
 
-def test_a_teacher_that_nothing_has_mirrored_is_refused():
-    torch.manual_seed(hvd.rank())
-    model, teacher = nn.Linear(2, 2), nn.Linear(2, 2)
+class Shift(nn.Module):
+    def __init__(self, persistent=True):
+        super().__init__()
+        self.register_buffer("shift", torch.randn(2), persistent)
+
+    def forward(self, x):
+        return x + self.shift
+
+
+def distil(teacher, mirrors, after_step=lambda: None):
+    model = nn.Linear(2, 2)
     optimizer = hvd.DistributedOptimizer(sgd(model.parameters()))
-    with torch.no_grad():
-        target = teacher(torch.ones(2))
-    (model(torch.ones(2)) - target).sum().backward()
-    with pytest.raises(hvd.HorovodInternalError, match="also on those that are not trained"):
+    if mirrors:
+        hvd.mirror(model)
+    for _ in range(3):
+        (model(torch.ones(2)) - teacher(torch.ones(2))).sum().backward()
         optimizer.step()
+        after_step()
+    hvd.verify_mirrored(model)
+
+
+def test_modules_that_differ_by_design_are_accepted():
+    torch.manual_seed(hvd.rank())
+    head, memory, _unused = nn.Linear(2, 2), Shift(), nn.Linear(2, 2)
+    _local_optimizer = sgd(head.parameters())
+    distil(nn.Sequential(head, memory, Shift(False)), True, lambda: memory.shift.add_(1))
+
+
+@pytest.mark.parametrize("mirrors", [False, True])
+@pytest.mark.parametrize("make", [lambda: nn.Linear(2, 2), Shift])
+def test_a_teacher_that_nothing_has_mirrored_is_refused(make, mirrors):
+    torch.manual_seed(hvd.rank())
+    with pytest.raises(hvd.HorovodInternalError, match="also on those that are not trained"):
+        distil(make(), mirrors)

@@ -113,6 +113,38 @@ def test_a_ranks_own_term_that_is_clipped_before_it_is_averaged_is_an_error():
         optimizer.step()
 
 
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+def test_gradients_written_through_data_are_reduced_before_they_are_clipped(op):
+    def loop(run):
+        parameters = list(run.model.last.parameters())
+        optimizer = run.wrap(sgd(parameters), op=op)
+        scale = 1 / hvd.size() if run.distributed and op == hvd.Sum else 1
+        for parameter in parameters:
+            parameter.grad = torch.zeros_like(parameter)
+        for step in range(STEPS):
+            gradients = torch.autograd.grad(run.loss(step) * scale, parameters)
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad.data.copy_(gradient)
+            clip_grad_norm_(parameters, 0.1)
+            optimizer.step()
+
+    compare(loop)
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_clipping_after_local_passes_clips_the_total(passes):
+    def loop(run):
+        optimizer = run.wrap(sgd(run.model.parameters()), backward_passes_per_step=3)
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            for _ in range(passes):
+                run.loss(step).backward()
+            clip_grad_norm_(run.model.parameters(), 0.1)
+            optimizer.step()
+
+    compare(loop)
+
+
 def test_one_rank_may_look_at_the_norm_after_a_step():
     weight = nn.Parameter(torch.zeros(1))
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1))
@@ -133,7 +165,6 @@ def total_from_backward(weight):
     ("total_of", "own_term"),
     [
         (total_from_backward, 0),
-        (total_from_backward, 1),
         (lambda _: hvd.allreduce(torch.ones(4), op=hvd.Sum), 1),
         (lambda _: hvd.allreduce_(torch.ones(4), op=hvd.Sum), 0),
         (lambda weight: hvd.allreduce(weight + 1, op=hvd.Sum).detach(), 0),

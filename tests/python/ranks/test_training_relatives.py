@@ -49,7 +49,6 @@ def unscale(weight):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda weight: nn.utils.clip_grad_norm_([weight], 0.1),
         lambda weight: weight.grad.data.clamp_(max=0.1),
         lambda weight: setattr(weight, "grad", weight.grad.clamp(max=0.1)),
         pytest.param(unscale, marks=needs_grad_scaler),

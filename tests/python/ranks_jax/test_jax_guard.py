@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 import roundel.jax as hvd
@@ -80,6 +81,27 @@ def test_parameters_that_were_never_mirrored_are_refused(gives_params):
     hvd.barrier()
     init, train = trainer(jax.jit, optax.sgd(0.01), gives_params)
     hvd.verify_mirrored(train(*hvd.mirror((params, init(params))), 3)[0])
+
+
+def test_parameters_that_update_is_not_given_are_checked_when_it_is_applied(mode):
+    init, train = trainer(mode, optax.sgd(0.01), gives_params=False)
+    params, state = train(initial(), init(initial()), 2)
+    params["w"] += hvd.rank()
+    with refused(r"drifted apart.*differ:\n  .*'w'.* on rank 1"):
+        train(params, state, 1)
+
+
+@pytest.mark.parametrize("pack", [lambda tree: tree, lambda tree: ravel_pytree(tree)[0]])
+def test_gradients_that_may_be_sums_are_not_summed_again(mode, pack):
+    optimizer = hvd.DistributedOptimizer(optax.sgd(1), op=hvd.Sum)
+
+    def update(gradients, summed):
+        hvd.allreduce(summed, op=hvd.Sum)
+        return optimizer.update(gradients, optimizer.init(gradients))[0]
+
+    assert mode(update)(initial(), (1.0, jnp.ones(3)))["b"] == -2 * hvd.size()
+    with pytest.raises(ValueError, match="count them twice"):
+        mode(update)(initial(), pack(initial()))
 
 
 def test_rounding_is_no_error_and_is_mended_outside_jit(mode):

@@ -36,6 +36,9 @@ def train(mode, optimizer, distributed, steps=4):
 
 OPTIMIZERS = {
     "clipped": lambda wrap: wrap(optax.chain(optax.clip_by_global_norm(0.1), optax.adamw(0.1))),
+    "clipped outside": lambda wrap: optax.chain(
+        optax.zero_nans(), optax.clip_by_global_norm(0.1), wrap(optax.sgd(1)), optax.scale(0.5)
+    ),
     "accumulated inside": lambda wrap: wrap(optax.MultiSteps(optax.adam(0.1), 2)),
     "accumulated outside": lambda wrap: optax.MultiSteps(wrap(optax.adam(0.1)), 2),
     "steered by the loss": lambda wrap: wrap(optax.polyak_sgd()),

@@ -18,7 +18,8 @@ TOLERANCE = 1e-6
 _MOST_LISTED = 5
 CAUSES = (
     "Probably a scheduler or a scaler was loaded on one rank and not given to mirror(), steps on a "
-    "rank's own loss where it needs an allreduced one, or does not run on all ranks"
+    "rank's own loss where it needs an allreduced one, or does not run on all ranks, as after "
+    "one has joined"
 )
 
 

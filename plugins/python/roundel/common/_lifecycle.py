@@ -32,6 +32,8 @@ _transition = threading.Lock()
 # A copy, since a compiler that traces Python cannot look into the native module.
 _place: dict[str, int] = {}
 _last_waits: list[Callable[[], None]] = []
+at_init: list[Callable[[], None]] = []
+"""For adapters that hook into a library which the program may import after them."""
 
 
 def before_shutdown(wait: Callable[[], None]) -> Callable[[], None]:
@@ -67,6 +69,8 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     if isinstance(process_sets, str) and process_sets != "dynamic":
         raise ValueError(f"process_sets must be a list or 'dynamic', not {process_sets!r}")
     sets = [] if process_sets is None or isinstance(process_sets, str) else list(process_sets)
+    for hook in at_init:
+        hook()
     with _transition:
         if _native.is_initialized() and registry.sets:
             return

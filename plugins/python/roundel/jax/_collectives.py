@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from roundel import _native
 from roundel.common._compression import Compressor, Unchanged, split_compressor
 from roundel.common._encoding import checked
-from roundel.common._ops import Average, Request
+from roundel.common._ops import Average, Product, Request, Sum
 from roundel.common._process_sets import (
     ProcessSet,
     global_process_set,
@@ -88,7 +88,10 @@ def allreduce(
 ) -> Any:
     """Returns `postscale_factor * op(prescale_factor * leaf)` over the ranks, for each leaf."""
     fields = (name, ranks_of(process_set), op, prescale_factor, postscale_factor)
-    return reduce_tree(Request("allreduce", *fields), tree, compression)
+    totals = reduce_tree(Request("allreduce", *fields), tree, compression)
+    if op in (Sum, Product):
+        history.note_sum(totals, ranks_of(process_set))
+    return totals
 
 
 def reducescatter(

@@ -1,6 +1,8 @@
 """The guard against drift, for one Optax transformation."""
 
+import functools
 import hashlib
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -19,7 +21,10 @@ from roundel.jax._trees import labelled_leaves
 
 Tree = Any
 
-_INITIAL = "the parameters given to init()"
+_INITIAL = "the parameters given to init() (if they are out of date, pass params to update())"
+
+_unchecked: dict[int, Callable[[Tree, Tree], Tree]] = {}
+"""Checks that wait for the parameters, by the identity of a leaf of the updates."""
 
 
 def _is_of(kind: type, leaf: object) -> bool:
@@ -30,6 +35,10 @@ def _is_of(kind: type, leaf: object) -> bool:
 def _floats(tree: Tree) -> dict[str, Array]:
     leaves = labelled_leaves(tree).items()
     return {k: jax.lax.stop_gradient(jnp.asarray(v)) for k, v in leaves if _is_of(jnp.inexact, v)}
+
+
+def _trained(params: Tree, gradients: Mapping[str, Array]) -> dict[str, Array]:
+    return {k: leaf for k, leaf in _floats(params).items() if leaf.size and k in gradients}
 
 
 def _hyperparameters(tree: Tree, gradients: Tree) -> dict[str, Array]:
@@ -77,8 +86,7 @@ class OptaxGuard:
     ) -> tuple[Tree, Tree]:
         """`update` sends the votes with its gradients. It gives updates, state, and both totals."""
         step, numbers = count_step(self._number), _hyperparameters(state, gradients)
-        trained = _floats(gradients)
-        leaves = {k: leaf for k, leaf in _floats(params).items() if leaf.size and k in trained}
+        leaves = _trained(params, _floats(gradients))
         # This sees the parameters that the step before has left. A check that is due votes for
         # both values of each bit, so the ranks act alike whatever each has counted.
         on_numbers = jnp.where(_checks.is_due(step - 1), 1, _checks.votes_on([*numbers.values()]))
@@ -89,17 +97,39 @@ class OptaxGuard:
         totals = _floats(totals)
         has_moved = _checks.is_split(votes[1]) & (_middle(totals[k] for k in leaves) != 0)
         is_wanted = _checks.is_split(votes[0]) | has_moved.any()
-        if params is None:
-            leaves = {label: u.ravel()[:8] for label, u in _floats(updates).items()}
-            if self._initial and self._initial[0] == history.mirrors:
-                leaves[_INITIAL] = jnp.array(self._initial[1], jnp.float32)
+        if params is not None:
+            return self._checked(updates, is_wanted, step, numbers, leaves, totals), new_state
+        samples = {label: u.ravel()[:8] for label, u in _floats(updates).items()}
+        if self._initial and self._initial[0] == history.mirrors:
+            samples[_INITIAL] = jnp.array(self._initial[1], jnp.float32)
+        updates = self._checked(updates, is_wanted, step, numbers, samples, None)
+
+        def before_applying(params: Tree, updates: Tree) -> Tree:
+            return self._checked(updates, is_wanted, step, {}, _trained(params, totals), totals)
+
+        if samples:
+            first = next(leaf for leaf in jax.tree.leaves(updates) if _is_of(jnp.inexact, leaf))
+            _unchecked[id(first)] = before_applying
+            weakref.finalize(first, _unchecked.pop, id(first), None)
+        return updates, new_state
+
+    def _checked(
+        self,
+        updates: Tree,
+        is_wanted: Array,
+        step: Array,
+        numbers: Mapping[str, Array],
+        leaves: Mapping[str, Array],
+        totals: Mapping[str, Array] | None,
+    ) -> Tree:
+        """Gives the updates after a check of `leaves`, which are parameters if they have totals."""
 
         def check() -> dict[str, Array]:
             """Gives how far each leaf is from the lowest rank's."""
             if numbers:
                 _checks.compare_numbers(numbers, self._ranks)
             own = {label: _checks.condensed(leaf) for label, leaf in leaves.items()}
-            if params is not None:
+            if totals is not None:
                 own = {k: jnp.where(_checks.condensed(totals[k]).any(), own[k], 0) for k in own}
             firsts = _checks.compare_leaves(own, step, self._ranks) if own else []
             pairs = zip(own.items(), firsts, strict=True)
@@ -112,13 +142,25 @@ class OptaxGuard:
             # Mending here would keep XLA from fusing the updates into the parameters in any step.
             has_run = _checks.run_if(is_wanted, check)
             # Unless the updates wait for the check, XLA copies the parameters for it in each step.
-            updates = jax.tree.map(lambda u: u * has_run if _is_of(jnp.inexact, u) else u, updates)
-        elif is_wanted:
-            with at_once():
-                gaps = check()
-            if params is not None:
-                updates = _mended(updates, leaves, gaps)
-        return updates, new_state
+            return jax.tree.map(lambda u: u * has_run if _is_of(jnp.inexact, u) else u, updates)
+        if not is_wanted:
+            return updates
+        with at_once():
+            gaps = check()
+        return updates if totals is None else _mended(updates, leaves, gaps)
+
+
+def checking(apply_updates: Callable[[Tree, Tree], Tree]) -> Callable[[Tree, Tree], Tree]:
+    """Has Optax's function check the parameters that an update was not given."""
+
+    @functools.wraps(apply_updates)
+    def apply(params: Tree, updates: Tree) -> Tree:
+        for leaf in jax.tree.leaves(updates) if _unchecked else ():
+            if (check := _unchecked.pop(id(leaf), None)) is not None:
+                updates = check(params, updates)
+        return apply_updates(params, updates)
+
+    return apply
 
 
 def _mended(updates: Tree, own: Mapping[str, Array], gaps: Mapping[str, Array]) -> Tree:

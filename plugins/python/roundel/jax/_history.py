@@ -1,15 +1,24 @@
-"""What tells whether a rank's pytrees are out of date. They cannot be changed in place."""
+"""What the program has done to its pytrees, which cannot be changed or tagged in place."""
 
+import collections
 import json
 
+import jax
 import numpy as np
 
 from roundel import _native
 from roundel.common._lifecycle import before_shutdown
-from roundel.common._process_sets import registry
+from roundel.common._process_sets import Ranks, place_in, registry
 from roundel.jax._primitives import counter
 
+_Shape = tuple[int, ...]
+
 _STALE = "the parameters after join(); write params = hvd.join(params)"
+
+
+def _shapes(tree: object) -> set[_Shape]:
+    """Without those of single numbers, which are mostly metrics."""
+    return {np.shape(leaf) for leaf in jax.tree.leaves(tree) if np.size(leaf) > 1}
 
 
 class History:
@@ -19,6 +28,22 @@ class History:
         self._counted: dict[int, int] = {}
         """For each optimizer of the whole job, its counter at the last join."""
         self._missed_steps = 0
+        self._summed: dict[Ranks, set[_Shape]] = collections.defaultdict(set)
+        """What the program's own allreduces have summed since the last update."""
+
+    def note_sum(self, tree: object, ranks: Ranks) -> None:
+        self._summed[ranks] |= _shapes(tree)
+
+    def forget_sums(self, ranks: Ranks) -> None:
+        self._summed.pop(ranks, None)
+
+    def may_hold_totals(self, gradients: object, ranks: Ranks) -> bool:
+        """Whether the program may have summed them, leaf by leaf or as one vector."""
+        summed, shapes = self._summed.pop(ranks, set()), _shapes(gradients)
+        elements = sum(map(np.size, jax.tree.leaves(gradients)))
+        return (
+            bool(shapes) and place_in(ranks)[1] > 1 and (shapes <= summed or (elements,) in summed)
+        )
 
     def follow(self, number: int) -> None:
         self._counted[number] = 0

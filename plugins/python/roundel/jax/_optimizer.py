@@ -1,13 +1,18 @@
 """The Optax transformation."""
 
+import functools
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from roundel.common._compression import Compressor, Unchanged, split_compressor
-from roundel.common._ops import Adasum, Average, Max
+from roundel.common._lifecycle import at_init
+from roundel.common._ops import Adasum, Average, Max, Product, Sum
 from roundel.common._policy import WRAPPED_TWICE, Policy
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 from roundel.jax._collectives import reduce_tree
-from roundel.jax._guard import OptaxGuard
+from roundel.jax._guard import OptaxGuard, checking
+from roundel.jax._history import history
 
 
 def reduce_gradients(gradients: Any, policy: Policy) -> Any:
@@ -24,20 +29,27 @@ def reduce_with_votes(gradients: Any, votes: Any, policy: Policy) -> tuple[Any, 
 
 class _Update:
     def __init__(self, own: Any, policy: Policy) -> None:
-        self._own, self._policy = own, policy
+        self.own, self.policy = own, policy
         self._guard = OptaxGuard(policy.ranks)
+        history.forget_sums(policy.ranks)
 
     def init(self, params: Any) -> Any:
         self._guard.note_initial(params)
-        return self._own.init(params)
+        return self.own.init(params)
 
     def __call__(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
-        policy, own = self._policy, self._own.update
+        policy, own = self.policy, self.own.update
         if not policy.includes_this_rank():
             return own(updates, state, params, **extra)
         if "value_fn" in extra:
             raise ValueError(
                 "a line search would see one rank's loss alone, so value_fn is refused"
+            )
+
+        if policy.op in (Sum, Product) and history.may_hold_totals(updates, policy.ranks):
+            raise ValueError(
+                "the program has allreduced arrays of the gradients' shapes, so this op may count "
+                "them twice. Leave the reduction to the optimizer, or do not wrap it"
             )
 
         def on_gradients(votes: Any) -> tuple[Any, Any, Any, Any]:
@@ -77,5 +89,42 @@ def DistributedOptimizer(
     policy = Policy(ranks_of(process_set), op, gradient_predivide_factor, compression)
     if isinstance(optimizer, optax.GradientTransformation):
         optimizer = optax.with_extra_args_support(optimizer)
+    _hook_optax()
+    return _distributed(optimizer, policy)
+
+
+def _distributed(optimizer: Any, policy: Policy) -> Any:
     update = _Update(optimizer, policy)
-    return optax.GradientTransformationExtraArgs(update.init, update)
+    return sys.modules["optax"].GradientTransformationExtraArgs(update.init, update)
+
+
+def _reducing_first(chain: Callable[..., Any]) -> Callable[..., Any]:
+    """Distributes the whole of a chain that would clip each rank's own gradients."""
+
+    @functools.wraps(chain)
+    def chained(*parts: Any) -> Any:
+        updates = [getattr(part, "update", None) for part in parts]
+        places = [index for index, update in enumerate(updates) if isinstance(update, _Update)]
+        if len(places) == 1:
+            ours = parts[index := places[0]].update
+            modules = {str(getattr(u, "__module__", "")).split(".")[-1] for u in updates[:index]}
+            # Differential privacy needs each example's own gradient.
+            if "_clipping" in modules and "_privacy" not in modules and ours.policy.op != Adasum:
+                whole = chain(*parts[:index], ours.own, *parts[index + 1 :])
+                return _distributed(whole, ours.policy)
+        return chain(*parts)
+
+    return chained
+
+
+def _hook_optax() -> None:
+    if (optax := sys.modules.get("optax")) is not None and not hasattr(optax, "_roundel"):
+        vars(optax).update(
+            _roundel=True,
+            chain=_reducing_first(optax.chain),
+            apply_updates=checking(optax.apply_updates),
+        )
+
+
+_hook_optax()
+at_init.append(_hook_optax)

@@ -14,7 +14,8 @@ from roundel.common._ops import Product, Request, Sum
 from roundel.torch import _sums
 from roundel.torch._calls import run
 from roundel.torch._first_forward import FirstForward
-from roundel.torch._gradient import Policy
+from roundel.torch._frozen import FrozenCheck
+from roundel.torch._gradient import Origin, Policy
 from roundel.torch._guard import OptimizerGuard
 from roundel.torch._optimizer_state import parameters_of
 from roundel.torch._reducer import reducer
@@ -23,7 +24,7 @@ from roundel.torch._settings import Settings
 from roundel.torch._shard import is_of_table, shard_of
 from roundel.torch._sync_batch_norm import agree_on_numbers, norms_with
 from roundel.torch._table_stepper import TableStepper
-from roundel.torch._versions import address_of, is_zero
+from roundel.torch._versions import address_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -79,6 +80,7 @@ class GuardedAttachment(Attachment):
         super().__init__(original, names, policy)
         self._prefix = reducer.prefix_for(policy.ranks)
         self._guard = OptimizerGuard(original, names, policy)
+        self._frozen = FrozenCheck(policy.ranks)
         parameters = [parameter for _, parameter in self._guard.parameters()]
         self._first_forward = FirstForward(
             parameters, f"roundel.mirror.{self._prefix}start", policy.ranks, self._mirror
@@ -92,7 +94,9 @@ class GuardedAttachment(Attachment):
 
     def _count_step(self) -> None:
         self._guard.count_step()
-        self._first_forward.after_step()
+        if self._guard.steps <= 2 and not self._guard.is_alone:
+            self._first_forward.stop()
+            self._frozen.after_step(self._guard.steps)
 
 
 class GradientAttachment(GuardedAttachment):
@@ -136,21 +140,21 @@ class GradientAttachment(GuardedAttachment):
                 gradient.mark_reduced(parameter.grad)
 
     def before_clipping(self, given: set[int]) -> set[int]:
-        """Reduces gradients that the program has assigned. Gives the addresses that are its own."""
+        """Reduces gradients that are still local. Gives the addresses that are its own."""
         own = [(p.grad, g) for p, g in self.tracked.values() if address_of(p.grad) in given]
         if any(
-            g.policy is self.policy
-            and grad is not None
-            and g.is_assigned(grad)
-            and not is_zero(grad)
+            g.policy is self.policy and grad is not None and g.awaits_reduction(grad)
             for grad, g in own
         ):
             before = [(p, p.grad) for p, _ in self.tracked.values()]
+            for _, gradient in own:
+                if gradient.origin is Origin.CREATED:  # Clipping holds the tensor.
+                    gradient.origin = Origin.ADDED
             self.synchronize()
             if any(parameter.grad is not grad for parameter, grad in before):
                 raise RuntimeError(
                     "clipping would miss gradients that other ranks have, or that are sparse or "
-                    "expanded: call optimizer.synchronize() between writing gradients and clipping"
+                    "expanded: call optimizer.synchronize() just before clipping"
                 )
         self.policy.is_clipped_early |= any(
             grad is not None and g.is_reduced and not g.is_unchanged(grad) for grad, g in own

@@ -4,8 +4,6 @@ Doing so when the optimizer is wrapped would lose weights that the program is ab
 from another root than rank 0.
 """
 
-import collections
-import json
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 
@@ -16,10 +14,8 @@ from torch.utils.hooks import RemovableHandle
 
 from roundel import _native
 from roundel.common._ops import Max, Request
-from roundel.common._process_sets import Ranks, members_of
-from roundel.common.exceptions import HorovodInternalError
+from roundel.common._process_sets import Ranks
 from roundel.torch._operator import is_compiling
-from roundel.torch._shard import is_replicated
 from roundel.torch._start import start
 from roundel.torch._tensors import on_host
 
@@ -37,6 +33,10 @@ def before_mirroring(tensors: Iterable[Tensor]) -> None:
             each.give_way()
 
 
+def was_mirrored(tensor: Tensor) -> bool:
+    return StorageWeakRef(tensor.untyped_storage()) in _mirrored
+
+
 def after_join(parameters: Iterable[Tensor]) -> None:
     """A rank that had no data has missed the other ranks' first forward and step."""
     given = set(map(id, parameters))
@@ -49,8 +49,12 @@ def _in_order() -> list["FirstForward"]:
     return sorted(_waiting, key=lambda each: each.name)
 
 
+def is_traced() -> bool:
+    return is_compiling() or torch._C._is_tracing()
+
+
 def _before_forward(module: nn.Module, _inputs: object) -> None:
-    if not (is_compiling() or torch._C._is_tracing()):
+    if not is_traced():
         for each in _in_order():
             each.notice(module)
         _update_hook()
@@ -74,9 +78,6 @@ class FirstForward:
         mirror: Callable[[nn.Module], None],
     ) -> None:
         self.name, self.parameters, self._ranks, self._mirror = name, parameters, ranks, mirror
-        self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._untrained: dict[int, tuple[str, Tensor]] = {}
-        """Other parameters that the first step has used, such as a teacher's."""
         self._comparison: int | None = None
         if parameters and len(ranks or range(_native.size())) > 1 and not self.has_been_mirrored():
             # Started now, so that ranks that are alike never meet in a forward pass. Nothing waits
@@ -86,42 +87,26 @@ class FirstForward:
             _update_hook()
 
     def has_been_mirrored(self) -> bool:
-        return any(StorageWeakRef(p.untyped_storage()) in _mirrored for p in self.parameters)
+        return any(map(was_mirrored, self.parameters))
 
     def notice(self, module: nn.Module) -> None:
         """Its forward is about to run."""
-        if module not in self._seen:
-            self._seen.add(module)
-            for name, parameter in module.named_parameters(recurse=False):
-                if not (parameter.requires_grad and torch.is_grad_enabled()):
-                    self._untrained[id(parameter)] = f"{type(module).__name__}.{name}", parameter
         # A summary trains nothing, and one rank may make it alone.
         if self._comparison is None or not torch.is_grad_enabled():
             return
         is_ours = not set(map(id, self.parameters)).isdisjoint(map(id, module.parameters()))
         if is_ours and self._meet(False):
+            _waiting.discard(self)  # This mirroring is not the program's.
             with torch.no_grad():
-                _waiting.discard(self)  # This mirroring is not the program's.
                 self._mirror(module)
-                _waiting.add(self)
 
     def give_way(self) -> None:
         """To the program's own mirroring. Another rank may be waiting in a forward of its own."""
         self._meet(True)
         self.stop()
 
-    def after_step(self) -> None:
-        """Raises if parameters that no optimizer trains differ, since nothing has mirrored them."""
-        if self not in _waiting:
-            return
-        trained = set(map(id, self.parameters))
-        others = [pair for key, pair in self._untrained.items() if key not in trained]
-        self.stop()
-        _require_equal(others, self._ranks)
-
     def stop(self) -> None:
         self._have_differed()
-        self._untrained.clear()
         _waiting.discard(self)
         _update_hook()
 
@@ -144,22 +129,3 @@ class FirstForward:
 
         claims = torch.tensor([own, -own, gives_way], dtype=torch.int64, device="cpu")
         return start(Request("allreduce", self.name, self._ranks, Max), [claims], must_mirror)
-
-
-def _require_equal(parameters: Sequence[tuple[str, Tensor]], ranks: Ranks) -> None:
-    """Ranks may have run different modules, so only those that several have are compared."""
-    own, counts = {}, collections.Counter[str]()
-    for name, parameter in parameters:
-        if is_replicated(parameter):
-            counts[label := f"{name} of shape {list(parameter.shape)}"] += 1
-            own[f"{label} (#{counts[label]})"] = _native.checksum(on_host(parameter))
-    texts = _native.exchange(json.dumps(own).encode(), "roundel.mirror", members_of(ranks))
-    first: dict[str, tuple[int, int]] = {}
-    for rank, text in texts.items():
-        for label, checksum in json.loads(text).items():
-            holder, usual = first.setdefault(label, (rank, checksum))
-            if checksum != usual:
-                raise HorovodInternalError(
-                    f"Mismatched frozen parameters: {label} differs between ranks {holder} and "
-                    f"{rank}. Call mirror() on each module, also on those that are not trained"
-                )

@@ -8,7 +8,7 @@ import dataclasses
 import enum
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -70,6 +70,10 @@ def _set_apart(values: Tensor, order: list[int] | None, name: str) -> Tensor:
     return copy if order is None else unpermute(copy, order).detach()
 
 
+def _is_usual(grad: Tensor | None) -> TypeGuard[Tensor]:
+    return grad is not None and grad.is_cpu and not grad.requires_grad and is_plain(grad)
+
+
 class Origin(enum.Enum):
     """How this rank's own values came into `parameter.grad`."""
 
@@ -129,12 +133,12 @@ class Gradient:
 
     def expire(self, parameter: Tensor, zeroed: bool) -> None:
         """After a step or zero_grad(), what is written to the gradient is this rank's own."""
-        grad = parameter.grad
-        is_total = self.is_reduced or self._holds_result(grad)
+        grad = None if zeroed or self.origin else parameter.grad
+        is_total = grad is not None and (self.is_reduced or self._holds_result(grad))
         self.is_reduced = False
         self.local_version = self.earlier_total = self._result = None
-        if is_total and grad is not None and not zeroed and self.origin is None:
-            self._result = self.policy.version_of(grad) if self.sums else Version(grad, False)
+        if grad is not None and is_total:
+            self._result = self.policy.version_of(grad)
 
     def is_unchanged(self, grad: Tensor) -> bool:
         """Since it was reduced, or since the step that used it."""
@@ -152,6 +156,14 @@ class Gradient:
         """
         return self.is_assigned(grad) if self.sums else self.origin is None and not self.is_reduced
 
+    def awaits_reduction(self, grad: Tensor) -> bool:
+        """Whether a local pass has left it, or the program has written it."""
+        if self.local_version is not None:
+            return True
+        # Between checks, a GPU's gradients have no checksums that would show a write.
+        may_be_written = grad.is_cuda and self.policy.has_uncounted_writes and self.is_unknown(grad)
+        return (may_be_written or self.is_assigned(grad)) and not is_zero(grad)
+
     def require_untouched(self, grad: Tensor | None) -> None:
         """Clipping or unscaling a rank's own part is not the same as doing so to the total."""
         before, self.local_version = self.local_version, None
@@ -165,9 +177,15 @@ class Gradient:
 
     def start(self, parameter: Tensor) -> int:
         """Starts the allreduce. A rank without a gradient adds zeros."""
-        policy, order = self.policy, memory_order(parameter)
-        grad = self._place(parameter, order)
+        policy, grad = self.policy, parameter.grad
         in_engine, custom = split_compressor(policy.compression)
+        order = memory_order(parameter)
+        if self.origin is Origin.CREATED and custom is Unchanged and not order and _is_usual(grad):
+            # Nearly all come this way, between large kernels that leave the caches cold.
+            parameter.grad = wire = from_dlpack(_native.copy_to_arena(to_dlpack(grad)))
+            self._reduced_apart = None
+            return self._submit(wire, in_engine)
+        grad = self._place(parameter, order)
         wire, context = custom.compress(grad)
         if wire is grad and self.origin is Origin.ASSIGNED:
             wire = _set_apart(grad, order, self.name)
@@ -177,14 +195,17 @@ class Gradient:
             # The extra dimension makes ranks with different layouts disagree, and not mix them up.
             wire = wire.permute(order)[None]
         if is_plain(wire):
-            factor = policy.predivide_factor
-            return _native.allreduce(
-                to_dlpack(wire), None, self.name, members_of(policy.ranks), wire, None,
-                policy.op, 1 / factor, factor, in_engine,
-            )  # fmt: skip
+            return self._submit(wire, in_engine)
         request = policy.request(self.name)._replace(compression=in_engine)
         alone = [wire]
         return start_into(request, alone, alone, only)
+
+    def _submit(self, wire: Tensor, compression: int) -> int:
+        policy = self.policy
+        return _native.allreduce(
+            to_dlpack(wire), None, self.name, members_of(policy.ranks), wire, None,
+            policy.op, 1 / policy.predivide_factor, policy.predivide_factor, compression,
+        )  # fmt: skip
 
     def start_sparse(self, parameter: Tensor, sparse_dims: int) -> int:
         grad = parameter.grad

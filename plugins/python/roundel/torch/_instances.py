@@ -81,4 +81,6 @@ def scaler_of(optimizer: Optimizer) -> Any:
     if (used := getattr(getattr(optimizer, "_roundel", None), "scaler", None)) is not None:
         return used
     enabled = [scaler for scaler in scalers.alive() if getattr(scaler, "_enabled", False)]
+    if len(enabled) > 1:  # One that has scaled a loss belongs to another optimizer.
+        enabled = [scaler for scaler in enabled if scaler._scale is None]
     return enabled[0] if len(enabled) == 1 else None

@@ -157,7 +157,11 @@ class Reducer:
     def _start_bucket(self) -> None:
         bucket, self._bucket, self._bucket_bytes = self._bucket, [], 0
         for parameter, gradient in bucket:
-            if parameter.grad is not None:
+            if parameter.grad is None:
+                continue
+            if gradient.stream is None:
+                self._rounds[gradient.policy.ranks].start(gradient, parameter)
+            else:
                 with within(gradient.stream):
                     self._rounds[gradient.policy.ranks].start(gradient, parameter)
 

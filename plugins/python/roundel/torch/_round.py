@@ -129,11 +129,12 @@ class ReductionRound:
         for parameter, gradient in tracked:
             if (grad := parameter.grad) is None or not gradient.is_assigned(grad) or is_zero(grad):
                 continue
-            if gradient.reduced_at > policy.stepped_at or grad.numel() in sizes - {1}:
+            had_total = gradient.reduced_at > policy.stepped_at
+            if grad.numel() in sizes - {1}:
                 doubts[gradient.name] = 0
-            elif max(sizes, default=0) >= min(grad.numel(), 2):
-                # The allreduce was of a metric, or of gradients that were joined or split. Then
-                # this one is the same on all ranks.
+            elif had_total or max(sizes, default=0) >= min(grad.numel(), 2):
+                # The total may have been discarded, or been a metric. If this gradient is made of
+                # it, it is the same on all ranks.
                 doubts[gradient.name] = checksum_of(grad)
         return doubts
 

@@ -10,20 +10,22 @@ _EXCERPT_LENGTH = 8
 
 
 def _excerpts_of(parameter: Tensor) -> list[Tensor]:
-    """Views of a few elements from the start and the middle of its memory."""
+    """Views of a few elements from the start of its memory, and of a matrix from the middle."""
     length, first = min(parameter.numel(), _EXCERPT_LENGTH), int(parameter.storage_offset())
     starts = (first, first + (parameter.numel() - length) // 2)
-    return [parameter.detach().as_strided((length,), (1,), start) for start in starts]
+    return [
+        parameter.detach().as_strided((length,), (1,), start)
+        for start in starts[: parameter.dim() or 1]
+    ]
 
 
 class _Group:
     """Parameters of one device and dtype, so that one kernel copies all their excerpts."""
 
     def __init__(self, parameters: list[Tensor]) -> None:
-        self._parameters, self._excerpts = (
-            parameters,
-            [e for p in parameters for e in _excerpts_of(p)],
-        )
+        self._parameters = parameters
+        self._by_parameter = list(map(_excerpts_of, parameters))
+        self._excerpts = [excerpt for own in self._by_parameter for excerpt in own]
         self._addresses = [parameter.data_ptr() for parameter in parameters]
 
     def note_step(self) -> None:
@@ -31,14 +33,13 @@ class _Group:
         self._copy = torch.cat(self._excerpts)
 
     def unwritten(self) -> Iterator[Tensor]:
-        copies = self._copy.split([len(excerpt) for excerpt in self._excerpts])
+        copies = iter(self._copy.split([len(excerpt) for excerpt in self._excerpts]))
         for index, parameter in enumerate(self._parameters):
+            are_equal = [torch.equal(own, next(copies)) for own in self._by_parameter[index]]
             if (
                 parameter._version == self._versions[index]
                 and parameter.data_ptr() == self._addresses[index]
-                and all(
-                    torch.equal(self._excerpts[i], copies[i]) for i in (2 * index, 2 * index + 1)
-                )
+                and all(are_equal)
             ):
                 yield parameter
 
