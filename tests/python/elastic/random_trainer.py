@@ -20,6 +20,8 @@ optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.5)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
 optimizer = hvd.DistributedOptimizer(optimizer, backward_passes_per_step=2)
 scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+average = torch.optim.swa_utils.AveragedModel(model)
+hvd.mirror(model, optimizer, average=average)
 data = torch.linspace(-1, 1, 96).view(24, 4)
 sampler = hvd.elastic.ElasticSampler(data)
 loader = torch.utils.data.DataLoader(data, batch_size=2, sampler=sampler)
@@ -36,6 +38,7 @@ def train(state):
                 scaler.step(optimizer)
                 scaler.update()
                 scheduler.step()
+                average.update_parameters(model)
                 optimizer.zero_grad()
             sampler.record_batch(index, len(x))
             state.commit()
@@ -49,4 +52,5 @@ def train(state):
 
 train(hvd.elastic.TorchState(model, optimizer, sampler=sampler, noise=noise, epoch=0, batches=0))
 means = hvd.allgather(model[0].running_mean).tolist()
-print("weights", model[1].weight.tolist(), means, scaler.get_scale(), scheduler.last_epoch)
+weights = [each[1].weight.tolist() for each in (model, average.module)]
+print("weights", weights, means, scaler.get_scale(), scheduler.last_epoch)

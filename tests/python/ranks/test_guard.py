@@ -1,6 +1,7 @@
 """The guard against drift."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -256,3 +257,13 @@ def test_a_teacher_that_nothing_has_mirrored_is_refused(make, mirrors):
     torch.manual_seed(hvd.rank())
     with pytest.raises(hvd.HorovodInternalError, match="also on those that are not trained"):
         distil(make(), mirrors)
+
+
+@needs_grad_scaler
+def test_an_unnamed_scaler_is_mirrored_beside_one_that_is_in_use():
+    gc.collect()
+    other = torch.amp.GradScaler("cpu")
+    other.scale(torch.ones(1))
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0 ** hvd.rank())
+    replica()
+    assert scaler.get_scale() == 1

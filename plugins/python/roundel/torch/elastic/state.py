@@ -18,7 +18,7 @@ from roundel.torch._instances import other_schedulers_of, scaler_of, schedulers_
 from roundel.torch._optimizer_state import broadcast_optimizer_state, parameters_of
 from roundel.torch._plain_state import PlainState
 from roundel.torch._shard import is_of_table
-from roundel.torch._state import mirror
+from roundel.torch._state import COMPANIONS, mirror
 from roundel.torch.elastic import _tensors
 from roundel.torch.elastic._parts import (
     BatchStatistics,
@@ -85,6 +85,10 @@ def _tables_of(attributes: dict[str, Any]) -> Tables:
     return Tables(save, load, mirror_dense)
 
 
+def _implied_part(value: Any) -> Part:
+    return Stateful(value if isinstance(value, nn.Module) else PlainState(value))
+
+
 def _loose_parameters(attributes: dict[str, Any]) -> dict[str, Part]:
     """Those that an optimizer steps and nothing else in the state holds."""
     held = set(map(id, attributes.values()))
@@ -107,7 +111,8 @@ class TorchState(State):
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
         self._handlers: dict[str, Any] = {}
-        self._other_schedulers: dict[str, Any] = {}
+        self._companions: dict[str, Any] = {}
+        """Schedulers of other classes than PyTorch's, and what was mirrored with an optimizer."""
         super().__init__(model=model, optimizer=optimizer, **kwargs)
         self._first_groups = self._groups()
         self._first_attached: dict[str, Any] = {}
@@ -127,8 +132,8 @@ class TorchState(State):
         return [len(group["params"]) for o in optimizers for group in o.param_groups]
 
     def _attached(self) -> dict[str, Any]:
-        """The schedulers and scalers that act on the optimizers, and are not attributes."""
-        found = dict(self._other_schedulers)
+        """What belongs to the optimizers, such as schedulers and scalers, and is no attribute."""
+        found = dict(self._companions)
         for name, optimizer in self._optimizers().items():
             for kind, each in {**schedulers_of(optimizer), "scaler": scaler_of(optimizer)}.items():
                 found[f"{name}'s {kind}"] = each
@@ -140,10 +145,13 @@ class TorchState(State):
         return {k: v for k, v in found.items() if isinstance(v, GradientAttachment)}
 
     def _resume(self, world: World) -> None:
-        self._other_schedulers = {
+        self._companions = {
             f"{name}'s {kind}": each
             for name, optimizer in self._optimizers().items()
-            for kind, each in other_schedulers_of(optimizer).items()
+            for kind, each in (
+                other_schedulers_of(optimizer) | vars(optimizer).get(COMPANIONS, {})
+            ).items()
+            if not _has_tables(each)
         }
         self._first_attached = self._attached()
         super()._resume(world)
@@ -193,6 +201,6 @@ class TorchState(State):
             | _loose_parameters(attributes),
             _tables_of(sharded) if sharded else None,
             per_rank={"batch statistics": BatchStatistics(attributes.values())},
-            implied={name: Stateful(PlainState(each)) for name, each in self._attached().items()}
+            implied={name: _implied_part(each) for name, each in self._attached().items()}
             | {f"{k}'s gradients": UnappliedGradients(v) for k, v in self._attachments().items()},
         )
