@@ -112,6 +112,35 @@ def test_sums_may_be_added_up_by_the_optimizer(compiled):
     assert_allclose(loop.weight, -2 * loop.total)
 
 
+COMPARED = {
+    "finite": (lambda g: tf.where(tf.math.is_finite(g), g, 0), lambda total: total),
+    "capped": (lambda g: tf.where(g > 0.5, 0.5, g), lambda _: 0.5),
+    "sign": (lambda g: tf.where(g > 0, 2.0, -2.0), lambda _: 2),
+    "rounded": (lambda g: tf.cast(tf.cast(g / 2, tf.int32), g.dtype), lambda total: total // 2),
+}
+
+
+@pytest.mark.parametrize("case", COMPARED)
+@pytest.mark.parametrize("place", ["eager", "own function", "one function"])
+def test_a_total_stays_reduced_through_comparisons_and_integers(compiled, case, place):
+    loop, (change, expected) = Summing(compiled), COMPARED[case]
+    change = tf.function(change, autograph=False) if place == "own function" else change
+    step = lambda: loop.update(change(loop.taped()))  # noqa: E731
+    (tf.function(step, autograph=False) if place == "one function" else step)()
+    assert_allclose(loop.weight, -expected(loop.total))
+
+
+def test_a_mask_or_a_count_from_all_ranks_leaves_a_gradient_local(compiled):
+    loop = Summing(compiled)
+
+    def step():
+        mask, counts = tf.cast(loop.taped() > 0, tf.float32), hvd.allreduce([1, 2], op=hvd.Sum)
+        loop.update(loop.equal_everywhere() * mask / tf.cast(counts, tf.float32))
+
+    compiled(step)()
+    assert_allclose(loop.weight, [-1, -0.5], rtol=1e-6)
+
+
 DOUBTS = {
     "through NumPy": lambda loop: tf.constant(loop.taped().numpy()),
     "mixed": lambda loop: loop.taped() + loop.equal_everywhere(),
@@ -166,14 +195,113 @@ def test_one_element_over_a_reduced_count_is_local(compiled, shape, scale):
     assert_allclose(weight, -hvd.size() - 1, rtol=1e-6)
 
 
-def test_the_programs_own_sum_through_numpy_is_an_error(compiled, several_ranks):
-    loop = Summing(compiled)
+def summed(tensor):
+    return hvd.allreduce(tensor, op=hvd.Sum).numpy()
+
+
+def flat(arrays):
+    return np.concatenate([np.ravel(array) for array in arrays])
+
+
+class ThroughNumPy:
+    """Each element's own gradient is 1 + rank. The update takes them as one array."""
+
+    def __init__(self, compiled, shapes=((2, 3), (2,), ())):
+        self.weights = weights = [tf.Variable(tf.zeros(shape), name="weight") for shape in shapes]
+        optimizer = hvd.DistributedOptimizer(SGD(1.0), op=hvd.Sum)
+        self._apply = compiled(lambda gradients: apply(optimizer, gradients, weights) is None)
+
+    def own(self, wrap=lambda tape: tape, sources=None):
+        sources = sources or self.weights
+        with tf.GradientTape() as tape:
+            loss = sum(map(tf.reduce_sum, sources)) * (1.0 + hvd.rank())
+        return wrap(tape).gradient(loss, sources)
+
+    def update(self, array):
+        parts = np.split(array, np.cumsum([tf.size(weight) for weight in self.weights])[:-1])
+        self._apply([tf.reshape(p, w.shape) for p, w in zip(parts, self.weights, strict=True)])
+
+
+def joined(gradients):
+    return tf.concat([tf.reshape(gradient, [-1]) for gradient in gradients], 0)
+
+
+TOTALS = {
+    "each": lambda loop: flat(map(summed, loop.own())),
+    "each from NumPy": lambda loop: flat(summed(flat([g])) for g in loop.own()),
+    "only one": lambda loop: flat([loop.own()[0], summed(flat(loop.own()[1:]))]),
+    "joined": lambda loop: summed(joined(loop.own())),
+    "joined, and changed on each rank": lambda loop: summed(joined(loop.own())) + hvd.rank(),
+    "joined with the loss": lambda loop: summed(flat([*loop.own(), np.float32(1)]))[:-1],
+    "in pieces": lambda loop: flat(map(summed, np.split(flat(loop.own()), 3))),
+    "as integers": lambda loop: summed(flat(loop.own()).astype(int)).astype(np.float32),
+    "scattered": lambda loop: hvd.allgather(hvd.reducescatter(flat(loop.own()))).numpy(),
+    "of a flat copy": lambda loop: flat(
+        loop.own(lambda t: hvd.DistributedGradientTape(t, op=hvd.Sum), [tf.Variable(tf.zeros(9))])
+    ),
+}
+
+
+@pytest.mark.parametrize("case", TOTALS)
+def test_a_total_through_numpy_is_an_error(compiled, several_ranks, case):
+    loop = ThroughNumPy(compiled)
+    loop.update(np.zeros(9, np.float32))
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=r"cannot.*not wrapped"):
+        loop.update(TOTALS[case](loop))
+    assert_allclose(flat(loop.weights), 0)
+
+
+def test_so_are_scalars_from_a_function_that_is_older_than_the_optimizer(compiled, several_ranks):
+    total = tf.function(lambda x: hvd.allreduce(x, op=hvd.Sum), autograph=False)
+    total(tf.zeros([]))
+    loop = ThroughNumPy(compiled, [(), (1,)])
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"cannot.*not wrapped"):
+        loop.update(flat(total(tf.constant(own)) for own in flat(loop.own())))
+
+
+@pytest.mark.parametrize("metrics", [(), (2,), (9,), (10, 10)])
+def test_local_gradients_through_numpy_are_summed_beside_metrics(compiled, metrics):
+    loop, size = ThroughNumPy(compiled), hvd.size()
+    for steps in (1, 2 if hvd.rank() == 0 else 0):
+        for _ in range(steps):
+            hvd.allreduce(tf.ones(metrics))
+            # A gradient that is zero, and a single number that is the same everywhere.
+            loop.update(flat([loop.own()[0], np.zeros(2, np.float32), np.float32(1)]))
+    hvd.join()
+    assert_allclose(flat(loop.weights), [-size * (size + 1) / 2 - 2] * 6 + [0, 0, -size - 2])
+
+
+def test_only_some_ranks_may_go_through_numpy_or_trace_again(compiled):
+    loop, total = Summing(compiled), hvd.size() * (hvd.size() + 1) / 2
+    kept = tf.Variable([1.0 + hvd.rank()] * 2)
+    steps = [compiled(lambda: loop.update(kept)) for _ in range(2)]
+    steps[0]()
     hvd.allreduce(tf.ones(3))
-    loop.update(tf.constant(loop.equal_everywhere().numpy()))
-    total = hvd.allreduce(loop.equal_everywhere(), op=hvd.Sum)
-    with pytest.raises(ValueError, match=r"cannot.*weight.*allreduced"):
-        loop.update(tf.constant(total.numpy()))
-    assert_allclose(loop.weight, -hvd.size())
+    kept.assign(kept * 2)
+    steps[min(hvd.rank(), 1)]()
+    own = loop.equal_everywhere()
+    loop.update(tf.constant(own.numpy()) if hvd.rank() else own)
+    assert_allclose(loop.weight, -3 * total - hvd.size())
+
+
+def test_equal_gradients_through_numpy_are_summed_beside_a_loss(compiled):
+    loop = ThroughNumPy(compiled)
+    hvd.allreduce(1.0)
+    loop.update(np.ones(9, np.float32))
+    assert_allclose(flat(loop.weights), -hvd.size())
+
+
+def test_a_session_may_be_fed_local_gradients_and_no_totals(several_ranks):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        weight, fed = tf.Variable(tf.zeros([2, 2])), tf.compat.v1.placeholder(tf.float32, [2, 2])
+        optimizer = tf.compat.v1.train.GradientDescentOptimizer(1.0)
+        step = hvd.DistributedOptimizer(optimizer, op=hvd.Sum).apply_gradients([(fed, weight)])
+        own = np.full(4, hvd.rank(), np.float32)
+        session.run(weight.initializer)
+        session.run(step, {fed: own.reshape(2, 2)})
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"cannot.*not wrapped"):
+            session.run(step, {fed: session.run(hvd.allreduce(own, op=hvd.Sum)).reshape(2, 2)})
+        assert_allclose(session.run(weight), -sum(range(hvd.size())))
 
 
 def test_gradients_through_an_allreduce_are_local_in_a_session():

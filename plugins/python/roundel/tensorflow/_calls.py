@@ -34,6 +34,16 @@ def function_graph() -> Any:
     return graph
 
 
+def outside(tensor: Tensor) -> Tensor:
+    """What a function has captured as this tensor, or else the tensor."""
+    while tf.is_symbolic_tensor(tensor) and tensor.op.type == "Placeholder":
+        captures = getattr(tensor.graph, "captures", ())
+        if (outer := next((e for e, inner in captures if inner is tensor), None)) is None:
+            break
+        tensor = outer
+    return tensor
+
+
 def note_on(thing: Any, name: str, default: object) -> Any:
     """`setdefault` for an attribute of a graph or a tensor, which may have no __dict__."""
     if not hasattr(thing, name):

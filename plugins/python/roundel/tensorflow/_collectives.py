@@ -15,7 +15,7 @@ from roundel.sparse._shard import join_and_serve
 from roundel.tensorflow._compression import Compression
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._library import Tensor, run, scoped, start, wait
-from roundel.tensorflow._origins import note_allreduce, tag_total
+from roundel.tensorflow._origins import note_totals, tag, tag_total
 from roundel.tensorflow._reduction import reduce_group
 from roundel.tensorflow._runs import count_runs
 from roundel.tensorflow._xla import is_compiling
@@ -76,7 +76,7 @@ def grouped_allreduce(
     )  # fmt: skip
     tensors = _group(tensors)
     totals = reduce_group(request, tensors, compression)
-    note_allreduce(tensors, totals, request.ranks)
+    note_totals(tensors, totals, request.ranks)
     return [tag_total(total, request.ranks) for total in totals]
 
 
@@ -166,7 +166,10 @@ def grouped_reducescatter(
         "reducescatter", name, ignore_name_scope, process_set,
         op=op, prescale=prescale_factor, postscale=postscale_factor,
     )  # fmt: skip
-    return reduce_group(request, _group(tensors), compression)
+    tensors = _group(tensors)
+    shares = reduce_group(request, tensors, compression)
+    note_totals(tensors, shares, request.ranks)
+    return [tag(share, frozenset([request.ranks])) for share in shares]
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> Any:

@@ -18,23 +18,41 @@ from roundel.common._process_sets import Ranks
 from roundel.tensorflow import _origins
 from roundel.tensorflow._calls import note_on
 from roundel.tensorflow._checksums import are_equal
-from roundel.tensorflow._flow import choose, refuse
+from roundel.tensorflow._flow import branch, choose, in_v1_graph, refuse
 from roundel.tensorflow._gradients import is_sent_sparse, reduce_gradients, scale_local
 from roundel.tensorflow._library import Tensor
-from roundel.tensorflow._origins import LOCAL, Origin, decide, is_total, origin_of, tag_total
+from roundel.tensorflow._origins import (
+    LOCAL,
+    Origin,
+    decide,
+    is_total,
+    origin_of,
+    size_of,
+    tag_total,
+)
+from roundel.tensorflow._place import rank_op
+from roundel.tensorflow._runs import asked_at_each_run
 from roundel.tensorflow._shard import scaled, shard_of
 from roundel.tensorflow._xla import is_compiling
 
 _REMEDY = "Wrap only the tape or only the optimizer, or use op=Average"
-_UNCLEAR = (
+_MIXED = (
     "Roundel cannot tell whether the gradient of {!r} has been summed: it is a mix of summed and "
-    "local gradients, or it has come from outside TensorFlow although a distributed tape sums "
-    f"this variable's. {_REMEDY}"
+    f"local gradients. {_REMEDY}"
 )
-_MAYBE_ALLREDUCED = (
+_REMEDY_OUTSIDE = (
+    "Give totals to an optimizer that is not wrapped, or change gradients only with TensorFlow's "
+    "ops, or use op=Average"
+)
+_UNKNOWN = (
     "Roundel cannot tell whether the gradient of {!r} has been summed: its origin is unknown, as "
-    "after NumPy, and the program has allreduced a tensor of its shape. Change gradients only with "
-    "TensorFlow's ops, or allreduce them all and do not wrap the optimizer, or use op=Average"
+    "after NumPy, and the program has allreduced gradients, itself or with a distributed tape. "
+    f"{_REMEDY_OUTSIDE}"
+)
+_UNKNOWN_AND_EQUAL = (
+    "Roundel cannot tell whether these gradients have been summed: their origin is unknown, as "
+    "after NumPy, and all ranks have the same, as if the program had allreduced them. "
+    f"{_REMEDY_OUTSIDE}. The variables:"
 )
 _CHANGED = (
     "These gradients were made of reduced ones, but differ between the ranks, so Roundel cannot "
@@ -72,6 +90,7 @@ def reduce_early(gradients: Sequence[Any], sources: Sequence[Any], policy: Polic
     totals = [_unreduced(*pair, policy) for pair in zip(gradients, sources, strict=True)]
     put(totals, shared, reduce_gradients(at(shared, gradients), at(shared, sources), policy))
     _origins.follow_if(_origins.followers)
+    _origins.note_totals(at(shared, gradients), at(shared, totals), policy.ranks)
     return [tag_total(total, policy.ranks) for total in totals]
 
 
@@ -87,6 +106,13 @@ def _unreduced(gradient: Any, source: Any, policy: Policy) -> Any:
     return scaled(gradient, 1 / _native.size())
 
 
+def _may_be_unknown(gradient: Any) -> bool:
+    """A constant of a v1 graph was there before any total."""
+    if gradient is None or not all(isinstance(part, tf.Operation) for part in origin_of(gradient)):
+        return False
+    return not in_v1_graph() or tf.get_static_value(getattr(gradient, "values", gradient)) is None
+
+
 class LateReduction:
     """Of the gradients that one optimizer is about to apply."""
 
@@ -95,7 +121,7 @@ class LateReduction:
         self._sums = policy.reduces and policy.op in (Sum, Product)
         _origins.followers.add(self)
         if self._sums:
-            _origins.summers[self] = set()
+            _origins.summers[self] = {}
 
     def __call__(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         policy, totals = self._policy, list(gradients)
@@ -142,29 +168,57 @@ class LateReduction:
         if all(ranks in origin and LOCAL not in origin for origin in origins):
             return True
         for origin, variable in zip(origins, variables, strict=True) if self._sums else ():
-            if ranks in origin or (not origin and local_to_tape(variable, ranks) is not None):
-                raise ValueError(_UNCLEAR.format(name_of(variable)))
-            if not origin and self._has_allreduced(tuple(variable.shape)):
-                raise ValueError(_MAYBE_ALLREDUCED.format(name_of(variable)))
+            if ranks in origin:
+                raise ValueError(_MIXED.format(name_of(variable)))
+            fits = size_of(variable) <= _origins.summers[self].get((ranks, True), 0)
+            if not origin and (fits or local_to_tape(variable, ranks) is not None):
+                raise ValueError(_UNKNOWN.format(name_of(variable)))
         return False
 
-    def _has_allreduced(self, shape: _origins.Shape) -> bool:
-        forms = [shape, (None, *shape[1:])] if shape else [shape]  # Dense, and as rows.
-        return any((self._policy.ranks, form) in _origins.summers[self] for form in forms)
+    def _may_have_reduced(self, size: float) -> bool:
+        """Anything of this size or more. A v1 graph may get its allreduce after its step."""
+        sizes, ranks = _origins.summers[self], self._policy.ranks
+        return in_v1_graph() or any(sizes.get((ranks, flag), 0) >= size for flag in (False, True))
+
+    def _refuse_totals(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
+        """An allreduce of unknown tensors may be of metrics, or of gradients from NumPy. A
+        gradient that differs between the ranks is no total, and a zero may be summed twice."""
+        # Single numbers are often equal by chance, so they count only if there is nothing else.
+        fewest = min(2, max(map(size_of, variables)))
+        unknown = {i: g for i, g in enumerate(gradients) if _may_be_unknown(g)}
+        # Eagerly all ranks compare all, since only some may have gone through NumPy.
+        places = range(len(variables)) if tf.executing_eagerly() else unknown
+        if not (compared := [i for i in places if size_of(variables[i]) >= fewest]):
+            return []
+        is_unknown = decide(list(map(origin_of, unknown.values())), lambda known: not all(known))
+
+        def check() -> Any:
+            given = [unknown.get(i, 0) for i in compared]
+            values = [tf.convert_to_tensor(getattr(g, "values", g)) for g in given]
+            values = [tf.where(is_unknown, value, tf.zeros([], value.dtype)) for value in values]
+            # The ranks' numbers are equal only if all others have joined.
+            agree = are_equal([*values, rank_op()], self._policy.ranks)
+            wrong = agree[:-1] & ~agree[-1] & [tf.reduce_any(tf.not_equal(v, 0)) for v in values]
+            return refuse(wrong, _UNKNOWN_AND_EQUAL, at(compared, variables))
+
+        return [branch(asked_at_each_run(lambda: self._may_have_reduced(fewest)), check, tf.no_op)]
 
     def _settle(
         self, gradients: list[Any], variables: list[Any], are_reduced: bool | Tensor
     ) -> list[Any]:
         policy = self._policy
+
+        def reduce() -> list[Any]:
+            checks = self._refuse_totals(gradients, variables) if self._sums else []
+            with tf.control_dependencies(checks):
+                return reduce_gradients(gradients, variables, policy)
+
         if are_reduced is False:
-            return reduce_gradients(gradients, variables, policy)
+            return reduce()
         # The forms must be those of the totals, since either may come out of a cond.
         gradients = [g if is_sent_sparse(g, policy) else tf.convert_to_tensor(g) for g in gradients]
         # XLA's branches cannot give different numbers of rows.
         is_fixed = is_compiling() and any(isinstance(g, tf.IndexedSlices) for g in gradients)
-
-        def reduce() -> list[Any]:
-            return reduce_gradients(gradients, variables, policy)
 
         def keep() -> list[Any]:
             agree = are_equal(gradients, policy.ranks)

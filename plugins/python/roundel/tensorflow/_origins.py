@@ -5,6 +5,7 @@ origin is found by walking back to those. Eagerly, each op hands the tags on to 
 """
 
 import functools
+import math
 import re
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -18,27 +19,33 @@ from tensorflow.python.saved_model.save_context import in_save_context
 
 from roundel.common._keras.variables import anchor_of
 from roundel.common._process_sets import Ranks
-from roundel.tensorflow._calls import Call, around_calls, function_graph
+from roundel.tensorflow._calls import Call, around_calls, function_graph, outside
 from roundel.tensorflow._flow import hidden_variable, in_v1_graph
 from roundel.tensorflow._library import Tensor
+from roundel.tensorflow._runs import at_each_run
 
 LOCAL = "local"
 Origin: TypeAlias = frozenset[Any]
 """Holds LOCAL, the ranks of reductions, and the ops that are a function's arguments."""
 UNKNOWN: Origin = frozenset()
-Shape: TypeAlias = tuple[int | None, ...]
+Sizes: TypeAlias = dict[tuple[Ranks, bool], float]
+"""The most elements that a total has had, by its ranks and by whether it was a tape's gradient."""
 
+_WEAK: Origin = frozenset(["weak"])
+"""Marks what has come only through bools or integers. As a mask or an index it changes nothing
+about another gradient, and by itself it may be a gradient's sign."""
 _ASSIGNS = re.compile("Assign.*VariableOp|ResourceScatter")
 _BRANCHES = ("_true_graph", "_false_graph", "_body_graph")
 _RESHAPES = ("Reshape", "ExpandDims", "Pack")
+_SHAPES = ("Shape", "ShapeN", "Size", "Rank")
 _QUOTIENTS = ("RealDiv", "Div", "DivNoNan")
 _PRODUCTS = ("Mul", "MulNoNan")
 
 # Following costs each eager op a callback, so it waits for an optimizer that has a use for it.
 followers: weakref.WeakSet[object] = weakref.WeakSet()
 """The optimizers that need to know what was made of a tape's results."""
-summers: weakref.WeakKeyDictionary[object, set[tuple[Ranks, Shape]]] = weakref.WeakKeyDictionary()
-"""Those that need to know it of an allreduce's too, each with what the program has allreduced."""
+summers: weakref.WeakKeyDictionary[object, Sizes] = weakref.WeakKeyDictionary()
+"""Those that need to know it of an allreduce's too, each with what has been reduced in its time."""
 
 
 def _carrier(gradient: Any) -> Any:
@@ -62,18 +69,30 @@ def tag_total(total: Any, ranks: Ranks) -> Any:
     return tag(total, frozenset([ranks]), ranks)
 
 
-def note_allreduce(tensors: Sequence[Any], totals: Sequence[Any], ranks: Ranks) -> None:
-    """A total loses its tag outside TensorFlow, and may come back as a gradient."""
+def size_of(gradient: Any) -> float:
+    """In elements. It is infinite if each run may have another."""
+    size = tf.TensorShape(gradient.shape).num_elements()
+    return math.inf if size is None or isinstance(gradient, tf.IndexedSlices) else size
+
+
+def _note_sizes(sizes: Sizes) -> None:
+    for largest in summers.values():
+        largest.update({key: max(size, largest.get(key, 0)) for key, size in sizes.items()})
+
+
+def note_totals(tensors: Sequence[Any], totals: Sequence[Any], ranks: Ranks) -> None:
+    """A total loses its tag outside TensorFlow, and may come back as a gradient of any shape."""
     follow_if(summers)
-    for tensor, total in zip(tensors, totals, strict=True) if summers else ():
-        is_dense = isinstance(total, tf.Tensor)
-        shape = total.shape if is_dense else total.values.shape
-        if shape.rank is None or not (total.dtype.is_floating or total.dtype.is_complex):
-            continue
-        # A single number is a loss or a count, unless it comes from a tape.
-        if shape.num_elements() != 1 or (tf.is_tensor(tensor) and LOCAL in origin_of(tensor)):
-            for allreduced in summers.values():
-                allreduced.add((ranks, tuple(shape) if is_dense else (None, *shape[1:])))
+    if tf.executing_eagerly() and not summers:
+        return
+    sizes: Sizes = {}
+    for tensor, total in zip(tensors, totals, strict=True):
+        if total is not None:
+            key = ranks, LOCAL in origin_of(tensor)
+            sizes[key] = max(size_of(total), sizes.get(key, 0))
+    _note_sizes(sizes)
+    if tf.inside_function():  # An optimizer may be wrapped after the trace.
+        at_each_run("before", functools.partial(_note_sizes, sizes))
 
 
 def is_total(gradient: Any, ranks: Ranks) -> bool:
@@ -84,13 +103,23 @@ def _known(tensor: Tensor) -> Origin:
     return getattr(tensor, "_roundel_origin", UNKNOWN)
 
 
+def _passed(source: Tensor) -> Origin:
+    origin, dtype = _known(source), source.dtype
+    is_exact = not (dtype.is_floating or dtype.is_complex or dtype == tf.resource)
+    return origin | _WEAK if origin and is_exact else origin
+
+
+def _merged(origins: list[Origin]) -> Origin:
+    return UNKNOWN.union(*([o for o in origins if o and o.isdisjoint(_WEAK)] or origins))
+
+
 def _passes_on(kind: str, source: Tensor, result: Tensor) -> bool:
     """A factor, such as a norm or a loss scale, does not make a gradient more or less reduced."""
     if source.dtype == tf.resource:
         return True
     is_factor = source.shape.num_elements() == 1 and result.shape.num_elements() != 1
     is_factor |= source.shape.rank == 0 and result.shape.rank != 0 and kind not in _RESHAPES
-    return not is_factor and (source.dtype.is_floating or source.dtype.is_complex)
+    return not is_factor and kind not in _SHAPES
 
 
 def _combine(kind: str, result: Tensor, origins: list[Origin]) -> Origin:
@@ -99,17 +128,7 @@ def _combine(kind: str, result: Tensor, origins: list[Origin]) -> Origin:
         for gradient, factor in [origins, origins[::-1]] if kind in _PRODUCTS else [origins]:
             if LOCAL in gradient and LOCAL not in factor:
                 return gradient
-    return UNKNOWN.union(*origins)
-
-
-def _outside(tensor: Tensor) -> Tensor:
-    """What a function has captured as this tensor, or else the tensor."""
-    while tf.is_symbolic_tensor(tensor) and tensor.op.type == "Placeholder":
-        captures = getattr(tensor.graph, "captures", ())
-        if (outer := next((e for e, inner in captures if inner is tensor), None)) is None:
-            break
-        tensor = outer
-    return tensor
+    return _merged(origins)
 
 
 def _sources(tensor: Tensor) -> list[Tensor]:
@@ -117,7 +136,7 @@ def _sources(tensor: Tensor) -> list[Tensor]:
     if graphs := [getattr(op, name) for name in _BRANCHES if hasattr(op, name)]:
         first = [op.inputs[index]] if hasattr(op, "_body_graph") else []
         return [*first, *(graph.outputs[index] for graph in graphs)]
-    if (outer := _outside(tensor)) is not tensor:
+    if (outer := outside(tensor)) is not tensor:
         return [outer]
     return [source for source in op.inputs if _passes_on(op.type, source, tensor)]
 
@@ -128,12 +147,16 @@ def _is_argument(tensor: Tensor) -> bool:
 
 
 def origin_of(gradient: Any) -> Origin:
+    return _walk_back(gradient) - _WEAK
+
+
+def _walk_back(gradient: Any) -> Origin:
     stack: list[tuple[Tensor, list[Tensor] | None]] = [(_carrier(gradient), None)]
     while stack:
         tensor, sources = stack.pop()
         if sources is not None:
             own = {tensor.op} if not sources and _is_argument(tensor) else ()
-            origins = list(map(_known, sources))
+            origins = list(map(_passed, sources))
             tensor._roundel_origin = _combine(tensor.op.type, tensor, origins).union(own)
         elif tf.is_symbolic_tensor(tensor) and not hasattr(tensor, "_roundel_origin"):
             tensor._roundel_origin, sources = UNKNOWN, _sources(tensor)  # A v1 loop is a cycle.
@@ -146,35 +169,40 @@ def awaits_call(origin: Origin) -> bool:
 
 
 def _after_op(kind: Any, inputs: Any, _attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:
-    if not (followers and isinstance(kind, str)) or kind.startswith("__"):  # That is a call.
+    # Ops off the fast path have their kind in bytes. One that starts with "__" is a call.
+    if not followers or (kind := tf.compat.as_str_any(kind)).startswith("__"):
         return
     if _ASSIGNS.match(kind):
         # A variable may add up reduced gradients. So do weights, but those are no gradients.
-        if not hasattr(handle := _outside(inputs[0]), "_roundel_taped"):
-            reductions = {part for part in origin_of(inputs[-1]) if isinstance(part, tuple)}
-            handle._roundel_origin = _known(handle) | reductions
+        if not hasattr(handle := outside(inputs[0]), "_roundel_taped"):
+            origin = _walk_back(inputs[-1])
+            if origin.isdisjoint(_WEAK):
+                reductions = {part for part in origin if isinstance(part, tuple)}
+                handle._roundel_origin = _known(handle) | reductions
     elif (tagged := [t for t in inputs if _known(t)]) and tf.executing_eagerly():
         for output in outputs or ():
-            origins = [_known(source) for source in tagged if _passes_on(kind, source, output)]
+            origins = [_passed(source) for source in tagged if _passes_on(kind, source, output)]
             output._roundel_origin = _combine(kind, output, origins)
 
 
 def _at_call(origins: Iterable[Origin], graph: Any, arguments: Sequence[Tensor]) -> list[Origin]:
     if (places := getattr(graph, "_roundel_inputs", None)) is None:
         places = graph._roundel_inputs = {inner.op: i for i, inner in enumerate(graph.inputs)}
-    return [
-        UNKNOWN.union(*(origin_of(arguments[places[p]]) if p in places else {p} for p in origin))
-        for origin in origins
-    ]
+    found = []
+    for origin in origins:
+        given = [_walk_back(arguments[places[part]]) for part in origin if part in places]
+        merged = _merged([*given, frozenset(p for p in origin - _WEAK if p not in places)])
+        found.append(merged and merged | origin & _WEAK)
+    return found
 
 
 @around_calls
 def _follow_call(graph: Any, arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
     for origins, answer in getattr(graph, "_roundel_questions", ()):
-        answer(_at_call(origins, graph, arguments))
+        answer([origin - _WEAK for origin in _at_call(origins, graph, arguments)])
     outputs = call()
     if outputs and (followers or not tf.executing_eagerly()):
-        origins = _at_call(map(origin_of, graph.outputs), graph, arguments)
+        origins = _at_call(map(_walk_back, graph.outputs), graph, arguments)
         for output, origin in zip(outputs, origins, strict=False):
             output._roundel_origin = origin
     return outputs

@@ -50,6 +50,15 @@ def at_each_run(moment: Moment, action: Action) -> None:
         _record(moment, functools.partial(at_each_run, moment, action))
 
 
+def asked_at_each_run(question: Callable[[], bool]) -> Tensor:
+    """The answer as a tensor. A v1 graph and a SavedModel keep that of this moment."""
+    if tf.executing_eagerly() or in_v1_graph() or in_save_context():
+        return tf.constant(question())
+    answer = hidden_variable(lambda: False)
+    at_each_run("before", lambda: answer.assign(question()))
+    return answer.read_value()
+
+
 def count_runs(action: Callable[[int], object]) -> None:
     """Tells `action` how often this place has been reached, after each call that has reached it."""
     if tf.executing_eagerly():
@@ -99,28 +108,42 @@ def _marked_ancestors(op: Any) -> set[Any]:
     return found
 
 
-def _acting_after(run: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(run)
-    def acting(session: Any, fetches: Any, *args: Any, **kwargs: Any) -> Any:
-        results, graph = run(session, fetches, *args, **kwargs), session.graph
-        if not hasattr(graph, "_roundel_marked"):
-            return results
-        graph._roundel_session, reached = weakref.ref(session), set()
-        for fetch in tf.nest.flatten(fetches, expand_composites=False):
-            with contextlib.suppress(TypeError):  # Sessions take more kinds than graphs do.
-                element = graph.as_graph_element(fetch)
-                reached |= _marked_ancestors(getattr(element, "op", element))
-        for action in [
-            a for op, own in graph._roundel_marked.items() if op in reached for a in own
-        ]:
-            with context.eager_mode():
-                action()
+def _act_after(session: Any, fetches: Any) -> None:
+    if not hasattr(graph := session.graph, "_roundel_marked"):
+        return
+    graph._roundel_session, reached = weakref.ref(session), set()
+    for fetch in tf.nest.flatten(fetches, expand_composites=False):
+        with contextlib.suppress(TypeError):  # Sessions take more kinds than graphs do.
+            element = graph.as_graph_element(fetch)
+            reached |= _marked_ancestors(getattr(element, "op", element))
+    for action in [a for op, own in graph._roundel_marked.items() if op in reached for a in own]:
+        with context.eager_mode():
+            action()
+
+
+_run, _make_callable = BaseSession.run, BaseSession._make_callable_from_options
+
+
+@functools.wraps(_run)
+def _run_and_act(session: Any, fetches: Any, *args: Any, **kwargs: Any) -> Any:
+    results = _run(session, fetches, *args, **kwargs)
+    _act_after(session, fetches)
+    return results
+
+
+def _make_acting_callable(session: Any, options: Any) -> Callable[..., Any]:
+    """Keras runs its steps through these."""
+    call, fetches = _make_callable(session, options), [*options.fetch, *options.target]
+
+    def call_and_act(*args: Any, **kwargs: Any) -> Any:
+        results = call(*args, **kwargs)
+        _act_after(session, fetches)
         return results
 
-    return acting
+    return call_and_act
 
 
-BaseSession.run = _acting_after(BaseSession.run)
+BaseSession.run, BaseSession._make_callable_from_options = _run_and_act, _make_acting_callable
 
 
 def session_of(variable: Any) -> Any:
