@@ -86,6 +86,34 @@ def test_gradients_through_conds_and_loops():
     assert_allclose(with_gradient(jit(in_cond), own(2)), expected[0], rtol=1e-4)
 
 
+def two_calls(way, x, weights):
+    """The gradient of the sum of the calls' results, weighed. A weight of None leaves one out."""
+    first = jit(total)
+    second = first if "one function" in way else jit(lambda x: total(x))
+
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            results = first(x), second(x * x)
+            loss = sum(w * y for w, y in zip(weights, results, strict=True) if w is not None)
+        return tape.gradient(loss, x)
+
+    return (jit(gradient) if "nested" in way else gradient)(x)
+
+
+@needs_ffi
+@pytest.mark.parametrize("way", ["nested", "one function, nested", "apart", "one function"])
+def test_backwards_in_different_functions_do_not_pair(several_ranks, way):
+    x = tf.constant(1.0 + hvd.rank())
+    for _ in range(hvd.rank()):  # The ranks' counts of calls differ from here on.
+        jit(total)(x)
+    hvd.join()
+    with pytest.raises(tf.errors.FailedPreconditionError, match="different unnamed collectives"):
+        two_calls(way, x, (None, 1) if hvd.rank() else (1, None))
+    gradient = two_calls(way, x, (0, 1) if hvd.rank() else (1, 0))
+    assert_allclose(gradient, 1 + 2 * x * (hvd.size() - 1))
+
+
 @needs_ffi
 def test_every_dtype():
     values = [tf.cast([1, 0], name) for name in _native.dtypes()]
@@ -159,6 +187,19 @@ def test_a_sum_is_never_made_twice(compiled):
         return model.all
 
     assert_like_one_process(train)
+
+
+@needs_ffi
+def test_a_total_through_numpy_is_refused(several_ranks):
+    weight = tf.Variable(tf.zeros([2, 2]))
+    optimizer = hvd.DistributedOptimizer(tf.keras.optimizers.SGD(1.0), op=hvd.Sum)
+    update = jit(lambda g: (apply(optimizer, [g], [weight]), 0)[1])
+    flat = np.full(4, hvd.rank(), np.float32)
+    summed = total(flat).numpy()
+    update(flat.reshape(2, 2))
+    assert_allclose(weight, -sum(range(hvd.size())))
+    with pytest.raises(tf.errors.FailedPreconditionError, match="not wrapped"):
+        update(summed.reshape(2, 2))
 
 
 @needs_ffi

@@ -9,10 +9,18 @@ from roundel.common._adjoints import needs_inputs, pull_back, weigh
 from roundel.common._encoding import decode
 from roundel.common._lists import at, put
 from roundel.common._ops import Request
+from roundel.tensorflow._checksums import are_equal
 from roundel.tensorflow._compiled import rows_of
+from roundel.tensorflow._flow import require
 from roundel.tensorflow._library import Tensor, run
 from roundel.tensorflow._place import member_count, rank_op
-from roundel.tensorflow._unnamed import gradient_of_started, without_position
+from roundel.tensorflow._unnamed import Place, gradient_of_started, without_position
+
+_MISPAIRED = (
+    "Mismatched gradients: the ranks are in the backwards of different unnamed collectives. All "
+    "ranks' losses must use the results of the same calls: add 0 * tf.reduce_sum(result) for one "
+    "that a rank does not need"
+)
 
 
 class _Backward:
@@ -79,8 +87,17 @@ def _weighed(forward: Request, inputs: Sequence[Tensor], gradients: Sequence[Any
 
 
 def input_gradients(
-    forward: Request, inputs: Sequence[Tensor], results: Sequence[Tensor], gradients: Sequence[Any]
+    forward: Request,
+    place: Place | None,
+    inputs: Sequence[Tensor],
+    results: Sequence[Tensor],
+    gradients: Sequence[Any],
 ) -> list[Any]:
+    """Under XLA. A call has a place if it has no name."""
+    if place is not None:
+        forward = forward._replace(name=place.name)
+        if (age := place.calls_since()) is not None:
+            require(are_equal([age], forward.ranks), _MISPAIRED)
     return _weighed(forward, inputs, _pulled_back(forward, inputs, results, gradients))
 
 

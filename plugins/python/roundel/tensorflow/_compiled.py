@@ -11,7 +11,7 @@ from roundel.common._ops import Request
 from roundel.common._process_sets import place_in, share_of
 from roundel.common._xla import COLLECTIVE
 from roundel.tensorflow import _xla
-from roundel.tensorflow._unnamed import named_by_place
+from roundel.tensorflow._unnamed import Place
 
 _SHAPED_BY_DATA = re.compile("Where|Unique|DynamicPartition|NonMaxSuppression")
 _ADVICE_ON_ROWS = (
@@ -83,13 +83,13 @@ def _differentiable(
     @tf.custom_gradient
     def forward(*inputs: Any) -> Any:
         results, _ = _call(request, list(map(tf.stop_gradient, inputs)), rows, advice)
-        baton, named = _xla.baton(), named_by_place(request)
+        baton, place = _xla.baton(), None if request.name else Place(request)
 
         def backward(*gradients: Any) -> list[Any]:
             from roundel.tensorflow._adjoints import input_gradients  # It needs this module.
 
             with _xla.gradient_of(baton):
-                return input_gradients(named, inputs, results, gradients)
+                return input_gradients(request, place, inputs, results, gradients)
 
         return results, backward
 

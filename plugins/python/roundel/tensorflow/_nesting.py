@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorflow.python.framework.auto_control_deps import register_acd_resource_resolver
 
-_COMMUNICATES = re.compile("Roundel(Start|Sparse)")
+_COMMUNICATES = re.compile("Roundel(Start|Sparse)|XlaCallModule")  # The last is under XLA.
 _NESTS = re.compile("(Stateful)?PartitionedCall|If$|While$|Case$")
 
 # TensorFlow orders a function's stateful ops as if they wrote to a resource whose id is None.

@@ -15,6 +15,7 @@ import tensorflow as tf
 from roundel.common._ops import Request
 from roundel.tensorflow._calls import function_graph, note_on
 from roundel.tensorflow._flow import in_v1_graph
+from roundel.tensorflow._xla import counter
 
 _PREFIX = "roundel.gradient"
 
@@ -54,10 +55,22 @@ def without_position(encoded: Any) -> bytes:
     return bytes(tf.get_static_value(encoded)).partition(b"\0")[0]
 
 
-def named_by_place(forward: Request) -> Request:
-    """For the gradient under XLA, which has no tickets: by the call's place in its function."""
-    if forward.name:
-        return forward
-    places = note_on(function_graph(), "_roundel_places", {})
-    place = places[forward.ranks] = places.get(forward.ranks, 0) + 1
-    return forward._replace(name=f"roundel.unnamed call {place}")
+class Place:
+    """Tells an unnamed call from others under XLA, which has no tickets."""
+
+    def __init__(self, forward: Request) -> None:
+        self._graph = function_graph()
+        places = note_on(self._graph, "_roundel_places", {})
+        places[forward.ranks] = places.get(forward.ranks, 0) + 1
+        self.name = f"roundel.unnamed call {places[forward.ranks]}"
+        """It is unique within one call of one function."""
+        self._handle = tf.compat.v1.get_default_graph().capture(counter(forward.ranks).handle)
+        self._position = self._count() + 1
+        tf.raw_ops.AssignVariableOp(resource=self._handle, value=self._position)
+
+    def _count(self) -> Any:
+        return tf.raw_ops.ReadVariableOp(resource=self._handle, dtype=tf.int64)
+
+    def calls_since(self) -> Any:
+        """How many unnamed calls have run since. None within the function, where the name tells."""
+        return None if function_graph() is self._graph else self._count() - self._position

@@ -108,7 +108,8 @@ def problem() -> str:
 
 
 @functools.cache
-def _variable() -> Any:
+def counter(_key: object = None) -> Any:
+    """A variable for each key, which all compiled functions share."""
     with tf.init_scope(), tf.name_scope("/"):
         return ResourceVariable(0, dtype=tf.int64, trainable=False, name="roundel_collectives")
 
@@ -117,7 +118,7 @@ def baton() -> Any:
     """XLA orders calls only by their data. So each takes a variable's value and gives the next,
     which TensorFlow threads through nested functions, conds and loops. This is its handle."""
     forward = _forward_baton.get()
-    handle = _variable().handle if forward is None else forward
+    handle = counter().handle if forward is None else forward
     return tf.compat.v1.get_default_graph().capture(handle)
 
 
