@@ -343,6 +343,120 @@ def test_so_does_a_layer_with_an_optimizer_of_its_own(several_ranks):
         assert_array_equal(variable.numpy(), value)
 
 
+class Tuning:
+    """A head that all ranks start alike, on a backbone that is frozen."""
+
+    def __init__(self, kind, seed, reducer="tape", around=lambda f: f):
+        kernel = np.random.default_rng(seed).normal(size=(2, 2)).astype(np.float32)
+        if kind == "variable":
+            self.frozen = frozen = tf.Variable(kernel, trainable=False, name="kernel")
+            self.backbone = lambda x: tf.matmul(x, frozen)
+        else:
+            self.backbone = keras.Sequential([keras.Input([2]), keras.layers.Dense(2)])
+            self.backbone.trainable, self.frozen = kind == "left out", self.backbone.weights[0]
+            self.frozen.assign(kernel)
+        self.head, self.reducer = tf.Variable([1.0, 2.0]), reducer
+        self.optimizer = wrapped(keras.optimizers.SGD(0.1), reducer in ("optimizer", "both"))
+        self.step = around(lambda data: self.update(self.backbone(data[1])))
+
+    def update(self, features):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(features * self.head))
+        tape = hvd.DistributedGradientTape(tape) if self.reducer in ("tape", "both") else tape
+        apply(self.optimizer, [tape.gradient(loss, self.head)], [self.head])
+        return 0
+
+    def train(self):
+        for index in range(4):
+            self.step(batch(index, bool(self.reducer)))
+        return [self.head]
+
+
+FROZEN = r"(?s)kernel:0': ranks \[1.*frozen layer: call mirror"
+
+
+@pytest.mark.parametrize("kind", ["variable", "layer", "left out"])
+def test_a_frozen_layer_that_differs_is_refused(mode, reducer, kind):
+    if mode == "jit" and tf.__version__.startswith("2.15"):
+        pytest.skip("its XLA has no FFI")
+    with pytest.raises(Refused, match=FROZEN):
+        Tuning(kind, hvd.rank(), reducer, MODES[mode]).train()
+
+
+@pytest.mark.parametrize("functions", ["backbone", "head", "backbone, head", "head, step"])
+def test_so_is_one_in_another_function(several_ranks, functions):
+    loop = Tuning("variable", hvd.rank())
+    for name, method in {"backbone": "backbone", "head": "update", "step": "step"}.items():
+        if name in functions:
+            setattr(loop, method, MODES["function"](getattr(loop, method)))
+    with pytest.raises(Refused, match=FROZEN):
+        loop.train()
+
+
+@pytest.mark.parametrize("way", ["seeded", "mirrored"])
+def test_a_frozen_layer_that_is_the_same_passes(compiled, way):
+    loop = Tuning("layer", hvd.rank() * (way == "mirrored"), around=compiled)
+    if way == "mirrored":
+        hvd.mirror(loop.backbone)
+    assert_like_one_process(lambda real: (loop if real else Tuning("layer", 0, None)).train())
+
+
+def test_state_of_each_ranks_own_is_no_frozen_layer(compiled, several_ranks):
+    own = float(hvd.rank())
+    carried, registered, unused, trained = (tf.Variable([own + n / 8, 1]) for n in range(4))
+    experts = [tf.Variable([10.0 + n, 1], trainable=False) for n in range(hvd.size())]
+    norm, metric = keras.layers.BatchNormalization(), keras.metrics.Mean()
+    norm(tf.fill([2, 2], own), training=True)
+    metric.update_state(own)
+    generator, plain = tf.random.Generator.from_seed(hvd.rank()), v1.train.AdamOptimizer()
+
+    def backbone(x):
+        carried.assign(carried / 2)
+        plain.apply_gradients([(tf.ones(2), trained)])
+        tf.identity(unused * metric.result())
+        shift = carried + registered + trained + experts[hvd.rank()] + generator.normal([2])
+        return (norm(x, training=False) + shift) / 20
+
+    loop = Tuning("variable", 0, "both", compiled)
+    loop.backbone = backbone
+    loop.optimizer.register_local_var(registered)
+    assert_same_everywhere(loop.train())
+
+
+def test_nor_is_a_fixed_weight_of_a_local_layer(compiled, several_ranks):
+    class Projection(keras.layers.Layer):
+        def build(self, _):
+            own = keras.initializers.Constant(1 + hvd.rank())
+            self.fixed = self.add_weight(shape=[2], initializer=own, trainable=False, name="fixed")
+            self.bias = self.add_weight(shape=[2], initializer=own, name="bias")
+
+        def call(self, x):
+            return (x * self.fixed + self.bias) / 10
+
+    loop = Tuning("variable", 0, "optimizer", compiled)
+    loop.backbone = Projection()
+    loop.backbone(tf.ones([1, 2]))
+    loop.optimizer.register_local_var(loop.backbone.bias)
+    assert_same_everywhere(loop.train())
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_variables_that_are_arguments_are_guarded(several_ranks, is_nested):
+    @tf.function(autograph=False)
+    def inner(weight):
+        with tf.GradientTape() as tape:
+            loss = weight * (1.0 + hvd.rank())
+        weight.assign_sub(hvd.DistributedGradientTape(tape).gradient(loss, weight))
+
+    step = tf.function(lambda weight: inner(weight), autograph=False) if is_nested else inner
+    same, apart = tf.Variable(0.0), tf.Variable(float(hvd.rank()), name="apart")
+    for _ in range(4):
+        step(same)
+    assert_allclose(same, -2 * (hvd.size() + 1))
+    with pytest.raises(Refused, match=r"(?s)by step 2.*apart:0"):
+        step(apart), step(same), step(apart)
+
+
 def test_a_commit_checks(several_ranks):
     loop = Loop("function", "tape")
     state = hvd.elastic.TensorFlowState(loop.model.all)

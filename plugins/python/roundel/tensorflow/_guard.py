@@ -16,26 +16,27 @@ from roundel import _native
 from roundel.common import _hyperparameters
 from roundel.common._guard import Capsule, Guard, is_due
 from roundel.common._keras.hyperparameters import hyperparameters_of
-from roundel.common._keras.variables import (
-    anchor_of,
-    is_of_table,
-    name_of,
-)
+from roundel.common._keras.local import ids_of
+from roundel.common._keras.variables import anchor_of, is_of_table, name_of
 from roundel.common._process_sets import Ranks, members_of
 from roundel.tensorflow._calls import note_on
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._flow import hidden_variable, in_v1_graph
+from roundel.tensorflow._frozen import require_same_frozen
 from roundel.tensorflow._hyperparameters import value_of
 from roundel.tensorflow._library import Tensor, on_cpu
+from roundel.tensorflow._reads import follow_reads, handles_behind, variables_for
 from roundel.tensorflow._runs import at_each_run, count_runs, session_of
 from roundel.tensorflow._shard import from_capsule, to_capsule
-from roundel.tensorflow._shared_state import shared_state
+from roundel.tensorflow._shared_state import of_local_layers, shared_state
 from roundel.tensorflow._writes import last_write, now
 from roundel.tensorflow._xla import is_compiling
 
 _NAME = "roundel.guard"
 _LONGEST_WAIT = 256
 """How many reductions a difference may last while it waits for an optimizer's update."""
+_FOLLOWED_STEPS = 8
+"""In at most so many, the guard looks for the variables that the gradients depend on."""
 
 
 class _Update(NamedTuple):
@@ -78,6 +79,8 @@ class VariableGuard(Guard[Any]):
         self._unapplied: set[int] = set()
         self._differs_since: int | None = None
         """The step of a failed check that the next update repeats."""
+        self._used: dict[int, Tensor] | None = {}
+        """The handles that gradients have depended on. None once they have been compared."""
         self._began = now()
         self._is_due = self._has_updated = False
 
@@ -117,9 +120,10 @@ class VariableGuard(Guard[Any]):
         at_each_run("mismatch", self.compare_hyperparameters)
         return [self._tag.read_value()]
 
-    def after_pass(self, variables: Sequence[Any], passes: int) -> None:
+    def after_pass(self, gradients: Sequence[Any], variables: Sequence[Any], passes: int) -> None:
         """So many make a step."""
-        count_runs(functools.partial(self._count, frozenset(map(_key_of, variables)), passes))
+        keys = frozenset(map(_key_of, variables))
+        count_runs(functools.partial(self._count, list(gradients), keys, passes))
 
     def after_update(self, optimizer: Any, variables: Sequence[Any]) -> None:
         keys = list(map(_key_of, variables))
@@ -141,7 +145,10 @@ class VariableGuard(Guard[Any]):
             if self._tag is not None:
                 self._tag.assign(tf.zeros([0, self.digest]))
 
-    def _count(self, keys: frozenset[int], passes: int, runs: int) -> None:
+    def _count(self, gradients: list[Any], keys: frozenset[int], passes: int, runs: int) -> None:
+        if self._used is not None and self.steps < _FOLLOWED_STEPS:
+            self._used.update((id(handle), handle) for handle in handles_behind(gradients))
+            follow_reads(self, self.steps + runs < _FOLLOWED_STEPS)
         steps, self._passes[keys] = divmod(self._passes.get(keys, 0) + runs, passes)
         if not steps:
             return
@@ -151,9 +158,11 @@ class VariableGuard(Guard[Any]):
         self.steps += steps
         # Horovod's scripts broadcast after their first step, so its check waits for the second.
         if self._is_due and self._has_updated:
-            self._is_due = False
+            self._is_due, used = False, self._stop_following()
             self.compare_hyperparameters(0)  # Under XLA and on a GPU, no step has.
             self._check_before_update()
+            if used is not None:
+                self._compare_frozen(used)
         if self._differs_since is not None and self.steps > self._differs_since + _LONGEST_WAIT:
             self.check()
 
@@ -166,6 +175,22 @@ class VariableGuard(Guard[Any]):
             if not (self._updates or self._known_optimizers):
                 raise
             self._differs_since, self._has_raised = since, False
+
+    def _compare_frozen(self, used: dict[int, Tensor]) -> None:
+        """Once, since nothing in a step changes them."""
+        keys = used.keys() - self._local.keys() - frozenset().union(*self._passes)
+        unwritten = variables_for([used[k] for k in keys if last_write(used[k]) < self._began])
+        own = ids_of(of_local_layers(unwritten, list(map(_unwrapped, self._local.values()))))
+        shared = [v for v in unwritten if is_guardable(v) and _key_of(v) not in own]
+        # One that is mirrored among other ranks may differ among these.
+        frozen = [v for v in shared if find_guards(v).keys() <= {self.ranks}]
+        with as_op_errors():
+            require_same_frozen(frozen, lambda v: _native.checksum(self.read(v)), self.ranks)
+
+    def _stop_following(self) -> dict[int, Tensor] | None:
+        used, self._used = self._used, None
+        follow_reads(self, False)
+        return used
 
     def _note_update(self, optimizer: Any, first: int, keys: set[int]) -> None:
         """One without a reduction before it is this rank's own, and so a write like any other."""
@@ -258,6 +283,7 @@ class VariableGuard(Guard[Any]):
         )
         for variable in filter(is_guardable, state):
             self._copy(variable, root)
+        self._stop_following()
         self._reduced, self._checked = set(), set()
         self._is_due, self._has_updated, self._differs_since = False, True, None
 
@@ -276,7 +302,7 @@ class VariableGuard(Guard[Any]):
 
 
 def is_guardable(variable: Any) -> bool:
-    """A variable that is a function's argument has a stand-in there, which could be any."""
+    """A variable that is a function's argument may have a stand-in there, which could be any."""
     if not hasattr(variable, "assign") or is_of_table(variable) or 0 in variable.shape:
         return False
     handle = anchor_of(variable)

@@ -17,8 +17,7 @@ def shared_state(
 
     It builds those on a rank that has not stepped.
     """
-    layers = {_layer_of(variable) for variable in local} - {""}
-    own = [*local, *(v for v in variables if not v.trainable and _layer_of(v) in layers)]
+    own = [*local, *of_local_layers(variables, local)]
     state = list(variables)
     for optimizer, is_shared in optimizers:
         if session_of(variables[0]) is not None:
@@ -30,6 +29,12 @@ def shared_state(
         own += slots_for(optimizer, local) if is_shared else held
     left_out = {id(anchor_of(variable)) for variable in own}
     return [v for key, v in {id(anchor_of(v)): v for v in state}.items() if key not in left_out]
+
+
+def of_local_layers(variables: Sequence[Any], local: Sequence[Any]) -> list[Any]:
+    """Those that are not trainable, in the layers of the local variables."""
+    layers = {_layer_of(variable) for variable in local} - {""}
+    return [v for v in variables if not v.trainable and _layer_of(v) in layers]
 
 
 def _layer_of(variable: Any) -> str:

@@ -47,7 +47,7 @@ class Stepper:
         if policy.op == Adasum or (policy.passes > 1 and not in_v1_graph()):
             return list(gradients)
         if policy.passes == 1:
-            with guarding(variables, policy):
+            with guarding(gradients, variables, policy):
                 return reduce_early(gradients, variables, policy)
         # A v1 program clips what it gets here, and tests it for overflow.
         is_last = self._accumulator.add(gradients, variables)
@@ -74,7 +74,7 @@ class Stepper:
             is_total(gradient, policy.ranks) and not is_of_table(variable)
             for gradient, variable in zip(gradients, variables, strict=True)
         )
-        with guarding(variables, policy, counts=not is_counted) as (guard, shared):
+        with guarding(gradients, variables, policy, counts=not is_counted) as (guard, shared):
             if policy.passes == 1 or not variables:
                 result = self._update(gradients, variables, update)
             else:

@@ -10,12 +10,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from roundel.common._keras.local import ids_of
 from roundel.common._keras.optimizer import attachment_of
+from roundel.common._keras.variables import anchor_of
 from roundel.common._policy import Policy
 from roundel.tensorflow._guard import VariableGuard, find_guards, guard_for, is_guardable
 from roundel.tensorflow._once import is_kept_local, local_to_tape
 from roundel.tensorflow._origins import LOCAL, UNKNOWN, origin_of
-from roundel.tensorflow._runs import at_each_run
+from roundel.tensorflow._reads import handles_behind, variable_arguments, variables_for
+from roundel.tensorflow._runs import at_each_run, count_runs
+from roundel.tensorflow._writes import note_write
 
 _TRACED_UNWRAPPED = (
     "this function was traced before DistributedOptimizer wrapped its optimizer, so it would apply "
@@ -28,22 +32,41 @@ _thread = threading.local()
 
 @contextlib.contextmanager
 def guarding(
-    variables: Sequence[Any], policy: Policy, counts: bool = True, by_tape: bool = False
+    gradients: Sequence[Any],
+    variables: Sequence[Any],
+    policy: Policy,
+    counts: bool = True,
+    by_tape: bool = False,
 ) -> Iterator[tuple[VariableGuard | None, list[Any]]]:
-    """Around a reduction for these variables. Gives their guard, and the mirrored ones."""
+    """Around a reduction of these gradients. Gives their guard, and the mirrored variables."""
     shared: list[Any] = []
-    local: list[Any] = []
-    for variable in filter(is_guardable, variables) if policy.includes_this_rank() else ():
+    local = list(policy._local.values())
+    for variable in variables if policy.includes_this_rank() else ():
         is_local = policy.is_local(variable) if by_tape else is_kept_local(variable, policy)
         (local if is_local else shared).append(variable)
+    arguments = variable_arguments() if counts else {}
+    given = [arguments[key] for v in shared if arguments and (key := id(anchor_of(v))) in arguments]
+    shared = list(filter(is_guardable, shared))
+    if given:
+        count_runs(functools.partial(_guard_arguments, gradients, given, ids_of(shared), policy))
     guard = guard_for(shared, policy.ranks)
     if guard is not None:
-        guard.leave_out(local)
+        guard.leave_out(list(filter(is_guardable, local)))
     if guard is not None and counts:
         guard.before_pass()
     yield guard, shared
     if guard is not None and counts:
-        guard.after_pass(shared, policy.passes)
+        guard.after_pass(gradients, shared, policy.passes)
+
+
+def _guard_arguments(
+    gradients: Sequence[Any], given: list[Any], traced: set[int], policy: Policy, runs: int
+) -> None:
+    """TensorFlow uses one trace for all variables of the same shapes."""
+    variables = variables_for([h for h in handles_behind(given) if id(h) not in traced])
+    for _ in range(runs):
+        with guarding(gradients, variables, policy):
+            pass
 
 
 def _reduces(optimizer: Any) -> bool:
@@ -59,6 +82,8 @@ def _require_unwrapped(optimizer: Any, is_local: bool, variables: Sequence[Any])
 
 def _note_update(optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
     guarded = [variable for variable in variables if hasattr(variable, "handle")]
+    for variable in guarded:  # Older optimizers write through ops of their own.
+        note_write(variable.handle)
     for guard in next(filter(None, map(find_guards, guarded)), {}).values():
         guard.after_update(optimizer, guarded)
     if tf.inside_function():

@@ -46,7 +46,7 @@ class _Distributed(tf.GradientTape):
         own = self._original.gradient(target, sources, output_gradients, unconnected_gradients)
         flat, flat_sources = tf.nest.flatten(own), tf.nest.flatten(sources)
         values = [getattr(gradient, "flat_values", gradient) for gradient in flat]
-        with guarding(flat_sources, self._policy, by_tape=True):
+        with guarding(values, flat_sources, self._policy, by_tape=True):
             totals = reduce_early(values, flat_sources, self._policy)
         shaped = [
             gradient.with_flat_values(total) if isinstance(gradient, tf.RaggedTensor) else total

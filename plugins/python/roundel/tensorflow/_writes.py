@@ -48,7 +48,7 @@ def last_write(variable: Any) -> int:
     return max([getattr(handle, "_roundel_written", 0), *calls])
 
 
-def _note_write(handle: Tensor) -> None:
+def note_write(handle: Tensor) -> None:
     if isinstance(handle, tf.Tensor):
         handle._roundel_written = now()
 
@@ -60,14 +60,14 @@ def _note_call(graph: Any, arguments: Sequence[Tensor], call: Call) -> Sequence[
             writer = graph._roundel_writer = _Writer(graph, arguments)
         writer.called = now()
         for index in writer.written_arguments:
-            _note_write(arguments[index])
+            note_write(arguments[index])
     return call()
 
 
 def _noting(write: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(write)
     def noting(*args: Any, **kwargs: Any) -> Any:
-        _note_write(args[0] if args else kwargs.get("resource", kwargs.get("ref")))
+        note_write(args[0] if args else kwargs.get("resource", kwargs.get("ref")))
         return write(*args, **kwargs)
 
     return noting
