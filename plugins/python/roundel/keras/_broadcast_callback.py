@@ -5,8 +5,7 @@ from typing import Any
 
 from roundel.common._keras.fit.relay import Logs
 from roundel.common._keras.fit.replicas import Start, mirror_model
-from roundel.common._keras.mirror import state_of
-from roundel.common._keras.variables import anchor_of, optimizers_of
+from roundel.common._keras.variables import optimizers_of
 from roundel.common._objects import allgather_object
 from roundel.common._process_sets import ProcessSet, global_process_set
 from roundel.keras._backend import backend, hook_keras
@@ -61,9 +60,4 @@ class BroadcastGlobalVariablesCallback(Start, Callback):
 
     def _broadcast(self) -> None:
         model, root, process_set = self.model, self.root_rank, self._process_set
-        if backend.session() is None:
-            mirror_model(model, optimizers_of(model), self._local, root, process_set, backend.FIT)
-            return
-        local = {id(anchor_of(variable)) for variable in self._local}
-        shared = [v for v in state_of(model, None, ()) if id(anchor_of(v)) not in local]
-        backend.evaluate(backend.adapter.broadcast_variables(shared, root, process_set))
+        mirror_model(model, optimizers_of(model), self._local, root, process_set, backend.FIT)

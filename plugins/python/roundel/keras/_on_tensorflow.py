@@ -7,6 +7,7 @@ import tensorflow as tf
 import roundel.tensorflow as adapter
 from roundel.tensorflow._errors import as_op_errors as errors
 from roundel.tensorflow._fit import BACKEND as FIT
+from roundel.tensorflow._fit import session
 from roundel.tensorflow._stepper import Stepper
 from roundel.tensorflow.sparse._elastic import tables_of
 from roundel.tensorflow.sparse._layer import create_table, look_up
@@ -26,12 +27,6 @@ __all__ = [
 ]
 
 cast, to_tensor = tf.cast, tf.convert_to_tensor
-
-
-def session() -> Any:
-    """Keras 2 can run in a v1 graph, where it has one."""
-    is_eager = tf.compat.v1.executing_eagerly_outside_functions()
-    return None if is_eager else tf.compat.v1.keras.backend.get_session()
 
 
 def evaluate(result: Any) -> Any:

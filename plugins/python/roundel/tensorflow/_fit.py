@@ -1,5 +1,6 @@
 """What Keras's `fit` needs of TensorFlow."""
 
+import importlib
 import inspect
 import itertools
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from roundel.common._keras.fit.relay import Backend
-from roundel.common._keras.layers import PACKAGES, package_of
+from roundel.common._keras.layers import PACKAGES, is_keras_2, loaded_packages, package_of
 from roundel.common._keras.optimizer import distribute
 from roundel.common._policy import Policy
 from roundel.common._process_sets import ranks_of
@@ -50,10 +51,19 @@ def _build(model: Any, iterator: Any) -> Any:
     return itertools.chain(first, iterator) if first else iterator
 
 
+def session() -> Any:
+    """Keras 2 can run in a v1 graph, where it has one. Asking for it initialises new variables."""
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        return None
+    names = [f"{keras.__name__}.src.backend" for keras in loaded_packages() if is_keras_2(keras)]
+    return importlib.import_module(names[0]).get_session() if names else None
+
+
 BACKEND = Backend(
     overwrite,
     join,
     as_op_errors,
     lambda optimizer, process_set: distribute(optimizer, Stepper(Policy(ranks_of(process_set)))),
     _build,
+    session=session,
 )

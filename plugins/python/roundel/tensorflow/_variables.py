@@ -41,8 +41,8 @@ def broadcast_(
     return assigned if in_v1_graph() else variables
 
 
-def overwrite(variables: list[Any], root_rank: int, process_set: ProcessSet) -> None:
-    broadcast_(variables, root_rank, None, process_set)
+def overwrite(variables: list[Any], root_rank: int, process_set: ProcessSet) -> list[Any]:
+    return broadcast_(variables, root_rank, None, process_set)
 
 
 def broadcast_variables(

@@ -19,6 +19,10 @@ def loaded_packages() -> list[ModuleType]:
     return [sys.modules[name] for name in PACKAGES if hasattr(sys.modules.get(name), "Model")]
 
 
+def is_keras_2(package: ModuleType) -> bool:
+    return hasattr(package.Model, "fit_generator")
+
+
 def package_of(definition: object) -> str:
     """Of a class or a function."""
     return str(getattr(definition, "__module__", "")).partition(".")[0]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from roundel.common._keras.fit.agreement import Agreement
 from roundel.common._keras.fit.progress import progress_of
 from roundel.common._keras.fit.relay import Backend
 from roundel.common._keras.fit.replicas import Replicas, Start
-from roundel.common._keras.layers import is_a, loaded_packages
+from roundel.common._keras.layers import is_a, is_keras_2, loaded_packages
 from roundel.common._keras.local import policy_of
 from roundel.common._keras.optimizer import attachment_of
 from roundel.common._keras.saving import atomic
@@ -76,6 +77,24 @@ def _wrapped_fit(original: Callable[..., Any], backend: Backend) -> Callable[...
     return fit
 
 
+def _wrapped_v1_fit(original: Callable[..., Any], keras: Any, backend: Backend) -> Any:
+    """It only mirrors, unless a broadcast callback does."""
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def fit(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(model, *args, **kwargs)
+        callbacks = _flattened(bound.arguments.get("callbacks"))
+        has_start = any(isinstance(callback, Start) for callback in callbacks)
+        if not has_start and (replicas := _replicas_of(model, [], backend)) is not None:
+            root = min(replicas.policy.ranks, default=0)
+            mirror = keras.callbacks.LambdaCallback(on_train_begin=lambda _: replicas.mirror(root))
+            bound.arguments["callbacks"] = [*callbacks, mirror]
+        return original(*bound.args, **bound.kwargs)
+
+    return fit
+
+
 def _wrapped_maker(original: Callable[..., Any], backend: Backend) -> Callable[..., Any]:
     @functools.wraps(original)
     def make_train_function(model: Any, force: bool = False) -> Any:
@@ -100,3 +119,6 @@ def hook_fit(backend_name: str, backend: Backend) -> None:
             kind.fit = _wrapped_fit(kind.fit, backend)
             kind.save, kind.save_weights = atomic(kind.save), atomic(kind.save_weights)
             kind.make_train_function = _wrapped_maker(kind.make_train_function, backend)
+            if is_keras_2(keras):
+                v1 = importlib.import_module(f"{keras.__name__}.src.engine.training_v1").Model
+                v1.fit = _wrapped_v1_fit(v1.fit, keras, backend)

@@ -24,6 +24,8 @@ class Backend(NamedTuple):
     """Given a model, its distributed optimizers and its `train_function`, gives one to use."""
     pair_guards: Callable[[list[Any]], None] = lambda _optimizers: None
     """All ranks call it once these optimizers are mirrored."""
+    session: Callable[[], Any] = lambda: None
+    """In a v1 graph, the Session that must run what `overwrite` gives."""
 
 
 @contextlib.contextmanager

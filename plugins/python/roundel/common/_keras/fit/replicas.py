@@ -52,11 +52,14 @@ def mirror_model(
     attach_variables(model)
     ranks, layers = ranks_of(process_set), layers_in(model)
     own = [*local, *local_weights(layers, optimizers)]
-    with backend.errors(), mirroring(layers, root_rank, ranks):
+    is_v1 = backend.session() is not None
+    with backend.errors(), mirroring([] if is_v1 else layers, root_rank, ranks):
         state = state_of(model, list(optimizers), ranks)
         kept = ids_of(own + [slot for each in optimizers if own for slot in slots_for(each, own)])
         shared = [variable for variable in state if id(anchor_of(variable)) not in kept]
-        backend.overwrite(shared, root_rank, process_set)
+        assigned = backend.overwrite(shared, root_rank, process_set)
+        if is_v1:
+            backend.session().run(assigned)
 
 
 class Replicas:
