@@ -69,9 +69,9 @@ std::string describe_drift(const std::vector<FinalValue>& everyones) {
   if (count > kMostListed) lines += fmt::format("  ... and {} more\n", count - kMostListed);
   return fmt::format(
       "Mirrored variables have drifted apart by the end of training:\n{}Some ranks have probably "
-      "loaded or changed weights without a mirror() afterwards, or changed gradients through "
-      ".data. ROUNDEL_VERIFY_EVERY=1 finds the step. To change weights on one rank after training, "
-      "write under no_grad() and not through .data",
+      "loaded or changed weights without a mirror() afterwards. ROUNDEL_VERIFY_EVERY=1 finds the "
+      "step. In PyTorch, a write through .data also counts as drift: to change weights on one rank "
+      "after training, write under no_grad()",
       lines);
 }
 

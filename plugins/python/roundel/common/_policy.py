@@ -7,7 +7,7 @@ from typing import Any
 
 from roundel import _native
 from roundel.common._compression import Compressor, Unchanged, require_compressor
-from roundel.common._keras.variables import anchor_of
+from roundel.common._keras.variables import anchor_of, variables_of
 from roundel.common._ops import Adasum, Average, Max, Min, Product, Request, Sum
 from roundel.common._process_sets import Ranks
 
@@ -80,7 +80,7 @@ class Policy:
                 raise ValueError(f"local_layers must hold layers, not {layer!r}")
             if not getattr(layer, "built", True):
                 raise ValueError(f"local layer {layer.name!r} has no variables yet: build it first")
-            for variable in layer.trainable_variables:
+            for variable in variables_of(layer):
                 self.keep_local(variable)
 
     def is_local(self, variable: Any) -> bool:

@@ -14,7 +14,7 @@ from tensorflow.python.saved_model.save_context import in_save_context
 
 from roundel import _native
 from roundel.common import _hyperparameters
-from roundel.common._guard import Capsule, Guard, is_due
+from roundel.common._guard import Capsule, Guard
 from roundel.common._keras.hyperparameters import hyperparameters_of
 from roundel.common._keras.local import ids_of
 from roundel.common._keras.variables import anchor_of, is_of_table, name_of
@@ -154,7 +154,7 @@ class VariableGuard(Guard[Any]):
             return
         self._reduced.add(keys)
         self._unapplied |= keys
-        self._is_due |= any(map(is_due, range(self.steps + 1, self.steps + steps + 1)))
+        self._is_due |= self.is_check_due(steps)
         self.steps += steps
         # Horovod's scripts broadcast after their first step, so its check waits for the second.
         if self._is_due and self._has_updated:
