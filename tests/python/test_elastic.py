@@ -45,9 +45,11 @@ WITH_TENSORFLOW = jobs.ROOT / "build/tensorflow/bin/python"
 @pytest.mark.parametrize(
     ("backend", "python", "options"),
     [
-        ("jax", sys.executable, ["once"]),
+        ("jax", sys.executable, ["once", "uneven"]),
         ("tensorflow", WITH_TENSORFLOW, ["each", "tables"]),
+        jobs.in_matrix("jax", sys.executable, ["once"]),
         jobs.in_matrix("jax", sys.executable, ["each"]),
+        jobs.in_matrix("torch", sys.executable, ["once", "uneven"]),
         jobs.in_matrix("torch", sys.executable, ["once"]),
         jobs.in_matrix("torch", sys.executable, ["each"]),
         jobs.in_matrix("tensorflow", WITH_TENSORFLOW, ["once"]),
@@ -63,7 +65,7 @@ def test_fit_goes_on_where_it_was(tmp_path, backend, python, options):
 
     # One kill comes during the warm-up, and one while the callbacks wait for a better epoch.
     outcome, output = fit("killed", "[7, 15]")
-    assert "from epoch 1, batch 2" in output
+    assert f"from epoch 1, batch {1 if 'uneven' in options else 2}" in output
     assert outcome == fit("undisturbed", "[]")[0]
     assert outcome["batches"] == [0, 1, 2, 3] * 5
     assert outcome["saved"] == ([] if "tables" in options else ["1", "2"])

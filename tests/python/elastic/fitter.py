@@ -1,9 +1,11 @@
 """An elastic `fit`, on any back end. Rank 0 prints all that the training has left.
 
-usage: fitter.py FOLDER STEPS once|each [tables]
+usage: fitter.py FOLDER STEPS once|each [tables] [uneven]
 
 The first time that it has taken each of STEPS, a list in JSON, rank 0 kills itself. With `once`
 the script calls `fit` once, and with `each` for each epoch, on the batches that are left.
+With `uneven`, rank 1 has half the batches, only rank 0 has the callbacks that write, and the
+script dies once more after its training.
 """
 
 import json
@@ -29,6 +31,8 @@ first = table or keras.layers.Embedding(9, 3)
 model = keras.Sequential([keras.Input((), dtype="int32"), first, *layers, keras.layers.Dense(1)])
 model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam(0.1)), "mse", metrics=["mae"])
 x = np.random.default_rng(hvd.rank()).integers(9, size=STEPS * BATCH)
+is_lesser = "uneven" in sys.argv and hvd.rank() == 1
+x = x[: len(x) // 2] if is_lesser else x
 state = hvd.elastic.KerasState(model, epoch=0, batch=0)
 
 
@@ -61,8 +65,8 @@ callbacks = [
     keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.9),
     keras.callbacks.ReduceLROnPlateau(patience=2, **best),
     keras.callbacks.EarlyStopping(patience=3, restore_best_weights=not has_tables, **best),
-    keras.callbacks.CSVLogger(folder / "log.csv"),
-    *([] if has_tables else [checkpoint]),
+    *([] if is_lesser else [keras.callbacks.CSVLogger(folder / "log.csv")]),
+    *([] if has_tables or is_lesser else [checkpoint]),
 ]
 options = {"callbacks": callbacks, "validation_data": (x, x / 9), "shuffle": shuffles, "verbose": 0}
 
@@ -78,6 +82,10 @@ def train(state):
 
 
 train(state)
+if is_lesser and fatal_steps and not (folder / "died after").exists():
+    (folder / "died after").touch()
+    os.kill(os.getpid(), signal.SIGKILL)
+hvd.barrier()
 if hvd.rank() == 0:
     outcome = {
         "weights": [weight.tolist() for weight in model.get_weights()],

@@ -282,3 +282,45 @@ def test_a_step_that_was_traced_before_wrapping():
     roundel.tensorflow.DistributedOptimizer(model.optimizer)
     fit(model, True)
     assert_same_weights(model, trained(keras.optimizers.SGD(0.5), False, epochs=2))
+
+
+def test_only_the_root_needs_to_know_the_first_epoch():
+    model = compiled(True)
+    fit(model, True, epochs=3, initial_epoch=2 if hvd.rank() == 0 else 0)
+    assert model.history.epoch == [2]
+
+
+class Running(keras.metrics.Metric):
+    """Its variable takes `rule(old value, the batch's labels)`."""
+
+    def __init__(self, name, rule, first=0):
+        super().__init__(name=name)
+        self.rule, self.first = rule, first
+        self.value = self.add_weight(name="value", shape=(), initializer="zeros")
+        self.reset_state()
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        self.value.assign(self.rule(self.value + 0, y_true))
+
+    def result(self):
+        return self.value + 0
+
+    def reset_state(self):
+        self.value.assign(self.first)
+
+
+def test_metrics_of_the_programs_own_need_not_be_sums():
+    ops = getattr(keras, "ops", keras.backend)
+    metrics = [
+        Running("total", lambda old, y: old + ops.sum(y)),
+        Running("most", lambda old, y: ops.maximum(old, ops.max(y))),
+        Running("least", lambda old, y: ops.minimum(old, ops.min(y)), 99),
+        Running("latest", lambda _, y: ops.mean(y)),
+    ]
+    model = make_model()
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.5)), "mse", metrics=metrics)
+    y = np.full((4, 1), hvd.rank() + 1, "float32")
+    history = model.fit(np.ones((4, 2), "float32"), y, batch_size=2, epochs=2, verbose=0).history
+    size = hvd.size()
+    expected = [2 * size * (size + 1), size, 1, (size + 1) / 2]
+    assert [history[metric.name] for metric in metrics] == [[value] * 2 for value in expected]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from roundel import _native
 from roundel.common._elastic.state import Contents, State, Tables, first_difference
 from roundel.common._elastic.world import give_up
 from roundel.common._keras import adapted
@@ -146,8 +147,14 @@ class VariableState(State):
 
     def save(self) -> None:
         self._note_fit()
-        if not (self._is_running and self._waits_for_update()):
+        if not (self._is_running and (self._waits_for_epoch() or self._waits_for_update())):
             super().save()
+
+    def _waits_for_epoch(self) -> bool:
+        """A rank joins when its batches end. Until the epoch ends, the last commit stands."""
+        if self._commits is None or "_note_fit" not in vars(self):
+            return False
+        return len(_native.exchange(b"", "roundel.elastic", None)) < _native.size()
 
     def _waits_for_update(self) -> bool:
         """A commit cannot hold the sums of `backward_passes_per_step`, so the last one stands."""

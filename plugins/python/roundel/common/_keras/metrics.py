@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roundel.common._keras.arrays import to_numpy
+from roundel.common._keras.custom_metrics import classify, combination_of
 from roundel.common._objects import allgather_object
 from roundel.common._process_sets import ProcessSet
 from roundel.common.exceptions import HorovodInternalError
@@ -84,6 +85,10 @@ def _total(variable: Any, parts: Sequence[Any]) -> Any:
     aggregation, dtype = aggregation_of(variable), parts[0].dtype
     if aggregation == "only_first_replica":
         return parts[0]
+    if aggregation == "sum":
+        aggregation = combination_of(variable)
+    if aggregation in ("max", "min"):
+        return np.asarray((np.max if aggregation == "max" else np.min)(parts, axis=0))
     total = np.sum(parts, axis=0, dtype=np.float64 if dtype.kind in "fV" else dtype)
     return np.asarray(total / len(parts) if aggregation == "mean" else total).astype(dtype)
 
@@ -139,6 +144,8 @@ def results_of(
 
 def combine_now(given: Any, process_set: ProcessSet) -> Any:
     metrics = metrics_in(given)
+    if hasattr(given, "compute_metrics"):
+        classify(given)
     by_rank = allgather_object(snapshot(metrics), "roundel.metrics", process_set)
     results = results_of(metrics, by_rank, process_set)
     if len(results) != len(metrics) and not hasattr(given, "metrics"):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from roundel import _native
 from roundel.common._keras.arrays import to_numpy
+from roundel.common._keras.custom_metrics import classify
 from roundel.common._keras.fit.logs import combined, means_of_differing
 from roundel.common._keras.fit.relay import Logs, Relay, before_next_step, overriding
 from roundel.common._keras.fit.replicas import Replicas
@@ -60,7 +61,7 @@ def _own_epoch_ends(callbacks: Sequence[Any]) -> list[tuple[str, Any]]:
 class _Plan(NamedTuple):
     """One rank's arguments of `fit`, as far as they concern the others."""
 
-    epochs: int
+    epochs: range
     targets: list[Target]
     batch_targets: list[Target]
     reads_batches: bool
@@ -78,9 +79,9 @@ class Agreement(Relay):
     def __init__(self, replicas: Replicas, callbacks: Sequence[Any], epochs: range) -> None:
         super().__init__(replicas.model, callbacks)
         self._replicas, self._backend = replicas, replicas.backend
-        self._first_epoch, self._exits = epochs.start, contextlib.ExitStack()
+        self._exits = contextlib.ExitStack()
         own = _Plan(
-            len(epochs),
+            epochs,
             list(filter(None, map(target_of, callbacks))),
             list(filter(None, map(target_of, filter(saves_by_batch, callbacks)))),
             any(map(_reads_batches, callbacks)),
@@ -89,6 +90,11 @@ class Agreement(Relay):
         )
         self._plans = self._gather(own)
         self._root = self._choose_root()
+        if len({plan.epochs.stop for plan in self._plans.values()}) == 1:
+            # Only the root may have found the checkpoint that says where to go on.
+            epochs = self._plans[self._root].epochs
+            self._plans = {rank: p._replace(epochs=epochs) for rank, p in self._plans.items()}
+        self.first_epoch = epochs.start
         self._reads_batches = any(plan.reads_batches for plan in self._plans.values())
         self._epochs_done, self._has_equal_steps = 0, True
         self._training: list[State] | None = None
@@ -195,7 +201,7 @@ class Agreement(Relay):
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         self.relay("on_train_end", (logs or {}) | self._last_logs)
-        if len({plan.epochs for plan in self._plans.values()}) > 1 or not self._can_meet():
+        if len({len(plan.epochs) for plan in self._plans.values()}) > 1 or not self._can_meet():
             return
         restoring = [rank for rank, plan in self._plans.items() if plan.restores_best]
         if restoring and len(set(self._gather(self._restored_epochs()).values())) > 1:
@@ -275,7 +281,7 @@ class Agreement(Relay):
         """Goes on from where the root's BackupAndRestore does."""
         model, name = self.model, "_maybe_load_initial_counters_from_ckpt"
         if hasattr(model, name):  # Keras 2
-            counters = self._gather(getattr(model, name)(steps, self._first_epoch))[root]
+            counters = self._gather(getattr(model, name)(steps, self.first_epoch))[root]
             self._exits.enter_context(overriding(model, **{name: lambda *_: counters}))
         else:
             model._initial_epoch = self._gather(model._initial_epoch)[root]
@@ -283,11 +289,13 @@ class Agreement(Relay):
     def _can_join(self) -> bool:
         """A join is the whole job's, and would end the wait of a rank that has left `fit`."""
         plans = self._plans.values()
-        return len(plans) == _native.size() and all(self._epochs_done < p.epochs for p in plans)
+        return len(plans) == _native.size() and all(
+            self._epochs_done < len(p.epochs) for p in plans
+        )
 
     def _can_meet(self) -> bool:
         """Without a join, a rank with fewer batches would wait for one that needs its gradients."""
-        is_even = len({plan.epochs for plan in self._plans.values()}) == 1
+        is_even = len({len(plan.epochs) for plan in self._plans.values()}) == 1
         is_whole = len(self._plans) == _native.size()
         return self._has_equal_steps or self._can_join() or (is_even and is_whole)
 
@@ -308,6 +316,7 @@ class Agreement(Relay):
     def _combined(self, logs: Logs, states: list[State]) -> Logs:
         if not self._can_meet():
             return {}
+        classify(self.model)
         with self._backend.errors():
             return combined(logs, self.model.metrics, states, self._replicas.process_set)
 

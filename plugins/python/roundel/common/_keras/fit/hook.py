@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from roundel.common._keras.custom_metrics import noting_batches
 from roundel.common._keras.fit.agreement import Agreement
 from roundel.common._keras.fit.progress import progress_of
 from roundel.common._keras.fit.relay import Backend
@@ -68,7 +69,7 @@ def _wrapped_fit(original: Callable[..., Any], backend: Backend) -> Callable[...
                 epochs = range(arguments.get("initial_epoch", 0), arguments.get("epochs", 1))
                 agreement = Agreement(replicas, callbacks, epochs)
                 stack.enter_context(agreement.running())
-                callbacks = [agreement]
+                callbacks, arguments["initial_epoch"] = [agreement], agreement.first_epoch
             if progress is not None:
                 progress.callbacks, callbacks = callbacks, [progress]
             return original(model, **arguments | {"callbacks": callbacks + last})
@@ -118,6 +119,7 @@ def hook_fit(backend_name: str, backend: Backend) -> None:
             kind = keras.Model
             kind.fit = _wrapped_fit(kind.fit, backend)
             kind.save, kind.save_weights = atomic(kind.save), atomic(kind.save_weights)
+            kind.compute_metrics = noting_batches(kind.compute_metrics)
             kind.make_train_function = _wrapped_maker(kind.make_train_function, backend)
             if is_keras_2(keras):
                 v1 = importlib.import_module(f"{keras.__name__}.src.engine.training_v1").Model

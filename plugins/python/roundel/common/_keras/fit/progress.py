@@ -121,7 +121,8 @@ class Progress(Relay):
         """A script that changes anything after a stop means to train again."""
         first, end = record.epochs
         is_one_of_many = len(epochs) == 1 and end - first == 1
-        if self._keyed.keys() != record.callbacks.keys():
+        # After a reset the record is rank 0's, which may have had more callbacks.
+        if set(self._keyed) != set(self._state._own_fit.get("callbacks", record.callbacks)):
             return False
         if self._is_reset:
             return is_one_of_many or epochs.stop == end
@@ -177,6 +178,8 @@ class Progress(Relay):
         copies = {k: c for k, c in weight_copies(record).items() if len(c) == len(model.weights)}
         places = own_places(model) if copies else []
         state._own_fit.update(
+            callbacks=list(self._keyed),
+            steps=now.steps,
             metrics=metrics,
             generators=self._epoch_generators,
             weights={key: {i: copy[i] for i in places} for key, copy in copies.items()},
@@ -264,6 +267,8 @@ class Progress(Relay):
         before, steps = self._before, self.params.get("steps")
         if self._counted and not self.goes_on:  # A commit of format 1 has only this count.
             before = before._replace(epoch=self.epochs.start, batch=self._counted)
+        if self.goes_on and before.size == _native.size():  # The shards may be uneven.
+            before = before._replace(steps=self._state._own_fit.get("steps", before.steps))
         if before.batch is not None and before.epoch == self.epochs.start:
             self._resumes_epoch = True
             first, end = self._now.epochs

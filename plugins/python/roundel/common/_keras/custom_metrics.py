@@ -1,0 +1,101 @@
+"""Finds out how the variables of a program's own metrics combine.
+
+Keras takes them all for sums, but many hold a maximum or the latest value. So one made-up batch
+updates them from a high and from a low state, and what is left of each state tells.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from roundel.common._keras.arrays import to_numpy
+from roundel.common._keras.layers import PACKAGES, is_keras_2, package_of
+
+_BATCH, _HOW = "_roundel_batch", "_roundel_combination"
+_START = 1000
+
+
+def combination_of(variable: Any) -> str:
+    """'sum', 'max', 'min' or 'mean'."""
+    return str(vars(variable).get(_HOW, "sum"))
+
+
+def _custom_variables(metrics: Sequence[Any]) -> Iterator[Any]:
+    for metric in metrics:
+        if package_of(type(metric).update_state) not in PACKAGES:
+            yield from metric.variables
+        elif getattr(metric, "built", False):
+            inner = [each for each in getattr(metric, "metrics", ()) if each is not metric]
+            yield from _custom_variables(inner)
+
+
+def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _map(function, value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple) and not isinstance(tree, _Form):
+        return [_map(function, value) for value in tree]
+    return None if tree is None else function(tree)
+
+
+class _Form(NamedTuple):
+    shape: list[int]
+    dtype: str
+
+
+def _form_of(tensor: Any) -> _Form:
+    shape = [2 if axis == 0 else int(length or 2) for axis, length in enumerate(tensor.shape)]
+    return _Form(shape, str(getattr(tensor.dtype, "name", tensor.dtype)).rpartition(".")[2])
+
+
+def noting_batches(compute_metrics: Callable[..., Any]) -> Callable[..., Any]:
+    """For `Model.compute_metrics`, whose arguments show what a batch must look like."""
+
+    @functools.wraps(compute_metrics)
+    def compute(model: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        if _BATCH not in vars(model):
+            vars(model)[_BATCH] = None
+            with contextlib.suppress(AttributeError, TypeError, ValueError):  # Of unknown shape.
+                vars(model)[_BATCH] = _map(_form_of, [y, y_pred, sample_weight])
+        return compute_metrics(model, x, y, y_pred, sample_weight)
+
+    return compute
+
+
+def _after_a_batch(model: Any, variables: Sequence[Any], start: int) -> list[Any]:
+    keras = sys.modules[next(p for k in type(model).__mro__ if (p := package_of(k)) in PACKAGES)]
+    convert = keras.backend.constant if is_keras_2(keras) else keras.ops.convert_to_tensor
+    batch = _map(lambda form: convert(np.full(form.shape, 0.75), form.dtype), vars(model)[_BATCH])
+    for variable in variables:
+        variable.assign(np.full_like(to_numpy(variable), start))
+    model.compute_metrics(None, *batch)
+    return [to_numpy(variable).astype(np.float64) for variable in variables]
+
+
+def _combination(from_high: Any, from_low: Any) -> str:
+    gap = from_high - from_low
+    if np.allclose(gap[np.isfinite(gap)], 2 * _START, rtol=1e-3):
+        return "sum"
+    if (from_high == _START).all():
+        return "max"
+    return "min" if (from_low == -_START).all() else "mean"
+
+
+def classify(model: Any) -> None:
+    """Does so once for each variable, and leaves the metrics as they were."""
+    variables = [v for v in _custom_variables(model.metrics) if _HOW not in vars(v)]
+    if not variables or not vars(model).get(_BATCH):
+        return
+    before = [(v, to_numpy(v)) for metric in model.metrics for v in metric.variables]
+    found = ["sum"] * len(variables)
+    # A metric that refuses made-up data is left to Keras's rule.
+    with contextlib.suppress(Exception):
+        high, low = (_after_a_batch(model, variables, start) for start in (_START, -_START))
+        found = list(map(_combination, high, low))
+    for variable, value in before:
+        variable.assign(value)
+    for variable, how in zip(variables, found, strict=True):
+        vars(variable)[_HOW] = how
