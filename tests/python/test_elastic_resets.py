@@ -48,6 +48,30 @@ def test_what_a_reset_would_lose_is_refused(change, message):
     assert message in output.splitlines()[-1]
 
 
+RESIZED = """
+import sys, keras, numpy as np, roundel.keras as hvd
+hvd.init()
+model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1, kernel_initializer="zeros")])
+model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.0)), "mae")
+state = hvd.elastic.KerasState(model, epoch=0)
+y = np.arange(24, dtype="float32")[hvd.rank() :: hvd.size(), None]
+leave = lambda batch, _: sys.exit() if batch == int(sys.argv[1]) else None
+callbacks = [hvd.elastic.CommitStateCallback(state)]
+callbacks.append(keras.callbacks.LambdaCallback(on_train_batch_end=leave))
+options = {"callbacks": callbacks, "shuffle": False, "verbose": 0}
+train = hvd.elastic.run(lambda _: model.fit(y, y, 6 // hvd.size(), 2, initial_epoch=0, **options))
+print("loss", train(state).history["loss"][0])
+"""
+
+
+@pytest.mark.parametrize("ranks", [1, jobs.in_matrix(3)])
+def test_an_epochs_logs_count_each_sample_once_after_a_change_of_size(tmp_path, ranks):
+    for size, last_batch in [(2, 2), (ranks, -1)]:
+        job = jobs.python(size, RESIZED, "--state-dir", tmp_path / "state", "--job-name", "resized")
+        output = jobs.succeed(*job, last_batch, KERAS_BACKEND="jax")
+    assert re.findall("loss (.*)", output) == ["11.5"] * ranks
+
+
 # The sample is this program's commit on 2 ranks, after one draw and three steps.
 VERSION_2 = """
 import random, torch, roundel.torch as hvd

@@ -223,6 +223,35 @@ def test_one_rank_may_run_a_forward_of_its_own_before_mirror():
     assert torch.equal(model.weight, expected)
 
 
+@pytest.mark.parametrize("use", ["targets", "prompt"])
+def test_weights_that_were_used_before_the_first_forward_are_not_mirrored_in_silence(use):
+    torch.manual_seed(hvd.rank())
+    model, prompt = nn.Linear(2, 2), nn.Parameter(torch.randn(2))
+    optimizer = hvd.DistributedOptimizer(sgd([prompt, *model.parameters()]))
+    with torch.no_grad():
+        x = model(torch.ones(2)) if use == "targets" else None
+    model(2 * prompt if x is None else x).sum().backward()
+    with pytest.raises(hvd.HorovodInternalError, match=r"by step 1(.|\n)*call mirror\(\)"):
+        optimizer.step()
+
+
+def test_extra_state_is_mirrored_before_the_first_forward():
+    class Scaled(nn.Linear):
+        factor = 1 + hvd.rank()
+
+        def get_extra_state(self):
+            return self.factor
+
+        def set_extra_state(self, state):
+            self.factor = state
+
+    torch.manual_seed(hvd.rank())
+    model = Scaled(2, 2)
+    _optimizer = hvd.DistributedOptimizer(sgd(model.parameters()))
+    model(torch.ones(2))
+    assert model.factor == 1
+
+
 class Shift(nn.Module):
     def __init__(self, persistent=True):
         super().__init__()

@@ -1,6 +1,9 @@
 """Copying state between ranks, and checking that it has stayed the same."""
 
 import copy
+import random
+import sys
+import types
 
 import pytest
 import torch
@@ -144,6 +147,17 @@ class Counter:
 
     def load_state_dict(self, state):
         self.count = state["count"]
+
+
+def test_mirror_takes_lists_generators_and_plain_objects():
+    own = hvd.rank()
+    counters, losses, numbers = [Counter(own), Counter(own + 1)], [own] * own, random.Random(own)
+    stopping = types.SimpleNamespace(best=own, log=sys.stdout)
+    hvd.mirror([], counters=counters, losses=losses, numbers=numbers, stopping=stopping)
+    assert ([each.count for each in counters], losses, stopping.best) == ([0, 1], [], 0)
+    assert numbers.random() == random.Random(0).random()
+    with pytest.raises(TypeError, match="all else by keyword"):
+        hvd.mirror([], None, counters[0])
 
 
 def test_mirror_takes_objects_by_keyword():

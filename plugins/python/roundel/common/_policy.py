@@ -12,7 +12,7 @@ from roundel.common._ops import Adasum, Average, Max, Min, Product, Request, Sum
 from roundel.common._process_sets import Ranks
 
 GRADIENTS = "roundel.gradients"
-WRAPPED_TWICE = "this optimizer has been wrapped by DistributedOptimizer already"
+WRAPPED_TWICE = "this optimizer has been wrapped by DistributedOptimizer already: use it as it is"
 
 
 def checked_passes(passes: int) -> int:

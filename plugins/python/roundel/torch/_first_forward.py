@@ -5,7 +5,8 @@ from another root than rank 0.
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -53,10 +54,10 @@ def is_traced() -> bool:
     return is_compiling() or torch._C._is_tracing()
 
 
-def _before_forward(module: nn.Module, _inputs: object) -> None:
+def _before_forward(module: nn.Module, inputs: tuple[object, ...]) -> None:
     if not is_traced():
         for each in _in_order():
-            each.notice(module)
+            each.notice(module, inputs)
         _update_hook()
 
 
@@ -65,6 +66,18 @@ def _update_hook() -> None:
         _hooks.append(nn.modules.module.register_module_forward_pre_hook(_before_forward))
     elif _hooks and not _waiting:
         _hooks.pop().remove()
+
+
+def _leaves_behind(values: Iterable[object]) -> Iterator[Tensor]:
+    """The parameters from which they were computed."""
+    unseen: list[Any] = [value.grad_fn for value in values if isinstance(value, Tensor)]
+    seen: set[Any] = {None}
+    while unseen:
+        if (node := unseen.pop()) not in seen:
+            seen.add(node)
+            unseen += [earlier for earlier, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable
 
 
 class FirstForward:
@@ -79,6 +92,9 @@ class FirstForward:
     ) -> None:
         self.name, self.parameters, self._ranks, self._mirror = name, parameters, ranks, mirror
         self._comparison: int | None = None
+        self._is_root = _native.rank() == min(ranks, default=0)
+        self._has_used_own = False
+        """Whether this rank has computed something from weights that mirroring would replace."""
         if parameters and len(ranks or range(_native.size())) > 1 and not self.has_been_mirrored():
             # Started now, so that ranks that are alike never meet in a forward pass. Nothing waits
             # for it yet, since ranks may wrap their optimizers on either side of a barrier.
@@ -89,13 +105,18 @@ class FirstForward:
     def has_been_mirrored(self) -> bool:
         return any(map(was_mirrored, self.parameters))
 
-    def notice(self, module: nn.Module) -> None:
+    def notice(self, module: nn.Module, inputs: Sequence[object]) -> None:
         """Its forward is about to run."""
-        # A summary trains nothing, and one rank may make it alone.
-        if self._comparison is None or not torch.is_grad_enabled():
+        ours = set(map(id, self.parameters))
+        if self._comparison is None or ours.isdisjoint(map(id, module.parameters())):
             return
-        is_ours = not set(map(id, self.parameters)).isdisjoint(map(id, module.parameters()))
-        if is_ours and self._meet(False):
+        if not torch.is_grad_enabled():
+            # It may be a summary that one rank makes alone, or the targets of the first step.
+            self._has_used_own |= not self._is_root
+            return
+        self._has_used_own |= not ours.isdisjoint(map(id, _leaves_behind(inputs)))
+        # If it is too late, the guard raises after the first step.
+        if self._meet(self._has_used_own):
             _waiting.discard(self)  # This mirroring is not the program's.
             with torch.no_grad():
                 self._mirror(module)
@@ -116,7 +137,7 @@ class FirstForward:
         return handle is not None and _native.is_initialized() and _native.synchronize(handle)
 
     def _meet(self, gives_way: bool) -> bool:
-        """Whether the ranks still differ, and none of them is about to mirror."""
+        """Whether the ranks still differ, and none of them leaves mirroring to the program."""
         return self._have_differed() and _native.synchronize(self._start_comparison(gives_way))
 
     def _start_comparison(self, gives_way: bool) -> int:

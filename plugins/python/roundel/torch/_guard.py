@@ -13,7 +13,13 @@ from roundel.torch._gradient import Policy
 from roundel.torch._instances import norms
 from roundel.torch._optimizer_state import copy_optimizer, parameters_of
 from roundel.torch._shard import is_replicated
-from roundel.torch._state import COMPANIONS, copy_objects, copy_tensors, mirrored_modules
+from roundel.torch._state import (
+    COMPANIONS,
+    copy_extra_state,
+    copy_objects,
+    copy_tensors,
+    mirrored_modules,
+)
 from roundel.torch._tensors import from_plain, on_host
 from roundel.torch._writes import WriteWatch
 
@@ -78,6 +84,8 @@ class OptimizerGuard(Guard[Tensor]):
                 if not tensor.requires_grad and id(tensor) not in known and is_replicated(tensor):
                     tensors[name] = tensor
         copy_tensors(tensors | self._buffers(), root, self.ranks)
+        if module is not None:
+            copy_extra_state(module, root, self.ranks)
         copy_optimizer(self._optimizer, root, self.ranks)
         copy_objects(vars(self._optimizer).get(COMPANIONS, {}), root, self.ranks)
 

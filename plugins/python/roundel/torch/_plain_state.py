@@ -13,6 +13,10 @@ def _is_plain(value: object) -> bool:
     return value is None or isinstance(value, numbers.Number | str) or hasattr(value, "dtype")
 
 
+def plain_entries(state: Mapping[str, object]) -> dict[str, object]:
+    return {key: value for key, value in state.items() if _is_plain(value)}
+
+
 class PlainState:
     """A scheduler's `state_dict` has all its attributes, and those may be an inner scheduler or an
     open log. Each rank keeps its own of those. Inner schedulers are copied by themselves."""
@@ -22,9 +26,7 @@ class PlainState:
 
     def state_dict(self) -> Any:
         state = self._scheduler.state_dict()
-        if not isinstance(state, Mapping):
-            return state
-        return {key: value for key, value in state.items() if _is_plain(value)}
+        return plain_entries(state) if isinstance(state, Mapping) else state
 
     def load_state_dict(self, state: Any) -> None:
         own = self._scheduler.state_dict()

@@ -4,16 +4,16 @@ import weakref
 from collections.abc import Iterable, Mapping
 
 import cloudpickle
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from roundel.common._elastic.per_rank import generators_among
 from roundel.common._mirror import find_differences, require_same_names, verify
 from roundel.common._ops import Request, synchronize_all
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
 from roundel.torch._first_forward import before_mirroring
 from roundel.torch._optimizer_state import copy_optimizer
-from roundel.torch._plain_state import PlainState
+from roundel.torch._plain_state import PlainState, plain_entries
 from roundel.torch._shard import is_mirrored, is_of_table
 from roundel.torch._start import start_into
 from roundel.torch._sync_batch_norm import agree_on_numbers
@@ -111,7 +111,11 @@ def copy_module(module: nn.Module, root: int, ranks: Ranks) -> None:
     copy_tensors(_variables_of(module, buffers=True), root, ranks)
     mirrored_modules.add(module)
     agree_on_numbers(module.modules())
-    # The rest of a state_dict, such as extra state, reaches a module only by being loaded.
+    copy_extra_state(module, root, ranks)
+
+
+def copy_extra_state(module: nn.Module, root: int, ranks: Ranks) -> None:
+    """The rest of a state_dict, which reaches a module only by being loaded."""
     copied = {id(tensor) for tensor in [*module.parameters(), *module.buffers()]}
     state = module.state_dict(keep_vars=True)
     rest = {k: v for k, v in state.items() if id(v) not in copied and not is_of_table(v)}
@@ -128,13 +132,18 @@ def _copy_object(name: str, value: object, root: int, ranks: Ranks) -> None:
         copy_optimizer(value, root, ranks)
     elif isinstance(value, Tensor):
         copy_tensors(_by_name({name: value}, name), root, ranks)
-    elif isinstance(value, torch.Generator):
-        if (state := broadcast_value(value.get_state, root, ranks)) is not None:
-            value.set_state(state)
     elif hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         stateful = PlainState(value) if hasattr(value, "optimizer") else value
         if (state := broadcast_value(stateful.state_dict, root, ranks)) is not None:
             stateful.load_state_dict(state)
+    elif generator := generators_among({name: value}).get(name):
+        if (state := broadcast_value(generator.capture, root, ranks)) is not None:
+            generator.apply(state)
+    elif isinstance(value, list | tuple) and any(hasattr(v, "load_state_dict") for v in value):
+        copy_objects({f"{name}[{index}]": item for index, item in enumerate(value)}, root, ranks)
+    elif isinstance(value, list):
+        if (items := broadcast_value(value.copy, root, ranks)) is not None:
+            value[:] = items
     elif isinstance(value, dict):
         held = {key: item for key, item in value.items() if hasattr(item, "load_state_dict")}
         copy_objects({f"{name}[{key!r}]": item for key, item in held.items()}, root, ranks)
@@ -142,10 +151,14 @@ def _copy_object(name: str, value: object, root: int, ranks: Ranks) -> None:
         if (entries := broadcast_value(lambda: plain, root, ranks)) is not None:
             value.clear()
             value.update(entries | held)
+    elif hasattr(value, "__dict__") and not isinstance(value, type):
+        # Such as a script's own early stopping. What is not plain data stays each rank's own.
+        if (state := broadcast_value(lambda: plain_entries(vars(value)), root, ranks)) is not None:
+            vars(value).update(state)
     else:
         raise TypeError(
-            f"mirror cannot change {name}, a {type(value).__name__}, in place: give it state_dict "
-            f"and load_state_dict, put it in a dict, or use {name} = broadcast_object({name})"
+            f"mirror cannot change {name}, a {type(value).__name__}, in place: put it in a dict, "
+            f"or use {name} = broadcast_object({name})"
         )
 
 
@@ -169,12 +182,20 @@ def mirror(
         optimizer: Its state is copied, with the schedulers and the `GradScaler` that act on it.
         root_rank: The rank to copy from.
         process_set: The ranks that call this.
-        **objects: More modules and optimizers, tensors, generators, dicts, and anything with
-            `state_dict` and `load_state_dict`. None is skipped.
+        **objects: More modules and optimizers, tensors, generators, lists, dicts, anything with
+            `state_dict` and `load_state_dict`, and other objects, of which the attributes that
+            hold plain data are copied. None is skipped.
 
     Raises:
         HorovodInternalError: On all ranks, if some lack a variable or an object.
     """
+    if hasattr(root_rank, "state_dict") or (
+        isinstance(model, list | tuple) and any(isinstance(each, nn.Module) for each in model)
+    ):
+        raise TypeError(
+            "mirror takes one model and one optimizer, and all else by keyword, as in "
+            "mirror(model, optimizer, scheduler=scheduler, critic=critic)"
+        )
     ranks = ranks_of(process_set)
     objects = {name: value for name, value in objects.items() if value is not None}
     if isinstance(model, nn.Module):

@@ -290,5 +290,9 @@ class State:
         self._apply(saved)
         commits.spread(data)
         self._kept = None
-        self._kept_own = per_rank.share_out(saved.get("ranks", []), self._own_parts())
+        self._take_share(saved.get("ranks", []))
+
+    def _take_share(self, by_rank: list[per_rank.Saved]) -> None:
+        """Of what the ranks have committed for themselves. There may have been more, or fewer."""
+        self._kept_own = per_rank.share_out(by_rank, self._own_parts())
         self._restore_own()

@@ -1,5 +1,6 @@
 """The variables of Keras and TensorFlow as a part of a state."""
 
+import pickle
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from roundel import _native
+from roundel.common._elastic.per_rank import Saved
 from roundel.common._elastic.state import Contents, State, Tables, first_difference
 from roundel.common._elastic.world import give_up
 from roundel.common._keras import adapted
@@ -136,6 +138,7 @@ class VariableState(State):
         self._last_fit: object = None
         self._own_fit: dict[str, Any] = {}
         """This rank's part of how far `fit` has come."""
+        self._resumed_metrics: list[Any] | None = None
         if session is None:
             keep_seeds_in_variables(layers_in(list(filter(holds_variables, kwargs.values()))))
         super().__init__(**kwargs)
@@ -180,6 +183,17 @@ class VariableState(State):
             return super().sync()
         with own.keeping_local_weights(with_statistics=bool(self._memory)):
             return super().sync()
+
+    def _take_share(self, by_rank: list[Saved]) -> None:
+        """Each old rank's metrics go to one new rank, so that the epoch's logs count them once."""
+        super()._take_share(by_rank)
+        rank, size = _native.rank(), _native.size()
+        fits = [
+            pickle.loads(each["keras"])["fit"] for each in by_rank[rank::size] if "keras" in each
+        ]
+        self._resumed_metrics = [fit.get("metrics", []) for fit in fits]
+        if rank >= len(by_rank):
+            self._own_fit.pop("callbacks", None)
 
     def _note_fit(self) -> None:
         """A running `fit` puts its own method here."""

@@ -81,7 +81,7 @@ def _aligned(by_rank: list[list[State]]) -> list[list[State | None]]:
     return rows
 
 
-def _total(variable: Any, parts: Sequence[Any]) -> Any:
+def total_of(variable: Any, parts: Sequence[Any]) -> Any:
     aggregation, dtype = aggregation_of(variable), parts[0].dtype
     if aggregation == "only_first_replica":
         return parts[0]
@@ -105,7 +105,7 @@ def _result_on(metric: Any, states: list[list[Any]]) -> Any:
     own = [to_numpy(variable) for variable in variables]
     try:
         for variable, parts in zip(variables, zip(*states, strict=True), strict=True):
-            variable.assign(_total(variable, parts))
+            variable.assign(total_of(variable, parts))
         return _plain(metric.result())
     finally:
         for variable, value in zip(variables, own, strict=True):

@@ -22,7 +22,7 @@ from roundel.common._keras.fit.relay import (
 )
 from roundel.common._keras.layers import attach_variables, is_a
 from roundel.common._keras.local import own_places
-from roundel.common._keras.metrics import snapshot
+from roundel.common._keras.metrics import snapshot, total_of
 from roundel.common._keras.variables import counter_of, innermost, optimizers_of
 
 _KEY = "fit"
@@ -122,7 +122,8 @@ class Progress(Relay):
         first, end = record.epochs
         is_one_of_many = len(epochs) == 1 and end - first == 1
         # After a reset the record is rank 0's, which may have had more callbacks.
-        if set(self._keyed) != set(self._state._own_fit.get("callbacks", record.callbacks)):
+        before = self._state._own_fit.get("callbacks", record.callbacks.keys() & self._keyed)
+        if set(before) != set(self._keyed):
             return False
         if self._is_reset:
             return is_one_of_many or epochs.stop == end
@@ -290,12 +291,17 @@ class Progress(Relay):
         self._epoch_generators = own.get("generators", {})
         _set_generators(self._epoch_generators)  # So that Keras shuffles as it did.
         results: Logs = {}
+        resumed, self._state._resumed_metrics = self._state._resumed_metrics, None
+        shares = [own.get("metrics", [])] if resumed is None else resumed
 
         def restore_metrics(iterator: Any = None) -> Any:
             rest = self._backend.build and self._backend.build(model, iterator)
-            for metric, values in zip(model.metrics, own.get("metrics", ()), strict=False):
-                for variable, value in zip(metric.variables, values, strict=False):
-                    variable.assign(value)
+            for index, metric in enumerate(model.metrics):
+                parts = [share[index] for share in shares if index < len(share)]
+                for variable, *values in (
+                    zip(metric.variables, *parts, strict=False) if parts else ()
+                ):
+                    variable.assign(total_of(variable, values))
             results.update(model.get_metrics_result())
             return rest
 
