@@ -13,4 +13,5 @@ def _in_a_job(engine):
 @pytest.fixture
 def gradients_start_at_once(monkeypatch):
     """As those of a large model do."""
-    monkeypatch.setattr(_reducer, "_BUCKET_BYTES", 0)
+    monkeypatch.setattr(_reducer, "_LEAST_BUCKET", 0)
+    monkeypatch.setattr(_reducer, "bucket_bytes", lambda _: 0)

@@ -107,12 +107,15 @@ class FirstForward:
 
     def notice(self, module: nn.Module, inputs: Sequence[object]) -> None:
         """Its forward is about to run."""
+        has_nothing_to_note = self._is_root or self._has_used_own
+        if self._comparison is None or (has_nothing_to_note and not torch.is_grad_enabled()):
+            return
         ours = set(map(id, self.parameters))
-        if self._comparison is None or ours.isdisjoint(map(id, module.parameters())):
+        if ours.isdisjoint(map(id, module.parameters())):
             return
         if not torch.is_grad_enabled():
             # It may be a summary that one rank makes alone, or the targets of the first step.
-            self._has_used_own |= not self._is_root
+            self._has_used_own = True
             return
         self._has_used_own |= not ours.isdisjoint(map(id, _leaves_behind(inputs)))
         # If it is too late, the guard raises after the first step.

@@ -35,6 +35,8 @@ when_backward_ends = torch.autograd.Variable._execution_engine.queue_callback
 class Policy(_policy.Policy):
     """Also says where its optimizer is in a step."""
 
+    nbytes: int = 0
+    """Of all its gradients."""
     passes_run: int = 0
     """Backward passes since the last step."""
     last_pass: int | None = None

@@ -13,13 +13,15 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from roundel import _native
+from roundel.common._gradients.buckets import bucket_bytes
 from roundel.common._process_sets import Ranks
 from roundel.torch._cuda import stream_of, within
 from roundel.torch._gradient import Gradient, Origin, Policy, when_backward_ends
 from roundel.torch._round import ReductionRound, Tracked
 from roundel.torch._settings import Settings
 
-_BUCKET_BYTES = 8 << 20
+# Starting a smaller one from Python costs more than its overlap gains.
+_LEAST_BUCKET = 1 << 20
 _current_pass = torch._C._current_graph_task_id
 
 
@@ -30,7 +32,7 @@ class Reducer:
         self._lock = threading.RLock()
         self._due: set[Policy] = set()
         self._bucket: list[Tracked] = []
-        self._bucket_bytes = 0
+        self._bucket_bytes = self._bucket_limit = 0
         self._local: list[Tracked] = []
         """Those that this pass leaves unreduced."""
         self._watched_pass: int | None = None
@@ -51,6 +53,7 @@ class Reducer:
             self.end_backward()
             gradient.name = name
         gradient.policy = policy
+        policy.nbytes += gradient.nbytes
         self._rounds[policy.ranks].by_name[gradient.name] = gradient
         return gradient
 
@@ -134,7 +137,7 @@ class Reducer:
             self._begin_pass(policy, this_pass)
         if policy in self._due:
             # This gradient must wait, since the program's own hooks may yet write to it.
-            if self._bucket_bytes >= _BUCKET_BYTES:
+            if self._bucket_bytes >= self._bucket_limit:
                 self._start_bucket()
             self._bucket.append((parameter, gradient))
             self._bucket_bytes += gradient.nbytes
@@ -150,6 +153,7 @@ class Reducer:
             policy.has_local_passes = True
         else:
             self._due.add(policy)
+            self._bucket_limit = max(bucket_bytes(policy.nbytes), _LEAST_BUCKET)
         if self._watched_pass != this_pass:
             self._watched_pass = this_pass
             when_backward_ends(self.end_backward)

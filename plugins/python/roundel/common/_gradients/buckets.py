@@ -6,9 +6,13 @@ _MOST_BYTES = 4 << 20
 _FEWEST = 16
 
 
+def bucket_bytes(model_bytes: int) -> int:
+    return max(min(model_bytes // _FEWEST, _MOST_BYTES), 1)
+
+
 def buckets_of(sizes: Sequence[int]) -> list[range]:
     """Runs of positions, in the order in which backward tends to reach them. Sizes are bytes."""
-    limit = max(min(sum(sizes) // _FEWEST, _MOST_BYTES), 1)
+    limit = bucket_bytes(sum(sizes))
     buckets, end, filled = [], len(sizes), 0
     for index in reversed(range(end)):
         filled += sizes[index]

@@ -188,10 +188,8 @@ class VariableState(State):
         """Each old rank's metrics go to one new rank, so that the epoch's logs count them once."""
         super()._take_share(by_rank)
         rank, size = _native.rank(), _native.size()
-        fits = [
-            pickle.loads(each["keras"])["fit"] for each in by_rank[rank::size] if "keras" in each
-        ]
-        self._resumed_metrics = [fit.get("metrics", []) for fit in fits]
+        shares = [pickle.loads(each["keras"]) for each in by_rank[rank::size] if "keras" in each]
+        self._resumed_metrics = [share["fit"].get("metrics", []) for share in shares]
         if rank >= len(by_rank):
             self._own_fit.pop("callbacks", None)
 

@@ -298,9 +298,8 @@ class Progress(Relay):
             rest = self._backend.build and self._backend.build(model, iterator)
             for index, metric in enumerate(model.metrics):
                 parts = [share[index] for share in shares if index < len(share)]
-                for variable, *values in (
-                    zip(metric.variables, *parts, strict=False) if parts else ()
-                ):
+                by_variable = zip(*parts, strict=False)
+                for variable, values in zip(metric.variables, by_variable, strict=False):
                     variable.assign(total_of(variable, values))
             results.update(model.get_metrics_result())
             return rest
