@@ -8,6 +8,7 @@ from typing import Any
 from roundel import _native
 from roundel.common._keras.adapted import mirroring
 from roundel.common._keras.layers import layers_behind, layers_in
+from roundel.common._keras.slots import finish_restoring, in_common_order, mirror_deferred
 from roundel.common._keras.stateful import mirror_objects
 from roundel.common._keras.variables import (
     build_optimizer,
@@ -27,6 +28,7 @@ Overwrite = Callable[[list[Any], int, ProcessSet], object]
 
 def _align_optimizer(optimizer: Any, variables: Sequence[Any], ranks: Ranks) -> None:
     """Builds it if another rank has, as one has that loaded a checkpoint."""
+    finish_restoring(optimizer, variables)
     count = len(optimizer_variables(optimizer))
     trainable = [index for index, variable in enumerate(variables) if variable.trainable]
     own = json.dumps([count, trained_positions(optimizer, variables) or trainable]).encode()
@@ -45,7 +47,7 @@ def state_of(model: Any, optimizer: Any, ranks: Ranks, may_communicate: bool = T
     for each in optimizers_of(model) if optimizer is None else given:
         if may_communicate:
             _align_optimizer(each, variables, ranks)
-        state += optimizer_variables(each)
+        state += in_common_order(each, variables)
     return list({id(variable): variable for variable in state}.values())
 
 
@@ -82,6 +84,7 @@ def mirror_all(
     layers = layers_in([model, *models]) or layers_behind(variables_of([model, *models]))
     with mirroring(layers, root_rank, ranks):
         overwrite(state_of([model, *models], optimizers, ranks), root_rank, process_set)
+    mirror_deferred(optimizers, root_rank, ranks)
 
 
 def verify_variables(

@@ -92,7 +92,10 @@ def trained_positions(optimizer: Any, variables: Sequence[Any]) -> list[int]:
         keys: Iterable[object] = map(id, inner._trainable_variables)
         positions = {id(variable): index for index, variable in enumerate(variables)}
     else:
-        keys = getattr(inner, "_index_dict", None) or getattr(inner, "_slots", ())
+        slots = getattr(inner, "_slots", {})
+        if hasattr(inner, "_non_slot_dict"):  # TensorFlow 1 keeps them by name, then by variable.
+            slots = next(iter(slots.values()), {})
+        keys = getattr(inner, "_index_dict", None) or slots
         positions = {getattr(v, "_unique_id", 0): index for index, v in enumerate(variables)}
     return [positions[key] for key in keys if key in positions]
 
