@@ -4,6 +4,7 @@ One that was made of reduced gradients is reduced, and checksums tell whether th
 on it. Any other is reduced now. Where that could sum it twice, it is an error.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from roundel.common._process_sets import Ranks
 from roundel.tensorflow import _origins
 from roundel.tensorflow._calls import note_on
 from roundel.tensorflow._checksums import are_equal
+from roundel.tensorflow._clipping import reduce_then_clip
 from roundel.tensorflow._flow import branch, choose, in_v1_graph, refuse
 from roundel.tensorflow._gradients import is_sent_sparse, reduce_gradients, scale_local
 from roundel.tensorflow._library import Tensor
@@ -211,21 +213,22 @@ class LateReduction:
         def reduce() -> list[Any]:
             checks = self._refuse_totals(gradients, variables) if self._sums else []
             with tf.control_dependencies(checks):
-                return reduce_gradients(gradients, variables, policy)
+                return reduce_then_clip(gradients, variables, policy)
 
         if are_reduced is False:
             return reduce()
         # The forms must be those of the totals, since either may come out of a cond.
-        gradients = [g if is_sent_sparse(g, policy) else tf.convert_to_tensor(g) for g in gradients]
+        kept = [g if is_sent_sparse(g, policy) else tf.convert_to_tensor(g) for g in gradients]
         # XLA's branches cannot give different numbers of rows.
-        is_fixed = is_compiling() and any(isinstance(g, tf.IndexedSlices) for g in gradients)
+        is_fixed = is_compiling() and any(isinstance(g, tf.IndexedSlices) for g in kept)
 
         def keep() -> list[Any]:
-            agree = are_equal(gradients, policy.ranks)
+            agree = are_equal(kept, policy.ranks)
             if not (self._sums or is_fixed):
-                return choose(tf.reduce_all(agree), lambda: gradients, reduce)
+                again = functools.partial(reduce_gradients, kept, variables, policy)
+                return choose(tf.reduce_all(agree), lambda: kept, again)
             with tf.control_dependencies([refuse(~agree, _CHANGED, variables)]):
-                return list(map(tf.identity, gradients))
+                return list(map(tf.identity, kept))
 
         if are_reduced is True:
             return keep()

@@ -48,14 +48,14 @@ summers: weakref.WeakKeyDictionary[object, Sizes] = weakref.WeakKeyDictionary()
 """Those that need to know it of an allreduce's too, each with what has been reduced in its time."""
 
 
-def _carrier(gradient: Any) -> Any:
+def carrier_of(gradient: Any) -> Any:
     return gradient.values if isinstance(gradient, tf.IndexedSlices) else anchor_of(gradient)
 
 
 def tag(gradient: Any, origin: Origin, total_of: Ranks | None = None) -> Any:
     """`total_of` says that this very object came out of a reduction over those ranks."""
     if isinstance(gradient, tf.Tensor | tf.IndexedSlices):
-        _carrier(gradient)._roundel_origin, gradient._roundel_total = origin, total_of
+        carrier_of(gradient)._roundel_origin, gradient._roundel_total = origin, total_of
     return gradient
 
 
@@ -151,7 +151,7 @@ def origin_of(gradient: Any) -> Origin:
 
 
 def _walk_back(gradient: Any) -> Origin:
-    stack: list[tuple[Tensor, list[Tensor] | None]] = [(_carrier(gradient), None)]
+    stack: list[tuple[Tensor, list[Tensor] | None]] = [(carrier_of(gradient), None)]
     while stack:
         tensor, sources = stack.pop()
         if sources is not None:
@@ -161,7 +161,7 @@ def _walk_back(gradient: Any) -> Origin:
         elif tf.is_symbolic_tensor(tensor) and not hasattr(tensor, "_roundel_origin"):
             tensor._roundel_origin, sources = UNKNOWN, _sources(tensor)  # A v1 loop is a cycle.
             stack += [(tensor, sources), *((source, None) for source in sources)]
-    return _known(_carrier(gradient))
+    return _known(carrier_of(gradient))
 
 
 def awaits_call(origin: Origin) -> bool:
