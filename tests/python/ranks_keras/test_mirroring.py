@@ -69,6 +69,48 @@ def test_a_layer_that_only_the_root_has_adapted():
     assert_allclose(scaling(np.array([[7.0]])), [[2]])
 
 
+def mapped(layer, x):
+    import tensorflow as tf
+
+    return tf.data.Dataset.from_tensors(x).map(layer)
+
+
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="lookups need TensorFlow")
+def test_a_dataset_that_was_mapped_before_gets_the_vocabulary():
+    words = keras.layers.TextVectorization()
+    words.adapt(["c c b"] if hvd.rank() else ["a a a b b c"])
+    dataset = mapped(words, ["a b c d"])
+    hvd.mirror(words)
+    assert np.array(next(iter(dataset))).tolist() == [[2, 3, 4, 1]]
+    assert np.array(words(["c a"])).tolist() == [[4, 2]]
+
+
+ADAPTED = {
+    "statistics": (lambda: keras.layers.Normalization(), np.float32),
+    "bins": (lambda: keras.layers.Discretization(num_bins=3), np.float32),
+    "width": (lambda: keras.layers.IntegerLookup(output_mode="multi_hot"), np.int64),
+    "weights": (
+        lambda: keras.layers.IntegerLookup(20, output_mode="tf_idf", pad_to_max_tokens=True),
+        np.int64,
+    ),
+}
+
+
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="datasets need TensorFlow")
+@pytest.mark.parametrize("kind", ADAPTED)
+def test_a_dataset_that_keeps_the_old_state_is_refused(several_ranks, kind):
+    make, dtype = ADAPTED[kind]
+    x = np.arange(4 + 3 * hvd.rank(), dtype=dtype)[:, None]
+    early, late = make(), make()
+    early.adapt(x), late.adapt(x + 20)
+    datasets = [mapped(late, x)]
+    hvd.mirror(early)
+    datasets.append(mapped(early, x))
+    hvd.mirror(early)
+    with pytest.raises(ValueError, match=rf"{late.name}.*before Dataset.map"):
+        hvd.mirror(late)
+
+
 class Scheduler:
     def state_dict(self):
         return {"step": self.step}

@@ -1,19 +1,27 @@
 """What layers hold outside their weights: vocabularies, bins and cached statistics."""
 
 import contextlib
+import gc
 import pickle
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from roundel import _native
 from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.layers import is_a, retrace
 from roundel.common._objects import broadcast_bytes
-from roundel.common._process_sets import Ranks
+from roundel.common._process_sets import Ranks, members_of
 
 _KINDS = ("IndexLookup", "Discretization", "Normalization", "FeatureSpace")
+_MAPPED_BEFORE = (
+    "layer {!r} has got rank {}'s state, but on rank {} a dataset was mapped through it before, "
+    "and keeps the old one: call mirror() on the layer before Dataset.map, or adapt it to the same "
+    "data on all ranks"
+)
 # Reading a vocabulary is slow, and a new one comes in a new table.
 _vocabularies: "weakref.WeakKeyDictionary[Any, tuple[object, bytes]]" = weakref.WeakKeyDictionary()
 
@@ -70,11 +78,24 @@ def _apply(layer: Any, saved: Any) -> None:
         layer._is_adapted = saved
 
 
+def _take_place_of(old: Any, table: Any) -> None:
+    """Datasets and functions that were traced before find their table by its name."""
+    tf = sys.modules["tensorflow"]
+    for each in (old, table):
+        tf.raw_ops.DestroyResourceOp(resource=each.resource_handle)
+    table._shared_name = old._shared_name
+    with tf.device(old.resource_handle.device):
+        table._resource_handle = table._create_resource()
+        table._initialize()
+
+
 def _set_vocabulary(layer: Any, saved: bytes) -> None:
     tokens, weights = pickle.loads(saved)
     if tokens is None:
         return
+    old, layer._frozen_vocab_size = layer.lookup_table, None  # Or Keras would refuse another size.
     layer.set_vocabulary(tokens, idf_weights=weights)
+    _take_place_of(old, layer.lookup_table)
     _vocabularies[layer] = layer.lookup_table, saved
     if layer.input_vocabulary is not None:  # A saved model would get this one.
         layer.input_vocabulary, layer.input_idf_weights = tokens, weights
@@ -134,11 +155,56 @@ def loading(layers: Sequence[Any], saved: list[tuple[str, Any]]) -> Iterator[Non
             retrace(layer)
 
 
-def mirroring(
-    layers: Sequence[Any], root_rank: int, ranks: Ranks
-) -> contextlib.AbstractContextManager[None]:
+def _constants(layer: Any) -> list[Any]:
+    """What a trace of the layer holds for good: tensors, or the list of an op's attribute."""
+    if is_a(layer, "Discretization"):
+        return [np.array(_listed(layer.bin_boundaries) or [], np.float32).tolist()]
+    found = (getattr(layer, name, None) for name in ("mean", "variance", "idf_weights_const"))
+    return [constant for constant in found if constant is not None]
+
+
+def _frozen_state(layer: Any) -> list[Any]:
+    """The values of its constants, and the width of what it encodes."""
+    encodes = hasattr(layer, "lookup_table") and layer.output_mode != "int"
+    width = encodes and not layer.pad_to_max_tokens and layer.vocabulary_size()
+    return [width, *map(_listed, _constants(layer))]
+
+
+def _marks(layer: Any) -> list[Any]:
+    """By which a trace of the layer is known."""
+    is_lookup = hasattr(layer, "lookup_table")
+    return [layer.lookup_table.resource_handle] if is_lookup else _constants(layer)
+
+
+def _mapped_in_datasets() -> list[Any]:
+    """What the functions of this process's datasets hold. The search is slow."""
+    gc.collect()
+    functions = (o for o in gc.get_objects() if type(o).__name__ == "StructuredFunctionWrapper")
+    graphs = [each.function.graph for each in functions if hasattr(each, "_function")]
+    ops = [op for graph in graphs for op in graph.get_operations() if op.type == "Bucketize"]
+    captured = [outer for graph in graphs for outer, _ in graph.captures]
+    return captured + [op.get_attr("boundaries") for op in ops]
+
+
+def _holds(mapped: list[Any], marks: list[Any]) -> bool:
+    lists = [each for each in mapped if isinstance(each, list)]
+    return any(m in lists if isinstance(m, list) else any(m is x for x in mapped) for m in marks)
+
+
+@contextlib.contextmanager
+def mirroring(layers: Sequence[Any], root_rank: int, ranks: Ranks) -> Iterator[None]:
     """`loading` of the root's state. All ranks call it, outside any graph."""
-    data = broadcast_bytes(
-        lambda: pickle.dumps(capture(layers)), root_rank, "roundel.layers", ranks
+    saved = pickle.loads(
+        broadcast_bytes(lambda: pickle.dumps(capture(layers)), root_rank, "roundel.layers", ranks)
     )
-    return loading(layers, pickle.loads(data))
+    before = [(each, _frozen_state(each), _marks(each)) for each in filter(_kind_of, layers)]
+    with loading(layers, saved):
+        yield
+    if not saved:
+        return
+    changed = [(layer, marks) for layer, state, marks in before if _frozen_state(layer) != state]
+    mapped = _mapped_in_datasets() if changed else []
+    stale = next((layer.name for layer, marks in changed if _holds(mapped, marks)), "")
+    for rank, name in _native.exchange(stale.encode(), "roundel.mapped", members_of(ranks)).items():
+        if name:
+            raise ValueError(_MAPPED_BEFORE.format(name.decode(), root_rank, rank))
