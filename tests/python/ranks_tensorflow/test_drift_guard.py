@@ -192,6 +192,31 @@ def test_a_loop_in_a_function_counts_its_steps(several_ranks):
         train(tf.constant(20))
 
 
+@pytest.mark.parametrize("repeat", [tf.range, range])
+@pytest.mark.parametrize("is_apart", [False, True])
+def test_a_first_call_of_many_steps_is_checked(several_ranks, reducer, repeat, is_apart):
+    loop, data = Loop("eager", reducer, seed=hvd.rank() * is_apart), batch(0, True)
+    loop.optimizer.build(loop.model.all[:3])
+    count = tf.Variable(float(hvd.rank()))
+
+    @tf.function
+    def train():
+        for _ in repeat(10):
+            count.assign_add(1)
+            loop.step((data[0], data[1] + 0 * count))
+
+    with pytest.raises(Refused, match="drifted") if is_apart else contextlib.nullcontext():
+        train()
+
+
+def test_a_rate_that_a_broadcast_has_left_out_is_named(mode, reducer):
+    loop = Loop(mode, reducer, keras.optimizers.SGD(0.1 + hvd.rank()))
+    loop.train(1)
+    hvd.broadcast_variables(loop.model.all, 0)
+    with pytest.raises(Refused, match=r"learning_rate is 0.1 on ranks \[0"):
+        loop.train(3)
+
+
 def test_right_programs_pass(mode, reducer):
     """One rank retraces, and takes a model that it has loaded; another evaluates other weights."""
     loop = Loop(mode, reducer)
@@ -304,6 +329,25 @@ def test_join_ends_with_the_trained_model_everywhere(compiled, reducer, fewest):
         return [variable.numpy() for variable in [*model.weights, *optimizer.variables]]
 
     assert_like_one_process(run)
+
+
+@pytest.mark.parametrize("has_weights", [False, True])
+def test_join_copies_statistics_that_were_never_mirrored(compiled, has_weights):
+    norm = keras.layers.BatchNormalization(momentum=0.5, center=has_weights, scale=has_weights)
+    model = keras.Sequential([keras.Input([1]), norm, keras.layers.Dense(1, None, False, "ones")])
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1))
+
+    @compiled
+    def step():
+        with tf.GradientTape() as tape:
+            loss = model(tf.fill([2, 1], 1.0 + hvd.rank()), training=True)
+        apply(optimizer, tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+    for _ in range(1 + hvd.rank()):
+        step()
+    hvd.join()
+    assert_allclose(norm.moving_mean.numpy(), hvd.size() * (1 - 0.5 ** hvd.size()))
+    assert_same_everywhere(model.weights)
 
 
 def test_local_state_trips_nothing_and_outlives_a_join(compiled, several_ranks):

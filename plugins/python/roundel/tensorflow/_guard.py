@@ -16,6 +16,7 @@ from roundel import _native
 from roundel.common import _hyperparameters
 from roundel.common._guard import Capsule, Guard
 from roundel.common._keras.hyperparameters import hyperparameters_of
+from roundel.common._keras.layers import layers_behind
 from roundel.common._keras.local import ids_of
 from roundel.common._keras.variables import anchor_of, is_of_table, name_of
 from roundel.common._process_sets import Ranks, members_of
@@ -35,6 +36,8 @@ from roundel.tensorflow._xla import is_compiling
 _NAME = "roundel.guard"
 _LONGEST_WAIT = 256
 """How many reductions a difference may last while it waits for an optimizer's update."""
+_FIRST_CALL_STEPS = 8
+"""A function's first call with fewer steps is not checked, since a broadcast may follow it."""
 _FOLLOWED_STEPS = 8
 """In at most so many, the guard looks for the variables that the gradients depend on."""
 
@@ -134,9 +137,8 @@ class VariableGuard(Guard[Any]):
     def _prepare(self) -> None:
         if not self.steps:
             self._began = now()
-        elif not self._has_updated:
-            writes = map(last_write, self._variables.values())
-            self._has_updated = bool(self._updates) or max(writes, default=0) > self._began
+        else:
+            self._look_for_update()
         values = [value_of(value, False) for value in self._hyperparameters().values()]
         if values != self._digested:
             # Rounded, since a graph cannot mend a difference in the last digits and go on.
@@ -144,6 +146,11 @@ class VariableGuard(Guard[Any]):
             self._digested, self.digest = values, _hyperparameters.digest(rounded) % 2**31
             if self._tag is not None:
                 self._tag.assign(tf.zeros([0, self.digest]))
+
+    def _look_for_update(self) -> None:
+        if not self._has_updated:
+            writes = map(last_write, self._variables.values())
+            self._has_updated = bool(self._updates) or max(writes, default=0) > self._began
 
     def _count(self, gradients: list[Any], keys: frozenset[int], passes: int, runs: int) -> None:
         if self._used is not None and self.steps < _FOLLOWED_STEPS:
@@ -156,6 +163,8 @@ class VariableGuard(Guard[Any]):
         self._unapplied |= keys
         self._is_due |= self.is_check_due(steps)
         self.steps += steps
+        if self.steps >= _FIRST_CALL_STEPS:
+            self._look_for_update()
         # Horovod's scripts broadcast after their first step, so its check waits for the second.
         if self._is_due and self._has_updated:
             self._is_due, used = False, self._stop_following()
@@ -201,6 +210,9 @@ class VariableGuard(Guard[Any]):
             self._unapplied -= keys
             self._updates[first] = _Update(optimizer, keys, now())
             if self._differs_since is not None:
+                self.compare_hyperparameters(
+                    0
+                )  # After a broadcast, this is the first sight of them.
                 self.check()
 
     def _optimizers(self) -> list[Any]:
@@ -278,6 +290,8 @@ class VariableGuard(Guard[Any]):
             list(self._variables.values()), [key in reduced for key in self._variables]
         )
         own = [v for v, is_reduced in common if v.trainable and not is_reduced]
+        statistics = _statistics_beside([v for v, is_reduced in common if is_reduced])
+        common += self._in_common(statistics, [False] * len(statistics))
         state = shared_state(
             [v for v, _ in common], [*own, *self._local.values()], optimizers, self.ranks
         )
@@ -347,3 +361,13 @@ def _is_trained(variable: Any) -> bool:
     is_of_metric = str(getattr(variable, "aggregation", "")).lower().endswith("sum")
     dtype = tf.as_dtype(variable.dtype)
     return not is_of_metric and (dtype.is_floating or (dtype.is_integer and variable.shape == ()))
+
+
+def _statistics_beside(trained: list[Any]) -> list[Any]:
+    """What else steps may change in the layers of these, where no broadcast has made that known."""
+    layers = [layer for layer in layers_behind(trained, only_trainable=True) if layer.built]
+    # One rank may have put preprocessing around the model, as for export.
+    fixed = ids_of(w for layer in layers if hasattr(layer, "adapt") for w in layer.weights)
+    weights = {_key_of(w): w for layer in layers for w in layer.weights if is_guardable(w)}
+    state = [w for key, w in weights.items() if key not in fixed and not w.trainable]
+    return [weight for weight in state if _is_trained(weight) and not find_guards(weight)]

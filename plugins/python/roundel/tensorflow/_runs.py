@@ -13,6 +13,9 @@ from tensorflow.python.eager import context
 from tensorflow.python.saved_model.save_context import in_save_context
 
 from roundel.common._policy import GRADIENTS
+
+# Its hook must be inside this module's, so that a call's writes come between the two moments.
+from roundel.tensorflow import _writes  # noqa: F401
 from roundel.tensorflow._calls import Call, around_calls, function_graph, note_on
 from roundel.tensorflow._flow import hidden_variable, in_v1_graph
 from roundel.tensorflow._library import Tensor

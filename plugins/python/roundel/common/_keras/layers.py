@@ -63,13 +63,15 @@ def _search_for_layers(variables: Iterable[Any]) -> None:
     _known_variables.update({id(anchor): anchor for anchor in anchors})
 
 
-def layers_behind(variables: list[Any]) -> list[Any]:
-    """The layers whose weights are all among these, with the layers inside them."""
+def layers_behind(variables: list[Any], only_trainable: bool = False) -> list[Any]:
+    """The layers whose weights, or trainable ones, are all among these, with the layers inside."""
     _search_for_layers(variables)
     positions = {id(anchor_of(variable)): index for index, variable in enumerate(variables)}
     owners = []
     for layer in list(_known_layers):
-        own = [id(anchor_of(weight)) for weight in _weights_of(layer) if hasattr(weight, "assign")]
+        weights = _weights_of(layer)
+        weights = layer.trainable_weights if weights and only_trainable else weights
+        own = [id(anchor_of(weight)) for weight in weights if hasattr(weight, "assign")]
         if own and all(key in positions for key in own):
             order = -len(own), positions[own[0]], -len(layers_in(layer))
             owners.append((order, layer))
