@@ -6,7 +6,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose
 
 import roundel.tensorflow as hvd
-from models import apply, wrapped
+from models import apply
 
 keras = tf.keras
 IS_KERAS_2 = hasattr(keras.Model, "fit_generator")
@@ -24,9 +24,9 @@ if IS_KERAS_2:
     OPTIMIZERS["legacy SGD"] = lambda: keras.optimizers.legacy.SGD(DECAY)
 
 
-def network(seed):
+def network(seed, is_built=True):
     keras.utils.set_random_seed(seed)
-    return keras.Sequential([keras.Input([2]), keras.layers.Dense(2, "tanh")])
+    return keras.Sequential([keras.Input([2])] * is_built + [keras.layers.Dense(2, "tanh")])
 
 
 class Job:
@@ -65,11 +65,22 @@ def test_mirror_takes_deferred_restores(compiled, optimizer, tmp_path):
     assert_allclose(job.train(3, compiled, True), whole.train(3, compiled), rtol=1e-4, atol=1e-6)
 
 
-def test_so_does_fit(tmp_path):
-    whole, model = network(0), network(1 + hvd.rank())
-    for each in (whole, model):
-        each.compile(wrapped(keras.optimizers.Adam(DECAY), each is model), "mse")
+def test_a_later_restore_overrides_them(compiled, tmp_path):
+    whole, job = Job(0, OPTIMIZERS["Adam"]), Job(1 + hvd.rank(), OPTIMIZERS["Adam"])
+    for _ in range(2):
+        whole.train(1, compiled)
+        hvd.mirror(job.models, job.optimizers)
+        job.checkpoint.restore(whole.checkpoint.save(tmp_path / "c"))
+    assert_allclose(job.train(3, compiled, True), whole.train(3, compiled), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("is_built", [True, False])
+def test_fit_takes_deferred_restores(tmp_path, is_built):
+    whole = network(0, is_built)
+    whole.compile(keras.optimizers.Adam(DECAY), "mse")
     whole.fit(X, Y, epochs=3, verbose=0)
+    model = network(1 + hvd.rank(), is_built)
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam(DECAY)), "mse")
     if hvd.rank() == 0:
         path = tf.train.Checkpoint(model=whole, optimizer=whole.optimizer).save(tmp_path / "c")
         tf.train.Checkpoint(model=model, optimizer=model.optimizer).restore(path)

@@ -61,12 +61,13 @@ class _DeferredValue:
 
     checkpoint = types.SimpleNamespace(restore_uid=-1)  # So it follows this rank's own restores.
 
-    def __init__(self, value: Any) -> None:
-        self._value = value
+    def __init__(self, value: Any, queue: list[Any]) -> None:
+        self._value, self._queue = value, queue
 
     def restore(self, variable: Any) -> None:
-        with sys.modules["tensorflow"].init_scope():
-            variable.assign(self._value)
+        if self._queue[-1] is self:  # Or the program has restored again since.
+            with sys.modules["tensorflow"].init_scope():
+                variable.assign(self._value)
 
 
 def _deferred_in(optimizer: Any) -> list[dict[str, list[Any]]]:
@@ -97,4 +98,5 @@ def mirror_deferred(optimizers: Sequence[Any], root_rank: int, ranks: Ranks) -> 
     if _native.rank() != root_rank:
         for deferred, values in zip(own, pickle.loads(saved), strict=False):
             for name, value in values.items():
-                deferred.setdefault(name, []).append(_DeferredValue(value))
+                queue = deferred.setdefault(name, [])
+                queue.append(_DeferredValue(value, queue))
