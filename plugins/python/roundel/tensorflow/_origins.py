@@ -19,7 +19,7 @@ from tensorflow.python.saved_model.save_context import in_save_context
 
 from roundel.common._keras.variables import anchor_of
 from roundel.common._process_sets import Ranks
-from roundel.tensorflow._calls import Call, around_calls, function_graph, outside
+from roundel.tensorflow._calls import Call, around_calls, function_graph, note_on, outside
 from roundel.tensorflow._flow import hidden_variable, in_v1_graph
 from roundel.tensorflow._library import Tensor
 from roundel.tensorflow._runs import at_each_run
@@ -168,6 +168,10 @@ def awaits_call(origin: Origin) -> bool:
     return any(isinstance(part, tf.Operation) for part in origin)
 
 
+def reductions_in(origin: Origin) -> Origin:
+    return frozenset(part for part in origin if isinstance(part, tuple))
+
+
 def _after_op(kind: Any, inputs: Any, _attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:
     # Ops off the fast path have their kind in bytes. One that starts with "__" is a call.
     if not followers or (kind := tf.compat.as_str_any(kind)).startswith("__"):
@@ -177,8 +181,7 @@ def _after_op(kind: Any, inputs: Any, _attrs: Any, outputs: Any, *_: Any, **__: 
         if not hasattr(handle := outside(inputs[0]), "_roundel_taped"):
             origin = _walk_back(inputs[-1])
             if origin.isdisjoint(_WEAK):
-                reductions = {part for part in origin if isinstance(part, tuple)}
-                handle._roundel_origin = _known(handle) | reductions
+                handle._roundel_origin = _known(handle) | reductions_in(origin)
     elif (tagged := [t for t in inputs if _known(t)]) and tf.executing_eagerly():
         for output in outputs or ():
             origins = [_passed(source) for source in tagged if _passes_on(kind, source, output)]
@@ -214,7 +217,7 @@ def decide(origins: list[Origin], rule: Callable[[list[Origin]], bool]) -> bool 
         return rule([frozenset(p for p in o if not isinstance(p, tf.Operation)) for o in origins])
     decision, graph = hidden_variable(lambda: False), function_graph()
     question = origins, lambda given: decision.assign(decide(given, rule))
-    graph._roundel_questions = [*getattr(graph, "_roundel_questions", ()), question]
+    note_on(graph, "_roundel_questions", []).append(question)
     return decision.read_value()
 
 

@@ -10,13 +10,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel.common._keras.local import ids_of
-from roundel.common._keras.optimizer import attachment_of
+from roundel.common._keras.local import ids_of, policy_of
 from roundel.common._keras.variables import anchor_of
 from roundel.common._policy import Policy
 from roundel.tensorflow._guard import VariableGuard, find_guards, guard_for, is_guardable
 from roundel.tensorflow._once import is_kept_local, local_to_tape
-from roundel.tensorflow._origins import LOCAL, UNKNOWN, origin_of
+from roundel.tensorflow._origins import LOCAL, UNKNOWN, origin_of, reductions_in
 from roundel.tensorflow._reads import handles_behind, variable_arguments, variables_for
 from roundel.tensorflow._runs import at_each_run, count_runs
 from roundel.tensorflow._writes import note_write
@@ -52,8 +51,8 @@ def guarding(
     guard = guard_for(shared, policy.ranks)
     if guard is not None:
         guard.leave_out(list(filter(is_guardable, local)))
-    if guard is not None and counts:
-        guard.before_pass()
+        if counts:
+            guard.before_pass()
     yield guard, shared
     if guard is not None and counts:
         guard.after_pass(gradients, shared, policy.passes)
@@ -69,14 +68,9 @@ def _guard_arguments(
             pass
 
 
-def _reduces(optimizer: Any) -> bool:
-    attachment = attachment_of(optimizer)
-    return attachment is not None and attachment.stepper.policy.reduces
-
-
 def _require_unwrapped(optimizer: Any, is_local: bool, variables: Sequence[Any]) -> None:
     """Gradients of unknown origin may be a distributed tape's, which need no more."""
-    if _reduces(optimizer) and (is_local or all(local_to_tape(v, ()) is None for v in variables)):
+    if policy_of(optimizer) and (is_local or all(local_to_tape(v, ()) is None for v in variables)):
         raise RuntimeError(_TRACED_UNWRAPPED)
 
 
@@ -88,7 +82,7 @@ def _note_update(optimizer: Any, gradients: Sequence[Any], variables: Sequence[A
         guard.after_update(optimizer, guarded)
     if tf.inside_function():
         origin = UNKNOWN.union(*(origin_of(g) for g in gradients if g is not None))
-        if not any(isinstance(part, tuple) for part in origin):
+        if not reductions_in(origin):
             check = functools.partial(_require_unwrapped, optimizer, LOCAL in origin, guarded)
             at_each_run("before", check)
 
@@ -101,7 +95,7 @@ def _watched(apply: Callable[..., Any]) -> Callable[..., Any]:
     def watched(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if (
             getattr(_thread, "is_inside", False)
-            or _reduces(optimizer)
+            or policy_of(optimizer)
             or tf.distribute.has_strategy()
         ):
             return apply(optimizer, *args, **kwargs)

@@ -13,7 +13,7 @@ from tensorflow.python.framework.auto_control_deps_utils import (
 from tensorflow.python.ops import gen_array_ops, gen_resource_variable_ops, gen_state_ops
 
 from roundel.common._keras.variables import anchor_of
-from roundel.tensorflow._calls import Call, around_calls
+from roundel.tensorflow._calls import Call, around_calls, note_on
 from roundel.tensorflow._library import Tensor
 
 _WRITES = re.compile(
@@ -36,7 +36,7 @@ class _Writer:
             if inner.dtype != tf.resource or index in read_only:
                 continue
             if id(inner) in captures:
-                outer._roundel_writers = [*getattr(outer, "_roundel_writers", ()), self]
+                note_on(outer, "_roundel_writers", []).append(self)
             else:
                 self.written_arguments.append(index)
 
