@@ -14,7 +14,7 @@ from roundel.common._keras.local import (
 )
 from roundel.common._keras.mirror import state_of
 from roundel.common._keras.optimizer import attachment_of
-from roundel.common._keras.slots import slots_for
+from roundel.common._keras.slots import mirror_deferred, slots_for
 from roundel.common._keras.variables import (
     anchor_of,
     optimizers_of,
@@ -60,6 +60,8 @@ def mirror_model(
         assigned = backend.overwrite(shared, root_rank, process_set)
         if is_v1:
             backend.session().run(assigned)
+        else:
+            mirror_deferred(optimizers, root_rank, ranks)
 
 
 class Replicas:
