@@ -59,6 +59,16 @@ def test_a_training_step():
     assert_like_one_step(lambda names, x, y: run_sample("tensorflow", 0, **names)["train"](x, y))
 
 
+def test_clipping():
+    def train(names, x, y):
+        with tf.GradientTape() as tape:
+            loss = loss_of(y, names["model"](x))
+        variables = names["model"].trainable_variables
+        run_sample("tensorflow", 1, **names, tape=tape, loss=loss, variables=variables)
+
+    assert_like_one_step(train, keras.optimizers.SGD(0.5, global_clipnorm=1.0))
+
+
 def test_accumulating():
     def train(names, x, y):
         names = run_sample("from-mirrored-strategy", 0, **names)
