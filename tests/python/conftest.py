@@ -5,6 +5,7 @@ import os
 import pytest
 
 from roundel.common._lifecycle import init, size
+from skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 
 pytest.register_assert_rewrite("faults")
 
