@@ -17,9 +17,9 @@
 
 #include <boost/json.hpp>
 
-#include "core/config.hpp"
-#include "core/fail.hpp"
 #include "protocol/negotiator.hpp"
+#include "util/config.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::detail {
 namespace {

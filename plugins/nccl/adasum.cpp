@@ -5,10 +5,10 @@
 #include <bit>
 
 #include "collectives.hpp"
-#include "core/adasum_weights.hpp"
-#include "core/fail.hpp"
 #include "cuda.hpp"
 #include "kernels.hpp"
+#include "kernels/adasum_weights.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::nccl {
 namespace {

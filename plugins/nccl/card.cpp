@@ -4,9 +4,9 @@
 #include <cstring>
 #include <future>
 
-#include "core/fail.hpp"
-#include "core/thread.hpp"
 #include "kernels.hpp"
+#include "util/fail.hpp"
+#include "util/thread.hpp"
 
 namespace roundel::nccl {
 namespace {

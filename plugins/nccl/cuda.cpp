@@ -1,6 +1,6 @@
 #include "cuda.hpp"
 
-#include "core/fail.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::nccl {
 namespace {

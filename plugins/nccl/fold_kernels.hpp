@@ -1,9 +1,9 @@
 // The kernels for arithmetic that NCCL lacks. Each thread makes one number.
 #pragma once
 
-#include "core/adasum_weights.hpp"
-#include "core/wide.hpp"
 #include "kernels.hpp"
+#include "kernels/adasum_weights.hpp"
+#include "kernels/wide.hpp"
 #include "numbers.hpp"
 
 namespace roundel::nccl {

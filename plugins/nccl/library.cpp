@@ -4,7 +4,7 @@
 
 #include <cstdlib>
 
-#include "core/fail.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::nccl {
 namespace {

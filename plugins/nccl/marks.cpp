@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/fail.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::nccl {
 

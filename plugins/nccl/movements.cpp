@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "collectives.hpp"
-#include "core/fail.hpp"
 #include "packer.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::nccl {
 namespace {

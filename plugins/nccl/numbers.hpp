@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "core/portable.hpp"
 #include "roundel/tensor.hpp"
+#include "util/portable.hpp"
 
 namespace roundel::nccl {
 

@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "core/range.hpp"
 #include "roundel/backend.h"
+#include "util/range.hpp"
 
 namespace roundel::nccl {
 

@@ -1,6 +1,6 @@
 #include "worker.hpp"
 
-#include "core/thread.hpp"
+#include "util/thread.hpp"
 
 namespace roundel::nccl {
 namespace {

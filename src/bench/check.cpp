@@ -8,7 +8,7 @@
 
 #include <mpi.h>
 
-#include "core/byte_count.hpp"
+#include "util/byte_count.hpp"
 
 namespace roundel::bench {
 namespace {

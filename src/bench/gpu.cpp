@@ -6,9 +6,9 @@
 
 #include <mpi.h>
 
-#include "core/config.hpp"
-#include "core/fail.hpp"
 #include "roundel/roundel.h"
+#include "util/config.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::bench {
 

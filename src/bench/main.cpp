@@ -9,8 +9,8 @@
 #include "bench/options.hpp"
 #include "bench/placement.hpp"
 #include "bench/report.hpp"
-#include "core/fail.hpp"
 #include "roundel/roundel.hpp"
+#include "util/fail.hpp"
 
 namespace {
 

@@ -8,8 +8,8 @@
 #include <boost/program_options.hpp>
 #include <fmt/ranges.h>
 
-#include "core/byte_count.hpp"
-#include "core/fail.hpp"
+#include "util/byte_count.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::bench {
 namespace {

@@ -9,7 +9,7 @@
 
 #include <mpi.h>
 
-#include "core/layout.hpp"
+#include "util/layout.hpp"
 
 namespace roundel::bench {
 namespace {

@@ -6,8 +6,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "core/byte_count.hpp"
 #include "roundel/roundel.hpp"
+#include "util/byte_count.hpp"
 
 namespace roundel::bench {
 namespace {

@@ -6,8 +6,8 @@
 #include <mpi.h>
 
 #include "bench/gpu.hpp"
-#include "core/byte_count.hpp"
-#include "core/fail.hpp"
+#include "util/byte_count.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::bench {
 namespace {

@@ -1,21 +1,8 @@
 # Apart from libroundel, so that tests can run it on any network.
-add_library(roundel_engine STATIC card.cpp device_backend.cpp device_team.cpp driver.cpp engine.cpp
-            executor.cpp monitor.cpp movements.cpp plugin.cpp process_set.cpp progress.cpp pulse.cpp
-            recorder.cpp reductions.cpp registry.cpp request.cpp runtime.cpp survey.cpp
-            tensor_checks.cpp timeline.cpp trace_file.cpp)
-target_link_libraries(roundel_engine PUBLIC roundel_protocol roundel_transport ${CMAKE_DL_LIBS})
-
-add_library(roundel SHARED c_api.cpp lifecycle.cpp)
-add_library(roundel::roundel ALIAS roundel)
-target_compile_definitions(roundel PRIVATE ROUNDEL_VERSION="${PROJECT_VERSION}")
-target_compile_features(roundel INTERFACE cxx_std_20)
-target_include_directories(roundel INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(roundel PRIVATE roundel_engine roundel_mpi roundel_sparse
-                      roundel_checkpoint_files)
-# nodelete: exit and fork handlers point into the library, so it must never be unloaded.
-target_link_options(roundel PRIVATE LINKER:--no-undefined LINKER:-z,nodelete
-                    LINKER:-Bsymbolic-functions
-                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
-set_target_properties(roundel PROPERTIES SOVERSION 1
-                      LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+add_library(roundel_engine STATIC driver.cpp engine.cpp executor.cpp movements.cpp process_set.cpp
+            progress.cpp reductions.cpp registry.cpp request.cpp runtime.cpp tensor_checks.cpp
+            device/card.cpp device/device_backend.cpp device/device_team.cpp device/plugin.cpp
+            monitor/monitor.cpp monitor/pulse.cpp monitor/recorder.cpp monitor/survey.cpp
+            monitor/timeline.cpp monitor/trace_file.cpp)
+target_link_libraries(roundel_engine PUBLIC roundel_protocol roundel_collectives roundel_status
+                      ${CMAKE_DL_LIBS})

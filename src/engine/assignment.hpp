@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <span>
 
-#include "engine/device_team.hpp"
+#include "collectives/team.hpp"
+#include "engine/device/device_team.hpp"
 #include "engine/operation.hpp"
-#include "transport/team.hpp"
 
 namespace roundel::detail {
 

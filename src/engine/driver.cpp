@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/fail.hpp"
-#include "core/thread.hpp"
+#include "util/fail.hpp"
+#include "util/thread.hpp"
 
 namespace roundel::detail {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/device_backend.hpp"
+#include "engine/device/device_backend.hpp"
 #include "engine/movements.hpp"
 #include "engine/reductions.hpp"
 

@@ -2,9 +2,9 @@
 
 #include <numeric>
 
-#include "core/fail.hpp"
 #include "engine/tensor_checks.hpp"
 #include "protocol/describe.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::detail {
 namespace {

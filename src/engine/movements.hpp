@@ -2,9 +2,9 @@
 
 #include <vector>
 
+#include "collectives/alltoall.hpp"
+#include "collectives/spread.hpp"
 #include "engine/assignment.hpp"
-#include "transport/alltoall.hpp"
-#include "transport/spread.hpp"
 
 namespace roundel::detail {
 

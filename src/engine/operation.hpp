@@ -10,10 +10,10 @@
 
 #include <boost/container/small_vector.hpp>
 
-#include "core/heap.hpp"
-#include "engine/card.hpp"
+#include "engine/device/card.hpp"
 #include "engine/process_set.hpp"
 #include "protocol/messages.hpp"
+#include "util/heap.hpp"
 
 namespace roundel::detail {
 

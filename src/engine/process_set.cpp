@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/fail.hpp"
 #include "protocol/describe.hpp"
 #include "protocol/keys.hpp"
+#include "util/fail.hpp"
 
 namespace roundel {
 

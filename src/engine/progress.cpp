@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/fail.hpp"
-#include "core/supervisor.hpp"
 #include "protocol/keys.hpp"
+#include "status/supervisor.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::detail {
 namespace {

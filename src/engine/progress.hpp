@@ -6,12 +6,12 @@
 #include <string>
 #include <vector>
 
-#include "core/config.hpp"
 #include "engine/executor.hpp"
-#include "engine/monitor.hpp"
+#include "engine/monitor/monitor.hpp"
 #include "engine/registry.hpp"
 #include "protocol/negotiator.hpp"
 #include "transport/channel.hpp"
+#include "util/config.hpp"
 
 namespace roundel::detail {
 

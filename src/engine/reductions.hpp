@@ -2,9 +2,9 @@
 
 #include <vector>
 
+#include "collectives/adasum.hpp"
+#include "collectives/reducescatter.hpp"
 #include "engine/assignment.hpp"
-#include "transport/adasum.hpp"
-#include "transport/reducescatter.hpp"
 
 namespace roundel::detail {
 

@@ -1,10 +1,10 @@
 #include "engine/registry.hpp"
 
-#include "core/fail.hpp"
-#include "core/names.hpp"
-#include "core/supervisor.hpp"
 #include "protocol/describe.hpp"
 #include "protocol/keys.hpp"
+#include "status/supervisor.hpp"
+#include "util/fail.hpp"
+#include "util/names.hpp"
 
 namespace roundel::detail {
 namespace {

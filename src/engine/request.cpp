@@ -5,11 +5,11 @@
 
 #include <fmt/ranges.h>
 
-#include "core/fail.hpp"
-#include "core/heap.hpp"
 #include "engine/tensor_checks.hpp"
 #include "protocol/describe.hpp"
 #include "protocol/keys.hpp"
+#include "util/fail.hpp"
+#include "util/heap.hpp"
 
 namespace roundel::detail {
 namespace {

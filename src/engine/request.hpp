@@ -2,8 +2,8 @@
 
 #include <span>
 
+#include "collectives/pieces.hpp"
 #include "engine/operation.hpp"
-#include "transport/pieces.hpp"
 
 namespace roundel::detail {
 

@@ -1,7 +1,7 @@
 #include "engine/runtime.hpp"
 
-#include "core/fail.hpp"
-#include "core/heap.hpp"
+#include "util/fail.hpp"
+#include "util/heap.hpp"
 
 namespace roundel::detail {
 namespace {

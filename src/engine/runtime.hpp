@@ -5,9 +5,9 @@
 #include <memory>
 #include <mutex>
 
-#include "core/config.hpp"
-#include "core/process.hpp"
 #include "engine/driver.hpp"
+#include "util/config.hpp"
+#include "util/process.hpp"
 
 namespace roundel::detail {
 

@@ -4,8 +4,8 @@
 
 #include <fmt/ranges.h>
 
-#include "core/codec.hpp"
-#include "core/fail.hpp"
+#include "kernels/codec.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::detail {
 namespace {

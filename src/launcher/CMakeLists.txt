@@ -1,8 +1,8 @@
 # What runs on every host.
-add_library(roundel_launch STATIC descriptor.cpp interfaces.cpp keeper.cpp plan.cpp spawn.cpp
-            ssh.cpp)
+add_library(roundel_launch STATIC process/descriptor.cpp process/interfaces.cpp process/keeper.cpp
+            process/plan.cpp process/spawn.cpp process/ssh.cpp)
 target_compile_definitions(roundel_launch PUBLIC ROUNDEL_VERSION="${PROJECT_VERSION}")
-target_link_libraries(roundel_launch PUBLIC roundel_core PRIVATE roundel_json)
+target_link_libraries(roundel_launch PUBLIC roundel_status PRIVATE roundel_json)
 
 add_executable(roundel-shim shim/main.cpp shim/rank.cpp shim/remote.cpp shim/variables.cpp
                shim/warden.cpp)
@@ -14,20 +14,20 @@ unset(ROUNDEL_OPEN_MPI CACHE)
 set(CMAKE_REQUIRED_QUIET ON)
 check_symbol_exists(OPEN_MPI mpi.h ROUNDEL_OPEN_MPI)
 
-add_library(roundel_roll STATIC roll.cpp)
+add_library(roundel_roll STATIC job/roll.cpp)
 target_link_libraries(roundel_roll PUBLIC roundel_launch)
 
 # What reads the text that people type.
-add_library(roundel_typed STATIC config_file.cpp hosts.cpp tuning.cpp typed.cpp)
+add_library(roundel_typed STATIC cli/config_file.cpp cli/hosts.cpp cli/tuning.cpp cli/typed.cpp)
 target_link_libraries(roundel_typed PUBLIC roundel_launch
                       PRIVATE Boost::program_options yaml-cpp::yaml-cpp)
 
-add_executable(roundelrun about.cpp caller.cpp console.cpp input.cpp job.cpp launch.cpp main.cpp
-               misspelling.cpp mpiexec.cpp options.cpp world.cpp
-               elastic/discovery.cpp elastic/elastic.cpp elastic/flags.cpp elastic/fleet.cpp
-               elastic/state_dir.cpp elastic/warden.cpp)
-set_source_files_properties(about.cpp PROPERTIES
+add_executable(roundelrun launch.cpp main.cpp cli/about.cpp cli/elastic_flags.cpp
+               cli/misspelling.cpp cli/options.cpp job/caller.cpp job/console.cpp job/input.cpp
+               job/job.cpp job/mpiexec.cpp job/world.cpp elastic/discovery.cpp elastic/elastic.cpp
+               elastic/fleet.cpp elastic/state_dir.cpp elastic/warden.cpp)
+set_source_files_properties(cli/about.cpp PROPERTIES
                             COMPILE_DEFINITIONS ROUNDEL_NCCL_VERSION=${roundel_nccl_version})
-set_source_files_properties(mpiexec.cpp PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(job/mpiexec.cpp PROPERTIES COMPILE_DEFINITIONS
     "ROUNDEL_MPIEXEC=\"${MPIEXEC_EXECUTABLE}\";ROUNDEL_OPEN_MPI=$<BOOL:${ROUNDEL_OPEN_MPI}>")
 target_link_libraries(roundelrun PRIVATE roundel_roll roundel_typed)

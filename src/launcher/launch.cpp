@@ -3,14 +3,14 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "core/config.hpp"
-#include "core/fail.hpp"
-#include "launcher/about.hpp"
-#include "launcher/caller.hpp"
+#include "launcher/cli/about.hpp"
+#include "launcher/cli/misspelling.hpp"
 #include "launcher/elastic/elastic.hpp"
-#include "launcher/misspelling.hpp"
-#include "launcher/mpiexec.hpp"
-#include "launcher/world.hpp"
+#include "launcher/job/caller.hpp"
+#include "launcher/job/mpiexec.hpp"
+#include "launcher/job/world.hpp"
+#include "util/config.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::launcher {
 namespace {

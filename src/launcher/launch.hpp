@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launcher/options.hpp"
+#include "launcher/cli/options.hpp"
 
 namespace roundel::launcher {
 

@@ -3,8 +3,8 @@
 
 #include <iostream>
 
-#include "launcher/about.hpp"
-#include "launcher/caller.hpp"
+#include "launcher/cli/about.hpp"
+#include "launcher/job/caller.hpp"
 #include "launcher/launch.hpp"
 #include "roundel/error.hpp"
 

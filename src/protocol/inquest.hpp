@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "core/config.hpp"
 #include "protocol/negotiator.hpp"
+#include "util/config.hpp"
 
 namespace roundel::detail {
 

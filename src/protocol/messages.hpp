@@ -7,9 +7,9 @@
 
 #include <boost/container/small_vector.hpp>
 
-#include "core/time.hpp"
 #include "roundel/error.hpp"
 #include "roundel/tensor.hpp"
+#include "util/time.hpp"
 
 // A *key* is what an operation is negotiated under; see keys.hpp. Moments are on rank 0's clock.
 namespace roundel::detail {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/fail.hpp"
-#include "core/names.hpp"
 #include "protocol/keys.hpp"
+#include "util/fail.hpp"
+#include "util/names.hpp"
 
 namespace roundel::detail {
 namespace {

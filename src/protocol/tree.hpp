@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "core/layout.hpp"
+#include "util/layout.hpp"
 
 namespace roundel::detail {
 

@@ -3,7 +3,7 @@
 #include <bit>
 #include <type_traits>
 
-#include "core/fail.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::detail {
 namespace {

@@ -5,9 +5,9 @@
 #include <string_view>
 #include <vector>
 
-#include "transport/host.hpp"
 #include "transport/network.hpp"
-#include "transport/pipe.hpp"
+#include "transport/shm/host.hpp"
+#include "transport/shm/pipe.hpp"
 
 namespace roundel::detail {
 

@@ -8,9 +8,9 @@
 #include <string_view>
 #include <vector>
 
-#include "core/layout.hpp"
-#include "transport/shared_memory.hpp"
 #include "transport/task.hpp"
+#include "util/layout.hpp"
+#include "util/shared_memory.hpp"
 
 namespace roundel::detail {
 

@@ -2,7 +2,7 @@ find_package(GTest REQUIRED)
 
 add_library(test_support STATIC support/values.cpp)
 target_include_directories(test_support PUBLIC .)
-target_link_libraries(test_support PUBLIC roundel_core GTest::gmock)
+target_link_libraries(test_support PUBLIC roundel_kernels GTest::gmock)
 
 # The one suite that every transport must pass. It uses the public API alone.
 add_library(conformance OBJECT conformance/allreduce_test.cpp conformance/errors_test.cpp
@@ -25,7 +25,7 @@ target_link_libraries(in_process_tests PRIVATE conformance thread_job no_acceler
 add_executable(unit_tests unit/arena_test.cpp unit/config_test.cpp unit/kernel_test.cpp
                unit/pipe_test.cpp unit/roll_test.cpp unit/simulation_test.cpp unit/wire_test.cpp)
 target_link_libraries(unit_tests PRIVATE test_support roundel_protocol roundel_roll
-                      roundel_transport GTest::gtest_main)
+                      roundel_collectives GTest::gtest_main)
 include(fuzz/tests.cmake)
 
 function(roundel_test name)

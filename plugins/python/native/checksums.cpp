@@ -5,13 +5,13 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/heap.hpp"
-#include "core/rounding.hpp"
-#include "core/stream_copy.hpp"
 #include "dlpack.hpp"
+#include "kernels/rounding.hpp"
+#include "kernels/stream_copy.hpp"
 #include "parts.hpp"
 #include "roundel/roundel.hpp"
-#include "transport/exit_check.hpp"
+#include "transport/mpi/exit_check.hpp"
+#include "util/heap.hpp"
 
 namespace roundel::python {
 namespace {

@@ -4,11 +4,11 @@
 
 #include <nanobind/stl/string_view.h>
 
-#include "core/stream_copy.hpp"
-#include "core/supervisor.hpp"
 #include "handles.hpp"
+#include "kernels/stream_copy.hpp"
 #include "parts.hpp"
 #include "roundel/roundel.hpp"
+#include "status/supervisor.hpp"
 
 namespace roundel::python {
 namespace {

@@ -11,8 +11,8 @@
 
 #include <boost/unordered/unordered_flat_map.hpp>
 
-#include "core/byte_count.hpp"
 #include "roundel/roundel.hpp"
+#include "util/byte_count.hpp"
 
 namespace roundel::python {
 namespace {

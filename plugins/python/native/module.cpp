@@ -6,12 +6,12 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/config.hpp"
-#include "core/stream_copy.hpp"
 #include "dlpack.hpp"
 #include "gradient_memory.hpp"
+#include "kernels/stream_copy.hpp"
 #include "parts.hpp"
 #include "roundel/roundel.hpp"
+#include "util/config.hpp"
 
 namespace roundel::python {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "launcher/plan.hpp"
+#include "launcher/process/plan.hpp"
 
 namespace roundel::launcher {
 

@@ -5,10 +5,10 @@
 
 #include <algorithm>
 
-#include "core/fail.hpp"
-#include "launcher/hosts.hpp"
-#include "launcher/ssh.hpp"
-#include "launcher/typed.hpp"
+#include "launcher/cli/hosts.hpp"
+#include "launcher/cli/typed.hpp"
+#include "launcher/process/ssh.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::launcher {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "launcher/console.hpp"
+#include "launcher/job/console.hpp"
 
 namespace roundel::launcher {
 

@@ -4,12 +4,12 @@
 
 #include <fmt/ranges.h>
 
+#include "launcher/cli/hosts.hpp"
+#include "launcher/cli/typed.hpp"
 #include "launcher/elastic/custody.hpp"
 #include "launcher/elastic/fleet.hpp"
 #include "launcher/elastic/state_dir.hpp"
-#include "launcher/hosts.hpp"
-#include "launcher/typed.hpp"
-#include "launcher/world.hpp"
+#include "launcher/job/world.hpp"
 
 namespace roundel::launcher {
 namespace {

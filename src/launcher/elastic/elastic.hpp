@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launcher/job.hpp"
+#include "launcher/job/job.hpp"
 
 namespace roundel::launcher {
 

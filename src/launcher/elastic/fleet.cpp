@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <random>
 
-#include "core/fail.hpp"
-#include "launcher/hosts.hpp"
+#include "launcher/cli/hosts.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::launcher {
 namespace {

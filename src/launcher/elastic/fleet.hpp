@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "core/config.hpp"
 #include "launcher/elastic/discovery.hpp"
 #include "launcher/elastic/warden.hpp"
+#include "util/config.hpp"
 
 namespace roundel::launcher {
 

@@ -7,7 +7,7 @@
 
 #include <cerrno>
 
-#include "core/fail.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::launcher {
 namespace {

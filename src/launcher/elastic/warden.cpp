@@ -4,8 +4,8 @@
 
 #include <fmt/format.h>
 
-#include "launcher/keeper.hpp"
-#include "launcher/ssh.hpp"
+#include "launcher/process/keeper.hpp"
+#include "launcher/process/ssh.hpp"
 
 namespace roundel::launcher {
 namespace {

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "launcher/options.hpp"
+#include "launcher/cli/options.hpp"
 
 namespace roundel::launcher {
 

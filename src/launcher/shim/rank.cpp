@@ -7,10 +7,10 @@
 #include <climits>
 #include <cstdlib>
 
-#include "core/fail.hpp"
-#include "core/supervisor.hpp"
 #include "launcher/shim/roles.hpp"
 #include "launcher/shim/variables.hpp"
+#include "status/supervisor.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::launcher {
 namespace {

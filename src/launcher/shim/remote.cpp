@@ -12,11 +12,11 @@
 #include <boost/algorithm/string/trim.hpp>
 #include <fmt/ranges.h>
 
-#include "core/fail.hpp"
-#include "core/supervisor.hpp"
-#include "launcher/keeper.hpp"
+#include "launcher/process/keeper.hpp"
+#include "launcher/process/ssh.hpp"
 #include "launcher/shim/roles.hpp"
-#include "launcher/ssh.hpp"
+#include "status/supervisor.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::launcher {
 namespace {

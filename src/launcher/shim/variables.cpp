@@ -10,8 +10,8 @@
 
 #include <fmt/ranges.h>
 
-#include "core/fail.hpp"
-#include "launcher/interfaces.hpp"
+#include "launcher/process/interfaces.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::launcher {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launcher/plan.hpp"
+#include "launcher/process/plan.hpp"
 
 namespace roundel::launcher {
 

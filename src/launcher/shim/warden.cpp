@@ -9,9 +9,9 @@
 
 #include <cerrno>
 
-#include "core/fail.hpp"
-#include "launcher/keeper.hpp"
+#include "launcher/process/keeper.hpp"
 #include "launcher/shim/roles.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::launcher {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <fstream>
 
-#include "launcher/config_file.hpp"
-#include "launcher/hosts.hpp"
+#include "launcher/cli/config_file.hpp"
+#include "launcher/cli/hosts.hpp"
 #include "protocol/wire.hpp"
 #include "roundel/sparse/checkpoint.hpp"
-#include "sparse/manifest.hpp"
+#include "sparse/checkpoint/manifest.hpp"
 
 namespace roundel::test {
 namespace {

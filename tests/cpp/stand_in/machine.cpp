@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "core/thread.hpp"
+#include "util/thread.hpp"
 
 namespace stand_in {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <mutex>
 
-#include "core/config.hpp"
-#include "core/heap.hpp"
+#include "util/config.hpp"
+#include "util/heap.hpp"
 
 namespace roundel::test {
 namespace {

@@ -3,8 +3,8 @@
 #include <functional>
 #include <memory>
 
-#include "core/fail.hpp"
 #include "transport/network.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::test {
 

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "support/job.hpp"
-#include "transport/in_process_network.hpp"
+#include "transport/in_process/in_process_network.hpp"
 
 namespace roundel::test {
 

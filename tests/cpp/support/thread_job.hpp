@@ -4,10 +4,10 @@
 #include <memory>
 #include <vector>
 
-#include "core/config.hpp"
 #include "engine/runtime.hpp"
 #include "support/engine.hpp"
 #include "transport/network.hpp"
+#include "util/config.hpp"
 
 namespace roundel::test {
 

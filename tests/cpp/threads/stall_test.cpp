@@ -4,7 +4,7 @@
 #include <sstream>
 #include <thread>
 
-#include "engine/trace_file.hpp"
+#include "engine/monitor/trace_file.hpp"
 #include "support/faulty_network.hpp"
 #include "support/job.hpp"
 #include "support/thread_job.hpp"

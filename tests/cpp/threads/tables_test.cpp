@@ -4,7 +4,7 @@
 #include <random>
 
 #include "roundel/sparse.hpp"
-#include "sparse/kernels.hpp"
+#include "sparse/table/kernels.hpp"
 #include "support/job.hpp"
 #include "support/thread_job.hpp"
 

@@ -1,10 +1,10 @@
-#include "transport/arena.hpp"
+#include "transport/shm/arena.hpp"
 
 #include <cstring>
 #include <random>
 
-#include "core/byte_count.hpp"
 #include "support/job.hpp"
+#include "util/byte_count.hpp"
 
 namespace roundel::detail {
 namespace {

@@ -1,4 +1,4 @@
-#include "core/config.hpp"
+#include "util/config.hpp"
 
 #include <cstdlib>
 #include <map>

@@ -1,4 +1,4 @@
-#include "sparse/distinct_keys.hpp"
+#include "sparse/table/distinct_keys.hpp"
 
 #include <algorithm>
 #include <map>

@@ -5,8 +5,8 @@
 
 #include <gtest/gtest.h>
 
-#include "core/reducer.hpp"
-#include "core/stream_copy.hpp"
+#include "kernels/reducer.hpp"
+#include "kernels/stream_copy.hpp"
 #include "support/values.hpp"
 
 namespace roundel::test {

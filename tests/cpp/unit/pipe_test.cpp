@@ -1,4 +1,4 @@
-#include "transport/pipe.hpp"
+#include "transport/shm/pipe.hpp"
 
 #include <deque>
 #include <memory>

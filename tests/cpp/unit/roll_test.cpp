@@ -1,6 +1,6 @@
 // The orders of events that real jobs show only now and then.
 
-#include "launcher/roll.hpp"
+#include "launcher/job/roll.hpp"
 
 #include <gmock/gmock.h>
 

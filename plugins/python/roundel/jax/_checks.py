@@ -103,7 +103,7 @@ def compare_numbers(numbers: Mapping[str, Array], ranks: Ranks) -> None:
 
 
 def _has_drifted(own: Array, first: Array, slack: Array) -> Array:
-    """As in src/core/rounding.hpp, but all of the largest element, since these may be sums."""
+    """As in src/kernels/rounding.hpp, but all of the largest element, since these may be sums."""
     size = jnp.where(jnp.isfinite(first), jnp.abs(first), 0)
     floor, last_places = 1e-12 if size.dtype == jnp.float64 else 1e-5, 2 * jnp.finfo(own.dtype).eps
     is_near = jnp.abs(own - first) <= slack * (floor + last_places) * size.max(initial=0)

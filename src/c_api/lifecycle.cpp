@@ -1,0 +1,119 @@
+// The one engine of a process, which all adapters share.
+
+#include <pthread.h>
+
+#include <cstdlib>
+#include <mutex>
+
+#include "engine/runtime.hpp"
+#include "roundel/roundel.hpp"
+#include "roundel/sparse/context.hpp"
+#include "status/supervisor.hpp"
+#include "transport/mpi/mpi_network.hpp"
+#include "transport/mpi/mpi_session.hpp"
+#include "util/fail.hpp"
+#include "util/reminder.hpp"
+
+namespace roundel {
+namespace {
+
+struct Current {
+  /// Held throughout init() and shutdown(), which wait for other ranks.
+  std::mutex transition;
+  std::mutex access;
+  std::shared_ptr<detail::Runtime> runtime;
+  std::optional<sparse::Context> tables;
+
+  std::shared_ptr<detail::Runtime> get() {
+    const std::lock_guard lock(access);
+    return runtime;
+  }
+  std::shared_ptr<detail::Runtime> replace(std::shared_ptr<detail::Runtime> next) {
+    const std::lock_guard lock(access);
+    tables.reset();
+    if (next) tables.emplace(Engine(next));
+    return std::exchange(runtime, std::move(next));
+  }
+};
+
+// Never destroyed, since exit handlers use it.
+Current& current() {
+  static auto& instance = []() -> Current& {
+    // A forked child must not find the lock held by a thread that it lacks.
+    const auto unlock = [] { current().access.unlock(); };
+    pthread_atfork([] { current().access.lock(); }, unlock, unlock);
+    return *new Current;
+  }();
+  return instance;
+}
+
+[[noreturn]] void fail_before_init() {
+  detail::fail(ErrorCode::NotInitialized, "Roundel has not been initialized: call init() first");
+}
+
+/// Exit handlers run last to first, and the device's own, which the plugin has just registered,
+/// would otherwise end it under a running engine.
+void shut_down_before_the_device() {
+  static const detail::ProcessMark process;
+  static_cast<void>(std::atexit([] {
+    if (!process.forked()) shutdown();
+  }));
+}
+
+std::shared_ptr<detail::Runtime> start(const InitOptions& options) {
+  if (options.mpi_comm && !detail::mpi_is_running()) {
+    detail::refuse(
+        "init: the communicator belongs to another MPI library than Roundel was built with, or MPI "
+        "has not been started");
+  }
+  // MPI comes first: a rank that failed before it would leave the others waiting in MPI_Init.
+  detail::Config config;
+  std::exception_ptr bad_setting;
+  try {
+    config = detail::Config::from_environment();
+  } catch (const Error&) {
+    bad_setting = std::current_exception();
+  }
+  const detail::Reminder reminder(config.stall_warning, "in init() for the other ranks to call it");
+  detail::start_mpi([] { shutdown(); }, config.stall_warning);
+  if (bad_setting) std::rethrow_exception(bad_setting);
+  if (!options.mpi_comm && options.ranks.empty()) detail::require_all_processes();
+  // A forked child has no background thread to join, so it must not run the destructor.
+  return {new detail::Runtime(detail::mpi_network(options.mpi_comm, options.ranks), config,
+                              shut_down_before_the_device),
+          [process = detail::ProcessMark()](detail::Runtime* runtime) {
+            if (!process.forked()) delete runtime;
+          }};
+}
+
+}  // namespace
+
+Engine init(const InitOptions& options) {
+  const std::lock_guard lock(current().transition);
+  if (!is_initialized()) current().replace(start(options));
+  return engine();
+}
+
+Engine engine() {
+  auto runtime = current().get();
+  if (!runtime) fail_before_init();
+  return Engine(std::move(runtime));
+}
+
+sparse::Context sparse::context() {
+  const std::lock_guard lock(current().access);
+  if (!current().tables) fail_before_init();
+  return *current().tables;
+}
+
+bool is_initialized() noexcept { return current().get() != nullptr; }
+
+void shutdown(std::string_view deed) {
+  const std::lock_guard lock(current().transition);
+  if (!deed.empty()) detail::tell_supervisor(detail::News::Deed, 0, deed);
+  if (const auto runtime = current().replace(nullptr)) runtime->shut_down(deed);
+}
+
+std::string_view version() noexcept { return ROUNDEL_VERSION; }
+
+}  // namespace roundel

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "collectives/allreduce.hpp"
+#include "collectives/alltoall.hpp"
+#include "kernels/gram.hpp"
+
+namespace roundel::detail {
+
+/// Adasum is a sum with one weight for each rank, and the weights follow from the dot products of
+/// the ranks' tensors. So it takes two passes for any number of ranks, and no copy of a tensor.
+class Adasum {
+ public:
+  struct Request {
+    const std::byte* input;
+    std::byte* output;
+    std::size_t bytes;
+    DType dtype;
+    Compression compression;
+    double scale;
+    bool in_arena;
+  };
+
+  Adasum(Allreduce& allreduce, Alltoall& alltoall) : allreduce_(allreduce), alltoall_(alltoall) {}
+
+  /// `members` are the job's ranks that pair up. Those that are not in the team count as zeros.
+  Task run(Team& team, std::span<const int> members, Request request);
+
+ private:
+  Task find_products(Team& team, std::span<const int> members, Request request);
+
+  Allreduce& allreduce_;
+  Alltoall& alltoall_;
+  Gram gram_;
+  std::vector<std::byte> window_;
+  std::vector<Pieces> outgoing_;
+  std::vector<Pieces> incoming_;
+  std::vector<const std::byte*> vectors_;
+  Pieces pieces_;
+};
+
+}  // namespace roundel::detail

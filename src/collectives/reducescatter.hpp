@@ -1,0 +1,45 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "collectives/cells.hpp"
+#include "kernels/reducer.hpp"
+#include "transport/network.hpp"
+
+namespace roundel::detail {
+
+/// Reduces each rank's share of a batch for that rank alone, to the bits that Allreduce gives.
+///
+/// On every host one rank, the share's *agent*, reduces it for the host. Its owner is the agent on
+/// its own host, and folds the other agents' results in.
+class Reducescatter {
+ public:
+  Reducescatter(Network& network, Cells& cells) : network_(network), cells_(cells) {}
+
+  /// The parcels are the shares. Only this rank's own needs outputs.
+  Task run(Team& team, Reduction reduction, Cells::Plan shares);
+
+ private:
+  void stage(std::size_t round) const;
+  void reduce_within_host(int owner, std::size_t round);
+  void exchange(std::size_t round);
+  void reduce_across_hosts(std::size_t round);
+  [[nodiscard]] int agent_of(int owner, int host) const;
+  /// Where the final result of a span goes. A compressed one has yet to be written from there.
+  [[nodiscard]] std::byte* result_of(const Pieces::Span& span, std::size_t round) const;
+  void deliver(std::size_t round) const;
+
+  Network& network_;
+  Cells& cells_;
+  Team* team_ = nullptr;
+  std::span<const Pieces> shares_;
+  std::optional<Reducer> within_;
+  std::optional<Reducer> across_;
+  std::vector<const std::byte*> sources_;
+  std::array<Transfers, 2> transfers_;
+};
+
+}  // namespace roundel::detail

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "transport/shm/host.hpp"
+#include "transport/task.hpp"
+
+namespace roundel::detail {
+
+/// The ranks that carry out a batch, this one among them. A collective sees them as if they were
+/// the whole job: numbered from 0, with hosts and local ranks of their own.
+class Team {
+ public:
+  /// `job_ranks` ascend.
+  Team(const Host& host, std::vector<int> job_ranks);
+
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+  [[nodiscard]] int size() const { return layout_.size(); }
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int host() const { return layout_.host_of(rank_); }
+  [[nodiscard]] int local_rank() const { return layout_.local_rank(rank_); }
+  [[nodiscard]] int local_size() const { return static_cast<int>(neighbours_.size()); }
+  [[nodiscard]] bool spans_hosts() const { return layout_.host_count() > 1; }
+  [[nodiscard]] int job_rank(int rank) const { return job_ranks_[rank]; }
+  [[nodiscard]] const std::vector<int>& job_ranks() const { return job_ranks_; }
+  /// The inverse of job_rank().
+  [[nodiscard]] int rank_of(int job_rank) const;
+
+  [[nodiscard]] Segment& segment(int local) const { return host_.segment(neighbours_[local]); }
+  [[nodiscard]] std::byte* slot(int local) const { return host_.slot(neighbours_[local]); }
+  [[nodiscard]] std::size_t slot_size() const { return host_.slot_size(); }
+  [[nodiscard]] std::byte* arena_base(int local) const {
+    return host_.arena_base(neighbours_[local]);
+  }
+
+  /// `index` counts the job's batches, so that a rank's mark only grows, whichever teams it is in.
+  void begin_batch(std::uint64_t index) { next_mark_ = index << kStepBits; }
+  /// Publishes what this rank has written, and that it is done with what it has read. A team's
+  /// ranks on a host call it equally often in a collective. Each collective ends with it, and the
+  /// next one awaits all_arrived() before it writes to a slot.
+  void arrive();
+  /// Awaits that the other ranks have come as far as this one's last arrive().
+  [[nodiscard]] auto all_arrived() {
+    return Until([this] { return have_all_arrived(); });
+  }
+
+ private:
+  static constexpr int kStepBits = 26;
+
+  bool have_all_arrived();
+
+  const Host& host_;
+  std::vector<int> job_ranks_;
+  Layout layout_;
+  int rank_;
+  /// For each local rank of the team, its local rank in the job.
+  std::vector<int> neighbours_;
+  std::uint64_t next_mark_ = 0;
+  std::uint64_t mark_ = 0;
+  /// The local ranks below this are known to have reached `mark_`.
+  int arrived_ = 0;
+};
+
+}  // namespace roundel::detail

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <string>
+
+#include "engine/monitor/pulse.hpp"
+#include "engine/monitor/recorder.hpp"
+#include "engine/monitor/timeline.hpp"
+#include "protocol/inquest.hpp"
+#include "util/config.hpp"
+
+namespace roundel::detail {
+
+/// The part of Progress that watches the job and moves no tensor: pulses, stalls and the timeline.
+class Monitor {
+ public:
+  struct Parts {
+    Network& network;
+    const Host& host;
+    const Tree& tree;
+    Channel& channel;
+    Negotiator& negotiator;
+    Registry& registry;
+  };
+
+  /// All ranks construct theirs together.
+  Monitor(const Parts& parts, const Config& config, const Log& log);
+
+  // Any thread may call these.
+  /// How often tick() is due.
+  [[nodiscard]] Time period() const;
+  [[nodiscard]] bool timeline_is_open() const { return timeline_is_open_; }
+  [[nodiscard]] Stats stats() const { return recorder_.stats(); }
+
+  Pulse& pulse() { return pulse_; }
+  Recorder& recorder() { return recorder_; }
+
+  /// `stuck` says that a batch is due and has not moved since the last tick.
+  std::optional<Loss> tick(bool stuck);
+  void take(const Inquiry& inquiry);
+  void take(const Tracing& tracing);
+  /// Returns whether there were any.
+  bool take_notes();
+  /// Sends the events on if many have gathered.
+  void relieve_recorder();
+  /// Before all operations in flight fail.
+  void trace_closure(const std::string& cause);
+
+  // For rank 0.
+  void open_timeline(const std::string& path);
+  void close_timeline();
+
+ private:
+  void complain(Time now);
+  void send_trace(bool last);
+  void write(const Trace& trace);
+
+  const Host& host_;
+  Negotiator& negotiator_;
+  Registry& registry_;
+  Config config_;
+  const Log& log_;
+  Time period_;
+  Pulse pulse_;
+  Recorder recorder_;
+  Inquest inquest_;
+  Time last_complaint_{};
+  Time stuck_for_{};
+  std::optional<Timeline> timeline_;
+  /// Those that have yet to send their last events.
+  int tracing_ranks_ = 0;
+  std::atomic<bool> timeline_is_open_{false};
+};
+
+}  // namespace roundel::detail

@@ -1,0 +1,80 @@
+#include "engine/monitor/recorder.hpp"
+
+#include <algorithm>
+
+#include "protocol/describe.hpp"
+
+namespace roundel::detail {
+namespace {
+
+double seconds(Time time) { return std::chrono::duration<double>(time).count(); }
+
+}  // namespace
+
+Stats Recorder::stats() const {
+  const std::lock_guard lock(mutex_);
+  Stats stats{.seconds_waited = waited_};
+  for (std::size_t index = 0; index < totals_.size(); ++index) {
+    stats.collectives.emplace(to_string(static_cast<Collective>(index)), totals_[index]);
+  }
+  return stats;
+}
+
+void Recorder::end_batch(const Batch& batch, std::span<Operation* const> operations) {
+  const Time now = steady_time();
+  const Collective collective = operations.front()->action().collective;
+  const std::lock_guard lock(mutex_);
+  Stats::Totals& totals = totals_[static_cast<int>(collective)];
+  const std::uint64_t bytes_before = totals.bytes;
+  for (std::size_t index = 0; index < operations.size(); ++index) {
+    Operation& operation = *operations[index];
+    const Arrival last = batch.entries[index].last;
+    std::uint64_t bytes = 0;
+    for (const Operation::Input& input : operation.inputs) bytes += input.bytes;
+    totals.tensors += operation.inputs.size();
+    totals.bytes += bytes;
+    count_wait(operation, last);
+    if (!tracing()) continue;
+    trace_submission(operation);
+    Event& event = add_event(Event::Kind::Ran, operation.subject(), started_, now);
+    event.peer = last.rank;
+    event.count = operation.inputs.size();
+    event.bytes = bytes;
+  }
+  totals.operations += operations.size();
+  ++totals.batches;
+  totals.seconds += seconds(now - started_);
+  accounted_until_ = now;
+  if (!tracing()) return;
+  Event& event = add_event(Event::Kind::RanBatch, {"", collective}, started_, now);
+  event.count = operations.size();
+  event.bytes = totals.bytes - bytes_before;
+}
+
+void Recorder::count_wait(const Operation& operation, Arrival last) {
+  const Time begin = std::max(operation.submitted, accounted_until_);
+  const Time end = std::min(last.time - host_.clock_offset(), started_);
+  if (last.rank == host_.rank() || end <= begin) return;
+  waited_[last.rank] += seconds(end - begin);
+  accounted_until_ = end;
+  if (tracing()) add_event(Event::Kind::Waited, operation.subject(), begin, end).peer = last.rank;
+}
+
+void Recorder::trace_submission(Operation& operation) {
+  if (std::exchange(operation.traced, true)) return;
+  add_event(Event::Kind::Submitted, operation.subject(), operation.submitted, operation.submitted);
+}
+
+void Recorder::trace_failure(Operation& operation, const std::string& error) {
+  if (!tracing()) return;
+  trace_submission(operation);
+  const Time now = steady_time();
+  add_event(Event::Kind::Failed, operation.subject(), now, now).error = error;
+}
+
+Event& Recorder::add_event(Event::Kind kind, Subject subject, Time begin, Time end) {
+  const Time offset = host_.clock_offset();
+  return events_.emplace_back(Event{kind, std::move(subject), begin + offset, end + offset});
+}
+
+}  // namespace roundel::detail

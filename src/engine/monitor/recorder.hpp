@@ -1,0 +1,52 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "engine/registry.hpp"
+#include "roundel/stats.hpp"
+#include "transport/shm/host.hpp"
+
+namespace roundel::detail {
+
+/// Keeps this rank's statistics and, while the timeline is on, its events.
+class Recorder {
+ public:
+  explicit Recorder(const Host& host) : host_(host), waited_(host.layout().size()) {}
+
+  // Any thread may call these.
+  [[nodiscard]] Stats stats() const;
+  [[nodiscard]] bool tracing() const { return tracing_.load(std::memory_order_relaxed); }
+
+  void set_tracing(bool on) { tracing_ = on; }
+  void start_batch() { started_ = steady_time(); }
+  /// Before the operations end.
+  void end_batch(const Batch& batch, std::span<Operation* const> operations);
+  void trace_failure(Operation& operation, const std::string& error);
+  /// An operation that never ends must show too.
+  void trace_submission(Operation& operation);
+
+  [[nodiscard]] std::size_t event_count() const { return events_.size(); }
+  std::vector<Event> take_events() { return std::exchange(events_, {}); }
+
+ private:
+  void count_wait(const Operation& operation, Arrival last);
+  Event& add_event(Event::Kind kind, Subject subject, Time begin, Time end);
+
+  const Host& host_;
+  // Moments are on this host's clock.
+  Time started_{};
+  /// Operations wait side by side, so only time after this is counted as waited.
+  Time accounted_until_{};
+  std::atomic<bool> tracing_{false};
+  std::vector<Event> events_;
+
+  mutable std::mutex mutex_;
+  std::array<Stats::Totals, static_cast<int>(Collective::Join) + 1> totals_{};
+  std::vector<double> waited_;
+};
+
+}  // namespace roundel::detail

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+
+#include "launcher/process/spawn.hpp"
+
+namespace roundel::launcher {
+
+struct ElasticOptions {
+  /// Zero for a job that is not elastic.
+  int fewest_ranks = 0;
+  int most_ranks = 0;
+  /// The slots that must be listed before it starts.
+  int first_ranks = 0;
+  /// A command, or empty.
+  Words discovery;
+  int slots_per_host = 1;
+  std::optional<int> reset_limit;
+  /// How long it waits for enough hosts; zero for ever.
+  Time timeout = std::chrono::minutes(10);
+  Time shortest_rest = std::chrono::seconds(10);
+  Time longest_rest = std::chrono::minutes(10);
+  /// Absolute, or empty.
+  std::string state_dir;
+  std::string job_name;
+
+  [[nodiscard]] bool is_on() const {
+    return fewest_ranks > 0 || !discovery.empty() || !state_dir.empty();
+  }
+  /// Fills in what -np decides. Throws an Error if the numbers contradict each other.
+  void conclude(int ranks);
+};
+
+/// A file is run as it is. Other text is split into words, and no shell sees it.
+Words discovery_command(const std::string& text);
+
+}  // namespace roundel::launcher

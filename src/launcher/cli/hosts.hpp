@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "launcher/process/plan.hpp"
+
+// These throw an Error that says where the text is wrong.
+namespace roundel::launcher {
+
+constexpr int kMaxRanks = 65536;
+constexpr std::size_t kMaxHostfileSize = std::size_t{4} << 20;
+
+/// Reads "a:2,b". A host that is named again gets those slots too.
+std::vector<Host> parse_host_list(std::string_view list);
+
+std::vector<Host> read_hostfile(const std::string& path);
+
+/// Reads the output of a discovery script, which may list none. A repeated line counts once.
+std::vector<Host> parse_discovered(const std::string& text, int default_slots);
+
+/// At most kMaxRanks.
+int slots_of(const std::vector<Host>& hosts);
+
+/// Gives the slots that so many ranks take, in order.
+std::vector<Host> fill(std::vector<Host> hosts, int ranks);
+
+}  // namespace roundel::launcher

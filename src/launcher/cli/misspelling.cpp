@@ -1,0 +1,58 @@
+#include "launcher/cli/misspelling.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <iostream>
+
+#include <fmt/format.h>
+
+#include "launcher/cli/typed.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+constexpr std::size_t kMostEdits = 2;
+
+/// A test compares these with the manual's.
+Words setting_names() {
+  Words names{"ROUNDEL_MPIEXEC", "ROUNDEL_NCCL_LIBRARY"};
+  for (const std::string name :
+       {"ARENA_SIZE", "CUDA_PLUGIN", "DEADLOCK_TIMEOUT_SECONDS", "DEVICE_BUFFER", "ELASTIC_TIMEOUT",
+        "FUSION_THRESHOLD", "LOG_HIDE_TIME", "LOG_LEVEL", "PEER_TIMEOUT_SECONDS", "REPRODUCIBLE",
+        "SHARED_MEMORY", "STALL_CHECK_DISABLE", "STALL_CHECK_TIME_SECONDS",
+        "STALL_SHUTDOWN_TIME_SECONDS", "START_TIMEOUT", "TIMELINE", "VERIFY_EVERY"}) {
+    names.insert(names.end(), {"ROUNDEL_" + name, "HOROVOD_" + name});
+  }
+  return names;
+}
+
+/// Only some of the times have it in their names, so it is easily dropped or added.
+std::string_view without_unit(std::string_view name) {
+  constexpr std::string_view kUnit = "_SECONDS";
+  return name.substr(0, name.size() - (name.ends_with(kUnit) ? kUnit.size() : 0));
+}
+
+bool are_close(std::string_view left, std::string_view right) {
+  const std::size_t gap = std::max(left.size(), right.size()) - std::min(left.size(), right.size());
+  return gap <= kMostEdits && edits_between(left, right) <= kMostEdits;
+}
+
+}  // namespace
+
+void warn_of_misspelt_settings() {
+  const Words settings = setting_names();
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    const std::string_view name = text.substr(0, text.find('='));
+    // No two settings are so alike that a name is close to both.
+    const auto meant = std::ranges::find_if(settings, [&](std::string_view setting) {
+      return are_close(name, setting) || are_close(without_unit(name), without_unit(setting));
+    });
+    if (meant == settings.end() || *meant == name) continue;
+    std::cerr << fmt::format("roundelrun: warning: {} is not a setting; did you mean '{}'?\n",
+                             in_quotes(name), *meant);
+  }
+}
+
+}  // namespace roundel::launcher

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "launcher/cli/elastic_flags.hpp"
+#include "launcher/cli/tuning.hpp"
+#include "launcher/process/plan.hpp"
+
+namespace roundel::launcher {
+
+struct OutputOptions {
+  bool prefix = true;
+  bool timestamp = false;
+  /// For each rank's files, or empty.
+  std::string directory;
+};
+
+struct Options {
+  enum class Request { Run, DryRun, Help, Version, CheckBuild };
+
+  Request request = Request::Run;
+  /// Just the slots that the ranks take. In an elastic job, all that are listed.
+  std::vector<Host> hosts;
+  Words command;
+  Words ssh_options;
+  Words interfaces;
+  Words mpi_arguments;
+  Settings settings;
+  OutputOptions output;
+  ElasticOptions elastic;
+  /// From SIGTERM to SIGKILL.
+  Time grace_period = std::chrono::seconds(1);
+  bool tcp_only = false;
+  bool as_horovod = false;
+  bool verbose = false;
+};
+
+/// Reads the files that the arguments name, too. Throws an Error on a bad command line.
+Options parse_options(const Words& arguments);
+
+}  // namespace roundel::launcher

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <charconv>
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "launcher/process/spawn.hpp"
+
+// Help with what people type.
+namespace roundel::launcher {
+
+/// The edits that turn one into the other. Case, and "-" for "_", cost nothing.
+std::size_t edits_between(std::string_view left, std::string_view right);
+
+/// Gives "; did you mean 'x'?" for the closest of `known`, or nothing if none is close.
+std::string suggestion(std::string_view word, const Words& known);
+
+/// In quotes, shortened, and with what would not show spelt out.
+std::string in_quotes(std::string_view text);
+
+/// Splits as a shell would, and expands nothing. Throws an Error that starts with `flag`.
+Words split_words(std::string_view flag, const std::string& text);
+
+/// No shell has expanded the "~/" in "--flag=~/path".
+std::string expand_home(const std::string& path);
+
+std::string without_byte_order_mark(const std::string& text);
+
+/// Gives the text without a byte order mark. `kind` names the file in errors.
+std::string read_text_file(std::string_view kind, const std::string& path, std::size_t limit);
+
+template <class Number>
+std::optional<Number> parse_number(std::string_view text) {
+  if (text.starts_with('+')) text.remove_prefix(1);
+  Number number{};
+  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  return error == std::errc{} && stop == text.data() + text.size() ? std::optional(number)
+                                                                   : std::nullopt;
+}
+
+/// Throws an Error that starts with `subject` unless it is a whole number from 1 to `most`.
+int parse_count(std::string_view subject, std::string_view text, int most);
+
+}  // namespace roundel::launcher

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "launcher/cli/options.hpp"
+
+namespace roundel::launcher {
+
+enum class Stream { Stdout, Stderr };
+
+/// Merges the ranks' output into this process's, line by line, and keeps each rank's in files.
+class Console {
+ public:
+  /// The speaker of what mpiexec and ssh say.
+  static constexpr int kLauncher = -1;
+
+  /// A write that is held up gives way when `interrupt` can be read.
+  Console(OutputOptions options, int interrupt);
+
+  /// Empties the files of those ranks that have had none in this job.
+  void prepare_files(int ranks);
+  void write(int rank, Stream stream, std::string_view text, Time now);
+  /// Shows the unfinished lines that have waited for a moment, such as prompts and progress bars.
+  void show_unfinished(Time now);
+  /// Writes a line of roundelrun's own, after all that is waiting.
+  void say(std::string_view line);
+
+  /// Whether the reader of the output has gone, as `head` does.
+  [[nodiscard]] bool is_abandoned() const { return abandoned_; }
+  /// From now on, output that nobody reads is dropped.
+  void stop_waiting() { impatient_ = true; }
+
+ private:
+  using Speaker = std::pair<int, Stream>;
+
+  struct Unfinished {
+    std::string text;
+    Time since;
+  };
+
+  struct Sink {
+    int descriptor;
+    /// Whose line has been begun.
+    std::optional<Speaker> speaker{};
+    bool after_return = false;
+    bool stuck = false;
+  };
+
+  [[nodiscard]] std::string prefix_for(Speaker speaker) const;
+  [[nodiscard]] std::string path_for(Speaker speaker) const;
+  void save(Speaker speaker, std::string_view text);
+  void show(Speaker speaker, std::string_view text);
+  /// It leaves `unfinished_` alone, so it may be called while that is being shown.
+  void say_at_once(std::string_view line);
+  void put(Sink& sink, std::string_view bytes);
+
+  OutputOptions options_;
+  int interrupt_;
+  int prepared_ = 0;
+  std::array<Sink, 2> sinks_{{{1}, {2}}};
+  /// Both streams lead to one terminal or file, and so share its last line.
+  bool merged_;
+  std::map<Speaker, Unfinished> unfinished_;
+  bool abandoned_ = false;
+  bool impatient_ = false;
+  bool warned_of_output_ = false;
+  bool warned_of_files_ = false;
+};
+
+}  // namespace roundel::launcher

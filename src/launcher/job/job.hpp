@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "launcher/cli/options.hpp"
+#include "launcher/job/console.hpp"
+#include "launcher/job/roll.hpp"
+
+namespace roundel::launcher {
+
+struct Outcome {
+  /// None if all went well.
+  std::optional<Verdict> verdict{};
+  /// Whether it was ended from outside.
+  bool interrupted = false;
+  /// Of roundel.run(), by rank.
+  std::map<int, std::string> results{};
+};
+
+/// The signals from the user and the output for them.
+struct Terminal {
+  explicit Terminal(const OutputOptions& options);
+
+  /// The verdict on a job that this signal has ended.
+  static Verdict ended_by(int signal);
+  /// Says the last words, and gives the exit status.
+  int conclude(const Outcome& outcome);
+
+  Signals endings;
+  Signals passed_on{{SIGUSR1}};
+  Console console;
+};
+
+class Observer {
+ public:
+  virtual ~Observer() = default;
+  /// Called some twenty times a second or more. It may give a reason to end the ranks.
+  virtual std::optional<Verdict> tick() = 0;
+  virtual void take(const detail::Notice& notice) = 0;
+};
+
+/// Runs mpiexec and watches the ranks until nothing of them is left.
+Outcome run_job(const Options& options, const Plan& plan, const Words& mpiexec, Terminal& terminal,
+                Observer* observer);
+
+}  // namespace roundel::launcher

@@ -1,0 +1,120 @@
+#include "launcher/job/mpiexec.hpp"
+
+#include <cstdlib>
+
+#include "launcher/cli/hosts.hpp"
+#include "util/fail.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+using detail::fail;
+
+constexpr bool kOpenMpi = ROUNDEL_OPEN_MPI;
+
+std::string find_mpiexec() {
+  if (std::string chosen = variable("ROUNDEL_MPIEXEC"); !chosen.empty()) {
+    if (is_runnable(chosen)) return chosen;
+    fail(ErrorCode::System, "ROUNDEL_MPIEXEC='{}' is not an executable file", chosen);
+  }
+  for (const char* candidate :
+       {ROUNDEL_MPIEXEC, kOpenMpi ? "mpiexec.openmpi" : "mpiexec.mpich", "mpiexec"}) {
+    if (is_runnable(candidate)) return candidate;
+  }
+  fail(ErrorCode::System,
+       "cannot find mpiexec, at {} or in PATH: install {}, or set ROUNDEL_MPIEXEC", ROUNDEL_MPIEXEC,
+       kOpenMpi ? "Open MPI" : "MPICH");
+}
+
+/// These would garble or divert the shims' notices.
+void refuse_output_options(const Words& arguments) {
+  for (const std::string& word : arguments) {
+    const std::size_t dashes = word.find_first_not_of('-');
+    if (dashes == 0 || dashes == std::string::npos) continue;
+    const std::string name = word.substr(dashes, word.find('=') - dashes);
+    for (const char* other :
+         {"l", "prepend-rank", "prepend-pattern", "outfile-pattern", "errfile-pattern", "outfile",
+          "errfile", "tag-output", "timestamp-output", "output-filename", "output", "xml"}) {
+      if (name != other) continue;
+      detail::refuse(
+          "--mpi-args cannot hold {}, since roundelrun handles the output: see "
+          "--no-prefix, --prefix-output-with-timestamp and --output-filename",
+          word);
+    }
+  }
+}
+
+// Ranks inherit the variables from the proxy, which on other hosts gets them from the plan.
+Words for_hydra(const std::string& shim, const std::string& hostfile, const std::string& address) {
+  Words words{"-rmk", "user", "-launcher", "ssh",      "-launcher-exec",
+              shim,   "-f",   hostfile,    "-genvnone"};
+  if (!address.empty()) words.insert(words.end(), {"-localhost", address});
+  return words;
+}
+
+// Its daemons must stay children of the shim, and start no others themselves.
+Words for_open_mpi(const std::filesystem::path& shim, const std::string& hostfile) {
+  // Version 5 takes the first word that equals the program for the start of its command.
+  const std::string agent = shim.parent_path() / "." / shim.filename();
+  return {"--allow-run-as-root",
+          "--leave-session-attached",
+          "--hostfile",
+          hostfile,
+          "--map-by",
+          "slot",
+          "--bind-to",
+          "none",
+          "--mca",
+          "ras",
+          "^slurm",
+          "--mca",
+          "plm",
+          "^slurm",
+          "--mca",
+          "plm_rsh_agent",
+          agent,
+          "--mca",
+          "plm_rsh_no_tree_spawn",
+          "1",
+          "--mca",
+          "plm_rsh_num_concurrent",
+          "65536",
+          "--mca",
+          "routed",
+          "direct"};
+}
+
+}  // namespace
+
+std::string list_for_mpiexec(const std::vector<Host>& hosts) {
+  std::string list;
+  for (const auto& [name, slots] : hosts) {
+    list += fmt::format("{}{}{}\n", name, kOpenMpi ? " slots=" : ":", slots);
+  }
+  return list;
+}
+
+Words mpiexec_command(const Options& options, const std::string& hostfile,
+                      const std::string& address) {
+  refuse_output_options(options.mpi_arguments);
+  const std::string shim = shim_program();
+  const int ranks = slots_of(options.hosts);
+  Words command{find_mpiexec()};
+  for (const Words& words :
+       {kOpenMpi ? for_open_mpi(shim, hostfile) : for_hydra(shim, hostfile, address),
+        options.mpi_arguments, Words{"-wdir", "/", "-n", std::to_string(ranks), shim, "rank"}}) {
+    command.insert(command.end(), words.begin(), words.end());
+  }
+  return command;
+}
+
+void restrict_to_tcp() {
+  setenv("UCX_TLS", "tcp,sm,self", 1);
+  setenv("FI_PROVIDER", "tcp", 1);
+  setenv("NCCL_IB_DISABLE", "1", 1);
+  if (!kOpenMpi) return;
+  setenv("OMPI_MCA_pml", "ob1", 1);
+  setenv("OMPI_MCA_btl", "^openib,ofi,uct", 1);
+}
+
+}  // namespace roundel::launcher

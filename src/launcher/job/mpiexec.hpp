@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "launcher/cli/options.hpp"
+
+// All that differs between MPICH's launcher and Open MPI's.
+namespace roundel::launcher {
+
+/// The contents of the hostfile for mpiexec.
+std::string list_for_mpiexec(const std::vector<Host>& hosts);
+
+/// `address` is where other hosts reach this one, or empty if that is not known.
+Words mpiexec_command(const Options& options, const std::string& hostfile,
+                      const std::string& address);
+
+/// Sets the variables that make MPI leave other networks alone.
+void restrict_to_tcp();
+
+}  // namespace roundel::launcher

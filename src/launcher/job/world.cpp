@@ -1,0 +1,86 @@
+#include "launcher/job/world.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <iostream>
+
+#include "launcher/cli/about.hpp"
+#include "launcher/cli/hosts.hpp"
+#include "launcher/job/mpiexec.hpp"
+#include "launcher/process/ssh.hpp"
+#include "util/config.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+/// All but those that describe this machine, or this login to it.
+Words variables_for_other_hosts() {
+  Words entries;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    const auto own = {
+        "SSH_",        "XDG_SESSION_", "XDG_RUNTIME_DIR=", "DBUS_SESSION_BUS_ADDRESS=", "DISPLAY=",
+        "XAUTHORITY=", "HOSTNAME=",    "KRB5CCNAME=",      "SLURMD_NODENAME="};
+    const auto starts = [&](const char* start) { return text.starts_with(start); };
+    if (text.find('=') != std::string_view::npos && std::none_of(own.begin(), own.end(), starts)) {
+      entries.emplace_back(text);
+    }
+  }
+  return entries;
+}
+
+/// Hydra would give its proxies this host's name, which other hosts often cannot resolve.
+std::string address_for_proxies(const Options& options) {
+  bool all_here = true;
+  std::string address;
+  for (auto host = options.hosts.begin(); host != options.hosts.end() && address.empty(); ++host) {
+    const std::optional<Route> route = route_for_ssh(host->name);
+    all_here &= route && route->stays_here;
+    if (route && !route->stays_here) address = route->source;
+    if (!route) break;  // Each such name may cost the resolver's timeout.
+  }
+  if (all_here) return "127.0.0.1";
+  for (const Interface& interface : own_interfaces()) {
+    if (interface.is_ipv4() && interface.is_among(options.interfaces)) return interface.address;
+  }
+  return address;
+}
+
+}  // namespace
+
+Plan make_plan(const Options& options, std::string payload) {
+  Plan plan;
+  plan.hosts = options.hosts;
+  plan.command = options.command;
+  // This keeps the symbolic links in the path, as other hosts may have it only by those.
+  const std::unique_ptr<char, void (*)(void*)> directory(get_current_dir_name(), std::free);
+  if (!directory) fail_with_errno("cannot find the working directory");
+  plan.directory = directory.get();
+  plan.environment = variables_for_other_hosts();
+  plan.interfaces = options.interfaces;
+  plan.ssh_options = options.ssh_options;
+  plan.peer_timeout_ns = detail::Config::from_environment().peer_timeout.count();
+  plan.payload = std::move(payload);
+  return plan;
+}
+
+std::string describe_world(const Options& options) {
+  Options first = options;
+  if (options.elastic.is_on())
+    first.hosts = fill(first.hosts, std::min(slots_of(first.hosts), options.elastic.most_ranks));
+  return describe_job(first, mpiexec_command(first, "HOSTFILE", address_for_proxies(first)));
+}
+
+Outcome run_world(const Options& options, const Plan& plan, Terminal& terminal,
+                  Observer* observer) {
+  const Descriptor hostfile = Descriptor::in_memory(list_for_mpiexec(options.hosts));
+  const Words mpiexec = mpiexec_command(options, hostfile.path(), address_for_proxies(options));
+  if (options.verbose) std::cerr << describe_job(options, mpiexec);
+  const Descriptor shared = Descriptor::in_memory(plan.encode());
+  setenv(Plan::kVariable, shared.path().c_str(), 1);
+  return run_job(options, plan, mpiexec, terminal, observer);
+}
+
+}  // namespace roundel::launcher

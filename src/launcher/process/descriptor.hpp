@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstddef>
+#include <initializer_list>
+#include <limits>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "util/time.hpp"
+
+namespace roundel::launcher {
+
+using detail::Time;
+
+/// Throws an Error that adds errno's text to `what`.
+[[noreturn]] void fail_with_errno(std::string_view what);
+
+/// Owns a file descriptor, which programs that this one starts do not inherit.
+class Descriptor {
+ public:
+  Descriptor() = default;
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor() { close(); }
+
+  static Descriptor open(const std::string& path, int flags);
+  /// A file without a name, which this user's processes can open at path().
+  static Descriptor in_memory(std::string_view contents);
+
+  /// Negative once it is closed.
+  [[nodiscard]] int number() const { return number_; }
+  [[nodiscard]] bool is_open() const { return number_ >= 0; }
+  [[nodiscard]] std::string path() const;
+  void close();
+
+  /// Gives what has arrived, without waiting. At the end of the stream it closes.
+  std::string read_some();
+
+ private:
+  int number_ = -1;
+};
+
+struct Pipe {
+  Pipe();
+
+  Descriptor reader;
+  Descriptor writer;
+};
+
+/// Returns false, and leaves errno, if not all could be written.
+bool write_all(int descriptor, std::string_view bytes);
+
+/// Gives no more than `limit` bytes.
+std::string read_file(const std::string& path,
+                      std::size_t limit = std::numeric_limits<std::size_t>::max());
+
+bool is_readable(int descriptor);
+
+/// Waits until one can be read, or `writable` written; negative ones do not count. Returns whether
+/// `writable` can.
+bool await(std::initializer_list<int> readable, Time timeout, int writable = -1);
+
+/// A clock that skips the long gaps between its owner's waits for news. Nobody is then blamed for a
+/// silence during which the owner was suspended, or held up by the reader of its output.
+class ListeningClock {
+ public:
+  /// Waits for a twentieth of a second at most.
+  void await(std::initializer_list<int> readable);
+  /// For an owner that waits in another way.
+  void advance();
+  [[nodiscard]] Time now() const { return now_; }
+
+ private:
+  Time now_{};
+  Time last_time_ = detail::steady_time();
+};
+
+}  // namespace roundel::launcher

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "launcher/process/spawn.hpp"
+
+namespace roundel::launcher {
+
+struct Host {
+  std::string name;
+  int slots = 1;
+
+  bool operator==(const Host&) const = default;
+};
+
+/// All that the job's processes need to know. It reaches other hosts inside the ssh connection, so
+/// no shell and no MPI launcher ever parses the user's text, and the network never shows it.
+struct Plan {
+  /// Holds the path of this host's copy.
+  static constexpr const char* kVariable = "ROUNDEL_INTERNAL_PLAN";
+  /// For the ranks of an elastic job: lines with the world, whether it hands over, the commits,
+  /// this host's memory and the state directory.
+  static constexpr const char* kElasticVariable = "ROUNDEL_INTERNAL_ELASTIC";
+  static constexpr const char* kMemoryPrefix = "/dev/shm/roundel-state-";
+
+  /// Ranks fill these in order, and leave no slot empty.
+  std::vector<Host> hosts;
+  Words command;
+  std::string directory;
+  /// As NAME=VALUE, for other hosts.
+  Words environment;
+  /// Names and CIDR blocks.
+  Words interfaces;
+  Words ssh_options;
+  std::int64_t peer_timeout_ns = 0;
+  /// What the MPI launcher wants run on the host that this copy goes to.
+  std::string proxy_command;
+  /// The function of roundel.run(), or empty.
+  std::string payload;
+
+  // Of an elastic job:
+  /// The folder that each host's warden keeps.
+  Words memories;
+  std::string state_dir;
+  int world = 0;
+  /// Those that must be found, as words "STATE:COMMIT".
+  std::string commits;
+  /// The ranks only copy those to the new hosts.
+  bool hands_over = false;
+
+  [[nodiscard]] std::string encode() const;
+  static Plan decode(std::string_view bytes);
+  /// The one that kVariable names.
+  static Plan inherited();
+
+  [[nodiscard]] int size() const;
+  /// The index of each rank's host.
+  [[nodiscard]] std::vector<int> host_of_ranks() const;
+  [[nodiscard]] Time peer_timeout() const { return Time(peer_timeout_ns); }
+  /// How often each process gives a sign of life.
+  [[nodiscard]] Time heartbeat_period() const;
+};
+
+}  // namespace roundel::launcher

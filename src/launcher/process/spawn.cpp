@@ -1,0 +1,142 @@
+#include "launcher/process/spawn.hpp"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+
+#include <boost/algorithm/string/replace.hpp>
+#include <boost/algorithm/string/split.hpp>
+
+namespace roundel::launcher {
+namespace {
+
+bool is_executable(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::is_regular_file(path, ignored) && access(path.c_str(), X_OK) == 0;
+}
+
+/// Returns only if it fails.
+void become(Words& command, const Inheritance& inheritance) {
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+  std::signal(SIGPIPE, SIG_DFL);
+  if (inheritance.leads_group) setpgid(0, 0);
+  dup2(inheritance.input, STDIN_FILENO);
+  dup2(inheritance.output, STDOUT_FILENO);
+  dup2(inheritance.errors, STDERR_FILENO);
+  if (inheritance.extra >= 0) fcntl(inheritance.extra, F_SETFD, 0);
+  std::vector<char*> argv(command.size() + 1);
+  std::transform(command.begin(), command.end(), argv.begin(),
+                 [](std::string& word) { return word.data(); });
+  execvp(argv.front(), argv.data());
+}
+
+}  // namespace
+
+Signals::Signals(const std::vector<int>& numbers) {
+  sigset_t set;
+  sigemptyset(&set);
+  for (const int number : numbers) sigaddset(&set, number);
+  sigprocmask(SIG_BLOCK, &set, nullptr);
+  descriptor_ = Descriptor(signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK));
+  if (!descriptor_.is_open()) fail_with_errno("cannot watch for signals");
+}
+
+std::optional<Signals::Received>
+Signals::next() {  // NOLINT(readability-make-member-function-const)
+  signalfd_siginfo signal{};
+  if (read(descriptor(), &signal, sizeof signal) != sizeof signal) return std::nullopt;
+  return Received{static_cast<int>(signal.ssi_signo), signal.ssi_code == SI_KERNEL};
+}
+
+std::vector<int> signals_for_ranks() {
+  return {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM};
+}
+
+pid_t spawn(Words command, const Inheritance& inheritance) {
+  std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, the status would be lost.
+  Pipe complaint;
+  const pid_t parent = getpid();
+  const pid_t child = fork();
+  if (child < 0) fail_with_errno("cannot fork");
+  if (child == 0) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() == parent) become(command, inheritance);
+    const char error = static_cast<char>(errno);
+    write_all(complaint.writer.number(), {&error, 1});
+    _exit(kCannotRun);
+  }
+  complaint.writer.close();
+  unsigned char error = 0;
+  if (read(complaint.reader.number(), &error, 1) != 1) return child;
+  waitpid(child, nullptr, 0);
+  errno = error;
+  fail_with_errno(fmt::format("cannot run '{}'", command.front()));
+}
+
+int as_shell_status(int status) {
+  return WIFSIGNALED(status) ? kSignalled + WTERMSIG(status) : WEXITSTATUS(status);
+}
+
+std::optional<int> status_of(pid_t child) {
+  int status = 0;
+  if (waitpid(child, &status, WNOHANG) != child) return std::nullopt;
+  return as_shell_status(status);
+}
+
+std::optional<std::string> output_of(const Words& command) {
+  const Descriptor nothing = Descriptor::open("/dev/null", O_RDWR);
+  const Descriptor output = Descriptor::in_memory("");
+  int status = 0;
+  waitpid(spawn(command, {nothing.number(), output.number(), nothing.number()}), &status, 0);
+  return status == 0 ? std::optional(read_file(output.path())) : std::nullopt;
+}
+
+bool is_runnable(const std::string& program) {
+  if (program.find('/') != std::string::npos) return is_executable(program);
+  const char* path = std::getenv("PATH");
+  Words folders;
+  boost::split(folders, std::string(path == nullptr ? "/bin:/usr/bin" : path),
+               [](char letter) { return letter == ':'; });
+  return std::any_of(folders.begin(), folders.end(), [&](const std::filesystem::path& folder) {
+    return is_executable(folder / program);
+  });
+}
+
+std::filesystem::path own_program() { return std::filesystem::read_symlink("/proc/self/exe"); }
+
+std::filesystem::path shim_program() { return own_program().replace_filename("roundel-shim"); }
+
+std::string for_shell(const Words& words) {
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 ||
+           std::string_view("_-+=/.,:@").find(static_cast<char>(letter)) != std::string_view::npos;
+  };
+  std::string line;
+  for (const std::string& word : words) {
+    if (!line.empty()) line += ' ';
+    const bool plain = !word.empty() && std::all_of(word.begin(), word.end(), is_plain);
+    line += plain ? word : fmt::format("'{}'", boost::replace_all_copy(word, "'", R"('\'')"));
+  }
+  return line;
+}
+
+std::string variable(const std::string& name) {
+  const char* const value = std::getenv(name.c_str());
+  return value == nullptr ? "" : value;
+}
+
+void publish(std::string_view name, const std::string& value) {
+  for (const std::string_view prefix : {"ROUNDEL_", "HOROVOD_"}) {
+    setenv(fmt::format("{}{}", prefix, name).c_str(), value.c_str(), 1);
+  }
+}
+
+}  // namespace roundel::launcher

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <csignal>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/process/descriptor.hpp"
+
+namespace roundel::launcher {
+
+using Words = std::vector<std::string>;
+
+/// A shell gives this plus the signal as the status of a process that was killed.
+constexpr int kSignalled = 128;
+/// And this when it cannot run a command.
+constexpr int kCannotRun = 127;
+
+/// Takes these signals out of their ordinary handling, for the rest of the process's life.
+class Signals {
+ public:
+  struct Received {
+    int number;
+    /// A terminal sends its signals to all of the foreground's processes.
+    bool from_terminal;
+  };
+
+  explicit Signals(const std::vector<int>& numbers);
+
+  [[nodiscard]] int descriptor() const { return descriptor_.number(); }
+  std::optional<Received> next();
+
+ private:
+  Descriptor descriptor_;
+};
+
+/// Those that a terminal or mpiexec sends to a whole group, and that only the ranks should act on.
+std::vector<int> signals_for_ranks();
+
+struct Inheritance {
+  // The child's standard streams.
+  int input = 0;
+  int output = 1;
+  int errors = 2;
+  /// One more descriptor, which keeps its number.
+  int extra = -1;
+  /// Whether the child starts a process group.
+  bool leads_group = false;
+};
+
+/// Starts a child, with no shell in between, that is killed when this process ends. Throws an Error
+/// if the program cannot be run.
+pid_t spawn(Words command, const Inheritance& inheritance = {});
+
+/// What a shell makes of the status that waitpid() gives.
+int as_shell_status(int status);
+
+/// Gives the child's status in a shell's manner, or nothing while it runs.
+std::optional<int> status_of(pid_t child);
+
+/// Runs the command to its end. Gives its standard output, or nothing if it fails.
+std::optional<std::string> output_of(const Words& command);
+
+/// Whether the name, looked up in PATH if it has no slash, is an executable file.
+bool is_runnable(const std::string& program);
+
+std::filesystem::path own_program();
+std::filesystem::path shim_program();
+
+/// Gives the words as a shell must be told them.
+std::string for_shell(const Words& words);
+
+/// Empty if it is not set.
+std::string variable(const std::string& name);
+
+/// Sets it for the processes that this one starts, under both Roundel's prefix and Horovod's.
+void publish(std::string_view name, const std::string& value);
+
+}  // namespace roundel::launcher

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "sparse/lookup/messenger.hpp"
+
+namespace roundel::sparse::detail {
+
+/// All ranks call it after a step. The same keys go, wherever they lie.
+void evict(const Messenger& messenger, TableState& table);
+
+}  // namespace roundel::sparse::detail

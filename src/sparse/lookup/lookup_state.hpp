@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "sparse/lookup/context_state.hpp"
+#include "sparse/lookup/pooling.hpp"
+#include "sparse/lookup/supply.hpp"
+
+namespace roundel::sparse::detail {
+
+struct LookupState {
+  /// What this rank asks of one table.
+  struct Request {
+    TablePtr table;
+    bool counts_keys = false;
+    std::optional<Routes> routes{};
+    /// For each key. They stay after finish() only for the gradients of weights.
+    std::vector<const float*> rows{};
+  };
+  struct Output {
+    std::size_t request;
+    Bags bags;
+  };
+
+  ContextPtr context;
+  std::vector<Request> requests{};
+  std::vector<Output> outputs{};
+  std::uint64_t serial = 0;
+  /// Until finish().
+  std::optional<Supply> supply{};
+  /// What `rows` point into.
+  Tensor received{};
+};
+
+}  // namespace roundel::sparse::detail

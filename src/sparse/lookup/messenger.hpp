@@ -1,0 +1,144 @@
+// All that ranks do with tables is one sequence of *commands*. Each is an alltoall whose parcels
+// say what they are, so that ranks that disagree find out, and one that has joined can follow.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <span>
+
+#include "roundel/engine.hpp"
+#include "sparse/table/table_state.hpp"
+
+namespace roundel::sparse::detail {
+
+enum class Command : std::uint32_t { Idle, Lookup, Gradient, Measure, Step, Gather, Save, Load };
+
+/// What a parcel says of one table. Ranks must agree on all before `count`.
+struct Entry {
+  std::uint64_t table = 0;
+  std::uint64_t signature = 0;
+  /// Lookup: whether it trains. Step: whether it is skipped.
+  std::uint64_t flag = 0;
+  /// How many keys follow, and how many bytes follow them for each.
+  std::uint64_t count = 0;
+  std::uint64_t bytes_per_key = 0;
+  double rate = 0;
+  double factor = 1;
+};
+
+/// One rank's part of a command for another.
+class Parcel {
+ public:
+  struct Header {
+    Command command = Command::Idle;
+    std::uint32_t entries = 0;
+    /// Ranks must agree on it. Lookup: the compression. Gradient: which lookup it is of.
+    std::uint64_t detail = 0;
+    /// An ErrorCode, or zero. The text is then its message.
+    std::uint64_t error = 0;
+    std::uint64_t text_bytes = 0;
+  };
+
+  /// Reads what is there.
+  explicit Parcel(std::byte* data);
+  /// Writes all but the keys and their values.
+  Parcel(std::byte* data, const Header& header, std::span<const Entry> entries,
+         std::string_view text);
+  static std::size_t bytes_for(std::span<const Entry> entries, std::size_t text_bytes);
+
+  [[nodiscard]] const Header& header() const { return *reinterpret_cast<Header*>(data_); }
+  [[nodiscard]] bool is_idle() const { return header().command == Command::Idle; }
+  [[nodiscard]] std::span<const Entry> entries() const;
+  [[nodiscard]] std::string_view text() const;
+  /// An idle parcel has none, for any entry.
+  [[nodiscard]] std::span<std::int64_t> keys(std::size_t entry) const;
+  template <class T>
+  [[nodiscard]] T* values(std::size_t entry) const {
+    return reinterpret_cast<T*>(values_of(entry));
+  }
+
+ private:
+  void find_entries();
+  [[nodiscard]] std::byte* values_of(std::size_t entry) const;
+
+  std::byte* data_;
+  std::vector<std::byte*> starts_;
+};
+
+struct Message {
+  Command command = Command::Idle;
+  std::uint64_t detail = 0;
+  /// For each rank, or one list for all.
+  std::vector<std::vector<Entry>> entries{{}};
+  std::string text{};
+  std::optional<ErrorCode> error{};
+};
+
+/// A command that has not been sent. Its parcels are ready for their keys and values.
+struct Outbox {
+  Tensor buffer;
+  std::vector<std::int64_t> splits;
+  std::vector<Parcel> parcels;
+};
+
+/// A command that all ranks agree on.
+struct Inbox {
+  Work work;
+  std::uint64_t serial = 0;
+  /// By sender.
+  std::vector<Parcel> parcels{};
+  std::vector<TablePtr> tables{};
+  /// The first rank that has not joined, if there is one.
+  std::size_t leader = 0;
+
+  [[nodiscard]] const Parcel& lead() const { return parcels[leader]; }
+  /// What the first rank that knows says, or 1.
+  [[nodiscard]] double factor(std::size_t entry) const;
+};
+
+Entry entry_for(const TableState& table, bool flag = false);
+
+class Messenger {
+ public:
+  explicit Messenger(Engine engine) : engine_(std::move(engine)) {}
+
+  [[nodiscard]] const Engine& engine() const { return engine_; }
+  void enter(const TablePtr& table);
+  /// Null if there is none.
+  [[nodiscard]] TablePtr find(std::uint64_t id) const;
+
+  [[nodiscard]] Outbox prepare(const Message& message) const;
+  /// Gives an inbox that receive() must fill.
+  Inbox send(Outbox outbox);
+  /// Throws on all ranks if they disagree, or one has sent an error.
+  void receive(Inbox& inbox) const;
+  /// Of one that has come: whether receive() would find no error, and all ranks agreed.
+  [[nodiscard]] bool is_sound(Inbox inbox) const;
+  Inbox exchange(Outbox outbox);
+  Inbox exchange(const Message& message) { return exchange(prepare(message)); }
+
+  /// For commands that need all ranks. Gives what `action` gave on each, or throws on all what it
+  /// threw on the first.
+  std::vector<std::string> together(Command command, const std::function<std::string()>& action,
+                                    const std::vector<TablePtr>& tables = {});
+  /// An allreduce in which ranks that have joined take part.
+  void add_up(std::span<double> values) const;
+  /// For an operation that follows a command, and that ranks that have joined take part in.
+  static std::string name_for(std::string_view purpose);
+
+ private:
+  /// Throws the same on all ranks.
+  void unpack(Inbox& inbox) const;
+  void require_agreement(const Inbox& inbox) const;
+  [[nodiscard]] std::string describe(const Parcel& parcel) const;
+
+  Engine engine_;
+  std::uint64_t commands_ = 0;
+  std::map<std::uint64_t, std::weak_ptr<TableState>> tables_;
+};
+
+/// Lets the thread's interrupt check run meanwhile.
+void await(const Work& work);
+
+}  // namespace roundel::sparse::detail

@@ -1,0 +1,214 @@
+// Compiled once for each instruction set, into the namespace ROUNDEL_ISA. It must call no inline
+// function from outside this file: the linker could keep the AVX copy of one for every caller.
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#endif
+
+#include <numbers>
+
+#include "sparse/table/kernels.hpp"
+
+namespace roundel::sparse::detail::ROUNDEL_ISA {
+namespace {
+
+/// A cache line of floats. Sums have this many lanes in every build.
+constexpr std::size_t kLine = 16;
+/// How many cache lines are asked for before they are needed.
+constexpr std::size_t kLinesAhead = 32;
+
+std::size_t rows_ahead(std::size_t width) { return kLinesAhead * kLine / width / 2 + 2; }
+
+/// Into the second level, which can wait for more lines at once than the first.
+void fetch(const float* row, std::size_t width) {
+  const std::size_t end = width < kLinesAhead * kLine ? width : kLinesAhead * kLine;
+  for (std::size_t at = 0; at < end; at += kLine) __builtin_prefetch(row + at, 0, 2);
+}
+
+/// Whole lines go through a loop of fixed length, which needs no checks to be vectorised.
+[[gnu::always_inline]] inline void for_each_column(std::size_t width, auto body) {
+  std::size_t at = 0;
+  for (; at + kLine <= width; at += kLine) {
+#if defined(__clang__)
+#pragma clang loop vectorize(assume_safety)
+#else
+#pragma GCC ivdep
+#pragma GCC unroll 1
+#endif
+    for (std::size_t lane = 0; lane < kLine; ++lane) body(at + lane);
+  }
+  for (; at < width; ++at) body(at);
+}
+
+void move(const Move* moves, std::size_t count, std::size_t width) {
+  const std::size_t ahead = 2 * rows_ahead(width);
+  for (std::size_t index = 0; index < count; ++index) {
+    if (index + ahead < count) {
+      // The processor follows rows that come in order better by itself.
+      const Move* const coming = moves + index + ahead;
+      if (coming->from != coming[-1].from + width) fetch(coming->from, width);
+      if (coming->to != coming[-1].to + width) fetch(coming->to, width);
+    }
+    const Move next = moves[index];
+    if (next.adds) {
+      for_each_column(width, [=](std::size_t at) { next.to[at] += next.factor * next.from[at]; });
+    } else {
+      for_each_column(width, [=](std::size_t at) { next.to[at] = next.factor * next.from[at]; });
+    }
+  }
+}
+
+void stream(const Move* moves, std::size_t count, std::size_t width) {
+#if defined(__SSE2__)
+  const std::size_t ahead = 2 * rows_ahead(width);
+  for (std::size_t index = 0; index < count; ++index) {
+    if (index + ahead < count) fetch(moves[index + ahead].from, width);
+    const Move next = moves[index];
+    for (std::size_t at = 0; at < width; at += kLine) {
+#if defined(__AVX512F__)
+      _mm512_stream_ps(next.to + at, _mm512_loadu_ps(next.from + at));
+#elif defined(__AVX__)
+      for (std::size_t lane = at; lane < at + kLine; lane += 8) {
+        _mm256_stream_ps(next.to + lane, _mm256_loadu_ps(next.from + lane));
+      }
+#else
+      for (std::size_t lane = at; lane < at + kLine; lane += 4) {
+        _mm_stream_ps(next.to + lane, _mm_loadu_ps(next.from + lane));
+      }
+#endif
+    }
+  }
+  _mm_sfence();
+#else
+  move(moves, count, width);
+#endif
+}
+
+double dot(const float* left, const float* right, std::size_t count) {
+  double lanes[kLine] = {};  // NOLINT(modernize-avoid-c-arrays): std::array's functions are inline
+  std::size_t at = 0;
+  for (; at + kLine <= count; at += kLine) {
+    if (at + kLinesAhead * kLine < count) __builtin_prefetch(left + at + kLinesAhead * kLine);
+    for (std::size_t lane = 0; lane < kLine; ++lane) {
+      lanes[lane] += static_cast<double>(left[at + lane]) * right[at + lane];
+    }
+  }
+  double sum = 0;
+  for (; at < count; ++at) sum += static_cast<double>(left[at]) * right[at];
+  for (const double lane : lanes) sum += lane;
+  return sum;
+}
+
+void for_each_update(const Update* updates, std::size_t count, std::size_t width,
+                     std::size_t state_width, auto body) {
+  const std::size_t ahead = rows_ahead(width);
+  for (std::size_t index = 0; index < count; ++index) {
+    if (index + ahead < count) {
+      const Update& coming = updates[index + ahead];
+      fetch(coming.row, width);
+      fetch(coming.first_state, state_width);
+      if (coming.second_state != nullptr) fetch(coming.second_state, state_width);
+    }
+    body(updates[index]);
+  }
+}
+
+/// The denominator is zero only where the gradient is, which must then not give NaN.
+float root_plus(float value, float epsilon) {
+  const float sum = __builtin_sqrtf(value) + epsilon;
+  return sum == 0 ? 1 : sum;
+}
+
+void sgd(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
+  const float factor = rule.rate * rule.scale;
+  for_each_update(updates, count, width, 0, [=](Update next) {
+    for_each_column(width, [=](std::size_t at) { next.row[at] -= factor * next.gradient[at]; });
+  });
+}
+
+void adagrad(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
+  for_each_update(updates, count, width, width, [=](Update next) {
+    for_each_column(width, [=](std::size_t at) {
+      const float gradient = rule.scale * next.gradient[at];
+      const float sum = next.first_state[at] += gradient * gradient;
+      next.row[at] -= rule.rate * (gradient / root_plus(sum, rule.epsilon));
+    });
+  });
+}
+
+void rowwise_adagrad(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
+  const double to_mean = static_cast<double>(rule.scale) * rule.scale / static_cast<double>(width);
+  for_each_update(updates, count, width, 1, [=](Update next) {
+    *next.first_state += static_cast<float>(dot(next.gradient, next.gradient, width) * to_mean);
+    const float factor = rule.rate * rule.scale / root_plus(*next.first_state, rule.epsilon);
+    for_each_column(width, [=](std::size_t at) { next.row[at] -= factor * next.gradient[at]; });
+  });
+}
+
+void adam(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
+  for_each_update(updates, count, width, width, [=](Update next) {
+    for_each_column(width, [=](std::size_t at) {
+      const float gradient = rule.scale * next.gradient[at];
+      float first = next.first_state[at];
+      float second = next.second_state[at];
+      next.first_state[at] = first += rule.one_minus_beta1 * (gradient - first);
+      next.second_state[at] = second += rule.one_minus_beta2 * (gradient * gradient - second);
+      next.row[at] -= rule.rate * (first / root_plus(second, rule.epsilon));
+    });
+  });
+}
+
+/// MurmurHash3's finaliser.
+std::uint32_t mix(std::uint32_t bits) {
+  bits = (bits ^ (bits >> 16)) * 0x85ebca6b;
+  bits = (bits ^ (bits >> 13)) * 0xc2b2ae35;
+  return bits ^ (bits >> 16);
+}
+
+/// The n-th number of a seed. It lies between 0 and 1, and is neither.
+float draw(std::uint64_t seed, std::uint32_t n) {
+  const auto low = static_cast<std::uint32_t>(seed);
+  const std::uint32_t bits =
+      mix(mix(low + n * 0x9e3779b9) ^ static_cast<std::uint32_t>(seed >> 32));
+  return (static_cast<float>(static_cast<std::int32_t>(bits >> 9)) + 0.5F) * 0x1p-23F;
+}
+
+// The C library's logarithm and sine do not vectorise, and their last bit depends on the processor.
+
+float logarithm(float value) {
+  constexpr std::int32_t kRootOfHalf = 0x3f3504f3;
+  const auto bits = __builtin_bit_cast(std::int32_t, value);
+  const std::int32_t exponent = (bits - kRootOfHalf) >> 23;
+  const auto near_one = __builtin_bit_cast(float, bits - exponent * (1 << 23));
+  const float x = (near_one - 1) / (near_one + 1);
+  const float xx = x * x;
+  const float series = x * (2 + xx * (2.F / 3 + xx * (2.F / 5 + xx * (2.F / 7))));
+  return series + static_cast<float>(exponent) * std::numbers::ln2_v<float>;
+}
+
+/// Within a quarter turn of zero.
+float sine(float x) {
+  const float xx = x * x;
+  const float tail = 1.F / 5040 - xx * (1.F / 362880 - xx * (1.F / 39916800));
+  return x * (1 - xx * (1.F / 6 - xx * (1.F / 120 - xx * tail)));
+}
+
+/// By the method of Box and Muller.
+void normal(float* row, std::size_t width, std::uint64_t seed) {
+  for_each_column(width, [=](std::size_t at) {
+    const auto n = static_cast<std::uint32_t>(2 * at);
+    const float radius = __builtin_sqrtf(-2 * logarithm(draw(seed, n)));
+    row[at] = radius * sine((draw(seed, n + 1) - 0.5F) * std::numbers::pi_v<float>);
+  });
+}
+
+void uniform(float* row, std::size_t width, std::uint64_t seed) {
+  for_each_column(
+      width, [=](std::size_t at) { row[at] = 2 * draw(seed, static_cast<std::uint32_t>(at)) - 1; });
+}
+
+}  // namespace
+
+const Kernels kKernels{move, stream, dot, sgd, adagrad, rowwise_adagrad, adam, normal, uniform};
+
+}  // namespace roundel::sparse::detail::ROUNDEL_ISA

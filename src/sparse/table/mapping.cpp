@@ -1,0 +1,33 @@
+#include "sparse/table/mapping.hpp"
+
+#include <sys/mman.h>
+
+#include "sparse/table/tensors.hpp"
+#include "util/byte_count.hpp"
+
+namespace roundel::sparse::detail {
+
+using namespace roundel::detail;
+
+Mapping::~Mapping() {
+  if (data_ != nullptr) munmap(data_, bytes_);
+}
+
+void Mapping::grow(std::size_t bytes) {
+  bytes = std::max(bytes, bytes_ + bytes_ / 4);
+  // The kernel aligns whole huge pages, and can then move them unsplit.
+  bytes = round_up(bytes, bytes > kMiB ? 2 * kMiB : 64 * kKiB);
+  void* const data = data_ == nullptr ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                                             MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                                      : mremap(data_, bytes_, bytes, MREMAP_MAYMOVE);
+  if (data == MAP_FAILED) {
+    fail(ErrorCode::OutOfMemory, "cannot allocate {} for a table", format_byte_count(bytes));
+  }
+  madvise(data, bytes, MADV_HUGEPAGE);  // Rows are read at random.
+  // Or each row that changes while a data loader's worker lives would be there twice.
+  madvise(data, bytes, MADV_WIPEONFORK);
+  data_ = data;
+  bytes_ = bytes;
+}
+
+}  // namespace roundel::sparse::detail

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <array>
+
+#include "sparse/table/kernels.hpp"
+
+namespace roundel::sparse::detail {
+
+/// Collects moves, so that the kernel can fetch ahead. They are done in order, by its end.
+class Mover {
+ public:
+  explicit Mover(std::size_t width) : width_(width) {}
+  /// For plain copies to the rows from `first` on. If a pass writes more than the cache holds, they
+  /// go past it, which saves reading the lines that they replace.
+  Mover(std::size_t width, const float* first, std::size_t floats_in_pass) : width_(width) {
+    const auto whole_lines =
+        (reinterpret_cast<std::uintptr_t>(first) | width * sizeof(float)) % 64 == 0;
+    if (whole_lines && floats_in_pass * sizeof(float) > kCachedBytes) kernel_ = kernels().stream;
+  }
+  Mover(const Mover&) = delete;
+  Mover& operator=(const Mover&) = delete;
+  ~Mover() { flush(); }
+
+  void operator()(float* to, const float* from, float factor = 1, bool adds = false) {
+    moves_[count_++] = {to, from, factor, adds};
+    if (count_ == moves_.size()) flush();
+  }
+
+ private:
+  static constexpr std::size_t kCachedBytes = 4 << 20;
+
+  void flush() {
+    kernel_(moves_.data(), count_, width_);
+    count_ = 0;
+  }
+
+  std::size_t width_;
+  decltype(Kernels::move) kernel_ = kernels().move;
+  std::size_t count_ = 0;
+  std::array<Move, 512> moves_;
+};
+
+}  // namespace roundel::sparse::detail

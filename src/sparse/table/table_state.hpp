@@ -1,0 +1,101 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "sparse/table/key_index.hpp"
+#include "sparse/table/placement.hpp"
+#include "sparse/table/row_sums.hpp"
+#include "sparse/table/table_options.hpp"
+
+namespace roundel::sparse::detail {
+
+/// One rank's shard. A key's *slot* is its row in each part. Callers hold the context's lock.
+class TableState {
+ public:
+  TableState(TableOptions options, std::uint64_t id, const Engine& engine,
+             std::shared_ptr<std::recursive_mutex> lock);
+
+  [[nodiscard]] const TableOptions& options() const { return options_; }
+  [[nodiscard]] const std::string& name() const { return options_.name; }
+  [[nodiscard]] std::uint64_t id() const { return id_; }
+  /// A hash of describe(options()).
+  [[nodiscard]] std::uint64_t signature() const { return signature_; }
+  [[nodiscard]] const Owners& owners() const { return owners_; }
+  [[nodiscard]] std::size_t width() const { return parts_.front().width; }
+  [[nodiscard]] bool is_dynamic() const { return !options_.rows; }
+  [[nodiscard]] bool is_external() const { return options_.external; }
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() const {
+    return std::unique_lock(*lock_);
+  }
+
+  [[nodiscard]] const std::vector<Part>& parts() const { return parts_; }
+  [[nodiscard]] float* row(std::size_t part, std::int64_t slot) const {
+    return columns_[part].as<float>() + slot * parts_[part].width;
+  }
+  [[nodiscard]] const float* zeros() const { return zeros_.data(); }
+  /// Keys that have expired count until they are swept.
+  [[nodiscard]] std::int64_t size() const {
+    return is_dynamic() ? residents_.size() : owners_.local_rows();
+  }
+  [[nodiscard]] std::int64_t key_at(std::int64_t slot) const {
+    return is_dynamic() ? residents_.records()[slot].key : owners_.id_at(slot);
+  }
+  /// Of a key that this rank owns, or KeyIndex::kAbsent.
+  [[nodiscard]] std::int64_t slot_of(std::int64_t key) const {
+    if (!is_dynamic()) return owners_.position_of(key);
+    const std::int64_t slot = residents_.find(key);
+    return slot >= 0 && has_expired(residents_.records()[slot]) ? KeyIndex::kAbsent : slot;
+  }
+  /// Sweeps first.
+  std::vector<std::int64_t> slots_by_key();
+
+  void write_initial_row(float* row, std::int64_t key) const;
+  void set_optimizer(const Optimizer& optimizer);
+  void reset_state();
+
+  // For dynamic tables. A *candidate* is a key that has been seen, but has no row yet.
+  [[nodiscard]] const KeyIndex& residents() const { return residents_; }
+  [[nodiscard]] const KeyIndex& candidates() const { return candidates_; }
+  void sight(std::int64_t key, std::int64_t sightings);
+  /// The key must have no slot. Its state is fresh, and the caller writes its row.
+  std::int64_t insert(const Record& record);
+  void insert_candidate(const Record& record) { candidates_.insert(record); }
+  void erase_residents_if(const std::function<bool(const Record&)>& goes);
+  void erase_candidates_if(const std::function<bool(const Record&)>& goes);
+  void sweep_expired_keys();
+  void clear_keys();
+
+  /// Applies `gradient`, as the step that `steps` is about to count.
+  void update(double rate, double scale);
+
+  RowSums gradient;
+  std::int64_t steps = 0;
+  /// With a key, it seeds that key's initial row.
+  std::uint64_t stream;
+
+ private:
+  [[nodiscard]] bool has_expired(const Record& record) const {
+    const std::int64_t limit = options_.retention.expire_after;
+    return limit > 0 && steps - record.last_seen > limit;
+  }
+  void reserve(std::int64_t slots);
+  void reset_state_at(std::int64_t slot) const;
+  void erase(std::int64_t slot);
+
+  TableOptions options_;
+  std::uint64_t id_;
+  std::uint64_t signature_;
+  Owners owners_;
+  std::shared_ptr<std::recursive_mutex> lock_;
+  std::vector<Part> parts_;
+  std::vector<Mapping> columns_;
+  std::vector<float> zeros_;
+  KeyIndex residents_;
+  KeyIndex candidates_;
+};
+
+using TablePtr = std::shared_ptr<TableState>;
+
+}  // namespace roundel::sparse::detail

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "transport/shm/doorbell.hpp"
+#include "transport/shm/pipe.hpp"
+
+namespace roundel::detail {
+
+/// The head of each rank's shared memory; its slot follows. All zeros is the initial state.
+struct alignas(4096) Segment {
+  /// Where one tensor of a batch lies in this rank's arena.
+  struct Placement {
+    std::uint64_t input;
+    std::uint64_t output;
+  };
+  static constexpr std::size_t kMaxPlacements = 4096;
+
+  alignas(kCacheSeparation) Doorbell doorbell;
+  /// How far this rank has come; see Team::arrive().
+  alignas(kCacheSeparation) std::atomic<std::uint64_t> mark;
+  /// On a host's leader; see Host::clock_offset().
+  alignas(kCacheSeparation) std::atomic<std::int64_t> clock_offset;
+  Pipe to_parent;
+  Pipe from_parent;
+  std::array<Placement, kMaxPlacements> placements;
+};
+
+}  // namespace roundel::detail

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "util/byte_count.hpp"
+#include "util/log.hpp"
+
+namespace roundel::detail {
+
+constexpr std::string_view kLogLevelNames = "trace, debug, info, warning, error or fatal";
+
+std::optional<LogLevel> parse_log_level(std::string_view text);
+std::optional<bool> parse_switch(std::string_view text);
+
+/// The settings of docs/running.md. Ranks need not agree on any of them.
+struct Config {
+  std::size_t fusion_threshold = 128 * kMiB;
+  /// Unset: this rank's share of the host's memory.
+  std::optional<std::size_t> arena_size{};
+  bool shared_memory = true;
+  LogLevel log_level = LogLevel::Warning;
+  bool log_time = false;
+  // Zero switches each of these off.
+  std::chrono::nanoseconds deadlock_timeout = std::chrono::seconds(30);
+  std::chrono::nanoseconds peer_timeout = std::chrono::seconds(30);
+  std::chrono::nanoseconds stall_warning = std::chrono::seconds(60);
+  std::chrono::nanoseconds stall_timeout{};
+  /// For roundelrun alone.
+  std::chrono::nanoseconds start_timeout = std::chrono::seconds(30);
+  std::uint64_t verify_every = 0;
+  /// A path, or empty.
+  std::string timeline{};
+  std::size_t device_buffer = 128 * kMiB;
+  bool reproducible = false;
+  /// A path; empty: the one that is installed.
+  std::string cuda_plugin{};
+
+  /// Throws an error that names the variable when a value does not parse.
+  static Config from_environment();
+};
+
+}  // namespace roundel::detail
