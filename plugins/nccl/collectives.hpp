@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "communicator.hpp"
-#include "parcel.hpp"
+#include "fused_view.hpp"
 #include "roundel/tensor.hpp"
 
 namespace roundel::nccl {

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "kernels.hpp"
-#include "parcel.hpp"
+#include "fused_view.hpp"
 
 namespace roundel::nccl {
 

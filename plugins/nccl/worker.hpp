@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "collectives.hpp"
-#include "flights.hpp"
+#include "pending_jobs.hpp"
 #include "roundel/error.hpp"
 
 namespace roundel::nccl {

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "tables.hpp"
-#include "tickets.hpp"
+#include "op_handle.hpp"
 #include "waiter.hpp"
 
 namespace roundel::tensorflow {

@@ -4,8 +4,8 @@
 
 #include <boost/json.hpp>
 
-#include "flight.hpp"
-#include "keepsakes.hpp"
+#include "pending_op.hpp"
+#include "resource_handle.hpp"
 #include "roundel/sparse.hpp"
 
 namespace roundel::tensorflow {

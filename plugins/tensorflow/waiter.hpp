@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "flight.hpp"
+#include "pending_op.hpp"
 
 namespace roundel::tensorflow {
 

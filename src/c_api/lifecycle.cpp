@@ -8,11 +8,11 @@
 #include "engine/runtime.hpp"
 #include "roundel/roundel.hpp"
 #include "roundel/sparse/context.hpp"
-#include "status/supervisor.hpp"
+#include "status/status_event.hpp"
 #include "transport/mpi/mpi_network.hpp"
 #include "transport/mpi/mpi_session.hpp"
 #include "util/fail.hpp"
-#include "util/reminder.hpp"
+#include "util/periodic_warning.hpp"
 
 namespace roundel {
 namespace {

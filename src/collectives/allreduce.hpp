@@ -5,9 +5,9 @@
 #include <optional>
 #include <vector>
 
-#include "collectives/exchange.hpp"
-#include "collectives/pieces.hpp"
-#include "collectives/team.hpp"
+#include "collectives/inter_host_allreduce.hpp"
+#include "collectives/fused_view.hpp"
+#include "collectives/active_group.hpp"
 #include "kernels/reducer.hpp"
 #include "transport/task.hpp"
 

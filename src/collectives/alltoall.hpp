@@ -3,7 +3,7 @@
 #include <array>
 #include <span>
 
-#include "collectives/cells.hpp"
+#include "collectives/peer_staging.hpp"
 #include "transport/network.hpp"
 
 namespace roundel::detail {

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "collectives/cells.hpp"
+#include "collectives/peer_staging.hpp"
 #include "kernels/reducer.hpp"
 #include "transport/network.hpp"
 

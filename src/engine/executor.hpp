@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "engine/device/device_backend.hpp"
-#include "engine/movements.hpp"
-#include "engine/reductions.hpp"
+#include "engine/copy_collectives.hpp"
+#include "engine/reduce_collectives.hpp"
 
 namespace roundel::detail {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "protocol/keys.hpp"
-#include "status/supervisor.hpp"
+#include "status/status_event.hpp"
 #include "util/fail.hpp"
 
 namespace roundel::detail {

@@ -2,7 +2,7 @@
 
 #include "protocol/describe.hpp"
 #include "protocol/keys.hpp"
-#include "status/supervisor.hpp"
+#include "status/status_event.hpp"
 #include "util/fail.hpp"
 #include "util/names.hpp"
 

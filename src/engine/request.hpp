@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "collectives/pieces.hpp"
+#include "collectives/fused_view.hpp"
 #include "engine/operation.hpp"
 
 namespace roundel::detail {

@@ -1,11 +1,11 @@
 # What runs on every host.
-add_library(roundel_launch STATIC process/descriptor.cpp process/interfaces.cpp process/keeper.cpp
-            process/plan.cpp process/spawn.cpp process/ssh.cpp)
+add_library(roundel_launch STATIC process/descriptor.cpp process/interfaces.cpp process/process_reaper.cpp
+            process/job_spec.cpp process/spawn.cpp process/ssh.cpp)
 target_compile_definitions(roundel_launch PUBLIC ROUNDEL_VERSION="${PROJECT_VERSION}")
 target_link_libraries(roundel_launch PUBLIC roundel_status PRIVATE roundel_json)
 
 add_executable(roundel-shim shim/main.cpp shim/rank.cpp shim/remote.cpp shim/variables.cpp
-               shim/warden.cpp)
+               shim/host_agent.cpp)
 target_link_libraries(roundel-shim PRIVATE roundel_launch)
 
 include(CheckSymbolExists)
@@ -14,18 +14,18 @@ unset(ROUNDEL_OPEN_MPI CACHE)
 set(CMAKE_REQUIRED_QUIET ON)
 check_symbol_exists(OPEN_MPI mpi.h ROUNDEL_OPEN_MPI)
 
-add_library(roundel_roll STATIC job/roll.cpp)
+add_library(roundel_roll STATIC job/failure_tracker.cpp)
 target_link_libraries(roundel_roll PUBLIC roundel_launch)
 
 # What reads the text that people type.
-add_library(roundel_typed STATIC cli/config_file.cpp cli/hosts.cpp cli/tuning.cpp cli/typed.cpp)
+add_library(roundel_typed STATIC cli/config_file.cpp cli/hosts.cpp cli/env_flags.cpp cli/parse.cpp)
 target_link_libraries(roundel_typed PUBLIC roundel_launch
                       PRIVATE Boost::program_options yaml-cpp::yaml-cpp)
 
 add_executable(roundelrun launch.cpp main.cpp cli/about.cpp cli/elastic_flags.cpp
                cli/misspelling.cpp cli/options.cpp job/caller.cpp job/console.cpp job/input.cpp
                job/job.cpp job/mpiexec.cpp job/world.cpp elastic/discovery.cpp elastic/elastic.cpp
-               elastic/fleet.cpp elastic/state_dir.cpp elastic/warden.cpp)
+               elastic/host_pool.cpp elastic/state_dir.cpp elastic/host_agent.cpp)
 set_source_files_properties(cli/about.cpp PROPERTIES
                             COMPILE_DEFINITIONS ROUNDEL_NCCL_VERSION=${roundel_nccl_version})
 set_source_files_properties(job/mpiexec.cpp PROPERTIES COMPILE_DEFINITIONS

@@ -8,7 +8,7 @@
 
 #include "protocol/messages.hpp"
 #include "protocol/sequencer.hpp"
-#include "protocol/tally.hpp"
+#include "protocol/request_table.hpp"
 #include "protocol/tree.hpp"
 
 namespace roundel::detail {

@@ -8,8 +8,8 @@ add_library(roundel_sparse OBJECT table/distinct_keys.cpp table/key_index.cpp ta
             table/placement.cpp table/planner.cpp table/row_sums.cpp table/table.cpp
             table/table_options.cpp table/table_state.cpp table/tensors.cpp lookup/backward.cpp
             lookup/context.cpp lookup/eviction.cpp lookup/gather.cpp lookup/lookup.cpp
-            lookup/messenger.cpp lookup/pooling.cpp lookup/routes.cpp lookup/step.cpp
-            lookup/supply.cpp checkpoint/load.cpp checkpoint/save.cpp)
+            lookup/command_exchange.cpp lookup/pooling.cpp lookup/routes.cpp lookup/step.cpp
+            lookup/lookup_server.cpp checkpoint/load.cpp checkpoint/save.cpp)
 target_link_libraries(roundel_sparse PUBLIC roundel_checkpoint_files roundel_row_kernels)
 
 add_library(roundel_row_kernels STATIC table/kernels.cpp)

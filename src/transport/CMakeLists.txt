@@ -1,4 +1,4 @@
-add_library(roundel_transport STATIC channel.cpp shm/arena.cpp shm/doorbell.cpp shm/host.cpp
+add_library(roundel_transport STATIC channel.cpp shm/arena.cpp shm/notifier.cpp shm/host.cpp
             shm/pipe.cpp)
 target_link_libraries(roundel_transport PUBLIC roundel_util)
 

@@ -6,7 +6,7 @@ target_link_libraries(test_support PUBLIC roundel_kernels GTest::gmock)
 
 # The one suite that every transport must pass. It uses the public API alone.
 add_library(conformance OBJECT conformance/allreduce_test.cpp conformance/errors_test.cpp
-            conformance/members_test.cpp conformance/movement_test.cpp
+            conformance/members_test.cpp conformance/copy_test.cpp
             conformance/ordering_test.cpp conformance/scatter_test.cpp conformance/soak_test.cpp
             conformance/variants_test.cpp support/engine.cpp support/random_call.cpp)
 target_link_libraries(conformance PUBLIC test_support)
@@ -23,7 +23,7 @@ target_link_libraries(in_process_tests PRIVATE conformance thread_job no_acceler
                       roundel_sparse roundel_checkpoint_files GTest::gtest_main)
 
 add_executable(unit_tests unit/arena_test.cpp unit/config_test.cpp unit/kernel_test.cpp
-               unit/pipe_test.cpp unit/roll_test.cpp unit/simulation_test.cpp unit/wire_test.cpp)
+               unit/pipe_test.cpp unit/failure_tracker_test.cpp unit/simulation_test.cpp unit/wire_test.cpp)
 target_link_libraries(unit_tests PRIVATE test_support roundel_protocol roundel_roll
                       roundel_collectives GTest::gtest_main)
 include(fuzz/tests.cmake)

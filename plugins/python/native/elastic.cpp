@@ -8,7 +8,7 @@
 #include "kernels/stream_copy.hpp"
 #include "parts.hpp"
 #include "roundel/roundel.hpp"
-#include "status/supervisor.hpp"
+#include "status/status_event.hpp"
 
 namespace roundel::python {
 namespace {

@@ -6,8 +6,8 @@
 #include <memory>
 #include <vector>
 
-#include "engine/assignment.hpp"
-#include "engine/device/device_team.hpp"
+#include "engine/batch_context.hpp"
+#include "engine/device/device_group.hpp"
 #include "util/log.hpp"
 
 namespace roundel::detail {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "engine/monitor/survey.hpp"
+#include "engine/monitor/pending_ops.hpp"
 
 namespace roundel::detail {
 namespace {

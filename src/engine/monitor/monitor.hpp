@@ -4,10 +4,10 @@
 #include <optional>
 #include <string>
 
-#include "engine/monitor/pulse.hpp"
+#include "engine/monitor/heartbeat.hpp"
 #include "engine/monitor/recorder.hpp"
 #include "engine/monitor/timeline.hpp"
-#include "protocol/inquest.hpp"
+#include "protocol/stall_inspector.hpp"
 #include "util/config.hpp"
 
 namespace roundel::detail {

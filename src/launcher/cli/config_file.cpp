@@ -10,7 +10,7 @@
 
 #include <boost/algorithm/string/predicate.hpp>
 
-#include "launcher/cli/typed.hpp"
+#include "launcher/cli/parse.hpp"
 #include "util/byte_count.hpp"
 #include "util/fail.hpp"
 

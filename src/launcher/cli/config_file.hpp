@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "launcher/cli/tuning.hpp"
+#include "launcher/cli/env_flags.hpp"
 
 namespace roundel::launcher {
 

@@ -1,7 +1,7 @@
 #include "launcher/cli/elastic_flags.hpp"
 
 #include "launcher/cli/hosts.hpp"
-#include "launcher/cli/typed.hpp"
+#include "launcher/cli/parse.hpp"
 #include "util/fail.hpp"
 
 namespace roundel::launcher {

@@ -6,7 +6,7 @@
 
 #include <boost/algorithm/string.hpp>
 
-#include "launcher/cli/typed.hpp"
+#include "launcher/cli/parse.hpp"
 #include "util/fail.hpp"
 
 namespace roundel::launcher {

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "launcher/process/plan.hpp"
+#include "launcher/process/job_spec.hpp"
 
 // These throw an Error that says where the text is wrong.
 namespace roundel::launcher {

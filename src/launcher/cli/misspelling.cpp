@@ -7,7 +7,7 @@
 
 #include <fmt/format.h>
 
-#include "launcher/cli/typed.hpp"
+#include "launcher/cli/parse.hpp"
 
 namespace roundel::launcher {
 namespace {

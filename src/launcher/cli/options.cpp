@@ -14,7 +14,7 @@
 
 #include "launcher/cli/config_file.hpp"
 #include "launcher/cli/hosts.hpp"
-#include "launcher/cli/typed.hpp"
+#include "launcher/cli/parse.hpp"
 #include "launcher/process/interfaces.hpp"
 #include "util/fail.hpp"
 

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "launcher/cli/elastic_flags.hpp"
-#include "launcher/cli/tuning.hpp"
-#include "launcher/process/plan.hpp"
+#include "launcher/cli/env_flags.hpp"
+#include "launcher/process/job_spec.hpp"
 
 namespace roundel::launcher {
 

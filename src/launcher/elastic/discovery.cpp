@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "launcher/cli/hosts.hpp"
-#include "launcher/cli/typed.hpp"
+#include "launcher/cli/parse.hpp"
 #include "launcher/process/ssh.hpp"
 #include "util/fail.hpp"
 

@@ -5,9 +5,9 @@
 #include <fmt/ranges.h>
 
 #include "launcher/cli/hosts.hpp"
-#include "launcher/cli/typed.hpp"
-#include "launcher/elastic/custody.hpp"
-#include "launcher/elastic/fleet.hpp"
+#include "launcher/cli/parse.hpp"
+#include "launcher/elastic/commit_tracker.hpp"
+#include "launcher/elastic/host_pool.hpp"
 #include "launcher/elastic/state_dir.hpp"
 #include "launcher/job/world.hpp"
 

@@ -7,7 +7,7 @@
 
 #include "launcher/job/caller.hpp"
 #include "launcher/job/input.hpp"
-#include "launcher/process/keeper.hpp"
+#include "launcher/process/process_reaper.hpp"
 #include "util/config.hpp"
 
 namespace roundel::launcher {

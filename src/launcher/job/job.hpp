@@ -5,7 +5,7 @@
 
 #include "launcher/cli/options.hpp"
 #include "launcher/job/console.hpp"
-#include "launcher/job/roll.hpp"
+#include "launcher/job/failure_tracker.hpp"
 
 namespace roundel::launcher {
 

@@ -9,7 +9,7 @@
 
 #include "launcher/shim/roles.hpp"
 #include "launcher/shim/variables.hpp"
-#include "status/supervisor.hpp"
+#include "status/status_event.hpp"
 #include "util/fail.hpp"
 
 namespace roundel::launcher {

@@ -12,10 +12,10 @@
 #include <boost/algorithm/string/trim.hpp>
 #include <fmt/ranges.h>
 
-#include "launcher/process/keeper.hpp"
+#include "launcher/process/process_reaper.hpp"
 #include "launcher/process/ssh.hpp"
 #include "launcher/shim/roles.hpp"
-#include "status/supervisor.hpp"
+#include "status/status_event.hpp"
 #include "util/fail.hpp"
 
 namespace roundel::launcher {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launcher/process/plan.hpp"
+#include "launcher/process/job_spec.hpp"
 
 // The roles of this one program, which docs/architecture.md draws. Each gives an exit status.
 namespace roundel::launcher {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launcher/process/plan.hpp"
+#include "launcher/process/job_spec.hpp"
 
 namespace roundel::launcher {
 

@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 
-#include "sparse/lookup/messenger.hpp"
+#include "sparse/lookup/command_exchange.hpp"
 #include "sparse/table/access.hpp"
 #include "sparse/table/planner.hpp"
 

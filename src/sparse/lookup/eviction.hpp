@@ -1,6 +1,6 @@
 #pragma once
 
-#include "sparse/lookup/messenger.hpp"
+#include "sparse/lookup/command_exchange.hpp"
 
 namespace roundel::sparse::detail {
 

@@ -5,7 +5,7 @@
 
 #include "sparse/lookup/context_state.hpp"
 #include "sparse/lookup/pooling.hpp"
-#include "sparse/lookup/supply.hpp"
+#include "sparse/lookup/lookup_server.hpp"
 
 namespace roundel::sparse::detail {
 

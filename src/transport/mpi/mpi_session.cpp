@@ -11,11 +11,11 @@
 #include <string>
 #include <vector>
 
-#include "status/supervisor.hpp"
+#include "status/status_event.hpp"
 #include "transport/mpi/exit_check.hpp"
 #include "transport/mpi/mpi_calls.hpp"
 #include "util/process.hpp"
-#include "util/reminder.hpp"
+#include "util/periodic_warning.hpp"
 
 namespace roundel::detail {
 namespace {

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "transport/shm/doorbell.hpp"
+#include "transport/shm/notifier.hpp"
 #include "transport/shm/pipe.hpp"
 
 namespace roundel::detail {

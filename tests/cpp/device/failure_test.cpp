@@ -3,7 +3,7 @@
 #include <latch>
 #include <thread>
 
-#include "device/cards.hpp"
+#include "device/gpus.hpp"
 #include "support/faulty_network.hpp"
 
 namespace roundel::test {

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "device/cards.hpp"
+#include "device/gpus.hpp"
 #include "support/values.hpp"
 
 namespace roundel::test {

@@ -1,5 +1,5 @@
 add_library(stand_in_calls OBJECT stand_in/call.cpp stand_in/launches.cpp stand_in/machine.cpp
-            stand_in/mail.cpp stand_in/nccl.cpp stand_in/runtime.cpp)
+            stand_in/mailbox.cpp stand_in/nccl.cpp stand_in/runtime.cpp)
 target_include_directories(stand_in_calls PUBLIC . ${PROJECT_SOURCE_DIR}/plugins)
 target_link_libraries(stand_in_calls PUBLIC roundel_kernels nccl_headers)
 

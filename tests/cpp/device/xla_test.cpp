@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "device/cards.hpp"
+#include "device/gpus.hpp"
 #include "roundel/roundel.hpp"
 #include "xla/handlers.hpp"
 

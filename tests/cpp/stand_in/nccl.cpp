@@ -6,7 +6,7 @@
 
 #include "stand_in/call.hpp"
 #include "stand_in/machine.hpp"
-#include "stand_in/mail.hpp"
+#include "stand_in/mailbox.hpp"
 
 namespace stand_in {
 namespace {

@@ -1,0 +1,82 @@
+#include "fused_view.hpp"
+
+namespace roundel::nccl {
+namespace {
+
+/// Packing and unpacking this much takes about as long as one more call of NCCL's.
+constexpr std::size_t kLargeBytes = 16 * detail::kMiB;
+
+/// Follows tensors for as long as each starts where the last one ended.
+template <class Byte>
+struct Stretch {
+  Byte* start = nullptr;
+
+  void extend(Byte* next, std::size_t offset) {
+    if (offset == 0) start = next;
+    const auto address = [](Byte* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); };
+    if (address(next) != address(start) + offset) start = nullptr;
+  }
+};
+
+template <class Byte>
+Byte* joint(std::span<const Parcel> parcels, Range range, Byte* (Parcel::*locate)(Range) const) {
+  Stretch<Byte> stretch;
+  for (std::size_t offset = 0; const Parcel& parcel : parcels) {
+    if (parcel.all().end < range.end) return nullptr;
+    stretch.extend((parcel.*locate)(range), offset);
+    offset += range.size() * parcel.element_size();
+  }
+  return stretch.start;
+}
+
+}  // namespace
+
+const std::byte* joint_input(std::span<const Parcel> parcels, Range range) {
+  return joint(parcels, range, &Parcel::contiguous_input);
+}
+
+std::byte* joint_output(std::span<const Parcel> parcels, Range range) {
+  return joint(parcels, range, &Parcel::contiguous_output);
+}
+
+Parcel::Parcel(const roundel_parcel& parcel, std::size_t element_size)
+    : pieces_(parcel.pieces, parcel.pieces + parcel.count), element_size_(element_size) {
+  ends_.reserve(pieces_.size());
+  for (const roundel_piece& piece : pieces_)
+    ends_.push_back(all().end + piece.bytes / element_size);
+}
+
+std::vector<Range> Parcel::windows(std::size_t most, std::size_t most_alone) const {
+  std::vector<Range> windows;
+  std::size_t done = 0;
+  const auto cut_until = [&](std::size_t end, std::size_t length) {
+    for (; done < end; done = windows.back().end)
+      windows.push_back(Range{done, end}.chunk(0, length));
+  };
+  for (std::size_t index = 0; index < pieces_.size(); ++index) {
+    const std::size_t bytes = pieces_[index].bytes;
+    if (bytes < std::min(kLargeBytes, most * element_size_)) continue;
+    cut_until(ends_[index] - bytes / element_size_, most);
+    cut_until(ends_[index], most_alone);
+  }
+  cut_until(all().end, most);
+  return windows;
+}
+
+const std::byte* Parcel::contiguous_input(Range range) const {
+  Stretch<const std::byte> stretch;
+  for_each(range, [&](const std::byte* input, std::byte*, std::size_t at, std::size_t) {
+    stretch.extend(input, at * element_size_);
+  });
+  return stretch.start;
+}
+
+std::byte* Parcel::contiguous_output(Range range) const {
+  Stretch<std::byte> stretch;
+  for_each(range, [&](const std::byte*, std::byte* output, std::size_t at, std::size_t) {
+    stretch.extend(output, at * element_size_);
+  });
+  return stretch.start;
+}
+
+}  // namespace roundel::nccl

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <optional>
+
+#include "event_pool.hpp"
+
+namespace roundel::nccl {
+
+/// The jobs that are in the private stream. Any thread may call it, with the card current.
+class Flights {
+ public:
+  Flights(Marks& marks, cudaStream_t stream) : marks_(marks), stream_(stream) {}
+
+  /// Call when all of the next job is in the stream.
+  void add();
+  /// Gives whether some are left.
+  bool retire();
+  /// Makes `stream` wait for the first `jobs`.
+  void follow(cudaStream_t stream, std::uint64_t jobs);
+
+  [[nodiscard]] std::uint64_t enqueued() const { return enqueued_; }
+  [[nodiscard]] std::uint64_t finished() const { return finished_; }
+
+ private:
+  struct Flight {
+    roundel_mark* end;
+    /// The many operations of a batch then cost their stream one wait.
+    std::optional<unsigned long long> last_follower{};
+  };
+
+  Marks& marks_;
+  cudaStream_t stream_;
+  std::mutex mutex_;
+  std::deque<Flight> flights_;
+  std::atomic<std::uint64_t> enqueued_{0};
+  std::atomic<std::uint64_t> finished_{0};
+};
+
+}  // namespace roundel::nccl

@@ -1,0 +1,108 @@
+#include "op_handle.hpp"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <mutex>
+#include <tuple>
+
+namespace roundel::tensorflow {
+namespace {
+
+using Name = std::tuple<std::string, std::vector<std::int32_t>, Kind>;
+
+constexpr std::size_t kFewestNamesToSweep = 1024;
+
+struct Table {
+  std::mutex mutex;
+  std::int64_t issued = 0;
+  std::map<std::vector<std::int32_t>, std::int64_t> unnamed_by_ranks;
+  std::map<std::int64_t, FlightPtr> unredeemed;
+  std::vector<FlightPtr> abandoned;
+  /// The last flight under each name.
+  std::map<Name, std::weak_ptr<const Flight>> latest;
+  std::size_t names_to_sweep = kFewestNamesToSweep;
+
+  void remember_name(const FlightPtr& flight) {
+    const Request& request = flight->request();
+    latest[{request.name, request.ranks, request.kind}] = flight;
+    if (latest.size() < names_to_sweep) return;
+    std::erase_if(latest, [](const auto& entry) { return entry.second.expired(); });
+    names_to_sweep = std::max(kFewestNamesToSweep, 2 * latest.size());
+  }
+};
+
+// Never destroyed, since TensorFlow drops tensors until the process ends.
+Table& table() {
+  static auto& instance = *new Table;
+  return instance;
+}
+
+/// TensorFlow would copy memory that is less aligned, and drop it at once.
+struct alignas(64) Ticket {
+  std::array<std::int64_t, 2> number_and_position{};
+
+  ~Ticket() {
+    const std::lock_guard lock(table().mutex);
+    if (auto entry = table().unredeemed.extract(number_and_position[0])) {
+      table().abandoned.push_back(std::move(entry.mapped()));
+    }
+  }
+};
+
+void drop_abandoned_flights_that_ended() {
+  std::vector<FlightPtr> flights;
+  {
+    const std::lock_guard lock(table().mutex);
+    flights.swap(table().abandoned);
+  }
+  std::erase_if(flights, [](const FlightPtr& flight) { return flight->ended(); });
+  if (flights.empty()) return;
+  const std::lock_guard lock(table().mutex);
+  table().abandoned.insert(table().abandoned.end(), flights.begin(), flights.end());
+}
+
+}  // namespace
+
+Reference issue_ticket(FlightPtr flight, std::optional<std::int64_t> position) {
+  drop_abandoned_flights_that_ended();
+  const auto ticket = std::make_shared<Ticket>();
+  auto& fields = ticket->number_and_position;
+  {
+    const std::lock_guard lock(table().mutex);
+    if (flight->request().name.empty()) {
+      position = ++table().unnamed_by_ranks[flight->request().ranks];
+    } else {
+      table().remember_name(flight);
+    }
+    fields = {++table().issued, position.value_or(0)};
+    table().unredeemed.emplace(fields[0], std::move(flight));
+  }
+  const std::int64_t length = std::ssize(fields);
+  return Reference::sharing({fields.data(), &length, 1, ROUNDEL_INT64, ROUNDEL_CPU, 0}, ticket);
+}
+
+std::int64_t unnamed_since(std::int64_t position, const std::vector<std::int32_t>& ranks) {
+  const std::lock_guard lock(table().mutex);
+  return table().unnamed_by_ranks[ranks] - position;
+}
+
+FlightPtr redeem(const Reference& ticket) {
+  const std::span<const std::int64_t> number = ticket.elements<std::int64_t>();
+  const std::lock_guard lock(table().mutex);
+  auto entry = table().unredeemed.extract(number.empty() ? 0 : number.front());
+  if (!entry) throw Failure(Code::InvalidArgument, "RoundelWait needs a ticket from RoundelStart");
+  return std::move(entry.mapped());
+}
+
+void await_turn(const Request& request) {
+  FlightPtr earlier;
+  {
+    const std::lock_guard lock(table().mutex);
+    const auto entry = table().latest.find({request.name, request.ranks, request.kind});
+    if (entry != table().latest.end()) earlier = entry->second.lock();
+  }
+  if (earlier) std::ignore = earlier->ends_within(std::chrono::nanoseconds::max());
+}
+
+}  // namespace roundel::tensorflow

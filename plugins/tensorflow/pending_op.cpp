@@ -1,0 +1,73 @@
+#include "pending_op.hpp"
+
+namespace roundel::tensorflow {
+namespace {
+
+std::vector<std::int64_t> splits_in(const std::vector<roundel_tensor>& inputs) {
+  if (inputs.size() != 2 || inputs[1].dtype != ROUNDEL_INT32 || inputs[1].ndim != 1) {
+    throw Failure(Code::InvalidArgument, "alltoall: splits must be a vector of integers");
+  }
+  const auto* const first = static_cast<const std::int32_t*>(inputs[1].data);
+  return {first, first + inputs[1].shape[0]};
+}
+
+}  // namespace
+
+Code code_for(roundel_status status) {
+  switch (status) {
+    case ROUNDEL_INVALID_ARGUMENT:
+    case ROUNDEL_DUPLICATE_NAME: return Code::InvalidArgument;
+    case ROUNDEL_MISMATCH:
+    case ROUNDEL_NOT_INITIALIZED: return Code::FailedPrecondition;
+    case ROUNDEL_OUT_OF_MEMORY: return Code::ResourceExhausted;
+    default: return Code::Unknown;
+  }
+}
+
+void require_ok(roundel_status status, const std::string& advice) {
+  if (status == ROUNDEL_OK) return;
+  throw Failure(code_for(status),
+                roundel_last_error() + (status == ROUNDEL_MISMATCH ? advice : ""));
+}
+
+Flight::Flight(Request request, const std::vector<roundel_tensor>& inputs,
+               std::vector<Reference> held, std::vector<Reference> outputs)
+    : request_(std::move(request)),
+      held_(std::move(held)),
+      outputs_(std::move(outputs)),
+      count_(static_cast<int>(inputs.size())) {
+  std::vector<roundel_tensor> views;
+  views.reserve(outputs_.size());
+  for (const Reference& output : outputs_) views.push_back(output.view());
+  const auto splits =
+      request_.kind == Kind::Alltoall ? splits_in(inputs) : std::vector<std::int64_t>{};
+  roundel_work* work = nullptr;
+  require_ok(request_.submit(inputs, views, splits, nullptr, &work));
+  work_.reset(work, roundel_work_free);
+}
+
+bool Flight::ends_within(std::chrono::nanoseconds time) const {
+  std::int32_t ended = 0;
+  // An error here comes again from deliver().
+  return roundel_work_wait_for(work_.get(), time.count(), &ended) != ROUNDEL_OK || ended != 0;
+}
+
+void Flight::deliver(Context* context) const {
+  require_ok(roundel_work_wait(work_.get(), nullptr), request_.advice);
+  for (int index = 0; index < count_; ++index) {
+    if (request_.keeps_shapes()) {
+      outputs_[index].make_output(context, index);
+    } else if (request_.kind == Kind::Alltoall && index == 1) {
+      const std::int64_t* splits = nullptr;
+      std::int32_t members = 0;
+      require_ok(roundel_work_received_splits(work_.get(), &splits, &members));
+      Reference::to_int32s({splits, splits + members}).make_output(context, index);
+    } else {
+      roundel_tensor output{};
+      require_ok(roundel_work_output(work_.get(), index, &output));
+      Reference::sharing(output, work_).make_output(context, index);
+    }
+  }
+}
+
+}  // namespace roundel::tensorflow

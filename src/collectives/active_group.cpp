@@ -1,0 +1,46 @@
+#include "collectives/active_group.hpp"
+
+#include <algorithm>
+
+namespace roundel::detail {
+namespace {
+
+Layout layout_of(const Layout& job, std::vector<int> ranks) {
+  for (int& rank : ranks) rank = job.host_of(rank);
+  return Layout(ranks);
+}
+
+}  // namespace
+
+Team::Team(const Host& host, std::vector<int> job_ranks)
+    : host_(host),
+      job_ranks_(std::move(job_ranks)),
+      layout_(layout_of(host.layout(), job_ranks_)),
+      rank_(rank_of(host.rank())) {
+  for (const int rank : layout_.ranks_beside(rank_)) {
+    neighbours_.push_back(host.layout().local_rank(job_rank(rank)));
+  }
+}
+
+int Team::rank_of(int job_rank) const {
+  return static_cast<int>(std::lower_bound(job_ranks_.begin(), job_ranks_.end(), job_rank) -
+                          job_ranks_.begin());
+}
+
+void Team::arrive() {
+  mark_ = ++next_mark_;
+  segment(local_rank()).mark.store(mark_);
+  arrived_ = 0;
+  for (int local = 0; local < local_size(); ++local) {
+    if (local != local_rank()) segment(local).doorbell.ring();
+  }
+}
+
+bool Team::have_all_arrived() {
+  for (; arrived_ < local_size(); ++arrived_) {
+    if (arrived_ != local_rank() && segment(arrived_).mark.load() < mark_) return false;
+  }
+  return true;
+}
+
+}  // namespace roundel::detail

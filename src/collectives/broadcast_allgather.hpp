@@ -1,0 +1,74 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <vector>
+
+#include "collectives/fused_view.hpp"
+#include "collectives/active_group.hpp"
+#include "transport/network.hpp"
+#include "transport/task.hpp"
+
+namespace roundel::detail {
+
+/// Copies bytes from some ranks to all: an allgather, or with one source a broadcast.
+///
+/// Each round, every source puts its next bytes on its host's *board*, which is the leader's slot.
+/// The leaders complete each other's boards, and all ranks copy from them.
+class Spread {
+ public:
+  struct Source {
+    /// Within the team.
+    int rank = 0;
+    /// In bytes. The inputs count only on that rank.
+    Pieces pieces{};
+  };
+
+  explicit Spread(Network& network) : network_(network) {}
+
+  /// All ranks give the same sources with the same sizes. They must outlive the task.
+  Task run(Team& team, std::vector<Source>& sources);
+
+ private:
+  static constexpr std::size_t kMaxDepth = 4;
+
+  /// What one source contributes to a round.
+  struct Cell {
+    const Source* source;
+    Range bytes;
+    std::size_t board_offset;
+  };
+
+  struct Round {
+    std::byte* board = nullptr;
+    /// By host.
+    std::vector<Cell> cells;
+    /// The host of all cells, or -1 if there are several.
+    int only_host = -1;
+    Transfers incoming;
+    Transfers outgoing;
+  };
+
+  void prepare(Team& team);
+  bool plan(Round& round, const std::vector<Source>& sources);
+  void write(const Round& round) const;
+  void read(const Round& round) const;
+  Task across_hosts(std::size_t step, std::size_t rounds);
+  void start_transfers(Round& round);
+  void forward(Round& round);
+  [[nodiscard]] int leader_of(int host) const {
+    return team_->job_rank(team_->layout().ranks_on(host).front());
+  }
+
+  Network& network_;
+  Team* team_ = nullptr;
+  int hosts_ = 0;
+  int own_host_ = 0;
+  std::size_t depth_ = 0;
+  std::size_t board_bytes_ = 0;
+  std::array<Round, kMaxDepth> rounds_;
+  /// How far the sources have been planned; those that are shorter have ended.
+  std::size_t planned_ = 0;
+};
+
+}  // namespace roundel::detail

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "collectives/fused_view.hpp"
+#include "collectives/active_group.hpp"
+#include "kernels/reducer.hpp"
+#include "transport/network.hpp"
+#include "transport/task.hpp"
+
+namespace roundel::detail {
+
+/// The middle step of an allreduce across hosts, between the ranks that have the same local rank.
+///
+/// Each host sums one share of the partial results, in host order, and sends it to the others. That
+/// moves as few bytes as a ring does, but no element's bits depend on its position.
+class Exchange {
+ public:
+  /// Chunks that may be under way at once.
+  static constexpr std::size_t kDepth = 4;
+
+  /// `capacity` is the largest partial result, in bytes.
+  Exchange(Network& network, const Host& host, std::size_t capacity);
+
+  void prepare(const Team& team, const Reduction& reduction);
+
+  // A chunk passes through these in order, and all hosts interleave the chunks in the same way.
+  /// Room for this host's partial result.
+  [[nodiscard]] std::byte* partial(std::size_t chunk) const;
+  /// `own` is this host's partial result. It is read until finish(), and never written.
+  void scatter(std::size_t chunk, const std::byte* own, std::size_t elements);
+  Task sum(std::size_t chunk, std::byte* result);
+  /// After this, `result` is whole, unless the chunk is direct.
+  Task finish(std::size_t chunk);
+  /// Every host gets all of a direct chunk, and folds it to wherever it is needed.
+  [[nodiscard]] bool is_direct(std::size_t chunk) const { return flights_[chunk % kDepth].direct; }
+  /// `elements` count from the start of this host's share.
+  void fold(std::size_t chunk, Range elements, std::span<std::byte* const> targets);
+
+  [[nodiscard]] std::shared_ptr<void> buffer_owner() const { return buffers_; }
+
+ private:
+  struct Flight {
+    std::size_t elements = 0;
+    const std::byte* own = nullptr;
+    bool direct = false;
+    Transfers incoming;
+    Transfers outgoing;
+  };
+
+  [[nodiscard]] Range share_of(const Flight& flight, int host) const;
+  [[nodiscard]] std::byte* inbox(std::size_t chunk, int host) const;
+  void for_other_hosts(auto&& visit) const;
+
+  Network& network_;
+  std::size_t capacity_;
+  std::size_t inbox_capacity_;
+  std::shared_ptr<SharedMemory> buffers_;
+  std::array<Flight, kDepth> flights_;
+
+  // The running batch.
+  const Team* team_ = nullptr;
+  int hosts_ = 0;
+  int own_host_ = 0;
+  std::optional<Reducer> reducer_;
+  std::size_t element_size_ = 1;
+  std::vector<const std::byte*> sources_;
+};
+
+}  // namespace roundel::detail

@@ -1,0 +1,257 @@
+#include "launcher/job/failure_tracker.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <sstream>
+#include <tuple>
+
+#include <boost/algorithm/string/trim.hpp>
+
+namespace roundel::launcher {
+namespace {
+
+using namespace std::chrono_literals;
+using detail::format_time;
+using detail::News;
+
+constexpr std::size_t kTailLength = 400;
+
+std::string describe_signal(int number) {
+  return fmt::format("signal {} ({})", number, strsignal(number));
+}
+
+std::string describe_silence(Time time) {
+  return fmt::format("has been silent for {}: its host is down or cut off, or its shim was killed",
+                     format_time(time));
+}
+
+/// A heading and its list become "heading: first; second".
+std::string on_one_line(const std::string& text) {
+  std::istringstream lines(text);
+  std::string joined;
+  for (std::string line; std::getline(lines >> std::ws, line);) {
+    if (!joined.empty()) joined += joined.ends_with(':') ? " " : "; ";
+    joined += boost::trim_right_copy(line);
+  }
+  return joined;
+}
+
+}  // namespace
+
+Roll::Roll(const Plan& plan, Time start_timeout)
+    : hosts_(plan.hosts),
+      start_timeout_(start_timeout),
+      peer_timeout_(plan.peer_timeout()),
+      heartbeat_period_(plan.heartbeat_period()) {
+  for (const int host : plan.host_of_ranks()) ranks_.emplace_back().host = host;
+}
+
+void Roll::take(const detail::Notice& notice, Time now) {
+  Rank& rank = ranks_.at(notice.rank);
+  rank.last_heard = now;
+  switch (notice.news) {
+    case News::Started: rank.started = true; return;
+    case News::Stopped:
+      rank.stopped_by = notice.value;
+      rank.stopped_for = 0s;
+      return;
+    case News::Stderr:
+      rank.stderr_tail += notice.text;
+      rank.stderr_tail.erase(0, std::max(rank.stderr_tail.size(), kTailLength) - kTailLength);
+      return;
+    case News::Exited:
+      rank.ended = true;
+      rank.status = notice.value;
+      last_to_exit_ = notice.rank;
+      if (notice.value != 0) return fail(rank);
+      if (rank.mpi == Mpi::Running)
+        fail(rank, "exited with status 0 in the middle of the job, without ending MPI");
+      return;
+    case News::Killed:
+      rank.ended = true;
+      rank.status = kSignalled + notice.value;
+      return fail(rank,
+                  fmt::format("was killed by {}{}", describe_signal(notice.value),
+                              notice.value == SIGKILL ? ", by someone or for lack of memory" : ""));
+    case News::Broken:
+      // The whole host is meant, whose first rank may have ended in good order.
+      for (Rank& other : ranks_) {
+        if (&other < &rank || other.host != rank.host || other.ended) continue;
+        other.ended = true;
+        other.status = notice.value;
+        return fail(other, other.started ? fmt::format("lost its host, which {}", notice.text)
+                                         : notice.text);
+      }
+      return;
+    default: return take_from_engine(rank, notice);
+  }
+}
+
+void Roll::take_from_engine(Rank& rank, const detail::Notice& notice) {
+  const int named = notice.value >= 0 && notice.value < std::ssize(ranks_) ? notice.value : -1;
+  switch (notice.news) {
+    case News::StartingMpi: rank.mpi = Mpi::Starting; return;
+    case News::LeftMpi: rank.mpi = Mpi::Left; return;
+    case News::InMpi:
+      rank.mpi = Mpi::Running;
+      // It has got over what went wrong before.
+      if (failed_) return;
+      rank.blames = -1;
+      rank.trouble = 0;
+      return;
+    case News::Deed: rank.deed = notice.text; return note_trouble(rank);
+    case News::Exiting:
+      rank.status = notice.value;
+      if (notice.value != 0) fail(rank);
+      return;
+    case News::CutShort:
+      if (named < 0 || named == notice.rank) return;
+      rank.blames = named;
+      return note_trouble(ranks_[named]);
+    case News::Lost:
+      rank.blames = named < 0 ? notice.rank : named;
+      rank.loss = notice.text;
+      note_trouble(ranks_[rank.blames]);
+      return fail(rank);
+    default: return;
+  }
+}
+
+void Roll::tick(Time now) {
+  const Time elapsed = now - std::exchange(now_, now);
+  const auto any = [&](auto holds) { return std::any_of(ranks_.begin(), ranks_.end(), holds); };
+  const bool one_starts_mpi = any([](const Rank& rank) { return rank.mpi == Mpi::Starting; });
+  // A job that is suspended as a whole has nobody to blame.
+  const bool one_runs = any([](const Rank& rank) { return rank.stopped_by == 0; });
+  for (Rank& rank : ranks_) {
+    if (rank.stopped_by != 0 && one_runs) rank.stopped_for += elapsed;
+    if (rank.failed) continue;
+    if (rank.ended) {
+      if (one_starts_mpi && rank.mpi == Mpi::Untouched) {
+        fail(rank, "exited with status 0 without calling init(), in which other ranks wait for it");
+      }
+    } else if (!rank.started) {
+      if (start_timeout_ > 0s && now > start_timeout_) {
+        fail(rank, fmt::format("did not start within {} (--start-timeout): ssh gets no answer from "
+                               "the host, or the host cannot connect back to this one",
+                               format_time(start_timeout_)));
+      }
+    } else if (peer_timeout_ > 0s &&
+               std::max(now - rank.last_heard, rank.stopped_for) > peer_timeout_) {
+      fail(rank);
+    }
+  }
+}
+
+void Roll::take_end_of_mpiexec(int status) {
+  if (failed_ || all_have_ended()) return;
+  failed_ = true;
+  // A rank of a program that starts MPI by itself has left, and Hydra has killed the others.
+  if (status == 0 && last_to_exit_ >= 0) {
+    return fail(ranks_[last_to_exit_],
+                "exited with status 0, and mpiexec then ended the other ranks");
+  }
+  mpiexec_status_ = status;
+}
+
+bool Roll::all_have_started() const {
+  return std::all_of(ranks_.begin(), ranks_.end(), [](const Rank& rank) { return rank.started; });
+}
+
+bool Roll::all_have_ended() const {
+  return std::all_of(ranks_.begin(), ranks_.end(), [](const Rank& rank) { return rank.ended; });
+}
+
+bool Roll::expects_last_words() const {
+  return std::any_of(ranks_.begin(), ranks_.end(), [](const Rank& rank) {
+    return rank.started && !rank.ended && rank.status != 0 && rank.stopped_by == 0;
+  });
+}
+
+bool Roll::expects_status() const {
+  const int named = culprit();
+  if (named < 0 || ranks_[named].status || ranks_[named].failed) return false;
+  return std::all_of(ranks_.begin(), ranks_.end(),
+                     [](const Rank& rank) { return rank.loss.empty(); });
+}
+
+void Roll::note_trouble(Rank& rank) {
+  if (rank.trouble == 0) rank.trouble = ++troubles_;
+}
+
+void Roll::fail(Rank& rank, std::string fault) {
+  failed_ = rank.failed = true;
+  if (rank.fault.empty()) rank.fault = std::move(fault);
+  note_trouble(rank);
+}
+
+bool Roll::is_silent(const Rank& rank) const {
+  return !rank.ended && now_ - rank.last_heard > 4 * heartbeat_period_;
+}
+
+int Roll::culprit() const {
+  std::vector<int> accusers(ranks_.size());
+  for (const Rank& rank : ranks_) {
+    if (rank.failed && rank.blames >= 0) ++accusers[rank.blames];
+  }
+  // First come the ranks that blame nobody. If all do, as across a broken link, the majority wins.
+  const auto order = [&](int index) {
+    const bool blames = ranks_[index].blames >= 0;
+    return std::tuple(blames, blames ? -accusers[index] : 0, ranks_[index].trouble);
+  };
+  // MPI may give a connection up before the peer timeout, and does not say whose.
+  const bool is_broken = std::any_of(ranks_.begin(), ranks_.end(),
+                                     [](const Rank& rank) { return !rank.loss.empty(); });
+  int first = -1;
+  for (int index = 0; index < std::ssize(ranks_); ++index) {
+    const Rank& rank = ranks_[index];
+    if (!rank.failed && accusers[index] == 0 && !(is_broken && is_silent(rank))) continue;
+    if (first < 0 || order(index) < order(first)) first = index;
+  }
+  // Which rank of a lost host was heard last is chance.
+  while (first > 0 && ranks_[first].fault.empty() && ranks_[first - 1].host == ranks_[first].host &&
+         is_silent(ranks_[first]) && ranks_[first - 1].started && is_silent(ranks_[first - 1])) {
+    --first;
+  }
+  return first;
+}
+
+std::string Roll::cause_for(const Rank& rank) const {
+  if (!rank.fault.empty() && rank.loss.empty()) return rank.fault;
+  if (rank.stopped_by != 0) {
+    return fmt::format("was stopped by {}, and stayed so", describe_signal(rank.stopped_by));
+  }
+  if (is_silent(rank)) return describe_silence(now_ - rank.last_heard);
+  for (const Rank& other : ranks_) {
+    if (!other.loss.empty() && &ranks_[other.blames] == &rank) return "was lost: " + other.loss;
+  }
+  if (!rank.deed.empty()) return rank.deed;
+  if (rank.status.value_or(0) != 0) return fmt::format("exited with status {}", *rank.status);
+  return fmt::format("{} while other ranks still communicated",
+                     rank.status ? "exited with status 0" : "called shutdown()");
+}
+
+Verdict Roll::verdict() const {
+  if (mpiexec_status_) {
+    return {std::max(*mpiexec_status_, 1),
+            {fmt::format("mpiexec ended with status {} {}", *mpiexec_status_,
+                         all_have_started()
+                             ? "while ranks were running: one called MPI_Abort, or a process of "
+                               "the launcher was killed"
+                             : "before all ranks had started; its own words are above")}};
+  }
+  const int index = culprit();
+  const Rank& rank = ranks_[index];
+  const std::string cause = on_one_line(cause_for(rank));
+  Verdict verdict{std::max(rank.status.value_or(1), 1), {}, hosts_[rank.host].name};
+  const std::string tail = boost::trim_copy(rank.stderr_tail);
+  if (cause.starts_with("exited") && rank.status != 0 && !tail.empty()) {
+    verdict.lines.push_back(
+        fmt::format("rank {} last wrote: {}", index, tail.substr(tail.find_last_of("\r\n") + 1)));
+  }
+  verdict.lines.push_back(
+      fmt::format("rank {} on host {} failed first: it {}", index, hosts_[rank.host].name, cause));
+  return verdict;
+}
+
+}  // namespace roundel::launcher

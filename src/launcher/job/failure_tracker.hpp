@@ -1,0 +1,89 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/process/job_spec.hpp"
+#include "status/status_event.hpp"
+
+namespace roundel::launcher {
+
+struct Verdict {
+  int status;
+  std::vector<std::string> lines;
+  /// Of the rank that is named, if any.
+  std::string host{};
+};
+
+/// What is known of each rank, and so whether the job has failed and whose doing that is. It has no
+/// I/O and no clock.
+///
+/// The first rank to end is often only a victim: when one leaves, the others' operations fail, and
+/// they may be quicker to exit. So engines say who has cut them short, and that one is named.
+class Roll {
+ public:
+  /// Times count from the start of the job. A timeout of zero means never.
+  Roll(const Plan& plan, Time start_timeout);
+
+  void take(const detail::Notice& notice, Time now);
+  void tick(Time now);
+  void take_end_of_mpiexec(int status);
+
+  [[nodiscard]] bool has_failed() const { return failed_; }
+  [[nodiscard]] bool all_have_started() const;
+  [[nodiscard]] bool all_have_ended() const;
+  /// Whether a rank may yet say something that matters: one that runs, and is not on its way out.
+  [[nodiscard]] bool expects_last_words() const;
+  /// Whether the rank to be named has left the others, but not yet given its status.
+  [[nodiscard]] bool expects_status() const;
+  /// Only after a failure.
+  [[nodiscard]] Verdict verdict() const;
+
+ private:
+  enum class Mpi { Untouched, Starting, Running, Left };
+
+  struct Rank {
+    int host = 0;
+    bool started = false;
+    bool ended = false;
+    Mpi mpi = Mpi::Untouched;
+    Time last_heard{};
+    int stopped_by = 0;
+    Time stopped_for{};
+    /// Known from the moment that it begins to exit.
+    std::optional<int> status;
+    /// What it did wrong, where the status does not say.
+    std::string fault;
+    std::string deed;
+    std::string stderr_tail;
+    /// The rank that has made it fail, or -1.
+    int blames = -1;
+    /// Why its engine gave up.
+    std::string loss;
+    /// Its place among the ranks that have shown trouble, or 0.
+    int trouble = 0;
+    bool failed = false;
+  };
+
+  void take_from_engine(Rank& rank, const detail::Notice& notice);
+  void note_trouble(Rank& rank);
+  void fail(Rank& rank, std::string fault = {});
+  [[nodiscard]] bool is_silent(const Rank& rank) const;
+  [[nodiscard]] int culprit() const;
+  [[nodiscard]] std::string cause_for(const Rank& rank) const;
+
+  std::vector<Host> hosts_;
+  Time start_timeout_;
+  Time peer_timeout_;
+  Time heartbeat_period_;
+  std::vector<Rank> ranks_;
+  Time now_{};
+  int troubles_ = 0;
+  int last_to_exit_ = -1;
+  bool failed_ = false;
+  /// Set if it ended before the ranks did.
+  std::optional<int> mpiexec_status_;
+};
+
+}  // namespace roundel::launcher

@@ -1,0 +1,83 @@
+#include "launcher/process/process_reaper.hpp"
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <charconv>
+#include <fstream>
+#include <sstream>
+
+namespace roundel::launcher {
+namespace {
+
+using namespace std::chrono_literals;
+
+void kill_children() {
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
+    const std::string name = entry.path().filename();
+    pid_t process = 0;
+    if (std::from_chars(name.data(), name.data() + name.size(), process).ec != std::errc{})
+      continue;
+    std::ostringstream contents;
+    contents << std::ifstream(entry.path() / "stat").rdbuf();
+    // The state and the parent follow the program's name, which may hold anything.
+    const std::string stat = contents.str();
+    std::istringstream fields(stat.substr(stat.rfind(')') + 1));
+    char state = 0;
+    pid_t parent = 0;
+    if (fields >> state >> parent && parent == getpid()) kill(process, SIGKILL);
+  }
+}
+
+/// Orphans become this process's children, so they go generation by generation.
+void end_descendants(Signals& deaths, Time respite) {
+  // One that is stuck in a driver, or belongs to another user, must not hold the launcher.
+  constexpr Time kHopeless = 5s;
+  for (const Time start = detail::steady_time();;) {
+    pid_t reaped = 0;
+    while ((reaped = waitpid(-1, nullptr, WNOHANG)) > 0) deaths.next();
+    const Time waited = detail::steady_time() - start;
+    if (reaped < 0 || waited > kHopeless) return;
+    if (waited >= respite) kill_children();
+    await({deaths.descriptor()}, 20ms);
+    deaths.next();
+  }
+}
+
+/// Reaps orphans as well.
+std::optional<int> await_end(pid_t child, Descriptor& lifeline, Signals& deaths, Time patience) {
+  ListeningClock clock;
+  for (Time last_heard{}; lifeline.is_open();) {
+    clock.await({lifeline.number(), deaths.descriptor()});
+    deaths.next();
+    for (;;) {
+      siginfo_t ended{};
+      if (waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) != 0 || ended.si_pid == 0) break;
+      const std::optional<int> status = status_of(ended.si_pid);
+      if (ended.si_pid == child) return status;
+    }
+    for (const char byte : lifeline.read_some()) {
+      last_heard = clock.now();
+      if (byte != kHeartbeat) kill(child, byte);
+    }
+    if (patience > 0ns && clock.now() - last_heard > patience) break;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+int keep(const Keeping& keeping, Descriptor lifeline) {
+  const Signals unheeded(signals_for_ranks());
+  Signals deaths({SIGCHLD});
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  const pid_t child = spawn(keeping.command, keeping.inheritance);
+  const std::optional<int> status = await_end(child, lifeline, deaths, keeping.patience);
+  if (!status) kill(child, SIGKILL);
+  end_descendants(deaths, keeping.respite);
+  return status.value_or(kSignalled + SIGKILL);
+}
+
+}  // namespace roundel::launcher

@@ -1,0 +1,107 @@
+// Keeps a host's folder in memory for as long as an elastic job lives. Its input is a lifeline, and
+// it answers each byte there with a heartbeat.
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "launcher/process/process_reaper.hpp"
+#include "launcher/shim/roles.hpp"
+#include "util/fail.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+using namespace std::chrono_literals;
+namespace fs = std::filesystem;
+
+/// Closed unless it is a folder of this user's alone.
+Descriptor open_own(const fs::path& folder) {
+  Descriptor opened(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
+  struct stat status{};
+  const bool is_own = opened.is_open() && fstat(opened.number(), &status) == 0 &&
+                      status.st_uid == geteuid() && (status.st_mode & (S_IRWXG | S_IRWXO)) == 0 &&
+                      status.st_nlink > 0;
+  return is_own ? std::move(opened) : Descriptor();
+}
+
+/// Ranks that are being killed may still add files.
+void remove_folder(const fs::path& folder) {
+  std::error_code error;
+  for (int attempt = 0; attempt < 50; ++attempt) {
+    fs::remove_all(folder, error);
+    if (!error) return;
+    await({}, 20ms);
+  }
+}
+
+/// An earlier warden of this job may have left the folder, or be about to remove it.
+Descriptor claim(const fs::path& folder) {
+  for (int attempt = 0; attempt < 3; ++attempt) {
+    if (mkdir(folder.c_str(), S_IRWXU) != 0 && errno != EEXIST)
+      fail_with_errno(fmt::format("cannot make '{}'", folder.string()));
+    Descriptor lock = open_own(folder);
+    if (lock.is_open() && flock(lock.number(), LOCK_EX) == 0 && open_own(folder).is_open())
+      return lock;
+  }
+  detail::fail(ErrorCode::System, "'{}' is not this user's own folder", folder.string());
+}
+
+/// Those whose wardens were killed, and whose ranks have gone.
+void remove_abandoned_beside(const fs::path& own) {
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(own.parent_path(), ignored)) {
+    if (!entry.path().string().starts_with(Plan::kMemoryPrefix)) continue;
+    const Descriptor lock = open_own(entry.path());
+    if (lock.is_open() && flock(lock.number(), LOCK_EX | LOCK_NB) == 0)
+      fs::remove_all(entry.path(), ignored);
+  }
+}
+
+void listen(const fs::path& folder, Time patience) {
+  Descriptor lifeline(STDIN_FILENO);
+  ListeningClock clock;
+  std::string world;
+  for (Time last_heard{}, last_said{}; lifeline.is_open();) {
+    const std::string bytes = lifeline.read_some();
+    for (const char byte : bytes) {
+      if (std::isdigit(static_cast<unsigned char>(byte)) != 0) world += byte;
+      if (byte != '\n') continue;
+      Descriptor::open(folder / ("leave-" + std::exchange(world, {})), O_WRONLY | O_CREAT);
+    }
+    if (!bytes.empty()) last_heard = clock.now();
+    // Only by writing does it learn that a connection which was cut has been closed.
+    if (!bytes.empty() || last_said == 0s || clock.now() - last_said > 1s) {
+      if (!write_all(STDOUT_FILENO, {&kHeartbeat, 1})) return;
+      last_said = clock.now() + 1ns;
+    }
+    if (patience > 0s && clock.now() - last_heard > patience) return;
+    clock.await({lifeline.number()});
+  }
+}
+
+}  // namespace
+
+int keep_memory(const std::string& token, Time patience) {
+  // It must outlive a launcher that is killed, to clean up.
+  prctl(PR_SET_PDEATHSIG, 0);
+  const Signals unheeded(signals_for_ranks());
+  if (token.find('/') != std::string::npos) detail::refuse("'{}' is not a token", token);
+  const fs::path folder = Plan::kMemoryPrefix + token;
+  const Descriptor lock = claim(folder);
+  remove_abandoned_beside(folder);
+  try {
+    listen(folder, patience);
+  } catch (const Error&) {
+    remove_folder(folder);
+    throw;
+  }
+  remove_folder(folder);
+  return 0;
+}
+
+}  // namespace roundel::launcher

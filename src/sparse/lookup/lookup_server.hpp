@@ -1,0 +1,41 @@
+#pragma once
+
+#include "sparse/lookup/command_exchange.hpp"
+
+namespace roundel::sparse::detail {
+
+/// The owner's side of a lookup.
+class Supply {
+ public:
+  /// Counts and inserts the keys of dynamic tables.
+  explicit Supply(Inbox inbox);
+
+  [[nodiscard]] const Inbox& inbox() const { return inbox_; }
+  /// For each external table, the positions that any rank has asked for.
+  [[nodiscard]] std::vector<Tensor> wanted() const;
+  /// Takes the rows at those positions, which must outlive this.
+  void take_external_rows(const std::vector<Tensor>& rows);
+  /// Valid until a table changes.
+  [[nodiscard]] const float* row(std::size_t table, std::int64_t key) const;
+
+  /// Sends each rank its rows, table by table, and gives the `expected` floats that come back. This
+  /// rank's own are left out unless `to_self`.
+  [[nodiscard]] Tensor exchange_rows(const Engine& engine, std::size_t expected,
+                                     bool to_self) const;
+
+ private:
+  struct External {
+    std::vector<std::int64_t> positions;
+    boost::unordered_flat_map<std::int64_t, std::size_t> index_of_key;
+    const float* rows = nullptr;
+  };
+
+  void count_sightings(std::size_t table) const;
+  /// Replicas get all keys in order to count them, but each rank reads its own.
+  [[nodiscard]] std::span<const std::int64_t> asked_by(int rank, std::size_t table) const;
+
+  Inbox inbox_;
+  std::vector<External> externals_;
+};
+
+}  // namespace roundel::sparse::detail
