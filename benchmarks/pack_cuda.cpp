@@ -47,8 +47,8 @@ int run(int repeats, const std::vector<std::string>& counts) {
     const std::size_t bytes = std::stoul(count) * sizeof(float);
     pieces.push_back({allocate(bytes, mark_of(pieces.size())), allocate(bytes, 0), bytes});
   }
-  const Parcel parcel({pieces.data(), pieces.size()}, 1);
-  const std::size_t bytes = parcel.all().size();
+  const FusedView fused({pieces.data(), pieces.size()}, 1);
+  const std::size_t bytes = fused.all().size();
   std::byte* const buffer = allocate(bytes, 0);
   std::byte* const other = allocate(bytes, 0);
   Packer packer;
@@ -60,11 +60,11 @@ int run(int repeats, const std::vector<std::string>& counts) {
        }},
       {"pack",
        [&] {
-         packer.gather(parcel, parcel.all(), buffer);
+         packer.gather(fused, fused.all(), buffer);
          packer.launch_in(nullptr);
        }},
       {"unpack", [&] {
-         packer.scatter(buffer, parcel, parcel.all());
+         packer.scatter(buffer, fused, fused.all());
          packer.launch_in(nullptr);
        }}};
   std::vector<std::vector<double>> times(contenders.size());

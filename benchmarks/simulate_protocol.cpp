@@ -2,7 +2,7 @@
 //
 // Runs one Negotiator for each of 8 to 4096 simulated ranks through a step of named allreduces, and
 // prints the busiest rank's control work as JSON. Fails if that grows faster than log N.
-// The protocol's code is real. Clocks and links are simulated, and no tensor or pulse moves.
+// The protocol's code is real. Clocks and links are simulated, and no tensor or heartbeat moves.
 
 #include <algorithm>
 #include <bit>
@@ -43,7 +43,7 @@ constexpr int kTicksBetweenHosts = 5;
 constexpr Time kUptime = 24h;
 
 /// The criterion: at every N, a count is at most its value at 8 ranks times log N / log 8. Chance
-/// decides which votes share a message, so a tenth more is let through.
+/// decides which ready requests share a message, so a tenth more is let through.
 constexpr double growth_limit(unsigned ranks) {
   return 1.1 * std::countr_zero(ranks) / std::countr_zero(kFewestRanks);
 }
@@ -94,8 +94,8 @@ class Step {
     for (int index = 0; index < kOperations; ++index) {
       const Signature signature{{Collective::Allreduce, ReduceOp::Average},
                                 {{DType::Float32, {256, 512}}}};
-      votes_.push_back({fmt::format("gradient.layer{}.weight", index), signature});
-      index_of_[votes_.back().key] = index;
+      ready_requests_.push_back({fmt::format("gradient.layer{}.weight", index), signature});
+      index_of_[ready_requests_.back().key] = index;
     }
     // NOLINTNEXTLINE(bugprone-random-generator-seed): the counts must repeat
     std::mt19937 random(kSeed);
@@ -121,7 +121,7 @@ class Step {
     for (int rank = 0; rank < tree_.size(); ++rank) {
       const Rank& self = ranks_[rank];
       require(self.decided == kOperations, "rank {} took {} decisions", rank, self.decided);
-      require(self.negotiator.open_ballots() == 0, "rank {} still has open ballots", rank);
+      require(self.negotiator.pending_count() == 0, "rank {} still has open ballots", rank);
     }
   }
 
@@ -182,9 +182,9 @@ class Step {
 
   void feed(Negotiator& negotiator, const Input& input, Traffic& traffic) const {
     if (input.from == input.to) {
-      Vote vote = votes_[input.index];
-      vote.last = {kUptime + input.tick * kTick, input.to};
-      negotiator.vote(std::move(vote));
+      ReadyRequest ready_request = ready_requests_[input.index];
+      ready_request.last = {kUptime + input.tick * kTick, input.to};
+      negotiator.mark_ready(std::move(ready_request));
     } else {
       traffic.count(messages_[input.index]);
       negotiator.receive(input.from, messages_[input.index]);
@@ -226,7 +226,7 @@ class Step {
 
   Layout layout_;
   Tree tree_;
-  std::vector<Vote> votes_;
+  std::vector<ReadyRequest> ready_requests_;
   std::unordered_map<std::string, int> index_of_;
   std::deque<Rank> ranks_;
   /// By tick.

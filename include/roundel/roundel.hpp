@@ -31,8 +31,8 @@ ROUNDEL_API bool is_initialized() noexcept;
 
 /// Ends the job's engines: operations that not all ranks have submitted fail on every rank. Also
 /// runs at exit. All ranks may call init() again afterwards.
-/// The other ranks' errors say "shut down by rank N, which" and then `deed`, such as "ran dry".
-ROUNDEL_API void shutdown(std::string_view deed = {});
+/// The other ranks' errors say "shut down by rank N, which" and then `reason`, such as "ran dry".
+ROUNDEL_API void shutdown(std::string_view reason = {});
 
 ROUNDEL_API std::string_view version() noexcept;
 

@@ -5,7 +5,7 @@
 #include "device_context.hpp"
 
 struct roundel_card {  // NOLINT(readability-identifier-naming): the C header names it.
-  std::shared_ptr<roundel::nccl::Card> card;
+  std::shared_ptr<roundel::nccl::DeviceContext> gpu;
 };
 
 namespace roundel::nccl {
@@ -28,61 +28,61 @@ roundel_status guarded(auto&& body) noexcept {
 
 roundel_status on(roundel_card* handle, auto&& body) noexcept {
   return guarded([&] {
-    const OnCard on_card(handle->card->index());
-    body(*handle->card);
+    const OnGpu on_gpu(handle->gpu->index());
+    body(*handle->gpu);
   });
 }
 
 roundel_status open(std::int32_t index, std::uint64_t buffer_bytes, roundel_card** handle,
                     roundel_token* identity) {
   return guarded([&] {
-    const OnCard on_card(index);
+    const OnGpu on_gpu(index);
     Library::get();
-    auto card = std::make_shared<Card>(index, buffer_bytes);
-    *identity = card->identity();
-    *handle = new roundel_card{std::move(card)};
+    auto gpu = std::make_shared<DeviceContext>(index, buffer_bytes);
+    *identity = gpu->identity();
+    *handle = new roundel_card{std::move(gpu)};
   });
 }
 
 void close(roundel_card* handle) {
   const std::unique_ptr<roundel_card> owner(handle);
-  on(handle, [&](Card&) { handle->card.reset(); });
+  on(handle, [&](DeviceContext&) { handle->gpu.reset(); });
 }
 
 roundel_status mark(roundel_card* handle, void* stream, roundel_mark** result) {
   return on(handle,
-            [&](Card& card) { *result = card.marks().record(static_cast<cudaStream_t>(stream)); });
+            [&](DeviceContext& gpu) { *result = gpu.event_pool().record(static_cast<cudaStream_t>(stream)); });
 }
 
 void drop_mark(roundel_card* handle, roundel_mark* mark) {
-  handle->card->marks().recycle({&mark, 1});
+  handle->gpu->event_pool().recycle({&mark, 1});
 }
 
 roundel_status follow(roundel_card* handle, void* stream, std::uint64_t jobs) {
   return on(handle,
-            [&](Card& card) { card.flights().follow(static_cast<cudaStream_t>(stream), jobs); });
+            [&](DeviceContext& gpu) { gpu.pending_jobs().follow(static_cast<cudaStream_t>(stream), jobs); });
 }
 
 roundel_status allocate(roundel_card* handle, std::uint64_t bytes, void** data) {
-  return on(handle, [&](Card& card) { *data = card.allocate(bytes); });
+  return on(handle, [&](DeviceContext& gpu) { *data = gpu.allocate(bytes); });
 }
 
 void release(roundel_card* handle, void* data, void* const* stream) {
-  on(handle, [&](Card& card) { card.release(data, stream); });
+  on(handle, [&](DeviceContext& gpu) { gpu.release(data, stream); });
 }
 
 roundel_status start(roundel_card* handle, const roundel_job* job) {
-  return guarded([&] { handle->card->worker().start(*job); });
+  return guarded([&] { handle->gpu->worker().start(*job); });
 }
 
 roundel_status poll(roundel_card* handle, std::uint64_t* enqueued, std::uint64_t* finished) {
-  *finished = handle->card->flights().finished();
-  *enqueued = handle->card->flights().enqueued();
-  return guarded([&] { handle->card->worker().check_health(); });
+  *finished = handle->gpu->pending_jobs().finished();
+  *enqueued = handle->gpu->pending_jobs().enqueued();
+  return guarded([&] { handle->gpu->worker().check_health(); });
 }
 
 void abort(roundel_card* handle) {
-  guarded([&] { handle->card->abort(); });
+  guarded([&] { handle->gpu->abort(); });
 }
 
 constexpr roundel_backend kBackend{sizeof(roundel_backend),

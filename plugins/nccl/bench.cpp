@@ -1,4 +1,4 @@
-// roundel-bench's card, with NCCL used as a program would use it directly.
+// roundel-bench's GPU, with NCCL used as a program would use it directly.
 
 #include "bench/gpu.hpp"
 #include "cuda.hpp"
@@ -22,16 +22,16 @@ class CudaGpu final : public bench::Gpu {
  public:
   CudaGpu(int rank, int ranks, int local_rank, void (*share)(void*, int))
       : rank_(rank), ranks_(ranks), share_(share) {
-    int cards = 0;
-    check(cudaGetDeviceCount(&cards), "counting the cards");
-    card_ = local_rank % cards;
-    check(cudaSetDevice(card_), "cudaSetDevice");
+    int gpus = 0;
+    check(cudaGetDeviceCount(&gpus), "counting the cards");
+    gpu_ = local_rank % gpus;
+    check(cudaSetDevice(gpu_), "cudaSetDevice");
     check(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, 0), "cudaStreamCreate");
   }
 
   Tensor allocate(std::size_t elements, DType dtype) override {
     Tensor tensor{
-        nullptr, dtype, {static_cast<std::int64_t>(elements)}, {DeviceType::Cuda, card_, stream_}};
+        nullptr, dtype, {static_cast<std::int64_t>(elements)}, {DeviceType::Cuda, gpu_, stream_}};
     check(cudaMalloc(&tensor.data, byte_size(tensor)), "cudaMalloc");
     tensor.owner = {tensor.data, cudaFree};
     check(cudaMemsetAsync(tensor.data, 0, byte_size(tensor), stream_), "cudaMemsetAsync");
@@ -94,7 +94,7 @@ class CudaGpu final : public bench::Gpu {
   int rank_;
   int ranks_;
   void (*share_)(void*, int);
-  int card_ = 0;
+  int gpu_ = 0;
   cudaStream_t stream_ = nullptr;
   ncclComm_t comm_ = nullptr;
 };

@@ -10,11 +10,11 @@
 
 namespace roundel::nccl {
 
-/// Where the collectives of a team run.
-struct Team {
+/// Where the collectives of a group run.
+struct ActiveGroup {
   const Communicator& communicator;
   cudaStream_t stream;
-  /// The fusion buffer, which all teams share. It is as long on all ranks.
+  /// The fusion buffer, which all groups share. It is as long on all ranks.
   std::span<std::byte> buffer;
   bool reproducible;
 
@@ -33,24 +33,24 @@ struct Reduction {
   const double* weight = nullptr;
 };
 
-/// The elements in each of `cells` equal, aligned parts of `bytes`.
-std::size_t cell_length(std::size_t bytes, std::size_t cells, std::size_t element_size);
+/// The elements in each of `regions` equal, aligned parts of `bytes`.
+std::size_t region_length(std::size_t bytes, std::size_t regions, std::size_t element_size);
 
 // These enqueue a job of that kind; see roundel/backend.h.
-void allreduce(const Team& team, const Reduction& reduction, const Parcel& parcel);
-void adasum(const Team& team, const Reduction& reduction, const Parcel& parcel,
+void allreduce(const ActiveGroup& group, const Reduction& reduction, const FusedView& fused);
+void adasum(const ActiveGroup& group, const Reduction& reduction, const FusedView& fused,
             std::span<const int> positions);
-void reducescatter(const Team& team, const Reduction& reduction, std::span<const Parcel> shares);
-void spread(const Team& team, std::span<const Parcel> sources);
-void alltoall(const Team& team, std::span<const Parcel> outgoing, std::span<const Parcel> incoming);
+void reducescatter(const ActiveGroup& group, const Reduction& reduction, std::span<const FusedView> shares);
+void broadcast_allgather(const ActiveGroup& group, std::span<const FusedView> sources);
+void alltoall(const ActiveGroup& group, std::span<const FusedView> outgoing, std::span<const FusedView> incoming);
 
 /// Bytes to and from one rank.
-struct Trade {
+struct SendRecv {
   std::span<const std::byte> outgoing{};
   std::span<std::byte> incoming{};
 };
 
-/// `trades` are by rank.
-void trade(const Team& team, std::span<const Trade> trades);
+/// `transfers` are by rank.
+void send_recv(const ActiveGroup& group, std::span<const SendRecv> transfers);
 
 }  // namespace roundel::nccl

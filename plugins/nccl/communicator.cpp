@@ -5,7 +5,7 @@
 
 namespace roundel::nccl {
 
-void Communicator::invite(roundel_token& invitation) {
+void Communicator::create_unique_id(roundel_token& invitation) {
   ncclUniqueId id{};
   Library::get().check(Library::get().unique_id(&id), "ncclGetUniqueId");
   invitation = std::bit_cast<roundel_token>(id);
@@ -29,7 +29,7 @@ void Communicator::disconnect() {
 
 void Communicator::check() const { static_cast<void>(in_progress("the background")); }
 
-void Communicator::group(
+void Communicator::run_grouped(
     std::string_view what,
     const std::function<ncclResult_t(const Library&, ncclComm_t)>& calls) const {
   nccl_.check(nccl_.group_start(), what);

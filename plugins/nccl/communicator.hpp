@@ -14,7 +14,7 @@ class Communicator {
   /// Called while NCCL is in progress. It may throw.
   using Pause = std::function<void()>;
 
-  static void invite(roundel_token& invitation);
+  static void create_unique_id(roundel_token& invitation);
 
   Communicator(int rank, int size, Pause pause)
       : rank_(rank), size_(size), pause_(std::move(pause)) {}
@@ -30,7 +30,7 @@ class Communicator {
 
   /// `calls(nccl, comm)` gives the result of its last call. All are in their stream on return, so
   /// that a kernel or an event may follow.
-  void group(std::string_view what,
+  void run_grouped(std::string_view what,
              const std::function<ncclResult_t(const Library&, ncclComm_t)>& calls) const;
 
   [[nodiscard]] int rank() const { return rank_; }

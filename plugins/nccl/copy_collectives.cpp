@@ -1,5 +1,5 @@
 // The collectives that only move bytes. What is one stretch of memory goes to NCCL where it lies,
-// and the rest through cells of the buffer. Ranks may differ in that, and still make the same
+// and the rest through regions of the buffer. Ranks may differ in that, and still make the same
 // calls.
 
 #include <algorithm>
@@ -14,20 +14,20 @@ namespace {
 /// One round's way into NCCL and out of it.
 class Staging {
  public:
-  const std::byte* source(const Parcel& parcel, Range range, std::byte* cell) {
-    if (const std::byte* input = parcel.contiguous_input(range)) return input;
-    pack_.gather(parcel, range, cell);
-    return cell;
+  const std::byte* source(const FusedView& fused, Range range, std::byte* region) {
+    if (const std::byte* input = fused.contiguous_input(range)) return input;
+    pack_.gather(fused, range, region);
+    return region;
   }
-  std::byte* target(const Parcel& parcel, Range range, std::byte* cell) {
-    if (std::byte* output = parcel.contiguous_output(range)) return output;
-    unpack_.scatter(cell, parcel, range);
-    return cell;
+  std::byte* target(const FusedView& fused, Range range, std::byte* region) {
+    if (std::byte* output = fused.contiguous_output(range)) return output;
+    unpack_.scatter(region, fused, range);
+    return region;
   }
-  void around(const Team& team, auto&& communicate) {
-    pack_.launch_in(team.stream);
+  void around(const ActiveGroup& group, auto&& communicate) {
+    pack_.launch_in(group.stream);
     communicate();
-    unpack_.launch_in(team.stream);
+    unpack_.launch_in(group.stream);
   }
 
  private:
@@ -37,25 +37,25 @@ class Staging {
 
 struct Portion {
   int root;
-  const Parcel* parcel;
+  const FusedView* fused;
   Range range;
 };
 
-void broadcast(const Team& team, std::span<const Portion> portions, std::size_t cell_bytes) {
+void broadcast(const ActiveGroup& group, std::span<const Portion> portions, std::size_t region_bytes) {
   Staging staging;
   std::vector<std::pair<const std::byte*, std::byte*>> ends;
-  for (const auto& [root, parcel, range] : portions) {
-    std::byte* const cell = team.buffer.data() + ends.size() * cell_bytes;
-    std::byte* const target = staging.target(*parcel, range, cell);
-    ends.emplace_back(root == team.rank() ? staging.source(*parcel, range, cell) : target, target);
+  for (const auto& [root, fused, range] : portions) {
+    std::byte* const region = group.buffer.data() + ends.size() * region_bytes;
+    std::byte* const target = staging.target(*fused, range, region);
+    ends.emplace_back(root == group.rank() ? staging.source(*fused, range, region) : target, target);
   }
-  staging.around(team, [&] {
-    team.communicator.group("a broadcast", [&](const Library& nccl, ncclComm_t comm) {
+  staging.around(group, [&] {
+    group.communicator.run_grouped("a broadcast", [&](const Library& nccl, ncclComm_t comm) {
       ncclResult_t result = ncclSuccess;
       for (std::size_t index = 0; const Portion& portion : portions) {
         const auto [source, target] = ends[index++];
         result = nccl.broadcast(source, target, portion.range.size(), ncclUint8, portion.root, comm,
-                                team.stream);
+                                group.stream);
       }
       return result;
     });
@@ -63,101 +63,101 @@ void broadcast(const Team& team, std::span<const Portion> portions, std::size_t 
 }
 
 /// Every rank gives that range of its parcel.
-void allgather(const Team& team, std::span<const Parcel> sources, Range range) {
+void allgather(const ActiveGroup& group, std::span<const FusedView> sources, Range range) {
   const std::size_t bytes = range.size();
   std::byte* target = joint_output(sources, range);
   Packer unpack;
   if (target == nullptr) {
-    target = team.buffer.data();
-    for (int rank = 0; rank < team.size(); ++rank)
+    target = group.buffer.data();
+    for (int rank = 0; rank < group.size(); ++rank)
       unpack.scatter(target + rank * bytes, sources[rank], range);
   }
   Staging staging;
   const std::byte* source =
-      staging.source(sources[team.rank()], range, team.buffer.data() + team.rank() * bytes);
-  staging.around(team, [&] {
-    team.communicator.group("an allgather", [&](const Library& nccl, ncclComm_t comm) {
-      return nccl.allgather(source, target, bytes, ncclUint8, comm, team.stream);
+      staging.source(sources[group.rank()], range, group.buffer.data() + group.rank() * bytes);
+  staging.around(group, [&] {
+    group.communicator.run_grouped("an allgather", [&](const Library& nccl, ncclComm_t comm) {
+      return nccl.allgather(source, target, bytes, ncclUint8, comm, group.stream);
     });
   });
-  unpack.launch_in(team.stream);
+  unpack.launch_in(group.stream);
 }
 
 }  // namespace
 
-std::size_t cell_length(std::size_t bytes, std::size_t cells, std::size_t element_size) {
-  const std::size_t length = bytes / cells / element_size / Range::kGrain * Range::kGrain;
+std::size_t region_length(std::size_t bytes, std::size_t regions, std::size_t element_size) {
+  const std::size_t length = bytes / regions / element_size / Range::kGrain * Range::kGrain;
   if (length == 0) {
     detail::fail(ErrorCode::OutOfMemory, "ROUNDEL_DEVICE_BUFFER is too small for so many ranks");
   }
   return length;
 }
 
-void trade(const Team& team, std::span<const Trade> trades) {
-  team.communicator.group("an exchange", [&](const Library& nccl, ncclComm_t comm) {
+void send_recv(const ActiveGroup& group, std::span<const SendRecv> transfers) {
+  group.communicator.run_grouped("an exchange", [&](const Library& nccl, ncclComm_t comm) {
     ncclResult_t result = ncclSuccess;
-    for (int peer = 0; peer < team.size(); ++peer) {
-      const auto [outgoing, incoming] = trades[peer];
+    for (int peer = 0; peer < group.size(); ++peer) {
+      const auto [outgoing, incoming] = transfers[peer];
       if (!outgoing.empty())
-        result = nccl.send(outgoing.data(), outgoing.size(), ncclUint8, peer, comm, team.stream);
+        result = nccl.send(outgoing.data(), outgoing.size(), ncclUint8, peer, comm, group.stream);
       if (!incoming.empty())
-        result = nccl.receive(incoming.data(), incoming.size(), ncclUint8, peer, comm, team.stream);
+        result = nccl.receive(incoming.data(), incoming.size(), ncclUint8, peer, comm, group.stream);
     }
     return result;
   });
 }
 
-void spread(const Team& team, std::span<const Parcel> sources) {
+void broadcast_allgather(const ActiveGroup& group, std::span<const FusedView> sources) {
   std::vector<Portion> wholes;
-  for (int rank = 0; const Parcel& source : sources) {
+  for (int rank = 0; const FusedView& source : sources) {
     if (source.all().size() > 0) wholes.push_back({rank, &source, source.all()});
     ++rank;
   }
   if (wholes.empty()) return;
-  const std::size_t cell = cell_length(team.buffer.size(), wholes.size(), 1);
+  const std::size_t region = region_length(group.buffer.size(), wholes.size(), 1);
   if (wholes.size() == 1) {
     Portion portion = wholes.front();
-    for (const Range window : portion.parcel->windows(cell, cell)) {
+    for (const Range window : portion.fused->windows(region, region)) {
       portion.range = window;
-      broadcast(team, {&portion, 1}, cell);
+      broadcast(group, {&portion, 1}, region);
     }
     return;
   }
   for (std::size_t round = 0;; ++round) {
     std::vector<Portion> portions;
-    for (const auto& [root, parcel, all] : wholes) {
-      if (const Range range = all.chunk(round, cell); range.size() > 0)
-        portions.push_back({root, parcel, range});
+    for (const auto& [root, fused, all] : wholes) {
+      if (const Range range = all.chunk(round, region); range.size() > 0)
+        portions.push_back({root, fused, range});
     }
     if (portions.empty()) return;
     const Range first = portions.front().range;
     const auto is_like_first = [&](const Portion& other) { return other.range.end == first.end; };
-    if (std::count_if(portions.begin(), portions.end(), is_like_first) == team.size()) {
-      allgather(team, sources, first);
+    if (std::count_if(portions.begin(), portions.end(), is_like_first) == group.size()) {
+      allgather(group, sources, first);
     } else {
-      broadcast(team, portions, cell);
+      broadcast(group, portions, region);
     }
   }
 }
 
 // Only the two ranks of a pair need agree on its rounds.
-void alltoall(const Team& team, std::span<const Parcel> outgoing,
-              std::span<const Parcel> incoming) {
-  const std::size_t cell = cell_length(team.buffer.size(), 2 * team.size(), 1);
-  std::vector<Trade> trades(team.size());
+void alltoall(const ActiveGroup& group, std::span<const FusedView> outgoing,
+              std::span<const FusedView> incoming) {
+  const std::size_t region = region_length(group.buffer.size(), 2 * group.size(), 1);
+  std::vector<SendRecv> transfers(group.size());
   for (std::size_t round = 0;; ++round) {
     Staging staging;
     std::size_t bytes = 0;
-    for (int peer = 0; peer < team.size(); ++peer) {
-      std::byte* const cells = team.buffer.data() + 2 * peer * cell;
-      const Range out = outgoing[peer].all().chunk(round, cell);
-      const Range in = incoming[peer].all().chunk(round, cell);
-      trades[peer] = {{staging.source(outgoing[peer], out, cells), out.size()},
-                      {staging.target(incoming[peer], in, cells + cell), in.size()}};
+    for (int peer = 0; peer < group.size(); ++peer) {
+      std::byte* const regions = group.buffer.data() + 2 * peer * region;
+      const Range out = outgoing[peer].all().chunk(round, region);
+      const Range in = incoming[peer].all().chunk(round, region);
+      transfers[peer] = {{staging.source(outgoing[peer], out, regions), out.size()},
+                      {staging.target(incoming[peer], in, regions + region), in.size()}};
       bytes += out.size() + in.size();
     }
     if (bytes == 0) return;
-    staging.around(team, [&] { trade(team, trades); });
+    staging.around(group, [&] { send_recv(group, transfers); });
   }
 }
 

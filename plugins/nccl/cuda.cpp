@@ -56,13 +56,13 @@ void check(cudaError_t status, std::string_view call) {
                "CUDA failed in {}: {}{}", call, cudaGetErrorString(status), remedy_for(status));
 }
 
-OnCard::OnCard(int index) {
+OnGpu::OnGpu(int index) {
   driver().get_current(&before_);
   if (const cudaError_t status = cudaSetDevice(index); status != cudaSuccess) {
     check(status, fmt::format("choosing card {}", index));
   }
 }
 
-OnCard::~OnCard() { driver().set_current(before_); }
+OnGpu::~OnGpu() { driver().set_current(before_); }
 
 }  // namespace roundel::nccl

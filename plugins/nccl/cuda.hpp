@@ -11,16 +11,16 @@ namespace roundel::nccl {
 /// Throws an Error that names the call, and the remedy where there is one.
 void check(cudaError_t status, std::string_view call);
 
-/// Makes a card current for as long as it lives.
+/// Makes a GPU current for as long as it lives.
 ///
 /// It goes through the driver, since restoring a thread's default with cudaSetDevice would start a
-/// context on card 0 in every rank.
-class OnCard {
+/// context on GPU 0 in every rank.
+class OnGpu {
  public:
-  explicit OnCard(int index);
-  OnCard(const OnCard&) = delete;
-  OnCard& operator=(const OnCard&) = delete;
-  ~OnCard();
+  explicit OnGpu(int index);
+  OnGpu(const OnGpu&) = delete;
+  OnGpu& operator=(const OnGpu&) = delete;
+  ~OnGpu();
 
  private:
   CUcontext before_ = nullptr;

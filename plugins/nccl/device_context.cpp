@@ -34,7 +34,7 @@ void* fusion_buffer(std::size_t bytes) {
 
 }  // namespace
 
-Card::Stream Card::urgent_stream() {
+DeviceContext::Stream DeviceContext::high_priority_stream() {
   int least = 0;
   int greatest = 0;
   check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "cudaDeviceGetStreamPriorityRange");
@@ -44,21 +44,21 @@ Card::Stream Card::urgent_stream() {
   return {stream, cudaStreamDestroy};
 }
 
-Card::Card(int index, std::size_t buffer_bytes)
+DeviceContext::DeviceContext(int index, std::size_t buffer_bytes)
     : index_(index),
-      stream_(urgent_stream()),
-      trap_stream_(urgent_stream()),
+      stream_(high_priority_stream()),
+      trap_stream_(high_priority_stream()),
       buffer_(fusion_buffer(buffer_bytes), cudaFree),
-      flights_(marks_, stream_.get()),
-      worker_(index, stream_.get(), {static_cast<std::byte*>(buffer_.get()), buffer_bytes}, marks_,
-              flights_) {
-  // A card that the kernels were not built for fails here, and not in the middle of a job. And
+      pending_jobs_(event_pool_, stream_.get()),
+      worker_(index, stream_.get(), {static_cast<std::byte*>(buffer_.get()), buffer_bytes}, event_pool_,
+              pending_jobs_) {
+  // A GPU that the kernels were not built for fails here, and not in the middle of a job. And
   // loading a kernel at its first launch would wait for those of NCCL's that run.
   check(load_kernels(), "loading Roundel's kernels");
 }
 
-// NCCL lets ranks share a card if they claim different hosts.
-roundel_token Card::identity() const {
+// NCCL lets ranks share a GPU if they claim different hosts.
+roundel_token DeviceContext::identity() const {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index_), "cudaGetDeviceProperties");
   roundel_token identity{};
@@ -70,7 +70,7 @@ roundel_token Card::identity() const {
   return identity;
 }
 
-void* Card::allocate(std::size_t bytes) {
+void* DeviceContext::allocate(std::size_t bytes) {
   void* data = nullptr;
   if (const cudaError_t status = cudaMallocAsync(&data, bytes, stream_.get());
       status != cudaSuccess) {
@@ -79,23 +79,23 @@ void* Card::allocate(std::size_t bytes) {
   return data;
 }
 
-void Card::release(void* data, void* const* stream) {
+void DeviceContext::release(void* data, void* const* stream) {
   cudaFreeAsync(data, stream == nullptr ? stream_.get() : static_cast<cudaStream_t>(*stream));
 }
 
 // The program's streams would go on with what an aborted kernel has left.
-void Card::trap_unless_finished() try {
-  const OnCard on_card(index_);
+void DeviceContext::trap_unless_finished() try {
+  const OnGpu on_gpu(index_);
   const auto deadline = std::chrono::steady_clock::now() + kTimeToFinish;
-  while (flights_.retire() && std::chrono::steady_clock::now() < deadline)
+  while (pending_jobs_.retire() && std::chrono::steady_clock::now() < deadline)
     std::this_thread::sleep_for(1ms);
-  if (!flights_.retire()) return;
+  if (!pending_jobs_.retire()) return;
   launch(Trap{}, 1, trap_stream_.get());
   cudaStreamSynchronize(trap_stream_.get());
 } catch (const Error&) {  // NOLINT(bugprone-empty-catch): then the context has failed already
 }
 
-void Card::abort() {
+void DeviceContext::abort() {
   worker_.forget_job();
   within_time([self = shared_from_this()] { self->trap_unless_finished(); });
   within_time([self = shared_from_this()] {

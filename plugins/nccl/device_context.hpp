@@ -8,15 +8,15 @@
 
 namespace roundel::nccl {
 
-/// What a rank holds on its GPU. The card is current in all calls; see roundel/backend.h for those.
-class Card : public std::enable_shared_from_this<Card> {
+/// What a rank holds on its GPU. The GPU is current in all calls; see roundel/backend.h for those.
+class DeviceContext : public std::enable_shared_from_this<DeviceContext> {
  public:
-  Card(int index, std::size_t buffer_bytes);
+  DeviceContext(int index, std::size_t buffer_bytes);
 
   [[nodiscard]] int index() const { return index_; }
   [[nodiscard]] roundel_token identity() const;
-  [[nodiscard]] Marks& marks() { return marks_; }
-  [[nodiscard]] Flights& flights() { return flights_; }
+  [[nodiscard]] EventPool& event_pool() { return event_pool_; }
+  [[nodiscard]] PendingJobs& pending_jobs() { return pending_jobs_; }
   [[nodiscard]] Worker& worker() { return worker_; }
 
   void* allocate(std::size_t bytes);
@@ -26,15 +26,15 @@ class Card : public std::enable_shared_from_this<Card> {
  private:
   using Stream = std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)>;
 
-  static Stream urgent_stream();
+  static Stream high_priority_stream();
   void trap_unless_finished();
 
   int index_;
   Stream stream_;
   Stream trap_stream_;
   std::unique_ptr<void, decltype(&cudaFree)> buffer_;
-  Marks marks_;
-  Flights flights_;
+  EventPool event_pool_;
+  PendingJobs pending_jobs_;
   Worker worker_;
 };
 

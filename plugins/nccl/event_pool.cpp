@@ -17,11 +17,11 @@ unsigned long long id_of(cudaStream_t stream) {
   return id;
 }
 
-Marks::~Marks() {
+EventPool::~EventPool() {
   for (const auto& mark : all_) cudaEventDestroy(mark->event);
 }
 
-roundel_mark* Marks::take_spare() {
+roundel_mark* EventPool::take_spare() {
   const std::lock_guard lock(mutex_);
   if (spare_.empty()) {
     auto mark = std::make_unique<roundel_mark>();
@@ -33,7 +33,7 @@ roundel_mark* Marks::take_spare() {
   return mark;
 }
 
-roundel_mark* Marks::record(cudaStream_t stream) {
+roundel_mark* EventPool::record(cudaStream_t stream) {
   const unsigned long long id = id_of(stream);
   roundel_mark* const mark = take_spare();
   const std::lock_guard lock(recording_);
@@ -43,7 +43,7 @@ roundel_mark* Marks::record(cudaStream_t stream) {
   return mark;
 }
 
-void Marks::await(cudaStream_t stream, std::span<roundel_mark* const> marks) {
+void EventPool::await(cudaStream_t stream, std::span<roundel_mark* const> marks) {
   std::vector<const roundel_mark*> latest;
   for (const roundel_mark* mark : marks) {
     const auto rival = std::find_if(latest.begin(), latest.end(), [&](const roundel_mark* other) {
@@ -59,7 +59,7 @@ void Marks::await(cudaStream_t stream, std::span<roundel_mark* const> marks) {
     check(cudaStreamWaitEvent(stream, mark->event, 0), "waiting for the tensor's stream");
 }
 
-void Marks::recycle(std::span<roundel_mark* const> marks) {
+void EventPool::recycle(std::span<roundel_mark* const> marks) {
   const std::lock_guard lock(mutex_);
   spare_.insert(spare_.end(), marks.begin(), marks.end());
 }

@@ -20,13 +20,13 @@ struct roundel_mark {  // NOLINT(readability-identifier-naming): the C header na
 
 namespace roundel::nccl {
 
-/// A pool of events. Any thread may call it, with the card current.
-class Marks {
+/// A pool of events. Any thread may call it, with the GPU current.
+class EventPool {
  public:
-  Marks() = default;
-  Marks(const Marks&) = delete;
-  Marks& operator=(const Marks&) = delete;
-  ~Marks();
+  EventPool() = default;
+  EventPool(const EventPool&) = delete;
+  EventPool& operator=(const EventPool&) = delete;
+  ~EventPool();
 
   roundel_mark* record(cudaStream_t stream);
   /// Makes `stream` wait for the marks. Only the latest in each of their streams takes a call.

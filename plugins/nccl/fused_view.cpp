@@ -19,34 +19,34 @@ struct Stretch {
 };
 
 template <class Byte>
-Byte* joint(std::span<const Parcel> parcels, Range range, Byte* (Parcel::*locate)(Range) const) {
+Byte* joint(std::span<const FusedView> views, Range range, Byte* (FusedView::*locate)(Range) const) {
   Stretch<Byte> stretch;
-  for (std::size_t offset = 0; const Parcel& parcel : parcels) {
-    if (parcel.all().end < range.end) return nullptr;
-    stretch.extend((parcel.*locate)(range), offset);
-    offset += range.size() * parcel.element_size();
+  for (std::size_t offset = 0; const FusedView& fused : views) {
+    if (fused.all().end < range.end) return nullptr;
+    stretch.extend((fused.*locate)(range), offset);
+    offset += range.size() * fused.element_size();
   }
   return stretch.start;
 }
 
 }  // namespace
 
-const std::byte* joint_input(std::span<const Parcel> parcels, Range range) {
-  return joint(parcels, range, &Parcel::contiguous_input);
+const std::byte* joint_input(std::span<const FusedView> views, Range range) {
+  return joint(views, range, &FusedView::contiguous_input);
 }
 
-std::byte* joint_output(std::span<const Parcel> parcels, Range range) {
-  return joint(parcels, range, &Parcel::contiguous_output);
+std::byte* joint_output(std::span<const FusedView> views, Range range) {
+  return joint(views, range, &FusedView::contiguous_output);
 }
 
-Parcel::Parcel(const roundel_parcel& parcel, std::size_t element_size)
-    : pieces_(parcel.pieces, parcel.pieces + parcel.count), element_size_(element_size) {
+FusedView::FusedView(const roundel_parcel& fused, std::size_t element_size)
+    : pieces_(fused.pieces, fused.pieces + fused.count), element_size_(element_size) {
   ends_.reserve(pieces_.size());
   for (const roundel_piece& piece : pieces_)
     ends_.push_back(all().end + piece.bytes / element_size);
 }
 
-std::vector<Range> Parcel::windows(std::size_t most, std::size_t most_alone) const {
+std::vector<Range> FusedView::windows(std::size_t most, std::size_t most_alone) const {
   std::vector<Range> windows;
   std::size_t done = 0;
   const auto cut_until = [&](std::size_t end, std::size_t length) {
@@ -63,7 +63,7 @@ std::vector<Range> Parcel::windows(std::size_t most, std::size_t most_alone) con
   return windows;
 }
 
-const std::byte* Parcel::contiguous_input(Range range) const {
+const std::byte* FusedView::contiguous_input(Range range) const {
   Stretch<const std::byte> stretch;
   for_each(range, [&](const std::byte* input, std::byte*, std::size_t at, std::size_t) {
     stretch.extend(input, at * element_size_);
@@ -71,7 +71,7 @@ const std::byte* Parcel::contiguous_input(Range range) const {
   return stretch.start;
 }
 
-std::byte* Parcel::contiguous_output(Range range) const {
+std::byte* FusedView::contiguous_output(Range range) const {
   Stretch<std::byte> stretch;
   for_each(range, [&](const std::byte*, std::byte* output, std::size_t at, std::size_t) {
     stretch.extend(output, at * element_size_);

@@ -12,9 +12,9 @@ namespace roundel::nccl {
 using detail::Range;
 
 /// Tensors seen as one array of elements.
-class Parcel {
+class FusedView {
  public:
-  Parcel(const roundel_parcel& parcel, std::size_t element_size);
+  FusedView(const roundel_parcel& fused, std::size_t element_size);
 
   [[nodiscard]] std::size_t element_size() const { return element_size_; }
   [[nodiscard]] Range all() const { return {0, ends_.empty() ? 0 : ends_.back()}; }
@@ -48,7 +48,7 @@ class Parcel {
 };
 
 /// Where that range of the first parcel lies, if all have it and each follows the last; else null.
-const std::byte* joint_input(std::span<const Parcel> parcels, Range range);
-std::byte* joint_output(std::span<const Parcel> parcels, Range range);
+const std::byte* joint_input(std::span<const FusedView> views, Range range);
+std::byte* joint_output(std::span<const FusedView> views, Range range);
 
 }  // namespace roundel::nccl

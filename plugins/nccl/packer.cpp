@@ -22,13 +22,13 @@ Packer::Packer(Conversion conversion)
   if (conversion.from == conversion.to && !scales) conversion_ = {};
 }
 
-void Packer::gather(const Parcel& parcel, Range range, std::byte* to) {
-  parcel.for_each(range, [&](const std::byte* input, std::byte*, std::size_t at,
+void Packer::gather(const FusedView& fused, Range range, std::byte* to) {
+  fused.for_each(range, [&](const std::byte* input, std::byte*, std::size_t at,
                              std::size_t count) { move(input, to + at * to_size_, count); });
 }
 
-void Packer::scatter(const std::byte* from, const Parcel& parcel, Range range) {
-  parcel.for_each(range,
+void Packer::scatter(const std::byte* from, const FusedView& fused, Range range) {
+  fused.for_each(range,
                   [&](const std::byte*, std::byte* output, std::size_t at, std::size_t count) {
                     if (output != nullptr) move(from + at * from_size_, output, count);
                   });

@@ -15,8 +15,8 @@ class Packer {
   /// Whether the elements arrive with the bits that they had.
   [[nodiscard]] bool only_copies() const { return conversion_.from == DType::UInt8; }
 
-  void gather(const Parcel& parcel, Range range, std::byte* to);
-  void scatter(const std::byte* from, const Parcel& parcel, Range range);
+  void gather(const FusedView& fused, Range range, std::byte* to);
+  void scatter(const std::byte* from, const FusedView& fused, Range range);
   void move(const std::byte* from, std::byte* to, std::size_t elements);
   void launch_in(cudaStream_t stream);
 

@@ -10,10 +10,10 @@
 
 namespace roundel::nccl {
 
-/// The jobs that are in the private stream. Any thread may call it, with the card current.
-class Flights {
+/// The jobs that are in the private stream. Any thread may call it, with the GPU current.
+class PendingJobs {
  public:
-  Flights(Marks& marks, cudaStream_t stream) : marks_(marks), stream_(stream) {}
+  PendingJobs(EventPool& event_pool, cudaStream_t stream) : event_pool_(event_pool), stream_(stream) {}
 
   /// Call when all of the next job is in the stream.
   void add();
@@ -26,16 +26,16 @@ class Flights {
   [[nodiscard]] std::uint64_t finished() const { return finished_; }
 
  private:
-  struct Flight {
+  struct PendingJob {
     roundel_mark* end;
     /// The many operations of a batch then cost their stream one wait.
     std::optional<unsigned long long> last_follower{};
   };
 
-  Marks& marks_;
+  EventPool& event_pool_;
   cudaStream_t stream_;
   std::mutex mutex_;
-  std::deque<Flight> flights_;
+  std::deque<PendingJob> pending_;
   std::atomic<std::uint64_t> enqueued_{0};
   std::atomic<std::uint64_t> finished_{0};
 };

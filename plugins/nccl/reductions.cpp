@@ -35,7 +35,7 @@ std::optional<ncclDataType_t> nccl_type_of(DType dtype) {
   }
 }
 
-std::optional<Native> native_form(const Team& team, const Reduction& reduction) {
+std::optional<Native> native_form(const ActiveGroup& group, const Reduction& reduction) {
   const ReduceOp op = reduction.op;
   if (reduction.wire == DType::Bool) {
     return Native{ncclUint8, op == ReduceOp::Sum || op == ReduceOp::Max ? ncclMax : ncclMin};
@@ -45,7 +45,7 @@ std::optional<Native> native_form(const Team& team, const Reduction& reduction) 
   const bool scales =
       op == ReduceOp::Average || reduction.prescale != 1 || reduction.postscale != 1;
   // NCCL's Min and Max drop a NaN, and its integers are too narrow for a mean.
-  const bool differs = reduction.wire >= DType::Float16 ? orders || team.reproducible : scales;
+  const bool differs = reduction.wire >= DType::Float16 ? orders || group.reproducible : scales;
   if (!type || differs) return std::nullopt;
   if (orders) return Native{*type, op == ReduceOp::Min ? ncclMin : ncclMax};
   return Native{*type, op == ReduceOp::Product ? ncclProd : ncclSum};
@@ -64,12 +64,12 @@ struct Ends {
 };
 
 // ncclAvg would round 1/N to the element's type, which biases bfloat16.
-Ends native_ends(const Team& team, const Reduction& r) {
+Ends native_ends(const ActiveGroup& group, const Reduction& r) {
   // A float16 sum can overflow although the scaled result fits.
   const bool shrinks =
       r.op == ReduceOp::Average || (r.op == ReduceOp::Sum && std::abs(r.postscale) < 1);
   const double headroom =
-      r.wire == DType::Float16 && shrinks ? std::bit_ceil(static_cast<unsigned>(team.size())) : 1;
+      r.wire == DType::Float16 && shrinks ? std::bit_ceil(static_cast<unsigned>(group.size())) : 1;
   return {Packer({r.dtype, r.wire, 1, r.prescale / headroom, r.weight}),
           Packer({r.wire, r.dtype, divisor_of(r), r.postscale * headroom}), size_of(r.wire),
           r.dtype != r.wire};
@@ -80,89 +80,89 @@ Ends ordered_ends(const Reduction& r) {
           r.dtype != r.wire};
 }
 
-/// The buffer's first half has a cell of `stride` elements for each rank, with `length_for(rank)`
-/// in it. This folds all ranks' cells for this one, in the second half, and gives its own, with the
+/// The buffer's first half has a region of `stride` elements for each rank, with `length_for(rank)`
+/// in it. This folds all ranks' regions for this one, in the second half, and gives its own, with the
 /// result.
-std::byte* fold_own_cell(const Team& team, const Reduction& reduction, std::size_t stride,
+std::byte* fold_own_region(const ActiveGroup& group, const Reduction& reduction, std::size_t stride,
                          auto&& length_for) {
   const std::size_t size = size_of(reduction.wire);
-  std::byte* const outbox = team.buffer.data();
-  std::byte* const inbox = outbox + team.buffer.size() / 2;
-  const std::size_t length = length_for(team.rank());
-  std::vector<Trade> trades(team.size());
-  for (int rank = 0; rank < team.size(); ++rank) {
-    trades[rank] = {{outbox + rank * stride * size, length_for(rank) * size},
+  std::byte* const outbox = group.buffer.data();
+  std::byte* const inbox = outbox + group.buffer.size() / 2;
+  const std::size_t length = length_for(group.rank());
+  std::vector<SendRecv> transfers(group.size());
+  for (int rank = 0; rank < group.size(); ++rank) {
+    transfers[rank] = {{outbox + rank * stride * size, length_for(rank) * size},
                     {inbox + rank * stride * size, length * size}};
   }
-  trade(team, trades);
-  std::byte* const result = outbox + team.rank() * stride * size;
+  send_recv(group, transfers);
+  std::byte* const result = outbox + group.rank() * stride * size;
   const Fold fold{inbox,
                   result,
                   length,
                   stride,
-                  team.size(),
+                  group.size(),
                   reduction.wire,
                   reduction.op,
                   divisor_of(reduction),
                   reduction.prescale,
                   reduction.postscale};
   if (length > 0)
-    check(launch(fold, detail::divide_up(length, kThreads), team.stream), "launching a fold");
+    check(launch(fold, detail::divide_up(length, kThreads), group.stream), "launching a fold");
   return result;
 }
 
-void allreduce_in_order(const Team& team, const Reduction& reduction, const Parcel& parcel) {
+void allreduce_in_order(const ActiveGroup& group, const Reduction& reduction, const FusedView& fused) {
   auto [pack, unpack, size, casts] = ordered_ends(reduction);
-  const std::size_t most = cell_length(team.buffer.size() / 2, team.size(), size) * team.size();
-  std::byte* const buffer = team.buffer.data();
-  for (std::size_t index = 0; index * most < parcel.all().end; ++index) {
-    const Range window = parcel.all().chunk(index, most);
-    const std::size_t stride = window.part(0, team.size()).size();
-    pack.gather(parcel, window, buffer);
-    pack.launch_in(team.stream);
-    const std::byte* own = fold_own_cell(
-        team, reduction, stride, [&](int rank) { return window.part(rank, team.size()).size(); });
+  const std::size_t most = region_length(group.buffer.size() / 2, group.size(), size) * group.size();
+  std::byte* const buffer = group.buffer.data();
+  for (std::size_t index = 0; index * most < fused.all().end; ++index) {
+    const Range window = fused.all().chunk(index, most);
+    const std::size_t stride = window.part(0, group.size()).size();
+    pack.gather(fused, window, buffer);
+    pack.launch_in(group.stream);
+    const std::byte* own = fold_own_region(
+        group, reduction, stride, [&](int rank) { return window.part(rank, group.size()).size(); });
     const std::size_t bytes = stride * size;
-    team.communicator.group("an allreduce", [&](const Library& nccl, ncclComm_t comm) {
-      return nccl.allgather(own, buffer, bytes, ncclUint8, comm, team.stream);
+    group.communicator.run_grouped("an allreduce", [&](const Library& nccl, ncclComm_t comm) {
+      return nccl.allgather(own, buffer, bytes, ncclUint8, comm, group.stream);
     });
-    unpack.scatter(buffer, parcel, window);
-    unpack.launch_in(team.stream);
+    unpack.scatter(buffer, fused, window);
+    unpack.launch_in(group.stream);
   }
 }
 
 }  // namespace
 
-void allreduce(const Team& team, const Reduction& reduction, const Parcel& parcel) {
-  const std::optional<Native> native = native_form(team, reduction);
-  if (!native) return allreduce_in_order(team, reduction, parcel);
-  Ends ends = native_ends(team, reduction);
-  const std::size_t most = cell_length(team.buffer.size(), 1, ends.wire_size);
-  for (const Range window : parcel.windows(most, ends.casts ? most : parcel.all().size())) {
-    const std::byte* source = ends.casts ? nullptr : parcel.contiguous_input(window);
-    std::byte* target = source == nullptr ? nullptr : parcel.contiguous_output(window);
-    if (target == nullptr) target = team.buffer.data();
+void allreduce(const ActiveGroup& group, const Reduction& reduction, const FusedView& fused) {
+  const std::optional<Native> native = native_form(group, reduction);
+  if (!native) return allreduce_in_order(group, reduction, fused);
+  Ends ends = native_ends(group, reduction);
+  const std::size_t most = region_length(group.buffer.size(), 1, ends.wire_size);
+  for (const Range window : fused.windows(most, ends.casts ? most : fused.all().size())) {
+    const std::byte* source = ends.casts ? nullptr : fused.contiguous_input(window);
+    std::byte* target = source == nullptr ? nullptr : fused.contiguous_output(window);
+    if (target == nullptr) target = group.buffer.data();
     if (source == nullptr || !ends.pack.only_copies()) {
-      ends.pack.gather(parcel, window, target);
-      ends.pack.launch_in(team.stream);
+      ends.pack.gather(fused, window, target);
+      ends.pack.launch_in(group.stream);
       source = target;
     }
-    team.communicator.group("an allreduce", [&](const Library& nccl, ncclComm_t comm) {
+    group.communicator.run_grouped("an allreduce", [&](const Library& nccl, ncclComm_t comm) {
       return nccl.allreduce(source, target, window.size(), native->type, native->op, comm,
-                            team.stream);
+                            group.stream);
     });
-    ends.unpack.scatter(target, parcel, window);
-    ends.unpack.launch_in(team.stream);
+    ends.unpack.scatter(target, fused, window);
+    ends.unpack.launch_in(group.stream);
   }
 }
 
-void reducescatter(const Team& team, const Reduction& reduction, std::span<const Parcel> shares) {
-  const std::optional<Native> native = native_form(team, reduction);
-  Ends ends = native ? native_ends(team, reduction) : ordered_ends(reduction);
+void reducescatter(const ActiveGroup& group, const Reduction& reduction, std::span<const FusedView> shares) {
+  const std::optional<Native> native = native_form(group, reduction);
+  Ends ends = native ? native_ends(group, reduction) : ordered_ends(reduction);
   const std::size_t most =
-      cell_length(team.buffer.size() / (native ? 1 : 2), team.size(), ends.wire_size);
-  const Parcel& own = shares[team.rank()];
-  std::byte* const buffer = team.buffer.data();
+      region_length(group.buffer.size() / (native ? 1 : 2), group.size(), ends.wire_size);
+  const FusedView& own = shares[group.rank()];
+  std::byte* const buffer = group.buffer.data();
   // No share is longer than the first. The others are padded with whatever the buffer holds.
   for (std::size_t round = 0; round * most < shares.front().all().end; ++round) {
     const auto range_of = [&](int rank) { return shares[rank].all().chunk(round, most); };
@@ -170,24 +170,24 @@ void reducescatter(const Team& team, const Reduction& reduction, std::span<const
     const bool may_stay = native && ends.pack.only_copies();
     const std::byte* source = may_stay ? joint_input(shares, range_of(0)) : nullptr;
     std::byte* target = source == nullptr ? nullptr : own.contiguous_output(range_of(0));
-    if (target == nullptr) target = buffer + team.rank() * stride * ends.wire_size;
+    if (target == nullptr) target = buffer + group.rank() * stride * ends.wire_size;
     if (source == nullptr) {
-      for (int rank = 0; rank < team.size(); ++rank)
+      for (int rank = 0; rank < group.size(); ++rank)
         ends.pack.gather(shares[rank], range_of(rank), buffer + rank * stride * ends.wire_size);
-      ends.pack.launch_in(team.stream);
+      ends.pack.launch_in(group.stream);
       source = buffer;
     }
     if (native) {
-      team.communicator.group("a reducescatter", [&](const Library& nccl, ncclComm_t comm) {
+      group.communicator.run_grouped("a reducescatter", [&](const Library& nccl, ncclComm_t comm) {
         return nccl.reducescatter(source, target, stride, native->type, native->op, comm,
-                                  team.stream);
+                                  group.stream);
       });
     } else {
       target =
-          fold_own_cell(team, reduction, stride, [&](int rank) { return range_of(rank).size(); });
+          fold_own_region(group, reduction, stride, [&](int rank) { return range_of(rank).size(); });
     }
-    ends.unpack.scatter(target, own, range_of(team.rank()));
-    ends.unpack.launch_in(team.stream);
+    ends.unpack.scatter(target, own, range_of(group.rank()));
+    ends.unpack.launch_in(group.stream);
   }
 }
 

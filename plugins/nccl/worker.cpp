@@ -19,20 +19,20 @@ bool reduces(const roundel_job& job) {
 
 }  // namespace
 
-Worker::Worker(int index, cudaStream_t stream, std::span<std::byte> buffer, Marks& marks,
-               Flights& flights)
+Worker::Worker(int index, cudaStream_t stream, std::span<std::byte> buffer, EventPool& event_pool,
+               PendingJobs& pending_jobs)
     : index_(index),
       stream_(stream),
       buffer_(buffer),
-      marks_(marks),
-      flights_(flights),
+      event_pool_(event_pool),
+      pending_jobs_(pending_jobs),
       thread_(detail::start_without_signals("roundel-nccl", [this] { run(); })) {}
 
 void Worker::start(const roundel_job& job) {
   Job copy{job, {job.marks, job.marks + job.mark_count}};
   const std::size_t element_size = reduces(job) ? size_of(static_cast<DType>(job.dtype)) : 1;
-  for (const roundel_parcel& parcel : std::span(job.parcels, job.parcel_count))
-    copy.parcels.emplace_back(parcel, element_size);
+  for (const roundel_parcel& fused : std::span(job.parcels, job.parcel_count))
+    copy.parcels.emplace_back(fused, element_size);
   if (job.positions != nullptr) copy.positions.assign(job.positions, job.positions + job.size);
   if (job.kind == ROUNDEL_JOB_CONNECT) copy.invitation = *job.invitation;
   const std::lock_guard lock(mutex_);
@@ -69,7 +69,7 @@ void Worker::run() {
     while (const std::optional<Job> job = next_job()) {
       job_start_ = Clock::now();
       carry_out(*job);
-      flights_.add();
+      pending_jobs_.add();
     }
   } catch (const Stopped&) {  // NOLINT(bugprone-empty-catch)
   } catch (const Error& error) {
@@ -82,7 +82,7 @@ void Worker::run() {
   std::unique_lock lock(mutex_);
   wake_.wait(lock, [&] { return stopping_.load(); });
   lock.unlock();
-  teams_.clear();
+  groups_.clear();
 }
 
 std::optional<Worker::Job> Worker::next_job() {
@@ -92,8 +92,8 @@ std::optional<Worker::Job> Worker::next_job() {
   std::unique_lock lock(mutex_, std::defer_lock);
   do {
     if (lock) lock.unlock();
-    const bool busy = flights_.retire();
-    for (const auto& [number, team] : teams_) team->communicator.check();
+    const bool busy = pending_jobs_.retire();
+    for (const auto& [number, group] : groups_) group->communicator.check();
     lock.lock();
     wake_.wait_for(lock, busy ? kBusyPeriod : kIdlePeriod, is_due);
   } while (!is_due());
@@ -112,38 +112,38 @@ void Worker::carry_out(const Job& job) {
   switch (given.kind) {
     case ROUNDEL_JOB_INVITE: {
       roundel_token invitation;
-      Communicator::invite(invitation);
+      Communicator::create_unique_id(invitation);
       const std::lock_guard lock(mutex_);
       if (invitation_ != nullptr) *invitation_ = invitation;
       return;
     }
     case ROUNDEL_JOB_CONNECT: {
-      auto& team = teams_[given.team];
-      team.reset(new Connected{{given.rank, given.size, [this] { pause(); }},  // NOLINT(*-unique)
+      auto& group = groups_[given.team];
+      group.reset(new Connected{{given.rank, given.size, [this] { pause(); }},  // NOLINT(*-unique)
                                given.buffer_bytes,
                                given.reproducible != 0});
-      return team->communicator.connect(job.invitation);
+      return group->communicator.connect(job.invitation);
     }
     case ROUNDEL_JOB_DISCONNECT:
-      while (flights_.retire()) {
-        for (const auto& [number, team] : teams_) team->communicator.check();
+      while (pending_jobs_.retire()) {
+        for (const auto& [number, group] : groups_) group->communicator.check();
         pause();
       }
-      teams_.at(given.team)->communicator.disconnect();
-      teams_.erase(given.team);
+      groups_.at(given.team)->communicator.disconnect();
+      groups_.erase(given.team);
       return;
     default:
-      Marks::await(stream_, job.marks);
-      marks_.recycle(job.marks);
+      EventPool::await(stream_, job.marks);
+      event_pool_.recycle(job.marks);
       return run_collective(job);
   }
 }
 
 void Worker::run_collective(const Job& job) {
   const roundel_job& given = job.given;
-  const auto& [communicator, buffer_bytes, reproducible] = *teams_.at(given.team);
+  const auto& [communicator, buffer_bytes, reproducible] = *groups_.at(given.team);
   // Both of its halves are aligned.
-  const Team team{communicator, stream_, buffer_.first(buffer_bytes / 1024 * 1024), reproducible};
+  const ActiveGroup group{communicator, stream_, buffer_.first(buffer_bytes / 1024 * 1024), reproducible};
   const Reduction reduction{static_cast<DType>(given.dtype),
                             static_cast<DType>(given.wire_dtype),
                             static_cast<ReduceOp>(given.op),
@@ -153,11 +153,11 @@ void Worker::run_collective(const Job& job) {
   const std::span parcels(job.parcels);
   switch (given.kind) {
     case ROUNDEL_JOB_ALLREDUCE:
-      if (reduction.op != ReduceOp::Adasum) return allreduce(team, reduction, parcels.front());
-      return adasum(team, reduction, parcels.front(), job.positions);
-    case ROUNDEL_JOB_REDUCESCATTER: return reducescatter(team, reduction, parcels);
-    case ROUNDEL_JOB_SPREAD: return spread(team, parcels);
-    default: return alltoall(team, parcels.first(team.size()), parcels.last(team.size()));
+      if (reduction.op != ReduceOp::Adasum) return allreduce(group, reduction, parcels.front());
+      return adasum(group, reduction, parcels.front(), job.positions);
+    case ROUNDEL_JOB_REDUCESCATTER: return reducescatter(group, reduction, parcels);
+    case ROUNDEL_JOB_SPREAD: return broadcast_allgather(group, parcels);
+    default: return alltoall(group, parcels.first(group.size()), parcels.last(group.size()));
   }
 }
 

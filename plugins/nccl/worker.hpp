@@ -15,31 +15,31 @@
 
 namespace roundel::nccl {
 
-/// The thread that enqueues a card's jobs, and makes all of its NCCL calls.
+/// The thread that enqueues a GPU's jobs, and makes all of its NCCL calls.
 ///
 /// A launch blocks while the stream's queue is full, which must not stop the engine. NCCL also
 /// keeps the state of a nonblocking call in the thread that made it.
 class Worker {
  public:
-  Worker(int index, cudaStream_t stream, std::span<std::byte> buffer, Marks& marks,
-         Flights& flights);
+  Worker(int index, cudaStream_t stream, std::span<std::byte> buffer, EventPool& event_pool,
+         PendingJobs& pending_jobs);
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker() { stop(); }
 
   void start(const roundel_job& job);
-  /// Throws what a job or a team has failed with.
+  /// Throws what a job or a group has failed with.
   void check_health() const;
   /// After this, nothing of the engine's is written.
   void forget_job();
-  /// Ends the thread, and aborts the teams that are left.
+  /// Ends the thread, and aborts the groups that are left.
   void stop();
 
  private:
   struct Job {
     roundel_job given;
     std::vector<roundel_mark*> marks;
-    std::vector<Parcel> parcels{};
+    std::vector<FusedView> parcels{};
     std::vector<int> positions{};
     roundel_token invitation{};
   };
@@ -59,11 +59,11 @@ class Worker {
   int index_;
   cudaStream_t stream_;
   std::span<std::byte> buffer_;
-  Marks& marks_;
-  Flights& flights_;
+  EventPool& event_pool_;
+  PendingJobs& pending_jobs_;
 
   // For the thread.
-  std::map<int, std::unique_ptr<Connected>> teams_;
+  std::map<int, std::unique_ptr<Connected>> groups_;
   std::chrono::steady_clock::time_point job_start_;
 
   std::mutex mutex_;

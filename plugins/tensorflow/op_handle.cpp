@@ -17,15 +17,15 @@ struct Table {
   std::mutex mutex;
   std::int64_t issued = 0;
   std::map<std::vector<std::int32_t>, std::int64_t> unnamed_by_ranks;
-  std::map<std::int64_t, FlightPtr> unredeemed;
-  std::vector<FlightPtr> abandoned;
+  std::map<std::int64_t, PendingOpPtr> unclaimed;
+  std::vector<PendingOpPtr> abandoned;
   /// The last flight under each name.
-  std::map<Name, std::weak_ptr<const Flight>> latest;
+  std::map<Name, std::weak_ptr<const PendingOp>> latest;
   std::size_t names_to_sweep = kFewestNamesToSweep;
 
-  void remember_name(const FlightPtr& flight) {
-    const Request& request = flight->request();
-    latest[{request.name, request.ranks, request.kind}] = flight;
+  void remember_name(const PendingOpPtr& pending_op) {
+    const Request& request = pending_op->request();
+    latest[{request.name, request.ranks, request.kind}] = pending_op;
     if (latest.size() < names_to_sweep) return;
     std::erase_if(latest, [](const auto& entry) { return entry.second.expired(); });
     names_to_sweep = std::max(kFewestNamesToSweep, 2 * latest.size());
@@ -39,47 +39,47 @@ Table& table() {
 }
 
 /// TensorFlow would copy memory that is less aligned, and drop it at once.
-struct alignas(64) Ticket {
+struct alignas(64) OpHandle {
   std::array<std::int64_t, 2> number_and_position{};
 
-  ~Ticket() {
+  ~OpHandle() {
     const std::lock_guard lock(table().mutex);
-    if (auto entry = table().unredeemed.extract(number_and_position[0])) {
+    if (auto entry = table().unclaimed.extract(number_and_position[0])) {
       table().abandoned.push_back(std::move(entry.mapped()));
     }
   }
 };
 
-void drop_abandoned_flights_that_ended() {
-  std::vector<FlightPtr> flights;
+void drop_abandoned_pending_ops_that_ended() {
+  std::vector<PendingOpPtr> pending_ops;
   {
     const std::lock_guard lock(table().mutex);
-    flights.swap(table().abandoned);
+    pending_ops.swap(table().abandoned);
   }
-  std::erase_if(flights, [](const FlightPtr& flight) { return flight->ended(); });
-  if (flights.empty()) return;
+  std::erase_if(pending_ops, [](const PendingOpPtr& pending_op) { return pending_op->ended(); });
+  if (pending_ops.empty()) return;
   const std::lock_guard lock(table().mutex);
-  table().abandoned.insert(table().abandoned.end(), flights.begin(), flights.end());
+  table().abandoned.insert(table().abandoned.end(), pending_ops.begin(), pending_ops.end());
 }
 
 }  // namespace
 
-Reference issue_ticket(FlightPtr flight, std::optional<std::int64_t> position) {
-  drop_abandoned_flights_that_ended();
-  const auto ticket = std::make_shared<Ticket>();
-  auto& fields = ticket->number_and_position;
+Reference make_op_handle(PendingOpPtr pending_op, std::optional<std::int64_t> position) {
+  drop_abandoned_pending_ops_that_ended();
+  const auto op_handle = std::make_shared<OpHandle>();
+  auto& fields = op_handle->number_and_position;
   {
     const std::lock_guard lock(table().mutex);
-    if (flight->request().name.empty()) {
-      position = ++table().unnamed_by_ranks[flight->request().ranks];
+    if (pending_op->request().name.empty()) {
+      position = ++table().unnamed_by_ranks[pending_op->request().ranks];
     } else {
-      table().remember_name(flight);
+      table().remember_name(pending_op);
     }
     fields = {++table().issued, position.value_or(0)};
-    table().unredeemed.emplace(fields[0], std::move(flight));
+    table().unclaimed.emplace(fields[0], std::move(pending_op));
   }
   const std::int64_t length = std::ssize(fields);
-  return Reference::sharing({fields.data(), &length, 1, ROUNDEL_INT64, ROUNDEL_CPU, 0}, ticket);
+  return Reference::sharing({fields.data(), &length, 1, ROUNDEL_INT64, ROUNDEL_CPU, 0}, op_handle);
 }
 
 std::int64_t unnamed_since(std::int64_t position, const std::vector<std::int32_t>& ranks) {
@@ -87,16 +87,16 @@ std::int64_t unnamed_since(std::int64_t position, const std::vector<std::int32_t
   return table().unnamed_by_ranks[ranks] - position;
 }
 
-FlightPtr redeem(const Reference& ticket) {
-  const std::span<const std::int64_t> number = ticket.elements<std::int64_t>();
+PendingOpPtr take_pending_op(const Reference& op_handle) {
+  const std::span<const std::int64_t> number = op_handle.elements<std::int64_t>();
   const std::lock_guard lock(table().mutex);
-  auto entry = table().unredeemed.extract(number.empty() ? 0 : number.front());
+  auto entry = table().unclaimed.extract(number.empty() ? 0 : number.front());
   if (!entry) throw Failure(Code::InvalidArgument, "RoundelWait needs a ticket from RoundelStart");
   return std::move(entry.mapped());
 }
 
 void await_turn(const Request& request) {
-  FlightPtr earlier;
+  PendingOpPtr earlier;
   {
     const std::lock_guard lock(table().mutex);
     const auto entry = table().latest.find({request.name, request.ranks, request.kind});

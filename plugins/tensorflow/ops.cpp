@@ -61,8 +61,8 @@ void start(Context* context) {
     if (!request.keeps_shapes()) held.back().make_output(context, index);
   }
   if (request.takes_turns) await_turn(request);
-  issue_ticket(
-      std::make_shared<Flight>(std::move(request), inputs, std::move(held), std::move(outputs)),
+  make_op_handle(
+      std::make_shared<PendingOp>(std::move(request), inputs, std::move(held), std::move(outputs)),
       position)
       .make_output(context, 0);
 }
@@ -70,12 +70,12 @@ void start(Context* context) {
 void wait(void* /*kernel*/, Context* context, Done* done) {
   bool deferred = false;
   guarded(context, [&] {
-    const FlightPtr flight = redeem(Reference::to_input(context, 1));
-    const bool defer = flight->request().yields && !flight->ends_within(kWaitInPlace);
+    const PendingOpPtr pending_op = take_pending_op(Reference::to_input(context, 1));
+    const bool defer = pending_op->request().yields && !pending_op->ends_within(kWaitInPlace);
     const std::function<void()> kept = defer ? keep(done) : nullptr;
-    if (!kept) return flight->deliver(context);
-    when_ended(flight, [=] {
-      guarded(context, [&] { flight->deliver(context); });
+    if (!kept) return pending_op->deliver(context);
+    when_ended(pending_op, [=] {
+      guarded(context, [&] { pending_op->deliver(context); });
       kept();
     });
     deferred = true;

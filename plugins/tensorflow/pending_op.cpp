@@ -30,7 +30,7 @@ void require_ok(roundel_status status, const std::string& advice) {
                 roundel_last_error() + (status == ROUNDEL_MISMATCH ? advice : ""));
 }
 
-Flight::Flight(Request request, const std::vector<roundel_tensor>& inputs,
+PendingOp::PendingOp(Request request, const std::vector<roundel_tensor>& inputs,
                std::vector<Reference> held, std::vector<Reference> outputs)
     : request_(std::move(request)),
       held_(std::move(held)),
@@ -46,13 +46,13 @@ Flight::Flight(Request request, const std::vector<roundel_tensor>& inputs,
   work_.reset(work, roundel_work_free);
 }
 
-bool Flight::ends_within(std::chrono::nanoseconds time) const {
+bool PendingOp::ends_within(std::chrono::nanoseconds time) const {
   std::int32_t ended = 0;
   // An error here comes again from deliver().
   return roundel_work_wait_for(work_.get(), time.count(), &ended) != ROUNDEL_OK || ended != 0;
 }
 
-void Flight::deliver(Context* context) const {
+void PendingOp::deliver(Context* context) const {
   require_ok(roundel_work_wait(work_.get(), nullptr), request_.advice);
   for (int index = 0; index < count_; ++index) {
     if (request_.keeps_shapes()) {

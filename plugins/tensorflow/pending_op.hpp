@@ -19,11 +19,11 @@ void require_ok(roundel_status status, const std::string& advice = {});
 
 /// An operation of the engine's, with the tensors that it works on. It must live until it has
 /// ended.
-class Flight {
+class PendingOp {
  public:
   /// Submits the operation. Without `outputs`, the engine allocates them. An alltoall's second
   /// input holds its splits.
-  Flight(Request request, const std::vector<roundel_tensor>& inputs, std::vector<Reference> held,
+  PendingOp(Request request, const std::vector<roundel_tensor>& inputs, std::vector<Reference> held,
          std::vector<Reference> outputs);
 
   [[nodiscard]] const Request& request() const { return request_; }
@@ -40,6 +40,6 @@ class Flight {
   std::shared_ptr<roundel_work> work_;
 };
 
-using FlightPtr = std::shared_ptr<const Flight>;
+using PendingOpPtr = std::shared_ptr<const PendingOp>;
 
 }  // namespace roundel::tensorflow

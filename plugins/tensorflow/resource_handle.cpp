@@ -6,47 +6,47 @@
 namespace roundel::tensorflow {
 namespace {
 
-struct Shelf {
+struct ResourceTable {
   std::mutex mutex;
   std::int64_t issued = 0;
   std::map<std::int64_t, std::any> objects;
 };
 
 // Never destroyed, since TensorFlow drops tensors until the process ends.
-Shelf& shelf() {
-  static auto& instance = *new Shelf;
+ResourceTable& resource_table() {
+  static auto& instance = *new ResourceTable;
   return instance;
 }
 
 void forget(std::int64_t number) {
-  std::unique_lock lock(shelf().mutex);
-  const auto entry = shelf().objects.extract(number);
-  lock.unlock();  // The object's destructor may drop other keepsakes.
+  std::unique_lock lock(resource_table().mutex);
+  const auto entry = resource_table().objects.extract(number);
+  lock.unlock();  // The object's destructor may drop other resource handles.
 }
 
 /// TensorFlow would copy memory that is less aligned, and drop it at once.
-struct alignas(64) Label {
+struct alignas(64) ResourceHandle {
   std::int64_t number = 0;
-  ~Label() { forget(number); }
+  ~ResourceHandle() { forget(number); }
 };
 
 }  // namespace
 
-Reference keepsake_of(std::any object) {
-  const auto label = std::make_shared<Label>();
+Reference make_resource_handle(std::any object) {
+  const auto label = std::make_shared<ResourceHandle>();
   {
-    const std::lock_guard lock(shelf().mutex);
-    label->number = ++shelf().issued;
-    shelf().objects.emplace(label->number, std::move(object));
+    const std::lock_guard lock(resource_table().mutex);
+    label->number = ++resource_table().issued;
+    resource_table().objects.emplace(label->number, std::move(object));
   }
   return Reference::sharing({&label->number, nullptr, 0, ROUNDEL_INT64, ROUNDEL_CPU, 0}, label);
 }
 
-std::any object_of(const Reference& keepsake) {
-  const std::span<const std::int64_t> number = keepsake.elements<std::int64_t>();
-  const std::lock_guard lock(shelf().mutex);
-  const auto entry = shelf().objects.find(number.empty() ? 0 : number.front());
-  if (entry == shelf().objects.end()) {
+std::any object_of(const Reference& handle) {
+  const std::span<const std::int64_t> number = handle.elements<std::int64_t>();
+  const std::lock_guard lock(resource_table().mutex);
+  const auto entry = resource_table().objects.find(number.empty() ? 0 : number.front());
+  if (entry == resource_table().objects.end()) {
     throw Failure(Code::InvalidArgument, "this op needs the very tensor that an earlier one gave");
   }
   return entry->second;

@@ -7,9 +7,9 @@
 
 namespace roundel::tensorflow {
 
-Reference keepsake_of(std::any object);
+Reference make_resource_handle(std::any object);
 
 /// Throws if the object has gone.
-std::any object_of(const Reference& keepsake);
+std::any object_of(const Reference& handle);
 
 }  // namespace roundel::tensorflow

@@ -58,7 +58,7 @@ class Call {
     give({owner.get(), DType::Float64, {}, {}, owner});
   }
   void give_object(std::any object) {
-    keepsake_of(std::move(object)).make_output(context_, outputs_++);
+    make_resource_handle(std::move(object)).make_output(context_, outputs_++);
   }
 
  private:

@@ -21,15 +21,15 @@ class Waiter {
     std::thread([this] { run(); }).detach();
   }
 
-  void add(FlightPtr flight, std::function<void()> finish) {
+  void add(PendingOpPtr pending_op, std::function<void()> finish) {
     const std::lock_guard lock(mutex_);
-    added_.push_back({std::move(flight), std::move(finish)});
+    added_.push_back({std::move(pending_op), std::move(finish)});
     wake_.notify_one();
   }
 
  private:
   struct Wait {
-    FlightPtr flight;
+    PendingOpPtr pending_op;
     std::function<void()> finish;
   };
 
@@ -42,10 +42,10 @@ class Waiter {
         if (!added_.empty()) pause = kShortestPause;
         waits.splice(waits.end(), added_);
       }
-      std::ignore = waits.front().flight->ends_within(pause);
+      std::ignore = waits.front().pending_op->ends_within(pause);
       waits.remove_if([](Wait& wait) {
-        if (!wait.flight->ended()) return false;
-        wait.flight.reset();
+        if (!wait.pending_op->ended()) return false;
+        wait.pending_op.reset();
         wait.finish();
         return true;
       });
@@ -59,9 +59,9 @@ class Waiter {
 
 }  // namespace
 
-void when_ended(FlightPtr flight, std::function<void()> finish) {
+void when_ended(PendingOpPtr pending_op, std::function<void()> finish) {
   static auto& waiter = *new Waiter;
-  waiter.add(std::move(flight), std::move(finish));
+  waiter.add(std::move(pending_op), std::move(finish));
 }
 
 }  // namespace roundel::tensorflow

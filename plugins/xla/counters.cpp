@@ -11,7 +11,7 @@ namespace roundel::xla {
 namespace {
 
 /// Through the driver, which XLA has loaded, so that this library needs no CUDA.
-void set_on_card(void* place, std::int32_t value, void* stream) {
+void set_on_gpu(void* place, std::int32_t value, void* stream) {
   using Memset = int (*)(void*, unsigned, std::size_t, void*);
   static const auto kMemset = [] {
     void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
@@ -36,7 +36,7 @@ void count(const Frame& frame) {
   if (output.device_type == ROUNDEL_CPU) {
     *static_cast<std::int32_t*>(output.data) = value;
   } else {
-    set_on_card(output.data, value, frame.stream());
+    set_on_gpu(output.data, value, frame.stream());
   }
 }
 

@@ -59,7 +59,7 @@ std::int64_t count_wrong(const Problem& problem, int rank, const Inputs& inputs,
                          const Buffers& buffers, const Call& call) {
   const std::span input(static_cast<T*>(buffers.input.data), problem.inputs());
   const std::span output(static_cast<T*>(buffers.output.data), problem.outputs());
-  // Another contender may have left the right results there.
+  // Another implementation may have left the right results there.
   std::fill(output.begin(), output.end(), T{-1});
   for (std::size_t i = 0; i < input.size(); ++i) input[i] = static_cast<T>(inputs.at(rank, i));
   call();

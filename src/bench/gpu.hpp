@@ -4,14 +4,14 @@
 
 namespace roundel::bench {
 
-/// This rank's card. It lives in a library of its own, so that the program runs without CUDA.
+/// This rank's GPU. It lives in a library of its own, so that the program runs without CUDA.
 class Gpu {
  public:
   virtual ~Gpu() = default;
 
   /// It holds zeros.
   virtual Tensor allocate(std::size_t elements, DType dtype) = 0;
-  /// Between the host and the card, in the tensors' stream. It waits for that.
+  /// Between the host and the GPU, in the tensors' stream. It waits for that.
   virtual void copy(const Tensor& from, const Tensor& to) = 0;
   virtual void synchronize() = 0;
   /// Only enqueues. All ranks ask for it together.
@@ -21,7 +21,7 @@ class Gpu {
 /// The library's one symbol. `share` copies rank 0's bytes to all ranks.
 using OpenGpu = Gpu*(int rank, int ranks, int local_rank, void (*share)(void* bytes, int count));
 
-/// All ranks call it together. The card stays open until the process exits.
+/// All ranks call it together. The GPU stays open until the process exits.
 Gpu& open_gpu(const Engine& engine);
 
 }  // namespace roundel::bench

@@ -13,7 +13,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// The contenders take turns this often, so that a change in the machine's speed hits all alike.
+/// The implementations take turns this often, so that a change in the machine's speed hits all alike.
 constexpr int kTurns = 4;
 /// Under a time budget. More would not steady the median further.
 constexpr int kMaxRunsInTurn = 100;
@@ -50,7 +50,7 @@ Timing conclude(Runner& runner, const Problem& problem, int rank, Compression co
   MPI_Allreduce(MPI_IN_PLACE, seconds.data(), static_cast<int>(seconds.size()), MPI_DOUBLE, MPI_MAX,
                 MPI_COMM_WORLD);
   std::sort(seconds.begin(), seconds.end());
-  return {runner.contender, seconds[seconds.size() / 2], wrong, runner.calls};
+  return {runner.implementation, seconds[seconds.size() / 2], wrong, runner.calls};
 }
 
 /// Gives the slowest rank's seconds, so that all ranks plan the next turn alike.

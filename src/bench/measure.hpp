@@ -11,7 +11,7 @@
 namespace roundel::bench {
 
 struct Timing {
-  Contender contender = Contender::Roundel;
+  Implementation implementation = Implementation::Roundel;
   /// The median over the runs of the slowest rank's time.
   double seconds = 0;
   /// On all ranks together.

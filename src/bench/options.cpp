@@ -20,8 +20,8 @@ using detail::refuse;
 constexpr std::array kCollectives{Collective::Allreduce,     Collective::Broadcast,
                                   Collective::Allgather,     Collective::Alltoall,
                                   Collective::Reducescatter, Collective::Barrier};
-constexpr std::array kContenders{Contender::Roundel, Contender::Arena, Contender::Mpi};
-constexpr std::array kGpuContenders{Contender::Roundel, Contender::Nccl};
+constexpr std::array kImplementations{Implementation::Roundel, Implementation::Arena, Implementation::Mpi};
+constexpr std::array kGpuImplementations{Implementation::Roundel, Implementation::Nccl};
 constexpr std::array kDevices{DeviceType::Cpu, DeviceType::Cuda};
 constexpr std::array kDTypes{DType::Float32, DType::Float64, DType::Int32, DType::Int64};
 constexpr std::array kCompressions{Compression::None, Compression::Float16, Compression::BFloat16};
@@ -92,8 +92,8 @@ void require_effect(const Options& options) {
     if (std::none_of(options.collectives.begin(), options.collectives.end(), reduces)) {
       refuse("--compression needs allreduce or reducescatter among the collectives");
     }
-    if (options.contenders.size() == 1 && options.contenders.front() >= Contender::Mpi) {
-      refuse("--compression does not apply to --only {}", to_string(options.contenders.front()));
+    if (options.implementations.size() == 1 && options.implementations.front() >= Implementation::Mpi) {
+      refuse("--compression does not apply to --only {}", to_string(options.implementations.front()));
     }
   }
   if (options.tensors < 1) refuse("--tensors {} is less than 1", options.tensors);
@@ -107,7 +107,7 @@ void require_effect(const Options& options) {
     if (collective == Collective::Barrier && options.device != DeviceType::Cpu) {
       refuse("a barrier has no tensor, so --device does not apply to it");
     }
-    if (!options.contenders_of(collective).empty()) continue;
+    if (!options.implementations_of(collective).empty()) continue;
     refuse("--only arena leaves nothing to time: {}{} has no path for the arena",
            reduces(collective) ? "a compressed " : "", to_string(collective));
   }
@@ -115,12 +115,12 @@ void require_effect(const Options& options) {
 
 }  // namespace
 
-std::string_view to_string(Contender contender) {
-  switch (contender) {
-    case Contender::Roundel: return "roundel";
-    case Contender::Arena: return "arena";
-    case Contender::Mpi: return "mpi";
-    case Contender::Nccl: return "nccl";
+std::string_view to_string(Implementation implementation) {
+  switch (implementation) {
+    case Implementation::Roundel: return "roundel";
+    case Implementation::Arena: return "arena";
+    case Implementation::Mpi: return "mpi";
+    case Implementation::Nccl: return "nccl";
   }
   return "unknown";
 }
@@ -129,11 +129,11 @@ Compression Options::compression_of(Collective collective) const {
   return reduces(collective) ? compression : Compression::None;
 }
 
-std::vector<Contender> Options::contenders_of(Collective collective) const {
+std::vector<Implementation> Options::implementations_of(Collective collective) const {
   const bool has_arena_path = (reduces(collective) || collective == Collective::Alltoall) &&
                               compression_of(collective) == Compression::None;
-  std::vector<Contender> chosen = contenders;
-  if (!has_arena_path) std::erase(chosen, Contender::Arena);
+  std::vector<Implementation> chosen = implementations;
+  if (!has_arena_path) std::erase(chosen, Implementation::Arena);
   return chosen;
 }
 
@@ -185,8 +185,8 @@ std::optional<Options> parse_options(int argc, char** argv, std::ostream& out) {
   options.device = parse_choice("device", text("device"), kDevices);
   const bool on_gpu = options.device == DeviceType::Cuda;
   if (on_gpu && text("collective") == "all") std::erase(options.collectives, Collective::Barrier);
-  options.contenders = on_gpu ? parse_list("only", text("only"), kGpuContenders)
-                              : parse_list("only", text("only"), kContenders);
+  options.implementations = on_gpu ? parse_list("only", text("only"), kGpuImplementations)
+                              : parse_list("only", text("only"), kImplementations);
   options.dtype = parse_choice("dtype", text("dtype"), kDTypes);
   options.compression = parse_choice("compression", text("compression"), kCompressions);
   options.sizes = parse_sizes(given, options.dtype);

@@ -13,13 +13,13 @@
 namespace roundel::bench {
 
 /// Roundel in the arena has a name of its own. The others share their memory.
-enum class Contender { Roundel, Arena, Mpi, Nccl };
+enum class Implementation { Roundel, Arena, Mpi, Nccl };
 
-std::string_view to_string(Contender contender);
+std::string_view to_string(Implementation implementation);
 
 struct Options {
   std::vector<Collective> collectives;
-  std::vector<Contender> contenders;
+  std::vector<Implementation> implementations;
   std::vector<std::size_t> sizes;
   DType dtype = DType::Float32;
   Compression compression = Compression::None;
@@ -28,7 +28,7 @@ struct Options {
   int tensors = 1;
   /// 0 leaves it to `seconds`.
   int iterations = 0;
-  /// The time budget of one size, for all contenders together.
+  /// The time budget of one size, for all implementations together.
   double seconds = 2;
   int warmup = 3;
   bool json = false;
@@ -37,7 +37,7 @@ struct Options {
 
   [[nodiscard]] Compression compression_of(Collective collective) const;
   /// Leaves the arena out where the engine has no path for it.
-  [[nodiscard]] std::vector<Contender> contenders_of(Collective collective) const;
+  [[nodiscard]] std::vector<Implementation> implementations_of(Collective collective) const;
 };
 
 /// Gives nothing after writing --help to `out`. Throws an Error on a bad command line.

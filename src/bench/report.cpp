@@ -41,7 +41,7 @@ void Report::start_table(const Row& row) const {
   if (options_.tensors > 1) out_ << fmt::format("# Each size is {} tensors.\n", options_.tensors);
   out_ << fmt::format("{:10}", "");
   for (const Timing& timing : row.timings) {
-    out_ << fmt::format("  {:-^26}", to_string(timing.contender));
+    out_ << fmt::format("  {:-^26}", to_string(timing.implementation));
   }
   out_ << fmt::format("\n{:>10}", "size");
   for (std::size_t column = 0; column < row.timings.size(); ++column) {
@@ -81,7 +81,7 @@ void Report::finish() const {
                                {"iterations", row.iterations}};
     for (const Timing& timing : row.timings) {
       const double speed = gigabytes_per_second(row, timing);
-      result[to_string(timing.contender)] = {
+      result[to_string(timing.implementation)] = {
           {"microseconds", timing.seconds * 1e6},
           {"algbw_gbps", speed},
           {"busbw_gbps", speed * bus_factor(row.collective, ranks_)},

@@ -51,16 +51,16 @@ std::vector<Tensor> cut(const Tensor& whole, std::int64_t parts) {
   return tensors;
 }
 
-Call call_of(Contender contender, const Engine& engine, const Options& options,
+Call call_of(Implementation implementation, const Engine& engine, const Options& options,
              const Problem& problem, const Buffers& buffers) {
   const Compression compression = options.compression_of(problem.collective);
-  if (contender < Contender::Mpi) {
+  if (implementation < Implementation::Mpi) {
     return options.tensors == 1
                ? roundel_call(engine, problem.collective, buffers, compression)
                : roundel_call(engine, cut(buffers.input, options.tensors), compression);
   }
   const auto peer_call = [&](const Problem& part, const Buffers& own) {
-    return contender == Contender::Mpi ? mpi_call(part, own)
+    return implementation == Implementation::Mpi ? mpi_call(part, own)
                                        : open_gpu(engine).nccl_call(part, own);
   };
   if (options.tensors == 1) return peer_call(problem, buffers);
@@ -74,17 +74,17 @@ Call call_of(Contender contender, const Engine& engine, const Options& options,
   };
 }
 
-/// A run ends when the card has finished.
-void move_to(Gpu& gpu, const Buffers& on_card, Runner& runner) {
+/// A run ends when the GPU has finished.
+void move_to(Gpu& gpu, const Buffers& in_gpu_memory, Runner& runner) {
   runner.call = [&gpu, enqueue = runner.call] {
     enqueue();
     gpu.synchronize();
   };
-  runner.checked_call = [&gpu, on_card, on_host = runner.buffers, call = runner.call] {
-    gpu.copy(on_host.output, on_card.output);
-    gpu.copy(on_host.input, on_card.input);
+  runner.checked_call = [&gpu, in_gpu_memory, on_host = runner.buffers, call = runner.call] {
+    gpu.copy(on_host.output, in_gpu_memory.output);
+    gpu.copy(on_host.input, in_gpu_memory.input);
     call();
-    gpu.copy(on_card.output, on_host.output);
+    gpu.copy(in_gpu_memory.output, on_host.output);
   };
 }
 
@@ -95,20 +95,20 @@ std::vector<Runner> make_runners(const Engine& engine, const Options& options,
   const Buffers ordinary =
       make_buffers(problem, [&](std::size_t count) { return on_heap(count, options.dtype); });
   Gpu* const gpu = options.device == DeviceType::Cpu ? nullptr : &open_gpu(engine);
-  const auto from_card = [&](std::size_t count) { return gpu->allocate(count, options.dtype); };
+  const auto from_gpu = [&](std::size_t count) { return gpu->allocate(count, options.dtype); };
   const auto from_arena = [&](std::size_t count) { return in_arena(engine, count, options.dtype); };
-  const Buffers on_card = gpu == nullptr ? Buffers{} : make_buffers(problem, from_card);
+  const Buffers in_gpu_memory = gpu == nullptr ? Buffers{} : make_buffers(problem, from_gpu);
   std::vector<Runner> runners;
-  for (const Contender contender : options.contenders_of(problem.collective)) {
+  for (const Implementation implementation : options.implementations_of(problem.collective)) {
     const Buffers buffers =
-        contender == Contender::Arena ? make_buffers(problem, from_arena) : ordinary;
+        implementation == Implementation::Arena ? make_buffers(problem, from_arena) : ordinary;
     const Call call =
-        call_of(contender, engine, options, problem, gpu == nullptr ? buffers : on_card);
-    const Call barrier = contender == Contender::Mpi
+        call_of(implementation, engine, options, problem, gpu == nullptr ? buffers : in_gpu_memory);
+    const Call barrier = implementation == Implementation::Mpi
                              ? mpi_call({Collective::Barrier, 0, problem.ranks})
                              : roundel_call(engine, Collective::Barrier);
-    runners.push_back({contender, buffers, barrier, call, call});
-    if (gpu != nullptr) move_to(*gpu, on_card, runners.back());
+    runners.push_back({implementation, buffers, barrier, call, call});
+    if (gpu != nullptr) move_to(*gpu, in_gpu_memory, runners.back());
   }
   return runners;
 }

@@ -8,14 +8,14 @@
 
 namespace roundel::bench {
 
-/// One contender, ready to run one problem.
+/// One implementation, ready to run one problem.
 struct Runner {
-  Contender contender;
+  Implementation implementation;
   /// In host memory.
   Buffers buffers;
   Call barrier;
   Call call;
-  /// The same as `call`, but from and to `buffers` even if that works on a card.
+  /// The same as `call`, but from and to `buffers` even if that works on a GPU.
   Call checked_call;
   std::int64_t calls = 0;
   std::vector<double> seconds{};

@@ -74,7 +74,7 @@ std::shared_ptr<detail::Runtime> start(const InitOptions& options) {
   } catch (const Error&) {
     bad_setting = std::current_exception();
   }
-  const detail::Reminder reminder(config.stall_warning, "in init() for the other ranks to call it");
+  const detail::PeriodicWarning periodic_warning(config.stall_warning, "in init() for the other ranks to call it");
   detail::start_mpi([] { shutdown(); }, config.stall_warning);
   if (bad_setting) std::rethrow_exception(bad_setting);
   if (!options.mpi_comm && options.ranks.empty()) detail::require_all_processes();
@@ -108,10 +108,10 @@ sparse::Context sparse::context() {
 
 bool is_initialized() noexcept { return current().get() != nullptr; }
 
-void shutdown(std::string_view deed) {
+void shutdown(std::string_view reason) {
   const std::lock_guard lock(current().transition);
-  if (!deed.empty()) detail::tell_supervisor(detail::News::Deed, 0, deed);
-  if (const auto runtime = current().replace(nullptr)) runtime->shut_down(deed);
+  if (!reason.empty()) detail::report_status(detail::EventType::ShutdownReason, 0, reason);
+  if (const auto runtime = current().replace(nullptr)) runtime->shut_down(reason);
 }
 
 std::string_view version() noexcept { return ROUNDEL_VERSION; }

@@ -12,7 +12,7 @@ Layout layout_of(const Layout& job, std::vector<int> ranks) {
 
 }  // namespace
 
-Team::Team(const Host& host, std::vector<int> job_ranks)
+ActiveGroup::ActiveGroup(const Host& host, std::vector<int> job_ranks)
     : host_(host),
       job_ranks_(std::move(job_ranks)),
       layout_(layout_of(host.layout(), job_ranks_)),
@@ -22,21 +22,21 @@ Team::Team(const Host& host, std::vector<int> job_ranks)
   }
 }
 
-int Team::rank_of(int job_rank) const {
+int ActiveGroup::rank_of(int job_rank) const {
   return static_cast<int>(std::lower_bound(job_ranks_.begin(), job_ranks_.end(), job_rank) -
                           job_ranks_.begin());
 }
 
-void Team::arrive() {
+void ActiveGroup::arrive() {
   mark_ = ++next_mark_;
   segment(local_rank()).mark.store(mark_);
   arrived_ = 0;
   for (int local = 0; local < local_size(); ++local) {
-    if (local != local_rank()) segment(local).doorbell.ring();
+    if (local != local_rank()) segment(local).notifier.notify();
   }
 }
 
-bool Team::have_all_arrived() {
+bool ActiveGroup::have_all_arrived() {
   for (; arrived_ < local_size(); ++arrived_) {
     if (arrived_ != local_rank() && segment(arrived_).mark.load() < mark_) return false;
   }

@@ -11,10 +11,10 @@ namespace roundel::detail {
 
 /// The ranks that carry out a batch, this one among them. A collective sees them as if they were
 /// the whole job: numbered from 0, with hosts and local ranks of their own.
-class Team {
+class ActiveGroup {
  public:
   /// `job_ranks` ascend.
-  Team(const Host& host, std::vector<int> job_ranks);
+  ActiveGroup(const Host& host, std::vector<int> job_ranks);
 
   [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] int size() const { return layout_.size(); }
@@ -29,17 +29,17 @@ class Team {
   [[nodiscard]] int rank_of(int job_rank) const;
 
   [[nodiscard]] Segment& segment(int local) const { return host_.segment(neighbours_[local]); }
-  [[nodiscard]] std::byte* slot(int local) const { return host_.slot(neighbours_[local]); }
-  [[nodiscard]] std::size_t slot_size() const { return host_.slot_size(); }
+  [[nodiscard]] std::byte* staging_buffer(int local) const { return host_.staging_buffer(neighbours_[local]); }
+  [[nodiscard]] std::size_t staging_size() const { return host_.staging_size(); }
   [[nodiscard]] std::byte* arena_base(int local) const {
     return host_.arena_base(neighbours_[local]);
   }
 
-  /// `index` counts the job's batches, so that a rank's mark only grows, whichever teams it is in.
+  /// `index` counts the job's batches, so that a rank's mark only grows, whichever groups it is in.
   void begin_batch(std::uint64_t index) { next_mark_ = index << kStepBits; }
-  /// Publishes what this rank has written, and that it is done with what it has read. A team's
+  /// Publishes what this rank has written, and that it is done with what it has read. A group's
   /// ranks on a host call it equally often in a collective. Each collective ends with it, and the
-  /// next one awaits all_arrived() before it writes to a slot.
+  /// next one awaits all_arrived() before it writes to a staging buffer.
   void arrive();
   /// Awaits that the other ranks have come as far as this one's last arrive().
   [[nodiscard]] auto all_arrived() {
@@ -55,7 +55,7 @@ class Team {
   std::vector<int> job_ranks_;
   Layout layout_;
   int rank_;
-  /// For each local rank of the team, its local rank in the job.
+  /// For each local rank of the group, its local rank in the job.
   std::vector<int> neighbours_;
   std::uint64_t next_mark_ = 0;
   std::uint64_t mark_ = 0;

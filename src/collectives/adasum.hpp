@@ -25,20 +25,20 @@ class Adasum {
 
   Adasum(Allreduce& allreduce, Alltoall& alltoall) : allreduce_(allreduce), alltoall_(alltoall) {}
 
-  /// `members` are the job's ranks that pair up. Those that are not in the team count as zeros.
-  Task run(Team& team, std::span<const int> members, Request request);
+  /// `members` are the job's ranks that pair up. Those that are not in the group count as zeros.
+  Task run(ActiveGroup& group, std::span<const int> members, Request request);
 
  private:
-  Task find_products(Team& team, std::span<const int> members, Request request);
+  Task find_products(ActiveGroup& group, std::span<const int> members, Request request);
 
   Allreduce& allreduce_;
   Alltoall& alltoall_;
   Gram gram_;
   std::vector<std::byte> window_;
-  std::vector<Pieces> outgoing_;
-  std::vector<Pieces> incoming_;
+  std::vector<FusedView> outgoing_;
+  std::vector<FusedView> incoming_;
   std::vector<const std::byte*> vectors_;
-  Pieces pieces_;
+  FusedView fused_;
 };
 
 }  // namespace roundel::detail

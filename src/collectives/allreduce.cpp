@@ -8,7 +8,7 @@ namespace {
 
 /// Up to this many bytes on the whole host, each rank reduces everything, which saves a wait.
 constexpr std::size_t kOneStepLimit = 16 * kKiB;
-/// A lane's part of a chunk, small enough to stay in its core's cache from stage to collect.
+/// A part owner's part of a chunk, small enough to stay in its core's cache from stage to collect.
 constexpr std::size_t kPartBytes = 64 * kKiB;
 /// In the arena a chunk only bounds the time between two breathers.
 constexpr std::size_t kArenaPartBytes = kMiB;
@@ -18,96 +18,96 @@ constexpr std::size_t kSmallestPartBytes = Range::kGrain * 16;
 }  // namespace
 
 Allreduce::Allreduce(Network& network, const Host& host) : scratch_(kOneStepLimit) {
-  if (host.spans_hosts()) exchange_.emplace(network, host, host.slot_size() / Exchange::kDepth);
+  if (host.spans_hosts()) inter_host_.emplace(network, host, host.staging_size() / InterHostAllreduce::kDepth);
 }
 
 std::shared_ptr<void> Allreduce::buffer_owner() const {
-  return exchange_ ? exchange_->buffer_owner() : nullptr;
+  return inter_host_ ? inter_host_->buffer_owner() : nullptr;
 }
 
-Task Allreduce::run(Team& team, const Reduction& reduction, const Pieces& pieces, bool in_arena) {
-  team_ = &team;
-  pieces_ = &pieces;
-  depth_ = team.spans_hosts() ? Exchange::kDepth : 2;
-  chunk_bytes_ = team.slot_size() / depth_;
-  lanes_ = std::min<int>(team.layout().smallest_host(), chunk_bytes_ / kSmallestPartBytes);
-  exchanges_ = team.spans_hosts() && team.local_rank() < lanes_;
-  sources_.resize(team.local_size());
+Task Allreduce::run(ActiveGroup& group, const Reduction& reduction, const FusedView& fused, bool in_arena) {
+  group_ = &group;
+  fused_ = &fused;
+  depth_ = group.spans_hosts() ? InterHostAllreduce::kDepth : 2;
+  chunk_bytes_ = group.staging_size() / depth_;
+  owners_ = std::min<int>(group.layout().smallest_host(), chunk_bytes_ / kSmallestPartBytes);
+  exchanges_ = group.spans_hosts() && group.local_rank() < owners_;
+  sources_.resize(group.local_size());
   // A rank alone on its host finds all inputs and outputs where they lie, too.
-  in_arena_ = (in_arena || team.local_size() == 1) && !pieces.compressed();
-  if (team.spans_hosts()) {
-    reducer_.emplace(reduction, team.layout(), Stage::WithinHost);
-    if (exchanges_) exchange_->prepare(team, reduction);
+  in_arena_ = (in_arena || group.local_size() == 1) && !fused.compressed();
+  if (group.spans_hosts()) {
+    reducer_.emplace(reduction, group.layout(), Stage::WithinHost);
+    if (exchanges_) inter_host_->prepare(group, reduction);
     cut_into_chunks(chunk_bytes_ / reducer_->partial_size());
   } else {
-    reducer_.emplace(reduction, team_->layout(), Stage::Whole);
-    const std::size_t bytes = pieces.all().size() * pieces.element_size();
-    if (team_->local_size() > 1 && bytes * team_->local_size() <= kOneStepLimit)
+    reducer_.emplace(reduction, group_->layout(), Stage::Whole);
+    const std::size_t bytes = fused.all().size() * fused.element_size();
+    if (group_->local_size() > 1 && bytes * group_->local_size() <= kOneStepLimit)
       return in_one_step();
-    chunk_bytes_ = std::min(chunk_bytes_, kPartBytes * lanes_);
-    cut_into_chunks((in_arena_ ? kArenaPartBytes * lanes_ : chunk_bytes_) / pieces.element_size());
+    chunk_bytes_ = std::min(chunk_bytes_, kPartBytes * owners_);
+    cut_into_chunks((in_arena_ ? kArenaPartBytes * owners_ : chunk_bytes_) / fused.element_size());
   }
   return in_chunks();
 }
 
-// Parts have the same length in all chunks, even in a short last one, so each lane keeps its room.
+// Parts have the same length in all chunks, even in a short last one, so each part owner keeps its room.
 void Allreduce::cut_into_chunks(std::size_t most_elements) {
-  const std::size_t longest_part = most_elements / lanes_ / Range::kGrain * Range::kGrain;
-  chunks_ = divide_up(pieces_->all().size(), longest_part * lanes_);
-  const auto parts = static_cast<int>(std::max<std::size_t>(chunks_, 1) * lanes_);
-  part_elements_ = pieces_->all().part(0, parts).size();
+  const std::size_t longest_part = most_elements / owners_ / Range::kGrain * Range::kGrain;
+  chunks_ = divide_up(fused_->all().size(), longest_part * owners_);
+  const auto parts = static_cast<int>(std::max<std::size_t>(chunks_, 1) * owners_);
+  part_elements_ = fused_->all().part(0, parts).size();
 }
 
 Task Allreduce::in_one_step() {
-  co_await team_->all_arrived();
-  pieces_->read(pieces_->all(), team_->slot(team_->local_rank()));
-  team_->arrive();
-  co_await team_->all_arrived();
-  pieces_->for_each(pieces_->all(), [&](const Pieces::Span& span) {
-    for (int local = 0; local < team_->local_size(); ++local) {
-      sources_[local] = team_->slot(local) + span.position * pieces_->element_size();
+  co_await group_->all_arrived();
+  fused_->read(fused_->all(), group_->staging_buffer(group_->local_rank()));
+  group_->arrive();
+  co_await group_->all_arrived();
+  fused_->for_each(fused_->all(), [&](const FusedView::Span& span) {
+    for (int local = 0; local < group_->local_size(); ++local) {
+      sources_[local] = group_->staging_buffer(local) + span.position * fused_->element_size();
     }
-    std::byte* const output = pieces_->compressed()
-                                  ? scratch_.data() + span.position * pieces_->element_size()
-                                  : pieces_->output(span);
+    std::byte* const output = fused_->compressed()
+                                  ? scratch_.data() + span.position * fused_->element_size()
+                                  : fused_->output(span);
     (*reducer_)(sources_, {&output, 1}, span.elements);
   });
-  if (pieces_->compressed()) pieces_->write(pieces_->all(), scratch_.data());
-  team_->arrive();
+  if (fused_->compressed()) fused_->write(fused_->all(), scratch_.data());
+  group_->arrive();
 }
 
 // Step s stages chunk s, reduces chunk s - 1, and collects chunk s - depth. The ranks meet between
-// steps, so that a slot's oldest chunk has been read when its room is taken again. In the arena
+// steps, so that a staging buffer's oldest chunk has been read when its room is taken again. In the arena
 // there is nothing to stage or collect, and they meet only at the start and the end.
 Task Allreduce::in_chunks() {
-  co_await team_->all_arrived();
+  co_await group_->all_arrived();
   if (in_arena_) publish_placements();
   const std::size_t last_step = chunks_ + depth_ - 1;
   for (std::size_t step = 0; step <= last_step; ++step) {
     if (!in_arena_) collect_and_stage(step);
     // A difference below zero wraps round, and so fails the comparison too.
-    if (team_->local_rank() < lanes_ && step - 1 < chunks_) reduce(step - 1);
+    if (group_->local_rank() < owners_ && step - 1 < chunks_) reduce(step - 1);
     if (exchanges_) co_await across_hosts(step);
 
-    if (!in_arena_ || step == 0 || step == last_step) team_->arrive();
-    if (step < last_step || in_arena_) co_await team_->all_arrived();
-    if (step > 0 && step < chunks_) co_await Breather{};
+    if (!in_arena_ || step == 0 || step == last_step) group_->arrive();
+    if (step < last_step || in_arena_) co_await group_->all_arrived();
+    if (step > 0 && step < chunks_) co_await Yield{};
   }
 }
 
 // Each hop has a step to itself, so the network works while the next chunk is reduced.
 Task Allreduce::across_hosts(std::size_t step) {
-  const int self = team_->local_rank();
+  const int self = group_->local_rank();
   if (const std::size_t chunk = step - 1; chunk < chunks_) {
     const Range part = part_of(chunk, self);
     const std::byte* const input = input_as_partial(part);
-    exchange_->scatter(chunk, input == nullptr ? exchange_->partial(chunk) : input, part.size());
+    inter_host_->scatter(chunk, input == nullptr ? inter_host_->partial(chunk) : input, part.size());
   }
   if (const std::size_t chunk = step - 2; chunk < chunks_) {
-    co_await exchange_->sum(chunk, in_slot(self, chunk, part_of(chunk, self).begin));
+    co_await inter_host_->sum(chunk, in_staging(self, chunk, part_of(chunk, self).begin));
   }
   if (const std::size_t chunk = step - 3; chunk < chunks_) {
-    co_await exchange_->finish(chunk);
+    co_await inter_host_->finish(chunk);
     deliver(chunk);
   }
 }
@@ -115,123 +115,123 @@ Task Allreduce::across_hosts(std::size_t step) {
 /// A rank that is alone on its host can send a tensor's elements from where they lie. Results never
 /// arrive there: after a failure, the network might write to a tensor that has been freed.
 const std::byte* Allreduce::input_as_partial(Range part) const {
-  if (!exchanges_ || team_->local_size() > 1 || pieces_->compressed() || !reducer_->keeps_values())
+  if (!exchanges_ || group_->local_size() > 1 || fused_->compressed() || !reducer_->keeps_values())
     return nullptr;
   const std::byte* input = nullptr;
-  pieces_->for_each(part, [&](const Pieces::Span& span) {
-    if (span.elements == part.size()) input = pieces_->input(span);
+  fused_->for_each(part, [&](const FusedView::Span& span) {
+    if (span.elements == part.size()) input = fused_->input(span);
   });
   return input;
 }
 
 void Allreduce::publish_placements() {
-  if (team_->local_size() == 1) return;
-  const std::byte* base = team_->arena_base(team_->local_rank());
-  Segment::Placement* placement = team_->segment(team_->local_rank()).placements.data();
-  for (const Pieces::Tensor& tensor : pieces_->tensors()) {
+  if (group_->local_size() == 1) return;
+  const std::byte* base = group_->arena_base(group_->local_rank());
+  Segment::Placement* placement = group_->segment(group_->local_rank()).placements.data();
+  for (const FusedView::Tensor& tensor : fused_->tensors()) {
     *placement++ = {static_cast<std::uint64_t>(tensor.input - base),
                     static_cast<std::uint64_t>(tensor.output - base)};
   }
 }
 
-// The two chunks have the same room. A lane reads its own part from the tensor.
+// The two chunks have the same room. A part owner reads its own part from the tensor.
 void Allreduce::collect_and_stage(std::size_t step) {
-  for (int lane = 0; lane < lanes_; ++lane) {
-    if (lane == team_->local_rank()) continue;
-    pieces_->trade(step < depth_ ? Range{} : part_of(step - depth_, lane), part_of(step, lane),
-                   in_slot(team_->local_rank(), step, (step * lanes_ + lane) * part_elements_));
+  for (int owner = 0; owner < owners_; ++owner) {
+    if (owner == group_->local_rank()) continue;
+    fused_->swap_copy(step < depth_ ? Range{} : part_of(step - depth_, owner), part_of(step, owner),
+                   in_staging(group_->local_rank(), step, (step * owners_ + owner) * part_elements_));
   }
 }
 
 void Allreduce::reduce(std::size_t chunk) {
-  if (pieces_->compressed()) return reduce_compressed(chunk);
-  const int self = team_->local_rank();
+  if (fused_->compressed()) return reduce_compressed(chunk);
+  const int self = group_->local_rank();
   const Range part = part_of(chunk, self);
   if (input_as_partial(part) != nullptr) return;
-  pieces_->for_each(part, [&](const Pieces::Span& span) {
-    for (int local = 0; local < team_->local_size(); ++local) {
+  fused_->for_each(part, [&](const FusedView::Span& span) {
+    for (int local = 0; local < group_->local_size(); ++local) {
       if (local == self) {
-        sources_[local] = pieces_->input(span);
+        sources_[local] = fused_->input(span);
       } else if (in_arena_) {
-        const Segment::Placement& placement = team_->segment(local).placements[span.tensor];
-        sources_[local] = team_->arena_base(local) + placement.input + span.offset;
+        const Segment::Placement& placement = group_->segment(local).placements[span.tensor];
+        sources_[local] = group_->arena_base(local) + placement.input + span.offset;
       } else {
-        sources_[local] = in_slot(local, chunk, span.position);
+        sources_[local] = in_staging(local, chunk, span.position);
       }
     }
     if (exchanges_) {
       const std::size_t offset = (span.position - part.begin) * reducer_->partial_size();
-      targets_.assign(1, exchange_->partial(chunk) + offset);
+      targets_.assign(1, inter_host_->partial(chunk) + offset);
     } else {
-      targets_.assign(1, pieces_->output(span));
-      aim_at_neighbours(chunk, span);
+      targets_.assign(1, fused_->output(span));
+      add_neighbour_targets(chunk, span);
     }
     (*reducer_)(sources_, targets_, span.elements);
   });
 }
 
-// The lane's own part must be rounded like the others.
+// The part owner's own part must be rounded like the others.
 void Allreduce::reduce_compressed(std::size_t chunk) {
-  const Range part = part_of(chunk, team_->local_rank());
+  const Range part = part_of(chunk, group_->local_rank());
   if (part.size() == 0) return;
-  std::byte* const own = in_slot(team_->local_rank(), chunk, part.begin);
-  pieces_->read(part, own);
-  for (int local = 0; local < team_->local_size(); ++local) {
-    sources_[local] = in_slot(local, chunk, part.begin);
+  std::byte* const own = in_staging(group_->local_rank(), chunk, part.begin);
+  fused_->read(part, own);
+  for (int local = 0; local < group_->local_size(); ++local) {
+    sources_[local] = in_staging(local, chunk, part.begin);
   }
-  targets_.assign(1, exchanges_ ? exchange_->partial(chunk) : own);
-  if (!exchanges_) aim_at_neighbours(chunk, {.position = part.begin});
+  targets_.assign(1, exchanges_ ? inter_host_->partial(chunk) : own);
+  if (!exchanges_) add_neighbour_targets(chunk, {.position = part.begin});
   (*reducer_)(sources_, targets_, part.size());
-  if (!exchanges_) pieces_->write(part, own);
+  if (!exchanges_) fused_->write(part, own);
 }
 
 void Allreduce::deliver(std::size_t chunk) {
-  const int self = team_->local_rank();
+  const int self = group_->local_rank();
   const Range part = part_of(chunk, self);
-  std::byte* const result = in_slot(self, chunk, part.begin);
-  if (exchange_->is_direct(chunk) && !pieces_->compressed()) {
-    return pieces_->for_each(part, [&](const Pieces::Span& span) {
-      targets_.assign(1, pieces_->output(span));
-      aim_at_neighbours(chunk, span);
+  std::byte* const result = in_staging(self, chunk, part.begin);
+  if (inter_host_->is_direct(chunk) && !fused_->compressed()) {
+    return fused_->for_each(part, [&](const FusedView::Span& span) {
+      targets_.assign(1, fused_->output(span));
+      add_neighbour_targets(chunk, span);
       const std::size_t first = span.position - part.begin;
-      exchange_->fold(chunk, {first, first + span.elements}, targets_);
+      inter_host_->fold(chunk, {first, first + span.elements}, targets_);
     });
   }
-  if (exchange_->is_direct(chunk)) exchange_->fold(chunk, {0, part.size()}, {&result, 1});
-  pieces_->write(part, result);
-  pieces_->for_each(part, [&](const Pieces::Span& span) {
+  if (inter_host_->is_direct(chunk)) inter_host_->fold(chunk, {0, part.size()}, {&result, 1});
+  fused_->write(part, result);
+  fused_->for_each(part, [&](const FusedView::Span& span) {
     targets_.clear();
-    aim_at_neighbours(chunk, span);
+    add_neighbour_targets(chunk, span);
     for (std::byte* target : targets_) {
-      std::memcpy(target, in_slot(self, chunk, span.position),
-                  span.elements * pieces_->element_size());
+      std::memcpy(target, in_staging(self, chunk, span.position),
+                  span.elements * fused_->element_size());
     }
   });
 }
 
 /// Adds to `targets_` where the host's other ranks get a result.
 ///
-/// In a slot it replaces what they staged, so each cache line goes to the lane and back with a
+/// In a staging buffer it replaces what they staged, so each cache line goes to the part owner and back with a
 /// single owner. Overwriting lines that another core has only read is up to seven times slower.
-void Allreduce::aim_at_neighbours(std::size_t chunk, const Pieces::Span& span) {
-  for (int local = 0; local < team_->local_size(); ++local) {
-    if (local == team_->local_rank()) continue;
+void Allreduce::add_neighbour_targets(std::size_t chunk, const FusedView::Span& span) {
+  for (int local = 0; local < group_->local_size(); ++local) {
+    if (local == group_->local_rank()) continue;
     if (in_arena_) {
-      const Segment::Placement& placement = team_->segment(local).placements[span.tensor];
-      targets_.push_back(team_->arena_base(local) + placement.output + span.offset);
+      const Segment::Placement& placement = group_->segment(local).placements[span.tensor];
+      targets_.push_back(group_->arena_base(local) + placement.output + span.offset);
     } else {
-      targets_.push_back(in_slot(local, chunk, span.position));
+      targets_.push_back(in_staging(local, chunk, span.position));
     }
   }
 }
 
-Range Allreduce::part_of(std::size_t chunk, int lane) const {
-  return pieces_->all().chunk(chunk * lanes_ + lane, part_elements_);
+Range Allreduce::part_of(std::size_t chunk, int owner) const {
+  return fused_->all().chunk(chunk * owners_ + owner, part_elements_);
 }
 
-std::byte* Allreduce::in_slot(int local, std::size_t chunk, std::size_t position) const {
-  return team_->slot(local) + chunk % depth_ * chunk_bytes_ +
-         (position - chunk * lanes_ * part_elements_) * pieces_->element_size();
+std::byte* Allreduce::in_staging(int local, std::size_t chunk, std::size_t position) const {
+  return group_->staging_buffer(local) + chunk % depth_ * chunk_bytes_ +
+         (position - chunk * owners_ * part_elements_) * fused_->element_size();
 }
 
 }  // namespace roundel::detail

@@ -11,20 +11,20 @@ namespace roundel::detail {
 /// Gives each rank the bytes that every rank has for it.
 class Alltoall {
  public:
-  Alltoall(Network& network, Cells& cells) : network_(network), cells_(cells) {}
+  Alltoall(Network& network, PeerStaging& peer_staging) : network_(network), peer_staging_(peer_staging) {}
 
-  /// `incoming` has the outputs by source, with the sizes of those ranks' parcels.
-  Task run(Team& team, Cells::Plan outgoing, std::span<const Pieces> incoming);
+  /// `incoming` has the outputs by source, with the sizes of those ranks' payloads.
+  Task run(ActiveGroup& group, PeerStaging::Plan outgoing, std::span<const FusedView> incoming);
 
  private:
   void send(std::size_t round);
   void collect(std::size_t round, bool from_own_host) const;
 
   Network& network_;
-  Cells& cells_;
-  Team* team_ = nullptr;
-  std::span<const Pieces> outgoing_;
-  std::span<const Pieces> incoming_;
+  PeerStaging& peer_staging_;
+  ActiveGroup* group_ = nullptr;
+  std::span<const FusedView> outgoing_;
+  std::span<const FusedView> incoming_;
   std::array<Transfers, 2> transfers_;
 };
 

@@ -13,43 +13,43 @@ namespace roundel::detail {
 
 /// Copies bytes from some ranks to all: an allgather, or with one source a broadcast.
 ///
-/// Each round, every source puts its next bytes on its host's *board*, which is the leader's slot.
-/// The leaders complete each other's boards, and all ranks copy from them.
-class Spread {
+/// Each round, every source puts its next bytes on its host's *shared buffer*, which is the leader's staging buffer.
+/// The leaders complete each other's shared buffers, and all ranks copy from them.
+class BroadcastAllgather {
  public:
   struct Source {
-    /// Within the team.
+    /// Within the group.
     int rank = 0;
     /// In bytes. The inputs count only on that rank.
-    Pieces pieces{};
+    FusedView fused{};
   };
 
-  explicit Spread(Network& network) : network_(network) {}
+  explicit BroadcastAllgather(Network& network) : network_(network) {}
 
   /// All ranks give the same sources with the same sizes. They must outlive the task.
-  Task run(Team& team, std::vector<Source>& sources);
+  Task run(ActiveGroup& group, std::vector<Source>& sources);
 
  private:
   static constexpr std::size_t kMaxDepth = 4;
 
   /// What one source contributes to a round.
-  struct Cell {
+  struct Region {
     const Source* source;
     Range bytes;
-    std::size_t board_offset;
+    std::size_t buffer_offset;
   };
 
   struct Round {
-    std::byte* board = nullptr;
+    std::byte* buffer = nullptr;
     /// By host.
-    std::vector<Cell> cells;
-    /// The host of all cells, or -1 if there are several.
+    std::vector<Region> regions;
+    /// The host of all regions, or -1 if there are several.
     int only_host = -1;
     Transfers incoming;
     Transfers outgoing;
   };
 
-  void prepare(Team& team);
+  void prepare(ActiveGroup& group);
   bool plan(Round& round, const std::vector<Source>& sources);
   void write(const Round& round) const;
   void read(const Round& round) const;
@@ -57,15 +57,15 @@ class Spread {
   void start_transfers(Round& round);
   void forward(Round& round);
   [[nodiscard]] int leader_of(int host) const {
-    return team_->job_rank(team_->layout().ranks_on(host).front());
+    return group_->job_rank(group_->layout().ranks_on(host).front());
   }
 
   Network& network_;
-  Team* team_ = nullptr;
+  ActiveGroup* group_ = nullptr;
   int hosts_ = 0;
   int own_host_ = 0;
   std::size_t depth_ = 0;
-  std::size_t board_bytes_ = 0;
+  std::size_t buffer_bytes_ = 0;
   std::array<Round, kMaxDepth> rounds_;
   /// How far the sources have been planned; those that are shorter have ended.
   std::size_t planned_ = 0;

@@ -6,14 +6,14 @@
 
 namespace roundel::detail {
 
-void Pieces::read(Range range, std::byte* to) const {
+void FusedView::read(Range range, std::byte* to) const {
   for_each(range, [&](const Span& span) {
     codec_.encode(input(span), to + (span.position - range.begin) * element_size(), span.elements);
   });
 }
 
 // Between AMD's chiplets, taking back a line that another core has read is slower than memory.
-void Pieces::publish(Range range, std::byte* to) const {
+void FusedView::publish(Range range, std::byte* to) const {
   if (compressed() || !runs_on_amd()) return read(range, to);
   for_each(range, [&](const Span& span) {
     stream_copy(to + (span.position - range.begin) * element_size(), input(span),
@@ -21,7 +21,7 @@ void Pieces::publish(Range range, std::byte* to) const {
   });
 }
 
-void Pieces::write(Range range, const std::byte* from) const {
+void FusedView::write(Range range, const std::byte* from) const {
   for_each(range, [&](const Span& span) {
     if (tensors_[span.tensor].output == nullptr) return;
     codec_.decode(from + (span.position - range.begin) * element_size(), output(span),
@@ -29,12 +29,12 @@ void Pieces::write(Range range, const std::byte* from) const {
   });
 }
 
-void Pieces::trade(Range leaving, Range coming, std::byte* room) const {
+void FusedView::swap_copy(Range leaving, Range coming, std::byte* room) const {
   if (compressed() || leaving.size() != coming.size()) {
     write(leaving, room);
     return read(coming, room);
   }
-  const Trade kernel = instruction_sets().back().trade;
+  const SwapCopy kernel = instruction_sets().back().swap_copy;
   for_each(leaving, [&](const Span& old) {
     const std::size_t first = coming.begin + (old.position - leaving.begin);
     for_each({first, first + old.elements}, [&](const Span& fresh) {

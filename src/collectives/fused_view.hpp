@@ -10,7 +10,7 @@
 namespace roundel::detail {
 
 /// The tensors of a batch, seen as one array without being packed into one.
-class Pieces {
+class FusedView {
  public:
   /// The part of one tensor that lies in some range.
   struct Span {
@@ -72,7 +72,7 @@ class Pieces {
   void write(Range range, const std::byte* from) const;
   /// write() from `room` and then read() to it, in one pass. The ranges must not overlap, and no
   /// output may be null.
-  void trade(Range leaving, Range coming, std::byte* room) const;
+  void swap_copy(Range leaving, Range coming, std::byte* room) const;
 
  private:
   Codec codec_;

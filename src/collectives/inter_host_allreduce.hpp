@@ -18,15 +18,15 @@ namespace roundel::detail {
 ///
 /// Each host sums one share of the partial results, in host order, and sends it to the others. That
 /// moves as few bytes as a ring does, but no element's bits depend on its position.
-class Exchange {
+class InterHostAllreduce {
  public:
   /// Chunks that may be under way at once.
   static constexpr std::size_t kDepth = 4;
 
   /// `capacity` is the largest partial result, in bytes.
-  Exchange(Network& network, const Host& host, std::size_t capacity);
+  InterHostAllreduce(Network& network, const Host& host, std::size_t capacity);
 
-  void prepare(const Team& team, const Reduction& reduction);
+  void prepare(const ActiveGroup& group, const Reduction& reduction);
 
   // A chunk passes through these in order, and all hosts interleave the chunks in the same way.
   /// Room for this host's partial result.
@@ -37,14 +37,14 @@ class Exchange {
   /// After this, `result` is whole, unless the chunk is direct.
   Task finish(std::size_t chunk);
   /// Every host gets all of a direct chunk, and folds it to wherever it is needed.
-  [[nodiscard]] bool is_direct(std::size_t chunk) const { return flights_[chunk % kDepth].direct; }
+  [[nodiscard]] bool is_direct(std::size_t chunk) const { return states_[chunk % kDepth].direct; }
   /// `elements` count from the start of this host's share.
   void fold(std::size_t chunk, Range elements, std::span<std::byte* const> targets);
 
   [[nodiscard]] std::shared_ptr<void> buffer_owner() const { return buffers_; }
 
  private:
-  struct Flight {
+  struct ChunkState {
     std::size_t elements = 0;
     const std::byte* own = nullptr;
     bool direct = false;
@@ -52,7 +52,7 @@ class Exchange {
     Transfers outgoing;
   };
 
-  [[nodiscard]] Range share_of(const Flight& flight, int host) const;
+  [[nodiscard]] Range share_of(const ChunkState& state, int host) const;
   [[nodiscard]] std::byte* inbox(std::size_t chunk, int host) const;
   void for_other_hosts(auto&& visit) const;
 
@@ -60,10 +60,10 @@ class Exchange {
   std::size_t capacity_;
   std::size_t inbox_capacity_;
   std::shared_ptr<SharedMemory> buffers_;
-  std::array<Flight, kDepth> flights_;
+  std::array<ChunkState, kDepth> states_;
 
   // The running batch.
-  const Team* team_ = nullptr;
+  const ActiveGroup* group_ = nullptr;
   int hosts_ = 0;
   int own_host_ = 0;
   std::optional<Reducer> reducer_;

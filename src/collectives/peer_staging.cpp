@@ -8,74 +8,74 @@
 namespace roundel::detail {
 namespace {
 
-/// On one host, a cell stays in the cache between its writer and its reader.
-constexpr std::size_t kLocalCellBytes = 128 * kKiB;
+/// On one host, a region stays in the cache between its writer and its reader.
+constexpr std::size_t kLocalRegionBytes = 128 * kKiB;
 
 }  // namespace
 
-Cells::Cells(const Host& host) {
-  if (host.spans_hosts()) mail_ = SharedMemory::create_private(2 * host.slot_size());
+PeerStaging::PeerStaging(const Host& host) {
+  if (host.spans_hosts()) network_buffers_ = SharedMemory::create_private(2 * host.staging_size());
 }
 
-void Cells::prepare(Team& team, const Plan& plan, std::size_t element_room) {
-  team_ = &team;
+void PeerStaging::prepare(ActiveGroup& group, const Plan& plan, std::size_t element_room) {
+  group_ = &group;
   plan_ = plan;
-  in_arena_ = plan.in_arena && team.local_size() > 1 && !plan.parcels.front().compressed() &&
-              plan.tensors * team.size() <= Segment::kMaxPlacements;
-  cell_bytes_ = std::bit_floor(team.slot_size() / 2 / team.size());
-  if (!team.spans_hosts()) cell_bytes_ = std::min(cell_bytes_, kLocalCellBytes);
-  cell_elements_ = cell_bytes_ / element_room;
-  if (cell_elements_ == 0) fail(ErrorCode::System, "{} ranks are too many for a slot", team.size());
-  rounds_ = divide_up(plan.longest, cell_elements_);
+  in_arena_ = plan.in_arena && group.local_size() > 1 && !plan.payloads.front().compressed() &&
+              plan.tensors * group.size() <= Segment::kMaxPlacements;
+  region_bytes_ = std::bit_floor(group.staging_size() / 2 / group.size());
+  if (!group.spans_hosts()) region_bytes_ = std::min(region_bytes_, kLocalRegionBytes);
+  region_elements_ = region_bytes_ / element_room;
+  if (region_elements_ == 0) fail(ErrorCode::System, "{} ranks are too many for a slot", group.size());
+  rounds_ = divide_up(plan.longest, region_elements_);
 }
 
-Task Cells::open() {
-  co_await team_->all_arrived();
+Task PeerStaging::open() {
+  co_await group_->all_arrived();
   if (!in_arena_) co_return;
-  const std::byte* base = team_->arena_base(team_->local_rank());
-  auto& placements = team_->segment(team_->local_rank()).placements;
-  for (std::size_t destination = 0; destination < plan_.parcels.size(); ++destination) {
+  const std::byte* base = group_->arena_base(group_->local_rank());
+  auto& placements = group_->segment(group_->local_rank()).placements;
+  for (std::size_t destination = 0; destination < plan_.payloads.size(); ++destination) {
     std::size_t index = destination * plan_.tensors;
-    for (const Pieces::Tensor& tensor : plan_.parcels[destination].tensors()) {
+    for (const FusedView::Tensor& tensor : plan_.payloads[destination].tensors()) {
       placements[index++].input = static_cast<std::uint64_t>(tensor.input - base);
     }
   }
 }
 
-Task Cells::meet(std::size_t step, std::size_t last_step) {
-  if (!in_arena_ || step == 0 || step == last_step) team_->arrive();
-  if (step < last_step || in_arena_) co_await team_->all_arrived();
-  if (step > 0 && step < rounds_) co_await Breather{};
+Task PeerStaging::end_step(std::size_t step, std::size_t last_step) {
+  if (!in_arena_ || step == 0 || step == last_step) group_->arrive();
+  if (step < last_step || in_arena_) co_await group_->all_arrived();
+  if (step > 0 && step < rounds_) co_await Yield{};
 }
 
-std::span<std::byte> Cells::stage(int destination, std::size_t round) const {
-  const Pieces& parcel = plan_.parcels[destination];
-  std::byte* const to = cell(team_->local_rank(), destination, round);
-  parcel.publish(portion(parcel, round), to);
-  return {to, portion(parcel, round).size() * parcel.element_size()};
+std::span<std::byte> PeerStaging::stage(int destination, std::size_t round) const {
+  const FusedView& payload = plan_.payloads[destination];
+  std::byte* const to = region(group_->local_rank(), destination, round);
+  payload.publish(portion(payload, round), to);
+  return {to, portion(payload, round).size() * payload.element_size()};
 }
 
-std::byte* Cells::cell(int local, int destination, std::size_t round) const {
-  return team_->slot(local) + offset_of(destination, round);
+std::byte* PeerStaging::region(int local, int destination, std::size_t round) const {
+  return group_->staging_buffer(local) + offset_of(destination, round);
 }
 
-const std::byte* Cells::find(int local, int destination, std::size_t round,
-                             const Pieces::Span& span) const {
+const std::byte* PeerStaging::find(int local, int destination, std::size_t round,
+                             const FusedView::Span& span) const {
   if (in_arena_) {
-    const auto& placements = team_->segment(local).placements;
+    const auto& placements = group_->segment(local).placements;
     const std::uint64_t input = placements[destination * plan_.tensors + span.tensor].input;
-    return team_->arena_base(local) + input + span.offset;
+    return group_->arena_base(local) + input + span.offset;
   }
-  return cell(local, destination, round) +
-         (span.position - round * cell_elements_) * plan_.parcels.front().element_size();
+  return region(local, destination, round) +
+         (span.position - round * region_elements_) * plan_.payloads.front().element_size();
 }
 
-std::byte* Cells::inbox(int index, std::size_t round) const {
-  return mail_->data() + offset_of(index, round);
+std::byte* PeerStaging::inbox(int index, std::size_t round) const {
+  return network_buffers_->data() + offset_of(index, round);
 }
 
-std::byte* Cells::outbox(int index, std::size_t round) const {
-  return inbox(index, round) + team_->slot_size();
+std::byte* PeerStaging::outbox(int index, std::size_t round) const {
+  return inbox(index, round) + group_->staging_size();
 }
 
 }  // namespace roundel::detail

@@ -17,10 +17,10 @@ namespace roundel::detail {
 /// its own host, and folds the other agents' results in.
 class Reducescatter {
  public:
-  Reducescatter(Network& network, Cells& cells) : network_(network), cells_(cells) {}
+  Reducescatter(Network& network, PeerStaging& peer_staging) : network_(network), peer_staging_(peer_staging) {}
 
-  /// The parcels are the shares. Only this rank's own needs outputs.
-  Task run(Team& team, Reduction reduction, Cells::Plan shares);
+  /// The payloads are the shares. Only this rank's own needs outputs.
+  Task run(ActiveGroup& group, Reduction reduction, PeerStaging::Plan shares);
 
  private:
   void stage(std::size_t round) const;
@@ -29,13 +29,13 @@ class Reducescatter {
   void reduce_across_hosts(std::size_t round);
   [[nodiscard]] int agent_of(int owner, int host) const;
   /// Where the final result of a span goes. A compressed one has yet to be written from there.
-  [[nodiscard]] std::byte* result_of(const Pieces::Span& span, std::size_t round) const;
+  [[nodiscard]] std::byte* result_of(const FusedView::Span& span, std::size_t round) const;
   void deliver(std::size_t round) const;
 
   Network& network_;
-  Cells& cells_;
-  Team* team_ = nullptr;
-  std::span<const Pieces> shares_;
+  PeerStaging& peer_staging_;
+  ActiveGroup* group_ = nullptr;
+  std::span<const FusedView> shares_;
   std::optional<Reducer> within_;
   std::optional<Reducer> across_;
   std::vector<const std::byte*> sources_;

@@ -10,20 +10,20 @@
 namespace roundel::detail {
 
 /// A batch as one rank has to carry it out.
-struct Assignment {
+struct BatchContext {
   const Batch& batch;
   /// By entry.
   std::span<Operation* const> operations;
   /// The members that have not joined.
-  Team& team;
+  ActiveGroup& group;
   std::span<const int> members;
   /// Null in host memory.
-  DeviceTeam* device = nullptr;
+  DeviceGroup* device = nullptr;
 
   [[nodiscard]] const Action& action() const { return operations.front()->action(); }
-  /// Where a rank of the team stands among the members.
+  /// Where a rank of the group stands among the members.
   [[nodiscard]] std::size_t position_of(int rank) const {
-    return std::lower_bound(members.begin(), members.end(), team.job_rank(rank)) - members.begin();
+    return std::lower_bound(members.begin(), members.end(), group.job_rank(rank)) - members.begin();
   }
 
   /// Calls `visit(input, output, type)` for every tensor.

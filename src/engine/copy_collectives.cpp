@@ -41,87 +41,87 @@ std::byte* past(std::byte* output, std::size_t bytes) {
 
 }  // namespace
 
-Task Movements::spread(const Assignment& assignment) {
-  if (assignment.device != nullptr) return assignment.device->spread(sources_);
-  return spread_.run(assignment.team, sources_);
+Task CopyCollectives::broadcast_allgather(const BatchContext& context) {
+  if (context.device != nullptr) return context.device->broadcast_allgather(sources_);
+  return broadcast_allgather_.run(context.group, sources_);
 }
 
-Task Movements::broadcast(const Assignment& assignment) {
+Task CopyCollectives::broadcast(const BatchContext& context) {
   sources_.resize(1);
-  Spread::Source& root = sources_.front();
-  root.rank = assignment.team.rank_of(assignment.action().root);
-  root.pieces.reset();
-  assignment.for_each_tensor(
+  BroadcastAllgather::Source& root = sources_.front();
+  root.rank = context.group.rank_of(context.action().root);
+  root.fused.reset();
+  context.for_each_tensor(
       [&](const Operation::Input& input, std::byte* output, const TensorType&) {
-        root.pieces.add(input.data, output, input.bytes);
+        root.fused.add(input.data, output, input.bytes);
       });
-  return spread(assignment);
+  return broadcast_allgather(context);
 }
 
-Task Movements::allgather(const Assignment& assignment) {
-  sources_.resize(assignment.team.size());
-  for (int rank = 0; Spread::Source& source : sources_) {
+Task CopyCollectives::allgather(const BatchContext& context) {
+  sources_.resize(context.group.size());
+  for (int rank = 0; BroadcastAllgather::Source& source : sources_) {
     source.rank = rank++;
-    source.pieces.reset();
+    source.fused.reset();
   }
-  for (std::size_t index = 0; Operation* operation : assignment.operations) {
-    add_to_allgather(assignment.team, *operation, assignment.batch.entries[index++].rows);
+  for (std::size_t index = 0; Operation* operation : context.operations) {
+    add_to_allgather(context.group, *operation, context.batch.entries[index++].rows);
   }
-  return spread(assignment);
+  return broadcast_allgather(context);
 }
 
-void Movements::add_to_allgather(const Team& team, Operation& operation,
+void CopyCollectives::add_to_allgather(const ActiveGroup& group, Operation& operation,
                                  std::span<const std::int64_t> rows) {
   const std::size_t tensors = operation.inputs.size();
   for (std::size_t index = 0; index < tensors; ++index) {
     const std::size_t row_bytes = operation.signature.tensors[index].bytes();
     std::int64_t total = 0;
     std::int64_t before_own = 0;
-    for (int rank = 0; rank < team.size(); ++rank) {
-      if (rank == team.rank()) before_own = total;
+    for (int rank = 0; rank < group.size(); ++rank) {
+      if (rank == group.rank()) before_own = total;
       total += rows[rank * tensors + index];
     }
     std::byte* output = prepare_output(operation, index, total, before_own * row_bytes);
-    for (Spread::Source& source : sources_) {
+    for (BroadcastAllgather::Source& source : sources_) {
       const std::size_t bytes = rows[source.rank * tensors + index] * row_bytes;
-      source.pieces.add(operation.inputs[index].data, output, bytes);
+      source.fused.add(operation.inputs[index].data, output, bytes);
       output = past(output, bytes);
     }
   }
 }
 
-Task Movements::alltoall(const Assignment& assignment) {
-  for (std::vector<Pieces>* parcels : {&outgoing_, &incoming_}) {
-    parcels->resize(assignment.team.size());
-    for (Pieces& parcel : *parcels) parcel.reset();
+Task CopyCollectives::alltoall(const BatchContext& context) {
+  for (std::vector<FusedView>* payloads : {&outgoing_, &incoming_}) {
+    payloads->resize(context.group.size());
+    for (FusedView& payload : *payloads) payload.reset();
   }
   // By source and member.
-  std::vector<std::size_t> bytes(assignment.team.size() * assignment.members.size());
-  for (std::size_t index = 0; Operation* operation : assignment.operations) {
-    const std::vector<std::int64_t>& rows = assignment.batch.entries[index++].rows;
+  std::vector<std::size_t> bytes(context.group.size() * context.members.size());
+  for (std::size_t index = 0; Operation* operation : context.operations) {
+    const std::vector<std::int64_t>& rows = context.batch.entries[index++].rows;
     const std::size_t row_bytes = operation->signature.tensors.front().bytes();
     for (std::size_t pair = 0; pair < bytes.size(); ++pair) bytes[pair] += rows[pair] * row_bytes;
-    add_to_alltoall(assignment, *operation, rows);
+    add_to_alltoall(context, *operation, rows);
   }
-  if (assignment.device != nullptr) return assignment.device->alltoall(outgoing_, incoming_);
+  if (context.device != nullptr) return context.device->alltoall(outgoing_, incoming_);
   const std::size_t longest = *std::max_element(bytes.begin(), bytes.end());
   return alltoall_.run(
-      assignment.team,
-      {outgoing_, longest, assignment.operations.size(), assignment.batch.in_arena}, incoming_);
+      context.group,
+      {outgoing_, longest, context.operations.size(), context.batch.in_arena}, incoming_);
 }
 
-void Movements::add_to_alltoall(const Assignment& assignment, Operation& operation,
+void CopyCollectives::add_to_alltoall(const BatchContext& context, Operation& operation,
                                 std::span<const std::int64_t> rows) {
-  const Team& team = assignment.team;
-  const std::size_t members = assignment.members.size();
+  const ActiveGroup& group = context.group;
+  const std::size_t members = context.members.size();
   const std::size_t row_bytes = operation.signature.tensors.front().bytes();
   const std::vector<std::int64_t> sent =
       std::exchange(operation.rows, std::vector<std::int64_t>(members));
   std::vector<std::int64_t> starts(members);
   std::exclusive_scan(sent.begin(), sent.end(), starts.begin(), std::int64_t{0});
-  const std::size_t own = assignment.position_of(team.rank());
-  for (int rank = 0; rank < team.size(); ++rank) {
-    const std::size_t position = assignment.position_of(rank);
+  const std::size_t own = context.position_of(group.rank());
+  for (int rank = 0; rank < group.size(); ++rank) {
+    const std::size_t position = context.position_of(rank);
     outgoing_[rank].add(operation.inputs.front().data + starts[position] * row_bytes, nullptr,
                         sent[position] * row_bytes);
     operation.rows[position] = rows[rank * members + own];
@@ -129,7 +129,7 @@ void Movements::add_to_alltoall(const Assignment& assignment, Operation& operati
 
   const std::int64_t total = std::reduce(operation.rows.begin(), operation.rows.end());
   std::byte* output = prepare_output(operation, 0, total, 0);
-  for (int rank = 0; rank < team.size(); ++rank) {
+  for (int rank = 0; rank < group.size(); ++rank) {
     const std::size_t bytes = rows[rank * members + own] * row_bytes;
     incoming_[rank].add(nullptr, output, bytes);
     output = past(output, bytes);

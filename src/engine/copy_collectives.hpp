@@ -9,25 +9,25 @@
 namespace roundel::detail {
 
 /// Turns the batches that only move bytes into collectives.
-class Movements {
+class CopyCollectives {
  public:
-  Movements(Network& network, Alltoall& alltoall) : spread_(network), alltoall_(alltoall) {}
+  CopyCollectives(Network& network, Alltoall& alltoall) : broadcast_allgather_(network), alltoall_(alltoall) {}
 
-  Task broadcast(const Assignment& assignment);
-  Task allgather(const Assignment& assignment);
-  Task alltoall(const Assignment& assignment);
+  Task broadcast(const BatchContext& context);
+  Task allgather(const BatchContext& context);
+  Task alltoall(const BatchContext& context);
 
  private:
-  Task spread(const Assignment& assignment);
-  void add_to_allgather(const Team& team, Operation& operation, std::span<const std::int64_t> rows);
-  void add_to_alltoall(const Assignment& assignment, Operation& operation,
+  Task broadcast_allgather(const BatchContext& context);
+  void add_to_allgather(const ActiveGroup& group, Operation& operation, std::span<const std::int64_t> rows);
+  void add_to_alltoall(const BatchContext& context, Operation& operation,
                        std::span<const std::int64_t> rows);
 
-  Spread spread_;
+  BroadcastAllgather broadcast_allgather_;
   Alltoall& alltoall_;
-  std::vector<Spread::Source> sources_;
-  std::vector<Pieces> outgoing_;
-  std::vector<Pieces> incoming_;
+  std::vector<BroadcastAllgather::Source> sources_;
+  std::vector<FusedView> outgoing_;
+  std::vector<FusedView> incoming_;
 };
 
 }  // namespace roundel::detail

@@ -33,7 +33,7 @@ void relax() {
 #endif
 }
 
-/// The network rings no doorbell. Backing off like this adds an eighth to a wait at most.
+/// The network rings no notifier. Backing off like this adds an eighth to a wait at most.
 Clock::duration sleep_time(bool must_poll, Clock::duration quiet) {
   return must_poll ? std::clamp<Clock::duration>(quiet / 8, 20us, 20ms) : kLongestSleep;
 }
@@ -44,20 +44,20 @@ Driver::Driver(Progress& progress, const Registry& registry, const Host& host)
     : progress_(progress),
       registry_(registry),
       host_(host),
-      doorbell_(host.segment(host.local_rank()).doorbell),
+      notifier_(host.segment(host.local_rank()).notifier),
       background_(start_without_signals("roundel", [this] { run_in_background(); })) {}
 
 void Driver::drive(Operation& operation, std::chrono::nanoseconds timeout) {
   if (timeout <= 0ns) {
     // A poll does not count as driving or as waiting: its caller is about to do something else.
-    if (try_advance()) rouse();
+    if (try_advance()) wake_sleepers();
     return;
   }
   const auto ended = [&] { return operation.ended.load(std::memory_order_acquire); };
   const Clock::time_point start = Clock::now();
-  operation.patience.begin_wait(start.time_since_epoch());
+  operation.wait_timer.begin_wait(start.time_since_epoch());
   drive_until(ended, start, timeout);
-  if (!ended()) operation.patience.time_out(start.time_since_epoch(), steady_time());
+  if (!ended()) operation.wait_timer.time_out(start.time_since_epoch(), steady_time());
 }
 
 void Driver::open_timeline(const std::string& path) {
@@ -76,10 +76,10 @@ void Driver::close_timeline() {
               Clock::now(), Time::max());
 }
 
-bool Driver::shut_down(std::string_view deed, std::chrono::seconds timeout) {
+bool Driver::shut_down(std::string_view reason, std::chrono::seconds timeout) {
   {
     const std::lock_guard lock(mutex_);
-    if (!progress_.finished()) progress_.leave(deed);
+    if (!progress_.finished()) progress_.leave(reason);
   }
   drive_until([&] { return progress_.finished(); }, Clock::now(), timeout);
   bool orderly = true;
@@ -99,7 +99,7 @@ bool Driver::shut_down(std::string_view deed, std::chrono::seconds timeout) {
 
 void Driver::stop() {
   stopping_ = true;
-  doorbell_.ring();
+  notifier_.notify();
   if (background_.joinable()) background_.join();
 }
 
@@ -107,7 +107,7 @@ bool Driver::advance(std::unique_lock<std::mutex> lock) {
   if (!lock || !progress_.advance()) return false;
   last_advance_.store(Clock::now(), std::memory_order_relaxed);
   // A caller asleep may have been waiting for this. It checks under the lock after arming.
-  if (waiters_ > 0) rouse();
+  if (waiters_ > 0) wake_sleepers();
   return true;
 }
 
@@ -128,19 +128,19 @@ void Driver::drive_until(Done done, Clock::time_point start, std::chrono::nanose
     } else if (quiet < kYieldTime) {
       std::this_thread::yield();
     } else {
-      doze(done, std::min(sleep_time(progress_.must_poll(), quiet), timeout - (now - start)), true);
+      sleep_until_notified(done, std::min(sleep_time(progress_.must_poll(), quiet), timeout - (now - start)), true);
     }
   }
   --waiters_;
   // What this thread leaves undone must not wait for a sleeper's timeout.
-  rouse();
+  wake_sleepers();
 }
 
 template <class Done>
-void Driver::doze(Done done, Clock::duration timeout, bool wake_on_submission) {
+void Driver::sleep_until_notified(Done done, Clock::duration timeout, bool wake_on_submission) {
   if (wake_on_submission) ++deep_sleepers_;
-  const std::uint32_t ticket = doorbell_.arm();
-  if (!advance(std::unique_lock(mutex_)) && !done()) doorbell_.sleep(ticket, timeout);
+  const std::uint32_t epoch = notifier_.arm();
+  if (!advance(std::unique_lock(mutex_)) && !done()) notifier_.sleep(epoch, timeout);
   if (wake_on_submission) --deep_sleepers_;
 }
 
@@ -150,7 +150,7 @@ void Driver::run_in_background() {
   while (!stopping_ && !progress_.finished()) {
     const Clock::time_point now = Clock::now();
     const Clock::duration grace = progress_.works_elsewhere() ? kShortGrace : kGraceWithinHost;
-    const Clock::duration until_tick = keep_time(now);
+    const Clock::duration until_tick = run_timers(now);
     const bool caller_drove = caller_advanced_.exchange(false, std::memory_order_relaxed);
     if (submitted_.exchange(false, std::memory_order_relaxed) || caller_drove) last_call = now;
     const bool dormant = now - last_call > kLinger;
@@ -162,19 +162,19 @@ void Driver::run_in_background() {
     }
     drive_in_background();
     if (!dormant && registry_.empty()) {
-      // Off the doorbell, other ranks' votes cost them no system call.
+      // Off the notifier, other ranks' ready requests cost them no system call.
       std::this_thread::sleep_for(grace);
       continue;
     }
     const Clock::duration quiet = Clock::now() - last_advance_.load(std::memory_order_relaxed);
     const Clock::duration timeout = std::min(sleep_time(progress_.must_poll(), quiet), until_tick);
-    doze([&] { return stopping_.load(); },
+    sleep_until_notified([&] { return stopping_.load(); },
          dormant ? timeout : std::min<Clock::duration>(timeout, grace), dormant);
   }
 }
 
 /// Does what is due by the clock, and gives the time until the next tick.
-Clock::duration Driver::keep_time(Clock::time_point now) {
+Clock::duration Driver::run_timers(Clock::time_point now) {
   if (now - last_trim_ > kTrimPeriod && host_.arena()) {
     host_.arena()->trim();
     last_trim_ = now;
@@ -192,7 +192,7 @@ Clock::duration Driver::keep_time(Clock::time_point now) {
 void Driver::drive_in_background() {
   while (waiters_ == 0 && !stopping_) {
     if (try_advance()) {
-      keep_time(last_advance_.load(std::memory_order_relaxed));
+      run_timers(last_advance_.load(std::memory_order_relaxed));
       continue;
     }
     const auto quiet = Clock::now() - last_advance_.load(std::memory_order_relaxed);

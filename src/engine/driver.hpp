@@ -26,13 +26,13 @@ class Driver {
   /// Call after adding to the registry.
   void notify_submission() {
     submitted_.store(true, std::memory_order_relaxed);
-    rouse();
+    wake_sleepers();
   }
 
   /// Drives until the operation has ended or the time is up; with no time, it does not wait.
   void drive(Operation& operation, std::chrono::nanoseconds timeout);
   /// Takes part in an orderly shutdown, and stops. Returns false if the other ranks did not.
-  bool shut_down(std::string_view deed, std::chrono::seconds timeout);
+  bool shut_down(std::string_view reason, std::chrono::seconds timeout);
   // For rank 0.
   void open_timeline(const std::string& path);
   /// Returns when all ranks' events are in the file.
@@ -44,19 +44,19 @@ class Driver {
   bool advance(std::unique_lock<std::mutex> lock);
   bool try_advance() { return advance(std::unique_lock(mutex_, std::try_to_lock)); }
   template <class Done>
-  void doze(Done done, Clock::duration timeout, bool wake_on_submission);
+  void sleep_until_notified(Done done, Clock::duration timeout, bool wake_on_submission);
   void run_in_background();
-  Clock::duration keep_time(Clock::time_point now);
+  Clock::duration run_timers(Clock::time_point now);
   void drive_in_background();
-  void rouse() {
-    if (deep_sleepers_ > 0) doorbell_.ring();
+  void wake_sleepers() {
+    if (deep_sleepers_ > 0) notifier_.notify();
   }
   void stop();
 
   Progress& progress_;
   const Registry& registry_;
   const Host& host_;
-  Doorbell& doorbell_;
+  Notifier& notifier_;
 
   /// Held while Progress runs.
   std::mutex mutex_;

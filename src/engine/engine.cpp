@@ -17,7 +17,7 @@ int count_cross_ranks(const detail::Layout& placement, int rank, int hosts) {
 
 detail::Request request(detail::Runtime& runtime, std::span<Tensor> inputs = {},
                         std::span<Tensor> outputs = {}) {
-  return {runtime.rank(), runtime.placement().size(), runtime.card_slot(), inputs, outputs};
+  return {runtime.rank(), runtime.placement().size(), runtime.lazy_context(), inputs, outputs};
 }
 
 }  // namespace
@@ -47,7 +47,7 @@ std::span<const std::int64_t> Work::received_splits() const {
 }
 
 bool Work::settled() const noexcept {
-  return ended() && (!operation_->ticket || operation_->ticket->settled());
+  return ended() && (!operation_->dependency || operation_->dependency->settled());
 }
 
 Device Work::device() const noexcept { return operation_->device(); }
@@ -57,7 +57,7 @@ std::span<const Tensor> Work::wait_all() const { return wait_on(device().stream)
 std::span<const Tensor> Work::wait_on(void* stream) const {
   runtime_->wait(*operation_, std::chrono::nanoseconds::max());
   // An operation that failed on this rank alone still reads its input.
-  if (operation_->ticket) operation_->ticket->make_wait(stream);
+  if (operation_->dependency) operation_->dependency->make_wait(stream);
   if (operation_->error) throw Error(*operation_->error);
   return {operation_->outputs.data(), operation_->outputs.size()};
 }

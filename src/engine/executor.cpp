@@ -8,7 +8,7 @@
 namespace roundel::detail {
 namespace {
 
-constexpr std::size_t kMaxKnownCrews = 256;
+constexpr std::size_t kMaxCachedGroups = 256;
 
 /// The decision itself shows that all ranks have come.
 Task barrier() { co_return; }
@@ -16,7 +16,7 @@ Task barrier() { co_return; }
 Task join(const Batch& batch, const Operation& operation, DeviceBackend& device) {
   const std::int32_t last = batch.entries.front().last.rank;
   std::memcpy(operation.outputs.front().data, &last, sizeof last);
-  return device.drop_partial_teams();
+  return device.drop_partial_groups();
 }
 
 }  // namespace
@@ -25,16 +25,16 @@ Executor::Executor(Network& network, const Host& host, DeviceBackend& device)
     : network_(network),
       host_(host),
       device_(device),
-      cells_(host),
+      peer_staging_(host),
       allreduce_(network, host),
-      alltoall_(network, cells_),
-      reductions_(network, cells_, allreduce_, alltoall_),
-      movements_(network, alltoall_),
-      crew_(crew_for_roster()) {}
+      alltoall_(network, peer_staging_),
+      reduce_collectives_(network, peer_staging_, allreduce_, alltoall_),
+      copy_collectives_(network, alltoall_),
+      cached_group_(group_for_key()) {}
 
 Task Executor::run(const Batch& batch, std::span<Operation* const> operations) {
-  if (advance_to(batch)) return change_crew(batch, operations);
-  crew_->team.begin_batch(batch_index_);
+  if (advance_to(batch)) return change_group(batch, operations);
+  cached_group_->group.begin_batch(batch_index_);
   return dispatch(batch, operations);
 }
 
@@ -42,65 +42,65 @@ void Executor::skip(const Batch& batch) { advance_to(batch); }
 
 void Executor::abandon() {
   device_.abandon();
-  network_.abandon(host_.slot_owner());
+  network_.abandon(host_.staging_owner());
   network_.abandon(allreduce_.buffer_owner());
-  network_.abandon(cells_.buffer_owner());
+  network_.abandon(peer_staging_.buffer_owner());
 }
 
 /// Returns whether other ranks take part than in the batch before.
 bool Executor::advance_to(const Batch& batch) {
   ++batch_index_;
   const std::string_view scope = scope_of(batch.entries.front().key);
-  if (scope == roster_.first && batch.absent == roster_.second) return false;
-  roster_ = {std::string(scope), batch.absent};
+  if (scope == group_key_.first && batch.absent == group_key_.second) return false;
+  group_key_ = {std::string(scope), batch.absent};
   return true;
 }
 
-std::shared_ptr<Executor::Crew> Executor::crew_for_roster() {
-  if (const auto known = known_crews_.find(roster_); known != known_crews_.end())
+std::shared_ptr<Executor::CachedGroup> Executor::group_for_key() {
+  if (const auto known = group_cache_.find(group_key_); known != group_cache_.end())
     return known->second;
-  if (known_crews_.size() == kMaxKnownCrews) known_crews_.clear();
-  const auto& [scope, absent] = roster_;
+  if (group_cache_.size() == kMaxCachedGroups) group_cache_.clear();
+  const auto& [scope, absent] = group_key_;
   const std::vector<int> members = members_of(scope, host_.layout().size());
   std::vector<int> present;
   std::set_difference(members.begin(), members.end(), absent.begin(), absent.end(),
                       std::back_inserter(present));
-  return known_crews_[roster_] = std::make_shared<Crew>(Crew{members, Team(host_, present)});
+  return group_cache_[group_key_] = std::make_shared<CachedGroup>(CachedGroup{members, ActiveGroup(host_, present)});
 }
 
-// A slot may still be read by the ranks of its owner's previous team, of which the new team knows
-// nothing. So each rank waits for those first, and then tells the new team.
-Task Executor::change_crew(const Batch& batch, std::span<Operation* const> operations) {
-  co_await crew_->team.all_arrived();
-  crew_ = crew_for_roster();
-  crew_->team.begin_batch(batch_index_);
-  crew_->team.arrive();
+// A staging buffer may still be read by the ranks of its owner's previous group, of which the new group knows
+// nothing. So each rank waits for those first, and then tells the new group.
+Task Executor::change_group(const Batch& batch, std::span<Operation* const> operations) {
+  co_await cached_group_->group.all_arrived();
+  cached_group_ = group_for_key();
+  cached_group_->group.begin_batch(batch_index_);
+  cached_group_->group.arrive();
   co_await dispatch(batch, operations);
 }
 
 Task Executor::dispatch(const Batch& batch, std::span<Operation* const> operations) {
-  const Assignment assignment{batch, operations, crew_->team, crew_->members};
-  return operations.front()->ticket ? on_device(assignment) : carry_out(assignment);
+  const BatchContext context{batch, operations, cached_group_->group, cached_group_->members};
+  return operations.front()->dependency ? on_device(context) : carry_out(context);
 }
 
-Task Executor::on_device(Assignment assignment) {
-  co_await device_.begin(assignment);
-  if (assignment.device == nullptr) co_return;
-  co_await carry_out(assignment);
-  device_.end(assignment);
+Task Executor::on_device(BatchContext context) {
+  co_await device_.begin(context);
+  if (context.device == nullptr) co_return;
+  co_await carry_out(context);
+  device_.end(context);
 }
 
-Task Executor::carry_out(const Assignment& assignment) {
-  const Action& action = assignment.action();
+Task Executor::carry_out(const BatchContext& context) {
+  const Action& action = context.action();
   switch (action.collective) {
     case Collective::Allreduce:
-      if (action.op == ReduceOp::Adasum) return reductions_.adasum(assignment);
-      return reductions_.allreduce(assignment);
-    case Collective::Reducescatter: return reductions_.reducescatter(assignment);
-    case Collective::Broadcast: return movements_.broadcast(assignment);
-    case Collective::Allgather: return movements_.allgather(assignment);
-    case Collective::Alltoall: return movements_.alltoall(assignment);
-    case Collective::Join: return join(assignment.batch, *assignment.operations.front(), device_);
+      if (action.op == ReduceOp::Adasum) return reduce_collectives_.adasum(context);
+      return reduce_collectives_.allreduce(context);
+    case Collective::Reducescatter: return reduce_collectives_.reducescatter(context);
+    case Collective::Broadcast: return copy_collectives_.broadcast(context);
+    case Collective::Allgather: return copy_collectives_.allgather(context);
+    case Collective::Alltoall: return copy_collectives_.alltoall(context);
+    case Collective::Join: return join(context.batch, *context.operations.front(), device_);
     case Collective::Barrier: break;
   }
   return barrier();

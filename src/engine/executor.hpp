@@ -26,35 +26,35 @@ class Executor {
 
  private:
   /// A scope, and who of it is absent.
-  using Roster = std::pair<std::string, std::vector<int>>;
+  using GroupKey = std::pair<std::string, std::vector<int>>;
 
-  struct Crew {
+  struct CachedGroup {
     std::vector<int> members;
-    Team team;
+    ActiveGroup group;
   };
 
   bool advance_to(const Batch& batch);
-  std::shared_ptr<Crew> crew_for_roster();
-  Task change_crew(const Batch& batch, std::span<Operation* const> operations);
+  std::shared_ptr<CachedGroup> group_for_key();
+  Task change_group(const Batch& batch, std::span<Operation* const> operations);
   Task dispatch(const Batch& batch, std::span<Operation* const> operations);
-  Task on_device(Assignment assignment);
-  Task carry_out(const Assignment& assignment);
+  Task on_device(BatchContext context);
+  Task carry_out(const BatchContext& context);
 
   Network& network_;
   const Host& host_;
   DeviceBackend& device_;
-  Cells cells_;
+  PeerStaging peer_staging_;
   Allreduce allreduce_;
   Alltoall alltoall_;
-  Reductions reductions_;
-  Movements movements_;
+  ReduceCollectives reduce_collectives_;
+  CopyCollectives copy_collectives_;
 
   // The latest batch of the log.
   std::uint64_t batch_index_ = 0;
-  Roster roster_;
-  std::map<Roster, std::shared_ptr<Crew>> known_crews_;
+  GroupKey group_key_;
+  std::map<GroupKey, std::shared_ptr<CachedGroup>> group_cache_;
   /// That of the latest batch that this rank ran.
-  std::shared_ptr<Crew> crew_;
+  std::shared_ptr<CachedGroup> cached_group_;
 };
 
 }  // namespace roundel::detail

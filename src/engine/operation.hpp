@@ -19,7 +19,7 @@ namespace roundel::detail {
 
 /// For how long a thread has been waiting for something. A run of timed waits counts as one, unless
 /// the thread spends more than a third of its time between them.
-class Patience {
+class WaitTimer {
  public:
   void begin_wait(Time now) {
     if (now > until_.load(std::memory_order_relaxed)) since_.store(now, std::memory_order_relaxed);
@@ -55,7 +55,7 @@ struct Operation {
   boost::container::small_vector<Input, 1> inputs;
   boost::container::small_vector<Tensor, 1> outputs;
   /// Null in host memory.
-  std::unique_ptr<Ticket> ticket;
+  std::unique_ptr<StreamDependency> dependency;
   /// For allgather and alltoall, whose outputs' lengths are known only with the decision.
   bool allocates_outputs = false;
   /// This rank's Extent. An alltoall ends with the rows that came from each member here.
@@ -63,7 +63,7 @@ struct Operation {
 
   /// On this host's clock.
   Time submitted{};
-  Patience patience;
+  WaitTimer wait_timer;
   /// Whether the timeline knows of it.
   bool traced = false;
   /// A collective of another kind under the same key, which is negotiated when this one has ended.
@@ -74,11 +74,11 @@ struct Operation {
   std::atomic<bool> ended{false};
 
   [[nodiscard]] const Action& action() const { return signature.action; }
-  [[nodiscard]] Subject subject() const { return {key, action().collective}; }
-  [[nodiscard]] Device device() const { return ticket ? ticket->device() : Device{}; }
+  [[nodiscard]] OpInfo op_info() const { return {key, action().collective}; }
+  [[nodiscard]] Device device() const { return dependency ? dependency->device() : Device{}; }
   /// An output, where the inputs lie.
   [[nodiscard]] Tensor allocate(DType dtype, std::vector<std::int64_t> shape) const {
-    return ticket ? ticket->allocate(dtype, std::move(shape))
+    return dependency ? dependency->allocate(dtype, std::move(shape))
                   : tensor_on_heap(dtype, std::move(shape));
   }
 };

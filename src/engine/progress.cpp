@@ -12,7 +12,7 @@ namespace {
 /// Whether other ranks can reach all that they need to carry the operation out without copies.
 bool lies_in(const Arena& arena, const Operation& operation) {
   const Collective collective = operation.action().collective;
-  if (operation.ticket) return false;
+  if (operation.dependency) return false;
   if (collective == Collective::Broadcast || collective == Collective::Allgather) return false;
   for (std::size_t index = 0; index < operation.inputs.size(); ++index) {
     const auto& [data, bytes, owner] = operation.inputs[index];
@@ -26,7 +26,7 @@ bool lies_in(const Arena& arena, const Operation& operation) {
 }  // namespace
 
 Progress::Progress(Network& network, const Host& host, Registry& registry,
-                   const CardSlot& card_slot, const Config& config, const Log& log)
+                   const LazyDeviceContext& lazy_context, const Config& config, const Log& log)
     : network_(network),
       host_(host),
       registry_(registry),
@@ -34,7 +34,7 @@ Progress::Progress(Network& network, const Host& host, Registry& registry,
       tree_(host.layout()),
       negotiator_(tree_, host.rank(), config.fusion_threshold),
       channel_(network, host, tree_.parent(host.rank()), tree_.children(host.rank())),
-      device_(network, card_slot, config, log),
+      device_(network, lazy_context, config, log),
       executor_(network, host, device_),
       monitor_({network, host, tree_, channel_, negotiator_, registry}, config, log) {}
 
@@ -57,12 +57,12 @@ bool Progress::advance() noexcept {
   return true;
 }
 
-void Progress::leave(std::string_view deed) {
+void Progress::leave(std::string_view reason) {
   // What was submitted before may still complete.
-  cast_votes();
+  send_ready_requests();
   negotiator_.close(
-      {.cause = fmt::format("Roundel has been shut down by rank {}, which {}", host_.rank(), deed),
-       .culprit = host_.rank()});
+      {.cause = fmt::format("Roundel has been shut down by rank {}, which {}", host_.rank(), reason),
+       .origin_rank = host_.rank()});
   unsent_ = true;
 }
 
@@ -70,28 +70,28 @@ void Progress::fail_engine(ErrorCode code, std::string_view reason) noexcept {
   abort(code, fmt::format("the engine of rank {} failed: {}", host_.rank(), reason), host_.rank());
 }
 
-void Progress::abort(ErrorCode code, const std::string& cause, int culprit) noexcept {
+void Progress::abort(ErrorCode code, const std::string& cause, int origin_rank) noexcept {
   try {
-    monitor_.trace_closure(cause);
-    monitor_.take_notes();
-    negotiator_.close({cause, ErrorCode::Shutdown, true, culprit});
+    monitor_.trace_shutdown(cause);
+    monitor_.take_root_messages();
+    negotiator_.close({cause, ErrorCode::Shutdown, true, origin_rank});
     send_messages();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first cause is reported
   }
-  fail_operations({cause, code, true, culprit});
+  fail_operations({cause, code, true, origin_rank});
 }
 
 bool Progress::negotiate() {
   if (registry_.has_fresh()) {
-    cast_votes();
+    send_ready_requests();
     unsent_ = true;
   }
   unsent_ |= channel_.poll(
       [&](int peer, std::string_view message) {
-        monitor_.pulse().hear(peer);
+        monitor_.heartbeat().hear(peer);
         negotiator_.receive(peer, message);
       },
-      [&](int peer, Time time) { monitor_.pulse().hear(peer, time); });
+      [&](int peer, Time time) { monitor_.heartbeat().hear(peer, time); });
   if (!std::exchange(unsent_, false)) return false;
   send_messages();
   return true;
@@ -102,9 +102,9 @@ bool Progress::tick() {
   tick_due_ = false;
   const bool stuck = task_ && !task_moved_;
   task_moved_ = false;
-  if (const auto loss = monitor_.tick(stuck)) {
-    log_.error(loss->cause);
-    abort(ErrorCode::Shutdown, loss->cause, loss->rank);
+  if (const auto peer_failure = monitor_.tick(stuck)) {
+    log_.error(peer_failure->cause);
+    abort(ErrorCode::Shutdown, peer_failure->cause, peer_failure->rank);
     return true;
   }
   device_.tick();
@@ -112,7 +112,7 @@ bool Progress::tick() {
   return !task_ && !negotiator_.log().empty();
 }
 
-void Progress::cast_votes() {
+void Progress::send_ready_requests() {
   registry_.take_fresh(fresh_);
   const Arena* arena = host_.arena().get();
   const Time offset = host_.clock_offset();
@@ -122,38 +122,38 @@ void Progress::cast_votes() {
       negotiator_.join(operation->submitted + offset);
       continue;
     }
-    Vote vote{operation->key,
+    ReadyRequest ready_request{operation->key,
               operation->signature,
               arena != nullptr && lies_in(*arena, *operation),
               {operation->submitted + offset, host_.rank()}};
-    if (!operation->rows.empty()) vote.extents.push_back({host_.rank(), operation->rows});
-    negotiator_.vote(std::move(vote));
+    if (!operation->rows.empty()) ready_request.extents.push_back({host_.rank(), operation->rows});
+    negotiator_.mark_ready(std::move(ready_request));
   }
 }
 
-// Notes are taken after a flush, when the log holds all that the votes before them have decided.
+// Notes are taken after a flush, when the log holds all that the ready requests before them have decided.
 void Progress::send_messages() {
   do {
     negotiator_.flush([&](int peer, std::string_view message) { channel_.send(peer, message); });
-  } while (monitor_.take_notes());
+  } while (monitor_.take_root_messages());
 }
 
 bool Progress::carry_out_log() {
   std::deque<Decision>& log = negotiator_.log();
   if (log.empty()) return false;
 
-  const std::optional<Closure>& closure = negotiator_.closure();
-  if (closure && closure->abrupt) {
-    close(*closure);
+  const std::optional<Shutdown>& shutdown = negotiator_.shutdown();
+  if (shutdown && shutdown->abrupt) {
+    close(*shutdown);
     return true;
   }
-  if (std::holds_alternative<Closure>(log.front())) return wind_down(*closure);
+  if (std::holds_alternative<Shutdown>(log.front())) return wind_down(*shutdown);
   if (const auto* batch = std::get_if<Batch>(&log.front())) return carry_out(*batch);
   if (const auto* rejection = std::get_if<Rejection>(&log.front())) {
     reject(*rejection);
-  } else if (const auto* inquiry = std::get_if<Inquiry>(&log.front())) {
-    cast_votes();
-    monitor_.take(*inquiry);
+  } else if (const auto* query = std::get_if<StallQuery>(&log.front())) {
+    send_ready_requests();
+    monitor_.take(*query);
   } else {
     monitor_.take(std::get<Tracing>(log.front()));
   }
@@ -185,19 +185,19 @@ bool Progress::carry_out(const Batch& batch) {
     monitor_.recorder().end_batch(batch, running_);
     registry_.end(running_);
     negotiator_.log().pop_front();
-    monitor_.relieve_recorder();
+    monitor_.flush_recorder_if_full();
   }
   return true;
 }
 
 // Other ranks' devices may still need this one's.
-bool Progress::wind_down(const Closure& closure) {
-  if (!task_) task_.emplace(device_.drop_all_teams());
+bool Progress::wind_down(const Shutdown& shutdown) {
+  if (!task_) task_.emplace(device_.drop_all_groups());
   if (!task_->step()) return false;
   task_moved_ = true;
   if (task_->done()) {
     task_.reset();
-    close(closure);
+    close(shutdown);
   }
   return true;
 }
@@ -210,24 +210,24 @@ void Progress::reject(const Rejection& rejection) {
   registry_.end({&operation, 1});
 }
 
-void Progress::close(const Closure& closure) {
-  monitor_.trace_closure(closure.cause);
+void Progress::close(const Shutdown& shutdown) {
+  monitor_.trace_shutdown(shutdown.cause);
   negotiator_.log().clear();
   send_messages();
-  fail_operations(closure);
+  fail_operations(shutdown);
 }
 
-void Progress::fail_operations(const Closure& closure) {
-  const int culprit = closure.culprit < 0 ? -1 : network_.launcher_rank(closure.culprit);
-  if (closure.abrupt) {
+void Progress::fail_operations(const Shutdown& shutdown) {
+  const int origin_rank = shutdown.origin_rank < 0 ? -1 : network_.launcher_rank(shutdown.origin_rank);
+  if (shutdown.abrupt) {
     // A failed rank will not take part in the batches that are still due.
     executor_.abandon();
     task_.reset();
-    tell_supervisor(News::Lost, culprit, closure.cause);
+    report_status(EventType::Lost, origin_rank, shutdown.cause);
   }
-  registry_.close(closure.code, closure.cause, culprit);
-  // After a failure, farewells may never come.
-  if (closure.abrupt) finished_ = true;
+  registry_.close(shutdown.code, shutdown.cause, origin_rank);
+  // After a failure, ShutdownAcks may never come.
+  if (shutdown.abrupt) finished_ = true;
 }
 
 }  // namespace roundel::detail

@@ -15,20 +15,20 @@
 
 namespace roundel::detail {
 
-/// Joins the protocol to the transports: it votes for what was submitted, passes messages on, and
+/// Joins the protocol to the transports: it ready requests for what was submitted, passes messages on, and
 /// carries out the log. It never blocks, and one thread at a time may call it.
 class Progress {
  public:
-  Progress(Network& network, const Host& host, Registry& registry, const CardSlot& card_slot,
+  Progress(Network& network, const Host& host, Registry& registry, const LazyDeviceContext& lazy_context,
            const Config& config, const Log& log);
 
   /// Does a bounded amount of work. Returns false if it found nothing to do.
   bool advance() noexcept;
 
-  /// Asks all ranks to shut down, because this one did `deed`.
-  void leave(std::string_view deed);
+  /// Asks all ranks to shut down, because this one did `reason`.
+  void leave(std::string_view reason);
   /// Gives up: fails every operation, and tells the other ranks as far as that is possible.
-  void abort(ErrorCode code, const std::string& cause, int culprit) noexcept;
+  void abort(ErrorCode code, const std::string& cause, int origin_rank) noexcept;
   /// For a caller that changes something, which the next advance() then sends.
   Monitor& change_monitor() {
     unsent_ = true;
@@ -42,7 +42,7 @@ class Progress {
   [[nodiscard]] bool tick_due() const { return tick_due_.load(std::memory_order_relaxed); }
   /// Whether the engine has ended, and has no more duties to other ranks.
   [[nodiscard]] bool finished() const { return finished_; }
-  /// Whether something may happen without the doorbell ringing.
+  /// Whether something may happen without the notifier ringing.
   [[nodiscard]] bool must_poll() const {
     return channel_.uses_network() || (works_elsewhere() && !registry_.empty()) || device_.busy();
   }
@@ -52,16 +52,16 @@ class Progress {
  private:
   bool negotiate();
   bool tick();
-  void cast_votes();
+  void send_ready_requests();
   void send_messages();
   bool carry_out_log();
   bool carry_out(const Batch& batch);
-  bool wind_down(const Closure& closure);
+  bool wind_down(const Shutdown& shutdown);
   void reject(const Rejection& rejection);
   [[nodiscard]] bool takes_part(std::string_view key, const std::vector<int>& absent);
-  void close(const Closure& closure);
+  void close(const Shutdown& shutdown);
   void fail_engine(ErrorCode code, std::string_view reason) noexcept;
-  void fail_operations(const Closure& closure);
+  void fail_operations(const Shutdown& shutdown);
 
   const Network& network_;
   const Host& host_;

@@ -9,21 +9,21 @@
 namespace roundel::detail {
 
 /// Turns the batches that do arithmetic into collectives, one for each dtype in them.
-class Reductions {
+class ReduceCollectives {
  public:
-  Reductions(Network& network, Cells& cells, Allreduce& allreduce, Alltoall& alltoall)
-      : allreduce_(allreduce), reducescatter_(network, cells), adasum_(allreduce, alltoall) {}
+  ReduceCollectives(Network& network, PeerStaging& peer_staging, Allreduce& allreduce, Alltoall& alltoall)
+      : allreduce_(allreduce), reducescatter_(network, peer_staging), adasum_(allreduce, alltoall) {}
 
-  Task allreduce(Assignment assignment);
-  Task reducescatter(Assignment assignment);
-  Task adasum(Assignment assignment);
+  Task allreduce(BatchContext context);
+  Task reducescatter(BatchContext context);
+  Task adasum(BatchContext context);
 
  private:
   Allreduce& allreduce_;
   Reducescatter reducescatter_;
   Adasum adasum_;
-  Pieces pieces_;
-  std::vector<Pieces> shares_;
+  FusedView fused_;
+  std::vector<FusedView> shares_;
 };
 
 }  // namespace roundel::detail

@@ -31,7 +31,7 @@ void queue_behind(Operation* earlier, const OperationPtr& operation) {
 
 void Registry::add(const OperationPtr& operation) {
   const std::lock_guard lock(mutex_);
-  if (closed_) throw cut_short(*operation);
+  if (closed_) throw abort_error(*operation);
   const bool is_served = !operation->members && operation->key.starts_with(kServedPrefix);
   if (join_ != nullptr && !is_served) {
     refuse("{}: this rank has joined, and can submit nothing until all have", describe(*operation));
@@ -49,9 +49,9 @@ void Registry::add(const OperationPtr& operation) {
   if (join_ != operation.get() || successors_ == 0) push_fresh(operation.get());
 }
 
-Error Registry::cut_short(const Operation& operation) {
-  if (unreported_culprit_ >= 0) {
-    tell_supervisor(News::CutShort, std::exchange(unreported_culprit_, -1));
+Error Registry::abort_error(const Operation& operation) {
+  if (unreported_origin_rank_ >= 0) {
+    report_status(EventType::PeerFailed, std::exchange(unreported_origin_rank_, -1));
   }
   return {closed_->code(),
           fmt::format("{} cannot complete: {}", describe(operation), closed_->what())};
@@ -129,7 +129,7 @@ void Registry::remove(Operation& operation) {
   }
 }
 
-void Registry::close(ErrorCode code, const std::string& cause, int culprit) {
+void Registry::close(ErrorCode code, const std::string& cause, int origin_rank) {
   std::vector<Operation*> doomed;
   do {
     doomed.clear();
@@ -137,11 +137,11 @@ void Registry::close(ErrorCode code, const std::string& cause, int culprit) {
       const std::lock_guard lock(mutex_);
       if (!closed_) {
         closed_.emplace(code, cause);
-        unreported_culprit_ = culprit;
+        unreported_origin_rank_ = origin_rank;
       }
       join_ = nullptr;
       for (const auto& [key, operation] : in_flight_) {
-        operation->error = cut_short(*operation);
+        operation->error = abort_error(*operation);
         doomed.push_back(operation.get());
       }
       fresh_.clear();

@@ -23,7 +23,7 @@ class Registry {
   /// Any thread. Throws if the name is taken, the rank has joined or the registry is closed.
   void add(const OperationPtr& operation);
 
-  /// Any thread. A load that pairs with the store in add(); see Doorbell.
+  /// Any thread. A load that pairs with the store in add(); see Notifier.
   [[nodiscard]] bool has_fresh() const { return has_fresh_; }
   [[nodiscard]] bool empty() const { return in_flight_count_ == 0; }
 
@@ -39,12 +39,12 @@ class Registry {
     for (const auto& [key, operation] : in_flight_) visit(*operation);
   }
   void end(std::span<Operation* const> operations);
-  /// Fails all operations, and all later calls of add(), with this cause. `culprit` is the
+  /// Fails all operations, and all later calls of add(), with this cause. `origin_rank` is the
   /// launcher's number for the rank that brought it about, or negative.
-  void close(ErrorCode code, const std::string& cause, int culprit);
+  void close(ErrorCode code, const std::string& cause, int origin_rank);
 
  private:
-  Error cut_short(const Operation& operation);
+  Error abort_error(const Operation& operation);
   void make_key(Operation& operation);
   Operation& under(std::string_view key);
   void remove(Operation& operation);
@@ -57,11 +57,11 @@ class Registry {
   /// By scope.
   std::map<std::string, std::uint64_t> unnamed_counts_;
   std::size_t successors_ = 0;
-  /// It is not voted for while there are successors, since a joined rank must not vote.
+  /// It is not voted for while there are successors, since a joined rank must not ready request.
   Operation* join_ = nullptr;
   std::optional<Error> closed_;
   /// Until an operation has failed for its sake.
-  int unreported_culprit_ = -1;
+  int unreported_origin_rank_ = -1;
   std::atomic<bool> has_fresh_{false};
   std::atomic<std::size_t> in_flight_count_{0};
   /// Used outside the lock, by the driving thread.

@@ -21,7 +21,7 @@ void take_device(Operation& operation, const Request& request) {
   const Device device = common_device(request.inputs, request.outputs);
   if (device.type == DeviceType::Cpu) return;
   operation.signature.action.device = device.type;
-  operation.ticket = std::make_unique<Ticket>(request.card_slot.open(device), device);
+  operation.dependency = std::make_unique<StreamDependency>(request.lazy_context.open(device), device);
 }
 
 /// Makes the operation, lets `fill` complete it, and puts its name before any refusal.

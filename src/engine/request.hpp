@@ -12,7 +12,7 @@ namespace roundel::detail {
 struct Request {
   int rank;
   int job_size;
-  CardSlot& card_slot;
+  LazyDeviceContext& lazy_context;
   std::span<Tensor> inputs{};
   std::span<Tensor> outputs{};
 };

@@ -12,12 +12,12 @@ constexpr std::string_view kPlainExit =
 
 }  // namespace
 
-Runtime::Runtime(std::unique_ptr<Network> network, const Config& config, void (*on_card)())
+Runtime::Runtime(std::unique_ptr<Network> network, const Config& config, void (*on_device_open)())
     : network_(std::move(network)),
       log_(config.log_level, network_->rank(), config.log_time),
       host_(*network_, config, log_),
-      card_slot_(config, on_card),
-      progress_(*network_, host_, registry_, card_slot_, config, log_),
+      lazy_context_(config, on_device_open),
+      progress_(*network_, host_, registry_, lazy_context_, config, log_),
       driver_(progress_, registry_, host_) {
   log_.info(fmt::format("started: {} ranks on {} hosts, {} sharing this rank's memory, {} kernels",
                         placement().size(), placement().host_count(), host_.local_size(),
@@ -34,9 +34,9 @@ void Runtime::refuse_if_forked() const {
   if (process_.forked()) refuse("collectives cannot run in a process that was forked from a rank");
 }
 
-CardSlot& Runtime::card_slot() {
+LazyDeviceContext& Runtime::lazy_context() {
   refuse_if_forked();
-  return card_slot_;
+  return lazy_context_;
 }
 
 void Runtime::submit(const OperationPtr& operation) {
@@ -93,10 +93,10 @@ void Runtime::stop_timeline() {
   driver_.close_timeline();
 }
 
-void Runtime::shut_down(std::string_view deed) {
+void Runtime::shut_down(std::string_view reason) {
   if (process_.forked()) return;
   std::call_once(shutdown_, [&] {
-    if (driver_.shut_down(deed.empty() ? kPlainExit : deed, kShutdownTimeout)) return;
+    if (driver_.shut_down(reason.empty() ? kPlainExit : reason, kShutdownTimeout)) return;
     log_.error(fmt::format("shutdown got no answer from the other ranks within {} s",
                            kShutdownTimeout.count()));
   });

@@ -14,7 +14,7 @@ namespace roundel::detail {
 /// One rank's engine. All ranks construct theirs together; any thread may call it.
 class Runtime {
  public:
-  Runtime(std::unique_ptr<Network> network, const Config& config, void (*on_card)() = nullptr);
+  Runtime(std::unique_ptr<Network> network, const Config& config, void (*on_device_open)() = nullptr);
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;
   ~Runtime() { shut_down(); }
@@ -23,7 +23,7 @@ class Runtime {
   [[nodiscard]] const Layout& placement() const { return network_->placement(); }
   [[nodiscard]] bool network_takes_threads() const { return network_->takes_threads(); }
 
-  [[nodiscard]] CardSlot& card_slot();
+  [[nodiscard]] LazyDeviceContext& lazy_context();
   void submit(const OperationPtr& operation);
   /// Returns whether the operation has ended.
   bool wait(Operation& operation, std::chrono::nanoseconds timeout);
@@ -37,7 +37,7 @@ class Runtime {
   void stop_timeline();
 
   /// Further calls do nothing.
-  void shut_down(std::string_view deed = {});
+  void shut_down(std::string_view reason = {});
 
  private:
   void refuse_if_forked() const;
@@ -46,7 +46,7 @@ class Runtime {
   std::unique_ptr<Network> network_;
   Log log_;
   Host host_;
-  CardSlot card_slot_;
+  LazyDeviceContext lazy_context_;
   Registry registry_;
   Progress progress_;
   Driver driver_;

@@ -26,7 +26,7 @@ struct KernelArgs {
 using Kernel = void (*)(const KernelArgs&);
 using Cast = void (*)(const std::byte* from, std::byte* to, std::size_t elements);
 /// Moves the bytes of `room` to `leaving`, and those of `coming` to `room`. None may overlap.
-using Trade = void (*)(std::byte* room, std::byte* leaving, const std::byte* coming,
+using SwapCopy = void (*)(std::byte* room, std::byte* leaving, const std::byte* coming,
                        std::size_t bytes);
 
 /// Between float32 or float64 and a 16-bit float. Narrowing rounds to nearest even.
@@ -40,17 +40,17 @@ struct Casts {
 namespace baseline {
 Kernel simd_kernel(DType dtype, ReduceOp op);
 Casts simd_casts(DType wide, DType narrow);
-void simd_trade(std::byte* room, std::byte* leaving, const std::byte* coming, std::size_t bytes);
+void simd_swap_copy(std::byte* room, std::byte* leaving, const std::byte* coming, std::size_t bytes);
 }  // namespace baseline
 namespace avx2 {
 Kernel simd_kernel(DType dtype, ReduceOp op);
 Casts simd_casts(DType wide, DType narrow);
-void simd_trade(std::byte* room, std::byte* leaving, const std::byte* coming, std::size_t bytes);
+void simd_swap_copy(std::byte* room, std::byte* leaving, const std::byte* coming, std::size_t bytes);
 }  // namespace avx2
 namespace avx512 {
 Kernel simd_kernel(DType dtype, ReduceOp op);
 Casts simd_casts(DType wide, DType narrow);
-void simd_trade(std::byte* room, std::byte* leaving, const std::byte* coming, std::size_t bytes);
+void simd_swap_copy(std::byte* room, std::byte* leaving, const std::byte* coming, std::size_t bytes);
 }  // namespace avx512
 
 /// Across hosts a reduction has two stages, with one partial result for each host between them.

@@ -270,7 +270,7 @@ Casts pick_casts(DType narrow) {
 
 }  // namespace
 
-void simd_trade(std::byte* room, std::byte* leaving, const std::byte* coming, std::size_t bytes) {
+void simd_swap_copy(std::byte* room, std::byte* leaving, const std::byte* coming, std::size_t bytes) {
   std::size_t at = 0;
   for (; at + kLine <= bytes; at += kLine) {
     if (at + kLookAhead < bytes) {

@@ -10,14 +10,14 @@ namespace {
 
 std::vector<InstructionSet> detect_instruction_sets() {
   std::vector<InstructionSet> sets{
-      {"baseline", baseline::simd_kernel, baseline::simd_casts, baseline::simd_trade}};
+      {"baseline", baseline::simd_kernel, baseline::simd_casts, baseline::simd_swap_copy}};
 #if defined(__x86_64__)
   // Every processor with AVX2 has F16C, which clang cannot ask for by name.
   if (__builtin_cpu_supports("avx2"))
-    sets.push_back({"avx2", avx2::simd_kernel, avx2::simd_casts, avx2::simd_trade});
+    sets.push_back({"avx2", avx2::simd_kernel, avx2::simd_casts, avx2::simd_swap_copy});
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
-    sets.push_back({"avx512", avx512::simd_kernel, avx512::simd_casts, avx512::simd_trade});
+    sets.push_back({"avx512", avx512::simd_kernel, avx512::simd_casts, avx512::simd_swap_copy});
   }
 #endif
   return sets;

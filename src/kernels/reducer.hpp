@@ -24,7 +24,7 @@ struct InstructionSet {
   std::string_view name;
   Kernel (*kernel)(DType, ReduceOp);
   Casts (*casts)(DType, DType);
-  Trade trade;
+  SwapCopy swap_copy;
 };
 
 /// Those that this processor runs, the fastest last.

@@ -1,12 +1,12 @@
 # What runs on every host.
-add_library(roundel_launch STATIC process/descriptor.cpp process/interfaces.cpp process/process_reaper.cpp
+add_library(roundel_process STATIC process/descriptor.cpp process/interfaces.cpp process/process_reaper.cpp
             process/job_spec.cpp process/spawn.cpp process/ssh.cpp)
-target_compile_definitions(roundel_launch PUBLIC ROUNDEL_VERSION="${PROJECT_VERSION}")
-target_link_libraries(roundel_launch PUBLIC roundel_status PRIVATE roundel_json)
+target_compile_definitions(roundel_process PUBLIC ROUNDEL_VERSION="${PROJECT_VERSION}")
+target_link_libraries(roundel_process PUBLIC roundel_status PRIVATE roundel_json)
 
 add_executable(roundel-shim shim/main.cpp shim/rank.cpp shim/remote.cpp shim/variables.cpp
                shim/host_agent.cpp)
-target_link_libraries(roundel-shim PRIVATE roundel_launch)
+target_link_libraries(roundel-shim PRIVATE roundel_process)
 
 include(CheckSymbolExists)
 set(CMAKE_REQUIRED_LIBRARIES MPI::MPI_C)
@@ -14,12 +14,12 @@ unset(ROUNDEL_OPEN_MPI CACHE)
 set(CMAKE_REQUIRED_QUIET ON)
 check_symbol_exists(OPEN_MPI mpi.h ROUNDEL_OPEN_MPI)
 
-add_library(roundel_roll STATIC job/failure_tracker.cpp)
-target_link_libraries(roundel_roll PUBLIC roundel_launch)
+add_library(roundel_failure_tracker STATIC job/failure_tracker.cpp)
+target_link_libraries(roundel_failure_tracker PUBLIC roundel_process)
 
 # What reads the text that people type.
-add_library(roundel_typed STATIC cli/config_file.cpp cli/hosts.cpp cli/env_flags.cpp cli/parse.cpp)
-target_link_libraries(roundel_typed PUBLIC roundel_launch
+add_library(roundel_cli STATIC cli/config_file.cpp cli/hosts.cpp cli/env_flags.cpp cli/parse.cpp)
+target_link_libraries(roundel_cli PUBLIC roundel_process
                       PRIVATE Boost::program_options yaml-cpp::yaml-cpp)
 
 add_executable(roundelrun launch.cpp main.cpp cli/about.cpp cli/elastic_flags.cpp
@@ -30,4 +30,4 @@ set_source_files_properties(cli/about.cpp PROPERTIES
                             COMPILE_DEFINITIONS ROUNDEL_NCCL_VERSION=${roundel_nccl_version})
 set_source_files_properties(job/mpiexec.cpp PROPERTIES COMPILE_DEFINITIONS
     "ROUNDEL_MPIEXEC=\"${MPIEXEC_EXECUTABLE}\";ROUNDEL_OPEN_MPI=$<BOOL:${ROUNDEL_OPEN_MPI}>")
-target_link_libraries(roundelrun PRIVATE roundel_roll roundel_typed)
+target_link_libraries(roundelrun PRIVATE roundel_failure_tracker roundel_cli)

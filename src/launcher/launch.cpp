@@ -27,7 +27,7 @@ void put_alias_on_python_path() {
 
 void set_job_variables(const Options& options) {
   // An outer launcher's would be taken for this one's.
-  for (const char* name : {kPythonVariable, Plan::kElasticVariable, "PMI_RANK", "PMI_SIZE",
+  for (const char* name : {kPythonVariable, JobSpec::kElasticVariable, "PMI_RANK", "PMI_SIZE",
                            "PMI_FD", "MPI_LOCALRANKID"}) {
     unsetenv(name);
   }
@@ -52,7 +52,7 @@ int launch(const Options& options) {
   Terminal terminal(options.output);
   return terminal.conclude(options.elastic.is_on()
                                ? run_elastic(options, payload, terminal)
-                               : run_world(options, make_plan(options, payload), terminal));
+                               : run_world(options, make_job_spec(options, payload), terminal));
 }
 
 }  // namespace roundel::launcher

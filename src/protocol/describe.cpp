@@ -37,12 +37,12 @@ std::string shape_of(const Signature& signature, std::size_t tensor) {
 }
 
 /// Gives "dtype is int8 on rank 0, bool on rank 1", or nothing if all agree on the field.
-std::string describe_field(std::string_view field, const std::vector<Faction>& factions,
+std::string describe_field(std::string_view field, const std::vector<MismatchGroup>& mismatch_groups,
                            auto&& value_of) {
   std::map<std::string, std::vector<int>> holders;
-  for (const Faction& faction : factions) {
-    std::vector<int>& ranks = holders[fmt::to_string(value_of(faction.signature))];
-    ranks.insert(ranks.end(), faction.ranks.begin(), faction.ranks.end());
+  for (const MismatchGroup& mismatch_group : mismatch_groups) {
+    std::vector<int>& ranks = holders[fmt::to_string(value_of(mismatch_group.signature))];
+    ranks.insert(ranks.end(), mismatch_group.ranks.begin(), mismatch_group.ranks.end());
   }
   if (holders.size() < 2) return {};
 
@@ -91,11 +91,11 @@ std::string describe_ranks(std::vector<int> ranks) {
   return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(runs, ", "));
 }
 
-std::string describe_mismatch(std::string_view key, const std::vector<Faction>& factions) {
+std::string describe_mismatch(std::string_view key, const std::vector<MismatchGroup>& mismatch_groups) {
   using S = const Signature&;
   std::vector<std::string> differences;
   const auto differs = [&](std::string_view field, auto&& value_of) {
-    std::string text = describe_field(field, factions, value_of);
+    std::string text = describe_field(field, mismatch_groups, value_of);
     if (text.empty()) return false;
     if (differences.size() < kMaxDifferences) differences.push_back(std::move(text));
     return true;
@@ -104,7 +104,7 @@ std::string describe_mismatch(std::string_view key, const std::vector<Faction>& 
   if (differs("collective", [](S s) { return to_string(s.action.collective); })) {
     return fmt::format("Mismatched {}: {}", label("operation", key), differences.front());
   }
-  const Signature& first = factions.front().signature;
+  const Signature& first = mismatch_groups.front().signature;
   if (!differs("number of tensors", [](S s) { return s.tensors.size(); })) {
     for (std::size_t index = 0; index < first.tensors.size(); ++index) {
       const std::string which = first.tensors.size() > 1 ? fmt::format(" of tensor {}", index) : "";

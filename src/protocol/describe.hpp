@@ -17,6 +17,6 @@ std::string describe_operation(Collective collective, std::string_view key);
 std::string describe_ranks(std::vector<int> ranks);
 
 /// Names the operation, each field that differs, and which ranks gave which value.
-std::string describe_mismatch(std::string_view key, const std::vector<Faction>& factions);
+std::string describe_mismatch(std::string_view key, const std::vector<MismatchGroup>& mismatch_groups);
 
 }  // namespace roundel::detail

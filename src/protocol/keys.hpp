@@ -1,5 +1,5 @@
 // An operation is negotiated under a *key*: the *scope* of its process set, and then its name. A
-// scope spells the set's ranks out, so any rank can count votes for a set that it has never heard
+// scope spells the set's ranks out, so any rank can count ready requests for a set that it has never heard
 // of, and adding or removing a set takes no agreement. The scope of all ranks is empty.
 #pragma once
 

@@ -74,13 +74,13 @@ struct Extent {
 };
 
 /// Ranks that submitted the same signature.
-struct Faction {
+struct MismatchGroup {
   Signature signature{};
   std::vector<int> ranks{};
 };
 
 /// Says that all members in the sender's subtree have submitted `key`, or have joined.
-struct Vote {
+struct ReadyRequest {
   std::string key{};
   Signature signature{};
   bool in_arena = false;
@@ -89,7 +89,7 @@ struct Vote {
   /// The members that had joined.
   std::vector<int> absent{};
   /// Empty while the subtree agrees; otherwise it accounts for each rank that voted.
-  std::vector<Faction> factions{};
+  std::vector<MismatchGroup> mismatch_groups{};
 };
 
 /// Says that a rank submits nothing more until all have joined.
@@ -119,38 +119,38 @@ struct Rejection {
 };
 
 /// Ends the job's engines. It travels up from the rank that leaves, and down as the last decision.
-struct Closure {
+struct Shutdown {
   std::string cause{};
   ErrorCode code = ErrorCode::Shutdown;
   /// Some rank does nothing more, so earlier decisions are abandoned too.
   bool abrupt = false;
   /// The rank that left, failed or was lost, if it is one rank's doing.
-  int culprit = -1;
+  int origin_rank = -1;
 };
 
 /// An operation, as far as a report needs it.
-struct Subject {
+struct OpInfo {
   std::string key{};
   Collective collective = Collective::Barrier;
 };
 
 /// Says that operations of the sender's have been in flight for long.
-struct Complaint {
-  std::vector<Subject> subjects{};
+struct StallNotice {
+  std::vector<OpInfo> op_infos{};
   Time age{};
 };
 
-/// Asks each rank for an Answer. Its place in the log makes the answers one consistent picture.
-struct Inquiry {
-  std::vector<Subject> subjects{};
+/// Asks each rank for an StallReply. Its place in the log makes the answers one consistent picture.
+struct StallQuery {
+  std::vector<OpInfo> op_infos{};
 };
 
-struct Answer {
+struct StallReply {
   int rank = 0;
-  /// The indices of the inquiry's subjects that this rank has in flight.
+  /// The indices of the stall query's subjects that this rank has in flight.
   std::vector<int> submitted{};
   /// The first few of its operations: those that a thread waits for, and then the oldest.
-  std::vector<Subject> in_flight{};
+  std::vector<OpInfo> in_flight{};
   std::uint64_t in_flight_count = 0;
   std::uint64_t awaited_count = 0;
   /// For how long a thread has been waiting.
@@ -175,7 +175,7 @@ struct Event {
     RanBatch,
   };
   Kind kind = Kind::Submitted;
-  Subject subject{};
+  OpInfo op_info{};
   Time begin{};
   Time end{};
   int peer = 0;
@@ -192,14 +192,14 @@ struct Trace {
 };
 
 /// One entry of the log, which every rank takes in the same order.
-using Decision = std::variant<Batch, Rejection, Closure, Inquiry, Tracing>;
+using Decision = std::variant<Batch, Rejection, Shutdown, StallQuery, Tracing>;
 
 /// What reaches rank 0 unmerged.
-using Note = std::variant<Complaint, Answer, Trace>;
+using RootMessage = std::variant<StallNotice, StallReply, Trace>;
 
 /// A child's last message, so that no message is left unread at the end.
-struct Farewell {};
+struct ShutdownAck {};
 
-using Report = std::variant<Vote, Joined, Closure, Note, Farewell>;
+using Report = std::variant<ReadyRequest, Joined, Shutdown, RootMessage, ShutdownAck>;
 
 }  // namespace roundel::detail

@@ -11,25 +11,25 @@ namespace roundel::detail {
 Negotiator::Negotiator(const Tree& tree, int rank, std::size_t fusion_threshold)
     : tree_(tree),
       rank_(rank),
-      tally_(tree, rank),
+      request_table_(tree, rank),
       sequencer_(fusion_threshold),
       open_children_(tree.children(rank)) {}
 
-void Negotiator::close(Closure closure) {
+void Negotiator::close(Shutdown shutdown) {
   // This rank will not be there to pass the root's answer on.
-  if (closure.abrupt && !is_root()) append(downward_, Decision(closure));
-  pass_up(std::move(closure));
+  if (shutdown.abrupt && !is_root()) append(downward_, Decision(shutdown));
+  pass_up(std::move(shutdown));
 }
 
-void Negotiator::tell_root(Note note) {
+void Negotiator::send_to_root(RootMessage root_message) {
   if (is_root()) {
-    notes_.push_back(std::move(note));
+    root_messages_.push_back(std::move(root_message));
   } else if (!finished_) {
-    append(upward_, Report(std::move(note)));
+    append(upward_, Report(std::move(root_message)));
   }
 }
 
-bool Negotiator::decree(Decision decision) {
+bool Negotiator::append_decision(Decision decision) {
   if (!leaving_) sequencer_.add(std::move(decision));
   return !leaving_;
 }
@@ -42,59 +42,59 @@ void Negotiator::receive(int peer, std::string_view message) {
   }
   while (!message.empty()) {
     Report report = take_report(message);
-    if (auto* vote = std::get_if<Vote>(&report)) {
-      count(peer, *vote);
+    if (auto* request = std::get_if<ReadyRequest>(&report)) {
+      count(peer, *request);
     } else if (const auto* joined = std::get_if<Joined>(&report)) {
       count_join(joined->arrival);
-    } else if (auto* closure = std::get_if<Closure>(&report)) {
-      pass_up(std::move(*closure));
-    } else if (auto* note = std::get_if<Note>(&report)) {
-      tell_root(std::move(*note));
+    } else if (auto* shutdown = std::get_if<Shutdown>(&report)) {
+      pass_up(std::move(*shutdown));
+    } else if (auto* root_message = std::get_if<RootMessage>(&report)) {
+      send_to_root(std::move(*root_message));
     } else {
       std::erase(open_children_, peer);
     }
   }
 }
 
-bool Negotiator::speaks_to(int peer) const {
-  return peer == tree_.parent(rank_) ? !finished_ : !closure_;
+bool Negotiator::sends_to(int peer) const {
+  return peer == tree_.parent(rank_) ? !finished_ : !shutdown_;
 }
 
-bool Negotiator::listens_to(int peer) const {
-  if (peer == tree_.parent(rank_)) return !closure_;
+bool Negotiator::receives_from(int peer) const {
+  if (peer == tree_.parent(rank_)) return !shutdown_;
   return std::find(open_children_.begin(), open_children_.end(), peer) != open_children_.end();
 }
 
-void Negotiator::count(int voter, Vote& vote) {
-  if (!leaving_ && tally_.add(voter, vote)) pass_up(std::move(vote));
+void Negotiator::count(int sender, ReadyRequest& request) {
+  if (!leaving_ && request_table_.add(sender, request)) pass_up(std::move(request));
 }
 
-// The votes go first: once the parent knows of the join, it may stop waiting for this subtree.
+// The ready requests go first: once the parent knows of the join, it may stop waiting for this subtree.
 void Negotiator::count_join(Arrival arrival) {
   if (leaving_) return;
-  for (Vote& vote : tally_.join(arrival.rank)) pass_up(std::move(vote));
+  for (ReadyRequest& request : request_table_.join(arrival.rank)) pass_up(std::move(request));
   if (!is_root()) return append(upward_, Report(Joined{arrival}));
-  last_join_ = tally_.joined_count() == 1 ? arrival : std::max(last_join_, arrival);
-  if (tally_.joined_count() < tree_.size()) return;
+  last_join_ = request_table_.joined_count() == 1 ? arrival : std::max(last_join_, arrival);
+  if (request_table_.joined_count() < tree_.size()) return;
   sequencer_.add(Batch{.entries = {{std::string(kJoinKey), last_join_}}});
 }
 
-void Negotiator::pass_up(Vote&& vote) {
+void Negotiator::pass_up(ReadyRequest&& request) {
   if (is_root()) {
-    sequencer_.add(std::move(vote));
+    sequencer_.add(std::move(request));
   } else {
-    append(upward_, vote);
+    append(upward_, request);
   }
 }
 
-void Negotiator::pass_up(Closure closure) {
+void Negotiator::pass_up(Shutdown shutdown) {
   // A failure still counts after an orderly shutdown, whose earlier batches it may hold up.
-  if (closure.abrupt ? std::exchange(failing_, true) : leaving_) return;
+  if (shutdown.abrupt ? std::exchange(failing_, true) : leaving_) return;
   leaving_ = true;
   if (is_root()) {
-    sequencer_.add(std::move(closure));
+    sequencer_.add(std::move(shutdown));
   } else {
-    append(upward_, Report(std::move(closure)));
+    append(upward_, Report(std::move(shutdown)));
   }
 }
 
@@ -104,19 +104,19 @@ void Negotiator::conclude() {
     record(std::move(decision));
   }
   sequencer_.clear();
-  if (finished_ || !closure_ || !log_.empty() || !open_children_.empty()) return;
+  if (finished_ || !shutdown_ || !log_.empty() || !open_children_.empty()) return;
   finished_ = true;
-  if (!is_root()) append(upward_, Report(Farewell{}));
+  if (!is_root()) append(upward_, Report(ShutdownAck{}));
 }
 
 void Negotiator::record(Decision decision) {
   if (const auto* batch = std::get_if<Batch>(&decision)) {
-    ++verdicts_;
-    if (batch->entries.front().key == kJoinKey) tally_.forget_joins();
+    ++decided_count_;
+    if (batch->entries.front().key == kJoinKey) request_table_.forget_joins();
   } else if (std::holds_alternative<Rejection>(decision)) {
-    ++verdicts_;
-  } else if (const auto* closure = std::get_if<Closure>(&decision)) {
-    if (!closure_ || !closure_->abrupt) closure_ = *closure;
+    ++decided_count_;
+  } else if (const auto* shutdown = std::get_if<Shutdown>(&decision)) {
+    if (!shutdown_ || !shutdown_->abrupt) shutdown_ = *shutdown;
     leaving_ = true;
   }
   log_.push_back(std::move(decision));

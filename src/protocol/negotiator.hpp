@@ -19,15 +19,15 @@ class Negotiator {
  public:
   Negotiator(const Tree& tree, int rank, std::size_t fusion_threshold);
 
-  /// A rank votes for a key again only after it has taken that key's decision.
-  void vote(Vote vote) { count(rank_, vote); }
-  /// The rank must not vote again before it has taken the batch of kJoinKey.
+  /// A rank ready requests for a key again only after it has taken that key's decision.
+  void mark_ready(ReadyRequest request) { count(rank_, request); }
+  /// The rank must not ready request again before it has taken the batch of kJoinKey.
   void join(Time time) { count_join({time, rank_}); }
   /// Asks to end the job's engines. If that is abrupt, this rank does nothing after flush().
-  void close(Closure closure);
-  void tell_root(Note note);
+  void close(Shutdown shutdown);
+  void send_to_root(RootMessage root_message);
   /// On rank 0, adds to the log. Returns false if the job is ending.
-  bool decree(Decision decision);
+  bool append_decision(Decision decision);
   void receive(int peer, std::string_view message);
 
   /// Calls `send(peer, message)` for all that is to be said. On rank 0, the operations that became
@@ -45,42 +45,42 @@ class Negotiator {
   /// The decisions that this rank has yet to take, oldest first.
   std::deque<Decision>& log() { return log_; }
   /// On rank 0, the notes that it has yet to take.
-  std::deque<Note>& notes() { return notes_; }
+  std::deque<RootMessage>& root_messages() { return root_messages_; }
   /// How many batches and rejections the log has had.
-  [[nodiscard]] std::uint64_t verdicts() const { return verdicts_; }
+  [[nodiscard]] std::uint64_t decided_count() const { return decided_count_; }
   /// Set as soon as the last decision is known, which may be before it is taken from the log.
-  [[nodiscard]] const std::optional<Closure>& closure() const { return closure_; }
+  [[nodiscard]] const std::optional<Shutdown>& shutdown() const { return shutdown_; }
   // Whether the last message to or from a neighbour is still to come.
-  [[nodiscard]] bool speaks_to(int peer) const;
-  [[nodiscard]] bool listens_to(int peer) const;
+  [[nodiscard]] bool sends_to(int peer) const;
+  [[nodiscard]] bool receives_from(int peer) const;
   /// Whether this rank has taken the whole log, and has nothing more to say or hear.
   [[nodiscard]] bool finished() const { return finished_; }
-  [[nodiscard]] std::size_t open_ballots() const { return tally_.open_count(); }
+  [[nodiscard]] std::size_t pending_count() const { return request_table_.open_count(); }
 
  private:
   [[nodiscard]] bool is_root() const { return rank_ == 0; }
-  void count(int voter, Vote& vote);
+  void count(int sender, ReadyRequest& request);
   void count_join(Arrival arrival);
-  void pass_up(Vote&& vote);
-  void pass_up(Closure closure);
+  void pass_up(ReadyRequest&& request);
+  void pass_up(Shutdown shutdown);
   void conclude();
   void record(Decision decision);
 
   const Tree& tree_;
   int rank_;
-  Tally tally_;
+  RequestTable request_table_;
   Sequencer sequencer_;
   std::string upward_;
   std::string downward_;
   std::deque<Decision> log_;
-  std::deque<Note> notes_;
-  std::uint64_t verdicts_ = 0;
+  std::deque<RootMessage> root_messages_;
+  std::uint64_t decided_count_ = 0;
   Arrival last_join_;
-  std::optional<Closure> closure_;
+  std::optional<Shutdown> shutdown_;
   bool leaving_ = false;
   bool failing_ = false;
   bool finished_ = false;
-  /// Those that have not said farewell.
+  /// Those that have not said ShutdownAck.
   std::vector<int> open_children_;
 };
 

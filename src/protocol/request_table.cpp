@@ -20,107 +20,107 @@ void move_to_end(std::vector<T>& from, std::vector<T>& to) {
 
 }  // namespace
 
-Tally::Tally(const Tree& tree, int rank)
+RequestTable::RequestTable(const Tree& tree, int rank)
     : tree_(tree),
-      voter_of_(tree.size()),
+      sender_of_(tree.size()),
       joined_(tree.size()),
       everyone_((2U << tree.children(rank).size()) - 1) {
-  Voters bit = voter_of_[rank] = 1;
+  SenderMask bit = sender_of_[rank] = 1;
   for (const int child : tree.children(rank)) {
     bit <<= 1;
-    for (const int below : tree.subtree(child)) voter_of_[below] = bit;
+    for (const int below : tree.subtree(child)) sender_of_[below] = bit;
   }
 }
 
-bool Tally::add(int voter, Vote& vote) {
-  const Voters bit = voter_of_[voter];
-  const Voters needed = needed_for(vote.key);
+bool RequestTable::add(int sender, ReadyRequest& request) {
+  const SenderMask bit = sender_of_[sender];
+  const SenderMask needed = needed_for(request.key);
   if (bit == needed && joined_count_ == 0) return true;
 
-  Ballot* ballot = nullptr;
-  if (const auto found = open_.find(std::string_view(vote.key)); found != open_.end()) {
-    ballot = *found;
-    if ((ballot->voters & bit) != 0) fail(ErrorCode::System, "rank {} voted twice", voter);
-    merge(*ballot, bit, vote);
+  PendingRequest* pending = nullptr;
+  if (const auto found = open_.find(std::string_view(request.key)); found != open_.end()) {
+    pending = *found;
+    if ((pending->senders & bit) != 0) fail(ErrorCode::System, "rank {} voted twice", sender);
+    merge(*pending, bit, request);
   } else {
-    if (spare_.empty()) spare_.push_back(&ballots_.emplace_back());
-    ballot = spare_.back();
+    if (spare_.empty()) spare_.push_back(&pool_.emplace_back());
+    pending = spare_.back();
     spare_.pop_back();
-    ballot->merged = std::move(vote);
-    ballot->voters = bit;
-    open_.insert(ballot);
+    pending->merged = std::move(request);
+    pending->senders = bit;
+    open_.insert(pending);
   }
-  if ((needed & ~ballot->voters) != 0) return false;
-  close(ballot, vote);
+  if ((needed & ~pending->senders) != 0) return false;
+  close(pending, request);
   return true;
 }
 
-std::vector<Vote> Tally::join(int rank) {
+std::vector<ReadyRequest> RequestTable::join(int rank) {
   joined_[rank] = true;
   ++joined_count_;
   needed_.clear();
-  std::vector<Vote> complete;
-  for (Ballot& ballot : ballots_) {
-    if (ballot.voters != 0 && (needed_for(ballot.merged.key) & ~ballot.voters) == 0) {
-      close(&ballot, complete.emplace_back());
+  std::vector<ReadyRequest> complete;
+  for (PendingRequest& pending : pool_) {
+    if (pending.senders != 0 && (needed_for(pending.merged.key) & ~pending.senders) == 0) {
+      close(&pending, complete.emplace_back());
     }
   }
   return complete;
 }
 
-void Tally::forget_joins() {
+void RequestTable::forget_joins() {
   joined_.assign(joined_.size(), false);
   joined_count_ = 0;
   needed_.clear();
 }
 
-Tally::Voters Tally::needed_for(std::string_view key) {
+RequestTable::SenderMask RequestTable::needed_for(std::string_view key) {
   const std::string_view scope = scope_of(key);
   if (scope.empty() && (joined_count_ == 0 || key.starts_with(kServedPrefix))) return everyone_;
   if (const auto found = needed_.find(scope); found != needed_.end()) return found->second;
-  Voters needed = 0;
+  SenderMask needed = 0;
   for (const int member : members_of(scope, tree_.size())) {
-    if (!joined_[member]) needed |= voter_of_[member];
+    if (!joined_[member]) needed |= sender_of_[member];
   }
   if (needed_.size() == kMaxCachedScopes) needed_.clear();
   needed_.emplace(scope, needed);
   return needed;
 }
 
-std::vector<int> Tally::members_behind(Voters voters, std::string_view key) const {
+std::vector<int> RequestTable::members_behind(SenderMask senders, std::string_view key) const {
   std::vector<int> members = members_of(scope_of(key), tree_.size());
-  std::erase_if(members, [&](int member) { return (voter_of_[member] & voters) == 0; });
+  std::erase_if(members, [&](int member) { return (sender_of_[member] & senders) == 0; });
   return members;
 }
 
-void Tally::merge(Ballot& ballot, Voters voter, Vote& vote) const {
-  Vote& merged = ballot.merged;
-  // Ranks are listed only once they disagree, so an ordinary vote does not grow with the job.
-  if (!merged.factions.empty() || !vote.factions.empty() || merged.signature != vote.signature) {
-    for (const auto& [side, voters] : {std::pair{&merged, ballot.voters}, {&vote, voter}}) {
-      if (!side->factions.empty()) continue;
-      std::vector<int> ranks = members_behind(voters, vote.key);
+void RequestTable::merge(PendingRequest& pending, SenderMask sender, ReadyRequest& request) const {
+  ReadyRequest& merged = pending.merged;
+  // Ranks are listed only once they disagree, so an ordinary ready request does not grow with the job.
+  if (!merged.mismatch_groups.empty() || !request.mismatch_groups.empty() || merged.signature != request.signature) {
+    for (const auto& [side, senders] : {std::pair{&merged, pending.senders}, {&request, sender}}) {
+      if (!side->mismatch_groups.empty()) continue;
+      std::vector<int> ranks = members_behind(senders, request.key);
       for (const int absent : side->absent) std::erase(ranks, absent);
-      side->factions.push_back({side->signature, std::move(ranks)});
+      side->mismatch_groups.push_back({side->signature, std::move(ranks)});
     }
-    move_to_end(vote.factions, merged.factions);
+    move_to_end(request.mismatch_groups, merged.mismatch_groups);
   }
-  merged.in_arena &= vote.in_arena;
-  merged.last = std::max(merged.last, vote.last);
-  move_to_end(vote.extents, merged.extents);
-  move_to_end(vote.absent, merged.absent);
-  ballot.voters |= voter;
+  merged.in_arena &= request.in_arena;
+  merged.last = std::max(merged.last, request.last);
+  move_to_end(request.extents, merged.extents);
+  move_to_end(request.absent, merged.absent);
+  pending.senders |= sender;
 }
 
-void Tally::close(Ballot* ballot, Vote& vote) {
-  open_.erase(ballot);
-  vote = std::move(ballot->merged);
+void RequestTable::close(PendingRequest* pending, ReadyRequest& request) {
+  open_.erase(pending);
+  request = std::move(pending->merged);
   if (joined_count_ > 0) {
-    std::vector<int> absent = members_behind(~ballot->voters, vote.key);
-    move_to_end(absent, vote.absent);
+    std::vector<int> absent = members_behind(~pending->senders, request.key);
+    move_to_end(absent, request.absent);
   }
-  ballot->voters = 0;
-  spare_.push_back(ballot);
+  pending->senders = 0;
+  spare_.push_back(pending);
 }
 
 }  // namespace roundel::detail

@@ -13,13 +13,13 @@ namespace {
 // With ever-new scales, the search for a batch to join would otherwise grow without bound.
 constexpr std::size_t kMaxOpenBatches = 16;
 
-std::size_t bytes_of(const Vote& vote) {
-  const auto& tensors = vote.signature.tensors;
+std::size_t bytes_of(const ReadyRequest& request) {
+  const auto& tensors = request.signature.tensors;
   std::size_t bytes = 0;
-  if (vote.extents.empty()) {
+  if (request.extents.empty()) {
     for (const TensorType& tensor : tensors) bytes += tensor.bytes();
   }
-  for (const Extent& extent : vote.extents) {
+  for (const Extent& extent : request.extents) {
     for (std::size_t index = 0; index < extent.rows.size(); ++index) {
       bytes += extent.rows[index] * tensors[index % tensors.size()].bytes();
     }
@@ -28,31 +28,31 @@ std::size_t bytes_of(const Vote& vote) {
 }
 
 /// Why the operation cannot run, or nothing.
-std::string objection_to(const Vote& vote) {
-  if (!vote.factions.empty()) return describe_mismatch(vote.key, vote.factions);
-  const Action& action = vote.signature.action;
+std::string why_invalid(const ReadyRequest& request) {
+  if (!request.mismatch_groups.empty()) return describe_mismatch(request.key, request.mismatch_groups);
+  const Action& action = request.signature.action;
   if (action.collective == Collective::Broadcast &&
-      std::binary_search(vote.absent.begin(), vote.absent.end(), action.root)) {
+      std::binary_search(request.absent.begin(), request.absent.end(), action.root)) {
     return fmt::format("{} cannot complete: its root, rank {}, has joined",
-                       describe_operation(action.collective, vote.key), action.root);
+                       describe_operation(action.collective, request.key), action.root);
   }
   return {};
 }
 
 }  // namespace
 
-void Sequencer::add(Vote&& vote) {
-  std::sort(vote.absent.begin(), vote.absent.end());
-  if (std::string objection = objection_to(vote); !objection.empty()) {
-    decisions_.emplace_back(Rejection{vote.key, std::move(objection), vote.absent});
+void Sequencer::add(ReadyRequest&& request) {
+  std::sort(request.absent.begin(), request.absent.end());
+  if (std::string error_text = why_invalid(request); !error_text.empty()) {
+    decisions_.emplace_back(Rejection{request.key, std::move(error_text), request.absent});
     return;
   }
-  Batch::Entry& entry = batch_for(vote).entries.emplace_back();
-  entry.key = std::move(vote.key);
-  entry.last = vote.last;
-  std::sort(vote.extents.begin(), vote.extents.end(),
+  Batch::Entry& entry = batch_for(request).entries.emplace_back();
+  entry.key = std::move(request.key);
+  entry.last = request.last;
+  std::sort(request.extents.begin(), request.extents.end(),
             [](const Extent& left, const Extent& right) { return left.rank < right.rank; });
-  for (const Extent& extent : vote.extents) {
+  for (const Extent& extent : request.extents) {
     entry.rows.insert(entry.rows.end(), extent.rows.begin(), extent.rows.end());
   }
 }
@@ -62,12 +62,12 @@ void Sequencer::add(Decision decision) {
   open_.clear();
 }
 
-Batch& Sequencer::batch_for(Vote& vote) {
-  const std::size_t bytes = bytes_of(vote);
+Batch& Sequencer::batch_for(ReadyRequest& request) {
+  const std::size_t bytes = bytes_of(request);
   const auto open = std::find_if(open_.begin(), open_.end(), [&](const Open& other) {
     const auto& batch = std::get<Batch>(decisions_[other.index]);
-    return other.action == vote.signature.action && batch.in_arena == vote.in_arena &&
-           batch.absent == vote.absent && scope_of(batch.entries.front().key) == scope_of(vote.key);
+    return other.action == request.signature.action && batch.in_arena == request.in_arena &&
+           batch.absent == request.absent && scope_of(batch.entries.front().key) == scope_of(request.key);
   });
   if (open != open_.end()) {
     auto& batch = std::get<Batch>(decisions_[open->index]);
@@ -80,8 +80,8 @@ Batch& Sequencer::batch_for(Vote& vote) {
   } else if (open_.size() == kMaxOpenBatches) {
     open_.erase(open_.begin());
   }
-  open_.push_back({vote.signature.action, bytes, decisions_.size()});
-  return std::get<Batch>(decisions_.emplace_back(Batch{{}, vote.in_arena, std::move(vote.absent)}));
+  open_.push_back({request.signature.action, bytes, decisions_.size()});
+  return std::get<Batch>(decisions_.emplace_back(Batch{{}, request.in_arena, std::move(request.absent)}));
 }
 
 void Sequencer::clear() {

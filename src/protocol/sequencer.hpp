@@ -7,7 +7,7 @@
 
 namespace roundel::detail {
 
-/// Runs on rank 0. Turns the votes that all members have cast into decisions, fusing what it can.
+/// Runs on rank 0. Turns the ready requests that all members have cast into decisions, fusing what it can.
 class Sequencer {
  public:
   /// Bounds the time for which a batch's first operation waits for its last.
@@ -15,7 +15,7 @@ class Sequencer {
 
   explicit Sequencer(std::size_t fusion_threshold) : fusion_threshold_(fusion_threshold) {}
 
-  void add(Vote&& vote);
+  void add(ReadyRequest&& request);
   /// No later operation comes before it.
   void add(Decision decision);
 
@@ -31,7 +31,7 @@ class Sequencer {
     std::size_t index;
   };
 
-  Batch& batch_for(Vote& vote);
+  Batch& batch_for(ReadyRequest& request);
 
   std::size_t fusion_threshold_;
   std::vector<Decision> decisions_;

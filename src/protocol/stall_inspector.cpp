@@ -13,15 +13,15 @@ bool reaches(Time time, Time limit) { return limit > Time::zero() && time >= lim
 
 }  // namespace
 
-Inquest::Inquest(Negotiator& negotiator, int size, Config config, const Log& log)
+StallInspector::StallInspector(Negotiator& negotiator, int size, Config config, const Log& log)
     : negotiator_(negotiator), size_(size), config_(std::move(config)), log_(log) {}
 
-void Inquest::tick(Time now, Time blocked) {
-  if (std::exchange(verdicts_, negotiator_.verdicts()) != verdicts_ || !last_verdict_) {
-    last_verdict_ = now;
+void StallInspector::tick(Time now, Time blocked) {
+  if (std::exchange(decided_count_, negotiator_.decided_count()) != decided_count_ || !last_decided_) {
+    last_decided_ = now;
   }
-  if (!open_ && reaches(std::min(blocked, now - *last_verdict_), config_.deadlock_timeout))
-    inquire({});
+  if (!open_ && reaches(std::min(blocked, now - *last_decided_), config_.deadlock_timeout))
+    send_query({});
   if (open_ && !asked_) asked_ = now;
   if (open_ && reaches(now - *asked_, config_.stall_warning)) {
     warn_of_silence(now - *std::exchange(asked_, now));
@@ -29,64 +29,64 @@ void Inquest::tick(Time now, Time blocked) {
 }
 
 // With the peer timeout off, nothing else would tell of a frozen rank.
-void Inquest::warn_of_silence(Time waited) const {
+void StallInspector::warn_of_silence(Time waited) const {
   std::vector<int> silent = members_of("", static_cast<int>(size_));
-  for (const Answer& answer : answers_) std::erase(silent, answer.rank);
+  for (const StallReply& reply : replies_) std::erase(silent, reply.rank);
   log_.warning(fmt::format("operations have stalled, and for {} no word has come from {}",
                            format_time(waited), describe_ranks(silent)));
 }
 
-void Inquest::take(Complaint complaint, Time now) {
+void StallInspector::take(StallNotice stall_notice, Time now) {
   // Many ranks complain of one stall, at slightly different times.
-  const bool is_news = !last_warning_ || now - *last_warning_ > config_.stall_warning / 10 * 9;
-  if (!is_news && !reaches(complaint.age, config_.stall_timeout)) return;
+  const bool is_new = !last_warning_ || now - *last_warning_ > config_.stall_warning / 10 * 9;
+  if (!is_new && !reaches(stall_notice.age, config_.stall_timeout)) return;
   last_warning_ = now;
   if (open_) {
-    next_ = std::move(complaint);
+    next_ = std::move(stall_notice);
   } else {
-    inquire(std::move(complaint));
+    send_query(std::move(stall_notice));
   }
 }
 
-void Inquest::inquire(Complaint complaint) {
-  if (!negotiator_.decree(Inquiry{complaint.subjects})) return;
-  verdicts_at_inquiry_ = negotiator_.verdicts();
-  open_ = std::move(complaint);
+void StallInspector::send_query(StallNotice stall_notice) {
+  if (!negotiator_.append_decision(StallQuery{stall_notice.op_infos})) return;
+  decided_at_query_ = negotiator_.decided_count();
+  open_ = std::move(stall_notice);
 }
 
-void Inquest::take(Answer answer) {
-  answers_.push_back(std::move(answer));
-  if (answers_.size() < size_) return;
-  std::sort(answers_.begin(), answers_.end(),
-            [](const Answer& left, const Answer& right) { return left.rank < right.rank; });
-  judge();
-  answers_.clear();
+void StallInspector::take(StallReply reply) {
+  replies_.push_back(std::move(reply));
+  if (replies_.size() < size_) return;
+  std::sort(replies_.begin(), replies_.end(),
+            [](const StallReply& left, const StallReply& right) { return left.rank < right.rank; });
+  evaluate();
+  replies_.clear();
   open_.reset();
   asked_.reset();
-  if (auto next = std::exchange(next_, std::nullopt)) inquire(std::move(*next));
+  if (auto next = std::exchange(next_, std::nullopt)) send_query(std::move(*next));
 }
 
-bool Inquest::deadlocked() const {
-  return negotiator_.verdicts() == verdicts_at_inquiry_ &&
-         std::all_of(answers_.begin(), answers_.end(), [&](const Answer& answer) {
-           return reaches(answer.blocked, config_.deadlock_timeout);
+bool StallInspector::deadlocked() const {
+  return negotiator_.decided_count() == decided_at_query_ &&
+         std::all_of(replies_.begin(), replies_.end(), [&](const StallReply& reply) {
+           return reaches(reply.blocked, config_.deadlock_timeout);
          });
 }
 
-void Inquest::judge() {
+void StallInspector::evaluate() {
   std::string cause;
-  if (open_->subjects.empty()) {
+  if (open_->op_infos.empty()) {
     if (!deadlocked()) return;
     cause = fmt::format(
         "all ranks have waited {} (ROUNDEL_DEADLOCK_TIMEOUT_SECONDS) for operations that cannot "
         "match:\n{}",
-        format_time(config_.deadlock_timeout), describe_waits(answers_));
+        format_time(config_.deadlock_timeout), describe_waits(replies_));
   } else {
-    const std::string missing = describe_missing(open_->subjects, answers_);
+    const std::string missing = describe_missing(open_->op_infos, replies_);
     if (missing.empty()) return;
     const std::string report =
         fmt::format("operations have stalled for {}. Missing ranks:\n{}\nMeanwhile:\n{}",
-                    format_time(open_->age), missing, describe_waits(answers_));
+                    format_time(open_->age), missing, describe_waits(replies_));
     if (!reaches(open_->age, config_.stall_timeout)) return log_.warning(report);
     cause = "ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS has passed: " + report;
   }

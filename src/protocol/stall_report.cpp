@@ -22,21 +22,21 @@ std::string join_lines(std::vector<std::string> lines) {
   return fmt::to_string(fmt::join(lines, "\n"));
 }
 
-std::string list(std::span<const Subject> subjects, std::size_t total) {
+std::string list(std::span<const OpInfo> op_infos, std::size_t total) {
   std::vector<std::string> labels;
-  for (const Subject& subject : subjects) {
-    labels.push_back(describe_operation(subject.collective, subject.key));
+  for (const OpInfo& op_info : op_infos) {
+    labels.push_back(describe_operation(op_info.collective, op_info.key));
   }
-  if (total > subjects.size()) labels.push_back(fmt::format("{} more", total - subjects.size()));
+  if (total > op_infos.size()) labels.push_back(fmt::format("{} more", total - op_infos.size()));
   return fmt::to_string(fmt::join(labels, ", "));
 }
 
-std::string state_of(const Answer& answer) {
-  const std::span all(answer.in_flight);
-  const std::size_t awaited = std::min(answer.awaited_count, all.size());
+std::string state_of(const StallReply& reply) {
+  const std::span all(reply.in_flight);
+  const std::size_t awaited = std::min(reply.awaited_count, all.size());
   std::string state = "not waiting";
-  if (awaited > 0) state = "waiting for " + list(all.first(awaited), answer.awaited_count);
-  if (const std::size_t others = answer.in_flight_count - answer.awaited_count; others > 0) {
+  if (awaited > 0) state = "waiting for " + list(all.first(awaited), reply.awaited_count);
+  if (const std::size_t others = reply.in_flight_count - reply.awaited_count; others > 0) {
     state += "; in flight: " + list(all.subspan(awaited), others);
   }
   return state;
@@ -44,10 +44,10 @@ std::string state_of(const Answer& answer) {
 
 }  // namespace
 
-std::string describe_waits(std::span<const Answer> answers) {
+std::string describe_waits(std::span<const StallReply> replies) {
   std::map<std::string, std::vector<int>> ranks_by_state;
-  for (const Answer& answer : answers) ranks_by_state[state_of(answer)].push_back(answer.rank);
-  std::vector<std::string> lines(answers.size());
+  for (const StallReply& reply : replies) ranks_by_state[state_of(reply)].push_back(reply.rank);
+  std::vector<std::string> lines(replies.size());
   for (const auto& [state, ranks] : ranks_by_state) {
     lines[ranks.front()] = fmt::format("  {}: {}", describe_ranks(ranks), state);
   }
@@ -55,17 +55,17 @@ std::string describe_waits(std::span<const Answer> answers) {
   return join_lines(std::move(lines));
 }
 
-std::string describe_missing(std::span<const Subject> subjects, std::span<const Answer> answers) {
-  std::map<int, std::vector<Subject>> missing;
-  for (int index = 0; index < std::ssize(subjects); ++index) {
-    const auto has = [&](const Answer& answer) {
-      return std::binary_search(answer.submitted.begin(), answer.submitted.end(), index);
+std::string describe_missing(std::span<const OpInfo> op_infos, std::span<const StallReply> replies) {
+  std::map<int, std::vector<OpInfo>> missing;
+  for (int index = 0; index < std::ssize(op_infos); ++index) {
+    const auto has = [&](const StallReply& reply) {
+      return std::binary_search(reply.submitted.begin(), reply.submitted.end(), index);
     };
-    // It may have completed since the complaint.
-    if (std::none_of(answers.begin(), answers.end(), has)) continue;
-    const Subject& subject = subjects[index];
-    for (const int rank : members_of(scope_of(subject.key), static_cast<int>(answers.size()))) {
-      if (!has(answers[rank]) && !answers[rank].joined) missing[rank].push_back(subject);
+    // It may have completed since the stall notice.
+    if (std::none_of(replies.begin(), replies.end(), has)) continue;
+    const OpInfo& op_info = op_infos[index];
+    for (const int rank : members_of(scope_of(op_info.key), static_cast<int>(replies.size()))) {
+      if (!has(replies[rank]) && !replies[rank].joined) missing[rank].push_back(op_info);
     }
   }
   std::vector<std::string> lines;

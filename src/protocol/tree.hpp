@@ -6,7 +6,7 @@
 
 namespace roundel::detail {
 
-/// The path of votes up and of decisions down: the ranks of a host hang under its leader, and the
+/// The path of ready requests up and of decisions down: the ranks of a host hang under its leader, and the
 /// leaders under rank 0.
 class Tree {
  public:

@@ -28,27 +28,27 @@ void fields(auto& io, Is<TensorType> auto& t) { io(t.dtype, t.shape); }
 void fields(auto& io, Is<Signature> auto& s) { io(s.action, s.tensors); }
 void fields(auto& io, Is<Arrival> auto& a) { io(a.time, a.rank); }
 void fields(auto& io, Is<Extent> auto& e) { io(e.rank, e.rows); }
-void fields(auto& io, Is<Faction> auto& f) { io(f.signature, f.ranks); }
-void fields(auto& io, Is<Vote> auto& v) {
-  io(v.key, v.signature, v.in_arena, v.last, v.extents, v.absent, v.factions);
+void fields(auto& io, Is<MismatchGroup> auto& f) { io(f.signature, f.ranks); }
+void fields(auto& io, Is<ReadyRequest> auto& v) {
+  io(v.key, v.signature, v.in_arena, v.last, v.extents, v.absent, v.mismatch_groups);
 }
 void fields(auto& io, Is<Joined> auto& j) { io(j.arrival); }
 void fields(auto& io, Is<Batch::Entry> auto& e) { io(e.key, e.last, e.rows); }
 void fields(auto& io, Is<Batch> auto& b) { io(b.entries, b.in_arena, b.absent); }
 void fields(auto& io, Is<Rejection> auto& r) { io(r.key, r.message, r.absent); }
-void fields(auto& io, Is<Closure> auto& c) { io(c.cause, c.code, c.abrupt, c.culprit); }
-void fields(auto& io, Is<Subject> auto& s) { io(s.key, s.collective); }
-void fields(auto& io, Is<Complaint> auto& c) { io(c.subjects, c.age); }
-void fields(auto& io, Is<Inquiry> auto& i) { io(i.subjects); }
-void fields(auto& io, Is<Answer> auto& a) {
+void fields(auto& io, Is<Shutdown> auto& c) { io(c.cause, c.code, c.abrupt, c.origin_rank); }
+void fields(auto& io, Is<OpInfo> auto& s) { io(s.key, s.collective); }
+void fields(auto& io, Is<StallNotice> auto& c) { io(c.op_infos, c.age); }
+void fields(auto& io, Is<StallQuery> auto& i) { io(i.op_infos); }
+void fields(auto& io, Is<StallReply> auto& a) {
   io(a.rank, a.submitted, a.in_flight, a.in_flight_count, a.awaited_count, a.blocked, a.joined);
 }
 void fields(auto& io, Is<Tracing> auto& t) { io(t.on); }
 void fields(auto& io, Is<Event> auto& e) {
-  io(e.kind, e.subject, e.begin, e.end, e.peer, e.count, e.bytes, e.error);
+  io(e.kind, e.op_info, e.begin, e.end, e.peer, e.count, e.bytes, e.error);
 }
 void fields(auto& io, Is<Trace> auto& t) { io(t.rank, t.events, t.last); }
-void fields(auto& /*io*/, Is<Farewell> auto& /*farewell*/) {}
+void fields(auto& /*io*/, Is<ShutdownAck> auto& /*farewell*/) {}
 
 // Scales are nearly always 1.0, which this turns into a one-byte number.
 constexpr auto kBitsOfOne = std::bit_cast<std::uint64_t>(1.0);
@@ -160,9 +160,9 @@ class Reader {
 
 }  // namespace
 
-void append(std::string& message, const Vote& vote) {
-  static_assert(std::is_same_v<std::variant_alternative_t<0, Report>, Vote>);
-  Writer{message}(0, vote);
+void append(std::string& message, const ReadyRequest& request) {
+  static_assert(std::is_same_v<std::variant_alternative_t<0, Report>, ReadyRequest>);
+  Writer{message}(0, request);
 }
 
 void append(std::string& message, const Report& report) { Writer{message}(report); }

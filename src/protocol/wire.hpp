@@ -11,7 +11,7 @@ namespace roundel::detail {
 // job run one version of Roundel, so the format is not versioned. No message starts with byte 255.
 
 /// The same as for a Report, without a copy.
-void append(std::string& message, const Vote& vote);
+void append(std::string& message, const ReadyRequest& request);
 void append(std::string& message, const Report& report);
 void append(std::string& message, const Decision& decision);
 

@@ -8,21 +8,21 @@
 
 namespace roundel::detail {
 
-/// What roundelrun learns about a rank. The comments give a notice's value and text.
-enum class News : std::uint8_t {
+/// What roundelrun learns about a rank. The comments give a status event's value and text.
+enum class EventType : std::uint8_t {
   // From the rank's engine.
   StartingMpi,  ///< It cannot go on until all processes do the same.
   InMpi,        ///< At each init().
   LeftMpi,
-  Deed,      ///< Why it shuts down, such as "raised KeyError".
+  ShutdownReason,      ///< Why it shuts down, such as "raised KeyError".
   Exiting,   ///< The status.
-  CutShort,  ///< An operation has failed because of this other rank.
+  PeerFailed,  ///< An operation has failed because of this other rank.
   Lost,      ///< The engine cannot go on: the rank that it blames or -1, and the cause.
   // From the rank's elastic state.
   Committed,  ///< All hosts have a commit: the state's number, and the commit's.
   Leaving,    ///< It has committed, and exits for a new world to start.
   Pinned,     ///< Its commits cannot leave this host.
-  Hopeless,   ///< Why a new world would fail too.
+  Unrecoverable,   ///< Why a new world would fail too.
   // From the shim that watches the rank.
   Started,
   Alive,
@@ -33,14 +33,14 @@ enum class News : std::uint8_t {
   Stderr,
   TookInput,  ///< So many bytes of standard input.
   Result,     ///< A piece of what the function of roundel.run() has returned.
-  Broken,     ///< It cannot start, or its host is gone: a status for the job, and the cause.
+  HostFailed,     ///< It cannot start, or its host is gone: a status for the job, and the cause.
 };
 
-struct Notice {
-  /// With this much text, a notice still passes through a pipe in one piece.
+struct StatusEvent {
+  /// With this much text, a status event still passes through a pipe in one piece.
   static constexpr std::size_t kMaxText = 4064;
 
-  News news;
+  EventType type;
   int rank = 0;
   int value = 0;
   std::string text{};
@@ -49,21 +49,21 @@ struct Notice {
   [[nodiscard]] std::string encode() const;
 };
 
-/// Picks notices out of a stream that may have other text between them.
-class NoticeReader {
+/// Picks status events out of a stream that may have other text between them.
+class StatusEventReader {
  public:
   void feed(std::string_view bytes) { unread_.append(bytes); }
-  /// Gives the next whole notice, and adds what came before it to `other_text`.
-  std::optional<Notice> next(std::string& other_text);
+  /// Gives the next whole status event, and adds what came before it to `other_text`.
+  std::optional<StatusEvent> next(std::string& other_text);
 
  private:
   std::string unread_;
 };
 
 /// Holds "DESCRIPTOR:INODE" of the pipe from a rank to its shim.
-constexpr const char* kSupervisorVariable = "ROUNDEL_INTERNAL_SUPERVISOR";
+constexpr const char* kStatusPipeVariable = "ROUNDEL_INTERNAL_SUPERVISOR";
 
 /// Returns false, and does nothing, unless roundelrun has started this process.
-bool tell_supervisor(News news, int value = 0, std::string_view text = {});
+bool report_status(EventType type, int value = 0, std::string_view text = {});
 
 }  // namespace roundel::detail

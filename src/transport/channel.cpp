@@ -18,7 +18,7 @@ Channel::Channel(Network& network, const Host& host, int parent, std::span<const
     Segment& child = is_parent ? host.segment(host.local_rank()) : theirs;
     links_.push_back({peer, PipeWriter(is_parent ? child.to_parent : child.from_parent),
                       PipeReader(is_parent ? child.from_parent : child.to_parent),
-                      &theirs.doorbell});
+                      &theirs.notifier});
   };
   if (parent >= 0) connect(parent, true);
   for (const int child : children) connect(child, false);
@@ -38,32 +38,32 @@ void Channel::send(int peer, std::string_view message) {
   if (Link* link = queue(peer, message)) write(*link);
 }
 
-void Channel::send_pulse(int peer, Time time) {
-  std::array<char, 1 + sizeof time> pulse{kPulseMark};
-  std::memcpy(&pulse[1], &time, sizeof time);
+void Channel::send_heartbeat(int peer, Time time) {
+  std::array<char, 1 + sizeof time> heartbeat{kHeartbeatMark};
+  std::memcpy(&heartbeat[1], &time, sizeof time);
   // Behind a backlog it has to wait for poll(), which wakes the reader of the rest.
   const bool alone = std::all_of(links_.begin(), links_.end(), [&](const Link& link) {
     return link.peer != peer || link.writer.flushed();
   });
-  Link* link = queue(peer, {pulse.data(), pulse.size()});
+  Link* link = queue(peer, {heartbeat.data(), heartbeat.size()});
   if (link != nullptr && alone) link->writer.flush();
 }
 
-Time Channel::time_of_pulse(std::string_view pulse) {
+Time Channel::time_of_heartbeat(std::string_view heartbeat) {
   Time::rep count = 0;
-  pulse.copy(reinterpret_cast<char*>(&count), sizeof count, 1);
+  heartbeat.copy(reinterpret_cast<char*>(&count), sizeof count, 1);
   return Time(count);
 }
 
 bool Channel::write(Link& link) {
   if (!link.writer.flush()) return false;
-  link.doorbell->ring();
+  link.notifier->notify();
   return true;
 }
 
 bool Channel::read(Link& link) {
   if (!link.reader.fill()) return false;
-  if (link.reader.acknowledge()) link.doorbell->ring();
+  if (link.reader.acknowledge()) link.notifier->notify();
   return true;
 }
 

@@ -22,14 +22,14 @@ class Channel {
   void send(int peer, std::string_view message);
 
   /// A sign of life, with the sender's time. It wakes nobody.
-  void send_pulse(int peer, Time time);
+  void send_heartbeat(int peer, Time time);
 
-  /// Sends on what had to wait, and calls `on_message(peer, message)` or `on_pulse(peer, time)` for
-  /// all that has arrived. Returns whether anything but pulses moved.
-  bool poll(auto&& on_message, auto&& on_pulse) {
+  /// Sends on what had to wait, and calls `on_message(peer, message)` or `on_heartbeat(peer, time)` for
+  /// all that has arrived. Returns whether anything but heartbeats moved.
+  bool poll(auto&& on_message, auto&& on_heartbeat) {
     bool moved = false;
     const auto deliver = [&](int peer, std::string_view message) {
-      if (message.front() == kPulseMark) return on_pulse(peer, time_of_pulse(message));
+      if (message.front() == kHeartbeatMark) return on_heartbeat(peer, time_of_heartbeat(message));
       moved = true;
       on_message(peer, message);
     };
@@ -44,7 +44,7 @@ class Channel {
   }
 
   [[nodiscard]] bool flushed() const;
-  /// Messages from other hosts ring no doorbell, so such a rank has to look now and then.
+  /// Messages from other hosts ring no notifier, so such a rank has to look now and then.
   [[nodiscard]] bool uses_network() const { return uses_network_; }
 
  private:
@@ -52,12 +52,12 @@ class Channel {
     int peer;
     PipeWriter writer;
     PipeReader reader;
-    Doorbell* doorbell;
+    Notifier* notifier;
   };
 
-  static constexpr char kPulseMark = '\xff';
+  static constexpr char kHeartbeatMark = '\xff';
 
-  static Time time_of_pulse(std::string_view pulse);
+  static Time time_of_heartbeat(std::string_view heartbeat);
   static bool write(Link& link);
   static bool read(Link& link);
   /// Gives the link that must now be flushed, or null for a peer on another host.

@@ -20,7 +20,7 @@ class Network {
  public:
   using Transfer = std::uint64_t;
 
-  struct Shares {
+  struct Mappings {
     /// By local rank; null where a rank offered nothing or its memory could not be mapped.
     std::vector<std::shared_ptr<SharedMemory>> memories;
     /// Why mapping failed, if it did.
@@ -39,7 +39,7 @@ class Network {
   // Start-up: all ranks make these calls together.
   virtual std::int64_t minimum(std::int64_t mine) = 0;
   bool everyone(bool agrees) { return minimum(agrees ? 1 : 0) == 1; }
-  virtual Shares share(const std::shared_ptr<SharedMemory>& mine) = 0;
+  virtual Mappings share(const std::shared_ptr<SharedMemory>& mine) = 0;
 
   // Tensor data. Both sides give the same length, and the bytes are in use until test() is true.
   virtual Transfer send(int peer, std::span<const std::byte> bytes) = 0;

@@ -90,7 +90,7 @@ class Until {
   Condition condition_;
 };
 
-/// `co_await Breather{}` hands control back between chunks, so that no step takes long.
-using Breather = std::suspend_always;
+/// `co_await Yield{}` hands control back between chunks, so that no step takes long.
+using Yield = std::suspend_always;
 
 }  // namespace roundel::detail

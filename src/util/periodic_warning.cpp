@@ -6,7 +6,7 @@
 
 namespace roundel::detail {
 
-Reminder::Reminder(Time period, std::string subject) {
+PeriodicWarning::PeriodicWarning(Time period, std::string subject) {
   if (period == Time::zero()) return;
   thread_ = std::jthread([period, subject = std::move(subject), over = over_.get_future()] {
     for (int count = 1; over.wait_for(period) == std::future_status::timeout; ++count) {

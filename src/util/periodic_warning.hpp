@@ -10,13 +10,13 @@ namespace roundel::detail {
 
 /// Warns on standard error once a period for as long as it lives. It is for waits that no engine
 /// watches over, which would otherwise be silent. A period of zero switches it off.
-class Reminder {
+class PeriodicWarning {
  public:
   /// The warning is "has waited 60 s " and then `subject`.
-  Reminder(Time period, std::string subject);
-  Reminder(const Reminder&) = delete;
-  Reminder& operator=(const Reminder&) = delete;
-  ~Reminder() { over_.set_value(); }
+  PeriodicWarning(Time period, std::string subject);
+  PeriodicWarning(const PeriodicWarning&) = delete;
+  PeriodicWarning& operator=(const PeriodicWarning&) = delete;
+  ~PeriodicWarning() { over_.set_value(); }
 
  private:
   std::promise<void> over_;

@@ -14,10 +14,10 @@ namespace roundel::python {
 namespace {
 
 namespace nb = nanobind;
-using detail::News;
+using detail::EventType;
 
-bool tell_launcher(News news, int value, const nb::bytes& text) {
-  return detail::tell_supervisor(news, value, {text.c_str(), text.size()});
+bool tell_launcher(EventType type, int value, const nb::bytes& text) {
+  return detail::report_status(type, value, {text.c_str(), text.size()});
 }
 
 /// All ranks' arrays have one length.
@@ -52,11 +52,11 @@ void start_writeback(int file) { sync_file_range(file, 0, 0, SYNC_FILE_RANGE_WRI
 }  // namespace
 
 void define_elastic(nb::module_& module) {
-  nb::enum_<News>(module, "News")
-      .value("COMMITTED", News::Committed)
-      .value("LEAVING", News::Leaving)
-      .value("PINNED", News::Pinned)
-      .value("HOPELESS", News::Hopeless);
+  nb::enum_<EventType>(module, "News")
+      .value("COMMITTED", EventType::Committed)
+      .value("LEAVING", EventType::Leaving)
+      .value("PINNED", EventType::Pinned)
+      .value("HOPELESS", EventType::Unrecoverable);
   module.def("tell_launcher", tell_launcher);
   module.def("broadcast_bytes", broadcast_bytes);
   module.def("copy_past_cache", copy_past_cache);

@@ -5,57 +5,57 @@
 
 namespace roundel::detail {
 
-Task DeviceBackend::begin(Assignment& assignment) {
+Task DeviceBackend::begin(BatchContext& context) {
   const auto [known, is_new] =
-      teams_.try_emplace(assignment.team.job_ranks(), Known{DeviceTeam(*slot_.get(), next_team_)});
-  auto& [team, partial] = known->second;
-  std::string objection;
+      groups_.try_emplace(context.group.job_ranks(), GroupEntry{DeviceGroup(*lazy_context_.get(), next_group_)});
+  auto& [group, partial] = known->second;
+  std::string error_text;
   if (is_new) {
-    ++next_team_;
-    co_await team.connect(assignment.team, spread_, config_, objection);
+    ++next_group_;
+    co_await group.connect(context.group, broadcast_allgather_, config_, error_text);
   }
-  if (!objection.empty()) {
-    teams_.erase(known);
-    for (Operation* operation : assignment.operations) {
-      const std::string name = describe_operation(assignment.action().collective, operation->key);
+  if (!error_text.empty()) {
+    groups_.erase(known);
+    for (Operation* operation : context.operations) {
+      const std::string name = describe_operation(context.action().collective, operation->key);
       operation->error.emplace(ErrorCode::Mismatch,
-                               fmt::format("{} cannot complete: {}", name, objection));
+                               fmt::format("{} cannot complete: {}", name, error_text));
     }
     co_return;
   }
-  partial &= !assignment.batch.absent.empty();
-  for (Operation* operation : assignment.operations)
-    team.await(operation->ticket->hand_over_mark());
-  assignment.device = &team;
+  partial &= !context.batch.absent.empty();
+  for (Operation* operation : context.operations)
+    group.await(operation->dependency->hand_over_mark());
+  context.device = &group;
 }
 
-void DeviceBackend::end(const Assignment& assignment) {
-  const std::uint64_t jobs = assignment.device->last_job();
-  Flight& flight =
-      flights_.emplace_back(Flight{jobs, steady_time(), assignment.operations.front()->subject()});
-  flying_ = true;
-  for (Operation* operation : assignment.operations) {
-    operation->ticket->set_jobs(jobs);
+void DeviceBackend::end(const BatchContext& context) {
+  const std::uint64_t jobs = context.device->last_job();
+  PendingBatch& pending =
+      pending_batches_.emplace_back(PendingBatch{jobs, steady_time(), context.operations.front()->op_info()});
+  has_pending_ = true;
+  for (Operation* operation : context.operations) {
+    operation->dependency->set_jobs(jobs);
     for (const auto& input : operation->inputs) {
-      if (input.owner) flight.owners.push_back(input.owner);
+      if (input.owner) pending.owners.push_back(input.owner);
     }
     // Those are freed in a stream's order, and the stream may be gone before the flight ends.
-    if (operation->ticket->has_allocated()) continue;
+    if (operation->dependency->has_allocated()) continue;
     for (const Tensor& output : operation->outputs) {
-      if (output.owner) flight.owners.push_back(output.owner);
+      if (output.owner) pending.owners.push_back(output.owner);
     }
   }
 }
 
-Task DeviceBackend::drop_teams(bool all) {
-  for (auto known = teams_.begin(); known != teams_.end();) {
+Task DeviceBackend::drop_groups(bool all) {
+  for (auto known = groups_.begin(); known != groups_.end();) {
     if (!all && !known->second.partial) {
       ++known;
       continue;
     }
     dropping_ = true;
-    co_await known->second.team.disconnect();
-    known = teams_.erase(known);
+    co_await known->second.group.disconnect();
+    known = groups_.erase(known);
   }
   dropping_ = false;
   retire();
@@ -63,35 +63,35 @@ Task DeviceBackend::drop_teams(bool all) {
 
 void DeviceBackend::abandon() {
   if (!in_use()) return;
-  if (!flights_.empty()) {
+  if (!pending_batches_.empty()) {
     log_.error(
         "the device may not finish the collectives in its stream. It is then stopped, so that "
         "nothing uses their outputs, and later CUDA calls of this process fail");
   }
-  slot_.get()->abort();
-  flights_.clear();
-  flying_ = dropping_ = false;
+  lazy_context_.get()->abort();
+  pending_batches_.clear();
+  has_pending_ = dropping_ = false;
 }
 
 bool DeviceBackend::retire() {
   if (!in_use()) return false;
-  const std::uint64_t finished = slot_.get()->poll().finished;
-  const std::size_t before = flights_.size();
-  while (!flights_.empty() && flights_.front().jobs <= finished) flights_.pop_front();
-  flying_ = !flights_.empty();
-  return flights_.size() < before;
+  const std::uint64_t finished = lazy_context_.get()->poll().finished;
+  const std::size_t before = pending_batches_.size();
+  while (!pending_batches_.empty() && pending_batches_.front().jobs <= finished) pending_batches_.pop_front();
+  has_pending_ = !pending_batches_.empty();
+  return pending_batches_.size() < before;
 }
 
 void DeviceBackend::tick() {
   retire();
-  if (flights_.empty()) return;
+  if (pending_batches_.empty()) return;
   const Time now = steady_time();
-  const Time age = now - flights_.front().start;
+  const Time age = now - pending_batches_.front().start;
   const auto exceeds = [](Time time, Time limit) { return limit > Time::zero() && time >= limit; };
   const bool gives_up = exceeds(age, config_.stall_timeout);
   if (!gives_up && !exceeds(std::min(age, now - last_warning_), config_.stall_warning)) return;
   last_warning_ = now;
-  const auto& [key, collective] = flights_.front().subject;
+  const auto& [key, collective] = pending_batches_.front().op_info;
   const std::string report = fmt::format(
       "the device has not finished {} after {}: on some rank the stream that produces its input "
       "is stuck, or the network between the cards is",

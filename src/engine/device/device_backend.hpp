@@ -12,21 +12,21 @@
 
 namespace roundel::detail {
 
-/// Keeps the teams of a card, and the tensors that it still works on.
+/// Keeps the groups of a GPU, and the tensors that it still works on.
 ///
 /// An operation ends when its jobs are enqueued. The device finishes them later.
 class DeviceBackend {
  public:
-  DeviceBackend(Network& network, const CardSlot& slot, Config config, const Log& log)
-      : slot_(slot), config_(std::move(config)), log_(log), spread_(network) {}
+  DeviceBackend(Network& network, const LazyDeviceContext& lazy_context, Config config, const Log& log)
+      : lazy_context_(lazy_context), config_(std::move(config)), log_(log), broadcast_allgather_(network) {}
 
-  /// Gives the batch its team. If there can be none, it fails the operations and leaves it null.
-  Task begin(Assignment& assignment);
-  void end(const Assignment& assignment);
-  /// Teams that lack joined ranks would otherwise pile up in the card's memory.
-  Task drop_partial_teams() { return drop_teams(false); }
+  /// Gives the batch its group. If there can be none, it fails the operations and leaves it null.
+  Task begin(BatchContext& context);
+  void end(const BatchContext& context);
+  /// Groups that lack joined ranks would otherwise pile up in the GPU's memory.
+  Task drop_partial_groups() { return drop_groups(false); }
   /// Awaits all jobs, too.
-  Task drop_all_teams() { return drop_teams(true); }
+  Task drop_all_groups() { return drop_groups(true); }
   void abandon();
 
   /// Lets go of what the device has finished with. Throws if the device has failed.
@@ -35,35 +35,35 @@ class DeviceBackend {
   void tick();
 
   // Any thread may call these.
-  [[nodiscard]] bool in_use() const { return slot_.get() != nullptr; }
-  [[nodiscard]] bool busy() const { return flying_ || dropping_; }
+  [[nodiscard]] bool in_use() const { return lazy_context_.get() != nullptr; }
+  [[nodiscard]] bool busy() const { return has_pending_ || dropping_; }
 
  private:
-  struct Flight {
+  struct PendingBatch {
     std::uint64_t jobs;
     Time start;
-    Subject subject;
+    OpInfo op_info;
     std::vector<std::shared_ptr<void>> owners{};
   };
 
-  struct Known {
-    DeviceTeam team;
+  struct GroupEntry {
+    DeviceGroup group;
     /// Whether it has only ever stood in for a set with joined members.
     bool partial = true;
   };
 
-  Task drop_teams(bool all);
+  Task drop_groups(bool all);
 
-  const CardSlot& slot_;
+  const LazyDeviceContext& lazy_context_;
   Config config_;
   const Log& log_;
-  Spread spread_;
+  BroadcastAllgather broadcast_allgather_;
   /// By ranks. All ranks so drop them in one order.
-  std::map<std::vector<int>, Known> teams_;
-  int next_team_ = 0;
-  std::deque<Flight> flights_;
+  std::map<std::vector<int>, GroupEntry> groups_;
+  int next_group_ = 0;
+  std::deque<PendingBatch> pending_batches_;
   Time last_warning_{};
-  std::atomic<bool> flying_{false};
+  std::atomic<bool> has_pending_{false};
   std::atomic<bool> dropping_{false};
 };
 

@@ -16,17 +16,17 @@
 namespace roundel::detail {
 
 /// This rank's device, behind its plugin. Tensors that were allocated on it keep it open.
-class Card {
+class DeviceContext {
  public:
   struct Counts {
     std::uint64_t enqueued = 0;
     std::uint64_t finished = 0;
   };
 
-  Card(const Config& config, int index);
-  Card(const Card&) = delete;
-  Card& operator=(const Card&) = delete;
-  ~Card();
+  DeviceContext(const Config& config, int index);
+  DeviceContext(const DeviceContext&) = delete;
+  DeviceContext& operator=(const DeviceContext&) = delete;
+  ~DeviceContext();
 
   [[nodiscard]] int index() const { return index_; }
   [[nodiscard]] const roundel_token& identity() const { return identity_; }
@@ -38,7 +38,7 @@ class Card {
   void abort();
 
  private:
-  friend class Ticket;
+  friend class StreamDependency;
 
   void check(roundel_status status) const;
 
@@ -54,32 +54,32 @@ class Card {
   std::atomic<bool> aborted_{false};
 };
 
-/// Opens the card when the first tensor on it arrives. Any thread may call it.
-class CardSlot {
+/// Opens the GPU when the first tensor on it arrives. Any thread may call it.
+class LazyDeviceContext {
  public:
-  /// `on_open` is called once the card is open.
-  CardSlot(Config config, void (*on_open)()) : config_(std::move(config)), on_open_(on_open) {}
+  /// `on_open` is called once the GPU is open.
+  LazyDeviceContext(Config config, void (*on_open)()) : config_(std::move(config)), on_open_(on_open) {}
 
-  std::shared_ptr<Card> open(Device device);
+  std::shared_ptr<DeviceContext> open(Device device);
   /// Null until then.
-  [[nodiscard]] Card* get() const { return opened_.load(std::memory_order_acquire); }
+  [[nodiscard]] DeviceContext* get() const { return opened_.load(std::memory_order_acquire); }
 
  private:
   Config config_;
   void (*on_open_)();
   std::mutex mutex_;
-  std::shared_ptr<Card> card_;
-  std::atomic<Card*> opened_{nullptr};
+  std::shared_ptr<DeviceContext> device_context_;
+  std::atomic<DeviceContext*> opened_{nullptr};
 };
 
 /// Ties one operation to the program's streams.
-class Ticket {
+class StreamDependency {
  public:
   /// The operation will run after what is in the device's stream now.
-  Ticket(std::shared_ptr<Card> card, Device device);
-  Ticket(const Ticket&) = delete;
-  Ticket& operator=(const Ticket&) = delete;
-  ~Ticket();
+  StreamDependency(std::shared_ptr<DeviceContext> device_context, Device device);
+  StreamDependency(const StreamDependency&) = delete;
+  StreamDependency& operator=(const StreamDependency&) = delete;
+  ~StreamDependency();
 
   [[nodiscard]] Device device() const { return device_; }
   Tensor allocate(DType dtype, std::vector<std::int64_t> shape);
@@ -91,7 +91,7 @@ class Ticket {
   // Once the operation has ended.
   void make_wait(void* stream) const;
   /// Whether the device touches the tensors no more.
-  [[nodiscard]] bool settled() const { return card_->finished_ >= jobs_ || card_->aborted_; }
+  [[nodiscard]] bool settled() const { return device_context_->finished_ >= jobs_ || device_context_->aborted_; }
 
  private:
   /// The stream that was last made to wait, after whose work the allocated outputs are freed.
@@ -100,7 +100,7 @@ class Ticket {
     std::optional<void*> stream;
   };
 
-  std::shared_ptr<Card> card_;
+  std::shared_ptr<DeviceContext> device_context_;
   Device device_;
   roundel_mark* mark_ = nullptr;
   std::uint64_t jobs_ = 0;

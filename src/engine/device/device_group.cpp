@@ -8,32 +8,32 @@
 namespace roundel::detail {
 namespace {
 
-/// What a rank tells the others of a new team.
-struct Greeting {
+/// What a rank tells the others of a new group.
+struct ConnectInfo {
   roundel_token identity;
   roundel_token invitation;
   std::uint64_t buffer_bytes;
   std::uint64_t reproducible;
 };
 
-std::string objection_to(const Team& team, std::span<const Greeting> greetings) {
+std::string why_invalid(const ActiveGroup& group, std::span<const ConnectInfo> infos) {
   std::map<std::string_view, int> holders;
-  for (int rank = 0; rank < team.size(); ++rank) {
-    const auto& bytes = greetings[rank].identity.bytes;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    const auto& bytes = infos[rank].identity.bytes;
     const auto [holder, is_new] = holders.try_emplace({bytes, sizeof bytes}, rank);
     if (is_new) continue;
     return fmt::format(
         "ranks {} and {} use the same card. Give each rank its own, as with "
         "torch.cuda.set_device(hvd.local_rank()), and start no more ranks on a host than it has "
         "cards",
-        team.job_rank(holder->second), team.job_rank(rank));
+        group.job_rank(holder->second), group.job_rank(rank));
   }
   return {};
 }
 
-roundel_job job_for(const Reduction& reduction, const Pieces& pieces) {
+roundel_job job_for(const Reduction& reduction, const FusedView& fused) {
   roundel_job job{};
-  job.dtype = static_cast<int>(pieces.codec().stored());
+  job.dtype = static_cast<int>(fused.codec().stored());
   job.wire_dtype = static_cast<int>(reduction.dtype);
   job.op = static_cast<int>(reduction.op);
   job.members = reduction.ranks;
@@ -44,73 +44,73 @@ roundel_job job_for(const Reduction& reduction, const Pieces& pieces) {
 
 }  // namespace
 
-Task DeviceTeam::connect(Team& team, Spread& spread, const Config& config, std::string& objection) {
-  size_ = team.size();
-  if (team.rank() == 0) co_await run(ROUNDEL_JOB_INVITE);
-  const Greeting own{card_.identity(), invitation_, config.device_buffer, config.reproducible};
-  std::vector<Greeting> greetings(size_);
-  std::vector<Spread::Source> sources(size_);
+Task DeviceGroup::connect(ActiveGroup& group, BroadcastAllgather& broadcast_allgather, const Config& config, std::string& error_text) {
+  size_ = group.size();
+  if (group.rank() == 0) co_await run(ROUNDEL_JOB_INVITE);
+  const ConnectInfo own{device_context_.identity(), invitation_, config.device_buffer, config.reproducible};
+  std::vector<ConnectInfo> infos(size_);
+  std::vector<BroadcastAllgather::Source> sources(size_);
   for (int rank = 0; rank < size_; ++rank) {
     sources[rank].rank = rank;
-    sources[rank].pieces.add(&own, &greetings[rank], sizeof own);
+    sources[rank].fused.add(&own, &infos[rank], sizeof own);
   }
-  co_await spread.run(team, sources);
-  objection = objection_to(team, greetings);
-  if (!objection.empty()) co_return;
+  co_await broadcast_allgather.run(group, sources);
+  error_text = why_invalid(group, infos);
+  if (!error_text.empty()) co_return;
 
-  invitation_ = greetings.front().invitation;
+  invitation_ = infos.front().invitation;
   roundel_job job{};
-  job.rank = team.rank();
+  job.rank = group.rank();
   job.buffer_bytes = own.buffer_bytes;
-  for (const Greeting& greeting : greetings) {
-    job.buffer_bytes = std::min(job.buffer_bytes, greeting.buffer_bytes);
-    job.reproducible |= static_cast<int>(greeting.reproducible);
+  for (const ConnectInfo& info : infos) {
+    job.buffer_bytes = std::min(job.buffer_bytes, info.buffer_bytes);
+    job.reproducible |= static_cast<int>(info.reproducible);
   }
   co_await run(ROUNDEL_JOB_CONNECT, job);
 }
 
-Task DeviceTeam::disconnect() { return run(ROUNDEL_JOB_DISCONNECT); }
+Task DeviceGroup::disconnect() { return run(ROUNDEL_JOB_DISCONNECT); }
 
-Task DeviceTeam::allreduce(const Reduction& reduction, const Pieces& pieces,
+Task DeviceGroup::allreduce(const Reduction& reduction, const FusedView& fused,
                            std::span<const int> positions) {
-  add_parcel(pieces);
-  roundel_job job = job_for(reduction, pieces);
+  add_parcel(fused);
+  roundel_job job = job_for(reduction, fused);
   job.positions = positions.data();
   return run(ROUNDEL_JOB_ALLREDUCE, job);
 }
 
-Task DeviceTeam::reducescatter(const Reduction& reduction, std::span<const Pieces> shares) {
-  for (const Pieces& share : shares) add_parcel(share);
+Task DeviceGroup::reducescatter(const Reduction& reduction, std::span<const FusedView> shares) {
+  for (const FusedView& share : shares) add_parcel(share);
   return run(ROUNDEL_JOB_REDUCESCATTER, job_for(reduction, shares.front()));
 }
 
-Task DeviceTeam::spread(std::span<const Spread::Source> sources) {
-  for (const Spread::Source& source : sources) {
+Task DeviceGroup::broadcast_allgather(std::span<const BroadcastAllgather::Source> sources) {
+  for (const BroadcastAllgather::Source& source : sources) {
     parcels_.resize(source.rank);
-    add_parcel(source.pieces);
+    add_parcel(source.fused);
   }
   parcels_.resize(size_);
   return run(ROUNDEL_JOB_SPREAD);
 }
 
-Task DeviceTeam::alltoall(std::span<const Pieces> outgoing, std::span<const Pieces> incoming) {
-  for (const Pieces& parcel : outgoing) add_parcel(parcel);
-  for (const Pieces& parcel : incoming) add_parcel(parcel);
+Task DeviceGroup::alltoall(std::span<const FusedView> outgoing, std::span<const FusedView> incoming) {
+  for (const FusedView& parcel : outgoing) add_parcel(parcel);
+  for (const FusedView& parcel : incoming) add_parcel(parcel);
   return run(ROUNDEL_JOB_ALLTOALL);
 }
 
-void DeviceTeam::add_parcel(const Pieces& pieces) {
+void DeviceGroup::add_parcel(const FusedView& fused) {
   std::size_t start = 0;
-  for (const auto& [input, output, end] : pieces.tensors()) {
-    pieces_.push_back({input, output, (end - start) * pieces.codec().stored_size()});
+  for (const auto& [input, output, end] : fused.tensors()) {
+    pieces_.push_back({input, output, (end - start) * fused.codec().stored_size()});
     start = end;
   }
-  parcels_.push_back({nullptr, pieces.tensors().size()});
+  parcels_.push_back({nullptr, fused.tensors().size()});
 }
 
-Task DeviceTeam::run(int kind, roundel_job job) {
+Task DeviceGroup::run(int kind, roundel_job job) {
   const roundel_piece* next = pieces_.data();
-  for (roundel_parcel& parcel : parcels_) parcel.pieces = std::exchange(next, next + parcel.count);
+  for (roundel_parcel& parcel : parcels_) parcel.fused = std::exchange(next, next + parcel.count);
   job.struct_size = sizeof job;
   job.kind = kind;
   job.team = number_;
@@ -120,11 +120,11 @@ Task DeviceTeam::run(int kind, roundel_job job) {
   job.mark_count = marks_.size();
   job.parcels = parcels_.data();
   job.parcel_count = parcels_.size();
-  last_job_ = card_.start(job);
+  last_job_ = device_context_.start(job);
   marks_.clear();
   pieces_.clear();
   parcels_.clear();
-  co_await Until([this] { return card_.poll().enqueued >= last_job_; });
+  co_await Until([this] { return device_context_.poll().enqueued >= last_job_; });
 }
 
 }  // namespace roundel::detail

@@ -9,31 +9,31 @@
 
 namespace roundel::detail {
 
-/// The collectives of a team, as jobs of the plugin. A task ends when its job is enqueued.
-class DeviceTeam {
+/// The collectives of a group, as jobs of the plugin. A task ends when its job is enqueued.
+class DeviceGroup {
  public:
-  DeviceTeam(Card& card, int number) : card_(card), number_(number) {}
+  DeviceGroup(DeviceContext& device_context, int number) : device_context_(device_context), number_(number) {}
 
-  /// Gives all ranks the same `objection` if the team cannot be formed.
-  Task connect(Team& team, Spread& spread, const Config& config, std::string& objection);
+  /// Gives all ranks the same `error_text` if the group cannot be formed.
+  Task connect(ActiveGroup& group, BroadcastAllgather& broadcast_allgather, const Config& config, std::string& error_text);
   Task disconnect();
 
   /// The next job takes the mark over.
   void await(roundel_mark* mark) { marks_.push_back(mark); }
   [[nodiscard]] std::uint64_t last_job() const { return last_job_; }
 
-  Task allreduce(const Reduction& reduction, const Pieces& pieces,
+  Task allreduce(const Reduction& reduction, const FusedView& fused,
                  std::span<const int> positions = {});
-  Task reducescatter(const Reduction& reduction, std::span<const Pieces> shares);
-  Task spread(std::span<const Spread::Source> sources);
-  Task alltoall(std::span<const Pieces> outgoing, std::span<const Pieces> incoming);
+  Task reducescatter(const Reduction& reduction, std::span<const FusedView> shares);
+  Task broadcast_allgather(std::span<const BroadcastAllgather::Source> sources);
+  Task alltoall(std::span<const FusedView> outgoing, std::span<const FusedView> incoming);
 
  private:
-  void add_parcel(const Pieces& pieces);
+  void add_parcel(const FusedView& fused);
   /// Takes the marks and the parcels.
   Task run(int kind, roundel_job job = {});
 
-  Card& card_;
+  DeviceContext& device_context_;
   int number_;
   int size_ = 0;
   roundel_token invitation_{};

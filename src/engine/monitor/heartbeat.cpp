@@ -10,7 +10,7 @@ constexpr int kDrift = 10'000;
 
 }  // namespace
 
-Pulse::Pulse(Channel& channel, const Host& host, const Tree& tree, Time period, Time timeout)
+Heartbeat::Heartbeat(Channel& channel, const Host& host, const Tree& tree, Time period, Time timeout)
     : channel_(channel),
       host_(host),
       parent_(tree.parent(host.rank())),
@@ -20,34 +20,34 @@ Pulse::Pulse(Channel& channel, const Host& host, const Tree& tree, Time period, 
   for (const int child : tree.children(host.rank())) neighbours_.push_back({child});
 }
 
-void Pulse::hear(int peer) {
+void Heartbeat::hear(int peer) {
   for (Neighbour& neighbour : neighbours_) neighbour.heard |= neighbour.rank == peer;
 }
 
-void Pulse::hear(int peer, Time sent) {
+void Heartbeat::hear(int peer, Time sent) {
   hear(peer);
   if (peer != parent_ || host_.local_rank() != 0) return;
-  // A pulse is late by an unknown time, so the largest offset is the best.
+  // A heartbeat is late by an unknown time, so the largest offset is the best.
   const Time now = steady_time();
   const Time drift = (now - std::exchange(last_sync_, now)) / kDrift;
   host_.set_clock_offset(std::max(sent - now, host_.clock_offset() - drift));
 }
 
 // When a whole job is suspended and resumed, nobody is to blame for the gap.
-Time Pulse::awake_time(Time now) const { return std::min(now - last_beat_, 2 * period_); }
+Time Heartbeat::awake_time(Time now) const { return std::min(now - last_beat_, 2 * period_); }
 
-std::optional<Loss> Pulse::beat(Time now, const Negotiator& negotiator) {
+std::optional<PeerFailure> Heartbeat::beat(Time now, const Negotiator& negotiator) {
   const Time elapsed = awake_time(now);
   last_beat_ = now;
   for (Neighbour& neighbour : neighbours_) {
-    if (negotiator.speaks_to(neighbour.rank))
-      channel_.send_pulse(neighbour.rank, now + host_.clock_offset());
+    if (negotiator.sends_to(neighbour.rank))
+      channel_.send_heartbeat(neighbour.rank, now + host_.clock_offset());
     const bool silent =
-        !std::exchange(neighbour.heard, false) && negotiator.listens_to(neighbour.rank);
+        !std::exchange(neighbour.heard, false) && negotiator.receives_from(neighbour.rank);
     neighbour.silence = silent ? neighbour.silence + elapsed : Time::zero();
-    // Pulses are read and counted once a period, and all ranks are to know within the timeout.
+    // Heartbeats are read and counted once a period, and all ranks are to know within the timeout.
     if (timeout_ == Time::zero() || neighbour.silence < timeout_ - 3 * period_) continue;
-    return Loss{
+    return PeerFailure{
         fmt::format("rank {} is frozen, dead or cut off: rank {} has heard nothing from it for {} "
                     "(ROUNDEL_PEER_TIMEOUT_SECONDS)",
                     neighbour.rank, host_.rank(), format_time(neighbour.silence)),

@@ -10,23 +10,23 @@
 namespace roundel::detail {
 
 /// Why an engine must give up, and the rank that it misses, or -1.
-struct Loss {
+struct PeerFailure {
   std::string cause;
   int rank = -1;
 };
 
 /// Exchanges signs of life with this rank's neighbours in the tree. Engines send them whatever
 /// their programs do, so silence means that a whole process is stopped, dead or unreachable.
-class Pulse {
+class Heartbeat {
  public:
   /// `period` is the same on all ranks.
-  Pulse(Channel& channel, const Host& host, const Tree& tree, Time period, Time timeout);
+  Heartbeat(Channel& channel, const Host& host, const Tree& tree, Time period, Time timeout);
 
   void hear(int peer);
-  /// The parent's pulses also keep this host's clock in step with rank 0's.
+  /// The parent's heartbeats also keep this host's clock in step with rank 0's.
   void hear(int peer, Time sent);
   /// Call at least once a period, after the channel was polled.
-  std::optional<Loss> beat(Time now, const Negotiator& negotiator);
+  std::optional<PeerFailure> beat(Time now, const Negotiator& negotiator);
   /// The time that this rank has been awake since the last beat.
   [[nodiscard]] Time awake_time(Time now) const;
 

@@ -31,43 +31,43 @@ Monitor::Monitor(const Parts& parts, const Config& config, const Log& log)
       config_(config),
       log_(log),
       period_(parts.network.minimum(period_for(config).count())),
-      pulse_(parts.channel, host_, parts.tree, period_, config.peer_timeout),
+      heartbeat_(parts.channel, host_, parts.tree, period_, config.peer_timeout),
       recorder_(host_),
-      inquest_(negotiator_, parts.tree.size(), config, log) {}
+      stall_inspector_(negotiator_, parts.tree.size(), config, log) {}
 
 Time Monitor::period() const {
   return recorder_.tracing() ? std::min(period_, kTracePeriod) : period_;
 }
 
-std::optional<Loss> Monitor::tick(bool stuck) {
+std::optional<PeerFailure> Monitor::tick(bool stuck) {
   const Time now = steady_time();
-  // After the last decision no pulse comes from above, nor news of a lost rank.
-  stuck_for_ = stuck && negotiator_.closure() ? stuck_for_ + pulse_.awake_time(now) : 0ns;
+  // After the last decision no heartbeat comes from above, nor news of a lost rank.
+  stuck_for_ = stuck && negotiator_.shutdown() ? stuck_for_ + heartbeat_.awake_time(now) : 0ns;
   if (config_.peer_timeout > 0ns && stuck_for_ >= config_.peer_timeout) {
-    return Loss{
-        fmt::format("{}, and another rank then stopped answering", negotiator_.closure()->cause)};
+    return PeerFailure{
+        fmt::format("{}, and another rank then stopped answering", negotiator_.shutdown()->cause)};
   }
-  if (auto loss = pulse_.beat(now, negotiator_)) return loss;
-  complain(now);
-  if (host_.rank() == 0) inquest_.tick(now, longest_block(registry_, now));
+  if (auto peer_failure = heartbeat_.beat(now, negotiator_)) return peer_failure;
+  report_stall(now);
+  if (host_.rank() == 0) stall_inspector_.tick(now, longest_block(registry_, now));
   if (recorder_.tracing()) send_trace(false);
   return std::nullopt;
 }
 
-void Monitor::complain(Time now) {
-  std::optional<Complaint> complaint;
+void Monitor::report_stall(Time now) {
+  std::optional<StallNotice> stall_notice;
   if (config_.stall_timeout > 0ns)
-    complaint = complaint_about(registry_, now, config_.stall_timeout);
-  if (!complaint && config_.stall_warning > 0ns && now - last_complaint_ >= config_.stall_warning) {
-    complaint = complaint_about(registry_, now, config_.stall_warning);
+    stall_notice = stall_notice_about(registry_, now, config_.stall_timeout);
+  if (!stall_notice && config_.stall_warning > 0ns && now - last_stall_notice_ >= config_.stall_warning) {
+    stall_notice = stall_notice_about(registry_, now, config_.stall_warning);
   }
-  if (!complaint) return;
-  last_complaint_ = now;
-  negotiator_.tell_root(std::move(*complaint));
+  if (!stall_notice) return;
+  last_stall_notice_ = now;
+  negotiator_.send_to_root(std::move(*stall_notice));
 }
 
-void Monitor::take(const Inquiry& inquiry) {
-  negotiator_.tell_root(answer_to(inquiry, registry_, host_.rank(), steady_time()));
+void Monitor::take(const StallQuery& query) {
+  negotiator_.send_to_root(reply_to(query, registry_, host_.rank(), steady_time()));
 }
 
 void Monitor::take(const Tracing& tracing) {
@@ -75,36 +75,36 @@ void Monitor::take(const Tracing& tracing) {
   recorder_.set_tracing(tracing.on);
 }
 
-bool Monitor::take_notes() {
-  std::deque<Note>& notes = negotiator_.notes();
-  if (notes.empty()) return false;
-  for (; !notes.empty(); notes.pop_front()) {
-    if (auto* complaint = std::get_if<Complaint>(&notes.front())) {
-      inquest_.take(std::move(*complaint), steady_time());
-    } else if (auto* answer = std::get_if<Answer>(&notes.front())) {
-      inquest_.take(std::move(*answer));
+bool Monitor::take_root_messages() {
+  std::deque<RootMessage>& root_messages = negotiator_.root_messages();
+  if (root_messages.empty()) return false;
+  for (; !root_messages.empty(); root_messages.pop_front()) {
+    if (auto* stall_notice = std::get_if<StallNotice>(&root_messages.front())) {
+      stall_inspector_.take(std::move(*stall_notice), steady_time());
+    } else if (auto* reply = std::get_if<StallReply>(&root_messages.front())) {
+      stall_inspector_.take(std::move(*reply));
     } else {
-      write(std::get<Trace>(notes.front()));
+      write(std::get<Trace>(root_messages.front()));
     }
   }
   return true;
 }
 
-void Monitor::relieve_recorder() {
+void Monitor::flush_recorder_if_full() {
   if (recorder_.event_count() > kMaxHeldEvents) send_trace(false);
 }
 
-void Monitor::trace_closure(const std::string& cause) {
+void Monitor::trace_shutdown(const std::string& cause) {
   if (!recorder_.tracing()) return;
   registry_.for_each([&](Operation& operation) { recorder_.trace_failure(operation, cause); });
-  negotiator_.tell_root(Trace{host_.rank(), recorder_.take_events(), true});
+  negotiator_.send_to_root(Trace{host_.rank(), recorder_.take_events(), true});
   recorder_.set_tracing(false);
 }
 
 void Monitor::send_trace(bool last) {
   registry_.for_each([&](Operation& operation) { recorder_.trace_submission(operation); });
   if (recorder_.event_count() == 0 && !last) return;
-  negotiator_.tell_root(Trace{host_.rank(), recorder_.take_events(), last});
+  negotiator_.send_to_root(Trace{host_.rank(), recorder_.take_events(), last});
 }
 
 void Monitor::write(const Trace& trace) {
@@ -123,11 +123,11 @@ void Monitor::write(const Trace& trace) {
 void Monitor::open_timeline(const std::string& path) {
   timeline_.emplace(path, host_.layout().size());
   tracing_ranks_ = host_.layout().size();
-  timeline_is_open_ = negotiator_.decree(Tracing{true});
+  timeline_is_open_ = negotiator_.append_decision(Tracing{true});
 }
 
 void Monitor::close_timeline() {
-  if (timeline_) negotiator_.decree(Tracing{false});
+  if (timeline_) negotiator_.append_decision(Tracing{false});
 }
 
 }  // namespace roundel::detail

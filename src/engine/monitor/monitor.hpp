@@ -12,7 +12,7 @@
 
 namespace roundel::detail {
 
-/// The part of Progress that watches the job and moves no tensor: pulses, stalls and the timeline.
+/// The part of Progress that watches the job and moves no tensor: heartbeats, stalls and the timeline.
 class Monitor {
  public:
   struct Parts {
@@ -33,26 +33,26 @@ class Monitor {
   [[nodiscard]] bool timeline_is_open() const { return timeline_is_open_; }
   [[nodiscard]] Stats stats() const { return recorder_.stats(); }
 
-  Pulse& pulse() { return pulse_; }
+  Heartbeat& heartbeat() { return heartbeat_; }
   Recorder& recorder() { return recorder_; }
 
   /// `stuck` says that a batch is due and has not moved since the last tick.
-  std::optional<Loss> tick(bool stuck);
-  void take(const Inquiry& inquiry);
+  std::optional<PeerFailure> tick(bool stuck);
+  void take(const StallQuery& query);
   void take(const Tracing& tracing);
   /// Returns whether there were any.
-  bool take_notes();
+  bool take_root_messages();
   /// Sends the events on if many have gathered.
-  void relieve_recorder();
+  void flush_recorder_if_full();
   /// Before all operations in flight fail.
-  void trace_closure(const std::string& cause);
+  void trace_shutdown(const std::string& cause);
 
   // For rank 0.
   void open_timeline(const std::string& path);
   void close_timeline();
 
  private:
-  void complain(Time now);
+  void report_stall(Time now);
   void send_trace(bool last);
   void write(const Trace& trace);
 
@@ -62,10 +62,10 @@ class Monitor {
   Config config_;
   const Log& log_;
   Time period_;
-  Pulse pulse_;
+  Heartbeat heartbeat_;
   Recorder recorder_;
-  Inquest inquest_;
-  Time last_complaint_{};
+  StallInspector stall_inspector_;
+  Time last_stall_notice_{};
   Time stuck_for_{};
   std::optional<Timeline> timeline_;
   /// Those that have yet to send their last events.

@@ -8,20 +8,20 @@
 namespace roundel::detail {
 namespace {
 
-constexpr std::size_t kMaxSubjects = 8;
+constexpr std::size_t kMaxReportedOps = 8;
 
-struct Sighting {
+struct PendingOp {
   const Operation* operation;
   std::optional<Time> blocked;
 };
 
 /// Those that a thread waits for come first, and then the oldest.
-std::vector<Sighting> look(Registry& registry, Time now) {
-  std::vector<Sighting> all;
+std::vector<PendingOp> list_pending(Registry& registry, Time now) {
+  std::vector<PendingOp> all;
   registry.for_each([&](const Operation& operation) {
-    all.push_back({&operation, operation.patience.blocked(now)});
+    all.push_back({&operation, operation.wait_timer.blocked(now)});
   });
-  std::sort(all.begin(), all.end(), [](const Sighting& left, const Sighting& right) {
+  std::sort(all.begin(), all.end(), [](const PendingOp& left, const PendingOp& right) {
     return std::pair(!left.blocked, left.operation->submitted) <
            std::pair(!right.blocked, right.operation->submitted);
   });
@@ -33,36 +33,36 @@ std::vector<Sighting> look(Registry& registry, Time now) {
 Time longest_block(Registry& registry, Time now) {
   Time longest{};
   registry.for_each([&](const Operation& operation) {
-    longest = std::max(longest, operation.patience.blocked(now).value_or(Time::zero()));
+    longest = std::max(longest, operation.wait_timer.blocked(now).value_or(Time::zero()));
   });
   return longest;
 }
 
-std::optional<Complaint> complaint_about(Registry& registry, Time now, Time age) {
-  Complaint complaint;
+std::optional<StallNotice> stall_notice_about(Registry& registry, Time now, Time age) {
+  StallNotice stall_notice;
   registry.for_each([&](const Operation& operation) {
-    complaint.age = std::max(complaint.age, now - operation.submitted);
+    stall_notice.age = std::max(stall_notice.age, now - operation.submitted);
   });
-  if (complaint.age < age) return std::nullopt;
-  for (const auto& [operation, blocked] : look(registry, now)) {
-    if (now - operation->submitted < age || complaint.subjects.size() == kMaxSubjects) continue;
-    complaint.subjects.push_back(operation->subject());
+  if (stall_notice.age < age) return std::nullopt;
+  for (const auto& [operation, blocked] : list_pending(registry, now)) {
+    if (now - operation->submitted < age || stall_notice.op_infos.size() == kMaxReportedOps) continue;
+    stall_notice.op_infos.push_back(operation->op_info());
   }
-  return complaint;
+  return stall_notice;
 }
 
-Answer answer_to(const Inquiry& inquiry, Registry& registry, int rank, Time now) {
-  Answer answer{.rank = rank, .joined = registry.holds(kJoinKey)};
-  for (int index = 0; index < std::ssize(inquiry.subjects); ++index) {
-    if (registry.holds(inquiry.subjects[index].key)) answer.submitted.push_back(index);
+StallReply reply_to(const StallQuery& query, Registry& registry, int rank, Time now) {
+  StallReply reply{.rank = rank, .joined = registry.holds(kJoinKey)};
+  for (int index = 0; index < std::ssize(query.op_infos); ++index) {
+    if (registry.holds(query.op_infos[index].key)) reply.submitted.push_back(index);
   }
-  for (const auto& [operation, blocked] : look(registry, now)) {
-    if (++answer.in_flight_count <= kMaxSubjects) answer.in_flight.push_back(operation->subject());
+  for (const auto& [operation, blocked] : list_pending(registry, now)) {
+    if (++reply.in_flight_count <= kMaxReportedOps) reply.in_flight.push_back(operation->op_info());
     if (!blocked) continue;
-    ++answer.awaited_count;
-    answer.blocked = std::max(answer.blocked, *blocked);
+    ++reply.awaited_count;
+    reply.blocked = std::max(reply.blocked, *blocked);
   }
-  return answer;
+  return reply;
 }
 
 }  // namespace roundel::detail

@@ -1,4 +1,4 @@
-// What a rank says about its operations in flight when they do not complete; see Inquest.
+// What a rank says about its operations in flight when they do not complete; see StallInspector.
 #pragma once
 
 #include <optional>
@@ -11,8 +11,8 @@ namespace roundel::detail {
 Time longest_block(Registry& registry, Time now);
 
 /// About the operations that have been in flight for `age` or longer, if there are any.
-std::optional<Complaint> complaint_about(Registry& registry, Time now, Time age);
+std::optional<StallNotice> stall_notice_about(Registry& registry, Time now, Time age);
 
-Answer answer_to(const Inquiry& inquiry, Registry& registry, int rank, Time now);
+StallReply reply_to(const StallQuery& query, Registry& registry, int rank, Time now);
 
 }  // namespace roundel::detail

@@ -36,7 +36,7 @@ void Recorder::end_batch(const Batch& batch, std::span<Operation* const> operati
     count_wait(operation, last);
     if (!tracing()) continue;
     trace_submission(operation);
-    Event& event = add_event(Event::Kind::Ran, operation.subject(), started_, now);
+    Event& event = add_event(Event::Kind::Ran, operation.op_info(), started_, now);
     event.peer = last.rank;
     event.count = operation.inputs.size();
     event.bytes = bytes;
@@ -57,24 +57,24 @@ void Recorder::count_wait(const Operation& operation, Arrival last) {
   if (last.rank == host_.rank() || end <= begin) return;
   waited_[last.rank] += seconds(end - begin);
   accounted_until_ = end;
-  if (tracing()) add_event(Event::Kind::Waited, operation.subject(), begin, end).peer = last.rank;
+  if (tracing()) add_event(Event::Kind::Waited, operation.op_info(), begin, end).peer = last.rank;
 }
 
 void Recorder::trace_submission(Operation& operation) {
   if (std::exchange(operation.traced, true)) return;
-  add_event(Event::Kind::Submitted, operation.subject(), operation.submitted, operation.submitted);
+  add_event(Event::Kind::Submitted, operation.op_info(), operation.submitted, operation.submitted);
 }
 
 void Recorder::trace_failure(Operation& operation, const std::string& error) {
   if (!tracing()) return;
   trace_submission(operation);
   const Time now = steady_time();
-  add_event(Event::Kind::Failed, operation.subject(), now, now).error = error;
+  add_event(Event::Kind::Failed, operation.op_info(), now, now).error = error;
 }
 
-Event& Recorder::add_event(Event::Kind kind, Subject subject, Time begin, Time end) {
+Event& Recorder::add_event(Event::Kind kind, OpInfo op_info, Time begin, Time end) {
   const Time offset = host_.clock_offset();
-  return events_.emplace_back(Event{kind, std::move(subject), begin + offset, end + offset});
+  return events_.emplace_back(Event{kind, std::move(op_info), begin + offset, end + offset});
 }
 
 }  // namespace roundel::detail

@@ -34,7 +34,7 @@ class Recorder {
 
  private:
   void count_wait(const Operation& operation, Arrival last);
-  Event& add_event(Event::Kind kind, Subject subject, Time begin, Time end);
+  Event& add_event(Event::Kind kind, OpInfo op_info, Time begin, Time end);
 
   const Host& host_;
   // Moments are on this host's clock.

@@ -22,17 +22,17 @@ std::string capitals(Collective collective) {
   return boost::to_upper_copy(std::string(to_string(collective)), std::locale::classic());
 }
 
-std::string label(const Subject& subject) {
-  return json_string(describe_operation(subject.collective, subject.key));
+std::string label(const OpInfo& op_info) {
+  return json_string(describe_operation(op_info.collective, op_info.key));
 }
 
 /// Unnamed operations share titles: the first that is free among noname, noname.2 and so on.
-std::string title_of(const Subject& subject, const std::set<std::string>& taken) {
-  const std::string_view name = name_of(subject.key);
-  const std::string_view scope = scope_of(subject.key);
+std::string title_of(const OpInfo& op_info, const std::set<std::string>& taken) {
+  const std::string_view name = name_of(op_info.key);
+  const std::string_view scope = scope_of(op_info.key);
   const std::string among =
       scope.empty() ? "" : fmt::format(" ({})", describe_ranks(members_of(scope, 0)));
-  const std::string_view kind = to_string(subject.collective);
+  const std::string_view kind = to_string(op_info.collective);
   if (name == kJoinKey) return std::string(kind);
   if (serial_of(name).empty()) return fmt::format("{}.{}{}", kind, name, among);
   std::string title = fmt::format("{}.noname{}", kind, among);
@@ -63,7 +63,7 @@ void Timeline::write(const Trace& trace) {
 }
 
 void Timeline::write(int rank, const Event& event) {
-  const std::string kind = capitals(event.subject.collective);
+  const std::string kind = capitals(event.op_info.collective);
   switch (event.kind) {
     case Event::Kind::Submitted: return open_row(rank, event);
     case Event::Kind::Ran: {
@@ -78,7 +78,7 @@ void Timeline::write(int rank, const Event& event) {
                  fmt::format(R"(,"args":{{"error":{}}})", json_string(event.error)));
     case Event::Kind::Waited:
       return add_span(kOverview, rank, event, fmt::format("waiting for rank {}", event.peer),
-                      R"("operation":)" + label(event.subject));
+                      R"("operation":)" + label(event.op_info));
     case Event::Kind::RanBatch:
       return add_span(kOverview, rank, event, kind,
                       fmt::format(R"("operations":{},"bytes":{})", event.count, event.bytes));
@@ -87,19 +87,19 @@ void Timeline::write(int rank, const Event& event) {
 
 void Timeline::open_row(int rank, const Event& event) {
   Rank& state = ranks_[rank];
-  const std::string title = title_of(event.subject, state.titles);
+  const std::string title = title_of(event.op_info, state.titles);
   const int pid = pid_of(title, rank);
   state.titles.insert(title);
-  state.by_key[event.subject.key] = {title, pid};
-  add('B', pid, rank, event.begin, "NEGOTIATE_" + capitals(event.subject.collective),
-      fmt::format(R"(,"args":{{"operation":{}}})", label(event.subject)));
+  state.by_key[event.op_info.key] = {title, pid};
+  add('B', pid, rank, event.begin, "NEGOTIATE_" + capitals(event.op_info.collective),
+      fmt::format(R"(,"args":{{"operation":{}}})", label(event.op_info)));
 }
 
 int Timeline::close_row(int rank, const Event& event) {
   Rank& state = ranks_[rank];
   // Its submission may have gone to an earlier timeline.
-  if (!state.by_key.contains(event.subject.key)) open_row(rank, event);
-  const auto row = state.by_key.extract(event.subject.key);
+  if (!state.by_key.contains(event.op_info.key)) open_row(rank, event);
+  const auto row = state.by_key.extract(event.op_info.key);
   state.titles.erase(row.mapped().title);
   return row.mapped().pid;
 }

@@ -64,8 +64,8 @@ class Reader {
     for_each_entry(document, "the file", [&](const YAML::Node& key, const YAML::Node& value) {
       if (key.Scalar() == kController) return check_controller(key, value);
       Words sections{kController};
-      for (const Tuning& tuning : tunings()) {
-        if (!tuning.key.empty()) sections.push_back(section_of(tuning.key));
+      for (const EnvFlag& env_flag : env_flags()) {
+        if (!env_flag.key.empty()) sections.push_back(section_of(env_flag.key));
       }
       if (std::count(sections.begin(), sections.end(), key.Scalar()) == 0) {
         refuse_key(key, "a section", sections);
@@ -102,9 +102,9 @@ class Reader {
   [[noreturn]] void refuse_key(const YAML::Node& key, std::string_view role,
                                const Words& known) const {
     std::string hint = suggestion(key.Scalar(), known);
-    for (const Tuning& tuning : tunings()) {
-      if (hint.empty() && !tuning.key.empty() && leaf_of(tuning.key) == key.Scalar()) {
-        hint = fmt::format("; indent it under '{}'", section_of(tuning.key));
+    for (const EnvFlag& env_flag : env_flags()) {
+      if (hint.empty() && !env_flag.key.empty() && leaf_of(env_flag.key) == key.Scalar()) {
+        hint = fmt::format("; indent it under '{}'", section_of(env_flag.key));
       }
     }
     refuse("{}: {} is not {}{}", place(key.Mark()), in_quotes(key.Scalar()), role, hint);
@@ -120,16 +120,16 @@ class Reader {
 
   void read_setting(const std::string& section, const YAML::Node& key, const YAML::Node& value) {
     Words known;
-    for (const Tuning& tuning : tunings()) {
-      if (section_of(tuning.key) != section) continue;
-      if (known.emplace_back(leaf_of(tuning.key)) != key.Scalar()) continue;
+    for (const EnvFlag& env_flag : env_flags()) {
+      if (section_of(env_flag.key) != section) continue;
+      if (known.emplace_back(leaf_of(env_flag.key)) != key.Scalar()) continue;
       if (value.IsNull()) return;
-      const std::string subject = fmt::format("{}: {}", place(key.Mark()), tuning.key);
+      const std::string subject = fmt::format("{}: {}", place(key.Mark()), env_flag.key);
       if (!value.IsScalar()) refuse("{} must be a single value", subject);
       // A block scalar ends with its line's end.
       const std::string& text = value.Scalar();
-      settings_[std::string(tuning.variable)] =
-          tuning.value_for(subject, text.substr(0, text.find_last_not_of('\n') + 1));
+      settings_[std::string(env_flag.variable)] =
+          env_flag.value_for(subject, text.substr(0, text.find_last_not_of('\n') + 1));
       return;
     }
     refuse_key(key, fmt::format("a key of '{}'", section), known);

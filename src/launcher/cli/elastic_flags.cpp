@@ -15,7 +15,7 @@ void ElasticOptions::conclude(int ranks) {
   if (fewest_ranks == 0) fewest_ranks = ranks;
   if (fewest_ranks > ranks) refuse("--min-np {} is more than -np {}", fewest_ranks, ranks);
   if (most_ranks < ranks) refuse("--max-np {} is less than -np {}", most_ranks, ranks);
-  if (shortest_rest > longest_rest)
+  if (min_cooldown > max_cooldown)
     refuse("--blacklist-cooldown-range needs its shorter time first");
 }
 

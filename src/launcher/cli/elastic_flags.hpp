@@ -20,8 +20,8 @@ struct ElasticOptions {
   std::optional<int> reset_limit;
   /// How long it waits for enough hosts; zero for ever.
   Time timeout = std::chrono::minutes(10);
-  Time shortest_rest = std::chrono::seconds(10);
-  Time longest_rest = std::chrono::minutes(10);
+  Time min_cooldown = std::chrono::seconds(10);
+  Time max_cooldown = std::chrono::minutes(10);
   /// Absolute, or empty.
   std::string state_dir;
   std::string job_name;

@@ -13,10 +13,10 @@
 namespace roundel::launcher {
 namespace {
 
-using enum Tuning::Kind;
+using enum EnvFlag::Kind;
 
 // clang-format off
-constexpr auto kTunings = std::to_array<Tuning>({
+constexpr auto kEnvFlags = std::to_array<EnvFlag>({
     {"start-timeout", "", "START_TIMEOUT", Seconds},
     {"elastic-timeout", "", "ELASTIC_TIMEOUT", Seconds},
     {"fusion-threshold-mb", "params.fusion_threshold_mb", "FUSION_THRESHOLD", Mebibytes},
@@ -57,9 +57,9 @@ constexpr double kLargest = 1e9;
 
 }  // namespace
 
-std::span<const Tuning> tunings() { return kTunings; }
+std::span<const EnvFlag> env_flags() { return kEnvFlags; }
 
-std::string Tuning::value_for(std::string_view subject, const std::string& text) const {
+std::string EnvFlag::value_for(std::string_view subject, const std::string& text) const {
   const auto require = [&](bool holds, std::string_view expected) {
     if (!holds) detail::refuse("{} must be {}, not {}", subject, expected, in_quotes(text));
   };

@@ -8,7 +8,7 @@
 namespace roundel::launcher {
 
 /// A flag, or a key of the config file, that does no more than set a variable.
-struct Tuning {
+struct EnvFlag {
   enum class Kind { Count, Number, Seconds, Mebibytes, Text, Level, Switch, InvertedSwitch };
 
   /// Without dashes. A switch has a second form that starts with "no-".
@@ -24,9 +24,9 @@ struct Tuning {
   [[nodiscard]] std::string value_for(std::string_view subject, const std::string& text) const;
 };
 
-std::span<const Tuning> tunings();
+std::span<const EnvFlag> env_flags();
 
-/// By Tuning::variable.
+/// By EnvFlag::variable.
 using Settings = std::map<std::string, std::string>;
 
 }  // namespace roundel::launcher

@@ -41,7 +41,7 @@ class Parser {
     add_job_flags();
     add_host_flags();
     add_elastic_flags();
-    add_tuning_flags();
+    add_env_flags();
     add_flags_without_effect();
   }
 
@@ -115,8 +115,8 @@ class Parser {
         [&](Text text) { elastic.state_dir = std::filesystem::absolute(expand_home(text)); });
     add_text({"--job-name"}, elastic.job_name);
     add({"--blacklist-cooldown-range"}, 2, [&](Text text) {
-      elastic.shortest_rest = elastic.longest_rest;  // It is called for each value.
-      elastic.longest_rest = parse_seconds("--blacklist-cooldown-range", text, 1);
+      elastic.min_cooldown = elastic.max_cooldown;  // It is called for each value.
+      elastic.max_cooldown = parse_seconds("--blacklist-cooldown-range", text, 1);
     });
   }
 
@@ -138,15 +138,15 @@ class Parser {
     });
   }
 
-  void add_tuning_flags() {
-    for (const Tuning& tuning : tunings()) {
-      const std::string name = fmt::format("--{}", tuning.flag);
-      const auto set = [this, &tuning, name](Text text) {
-        options_.settings[std::string(tuning.variable)] = tuning.value_for(name, text);
+  void add_env_flags() {
+    for (const EnvFlag& env_flag : env_flags()) {
+      const std::string name = fmt::format("--{}", env_flag.flag);
+      const auto set = [this, &env_flag, name](Text text) {
+        options_.settings[std::string(env_flag.variable)] = env_flag.value_for(name, text);
       };
-      if (tuning.is_switch()) {
+      if (env_flag.is_switch()) {
         add({name}, 0, [set](Text) { set("true"); });
-        add({fmt::format("--no-{}", tuning.flag)}, 0, [set](Text) { set("false"); });
+        add({fmt::format("--no-{}", env_flag.flag)}, 0, [set](Text) { set("false"); });
       } else {
         add({name}, 1, set);
       }

@@ -10,7 +10,7 @@
 namespace roundel::launcher {
 
 /// Which hosts have the newest commits in their memory. A program's states are numbered.
-class Custody {
+class CommitTracker {
  public:
   /// Gives whether training has got further.
   bool record(int state, std::int64_t commit, const std::vector<Host>& hosts) {

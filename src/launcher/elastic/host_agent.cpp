@@ -17,7 +17,7 @@ constexpr Time kTimeToCleanUp = 1s;
 
 }  // namespace
 
-Warden::Warden(const Options& options, const std::string& host, const std::string& token,
+HostAgent::HostAgent(const Options& options, const std::string& host, const std::string& token,
                Timeouts timeouts, Time now)
     : timeouts_(timeouts), started_(now), last_heard_(now) {
   Words command{shim_program(), "--keep-memory", token,
@@ -30,13 +30,13 @@ Warden::Warden(const Options& options, const std::string& host, const std::strin
   answers_.writer.close();
 }
 
-Warden::~Warden() {
-  hang_up();
+HostAgent::~HostAgent() {
+  disconnect();
   if (process_ == 0) return;
   const Time end = detail::steady_time() + (is_ready_ ? kTimeToCleanUp : 0s);
   while (!status_of(process_)) {
     if (detail::steady_time() >= end) {
-      // This ends ssh. A warden on this host ignores it, and finishes by itself.
+      // This ends ssh. A host agent on this host ignores it, and finishes by itself.
       kill(process_, SIGTERM);
       await({}, 20ms);
       status_of(process_);
@@ -46,7 +46,7 @@ Warden::~Warden() {
   }
 }
 
-std::optional<std::string> Warden::poll(Time now) {
+std::optional<std::string> HostAgent::poll(Time now) {
   const std::optional<int> status = status_of(process_);
   for (const char byte : answers_.reader.read_some()) {
     if (byte != kHeartbeat) {
@@ -77,14 +77,14 @@ std::optional<std::string> Warden::poll(Time now) {
   return std::nullopt;
 }
 
-void Warden::probe() {
+void HostAgent::probe() {
   is_confirmed_ = false;
   send({&kHeartbeat, 1});
 }
 
-void Warden::dismiss(int world) { send(fmt::format("{}\n", world)); }
+void HostAgent::request_exit(int world) { send(fmt::format("{}\n", world)); }
 
-void Warden::send(std::string_view bytes) const {
+void HostAgent::send(std::string_view bytes) const {
   if (await({}, 0s, line_.writer.number())) write_all(line_.writer.number(), bytes);
 }
 

@@ -8,8 +8,8 @@
 namespace roundel::launcher {
 
 /// The launcher's end of the line to the process that keeps a host's commits. A host counts as
-/// there while its warden answers. Destroying this ends the warden, and its commits go.
-class Warden {
+/// there while its host agent answers. Destroying this ends the host agent, and its commits go.
+class HostAgent {
  public:
   struct Timeouts {
     /// For the first answer, and for each later one.
@@ -19,20 +19,20 @@ class Warden {
     Time abandonment;
   };
 
-  Warden(const Options& options, const std::string& host, const std::string& token,
+  HostAgent(const Options& options, const std::string& host, const std::string& token,
          Timeouts timeouts, Time now);
-  Warden(const Warden&) = delete;
-  Warden& operator=(const Warden&) = delete;
-  ~Warden();
+  HostAgent(const HostAgent&) = delete;
+  HostAgent& operator=(const HostAgent&) = delete;
+  ~HostAgent();
 
   /// Gives what has become of the host, once it is gone.
   std::optional<std::string> poll(Time now);
   /// It is not confirmed until it has answered again.
   void probe();
   /// Has the ranks of this world leave at their next commit.
-  void dismiss(int world);
+  void request_exit(int world);
   /// Begins the end, which the destructor waits for.
-  void hang_up() { line_.writer.close(); }
+  void disconnect() { line_.writer.close(); }
 
   [[nodiscard]] bool is_ready() const { return is_ready_; }
   [[nodiscard]] bool is_confirmed() const { return is_confirmed_; }
@@ -43,7 +43,7 @@ class Warden {
 
   Timeouts timeouts_;
   Pipe line_;
-  /// Heartbeats, and what ssh or the warden complains of.
+  /// Heartbeats, and what ssh or the host agent complains of.
   Pipe answers_;
   pid_t process_ = 0;
   std::string said_;

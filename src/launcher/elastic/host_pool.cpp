@@ -21,7 +21,7 @@ std::string new_token() {
 
 }  // namespace
 
-Fleet::Fleet(const Options& options, const detail::Config& config, Console& console)
+HostPool::HostPool(const Options& options, const detail::Config& config, Console& console)
     : options_(&options),
       console_(&console),
       timeouts_{config.start_timeout, config.peer_timeout, 0s} {
@@ -31,13 +31,13 @@ Fleet::Fleet(const Options& options, const detail::Config& config, Console& cons
   list(options.hosts);
 }
 
-Fleet::~Fleet() {
+HostPool::~HostPool() {
   for (const Member& member : members_) {
-    if (member.warden) member.warden->hang_up();
+    if (member.agent) member.agent->disconnect();
   }
 }
 
-void Fleet::list(const std::vector<Host>& hosts) {
+void HostPool::list(const std::vector<Host>& hosts) {
   for (Member& member : members_) member.host.slots = 0;
   for (const Host& host : hosts) {
     const auto [entry, is_new] = indices_.emplace(host.name, members_.size());
@@ -46,92 +46,92 @@ void Fleet::list(const std::vector<Host>& hosts) {
   }
 }
 
-Words Fleet::poll(Time now, const Words& kept) {
+Words HostPool::poll(Time now, const Words& kept) {
   Words released;
   now_ = now;
   if (const auto hosts = discovery_ ? discovery_->poll(now) : std::nullopt) list(*hosts);
   for (Member& member : members_) {
     if (member.host.slots > 0 || std::ranges::count(kept, member.host.name) > 0) {
       poll(member);
-    } else if (member.warden) {
-      // The warden is gone in a moment, and the host may come back before that.
-      member.warden->hang_up();
-      released_.push_back(std::move(member.warden));
+    } else if (member.agent) {
+      // The host agent is gone in a moment, and the host may come back before that.
+      member.agent->disconnect();
+      released_.push_back(std::move(member.agent));
       released.push_back(member.host.name);
     }
   }
-  std::erase_if(released_, [&](const auto& warden) { return warden->poll(now).has_value(); });
+  std::erase_if(released_, [&](const auto& agent) { return agent->poll(now).has_value(); });
   return released;
 }
 
-void Fleet::poll(Member& member) {
+void HostPool::poll(Member& member) {
   std::optional<std::string> fate;
   try {
-    if (member.warden) {
-      fate = member.warden->poll(now_);
-    } else if (now_ >= member.rests_until) {
-      member.warden =
-          std::make_unique<Warden>(*options_, member.host.name, member.token, timeouts_, now_);
+    if (member.agent) {
+      fate = member.agent->poll(now_);
+    } else if (now_ >= member.cooldown_until) {
+      member.agent =
+          std::make_unique<HostAgent>(*options_, member.host.name, member.token, timeouts_, now_);
     }
   } catch (const Error& error) {
     fate = fmt::format("cannot be reached: {}", error.what());
   }
   if (!fate) return;
-  member.warden.reset();
-  rest(member.host.name, *fate);
+  member.agent.reset();
+  start_cooldown(member.host.name, *fate);
 }
 
-void Fleet::rest(const std::string& host, std::string_view reason) {
+void HostPool::start_cooldown(const std::string& host, std::string_view reason) {
   Member& member = members_[indices_.at(host)];
   const ElasticOptions& elastic = options_->elastic;
-  member.last_rest = std::clamp(2 * member.last_rest, elastic.shortest_rest, elastic.longest_rest);
-  member.rests_until = now_ + member.last_rest;
+  member.last_cooldown = std::clamp(2 * member.last_cooldown, elastic.min_cooldown, elastic.max_cooldown);
+  member.cooldown_until = now_ + member.last_cooldown;
   console_->say(fmt::format("warning: host {} is left out for {}, since it {}", host,
-                            detail::format_time(member.last_rest), reason));
+                            detail::format_time(member.last_cooldown), reason));
 }
 
-void Fleet::probe() {
+void HostPool::probe() {
   for (const Member& member : members_) {
-    if (member.warden) member.warden->probe();
+    if (member.agent) member.agent->probe();
   }
 }
 
-void Fleet::dismiss(int world) {
+void HostPool::request_exit(int world) {
   for (const Member& member : members_) {
-    if (member.warden) member.warden->dismiss(world);
+    if (member.agent) member.agent->request_exit(world);
   }
 }
 
-std::vector<Host> Fleet::usable() const {
+std::vector<Host> HostPool::usable() const {
   std::vector<Host> hosts;
   for (const Member& member : members_) {
-    if (member.host.slots > 0 && now_ >= member.rests_until && answers(member.host.name))
+    if (member.host.slots > 0 && now_ >= member.cooldown_until && answers(member.host.name))
       hosts.push_back(member.host);
   }
   return hosts;
 }
 
-int Fleet::listed_slots() const {
+int HostPool::listed_slots() const {
   int slots = 0;
   for (const Member& member : members_) slots = std::min(slots + member.host.slots, kMaxRanks);
   return slots;
 }
 
-bool Fleet::answers(const std::string& host) const {
+bool HostPool::answers(const std::string& host) const {
   const Member& member = members_[indices_.at(host)];
-  return member.warden && member.warden->is_ready();
+  return member.agent && member.agent->is_ready();
 }
 
-bool Fleet::is_settled() const {
+bool HostPool::is_settled() const {
   return std::ranges::none_of(members_, [&](const Member& member) {
-    const Warden* const warden = member.warden.get();
-    if (warden == nullptr) return false;
-    return warden->is_ready() ? !warden->is_confirmed() : now_ - warden->started() < kTimeToConnect;
+    const HostAgent* const agent = member.agent.get();
+    if (agent == nullptr) return false;
+    return agent->is_ready() ? !agent->is_confirmed() : now_ - agent->started() < kTimeToConnect;
   });
 }
 
-std::string Fleet::memory_of(const std::string& host) const {
-  return Plan::kMemoryPrefix + members_[indices_.at(host)].token;
+std::string HostPool::memory_of(const std::string& host) const {
+  return JobSpec::kMemoryPrefix + members_[indices_.at(host)].token;
 }
 
 }  // namespace roundel::launcher

@@ -13,21 +13,21 @@
 namespace roundel::launcher {
 
 /// Which hosts are listed, which of them answer, and which rest after a failure.
-class Fleet {
+class HostPool {
  public:
-  Fleet(const Options& options, const detail::Config& config, Console& console);
-  Fleet(const Fleet&) = delete;
-  Fleet& operator=(const Fleet&) = delete;
-  ~Fleet();
+  HostPool(const Options& options, const detail::Config& config, Console& console);
+  HostPool(const HostPool&) = delete;
+  HostPool& operator=(const HostPool&) = delete;
+  ~HostPool();
 
-  /// Those in `kept` keep their wardens though they are no longer listed. Gives the hosts that have
+  /// Those in `kept` keep their host agents though they are no longer listed. Gives the hosts that have
   /// been let go.
   Words poll(Time now, const Words& kept);
   /// After a failure, every host must show that it is still there.
   void probe();
-  void dismiss(int world);
+  void request_exit(int world);
   /// Leaves the host out for a while. It keeps its commits.
-  void rest(const std::string& host, std::string_view reason);
+  void start_cooldown(const std::string& host, std::string_view reason);
 
   /// Those that can take ranks now, in the order in which they were first listed.
   [[nodiscard]] std::vector<Host> usable() const;
@@ -35,7 +35,7 @@ class Fleet {
   [[nodiscard]] bool answers(const std::string& host) const;
   /// Whether no answer is worth waiting for.
   [[nodiscard]] bool is_settled() const;
-  /// The folder that the host's warden keeps.
+  /// The folder that the host's host agent keeps.
   [[nodiscard]] std::string memory_of(const std::string& host) const;
 
  private:
@@ -43,9 +43,9 @@ class Fleet {
     /// No slots if it is not listed.
     Host host;
     std::string token;
-    std::unique_ptr<Warden> warden{};
-    Time rests_until{};
-    Time last_rest{};
+    std::unique_ptr<HostAgent> agent{};
+    Time cooldown_until{};
+    Time last_cooldown{};
   };
 
   void list(const std::vector<Host>& hosts);
@@ -53,11 +53,11 @@ class Fleet {
 
   const Options* options_;
   Console* console_;
-  Warden::Timeouts timeouts_;
+  HostAgent::Timeouts timeouts_;
   std::optional<Discovery> discovery_;
   std::vector<Member> members_;
   std::map<std::string, std::size_t> indices_;
-  std::vector<std::unique_ptr<Warden>> released_;
+  std::vector<std::unique_ptr<HostAgent>> released_;
   Time now_{};
 };
 

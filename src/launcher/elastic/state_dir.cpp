@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* kNameFile = "roundel-job";
 
-/// The keeper of a job that was killed holds the lock until its ranks are gone.
+/// The reaper of a job that was killed holds the lock until its ranks are gone.
 void lock(const Descriptor& file, const fs::path& folder) {
   for (int attempt = 0; flock(file.number(), LOCK_EX | LOCK_NB) != 0; ++attempt) {
     if (errno != EWOULDBLOCK) return;  // The file system has no locks.

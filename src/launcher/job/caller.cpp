@@ -29,7 +29,7 @@ std::string payload_from_caller() {
   return read_file(directory() + "/payload");
 }
 
-bool hand_back(const std::string& name, std::string_view bytes) {
+bool write_for_caller(const std::string& name, std::string_view bytes) {
   if (directory().empty()) return false;
   const Descriptor file(
       open((directory() + "/" + name).c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600));

@@ -11,6 +11,6 @@ namespace roundel::launcher {
 std::string payload_from_caller();
 
 /// Adds to one of the files. Returns false if there is no such caller, or the file is not written.
-bool hand_back(const std::string& name, std::string_view bytes);
+bool write_for_caller(const std::string& name, std::string_view bytes);
 
 }  // namespace roundel::launcher

@@ -49,17 +49,17 @@ void Console::prepare_files(int ranks) {
 }
 
 void Console::write(int rank, Stream stream, std::string_view text, Time now) {
-  const Speaker speaker{rank, stream};
-  if (rank != kLauncher && !options_.directory.empty()) save(speaker, text);
-  auto& [held, since] = unfinished_.try_emplace(speaker, "", now).first->second;
+  const Source source{rank, stream};
+  if (rank != kLauncher && !options_.directory.empty()) save(source, text);
+  auto& [held, since] = unfinished_.try_emplace(source, "", now).first->second;
   const std::size_t last_end = text.find_last_of("\r\n");
   if (last_end != std::string_view::npos || held.size() > kMostHeld) {
-    show(speaker, held.append(text.substr(0, last_end + 1)));
+    show(source, held.append(text.substr(0, last_end + 1)));
     text.remove_prefix(last_end + 1);
     held.clear();
     since = now;
   }
-  if (held.append(text).empty()) unfinished_.erase(speaker);
+  if (held.append(text).empty()) unfinished_.erase(source);
 }
 
 void Console::show_unfinished(Time now) {
@@ -77,26 +77,26 @@ void Console::say(std::string_view line) {
 
 void Console::say_at_once(std::string_view line) {
   Sink& sink = sinks_[merged_ ? 0 : 1];
-  put(sink, fmt::format("{}roundelrun: {}\n", sink.speaker ? "\n" : "", line));
-  sink.speaker.reset();
+  put(sink, fmt::format("{}roundelrun: {}\n", sink.source ? "\n" : "", line));
+  sink.source.reset();
 }
 
-std::string Console::prefix_for(Speaker speaker) const {
-  const auto [rank, stream] = speaker;
+std::string Console::prefix_for(Source source) const {
+  const auto [rank, stream] = source;
   if (rank == kLauncher) return {};
   const std::string time = options_.timestamp ? detail::format_now("%a %b %e %T %Y") : "";
   if (options_.prefix) return fmt::format("{}[{}]<{}>:", time, rank, name_of(stream));
   return time.empty() ? time : time + " ";
 }
 
-std::string Console::path_for(Speaker speaker) const {
-  return fmt::format("{}/rank.{}/{}", options_.directory, speaker.first, name_of(speaker.second));
+std::string Console::path_for(Source source) const {
+  return fmt::format("{}/rank.{}/{}", options_.directory, source.first, name_of(source.second));
 }
 
 // The files are opened each time, since a job may have more than a process can hold open.
-void Console::save(Speaker speaker, std::string_view text) {
+void Console::save(Source source, std::string_view text) {
   try {
-    const std::string path = path_for(speaker);
+    const std::string path = path_for(source);
     const Descriptor file = Descriptor::open(path, O_WRONLY | O_CREAT | O_APPEND);
     if (!write_all(file.number(), text)) fail_with_errno(fmt::format("cannot write '{}'", path));
   } catch (const Error& error) {
@@ -104,23 +104,23 @@ void Console::save(Speaker speaker, std::string_view text) {
   }
 }
 
-void Console::show(Speaker speaker, std::string_view text) {
+void Console::show(Source source, std::string_view text) {
   if (text.empty()) return;
-  Sink& sink = sinks_[merged_ || speaker.second == Stream::Stdout ? 0 : 1];
-  const std::string prefix = prefix_for(speaker);
+  Sink& sink = sinks_[merged_ || source.second == Stream::Stdout ? 0 : 1];
+  const std::string prefix = prefix_for(source);
   std::string bytes;
   // Without prefixes, no byte is added.
-  if (sink.speaker && sink.speaker != speaker && options_.prefix) {
+  if (sink.source && sink.source != source && options_.prefix) {
     bytes += '\n';
-    sink.speaker.reset();
+    sink.source.reset();
   }
   for (const char letter : text) {
     const bool ends_line = letter == '\n' || letter == '\r';
-    if (sink.after_return && sink.speaker ? !ends_line : !sink.speaker && letter != '\r')
+    if (sink.after_return && sink.source ? !ends_line : !sink.source && letter != '\r')
       bytes += prefix;
     bytes += letter;
     sink.after_return = letter == '\r';
-    sink.speaker = letter == '\n' ? std::nullopt : std::optional(speaker);
+    sink.source = letter == '\n' ? std::nullopt : std::optional(source);
   }
   put(sink, bytes);
 }
@@ -128,10 +128,10 @@ void Console::show(Speaker speaker, std::string_view text) {
 void Console::put(Sink& sink, std::string_view bytes) {
   constexpr Time kLastChance = 200ms;
   while (!bytes.empty()) {
-    if (!await({impatient_ ? -1 : interrupt_}, sink.stuck ? 0ms : kLastChance, sink.descriptor)) {
-      sink.stuck = impatient_;
+    if (!await({drops_output_ ? -1 : interrupt_}, sink.stuck ? 0ms : kLastChance, sink.descriptor)) {
+      sink.stuck = drops_output_;
       if (sink.stuck) return;
-      impatient_ = is_readable(interrupt_);
+      drops_output_ = is_readable(interrupt_);
       continue;
     }
     // This much never blocks once there is room.

@@ -33,10 +33,10 @@ class Console {
   /// Whether the reader of the output has gone, as `head` does.
   [[nodiscard]] bool is_abandoned() const { return abandoned_; }
   /// From now on, output that nobody reads is dropped.
-  void stop_waiting() { impatient_ = true; }
+  void stop_waiting() { drops_output_ = true; }
 
  private:
-  using Speaker = std::pair<int, Stream>;
+  using Source = std::pair<int, Stream>;
 
   struct Unfinished {
     std::string text;
@@ -46,15 +46,15 @@ class Console {
   struct Sink {
     int descriptor;
     /// Whose line has been begun.
-    std::optional<Speaker> speaker{};
+    std::optional<Source> source{};
     bool after_return = false;
     bool stuck = false;
   };
 
-  [[nodiscard]] std::string prefix_for(Speaker speaker) const;
-  [[nodiscard]] std::string path_for(Speaker speaker) const;
-  void save(Speaker speaker, std::string_view text);
-  void show(Speaker speaker, std::string_view text);
+  [[nodiscard]] std::string prefix_for(Source source) const;
+  [[nodiscard]] std::string path_for(Source source) const;
+  void save(Source source, std::string_view text);
+  void show(Source source, std::string_view text);
   /// It leaves `unfinished_` alone, so it may be called while that is being shown.
   void say_at_once(std::string_view line);
   void put(Sink& sink, std::string_view bytes);
@@ -65,9 +65,9 @@ class Console {
   std::array<Sink, 2> sinks_{{{1}, {2}}};
   /// Both streams lead to one terminal or file, and so share its last line.
   bool merged_;
-  std::map<Speaker, Unfinished> unfinished_;
+  std::map<Source, Unfinished> unfinished_;
   bool abandoned_ = false;
-  bool impatient_ = false;
+  bool drops_output_ = false;
   bool warned_of_output_ = false;
   bool warned_of_files_ = false;
 };

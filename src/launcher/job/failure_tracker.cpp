@@ -12,7 +12,7 @@ namespace {
 
 using namespace std::chrono_literals;
 using detail::format_time;
-using detail::News;
+using detail::EventType;
 
 constexpr std::size_t kTailLength = 400;
 
@@ -38,86 +38,86 @@ std::string on_one_line(const std::string& text) {
 
 }  // namespace
 
-Roll::Roll(const Plan& plan, Time start_timeout)
-    : hosts_(plan.hosts),
+FailureTracker::FailureTracker(const JobSpec& spec, Time start_timeout)
+    : hosts_(spec.hosts),
       start_timeout_(start_timeout),
-      peer_timeout_(plan.peer_timeout()),
-      heartbeat_period_(plan.heartbeat_period()) {
-  for (const int host : plan.host_of_ranks()) ranks_.emplace_back().host = host;
+      peer_timeout_(spec.peer_timeout()),
+      heartbeat_period_(spec.heartbeat_period()) {
+  for (const int host : spec.host_of_ranks()) ranks_.emplace_back().host = host;
 }
 
-void Roll::take(const detail::Notice& notice, Time now) {
-  Rank& rank = ranks_.at(notice.rank);
+void FailureTracker::take(const detail::StatusEvent& event, Time now) {
+  Rank& rank = ranks_.at(event.rank);
   rank.last_heard = now;
-  switch (notice.news) {
-    case News::Started: rank.started = true; return;
-    case News::Stopped:
-      rank.stopped_by = notice.value;
+  switch (event.type) {
+    case EventType::Started: rank.started = true; return;
+    case EventType::Stopped:
+      rank.stopped_by = event.value;
       rank.stopped_for = 0s;
       return;
-    case News::Stderr:
-      rank.stderr_tail += notice.text;
+    case EventType::Stderr:
+      rank.stderr_tail += event.text;
       rank.stderr_tail.erase(0, std::max(rank.stderr_tail.size(), kTailLength) - kTailLength);
       return;
-    case News::Exited:
+    case EventType::Exited:
       rank.ended = true;
-      rank.status = notice.value;
-      last_to_exit_ = notice.rank;
-      if (notice.value != 0) return fail(rank);
+      rank.status = event.value;
+      last_to_exit_ = event.rank;
+      if (event.value != 0) return fail(rank);
       if (rank.mpi == Mpi::Running)
         fail(rank, "exited with status 0 in the middle of the job, without ending MPI");
       return;
-    case News::Killed:
+    case EventType::Killed:
       rank.ended = true;
-      rank.status = kSignalled + notice.value;
+      rank.status = kSignalled + event.value;
       return fail(rank,
-                  fmt::format("was killed by {}{}", describe_signal(notice.value),
-                              notice.value == SIGKILL ? ", by someone or for lack of memory" : ""));
-    case News::Broken:
+                  fmt::format("was killed by {}{}", describe_signal(event.value),
+                              event.value == SIGKILL ? ", by someone or for lack of memory" : ""));
+    case EventType::HostFailed:
       // The whole host is meant, whose first rank may have ended in good order.
       for (Rank& other : ranks_) {
         if (&other < &rank || other.host != rank.host || other.ended) continue;
         other.ended = true;
-        other.status = notice.value;
-        return fail(other, other.started ? fmt::format("lost its host, which {}", notice.text)
-                                         : notice.text);
+        other.status = event.value;
+        return fail(other, other.started ? fmt::format("lost its host, which {}", event.text)
+                                         : event.text);
       }
       return;
-    default: return take_from_engine(rank, notice);
+    default: return take_from_engine(rank, event);
   }
 }
 
-void Roll::take_from_engine(Rank& rank, const detail::Notice& notice) {
-  const int named = notice.value >= 0 && notice.value < std::ssize(ranks_) ? notice.value : -1;
-  switch (notice.news) {
-    case News::StartingMpi: rank.mpi = Mpi::Starting; return;
-    case News::LeftMpi: rank.mpi = Mpi::Left; return;
-    case News::InMpi:
+void FailureTracker::take_from_engine(Rank& rank, const detail::StatusEvent& event) {
+  const int named = event.value >= 0 && event.value < std::ssize(ranks_) ? event.value : -1;
+  switch (event.type) {
+    case EventType::StartingMpi: rank.mpi = Mpi::Starting; return;
+    case EventType::LeftMpi: rank.mpi = Mpi::Left; return;
+    case EventType::InMpi:
       rank.mpi = Mpi::Running;
       // It has got over what went wrong before.
       if (failed_) return;
       rank.blames = -1;
-      rank.trouble = 0;
+      rank.failure_order = 0;
       return;
-    case News::Deed: rank.deed = notice.text; return note_trouble(rank);
-    case News::Exiting:
-      rank.status = notice.value;
-      if (notice.value != 0) fail(rank);
+    case EventType::ShutdownReason: rank.reason = event.text; return record_failure_order(rank);
+    case EventType::Exiting:
+      rank.status = event.value;
+      if (event.value != 0) fail(rank);
       return;
-    case News::CutShort:
-      if (named < 0 || named == notice.rank) return;
+    case EventType::PeerFailed:
+      if (named < 0 || named == event.rank) return;
       rank.blames = named;
-      return note_trouble(ranks_[named]);
-    case News::Lost:
-      rank.blames = named < 0 ? notice.rank : named;
-      rank.loss = notice.text;
-      note_trouble(ranks_[rank.blames]);
+      return record_failure_order(ranks_[named]);
+    case EventType::Lost:
+      rank.blames = named < 0 ? event.rank : named;
+      rank.engine_error = event.text;
+      record_failure_order(ranks_[rank.blames]);
       return fail(rank);
     default: return;
   }
 }
 
-void Roll::tick(Time now) {
+void FailureTracker::tick(Time now) {
   const Time elapsed = now - std::exchange(now_, now);
   const auto any = [&](auto holds) { return std::any_of(ranks_.begin(), ranks_.end(), holds); };
   const bool one_starts_mpi = any([](const Rank& rank) { return rank.mpi == Mpi::Starting; });
@@ -143,7 +143,7 @@ void Roll::tick(Time now) {
   }
 }
 
-void Roll::take_end_of_mpiexec(int status) {
+void FailureTracker::take_end_of_mpiexec(int status) {
   if (failed_ || all_have_ended()) return;
   failed_ = true;
   // A rank of a program that starts MPI by itself has left, and Hydra has killed the others.
@@ -154,58 +154,58 @@ void Roll::take_end_of_mpiexec(int status) {
   mpiexec_status_ = status;
 }
 
-bool Roll::all_have_started() const {
+bool FailureTracker::all_have_started() const {
   return std::all_of(ranks_.begin(), ranks_.end(), [](const Rank& rank) { return rank.started; });
 }
 
-bool Roll::all_have_ended() const {
+bool FailureTracker::all_have_ended() const {
   return std::all_of(ranks_.begin(), ranks_.end(), [](const Rank& rank) { return rank.ended; });
 }
 
-bool Roll::expects_last_words() const {
+bool FailureTracker::expects_error_reports() const {
   return std::any_of(ranks_.begin(), ranks_.end(), [](const Rank& rank) {
     return rank.started && !rank.ended && rank.status != 0 && rank.stopped_by == 0;
   });
 }
 
-bool Roll::expects_status() const {
-  const int named = culprit();
+bool FailureTracker::expects_status() const {
+  const int named = first_failed_rank();
   if (named < 0 || ranks_[named].status || ranks_[named].failed) return false;
   return std::all_of(ranks_.begin(), ranks_.end(),
-                     [](const Rank& rank) { return rank.loss.empty(); });
+                     [](const Rank& rank) { return rank.engine_error.empty(); });
 }
 
-void Roll::note_trouble(Rank& rank) {
-  if (rank.trouble == 0) rank.trouble = ++troubles_;
+void FailureTracker::record_failure_order(Rank& rank) {
+  if (rank.failure_order == 0) rank.failure_order = ++failure_count_;
 }
 
-void Roll::fail(Rank& rank, std::string fault) {
+void FailureTracker::fail(Rank& rank, std::string fault) {
   failed_ = rank.failed = true;
   if (rank.fault.empty()) rank.fault = std::move(fault);
-  note_trouble(rank);
+  record_failure_order(rank);
 }
 
-bool Roll::is_silent(const Rank& rank) const {
+bool FailureTracker::is_silent(const Rank& rank) const {
   return !rank.ended && now_ - rank.last_heard > 4 * heartbeat_period_;
 }
 
-int Roll::culprit() const {
-  std::vector<int> accusers(ranks_.size());
+int FailureTracker::first_failed_rank() const {
+  std::vector<int> blame_counts(ranks_.size());
   for (const Rank& rank : ranks_) {
-    if (rank.failed && rank.blames >= 0) ++accusers[rank.blames];
+    if (rank.failed && rank.blames >= 0) ++blame_counts[rank.blames];
   }
   // First come the ranks that blame nobody. If all do, as across a broken link, the majority wins.
   const auto order = [&](int index) {
     const bool blames = ranks_[index].blames >= 0;
-    return std::tuple(blames, blames ? -accusers[index] : 0, ranks_[index].trouble);
+    return std::tuple(blames, blames ? -blame_counts[index] : 0, ranks_[index].failure_order);
   };
   // MPI may give a connection up before the peer timeout, and does not say whose.
   const bool is_broken = std::any_of(ranks_.begin(), ranks_.end(),
-                                     [](const Rank& rank) { return !rank.loss.empty(); });
+                                     [](const Rank& rank) { return !rank.engine_error.empty(); });
   int first = -1;
   for (int index = 0; index < std::ssize(ranks_); ++index) {
     const Rank& rank = ranks_[index];
-    if (!rank.failed && accusers[index] == 0 && !(is_broken && is_silent(rank))) continue;
+    if (!rank.failed && blame_counts[index] == 0 && !(is_broken && is_silent(rank))) continue;
     if (first < 0 || order(index) < order(first)) first = index;
   }
   // Which rank of a lost host was heard last is chance.
@@ -216,22 +216,22 @@ int Roll::culprit() const {
   return first;
 }
 
-std::string Roll::cause_for(const Rank& rank) const {
-  if (!rank.fault.empty() && rank.loss.empty()) return rank.fault;
+std::string FailureTracker::cause_for(const Rank& rank) const {
+  if (!rank.fault.empty() && rank.engine_error.empty()) return rank.fault;
   if (rank.stopped_by != 0) {
     return fmt::format("was stopped by {}, and stayed so", describe_signal(rank.stopped_by));
   }
   if (is_silent(rank)) return describe_silence(now_ - rank.last_heard);
   for (const Rank& other : ranks_) {
-    if (!other.loss.empty() && &ranks_[other.blames] == &rank) return "was lost: " + other.loss;
+    if (!other.engine_error.empty() && &ranks_[other.blames] == &rank) return "was lost: " + other.engine_error;
   }
-  if (!rank.deed.empty()) return rank.deed;
+  if (!rank.reason.empty()) return rank.reason;
   if (rank.status.value_or(0) != 0) return fmt::format("exited with status {}", *rank.status);
   return fmt::format("{} while other ranks still communicated",
                      rank.status ? "exited with status 0" : "called shutdown()");
 }
 
-Verdict Roll::verdict() const {
+RootCause FailureTracker::root_cause() const {
   if (mpiexec_status_) {
     return {std::max(*mpiexec_status_, 1),
             {fmt::format("mpiexec ended with status {} {}", *mpiexec_status_,
@@ -240,18 +240,18 @@ Verdict Roll::verdict() const {
                                "the launcher was killed"
                              : "before all ranks had started; its own words are above")}};
   }
-  const int index = culprit();
+  const int index = first_failed_rank();
   const Rank& rank = ranks_[index];
   const std::string cause = on_one_line(cause_for(rank));
-  Verdict verdict{std::max(rank.status.value_or(1), 1), {}, hosts_[rank.host].name};
+  RootCause root_cause{std::max(rank.status.value_or(1), 1), {}, hosts_[rank.host].name};
   const std::string tail = boost::trim_copy(rank.stderr_tail);
   if (cause.starts_with("exited") && rank.status != 0 && !tail.empty()) {
-    verdict.lines.push_back(
+    root_cause.lines.push_back(
         fmt::format("rank {} last wrote: {}", index, tail.substr(tail.find_last_of("\r\n") + 1)));
   }
-  verdict.lines.push_back(
+  root_cause.lines.push_back(
       fmt::format("rank {} on host {} failed first: it {}", index, hosts_[rank.host].name, cause));
-  return verdict;
+  return root_cause;
 }
 
 }  // namespace roundel::launcher

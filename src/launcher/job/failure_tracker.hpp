@@ -9,7 +9,7 @@
 
 namespace roundel::launcher {
 
-struct Verdict {
+struct RootCause {
   int status;
   std::vector<std::string> lines;
   /// Of the rank that is named, if any.
@@ -21,12 +21,12 @@ struct Verdict {
 ///
 /// The first rank to end is often only a victim: when one leaves, the others' operations fail, and
 /// they may be quicker to exit. So engines say who has cut them short, and that one is named.
-class Roll {
+class FailureTracker {
  public:
   /// Times count from the start of the job. A timeout of zero means never.
-  Roll(const Plan& plan, Time start_timeout);
+  FailureTracker(const JobSpec& spec, Time start_timeout);
 
-  void take(const detail::Notice& notice, Time now);
+  void take(const detail::StatusEvent& event, Time now);
   void tick(Time now);
   void take_end_of_mpiexec(int status);
 
@@ -34,11 +34,11 @@ class Roll {
   [[nodiscard]] bool all_have_started() const;
   [[nodiscard]] bool all_have_ended() const;
   /// Whether a rank may yet say something that matters: one that runs, and is not on its way out.
-  [[nodiscard]] bool expects_last_words() const;
+  [[nodiscard]] bool expects_error_reports() const;
   /// Whether the rank to be named has left the others, but not yet given its status.
   [[nodiscard]] bool expects_status() const;
   /// Only after a failure.
-  [[nodiscard]] Verdict verdict() const;
+  [[nodiscard]] RootCause root_cause() const;
 
  private:
   enum class Mpi { Untouched, Starting, Running, Left };
@@ -55,22 +55,22 @@ class Roll {
     std::optional<int> status;
     /// What it did wrong, where the status does not say.
     std::string fault;
-    std::string deed;
+    std::string reason;
     std::string stderr_tail;
     /// The rank that has made it fail, or -1.
     int blames = -1;
     /// Why its engine gave up.
-    std::string loss;
+    std::string engine_error;
     /// Its place among the ranks that have shown trouble, or 0.
-    int trouble = 0;
+    int failure_order = 0;
     bool failed = false;
   };
 
-  void take_from_engine(Rank& rank, const detail::Notice& notice);
-  void note_trouble(Rank& rank);
+  void take_from_engine(Rank& rank, const detail::StatusEvent& event);
+  void record_failure_order(Rank& rank);
   void fail(Rank& rank, std::string fault = {});
   [[nodiscard]] bool is_silent(const Rank& rank) const;
-  [[nodiscard]] int culprit() const;
+  [[nodiscard]] int first_failed_rank() const;
   [[nodiscard]] std::string cause_for(const Rank& rank) const;
 
   std::vector<Host> hosts_;
@@ -79,7 +79,7 @@ class Roll {
   Time heartbeat_period_;
   std::vector<Rank> ranks_;
   Time now_{};
-  int troubles_ = 0;
+  int failure_count_ = 0;
   int last_to_exit_ = -1;
   bool failed_ = false;
   /// Set if it ended before the ranks did.

@@ -14,14 +14,14 @@ namespace roundel::launcher {
 namespace {
 
 using namespace std::chrono_literals;
-using detail::News;
+using detail::EventType;
 using detail::steady_time;
 
 /// After a failure, for the other ranks to report their own errors before they are ended.
-constexpr Time kTimeForLastWords = 400ms;
+constexpr Time kTimeForErrorReports = 400ms;
 /// A framework can take this long from its engine's shutdown to the exit.
 constexpr Time kTimeForStatus = 1s;
-constexpr Time kTimeToHangUp = 500ms;
+constexpr Time kTimeToDisconnect = 500ms;
 /// After the last rank has ended well.
 constexpr Time kTimeForMpiexec = 5s;
 
@@ -34,19 +34,19 @@ std::vector<int> ending_signals() {
 
 class Job {
  public:
-  Job(const Options& options, const Plan& plan, Terminal& terminal, Observer* observer)
+  Job(const Options& options, const JobSpec& spec, Terminal& terminal, Observer* observer)
       : options_(options),
-        size_(plan.size()),
+        size_(spec.size()),
         endings_(terminal.endings),
         passed_on_(terminal.passed_on),
         console_(terminal.console),
         observer_(observer),
-        roll_(plan, detail::Config::from_environment().start_timeout) {
+        failure_tracker_(spec, detail::Config::from_environment().start_timeout) {
     console_.prepare_files(size_);
   }
 
   Outcome run(const Words& mpiexec) {
-    const pid_t keeper = start_keeper(mpiexec);
+    const pid_t reaper = start_reaper(mpiexec);
     for (Time last_tick{}; output_.reader.is_open();) {
       clock_.await({endings_.descriptor(), passed_on_.descriptor(), output_.reader.number(),
                     input_.descriptor()});
@@ -55,52 +55,52 @@ class Job {
       read_output();
       if (clock_.now() - last_tick >= 10ms) {
         last_tick = clock_.now();
-        roll_.tick(clock_.now());
+        failure_tracker_.tick(clock_.now());
         console_.show_unfinished(clock_.now());
-        if (observer_ != nullptr && !verdict_ && !roll_.has_failed()) {
-          if (auto verdict = observer_->tick()) end(std::move(*verdict), SIGTERM);
+        if (observer_ != nullptr && !root_cause_ && !failure_tracker_.has_failed()) {
+          if (auto root_cause = observer_->tick()) end(std::move(*root_cause), SIGTERM);
         }
       }
       steer();
     }
     int status = 0;
-    waitpid(keeper, &status, 0);
+    waitpid(reaper, &status, 0);
     read_signals();
-    roll_.take_end_of_mpiexec(as_shell_status(status));
-    if (!verdict_ && roll_.has_failed()) verdict_ = roll_.verdict();
+    failure_tracker_.take_end_of_mpiexec(as_shell_status(status));
+    if (!root_cause_ && failure_tracker_.has_failed()) root_cause_ = failure_tracker_.root_cause();
     console_.show_unfinished(Time::max());
-    return {verdict_, interrupted_, std::move(results_)};
+    return {root_cause_, interrupted_, std::move(results_)};
   }
 
  private:
   /// A process of its own, so that it can clean up when this one is killed.
-  pid_t start_keeper(const Words& mpiexec) {
+  pid_t start_reaper(const Words& mpiexec) {
     std::signal(SIGCHLD, SIG_DFL);
     const pid_t launcher = getpid();
-    const pid_t keeper = fork();
-    if (keeper < 0) fail_with_errno("cannot fork");
-    if (keeper == 0) {
+    const pid_t reaper = fork();
+    if (reaper < 0) fail_with_errno("cannot fork");
+    if (reaper == 0) {
       input_.close_writer();
       output_.reader.close();
-      lifeline_.writer.close();
+      liveness_pipe_.writer.close();
       const int output = output_.writer.number();
-      const int status = keep({.command = mpiexec,
-                               .inheritance = {input_.for_mpiexec(), output, output},
-                               .respite = kTimeToHangUp},
-                              std::move(lifeline_.reader));
+      const int status = run_and_reap({.command = mpiexec,
+                               .spawn_options = {input_.for_mpiexec(), output, output},
+                               .grace_period = kTimeToDisconnect},
+                              std::move(liveness_pipe_.reader));
       if (getppid() != launcher) {
         write_all(STDERR_FILENO, "roundelrun: the job was ended because roundelrun was killed\n");
       }
       _exit(status);
     }
     output_.writer.close();
-    lifeline_.reader.close();
-    return keeper;
+    liveness_pipe_.reader.close();
+    return reaper;
   }
 
   void signal_ranks(int number) {
     const auto byte = static_cast<char>(number);
-    write_all(lifeline_.writer.number(), {&byte, 1});
+    write_all(liveness_pipe_.writer.number(), {&byte, 1});
   }
 
   void read_signals() {
@@ -108,67 +108,67 @@ class Job {
     while (const auto signal = endings_.next()) {
       console_.stop_waiting();
       interrupted_ = true;
-      if (verdict_ && signal->number == SIGINT) kill_at_ = steady_time();
-      if (verdict_) continue;
+      if (root_cause_ && signal->number == SIGINT) kill_at_ = steady_time();
+      if (root_cause_) continue;
       // A terminal has sent its signal to mpiexec as well.
       const int for_ranks = signal->number == SIGINT ? SIGINT : SIGTERM;
-      end(roll_.has_failed() ? roll_.verdict() : Terminal::ended_by(signal->number),
+      end(failure_tracker_.has_failed() ? failure_tracker_.root_cause() : Terminal::ended_by(signal->number),
           signal->from_terminal ? 0 : for_ranks);
     }
   }
 
   void read_output() {
-    notices_.feed(output_.reader.read_some());
+    events_.feed(output_.reader.read_some());
     for (;;) {
-      std::string chatter;
-      const std::optional<detail::Notice> notice = notices_.next(chatter);
+      std::string mpiexec_output;
+      const std::optional<detail::StatusEvent> event = events_.next(mpiexec_output);
       // What mpiexec says about a job that is being ended only misleads.
-      if (!chatter.empty() && (options_.verbose || !(verdict_ || roll_.has_failed()))) {
-        console_.write(Console::kLauncher, Stream::Stderr, chatter, clock_.now());
+      if (!mpiexec_output.empty() && (options_.verbose || !(root_cause_ || failure_tracker_.has_failed()))) {
+        console_.write(Console::kLauncher, Stream::Stderr, mpiexec_output, clock_.now());
       }
-      if (!notice) return;
-      if (notice->rank >= 0 && notice->rank < size_) take(*notice);
+      if (!event) return;
+      if (event->rank >= 0 && event->rank < size_) take(*event);
     }
   }
 
-  void take(const detail::Notice& notice) {
-    roll_.take(notice, clock_.now());
-    if (observer_ != nullptr) observer_->take(notice);
-    if (notice.news == News::Stdout || notice.news == News::Stderr) {
-      const Stream stream = notice.news == News::Stdout ? Stream::Stdout : Stream::Stderr;
-      console_.write(notice.rank, stream, notice.text, clock_.now());
-    } else if (notice.news == News::TookInput) {
-      input_.acknowledge(notice.value);
-    } else if (notice.news == News::Result) {
-      results_[notice.rank] += notice.text;
+  void take(const detail::StatusEvent& event) {
+    failure_tracker_.take(event, clock_.now());
+    if (observer_ != nullptr) observer_->take(event);
+    if (event.type == EventType::Stdout || event.type == EventType::Stderr) {
+      const Stream stream = event.type == EventType::Stdout ? Stream::Stdout : Stream::Stderr;
+      console_.write(event.rank, stream, event.text, clock_.now());
+    } else if (event.type == EventType::TookInput) {
+      input_.acknowledge(event.value);
+    } else if (event.type == EventType::Result) {
+      results_[event.rank] += event.text;
     }
   }
 
   void steer() {
     const Time now = steady_time();
     interrupted_ |= console_.is_abandoned();
-    if (!verdict_ && console_.is_abandoned()) end({kSignalled + SIGPIPE, {}}, SIGTERM);
-    if (!verdict_ && roll_.has_failed()) {
+    if (!root_cause_ && console_.is_abandoned()) end({kSignalled + SIGPIPE, {}}, SIGTERM);
+    if (!root_cause_ && failure_tracker_.has_failed()) {
       if (!failed_at_) failed_at_ = now;
       // In an elastic job, the wait delays training.
-      const Time for_words = observer_ == nullptr ? kTimeForLastWords : kTimeForLastWords / 4;
-      const Time patience = roll_.expects_status() ? kTimeForStatus : for_words;
-      if (now - *failed_at_ >= patience || !roll_.expects_last_words())
-        end(roll_.verdict(), SIGTERM);
+      const Time for_reports = observer_ == nullptr ? kTimeForErrorReports : kTimeForErrorReports / 4;
+      const Time silence_timeout = failure_tracker_.expects_status() ? kTimeForStatus : for_reports;
+      if (now - *failed_at_ >= silence_timeout || !failure_tracker_.expects_error_reports())
+        end(failure_tracker_.root_cause(), SIGTERM);
     }
-    if (verdict_) {
-      if (now >= kill_at_ || roll_.all_have_ended()) lifeline_.writer.close();
-    } else if (!roll_.all_have_ended()) {
+    if (root_cause_) {
+      if (now >= kill_at_ || failure_tracker_.all_have_ended()) liveness_pipe_.writer.close();
+    } else if (!failure_tracker_.all_have_ended()) {
       last_running_ = clock_.now();
     } else if (clock_.now() - last_running_ > kTimeForMpiexec) {
-      lifeline_.writer.close();
+      liveness_pipe_.writer.close();
     }
   }
 
-  void end(Verdict verdict, int signal) {
-    verdict_ = std::move(verdict);
+  void end(RootCause root_cause, int signal) {
+    root_cause_ = std::move(root_cause);
     // Hydra cannot pass a signal on before all its proxies have answered.
-    kill_at_ = steady_time() + (roll_.all_have_started() ? options_.grace_period : 0s);
+    kill_at_ = steady_time() + (failure_tracker_.all_have_started() ? options_.grace_period : 0s);
     if (signal != 0) signal_ranks(signal);
   }
 
@@ -181,15 +181,15 @@ class Job {
   Input input_;
   /// Both of mpiexec's streams.
   Pipe output_;
-  /// Closing it makes the keeper kill everything.
-  Pipe lifeline_;
-  ListeningClock clock_;
-  detail::NoticeReader notices_;
-  Roll roll_;
+  /// Closing it makes the reaper kill everything.
+  Pipe liveness_pipe_;
+  ActiveClock clock_;
+  detail::StatusEventReader events_;
+  FailureTracker failure_tracker_;
   std::optional<Time> failed_at_;
   Time last_running_{};
   /// Set when the job is being ended.
-  std::optional<Verdict> verdict_;
+  std::optional<RootCause> root_cause_;
   Time kill_at_{};
   bool interrupted_ = false;
   std::map<int, std::string> results_;
@@ -202,30 +202,30 @@ Terminal::Terminal(const OutputOptions& options)
   std::signal(SIGPIPE, SIG_IGN);
 }
 
-Verdict Terminal::ended_by(int signal) {
+RootCause Terminal::ended_by(int signal) {
   return {kSignalled + signal,
           {fmt::format("the job was ended by signal {} ({}) to roundelrun", signal,
                        strsignal(signal))}};
 }
 
 int Terminal::conclude(const Outcome& outcome) {
-  if (!outcome.verdict) {
+  if (!outcome.root_cause) {
     for (const auto& [rank, result] : outcome.results) {
-      if (!hand_back(fmt::format("result.{}", rank), result))
+      if (!write_for_caller(fmt::format("result.{}", rank), result))
         fail_with_errno("cannot store a rank's result");
     }
     return 0;
   }
-  for (const std::string& line : outcome.verdict->lines) {
+  for (const std::string& line : outcome.root_cause->lines) {
     console.say(line);
-    hand_back("verdict", line + "\n");
+    write_for_caller("verdict", line + "\n");
   }
-  return outcome.verdict->status;
+  return outcome.root_cause->status;
 }
 
-Outcome run_job(const Options& options, const Plan& plan, const Words& mpiexec, Terminal& terminal,
+Outcome run_job(const Options& options, const JobSpec& spec, const Words& mpiexec, Terminal& terminal,
                 Observer* observer) {
-  return Job(options, plan, terminal, observer).run(mpiexec);
+  return Job(options, spec, terminal, observer).run(mpiexec);
 }
 
 }  // namespace roundel::launcher

@@ -11,7 +11,7 @@ namespace roundel::launcher {
 
 struct Outcome {
   /// None if all went well.
-  std::optional<Verdict> verdict{};
+  std::optional<RootCause> root_cause{};
   /// Whether it was ended from outside.
   bool interrupted = false;
   /// Of roundel.run(), by rank.
@@ -22,8 +22,8 @@ struct Outcome {
 struct Terminal {
   explicit Terminal(const OutputOptions& options);
 
-  /// The verdict on a job that this signal has ended.
-  static Verdict ended_by(int signal);
+  /// The root cause on a job that this signal has ended.
+  static RootCause ended_by(int signal);
   /// Says the last words, and gives the exit status.
   int conclude(const Outcome& outcome);
 
@@ -36,12 +36,12 @@ class Observer {
  public:
   virtual ~Observer() = default;
   /// Called some twenty times a second or more. It may give a reason to end the ranks.
-  virtual std::optional<Verdict> tick() = 0;
-  virtual void take(const detail::Notice& notice) = 0;
+  virtual std::optional<RootCause> tick() = 0;
+  virtual void take(const detail::StatusEvent& event) = 0;
 };
 
 /// Runs mpiexec and watches the ranks until nothing of them is left.
-Outcome run_job(const Options& options, const Plan& plan, const Words& mpiexec, Terminal& terminal,
+Outcome run_job(const Options& options, const JobSpec& spec, const Words& mpiexec, Terminal& terminal,
                 Observer* observer);
 
 }  // namespace roundel::launcher

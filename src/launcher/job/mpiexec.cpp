@@ -26,7 +26,7 @@ std::string find_mpiexec() {
        kOpenMpi ? "Open MPI" : "MPICH");
 }
 
-/// These would garble or divert the shims' notices.
+/// These would garble or divert the shims' status events.
 void refuse_output_options(const Words& arguments) {
   for (const std::string& word : arguments) {
     const std::size_t dashes = word.find_first_not_of('-');
@@ -44,7 +44,7 @@ void refuse_output_options(const Words& arguments) {
   }
 }
 
-// Ranks inherit the variables from the proxy, which on other hosts gets them from the plan.
+// Ranks inherit the variables from the proxy, which on other hosts gets them from the job spec.
 Words for_hydra(const std::string& shim, const std::string& hostfile, const std::string& address) {
   Words words{"-rmk", "user", "-launcher", "ssh",      "-launcher-exec",
               shim,   "-f",   hostfile,    "-genvnone"};

@@ -50,20 +50,20 @@ std::string address_for_proxies(const Options& options) {
 
 }  // namespace
 
-Plan make_plan(const Options& options, std::string payload) {
-  Plan plan;
-  plan.hosts = options.hosts;
-  plan.command = options.command;
+JobSpec make_job_spec(const Options& options, std::string payload) {
+  JobSpec spec;
+  spec.hosts = options.hosts;
+  spec.command = options.command;
   // This keeps the symbolic links in the path, as other hosts may have it only by those.
   const std::unique_ptr<char, void (*)(void*)> directory(get_current_dir_name(), std::free);
   if (!directory) fail_with_errno("cannot find the working directory");
-  plan.directory = directory.get();
-  plan.environment = variables_for_other_hosts();
-  plan.interfaces = options.interfaces;
-  plan.ssh_options = options.ssh_options;
-  plan.peer_timeout_ns = detail::Config::from_environment().peer_timeout.count();
-  plan.payload = std::move(payload);
-  return plan;
+  spec.directory = directory.get();
+  spec.environment = variables_for_other_hosts();
+  spec.interfaces = options.interfaces;
+  spec.ssh_options = options.ssh_options;
+  spec.peer_timeout_ns = detail::Config::from_environment().peer_timeout.count();
+  spec.payload = std::move(payload);
+  return spec;
 }
 
 std::string describe_world(const Options& options) {
@@ -73,14 +73,14 @@ std::string describe_world(const Options& options) {
   return describe_job(first, mpiexec_command(first, "HOSTFILE", address_for_proxies(first)));
 }
 
-Outcome run_world(const Options& options, const Plan& plan, Terminal& terminal,
+Outcome run_world(const Options& options, const JobSpec& spec, Terminal& terminal,
                   Observer* observer) {
   const Descriptor hostfile = Descriptor::in_memory(list_for_mpiexec(options.hosts));
   const Words mpiexec = mpiexec_command(options, hostfile.path(), address_for_proxies(options));
   if (options.verbose) std::cerr << describe_job(options, mpiexec);
-  const Descriptor shared = Descriptor::in_memory(plan.encode());
-  setenv(Plan::kVariable, shared.path().c_str(), 1);
-  return run_job(options, plan, mpiexec, terminal, observer);
+  const Descriptor shared = Descriptor::in_memory(spec.encode());
+  setenv(JobSpec::kVariable, shared.path().c_str(), 1);
+  return run_job(options, spec, mpiexec, terminal, observer);
 }
 
 }  // namespace roundel::launcher

@@ -6,12 +6,12 @@
 namespace roundel::launcher {
 
 /// For a world on `options.hosts`. `payload` is the function of roundel.run(), if any.
-Plan make_plan(const Options& options, std::string payload);
+JobSpec make_job_spec(const Options& options, std::string payload);
 
 /// What --dry-run shows.
 std::string describe_world(const Options& options);
 
-Outcome run_world(const Options& options, const Plan& plan, Terminal& terminal,
+Outcome run_world(const Options& options, const JobSpec& spec, Terminal& terminal,
                   Observer* observer = nullptr);
 
 }  // namespace roundel::launcher

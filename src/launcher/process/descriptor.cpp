@@ -106,12 +106,12 @@ bool await(std::initializer_list<int> readable, Time timeout, int writable) {
   return all.front().revents != 0;
 }
 
-void ListeningClock::await(std::initializer_list<int> readable) {
+void ActiveClock::await(std::initializer_list<int> readable) {
   launcher::await(readable, kPeriod);
   advance();
 }
 
-void ListeningClock::advance() {
+void ActiveClock::advance() {
   const Time time = detail::steady_time();
   now_ += std::min(time - std::exchange(last_time_, time), 4 * kPeriod);
 }

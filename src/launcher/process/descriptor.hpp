@@ -67,7 +67,7 @@ bool await(std::initializer_list<int> readable, Time timeout, int writable = -1)
 
 /// A clock that skips the long gaps between its owner's waits for news. Nobody is then blamed for a
 /// silence during which the owner was suspended, or held up by the reader of its output.
-class ListeningClock {
+class ActiveClock {
  public:
   /// Waits for a twentieth of a second at most.
   void await(std::initializer_list<int> readable);

@@ -10,7 +10,7 @@
 namespace roundel::launcher {
 
 BOOST_DESCRIBE_STRUCT(Host, (), (name, slots))
-BOOST_DESCRIBE_STRUCT(Plan, (),
+BOOST_DESCRIBE_STRUCT(JobSpec, (),
                       (hosts, command, directory, environment, interfaces, ssh_options,
                        peer_timeout_ns, proxy_command, memories, state_dir, world, commits,
                        hands_over))
@@ -25,32 +25,32 @@ std::string_view take_line(std::string_view& bytes) {
 
 }  // namespace
 
-std::string Plan::encode() const {
+std::string JobSpec::encode() const {
   return fmt::format("{}\n{}\n{}", ROUNDEL_VERSION,
                      boost::json::serialize(boost::json::value_from(*this)), payload);
 }
 
-Plan Plan::decode(std::string_view bytes) {
+JobSpec JobSpec::decode(std::string_view bytes) {
   if (const std::string_view version = take_line(bytes); version != ROUNDEL_VERSION) {
     detail::fail(ErrorCode::System, "this host has Roundel {}, and the launcher's has {}",
                  ROUNDEL_VERSION, version);
   }
   boost::json::parse_options options;
   options.allow_invalid_utf8 = true;  // Arguments and variables are any bytes.
-  auto plan = boost::json::value_to<Plan>(boost::json::parse(take_line(bytes), {}, options));
-  plan.payload = bytes;
-  return plan;
+  auto spec = boost::json::value_to<JobSpec>(boost::json::parse(take_line(bytes), {}, options));
+  spec.payload = bytes;
+  return spec;
 }
 
-Plan Plan::inherited() {
+JobSpec JobSpec::inherited() {
   const std::string path = variable(kVariable);
   if (path.empty()) detail::refuse("this program is a part of roundelrun, and has no use alone");
   return decode(read_file(path));
 }
 
-int Plan::size() const { return static_cast<int>(host_of_ranks().size()); }
+int JobSpec::size() const { return static_cast<int>(host_of_ranks().size()); }
 
-std::vector<int> Plan::host_of_ranks() const {
+std::vector<int> JobSpec::host_of_ranks() const {
   std::vector<int> indices;
   for (int index = 0; index < std::ssize(hosts); ++index) {
     indices.insert(indices.end(), hosts[index].slots, index);
@@ -58,7 +58,7 @@ std::vector<int> Plan::host_of_ranks() const {
   return indices;
 }
 
-Time Plan::heartbeat_period() const {
+Time JobSpec::heartbeat_period() const {
   constexpr Time kLongest = std::chrono::seconds(1);
   return peer_timeout_ns == 0 ? kLongest : std::min(kLongest, peer_timeout() / 10);
 }

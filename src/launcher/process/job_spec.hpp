@@ -18,7 +18,7 @@ struct Host {
 
 /// All that the job's processes need to know. It reaches other hosts inside the ssh connection, so
 /// no shell and no MPI launcher ever parses the user's text, and the network never shows it.
-struct Plan {
+struct JobSpec {
   /// Holds the path of this host's copy.
   static constexpr const char* kVariable = "ROUNDEL_INTERNAL_PLAN";
   /// For the ranks of an elastic job: lines with the world, whether it hands over, the commits,
@@ -42,7 +42,7 @@ struct Plan {
   std::string payload;
 
   // Of an elastic job:
-  /// The folder that each host's warden keeps.
+  /// The folder that each host's host agent keeps.
   Words memories;
   std::string state_dir;
   int world = 0;
@@ -52,9 +52,9 @@ struct Plan {
   bool hands_over = false;
 
   [[nodiscard]] std::string encode() const;
-  static Plan decode(std::string_view bytes);
+  static JobSpec decode(std::string_view bytes);
   /// The one that kVariable names.
-  static Plan inherited();
+  static JobSpec inherited();
 
   [[nodiscard]] int size() const;
   /// The index of each rank's host.

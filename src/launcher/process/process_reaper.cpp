@@ -32,25 +32,25 @@ void kill_children() {
 }
 
 /// Orphans become this process's children, so they go generation by generation.
-void end_descendants(Signals& deaths, Time respite) {
+void end_descendants(Signals& deaths, Time grace_period) {
   // One that is stuck in a driver, or belongs to another user, must not hold the launcher.
-  constexpr Time kHopeless = 5s;
+  constexpr Time kGiveUpAfter = 5s;
   for (const Time start = detail::steady_time();;) {
     pid_t reaped = 0;
     while ((reaped = waitpid(-1, nullptr, WNOHANG)) > 0) deaths.next();
     const Time waited = detail::steady_time() - start;
-    if (reaped < 0 || waited > kHopeless) return;
-    if (waited >= respite) kill_children();
+    if (reaped < 0 || waited > kGiveUpAfter) return;
+    if (waited >= grace_period) kill_children();
     await({deaths.descriptor()}, 20ms);
     deaths.next();
   }
 }
 
 /// Reaps orphans as well.
-std::optional<int> await_end(pid_t child, Descriptor& lifeline, Signals& deaths, Time patience) {
-  ListeningClock clock;
-  for (Time last_heard{}; lifeline.is_open();) {
-    clock.await({lifeline.number(), deaths.descriptor()});
+std::optional<int> await_end(pid_t child, Descriptor& liveness_pipe, Signals& deaths, Time silence_timeout) {
+  ActiveClock clock;
+  for (Time last_heard{}; liveness_pipe.is_open();) {
+    clock.await({liveness_pipe.number(), deaths.descriptor()});
     deaths.next();
     for (;;) {
       siginfo_t ended{};
@@ -58,25 +58,25 @@ std::optional<int> await_end(pid_t child, Descriptor& lifeline, Signals& deaths,
       const std::optional<int> status = status_of(ended.si_pid);
       if (ended.si_pid == child) return status;
     }
-    for (const char byte : lifeline.read_some()) {
+    for (const char byte : liveness_pipe.read_some()) {
       last_heard = clock.now();
       if (byte != kHeartbeat) kill(child, byte);
     }
-    if (patience > 0ns && clock.now() - last_heard > patience) break;
+    if (silence_timeout > 0ns && clock.now() - last_heard > silence_timeout) break;
   }
   return std::nullopt;
 }
 
 }  // namespace
 
-int keep(const Keeping& keeping, Descriptor lifeline) {
+int run_and_reap(const ReaperOptions& options, Descriptor liveness_pipe) {
   const Signals unheeded(signals_for_ranks());
   Signals deaths({SIGCHLD});
   prctl(PR_SET_CHILD_SUBREAPER, 1);
-  const pid_t child = spawn(keeping.command, keeping.inheritance);
-  const std::optional<int> status = await_end(child, lifeline, deaths, keeping.patience);
+  const pid_t child = spawn(options.command, options.spawn_options);
+  const std::optional<int> status = await_end(child, liveness_pipe, deaths, options.silence_timeout);
   if (!status) kill(child, SIGKILL);
-  end_descendants(deaths, keeping.respite);
+  end_descendants(deaths, options.grace_period);
   return status.value_or(kSignalled + SIGKILL);
 }
 

@@ -4,20 +4,20 @@
 
 namespace roundel::launcher {
 
-/// A byte on a lifeline that only shows that its sender is there. Any other is a signal's number.
+/// A byte on a liveness pipe that only shows that its sender is there. Any other is a signal's number.
 constexpr char kHeartbeat = 0;
 
-struct Keeping {
+struct ReaperOptions {
   Words command;
-  Inheritance inheritance;
-  /// How long the lifeline may be silent; zero for ever.
-  Time patience{};
+  SpawnOptions spawn_options;
+  /// How long the liveness pipe may be silent; zero for ever.
+  Time silence_timeout{};
   /// How long what is left may take to end by itself.
-  Time respite{};
+  Time grace_period{};
 };
 
-/// Runs the command until it ends or the lifeline does, and gives its status. Every process that
+/// Runs the command until it ends or the liveness pipe does, and gives its status. Every process that
 /// descends from this one has ended by then, in whatever session or group it was.
-int keep(const Keeping& keeping, Descriptor lifeline);
+int run_and_reap(const ReaperOptions& options, Descriptor liveness_pipe);
 
 }  // namespace roundel::launcher

@@ -22,16 +22,16 @@ bool is_executable(const std::filesystem::path& path) {
 }
 
 /// Returns only if it fails.
-void become(Words& command, const Inheritance& inheritance) {
+void exec_child(Words& command, const SpawnOptions& spawn_options) {
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
   std::signal(SIGPIPE, SIG_DFL);
-  if (inheritance.leads_group) setpgid(0, 0);
-  dup2(inheritance.input, STDIN_FILENO);
-  dup2(inheritance.output, STDOUT_FILENO);
-  dup2(inheritance.errors, STDERR_FILENO);
-  if (inheritance.extra >= 0) fcntl(inheritance.extra, F_SETFD, 0);
+  if (spawn_options.leads_group) setpgid(0, 0);
+  dup2(spawn_options.input, STDIN_FILENO);
+  dup2(spawn_options.output, STDOUT_FILENO);
+  dup2(spawn_options.errors, STDERR_FILENO);
+  if (spawn_options.extra >= 0) fcntl(spawn_options.extra, F_SETFD, 0);
   std::vector<char*> argv(command.size() + 1);
   std::transform(command.begin(), command.end(), argv.begin(),
                  [](std::string& word) { return word.data(); });
@@ -60,7 +60,7 @@ std::vector<int> signals_for_ranks() {
   return {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM};
 }
 
-pid_t spawn(Words command, const Inheritance& inheritance) {
+pid_t spawn(Words command, const SpawnOptions& spawn_options) {
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, the status would be lost.
   Pipe complaint;
   const pid_t parent = getpid();
@@ -68,7 +68,7 @@ pid_t spawn(Words command, const Inheritance& inheritance) {
   if (child < 0) fail_with_errno("cannot fork");
   if (child == 0) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    if (getppid() == parent) become(command, inheritance);
+    if (getppid() == parent) exec_child(command, spawn_options);
     const char error = static_cast<char>(errno);
     write_all(complaint.writer.number(), {&error, 1});
     _exit(kCannotRun);

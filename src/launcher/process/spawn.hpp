@@ -40,7 +40,7 @@ class Signals {
 /// Those that a terminal or mpiexec sends to a whole group, and that only the ranks should act on.
 std::vector<int> signals_for_ranks();
 
-struct Inheritance {
+struct SpawnOptions {
   // The child's standard streams.
   int input = 0;
   int output = 1;
@@ -53,7 +53,7 @@ struct Inheritance {
 
 /// Starts a child, with no shell in between, that is killed when this process ends. Throws an Error
 /// if the program cannot be run.
-pid_t spawn(Words command, const Inheritance& inheritance = {});
+pid_t spawn(Words command, const SpawnOptions& spawn_options = {});
 
 /// What a shell makes of the status that waitpid() gives.
 int as_shell_status(int status);

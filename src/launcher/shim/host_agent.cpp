@@ -1,4 +1,4 @@
-// Keeps a host's folder in memory for as long as an elastic job lives. Its input is a lifeline, and
+// Keeps a host's folder in memory for as long as an elastic job lives. Its input is a liveness pipe, and
 // it answers each byte there with a heartbeat.
 
 #include <fcntl.h>
@@ -39,7 +39,7 @@ void remove_folder(const fs::path& folder) {
   }
 }
 
-/// An earlier warden of this job may have left the folder, or be about to remove it.
+/// An earlier host agent of this job may have left the folder, or be about to remove it.
 Descriptor claim(const fs::path& folder) {
   for (int attempt = 0; attempt < 3; ++attempt) {
     if (mkdir(folder.c_str(), S_IRWXU) != 0 && errno != EEXIST)
@@ -51,23 +51,23 @@ Descriptor claim(const fs::path& folder) {
   detail::fail(ErrorCode::System, "'{}' is not this user's own folder", folder.string());
 }
 
-/// Those whose wardens were killed, and whose ranks have gone.
+/// Those whose host agents were killed, and whose ranks have gone.
 void remove_abandoned_beside(const fs::path& own) {
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(own.parent_path(), ignored)) {
-    if (!entry.path().string().starts_with(Plan::kMemoryPrefix)) continue;
+    if (!entry.path().string().starts_with(JobSpec::kMemoryPrefix)) continue;
     const Descriptor lock = open_own(entry.path());
     if (lock.is_open() && flock(lock.number(), LOCK_EX | LOCK_NB) == 0)
       fs::remove_all(entry.path(), ignored);
   }
 }
 
-void listen(const fs::path& folder, Time patience) {
-  Descriptor lifeline(STDIN_FILENO);
-  ListeningClock clock;
+void listen(const fs::path& folder, Time silence_timeout) {
+  Descriptor liveness_pipe(STDIN_FILENO);
+  ActiveClock clock;
   std::string world;
-  for (Time last_heard{}, last_said{}; lifeline.is_open();) {
-    const std::string bytes = lifeline.read_some();
+  for (Time last_heard{}, last_said{}; liveness_pipe.is_open();) {
+    const std::string bytes = liveness_pipe.read_some();
     for (const char byte : bytes) {
       if (std::isdigit(static_cast<unsigned char>(byte)) != 0) world += byte;
       if (byte != '\n') continue;
@@ -79,23 +79,23 @@ void listen(const fs::path& folder, Time patience) {
       if (!write_all(STDOUT_FILENO, {&kHeartbeat, 1})) return;
       last_said = clock.now() + 1ns;
     }
-    if (patience > 0s && clock.now() - last_heard > patience) return;
-    clock.await({lifeline.number()});
+    if (silence_timeout > 0s && clock.now() - last_heard > silence_timeout) return;
+    clock.await({liveness_pipe.number()});
   }
 }
 
 }  // namespace
 
-int keep_memory(const std::string& token, Time patience) {
+int run_host_agent(const std::string& token, Time silence_timeout) {
   // It must outlive a launcher that is killed, to clean up.
   prctl(PR_SET_PDEATHSIG, 0);
   const Signals unheeded(signals_for_ranks());
   if (token.find('/') != std::string::npos) detail::refuse("'{}' is not a token", token);
-  const fs::path folder = Plan::kMemoryPrefix + token;
+  const fs::path folder = JobSpec::kMemoryPrefix + token;
   const Descriptor lock = claim(folder);
   remove_abandoned_beside(folder);
   try {
-    listen(folder, patience);
+    listen(folder, silence_timeout);
   } catch (const Error&) {
     remove_folder(folder);
     throw;

@@ -7,11 +7,11 @@ int main(int argc, char** argv) {
   std::signal(SIGPIPE, SIG_IGN);
   try {
     const Words arguments(argv + 1, argv + argc);
-    if (arguments == Words{"rank"}) return supervise_rank();
-    if (arguments == Words{"host"}) return keep_host();
+    if (arguments == Words{"rank"}) return run_rank_shim();
+    if (arguments == Words{"host"}) return run_host_shim();
     if (arguments.size() == 3 && arguments[0] == "--keep-memory")
-      return keep_memory(arguments[1], Time(std::stoll(arguments[2])));
-    return reach_host(arguments);
+      return run_host_agent(arguments[1], Time(std::stoll(arguments[2])));
+    return run_ssh_shim(arguments);
   } catch (const std::exception& error) {
     std::cerr << "roundel-shim: " << error.what() << '\n';
     return 1;

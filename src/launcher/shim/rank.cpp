@@ -16,8 +16,8 @@ namespace roundel::launcher {
 namespace {
 
 using namespace std::chrono_literals;
-using detail::News;
-using detail::Notice;
+using detail::EventType;
+using detail::StatusEvent;
 using detail::steady_time;
 
 /// After a clean exit, for what the rank has left behind to finish its output, as `tee` must.
@@ -38,22 +38,22 @@ class Shim {
  public:
   explicit Shim(int rank) : rank_(rank) {}
 
-  void start(const Plan& plan) {
-    period_ = plan.heartbeat_period();
-    if (chdir(plan.directory.c_str()) != 0) {
-      fail_with_errno(fmt::format("cannot enter the working directory '{}'", plan.directory));
+  void start(const JobSpec& spec) {
+    period_ = spec.heartbeat_period();
+    if (chdir(spec.directory.c_str()) != 0) {
+      fail_with_errno(fmt::format("cannot enter the working directory '{}'", spec.directory));
     }
-    setenv("PWD", plan.directory.c_str(), 1);
-    set_rank_variables(plan, rank_);
-    unsetenv(Plan::kVariable);
+    setenv("PWD", spec.directory.c_str(), 1);
+    set_rank_variables(spec, rank_);
+    unsetenv(JobSpec::kVariable);
     struct stat pipe{};
     fstat(engine_.writer.number(), &pipe);
     const std::string address = fmt::format("{}:{}", engine_.writer.number(), pipe.st_ino);
-    setenv(detail::kSupervisorVariable, address.c_str(), 1);
-    Words command = plan.command;
+    setenv(detail::kStatusPipeVariable, address.c_str(), 1);
+    Words command = spec.command;
     explain_unrunnable_file(command.front());
-    if (!plan.payload.empty()) {
-      exchange_ = Descriptor::in_memory(plan.payload);
+    if (!spec.payload.empty()) {
+      exchange_ = Descriptor::in_memory(spec.payload);
       command.push_back(exchange_.path());
     }
     // Only rank 0 gets the job's input. Hydra gives the others a pipe that never ends.
@@ -64,7 +64,7 @@ class Shim {
     for (Pipe* shared : {&stdout_, &stderr_, &engine_}) shared->writer.close();
     stdin_.reader.close();
     pass_input_on();
-    send(News::Started);
+    send(EventType::Started);
   }
 
   /// Returns only after a clean exit. Hydra would kill the other ranks as soon as a failed one's
@@ -81,15 +81,15 @@ class Shim {
       pass_input_on();
       relay();
       look_at_child();
-      if (steady_time() - last_sent_ >= period_) send(News::Alive);
+      if (steady_time() - last_sent_ >= period_) send(EventType::Alive);
     }
   }
 
-  void send(News news, int value = 0, std::string_view text = {}) {
+  void send(EventType type, int value = 0, std::string_view text = {}) {
     do {
-      const std::string_view piece = text.substr(0, Notice::kMaxText);
+      const std::string_view piece = text.substr(0, StatusEvent::kMaxText);
       // Nobody listens any more, and the child dies with this process.
-      if (!write_all(STDERR_FILENO, Notice{news, rank_, value, std::string(piece)}.encode()))
+      if (!write_all(STDERR_FILENO, StatusEvent{type, rank_, value, std::string(piece)}.encode()))
         _exit(1);
       text.remove_prefix(piece.size());
     } while (!text.empty());
@@ -113,19 +113,19 @@ class Shim {
       unsent_.erase(0, piece.size());
       taken += piece.size();
     }
-    if (taken > 0) send(News::TookInput, static_cast<int>(taken));
+    if (taken > 0) send(EventType::TookInput, static_cast<int>(taken));
     if (unsent_.empty() && !input_.is_open()) stdin_.writer.close();
   }
 
   void relay() {
-    for (const auto& [news, pipe] : {std::pair{News::Stdout, &stdout_}, {News::Stderr, &stderr_}}) {
-      if (const std::string text = pipe->reader.read_some(); !text.empty()) send(news, 0, text);
+    for (const auto& [type, pipe] : {std::pair{EventType::Stdout, &stdout_}, {EventType::Stderr, &stderr_}}) {
+      if (const std::string text = pipe->reader.read_some(); !text.empty()) send(type, 0, text);
     }
-    notices_.feed(engine_.reader.read_some());
-    for (std::string stray; const auto notice = notices_.next(stray);) {
-      if (notice->news == News::InMpi) in_mpi_ = true;
-      if (notice->news == News::LeftMpi) in_mpi_ = false;
-      send(notice->news, notice->value, notice->text);
+    events_.feed(engine_.reader.read_some());
+    for (std::string stray; const auto event = events_.next(stray);) {
+      if (event->type == EventType::InMpi) in_mpi_ = true;
+      if (event->type == EventType::LeftMpi) in_mpi_ = false;
+      send(event->type, event->value, event->text);
     }
   }
 
@@ -133,8 +133,8 @@ class Shim {
     deaths_.next();
     int status = 0;
     if (child_ > 0 && waitpid(child_, &status, WNOHANG | WUNTRACED | WCONTINUED) == child_) {
-      if (WIFSTOPPED(status)) return send(News::Stopped, WSTOPSIG(status));
-      if (WIFCONTINUED(status)) return send(News::Stopped, 0);
+      if (WIFSTOPPED(status)) return send(EventType::Stopped, WSTOPSIG(status));
+      if (WIFCONTINUED(status)) return send(EventType::Stopped, 0);
       child_ = 0;
       status_ = status;
     }
@@ -144,10 +144,10 @@ class Shim {
 
   void report(int status) {
     relay();
-    if (WIFSIGNALED(status)) return send(News::Killed, WTERMSIG(status));
+    if (WIFSIGNALED(status)) return send(EventType::Killed, WTERMSIG(status));
     const bool clean = WEXITSTATUS(status) == 0 && !in_mpi_;
-    if (clean && exchange_.is_open()) send(News::Result, 0, read_file(exchange_.path()));
-    send(News::Exited, WEXITSTATUS(status));
+    if (clean && exchange_.is_open()) send(EventType::Result, 0, read_file(exchange_.path()));
+    send(EventType::Exited, WEXITSTATUS(status));
     if (clean) exited_cleanly_at_ = steady_time();
   }
 
@@ -160,7 +160,7 @@ class Shim {
   Pipe stdout_;
   Pipe stderr_;
   Pipe engine_;
-  detail::NoticeReader notices_;
+  detail::StatusEventReader events_;
   /// For roundel.run(): the rank replaces the function in it by the result.
   Descriptor exchange_;
   pid_t child_ = 0;
@@ -176,17 +176,17 @@ class Shim {
 
 }  // namespace
 
-int supervise_rank() {
+int run_rank_shim() {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  // The pipe then keeps each write apart, so the proxy cannot cut a notice in two. Standard output
+  // The pipe then keeps each write apart, so the proxy cannot cut a status event in two. Standard output
   // would not do, since Open MPI makes it a terminal.
   fcntl(STDERR_FILENO, F_SETFL, fcntl(STDERR_FILENO, F_GETFL) | O_DIRECT);
-  const Plan plan = Plan::inherited();
+  const JobSpec spec = JobSpec::inherited();
   Shim shim(launched_rank());
   try {
-    shim.start(plan);
+    shim.start(spec);
   } catch (const Error& error) {
-    shim.send(News::Broken, kCannotRun, fmt::format("could not start: {}", error.what()));
+    shim.send(EventType::HostFailed, kCannotRun, fmt::format("could not start: {}", error.what()));
   }
   shim.watch();
   return 0;

@@ -1,5 +1,5 @@
-// The two ends of the ssh connection to a host. Its standard input carries the plan's length, the
-// plan, and then heartbeats; when they stop, the far end kills all that it has started.
+// The two ends of the ssh connection to a host. Its standard input carries the job spec's length, the
+// job spec, and then heartbeats; when they stop, the far end kills all that it has started.
 
 #include <fcntl.h>
 #include <sys/prctl.h>
@@ -25,24 +25,24 @@ using namespace std::chrono_literals;
 using detail::steady_time;
 
 /// For the far end to clean up, so that nothing is left when roundelrun returns.
-constexpr Time kTimeToHangUp = 400ms;
+constexpr Time kTimeToDisconnect = 400ms;
 constexpr int kSshFailed = 255;
 constexpr std::size_t kLengthDigits = 20;
 
 /// Gives what went wrong, or nothing.
-std::optional<std::string> converse(const Plan& plan, const std::string& host) {
+std::optional<std::string> run_ssh_session(const JobSpec& spec, const std::string& host) {
   // When mpiexec is gone, this process hangs up in good order.
   Signals endings(signals_for_ranks());
   Signals deaths({SIGCHLD});
   prctl(PR_SET_PDEATHSIG, SIGHUP);
   Pipe input;
   Pipe errors;
-  const pid_t ssh = spawn(ssh_command(plan.ssh_options, host, {own_program(), "host"}),
+  const pid_t ssh = spawn(ssh_command(spec.ssh_options, host, {own_program(), "host"}),
                           {input.reader.number(), 1, errors.writer.number()});
   input.reader.close();
   errors.writer.close();
 
-  std::string bytes = plan.encode();
+  std::string bytes = spec.encode();
   bytes.insert(0, fmt::format("{:0{}}", bytes.size(), kLengthDigits));
   std::string_view unsent = bytes;
   std::string said;
@@ -51,7 +51,7 @@ std::optional<std::string> converse(const Plan& plan, const std::string& host) {
   while (!status) {
     if (deadline && steady_time() > *deadline) return std::nullopt;
     const bool writable = await({endings.descriptor(), deaths.descriptor(), errors.reader.number()},
-                                deadline ? 20ms : plan.heartbeat_period(),
+                                deadline ? 20ms : spec.heartbeat_period(),
                                 unsent.empty() ? -1 : input.writer.number());
     if (writable) {
       const std::string_view piece = unsent.substr(0, PIPE_BUF);
@@ -62,7 +62,7 @@ std::optional<std::string> converse(const Plan& plan, const std::string& host) {
     }
     if (endings.next() && !deadline) {
       input.writer.close();
-      deadline = steady_time() + kTimeToHangUp;
+      deadline = steady_time() + kTimeToDisconnect;
     }
     deaths.next();
     status = status_of(ssh);
@@ -94,46 +94,46 @@ std::string read_input(std::size_t size) {
 
 }  // namespace
 
-int reach_host(const Words& arguments) {
-  Plan plan = Plan::inherited();
+int run_ssh_shim(const Words& arguments) {
+  JobSpec spec = JobSpec::inherited();
   const auto host = std::find_if(arguments.begin(), arguments.end(),
                                  [](const std::string& word) { return !word.starts_with('-'); });
   if (host == arguments.end()) detail::refuse("the host is missing");
-  plan.proxy_command = fmt::to_string(fmt::join(host + 1, arguments.end(), " "));
+  spec.proxy_command = fmt::to_string(fmt::join(host + 1, arguments.end(), " "));
 
   std::optional<std::string> problem;
   try {
-    problem = converse(plan, *host);
+    problem = run_ssh_session(spec, *host);
   } catch (const Error& error) {
     problem = fmt::format("could not be reached: {}", error.what());
   }
   if (!problem) return 0;
   int first_rank = 0;
-  for (const Host& other : plan.hosts) {
+  for (const Host& other : spec.hosts) {
     if (other.name == *host) break;
     first_rank += other.slots;
   }
-  write_all(STDERR_FILENO, detail::Notice{detail::News::Broken, first_rank, 1, *problem}.encode());
+  write_all(STDERR_FILENO, detail::StatusEvent{detail::EventType::HostFailed, first_rank, 1, *problem}.encode());
   return 1;
 }
 
-int keep_host() {
+int run_host_shim() {
   const std::string bytes = read_input(std::stoull(read_input(kLengthDigits)));
-  const Plan plan = Plan::decode(bytes);
-  for (const std::string& entry : plan.environment) {
+  const JobSpec spec = JobSpec::decode(bytes);
+  for (const std::string& entry : spec.environment) {
     const std::size_t equals = entry.find('=');
     setenv(entry.substr(0, equals).c_str(), entry.c_str() + equals + 1, 1);
   }
   const Descriptor copy = Descriptor::in_memory(bytes);
-  setenv(Plan::kVariable, copy.path().c_str(), 1);
+  setenv(JobSpec::kVariable, copy.path().c_str(), 1);
   const Descriptor nothing = Descriptor::open("/dev/null", O_RDONLY);
   // Unlike some systems' sh, bash passes on variables whose names it could not use itself. With
   // -p it does not run the file that BASH_ENV names.
   Words command = is_runnable("/bin/bash") ? Words{"/bin/bash", "--norc", "-p"} : Words{"/bin/sh"};
-  command.insert(command.end(), {"-c", plan.proxy_command});
-  return keep({.command = command,
-               .inheritance = {.input = nothing.number()},
-               .patience = plan.peer_timeout()},
+  command.insert(command.end(), {"-c", spec.proxy_command});
+  return run_and_reap({.command = command,
+               .spawn_options = {.input = nothing.number()},
+               .silence_timeout = spec.peer_timeout()},
               Descriptor(STDIN_FILENO));
 }
 

@@ -118,8 +118,8 @@ void tune_ucx_for_tcp() {
 
 int launched_rank() { return number_from_launcher("PMI_RANK", "OMPI_COMM_WORLD_RANK"); }
 
-void set_rank_variables(const Plan& plan, int rank) {
-  const std::vector<int> host_of = plan.host_of_ranks();
+void set_rank_variables(const JobSpec& spec, int rank) {
+  const std::vector<int> host_of = spec.host_of_ranks();
   const int host = host_of.at(rank);
   const auto local_rank =
       static_cast<int>(std::count(host_of.begin(), host_of.begin() + rank, host));
@@ -129,26 +129,26 @@ void set_rank_variables(const Plan& plan, int rank) {
          "only, and leave placement out of --mpi-args");
   }
   const auto has_such_a_rank = [&](const Host& other) { return other.slots > local_rank; };
-  const auto hosts = plan.hosts.begin();
+  const auto hosts = spec.hosts.begin();
   publish("RANK", std::to_string(rank));
   publish("SIZE", std::to_string(host_of.size()));
   publish("LOCAL_RANK", std::to_string(local_rank));
   publish("LOCAL_SIZE", std::to_string(hosts[host].slots));
   publish("CROSS_RANK", std::to_string(std::count_if(hosts, hosts + host, has_such_a_rank)));
-  publish("CROSS_SIZE", std::to_string(std::count_if(hosts, plan.hosts.end(), has_such_a_rank)));
+  publish("CROSS_SIZE", std::to_string(std::count_if(hosts, spec.hosts.end(), has_such_a_rank)));
   publish("HOSTNAME", hosts[host].name);
-  if (!plan.memories.empty()) {
-    const std::string lines = fmt::format("{}\n{:d}\n{}\n{}\n{}", plan.world, plan.hands_over,
-                                          plan.commits, plan.memories.at(host), plan.state_dir);
-    setenv(Plan::kElasticVariable, lines.c_str(), 1);
+  if (!spec.memories.empty()) {
+    const std::string lines = fmt::format("{}\n{:d}\n{}\n{}\n{}", spec.world, spec.hands_over,
+                                          spec.commits, spec.memories.at(host), spec.state_dir);
+    setenv(JobSpec::kElasticVariable, lines.c_str(), 1);
     publish("ELASTIC", "1");
   }
 
   share_cores(hosts[host].slots);
-  if (plan.hosts.size() > 1) tune_ucx_for_tcp();
-  if (!plan.interfaces.empty()) {
-    use_chosen_interfaces(plan.interfaces);
-  } else if (plan.hosts.size() > 1) {
+  if (spec.hosts.size() > 1) tune_ucx_for_tcp();
+  if (!spec.interfaces.empty()) {
+    use_chosen_interfaces(spec.interfaces);
+  } else if (spec.hosts.size() > 1) {
     avoid_container_bridges();
   }
 }

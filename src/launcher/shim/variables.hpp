@@ -8,6 +8,6 @@ namespace roundel::launcher {
 int launched_rank();
 
 /// Sets the variables that differ from rank to rank, or from host to host.
-void set_rank_variables(const Plan& plan, int rank);
+void set_rank_variables(const JobSpec& spec, int rank);
 
 }  // namespace roundel::launcher

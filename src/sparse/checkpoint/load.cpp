@@ -153,11 +153,11 @@ Checkpoint::Checkpoint(const Context& context, const Path& folder) {
   const auto lock = own->lock();
   const Engine& engine = own->engine();
   const auto read = [&] { return engine.rank() == 0 ? Manifest::read(folder) : ""; };
-  const std::string text = own->messenger.together(Command::Load, read).front();
+  const std::string text = own->commands.together(Command::Load, read).front();
   state_ = std::make_shared<CheckpointState>(
       CheckpointState{own, folder, Manifest::parse(text, folder / Manifest::kFile)});
   const Manifest& manifest = state_->manifest;
-  own->messenger.together(Command::Load, [&] {
+  own->commands.together(Command::Load, [&] {
     // Each rank reads this file, so each must be able to.
     manifest.verify(folder, manifest.dense);
     int turn = 0;
@@ -195,8 +195,8 @@ void Checkpoint::load(const std::vector<SavedTable>& tables, bool needs_state) c
     for (const SavedTable& saved : tables) loaders.emplace_back(*state_, saved, needs_state);
     return "";
   };
-  context.messenger.together(Command::Load, check, states);
-  context.messenger.together(Command::Load, [&] {
+  context.commands.together(Command::Load, check, states);
+  context.commands.together(Command::Load, [&] {
     for (Loader& loader : loaders) loader.run();
     return "";
   });

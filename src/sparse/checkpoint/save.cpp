@@ -183,7 +183,7 @@ void save(const Context& context, const Path& folder, const std::vector<SavedTab
     if (!names.insert(saved.name).second) refuse("two tables are called '{}'", saved.name);
   }
   const auto together = [&](const std::function<std::string()>& action) {
-    return state.messenger.together(Command::Save, action, states);
+    return state.commands.together(Command::Save, action, states);
   };
   const std::string data = together([&] { return rank == 0 ? begin(folder) : ""; }).front();
   try {

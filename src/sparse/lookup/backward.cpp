@@ -48,7 +48,7 @@ Outbox prepare(const BackwardState& backward) {
     }
     ++rank;
   }
-  return lookup.context->messenger.prepare(message);
+  return lookup.context->commands.prepare(message);
 }
 
 /// Where the sum for each of the request's keys goes.
@@ -58,9 +58,9 @@ std::vector<float*> places_of_sums(const LookupState::Request& request, Target& 
   std::vector<float*> places;
   places.reserve(request.routes->size());
   for (int rank = 0; rank < owners.size(); ++rank) {
-    const Parcel& parcel = outbox.parcels[rank];
-    std::ranges::copy(keys_sent(request, rank), parcel.keys(entry).begin());
-    auto* first = parcel.values<float>(entry);
+    const Payload& payload = outbox.payloads[rank];
+    std::ranges::copy(keys_sent(request, rank), payload.keys(entry).begin());
+    auto* first = payload.values<float>(entry);
     const std::span<const std::int64_t> keys = request.routes->keys_for(rank);
     if (rank == owners.rank() && !owners.is_replicated()) {
       // About as many keys will come as go.
@@ -85,7 +85,7 @@ void pack(const LookupState& lookup, Target& target, std::span<const float* cons
   for (std::size_t index = 0; const auto& output : lookup.outputs) {
     const float* const gradient = gradients[index++];
     if (output.request != target.request || gradient == nullptr) continue;
-    output.bags.spread(gradient, static_cast<float>(target.options.scale), sums, begun);
+    output.bags.scatter_gradient(gradient, static_cast<float>(target.options.scale), sums, begun);
   }
   const Owners& owners = request.table->owners();
   for (std::size_t key = 0; key < sums.size(); ++key) {
@@ -93,15 +93,15 @@ void pack(const LookupState& lookup, Target& target, std::span<const float* cons
   }
   for (int rank = 0; rank < owners.size() && owners.is_replicated() && !sums.empty(); ++rank) {
     if (rank == owners.rank()) continue;
-    std::copy_n(sums.front(), sums.size() * width, outbox.parcels[rank].values<float>(entry));
+    std::copy_n(sums.front(), sums.size() * width, outbox.payloads[rank].values<float>(entry));
   }
 }
 
 /// Adds what has come, and lets the table keep the sums or gives them.
 std::optional<Rows> deliver(const Inbox& inbox, std::size_t entry, RowSums sums, bool is_kept) {
   TableState& table = *inbox.tables[entry];
-  for (const Parcel& parcel : inbox.parcels)
-    sums.add(parcel.keys(entry), parcel.values<float>(entry));
+  for (const Payload& payload : inbox.payloads)
+    sums.add(payload.keys(entry), payload.values<float>(entry));
   if (table.is_dynamic()) sums.keep_if([&](std::int64_t key) { return table.slot_of(key) >= 0; });
   if (is_kept && !table.is_external()) {
     table.gradient.absorb(std::move(sums), inbox.factor(entry));
@@ -133,7 +133,7 @@ Backward Lookup::backward(const std::vector<std::optional<Tensor>>& gradients,
                           const std::vector<GradientOptions>& options) const {
   ContextState& context = *state_->context;
   const auto lock = context.lock();
-  if (state_->supply) refuse("a lookup must finish before its backward pass");
+  if (state_->server) refuse("a lookup must finish before its backward pass");
   if (gradients.size() != state_->outputs.size() ||
       (!options.empty() && options.size() != state_->requests.size())) {
     refuse("backward needs a gradient for each feature, and options for each table or none");
@@ -162,7 +162,7 @@ Backward Lookup::backward(const std::vector<std::optional<Tensor>>& gradients,
     for (std::size_t entry = 0; Target& target : backward->targets) {
       pack(*state_, target, values, outbox, entry++);
     }
-    backward->inbox = context.messenger.send(std::move(outbox));
+    backward->inbox = context.commands.send(std::move(outbox));
   }
   return Access::handle<Backward>(std::move(backward));
 }
@@ -180,10 +180,10 @@ std::vector<std::optional<Rows>> Backward::finish() const {
   if (state_->targets.empty()) return gradients;
   if (!state_->inbox) refuse("this backward pass has finished");
   Inbox inbox = *std::exchange(state_->inbox, std::nullopt);
-  lookup.context->messenger.receive(inbox);
+  lookup.context->commands.receive(inbox);
   for (std::size_t entry = 0; Target& target : state_->targets) {
-    state_->reached[target.request] = std::ranges::any_of(inbox.parcels, [&](const Parcel& parcel) {
-      return !parcel.is_idle() && parcel.entries()[entry].bytes_per_key > 0;
+    state_->reached[target.request] = std::ranges::any_of(inbox.payloads, [&](const Payload& payload) {
+      return !payload.is_idle() && payload.entries()[entry].bytes_per_key > 0;
     });
     gradients[target.request] =
         deliver(inbox, entry++, std::move(target.sums), target.options.kept);

@@ -24,7 +24,7 @@ namespace detail {
 namespace {
 
 constexpr std::chrono::milliseconds kInterruptPeriod{50};
-constexpr std::array kDeeds{"has joined",
+constexpr std::array kEventTypes{"has joined",
                             "looks rows up in",
                             "runs backward through",
                             "ends backward for",
@@ -42,10 +42,10 @@ std::size_t body_bytes(const Entry& entry) {
 }
 
 std::size_t head_bytes(std::size_t entries, std::size_t text_bytes) {
-  return padded(sizeof(Parcel::Header) + entries * sizeof(Entry) + text_bytes);
+  return padded(sizeof(Payload::Header) + entries * sizeof(Entry) + text_bytes);
 }
 
-bool agree(const Parcel& left, const Parcel& right) {
+bool agree(const Payload& left, const Payload& right) {
   const auto same = [](const Entry& ours, const Entry& theirs) {
     return std::tie(ours.table, ours.signature, ours.flag) ==
            std::tie(theirs.table, theirs.signature, theirs.flag);
@@ -57,9 +57,9 @@ bool agree(const Parcel& left, const Parcel& right) {
 
 }  // namespace
 
-Parcel::Parcel(std::byte* data) : data_(data) { find_entries(); }
+Payload::Payload(std::byte* data) : data_(data) { find_entries(); }
 
-Parcel::Parcel(std::byte* data, const Header& header, std::span<const Entry> entries,
+Payload::Payload(std::byte* data, const Header& header, std::span<const Entry> entries,
                std::string_view text)
     : data_(data) {
   std::memcpy(data, &header, sizeof header);
@@ -68,39 +68,39 @@ Parcel::Parcel(std::byte* data, const Header& header, std::span<const Entry> ent
   find_entries();
 }
 
-std::size_t Parcel::bytes_for(std::span<const Entry> entries, std::size_t text_bytes) {
+std::size_t Payload::bytes_for(std::span<const Entry> entries, std::size_t text_bytes) {
   std::size_t bytes = head_bytes(entries.size(), text_bytes);
   for (const Entry& entry : entries) bytes += body_bytes(entry);
   return bytes;
 }
 
-void Parcel::find_entries() {
+void Payload::find_entries() {
   std::byte* start = data_ + head_bytes(header().entries, header().text_bytes);
   for (const Entry& entry : entries())
     starts_.push_back(std::exchange(start, start + body_bytes(entry)));
 }
 
-std::span<const Entry> Parcel::entries() const {
+std::span<const Entry> Payload::entries() const {
   return {reinterpret_cast<Entry*>(data_ + sizeof(Header)), header().entries};
 }
 
-std::string_view Parcel::text() const {
+std::string_view Payload::text() const {
   return {reinterpret_cast<const char*>(entries().data() + header().entries), header().text_bytes};
 }
 
-std::span<std::int64_t> Parcel::keys(std::size_t entry) const {
+std::span<std::int64_t> Payload::keys(std::size_t entry) const {
   if (is_idle()) return {};
   return {reinterpret_cast<std::int64_t*>(starts_[entry]), entries()[entry].count};
 }
 
-std::byte* Parcel::values_of(std::size_t entry) const {
+std::byte* Payload::values_of(std::size_t entry) const {
   return is_idle() ? nullptr : starts_[entry] + key_bytes(entries()[entry]);
 }
 
 double Inbox::factor(std::size_t entry) const {
-  for (const Parcel& parcel : parcels) {
-    if (!parcel.is_idle() && !std::isnan(parcel.entries()[entry].factor)) {
-      return parcel.entries()[entry].factor;
+  for (const Payload& payload : payloads) {
+    if (!payload.is_idle() && !std::isnan(payload.entries()[entry].factor)) {
+      return payload.entries()[entry].factor;
     }
   }
   return 1;
@@ -115,61 +115,61 @@ void await(const Work& work) {
   work.wait();
 }
 
-void Messenger::enter(const TablePtr& table) {
+void CommandExchange::enter(const TablePtr& table) {
   std::erase_if(tables_, [](const auto& entry) { return entry.second.expired(); });
   tables_[table->id()] = table;
 }
 
-TablePtr Messenger::find(std::uint64_t id) const {
+TablePtr CommandExchange::find(std::uint64_t id) const {
   const auto entry = tables_.find(id);
   return entry == tables_.end() ? nullptr : entry->second.lock();
 }
 
-std::string Messenger::name_for(std::string_view purpose) {
+std::string CommandExchange::name_for(std::string_view purpose) {
   return fmt::format("{}{}", roundel::detail::kServedPrefix, purpose);
 }
 
-Outbox Messenger::prepare(const Message& message) const {
+Outbox CommandExchange::prepare(const Message& message) const {
   const auto entries_for = [&](int rank) {
     return std::span(message.entries[message.entries.size() == 1 ? 0 : rank]);
   };
   Outbox outbox;
   std::int64_t total = 0;
   for (int rank = 0; rank < engine_.size(); ++rank) {
-    total += outbox.splits.emplace_back(Parcel::bytes_for(entries_for(rank), message.text.size()));
+    total += outbox.splits.emplace_back(Payload::bytes_for(entries_for(rank), message.text.size()));
   }
   outbox.buffer = engine_.empty({total}, DType::UInt8);
   auto* data = static_cast<std::byte*>(outbox.buffer.data);
   for (int rank = 0; rank < engine_.size(); ++rank) {
-    const Parcel::Header header{
+    const Payload::Header header{
         message.command, static_cast<std::uint32_t>(entries_for(rank).size()), message.detail,
         message.error ? static_cast<std::uint64_t>(*message.error) : 0, message.text.size()};
-    outbox.parcels.emplace_back(data, header, entries_for(rank), message.text);
+    outbox.payloads.emplace_back(data, header, entries_for(rank), message.text);
     data += outbox.splits[rank];
   }
   return outbox;
 }
 
-Inbox Messenger::send(Outbox outbox) {
+Inbox CommandExchange::send(Outbox outbox) {
   Work work = engine_.alltoall(std::move(outbox.buffer),
                                {name_for(std::to_string(commands_)), std::move(outbox.splits)});
   return {std::move(work), commands_++};
 }
 
-void Messenger::unpack(Inbox& inbox) const {
+void CommandExchange::unpack(Inbox& inbox) const {
   auto* data = static_cast<std::byte*>(inbox.work.wait().data);
   for (const std::int64_t bytes : inbox.work.received_splits()) {
-    const Parcel& parcel = inbox.parcels.emplace_back(std::exchange(data, data + bytes));
-    if (const std::uint64_t error = parcel.header().error) {
-      fail(static_cast<ErrorCode>(error), "{} (on rank {})", parcel.text(),
-           inbox.parcels.size() - 1);
+    const Payload& payload = inbox.payloads.emplace_back(std::exchange(data, data + bytes));
+    if (const std::uint64_t error = payload.header().error) {
+      fail(static_cast<ErrorCode>(error), "{} (on rank {})", payload.text(),
+           inbox.payloads.size() - 1);
     }
   }
-  while (inbox.lead().is_idle() && inbox.leader + 1 < inbox.parcels.size()) ++inbox.leader;
+  while (inbox.lead().is_idle() && inbox.leader + 1 < inbox.payloads.size()) ++inbox.leader;
   require_agreement(inbox);
 }
 
-bool Messenger::is_sound(Inbox inbox) const {
+bool CommandExchange::is_valid(Inbox inbox) const {
   try {
     unpack(inbox);
     return true;
@@ -178,7 +178,7 @@ bool Messenger::is_sound(Inbox inbox) const {
   }
 }
 
-void Messenger::receive(Inbox& inbox) const {
+void CommandExchange::receive(Inbox& inbox) const {
   await(inbox.work);
   unpack(inbox);
   for (const Entry& entry : inbox.lead().entries()) {
@@ -190,28 +190,28 @@ void Messenger::receive(Inbox& inbox) const {
   }
 }
 
-Inbox Messenger::exchange(Outbox outbox) {
+Inbox CommandExchange::exchange(Outbox outbox) {
   Inbox inbox = send(std::move(outbox));
   receive(inbox);
   return inbox;
 }
 
-void Messenger::require_agreement(const Inbox& inbox) const {
+void CommandExchange::require_agreement(const Inbox& inbox) const {
   const bool needs_all = inbox.lead().header().command >= Command::Gather;
-  for (std::size_t rank = 0; rank < inbox.parcels.size(); ++rank) {
-    const Parcel& parcel = inbox.parcels[rank];
-    if (agree(parcel, inbox.lead()) || (parcel.is_idle() && !needs_all)) continue;
+  for (std::size_t rank = 0; rank < inbox.payloads.size(); ++rank) {
+    const Payload& payload = inbox.payloads[rank];
+    if (agree(payload, inbox.lead()) || (payload.is_idle() && !needs_all)) continue;
     fail(ErrorCode::Mismatch,
          "Mismatched use of tables: rank {} {}, but rank {} {}. All ranks must create the same "
          "tables, and look up, run backward and step alike, with an empty batch if need be",
-         inbox.leader, describe(inbox.lead()), rank, describe(parcel));
+         inbox.leader, describe(inbox.lead()), rank, describe(payload));
   }
 }
 
-std::string Messenger::describe(const Parcel& parcel) const {
-  const Command command = parcel.header().command;
-  std::string text = kDeeds.at(static_cast<std::size_t>(command));
-  for (const char* separator = " "; const Entry& entry : parcel.entries()) {
+std::string CommandExchange::describe(const Payload& payload) const {
+  const Command command = payload.header().command;
+  std::string text = kEventTypes.at(static_cast<std::size_t>(command));
+  for (const char* separator = " "; const Entry& entry : payload.entries()) {
     text += std::exchange(separator, ", ");
     const TablePtr table = find(entry.table);
     if (!table) {
@@ -223,7 +223,7 @@ std::string Messenger::describe(const Parcel& parcel) const {
     }
     if (entry.flag != 0) text += command == Command::Lookup ? " in training" : " and skips it";
   }
-  const std::uint64_t detail = parcel.header().detail;
+  const std::uint64_t detail = payload.header().detail;
   if (command == Command::Gradient) text += fmt::format(" for lookup #{}", detail);
   if (command == Command::Lookup && detail != 0) {
     text += fmt::format(" as {}", to_string(static_cast<Compression>(detail)));
@@ -231,7 +231,7 @@ std::string Messenger::describe(const Parcel& parcel) const {
   return text;
 }
 
-std::vector<std::string> Messenger::together(Command command,
+std::vector<std::string> CommandExchange::together(Command command,
                                              const std::function<std::string()>& action,
                                              const std::vector<TablePtr>& tables) {
   Message message{command};
@@ -245,12 +245,12 @@ std::vector<std::string> Messenger::together(Command command,
   }
   const Inbox inbox = exchange(message);
   std::vector<std::string> texts;
-  texts.reserve(inbox.parcels.size());
-  for (const Parcel& parcel : inbox.parcels) texts.emplace_back(parcel.text());
+  texts.reserve(inbox.payloads.size());
+  for (const Payload& payload : inbox.payloads) texts.emplace_back(payload.text());
   return texts;
 }
 
-void Messenger::add_up(std::span<double> values) const {
+void CommandExchange::add_up(std::span<double> values) const {
   const Tensor sums = tensor_on_heap(DType::Float64, {std::ssize(values)});
   std::ranges::copy(values, elements<double>(sums).begin());
   await(engine_.allreduce(sums, {name_for("sums"), ReduceOp::Sum}));

@@ -1,4 +1,4 @@
-// All that ranks do with tables is one sequence of *commands*. Each is an alltoall whose parcels
+// All that ranks do with tables is one sequence of *commands*. Each is an alltoall whose payloads
 // say what they are, so that ranks that disagree find out, and one that has joined can follow.
 #pragma once
 
@@ -14,7 +14,7 @@ namespace roundel::sparse::detail {
 
 enum class Command : std::uint32_t { Idle, Lookup, Gradient, Measure, Step, Gather, Save, Load };
 
-/// What a parcel says of one table. Ranks must agree on all before `count`.
+/// What a payload says of one table. Ranks must agree on all before `count`.
 struct Entry {
   std::uint64_t table = 0;
   std::uint64_t signature = 0;
@@ -28,7 +28,7 @@ struct Entry {
 };
 
 /// One rank's part of a command for another.
-class Parcel {
+class Payload {
  public:
   struct Header {
     Command command = Command::Idle;
@@ -41,9 +41,9 @@ class Parcel {
   };
 
   /// Reads what is there.
-  explicit Parcel(std::byte* data);
+  explicit Payload(std::byte* data);
   /// Writes all but the keys and their values.
-  Parcel(std::byte* data, const Header& header, std::span<const Entry> entries,
+  Payload(std::byte* data, const Header& header, std::span<const Entry> entries,
          std::string_view text);
   static std::size_t bytes_for(std::span<const Entry> entries, std::size_t text_bytes);
 
@@ -51,7 +51,7 @@ class Parcel {
   [[nodiscard]] bool is_idle() const { return header().command == Command::Idle; }
   [[nodiscard]] std::span<const Entry> entries() const;
   [[nodiscard]] std::string_view text() const;
-  /// An idle parcel has none, for any entry.
+  /// An idle payload has none, for any entry.
   [[nodiscard]] std::span<std::int64_t> keys(std::size_t entry) const;
   template <class T>
   [[nodiscard]] T* values(std::size_t entry) const {
@@ -75,11 +75,11 @@ struct Message {
   std::optional<ErrorCode> error{};
 };
 
-/// A command that has not been sent. Its parcels are ready for their keys and values.
+/// A command that has not been sent. Its payloads are ready for their keys and values.
 struct Outbox {
   Tensor buffer;
   std::vector<std::int64_t> splits;
-  std::vector<Parcel> parcels;
+  std::vector<Payload> payloads;
 };
 
 /// A command that all ranks agree on.
@@ -87,21 +87,21 @@ struct Inbox {
   Work work;
   std::uint64_t serial = 0;
   /// By sender.
-  std::vector<Parcel> parcels{};
+  std::vector<Payload> payloads{};
   std::vector<TablePtr> tables{};
   /// The first rank that has not joined, if there is one.
   std::size_t leader = 0;
 
-  [[nodiscard]] const Parcel& lead() const { return parcels[leader]; }
+  [[nodiscard]] const Payload& lead() const { return payloads[leader]; }
   /// What the first rank that knows says, or 1.
   [[nodiscard]] double factor(std::size_t entry) const;
 };
 
 Entry entry_for(const TableState& table, bool flag = false);
 
-class Messenger {
+class CommandExchange {
  public:
-  explicit Messenger(Engine engine) : engine_(std::move(engine)) {}
+  explicit CommandExchange(Engine engine) : engine_(std::move(engine)) {}
 
   [[nodiscard]] const Engine& engine() const { return engine_; }
   void enter(const TablePtr& table);
@@ -114,7 +114,7 @@ class Messenger {
   /// Throws on all ranks if they disagree, or one has sent an error.
   void receive(Inbox& inbox) const;
   /// Of one that has come: whether receive() would find no error, and all ranks agreed.
-  [[nodiscard]] bool is_sound(Inbox inbox) const;
+  [[nodiscard]] bool is_valid(Inbox inbox) const;
   Inbox exchange(Outbox outbox);
   Inbox exchange(const Message& message) { return exchange(prepare(message)); }
 
@@ -131,7 +131,7 @@ class Messenger {
   /// Throws the same on all ranks.
   void unpack(Inbox& inbox) const;
   void require_agreement(const Inbox& inbox) const;
-  [[nodiscard]] std::string describe(const Parcel& parcel) const;
+  [[nodiscard]] std::string describe(const Payload& payload) const;
 
   Engine engine_;
   std::uint64_t commands_ = 0;

@@ -7,7 +7,7 @@ using namespace detail;
 
 const TablePtr& ContextState::own(const Table& table) const {
   const TablePtr& state = Access::state(table);
-  if (messenger.find(state->id()) != state) {
+  if (commands.find(state->id()) != state) {
     refuse("table '{}' is from before a shutdown(): save it before, and load a new one",
            state->name());
   }
@@ -28,13 +28,13 @@ Table Context::create(TableOptions options) const {
   state_->planner.add(options);
   auto table =
       std::make_shared<TableState>(std::move(options), id, state_->engine(), state_->mutex);
-  state_->messenger.enter(table);
+  state_->commands.enter(table);
   return Access::handle<Table>(std::move(table));
 }
 
 Table Context::find(std::uint64_t id) const {
   const auto lock = state_->lock();
-  TablePtr table = state_->messenger.find(id);
+  TablePtr table = state_->commands.find(id);
   if (!table) refuse("the table has been deleted, or is from before a shutdown()");
   return Access::handle<Table>(std::move(table));
 }
@@ -55,11 +55,11 @@ std::string Context::plan(const std::vector<Table>& tables) const {
 void Context::serve(const Shards& shards) const {
   const auto lock = state_->lock();
   while (true) {
-    Inbox inbox = state_->messenger.send(state_->messenger.prepare({}));
+    Inbox inbox = state_->commands.send(state_->commands.prepare({}));
     await(inbox.work);
     // What the others have done wrong is theirs to catch. If they end over it, the next wait fails.
-    if (!state_->messenger.is_sound(inbox)) continue;
-    state_->messenger.receive(inbox);
+    if (!state_->commands.is_valid(inbox)) continue;
+    state_->commands.receive(inbox);
     for (const TablePtr& table : inbox.tables) {
       const bool can_reach =
           shards.read && shards.add_gradient && shards.squared_norm && shards.step;

@@ -10,9 +10,9 @@
 namespace roundel::sparse::detail {
 
 struct ContextState {
-  explicit ContextState(const Engine& engine) : messenger(engine), planner(engine.size()) {}
+  explicit ContextState(const Engine& engine) : commands(engine), planner(engine.size()) {}
 
-  [[nodiscard]] const Engine& engine() const { return messenger.engine(); }
+  [[nodiscard]] const Engine& engine() const { return commands.engine(); }
   /// It is held while waiting too, which keeps the commands in one order.
   [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() const {
     return std::unique_lock(*mutex);
@@ -22,7 +22,7 @@ struct ContextState {
 
   /// Recursive, since callbacks may ask their tables.
   std::shared_ptr<std::recursive_mutex> mutex = std::make_shared<std::recursive_mutex>();
-  Messenger messenger;
+  CommandExchange commands;
   Planner planner;
   /// How many tables have had each name.
   std::map<std::string, std::uint64_t> names;

@@ -12,9 +12,9 @@ constexpr std::int64_t kSweepsInALifetime = 8;
 constexpr std::int64_t kCandidatesPerRow = 8;
 
 /// The lowest goes first. No two keys have the same.
-using Standing = std::array<std::uint64_t, 3>;
+using EvictionPriority = std::array<std::uint64_t, 3>;
 
-Standing standing_of(const Record& record, Retention::Eviction eviction) {
+EvictionPriority priority_of(const Record& record, Retention::Eviction eviction) {
   const auto seen = static_cast<std::uint64_t>(record.last_seen);
   const auto count = static_cast<std::uint64_t>(record.sightings);
   const std::uint64_t lot = scramble(static_cast<std::uint64_t>(record.key));
@@ -22,33 +22,33 @@ Standing standing_of(const Record& record, Retention::Eviction eviction) {
   return {count, seen, lot};
 }
 
-class Census {
+class GlobalSum {
  public:
-  Census(const Messenger& messenger, const TableState& table)
-      : messenger_(messenger), counts_(table.owners().counts()) {}
+  GlobalSum(const CommandExchange& commands, const TableState& table)
+      : commands_(commands), counts_(table.owners().counts()) {}
 
   std::int64_t operator()(std::int64_t own) const {
     double total = counts_ ? static_cast<double>(own) : 0;
-    messenger_.add_up({&total, 1});
+    commands_.add_up({&total, 1});
     return static_cast<std::int64_t>(total);
   }
 
  private:
-  const Messenger& messenger_;
+  const CommandExchange& commands_;
   bool counts_;
 };
 
 /// The standing that `count` keys of all ranks lie below, found bit by bit.
-Standing cut_off(const Census& total, const KeyIndex& keys, Retention::Eviction eviction,
+EvictionPriority cut_off(const GlobalSum& total, const KeyIndex& keys, Retention::Eviction eviction,
                  std::int64_t count) {
-  std::vector<Standing> lowest;
+  std::vector<EvictionPriority> lowest;
   lowest.reserve(keys.size());
-  for (const Record& record : keys.records()) lowest.push_back(standing_of(record, eviction));
+  for (const Record& record : keys.records()) lowest.push_back(priority_of(record, eviction));
   const auto end = lowest.begin() + std::min(count + 1, keys.size());
   std::nth_element(lowest.begin(), end, lowest.end());
   std::sort(lowest.begin(), end);
 
-  Standing cut{};
+  EvictionPriority cut{};
   for (std::uint64_t& word : cut) {
     for (std::uint64_t bit = std::uint64_t{1} << 63; bit != 0; bit >>= 1) {
       word |= bit;
@@ -60,26 +60,26 @@ Standing cut_off(const Census& total, const KeyIndex& keys, Retention::Eviction 
   return cut;
 }
 
-void trim(const Census& total, TableState& table, const KeyIndex& keys, std::int64_t capacity,
+void trim(const GlobalSum& total, TableState& table, const KeyIndex& keys, std::int64_t capacity,
           decltype(&TableState::erase_residents_if) erase_if) {
   if (total(keys.size()) <= capacity) return;
   table.sweep_expired_keys();
   const std::int64_t excess = total(keys.size()) - capacity;
   if (excess <= 0) return;
   const Retention::Eviction eviction = table.options().retention.eviction;
-  const Standing cut = cut_off(total, keys, eviction, excess + capacity / kEvictedShare);
-  (table.*erase_if)([&](const Record& record) { return standing_of(record, eviction) < cut; });
+  const EvictionPriority cut = cut_off(total, keys, eviction, excess + capacity / kEvictedShare);
+  (table.*erase_if)([&](const Record& record) { return priority_of(record, eviction) < cut; });
 }
 
 }  // namespace
 
-void evict(const Messenger& messenger, TableState& table) {
+void evict(const CommandExchange& commands, TableState& table) {
   const Retention& retention = table.options().retention;
   if (table.steps % (retention.expire_after / kSweepsInALifetime + 1) == 0) {
     table.sweep_expired_keys();
   }
   if (retention.capacity == 0) return;
-  const Census total(messenger, table);
+  const GlobalSum total(commands, table);
   trim(total, table, table.residents(), retention.capacity, &TableState::erase_residents_if);
   if (retention.admit_after == 1) return;
   const std::int64_t most = std::min(retention.capacity, INT64_MAX / kCandidatesPerRow);

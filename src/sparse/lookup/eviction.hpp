@@ -5,6 +5,6 @@
 namespace roundel::sparse::detail {
 
 /// All ranks call it after a step. The same keys go, wherever they lie.
-void evict(const Messenger& messenger, TableState& table);
+void evict(const CommandExchange& commands, TableState& table);
 
 }  // namespace roundel::sparse::detail

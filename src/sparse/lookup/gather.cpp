@@ -47,10 +47,10 @@ Rows Context::gather(const Table& table, const Tensor& shard) const {
     rows = own->is_external() ? copy_of(*own, shard) : table.local_rows();
     return std::string();
   };
-  state_->messenger.together(Command::Gather, read, {own});
+  state_->commands.together(Command::Gather, read, {own});
   if (own->owners().is_replicated()) return rows;
   const Work work = state_->engine().grouped_allgather(
-      {std::move(rows.keys), std::move(rows.values)}, {}, {Messenger::name_for("gather")});
+      {std::move(rows.keys), std::move(rows.values)}, {}, {CommandExchange::name_for("gather")});
   await(work);
   return sorted(work.wait_all()[0], work.wait_all()[1], own->width());
 }

@@ -44,16 +44,16 @@ Outbox pack_ids(const LookupState& lookup, Compression compression) {
       message.entries[rank].push_back(entry);
     }
   }
-  Outbox outbox = lookup.context->messenger.prepare(message);
+  Outbox outbox = lookup.context->commands.prepare(message);
   for (std::size_t index = 0; const auto& request : lookup.requests) {
     const Routes& routes = *request.routes;
     const auto sightings = request.counts_keys ? routes.sightings() : std::vector<std::int64_t>();
-    for (int rank = 0; const Parcel& parcel : outbox.parcels) {
+    for (int rank = 0; const Payload& payload : outbox.payloads) {
       const int owner = owner_for(request, rank++);
-      std::ranges::copy(routes.keys_for(owner), parcel.keys(index).begin());
+      std::ranges::copy(routes.keys_for(owner), payload.keys(index).begin());
       if (!request.counts_keys) continue;
       std::copy_n(sightings.data() + routes.first_for(owner), routes.keys_for(owner).size(),
-                  parcel.values<std::int64_t>(index));
+                  payload.values<std::int64_t>(index));
     }
     ++index;
   }
@@ -61,7 +61,7 @@ Outbox pack_ids(const LookupState& lookup, Compression compression) {
 }
 
 /// Points each request at its rows. This rank's own are read where they lie, unless `copies_own`.
-void fetch_rows(LookupState& lookup, const Supply& supply, bool copies_own) {
+void fetch_rows(LookupState& lookup, const LookupServer& server, bool copies_own) {
   const Engine& engine = lookup.context->engine();
   const auto arrives = [&](int rank) { return copies_own || rank != engine.rank(); };
   std::size_t expected = 0;
@@ -70,14 +70,14 @@ void fetch_rows(LookupState& lookup, const Supply& supply, bool copies_own) {
     const std::size_t own = copies_own ? 0 : request.routes->keys_for(engine.rank()).size();
     expected += (request.routes->size() - own) * request.table->width();
   }
-  lookup.received = supply.exchange_rows(engine, expected, copies_own);
+  lookup.received = server.exchange_rows(engine, expected, copies_own);
   const auto* next = static_cast<const float*>(lookup.received.data);
   for (int rank = 0; rank < engine.size(); ++rank) {
     for (std::size_t index = 0; auto& request : lookup.requests) {
       const std::size_t width = request.table->width();
       for (const std::int64_t key : request.routes->keys_for(rank)) {
         request.rows.push_back(arrives(rank) ? std::exchange(next, next + width)
-                                             : supply.row(index, key));
+                                             : server.row(index, key));
       }
       ++index;
     }
@@ -95,10 +95,10 @@ Lookup Context::lookup(const std::vector<Feature>& features, Compression rows_tr
     route(*lookup, features);
     outbox = pack_ids(*lookup, rows_travel_as);
   } catch (const Error& error) {
-    outbox = state_->messenger.prepare({Command::Lookup, 0, {{}}, error.what(), error.code()});
+    outbox = state_->commands.prepare({Command::Lookup, 0, {{}}, error.what(), error.code()});
   }
-  lookup->supply.emplace(state_->messenger.exchange(std::move(outbox)));
-  lookup->serial = lookup->supply->inbox().serial;
+  lookup->server.emplace(state_->commands.exchange(std::move(outbox)));
+  lookup->serial = lookup->server->inbox().serial;
   return Access::handle<Lookup>(std::move(lookup));
 }
 
@@ -112,19 +112,19 @@ std::vector<Table> Lookup::tables() const {
 
 std::vector<Tensor> Lookup::wanted() const {
   const auto lock = state_->context->lock();
-  if (!state_->supply) refuse("this lookup has finished");
-  return state_->supply->wanted();
+  if (!state_->server) refuse("this lookup has finished");
+  return state_->server->wanted();
 }
 
 std::vector<Tensor> Lookup::finish(const std::vector<Tensor>& external_rows) const {
   const auto lock = state_->context->lock();
-  if (!state_->supply) refuse("this lookup has finished");
-  state_->supply->take_external_rows(external_rows);
-  const Supply supply = *std::exchange(state_->supply, std::nullopt);
+  if (!state_->server) refuse("this lookup has finished");
+  state_->server->take_external_rows(external_rows);
+  const LookupServer server = *std::exchange(state_->server, std::nullopt);
   const bool is_weighted = std::ranges::any_of(
       state_->outputs, [](const auto& output) { return output.bags.is_weighted(); });
   // Compression must round a row alike whoever owns it.
-  fetch_rows(*state_, supply, is_weighted || supply.inbox().lead().header().detail != 0);
+  fetch_rows(*state_, server, is_weighted || server.inbox().lead().header().detail != 0);
 
   std::size_t floats = 0;
   for (const auto& output : state_->outputs) floats += output.bags.output_size();

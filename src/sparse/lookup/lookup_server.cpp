@@ -12,7 +12,7 @@ Tensor exchange(const Engine& engine, Tensor rows, std::vector<std::int64_t> spl
                 std::size_t expected) {
   Tensor received = engine.empty({static_cast<std::int64_t>(expected)}, rows.dtype);
   await(
-      engine.alltoall(std::move(rows), received, {Messenger::name_for("rows"), std::move(splits)}));
+      engine.alltoall(std::move(rows), received, {CommandExchange::name_for("rows"), std::move(splits)}));
   return received;
 }
 
@@ -20,7 +20,7 @@ std::byte* bytes_of(const Tensor& tensor) { return static_cast<std::byte*>(tenso
 
 }  // namespace
 
-Supply::Supply(Inbox inbox) : inbox_(std::move(inbox)), externals_(inbox_.tables.size()) {
+LookupServer::LookupServer(Inbox inbox) : inbox_(std::move(inbox)), externals_(inbox_.tables.size()) {
   for (std::size_t index = 0; index < inbox_.tables.size(); ++index) {
     const TableState& table = *inbox_.tables[index];
     if (inbox_.lead().entries()[index].flag != 0) count_sightings(index);
@@ -36,21 +36,21 @@ Supply::Supply(Inbox inbox) : inbox_(std::move(inbox)), externals_(inbox_.tables
   }
 }
 
-void Supply::count_sightings(std::size_t table) const {
-  for (const Parcel& parcel : inbox_.parcels) {
-    const std::int64_t* sightings = parcel.values<std::int64_t>(table);
-    for (const std::int64_t key : parcel.keys(table))
+void LookupServer::count_sightings(std::size_t table) const {
+  for (const Payload& payload : inbox_.payloads) {
+    const std::int64_t* sightings = payload.values<std::int64_t>(table);
+    for (const std::int64_t key : payload.keys(table))
       inbox_.tables[table]->sight(key, *sightings++);
   }
 }
 
-std::span<const std::int64_t> Supply::asked_by(int rank, std::size_t table) const {
+std::span<const std::int64_t> LookupServer::asked_by(int rank, std::size_t table) const {
   const Owners& owners = inbox_.tables[table]->owners();
   if (owners.is_replicated() && rank != owners.rank()) return {};
-  return inbox_.parcels[rank].keys(table);
+  return inbox_.payloads[rank].keys(table);
 }
 
-std::vector<Tensor> Supply::wanted() const {
+std::vector<Tensor> LookupServer::wanted() const {
   std::vector<Tensor> positions;
   for (std::size_t index = 0; index < externals_.size(); ++index) {
     if (inbox_.tables[index]->is_external())
@@ -59,7 +59,7 @@ std::vector<Tensor> Supply::wanted() const {
   return positions;
 }
 
-void Supply::take_external_rows(const std::vector<Tensor>& rows) {
+void LookupServer::take_external_rows(const std::vector<Tensor>& rows) {
   auto next = rows.begin();
   for (std::size_t index = 0; index < externals_.size(); ++index) {
     const TableState& table = *inbox_.tables[index];
@@ -71,7 +71,7 @@ void Supply::take_external_rows(const std::vector<Tensor>& rows) {
   }
 }
 
-const float* Supply::row(std::size_t table, std::int64_t key) const {
+const float* LookupServer::row(std::size_t table, std::int64_t key) const {
   const TableState& state = *inbox_.tables[table];
   if (state.is_external()) {
     return externals_[table].rows + externals_[table].index_of_key.at(key) * state.width();
@@ -80,7 +80,7 @@ const float* Supply::row(std::size_t table, std::int64_t key) const {
   return slot < 0 ? state.zeros() : state.row(0, slot);
 }
 
-Tensor Supply::exchange_rows(const Engine& engine, std::size_t expected, bool to_self) const {
+Tensor LookupServer::exchange_rows(const Engine& engine, std::size_t expected, bool to_self) const {
   const auto for_each_request = [&](auto visit) {
     for (int rank = 0; rank < engine.size(); ++rank) {
       for (std::size_t table = 0; table < inbox_.tables.size(); ++table) {
@@ -116,15 +116,15 @@ Tensor Supply::exchange_rows(const Engine& engine, std::size_t expected, bool to
 }
 
 void serve_lookup(ContextState& context, Inbox inbox, const Shards& shards) {
-  Supply supply(std::move(inbox));
-  std::vector<Tensor> rows = supply.wanted();
-  for (auto next = rows.begin(); const TablePtr& table : supply.inbox().tables) {
+  LookupServer server(std::move(inbox));
+  std::vector<Tensor> rows = server.wanted();
+  for (auto next = rows.begin(); const TablePtr& table : server.inbox().tables) {
     if (!table->is_external()) continue;
     *next = shards.read(Access::handle<Table>(table), *next);
     ++next;
   }
-  supply.take_external_rows(rows);
-  std::ignore = supply.exchange_rows(context.engine(), 0, false);
+  server.take_external_rows(rows);
+  std::ignore = server.exchange_rows(context.engine(), 0, false);
 }
 
 }  // namespace roundel::sparse::detail

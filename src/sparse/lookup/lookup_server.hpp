@@ -5,10 +5,10 @@
 namespace roundel::sparse::detail {
 
 /// The owner's side of a lookup.
-class Supply {
+class LookupServer {
  public:
   /// Counts and inserts the keys of dynamic tables.
-  explicit Supply(Inbox inbox);
+  explicit LookupServer(Inbox inbox);
 
   [[nodiscard]] const Inbox& inbox() const { return inbox_; }
   /// For each external table, the positions that any rank has asked for.

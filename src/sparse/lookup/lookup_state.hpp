@@ -28,7 +28,7 @@ struct LookupState {
   std::vector<Output> outputs{};
   std::uint64_t serial = 0;
   /// Until finish().
-  std::optional<Supply> supply{};
+  std::optional<LookupServer> server{};
   /// What `rows` point into.
   Tensor received{};
 };

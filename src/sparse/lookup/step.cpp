@@ -19,7 +19,7 @@ std::vector<double> measure(const ContextState& context, const Inbox& inbox,
                                             : table->gradient.squared_norm();
     squares.push_back(table->owners().counts() ? own : 0);
   }
-  context.messenger.add_up(squares);
+  context.commands.add_up(squares);
   return squares;
 }
 
@@ -41,9 +41,9 @@ std::vector<Step> agreed_steps(const Inbox& inbox) {
     const Entry& lead = inbox.lead().entries()[index];
     const Step& step = steps.emplace_back(
         Step{Access::handle<Table>(table), lead.rate, inbox.factor(index), lead.flag != 0});
-    for (std::size_t rank = 0; rank < inbox.parcels.size() && !step.skipped; ++rank) {
-      if (inbox.parcels[rank].is_idle()) continue;
-      const Entry& entry = inbox.parcels[rank].entries()[index];
+    for (std::size_t rank = 0; rank < inbox.payloads.size() && !step.skipped; ++rank) {
+      if (inbox.payloads[rank].is_idle()) continue;
+      const Entry& entry = inbox.payloads[rank].entries()[index];
       require_same(*table, "learning rate", step.rate, entry.rate, rank);
       require_same(*table, "gradient's scale", step.scale, entry.factor, rank);
     }
@@ -57,7 +57,7 @@ void take(const ContextState& context, const Step& step) {
   table.gradient.clear();
   if (step.skipped) return;
   ++table.steps;
-  evict(context.messenger, table);
+  evict(context.commands, table);
 }
 
 }  // namespace
@@ -88,7 +88,7 @@ std::vector<double> Context::squared_norms(const std::vector<Table>& tables,
     refuse("squared_norms needs a number for each external table");
   }
   auto next = external.begin();
-  return measure(*state_, state_->messenger.exchange(message),
+  return measure(*state_, state_->commands.exchange(message),
                  [&](const Table&) { return *next++; });
 }
 
@@ -107,7 +107,7 @@ void Context::step(const std::vector<Step>& steps) const {
     entry.rate = step.rate;
     entry.factor = step.scale;
   }
-  for (const Step& step : agreed_steps(state_->messenger.exchange(message))) take(*state_, step);
+  for (const Step& step : agreed_steps(state_->commands.exchange(message))) take(*state_, step);
 }
 
 }  // namespace roundel::sparse

@@ -70,7 +70,7 @@ class MpiNetwork final : public Network {
   MpiNetwork& operator=(const MpiNetwork&) = delete;
 
   ~MpiNetwork() override {
-    if (!mail_->outgoing.empty() || !mail_->incoming.empty()) keep_forever(mail_);
+    if (!queues_->outgoing.empty() || !queues_->incoming.empty()) keep_forever(queues_);
     int finalized = 0;
     MPI_Finalized(&finalized);
     if (finalized != 0) return;
@@ -91,18 +91,18 @@ class MpiNetwork final : public Network {
     return mine;
   }
 
-  Shares share(const std::shared_ptr<SharedMemory>& mine) override {
-    Shares shares;
+  Mappings share(const std::shared_ptr<SharedMemory>& mine) override {
+    Mappings mappings;
     for (const auto& address : gather(mine ? mine->address() : SharedMemory::Address{}, machine_)) {
-      const bool own = static_cast<int>(shares.memories.size()) == placement().local_rank(rank_);
-      auto& memory = shares.memories.emplace_back(own ? mine : nullptr);
+      const bool own = static_cast<int>(mappings.memories.size()) == placement().local_rank(rank_);
+      auto& memory = mappings.memories.emplace_back(own ? mine : nullptr);
       try {
         if (!own && address.size > 0) memory = SharedMemory::open(address);
       } catch (const Error& error) {
-        shares.problem = error.what();
+        mappings.problem = error.what();
       }
     }
-    return shares;
+    return mappings;
   }
 
   Transfer send(int peer, std::span<const std::byte> bytes) override {
@@ -134,45 +134,45 @@ class MpiNetwork final : public Network {
   }
 
   void post(int peer, std::string_view message) override {
-    Letter& letter = mail_->outgoing.emplace_back(Letter{peer, std::string(message)});
-    check_mpi(MPI_Isend(letter.text.data(), count_of(letter.text), MPI_BYTE, peer, kControlTag,
-                        world_, &letter.request),
+    ControlMessage& control = queues_->outgoing.emplace_back(ControlMessage{peer, std::string(message)});
+    check_mpi(MPI_Isend(control.text.data(), count_of(control.text), MPI_BYTE, peer, kControlTag,
+                        world_, &control.request),
               "MPI_Isend");
   }
 
   bool fetch(int& peer, std::string& message) override {
     flushed();
-    accept_letter();
+    accept_message();
     // One sender's letters complete in order, or wait here for their elders.
-    for (auto letter = mail_->incoming.begin(); letter != mail_->incoming.end(); ++letter) {
-      const bool has_elder = std::any_of(mail_->incoming.begin(), letter,
-                                         [&](const Letter& o) { return o.peer == letter->peer; });
-      if (has_elder || !test_mpi(letter->request)) continue;
-      peer = letter->peer;
-      message = std::move(letter->text);
-      mail_->incoming.erase(letter);
+    for (auto control = queues_->incoming.begin(); control != queues_->incoming.end(); ++control) {
+      const bool has_earlier = std::any_of(queues_->incoming.begin(), control,
+                                         [&](const ControlMessage& o) { return o.peer == control->peer; });
+      if (has_earlier || !test_mpi(control->request)) continue;
+      peer = control->peer;
+      message = std::move(control->text);
+      queues_->incoming.erase(control);
       return true;
     }
     return false;
   }
 
   bool flushed() override {
-    auto& outgoing = mail_->outgoing;
+    auto& outgoing = queues_->outgoing;
     while (!outgoing.empty() && test_mpi(outgoing.front().request)) outgoing.pop_front();
     return outgoing.empty();
   }
 
  private:
-  struct Letter {
+  struct ControlMessage {
     int peer;
     std::string text;
     MPI_Request request = MPI_REQUEST_NULL;
   };
 
   /// These containers never move their elements, which MPI points into.
-  struct Mail {
-    std::deque<Letter> outgoing;
-    std::list<Letter> incoming;
+  struct MessageQueues {
+    std::deque<ControlMessage> outgoing;
+    std::list<ControlMessage> incoming;
   };
 
   static void keep_forever(std::shared_ptr<void> memory) {
@@ -208,7 +208,7 @@ class MpiNetwork final : public Network {
     return transfer;
   }
 
-  void accept_letter() {
+  void accept_message() {
     int found = 0;
     MPI_Message handle = MPI_MESSAGE_NULL;
     MPI_Status status;
@@ -217,8 +217,8 @@ class MpiNetwork final : public Network {
     if (found == 0) return;
     int bytes = 0;
     MPI_Get_count(&status, MPI_BYTE, &bytes);
-    Letter& letter = mail_->incoming.emplace_back(Letter{status.MPI_SOURCE, std::string(bytes, 0)});
-    check_mpi(MPI_Imrecv(letter.text.data(), bytes, MPI_BYTE, &handle, &letter.request),
+    ControlMessage& control = queues_->incoming.emplace_back(ControlMessage{status.MPI_SOURCE, std::string(bytes, 0)});
+    check_mpi(MPI_Imrecv(control.text.data(), bytes, MPI_BYTE, &handle, &control.request),
               "MPI_Imrecv");
   }
 
@@ -230,7 +230,7 @@ class MpiNetwork final : public Network {
   std::vector<int> launcher_ranks_;
   std::vector<MPI_Request> requests_;
   std::vector<Transfer> spare_transfers_;
-  std::shared_ptr<Mail> mail_ = std::make_shared<Mail>();
+  std::shared_ptr<MessageQueues> queues_ = std::make_shared<MessageQueues>();
 };
 
 }  // namespace

@@ -31,7 +31,7 @@ struct Session {
   MPI_Comm exit_comm = MPI_COMM_NULL;
   /// All processes, if they have been in one job across hosts.
   MPI_Comm closing_comm = MPI_COMM_NULL;
-  Time reminder_period{};
+  Time warning_period{};
 };
 
 // Never destroyed, since exit handlers use it.
@@ -45,7 +45,7 @@ bool is_finalized() {
   return finalized != 0;
 }
 
-struct Roll {
+struct ExitSync {
   /// Some rank that is exiting, or -1.
   int exiting;
   int anyone_stays;
@@ -55,16 +55,16 @@ struct Roll {
 
 // A process that exits and one that starts an engine answer the same call, so neither waits
 // forever.
-std::optional<Roll> call_roll(bool exiting, Time timeout, int values = 0) {
+std::optional<ExitSync> sync_exit_or_init(bool exiting, Time timeout, int values = 0) {
   // MPI may write to it after a timeout.
-  static Roll roll;
+  static ExitSync state;
   int rank = 0;
   MPI_Comm_rank(session->exit_comm, &rank);
-  roll = {exiting ? rank : -1, exiting ? 0 : 1, values};
+  state = {exiting ? rank : -1, exiting ? 0 : 1, values};
   MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, &roll, 3, MPI_INT, MPI_MAX, session->exit_comm, &request),
+  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, &state, 3, MPI_INT, MPI_MAX, session->exit_comm, &request),
             "MPI_Iallreduce");
-  return await_mpi(request, timeout) ? std::optional(roll) : std::nullopt;
+  return await_mpi(request, timeout) ? std::optional(state) : std::nullopt;
 }
 
 /// Fails the job if mirrored variables differ. Gives the status to exit with.
@@ -83,7 +83,7 @@ int compare_final_values(std::vector<FinalValue> own, int most_values) {
   const std::string drift = describe_drift(all);
   if (drift.empty()) return 0;
   static_cast<void>(std::fprintf(stderr, "roundel: error: %s\n", drift.c_str()));
-  tell_supervisor(News::Deed, 0, "raised HorovodInternalError: " + drift);
+  report_status(EventType::ShutdownReason, 0, "raised HorovodInternalError: " + drift);
   return 1;
 }
 
@@ -107,7 +107,7 @@ void finish_at_exit(int status, void* /*argument*/) noexcept try {
   session->before_finalize();
   if (session->exit_comm == MPI_COMM_NULL) return;
   static_cast<void>(std::fflush(nullptr));
-  const bool supervised = tell_supervisor(News::Exiting, status & 0xff);
+  const bool supervised = report_status(EventType::Exiting, status & 0xff);
   // roundelrun gives that moment itself, and MPI_Abort would cut its reports off.
   if (supervised && (given_up || status != 0)) return;
   if (given_up) {
@@ -115,12 +115,12 @@ void finish_at_exit(int status, void* /*argument*/) noexcept try {
     // After a mere exit, Hydra would go on waiting for a stopped rank on another host.
     MPI_Abort(MPI_COMM_WORLD, status == 0 ? 1 : status);
   }
-  const Reminder reminder(session->reminder_period, "at its exit for the other ranks to exit");
+  const PeriodicWarning periodic_warning(session->warning_period, "at its exit for the other ranks to exit");
   const auto values = status == 0 ? kept_values() : std::vector<FinalValue>();
   const Time timeout = status == 0 ? Time::max() : kTimeToReport;
-  while (const auto roll = call_roll(true, timeout, static_cast<int>(values.size()))) {
-    if (roll->anyone_stays != 0) continue;
-    const int drift = compare_final_values(values, roll->most_values);
+  while (const auto state = sync_exit_or_init(true, timeout, static_cast<int>(values.size()))) {
+    if (state->anyone_stays != 0) continue;
+    const int drift = compare_final_values(values, state->most_values);
     MPI_Comm_free(&session->exit_comm);
     finalize_or_exit(status != 0 ? status : drift);
     if (status == 0 && drift != 0) _exit(drift);
@@ -162,7 +162,7 @@ void watch_for_finalize() {
   const auto on_delete = [](MPI_Comm, int, void*, void*) -> int {
     if (session->process.forked()) return MPI_SUCCESS;
     session->before_finalize();
-    tell_supervisor(News::LeftMpi);
+    report_status(EventType::LeftMpi);
     if (crosses_hosts && !given_up) prepare_to_disconnect();
     return MPI_SUCCESS;
   };
@@ -226,7 +226,7 @@ bool mpi_is_running() {
   return running != 0;
 }
 
-void start_mpi(void (*before_finalize)(), Time reminder_period) {
+void start_mpi(void (*before_finalize)(), Time warning_period) {
   if (is_finalized()) fail(ErrorCode::System, "MPI has been finalized, and cannot start again");
   if (session != nullptr && session->process.forked()) {
     refuse("Roundel cannot start in a process that was forked from a rank");
@@ -234,7 +234,7 @@ void start_mpi(void (*before_finalize)(), Time reminder_period) {
   if (session == nullptr) {
     MPI_Comm exit_comm = MPI_COMM_NULL;
     if (!mpi_is_running()) {
-      tell_supervisor(News::StartingMpi);
+      report_status(EventType::StartingMpi);
       int level = 0;
       check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
       MPI_Request request = MPI_REQUEST_NULL;
@@ -249,15 +249,15 @@ void start_mpi(void (*before_finalize)(), Time reminder_period) {
     watch_for_finalize();
     on_exit(finish_at_exit, nullptr);
   }
-  session->reminder_period = reminder_period;
-  tell_supervisor(News::InMpi);
+  session->warning_period = warning_period;
+  report_status(EventType::InMpi);
   check_launcher();
 }
 
 void require_all_processes() {
   if (session->exit_comm == MPI_COMM_NULL) return;
-  if (const int rank = call_roll(false, Time::max()).value().exiting; rank >= 0) {
-    tell_supervisor(News::CutShort, rank);
+  if (const int rank = sync_exit_or_init(false, Time::max()).value().exiting; rank >= 0) {
+    report_status(EventType::PeerFailed, rank);
     fail(ErrorCode::Shutdown, "init() cannot complete: rank {} has exited", rank);
   }
 }

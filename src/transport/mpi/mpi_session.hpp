@@ -6,8 +6,8 @@ namespace roundel::detail {
 
 /// Starts MPI unless the program has. MPI cannot start twice, so it then runs until the process
 /// exits. `before_finalize` is called before MPI ends, whoever ends it.
-/// A long wait for other ranks at exit is reported once a `reminder_period`.
-void start_mpi(void (*before_finalize)(), Time reminder_period);
+/// A long wait for other ranks at exit is reported once a `warning_period`.
+void start_mpi(void (*before_finalize)(), Time warning_period);
 
 [[nodiscard]] bool mpi_is_running();
 

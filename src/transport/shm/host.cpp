@@ -8,33 +8,33 @@
 namespace roundel::detail {
 namespace {
 
-// A rank maps the slots of its whole host, and all of them count towards its resident memory.
-std::size_t slot_size_for(const Layout& layout) {
+// A rank maps the staging buffers of its whole host, and all of them count towards its resident memory.
+std::size_t staging_size_for(const Layout& layout) {
   return std::clamp(std::bit_floor(32 * kMiB / layout.largest_host()), 128 * kKiB, 4 * kMiB);
 }
 
-bool complete(const Network::Shares& shares) {
-  return std::find(shares.memories.begin(), shares.memories.end(), nullptr) ==
-         shares.memories.end();
+bool complete(const Network::Mappings& mappings) {
+  return std::find(mappings.memories.begin(), mappings.memories.end(), nullptr) ==
+         mappings.memories.end();
 }
 
 }  // namespace
 
 Host::Host(Network& network, const Config& config, const Log& log)
-    : layout_(network.placement()), rank_(network.rank()), slot_size_(slot_size_for(layout_)) {
+    : layout_(network.placement()), rank_(network.rank()), staging_size_(staging_size_for(layout_)) {
   if (layout_.largest_host() > 1 && network.everyone(config.shared_memory) &&
       share_segments(network, log)) {
     local_rank_ = layout_.local_rank(rank_);
   } else {
     layout_ = Layout::scattered(layout_.size());
-    segments_ = {SharedMemory::create_private(sizeof(Segment) + slot_size_)};
+    segments_ = {SharedMemory::create_private(sizeof(Segment) + staging_size_)};
   }
   if (spans_hosts() && !network.everyone(network.takes_threads())) {
     fail(ErrorCode::System,
          "across hosts, or without shared memory, Roundel needs MPI_THREAD_MULTIPLE, but MPI was "
          "started with less: ask MPI_Init_thread for it, or let Roundel start MPI");
   }
-  // The time is a little old when it arrives; pulses improve on it.
+  // The time is a little old when it arrives; heartbeats improve on it.
   const Time on_rank_0(network.minimum((rank_ == 0 ? steady_time() : Time::max()).count()));
   if (local_rank_ == 0 && rank_ != 0) set_clock_offset(on_rank_0 - steady_time());
   share_arenas(network, config);
@@ -44,19 +44,19 @@ bool Host::share_segments(Network& network, const Log& log) {
   std::shared_ptr<SharedMemory> mine;
   std::string problem;
   try {
-    mine = SharedMemory::create("roundel-slots", sizeof(Segment) + slot_size_);
+    mine = SharedMemory::create("roundel-slots", sizeof(Segment) + staging_size_);
     mine->commit(0, mine->size());
   } catch (const Error& error) {
     mine = nullptr;
     problem = error.what();
   }
-  Network::Shares shares = network.share(mine);
-  if (problem.empty()) problem = shares.problem;
+  Network::Mappings mappings = network.share(mine);
+  if (problem.empty()) problem = mappings.problem;
   if (!problem.empty()) {
     log.warning(problem + "; MPI will carry all data, which is slower than shared memory");
   }
-  const bool usable = network.everyone(complete(shares));
-  segments_ = std::move(shares.memories);
+  const bool usable = network.everyone(complete(mappings));
+  segments_ = std::move(mappings.memories);
   return usable;
 }
 
@@ -73,10 +73,10 @@ void Host::share_arenas(Network& network, const Config& config) {
   if (layout_.largest_host() == 1) {
     arenas_ = {mine};
   } else {
-    Network::Shares shares = network.share(mine);
-    if (arena_problem_.empty()) arena_problem_ = shares.problem;
-    if (!network.everyone(complete(shares))) mine = nullptr;
-    if (mine) arenas_ = std::move(shares.memories);
+    Network::Mappings mappings = network.share(mine);
+    if (arena_problem_.empty()) arena_problem_ = mappings.problem;
+    if (!network.everyone(complete(mappings))) mine = nullptr;
+    if (mine) arenas_ = std::move(mappings.memories);
   }
 
   if (mine) {

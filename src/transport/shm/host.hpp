@@ -15,7 +15,7 @@
 
 namespace roundel::detail {
 
-/// The ranks that share memory with this one: their segments, slots and arenas, by local rank.
+/// The ranks that share memory with this one: their segments, staging buffers and arenas, by local rank.
 class Host {
  public:
   /// All ranks construct theirs together. If any cannot share, each rank becomes a host of its own.
@@ -31,12 +31,12 @@ class Host {
   [[nodiscard]] Segment& segment(int local) const {
     return *reinterpret_cast<Segment*>(segments_[local]->data());
   }
-  [[nodiscard]] std::byte* slot(int local) const {
+  [[nodiscard]] std::byte* staging_buffer(int local) const {
     return segments_[local]->data() + sizeof(Segment);
   }
   /// The same on all hosts.
-  [[nodiscard]] std::size_t slot_size() const { return slot_size_; }
-  [[nodiscard]] std::shared_ptr<void> slot_owner() const { return segments_[local_rank_]; }
+  [[nodiscard]] std::size_t staging_size() const { return staging_size_; }
+  [[nodiscard]] std::shared_ptr<void> staging_owner() const { return segments_[local_rank_]; }
 
   /// Null if there is none; arena_problem() then says why, unless it was switched off.
   [[nodiscard]] const std::shared_ptr<Arena>& arena() const { return arena_; }
@@ -57,7 +57,7 @@ class Host {
   Layout layout_;
   int rank_;
   int local_rank_ = 0;
-  std::size_t slot_size_;
+  std::size_t staging_size_;
   std::vector<std::shared_ptr<SharedMemory>> segments_;
   std::vector<std::shared_ptr<SharedMemory>> arenas_;
   std::shared_ptr<Arena> arena_;

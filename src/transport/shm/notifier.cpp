@@ -11,12 +11,12 @@ namespace roundel::detail {
 
 // std::atomic::wait has no timeout, and does not reach across processes.
 
-void Doorbell::sleep(std::uint32_t ticket, std::chrono::nanoseconds timeout) {
+void Notifier::sleep(std::uint32_t epoch, std::chrono::nanoseconds timeout) {
   const auto seconds = std::chrono::floor<std::chrono::seconds>(timeout);
   const timespec span{seconds.count(), (timeout - seconds).count()};
-  syscall(SYS_futex, &word_, FUTEX_WAIT, ticket, &span, nullptr, 0);
+  syscall(SYS_futex, &word_, FUTEX_WAIT, epoch, &span, nullptr, 0);
 }
 
-void Doorbell::wake() { syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0); }
+void Notifier::wake() { syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0); }
 
 }  // namespace roundel::detail

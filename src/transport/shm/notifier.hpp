@@ -11,12 +11,12 @@ namespace roundel::detail {
 /// A sleeper arms, looks for news once more, and sleeps on its ticket. A ringer publishes the news
 /// with a sequentially consistent store, and rings. So either the sleeper sees the news or the
 /// ringer sees the mark; and while nobody sleeps, ringing costs one load.
-class Doorbell {
+class Notifier {
  public:
   [[nodiscard]] std::uint32_t arm() { return word_.fetch_or(kArmed) | kArmed; }
-  void sleep(std::uint32_t ticket, std::chrono::nanoseconds timeout);
+  void sleep(std::uint32_t epoch, std::chrono::nanoseconds timeout);
 
-  void ring() {
+  void notify() {
     std::uint32_t word = word_.load();
     // Adding one clears the mark and outdates every ticket. Whoever loses the race need do nothing.
     if ((word & kArmed) != 0 && word_.compare_exchange_strong(word, word + 1)) wake();

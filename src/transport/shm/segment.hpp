@@ -10,7 +10,7 @@
 
 namespace roundel::detail {
 
-/// The head of each rank's shared memory; its slot follows. All zeros is the initial state.
+/// The head of each rank's shared memory; its staging buffer follows. All zeros is the initial state.
 struct alignas(4096) Segment {
   /// Where one tensor of a batch lies in this rank's arena.
   struct Placement {
@@ -19,8 +19,8 @@ struct alignas(4096) Segment {
   };
   static constexpr std::size_t kMaxPlacements = 4096;
 
-  alignas(kCacheSeparation) Doorbell doorbell;
-  /// How far this rank has come; see Team::arrive().
+  alignas(kCacheSeparation) Notifier notifier;
+  /// How far this rank has come; see ActiveGroup::arrive().
   alignas(kCacheSeparation) std::atomic<std::uint64_t> mark;
   /// On a host's leader; see Host::clock_offset().
   alignas(kCacheSeparation) std::atomic<std::int64_t> clock_offset;

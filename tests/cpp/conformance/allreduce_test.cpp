@@ -155,7 +155,7 @@ TEST_P(Conformance, RoundsInRankOrderWhereverAnElementLies) {
   }
   run([&](const Engine& engine) {
     if (!engine.sums_in_order()) GTEST_SKIP() << "NCCL chooses the order";
-    // Cards fold all ranks in one go.
+    // GPUs fold all ranks in one go.
     const std::vector<int> hosts = engine.on_device() ? std::vector(engine.size(), 0) : placement;
     for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
       const RankValues values = [&](int rank, std::size_t index) {

@@ -22,20 +22,20 @@ std::int64_t setting(const char* name, std::int64_t fallback) {
 }
 
 /// Submits all before it waits for any, since other ranks have other orders.
-void run_calls(const Engine& engine, const std::vector<const RandomCall*>& calls, Dice dice) {
+void run_calls(const Engine& engine, const std::vector<const RandomCall*>& calls, Random random) {
   std::vector<std::pair<const RandomCall*, Work>> flights;
   for (const RandomCall* call : calls) {
-    if (dice.one_in(8)) std::this_thread::sleep_for(std::chrono::microseconds(dice.below(2000)));
+    if (random.one_in(8)) std::this_thread::sleep_for(std::chrono::microseconds(random.below(2000)));
     flights.emplace_back(call, call->submit(engine));
-    if (dice.one_in(8)) std::ignore = dice.one_of(flights).second.poll();
+    if (random.one_in(8)) std::ignore = random.one_of(flights).second.poll();
   }
-  dice.shuffle(flights);
+  random.shuffle(flights);
   for (const auto& [call, work] : flights) EXPECT_TRUE(call->check(work, engine.rank()));
 }
 
 std::int64_t run_round(const Engine& engine, std::uint64_t seed, std::int64_t round) {
   SCOPED_TRACE(testing::Message() << "round " << round << " of seed " << seed);
-  Dice common(scramble(seed, round));
+  Random common(scramble(seed, round));
   const int joined = common.one_in(5) ? static_cast<int>(common.below(engine.size())) : -1;
   std::vector<RandomCall> calls;
   for (auto count = 1 + common.below(40); count > 0; --count) {
@@ -44,7 +44,7 @@ std::int64_t run_round(const Engine& engine, std::uint64_t seed, std::int64_t ro
     calls.emplace_back(common, "call " + std::to_string(count) + suffix, engine.size(), joined);
   }
 
-  Dice own(scramble(scramble(seed, round), engine.rank()));
+  Random own(scramble(scramble(seed, round), engine.rank()));
   own.shuffle(calls);
   std::vector<std::vector<const RandomCall*>> shares(1 + own.below(kMostThreads));
   for (const RandomCall& call : calls) {
@@ -52,7 +52,7 @@ std::int64_t run_round(const Engine& engine, std::uint64_t seed, std::int64_t ro
   }
   std::vector<std::jthread> threads;
   for (const auto& share : std::span(shares).subspan(1)) {
-    threads.emplace_back(run_calls, std::cref(engine), share, Dice(own.below(1L << 62)));
+    threads.emplace_back(run_calls, std::cref(engine), share, Random(own.below(1L << 62)));
   }
   run_calls(engine, shares.front(), own);
   threads.clear();

@@ -11,7 +11,7 @@ namespace {
 
 using namespace std::chrono_literals;
 using stand_in::controls;
-using Cards = OnStandIn;
+using Gpus = OnStandIn;
 using Plain = const roundel::Engine&;
 
 void expect_usable(Plain engine) {
@@ -21,7 +21,7 @@ void expect_usable(Plain engine) {
   EXPECT_EQ(consume(tensor, device), Floats(1, engine.size()));
 }
 
-TEST_F(Cards, RefuseTwoRanksOnOne) {
+TEST_F(Gpus, RefuseTwoRanksOnOne) {
   run(3, [](Plain engine) {
     const Tensor tensor = produce(new_stream(engine.rank() % 2), {1});
     EXPECT_THAT(
@@ -33,7 +33,7 @@ TEST_F(Cards, RefuseTwoRanksOnOne) {
   });
 }
 
-TEST_F(Cards, RefuseATensorElsewhere) {
+TEST_F(Gpus, RefuseATensorElsewhere) {
   run(1, [](Plain engine) {
     expect_usable(engine);
     const auto refused = [&](const std::vector<Tensor>& tensors, const std::string& text) {
@@ -51,7 +51,7 @@ TEST_F(Cards, RefuseATensorElsewhere) {
   });
 }
 
-TEST_F(Cards, NameTheRanksThatUseTheHost) {
+TEST_F(Gpus, NameTheRanksThatUseTheHost) {
   run(2, [](Plain engine) {
     const Tensor tensor =
         engine.rank() == 0 ? engine.empty({1}, DType::Float32) : produce(new_stream(1), {1});
@@ -62,7 +62,7 @@ TEST_F(Cards, NameTheRanksThatUseTheHost) {
   });
 }
 
-TEST_F(Cards, GoOnAfterRunningOutOfMemory) {
+TEST_F(Gpus, GoOnAfterRunningOutOfMemory) {
   run(2, [](Plain engine) {
     const Tensor tensor = produce(new_stream(engine.rank()), Floats(1000, 1));
     const auto starved = [&](const std::string& text) {
@@ -78,10 +78,10 @@ TEST_F(Cards, GoOnAfterRunningOutOfMemory) {
   });
 }
 
-TEST_F(Cards, SayWhatIsMissing) {
-  const auto fails = [](int card, const std::string& plugin, const std::string& text) {
+TEST_F(Gpus, SayWhatIsMissing) {
+  const auto fails = [](int gpu, const std::string& plugin, const std::string& text) {
     float value = 0;
-    const Tensor tensor{&value, DType::Float32, {}, {DeviceType::Cuda, card}};
+    const Tensor tensor{&value, DType::Float32, {}, {DeviceType::Cuda, gpu}};
     run(
         1,
         [&](Plain engine) {
@@ -95,7 +95,7 @@ TEST_F(Cards, SayWhatIsMissing) {
         "choosing card 99: invalid device ordinal. Check CUDA_VISIBLE_DEVICES");
 }
 
-TEST_F(Cards, StopWhenTheNetworkFails) {
+TEST_F(Gpus, StopWhenTheNetworkFails) {
   std::latch queued(2);
   run(2, [&](Plain engine) {
     expect_usable(engine);
@@ -105,7 +105,7 @@ TEST_F(Cards, StopWhenTheNetworkFails) {
     engine.allreduce(tensor).wait();
     // A barrier of the engine's could still be open on one rank when the other breaks the network.
     queued.arrive_and_wait();
-    if (engine.rank() == 0) controls().broken_card = 1;
+    if (engine.rank() == 0) controls().broken_gpu = 1;
     // No stream hangs, and none goes on with an unfinished sum.
     EXPECT_EQ(consume(tensor, device), Floats{});
     EXPECT_THAT(
@@ -115,7 +115,7 @@ TEST_F(Cards, StopWhenTheNetworkFails) {
   });
 }
 
-TEST_F(Cards, StopWhenAPeerIsLost) {
+TEST_F(Gpus, StopWhenAPeerIsLost) {
   using Fault = FaultyNetwork::Fault;
   std::atomic<bool> cut = false;
   std::latch queued(2);
@@ -143,7 +143,7 @@ TEST_F(Cards, StopWhenAPeerIsLost) {
   });
 }
 
-TEST_F(Cards, ReportAStreamThatNeverComes) {
+TEST_F(Gpus, ReportAStreamThatNeverComes) {
   run(
       2,
       [](Plain engine) {
@@ -161,7 +161,7 @@ TEST_F(Cards, ReportAStreamThatNeverComes) {
 }
 
 // What the other tests rely on.
-TEST_F(Cards, OfTheStandInFailRanksThatCallInDifferentOrders) {
+TEST_F(Gpus, OfTheStandInFailRanksThatCallInDifferentOrders) {
   ncclUniqueId id{};
   ncclGetUniqueId(&id);
   std::atomic<int> failed = 0;

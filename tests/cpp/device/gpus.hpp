@@ -23,7 +23,7 @@ class OnStandIn : public testing::Test {
     stand_in::reset();
   }
 
-  /// Rank r's card is r. `change` may alter each rank's settings.
+  /// Rank r's GPU is r. `change` may alter each rank's settings.
   static void run(
       int ranks, const std::function<void(const roundel::Engine&)>& body,
       const std::function<void(detail::Config&)>& change = [](detail::Config&) {}) {
@@ -44,12 +44,12 @@ class OnStandIn : public testing::Test {
   int allocations_ = 0;
 };
 
-/// Makes the card current, and gives a new stream on it.
-inline Device new_stream(int card) {
+/// Makes the GPU current, and gives a new stream on it.
+inline Device new_stream(int gpu) {
   cudaStream_t stream = nullptr;
-  cudaSetDevice(card);
+  cudaSetDevice(gpu);
   cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, 0);
-  return {DeviceType::Cuda, card, stream};
+  return {DeviceType::Cuda, gpu, stream};
 }
 
 inline cudaStream_t stream_of(Device device) { return static_cast<cudaStream_t>(device.stream); }
@@ -63,7 +63,7 @@ inline Tensor produce(Device device, const Floats& values) {
   return {data, DType::Float32, {std::ssize(values)}, device, {data, cudaFree}};
 }
 
-/// Nothing if the card has failed.
+/// Nothing if the GPU has failed.
 inline Floats consume(const Tensor& tensor, Device device) {
   Floats values(byte_size(tensor) / sizeof(float));
   cudaMemcpyAsync(values.data(), tensor.data, byte_size(tensor), cudaMemcpyDeviceToHost,

@@ -148,14 +148,14 @@ TEST_F(Streams, GiveTheSameBitsWithFixedBucketsOrInOrder) {
       [](detail::Config& config) { config.reproducible = true; });
 }
 
-TEST_F(Streams, LeaveTheThreadsCardAlone) {
+TEST_F(Streams, LeaveTheThreadsGpuAlone) {
   run(1, [](Plain engine) {
     const Tensor tensor = produce(new_stream(3), {1});
     cudaSetDevice(7);
     engine.allreduce(tensor).wait();
-    int card = 0;
-    cudaGetDevice(&card);
-    EXPECT_EQ(card, 7);
+    int gpu = 0;
+    cudaGetDevice(&gpu);
+    EXPECT_EQ(gpu, 7);
   });
 }
 

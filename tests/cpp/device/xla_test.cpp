@@ -60,7 +60,7 @@ std::string call(std::string_view request, Tensor input, Tensor output) {
   return error ? error->message : "";
 }
 
-TEST(XlaOnCards, OrdersEachCollectiveInXlasStreamWithoutWaitingForIt) {
+TEST(XlaOnGpus, OrdersEachCollectiveInXlasStreamWithoutWaitingForIt) {
   const int rank = init().rank();
   const Device device = new_stream(rank);
   const std::vector<std::pair<std::string, Floats>> cases{{"allreduce", {12, 14}},
@@ -78,7 +78,7 @@ TEST(XlaOnCards, OrdersEachCollectiveInXlasStreamWithoutWaitingForIt) {
   }
 }
 
-TEST(XlaOnCards, GivesTheEnginesMessage) {
+TEST(XlaOnGpus, GivesTheEnginesMessage) {
   const int rank = init().rank();
   const Tensor tensor = produce(new_stream(rank), Floats(1 + rank));
   const std::string message = call(R"({"kind": "allreduce", "name": "loss"})", tensor, tensor);

@@ -85,7 +85,7 @@ std::string Call::heading() const {
                      static_cast<int>(type), static_cast<int>(op), peer);
 }
 
-std::string Call::letter(int rank, int size, int to) const {
+std::string Call::message(int rank, int size, int to) const {
   std::string_view bytes(static_cast<const char*>(input), input_bytes(rank, size));
   if (kind == Kind::Reducescatter)
     bytes = bytes.substr(to * output_bytes(size), output_bytes(size));

@@ -10,7 +10,7 @@
 
 namespace stand_in {
 
-/// One of NCCL's operations, as data. A letter is a heading, which both ends must agree on, and
+/// One of NCCL's operations, as data. A message is a heading, which both ends must agree on, and
 /// bytes.
 struct Call {
   enum class Kind { Allreduce, Reducescatter, Allgather, Broadcast, Send, Receive };
@@ -31,8 +31,8 @@ struct Call {
   [[nodiscard]] bool is_valid(int rank, int size) const;
 
   [[nodiscard]] std::string heading() const;
-  [[nodiscard]] std::string letter(int rank, int size, int to) const;
-  /// Writes the output from the bytes of the letters.
+  [[nodiscard]] std::string message(int rank, int size, int to) const;
+  /// Writes the output from the bytes of the messages.
   void finish(std::span<const std::string_view> received) const;
 };
 

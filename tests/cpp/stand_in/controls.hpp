@@ -1,7 +1,7 @@
 // A stand-in for CUDA and NCCL, which is stricter than they are:
 //
 // - A stream runs only as far as something demands, so what no event orders comes too late.
-// - Device memory starts as rubbish, and touching it once it is freed fails the card.
+// - Device memory starts as rubbish, and touching it once it is freed fails the GPU.
 // - NCCL's calls reach their stream only after polling, and ranks whose calls differ fail.
 // - Its sums take an order that depends on an element's place, and its Min and Max drop a NaN.
 #pragma once
@@ -14,14 +14,14 @@
 #pragma GCC visibility push(default)
 namespace stand_in {
 
-constexpr int kCards = 16;
+constexpr int kGpus = 16;
 
 struct Controls {
   /// As if the plugin had left out the waits of its own stream, or those of the program's.
   std::atomic<bool> ignores_private_waits{false};
   std::atomic<bool> ignores_program_waits{false};
-  /// The communicators of this card report a failure of the network.
-  std::atomic<int> broken_card{-1};
+  /// The communicators of this GPU report a failure of the network.
+  std::atomic<int> broken_gpu{-1};
   std::atomic<std::size_t> largest_allocation{std::size_t{1} << 40};
   /// Only this stream, which blocks while it is set, and those that wait for it stand still.
   std::atomic<cudaStream_t> held_stream{nullptr};
@@ -36,7 +36,7 @@ struct Controls {
 };
 
 Controls& controls();
-/// Clears the faults and the cards' errors, and restarts the counts of calls.
+/// Clears the faults and the GPUs' errors, and restarts the counts of calls.
 void reset();
 
 }  // namespace stand_in

@@ -10,13 +10,13 @@ namespace {
 using stand_in::Machine;
 
 template <std::size_t Capacity>
-bool may_run(const Move<Capacity>& move, int card) {
+bool may_run(const Move<Capacity>& move, int gpu) {
   ++stand_in::controls().moves;
   for (std::size_t index = 0; index < move.count; ++index) {
     const Segment& segment = move.segments[index];
-    if (!Machine::get().may_touch(card, segment.from,
+    if (!Machine::get().may_touch(gpu, segment.from,
                                   segment.elements * size_of(move.conversion.from)) ||
-        !Machine::get().may_touch(card, segment.to,
+        !Machine::get().may_touch(gpu, segment.to,
                                   segment.elements * size_of(move.conversion.to))) {
       return false;
     }
@@ -24,20 +24,20 @@ bool may_run(const Move<Capacity>& move, int card) {
   return true;
 }
 
-bool may_run(const Fold& fold, int card) {
+bool may_run(const Fold& fold, int gpu) {
   const std::size_t size = size_of(fold.dtype);
-  return Machine::get().may_touch(card, fold.from,
+  return Machine::get().may_touch(gpu, fold.from,
                                   ((fold.vectors - 1) * fold.stride + fold.elements) * size) &&
-         Machine::get().may_touch(card, fold.to, fold.elements * size);
+         Machine::get().may_touch(gpu, fold.to, fold.elements * size);
 }
 
-bool may_run(const Products& products, int card) {
-  return Machine::get().may_touch(card, products.from,
+bool may_run(const Products& products, int gpu) {
+  return Machine::get().may_touch(gpu, products.from,
                                   products.vectors * products.stride * size_of(products.dtype));
 }
 
-bool may_run(const Weigh& weigh, int card) {
-  return Machine::get().may_touch(card, weigh.weights, weigh.vectors * sizeof(double));
+bool may_run(const Weigh& weigh, int gpu) {
+  return Machine::get().may_touch(gpu, weigh.weights, weigh.vectors * sizeof(double));
 }
 
 }  // namespace
@@ -45,10 +45,10 @@ bool may_run(const Weigh& weigh, int card) {
 template <class Arguments>
 cudaError_t launch(const Arguments& arguments, unsigned blocks, cudaStream_t stream) {
   if (blocks == 0) return cudaErrorInvalidConfiguration;
-  return stand_in::enqueue(stream, [=](int card) {
+  return stand_in::enqueue(stream, [=](int gpu) {
     if constexpr (std::is_same_v<Arguments, Trap>) {
-      Machine::get().errors[card] = cudaErrorLaunchFailure;
-    } else if (may_run(arguments, card)) {
+      Machine::get().errors[gpu] = cudaErrorLaunchFailure;
+    } else if (may_run(arguments, gpu)) {
       // Backwards, since a device promises no order.
       for (unsigned block = blocks; block-- > 0;) {
         for (unsigned thread = kThreads; thread-- > 0;) run_thread(arguments, block, thread);

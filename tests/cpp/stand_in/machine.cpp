@@ -18,7 +18,7 @@ void reset() {
   Machine::get().errors = {};
   Controls& now = controls();
   now.ignores_private_waits = now.ignores_program_waits = false;
-  now.broken_card = -1;
+  now.broken_gpu = -1;
   now.largest_allocation = Controls().largest_allocation.load();
   now.held_stream = now.captured_stream = nullptr;
   now.moves = now.nccl_calls = now.synchronizations = 0;
@@ -30,19 +30,19 @@ Machine& Machine::get() {
 }
 
 Machine::Machine() : takes_host_memory_(std::getenv("STAND_IN_HOST_MEMORY") != nullptr) {
-  for (int card = 0; card < kCards; ++card) create_stream(card);
+  for (int gpu = 0; gpu < kGpus; ++gpu) create_stream(gpu);
   roundel::detail::start_without_signals("stand-in", [this] { run(); }).detach();
 }
 
-Stream& Machine::create_stream(int card) {
+Stream& Machine::create_stream(int gpu) {
   Stream& stream = streams_.emplace_back();
-  stream.card = card;
+  stream.gpu = gpu;
   stream.id = streams_.size();
   return stream;
 }
 
-Stream& Machine::stream_of(cudaStream_t handle, int card) {
-  return handle == nullptr ? streams_[card] : *reinterpret_cast<Stream*>(handle);
+Stream& Machine::stream_of(cudaStream_t handle, int gpu) {
+  return handle == nullptr ? streams_[gpu] : *reinterpret_cast<Stream*>(handle);
 }
 
 bool Machine::demand(Stream& stream, std::uint64_t steps) {
@@ -61,7 +61,7 @@ void Machine::synchronize(Stream& stream, std::unique_lock<std::mutex>& lock) {
 
 bool Machine::step(Stream& stream) {
   if (stream.done == stream.wanted) return false;
-  if (errors[stream.card] == cudaSuccess) {
+  if (errors[stream.gpu] == cudaSuccess) {
     if (controls().held_stream == reinterpret_cast<cudaStream_t>(&stream)) return false;
     if (!stream.steps.front()()) return false;
   }
@@ -88,12 +88,12 @@ void Machine::run() {
   }
 }
 
-void* Machine::allocate(int card, std::size_t bytes) {
+void* Machine::allocate(int gpu, std::size_t bytes) {
   if (bytes > controls().largest_allocation) return nullptr;
   void* data = nullptr;
   if (posix_memalign(&data, 256, bytes) != 0) return nullptr;
   std::memset(data, 0x7b, bytes);
-  allocations_[static_cast<std::byte*>(data)] = {card, bytes};
+  allocations_[static_cast<std::byte*>(data)] = {gpu, bytes};
   ++controls().allocations;
   return data;
 }
@@ -107,14 +107,14 @@ void Machine::free(void* data) {
   --controls().allocations;
 }
 
-bool Machine::may_touch(int card, const void* data, std::size_t bytes) {
+bool Machine::may_touch(int gpu, const void* data, std::size_t bytes) {
   if (bytes == 0 || takes_host_memory_) return true;
   const auto* first = static_cast<const std::byte*>(data);
   if (auto after = allocations_.upper_bound(first); after != allocations_.begin()) {
     const auto& [start, allocation] = *--after;
-    if (allocation.card == card && first + bytes <= start + allocation.bytes) return true;
+    if (allocation.gpu == gpu && first + bytes <= start + allocation.bytes) return true;
   }
-  errors[card] = cudaErrorIllegalAddress;
+  errors[gpu] = cudaErrorIllegalAddress;
   return false;
 }
 

@@ -17,7 +17,7 @@ namespace stand_in {
 using Step = std::function<bool()>;
 
 struct Stream {
-  int card = 0;
+  int gpu = 0;
   unsigned long long id = 0;
   bool is_private = false;
   std::deque<Step> steps;
@@ -33,24 +33,24 @@ class Machine {
   static Machine& get();
 
   std::mutex mutex;
-  /// Once set, an error stays, and the card's streams drop their steps.
-  std::array<cudaError_t, kCards> errors{};
+  /// Once set, an error stays, and the GPU's streams drop their steps.
+  std::array<cudaError_t, kGpus> errors{};
 
-  Stream& create_stream(int card);
-  /// Null is the card's default stream.
-  Stream& stream_of(cudaStream_t handle, int card);
+  Stream& create_stream(int gpu);
+  /// Null is the GPU's default stream.
+  Stream& stream_of(cudaStream_t handle, int gpu);
   /// Gives whether the stream has come that far.
   bool demand(Stream& stream, std::uint64_t steps);
   void synchronize(Stream& stream, std::unique_lock<std::mutex>& lock);
 
-  void* allocate(int card, std::size_t bytes);
+  void* allocate(int gpu, std::size_t bytes);
   void free(void* data);
-  /// Fails the card unless the bytes lie in one of its allocations.
-  bool may_touch(int card, const void* data, std::size_t bytes);
+  /// Fails the GPU unless the bytes lie in one of its allocations.
+  bool may_touch(int gpu, const void* data, std::size_t bytes);
 
  private:
   struct Allocation {
-    int card;
+    int gpu;
     std::size_t bytes;
   };
 
@@ -64,12 +64,12 @@ class Machine {
   std::deque<Stream> streams_;
   std::vector<Stream*> running_;
   std::map<const std::byte*, Allocation> allocations_;
-  /// For frameworks' tensors that pose as the card's.
+  /// For frameworks' tensors that pose as the GPU's.
   bool takes_host_memory_;
 };
 
-int current_card();
+int current_gpu();
 /// Adds a step that never blocks. It takes the lock.
-cudaError_t enqueue(cudaStream_t handle, std::function<void(int card)> work);
+cudaError_t enqueue(cudaStream_t handle, std::function<void(int gpu)> work);
 
 }  // namespace stand_in

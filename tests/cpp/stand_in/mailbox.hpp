@@ -8,14 +8,14 @@
 
 namespace stand_in {
 
-/// Letters between the ranks of a communicator, as files, so that the ranks may be processes. Those
+/// Messages between the ranks of a communicator, as files, so that the ranks may be processes. Those
 /// of one pair and one channel keep their order.
-class Mail {
+class Mailbox {
  public:
-  Mail(std::filesystem::path folder, int rank) : folder_(std::move(folder)), rank_(rank) {}
+  Mailbox(std::filesystem::path folder, int rank) : folder_(std::move(folder)), rank_(rank) {}
 
-  /// The file is there until the letter has been taken.
-  std::filesystem::path send(int peer, char channel, const std::string& letter);
+  /// The file is there until the message has been taken.
+  std::filesystem::path send(int peer, char channel, const std::string& message);
   std::optional<std::string> take(int peer, char channel);
 
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }

@@ -11,16 +11,16 @@
 namespace stand_in {
 namespace {
 
-constexpr char kMeeting = 'm';
+constexpr char kRendezvous = 'm';
 constexpr char kCollective = 'c';
 constexpr char kPair = 'p';
 
 struct Communicator {
-  Mail mail;
+  Mailbox mailbox;
   int rank;
   int size;
   bool blocks;
-  int card = current_card();
+  int gpu = current_gpu();
   ncclResult_t error = ncclSuccess;
   bool aborted = false;
   bool finalized = false;
@@ -37,18 +37,18 @@ class Kernel {
 
   bool operator()() {
     if (comm_->aborted) return true;
-    if (comm_->error != ncclSuccess || controls().broken_card == comm_->card || !may_touch())
+    if (comm_->error != ncclSuccess || controls().broken_gpu == comm_->gpu || !may_touch())
       return false;
     if (!std::exchange(has_sent_, true)) send();
-    while (letters_.size() < due_.size()) {
-      const auto [call, peer] = due_[letters_.size()];
-      std::optional<std::string> letter = comm_->mail.take(peer, channel_of(calls_[call]));
-      if (!letter) return false;
-      if (!letter->starts_with(calls_[call].heading())) {
+    while (messages_.size() < due_.size()) {
+      const auto [call, peer] = due_[messages_.size()];
+      std::optional<std::string> message = comm_->mailbox.take(peer, channel_of(calls_[call]));
+      if (!message) return false;
+      if (!message->starts_with(calls_[call].heading())) {
         comm_->error = ncclInvalidUsage;
         return false;
       }
-      letters_.push_back(std::move(*letter));
+      messages_.push_back(std::move(*message));
     }
     std::erase_if(sent_, [](const auto& path) { return !std::filesystem::exists(path); });
     if (!sent_.empty()) return false;
@@ -61,9 +61,9 @@ class Kernel {
 
   [[nodiscard]] bool may_touch() const {
     return std::all_of(calls_.begin(), calls_.end(), [&](const Call& call) {
-      return Machine::get().may_touch(comm_->card, call.input,
+      return Machine::get().may_touch(comm_->gpu, call.input,
                                       call.input_bytes(comm_->rank, comm_->size)) &&
-             Machine::get().may_touch(comm_->card, call.output, call.output_bytes(comm_->size));
+             Machine::get().may_touch(comm_->gpu, call.output, call.output_bytes(comm_->size));
     });
   }
 
@@ -74,7 +74,7 @@ class Kernel {
         if (call.kind != Call::Kind::Send) due_.emplace_back(index, peer);
         if (call.kind == Call::Kind::Receive) continue;
         sent_.push_back(
-            comm_->mail.send(peer, channel_of(call), call.letter(comm_->rank, comm_->size, peer)));
+            comm_->mailbox.send(peer, channel_of(call), call.message(comm_->rank, comm_->size, peer)));
       }
       ++index;
     }
@@ -84,7 +84,7 @@ class Kernel {
     std::vector<std::vector<std::string_view>> received(calls_.size());
     for (std::size_t index = 0; const auto& [call, peer] : due_)
       received[call].push_back(
-          std::string_view(letters_[index++]).substr(calls_[call].heading().size()));
+          std::string_view(messages_[index++]).substr(calls_[call].heading().size()));
     for (std::size_t index = 0; const Call& call : calls_) call.finish(received[index++]);
   }
 
@@ -92,9 +92,9 @@ class Kernel {
   std::vector<Call> calls_;
   bool has_sent_ = false;
   std::vector<std::filesystem::path> sent_;
-  /// The call and the sender of each letter that is to come.
+  /// The call and the sender of each message that is to come.
   std::vector<std::pair<std::size_t, int>> due_;
-  std::vector<std::string> letters_;
+  std::vector<std::string> messages_;
 };
 
 struct Group {
@@ -121,14 +121,14 @@ ncclResult_t add(const Call& call, ncclComm_t handle, cudaStream_t stream) {
   return ncclGroupEnd();
 }
 
-/// All ranks send a letter, and no two may be equal.
-ncclResult_t meet(Communicator& comm, const std::string& letter) {
-  for (int peer = 0; peer < comm.size; ++peer) comm.mail.send(peer, kMeeting, letter);
-  comm.pending = [&comm, peer = 0, letters = std::set<std::string>()]() mutable {
+/// All ranks send a message, and no two may be equal.
+ncclResult_t rendezvous(Communicator& comm, const std::string& message) {
+  for (int peer = 0; peer < comm.size; ++peer) comm.mailbox.send(peer, kRendezvous, message);
+  comm.pending = [&comm, peer = 0, messages = std::set<std::string>()]() mutable {
     for (; peer < comm.size; ++peer) {
-      const std::optional<std::string> next = comm.mail.take(peer, kMeeting);
+      const std::optional<std::string> next = comm.mailbox.take(peer, kRendezvous);
       if (!next) return false;
-      if (!letters.insert(*next).second) comm.error = ncclInvalidUsage;
+      if (!messages.insert(*next).second) comm.error = ncclInvalidUsage;
     }
     return true;
   };
@@ -152,8 +152,8 @@ ncclResult_t end(ncclComm_t handle, bool abort) {
   comm.pending = nullptr;
   --controls().communicators;
   std::error_code not_the_last;
-  std::filesystem::remove(comm.mail.folder(), not_the_last);
-  if (abort) std::filesystem::remove_all(comm.mail.folder(), not_the_last);
+  std::filesystem::remove(comm.mailbox.folder(), not_the_last);
+  if (abort) std::filesystem::remove_all(comm.mailbox.folder(), not_the_last);
   return abort || is_ready ? ncclSuccess : ncclInvalidUsage;
 }
 
@@ -190,14 +190,14 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
   *handle = reinterpret_cast<ncclComm_t>(comm);
   ++controls().communicators;
   const char* host = std::getenv("NCCL_HOSTID");
-  meet(**comm, std::to_string(current_card()) + " on " + (host == nullptr ? "" : host));
+  rendezvous(**comm, std::to_string(current_gpu()) + " on " + (host == nullptr ? "" : host));
   return leave(*comm);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
   const std::lock_guard lock(Machine::get().mutex);
   Communicator& comm = *shared_of(handle);
-  if (controls().broken_card == comm.card) comm.error = ncclRemoteError;
+  if (controls().broken_gpu == comm.gpu) comm.error = ncclRemoteError;
   if (comm.pending && comm.pending()) comm.pending = nullptr;
   *state = comm.error == ncclSuccess && comm.pending ? ncclInProgress : comm.error;
   return ncclSuccess;
@@ -207,7 +207,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t handle) {
   const std::lock_guard lock(Machine::get().mutex);
   Communicator& comm = *shared_of(handle);
   if (comm.pending || std::exchange(comm.finalized, true)) return ncclInvalidUsage;
-  return meet(comm, std::to_string(comm.rank));
+  return rendezvous(comm, std::to_string(comm.rank));
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t handle) { return end(handle, false); }
@@ -225,8 +225,8 @@ ncclResult_t ncclGroupEnd() {
   if (!ended.comm || ended.error != ncclSuccess) return ended.error;
   std::unique_lock lock(Machine::get().mutex);
   Communicator& comm = *ended.comm;
-  Stream& stream = Machine::get().stream_of(ended.stream, comm.card);
-  if (comm.pending || comm.finalized || stream.card != comm.card) return ncclInvalidUsage;
+  Stream& stream = Machine::get().stream_of(ended.stream, comm.gpu);
+  if (comm.pending || comm.finalized || stream.gpu != comm.gpu) return ncclInvalidUsage;
   comm.pending = [&stream, kernel = Kernel(ended.comm, std::move(ended.calls)),
                   polls = 0]() mutable {
     if (++polls < 2) return false;

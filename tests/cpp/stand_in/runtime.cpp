@@ -14,7 +14,7 @@
 
 // NOLINTBEGIN(readability-identifier-naming,*-inconsistent-declaration-*): CUDA names these.
 struct CUevent_st {
-  int card;
+  int gpu;
   stand_in::Stream* stream = nullptr;
   std::uint64_t steps = 0;
   int queries = 0;
@@ -25,22 +25,22 @@ namespace {
 
 constexpr int kHighestPriority = -5;
 
-/// A context is its card's number plus one.
+/// A context is its GPU's number plus one.
 thread_local std::uintptr_t context = 0;
 
 Machine& machine() { return Machine::get(); }
 
 cudaError_t locked(auto&& body) {
   std::unique_lock lock(machine().mutex);
-  if (const cudaError_t error = machine().errors[current_card()]) return error;
+  if (const cudaError_t error = machine().errors[current_gpu()]) return error;
   return body(lock);
 }
 
-/// `body` may add steps to the stream, which must be the current card's.
+/// `body` may add steps to the stream, which must be the current GPU's.
 cudaError_t in_stream(cudaStream_t handle, auto&& body) {
   return locked([&](auto&) {
-    Stream& stream = machine().stream_of(handle, current_card());
-    return stream.card == current_card() ? body(stream) : cudaErrorInvalidResourceHandle;
+    Stream& stream = machine().stream_of(handle, current_gpu());
+    return stream.gpu == current_gpu() ? body(stream) : cudaErrorInvalidResourceHandle;
   });
 }
 
@@ -56,12 +56,12 @@ CUresult set_context(CUcontext next) {
 
 }  // namespace
 
-int current_card() { return context == 0 ? 0 : static_cast<int>(context - 1); }
+int current_gpu() { return context == 0 ? 0 : static_cast<int>(context - 1); }
 
-cudaError_t enqueue(cudaStream_t handle, std::function<void(int card)> work) {
+cudaError_t enqueue(cudaStream_t handle, std::function<void(int gpu)> work) {
   return in_stream(handle, [&](Stream& stream) {
-    stream.steps.emplace_back([work = std::move(work), card = stream.card] {
-      work(card);
+    stream.steps.emplace_back([work = std::move(work), gpu = stream.gpu] {
+      work(gpu);
       return true;
     });
     return cudaSuccess;
@@ -91,23 +91,23 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  *count = kCards;
+  *count = kGpus;
   return cudaSuccess;
 }
 
-cudaError_t cudaSetDevice(int card) {
-  if (card < 0 || card >= kCards) return cudaErrorInvalidDevice;
-  context = card + 1;
+cudaError_t cudaSetDevice(int gpu) {
+  if (gpu < 0 || gpu >= kGpus) return cudaErrorInvalidDevice;
+  context = gpu + 1;
   return cudaSuccess;
 }
 
-cudaError_t cudaGetDevice(int* card) {
-  *card = current_card();
+cudaError_t cudaGetDevice(int* gpu) {
+  *gpu = current_gpu();
   return cudaSuccess;
 }
 
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int card) {
-  properties->uuid.bytes[0] = static_cast<char>(card);
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int gpu) {
+  properties->uuid.bytes[0] = static_cast<char>(gpu);
   return cudaSuccess;
 }
 
@@ -123,7 +123,7 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* handle, unsigned /*flags*/, int priority) {
   return locked([&](auto&) {
-    Stream& stream = machine().create_stream(current_card());
+    Stream& stream = machine().create_stream(current_gpu());
     stream.is_private = priority == kHighestPriority;
     *handle = reinterpret_cast<cudaStream_t>(&stream);
     return cudaSuccess;
@@ -153,13 +153,13 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t handle, cudaStreamCaptureStatus* 
 cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
   ++controls().synchronizations;
   std::unique_lock lock(machine().mutex);
-  Stream& stream = machine().stream_of(handle, current_card());
+  Stream& stream = machine().stream_of(handle, current_gpu());
   machine().synchronize(stream, lock);
-  return machine().errors[stream.card];
+  return machine().errors[stream.gpu];
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
-  *event = new CUevent_st{current_card()};
+  *event = new CUevent_st{current_gpu()};
   return cudaSuccess;
 }
 
@@ -170,8 +170,8 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
   return in_stream(handle, [&](Stream& stream) {
-    if (event->card != stream.card) return cudaErrorInvalidResourceHandle;
-    *event = {stream.card, &stream, stream.issued()};
+    if (event->gpu != stream.gpu) return cudaErrorInvalidResourceHandle;
+    *event = {stream.gpu, &stream, stream.issued()};
     return cudaSuccess;
   });
 }
@@ -199,7 +199,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned
 
 cudaError_t cudaMalloc(void** data, std::size_t bytes) {
   return locked([&](auto&) {
-    *data = machine().allocate(current_card(), bytes);
+    *data = machine().allocate(current_gpu(), bytes);
     return *data == nullptr ? cudaErrorMemoryAllocation : cudaSuccess;
   });
 }
@@ -218,7 +218,7 @@ cudaError_t cudaFree(void* data) {
 // As early as the stream allows.
 cudaError_t cudaFreeAsync(void* data, cudaStream_t handle) {
   const std::lock_guard lock(machine().mutex);
-  Stream& stream = machine().stream_of(handle, current_card());
+  Stream& stream = machine().stream_of(handle, current_gpu());
   if (stream.steps.empty()) {
     machine().free(data);
     return cudaSuccess;
@@ -231,8 +231,8 @@ cudaError_t cudaFreeAsync(void* data, cudaStream_t handle) {
 }
 
 cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes, cudaStream_t stream) {
-  return enqueue(stream, [=](int card) {
-    if (bytes > 0 && machine().may_touch(card, data, bytes)) std::memset(data, value, bytes);
+  return enqueue(stream, [=](int gpu) {
+    if (bytes > 0 && machine().may_touch(gpu, data, bytes)) std::memset(data, value, bytes);
   });
 }
 
@@ -242,9 +242,9 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaM
   // The source on the host is free on return.
   std::optional<std::string> staged;
   if (kind == cudaMemcpyHostToDevice) staged.emplace(static_cast<const char*>(from), bytes);
-  return enqueue(stream, [=, staged = std::move(staged)](int card) {
-    if (!staged && !machine().may_touch(card, from, bytes)) return;
-    if (kind != cudaMemcpyDeviceToHost && !machine().may_touch(card, to, bytes)) return;
+  return enqueue(stream, [=, staged = std::move(staged)](int gpu) {
+    if (!staged && !machine().may_touch(gpu, from, bytes)) return;
+    if (kind != cudaMemcpyDeviceToHost && !machine().may_touch(gpu, to, bytes)) return;
     std::memcpy(to, staged ? staged->data() : from, bytes);
   });
 }

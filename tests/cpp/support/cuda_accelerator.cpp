@@ -1,4 +1,4 @@
-// For a real card, or the stand-in.
+// For a real GPU, or the stand-in.
 
 #include <cuda_runtime_api.h>
 
@@ -18,8 +18,8 @@ void check(cudaError_t status) {
 
 class CudaAccelerator final : public Accelerator {
  public:
-  explicit CudaAccelerator(int card) : card_(card) {
-    check(cudaSetDevice(card_));
+  explicit CudaAccelerator(int gpu) : gpu_(gpu) {
+    check(cudaSetDevice(gpu_));
     check(cudaStreamCreateWithPriority(&idle_, cudaStreamNonBlocking, 0));
     // The first is the default stream. They stay, since outputs are freed in them.
     for (std::size_t index = 1; index < streams_.size(); ++index)
@@ -27,13 +27,13 @@ class CudaAccelerator final : public Accelerator {
   }
 
   Device next_device() override {
-    return {DeviceType::Cuda, card_, streams_[turn_++ % streams_.size()]};
+    return {DeviceType::Cuda, gpu_, streams_[turn_++ % streams_.size()]};
   }
 
   std::shared_ptr<void> upload(const void* data, std::size_t bytes, void* stream) override {
     const std::size_t offset = reinterpret_cast<std::uintptr_t>(data) % 16;
     void* block = nullptr;
-    check(cudaSetDevice(card_));
+    check(cudaSetDevice(gpu_));
     check(cudaMallocAsync(&block, offset + bytes, idle_));
     check(cudaStreamSynchronize(idle_));
     void* const copy = static_cast<std::byte*>(block) + offset;
@@ -43,8 +43,8 @@ class CudaAccelerator final : public Accelerator {
     cudaEvent_t uploaded = nullptr;
     check(cudaEventCreateWithFlags(&uploaded, cudaEventDisableTiming));
     check(cudaEventRecord(uploaded, static_cast<cudaStream_t>(stream)));
-    return {copy, [block, uploaded, card = card_, idle = idle_](void*) {
-              cudaSetDevice(card);
+    return {copy, [block, uploaded, gpu = gpu_, idle = idle_](void*) {
+              cudaSetDevice(gpu);
               while (cudaEventQuery(uploaded) == cudaErrorNotReady) std::this_thread::yield();
               cudaEventDestroy(uploaded);
               cudaFreeAsync(block, idle);
@@ -52,14 +52,14 @@ class CudaAccelerator final : public Accelerator {
   }
 
   void download(void* to, const void* from, std::size_t bytes, void* stream) override {
-    check(cudaSetDevice(card_));
+    check(cudaSetDevice(gpu_));
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost,
                           static_cast<cudaStream_t>(stream)));
     check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)));
   }
 
  private:
-  int card_;
+  int gpu_;
   cudaStream_t idle_ = nullptr;
   std::array<cudaStream_t, 3> streams_{};
   std::atomic<std::size_t> turn_{0};
@@ -68,9 +68,9 @@ class CudaAccelerator final : public Accelerator {
 }  // namespace
 
 std::shared_ptr<Accelerator> accelerator_for(const roundel::Engine& engine) {
-  int cards = 0;
-  check(cudaGetDeviceCount(&cards));
-  return std::make_shared<CudaAccelerator>(engine.rank() % cards);
+  int gpus = 0;
+  check(cudaGetDeviceCount(&gpus));
+  return std::make_shared<CudaAccelerator>(engine.rank() % gpus);
 }
 
 }  // namespace roundel::test

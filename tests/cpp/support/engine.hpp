@@ -1,4 +1,4 @@
-// The engine as the suites see it. In a test program with a card, each collective's tensors go
+// The engine as the suites see it. In a test program with a GPU, each collective's tensors go
 // there first, and come back when it is waited for. So one suite tests the host and the device.
 #pragma once
 
@@ -15,7 +15,7 @@ class Accelerator {
  public:
   virtual ~Accelerator() = default;
 
-  /// The card, with one of several streams.
+  /// The GPU, with one of several streams.
   virtual Device next_device() = 0;
   /// The copy happens in the stream. Its address is `data`'s modulo 16, and it is freed at once.
   virtual std::shared_ptr<void> upload(const void* data, std::size_t bytes, void* stream) = 0;
@@ -74,7 +74,7 @@ class Engine : public roundel::Engine {
   // NOLINTEND(*-use-nodiscard,*-shadowing-*)
 
  private:
-  /// `submit` reads the tensors, which lie on the card by then.
+  /// `submit` reads the tensors, which lie on the GPU by then.
   [[nodiscard]] Work mirrored(const std::vector<Tensor*>& tensors,
                               const std::function<roundel::Work()>& submit) const;
 

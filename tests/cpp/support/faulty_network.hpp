@@ -16,13 +16,13 @@ class FaultyNetwork final : public detail::Network {
   FaultyNetwork(std::unique_ptr<Network> inner, std::function<Fault()> fault)
       : inner_(std::move(inner)), fault_(std::move(fault)) {}
 
-  Shares share(const std::shared_ptr<detail::SharedMemory>& mine) override {
-    Shares shares = inner_->share(mine);
+  Mappings share(const std::shared_ptr<detail::SharedMemory>& mine) override {
+    Mappings mappings = inner_->share(mine);
     if (fault_() == Fault::CannotMapMemory) {
-      shares.memories.front() = nullptr;
-      shares.problem = "no access";
+      mappings.memories.front() = nullptr;
+      mappings.problem = "no access";
     }
-    return shares;
+    return mappings;
   }
   Transfer send(int peer, std::span<const std::byte> bytes) override {
     if (fault_() == Fault::CannotSend) detail::fail(ErrorCode::System, "the cable melted");

@@ -7,47 +7,47 @@ namespace roundel::test {
 namespace {
 
 /// Mostly small, so that many fuse; now and then past every slot and piece.
-std::int64_t random_count(Dice& dice) {
-  const std::int64_t bits = dice.one_in(40) ? 15 + dice.below(5) : dice.below(13);
-  return dice.below(std::int64_t{1} << bits);
+std::int64_t random_count(Random& random) {
+  const std::int64_t bits = random.one_in(40) ? 15 + random.below(5) : random.below(13);
+  return random.below(std::int64_t{1} << bits);
 }
 
-DType random_dtype(Dice& dice, ReduceOp op) {
-  if (op != ReduceOp::Average && dice.one_in(13)) return DType::Bool;
-  return dice.one_in(2) ? dice.one_of(kFloats) : dice.one_of(kIntegers);
+DType random_dtype(Random& random, ReduceOp op) {
+  if (op != ReduceOp::Average && random.one_in(13)) return DType::Bool;
+  return random.one_in(2) ? random.one_of(kFloats) : random.one_of(kIntegers);
 }
 
 }  // namespace
 
-RandomCall::RandomCall(Dice& dice, std::string name, int ranks, int joined)
+RandomCall::RandomCall(Random& random, std::string name, int ranks, int joined)
     : name_(std::move(name)),
-      kind_(dice.one_in(2) ? Kind::Allreduce : static_cast<Kind>(dice.below(7))),
-      op_(dice.one_of(kOps)),
-      in_place_(dice.one_in(2)),
-      in_arena_(dice.one_in(3) ? ~0ULL : dice.below(1 << ranks)),
+      kind_(random.one_in(2) ? Kind::Allreduce : static_cast<Kind>(random.below(7))),
+      op_(random.one_of(kOps)),
+      in_place_(random.one_in(2)),
+      in_arena_(random.one_in(3) ? ~0ULL : random.below(1 << ranks)),
       members_(ranks) {
   std::iota(members_.begin(), members_.end(), 0);
-  if (dice.one_in(3)) {
-    dice.shuffle(members_);
-    members_.resize(1 + dice.below(ranks));
+  if (random.one_in(3)) {
+    random.shuffle(members_);
+    members_.resize(1 + random.below(ranks));
     set_ = ProcessSet(members_);
     std::ranges::sort(members_);
   }
   present_ = members_;
   std::erase(present_, joined);
   if (present_.empty()) return;
-  root_ = dice.one_of(present_);
+  root_ = random.one_of(present_);
   if (kind_ == Kind::Mismatch && present_.size() == 1) kind_ = Kind::Barrier;
   // An average is not exact in 16 bits.
-  if (op_ != ReduceOp::Average && dice.one_in(4)) {
-    compression_ = dice.one_in(2) ? Compression::Float16 : Compression::BFloat16;
+  if (op_ != ReduceOp::Average && random.one_in(4)) {
+    compression_ = random.one_in(2) ? Compression::Float16 : Compression::BFloat16;
   }
   if (kind_ == Kind::Barrier) return;
-  const bool is_group = kind_ != Kind::Alltoall && dice.one_in(4);
-  for (auto parts = is_group ? 2 + dice.below(4) : 1; parts > 0; --parts) {
-    const std::int64_t width = dice.one_in(2) ? 1 : dice.below(9);
-    parts_.push_back({random_dtype(dice, op_), random_count(dice) / std::max(width, 1L), width,
-                      static_cast<int>(dice.below(1'000'000))});
+  const bool is_group = kind_ != Kind::Alltoall && random.one_in(4);
+  for (auto parts = is_group ? 2 + random.below(4) : 1; parts > 0; --parts) {
+    const std::int64_t width = random.one_in(2) ? 1 : random.below(9);
+    parts_.push_back({random_dtype(random, op_), random_count(random) / std::max(width, 1L), width,
+                      static_cast<int>(random.below(1'000'000))});
   }
 }
 

@@ -11,9 +11,9 @@
 
 namespace roundel::test {
 
-class Dice {
+class Random {
  public:
-  explicit Dice(std::uint64_t seed) : bits_(seed) {}
+  explicit Random(std::uint64_t seed) : bits_(seed) {}
 
   std::int64_t below(std::int64_t bound) { return static_cast<std::int64_t>(bits_() % bound); }
   bool one_in(int times) { return below(times) == 0; }
@@ -27,7 +27,7 @@ class Dice {
 class RandomCall {
  public:
   /// `joined` is a rank that submits nothing, or -1.
-  RandomCall(Dice& dice, std::string name, int ranks, int joined);
+  RandomCall(Random& random, std::string name, int ranks, int joined);
 
   [[nodiscard]] bool involves(int rank) const;
   [[nodiscard]] Work submit(const Engine& engine) const;

@@ -84,7 +84,7 @@ TEST(Fallback, UsesTheNetworkWhenMemoryCannotBeShared) {
             "shared memory\n");
 }
 
-TEST(Fallback, WarnsOnceAndUsesTheSlotsWhenOneRanksArenaIsFull) {
+TEST(Fallback, WarnsOnceAndUsesTheStagingBuffersWhenOneRanksArenaIsFull) {
   const auto config = [](int rank) { return Config{.arena_size = rank == 1 ? 4096 : 1 << 24}; };
   testing::internal::CaptureStderr();
   ThreadJob{.hosts = {0, 0}, .config = config}.run([](const Engine& engine) {

@@ -53,7 +53,7 @@ TEST(Huge, CollectivesReachPastTwoToThe31Elements) {
     EXPECT_TRUE(holds(gathered.data, 2));
     EXPECT_EQ(static_cast<std::uint8_t*>(gathered.data)[kCount + 1], 2);
 
-    // This output is not in the arena, so the data passes through the slots.
+    // This output is not in the arena, so the data passes through the staging buffers.
     engine.allreduce(tensor, {gathered.data, tensor.dtype, {kCount}}, {.op = ReduceOp::Sum}).wait();
     EXPECT_TRUE(holds(gathered.data, 4));
 

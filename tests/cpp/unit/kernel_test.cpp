@@ -51,7 +51,7 @@ TEST(Kernels, GiveTheSameBitsOnEveryInstructionSet) {
   }
 }
 
-TEST(Kernels, TradeBytesAndTouchNoOthers) {
+TEST(Kernels, SwapBytesAndTouchNoOthers) {
   const auto bytes_of = [](const Tensor& tensor) {
     const auto* first = static_cast<const std::byte*>(tensor.data);
     return std::vector(first, first + byte_size(tensor));
@@ -65,7 +65,7 @@ TEST(Kernels, TradeBytesAndTouchNoOthers) {
       auto expected_leaving = leaving;
       std::copy_n(&room[1], count, &expected_leaving[1]);
       std::copy_n(&coming[1], count, &expected_room[1]);
-      set.trade(&room[1], &leaving[1], &coming[1], count);
+      set.swap_copy(&room[1], &leaving[1], &coming[1], count);
       EXPECT_EQ(room, expected_room) << set.name << ' ' << count;
       EXPECT_EQ(leaving, expected_leaving) << set.name << ' ' << count;
     }

@@ -22,7 +22,7 @@ struct Request {
   Signature signature;
   std::vector<int> members;
   /// These ranks give another shape.
-  std::set<int> dissenters;
+  std::set<int> mismatched_ranks;
   /// This rank's tensor is not in the arena.
   int outsider;
 };
@@ -67,14 +67,14 @@ class Simulation {
     for (const Rank& rank : ranks_) {
       EXPECT_EQ(rank.decided, rank.due);
       EXPECT_FALSE(rank.joined);
-      EXPECT_EQ(rank.negotiator.open_ballots(), 0);
+      EXPECT_EQ(rank.negotiator.pending_count(), 0);
     }
   }
 
   void expect_closed_by(int leaver) const {
     for (const Rank& rank : ranks_) {
       ASSERT_TRUE(rank.negotiator.finished());
-      EXPECT_EQ(rank.negotiator.closure()->cause, std::to_string(leaver));
+      EXPECT_EQ(rank.negotiator.shutdown()->cause, std::to_string(leaver));
     }
   }
 
@@ -128,7 +128,7 @@ class Simulation {
     if (request.signature.action.collective == Collective::Broadcast)
       request.signature.action.root = size + pick(2);
     while (members.size() > 1 && pick(5) == 0)
-      request.dissenters.insert(members[1 + pick(std::ssize(members) - 1)]);
+      request.mismatched_ranks.insert(members[1 + pick(std::ssize(members) - 1)]);
     requests_[key] = request;
   }
 
@@ -154,7 +154,7 @@ class Simulation {
   }
 
   static auto submittable(Rank& self) {
-    if (self.negotiator.closure()) return self.todo.end();
+    if (self.negotiator.shutdown()) return self.todo.end();
     return std::find_if(self.todo.begin(), self.todo.end(),
                         [&](const std::string& name) { return !self.in_flight.contains(name); });
   }
@@ -171,11 +171,11 @@ class Simulation {
     self.in_flight.insert(*next);
     self.todo.erase(next);
 
-    Vote vote{request.name, request.signature, rank != request.outsider};
-    if (request.dissenters.contains(rank)) vote.signature.tensors[0].shape = {777};
-    if (vote.signature.action.collective == Collective::Allgather)
-      vote.extents = {{rank, {rank % 2}}};
-    self.negotiator.vote(vote);
+    ReadyRequest ready_request{request.name, request.signature, rank != request.outsider};
+    if (request.mismatched_ranks.contains(rank)) ready_request.signature.tensors[0].shape = {777};
+    if (ready_request.signature.action.collective == Collective::Allgather)
+      ready_request.extents = {{rank, {rank % 2}}};
+    self.negotiator.mark_ready(ready_request);
   }
 
   std::vector<int> present(const std::string& key, const std::vector<int>& absent) {
@@ -200,9 +200,9 @@ class Simulation {
     };
     if (const auto* rejection = std::get_if<Rejection>(&decision)) {
       conclude(rejection->key, rejection->absent);
-      std::set<int> dissenters = requests_[rejection->key].dissenters;
-      for (const int absent : rejection->absent) dissenters.erase(absent);
-      const std::string ranks = describe_ranks({dissenters.begin(), dissenters.end()});
+      std::set<int> mismatched_ranks = requests_[rejection->key].mismatched_ranks;
+      for (const int absent : rejection->absent) mismatched_ranks.erase(absent);
+      const std::string ranks = describe_ranks({mismatched_ranks.begin(), mismatched_ranks.end()});
       EXPECT_THAT(rejection->message + " ", testing::HasSubstr("777] on " + ranks + " "));
     } else if (const auto* batch = std::get_if<Batch>(&decision);
                batch && batch->entries[0].key == kJoinKey) {
@@ -221,7 +221,7 @@ class Simulation {
     for (const Batch::Entry& entry : batch.entries) {
       const Request& request = requests_[entry.key];
       const auto dissent = std::count_if(
-          ranks.begin(), ranks.end(), [&](int rank) { return request.dissenters.contains(rank); });
+          ranks.begin(), ranks.end(), [&](int rank) { return request.mismatched_ranks.contains(rank); });
       EXPECT_TRUE(dissent == 0 || dissent == std::ssize(ranks));
       EXPECT_EQ(batch.in_arena, std::count(ranks.begin(), ranks.end(), request.outsider) == 0);
       EXPECT_EQ(request.signature.action, first.signature.action);

@@ -9,7 +9,7 @@
 namespace roundel::detail {
 namespace {
 
-Vote elaborate_vote() {
+ReadyRequest elaborate_request() {
   const Signature signature{
       {Collective::Allgather, ReduceOp::Product, Compression::Float16, 70'000, -0.125, 1e300},
       {{DType::BFloat16, {0, 1L << 40, 3, 4, 5}}, {DType::Bool, {}}}};
@@ -22,28 +22,28 @@ Vote elaborate_vote() {
           {{signature, {1, 200}}}};
 }
 
-TEST(Wire, KeepsEveryFieldOfAVote) {
-  const Vote sent = elaborate_vote();
+TEST(Wire, KeepsEveryFieldOfAReadyRequest) {
+  const ReadyRequest sent = elaborate_request();
   std::string message;
   append(message, sent);
-  append(message, Report(Farewell{}));
+  append(message, Report(ShutdownAck{}));
 
   std::string_view rest = message;
-  const auto got = std::get<Vote>(take_report(rest));
+  const auto got = std::get<ReadyRequest>(take_report(rest));
   EXPECT_EQ(got.key, sent.key);
   EXPECT_EQ(got.signature, sent.signature);
   EXPECT_TRUE(got.in_arena);
   EXPECT_EQ(got.last.time, sent.last.time);
   EXPECT_EQ(got.absent, sent.absent);
   EXPECT_EQ(got.extents.at(0).rows.at(0), 1L << 33);
-  EXPECT_EQ(got.factions.at(0).ranks, (std::vector{1, 200}));
-  EXPECT_TRUE(std::holds_alternative<Farewell>(take_report(rest)));
+  EXPECT_EQ(got.mismatch_groups.at(0).ranks, (std::vector{1, 200}));
+  EXPECT_TRUE(std::holds_alternative<ShutdownAck>(take_report(rest)));
   EXPECT_TRUE(rest.empty());
 }
 
 TEST(Wire, RefusesEveryTruncation) {
   std::string message;
-  append(message, elaborate_vote());
+  append(message, elaborate_request());
   for (std::size_t length = 0; length < message.size(); ++length) {
     std::string_view part(message.data(), length);
     EXPECT_THROW(take_report(part), Error) << length;
