@@ -9,7 +9,7 @@
 #include "roundel/roundel.hpp"
 #include "roundel/sparse/context.hpp"
 #include "status/status_event.hpp"
-#include "transport/mpi/mpi_network.hpp"
+#include "transport/mpi/mpi_transport.hpp"
 #include "transport/mpi/mpi_session.hpp"
 #include "util/fail.hpp"
 #include "util/periodic_warning.hpp"
@@ -79,7 +79,7 @@ std::shared_ptr<detail::Runtime> start(const InitOptions& options) {
   if (bad_setting) std::rethrow_exception(bad_setting);
   if (!options.mpi_comm && options.ranks.empty()) detail::require_all_processes();
   // A forked child has no background thread to join, so it must not run the destructor.
-  return {new detail::Runtime(detail::mpi_network(options.mpi_comm, options.ranks), config,
+  return {new detail::Runtime(detail::mpi_transport(options.mpi_comm, options.ranks), config,
                               shut_down_before_the_device),
           [process = detail::ProcessMark()](detail::Runtime* runtime) {
             if (!process.forked()) delete runtime;

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "transport/network.hpp"
 #include "collectives/inter_host_allreduce.hpp"
 #include "collectives/fused_view.hpp"
 #include "collectives/active_group.hpp"

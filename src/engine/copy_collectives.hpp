@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "transport/network.hpp"
 #include "collectives/alltoall.hpp"
 #include "collectives/broadcast_allgather.hpp"
 #include "engine/batch_context.hpp"

@@ -86,7 +86,7 @@ bool Engine::is_homogeneous() const noexcept {
   return runtime_->placement().smallest_host() == runtime_->placement().largest_host();
 }
 
-bool Engine::mpi_threads_supported() const noexcept { return runtime_->network_takes_threads(); }
+bool Engine::mpi_threads_supported() const noexcept { return runtime_->transport_takes_threads(); }
 
 Work Engine::submit(std::shared_ptr<detail::Operation> operation) const {
   runtime_->submit(operation);

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "transport/network.hpp"
 #include "engine/device/device_backend.hpp"
 #include "engine/copy_collectives.hpp"
 #include "engine/reduce_collectives.hpp"

@@ -25,9 +25,9 @@ bool lies_in(const Arena& arena, const Operation& operation) {
 
 }  // namespace
 
-Progress::Progress(Network& network, const Host& host, Registry& registry,
+Progress::Progress(Bootstrap& bootstrap, Network& network, const Host& host, Registry& registry,
                    const LazyDeviceContext& lazy_context, const Config& config, const Log& log)
-    : network_(network),
+    : bootstrap_(bootstrap),
       host_(host),
       registry_(registry),
       log_(log),
@@ -36,7 +36,7 @@ Progress::Progress(Network& network, const Host& host, Registry& registry,
       channel_(network, host, tree_.parent(host.rank()), tree_.children(host.rank())),
       device_(network, lazy_context, config, log),
       executor_(network, host, device_),
-      monitor_({network, host, tree_, channel_, negotiator_, registry}, config, log) {}
+      monitor_({bootstrap, host, tree_, channel_, negotiator_, registry}, config, log) {}
 
 bool Progress::advance() noexcept {
   if (finished_.load(std::memory_order_relaxed)) return false;
@@ -218,7 +218,7 @@ void Progress::close(const Shutdown& shutdown) {
 }
 
 void Progress::fail_operations(const Shutdown& shutdown) {
-  const int origin_rank = shutdown.origin_rank < 0 ? -1 : network_.launcher_rank(shutdown.origin_rank);
+  const int origin_rank = shutdown.origin_rank < 0 ? -1 : bootstrap_.launcher_rank(shutdown.origin_rank);
   if (shutdown.abrupt) {
     // A failed rank will not take part in the batches that are still due.
     executor_.abandon();

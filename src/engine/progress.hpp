@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "transport/network.hpp"
 #include "engine/executor.hpp"
 #include "engine/monitor/monitor.hpp"
 #include "engine/registry.hpp"
@@ -19,7 +20,7 @@ namespace roundel::detail {
 /// carries out the log. It never blocks, and one thread at a time may call it.
 class Progress {
  public:
-  Progress(Network& network, const Host& host, Registry& registry, const LazyDeviceContext& lazy_context,
+  Progress(Bootstrap& bootstrap, Network& network, const Host& host, Registry& registry, const LazyDeviceContext& lazy_context,
            const Config& config, const Log& log);
 
   /// Does a bounded amount of work. Returns false if it found nothing to do.
@@ -63,7 +64,7 @@ class Progress {
   void fail_engine(ErrorCode code, std::string_view reason) noexcept;
   void fail_operations(const Shutdown& shutdown);
 
-  const Network& network_;
+  const Bootstrap& bootstrap_;
   const Host& host_;
   Registry& registry_;
   const Log& log_;

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "transport/network.hpp"
 #include "collectives/adasum.hpp"
 #include "collectives/reducescatter.hpp"
 #include "engine/batch_context.hpp"

@@ -12,12 +12,12 @@ constexpr std::string_view kPlainExit =
 
 }  // namespace
 
-Runtime::Runtime(std::unique_ptr<Network> network, const Config& config, void (*on_device_open)())
-    : network_(std::move(network)),
-      log_(config.log_level, network_->rank(), config.log_time),
-      host_(*network_, config, log_),
+Runtime::Runtime(std::unique_ptr<Transport> transport, const Config& config, void (*on_device_open)())
+    : transport_(std::move(transport)),
+      log_(config.log_level, transport_->rank(), config.log_time),
+      host_(*transport_, config, log_),
       lazy_context_(config, on_device_open),
-      progress_(*network_, host_, registry_, lazy_context_, config, log_),
+      progress_(*transport_, *transport_, host_, registry_, lazy_context_, config, log_),
       driver_(progress_, registry_, host_) {
   log_.info(fmt::format("started: {} ranks on {} hosts, {} sharing this rank's memory, {} kernels",
                         placement().size(), placement().host_count(), host_.local_size(),

@@ -14,14 +14,14 @@ namespace roundel::detail {
 /// One rank's engine. All ranks construct theirs together; any thread may call it.
 class Runtime {
  public:
-  Runtime(std::unique_ptr<Network> network, const Config& config, void (*on_device_open)() = nullptr);
+  Runtime(std::unique_ptr<Transport> transport, const Config& config, void (*on_device_open)() = nullptr);
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;
   ~Runtime() { shut_down(); }
 
   [[nodiscard]] int rank() const { return host_.rank(); }
-  [[nodiscard]] const Layout& placement() const { return network_->placement(); }
-  [[nodiscard]] bool network_takes_threads() const { return network_->takes_threads(); }
+  [[nodiscard]] const Layout& placement() const { return transport_->placement(); }
+  [[nodiscard]] bool transport_takes_threads() const { return transport_->takes_threads(); }
 
   [[nodiscard]] LazyDeviceContext& lazy_context();
   void submit(const OperationPtr& operation);
@@ -43,7 +43,7 @@ class Runtime {
   void refuse_if_forked() const;
 
   ProcessMark process_;
-  std::unique_ptr<Network> network_;
+  std::unique_ptr<Transport> transport_;
   Log log_;
   Host host_;
   LazyDeviceContext lazy_context_;

@@ -1,12 +1,17 @@
-add_library(roundel_transport STATIC channel.cpp shm/arena.cpp shm/notifier.cpp shm/host.cpp
-            shm/pipe.cpp)
-target_link_libraries(roundel_transport PUBLIC roundel_util)
+add_library(roundel_bootstrap INTERFACE)
+target_link_libraries(roundel_bootstrap INTERFACE roundel_util)
 
-add_library(roundel_mpi STATIC mpi/exit_check.cpp mpi/mpi_network.cpp mpi/mpi_session.cpp)
+add_library(roundel_shm STATIC shm/arena.cpp shm/host.cpp shm/notifier.cpp shm/pipe.cpp)
+target_link_libraries(roundel_shm PUBLIC roundel_bootstrap)
+
+add_library(roundel_transport STATIC channel.cpp)
+target_link_libraries(roundel_transport PUBLIC roundel_shm)
+
+add_library(roundel_mpi STATIC mpi/exit_check.cpp mpi/mpi_transport.cpp mpi/mpi_session.cpp)
 target_link_libraries(roundel_mpi PUBLIC roundel_transport roundel_kernels roundel_status
                       PRIVATE MPI::MPI_C)
 
 if(ROUNDEL_BUILD_TESTS)
-  add_library(roundel_in_process STATIC in_process/in_process_network.cpp)
+  add_library(roundel_in_process STATIC in_process/in_process_transport.cpp)
   target_link_libraries(roundel_in_process PUBLIC roundel_transport)
 endif()

@@ -9,37 +9,16 @@
 #include <vector>
 
 #include "transport/task.hpp"
-#include "util/layout.hpp"
-#include "util/shared_memory.hpp"
 
 namespace roundel::detail {
 
-/// What starts a job, and carries bytes between its hosts. One thread at a time calls it. After
-/// start-up no call blocks. Between two ranks, transfers and messages each keep their order.
+/// Moves bytes between ranks that share no memory. One thread at a time calls it, and no call
+/// blocks. Between two ranks, transfers arrive in order, and so do control messages.
 class Network {
  public:
   using Transfer = std::uint64_t;
 
-  struct Mappings {
-    /// By local rank; null where a rank offered nothing or its memory could not be mapped.
-    std::vector<std::shared_ptr<SharedMemory>> memories;
-    /// Why mapping failed, if it did.
-    std::string problem;
-  };
-
   virtual ~Network() = default;
-
-  [[nodiscard]] virtual int rank() const = 0;
-  [[nodiscard]] virtual const Layout& placement() const = 0;
-  /// A job may be made of some of the launcher's processes, in any order.
-  [[nodiscard]] virtual int launcher_rank(int rank) const { return rank; }
-  /// Whether the calls after start-up can be made from the engine's threads.
-  [[nodiscard]] virtual bool takes_threads() const = 0;
-
-  // Start-up: all ranks make these calls together.
-  virtual std::int64_t minimum(std::int64_t mine) = 0;
-  bool everyone(bool agrees) { return minimum(agrees ? 1 : 0) == 1; }
-  virtual Mappings share(const std::shared_ptr<SharedMemory>& mine) = 0;
 
   // Tensor data. Both sides give the same length, and the bytes are in use until test() is true.
   virtual Transfer send(int peer, std::span<const std::byte> bytes) = 0;

@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include "transport/network.hpp"
 #include "engine/batch_context.hpp"
 #include "engine/device/device_group.hpp"
 #include "util/log.hpp"

@@ -30,7 +30,7 @@ Monitor::Monitor(const Parts& parts, const Config& config, const Log& log)
       registry_(parts.registry),
       config_(config),
       log_(log),
-      period_(parts.network.minimum(period_for(config).count())),
+      period_(parts.bootstrap.minimum(period_for(config).count())),
       heartbeat_(parts.channel, host_, parts.tree, period_, config.peer_timeout),
       recorder_(host_),
       stall_inspector_(negotiator_, parts.tree.size(), config, log) {}

@@ -16,7 +16,7 @@ namespace roundel::detail {
 class Monitor {
  public:
   struct Parts {
-    Network& network;
+    Bootstrap& bootstrap;
     const Host& host;
     const Tree& tree;
     Channel& channel;

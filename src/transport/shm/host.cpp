@@ -13,34 +13,34 @@ std::size_t staging_size_for(const Layout& layout) {
   return std::clamp(std::bit_floor(32 * kMiB / layout.largest_host()), 128 * kKiB, 4 * kMiB);
 }
 
-bool complete(const Network::Mappings& mappings) {
+bool complete(const Bootstrap::Mappings& mappings) {
   return std::find(mappings.memories.begin(), mappings.memories.end(), nullptr) ==
          mappings.memories.end();
 }
 
 }  // namespace
 
-Host::Host(Network& network, const Config& config, const Log& log)
-    : layout_(network.placement()), rank_(network.rank()), staging_size_(staging_size_for(layout_)) {
-  if (layout_.largest_host() > 1 && network.everyone(config.shared_memory) &&
-      share_segments(network, log)) {
+Host::Host(Bootstrap& bootstrap, const Config& config, const Log& log)
+    : layout_(bootstrap.placement()), rank_(bootstrap.rank()), staging_size_(staging_size_for(layout_)) {
+  if (layout_.largest_host() > 1 && bootstrap.everyone(config.shared_memory) &&
+      share_segments(bootstrap, log)) {
     local_rank_ = layout_.local_rank(rank_);
   } else {
     layout_ = Layout::scattered(layout_.size());
     segments_ = {SharedMemory::create_private(sizeof(Segment) + staging_size_)};
   }
-  if (spans_hosts() && !network.everyone(network.takes_threads())) {
+  if (spans_hosts() && !bootstrap.everyone(bootstrap.takes_threads())) {
     fail(ErrorCode::System,
          "across hosts, or without shared memory, Roundel needs MPI_THREAD_MULTIPLE, but MPI was "
          "started with less: ask MPI_Init_thread for it, or let Roundel start MPI");
   }
   // The time is a little old when it arrives; heartbeats improve on it.
-  const Time on_rank_0(network.minimum((rank_ == 0 ? steady_time() : Time::max()).count()));
+  const Time on_rank_0(bootstrap.minimum((rank_ == 0 ? steady_time() : Time::max()).count()));
   if (local_rank_ == 0 && rank_ != 0) set_clock_offset(on_rank_0 - steady_time());
-  share_arenas(network, config);
+  share_arenas(bootstrap, config);
 }
 
-bool Host::share_segments(Network& network, const Log& log) {
+bool Host::share_segments(Bootstrap& bootstrap, const Log& log) {
   std::shared_ptr<SharedMemory> mine;
   std::string problem;
   try {
@@ -50,18 +50,18 @@ bool Host::share_segments(Network& network, const Log& log) {
     mine = nullptr;
     problem = error.what();
   }
-  Network::Mappings mappings = network.share(mine);
+  Bootstrap::Mappings mappings = bootstrap.share(mine);
   if (problem.empty()) problem = mappings.problem;
   if (!problem.empty()) {
     log.warning(problem + "; MPI will carry all data, which is slower than shared memory");
   }
-  const bool usable = network.everyone(complete(mappings));
+  const bool usable = bootstrap.everyone(complete(mappings));
   segments_ = std::move(mappings.memories);
   return usable;
 }
 
-void Host::share_arenas(Network& network, const Config& config) {
-  const auto neighbours = static_cast<int>(network.placement().ranks_beside(rank_).size());
+void Host::share_arenas(Bootstrap& bootstrap, const Config& config) {
+  const auto neighbours = static_cast<int>(bootstrap.placement().ranks_beside(rank_).size());
   const std::size_t size = config.arena_size.value_or(default_arena_size(neighbours));
   std::shared_ptr<SharedMemory> mine;
   try {
@@ -73,9 +73,9 @@ void Host::share_arenas(Network& network, const Config& config) {
   if (layout_.largest_host() == 1) {
     arenas_ = {mine};
   } else {
-    Network::Mappings mappings = network.share(mine);
+    Bootstrap::Mappings mappings = bootstrap.share(mine);
     if (arena_problem_.empty()) arena_problem_ = mappings.problem;
-    if (!network.everyone(complete(mappings))) mine = nullptr;
+    if (!bootstrap.everyone(complete(mappings))) mine = nullptr;
     if (mine) arenas_ = std::move(mappings.memories);
   }
 

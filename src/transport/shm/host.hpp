@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "transport/network.hpp"
+#include "transport/bootstrap/bootstrap.hpp"
 #include "transport/shm/arena.hpp"
 #include "transport/shm/segment.hpp"
 #include "util/config.hpp"
@@ -19,7 +19,7 @@ namespace roundel::detail {
 class Host {
  public:
   /// All ranks construct theirs together. If any cannot share, each rank becomes a host of its own.
-  Host(Network& network, const Config& config, const Log& log);
+  Host(Bootstrap& bootstrap, const Config& config, const Log& log);
 
   /// Who shares memory, which is not always who shares a machine.
   [[nodiscard]] const Layout& layout() const { return layout_; }
@@ -51,8 +51,8 @@ class Host {
   void set_clock_offset(Time offset) const { segment(0).clock_offset = offset.count(); }
 
  private:
-  bool share_segments(Network& network, const Log& log);
-  void share_arenas(Network& network, const Config& config);
+  bool share_segments(Bootstrap& bootstrap, const Log& log);
+  void share_arenas(Bootstrap& bootstrap, const Config& config);
 
   Layout layout_;
   int rank_;

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "device/gpus.hpp"
-#include "support/faulty_network.hpp"
+#include "support/faulty_transport.hpp"
 
 namespace roundel::test {
 namespace {
@@ -116,7 +116,7 @@ TEST_F(Gpus, StopWhenTheNetworkFails) {
 }
 
 TEST_F(Gpus, StopWhenAPeerIsLost) {
-  using Fault = FaultyNetwork::Fault;
+  using Fault = FaultyTransport::Fault;
   std::atomic<bool> cut = false;
   std::latch queued(2);
   const auto config = [](int) {
@@ -124,8 +124,8 @@ TEST_F(Gpus, StopWhenAPeerIsLost) {
     settings.peer_timeout = 3s;
     return settings;
   };
-  const auto wrap = [&](ThreadJob::Network inner) {
-    return std::make_unique<FaultyNetwork>(std::move(inner),
+  const auto wrap = [&](ThreadJob::Transport inner) {
+    return std::make_unique<FaultyTransport>(std::move(inner),
                                            [&] { return cut ? Fault::CutOff : Fault::None; });
   };
   ThreadJob{{0, 1}, config, wrap}.run([&](const Engine& wrapped) {

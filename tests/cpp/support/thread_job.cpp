@@ -4,12 +4,12 @@
 #include <thread>
 
 #include "support/job.hpp"
-#include "transport/in_process/in_process_network.hpp"
+#include "transport/in_process/in_process_transport.hpp"
 
 namespace roundel::test {
 
 void ThreadJob::run(const std::function<void(const Engine&, detail::Runtime&)>& body) const {
-  auto networks = detail::in_process_networks(detail::Layout(hosts));
+  auto transports = detail::in_process_transports(detail::Layout(hosts));
   std::latch returned(std::ssize(hosts));
   std::vector<std::jthread> threads;
   threads.reserve(hosts.size());
@@ -17,7 +17,7 @@ void ThreadJob::run(const std::function<void(const Engine&, detail::Runtime&)>& 
     threads.emplace_back([&, rank] {
       SCOPED_TRACE(testing::Message() << "rank " << rank);
       const auto runtime =
-          std::make_shared<detail::Runtime>(wrap(std::move(networks[rank])), config(rank));
+          std::make_shared<detail::Runtime>(wrap(std::move(transports[rank])), config(rank));
       try {
         body(Engine(roundel::Engine(runtime)), *runtime);
       } catch (const std::exception& error) {

@@ -13,11 +13,11 @@ namespace roundel::test {
 
 /// A job whose ranks are threads.
 struct ThreadJob {
-  using Network = std::unique_ptr<detail::Network>;
+  using Transport = std::unique_ptr<detail::Transport>;
 
   std::vector<int> hosts;
   std::function<detail::Config(int rank)> config = [](int) { return detail::Config{}; };
-  std::function<Network(Network)> wrap = [](Network network) { return network; };
+  std::function<Transport(Transport)> wrap = [](Transport transport) { return transport; };
 
   /// No rank shuts down before all have returned from `body`.
   void run(const std::function<void(const Engine&, detail::Runtime&)>& body) const;

@@ -1,6 +1,6 @@
 #include <thread>
 
-#include "support/faulty_network.hpp"
+#include "support/faulty_transport.hpp"
 #include "support/job.hpp"
 #include "support/thread_job.hpp"
 #include "support/values.hpp"
@@ -12,13 +12,13 @@ using namespace std::chrono_literals;
 using detail::Config;
 using detail::Runtime;
 
-using Fault = FaultyNetwork::Fault;
+using Fault = FaultyTransport::Fault;
 
 /// Its fault is on rank 1.
 ThreadJob faulty_job(std::vector<int> hosts, Fault fault) {
-  return {.hosts = std::move(hosts), .wrap = [=](ThreadJob::Network inner) {
+  return {.hosts = std::move(hosts), .wrap = [=](ThreadJob::Transport inner) {
             const bool afflicted = inner->rank() == 1;
-            return std::make_unique<FaultyNetwork>(std::move(inner),
+            return std::make_unique<FaultyTransport>(std::move(inner),
                                                    [=] { return afflicted ? fault : Fault::None; });
           }};
 }

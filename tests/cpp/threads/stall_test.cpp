@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "engine/monitor/trace_file.hpp"
-#include "support/faulty_network.hpp"
+#include "support/faulty_transport.hpp"
 #include "support/job.hpp"
 #include "support/thread_job.hpp"
 #include "support/values.hpp"
@@ -80,14 +80,14 @@ TEST(Stall, EndsTheJobOnlyWhenThatIsAskedFor) {
 }
 
 TEST(LostRank, IsNamedOnAllOthers) {
-  using Fault = FaultyNetwork::Fault;
+  using Fault = FaultyTransport::Fault;
   // Rank 0 is the root of the tree, and rank 3 a leaf.
   for (const int lost : {0, 3}) {
     std::atomic<bool> cut = false;
     std::latch started(4);
-    const auto wrap = [&](ThreadJob::Network inner) {
+    const auto wrap = [&](ThreadJob::Transport inner) {
       const bool afflicted = inner->rank() == lost;
-      return std::make_unique<FaultyNetwork>(std::move(inner), [&, afflicted] {
+      return std::make_unique<FaultyTransport>(std::move(inner), [&, afflicted] {
         return afflicted && cut ? Fault::CutOff : Fault::None;
       });
     };

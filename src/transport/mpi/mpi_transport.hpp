@@ -4,12 +4,12 @@
 #include <optional>
 #include <vector>
 
-#include "transport/network.hpp"
+#include "transport/transport.hpp"
 
 namespace roundel::detail {
 
 /// Connects ranks of a communicator (MPI_COMM_WORLD by default) over a private one. They call this
 /// together. No `ranks` means all.
-std::unique_ptr<Network> mpi_network(std::optional<int> comm, const std::vector<int>& ranks);
+std::unique_ptr<Transport> mpi_transport(std::optional<int> comm, const std::vector<int>& ranks);
 
 }  // namespace roundel::detail

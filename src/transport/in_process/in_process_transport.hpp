@@ -3,13 +3,13 @@
 #include <memory>
 #include <vector>
 
-#include "transport/network.hpp"
+#include "transport/transport.hpp"
 #include "util/layout.hpp"
 
 namespace roundel::detail {
 
-/// One Network for each rank of a job whose ranks are threads of this process. Like MPI, it reads
+/// One Transport for each rank of a job whose ranks are threads of this process. Like MPI, it reads
 /// and writes a transfer's buffers late, so a buffer that is reused too early gives a wrong result.
-std::vector<std::unique_ptr<Network>> in_process_networks(const Layout& layout);
+std::vector<std::unique_ptr<Transport>> in_process_transports(const Layout& layout);
 
 }  // namespace roundel::detail

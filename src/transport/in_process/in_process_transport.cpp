@@ -1,4 +1,4 @@
-#include "transport/in_process/in_process_network.hpp"
+#include "transport/in_process/in_process_transport.hpp"
 
 #include <algorithm>
 #include <condition_variable>
@@ -43,9 +43,9 @@ struct SharedState {
   std::vector<std::deque<std::pair<int, std::string>>> messages;
 };
 
-class InProcessNetwork final : public Network {
+class InProcessTransport final : public Transport {
  public:
-  InProcessNetwork(std::shared_ptr<SharedState> state, int rank) : state_(std::move(state)), rank_(rank) {}
+  InProcessTransport(std::shared_ptr<SharedState> state, int rank) : state_(std::move(state)), rank_(rank) {}
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] const Layout& placement() const override { return state_->layout; }
@@ -139,14 +139,14 @@ class InProcessNetwork final : public Network {
 
 }  // namespace
 
-std::vector<std::unique_ptr<Network>> in_process_networks(const Layout& layout) {
+std::vector<std::unique_ptr<Transport>> in_process_transports(const Layout& layout) {
   const auto state = std::make_shared<SharedState>(layout);
-  std::vector<std::unique_ptr<Network>> networks;
-  networks.reserve(layout.size());
+  std::vector<std::unique_ptr<Transport>> transports;
+  transports.reserve(layout.size());
   for (int rank = 0; rank < layout.size(); ++rank) {
-    networks.push_back(std::make_unique<InProcessNetwork>(state, rank));
+    transports.push_back(std::make_unique<InProcessTransport>(state, rank));
   }
-  return networks;
+  return transports;
 }
 
 }  // namespace roundel::detail

@@ -1,4 +1,4 @@
-#include "transport/mpi/mpi_network.hpp"
+#include "transport/mpi/mpi_transport.hpp"
 
 #include <algorithm>
 #include <deque>
@@ -50,9 +50,9 @@ MPI_Comm select(MPI_Comm parent, const std::vector<int>& ranks) {
   return comm;
 }
 
-class MpiNetwork final : public Network {
+class MpiTransport final : public Transport {
  public:
-  explicit MpiNetwork(MPI_Comm world) : world_(world) {
+  explicit MpiTransport(MPI_Comm world) : world_(world) {
     MPI_Comm_set_errhandler(world_, MPI_ERRORS_RETURN);
     MPI_Comm_rank(world_, &rank_);
     MPI_Query_thread(&thread_level_);
@@ -66,10 +66,10 @@ class MpiNetwork final : public Network {
     if (placement_->host_count() > 1) note_other_hosts(placement_->size());
   }
 
-  MpiNetwork(const MpiNetwork&) = delete;
-  MpiNetwork& operator=(const MpiNetwork&) = delete;
+  MpiTransport(const MpiTransport&) = delete;
+  MpiTransport& operator=(const MpiTransport&) = delete;
 
-  ~MpiNetwork() override {
+  ~MpiTransport() override {
     if (!queues_->outgoing.empty() || !queues_->incoming.empty()) keep_forever(queues_);
     int finalized = 0;
     MPI_Finalized(&finalized);
@@ -235,10 +235,10 @@ class MpiNetwork final : public Network {
 
 }  // namespace
 
-std::unique_ptr<Network> mpi_network(std::optional<int> comm, const std::vector<int>& ranks) {
+std::unique_ptr<Transport> mpi_transport(std::optional<int> comm, const std::vector<int>& ranks) {
   MPI_Comm parent = comm ? MPI_Comm_f2c(*comm) : MPI_COMM_WORLD;
   if (parent == MPI_COMM_NULL) refuse("init: the communicator is MPI_COMM_NULL");
-  return std::make_unique<MpiNetwork>(select(parent, ranks));
+  return std::make_unique<MpiTransport>(select(parent, ranks));
 }
 
 }  // namespace roundel::detail

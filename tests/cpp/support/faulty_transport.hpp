@@ -3,17 +3,17 @@
 #include <functional>
 #include <memory>
 
-#include "transport/network.hpp"
+#include "transport/transport.hpp"
 #include "util/fail.hpp"
 
 namespace roundel::test {
 
-class FaultyNetwork final : public detail::Network {
+class FaultyTransport final : public detail::Transport {
  public:
   enum class Fault { None, CannotMapMemory, CannotSend, CutOff };
 
   /// `fault` is asked at each call.
-  FaultyNetwork(std::unique_ptr<Network> inner, std::function<Fault()> fault)
+  FaultyTransport(std::unique_ptr<Transport> inner, std::function<Fault()> fault)
       : inner_(std::move(inner)), fault_(std::move(fault)) {}
 
   Mappings share(const std::shared_ptr<detail::SharedMemory>& mine) override {
@@ -45,7 +45,7 @@ class FaultyNetwork final : public detail::Network {
   bool flushed() override { return inner_->flushed(); }
 
  private:
-  std::unique_ptr<Network> inner_;
+  std::unique_ptr<Transport> inner_;
   std::function<Fault()> fault_;
 };
 
