@@ -5,7 +5,7 @@
 
 #include "collectives/active_group.hpp"
 #include "engine/device/device_group.hpp"
-#include "engine/operation.hpp"
+#include "engine/operations/operation.hpp"
 
 namespace roundel::detail {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "transport/network.hpp"
-#include "engine/device/device_backend.hpp"
+#include "engine/device_backend.hpp"
 #include "engine/copy_collectives.hpp"
 #include "engine/reduce_collectives.hpp"
 

@@ -9,7 +9,7 @@
 #include "transport/network.hpp"
 #include "engine/executor.hpp"
 #include "engine/monitor/monitor.hpp"
-#include "engine/registry.hpp"
+#include "engine/operations/registry.hpp"
 #include "protocol/negotiator.hpp"
 #include "transport/channel.hpp"
 #include "util/config.hpp"

@@ -3,7 +3,7 @@
 #include <span>
 
 #include "collectives/fused_view.hpp"
-#include "engine/operation.hpp"
+#include "engine/operations/operation.hpp"
 
 namespace roundel::detail {
 

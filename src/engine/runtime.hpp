@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 
+#include "transport/transport.hpp"
 #include "engine/driver.hpp"
 #include "util/config.hpp"
 #include "util/process.hpp"

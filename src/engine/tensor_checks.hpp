@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/operation.hpp"
+#include "engine/operations/operation.hpp"
 
 namespace roundel::detail {
 

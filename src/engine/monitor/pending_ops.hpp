@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "engine/registry.hpp"
+#include "engine/operations/registry.hpp"
 
 namespace roundel::detail {
 

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/registry.hpp"
+#include "engine/operations/registry.hpp"
 #include "roundel/stats.hpp"
 #include "transport/shm/host.hpp"
 

@@ -11,7 +11,7 @@
 #include <boost/container/small_vector.hpp>
 
 #include "engine/device/device_context.hpp"
-#include "engine/process_set.hpp"
+#include "engine/operations/process_set.hpp"
 #include "protocol/messages.hpp"
 #include "util/heap.hpp"
 

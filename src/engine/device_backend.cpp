@@ -1,4 +1,4 @@
-#include "engine/device/device_backend.hpp"
+#include "engine/device_backend.hpp"
 
 #include "protocol/describe.hpp"
 #include "util/fail.hpp"

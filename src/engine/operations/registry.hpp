@@ -12,7 +12,7 @@
 
 #include <boost/unordered/unordered_flat_map.hpp>
 
-#include "engine/operation.hpp"
+#include "engine/operations/operation.hpp"
 
 namespace roundel::detail {
 

@@ -1,4 +1,4 @@
-#include "engine/registry.hpp"
+#include "engine/operations/registry.hpp"
 
 #include "protocol/describe.hpp"
 #include "protocol/keys.hpp"

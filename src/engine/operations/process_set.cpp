@@ -1,4 +1,4 @@
-#include "engine/process_set.hpp"
+#include "engine/operations/process_set.hpp"
 
 #include <algorithm>
 
