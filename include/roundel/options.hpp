@@ -23,10 +23,12 @@ class ROUNDEL_API ProcessSet {
  public:
   /// All ranks.
   ProcessSet() = default;
-  /// In any order. Throws if there are none, or one is negative or repeated.
+
+  /// @param ranks Ranks of the job, in any order.
+  /// @throws Error InvalidArgument if there are none, or one is negative or repeated.
   explicit ProcessSet(std::vector<int> ranks);
 
-  /// In ascending order; none for the default.
+  /// @return The ranks in ascending order, or none for the set of all ranks.
   [[nodiscard]] std::span<const int> ranks() const noexcept;
 
  private:

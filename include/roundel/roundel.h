@@ -97,18 +97,25 @@ typedef struct roundel_buffer roundel_buffer;
 
 /* A library serves every program whose ROUNDEL_ABI_VERSION is at most this. */
 ROUNDEL_API int32_t roundel_abi_version(void);
+/* Returns the library's version as text. */
 ROUNDEL_API const char* roundel_version(void);
 /* The message of this thread's last failure, valid until its next one. */
 ROUNDEL_API const char* roundel_last_error(void);
 
+/* Starts the engine among all of the launcher's processes, each of which must call it. */
 ROUNDEL_API roundel_status roundel_init(void);
-/* Among some ranks (none: all) of a communicator, given as MPI_Comm_c2f's value (NULL: the world).
- */
+
+/* Starts the engine among `rank_count` `ranks` (none: all) of a communicator. `mpi_comm` points to
+ * its MPI_Comm_c2f value (NULL: MPI_COMM_WORLD). */
 ROUNDEL_API roundel_status roundel_init_among(const int32_t* ranks, int32_t rank_count,
                                               const int32_t* mpi_comm);
+/* Ends the job's engines. Operations that not all ranks have submitted fail on every rank. */
 ROUNDEL_API roundel_status roundel_shutdown(void);
+/* Returns 1 while the engine is running, and 0 otherwise. */
 ROUNDEL_API int32_t roundel_is_initialized(void);
 
+/* These store this rank's position and the number of ranks: in the job, on this host, and among the
+ * ranks with the same local rank. They return ROUNDEL_NOT_INITIALIZED without an engine. */
 ROUNDEL_API roundel_status roundel_rank(int32_t* rank);
 ROUNDEL_API roundel_status roundel_size(int32_t* size);
 ROUNDEL_API roundel_status roundel_local_rank(int32_t* rank);
@@ -116,8 +123,11 @@ ROUNDEL_API roundel_status roundel_local_size(int32_t* size);
 ROUNDEL_API roundel_status roundel_cross_rank(int32_t* rank);
 ROUNDEL_API roundel_status roundel_cross_size(int32_t* size);
 
-/* These submit and return at once. Free `*work` when done. A NULL `output` means in place for
- * allreduce and broadcast, and otherwise that the engine allocates it. */
+/* These submit an operation and return at once. They store its handle in `*work`; free that with
+ * roundel_work_free(). A NULL `output` means in place for allreduce and broadcast, and otherwise
+ * that the engine allocates it. `options` may be NULL. Bad arguments return
+ * ROUNDEL_INVALID_ARGUMENT or ROUNDEL_DUPLICATE_NAME here, and ranks that disagree get
+ * ROUNDEL_MISMATCH from the wait. */
 ROUNDEL_API roundel_status roundel_allreduce(const roundel_tensor* input,
                                              const roundel_tensor* output,
                                              const roundel_options* options, roundel_work** work);
@@ -156,7 +166,8 @@ ROUNDEL_API roundel_status roundel_grouped_reducescatter(const roundel_tensor* i
                                                          const roundel_options* options,
                                                          roundel_work** work);
 
-/* Sets `*ended` to whether the operation ended, well or not, within the time. 0 polls. */
+/* Waits for at most `nanoseconds`; 0 polls. Sets `*ended` to whether the operation has ended, with
+ * or without an error. */
 ROUNDEL_API roundel_status roundel_work_wait_for(roundel_work* work, int64_t nanoseconds,
                                                  int32_t* ended);
 /* Waits, and returns the operation's status. `output` may be NULL; what it receives is valid until
@@ -165,10 +176,12 @@ ROUNDEL_API roundel_status roundel_work_wait(roundel_work* work, roundel_tensor*
 /* The same, but on a device it is `stream` that is made to wait, and not that of the options. */
 ROUNDEL_API roundel_status roundel_work_wait_on(roundel_work* work, void* stream,
                                                 roundel_tensor* output);
-/* As roundel_work_wait(), for one tensor of a group. */
+/* Like roundel_work_wait(), for tensor number `index` of a group. */
 ROUNDEL_API roundel_status roundel_work_output(roundel_work* work, int32_t index,
                                                roundel_tensor* output);
-/* The same for an alltoall: how many rows came from each of `*count` members. */
+
+/* Like roundel_work_wait(), for an alltoall. Points `*splits` at the number of rows that came from
+ * each of the `*count` members. */
 ROUNDEL_API roundel_status roundel_work_received_splits(roundel_work* work, const int64_t** splits,
                                                         int32_t* count);
 /* Does not cancel the operation. NULL is allowed. */
@@ -177,8 +190,11 @@ ROUNDEL_API void roundel_work_free(roundel_work* work);
 /* Allocates in the arena. `*tensor` is valid until `*buffer` is freed, also after shutdown. */
 ROUNDEL_API roundel_status roundel_empty(const int64_t* shape, int32_t ndim, int32_t dtype,
                                          roundel_tensor* tensor, roundel_buffer** buffer);
+/* Frees a buffer from roundel_empty(). */
 ROUNDEL_API void roundel_buffer_free(roundel_buffer* buffer);
 
+/* On rank 0, these start and stop recording a Chrome trace in the file `path`. On other ranks they
+ * do nothing. */
 ROUNDEL_API roundel_status roundel_start_timeline(const char* path);
 ROUNDEL_API roundel_status roundel_stop_timeline(void);
 

@@ -20,20 +20,28 @@ struct InitOptions {
   std::optional<int> mpi_comm{};
 };
 
-/// Starts this process's engine, or returns the running one. Every rank of the job must call it;
-/// without a launcher the job has one rank. Settings are read from the environment here.
+/// Starts this process's engine, and reads the settings from the environment. Every rank of the job
+/// must call it. Without a launcher the job has one rank.
+/// @param options Which processes form the job. Ignored if the engine is already running.
+/// @return The new engine, or the one that is already running.
+/// @throws Error InvalidArgument for a bad option or setting, Shutdown if another rank has exited,
+///   or System if MPI fails or does not match the launcher.
 ROUNDEL_API Engine init(const InitOptions& options = {});
 
-/// The running engine. Throws before init() and after shutdown().
+/// @return The running engine.
+/// @throws Error NotInitialized before init() and after shutdown().
 ROUNDEL_API Engine engine();
 
+/// @return Whether init() has been called, and shutdown() has not been called since.
 ROUNDEL_API bool is_initialized() noexcept;
 
-/// Ends the job's engines: operations that not all ranks have submitted fail on every rank. Also
+/// Ends the job's engines: operations that not all ranks have submitted fail on every rank. It also
 /// runs at exit. All ranks may call init() again afterwards.
-/// The other ranks' errors say "shut down by rank N, which" and then `reason`, such as "ran dry".
+/// @param reason Completes the other ranks' error, "shut down by rank N, which ...". An example is
+///   "ran out of data".
 ROUNDEL_API void shutdown(std::string_view reason = {});
 
+/// @return The version of the library that is loaded.
 ROUNDEL_API std::string_view version() noexcept;
 
 }  // namespace roundel

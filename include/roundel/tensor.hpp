@@ -56,11 +56,15 @@ struct Tensor {
   std::shared_ptr<void> owner{};
 };
 
-/// Bytes in one element, or 0 for a value that is no DType.
+/// @return The bytes in one element, or 0 for a value that is no DType.
 ROUNDEL_API std::size_t size_of(DType dtype) noexcept;
-/// Throws if the dtype is unknown, a dimension is negative or the size overflows.
+
+/// @return The bytes in all of the tensor's elements.
+/// @throws Error InvalidArgument if the dtype is unknown, a dimension is negative or the size
+///   overflows.
 ROUNDEL_API std::size_t byte_size(const Tensor& tensor);
 
+/// These return the name that messages use, such as "float32".
 ROUNDEL_API std::string_view to_string(DType dtype) noexcept;
 ROUNDEL_API std::string_view to_string(DeviceType type) noexcept;
 ROUNDEL_API std::string_view to_string(ReduceOp op) noexcept;

@@ -14,7 +14,8 @@ namespace detail {
 struct CheckpointState;
 }
 
-/// An array of the caller's with the shape of an external shard. It is moved in pieces.
+/// An array that the caller owns, with the shape of an external shard. It is read and written in
+/// pieces.
 struct ExternalArray {
   std::function<Tensor(const Tensor& positions)> read{};
   std::function<void(const Rows& at_positions)> write{};
@@ -28,28 +29,41 @@ struct SavedTable {
   std::map<std::string, ExternalArray> arrays{};
 };
 
-/// What is the same on all ranks. A checkpoint holds rank 0's.
+/// State that is the same on all ranks. A checkpoint holds rank 0's copy.
 struct DenseState {
   std::map<std::string, Tensor> tensors{};
   std::string text{};
 };
 
-/// All ranks call it, with a folder that all can reach. An earlier checkpoint there stays whole
-/// until the new one is. A failure on one rank throws on all.
+/// Writes a checkpoint. All ranks call it.
+/// @param context The context of the tables.
+/// @param folder A folder that all ranks can reach. An earlier checkpoint there stays intact until
+///   the new one is complete.
+/// @param tables The tables, with their names in the checkpoint.
+/// @param dense Other state to store with them.
+/// @throws Error On all ranks, if any rank fails.
 ROUNDEL_API void save(const Context& context, const std::filesystem::path& folder,
                       const std::vector<SavedTable>& tables, const DenseState& dense = {});
 
 /// A checkpoint whose files have been verified.
 class ROUNDEL_API Checkpoint {
  public:
-  /// All ranks call it. It throws on all, naming the file, unless the checkpoint is whole.
+  /// Opens and verifies the checkpoint in `folder`. All ranks call it.
+  /// @throws Error On all ranks, naming the file, if one is missing or damaged.
   Checkpoint(const Context& context, const std::filesystem::path& folder);
 
+  /// @return The dense state that save() was given.
   [[nodiscard]] DenseState dense() const;
-  /// The optimizer's arrays that were saved with this table.
+
+  /// @param table A table's name in the checkpoint.
+  /// @return The names of the optimizer's arrays that were saved with it.
+  /// @throws Error If the checkpoint has no such table.
   [[nodiscard]] std::vector<std::string> state_names(const std::string& table) const;
-  /// All ranks call it. It throws before anything changes if a table does not fit. An optimizer
-  /// whose state is not in the checkpoint starts afresh, unless `needs_state`.
+
+  /// Loads tables. All ranks call it.
+  /// @param tables The tables to fill, with their names in the checkpoint.
+  /// @param needs_state If false, an optimizer whose state is not in the checkpoint starts afresh.
+  /// @throws Error Before anything changes, if a table does not fit what was saved.
   void load(const std::vector<SavedTable>& tables, bool needs_state = true) const;
 
  private:
@@ -58,6 +72,10 @@ class ROUNDEL_API Checkpoint {
 
 /// Writes a table's "weight", and a dynamic table's sorted "keys", as one safetensors file. It
 /// needs no engine.
+/// @param folder The checkpoint.
+/// @param table The table's name in it.
+/// @param file The file to write.
+/// @throws Error If the checkpoint is damaged or lacks the table, or the file cannot be written.
 ROUNDEL_API void export_table(const std::filesystem::path& folder, const std::string& table,
                               const std::filesystem::path& file);
 

@@ -23,7 +23,7 @@ struct Step {
   bool skipped = false;
 };
 
-/// How a rank that has joined reaches its external shards.
+/// The callbacks through which a rank that has joined accesses its external shards.
 struct Shards {
   std::function<Tensor(const Table&, const Tensor& positions)> read{};
   /// The gradient becomes `carry * gradient + more`.
@@ -36,30 +36,49 @@ struct Shards {
 /// that communicate in the same order; otherwise all get an error.
 class ROUNDEL_API Context {
  public:
-  /// An engine can serve only one. Programs get theirs from context().
+  /// An engine can have only one context. Programs get theirs from context().
   explicit Context(const Engine& engine);
 
-  /// Does not communicate. An automatic placement allows for the tables that were created before.
+  /// Creates a table, without communicating. An automatic placement takes the earlier tables into
+  /// account.
+  /// @throws Error InvalidArgument if `options` describe no valid table.
   [[nodiscard]] Table create(TableOptions options) const;
+
+  /// @return The table whose Table::id() is `id`.
+  /// @throws Error If there is none.
   [[nodiscard]] Table find(std::uint64_t id) const;
+  /// @return Whether create() has ever made a table in this context.
   [[nodiscard]] bool has_had_tables() const;
-  /// Lines of text that say where the tables lie, and what that costs each rank.
+  /// @return Lines of text that say where `tables` are placed, and what that costs each rank.
   [[nodiscard]] std::string plan(const std::vector<Table>& tables) const;
 
-  /// Sends the ids to their owners. Bad input on one rank throws on all, and changes nothing.
+  /// Sends the ids to the ranks that own them. Lookup::finish() then fetches the rows.
+  /// @param features The ids, and how to pool their rows.
+  /// @param rows_travel_as The compression of the rows in transit.
+  /// @throws Error On all ranks, if any rank's input is bad. Nothing has changed then.
   [[nodiscard]] Lookup lookup(const std::vector<Feature>& features,
                               Compression rows_travel_as = Compression::None) const;
-  /// For each table, the sum of the squares of its whole gradient. `external` has this rank's share
-  /// of that for each external table among them.
+
+  /// @param tables The tables whose gradients to measure.
+  /// @param external For each external table among them, the sum of squares of this rank's shard of
+  ///   the gradient.
+  /// @return For each table, the sum of the squares of its gradient on all ranks.
   [[nodiscard]] std::vector<double> squared_norms(const std::vector<Table>& tables,
                                                   const std::vector<double>& external = {}) const;
-  /// Applies and drops the gradients that the tables have kept, and evicts. For an external table
-  /// it only counts the step, and has ranks that have joined take it.
+
+  /// Applies and drops the gradients that the tables have kept, and evicts keys. For an external
+  /// table it only counts the step, and makes ranks that have joined take it.
+  /// @param steps Each table with its learning rate and scale, on which the ranks must agree.
   void step(const std::vector<Step>& steps) const;
-  /// The whole table, sorted by key. An external one needs its `shard`.
+
+  /// @param table The table to collect from all ranks.
+  /// @param shard This rank's rows, if the table is external.
+  /// @return The whole table, sorted by key.
   [[nodiscard]] Rows gather(const Table& table, const Tensor& shard = {}) const;
-  /// Call it after Engine::join(), before waiting for that. It plays this rank's part in the
-  /// others' lookups and steps, until all have called it.
+
+  /// Takes part in the other ranks' lookups and steps until all ranks have called it. Call it after
+  /// Engine::join(), and before waiting for that operation.
+  /// @param shards Needed only for external tables.
   void serve(const Shards& shards = {}) const;
 
  private:
@@ -67,10 +86,12 @@ class ROUNDEL_API Context {
   std::shared_ptr<detail::ContextState> state_;
 };
 
-/// The context of the running engine.
+/// @return The context of the running engine.
+/// @throws Error NotInitialized before init() and after shutdown().
 ROUNDEL_API Context context();
 
-/// This thread calls `check` now and then while it waits in a Context, and `check` may throw.
+/// Makes this thread's waits in a Context interruptible.
+/// @param check Called periodically during a wait, which it ends by throwing. Null removes it.
 ROUNDEL_API void set_interrupt_check(void (*check)());
 
 }  // namespace roundel::sparse

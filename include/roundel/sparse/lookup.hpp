@@ -44,11 +44,13 @@ struct GradientOptions {
 /// Gradients on the way to their owners.
 class ROUNDEL_API Backward {
  public:
-  /// For each feature; empty for one without weights.
+  /// @return For each feature, the gradient of its weights; empty for a feature without weights.
   [[nodiscard]] const std::vector<Tensor>& weight_gradients() const noexcept;
-  /// Waits, once. Gives each table's gradient, one row a key, unless it is kept or not wanted.
+
+  /// Waits for the gradients. Call it once.
+  /// @return Each table's gradient, with one row for each key, unless it is kept or not wanted.
   std::vector<std::optional<Rows>> finish() const;  // NOLINT(modernize-use-nodiscard)
-  /// After that, for each table: whether any rank had a gradient for it.
+  /// @return After finish(), for each table: whether any rank had a gradient for it.
   [[nodiscard]] const std::vector<bool>& reached() const noexcept;
 
  private:
@@ -61,14 +63,22 @@ class ROUNDEL_API Backward {
 /// A lookup whose ids have reached their owners.
 class ROUNDEL_API Lookup {
  public:
-  /// Each once, in the order of the features.
+  /// @return The features' tables, each once, in the order of the features.
   [[nodiscard]] std::vector<Table> tables() const;
-  /// For each external table: the positions in its shard that any rank has asked for, each once.
+
+  /// @return For each external table, the distinct positions in this rank's shard that any rank has
+  ///   asked for.
   [[nodiscard]] std::vector<Tensor> wanted() const;
-  /// Takes the rows at those positions, exchanges all rows, and gives each feature's output. Once.
+
+  /// Exchanges the rows, and pools them. Call it once.
+  /// @param external_rows For each external table, the rows at the positions that wanted() gave.
+  /// @return Each feature's output.
   [[nodiscard]] std::vector<Tensor> finish(const std::vector<Tensor>& external_rows = {}) const;
-  /// Starts the exchange of the outputs' gradients, of which some may be absent. `options` has
-  /// an entry for each table, or none.
+
+  /// Starts sending the gradients to the rows' owners.
+  /// @param gradients The gradient of each feature's output. Some may be absent.
+  /// @param options One entry for each of tables(), or none for the defaults.
+  /// @return The exchange in progress; call its finish().
   [[nodiscard]] Backward backward(const std::vector<std::optional<Tensor>>& gradients,
                                   const std::vector<GradientOptions>& options = {}) const;
 

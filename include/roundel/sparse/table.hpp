@@ -24,8 +24,10 @@ struct ROUNDEL_API Placement {
   /// For Kind::Rank.
   int rank = 0;
 
-  /// Reads "auto", "rows", "rank:R" or "replicated".
+  /// @param text "auto", "rows", "rank:R" or "replicated".
+  /// @throws Error InvalidArgument for any other text.
   static Placement parse(std::string_view text);
+  /// @return The text that parse() reads.
   [[nodiscard]] std::string text() const;
   bool operator==(const Placement&) const = default;
 };
@@ -95,27 +97,37 @@ struct Rows {
 /// A handle to this rank's shard of a table of float32 rows. Nothing here communicates.
 class ROUNDEL_API Table {
  public:
-  /// With the name and the placement that were chosen.
+  /// @return The options, with the name and the placement that were chosen.
   [[nodiscard]] const TableOptions& options() const noexcept;
-  /// The same on all ranks.
+  /// @return A number that identifies the table, and is the same on all ranks.
   [[nodiscard]] std::uint64_t id() const noexcept;
+  /// @return How many optimizer steps the table has taken.
   [[nodiscard]] std::int64_t steps() const;
+  /// @return How many rows this rank holds.
   [[nodiscard]] std::int64_t local_size() const;
-  /// Of a static table: position p of the shard holds the id `first_id() + p * id_stride()`.
+
+  /// In a static table, position p of this rank's shard holds the id `first_id() + p *
+  /// id_stride()`.
   [[nodiscard]] std::int64_t first_id() const noexcept;
   [[nodiscard]] std::int64_t id_stride() const noexcept;
-  /// The names of the optimizer's arrays.
+  /// @return The names of the optimizer's arrays.
   [[nodiscard]] std::vector<std::string> state_names() const;
 
-  /// Writes an external shard's initial rows.
+  /// Writes an external table's initial rows.
+  /// @param shard local_size() rows of float32, in host memory.
   void initialize(const Tensor& shard) const;
-  /// Gives a table without an optimizer one, with fresh state.
+  /// Gives `optimizer`, with fresh state, to a table that has none.
   void set_optimizer(const Optimizer& optimizer) const;
-  /// A copy of the shard, sorted by key.
+  /// @return A copy of this rank's shard, sorted by key.
   [[nodiscard]] Rows local_rows() const;
-  /// Sets the rows of those keys that this rank owns, and gives how many those are.
+
+  /// Sets the rows of those keys in `rows` that this rank owns.
+  /// @return How many keys that is.
+  /// @throws Error InvalidArgument if the table is external, or an id is out of range.
   std::int64_t assign(const Rows& rows) const;  // NOLINT(modernize-use-nodiscard)
-  /// Adds to the gradient that the next step applies.
+
+  /// Adds `scale * gradient` to the gradient that the next step applies.
+  /// @throws Error InvalidArgument if the table is external, or an id is out of range.
   void add_gradient(const Rows& gradient, double scale = 1) const;
 
   bool operator==(const Table&) const = default;
