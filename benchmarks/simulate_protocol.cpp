@@ -31,15 +31,15 @@ constexpr unsigned kMostRanks = 4096;
 constexpr int kOperations = 161;  // As many as ResNet-50 has gradients.
 constexpr unsigned kSeed = 1;
 
-// A rank takes all that reaches it within a tick, and then speaks once. Operations fall due one
-// after another, as in a backward pass, and each rank is late for each by a random time. They lie
-// many ticks apart, so few share a message: this is close to the worst case.
+// In each tick a rank handles all messages that have arrived, and then sends once. Operations
+// become ready one after another, as in a backward pass, and each rank submits each one after a
+// random delay. They are many ticks apart, so few share a message: this is close to the worst case.
 constexpr Time kTick = 10us;
 constexpr int kTicksBetweenOperations = 20;
 constexpr int kMostTicksLate = 100;
 constexpr int kTicksWithinHost = 1;
 constexpr int kTicksBetweenHosts = 5;
-/// Moments take more bytes on the wire the longer a machine has been up.
+/// Timestamps take more bytes on the wire the longer a machine has been up.
 constexpr Time kUptime = 24h;
 
 /// The criterion: at every N, a count is at most its value at 8 ranks times log N / log 8. Chance

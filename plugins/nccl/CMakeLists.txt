@@ -1,6 +1,7 @@
 # The host code is apart, so that tests can link it to a stand-in for CUDA.
-add_library(nccl_host OBJECT adasum.cpp backend.cpp device_context.cpp communicator.cpp cuda.cpp pending_jobs.cpp
-            library.cpp event_pool.cpp copy_collectives.cpp packer.cpp fused_view.cpp reductions.cpp worker.cpp)
+add_library(nccl_host OBJECT adasum.cpp backend.cpp device_context.cpp communicator.cpp cuda.cpp
+            pending_jobs.cpp library.cpp event_pool.cpp copy_collectives.cpp packer.cpp
+            fused_view.cpp reductions.cpp worker.cpp)
 target_include_directories(nccl_host INTERFACE ${PROJECT_SOURCE_DIR}/plugins)
 target_link_libraries(nccl_host PUBLIC roundel_kernels nccl_headers ${CMAKE_DL_LIBS})
 if(NOT NCCL_LIBRARY)

@@ -55,14 +55,15 @@ void add_products(const ActiveGroup& group, const Reduction& reduction, const Fu
     for (int rank = 0; rank < group.size(); ++rank) {
       const Range part = window.part(rank, group.size());
       transfers[rank] = {{fused.contiguous_input(part), part.size() * size},
-                      {inbox + positions[rank] * length * size, length * size}};
+                         {inbox + positions[rank] * length * size, length * size}};
     }
     if (group.size() < reduction.members) clear(group, inbox, reduction.members * length * size);
     send_recv(group, transfers);
     const Products products{inbox,         scratch.sums,      length,         length,
                             scratch.lanes, reduction.members, reduction.dtype};
-    check(launch(products, detail::divide_up(scratch.lanes * scratch.pairs, kThreads), group.stream),
-          "launching Adasum's products");
+    check(
+        launch(products, detail::divide_up(scratch.lanes * scratch.pairs, kThreads), group.stream),
+        "launching Adasum's products");
   }
 }
 

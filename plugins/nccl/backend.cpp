@@ -50,8 +50,9 @@ void close(roundel_card* handle) {
 }
 
 roundel_status mark(roundel_card* handle, void* stream, roundel_mark** result) {
-  return on(handle,
-            [&](DeviceContext& gpu) { *result = gpu.event_pool().record(static_cast<cudaStream_t>(stream)); });
+  return on(handle, [&](DeviceContext& gpu) {
+    *result = gpu.event_pool().record(static_cast<cudaStream_t>(stream));
+  });
 }
 
 void drop_mark(roundel_card* handle, roundel_mark* mark) {
@@ -59,8 +60,9 @@ void drop_mark(roundel_card* handle, roundel_mark* mark) {
 }
 
 roundel_status follow(roundel_card* handle, void* stream, std::uint64_t jobs) {
-  return on(handle,
-            [&](DeviceContext& gpu) { gpu.pending_jobs().follow(static_cast<cudaStream_t>(stream), jobs); });
+  return on(handle, [&](DeviceContext& gpu) {
+    gpu.pending_jobs().follow(static_cast<cudaStream_t>(stream), jobs);
+  });
 }
 
 roundel_status allocate(roundel_card* handle, std::uint64_t bytes, void** data) {

@@ -23,7 +23,7 @@ class CudaGpu final : public bench::Gpu {
   CudaGpu(int rank, int ranks, int local_rank, void (*share)(void*, int))
       : rank_(rank), ranks_(ranks), share_(share) {
     int gpus = 0;
-    check(cudaGetDeviceCount(&gpus), "counting the cards");
+    check(cudaGetDeviceCount(&gpus), "counting the GPUs");
     gpu_ = local_rank % gpus;
     check(cudaSetDevice(gpu_), "cudaSetDevice");
     check(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, 0), "cudaStreamCreate");
@@ -61,7 +61,7 @@ class CudaGpu final : public bench::Gpu {
     if (rank_ == 0) nccl.check(nccl.unique_id(&id), "ncclGetUniqueId");
     share_(&id, sizeof id);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    nccl.check(nccl.init(&comm_, ranks_, id, rank_, &config), "connecting the cards");
+    nccl.check(nccl.init(&comm_, ranks_, id, rank_, &config), "connecting the GPUs");
   }
 
   [[nodiscard]] ncclResult_t enqueue(const bench::Problem& problem,

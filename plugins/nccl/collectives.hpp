@@ -10,11 +10,12 @@
 
 namespace roundel::nccl {
 
-/// Where the collectives of a group run.
+/// The communicator, stream and buffer that a group's collectives use. `backend.h` calls the group
+/// a team.
 struct ActiveGroup {
   const Communicator& communicator;
   cudaStream_t stream;
-  /// The fusion buffer, which all groups share. It is as long on all ranks.
+  /// The fusion buffer, which all groups share. It has the same size on all ranks.
   std::span<std::byte> buffer;
   bool reproducible;
 
@@ -40,9 +41,11 @@ std::size_t region_length(std::size_t bytes, std::size_t regions, std::size_t el
 void allreduce(const ActiveGroup& group, const Reduction& reduction, const FusedView& fused);
 void adasum(const ActiveGroup& group, const Reduction& reduction, const FusedView& fused,
             std::span<const int> positions);
-void reducescatter(const ActiveGroup& group, const Reduction& reduction, std::span<const FusedView> shares);
+void reducescatter(const ActiveGroup& group, const Reduction& reduction,
+                   std::span<const FusedView> shares);
 void broadcast_allgather(const ActiveGroup& group, std::span<const FusedView> sources);
-void alltoall(const ActiveGroup& group, std::span<const FusedView> outgoing, std::span<const FusedView> incoming);
+void alltoall(const ActiveGroup& group, std::span<const FusedView> outgoing,
+              std::span<const FusedView> incoming);
 
 /// Bytes to and from one rank.
 struct SendRecv {
@@ -50,7 +53,7 @@ struct SendRecv {
   std::span<std::byte> incoming{};
 };
 
-/// `transfers` are by rank.
+/// `transfers` is indexed by rank.
 void send_recv(const ActiveGroup& group, std::span<const SendRecv> transfers);
 
 }  // namespace roundel::nccl

@@ -19,7 +19,7 @@ void Communicator::connect(const roundel_token& invitation) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   await(nccl_.init(&comm_, size_, std::bit_cast<ncclUniqueId>(invitation), rank_, &config),
-        "connecting the cards");
+        "connecting the GPUs");
 }
 
 void Communicator::disconnect() {

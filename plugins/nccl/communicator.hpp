@@ -31,7 +31,7 @@ class Communicator {
   /// `calls(nccl, comm)` gives the result of its last call. All are in their stream on return, so
   /// that a kernel or an event may follow.
   void run_grouped(std::string_view what,
-             const std::function<ncclResult_t(const Library&, ncclComm_t)>& calls) const;
+                   const std::function<ncclResult_t(const Library&, ncclComm_t)>& calls) const;
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }

@@ -1,6 +1,6 @@
-// The collectives that only move bytes. What is one stretch of memory goes to NCCL where it lies,
-// and the rest through regions of the buffer. Ranks may differ in that, and still make the same
-// calls.
+// The collectives that only copy bytes. Contiguous memory goes to NCCL in place, and the rest
+// through regions of the fusion buffer. Ranks may differ in which is which, and still make the same
+// NCCL calls.
 
 #include <algorithm>
 
@@ -11,7 +11,7 @@
 namespace roundel::nccl {
 namespace {
 
-/// One round's way into NCCL and out of it.
+/// Stages one round's data before and after its NCCL calls.
 class Staging {
  public:
   const std::byte* source(const FusedView& fused, Range range, std::byte* region) {
@@ -41,13 +41,15 @@ struct Portion {
   Range range;
 };
 
-void broadcast(const ActiveGroup& group, std::span<const Portion> portions, std::size_t region_bytes) {
+void broadcast(const ActiveGroup& group, std::span<const Portion> portions,
+               std::size_t region_bytes) {
   Staging staging;
   std::vector<std::pair<const std::byte*, std::byte*>> ends;
   for (const auto& [root, fused, range] : portions) {
     std::byte* const region = group.buffer.data() + ends.size() * region_bytes;
     std::byte* const target = staging.target(*fused, range, region);
-    ends.emplace_back(root == group.rank() ? staging.source(*fused, range, region) : target, target);
+    ends.emplace_back(root == group.rank() ? staging.source(*fused, range, region) : target,
+                      target);
   }
   staging.around(group, [&] {
     group.communicator.run_grouped("a broadcast", [&](const Library& nccl, ncclComm_t comm) {
@@ -62,7 +64,7 @@ void broadcast(const ActiveGroup& group, std::span<const Portion> portions, std:
   });
 }
 
-/// Every rank gives that range of its parcel.
+/// Every rank contributes that range of its view.
 void allgather(const ActiveGroup& group, std::span<const FusedView> sources, Range range) {
   const std::size_t bytes = range.size();
   std::byte* target = joint_output(sources, range);
@@ -101,7 +103,8 @@ void send_recv(const ActiveGroup& group, std::span<const SendRecv> transfers) {
       if (!outgoing.empty())
         result = nccl.send(outgoing.data(), outgoing.size(), ncclUint8, peer, comm, group.stream);
       if (!incoming.empty())
-        result = nccl.receive(incoming.data(), incoming.size(), ncclUint8, peer, comm, group.stream);
+        result =
+            nccl.receive(incoming.data(), incoming.size(), ncclUint8, peer, comm, group.stream);
     }
     return result;
   });
@@ -153,7 +156,7 @@ void alltoall(const ActiveGroup& group, std::span<const FusedView> outgoing,
       const Range out = outgoing[peer].all().chunk(round, region);
       const Range in = incoming[peer].all().chunk(round, region);
       transfers[peer] = {{staging.source(outgoing[peer], out, regions), out.size()},
-                      {staging.target(incoming[peer], in, regions + region), in.size()}};
+                         {staging.target(incoming[peer], in, regions + region), in.size()}};
       bytes += out.size() + in.size();
     }
     if (bytes == 0) return;

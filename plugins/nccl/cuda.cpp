@@ -16,10 +16,10 @@ std::string remedy_for(cudaError_t status) {
           CUDART_VERSION / 1000);
     case cudaErrorNoDevice:
     case cudaErrorInvalidDevice:
-      return ". Check CUDA_VISIBLE_DEVICES, and that the host has a card for each of its ranks";
+      return ". Check CUDA_VISIBLE_DEVICES, and that the host has a GPU for each of its ranks";
     case cudaErrorNoKernelImageForDevice:
     case cudaErrorUnsupportedPtxVersion:
-      return ". Build Roundel again with this card in ROUNDEL_CUDA_ARCHITECTURES";
+      return ". Build Roundel again with this GPU in ROUNDEL_CUDA_ARCHITECTURES";
     case cudaErrorMemoryAllocation:
       return ". The framework may hold it all: free some, as with torch.cuda.empty_cache(), or "
              "lower ROUNDEL_DEVICE_BUFFER";
@@ -59,7 +59,7 @@ void check(cudaError_t status, std::string_view call) {
 OnGpu::OnGpu(int index) {
   driver().get_current(&before_);
   if (const cudaError_t status = cudaSetDevice(index); status != cudaSuccess) {
-    check(status, fmt::format("choosing card {}", index));
+    check(status, fmt::format("choosing GPU {}", index));
   }
 }
 

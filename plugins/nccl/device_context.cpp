@@ -13,7 +13,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// The lost rank may have done its part of the jobs that are left.
+/// How long an abort waits for the remaining jobs, since the lost rank may have done its part of
+/// them.
 constexpr auto kTimeToFinish = 300ms;
 constexpr auto kTimeForStep = 2s;
 
@@ -39,7 +40,8 @@ DeviceContext::Stream DeviceContext::high_priority_stream() {
   int greatest = 0;
   check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "cudaDeviceGetStreamPriorityRange");
   cudaStream_t stream = nullptr;
-  // Other ranks wait for this stream, so it goes first. It must not wait for the default stream.
+  // Other ranks wait for this stream, so it gets the highest priority. It must not wait for the
+  // default stream.
   check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, greatest), "cudaStreamCreate");
   return {stream, cudaStreamDestroy};
 }
@@ -50,8 +52,8 @@ DeviceContext::DeviceContext(int index, std::size_t buffer_bytes)
       trap_stream_(high_priority_stream()),
       buffer_(fusion_buffer(buffer_bytes), cudaFree),
       pending_jobs_(event_pool_, stream_.get()),
-      worker_(index, stream_.get(), {static_cast<std::byte*>(buffer_.get()), buffer_bytes}, event_pool_,
-              pending_jobs_) {
+      worker_(index, stream_.get(), {static_cast<std::byte*>(buffer_.get()), buffer_bytes},
+              event_pool_, pending_jobs_) {
   // A GPU that the kernels were not built for fails here, and not in the middle of a job. And
   // loading a kernel at its first launch would wait for those of NCCL's that run.
   check(load_kernels(), "loading Roundel's kernels");
@@ -83,7 +85,7 @@ void DeviceContext::release(void* data, void* const* stream) {
   cudaFreeAsync(data, stream == nullptr ? stream_.get() : static_cast<cudaStream_t>(*stream));
 }
 
-// The program's streams would go on with what an aborted kernel has left.
+// Otherwise the program's streams would continue with the partial output of an aborted kernel.
 void DeviceContext::trap_unless_finished() try {
   const OnGpu on_gpu(index_);
   const auto deadline = std::chrono::steady_clock::now() + kTimeToFinish;

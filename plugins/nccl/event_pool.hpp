@@ -29,7 +29,8 @@ class EventPool {
   ~EventPool();
 
   roundel_mark* record(cudaStream_t stream);
-  /// Makes `stream` wait for the marks. Only the latest in each of their streams takes a call.
+  /// Makes `stream` wait for the events. Only the latest one of each source stream needs a CUDA
+  /// call.
   static void await(cudaStream_t stream, std::span<roundel_mark* const> marks);
   /// A wait that has been enqueued is not affected by its event's next use.
   void recycle(std::span<roundel_mark* const> marks);
@@ -40,7 +41,7 @@ class EventPool {
   std::mutex mutex_;
   std::vector<std::unique_ptr<roundel_mark>> all_;
   std::vector<roundel_mark*> spare_;
-  /// Apart, so that a call that blocks in CUDA does not hold up recycling.
+  /// A separate mutex, so that a call that blocks in CUDA does not hold up recycle().
   std::mutex recording_;
   std::uint64_t recorded_ = 0;
 };

@@ -19,7 +19,8 @@ struct Stretch {
 };
 
 template <class Byte>
-Byte* joint(std::span<const FusedView> views, Range range, Byte* (FusedView::*locate)(Range) const) {
+Byte* joint(std::span<const FusedView> views, Range range,
+            Byte* (FusedView::*locate)(Range) const) {
   Stretch<Byte> stretch;
   for (std::size_t offset = 0; const FusedView& fused : views) {
     if (fused.all().end < range.end) return nullptr;

@@ -47,7 +47,8 @@ class FusedView {
   std::size_t element_size_;
 };
 
-/// Where that range of the first parcel lies, if all have it and each follows the last; else null.
+/// The address of that range of the first view, if every view's range is contiguous and directly
+/// follows the previous one's. Otherwise null.
 const std::byte* joint_input(std::span<const FusedView> views, Range range);
 std::byte* joint_output(std::span<const FusedView> views, Range range);
 

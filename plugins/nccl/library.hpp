@@ -26,7 +26,7 @@ class Library {
  public:
   static const Library& get();
 
-  /// Gives whether the call is still in progress. Throws if it has failed.
+  /// Returns whether the call is still in progress. Throws if it has failed.
   bool check(ncclResult_t result, std::string_view call) const;  // NOLINT(*-use-nodiscard)
 
   Symbol<decltype(ncclGetErrorString)> error_string{this, "ncclGetErrorString"};

@@ -23,15 +23,16 @@ Packer::Packer(Conversion conversion)
 }
 
 void Packer::gather(const FusedView& fused, Range range, std::byte* to) {
-  fused.for_each(range, [&](const std::byte* input, std::byte*, std::size_t at,
-                             std::size_t count) { move(input, to + at * to_size_, count); });
+  fused.for_each(range, [&](const std::byte* input, std::byte*, std::size_t at, std::size_t count) {
+    move(input, to + at * to_size_, count);
+  });
 }
 
 void Packer::scatter(const std::byte* from, const FusedView& fused, Range range) {
   fused.for_each(range,
-                  [&](const std::byte*, std::byte* output, std::size_t at, std::size_t count) {
-                    if (output != nullptr) move(from + at * from_size_, output, count);
-                  });
+                 [&](const std::byte*, std::byte* output, std::size_t at, std::size_t count) {
+                   if (output != nullptr) move(from + at * from_size_, output, count);
+                 });
 }
 
 void Packer::move(const std::byte* from, std::byte* to, std::size_t elements) {

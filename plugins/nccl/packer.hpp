@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "kernels.hpp"
 #include "fused_view.hpp"
+#include "kernels.hpp"
 
 namespace roundel::nccl {
 

@@ -13,11 +13,12 @@ namespace roundel::nccl {
 /// The jobs that are in the private stream. Any thread may call it, with the GPU current.
 class PendingJobs {
  public:
-  PendingJobs(EventPool& event_pool, cudaStream_t stream) : event_pool_(event_pool), stream_(stream) {}
+  PendingJobs(EventPool& event_pool, cudaStream_t stream)
+      : event_pool_(event_pool), stream_(stream) {}
 
   /// Call when all of the next job is in the stream.
   void add();
-  /// Gives whether some are left.
+  /// Drops the finished jobs, and returns whether any are left.
   bool retire();
   /// Makes `stream` wait for the first `jobs`.
   void follow(cudaStream_t stream, std::uint64_t jobs);
@@ -28,7 +29,7 @@ class PendingJobs {
  private:
   struct PendingJob {
     roundel_mark* end;
-    /// The many operations of a batch then cost their stream one wait.
+    /// The stream that waited last. A batch's many operations then cost their stream only one wait.
     std::optional<unsigned long long> last_follower{};
   };
 

@@ -1,6 +1,7 @@
-// Reductions take one of two ways. NCCL's own is the faster. The *ordered* way moves as many bytes:
-// each rank gets one share from all, and a kernel folds those in rank order. It serves what NCCL
-// would compute differently from the host, and bits that must not depend on an element's place.
+// There are two ways to reduce. NCCL's own reduction is the faster. The *ordered* way moves as many
+// bytes: each rank receives one share from all ranks, and a kernel reduces those in rank order. It
+// is used where NCCL's result would differ from the host's, or where the bits must not depend on an
+// element's position.
 
 #include <algorithm>
 #include <bit>
@@ -55,7 +56,7 @@ int divisor_of(const Reduction& reduction) {
   return reduction.op == ReduceOp::Average ? reduction.members : 1;
 }
 
-/// What lies between the tensors and NCCL.
+/// The conversions before and after NCCL's call.
 struct Ends {
   Packer pack;
   Packer unpack;
@@ -80,11 +81,11 @@ Ends ordered_ends(const Reduction& r) {
           r.dtype != r.wire};
 }
 
-/// The buffer's first half has a region of `stride` elements for each rank, with `length_for(rank)`
-/// in it. This folds all ranks' regions for this one, in the second half, and gives its own, with the
-/// result.
+/// The buffer's first half has a region of `stride` elements for each rank, which holds
+/// `length_for(rank)` elements. This receives all ranks' regions for this rank into the second
+/// half, reduces them, and returns this rank's region with the result.
 std::byte* fold_own_region(const ActiveGroup& group, const Reduction& reduction, std::size_t stride,
-                         auto&& length_for) {
+                           auto&& length_for) {
   const std::size_t size = size_of(reduction.wire);
   std::byte* const outbox = group.buffer.data();
   std::byte* const inbox = outbox + group.buffer.size() / 2;
@@ -92,7 +93,7 @@ std::byte* fold_own_region(const ActiveGroup& group, const Reduction& reduction,
   std::vector<SendRecv> transfers(group.size());
   for (int rank = 0; rank < group.size(); ++rank) {
     transfers[rank] = {{outbox + rank * stride * size, length_for(rank) * size},
-                    {inbox + rank * stride * size, length * size}};
+                       {inbox + rank * stride * size, length * size}};
   }
   send_recv(group, transfers);
   std::byte* const result = outbox + group.rank() * stride * size;
@@ -111,9 +112,11 @@ std::byte* fold_own_region(const ActiveGroup& group, const Reduction& reduction,
   return result;
 }
 
-void allreduce_in_order(const ActiveGroup& group, const Reduction& reduction, const FusedView& fused) {
+void allreduce_in_order(const ActiveGroup& group, const Reduction& reduction,
+                        const FusedView& fused) {
   auto [pack, unpack, size, casts] = ordered_ends(reduction);
-  const std::size_t most = region_length(group.buffer.size() / 2, group.size(), size) * group.size();
+  const std::size_t most =
+      region_length(group.buffer.size() / 2, group.size(), size) * group.size();
   std::byte* const buffer = group.buffer.data();
   for (std::size_t index = 0; index * most < fused.all().end; ++index) {
     const Range window = fused.all().chunk(index, most);
@@ -156,7 +159,8 @@ void allreduce(const ActiveGroup& group, const Reduction& reduction, const Fused
   }
 }
 
-void reducescatter(const ActiveGroup& group, const Reduction& reduction, std::span<const FusedView> shares) {
+void reducescatter(const ActiveGroup& group, const Reduction& reduction,
+                   std::span<const FusedView> shares) {
   const std::optional<Native> native = native_form(group, reduction);
   Ends ends = native ? native_ends(group, reduction) : ordered_ends(reduction);
   const std::size_t most =
@@ -183,8 +187,8 @@ void reducescatter(const ActiveGroup& group, const Reduction& reduction, std::sp
                                   group.stream);
       });
     } else {
-      target =
-          fold_own_region(group, reduction, stride, [&](int rank) { return range_of(rank).size(); });
+      target = fold_own_region(group, reduction, stride,
+                               [&](int rank) { return range_of(rank).size(); });
     }
     ends.unpack.scatter(target, own, range_of(group.rank()));
     ends.unpack.launch_in(group.stream);

@@ -120,8 +120,8 @@ void Worker::carry_out(const Job& job) {
     case ROUNDEL_JOB_CONNECT: {
       auto& group = groups_[given.team];
       group.reset(new Connected{{given.rank, given.size, [this] { pause(); }},  // NOLINT(*-unique)
-                               given.buffer_bytes,
-                               given.reproducible != 0});
+                                given.buffer_bytes,
+                                given.reproducible != 0});
       return group->communicator.connect(job.invitation);
     }
     case ROUNDEL_JOB_DISCONNECT:
@@ -143,7 +143,8 @@ void Worker::run_collective(const Job& job) {
   const roundel_job& given = job.given;
   const auto& [communicator, buffer_bytes, reproducible] = *groups_.at(given.team);
   // Both of its halves are aligned.
-  const ActiveGroup group{communicator, stream_, buffer_.first(buffer_bytes / 1024 * 1024), reproducible};
+  const ActiveGroup group{communicator, stream_, buffer_.first(buffer_bytes / 1024 * 1024),
+                          reproducible};
   const Reduction reduction{static_cast<DType>(given.dtype),
                             static_cast<DType>(given.wire_dtype),
                             static_cast<ReduceOp>(given.op),

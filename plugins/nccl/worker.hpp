@@ -30,7 +30,7 @@ class Worker {
   void start(const roundel_job& job);
   /// Throws what a job or a group has failed with.
   void check_health() const;
-  /// After this, nothing of the engine's is written.
+  /// After this, the worker writes to none of the engine's memory.
   void forget_job();
   /// Ends the thread, and aborts the groups that are left.
   void stop();
@@ -72,7 +72,7 @@ class Worker {
   roundel_token* invitation_ = nullptr;
   std::atomic<bool> has_job_{false};
   std::atomic<bool> stopping_{false};
-  /// The flag publishes it.
+  /// A store to `failed_` publishes it.
   std::optional<Error> failure_;
   std::atomic<bool> failed_{false};
   std::thread thread_;

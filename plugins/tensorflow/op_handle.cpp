@@ -19,7 +19,7 @@ struct Table {
   std::map<std::vector<std::int32_t>, std::int64_t> unnamed_by_ranks;
   std::map<std::int64_t, PendingOpPtr> unclaimed;
   std::vector<PendingOpPtr> abandoned;
-  /// The last flight under each name.
+  /// The latest operation under each name.
   std::map<Name, std::weak_ptr<const PendingOp>> latest;
   std::size_t names_to_sweep = kFewestNamesToSweep;
 

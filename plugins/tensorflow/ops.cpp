@@ -7,8 +7,8 @@
 #include <initializer_list>
 #include <string>
 
-#include "tables.hpp"
 #include "op_handle.hpp"
+#include "tables.hpp"
 #include "waiter.hpp"
 
 namespace roundel::tensorflow {
@@ -16,14 +16,15 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Ranks that are in step end a small operation sooner than another thread could be woken.
+/// If the ranks are in step, a small operation ends sooner than another thread could be woken.
 constexpr auto kWaitInPlace = 30us;
 
-/// It is a tensor, and not attributes, because eager TensorFlow keeps a kernel for every
-/// combination of attributes that it has seen.
+/// The request is a tensor and not a set of attributes, because eager TensorFlow keeps a kernel for
+/// every combination of attributes that it has seen.
 ///
-/// The gradient of an unnamed operation has a NUL and that one's position after its JSON. It is
-/// named after that, since ranks that use different results take different gradients.
+/// For the gradient of an unnamed operation, the JSON is followed by a NUL and the forward
+/// operation's position. The gradient is named after that position, since ranks that use different
+/// results compute different gradients.
 Request read_request(Context* context, std::optional<std::int64_t>& position) {
   const Reference text = Reference::to_input(context, 0);
   const std::span<const char> bytes = text.elements<char>();

@@ -31,7 +31,7 @@ void require_ok(roundel_status status, const std::string& advice) {
 }
 
 PendingOp::PendingOp(Request request, const std::vector<roundel_tensor>& inputs,
-               std::vector<Reference> held, std::vector<Reference> outputs)
+                     std::vector<Reference> held, std::vector<Reference> outputs)
     : request_(std::move(request)),
       held_(std::move(held)),
       outputs_(std::move(outputs)),

@@ -24,7 +24,7 @@ class PendingOp {
   /// Submits the operation. Without `outputs`, the engine allocates them. An alltoall's second
   /// input holds its splits.
   PendingOp(Request request, const std::vector<roundel_tensor>& inputs, std::vector<Reference> held,
-         std::vector<Reference> outputs);
+            std::vector<Reference> outputs);
 
   [[nodiscard]] const Request& request() const { return request_; }
   [[nodiscard]] bool ends_within(std::chrono::nanoseconds time) const;

@@ -24,7 +24,7 @@ void forget(std::int64_t number) {
   lock.unlock();  // The object's destructor may drop other resource handles.
 }
 
-/// TensorFlow would copy memory that is less aligned, and drop it at once.
+/// The tensor's memory. TensorFlow would copy memory that is less aligned, and free it at once.
 struct alignas(64) ResourceHandle {
   std::int64_t number = 0;
   ~ResourceHandle() { forget(number); }

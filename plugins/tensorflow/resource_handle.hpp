@@ -1,4 +1,5 @@
-// Lets a tensor stand for an object, which lives as long as the tensor does.
+// A resource handle is a tensor that stands for a C++ object, which lives as long as the tensor
+// does.
 #pragma once
 
 #include <any>

@@ -11,7 +11,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// It waits for the oldest flight, and looks at the others this often.
+// The thread waits for the oldest operation, and polls the others this often.
 constexpr std::chrono::microseconds kShortestPause = 50us;
 constexpr std::chrono::microseconds kLongestPause = 5ms;
 

@@ -6,8 +6,9 @@
 
 namespace roundel::tensorflow {
 
-/// Has a thread of the library's wait for the flight and then call `finish`. One of TensorFlow's
-/// may be needed to start the operation that another rank is waiting for.
+/// Waits for the operation on this library's own thread, and then calls `finish`. TensorFlow's
+/// threads must stay free, since one may be needed to start the operation that another rank is
+/// waiting for.
 void when_ended(PendingOpPtr pending_op, std::function<void()> finish);
 
 }  // namespace roundel::tensorflow

@@ -5,7 +5,7 @@
 namespace roundel::xla {
 namespace {
 
-/// All that the handlers use was there by then.
+/// The first FFI version that has everything the handlers use.
 constexpr int kOldestMinorVersion = 1;
 
 std::int32_t dtype_of(XLA_FFI_DataType type) {
@@ -33,7 +33,7 @@ std::int32_t dtype_of(XLA_FFI_DataType type) {
 
 std::string_view view_of(const XLA_FFI_ByteSpan& span) { return {span.ptr, span.len}; }
 
-/// Newer headers have another name for the same place in the table.
+/// Newer headers have another name for the same entry of the function table.
 auto* message_getter(const auto& api) {
   if constexpr (requires { api.XLA_FFI_Error_GetDetails; }) {
     return api.XLA_FFI_Error_GetDetails;

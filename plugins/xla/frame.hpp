@@ -22,7 +22,7 @@ class Failure : public std::runtime_error {
   XLA_FFI_Error_Code code_;
 };
 
-/// Answers XLA if it only asks for the handler's version, and gives whether it did.
+/// Answers XLA if it only asks for the handler's version, and returns whether it did.
 bool answer_query(const XLA_FFI_CallFrame& call);
 XLA_FFI_Error* make_error(const XLA_FFI_Api& api, XLA_FFI_Error_Code code, const char* message);
 /// Destroys the error.

@@ -32,7 +32,8 @@ void require_ok(roundel_status status, const std::string& advice = {}) {
   }
 }
 
-/// Wrong splits can have the right sum, and the gradient goes back by them.
+/// Checks each split, since wrong ones can have the right sum and the gradient is sent back by
+/// them.
 void require_stated_splits(roundel_work* work, const Request& request, std::int64_t rows) {
   const std::int64_t* first = nullptr;
   std::int32_t members = 0;

@@ -19,7 +19,7 @@ extern "C" ROUNDEL_API std::int32_t* roundel_xla_counter(std::uint32_t number) {
   return &counter(number);
 }
 
-/// For TensorFlow, which has no call for it. Gives the problem, or an empty string.
+/// For TensorFlow, which has no call for it. Returns the problem, or an empty string.
 extern "C" ROUNDEL_API const char* roundel_xla_register(const XLA_FFI_Api* api) {
   static std::string problem;
   if (api->api_version.major_version != XLA_FFI_API_MAJOR)

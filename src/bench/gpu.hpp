@@ -9,9 +9,9 @@ class Gpu {
  public:
   virtual ~Gpu() = default;
 
-  /// It holds zeros.
+  /// The tensor is filled with zeros.
   virtual Tensor allocate(std::size_t elements, DType dtype) = 0;
-  /// Between the host and the GPU, in the tensors' stream. It waits for that.
+  /// Copies between the host and the GPU in the tensors' stream, and waits for the copy.
   virtual void copy(const Tensor& from, const Tensor& to) = 0;
   virtual void synchronize() = 0;
   /// Only enqueues. All ranks ask for it together.

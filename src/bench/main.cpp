@@ -29,7 +29,7 @@ std::ofstream open_output(const std::string& path, int rank) {
   return file;
 }
 
-/// Gives the number of wrong results.
+/// Returns the number of wrong results.
 std::int64_t sweep(const Options& options, std::ostream& out) {
   const roundel::Engine engine = roundel::init();
   Report report(out, options, engine.size(), find_hosts());
@@ -55,7 +55,7 @@ int complain(std::string_view problem, int status) {
   return status;
 }
 
-/// Gives the exit status. Throws where other ranks may not have failed.
+/// Returns the exit status. Throws where other ranks may not have failed.
 int run(int argc, char** argv, int rank) {
   std::ostream silence(nullptr);
   std::optional<Options> options;

@@ -13,7 +13,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// The implementations take turns this often, so that a change in the machine's speed hits all alike.
+/// The implementations take turns this often, so that a change in the machine's speed hits all
+/// alike.
 constexpr int kTurns = 4;
 /// Under a time budget. More would not steady the median further.
 constexpr int kMaxRunsInTurn = 100;
@@ -53,7 +54,7 @@ Timing conclude(Runner& runner, const Problem& problem, int rank, Compression co
   return {runner.implementation, seconds[seconds.size() / 2], wrong, runner.calls};
 }
 
-/// Gives the slowest rank's seconds, so that all ranks plan the next turn alike.
+/// Returns the slowest rank's seconds, so that all ranks plan the next turn alike.
 double take_turn(std::vector<Runner>& runners, Turn turn) {
   const Clock::time_point start = Clock::now();
   for (Runner& runner : runners) take(runner, turn);

@@ -20,7 +20,8 @@ using detail::refuse;
 constexpr std::array kCollectives{Collective::Allreduce,     Collective::Broadcast,
                                   Collective::Allgather,     Collective::Alltoall,
                                   Collective::Reducescatter, Collective::Barrier};
-constexpr std::array kImplementations{Implementation::Roundel, Implementation::Arena, Implementation::Mpi};
+constexpr std::array kImplementations{Implementation::Roundel, Implementation::Arena,
+                                      Implementation::Mpi};
 constexpr std::array kGpuImplementations{Implementation::Roundel, Implementation::Nccl};
 constexpr std::array kDevices{DeviceType::Cpu, DeviceType::Cuda};
 constexpr std::array kDTypes{DType::Float32, DType::Float64, DType::Int32, DType::Int64};
@@ -92,8 +93,10 @@ void require_effect(const Options& options) {
     if (std::none_of(options.collectives.begin(), options.collectives.end(), reduces)) {
       refuse("--compression needs allreduce or reducescatter among the collectives");
     }
-    if (options.implementations.size() == 1 && options.implementations.front() >= Implementation::Mpi) {
-      refuse("--compression does not apply to --only {}", to_string(options.implementations.front()));
+    if (options.implementations.size() == 1 &&
+        options.implementations.front() >= Implementation::Mpi) {
+      refuse("--compression does not apply to --only {}",
+             to_string(options.implementations.front()));
     }
   }
   if (options.tensors < 1) refuse("--tensors {} is less than 1", options.tensors);
@@ -151,7 +154,7 @@ std::optional<Options> parse_options(int argc, char** argv, std::ostream& out) {
       "all, or some of allreduce, broadcast, allgather, alltoall, reducescatter and barrier, with "
       "commas");
   add("only", text_or("all"),
-      "the contenders, with commas: roundel, arena, mpi; on cuda roundel, nccl");
+      "the implementations, with commas: roundel, arena, mpi; on cuda roundel, nccl");
   add("device", text_or("cpu"), "cpu or cuda");
   add("tensors", po::value(&options.tensors)->default_value(1), "cut each allreduce into so many");
   add("min-bytes,b", text_or("4"), "smallest size");
@@ -186,7 +189,7 @@ std::optional<Options> parse_options(int argc, char** argv, std::ostream& out) {
   const bool on_gpu = options.device == DeviceType::Cuda;
   if (on_gpu && text("collective") == "all") std::erase(options.collectives, Collective::Barrier);
   options.implementations = on_gpu ? parse_list("only", text("only"), kGpuImplementations)
-                              : parse_list("only", text("only"), kImplementations);
+                                   : parse_list("only", text("only"), kImplementations);
   options.dtype = parse_choice("dtype", text("dtype"), kDTypes);
   options.compression = parse_choice("compression", text("compression"), kCompressions);
   options.sizes = parse_sizes(given, options.dtype);

@@ -12,7 +12,7 @@
 
 namespace roundel::bench {
 
-/// Roundel in the arena has a name of its own. The others share their memory.
+/// What is timed. Arena is Roundel with its tensors in the arena; the others use the same buffers.
 enum class Implementation { Roundel, Arena, Mpi, Nccl };
 
 std::string_view to_string(Implementation implementation);
@@ -40,7 +40,7 @@ struct Options {
   [[nodiscard]] std::vector<Implementation> implementations_of(Collective collective) const;
 };
 
-/// Gives nothing after writing --help to `out`. Throws an Error on a bad command line.
+/// Returns nothing after writing --help to `out`. Throws an Error on a bad command line.
 std::optional<Options> parse_options(int argc, char** argv, std::ostream& out);
 
 }  // namespace roundel::bench

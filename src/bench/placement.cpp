@@ -39,7 +39,8 @@ std::vector<Host> find_hosts() {
   MPI_Comm_size(MPI_COMM_WORLD, &size);
   const RankLocation own = own_location();
   std::vector<RankLocation> locations(size);
-  MPI_Allgather(&own, sizeof(RankLocation), MPI_BYTE, locations.data(), sizeof(RankLocation), MPI_BYTE, MPI_COMM_WORLD);
+  MPI_Allgather(&own, sizeof(RankLocation), MPI_BYTE, locations.data(), sizeof(RankLocation),
+                MPI_BYTE, MPI_COMM_WORLD);
 
   std::vector<int> leaders;
   leaders.reserve(size);

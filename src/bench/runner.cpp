@@ -36,7 +36,8 @@ Buffers make_buffers(const Problem& problem, auto&& allocate) {
   return {input, problem.in_place() ? input : allocate(problem.outputs())};
 }
 
-/// Last first, so that they have to be gathered, as tensors from an allocator do.
+/// Returns the parts in reverse order, so that they must be gathered like separately allocated
+/// tensors.
 std::vector<Tensor> cut(const Tensor& whole, std::int64_t parts) {
   std::vector<Tensor> tensors;
   const std::int64_t elements = whole.shape.front();
@@ -61,7 +62,7 @@ Call call_of(Implementation implementation, const Engine& engine, const Options&
   }
   const auto peer_call = [&](const Problem& part, const Buffers& own) {
     return implementation == Implementation::Mpi ? mpi_call(part, own)
-                                       : open_gpu(engine).nccl_call(part, own);
+                                                 : open_gpu(engine).nccl_call(part, own);
   };
   if (options.tensors == 1) return peer_call(problem, buffers);
   std::vector<Call> calls;

@@ -9,8 +9,8 @@
 #include "roundel/roundel.hpp"
 #include "roundel/sparse/context.hpp"
 #include "status/status_event.hpp"
-#include "transport/mpi/mpi_transport.hpp"
 #include "transport/mpi/mpi_session.hpp"
+#include "transport/mpi/mpi_transport.hpp"
 #include "util/fail.hpp"
 #include "util/periodic_warning.hpp"
 
@@ -51,8 +51,8 @@ Current& current() {
   detail::fail(ErrorCode::NotInitialized, "Roundel has not been initialized: call init() first");
 }
 
-/// Exit handlers run last to first, and the device's own, which the plugin has just registered,
-/// would otherwise end it under a running engine.
+/// Exit handlers run in reverse order. Without this one, those that the plugin has just registered
+/// would tear down the GPU while the engine still runs.
 void shut_down_before_the_device() {
   static const detail::ProcessMark process;
   static_cast<void>(std::atexit([] {
@@ -74,7 +74,8 @@ std::shared_ptr<detail::Runtime> start(const InitOptions& options) {
   } catch (const Error&) {
     bad_setting = std::current_exception();
   }
-  const detail::PeriodicWarning periodic_warning(config.stall_warning, "in init() for the other ranks to call it");
+  const detail::PeriodicWarning periodic_warning(config.stall_warning,
+                                                 "in init() for the other ranks to call it");
   detail::start_mpi([] { shutdown(); }, config.stall_warning);
   if (bad_setting) std::rethrow_exception(bad_setting);
   if (!options.mpi_comm && options.ranks.empty()) detail::require_all_processes();

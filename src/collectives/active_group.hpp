@@ -9,11 +9,11 @@
 
 namespace roundel::detail {
 
-/// The ranks that carry out a batch, this one among them. A collective sees them as if they were
-/// the whole job: numbered from 0, with hosts and local ranks of their own.
+/// The ranks that run a batch, including this one. A collective sees them as if they were the whole
+/// job: numbered from 0, with their own host numbers and local ranks.
 class ActiveGroup {
  public:
-  /// `job_ranks` ascend.
+  /// `job_ranks` must be in ascending order.
   ActiveGroup(const Host& host, std::vector<int> job_ranks);
 
   [[nodiscard]] const Layout& layout() const { return layout_; }
@@ -29,19 +29,23 @@ class ActiveGroup {
   [[nodiscard]] int rank_of(int job_rank) const;
 
   [[nodiscard]] Segment& segment(int local) const { return host_.segment(neighbours_[local]); }
-  [[nodiscard]] std::byte* staging_buffer(int local) const { return host_.staging_buffer(neighbours_[local]); }
+  [[nodiscard]] std::byte* staging_buffer(int local) const {
+    return host_.staging_buffer(neighbours_[local]);
+  }
   [[nodiscard]] std::size_t staging_size() const { return host_.staging_size(); }
   [[nodiscard]] std::byte* arena_base(int local) const {
     return host_.arena_base(neighbours_[local]);
   }
 
-  /// `index` counts the job's batches, so that a rank's mark only grows, whichever groups it is in.
+  /// `index` counts all of the job's batches, so that a rank's barrier counter only grows,
+  /// whichever groups it is in.
   void begin_batch(std::uint64_t index) { next_mark_ = index << kStepBits; }
-  /// Publishes what this rank has written, and that it is done with what it has read. A group's
-  /// ranks on a host call it equally often in a collective. Each collective ends with it, and the
-  /// next one awaits all_arrived() before it writes to a staging buffer.
+  /// The first half of a barrier among the group's ranks on this host. It publishes what this rank
+  /// has written, and says that it has finished reading. All of those ranks call it equally often
+  /// in a collective. Each collective ends with it, and the next one awaits all_arrived() before it
+  /// writes to a staging buffer.
   void arrive();
-  /// Awaits that the other ranks have come as far as this one's last arrive().
+  /// The second half: awaits that the other ranks have reached this rank's last arrive().
   [[nodiscard]] auto all_arrived() {
     return Until([this] { return have_all_arrived(); });
   }

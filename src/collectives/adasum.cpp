@@ -35,7 +35,8 @@ Task Adasum::run(ActiveGroup& group, std::span<const int> members, Request reque
   co_await allreduce_.run(group, {codec.wire()}, fused_, request.in_arena);
 }
 
-// Each rank gets one part of every window from all ranks, and the ranks add their products up.
+// Each rank receives one part of every window from all ranks and computes its dot products. An
+// allreduce then sums the products.
 Task Adasum::find_products(ActiveGroup& group, std::span<const int> members, Request request) {
   const Codec plain(request.dtype, Compression::None);
   const std::size_t element = plain.wire_size();

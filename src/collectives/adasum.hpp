@@ -25,7 +25,8 @@ class Adasum {
 
   Adasum(Allreduce& allreduce, Alltoall& alltoall) : allreduce_(allreduce), alltoall_(alltoall) {}
 
-  /// `members` are the job's ranks that pair up. Those that are not in the group count as zeros.
+  /// `members` are the job ranks that Adasum pairs up. Those that are not in `group` count as
+  /// zeros.
   Task run(ActiveGroup& group, std::span<const int> members, Request request);
 
  private:

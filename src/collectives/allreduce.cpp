@@ -6,26 +6,29 @@
 namespace roundel::detail {
 namespace {
 
-/// Up to this many bytes on the whole host, each rank reduces everything, which saves a wait.
+/// Up to this many bytes on the whole host, each rank reduces everything, which saves one barrier.
 constexpr std::size_t kOneStepLimit = 16 * kKiB;
-/// A part owner's part of a chunk, small enough to stay in its core's cache from stage to collect.
+/// The size of one owner's part of a chunk: small enough to stay in that core's cache from staging
+/// to collecting.
 constexpr std::size_t kPartBytes = 64 * kKiB;
-/// In the arena a chunk only bounds the time between two breathers.
+/// In the arena nothing is staged, so the part size only bounds the time between two yields.
 constexpr std::size_t kArenaPartBytes = kMiB;
-/// The least that Range::part() can give, in the widest partial results.
+/// The smallest part that Range::part() can return, for the widest type of partial result.
 constexpr std::size_t kSmallestPartBytes = Range::kGrain * 16;
 
 }  // namespace
 
 Allreduce::Allreduce(Network& network, const Host& host) : scratch_(kOneStepLimit) {
-  if (host.spans_hosts()) inter_host_.emplace(network, host, host.staging_size() / InterHostAllreduce::kDepth);
+  if (host.spans_hosts())
+    inter_host_.emplace(network, host, host.staging_size() / InterHostAllreduce::kDepth);
 }
 
 std::shared_ptr<void> Allreduce::buffer_owner() const {
   return inter_host_ ? inter_host_->buffer_owner() : nullptr;
 }
 
-Task Allreduce::run(ActiveGroup& group, const Reduction& reduction, const FusedView& fused, bool in_arena) {
+Task Allreduce::run(ActiveGroup& group, const Reduction& reduction, const FusedView& fused,
+                    bool in_arena) {
   group_ = &group;
   fused_ = &fused;
   depth_ = group.spans_hosts() ? InterHostAllreduce::kDepth : 2;
@@ -33,7 +36,7 @@ Task Allreduce::run(ActiveGroup& group, const Reduction& reduction, const FusedV
   owners_ = std::min<int>(group.layout().smallest_host(), chunk_bytes_ / kSmallestPartBytes);
   exchanges_ = group.spans_hosts() && group.local_rank() < owners_;
   sources_.resize(group.local_size());
-  // A rank alone on its host finds all inputs and outputs where they lie, too.
+  // A rank that is alone on its host can also use all inputs and outputs in place.
   in_arena_ = (in_arena || group.local_size() == 1) && !fused.compressed();
   if (group.spans_hosts()) {
     reducer_.emplace(reduction, group.layout(), Stage::WithinHost);
@@ -50,7 +53,8 @@ Task Allreduce::run(ActiveGroup& group, const Reduction& reduction, const FusedV
   return in_chunks();
 }
 
-// Parts have the same length in all chunks, even in a short last one, so each part owner keeps its room.
+// Parts have the same length in all chunks, even in a short last one, so each owner always uses the
+// same range of the staging buffers.
 void Allreduce::cut_into_chunks(std::size_t most_elements) {
   const std::size_t longest_part = most_elements / owners_ / Range::kGrain * Range::kGrain;
   chunks_ = divide_up(fused_->all().size(), longest_part * owners_);
@@ -76,9 +80,10 @@ Task Allreduce::in_one_step() {
   group_->arrive();
 }
 
-// Step s stages chunk s, reduces chunk s - 1, and collects chunk s - depth. The ranks meet between
-// steps, so that a staging buffer's oldest chunk has been read when its room is taken again. In the arena
-// there is nothing to stage or collect, and they meet only at the start and the end.
+// Step s stages chunk s, reduces chunk s - 1, and collects chunk s - depth. The ranks synchronize
+// between steps, so that the oldest chunk in a staging buffer has been read before it is
+// overwritten. In the arena there is nothing to stage or collect, so they synchronize only at the
+// start and the end.
 Task Allreduce::in_chunks() {
   co_await group_->all_arrived();
   if (in_arena_) publish_placements();
@@ -95,13 +100,14 @@ Task Allreduce::in_chunks() {
   }
 }
 
-// Each hop has a step to itself, so the network works while the next chunk is reduced.
+// Each network hop takes its own step, so that it overlaps with reducing the next chunk.
 Task Allreduce::across_hosts(std::size_t step) {
   const int self = group_->local_rank();
   if (const std::size_t chunk = step - 1; chunk < chunks_) {
     const Range part = part_of(chunk, self);
     const std::byte* const input = input_as_partial(part);
-    inter_host_->scatter(chunk, input == nullptr ? inter_host_->partial(chunk) : input, part.size());
+    inter_host_->scatter(chunk, input == nullptr ? inter_host_->partial(chunk) : input,
+                         part.size());
   }
   if (const std::size_t chunk = step - 2; chunk < chunks_) {
     co_await inter_host_->sum(chunk, in_staging(self, chunk, part_of(chunk, self).begin));
@@ -112,8 +118,9 @@ Task Allreduce::across_hosts(std::size_t step) {
   }
 }
 
-/// A rank that is alone on its host can send a tensor's elements from where they lie. Results never
-/// arrive there: after a failure, the network might write to a tensor that has been freed.
+/// A rank that is alone on its host can send straight from the input tensor. Results are never
+/// received straight into a tensor: after a failure, the network might write to one that has been
+/// freed.
 const std::byte* Allreduce::input_as_partial(Range part) const {
   if (!exchanges_ || group_->local_size() > 1 || fused_->compressed() || !reducer_->keeps_values())
     return nullptr;
@@ -134,12 +141,14 @@ void Allreduce::publish_placements() {
   }
 }
 
-// The two chunks have the same room. A part owner reads its own part from the tensor.
+// The two chunks use the same range of the staging buffer. An owner does not stage its own part,
+// but reads it from the tensor.
 void Allreduce::collect_and_stage(std::size_t step) {
   for (int owner = 0; owner < owners_; ++owner) {
     if (owner == group_->local_rank()) continue;
-    fused_->swap_copy(step < depth_ ? Range{} : part_of(step - depth_, owner), part_of(step, owner),
-                   in_staging(group_->local_rank(), step, (step * owners_ + owner) * part_elements_));
+    fused_->swap_copy(
+        step < depth_ ? Range{} : part_of(step - depth_, owner), part_of(step, owner),
+        in_staging(group_->local_rank(), step, (step * owners_ + owner) * part_elements_));
   }
 }
 
@@ -170,7 +179,7 @@ void Allreduce::reduce(std::size_t chunk) {
   });
 }
 
-// The part owner's own part must be rounded like the others.
+// The owner's own part must be rounded like the other ranks' parts.
 void Allreduce::reduce_compressed(std::size_t chunk) {
   const Range part = part_of(chunk, group_->local_rank());
   if (part.size() == 0) return;
@@ -209,10 +218,11 @@ void Allreduce::deliver(std::size_t chunk) {
   });
 }
 
-/// Adds to `targets_` where the host's other ranks get a result.
+/// Adds to `targets_` the addresses at which the host's other ranks receive a result.
 ///
-/// In a staging buffer it replaces what they staged, so each cache line goes to the part owner and back with a
-/// single owner. Overwriting lines that another core has only read is up to seven times slower.
+/// In a staging buffer the result overwrites what that rank staged, so each cache line goes to the
+/// part's owner and back, and only one core holds it at a time. Overwriting lines that another core
+/// has only read is up to seven times slower.
 void Allreduce::add_neighbour_targets(std::size_t chunk, const FusedView::Span& span) {
   for (int local = 0; local < group_->local_size(); ++local) {
     if (local == group_->local_rank()) continue;

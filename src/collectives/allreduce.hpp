@@ -5,28 +5,28 @@
 #include <optional>
 #include <vector>
 
-#include "transport/network.hpp"
-#include "collectives/inter_host_allreduce.hpp"
-#include "collectives/fused_view.hpp"
 #include "collectives/active_group.hpp"
+#include "collectives/fused_view.hpp"
+#include "collectives/inter_host_allreduce.hpp"
 #include "kernels/reducer.hpp"
+#include "transport/network.hpp"
 #include "transport/task.hpp"
 
 namespace roundel::detail {
 
-/// Reduces a batch in host memory. Every path folds an element in rank order within a host, and
+/// Reduces a batch in host memory. Every path reduces an element in rank order within a host, and
 /// then in host order, so neither the path nor the batch can change a bit of the result.
 ///
-/// The batch is cut into chunks, and each chunk into one part for each *part owner*: a rank that reduces
-/// that part for its host and, across hosts, exchanges it with the same part owner elsewhere.
+/// The batch is cut into chunks, and each chunk into parts. A part's *owner* is the rank that
+/// reduces it for its host, and exchanges it with the owners of that part on other hosts.
 class Allreduce {
  public:
   Allreduce(Network& network, const Host& host);
 
-  /// `fused` must outlive the task. `in_arena` says that all ranks' tensors lie in their arenas.
+  /// `fused` must outlive the task. `in_arena` says that every rank's tensors are in its arena.
   Task run(ActiveGroup& group, const Reduction& reduction, const FusedView& fused, bool in_arena);
 
-  /// What unfinished transfers may touch, beside the staging buffer.
+  /// The memory that unfinished transfers may still access, apart from the staging buffer.
   [[nodiscard]] std::shared_ptr<void> buffer_owner() const;
 
  private:
@@ -44,18 +44,18 @@ class Allreduce {
 
   [[nodiscard]] const std::byte* input_as_partial(Range part) const;
   [[nodiscard]] Range part_of(std::size_t chunk, int owner) const;
-  /// Where an element of a chunk lies in a rank's staging buffer.
+  /// The address of one element of a chunk in the staging buffer of rank `local`.
   [[nodiscard]] std::byte* in_staging(int local, std::size_t chunk, std::size_t position) const;
 
-  /// Only in a job that spans hosts.
+  /// Set only if the job spans hosts.
   std::optional<InterHostAllreduce> inter_host_;
   std::vector<std::byte> scratch_;
   std::vector<const std::byte*> sources_;
   std::vector<std::byte*> targets_;
 
-  // The running batch.
+  // The state of the running batch.
   ActiveGroup* group_ = nullptr;
-  /// Chunks that a staging buffer holds.
+  /// How many chunks fit in a staging buffer.
   std::size_t depth_ = 0;
   std::size_t chunk_bytes_ = 0;
   int owners_ = 0;

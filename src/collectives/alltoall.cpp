@@ -3,7 +3,8 @@
 namespace roundel::detail {
 
 // Step s sends round s and collects round s - 1.
-Task Alltoall::run(ActiveGroup& group, PeerStaging::Plan outgoing, std::span<const FusedView> incoming) {
+Task Alltoall::run(ActiveGroup& group, PeerStaging::Plan outgoing,
+                   std::span<const FusedView> incoming) {
   group_ = &group;
   outgoing_ = outgoing.payloads;
   incoming_ = incoming;
@@ -28,7 +29,8 @@ void Alltoall::send(std::size_t round) {
     if (group_->layout().host_of(peer) != group_->host()) {
       const std::size_t expected = peer_staging_.portion(incoming_[peer], round).size();
       transfers.send(network_, group_->job_rank(peer), peer_staging_.stage(peer, round));
-      transfers.receive(network_, group_->job_rank(peer), {peer_staging_.inbox(peer, round), expected});
+      transfers.receive(network_, group_->job_rank(peer),
+                        {peer_staging_.inbox(peer, round), expected});
     } else if (!peer_staging_.in_arena()) {
       peer_staging_.stage(peer, round);
     }
@@ -48,8 +50,9 @@ void Alltoall::collect(std::size_t round, bool from_own_host) const {
     payload.for_each(portion, [&](const FusedView::Span& span) {
       if (payload.tensors()[span.tensor].output == nullptr) return;
       const std::byte* from =
-          source == self ? outgoing_[self].input(span)
-                         : peer_staging_.find(group_->layout().local_rank(source), self, round, span);
+          source == self
+              ? outgoing_[self].input(span)
+              : peer_staging_.find(group_->layout().local_rank(source), self, round, span);
       payload.codec().decode(from, payload.output(span), span.elements);
     });
   }

@@ -11,9 +11,10 @@ namespace roundel::detail {
 /// Gives each rank the bytes that every rank has for it.
 class Alltoall {
  public:
-  Alltoall(Network& network, PeerStaging& peer_staging) : network_(network), peer_staging_(peer_staging) {}
+  Alltoall(Network& network, PeerStaging& peer_staging)
+      : network_(network), peer_staging_(peer_staging) {}
 
-  /// `incoming` has the outputs by source, with the sizes of those ranks' payloads.
+  /// `incoming` holds the outputs, indexed by source rank. Each has the size that its source sends.
   Task run(ActiveGroup& group, PeerStaging::Plan outgoing, std::span<const FusedView> incoming);
 
  private:

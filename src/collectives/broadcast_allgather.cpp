@@ -6,7 +6,7 @@
 namespace roundel::detail {
 namespace {
 
-/// On one host, a shared buffer stays in the cache between its writers and its readers.
+/// On one host, a buffer this small stays in the cache between being written and being read.
 constexpr std::size_t kLocalBufferBytes = 256 * kKiB;
 
 }  // namespace
@@ -23,7 +23,7 @@ void BroadcastAllgather::prepare(ActiveGroup& group) {
   }
 }
 
-// Step s writes round s and reads round s - (depth - 1); the ranks of a host meet between steps.
+// Step s writes round s and reads round s - (depth - 1). A host's ranks synchronize between steps.
 Task BroadcastAllgather::run(ActiveGroup& group, std::vector<Source>& sources) {
   prepare(group);
   const Layout& layout = group_->layout();
@@ -70,7 +70,8 @@ void BroadcastAllgather::write(const Round& round) const {
   for (const Region& region : round.regions) {
     if (region.source->rank != group_->rank()) continue;
     const FusedView& fused = region.source->fused;
-    if (group_->layout().size() > 1) fused.publish(region.bytes, round.buffer + region.buffer_offset);
+    if (group_->layout().size() > 1)
+      fused.publish(region.bytes, round.buffer + region.buffer_offset);
     fused.for_each(region.bytes, [&](const FusedView::Span& span) {
       const FusedView::Tensor& tensor = fused.tensors()[span.tensor];
       if (tensor.output == nullptr || tensor.output == tensor.input) return;
@@ -96,8 +97,8 @@ Task BroadcastAllgather::across_hosts(std::size_t step, std::size_t rounds) {
   if (step - 3 < rounds) co_await rounds_[(step - 3) % depth_].outgoing.done(network_);
 }
 
-// With sources on several hosts, each sends its regions to all others. From a single host that would
-// take one link's time for each receiver, so the shared buffer travels down a binary tree instead.
+// If the sources are on several hosts, each host sends its regions to all others. A single source
+// host would have to send once for each receiver, so its buffer travels down a binary tree instead.
 void BroadcastAllgather::start_transfers(Round& round) {
   const Layout& layout = group_->layout();
   for (auto first = round.regions.begin(); first != round.regions.end();) {

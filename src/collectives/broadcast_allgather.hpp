@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <vector>
 
-#include "collectives/fused_view.hpp"
 #include "collectives/active_group.hpp"
+#include "collectives/fused_view.hpp"
 #include "transport/network.hpp"
 #include "transport/task.hpp"
 
@@ -13,14 +13,14 @@ namespace roundel::detail {
 
 /// Copies bytes from some ranks to all: an allgather, or with one source a broadcast.
 ///
-/// Each round, every source puts its next bytes on its host's *shared buffer*, which is the leader's staging buffer.
-/// The leaders complete each other's shared buffers, and all ranks copy from them.
+/// In each round, every source writes its next bytes to the staging buffer of its host's leader.
+/// The leaders exchange what they have, and all ranks copy the result out of their leader's buffer.
 class BroadcastAllgather {
  public:
   struct Source {
-    /// Within the group.
+    /// A rank of the active group.
     int rank = 0;
-    /// In bytes. The inputs count only on that rank.
+    /// Its elements are bytes. The inputs are read only on that rank.
     FusedView fused{};
   };
 
@@ -41,9 +41,9 @@ class BroadcastAllgather {
 
   struct Round {
     std::byte* buffer = nullptr;
-    /// By host.
+    /// Sorted by host.
     std::vector<Region> regions;
-    /// The host of all regions, or -1 if there are several.
+    /// The host that all regions come from, or -1 if there are several.
     int only_host = -1;
     Transfers incoming;
     Transfers outgoing;
@@ -67,7 +67,7 @@ class BroadcastAllgather {
   std::size_t depth_ = 0;
   std::size_t buffer_bytes_ = 0;
   std::array<Round, kMaxDepth> rounds_;
-  /// How far the sources have been planned; those that are shorter have ended.
+  /// How many bytes of each source have been planned. Shorter sources are finished.
   std::size_t planned_ = 0;
 };
 

@@ -12,7 +12,8 @@ void FusedView::read(Range range, std::byte* to) const {
   });
 }
 
-// Between AMD's chiplets, taking back a line that another core has read is slower than memory.
+// Between AMD's chiplets, writing to a cache line that another core has read is slower than writing
+// to memory.
 void FusedView::publish(Range range, std::byte* to) const {
   if (compressed() || !runs_on_amd()) return read(range, to);
   for_each(range, [&](const Span& span) {

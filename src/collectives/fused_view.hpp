@@ -39,9 +39,9 @@ class FusedView {
   }
 
   [[nodiscard]] const Codec& codec() const { return codec_; }
-  /// As the elements travel.
+  /// The size of an element in transit, after any compression.
   [[nodiscard]] std::size_t element_size() const { return codec_.wire_size(); }
-  /// If so, only read() and write() can reach the elements.
+  /// If true, the elements can be accessed only through read() and write(), which convert them.
   [[nodiscard]] bool compressed() const { return codec_.compresses(); }
   [[nodiscard]] Range all() const { return {0, tensors_.empty() ? 0 : tensors_.back().end}; }
   [[nodiscard]] const std::vector<Tensor>& tensors() const { return tensors_; }
@@ -66,7 +66,7 @@ class FusedView {
 
   /// Copies a range of the inputs to `to`.
   void read(Range range, std::byte* to) const;
-  /// The same into memory that other cores then only read.
+  /// Like read(), for a destination that other cores will only read.
   void publish(Range range, std::byte* to) const;
   /// Copies from `from` to a range of the outputs. A null output is skipped.
   void write(Range range, const std::byte* from) const;

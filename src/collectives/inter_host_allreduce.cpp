@@ -3,7 +3,7 @@
 namespace roundel::detail {
 namespace {
 
-/// Up to this many bytes received, a hop costs more than the bytes do.
+/// Up to this many bytes received, the latency of a second hop costs more than the extra bytes.
 constexpr std::size_t kDirectLimit = 16 * kKiB;
 /// Range::part() rounds each share up by less than this.
 constexpr std::size_t kShareSlack = (Range::kGrain + 1) * 16;
@@ -53,7 +53,7 @@ void InterHostAllreduce::scatter(std::size_t chunk, const std::byte* own, std::s
   const std::size_t size = reducer_->partial_size();
   ChunkState& state = states_[chunk % kDepth];
   state.elements = elements;
-  // Between two hosts, direct moves no more bytes than the two hops would.
+  // With two hosts, sending everything directly moves no more bytes than the two hops would.
   state.direct = hosts_ == 2 || elements * size * (hosts_ - 1) <= kDirectLimit;
   state.own = own;
   const std::size_t expected = share_of(state, own_host_).size() * size;
@@ -64,7 +64,8 @@ void InterHostAllreduce::scatter(std::size_t chunk, const std::byte* own, std::s
   });
 }
 
-void InterHostAllreduce::fold(std::size_t chunk, Range elements, std::span<std::byte* const> targets) {
+void InterHostAllreduce::fold(std::size_t chunk, Range elements,
+                              std::span<std::byte* const> targets) {
   const ChunkState& state = states_[chunk % kDepth];
   const std::size_t size = reducer_->partial_size();
   const std::byte* const own = state.own + share_of(state, own_host_).begin * size;
@@ -86,7 +87,7 @@ Task InterHostAllreduce::sum(std::size_t chunk, std::byte* result) {
     const Range theirs = share_of(state, host);
     state.outgoing.send(network_, peer, {own_result, own.size() * element_size_});
     state.incoming.receive(network_, peer,
-                            {result + theirs.begin * element_size_, theirs.size() * element_size_});
+                           {result + theirs.begin * element_size_, theirs.size() * element_size_});
   });
 }
 

@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "collectives/fused_view.hpp"
 #include "collectives/active_group.hpp"
+#include "collectives/fused_view.hpp"
 #include "kernels/reducer.hpp"
 #include "transport/network.hpp"
 #include "transport/task.hpp"
@@ -20,7 +20,7 @@ namespace roundel::detail {
 /// moves as few bytes as a ring does, but no element's bits depend on its position.
 class InterHostAllreduce {
  public:
-  /// Chunks that may be under way at once.
+  /// How many chunks may be in progress at once.
   static constexpr std::size_t kDepth = 4;
 
   /// `capacity` is the largest partial result, in bytes.
@@ -34,9 +34,9 @@ class InterHostAllreduce {
   /// `own` is this host's partial result. It is read until finish(), and never written.
   void scatter(std::size_t chunk, const std::byte* own, std::size_t elements);
   Task sum(std::size_t chunk, std::byte* result);
-  /// After this, `result` is whole, unless the chunk is direct.
+  /// After this, `result` is complete, unless is_direct(chunk).
   Task finish(std::size_t chunk);
-  /// Every host gets all of a direct chunk, and folds it to wherever it is needed.
+  /// A *direct* chunk is sent whole to every host, which then reduces it itself with fold().
   [[nodiscard]] bool is_direct(std::size_t chunk) const { return states_[chunk % kDepth].direct; }
   /// `elements` count from the start of this host's share.
   void fold(std::size_t chunk, Range elements, std::span<std::byte* const> targets);
@@ -62,7 +62,7 @@ class InterHostAllreduce {
   std::shared_ptr<SharedMemory> buffers_;
   std::array<ChunkState, kDepth> states_;
 
-  // The running batch.
+  // The state of the running batch.
   const ActiveGroup* group_ = nullptr;
   int hosts_ = 0;
   int own_host_ = 0;

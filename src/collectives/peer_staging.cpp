@@ -8,7 +8,7 @@
 namespace roundel::detail {
 namespace {
 
-/// On one host, a region stays in the cache between its writer and its reader.
+/// On one host, a region this small stays in the cache between being written and being read.
 constexpr std::size_t kLocalRegionBytes = 128 * kKiB;
 
 }  // namespace
@@ -25,7 +25,8 @@ void PeerStaging::prepare(ActiveGroup& group, const Plan& plan, std::size_t elem
   region_bytes_ = std::bit_floor(group.staging_size() / 2 / group.size());
   if (!group.spans_hosts()) region_bytes_ = std::min(region_bytes_, kLocalRegionBytes);
   region_elements_ = region_bytes_ / element_room;
-  if (region_elements_ == 0) fail(ErrorCode::System, "{} ranks are too many for a slot", group.size());
+  if (region_elements_ == 0)
+    fail(ErrorCode::System, "{} ranks are too many for a staging buffer", group.size());
   rounds_ = divide_up(plan.longest, region_elements_);
 }
 
@@ -60,7 +61,7 @@ std::byte* PeerStaging::region(int local, int destination, std::size_t round) co
 }
 
 const std::byte* PeerStaging::find(int local, int destination, std::size_t round,
-                             const FusedView::Span& span) const {
+                                   const FusedView::Span& span) const {
   if (in_arena_) {
     const auto& placements = group_->segment(local).placements;
     const std::uint64_t input = placements[destination * plan_.tensors + span.tensor].input;

@@ -6,7 +6,8 @@ namespace roundel::detail {
 Task Reducescatter::run(ActiveGroup& group, Reduction reduction, PeerStaging::Plan shares) {
   group_ = &group;
   shares_ = shares.payloads;
-  within_.emplace(reduction, group.layout(), group.spans_hosts() ? Stage::WithinHost : Stage::Whole);
+  within_.emplace(reduction, group.layout(),
+                  group.spans_hosts() ? Stage::WithinHost : Stage::Whole);
   across_.emplace(reduction, group.layout(), Stage::AcrossHosts);
   peer_staging_.prepare(group, shares, within_->partial_size());
   co_await peer_staging_.open();
@@ -52,8 +53,8 @@ void Reducescatter::reduce_within_host(int owner, std::size_t round) {
       sources_[local] = at_hand ? share.input(span) : peer_staging_.find(local, owner, round, span);
     }
     const std::size_t offset = (span.position - portion.begin) * within_->partial_size();
-    std::byte* const target =
-        group_->spans_hosts() ? peer_staging_.outbox(owner, round) + offset : result_of(span, round);
+    std::byte* const target = group_->spans_hosts() ? peer_staging_.outbox(owner, round) + offset
+                                                    : result_of(span, round);
     (*within_)(sources_, {&target, 1}, span.elements);
   });
 }
@@ -89,7 +90,8 @@ void Reducescatter::reduce_across_hosts(std::size_t round) {
     for (int host = 0; host < group_->layout().host_count(); ++host) {
       const bool own = host == group_->host();
       sources_[host] =
-          (own ? peer_staging_.outbox(group_->rank(), round) : peer_staging_.inbox(host, round)) + offset;
+          (own ? peer_staging_.outbox(group_->rank(), round) : peer_staging_.inbox(host, round)) +
+          offset;
     }
     std::byte* const target = result_of(span, round);
     (*across_)(sources_, {&target, 1}, span.elements);
@@ -107,7 +109,8 @@ std::byte* Reducescatter::result_of(const FusedView::Span& span, std::size_t rou
 void Reducescatter::deliver(std::size_t round) const {
   const FusedView& share = shares_[group_->rank()];
   if (!share.compressed()) return;
-  share.write(peer_staging_.portion(share, round), peer_staging_.region(group_->local_rank(), group_->rank(), round));
+  share.write(peer_staging_.portion(share, round),
+              peer_staging_.region(group_->local_rank(), group_->rank(), round));
 }
 
 }  // namespace roundel::detail

@@ -11,15 +11,17 @@
 
 namespace roundel::detail {
 
-/// Reduces each rank's share of a batch for that rank alone, to the bits that Allreduce gives.
+/// Reduces each rank's share of a batch for that rank alone. The result has the same bits as
+/// Allreduce's.
 ///
-/// On every host one rank, the share's *agent*, reduces it for the host. Its owner is the agent on
-/// its own host, and folds the other agents' results in.
+/// On every host one rank, the share's *agent*, reduces the share for that host. The rank that
+/// receives the share is the agent on its own host, and adds in the other agents' results.
 class Reducescatter {
  public:
-  Reducescatter(Network& network, PeerStaging& peer_staging) : network_(network), peer_staging_(peer_staging) {}
+  Reducescatter(Network& network, PeerStaging& peer_staging)
+      : network_(network), peer_staging_(peer_staging) {}
 
-  /// The payloads are the shares. Only this rank's own needs outputs.
+  /// The payloads of `shares` are the ranks' shares. Only this rank's own needs outputs.
   Task run(ActiveGroup& group, Reduction reduction, PeerStaging::Plan shares);
 
  private:
@@ -28,7 +30,8 @@ class Reducescatter {
   void exchange(std::size_t round);
   void reduce_across_hosts(std::size_t round);
   [[nodiscard]] int agent_of(int owner, int host) const;
-  /// Where the final result of a span goes. A compressed one has yet to be written from there.
+  /// Where the final result of a span goes. A compressed result must still be decoded from there to
+  /// the output.
   [[nodiscard]] std::byte* result_of(const FusedView::Span& span, std::size_t round) const;
   void deliver(std::size_t round) const;
 

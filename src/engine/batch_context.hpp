@@ -9,19 +9,19 @@
 
 namespace roundel::detail {
 
-/// A batch as one rank has to carry it out.
+/// What one rank needs to run a batch.
 struct BatchContext {
   const Batch& batch;
-  /// By entry.
+  /// One for each entry of the batch.
   std::span<Operation* const> operations;
   /// The members that have not joined.
   ActiveGroup& group;
   std::span<const int> members;
-  /// Null in host memory.
+  /// Null if the tensors are in host memory.
   DeviceGroup* device = nullptr;
 
   [[nodiscard]] const Action& action() const { return operations.front()->action(); }
-  /// Where a rank of the group stands among the members.
+  /// The index in `members` of a rank of the active group.
   [[nodiscard]] std::size_t position_of(int rank) const {
     return std::lower_bound(members.begin(), members.end(), group.job_rank(rank)) - members.begin();
   }

@@ -9,8 +9,9 @@
 namespace roundel::detail {
 namespace {
 
-/// Gives where the rows go. A rank that cannot take them still passes its input on, so only its own
-/// operation fails; this is then null. The input may lie in the output, `own_offset` bytes in.
+/// Returns the address for the received rows, or null if this rank's output cannot hold them. Such
+/// a rank still sends its input, so only its own operation fails. The input may lie in the output,
+/// at `own_offset` bytes.
 std::byte* prepare_output(Operation& operation, std::size_t index, std::int64_t rows,
                           std::size_t own_offset) {
   Tensor& output = operation.outputs[index];
@@ -51,10 +52,9 @@ Task CopyCollectives::broadcast(const BatchContext& context) {
   BroadcastAllgather::Source& root = sources_.front();
   root.rank = context.group.rank_of(context.action().root);
   root.fused.reset();
-  context.for_each_tensor(
-      [&](const Operation::Input& input, std::byte* output, const TensorType&) {
-        root.fused.add(input.data, output, input.bytes);
-      });
+  context.for_each_tensor([&](const Operation::Input& input, std::byte* output, const TensorType&) {
+    root.fused.add(input.data, output, input.bytes);
+  });
   return broadcast_allgather(context);
 }
 
@@ -71,7 +71,7 @@ Task CopyCollectives::allgather(const BatchContext& context) {
 }
 
 void CopyCollectives::add_to_allgather(const ActiveGroup& group, Operation& operation,
-                                 std::span<const std::int64_t> rows) {
+                                       std::span<const std::int64_t> rows) {
   const std::size_t tensors = operation.inputs.size();
   for (std::size_t index = 0; index < tensors; ++index) {
     const std::size_t row_bytes = operation.signature.tensors[index].bytes();
@@ -95,7 +95,7 @@ Task CopyCollectives::alltoall(const BatchContext& context) {
     payloads->resize(context.group.size());
     for (FusedView& payload : *payloads) payload.reset();
   }
-  // By source and member.
+  // Indexed by source rank and then by member.
   std::vector<std::size_t> bytes(context.group.size() * context.members.size());
   for (std::size_t index = 0; Operation* operation : context.operations) {
     const std::vector<std::int64_t>& rows = context.batch.entries[index++].rows;
@@ -105,13 +105,13 @@ Task CopyCollectives::alltoall(const BatchContext& context) {
   }
   if (context.device != nullptr) return context.device->alltoall(outgoing_, incoming_);
   const std::size_t longest = *std::max_element(bytes.begin(), bytes.end());
-  return alltoall_.run(
-      context.group,
-      {outgoing_, longest, context.operations.size(), context.batch.in_arena}, incoming_);
+  return alltoall_.run(context.group,
+                       {outgoing_, longest, context.operations.size(), context.batch.in_arena},
+                       incoming_);
 }
 
 void CopyCollectives::add_to_alltoall(const BatchContext& context, Operation& operation,
-                                std::span<const std::int64_t> rows) {
+                                      std::span<const std::int64_t> rows) {
   const ActiveGroup& group = context.group;
   const std::size_t members = context.members.size();
   const std::size_t row_bytes = operation.signature.tensors.front().bytes();

@@ -2,17 +2,18 @@
 
 #include <vector>
 
-#include "transport/network.hpp"
 #include "collectives/alltoall.hpp"
 #include "collectives/broadcast_allgather.hpp"
 #include "engine/batch_context.hpp"
+#include "transport/network.hpp"
 
 namespace roundel::detail {
 
-/// Turns the batches that only move bytes into collectives.
+/// Runs the batches that only copy bytes: broadcast, allgather and alltoall.
 class CopyCollectives {
  public:
-  CopyCollectives(Network& network, Alltoall& alltoall) : broadcast_allgather_(network), alltoall_(alltoall) {}
+  CopyCollectives(Network& network, Alltoall& alltoall)
+      : broadcast_allgather_(network), alltoall_(alltoall) {}
 
   Task broadcast(const BatchContext& context);
   Task allgather(const BatchContext& context);
@@ -20,7 +21,8 @@ class CopyCollectives {
 
  private:
   Task broadcast_allgather(const BatchContext& context);
-  void add_to_allgather(const ActiveGroup& group, Operation& operation, std::span<const std::int64_t> rows);
+  void add_to_allgather(const ActiveGroup& group, Operation& operation,
+                        std::span<const std::int64_t> rows);
   void add_to_alltoall(const BatchContext& context, Operation& operation,
                        std::span<const std::int64_t> rows);
 

@@ -6,8 +6,8 @@
 namespace roundel::detail {
 
 Task DeviceBackend::begin(BatchContext& context) {
-  const auto [known, is_new] =
-      groups_.try_emplace(context.group.job_ranks(), GroupEntry{DeviceGroup(*lazy_context_.get(), next_group_)});
+  const auto [known, is_new] = groups_.try_emplace(
+      context.group.job_ranks(), GroupEntry{DeviceGroup(*lazy_context_.get(), next_group_)});
   auto& [group, partial] = known->second;
   std::string error_text;
   if (is_new) {
@@ -31,15 +31,16 @@ Task DeviceBackend::begin(BatchContext& context) {
 
 void DeviceBackend::end(const BatchContext& context) {
   const std::uint64_t jobs = context.device->last_job();
-  PendingBatch& pending =
-      pending_batches_.emplace_back(PendingBatch{jobs, steady_time(), context.operations.front()->op_info()});
+  PendingBatch& pending = pending_batches_.emplace_back(
+      PendingBatch{jobs, steady_time(), context.operations.front()->op_info()});
   has_pending_ = true;
   for (Operation* operation : context.operations) {
     operation->dependency->set_jobs(jobs);
     for (const auto& input : operation->inputs) {
       if (input.owner) pending.owners.push_back(input.owner);
     }
-    // Those are freed in a stream's order, and the stream may be gone before the flight ends.
+    // Allocated outputs are freed in a stream's order, and that stream may be destroyed before the
+    // batch finishes.
     if (operation->dependency->has_allocated()) continue;
     for (const Tensor& output : operation->outputs) {
       if (output.owner) pending.owners.push_back(output.owner);
@@ -77,7 +78,8 @@ bool DeviceBackend::retire() {
   if (!in_use()) return false;
   const std::uint64_t finished = lazy_context_.get()->poll().finished;
   const std::size_t before = pending_batches_.size();
-  while (!pending_batches_.empty() && pending_batches_.front().jobs <= finished) pending_batches_.pop_front();
+  while (!pending_batches_.empty() && pending_batches_.front().jobs <= finished)
+    pending_batches_.pop_front();
   has_pending_ = !pending_batches_.empty();
   return pending_batches_.size() < before;
 }
@@ -94,7 +96,7 @@ void DeviceBackend::tick() {
   const auto& [key, collective] = pending_batches_.front().op_info;
   const std::string report = fmt::format(
       "the device has not finished {} after {}: on some rank the stream that produces its input "
-      "is stuck, or the network between the cards is",
+      "is stuck, or the network between the GPUs is",
       describe_operation(collective, key), format_time(age));
   if (gives_up) throw Error(ErrorCode::Stalled, report);
   log_.warning(report);

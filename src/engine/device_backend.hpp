@@ -6,33 +6,37 @@
 #include <memory>
 #include <vector>
 
-#include "transport/network.hpp"
 #include "engine/batch_context.hpp"
 #include "engine/device/device_group.hpp"
+#include "transport/network.hpp"
 #include "util/log.hpp"
 
 namespace roundel::detail {
 
-/// Keeps the groups of a GPU, and the tensors that it still works on.
+/// Owns this rank's DeviceGroups, and keeps tensors alive while the GPU still works on them.
 ///
 /// An operation ends when its jobs are enqueued. The device finishes them later.
 class DeviceBackend {
  public:
-  DeviceBackend(Network& network, const LazyDeviceContext& lazy_context, Config config, const Log& log)
-      : lazy_context_(lazy_context), config_(std::move(config)), log_(log), broadcast_allgather_(network) {}
+  DeviceBackend(Network& network, const LazyDeviceContext& lazy_context, Config config,
+                const Log& log)
+      : lazy_context_(lazy_context),
+        config_(std::move(config)),
+        log_(log),
+        broadcast_allgather_(network) {}
 
-  /// Gives the batch its group. If there can be none, it fails the operations and leaves it null.
+  /// Sets `context.device`. If the group cannot be formed, fails the operations and leaves it null.
   Task begin(BatchContext& context);
   void end(const BatchContext& context);
-  /// Groups that lack joined ranks would otherwise pile up in the GPU's memory.
+  /// Drops the groups that were formed without joined ranks. They would pile up in GPU memory.
   Task drop_partial_groups() { return drop_groups(false); }
-  /// Awaits all jobs, too.
+  /// Also waits for all jobs to finish.
   Task drop_all_groups() { return drop_groups(true); }
   void abandon();
 
-  /// Lets go of what the device has finished with. Throws if the device has failed.
+  /// Releases the tensors of finished jobs. Throws if the device has failed.
   bool retire();
-  /// The same, and it looks for jobs that never finish.
+  /// Like retire(), and also checks for jobs that never finish.
   void tick();
 
   // Any thread may call these.
@@ -49,7 +53,7 @@ class DeviceBackend {
 
   struct GroupEntry {
     DeviceGroup group;
-    /// Whether it has only ever stood in for a set with joined members.
+    /// Whether it has only been used for process sets in which some members had joined.
     bool partial = true;
   };
 
@@ -59,7 +63,7 @@ class DeviceBackend {
   Config config_;
   const Log& log_;
   BroadcastAllgather broadcast_allgather_;
-  /// By ranks. All ranks so drop them in one order.
+  /// Keyed by the ranks, so that all ranks drop groups in the same order.
   std::map<std::vector<int>, GroupEntry> groups_;
   int next_group_ = 0;
   std::deque<PendingBatch> pending_batches_;

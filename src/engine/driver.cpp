@@ -14,15 +14,16 @@ using Clock = Driver::Clock;
 // A waiting caller spins, then yields, since ranks often outnumber cores, and then sleeps.
 constexpr auto kSpinTime = 3us;
 constexpr auto kYieldTime = 2ms;
-/// How long the background thread leaves a submission to its caller. A network or a GPU works
-/// beside the caller, so it should start soon. Within a host the same cores do the work in the end,
-/// and each look interrupts them.
+/// How long the background thread leaves a submission for its caller to run. A network or a GPU
+/// works in parallel with the caller, so it should start soon. Within a host the same cores do the
+/// work either way, and each wake-up interrupts them.
 constexpr auto kShortGrace = 1ms;
 constexpr auto kGraceWithinHost = 8ms;
-/// How long after the last call it keeps looking by itself, so that submitting needs no system
-/// call.
+/// How long after the last call the background thread keeps polling, so that submitting needs no
+/// system call.
 constexpr auto kLinger = 20ms;
-/// It never yields, which would give a whole time slice to the thread that computes.
+/// The background thread never yields, since that would give a whole time slice to the thread that
+/// computes.
 constexpr auto kBackgroundSpinTime = 10us;
 constexpr auto kLongestSleep = 1s;
 constexpr auto kTrimPeriod = 5s;
@@ -33,7 +34,8 @@ void relax() {
 #endif
 }
 
-/// The network rings no notifier. Backing off like this adds an eighth to a wait at most.
+/// Network messages cannot wake a sleeping rank, so it polls. This back-off makes a wait at most an
+/// eighth longer.
 Clock::duration sleep_time(bool must_poll, Clock::duration quiet) {
   return must_poll ? std::clamp<Clock::duration>(quiet / 8, 20us, 20ms) : kLongestSleep;
 }
@@ -106,7 +108,8 @@ void Driver::stop() {
 bool Driver::advance(std::unique_lock<std::mutex> lock) {
   if (!lock || !progress_.advance()) return false;
   last_advance_.store(Clock::now(), std::memory_order_relaxed);
-  // A caller asleep may have been waiting for this. It checks under the lock after arming.
+  // A sleeping caller may be waiting for this progress. It checks under the lock after arming the
+  // notifier.
   if (waiters_ > 0) wake_sleepers();
   return true;
 }
@@ -128,11 +131,12 @@ void Driver::drive_until(Done done, Clock::time_point start, std::chrono::nanose
     } else if (quiet < kYieldTime) {
       std::this_thread::yield();
     } else {
-      sleep_until_notified(done, std::min(sleep_time(progress_.must_poll(), quiet), timeout - (now - start)), true);
+      sleep_until_notified(
+          done, std::min(sleep_time(progress_.must_poll(), quiet), timeout - (now - start)), true);
     }
   }
   --waiters_;
-  // What this thread leaves undone must not wait for a sleeper's timeout.
+  // Wake a sleeper, so that the work which this thread leaves is not delayed until its timeout.
   wake_sleepers();
 }
 
@@ -162,18 +166,19 @@ void Driver::run_in_background() {
     }
     drive_in_background();
     if (!dormant && registry_.empty()) {
-      // Off the notifier, other ranks' ready requests cost them no system call.
+      // A plain sleep, not one on the notifier, so that other ranks need no system call to send
+      // their requests.
       std::this_thread::sleep_for(grace);
       continue;
     }
     const Clock::duration quiet = Clock::now() - last_advance_.load(std::memory_order_relaxed);
     const Clock::duration timeout = std::min(sleep_time(progress_.must_poll(), quiet), until_tick);
     sleep_until_notified([&] { return stopping_.load(); },
-         dormant ? timeout : std::min<Clock::duration>(timeout, grace), dormant);
+                         dormant ? timeout : std::min<Clock::duration>(timeout, grace), dormant);
   }
 }
 
-/// Does what is due by the clock, and gives the time until the next tick.
+/// Runs the periodic work that is due, and returns the time until the next tick.
 Clock::duration Driver::run_timers(Clock::time_point now) {
   if (now - last_trim_ > kTrimPeriod && host_.arena()) {
     host_.arena()->trim();

@@ -9,11 +9,11 @@
 
 namespace roundel::detail {
 
-/// Decides which thread runs Progress, and how it waits.
+/// Decides which thread runs Progress, and how that thread waits.
 ///
-/// A caller that waits drives the engine itself, so a blocking collective costs no hand-off. The
-/// background thread takes only what callers have left alone for a moment, so a burst of
-/// submissions costs no wake-up, and fuses.
+/// A caller that waits runs the engine itself, so a blocking collective needs no hand-off between
+/// threads. The background thread runs only the work that callers have left for a moment, so a
+/// burst of submissions wakes no thread and can be fused.
 class Driver {
  public:
   using Clock = std::chrono::steady_clock;
@@ -29,9 +29,10 @@ class Driver {
     wake_sleepers();
   }
 
-  /// Drives until the operation has ended or the time is up; with no time, it does not wait.
+  /// Runs Progress until the operation ends or the timeout expires. A zero timeout only polls.
   void drive(Operation& operation, std::chrono::nanoseconds timeout);
-  /// Takes part in an orderly shutdown, and stops. Returns false if the other ranks did not.
+  /// Takes part in an orderly shutdown, and stops. Returns false if the other ranks did not answer
+  /// in time.
   bool shut_down(std::string_view reason, std::chrono::seconds timeout);
   // For rank 0.
   void open_timeline(const std::string& path);
@@ -61,9 +62,9 @@ class Driver {
   /// Held while Progress runs.
   std::mutex mutex_;
   std::atomic<Clock::time_point> last_advance_{};
-  /// Callers inside drive().
+  /// How many callers are inside drive().
   std::atomic<int> waiters_{0};
-  /// Threads that will not look for submissions unless they are woken.
+  /// How many threads will not check for submissions unless they are woken.
   std::atomic<int> deep_sleepers_{0};
   // Whether these happened since the background thread last looked.
   std::atomic<bool> submitted_{false};

@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::size_t kMaxCachedGroups = 256;
 
-/// The decision itself shows that all ranks have come.
+/// Nothing is left to do: the decision to run a barrier shows that all ranks have submitted it.
 Task barrier() { co_return; }
 
 Task join(const Batch& batch, const Operation& operation, DeviceBackend& device) {
@@ -47,7 +47,7 @@ void Executor::abandon() {
   network_.abandon(peer_staging_.buffer_owner());
 }
 
-/// Returns whether other ranks take part than in the batch before.
+/// Returns whether this batch has other ranks than the previous one.
 bool Executor::advance_to(const Batch& batch) {
   ++batch_index_;
   const std::string_view scope = scope_of(batch.entries.front().key);
@@ -65,11 +65,13 @@ std::shared_ptr<Executor::CachedGroup> Executor::group_for_key() {
   std::vector<int> present;
   std::set_difference(members.begin(), members.end(), absent.begin(), absent.end(),
                       std::back_inserter(present));
-  return group_cache_[group_key_] = std::make_shared<CachedGroup>(CachedGroup{members, ActiveGroup(host_, present)});
+  return group_cache_[group_key_] =
+             std::make_shared<CachedGroup>(CachedGroup{members, ActiveGroup(host_, present)});
 }
 
-// A staging buffer may still be read by the ranks of its owner's previous group, of which the new group knows
-// nothing. So each rank waits for those first, and then tells the new group.
+// The ranks of a rank's previous group may still be reading its staging buffer, and the new group
+// does not know about them. So each rank first waits for its previous group, and then signals the
+// new one.
 Task Executor::change_group(const Batch& batch, std::span<Operation* const> operations) {
   co_await cached_group_->group.all_arrived();
   cached_group_ = group_for_key();

@@ -5,14 +5,14 @@
 #include <string>
 #include <vector>
 
-#include "transport/network.hpp"
-#include "engine/device_backend.hpp"
 #include "engine/copy_collectives.hpp"
+#include "engine/device_backend.hpp"
 #include "engine/reduce_collectives.hpp"
+#include "transport/network.hpp"
 
 namespace roundel::detail {
 
-/// Carries out batches, one at a time. It must see every batch of the log, by run() or by skip().
+/// Runs batches, one at a time. Every batch of the decision log must be passed to run() or skip().
 class Executor {
  public:
   Executor(Network& network, const Host& host, DeviceBackend& device);
@@ -22,11 +22,11 @@ class Executor {
   /// For a batch that this rank takes no part in.
   void skip(const Batch& batch);
 
-  /// For a task that will not be finished.
+  /// Call this when the running task will never be finished.
   void abandon();
 
  private:
-  /// A scope, and who of it is absent.
+  /// A process set's scope, and those of its members that have joined.
   using GroupKey = std::pair<std::string, std::vector<int>>;
 
   struct CachedGroup {
@@ -54,7 +54,7 @@ class Executor {
   std::uint64_t batch_index_ = 0;
   GroupKey group_key_;
   std::map<GroupKey, std::shared_ptr<CachedGroup>> group_cache_;
-  /// That of the latest batch that this rank ran.
+  /// The group of the latest batch that this rank ran.
   std::shared_ptr<CachedGroup> cached_group_;
 };
 

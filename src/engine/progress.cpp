@@ -9,7 +9,8 @@
 namespace roundel::detail {
 namespace {
 
-/// Whether other ranks can reach all that they need to carry the operation out without copies.
+/// Whether the operation's tensors are in the arena, where other ranks can access them without
+/// copies.
 bool lies_in(const Arena& arena, const Operation& operation) {
   const Collective collective = operation.action().collective;
   if (operation.dependency) return false;
@@ -58,11 +59,11 @@ bool Progress::advance() noexcept {
 }
 
 void Progress::leave(std::string_view reason) {
-  // What was submitted before may still complete.
+  // Operations that were submitted before the shutdown may still complete.
   send_ready_requests();
-  negotiator_.close(
-      {.cause = fmt::format("Roundel has been shut down by rank {}, which {}", host_.rank(), reason),
-       .origin_rank = host_.rank()});
+  negotiator_.close({.cause = fmt::format("Roundel has been shut down by rank {}, which {}",
+                                          host_.rank(), reason),
+                     .origin_rank = host_.rank()});
   unsent_ = true;
 }
 
@@ -123,15 +124,16 @@ void Progress::send_ready_requests() {
       continue;
     }
     ReadyRequest ready_request{operation->key,
-              operation->signature,
-              arena != nullptr && lies_in(*arena, *operation),
-              {operation->submitted + offset, host_.rank()}};
+                               operation->signature,
+                               arena != nullptr && lies_in(*arena, *operation),
+                               {operation->submitted + offset, host_.rank()}};
     if (!operation->rows.empty()) ready_request.extents.push_back({host_.rank(), operation->rows});
     negotiator_.mark_ready(std::move(ready_request));
   }
 }
 
-// Notes are taken after a flush, when the log holds all that the ready requests before them have decided.
+// Rank 0 handles its RootMessages after the flush, when the log holds every decision that follows
+// from earlier requests.
 void Progress::send_messages() {
   do {
     negotiator_.flush([&](int peer, std::string_view message) { channel_.send(peer, message); });
@@ -190,7 +192,7 @@ bool Progress::carry_out(const Batch& batch) {
   return true;
 }
 
-// Other ranks' devices may still need this one's.
+// Other ranks' GPUs may still need this rank's GPU to finish its jobs.
 bool Progress::wind_down(const Shutdown& shutdown) {
   if (!task_) task_.emplace(device_.drop_all_groups());
   if (!task_->step()) return false;
@@ -218,7 +220,8 @@ void Progress::close(const Shutdown& shutdown) {
 }
 
 void Progress::fail_operations(const Shutdown& shutdown) {
-  const int origin_rank = shutdown.origin_rank < 0 ? -1 : bootstrap_.launcher_rank(shutdown.origin_rank);
+  const int origin_rank =
+      shutdown.origin_rank < 0 ? -1 : bootstrap_.launcher_rank(shutdown.origin_rank);
   if (shutdown.abrupt) {
     // A failed rank will not take part in the batches that are still due.
     executor_.abandon();
@@ -226,7 +229,7 @@ void Progress::fail_operations(const Shutdown& shutdown) {
     report_status(EventType::Lost, origin_rank, shutdown.cause);
   }
   registry_.close(shutdown.code, shutdown.cause, origin_rank);
-  // After a failure, ShutdownAcks may never come.
+  // After a failure, the children's ShutdownAcks may never arrive.
   if (shutdown.abrupt) finished_ = true;
 }
 

@@ -6,31 +6,32 @@
 #include <string>
 #include <vector>
 
-#include "transport/network.hpp"
 #include "engine/executor.hpp"
 #include "engine/monitor/monitor.hpp"
 #include "engine/operations/registry.hpp"
 #include "protocol/negotiator.hpp"
 #include "transport/channel.hpp"
+#include "transport/network.hpp"
 #include "util/config.hpp"
 
 namespace roundel::detail {
 
-/// Joins the protocol to the transports: it ready requests for what was submitted, passes messages on, and
-/// carries out the log. It never blocks, and one thread at a time may call it.
+/// Connects the protocol to the transports. It announces submitted operations, forwards control
+/// messages, and runs the decisions in the log. It never blocks, and one thread at a time may call
+/// it.
 class Progress {
  public:
-  Progress(Bootstrap& bootstrap, Network& network, const Host& host, Registry& registry, const LazyDeviceContext& lazy_context,
-           const Config& config, const Log& log);
+  Progress(Bootstrap& bootstrap, Network& network, const Host& host, Registry& registry,
+           const LazyDeviceContext& lazy_context, const Config& config, const Log& log);
 
   /// Does a bounded amount of work. Returns false if it found nothing to do.
   bool advance() noexcept;
 
-  /// Asks all ranks to shut down, because this one did `reason`.
+  /// Asks all ranks to shut down. `reason` says what this rank did, such as "raised KeyError".
   void leave(std::string_view reason);
   /// Gives up: fails every operation, and tells the other ranks as far as that is possible.
   void abort(ErrorCode code, const std::string& cause, int origin_rank) noexcept;
-  /// For a caller that changes something, which the next advance() then sends.
+  /// Returns the monitor for a change that the next advance() must send to other ranks.
   Monitor& change_monitor() {
     unsent_ = true;
     return monitor_;
@@ -43,11 +44,11 @@ class Progress {
   [[nodiscard]] bool tick_due() const { return tick_due_.load(std::memory_order_relaxed); }
   /// Whether the engine has ended, and has no more duties to other ranks.
   [[nodiscard]] bool finished() const { return finished_; }
-  /// Whether something may happen without the notifier ringing.
+  /// Whether something may happen that does not trigger the notifier.
   [[nodiscard]] bool must_poll() const {
     return channel_.uses_network() || (works_elsewhere() && !registry_.empty()) || device_.busy();
   }
-  /// Whether a network or a device works beside this host's cores.
+  /// Whether a network or a GPU works in parallel with this host's cores.
   [[nodiscard]] bool works_elsewhere() const { return host_.spans_hosts() || device_.in_use(); }
 
  private:
@@ -79,7 +80,7 @@ class Progress {
   /// The batch at the front of the log, once it has started.
   std::vector<Operation*> running_;
   std::optional<Task> task_;
-  /// Since the last tick.
+  /// Whether the task has advanced since the last tick.
   bool task_moved_ = false;
   bool unsent_ = false;
   std::atomic<bool> tick_due_{false};

@@ -7,7 +7,7 @@
 namespace roundel::detail {
 namespace {
 
-/// One bit for each.
+/// Returns a mask with one bit for each dtype in the batch.
 std::uint32_t dtypes_in(const BatchContext& context) {
   std::uint32_t dtypes = 0;
   context.for_each_tensor([&](const Operation::Input&, std::byte*, const TensorType& type) {

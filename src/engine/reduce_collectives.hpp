@@ -2,18 +2,21 @@
 
 #include <vector>
 
-#include "transport/network.hpp"
 #include "collectives/adasum.hpp"
 #include "collectives/reducescatter.hpp"
 #include "engine/batch_context.hpp"
+#include "transport/network.hpp"
 
 namespace roundel::detail {
 
-/// Turns the batches that do arithmetic into collectives, one for each dtype in them.
+/// Runs the batches that do arithmetic, as one collective for each dtype in the batch.
 class ReduceCollectives {
  public:
-  ReduceCollectives(Network& network, PeerStaging& peer_staging, Allreduce& allreduce, Alltoall& alltoall)
-      : allreduce_(allreduce), reducescatter_(network, peer_staging), adasum_(allreduce, alltoall) {}
+  ReduceCollectives(Network& network, PeerStaging& peer_staging, Allreduce& allreduce,
+                    Alltoall& alltoall)
+      : allreduce_(allreduce),
+        reducescatter_(network, peer_staging),
+        adasum_(allreduce, alltoall) {}
 
   Task allreduce(BatchContext context);
   Task reducescatter(BatchContext context);

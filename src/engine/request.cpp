@@ -21,10 +21,12 @@ void take_device(Operation& operation, const Request& request) {
   const Device device = common_device(request.inputs, request.outputs);
   if (device.type == DeviceType::Cpu) return;
   operation.signature.action.device = device.type;
-  operation.dependency = std::make_unique<StreamDependency>(request.lazy_context.open(device), device);
+  operation.dependency =
+      std::make_unique<StreamDependency>(request.lazy_context.open(device), device);
 }
 
-/// Makes the operation, lets `fill` complete it, and puts its name before any refusal.
+/// Creates the operation and lets `fill` complete it. Any error is prefixed with the operation's
+/// name.
 OperationPtr make(Collective collective, const Request& request, auto& options, auto&& fill) {
   std::string& name = options.name;
   if (name.size() > kMaxNameBytes) {

@@ -12,7 +12,8 @@ constexpr std::string_view kPlainExit =
 
 }  // namespace
 
-Runtime::Runtime(std::unique_ptr<Transport> transport, const Config& config, void (*on_device_open)())
+Runtime::Runtime(std::unique_ptr<Transport> transport, const Config& config,
+                 void (*on_device_open)())
     : transport_(std::move(transport)),
       log_(config.log_level, transport_->rank(), config.log_time),
       host_(*transport_, config, log_),

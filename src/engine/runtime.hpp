@@ -5,8 +5,8 @@
 #include <memory>
 #include <mutex>
 
-#include "transport/transport.hpp"
 #include "engine/driver.hpp"
+#include "transport/transport.hpp"
 #include "util/config.hpp"
 #include "util/process.hpp"
 
@@ -15,7 +15,8 @@ namespace roundel::detail {
 /// One rank's engine. All ranks construct theirs together; any thread may call it.
 class Runtime {
  public:
-  Runtime(std::unique_ptr<Transport> transport, const Config& config, void (*on_device_open)() = nullptr);
+  Runtime(std::unique_ptr<Transport> transport, const Config& config,
+          void (*on_device_open)() = nullptr);
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;
   ~Runtime() { shut_down(); }

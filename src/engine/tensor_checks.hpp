@@ -10,10 +10,10 @@
 
 namespace roundel::detail {
 
-/// Where all the tensors of an operation lie. There is an input.
+/// Returns the device that all of an operation's tensors are on. `inputs` must not be empty.
 Device common_device(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
 
-/// The bytes of a tensor that an operation can take.
+/// Checks that an operation can take the tensor, and returns its size in bytes.
 std::size_t checked_size(const Tensor& tensor);
 
 void require_type(const Tensor& output, DType dtype, const std::vector<std::int64_t>& shape);

@@ -27,7 +27,7 @@ using Kernel = void (*)(const KernelArgs&);
 using Cast = void (*)(const std::byte* from, std::byte* to, std::size_t elements);
 /// Moves the bytes of `room` to `leaving`, and those of `coming` to `room`. None may overlap.
 using SwapCopy = void (*)(std::byte* room, std::byte* leaving, const std::byte* coming,
-                       std::size_t bytes);
+                          std::size_t bytes);
 
 /// Between float32 or float64 and a 16-bit float. Narrowing rounds to nearest even.
 struct Casts {
@@ -40,17 +40,20 @@ struct Casts {
 namespace baseline {
 Kernel simd_kernel(DType dtype, ReduceOp op);
 Casts simd_casts(DType wide, DType narrow);
-void simd_swap_copy(std::byte* room, std::byte* leaving, const std::byte* coming, std::size_t bytes);
+void simd_swap_copy(std::byte* room, std::byte* leaving, const std::byte* coming,
+                    std::size_t bytes);
 }  // namespace baseline
 namespace avx2 {
 Kernel simd_kernel(DType dtype, ReduceOp op);
 Casts simd_casts(DType wide, DType narrow);
-void simd_swap_copy(std::byte* room, std::byte* leaving, const std::byte* coming, std::size_t bytes);
+void simd_swap_copy(std::byte* room, std::byte* leaving, const std::byte* coming,
+                    std::size_t bytes);
 }  // namespace avx2
 namespace avx512 {
 Kernel simd_kernel(DType dtype, ReduceOp op);
 Casts simd_casts(DType wide, DType narrow);
-void simd_swap_copy(std::byte* room, std::byte* leaving, const std::byte* coming, std::size_t bytes);
+void simd_swap_copy(std::byte* room, std::byte* leaving, const std::byte* coming,
+                    std::size_t bytes);
 }  // namespace avx512
 
 /// Across hosts a reduction has two stages, with one partial result for each host between them.

@@ -97,7 +97,8 @@ struct Float16 : SixteenBits {
     const auto bits = bits_as<Words>(math);
     const Words magnitude = bits & 0x7fffffff;
     const Words normal = (magnitude - kBiasGap + 0xfff + ((magnitude >> 13) & 1)) >> 13;
-    // Beside 0.5 a float's last place is 2^-24, so the addition rounds to a subnormal's precision.
+    // When 0.5 is added, a float's last bit is worth 2^-24, so the addition rounds to a float16
+    // subnormal's precision.
     const Words subnormal = bits_as<Words>(bits_as<Floats>(magnitude) + 0.5F) & 0xffff;
     Words half = magnitude < kBiasGap + (1U << 23) ? subnormal : normal;
     half = magnitude >= kBiasGap + (31U << 23) ? Words{} + 0x7c00 : half;
@@ -270,7 +271,8 @@ Casts pick_casts(DType narrow) {
 
 }  // namespace
 
-void simd_swap_copy(std::byte* room, std::byte* leaving, const std::byte* coming, std::size_t bytes) {
+void simd_swap_copy(std::byte* room, std::byte* leaving, const std::byte* coming,
+                    std::size_t bytes) {
   std::size_t at = 0;
   for (; at + kLine <= bytes; at += kLine) {
     if (at + kLookAhead < bytes) {

@@ -29,8 +29,8 @@ bool needs_wide_integers(const Reduction& reduction) {
                      reduction.postscale != 1.0);
 }
 
-/// A host's float16 sum can overflow although the scaled result fits, so it travels divided by
-/// this power of two.
+/// A host's float16 sum can overflow although the scaled result fits, so it is divided by this
+/// power of two before it is sent.
 double headroom(const Reduction& reduction, const Layout& layout) {
   const bool shrinks = reduction.op == ReduceOp::Average ||
                        (reduction.op == ReduceOp::Sum && std::abs(reduction.postscale) < 1.0);

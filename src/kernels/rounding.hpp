@@ -18,7 +18,7 @@ struct Projection {
   double tolerance = 0;
 };
 
-/// Gives zeros unless the elements are floating-point.
+/// Returns zeros unless the elements are floating-point.
 [[nodiscard]] Projection project(const Tensor& tensor);
 
 [[nodiscard]] bool is_within_rounding(const Projection& one, const Projection& other);

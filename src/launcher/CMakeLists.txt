@@ -1,6 +1,6 @@
 # What runs on every host.
-add_library(roundel_process STATIC process/descriptor.cpp process/interfaces.cpp process/process_reaper.cpp
-            process/job_spec.cpp process/spawn.cpp process/ssh.cpp)
+add_library(roundel_process STATIC process/descriptor.cpp process/interfaces.cpp
+            process/process_reaper.cpp process/job_spec.cpp process/spawn.cpp process/ssh.cpp)
 target_compile_definitions(roundel_process PUBLIC ROUNDEL_VERSION="${PROJECT_VERSION}")
 target_link_libraries(roundel_process PUBLIC roundel_status PRIVATE roundel_json)
 

@@ -4,7 +4,8 @@
 
 namespace roundel::launcher {
 
-/// Turns the options into variables and a job spec, and runs or describes the job. Gives the status.
+/// Turns the options into variables and a job spec, and runs or describes the job. Returns the
+/// status.
 int launch(const Options& options);
 
 }  // namespace roundel::launcher

@@ -36,9 +36,9 @@ std::string shape_of(const Signature& signature, std::size_t tensor) {
   return shape.empty() ? "[*]" : fmt::format("[*, {}]", extents);
 }
 
-/// Gives "dtype is int8 on rank 0, bool on rank 1", or nothing if all agree on the field.
-std::string describe_field(std::string_view field, const std::vector<MismatchGroup>& mismatch_groups,
-                           auto&& value_of) {
+/// Returns "dtype is int8 on rank 0, bool on rank 1", or nothing if all agree on the field.
+std::string describe_field(std::string_view field,
+                           const std::vector<MismatchGroup>& mismatch_groups, auto&& value_of) {
   std::map<std::string, std::vector<int>> holders;
   for (const MismatchGroup& mismatch_group : mismatch_groups) {
     std::vector<int>& ranks = holders[fmt::to_string(value_of(mismatch_group.signature))];
@@ -91,7 +91,8 @@ std::string describe_ranks(std::vector<int> ranks) {
   return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(runs, ", "));
 }
 
-std::string describe_mismatch(std::string_view key, const std::vector<MismatchGroup>& mismatch_groups) {
+std::string describe_mismatch(std::string_view key,
+                              const std::vector<MismatchGroup>& mismatch_groups) {
   using S = const Signature&;
   std::vector<std::string> differences;
   const auto differs = [&](std::string_view field, auto&& value_of) {

@@ -10,13 +10,14 @@ namespace roundel::detail {
 
 std::string_view to_string(Collective collective);
 
-/// Gives "allreduce 'loss'", "unnamed barrier #3" or "allgather 'ids' among ranks 0, 2".
+/// Returns "allreduce 'loss'", "unnamed barrier #3" or "allgather 'ids' among ranks 0, 2".
 std::string describe_operation(Collective collective, std::string_view key);
 
-/// Gives "rank 2" or "ranks 0-3, 7".
+/// Returns "rank 2" or "ranks 0-3, 7".
 std::string describe_ranks(std::vector<int> ranks);
 
 /// Names the operation, each field that differs, and which ranks gave which value.
-std::string describe_mismatch(std::string_view key, const std::vector<MismatchGroup>& mismatch_groups);
+std::string describe_mismatch(std::string_view key,
+                              const std::vector<MismatchGroup>& mismatch_groups);
 
 }  // namespace roundel::detail

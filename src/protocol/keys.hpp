@@ -1,6 +1,6 @@
 // An operation is negotiated under a *key*: the *scope* of its process set, and then its name. A
-// scope spells the set's ranks out, so any rank can count ready requests for a set that it has never heard
-// of, and adding or removing a set takes no agreement. The scope of all ranks is empty.
+// scope lists the set's ranks, so any rank can count requests for a set that it has never seen, and
+// adding or removing a set needs no agreement. The scope of all ranks is empty.
 #pragma once
 
 #include <cstdint>
@@ -11,11 +11,12 @@
 
 namespace roundel::detail {
 
-/// Users' names may not contain it, so they cannot equal what it marks.
+/// Users' names may not contain this byte, so they cannot collide with scopes or internal names.
 constexpr char kKeyMark = '\0';
 constexpr std::string_view kJoinKey{"\0join", 5};
 
-/// `ranks` ascend. Even steps are stored as a run, so a scope is short for the usual sets.
+/// `ranks` must ascend. Evenly spaced ranks are stored as one run, so the usual sets have short
+/// scopes.
 std::string scope_for(std::span<const int> ranks);
 /// In ascending order.
 std::vector<int> members_of(std::string_view scope, int job_size);
@@ -28,7 +29,7 @@ inline std::string_view name_of(std::string_view key) { return key.substr(scope_
 
 /// The name of a process set's n-th unnamed operation.
 std::string serial_name(std::uint64_t serial);
-/// Gives "#3" for that name, and nothing for another.
+/// Returns "#3" for that name, and nothing for another.
 std::string_view serial_of(std::string_view name);
 
 }  // namespace roundel::detail

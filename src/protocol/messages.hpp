@@ -11,7 +11,7 @@
 #include "roundel/tensor.hpp"
 #include "util/time.hpp"
 
-// A *key* is what an operation is negotiated under; see keys.hpp. Moments are on rank 0's clock.
+// A *key* is what an operation is negotiated under; see keys.hpp. Times are on rank 0's clock.
 namespace roundel::detail {
 
 enum class Collective : std::uint8_t {
@@ -88,7 +88,7 @@ struct ReadyRequest {
   std::vector<Extent> extents{};
   /// The members that had joined.
   std::vector<int> absent{};
-  /// Empty while the subtree agrees; otherwise it accounts for each rank that voted.
+  /// Empty while the subtree agrees; otherwise it accounts for each rank that submitted it.
   std::vector<MismatchGroup> mismatch_groups{};
 };
 
@@ -122,32 +122,33 @@ struct Rejection {
 struct Shutdown {
   std::string cause{};
   ErrorCode code = ErrorCode::Shutdown;
-  /// Some rank does nothing more, so earlier decisions are abandoned too.
+  /// Some rank has stopped working, so earlier decisions are abandoned too.
   bool abrupt = false;
-  /// The rank that left, failed or was lost, if it is one rank's doing.
+  /// The rank that left, failed or was lost, or -1 if no single rank is the cause.
   int origin_rank = -1;
 };
 
-/// An operation, as far as a report needs it.
+/// Identifies an operation in a stall report or a timeline event.
 struct OpInfo {
   std::string key{};
   Collective collective = Collective::Barrier;
 };
 
-/// Says that operations of the sender's have been in flight for long.
+/// Tells rank 0 that some of the sender's operations have been in flight for a long time.
 struct StallNotice {
   std::vector<OpInfo> op_infos{};
   Time age{};
 };
 
-/// Asks each rank for an StallReply. Its place in the log makes the answers one consistent picture.
+/// Asks each rank for a StallReply. All ranks see it at the same place in the log, so the replies
+/// form a consistent snapshot.
 struct StallQuery {
   std::vector<OpInfo> op_infos{};
 };
 
 struct StallReply {
   int rank = 0;
-  /// The indices of the stall query's subjects that this rank has in flight.
+  /// The indices of the query's operations that this rank has in flight.
   std::vector<int> submitted{};
   /// The first few of its operations: those that a thread waits for, and then the oldest.
   std::vector<OpInfo> in_flight{};
@@ -169,7 +170,7 @@ struct Event {
     /// The operation ran from `begin` to `end`; `peer` was the last to submit it.
     Ran,
     Failed,
-    /// The rank could run nothing for want of `peer`.
+    /// The rank had nothing to run because it was waiting for `peer`.
     Waited,
     /// The rank ran a batch of `count` operations.
     RanBatch,
@@ -194,7 +195,7 @@ struct Trace {
 /// One entry of the log, which every rank takes in the same order.
 using Decision = std::variant<Batch, Rejection, Shutdown, StallQuery, Tracing>;
 
-/// What reaches rank 0 unmerged.
+/// A message that is forwarded to rank 0 without being merged.
 using RootMessage = std::variant<StallNotice, StallReply, Trace>;
 
 /// A child's last message, so that no message is left unread at the end.

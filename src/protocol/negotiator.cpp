@@ -16,7 +16,7 @@ Negotiator::Negotiator(const Tree& tree, int rank, std::size_t fusion_threshold)
       open_children_(tree.children(rank)) {}
 
 void Negotiator::close(Shutdown shutdown) {
-  // This rank will not be there to pass the root's answer on.
+  // This rank is about to stop, so it cannot wait to forward rank 0's decision to its children.
   if (shutdown.abrupt && !is_root()) append(downward_, Decision(shutdown));
   pass_up(std::move(shutdown));
 }
@@ -69,7 +69,7 @@ void Negotiator::count(int sender, ReadyRequest& request) {
   if (!leaving_ && request_table_.add(sender, request)) pass_up(std::move(request));
 }
 
-// The ready requests go first: once the parent knows of the join, it may stop waiting for this subtree.
+// Send the requests first: once the parent knows of the join, it may stop waiting for this subtree.
 void Negotiator::count_join(Arrival arrival) {
   if (leaving_) return;
   for (ReadyRequest& request : request_table_.join(arrival.rank)) pass_up(std::move(request));
@@ -88,7 +88,8 @@ void Negotiator::pass_up(ReadyRequest&& request) {
 }
 
 void Negotiator::pass_up(Shutdown shutdown) {
-  // A failure still counts after an orderly shutdown, whose earlier batches it may hold up.
+  // A failure is still reported after an orderly shutdown, since it may block the batches before
+  // that shutdown.
   if (shutdown.abrupt ? std::exchange(failing_, true) : leaving_) return;
   leaving_ = true;
   if (is_root()) {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "protocol/messages.hpp"
-#include "protocol/sequencer.hpp"
 #include "protocol/request_table.hpp"
+#include "protocol/sequencer.hpp"
 #include "protocol/tree.hpp"
 
 namespace roundel::detail {
@@ -19,19 +19,21 @@ class Negotiator {
  public:
   Negotiator(const Tree& tree, int rank, std::size_t fusion_threshold);
 
-  /// A rank ready requests for a key again only after it has taken that key's decision.
+  /// Announces that this rank has submitted an operation. The key may be used again only after its
+  /// decision has been taken from the log.
   void mark_ready(ReadyRequest request) { count(rank_, request); }
-  /// The rank must not ready request again before it has taken the batch of kJoinKey.
+  /// The rank must not call mark_ready() again until it has taken the batch of kJoinKey from the
+  /// log.
   void join(Time time) { count_join({time, rank_}); }
   /// Asks to end the job's engines. If that is abrupt, this rank does nothing after flush().
   void close(Shutdown shutdown);
   void send_to_root(RootMessage root_message);
-  /// On rank 0, adds to the log. Returns false if the job is ending.
+  /// On rank 0, appends a decision to the log. Returns false if the job is ending.
   bool append_decision(Decision decision);
   void receive(int peer, std::string_view message);
 
-  /// Calls `send(peer, message)` for all that is to be said. On rank 0, the operations that became
-  /// ready between two calls are the ones that can fuse. Call it again once the log is empty.
+  /// Calls `send(peer, message)` for each outgoing message. On rank 0, the operations that became
+  /// ready between two calls can be fused. Call it again once the log is empty.
   void flush(auto&& send) {
     conclude();
     if (!upward_.empty()) send(tree_.parent(rank_), std::string_view(upward_));
@@ -44,7 +46,7 @@ class Negotiator {
 
   /// The decisions that this rank has yet to take, oldest first.
   std::deque<Decision>& log() { return log_; }
-  /// On rank 0, the notes that it has yet to take.
+  /// On rank 0, the messages that it has yet to handle.
   std::deque<RootMessage>& root_messages() { return root_messages_; }
   /// How many batches and rejections the log has had.
   [[nodiscard]] std::uint64_t decided_count() const { return decided_count_; }
@@ -53,7 +55,7 @@ class Negotiator {
   // Whether the last message to or from a neighbour is still to come.
   [[nodiscard]] bool sends_to(int peer) const;
   [[nodiscard]] bool receives_from(int peer) const;
-  /// Whether this rank has taken the whole log, and has nothing more to say or hear.
+  /// Whether this rank has taken the whole log, and has nothing more to send or receive.
   [[nodiscard]] bool finished() const { return finished_; }
   [[nodiscard]] std::size_t pending_count() const { return request_table_.open_count(); }
 
@@ -80,7 +82,7 @@ class Negotiator {
   bool leaving_ = false;
   bool failing_ = false;
   bool finished_ = false;
-  /// Those that have not said ShutdownAck.
+  /// The children whose ShutdownAck has not arrived.
   std::vector<int> open_children_;
 };
 

@@ -95,8 +95,10 @@ std::vector<int> RequestTable::members_behind(SenderMask senders, std::string_vi
 
 void RequestTable::merge(PendingRequest& pending, SenderMask sender, ReadyRequest& request) const {
   ReadyRequest& merged = pending.merged;
-  // Ranks are listed only once they disagree, so an ordinary ready request does not grow with the job.
-  if (!merged.mismatch_groups.empty() || !request.mismatch_groups.empty() || merged.signature != request.signature) {
+  // Ranks are listed only once they disagree, so an ordinary ready request does not grow with the
+  // job.
+  if (!merged.mismatch_groups.empty() || !request.mismatch_groups.empty() ||
+      merged.signature != request.signature) {
     for (const auto& [side, senders] : {std::pair{&merged, pending.senders}, {&request, sender}}) {
       if (!side->mismatch_groups.empty()) continue;
       std::vector<int> ranks = members_behind(senders, request.key);

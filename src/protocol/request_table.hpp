@@ -15,17 +15,20 @@
 
 namespace roundel::detail {
 
-/// Merges a rank's own ready requests with those of its children. It holds only what is still undecided.
+/// Merges a rank's own ReadyRequests with those of its children. It holds only undecided
+/// operations.
 ///
-/// A *sender* is this rank or one of its children, and stands for the members of the ready request's process
-/// set below it. It is not waited for if it has none, or if they have all joined.
+/// A *sender* is this rank or one of its children. It stands for the members of the process set in
+/// its subtree. The table does not wait for a sender that has no such members, or whose members
+/// have all joined.
 class RequestTable {
  public:
   RequestTable(const Tree& tree, int rank);
 
-  /// When this ready request was the last one missing, returns true and leaves the merged ready request in `request`.
+  /// If this was the last missing request, returns true and stores the merged request in `request`.
   bool add(int sender, ReadyRequest& request);
-  /// For a rank of the subtree. Gives the ready requests that were waiting for it alone.
+  /// Records that a rank of the subtree has joined. Returns the requests that were waiting only for
+  /// it.
   std::vector<ReadyRequest> join(int rank);
   void forget_joins();
 
@@ -65,7 +68,7 @@ class RequestTable {
   /// A cache, by scope.
   std::map<std::string, SenderMask, std::less<>> needed_;
   boost::unordered_flat_set<PendingRequest*, ByKey, ByKey> open_;
-  // Ballots are reused, since a step of training opens and closes thousands.
+  // Entries are reused, since a training step opens and closes thousands.
   std::deque<PendingRequest> pool_;
   std::vector<PendingRequest*> spare_;
 };

@@ -10,7 +10,8 @@
 namespace roundel::detail {
 namespace {
 
-// With ever-new scales, the search for a batch to join would otherwise grow without bound.
+// If the scale factors never repeat, the search for a batch to fuse into would otherwise grow
+// without bound.
 constexpr std::size_t kMaxOpenBatches = 16;
 
 std::size_t bytes_of(const ReadyRequest& request) {
@@ -27,9 +28,10 @@ std::size_t bytes_of(const ReadyRequest& request) {
   return bytes;
 }
 
-/// Why the operation cannot run, or nothing.
+/// Returns why the operation cannot run, or an empty string.
 std::string why_invalid(const ReadyRequest& request) {
-  if (!request.mismatch_groups.empty()) return describe_mismatch(request.key, request.mismatch_groups);
+  if (!request.mismatch_groups.empty())
+    return describe_mismatch(request.key, request.mismatch_groups);
   const Action& action = request.signature.action;
   if (action.collective == Collective::Broadcast &&
       std::binary_search(request.absent.begin(), request.absent.end(), action.root)) {
@@ -67,7 +69,8 @@ Batch& Sequencer::batch_for(ReadyRequest& request) {
   const auto open = std::find_if(open_.begin(), open_.end(), [&](const Open& other) {
     const auto& batch = std::get<Batch>(decisions_[other.index]);
     return other.action == request.signature.action && batch.in_arena == request.in_arena &&
-           batch.absent == request.absent && scope_of(batch.entries.front().key) == scope_of(request.key);
+           batch.absent == request.absent &&
+           scope_of(batch.entries.front().key) == scope_of(request.key);
   });
   if (open != open_.end()) {
     auto& batch = std::get<Batch>(decisions_[open->index]);
@@ -81,7 +84,8 @@ Batch& Sequencer::batch_for(ReadyRequest& request) {
     open_.erase(open_.begin());
   }
   open_.push_back({request.signature.action, bytes, decisions_.size()});
-  return std::get<Batch>(decisions_.emplace_back(Batch{{}, request.in_arena, std::move(request.absent)}));
+  return std::get<Batch>(
+      decisions_.emplace_back(Batch{{}, request.in_arena, std::move(request.absent)}));
 }
 
 void Sequencer::clear() {

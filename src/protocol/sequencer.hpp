@@ -7,7 +7,8 @@
 
 namespace roundel::detail {
 
-/// Runs on rank 0. Turns the ready requests that all members have cast into decisions, fusing what it can.
+/// Runs on rank 0. Turns the operations that all members have submitted into decisions, fusing what
+/// it can.
 class Sequencer {
  public:
   /// Bounds the time for which a batch's first operation waits for its last.
@@ -16,7 +17,7 @@ class Sequencer {
   explicit Sequencer(std::size_t fusion_threshold) : fusion_threshold_(fusion_threshold) {}
 
   void add(ReadyRequest&& request);
-  /// No later operation comes before it.
+  /// Operations that are added later are never fused into a batch before this decision.
   void add(Decision decision);
 
   /// The decisions since the last clear(), in the order of the log.

@@ -17,7 +17,8 @@ StallInspector::StallInspector(Negotiator& negotiator, int size, Config config, 
     : negotiator_(negotiator), size_(size), config_(std::move(config)), log_(log) {}
 
 void StallInspector::tick(Time now, Time blocked) {
-  if (std::exchange(decided_count_, negotiator_.decided_count()) != decided_count_ || !last_decided_) {
+  if (std::exchange(decided_count_, negotiator_.decided_count()) != decided_count_ ||
+      !last_decided_) {
     last_decided_ = now;
   }
   if (!open_ && reaches(std::min(blocked, now - *last_decided_), config_.deadlock_timeout))
@@ -28,7 +29,7 @@ void StallInspector::tick(Time now, Time blocked) {
   }
 }
 
-// With the peer timeout off, nothing else would tell of a frozen rank.
+// With the peer timeout off, nothing else would report a frozen rank.
 void StallInspector::warn_of_silence(Time waited) const {
   std::vector<int> silent = members_of("", static_cast<int>(size_));
   for (const StallReply& reply : replies_) std::erase(silent, reply.rank);
@@ -37,7 +38,7 @@ void StallInspector::warn_of_silence(Time waited) const {
 }
 
 void StallInspector::take(StallNotice stall_notice, Time now) {
-  // Many ranks complain of one stall, at slightly different times.
+  // Many ranks report the same stall, at slightly different times.
   const bool is_new = !last_warning_ || now - *last_warning_ > config_.stall_warning / 10 * 9;
   if (!is_new && !reaches(stall_notice.age, config_.stall_timeout)) return;
   last_warning_ = now;

@@ -9,15 +9,17 @@
 
 namespace roundel::detail {
 
-/// Runs on rank 0. Finds out why operations do not complete, by asking all ranks.
+/// Runs on rank 0. Finds out why operations do not complete, by querying all ranks.
 ///
-/// A job is deadlocked if every rank has long been blocked in a wait, and the log has stood still
-/// from before that until the last answer. One rank that does anything else makes it a mere stall.
+/// A job is deadlocked if every rank has long been blocked in a wait, and no operation was decided
+/// from before those waits until the last reply. If any rank is doing something else, it is only a
+/// stall.
 class StallInspector {
  public:
   StallInspector(Negotiator& negotiator, int size, Config config, const Log& log);
 
-  /// `blocked` is for how long rank 0 has been; only it need watch for a deadlock.
+  /// `blocked` is how long rank 0 has been waiting. A deadlock blocks every rank, so watching rank
+  /// 0 is enough.
   void tick(Time now, Time blocked);
   void take(StallNotice stall_notice, Time now);
   void take(StallReply reply);
@@ -36,7 +38,8 @@ class StallInspector {
   /// When `decided_count_` last changed.
   std::optional<Time> last_decided_;
   std::optional<Time> last_warning_;
-  /// What the open stall query is about. It has no subjects if it looks for a deadlock.
+  /// The notice that the open query is about. It lists no operations if the query looks for a
+  /// deadlock.
   std::optional<StallNotice> open_;
   std::optional<StallNotice> next_;
   std::uint64_t decided_at_query_ = 0;

@@ -55,7 +55,8 @@ std::string describe_waits(std::span<const StallReply> replies) {
   return join_lines(std::move(lines));
 }
 
-std::string describe_missing(std::span<const OpInfo> op_infos, std::span<const StallReply> replies) {
+std::string describe_missing(std::span<const OpInfo> op_infos,
+                             std::span<const StallReply> replies) {
   std::map<int, std::vector<OpInfo>> missing;
   for (int index = 0; index < std::ssize(op_infos); ++index) {
     const auto has = [&](const StallReply& reply) {

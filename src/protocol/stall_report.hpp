@@ -8,10 +8,10 @@
 
 namespace roundel::detail {
 
-/// Gives "  ranks 0, 2: waiting for allreduce 'a'" for each group of ranks in the same state.
+/// Returns "  ranks 0, 2: waiting for allreduce 'a'" for each group of ranks in the same state.
 std::string describe_waits(std::span<const StallReply> replies);
 
-/// Gives "1: [allreduce 'a']" for each rank that has yet to submit subjects that others have.
+/// Returns "1: [allreduce 'a']" for each rank that has yet to submit subjects that others have.
 std::string describe_missing(std::span<const OpInfo> op_infos, std::span<const StallReply> replies);
 
 }  // namespace roundel::detail

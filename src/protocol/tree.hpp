@@ -6,8 +6,8 @@
 
 namespace roundel::detail {
 
-/// The path of ready requests up and of decisions down: the ranks of a host hang under its leader, and the
-/// leaders under rank 0.
+/// The tree along which ready requests go up and decisions go down. The ranks of a host are below
+/// its leader, and the leaders are below rank 0.
 class Tree {
  public:
   /// A leader has at most twice this many children: on its own host, and on others.

@@ -16,7 +16,8 @@
 namespace roundel::detail {
 namespace {
 
-/// No text holds its first byte, so text is never held back as the start of a status event.
+/// Starts each event. Ordinary text has no NUL byte, so it is never held back as the possible start
+/// of one.
 constexpr std::string_view kMark{"\0roundel", 8};
 
 struct Header {
@@ -56,7 +57,7 @@ std::optional<StatusEvent> StatusEventReader::next(std::string& other_text) {
     }
     if (unread_.size() < kOverhead + header.length) return std::nullopt;
     StatusEvent event{static_cast<EventType>(header.type), header.rank, header.value,
-                  unread_.substr(kOverhead, header.length)};
+                      unread_.substr(kOverhead, header.length)};
     unread_.erase(0, kOverhead + header.length);
     return event;
   }

@@ -8,21 +8,21 @@
 
 namespace roundel::detail {
 
-/// What roundelrun learns about a rank. The comments give a status event's value and text.
+/// What roundelrun learns about a rank. The comments describe each event's value and text.
 enum class EventType : std::uint8_t {
   // From the rank's engine.
   StartingMpi,  ///< It cannot go on until all processes do the same.
   InMpi,        ///< At each init().
   LeftMpi,
-  ShutdownReason,      ///< Why it shuts down, such as "raised KeyError".
-  Exiting,   ///< The status.
-  PeerFailed,  ///< An operation has failed because of this other rank.
-  Lost,      ///< The engine cannot go on: the rank that it blames or -1, and the cause.
+  ShutdownReason,  ///< Why it shuts down, such as "raised KeyError".
+  Exiting,         ///< The status.
+  PeerFailed,      ///< An operation has failed because of this other rank.
+  Lost,            ///< The engine cannot go on: the rank that it blames or -1, and the cause.
   // From the rank's elastic state.
-  Committed,  ///< All hosts have a commit: the state's number, and the commit's.
-  Leaving,    ///< It has committed, and exits for a new world to start.
-  Pinned,     ///< Its commits cannot leave this host.
-  Unrecoverable,   ///< Why a new world would fail too.
+  Committed,      ///< All hosts have a commit: the state's number, and the commit's.
+  Leaving,        ///< It has committed, and exits for a new world to start.
+  Pinned,         ///< Its commits cannot leave this host.
+  Unrecoverable,  ///< Why a new world would fail too.
   // From the shim that watches the rank.
   Started,
   Alive,
@@ -31,13 +31,13 @@ enum class EventType : std::uint8_t {
   Killed,   ///< The signal.
   Stdout,
   Stderr,
-  TookInput,  ///< So many bytes of standard input.
-  Result,     ///< A piece of what the function of roundel.run() has returned.
-  HostFailed,     ///< It cannot start, or its host is gone: a status for the job, and the cause.
+  TookInput,   ///< So many bytes of standard input.
+  Result,      ///< A piece of what the function of roundel.run() has returned.
+  HostFailed,  ///< It cannot start, or its host is gone: a status for the job, and the cause.
 };
 
 struct StatusEvent {
-  /// With this much text, a status event still passes through a pipe in one piece.
+  /// With this much text, an event still passes through a pipe in one atomic write.
   static constexpr std::size_t kMaxText = 4064;
 
   EventType type;
@@ -53,7 +53,7 @@ struct StatusEvent {
 class StatusEventReader {
  public:
   void feed(std::string_view bytes) { unread_.append(bytes); }
-  /// Gives the next whole status event, and adds what came before it to `other_text`.
+  /// Returns the next whole status event, and adds what came before it to `other_text`.
   std::optional<StatusEvent> next(std::string& other_text);
 
  private:
@@ -63,7 +63,8 @@ class StatusEventReader {
 /// Holds "DESCRIPTOR:INODE" of the pipe from a rank to its shim.
 constexpr const char* kStatusPipeVariable = "ROUNDEL_INTERNAL_SUPERVISOR";
 
-/// Returns false, and does nothing, unless roundelrun has started this process.
+/// Sends an event to this rank's shim. Returns false, and does nothing, unless roundelrun has
+/// started this process.
 bool report_status(EventType type, int value = 0, std::string_view text = {});
 
 }  // namespace roundel::detail

@@ -21,11 +21,11 @@ class Channel {
   /// The message must not be empty, or start with byte 255.
   void send(int peer, std::string_view message);
 
-  /// A sign of life, with the sender's time. It wakes nobody.
+  /// Sends a heartbeat with the sender's time. It does not wake the peer.
   void send_heartbeat(int peer, Time time);
 
-  /// Sends on what had to wait, and calls `on_message(peer, message)` or `on_heartbeat(peer, time)` for
-  /// all that has arrived. Returns whether anything but heartbeats moved.
+  /// Sends queued messages, and calls `on_message(peer, message)` or `on_heartbeat(peer, time)` for
+  /// each one that has arrived. Returns whether anything but heartbeats moved.
   bool poll(auto&& on_message, auto&& on_heartbeat) {
     bool moved = false;
     const auto deliver = [&](int peer, std::string_view message) {
@@ -44,7 +44,7 @@ class Channel {
   }
 
   [[nodiscard]] bool flushed() const;
-  /// Messages from other hosts ring no notifier, so such a rank has to look now and then.
+  /// Network messages cannot wake a sleeping rank, so a rank for which this is true must poll.
   [[nodiscard]] bool uses_network() const { return uses_network_; }
 
  private:
@@ -60,7 +60,7 @@ class Channel {
   static Time time_of_heartbeat(std::string_view heartbeat);
   static bool write(Link& link);
   static bool read(Link& link);
-  /// Gives the link that must now be flushed, or null for a peer on another host.
+  /// Returns the link that must now be flushed, or null for a peer on another host.
   Link* queue(int peer, std::string_view message);
 
   Network& network_;

@@ -6,8 +6,8 @@
 
 namespace roundel::detail {
 
-/// A collective in progress. It never blocks: where it would wait it suspends, so any thread can
-/// carry it on, and the engine keeps up its other duties meanwhile. A Task can co_await another.
+/// A coroutine for a collective in progress. It suspends instead of blocking, so any thread can
+/// resume it, and the engine can do its other work meanwhile. A Task can co_await another.
 class [[nodiscard]] Task {
  public:
   struct Promise;

@@ -18,7 +18,7 @@ constexpr std::size_t round_up(std::size_t value, std::size_t to) {
 /// Reads "4096", "64K", "64 MB" or "2GiB". Every suffix is a power of 1024.
 std::optional<std::size_t> parse_byte_count(std::string_view text);
 
-/// Gives "512 B" or "1.5 MiB".
+/// Returns "512 B" or "1.5 MiB".
 std::string format_byte_count(std::size_t bytes);
 
 }  // namespace roundel::detail

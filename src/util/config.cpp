@@ -55,7 +55,7 @@ std::uint64_t as_count(const Setting& setting) {
 std::chrono::nanoseconds as_time(const Setting& setting) {
   const double seconds = as_number<double>(setting).value_or(-1);
   if (seconds != 0 && !(seconds >= 0.1)) setting.reject("seconds from 0.1 up, or 0 for never");
-  // Thirty years are as good as never, and still fit.
+  // Thirty years is in effect no timeout, and still fits in 64 bits of nanoseconds.
   return std::chrono::nanoseconds(static_cast<std::int64_t>(std::min(seconds, 1e9) * 1e9));
 }
 

@@ -4,8 +4,8 @@
 
 namespace roundel::detail {
 
-/// An operation of all ranks whose name begins so waits for ranks that have joined too, and they
-/// may submit it. They still hold their shards of tables.
+/// An operation of all ranks whose name has this prefix also waits for ranks that have joined, and
+/// they may submit it. They still hold their shards of the tables.
 constexpr std::string_view kServedPrefix = "roundel.sparse.";
 
 }  // namespace roundel::detail

@@ -8,8 +8,8 @@
 
 namespace roundel::detail {
 
-/// Warns on standard error once a period for as long as it lives. It is for waits that no engine
-/// watches over, which would otherwise be silent. A period of zero switches it off.
+/// Prints a warning to standard error once a period until it is destroyed. It covers waits that no
+/// engine monitors, which would otherwise be silent. A period of zero switches it off.
 class PeriodicWarning {
  public:
   /// The warning is "has waited 60 s " and then `subject`.

@@ -63,7 +63,8 @@ std::shared_ptr<SharedMemory> SharedMemory::open(const Address& address) {
 std::shared_ptr<SharedMemory> SharedMemory::create_private(std::size_t size) {
   std::shared_ptr<SharedMemory> memory(new SharedMemory(-1));
   memory->map(size, MAP_PRIVATE | MAP_ANONYMOUS);
-  // Page by page, a job would grow for minutes, as each new size reaches another corner.
+  // With small pages, memory use would keep growing for minutes, as each new tensor size touches
+  // new pages.
   madvise(memory->data_, size, MADV_HUGEPAGE);
   madvise(memory->data_, size, kPopulate);
   return memory;
@@ -105,7 +106,7 @@ void SharedMemory::commit(std::size_t offset, std::size_t bytes) const {
   // A signal undoes a whole call, so a long one might never finish under a profiler's timer.
   for (std::size_t done = 0; done < bytes; done += kHugePage) {
     const std::size_t stride = std::min(kHugePage, bytes - done);
-    // One page is enough to collapse, and the rest then needs no copying.
+    // One allocated page is enough for MADV_COLLAPSE, which then has nothing else to copy.
     try_huge = try_huge && stride == kHugePage && allocate(offset + done, 1) &&
                madvise(data_ + offset + done, kHugePage, kCollapse) == 0;
     if (!allocate(offset + done, stride)) {

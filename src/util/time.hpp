@@ -15,7 +15,7 @@ using Time = std::chrono::nanoseconds;
 /// The same for all processes of a machine.
 inline Time steady_time() { return std::chrono::steady_clock::now().time_since_epoch(); }
 
-/// Gives "0.5 s" or "30 s".
+/// Returns "0.5 s" or "30 s".
 inline std::string format_time(Time time) {
   const double seconds = std::chrono::duration<double>(time).count();
   return fmt::format("{:.{}f} s", seconds, seconds < 10 ? 1 : 0);

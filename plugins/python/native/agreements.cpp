@@ -29,7 +29,7 @@ std::vector<std::int64_t> maxima(std::vector<std::int64_t> values, nb::handle na
   return {first, first + work.wait().shape.front()};
 }
 
-/// Gives the bytes of each rank that has not joined.
+/// Returns the bytes of each rank that has not joined.
 nb::dict exchange(const nb::bytes& mine, nb::handle name, nb::handle members) {
   const std::vector<std::int64_t> label{engine().rank(), static_cast<std::int64_t>(mine.size())};
   const Work work =

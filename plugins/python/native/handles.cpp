@@ -26,7 +26,7 @@ struct Pending {
 struct Table {
   boost::unordered_flat_map<std::int64_t, Pending> pending;
   std::int64_t next_handle = 0;
-  /// Another stream has waited for them, and a device still uses their tensors.
+  /// Operations that another stream has waited for, and whose tensors the GPU still uses.
   std::deque<Pending> unsettled;
 };
 

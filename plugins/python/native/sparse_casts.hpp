@@ -34,7 +34,7 @@ class Waiting {
 
 constexpr nanobind::call_guard<Waiting> kWaits;
 
-/// Gives a class whose constructor takes the fields in their order.
+/// Returns a class whose constructor takes the fields in their order.
 template <class Struct, class... Fields>
 nanobind::class_<Struct> define_struct(nanobind::module_& module, const char* name) {
   nanobind::class_<Struct> type(module, name);

@@ -47,7 +47,7 @@ std::shared_ptr<DeviceContext> LazyDeviceContext::open(Device device) {
   }
   if (device.index != device_context_->index()) {
     refuse(
-        "the tensor is on card {}, but this rank has used card {}, and a rank serves one card: "
+        "the tensor is on GPU {}, but this rank has used GPU {}, and a rank serves one GPU: "
         "choose it by the local rank before making any tensor, or move the tensor there",
         device.index, device_context_->index());
   }
@@ -56,7 +56,8 @@ std::shared_ptr<DeviceContext> LazyDeviceContext::open(Device device) {
 
 StreamDependency::StreamDependency(std::shared_ptr<DeviceContext> device_context, Device device)
     : device_context_(std::move(device_context)), device_(device) {
-  device_context_->check(device_context_->plugin_.mark(device_context_->handle_, device.stream, &mark_));
+  device_context_->check(
+      device_context_->plugin_.mark(device_context_->handle_, device.stream, &mark_));
 }
 
 StreamDependency::~StreamDependency() {
@@ -68,13 +69,15 @@ Tensor StreamDependency::allocate(DType dtype, std::vector<std::int64_t> shape) 
   Tensor tensor{.dtype = dtype, .shape = std::move(shape), .device = device_};
   if (byte_size(tensor) == 0) return tensor;
   if (!consumer_) consumer_ = std::make_shared<Consumer>();
-  device_context_->check(device_context_->plugin_.allocate(device_context_->handle_, byte_size(tensor), &tensor.data));
-  tensor.owner = {tensor.data, [device_context = device_context_, consumer = consumer_](void* data) {
-                    if (device_context->process_.forked()) return;
-                    const std::lock_guard lock(consumer->mutex);
-                    device_context->plugin_.release(device_context->handle_, data,
-                                          consumer->stream ? &*consumer->stream : nullptr);
-                  }};
+  device_context_->check(
+      device_context_->plugin_.allocate(device_context_->handle_, byte_size(tensor), &tensor.data));
+  tensor.owner = {
+      tensor.data, [device_context = device_context_, consumer = consumer_](void* data) {
+        if (device_context->process_.forked()) return;
+        const std::lock_guard lock(consumer->mutex);
+        device_context->plugin_.release(device_context->handle_, data,
+                                        consumer->stream ? &*consumer->stream : nullptr);
+      }};
   return tensor;
 }
 
@@ -83,9 +86,10 @@ void StreamDependency::make_wait(void* stream) const {
     if (device_context_->aborted_) {
       fail(ErrorCode::Shutdown, "the engine failed before the device had finished the operation");
     }
-    device_context_->check(device_context_->plugin_.follow(device_context_->handle_, stream, jobs_));
+    device_context_->check(
+        device_context_->plugin_.follow(device_context_->handle_, stream, jobs_));
   }
-  // Without a job, nothing orders the stream after the allocation.
+  // An operation without a job has nothing that orders the stream after the allocation.
   if (!consumer_ || jobs_ == 0) return;
   const std::lock_guard lock(consumer_->mutex);
   consumer_->stream = stream;

@@ -15,7 +15,7 @@
 
 namespace roundel::detail {
 
-/// This rank's device, behind its plugin. Tensors that were allocated on it keep it open.
+/// This rank's GPU, opened through the plugin. Tensors that were allocated on it keep it open.
 class DeviceContext {
  public:
   struct Counts {
@@ -31,8 +31,8 @@ class DeviceContext {
   [[nodiscard]] int index() const { return index_; }
   [[nodiscard]] const roundel_token& identity() const { return identity_; }
 
-  // For the thread that drives.
-  /// Gives the number of jobs started, this one included.
+  // Only the thread that runs Progress may call these.
+  /// Returns the number of jobs started, this one included.
   std::uint64_t start(const roundel_job& job);
   Counts poll();
   void abort();
@@ -54,14 +54,15 @@ class DeviceContext {
   std::atomic<bool> aborted_{false};
 };
 
-/// Opens the GPU when the first tensor on it arrives. Any thread may call it.
+/// Opens the DeviceContext when the first tensor on a GPU is submitted. Any thread may call it.
 class LazyDeviceContext {
  public:
   /// `on_open` is called once the GPU is open.
-  LazyDeviceContext(Config config, void (*on_open)()) : config_(std::move(config)), on_open_(on_open) {}
+  LazyDeviceContext(Config config, void (*on_open)())
+      : config_(std::move(config)), on_open_(on_open) {}
 
   std::shared_ptr<DeviceContext> open(Device device);
-  /// Null until then.
+  /// Null until open() has succeeded.
   [[nodiscard]] DeviceContext* get() const { return opened_.load(std::memory_order_acquire); }
 
  private:
@@ -72,7 +73,8 @@ class LazyDeviceContext {
   std::atomic<DeviceContext*> opened_{nullptr};
 };
 
-/// Ties one operation to the program's streams.
+/// Orders one operation after the stream that produced its inputs, and before the streams that use
+/// its outputs.
 class StreamDependency {
  public:
   /// The operation will run after what is in the device's stream now.
@@ -85,16 +87,18 @@ class StreamDependency {
   Tensor allocate(DType dtype, std::vector<std::int64_t> shape);
   [[nodiscard]] bool has_allocated() const { return consumer_ != nullptr; }
   roundel_mark* hand_over_mark() { return std::exchange(mark_, nullptr); }
-  /// The operation is done when the device has finished so many jobs.
+  /// The operation is complete on the device once this many jobs have finished.
   void set_jobs(std::uint64_t jobs) { jobs_ = jobs; }
 
-  // Once the operation has ended.
+  // Call these only after the operation has ended.
   void make_wait(void* stream) const;
-  /// Whether the device touches the tensors no more.
-  [[nodiscard]] bool settled() const { return device_context_->finished_ >= jobs_ || device_context_->aborted_; }
+  /// Whether the device has stopped accessing the tensors.
+  [[nodiscard]] bool settled() const {
+    return device_context_->finished_ >= jobs_ || device_context_->aborted_;
+  }
 
  private:
-  /// The stream that was last made to wait, after whose work the allocated outputs are freed.
+  /// The stream that waited last. Outputs that the engine allocated are freed in its order.
   struct Consumer {
     std::mutex mutex;
     std::optional<void*> stream;

@@ -8,7 +8,7 @@
 namespace roundel::detail {
 namespace {
 
-/// What a rank tells the others of a new group.
+/// What each rank sends to the others when a group is formed.
 struct ConnectInfo {
   roundel_token identity;
   roundel_token invitation;
@@ -23,9 +23,9 @@ std::string why_invalid(const ActiveGroup& group, std::span<const ConnectInfo> i
     const auto [holder, is_new] = holders.try_emplace({bytes, sizeof bytes}, rank);
     if (is_new) continue;
     return fmt::format(
-        "ranks {} and {} use the same card. Give each rank its own, as with "
+        "ranks {} and {} use the same GPU. Give each rank its own, as with "
         "torch.cuda.set_device(hvd.local_rank()), and start no more ranks on a host than it has "
-        "cards",
+        "GPUs",
         group.job_rank(holder->second), group.job_rank(rank));
   }
   return {};
@@ -44,10 +44,12 @@ roundel_job job_for(const Reduction& reduction, const FusedView& fused) {
 
 }  // namespace
 
-Task DeviceGroup::connect(ActiveGroup& group, BroadcastAllgather& broadcast_allgather, const Config& config, std::string& error_text) {
+Task DeviceGroup::connect(ActiveGroup& group, BroadcastAllgather& broadcast_allgather,
+                          const Config& config, std::string& error_text) {
   size_ = group.size();
   if (group.rank() == 0) co_await run(ROUNDEL_JOB_INVITE);
-  const ConnectInfo own{device_context_.identity(), invitation_, config.device_buffer, config.reproducible};
+  const ConnectInfo own{device_context_.identity(), invitation_, config.device_buffer,
+                        config.reproducible};
   std::vector<ConnectInfo> infos(size_);
   std::vector<BroadcastAllgather::Source> sources(size_);
   for (int rank = 0; rank < size_; ++rank) {
@@ -72,7 +74,7 @@ Task DeviceGroup::connect(ActiveGroup& group, BroadcastAllgather& broadcast_allg
 Task DeviceGroup::disconnect() { return run(ROUNDEL_JOB_DISCONNECT); }
 
 Task DeviceGroup::allreduce(const Reduction& reduction, const FusedView& fused,
-                           std::span<const int> positions) {
+                            std::span<const int> positions) {
   add_parcel(fused);
   roundel_job job = job_for(reduction, fused);
   job.positions = positions.data();
@@ -93,7 +95,8 @@ Task DeviceGroup::broadcast_allgather(std::span<const BroadcastAllgather::Source
   return run(ROUNDEL_JOB_SPREAD);
 }
 
-Task DeviceGroup::alltoall(std::span<const FusedView> outgoing, std::span<const FusedView> incoming) {
+Task DeviceGroup::alltoall(std::span<const FusedView> outgoing,
+                           std::span<const FusedView> incoming) {
   for (const FusedView& parcel : outgoing) add_parcel(parcel);
   for (const FusedView& parcel : incoming) add_parcel(parcel);
   return run(ROUNDEL_JOB_ALLTOALL);

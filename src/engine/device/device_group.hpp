@@ -9,16 +9,19 @@
 
 namespace roundel::detail {
 
-/// The collectives of a group, as jobs of the plugin. A task ends when its job is enqueued.
+/// Runs the collectives of an ActiveGroup as jobs of the plugin. `backend.h` calls the group a
+/// team. A task ends when its job is enqueued.
 class DeviceGroup {
  public:
-  DeviceGroup(DeviceContext& device_context, int number) : device_context_(device_context), number_(number) {}
+  DeviceGroup(DeviceContext& device_context, int number)
+      : device_context_(device_context), number_(number) {}
 
-  /// Gives all ranks the same `error_text` if the group cannot be formed.
-  Task connect(ActiveGroup& group, BroadcastAllgather& broadcast_allgather, const Config& config, std::string& error_text);
+  /// If the group cannot be formed, all ranks get the same `error_text`.
+  Task connect(ActiveGroup& group, BroadcastAllgather& broadcast_allgather, const Config& config,
+               std::string& error_text);
   Task disconnect();
 
-  /// The next job takes the mark over.
+  /// The next job waits for this stream event, and takes ownership of it.
   void await(roundel_mark* mark) { marks_.push_back(mark); }
   [[nodiscard]] std::uint64_t last_job() const { return last_job_; }
 
@@ -30,7 +33,7 @@ class DeviceGroup {
 
  private:
   void add_parcel(const FusedView& fused);
-  /// Takes the marks and the parcels.
+  /// Starts a job with the marks and parcels that were added since the last one.
   Task run(int kind, roundel_job job = {});
 
   DeviceContext& device_context_;

@@ -6,8 +6,8 @@
 
 namespace roundel::detail {
 
-/// Loads the back end for CUDA from that path, or if it is empty from beside this library. It stays
-/// loaded.
+/// Loads the CUDA back end from the path `chosen`, or from this library's folder if that is empty.
+/// It is never unloaded.
 const roundel_backend& load_plugin(const std::string& chosen);
 
 }  // namespace roundel::detail

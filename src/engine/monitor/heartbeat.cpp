@@ -5,12 +5,13 @@
 namespace roundel::detail {
 namespace {
 
-/// Two hosts' clocks part by less than one part in this many.
+/// Two hosts' clocks drift apart by less than one part in this many.
 constexpr int kDrift = 10'000;
 
 }  // namespace
 
-Heartbeat::Heartbeat(Channel& channel, const Host& host, const Tree& tree, Time period, Time timeout)
+Heartbeat::Heartbeat(Channel& channel, const Host& host, const Tree& tree, Time period,
+                     Time timeout)
     : channel_(channel),
       host_(host),
       parent_(tree.parent(host.rank())),
@@ -27,13 +28,13 @@ void Heartbeat::hear(int peer) {
 void Heartbeat::hear(int peer, Time sent) {
   hear(peer);
   if (peer != parent_ || host_.local_rank() != 0) return;
-  // A heartbeat is late by an unknown time, so the largest offset is the best.
+  // A heartbeat arrives after an unknown delay, so the largest offset seen is the best estimate.
   const Time now = steady_time();
   const Time drift = (now - std::exchange(last_sync_, now)) / kDrift;
   host_.set_clock_offset(std::max(sent - now, host_.clock_offset() - drift));
 }
 
-// When a whole job is suspended and resumed, nobody is to blame for the gap.
+// Time during which the whole job was suspended must not count as a neighbour's silence.
 Time Heartbeat::awake_time(Time now) const { return std::min(now - last_beat_, 2 * period_); }
 
 std::optional<PeerFailure> Heartbeat::beat(Time now, const Negotiator& negotiator) {
@@ -45,7 +46,8 @@ std::optional<PeerFailure> Heartbeat::beat(Time now, const Negotiator& negotiato
     const bool silent =
         !std::exchange(neighbour.heard, false) && negotiator.receives_from(neighbour.rank);
     neighbour.silence = silent ? neighbour.silence + elapsed : Time::zero();
-    // Heartbeats are read and counted once a period, and all ranks are to know within the timeout.
+    // Heartbeats are checked only once a period, and all ranks must learn of a failure within the
+    // timeout.
     if (timeout_ == Time::zero() || neighbour.silence < timeout_ - 3 * period_) continue;
     return PeerFailure{
         fmt::format("rank {} is frozen, dead or cut off: rank {} has heard nothing from it for {} "

@@ -9,14 +9,14 @@
 
 namespace roundel::detail {
 
-/// Why an engine must give up, and the rank that it misses, or -1.
+/// Why the engine must stop, and the rank that went silent, or -1.
 struct PeerFailure {
   std::string cause;
   int rank = -1;
 };
 
-/// Exchanges signs of life with this rank's neighbours in the tree. Engines send them whatever
-/// their programs do, so silence means that a whole process is stopped, dead or unreachable.
+/// Exchanges heartbeats with this rank's neighbours in the tree. Engines send them whatever their
+/// programs do, so silence means that a whole process is stopped, dead or unreachable.
 class Heartbeat {
  public:
   /// `period` is the same on all ranks.

@@ -41,7 +41,7 @@ Time Monitor::period() const {
 
 std::optional<PeerFailure> Monitor::tick(bool stuck) {
   const Time now = steady_time();
-  // After the last decision no heartbeat comes from above, nor news of a lost rank.
+  // After the last decision, the parent sends no more heartbeats and no reports of lost ranks.
   stuck_for_ = stuck && negotiator_.shutdown() ? stuck_for_ + heartbeat_.awake_time(now) : 0ns;
   if (config_.peer_timeout > 0ns && stuck_for_ >= config_.peer_timeout) {
     return PeerFailure{
@@ -58,7 +58,8 @@ void Monitor::report_stall(Time now) {
   std::optional<StallNotice> stall_notice;
   if (config_.stall_timeout > 0ns)
     stall_notice = stall_notice_about(registry_, now, config_.stall_timeout);
-  if (!stall_notice && config_.stall_warning > 0ns && now - last_stall_notice_ >= config_.stall_warning) {
+  if (!stall_notice && config_.stall_warning > 0ns &&
+      now - last_stall_notice_ >= config_.stall_warning) {
     stall_notice = stall_notice_about(registry_, now, config_.stall_warning);
   }
   if (!stall_notice) return;

@@ -12,7 +12,8 @@
 
 namespace roundel::detail {
 
-/// The part of Progress that watches the job and moves no tensor: heartbeats, stalls and the timeline.
+/// The part of Progress that watches the job and moves no tensor: heartbeats, stalls and the
+/// timeline.
 class Monitor {
  public:
   struct Parts {
@@ -40,11 +41,11 @@ class Monitor {
   std::optional<PeerFailure> tick(bool stuck);
   void take(const StallQuery& query);
   void take(const Tracing& tracing);
-  /// Returns whether there were any.
+  /// On rank 0, handles the messages that ranks have sent to it. Returns whether there were any.
   bool take_root_messages();
-  /// Sends the events on if many have gathered.
+  /// Sends the recorded events to rank 0 if many have accumulated.
   void flush_recorder_if_full();
-  /// Before all operations in flight fail.
+  /// Call this before the shutdown fails the operations in flight.
   void trace_shutdown(const std::string& cause);
 
   // For rank 0.
@@ -68,7 +69,7 @@ class Monitor {
   Time last_stall_notice_{};
   Time stuck_for_{};
   std::optional<Timeline> timeline_;
-  /// Those that have yet to send their last events.
+  /// How many ranks have yet to send their last events.
   int tracing_ranks_ = 0;
   std::atomic<bool> timeline_is_open_{false};
 };

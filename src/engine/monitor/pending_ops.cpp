@@ -15,7 +15,7 @@ struct PendingOp {
   std::optional<Time> blocked;
 };
 
-/// Those that a thread waits for come first, and then the oldest.
+/// Lists the operations that a thread waits for first, and then the others, oldest first.
 std::vector<PendingOp> list_pending(Registry& registry, Time now) {
   std::vector<PendingOp> all;
   registry.for_each([&](const Operation& operation) {
@@ -45,7 +45,8 @@ std::optional<StallNotice> stall_notice_about(Registry& registry, Time now, Time
   });
   if (stall_notice.age < age) return std::nullopt;
   for (const auto& [operation, blocked] : list_pending(registry, now)) {
-    if (now - operation->submitted < age || stall_notice.op_infos.size() == kMaxReportedOps) continue;
+    if (now - operation->submitted < age || stall_notice.op_infos.size() == kMaxReportedOps)
+      continue;
     stall_notice.op_infos.push_back(operation->op_info());
   }
   return stall_notice;

@@ -23,10 +23,10 @@ class Recorder {
 
   void set_tracing(bool on) { tracing_ = on; }
   void start_batch() { started_ = steady_time(); }
-  /// Before the operations end.
+  /// Call this before the operations end.
   void end_batch(const Batch& batch, std::span<Operation* const> operations);
   void trace_failure(Operation& operation, const std::string& error);
-  /// An operation that never ends must show too.
+  /// Records the submission, so that an operation that never ends shows in the timeline too.
   void trace_submission(Operation& operation);
 
   [[nodiscard]] std::size_t event_count() const { return events_.size(); }
@@ -37,9 +37,9 @@ class Recorder {
   Event& add_event(Event::Kind kind, OpInfo op_info, Time begin, Time end);
 
   const Host& host_;
-  // Moments are on this host's clock.
+  // These times are on this host's clock.
   Time started_{};
-  /// Operations wait side by side, so only time after this is counted as waited.
+  /// The waits of different operations overlap, so only time after this is added to the total.
   Time accounted_until_{};
   std::atomic<bool> tracing_{false};
   std::vector<Event> events_;

@@ -12,10 +12,11 @@ namespace roundel::detail {
 namespace {
 
 constexpr int kOverview = 0;
-/// With ever-new names, the table would grow without bound. A forgotten name gets a second process.
+/// If names never repeat, the table would grow without bound. A name that was dropped from it gets
+/// a second process in the trace.
 constexpr std::size_t kMaxProcesses = 100'000;
 
-/// Viewers expect what Linux does: no number stands for two threads or processes.
+/// Trace viewers expect ids as in Linux: no two threads or processes share a number.
 int tid_of(int pid, int rank) { return pid + 1 + rank; }
 
 std::string capitals(Collective collective) {
@@ -36,7 +37,7 @@ std::string title_of(const OpInfo& op_info, const std::set<std::string>& taken) 
   if (name == kJoinKey) return std::string(kind);
   if (serial_of(name).empty()) return fmt::format("{}.{}{}", kind, name, among);
   std::string title = fmt::format("{}.noname{}", kind, among);
-  // Starting at the count spares a burst of thousands as many searches.
+  // Starting at the count avoids a quadratic search in a burst of thousands of operations.
   for (std::size_t number = taken.size() + 1; taken.contains(title); ++number) {
     title = fmt::format("{}.noname.{}{}", kind, number, among);
   }

@@ -6,7 +6,7 @@
 
 namespace roundel::detail {
 
-/// Gives a JSON string with its quotes. Bytes that are not UTF-8 become U+FFFD.
+/// Returns a JSON string with its quotes. Bytes that are not UTF-8 become U+FFFD.
 std::string json_string(std::string_view text);
 
 /// A file that holds a whole JSON array after each flush(), so that a crash leaves it readable.
@@ -18,7 +18,7 @@ class TraceFile {
   TraceFile& operator=(const TraceFile&) = delete;
   ~TraceFile();
 
-  /// Gives the text to append one element to.
+  /// Returns the text to append one element to.
   std::string& next_element();
   void flush();
 

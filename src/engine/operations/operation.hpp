@@ -17,8 +17,8 @@
 
 namespace roundel::detail {
 
-/// For how long a thread has been waiting for something. A run of timed waits counts as one, unless
-/// the thread spends more than a third of its time between them.
+/// Measures how long a thread has been waiting. Consecutive timed waits count as one, unless the
+/// thread spends more than a third of its time between them.
 class WaitTimer {
  public:
   void begin_wait(Time now) {
@@ -47,7 +47,7 @@ struct Operation {
     std::shared_ptr<void> owner{};
   };
 
-  /// The user's name, until the registry makes the key of it.
+  /// Holds the user's name until the registry turns it into the key.
   std::string key;
   Signature signature;
   /// Null for all ranks.
@@ -58,13 +58,13 @@ struct Operation {
   std::unique_ptr<StreamDependency> dependency;
   /// For allgather and alltoall, whose outputs' lengths are known only with the decision.
   bool allocates_outputs = false;
-  /// This rank's Extent. An alltoall ends with the rows that came from each member here.
+  /// This rank's row counts; see Extent. When an alltoall ends, the rows received from each member.
   std::vector<std::int64_t> rows;
 
   /// On this host's clock.
   Time submitted{};
   WaitTimer wait_timer;
-  /// Whether the timeline knows of it.
+  /// Whether its submission has been recorded for the timeline.
   bool traced = false;
   /// A collective of another kind under the same key, which is negotiated when this one has ended.
   std::shared_ptr<Operation> successor;
@@ -76,10 +76,10 @@ struct Operation {
   [[nodiscard]] const Action& action() const { return signature.action; }
   [[nodiscard]] OpInfo op_info() const { return {key, action().collective}; }
   [[nodiscard]] Device device() const { return dependency ? dependency->device() : Device{}; }
-  /// An output, where the inputs lie.
+  /// Allocates an output on the inputs' device.
   [[nodiscard]] Tensor allocate(DType dtype, std::vector<std::int64_t> shape) const {
     return dependency ? dependency->allocate(dtype, std::move(shape))
-                  : tensor_on_heap(dtype, std::move(shape));
+                      : tensor_on_heap(dtype, std::move(shape));
   }
 };
 

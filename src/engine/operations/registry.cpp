@@ -13,8 +13,9 @@ std::string describe(const Operation& operation) {
   return describe_operation(operation.action().collective, operation.key);
 }
 
-// Horovod keeps a name apart for each kind of collective, so scripts may use one name for two kinds
-// at once. They take turns here, so that ranks that disagree on the kind still get an error.
+// Horovod has a separate namespace for each kind of collective, so scripts may use one name for two
+// kinds at once. Here they run one after the other, so that ranks that disagree on the kind still
+// get an error.
 void queue_behind(Operation* earlier, const OperationPtr& operation) {
   for (;; earlier = earlier->successor.get()) {
     if (earlier->action().collective == operation->action().collective) {
@@ -105,7 +106,8 @@ void Registry::end(std::span<Operation* const> operations) {
     for (Operation* operation : operations) remove(*operation);
     in_flight_count_.store(in_flight_.size(), std::memory_order_relaxed);
   }
-  // The names are free before anyone can see the end, and owners are dropped outside the lock.
+  // Free the names before any thread can see that the operations ended. The tensors' owners are
+  // released outside the lock.
   for (const OperationPtr& operation : ending_) {
     for (Operation::Input& input : operation->inputs) input.owner.reset();
     operation->ended.store(true, std::memory_order_release);

@@ -16,8 +16,8 @@
 
 namespace roundel::detail {
 
-/// The operations in flight on this rank, by key. It is where the submitting threads meet the one
-/// that drives, and it sees to it that each operation ends exactly once.
+/// The operations in flight on this rank, by key. Submitting threads hand operations to the thread
+/// that runs Progress through it. It ensures that each operation ends exactly once.
 class Registry {
  public:
   /// Any thread. Throws if the name is taken, the rank has joined or the registry is closed.
@@ -27,9 +27,10 @@ class Registry {
   [[nodiscard]] bool has_fresh() const { return has_fresh_; }
   [[nodiscard]] bool empty() const { return in_flight_count_ == 0; }
 
-  // The rest is for the thread that drives. The pointers are valid until their operations end.
+  // Only the thread that runs Progress may call the rest. The pointers are valid until their
+  // operations end.
 
-  /// Replaces the contents of `fresh` by the operations that have not been voted for.
+  /// Replaces the contents of `fresh` with the operations that have not been announced yet.
   void take_fresh(std::vector<Operation*>& fresh);
   void find(std::span<const Batch::Entry> entries, std::vector<Operation*>& found);
   Operation& find(std::string_view key);
@@ -40,7 +41,7 @@ class Registry {
   }
   void end(std::span<Operation* const> operations);
   /// Fails all operations, and all later calls of add(), with this cause. `origin_rank` is the
-  /// launcher's number for the rank that brought it about, or negative.
+  /// launcher's number for the rank that caused it, or negative.
   void close(ErrorCode code, const std::string& cause, int origin_rank);
 
  private:
@@ -57,10 +58,11 @@ class Registry {
   /// By scope.
   std::map<std::string, std::uint64_t> unnamed_counts_;
   std::size_t successors_ = 0;
-  /// It is not voted for while there are successors, since a joined rank must not ready request.
+  /// A join is not announced while successors are queued, since a joined rank must send no more
+  /// requests.
   Operation* join_ = nullptr;
   std::optional<Error> closed_;
-  /// Until an operation has failed for its sake.
+  /// The rank to report to the launcher when an operation first fails because of it, or -1.
   int unreported_origin_rank_ = -1;
   std::atomic<bool> has_fresh_{false};
   std::atomic<std::size_t> in_flight_count_{0};

@@ -10,7 +10,7 @@ using detail::refuse;
 
 void ElasticOptions::conclude(int ranks) {
   first_ranks = ranks;
-  // Whoever only wants to resume does not expect another size.
+  // A user who only asks to resume does not expect the job's size to change.
   if (most_ranks == 0) most_ranks = fewest_ranks == 0 && discovery.empty() ? ranks : kMaxRanks;
   if (fewest_ranks == 0) fewest_ranks = ranks;
   if (fewest_ranks > ranks) refuse("--min-np {} is more than -np {}", fewest_ranks, ranks);

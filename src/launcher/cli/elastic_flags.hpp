@@ -12,7 +12,7 @@ struct ElasticOptions {
   /// Zero for a job that is not elastic.
   int fewest_ranks = 0;
   int most_ranks = 0;
-  /// The slots that must be listed before it starts.
+  /// How many slots must be listed before the job starts.
   int first_ranks = 0;
   /// A command, or empty.
   Words discovery;

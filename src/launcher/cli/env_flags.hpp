@@ -7,7 +7,7 @@
 
 namespace roundel::launcher {
 
-/// A flag, or a key of the config file, that does no more than set a variable.
+/// A flag, or a key of the config file, that only sets an environment variable.
 struct EnvFlag {
   enum class Kind { Count, Number, Seconds, Mebibytes, Text, Level, Switch, InvertedSwitch };
 
@@ -20,13 +20,13 @@ struct EnvFlag {
   Kind kind;
 
   [[nodiscard]] bool is_switch() const { return kind >= Kind::Switch; }
-  /// Gives the variable's value. Throws an Error that starts with `subject` if the text is wrong.
+  /// Returns the variable's value. Throws an Error that starts with `subject` if the text is wrong.
   [[nodiscard]] std::string value_for(std::string_view subject, const std::string& text) const;
 };
 
 std::span<const EnvFlag> env_flags();
 
-/// By EnvFlag::variable.
+/// The variables' values, keyed by EnvFlag::variable.
 using Settings = std::map<std::string, std::string>;
 
 }  // namespace roundel::launcher

@@ -17,7 +17,7 @@ using detail::refuse;
 constexpr std::size_t kMaxNameLength = 253;
 constexpr std::string_view kForms = "write 'host', 'host:4' or 'host slots=4'";
 
-/// What passes here means nothing to ssh's options, a shell, or mpiexec's own hostfile.
+/// A name that passes has no special meaning to ssh's options, a shell, or mpiexec's hostfile.
 void check_name(const std::string& name) {
   if (name.empty()) refuse("the host's name is missing: {}", kForms);
   if (name.find('@') != std::string::npos) {

@@ -23,7 +23,7 @@ std::vector<Host> parse_discovered(const std::string& text, int default_slots);
 /// At most kMaxRanks.
 int slots_of(const std::vector<Host>& hosts);
 
-/// Gives the slots that so many ranks take, in order.
+/// Returns the slots that so many ranks take, in order.
 std::vector<Host> fill(std::vector<Host> hosts, int ranks);
 
 }  // namespace roundel::launcher

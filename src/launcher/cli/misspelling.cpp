@@ -27,7 +27,7 @@ Words setting_names() {
   return names;
 }
 
-/// Only some of the times have it in their names, so it is easily dropped or added.
+/// Only some time settings have the unit in their names, so users easily drop or add it.
 std::string_view without_unit(std::string_view name) {
   constexpr std::string_view kUnit = "_SECONDS";
   return name.substr(0, name.size() - (name.ends_with(kUnit) ? kUnit.size() : 0));

@@ -201,7 +201,7 @@ class Parser {
     if (!hostfile_.empty()) hosts = read_hostfile(hostfile_);
     options_.hosts = fill(hosts, ranks_);
     if (options_.elastic.is_on()) conclude_elastic(hosts);
-    // What is there already stays, so flags beat the file.
+    // merge() keeps existing entries, so flags override the config file.
     if (!config_file_.empty()) options_.settings.merge(read_config_file(config_file_));
 
     if (port_ != 0) options_.ssh_options = {"-p", std::to_string(port_)};

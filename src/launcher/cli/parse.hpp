@@ -8,16 +8,16 @@
 
 #include "launcher/process/spawn.hpp"
 
-// Help with what people type.
+// Helpers for parsing what users type, and for the errors about it.
 namespace roundel::launcher {
 
-/// The edits that turn one into the other. Case, and "-" for "_", cost nothing.
+/// The edit distance. Differences of case, and "-" for "_", do not count.
 std::size_t edits_between(std::string_view left, std::string_view right);
 
-/// Gives "; did you mean 'x'?" for the closest of `known`, or nothing if none is close.
+/// Returns "; did you mean 'x'?" for the closest of `known`, or nothing if none is close.
 std::string suggestion(std::string_view word, const Words& known);
 
-/// In quotes, shortened, and with what would not show spelt out.
+/// Quotes the text, shortens it, and escapes unprintable characters.
 std::string in_quotes(std::string_view text);
 
 /// Splits as a shell would, and expands nothing. Throws an Error that starts with `flag`.
@@ -28,7 +28,7 @@ std::string expand_home(const std::string& path);
 
 std::string without_byte_order_mark(const std::string& text);
 
-/// Gives the text without a byte order mark. `kind` names the file in errors.
+/// Returns the text without a byte order mark. `kind` names the file in errors.
 std::string read_text_file(std::string_view kind, const std::string& path, std::size_t limit);
 
 template <class Number>

@@ -9,10 +9,10 @@
 
 namespace roundel::launcher {
 
-/// Which hosts have the newest commits in their memory. A program's states are numbered.
+/// Tracks which hosts hold the newest commit of each of the program's states, which are numbered.
 class CommitTracker {
  public:
-  /// Gives whether training has got further.
+  /// Returns whether the commit is newer than all earlier ones of this state.
   bool record(int state, std::int64_t commit, const std::vector<Host>& hosts) {
     const bool is_progress = commit > newest_[state];
     newest_[state] = commit;

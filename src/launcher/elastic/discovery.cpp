@@ -48,7 +48,7 @@ std::optional<std::vector<Host>> Discovery::advance(Time now) {
     output_ = errors_ = "";
     started_ = now;
   }
-  // It is not reaped yet, so that the number of its group stays its own.
+  // Leave the script unreaped, so that its process group id cannot be reused.
   siginfo_t ended{};
   waitid(P_PID, script_, &ended, WEXITED | WNOHANG | WNOWAIT);
   for (const auto& [pipe, text] : {std::pair{&stdout_, &output_}, {&stderr_, &errors_}}) {
@@ -79,7 +79,7 @@ std::vector<Host> Discovery::read_hosts() {
   } catch (const Error& error) {
     refuse("printed what is not a list of hosts: {}", error.what());
   }
-  // A word such as "error" has the form of a name.
+  // A stray word such as "error" looks like a host name.
   const auto exists = [](const Host& host) { return route_for_ssh(host.name).has_value(); };
   if (hosts != accepted_ && !hosts.empty() && std::ranges::none_of(hosts, exists))
     refuse("printed no host that this machine knows, but {}", in_quotes(hosts.front().name));

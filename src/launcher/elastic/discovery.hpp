@@ -17,7 +17,8 @@ class Discovery {
   Discovery& operator=(const Discovery&) = delete;
   ~Discovery() { end_script(); }
 
-  /// Gives the hosts when the script has just listed them. Trouble only gets a warning.
+  /// Returns the hosts if a run of the script has just finished. A failed run only causes a
+  /// warning.
   std::optional<std::vector<Host>> poll(Time now);
 
  private:

@@ -20,7 +20,7 @@ using Hosts = std::vector<Host>;
 
 /// A thread of the program's may keep a rank from exiting.
 constexpr Time kTimeToLeave = 10s;
-// Without --reset-limit.
+// The limit when --reset-limit is not given.
 constexpr int kMaxResetsWithoutProgress = 3;
 constexpr int kMostResets = 100;
 
@@ -50,7 +50,8 @@ class ElasticJob : public Observer {
       if (outcome.interrupted || (!outcome.root_cause && !world_.left_at)) return outcome;
       if (!world_.refusal.empty()) return {RootCause{1, {world_.refusal}}};
       host_pool_.probe();
-      if (outcome.root_cause && !world_.left_at && !may_go_on_after(*outcome.root_cause)) return outcome;
+      if (outcome.root_cause && !world_.left_at && !may_go_on_after(*outcome.root_cause))
+        return outcome;
     }
   }
 
@@ -66,7 +67,8 @@ class ElasticJob : public Observer {
 
   void take(const detail::StatusEvent& event) override {
     if (event.type == EventType::Leaving && !world_.left_at) world_.left_at = clock_.now();
-    if (event.type == EventType::Unrecoverable && world_.refusal.empty()) world_.refusal = event.text;
+    if (event.type == EventType::Unrecoverable && world_.refusal.empty())
+      world_.refusal = event.text;
     if (event.type == EventType::Pinned && only_host_.empty()) {
       only_host_ = world_.hosts.front().name;
       if (elastic_.discovery.empty() && options_.hosts.size() == 1) return;
@@ -80,7 +82,7 @@ class ElasticJob : public Observer {
     const auto commit = parse_number<std::int64_t>(event.text).value_or(0);
     if (!commit_tracker_.record(event.value, commit, world_.hosts)) return;
     resets_without_progress_ = 0;
-    last_culprit_.clear();
+    last_failed_host_.clear();
   }
 
  private:
@@ -94,9 +96,12 @@ class ElasticJob : public Observer {
   };
 
   [[nodiscard]] bool is_in_memory() const { return elastic_.state_dir.empty(); }
-  [[nodiscard]] bool needs_holder() const { return is_in_memory() && !commit_tracker_.newest().empty(); }
+  [[nodiscard]] bool needs_holder() const {
+    return is_in_memory() && !commit_tracker_.newest().empty();
+  }
   [[nodiscard]] bool has_holder(const Hosts& hosts) const {
-    return std::ranges::any_of(hosts, [&](const Host& host) { return commit_tracker_.is_holder(host); });
+    return std::ranges::any_of(hosts,
+                               [&](const Host& host) { return commit_tracker_.is_holder(host); });
   }
   void say(std::string_view line) { terminal_.console.say(line); }
 
@@ -109,23 +114,25 @@ class ElasticJob : public Observer {
     clock_.advance();
     Words kept = needs_holder() && !has_holder(wanted()) ? commit_tracker_.holders() : Words{};
     for (const Host& host : world_.hosts) kept.push_back(host.name);
-    for (const std::string& host : host_pool_.poll(clock_.now(), kept)) commit_tracker_.forget(host);
+    for (const std::string& host : host_pool_.poll(clock_.now(), kept))
+      commit_tracker_.forget(host);
   }
 
   /// The slots that the ranks would take now. There may be too few.
   [[nodiscard]] Hosts wanted() const {
     Hosts hosts;
-    // Those that have run stay first, so one that comes back displaces none.
+    // Hosts that have already run come first, so a host that comes back displaces none of them.
     for (const bool has_run : {true, false}) {
       for (const Host& host : host_pool_.usable()) {
-        if (commit_tracker_.is_holder(host) == has_run && (only_host_.empty() || host.name == only_host_))
+        if (commit_tracker_.is_holder(host) == has_run &&
+            (only_host_.empty() || host.name == only_host_))
           hosts.push_back(host);
       }
     }
     return fill(hosts, std::min(slots_of(hosts), elastic_.most_ranks));
   }
 
-  /// Takes the hosts for the next world, or says why there are none.
+  /// Chooses the hosts for the next world, or returns why it cannot.
   std::string choose_hosts() {
     Hosts hosts = wanted();
     const int listed = host_pool_.listed_slots();
@@ -137,7 +144,8 @@ class ElasticJob : public Observer {
     }
     const bool hands_over = needs_holder() && !has_holder(hosts);
     if (hands_over) {
-      // One that is on its way out hands the commit on, in a world that takes no step.
+      // One old host stays until it has copied the commit to the new ones. That world runs no
+      // training step.
       const Words holders = commit_tracker_.holders();
       const auto answers = [&](const std::string& name) { return host_pool_.answers(name); };
       const auto giver = std::ranges::find_if(holders, answers);
@@ -153,7 +161,7 @@ class ElasticJob : public Observer {
     return {};
   }
 
-  /// Gives the end of the job, if it comes first.
+  /// Returns an outcome if the job ends before there are enough hosts.
   std::optional<Outcome> await_hosts() {
     world_ = {};
     bool has_told = false;
@@ -167,8 +175,8 @@ class ElasticJob : public Observer {
       const Time waited = clock_.now() - start;
       if (elastic_.timeout > 0s && waited > elastic_.timeout) {
         const std::string time = detail::format_time(elastic_.timeout);
-        return Outcome{
-            RootCause{1, {fmt::format("too few hosts for {} (--elastic-timeout): {}", time, lack)}}};
+        return Outcome{RootCause{
+            1, {fmt::format("too few hosts for {} (--elastic-timeout): {}", time, lack)}}};
       }
       if (waited > 1s && !std::exchange(has_told, true)) say("waiting for hosts: " + lack);
     }
@@ -201,14 +209,15 @@ class ElasticJob : public Observer {
     }
     if (!limit.empty()) {
       root_cause.lines.insert(root_cause.lines.begin(),
-                           fmt::format("giving up after {} (--reset-limit)", limit));
+                              fmt::format("giving up after {} (--reset-limit)", limit));
       return false;
     }
     for (const std::string& line : root_cause.lines) say(line);
-    // The fault may lie with the host, as with a broken GPU.
+    // The host may be at fault, as with a broken GPU.
     Hosts others = host_pool_.usable();
     std::erase_if(others, [&](const Host& host) { return host.name == root_cause.host; });
-    if (!root_cause.host.empty() && std::exchange(last_culprit_, root_cause.host) == root_cause.host &&
+    if (!root_cause.host.empty() &&
+        std::exchange(last_failed_host_, root_cause.host) == root_cause.host &&
         only_host_.empty() && slots_of(others) >= elastic_.fewest_ranks) {
       host_pool_.start_cooldown(root_cause.host, "has failed twice in a row");
     }
@@ -226,8 +235,8 @@ class ElasticJob : public Observer {
   int number_ = 0;
   int resets_ = 0;
   int resets_without_progress_ = 0;
-  std::string last_culprit_;
-  /// Set if the job cannot leave it.
+  std::string last_failed_host_;
+  /// Set if the commits exist only on this host and cannot be copied, so the job must stay on it.
   std::string only_host_;
 };
 

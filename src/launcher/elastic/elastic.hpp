@@ -4,7 +4,7 @@
 
 namespace roundel::launcher {
 
-/// Starts one world after another, until one ends well or there is no point in another.
+/// Starts one world after another, until one succeeds or a restart cannot help.
 Outcome run_elastic(const Options& options, const std::string& payload, Terminal& terminal);
 
 }  // namespace roundel::launcher

@@ -18,7 +18,7 @@ constexpr Time kTimeToCleanUp = 1s;
 }  // namespace
 
 HostAgent::HostAgent(const Options& options, const std::string& host, const std::string& token,
-               Timeouts timeouts, Time now)
+                     Timeouts timeouts, Time now)
     : timeouts_(timeouts), started_(now), last_heard_(now) {
   Words command{shim_program(), "--keep-memory", token,
                 std::to_string(timeouts.abandonment.count())};
@@ -36,7 +36,7 @@ HostAgent::~HostAgent() {
   const Time end = detail::steady_time() + (is_ready_ ? kTimeToCleanUp : 0s);
   while (!status_of(process_)) {
     if (detail::steady_time() >= end) {
-      // This ends ssh. A host agent on this host ignores it, and finishes by itself.
+      // This ends ssh. An agent on this host ignores it, and finishes by itself.
       kill(process_, SIGTERM);
       await({}, 20ms);
       status_of(process_);
@@ -60,9 +60,8 @@ std::optional<std::string> HostAgent::poll(Time now) {
   said_.erase(0, std::max(said_.size(), kMostSaid) - kMostSaid);
   if (status) {
     process_ = 0;
-    const std::string cause = said_.empty()
-                                  ? fmt::format("its warden ended with status {}", *status)
-                                  : last_line_of(said_);
+    const std::string cause = said_.empty() ? fmt::format("its agent ended with status {}", *status)
+                                            : last_line_of(said_);
     return fmt::format("{}: {}", is_ready_ ? "is lost" : "cannot be reached", cause);
   }
   const Time limit = is_ready_ ? timeouts_.silence : timeouts_.start;

@@ -7,31 +7,31 @@
 
 namespace roundel::launcher {
 
-/// The launcher's end of the line to the process that keeps a host's commits. A host counts as
-/// there while its host agent answers. Destroying this ends the host agent, and its commits go.
+/// The launcher's connection to the agent process that keeps a host's commits. A host counts as
+/// available while its agent answers. Destroying this ends the agent, which deletes the commits.
 class HostAgent {
  public:
   struct Timeouts {
-    /// For the first answer, and for each later one.
+    /// The limits for the first answer, and for each later one.
     Time start;
     Time silence;
-    /// After which the far end gives up.
+    /// The agent exits if it hears nothing from the launcher for this long.
     Time abandonment;
   };
 
   HostAgent(const Options& options, const std::string& host, const std::string& token,
-         Timeouts timeouts, Time now);
+            Timeouts timeouts, Time now);
   HostAgent(const HostAgent&) = delete;
   HostAgent& operator=(const HostAgent&) = delete;
   ~HostAgent();
 
-  /// Gives what has become of the host, once it is gone.
+  /// Returns what happened to the host, once it is lost.
   std::optional<std::string> poll(Time now);
-  /// It is not confirmed until it has answered again.
+  /// Clears is_confirmed() until the agent answers again.
   void probe();
-  /// Has the ranks of this world leave at their next commit.
+  /// Tells the ranks of this world to exit at their next commit.
   void request_exit(int world);
-  /// Begins the end, which the destructor waits for.
+  /// Tells the agent to exit. The destructor waits for that.
   void disconnect() { line_.writer.close(); }
 
   [[nodiscard]] bool is_ready() const { return is_ready_; }
@@ -43,7 +43,7 @@ class HostAgent {
 
   Timeouts timeouts_;
   Pipe line_;
-  /// Heartbeats, and what ssh or the host agent complains of.
+  /// Carries heartbeats, and error messages from ssh or the agent.
   Pipe answers_;
   pid_t process_ = 0;
   std::string said_;

@@ -11,7 +11,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// So that hosts which are listed together join together.
+/// How long to wait for a new host to answer, so that hosts which are listed together join
+/// together.
 constexpr Time kTimeToConnect = 5s;
 
 std::string new_token() {
@@ -54,7 +55,7 @@ Words HostPool::poll(Time now, const Words& kept) {
     if (member.host.slots > 0 || std::ranges::count(kept, member.host.name) > 0) {
       poll(member);
     } else if (member.agent) {
-      // The host agent is gone in a moment, and the host may come back before that.
+      // The agent needs a moment to exit, and the host may be listed again before it has.
       member.agent->disconnect();
       released_.push_back(std::move(member.agent));
       released.push_back(member.host.name);
@@ -84,7 +85,8 @@ void HostPool::poll(Member& member) {
 void HostPool::start_cooldown(const std::string& host, std::string_view reason) {
   Member& member = members_[indices_.at(host)];
   const ElasticOptions& elastic = options_->elastic;
-  member.last_cooldown = std::clamp(2 * member.last_cooldown, elastic.min_cooldown, elastic.max_cooldown);
+  member.last_cooldown =
+      std::clamp(2 * member.last_cooldown, elastic.min_cooldown, elastic.max_cooldown);
   member.cooldown_until = now_ + member.last_cooldown;
   console_->say(fmt::format("warning: host {} is left out for {}, since it {}", host,
                             detail::format_time(member.last_cooldown), reason));

@@ -12,7 +12,8 @@
 
 namespace roundel::launcher {
 
-/// Which hosts are listed, which of them answer, and which rest after a failure.
+/// Tracks which hosts are listed, which of them answer, and which are in a cooldown after a
+/// failure.
 class HostPool {
  public:
   HostPool(const Options& options, const detail::Config& config, Console& console);
@@ -20,8 +21,8 @@ class HostPool {
   HostPool& operator=(const HostPool&) = delete;
   ~HostPool();
 
-  /// Those in `kept` keep their host agents though they are no longer listed. Gives the hosts that have
-  /// been let go.
+  /// Hosts in `kept` keep their agents even if they are no longer listed. Returns the hosts that
+  /// were released.
   Words poll(Time now, const Words& kept);
   /// After a failure, every host must show that it is still there.
   void probe();
@@ -33,9 +34,9 @@ class HostPool {
   [[nodiscard]] std::vector<Host> usable() const;
   [[nodiscard]] int listed_slots() const;
   [[nodiscard]] bool answers(const std::string& host) const;
-  /// Whether no answer is worth waiting for.
+  /// Whether no host's answer is still worth waiting for.
   [[nodiscard]] bool is_settled() const;
-  /// The folder that the host's host agent keeps.
+  /// The shared-memory folder in which the host's agent keeps commits.
   [[nodiscard]] std::string memory_of(const std::string& host) const;
 
  private:

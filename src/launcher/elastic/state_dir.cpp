@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* kNameFile = "roundel-job";
 
-/// The reaper of a job that was killed holds the lock until its ranks are gone.
+/// The reaper of a job that was killed holds the lock until that job's ranks are gone.
 void lock(const Descriptor& file, const fs::path& folder) {
   for (int attempt = 0; flock(file.number(), LOCK_EX | LOCK_NB) != 0; ++attempt) {
     if (errno != EWOULDBLOCK) return;  // The file system has no locks.
@@ -44,7 +44,7 @@ Descriptor claim_state_dir(const Options& options) {
         "cannot open '{}' of --state-dir: {}", path.string(),
         fs::exists(path, error) ? "it is not this user's to write" : "the folder is not writable");
   }
-  // Loading a commit runs what its pickle says.
+  // Loading a commit unpickles it, which can run arbitrary code.
   if (status.st_uid != geteuid()) refuse("--state-dir '{}' is another user's", folder.string());
   lock(file, folder);
 

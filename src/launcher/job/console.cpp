@@ -128,13 +128,14 @@ void Console::show(Source source, std::string_view text) {
 void Console::put(Sink& sink, std::string_view bytes) {
   constexpr Time kLastChance = 200ms;
   while (!bytes.empty()) {
-    if (!await({drops_output_ ? -1 : interrupt_}, sink.stuck ? 0ms : kLastChance, sink.descriptor)) {
+    if (!await({drops_output_ ? -1 : interrupt_}, sink.stuck ? 0ms : kLastChance,
+               sink.descriptor)) {
       sink.stuck = drops_output_;
       if (sink.stuck) return;
       drops_output_ = is_readable(interrupt_);
       continue;
     }
-    // This much never blocks once there is room.
+    // A write of this size never blocks once the pipe is writable.
     const std::string_view piece = bytes.substr(0, PIPE_BUF);
     if (!write_all(sink.descriptor, piece)) {
       abandoned_ |= errno == EPIPE;

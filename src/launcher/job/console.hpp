@@ -16,18 +16,18 @@ enum class Stream { Stdout, Stderr };
 /// Merges the ranks' output into this process's, line by line, and keeps each rank's in files.
 class Console {
  public:
-  /// The speaker of what mpiexec and ssh say.
+  /// The rank number that stands for the output of mpiexec and ssh.
   static constexpr int kLauncher = -1;
 
-  /// A write that is held up gives way when `interrupt` can be read.
+  /// A blocked write gives up when the descriptor `interrupt` becomes readable.
   Console(OutputOptions options, int interrupt);
 
-  /// Empties the files of those ranks that have had none in this job.
+  /// Truncates the output files of the ranks that are new in this job.
   void prepare_files(int ranks);
   void write(int rank, Stream stream, std::string_view text, Time now);
   /// Shows the unfinished lines that have waited for a moment, such as prompts and progress bars.
   void show_unfinished(Time now);
-  /// Writes a line of roundelrun's own, after all that is waiting.
+  /// Writes a line of roundelrun's own, after all pending output.
   void say(std::string_view line);
 
   /// Whether the reader of the output has gone, as `head` does.
@@ -45,7 +45,7 @@ class Console {
 
   struct Sink {
     int descriptor;
-    /// Whose line has been begun.
+    /// The source whose line is unfinished on this stream.
     std::optional<Source> source{};
     bool after_return = false;
     bool stuck = false;

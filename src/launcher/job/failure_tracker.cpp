@@ -11,8 +11,8 @@ namespace roundel::launcher {
 namespace {
 
 using namespace std::chrono_literals;
-using detail::format_time;
 using detail::EventType;
+using detail::format_time;
 
 constexpr std::size_t kTailLength = 400;
 
@@ -74,13 +74,13 @@ void FailureTracker::take(const detail::StatusEvent& event, Time now) {
                   fmt::format("was killed by {}{}", describe_signal(event.value),
                               event.value == SIGKILL ? ", by someone or for lack of memory" : ""));
     case EventType::HostFailed:
-      // The whole host is meant, whose first rank may have ended in good order.
+      // The event is about the whole host, whose first rank may already have exited normally.
       for (Rank& other : ranks_) {
         if (&other < &rank || other.host != rank.host || other.ended) continue;
         other.ended = true;
         other.status = event.value;
-        return fail(other, other.started ? fmt::format("lost its host, which {}", event.text)
-                                         : event.text);
+        return fail(
+            other, other.started ? fmt::format("lost its host, which {}", event.text) : event.text);
       }
       return;
     default: return take_from_engine(rank, event);
@@ -94,7 +94,7 @@ void FailureTracker::take_from_engine(Rank& rank, const detail::StatusEvent& eve
     case EventType::LeftMpi: rank.mpi = Mpi::Left; return;
     case EventType::InMpi:
       rank.mpi = Mpi::Running;
-      // It has got over what went wrong before.
+      // The rank has started an engine again, so it has recovered from any earlier error.
       if (failed_) return;
       rank.blames = -1;
       rank.failure_order = 0;
@@ -121,7 +121,7 @@ void FailureTracker::tick(Time now) {
   const Time elapsed = now - std::exchange(now_, now);
   const auto any = [&](auto holds) { return std::any_of(ranks_.begin(), ranks_.end(), holds); };
   const bool one_starts_mpi = any([](const Rank& rank) { return rank.mpi == Mpi::Starting; });
-  // A job that is suspended as a whole has nobody to blame.
+  // If all ranks are stopped, the whole job is suspended and no rank has failed.
   const bool one_runs = any([](const Rank& rank) { return rank.stopped_by == 0; });
   for (Rank& rank : ranks_) {
     if (rank.stopped_by != 0 && one_runs) rank.stopped_for += elapsed;
@@ -194,12 +194,13 @@ int FailureTracker::first_failed_rank() const {
   for (const Rank& rank : ranks_) {
     if (rank.failed && rank.blames >= 0) ++blame_counts[rank.blames];
   }
-  // First come the ranks that blame nobody. If all do, as across a broken link, the majority wins.
+  // Prefer ranks that blame no other. If all blame one, as across a broken link, the most blamed
+  // rank wins.
   const auto order = [&](int index) {
     const bool blames = ranks_[index].blames >= 0;
     return std::tuple(blames, blames ? -blame_counts[index] : 0, ranks_[index].failure_order);
   };
-  // MPI may give a connection up before the peer timeout, and does not say whose.
+  // MPI may drop a connection before the peer timeout, without saying which rank it led to.
   const bool is_broken = std::any_of(ranks_.begin(), ranks_.end(),
                                      [](const Rank& rank) { return !rank.engine_error.empty(); });
   int first = -1;
@@ -208,7 +209,7 @@ int FailureTracker::first_failed_rank() const {
     if (!rank.failed && blame_counts[index] == 0 && !(is_broken && is_silent(rank))) continue;
     if (first < 0 || order(index) < order(first)) first = index;
   }
-  // Which rank of a lost host was heard last is chance.
+  // Name a lost host by its first rank, since it is chance which of its ranks was heard last.
   while (first > 0 && ranks_[first].fault.empty() && ranks_[first - 1].host == ranks_[first].host &&
          is_silent(ranks_[first]) && ranks_[first - 1].started && is_silent(ranks_[first - 1])) {
     --first;
@@ -223,7 +224,8 @@ std::string FailureTracker::cause_for(const Rank& rank) const {
   }
   if (is_silent(rank)) return describe_silence(now_ - rank.last_heard);
   for (const Rank& other : ranks_) {
-    if (!other.engine_error.empty() && &ranks_[other.blames] == &rank) return "was lost: " + other.engine_error;
+    if (!other.engine_error.empty() && &ranks_[other.blames] == &rank)
+      return "was lost: " + other.engine_error;
   }
   if (!rank.reason.empty()) return rank.reason;
   if (rank.status.value_or(0) != 0) return fmt::format("exited with status {}", *rank.status);

@@ -12,15 +12,16 @@ namespace roundel::launcher {
 struct RootCause {
   int status;
   std::vector<std::string> lines;
-  /// Of the rank that is named, if any.
+  /// The host of the rank that failed first, if one is known.
   std::string host{};
 };
 
-/// What is known of each rank, and so whether the job has failed and whose doing that is. It has no
-/// I/O and no clock.
+/// Reads the ranks' status events to find whether the job has failed, and which rank failed first.
+/// It has no I/O and no clock.
 ///
-/// The first rank to end is often only a victim: when one leaves, the others' operations fail, and
-/// they may be quicker to exit. So engines say who has cut them short, and that one is named.
+/// The first rank to exit is often not the cause: when one rank leaves, the others' operations
+/// fail, and they may exit sooner. So each engine reports which rank made its operations fail, and
+/// that rank is named.
 class FailureTracker {
  public:
   /// Times count from the start of the job. A timeout of zero means never.
@@ -33,11 +34,12 @@ class FailureTracker {
   [[nodiscard]] bool has_failed() const { return failed_; }
   [[nodiscard]] bool all_have_started() const;
   [[nodiscard]] bool all_have_ended() const;
-  /// Whether a rank may yet say something that matters: one that runs, and is not on its way out.
+  /// Whether some rank is still running and not exiting cleanly, and so may yet report an error.
   [[nodiscard]] bool expects_error_reports() const;
-  /// Whether the rank to be named has left the others, but not yet given its status.
+  /// Whether the rank that failed first has shut down its engine but not yet reported its exit
+  /// status.
   [[nodiscard]] bool expects_status() const;
-  /// Only after a failure.
+  /// Call this only after a failure.
   [[nodiscard]] RootCause root_cause() const;
 
  private:
@@ -53,7 +55,7 @@ class FailureTracker {
     Time stopped_for{};
     /// Known from the moment that it begins to exit.
     std::optional<int> status;
-    /// What it did wrong, where the status does not say.
+    /// How it failed, where the exit status does not say.
     std::string fault;
     std::string reason;
     std::string stderr_tail;
@@ -61,7 +63,7 @@ class FailureTracker {
     int blames = -1;
     /// Why its engine gave up.
     std::string engine_error;
-    /// Its place among the ranks that have shown trouble, or 0.
+    /// 1 for the first rank that showed a problem, 2 for the next, and so on; 0 for none.
     int failure_order = 0;
     bool failed = false;
   };
@@ -82,7 +84,7 @@ class FailureTracker {
   int failure_count_ = 0;
   int last_to_exit_ = -1;
   bool failed_ = false;
-  /// Set if it ended before the ranks did.
+  /// Set if mpiexec ended before the ranks did.
   std::optional<int> mpiexec_status_;
 };
 

@@ -14,7 +14,7 @@ class Input {
   Input();
 
   [[nodiscard]] int for_mpiexec() const { return is_relayed_ ? pipe_.reader.number() : 0; }
-  /// In the process that starts mpiexec, or the input would never end.
+  /// Call this in the process that starts mpiexec, or the input would never reach its end.
   void close_writer() { pipe_.writer.close(); }
 
   /// What to wait for, or -1.

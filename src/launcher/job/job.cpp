@@ -17,12 +17,12 @@ using namespace std::chrono_literals;
 using detail::EventType;
 using detail::steady_time;
 
-/// After a failure, for the other ranks to report their own errors before they are ended.
+/// After a failure, how long the other ranks get to report their own errors before they are ended.
 constexpr Time kTimeForErrorReports = 400ms;
 /// A framework can take this long from its engine's shutdown to the exit.
 constexpr Time kTimeForStatus = 1s;
 constexpr Time kTimeToDisconnect = 500ms;
-/// After the last rank has ended well.
+/// How long mpiexec gets to exit after the last rank has succeeded.
 constexpr Time kTimeForMpiexec = 5s;
 
 std::vector<int> ending_signals() {
@@ -73,7 +73,7 @@ class Job {
   }
 
  private:
-  /// A process of its own, so that it can clean up when this one is killed.
+  /// The reaper is a separate process, so that it can clean up if roundelrun is killed.
   pid_t start_reaper(const Words& mpiexec) {
     std::signal(SIGCHLD, SIG_DFL);
     const pid_t launcher = getpid();
@@ -85,9 +85,9 @@ class Job {
       liveness_pipe_.writer.close();
       const int output = output_.writer.number();
       const int status = run_and_reap({.command = mpiexec,
-                               .spawn_options = {input_.for_mpiexec(), output, output},
-                               .grace_period = kTimeToDisconnect},
-                              std::move(liveness_pipe_.reader));
+                                       .spawn_options = {input_.for_mpiexec(), output, output},
+                                       .grace_period = kTimeToDisconnect},
+                                      std::move(liveness_pipe_.reader));
       if (getppid() != launcher) {
         write_all(STDERR_FILENO, "roundelrun: the job was ended because roundelrun was killed\n");
       }
@@ -112,7 +112,8 @@ class Job {
       if (root_cause_) continue;
       // A terminal has sent its signal to mpiexec as well.
       const int for_ranks = signal->number == SIGINT ? SIGINT : SIGTERM;
-      end(failure_tracker_.has_failed() ? failure_tracker_.root_cause() : Terminal::ended_by(signal->number),
+      end(failure_tracker_.has_failed() ? failure_tracker_.root_cause()
+                                        : Terminal::ended_by(signal->number),
           signal->from_terminal ? 0 : for_ranks);
     }
   }
@@ -122,8 +123,9 @@ class Job {
     for (;;) {
       std::string mpiexec_output;
       const std::optional<detail::StatusEvent> event = events_.next(mpiexec_output);
-      // What mpiexec says about a job that is being ended only misleads.
-      if (!mpiexec_output.empty() && (options_.verbose || !(root_cause_ || failure_tracker_.has_failed()))) {
+      // mpiexec's messages about a job that is being ended are misleading, so they are hidden.
+      if (!mpiexec_output.empty() &&
+          (options_.verbose || !(root_cause_ || failure_tracker_.has_failed()))) {
         console_.write(Console::kLauncher, Stream::Stderr, mpiexec_output, clock_.now());
       }
       if (!event) return;
@@ -151,7 +153,8 @@ class Job {
     if (!root_cause_ && failure_tracker_.has_failed()) {
       if (!failed_at_) failed_at_ = now;
       // In an elastic job, the wait delays training.
-      const Time for_reports = observer_ == nullptr ? kTimeForErrorReports : kTimeForErrorReports / 4;
+      const Time for_reports =
+          observer_ == nullptr ? kTimeForErrorReports : kTimeForErrorReports / 4;
       const Time silence_timeout = failure_tracker_.expects_status() ? kTimeForStatus : for_reports;
       if (now - *failed_at_ >= silence_timeout || !failure_tracker_.expects_error_reports())
         end(failure_tracker_.root_cause(), SIGTERM);
@@ -223,8 +226,8 @@ int Terminal::conclude(const Outcome& outcome) {
   return outcome.root_cause->status;
 }
 
-Outcome run_job(const Options& options, const JobSpec& spec, const Words& mpiexec, Terminal& terminal,
-                Observer* observer) {
+Outcome run_job(const Options& options, const JobSpec& spec, const Words& mpiexec,
+                Terminal& terminal, Observer* observer) {
   return Job(options, spec, terminal, observer).run(mpiexec);
 }
 

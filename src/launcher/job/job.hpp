@@ -10,21 +10,21 @@
 namespace roundel::launcher {
 
 struct Outcome {
-  /// None if all went well.
+  /// Empty if the job succeeded.
   std::optional<RootCause> root_cause{};
   /// Whether it was ended from outside.
   bool interrupted = false;
-  /// Of roundel.run(), by rank.
+  /// The results of roundel.run(), by rank.
   std::map<int, std::string> results{};
 };
 
-/// The signals from the user and the output for them.
+/// The user's side of a job: the signals that they send, and the output that they see.
 struct Terminal {
   explicit Terminal(const OutputOptions& options);
 
-  /// The root cause on a job that this signal has ended.
+  /// The root cause to report for a job that this signal has ended.
   static RootCause ended_by(int signal);
-  /// Says the last words, and gives the exit status.
+  /// Prints the final messages, and returns the exit status.
   int conclude(const Outcome& outcome);
 
   Signals endings;
@@ -41,7 +41,7 @@ class Observer {
 };
 
 /// Runs mpiexec and watches the ranks until nothing of them is left.
-Outcome run_job(const Options& options, const JobSpec& spec, const Words& mpiexec, Terminal& terminal,
-                Observer* observer);
+Outcome run_job(const Options& options, const JobSpec& spec, const Words& mpiexec,
+                Terminal& terminal, Observer* observer);
 
 }  // namespace roundel::launcher

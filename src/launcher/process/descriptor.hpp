@@ -38,7 +38,7 @@ class Descriptor {
   [[nodiscard]] std::string path() const;
   void close();
 
-  /// Gives what has arrived, without waiting. At the end of the stream it closes.
+  /// Returns what has arrived, without waiting. At the end of the stream it closes.
   std::string read_some();
 
  private:
@@ -55,7 +55,7 @@ struct Pipe {
 /// Returns false, and leaves errno, if not all could be written.
 bool write_all(int descriptor, std::string_view bytes);
 
-/// Gives no more than `limit` bytes.
+/// Returns no more than `limit` bytes.
 std::string read_file(const std::string& path,
                       std::size_t limit = std::numeric_limits<std::size_t>::max());
 
@@ -65,8 +65,8 @@ bool is_readable(int descriptor);
 /// `writable` can.
 bool await(std::initializer_list<int> readable, Time timeout, int writable = -1);
 
-/// A clock that skips the long gaps between its owner's waits for news. Nobody is then blamed for a
-/// silence during which the owner was suspended, or held up by the reader of its output.
+/// A clock that skips long gaps between its owner's waits. So time during which the owner was
+/// suspended, or blocked on its output, does not count as another process's silence.
 class ActiveClock {
  public:
   /// Waits for a twentieth of a second at most.

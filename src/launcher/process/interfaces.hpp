@@ -28,7 +28,7 @@ struct Route {
   bool stays_here;
 };
 
-/// Asks the routing table, and sends nothing. Gives nothing if the name does not resolve to IPv4.
+/// Asks the routing table, and sends nothing. Returns nothing if the name does not resolve to IPv4.
 std::optional<Route> route_to(const std::string& host);
 
 }  // namespace roundel::launcher

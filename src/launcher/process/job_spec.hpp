@@ -16,8 +16,9 @@ struct Host {
   bool operator==(const Host&) const = default;
 };
 
-/// All that the job's processes need to know. It reaches other hosts inside the ssh connection, so
-/// no shell and no MPI launcher ever parses the user's text, and the network never shows it.
+/// Everything that the job's processes need to know. It reaches other hosts inside the ssh
+/// connection, so no shell and no MPI launcher parses the user's text, and it is encrypted on the
+/// network.
 struct JobSpec {
   /// Holds the path of this host's copy.
   static constexpr const char* kVariable = "ROUNDEL_INTERNAL_PLAN";
@@ -42,13 +43,13 @@ struct JobSpec {
   std::string payload;
 
   // Of an elastic job:
-  /// The folder that each host's host agent keeps.
+  /// The folder that each host's agent keeps.
   Words memories;
   std::string state_dir;
   int world = 0;
-  /// Those that must be found, as words "STATE:COMMIT".
+  /// The commits that the world must find, as words "STATE:COMMIT".
   std::string commits;
-  /// The ranks only copy those to the new hosts.
+  /// If set, the ranks only copy those commits to the new hosts, and do not train.
   bool hands_over = false;
 
   [[nodiscard]] std::string encode() const;
@@ -60,7 +61,7 @@ struct JobSpec {
   /// The index of each rank's host.
   [[nodiscard]] std::vector<int> host_of_ranks() const;
   [[nodiscard]] Time peer_timeout() const { return Time(peer_timeout_ns); }
-  /// How often each process gives a sign of life.
+  /// How often each process sends a heartbeat.
   [[nodiscard]] Time heartbeat_period() const;
 };
 

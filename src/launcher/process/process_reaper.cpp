@@ -31,7 +31,7 @@ void kill_children() {
   }
 }
 
-/// Orphans become this process's children, so they go generation by generation.
+/// Orphans become this process's children, so descendants are killed one generation at a time.
 void end_descendants(Signals& deaths, Time grace_period) {
   // One that is stuck in a driver, or belongs to another user, must not hold the launcher.
   constexpr Time kGiveUpAfter = 5s;
@@ -47,7 +47,8 @@ void end_descendants(Signals& deaths, Time grace_period) {
 }
 
 /// Reaps orphans as well.
-std::optional<int> await_end(pid_t child, Descriptor& liveness_pipe, Signals& deaths, Time silence_timeout) {
+std::optional<int> await_end(pid_t child, Descriptor& liveness_pipe, Signals& deaths,
+                             Time silence_timeout) {
   ActiveClock clock;
   for (Time last_heard{}; liveness_pipe.is_open();) {
     clock.await({liveness_pipe.number(), deaths.descriptor()});
@@ -74,7 +75,8 @@ int run_and_reap(const ReaperOptions& options, Descriptor liveness_pipe) {
   Signals deaths({SIGCHLD});
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   const pid_t child = spawn(options.command, options.spawn_options);
-  const std::optional<int> status = await_end(child, liveness_pipe, deaths, options.silence_timeout);
+  const std::optional<int> status =
+      await_end(child, liveness_pipe, deaths, options.silence_timeout);
   if (!status) kill(child, SIGKILL);
   end_descendants(deaths, options.grace_period);
   return status.value_or(kSignalled + SIGKILL);

@@ -4,20 +4,21 @@
 
 namespace roundel::launcher {
 
-/// A byte on a liveness pipe that only shows that its sender is there. Any other is a signal's number.
+/// A byte on a liveness pipe that only shows that its sender is alive. Any other byte is a signal's
+/// number.
 constexpr char kHeartbeat = 0;
 
 struct ReaperOptions {
   Words command;
   SpawnOptions spawn_options;
-  /// How long the liveness pipe may be silent; zero for ever.
+  /// How long the liveness pipe may be silent; zero means no limit.
   Time silence_timeout{};
-  /// How long what is left may take to end by itself.
+  /// How long the remaining processes get to exit before they are killed.
   Time grace_period{};
 };
 
-/// Runs the command until it ends or the liveness pipe does, and gives its status. Every process that
-/// descends from this one has ended by then, in whatever session or group it was.
+/// Runs the command until it ends or the liveness pipe closes, and returns its status. Every
+/// descendant of this process has ended by then, whatever its session or process group.
 int run_and_reap(const ReaperOptions& options, Descriptor liveness_pipe);
 
 }  // namespace roundel::launcher

@@ -16,10 +16,10 @@ using Words = std::vector<std::string>;
 
 /// A shell gives this plus the signal as the status of a process that was killed.
 constexpr int kSignalled = 128;
-/// And this when it cannot run a command.
+/// The status that a shell reports when it cannot run a command.
 constexpr int kCannotRun = 127;
 
-/// Takes these signals out of their ordinary handling, for the rest of the process's life.
+/// Blocks these signals for the rest of the process's life, and delivers them through a descriptor.
 class Signals {
  public:
   struct Received {
@@ -55,13 +55,13 @@ struct SpawnOptions {
 /// if the program cannot be run.
 pid_t spawn(Words command, const SpawnOptions& spawn_options = {});
 
-/// What a shell makes of the status that waitpid() gives.
+/// Converts a status from waitpid() to the one that a shell would report.
 int as_shell_status(int status);
 
-/// Gives the child's status in a shell's manner, or nothing while it runs.
+/// Returns the child's status in a shell's manner, or nothing while it runs.
 std::optional<int> status_of(pid_t child);
 
-/// Runs the command to its end. Gives its standard output, or nothing if it fails.
+/// Runs the command to its end. Returns its standard output, or nothing if it fails.
 std::optional<std::string> output_of(const Words& command);
 
 /// Whether the name, looked up in PATH if it has no slash, is an executable file.
@@ -70,7 +70,7 @@ bool is_runnable(const std::string& program);
 std::filesystem::path own_program();
 std::filesystem::path shim_program();
 
-/// Gives the words as a shell must be told them.
+/// Quotes the words for a shell.
 std::string for_shell(const Words& words);
 
 /// Empty if it is not set.

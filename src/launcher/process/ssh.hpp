@@ -8,13 +8,13 @@
 
 namespace roundel::launcher {
 
-/// Runs `command` on the host, and asks nobody anything.
+/// Returns the ssh command line that runs `command` on the host without any prompt.
 Words ssh_command(const Words& options, const std::string& host, const Words& command);
 
 /// As route_to(), for a name that may be an alias in ssh's configuration.
 std::optional<Route> route_for_ssh(const std::string& host);
 
-/// Without the space around it.
+/// Returns the last line of the text, trimmed.
 std::string last_line_of(std::string text);
 
 }  // namespace roundel::launcher

@@ -1,5 +1,5 @@
-// Keeps a host's folder in memory for as long as an elastic job lives. Its input is a liveness pipe, and
-// it answers each byte there with a heartbeat.
+// Keeps a host's folder in memory for as long as an elastic job lives. Its input is a liveness
+// pipe, and it answers each byte there with a heartbeat.
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -19,7 +19,8 @@ namespace {
 using namespace std::chrono_literals;
 namespace fs = std::filesystem;
 
-/// Closed unless it is a folder of this user's alone.
+/// Returns a closed descriptor unless the folder belongs to this user and nobody else can access
+/// it.
 Descriptor open_own(const fs::path& folder) {
   Descriptor opened(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
   struct stat status{};
@@ -51,7 +52,7 @@ Descriptor claim(const fs::path& folder) {
   detail::fail(ErrorCode::System, "'{}' is not this user's own folder", folder.string());
 }
 
-/// Those whose host agents were killed, and whose ranks have gone.
+/// Removes the folders whose agents were killed and whose ranks have exited.
 void remove_abandoned_beside(const fs::path& own) {
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(own.parent_path(), ignored)) {
@@ -74,7 +75,7 @@ void listen(const fs::path& folder, Time silence_timeout) {
       Descriptor::open(folder / ("leave-" + std::exchange(world, {})), O_WRONLY | O_CREAT);
     }
     if (!bytes.empty()) last_heard = clock.now();
-    // Only by writing does it learn that a connection which was cut has been closed.
+    // The agent learns that a broken connection was closed only by writing to it.
     if (!bytes.empty() || last_said == 0s || clock.now() - last_said > 1s) {
       if (!write_all(STDOUT_FILENO, {&kHeartbeat, 1})) return;
       last_said = clock.now() + 1ns;

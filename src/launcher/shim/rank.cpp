@@ -20,7 +20,8 @@ using detail::EventType;
 using detail::StatusEvent;
 using detail::steady_time;
 
-/// After a clean exit, for what the rank has left behind to finish its output, as `tee` must.
+/// After a clean exit, how long the rank's leftover processes, such as `tee`, get to finish their
+/// output.
 constexpr Time kTimeToDrain = 1s;
 
 /// For a script that is there, "No such file or directory" would mislead.
@@ -67,8 +68,9 @@ class Shim {
     send(EventType::Started);
   }
 
-  /// Returns only after a clean exit. Hydra would kill the other ranks as soon as a failed one's
-  /// descriptors closed, and lose its last words; so the shim holds them until the job is ended.
+  /// Returns only after a clean exit. Hydra would kill the other ranks as soon as a failed rank's
+  /// descriptors closed, and lose its error output. So the shim keeps them open until the job is
+  /// ended.
   void watch() {
     while (!exited_cleanly_at_ || (steady_time() < *exited_cleanly_at_ + kTimeToDrain &&
                                    (stdout_.reader.is_open() || stderr_.reader.is_open()))) {
@@ -118,7 +120,8 @@ class Shim {
   }
 
   void relay() {
-    for (const auto& [type, pipe] : {std::pair{EventType::Stdout, &stdout_}, {EventType::Stderr, &stderr_}}) {
+    for (const auto& [type, pipe] :
+         {std::pair{EventType::Stdout, &stdout_}, {EventType::Stderr, &stderr_}}) {
       if (const std::string text = pipe->reader.read_some(); !text.empty()) send(type, 0, text);
     }
     events_.feed(engine_.reader.read_some());
@@ -161,7 +164,7 @@ class Shim {
   Pipe stderr_;
   Pipe engine_;
   detail::StatusEventReader events_;
-  /// For roundel.run(): the rank replaces the function in it by the result.
+  /// For roundel.run(): a file that holds the function, which the rank overwrites with the result.
   Descriptor exchange_;
   pid_t child_ = 0;
   pid_t group_ = 0;
@@ -178,8 +181,8 @@ class Shim {
 
 int run_rank_shim() {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  // The pipe then keeps each write apart, so the proxy cannot cut a status event in two. Standard output
-  // would not do, since Open MPI makes it a terminal.
+  // The pipe then keeps each write apart, so the proxy cannot cut a status event in two. Standard
+  // output would not do, since Open MPI makes it a terminal.
   fcntl(STDERR_FILENO, F_SETFL, fcntl(STDERR_FILENO, F_GETFL) | O_DIRECT);
   const JobSpec spec = JobSpec::inherited();
   Shim shim(launched_rank());

@@ -1,5 +1,5 @@
-// The two ends of the ssh connection to a host. Its standard input carries the job spec's length, the
-// job spec, and then heartbeats; when they stop, the far end kills all that it has started.
+// The two ends of the ssh connection to a host. Its standard input carries the job spec's length,
+// the job spec, and then heartbeats; when they stop, the far end kills all that it has started.
 
 #include <fcntl.h>
 #include <sys/prctl.h>
@@ -24,14 +24,14 @@ namespace {
 using namespace std::chrono_literals;
 using detail::steady_time;
 
-/// For the far end to clean up, so that nothing is left when roundelrun returns.
+/// How long the remote end gets to clean up, so that nothing is left when roundelrun returns.
 constexpr Time kTimeToDisconnect = 400ms;
 constexpr int kSshFailed = 255;
 constexpr std::size_t kLengthDigits = 20;
 
-/// Gives what went wrong, or nothing.
+/// Returns what went wrong, or nothing.
 std::optional<std::string> run_ssh_session(const JobSpec& spec, const std::string& host) {
-  // When mpiexec is gone, this process hangs up in good order.
+  // When mpiexec is gone, this process closes the connection cleanly.
   Signals endings(signals_for_ranks());
   Signals deaths({SIGCHLD});
   prctl(PR_SET_PDEATHSIG, SIGHUP);
@@ -113,7 +113,8 @@ int run_ssh_shim(const Words& arguments) {
     if (other.name == *host) break;
     first_rank += other.slots;
   }
-  write_all(STDERR_FILENO, detail::StatusEvent{detail::EventType::HostFailed, first_rank, 1, *problem}.encode());
+  write_all(STDERR_FILENO,
+            detail::StatusEvent{detail::EventType::HostFailed, first_rank, 1, *problem}.encode());
   return 1;
 }
 
@@ -132,9 +133,9 @@ int run_host_shim() {
   Words command = is_runnable("/bin/bash") ? Words{"/bin/bash", "--norc", "-p"} : Words{"/bin/sh"};
   command.insert(command.end(), {"-c", spec.proxy_command});
   return run_and_reap({.command = command,
-               .spawn_options = {.input = nothing.number()},
-               .silence_timeout = spec.peer_timeout()},
-              Descriptor(STDIN_FILENO));
+                       .spawn_options = {.input = nothing.number()},
+                       .silence_timeout = spec.peer_timeout()},
+                      Descriptor(STDIN_FILENO));
 }
 
 }  // namespace roundel::launcher

@@ -50,7 +50,8 @@ class Loader {
     table_.gradient.clear();
     if (table_.is_dynamic()) table_.clear_keys();
     if (!has_state_) table_.reset_state();
-    // A dynamic table's records count in steps. A fresh Adam only gets larger first steps by that.
+    // A dynamic table's records refer to step numbers, so it keeps the count. For an Adam without
+    // saved state, that only makes the first steps larger.
     table_.steps = has_state_ || table_.is_dynamic() ? record_.steps : 0;
     table_.stream = record_.stream;
     for (const ShardRecord& shard : record_.shards) {

@@ -70,7 +70,7 @@ FileRecord write_dense(const Path& path, const DenseState& dense) {
     if (tensor.device.type != DeviceType::Cpu) refuse("'{}' must be in host memory", name);
     arrays.push_back({name, tensor.dtype, tensor.shape});
   }
-  // Then each is aligned for those who map the file.
+  // Sorting by element size aligns every array for readers that map the file.
   std::ranges::sort(arrays, std::greater(), [](const Array& a) { return size_of(a.dtype); });
   ArrayWriter writer(path, arrays, dense.text);
   for (const Array& array : arrays)
@@ -91,7 +91,7 @@ TableRecord record_of(const SavedTable& saved) {
   return record;
 }
 
-/// Gives a manifest of this rank's files alone.
+/// Returns a manifest of this rank's files alone.
 Manifest write_own_files(const Path& folder, const std::string& data, int rank,
                          const std::vector<SavedTable>& tables, const DenseState& dense) {
   if (!fs::is_directory(folder / data)) {
@@ -131,7 +131,7 @@ std::string current_data(const Path& folder) {
   return Manifest::parse(Manifest::read(folder), folder / Manifest::kFile).data;
 }
 
-/// Gives the name of a new folder for the files.
+/// Returns the name of a new folder for the files.
 std::string begin(const Path& folder) {
   fs::create_directories(folder);
   try {

@@ -9,9 +9,9 @@ struct BackwardState {
   struct Target {
     std::size_t request;
     GradientOptions options;
-    /// It starts with what this rank has for itself, which so is not sent.
+    /// It starts with this rank's gradient for its own keys, which is therefore not sent.
     RowSums sums;
-    /// Whether any of its features has one on this rank.
+    /// Whether any of the table's features has a gradient on this rank.
     bool has_gradient = false;
   };
 
@@ -63,7 +63,7 @@ std::vector<float*> places_of_sums(const LookupState::Request& request, Target& 
     auto* first = payload.values<float>(entry);
     const std::span<const std::int64_t> keys = request.routes->keys_for(rank);
     if (rank == owners.rank() && !owners.is_replicated()) {
-      // About as many keys will come as go.
+      // A rank receives about as many keys as it sends.
       target.sums.reserve(request.routes->size() + request.routes->size() / 4);
       target.sums.begin_with(keys);
       first = target.sums.row(0);
@@ -97,7 +97,7 @@ void pack(const LookupState& lookup, Target& target, std::span<const float* cons
   }
 }
 
-/// Adds what has come, and lets the table keep the sums or gives them.
+/// Adds the received gradients. The table keeps the sums if `is_kept`; otherwise they are returned.
 std::optional<Rows> deliver(const Inbox& inbox, std::size_t entry, RowSums sums, bool is_kept) {
   TableState& table = *inbox.tables[entry];
   for (const Payload& payload : inbox.payloads)
@@ -182,9 +182,10 @@ std::vector<std::optional<Rows>> Backward::finish() const {
   Inbox inbox = *std::exchange(state_->inbox, std::nullopt);
   lookup.context->commands.receive(inbox);
   for (std::size_t entry = 0; Target& target : state_->targets) {
-    state_->reached[target.request] = std::ranges::any_of(inbox.payloads, [&](const Payload& payload) {
-      return !payload.is_idle() && payload.entries()[entry].bytes_per_key > 0;
-    });
+    state_->reached[target.request] =
+        std::ranges::any_of(inbox.payloads, [&](const Payload& payload) {
+          return !payload.is_idle() && payload.entries()[entry].bytes_per_key > 0;
+        });
     gradients[target.request] =
         deliver(inbox, entry++, std::move(target.sums), target.options.kept);
   }

@@ -25,13 +25,13 @@ namespace {
 
 constexpr std::chrono::milliseconds kInterruptPeriod{50};
 constexpr std::array kEventTypes{"has joined",
-                            "looks rows up in",
-                            "runs backward through",
-                            "ends backward for",
-                            "steps",
-                            "gathers",
-                            "saves",
-                            "loads"};
+                                 "looks rows up in",
+                                 "runs backward through",
+                                 "ends backward for",
+                                 "steps",
+                                 "gathers",
+                                 "saves",
+                                 "loads"};
 
 std::size_t padded(std::size_t bytes) { return roundel::detail::round_up(bytes, 64); }
 
@@ -60,7 +60,7 @@ bool agree(const Payload& left, const Payload& right) {
 Payload::Payload(std::byte* data) : data_(data) { find_entries(); }
 
 Payload::Payload(std::byte* data, const Header& header, std::span<const Entry> entries,
-               std::string_view text)
+                 std::string_view text)
     : data_(data) {
   std::memcpy(data, &header, sizeof header);
   auto* const end = std::ranges::copy(std::as_bytes(entries), data + sizeof header).out;
@@ -232,8 +232,8 @@ std::string CommandExchange::describe(const Payload& payload) const {
 }
 
 std::vector<std::string> CommandExchange::together(Command command,
-                                             const std::function<std::string()>& action,
-                                             const std::vector<TablePtr>& tables) {
+                                                   const std::function<std::string()>& action,
+                                                   const std::vector<TablePtr>& tables) {
   Message message{command};
   for (const TablePtr& table : tables) message.entries.front().push_back(entry_for(*table));
   try {

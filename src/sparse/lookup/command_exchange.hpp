@@ -1,5 +1,5 @@
-// All that ranks do with tables is one sequence of *commands*. Each is an alltoall whose payloads
-// say what they are, so that ranks that disagree find out, and one that has joined can follow.
+// All table traffic is one sequence of *commands*. Each is an alltoall whose payloads name the
+// command, so ranks that disagree find out, and a rank that has joined can follow along.
 #pragma once
 
 #include <functional>
@@ -14,7 +14,7 @@ namespace roundel::sparse::detail {
 
 enum class Command : std::uint32_t { Idle, Lookup, Gradient, Measure, Step, Gather, Save, Load };
 
-/// What a payload says of one table. Ranks must agree on all before `count`.
+/// The part of a payload that describes one table. Ranks must agree on the fields before `count`.
 struct Entry {
   std::uint64_t table = 0;
   std::uint64_t signature = 0;
@@ -40,11 +40,11 @@ class Payload {
     std::uint64_t text_bytes = 0;
   };
 
-  /// Reads what is there.
+  /// Views a payload that has been received.
   explicit Payload(std::byte* data);
   /// Writes all but the keys and their values.
   Payload(std::byte* data, const Header& header, std::span<const Entry> entries,
-         std::string_view text);
+          std::string_view text);
   static std::size_t bytes_for(std::span<const Entry> entries, std::size_t text_bytes);
 
   [[nodiscard]] const Header& header() const { return *reinterpret_cast<Header*>(data_); }
@@ -93,7 +93,7 @@ struct Inbox {
   std::size_t leader = 0;
 
   [[nodiscard]] const Payload& lead() const { return payloads[leader]; }
-  /// What the first rank that knows says, or 1.
+  /// The factor from the first rank that gave one, or 1.
   [[nodiscard]] double factor(std::size_t entry) const;
 };
 
@@ -109,17 +109,17 @@ class CommandExchange {
   [[nodiscard]] TablePtr find(std::uint64_t id) const;
 
   [[nodiscard]] Outbox prepare(const Message& message) const;
-  /// Gives an inbox that receive() must fill.
+  /// Returns an inbox that receive() must fill.
   Inbox send(Outbox outbox);
   /// Throws on all ranks if they disagree, or one has sent an error.
   void receive(Inbox& inbox) const;
-  /// Of one that has come: whether receive() would find no error, and all ranks agreed.
+  /// For an inbox that has arrived: whether all ranks agreed and none sent an error.
   [[nodiscard]] bool is_valid(Inbox inbox) const;
   Inbox exchange(Outbox outbox);
   Inbox exchange(const Message& message) { return exchange(prepare(message)); }
 
-  /// For commands that need all ranks. Gives what `action` gave on each, or throws on all what it
-  /// threw on the first.
+  /// For commands that need all ranks. Returns each rank's result of `action`. If it threw on some
+  /// ranks, all ranks throw the first one's error.
   std::vector<std::string> together(Command command, const std::function<std::string()>& action,
                                     const std::vector<TablePtr>& tables = {});
   /// An allreduce in which ranks that have joined take part.

@@ -57,7 +57,8 @@ void Context::serve(const Shards& shards) const {
   while (true) {
     Inbox inbox = state_->commands.send(state_->commands.prepare({}));
     await(inbox.work);
-    // What the others have done wrong is theirs to catch. If they end over it, the next wait fails.
+    // The other ranks raise their own errors. If they shut down because of one, this rank's next
+    // wait fails.
     if (!state_->commands.is_valid(inbox)) continue;
     state_->commands.receive(inbox);
     for (const TablePtr& table : inbox.tables) {

@@ -11,7 +11,7 @@ constexpr std::int64_t kEvictedShare = 16;
 constexpr std::int64_t kSweepsInALifetime = 8;
 constexpr std::int64_t kCandidatesPerRow = 8;
 
-/// The lowest goes first. No two keys have the same.
+/// The key with the lowest priority is evicted first. No two keys have the same.
 using EvictionPriority = std::array<std::uint64_t, 3>;
 
 EvictionPriority priority_of(const Record& record, Retention::Eviction eviction) {
@@ -38,9 +38,9 @@ class GlobalSum {
   bool counts_;
 };
 
-/// The standing that `count` keys of all ranks lie below, found bit by bit.
+/// Finds, bit by bit, the priority that exactly `count` keys of all ranks lie below.
 EvictionPriority cut_off(const GlobalSum& total, const KeyIndex& keys, Retention::Eviction eviction,
-                 std::int64_t count) {
+                         std::int64_t count) {
   std::vector<EvictionPriority> lowest;
   lowest.reserve(keys.size());
   for (const Record& record : keys.records()) lowest.push_back(priority_of(record, eviction));

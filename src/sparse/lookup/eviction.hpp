@@ -4,7 +4,7 @@
 
 namespace roundel::sparse::detail {
 
-/// All ranks call it after a step. The same keys go, wherever they lie.
+/// All ranks call it after a step. Which keys are evicted does not depend on the placement.
 void evict(const CommandExchange& commands, TableState& table);
 
 }  // namespace roundel::sparse::detail

@@ -11,8 +11,8 @@ namespace {
 Tensor exchange(const Engine& engine, Tensor rows, std::vector<std::int64_t> splits,
                 std::size_t expected) {
   Tensor received = engine.empty({static_cast<std::int64_t>(expected)}, rows.dtype);
-  await(
-      engine.alltoall(std::move(rows), received, {CommandExchange::name_for("rows"), std::move(splits)}));
+  await(engine.alltoall(std::move(rows), received,
+                        {CommandExchange::name_for("rows"), std::move(splits)}));
   return received;
 }
 
@@ -20,7 +20,8 @@ std::byte* bytes_of(const Tensor& tensor) { return static_cast<std::byte*>(tenso
 
 }  // namespace
 
-LookupServer::LookupServer(Inbox inbox) : inbox_(std::move(inbox)), externals_(inbox_.tables.size()) {
+LookupServer::LookupServer(Inbox inbox)
+    : inbox_(std::move(inbox)), externals_(inbox_.tables.size()) {
   for (std::size_t index = 0; index < inbox_.tables.size(); ++index) {
     const TableState& table = *inbox_.tables[index];
     if (inbox_.lead().entries()[index].flag != 0) count_sightings(index);

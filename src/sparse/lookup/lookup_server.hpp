@@ -18,8 +18,8 @@ class LookupServer {
   /// Valid until a table changes.
   [[nodiscard]] const float* row(std::size_t table, std::int64_t key) const;
 
-  /// Sends each rank its rows, table by table, and gives the `expected` floats that come back. This
-  /// rank's own are left out unless `to_self`.
+  /// Sends each rank its rows, table by table, and returns the `expected` floats that come back.
+  /// This rank's own are left out unless `to_self`.
   [[nodiscard]] Tensor exchange_rows(const Engine& engine, std::size_t expected,
                                      bool to_self) const;
 

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "sparse/lookup/context_state.hpp"
-#include "sparse/lookup/pooling.hpp"
 #include "sparse/lookup/lookup_server.hpp"
+#include "sparse/lookup/pooling.hpp"
 
 namespace roundel::sparse::detail {
 

@@ -80,7 +80,7 @@ void Bags::pool(std::span<const float* const> rows, float* output,
 }
 
 void Bags::scatter_gradient(const float* gradient, float scale, std::span<float* const> sums,
-                  std::vector<std::uint8_t>& begun) const {
+                            std::vector<std::uint8_t>& begun) const {
   Mover move(width_);
   for_each_id([&](std::size_t bag, std::size_t id, float factor) {
     const KeyNumber key = numbers_[id];

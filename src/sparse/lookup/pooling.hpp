@@ -26,7 +26,7 @@ class Bags {
             std::size_t floats_in_all_outputs) const;
   /// Adds each id's share of the gradient to its key's sum, or writes that if it has not `begun`.
   void scatter_gradient(const float* gradient, float scale, std::span<float* const> sums,
-              std::vector<std::uint8_t>& begun) const;
+                        std::vector<std::uint8_t>& begun) const;
   [[nodiscard]] Tensor weight_gradient(std::span<const float* const> rows,
                                        const float* gradient) const;
 

@@ -24,7 +24,8 @@ std::vector<KeyNumber> DistinctKeys::enter(std::span<const std::int64_t> ids,
   const int shift = std::countl_zero(std::uint64_t{cells_.size()}) + 1;
   const std::size_t mask = cells_.size() - 1;
   KeyNumber count = indexed_;
-  // The key waits behind the last, where an empty cell points. So it is always found.
+  // The key is first stored after the last one, where every empty cell points, so the search always
+  // finds it.
   const auto number_of = [&](std::int64_t key) {
     keys_[count] = key;
     std::size_t cell = scramble(key) >> shift;

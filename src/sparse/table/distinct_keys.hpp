@@ -12,10 +12,10 @@ namespace roundel::sparse::detail {
 using KeyNumber = std::uint32_t;
 constexpr KeyNumber kNoKey = std::numeric_limits<KeyNumber>::max();
 
-/// Numbers keys in the order in which they first come.
+/// Numbers keys in the order of their first occurrence.
 ///
-/// Whether a batch's next id is new is a coin toss. A general hash map branches on that, and this
-/// does not.
+/// Whether a batch's next id is new is unpredictable. A general hash map branches on that, and this
+/// class does not.
 class DistinctKeys {
  public:
   DistinctKeys() = default;
@@ -25,7 +25,7 @@ class DistinctKeys {
   [[nodiscard]] std::span<const std::int64_t> all() const { return keys_; }
   [[nodiscard]] std::size_t size() const { return keys_.size(); }
 
-  /// Gives each id's number.
+  /// Returns each id's number.
   std::vector<KeyNumber> enter(std::span<const std::int64_t> ids,
                                std::optional<std::int64_t> padding = {});
 

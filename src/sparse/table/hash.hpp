@@ -1,4 +1,4 @@
-// Where rows lie and how they start follows from these, so they must never change.
+// The placement and the initial values of rows depend on these, so they must never change.
 #pragma once
 
 #include <xxhash.h>

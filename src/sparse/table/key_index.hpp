@@ -28,7 +28,7 @@ class KeyIndex {
     return entry == slots_.end() ? kAbsent : entry->second;
   }
 
-  /// The key must be new. Gives its slot.
+  /// The key must be new. Returns its slot.
   std::int64_t insert(const Record& record);
   /// The last key moves into the slot.
   void erase(std::int64_t slot);

@@ -6,7 +6,8 @@
 
 namespace roundel::sparse::detail {
 
-/// Collects moves, so that the kernel can fetch ahead. They are done in order, by its end.
+/// Batches row copies, so that the kernel can prefetch. They run in order, at the latest in the
+/// destructor.
 class Mover {
  public:
   explicit Mover(std::size_t width) : width_(width) {}

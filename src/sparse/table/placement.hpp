@@ -16,10 +16,10 @@ class Owners {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] bool is_replicated() const { return kind_ == Placement::Kind::Replicated; }
-  /// Whether this rank's shard counts towards the whole, which of replicas only the first does.
+  /// Whether this rank's shard counts in sums over the table. Of replicas, only rank 0's does.
   [[nodiscard]] bool counts() const { return !is_replicated() || rank_ == 0; }
 
-  /// Each rank finds a replicated key at home.
+  /// The rank that owns the key. For a replicated table, that is this rank.
   [[nodiscard]] int of(std::int64_t key) const {
     if (kind_ != Placement::Kind::Rows) return home_;
     const auto bits = static_cast<std::uint64_t>(key);

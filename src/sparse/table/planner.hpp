@@ -7,7 +7,7 @@
 
 namespace roundel::sparse::detail {
 
-/// Places each table, as it comes, so that the busiest ranks get as little busier as they can.
+/// Places each new table so that the load on the busiest ranks grows as little as possible.
 class Planner {
  public:
   explicit Planner(int size) : loads_(size) {}

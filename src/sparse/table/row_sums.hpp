@@ -28,7 +28,7 @@ class RowSums {
   void absorb(RowSums&& more, double carry);
   void keep_if(const std::function<bool(std::int64_t key)>& stays);
   void clear();
-  /// And clears it.
+  /// Returns the rows, and leaves this empty.
   Rows take();
 
   [[nodiscard]] double squared_norm() const;

@@ -24,7 +24,7 @@ std::vector<Part> parts_of(const TableOptions& options);
 /// Throws for options that make no table in a job of this size.
 void check(const TableOptions& options, int size);
 
-/// Gives "100 x 8", or "dynamic x 8".
+/// Returns "100 x 8", or "dynamic x 8".
 std::string describe_shape(std::optional<std::int64_t> rows, std::int64_t width);
 
 /// All that the ranks must agree on, in words.

@@ -48,7 +48,7 @@ class TableState {
     const std::int64_t slot = residents_.find(key);
     return slot >= 0 && has_expired(residents_.records()[slot]) ? KeyIndex::kAbsent : slot;
   }
-  /// Sweeps first.
+  /// Removes expired keys first.
   std::vector<std::int64_t> slots_by_key();
 
   void write_initial_row(float* row, std::int64_t key) const;

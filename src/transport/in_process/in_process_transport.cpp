@@ -13,7 +13,7 @@
 namespace roundel::detail {
 namespace {
 
-/// The transfers from one rank to another that still lack their other side, or their copy.
+/// The transfers from one rank to another that are not matched or not copied yet.
 struct TransferQueue {
   std::deque<std::pair<Network::Transfer, std::span<const std::byte>>> sends;
   std::deque<std::pair<Network::Transfer, std::span<std::byte>>> receives;
@@ -25,7 +25,8 @@ struct Contribution {
 };
 
 struct SharedState {
-  explicit SharedState(const Layout& ranks) : layout(ranks), contributions(ranks.size()), messages(ranks.size()) {}
+  explicit SharedState(const Layout& ranks)
+      : layout(ranks), contributions(ranks.size()), messages(ranks.size()) {}
 
   const Layout layout;
   std::mutex mutex;
@@ -45,14 +46,16 @@ struct SharedState {
 
 class InProcessTransport final : public Transport {
  public:
-  InProcessTransport(std::shared_ptr<SharedState> state, int rank) : state_(std::move(state)), rank_(rank) {}
+  InProcessTransport(std::shared_ptr<SharedState> state, int rank)
+      : state_(std::move(state)), rank_(rank) {}
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] const Layout& placement() const override { return state_->layout; }
   [[nodiscard]] bool takes_threads() const override { return true; }
 
   std::int64_t minimum(std::int64_t mine) override {
-    for (const Contribution& contribution : allgather({.number = mine})) mine = std::min(mine, contribution.number);
+    for (const Contribution& contribution : allgather({.number = mine}))
+      mine = std::min(mine, contribution.number);
     return mine;
   }
 
@@ -73,7 +76,9 @@ class InProcessTransport final : public Transport {
 
   Transfer receive(int peer, std::span<std::byte> bytes) override {
     const std::lock_guard lock(state_->mutex);
-    return state_->queues[{peer, rank_}].receives.emplace_back(state_->next_transfer++, bytes).first;
+    return state_->queues[{peer, rank_}]
+        .receives.emplace_back(state_->next_transfer++, bytes)
+        .first;
   }
 
   bool test(Transfer transfer) override {

@@ -14,7 +14,7 @@ namespace roundel::detail {
 struct FinalValue {
   /// The same on all ranks that should hold the same value.
   std::uint64_t key = 0;
-  /// Within its job.
+  /// The rank within its own job, which may use only some of the launcher's processes.
   std::int64_t rank = 0;
   Projection projection{};
 };

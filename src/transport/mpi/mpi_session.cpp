@@ -14,8 +14,8 @@
 #include "status/status_event.hpp"
 #include "transport/mpi/exit_check.hpp"
 #include "transport/mpi/mpi_calls.hpp"
-#include "util/process.hpp"
 #include "util/periodic_warning.hpp"
+#include "util/process.hpp"
 
 namespace roundel::detail {
 namespace {
@@ -27,9 +27,9 @@ constexpr Time kTimeToFinalize = std::chrono::seconds(30);
 struct Session {
   void (*before_finalize)();
   ProcessMark process{};
-  /// Only if Roundel started MPI.
+  /// Set only if Roundel started MPI.
   MPI_Comm exit_comm = MPI_COMM_NULL;
-  /// All processes, if they have been in one job across hosts.
+  /// A communicator of all processes. Set only if they have been in one job across hosts.
   MPI_Comm closing_comm = MPI_COMM_NULL;
   Time warning_period{};
 };
@@ -53,8 +53,7 @@ struct ExitSync {
   int most_values;
 };
 
-// A process that exits and one that starts an engine answer the same call, so neither waits
-// forever.
+// Exit and init() share this allreduce, so neither blocks the other forever.
 std::optional<ExitSync> sync_exit_or_init(bool exiting, Time timeout, int values = 0) {
   // MPI may write to it after a timeout.
   static ExitSync state;
@@ -67,7 +66,7 @@ std::optional<ExitSync> sync_exit_or_init(bool exiting, Time timeout, int values
   return await_mpi(request, timeout) ? std::optional(state) : std::nullopt;
 }
 
-/// Fails the job if mirrored variables differ. Gives the status to exit with.
+/// Fails the job if mirrored variables differ. Returns the status to exit with.
 int compare_final_values(std::vector<FinalValue> own, int most_values) {
   if (most_values == 0) return 0;
   int size = 0;
@@ -100,22 +99,24 @@ void finalize_or_exit(int status) {
   finalized.set_value();
 }
 
-// MPI_Finalize waits for all ranks. A rank that failed must not, or the job would outlive it for as
-// long as the others compute. It gives them a moment to report, and lets the launcher end them.
+// MPI_Finalize waits for all ranks. A failed rank must not call it, or the job would go on for as
+// long as the others compute. It gives them a moment to report their errors, and lets the launcher
+// end them.
 void finish_at_exit(int status, void* /*argument*/) noexcept try {
   if (session->process.forked() || is_finalized()) return;
   session->before_finalize();
   if (session->exit_comm == MPI_COMM_NULL) return;
   static_cast<void>(std::fflush(nullptr));
   const bool supervised = report_status(EventType::Exiting, status & 0xff);
-  // roundelrun gives that moment itself, and MPI_Abort would cut its reports off.
+  // roundelrun waits for those reports itself, and MPI_Abort would cut them off.
   if (supervised && (given_up || status != 0)) return;
   if (given_up) {
     std::this_thread::sleep_for(kTimeToReport);
     // After a mere exit, Hydra would go on waiting for a stopped rank on another host.
     MPI_Abort(MPI_COMM_WORLD, status == 0 ? 1 : status);
   }
-  const PeriodicWarning periodic_warning(session->warning_period, "at its exit for the other ranks to exit");
+  const PeriodicWarning periodic_warning(session->warning_period,
+                                         "at its exit for the other ranks to exit");
   const auto values = status == 0 ? kept_values() : std::vector<FinalValue>();
   const Time timeout = status == 0 ? Time::max() : kTimeToReport;
   while (const auto state = sync_exit_or_init(true, timeout, static_cast<int>(values.size()))) {
@@ -130,9 +131,10 @@ void finish_at_exit(int status, void* /*argument*/) noexcept try {
   static_cast<void>(std::fprintf(stderr, "roundel: error at exit: %s\n", error.what()));
 }
 
-// Over UCX's TCP, MPICH 4 closes by getting an answer from each rank that it has sent to, and then
-// answers no more. So no rank may get its answers before the others have asked for theirs: each
-// must need one from all, and none may still be answering from within an earlier call.
+// Over UCX's TCP, MPICH 4 disconnects by getting a reply from each rank that it has sent to, and
+// then stops replying. So no rank may get its replies before the others have asked for theirs. To
+// ensure that, every rank sends to every other, and then sleeps until none is still inside an
+// earlier MPI call.
 void prepare_to_disconnect() noexcept try {
   if (session->closing_comm != MPI_COMM_NULL) {
     int size = 0;

@@ -134,7 +134,8 @@ class MpiTransport final : public Transport {
   }
 
   void post(int peer, std::string_view message) override {
-    ControlMessage& control = queues_->outgoing.emplace_back(ControlMessage{peer, std::string(message)});
+    ControlMessage& control =
+        queues_->outgoing.emplace_back(ControlMessage{peer, std::string(message)});
     check_mpi(MPI_Isend(control.text.data(), count_of(control.text), MPI_BYTE, peer, kControlTag,
                         world_, &control.request),
               "MPI_Isend");
@@ -143,10 +144,11 @@ class MpiTransport final : public Transport {
   bool fetch(int& peer, std::string& message) override {
     flushed();
     accept_message();
-    // One sender's letters complete in order, or wait here for their elders.
+    // Deliver each peer's messages in the order in which they were sent.
     for (auto control = queues_->incoming.begin(); control != queues_->incoming.end(); ++control) {
-      const bool has_earlier = std::any_of(queues_->incoming.begin(), control,
-                                         [&](const ControlMessage& o) { return o.peer == control->peer; });
+      const bool has_earlier =
+          std::any_of(queues_->incoming.begin(), control,
+                      [&](const ControlMessage& o) { return o.peer == control->peer; });
       if (has_earlier || !test_mpi(control->request)) continue;
       peer = control->peer;
       message = std::move(control->text);
@@ -217,7 +219,8 @@ class MpiTransport final : public Transport {
     if (found == 0) return;
     int bytes = 0;
     MPI_Get_count(&status, MPI_BYTE, &bytes);
-    ControlMessage& control = queues_->incoming.emplace_back(ControlMessage{status.MPI_SOURCE, std::string(bytes, 0)});
+    ControlMessage& control =
+        queues_->incoming.emplace_back(ControlMessage{status.MPI_SOURCE, std::string(bytes, 0)});
     check_mpi(MPI_Imrecv(control.text.data(), bytes, MPI_BYTE, &handle, &control.request),
               "MPI_Imrecv");
   }

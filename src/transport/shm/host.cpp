@@ -8,7 +8,8 @@
 namespace roundel::detail {
 namespace {
 
-// A rank maps the staging buffers of its whole host, and all of them count towards its resident memory.
+// A rank maps the staging buffers of its whole host, and all of them count towards its resident
+// memory.
 std::size_t staging_size_for(const Layout& layout) {
   return std::clamp(std::bit_floor(32 * kMiB / layout.largest_host()), 128 * kKiB, 4 * kMiB);
 }
@@ -21,7 +22,9 @@ bool complete(const Bootstrap::Mappings& mappings) {
 }  // namespace
 
 Host::Host(Bootstrap& bootstrap, const Config& config, const Log& log)
-    : layout_(bootstrap.placement()), rank_(bootstrap.rank()), staging_size_(staging_size_for(layout_)) {
+    : layout_(bootstrap.placement()),
+      rank_(bootstrap.rank()),
+      staging_size_(staging_size_for(layout_)) {
   if (layout_.largest_host() > 1 && bootstrap.everyone(config.shared_memory) &&
       share_segments(bootstrap, log)) {
     local_rank_ = layout_.local_rank(rank_);

@@ -15,13 +15,14 @@
 
 namespace roundel::detail {
 
-/// The ranks that share memory with this one: their segments, staging buffers and arenas, by local rank.
+/// The ranks that share memory with this one: their segments, staging buffers and arenas, by local
+/// rank.
 class Host {
  public:
   /// All ranks construct theirs together. If any cannot share, each rank becomes a host of its own.
   Host(Bootstrap& bootstrap, const Config& config, const Log& log);
 
-  /// Who shares memory, which is not always who shares a machine.
+  /// Which ranks share memory. Ranks on one machine may be unable to.
   [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int local_rank() const { return local_rank_; }
@@ -47,7 +48,7 @@ class Host {
   [[nodiscard]] Time clock_offset() const {
     return Time(segment(0).clock_offset.load(std::memory_order_relaxed));
   }
-  /// For the leader alone.
+  /// Only the host's leader may call this.
   void set_clock_offset(Time offset) const { segment(0).clock_offset = offset.count(); }
 
  private:

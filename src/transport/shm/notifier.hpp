@@ -6,11 +6,12 @@
 
 namespace roundel::detail {
 
-/// Lets a rank's threads sleep until there is news. It lives in shared memory.
+/// Lets a rank's threads sleep until there is work: an event count on a futex in shared memory.
 ///
-/// A sleeper arms, looks for news once more, and sleeps on its ticket. A ringer publishes the news
-/// with a sequentially consistent store, and rings. So either the sleeper sees the news or the
-/// ringer sees the mark; and while nobody sleeps, ringing costs one load.
+/// A sleeper calls arm(), checks for work once more, and then calls sleep() with the epoch that
+/// arm() returned. A producer publishes its work with a sequentially consistent store, and calls
+/// notify(). So either the sleeper sees the work or the producer sees the armed bit. While nobody
+/// sleeps, notify() costs one load.
 class Notifier {
  public:
   [[nodiscard]] std::uint32_t arm() { return word_.fetch_or(kArmed) | kArmed; }
@@ -18,7 +19,8 @@ class Notifier {
 
   void notify() {
     std::uint32_t word = word_.load();
-    // Adding one clears the mark and outdates every ticket. Whoever loses the race need do nothing.
+    // Adding one clears the armed bit and starts a new epoch. If the exchange fails, another thread
+    // has done so.
     if ((word & kArmed) != 0 && word_.compare_exchange_strong(word, word + 1)) wake();
   }
 

@@ -18,7 +18,8 @@ constexpr std::size_t kCacheSeparation = 128;
 struct Pipe {
   static constexpr std::size_t kCapacity = 64 * kKiB;
 
-  // Totals. Storing one publishes the bytes, or the room, before it.
+  // Running byte counts. A store to `written` publishes the bytes, and a store to `read` frees
+  // their space.
   alignas(kCacheSeparation) std::atomic<std::uint64_t> written;
   alignas(kCacheSeparation) std::atomic<std::uint64_t> read;
   alignas(kCacheSeparation) std::array<char, kCapacity> bytes;

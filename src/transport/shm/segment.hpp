@@ -10,7 +10,8 @@
 
 namespace roundel::detail {
 
-/// The head of each rank's shared memory; its staging buffer follows. All zeros is the initial state.
+/// The head of each rank's shared memory; its staging buffer follows. All zeros is the initial
+/// state.
 struct alignas(4096) Segment {
   /// Where one tensor of a batch lies in this rank's arena.
   struct Placement {
@@ -20,7 +21,7 @@ struct alignas(4096) Segment {
   static constexpr std::size_t kMaxPlacements = 4096;
 
   alignas(kCacheSeparation) Notifier notifier;
-  /// How far this rank has come; see ActiveGroup::arrive().
+  /// This rank's barrier counter; see ActiveGroup::arrive().
   alignas(kCacheSeparation) std::atomic<std::uint64_t> mark;
   /// On a host's leader; see Host::clock_offset().
   alignas(kCacheSeparation) std::atomic<std::int64_t> clock_offset;

@@ -23,7 +23,7 @@ std::int64_t index_in(const Ranks& ranks, int rank) {
   return std::find(ranks.begin(), ranks.end(), rank) - ranks.begin();
 }
 
-/// Starts one of each collective among `members`, of whom only `active` submit. Gives the checks.
+/// Starts one of each collective among `members`, of whom only `active` submit. Returns the checks.
 std::vector<std::function<void()>> start_all(const Engine& engine, const Ranks& members,
                                              const Ranks& active, std::int64_t each) {
   const ProcessSet set(members);
@@ -126,7 +126,7 @@ TEST_P(Conformance, TreatsJoinedRanksAsNeutral) {
     const Ranks all = ranks_where(engine, [](int) { return true; });
     const Ranks later =
         ranks_where(engine, [&](int rank) { return rank > 0 || engine.size() == 1; });
-    // In one order rank 0 is the first to run dry, and in the other the last.
+    // In one order rank 0 is the first to run out of work, and in the other the last.
     for (const bool ascending : {true, false}) {
       const auto steps_of = [&](int rank) {
         return std::min(ascending ? rank : engine.size() - 1 - rank, 3);

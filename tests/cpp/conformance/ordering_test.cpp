@@ -124,7 +124,7 @@ TEST_P(Conformance, HoldsABarrierUntilTheLastRankComes) {
 
 TEST_P(Conformance, KeepsTheTensorOfADroppedWorkAlive) {
   run([](const Engine& engine) {
-    if (engine.on_device()) GTEST_SKIP() << "the engine holds the copy on the card";
+    if (engine.on_device()) GTEST_SKIP() << "the engine holds the copy on the GPU";
     std::weak_ptr<void> memory;
     if (engine.rank() == 0) {
       const Tensor tensor = make_tensor(DType::Int32, {5000}, 7);

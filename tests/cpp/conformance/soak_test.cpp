@@ -25,7 +25,8 @@ std::int64_t setting(const char* name, std::int64_t fallback) {
 void run_calls(const Engine& engine, const std::vector<const RandomCall*>& calls, Random random) {
   std::vector<std::pair<const RandomCall*, Work>> flights;
   for (const RandomCall* call : calls) {
-    if (random.one_in(8)) std::this_thread::sleep_for(std::chrono::microseconds(random.below(2000)));
+    if (random.one_in(8))
+      std::this_thread::sleep_for(std::chrono::microseconds(random.below(2000)));
     flights.emplace_back(call, call->submit(engine));
     if (random.one_in(8)) std::ignore = random.one_of(flights).second.poll();
   }

@@ -40,7 +40,7 @@ TEST_P(Conformance, RunsAGroupOfMixedDtypesAsOneOperation) {
   });
 }
 
-TEST_P(Conformance, ReducesAGroupWithMoreTensorsThanASlotCanList) {
+TEST_P(Conformance, ReducesAGroupWithMoreTensorsThanASegmentCanList) {
   run([](const Engine& engine) {
     const Tensor all = fill(engine.empty({5000}, DType::Int32), [](std::size_t i) { return i; });
     std::vector<Tensor> group(5000);

@@ -27,7 +27,7 @@ TEST_F(Gpus, RefuseTwoRanksOnOne) {
     EXPECT_THAT(
         [&] { engine.allreduce(tensor, {"w"}).wait(); },
         throws(ErrorCode::Mismatch,
-               "'w' cannot complete: ranks 0 and 2 use the same card. Give each rank its own"));
+               "'w' cannot complete: ranks 0 and 2 use the same GPU. Give each rank its own"));
     EXPECT_EQ(consume(tensor, tensor.device), Floats{1});
     engine.barrier().wait();
   });
@@ -40,7 +40,7 @@ TEST_F(Gpus, RefuseATensorElsewhere) {
       EXPECT_THAT([&] { return engine.grouped_allreduce(tensors); },
                   throws(ErrorCode::InvalidArgument, text));
     };
-    refused({produce(new_stream(5), {1})}, "is on card 5, but this rank has used card 0");
+    refused({produce(new_stream(5), {1})}, "is on GPU 5, but this rank has used GPU 0");
     Tensor tensor = produce(new_stream(0), {1, 2});
     refused({tensor, engine.empty({1}, DType::Float32)}, "and another on the host");
     refused({{static_cast<char*>(tensor.data) + 1, tensor.dtype, {1}, tensor.device}},
@@ -92,7 +92,7 @@ TEST_F(Gpus, SayWhatIsMissing) {
   fails(0, "", "libroundel_nccl.so' is missing: install the CUDA Toolkit and NCCL");
   fails(0, "libm.so.6", "undefined symbol: roundel_backend_for");
   fails(99, detail::Config::from_environment().cuda_plugin,
-        "choosing card 99: invalid device ordinal. Check CUDA_VISIBLE_DEVICES");
+        "choosing GPU 99: invalid device ordinal. Check CUDA_VISIBLE_DEVICES");
 }
 
 TEST_F(Gpus, StopWhenTheNetworkFails) {
@@ -126,7 +126,7 @@ TEST_F(Gpus, StopWhenAPeerIsLost) {
   };
   const auto wrap = [&](ThreadJob::Transport inner) {
     return std::make_unique<FaultyTransport>(std::move(inner),
-                                           [&] { return cut ? Fault::CutOff : Fault::None; });
+                                             [&] { return cut ? Fault::CutOff : Fault::None; });
   };
   ThreadJob{{0, 1}, config, wrap}.run([&](const Engine& wrapped) {
     Plain engine = wrapped.plain();

@@ -44,7 +44,7 @@ class OnStandIn : public testing::Test {
   int allocations_ = 0;
 };
 
-/// Makes the GPU current, and gives a new stream on it.
+/// Makes the GPU current, and returns a new stream on it.
 inline Device new_stream(int gpu) {
   cudaStream_t stream = nullptr;
   cudaSetDevice(gpu);

@@ -13,7 +13,7 @@ using stand_in::controls;
 using Streams = OnStandIn;
 using Plain = const roundel::Engine&;
 
-/// The producer, the engine and the consumer each have a stream. Gives whether the sum is right.
+/// The producer, the engine and the consumer each have a stream. Returns whether the sum is right.
 bool sums_across_streams(Plain engine) {
   const Device consumer = new_stream(engine.rank());
   const Tensor tensor = produce(new_stream(engine.rank()), Floats(100, 1.0F + engine.rank()));
@@ -159,7 +159,7 @@ TEST_F(Streams, LeaveTheThreadsGpuAlone) {
   });
 }
 
-TEST_F(Streams, DropTheTeamsOfJoinedRanks) {
+TEST_F(Streams, DropTheGroupsOfJoinedRanks) {
   run(3, [](Plain engine) {
     const Device device = new_stream(engine.rank());
     for (int step = 0; step <= engine.rank(); ++step) engine.allreduce(produce(device, {1})).wait();

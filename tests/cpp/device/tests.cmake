@@ -39,7 +39,7 @@ if(ROUNDEL_SANITIZE)
   return()
 endif()
 
-# ci/gpu runs the first on real cards. Here its twin runs.
+# ci/gpu runs the first on real GPUs. Here its twin runs.
 add_executable(gpu_tests)
 target_link_libraries(gpu_tests PRIVATE conformance mpi_job cuda_accelerator CUDA::cudart_static)
 add_executable(gpu_tests_on_stand_in)
@@ -51,6 +51,7 @@ target_link_libraries(pack_on_stand_in PRIVATE pack_cuda_main nccl_host stand_in
 roundel_test(pack_benchmark pack_on_stand_in 1 64 3 70001 1)
 if(TARGET xla_handlers)
   add_executable(xla_on_stand_in device/xla_test.cpp)
-  target_link_libraries(xla_on_stand_in PRIVATE xla_handlers test_support stand_in GTest::gtest_main)
+  target_link_libraries(xla_on_stand_in PRIVATE xla_handlers test_support stand_in
+                        GTest::gtest_main)
   roundel_test(xla ${with_stand_in} ${MPIEXEC_EXECUTABLE} -n 2 $<TARGET_FILE:xla_on_stand_in>)
 endif()

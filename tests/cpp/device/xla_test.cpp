@@ -35,7 +35,7 @@ XLA_FFI_Buffer buffer_of(Tensor& tensor) {
           tensor.shape.data()};
 }
 
-/// Gives the error's message, if any.
+/// Returns the error's message, if any.
 std::string call(std::string_view request, Tensor input, Tensor output) {
   const XLA_FFI_Api api = make_api();
   std::array buffers{buffer_of(input), buffer_of(output)};

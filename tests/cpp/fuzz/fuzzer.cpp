@@ -1,4 +1,4 @@
-// libFuzzer's way in. FUZZED names the parser.
+// libFuzzer's entry point. The variable FUZZED names the parser.
 
 #include <cstdlib>
 

@@ -53,7 +53,8 @@ void read_records(std::string_view input) {
 
 void check_hosts(const std::vector<launcher::Host>& hosts) {
   for (const auto& [name, staging_buffers] : hosts) {
-    promise(staging_buffers > 0 && staging_buffers <= launcher::kMaxRanks, "the slots are out of range");
+    promise(staging_buffers > 0 && staging_buffers <= launcher::kMaxRanks,
+            "the slots are out of range");
     promise(!name.empty() && name.front() != '-' &&
                 name.find_first_of(" \t\n$'\"`;|&@:/\\\0"sv) == name.npos,
             "a host's name is more than a name");

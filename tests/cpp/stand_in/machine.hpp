@@ -13,7 +13,7 @@
 
 namespace stand_in {
 
-/// Gives false while it is blocked.
+/// Returns false while it is blocked.
 using Step = std::function<bool()>;
 
 struct Stream {
@@ -39,7 +39,7 @@ class Machine {
   Stream& create_stream(int gpu);
   /// Null is the GPU's default stream.
   Stream& stream_of(cudaStream_t handle, int gpu);
-  /// Gives whether the stream has come that far.
+  /// Returns whether the stream has come that far.
   bool demand(Stream& stream, std::uint64_t steps);
   void synchronize(Stream& stream, std::unique_lock<std::mutex>& lock);
 

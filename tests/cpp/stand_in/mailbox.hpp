@@ -8,8 +8,8 @@
 
 namespace stand_in {
 
-/// Messages between the ranks of a communicator, as files, so that the ranks may be processes. Those
-/// of one pair and one channel keep their order.
+/// Messages between the ranks of a communicator, as files, so that the ranks may be processes.
+/// Those of one pair and one channel keep their order.
 class Mailbox {
  public:
   Mailbox(std::filesystem::path folder, int rank) : folder_(std::move(folder)), rank_(rank) {}

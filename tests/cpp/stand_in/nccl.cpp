@@ -24,7 +24,7 @@ struct Communicator {
   ncclResult_t error = ncclSuccess;
   bool aborted = false;
   bool finalized = false;
-  /// What is in progress; it gives whether it is complete.
+  /// What is in progress; it returns whether it is complete.
   std::function<bool()> pending{};
 };
 
@@ -73,8 +73,8 @@ class Kernel {
         if (!call.is_collective() && peer != call.peer) continue;
         if (call.kind != Call::Kind::Send) due_.emplace_back(index, peer);
         if (call.kind == Call::Kind::Receive) continue;
-        sent_.push_back(
-            comm_->mailbox.send(peer, channel_of(call), call.message(comm_->rank, comm_->size, peer)));
+        sent_.push_back(comm_->mailbox.send(peer, channel_of(call),
+                                            call.message(comm_->rank, comm_->size, peer)));
       }
       ++index;
     }

@@ -176,7 +176,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
   });
 }
 
-// Whoever keeps asking gets it in the end.
+// An event that is polled repeatedly completes in the end.
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   return locked([&](auto&) {
     if (event->stream == nullptr || event->stream->done >= event->steps) return cudaSuccess;

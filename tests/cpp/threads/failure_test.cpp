@@ -18,8 +18,8 @@ using Fault = FaultyTransport::Fault;
 ThreadJob faulty_job(std::vector<int> hosts, Fault fault) {
   return {.hosts = std::move(hosts), .wrap = [=](ThreadJob::Transport inner) {
             const bool afflicted = inner->rank() == 1;
-            return std::make_unique<FaultyTransport>(std::move(inner),
-                                                   [=] { return afflicted ? fault : Fault::None; });
+            return std::make_unique<FaultyTransport>(
+                std::move(inner), [=] { return afflicted ? fault : Fault::None; });
           }};
 }
 

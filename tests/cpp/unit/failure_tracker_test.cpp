@@ -114,8 +114,8 @@ TEST_F(FailureTrackerTest, MpiexecEndingWellWhileRanksRunIsAFailure) {
 TEST(StatusEvents, SurviveAnyCutAndTextBetweenThem) {
   // A rank's output that looks like a status event stays text.
   const std::string inner = StatusEvent{EventType::Exited, 1, 3}.encode();
-  const std::string stream = "ssh says " + StatusEvent{EventType::Stdout, 2, 0, inner}.encode() + "hello" +
-                             StatusEvent{EventType::Killed, 5, SIGKILL}.encode();
+  const std::string stream = "ssh says " + StatusEvent{EventType::Stdout, 2, 0, inner}.encode() +
+                             "hello" + StatusEvent{EventType::Killed, 5, SIGKILL}.encode();
   for (std::size_t cut = 0; cut <= stream.size(); ++cut) {
     detail::StatusEventReader reader;
     std::string other;
@@ -125,8 +125,9 @@ TEST(StatusEvents, SurviveAnyCutAndTextBetweenThem) {
       while (const auto event = reader.next(other)) events.push_back(*event);
     }
     EXPECT_EQ(other, "ssh says hello");
-    EXPECT_THAT(events, testing::ElementsAre(testing::FieldsAre(EventType::Stdout, 2, 0, inner),
-                                              testing::FieldsAre(EventType::Killed, 5, SIGKILL, "")));
+    EXPECT_THAT(events,
+                testing::ElementsAre(testing::FieldsAre(EventType::Stdout, 2, 0, inner),
+                                     testing::FieldsAre(EventType::Killed, 5, SIGKILL, "")));
   }
 }
 

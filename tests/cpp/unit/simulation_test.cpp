@@ -51,7 +51,7 @@ class Simulation {
     }
   }
 
-  /// With a leaver, that rank shuts down at a random moment.
+  /// If `leaver` is a rank, it shuts down at a random moment.
   void run(int leaver = -1) {
     int steps_to_leave = leaver < 0 ? -1 : pick(static_cast<int>(ranks_.size()) * 100);
     do {
@@ -220,8 +220,9 @@ class Simulation {
     std::size_t bytes = 0;
     for (const Batch::Entry& entry : batch.entries) {
       const Request& request = requests_[entry.key];
-      const auto dissent = std::count_if(
-          ranks.begin(), ranks.end(), [&](int rank) { return request.mismatched_ranks.contains(rank); });
+      const auto dissent = std::count_if(ranks.begin(), ranks.end(), [&](int rank) {
+        return request.mismatched_ranks.contains(rank);
+      });
       EXPECT_TRUE(dissent == 0 || dissent == std::ssize(ranks));
       EXPECT_EQ(batch.in_arena, std::count(ranks.begin(), ranks.end(), request.outsider) == 0);
       EXPECT_EQ(request.signature.action, first.signature.action);
