@@ -9,7 +9,7 @@
 namespace roundel::detail {
 namespace {
 
-static_assert(2 * Tree::kFanOut + 1 < 32, "a ballot has one bit for each voter");
+static_assert(2 * Tree::kFanOut + 1 < 32, "a SenderMask has one bit for each sender");
 
 constexpr std::size_t kMaxCachedScopes = 4096;
 
@@ -40,7 +40,8 @@ bool RequestTable::add(int sender, ReadyRequest& request) {
   PendingRequest* pending = nullptr;
   if (const auto found = open_.find(std::string_view(request.key)); found != open_.end()) {
     pending = *found;
-    if ((pending->senders & bit) != 0) fail(ErrorCode::System, "rank {} voted twice", sender);
+    if ((pending->senders & bit) != 0)
+      fail(ErrorCode::System, "rank {} sent one request twice", sender);
     merge(*pending, bit, request);
   } else {
     if (spare_.empty()) spare_.push_back(&pool_.emplace_back());
