@@ -68,7 +68,7 @@ double thread_microseconds() {
   return static_cast<double>(now.tv_sec) * 1e6 + static_cast<double>(now.tv_nsec) / 1e3;
 }
 
-/// Sent plus received.
+/// Counts of what a rank sent plus what it received.
 struct Traffic {
   std::size_t messages = 0;
   std::size_t bytes = 0;
@@ -229,7 +229,7 @@ class Step {
   std::vector<ReadyRequest> ready_requests_;
   std::unordered_map<std::string, int> index_of_;
   std::deque<Rank> ranks_;
-  /// By tick.
+  /// The inputs that are due, indexed by tick.
   std::vector<std::vector<Input>> calendar_;
   std::deque<std::string> messages_;
   std::array<int, kOperations> submitters_{};
@@ -287,7 +287,7 @@ std::optional<unsigned> parse_most_ranks(std::span<char*> arguments) {
   const std::string_view text = arguments[1];
   unsigned ranks = 0;
   const char* const end = std::from_chars(text.data(), text.data() + text.size(), ranks).ptr;
-  // One size alone would meet the criterion whatever it did.
+  // The criterion compares sizes, so one size alone would always pass.
   const bool in_range = ranks >= 2 * kFewestRanks && ranks <= kMostRanks;
   return in_range && end == text.data() + text.size() ? std::optional(ranks) : std::nullopt;
 }

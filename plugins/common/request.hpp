@@ -42,7 +42,7 @@ struct Request {
   bool yields = false;
 
   // For XLA's handlers, whose shapes are fixed when they are compiled:
-  /// Of an alltoall; none: equal ones.
+  /// An alltoall's splits. If empty, they are equal.
   std::vector<std::int64_t> splits{};
   std::vector<std::int64_t> received_splits{};
   /// Added to the message if other rows come than were expected.

@@ -13,7 +13,7 @@ namespace roundel::nccl {
 
 constexpr unsigned kThreads = 256;
 
-/// What becomes of each element that is moved.
+/// The cast and the scaling that are applied to each element as it is moved.
 struct Conversion {
   /// Both are floats, or else the elements are bytes and stay as they are.
   DType from = DType::UInt8;
@@ -64,7 +64,7 @@ struct Fold {
 /// Adds up the dot products of all pairs of some vectors. A *lane* takes every `lanes`-th element.
 struct Products {
   const std::byte* from;
-  /// By lane, a lower triangle.
+  /// One lower triangle of dot products for each lane.
   double* sums;
   std::size_t elements;
   std::size_t stride;
@@ -83,11 +83,11 @@ struct Weigh {
 /// Makes the context's streams and all later calls fail.
 struct Trap {};
 
-/// It is instantiated for each of the above.
+/// Launches a kernel. It is instantiated for each of the argument types above.
 template <class Arguments>
 cudaError_t launch(const Arguments& arguments, unsigned blocks, cudaStream_t stream);
 
-/// Into the current context.
+/// Loads the kernels into the current CUDA context.
 cudaError_t load_kernels();
 
 }  // namespace roundel::nccl

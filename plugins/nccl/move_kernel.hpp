@@ -19,7 +19,7 @@ namespace roundel::nccl {
 constexpr unsigned kVectorBytes = 16;
 constexpr unsigned kUnitsPerThread = 4;
 
-/// The sizes are those of one element.
+/// The elements in one unit. The arguments are the sizes of one element on each side.
 ROUNDEL_PORTABLE constexpr unsigned unit_length(unsigned from_size, unsigned to_size) {
   return kVectorBytes / (from_size < to_size ? from_size : to_size);
 }

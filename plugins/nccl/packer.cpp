@@ -8,7 +8,7 @@
 namespace roundel::nccl {
 namespace {
 
-/// Even in bytes, this fits a segment's count.
+/// This fits a segment's 32-bit count, even if the elements are counted in bytes.
 constexpr std::size_t kLongestSegment = std::size_t{1} << 28;
 
 }  // namespace

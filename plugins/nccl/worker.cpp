@@ -142,7 +142,7 @@ void Worker::carry_out(const Job& job) {
 void Worker::run_collective(const Job& job) {
   const roundel_job& given = job.given;
   const auto& [communicator, buffer_bytes, reproducible] = *groups_.at(given.team);
-  // Both of its halves are aligned.
+  // Round the size down, so that both halves of the buffer are aligned.
   const ActiveGroup group{communicator, stream_, buffer_.first(buffer_bytes / 1024 * 1024),
                           reproducible};
   const Reduction reduction{static_cast<DType>(given.dtype),

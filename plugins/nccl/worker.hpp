@@ -62,7 +62,7 @@ class Worker {
   EventPool& event_pool_;
   PendingJobs& pending_jobs_;
 
-  // For the thread.
+  // Only the worker thread uses these.
   std::map<int, std::unique_ptr<Connected>> groups_;
   std::chrono::steady_clock::time_point job_start_;
 

@@ -13,7 +13,7 @@ namespace {
 
 namespace json = boost::json;
 
-/// One run of the op. Its inputs are taken, and its outputs given, in their order.
+/// One run of the op. It reads the inputs and sets the outputs in order.
 class Call {
  public:
   explicit Call(Context* context) : context_(context) {
@@ -33,7 +33,7 @@ class Call {
     return tables;
   }
 
-  /// Valid while this lives.
+  /// The result is valid as long as this object.
   roundel::Tensor take() {
     const roundel_tensor view = take_reference().view();
     return {view.data, static_cast<DType>(view.dtype), {view.shape, view.shape + view.ndim}};

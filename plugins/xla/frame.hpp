@@ -38,7 +38,7 @@ class Frame {
   [[nodiscard]] std::string_view attribute(std::string_view name) const;
   [[nodiscard]] std::vector<roundel_tensor> inputs() const;
   [[nodiscard]] std::vector<roundel_tensor> outputs() const;
-  /// Null on the host.
+  /// Null if the call runs on the CPU.
   [[nodiscard]] void* stream() const { return stream_; }
 
  private:

@@ -24,7 +24,7 @@ struct Target {
 ///
 /// `roundel_count` is count() of counters.hpp.
 std::span<const Target> targets();
-/// Null if there is none.
+/// Returns null if there is none.
 XLA_FFI_Handler* find_handler(std::string_view name, std::int32_t device_type);
 
 }  // namespace roundel::xla

@@ -7,7 +7,7 @@
 
 namespace roundel::bench {
 
-/// For a collective that works in place, they are the same.
+/// A collective's input and output. They are the same if it works in place.
 struct Buffers {
   Tensor input;
   Tensor output;

@@ -16,7 +16,7 @@ using Clock = std::chrono::steady_clock;
 /// The implementations take turns this often, so that a change in the machine's speed hits all
 /// alike.
 constexpr int kTurns = 4;
-/// Under a time budget. More would not steady the median further.
+/// The limit under a time budget. More runs would not make the median steadier.
 constexpr int kMaxRunsInTurn = 100;
 
 double seconds_since(Clock::time_point start) {

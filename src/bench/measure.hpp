@@ -14,9 +14,9 @@ struct Timing {
   Implementation implementation = Implementation::Roundel;
   /// The median over the runs of the slowest rank's time.
   double seconds = 0;
-  /// On all ranks together.
+  /// The number of wrong elements on all ranks together.
   std::int64_t wrong = 0;
-  /// Timed or not, for those who count the bytes on a link.
+  /// All calls, timed or not, for tools that count the bytes on a link.
   std::int64_t calls = 0;
 };
 

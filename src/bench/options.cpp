@@ -84,7 +84,7 @@ void require_valid_runs(const po::variables_map& given, const Options& options) 
   if (!given["seconds"].defaulted()) refuse("--iterations and --seconds exclude each other");
 }
 
-/// An option without effect would put a false label on the figures.
+/// Refuses options that have no effect, since they would mislabel the results.
 void require_effect(const Options& options) {
   if (options.compression != Compression::None) {
     if (options.dtype != DType::Float32 && options.dtype != DType::Float64) {

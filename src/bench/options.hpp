@@ -24,15 +24,15 @@ struct Options {
   DType dtype = DType::Float32;
   Compression compression = Compression::None;
   DeviceType device = DeviceType::Cpu;
-  /// An allreduce of each size is cut into so many.
+  /// An allreduce of each size is cut into this many tensors.
   int tensors = 1;
-  /// 0 leaves it to `seconds`.
+  /// If 0, `seconds` decides the number.
   int iterations = 0;
   /// The time budget of one size, for all implementations together.
   double seconds = 2;
   int warmup = 3;
   bool json = false;
-  /// Unset: standard output.
+  /// If unset, the report goes to standard output.
   std::optional<std::string> output;
 
   [[nodiscard]] Compression compression_of(Collective collective) const;

@@ -34,7 +34,7 @@ class Driver {
   /// Takes part in an orderly shutdown, and stops. Returns false if the other ranks did not answer
   /// in time.
   bool shut_down(std::string_view reason, std::chrono::seconds timeout);
-  // For rank 0.
+  // Only rank 0 calls these.
   void open_timeline(const std::string& path);
   /// Returns when all ranks' events are in the file.
   void close_timeline();
@@ -70,7 +70,7 @@ class Driver {
   std::atomic<bool> submitted_{false};
   std::atomic<bool> caller_advanced_{false};
   std::atomic<bool> stopping_{false};
-  // For the background thread.
+  // Only the background thread uses these.
   Clock::time_point last_tick_ = Clock::now();
   Clock::time_point last_trim_ = last_tick_;
   std::thread background_;

@@ -19,7 +19,7 @@ class Executor {
 
   /// `operations` are the batch's entries. Both must outlive the task.
   Task run(const Batch& batch, std::span<Operation* const> operations);
-  /// For a batch that this rank takes no part in.
+  /// Call this for a batch in which this rank takes no part.
   void skip(const Batch& batch);
 
   /// Call this when the running task will never be finished.

@@ -30,7 +30,7 @@ class Runtime {
   /// Returns whether the operation has ended.
   bool wait(Operation& operation, std::chrono::nanoseconds timeout);
 
-  /// From the arena if possible.
+  /// Allocates from the arena if possible, and otherwise from the heap.
   std::shared_ptr<void> allocate(std::size_t bytes);
   [[nodiscard]] bool in_arena(const void* data, std::size_t bytes) const;
 

@@ -23,7 +23,7 @@ bool overlap(const Tensor& first, const Tensor& second);
 /// The output may lie within the input only at that offset, where each element replaces itself.
 void require_apart_or_at(const Tensor& input, const Tensor& output, std::size_t offset);
 
-/// No output of a group may overlap another member's input or output.
+/// In a group, no output may overlap another tensor's input or output.
 void require_apart(const Operation& group);
 
 }  // namespace roundel::detail

@@ -15,7 +15,7 @@ class Gram {
   /// Takes in the next `elements` of each vector. `dtype` is a real float; null stands for zeros.
   void add(DType dtype, std::span<const std::byte* const> vectors, std::size_t elements);
 
-  /// They are sums, so ranks that saw different elements can add theirs up.
+  /// The products are sums, so ranks that saw different elements can add theirs up.
   [[nodiscard]] std::span<double> products() { return products_; }
 
   [[nodiscard]] std::vector<double> adasum_weights() const;

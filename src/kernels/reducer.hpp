@@ -27,7 +27,7 @@ struct InstructionSet {
   SwapCopy swap_copy;
 };
 
-/// Those that this processor runs, the fastest last.
+/// The instruction sets that this processor supports, the fastest last.
 const std::vector<InstructionSet>& instruction_sets();
 
 /// One stage of a reduction over the ranks of a layout, bound to the fastest kernel.

@@ -38,7 +38,7 @@ class BlockReader {
 
   [[nodiscard]] DType dtype() const { return dtype_; }
 
-  /// Empty at the end. It is valid until the next call.
+  /// Returns the next block, valid until the next call. It is empty at the end.
   std::span<const double> read() {
     const std::size_t count = std::min(left_, block_.size());
     if (count > 0) load_doubles(dtype_, next_, block_.data(), count);

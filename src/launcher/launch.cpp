@@ -26,7 +26,7 @@ void put_alias_on_python_path() {
 }
 
 void set_job_variables(const Options& options) {
-  // An outer launcher's would be taken for this one's.
+  // Remove an outer launcher's variables, which would be mistaken for this one's.
   for (const char* name : {kPythonVariable, JobSpec::kElasticVariable, "PMI_RANK", "PMI_SIZE",
                            "PMI_FD", "MPI_LOCALRANKID"}) {
     unsetenv(name);

@@ -11,7 +11,7 @@
 namespace roundel::detail {
 namespace {
 
-/// A group's tensors could all differ.
+/// Limits the message, since all of a group's tensors could differ.
 constexpr std::size_t kMaxDifferences = 8;
 
 std::string label(std::string_view kind, std::string_view key) {

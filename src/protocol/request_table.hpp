@@ -60,12 +60,12 @@ class RequestTable {
   void close(PendingRequest* pending, ReadyRequest& request);
 
   const Tree& tree_;
-  /// By rank; 0 outside the subtree.
+  /// Each rank's sender bit, or 0 outside the subtree.
   std::vector<SenderMask> sender_of_;
   std::vector<bool> joined_;
   int joined_count_ = 0;
   SenderMask everyone_;
-  /// A cache, by scope.
+  /// A cache of the senders that each scope waits for.
   std::map<std::string, SenderMask, std::less<>> needed_;
   boost::unordered_flat_set<PendingRequest*, ByKey, ByKey> open_;
   // Entries are reused, since a training step opens and closes thousands.

@@ -19,7 +19,7 @@ class Tree {
   [[nodiscard]] int size() const { return static_cast<int>(parents_.size()); }
   [[nodiscard]] int parent(int rank) const { return parents_[rank]; }
   [[nodiscard]] const std::vector<int>& children(int rank) const { return children_[rank]; }
-  /// The rank and all below it.
+  /// Returns the rank and all ranks below it.
   [[nodiscard]] std::vector<int> subtree(int rank) const;
 
  private:

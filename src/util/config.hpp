@@ -20,7 +20,7 @@ std::optional<bool> parse_switch(std::string_view text);
 /// The settings of docs/running.md. Ranks need not agree on any of them.
 struct Config {
   std::size_t fusion_threshold = 128 * kMiB;
-  /// Unset: this rank's share of the host's memory.
+  /// If unset, it is this rank's share of the host's memory.
   std::optional<std::size_t> arena_size{};
   bool shared_memory = true;
   LogLevel log_level = LogLevel::Warning;
@@ -30,14 +30,14 @@ struct Config {
   std::chrono::nanoseconds peer_timeout = std::chrono::seconds(30);
   std::chrono::nanoseconds stall_warning = std::chrono::seconds(60);
   std::chrono::nanoseconds stall_timeout{};
-  /// For roundelrun alone.
+  /// Only roundelrun uses this.
   std::chrono::nanoseconds start_timeout = std::chrono::seconds(30);
   std::uint64_t verify_every = 0;
   /// A path, or empty.
   std::string timeline{};
   std::size_t device_buffer = 128 * kMiB;
   bool reproducible = false;
-  /// A path; empty: the one that is installed.
+  /// A path. If empty, the installed plugin is used.
   std::string cuda_plugin{};
 
   /// Throws an error that names the variable when a value does not parse.

@@ -24,7 +24,7 @@ Tensor host_view(nb::handle capsule) {
   return tensor;
 }
 
-/// Of the dtypes, shapes and bits. It is not negative.
+/// A checksum of the tensors' dtypes, shapes and bits. It is not negative.
 std::int64_t checksum(nb::handle capsules) {
   std::uint64_t sum = 0;
   for (const Tensor& tensor : views_of(capsules)) {

@@ -20,7 +20,7 @@ bool tell_launcher(EventType type, int value, const nb::bytes& text) {
   return detail::report_status(type, value, {text.c_str(), text.size()});
 }
 
-/// All ranks' arrays have one length.
+/// The array must have the same length on all ranks.
 void broadcast_bytes(nb::bytearray bytes, int root, std::string_view name) {
   const Tensor tensor{bytes.data(), DType::UInt8, {static_cast<std::int64_t>(bytes.size())}};
   const Work work = engine().broadcast(tensor, {.name = std::string(name), .root = root});

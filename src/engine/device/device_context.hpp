@@ -49,7 +49,7 @@ class DeviceContext {
   roundel_card* handle_ = nullptr;
   roundel_token identity_{};
   std::uint64_t started_ = 0;
-  /// As of the last poll().
+  /// How many jobs had finished at the last poll().
   std::atomic<std::uint64_t> finished_{0};
   std::atomic<bool> aborted_{false};
 };

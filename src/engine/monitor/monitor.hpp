@@ -48,7 +48,7 @@ class Monitor {
   /// Call this before the shutdown fails the operations in flight.
   void trace_shutdown(const std::string& cause);
 
-  // For rank 0.
+  // Only rank 0 calls these.
   void open_timeline(const std::string& path);
   void close_timeline();
 

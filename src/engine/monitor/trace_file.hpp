@@ -28,7 +28,7 @@ class TraceFile {
 
   std::string path_;
   int descriptor_ = -1;
-  /// Without the closing bracket.
+  /// The file's length without the closing bracket.
   std::size_t length_ = 0;
   std::string unwritten_;
 };

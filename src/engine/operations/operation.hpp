@@ -27,7 +27,7 @@ class WaitTimer {
   }
   void time_out(Time start, Time now) { until_.store(now + (now - start) / 2); }
 
-  /// Nothing if no thread is waiting.
+  /// Returns how long the wait has lasted, or nothing if no thread is waiting.
   [[nodiscard]] std::optional<Time> blocked(Time now) const {
     if (now > until_.load(std::memory_order_acquire)) return std::nullopt;
     return std::max(now - since_.load(std::memory_order_relaxed), Time::zero());
@@ -50,18 +50,18 @@ struct Operation {
   /// Holds the user's name until the registry turns it into the key.
   std::string key;
   Signature signature;
-  /// Null for all ranks.
+  /// Null for the process set of all ranks.
   std::shared_ptr<const Members> members;
   boost::container::small_vector<Input, 1> inputs;
   boost::container::small_vector<Tensor, 1> outputs;
-  /// Null in host memory.
+  /// Null if the tensors are in host memory.
   std::unique_ptr<StreamDependency> dependency;
   /// For allgather and alltoall, whose outputs' lengths are known only with the decision.
   bool allocates_outputs = false;
   /// This rank's row counts; see Extent. When an alltoall ends, the rows received from each member.
   std::vector<std::int64_t> rows;
 
-  /// On this host's clock.
+  /// When it was submitted, on this host's clock.
   Time submitted{};
   WaitTimer wait_timer;
   /// Whether its submission has been recorded for the timeline.

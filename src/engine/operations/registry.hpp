@@ -52,10 +52,10 @@ class Registry {
   void push_fresh(Operation* operation);
 
   std::mutex mutex_;
-  /// Each key views its operation's own.
+  /// Each map key is a view of its operation's `key`.
   boost::unordered_flat_map<std::string_view, OperationPtr, std::hash<std::string_view>> in_flight_;
   std::vector<Operation*> fresh_;
-  /// By scope.
+  /// How many unnamed operations have been submitted, by scope.
   std::map<std::string, std::uint64_t> unnamed_counts_;
   std::size_t successors_ = 0;
   /// A join is not announced while successors are queued, since a joined rank must send no more

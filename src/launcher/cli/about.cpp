@@ -61,7 +61,7 @@ Instead of running:
 horovodrun's other flags (--gloo, --cycle-time-ms, --autotune, ...) are accepted, and have no effect.
 )";
 
-/// Finding a framework takes a moment, and importing it many seconds.
+/// Only looks for the module, since importing a framework takes many seconds.
 bool has_module(const std::string& name) {
   const std::string python = variable(kPythonVariable);
   return !python.empty() &&

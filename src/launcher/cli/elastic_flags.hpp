@@ -9,12 +9,12 @@
 namespace roundel::launcher {
 
 struct ElasticOptions {
-  /// Zero for a job that is not elastic.
+  /// The least number of ranks. Zero for a job that is not elastic.
   int fewest_ranks = 0;
   int most_ranks = 0;
   /// How many slots must be listed before the job starts.
   int first_ranks = 0;
-  /// A command, or empty.
+  /// The host discovery command, or empty.
   Words discovery;
   int slots_per_host = 1;
   std::optional<int> reset_limit;
@@ -22,7 +22,7 @@ struct ElasticOptions {
   Time timeout = std::chrono::minutes(10);
   Time min_cooldown = std::chrono::seconds(10);
   Time max_cooldown = std::chrono::minutes(10);
-  /// Absolute, or empty.
+  /// An absolute path, or empty.
   std::string state_dir;
   std::string job_name;
 

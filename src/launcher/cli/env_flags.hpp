@@ -11,11 +11,11 @@ namespace roundel::launcher {
 struct EnvFlag {
   enum class Kind { Count, Number, Seconds, Mebibytes, Text, Level, Switch, InvertedSwitch };
 
-  /// Without dashes. A switch has a second form that starts with "no-".
+  /// The flag without its dashes. A switch has a second form that starts with "no-".
   std::string_view flag;
-  /// "section.key", or empty.
+  /// The key in the config file, as "section.key", or empty.
   std::string_view key;
-  /// Without its prefix.
+  /// The variable's name without its prefix.
   std::string_view variable;
   Kind kind;
 

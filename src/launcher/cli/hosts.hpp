@@ -20,7 +20,7 @@ std::vector<Host> read_hostfile(const std::string& path);
 /// Reads the output of a discovery script, which may list none. A repeated line counts once.
 std::vector<Host> parse_discovered(const std::string& text, int default_slots);
 
-/// At most kMaxRanks.
+/// The total number of slots, capped at kMaxRanks.
 int slots_of(const std::vector<Host>& hosts);
 
 /// Returns the slots that so many ranks take, in order.

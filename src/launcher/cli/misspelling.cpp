@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::size_t kMostEdits = 2;
 
-/// A test compares these with the manual's.
+/// The names of all settings. A test compares them with the manual's list.
 Words setting_names() {
   Words names{"ROUNDEL_MPIEXEC", "ROUNDEL_NCCL_LIBRARY"};
   for (const std::string name :

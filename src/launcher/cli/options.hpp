@@ -12,7 +12,7 @@ namespace roundel::launcher {
 struct OutputOptions {
   bool prefix = true;
   bool timestamp = false;
-  /// For each rank's files, or empty.
+  /// The folder for each rank's output files, or empty.
   std::string directory;
 };
 
@@ -29,7 +29,7 @@ struct Options {
   Settings settings;
   OutputOptions output;
   ElasticOptions elastic;
-  /// From SIGTERM to SIGKILL.
+  /// The time between SIGTERM and SIGKILL.
   Time grace_period = std::chrono::seconds(1);
   bool tcp_only = false;
   bool as_horovod = false;

@@ -91,7 +91,7 @@ class ElasticJob : public Observer {
     bool hands_over = false;
     bool is_dismissed = false;
     std::optional<Time> left_at{};
-    /// Why another world would not help.
+    /// Why a restart would not help, if a rank has said so.
     std::string refusal{};
   };
 

@@ -30,7 +30,7 @@ class HostPool {
   /// Leaves the host out for a while. It keeps its commits.
   void start_cooldown(const std::string& host, std::string_view reason);
 
-  /// Those that can take ranks now, in the order in which they were first listed.
+  /// The hosts that can take ranks now, in the order in which they were first listed.
   [[nodiscard]] std::vector<Host> usable() const;
   [[nodiscard]] int listed_slots() const;
   [[nodiscard]] bool answers(const std::string& host) const;
@@ -41,7 +41,7 @@ class HostPool {
 
  private:
   struct Member {
-    /// No slots if it is not listed.
+    /// It has no slots while it is not listed.
     Host host;
     std::string token;
     std::unique_ptr<HostAgent> agent{};

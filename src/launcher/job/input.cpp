@@ -8,7 +8,7 @@
 namespace roundel::launcher {
 namespace {
 
-/// A quarter of what a pipe holds.
+/// The most input that may be unacknowledged: a quarter of what a pipe holds.
 constexpr std::size_t kWindow = 16384;
 
 }  // namespace

@@ -17,7 +17,7 @@ class Input {
   /// Call this in the process that starts mpiexec, or the input would never reach its end.
   void close_writer() { pipe_.writer.close(); }
 
-  /// What to wait for, or -1.
+  /// The descriptor to wait for, or -1.
   [[nodiscard]] int descriptor() const;
   void relay();
   void acknowledge(std::size_t bytes) { under_way_ -= std::min(bytes, under_way_); }

@@ -26,7 +26,7 @@ constexpr Time kTimeToDisconnect = 500ms;
 constexpr Time kTimeForMpiexec = 5s;
 
 std::vector<int> ending_signals() {
-  // As under nohup.
+  // If SIGHUP is already ignored, as under nohup, it stays ignored.
   if (std::signal(SIGHUP, SIG_IGN) == SIG_IGN) return {SIGINT, SIGTERM, SIGQUIT};
   std::signal(SIGHUP, SIG_DFL);
   return {SIGINT, SIGTERM, SIGQUIT, SIGHUP};

@@ -15,7 +15,7 @@
 namespace roundel::launcher {
 namespace {
 
-/// All but those that describe this machine, or this login to it.
+/// All variables except those that describe this machine or this login.
 Words variables_for_other_hosts() {
   Words entries;
   for (char** entry = environ; *entry != nullptr; ++entry) {

@@ -21,7 +21,7 @@ using namespace std::chrono_literals;
 
 constexpr Time kPeriod = 50ms;
 
-/// All that a pipe holds.
+/// Large enough for all that a pipe holds.
 using Buffer = std::array<char, 64 * detail::kKiB>;
 
 }  // namespace

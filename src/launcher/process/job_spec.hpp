@@ -33,7 +33,7 @@ struct JobSpec {
   std::string directory;
   /// As NAME=VALUE, for other hosts.
   Words environment;
-  /// Names and CIDR blocks.
+  /// The network interfaces to use, as names and CIDR blocks.
   Words interfaces;
   Words ssh_options;
   std::int64_t peer_timeout_ns = 0;
@@ -54,7 +54,7 @@ struct JobSpec {
 
   [[nodiscard]] std::string encode() const;
   static JobSpec decode(std::string_view bytes);
-  /// The one that kVariable names.
+  /// Reads the job spec from the file that kVariable names.
   static JobSpec inherited();
 
   [[nodiscard]] int size() const;

@@ -46,7 +46,7 @@ void end_descendants(Signals& deaths, Time grace_period) {
   }
 }
 
-/// Reaps orphans as well.
+/// Waits for the child, and reaps orphans meanwhile.
 std::optional<int> await_end(pid_t child, Descriptor& liveness_pipe, Signals& deaths,
                              Time silence_timeout) {
   ActiveClock clock;

@@ -21,7 +21,7 @@ bool is_executable(const std::filesystem::path& path) {
   return std::filesystem::is_regular_file(path, ignored) && access(path.c_str(), X_OK) == 0;
 }
 
-/// Returns only if it fails.
+/// Replaces this process with the command. Returns only if that fails.
 void exec_child(Words& command, const SpawnOptions& spawn_options) {
   sigset_t none;
   sigemptyset(&none);

@@ -73,7 +73,7 @@ std::filesystem::path shim_program();
 /// Quotes the words for a shell.
 std::string for_shell(const Words& words);
 
-/// Empty if it is not set.
+/// Returns an environment variable, or an empty string if it is not set.
 std::string variable(const std::string& name);
 
 /// Sets it for the processes that this one starts, under both Roundel's prefix and Horovod's.

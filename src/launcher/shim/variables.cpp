@@ -67,7 +67,7 @@ void restrict_mpi_to(const std::set<std::string>& names, bool overwrite) {
     unsetenv("OMPI_MCA_btl_tcp_if_exclude");
     setenv("OMPI_MCA_btl_tcp_if_include", list.c_str(), overwrite ? 1 : 0);
   }
-  // These take one name.
+  // These variables take only one interface name.
   for (const char* name : {"FI_TCP_IFACE", "FI_SOCKETS_IFACE"}) {
     if (overwrite) setenv(name, names.begin()->c_str(), 1);
   }

@@ -19,7 +19,7 @@ class Cursor {
         width_(with_rows ? table.width : 0),
         piece_(rows_in_a_piece(table.width) / std::ssize(table.shards) + 1) {}
 
-  /// False at the end.
+  /// Returns false at the end.
   bool advance() {
     if (++at_ < std::ssize(keys_)) return true;
     first_ += std::ssize(keys_);

@@ -27,7 +27,7 @@ class Checksum {
   std::unique_ptr<State> state_;
 };
 
-/// Its errors name the path.
+/// An open file, whose errors name the path.
 class File {
  public:
   enum class Mode : std::uint8_t { Read, Create };

@@ -41,7 +41,7 @@ struct Manifest {
   /// The text of a checkpoint's manifest.
   static std::string read(const Path& folder);
 
-  /// Throws, naming those that there are.
+  /// Throws if there is no such table, and lists those that there are.
   [[nodiscard]] const TableRecord& table(const std::string& name) const;
   /// Throws, naming the file, unless it is as it was written.
   void verify(const Path& folder, const FileRecord& file) const;

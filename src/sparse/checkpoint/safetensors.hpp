@@ -18,7 +18,7 @@ struct Array {
   [[nodiscard]] std::size_t bytes() const { return byte_size({nullptr, dtype, shape}); }
 };
 
-/// How a manifest knows a file.
+/// A manifest's entry for one file.
 struct FileRecord {
   std::string name;
   std::uint64_t bytes = 0;

@@ -194,7 +194,7 @@ void save(const Context& context, const Path& folder, const std::vector<SavedTab
       return "";
     });
   } catch (const Error&) {
-    // On a full disk, the space is needed.
+    // Remove the unfinished files, since the disk may be full.
     if (rank == 0) remove_data_but(folder, current_data(folder));
     throw;
   }

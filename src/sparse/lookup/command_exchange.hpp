@@ -86,7 +86,7 @@ struct Outbox {
 struct Inbox {
   Work work;
   std::uint64_t serial = 0;
-  /// By sender.
+  /// Indexed by the sending rank.
   std::vector<Payload> payloads{};
   std::vector<TablePtr> tables{};
   /// The first rank that has not joined, if there is one.
@@ -105,7 +105,7 @@ class CommandExchange {
 
   [[nodiscard]] const Engine& engine() const { return engine_; }
   void enter(const TablePtr& table);
-  /// Null if there is none.
+  /// Returns null if there is none.
   [[nodiscard]] TablePtr find(std::uint64_t id) const;
 
   [[nodiscard]] Outbox prepare(const Message& message) const;

@@ -27,7 +27,7 @@ struct LookupState {
   std::vector<Request> requests{};
   std::vector<Output> outputs{};
   std::uint64_t serial = 0;
-  /// Until finish().
+  /// Set until finish().
   std::optional<LookupServer> server{};
   /// What `rows` point into.
   Tensor received{};

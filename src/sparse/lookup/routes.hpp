@@ -16,7 +16,7 @@ class Routes {
   Routes(const TableState& table, std::span<const std::int64_t> ids);
 
   [[nodiscard]] std::size_t size() const { return keys_.size(); }
-  /// For each id.
+  /// The number of each id's key.
   [[nodiscard]] std::span<const KeyNumber> numbers() const { return numbers_; }
   [[nodiscard]] std::size_t first_for(int owner) const { return starts_[owner]; }
   [[nodiscard]] std::span<const std::int64_t> keys_for(int owner) const {

@@ -6,7 +6,7 @@
 
 namespace roundel::sparse::detail {
 
-/// Leads from the public handles to their states, and back.
+/// Converts between the public handles and their internal states.
 struct Access {
   static const auto& state(const auto& handle) { return handle.state_; }
   template <class Handle>

@@ -19,7 +19,7 @@ constexpr KeyNumber kNoKey = std::numeric_limits<KeyNumber>::max();
 class DistinctKeys {
  public:
   DistinctKeys() = default;
-  /// They must be distinct.
+  /// The keys must be distinct.
   explicit DistinctKeys(std::span<const std::int64_t> keys) : keys_(keys.begin(), keys.end()) {}
 
   [[nodiscard]] std::span<const std::int64_t> all() const { return keys_; }

@@ -57,7 +57,7 @@ namespace avx512 {
 extern const Kernels kKernels;
 }
 
-/// The fastest that this processor runs.
+/// The fastest build that this processor supports.
 const Kernels& kernels();
 
 }  // namespace roundel::sparse::detail

@@ -19,7 +19,7 @@ constexpr std::size_t kLinesAhead = 32;
 
 std::size_t rows_ahead(std::size_t width) { return kLinesAhead * kLine / width / 2 + 2; }
 
-/// Into the second level, which can wait for more lines at once than the first.
+/// Prefetches into the L2 cache, which can wait for more lines at once than L1.
 void fetch(const float* row, std::size_t width) {
   const std::size_t end = width < kLinesAhead * kLine ? width : kLinesAhead * kLine;
   for (std::size_t at = 0; at < end; at += kLine) __builtin_prefetch(row + at, 0, 2);
@@ -186,7 +186,7 @@ float logarithm(float value) {
   return series + static_cast<float>(exponent) * std::numbers::ln2_v<float>;
 }
 
-/// Within a quarter turn of zero.
+/// `x` must be within a quarter turn of zero.
 float sine(float x) {
   const float xx = x * x;
   const float tail = 1.F / 5040 - xx * (1.F / 362880 - xx * (1.F / 39916800));

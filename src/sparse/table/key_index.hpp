@@ -11,7 +11,7 @@ namespace roundel::sparse::detail {
 
 struct Record {
   std::int64_t key = 0;
-  /// How many steps the table had taken.
+  /// The table's step count when the key was last looked up.
   std::int64_t last_seen = 0;
   std::int64_t sightings = 0;
 };

@@ -17,7 +17,7 @@ class Mapping {
   }
   ~Mapping();
 
-  /// It may move.
+  /// The memory may move to another address.
   void reserve(std::size_t bytes) {
     if (bytes > bytes_) grow(bytes);
   }

@@ -42,7 +42,7 @@ class TableState {
   [[nodiscard]] std::int64_t key_at(std::int64_t slot) const {
     return is_dynamic() ? residents_.records()[slot].key : owners_.id_at(slot);
   }
-  /// Of a key that this rank owns, or KeyIndex::kAbsent.
+  /// The slot of a key that this rank owns, or KeyIndex::kAbsent.
   [[nodiscard]] std::int64_t slot_of(std::int64_t key) const {
     if (!is_dynamic()) return owners_.position_of(key);
     const std::int64_t slot = residents_.find(key);

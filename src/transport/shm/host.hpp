@@ -35,7 +35,7 @@ class Host {
   [[nodiscard]] std::byte* staging_buffer(int local) const {
     return segments_[local]->data() + sizeof(Segment);
   }
-  /// The same on all hosts.
+  /// The size is the same on all hosts.
   [[nodiscard]] std::size_t staging_size() const { return staging_size_; }
   [[nodiscard]] std::shared_ptr<void> staging_owner() const { return segments_[local_rank_]; }
 

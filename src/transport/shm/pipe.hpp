@@ -11,7 +11,7 @@
 
 namespace roundel::detail {
 
-/// Two lines, because processors fetch neighbouring cache lines in pairs.
+/// Two cache lines, because processors fetch neighbouring lines in pairs.
 constexpr std::size_t kCacheSeparation = 128;
 
 /// A ring of bytes in shared memory, with one writer and one reader.

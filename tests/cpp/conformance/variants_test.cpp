@@ -84,7 +84,7 @@ TEST_P(Conformance, AddsComplexNumbers) {
 
 using Vector = std::vector<double>;
 
-/// By its definition, on whole vectors.
+/// Computes Adasum by its definition, on whole vectors.
 Vector adasum(std::vector<Vector> level) {
   const auto dot = [](const Vector& a, const Vector& b) {
     return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);

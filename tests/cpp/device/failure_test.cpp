@@ -160,7 +160,7 @@ TEST_F(Gpus, ReportAStreamThatNeverComes) {
       [](detail::Config& config) { config.stall_timeout = 3s; });
 }
 
-// What the other tests rely on.
+// The other tests rely on this behaviour of the stand-in.
 TEST_F(Gpus, OfTheStandInFailRanksThatCallInDifferentOrders) {
   ncclUniqueId id{};
   ncclGetUniqueId(&id);

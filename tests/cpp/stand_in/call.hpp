@@ -20,7 +20,7 @@ struct Call {
   void* output;
   std::size_t count;
   ncclDataType_t type;
-  /// Or the root.
+  /// The peer of a send or receive, or the root of a broadcast.
   int peer = 0;
   ncclRedOp_t op = ncclSum;
 

@@ -22,7 +22,7 @@ struct Stream {
   bool is_private = false;
   std::deque<Step> steps;
   std::uint64_t done = 0;
-  /// It runs no further.
+  /// The stream runs no further than this step.
   std::uint64_t wanted = 0;
 
   [[nodiscard]] std::uint64_t issued() const { return done + steps.size(); }

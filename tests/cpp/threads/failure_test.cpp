@@ -14,7 +14,7 @@ using detail::Runtime;
 
 using Fault = FaultyTransport::Fault;
 
-/// Its fault is on rank 1.
+/// A job in which rank 1 has the fault.
 ThreadJob faulty_job(std::vector<int> hosts, Fault fault) {
   return {.hosts = std::move(hosts), .wrap = [=](ThreadJob::Transport inner) {
             const bool afflicted = inner->rank() == 1;
