@@ -113,7 +113,7 @@ void DeviceGroup::add_parcel(const FusedView& fused) {
 
 Task DeviceGroup::run(int kind, roundel_job job) {
   const roundel_piece* next = pieces_.data();
-  for (roundel_parcel& parcel : parcels_) parcel.fused = std::exchange(next, next + parcel.count);
+  for (roundel_parcel& parcel : parcels_) parcel.pieces = std::exchange(next, next + parcel.count);
   job.struct_size = sizeof job;
   job.kind = kind;
   job.team = number_;
