@@ -2,7 +2,7 @@
 //
 // Runs one Negotiator for each of 8 to 4096 simulated ranks through a step of named allreduces, and
 // prints the busiest rank's control work as JSON. Fails if that grows faster than log N.
-// The protocol's code is real. Clocks and links are simulated, and no tensor or pulse moves.
+// The protocol's code is real. Clocks and links are simulated, and no tensor or heartbeat moves.
 
 #include <algorithm>
 #include <bit>
@@ -17,9 +17,9 @@
 
 #include <boost/json.hpp>
 
-#include "core/config.hpp"
-#include "core/fail.hpp"
 #include "protocol/negotiator.hpp"
+#include "util/config.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::detail {
 namespace {
@@ -31,19 +31,19 @@ constexpr unsigned kMostRanks = 4096;
 constexpr int kOperations = 161;  // As many as ResNet-50 has gradients.
 constexpr unsigned kSeed = 1;
 
-// A rank takes all that reaches it within a tick, and then speaks once. Operations fall due one
-// after another, as in a backward pass, and each rank is late for each by a random time. They lie
-// many ticks apart, so few share a message: this is close to the worst case.
+// In each tick a rank handles all messages that have arrived, and then sends once. Operations
+// become ready one after another, as in a backward pass, and each rank submits each one after a
+// random delay. They are many ticks apart, so few share a message: this is close to the worst case.
 constexpr Time kTick = 10us;
 constexpr int kTicksBetweenOperations = 20;
 constexpr int kMostTicksLate = 100;
 constexpr int kTicksWithinHost = 1;
 constexpr int kTicksBetweenHosts = 5;
-/// Moments take more bytes on the wire the longer a machine has been up.
+/// Timestamps take more bytes on the wire the longer a machine has been up.
 constexpr Time kUptime = 24h;
 
 /// The criterion: at every N, a count is at most its value at 8 ranks times log N / log 8. Chance
-/// decides which votes share a message, so a tenth more is let through.
+/// decides which ready requests share a message, so a tenth more is let through.
 constexpr double growth_limit(unsigned ranks) {
   return 1.1 * std::countr_zero(ranks) / std::countr_zero(kFewestRanks);
 }
@@ -68,7 +68,7 @@ double thread_microseconds() {
   return static_cast<double>(now.tv_sec) * 1e6 + static_cast<double>(now.tv_nsec) / 1e3;
 }
 
-/// Sent plus received.
+/// Counts of what a rank sent plus what it received.
 struct Traffic {
   std::size_t messages = 0;
   std::size_t bytes = 0;
@@ -94,8 +94,8 @@ class Step {
     for (int index = 0; index < kOperations; ++index) {
       const Signature signature{{Collective::Allreduce, ReduceOp::Average},
                                 {{DType::Float32, {256, 512}}}};
-      votes_.push_back({fmt::format("gradient.layer{}.weight", index), signature});
-      index_of_[votes_.back().key] = index;
+      ready_requests_.push_back({fmt::format("gradient.layer{}.weight", index), signature});
+      index_of_[ready_requests_.back().key] = index;
     }
     // NOLINTNEXTLINE(bugprone-random-generator-seed): the counts must repeat
     std::mt19937 random(kSeed);
@@ -121,7 +121,7 @@ class Step {
     for (int rank = 0; rank < tree_.size(); ++rank) {
       const Rank& self = ranks_[rank];
       require(self.decided == kOperations, "rank {} took {} decisions", rank, self.decided);
-      require(self.negotiator.open_ballots() == 0, "rank {} still has open ballots", rank);
+      require(self.negotiator.pending_count() == 0, "rank {} still has open ballots", rank);
     }
   }
 
@@ -182,9 +182,9 @@ class Step {
 
   void feed(Negotiator& negotiator, const Input& input, Traffic& traffic) const {
     if (input.from == input.to) {
-      Vote vote = votes_[input.index];
-      vote.last = {kUptime + input.tick * kTick, input.to};
-      negotiator.vote(std::move(vote));
+      ReadyRequest ready_request = ready_requests_[input.index];
+      ready_request.last = {kUptime + input.tick * kTick, input.to};
+      negotiator.mark_ready(std::move(ready_request));
     } else {
       traffic.count(messages_[input.index]);
       negotiator.receive(input.from, messages_[input.index]);
@@ -226,10 +226,10 @@ class Step {
 
   Layout layout_;
   Tree tree_;
-  std::vector<Vote> votes_;
+  std::vector<ReadyRequest> ready_requests_;
   std::unordered_map<std::string, int> index_of_;
   std::deque<Rank> ranks_;
-  /// By tick.
+  /// The inputs that are due, indexed by tick.
   std::vector<std::vector<Input>> calendar_;
   std::deque<std::string> messages_;
   std::array<int, kOperations> submitters_{};
@@ -287,7 +287,7 @@ std::optional<unsigned> parse_most_ranks(std::span<char*> arguments) {
   const std::string_view text = arguments[1];
   unsigned ranks = 0;
   const char* const end = std::from_chars(text.data(), text.data() + text.size(), ranks).ptr;
-  // One size alone would meet the criterion whatever it did.
+  // The criterion compares sizes, so one size alone would always pass.
   const bool in_range = ranks >= 2 * kFewestRanks && ranks <= kMostRanks;
   return in_range && end == text.data() + text.size() ? std::optional(ranks) : std::nullopt;
 }

@@ -8,7 +8,7 @@
 namespace roundel::nccl {
 namespace {
 
-/// Even in bytes, this fits a segment's count.
+/// This fits a segment's 32-bit count, even if the elements are counted in bytes.
 constexpr std::size_t kLongestSegment = std::size_t{1} << 28;
 
 }  // namespace
@@ -22,16 +22,17 @@ Packer::Packer(Conversion conversion)
   if (conversion.from == conversion.to && !scales) conversion_ = {};
 }
 
-void Packer::gather(const Parcel& parcel, Range range, std::byte* to) {
-  parcel.for_each(range, [&](const std::byte* input, std::byte*, std::size_t at,
-                             std::size_t count) { move(input, to + at * to_size_, count); });
+void Packer::gather(const FusedView& fused, Range range, std::byte* to) {
+  fused.for_each(range, [&](const std::byte* input, std::byte*, std::size_t at, std::size_t count) {
+    move(input, to + at * to_size_, count);
+  });
 }
 
-void Packer::scatter(const std::byte* from, const Parcel& parcel, Range range) {
-  parcel.for_each(range,
-                  [&](const std::byte*, std::byte* output, std::size_t at, std::size_t count) {
-                    if (output != nullptr) move(from + at * from_size_, output, count);
-                  });
+void Packer::scatter(const std::byte* from, const FusedView& fused, Range range) {
+  fused.for_each(range,
+                 [&](const std::byte*, std::byte* output, std::size_t at, std::size_t count) {
+                   if (output != nullptr) move(from + at * from_size_, output, count);
+                 });
 }
 
 void Packer::move(const std::byte* from, std::byte* to, std::size_t elements) {

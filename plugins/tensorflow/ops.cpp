@@ -7,8 +7,8 @@
 #include <initializer_list>
 #include <string>
 
+#include "op_handle.hpp"
 #include "tables.hpp"
-#include "tickets.hpp"
 #include "waiter.hpp"
 
 namespace roundel::tensorflow {
@@ -16,14 +16,15 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Ranks that are in step end a small operation sooner than another thread could be woken.
+/// If the ranks are in step, a small operation ends sooner than another thread could be woken.
 constexpr auto kWaitInPlace = 30us;
 
-/// It is a tensor, and not attributes, because eager TensorFlow keeps a kernel for every
-/// combination of attributes that it has seen.
+/// The request is a tensor and not a set of attributes, because eager TensorFlow keeps a kernel for
+/// every combination of attributes that it has seen.
 ///
-/// The gradient of an unnamed operation has a NUL and that one's position after its JSON. It is
-/// named after that, since ranks that use different results take different gradients.
+/// For the gradient of an unnamed operation, the JSON is followed by a NUL and the forward
+/// operation's position. The gradient is named after that position, since ranks that use different
+/// results compute different gradients.
 Request read_request(Context* context, std::optional<std::int64_t>& position) {
   const Reference text = Reference::to_input(context, 0);
   const std::span<const char> bytes = text.elements<char>();
@@ -61,8 +62,8 @@ void start(Context* context) {
     if (!request.keeps_shapes()) held.back().make_output(context, index);
   }
   if (request.takes_turns) await_turn(request);
-  issue_ticket(
-      std::make_shared<Flight>(std::move(request), inputs, std::move(held), std::move(outputs)),
+  make_op_handle(
+      std::make_shared<PendingOp>(std::move(request), inputs, std::move(held), std::move(outputs)),
       position)
       .make_output(context, 0);
 }
@@ -70,12 +71,12 @@ void start(Context* context) {
 void wait(void* /*kernel*/, Context* context, Done* done) {
   bool deferred = false;
   guarded(context, [&] {
-    const FlightPtr flight = redeem(Reference::to_input(context, 1));
-    const bool defer = flight->request().yields && !flight->ends_within(kWaitInPlace);
+    const PendingOpPtr pending_op = take_pending_op(Reference::to_input(context, 1));
+    const bool defer = pending_op->request().yields && !pending_op->ends_within(kWaitInPlace);
     const std::function<void()> kept = defer ? keep(done) : nullptr;
-    if (!kept) return flight->deliver(context);
-    when_ended(flight, [=] {
-      guarded(context, [&] { flight->deliver(context); });
+    if (!kept) return pending_op->deliver(context);
+    when_ended(pending_op, [=] {
+      guarded(context, [&] { pending_op->deliver(context); });
       kept();
     });
     deferred = true;

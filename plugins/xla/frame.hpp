@@ -22,7 +22,7 @@ class Failure : public std::runtime_error {
   XLA_FFI_Error_Code code_;
 };
 
-/// Answers XLA if it only asks for the handler's version, and gives whether it did.
+/// Answers XLA if it only asks for the handler's version, and returns whether it did.
 bool answer_query(const XLA_FFI_CallFrame& call);
 XLA_FFI_Error* make_error(const XLA_FFI_Api& api, XLA_FFI_Error_Code code, const char* message);
 /// Destroys the error.
@@ -38,7 +38,7 @@ class Frame {
   [[nodiscard]] std::string_view attribute(std::string_view name) const;
   [[nodiscard]] std::vector<roundel_tensor> inputs() const;
   [[nodiscard]] std::vector<roundel_tensor> outputs() const;
-  /// Null on the host.
+  /// Null if the call runs on the CPU.
   [[nodiscard]] void* stream() const { return stream_; }
 
  private:

@@ -13,9 +13,10 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// The contenders take turns this often, so that a change in the machine's speed hits all alike.
+/// The implementations take turns this often, so that a change in the machine's speed hits all
+/// alike.
 constexpr int kTurns = 4;
-/// Under a time budget. More would not steady the median further.
+/// The limit under a time budget. More runs would not make the median steadier.
 constexpr int kMaxRunsInTurn = 100;
 
 double seconds_since(Clock::time_point start) {
@@ -50,10 +51,10 @@ Timing conclude(Runner& runner, const Problem& problem, int rank, Compression co
   MPI_Allreduce(MPI_IN_PLACE, seconds.data(), static_cast<int>(seconds.size()), MPI_DOUBLE, MPI_MAX,
                 MPI_COMM_WORLD);
   std::sort(seconds.begin(), seconds.end());
-  return {runner.contender, seconds[seconds.size() / 2], wrong, runner.calls};
+  return {runner.implementation, seconds[seconds.size() / 2], wrong, runner.calls};
 }
 
-/// Gives the slowest rank's seconds, so that all ranks plan the next turn alike.
+/// Returns the slowest rank's seconds, so that all ranks plan the next turn alike.
 double take_turn(std::vector<Runner>& runners, Turn turn) {
   const Clock::time_point start = Clock::now();
   for (Runner& runner : runners) take(runner, turn);

@@ -6,64 +6,69 @@
 #include <memory>
 #include <vector>
 
-#include "core/log.hpp"
-#include "engine/assignment.hpp"
-#include "engine/device_team.hpp"
+#include "engine/batch_context.hpp"
+#include "engine/device/device_group.hpp"
+#include "transport/network.hpp"
+#include "util/log.hpp"
 
 namespace roundel::detail {
 
-/// Keeps the teams of a card, and the tensors that it still works on.
+/// Owns this rank's DeviceGroups, and keeps tensors alive while the GPU still works on them.
 ///
 /// An operation ends when its jobs are enqueued. The device finishes them later.
 class DeviceBackend {
  public:
-  DeviceBackend(Network& network, const CardSlot& slot, Config config, const Log& log)
-      : slot_(slot), config_(std::move(config)), log_(log), spread_(network) {}
+  DeviceBackend(Network& network, const LazyDeviceContext& lazy_context, Config config,
+                const Log& log)
+      : lazy_context_(lazy_context),
+        config_(std::move(config)),
+        log_(log),
+        broadcast_allgather_(network) {}
 
-  /// Gives the batch its team. If there can be none, it fails the operations and leaves it null.
-  Task begin(Assignment& assignment);
-  void end(const Assignment& assignment);
-  /// Teams that lack joined ranks would otherwise pile up in the card's memory.
-  Task drop_partial_teams() { return drop_teams(false); }
-  /// Awaits all jobs, too.
-  Task drop_all_teams() { return drop_teams(true); }
+  /// Sets `context.device`. If the group cannot be formed, fails the operations and leaves it null.
+  Task begin(BatchContext& context);
+  void end(const BatchContext& context);
+  /// Drops the groups that were formed without joined ranks. They would pile up in GPU memory.
+  Task drop_partial_groups() { return drop_groups(false); }
+  /// Also waits for all jobs to finish.
+  Task drop_all_groups() { return drop_groups(true); }
   void abandon();
 
-  /// Lets go of what the device has finished with. Throws if the device has failed.
+  /// Releases the tensors of finished jobs. Throws if the device has failed.
   bool retire();
-  /// The same, and it looks for jobs that never finish.
+  /// Like retire(), and also checks for jobs that never finish.
   void tick();
 
   // Any thread may call these.
-  [[nodiscard]] bool in_use() const { return slot_.get() != nullptr; }
-  [[nodiscard]] bool busy() const { return flying_ || dropping_; }
+  [[nodiscard]] bool in_use() const { return lazy_context_.get() != nullptr; }
+  [[nodiscard]] bool busy() const { return has_pending_ || dropping_; }
 
  private:
-  struct Flight {
+  struct PendingBatch {
     std::uint64_t jobs;
     Time start;
-    Subject subject;
+    OpInfo op_info;
     std::vector<std::shared_ptr<void>> owners{};
   };
 
-  struct Known {
-    DeviceTeam team;
-    /// Whether it has only ever stood in for a set with joined members.
+  struct GroupEntry {
+    DeviceGroup group;
+    /// Whether it has only been used for process sets in which some members had joined.
     bool partial = true;
   };
 
-  Task drop_teams(bool all);
+  Task drop_groups(bool all);
 
-  const CardSlot& slot_;
+  const LazyDeviceContext& lazy_context_;
   Config config_;
   const Log& log_;
-  Spread spread_;
-  /// By ranks. All ranks so drop them in one order.
-  std::map<std::vector<int>, Known> teams_;
-  int next_team_ = 0;
-  std::deque<Flight> flights_;
+  BroadcastAllgather broadcast_allgather_;
+  /// Keyed by the ranks, so that all ranks drop groups in the same order.
+  std::map<std::vector<int>, GroupEntry> groups_;
+  int next_group_ = 0;
+  std::deque<PendingBatch> pending_batches_;
   Time last_warning_{};
-  std::atomic<bool> flying_{false};
+  std::atomic<bool> has_pending_{false};
   std::atomic<bool> dropping_{false};
 };
 

@@ -9,11 +9,11 @@
 
 namespace roundel::detail {
 
-/// Decides which thread runs Progress, and how it waits.
+/// Decides which thread runs Progress, and how that thread waits.
 ///
-/// A caller that waits drives the engine itself, so a blocking collective costs no hand-off. The
-/// background thread takes only what callers have left alone for a moment, so a burst of
-/// submissions costs no wake-up, and fuses.
+/// A caller that waits runs the engine itself, so a blocking collective needs no hand-off between
+/// threads. The background thread runs only the work that callers have left for a moment, so a
+/// burst of submissions wakes no thread and can be fused.
 class Driver {
  public:
   using Clock = std::chrono::steady_clock;
@@ -26,14 +26,15 @@ class Driver {
   /// Call after adding to the registry.
   void notify_submission() {
     submitted_.store(true, std::memory_order_relaxed);
-    rouse();
+    wake_sleepers();
   }
 
-  /// Drives until the operation has ended or the time is up; with no time, it does not wait.
+  /// Runs Progress until the operation ends or the timeout expires. A zero timeout only polls.
   void drive(Operation& operation, std::chrono::nanoseconds timeout);
-  /// Takes part in an orderly shutdown, and stops. Returns false if the other ranks did not.
-  bool shut_down(std::string_view deed, std::chrono::seconds timeout);
-  // For rank 0.
+  /// Takes part in an orderly shutdown, and stops. Returns false if the other ranks did not answer
+  /// in time.
+  bool shut_down(std::string_view reason, std::chrono::seconds timeout);
+  // Only rank 0 calls these.
   void open_timeline(const std::string& path);
   /// Returns when all ranks' events are in the file.
   void close_timeline();
@@ -44,32 +45,32 @@ class Driver {
   bool advance(std::unique_lock<std::mutex> lock);
   bool try_advance() { return advance(std::unique_lock(mutex_, std::try_to_lock)); }
   template <class Done>
-  void doze(Done done, Clock::duration timeout, bool wake_on_submission);
+  void sleep_until_notified(Done done, Clock::duration timeout, bool wake_on_submission);
   void run_in_background();
-  Clock::duration keep_time(Clock::time_point now);
+  Clock::duration run_timers(Clock::time_point now);
   void drive_in_background();
-  void rouse() {
-    if (deep_sleepers_ > 0) doorbell_.ring();
+  void wake_sleepers() {
+    if (deep_sleepers_ > 0) notifier_.notify();
   }
   void stop();
 
   Progress& progress_;
   const Registry& registry_;
   const Host& host_;
-  Doorbell& doorbell_;
+  Notifier& notifier_;
 
   /// Held while Progress runs.
   std::mutex mutex_;
   std::atomic<Clock::time_point> last_advance_{};
-  /// Callers inside drive().
+  /// How many callers are inside drive().
   std::atomic<int> waiters_{0};
-  /// Threads that will not look for submissions unless they are woken.
+  /// How many threads will not check for submissions unless they are woken.
   std::atomic<int> deep_sleepers_{0};
   // Whether these happened since the background thread last looked.
   std::atomic<bool> submitted_{false};
   std::atomic<bool> caller_advanced_{false};
   std::atomic<bool> stopping_{false};
-  // For the background thread.
+  // Only the background thread uses these.
   Clock::time_point last_tick_ = Clock::now();
   Clock::time_point last_trim_ = last_tick_;
   std::thread background_;

@@ -5,56 +5,57 @@
 #include <string>
 #include <vector>
 
+#include "engine/copy_collectives.hpp"
 #include "engine/device_backend.hpp"
-#include "engine/movements.hpp"
-#include "engine/reductions.hpp"
+#include "engine/reduce_collectives.hpp"
+#include "transport/network.hpp"
 
 namespace roundel::detail {
 
-/// Carries out batches, one at a time. It must see every batch of the log, by run() or by skip().
+/// Runs batches, one at a time. Every batch of the decision log must be passed to run() or skip().
 class Executor {
  public:
   Executor(Network& network, const Host& host, DeviceBackend& device);
 
   /// `operations` are the batch's entries. Both must outlive the task.
   Task run(const Batch& batch, std::span<Operation* const> operations);
-  /// For a batch that this rank takes no part in.
+  /// Call this for a batch in which this rank takes no part.
   void skip(const Batch& batch);
 
-  /// For a task that will not be finished.
+  /// Call this when the running task will never be finished.
   void abandon();
 
  private:
-  /// A scope, and who of it is absent.
-  using Roster = std::pair<std::string, std::vector<int>>;
+  /// A process set's scope, and those of its members that have joined.
+  using GroupKey = std::pair<std::string, std::vector<int>>;
 
-  struct Crew {
+  struct CachedGroup {
     std::vector<int> members;
-    Team team;
+    ActiveGroup group;
   };
 
   bool advance_to(const Batch& batch);
-  std::shared_ptr<Crew> crew_for_roster();
-  Task change_crew(const Batch& batch, std::span<Operation* const> operations);
+  std::shared_ptr<CachedGroup> group_for_key();
+  Task change_group(const Batch& batch, std::span<Operation* const> operations);
   Task dispatch(const Batch& batch, std::span<Operation* const> operations);
-  Task on_device(Assignment assignment);
-  Task carry_out(const Assignment& assignment);
+  Task on_device(BatchContext context);
+  Task carry_out(const BatchContext& context);
 
   Network& network_;
   const Host& host_;
   DeviceBackend& device_;
-  Cells cells_;
+  PeerStaging peer_staging_;
   Allreduce allreduce_;
   Alltoall alltoall_;
-  Reductions reductions_;
-  Movements movements_;
+  ReduceCollectives reduce_collectives_;
+  CopyCollectives copy_collectives_;
 
   // The latest batch of the log.
   std::uint64_t batch_index_ = 0;
-  Roster roster_;
-  std::map<Roster, std::shared_ptr<Crew>> known_crews_;
-  /// That of the latest batch that this rank ran.
-  std::shared_ptr<Crew> crew_;
+  GroupKey group_key_;
+  std::map<GroupKey, std::shared_ptr<CachedGroup>> group_cache_;
+  /// The group of the latest batch that this rank ran.
+  std::shared_ptr<CachedGroup> cached_group_;
 };
 
 }  // namespace roundel::detail

@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "engine/operation.hpp"
-#include "transport/pieces.hpp"
+#include "collectives/fused_view.hpp"
+#include "engine/operations/operation.hpp"
 
 namespace roundel::detail {
 
@@ -12,7 +12,7 @@ namespace roundel::detail {
 struct Request {
   int rank;
   int job_size;
-  CardSlot& card_slot;
+  LazyDeviceContext& lazy_context;
   std::span<Tensor> inputs{};
   std::span<Tensor> outputs{};
 };

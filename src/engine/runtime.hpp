@@ -5,30 +5,32 @@
 #include <memory>
 #include <mutex>
 
-#include "core/config.hpp"
-#include "core/process.hpp"
 #include "engine/driver.hpp"
+#include "transport/transport.hpp"
+#include "util/config.hpp"
+#include "util/process.hpp"
 
 namespace roundel::detail {
 
 /// One rank's engine. All ranks construct theirs together; any thread may call it.
 class Runtime {
  public:
-  Runtime(std::unique_ptr<Network> network, const Config& config, void (*on_card)() = nullptr);
+  Runtime(std::unique_ptr<Transport> transport, const Config& config,
+          void (*on_device_open)() = nullptr);
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;
   ~Runtime() { shut_down(); }
 
   [[nodiscard]] int rank() const { return host_.rank(); }
-  [[nodiscard]] const Layout& placement() const { return network_->placement(); }
-  [[nodiscard]] bool network_takes_threads() const { return network_->takes_threads(); }
+  [[nodiscard]] const Layout& placement() const { return transport_->placement(); }
+  [[nodiscard]] bool transport_takes_threads() const { return transport_->takes_threads(); }
 
-  [[nodiscard]] CardSlot& card_slot();
+  [[nodiscard]] LazyDeviceContext& lazy_context();
   void submit(const OperationPtr& operation);
   /// Returns whether the operation has ended.
   bool wait(Operation& operation, std::chrono::nanoseconds timeout);
 
-  /// From the arena if possible.
+  /// Allocates from the arena if possible, and otherwise from the heap.
   std::shared_ptr<void> allocate(std::size_t bytes);
   [[nodiscard]] bool in_arena(const void* data, std::size_t bytes) const;
 
@@ -37,16 +39,16 @@ class Runtime {
   void stop_timeline();
 
   /// Further calls do nothing.
-  void shut_down(std::string_view deed = {});
+  void shut_down(std::string_view reason = {});
 
  private:
   void refuse_if_forked() const;
 
   ProcessMark process_;
-  std::unique_ptr<Network> network_;
+  std::unique_ptr<Transport> transport_;
   Log log_;
   Host host_;
-  CardSlot card_slot_;
+  LazyDeviceContext lazy_context_;
   Registry registry_;
   Progress progress_;
   Driver driver_;

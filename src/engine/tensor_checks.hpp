@@ -6,14 +6,14 @@
 #include <span>
 #include <vector>
 
-#include "engine/operation.hpp"
+#include "engine/operations/operation.hpp"
 
 namespace roundel::detail {
 
-/// Where all the tensors of an operation lie. There is an input.
+/// Returns the device that all of an operation's tensors are on. `inputs` must not be empty.
 Device common_device(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
 
-/// The bytes of a tensor that an operation can take.
+/// Checks that an operation can take the tensor, and returns its size in bytes.
 std::size_t checked_size(const Tensor& tensor);
 
 void require_type(const Tensor& output, DType dtype, const std::vector<std::int64_t>& shape);
@@ -23,7 +23,7 @@ bool overlap(const Tensor& first, const Tensor& second);
 /// The output may lie within the input only at that offset, where each element replaces itself.
 void require_apart_or_at(const Tensor& input, const Tensor& output, std::size_t offset);
 
-/// No output of a group may overlap another member's input or output.
+/// In a group, no output may overlap another tensor's input or output.
 void require_apart(const Operation& group);
 
 }  // namespace roundel::detail

@@ -3,14 +3,14 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "core/config.hpp"
-#include "core/fail.hpp"
-#include "launcher/about.hpp"
-#include "launcher/caller.hpp"
+#include "launcher/cli/about.hpp"
+#include "launcher/cli/misspelling.hpp"
 #include "launcher/elastic/elastic.hpp"
-#include "launcher/misspelling.hpp"
-#include "launcher/mpiexec.hpp"
-#include "launcher/world.hpp"
+#include "launcher/job/caller.hpp"
+#include "launcher/job/mpiexec.hpp"
+#include "launcher/job/world.hpp"
+#include "util/config.hpp"
+#include "util/fail.hpp"
 
 namespace roundel::launcher {
 namespace {
@@ -26,8 +26,8 @@ void put_alias_on_python_path() {
 }
 
 void set_job_variables(const Options& options) {
-  // An outer launcher's would be taken for this one's.
-  for (const char* name : {kPythonVariable, Plan::kElasticVariable, "PMI_RANK", "PMI_SIZE",
+  // Remove an outer launcher's variables, which would be mistaken for this one's.
+  for (const char* name : {kPythonVariable, JobSpec::kElasticVariable, "PMI_RANK", "PMI_SIZE",
                            "PMI_FD", "MPI_LOCALRANKID"}) {
     unsetenv(name);
   }
@@ -52,7 +52,7 @@ int launch(const Options& options) {
   Terminal terminal(options.output);
   return terminal.conclude(options.elastic.is_on()
                                ? run_elastic(options, payload, terminal)
-                               : run_world(options, make_plan(options, payload), terminal));
+                               : run_world(options, make_job_spec(options, payload), terminal));
 }
 
 }  // namespace roundel::launcher

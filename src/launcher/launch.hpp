@@ -1,10 +1,11 @@
 #pragma once
 
-#include "launcher/options.hpp"
+#include "launcher/cli/options.hpp"
 
 namespace roundel::launcher {
 
-/// Turns the options into variables and a plan, and runs or describes the job. Gives the status.
+/// Turns the options into variables and a job spec, and runs or describes the job. Returns the
+/// status.
 int launch(const Options& options);
 
 }  // namespace roundel::launcher

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "protocol/messages.hpp"
+#include "protocol/request_table.hpp"
 #include "protocol/sequencer.hpp"
-#include "protocol/tally.hpp"
 #include "protocol/tree.hpp"
 
 namespace roundel::detail {
@@ -19,19 +19,21 @@ class Negotiator {
  public:
   Negotiator(const Tree& tree, int rank, std::size_t fusion_threshold);
 
-  /// A rank votes for a key again only after it has taken that key's decision.
-  void vote(Vote vote) { count(rank_, vote); }
-  /// The rank must not vote again before it has taken the batch of kJoinKey.
+  /// Announces that this rank has submitted an operation. The key may be used again only after its
+  /// decision has been taken from the log.
+  void mark_ready(ReadyRequest request) { count(rank_, request); }
+  /// The rank must not call mark_ready() again until it has taken the batch of kJoinKey from the
+  /// log.
   void join(Time time) { count_join({time, rank_}); }
   /// Asks to end the job's engines. If that is abrupt, this rank does nothing after flush().
-  void close(Closure closure);
-  void tell_root(Note note);
-  /// On rank 0, adds to the log. Returns false if the job is ending.
-  bool decree(Decision decision);
+  void close(Shutdown shutdown);
+  void send_to_root(RootMessage root_message);
+  /// On rank 0, appends a decision to the log. Returns false if the job is ending.
+  bool append_decision(Decision decision);
   void receive(int peer, std::string_view message);
 
-  /// Calls `send(peer, message)` for all that is to be said. On rank 0, the operations that became
-  /// ready between two calls are the ones that can fuse. Call it again once the log is empty.
+  /// Calls `send(peer, message)` for each outgoing message. On rank 0, the operations that became
+  /// ready between two calls can be fused. Call it again once the log is empty.
   void flush(auto&& send) {
     conclude();
     if (!upward_.empty()) send(tree_.parent(rank_), std::string_view(upward_));
@@ -44,43 +46,43 @@ class Negotiator {
 
   /// The decisions that this rank has yet to take, oldest first.
   std::deque<Decision>& log() { return log_; }
-  /// On rank 0, the notes that it has yet to take.
-  std::deque<Note>& notes() { return notes_; }
+  /// On rank 0, the messages that it has yet to handle.
+  std::deque<RootMessage>& root_messages() { return root_messages_; }
   /// How many batches and rejections the log has had.
-  [[nodiscard]] std::uint64_t verdicts() const { return verdicts_; }
+  [[nodiscard]] std::uint64_t decided_count() const { return decided_count_; }
   /// Set as soon as the last decision is known, which may be before it is taken from the log.
-  [[nodiscard]] const std::optional<Closure>& closure() const { return closure_; }
+  [[nodiscard]] const std::optional<Shutdown>& shutdown() const { return shutdown_; }
   // Whether the last message to or from a neighbour is still to come.
-  [[nodiscard]] bool speaks_to(int peer) const;
-  [[nodiscard]] bool listens_to(int peer) const;
-  /// Whether this rank has taken the whole log, and has nothing more to say or hear.
+  [[nodiscard]] bool sends_to(int peer) const;
+  [[nodiscard]] bool receives_from(int peer) const;
+  /// Whether this rank has taken the whole log, and has nothing more to send or receive.
   [[nodiscard]] bool finished() const { return finished_; }
-  [[nodiscard]] std::size_t open_ballots() const { return tally_.open_count(); }
+  [[nodiscard]] std::size_t pending_count() const { return request_table_.open_count(); }
 
  private:
   [[nodiscard]] bool is_root() const { return rank_ == 0; }
-  void count(int voter, Vote& vote);
+  void count(int sender, ReadyRequest& request);
   void count_join(Arrival arrival);
-  void pass_up(Vote&& vote);
-  void pass_up(Closure closure);
+  void pass_up(ReadyRequest&& request);
+  void pass_up(Shutdown shutdown);
   void conclude();
   void record(Decision decision);
 
   const Tree& tree_;
   int rank_;
-  Tally tally_;
+  RequestTable request_table_;
   Sequencer sequencer_;
   std::string upward_;
   std::string downward_;
   std::deque<Decision> log_;
-  std::deque<Note> notes_;
-  std::uint64_t verdicts_ = 0;
+  std::deque<RootMessage> root_messages_;
+  std::uint64_t decided_count_ = 0;
   Arrival last_join_;
-  std::optional<Closure> closure_;
+  std::optional<Shutdown> shutdown_;
   bool leaving_ = false;
   bool failing_ = false;
   bool finished_ = false;
-  /// Those that have not said farewell.
+  /// The children whose ShutdownAck has not arrived.
   std::vector<int> open_children_;
 };
 

@@ -2,12 +2,12 @@
 
 #include <vector>
 
-#include "core/layout.hpp"
+#include "util/layout.hpp"
 
 namespace roundel::detail {
 
-/// The path of votes up and of decisions down: the ranks of a host hang under its leader, and the
-/// leaders under rank 0.
+/// The tree along which ready requests go up and decisions go down. The ranks of a host are below
+/// its leader, and the leaders are below rank 0.
 class Tree {
  public:
   /// A leader has at most twice this many children: on its own host, and on others.
@@ -19,7 +19,7 @@ class Tree {
   [[nodiscard]] int size() const { return static_cast<int>(parents_.size()); }
   [[nodiscard]] int parent(int rank) const { return parents_[rank]; }
   [[nodiscard]] const std::vector<int>& children(int rank) const { return children_[rank]; }
-  /// The rank and all below it.
+  /// Returns the rank and all ranks below it.
   [[nodiscard]] std::vector<int> subtree(int rank) const;
 
  private:

@@ -5,13 +5,13 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/heap.hpp"
-#include "core/rounding.hpp"
-#include "core/stream_copy.hpp"
 #include "dlpack.hpp"
+#include "kernels/rounding.hpp"
+#include "kernels/stream_copy.hpp"
 #include "parts.hpp"
 #include "roundel/roundel.hpp"
-#include "transport/exit_check.hpp"
+#include "transport/mpi/exit_check.hpp"
+#include "util/heap.hpp"
 
 namespace roundel::python {
 namespace {
@@ -24,7 +24,7 @@ Tensor host_view(nb::handle capsule) {
   return tensor;
 }
 
-/// Of the dtypes, shapes and bits. It is not negative.
+/// A checksum of the tensors' dtypes, shapes and bits. It is not negative.
 std::int64_t checksum(nb::handle capsules) {
   std::uint64_t sum = 0;
   for (const Tensor& tensor : views_of(capsules)) {

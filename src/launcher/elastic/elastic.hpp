@@ -1,10 +1,10 @@
 #pragma once
 
-#include "launcher/job.hpp"
+#include "launcher/job/job.hpp"
 
 namespace roundel::launcher {
 
-/// Starts one world after another, until one ends well or there is no point in another.
+/// Starts one world after another, until one succeeds or a restart cannot help.
 Outcome run_elastic(const Options& options, const std::string& payload, Terminal& terminal);
 
 }  // namespace roundel::launcher

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launcher/plan.hpp"
+#include "launcher/process/job_spec.hpp"
 
 namespace roundel::launcher {
 
@@ -8,6 +8,6 @@ namespace roundel::launcher {
 int launched_rank();
 
 /// Sets the variables that differ from rank to rank, or from host to host.
-void set_rank_variables(const Plan& plan, int rank);
+void set_rank_variables(const JobSpec& spec, int rank);
 
 }  // namespace roundel::launcher

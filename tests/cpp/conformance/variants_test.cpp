@@ -40,7 +40,7 @@ TEST_P(Conformance, RunsAGroupOfMixedDtypesAsOneOperation) {
   });
 }
 
-TEST_P(Conformance, ReducesAGroupWithMoreTensorsThanASlotCanList) {
+TEST_P(Conformance, ReducesAGroupWithMoreTensorsThanASegmentCanList) {
   run([](const Engine& engine) {
     const Tensor all = fill(engine.empty({5000}, DType::Int32), [](std::size_t i) { return i; });
     std::vector<Tensor> group(5000);
@@ -84,7 +84,7 @@ TEST_P(Conformance, AddsComplexNumbers) {
 
 using Vector = std::vector<double>;
 
-/// By its definition, on whole vectors.
+/// Computes Adasum by its definition, on whole vectors.
 Vector adasum(std::vector<Vector> level) {
   const auto dot = [](const Vector& a, const Vector& b) {
     return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);

@@ -3,15 +3,15 @@
 #include <latch>
 #include <thread>
 
-#include "device/cards.hpp"
-#include "support/faulty_network.hpp"
+#include "device/gpus.hpp"
+#include "support/faulty_transport.hpp"
 
 namespace roundel::test {
 namespace {
 
 using namespace std::chrono_literals;
 using stand_in::controls;
-using Cards = OnStandIn;
+using Gpus = OnStandIn;
 using Plain = const roundel::Engine&;
 
 void expect_usable(Plain engine) {
@@ -21,26 +21,26 @@ void expect_usable(Plain engine) {
   EXPECT_EQ(consume(tensor, device), Floats(1, engine.size()));
 }
 
-TEST_F(Cards, RefuseTwoRanksOnOne) {
+TEST_F(Gpus, RefuseTwoRanksOnOne) {
   run(3, [](Plain engine) {
     const Tensor tensor = produce(new_stream(engine.rank() % 2), {1});
     EXPECT_THAT(
         [&] { engine.allreduce(tensor, {"w"}).wait(); },
         throws(ErrorCode::Mismatch,
-               "'w' cannot complete: ranks 0 and 2 use the same card. Give each rank its own"));
+               "'w' cannot complete: ranks 0 and 2 use the same GPU. Give each rank its own"));
     EXPECT_EQ(consume(tensor, tensor.device), Floats{1});
     engine.barrier().wait();
   });
 }
 
-TEST_F(Cards, RefuseATensorElsewhere) {
+TEST_F(Gpus, RefuseATensorElsewhere) {
   run(1, [](Plain engine) {
     expect_usable(engine);
     const auto refused = [&](const std::vector<Tensor>& tensors, const std::string& text) {
       EXPECT_THAT([&] { return engine.grouped_allreduce(tensors); },
                   throws(ErrorCode::InvalidArgument, text));
     };
-    refused({produce(new_stream(5), {1})}, "is on card 5, but this rank has used card 0");
+    refused({produce(new_stream(5), {1})}, "is on GPU 5, but this rank has used GPU 0");
     Tensor tensor = produce(new_stream(0), {1, 2});
     refused({tensor, engine.empty({1}, DType::Float32)}, "and another on the host");
     refused({{static_cast<char*>(tensor.data) + 1, tensor.dtype, {1}, tensor.device}},
@@ -51,7 +51,7 @@ TEST_F(Cards, RefuseATensorElsewhere) {
   });
 }
 
-TEST_F(Cards, NameTheRanksThatUseTheHost) {
+TEST_F(Gpus, NameTheRanksThatUseTheHost) {
   run(2, [](Plain engine) {
     const Tensor tensor =
         engine.rank() == 0 ? engine.empty({1}, DType::Float32) : produce(new_stream(1), {1});
@@ -62,7 +62,7 @@ TEST_F(Cards, NameTheRanksThatUseTheHost) {
   });
 }
 
-TEST_F(Cards, GoOnAfterRunningOutOfMemory) {
+TEST_F(Gpus, GoOnAfterRunningOutOfMemory) {
   run(2, [](Plain engine) {
     const Tensor tensor = produce(new_stream(engine.rank()), Floats(1000, 1));
     const auto starved = [&](const std::string& text) {
@@ -78,10 +78,10 @@ TEST_F(Cards, GoOnAfterRunningOutOfMemory) {
   });
 }
 
-TEST_F(Cards, SayWhatIsMissing) {
-  const auto fails = [](int card, const std::string& plugin, const std::string& text) {
+TEST_F(Gpus, SayWhatIsMissing) {
+  const auto fails = [](int gpu, const std::string& plugin, const std::string& text) {
     float value = 0;
-    const Tensor tensor{&value, DType::Float32, {}, {DeviceType::Cuda, card}};
+    const Tensor tensor{&value, DType::Float32, {}, {DeviceType::Cuda, gpu}};
     run(
         1,
         [&](Plain engine) {
@@ -92,10 +92,10 @@ TEST_F(Cards, SayWhatIsMissing) {
   fails(0, "", "libroundel_nccl.so' is missing: install the CUDA Toolkit and NCCL");
   fails(0, "libm.so.6", "undefined symbol: roundel_backend_for");
   fails(99, detail::Config::from_environment().cuda_plugin,
-        "choosing card 99: invalid device ordinal. Check CUDA_VISIBLE_DEVICES");
+        "choosing GPU 99: invalid device ordinal. Check CUDA_VISIBLE_DEVICES");
 }
 
-TEST_F(Cards, StopWhenTheNetworkFails) {
+TEST_F(Gpus, StopWhenTheNetworkFails) {
   std::latch queued(2);
   run(2, [&](Plain engine) {
     expect_usable(engine);
@@ -105,7 +105,7 @@ TEST_F(Cards, StopWhenTheNetworkFails) {
     engine.allreduce(tensor).wait();
     // A barrier of the engine's could still be open on one rank when the other breaks the network.
     queued.arrive_and_wait();
-    if (engine.rank() == 0) controls().broken_card = 1;
+    if (engine.rank() == 0) controls().broken_gpu = 1;
     // No stream hangs, and none goes on with an unfinished sum.
     EXPECT_EQ(consume(tensor, device), Floats{});
     EXPECT_THAT(
@@ -115,8 +115,8 @@ TEST_F(Cards, StopWhenTheNetworkFails) {
   });
 }
 
-TEST_F(Cards, StopWhenAPeerIsLost) {
-  using Fault = FaultyNetwork::Fault;
+TEST_F(Gpus, StopWhenAPeerIsLost) {
+  using Fault = FaultyTransport::Fault;
   std::atomic<bool> cut = false;
   std::latch queued(2);
   const auto config = [](int) {
@@ -124,9 +124,9 @@ TEST_F(Cards, StopWhenAPeerIsLost) {
     settings.peer_timeout = 3s;
     return settings;
   };
-  const auto wrap = [&](ThreadJob::Network inner) {
-    return std::make_unique<FaultyNetwork>(std::move(inner),
-                                           [&] { return cut ? Fault::CutOff : Fault::None; });
+  const auto wrap = [&](ThreadJob::Transport inner) {
+    return std::make_unique<FaultyTransport>(std::move(inner),
+                                             [&] { return cut ? Fault::CutOff : Fault::None; });
   };
   ThreadJob{{0, 1}, config, wrap}.run([&](const Engine& wrapped) {
     Plain engine = wrapped.plain();
@@ -143,7 +143,7 @@ TEST_F(Cards, StopWhenAPeerIsLost) {
   });
 }
 
-TEST_F(Cards, ReportAStreamThatNeverComes) {
+TEST_F(Gpus, ReportAStreamThatNeverComes) {
   run(
       2,
       [](Plain engine) {
@@ -160,8 +160,8 @@ TEST_F(Cards, ReportAStreamThatNeverComes) {
       [](detail::Config& config) { config.stall_timeout = 3s; });
 }
 
-// What the other tests rely on.
-TEST_F(Cards, OfTheStandInFailRanksThatCallInDifferentOrders) {
+// The other tests rely on this behaviour of the stand-in.
+TEST_F(Gpus, OfTheStandInFailRanksThatCallInDifferentOrders) {
   ncclUniqueId id{};
   ncclGetUniqueId(&id);
   std::atomic<int> failed = 0;

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "device/cards.hpp"
+#include "device/gpus.hpp"
 #include "support/values.hpp"
 
 namespace roundel::test {
@@ -13,7 +13,7 @@ using stand_in::controls;
 using Streams = OnStandIn;
 using Plain = const roundel::Engine&;
 
-/// The producer, the engine and the consumer each have a stream. Gives whether the sum is right.
+/// The producer, the engine and the consumer each have a stream. Returns whether the sum is right.
 bool sums_across_streams(Plain engine) {
   const Device consumer = new_stream(engine.rank());
   const Tensor tensor = produce(new_stream(engine.rank()), Floats(100, 1.0F + engine.rank()));
@@ -148,18 +148,18 @@ TEST_F(Streams, GiveTheSameBitsWithFixedBucketsOrInOrder) {
       [](detail::Config& config) { config.reproducible = true; });
 }
 
-TEST_F(Streams, LeaveTheThreadsCardAlone) {
+TEST_F(Streams, LeaveTheThreadsGpuAlone) {
   run(1, [](Plain engine) {
     const Tensor tensor = produce(new_stream(3), {1});
     cudaSetDevice(7);
     engine.allreduce(tensor).wait();
-    int card = 0;
-    cudaGetDevice(&card);
-    EXPECT_EQ(card, 7);
+    int gpu = 0;
+    cudaGetDevice(&gpu);
+    EXPECT_EQ(gpu, 7);
   });
 }
 
-TEST_F(Streams, DropTheTeamsOfJoinedRanks) {
+TEST_F(Streams, DropTheGroupsOfJoinedRanks) {
   run(3, [](Plain engine) {
     const Device device = new_stream(engine.rank());
     for (int step = 0; step <= engine.rank(); ++step) engine.allreduce(produce(device, {1})).wait();

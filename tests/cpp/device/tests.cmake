@@ -1,7 +1,7 @@
 add_library(stand_in_calls OBJECT stand_in/call.cpp stand_in/launches.cpp stand_in/machine.cpp
-            stand_in/mail.cpp stand_in/nccl.cpp stand_in/runtime.cpp)
+            stand_in/mailbox.cpp stand_in/nccl.cpp stand_in/runtime.cpp)
 target_include_directories(stand_in_calls PUBLIC . ${PROJECT_SOURCE_DIR}/plugins)
-target_link_libraries(stand_in_calls PUBLIC roundel_core nccl_headers)
+target_link_libraries(stand_in_calls PUBLIC roundel_kernels nccl_headers)
 
 # The plugin's host code, CUDA and NCCL in one library, which is never installed.
 add_library(stand_in SHARED)
@@ -39,7 +39,7 @@ if(ROUNDEL_SANITIZE)
   return()
 endif()
 
-# ci/gpu runs the first on real cards. Here its twin runs.
+# ci/gpu runs the first on real GPUs. Here its twin runs.
 add_executable(gpu_tests)
 target_link_libraries(gpu_tests PRIVATE conformance mpi_job cuda_accelerator CUDA::cudart_static)
 add_executable(gpu_tests_on_stand_in)
@@ -51,6 +51,7 @@ target_link_libraries(pack_on_stand_in PRIVATE pack_cuda_main nccl_host stand_in
 roundel_test(pack_benchmark pack_on_stand_in 1 64 3 70001 1)
 if(TARGET xla_handlers)
   add_executable(xla_on_stand_in device/xla_test.cpp)
-  target_link_libraries(xla_on_stand_in PRIVATE xla_handlers test_support stand_in GTest::gtest_main)
+  target_link_libraries(xla_on_stand_in PRIVATE xla_handlers test_support stand_in
+                        GTest::gtest_main)
   roundel_test(xla ${with_stand_in} ${MPIEXEC_EXECUTABLE} -n 2 $<TARGET_FILE:xla_on_stand_in>)
 endif()

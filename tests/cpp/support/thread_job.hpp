@@ -4,20 +4,20 @@
 #include <memory>
 #include <vector>
 
-#include "core/config.hpp"
 #include "engine/runtime.hpp"
 #include "support/engine.hpp"
 #include "transport/network.hpp"
+#include "util/config.hpp"
 
 namespace roundel::test {
 
 /// A job whose ranks are threads.
 struct ThreadJob {
-  using Network = std::unique_ptr<detail::Network>;
+  using Transport = std::unique_ptr<detail::Transport>;
 
   std::vector<int> hosts;
   std::function<detail::Config(int rank)> config = [](int) { return detail::Config{}; };
-  std::function<Network(Network)> wrap = [](Network network) { return network; };
+  std::function<Transport(Transport)> wrap = [](Transport transport) { return transport; };
 
   /// No rank shuts down before all have returned from `body`.
   void run(const std::function<void(const Engine&, detail::Runtime&)>& body) const;

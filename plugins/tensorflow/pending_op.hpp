@@ -1,0 +1,45 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <vector>
+
+#include "common/request.hpp"
+#include "tensors.hpp"
+
+namespace roundel::tensorflow {
+
+using plugin::Kind;
+using plugin::Request;
+
+/// The error that Horovod's ops give in this case.
+Code code_for(roundel_status status);
+/// Throws the error of the last call.
+void require_ok(roundel_status status, const std::string& advice = {});
+
+/// An operation of the engine's, with the tensors that it works on. It must live until it has
+/// ended.
+class PendingOp {
+ public:
+  /// Submits the operation. Without `outputs`, the engine allocates them. An alltoall's second
+  /// input holds its splits.
+  PendingOp(Request request, const std::vector<roundel_tensor>& inputs, std::vector<Reference> held,
+            std::vector<Reference> outputs);
+
+  [[nodiscard]] const Request& request() const { return request_; }
+  [[nodiscard]] bool ends_within(std::chrono::nanoseconds time) const;
+  [[nodiscard]] bool ended() const { return ends_within({}); }
+  /// Waits, and makes the results the op's outputs or throws the operation's error.
+  void deliver(Context* context) const;
+
+ private:
+  Request request_;
+  std::vector<Reference> held_;
+  std::vector<Reference> outputs_;
+  int count_;
+  std::shared_ptr<roundel_work> work_;
+};
+
+using PendingOpPtr = std::shared_ptr<const PendingOp>;
+
+}  // namespace roundel::tensorflow

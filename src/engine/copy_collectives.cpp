@@ -1,0 +1,139 @@
+#include "engine/copy_collectives.hpp"
+
+#include <numeric>
+
+#include "engine/tensor_checks.hpp"
+#include "protocol/describe.hpp"
+#include "util/fail.hpp"
+
+namespace roundel::detail {
+namespace {
+
+/// Returns the address for the received rows, or null if this rank's output cannot hold them. Such
+/// a rank still sends its input, so only its own operation fails. The input may lie in the output,
+/// at `own_offset` bytes.
+std::byte* prepare_output(Operation& operation, std::size_t index, std::int64_t rows,
+                          std::size_t own_offset) {
+  Tensor& output = operation.outputs[index];
+  try {
+    std::vector<std::int64_t> shape = output.shape;
+    shape.front() = rows;
+    if (operation.allocates_outputs) {
+      output = operation.allocate(output.dtype, std::move(shape));
+    } else {
+      require_type(output, output.dtype, shape);
+      const Operation::Input& input = operation.inputs[index];
+      const Tensor bytes{const_cast<std::byte*>(input.data),
+                         DType::UInt8,
+                         {static_cast<std::int64_t>(input.bytes)}};
+      require_apart_or_at(output, bytes, own_offset);
+    }
+    return static_cast<std::byte*>(output.data);
+  } catch (const Error& error) {
+    const std::string name = describe_operation(operation.action().collective, operation.key);
+    operation.error.emplace(error.code(), fmt::format("{}: {}", name, error.what()));
+    return nullptr;
+  }
+}
+
+std::byte* past(std::byte* output, std::size_t bytes) {
+  return output == nullptr ? nullptr : output + bytes;
+}
+
+}  // namespace
+
+Task CopyCollectives::broadcast_allgather(const BatchContext& context) {
+  if (context.device != nullptr) return context.device->broadcast_allgather(sources_);
+  return broadcast_allgather_.run(context.group, sources_);
+}
+
+Task CopyCollectives::broadcast(const BatchContext& context) {
+  sources_.resize(1);
+  BroadcastAllgather::Source& root = sources_.front();
+  root.rank = context.group.rank_of(context.action().root);
+  root.fused.reset();
+  context.for_each_tensor([&](const Operation::Input& input, std::byte* output, const TensorType&) {
+    root.fused.add(input.data, output, input.bytes);
+  });
+  return broadcast_allgather(context);
+}
+
+Task CopyCollectives::allgather(const BatchContext& context) {
+  sources_.resize(context.group.size());
+  for (int rank = 0; BroadcastAllgather::Source& source : sources_) {
+    source.rank = rank++;
+    source.fused.reset();
+  }
+  for (std::size_t index = 0; Operation* operation : context.operations) {
+    add_to_allgather(context.group, *operation, context.batch.entries[index++].rows);
+  }
+  return broadcast_allgather(context);
+}
+
+void CopyCollectives::add_to_allgather(const ActiveGroup& group, Operation& operation,
+                                       std::span<const std::int64_t> rows) {
+  const std::size_t tensors = operation.inputs.size();
+  for (std::size_t index = 0; index < tensors; ++index) {
+    const std::size_t row_bytes = operation.signature.tensors[index].bytes();
+    std::int64_t total = 0;
+    std::int64_t before_own = 0;
+    for (int rank = 0; rank < group.size(); ++rank) {
+      if (rank == group.rank()) before_own = total;
+      total += rows[rank * tensors + index];
+    }
+    std::byte* output = prepare_output(operation, index, total, before_own * row_bytes);
+    for (BroadcastAllgather::Source& source : sources_) {
+      const std::size_t bytes = rows[source.rank * tensors + index] * row_bytes;
+      source.fused.add(operation.inputs[index].data, output, bytes);
+      output = past(output, bytes);
+    }
+  }
+}
+
+Task CopyCollectives::alltoall(const BatchContext& context) {
+  for (std::vector<FusedView>* payloads : {&outgoing_, &incoming_}) {
+    payloads->resize(context.group.size());
+    for (FusedView& payload : *payloads) payload.reset();
+  }
+  // Indexed by source rank and then by member.
+  std::vector<std::size_t> bytes(context.group.size() * context.members.size());
+  for (std::size_t index = 0; Operation* operation : context.operations) {
+    const std::vector<std::int64_t>& rows = context.batch.entries[index++].rows;
+    const std::size_t row_bytes = operation->signature.tensors.front().bytes();
+    for (std::size_t pair = 0; pair < bytes.size(); ++pair) bytes[pair] += rows[pair] * row_bytes;
+    add_to_alltoall(context, *operation, rows);
+  }
+  if (context.device != nullptr) return context.device->alltoall(outgoing_, incoming_);
+  const std::size_t longest = *std::max_element(bytes.begin(), bytes.end());
+  return alltoall_.run(context.group,
+                       {outgoing_, longest, context.operations.size(), context.batch.in_arena},
+                       incoming_);
+}
+
+void CopyCollectives::add_to_alltoall(const BatchContext& context, Operation& operation,
+                                      std::span<const std::int64_t> rows) {
+  const ActiveGroup& group = context.group;
+  const std::size_t members = context.members.size();
+  const std::size_t row_bytes = operation.signature.tensors.front().bytes();
+  const std::vector<std::int64_t> sent =
+      std::exchange(operation.rows, std::vector<std::int64_t>(members));
+  std::vector<std::int64_t> starts(members);
+  std::exclusive_scan(sent.begin(), sent.end(), starts.begin(), std::int64_t{0});
+  const std::size_t own = context.position_of(group.rank());
+  for (int rank = 0; rank < group.size(); ++rank) {
+    const std::size_t position = context.position_of(rank);
+    outgoing_[rank].add(operation.inputs.front().data + starts[position] * row_bytes, nullptr,
+                        sent[position] * row_bytes);
+    operation.rows[position] = rows[rank * members + own];
+  }
+
+  const std::int64_t total = std::reduce(operation.rows.begin(), operation.rows.end());
+  std::byte* output = prepare_output(operation, 0, total, 0);
+  for (int rank = 0; rank < group.size(); ++rank) {
+    const std::size_t bytes = rows[rank * members + own] * row_bytes;
+    incoming_[rank].add(nullptr, output, bytes);
+    output = past(output, bytes);
+  }
+}
+
+}  // namespace roundel::detail

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "roundel/backend.h"
+
+namespace roundel::detail {
+
+/// Loads the CUDA back end from the path `chosen`, or from this library's folder if that is empty.
+/// It is never unloaded.
+const roundel_backend& load_plugin(const std::string& chosen);
+
+}  // namespace roundel::detail

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "launcher/cli/options.hpp"
+#include "launcher/job/console.hpp"
+#include "launcher/job/failure_tracker.hpp"
+
+namespace roundel::launcher {
+
+struct Outcome {
+  /// Empty if the job succeeded.
+  std::optional<RootCause> root_cause{};
+  /// Whether it was ended from outside.
+  bool interrupted = false;
+  /// The results of roundel.run(), by rank.
+  std::map<int, std::string> results{};
+};
+
+/// The user's side of a job: the signals that they send, and the output that they see.
+struct Terminal {
+  explicit Terminal(const OutputOptions& options);
+
+  /// The root cause to report for a job that this signal has ended.
+  static RootCause ended_by(int signal);
+  /// Prints the final messages, and returns the exit status.
+  int conclude(const Outcome& outcome);
+
+  Signals endings;
+  Signals passed_on{{SIGUSR1}};
+  Console console;
+};
+
+class Observer {
+ public:
+  virtual ~Observer() = default;
+  /// Called some twenty times a second or more. It may give a reason to end the ranks.
+  virtual std::optional<RootCause> tick() = 0;
+  virtual void take(const detail::StatusEvent& event) = 0;
+};
+
+/// Runs mpiexec and watches the ranks until nothing of them is left.
+Outcome run_job(const Options& options, const JobSpec& spec, const Words& mpiexec,
+                Terminal& terminal, Observer* observer);
+
+}  // namespace roundel::launcher

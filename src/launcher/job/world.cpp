@@ -1,0 +1,86 @@
+#include "launcher/job/world.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <iostream>
+
+#include "launcher/cli/about.hpp"
+#include "launcher/cli/hosts.hpp"
+#include "launcher/job/mpiexec.hpp"
+#include "launcher/process/ssh.hpp"
+#include "util/config.hpp"
+
+namespace roundel::launcher {
+namespace {
+
+/// All variables except those that describe this machine or this login.
+Words variables_for_other_hosts() {
+  Words entries;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    const auto own = {
+        "SSH_",        "XDG_SESSION_", "XDG_RUNTIME_DIR=", "DBUS_SESSION_BUS_ADDRESS=", "DISPLAY=",
+        "XAUTHORITY=", "HOSTNAME=",    "KRB5CCNAME=",      "SLURMD_NODENAME="};
+    const auto starts = [&](const char* start) { return text.starts_with(start); };
+    if (text.find('=') != std::string_view::npos && std::none_of(own.begin(), own.end(), starts)) {
+      entries.emplace_back(text);
+    }
+  }
+  return entries;
+}
+
+/// Hydra would give its proxies this host's name, which other hosts often cannot resolve.
+std::string address_for_proxies(const Options& options) {
+  bool all_here = true;
+  std::string address;
+  for (auto host = options.hosts.begin(); host != options.hosts.end() && address.empty(); ++host) {
+    const std::optional<Route> route = route_for_ssh(host->name);
+    all_here &= route && route->stays_here;
+    if (route && !route->stays_here) address = route->source;
+    if (!route) break;  // Each such name may cost the resolver's timeout.
+  }
+  if (all_here) return "127.0.0.1";
+  for (const Interface& interface : own_interfaces()) {
+    if (interface.is_ipv4() && interface.is_among(options.interfaces)) return interface.address;
+  }
+  return address;
+}
+
+}  // namespace
+
+JobSpec make_job_spec(const Options& options, std::string payload) {
+  JobSpec spec;
+  spec.hosts = options.hosts;
+  spec.command = options.command;
+  // This keeps the symbolic links in the path, as other hosts may have it only by those.
+  const std::unique_ptr<char, void (*)(void*)> directory(get_current_dir_name(), std::free);
+  if (!directory) fail_with_errno("cannot find the working directory");
+  spec.directory = directory.get();
+  spec.environment = variables_for_other_hosts();
+  spec.interfaces = options.interfaces;
+  spec.ssh_options = options.ssh_options;
+  spec.peer_timeout_ns = detail::Config::from_environment().peer_timeout.count();
+  spec.payload = std::move(payload);
+  return spec;
+}
+
+std::string describe_world(const Options& options) {
+  Options first = options;
+  if (options.elastic.is_on())
+    first.hosts = fill(first.hosts, std::min(slots_of(first.hosts), options.elastic.most_ranks));
+  return describe_job(first, mpiexec_command(first, "HOSTFILE", address_for_proxies(first)));
+}
+
+Outcome run_world(const Options& options, const JobSpec& spec, Terminal& terminal,
+                  Observer* observer) {
+  const Descriptor hostfile = Descriptor::in_memory(list_for_mpiexec(options.hosts));
+  const Words mpiexec = mpiexec_command(options, hostfile.path(), address_for_proxies(options));
+  if (options.verbose) std::cerr << describe_job(options, mpiexec);
+  const Descriptor shared = Descriptor::in_memory(spec.encode());
+  setenv(JobSpec::kVariable, shared.path().c_str(), 1);
+  return run_job(options, spec, mpiexec, terminal, observer);
+}
+
+}  // namespace roundel::launcher

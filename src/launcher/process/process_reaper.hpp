@@ -1,0 +1,24 @@
+#pragma once
+
+#include "launcher/process/spawn.hpp"
+
+namespace roundel::launcher {
+
+/// A byte on a liveness pipe that only shows that its sender is alive. Any other byte is a signal's
+/// number.
+constexpr char kHeartbeat = 0;
+
+struct ReaperOptions {
+  Words command;
+  SpawnOptions spawn_options;
+  /// How long the liveness pipe may be silent; zero means no limit.
+  Time silence_timeout{};
+  /// How long the remaining processes get to exit before they are killed.
+  Time grace_period{};
+};
+
+/// Runs the command until it ends or the liveness pipe closes, and returns its status. Every
+/// descendant of this process has ended by then, whatever its session or process group.
+int run_and_reap(const ReaperOptions& options, Descriptor liveness_pipe);
+
+}  // namespace roundel::launcher
