@@ -15,8 +15,8 @@ from torch import nn
 
 import roundel.torch as hvd
 from roundel.common._guard import LONGEST_INTERVAL, is_due
-from roundel.torch import _round, _versions
-from roundel.torch._attachments import GuardedAttachment
+from roundel.torch._optim import reduction_round, versions
+from roundel.torch._optim.optimizer_hooks import GuardedAttachment
 
 STEPS = 130
 spent = [0.0]
@@ -38,8 +38,8 @@ def main() -> None:
     hvd.init()
     time_calls(GuardedAttachment, "_settings")
     time_calls(GuardedAttachment, "_count_step")
-    time_calls(_versions, "checksum_of")
-    time_calls(_round, "checksum_of")
+    time_calls(versions, "checksum_of")
+    time_calls(reduction_round, "checksum_of")
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(256, 4, 1024, 0, batch_first=True), 6)
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1e-4))
     hvd.mirror(model, optimizer)

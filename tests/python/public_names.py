@@ -15,8 +15,10 @@ RECORDS = Path(__file__).resolve().parents[1] / "api"
 
 # Private classes whose instances a public function returns.
 RETURNED = {
-    "roundel.torch": {"DistributedOptimizer()": "roundel.torch._optimizer:_Distributed"},
-    "roundel.tensorflow": {"DistributedGradientTape()": "roundel.tensorflow._tape:_Distributed"},
+    "roundel.torch": {"DistributedOptimizer()": "roundel.torch._optim.optimizer:_Distributed"},
+    "roundel.tensorflow": {
+        "DistributedGradientTape()": "roundel.tensorflow._optim.tape:_Distributed"
+    },
 }
 
 

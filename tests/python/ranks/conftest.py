@@ -2,7 +2,7 @@
 
 import pytest
 
-from roundel.torch import _reducer
+from roundel.torch._optim import backward_hooks
 
 
 @pytest.fixture(autouse=True)
@@ -13,5 +13,5 @@ def _in_a_job(engine):
 @pytest.fixture
 def gradients_start_at_once(monkeypatch):
     """As those of a large model do."""
-    monkeypatch.setattr(_reducer, "_LEAST_BUCKET", 0)
-    monkeypatch.setattr(_reducer, "bucket_bytes", lambda _: 0)
+    monkeypatch.setattr(backward_hooks, "_LEAST_BUCKET", 0)
+    monkeypatch.setattr(backward_hooks, "bucket_bytes", lambda _: 0)

@@ -9,7 +9,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import roundel.torch as hvd
 from loops import STEPS, compare, sgd
-from roundel.torch._versions import stored
+from roundel.torch._optim.versions import stored
 
 CHANGES = {
     "in place": lambda weight: weight.grad.mul_(0.5),

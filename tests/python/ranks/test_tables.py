@@ -13,7 +13,7 @@ import roundel.torch as hvd
 from roundel.common._lifecycle import settings
 from roundel.common.exceptions import HorovodInternalError
 from roundel.torch import sparse
-from roundel.torch._reducer import reducer
+from roundel.torch._optim.backward_hooks import reducer
 from tables import (
     KINDS,
     OPTIMIZERS,

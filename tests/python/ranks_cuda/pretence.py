@@ -103,7 +103,7 @@ class _Card(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "roundel":
             with self:  # It is off while it handles an op, and this one runs the adapter.
-                return sys.modules["roundel.torch._operator"]._compute(*args)
+                return sys.modules["roundel.torch._ops.custom_op"]._compute(*args)
         kwargs = dict(kwargs or {})
         tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
         ours = [tensor for tensor in tensors if _on_card(tensor)]

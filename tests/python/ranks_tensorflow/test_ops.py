@@ -9,7 +9,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import roundel.tensorflow as hvd
-from roundel.tensorflow import _library
+from roundel.tensorflow._ops import dispatch
 
 DTYPES = "int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64"
 
@@ -364,7 +364,7 @@ def test_after_a_shutdown(several_ranks):
 
 def test_staging_for_a_gpu_is_logged_once(monkeypatch, caplog):
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["a GPU"])
-    _library._tell_of_staging.cache_clear()
+    dispatch._tell_of_staging.cache_clear()
     hvd.allreduce(1.0)
     hvd.allreduce(2.0)
     assert caplog.text.count("GPU tensors are reduced through host memory") == 1

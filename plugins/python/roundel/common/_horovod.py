@@ -24,6 +24,12 @@ _POWERS = {
     "grouped_reducescatter": 1,
 }
 
+_SCALE_GRADIENT = {
+    "torch": "roundel.torch._ops.scale_gradient",
+    "tensorflow": "roundel.tensorflow._ops.scale_gradient",
+    "jax": "roundel.jax._scale_gradient",
+}
+
 
 def _scaling(collective: Callable[..., Any], power: int, scale: Scale) -> Callable[..., Any]:
     names = list(inspect.signature(collective).parameters)
@@ -54,7 +60,7 @@ def _framework_of(adapter: str) -> str:
 @functools.cache
 def with_horovod_factors(adapter: ModuleType) -> ModuleType:
     """A module that has all of the adapter's attributes."""
-    helper = importlib.import_module(f"roundel.{_framework_of(adapter.__name__)}._scale_gradient")
+    helper = importlib.import_module(_SCALE_GRADIENT[_framework_of(adapter.__name__)])
     module = ModuleType(adapter.__name__)
     vars(module).update(vars(adapter), __getattr__=functools.partial(getattr, adapter))
     for name in _POWERS.keys() & vars(adapter).keys():

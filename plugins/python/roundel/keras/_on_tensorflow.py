@@ -6,9 +6,9 @@ import tensorflow as tf
 
 import roundel.tensorflow as adapter
 from roundel.tensorflow._errors import as_op_errors as errors
-from roundel.tensorflow._fit import BACKEND as FIT
-from roundel.tensorflow._fit import session
-from roundel.tensorflow._stepper import Stepper
+from roundel.tensorflow._optim.fit import BACKEND as FIT
+from roundel.tensorflow._optim.fit import session
+from roundel.tensorflow._optim.step_backend import Stepper
 from roundel.tensorflow.sparse._elastic import tables_of
 from roundel.tensorflow.sparse._layer import create_table, look_up
 

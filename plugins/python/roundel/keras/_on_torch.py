@@ -32,11 +32,11 @@ from roundel.keras._adapter import (
 )
 from roundel.keras._guard import KerasGuard
 from roundel.keras._torch_overlap import Overlap
-from roundel.torch._calls import run_reduction
-from roundel.torch._dlpack import from_dlpack
+from roundel.torch._ops.dispatch import run_reduction
+from roundel.torch._ops.dlpack import from_dlpack
+from roundel.torch._ops.submit import start_into
+from roundel.torch._ops.tensors import checksum, from_plain, on_host
 from roundel.torch._shard import is_mirrored, is_of_table
-from roundel.torch._start import start_into
-from roundel.torch._tensors import checksum, from_plain, on_host
 
 __all__ = ["FIT", "Stepper", "adapter", "errors", "evaluate", "session", "tables_of", "to_tensor"]
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from roundel.common._gradients.buckets import buckets_of
 from roundel.common._ops import Request, synchronize_all
-from roundel.torch._gradient import when_backward_ends
-from roundel.torch._start import start
+from roundel.torch._ops.submit import start
+from roundel.torch._optim.gradient import when_backward_ends
 
 
 def _notify(overlap: "weakref.ref[Overlap]", bucket: range, _tensor: Tensor) -> None:

@@ -6,8 +6,10 @@ from roundel.common import _basics, _frameworks
 _frameworks.require("tensorflow")
 
 from roundel.common._basics import *  # noqa: F403
-from roundel.tensorflow import _adjoints, elastic, sparse  # noqa: F401
-from roundel.tensorflow._collectives import (
+from roundel.tensorflow import elastic, sparse
+from roundel.tensorflow._compression import Compression
+from roundel.tensorflow._ops import adjoints as _adjoints  # noqa: F401
+from roundel.tensorflow._ops.collectives import (
     allgather,
     allreduce,
     alltoall,
@@ -19,20 +21,19 @@ from roundel.tensorflow._collectives import (
     join,
     reducescatter,
 )
-from roundel.tensorflow._compression import Compression
-from roundel.tensorflow._metrics import combine_metrics
-from roundel.tensorflow._objects import allgather_object, broadcast_object, broadcast_object_fn
-from roundel.tensorflow._optimizer import DistributedOptimizer
-from roundel.tensorflow._place import (
+from roundel.tensorflow._ops.metrics import combine_metrics
+from roundel.tensorflow._ops.objects import allgather_object, broadcast_object, broadcast_object_fn
+from roundel.tensorflow._ops.rank_ops import (
     local_rank_op,
     local_size_op,
     process_set_included_op,
     rank_op,
     size_op,
 )
-from roundel.tensorflow._steps import watch_optimizers as _watch_optimizers
+from roundel.tensorflow._optim.guard_hooks import watch_optimizers as _watch_optimizers
+from roundel.tensorflow._optim.optimizer import DistributedOptimizer
+from roundel.tensorflow._optim.tape import DistributedGradientTape, PartialDistributedGradientTape
 from roundel.tensorflow._sync_batch_norm import SyncBatchNormalization
-from roundel.tensorflow._tape import DistributedGradientTape, PartialDistributedGradientTape
 from roundel.tensorflow._variables import (
     BroadcastGlobalVariablesHook,
     broadcast_,

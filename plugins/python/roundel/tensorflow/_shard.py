@@ -13,8 +13,8 @@ import tensorflow as tf
 from roundel.common._keras.variables import anchor_of
 from roundel.sparse._optimizers import FusedOptimizer, native_optimizer
 from roundel.sparse._shard import Shard
-from roundel.tensorflow._flow import require
-from roundel.tensorflow._library import Tensor
+from roundel.tensorflow._graph.control_flow import require
+from roundel.tensorflow._ops.dispatch import Tensor
 
 
 def to_capsule(value: Any) -> Any:

@@ -17,8 +17,8 @@ from roundel.common._keras.variables import anchor_of, name_of
 from roundel.common._objects import broadcast_object
 from roundel.common._ops import Request, Sum
 from roundel.common._process_sets import ProcessSet
-from roundel.tensorflow._flow import require
-from roundel.tensorflow._library import Tensor, run
+from roundel.tensorflow._graph.control_flow import require
+from roundel.tensorflow._ops.dispatch import Tensor, run
 
 _DIFFERENT_LAYERS = (
     "Mismatched synchronized batch normalisations: this rank is in {!r}, and others are not. All "

@@ -15,11 +15,11 @@ from roundel.common._keras.variables import (
 )
 from roundel.common._ops import Request
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
-from roundel.tensorflow._checksums import assert_mirrored, checksum
+from roundel.tensorflow._drift.guard import guard_of, note_broadcast
 from roundel.tensorflow._errors import as_op_errors
-from roundel.tensorflow._flow import in_v1_graph
-from roundel.tensorflow._guard import guard_of, note_broadcast
-from roundel.tensorflow._library import run, scoped
+from roundel.tensorflow._graph.control_flow import in_v1_graph
+from roundel.tensorflow._ops.checksums import assert_mirrored, checksum
+from roundel.tensorflow._ops.dispatch import run, scoped
 from roundel.tensorflow._sync_batch_norm import share_names
 
 

@@ -8,8 +8,12 @@ _frameworks.require("torch")
 from roundel.common._basics import *  # noqa: F403
 from roundel.common._objects import allgather_object, broadcast_object
 from roundel.common._ops import join
-from roundel.torch import _backend, elastic
-from roundel.torch._allreduce import (
+from roundel.torch import elastic
+from roundel.torch._c10d import registration as _backend
+from roundel.torch._compression import Compression
+from roundel.torch._mirroring.model_state import broadcast_parameters, mirror, verify_mirrored
+from roundel.torch._mirroring.optimizer_state import broadcast_optimizer_state
+from roundel.torch._ops.allreduce import (
     allreduce,
     allreduce_,
     allreduce_async,
@@ -19,9 +23,7 @@ from roundel.torch._allreduce import (
     grouped_allreduce_async,
     grouped_allreduce_async_,
 )
-from roundel.torch._calls import poll, synchronize
-from roundel.torch._compression import Compression
-from roundel.torch._movement import (
+from roundel.torch._ops.copy_collectives import (
     allgather,
     allgather_async,
     alltoall,
@@ -34,18 +36,17 @@ from roundel.torch._movement import (
     grouped_allgather,
     grouped_allgather_async,
 )
-from roundel.torch._optimizer import DistributedOptimizer
-from roundel.torch._optimizer_state import broadcast_optimizer_state
-from roundel.torch._reducescatter import (
+from roundel.torch._ops.dispatch import poll, synchronize
+from roundel.torch._ops.reducescatter import (
     grouped_reducescatter,
     grouped_reducescatter_async,
     reducescatter,
     reducescatter_async,
 )
-from roundel.torch._sparse import sparse_allreduce_async
-from roundel.torch._state import broadcast_parameters, mirror, verify_mirrored
+from roundel.torch._ops.sparse_allreduce import sparse_allreduce_async
+from roundel.torch._ops.tensors import empty, in_arena
+from roundel.torch._optim.optimizer import DistributedOptimizer
 from roundel.torch._sync_batch_norm import SyncBatchNorm
-from roundel.torch._tensors import empty, in_arena
 
 __all__ = [
     "Compression",

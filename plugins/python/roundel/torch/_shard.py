@@ -17,8 +17,8 @@ from torch.nn.parameter import is_lazy
 
 from roundel import _native
 from roundel.sparse._shard import Shard, all_shards
-from roundel.torch._dlpack import from_dlpack, to_dlpack
-from roundel.torch._tensors import on_host, overlaps_itself
+from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
+from roundel.torch._ops.tensors import on_host, overlaps_itself
 
 _GAUGE = (0.96, 0.28)
 """Of length 1. Anything but scaling changes the ratio of the two."""

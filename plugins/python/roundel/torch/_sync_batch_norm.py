@@ -11,9 +11,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from roundel.common._lifecycle import size
 from roundel.common._ops import Sum
 from roundel.common.exceptions import HorovodInternalError
-from roundel.torch._allreduce import grouped_allreduce
 from roundel.torch._instances import norms
-from roundel.torch._operator import is_compiling
+from roundel.torch._ops.allreduce import grouped_allreduce
+from roundel.torch._ops.custom_op import is_compiling
 
 _OTHER_LAYER = (
     "\nThe ranks are in different SyncBatchNorm layers. All must run the same ones in the same "

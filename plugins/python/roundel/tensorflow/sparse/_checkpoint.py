@@ -21,6 +21,7 @@ from roundel.common._keras.variables import (
 from roundel.common._lists import at
 from roundel.sparse._export import Path
 from roundel.tensorflow._errors import as_op_errors
+from roundel.tensorflow._optim.table_updater import equip
 from roundel.tensorflow._shard import (
     TensorFlowShard,
     from_capsule,
@@ -29,7 +30,6 @@ from roundel.tensorflow._shard import (
     to_capsule,
     write_rows,
 )
-from roundel.tensorflow._table_stepper import equip
 from roundel.tensorflow.sparse._optimizers import SGD
 
 _FRAMEWORK = "tensorflow"

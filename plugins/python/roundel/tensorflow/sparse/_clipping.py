@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from roundel.common._ops import Request, Sum
-from roundel.tensorflow._library import Tensor, run
+from roundel.tensorflow._ops.dispatch import Tensor, run
 from roundel.tensorflow._shard import shard_of, squared_norm
 
 

@@ -10,10 +10,10 @@ from tensorflow.python.ops.resource_variable_ops import variable_accessed
 from roundel import _native
 from roundel.common._compression import Compressor, Unchanged, split_compressor
 from roundel.sparse._shard import NEEDS_BUILT_IN_COMPRESSION, pooling_of_bags
-from roundel.tensorflow._flow import run_out_of_order
-from roundel.tensorflow._library import Tensor
+from roundel.tensorflow._graph.control_flow import run_out_of_order
+from roundel.tensorflow._ops.dispatch import Tensor
+from roundel.tensorflow._ops.table_ops import act, fields_of, ids_of, number
 from roundel.tensorflow._shard import TensorFlowShard, rows_at
-from roundel.tensorflow._table_ops import act, fields_of, ids_of, number
 from roundel.tensorflow.sparse._tables import table_of
 
 

@@ -10,7 +10,7 @@ from roundel import sparse
 from roundel.common._keras.optimizer import attachment_of, distribute
 from roundel.common._ops import Sum
 from roundel.common._policy import Policy
-from roundel.tensorflow._stepper import Stepper
+from roundel.tensorflow._optim.step_backend import Stepper
 
 
 def OptimizerWrapper(optimizer: Any) -> Any:

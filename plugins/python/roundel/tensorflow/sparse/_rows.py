@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from roundel import _native
 from roundel.tensorflow._errors import as_op_errors
-from roundel.tensorflow._library import Tensor
+from roundel.tensorflow._ops.dispatch import Tensor
 from roundel.tensorflow._shard import from_capsule, to_capsule, write_rows
 from roundel.tensorflow.sparse._tables import table_of
 

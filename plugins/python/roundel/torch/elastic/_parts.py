@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from roundel.common._elastic.snapshot import from_bytes, joined, to_pieces
 from roundel.common._elastic.state import Part, first_difference
-from roundel.torch._attachments import GradientAttachment
-from roundel.torch._optimizer_state import parameters_of
+from roundel.torch._mirroring.optimizer_state import parameters_of
+from roundel.torch._optim.optimizer_hooks import GradientAttachment
 from roundel.torch.elastic._sampler import ElasticSampler
 from roundel.torch.elastic._tensors import reduce
 

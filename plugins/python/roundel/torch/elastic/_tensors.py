@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundel.torch._tensors import memory_order, unpermute
+from roundel.torch._ops.tensors import memory_order, unpermute
 
 
 def reduce(tensor: Tensor) -> Any:

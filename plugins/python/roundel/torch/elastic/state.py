@@ -13,12 +13,12 @@ from roundel.common._elastic.snapshot import Reducers
 from roundel.common._elastic.state import Contents, Part, State, Tables
 from roundel.common._elastic.world import World, give_up
 from roundel.torch import sparse
-from roundel.torch._attachments import GradientAttachment
 from roundel.torch._instances import other_schedulers_of, scaler_of, schedulers_of
-from roundel.torch._optimizer_state import broadcast_optimizer_state, parameters_of
-from roundel.torch._plain_state import PlainState
+from roundel.torch._mirroring.model_state import COMPANIONS, mirror
+from roundel.torch._mirroring.optimizer_state import broadcast_optimizer_state, parameters_of
+from roundel.torch._mirroring.plain_state import PlainState
+from roundel.torch._optim.optimizer_hooks import GradientAttachment
 from roundel.torch._shard import is_of_table
-from roundel.torch._state import COMPANIONS, mirror
 from roundel.torch.elastic import _tensors
 from roundel.torch.elastic._parts import (
     BatchStatistics,

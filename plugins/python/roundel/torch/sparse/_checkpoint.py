@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from roundel import _native
 from roundel.sparse._export import Path
-from roundel.torch._optimizer_state import parameters_of
+from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._shard import TorchShard, is_of_table, read_rows, rows_beside
 from roundel.torch.sparse._dense_state import pack, unpack
 from roundel.torch.sparse._modules import tables_of

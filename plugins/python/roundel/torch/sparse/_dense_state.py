@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from roundel import _native
-from roundel.torch._dlpack import from_dlpack
-from roundel.torch._tensors import from_plain, on_host
+from roundel.torch._ops.dlpack import from_dlpack
+from roundel.torch._ops.tensors import from_plain, on_host
 
 _FRAMEWORK = "torch"
 

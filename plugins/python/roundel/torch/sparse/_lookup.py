@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from roundel import _native
-from roundel.torch._dlpack import from_dlpack
-from roundel.torch._gradient import when_backward_ends
+from roundel.torch._ops.dlpack import from_dlpack
+from roundel.torch._ops.tensors import on_host
+from roundel.torch._optim.gradient import when_backward_ends
 from roundel.torch._shard import TorchShard, set_gauges
-from roundel.torch._tensors import on_host
 
 
 class Input(NamedTuple):

@@ -12,9 +12,9 @@ from roundel.sparse._initializers import Initializer, Normal
 from roundel.sparse._optimizers import FusedOptimizer
 from roundel.sparse._shard import NEEDS_BUILT_IN_COMPRESSION, plan_of, pooling_of_bags
 from roundel.torch._compression import Compression
-from roundel.torch._dlpack import from_dlpack
+from roundel.torch._ops.dlpack import from_dlpack
+from roundel.torch._ops.tensors import check_tensor, on_host
 from roundel.torch._shard import TorchShard
-from roundel.torch._tensors import check_tensor, on_host
 from roundel.torch.sparse._lookup import Input, lookup
 
 _T = TypeVar("_T", bound="Table")

@@ -1,0 +1,1 @@
+"""The guard against drift: it checks that the ranks' variables stay the same."""

@@ -1,0 +1,61 @@
+"""Compares the variables that gradients depend on, but that no step writes.
+
+They pair by their values, since ranks may read different ones in a step, and name them differently.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from roundel import _native
+from roundel.common._mirror import DRIFTED, describe_differences
+from roundel.common._process_sets import Ranks, members_of
+from roundel.common.exceptions import HorovodInternalError
+from roundel.tensorflow._graph.reads import live_variables
+
+_STATISTICS = re.compile(r"(moving|running|renorm)_[^/]*$")
+_REMEDY = (
+    "The loss depends on them and no step trains them, as in a frozen layer: call mirror() on them "
+    "after building or loading. If each rank is to have its own, give them to "
+    "tape.register_local_source or optimizer.register_local_var"
+)
+
+
+class _Holdings(NamedTuple):
+    """One rank's variables, each as its shape and checksum with a colon between them."""
+
+    frozen: dict[str, str]
+    """With their names."""
+    held: list[str]
+    """All that have the shape of a frozen one."""
+
+
+def _shape_in(key: str) -> str:
+    return key.partition(":")[0]
+
+
+def _unmatched(one: _Holdings, other: _Holdings) -> Iterator[str]:
+    """The names of those that `other` lacks, although it reads something in their place."""
+    rivals = set(map(_shape_in, other.frozen.keys() - one.frozen.keys()))
+    held = set(other.held)
+    return (n for key, n in one.frozen.items() if key not in held and _shape_in(key) in rivals)
+
+
+def require_same_frozen(
+    variables: Sequence[Any], checksum: Callable[[Any], int], ranks: Ranks
+) -> None:
+    """Raises on all ranks if some differ. Statistics of earlier training are each rank's own."""
+    frozen = [v for v in variables if v.dtype.is_floating and not _STATISTICS.search(v.name)]
+    forms = {(v.dtype, str(v.shape)) for v in frozen}
+    alike = [v for v in live_variables() if (v.dtype, str(v.shape)) in forms] if frozen else []
+    keys = {id(v.handle): f"{v.shape}:{checksum(v)}" for v in alike}
+    own = _Holdings({keys[id(v.handle)]: v.name for v in frozen}, list(keys.values()))
+    texts = _native.exchange(json.dumps(own).encode(), "roundel.frozen", members_of(ranks))
+    (root, roots), *others = [(r, _Holdings(*json.loads(t))) for r, t in sorted(texts.items())]
+    differences: dict[str, list[list[int]]] = {}
+    for rank, theirs in others:
+        for name in sorted({*_unmatched(theirs, roots)} or {*_unmatched(roots, theirs)}):
+            differences.setdefault(name, [[root]]).append([rank])
+    if differences:
+        raise HorovodInternalError(f"{DRIFTED}:\n{describe_differences(differences)}\n{_REMEDY}")

@@ -1,0 +1,373 @@
+"""The guard against drift, for variables whose gradients a tape or an optimizer reduces.
+
+Each reduction counts as a step. The guard runs in Python, between the calls of a traced function.
+"""
+
+import functools
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from tensorflow.python.eager import context, record
+from tensorflow.python.saved_model.save_context import in_save_context
+
+from roundel import _native
+from roundel.common import _hyperparameters
+from roundel.common._guard import Capsule, Guard
+from roundel.common._keras.hyperparameters import hyperparameters_of
+from roundel.common._keras.layers import layers_behind
+from roundel.common._keras.local import ids_of
+from roundel.common._keras.variables import anchor_of, is_of_table, name_of
+from roundel.common._process_sets import Ranks, members_of
+from roundel.tensorflow._drift.frozen import require_same_frozen
+from roundel.tensorflow._drift.hyperparameters import value_of
+from roundel.tensorflow._drift.shared_state import of_local_layers, shared_state
+from roundel.tensorflow._errors import as_op_errors
+from roundel.tensorflow._graph.call_hooks import note_on
+from roundel.tensorflow._graph.control_flow import hidden_variable, in_v1_graph
+from roundel.tensorflow._graph.reads import follow_reads, handles_behind, variables_for
+from roundel.tensorflow._graph.run_hooks import at_each_run, count_runs, session_of
+from roundel.tensorflow._graph.writes import last_write, now
+from roundel.tensorflow._ops.dispatch import Tensor, on_cpu
+from roundel.tensorflow._shard import from_capsule, to_capsule
+from roundel.tensorflow._xla.ffi import is_compiling
+
+_NAME = "roundel.guard"
+_LONGEST_WAIT = 256
+"""How many reductions a difference may last while it waits for an optimizer's update."""
+_FIRST_CALL_STEPS = 8
+"""A function's first call with fewer steps is not checked, since a broadcast may follow it."""
+_FOLLOWED_STEPS = 8
+"""In at most so many, the guard looks for the variables that the gradients depend on."""
+
+
+class _Update(NamedTuple):
+    optimizer: Any
+    keys: set[int]
+    time: int
+
+
+def _key_of(variable: Any) -> int:
+    return id(anchor_of(variable))
+
+
+def _unwrapped(variable: Any) -> Any:
+    """TensorFlow's own variable, inside that of Keras 3 or of Keras 2's mixed precision."""
+    held = [vars(variable).get(name) for name in ("_value", "_variable")]
+    return next((inner for inner in held if isinstance(inner, tf.Variable)), variable)
+
+
+class VariableGuard(Guard[Any]):
+    """Its variables keep it alive."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__(ranks)
+        self.digest = 0
+        """Of the hyperparameters, for the step's message."""
+        self._digested: list[float | None] | None = None
+        self._tag: Any = None
+        self._forget()
+
+    def _forget(self) -> None:
+        self._variables: dict[int, Any] = {}
+        self._local: dict[int, Any] = {}
+        self._known_optimizers: list[Any] = []
+        self._updates: dict[int, _Update] = {}
+        """The last of each optimizer, by its first variable."""
+        self._reduced: set[frozenset[int]] = set()
+        """The variables that have been stepped since the last check."""
+        self._checked: set[frozenset[int]] = set()
+        self._passes: dict[frozenset[int], int] = {}
+        self._unapplied: set[int] = set()
+        self._differs_since: int | None = None
+        """The step of a failed check that the next update repeats."""
+        self._used: dict[int, Tensor] | None = {}
+        """The handles that gradients have depended on. None once they have been compared."""
+        self._began = now()
+        self._is_due = self._has_updated = False
+
+    def adopt(self, variables: Sequence[Any], optimizers: Sequence[Any] = ()) -> None:
+        """A join copies these too."""
+        self._known_optimizers = list(optimizers) or self._known_optimizers
+        for variable in variables:
+            if (key := _key_of(variable)) not in self._variables:
+                self._variables[key] = variable
+                # Not on the handle, in which the garbage collector would see no cycle.
+                vars(_unwrapped(variable))[f"_roundel_guard{self.ranks}"] = self
+                note_on(anchor_of(variable), "_roundel_guards", {})[self.ranks] = weakref.ref(self)
+
+    def leave_out(self, local: Sequence[Any]) -> None:
+        self._local.update((_key_of(variable), variable) for variable in local)
+
+    def note_copy(self) -> None:
+        """Some ranks' last updates may be by optimizers that they have replaced, or be missing."""
+        self._known_optimizers, self._updates = self._optimizers() or self._known_optimizers, {}
+
+    def restart(self) -> None:
+        super().restart()
+        self._forget()
+
+    # What tapes and optimizers call, eagerly or while they are traced.
+
+    def before_pass(self) -> None:
+        at_each_run("before", self._prepare)
+
+    def tag(self) -> list[Tensor]:
+        """An empty tensor whose shape holds the digest, which the engine then compares."""
+        if is_compiling() or in_v1_graph() or in_save_context():
+            return []
+        if self._tag is None:
+            with on_cpu():
+                self._tag = hidden_variable(lambda: tf.zeros([0, self.digest]), [0, None])
+        at_each_run("mismatch", self.compare_hyperparameters)
+        return [self._tag.read_value()]
+
+    def after_pass(self, gradients: Sequence[Any], variables: Sequence[Any], passes: int) -> None:
+        """So many make a step."""
+        keys = frozenset(map(_key_of, variables))
+        count_runs(functools.partial(self._count, list(gradients), keys, passes))
+
+    def after_update(self, optimizer: Any, variables: Sequence[Any]) -> None:
+        keys = list(map(_key_of, variables))
+        at_each_run("after", functools.partial(self._note_update, optimizer, keys[0], {*keys}))
+
+    # What happens at each run.
+
+    def _prepare(self) -> None:
+        if not self.steps:
+            self._began = now()
+        else:
+            self._look_for_update()
+        values = [value_of(value, False) for value in self._hyperparameters().values()]
+        if values != self._digested:
+            # Rounded, since a graph cannot mend a difference in the last digits and go on.
+            rounded = [float(f"{value:.4g}") for value in values if value is not None]
+            self._digested, self.digest = values, _hyperparameters.digest(rounded) % 2**31
+            if self._tag is not None:
+                self._tag.assign(tf.zeros([0, self.digest]))
+
+    def _look_for_update(self) -> None:
+        if not self._has_updated:
+            writes = map(last_write, self._variables.values())
+            self._has_updated = bool(self._updates) or max(writes, default=0) > self._began
+
+    def _count(self, gradients: list[Any], keys: frozenset[int], passes: int, runs: int) -> None:
+        if self._used is not None and self.steps < _FOLLOWED_STEPS:
+            self._used.update((id(handle), handle) for handle in handles_behind(gradients))
+            follow_reads(self, self.steps + runs < _FOLLOWED_STEPS)
+        steps, self._passes[keys] = divmod(self._passes.get(keys, 0) + runs, passes)
+        if not steps:
+            return
+        self._reduced.add(keys)
+        self._unapplied |= keys
+        self._is_due |= self.is_check_due(steps)
+        self.steps += steps
+        if self.steps >= _FIRST_CALL_STEPS:
+            self._look_for_update()
+        # Horovod's scripts broadcast after their first step, so its check waits for the second.
+        if self._is_due and self._has_updated:
+            self._is_due, used = False, self._stop_following()
+            self.compare_hyperparameters(0)  # Under XLA and on a GPU, no step has.
+            self._check_before_update()
+            if used is not None:
+                self._compare_frozen(used)
+        if self._differs_since is not None and self.steps > self._differs_since + _LONGEST_WAIT:
+            self.check()
+
+    def _check_before_update(self) -> None:
+        """A tape may run at weights that each rank has moved and will restore, as in SAM."""
+        since = self._differs_since or self.steps
+        try:
+            self.check()
+        except tf.errors.FailedPreconditionError:
+            if not (self._updates or self._known_optimizers):
+                raise
+            self._differs_since, self._has_raised = since, False
+
+    def _compare_frozen(self, used: dict[int, Tensor]) -> None:
+        """Once, since nothing in a step changes them."""
+        keys = used.keys() - self._local.keys() - frozenset().union(*self._passes)
+        unwritten = variables_for([used[k] for k in keys if last_write(used[k]) < self._began])
+        own = ids_of(of_local_layers(unwritten, list(map(_unwrapped, self._local.values()))))
+        shared = [v for v in unwritten if is_guardable(v) and _key_of(v) not in own]
+        # One that is mirrored among other ranks may differ among these.
+        frozen = [v for v in shared if find_guards(v).keys() <= {self.ranks}]
+        with as_op_errors():
+            require_same_frozen(frozen, lambda v: _native.checksum(self.read(v)), self.ranks)
+
+    def _stop_following(self) -> dict[int, Tensor] | None:
+        used, self._used = self._used, None
+        follow_reads(self, False)
+        return used
+
+    def _note_update(self, optimizer: Any, first: int, keys: set[int]) -> None:
+        """One without a reduction before it is this rank's own, and so a write like any other."""
+        if self._unapplied.isdisjoint(keys):
+            for other, update in self._updates.items():
+                self._updates[other] = update._replace(keys=update.keys - keys)
+        else:
+            self._unapplied -= keys
+            self._updates[first] = _Update(optimizer, keys, now())
+            if self._differs_since is not None:
+                self.compare_hyperparameters(
+                    0
+                )  # After a broadcast, this is the first sight of them.
+                self.check()
+
+    def _optimizers(self) -> list[Any]:
+        """Those that have applied reduced gradients."""
+        every = [update.optimizer for update in self._updates.values()]
+        return list({id(each): each for each in every if each is not None}.values())
+
+    def _hyperparameters(self) -> dict[str, Any]:
+        return {
+            f"{name} of optimizer {index}" if index else name: value
+            for index, optimizer in enumerate(self._optimizers())
+            for name, value in hyperparameters_of(optimizer).items()
+        }
+
+    def compare_hyperparameters(self, steps_ahead: int = 1) -> None:
+        """Raises on all ranks, or mends a difference that rounding explains."""
+        held = self._hyperparameters()
+        values = {n: v for n, h in held.items() if (v := value_of(h, True)) is not None}
+        had_raised, self._has_raised = self._has_raised, True  # The exit adds no second error.
+        with as_op_errors():
+            mended = _hyperparameters.reconcile(values, self.ranks, self.steps + steps_ahead)
+        self._has_raised = had_raised
+        for name, value in mended.items():
+            if hasattr(held[name], "assign"):
+                held[name].assign(value)
+
+    def check(self) -> None:
+        self._differs_since = None
+        self._checked, self._reduced = self._reduced or self._checked, set()
+        with as_op_errors():
+            super().check()
+
+    # What Guard needs.
+
+    def parameters(self) -> list[tuple[str, Any]]:
+        keys = frozenset().union(*(self._reduced or self._checked)) - self._local.keys()
+        shared = [variable for key, variable in self._variables.items() if key in keys]
+        return [(f"{name_of(v)} (#{index})", v) for index, v in enumerate(shared)]
+
+    def read(self, parameter: Any) -> Capsule:
+        """It leaves no trace, since the garbage collector may call it in the middle of one."""
+        session, variable = session_of(parameter), _unwrapped(parameter)
+        array = None if session is None else session.run(variable)
+        with context.eager_mode(), record.stop_recording():
+            if array is not None:
+                return to_capsule(array)
+            return to_capsule(
+                tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+            )
+
+    def write(self, parameter: Any, values: Capsule) -> None:
+        with context.eager_mode():
+            value = from_capsule(values)
+        if (session := session_of(parameter)) is None:
+            parameter.assign(value)
+        else:  # This adds no op to a graph that may be final.
+            session.run(parameter.initializer, {parameter.initializer.inputs[1]: value.numpy()})
+
+    def unwritten(self) -> Iterator[int]:
+        for position, (_, variable) in enumerate(self.parameters()):
+            times = [u.time for u in self._updates.values() if _key_of(variable) in u.keys]
+            is_eager = hasattr(anchor_of(variable), "_numpy")
+            if is_eager and last_write(variable) < max(times, default=0):
+                yield position
+
+    def copy_from(self, root: int) -> None:
+        stepped = {id(optimizer): optimizer for optimizer in self._optimizers()}
+        known = {id(optimizer): optimizer for optimizer in self._known_optimizers}
+        self._known_optimizers, self._updates = list((known | stepped).values()), {}
+
+        flags = [id(optimizer) in stepped for optimizer in self._known_optimizers]
+        optimizers = self._in_common(self._known_optimizers, flags)
+        reduced = frozenset().union(*self._passes) - self._local.keys()
+        common = self._in_common(
+            list(self._variables.values()), [key in reduced for key in self._variables]
+        )
+        own = [v for v, is_reduced in common if v.trainable and not is_reduced]
+        statistics = _statistics_beside([v for v, is_reduced in common if is_reduced])
+        common += self._in_common(statistics, [False] * len(statistics))
+        state = shared_state(
+            [v for v, _ in common], [*own, *self._local.values()], optimizers, self.ranks
+        )
+        for variable in filter(is_guardable, state):
+            self._copy(variable, root)
+        self._stop_following()
+        self._reduced, self._checked = set(), set()
+        self._is_due, self._has_updated, self._differs_since = False, True, None
+
+    def _in_common(self, items: list[Any], flags: list[bool]) -> list[tuple[Any, int]]:
+        """Each with whether any rank has flagged it. A rank that has not stepped may have fewer."""
+        members = members_of(self.ranks)
+        count = -_native.maxima([-len(items)], _NAME, members)[0]
+        anywhere = _native.maxima([*map(int, flags[:count]), 0], _NAME, members)[:count]
+        return list(zip(items, anywhere, strict=False))
+
+    def _copy(self, variable: Any, root: int) -> None:
+        values, members = _native.clone(self.read(variable)), members_of(self.ranks)
+        _native.synchronize(_native.broadcast(values, None, _NAME, members, (), None, root))
+        if _native.rank() != root:
+            self.write(variable, values)
+
+
+def is_guardable(variable: Any) -> bool:
+    """A variable that is a function's argument may have a stand-in there, which could be any."""
+    if not hasattr(variable, "assign") or is_of_table(variable) or 0 in variable.shape:
+        return False
+    handle = anchor_of(variable)
+    return not (tf.is_symbolic_tensor(handle) and handle.graph.building_function)
+
+
+def find_guards(variable: Any) -> dict[Ranks, VariableGuard]:
+    references = getattr(anchor_of(variable), "_roundel_guards", {})
+    return {ranks: guard for ranks, known in references.items() if (guard := known()) is not None}
+
+
+def guard_of(variables: Iterable[Any], ranks: Ranks) -> VariableGuard | None:
+    return next(filter(None, (find_guards(variable).get(ranks) for variable in variables)), None)
+
+
+def guard_for(variables: Sequence[Any], ranks: Ranks) -> VariableGuard | None:
+    """The one that has any of these guardable variables, or a new one. All of `ranks` call it."""
+    if not variables or not _native.is_initialized() or len(ranks or range(_native.size())) == 1:
+        return None
+    guard = guard_of(variables, ranks) or VariableGuard(ranks)
+    guard.adopt(variables)
+    return guard
+
+
+def note_broadcast(variables: Sequence[Any], ranks: Ranks) -> None:
+    """Its guard thus knows a model's statistics, and exists on a rank that takes no step."""
+    state = [variable for variable in variables if is_guardable(variable) and _is_trained(variable)]
+    if not any(v.trainable and tf.as_dtype(v.dtype).is_floating for v in state):
+        return
+    is_new = guard_of(state, ranks) is None
+    if (guard := guard_for(state, ranks)) is None or not tf.executing_eagerly():
+        return
+    guard.note_copy()
+    # The root may have loaded a new model where the others have kept theirs.
+    if _native.maxima([int(is_new)], _NAME, members_of(ranks))[0] and not is_new:
+        guard.restart()
+        guard_for(state, ranks)
+
+
+def _is_trained(variable: Any) -> bool:
+    """Weights, statistics and counts of steps are. Metrics and generators are each rank's own."""
+    is_of_metric = str(getattr(variable, "aggregation", "")).lower().endswith("sum")
+    dtype = tf.as_dtype(variable.dtype)
+    return not is_of_metric and (dtype.is_floating or (dtype.is_integer and variable.shape == ()))
+
+
+def _statistics_beside(trained: list[Any]) -> list[Any]:
+    """What else steps may change in the layers of these, where no broadcast has made that known."""
+    layers = [layer for layer in layers_behind(trained, only_trainable=True) if layer.built]
+    # One rank may have put preprocessing around the model, as for export.
+    fixed = ids_of(w for layer in layers if hasattr(layer, "adapt") for w in layer.weights)
+    weights = {_key_of(w): w for layer in layers for w in layer.weights if is_guardable(w)}
+    state = [w for key, w in weights.items() if key not in fixed and not w.trainable]
+    return [weight for weight in state if _is_trained(weight) and not find_guards(weight)]

@@ -1,0 +1,21 @@
+"""Reads the numbers that steer an optimizer, cheaply enough for each step."""
+
+from typing import Any
+
+from roundel.common._keras.variables import anchor_of
+from roundel.tensorflow._graph.writes import last_write
+
+
+def value_of(hyperparameter: Any, may_wait: bool) -> float | None:
+    """None if it cannot be read now. Reading from a GPU means waiting for it."""
+    if isinstance(hyperparameter, int | float):
+        return hyperparameter
+    handle = anchor_of(hyperparameter)
+    read_at, value = getattr(handle, "_roundel_value", (None, None))
+    if not hasattr(handle, "_numpy") or not (may_wait or "CPU" in handle.device):
+        return None
+    if read_at != (written := last_write(hyperparameter)):
+        array = hyperparameter.numpy()
+        value = float(array) if array.ndim == 0 else None
+        handle._roundel_value = written, value
+    return value

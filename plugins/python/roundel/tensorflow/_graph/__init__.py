@@ -1,0 +1,1 @@
+"""Builds and inspects graphs, and runs Python around the calls of traced functions."""

@@ -1,0 +1,100 @@
+"""Orders and chooses among ops, alike eagerly, in functions and in v1 graphs."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+from roundel.common._keras.variables import name_of
+from roundel.tensorflow._xla.ffi import is_compiling, refuse_if
+
+_MOST_LISTED = 20
+
+
+def in_v1_graph() -> bool:
+    """There, nothing orders the ops."""
+    if tf.executing_eagerly():
+        return False
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function:
+        if getattr(graph, "experimental_acd_manager", True) is None:
+            return True  # As in wrap_function, which loads v1 graphs.
+        graph = graph.outer_graph
+    return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+def after(*steps: Any) -> Any:
+    """Orders ops where TensorFlow does not. It takes what ops and optimizers return."""
+    if not in_v1_graph():
+        return contextlib.nullcontext()
+    flat = tf.nest.flatten(steps, expand_composites=False)
+    return tf.control_dependencies([step for step in flat if step is not None])
+
+
+def copy_of(variable: Any) -> Any:
+    """Its value now. A v1 variable's would follow later assignments."""
+    value = tf.convert_to_tensor(variable)
+    return value if is_compiling() else tf.raw_ops.DeepCopy(x=value)
+
+
+def hidden_variable(initial: Callable[[], Any], shape: Any = None) -> Any:
+    """One of this rank's own, which no checkpoint holds."""
+    collections = [tf.compat.v1.GraphKeys.LOCAL_VARIABLES]
+    # Not tf.Variable, which a tf.function allows only in its first trace.
+    with tf.init_scope():
+        return ResourceVariable(initial, False, collections, name="roundel", shape=shape)
+
+
+def run_out_of_order(result: Any) -> None:
+    """In a function, the result's op keeps no place among the side effects."""
+    order = (
+        None if tf.executing_eagerly() else getattr(result.graph, "experimental_acd_manager", None)
+    )
+    if order is not None:
+        order.run_independently(result.op)
+
+
+def require(condition: Any, *message: Any) -> Any:
+    """The op that fails otherwise. tf.debugging's would log in a function that nobody uses it."""
+    if is_compiling():
+        return refuse_if(~condition, " ".join(part for part in message if isinstance(part, str)))
+    data = [tf.convert_to_tensor(part) for part in message]
+    return tf.raw_ops.Assert(condition=condition, data=data, summarize=_MOST_LISTED)
+
+
+def refuse(wrong: Any, message: str, variables: Sequence[Any]) -> Any:
+    """The op that fails with the names of the variables for which `wrong` is true, if any."""
+    names, wrong = list(map(name_of, variables)), tf.broadcast_to(wrong, [len(variables)])
+    if is_compiling():
+        return refuse_if(wrong, message, names)
+    return require(~tf.reduce_any(wrong), message, tf.boolean_mask(names, wrong))
+
+
+def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """Runs one of the two for its effects. In a graph it gives the op that does so."""
+    if tf.executing_eagerly():
+        (if_true if condition else if_false)()
+        return None
+
+    def effects(function: Callable[[], Any]) -> Any:
+        with after(function()):
+            return tf.constant(True)
+
+    return tf.group(tf.cond(condition, lambda: effects(if_true), lambda: effects(if_false)))
+
+
+def choose(condition: Any, if_true: Any, if_false: Any) -> list[Any]:
+    """tf.cond, for lists that may hold None."""
+    if tf.executing_eagerly():
+        return list(if_true() if condition else if_false())
+    lengths = []
+
+    def present(function: Any) -> dict[int, Any]:
+        items = function()
+        lengths.append(len(items))
+        return {index: item for index, item in enumerate(items) if item is not None}
+
+    chosen = tf.cond(condition, lambda: present(if_true), lambda: present(if_false))
+    return [chosen.get(index) for index in range(lengths[0])]

@@ -1,0 +1,244 @@
+"""Tags gradients with where they came from, and follows the tags through what a program does.
+
+A plain tape's results are tagged as local, and a reduction's with its ranks. In a graph, a tensor's
+origin is found by walking back to those. Eagerly, each op hands the tags on to its results.
+"""
+
+import functools
+import math
+import re
+import weakref
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.framework import op_callbacks
+from tensorflow.python.ops import gradients_util
+from tensorflow.python.saved_model.save_context import in_save_context
+
+from roundel.common._keras.variables import anchor_of
+from roundel.common._process_sets import Ranks
+from roundel.tensorflow._graph.call_hooks import (
+    Call,
+    around_calls,
+    function_graph,
+    note_on,
+    outside,
+)
+from roundel.tensorflow._graph.control_flow import hidden_variable, in_v1_graph
+from roundel.tensorflow._graph.run_hooks import at_each_run
+from roundel.tensorflow._ops.dispatch import Tensor
+
+LOCAL = "local"
+Origin: TypeAlias = frozenset[Any]
+"""Holds LOCAL, the ranks of reductions, and the ops that are a function's arguments."""
+UNKNOWN: Origin = frozenset()
+Sizes: TypeAlias = dict[tuple[Ranks, bool], float]
+"""The most elements that a total has had, by its ranks and by whether it was a tape's gradient."""
+
+_WEAK: Origin = frozenset(["weak"])
+"""Marks what has come only through bools or integers. As a mask or an index it changes nothing
+about another gradient, and by itself it may be a gradient's sign."""
+_ASSIGNS = re.compile("Assign.*VariableOp|ResourceScatter")
+_BRANCHES = ("_true_graph", "_false_graph", "_body_graph")
+_RESHAPES = ("Reshape", "ExpandDims", "Pack")
+_SHAPES = ("Shape", "ShapeN", "Size", "Rank")
+_QUOTIENTS = ("RealDiv", "Div", "DivNoNan")
+_PRODUCTS = ("Mul", "MulNoNan")
+
+# Following costs each eager op a callback, so it waits for an optimizer that has a use for it.
+followers: weakref.WeakSet[object] = weakref.WeakSet()
+"""The optimizers that need to know what was made of a tape's results."""
+summers: weakref.WeakKeyDictionary[object, Sizes] = weakref.WeakKeyDictionary()
+"""Those that need to know it of an allreduce's too, each with what has been reduced in its time."""
+
+
+def carrier_of(gradient: Any) -> Any:
+    return gradient.values if isinstance(gradient, tf.IndexedSlices) else anchor_of(gradient)
+
+
+def tag(gradient: Any, origin: Origin, total_of: Ranks | None = None) -> Any:
+    """`total_of` says that this very object came out of a reduction over those ranks."""
+    if isinstance(gradient, tf.Tensor | tf.IndexedSlices):
+        carrier_of(gradient)._roundel_origin, gradient._roundel_total = origin, total_of
+    return gradient
+
+
+def follow_if(optimizers: Collection[object]) -> None:
+    if optimizers:
+        with context.eager_mode():  # Or TensorFlow would report only the ops on its fast path.
+            op_callbacks.add_op_callback(_after_op)
+
+
+def tag_total(total: Any, ranks: Ranks) -> Any:
+    return tag(total, frozenset([ranks]), ranks)
+
+
+def size_of(gradient: Any) -> float:
+    """In elements. It is infinite if each run may have another."""
+    size = tf.TensorShape(gradient.shape).num_elements()
+    return math.inf if size is None or isinstance(gradient, tf.IndexedSlices) else size
+
+
+def _note_sizes(sizes: Sizes) -> None:
+    for largest in summers.values():
+        largest.update({key: max(size, largest.get(key, 0)) for key, size in sizes.items()})
+
+
+def note_totals(tensors: Sequence[Any], totals: Sequence[Any], ranks: Ranks) -> None:
+    """A total loses its tag outside TensorFlow, and may come back as a gradient of any shape."""
+    follow_if(summers)
+    if tf.executing_eagerly() and not summers:
+        return
+    sizes: Sizes = {}
+    for tensor, total in zip(tensors, totals, strict=True):
+        if total is not None:
+            key = ranks, LOCAL in origin_of(tensor)
+            sizes[key] = max(size_of(total), sizes.get(key, 0))
+    _note_sizes(sizes)
+    if tf.inside_function():  # An optimizer may be wrapped after the trace.
+        at_each_run("before", functools.partial(_note_sizes, sizes))
+
+
+def is_total(gradient: Any, ranks: Ranks) -> bool:
+    return getattr(gradient, "_roundel_total", None) == ranks
+
+
+def _known(tensor: Tensor) -> Origin:
+    return getattr(tensor, "_roundel_origin", UNKNOWN)
+
+
+def _passed(source: Tensor) -> Origin:
+    origin, dtype = _known(source), source.dtype
+    is_exact = not (dtype.is_floating or dtype.is_complex or dtype == tf.resource)
+    return origin | _WEAK if origin and is_exact else origin
+
+
+def _merged(origins: list[Origin]) -> Origin:
+    return UNKNOWN.union(*([o for o in origins if o and o.isdisjoint(_WEAK)] or origins))
+
+
+def _passes_on(kind: str, source: Tensor, result: Tensor) -> bool:
+    """A factor, such as a norm or a loss scale, does not make a gradient more or less reduced."""
+    if source.dtype == tf.resource:
+        return True
+    is_factor = source.shape.num_elements() == 1 and result.shape.num_elements() != 1
+    is_factor |= source.shape.rank == 0 and result.shape.rank != 0 and kind not in _RESHAPES
+    return not is_factor and kind not in _SHAPES
+
+
+def _combine(kind: str, result: Tensor, origins: list[Origin]) -> Origin:
+    """Between single numbers, shapes cannot tell which is the factor: it is the one not local."""
+    if kind in _PRODUCTS + _QUOTIENTS and len(origins) == 2 and result.shape.num_elements() == 1:
+        for gradient, factor in [origins, origins[::-1]] if kind in _PRODUCTS else [origins]:
+            if LOCAL in gradient and LOCAL not in factor:
+                return gradient
+    return _merged(origins)
+
+
+def _sources(tensor: Tensor) -> list[Tensor]:
+    op, index = tensor.op, tensor.value_index
+    if graphs := [getattr(op, name) for name in _BRANCHES if hasattr(op, name)]:
+        first = [op.inputs[index]] if hasattr(op, "_body_graph") else []
+        return [*first, *(graph.outputs[index] for graph in graphs)]
+    if (outer := outside(tensor)) is not tensor:
+        return [outer]
+    return [source for source in op.inputs if _passes_on(op.type, source, tensor)]
+
+
+def _is_argument(tensor: Tensor) -> bool:
+    in_function = not getattr(tensor.graph, "is_control_flow_graph", True)
+    return in_function and tensor.op.type == "Placeholder"
+
+
+def origin_of(gradient: Any) -> Origin:
+    return _walk_back(gradient) - _WEAK
+
+
+def _walk_back(gradient: Any) -> Origin:
+    stack: list[tuple[Tensor, list[Tensor] | None]] = [(carrier_of(gradient), None)]
+    while stack:
+        tensor, sources = stack.pop()
+        if sources is not None:
+            own = {tensor.op} if not sources and _is_argument(tensor) else ()
+            origins = list(map(_passed, sources))
+            tensor._roundel_origin = _combine(tensor.op.type, tensor, origins).union(own)
+        elif tf.is_symbolic_tensor(tensor) and not hasattr(tensor, "_roundel_origin"):
+            tensor._roundel_origin, sources = UNKNOWN, _sources(tensor)  # A v1 loop is a cycle.
+            stack += [(tensor, sources), *((source, None) for source in sources)]
+    return _known(carrier_of(gradient))
+
+
+def awaits_call(origin: Origin) -> bool:
+    return any(isinstance(part, tf.Operation) for part in origin)
+
+
+def reductions_in(origin: Origin) -> Origin:
+    return frozenset(part for part in origin if isinstance(part, tuple))
+
+
+def _after_op(kind: Any, inputs: Any, _attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:
+    # Ops off the fast path have their kind in bytes. One that starts with "__" is a call.
+    if not followers or (kind := tf.compat.as_str_any(kind)).startswith("__"):
+        return
+    if _ASSIGNS.match(kind):
+        # A variable may add up reduced gradients. So do weights, but those are no gradients.
+        if not hasattr(handle := outside(inputs[0]), "_roundel_taped"):
+            origin = _walk_back(inputs[-1])
+            if origin.isdisjoint(_WEAK):
+                handle._roundel_origin = _known(handle) | reductions_in(origin)
+    elif (tagged := [t for t in inputs if _known(t)]) and tf.executing_eagerly():
+        for output in outputs or ():
+            origins = [_passed(source) for source in tagged if _passes_on(kind, source, output)]
+            output._roundel_origin = _combine(kind, output, origins)
+
+
+def _at_call(origins: Iterable[Origin], graph: Any, arguments: Sequence[Tensor]) -> list[Origin]:
+    if (places := getattr(graph, "_roundel_inputs", None)) is None:
+        places = graph._roundel_inputs = {inner.op: i for i, inner in enumerate(graph.inputs)}
+    found = []
+    for origin in origins:
+        given = [_walk_back(arguments[places[part]]) for part in origin if part in places]
+        merged = _merged([*given, frozenset(p for p in origin - _WEAK if p not in places)])
+        found.append(merged and merged | origin & _WEAK)
+    return found
+
+
+@around_calls
+def _follow_call(graph: Any, arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
+    for origins, answer in getattr(graph, "_roundel_questions", ()):
+        answer([origin - _WEAK for origin in _at_call(origins, graph, arguments)])
+    outputs = call()
+    if outputs and (followers or not tf.executing_eagerly()):
+        origins = _at_call(map(_walk_back, graph.outputs), graph, arguments)
+        for output, origin in zip(outputs, origins, strict=False):
+            output._roundel_origin = origin
+    return outputs
+
+
+def decide(origins: list[Origin], rule: Callable[[list[Origin]], bool]) -> bool | Tensor:
+    """Gives `rule(origins)`: as a tensor, if each call's arguments have a say in it."""
+    if not any(map(awaits_call, origins)) or in_v1_graph() or in_save_context():
+        return rule([frozenset(p for p in o if not isinstance(p, tf.Operation)) for o in origins])
+    decision, graph = hidden_variable(lambda: False), function_graph()
+    question = origins, lambda given: decision.assign(decide(given, rule))
+    note_on(graph, "_roundel_questions", []).append(question)
+    return decision.read_value()
+
+
+def _tagging_as_local(differentiate: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(differentiate)
+    def tagging(*args: Any, **kwargs: Any) -> Any:
+        gradients, local = differentiate(*args, **kwargs), frozenset([LOCAL])
+        for gradient in tf.nest.flatten(gradients):
+            tag(gradient, local)
+        if tf.executing_eagerly():  # What is made of them before the first allreduce is local too.
+            follow_if(summers)
+        return gradients
+
+    return tf.autograph.experimental.do_not_convert(tagging)  # type: ignore[no-any-return]
+
+
+tf.GradientTape.gradient = _tagging_as_local(tf.GradientTape.gradient)
+gradients_util._GradientsHelper = _tagging_as_local(gradients_util._GradientsHelper)

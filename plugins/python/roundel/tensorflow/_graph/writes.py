@@ -1,0 +1,78 @@
+"""Tells when a variable was last written, which TensorFlow does not record."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework.auto_control_deps_utils import (
+    get_read_only_resource_input_indices_graph,
+)
+from tensorflow.python.ops import gen_array_ops, gen_resource_variable_ops, gen_state_ops
+
+from roundel.common._keras.variables import anchor_of
+from roundel.tensorflow._graph.call_hooks import Call, around_calls, note_on
+from roundel.tensorflow._ops.dispatch import Tensor
+
+_WRITES = re.compile(
+    r"(assign_(add_|sub_)?variable_op|resource_scatter_(nd_)?[a-z]+|resource_strided_slice_assign)"
+)
+
+now = itertools.count(1).__next__
+"""A time later than all before."""
+
+
+class _Writer:
+    """A function. It notes the time of a call once, however many variables it has captured."""
+
+    def __init__(self, graph: Any, arguments: Sequence[Tensor]) -> None:
+        read_only = set(get_read_only_resource_input_indices_graph(graph))
+        captures = set(map(id, graph.internal_captures))
+        self.called = 0
+        self.written_arguments: list[int] = []
+        for index, (inner, outer) in enumerate(zip(graph.inputs, arguments, strict=False)):
+            if inner.dtype != tf.resource or index in read_only:
+                continue
+            if id(inner) in captures:
+                note_on(outer, "_roundel_writers", []).append(self)
+            else:
+                self.written_arguments.append(index)
+
+
+def last_write(variable: Any) -> int:
+    """A call of a function that can write to it counts as a write."""
+    handle = anchor_of(variable)
+    calls = [writer.called for writer in getattr(handle, "_roundel_writers", ())]
+    return max([getattr(handle, "_roundel_written", 0), *calls])
+
+
+def note_write(handle: Tensor) -> None:
+    if isinstance(handle, tf.Tensor):
+        handle._roundel_written = now()
+
+
+@around_calls
+def _note_call(graph: Any, arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
+    if tf.executing_eagerly():
+        if (writer := getattr(graph, "_roundel_writer", None)) is None:
+            writer = graph._roundel_writer = _Writer(graph, arguments)
+        writer.called = now()
+        for index in writer.written_arguments:
+            note_write(arguments[index])
+    return call()
+
+
+def _noting(write: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(write)
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        note_write(args[0] if args else kwargs.get("resource", kwargs.get("ref")))
+        return write(*args, **kwargs)
+
+    return noting
+
+
+for _module in (gen_array_ops, gen_resource_variable_ops, gen_state_ops):
+    for _name in filter(_WRITES.fullmatch, dir(_module)):
+        setattr(_module, _name, _noting(getattr(_module, _name)))

@@ -1,0 +1,1 @@
+"""The collectives on tensors and their gradients, down to the native ops."""

@@ -1,0 +1,202 @@
+"""The collectives. The `device` arguments have no effect."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from roundel import _native
+from roundel.common._compression import Compressor
+from roundel.common._encoding import checked
+from roundel.common._guard import catch_up
+from roundel.common._ops import Average, Request, choose_op
+from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+from roundel.sparse._shard import join_and_serve
+from roundel.tensorflow._compression import Compression
+from roundel.tensorflow._errors import as_op_errors
+from roundel.tensorflow._graph.origins import note_totals, tag, tag_total
+from roundel.tensorflow._graph.run_hooks import count_runs
+from roundel.tensorflow._ops.dispatch import Tensor, run, scoped, start, wait
+from roundel.tensorflow._ops.reduction import reduce_group
+from roundel.tensorflow._xla.ffi import is_compiling
+
+
+def _group(tensors: Iterable[Tensor]) -> list[Tensor]:
+    if hasattr(tensors, "dtype"):
+        raise TypeError("tensors must be a list of tensors, not a tensor")
+    return list(tensors)
+
+
+def _request(
+    kind: str, name: str | None, ignore_name_scope: bool, process_set: ProcessSet, **fields: Any
+) -> Request:
+    return checked(Request(kind, scoped(name, ignore_name_scope), ranks_of(process_set), **fields))
+
+
+def allreduce(
+    tensor: Tensor,
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+) -> Tensor:
+    """Returns `postscale_factor * op(prescale_factor * tensor)` over the ranks.
+
+    The default op is Average. IndexedSlices stay sparse under Average and Sum.
+    """
+    return grouped_allreduce(
+        [tensor], average, device_dense, device_sparse, compression, op, prescale_factor,
+        postscale_factor, process_set, ignore_name_scope, name,
+    )[0]  # fmt: skip
+
+
+def grouped_allreduce(
+    tensors: Iterable[Tensor],
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    name: str | None = None,
+) -> list[Tensor]:
+    """`allreduce` on several tensors as one operation."""
+    request = _request(
+        "allreduce", name, ignore_name_scope, process_set,
+        op=choose_op(average, op), prescale=prescale_factor, postscale=postscale_factor,
+    )  # fmt: skip
+    tensors = _group(tensors)
+    totals = reduce_group(request, tensors, compression)
+    note_totals(tensors, totals, request.ranks)
+    return [tag_total(total, request.ranks) for total in totals]
+
+
+def allgather(
+    tensor: Tensor,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """Concatenates the ranks' tensors along the first dimension, in which they may differ."""
+    return grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
+
+
+def grouped_allgather(
+    tensors: Iterable[Tensor],
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    """`allgather` on several tensors as one operation."""
+    return run(_request("allgather", name, ignore_name_scope, process_set), _group(tensors))
+
+
+def broadcast(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """Returns the root's tensor."""
+    request = _request("broadcast", name, ignore_name_scope, process_set, root=root_rank)
+    return run(request, [tensor])[0]
+
+
+def alltoall(
+    tensor: Tensor,
+    splits: Any = None,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Sends `splits[i]` rows to member i, and returns the rows that came and their splits.
+
+    Without `splits` all get equally many, and only the rows are returned.
+    """
+    counts = tf.zeros([0], tf.int32) if splits is None else tf.convert_to_tensor(splits)
+    if not counts.dtype.is_integer:
+        raise TypeError(f"splits must be integers, not {counts.dtype.name}")
+    request = _request("alltoall", name, ignore_name_scope, process_set)
+    rows, received = run(request, [tensor, tf.cast(counts, tf.int32)])
+    return rows if splits is None else (rows, received)
+
+
+def reducescatter(
+    tensor: Tensor,
+    device_dense: str = "",
+    compression: Compressor = Compression.none,
+    op: int = Average,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Tensor:
+    """This rank's share of the rows of an allreduce. The first members get the remainder."""
+    return grouped_reducescatter(
+        [tensor], device_dense, compression, op, process_set, prescale_factor, postscale_factor,
+        name=name, ignore_name_scope=ignore_name_scope,
+    )[0]  # fmt: skip
+
+
+def grouped_reducescatter(
+    tensors: Iterable[Tensor],
+    device_dense: str = "",
+    compression: Compressor = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    *,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+) -> list[Tensor]:
+    """`reducescatter` on several tensors as one operation."""
+    request = _request(
+        "reducescatter", name, ignore_name_scope, process_set,
+        op=op, prescale=prescale_factor, postscale=postscale_factor,
+    )  # fmt: skip
+    tensors = _group(tensors)
+    shares = reduce_group(request, tensors, compression)
+    note_totals(tensors, shares, request.ranks)
+    return [tag(share, frozenset([request.ranks])) for share in shares]
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> Any:
+    """Returns when all members have come. In a graph it gives the op that does so."""
+    return wait(start(Request("barrier", None, ranks_of(process_set)), []))
+
+
+def join() -> Tensor:
+    """Lets the others go on without this rank until all have joined.
+
+    The ranks that took fewer steps then get the trained model from the one that took the most: in
+    a graph, when its call or its Session's run has ended.
+
+    Returns:
+        The last rank to join.
+    """
+    if _native.sparse.has_had_tables() and not is_compiling():  # There, start() refuses it.
+        if not tf.executing_eagerly():
+            raise RuntimeError("a rank that has joined serves its tables: call join() eagerly")
+        with as_op_errors():
+            last = tf.constant(join_and_serve())
+    else:
+        [last] = wait(start(Request("join", None, ()), [tf.constant(0)]))
+    count_runs(_catch_up)
+    return last
+
+
+def _catch_up(_joins: int) -> None:
+    with as_op_errors():
+        catch_up()

@@ -1,0 +1,94 @@
+"""Runs a request under jit_compile=True, where every shape is fixed when XLA compiles."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from roundel.common._encoding import encode
+from roundel.common._ops import Request
+from roundel.common._process_sets import place_in, share_of
+from roundel.common._xla import COLLECTIVE
+from roundel.tensorflow._ops.unnamed import Place
+from roundel.tensorflow._xla import ffi
+
+_SHAPED_BY_DATA = re.compile("Where|Unique|DynamicPartition|NonMaxSuppression")
+_ADVICE_ON_ROWS = (
+    "\nUnder jit_compile=True all ranks must bring equally many rows. Pad them, or communicate "
+    "outside the compiled function. For sparse gradients, pass sparse_as_dense=True."
+)
+
+
+def rows_of(tensor: Any) -> Any:
+    return tf.concat([tf.shape(tensor), [1]], 0)[0]
+
+
+def _rows_of_result(request: Request, rows: Any) -> Any:
+    if request.kind == "allgather":
+        return rows * place_in(request.ranks)[1]
+    return share_of(rows, request.ranks) if request.kind == "reducescatter" else rows
+
+
+def _require_shapes_apart_from_data(kind: str, tensors: Sequence[Any]) -> None:
+    """A dimension that is unknown while tracing is fine if it follows from the arguments'."""
+    unknown, seen = list(tensors), set()
+    while unknown:
+        if (tensor := unknown.pop()).shape.is_fully_defined() or tensor.op in seen:
+            continue
+        if _SHAPED_BY_DATA.match(tensor.op.type):
+            reason = f"a tensor's shape depends on the data, through {tensor.op.type}"
+            ffi.refuse_compilation(kind, f"{reason}, unless you pad it to a static one")
+        seen.add(tensor.op)
+        unknown += tensor.op.inputs
+
+
+def _call(
+    request: Request, tensors: Sequence[Any], rows: Sequence[Any] | None, advice: str
+) -> tuple[list[Any], Any]:
+    shapes = list(map(tf.shape, tensors))
+    if request.kind not in ("allreduce", "broadcast"):
+        counts = rows or [_rows_of_result(request, rows_of(tensor)) for tensor in tensors]
+        shapes = [tf.concat([[n], shape[1:]], 0) for n, shape in zip(counts, shapes, strict=True)]
+    attributes = {"request": encode(request, advice=advice, advice_on_rows=_ADVICE_ON_ROWS)}
+    results, done = ffi.call(request.kind, COLLECTIVE, attributes, tensors, shapes)
+    for result, shape in zip(results, shapes, strict=True):
+        result.set_shape(tf.get_static_value(shape, partial=True))
+    return results, done
+
+
+def run_compiled(
+    request: Request, tensors: Sequence[Any], rows: Sequence[Any] | None, advice: str
+) -> Any:
+    """Gives the results, or for a barrier its op. `rows` are the results', if the ranks differ."""
+    if request.kind == "join":
+        ffi.refuse_compilation("join", "it ends a rank's loop")
+    if not tensors:
+        return _call(request, [], None, advice)[1]
+    _require_shapes_apart_from_data(request.kind, tensors)
+    if request.kind == "alltoall":
+        if tensors[1].shape != [0]:
+            ffi.refuse_compilation("alltoall", "with splits, other ranks decide the result's shape")
+        members = place_in(request.ranks)[1]
+        [received] = _differentiable(request, tensors[:1], rows, advice)
+        return [received, tf.fill([members], rows_of(received) // members)]
+    return _differentiable(request, tensors, rows, advice)
+
+
+def _differentiable(
+    request: Request, tensors: Sequence[Any], rows: Sequence[Any] | None, advice: str
+) -> list[Any]:
+    @tf.custom_gradient
+    def forward(*inputs: Any) -> Any:
+        results, _ = _call(request, list(map(tf.stop_gradient, inputs)), rows, advice)
+        baton, place = ffi.baton(), None if request.name else Place(request)
+
+        def backward(*gradients: Any) -> list[Any]:
+            from roundel.tensorflow._ops.adjoints import input_gradients  # It needs this module.
+
+            with ffi.gradient_of(baton):
+                return input_gradients(request, place, inputs, results, gradients)
+
+        return results, backward
+
+    return list(forward(*tensors))

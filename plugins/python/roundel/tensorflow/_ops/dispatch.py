@@ -1,0 +1,160 @@
+"""Runs a request through the native ops of plugins/tensorflow."""
+
+import contextlib
+import ctypes
+import functools
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.autograph.core import config as autograph
+
+from roundel import _native
+from roundel.common._encoding import checked, encode
+from roundel.common._ops import Request
+from roundel.tensorflow._graph.control_flow import in_v1_graph, run_out_of_order
+from roundel.tensorflow._ops.compiled import run_compiled
+from roundel.tensorflow._ops.unnamed import name_if_gradient, with_position
+from roundel.tensorflow._xla.ffi import is_compiling
+
+Tensor: TypeAlias = Any
+
+
+def _load() -> Any:
+    path = str(Path(_native.__file__).parent / "lib" / "libroundel_tensorflow.so")
+    module = tf.load_op_library(path)
+    find_problem = ctypes.CDLL(path).roundel_tensorflow_problem
+    find_problem.restype = ctypes.c_char_p
+    if problem := find_problem().decode():
+        raise ImportError(
+            f"Roundel needs TensorFlow 2.15 or later, and cannot use {tf.__version__}: {problem}"
+        )
+    return module
+
+
+ops = _load()
+# This package builds its graphs by hand, and AutoGraph warns of syntax that it does not know.
+autograph.CONVERSION_RULES = (autograph.DoNotConvert("roundel"), *autograph.CONVERSION_RULES)
+
+
+class Started(NamedTuple):
+    request: Request
+    tensors: list[Tensor]
+    encoded: Tensor | None
+    """None under XLA, where the operation is whole already, and `buffers` are its results."""
+    ticket: Tensor
+    buffers: list[Tensor]
+    is_independent: bool
+
+
+def on_cpu() -> Any:
+    """The kernels work on host memory, to which TensorFlow copies other tensors."""
+    stays = tf.executing_eagerly() or is_compiling()
+    return contextlib.nullcontext() if stays else tf.device("/device:CPU:0")
+
+
+@functools.cache
+def _tell_of_staging() -> None:
+    if tf.config.get_visible_devices("GPU"):
+        logging.getLogger("roundel").warning(
+            "roundel: TensorFlow's GPU tensors are reduced through host memory and not by NCCL, "
+            "except under jit_compile=True, since TensorFlow gives ops no access to its CUDA stream"
+        )
+
+
+def _encode(request: Request, **more: Any) -> Any:
+    return tf.constant(np.frombuffer(encode(request, **more).encode(), np.uint8))
+
+
+_encode_eagerly = functools.lru_cache(maxsize=1024)(_encode)
+
+
+def scoped(name: str | None, ignore_name_scope: bool) -> str | None:
+    """In a tf.function a name is within the name scope. In a v1 graph, start() sees to that."""
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r}")
+    if not name or tf.executing_eagerly():
+        return name
+    if in_v1_graph():
+        return f"/{name}" if ignore_name_scope else name.lstrip("/")
+    scope = "" if ignore_name_scope else tf.compat.v1.get_default_graph().get_name_scope()
+    return f"{scope}/{name}" if scope else name
+
+
+def start(
+    request: Request,
+    tensors: Sequence[Tensor],
+    independent: bool = False,
+    advice: str = "",
+    rows: Sequence[Tensor] | None = None,
+) -> Started:
+    """An independent operation's wait keeps no place among a function's side effects.
+
+    XLA needs the `rows` of an allgather's results, if the ranks bring different numbers.
+    """
+    tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
+    request, position = name_if_gradient(checked(request))
+    if is_compiling():
+        results = run_compiled(request, tensors, rows, advice)
+        return Started(request, tensors, None, results[0] if tensors else results, results, False)
+    _tell_of_staging()
+    if tf.executing_eagerly():
+        encoded = _encode_eagerly(request)
+        ticket, buffers = ops.roundel_start(with_position(encoded, position), tensors)
+        return Started(request, tensors, encoded, ticket, buffers, False)
+
+    by_node = in_v1_graph()
+    graph = tf.compat.v1.get_default_graph()
+    independent &= not by_node and getattr(graph, "experimental_acd_manager", None) is not None
+    node, scope = "Roundel" + request.kind.capitalize(), contextlib.nullcontext()
+    if by_node and request.name:
+        node = re.sub(r"^[^A-Za-z0-9.]|[^A-Za-z0-9_./-]|/$", ".", request.name.lstrip("/")) or node
+        scope = graph.name_scope(None) if request.name.startswith("/") else scope
+    with on_cpu(), scope:
+        encoded = _encode(
+            request,
+            by_node=by_node,
+            takes_turns=not by_node,
+            yields=by_node or independent or position is not None,
+            advice=advice,
+        )
+        ticket, buffers = ops.roundel_start(with_position(encoded, position), tensors, name=node)
+    return Started(request, tensors, encoded, ticket, buffers, independent)
+
+
+def _result_shapes(started: Started) -> list[Any]:
+    kind, shapes = started.request.kind, [tensor.shape for tensor in started.tensors]
+    if kind in ("allreduce", "broadcast", "join"):
+        return shapes
+    return [shape if shape.rank is None else [None, *shape.as_list()[1:]] for shape in shapes]
+
+
+def wait(started: Started) -> Any:
+    """Gives the results. A barrier gives its op, or None when eager."""
+    results = started.buffers
+    if started.encoded is not None:
+        with on_cpu():
+            results = ops.roundel_wait(started.encoded, started.ticket, started.buffers)
+    if tf.executing_eagerly() or not started.tensors:
+        return results
+    if started.encoded is not None:
+        for buffer, tensor in zip(started.buffers, started.tensors, strict=True):
+            buffer.set_shape(tensor.shape)
+    for result, shape in zip(results, _result_shapes(started), strict=True):
+        result.set_shape(shape)
+    if started.is_independent:
+        run_out_of_order(results[0])
+    return results
+
+
+def run(
+    request: Request, tensors: Sequence[Tensor], rows: Sequence[Tensor] | None = None
+) -> list[Tensor]:
+    if not tensors:
+        return []
+    results: list[Tensor] = wait(start(request, tensors, independent=True, rows=rows))
+    return results

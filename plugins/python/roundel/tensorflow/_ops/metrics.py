@@ -1,0 +1,47 @@
+"""Combines metrics from their state."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from roundel.common._keras.metrics import aggregation_of, combine_now, metrics_in, shaped_like
+from roundel.common._ops import Request, Sum
+from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
+from roundel.tensorflow._errors import as_op_errors
+from roundel.tensorflow._graph.control_flow import after, copy_of
+from roundel.tensorflow._ops.dispatch import Tensor, run
+from roundel.tensorflow._ops.rank_ops import member_count, rank_op
+
+
+def _share_of(variable: Any, value: Tensor, ranks: Ranks) -> Tensor:
+    aggregation = aggregation_of(variable)
+    if aggregation == "only_first_replica":
+        return value * tf.cast(tf.equal(rank_op(), ranks[0] if ranks else 0), value.dtype)
+    return value / member_count(ranks, value.dtype) if aggregation == "mean" else value
+
+
+def _combine_in_graph(metrics: list[Any], ranks: Ranks) -> list[Any]:
+    variables = list({id(v): v for metric in metrics for v in metric.variables}.values())
+    own = list(map(copy_of, variables))
+    shares = [_share_of(v, value, ranks) for v, value in zip(variables, own, strict=True)]
+    totals = run(Request("allreduce", "roundel.metrics", ranks, Sum), shares)
+    with after([v.assign(total) for v, total in zip(variables, totals, strict=True)]):
+        results = tf.nest.map_structure(tf.identity, [metric.result() for metric in metrics])
+    with after(results):
+        restored = [v.assign(value) for v, value in zip(variables, own, strict=True)]
+    with after(restored):
+        return list(tf.nest.map_structure(tf.identity, results))
+
+
+def combine_metrics(metrics: Any, process_set: ProcessSet = global_process_set) -> Any:
+    """The results that one process would have after all ranks' updates. No state changes.
+
+    A metric gives its result, a list or a dict of them gives the same of results, and a model
+    gives a dict like its logs. All ranks must call it, also those that have updated nothing.
+    """
+    if tf.executing_eagerly():
+        with as_op_errors():
+            return combine_now(metrics, process_set)
+    each = metrics_in(metrics)
+    results = _combine_in_graph(each, ranks_of(process_set))
+    return shaped_like(metrics, [(m.name, r) for m, r in zip(each, results, strict=True)])

@@ -1,0 +1,38 @@
+"""Runs the actions of plugins/tensorflow/tables.cpp."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from roundel.tensorflow._ops.dispatch import Tensor, on_cpu, ops
+from roundel.tensorflow._xla.ffi import is_compiling, refuse_compilation
+
+
+def number(value: Any) -> Tensor:
+    return (
+        tf.cast(value, tf.float64) if tf.is_tensor(value) else tf.constant(float(value), tf.float64)
+    )
+
+
+def act(action: str, inputs: Sequence[Tensor], outputs: Sequence[Any] = (), **fields: Any) -> Any:
+    """`outputs` are dtypes. Further inputs than the action takes only tie it to a tape."""
+    if is_compiling():
+        refuse_compilation("sharded table", "the ids of all ranks decide its shapes")
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        raise NotImplementedError(
+            "sharded tables need eager execution or tf.function, not a Session"
+        )
+    request = np.frombuffer(json.dumps({"action": action, **fields}).encode(), np.uint8)
+    with on_cpu():
+        return ops.roundel_sparse(request, list(inputs), U=list(outputs))
+
+
+def fields_of(op: Any) -> Any:
+    return json.loads(tf.get_static_value(op.inputs[0]).tobytes())
+
+
+def ids_of(shards: Sequence[Any]) -> list[int]:
+    return [shard.native.id for shard in shards]

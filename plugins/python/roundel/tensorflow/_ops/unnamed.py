@@ -1,0 +1,76 @@
+"""Names the gradients of unnamed collectives.
+
+Those cannot pair by their order, as the collectives do: ranks that use different results take
+different gradients, and a gradient's graph may have no order.
+"""
+
+import contextlib
+import contextvars
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from roundel.common._ops import Request
+from roundel.tensorflow._graph.call_hooks import function_graph, note_on
+from roundel.tensorflow._graph.control_flow import in_v1_graph
+from roundel.tensorflow._xla.ffi import counter
+
+_PREFIX = "roundel.gradient"
+
+# The forward call's ticket, and a count of the collectives that its gradient has started.
+_forward = contextvars.ContextVar[tuple[Any, Iterator[int]] | None]("forward", default=None)
+
+
+@contextlib.contextmanager
+def gradient_of_started(forward: Request, ticket: Any) -> Iterator[None]:
+    """In a v1 graph every node has a name."""
+    is_unnamed = (forward.name or f"{_PREFIX}.").startswith(f"{_PREFIX}.") and not in_v1_graph()
+    token = _forward.set((ticket, itertools.count()) if is_unnamed else None)
+    try:
+        yield
+    finally:
+        _forward.reset(token)
+
+
+def name_if_gradient(request: Request) -> tuple[Request, Any]:
+    """Also gives the forward call's position, from which the op completes the name, or None."""
+    if (forward := _forward.get()) is None:
+        return request, None
+    ticket, numbers = forward
+    return request._replace(name=request.name or f"{_PREFIX}.{next(numbers)}"), ticket[1]
+
+
+def with_position(encoded: Any, position: Any) -> Any:
+    """See read_request in plugins/tensorflow/ops.cpp."""
+    if position is None:
+        return encoded
+    return tf.concat([encoded, tf.zeros([1], tf.uint8), tf.bitcast(position, tf.uint8)], 0)
+
+
+def without_position(encoded: Any) -> bytes:
+    if tf.is_symbolic_tensor(encoded) and encoded.op.type == "ConcatV2":
+        encoded = encoded.op.inputs[0]
+    return bytes(tf.get_static_value(encoded)).partition(b"\0")[0]
+
+
+class Place:
+    """Tells an unnamed call from others under XLA, which has no tickets."""
+
+    def __init__(self, forward: Request) -> None:
+        self._graph = function_graph()
+        places = note_on(self._graph, "_roundel_places", {})
+        places[forward.ranks] = places.get(forward.ranks, 0) + 1
+        self.name = f"roundel.unnamed call {places[forward.ranks]}"
+        """It is unique within one call of one function."""
+        self._handle = tf.compat.v1.get_default_graph().capture(counter(forward.ranks).handle)
+        self._position = self._count() + 1
+        tf.raw_ops.AssignVariableOp(resource=self._handle, value=self._position)
+
+    def _count(self) -> Any:
+        return tf.raw_ops.ReadVariableOp(resource=self._handle, dtype=tf.int64)
+
+    def calls_since(self) -> Any:
+        """How many unnamed calls have run since. None within the function, where the name tells."""
+        return None if function_graph() is self._graph else self._count() - self._position

@@ -1,0 +1,52 @@
+"""Keeps the sums of several backward passes in variables, which graphs can add to."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from roundel.common._gradients.accumulator import GradientAccumulator
+from roundel.tensorflow._graph.control_flow import after, hidden_variable, in_v1_graph, require
+from roundel.tensorflow._ops.dispatch import Tensor
+
+
+class VariableSum:
+    """In a v1 graph it needs no initialiser."""
+
+    def __init__(self, shape: Any = (), dtype: Any = tf.int64) -> None:
+        self._zeros: Callable[[], Tensor] = lambda: tf.zeros(shape, dtype)
+        self._variable = hidden_variable(self._zeros)
+
+    def add(self, value: Any) -> Any:
+        variable, ready = self._variable, None
+        if in_v1_graph():
+            ready = tf.cond(variable.is_initialized(), tf.no_op, lambda: tf.group(self._clear()))
+        with after(ready):
+            if isinstance(value, tf.IndexedSlices):
+                return variable.scatter_add(value)
+            return variable.assign_add(value)
+
+    def take(self) -> Tensor:
+        total = self._variable.read_value()
+        with after(total):
+            cleared = self._clear()
+        with after(cleared):
+            return tf.identity(total)
+
+    def _clear(self) -> Any:
+        return self._variable.assign(self._zeros())
+
+
+class TensorFlowAccumulator(GradientAccumulator):
+    after = staticmethod(after)
+
+    def require(self, condition: Any, message: str) -> Any:
+        return require(condition, message)
+
+    def new_sum(self, variable: Any) -> VariableSum:
+        if variable is None:
+            return VariableSum()
+        return VariableSum(variable.shape, tf.as_dtype(variable.dtype).base_dtype)
+
+    def is_tracing(self) -> bool:
+        return not tf.executing_eagerly()

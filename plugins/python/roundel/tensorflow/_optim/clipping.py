@@ -1,0 +1,168 @@
+"""Has `tf.clip_by_*` act on the totals, where a program clips before its optimizer reduces.
+
+Each result remembers its call. An optimizer that is given exactly those results reduces the call's
+inputs, and repeats the call. What is made of the results, such as a sum over examples, stays local.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from roundel import _native
+from roundel.common._keras.variables import name_of
+from roundel.common._lists import at, put
+from roundel.common._policy import Policy
+from roundel.common._process_sets import members_of
+from roundel.tensorflow._errors import as_op_errors
+from roundel.tensorflow._graph.call_hooks import Call, Tensor, around_calls, note_on
+from roundel.tensorflow._graph.control_flow import choose, in_v1_graph, refuse
+from roundel.tensorflow._graph.origins import LOCAL, carrier_of, followers, origin_of
+from roundel.tensorflow._ops.checksums import are_equal
+from roundel.tensorflow._optim.gradients import reduce_gradients
+
+_REFUSED = (
+    "These gradients were clipped before they were reduced, and Roundel cannot clip their totals "
+    "instead, since {}. Take them from a DistributedGradientTape, or give the optimizer clipnorm, "
+    "global_clipnorm or clipvalue. The variables:"
+)
+_APART = _REFUSED.format("the ranks clip differently, as with a use_norm of their own")
+_IN_PART = _REFUSED.format("they were clipped together with others that it is not to reduce here")
+_ELSEWHERE = _REFUSED.format("a tf.function holds only one of the clipping and the update")
+
+
+class _Clip(NamedTuple):
+    inputs: list[Any]
+    repeat: Callable[[list[Any]], list[Any]]
+
+
+def _remembering(clip: Callable[..., Any], first: str) -> Callable[..., Any]:
+    takes_list = first == "t_list"
+
+    @functools.wraps(clip)
+    def remembering(*args: Any, **kwargs: Any) -> Any:
+        if not (args or first in kwargs) or (tf.executing_eagerly() and not followers):
+            return clip(*args, **kwargs)
+        given, *rest = args or [kwargs.pop(first)]
+        result = clip(given, *rest, **kwargs)
+
+        def repeat(totals: list[Any]) -> list[Any]:
+            again = clip(totals if takes_list else totals[0], *rest, **kwargs)
+            return list(again[0]) if takes_list else [again]
+
+        inputs, outputs = (given, result[0]) if takes_list else ([given], [result])
+        # A variable that adds up gradients may be cleared before the update.
+        call = _Clip(
+            [tf.convert_to_tensor(x) if hasattr(x, "assign") else x for x in inputs], repeat
+        )
+        for index, output in enumerate(outputs):
+            if isinstance(output, tf.Tensor | tf.IndexedSlices):
+                output._roundel_clip = call, index
+                carrier_of(output)._roundel_clipped = True  # Only this goes through a function.
+        return result
+
+    return tf.autograph.experimental.do_not_convert(remembering)  # type: ignore[no-any-return]
+
+
+for _name, _first in [("value", "t"), ("norm", "t"), ("global_norm", "t_list")]:
+    _wrapper = _remembering(getattr(tf, f"clip_by_{_name}"), _first)
+    for _module in (tf, tf.compat.v1, tf.compat.v2):
+        setattr(_module, f"clip_by_{_name}", _wrapper)
+
+
+def _may_refuse() -> bool:
+    """A script for Horovod gets what Horovod gives: the reduction of what each rank has clipped."""
+    return "horovod" not in sys.modules
+
+
+def _refuse_if_clipped(tensor: Tensor, name: str) -> None:
+    """For a gradient whose clipping is out of reach. An argument is looked at in each call."""
+    if hasattr(tensor, "_roundel_clipped") and LOCAL in origin_of(tensor):
+        raise ValueError(f"{_ELSEWHERE} {name}")
+    if tf.is_symbolic_tensor(tensor) and tensor.op.type == "Placeholder":
+        note_on(tensor.graph, "_roundel_applied", {})[tensor.op] = name
+
+
+@around_calls
+def _follow_clipped(graph: Any, arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
+    if applied := getattr(graph, "_roundel_applied", None):
+        for inner, outer in zip(graph.inputs, arguments, strict=False):
+            if inner.op in applied:
+                _refuse_if_clipped(outer, applied[inner.op])
+    if (clipped := getattr(graph, "_roundel_clipped", None)) is None:
+        # A function returns copies.
+        sources = [t.op.inputs[0] if t.op.type == "Identity" else t for t in graph.outputs]
+        clipped = [i for i, source in enumerate(sources) if hasattr(source, "_roundel_clipped")]
+        graph._roundel_clipped = clipped
+    outputs = call()
+    for index in clipped:
+        outputs[index]._roundel_clipped = True
+    return outputs
+
+
+def _clips_of(
+    gradients: Sequence[Any], variables: Sequence[Any], policy: Policy
+) -> list[tuple[_Clip, list[int]]]:
+    """The calls that gave these from unreduced ones, each with the positions of its results."""
+    found: dict[int, tuple[_Clip, dict[int, int]]] = {}
+    for position, gradient in enumerate(gradients):
+        clip, index = getattr(gradient, "_roundel_clip", (None, 0))
+        if clip is None and _may_refuse():
+            _refuse_if_clipped(carrier_of(gradient), name_of(variables[position]))
+        elif clip is not None and policy.ranks not in origin_of(clip.inputs[index]):
+            found.setdefault(id(clip), (clip, {}))[1][index] = position
+    clips = []
+    for clip, places in found.values():
+        # Another rank may have a gradient where this one has None.
+        start = min(places.values()) - min(places)
+        gaps = {i - start: i for i, gradient in enumerate(gradients) if gradient is None}
+        places = gaps | places
+        if all(x is None or index in places for index, x in enumerate(clip.inputs)):
+            order = [places[index] for index in range(len(clip.inputs)) if index in places]
+            inputs = [x for index, x in enumerate(clip.inputs) if index in places]
+            clips.append((clip._replace(inputs=inputs), order))
+        elif _may_refuse():
+            theirs = [variables[i] for i in places.values() if gradients[i] is not None]
+            if in_v1_graph():  # There, nothing would run the op.
+                raise ValueError(f"{_IN_PART} {list(map(name_of, theirs))}")
+            refuse(True, _IN_PART, theirs)  # A function skips it if its arguments are totals.
+    return clips
+
+
+def _clipped_totals(
+    gradients: Sequence[Any],
+    variables: Sequence[Any],
+    clips: list[tuple[_Clip, list[int]]],
+    policy: Policy,
+) -> list[Any]:
+    if not clips:
+        return reduce_gradients(gradients, variables, policy)
+    inputs = list(gradients)
+    for clip, places in clips:
+        put(inputs, places, clip.inputs)
+    totals = _clipped_totals(inputs, variables, _clips_of(inputs, variables, policy), policy)
+    for clip, places in clips:
+        put(totals, places, clip.repeat(at(places, totals)))
+    return totals
+
+
+def reduce_then_clip(gradients: list[Any], variables: list[Any], policy: Policy) -> list[Any]:
+    """`reduce_gradients`, for gradients that the program may have clipped."""
+    clips = _clips_of(gradients, variables, policy)
+    is_clipped = bool(clips)
+    if tf.executing_eagerly():  # There, some ranks may clip and others not.
+        with as_op_errors():
+            members = members_of(policy.ranks)
+            is_clipped = any(_native.maxima([len(clips)], "roundel.clipped", members))
+    totals = _clipped_totals(gradients, variables, clips, policy)
+    if not is_clipped:
+        return totals
+    present = [index for index, total in enumerate(totals) if total is not None]
+    agree = are_equal(at(present, totals), policy.ranks)
+    if not _may_refuse():
+        as_horovod = functools.partial(reduce_gradients, gradients, variables, policy)
+        return choose(tf.reduce_all(agree), lambda: totals, as_horovod)
+    with tf.control_dependencies([refuse(~agree, _APART, at(present, variables))]):
+        return [None if total is None else tf.identity(total) for total in totals]

@@ -1,0 +1,69 @@
+"""What Keras's `fit` needs of TensorFlow."""
+
+import importlib
+import inspect
+import itertools
+from typing import Any
+
+import tensorflow as tf
+
+from roundel.common._keras.fit.relay import Backend
+from roundel.common._keras.layers import PACKAGES, is_keras_2, loaded_packages, package_of
+from roundel.common._keras.optimizer import distribute
+from roundel.common._policy import Policy
+from roundel.common._process_sets import ranks_of
+from roundel.tensorflow._errors import as_op_errors
+from roundel.tensorflow._ops.collectives import join
+from roundel.tensorflow._optim.step_backend import Stepper
+from roundel.tensorflow._variables import overwrite
+
+
+def _is_absent(part: object) -> bool:
+    return isinstance(part, tf.experimental.Optional | tf.OptionalSpec)
+
+
+def _is_compiled(function: object) -> bool:
+    return hasattr(function, "get_concrete_function")
+
+
+def _call_once(model: Any, batch: Any) -> None:
+    """For a step that cannot be traced."""
+    if type(model).call.__qualname__ == "Model.call":  # It has only a step.
+        return
+    x, *targets = batch if isinstance(batch, tuple) else (batch,)
+    predictions = model(x, training=False)
+    if package_of(model.train_step) in PACKAGES:
+        model.compute_metrics(x, *(*targets, None)[:1], predictions, None)
+        model.reset_metrics()
+
+
+def _build(model: Any, iterator: Any) -> Any:
+    """Tracing the step makes all its variables, and runs nothing."""
+    # A compiled function takes only TensorFlow's own iterators, and sees only their specs.
+    is_compiled = _is_compiled(inspect.unwrap(model.train_function, stop=_is_compiled))
+    first = [] if is_compiled else list(itertools.islice(iterator, 1))
+    batch = first[0] if first else iterator.element_spec
+    batch = tf.nest.map_structure(lambda part: None if _is_absent(part) else part, batch)
+    if not model.run_eagerly:
+        tf.function(model.train_step).get_concrete_function(batch)
+    elif first:
+        _call_once(model, batch)
+    return itertools.chain(first, iterator) if first else iterator
+
+
+def session() -> Any:
+    """Keras 2 can run in a v1 graph, where it has one. Asking for it initialises new variables."""
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        return None
+    names = [f"{keras.__name__}.src.backend" for keras in loaded_packages() if is_keras_2(keras)]
+    return importlib.import_module(names[0]).get_session() if names else None
+
+
+BACKEND = Backend(
+    overwrite,
+    join,
+    as_op_errors,
+    lambda optimizer, process_set: distribute(optimizer, Stepper(Policy(ranks_of(process_set)))),
+    _build,
+    session=session,
+)

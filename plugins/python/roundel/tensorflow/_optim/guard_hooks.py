@@ -1,0 +1,135 @@
+"""Tells the guard against drift of each reduction, and of each optimizer's update."""
+
+import contextlib
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from roundel.common._keras.local import ids_of, policy_of
+from roundel.common._keras.variables import anchor_of
+from roundel.common._policy import Policy
+from roundel.tensorflow._drift.guard import VariableGuard, find_guards, guard_for, is_guardable
+from roundel.tensorflow._graph.origins import LOCAL, UNKNOWN, origin_of, reductions_in
+from roundel.tensorflow._graph.reads import handles_behind, variable_arguments, variables_for
+from roundel.tensorflow._graph.run_hooks import at_each_run, count_runs
+from roundel.tensorflow._graph.writes import note_write
+from roundel.tensorflow._optim.reduce_once import is_kept_local, local_to_tape
+
+_TRACED_UNWRAPPED = (
+    "this function was traced before DistributedOptimizer wrapped its optimizer, so it would apply "
+    "each rank's own gradients: wrap the optimizer first, or make the function anew. With Keras, "
+    "call compile() again"
+)
+
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def guarding(
+    gradients: Sequence[Any],
+    variables: Sequence[Any],
+    policy: Policy,
+    counts: bool = True,
+    by_tape: bool = False,
+) -> Iterator[tuple[VariableGuard | None, list[Any]]]:
+    """Around a reduction of these gradients. Gives their guard, and the mirrored variables."""
+    shared: list[Any] = []
+    local = list(policy._local.values())
+    for variable in variables if policy.includes_this_rank() else ():
+        is_local = policy.is_local(variable) if by_tape else is_kept_local(variable, policy)
+        (local if is_local else shared).append(variable)
+    arguments = variable_arguments() if counts else {}
+    given = [arguments[key] for v in shared if arguments and (key := id(anchor_of(v))) in arguments]
+    shared = list(filter(is_guardable, shared))
+    if given:
+        count_runs(functools.partial(_guard_arguments, gradients, given, ids_of(shared), policy))
+    guard = guard_for(shared, policy.ranks)
+    if guard is not None:
+        guard.leave_out(list(filter(is_guardable, local)))
+        if counts:
+            guard.before_pass()
+    yield guard, shared
+    if guard is not None and counts:
+        guard.after_pass(gradients, shared, policy.passes)
+
+
+def _guard_arguments(
+    gradients: Sequence[Any], given: list[Any], traced: set[int], policy: Policy, runs: int
+) -> None:
+    """TensorFlow uses one trace for all variables of the same shapes."""
+    variables = variables_for([h for h in handles_behind(given) if id(h) not in traced])
+    for _ in range(runs):
+        with guarding(gradients, variables, policy):
+            pass
+
+
+def _require_unwrapped(optimizer: Any, is_local: bool, variables: Sequence[Any]) -> None:
+    """Gradients of unknown origin may be a distributed tape's, which need no more."""
+    if policy_of(optimizer) and (is_local or all(local_to_tape(v, ()) is None for v in variables)):
+        raise RuntimeError(_TRACED_UNWRAPPED)
+
+
+def _note_update(optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+    guarded = [variable for variable in variables if hasattr(variable, "handle")]
+    for variable in guarded:  # Older optimizers write through ops of their own.
+        note_write(variable.handle)
+    for guard in next(filter(None, map(find_guards, guarded)), {}).values():
+        guard.after_update(optimizer, guarded)
+    if tf.inside_function():
+        origin = UNKNOWN.union(*(origin_of(g) for g in gradients if g is not None))
+        if not reductions_in(origin):
+            check = functools.partial(_require_unwrapped, optimizer, LOCAL in origin, guarded)
+            at_each_run("before", check)
+
+
+def _watched(apply: Callable[..., Any]) -> Callable[..., Any]:
+    """For `apply(grads, variables)` and `apply_gradients(grads_and_vars)`."""
+    names = list(inspect.signature(apply).parameters)
+
+    @functools.wraps(apply)
+    def watched(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if (
+            getattr(_thread, "is_inside", False)
+            or policy_of(optimizer)
+            or tf.distribute.has_strategy()
+        ):
+            return apply(optimizer, *args, **kwargs)
+        given = {**dict(zip(names[1:], args, strict=False)), **kwargs}
+        if "grads_and_vars" in given:
+            pairs = given["grads_and_vars"] = list(given["grads_and_vars"])
+        _thread.is_inside = True
+        try:
+            result = apply(optimizer, **given)
+        finally:
+            _thread.is_inside = False
+        if "grads_and_vars" in given:
+            _note_update(optimizer, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
+        else:
+            variables = given.get("trainable_variables") or optimizer._trainable_variables
+            _note_update(optimizer, given["grads"], variables)
+        return result
+
+    return tf.autograph.experimental.do_not_convert(watched)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _watch(kind: type, name: str) -> None:
+    setattr(kind, name, _watched(getattr(kind, name)))
+
+
+def watch_optimizers() -> None:
+    """Those that are not wrapped, in each Keras that has been loaded."""
+    _watch(tf.compat.v1.train.Optimizer, "apply_gradients")
+    for keras in filter(None, map(sys.modules.get, ("keras", "tf_keras"))):
+        scaler, base = keras.mixed_precision.LossScaleOptimizer, keras.optimizers.Optimizer
+        if not hasattr(base, "stateless_apply"):
+            for kind in (base, keras.optimizers.legacy.Optimizer, *scaler.__subclasses__()):
+                _watch(kind, "apply_gradients")
+        elif keras.backend.backend() == "tensorflow":
+            _watch(base, "apply")
+            _watch(scaler, "apply")

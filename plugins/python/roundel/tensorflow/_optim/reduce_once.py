@@ -1,0 +1,238 @@
+"""Reduces each gradient exactly once, whether a tape or the optimizer meets it first.
+
+One that was made of reduced gradients is reduced, and checksums tell whether the ranks still agree
+on it. Any other is reduced now. Where that could sum it twice, it is an error.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from roundel import _native
+from roundel.common._keras.variables import anchor_of, is_of_table, name_of
+from roundel.common._lists import at, put
+from roundel.common._ops import Average, Product, Sum
+from roundel.common._policy import Policy
+from roundel.common._process_sets import Ranks
+from roundel.tensorflow._graph import origins as _origins
+from roundel.tensorflow._graph.call_hooks import note_on
+from roundel.tensorflow._graph.control_flow import branch, choose, in_v1_graph, refuse
+from roundel.tensorflow._graph.origins import (
+    LOCAL,
+    Origin,
+    decide,
+    is_total,
+    origin_of,
+    size_of,
+    tag_total,
+)
+from roundel.tensorflow._graph.run_hooks import asked_at_each_run
+from roundel.tensorflow._ops.checksums import are_equal
+from roundel.tensorflow._ops.dispatch import Tensor
+from roundel.tensorflow._ops.rank_ops import rank_op
+from roundel.tensorflow._optim.clipping import reduce_then_clip
+from roundel.tensorflow._optim.gradients import is_sent_sparse, reduce_gradients, scale_local
+from roundel.tensorflow._shard import scaled, shard_of
+from roundel.tensorflow._xla.ffi import is_compiling
+
+_REMEDY = "Wrap only the tape or only the optimizer, or use op=Average"
+_MIXED = (
+    "Roundel cannot tell whether the gradient of {!r} has been summed: it is a mix of summed and "
+    f"local gradients. {_REMEDY}"
+)
+_REMEDY_OUTSIDE = (
+    "Give totals to an optimizer that is not wrapped, or change gradients only with TensorFlow's "
+    "ops, or use op=Average"
+)
+_UNKNOWN = (
+    "Roundel cannot tell whether the gradient of {!r} has been summed: its origin is unknown, as "
+    "after NumPy, and the program has allreduced gradients, itself or with a distributed tape. "
+    f"{_REMEDY_OUTSIDE}"
+)
+_UNKNOWN_AND_EQUAL = (
+    "Roundel cannot tell whether these gradients have been summed: their origin is unknown, as "
+    "after NumPy, and all ranks have the same, as if the program had allreduced them. "
+    f"{_REMEDY_OUTSIDE}. The variables:"
+)
+_CHANGED = (
+    "These gradients were made of reduced ones, but differ between the ranks, so Roundel cannot "
+    f"tell which part is still to be reduced. {_REMEDY} with dense gradients. The variables:"
+)
+_ROWS_AS_ARGUMENTS = (
+    "Under jit_compile=True, reduced sparse gradients cannot be a function's arguments. Wrap only "
+    "the tape or only the optimizer, or pass sparse_as_dense=True. The variables:"
+)
+_NOT_FROM_TAPE = (
+    "These variables were local to a distributed tape, but their gradients do not come from it. "
+    "Call optimizer.register_local_var for them, or reduce them with another distributed tape:"
+)
+
+
+def local_to_tape(variable: Any, ranks: Ranks) -> bool | None:
+    """Whether it was local to the last distributed tape that met it; None if none has."""
+    is_local: bool | None = getattr(anchor_of(variable), "_roundel_taped", {}).get(ranks)
+    return is_local
+
+
+def is_kept_local(variable: Any, policy: Policy) -> bool:
+    return policy.is_local(variable) or bool(local_to_tape(variable, policy.ranks))
+
+
+def reduce_early(gradients: Sequence[Any], sources: Sequence[Any], policy: Policy) -> list[Any]:
+    """For gradients that an optimizer may be given later."""
+    if not policy.includes_this_rank():
+        return list(gradients)
+    local = list(map(policy.is_local, sources))
+    for source, is_local in zip(sources, local, strict=True):
+        if hasattr(source, "assign"):
+            note_on(anchor_of(source), "_roundel_taped", {})[policy.ranks] = is_local
+    shared = [i for i, is_local in enumerate(local) if not (is_local or is_of_table(sources[i]))]
+    totals = [_unreduced(*pair, policy) for pair in zip(gradients, sources, strict=True)]
+    put(totals, shared, reduce_gradients(at(shared, gradients), at(shared, sources), policy))
+    _origins.follow_if(_origins.followers)
+    _origins.note_totals(at(shared, gradients), at(shared, totals), policy.ranks)
+    return [tag_total(total, policy.ranks) for total in totals]
+
+
+def _unreduced(gradient: Any, source: Any, policy: Policy) -> Any:
+    """A table's gradient is the sum over the ranks already."""
+    if (shard := shard_of(source)) is None:
+        return scale_local(gradient, policy) if policy.is_local(source) else gradient
+    policy.require_fit_for_tables(shard.name)
+    shard.tape_averages = policy.op == Average
+    if gradient is None or not shard.tape_averages:
+        return gradient
+    shard.require_sum_of_lookups(gradient)
+    return scaled(gradient, 1 / _native.size())
+
+
+def _may_be_unknown(gradient: Any) -> bool:
+    """A constant of a v1 graph was there before any total."""
+    if gradient is None or not all(isinstance(part, tf.Operation) for part in origin_of(gradient)):
+        return False
+    return not in_v1_graph() or tf.get_static_value(getattr(gradient, "values", gradient)) is None
+
+
+class LateReduction:
+    """Of the gradients that one optimizer is about to apply."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._sums = policy.reduces and policy.op in (Sum, Product)
+        _origins.followers.add(self)
+        if self._sums:
+            _origins.summers[self] = {}
+
+    def __call__(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        policy, totals = self._policy, list(gradients)
+        due, taped = [], []
+        for index, variable in enumerate(variables):
+            if is_total(totals[index], policy.ranks) or is_of_table(variable):
+                continue
+            if local_to_tape(variable, policy.ranks):
+                taped += [] if policy.is_local(variable) or totals[index] is None else [index]
+            elif policy.is_local(variable):
+                totals[index] = scale_local(totals[index], policy)
+            else:
+                due.append(index)
+        if taped:
+            origins = list(map(origin_of, at(taped, totals)))
+            is_stale = decide(origins, lambda known: any(policy.ranks not in o for o in known))
+            refuse(is_stale, _NOT_FROM_TAPE, at(taped, variables))
+        for group, are_reduced in self._groups(due, gradients, variables):
+            put(totals, group, self._settle(at(group, totals), at(group, variables), are_reduced))
+        return totals
+
+    def _groups(
+        self, due: list[int], gradients: Sequence[Any], variables: Sequence[Any]
+    ) -> list[tuple[list[int], bool | Tensor]]:
+        """Positions, with whether their gradients have been reduced."""
+        origins = {i: origin_of(gradients[i]) for i in due if gradients[i] is not None}
+        given = [
+            i for i, o in origins.items()
+            if _origins.awaits_call(o) and (self._sums or LOCAL not in o)
+        ]  # fmt: skip
+        static = sorted(origins.keys() - set(given))
+        reduced = [i for i in static if self._are_reduced([origins[i]], [variables[i]])]
+        rest = sorted(set(due).difference(given, reduced))
+        # A tape leaves None only what is None on all ranks.
+        is_taped = reduced or any(is_total(g, self._policy.ranks) for g in gradients)
+        if is_taped and origins.keys().isdisjoint(rest):
+            rest = []
+        theirs = at(given, variables)
+        at_call = decide([origins[i] for i in given], lambda o: self._are_reduced(o, theirs))
+        return [pair for pair in ((reduced, True), (given, at_call), (rest, False)) if pair[0]]
+
+    def _are_reduced(self, origins: list[Origin], variables: list[Any]) -> bool:
+        ranks = self._policy.ranks
+        if all(ranks in origin and LOCAL not in origin for origin in origins):
+            return True
+        for origin, variable in zip(origins, variables, strict=True) if self._sums else ():
+            if ranks in origin:
+                raise ValueError(_MIXED.format(name_of(variable)))
+            fits = size_of(variable) <= _origins.summers[self].get((ranks, True), 0)
+            if not origin and (fits or local_to_tape(variable, ranks) is not None):
+                raise ValueError(_UNKNOWN.format(name_of(variable)))
+        return False
+
+    def _may_have_reduced(self, size: float) -> bool:
+        """Anything of this size or more. A v1 graph may get its allreduce after its step."""
+        sizes, ranks = _origins.summers[self], self._policy.ranks
+        return in_v1_graph() or any(sizes.get((ranks, flag), 0) >= size for flag in (False, True))
+
+    def _refuse_totals(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
+        """An allreduce of unknown tensors may be of metrics, or of gradients from NumPy. A
+        gradient that differs between the ranks is no total, and a zero may be summed twice."""
+        # Single numbers are often equal by chance, so they count only if there is nothing else.
+        fewest = min(2, max(map(size_of, variables)))
+        unknown = {i: g for i, g in enumerate(gradients) if _may_be_unknown(g)}
+        # Eagerly all ranks compare all, since only some may have gone through NumPy.
+        places = range(len(variables)) if tf.executing_eagerly() else unknown
+        if not (compared := [i for i in places if size_of(variables[i]) >= fewest]):
+            return []
+        is_unknown = decide(list(map(origin_of, unknown.values())), lambda known: not all(known))
+
+        def check() -> Any:
+            given = [unknown.get(i, 0) for i in compared]
+            values = [tf.convert_to_tensor(getattr(g, "values", g)) for g in given]
+            values = [tf.where(is_unknown, value, tf.zeros([], value.dtype)) for value in values]
+            # The ranks' numbers are equal only if all others have joined.
+            agree = are_equal([*values, rank_op()], self._policy.ranks)
+            wrong = agree[:-1] & ~agree[-1] & [tf.reduce_any(tf.not_equal(v, 0)) for v in values]
+            return refuse(wrong, _UNKNOWN_AND_EQUAL, at(compared, variables))
+
+        return [branch(asked_at_each_run(lambda: self._may_have_reduced(fewest)), check, tf.no_op)]
+
+    def _settle(
+        self, gradients: list[Any], variables: list[Any], are_reduced: bool | Tensor
+    ) -> list[Any]:
+        policy = self._policy
+
+        def reduce() -> list[Any]:
+            checks = self._refuse_totals(gradients, variables) if self._sums else []
+            with tf.control_dependencies(checks):
+                return reduce_then_clip(gradients, variables, policy)
+
+        if are_reduced is False:
+            return reduce()
+        # The forms must be those of the totals, since either may come out of a cond.
+        kept = [g if is_sent_sparse(g, policy) else tf.convert_to_tensor(g) for g in gradients]
+        # XLA's branches cannot give different numbers of rows.
+        is_fixed = is_compiling() and any(isinstance(g, tf.IndexedSlices) for g in kept)
+
+        def keep() -> list[Any]:
+            agree = are_equal(kept, policy.ranks)
+            if not (self._sums or is_fixed):
+                again = functools.partial(reduce_gradients, kept, variables, policy)
+                return choose(tf.reduce_all(agree), lambda: kept, again)
+            with tf.control_dependencies([refuse(~agree, _CHANGED, variables)]):
+                return list(map(tf.identity, kept))
+
+        if are_reduced is True:
+            return keep()
+        if is_fixed:
+            refuse(are_reduced, _ROWS_AS_ARGUMENTS, variables)
+            return reduce()
+        return choose(are_reduced, keep, reduce)

@@ -1,0 +1,130 @@
+"""One step of a distributed optimizer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from roundel.common._keras.optimizer import Update
+from roundel.common._keras.variables import anchor_of, is_mirrored, is_of_table
+from roundel.common._ops import Adasum
+from roundel.common._policy import Policy
+from roundel.tensorflow._graph.control_flow import after, branch, choose, copy_of, in_v1_graph
+from roundel.tensorflow._graph.origins import is_total, origin_of, tag, tag_total
+from roundel.tensorflow._ops.dispatch import Tensor
+from roundel.tensorflow._optim.accumulator import TensorFlowAccumulator
+from roundel.tensorflow._optim.gradients import reduce_gradients
+from roundel.tensorflow._optim.guard_hooks import guarding
+from roundel.tensorflow._optim.reduce_once import LateReduction, is_kept_local, reduce_early
+from roundel.tensorflow._optim.table_updater import TableStepper
+
+
+def _increment(counter: Any) -> Any:
+    return None if counter is None else counter.assign_add(1)
+
+
+class Stepper:
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self._reduce_late = LateReduction(policy)
+        self._tables = TableStepper(policy)
+        self._optimizer: Any = None
+        self._accumulator = TensorFlowAccumulator(policy)
+        self._last_passes: dict[int, Tensor] = {}
+        """By variable, for the gradients that reduce() has added up: whether this pass is last."""
+
+    def expect_backward(self, variables: Sequence[Any]) -> None:
+        """A graph needs no notice to send gradients as they come."""
+
+    def take_tables(
+        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, optimizer: Any
+    ) -> tuple[Sequence[Any], Update]:
+        self._optimizer = optimizer
+        return self._tables.intercept(gradients, variables, update, optimizer)
+
+    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        policy = self.policy
+        if policy.op == Adasum or (policy.passes > 1 and not in_v1_graph()):
+            return list(gradients)
+        if policy.passes == 1:
+            with guarding(gradients, variables, policy):
+                return reduce_early(gradients, variables, policy)
+        # A v1 program clips what it gets here, and tests it for overflow.
+        is_last = self._accumulator.add(gradients, variables)
+        self._last_passes.update({id(anchor_of(variable)): is_last for variable in variables})
+        totals = choose(
+            is_last,
+            lambda: reduce_early(self._accumulator.take(variables), variables, policy),
+            lambda: [
+                None if gradient is None else tf.zeros_like(variable)
+                for gradient, variable in zip(gradients, variables, strict=True)
+            ],
+        )
+        for total, variable in zip(totals, variables, strict=True):
+            if total is not None:
+                total.set_shape(variable.shape)
+        return totals
+
+    def step(
+        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, counter: Any
+    ) -> Any:
+        policy = self.policy
+        # A tape has counted the step whose gradients it has reduced.
+        is_counted = policy.passes == 1 and any(
+            is_total(gradient, policy.ranks) and not is_of_table(variable)
+            for gradient, variable in zip(gradients, variables, strict=True)
+        )
+        with guarding(gradients, variables, policy, counts=not is_counted) as (guard, shared):
+            if policy.passes == 1 or not variables:
+                result = self._update(gradients, variables, update)
+            else:
+                result = self._pass(gradients, variables, update, counter)
+        if guard is not None:
+            # Under Adasum, ranks may step at rates of their own.
+            guard.after_update(None if policy.op == Adasum else self._optimizer, shared)
+        return result
+
+    def _pass(
+        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, counter: Any
+    ) -> Any:
+        filled = [self._last_passes.pop(id(anchor_of(v)), None) for v in variables]
+        is_reduced = all(is_last is not None for is_last in filled)
+        is_last = filled[0] if is_reduced else self._accumulator.add(gradients, variables)
+
+        def close() -> Any:
+            if is_reduced:
+                totals = [tag_total(gradient, self.policy.ranks) for gradient in gradients]
+                return self._update(totals, variables, update)
+            sums = self._accumulator.take(variables)
+            for total, gradient in zip(sums, gradients, strict=True):
+                if gradient is not None:
+                    tag(total, origin_of(gradient))
+            return self._update(sums, variables, update)
+
+        done = branch(is_last, close, lambda: _increment(counter))
+        return done if in_v1_graph() else counter
+
+    def _update(self, gradients: Sequence[Any], variables: Sequence[Any], update: Update) -> Any:
+        policy = self.policy
+        if not policy.includes_this_rank():
+            return update(list(gradients))
+        if policy.op == Adasum:
+            return self._combine_steps(gradients, variables, update)
+        return update(self._reduce_late(gradients, variables))
+
+    def _shared(self, variables: Sequence[Any]) -> list[Any]:
+        return [v for v in variables if is_mirrored(v) and not is_kept_local(v, self.policy)]
+
+    def _combine_steps(
+        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update
+    ) -> Any:
+        """Adasum weighs the ranks' steps, and not their gradients."""
+        shared = self._shared(variables)
+        before = list(map(copy_of, shared))
+        with after(before):
+            result = update(list(gradients))
+        with after(result):
+            steps = [tf.identity(new) - old for new, old in zip(shared, before, strict=True)]
+        totals = reduce_gradients(steps, shared, self.policy)
+        assigned = [v.assign(old + t) for v, old, t in zip(shared, before, totals, strict=True)]
+        return tf.group(assigned) if in_v1_graph() else result

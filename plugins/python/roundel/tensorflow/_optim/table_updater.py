@@ -1,0 +1,195 @@
+"""Steps the tables among one optimizer's variables."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from roundel import _native, sparse
+from roundel.common._keras.optimizer import Update, attachment_of
+from roundel.common._keras.variables import innermost
+from roundel.common._ops import Average
+from roundel.common._policy import Policy
+from roundel.sparse._optimizers import FusedOptimizer
+from roundel.tensorflow._graph.control_flow import branch
+from roundel.tensorflow._graph.origins import decide, is_total, origin_of
+from roundel.tensorflow._ops.dispatch import Tensor
+from roundel.tensorflow._ops.table_ops import act, ids_of, number
+from roundel.tensorflow._optim.reduce_once import local_to_tape
+from roundel.tensorflow._shard import TensorFlowShard, scaled, shard_of, squared_norm
+
+
+def _fused_like(optimizer: Any, table: str) -> FusedOptimizer:
+    kind = type(optimizer).__name__
+    with tf.init_scope():
+        settings = optimizer.get_config() if hasattr(optimizer, "get_config") else {}
+    if not any(settings.get(extra) for extra in ("momentum", "amsgrad", "weight_decay")):
+        if kind == "SGD":
+            return sparse.SGD()
+        if kind == "Adagrad":  # Keras has its epsilon under the root.
+            initial = settings["initial_accumulator_value"] + settings["epsilon"]
+            return sparse.Adagrad(initial_accumulator_value=initial, eps=0)
+        if kind == "Adam":
+            return sparse.Adam(
+                betas=(settings["beta_1"], settings["beta_2"]), eps=settings["epsilon"]
+            )
+    raise ValueError(
+        f"the dynamic table {table!r} can follow only SGD, Adagrad and Adam, without momentum, "
+        f"amsgrad or weight decay, and not this {kind}: give the table an optimizer= of its own"
+    )
+
+
+def equip(shard: TensorFlowShard, optimizer: Any) -> None:
+    """Gives a dynamic table that was made without a fused optimizer the like of this one."""
+    inner = innermost(optimizer)
+    if shard.follows and shard.followed() is not inner:
+        shard.follow(_fused_like(inner, shard.name))
+        shard.followed = weakref.ref(inner)
+
+
+def _rate_of(shard: TensorFlowShard, inner: Any) -> Tensor:
+    own = None if shard.optimizer is None else shard.optimizer.lr
+    if isinstance(own, Callable) and not tf.is_tensor(own):  # type: ignore[arg-type]
+        [steps] = act("count_steps", [], [tf.float64], tables=ids_of([shard]))
+        return number(own(tf.cast(tf.reshape(steps, []), tf.int64)))  # type: ignore[misc, operator]
+    if own is not None:
+        return number(own)
+    rate = getattr(inner, "_learning_rate", None)
+    rate = inner.learning_rate if rate is None else rate
+    if hasattr(rate, "get_config"):  # A schedule.
+        rate = rate(inner.iterations)
+    return number(tf.convert_to_tensor(rate() if callable(rate) else rate))
+
+
+def _require_support(optimizer: Any, shard: TensorFlowShard) -> None:
+    inner = innermost(optimizer)
+    shard.require_support(inner)
+    if inner is not optimizer and _accumulation(inner) > 1 and not shard.is_external:
+        raise ValueError(
+            f"table {shard.name!r} cannot have both loss scaling and gradient_accumulation_steps: "
+            "use backward_passes_per_step"
+        )
+
+
+def _accumulation(inner: Any) -> int:
+    return getattr(inner, "gradient_accumulation_steps", None) or 1
+
+
+def _loss_scales(optimizer: Any) -> tuple[Tensor, Tensor]:
+    """What the loss was multiplied by, and what the gradients have been divided by since."""
+    if hasattr(optimizer, "scale_loss"):
+        return number(tf.convert_to_tensor(optimizer.scale_loss(tf.constant(1.0)))), number(1)
+    scale = number(getattr(optimizer, "loss_scale", 1))  # Keras 2 has the program divide.
+    return scale, scale
+
+
+def _is_from_tape(gradient: Any, variable: Any) -> Tensor:
+    """One of unknown origin is, if a distributed tape serves its table."""
+    is_taped = local_to_tape(variable, ()) is not None
+    return tf.convert_to_tensor(
+        decide([origin_of(gradient)], lambda known: () in known[0] if known[0] else is_taped)
+    )
+
+
+class _Due(NamedTuple):
+    position: int
+    shard: TensorFlowShard
+    divisor: Tensor
+    """Of the sum over the ranks."""
+
+
+class TableStepper:
+    """The engine is given sums over the ranks, since that is what a rank that has joined has."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+
+    def intercept(
+        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, optimizer: Any
+    ) -> tuple[list[Any], Update]:
+        """Gives the gradients and the update that the optimizer is to have instead."""
+        gradients = list(gradients)
+        tables = {i: shard for i, v in enumerate(variables) if (shard := shard_of(v)) is not None}
+        tables = {i: shard for i, shard in tables.items() if gradients[i] is not None}
+        if not tables:
+            return gradients, update
+        loss_scale, unscaled_by = _loss_scales(optimizer)
+        size, due, sums = number(_native.size()), [], []
+        for i, shard in tables.items():
+            self._prepare(shard, optimizer)
+            is_taped = _is_from_tape(gradients[i], variables[i])
+            by_tape = tf.where(is_taped & shard.tape_averages, size, 1.0)
+            divisor = tf.where(is_taped, by_tape, size if self._policy.op == Average else 1.0)
+            due.append(_Due(i, shard, divisor))
+            if self._policy.op == Average and not is_total(gradients[i], ()):
+                shard.require_sum_of_lookups(gradients[i], is_taped)
+            if shard.is_external:
+                gradients[i] = scaled(gradients[i], by_tape / divisor)
+                continue
+            if not isinstance(gradients[i], tf.IndexedSlices):
+                raise ValueError(f"the gradient of table {shard.name!r} must stay IndexedSlices")
+            sums += [gradients[i].indices, gradients[i].values, by_tape * unscaled_by]
+            gradients[i] = tf.zeros(variables[i].shape)
+        if held := [table.shard for table in due if not table.shard.is_external]:
+            act("add_gradients", sums, tables=ids_of(held))
+        return gradients, functools.partial(self._update, due, update, optimizer, loss_scale)
+
+    def _prepare(self, shard: TensorFlowShard, optimizer: Any) -> None:
+        self._policy.require_fit_for_tables(shard.name)
+        _require_support(optimizer, shard)
+        equip(shard, optimizer)
+        shard.start_alone = functools.partial(_start_alone, weakref.ref(optimizer), shard.variable)
+
+    def _update(
+        self, due: list[_Due], update: Update, optimizer: Any, loss_scale: Tensor, totals: list[Any]
+    ) -> Any:
+        inner, is_skipped = innermost(optimizer), tf.constant(False)
+        if inner is not optimizer and getattr(optimizer, "dynamic", True):
+            is_skipped = _share_overflow(due, totals)
+        window = self._policy.window_divisor
+
+        def step(tables: list[_Due], passes: int) -> None:
+            inputs = [number(is_skipped)]
+            for _, shard, divisor in tables:
+                inputs += [_rate_of(shard, inner), 1 / (divisor * loss_scale * window * passes)]
+            if tables:
+                act("step", inputs, tables=ids_of([table.shard for table in tables]))
+
+        if (passes := _accumulation(inner)) == 1:
+            step(due, 1)
+        else:
+            # Keras adds up an external table's gradients itself, on a rank that has joined too.
+            step([table for table in due if table.shard.is_external], 1)
+            held = [table for table in due if not table.shard.is_external]
+            is_last = tf.equal((inner._iterations + 1) % passes, 0)
+            branch(is_last, lambda: step(held, passes), lambda: None)
+        return update(totals)
+
+
+def _share_overflow(due: list[_Due], totals: list[Any]) -> Tensor:
+    """Whether any rank's gradient is not finite. If so, the loss scaler on each will see a NaN."""
+    own = [squared_norm(totals[table.position]) for table in due if table.shard.is_external]
+    sums = act("measure", own, [tf.float64] * len(due), tables=ids_of([t.shard for t in due]))
+    sums += [squared_norm(total) for total in totals if total is not None]
+    is_finite = tf.reshape(tf.math.is_finite(tf.add_n(sums)), [])
+    sizes = {i: t.shape.num_elements() for i, t in enumerate(totals) if isinstance(t, tf.Tensor)}
+    dense = [(size, i) for i, size in sizes.items() if size]
+    filled = [table for table in due if table.shard.variable.shape[0]]
+    if dense:
+        smallest = min(dense)[1]
+        totals[smallest] = scaled(totals[smallest], tf.where(is_finite, 1.0, float("nan")))
+    elif filled:
+        rows, count = totals[filled[0].position], tf.where(is_finite, 0, 1)
+        totals[filled[0].position] = tf.IndexedSlices(
+            tf.pad(rows.values, [[0, count], [0, 0]], constant_values=float("nan")),
+            tf.pad(rows.indices, [[0, count]]),
+            rows.dense_shape,
+        )
+    return ~is_finite
+
+
+def _start_alone(reference: Any, variable: Any) -> Callable[[Any, float], None] | None:
+    attachment = attachment_of(reference())
+    return None if attachment is None else attachment.stepping_alone(variable)

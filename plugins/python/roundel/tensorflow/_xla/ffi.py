@@ -1,0 +1,156 @@
+"""Calls the handlers of plugins/xla from a function with jit_compile=True.
+
+TensorFlow has no public way to do so. Its XLA exports the FFI, and the op XlaCallModule takes any
+StableHLO.
+"""
+
+import concurrent.futures
+import contextlib
+import contextvars
+import ctypes
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+from roundel.common import _xla
+from roundel.tensorflow._xla.stablehlo import Type, custom_call
+
+_LIBRARIES = ("libtensorflow_cc.so.2", "libtensorflow_framework.so.2")
+_GET_API = "_ZN3xla3ffi12GetXlaFfiApiEv"
+_CALLING_CONVENTION = 9
+
+_forward_baton = contextvars.ContextVar[Any]("forward_baton", default=None)
+
+
+def is_compiling() -> bool:
+    if tf.executing_eagerly():
+        return False
+    is_gradient = _forward_baton.get() is not None
+    return is_gradient or tf.__internal__.get_enclosing_xla_context() is not None
+
+
+@contextlib.contextmanager
+def gradient_of(baton: Any) -> Iterator[None]:
+    """TensorFlow traces a compiled function's gradient without saying so. And that of a cond or a
+    loop can reach a variable only through the forward graph's handle."""
+    token = _forward_baton.set(baton)
+    try:
+        yield
+    finally:
+        _forward_baton.reset(token)
+
+
+def refuse_compilation(what: str, reason: str) -> NoReturn:
+    raise NotImplementedError(
+        f"Roundel's {what} cannot run under jit_compile=True: {reason}. With Keras, pass "
+        "jit_compile=False to compile(). In your own loop, compile the functions before and after "
+        "it, and call it between them"
+    )
+
+
+def _emit(
+    target: str, attributes: Mapping[str, str], inputs: Sequence[Any], shapes: Sequence[Any]
+) -> list[Any]:
+    """The results have the dtypes of the last inputs."""
+    dtypes = [tensor.dtype for tensor in inputs[-len(shapes) :]]
+    templates = [tf.zeros(tf.concat([[0], shape], 0), tf.bool) for shape in shapes]
+    results = [Type(d.name, shape.shape[0]) for d, shape in zip(dtypes, shapes, strict=True)]
+    given = [Type(tensor.dtype.name, tensor.shape.rank) for tensor in inputs]
+    outputs: list[Any] = gen_xla_ops.xla_call_module(
+        [*inputs, *templates],
+        version=_CALLING_CONVENTION,
+        module=custom_call(target, attributes, given, results),
+        Tout=dtypes,
+        Sout=[[None] * result.dimensions for result in results],
+        platforms=["CPU"],
+        disabled_checks=["platform"],
+    )
+    return outputs
+
+
+def _register() -> str:
+    for name in _LIBRARIES:
+        with contextlib.suppress(OSError, AttributeError):
+            get_api = ctypes.CDLL(name, os.RTLD_NOLOAD | os.RTLD_LAZY)[_GET_API]
+            get_api.restype = ctypes.c_void_p
+            problem: bytes = _xla.library().roundel_xla_register(ctypes.c_void_p(get_api()))
+            return problem.decode()
+    return "it does not export XLA's FFI"
+
+
+def _try_handlers() -> str:
+    @tf.function(jit_compile=True, autograph=False)
+    def probe(wrong: Any) -> Any:
+        attributes = _xla.refusal("", ["probe"])
+        return _emit(_xla.REFUSAL, attributes, [wrong, wrong], [tf.shape(wrong)])
+
+    try:
+        return f"a handler that fails gives {probe(tf.constant([True]))[0].numpy()}"
+    except Exception as error:
+        return "" if _xla.MARK in str(error) else str(error).strip().splitlines()[0]
+
+
+@functools.cache
+def problem() -> str:
+    """Why this TensorFlow cannot call the handlers, if so."""
+    try:
+        # In a thread, to be outside the function that is being traced.
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            found = _register() or pool.submit(_try_handlers).result()
+    except ImportError as error:
+        return str(error)
+    return found and f"TensorFlow {tf.__version__} does not take Roundel's handlers ({found})"
+
+
+@functools.cache
+def counter(_key: object = None) -> Any:
+    """A variable for each key, which all compiled functions share."""
+    with tf.init_scope(), tf.name_scope("/"):
+        return ResourceVariable(0, dtype=tf.int64, trainable=False, name="roundel_collectives")
+
+
+def baton() -> Any:
+    """XLA orders calls only by their data. So each takes a variable's value and gives the next,
+    which TensorFlow threads through nested functions, conds and loops. This is its handle."""
+    forward = _forward_baton.get()
+    handle = counter().handle if forward is None else forward
+    return tf.compat.v1.get_default_graph().capture(handle)
+
+
+def call(
+    what: str,
+    target: str,
+    attributes: Mapping[str, str],
+    inputs: Sequence[Any],
+    shapes: Sequence[Any],
+) -> tuple[list[Any], Any]:
+    """Gives the results, which have the dtypes of the inputs and the shapes that are given as
+    tensors, and the op that ends the call."""
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        refuse_compilation(what, "this is a v1 graph")
+    if problem():
+        refuse_compilation(what, problem())
+    if any(tensor.shape.rank is None for tensor in inputs):
+        refuse_compilation(what, "a tensor's number of dimensions is unknown; see tf.ensure_shape")
+    # The graph of a gradient may have no automatic order.
+    graph = tf.compat.v1.get_default_graph()
+    with tf.control_dependencies(getattr(graph, "_roundel_last", [])):
+        turn = tf.raw_ops.ReadVariableOp(resource=baton(), dtype=tf.int64)
+    *results, turn = _emit(target, attributes, [*inputs, turn], [*shapes, tf.zeros([0], tf.int32)])
+    graph._roundel_last = [tf.raw_ops.AssignVariableOp(resource=baton(), value=turn)]
+    return results, graph._roundel_last[0]
+
+
+def refuse_if(wrong: Any, message: str, labels: Sequence[str] = ()) -> Any:
+    """XLA drops TensorFlow's assertions. This lists the labels for which `wrong` is true."""
+    flags = tf.reshape(wrong, [-1])
+
+    def refuse() -> Any:
+        return call("check", _xla.REFUSAL, _xla.refusal(message, labels), [flags], [])[1]
+
+    return tf.cond(tf.reduce_any(flags), refuse, tf.no_op)

@@ -1,0 +1,1 @@
+"""Roundel as a back end of torch.distributed."""

@@ -1,0 +1,284 @@
+"""A torch.distributed process group on the engine. PyTorch fixes its methods' names."""
+
+# PyTorch's stubs add short forms of the methods, which torch.distributed does not call.
+# mypy: disable-error-code="override, assignment"
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from roundel import _native
+from roundel.common._ops import Average, Max, Min, Product, Request, Sum
+from roundel.common._process_sets import members_of
+from roundel.torch._c10d.future_completer import Completer
+from roundel.torch._c10d.work import Queue, Work
+from roundel.torch._ops import user_reductions
+from roundel.torch._ops.cuda import keep_for_current_stream
+from roundel.torch._ops.sparse_allreduce import start_sparse
+from roundel.torch._ops.submit import start, start_if_simple, start_into
+
+_OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
+_BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+# Asking for a kind's name takes longer than a small allreduce.
+_OP_NAMES = {kind.value: name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
+
+
+def _op_name(opts: Any) -> str:
+    op = getattr(opts, "reduceOp", opts)
+    return "SUM" if op is None else _OP_NAMES[int(getattr(op, "op", op))]
+
+
+def _flat(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+
+
+def _fill(targets: Sequence[Tensor], flat: Tensor) -> None:
+    counts = [target.numel() for target in targets]
+    if sum(counts) != flat.numel():
+        raise ValueError(f"{flat.numel()} elements arrived for outputs that hold {sum(counts)}")
+    for target, part in zip(targets, flat.split(counts), strict=True):
+        target.detach().copy_(part.view(target.shape))
+
+
+def _require_splits(received: Sequence[int], expected: Sequence[int]) -> None:
+    if list(received) != list(expected):
+        raise ValueError(
+            f"the ranks sent {list(received)}, but the outputs expect {list(expected)}"
+        )
+
+
+def _start_flat(request: Request, inputs: list[Tensor], outputs: list[Tensor]) -> int:
+    """PyTorch lets the tensors have any shapes with the right numbers of elements."""
+    flats = [output.detach().contiguous().view(-1) for output in outputs]
+
+    def deliver(_: object) -> None:
+        for output, flat in zip(outputs, flats, strict=True):
+            if not output.is_contiguous():
+                keep_for_current_stream([flat])
+                _fill([output], flat)
+
+    sources = flats if inputs is outputs else [tensor.detach().reshape(-1) for tensor in inputs]
+    return start_into(request, sources, flats, deliver)
+
+
+class ProcessGroupRoundel(dist.ProcessGroup):
+    def __init__(self, ranks: list[int], name: str) -> None:
+        if ranks != sorted(ranks):
+            raise ValueError(f"the roundel back end needs a group's ranks in order, not {ranks}")
+        super().__init__(ranks.index(_native.rank()), len(ranks))
+        self._ranks, self._name, self._description = tuple(ranks), name, ""
+        self._has_all_ranks = len(ranks) == _native.size()
+        self._serials = itertools.count()
+        self._messages: collections.Counter[tuple[int, int, int]] = collections.Counter()
+        self._completer, self._queue = Completer(), Queue()
+
+    def getBackendName(self) -> str:
+        return "roundel"
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def _set_group_name(self, name: str) -> None:
+        self._name = name
+
+    def _set_group_desc(self, description: str) -> None:
+        self._description = description
+
+    def _get_backend(self, _device: torch.device) -> Any:
+        return self
+
+    supports_coalescing = supports_splitting = False
+    group_name = property(getGroupName)
+    group_desc = property(lambda self: self._description)
+
+    def barrier(self, opts: Any = None) -> Work:
+        return self._work(_native.barrier(self._next_name(), members_of(self._ranks)), [])
+
+    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> Work:
+        request = self._request("broadcast", root=self._ranks[0 if opts is None else opts.rootRank])
+        return self._between_flat(request, tensors, tensors)
+
+    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
+        if isinstance(tensors, Tensor):
+            tensors = [tensors]
+        user_reductions.note("allreduce", None, tensors)
+        if tensors and tensors[0].is_sparse:
+            return self._allreduce_sparse(tensors[0], opts)
+        kind = _op_name(opts)
+        if kind in _BITWISE:
+            return self._allreduce_bits(tensors, _BITWISE[kind])
+        if kind in _OPS and self._has_all_ranks and len(tensors) == 1:
+            name, op = self._next_name(), _OPS[kind]
+            if (handle := start_if_simple(tensors[0], name, op)) >= 0:
+                return self._work(handle, tensors)
+            request = Request("allreduce", name, self._ranks, op)
+        else:
+            request = self._reduction("allreduce", opts)
+        return self._work(start_into(request, tensors, tensors, list), tensors)
+
+    allreduce_coalesced = allreduce
+
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
+        is_root = opts.rootRank == self.rank()
+        return self.allreduce(
+            tensors if is_root else [tensor.detach().clone() for tensor in tensors], opts
+        )
+
+    def allgather(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        def deliver(results: list[Tensor]) -> None:
+            for targets, flat in zip(outputs, results, strict=True):
+                _fill(targets, flat)
+
+        handle = start(self._request("allgather"), [t.reshape(-1) for t in inputs], deliver)
+        return self._work(handle, [tensor for targets in outputs for tensor in targets])
+
+    def allgather_coalesced(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        return self.allgather([list(by_rank) for by_rank in zip(*outputs, strict=True)], inputs)
+
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        return self._between_flat(self._request("allgather"), inputs, outputs)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self.all_gather_single_coalesced([output], [input])
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        return self._between_flat(self._reduction("reducescatter", opts), inputs, outputs)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [input], opts)
+
+    def reduce_scatter(
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
+    ) -> Work:
+        [parts] = inputs
+        if len({part.numel() for part in parts}) == 1:
+            return self.reduce_scatter_single(outputs[0], _flat(parts), opts)
+        handle = start(
+            self._reduction("allreduce", opts),
+            parts,
+            lambda sums: _fill(outputs, sums[self.rank()].view(-1)),
+        )
+        return self._work(handle, outputs)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_splits: list[int],
+        input_splits: list[int],
+        opts: Any = None,
+    ) -> Work:
+        expected = output_splits or [len(output) // self.size()] * self.size()
+        handle = start_into(
+            self._request("alltoall"), [input], [output],
+            lambda results: _require_splits(results[1], expected), input_splits or (),
+        )  # fmt: skip
+        return self._work(handle, [output])
+
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
+        def deliver(results: list[Tensor]) -> None:
+            _require_splits(results[1].tolist(), [output.numel() for output in outputs])
+            _fill(outputs, results[0])
+
+        splits = [tensor.numel() for tensor in inputs]
+        return self._work(
+            start(self._request("alltoall"), [_flat(inputs)], deliver, splits), outputs
+        )
+
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
+        return self.alltoall(*self._star(outputs, inputs[0], opts.rootRank))
+
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
+        return self.alltoall(*reversed(self._star(inputs, outputs[0], opts.rootRank)))
+
+    def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
+        return self._message(
+            [tensor.detach().contiguous() for tensor in tensors], self.rank(), peer, tag
+        )
+
+    def recv(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
+        return self._message(tensors, peer, self.rank(), tag)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
+        raise NotImplementedError("the roundel back end needs recv's src")
+
+    # Their names in earlier versions of PyTorch.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def _next_name(self) -> str:
+        return f"roundel.group {self._name}, call {next(self._serials)}"
+
+    def _request(self, kind: str, **fields: Any) -> Request:
+        return Request(kind, self._next_name(), self._ranks, **fields)
+
+    def _reduction(self, kind: str, opts: Any) -> Request:
+        name = _op_name(opts)
+        if name == "PREMUL_SUM":
+            return self._request(kind, op=Sum, prescale=float(opts.reduceOp.__getstate__()[1]))
+        if name not in _OPS:
+            raise ValueError(f"the roundel back end has no {name} for {kind}")
+        return self._request(kind, op=_OPS[name])
+
+    def _work(self, handle: int, outputs: list[Tensor]) -> Work:
+        return Work(handle, outputs, self._completer, self._queue)
+
+    def _between_flat(self, request: Request, inputs: list[Tensor], outputs: list[Tensor]) -> Work:
+        return self._work(_start_flat(request, inputs, outputs), outputs)
+
+    def _allreduce_bits(self, tensors: list[Tensor], combine: Callable[..., Tensor]) -> Work:
+        def deliver(stacks: list[Tensor]) -> None:
+            for tensor, stack in zip(tensors, stacks, strict=True):
+                tensor.copy_(functools.reduce(combine, stack))
+
+        return self._work(
+            start(self._request("allgather"), [t[None] for t in tensors], deliver), tensors
+        )
+
+    def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Work:
+        request = self._reduction("allreduce", opts)
+        return self._work(
+            start_sparse(tensor, request.name, request.op, self._ranks, tensor.copy_), [tensor]
+        )
+
+    def _star(
+        self, at_root: list[list[Tensor]], own: Tensor, root: int
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """A gather's outputs and inputs, as those of an alltoall."""
+        nothing = [own.new_empty(0)] * self.size()
+        return at_root[0] if self.rank() == root else nothing, [
+            *nothing[:root],
+            own,
+            *nothing[root + 1 :],
+        ]
+
+    def _message(self, tensors: list[Tensor], source: int, destination: int, tag: int) -> Work:
+        """A broadcast in the process set of the two ranks."""
+        self._messages[source, destination, tag] += 1
+        count = self._messages[source, destination, tag]
+        name = (
+            f"roundel.group {self._name}, message {count} from {source} to {destination}, tag {tag}"
+        )
+        if source == destination:
+            raise ValueError("a rank cannot send to itself")
+        pair = tuple(sorted((self._ranks[source], self._ranks[destination])))
+        request = Request("broadcast", name, pair, root=self._ranks[source])
+        # A message may be long in coming, and must not hold up the futures of collectives.
+        return Work(_start_flat(request, tensors, tensors), tensors, Completer(), None)

@@ -1,0 +1,84 @@
+"""Makes `torch.distributed.init_process_group("roundel")` work."""
+
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+from urllib.parse import parse_qs, urlparse
+
+import torch.distributed as dist
+
+from roundel.common._lifecycle import init, local_rank, local_size, rank, size
+from roundel.common._objects import broadcast_object
+
+
+def register() -> None:
+    if not dist.is_available() or hasattr(dist.Backend, "ROUNDEL"):
+        return
+    from torch.distributed.rendezvous import _rendezvous_handlers
+
+    dist.Backend.register_backend(
+        "roundel", _create_group, extended_api=True, devices=["cpu", "cuda"]
+    )
+    from_environment = _rendezvous_handlers["env"]
+
+    def rendezvous(url: str, **options: Any) -> Any:
+        given = parse_qs(urlparse(url).query)
+        needed = ["MASTER_ADDR", "MASTER_PORT"]
+        needed += [key.upper() for key in ("rank", "world_size") if key not in given]
+        if all(os.environ.get(variable) for variable in needed):
+            return from_environment(url, **options)
+        # PyTorch would fail for want of torchrun's variables.
+        given_rank, given_size = (
+            int(given[key][0] if key in given else os.environ.get(key.upper()) or -1)
+            for key in ("rank", "world_size")
+        )
+        return _meet(given_rank, given_size, **options)
+
+    _rendezvous_handlers["env"] = rendezvous
+
+
+def _require_place(given_rank: int, given_size: int) -> None:
+    if given_rank not in (-1, rank()) or given_size not in (-1, size()):
+        raise ValueError(
+            f"init_process_group takes this process for rank {given_rank} of {given_size}, but to "
+            f"Roundel it is rank {rank()} of {size()}: start the job with roundelrun or mpiexec"
+        )
+
+
+def _meet(
+    given_rank: int, given_size: int, timeout: timedelta = timedelta(minutes=30), **_: Any
+) -> Iterator[tuple[Any, int, int]]:
+    """The engine needs no store, but groups on other back ends do."""
+    init()
+    _require_place(given_rank, given_size)
+    store: Any = None
+    place: Any = None
+    if rank() == 0 and local_size() == size():
+        descriptor, place = tempfile.mkstemp(prefix="roundel-store-")  # The store removes it.
+        os.close(descriptor)
+    elif rank() == 0:
+        store = dist.TCPStore(
+            socket.gethostname(), 0, size(), True, timeout, wait_for_workers=False
+        )
+        place = (store.host, store.port)
+    place = broadcast_object(place, 0, "roundel.store")
+    if isinstance(place, str):
+        store = dist.FileStore(place, size())
+    elif store is None:
+        store = dist.TCPStore(place[0], place[1], size(), False, timeout)
+    os.environ.setdefault("LOCAL_RANK", str(local_rank()))
+    os.environ.setdefault("LOCAL_WORLD_SIZE", str(local_size()))
+    yield store, rank(), size()
+
+
+def _create_group(options: Any, _backend_options: object) -> Any:
+    from roundel.torch._c10d.process_group import ProcessGroupRoundel
+
+    init()
+    if not options.global_ranks_in_group:
+        _require_place(options.group_rank, options.group_size)
+    ranks = list(options.global_ranks_in_group or range(size()))
+    return ProcessGroupRoundel(ranks, options.group_id)

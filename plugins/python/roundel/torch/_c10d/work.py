@@ -1,0 +1,167 @@
+"""An operation of the engine's, as torch.distributed expects it."""
+
+import collections
+import contextlib
+import itertools
+import math
+import threading
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from roundel import _native
+from roundel.torch._c10d.future_completer import Completer
+from roundel.torch._ops.cuda import side_stream, within
+
+_FEWEST_SWEPT = 256
+
+
+class _Unfinished(set["Work"]):
+    """PyTorch's C++ code does not keep the Python half of a work alive."""
+
+    limit = _FEWEST_SWEPT
+
+    def sweep(self) -> None:
+        """Some callers never wait. A poll for each new work would keep a burst from fusing."""
+        for work in list(self):
+            work.is_completed()
+        self.limit = max(2 * len(self), _FEWEST_SWEPT)
+
+
+_unfinished = _Unfinished()
+_serials = itertools.count()
+
+Queue = collections.deque["Work"]
+"""A group's collectives that have not ended, oldest first."""
+
+
+class Work(dist.Work):
+    _ended = False
+    _error: Exception | None = None
+    _earlier_error: Exception | None = None
+    _future: Any = None
+    _card: torch.device | None = None
+    _done_on_card: Any = None
+
+    def __init__(
+        self, handle: int, outputs: list[Tensor], completer: Completer, queue: Queue | None
+    ) -> None:
+        """A work ends only after those before it in `queue`.
+
+        A message has none, and its pending future does not make the rank count as blocked.
+        """
+        super().__init__()
+        self._handle, self._outputs, self._completer = handle, outputs, completer
+        self._may_idle, self._queue = queue is None, Queue() if queue is None else queue
+        self._serial = next(_serials)
+        self._lock = threading.Lock()
+        for output in outputs:
+            if output.is_cuda:
+                self._card = output.device
+                break
+        if len(_unfinished) >= _unfinished.limit:
+            _unfinished.sweep()
+        self._queue.append(self)
+        _unfinished.add(self)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if timeout and not self._ends_within(timeout.total_seconds()):
+            raise TimeoutError(f"the operation did not end within {timeout}")
+        for earlier in self._earlier():
+            earlier._end_for_caller()
+            self._earlier_error = self._earlier_error or earlier._error
+        self._end_for_caller()
+        # A barrier has no outputs of its own: it is there to say that the others are ready.
+        if error := self._error or (None if self._outputs else self._earlier_error):
+            raise error
+        return True
+
+    def is_completed(self) -> bool:
+        for work in itertools.chain(self._earlier(), [self]):
+            if not work._ended and (work._lock.locked() or not _native.poll(work._handle)):
+                return False
+            work._end()
+        return self._done_on_card is None or bool(self._done_on_card.query())
+
+    def is_success(self) -> bool:
+        return self.is_completed() and self._error is None
+
+    def exception(self) -> Exception | None:
+        return self._error
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+    def get_future(self) -> Any:
+        if self._future is None:
+            ended: Any = torch.futures.Future(devices=None if self._card is None else [self._card])
+            # Only a callback can fail a future so that PyTorch's C++ code sees it.
+            self._future = ended.then(lambda _: self.result())
+            self._completer.add(self._await, lambda: self._complete(ended))
+        return self._future
+
+    def _earlier(self) -> Iterator["Work"]:
+        """The caller must end each before it asks for the next. Other threads may end them too."""
+        with contextlib.suppress(IndexError):
+            while (oldest := self._queue[0])._serial < self._serial:
+                yield oldest
+
+    def _end_for_caller(self) -> None:
+        self._end(torch.cuda.current_stream(self._card) if self._card else None)
+        if self._done_on_card is not None:
+            torch.cuda.current_stream(self._card).wait_event(self._done_on_card)
+
+    def _complete(self, future: Any) -> None:
+        self._enter_card()
+        future.set_result(None)
+
+    def _enter_card(self) -> None:
+        """A new thread is on card 0, where it would start a context in every rank."""
+        if self._card is not None:
+            torch.cuda.set_device(self._card)
+
+    def _await(self) -> None:
+        self._enter_card()
+        if self._may_idle:
+            self._ends_within(math.inf)
+        for earlier in self._earlier():
+            earlier._enter_card()
+            earlier._end()
+        self._end()
+
+    def _ends_within(self, seconds: float) -> bool:
+        start = time.monotonic()
+        works = [work for work in self._queue.copy() if work._serial <= self._serial]
+        while not all(_native.poll(work._handle) for work in works):
+            waited = time.monotonic() - start
+            if waited > seconds:
+                return False
+            time.sleep(min(waited / 8, 0.01))
+        return True
+
+    def _end(self, stream: Any = None) -> None:
+        with self._lock:
+            if self._ended:
+                return
+            try:
+                if self._card is None:
+                    _native.synchronize(self._handle)
+                else:
+                    # Other than in wait(), the thread's stream may have nothing to do with this.
+                    self._end_in(stream or side_stream(self._card))
+            except Exception as error:
+                self._error = error
+            self._queue.remove(self)
+            self._ended = True
+        _unfinished.discard(self)
+
+    def _end_in(self, stream: Any) -> None:
+        with within(stream):
+            _native.synchronize(self._handle)
+        self._done_on_card = stream.record_event()

@@ -1,0 +1,155 @@
+"""Mirrors a model before its first forward pass, if the ranks differ and the program has not.
+
+Doing so when the optimizer is wrapped would lose weights that the program is about to broadcast
+from another root than rank 0.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.hooks import RemovableHandle
+
+from roundel import _native
+from roundel.common._ops import Max, Request
+from roundel.common._process_sets import Ranks
+from roundel.torch._ops.custom_op import is_compiling
+from roundel.torch._ops.submit import start
+from roundel.torch._ops.tensors import on_host
+
+_mirrored: set[StorageWeakRef] = set()
+_waiting: "weakref.WeakSet[FirstForward]" = weakref.WeakSet()
+_hooks: list[RemovableHandle] = []
+
+
+def before_mirroring(tensors: Iterable[Tensor]) -> None:
+    """A program that mirrors some of an optimizer's parameters has chosen which."""
+    _mirrored.difference_update([storage for storage in _mirrored if storage.expired()])
+    _mirrored.update(StorageWeakRef(tensor.untyped_storage()) for tensor in tensors)
+    for each in _in_order():
+        if each.has_been_mirrored():
+            each.give_way()
+
+
+def was_mirrored(tensor: Tensor) -> bool:
+    return StorageWeakRef(tensor.untyped_storage()) in _mirrored
+
+
+def after_join(parameters: Iterable[Tensor]) -> None:
+    """A rank that had no data has missed the other ranks' first forward and step."""
+    given = set(map(id, parameters))
+    for each in _in_order():
+        if not given.isdisjoint(map(id, each.parameters)):
+            each.stop()
+
+
+def _in_order() -> list["FirstForward"]:
+    return sorted(_waiting, key=lambda each: each.name)
+
+
+def is_traced() -> bool:
+    return is_compiling() or torch._C._is_tracing()
+
+
+def _before_forward(module: nn.Module, inputs: tuple[object, ...]) -> None:
+    if not is_traced():
+        for each in _in_order():
+            each.notice(module, inputs)
+        _update_hook()
+
+
+def _update_hook() -> None:
+    if _waiting and not _hooks:
+        _hooks.append(nn.modules.module.register_module_forward_pre_hook(_before_forward))
+    elif _hooks and not _waiting:
+        _hooks.pop().remove()
+
+
+def _leaves_behind(values: Iterable[object]) -> Iterator[Tensor]:
+    """The parameters from which they were computed."""
+    unseen: list[Any] = [value.grad_fn for value in values if isinstance(value, Tensor)]
+    seen: set[Any] = {None}
+    while unseen:
+        if (node := unseen.pop()) not in seen:
+            seen.add(node)
+            unseen += [earlier for earlier, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable
+
+
+class FirstForward:
+    """For one optimizer, which must keep it alive. `mirror` gets the module that will run."""
+
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        name: str,
+        ranks: Ranks,
+        mirror: Callable[[nn.Module], None],
+    ) -> None:
+        self.name, self.parameters, self._ranks, self._mirror = name, parameters, ranks, mirror
+        self._comparison: int | None = None
+        self._is_root = _native.rank() == min(ranks, default=0)
+        self._has_used_own = False
+        """Whether this rank has computed something from weights that mirroring would replace."""
+        if parameters and len(ranks or range(_native.size())) > 1 and not self.has_been_mirrored():
+            # Started now, so that ranks that are alike never meet in a forward pass. Nothing waits
+            # for it yet, since ranks may wrap their optimizers on either side of a barrier.
+            self._comparison = self._start_comparison(False)
+            _waiting.add(self)
+            _update_hook()
+
+    def has_been_mirrored(self) -> bool:
+        return any(map(was_mirrored, self.parameters))
+
+    def notice(self, module: nn.Module, inputs: Sequence[object]) -> None:
+        """Its forward is about to run."""
+        has_nothing_to_note = self._is_root or self._has_used_own
+        if self._comparison is None or (has_nothing_to_note and not torch.is_grad_enabled()):
+            return
+        ours = set(map(id, self.parameters))
+        if ours.isdisjoint(map(id, module.parameters())):
+            return
+        if not torch.is_grad_enabled():
+            # It may be a summary that one rank makes alone, or the targets of the first step.
+            self._has_used_own = True
+            return
+        self._has_used_own |= not ours.isdisjoint(map(id, _leaves_behind(inputs)))
+        # If it is too late, the guard raises after the first step.
+        if self._meet(self._has_used_own):
+            _waiting.discard(self)  # This mirroring is not the program's.
+            with torch.no_grad():
+                self._mirror(module)
+
+    def give_way(self) -> None:
+        """To the program's own mirroring. Another rank may be waiting in a forward of its own."""
+        self._meet(True)
+        self.stop()
+
+    def stop(self) -> None:
+        self._have_differed()
+        _waiting.discard(self)
+        _update_hook()
+
+    def _have_differed(self) -> bool:
+        """True once at most."""
+        handle, self._comparison = self._comparison, None
+        return handle is not None and _native.is_initialized() and _native.synchronize(handle)
+
+    def _meet(self, gives_way: bool) -> bool:
+        """Whether the ranks still differ, and none of them leaves mirroring to the program."""
+        return self._have_differed() and _native.synchronize(self._start_comparison(gives_way))
+
+    def _start_comparison(self, gives_way: bool) -> int:
+        checksums = () if gives_way else (_native.checksum(on_host(p)) for p in self.parameters)
+        own = hash(tuple(checksums)) >> 1
+
+        def must_mirror(results: list[Tensor]) -> bool:
+            highest, negated_lowest, any_gives_way = results[0].tolist()
+            return bool(highest != -negated_lowest and not any_gives_way)
+
+        claims = torch.tensor([own, -own, gives_way], dtype=torch.int64, device="cpu")
+        return start(Request("allreduce", self.name, self._ranks, Max), [claims], must_mirror)

@@ -1,0 +1,228 @@
+"""Copies a model's state from one rank to the others, and checks that it has stayed the same."""
+
+import weakref
+from collections.abc import Iterable, Mapping
+
+import cloudpickle
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from roundel.common._elastic.per_rank import generators_among
+from roundel.common._mirror import find_differences, require_same_names, verify
+from roundel.common._ops import Request, synchronize_all
+from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
+from roundel.torch._mirroring.first_forward import before_mirroring
+from roundel.torch._mirroring.optimizer_state import copy_optimizer
+from roundel.torch._mirroring.plain_state import PlainState, plain_entries
+from roundel.torch._mirroring.values import broadcast_value
+from roundel.torch._ops.submit import start_into
+from roundel.torch._ops.tensors import check_tensor, checksum, overlaps_itself
+from roundel.torch._shard import is_mirrored, is_of_table
+from roundel.torch._sync_batch_norm import agree_on_numbers
+
+Variables = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Tensor]
+
+_EXTRA_STATE = "_extra_state"
+COMPANIONS = "_roundel_companions"
+
+mirrored_modules: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+
+def _by_name(variables: Variables, what: str) -> dict[str, Tensor]:
+    if isinstance(variables, Tensor) or not isinstance(variables, Iterable):
+        raise ValueError(
+            f"{what} must be a dict or a list of tensors, such as model.state_dict(), "
+            f"not a {type(variables).__name__}"
+        )
+    items = variables.items() if isinstance(variables, Mapping) else variables
+    pairs = [item if isinstance(item, tuple) else (i, item) for i, item in enumerate(items)]
+    pairs = [pair for pair in pairs if is_mirrored(pair[1])]
+    tensors = {str(key): tensor for key, tensor in pairs}
+    if len(tensors) < len(pairs):
+        keys = [str(key) for key, _ in pairs]
+        raise ValueError(f"{what} repeats the name {max(keys, key=keys.count)!r}")
+    for key, tensor in tensors.items():
+        check_tensor(tensor, key)
+    return tensors
+
+
+def _variables_of(model: nn.Module | Variables, buffers: bool) -> dict[str, Tensor]:
+    if isinstance(model, nn.Module):
+        model = [*model.named_parameters(), *(model.named_buffers() if buffers else [])]
+    return _by_name(model, "model")
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    if not overlaps_itself(tensor):
+        return tensor
+    return tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())]
+
+
+def copy_tensors(tensors: Mapping[str, Tensor], root: int, ranks: Ranks) -> None:
+    before_mirroring(tensors.values())
+    require_same_names("parameters", tensors, ranks)
+    handles = []
+    for key, tensor in tensors.items():
+        group = [_unexpanded(tensor)]
+        request = Request("broadcast", f"parameter.{key}", ranks, root=root)
+        handles.append(start_into(request, group, group, list))
+    synchronize_all(handles)
+
+
+def _require_equal(extra_states: Mapping[str, object], ranks: Ranks) -> None:
+    """A state_dict holds copies of them, and writing to those would change no module."""
+    checksums = {
+        key: checksum(state) if isinstance(state, Tensor) else cloudpickle.dumps(state).hex()
+        for key, state in extra_states.items()
+    }
+    if differences := find_differences(checksums, ranks):
+        raise ValueError(
+            f"{next(iter(differences))!r} differs between the ranks, and a module's extra state "
+            "cannot be changed through its state_dict: call mirror(model)"
+        )
+
+
+def broadcast_parameters(
+    params: Variables, root_rank: int, process_set: ProcessSet = global_process_set
+) -> None:
+    """Overwrites the tensors with those of the root.
+
+    Args:
+        params: `model.state_dict()`, `model.named_parameters()` or `model.parameters()`.
+        root_rank: The rank to copy from.
+        process_set: The ranks that call this.
+    """
+    ranks = ranks_of(process_set)
+    if isinstance(params, Mapping) and (
+        extra := {key: params[key] for key in params if str(key).endswith(_EXTRA_STATE)}
+    ):
+        _require_equal(extra, ranks)
+        params = {key: params[key] for key in params if key not in extra}
+    copy_tensors(_by_name(params, "params"), root_rank, ranks)
+
+
+def _reacts_to_loading(module: nn.Module) -> bool:
+    """Whether it may compute something from its state when that is loaded, and keep it."""
+    is_stock = type(module)._load_from_state_dict.__module__.startswith(("torch.", "roundel."))
+    return not is_stock or bool(module._load_state_dict_post_hooks)
+
+
+def copy_module(module: nn.Module, root: int, ranks: Ranks) -> None:
+    copy_tensors(_variables_of(module, buffers=True), root, ranks)
+    mirrored_modules.add(module)
+    agree_on_numbers(module.modules())
+    copy_extra_state(module, root, ranks)
+
+
+def copy_extra_state(module: nn.Module, root: int, ranks: Ranks) -> None:
+    """The rest of a state_dict, which reaches a module only by being loaded."""
+    copied = {id(tensor) for tensor in [*module.parameters(), *module.buffers()]}
+    state = module.state_dict(keep_vars=True)
+    rest = {k: v for k, v in state.items() if id(v) not in copied and not is_of_table(v)}
+    theirs = broadcast_value(lambda: rest, root, ranks)
+    if theirs is not None and (theirs or any(map(_reacts_to_loading, module.modules()))):
+        state.update(theirs)
+        module.load_state_dict(state, strict=False)
+
+
+def _copy_object(name: str, value: object, root: int, ranks: Ranks) -> None:
+    if isinstance(value, nn.Module):
+        copy_module(value, root, ranks)
+    elif isinstance(value, Optimizer):
+        copy_optimizer(value, root, ranks)
+    elif isinstance(value, Tensor):
+        copy_tensors(_by_name({name: value}, name), root, ranks)
+    elif hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+        stateful = PlainState(value) if hasattr(value, "optimizer") else value
+        if (state := broadcast_value(stateful.state_dict, root, ranks)) is not None:
+            stateful.load_state_dict(state)
+    elif generator := generators_among({name: value}).get(name):
+        if (state := broadcast_value(generator.capture, root, ranks)) is not None:
+            generator.apply(state)
+    elif isinstance(value, list | tuple) and any(hasattr(v, "load_state_dict") for v in value):
+        copy_objects({f"{name}[{index}]": item for index, item in enumerate(value)}, root, ranks)
+    elif isinstance(value, list):
+        if (items := broadcast_value(value.copy, root, ranks)) is not None:
+            value[:] = items
+    elif isinstance(value, dict):
+        held = {key: item for key, item in value.items() if hasattr(item, "load_state_dict")}
+        copy_objects({f"{name}[{key!r}]": item for key, item in held.items()}, root, ranks)
+        plain = {key: item for key, item in value.items() if key not in held}
+        if (entries := broadcast_value(lambda: plain, root, ranks)) is not None:
+            value.clear()
+            value.update(entries | held)
+    elif hasattr(value, "__dict__") and not isinstance(value, type):
+        # Such as a script's own early stopping. What is not plain data stays each rank's own.
+        if (state := broadcast_value(lambda: plain_entries(vars(value)), root, ranks)) is not None:
+            vars(value).update(state)
+    else:
+        raise TypeError(
+            f"mirror cannot change {name}, a {type(value).__name__}, in place: put it in a dict, "
+            f"or use {name} = broadcast_object({name})"
+        )
+
+
+def copy_objects(objects: Mapping[str, object], root: int, ranks: Ranks) -> None:
+    require_same_names("arguments of mirror", objects, ranks)
+    for name in sorted(objects):
+        _copy_object(name, objects[name], root, ranks)
+
+
+def mirror(
+    model: nn.Module | Variables,
+    optimizer: Optimizer | None = None,
+    root_rank: int = 0,
+    process_set: ProcessSet = global_process_set,
+    **objects: object,
+) -> None:
+    """Gives every rank the root's model, optimizer and other objects, in place.
+
+    Args:
+        model: A module, whose parameters, buffers and extra state are copied, or tensors.
+        optimizer: Its state is copied, with the schedulers and the `GradScaler` that act on it.
+        root_rank: The rank to copy from.
+        process_set: The ranks that call this.
+        **objects: More modules and optimizers, tensors, generators, lists, dicts, anything with
+            `state_dict` and `load_state_dict`, and other objects, of which the attributes that
+            hold plain data are copied. None is skipped.
+
+    Raises:
+        HorovodInternalError: On all ranks, if some lack a variable or an object.
+    """
+    if hasattr(root_rank, "state_dict") or (
+        isinstance(model, list | tuple) and any(isinstance(each, nn.Module) for each in model)
+    ):
+        raise TypeError(
+            "mirror takes one model and one optimizer, and all else by keyword, as in "
+            "mirror(model, optimizer, scheduler=scheduler, critic=critic)"
+        )
+    ranks = ranks_of(process_set)
+    objects = {name: value for name, value in objects.items() if value is not None}
+    if isinstance(model, nn.Module):
+        copy_module(model, root_rank, ranks)
+    else:
+        broadcast_parameters(model, root_rank, process_set)
+    if optimizer is not None:
+        copy_optimizer(optimizer, root_rank, ranks)
+    copy_objects(objects, root_rank, ranks)
+    if optimizer is not None and objects:
+        # A join copies those that steps change, such as a moving average.
+        vars(optimizer)[COMPANIONS] = {
+            name: value
+            for name, value in objects.items()
+            if hasattr(value, "load_state_dict") and not isinstance(value, Optimizer)
+        }
+
+
+def verify_mirrored(
+    model: nn.Module | Variables,
+    *,
+    buffers: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Raises on all ranks, naming the variables and the ranks, unless all hold the same bits.
+
+    Buffers count only on request, since those of a plain BatchNorm differ by design.
+    """
+    variables = _variables_of(model, buffers)
+    verify({name: checksum(tensor) for name, tensor in variables.items()}, ranks_of(process_set))

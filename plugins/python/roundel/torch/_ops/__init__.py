@@ -1,0 +1,1 @@
+"""The collectives on tensors, from the public functions down to the engine."""

@@ -1,0 +1,167 @@
+"""Allreduce in all its forms. Leave the tensors of an asynchronous one alone until it has ended."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from roundel.common._compression import Compressor
+from roundel.common._ops import Request, choose_op
+from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+from roundel.torch._compression import Compression
+from roundel.torch._ops import user_reductions
+from roundel.torch._ops.custom_op import is_dynamo_compiling
+from roundel.torch._ops.dispatch import (
+    as_group,
+    begin,
+    begin_in_place,
+    only,
+    run_reduction,
+    synchronize,
+)
+from roundel.torch._ops.submit import start_if_simple
+
+
+def _request(
+    average: bool | None,
+    name: str | None,
+    op: int | None,
+    prescale: float,
+    postscale: float,
+    process_set: ProcessSet,
+) -> Request:
+    return Request(
+        "allreduce", name, ranks_of(process_set), choose_op(average, op), prescale, postscale
+    )
+
+
+def allreduce(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    compression: Compressor = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """Returns `postscale_factor * op(prescale_factor * tensor)` over the ranks.
+
+    The default op is Average. Operations pair across ranks by name, and unnamed ones by order.
+    """
+    request = _request(average, name, op, prescale_factor, postscale_factor, process_set)
+    return run_reduction(request, [tensor], compression)[0]
+
+
+def allreduce_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """`allreduce` in place. Returns the tensor."""
+    synchronize(
+        allreduce_async_(tensor, average, name, op, prescale_factor, postscale_factor, process_set)
+    )
+    return tensor
+
+
+def allreduce_async(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Starts `allreduce`, and returns a handle for `synchronize`."""
+    return begin(
+        _request(average, name, op, prescale_factor, postscale_factor, process_set), [tensor], only
+    )
+
+
+def allreduce_async_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Starts `allreduce_`."""
+    if process_set is global_process_set and not (
+        is_dynamo_compiling() or user_reductions.is_watching
+    ):
+        chosen = op if average is None and op is not None else choose_op(average, op)
+        handle = start_if_simple(tensor, name, chosen, prescale_factor, postscale_factor)
+        if handle >= 0:
+            return handle
+    request = _request(average, name, op, prescale_factor, postscale_factor, process_set)
+    return begin_in_place(request, [tensor], only)
+
+
+def grouped_allreduce(
+    tensors: Iterable[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    compression: Compressor = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    """`allreduce` on several tensors as one operation: all are reduced, or none is."""
+    request = _request(average, name, op, prescale_factor, postscale_factor, process_set)
+    return run_reduction(request, as_group(tensors), compression)
+
+
+def grouped_allreduce_(
+    tensors: Iterable[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    """`grouped_allreduce` in place. Returns the tensors."""
+    group = as_group(tensors)
+    synchronize(
+        grouped_allreduce_async_(
+            group, average, name, op, prescale_factor, postscale_factor, process_set
+        )
+    )
+    return group
+
+
+def grouped_allreduce_async(
+    tensors: Iterable[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Starts `grouped_allreduce`."""
+    request = _request(average, name, op, prescale_factor, postscale_factor, process_set)
+    return begin(request, as_group(tensors), list)
+
+
+def grouped_allreduce_async_(
+    tensors: Iterable[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Starts `grouped_allreduce_`."""
+    request = _request(average, name, op, prescale_factor, postscale_factor, process_set)
+    return begin_in_place(request, as_group(tensors), list)

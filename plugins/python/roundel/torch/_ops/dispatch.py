@@ -1,0 +1,115 @@
+"""Runs a request eagerly, or through the operator where autograd or the compiler must see it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roundel import _native
+from roundel.common._compression import Compressor, Unchanged, split_compressor
+from roundel.common._ops import Request
+from roundel.torch._compression import Compression
+from roundel.torch._ops import user_reductions
+from roundel.torch._ops.custom_op import apply, count_call, is_compiling
+from roundel.torch._ops.submit import Deliver, start, start_into
+from roundel.torch._ops.tensors import check_tensor, with_layout_of
+
+Splits = Tensor | Sequence[int] | None
+
+
+class Finished:
+    """A handle in compiled code, where an operation has ended by the time that it is started."""
+
+    def __init__(self, result: Any) -> None:
+        self.result = result
+
+
+def only(results: list[Tensor]) -> Tensor:
+    return results[0]
+
+
+def pair(results: list[Tensor]) -> tuple[Tensor, Tensor]:
+    return results[0], results[1]
+
+
+def as_group(tensors: Iterable[Tensor]) -> list[Tensor]:
+    if isinstance(tensors, Tensor):
+        raise TypeError("tensors must be a list of tensors, not a tensor")
+    return list(tensors)
+
+
+def _laid_out(tensors: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:
+    count = len(tensors)
+    return [with_layout_of(tensors[i], results[i]) for i in range(count)] + results[count:]
+
+
+def _traced(request: Request, tensors: Sequence[Tensor], splits: Splits) -> list[Tensor]:
+    if splits is not None and not isinstance(splits, Tensor):
+        splits = torch.tensor(splits, device="cpu")
+    return _laid_out(tensors, apply(request, tensors, splits))
+
+
+def begin(
+    request: Request, tensors: Sequence[Tensor], deliver: Deliver, splits: Splits = None
+) -> Any:
+    """Gives a handle. The results have the tensors' layouts."""
+    if is_compiling():
+        return Finished(deliver(_traced(request, [tensor.detach() for tensor in tensors], splits)))
+    counts: Any = () if splits is None else splits.tolist() if hasattr(splits, "tolist") else splits
+    if splits is not None and counts in ([], ()):
+        raise ValueError("splits is empty, but needs a number for each rank")
+    user_reductions.note(request.kind, request.name, tensors)
+    count_call(request)  # Another rank's input may need a gradient.
+    return start(request, tensors, lambda results: deliver(_laid_out(tensors, results)), counts)
+
+
+def begin_in_place(request: Request, tensors: list[Tensor], deliver: Deliver) -> Any:
+    if not is_compiling():
+        user_reductions.note(request.kind, request.name, tensors)
+        return start_into(request, tensors, tensors, deliver)
+    with torch.no_grad():
+        results = apply(request, tensors)
+        for index, tensor in enumerate(tensors):
+            tensor.copy_(results[index])
+    return Finished(deliver(tensors))
+
+
+def run(request: Request, tensors: Sequence[Tensor], splits: Splits = None) -> list[Tensor]:
+    """Blocks, and is differentiable."""
+    if is_compiling():
+        return _traced(request, tensors, splits)
+    if not (torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors)):
+        results: list[Tensor] = _native.synchronize(begin(request, tensors, list, splits))
+        return results
+    for tensor in tensors:
+        check_tensor(tensor, request.name)
+    user_reductions.note(request.kind, request.name, tensors)
+    return _traced(request, tensors, splits)
+
+
+def run_reduction(request: Request, tensors: list[Tensor], compression: Compressor) -> list[Tensor]:
+    if compression is Compression.none:
+        return run(request, tensors)
+    in_engine, custom = split_compressor(compression)
+    if custom is Unchanged:
+        kind, name, ranks, op, prescale, postscale = request[:6]
+        return run(Request(kind, name, ranks, op, prescale, postscale, in_engine), tensors)
+    for tensor in tensors:
+        check_tensor(tensor, request.name)
+    packed = [custom.compress(tensor) for tensor in tensors]
+    results = run(request, [compressed for compressed, _ in packed])
+    return [custom.decompress(results[index], packed[index][1]) for index in range(len(packed))]
+
+
+def poll(handle: Any) -> bool:
+    """Whether synchronize(handle) would return without waiting for another rank."""
+    return isinstance(handle, Finished) or _native.poll(handle)
+
+
+def synchronize(handle: Any) -> Any:
+    """Waits for an asynchronous operation, and returns its output or raises its error.
+
+    A handle can be used once; an unknown one gives None.
+    """
+    return handle.result if handle.__class__ is Finished else _native.synchronize(handle)

@@ -1,0 +1,61 @@
+"""The allreduce of sparse tensors."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from roundel import _native
+from roundel.common._ops import Average, Request, Sum, choose_op
+from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, place_in, ranks_of
+from roundel.torch._ops.submit import start
+
+
+def start_sparse(
+    tensor: Tensor,
+    name: str | None,
+    op: int,
+    ranks: Ranks,
+    deliver: Callable[[Tensor], Tensor] = lambda total: total,
+) -> int:
+    """The total is coalesced."""
+    if op not in (Average, Sum):
+        raise ValueError("a sparse tensor can be reduced only with Average or Sum")
+    merged = tensor.detach().coalesce()
+    shape, divisor = tensor.shape, place_in(ranks)[1] if op == Average else 1
+
+    def add_up(gathered: list[Tensor]) -> Tensor:
+        indices, values, _ = gathered
+        total = torch.sparse_coo_tensor(
+            indices.t(), values, shape, check_invariants=False
+        ).coalesce()
+        if divisor > 1:
+            exact = values.is_floating_point() or values.is_complex()
+            total._values().div_(divisor, rounding_mode=None if exact else "trunc")
+        return deliver(total)
+
+    # This holds nothing, but makes ranks with different shapes or ops disagree.
+    witness = merged.indices().new_empty(
+        (0, *shape), dtype=torch.int8 if op == Sum else torch.uint8
+    )
+    parts = [merged.indices().t(), merged.values(), witness]
+    return start(Request("allgather", name, ranks), parts, add_up)
+
+
+def sparse_allreduce_async(
+    tensor: Tensor,
+    name: str | None = None,
+    op: int | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Callable[[], Tensor]:
+    """Starts the Average or Sum of sparse COO tensors. Call the result to wait for it.
+
+    Repeated indices are merged before they are sent.
+    """
+    if not isinstance(tensor, Tensor) or not tensor.is_sparse:
+        raise TypeError(
+            "the tensor must be a sparse COO tensor; for a dense one use allreduce_async"
+        )
+    handle = start_sparse(tensor, name, choose_op(None, op), ranks_of(process_set))
+    return functools.cache(lambda: _native.synchronize(handle))

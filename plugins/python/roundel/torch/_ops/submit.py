@@ -1,0 +1,88 @@
+"""Starts a collective on tensors of any dtype and layout."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roundel import _native
+from roundel.common._ops import REDUCTIONS, Request, submit
+from roundel.torch._ops.cuda import keep_for_current_stream
+from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
+from roundel.torch._ops.tensors import as_plain, from_plain, overlaps_itself
+
+Deliver = Callable[[list[Any]], Any]
+"""Turns the results into what `synchronize` returns."""
+
+
+def _adopted(capsule: Any) -> Tensor:
+    # PyTorch's allocator can keep memory for other streams, which the engine's cannot.
+    tensor = from_dlpack(capsule)
+    return tensor.clone() if tensor.is_cuda else tensor
+
+
+def start(
+    request: Request, tensors: Sequence[Tensor], deliver: Deliver, splits: Sequence[int] = ()
+) -> int:
+    """The results are new and contiguous. An alltoall's second one is the received splits."""
+    reduces = request.kind in REDUCTIONS
+    sources = [as_plain(tensor, request.name, reduces) for tensor in tensors]
+    dtypes = [tensor.dtype for tensor in tensors]
+
+    def finish(results: list[Tensor]) -> Any:
+        keep_for_current_stream(results)
+        typed = [from_plain(r, dtype, reduces) for r, dtype in zip(results, dtypes, strict=False)]
+        return deliver(typed + results[len(typed) :])
+
+    def adopt(outputs: list[Any]) -> Any:
+        received = [
+            torch.tensor(s, dtype=torch.int32, device="cpu") for s in outputs[len(dtypes) :]
+        ]
+        return finish([_adopted(capsule) for capsule in outputs[: len(dtypes)]] + received)
+
+    inputs = [to_dlpack(source) for source in sources]
+    if request.kind not in ("allreduce", "broadcast"):
+        return submit(request, inputs, None, None, adopt, splits)
+    outputs = [torch.empty_like(s, memory_format=torch.contiguous_format) for s in sources]
+    return submit(request, inputs, [to_dlpack(output) for output in outputs], outputs, finish)
+
+
+def start_into(
+    request: Request,
+    tensors: Sequence[Tensor],
+    targets: Sequence[Tensor],
+    deliver: Deliver,
+    splits: Sequence[int] = (),
+) -> int:
+    """The results go to `targets`, which may be `tensors`. Received splits come as a list."""
+    reduces = request.kind in REDUCTIONS
+    outputs = [as_plain(target, request.name, reduces) for target in targets]
+    copies = [(t, output) for t, output in zip(targets, outputs, strict=True) if t is not output]
+    if any(overlaps_itself(target) for target, _ in copies):
+        raise ValueError("an expanded tensor cannot be written in place: clone it first")
+
+    def finish(results: list[Any]) -> Any:
+        for target, output in copies:
+            keep_for_current_stream([output])
+            target.detach().copy_(from_plain(output, target.dtype, reduces))
+        return deliver([*targets, *results[len(targets) :]])
+
+    capsules = [to_dlpack(output) for output in outputs]
+    if tensors is targets:
+        return submit(request, capsules, None, (), finish)
+    inputs = [to_dlpack(as_plain(tensor, request.name, reduces)) for tensor in tensors]
+    return submit(request, inputs, capsules, None, finish, splits)
+
+
+def start_if_simple(
+    tensor: Tensor, name: str | None, op: int, prescale: float = 1.0, postscale: float = 1.0
+) -> int:
+    """The short way to an allreduce in place among all ranks. Gives -1 where that does not do."""
+    try:
+        if tensor.is_neg():
+            return -1
+        capsule = to_dlpack(tensor)
+    except Exception:  # The general way has the better message.
+        return -1
+    return _native.allreduce_if_simple(capsule, name, tensor, op, prescale, postscale)

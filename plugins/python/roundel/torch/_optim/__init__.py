@@ -1,0 +1,1 @@
+"""DistributedOptimizer: it reduces gradients during backward, and guards against drift."""

@@ -1,0 +1,178 @@
+"""Starts the reduction of gradients while backward runs, and completes it when backward ends.
+
+One reducer serves all optimizers, because ranks could take the rounds of separate ones in different
+orders.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Collection
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from roundel import _native
+from roundel.common._gradients.buckets import bucket_bytes
+from roundel.common._process_sets import Ranks
+from roundel.torch._ops.cuda import stream_of, within
+from roundel.torch._optim.gradient import Gradient, Origin, Policy, when_backward_ends
+from roundel.torch._optim.hyperparameters import Settings
+from roundel.torch._optim.reduction_round import ReductionRound, Tracked
+
+# Starting a smaller one from Python costs more than its overlap gains.
+_LEAST_BUCKET = 1 << 20
+_current_pass = torch._C._current_graph_task_id
+
+
+class Reducer:
+    def __init__(self) -> None:
+        self._by_parameter = WeakIdKeyDictionary()
+        self._rounds: dict[Ranks, ReductionRound] = {}
+        self._lock = threading.RLock()
+        self._due: set[Policy] = set()
+        self._bucket: list[Tracked] = []
+        self._bucket_bytes = self._bucket_limit = 0
+        self._local: list[Tracked] = []
+        """Those that this pass leaves unreduced."""
+        self._watched_pass: int | None = None
+
+    def prefix_for(self, ranks: Ranks) -> str:
+        """For the names of a new optimizer's gradients."""
+        round_ = self._rounds.setdefault(ranks, ReductionRound(ranks))
+        round_.optimizers += 1
+        return "gradient." if round_.optimizers == 1 else f"gradient{round_.optimizers - 1}."
+
+    def track(self, parameter: Tensor, name: str, policy: Policy) -> Gradient:
+        """A parameter that several optimizers share is reduced once, by the newest policy."""
+        gradient: Gradient | None = self._by_parameter.get(parameter)
+        if gradient is None:
+            gradient = self._by_parameter[parameter] = Gradient(parameter, name, policy)
+            self._hook(parameter, gradient)
+        elif gradient.policy.ranks != policy.ranks:
+            self.end_backward()
+            gradient.name = name
+        gradient.policy = policy
+        policy.nbytes += gradient.nbytes
+        self._rounds[policy.ranks].by_name[gradient.name] = gradient
+        return gradient
+
+    @torch.no_grad()
+    def synchronize(self, policy: Policy, tracked: Collection[Tracked], settings: Settings) -> None:
+        """Reduces what backward has not. Returns once all ranks have come here."""
+        self.end_backward()
+        for parameter, gradient in tracked:
+            if gradient.policy.ranks != policy.ranks:
+                raise ValueError(
+                    f"a newer optimizer reduces {gradient.name!r} in another process set"
+                )
+            if gradient.local_version is not None:
+                gradient.require_untouched(parameter.grad)
+        self._rounds[policy.ranks].synchronize(policy, tracked, settings)
+        policy.has_local_passes = False
+
+    @torch.no_grad()
+    def end_backward(self) -> None:
+        """Autograd calls this, unless backward raised; then it is due before gradients are used."""
+        self._watched_pass = None
+        local, self._local = self._local, []
+        for parameter, gradient in local:
+            if parameter.grad is not None:
+                gradient.local_version = gradient.policy.version_of(parameter.grad)
+        due, self._due = self._due, set()
+        if not due:
+            return
+        self._start_bucket()
+        if any(policy.has_local_passes for policy in due):
+            self._start_earlier_passes(due)
+        for policy in due:
+            policy.last_pass = None  # The rest of an outer pass needs a round of its own.
+            policy.has_local_passes = False
+        for ranks in sorted({policy.ranks for policy in due}):
+            self._rounds[ranks].end_backward()
+
+    def _hook(self, parameter: Tensor, gradient: Gradient) -> None:
+        if not (parameter.is_floating_point() or parameter.is_complex()):
+            return
+        # A frozen parameter takes no hooks, but may be unfrozen later.
+        trainable = parameter.requires_grad
+        parameter.requires_grad_(True)
+        parameter.register_hook(
+            functools.partial(self._in_turn, self._before_accumulation, gradient)
+        )
+        parameter.register_post_accumulate_grad_hook(
+            functools.partial(self._in_turn, self._after_accumulation, gradient)
+        )
+        parameter.requires_grad_(trainable)
+
+    def _in_turn(self, hook: Callable[..., None], gradient: Gradient, tensor: Tensor) -> None:
+        """Autograd has one thread for the host's parameters, and another for a GPU's."""
+        with self._lock:
+            hook(gradient, tensor)
+
+    # The two hooks run with cold caches between large kernels, where each line is many times slower
+    # than in a loop. So they only take notes, and gradients are started a bucket at a time.
+
+    def _before_accumulation(self, gradient: Gradient, _incoming: Tensor) -> None:
+        parameter = gradient.parameter()
+        gradient.existed = parameter is not None and parameter.grad is not None
+        round_ = self._rounds[gradient.policy.ranks]
+        if gradient.name in round_.in_flight:
+            # Nested passes, as in checkpointing, can reach it twice; or the last pass raised.
+            self.end_backward()
+        if parameter is not None and parameter.grad is not None and _native.is_initialized():
+            if gradient.local_version is not None:
+                gradient.require_untouched(parameter.grad)
+            gradient.prepare_addition(parameter.grad)
+
+    def _after_accumulation(self, gradient: Gradient, parameter: Tensor) -> None:
+        policy, this_pass = gradient.policy, _current_pass()
+        gradient.undo, gradient.stream = None, stream_of(parameter)
+        if not gradient.existed:
+            gradient.origin = Origin.CREATED
+            gradient.local_version = gradient.earlier_total = None
+        elif gradient.origin is None:
+            gradient.origin = Origin.ADDED
+        if policy.last_pass != this_pass:
+            self._begin_pass(policy, this_pass)
+        if policy in self._due:
+            # This gradient must wait, since the program's own hooks may yet write to it.
+            if self._bucket_bytes >= self._bucket_limit:
+                self._start_bucket()
+            self._bucket.append((parameter, gradient))
+            self._bucket_bytes += gradient.nbytes
+        elif _native.is_initialized():
+            self._local.append((parameter, gradient))
+
+    def _begin_pass(self, policy: Policy, this_pass: int) -> None:
+        if not _native.is_initialized():
+            return
+        policy.last_pass = this_pass
+        policy.passes_run += 1
+        if policy.paused or policy.passes_run < policy.passes:
+            policy.has_local_passes = True
+        else:
+            self._due.add(policy)
+            self._bucket_limit = max(bucket_bytes(policy.nbytes), _LEAST_BUCKET)
+        if self._watched_pass != this_pass:
+            self._watched_pass = this_pass
+            when_backward_ends(self.end_backward)
+
+    def _start_bucket(self) -> None:
+        bucket, self._bucket, self._bucket_bytes = self._bucket, [], 0
+        for parameter, gradient in bucket:
+            if parameter.grad is None:
+                continue
+            if gradient.stream is None:
+                self._rounds[gradient.policy.ranks].start(gradient, parameter)
+            else:
+                with within(gradient.stream):
+                    self._rounds[gradient.policy.ranks].start(gradient, parameter)
+
+    def _start_earlier_passes(self, due: set[Policy]) -> None:
+        for parameter, gradient in list(self._by_parameter.items()):
+            if gradient.origin and gradient.policy in due and parameter.grad is not None:
+                self._rounds[gradient.policy.ranks].start(gradient, parameter)
+
+
+reducer = Reducer()

@@ -1,0 +1,52 @@
+"""Has gradients reduced before PyTorch's own clipping and unscaling read them.
+
+Each passes its gradients through one private function, however the program has imported it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils import clip_grad
+from torch.optim import Optimizer
+
+from roundel import _native
+from roundel.torch._instances import GradScaler
+from roundel.torch._ops.custom_op import is_compiling
+from roundel.torch._optim.optimizer_hooks import attachments
+from roundel.torch._optim.versions import address_of
+from roundel.torch._shard import table_gradients
+
+
+def _before_clipping(group: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(group)
+    def grouping(lists: Sequence[Sequence[Tensor]], *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and attachments and _native.is_initialized():
+            given = set(map(address_of, lists[0]))
+            alive = list(attachments.values())
+            held = [attachment.before_clipping(given) for attachment in alive]
+            if given - set().union(*held, map(address_of, table_gradients())):
+                for attachment, own in zip(alive, held, strict=True):
+                    attachment.policy.is_clipped_early |= bool(own)
+        return group(lists, *args, **kwargs)
+
+    return grouping
+
+
+def _around_unscaling(unscale: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(unscale)
+    def unscaling(scaler: object, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if (attachment := getattr(optimizer, "_roundel", None)) is None:
+            return unscale(scaler, optimizer, *args, **kwargs)
+        with attachment.unscaling(scaler):
+            return unscale(scaler, optimizer, *args, **kwargs)
+
+    return unscaling
+
+
+@functools.cache
+def install() -> None:
+    name = "_group_tensors_by_device_and_dtype"
+    setattr(clip_grad, name, _before_clipping(getattr(clip_grad, name)))
+    GradScaler._unscale_grads_ = _around_unscaling(GradScaler._unscale_grads_)

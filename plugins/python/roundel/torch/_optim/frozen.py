@@ -1,0 +1,123 @@
+"""Checks what the model computes with and no optimizer trains, such as a teacher or a target.
+
+Ranks may keep different modules that they never run. So the first step finds the tensors that
+differ, and only if there are any does the second watch which modules run.
+"""
+
+import collections
+import gc
+import json
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.optim import Optimizer
+
+from roundel import _native
+from roundel.common._process_sets import Ranks, members_of
+from roundel.common.exceptions import HorovodInternalError
+from roundel.torch._mirroring.first_forward import is_traced, was_mirrored
+from roundel.torch._mirroring.optimizer_state import parameters_of
+from roundel.torch._ops.tensors import on_host
+from roundel.torch._shard import is_replicated
+
+T = TypeVar("T")
+
+_NAME = "roundel.frozen"
+
+
+def _live(base: type[T], everything: list[object]) -> list[T]:
+    kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, base)}
+    return [each for each in everything if type(each) in kinds]  # type: ignore[misc]
+
+
+def _is_comparable(tensor: Tensor | None) -> bool:
+    if tensor is None or type(tensor) not in (Tensor, nn.Parameter) or not is_replicated(tensor):
+        return False
+    is_dense = tensor.layout is torch.strided and (tensor.is_cpu or tensor.is_cuda)
+    return is_dense and tensor.is_floating_point()
+
+
+def _tensors_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Buffers count unless they are statistics, or the program has set them since it mirrored."""
+    state = vars(module)  # A module may be half built.
+    yield from ((k, v) for k, v in state.get("_parameters", {}).items() if _is_comparable(v))
+    for name, buffer in () if isinstance(module, _NormBase) else state.get("_buffers", {}).items():
+        is_saved = name not in module._non_persistent_buffers_set
+        if is_saved and _is_comparable(buffer) and not was_mirrored(buffer):
+            yield name, buffer
+
+
+def _checksum(tensor: Tensor) -> int:
+    return _native.checksum(on_host(tensor))
+
+
+class FrozenCheck:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._before: dict[int, int] = {}
+        """Each tensor's checksum after the first step."""
+        self._common: set[int] = set()
+        """The checksums that all ranks have."""
+        self._used: dict[int, tuple[str, Tensor, bool]] = {}
+        """Tensors of modules that have run, with their labels and whether gradients were off."""
+        self._remove_hook: Callable[[], object] = lambda: None
+
+    def after_step(self, step: int) -> None:
+        """All ranks call it."""
+        if step == 1:
+            self._compare_all()
+        elif step == 2:
+            self._compare_used()
+
+    def _exchange(self, value: T) -> dict[int, T]:
+        texts = _native.exchange(json.dumps(value).encode(), _NAME, members_of(self._ranks))
+        return {rank: json.loads(text) for rank, text in texts.items()}
+
+    def _compare_all(self) -> None:
+        everything = gc.get_objects()
+        optimizers = [each for each in _live(Optimizer, everything) if "param_groups" in vars(each)]
+        trained = {id(p) for optimizer in optimizers for p in parameters_of(optimizer)}
+        tensors = [t for module in _live(nn.Module, everything) for _, t in _tensors_of(module)]
+        self._before = {id(t): _checksum(t) for t in tensors if id(t) not in trained}
+        by_rank = list(map(set, self._exchange([*self._before.values()]).values()))
+        self._common = set.intersection(*by_rank)
+        if self._common != set.union(*by_rank):
+            notice = weakref.WeakMethod(self._notice)
+            handle = nn.modules.module.register_module_forward_pre_hook(
+                lambda module, _: None if is_traced() or not (call := notice()) else call(module)
+            )
+            self._remove_hook = weakref.finalize(self, handle.remove)
+
+    def _notice(self, module: nn.Module) -> None:
+        for name, tensor in _tensors_of(module):
+            if id(tensor) in self._before:
+                label = f"{type(module).__name__}.{name} of shape {list(tensor.shape)}"
+                is_learning = tensor.requires_grad and torch.is_grad_enabled()
+                is_frozen = isinstance(tensor, nn.Parameter) and not is_learning
+                self._used.setdefault(id(tensor), (label, tensor, is_frozen))
+
+    def _compare_used(self) -> None:
+        self._remove_hook()
+        used, self._used = self._used, {}
+        own, counts = {}, collections.Counter[str]()
+        for key, (label, tensor, is_frozen) in used.items():
+            counts[label] += 1
+            # One that each rank keeps changing is its own, unless it is a frozen moving average.
+            if (checksum := _checksum(tensor)) == self._before[key] or is_frozen:
+                own[f"{label} (#{counts[label]})"] = checksum
+        first: dict[str, tuple[int, int]] = {}
+        for rank, theirs in self._exchange(own).items():
+            for label, checksum in theirs.items():
+                holder, usual = first.setdefault(label, (rank, checksum))
+                # Ranks may run different modules of one kind, which all of them have.
+                if checksum != usual and not {checksum, usual} <= self._common:
+                    raise HorovodInternalError(
+                        f"Mismatched frozen values: {label} differs between ranks {holder} and "
+                        f"{rank}. Call mirror() on each module, also on those that are not "
+                        "trained. If it should differ, give it to an optimizer that is not "
+                        "wrapped, or make it a buffer with persistent=False"
+                    )

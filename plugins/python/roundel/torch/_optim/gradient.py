@@ -1,0 +1,287 @@
+"""One parameter's gradient, which is local, in flight or reduced.
+
+Backward's hooks say when it becomes local. The tensor's identity and version say what the program
+has done to it since.
+"""
+
+import dataclasses
+import enum
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from roundel import _native
+from roundel.common import _policy
+from roundel.common._compression import Unchanged, split_compressor
+from roundel.common._ops import Product, Sum
+from roundel.common._process_sets import members_of, place_in
+from roundel.torch._ops import user_reductions
+from roundel.torch._ops.cuda import keep_for_current_stream
+from roundel.torch._ops.dispatch import only
+from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
+from roundel.torch._ops.sparse_allreduce import start_sparse
+from roundel.torch._ops.submit import start_into
+from roundel.torch._ops.tensors import as_block, is_plain, memory_order, overlaps_itself, unpermute
+from roundel.torch._optim.versions import Version, checksum_of, is_zero
+
+when_backward_ends = torch.autograd.Variable._execution_engine.queue_callback
+
+
+@dataclasses.dataclass(eq=False)
+class Policy(_policy.Policy):
+    """Also says where its optimizer is in a step."""
+
+    nbytes: int = 0
+    """Of all its gradients."""
+    passes_run: int = 0
+    """Backward passes since the last step."""
+    last_pass: int | None = None
+    paused: bool = False
+    """Inside no_sync()."""
+    has_local_passes: bool = False
+    """Whether a pass has left gradients unreduced."""
+    is_checked: bool = False
+    """Whether the guard checks this step. Its gradients then get whole checksums too."""
+    has_uncounted_writes: bool = False
+    """Whether those have shown writes that versions miss. Then every step on the host gets them."""
+    has_diverged: bool = False
+    """Whether ranks have changed reduced gradients in different ways."""
+    is_clipped_early: bool = False
+    """Whether this step's clipping has read gradients that may differ between the ranks."""
+    stepped_at: int = 0
+    """The clock of `user_reductions` at the last step."""
+
+    def version_of(self, grad: Tensor) -> Version:
+        return Version(grad, self.is_checked or (self.has_uncounted_writes and not grad.is_cuda))
+
+
+def _set_apart(values: Tensor, order: list[int] | None, name: str) -> Tensor:
+    """A copy in the parameter's memory order, which autograd and fused optimizers expect.
+
+    Backward may still use the original for other tensors. On the host, the copy is in the arena.
+    """
+    block = as_block(values, order, name)
+    if block.is_cuda:
+        copy = block.detach().clone(memory_format=torch.contiguous_format)
+    else:
+        copy = from_dlpack(_native.copy_to_arena(to_dlpack(block)))
+    return copy if order is None else unpermute(copy, order).detach()
+
+
+def _is_usual(grad: Tensor | None) -> TypeGuard[Tensor]:
+    return grad is not None and grad.is_cpu and not grad.requires_grad and is_plain(grad)
+
+
+class Origin(enum.Enum):
+    """How this rank's own values came into `parameter.grad`."""
+
+    CREATED = enum.auto()
+    """By backward, in a tensor that the program has not seen."""
+    ADDED = enum.auto()
+    """By backward, to a tensor that the program may hold."""
+    ASSIGNED = enum.auto()
+    """By the program, in a tensor that may share its memory with other gradients."""
+
+
+class Gradient:
+    def __init__(self, parameter: Tensor, name: str, policy: Policy) -> None:
+        self.name = name
+        self.policy = policy
+        self.parameter = weakref.ref(parameter)  # The parameter's hooks own this object.
+        self.nbytes = 0 if is_lazy(parameter) else parameter.numel() * parameter.element_size()
+        self.origin: Origin | None = None
+        """None unless it is local or in flight."""
+        self.is_reduced = False
+        """Since the last step or zero_grad()."""
+        self.existed = False
+        """Whether there was a gradient just before backward last reached the parameter."""
+        self.stream: Any = None
+        """The one in which backward last wrote it, on a GPU."""
+        self.undo: Callable[[], None] | None = None
+        self.local_version: Version | None = None
+        """After a pass that left it local."""
+        self.earlier_total: int | None = None
+        """The checksum of a reduced gradient that is being added to."""
+        self._result: Version | None = None
+        self.reduced_at = 0
+        """By the clock of `user_reductions`."""
+        self._reduced_apart: tuple[Tensor, Any] | None = None
+
+    @property
+    def sums(self) -> bool:
+        """Whether a second reduction would change it."""
+        return self.policy.op in (Sum, Product)
+
+    def prepare_addition(self, grad: Tensor) -> None:
+        """Call before backward may add to `grad`. If it does, drop `undo`."""
+        if not self._note_total(grad):
+            return
+        kept = None if self._brings_totals() else grad.clone()
+        if kept is not None:
+            grad.zero_()
+        self.origin = Origin.ADDED
+
+        def undo() -> None:  # torch.autograd.grad reaches a parameter without adding to it.
+            if kept is not None:
+                grad.copy_(kept)
+            self.undo = self.earlier_total = self.origin = None
+
+        self.undo = undo
+        when_backward_ends(lambda: self.undo and self.undo())
+
+    def expire(self, parameter: Tensor, zeroed: bool) -> None:
+        """After a step or zero_grad(), what is written to the gradient is this rank's own."""
+        grad = None if zeroed or self.origin else parameter.grad
+        is_total = grad is not None and (self.is_reduced or self._holds_result(grad))
+        self.is_reduced = False
+        self.local_version = self.earlier_total = self._result = None
+        if grad is not None and is_total:
+            self._result = self.policy.version_of(grad)
+
+    def is_unchanged(self, grad: Tensor) -> bool:
+        """Since it was reduced, or since the step that used it."""
+        return self._is_as_in(self._result, grad)
+
+    def is_assigned(self, grad: Tensor) -> bool:
+        """Whether the program has written it in place of backward, where no hook could see it."""
+        return self.origin is None and not self.is_reduced and not self.is_unchanged(grad)
+
+    def is_unknown(self, grad: Tensor) -> bool:
+        """Whether a step must reduce it, although backward has not written it.
+
+        One that is left from the last step may have been written through `.data`, so it is reduced
+        again where that does no harm.
+        """
+        return self.is_assigned(grad) if self.sums else self.origin is None and not self.is_reduced
+
+    def awaits_reduction(self, grad: Tensor) -> bool:
+        """Whether a local pass has left it, or the program has written it."""
+        if self.local_version is not None:
+            return True
+        # Between checks, a GPU's gradients have no checksums that would show a write.
+        may_be_written = grad.is_cuda and self.policy.has_uncounted_writes and self.is_unknown(grad)
+        return (may_be_written or self.is_assigned(grad)) and not is_zero(grad)
+
+    def require_untouched(self, grad: Tensor | None) -> None:
+        """Clipping or unscaling a rank's own part is not the same as doing so to the total."""
+        before, self.local_version = self.local_version, None
+        if grad is None or before is None or _native.size() == 1:
+            return
+        if not self._is_as_in(before, grad) and not is_zero(grad):
+            raise RuntimeError(
+                f"{self.name!r} was changed after a local backward pass, before it was reduced: "
+                "call optimizer.synchronize() before clipping or unscaling"
+            )
+
+    def start(self, parameter: Tensor) -> int:
+        """Starts the allreduce. A rank without a gradient adds zeros."""
+        policy, grad = self.policy, parameter.grad
+        in_engine, custom = split_compressor(policy.compression)
+        order = memory_order(parameter)
+        if self.origin is Origin.CREATED and custom is Unchanged and not order and _is_usual(grad):
+            # Nearly all come this way, between large kernels that leave the caches cold.
+            parameter.grad = wire = from_dlpack(_native.copy_to_arena(to_dlpack(grad)))
+            self._reduced_apart = None
+            return self._submit(wire, in_engine)
+        grad = self._place(parameter, order)
+        wire, context = custom.compress(grad)
+        if wire is grad and self.origin is Origin.ASSIGNED:
+            wire = _set_apart(grad, order, self.name)
+        self._reduced_apart = None if wire is grad and custom is Unchanged else (wire, context)
+
+        if order is not None and wire.shape == parameter.shape:
+            # The extra dimension makes ranks with different layouts disagree, and not mix them up.
+            wire = wire.permute(order)[None]
+        if is_plain(wire):
+            return self._submit(wire, in_engine)
+        request = policy.request(self.name)._replace(compression=in_engine)
+        alone = [wire]
+        return start_into(request, alone, alone, only)
+
+    def _submit(self, wire: Tensor, compression: int) -> int:
+        policy = self.policy
+        return _native.allreduce(
+            to_dlpack(wire), None, self.name, members_of(policy.ranks), wire, None,
+            policy.op, 1 / policy.predivide_factor, policy.predivide_factor, compression,
+        )  # fmt: skip
+
+    def start_sparse(self, parameter: Tensor, sparse_dims: int) -> int:
+        grad = parameter.grad
+        if grad is None or not grad.is_sparse or self._repeats_sum(grad):
+            # A dense one is an earlier total, zeroed or not; others are started before the census.
+            if grad is not None and not grad.is_sparse and not is_zero(grad):
+                raise RuntimeError(
+                    f"{self.name!r} was dense, but is now sparse on another rank: "
+                    "pass sparse_as_dense=True"
+                )
+            indices = torch.empty(sparse_dims, 0, dtype=torch.int64, device=parameter.device)
+            values = parameter.new_empty((0, *parameter.shape[sparse_dims:]))
+            grad = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+        return start_sparse(grad, self.name, self.policy.op, self.policy.ranks)
+
+    def finish(self, parameter: Tensor, result: Tensor) -> None:
+        """Call when the reduction has succeeded."""
+        grad = parameter.grad
+        if self.stream is not None and not result.is_sparse:
+            keep_for_current_stream([result])
+        if result.is_sparse:
+            grad = parameter.grad = result
+        elif grad is not None and self._reduced_apart is not None:
+            custom = split_compressor(self.policy.compression)[1]
+            grad.copy_(custom.decompress(*self._reduced_apart))
+        self.mark_reduced(grad)
+
+    def mark_reduced(self, grad: Tensor | None) -> None:
+        self._result = None if grad is None else self.policy.version_of(grad)
+        self.is_reduced, self.reduced_at = True, user_reductions.now()
+        self._reduced_apart = self.origin = self.local_version = self.earlier_total = None
+
+    def _place(self, parameter: Tensor, order: list[int] | None) -> Tensor:
+        """Makes `parameter.grad` a dense tensor that holds this rank's contribution."""
+        grad = parameter.grad
+        if grad is None:
+            grad = torch.zeros_like(parameter)
+        elif grad.is_sparse:
+            grad = torch.zeros_like(parameter) if self._repeats_sum(grad) else grad.to_dense()
+        elif self._repeats_sum(grad):
+            return grad.zero_()
+        elif self.origin is Origin.CREATED:
+            if grad.requires_grad:
+                return grad  # A copy would lose the graph that create_graph=True asked for.
+        elif not overlaps_itself(grad):
+            return grad
+        parameter.grad = grad = _set_apart(grad, order, self.name)
+        return grad
+
+    def _is_as_in(self, version: Version | None, grad: Tensor) -> bool:
+        if version is None or not version.is_current(grad):
+            return False
+        if version.has_uncounted_writes(grad):
+            self.policy.has_uncounted_writes = True
+            return False
+        return True
+
+    def _holds_result(self, grad: Tensor | None) -> bool:
+        return grad is not None and self._result is not None and self._result.is_of(grad)
+
+    def _note_total(self, grad: Tensor) -> bool:
+        """Whether `grad` is the result of an earlier reduction."""
+        sums = self.policy.op == Sum
+        if self.origin is not None or not (self.is_reduced or (sums and self._holds_result(grad))):
+            return False
+        if not self.is_unchanged(grad) and is_zero(grad):
+            return False
+        # Averaging comes out right even if ranks have changed their totals in different ways.
+        self.earlier_total = checksum_of(grad) if sums else 0
+        return True
+
+    def _brings_totals(self) -> bool:
+        """Only one rank may bring an earlier total to a Sum."""
+        return self.policy.op != Sum or place_in(self.policy.ranks)[0] == 0
+
+    def _repeats_sum(self, grad: Tensor) -> bool:
+        return self._note_total(grad) and not self._brings_totals()

@@ -1,0 +1,101 @@
+"""The guard against drift, for one PyTorch optimizer."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from roundel.common._guard import Capsule, Guard, is_due
+from roundel.torch._instances import norms
+from roundel.torch._mirroring.first_forward import after_join
+from roundel.torch._mirroring.model_state import (
+    COMPANIONS,
+    copy_extra_state,
+    copy_objects,
+    copy_tensors,
+    mirrored_modules,
+)
+from roundel.torch._mirroring.optimizer_state import copy_optimizer, parameters_of
+from roundel.torch._ops.dlpack import from_dlpack
+from roundel.torch._ops.tensors import from_plain, on_host
+from roundel.torch._optim.gradient import Policy
+from roundel.torch._optim.writes import WriteWatch
+from roundel.torch._shard import is_replicated
+
+
+class OptimizerGuard(Guard[Tensor]):
+    def __init__(self, optimizer: Optimizer, names: Mapping[int, str], policy: Policy) -> None:
+        super().__init__(policy.ranks)
+        self._optimizer, self._names, self._policy = optimizer, names, policy
+        self._watch: WriteWatch | None = None
+        self._plan_check()
+
+    def _plan_check(self) -> None:
+        self._policy.is_checked = not self.is_alone and self.is_check_due()
+
+    def is_on_card(self) -> bool:
+        return any(parameter.is_cuda for parameter in parameters_of(self._optimizer))
+
+    def parameters(self) -> list[tuple[str, Tensor]]:
+        return [
+            (self._names.get(id(parameter), f"#{index}"), parameter)
+            for index, parameter in enumerate(parameters_of(self._optimizer))
+            if is_replicated(parameter)
+        ]
+
+    def read(self, parameter: Tensor) -> Capsule:
+        return on_host(parameter)
+
+    @torch.no_grad()
+    def write(self, parameter: Tensor, values: Capsule) -> None:
+        # Through .data, since a graph that the program has kept must stay usable.
+        parameter.data.copy_(from_plain(from_dlpack(values), parameter.dtype, False))
+
+    def count_step(self) -> None:
+        try:
+            super().count_step()
+        finally:
+            self._plan_check()
+        if self.is_alone:
+            return
+        if self._watch is None or is_due(self.steps):
+            self._watch = WriteWatch([parameter for _, parameter in self.parameters()])
+        self._watch.note_step()
+
+    def catch_up(self, steps: Mapping[int, int]) -> None:
+        super().catch_up(steps)
+        # Passes left over from an epoch stay local. Ranks have different numbers of them.
+        self._policy.passes_run = 0
+        self._plan_check()
+
+    def unwritten(self) -> list[int]:
+        same = set() if self._watch is None else set(map(id, self._watch.unwritten()))
+        return [index for index, (_, p) in enumerate(self.parameters()) if id(p) in same]
+
+    def copy_from(self, root: int, module: nn.Module | None = None) -> None:
+        """It also copies what no optimizer trains in `module`."""
+        tensors = {f"#{index}": p for index, (_, p) in enumerate(self.parameters())}
+        if module is None:
+            after_join(tensors.values())
+        else:
+            known = set(map(id, tensors.values()))
+            for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
+                if not tensor.requires_grad and id(tensor) not in known and is_replicated(tensor):
+                    tensors[name] = tensor
+        copy_tensors(tensors | self._buffers(), root, self.ranks)
+        if module is not None:
+            copy_extra_state(module, root, self.ranks)
+        copy_optimizer(self._optimizer, root, self.ranks)
+        copy_objects(vars(self._optimizer).get(COMPANIONS, {}), root, self.ranks)
+
+    def _buffers(self) -> dict[str, Tensor]:
+        """Of the modules that this optimizer trains, each named after its first parameter."""
+        places = {id(p): index for index, p in enumerate(parameters_of(self._optimizer))}
+        buffers = {}
+        for module in [*norms.alive(), *mirrored_modules]:
+            held = [places[id(p)] for p in module.parameters() if id(p) in places]
+            for name, buffer in module.named_buffers() if held else ():
+                if is_replicated(buffer):
+                    buffers[f"#{min(held)}.{name}"] = buffer
+        return buffers

@@ -1,0 +1,152 @@
+"""Turns any PyTorch optimizer into one that steps on the gradients of all ranks."""
+
+import collections
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from roundel import _native
+from roundel.common._compression import Compressor
+from roundel.common._ops import Adasum, Average
+from roundel.common._policy import WRAPPED_TWICE, checked_passes
+from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+from roundel.torch._compression import Compression
+from roundel.torch._mirroring.optimizer_state import parameters_of, require_optimizer
+from roundel.torch._optim import clipping
+from roundel.torch._optim.adasum import AdasumAttachment
+from roundel.torch._optim.backward_hooks import reducer
+from roundel.torch._optim.gradient import Policy
+from roundel.torch._optim.optimizer_hooks import Attachment, GradientAttachment
+
+
+class _Distributed:
+    """The methods that a wrapped optimizer gains."""
+
+    _roundel: Attachment
+
+    # Step hooks are not enough: wrappers such as Lookahead do not run them, and on PyTorch 2.1 no
+    # optimizer does once torch.compile has been used.
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        attachment = self._roundel
+        args, kwargs = attachment.before_step(attachment.original, (self, *args), kwargs)
+        attachment.hooks_are_off = True
+        try:
+            result = super().step(*args[1:], **kwargs)  # type: ignore[misc]
+        finally:
+            attachment.hooks_are_off = False
+        attachment.after_step()
+        return result
+
+    step.hooked = True  # type: ignore[attr-defined]  # Or PyTorch would run all hooks twice.
+
+    def synchronize(self) -> None:
+        """Reduces any gradient that backward has not reduced. `step()` does this by itself."""
+        self._roundel.synchronize()
+
+    @contextlib.contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        """Inside it, `step()` raises if backward has left a gradient to be reduced."""
+        before, self._roundel.skip_synchronize = self._roundel.skip_synchronize, True
+        try:
+            yield
+        finally:
+            self._roundel.skip_synchronize = before
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Inside it, backward passes only add up locally. The next pass outside it reduces all."""
+        policy = self._roundel.policy
+        before, policy.paused = policy.paused, True
+        try:
+            yield
+        finally:
+            policy.paused = before
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        self._roundel.policy.passes = checked_passes(passes)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        reducer.end_backward()
+        super().zero_grad(*args, **kwargs)  # type: ignore[misc]
+        self._roundel.forget_gradients(zeroed=True)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)  # type: ignore[misc]
+        self._roundel.track_new_parameters()
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        raise TypeError(
+            "a DistributedOptimizer cannot be copied or pickled, since the copy would not be "
+            "distributed: save its state_dict()"
+        )
+
+
+def _checked_names(
+    optimizer: Optimizer, named_parameters: Iterable[tuple[str, Tensor]] | None
+) -> dict[int, str]:
+    pairs = list(named_parameters or [])
+    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+        raise ValueError("named_parameters must give (name, parameter) pairs")
+    counts = collections.Counter(name for name, _ in pairs)
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise ValueError(f"names in named_parameters must be unique, but these repeat: {repeated}")
+    names = {id(parameter): str(name) for name, parameter in pairs}
+    if pairs and (unnamed := [p for p in parameters_of(optimizer) if id(p) not in names]):
+        raise ValueError(
+            f"named_parameters lacks {len(unnamed)} of the optimizer's parameters, "
+            f"the first of shape {list(unnamed[0].shape)}"
+        )
+    return names
+
+
+def DistributedOptimizer(
+    optimizer: Optimizer,
+    named_parameters: Iterable[tuple[str, Tensor]] | None = None,
+    compression: Compressor = Compression.none,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: object = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Returns an optimizer of a same-named subclass that shares all state with `optimizer`.
+
+    Gradients are reduced while backward runs, and are the same on all ranks when it returns. All
+    ranks must wrap the same optimizers in the same order. `num_groups` and `groups` have no effect,
+    since fusion needs no hints and cannot change a result. With `op=Adasum` each rank steps on its
+    own gradients, and the steps are combined.
+    """
+    _native.size()  # Raises before init().
+    ranks = ranks_of(process_set)
+    require_optimizer(optimizer)
+    if hasattr(optimizer, "_roundel"):
+        raise ValueError(WRAPPED_TWICE)
+    policy = Policy(
+        ranks, op, gradient_predivide_factor, compression, sparse_as_dense,
+        passes=backward_passes_per_step,
+    )  # fmt: skip
+    kind = AdasumAttachment if op == Adasum else GradientAttachment
+    attachment = (kind if process_set.included() else Attachment)(
+        optimizer, _checked_names(optimizer, named_parameters), policy
+    )
+
+    clipping.install()
+    base = type(optimizer)
+    subclass = type(base.__name__, (_Distributed, base), {"__module__": base.__module__})
+    wrapped: Any = object.__new__(subclass)
+    # With one dict and step hooks, whatever still holds the original is distributed as well.
+    wrapped.__dict__ = optimizer.__dict__
+    wrapped._roundel = attachment
+    if hasattr(wrapped, "_optimizer_step_pre_hooks"):
+        wrapped.register_step_pre_hook(
+            lambda *call: None if attachment.hooks_are_off else attachment.before_step(*call)
+        )
+        wrapped.register_step_post_hook(
+            lambda *_: None if attachment.hooks_are_off else attachment.after_step()
+        )
+    return wrapped

@@ -1,0 +1,228 @@
+"""What Roundel adds to one optimizer."""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from roundel.common._ops import Product, Request, Sum
+from roundel.torch._mirroring.first_forward import FirstForward
+from roundel.torch._mirroring.optimizer_state import parameters_of
+from roundel.torch._ops import user_reductions
+from roundel.torch._ops.dispatch import run
+from roundel.torch._optim.backward_hooks import reducer
+from roundel.torch._optim.frozen import FrozenCheck
+from roundel.torch._optim.gradient import Origin, Policy
+from roundel.torch._optim.guard import OptimizerGuard
+from roundel.torch._optim.hyperparameters import Settings
+from roundel.torch._optim.reduction_round import Tracked
+from roundel.torch._optim.table_updater import TableStepper
+from roundel.torch._optim.versions import address_of
+from roundel.torch._shard import is_of_table, shard_of
+from roundel.torch._sync_batch_norm import agree_on_numbers, norms_with
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+attachments: "weakref.WeakValueDictionary[int, GradientAttachment]" = weakref.WeakValueDictionary()
+"""In the order in which their optimizers were wrapped, which is the same on all ranks."""
+_numbers = itertools.count()
+
+
+class Attachment:
+    """This one leaves the optimizer alone, as on a rank outside its process set."""
+
+    def __init__(self, original: Optimizer, names: dict[int, str], policy: Policy) -> None:
+        self.original = original  # A scheduler made before wrapping refers to it only weakly.
+        self.policy = policy
+        self.skip_synchronize = False
+        self.hooks_are_off = False
+        self.scaler: object = None
+        """The last GradScaler that has acted on the optimizer."""
+        self._names = names
+        agree_on_numbers(norms_with(parameters_of(original)))
+        self._check_tables()
+
+    def track_new_parameters(self) -> None:
+        self._check_tables()
+
+    def _check_tables(self) -> None:
+        for parameter in parameters_of(self.original):
+            if (shard := shard_of(parameter)) is not None:
+                self.policy.require_fit_for_tables(shard.name)
+
+    def synchronize(self) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def unscaling(self, scaler: object) -> Iterator[None]:
+        self.scaler = scaler
+        yield
+
+    def forget_gradients(self, zeroed: bool = False) -> None:
+        pass
+
+    def before_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        return args, kwargs
+
+    def after_step(self, *_: Any) -> None:
+        pass
+
+
+class GuardedAttachment(Attachment):
+    """For a rank that trains with others."""
+
+    def __init__(self, original: Optimizer, names: dict[int, str], policy: Policy) -> None:
+        super().__init__(original, names, policy)
+        self._prefix = reducer.prefix_for(policy.ranks)
+        self._guard = OptimizerGuard(original, names, policy)
+        self._frozen = FrozenCheck(policy.ranks)
+        parameters = [parameter for _, parameter in self._guard.parameters()]
+        self._first_forward = FirstForward(
+            parameters, f"roundel.mirror.{self._prefix}start", policy.ranks, self._mirror
+        )
+
+    def _mirror(self, module: nn.Module) -> None:
+        self._guard.copy_from(min(self.policy.ranks, default=0), module)
+
+    def _settings(self, scaler: object) -> Settings:
+        return Settings(self.original, scaler, self._guard.steps + 1, self.policy.is_checked)
+
+    def _count_step(self) -> None:
+        self._guard.count_step()
+        if self._guard.steps <= 2 and not self._guard.is_alone:
+            self._first_forward.stop()
+            self._frozen.after_step(self._guard.steps)
+
+
+class GradientAttachment(GuardedAttachment):
+    """Has the optimizer step on reduced gradients."""
+
+    def __init__(self, original: Optimizer, names: dict[int, str], policy: Policy) -> None:
+        super().__init__(original, names, policy)
+        self._closure: Callable[[], Any] | None = None
+        policy.stepped_at = user_reductions.now()
+        user_reductions.is_watching |= policy.op in (Sum, Product)
+        if isinstance(original, torch.optim.SparseAdam):
+            policy.sparse_as_dense = False  # It updates only the rows that a gradient lists.
+        self.tracked: dict[int, Tracked] = {}
+        self._tables = TableStepper(original, policy, self._step_without_hooks)
+        self.track_new_parameters()
+        attachments[next(_numbers)] = self
+
+    def track_new_parameters(self) -> None:
+        for parameter in parameters_of(self.original):
+            if id(parameter) in self.tracked:
+                continue
+            if is_of_table(parameter):
+                self._tables.track(parameter)
+            else:
+                name = self._prefix + self._names.get(id(parameter), f"#{len(self.tracked)}")
+                gradient = reducer.track(parameter, name, self.policy)
+                self.tracked[id(parameter)] = (parameter, gradient)
+
+    def synchronize(self) -> None:
+        self.track_new_parameters()
+        reducer.synchronize(self.policy, self.tracked.values(), self._settings(self.scaler))
+
+    @contextlib.contextmanager
+    def unscaling(self, scaler: object) -> Iterator[None]:
+        """All ranks must see the same overflows, and then divide by the same scale."""
+        self.scaler = scaler
+        self.synchronize()
+        yield
+        for parameter, gradient in self.tracked.values():
+            if gradient.is_reduced:
+                gradient.mark_reduced(parameter.grad)
+
+    def before_clipping(self, given: set[int]) -> set[int]:
+        """Reduces gradients that are still local. Gives the addresses that are its own."""
+        own = [(p.grad, g) for p, g in self.tracked.values() if address_of(p.grad) in given]
+        if any(
+            g.policy is self.policy and grad is not None and g.awaits_reduction(grad)
+            for grad, g in own
+        ):
+            before = [(p, p.grad) for p, _ in self.tracked.values()]
+            for _, gradient in own:
+                if gradient.origin is Origin.CREATED:  # Clipping holds the tensor.
+                    gradient.origin = Origin.ADDED
+            self.synchronize()
+            if any(parameter.grad is not grad for parameter, grad in before):
+                raise RuntimeError(
+                    "clipping would miss gradients that other ranks have, or that are sparse or "
+                    "expanded: call optimizer.synchronize() just before clipping"
+                )
+        self.policy.is_clipped_early |= any(
+            grad is not None and g.is_reduced and not g.is_unchanged(grad) for grad, g in own
+        )
+        return {address_of(grad) for grad, _ in own}
+
+    def forget_gradients(self, zeroed: bool = False) -> None:
+        self.policy.passes_run = 0
+        self.policy.is_clipped_early = False
+        for parameter, gradient in self.tracked.values():
+            gradient.expire(parameter, zeroed)
+
+    def before_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        # args[0] is the optimizer.
+        if kwargs.get("closure") is not None:
+            kwargs = {**kwargs, "closure": self._distributed(kwargs["closure"])}
+        elif len(args) > 1 and callable(args[1]):
+            args = (args[0], self._distributed(args[1]), *args[2:])
+        else:
+            self._require_reduced()
+            self._tables.step()
+        return args, kwargs
+
+    def _require_reduced(self) -> None:
+        if self.skip_synchronize and any(
+            g.origin and p.grad is not None for p, g in self.tracked.values()
+        ):
+            raise RuntimeError(
+                "step() inside skip_synchronize() would use gradients that have not been reduced: "
+                "call optimizer.synchronize() after the last backward pass"
+            )
+        # Under skip_synchronize() too: this sends no gradient on which the ranks agree.
+        self.synchronize()
+
+    def _step_without_hooks(self) -> None:
+        self.hooks_are_off = True
+        try:
+            type(self.original).step(self.original)
+        finally:
+            self.hooks_are_off = False
+
+    def after_step(self, *_: Any) -> None:
+        self._closure = None
+        self.forget_gradients()
+        self.policy.stepped_at = user_reductions.now()
+        self._count_step()
+
+    def _distributed(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """The loss is reduced too: optimizers such as LBFGS branch on it."""
+
+        if closure is self._closure:
+            return closure  # A subclass has passed it on to its base's step().
+
+        def distributed() -> Any:
+            self.forget_gradients()
+            loss = closure()
+            self.synchronize()
+            self._tables.step()
+            if not isinstance(loss, Tensor | float | int):
+                return loss
+            local = (
+                loss.detach()
+                if isinstance(loss, Tensor)
+                else torch.tensor(loss, dtype=torch.float64)
+            )
+            request = Request("allreduce", "roundel.loss", self.policy.ranks, self.policy.op)
+            [total] = run(request, [local])
+            return total if isinstance(loss, Tensor) else total.item()
+
+        self._closure = distributed
+        return distributed

@@ -1,0 +1,264 @@
+"""The gradients that one process set is reducing, and how its ranks agree that they are done.
+
+A *round* ends with a census of the gradients that each rank has started, so that a parameter which
+only some ranks used is reduced too, and one that none used keeps its `grad` of None.
+"""
+
+import weakref
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from roundel import _native
+from roundel.common._census import take_census
+from roundel.common._mirror import describe_differences, find_differences
+from roundel.common._ops import Average, Product, Request, Sum, synchronize_all
+from roundel.common._policy import GRADIENTS
+from roundel.common._process_sets import Ranks, members_of, place_in
+from roundel.common.exceptions import HorovodInternalError
+from roundel.torch._ops import user_reductions
+from roundel.torch._ops.submit import start_into
+from roundel.torch._optim.gradient import Gradient, Origin, Policy
+from roundel.torch._optim.hyperparameters import Settings
+from roundel.torch._optim.versions import checksum_of, is_zero, stored
+
+Tracked = tuple[Tensor, Gradient]
+
+_NOBODY = -1
+_SPARSE_MARK = "\0"
+_CHANGED = (
+    "Mismatched gradients: the ranks step different optimizers, or have changed reduced gradients "
+    "in different ways, which only op=Average can mend:\n"
+)
+_CLIPPED_EARLY = (
+    "Mismatched gradients: clipping has read gradients that differ between the ranks. Clip only "
+    "the optimizer's parameters, and call optimizer.synchronize() between adding a rank's own term "
+    "and clipping:\n"
+)
+_MAY_BE_SUMMED = (
+    "The program has assigned gradients, and may have made them of totals, which this op would "
+    "count twice. Use op=Average, or reduce them yourself for an optimizer that is not wrapped"
+)
+
+
+class _Status(NamedTuple):
+    """A census gives the maximum of each field. The first three are a rank, or _NOBODY."""
+
+    in_backward: int = _NOBODY
+    at_step_after_backward: int = _NOBODY
+    skipped_backward: int = _NOBODY
+    settings: int = 0
+    negated_settings: int = 0
+    changes: int = 0
+    """A hash of what the program has done to reduced gradients."""
+    negated_changes: int = 0
+    has_doubts: int = 0
+    """Whether an assigned gradient may be a total already."""
+    carries_totals: int = 0
+    """Whether a gradient holds the result of an earlier round."""
+
+
+class _Flight(NamedTuple):
+    gradient: Gradient
+    parameter: Tensor
+    handle: int
+
+
+class ReductionRound:
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.optimizers = 0
+        self.by_name: weakref.WeakValueDictionary[str, Gradient] = weakref.WeakValueDictionary()
+        self.in_flight: dict[str, _Flight] = {}
+        self.sparse: dict[str, int] = {}
+        """With their sparse dimensions. They wait for the census: a rank may have one dense."""
+        # Since the last synchronize().
+        self._ran_backward = False
+        self._reduced: set[str] = set()
+
+    def start(self, gradient: Gradient, parameter: Tensor) -> None:
+        grad = parameter.grad
+        if grad is not None and grad.is_sparse and not gradient.policy.sparse_as_dense:
+            self.sparse[gradient.name] = grad.sparse_dim()
+        elif gradient.name not in self.in_flight:
+            self.in_flight[gradient.name] = _Flight(gradient, parameter, gradient.start(parameter))
+
+    def end_backward(self) -> None:
+        self._ran_backward = True
+        self._end_round(_Status(in_backward=_native.rank()))
+
+    def synchronize(self, policy: Policy, tracked: Collection[Tracked], settings: Settings) -> None:
+        """Reduces what backward has not, and checks that the ranks are about to step alike."""
+        doubts = self._doubts(policy, tracked)
+        rank, changes = _native.rank(), self._start_local(tracked)
+        here = _Status(
+            at_step_after_backward=rank if self._ran_backward else _NOBODY,
+            settings=settings.digest,
+            negated_settings=-settings.digest,
+            changes=changes,
+            negated_changes=-changes,
+            has_doubts=int(bool(doubts)),
+        )
+        try:
+            while (status := self._end_round(here)).in_backward != _NOBODY:
+                here = here._replace(skipped_backward=rank)
+            if status.skipped_backward != _NOBODY:
+                self._copy_gradients_from(status.at_step_after_backward)
+            elif status.changes != -status.negated_changes:
+                self._average_changes(policy, tracked)
+            elif policy.has_diverged and policy.op == Average and not policy.is_checked:
+                # Finding out whether they have again would wait for the GPU.
+                on_card = [pair for pair in tracked if pair[0].is_cuda]
+                if on_card:
+                    self._average_again(on_card)
+        finally:
+            self._ran_backward = False
+            self._reduced.clear()
+        if status.has_doubts and doubts.keys() - find_differences(doubts, self.ranks).keys():
+            raise HorovodInternalError(_MAY_BE_SUMMED)
+        if status.settings != -status.negated_settings:
+            settings.reconcile(self.ranks)
+
+    def _doubts(self, policy: Policy, tracked: Iterable[Tracked]) -> dict[str, int]:
+        """The assigned gradients that may hold totals. A number that is the same on all ranks
+        refuses one."""
+        if policy.op not in (Sum, Product) or place_in(self.ranks)[1] == 1:
+            return {}
+        sizes, doubts = user_reductions.sizes_since(policy.stepped_at), {}
+        for parameter, gradient in tracked:
+            if (grad := parameter.grad) is None or not gradient.is_assigned(grad) or is_zero(grad):
+                continue
+            had_total = gradient.reduced_at > policy.stepped_at
+            if grad.numel() in sizes - {1}:
+                doubts[gradient.name] = 0
+            elif had_total or max(sizes, default=0) >= min(grad.numel(), 2):
+                # The total may have been discarded, or been a metric. If this gradient is made of
+                # it, it is the same on all ranks.
+                doubts[gradient.name] = checksum_of(grad)
+        return doubts
+
+    def _start_local(self, tracked: Iterable[Tracked]) -> int:
+        """Starts the gradients that are this rank's own. Gives a hash of the changes to others."""
+        changes = []
+        for parameter, gradient in tracked:
+            if (grad := parameter.grad) is None:
+                gradient.origin = None
+            elif gradient.is_unknown(grad):
+                gradient.origin = Origin.ASSIGNED
+            if gradient.origin:
+                self.start(gradient, parameter)
+            if grad is None or gradient.origin:
+                changes.append(0)
+            elif (grad.is_cuda and not gradient.policy.is_checked) or gradient.is_unchanged(grad):
+                changes.append(1)
+            else:
+                changes.append(checksum_of(grad))
+        return hash(tuple(changes)) >> 1
+
+    def _end_round(self, here: _Status) -> _Status:
+        started = [flight.gradient for flight in self.in_flight.values()]
+        started += [self.by_name[name] for name in self.sparse]
+        if any(gradient.earlier_total is not None for gradient in started):
+            here = here._replace(carries_totals=1)
+        sparse = [f"{name}{_SPARSE_MARK}{dims}" for name, dims in self.sparse.items()]
+        try:
+            census = take_census(GRADIENTS, [*self.in_flight, *sparse], here, self.ranks)
+            if census.items_by_rank is not None or sparse:
+                self._start_missing(census.items_by_rank or {_native.rank(): set(sparse)})
+        finally:
+            flights, self.in_flight, self.sparse = self.in_flight, {}, {}
+        totals = {
+            name: flight.gradient.earlier_total
+            for name, flight in flights.items()
+            if flight.gradient.earlier_total
+        }
+        results = synchronize_all(flight.handle for flight in flights.values())
+        for flight, result in zip(flights.values(), results, strict=True):
+            flight.gradient.finish(flight.parameter, result)
+        self._reduced.update(flights)
+
+        status = _Status(*census.maxima)
+        if _NOBODY not in (status.in_backward, status.at_step_after_backward):
+            raise HorovodInternalError(
+                f"Mismatched backward passes: rank {status.in_backward} ran more of them in this "
+                f"step than rank {status.at_step_after_backward}. Run all but the last inside "
+                "optimizer.no_sync(), use torch.autograd.grad for passes that are not training, "
+                "and checkpoint with use_reentrant=False"
+            )
+        if status.carries_totals:
+            self._check_totals(totals)
+        return status
+
+    def _start_missing(self, items_by_rank: dict[int, set[str]]) -> None:
+        holders = {item: rank for rank, items in items_by_rank.items() for item in items}
+        # A name sorts before its sparse form, so what is dense on one rank is dense on all.
+        for item in sorted(holders):
+            name, _, sparse_dims = item.partition(_SPARSE_MARK)
+            if name in self.in_flight:
+                continue
+            gradient = self.by_name.get(name)
+            if gradient is None or (parameter := gradient.parameter()) is None:
+                raise HorovodInternalError(
+                    f"Mismatched parameters: rank {holders[item]} reduces {name!r}, which rank "
+                    f"{_native.rank()} lacks. All ranks must wrap the same optimizers, in the "
+                    "same order"
+                )
+            handle = (
+                gradient.start_sparse(parameter, int(sparse_dims))
+                if sparse_dims
+                else gradient.start(parameter)
+            )
+            self.in_flight[name] = _Flight(gradient, parameter, handle)
+
+    def _check_totals(self, sums: Mapping[str, object]) -> None:
+        if differences := find_differences(sums, self.ranks):
+            raise HorovodInternalError(_CHANGED + describe_differences(differences))
+        # A rank that has joined would not bring its share of the earlier total.
+        if len(_native.exchange(b"", GRADIENTS, members_of(self.ranks))) < place_in(self.ranks)[1]:
+            raise HorovodInternalError(
+                "gradients cannot be reduced twice in a step while a rank has joined: run all "
+                "backward passes but the last inside optimizer.no_sync()"
+            )
+
+    def _average_changes(self, policy: Policy, tracked: Collection[Tracked]) -> None:
+        """The program may have changed reduced gradients, and not alike on all ranks."""
+        by_name = {gradient.name: (parameter, gradient) for parameter, gradient in tracked}
+        checksums = {
+            name: None if parameter.grad is None else checksum_of(parameter.grad)
+            for name, (parameter, _) in by_name.items()
+        }
+        differences = find_differences(checksums, self.ranks)
+        if not differences:
+            return
+        if any(
+            name not in by_name or by_name[name][1].policy.op != Average for name in differences
+        ):
+            raise HorovodInternalError(_CHANGED + describe_differences(differences))
+        members = members_of(self.ranks)
+        if _native.maxima([int(policy.is_clipped_early)], GRADIENTS, members)[0]:
+            raise HorovodInternalError(_CLIPPED_EARLY + describe_differences(differences))
+        policy.has_diverged = True
+        self._average_again(map(by_name.__getitem__, differences))
+
+    def _average_again(self, tracked: Iterable[Tracked]) -> None:
+        for parameter, gradient in tracked:
+            if parameter.grad is not None:
+                gradient.origin = Origin.ASSIGNED
+                self.start(gradient, parameter)
+        self._end_round(_Status(carries_totals=1))
+
+    def _copy_gradients_from(self, root: int) -> None:
+        """A rank that skipped backward got the gradients too late for, say, its clipping."""
+        parameters = {name: self.by_name[name].parameter() for name in sorted(self._reduced)}
+        kept = bytes(p is not None and p.grad is not None for p in parameters.values())
+        kept = _native.exchange(kept, GRADIENTS, members_of(self.ranks))[root]
+        handles = []
+        for (name, parameter), keep in zip(parameters.items(), kept, strict=True):
+            if parameter is not None and not keep:
+                parameter.grad = None
+            elif parameter is not None and (grad := parameter.grad) is not None:
+                values = [stored(grad)]
+                request = Request("broadcast", name, self.ranks, root=root)
+                handles.append(start_into(request, values, values, list))
+        synchronize_all(handles)

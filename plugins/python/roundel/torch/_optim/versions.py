@@ -1,0 +1,52 @@
+"""Tells whether a gradient has been replaced or written."""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from roundel import _native
+from roundel.torch._ops.tensors import memory_order, on_host
+
+
+def stored(grad: Tensor) -> Tensor:
+    return grad._values() if grad.is_sparse else grad
+
+
+def address_of(grad: Tensor | None) -> int:
+    """The same for a gradient and its detached aliases."""
+    return grad.data_ptr() if type(grad) is Tensor and grad.layout is torch.strided else id(grad)
+
+
+def is_zero(grad: Tensor) -> bool:
+    return not stored(grad).count_nonzero()
+
+
+def checksum_of(grad: Tensor) -> int:
+    """Of all its bits, in their order in memory. It waits for a GPU."""
+    if grad.is_sparse:
+        return _native.checksum([on_host(grad._indices()), on_host(grad._values())])
+    order = memory_order(grad)
+    return _native.checksum(on_host(grad if order is None else grad.permute(order)))
+
+
+class Version:
+    """A gradient as it was at one moment."""
+
+    __slots__ = ("_checksum", "_count", "_tensor")
+
+    def __init__(self, grad: Tensor, with_checksum: bool) -> None:
+        self._tensor = weakref.ref(grad)
+        self._count = grad._version
+        self._checksum = checksum_of(grad) if with_checksum else None
+
+    def is_of(self, grad: Tensor) -> bool:
+        return self._tensor() is grad
+
+    def is_current(self, grad: Tensor) -> bool:
+        """As far as PyTorch counts writes."""
+        return self._tensor() is grad and self._count == grad._version
+
+    def has_uncounted_writes(self, grad: Tensor) -> bool:
+        """Such as those through `.data`. Only a version with a checksum can tell."""
+        return self._checksum is not None and self._checksum != checksum_of(grad)
