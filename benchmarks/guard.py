@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import roundel.torch as hvd
-from roundel.common._guard import LONGEST_INTERVAL, is_due
+from roundel.common._mirroring.guard import LONGEST_INTERVAL, is_due
 from roundel.torch._optim import reduction_round, versions
 from roundel.torch._optim.optimizer_hooks import GuardedAttachment
 

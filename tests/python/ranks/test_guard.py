@@ -9,7 +9,7 @@ from torch import nn
 
 import roundel.torch as hvd
 from loops import STEPS, Net, Run, compare, plain_loop, sgd
-from roundel.common._guard import is_due
+from roundel.common._mirroring.guard import is_due
 
 pytestmark = pytest.mark.usefixtures("several_ranks")
 needs_grad_scaler = pytest.mark.skipif(

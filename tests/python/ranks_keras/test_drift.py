@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import roundel.keras as hvd
-from roundel.keras._backend import keras
+from roundel.keras._backends.active import keras
 from test_fit import ON_TENSORFLOW, dataset, fit, make_model
 
 pytestmark = [

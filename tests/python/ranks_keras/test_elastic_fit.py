@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import roundel.keras as hvd
-from roundel.keras._backend import keras
+from roundel.keras._backends.active import keras
 from test_fit import STEPS, assert_same_weights, fit, make_model, trained
 
 pytestmark = pytest.mark.usefixtures("engine")

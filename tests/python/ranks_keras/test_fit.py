@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import public_names
 import roundel.keras as hvd
 from roundel.common._lifecycle import settings
-from roundel.keras._backend import backend, keras
+from roundel.keras._backends.active import backend, keras
 
 BATCH, STEPS = 6, 4
 IS_KERAS_3 = hasattr(keras, "ops")

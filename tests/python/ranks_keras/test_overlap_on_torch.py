@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import roundel.keras as hvd
-from roundel.keras._backend import keras
+from roundel.keras._backends.active import keras
 
 pytestmark = [
     pytest.mark.usefixtures("engine"),

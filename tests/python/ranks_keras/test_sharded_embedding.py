@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import roundel.keras as hvd
-from roundel.keras._backend import backend, keras
+from roundel.keras._backends.active import backend, keras
 from test_fit import ON_TENSORFLOW, fit
 
 pytestmark = [

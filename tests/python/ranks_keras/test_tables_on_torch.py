@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import roundel.keras as hvd
-from roundel.keras._backend import keras
+from roundel.keras._backends.active import keras
 
 pytestmark = [
     pytest.mark.usefixtures("engine"),

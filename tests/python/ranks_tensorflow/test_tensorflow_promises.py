@@ -9,7 +9,7 @@ import public_names
 import roundel.tensorflow as hvd
 from manual import run_sample
 from models import assert_like_one_process, batch
-from roundel.keras._backend import keras
+from roundel.keras._backends.active import keras
 
 
 @pytest.mark.parametrize(

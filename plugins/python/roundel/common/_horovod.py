@@ -54,7 +54,7 @@ def _scaling(collective: Callable[..., Any], power: int, scale: Scale) -> Callab
 def _framework_of(adapter: str) -> str:
     if not adapter.endswith("keras"):
         return adapter.removeprefix("roundel.")
-    return str(sys.modules["roundel.keras._backend"].keras.backend.backend())
+    return str(sys.modules["roundel.keras._backends.active"].keras.backend.backend())
 
 
 @functools.cache

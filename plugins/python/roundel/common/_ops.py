@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Final, NamedTuple
 
 from roundel import _native
-from roundel.common._guard import catch_up
+from roundel.common._mirroring.guard import catch_up
 from roundel.common._process_sets import Ranks, members_of
 from roundel.sparse._shard import join_and_serve
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from roundel import _native
-from roundel.common._adjoints import needs_inputs, pull_back, weigh
+from roundel.common._gradients.adjoints import needs_inputs, pull_back, weigh
 from roundel.common._lists import at
 from roundel.common._ops import Request
 from roundel.common._process_sets import place_in

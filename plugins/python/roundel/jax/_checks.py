@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from roundel import _native
-from roundel.common import _hyperparameters
 from roundel.common._compression import Unchanged
-from roundel.common._guard import LONGEST_INTERVAL
 from roundel.common._lifecycle import settings
-from roundel.common._mirror import DRIFTED
+from roundel.common._mirroring import hyperparameters
+from roundel.common._mirroring.guard import LONGEST_INTERVAL
+from roundel.common._mirroring.verification import DRIFTED
 from roundel.common._ops import Max, Min, Request, Sum
 from roundel.common._process_sets import Ranks, place_in
 from roundel.jax._collectives import reduce_tree
@@ -94,10 +94,10 @@ def compare_numbers(numbers: Mapping[str, Array], ranks: Ranks) -> None:
     own = jnp.zeros((count, 1 + len(numbers)), jnp.float32)
     rows = _reduce(Sum, own.at[position].set(jnp.array([1, *numbers.values()], own.dtype)), ranks)
     first = rows[jnp.argmax(rows[:, 0]), 1:]
-    is_close = jnp.isclose(rows[:, 1:], first, _hyperparameters.TOLERANCE, 0, equal_nan=True)
+    is_close = jnp.isclose(rows[:, 1:], first, hyperparameters.TOLERANCE, 0, equal_nan=True)
     refuse_if(
         (~is_close & (rows[:, :1] > 0)).ravel(),
-        f"Mismatched hyperparameters. {_hyperparameters.CAUSES}. Unlike the lowest rank's are:",
+        f"Mismatched hyperparameters. {hyperparameters.CAUSES}. Unlike the lowest rank's are:",
         [f"{name} on rank {rank}" for rank in ranks or range(_native.size()) for name in numbers],
     )
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from roundel import _native
 from roundel.common._compression import Compressor, Unchanged, split_compressor
-from roundel.common._encoding import checked
 from roundel.common._ops import Average, Product, Request, Sum
+from roundel.common._plugins.encoding import checked
 from roundel.common._process_sets import (
     ProcessSet,
     global_process_set,

@@ -11,7 +11,7 @@ import numpy as np
 from roundel.common import _ops
 from roundel.common._compression import Unchanged
 from roundel.common._lists import at, put
-from roundel.common._mirror import DRIFTED, require_same_names, verify
+from roundel.common._mirroring.verification import DRIFTED, require_same_names, verify
 from roundel.common._objects import broadcast_object
 from roundel.common._ops import Max, Request
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of

@@ -19,7 +19,7 @@ from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 
 from roundel.common._lifecycle import before_shutdown
-from roundel.common._xla import MARK
+from roundel.common._plugins.xla_handlers import MARK
 from roundel.common.exceptions import HorovodInternalError
 
 

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from roundel.common import _xla
-from roundel.common._encoding import encode
 from roundel.common._ops import Adasum, Request
+from roundel.common._plugins import xla_handlers
+from roundel.common._plugins.encoding import encode
 from roundel.jax._order import at_once, ordered_call
 
 # JAX runs computations behind the program, so theirs must not pair with its other operations.
@@ -53,18 +53,22 @@ def _attributes(call: Call) -> dict[str, str]:
     return {"request": request}
 
 
-_collective = ordered_call(_xla.COLLECTIVE, _results, _attributes, lambda call: call.rows is None)
-_refusal = ordered_call(_xla.REFUSAL, lambda *_, **__: [], _xla.refusal, lambda **_: False)
+_collective = ordered_call(
+    xla_handlers.COLLECTIVE, _results, _attributes, lambda call: call.rows is None
+)
+_refusal = ordered_call(
+    xla_handlers.REFUSAL, lambda *_, **__: [], xla_handlers.refusal, lambda **_: False
+)
 _count = ordered_call(
-    _xla.COUNT,
+    xla_handlers.COUNT,
     lambda **_: [jax.core.ShapedArray((), jnp.int32)],
     lambda number: {"counter": str(number)},
     lambda **_: False,
 )
 
-for _target in (_xla.COLLECTIVE, _xla.REFUSAL, _xla.COUNT):
+for _target in (xla_handlers.COLLECTIVE, xla_handlers.REFUSAL, xla_handlers.COUNT):
     for _platform, _device_type in _DEVICE_TYPES.items():
-        _handler = _xla.library().roundel_xla_handler(_target.encode(), _device_type)
+        _handler = xla_handlers.library().roundel_xla_handler(_target.encode(), _device_type)
         jax.ffi.register_ffi_target(_target, jax.ffi.pycapsule(_handler), _platform)
 
 
@@ -93,7 +97,7 @@ def new_counter() -> int:
 
 def counter(number: int) -> ctypes.c_int32:
     """It may be read and set while no computation counts in it."""
-    own: ctypes.c_int32 = _xla.library().roundel_xla_counter(number).contents
+    own: ctypes.c_int32 = xla_handlers.library().roundel_xla_counter(number).contents
     return own
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from roundel import _native
-from roundel.common._census import tag_shape
 from roundel.common._lists import at, put
+from roundel.common._mirroring.key_agreement import tag_shape
 
 _DTYPES = frozenset(_native.dtypes())
 _ADVICE = "\nThe last tensor is empty, and its shape stands for the keys of the pytree."

@@ -3,7 +3,7 @@
 from roundel.common import _basics
 from roundel.common._basics import *  # noqa: F403
 from roundel.keras import callbacks, elastic, layers
-from roundel.keras._backend import backend as _chosen
+from roundel.keras._backends.active import backend as _chosen
 from roundel.keras._functions import (
     allgather,
     allreduce,

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-from roundel.common._keras.fit.relay import Logs
+from roundel.common._keras.fit.forwarding import Logs
 from roundel.common._keras.fit.replicas import Start, mirror_model
 from roundel.common._keras.variables import optimizers_of
 from roundel.common._objects import allgather_object
 from roundel.common._process_sets import ProcessSet, global_process_set
-from roundel.keras._backend import backend, hook_keras
+from roundel.keras._backends.active import backend, hook_keras
 from roundel.keras._callback import Callback
 
 

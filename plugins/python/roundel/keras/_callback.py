@@ -1,6 +1,6 @@
 """The base of Roundel's callbacks."""
 
-from roundel.keras._backend import keras
+from roundel.keras._backends.active import keras
 
 
 class Callback(keras.callbacks.Callback):

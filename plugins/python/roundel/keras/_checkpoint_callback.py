@@ -3,7 +3,7 @@
 from typing import Any
 
 from roundel import _native
-from roundel.keras._backend import keras
+from roundel.keras._backends.active import keras
 
 
 def _saves() -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 from roundel.common._compression import Compressor, Unchanged
 from roundel.common._ops import Average, choose_op
-from roundel.keras._backend import backend
+from roundel.keras._backends.active import backend
 
 
 def allreduce(

@@ -4,11 +4,11 @@
 and entries that earlier callbacks have added.
 """
 
+from roundel.common._keras.fit.forwarding import Logs
 from roundel.common._keras.fit.logs import combined
-from roundel.common._keras.fit.relay import Logs
 from roundel.common._keras.metrics import State, snapshot
 from roundel.common._process_sets import ProcessSet, global_process_set
-from roundel.keras._backend import backend
+from roundel.keras._backends.active import backend
 from roundel.keras._callback import Callback
 
 

@@ -10,7 +10,7 @@ from roundel.common._keras.variables import optimizers_of
 from roundel.common._ops import Average
 from roundel.common._policy import Policy
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
-from roundel.keras._backend import backend, hook_keras, keras
+from roundel.keras._backends.active import backend, hook_keras, keras
 
 
 def DistributedOptimizer(

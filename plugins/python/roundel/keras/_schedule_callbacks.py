@@ -5,7 +5,7 @@ from typing import Any
 
 from roundel.common._keras.variables import innermost
 from roundel.common._lifecycle import rank, size
-from roundel.keras._backend import backend, keras
+from roundel.keras._backends.active import backend, keras
 from roundel.keras._callback import Callback
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from roundel.keras._backend import backend, keras
+from roundel.keras._backends.active import backend, keras
 
 _TABLE_OPTIONS = (
     "placement", "seed", "optimizer", "padding_id", "admit_after", "capacity", "eviction",

@@ -7,7 +7,7 @@ from roundel.common._elastic.state import State
 from roundel.common._keras.elastic import VariableState, unfinished_passes, with_own_optimizer
 from roundel.common._keras.fit.progress import Commits, CountsBatches, CountsEpochs
 from roundel.common._keras.variables import optimizers_of
-from roundel.keras._backend import backend, hook_keras
+from roundel.keras._backends.active import backend, hook_keras
 from roundel.keras._callback import Callback
 
 __all__ = [

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from roundel.common._mirror import DRIFTED
+from roundel.common._mirroring.verification import DRIFTED
 from roundel.common.exceptions import HorovodInternalError
 
 

@@ -6,9 +6,9 @@ import tensorflow as tf
 
 from roundel.common._elastic.run import run
 from roundel.common._elastic.state import Contents
-from roundel.common._guard import step_counts
 from roundel.common._keras.elastic import VariableState, with_own_optimizer
 from roundel.common._keras.fit.hook import hook_fit
+from roundel.common._mirroring.guard import step_counts
 from roundel.tensorflow._generators import generators_in
 from roundel.tensorflow._graph.control_flow import in_v1_graph
 from roundel.tensorflow._optim.fit import BACKEND

@@ -10,7 +10,7 @@ from roundel import _native
 from roundel.common._elastic.commits import hand_over
 from roundel.common._elastic.state import State
 from roundel.common._elastic.world import current_world, give_up, tell
-from roundel.common._guard import step_counts
+from roundel.common._mirroring.guard import step_counts
 from roundel.common.exceptions import HostsUpdatedInterrupt
 
 T = TypeVar("T")

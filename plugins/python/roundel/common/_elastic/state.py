@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from roundel import _native
-from roundel.common import _guard
 from roundel.common._elastic import per_rank
 from roundel.common._elastic.commits import Commits, broadcast
 from roundel.common._elastic.per_rank import RankPart
 from roundel.common._elastic.snapshot import Pieces, Reducers, from_bytes, holds, joined, to_pieces
 from roundel.common._elastic.world import World, give_up, tell
+from roundel.common._mirroring import guard
 from roundel.common.exceptions import HostsUpdatedInterrupt
 
 _NEEDS_STATE_DIR = (
@@ -82,7 +82,7 @@ class State:
         self._is_running = self._is_committing = False
         self._memory: dict[str, Any] = {}
         """Committed like the values, for objects that appear only after a commit was loaded."""
-        self._steps_before = _guard.step_counts()
+        self._steps_before = guard.step_counts()
         """Commits check the optimizers that have stepped since."""
         self._last_run: tuple[Any, bytearray] | None = None
         """What `run` last called, and the values that it left."""
@@ -110,7 +110,7 @@ class State:
         All ranks must call it.
         """
         if self._commits is None or not self._is_running:
-            _guard.check_all(self._steps_before)
+            guard.check_all(self._steps_before)
         self.save()
         self._is_committing = True
         try:
@@ -124,7 +124,7 @@ class State:
             self._kept = joined(self._capture(), self._kept)
             self._kept_own = per_rank.capture(self._own_parts())
             return
-        _guard.check_all(self._steps_before)
+        guard.check_all(self._steps_before)
         self._prepare_commit()
         tables, own = self._contents().tables, per_rank.capture(self._own_parts())
         shared: dict[str, Any] = {"ranks": per_rank.gather(own)}

@@ -19,7 +19,7 @@ from roundel.common._keras.variables import (
     trained_positions,
     variables_of,
 )
-from roundel.common._mirror import verify
+from roundel.common._mirroring.verification import verify
 from roundel.common._process_sets import ProcessSet, Ranks, members_of, ranks_of
 
 Overwrite = Callable[[list[Any], int, ProcessSet], object]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from roundel import _native
-from roundel.common._mirror import DRIFTED, describe_differences
+from roundel.common._mirroring.verification import DRIFTED, describe_differences
 from roundel.common._process_sets import Ranks, members_of
 from roundel.common.exceptions import HorovodInternalError
 from roundel.tensorflow._graph.reads import live_variables

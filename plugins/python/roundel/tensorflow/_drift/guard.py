@@ -13,12 +13,12 @@ from tensorflow.python.eager import context, record
 from tensorflow.python.saved_model.save_context import in_save_context
 
 from roundel import _native
-from roundel.common import _hyperparameters
-from roundel.common._guard import Capsule, Guard
 from roundel.common._keras.hyperparameters import hyperparameters_of
 from roundel.common._keras.layers import layers_behind
 from roundel.common._keras.local import ids_of
 from roundel.common._keras.variables import anchor_of, is_of_table, name_of
+from roundel.common._mirroring import hyperparameters
+from roundel.common._mirroring.guard import Capsule, Guard
 from roundel.common._process_sets import Ranks, members_of
 from roundel.tensorflow._drift.frozen import require_same_frozen
 from roundel.tensorflow._drift.hyperparameters import value_of
@@ -143,7 +143,7 @@ class VariableGuard(Guard[Any]):
         if values != self._digested:
             # Rounded, since a graph cannot mend a difference in the last digits and go on.
             rounded = [float(f"{value:.4g}") for value in values if value is not None]
-            self._digested, self.digest = values, _hyperparameters.digest(rounded) % 2**31
+            self._digested, self.digest = values, hyperparameters.digest(rounded) % 2**31
             if self._tag is not None:
                 self._tag.assign(tf.zeros([0, self.digest]))
 
@@ -233,7 +233,7 @@ class VariableGuard(Guard[Any]):
         values = {n: v for n, h in held.items() if (v := value_of(h, True)) is not None}
         had_raised, self._has_raised = self._has_raised, True  # The exit adds no second error.
         with as_op_errors():
-            mended = _hyperparameters.reconcile(values, self.ranks, self.steps + steps_ahead)
+            mended = hyperparameters.reconcile(values, self.ranks, self.steps + steps_ahead)
         self._has_raised = had_raised
         for name, value in mended.items():
             if hasattr(held[name], "assign"):

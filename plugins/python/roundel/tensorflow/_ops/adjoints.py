@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel.common._adjoints import needs_inputs, pull_back, weigh
-from roundel.common._encoding import decode
+from roundel.common._gradients.adjoints import needs_inputs, pull_back, weigh
 from roundel.common._lists import at, put
 from roundel.common._ops import Request
+from roundel.common._plugins.encoding import decode
 from roundel.tensorflow._graph.control_flow import require
 from roundel.tensorflow._ops.checksums import are_equal
 from roundel.tensorflow._ops.compiled import rows_of

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from roundel.common._keras.variables import name_of
-from roundel.common._mirror import DRIFTED
+from roundel.common._mirroring.verification import DRIFTED
 from roundel.common._ops import Max, Request
 from roundel.common._process_sets import Ranks
 from roundel.tensorflow._graph.control_flow import refuse, require

@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from roundel import _native
 from roundel.common._compression import Compressor
-from roundel.common._encoding import checked
-from roundel.common._guard import catch_up
+from roundel.common._mirroring.guard import catch_up
 from roundel.common._ops import Average, Request, choose_op
+from roundel.common._plugins.encoding import checked
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 from roundel.sparse._shard import join_and_serve
 from roundel.tensorflow._compression import Compression

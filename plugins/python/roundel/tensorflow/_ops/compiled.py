@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel.common._encoding import encode
 from roundel.common._ops import Request
+from roundel.common._plugins.encoding import encode
+from roundel.common._plugins.xla_handlers import COLLECTIVE
 from roundel.common._process_sets import place_in, share_of
-from roundel.common._xla import COLLECTIVE
 from roundel.tensorflow._ops.unnamed import Place
 from roundel.tensorflow._xla import ffi
 

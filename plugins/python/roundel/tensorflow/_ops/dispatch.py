@@ -14,8 +14,8 @@ import tensorflow as tf
 from tensorflow.python.autograph.core import config as autograph
 
 from roundel import _native
-from roundel.common._encoding import checked, encode
 from roundel.common._ops import Request
+from roundel.common._plugins.encoding import checked, encode
 from roundel.tensorflow._graph.control_flow import in_v1_graph, run_out_of_order
 from roundel.tensorflow._ops.compiled import run_compiled
 from roundel.tensorflow._ops.unnamed import name_if_gradient, with_position

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel.common._keras.fit.relay import Backend
+from roundel.common._keras.fit.forwarding import Backend
 from roundel.common._keras.layers import PACKAGES, is_keras_2, loaded_packages, package_of
 from roundel.common._keras.optimizer import distribute
 from roundel.common._policy import Policy

@@ -8,9 +8,9 @@ from typing import Any
 import tensorflow as tf
 
 from roundel import _native
-from roundel.common._census import tag_shape
 from roundel.common._gradients.buckets import buckets_of
 from roundel.common._lists import at, put
+from roundel.common._mirroring.key_agreement import tag_shape
 from roundel.common._ops import Request
 from roundel.common._policy import Policy
 from roundel.common._process_sets import members_of

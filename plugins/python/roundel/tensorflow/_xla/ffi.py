@@ -17,7 +17,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from roundel.common import _xla
+from roundel.common._plugins import xla_handlers
 from roundel.tensorflow._xla.stablehlo import Type, custom_call
 
 _LIBRARIES = ("libtensorflow_cc.so.2", "libtensorflow_framework.so.2")
@@ -78,7 +78,7 @@ def _register() -> str:
         with contextlib.suppress(OSError, AttributeError):
             get_api = ctypes.CDLL(name, os.RTLD_NOLOAD | os.RTLD_LAZY)[_GET_API]
             get_api.restype = ctypes.c_void_p
-            problem: bytes = _xla.library().roundel_xla_register(ctypes.c_void_p(get_api()))
+            problem: bytes = xla_handlers.library().roundel_xla_register(ctypes.c_void_p(get_api()))
             return problem.decode()
     return "it does not export XLA's FFI"
 
@@ -86,13 +86,13 @@ def _register() -> str:
 def _try_handlers() -> str:
     @tf.function(jit_compile=True, autograph=False)
     def probe(wrong: Any) -> Any:
-        attributes = _xla.refusal("", ["probe"])
-        return _emit(_xla.REFUSAL, attributes, [wrong, wrong], [tf.shape(wrong)])
+        attributes = xla_handlers.refusal("", ["probe"])
+        return _emit(xla_handlers.REFUSAL, attributes, [wrong, wrong], [tf.shape(wrong)])
 
     try:
         return f"a handler that fails gives {probe(tf.constant([True]))[0].numpy()}"
     except Exception as error:
-        return "" if _xla.MARK in str(error) else str(error).strip().splitlines()[0]
+        return "" if xla_handlers.MARK in str(error) else str(error).strip().splitlines()[0]
 
 
 @functools.cache
@@ -151,6 +151,8 @@ def refuse_if(wrong: Any, message: str, labels: Sequence[str] = ()) -> Any:
     flags = tf.reshape(wrong, [-1])
 
     def refuse() -> Any:
-        return call("check", _xla.REFUSAL, _xla.refusal(message, labels), [flags], [])[1]
+        return call(
+            "check", xla_handlers.REFUSAL, xla_handlers.refusal(message, labels), [flags], []
+        )[1]
 
     return tf.cond(tf.reduce_any(flags), refuse, tf.no_op)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from roundel.common._elastic.per_rank import generators_among
-from roundel.common._mirror import find_differences, require_same_names, verify
+from roundel.common._mirroring.verification import find_differences, require_same_names, verify
 from roundel.common._ops import Request, synchronize_all
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
 from roundel.torch._mirroring.first_forward import before_mirroring

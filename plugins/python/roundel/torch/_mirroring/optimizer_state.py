@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.optim import Optimizer
 
-from roundel.common._mirror import require_same_names
+from roundel.common._mirroring.verification import require_same_names
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
 from roundel.torch._instances import other_schedulers_of, scaler_of, schedulers_of
 from roundel.torch._mirroring.plain_state import PlainState

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from roundel import _native
-from roundel.common._adjoints import needs_inputs, pull_back, weigh
+from roundel.common._gradients.adjoints import needs_inputs, pull_back, weigh
 from roundel.common._lifecycle import rank, size
 from roundel.common._lists import at
 from roundel.common._ops import Request, barrier_among

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from roundel.common._hyperparameters import digest, reconcile
+from roundel.common._mirroring.hyperparameters import digest, reconcile
 from roundel.common._process_sets import Ranks
 
 # Apart from the first, these choose a kernel, and change no result.

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from roundel import _native
-from roundel.common._census import take_census
-from roundel.common._mirror import describe_differences, find_differences
+from roundel.common._mirroring.key_agreement import take_census
+from roundel.common._mirroring.verification import describe_differences, find_differences
 from roundel.common._ops import Average, Product, Request, Sum, synchronize_all
 from roundel.common._policy import GRADIENTS
 from roundel.common._process_sets import Ranks, members_of, place_in

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from roundel.common._keras.arrays import to_numpy
-from roundel.common._keras.fit.relay import Logs, overriding, replace_steps
+from roundel.common._keras.fit.forwarding import Logs, overriding, replace_steps
 
 _ADAPTERS = "keras.src.trainers.data_adapters"
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from roundel.common._keras.custom_metrics import noting_batches
-from roundel.common._keras.fit.agreement import Agreement
+from roundel.common._keras.fit.forwarding import Backend
 from roundel.common._keras.fit.progress import progress_of
-from roundel.common._keras.fit.relay import Backend
 from roundel.common._keras.fit.replicas import Replicas, Start
+from roundel.common._keras.fit.synchronizer import Agreement
 from roundel.common._keras.layers import is_a, is_keras_2, loaded_packages
 from roundel.common._keras.local import policy_of
 from roundel.common._keras.optimizer import attachment_of

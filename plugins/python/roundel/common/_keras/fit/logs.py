@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from roundel.common._keras.arrays import to_numpy
-from roundel.common._keras.fit.relay import Logs
+from roundel.common._keras.fit.forwarding import Logs
 from roundel.common._keras.metrics import State, as_logs, results_of
 from roundel.common._objects import allgather_object
 from roundel.common._process_sets import ProcessSet

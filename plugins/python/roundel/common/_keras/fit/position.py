@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from roundel.common._keras.fit.memory import Memory
+from roundel.common._keras.fit.callback_state import Memory
 
 
 class Record(NamedTuple):

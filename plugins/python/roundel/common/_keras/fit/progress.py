@@ -10,16 +10,16 @@ from roundel import _native
 from roundel.common._elastic import per_rank
 from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.elastic import VariableState, state_holding
-from roundel.common._keras.fit import memory
+from roundel.common._keras.fit import callback_state
 from roundel.common._keras.fit.batches import Shuffles, pass_over
-from roundel.common._keras.fit.position import Record, batches_to_skip, epochs_after, weight_copies
-from roundel.common._keras.fit.relay import (
+from roundel.common._keras.fit.forwarding import (
     Backend,
     Logs,
     Relay,
     before_next_step,
     overriding,
 )
+from roundel.common._keras.fit.position import Record, batches_to_skip, epochs_after, weight_copies
 from roundel.common._keras.layers import attach_variables, is_a
 from roundel.common._keras.local import own_places
 from roundel.common._keras.metrics import snapshot, total_of
@@ -78,7 +78,7 @@ class Progress(Relay):
         self._committers = [each for each in callbacks if isinstance(each, Commits)]
         self._counters = [each for each in callbacks if isinstance(each, CountsEpochs)]
         self._counted = next((c.state.batch for c in callbacks if isinstance(c, CountsBatches)), 0)
-        self._state, self._backend, self._keyed = state, backend, memory.keyed(callbacks)
+        self._state, self._backend, self._keyed = state, backend, callback_state.keyed(callbacks)
         self._is_reset = not state._has_fit
         given = arguments.get("epochs", 1)
         asked = range(arguments.get("initial_epoch", 0), given)
@@ -128,14 +128,14 @@ class Progress(Relay):
         if self._is_reset:
             return is_one_of_many or epochs.stop == end
         rates = tuple(float(to_numpy(rate)) for rate in _rates(self.model))
-        is_alike = rates == record.rates and all(map(memory.is_known, self._keyed.values()))
+        is_alike = rates == record.rates and all(map(callback_state.is_known, self._keyed.values()))
         return is_one_of_many and is_alike
 
-    def _recall(self) -> memory.Memory:
+    def _recall(self) -> callback_state.Memory:
         """A callback that has been here all along knows best: the script may have changed it."""
         is_current = self._state._memory.get(_KEY) is self._state._last_fit
-        known = {key for key, callback in self._keyed.items() if memory.is_known(callback)}
-        own = memory.capture(self._keyed)
+        known = {key for key, callback in self._keyed.items() if callback_state.is_known(callback)}
+        own = callback_state.capture(self._keyed)
         if not self.goes_on:
             return {}
         return {**self._before.callbacks, **{key: own[key] for key in known if is_current}}
@@ -172,7 +172,7 @@ class Progress(Relay):
             trained=_trained(model),
             shuffles=self._shuffles.count(),
             rates=tuple(float(to_numpy(rate)) for rate in _rates(model)),
-            callbacks=memory.capture(self._keyed),
+            callbacks=callback_state.capture(self._keyed),
         )
         state._memory[_KEY] = state._last_fit = record._asdict()
         metrics = [] if now.batch is None else [each.values for each in snapshot(model.metrics)]
@@ -205,7 +205,7 @@ class Progress(Relay):
         self._find_batch()
         self._shuffles.go_on_from(self._before.shuffles)
         self.relay("on_train_begin", logs)
-        memory.apply(self._keyed, self._memory)
+        callback_state.apply(self._keyed, self._memory)
         if self._is_reset and self.goes_on:  # Building has drawn numbers, as it did the first time.
             _set_generators(self._generators)
 
@@ -252,7 +252,7 @@ class Progress(Relay):
         self._now = self._now._replace(is_finished=True, last_weights=last_weights)
         self.relay("on_train_end", logs)
 
-    def _best_weights(self, saved: memory.Memory | None = None) -> Any:
+    def _best_weights(self, saved: callback_state.Memory | None = None) -> Any:
         """Those that an EarlyStopping gives the model at the end of each `fit`."""
         for key, callback in self._keyed.items():
             if getattr(callback, "restore_best_weights", False):
@@ -287,7 +287,7 @@ class Progress(Relay):
         self.relay("on_epoch_begin", epoch, logs)
         for rate, value in rates:
             rate.assign(value)
-        memory.apply(self._keyed, self._memory)
+        callback_state.apply(self._keyed, self._memory)
         self._epoch_generators = own.get("generators", {})
         _set_generators(self._epoch_generators)  # So that Keras shuffles as it did.
         results: Logs = {}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from roundel.common._keras.adapted import mirroring
-from roundel.common._keras.fit.relay import Backend
+from roundel.common._keras.fit.forwarding import Backend
 from roundel.common._keras.layers import attach_variables, layers_in, retrace
 from roundel.common._keras.local import (
     batch_statistics,

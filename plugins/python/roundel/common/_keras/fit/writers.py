@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from roundel.common._keras.fit.relay import overriding
+from roundel.common._keras.fit.forwarding import overriding
 from roundel.common._keras.layers import is_a
 
 _PATHS = {

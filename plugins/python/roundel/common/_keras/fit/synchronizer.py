@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, TypeVar
 from roundel import _native
 from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.custom_metrics import classify
+from roundel.common._keras.fit.forwarding import Logs, Relay, before_next_step, overriding
 from roundel.common._keras.fit.logs import combined, means_of_differing
-from roundel.common._keras.fit.relay import Logs, Relay, before_next_step, overriding
 from roundel.common._keras.fit.replicas import Replicas
 from roundel.common._keras.fit.writers import Target, saves_by_batch, silenced, target_of, writer_of
 from roundel.common._keras.layers import PACKAGES, attach_variables, is_a, layers_in, package_of
 from roundel.common._keras.metrics import State, snapshot
 from roundel.common._keras.variables import build_optimizer, counter_of, is_of_table
-from roundel.common._mirror import DRIFTED
+from roundel.common._mirroring.verification import DRIFTED
 from roundel.common._objects import allgather_object
 from roundel.common._process_sets import members_of, ranks_of
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from roundel.common import _objects
-from roundel.common._keras.fit.relay import Backend
+from roundel.common._keras.fit.forwarding import Backend
 from roundel.common._keras.metrics import combine_now
 from roundel.common._keras.mirror import Overwrite, mirror_all, mirror_variables, verify_variables
 from roundel.common._keras.optimizer import attachment_of, distribute

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from roundel import _native
-from roundel.common import _hyperparameters
-from roundel.common._guard import Guard
-from roundel.common._keras.fit.relay import Backend
+from roundel.common._keras.fit.forwarding import Backend
 from roundel.common._keras.fit.replicas import mirror_model, process_set_of
 from roundel.common._keras.hyperparameters import hyperparameters_of
 from roundel.common._keras.variables import innermost, name_of
+from roundel.common._mirroring import hyperparameters
+from roundel.common._mirroring.guard import Guard
 from roundel.common._policy import Policy
 from roundel.common._process_sets import members_of
 
@@ -71,7 +71,7 @@ class KerasGuard(Guard[Any]):
     def reconcile(self, optimizer: Any, values: Mapping[str, float]) -> None:
         """For hyperparameters whose digests have differed: mends rounding, or raises."""
         held = hyperparameters_of(optimizer)
-        for name, value in _hyperparameters.reconcile(values, self.ranks, self.steps + 1).items():
+        for name, value in hyperparameters.reconcile(values, self.ranks, self.steps + 1).items():
             if hasattr(held[name], "assign"):
                 held[name].assign(value)
             elif name in vars(innermost(optimizer)):

@@ -4,7 +4,7 @@ import collections
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 
-from roundel.common._census import take_census
+from roundel.common._mirroring.key_agreement import take_census
 from roundel.common._process_sets import Ranks
 from roundel.common.exceptions import HorovodInternalError
 

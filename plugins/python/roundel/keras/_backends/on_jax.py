@@ -18,8 +18,8 @@ from roundel.common._process_sets import ProcessSet, place_in
 from roundel.jax import _checks
 from roundel.jax._mirror import checksum
 from roundel.jax._optimizer import reduce_with_votes
-from roundel.keras import _jax_guard
-from roundel.keras._adapter import (
+from roundel.keras._backends import jax_guard
+from roundel.keras._backends.shared import (
     errors,
     evaluate,
     extended,
@@ -55,9 +55,9 @@ class Stepper:
         """In a stateless step, the values of the optimizer's variables."""
 
     @functools.cached_property
-    def guard(self) -> _jax_guard.JaxGuard:
+    def guard(self) -> jax_guard.JaxGuard:
         """Made late, since one rank may load a model that it never trains."""
-        return _jax_guard.JaxGuard(self.policy, FIT)
+        return jax_guard.JaxGuard(self.policy, FIT)
 
     def note_state(self, optimizer: Any, values: Mapping[int, Any]) -> None:
         self._optimizer, self._state = optimizer, values
@@ -132,7 +132,7 @@ class _WatchedStep:
             self._count(stepper.guard, optimizer, values)
         return logs, (values, *rest)
 
-    def _count(self, guard: _jax_guard.JaxGuard, optimizer: Any, values: list[Any]) -> None:
+    def _count(self, guard: jax_guard.JaxGuard, optimizer: Any, values: list[Any]) -> None:
         """A check may mend `values`."""
         variables, trained = self._variables, innermost(optimizer)._trainable_variables_indices
         positions = [index for index, variable in enumerate(variables) if id(variable) in trained]

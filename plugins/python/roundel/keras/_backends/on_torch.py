@@ -10,18 +10,19 @@ from torch import Tensor
 
 import roundel.torch
 from roundel import _native
-from roundel.common import _hyperparameters
-from roundel.common._census import take_census
 from roundel.common._compression import Unchanged, split_compressor
 from roundel.common._gradients.accumulator import GradientAccumulator
-from roundel.common._guard import Capsule, is_due
 from roundel.common._keras.hyperparameters import hyperparameters_of
 from roundel.common._keras.optimizer import Update
 from roundel.common._lists import at, put
+from roundel.common._mirroring import hyperparameters
+from roundel.common._mirroring.guard import Capsule, is_due
+from roundel.common._mirroring.key_agreement import take_census
 from roundel.common._ops import Adasum, Request
 from roundel.common._policy import GRADIENTS, Policy
 from roundel.common._process_sets import ProcessSet, place_in, ranks_of
-from roundel.keras._adapter import (
+from roundel.keras._backends.guard import KerasGuard
+from roundel.keras._backends.shared import (
     errors,
     evaluate,
     extended,
@@ -30,8 +31,7 @@ from roundel.keras._adapter import (
     session,
     steppers_of,
 )
-from roundel.keras._guard import KerasGuard
-from roundel.keras._torch_overlap import Overlap
+from roundel.keras._backends.torch_overlap import Overlap
 from roundel.torch._ops.dispatch import run_reduction
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.submit import start_into
@@ -157,7 +157,7 @@ class Stepper:
 
         overlap, guard, optimizer = self._overlap, self.guard, self._optimizer
         numbers = {} if optimizer is None else _numbers_of(optimizer, is_due(guard.steps + 1))
-        digest = _hyperparameters.digest(numbers.values())
+        digest = hyperparameters.digest(numbers.values())
         flags = [overlap.has_sent_other_than(gradients), *(g is not None for g in gradients)]
         # A rank that has joined takes no steps meanwhile.
         values = [guard.steps, digest, -digest, *map(int, flags)]

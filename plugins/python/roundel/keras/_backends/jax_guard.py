@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from roundel import _native
-from roundel.common._guard import Capsule
 from roundel.common._lifecycle import before_shutdown
-from roundel.keras._guard import KerasGuard
+from roundel.common._mirroring.guard import Capsule
+from roundel.keras._backends.guard import KerasGuard
 
 _HOST = 1, 0
 

@@ -10,7 +10,7 @@ from typing import Generic, TypeAlias, TypeVar
 
 from roundel import _native
 from roundel.common._lifecycle import before_shutdown, settings
-from roundel.common._mirror import DRIFTED, describe_differences, find_differences
+from roundel.common._mirroring.verification import DRIFTED, describe_differences, find_differences
 from roundel.common._process_sets import Ranks, members_of, registry
 from roundel.common.exceptions import HorovodInternalError
 

@@ -1,0 +1,1 @@
+"""Checks that the ranks hold the same variables and hyperparameters."""

@@ -1,0 +1,1 @@
+"""What Python shares with the native plugins for TensorFlow and XLA."""

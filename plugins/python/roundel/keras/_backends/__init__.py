@@ -1,0 +1,1 @@
+"""What roundel.keras needs of TensorFlow, PyTorch and JAX. `active` picks one."""
