@@ -8,7 +8,7 @@ _frameworks.require("tensorflow")
 from roundel.common._basics import *  # noqa: F403
 from roundel.tensorflow import elastic, sparse
 from roundel.tensorflow._compression import Compression
-from roundel.tensorflow._ops import adjoints as _adjoints  # noqa: F401
+from roundel.tensorflow._ops import adjoints as _adjoints  # noqa: F401  # Registers the gradients.
 from roundel.tensorflow._ops.collectives import (
     allgather,
     allreduce,

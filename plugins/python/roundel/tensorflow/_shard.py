@@ -14,7 +14,7 @@ from roundel.common._keras.variables import anchor_of
 from roundel.sparse._optimizers import FusedOptimizer, native_optimizer
 from roundel.sparse._shard import Shard
 from roundel.tensorflow._graph.control_flow import require
-from roundel.tensorflow._ops.dispatch import Tensor
+from roundel.tensorflow._types import Tensor
 
 
 def to_capsule(value: Any) -> Any:

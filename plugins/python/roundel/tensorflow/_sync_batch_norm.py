@@ -18,7 +18,8 @@ from roundel.common._objects import broadcast_object
 from roundel.common._ops import Request, Sum
 from roundel.common._process_sets import ProcessSet
 from roundel.tensorflow._graph.control_flow import require
-from roundel.tensorflow._ops.dispatch import Tensor, run
+from roundel.tensorflow._ops.dispatch import run
+from roundel.tensorflow._types import Tensor
 
 _DIFFERENT_LAYERS = (
     "Mismatched synchronized batch normalisations: this rank is in {!r}, and others are not. All "

@@ -9,7 +9,7 @@ from roundel.common._basics import *  # noqa: F403
 from roundel.common._objects import allgather_object, broadcast_object
 from roundel.common._ops import join
 from roundel.torch import elastic
-from roundel.torch._c10d import registration as _backend
+from roundel.torch._c10d import registration as _registration
 from roundel.torch._compression import Compression
 from roundel.torch._mirroring.model_state import broadcast_parameters, mirror, verify_mirrored
 from roundel.torch._mirroring.optimizer_state import broadcast_optimizer_state
@@ -91,4 +91,4 @@ __all__ = [
 ]
 __all__ += _basics.__all__
 
-_backend.register()
+_registration.register()

@@ -29,8 +29,9 @@ from roundel.tensorflow._graph.control_flow import hidden_variable, in_v1_graph
 from roundel.tensorflow._graph.reads import follow_reads, handles_behind, variables_for
 from roundel.tensorflow._graph.run_hooks import at_each_run, count_runs, session_of
 from roundel.tensorflow._graph.writes import last_write, now
-from roundel.tensorflow._ops.dispatch import Tensor, on_cpu
+from roundel.tensorflow._ops.loader import on_cpu
 from roundel.tensorflow._shard import from_capsule, to_capsule
+from roundel.tensorflow._types import Tensor
 from roundel.tensorflow._xla.ffi import is_compiling
 
 _NAME = "roundel.guard"

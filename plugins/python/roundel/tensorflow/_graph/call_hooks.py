@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 
-Tensor: TypeAlias = Any
+from roundel.tensorflow._types import Tensor
+
 Call: TypeAlias = Callable[[], Sequence[Tensor]]
 Hook: TypeAlias = Callable[[Any, Sequence[Tensor], Call], Sequence[Tensor]]
 """It is given the function's graph, its arguments and captures, and the call to make."""

@@ -28,7 +28,7 @@ from roundel.tensorflow._graph.call_hooks import (
 )
 from roundel.tensorflow._graph.control_flow import hidden_variable, in_v1_graph
 from roundel.tensorflow._graph.run_hooks import at_each_run
-from roundel.tensorflow._ops.dispatch import Tensor
+from roundel.tensorflow._types import Tensor
 
 LOCAL = "local"
 Origin: TypeAlias = frozenset[Any]

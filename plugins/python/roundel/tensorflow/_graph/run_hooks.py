@@ -18,7 +18,7 @@ from roundel.common._policy import GRADIENTS
 from roundel.tensorflow._graph import writes  # noqa: F401
 from roundel.tensorflow._graph.call_hooks import Call, around_calls, function_graph, note_on
 from roundel.tensorflow._graph.control_flow import hidden_variable, in_v1_graph
-from roundel.tensorflow._ops.dispatch import Tensor
+from roundel.tensorflow._types import Tensor
 
 Action: TypeAlias = Callable[[], object]
 Moment: TypeAlias = Literal["before", "after", "mismatch"]

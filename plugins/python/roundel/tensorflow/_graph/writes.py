@@ -14,7 +14,7 @@ from tensorflow.python.ops import gen_array_ops, gen_resource_variable_ops, gen_
 
 from roundel.common._keras.variables import anchor_of
 from roundel.tensorflow._graph.call_hooks import Call, around_calls, note_on
-from roundel.tensorflow._ops.dispatch import Tensor
+from roundel.tensorflow._types import Tensor
 
 _WRITES = re.compile(
     r"(assign_(add_|sub_)?variable_op|resource_scatter_(nd_)?[a-z]+|resource_strided_slice_assign)"

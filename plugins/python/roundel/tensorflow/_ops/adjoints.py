@@ -11,10 +11,11 @@ from roundel.common._ops import Request
 from roundel.common._plugins.encoding import decode
 from roundel.tensorflow._graph.control_flow import require
 from roundel.tensorflow._ops.checksums import are_equal
-from roundel.tensorflow._ops.compiled import rows_of
-from roundel.tensorflow._ops.dispatch import Tensor, run
+from roundel.tensorflow._ops.compiled import register_gradient, rows_of
+from roundel.tensorflow._ops.dispatch import run
 from roundel.tensorflow._ops.rank_ops import member_count, rank_op
 from roundel.tensorflow._ops.unnamed import Place, gradient_of_started, without_position
+from roundel.tensorflow._types import Tensor
 
 _MISPAIRED = (
     "Mismatched gradients: the ranks are in the backwards of different unnamed collectives. All "
@@ -86,7 +87,8 @@ def _weighed(forward: Request, inputs: Sequence[Tensor], gradients: Sequence[Any
     return weighed
 
 
-def input_gradients(
+@register_gradient
+def _compiled_gradient(
     forward: Request,
     place: Place | None,
     inputs: Sequence[Tensor],

@@ -10,8 +10,10 @@ from roundel.common._mirroring.verification import DRIFTED
 from roundel.common._ops import Max, Request
 from roundel.common._process_sets import Ranks
 from roundel.tensorflow._graph.control_flow import refuse, require
-from roundel.tensorflow._ops.dispatch import Tensor, on_cpu, run
+from roundel.tensorflow._ops.dispatch import run
+from roundel.tensorflow._ops.loader import on_cpu
 from roundel.tensorflow._ops.rank_ops import rank_op
+from roundel.tensorflow._types import Tensor
 from roundel.tensorflow._xla.ffi import is_compiling
 
 _ODD = 0x5851F42D4C957F2D

@@ -16,8 +16,9 @@ from roundel.tensorflow._compression import Compression
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._graph.origins import note_totals, tag, tag_total
 from roundel.tensorflow._graph.run_hooks import count_runs
-from roundel.tensorflow._ops.dispatch import Tensor, run, scoped, start, wait
+from roundel.tensorflow._ops.dispatch import run, scoped, start, wait
 from roundel.tensorflow._ops.reduction import reduce_group
+from roundel.tensorflow._types import Tensor
 from roundel.tensorflow._xla.ffi import is_compiling
 
 

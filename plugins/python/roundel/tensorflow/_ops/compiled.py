@@ -1,7 +1,7 @@
 """Runs a request under jit_compile=True, where every shape is fixed when XLA compiles."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -18,6 +18,19 @@ _ADVICE_ON_ROWS = (
     "\nUnder jit_compile=True all ranks must bring equally many rows. Pad them, or communicate "
     "outside the compiled function. For sparse gradients, pass sparse_as_dense=True."
 )
+
+
+_input_gradients: Callable[..., list[Any]]
+
+
+def register_gradient(function: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+    """Sets the gradient of compiled collectives, as `tf.RegisterGradient` does for the native ops.
+
+    It is passed in because it runs collectives itself, and so lies above this module.
+    """
+    global _input_gradients
+    _input_gradients = function
+    return function
 
 
 def rows_of(tensor: Any) -> Any:
@@ -84,10 +97,8 @@ def _differentiable(
         baton, place = ffi.baton(), None if request.name else Place(request)
 
         def backward(*gradients: Any) -> list[Any]:
-            from roundel.tensorflow._ops.adjoints import input_gradients  # It needs this module.
-
             with ffi.gradient_of(baton):
-                return input_gradients(request, place, inputs, results, gradients)
+                return _input_gradients(request, place, inputs, results, gradients)
 
         return results, backward
 

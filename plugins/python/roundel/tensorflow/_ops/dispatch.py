@@ -1,44 +1,23 @@
 """Runs a request through the native ops of plugins/tensorflow."""
 
 import contextlib
-import ctypes
 import functools
 import logging
 import re
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.autograph.core import config as autograph
 
-from roundel import _native
 from roundel.common._ops import Request
 from roundel.common._plugins.encoding import checked, encode
 from roundel.tensorflow._graph.control_flow import in_v1_graph, run_out_of_order
 from roundel.tensorflow._ops.compiled import run_compiled
+from roundel.tensorflow._ops.loader import on_cpu, ops
 from roundel.tensorflow._ops.unnamed import name_if_gradient, with_position
+from roundel.tensorflow._types import Tensor
 from roundel.tensorflow._xla.ffi import is_compiling
-
-Tensor: TypeAlias = Any
-
-
-def _load() -> Any:
-    path = str(Path(_native.__file__).parent / "lib" / "libroundel_tensorflow.so")
-    module = tf.load_op_library(path)
-    find_problem = ctypes.CDLL(path).roundel_tensorflow_problem
-    find_problem.restype = ctypes.c_char_p
-    if problem := find_problem().decode():
-        raise ImportError(
-            f"Roundel needs TensorFlow 2.15 or later, and cannot use {tf.__version__}: {problem}"
-        )
-    return module
-
-
-ops = _load()
-# This package builds its graphs by hand, and AutoGraph warns of syntax that it does not know.
-autograph.CONVERSION_RULES = (autograph.DoNotConvert("roundel"), *autograph.CONVERSION_RULES)
 
 
 class Started(NamedTuple):
@@ -49,12 +28,6 @@ class Started(NamedTuple):
     ticket: Tensor
     buffers: list[Tensor]
     is_independent: bool
-
-
-def on_cpu() -> Any:
-    """The kernels work on host memory, to which TensorFlow copies other tensors."""
-    stays = tf.executing_eagerly() or is_compiling()
-    return contextlib.nullcontext() if stays else tf.device("/device:CPU:0")
 
 
 @functools.cache

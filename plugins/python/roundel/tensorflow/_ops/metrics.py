@@ -9,8 +9,9 @@ from roundel.common._ops import Request, Sum
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._graph.control_flow import after, copy_of
-from roundel.tensorflow._ops.dispatch import Tensor, run
+from roundel.tensorflow._ops.dispatch import run
 from roundel.tensorflow._ops.rank_ops import member_count, rank_op
+from roundel.tensorflow._types import Tensor
 
 
 def _share_of(variable: Any, value: Tensor, ranks: Ranks) -> Tensor:

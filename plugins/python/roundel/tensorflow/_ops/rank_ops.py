@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from roundel import _native
 from roundel.common._process_sets import Ranks, registry
-from roundel.tensorflow._ops.dispatch import Tensor, on_cpu, ops
+from roundel.tensorflow._ops.loader import on_cpu, ops
+from roundel.tensorflow._types import Tensor
 from roundel.tensorflow._xla.ffi import is_compiling
 
 _UNKNOWN_SET = -2

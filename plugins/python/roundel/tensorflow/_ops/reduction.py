@@ -7,8 +7,9 @@ import tensorflow as tf
 
 from roundel.common._compression import Compressor, split_compressor
 from roundel.common._ops import Average, Request, Sum
-from roundel.tensorflow._ops.dispatch import Tensor, run, start, wait
+from roundel.tensorflow._ops.dispatch import run, start, wait
 from roundel.tensorflow._ops.rank_ops import member_count
+from roundel.tensorflow._types import Tensor
 
 
 def stays_sparse(value: Any, op: int) -> bool:

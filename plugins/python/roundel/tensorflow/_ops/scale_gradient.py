@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel.tensorflow._ops.dispatch import Tensor
+from roundel.tensorflow._types import Tensor
 
 
 def scale_gradient(value: object, factor: float) -> object:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from roundel.tensorflow._ops.dispatch import Tensor, on_cpu, ops
+from roundel.tensorflow._ops.loader import on_cpu, ops
+from roundel.tensorflow._types import Tensor
 from roundel.tensorflow._xla.ffi import is_compiling, refuse_compilation
 
 

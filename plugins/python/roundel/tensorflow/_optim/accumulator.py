@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from roundel.common._gradients.accumulator import GradientAccumulator
 from roundel.tensorflow._graph.control_flow import after, hidden_variable, in_v1_graph, require
-from roundel.tensorflow._ops.dispatch import Tensor
+from roundel.tensorflow._types import Tensor
 
 
 class VariableSum:

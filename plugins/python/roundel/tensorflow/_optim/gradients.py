@@ -18,9 +18,9 @@ from roundel.tensorflow._drift.guard import VariableGuard, guard_of
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._graph.control_flow import in_v1_graph
 from roundel.tensorflow._graph.nesting import runs
-from roundel.tensorflow._ops.dispatch import Tensor
 from roundel.tensorflow._ops.rank_ops import member_count
 from roundel.tensorflow._ops.reduction import DenseReduction, reduce_sparse, stays_sparse
+from roundel.tensorflow._types import Tensor
 from roundel.tensorflow._xla.ffi import is_compiling
 
 _ABSENT, _SPARSE, _DENSE = range(3)

@@ -16,25 +16,29 @@ from roundel.common._lists import at, put
 from roundel.common._ops import Average, Product, Sum
 from roundel.common._policy import Policy
 from roundel.common._process_sets import Ranks
-from roundel.tensorflow._graph import origins as _origins
 from roundel.tensorflow._graph.call_hooks import note_on
 from roundel.tensorflow._graph.control_flow import branch, choose, in_v1_graph, refuse
 from roundel.tensorflow._graph.origins import (
     LOCAL,
     Origin,
+    awaits_call,
     decide,
+    follow_if,
+    followers,
     is_total,
+    note_totals,
     origin_of,
     size_of,
+    summers,
     tag_total,
 )
 from roundel.tensorflow._graph.run_hooks import asked_at_each_run
 from roundel.tensorflow._ops.checksums import are_equal
-from roundel.tensorflow._ops.dispatch import Tensor
 from roundel.tensorflow._ops.rank_ops import rank_op
 from roundel.tensorflow._optim.clipping import reduce_then_clip
 from roundel.tensorflow._optim.gradients import is_sent_sparse, reduce_gradients, scale_local
 from roundel.tensorflow._shard import scaled, shard_of
+from roundel.tensorflow._types import Tensor
 from roundel.tensorflow._xla.ffi import is_compiling
 
 _REMEDY = "Wrap only the tape or only the optimizer, or use op=Average"
@@ -91,8 +95,8 @@ def reduce_early(gradients: Sequence[Any], sources: Sequence[Any], policy: Polic
     shared = [i for i, is_local in enumerate(local) if not (is_local or is_of_table(sources[i]))]
     totals = [_unreduced(*pair, policy) for pair in zip(gradients, sources, strict=True)]
     put(totals, shared, reduce_gradients(at(shared, gradients), at(shared, sources), policy))
-    _origins.follow_if(_origins.followers)
-    _origins.note_totals(at(shared, gradients), at(shared, totals), policy.ranks)
+    follow_if(followers)
+    note_totals(at(shared, gradients), at(shared, totals), policy.ranks)
     return [tag_total(total, policy.ranks) for total in totals]
 
 
@@ -121,9 +125,9 @@ class LateReduction:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._sums = policy.reduces and policy.op in (Sum, Product)
-        _origins.followers.add(self)
+        followers.add(self)
         if self._sums:
-            _origins.summers[self] = {}
+            summers[self] = {}
 
     def __call__(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         policy, totals = self._policy, list(gradients)
@@ -152,7 +156,7 @@ class LateReduction:
         origins = {i: origin_of(gradients[i]) for i in due if gradients[i] is not None}
         given = [
             i for i, o in origins.items()
-            if _origins.awaits_call(o) and (self._sums or LOCAL not in o)
+            if awaits_call(o) and (self._sums or LOCAL not in o)
         ]  # fmt: skip
         static = sorted(origins.keys() - set(given))
         reduced = [i for i in static if self._are_reduced([origins[i]], [variables[i]])]
@@ -172,14 +176,14 @@ class LateReduction:
         for origin, variable in zip(origins, variables, strict=True) if self._sums else ():
             if ranks in origin:
                 raise ValueError(_MIXED.format(name_of(variable)))
-            fits = size_of(variable) <= _origins.summers[self].get((ranks, True), 0)
+            fits = size_of(variable) <= summers[self].get((ranks, True), 0)
             if not origin and (fits or local_to_tape(variable, ranks) is not None):
                 raise ValueError(_UNKNOWN.format(name_of(variable)))
         return False
 
     def _may_have_reduced(self, size: float) -> bool:
         """Anything of this size or more. A v1 graph may get its allreduce after its step."""
-        sizes, ranks = _origins.summers[self], self._policy.ranks
+        sizes, ranks = summers[self], self._policy.ranks
         return in_v1_graph() or any(sizes.get((ranks, flag), 0) >= size for flag in (False, True))
 
     def _refuse_totals(self, gradients: list[Any], variables: list[Any]) -> list[Any]:

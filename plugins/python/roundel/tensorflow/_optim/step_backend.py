@@ -11,12 +11,12 @@ from roundel.common._ops import Adasum
 from roundel.common._policy import Policy
 from roundel.tensorflow._graph.control_flow import after, branch, choose, copy_of, in_v1_graph
 from roundel.tensorflow._graph.origins import is_total, origin_of, tag, tag_total
-from roundel.tensorflow._ops.dispatch import Tensor
 from roundel.tensorflow._optim.accumulator import TensorFlowAccumulator
 from roundel.tensorflow._optim.gradients import reduce_gradients
 from roundel.tensorflow._optim.guard_hooks import guarding
 from roundel.tensorflow._optim.reduce_once import LateReduction, is_kept_local, reduce_early
 from roundel.tensorflow._optim.table_updater import TableStepper
+from roundel.tensorflow._types import Tensor
 
 
 def _increment(counter: Any) -> Any:

@@ -15,10 +15,10 @@ from roundel.common._policy import Policy
 from roundel.sparse._optimizers import FusedOptimizer
 from roundel.tensorflow._graph.control_flow import branch
 from roundel.tensorflow._graph.origins import decide, is_total, origin_of
-from roundel.tensorflow._ops.dispatch import Tensor
 from roundel.tensorflow._ops.table_ops import act, ids_of, number
 from roundel.tensorflow._optim.reduce_once import local_to_tape
 from roundel.tensorflow._shard import TensorFlowShard, scaled, shard_of, squared_norm
+from roundel.tensorflow._types import Tensor
 
 
 def _fused_like(optimizer: Any, table: str) -> FusedOptimizer:

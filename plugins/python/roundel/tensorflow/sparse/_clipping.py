@@ -6,8 +6,9 @@ from typing import Any
 import tensorflow as tf
 
 from roundel.common._ops import Request, Sum
-from roundel.tensorflow._ops.dispatch import Tensor, run
+from roundel.tensorflow._ops.dispatch import run
 from roundel.tensorflow._shard import shard_of, squared_norm
+from roundel.tensorflow._types import Tensor
 
 
 def clip_by_global_norm(

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from roundel.common._compression import Unchanged
-from roundel.tensorflow._ops.dispatch import Tensor
+from roundel.tensorflow._types import Tensor
 from roundel.tensorflow.sparse._lookup import all2all_dense_embedding, bags, lookup
 from roundel.tensorflow.sparse._tables import DynamicVariable, Variable
 

@@ -11,9 +11,9 @@ from roundel import _native
 from roundel.common._compression import Compressor, Unchanged, split_compressor
 from roundel.sparse._shard import NEEDS_BUILT_IN_COMPRESSION, pooling_of_bags
 from roundel.tensorflow._graph.control_flow import run_out_of_order
-from roundel.tensorflow._ops.dispatch import Tensor
 from roundel.tensorflow._ops.table_ops import act, fields_of, ids_of, number
 from roundel.tensorflow._shard import TensorFlowShard, rows_at
+from roundel.tensorflow._types import Tensor
 from roundel.tensorflow.sparse._tables import table_of
 
 

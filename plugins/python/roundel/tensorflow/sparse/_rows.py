@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from roundel import _native
 from roundel.tensorflow._errors import as_op_errors
-from roundel.tensorflow._ops.dispatch import Tensor
 from roundel.tensorflow._shard import from_capsule, to_capsule, write_rows
+from roundel.tensorflow._types import Tensor
 from roundel.tensorflow.sparse._tables import table_of
 
 

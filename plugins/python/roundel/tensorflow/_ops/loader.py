@@ -1,0 +1,35 @@
+"""Loads the native ops of plugins/tensorflow."""
+
+import contextlib
+import ctypes
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.autograph.core import config as autograph
+
+from roundel import _native
+from roundel.tensorflow._xla.ffi import is_compiling
+
+
+def _load() -> Any:
+    path = str(Path(_native.__file__).parent / "lib" / "libroundel_tensorflow.so")
+    module = tf.load_op_library(path)
+    find_problem = ctypes.CDLL(path).roundel_tensorflow_problem
+    find_problem.restype = ctypes.c_char_p
+    if problem := find_problem().decode():
+        raise ImportError(
+            f"Roundel needs TensorFlow 2.15 or later, and cannot use {tf.__version__}: {problem}"
+        )
+    return module
+
+
+ops = _load()
+# This package builds its graphs by hand, and AutoGraph warns of syntax that it does not know.
+autograph.CONVERSION_RULES = (autograph.DoNotConvert("roundel"), *autograph.CONVERSION_RULES)
+
+
+def on_cpu() -> Any:
+    """The kernels work on host memory, to which TensorFlow copies other tensors."""
+    stays = tf.executing_eagerly() or is_compiling()
+    return contextlib.nullcontext() if stays else tf.device("/device:CPU:0")
