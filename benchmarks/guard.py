@@ -16,7 +16,7 @@ from torch import nn
 import roundel.torch as hvd
 from roundel.common._mirroring.guard import LONGEST_INTERVAL, is_due
 from roundel.torch._optim import reduction_round, versions
-from roundel.torch._optim.optimizer_hooks import GuardedAttachment
+from roundel.torch._optim.optimizer_hooks import GuardedHooks
 
 STEPS = 130
 spent = [0.0]
@@ -36,8 +36,8 @@ def time_calls(owner: object, name: str) -> None:
 
 def main() -> None:
     hvd.init()
-    time_calls(GuardedAttachment, "_settings")
-    time_calls(GuardedAttachment, "_count_step")
+    time_calls(GuardedHooks, "_settings")
+    time_calls(GuardedHooks, "_count_step")
     time_calls(versions, "checksum_of")
     time_calls(reduction_round, "checksum_of")
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(256, 4, 1024, 0, batch_first=True), 6)

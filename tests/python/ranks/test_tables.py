@@ -13,7 +13,7 @@ import roundel.torch as hvd
 from roundel.common._lifecycle import settings
 from roundel.common.exceptions import HorovodInternalError
 from roundel.torch import sparse
-from roundel.torch._optim.backward_hooks import reducer
+from roundel.torch._optim.backward_hooks import backward_hooks
 from tables import (
     KINDS,
     OPTIMIZERS,
@@ -314,7 +314,7 @@ def test_dense_gradients_are_reduced_while_the_tables_are_under_way(several_rank
     rows = model.table(torch.arange(9))
     loss = model.head(rows).sum()
     if hvd.rank() == 0:
-        rows.register_hook(lambda _: reducer.end_backward())
+        rows.register_hook(lambda _: backward_hooks.end_backward())
     loss.backward()
     optimizer.step()
     hvd.verify_mirrored(model)

@@ -1,4 +1,4 @@
-"""Every rank of a job runs these tests, on a real card or on the stand-in."""
+"""Every rank of a job runs these tests, on a real GPU or on the stand-in."""
 
 import contextlib
 import os
@@ -14,20 +14,20 @@ if IS_PRETENCE:
 
 
 @pytest.fixture
-def card(engine):
+def gpu(engine):
     import roundel.torch as hvd
 
     if IS_PRETENCE:
-        return pretence.CARD
+        return pretence.GPU
     torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
     return torch.device("cuda", torch.cuda.current_device())
 
 
 @pytest.fixture
-def real_card(card):
+def real_gpu(gpu):
     if IS_PRETENCE:
         pytest.skip("PyTorch's C++ code sees through the pretence")
-    return card
+    return gpu
 
 
 @pytest.fixture
@@ -39,11 +39,11 @@ def without_host_waits():
         assert pretence.host_waits == before
 
     @contextlib.contextmanager
-    def on_card():
+    def on_gpu():
         torch.cuda.set_sync_debug_mode("error")
         try:
             yield
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    return on_stand_in if IS_PRETENCE else on_card
+    return on_stand_in if IS_PRETENCE else on_gpu

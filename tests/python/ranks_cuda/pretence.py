@@ -1,7 +1,7 @@
 """Makes some of PyTorch's host tensors pose as CUDA's, with the stand-in's streams.
 
 An op on them first runs its stream, so it sees only what that stream has waited for. Mixing them
-with host tensors is an error, as on a GPU, and each wait of the host's for the card is counted.
+with host tensors is an error, as on a GPU, and each wait of the host's for the GPU is counted.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 _runtime = ctypes.CDLL(os.environ["ROUNDEL_CUDA_PLUGIN"])
 _INDEX = int(os.environ.get("ROUNDEL_LOCAL_RANK", "0"))
-CARD = torch.device("cuda", _INDEX)
+GPU = torch.device("cuda", _INDEX)
 _HOST = torch.device("cpu")
 _aten = torch.ops.aten
 _CROSSING = {_aten.copy_, _aten._to_copy, _aten.index, _aten.index_put_, _aten._foreach_copy_}
@@ -36,7 +36,7 @@ def _storage_of(tensor):
         return (tensor._values() if tensor.is_sparse else tensor).untyped_storage()
 
 
-def _on_card(tensor):
+def _on_gpu(tensor):
     return _storage_of(tensor) in _storages
 
 
@@ -61,7 +61,7 @@ class Event:
 
 
 class Stream:
-    device = CARD
+    device = GPU
 
     def __init__(self, device=None, priority=0):
         self.handle = ctypes.c_void_p()
@@ -99,20 +99,20 @@ def _count_wait():
     host_waits += 1
 
 
-class _Card(TorchDispatchMode):
+class _Gpu(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "roundel":
             with self:  # It is off while it handles an op, and this one runs the adapter.
                 return sys.modules["roundel.torch._ops.custom_op"]._compute(*args)
         kwargs = dict(kwargs or {})
         tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
-        ours = [tensor for tensor in tensors if _on_card(tensor)]
+        ours = [tensor for tensor in tensors if _on_gpu(tensor)]
         is_ours, kind = bool(ours), op.overloadpacket
         if ours and not op.is_view:
             current_stream().synchronize()
-            if kind not in _CROSSING and any(t.dim() and not _on_card(t) for t in tensors):
+            if kind not in _CROSSING and any(t.dim() and not _on_gpu(t) for t in tensors):
                 raise RuntimeError(
-                    f"{op} got tensors on two devices: {list(map(_on_card, tensors))}"
+                    f"{op} got tensors on two devices: {list(map(_on_gpu, tensors))}"
                 )
         if kind in _WAITING and ours:
             _count_wait()
@@ -130,21 +130,21 @@ class _Card(TorchDispatchMode):
 
 class _Crossing(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, tensor, to_card):
-        ctx.to_card = to_card
+    def forward(ctx, tensor, to_gpu):
+        ctx.to_gpu = to_gpu
         copy = tensor.clone()
-        (_storages.add if to_card else _storages.discard)(_storage_of(copy))
+        (_storages.add if to_gpu else _storages.discard)(_storage_of(copy))
         return copy
 
     @staticmethod
     def backward(ctx, gradient):
-        return _Crossing.apply(gradient, not ctx.to_card), None
+        return _Crossing.apply(gradient, not ctx.to_gpu), None
 
 
 def _to(tensor, *args, **kwargs):
     device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
     tensor = torch._C.TensorBase.to(tensor, dtype or tensor.dtype)
-    if device is None or (device.type == "cuda") == _on_card(tensor):
+    if device is None or (device.type == "cuda") == _on_gpu(tensor):
         return tensor
     if not non_blocking:
         _count_wait()
@@ -167,15 +167,15 @@ def _patch_dlpack(dlpack):
 
     def to_dlpack(tensor):
         capsule = export(tensor)
-        if _on_card(tensor):
+        if _on_gpu(tensor):
             _device_of(capsule)[:] = (2, _INDEX)
             _exported.append(tensor)
         return capsule
 
     def from_dlpack(capsule):
-        was_on_card = _device_of(capsule)[0] == 2
+        was_on_gpu = _device_of(capsule)[0] == 2
         _device_of(capsule)[:] = (1, 0)
-        return _placed(adopt(capsule)) if was_on_card else adopt(capsule)
+        return _placed(adopt(capsule)) if was_on_gpu else adopt(capsule)
 
     dlpack.to_dlpack, dlpack.from_dlpack = to_dlpack, from_dlpack
 
@@ -183,9 +183,9 @@ def _patch_dlpack(dlpack):
 def begin():
     """Call it before Roundel's adapter is imported."""
     _patch_dlpack(torch.utils.dlpack)
-    Tensor.is_cuda = property(_on_card)
-    Tensor.is_cpu = property(lambda tensor: not _on_card(tensor))
-    Tensor.device = property(lambda tensor: CARD if _on_card(tensor) else _HOST)
+    Tensor.is_cuda = property(_on_gpu)
+    Tensor.is_cpu = property(lambda tensor: not _on_gpu(tensor))
+    Tensor.device = property(lambda tensor: GPU if _on_gpu(tensor) else _HOST)
     Tensor.to, Tensor.tolist = _to, _tolist
     Tensor.cpu = lambda tensor: tensor.to("cpu")
     Tensor.record_stream = lambda tensor, stream: None
@@ -196,4 +196,4 @@ def begin():
         _within,
     )
     torch._C._cuda_getCurrentRawStream = lambda index: current_stream().handle.value
-    _Card().__enter__()
+    _Gpu().__enter__()

@@ -20,8 +20,8 @@ def check(result, expected):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int16, torch.int64])
-def test_every_collective(card, dtype):
-    own, every = of_rank(hvd.rank(), dtype).to(card), of_all(dtype)
+def test_every_collective(gpu, dtype):
+    own, every = of_rank(hvd.rank(), dtype).to(gpu), of_all(dtype)
     mine = slice(2 * hvd.rank(), 2 * hvd.rank() + 2)
     check(hvd.allreduce(own, op=hvd.Sum), every.sum(0, dtype=dtype))
     check(hvd.allreduce(own.t(), op=hvd.Max), every[-1].t())
@@ -33,48 +33,48 @@ def test_every_collective(card, dtype):
     check(own[:, 1], every[0, :, 1])
 
 
-def test_the_stream_that_waits_gets_the_result(card):
+def test_the_stream_that_waits_gets_the_result(gpu):
     producer, consumer = torch.cuda.Stream(), torch.cuda.Stream()
     with torch.cuda.stream(producer):
-        handle = hvd.allreduce_async(of_rank(hvd.rank()).to(card) * 2, op=hvd.Sum)
+        handle = hvd.allreduce_async(of_rank(hvd.rank()).to(gpu) * 2, op=hvd.Sum)
     with torch.cuda.stream(consumer):
         check(hvd.synchronize(handle) + 0, 2 * of_all().sum(0))
 
 
-def test_the_allocator_learns_of_the_stream_that_waits(card, monkeypatch):
+def test_the_allocator_learns_of_the_stream_that_waits(gpu, monkeypatch):
     told = []
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, stream: told.append(stream))
-    handle = hvd.allreduce_async(of_rank(hvd.rank()).to(card))
+    handle = hvd.allreduce_async(of_rank(hvd.rank()).to(gpu))
     with torch.cuda.stream(consumer := torch.cuda.Stream()):
         hvd.synchronize(handle)
     assert consumer in told
 
 
-def test_gradients_of_collectives(card):
-    own = of_rank(hvd.rank()).to(card).requires_grad_()
+def test_gradients_of_collectives(gpu):
+    own = of_rank(hvd.rank()).to(gpu).requires_grad_()
     (hvd.allgather(own).sum() + hvd.broadcast(own, 0).sum() + hvd.allreduce(own).sum()).backward()
     check(own.grad, torch.full(own.shape, hvd.size() * (1.0 + (hvd.rank() == 0)) + 1))
 
 
-def test_sparse_tensors(card):
-    own = of_rank(hvd.rank()).to_sparse(1).to(card)
+def test_sparse_tensors(gpu):
+    own = of_rank(hvd.rank()).to_sparse(1).to(gpu)
     check(hvd.sparse_allreduce_async(own, op=hvd.Sum)().to_dense(), of_all().sum(0))
 
 
-def test_ranks_on_different_kinds_of_device(card, several_ranks):
+def test_ranks_on_different_kinds_of_device(gpu, several_ranks):
     with pytest.raises(hvd.HorovodInternalError, match="device is cpu on rank 0 but cuda on"):
-        hvd.allreduce(torch.ones(2).to(card if hvd.rank() else "cpu"))
+        hvd.allreduce(torch.ones(2).to(gpu if hvd.rank() else "cpu"))
 
 
 @pytest.fixture
-def group(card):
+def group(gpu):
     dist.init_process_group("roundel")
     yield
     dist.destroy_process_group()
 
 
-def test_torch_distributed(card, group):
-    own, every = of_rank(hvd.rank()).to(card), of_all()
+def test_torch_distributed(gpu, group):
+    own, every = of_rank(hvd.rank()).to(gpu), of_all()
     parts = [torch.empty_like(own) for _ in every]
     dist.all_gather(parts, own)
     check(torch.stack(parts), every)
@@ -84,14 +84,14 @@ def test_torch_distributed(card, group):
         check(own + 0, every.sum(0))
 
 
-def test_distributed_data_parallel(real_card, group):
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1).to(real_card))
-    model(of_rank(hvd.rank()).to(real_card)).sum().backward()
+def test_distributed_data_parallel(real_gpu, group):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1).to(real_gpu))
+    model(of_rank(hvd.rank()).to(real_gpu)).sum().backward()
     check(model.module.weight.grad[0], of_all().sum(1).mean(0))
 
 
-def test_compiled(real_card):
+def test_compiled(real_gpu):
     function = torch.compile(
         lambda x: hvd.allreduce(x * 2) + 1, fullgraph=True, backend="aot_eager"
     )
-    check(function(of_rank(hvd.rank()).to(real_card)), 2 * of_all().mean(0) + 1)
+    check(function(of_rank(hvd.rank()).to(real_gpu)), 2 * of_all().mean(0) + 1)

@@ -50,16 +50,16 @@ def sgd(model):
 
 
 @pytest.mark.parametrize("passes", [1, 2])
-def test_a_dense_model_waits_for_the_card_only_in_checked_steps(card, without_host_waits, passes):
+def test_a_dense_model_waits_for_the_gpu_only_in_checked_steps(gpu, without_host_waits, passes):
     expected = dense_model(nn.BatchNorm1d)
     train(expected, sgd(expected), batches().repeat(2, 1, 1)[:7], passes, clip_by_value)
 
-    model = dense_model(hvd.SyncBatchNorm, hvd.rank()).to(card)
+    model = dense_model(hvd.SyncBatchNorm, hvd.rank()).to(gpu)
     optimizer = hvd.DistributedOptimizer(
         sgd(model), model.named_parameters(), backward_passes_per_step=passes
     )
     hvd.mirror(model, optimizer)
-    data = own_part(batches()).to(card)
+    data = own_part(batches()).to(gpu)
     train(model, optimizer, data, passes, clip_by_value)
     with without_host_waits():  # The guard checks steps 4 and 8.
         train(model, optimizer, data[:3], passes, clip_by_value)
@@ -68,26 +68,26 @@ def test_a_dense_model_waits_for_the_card_only_in_checked_steps(card, without_ho
         assert_close(ours.detach().cpu(), theirs.detach(), rtol=1e-3, atol=1e-5)
 
 
-def test_freeing_an_optimizer_does_not_wait_for_the_card(card, without_host_waits):
-    model = nn.Linear(5, 1).to(card)
-    train(model, hvd.DistributedOptimizer(sgd(model)), batches().to(card))
+def test_freeing_an_optimizer_does_not_wait_for_the_gpu(gpu, without_host_waits):
+    model = nn.Linear(5, 1).to(gpu)
+    train(model, hvd.DistributedOptimizer(sgd(model)), batches().to(gpu))
     with without_host_waits():
         gc.collect()
 
 
-def test_optimizer_state_reaches_each_ranks_card(card):
-    model = nn.Linear(5, 1).to(card)
+def test_optimizer_state_reaches_each_ranks_gpu(gpu):
+    model = nn.Linear(5, 1).to(gpu)
     optimizer = torch.optim.Adam(model.parameters(), foreach=False)
     if hvd.rank() == 0:
-        train(model, optimizer, batches().to(card))
+        train(model, optimizer, batches().to(gpu))
     hvd.mirror(model, optimizer)
     state = optimizer.state[model.weight]
-    assert (state["exp_avg"].device, state["step"].is_cpu) == (card, True)
+    assert (state["exp_avg"].device, state["step"].is_cpu) == (gpu, True)
     hvd.verify_mirrored(state)
 
 
-def test_a_ranks_own_term_is_averaged_also_between_checks(card, several_ranks):
-    weight = nn.Parameter(torch.zeros(1).to(card))
+def test_a_ranks_own_term_is_averaged_also_between_checks(gpu, several_ranks):
+    weight = nn.Parameter(torch.zeros(1).to(gpu))
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1, foreach=False))
     for _ in range(7):
         optimizer.zero_grad()
@@ -97,10 +97,10 @@ def test_a_ranks_own_term_is_averaged_also_between_checks(card, several_ranks):
     assert weight.tolist() == [-14]
 
 
-def test_drift_on_the_card_is_found_at_the_next_check(card, several_ranks):
-    model = nn.Linear(5, 1).to(card)
+def test_drift_on_the_gpu_is_found_at_the_next_check(gpu, several_ranks):
+    model = nn.Linear(5, 1).to(gpu)
     optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters())
-    data = batches().to(card)
+    data = batches().to(gpu)
     train(model, optimizer, data)
     model.bias.data += hvd.rank()
     with pytest.raises(hvd.HorovodInternalError, match="by step 8:\n  'bias'"):
@@ -117,8 +117,8 @@ class Recommender(nn.Module):
         return self.dense(self.table(ids))
 
 
-@pytest.mark.parametrize("kind", ["on the card", "on the host", "dynamic"])
-def test_tables(card, kind, tmp_path):
+@pytest.mark.parametrize("kind", ["on the GPU", "on the host", "dynamic"])
+def test_tables(gpu, kind, tmp_path):
     generator = torch.Generator().manual_seed(3)
     rows = torch.randn(11, 3, generator=generator)
     ids = torch.randint(11, (30, hvd.size() * ROWS, 2), generator=generator)
@@ -129,20 +129,20 @@ def test_tables(card, kind, tmp_path):
         dynamic = {"keys": torch.arange(11), "optimizer": sparse.SGD()} if kind == "dynamic" else {}
         table = sparse.ShardedEmbeddingBag.from_pretrained(rows, placement="rows", **dynamic)
         model = Recommender(table)
-        (model.dense if kind == "on the host" else model).to(card)
+        (model.dense if kind == "on the host" else model).to(gpu)
         stock = torch.optim.SGD(model.parameters(), 0.1, foreach=False)
         return model, hvd.DistributedOptimizer(
             stock, model.named_parameters(), sparse_as_dense=True
         )
 
-    data, path = own_part(ids).to(card), hvd.broadcast_object(tmp_path / "checkpoint")
+    data, path = own_part(ids).to(gpu), hvd.broadcast_object(tmp_path / "checkpoint")
     model, optimizer = build()
     train(model, optimizer, data[:2])
     sparse.save(path, model, optimizer)
     model, optimizer = build()
     sparse.load(path, model, optimizer)
     train(model, optimizer, data[2:])
-    assert kind == "dynamic" or model.table.weight.is_cuda == (kind == "on the card")
+    assert kind == "dynamic" or model.table.weight.is_cuda == (kind == "on the GPU")
     assert_close(model.table.gather()[1], expected.table.weight.detach(), rtol=1e-3, atol=1e-5)
     assert_close(
         model.dense.weight.detach().cpu(), expected.dense.weight.detach(), rtol=1e-3, atol=1e-5

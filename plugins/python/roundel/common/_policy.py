@@ -32,7 +32,7 @@ def _check_reduction(op: int, predivide_factor: float) -> None:
 
 @dataclasses.dataclass(eq=False)
 class Policy:
-    """Of a tape or an optimizer."""
+    """How one tape or optimizer reduces its gradients."""
 
     ranks: Ranks = ()
     op: int = Average
@@ -52,7 +52,7 @@ class Policy:
         checked_passes(self.passes)
 
     @property
-    def window_divisor(self) -> int:
+    def accumulation_divisor(self) -> int:
         return self.passes if self.averages_passes else 1
 
     def request(self, name: str = GRADIENTS) -> Request:

@@ -157,10 +157,10 @@ class _Registry:
 registry: Final = _Registry()
 
 
-def _require_agreement(deed: str) -> None:
-    deeds = _native.exchange(deed.encode(), "roundel.process_sets", None)
-    first, usual = next(iter(deeds.items()))
-    for rank, theirs in deeds.items():
+def _require_agreement(action: str) -> None:
+    actions = _native.exchange(action.encode(), "roundel.process_sets", None)
+    first, usual = next(iter(actions.items()))
+    for rank, theirs in actions.items():
         if theirs != usual:
             raise HorovodInternalError(
                 f"Mismatched process sets: rank {first} {usual.decode()}, "

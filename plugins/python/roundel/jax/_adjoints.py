@@ -32,7 +32,7 @@ def _exchange_rows(call: Call, arrays: Sequence[Any]) -> list[Any]:
 
 
 class _Backward:
-    """Of one call, whose inputs had `rows`."""
+    """The backward of one call, whose inputs had these numbers of `rows`."""
 
     def __init__(self, call: Call, rows: list[int]) -> None:
         self._call, self._rows = call, tuple(rows)

@@ -67,24 +67,24 @@ def is_due(step: Array) -> Array:
     return due | (step % settings.verify_every == 0) if settings.verify_every else due
 
 
-def votes_on(numbers: Sequence[Array]) -> Array:
+def digest_bits_of(numbers: Sequence[Array]) -> Array:
     """The bits of a digest of float32s, and their opposites. Any op shows if ranks differ."""
     words = jax.lax.bitcast_convert_type(jnp.array(numbers, jnp.float32), jnp.uint32)
     # An odd weight for each, so that a change of any one changes the sum.
     weights = (2 * jnp.arange(len(numbers), dtype=jnp.uint32) + 1) * jnp.uint32(0x01000193)
     digest = ((words ^ (words >> 16)) * weights).sum(dtype=jnp.uint32)
-    return votes_on_bits(digest, 32)
+    return bits_and_opposites(digest, 32)
 
 
-def votes_on_bits(words: Array, count: int) -> Array:
+def bits_and_opposites(words: Array, count: int) -> Array:
     """The lowest bits of uint32s, along a new last axis, stacked on their opposites."""
     bits = (words[..., None] >> jnp.arange(count, dtype=jnp.uint32)) & 1
     return jnp.stack([bits, 1 - bits]).astype(jnp.float32)
 
 
-def is_split(votes: Array) -> Array:
-    """For each word whose votes have been reduced."""
-    return ((votes[0] > 0) == (votes[1] > 0)).any(-1)
+def ranks_differ(digest_bits: Array) -> Array:
+    """For each word whose bits have been reduced, whether the ranks had different ones."""
+    return ((digest_bits[0] > 0) == (digest_bits[1] > 0)).any(-1)
 
 
 def compare_numbers(numbers: Mapping[str, Array], ranks: Ranks) -> None:
@@ -116,7 +116,7 @@ def compare_leaves(leaves: Mapping[str, Array], step: Array, ranks: Ranks) -> li
     # Not a broadcast, whose root may have joined.
     is_first = _reduce(Min, jnp.int32(position), ranks) == position
     firsts = _reduce(Sum, [jnp.where(is_first, own, 0) for own in leaves.values()], ranks)
-    # Where nothing mends them, errors of rounding grow with the root of the steps.
+    # Where nothing repairs them, errors of rounding grow with the root of the steps.
     slack = jnp.sqrt(jnp.maximum(step / LONGEST_INTERVAL, 1))
     drifted = list(map(functools.partial(_has_drifted, slack=slack), leaves.values(), firsts))
     own = jnp.zeros((count, len(leaves)), bool).at[position].set(jnp.array(drifted, bool))

@@ -84,19 +84,23 @@ class OptaxGuard:
         state: Tree,
         params: Tree,
     ) -> tuple[Tree, Tree]:
-        """`update` sends the votes with its gradients. It gives updates, state, and both totals."""
+        """`update` sends the digest with its gradients. It gives updates, state and both totals."""
         step, numbers = count_step(self._number), _hyperparameters(state, gradients)
         leaves = _trained(params, _floats(gradients))
-        # This sees the parameters that the step before has left. A check that is due votes for
-        # both values of each bit, so the ranks act alike whatever each has counted.
-        on_numbers = jnp.where(_checks.is_due(step - 1), 1, _checks.votes_on([*numbers.values()]))
+        # This sees the parameters that the step before has left. A check that is due sets each
+        # bit and its opposite, so the ranks act alike whatever each has counted.
+        on_numbers = jnp.where(
+            _checks.is_due(step - 1), 1, _checks.digest_bits_of([*numbers.values()])
+        )
         # The bits of a bfloat16, which rounding seldom changes.
         rough = jax.lax.bitcast_convert_type(_middle(leaves.values()), jnp.uint32) >> 16
-        updates, new_state, totals, votes = update((on_numbers, _checks.votes_on_bits(rough, 8)))
+        updates, new_state, totals, digest_bits = update(
+            (on_numbers, _checks.bits_and_opposites(rough, 8))
+        )
         # A leaf without a gradient, such as a batch statistic, may be the rank's own.
         totals = _floats(totals)
-        has_moved = _checks.is_split(votes[1]) & (_middle(totals[k] for k in leaves) != 0)
-        is_wanted = _checks.is_split(votes[0]) | has_moved.any()
+        has_moved = _checks.ranks_differ(digest_bits[1]) & (_middle(totals[k] for k in leaves) != 0)
+        is_wanted = _checks.ranks_differ(digest_bits[0]) | has_moved.any()
         if params is not None:
             return self._checked(updates, is_wanted, step, numbers, leaves, totals), new_state
         samples = {label: u.ravel()[:8] for label, u in _floats(updates).items()}
@@ -139,7 +143,7 @@ class OptaxGuard:
             }
 
         if is_staging() or isinstance(is_wanted, jax.core.Tracer):
-            # Mending here would keep XLA from fusing the updates into the parameters in any step.
+            # Repairing here would keep XLA from fusing the updates into the parameters in any step.
             has_run = _checks.run_if(is_wanted, check)
             # Unless the updates wait for the check, XLA copies the parameters for it in each step.
             return jax.tree.map(lambda u: u * has_run if _is_of(jnp.inexact, u) else u, updates)
@@ -147,7 +151,7 @@ class OptaxGuard:
             return updates
         with at_once():
             gaps = check()
-        return updates if totals is None else _mended(updates, leaves, gaps)
+        return updates if totals is None else _repaired(updates, leaves, gaps)
 
 
 def checking(apply_updates: Callable[[Tree, Tree], Tree]) -> Callable[[Tree, Tree], Tree]:
@@ -163,12 +167,12 @@ def checking(apply_updates: Callable[[Tree, Tree], Tree]) -> Callable[[Tree, Tre
     return apply
 
 
-def _mended(updates: Tree, own: Mapping[str, Array], gaps: Mapping[str, Array]) -> Tree:
+def _repaired(updates: Tree, own: Mapping[str, Array], gaps: Mapping[str, Array]) -> Tree:
     """Updates that take this rank's parameters to where the lowest rank's go."""
-    mended = [
+    repaired = [
         jnp.where(gaps[label] == 0, u, (own[label] + gaps[label] + u) - own[label]).astype(u.dtype)
         if label in own and _is_of(jnp.inexact, u)
         else u
         for label, u in labelled_leaves(updates).items()
     ]
-    return jax.tree.unflatten(jax.tree.structure(updates), mended)
+    return jax.tree.unflatten(jax.tree.structure(updates), repaired)

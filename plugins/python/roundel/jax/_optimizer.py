@@ -19,12 +19,14 @@ def reduce_gradients(gradients: Any, policy: Policy) -> Any:
     return reduce_tree(policy.request(), gradients, policy.compression)
 
 
-def reduce_with_votes(gradients: Any, votes: Any, policy: Policy) -> tuple[Any, Any]:
-    """The guard's votes travel in the same group, unless that might lose them."""
+def reduce_with_digest(gradients: Any, digest_bits: Any, policy: Policy) -> tuple[Any, Any]:
+    """The guard's digest travels with the gradients, unless compression or Adasum may alter it."""
     if split_compressor(policy.compression)[1] is Unchanged and policy.op != Adasum:
-        totals, votes = reduce_gradients((gradients, votes), policy)
-        return totals, votes
-    return reduce_gradients(gradients, policy), reduce_gradients(votes, Policy(policy.ranks, Max))
+        totals, digest_bits = reduce_gradients((gradients, digest_bits), policy)
+        return totals, digest_bits
+    return reduce_gradients(gradients, policy), reduce_gradients(
+        digest_bits, Policy(policy.ranks, Max)
+    )
 
 
 class _Update:
@@ -52,16 +54,18 @@ class _Update:
                 "them twice. Leave the reduction to the optimizer, or do not wrap it"
             )
 
-        def on_gradients(votes: Any) -> tuple[Any, Any, Any, Any]:
+        def on_gradients(digest_bits: Any) -> tuple[Any, Any, Any, Any]:
             # Optax's names for the loss and its gradient, by which some optimizers steer.
             steering = {key: extra[key] for key in ("value", "grad") if key in extra}
-            (totals, steering), votes = reduce_with_votes((updates, steering), votes, policy)
-            return *own(totals, state, params, **{**extra, **steering}), totals, votes
+            (totals, steering), digest_bits = reduce_with_digest(
+                (updates, steering), digest_bits, policy
+            )
+            return *own(totals, state, params, **{**extra, **steering}), totals, digest_bits
 
-        def on_steps(votes: Any) -> tuple[Any, Any, Any, Any]:
+        def on_steps(digest_bits: Any) -> tuple[Any, Any, Any, Any]:
             steps, new_state = own(updates, state, params, **extra)
-            totals, votes = reduce_with_votes(steps, votes, policy)
-            return totals, new_state, totals, votes
+            totals, digest_bits = reduce_with_digest(steps, digest_bits, policy)
+            return totals, new_state, totals, digest_bits
 
         if policy.op == Adasum:  # It weighs the ranks' steps, and each rank has a state of its own.
             return self._guard.step(on_steps, updates, None, params)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from roundel.common._keras.fit.forwarding import Logs
-from roundel.common._keras.fit.replicas import Start, mirror_model
+from roundel.common._keras.fit.replicas import BroadcastSettings, mirror_model
 from roundel.common._keras.variables import optimizers_of
 from roundel.common._objects import allgather_object
 from roundel.common._process_sets import ProcessSet, global_process_set
@@ -12,7 +12,7 @@ from roundel.keras._backends.active import backend, hook_keras
 from roundel.keras._callback import Callback
 
 
-class BroadcastGlobalVariablesCallback(Start, Callback):
+class BroadcastGlobalVariablesCallback(BroadcastSettings, Callback):
     """Has `fit` start from the root's model, and distribute its optimizer if that is not yet.
 
     Args:

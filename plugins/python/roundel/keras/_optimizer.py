@@ -61,7 +61,7 @@ def PartialDistributedOptimizer(
     )  # fmt: skip
     policy.keep_layers_local(local_layers)
     hook_keras()
-    return distribute(optimizer, backend.Stepper(policy))
+    return distribute(optimizer, backend.StepBackend(policy))
 
 
 def load_model(

@@ -5,7 +5,7 @@ from typing import Any
 from roundel.common._elastic.run import run
 from roundel.common._elastic.state import State
 from roundel.common._keras.elastic import VariableState, unfinished_passes, with_own_optimizer
-from roundel.common._keras.fit.progress import Commits, CountsBatches, CountsEpochs
+from roundel.common._keras.fit.progress import CommitsState, CountsBatches, CountsEpochs
 from roundel.common._keras.variables import optimizers_of
 from roundel.keras._backends.active import backend, hook_keras
 from roundel.keras._callback import Callback
@@ -44,7 +44,7 @@ def _has_unapplied_gradients(model: Any) -> bool:
     return backend.session() is None and unfinished_passes(optimizers_of(model)) > 0
 
 
-class CommitStateCallback(Commits, Callback):
+class CommitStateCallback(CommitsState, Callback):
     """Commits after so many batches, and after each epoch.
 
     It does so just before the next batch, when all other callbacks have had their turn. With

@@ -1,7 +1,7 @@
 """A table's variable, and the optimizers' slots that go with it.
 
 An external table's variable holds this rank's rows. Any other's only stands for the table: its
-gradient has the table's keys for indices, and a TableStepper hands that to the engine.
+gradient has the table's keys for indices, and a TableUpdater hands that to the engine.
 """
 
 import weakref

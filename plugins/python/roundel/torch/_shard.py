@@ -89,8 +89,8 @@ class TorchShard(Shard):
             self.native.initialize(to_dlpack(rows))
             self.weight = self._parameter(rows)
         self.averages = True
-        self.stepper: Callable[[], Any] = lambda: None
-        """Gives the TableStepper of the table's optimizer."""
+        self.updater: Callable[[], Any] = lambda: None
+        """Gives the TableUpdater of the table's optimizer."""
         self._reading: list[float] | None = None
         """What the gauge was set to, unless the gradient has been applied or added to since."""
         self._is_in_backward = False
@@ -184,17 +184,17 @@ class TorchShard(Shard):
             self.weight.grad = None
 
     def step_alone(self, step: Any) -> None:
-        stepper = self.stepper()
-        if stepper is None:
+        updater = self.updater()
+        if updater is None:
             raise RuntimeError(f"no DistributedOptimizer on this rank has table {self.name!r}")
         if not step.skipped and self.weight.grad is not None:
             self.weight.grad = self.weight.grad * step.scale
-            stepper.step_alone(self.weight, step.rate)
+            updater.step_alone(self.weight, step.rate)
         self.weight.grad = None
         self.forget_gradient()
 
     def end_serving(self) -> None:
-        if self.weight.grad is not None and self.stepper() is None:
+        if self.weight.grad is not None and self.updater() is None:
             raise RuntimeError(
                 f"table {self.name!r} has missed updates while this rank had joined: wrap its "
                 "optimizer in DistributedOptimizer"

@@ -29,7 +29,7 @@ class Part(Protocol):
 
     def capture(self) -> Any: ...
 
-    def misfit(self, saved: Any) -> str:
+    def mismatch(self, saved: Any) -> str:
         """How it differs from what was captured, if that cannot be applied."""
 
     def apply(self, saved: Any) -> None: ...
@@ -163,8 +163,8 @@ class State:
         is_root = _native.rank() == 0
         data = broadcast(joined(self._capture()) if is_root else None, 0)
         saved = None if is_root else from_bytes(data)
-        misfit = "" if saved is None else self._misfit(saved)
-        for rank, theirs in _native.exchange(misfit.encode(), "roundel.elastic", None).items():
+        mismatch = "" if saved is None else self._mismatch(saved)
+        for rank, theirs in _native.exchange(mismatch.encode(), "roundel.elastic", None).items():
             if theirs:
                 give_up(f"the state of rank {rank} is not like rank 0's: {theirs.decode()}")
         if saved is not None:
@@ -229,7 +229,7 @@ class State:
                     raise TypeError(f"the state's {name!r} cannot be saved: {error}") from None
             raise
 
-    def _misfit(self, saved: dict[str, Any]) -> str:
+    def _mismatch(self, saved: dict[str, Any]) -> str:
         def outline(
             values: Iterable[str], parts: Iterable[str], has_tables: bool
         ) -> dict[str, str]:
@@ -241,8 +241,8 @@ class State:
         theirs = outline(saved["values"], saved["parts"], saved["has_tables"])
         if difference := first_difference(outline(values, parts, tables is not None), theirs):
             return difference
-        misfits = ((name, part.misfit(saved["parts"][name])) for name, part in parts.items())
-        return next((f"in {name!r}, {misfit}" for name, misfit in misfits if misfit), "")
+        mismatches = ((name, part.mismatch(saved["parts"][name])) for name, part in parts.items())
+        return next((f"in {name!r}, {mismatch}" for name, mismatch in mismatches if mismatch), "")
 
     def _apply(self, saved: dict[str, Any]) -> None:
         contents = self._contents()
@@ -280,8 +280,8 @@ class State:
             saved = from_bytes(data)
         except (AttributeError, ImportError) as error:
             give_up(f"{refusal}: {error}")
-        if misfit := self._misfit(saved):
-            give_up(f"{refusal}: {misfit}")
+        if mismatch := self._mismatch(saved):
+            give_up(f"{refusal}: {mismatch}")
         if (tables := self._contents().tables) is not None:
             try:
                 tables.load(commits.tables)

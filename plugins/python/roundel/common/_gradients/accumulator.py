@@ -78,7 +78,7 @@ class GradientAccumulator:
 
     def take(self, variables: Sequence[Any]) -> list[Any]:
         """The step's gradients, with None for a variable that had none in any pass."""
-        sums, divisor = self._sums[_key_of(variables)], self._policy.window_divisor
+        sums, divisor = self._sums[_key_of(variables)], self._policy.accumulation_divisor
         totals = {i: sums.by_position[i].take() / divisor for i in sorted(sums.used)}
         if not sums.is_traced:
             sums.used.clear()

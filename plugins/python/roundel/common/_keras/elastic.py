@@ -83,7 +83,7 @@ class Variables:
             "layers": adapted.capture(self._layers),
         }
 
-    def misfit(self, saved: Any) -> str:
+    def mismatch(self, saved: Any) -> str:
         if difference := first_difference(self._outline(), saved["outline"]):
             return difference
         for optimizer, theirs in zip(self._optimizers, saved["optimizers"], strict=True):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from roundel.common._keras.layers import layers_in
-from roundel.common._keras.optimizer import attachment_of
+from roundel.common._keras.optimizer import hooks_of
 from roundel.common._keras.variables import anchor_of, optimizers_of
 from roundel.common._policy import Policy
 
@@ -17,8 +17,8 @@ def ids_of(variables: Iterable[Any]) -> set[int]:
 
 def policy_of(optimizer: Any) -> Policy | None:
     """None unless it reduces gradients."""
-    attachment = attachment_of(optimizer)
-    return attachment.stepper.policy if attachment and attachment.stepper.policy.reduces else None
+    hooks = hooks_of(optimizer)
+    return hooks.step_backend.policy if hooks and hooks.step_backend.policy.reduces else None
 
 
 def local_weights(layers: Sequence[Any], optimizers: Sequence[Any]) -> list[Any]:

@@ -19,8 +19,8 @@ Update = Callable[[list[Any]], Any]
 """The optimizer's own step, on the gradients that it is given."""
 
 
-class Stepper(Protocol):
-    """A back end's side of one optimizer."""
+class StepBackend(Protocol):
+    """The part of a distributed optimizer's step that depends on the framework."""
 
     policy: Policy
 
@@ -42,11 +42,11 @@ class Stepper(Protocol):
         stateless step it is that variable's value."""
 
 
-class Attachment:
+class OptimizerHooks:
     """Each method stands in for the optimizer's of that name, and is given it as `original`."""
 
-    def __init__(self, optimizer: Any, stepper: Stepper) -> None:
-        self.stepper = stepper
+    def __init__(self, optimizer: Any, step_backend: StepBackend) -> None:
+        self.step_backend = step_backend
         self.has_been_called = False
         self._optimizer = optimizer
         self._thread = threading.local()
@@ -62,7 +62,7 @@ class Attachment:
             self._thread.is_inside = False
 
     def scale_loss(self, original: Any, loss: Any) -> Any:
-        self.stepper.expect_backward(innermost(self._optimizer)._trainable_variables)
+        self.step_backend.expect_backward(innermost(self._optimizer)._trainable_variables)
         return original(loss)
 
     def apply(self, original: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
@@ -95,7 +95,7 @@ class Attachment:
     def stateless_apply(
         self, original: Any, optimizer_variables: Any, grads: Any, trainable_variables: Any
     ) -> Any:
-        if self.stepper.policy.passes > 1:
+        if self.step_backend.policy.passes > 1:
             raise ValueError(
                 "stateless_apply cannot keep the sums of backward_passes_per_step: use the "
                 "optimizer's gradient_accumulation_steps"
@@ -108,24 +108,25 @@ class Attachment:
         def update(totals: list[Any]) -> Any:
             return original(optimizer_variables, totals, trainable_variables)
 
-        if hasattr(self.stepper, "note_state"):  # On JAX the guard reads its hyperparameters here.
-            self.stepper.note_state(original.__self__, values)
+        # On JAX the guard reads its hyperparameters here.
+        if hasattr(self.step_backend, "note_state"):
+            self.step_backend.note_state(original.__self__, values)
         count = values.get(id(counter_of(self._optimizer)), 0)
-        return self.stepper.step(grads, variables, update, count)
+        return self.step_backend.step(grads, variables, update, count)
 
     def compute_gradients(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         gradients, variables = _unzip(original(*args, **kwargs))
-        return list(zip(self.stepper.reduce(gradients, variables), variables, strict=True))
+        return list(zip(self.step_backend.reduce(gradients, variables), variables, strict=True))
 
     _compute_gradients = compute_gradients
 
     def aggregate_gradients(self, original: Any, grads_and_vars: Any) -> Any:
-        if self.stepper.policy.passes > 1:
+        if self.step_backend.policy.passes > 1:
             raise ValueError("aggregate_gradients cannot be used with backward_passes_per_step")
         return self.compute_gradients(original, grads_and_vars)
 
     def get_gradients(self, original: Any, loss: Any, params: Any) -> Any:
-        return self.stepper.reduce(original(loss, params), list(params))
+        return self.step_backend.reduce(original(loss, params), list(params))
 
     def _step(
         self,
@@ -136,12 +137,12 @@ class Attachment:
         counter: Any,
     ) -> Any:
         # The method's owner may be a LossScaleOptimizer around this one.
-        gradients, update = self.stepper.take_tables(
+        gradients, update = self.step_backend.take_tables(
             gradients, variables, update, original.__self__
         )
-        passes = self.stepper.policy.passes
+        passes = self.step_backend.policy.passes
         if passes == 1 or not hasattr(self._optimizer, "stateless_apply"):
-            return self.stepper.step(gradients, variables, update, counter)
+            return self.step_backend.step(gradients, variables, update, counter)
 
         # Keras 3 must see a count of updates: it starts its EMA only when that is zero.
         def counting_updates(totals: list[Any]) -> Any:
@@ -150,12 +151,12 @@ class Attachment:
             counter.assign(counter * passes)
             return result
 
-        return self.stepper.step(gradients, variables, counting_updates, counter)
+        return self.step_backend.step(gradients, variables, counting_updates, counter)
 
     def stepping_alone(self, variable: Any) -> Callable[[Any, float], None]:
         """For a rank that has joined: a function that applies a gradient to a shard, at a rate."""
         inner, counter = innermost(self._optimizer), counter_of(self._optimizer)
-        passes = self.stepper.policy.passes
+        passes = self.step_backend.policy.passes
         # Each table is stepped by itself, so each keeps its own count.
         updates = itertools.count(int(counter.numpy()) // passes)
 
@@ -191,20 +192,20 @@ def _unzip(pairs: Iterable[tuple[Any, Any]]) -> tuple[list[Any], list[Any]]:
     return [gradient for gradient, _ in pairs], [variable for _, variable in pairs]
 
 
-def attachment_of(optimizer: Any) -> Attachment | None:
-    own: Attachment | None = getattr(optimizer, "__dict__", {}).get("_roundel")
+def hooks_of(optimizer: Any) -> OptimizerHooks | None:
+    own: OptimizerHooks | None = getattr(optimizer, "__dict__", {}).get("_roundel")
     if own is None and hasattr(optimizer, "inner_optimizer"):
-        return attachment_of(optimizer.inner_optimizer)
+        return hooks_of(optimizer.inner_optimizer)
     return own
 
 
 def _outermost(name: str, method: Any) -> Any:
     @functools.wraps(method)
     def intercepted(self: Any, *args: Any, **kwargs: Any) -> Any:
-        attachment = attachment_of(self)
-        if attachment is None:
+        hooks = hooks_of(self)
+        if hooks is None:
             return method(self, *args, **kwargs)
-        return attachment.intercept(name, types.MethodType(method, self), *args, **kwargs)
+        return hooks.intercept(name, types.MethodType(method, self), *args, **kwargs)
 
     return intercepted
 
@@ -225,25 +226,25 @@ def _hook_loss_scaling(keras_name: str) -> None:
                 setattr(kind, name, _outermost(name, method))
 
 
-def distribute(optimizer: Any, stepper: Stepper) -> Any:
+def distribute(optimizer: Any, step_backend: StepBackend) -> Any:
     """Returns the optimizer itself."""
     if isinstance(optimizer, type) or not hasattr(optimizer, "apply_gradients"):
         raise ValueError(f"optimizer must be a Keras or TensorFlow optimizer, not {optimizer!r}")
-    if (attachment := attachment_of(optimizer)) is not None:
-        if attachment.stepper.policy.reduces:
+    if (hooks := hooks_of(optimizer)) is not None:
+        if hooks.step_backend.policy.reduces:
             raise ValueError(WRAPPED_TWICE)
-        attachment.stepper = stepper
-        vars(optimizer).update(register_local_var=stepper.policy.keep_local)
+        hooks.step_backend = step_backend
+        vars(optimizer).update(register_local_var=step_backend.policy.keep_local)
         return optimizer
-    attachment = Attachment(optimizer, stepper)
+    hooks = OptimizerHooks(optimizer, step_backend)
     patches: dict[str, Any] = {
-        name: functools.partial(attachment.intercept, name, getattr(optimizer, name))
+        name: functools.partial(hooks.intercept, name, getattr(optimizer, name))
         for name in _HOOKS
         if hasattr(type(optimizer), name)
     }
     # Past __setattr__, which would track them as state.
     vars(optimizer).update(
-        patches, _roundel=attachment, register_local_var=stepper.policy.keep_local
+        patches, _roundel=hooks, register_local_var=step_backend.policy.keep_local
     )
     for package in {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}:
         if package in ("keras", "tf_keras"):

@@ -67,10 +67,10 @@ class Guard(abc.ABC, Generic[P]):
         # An optimizer that is local to main() is gone before the exit. The collector comes at any
         # moment, and waiting for a GPU would break the capture of a CUDA graph.
         with contextlib.suppress(Exception):
-            if _native.is_initialized() and not self.is_on_card():
+            if _native.is_initialized() and not self.is_on_gpu():
                 self.keep_for_exit()
 
-    def is_on_card(self) -> bool:
+    def is_on_gpu(self) -> bool:
         return False
 
     def restart(self) -> None:
@@ -111,7 +111,7 @@ class Guard(abc.ABC, Generic[P]):
             self.check()
 
     def check(self) -> None:
-        """Mends differences that rounding explains, and raises on all ranks for any other."""
+        """Repairs differences that rounding explains, and raises on all ranks for any other."""
         if not self.is_alone:
             self._report(self._compare(self.ranks))
 
@@ -135,7 +135,7 @@ class Guard(abc.ABC, Generic[P]):
         self._agreed_at = self.steps
 
     def _compare(self, ranks: Ranks) -> str:
-        """Mends rounding. Gives an error's text if a larger difference remains."""
+        """Repairs rounding. Gives an error's text if a larger difference remains."""
         parameters = {f"{i:06}": pair for i, pair in enumerate(self.parameters())}
         checksums = {key: _native.checksum(self.read(p)) for key, (_, p) in parameters.items()}
         if not (differences := find_differences(checksums, ranks)):
@@ -149,7 +149,7 @@ class Guard(abc.ABC, Generic[P]):
             )
         # Rank 0 is the root, unless it has joined or is outside the set.
         root = min(map(min, next(iter(differences.values()))))
-        own = [int(not self._mend(parameters[key][1], root, ranks)) for key in differences]
+        own = [int(not self._repair(parameters[key][1], root, ranks)) for key in differences]
         failures = zip(differences.items(), _native.maxima(own, _NAME, members), strict=True)
         drifted = {parameters[key][0]: groups for (key, groups), failed in failures if failed}
         if not drifted:
@@ -157,7 +157,7 @@ class Guard(abc.ABC, Generic[P]):
         cause = _AGREED_BEFORE.format(self._agreed_at) if self._agreed_at else _NEVER_AGREED
         return f"{DRIFTED} by step {self.steps}:\n{describe_differences(drifted)}\n{cause}"
 
-    def _mend(self, parameter: P, root: int, ranks: Ranks) -> bool:
+    def _repair(self, parameter: P, root: int, ranks: Ranks) -> bool:
         """Takes the root's values if they are within rounding, and tells whether they were."""
         own, members = self.read(parameter), members_of(ranks)
         roots = _native.clone(own)

@@ -1,4 +1,4 @@
-"""Finds out whether all ranks hold the same items, at the cost of one tiny allreduce at most."""
+"""Finds out whether all ranks hold the same keys, at the cost of one tiny allreduce at most."""
 
 import hashlib
 import json
@@ -9,24 +9,24 @@ from roundel import _native
 from roundel.common._process_sets import Ranks, members_of
 
 
-class Census(NamedTuple):
+class KeyAgreement(NamedTuple):
     maxima: list[int]
-    items_by_rank: dict[int, set[str]] | None
-    """None if all ranks hold the same items. Ranks that have joined are left out."""
+    keys_by_rank: dict[int, set[str]] | None
+    """None if all ranks hold the same keys. Ranks that have joined are left out."""
 
 
-def take_census(
-    label: str, items: Iterable[str], values: Sequence[int] = (), ranks: Ranks = ()
-) -> Census:
-    """Also gives the maximum of each of `values` over the ranks."""
-    text = json.dumps(sorted(items)).encode()
+def agree_on_keys(
+    label: str, keys: Iterable[str], values: Sequence[int] = (), ranks: Ranks = ()
+) -> KeyAgreement:
+    """Compares the ranks' keys, and gives the maximum of each of `values` over the ranks."""
+    text = json.dumps(sorted(keys)).encode()
     digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest(), "little")
     members = members_of(ranks)
     highest, negated_lowest, *maxima = _native.maxima([digest, -digest, *values], label, members)
     if highest == -negated_lowest:
-        return Census(maxima, None)
+        return KeyAgreement(maxima, None)
     texts = _native.exchange(text, label, members)
-    return Census(maxima, {rank: set(json.loads(theirs)) for rank, theirs in texts.items()})
+    return KeyAgreement(maxima, {rank: set(json.loads(theirs)) for rank, theirs in texts.items()})
 
 
 def tag_shape(content: bytes) -> tuple[int, int]:

@@ -4,7 +4,7 @@ import collections
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 
-from roundel.common._mirroring.key_agreement import take_census
+from roundel.common._mirroring.key_agreement import agree_on_keys
 from roundel.common._process_sets import Ranks
 from roundel.common.exceptions import HorovodInternalError
 
@@ -14,7 +14,7 @@ _MOST_LISTED = 20
 
 def require_same_names(what: str, names: Iterable[str], ranks: Ranks = ()) -> None:
     """A variable that only some ranks have would wait for the others in vain."""
-    by_rank = take_census("roundel.names", names, ranks=ranks).items_by_rank
+    by_rank = agree_on_keys("roundel.names", names, ranks=ranks).keys_by_rank
     if by_rank is None:
         return
     name = min(set.union(*by_rank.values()) - set.intersection(*by_rank.values()))
@@ -27,7 +27,7 @@ def find_differences(
 ) -> dict[str, list[list[int]]]:
     """For each name that differs, the groups of ranks that agree on it, the largest first."""
     items = [f"{checksum}\0{name}" for name, checksum in checksums.items()]
-    by_rank = take_census("roundel.checksums", items, ranks=ranks).items_by_rank or {}
+    by_rank = agree_on_keys("roundel.checksums", items, ranks=ranks).keys_by_rank or {}
     tables = {
         rank: {name: value for value, _, name in (item.partition("\0") for item in theirs)}
         for rank, theirs in by_rank.items()

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from roundel import _native
-from roundel.common._keras.fit.forwarding import Backend
+from roundel.common._keras.fit.forwarding import FitBackend
 from roundel.common._keras.fit.replicas import mirror_model, process_set_of
 from roundel.common._keras.hyperparameters import hyperparameters_of
 from roundel.common._keras.variables import innermost, name_of
@@ -17,7 +17,7 @@ from roundel.common._process_sets import members_of
 
 
 class KerasGuard(Guard[Any]):
-    def __init__(self, policy: Policy, backend: Backend) -> None:
+    def __init__(self, policy: Policy, backend: FitBackend) -> None:
         super().__init__(policy.ranks)
         self._policy, self._backend = policy, backend
         self._is_paired = False
@@ -69,7 +69,7 @@ class KerasGuard(Guard[Any]):
         )
 
     def reconcile(self, optimizer: Any, values: Mapping[str, float]) -> None:
-        """For hyperparameters whose digests have differed: mends rounding, or raises."""
+        """For hyperparameters whose digests have differed: repairs rounding, or raises."""
         held = hyperparameters_of(optimizer)
         for name, value in hyperparameters.reconcile(values, self.ranks, self.steps + 1).items():
             if hasattr(held[name], "assign"):

@@ -17,7 +17,7 @@ from roundel.common._policy import Policy
 from roundel.common._process_sets import ProcessSet, place_in
 from roundel.jax import _checks
 from roundel.jax._mirror import checksum
-from roundel.jax._optimizer import reduce_with_votes
+from roundel.jax._optimizer import reduce_with_digest
 from roundel.keras._backends import jax_guard
 from roundel.keras._backends.shared import (
     errors,
@@ -26,10 +26,19 @@ from roundel.keras._backends.shared import (
     fit_backend,
     flagged,
     session,
-    steppers_of,
+    step_backends_of,
 )
 
-__all__ = ["FIT", "Stepper", "adapter", "errors", "evaluate", "session", "tables_of", "to_tensor"]
+__all__ = [
+    "FIT",
+    "StepBackend",
+    "adapter",
+    "errors",
+    "evaluate",
+    "session",
+    "tables_of",
+    "to_tensor",
+]
 
 to_tensor = keras.ops.convert_to_tensor
 
@@ -38,7 +47,7 @@ def tables_of(variables: list[Any], optimizers: list[Any]) -> None:
     """JAX has none."""
 
 
-class Stepper:
+class StepBackend:
     def __init__(self, policy: Policy) -> None:
         if policy.op == Adasum:
             raise ValueError("on Keras's JAX back end, an optimizer cannot use op=Adasum")
@@ -105,10 +114,12 @@ class Stepper:
         """The digest of the hyperparameters travels with them."""
         policy, held = self.policy, hyperparameters_of(self._optimizer)
         numbers = {name: to_tensor(state.get(id(v), v), "float32") for name, v in held.items()}
-        totals, votes = reduce_with_votes(gradients, _checks.votes_on([*numbers.values()]), policy)
-        if isinstance(is_split := _checks.is_split(votes), jax.core.Tracer):
-            _checks.run_if(is_split, lambda: _checks.compare_numbers(numbers, policy.ranks))
-        elif is_split:
+        totals, digest_bits = reduce_with_digest(
+            gradients, _checks.digest_bits_of([*numbers.values()]), policy
+        )
+        if isinstance(ranks_differ := _checks.ranks_differ(digest_bits), jax.core.Tracer):
+            _checks.run_if(ranks_differ, lambda: _checks.compare_numbers(numbers, policy.ranks))
+        elif ranks_differ:
             self.guard.reconcile(self._optimizer, {n: float(v) for n, v in numbers.items()})
         return list(totals)
 
@@ -117,10 +128,10 @@ class _WatchedStep:
     """A model's `train_function`, after which the guards check its weights outside jit."""
 
     def __init__(self, model: Any, optimizers: list[Any], step: Callable[..., Any]) -> None:
-        self._model, self._step, self._optimizers = model, step, steppers_of(optimizers)
+        self._model, self._step, self._optimizers = model, step, step_backends_of(optimizers)
         self._variables: list[Any] = []
-        for stepper, optimizer in self._optimizers.items():
-            stepper.guard.follow(model, optimizer)
+        for step_backend, optimizer in self._optimizers.items():
+            step_backend.guard.follow(model, optimizer)
 
     def __call__(self, state: Any, batches: Any) -> Any:
         with flagged(self._optimizers, "is_watched"):
@@ -128,12 +139,12 @@ class _WatchedStep:
         values = list(trainable)
         if len(values) != len(self._variables):  # Keras takes long to list them.
             self._variables = self._model.trainable_variables
-        for stepper, optimizer in self._optimizers.items():
-            self._count(stepper.guard, optimizer, values)
+        for step_backend, optimizer in self._optimizers.items():
+            self._count(step_backend.guard, optimizer, values)
         return logs, (values, *rest)
 
     def _count(self, guard: jax_guard.JaxGuard, optimizer: Any, values: list[Any]) -> None:
-        """A check may mend `values`."""
+        """A check may repair `values`."""
         variables, trained = self._variables, innermost(optimizer)._trainable_variables_indices
         positions = [index for index, variable in enumerate(variables) if id(variable) in trained]
         is_checked = guard.is_check_due(self._model.steps_per_execution)
@@ -154,4 +165,4 @@ def _overwrite(variables: list[Any], root_rank: int, process_set: ProcessSet) ->
 
 
 adapter = extended(roundel.jax, _overwrite, lambda variable: checksum(variable.value))
-FIT = fit_backend(adapter.join, _overwrite, Stepper, _WatchedStep)
+FIT = fit_backend(adapter.join, _overwrite, StepBackend, _WatchedStep)

@@ -8,13 +8,13 @@ import roundel.tensorflow as adapter
 from roundel.tensorflow._errors import as_op_errors as errors
 from roundel.tensorflow._optim.fit import BACKEND as FIT
 from roundel.tensorflow._optim.fit import session
-from roundel.tensorflow._optim.step_backend import Stepper
+from roundel.tensorflow._optim.step_backend import StepBackend
 from roundel.tensorflow.sparse._elastic import tables_of
 from roundel.tensorflow.sparse._layer import create_table, look_up
 
 __all__ = [
     "FIT",
-    "Stepper",
+    "StepBackend",
     "adapter",
     "cast",
     "create_table",

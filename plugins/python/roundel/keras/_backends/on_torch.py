@@ -17,7 +17,7 @@ from roundel.common._keras.optimizer import Update
 from roundel.common._lists import at, put
 from roundel.common._mirroring import hyperparameters
 from roundel.common._mirroring.guard import Capsule, is_due
-from roundel.common._mirroring.key_agreement import take_census
+from roundel.common._mirroring.key_agreement import agree_on_keys
 from roundel.common._ops import Adasum, Request
 from roundel.common._policy import GRADIENTS, Policy
 from roundel.common._process_sets import ProcessSet, place_in, ranks_of
@@ -29,7 +29,7 @@ from roundel.keras._backends.shared import (
     fit_backend,
     flagged,
     session,
-    steppers_of,
+    step_backends_of,
 )
 from roundel.keras._backends.torch_overlap import Overlap
 from roundel.torch._ops.dispatch import run_reduction
@@ -38,7 +38,16 @@ from roundel.torch._ops.submit import start_into
 from roundel.torch._ops.tensors import checksum, from_plain, on_host
 from roundel.torch._shard import is_mirrored, is_of_table
 
-__all__ = ["FIT", "Stepper", "adapter", "errors", "evaluate", "session", "tables_of", "to_tensor"]
+__all__ = [
+    "FIT",
+    "StepBackend",
+    "adapter",
+    "errors",
+    "evaluate",
+    "session",
+    "tables_of",
+    "to_tensor",
+]
 
 
 to_tensor = keras.ops.convert_to_tensor
@@ -80,14 +89,14 @@ class _Guard(KerasGuard):
         tensor = _tensor_of(parameter)
         tensor.data.copy_(from_plain(from_dlpack(values), tensor.dtype, False))
 
-    def is_on_card(self) -> bool:
+    def is_on_gpu(self) -> bool:
         return any(_tensor_of(variable).is_cuda for _, variable in self.parameters())
 
     def is_unchanged(self, variable: Any, version: Any) -> bool:
         return bool(_version_of(variable) == version)
 
 
-class Stepper:
+class StepBackend:
     def __init__(self, policy: Policy) -> None:
         if policy.op == Adasum:
             raise ValueError("on Keras's PyTorch back end, an optimizer cannot use op=Adasum")
@@ -161,9 +170,9 @@ class Stepper:
         flags = [overlap.has_sent_other_than(gradients), *(g is not None for g in gradients)]
         # A rank that has joined takes no steps meanwhile.
         values = [guard.steps, digest, -digest, *map(int, flags)]
-        census = take_census(f"{GRADIENTS}.forms", overlap.started, values, self.policy.ranks)
-        guard.steps, highest, negated_lowest, were_changed, *anywhere = census.maxima
-        totals = overlap.finish(census.items_by_rank or {}, dense)
+        agreement = agree_on_keys(f"{GRADIENTS}.forms", overlap.started, values, self.policy.ranks)
+        guard.steps, highest, negated_lowest, were_changed, *anywhere = agreement.maxima
+        totals = overlap.finish(agreement.keys_by_rank or {}, dense)
         if highest != -negated_lowest:
             guard.reconcile(optimizer, numbers)
         if were_changed:  # This program is likely to do so again.
@@ -183,9 +192,9 @@ def _overwrite(variables: list[Any], root_rank: int, process_set: ProcessSet) ->
 
 
 def _watch(model: Any, optimizers: list[Any], step: Callable[..., Any]) -> Callable[..., Any]:
-    steppers = steppers_of(optimizers)
-    for stepper, optimizer in steppers.items():
-        stepper.guard.follow(model, optimizer)
+    step_backends = step_backends_of(optimizers)
+    for step_backend, optimizer in step_backends.items():
+        step_backend.guard.follow(model, optimizer)
     if (
         model.jit_compile
         or getattr(model.train_step, "__func__", None) is not keras.Model.train_step
@@ -193,11 +202,11 @@ def _watch(model: Any, optimizers: list[Any], step: Callable[..., Any]) -> Calla
         return step
 
     def announced(batches: Any) -> Any:
-        with flagged(steppers, "is_in_stock_step"):
+        with flagged(step_backends, "is_in_stock_step"):
             return step(batches)
 
     return announced
 
 
 adapter = extended(roundel.torch, _overwrite, _checksum)
-FIT = fit_backend(adapter.join, _overwrite, Stepper, _watch)
+FIT = fit_backend(adapter.join, _overwrite, StepBackend, _watch)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from roundel.common import _objects
-from roundel.common._keras.fit.forwarding import Backend
+from roundel.common._keras.fit.forwarding import FitBackend
 from roundel.common._keras.metrics import combine_now
 from roundel.common._keras.mirror import Overwrite, mirror_all, mirror_variables, verify_variables
-from roundel.common._keras.optimizer import attachment_of, distribute
+from roundel.common._keras.optimizer import distribute, hooks_of
 from roundel.common._keras.variables import variables_of
 from roundel.common._policy import Policy
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
@@ -55,37 +55,41 @@ def combine_metrics(metrics: Any, process_set: ProcessSet = global_process_set) 
     return combine_now(metrics, process_set)
 
 
-def steppers_of(optimizers: Iterable[Any]) -> dict[Any, Any]:
-    """The optimizers that reduce on this rank, by their steppers."""
-    found = {a.stepper: each for each in optimizers if (a := attachment_of(each))}
-    return {stepper: each for stepper, each in found.items() if stepper.policy.includes_this_rank()}
+def step_backends_of(optimizers: Iterable[Any]) -> dict[Any, Any]:
+    """The optimizers that reduce on this rank, by their step back ends."""
+    found = {a.step_backend: each for each in optimizers if (a := hooks_of(each))}
+    return {
+        step_backend: each
+        for step_backend, each in found.items()
+        if step_backend.policy.includes_this_rank()
+    }
 
 
 @contextlib.contextmanager
-def flagged(steppers: Iterable[object], flag: str) -> Iterator[None]:
-    for stepper in steppers:
-        setattr(stepper, flag, True)
+def flagged(step_backends: Iterable[object], flag: str) -> Iterator[None]:
+    for step_backend in step_backends:
+        setattr(step_backend, flag, True)
     try:
         yield
     finally:
-        for stepper in steppers:
-            setattr(stepper, flag, False)
+        for step_backend in step_backends:
+            setattr(step_backend, flag, False)
 
 
 def fit_backend(
     join: Callable[[], int],
     overwrite: Overwrite,
-    make_stepper: Callable[[Policy], Any],
+    make_step_backend: Callable[[Policy], Any],
     watch: Callable[[Any, list[Any], Callable[..., Any]], Callable[..., Any]],
-) -> Backend:
+) -> FitBackend:
     def distribute_over(optimizer: Any, process_set: ProcessSet) -> None:
-        distribute(optimizer, make_stepper(Policy(ranks_of(process_set))))
+        distribute(optimizer, make_step_backend(Policy(ranks_of(process_set))))
 
     def pair_guards(optimizers: list[Any]) -> None:
-        for stepper in steppers_of(optimizers):
-            stepper.guard.pair()
+        for step_backend in step_backends_of(optimizers):
+            step_backend.guard.pair()
 
-    return Backend(overwrite, join, errors, distribute_over, None, watch, pair_guards)
+    return FitBackend(overwrite, join, errors, distribute_over, None, watch, pair_guards)
 
 
 def extended(

@@ -20,7 +20,7 @@ def _notify(overlap: "weakref.ref[Overlap]", bucket: range, _tensor: Tensor) -> 
         alive.note(bucket)
 
 
-class _Flight(NamedTuple):
+class _PendingOp(NamedTuple):
     handle: int
     identity: object
 
@@ -47,35 +47,35 @@ class Overlap:
         self._hooks: list[Any] = []
         self._awaited: dict[range, int] = {}
         """In a backward pass that was announced: how many gradients each bucket lacks."""
-        self._flights: dict[str, _Flight] = {}
+        self._pending_ops: dict[str, _PendingOp] = {}
         self._sent: list[Tensor] = []
 
     def expect_backward(self, tensors: list[Tensor]) -> None:
         if list(map(id, tensors)) != list(map(id, self._tensors)):
             self._watch(tensors)
-        self._awaited = {b: len(b) for b in self._buckets if _label(b) not in self._flights}
+        self._awaited = {b: len(b) for b in self._buckets if _label(b) not in self._pending_ops}
 
     @property
     def started(self) -> list[str]:
-        return list(self._flights)
+        return list(self._pending_ops)
 
     def has_sent_other_than(self, gradients: Sequence[Any]) -> bool:
         return any(
-            flight.identity != _identity(gradients[_positions(label)])
-            for label, flight in self._flights.items()
+            pending.identity != _identity(gradients[_positions(label)])
+            for label, pending in self._pending_ops.items()
         )
 
     def finish(self, elsewhere: Mapping[int, set[str]], dense: Any) -> dict[int, Tensor]:
         """The totals by position. It first starts, on `dense(position)`, what other ranks have."""
-        for label in sorted(set().union(*elsewhere.values()) - self._flights.keys()):
+        for label in sorted(set().union(*elsewhere.values()) - self._pending_ops.keys()):
             positions = _positions(label)
             self._start(label, list(map(dense, range(positions.start, positions.stop))))
-        flights, self._flights, self._awaited = self._flights, {}, {}
-        results = synchronize_all(flight.handle for flight in flights.values())
+        pending_ops, self._pending_ops, self._awaited = self._pending_ops, {}, {}
+        results = synchronize_all(pending.handle for pending in pending_ops.values())
         self._sent = []
         return {
             position: total
-            for label, totals in zip(flights, results, strict=True)
+            for label, totals in zip(pending_ops, results, strict=True)
             for position, total in enumerate(totals, _positions(label).start)
         }
 
@@ -105,5 +105,5 @@ class Overlap:
 
     def _start(self, label: str, gradients: list[Tensor]) -> None:
         request = self._request._replace(name=f"{self._request.name}.{label}")
-        self._flights[label] = _Flight(start(request, gradients, list), _identity(gradients))
+        self._pending_ops[label] = _PendingOp(start(request, gradients, list), _identity(gradients))
         self._sent += gradients  # So that no other tensor gets the address of one.

@@ -22,7 +22,7 @@ _REMEDY = (
 )
 
 
-class _Holdings(NamedTuple):
+class _RankVariables(NamedTuple):
     """One rank's variables, each as its shape and checksum with a colon between them."""
 
     frozen: dict[str, str]
@@ -35,7 +35,7 @@ def _shape_in(key: str) -> str:
     return key.partition(":")[0]
 
 
-def _unmatched(one: _Holdings, other: _Holdings) -> Iterator[str]:
+def _unmatched(one: _RankVariables, other: _RankVariables) -> Iterator[str]:
     """The names of those that `other` lacks, although it reads something in their place."""
     rivals = set(map(_shape_in, other.frozen.keys() - one.frozen.keys()))
     held = set(other.held)
@@ -50,9 +50,9 @@ def require_same_frozen(
     forms = {(v.dtype, str(v.shape)) for v in frozen}
     alike = [v for v in live_variables() if (v.dtype, str(v.shape)) in forms] if frozen else []
     keys = {id(v.handle): f"{v.shape}:{checksum(v)}" for v in alike}
-    own = _Holdings({keys[id(v.handle)]: v.name for v in frozen}, list(keys.values()))
+    own = _RankVariables({keys[id(v.handle)]: v.name for v in frozen}, list(keys.values()))
     texts = _native.exchange(json.dumps(own).encode(), "roundel.frozen", members_of(ranks))
-    (root, roots), *others = [(r, _Holdings(*json.loads(t))) for r, t in sorted(texts.items())]
+    (root, roots), *others = [(r, _RankVariables(*json.loads(t))) for r, t in sorted(texts.items())]
     differences: dict[str, list[list[int]]] = {}
     for rank, theirs in others:
         for name in sorted({*_unmatched(theirs, roots)} or {*_unmatched(roots, theirs)}):

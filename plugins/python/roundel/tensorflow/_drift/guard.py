@@ -65,7 +65,7 @@ class VariableGuard(Guard[Any]):
     def __init__(self, ranks: Ranks) -> None:
         super().__init__(ranks)
         self.digest = 0
-        """Of the hyperparameters, for the step's message."""
+        """A digest of the hyperparameters, which travels with the step's gradients."""
         self._digested: list[float | None] | None = None
         self._tag: Any = None
         self._forget()
@@ -125,7 +125,7 @@ class VariableGuard(Guard[Any]):
         return [self._tag.read_value()]
 
     def after_pass(self, gradients: Sequence[Any], variables: Sequence[Any], passes: int) -> None:
-        """So many make a step."""
+        """Counts one backward pass. A step has `passes` of them."""
         keys = frozenset(map(_key_of, variables))
         count_runs(functools.partial(self._count, list(gradients), keys, passes))
 
@@ -142,7 +142,7 @@ class VariableGuard(Guard[Any]):
             self._look_for_update()
         values = [value_of(value, False) for value in self._hyperparameters().values()]
         if values != self._digested:
-            # Rounded, since a graph cannot mend a difference in the last digits and go on.
+            # Rounded, since a graph cannot repair a difference in the last digits and go on.
             rounded = [float(f"{value:.4g}") for value in values if value is not None]
             self._digested, self.digest = values, hyperparameters.digest(rounded) % 2**31
             if self._tag is not None:
@@ -187,7 +187,7 @@ class VariableGuard(Guard[Any]):
             self._differs_since, self._has_raised = since, False
 
     def _compare_frozen(self, used: dict[int, Tensor]) -> None:
-        """Once, since nothing in a step changes them."""
+        """Compares the variables that no step writes. Once is enough, since they do not change."""
         keys = used.keys() - self._local.keys() - frozenset().union(*self._passes)
         unwritten = variables_for([used[k] for k in keys if last_write(used[k]) < self._began])
         own = ids_of(of_local_layers(unwritten, list(map(_unwrapped, self._local.values()))))
@@ -203,7 +203,7 @@ class VariableGuard(Guard[Any]):
         return used
 
     def _note_update(self, optimizer: Any, first: int, keys: set[int]) -> None:
-        """One without a reduction before it is this rank's own, and so a write like any other."""
+        """An update that follows no reduction is this rank's own, and counts as a plain write."""
         if self._unapplied.isdisjoint(keys):
             for other, update in self._updates.items():
                 self._updates[other] = update._replace(keys=update.keys - keys)
@@ -211,9 +211,8 @@ class VariableGuard(Guard[Any]):
             self._unapplied -= keys
             self._updates[first] = _Update(optimizer, keys, now())
             if self._differs_since is not None:
-                self.compare_hyperparameters(
-                    0
-                )  # After a broadcast, this is the first sight of them.
+                # After a broadcast, this is the first time that the guard sees them.
+                self.compare_hyperparameters(0)
                 self.check()
 
     def _optimizers(self) -> list[Any]:
@@ -229,14 +228,14 @@ class VariableGuard(Guard[Any]):
         }
 
     def compare_hyperparameters(self, steps_ahead: int = 1) -> None:
-        """Raises on all ranks, or mends a difference that rounding explains."""
+        """Raises on all ranks, or repairs a difference that rounding explains."""
         held = self._hyperparameters()
         values = {n: v for n, h in held.items() if (v := value_of(h, True)) is not None}
         had_raised, self._has_raised = self._has_raised, True  # The exit adds no second error.
         with as_op_errors():
-            mended = hyperparameters.reconcile(values, self.ranks, self.steps + steps_ahead)
+            repaired = hyperparameters.reconcile(values, self.ranks, self.steps + steps_ahead)
         self._has_raised = had_raised
-        for name, value in mended.items():
+        for name, value in repaired.items():
             if hasattr(held[name], "assign"):
                 held[name].assign(value)
 

@@ -14,7 +14,7 @@ _MOST_LISTED = 20
 
 
 def in_v1_graph() -> bool:
-    """There, nothing orders the ops."""
+    """Whether a v1 graph is being built, in which nothing orders the ops."""
     if tf.executing_eagerly():
         return False
     graph = tf.compat.v1.get_default_graph()
@@ -40,7 +40,7 @@ def copy_of(variable: Any) -> Any:
 
 
 def hidden_variable(initial: Callable[[], Any], shape: Any = None) -> Any:
-    """One of this rank's own, which no checkpoint holds."""
+    """A variable of this rank's own, which no checkpoint holds."""
     collections = [tf.compat.v1.GraphKeys.LOCAL_VARIABLES]
     # Not tf.Variable, which a tf.function allows only in its first trace.
     with tf.init_scope():

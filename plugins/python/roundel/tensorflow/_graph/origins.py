@@ -48,10 +48,11 @@ _QUOTIENTS = ("RealDiv", "Div", "DivNoNan")
 _PRODUCTS = ("Mul", "MulNoNan")
 
 # Following costs each eager op a callback, so it waits for an optimizer that has a use for it.
-followers: weakref.WeakSet[object] = weakref.WeakSet()
+tracking_optimizers: weakref.WeakSet[object] = weakref.WeakSet()
 """The optimizers that need to know what was made of a tape's results."""
-summers: weakref.WeakKeyDictionary[object, Sizes] = weakref.WeakKeyDictionary()
-"""Those that need to know it of an allreduce's too, each with what has been reduced in its time."""
+summing_optimizers: weakref.WeakKeyDictionary[object, Sizes] = weakref.WeakKeyDictionary()
+"""The optimizers that sum, and so must follow the results of allreduces too. Each comes with
+the sizes of what has been reduced since it was wrapped."""
 
 
 def carrier_of(gradient: Any) -> Any:
@@ -82,14 +83,14 @@ def size_of(gradient: Any) -> float:
 
 
 def _note_sizes(sizes: Sizes) -> None:
-    for largest in summers.values():
+    for largest in summing_optimizers.values():
         largest.update({key: max(size, largest.get(key, 0)) for key, size in sizes.items()})
 
 
 def note_totals(tensors: Sequence[Any], totals: Sequence[Any], ranks: Ranks) -> None:
     """A total loses its tag outside TensorFlow, and may come back as a gradient of any shape."""
-    follow_if(summers)
-    if tf.executing_eagerly() and not summers:
+    follow_if(summing_optimizers)
+    if tf.executing_eagerly() and not summing_optimizers:
         return
     sizes: Sizes = {}
     for tensor, total in zip(tensors, totals, strict=True):
@@ -180,7 +181,7 @@ def reductions_in(origin: Origin) -> Origin:
 
 def _after_op(kind: Any, inputs: Any, _attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:
     # Ops off the fast path have their kind in bytes. One that starts with "__" is a call.
-    if not followers or (kind := tf.compat.as_str_any(kind)).startswith("__"):
+    if not tracking_optimizers or (kind := tf.compat.as_str_any(kind)).startswith("__"):
         return
     if _ASSIGNS.match(kind):
         # A variable may add up reduced gradients. So do weights, but those are no gradients.
@@ -210,7 +211,7 @@ def _follow_call(graph: Any, arguments: Sequence[Tensor], call: Call) -> Sequenc
     for origins, answer in getattr(graph, "_roundel_questions", ()):
         answer([origin - _WEAK for origin in _at_call(origins, graph, arguments)])
     outputs = call()
-    if outputs and (followers or not tf.executing_eagerly()):
+    if outputs and (tracking_optimizers or not tf.executing_eagerly()):
         origins = _at_call(map(_walk_back, graph.outputs), graph, arguments)
         for output, origin in zip(outputs, origins, strict=False):
             output._roundel_origin = origin
@@ -234,7 +235,7 @@ def _tagging_as_local(differentiate: Callable[..., Any]) -> Callable[..., Any]:
         for gradient in tf.nest.flatten(gradients):
             tag(gradient, local)
         if tf.executing_eagerly():  # What is made of them before the first allreduce is local too.
-            follow_if(summers)
+            follow_if(summing_optimizers)
         return gradients
 
     return tf.autograph.experimental.do_not_convert(tagging)  # type: ignore[no-any-return]

@@ -14,39 +14,40 @@ from tensorflow.python.eager import context, core
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, _UnreadVariable
 
-from roundel.tensorflow._graph.call_hooks import Call, Tensor, around_calls, outside
+from roundel.tensorflow._graph.call_hooks import Call, around_calls, outside
+from roundel.tensorflow._types import Tensor
 
-_askers: weakref.WeakSet[object] = weakref.WeakSet()
+_watchers: weakref.WeakSet[object] = weakref.WeakSet()
 _fast_path = pywrap_tfe.TFE_Py_FastPathExecute
 
 
-def _trail_of(tensor: Tensor) -> Any:
-    """A tensor of a graph, a weak reference to a handle, or a tuple of trails. It keeps no
+def _lineage_of(tensor: Tensor) -> Any:
+    """A tensor of a graph, a weak reference to a handle, or a tuple of lineages. It keeps no
     values alive."""
     if tf.is_symbolic_tensor(tensor):
         return tensor
     is_handle = isinstance(tensor, tf.Tensor) and tensor.dtype == tf.resource
-    return weakref.ref(tensor) if is_handle else getattr(tensor, "_roundel_trail", None)
+    return weakref.ref(tensor) if is_handle else getattr(tensor, "_roundel_lineage", None)
 
 
 def _after_op(_kind: Any, inputs: Any, _attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:
-    if _askers and tf.executing_eagerly():
-        trail = tuple(each for each in map(_trail_of, inputs) if each is not None)
-        for output in outputs if trail and outputs else ():
-            output._roundel_trail = trail
+    if _watchers and tf.executing_eagerly():
+        lineage = tuple(each for each in map(_lineage_of, inputs) if each is not None)
+        for output in outputs if lineage and outputs else ():
+            output._roundel_lineage = lineage
 
 
 def _execute(*args: Any) -> Any:
     """The fast path would read a variable without telling the callback."""
-    if _askers and any(isinstance(arg, BaseResourceVariable) for arg in tf.nest.flatten(args)):
+    if _watchers and any(isinstance(arg, BaseResourceVariable) for arg in tf.nest.flatten(args)):
         raise core._FallbackException("Roundel follows the reads of variables")
     return _fast_path(*args)
 
 
-def follow_reads(asker: object, is_wanted: bool) -> None:
-    (_askers.add if is_wanted else _askers.discard)(asker)
-    pywrap_tfe.TFE_Py_FastPathExecute = _execute if _askers else _fast_path
-    if _askers:
+def follow_reads(watcher: object, is_wanted: bool) -> None:
+    (_watchers.add if is_wanted else _watchers.discard)(watcher)
+    pywrap_tfe.TFE_Py_FastPathExecute = _execute if _watchers else _fast_path
+    if _watchers:
         op_callbacks.add_op_callback(_after_op)
     elif _after_op in context.context().op_callbacks:
         op_callbacks.remove_op_callback(_after_op)
@@ -70,10 +71,10 @@ def _follow_arguments(graph: Any, arguments: Sequence[Tensor], call: Call) -> Se
         own = graph.inputs[: len(graph.inputs) - len(graph.internal_captures)]
         inputs = graph._roundel_arguments = own, any(t.dtype == tf.resource for t in own)
     own, takes_variables = inputs
-    if takes_variables or _askers or not tf.executing_eagerly():
+    if takes_variables or _watchers or not tf.executing_eagerly():
         passed_on = variable_arguments() if takes_variables else {}
         for inner, outer in zip(own, arguments, strict=False):
-            inner._roundel_trail = _trail_of(passed_on.get(id(outer), outer))
+            inner._roundel_lineage = _lineage_of(passed_on.get(id(outer), outer))
     return call()
 
 
@@ -81,20 +82,20 @@ def handles_behind(tensors: Iterable[Any]) -> list[Tensor]:
     """The eager ones. A function's argument stands for what its last call was given."""
     handles: dict[int, Tensor] = {}
     seen: dict[int, Any] = {}
-    unseen = [_trail_of(getattr(tensor, "values", tensor)) for tensor in tensors][::-1]
+    unseen = [_lineage_of(getattr(tensor, "values", tensor)) for tensor in tensors][::-1]
     while unseen:
-        if (trail := unseen.pop()) is None or id(trail) in seen:
+        if (lineage := unseen.pop()) is None or id(lineage) in seen:
             continue
-        seen[id(trail)] = trail
-        if isinstance(trail, tuple):
-            unseen += trail
-        elif isinstance(trail, weakref.ref):
-            if (handle := trail()) is not None:
+        seen[id(lineage)] = lineage
+        if isinstance(lineage, tuple):
+            unseen += lineage
+        elif isinstance(lineage, weakref.ref):
+            if (handle := lineage()) is not None:
                 handles[id(handle)] = handle
-        elif (outer := outside(trail)) is not trail:
-            unseen.append(_trail_of(outer))
+        elif (outer := outside(lineage)) is not lineage:
+            unseen.append(_lineage_of(outer))
         else:
-            unseen += [getattr(trail, "_roundel_trail", None), *trail.op.inputs]
+            unseen += [getattr(lineage, "_roundel_lineage", None), *lineage.op.inputs]
     return list(handles.values())
 
 

@@ -14,7 +14,7 @@ from tensorflow.python.saved_model.save_context import in_save_context
 
 from roundel.common._policy import GRADIENTS
 
-# Its hook must be inside this module's, so that a call's writes come between the two moments.
+# Its hook must be installed first, so that a call's writes fall between "before" and "after".
 from roundel.tensorflow._graph import writes  # noqa: F401
 from roundel.tensorflow._graph.call_hooks import Call, around_calls, function_graph, note_on
 from roundel.tensorflow._graph.control_flow import hidden_variable, in_v1_graph
@@ -22,7 +22,7 @@ from roundel.tensorflow._types import Tensor
 
 Action: TypeAlias = Callable[[], object]
 Moment: TypeAlias = Literal["before", "after", "mismatch"]
-"""The last is for a call that has failed on all ranks, whose gradients' messages differed."""
+"""A "mismatch" is a call that has failed on all ranks because their gradients did not match."""
 
 
 def _in_control_flow() -> bool:

@@ -14,7 +14,7 @@ from roundel.tensorflow._ops.checksums import are_equal
 from roundel.tensorflow._ops.compiled import register_gradient, rows_of
 from roundel.tensorflow._ops.dispatch import run
 from roundel.tensorflow._ops.rank_ops import member_count, rank_op
-from roundel.tensorflow._ops.unnamed import Place, gradient_of_started, without_position
+from roundel.tensorflow._ops.unnamed import CallSite, gradient_of_started, without_position
 from roundel.tensorflow._types import Tensor
 
 _MISPAIRED = (
@@ -25,7 +25,7 @@ _MISPAIRED = (
 
 
 class _Backward:
-    """Of one call. `splits` are those that an alltoall has received."""
+    """The backward of one call. `splits` are those that an alltoall has received."""
 
     def __init__(self, forward: Request, inputs: list[Tensor], splits: Tensor = None) -> None:
         self._ranks, self._inputs, self._splits = forward.ranks, inputs, splits
@@ -90,15 +90,15 @@ def _weighed(forward: Request, inputs: Sequence[Tensor], gradients: Sequence[Any
 @register_gradient
 def _compiled_gradient(
     forward: Request,
-    place: Place | None,
+    call_site: CallSite | None,
     inputs: Sequence[Tensor],
     results: Sequence[Tensor],
     gradients: Sequence[Any],
 ) -> list[Any]:
-    """Under XLA. A call has a place if it has no name."""
-    if place is not None:
-        forward = forward._replace(name=place.name)
-        if (age := place.calls_since()) is not None:
+    """The gradient under XLA. Only an unnamed call has a `call_site`."""
+    if call_site is not None:
+        forward = forward._replace(name=call_site.name)
+        if (age := call_site.calls_since()) is not None:
             require(are_equal([age], forward.ranks), _MISPAIRED)
     return _weighed(forward, inputs, _pulled_back(forward, inputs, results, gradients))
 
@@ -115,7 +115,7 @@ def _wait_gradient(op: Any, *gradients: Any) -> list[Any]:
 
 
 @tf.RegisterGradient("RoundelStart")
-def _start_gradient(op: Any, _ticket: Any, *gradients: Any) -> list[Any]:
+def _start_gradient(op: Any, _op_handle: Any, *gradients: Any) -> list[Any]:
     # Only this op has the inputs' values: the buffers that Wait gets may have been overwritten.
     with gradient_of_started(forward := _request_of(op), op.outputs[0]):
         return [None, *_weighed(forward, op.inputs[1:], gradients)]

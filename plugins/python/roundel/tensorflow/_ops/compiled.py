@@ -10,7 +10,7 @@ from roundel.common._ops import Request
 from roundel.common._plugins.encoding import encode
 from roundel.common._plugins.xla_handlers import COLLECTIVE
 from roundel.common._process_sets import place_in, share_of
-from roundel.tensorflow._ops.unnamed import Place
+from roundel.tensorflow._ops.unnamed import CallSite
 from roundel.tensorflow._xla import ffi
 
 _SHAPED_BY_DATA = re.compile("Where|Unique|DynamicPartition|NonMaxSuppression")
@@ -94,11 +94,11 @@ def _differentiable(
     @tf.custom_gradient
     def forward(*inputs: Any) -> Any:
         results, _ = _call(request, list(map(tf.stop_gradient, inputs)), rows, advice)
-        baton, place = ffi.baton(), None if request.name else Place(request)
+        token, call_site = ffi.token_handle(), None if request.name else CallSite(request)
 
         def backward(*gradients: Any) -> list[Any]:
-            with ffi.gradient_of(baton):
-                return _input_gradients(request, place, inputs, results, gradients)
+            with ffi.gradient_of(token):
+                return _input_gradients(request, call_site, inputs, results, gradients)
 
         return results, backward
 

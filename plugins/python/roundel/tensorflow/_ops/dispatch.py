@@ -25,7 +25,7 @@ class Started(NamedTuple):
     tensors: list[Tensor]
     encoded: Tensor | None
     """None under XLA, where the operation is whole already, and `buffers` are its results."""
-    ticket: Tensor
+    op_handle: Tensor
     buffers: list[Tensor]
     is_independent: bool
 
@@ -77,8 +77,8 @@ def start(
     _tell_of_staging()
     if tf.executing_eagerly():
         encoded = _encode_eagerly(request)
-        ticket, buffers = ops.roundel_start(with_position(encoded, position), tensors)
-        return Started(request, tensors, encoded, ticket, buffers, False)
+        op_handle, buffers = ops.roundel_start(with_position(encoded, position), tensors)
+        return Started(request, tensors, encoded, op_handle, buffers, False)
 
     by_node = in_v1_graph()
     graph = tf.compat.v1.get_default_graph()
@@ -95,8 +95,8 @@ def start(
             yields=by_node or independent or position is not None,
             advice=advice,
         )
-        ticket, buffers = ops.roundel_start(with_position(encoded, position), tensors, name=node)
-    return Started(request, tensors, encoded, ticket, buffers, independent)
+        op_handle, buffers = ops.roundel_start(with_position(encoded, position), tensors, name=node)
+    return Started(request, tensors, encoded, op_handle, buffers, independent)
 
 
 def _result_shapes(started: Started) -> list[Any]:
@@ -111,7 +111,7 @@ def wait(started: Started) -> Any:
     results = started.buffers
     if started.encoded is not None:
         with on_cpu():
-            results = ops.roundel_wait(started.encoded, started.ticket, started.buffers)
+            results = ops.roundel_wait(started.encoded, started.op_handle, started.buffers)
     if tf.executing_eagerly() or not started.tensors:
         return results
     if started.encoded is not None:

@@ -19,15 +19,15 @@ from roundel.tensorflow._xla.ffi import counter
 
 _PREFIX = "roundel.gradient"
 
-# The forward call's ticket, and a count of the collectives that its gradient has started.
+# The forward call's op handle, and a count of the collectives that its gradient has started.
 _forward = contextvars.ContextVar[tuple[Any, Iterator[int]] | None]("forward", default=None)
 
 
 @contextlib.contextmanager
-def gradient_of_started(forward: Request, ticket: Any) -> Iterator[None]:
+def gradient_of_started(forward: Request, op_handle: Any) -> Iterator[None]:
     """In a v1 graph every node has a name."""
     is_unnamed = (forward.name or f"{_PREFIX}.").startswith(f"{_PREFIX}.") and not in_v1_graph()
-    token = _forward.set((ticket, itertools.count()) if is_unnamed else None)
+    token = _forward.set((op_handle, itertools.count()) if is_unnamed else None)
     try:
         yield
     finally:
@@ -38,8 +38,8 @@ def name_if_gradient(request: Request) -> tuple[Request, Any]:
     """Also gives the forward call's position, from which the op completes the name, or None."""
     if (forward := _forward.get()) is None:
         return request, None
-    ticket, numbers = forward
-    return request._replace(name=request.name or f"{_PREFIX}.{next(numbers)}"), ticket[1]
+    op_handle, numbers = forward
+    return request._replace(name=request.name or f"{_PREFIX}.{next(numbers)}"), op_handle[1]
 
 
 def with_position(encoded: Any, position: Any) -> Any:
@@ -55,8 +55,8 @@ def without_position(encoded: Any) -> bytes:
     return bytes(tf.get_static_value(encoded)).partition(b"\0")[0]
 
 
-class Place:
-    """Tells an unnamed call from others under XLA, which has no tickets."""
+class CallSite:
+    """Tells an unnamed call from others under XLA, which has no op handles."""
 
     def __init__(self, forward: Request) -> None:
         self._graph = function_graph()

@@ -17,11 +17,12 @@ from roundel.common._lists import at, put
 from roundel.common._policy import Policy
 from roundel.common._process_sets import members_of
 from roundel.tensorflow._errors import as_op_errors
-from roundel.tensorflow._graph.call_hooks import Call, Tensor, around_calls, note_on
+from roundel.tensorflow._graph.call_hooks import Call, around_calls, note_on
 from roundel.tensorflow._graph.control_flow import choose, in_v1_graph, refuse
-from roundel.tensorflow._graph.origins import LOCAL, carrier_of, followers, origin_of
+from roundel.tensorflow._graph.origins import LOCAL, carrier_of, origin_of, tracking_optimizers
 from roundel.tensorflow._ops.checksums import are_equal
 from roundel.tensorflow._optim.gradients import reduce_gradients
+from roundel.tensorflow._types import Tensor
 
 _REFUSED = (
     "These gradients were clipped before they were reduced, and Roundel cannot clip their totals "
@@ -43,7 +44,7 @@ def _remembering(clip: Callable[..., Any], first: str) -> Callable[..., Any]:
 
     @functools.wraps(clip)
     def remembering(*args: Any, **kwargs: Any) -> Any:
-        if not (args or first in kwargs) or (tf.executing_eagerly() and not followers):
+        if not (args or first in kwargs) or (tf.executing_eagerly() and not tracking_optimizers):
             return clip(*args, **kwargs)
         given, *rest = args or [kwargs.pop(first)]
         result = clip(given, *rest, **kwargs)

@@ -7,14 +7,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel.common._keras.fit.forwarding import Backend
+from roundel.common._keras.fit.forwarding import FitBackend
 from roundel.common._keras.layers import PACKAGES, is_keras_2, loaded_packages, package_of
 from roundel.common._keras.optimizer import distribute
 from roundel.common._policy import Policy
 from roundel.common._process_sets import ranks_of
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._ops.collectives import join
-from roundel.tensorflow._optim.step_backend import Stepper
+from roundel.tensorflow._optim.step_backend import StepBackend
 from roundel.tensorflow._variables import overwrite
 
 
@@ -59,11 +59,13 @@ def session() -> Any:
     return importlib.import_module(names[0]).get_session() if names else None
 
 
-BACKEND = Backend(
+BACKEND = FitBackend(
     overwrite,
     join,
     as_op_errors,
-    lambda optimizer, process_set: distribute(optimizer, Stepper(Policy(ranks_of(process_set)))),
+    lambda optimizer, process_set: distribute(
+        optimizer, StepBackend(Policy(ranks_of(process_set)))
+    ),
     _build,
     session=session,
 )

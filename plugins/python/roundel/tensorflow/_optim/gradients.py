@@ -117,7 +117,7 @@ def _reduce_in_graph(
             for number, bucket in enumerate(buckets)
         ]
     tags = []
-    with tf.control_dependencies([reduction.started.ticket for reduction in reductions]):
+    with tf.control_dependencies([reduction.started.op_handle for reduction in reductions]):
         for bucket, reduction in zip(buckets, reductions, strict=True):
             results = reduction.finish()
             put(gradients, bucket, results[len(extra) :])

@@ -10,7 +10,7 @@ from roundel.common._policy import Policy
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 from roundel.tensorflow._compression import Compression
 from roundel.tensorflow._optim.fit import BACKEND
-from roundel.tensorflow._optim.step_backend import Stepper
+from roundel.tensorflow._optim.step_backend import StepBackend
 
 
 def DistributedOptimizer(
@@ -40,4 +40,4 @@ def DistributedOptimizer(
         scale_local_gradients, backward_passes_per_step, average_aggregated_gradients,
     )  # fmt: skip
     hook_fit("tensorflow", BACKEND)
-    return distribute(optimizer, Stepper(policy))
+    return distribute(optimizer, StepBackend(policy))

@@ -24,13 +24,13 @@ from roundel.tensorflow._graph.origins import (
     awaits_call,
     decide,
     follow_if,
-    followers,
     is_total,
     note_totals,
     origin_of,
     size_of,
-    summers,
+    summing_optimizers,
     tag_total,
+    tracking_optimizers,
 )
 from roundel.tensorflow._graph.run_hooks import asked_at_each_run
 from roundel.tensorflow._ops.checksums import are_equal
@@ -85,7 +85,7 @@ def is_kept_local(variable: Any, policy: Policy) -> bool:
 
 
 def reduce_early(gradients: Sequence[Any], sources: Sequence[Any], policy: Policy) -> list[Any]:
-    """For gradients that an optimizer may be given later."""
+    """Reduces gradients, and tags them so that an optimizer will not reduce them again."""
     if not policy.includes_this_rank():
         return list(gradients)
     local = list(map(policy.is_local, sources))
@@ -95,7 +95,7 @@ def reduce_early(gradients: Sequence[Any], sources: Sequence[Any], policy: Polic
     shared = [i for i, is_local in enumerate(local) if not (is_local or is_of_table(sources[i]))]
     totals = [_unreduced(*pair, policy) for pair in zip(gradients, sources, strict=True)]
     put(totals, shared, reduce_gradients(at(shared, gradients), at(shared, sources), policy))
-    follow_if(followers)
+    follow_if(tracking_optimizers)
     note_totals(at(shared, gradients), at(shared, totals), policy.ranks)
     return [tag_total(total, policy.ranks) for total in totals]
 
@@ -120,14 +120,14 @@ def _may_be_unknown(gradient: Any) -> bool:
 
 
 class LateReduction:
-    """Of the gradients that one optimizer is about to apply."""
+    """Reduces those of an optimizer's gradients that no distributed tape has reduced."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._sums = policy.reduces and policy.op in (Sum, Product)
-        followers.add(self)
+        tracking_optimizers.add(self)
         if self._sums:
-            summers[self] = {}
+            summing_optimizers[self] = {}
 
     def __call__(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         policy, totals = self._policy, list(gradients)
@@ -176,14 +176,14 @@ class LateReduction:
         for origin, variable in zip(origins, variables, strict=True) if self._sums else ():
             if ranks in origin:
                 raise ValueError(_MIXED.format(name_of(variable)))
-            fits = size_of(variable) <= summers[self].get((ranks, True), 0)
+            fits = size_of(variable) <= summing_optimizers[self].get((ranks, True), 0)
             if not origin and (fits or local_to_tape(variable, ranks) is not None):
                 raise ValueError(_UNKNOWN.format(name_of(variable)))
         return False
 
     def _may_have_reduced(self, size: float) -> bool:
         """Anything of this size or more. A v1 graph may get its allreduce after its step."""
-        sizes, ranks = summers[self], self._policy.ranks
+        sizes, ranks = summing_optimizers[self], self._policy.ranks
         return in_v1_graph() or any(sizes.get((ranks, flag), 0) >= size for flag in (False, True))
 
     def _refuse_totals(self, gradients: list[Any], variables: list[Any]) -> list[Any]:

@@ -15,7 +15,7 @@ from roundel.tensorflow._optim.accumulator import TensorFlowAccumulator
 from roundel.tensorflow._optim.gradients import reduce_gradients
 from roundel.tensorflow._optim.guard_hooks import guarding
 from roundel.tensorflow._optim.reduce_once import LateReduction, is_kept_local, reduce_early
-from roundel.tensorflow._optim.table_updater import TableStepper
+from roundel.tensorflow._optim.table_updater import TableUpdater
 from roundel.tensorflow._types import Tensor
 
 
@@ -23,11 +23,11 @@ def _increment(counter: Any) -> Any:
     return None if counter is None else counter.assign_add(1)
 
 
-class Stepper:
+class StepBackend:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self._reduce_late = LateReduction(policy)
-        self._tables = TableStepper(policy)
+        self._tables = TableUpdater(policy)
         self._optimizer: Any = None
         self._accumulator = TensorFlowAccumulator(policy)
         self._last_passes: dict[int, Tensor] = {}

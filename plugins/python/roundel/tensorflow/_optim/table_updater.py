@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from roundel import _native, sparse
-from roundel.common._keras.optimizer import Update, attachment_of
+from roundel.common._keras.optimizer import Update, hooks_of
 from roundel.common._keras.variables import innermost
 from roundel.common._ops import Average
 from roundel.common._policy import Policy
@@ -86,7 +86,7 @@ def _loss_scales(optimizer: Any) -> tuple[Tensor, Tensor]:
 
 
 def _is_from_tape(gradient: Any, variable: Any) -> Tensor:
-    """One of unknown origin is, if a distributed tape serves its table."""
+    """A gradient of unknown origin counts as a tape's if a distributed tape serves its table."""
     is_taped = local_to_tape(variable, ()) is not None
     return tf.convert_to_tensor(
         decide([origin_of(gradient)], lambda known: () in known[0] if known[0] else is_taped)
@@ -97,10 +97,10 @@ class _Due(NamedTuple):
     position: int
     shard: TensorFlowShard
     divisor: Tensor
-    """Of the sum over the ranks."""
+    """What the sum over the ranks is divided by."""
 
 
-class TableStepper:
+class TableUpdater:
     """The engine is given sums over the ranks, since that is what a rank that has joined has."""
 
     def __init__(self, policy: Policy) -> None:
@@ -148,12 +148,15 @@ class TableStepper:
         inner, is_skipped = innermost(optimizer), tf.constant(False)
         if inner is not optimizer and getattr(optimizer, "dynamic", True):
             is_skipped = _share_overflow(due, totals)
-        window = self._policy.window_divisor
+        accumulated = self._policy.accumulation_divisor
 
         def step(tables: list[_Due], passes: int) -> None:
             inputs = [number(is_skipped)]
             for _, shard, divisor in tables:
-                inputs += [_rate_of(shard, inner), 1 / (divisor * loss_scale * window * passes)]
+                inputs += [
+                    _rate_of(shard, inner),
+                    1 / (divisor * loss_scale * accumulated * passes),
+                ]
             if tables:
                 act("step", inputs, tables=ids_of([table.shard for table in tables]))
 
@@ -191,5 +194,5 @@ def _share_overflow(due: list[_Due], totals: list[Any]) -> Tensor:
 
 
 def _start_alone(reference: Any, variable: Any) -> Callable[[Any, float], None] | None:
-    attachment = attachment_of(reference())
-    return None if attachment is None else attachment.stepping_alone(variable)
+    hooks = hooks_of(reference())
+    return None if hooks is None else hooks.stepping_alone(variable)

@@ -24,25 +24,25 @@ _LIBRARIES = ("libtensorflow_cc.so.2", "libtensorflow_framework.so.2")
 _GET_API = "_ZN3xla3ffi12GetXlaFfiApiEv"
 _CALLING_CONVENTION = 9
 
-_forward_baton = contextvars.ContextVar[Any]("forward_baton", default=None)
+_forward_token = contextvars.ContextVar[Any]("forward_token", default=None)
 
 
 def is_compiling() -> bool:
     if tf.executing_eagerly():
         return False
-    is_gradient = _forward_baton.get() is not None
+    is_gradient = _forward_token.get() is not None
     return is_gradient or tf.__internal__.get_enclosing_xla_context() is not None
 
 
 @contextlib.contextmanager
-def gradient_of(baton: Any) -> Iterator[None]:
+def gradient_of(handle: Any) -> Iterator[None]:
     """TensorFlow traces a compiled function's gradient without saying so. And that of a cond or a
     loop can reach a variable only through the forward graph's handle."""
-    token = _forward_baton.set(baton)
+    previous = _forward_token.set(handle)
     try:
         yield
     finally:
-        _forward_baton.reset(token)
+        _forward_token.reset(previous)
 
 
 def refuse_compilation(what: str, reason: str) -> NoReturn:
@@ -114,10 +114,13 @@ def counter(_key: object = None) -> Any:
         return ResourceVariable(0, dtype=tf.int64, trainable=False, name="roundel_collectives")
 
 
-def baton() -> Any:
-    """XLA orders calls only by their data. So each takes a variable's value and gives the next,
-    which TensorFlow threads through nested functions, conds and loops. This is its handle."""
-    forward = _forward_baton.get()
+def token_handle() -> Any:
+    """The handle of the variable that keeps collectives in order.
+
+    XLA orders calls only by their data. So each call reads a token from this variable and writes
+    the next one. TensorFlow threads the variable through nested functions, conds and loops.
+    """
+    forward = _forward_token.get()
     handle = counter().handle if forward is None else forward
     return tf.compat.v1.get_default_graph().capture(handle)
 
@@ -140,9 +143,11 @@ def call(
     # The graph of a gradient may have no automatic order.
     graph = tf.compat.v1.get_default_graph()
     with tf.control_dependencies(getattr(graph, "_roundel_last", [])):
-        turn = tf.raw_ops.ReadVariableOp(resource=baton(), dtype=tf.int64)
-    *results, turn = _emit(target, attributes, [*inputs, turn], [*shapes, tf.zeros([0], tf.int32)])
-    graph._roundel_last = [tf.raw_ops.AssignVariableOp(resource=baton(), value=turn)]
+        token = tf.raw_ops.ReadVariableOp(resource=token_handle(), dtype=tf.int64)
+    *results, token = _emit(
+        target, attributes, [*inputs, token], [*shapes, tf.zeros([0], tf.int32)]
+    )
+    graph._roundel_last = [tf.raw_ops.AssignVariableOp(resource=token_handle(), value=token)]
     return results, graph._roundel_last[0]
 
 

@@ -63,7 +63,7 @@ def lookup(features: Sequence[Feature], training: Any, compression: Compressor) 
     )
     weighted = [feature.weights is not None for feature in features]
     given = [t for f in features for t in (f.ids, f.offsets, f.weights) if t is not None]
-    ticket, *wanted = act(
+    op_handle, *wanted = act(
         "route",
         [number(training), *given],
         [tf.int64] * (1 + len(external)),
@@ -80,7 +80,7 @@ def lookup(features: Sequence[Feature], training: Any, compression: Compressor) 
     weights = [feature.weights for feature in features if feature.weights is not None]
     outputs: list[Tensor] = act(
         "finish",
-        [ticket, *rows, *(shard.variable.handle for shard in shards), *weights],
+        [op_handle, *rows, *(shard.variable.handle for shard in shards), *weights],
         [tf.float32] * len(features),
         untrained=[s.name for s in shards if s.rows is None and is_guessed and not training],
         shapes=[list(shard.variable.shape) for shard in shards],

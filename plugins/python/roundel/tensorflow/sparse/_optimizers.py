@@ -7,17 +7,17 @@ from typing import Any
 import tensorflow as tf
 
 from roundel import sparse
-from roundel.common._keras.optimizer import attachment_of, distribute
+from roundel.common._keras.optimizer import distribute, hooks_of
 from roundel.common._ops import Sum
 from roundel.common._policy import Policy
-from roundel.tensorflow._optim.step_backend import Stepper
+from roundel.tensorflow._optim.step_backend import StepBackend
 
 
 def OptimizerWrapper(optimizer: Any) -> Any:
     """Lets the optimizer update any table, and returns it. It reduces nothing."""
-    if isinstance(optimizer, SGD) or attachment_of(optimizer) is not None:
+    if isinstance(optimizer, SGD) or hooks_of(optimizer) is not None:
         return optimizer
-    return distribute(optimizer, Stepper(Policy(op=Sum, scales_local=False, reduces=False)))
+    return distribute(optimizer, StepBackend(Policy(op=Sum, scales_local=False, reduces=False)))
 
 
 class SGD(sparse.SGD):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 Step = Callable[[], None]
 
-_PATIENCE_SECONDS = 1
+_CALLBACK_WAIT_SECONDS = 1
 _callback_threads = concurrent.futures.ThreadPoolExecutor(64, "roundel-callbacks")
 _this_thread = threading.local()
 
@@ -22,11 +22,11 @@ def _serve(jobs: "queue.SimpleQueue[tuple[Step, Step] | None]") -> None:
         job[0]()
         # Callbacks run in order, unless one takes long: it may be waiting for a later future.
         callbacks = _callback_threads.submit(_run_callbacks, job[1])
-        concurrent.futures.wait([callbacks], _PATIENCE_SECONDS)
+        concurrent.futures.wait([callbacks], _CALLBACK_WAIT_SECONDS)
         del job, callbacks
 
 
-class Completer:
+class FutureCompleter:
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Step, Step] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None

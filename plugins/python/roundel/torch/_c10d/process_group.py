@@ -16,7 +16,7 @@ from torch import Tensor
 from roundel import _native
 from roundel.common._ops import Average, Max, Min, Product, Request, Sum
 from roundel.common._process_sets import members_of
-from roundel.torch._c10d.future_completer import Completer
+from roundel.torch._c10d.future_completer import FutureCompleter
 from roundel.torch._c10d.work import Queue, Work
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.cuda import keep_for_current_stream
@@ -76,7 +76,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         self._has_all_ranks = len(ranks) == _native.size()
         self._serials = itertools.count()
         self._messages: collections.Counter[tuple[int, int, int]] = collections.Counter()
-        self._completer, self._queue = Completer(), Queue()
+        self._completer, self._queue = FutureCompleter(), Queue()
 
     def getBackendName(self) -> str:
         return "roundel"
@@ -200,10 +200,10 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         )
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
-        return self.alltoall(*self._star(outputs, inputs[0], opts.rootRank))
+        return self.alltoall(*self._as_alltoall(outputs, inputs[0], opts.rootRank))
 
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
-        return self.alltoall(*reversed(self._star(inputs, outputs[0], opts.rootRank)))
+        return self.alltoall(*reversed(self._as_alltoall(inputs, outputs[0], opts.rootRank)))
 
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
         return self._message(
@@ -258,7 +258,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
             start_sparse(tensor, request.name, request.op, self._ranks, tensor.copy_), [tensor]
         )
 
-    def _star(
+    def _as_alltoall(
         self, at_root: list[list[Tensor]], own: Tensor, root: int
     ) -> tuple[list[Tensor], list[Tensor]]:
         """A gather's outputs and inputs, as those of an alltoall."""
@@ -281,4 +281,4 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         pair = tuple(sorted((self._ranks[source], self._ranks[destination])))
         request = Request("broadcast", name, pair, root=self._ranks[source])
         # A message may be long in coming, and must not hold up the futures of collectives.
-        return Work(_start_flat(request, tensors, tensors), tensors, Completer(), None)
+        return Work(_start_flat(request, tensors, tensors), tensors, FutureCompleter(), None)

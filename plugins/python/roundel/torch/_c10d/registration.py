@@ -35,7 +35,7 @@ def register() -> None:
             int(given[key][0] if key in given else os.environ.get(key.upper()) or -1)
             for key in ("rank", "world_size")
         )
-        return _meet(given_rank, given_size, **options)
+        return _rendezvous(given_rank, given_size, **options)
 
     _rendezvous_handlers["env"] = rendezvous
 
@@ -48,7 +48,7 @@ def _require_place(given_rank: int, given_size: int) -> None:
         )
 
 
-def _meet(
+def _rendezvous(
     given_rank: int, given_size: int, timeout: timedelta = timedelta(minutes=30), **_: Any
 ) -> Iterator[tuple[Any, int, int]]:
     """The engine needs no store, but groups on other back ends do."""

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from roundel import _native
-from roundel.torch._c10d.future_completer import Completer
+from roundel.torch._c10d.future_completer import FutureCompleter
 from roundel.torch._ops.cuda import side_stream, within
 
 _FEWEST_SWEPT = 256
@@ -45,15 +45,15 @@ class Work(dist.Work):
     _error: Exception | None = None
     _earlier_error: Exception | None = None
     _future: Any = None
-    _card: torch.device | None = None
-    _done_on_card: Any = None
+    _gpu: torch.device | None = None
+    _done_on_gpu: Any = None
 
     def __init__(
-        self, handle: int, outputs: list[Tensor], completer: Completer, queue: Queue | None
+        self, handle: int, outputs: list[Tensor], completer: FutureCompleter, queue: Queue | None
     ) -> None:
         """A work ends only after those before it in `queue`.
 
-        A message has none, and its pending future does not make the rank count as blocked.
+        A send or a receive has no queue, and its pending future does not count as a blocked rank.
         """
         super().__init__()
         self._handle, self._outputs, self._completer = handle, outputs, completer
@@ -62,7 +62,7 @@ class Work(dist.Work):
         self._lock = threading.Lock()
         for output in outputs:
             if output.is_cuda:
-                self._card = output.device
+                self._gpu = output.device
                 break
         if len(_unfinished) >= _unfinished.limit:
             _unfinished.sweep()
@@ -86,7 +86,7 @@ class Work(dist.Work):
             if not work._ended and (work._lock.locked() or not _native.poll(work._handle)):
                 return False
             work._end()
-        return self._done_on_card is None or bool(self._done_on_card.query())
+        return self._done_on_gpu is None or bool(self._done_on_gpu.query())
 
     def is_success(self) -> bool:
         return self.is_completed() and self._error is None
@@ -100,7 +100,7 @@ class Work(dist.Work):
 
     def get_future(self) -> Any:
         if self._future is None:
-            ended: Any = torch.futures.Future(devices=None if self._card is None else [self._card])
+            ended: Any = torch.futures.Future(devices=None if self._gpu is None else [self._gpu])
             # Only a callback can fail a future so that PyTorch's C++ code sees it.
             self._future = ended.then(lambda _: self.result())
             self._completer.add(self._await, lambda: self._complete(ended))
@@ -113,25 +113,25 @@ class Work(dist.Work):
                 yield oldest
 
     def _end_for_caller(self) -> None:
-        self._end(torch.cuda.current_stream(self._card) if self._card else None)
-        if self._done_on_card is not None:
-            torch.cuda.current_stream(self._card).wait_event(self._done_on_card)
+        self._end(torch.cuda.current_stream(self._gpu) if self._gpu else None)
+        if self._done_on_gpu is not None:
+            torch.cuda.current_stream(self._gpu).wait_event(self._done_on_gpu)
 
     def _complete(self, future: Any) -> None:
-        self._enter_card()
+        self._select_gpu()
         future.set_result(None)
 
-    def _enter_card(self) -> None:
-        """A new thread is on card 0, where it would start a context in every rank."""
-        if self._card is not None:
-            torch.cuda.set_device(self._card)
+    def _select_gpu(self) -> None:
+        """A new thread starts on GPU 0, where every rank would then create a CUDA context."""
+        if self._gpu is not None:
+            torch.cuda.set_device(self._gpu)
 
     def _await(self) -> None:
-        self._enter_card()
+        self._select_gpu()
         if self._may_idle:
             self._ends_within(math.inf)
         for earlier in self._earlier():
-            earlier._enter_card()
+            earlier._select_gpu()
             earlier._end()
         self._end()
 
@@ -150,11 +150,11 @@ class Work(dist.Work):
             if self._ended:
                 return
             try:
-                if self._card is None:
+                if self._gpu is None:
                     _native.synchronize(self._handle)
                 else:
                     # Other than in wait(), the thread's stream may have nothing to do with this.
-                    self._end_in(stream or side_stream(self._card))
+                    self._end_in(stream or side_stream(self._gpu))
             except Exception as error:
                 self._error = error
             self._queue.remove(self)
@@ -164,4 +164,4 @@ class Work(dist.Work):
     def _end_in(self, stream: Any) -> None:
         with within(stream):
             _native.synchronize(self._handle)
-        self._done_on_card = stream.record_event()
+        self._done_on_gpu = stream.record_event()

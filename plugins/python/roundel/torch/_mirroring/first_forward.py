@@ -21,7 +21,7 @@ from roundel.torch._ops.submit import start
 from roundel.torch._ops.tensors import on_host
 
 _mirrored: set[StorageWeakRef] = set()
-_waiting: "weakref.WeakSet[FirstForward]" = weakref.WeakSet()
+_waiting: "weakref.WeakSet[FirstForwardMirror]" = weakref.WeakSet()
 _hooks: list[RemovableHandle] = []
 
 
@@ -31,7 +31,7 @@ def before_mirroring(tensors: Iterable[Tensor]) -> None:
     _mirrored.update(StorageWeakRef(tensor.untyped_storage()) for tensor in tensors)
     for each in _in_order():
         if each.has_been_mirrored():
-            each.give_way()
+            each.cancel()
 
 
 def was_mirrored(tensor: Tensor) -> bool:
@@ -46,7 +46,7 @@ def after_join(parameters: Iterable[Tensor]) -> None:
             each.stop()
 
 
-def _in_order() -> list["FirstForward"]:
+def _in_order() -> list["FirstForwardMirror"]:
     return sorted(_waiting, key=lambda each: each.name)
 
 
@@ -80,7 +80,7 @@ def _leaves_behind(values: Iterable[object]) -> Iterator[Tensor]:
                 yield node.variable
 
 
-class FirstForward:
+class FirstForwardMirror:
     """For one optimizer, which must keep it alive. `mirror` gets the module that will run."""
 
     def __init__(
@@ -106,7 +106,7 @@ class FirstForward:
         return any(map(was_mirrored, self.parameters))
 
     def notice(self, module: nn.Module, inputs: Sequence[object]) -> None:
-        """Its forward is about to run."""
+        """Call it when the module's forward is about to run."""
         has_nothing_to_note = self._is_root or self._has_used_own
         if self._comparison is None or (has_nothing_to_note and not torch.is_grad_enabled()):
             return
@@ -119,14 +119,14 @@ class FirstForward:
             return
         self._has_used_own |= not ours.isdisjoint(map(id, _leaves_behind(inputs)))
         # If it is too late, the guard raises after the first step.
-        if self._meet(self._has_used_own):
+        if self._compare_again(self._has_used_own):
             _waiting.discard(self)  # This mirroring is not the program's.
             with torch.no_grad():
                 self._mirror(module)
 
-    def give_way(self) -> None:
-        """To the program's own mirroring. Another rank may be waiting in a forward of its own."""
-        self._meet(True)
+    def cancel(self) -> None:
+        """Leaves mirroring to the program, and tells any rank that waits in a forward pass."""
+        self._compare_again(True)
         self.stop()
 
     def stop(self) -> None:
@@ -135,21 +135,21 @@ class FirstForward:
         _update_hook()
 
     def _have_differed(self) -> bool:
-        """True once at most."""
+        """Waits for the first comparison. Later calls give False."""
         handle, self._comparison = self._comparison, None
         return handle is not None and _native.is_initialized() and _native.synchronize(handle)
 
-    def _meet(self, gives_way: bool) -> bool:
+    def _compare_again(self, cancels: bool) -> bool:
         """Whether the ranks still differ, and none of them leaves mirroring to the program."""
-        return self._have_differed() and _native.synchronize(self._start_comparison(gives_way))
+        return self._have_differed() and _native.synchronize(self._start_comparison(cancels))
 
-    def _start_comparison(self, gives_way: bool) -> int:
-        checksums = () if gives_way else (_native.checksum(on_host(p)) for p in self.parameters)
+    def _start_comparison(self, cancels: bool) -> int:
+        checksums = () if cancels else (_native.checksum(on_host(p)) for p in self.parameters)
         own = hash(tuple(checksums)) >> 1
 
         def must_mirror(results: list[Tensor]) -> bool:
-            highest, negated_lowest, any_gives_way = results[0].tolist()
-            return bool(highest != -negated_lowest and not any_gives_way)
+            highest, negated_lowest, any_cancels = results[0].tolist()
+            return bool(highest != -negated_lowest and not any_cancels)
 
-        claims = torch.tensor([own, -own, gives_way], dtype=torch.int64, device="cpu")
-        return start(Request("allreduce", self.name, self._ranks, Max), [claims], must_mirror)
+        own_values = torch.tensor([own, -own, cancels], dtype=torch.int64, device="cpu")
+        return start(Request("allreduce", self.name, self._ranks, Max), [own_values], must_mirror)

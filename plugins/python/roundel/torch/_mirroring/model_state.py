@@ -23,7 +23,7 @@ from roundel.torch._sync_batch_norm import agree_on_numbers
 Variables = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Tensor]
 
 _EXTRA_STATE = "_extra_state"
-COMPANIONS = "_roundel_companions"
+MIRRORED_OBJECTS = "_roundel_companions"
 
 mirrored_modules: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
@@ -207,7 +207,7 @@ def mirror(
     copy_objects(objects, root_rank, ranks)
     if optimizer is not None and objects:
         # A join copies those that steps change, such as a moving average.
-        vars(optimizer)[COMPANIONS] = {
+        vars(optimizer)[MIRRORED_OBJECTS] = {
             name: value
             for name, value in objects.items()
             if hasattr(value, "load_state_dict") and not isinstance(value, Optimizer)

@@ -49,7 +49,7 @@ def _copy_own_state(optimizer: Optimizer, root: int, ranks: Ranks) -> None:
 
 
 def copy_optimizer(optimizer: Optimizer, root: int, ranks: Ranks) -> None:
-    """With the schedulers and the scaler that act on it, where the root has them too."""
+    """Also copies the schedulers and the scaler that act on it, where the root has them too."""
     require_optimizer(optimizer)
     _copy_own_state(optimizer, root, ranks)
     attached = schedulers_of(optimizer) | other_schedulers_of(optimizer)

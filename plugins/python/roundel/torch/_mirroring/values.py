@@ -43,13 +43,13 @@ def _save(value: object, known: list[Tensor]) -> bytes:
 
 
 def _load(saved: bytes, known: list[Tensor]) -> Any:
-    card = next((tensor.device for tensor in known if tensor.is_cuda), "cuda")
+    gpu = next((tensor.device for tensor in known if tensor.is_cuda), "cuda")
 
     class Loader(pickle.Unpickler):
         def persistent_load(self, reference: Any) -> Tensor:
             place, shape, strides, dtype, is_cuda = reference
             if place == len(known):
-                device = card if is_cuda else "cpu"
+                device = gpu if is_cuda else "cpu"
                 known.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
             return known[int(place)]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from roundel import _native
 
 # Operations follow the current stream, and the stream that is current in a wait follows them.
-_native.take_streams_from(lambda card: torch._C._cuda_getCurrentRawStream(card))
+_native.take_streams_from(lambda gpu: torch._C._cuda_getCurrentRawStream(gpu))
 
 
 def keep_for_current_stream(tensors: Iterable[Tensor]) -> None:

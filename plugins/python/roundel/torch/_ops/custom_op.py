@@ -160,7 +160,7 @@ def _unknown_length(request: Request) -> Any:
 
 
 class _Backward:
-    """Of one call, whose inputs had `rows`."""
+    """The backward of one call, whose inputs had these numbers of `rows`."""
 
     def __init__(
         self, ranks: Ranks, rows: list[int], received: Tensor | None, origin: Tensor
@@ -221,7 +221,7 @@ def _with_autograd(tensors: list[Tensor], splits: Any, rows: Any, origin: Any, *
 
 
 def _keep_calls_in_order() -> None:
-    """Otherwise the compiler may drop, merge or reorder them, and not alike on all ranks."""
+    """Keeps the compiler from dropping, merging or reordering calls differently on each rank."""
     try:
         from torch._higher_order_ops import effects
     except ImportError:

@@ -36,10 +36,10 @@ def start_sparse(
         return deliver(total)
 
     # This holds nothing, but makes ranks with different shapes or ops disagree.
-    witness = merged.indices().new_empty(
+    shape_tag = merged.indices().new_empty(
         (0, *shape), dtype=torch.int8 if op == Sum else torch.uint8
     )
-    parts = [merged.indices().t(), merged.values(), witness]
+    parts = [merged.indices().t(), merged.values(), shape_tag]
     return start(Request("allgather", name, ranks), parts, add_up)
 
 

@@ -12,10 +12,10 @@ from roundel.common._process_sets import members_of
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops.dispatch import run_reduction
 from roundel.torch._optim.gradient import Policy
-from roundel.torch._optim.optimizer_hooks import Arguments, GuardedAttachment
+from roundel.torch._optim.optimizer_hooks import Arguments, GuardedHooks
 
 
-class AdasumAttachment(GuardedAttachment):
+class AdasumHooks(GuardedHooks):
     """Lets each rank step on its own gradients, and combines the steps."""
 
     def __init__(self, original: Optimizer, names: dict[int, str], policy: Policy) -> None:
@@ -30,8 +30,10 @@ class AdasumAttachment(GuardedAttachment):
         trained = [p for p in parameters_of(self.original) if p.requires_grad or p.grad is not None]
         overflow, scale = self._take("found_inf"), self._take("grad_scale")
         settings = self._settings(None)  # Each rank unscales its own gradients, by its own scale.
-        claims = [settings.digest, -settings.digest, int(bool(overflow))]
-        highest, negated, skip = _native.maxima(claims, self._name, members_of(self.policy.ranks))
+        own_values = [settings.digest, -settings.digest, int(bool(overflow))]
+        highest, negated, skip = _native.maxima(
+            own_values, self._name, members_of(self.policy.ranks)
+        )
         if highest != -negated:
             settings.reconcile(self.policy.ranks)
         for parameter in trained:

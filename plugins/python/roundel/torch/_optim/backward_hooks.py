@@ -1,7 +1,6 @@
 """Starts the reduction of gradients while backward runs, and completes it when backward ends.
 
-One reducer serves all optimizers, because ranks could take the rounds of separate ones in different
-orders.
+One instance serves all optimizers. With one each, ranks could end their rounds in different orders.
 """
 
 import functools
@@ -17,15 +16,15 @@ from roundel.common._gradients.buckets import bucket_bytes
 from roundel.common._process_sets import Ranks
 from roundel.torch._ops.cuda import stream_of, within
 from roundel.torch._optim.gradient import Gradient, Origin, Policy, when_backward_ends
-from roundel.torch._optim.hyperparameters import Settings
+from roundel.torch._optim.hyperparameters import Hyperparameters
 from roundel.torch._optim.reduction_round import ReductionRound, Tracked
 
-# Starting a smaller one from Python costs more than its overlap gains.
+# Starting a smaller bucket from Python costs more than its overlap gains.
 _LEAST_BUCKET = 1 << 20
 _current_pass = torch._C._current_graph_task_id
 
 
-class Reducer:
+class BackwardHooks:
     def __init__(self) -> None:
         self._by_parameter = WeakIdKeyDictionary()
         self._rounds: dict[Ranks, ReductionRound] = {}
@@ -34,11 +33,11 @@ class Reducer:
         self._bucket: list[Tracked] = []
         self._bucket_bytes = self._bucket_limit = 0
         self._local: list[Tracked] = []
-        """Those that this pass leaves unreduced."""
+        """The gradients that this pass leaves unreduced."""
         self._watched_pass: int | None = None
 
     def prefix_for(self, ranks: Ranks) -> str:
-        """For the names of a new optimizer's gradients."""
+        """Gives the prefix for the names of a new optimizer's gradients."""
         round_ = self._rounds.setdefault(ranks, ReductionRound(ranks))
         round_.optimizers += 1
         return "gradient." if round_.optimizers == 1 else f"gradient{round_.optimizers - 1}."
@@ -58,7 +57,9 @@ class Reducer:
         return gradient
 
     @torch.no_grad()
-    def synchronize(self, policy: Policy, tracked: Collection[Tracked], settings: Settings) -> None:
+    def synchronize(
+        self, policy: Policy, tracked: Collection[Tracked], settings: Hyperparameters
+    ) -> None:
         """Reduces what backward has not. Returns once all ranks have come here."""
         self.end_backward()
         for parameter, gradient in tracked:
@@ -73,7 +74,7 @@ class Reducer:
 
     @torch.no_grad()
     def end_backward(self) -> None:
-        """Autograd calls this, unless backward raised; then it is due before gradients are used."""
+        """Autograd calls this. If backward raised, it must be called before gradients are used."""
         self._watched_pass = None
         local, self._local = self._local, []
         for parameter, gradient in local:
@@ -98,14 +99,14 @@ class Reducer:
         trainable = parameter.requires_grad
         parameter.requires_grad_(True)
         parameter.register_hook(
-            functools.partial(self._in_turn, self._before_accumulation, gradient)
+            functools.partial(self._under_lock, self._before_accumulation, gradient)
         )
         parameter.register_post_accumulate_grad_hook(
-            functools.partial(self._in_turn, self._after_accumulation, gradient)
+            functools.partial(self._under_lock, self._after_accumulation, gradient)
         )
         parameter.requires_grad_(trainable)
 
-    def _in_turn(self, hook: Callable[..., None], gradient: Gradient, tensor: Tensor) -> None:
+    def _under_lock(self, hook: Callable[..., None], gradient: Gradient, tensor: Tensor) -> None:
         """Autograd has one thread for the host's parameters, and another for a GPU's."""
         with self._lock:
             hook(gradient, tensor)
@@ -175,4 +176,4 @@ class Reducer:
                 self._rounds[gradient.policy.ranks].start(gradient, parameter)
 
 
-reducer = Reducer()
+backward_hooks = BackwardHooks()

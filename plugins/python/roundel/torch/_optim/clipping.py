@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from roundel import _native
 from roundel.torch._instances import GradScaler
 from roundel.torch._ops.custom_op import is_compiling
-from roundel.torch._optim.optimizer_hooks import attachments
+from roundel.torch._optim.optimizer_hooks import all_hooks
 from roundel.torch._optim.versions import address_of
 from roundel.torch._shard import table_gradients
 
@@ -22,13 +22,13 @@ from roundel.torch._shard import table_gradients
 def _before_clipping(group: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(group)
     def grouping(lists: Sequence[Sequence[Tensor]], *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and attachments and _native.is_initialized():
+        if not is_compiling() and all_hooks and _native.is_initialized():
             given = set(map(address_of, lists[0]))
-            alive = list(attachments.values())
-            held = [attachment.before_clipping(given) for attachment in alive]
+            alive = list(all_hooks.values())
+            held = [hooks.before_clipping(given) for hooks in alive]
             if given - set().union(*held, map(address_of, table_gradients())):
-                for attachment, own in zip(alive, held, strict=True):
-                    attachment.policy.is_clipped_early |= bool(own)
+                for hooks, own in zip(alive, held, strict=True):
+                    hooks.policy.is_clipped_early |= bool(own)
         return group(lists, *args, **kwargs)
 
     return grouping
@@ -37,9 +37,9 @@ def _before_clipping(group: Callable[..., Any]) -> Callable[..., Any]:
 def _around_unscaling(unscale: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(unscale)
     def unscaling(scaler: object, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if (attachment := getattr(optimizer, "_roundel", None)) is None:
+        if (hooks := getattr(optimizer, "_roundel", None)) is None:
             return unscale(scaler, optimizer, *args, **kwargs)
-        with attachment.unscaling(scaler):
+        with hooks.unscaling(scaler):
             return unscale(scaler, optimizer, *args, **kwargs)
 
     return unscaling

@@ -33,10 +33,10 @@ when_backward_ends = torch.autograd.Variable._execution_engine.queue_callback
 
 @dataclasses.dataclass(eq=False)
 class Policy(_policy.Policy):
-    """Also says where its optimizer is in a step."""
+    """The shared policy, with how far its optimizer has come in the current step."""
 
     nbytes: int = 0
-    """Of all its gradients."""
+    """The size of all its gradients."""
     passes_run: int = 0
     """Backward passes since the last step."""
     last_pass: int | None = None
@@ -47,19 +47,20 @@ class Policy(_policy.Policy):
     is_checked: bool = False
     """Whether the guard checks this step. Its gradients then get whole checksums too."""
     has_uncounted_writes: bool = False
-    """Whether those have shown writes that versions miss. Then every step on the host gets them."""
+    """Whether checksums have shown writes that PyTorch's version counters miss. If so, gradients
+    in host memory get checksums in every step."""
     has_diverged: bool = False
     """Whether ranks have changed reduced gradients in different ways."""
     is_clipped_early: bool = False
     """Whether this step's clipping has read gradients that may differ between the ranks."""
     stepped_at: int = 0
-    """The clock of `user_reductions` at the last step."""
+    """The value of `user_reductions.now()` at the last step."""
 
     def version_of(self, grad: Tensor) -> Version:
         return Version(grad, self.is_checked or (self.has_uncounted_writes and not grad.is_cuda))
 
 
-def _set_apart(values: Tensor, order: list[int] | None, name: str) -> Tensor:
+def _private_copy(values: Tensor, order: list[int] | None, name: str) -> Tensor:
     """A copy in the parameter's memory order, which autograd and fused optimizers expect.
 
     Backward may still use the original for other tensors. On the host, the copy is in the arena.
@@ -96,20 +97,20 @@ class Gradient:
         self.origin: Origin | None = None
         """None unless it is local or in flight."""
         self.is_reduced = False
-        """Since the last step or zero_grad()."""
+        """Whether it has been reduced since the last step or zero_grad()."""
         self.existed = False
         """Whether there was a gradient just before backward last reached the parameter."""
         self.stream: Any = None
-        """The one in which backward last wrote it, on a GPU."""
+        """The CUDA stream in which backward last wrote it."""
         self.undo: Callable[[], None] | None = None
         self.local_version: Version | None = None
-        """After a pass that left it local."""
+        """Its version after the last backward pass, if that left it unreduced."""
         self.earlier_total: int | None = None
         """The checksum of a reduced gradient that is being added to."""
         self._result: Version | None = None
         self.reduced_at = 0
-        """By the clock of `user_reductions`."""
-        self._reduced_apart: tuple[Tensor, Any] | None = None
+        """The value of `user_reductions.now()` at its last reduction."""
+        self._reduced_copy: tuple[Tensor, Any] | None = None
 
     @property
     def sums(self) -> bool:
@@ -143,7 +144,7 @@ class Gradient:
             self._result = self.policy.version_of(grad)
 
     def is_unchanged(self, grad: Tensor) -> bool:
-        """Since it was reduced, or since the step that used it."""
+        """Whether nothing has written it since it was reduced, or since the step that used it."""
         return self._is_as_in(self._result, grad)
 
     def is_assigned(self, grad: Tensor) -> bool:
@@ -185,13 +186,13 @@ class Gradient:
         if self.origin is Origin.CREATED and custom is Unchanged and not order and _is_usual(grad):
             # Nearly all come this way, between large kernels that leave the caches cold.
             parameter.grad = wire = from_dlpack(_native.copy_to_arena(to_dlpack(grad)))
-            self._reduced_apart = None
+            self._reduced_copy = None
             return self._submit(wire, in_engine)
         grad = self._place(parameter, order)
         wire, context = custom.compress(grad)
         if wire is grad and self.origin is Origin.ASSIGNED:
-            wire = _set_apart(grad, order, self.name)
-        self._reduced_apart = None if wire is grad and custom is Unchanged else (wire, context)
+            wire = _private_copy(grad, order, self.name)
+        self._reduced_copy = None if wire is grad and custom is Unchanged else (wire, context)
 
         if order is not None and wire.shape == parameter.shape:
             # The extra dimension makes ranks with different layouts disagree, and not mix them up.
@@ -212,7 +213,7 @@ class Gradient:
     def start_sparse(self, parameter: Tensor, sparse_dims: int) -> int:
         grad = parameter.grad
         if grad is None or not grad.is_sparse or self._repeats_sum(grad):
-            # A dense one is an earlier total, zeroed or not; others are started before the census.
+            # A dense one is an earlier total, zeroed or not; any other has been started already.
             if grad is not None and not grad.is_sparse and not is_zero(grad):
                 raise RuntimeError(
                     f"{self.name!r} was dense, but is now sparse on another rank: "
@@ -230,15 +231,15 @@ class Gradient:
             keep_for_current_stream([result])
         if result.is_sparse:
             grad = parameter.grad = result
-        elif grad is not None and self._reduced_apart is not None:
+        elif grad is not None and self._reduced_copy is not None:
             custom = split_compressor(self.policy.compression)[1]
-            grad.copy_(custom.decompress(*self._reduced_apart))
+            grad.copy_(custom.decompress(*self._reduced_copy))
         self.mark_reduced(grad)
 
     def mark_reduced(self, grad: Tensor | None) -> None:
         self._result = None if grad is None else self.policy.version_of(grad)
         self.is_reduced, self.reduced_at = True, user_reductions.now()
-        self._reduced_apart = self.origin = self.local_version = self.earlier_total = None
+        self._reduced_copy = self.origin = self.local_version = self.earlier_total = None
 
     def _place(self, parameter: Tensor, order: list[int] | None) -> Tensor:
         """Makes `parameter.grad` a dense tensor that holds this rank's contribution."""
@@ -254,7 +255,7 @@ class Gradient:
                 return grad  # A copy would lose the graph that create_graph=True asked for.
         elif not overlaps_itself(grad):
             return grad
-        parameter.grad = grad = _set_apart(grad, order, self.name)
+        parameter.grad = grad = _private_copy(grad, order, self.name)
         return grad
 
     def _is_as_in(self, version: Version | None, grad: Tensor) -> bool:

@@ -10,7 +10,7 @@ from roundel.common._mirroring.guard import Capsule, Guard, is_due
 from roundel.torch._instances import norms
 from roundel.torch._mirroring.first_forward import after_join
 from roundel.torch._mirroring.model_state import (
-    COMPANIONS,
+    MIRRORED_OBJECTS,
     copy_extra_state,
     copy_objects,
     copy_tensors,
@@ -34,7 +34,7 @@ class OptimizerGuard(Guard[Tensor]):
     def _plan_check(self) -> None:
         self._policy.is_checked = not self.is_alone and self.is_check_due()
 
-    def is_on_card(self) -> bool:
+    def is_on_gpu(self) -> bool:
         return any(parameter.is_cuda for parameter in parameters_of(self._optimizer))
 
     def parameters(self) -> list[tuple[str, Tensor]]:
@@ -87,7 +87,7 @@ class OptimizerGuard(Guard[Tensor]):
         if module is not None:
             copy_extra_state(module, root, self.ranks)
         copy_optimizer(self._optimizer, root, self.ranks)
-        copy_objects(vars(self._optimizer).get(COMPANIONS, {}), root, self.ranks)
+        copy_objects(vars(self._optimizer).get(MIRRORED_OBJECTS, {}), root, self.ranks)
 
     def _buffers(self) -> dict[str, Tensor]:
         """Of the modules that this optimizer trains, each named after its first parameter."""

@@ -22,11 +22,11 @@ def _name_of(place: _Place) -> str:
     return f"{key!r}{'' if position is None else [position]} of parameter group {number}"
 
 
-class Settings:
-    """As they are just before one step."""
+class Hyperparameters:
+    """An optimizer's hyperparameters just before one step."""
 
-    def __init__(self, optimizer: Optimizer, scaler: Any, step: int, reads_card: bool) -> None:
-        self._groups, self._step, self._reads_card = optimizer.param_groups, step, reads_card
+    def __init__(self, optimizer: Optimizer, scaler: Any, step: int, reads_gpu: bool) -> None:
+        self._groups, self._step, self._reads_gpu = optimizer.param_groups, step, reads_gpu
         self._values = dict(self._numbers())
         self._others = {"the number of steps taken": float(step - 1)}
         if (scale := self._number(getattr(scaler, "_scale", None))) is not None:
@@ -36,16 +36,16 @@ class Settings:
     def reconcile(self, ranks: Ranks) -> None:
         """All ranks call it once their digests have differed."""
         named = {_name_of(place): value for place, value in self._values.items()}
-        mended = reconcile(named | self._others, ranks, self._step)
+        repaired = reconcile(named | self._others, ranks, self._step)
         for place in self._values:
-            if (value := mended.get(_name_of(place))) is not None:
+            if (value := repaired.get(_name_of(place))) is not None:
                 self._assign(place, value)
 
     def _number(self, value: object) -> float | None:
         if isinstance(value, float | int | numbers.Real):
             return float(value)
         if isinstance(value, Tensor) and value.numel() == 1:
-            return float(value.detach()) if self._reads_card or not value.is_cuda else None
+            return float(value.detach()) if self._reads_gpu or not value.is_cuda else None
         return None
 
     def _numbers(self) -> Iterator[tuple[_Place, float]]:

@@ -16,28 +16,28 @@ from roundel.common._process_sets import ProcessSet, global_process_set, ranks_o
 from roundel.torch._compression import Compression
 from roundel.torch._mirroring.optimizer_state import parameters_of, require_optimizer
 from roundel.torch._optim import clipping
-from roundel.torch._optim.adasum import AdasumAttachment
-from roundel.torch._optim.backward_hooks import reducer
+from roundel.torch._optim.adasum import AdasumHooks
+from roundel.torch._optim.backward_hooks import backward_hooks
 from roundel.torch._optim.gradient import Policy
-from roundel.torch._optim.optimizer_hooks import Attachment, GradientAttachment
+from roundel.torch._optim.optimizer_hooks import GradientHooks, OptimizerHooks
 
 
 class _Distributed:
     """The methods that a wrapped optimizer gains."""
 
-    _roundel: Attachment
+    _roundel: OptimizerHooks
 
     # Step hooks are not enough: wrappers such as Lookahead do not run them, and on PyTorch 2.1 no
     # optimizer does once torch.compile has been used.
     def step(self, *args: Any, **kwargs: Any) -> Any:
-        attachment = self._roundel
-        args, kwargs = attachment.before_step(attachment.original, (self, *args), kwargs)
-        attachment.hooks_are_off = True
+        hooks = self._roundel
+        args, kwargs = hooks.before_step(hooks.original, (self, *args), kwargs)
+        hooks.are_suspended = True
         try:
             result = super().step(*args[1:], **kwargs)  # type: ignore[misc]
         finally:
-            attachment.hooks_are_off = False
-        attachment.after_step()
+            hooks.are_suspended = False
+        hooks.after_step()
         return result
 
     step.hooked = True  # type: ignore[attr-defined]  # Or PyTorch would run all hooks twice.
@@ -69,7 +69,7 @@ class _Distributed:
         self._roundel.policy.passes = checked_passes(passes)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        reducer.end_backward()
+        backward_hooks.end_backward()
         super().zero_grad(*args, **kwargs)  # type: ignore[misc]
         self._roundel.forget_gradients(zeroed=True)
 
@@ -130,8 +130,8 @@ def DistributedOptimizer(
         ranks, op, gradient_predivide_factor, compression, sparse_as_dense,
         passes=backward_passes_per_step,
     )  # fmt: skip
-    kind = AdasumAttachment if op == Adasum else GradientAttachment
-    attachment = (kind if process_set.included() else Attachment)(
+    kind = AdasumHooks if op == Adasum else GradientHooks
+    hooks = (kind if process_set.included() else OptimizerHooks)(
         optimizer, _checked_names(optimizer, named_parameters), policy
     )
 
@@ -141,12 +141,12 @@ def DistributedOptimizer(
     wrapped: Any = object.__new__(subclass)
     # With one dict and step hooks, whatever still holds the original is distributed as well.
     wrapped.__dict__ = optimizer.__dict__
-    wrapped._roundel = attachment
+    wrapped._roundel = hooks
     if hasattr(wrapped, "_optimizer_step_pre_hooks"):
         wrapped.register_step_pre_hook(
-            lambda *call: None if attachment.hooks_are_off else attachment.before_step(*call)
+            lambda *call: None if hooks.are_suspended else hooks.before_step(*call)
         )
         wrapped.register_step_post_hook(
-            lambda *_: None if attachment.hooks_are_off else attachment.after_step()
+            lambda *_: None if hooks.are_suspended else hooks.after_step()
         )
     return wrapped

@@ -1,4 +1,4 @@
-"""What Roundel adds to one optimizer."""
+"""The code that Roundel runs around one optimizer's step, clipping and unscaling."""
 
 import contextlib
 import itertools
@@ -11,36 +11,36 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from roundel.common._ops import Product, Request, Sum
-from roundel.torch._mirroring.first_forward import FirstForward
+from roundel.torch._mirroring.first_forward import FirstForwardMirror
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.dispatch import run
-from roundel.torch._optim.backward_hooks import reducer
+from roundel.torch._optim.backward_hooks import backward_hooks
 from roundel.torch._optim.frozen import FrozenCheck
 from roundel.torch._optim.gradient import Origin, Policy
 from roundel.torch._optim.guard import OptimizerGuard
-from roundel.torch._optim.hyperparameters import Settings
+from roundel.torch._optim.hyperparameters import Hyperparameters
 from roundel.torch._optim.reduction_round import Tracked
-from roundel.torch._optim.table_updater import TableStepper
+from roundel.torch._optim.table_updater import TableUpdater
 from roundel.torch._optim.versions import address_of
 from roundel.torch._shard import is_of_table, shard_of
 from roundel.torch._sync_batch_norm import agree_on_numbers, norms_with
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-attachments: "weakref.WeakValueDictionary[int, GradientAttachment]" = weakref.WeakValueDictionary()
+all_hooks: "weakref.WeakValueDictionary[int, GradientHooks]" = weakref.WeakValueDictionary()
 """In the order in which their optimizers were wrapped, which is the same on all ranks."""
 _numbers = itertools.count()
 
 
-class Attachment:
-    """This one leaves the optimizer alone, as on a rank outside its process set."""
+class OptimizerHooks:
+    """The base class leaves the optimizer alone, which suits a rank outside its process set."""
 
     def __init__(self, original: Optimizer, names: dict[int, str], policy: Policy) -> None:
         self.original = original  # A scheduler made before wrapping refers to it only weakly.
         self.policy = policy
         self.skip_synchronize = False
-        self.hooks_are_off = False
+        self.are_suspended = False
         self.scaler: object = None
         """The last GradScaler that has acted on the optimizer."""
         self._names = names
@@ -73,24 +73,24 @@ class Attachment:
         pass
 
 
-class GuardedAttachment(Attachment):
-    """For a rank that trains with others."""
+class GuardedHooks(OptimizerHooks):
+    """Adds the guard against drift, for a rank that trains with others."""
 
     def __init__(self, original: Optimizer, names: dict[int, str], policy: Policy) -> None:
         super().__init__(original, names, policy)
-        self._prefix = reducer.prefix_for(policy.ranks)
+        self._prefix = backward_hooks.prefix_for(policy.ranks)
         self._guard = OptimizerGuard(original, names, policy)
         self._frozen = FrozenCheck(policy.ranks)
         parameters = [parameter for _, parameter in self._guard.parameters()]
-        self._first_forward = FirstForward(
+        self._first_forward = FirstForwardMirror(
             parameters, f"roundel.mirror.{self._prefix}start", policy.ranks, self._mirror
         )
 
     def _mirror(self, module: nn.Module) -> None:
         self._guard.copy_from(min(self.policy.ranks, default=0), module)
 
-    def _settings(self, scaler: object) -> Settings:
-        return Settings(self.original, scaler, self._guard.steps + 1, self.policy.is_checked)
+    def _settings(self, scaler: object) -> Hyperparameters:
+        return Hyperparameters(self.original, scaler, self._guard.steps + 1, self.policy.is_checked)
 
     def _count_step(self) -> None:
         self._guard.count_step()
@@ -99,7 +99,7 @@ class GuardedAttachment(Attachment):
             self._frozen.after_step(self._guard.steps)
 
 
-class GradientAttachment(GuardedAttachment):
+class GradientHooks(GuardedHooks):
     """Has the optimizer step on reduced gradients."""
 
     def __init__(self, original: Optimizer, names: dict[int, str], policy: Policy) -> None:
@@ -110,9 +110,9 @@ class GradientAttachment(GuardedAttachment):
         if isinstance(original, torch.optim.SparseAdam):
             policy.sparse_as_dense = False  # It updates only the rows that a gradient lists.
         self.tracked: dict[int, Tracked] = {}
-        self._tables = TableStepper(original, policy, self._step_without_hooks)
+        self._tables = TableUpdater(original, policy, self._step_without_hooks)
         self.track_new_parameters()
-        attachments[next(_numbers)] = self
+        all_hooks[next(_numbers)] = self
 
     def track_new_parameters(self) -> None:
         for parameter in parameters_of(self.original):
@@ -122,12 +122,12 @@ class GradientAttachment(GuardedAttachment):
                 self._tables.track(parameter)
             else:
                 name = self._prefix + self._names.get(id(parameter), f"#{len(self.tracked)}")
-                gradient = reducer.track(parameter, name, self.policy)
+                gradient = backward_hooks.track(parameter, name, self.policy)
                 self.tracked[id(parameter)] = (parameter, gradient)
 
     def synchronize(self) -> None:
         self.track_new_parameters()
-        reducer.synchronize(self.policy, self.tracked.values(), self._settings(self.scaler))
+        backward_hooks.synchronize(self.policy, self.tracked.values(), self._settings(self.scaler))
 
     @contextlib.contextmanager
     def unscaling(self, scaler: object) -> Iterator[None]:
@@ -190,11 +190,11 @@ class GradientAttachment(GuardedAttachment):
         self.synchronize()
 
     def _step_without_hooks(self) -> None:
-        self.hooks_are_off = True
+        self.are_suspended = True
         try:
             type(self.original).step(self.original)
         finally:
-            self.hooks_are_off = False
+            self.are_suspended = False
 
     def after_step(self, *_: Any) -> None:
         self._closure = None

@@ -1,7 +1,7 @@
 """The gradients that one process set is reducing, and how its ranks agree that they are done.
 
-A *round* ends with a census of the gradients that each rank has started, so that a parameter which
-only some ranks used is reduced too, and one that none used keeps its `grad` of None.
+At the end of a *round* the ranks agree on the names of the gradients that any of them has started.
+So a parameter that only some ranks used is reduced too, and one that none used keeps `grad=None`.
 """
 
 import weakref
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from roundel import _native
-from roundel.common._mirroring.key_agreement import take_census
+from roundel.common._mirroring.key_agreement import agree_on_keys
 from roundel.common._mirroring.verification import describe_differences, find_differences
 from roundel.common._ops import Average, Product, Request, Sum, synchronize_all
 from roundel.common._policy import GRADIENTS
@@ -20,7 +20,7 @@ from roundel.common.exceptions import HorovodInternalError
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.submit import start_into
 from roundel.torch._optim.gradient import Gradient, Origin, Policy
-from roundel.torch._optim.hyperparameters import Settings
+from roundel.torch._optim.hyperparameters import Hyperparameters
 from roundel.torch._optim.versions import checksum_of, is_zero, stored
 
 Tracked = tuple[Tensor, Gradient]
@@ -43,7 +43,7 @@ _MAY_BE_SUMMED = (
 
 
 class _Status(NamedTuple):
-    """A census gives the maximum of each field. The first three are a rank, or _NOBODY."""
+    """The ranks take the maximum of each field. The first three are a rank, or _NOBODY."""
 
     in_backward: int = _NOBODY
     at_step_after_backward: int = _NOBODY
@@ -53,13 +53,13 @@ class _Status(NamedTuple):
     changes: int = 0
     """A hash of what the program has done to reduced gradients."""
     negated_changes: int = 0
-    has_doubts: int = 0
+    may_be_summed: int = 0
     """Whether an assigned gradient may be a total already."""
     carries_totals: int = 0
     """Whether a gradient holds the result of an earlier round."""
 
 
-class _Flight(NamedTuple):
+class _PendingOp(NamedTuple):
     gradient: Gradient
     parameter: Tensor
     handle: int
@@ -70,9 +70,10 @@ class ReductionRound:
         self.ranks = ranks
         self.optimizers = 0
         self.by_name: weakref.WeakValueDictionary[str, Gradient] = weakref.WeakValueDictionary()
-        self.in_flight: dict[str, _Flight] = {}
+        self.in_flight: dict[str, _PendingOp] = {}
         self.sparse: dict[str, int] = {}
-        """With their sparse dimensions. They wait for the census: a rank may have one dense."""
+        """Sparse gradients, with their numbers of sparse dimensions. They start only at the end of
+        the round, since another rank may have the same gradient dense."""
         # Since the last synchronize().
         self._ran_backward = False
         self._reduced: set[str] = set()
@@ -82,15 +83,19 @@ class ReductionRound:
         if grad is not None and grad.is_sparse and not gradient.policy.sparse_as_dense:
             self.sparse[gradient.name] = grad.sparse_dim()
         elif gradient.name not in self.in_flight:
-            self.in_flight[gradient.name] = _Flight(gradient, parameter, gradient.start(parameter))
+            self.in_flight[gradient.name] = _PendingOp(
+                gradient, parameter, gradient.start(parameter)
+            )
 
     def end_backward(self) -> None:
         self._ran_backward = True
         self._end_round(_Status(in_backward=_native.rank()))
 
-    def synchronize(self, policy: Policy, tracked: Collection[Tracked], settings: Settings) -> None:
+    def synchronize(
+        self, policy: Policy, tracked: Collection[Tracked], settings: Hyperparameters
+    ) -> None:
         """Reduces what backward has not, and checks that the ranks are about to step alike."""
-        doubts = self._doubts(policy, tracked)
+        maybe_summed = self._maybe_summed(policy, tracked)
         rank, changes = _native.rank(), self._start_local(tracked)
         here = _Status(
             at_step_after_backward=rank if self._ran_backward else _NOBODY,
@@ -98,7 +103,7 @@ class ReductionRound:
             negated_settings=-settings.digest,
             changes=changes,
             negated_changes=-changes,
-            has_doubts=int(bool(doubts)),
+            may_be_summed=int(bool(maybe_summed)),
         )
         try:
             while (status := self._end_round(here)).in_backward != _NOBODY:
@@ -109,34 +114,39 @@ class ReductionRound:
                 self._average_changes(policy, tracked)
             elif policy.has_diverged and policy.op == Average and not policy.is_checked:
                 # Finding out whether they have again would wait for the GPU.
-                on_card = [pair for pair in tracked if pair[0].is_cuda]
-                if on_card:
-                    self._average_again(on_card)
+                on_gpu = [pair for pair in tracked if pair[0].is_cuda]
+                if on_gpu:
+                    self._average_again(on_gpu)
         finally:
             self._ran_backward = False
             self._reduced.clear()
-        if status.has_doubts and doubts.keys() - find_differences(doubts, self.ranks).keys():
+        if (
+            status.may_be_summed
+            and maybe_summed.keys() - find_differences(maybe_summed, self.ranks).keys()
+        ):
             raise HorovodInternalError(_MAY_BE_SUMMED)
         if status.settings != -status.negated_settings:
             settings.reconcile(self.ranks)
 
-    def _doubts(self, policy: Policy, tracked: Iterable[Tracked]) -> dict[str, int]:
-        """The assigned gradients that may hold totals. A number that is the same on all ranks
-        refuses one."""
+    def _maybe_summed(self, policy: Policy, tracked: Iterable[Tracked]) -> dict[str, int]:
+        """The gradients that the program has assigned and that may have been summed already.
+
+        Each comes with a number. If that is the same on all ranks, the caller raises.
+        """
         if policy.op not in (Sum, Product) or place_in(self.ranks)[1] == 1:
             return {}
-        sizes, doubts = user_reductions.sizes_since(policy.stepped_at), {}
+        sizes, maybe_summed = user_reductions.sizes_since(policy.stepped_at), {}
         for parameter, gradient in tracked:
             if (grad := parameter.grad) is None or not gradient.is_assigned(grad) or is_zero(grad):
                 continue
             had_total = gradient.reduced_at > policy.stepped_at
             if grad.numel() in sizes - {1}:
-                doubts[gradient.name] = 0
+                maybe_summed[gradient.name] = 0
             elif had_total or max(sizes, default=0) >= min(grad.numel(), 2):
                 # The total may have been discarded, or been a metric. If this gradient is made of
                 # it, it is the same on all ranks.
-                doubts[gradient.name] = checksum_of(grad)
-        return doubts
+                maybe_summed[gradient.name] = checksum_of(grad)
+        return maybe_summed
 
     def _start_local(self, tracked: Iterable[Tracked]) -> int:
         """Starts the gradients that are this rank's own. Gives a hash of the changes to others."""
@@ -157,28 +167,28 @@ class ReductionRound:
         return hash(tuple(changes)) >> 1
 
     def _end_round(self, here: _Status) -> _Status:
-        started = [flight.gradient for flight in self.in_flight.values()]
+        started = [pending.gradient for pending in self.in_flight.values()]
         started += [self.by_name[name] for name in self.sparse]
         if any(gradient.earlier_total is not None for gradient in started):
             here = here._replace(carries_totals=1)
         sparse = [f"{name}{_SPARSE_MARK}{dims}" for name, dims in self.sparse.items()]
         try:
-            census = take_census(GRADIENTS, [*self.in_flight, *sparse], here, self.ranks)
-            if census.items_by_rank is not None or sparse:
-                self._start_missing(census.items_by_rank or {_native.rank(): set(sparse)})
+            agreement = agree_on_keys(GRADIENTS, [*self.in_flight, *sparse], here, self.ranks)
+            if agreement.keys_by_rank is not None or sparse:
+                self._start_missing(agreement.keys_by_rank or {_native.rank(): set(sparse)})
         finally:
-            flights, self.in_flight, self.sparse = self.in_flight, {}, {}
+            pending_ops, self.in_flight, self.sparse = self.in_flight, {}, {}
         totals = {
-            name: flight.gradient.earlier_total
-            for name, flight in flights.items()
-            if flight.gradient.earlier_total
+            name: pending.gradient.earlier_total
+            for name, pending in pending_ops.items()
+            if pending.gradient.earlier_total
         }
-        results = synchronize_all(flight.handle for flight in flights.values())
-        for flight, result in zip(flights.values(), results, strict=True):
-            flight.gradient.finish(flight.parameter, result)
-        self._reduced.update(flights)
+        results = synchronize_all(pending.handle for pending in pending_ops.values())
+        for pending, result in zip(pending_ops.values(), results, strict=True):
+            pending.gradient.finish(pending.parameter, result)
+        self._reduced.update(pending_ops)
 
-        status = _Status(*census.maxima)
+        status = _Status(*agreement.maxima)
         if _NOBODY not in (status.in_backward, status.at_step_after_backward):
             raise HorovodInternalError(
                 f"Mismatched backward passes: rank {status.in_backward} ran more of them in this "
@@ -190,8 +200,8 @@ class ReductionRound:
             self._check_totals(totals)
         return status
 
-    def _start_missing(self, items_by_rank: dict[int, set[str]]) -> None:
-        holders = {item: rank for rank, items in items_by_rank.items() for item in items}
+    def _start_missing(self, keys_by_rank: dict[int, set[str]]) -> None:
+        holders = {item: rank for rank, items in keys_by_rank.items() for item in items}
         # A name sorts before its sparse form, so what is dense on one rank is dense on all.
         for item in sorted(holders):
             name, _, sparse_dims = item.partition(_SPARSE_MARK)
@@ -209,7 +219,7 @@ class ReductionRound:
                 if sparse_dims
                 else gradient.start(parameter)
             )
-            self.in_flight[name] = _Flight(gradient, parameter, handle)
+            self.in_flight[name] = _PendingOp(gradient, parameter, handle)
 
     def _check_totals(self, sums: Mapping[str, object]) -> None:
         if differences := find_differences(sums, self.ranks):

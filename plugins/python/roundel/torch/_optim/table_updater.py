@@ -13,7 +13,7 @@ from roundel.common._policy import Policy
 from roundel.torch._shard import TorchShard, shard_of
 
 
-class TableStepper:
+class TableUpdater:
     def __init__(self, optimizer: Optimizer, policy: Policy, step: Callable[[], Any]) -> None:
         """`step` is the optimizer's own, without what Roundel adds."""
         self._optimizer, self._policy, self._step = optimizer, policy, step
@@ -25,7 +25,7 @@ class TableStepper:
             return
         self._policy.require_fit_for_tables(shard.name)
         shard.require_elementwise(self._optimizer)
-        shard.averages, shard.stepper = self._policy.op == Average, weakref.ref(self)
+        shard.averages, shard.updater = self._policy.op == Average, weakref.ref(self)
         self._shards[id(parameter)] = shard
 
     def step(self) -> None:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from roundel.common._elastic.snapshot import from_bytes, joined, to_pieces
 from roundel.common._elastic.state import Part, first_difference
 from roundel.torch._mirroring.optimizer_state import parameters_of
-from roundel.torch._optim.optimizer_hooks import GradientAttachment
+from roundel.torch._optim.optimizer_hooks import GradientHooks
 from roundel.torch.elastic._sampler import ElasticSampler
 from roundel.torch.elastic._tensors import reduce
 
@@ -34,7 +34,7 @@ class Stateful:
     def capture(self) -> Any:
         return {"outline": self._outline(), "state": self._value.state_dict()}
 
-    def misfit(self, saved: Any) -> str:
+    def mismatch(self, saved: Any) -> str:
         return first_difference(self._outline(), saved["outline"])
 
     def apply(self, saved: Any) -> None:
@@ -59,7 +59,7 @@ class _Module(Stateful):
             del state[key]
         return {"state": state}
 
-    def misfit(self, saved: Any) -> str:
+    def mismatch(self, saved: Any) -> str:
         ours, theirs = self._value.state_dict(), saved["state"]
         lazy = {key for key, value in ours.items() if nn.parameter.is_lazy(value)}
         return first_difference(
@@ -95,7 +95,7 @@ class TrainedTensor:
     def capture(self) -> Any:
         return self._parameter.detach()
 
-    def misfit(self, saved: Any) -> str:
+    def mismatch(self, saved: Any) -> str:
         return first_difference({"it": _describe(self._parameter)}, {"it": _describe(saved)})
 
     @torch.no_grad()
@@ -106,8 +106,8 @@ class TrainedTensor:
 class UnappliedGradients:
     """What backward has added up since the optimizer's last step, if that has been reduced."""
 
-    def __init__(self, attachment: GradientAttachment) -> None:
-        self._policy, self._tracked = attachment.policy, list(attachment.tracked.values())
+    def __init__(self, hooks: GradientHooks) -> None:
+        self._policy, self._tracked = hooks.policy, list(hooks.tracked.values())
 
     def capture(self) -> Any:
         if not self._policy.passes_run or self._policy.has_local_passes:
@@ -115,7 +115,7 @@ class UnappliedGradients:
         gradients = [parameter.grad for parameter, _ in self._tracked]
         return {"passes": self._policy.passes_run, "gradients": gradients}
 
-    def misfit(self, saved: Any) -> str:
+    def mismatch(self, saved: Any) -> str:
         return ""
 
     def apply(self, saved: Any) -> None:
@@ -160,7 +160,7 @@ class Handled:
         own = self._handler.value
         return {name: value for name, value in vars(self._handler).items() if value is not own}
 
-    def misfit(self, saved: Any) -> str:
+    def mismatch(self, saved: Any) -> str:
         return ""
 
     def apply(self, saved: Any) -> None:

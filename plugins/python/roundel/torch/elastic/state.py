@@ -14,10 +14,10 @@ from roundel.common._elastic.state import Contents, Part, State, Tables
 from roundel.common._elastic.world import World, give_up
 from roundel.torch import sparse
 from roundel.torch._instances import other_schedulers_of, scaler_of, schedulers_of
-from roundel.torch._mirroring.model_state import COMPANIONS, mirror
+from roundel.torch._mirroring.model_state import MIRRORED_OBJECTS, mirror
 from roundel.torch._mirroring.optimizer_state import broadcast_optimizer_state, parameters_of
 from roundel.torch._mirroring.plain_state import PlainState
-from roundel.torch._optim.optimizer_hooks import GradientAttachment
+from roundel.torch._optim.optimizer_hooks import GradientHooks
 from roundel.torch._shard import is_of_table
 from roundel.torch.elastic import _tensors
 from roundel.torch.elastic._parts import (
@@ -111,7 +111,7 @@ class TorchState(State):
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
         self._handlers: dict[str, Any] = {}
-        self._companions: dict[str, Any] = {}
+        self._extra_objects: dict[str, Any] = {}
         """Schedulers of other classes than PyTorch's, and what was mirrored with an optimizer."""
         super().__init__(model=model, optimizer=optimizer, **kwargs)
         self._first_groups = self._groups()
@@ -133,23 +133,23 @@ class TorchState(State):
 
     def _attached(self) -> dict[str, Any]:
         """What belongs to the optimizers, such as schedulers and scalers, and is no attribute."""
-        found = dict(self._companions)
+        found = dict(self._extra_objects)
         for name, optimizer in self._optimizers().items():
             for kind, each in {**schedulers_of(optimizer), "scaler": scaler_of(optimizer)}.items():
                 found[f"{name}'s {kind}"] = each
         held = {id(None), *map(id, self._attributes().values())}
         return {name: each for name, each in found.items() if id(each) not in held}
 
-    def _attachments(self) -> dict[str, GradientAttachment]:
+    def _gradient_hooks(self) -> dict[str, GradientHooks]:
         found = {k: getattr(v, "_roundel", None) for k, v in self._optimizers().items()}
-        return {k: v for k, v in found.items() if isinstance(v, GradientAttachment)}
+        return {k: v for k, v in found.items() if isinstance(v, GradientHooks)}
 
     def _resume(self, world: World) -> None:
-        self._companions = {
+        self._extra_objects = {
             f"{name}'s {kind}": each
             for name, optimizer in self._optimizers().items()
             for kind, each in (
-                other_schedulers_of(optimizer) | vars(optimizer).get(COMPANIONS, {})
+                other_schedulers_of(optimizer) | vars(optimizer).get(MIRRORED_OBJECTS, {})
             ).items()
             if not _has_tables(each)
         }
@@ -173,12 +173,12 @@ class TorchState(State):
                     "afresh after a failure: make it before the state, and give it to TorchState"
                 )
         # Passes that have stayed local become one total, which suits any number of ranks.
-        attachments = list(self._attachments().values())
-        passes = [attachment.policy.passes_run for attachment in attachments]
+        all_hooks = list(self._gradient_hooks().values())
+        passes = [hooks.policy.passes_run for hooks in all_hooks]
         most = _native.maxima([0, *passes], "roundel.elastic", None)[1:]
-        for attachment, count in zip(attachments, most, strict=True):
+        for hooks, count in zip(all_hooks, most, strict=True):
             if count:
-                attachment.synchronize()
+                hooks.synchronize()
 
     def _is_restored_in_place(self, value: Any) -> bool:
         return part_for(value) is not None
@@ -202,5 +202,7 @@ class TorchState(State):
             _tables_of(sharded) if sharded else None,
             per_rank={"batch statistics": BatchStatistics(attributes.values())},
             implied={name: _implied_part(each) for name, each in self._attached().items()}
-            | {f"{k}'s gradients": UnappliedGradients(v) for k, v in self._attachments().items()},
+            | {
+                f"{k}'s gradients": UnappliedGradients(v) for k, v in self._gradient_hooks().items()
+            },
         )

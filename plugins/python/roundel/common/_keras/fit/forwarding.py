@@ -10,7 +10,7 @@ from roundel.common._process_sets import ProcessSet
 Logs = dict[str, Any]
 
 
-class Backend(NamedTuple):
+class FitBackend(NamedTuple):
     """What `fit` needs of an adapter."""
 
     overwrite: Overwrite
@@ -65,41 +65,41 @@ def before_next_step(model: Any, action: Callable[[Any], Any]) -> None:
     replace_steps(model, 1, act_and_step)
 
 
-def _relayed(hook: str) -> Callable[..., None]:
-    def relay(self: "Relay", *args: Any, logs: Logs | None = None) -> None:
-        self.relay(hook, *args, *([] if logs is None else [logs]))
+def _forwarded(hook: str) -> Callable[..., None]:
+    def forward(self: "ForwardingCallback", *args: Any, logs: Logs | None = None) -> None:
+        self.forward(hook, *args, *([] if logs is None else [logs]))
 
-    return relay
+    return forward
 
 
-class Relay:
+class ForwardingCallback:
     """A callback that passes each call on to others. It serves Keras 2 and 3 alike."""
 
     def __init__(self, model: Any, callbacks: Sequence[Any]) -> None:
         self.model, self.callbacks = model, list(callbacks)
         self.params: dict[str, Any] = {}
 
-    def relay(self, hook: str, *args: Any) -> None:
+    def forward(self, hook: str, *args: Any) -> None:
         for callback in self.callbacks:
             getattr(callback, hook)(*args)
 
     def set_params(self, params: dict[str, Any]) -> None:
         self.params = params
-        self.relay("set_params", params)
+        self.forward("set_params", params)
 
-    set_model = _relayed("set_model")
-    on_train_begin = _relayed("on_train_begin")
-    on_train_end = _relayed("on_train_end")
-    on_epoch_begin = _relayed("on_epoch_begin")
-    on_epoch_end = _relayed("on_epoch_end")
-    on_batch_end = _relayed("on_batch_end")
-    on_train_batch_begin = _relayed("on_train_batch_begin")
-    on_train_batch_end = _relayed("on_train_batch_end")
-    on_test_begin = _relayed("on_test_begin")
-    on_test_end = _relayed("on_test_end")
-    on_test_batch_begin = _relayed("on_test_batch_begin")
-    on_test_batch_end = _relayed("on_test_batch_end")
-    on_predict_batch_end = _relayed("on_predict_batch_end")
+    set_model = _forwarded("set_model")
+    on_train_begin = _forwarded("on_train_begin")
+    on_train_end = _forwarded("on_train_end")
+    on_epoch_begin = _forwarded("on_epoch_begin")
+    on_epoch_end = _forwarded("on_epoch_end")
+    on_batch_end = _forwarded("on_batch_end")
+    on_train_batch_begin = _forwarded("on_train_batch_begin")
+    on_train_batch_end = _forwarded("on_train_batch_end")
+    on_test_begin = _forwarded("on_test_begin")
+    on_test_end = _forwarded("on_test_end")
+    on_test_batch_begin = _forwarded("on_test_batch_begin")
+    on_test_batch_end = _forwarded("on_test_batch_end")
+    on_predict_batch_end = _forwarded("on_predict_batch_end")
 
     # Keras 2 asks these, and skips the hooks of batches if all say no.
     def _implements_train_batch_hooks(self) -> bool:

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from roundel.common._keras.custom_metrics import noting_batches
-from roundel.common._keras.fit.forwarding import Backend
+from roundel.common._keras.fit.forwarding import FitBackend
 from roundel.common._keras.fit.progress import progress_of
-from roundel.common._keras.fit.replicas import Replicas, Start
-from roundel.common._keras.fit.synchronizer import Agreement
+from roundel.common._keras.fit.replicas import BroadcastSettings, Replicas
+from roundel.common._keras.fit.synchronizer import FitSynchronizer
 from roundel.common._keras.layers import is_a, is_keras_2, loaded_packages
 from roundel.common._keras.local import policy_of
-from roundel.common._keras.optimizer import attachment_of
+from roundel.common._keras.optimizer import hooks_of
 from roundel.common._keras.saving import atomic
 from roundel.common._keras.variables import optimizers_of
 
@@ -29,8 +29,10 @@ def _flattened(callbacks: Any) -> list[Any]:
     return [] if callbacks is None else [callbacks]
 
 
-def _replicas_of(model: Any, callbacks: list[Any], backend: Backend) -> Replicas | None:
-    start = next((callback for callback in callbacks if isinstance(callback, Start)), None)
+def _replicas_of(model: Any, callbacks: list[Any], backend: FitBackend) -> Replicas | None:
+    start = next(
+        (callback for callback in callbacks if isinstance(callback, BroadcastSettings)), None
+    )
     optimizers = optimizers_of(model)
     if start is not None and not any(map(policy_of, optimizers)):
         for optimizer in optimizers:
@@ -41,7 +43,7 @@ def _replicas_of(model: Any, callbacks: list[Any], backend: Backend) -> Replicas
     return Replicas(model, start, backend)
 
 
-def _wrapped_fit(original: Callable[..., Any], backend: Backend) -> Callable[..., Any]:
+def _wrapped_fit(original: Callable[..., Any], backend: FitBackend) -> Callable[..., Any]:
     signature = inspect.signature(original)
 
     @functools.wraps(original)
@@ -67,9 +69,9 @@ def _wrapped_fit(original: Callable[..., Any], backend: Backend) -> Callable[...
             if replicas is not None:
                 replicas.keeps_statistics = progress is not None and progress.goes_on
                 epochs = range(arguments.get("initial_epoch", 0), arguments.get("epochs", 1))
-                agreement = Agreement(replicas, callbacks, epochs)
-                stack.enter_context(agreement.running())
-                callbacks, arguments["initial_epoch"] = [agreement], agreement.first_epoch
+                synchronizer = FitSynchronizer(replicas, callbacks, epochs)
+                stack.enter_context(synchronizer.running())
+                callbacks, arguments["initial_epoch"] = [synchronizer], synchronizer.first_epoch
             if progress is not None:
                 progress.callbacks, callbacks = callbacks, [progress]
             return original(model, **arguments | {"callbacks": callbacks + last})
@@ -78,7 +80,7 @@ def _wrapped_fit(original: Callable[..., Any], backend: Backend) -> Callable[...
     return fit
 
 
-def _wrapped_v1_fit(original: Callable[..., Any], keras: Any, backend: Backend) -> Any:
+def _wrapped_v1_fit(original: Callable[..., Any], keras: Any, backend: FitBackend) -> Any:
     """It only mirrors, unless a broadcast callback does."""
     signature = inspect.signature(original)
 
@@ -86,7 +88,7 @@ def _wrapped_v1_fit(original: Callable[..., Any], keras: Any, backend: Backend) 
     def fit(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(model, *args, **kwargs)
         callbacks = _flattened(bound.arguments.get("callbacks"))
-        has_start = any(isinstance(callback, Start) for callback in callbacks)
+        has_start = any(isinstance(callback, BroadcastSettings) for callback in callbacks)
         if not has_start and (replicas := _replicas_of(model, [], backend)) is not None:
             root = min(replicas.policy.ranks, default=0)
             mirror = keras.callbacks.LambdaCallback(on_train_begin=lambda _: replicas.mirror(root))
@@ -96,14 +98,14 @@ def _wrapped_v1_fit(original: Callable[..., Any], keras: Any, backend: Backend) 
     return fit
 
 
-def _wrapped_maker(original: Callable[..., Any], backend: Backend) -> Callable[..., Any]:
+def _wrapped_maker(original: Callable[..., Any], backend: FitBackend) -> Callable[..., Any]:
     @functools.wraps(original)
     def make_train_function(model: Any, force: bool = False) -> Any:
         optimizers, before = list(filter(policy_of, optimizers_of(model))), model.train_function
         if not optimizers:
             return original(model, force)
         # A step that was compiled before its optimizer was wrapped would reduce nothing.
-        is_stale = not any(a.has_been_called for a in map(attachment_of, optimizers) if a)
+        is_stale = not any(a.has_been_called for a in map(hooks_of, optimizers) if a)
         made = original(model, force or is_stale)
         if backend.watch is not None and model.train_function is not before:
             model.train_function = backend.watch(model, optimizers, model.train_function)
@@ -112,7 +114,7 @@ def _wrapped_maker(original: Callable[..., Any], backend: Backend) -> Callable[.
     return make_train_function
 
 
-def hook_fit(backend_name: str, backend: Backend) -> None:
+def hook_fit(backend_name: str, backend: FitBackend) -> None:
     """In each version of Keras that the program has loaded, and that runs on this back end."""
     for keras in loaded_packages():
         if keras.backend.backend() == backend_name and not hasattr(keras.Model.fit, "_roundel"):

@@ -13,9 +13,9 @@ from roundel.common._keras.elastic import VariableState, state_holding
 from roundel.common._keras.fit import callback_state
 from roundel.common._keras.fit.batches import Shuffles, pass_over
 from roundel.common._keras.fit.forwarding import (
-    Backend,
+    FitBackend,
+    ForwardingCallback,
     Logs,
-    Relay,
     before_next_step,
     overriding,
 )
@@ -28,7 +28,7 @@ from roundel.common._keras.variables import counter_of, innermost, optimizers_of
 _KEY = "fit"
 
 
-class Commits:
+class CommitsState:
     """Marks the callback that commits."""
 
 
@@ -63,7 +63,7 @@ def _generators() -> per_rank.Saved:
     return per_rank.capture(per_rank.global_generators())
 
 
-class Progress(Relay):
+class Progress(ForwardingCallback):
     """The callbacks get the numbers of epochs and batches that an undisturbed `fit` gives."""
 
     def __init__(
@@ -72,10 +72,10 @@ class Progress(Relay):
         state: VariableState,
         callbacks: Sequence[Any],
         arguments: Mapping[str, Any],
-        backend: Backend,
+        backend: FitBackend,
     ) -> None:
-        super().__init__(model, [each for each in callbacks if not isinstance(each, Commits)])
-        self._committers = [each for each in callbacks if isinstance(each, Commits)]
+        super().__init__(model, [each for each in callbacks if not isinstance(each, CommitsState)])
+        self._committers = [each for each in callbacks if isinstance(each, CommitsState)]
         self._counters = [each for each in callbacks if isinstance(each, CountsEpochs)]
         self._counted = next((c.state.batch for c in callbacks if isinstance(c, CountsBatches)), 0)
         self._state, self._backend, self._keyed = state, backend, callback_state.keyed(callbacks)
@@ -191,7 +191,7 @@ class Progress(Relay):
         is_after_epoch = self._now.batch is None and not self._has_cut_epoch
         return self._is_stopped or (is_after_epoch and bool(self.model.stop_training))
 
-    def relay(self, hook: str, *args: Any) -> None:
+    def forward(self, hook: str, *args: Any) -> None:
         """A commit comes when the other callbacks are done with what came before it."""
         others, committers = self.callbacks, self._committers
         for callback in others + committers if hook.endswith("_end") else committers + others:
@@ -204,7 +204,7 @@ class Progress(Relay):
         self._take_back_last_weights()
         self._find_batch()
         self._shuffles.go_on_from(self._before.shuffles)
-        self.relay("on_train_begin", logs)
+        self.forward("on_train_begin", logs)
         callback_state.apply(self._keyed, self._memory)
         if self._is_reset and self.goes_on:  # Building has drawn numbers, as it did the first time.
             _set_generators(self._generators)
@@ -214,7 +214,7 @@ class Progress(Relay):
         if self._resumes_epoch:
             self._resume_epoch(epoch, logs)
         else:
-            self.relay("on_epoch_begin", epoch, logs)
+            self.forward("on_epoch_begin", epoch, logs)
             self._epoch_generators = _generators()
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
@@ -224,12 +224,12 @@ class Progress(Relay):
             self._resumes_epoch = False
             _set_generators(self._generators)
         self._now = self._now._replace(batch=batch + self._offset)
-        self.relay("on_train_batch_begin", batch + self._offset, logs)
+        self.forward("on_train_batch_begin", batch + self._offset, logs)
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         if not self._resumes_epoch:
             self._now = self._now._replace(batch=batch + self._offset + 1)
-            self.relay("on_train_batch_end", batch + self._offset, logs)
+            self.forward("on_train_batch_end", batch + self._offset, logs)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         logs = {} if logs is None else logs
@@ -237,7 +237,7 @@ class Progress(Relay):
         self._resumes_epoch, self._has_cut_epoch = False, bool(self.model.stop_training)
         history = (*self._now.history, (epoch, logs))
         self._now = self._now._replace(epoch=epoch + 1, batch=None, history=history)
-        self.relay("on_epoch_end", epoch, logs)
+        self.forward("on_epoch_end", epoch, logs)
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         first, end = self._now.epochs
@@ -250,7 +250,7 @@ class Progress(Relay):
         may_go_on = end - first == 1 and not self._has_stopped() and self._best_weights()
         last_weights = self.model.get_weights() if may_go_on else None
         self._now = self._now._replace(is_finished=True, last_weights=last_weights)
-        self.relay("on_train_end", logs)
+        self.forward("on_train_end", logs)
 
     def _best_weights(self, saved: callback_state.Memory | None = None) -> Any:
         """Those that an EarlyStopping gives the model at the end of each `fit`."""
@@ -281,10 +281,10 @@ class Progress(Relay):
         self._now = self._now._replace(steps=self.params.get("steps"))
 
     def _resume_epoch(self, epoch: int, logs: Logs | None) -> None:
-        """The callbacks must hear of its beginning, but what they did then is in the commit."""
+        """Calls `on_epoch_begin`, and undoes its effects, since the commit holds them already."""
         model, own = self.model, self._state._own_fit
         rates = [(rate, to_numpy(rate)) for rate in _rates(model)]
-        self.relay("on_epoch_begin", epoch, logs)
+        self.forward("on_epoch_begin", epoch, logs)
         for rate, value in rates:
             rate.assign(value)
         callback_state.apply(self._keyed, self._memory)
@@ -313,7 +313,7 @@ class Progress(Relay):
 
 
 def progress_of(
-    model: Any, callbacks: Sequence[Any], arguments: Mapping[str, Any], backend: Backend
+    model: Any, callbacks: Sequence[Any], arguments: Mapping[str, Any], backend: FitBackend
 ) -> Progress | None:
     """None unless an elastic state holds the model."""
     state = state_holding(model)

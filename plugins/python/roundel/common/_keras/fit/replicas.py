@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from roundel.common._keras.adapted import mirroring
-from roundel.common._keras.fit.forwarding import Backend
+from roundel.common._keras.fit.forwarding import FitBackend
 from roundel.common._keras.layers import attach_variables, layers_in, retrace
 from roundel.common._keras.local import (
     batch_statistics,
@@ -13,7 +13,7 @@ from roundel.common._keras.local import (
     policy_of,
 )
 from roundel.common._keras.mirror import state_of
-from roundel.common._keras.optimizer import attachment_of
+from roundel.common._keras.optimizer import hooks_of
 from roundel.common._keras.slots import mirror_deferred, slots_for
 from roundel.common._keras.variables import (
     anchor_of,
@@ -24,7 +24,7 @@ from roundel.common._keras.variables import (
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of, registry
 
 
-class Start:
+class BroadcastSettings:
     """What the broadcast callback tells `fit`."""
 
     root_rank: int
@@ -46,7 +46,7 @@ def mirror_model(
     local: Sequence[Any],
     root_rank: int,
     process_set: ProcessSet,
-    backend: Backend,
+    backend: FitBackend,
 ) -> None:
     """Leaves out `local` and the optimizers' local variables, each with its optimizer state."""
     attach_variables(model)
@@ -65,9 +65,9 @@ def mirror_model(
 
 
 class Replicas:
-    """Of a model with a distributed optimizer."""
+    """The ranks' copies of a model that has a distributed optimizer."""
 
-    def __init__(self, model: Any, start: Start | None, backend: Backend) -> None:
+    def __init__(self, model: Any, start: BroadcastSettings | None, backend: FitBackend) -> None:
         self.model, self.start, self.backend = model, start, backend
         self.optimizers = list(filter(policy_of, optimizers_of(model)))
         policies = filter(None, map(policy_of, self.optimizers))
@@ -75,12 +75,12 @@ class Replicas:
         self.process_set = process_set_of(self.policy.ranks)
         self.keeps_statistics = False
         """Whether BatchNormalization's stay each rank's own when the model is mirrored."""
-        self._attachments = list(filter(None, map(attachment_of, self.optimizers)))
-        self.has_stepped = any(attachment.has_been_called for attachment in self._attachments)
+        self._optimizer_hooks = list(filter(None, map(hooks_of, self.optimizers)))
+        self.has_stepped = any(hooks.has_been_called for hooks in self._optimizer_hooks)
 
     def adopt_local_variables(self) -> None:
         """Those of the broadcast callback start differently, so their gradients are local too."""
-        policies = [attachment.stepper.policy for attachment in self._attachments]
+        policies = [hooks.step_backend.policy for hooks in self._optimizer_hooks]
         named = self.start._local if self.start else []
         new = [(p, variable) for p in policies for variable in named if not p.is_local(variable)]
         for policy, variable in new:

@@ -7,7 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 from roundel import _native
 from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.custom_metrics import classify
-from roundel.common._keras.fit.forwarding import Logs, Relay, before_next_step, overriding
+from roundel.common._keras.fit.forwarding import (
+    ForwardingCallback,
+    Logs,
+    before_next_step,
+    overriding,
+)
 from roundel.common._keras.fit.logs import combined, means_of_differing
 from roundel.common._keras.fit.replicas import Replicas
 from roundel.common._keras.fit.writers import Target, saves_by_batch, silenced, target_of, writer_of
@@ -58,7 +63,7 @@ def _own_epoch_ends(callbacks: Sequence[Any]) -> list[tuple[str, Any]]:
     ]
 
 
-class _Plan(NamedTuple):
+class _FitArguments(NamedTuple):
     """One rank's arguments of `fit`, as far as they concern the others."""
 
     epochs: range
@@ -73,14 +78,14 @@ class _Plan(NamedTuple):
         return any(kind == "BackupAndRestore" for kind, _ in self.targets)
 
 
-class Agreement(Relay):
-    """The ranks may have different callbacks, and different amounts of data."""
+class FitSynchronizer(ForwardingCallback):
+    """Runs the program's callbacks, which may differ between ranks, as may the amounts of data."""
 
     def __init__(self, replicas: Replicas, callbacks: Sequence[Any], epochs: range) -> None:
         super().__init__(replicas.model, callbacks)
         self._replicas, self._backend = replicas, replicas.backend
         self._exits = contextlib.ExitStack()
-        own = _Plan(
+        own = _FitArguments(
             epochs,
             list(filter(None, map(target_of, callbacks))),
             list(filter(None, map(target_of, filter(saves_by_batch, callbacks)))),
@@ -88,14 +93,16 @@ class Agreement(Relay):
             any(map(_may_load, callbacks)),
             any(getattr(callback, "restore_best_weights", False) for callback in callbacks),
         )
-        self._plans = self._gather(own)
+        self._arguments = self._gather(own)
         self._root = self._choose_root()
-        if len({plan.epochs.stop for plan in self._plans.values()}) == 1:
+        if len({arguments.epochs.stop for arguments in self._arguments.values()}) == 1:
             # Only the root may have found the checkpoint that says where to go on.
-            epochs = self._plans[self._root].epochs
-            self._plans = {rank: p._replace(epochs=epochs) for rank, p in self._plans.items()}
+            epochs = self._arguments[self._root].epochs
+            self._arguments = {
+                rank: p._replace(epochs=epochs) for rank, p in self._arguments.items()
+            }
         self.first_epoch = epochs.start
-        self._reads_batches = any(plan.reads_batches for plan in self._plans.values())
+        self._reads_batches = any(arguments.reads_batches for arguments in self._arguments.values())
         self._epochs_done, self._has_equal_steps = 0, True
         self._training: list[State] | None = None
         """The metrics after the epoch's last batch."""
@@ -148,19 +155,19 @@ class Agreement(Relay):
             self._has_equal_steps, self.params["steps"] = len(steps) == 1, max(steps)
         self._choose_batch_writers({rank: steps or 0 for rank, (_, steps) in by_rank.items()})
         self._pair_callbacks()
-        self.relay("on_train_begin", logs)
-        backups = [rank for rank, plan in self._plans.items() if plan.has_backup]
+        self.forward("on_train_begin", logs)
+        backups = [rank for rank, arguments in self._arguments.items() if arguments.has_backup]
         root = self._root if self._root in backups else min(backups, default=self._root)
         if backups:
             self._resume_like(root, own_steps)
         if not is_built:
             before_next_step(self.model, lambda iterator: self._build_and_mirror(iterator, root))
-        elif any(plan.may_load for plan in self._plans.values()):
+        elif any(arguments.may_load for arguments in self._arguments.values()):
             self._replicas.mirror(root)
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._training = self._validation = None
-        self.relay("on_epoch_begin", epoch, logs)
+        self.forward("on_epoch_begin", epoch, logs)
         self._agree_to_stop()
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
@@ -168,19 +175,19 @@ class Agreement(Relay):
         if self._reads_batches:
             attach_variables(self.model)
             logs.update(self._combined(logs, snapshot(self.model.metrics)))
-        self.relay("on_train_batch_end", batch, logs)
+        self.forward("on_train_batch_end", batch, logs)
         if self._reads_batches:
             self._agree_to_stop()
 
     def on_test_begin(self, logs: Logs | None = None) -> None:
         self._end_batches()
-        self.relay("on_test_begin", logs)
+        self.forward("on_test_begin", logs)
 
     def on_test_end(self, logs: Logs | None = None) -> None:
         logs = {} if logs is None else logs
         self._validation = self._combined(logs, snapshot(self.model.metrics))
         logs.update(self._validation)
-        self.relay("on_test_end", logs)
+        self.forward("on_test_end", logs)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         logs = {} if logs is None else logs
@@ -200,10 +207,13 @@ class Agreement(Relay):
         self._epochs_done += 1
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        self.relay("on_train_end", (logs or {}) | self._last_logs)
-        if len({len(plan.epochs) for plan in self._plans.values()}) > 1 or not self._can_meet():
+        self.forward("on_train_end", (logs or {}) | self._last_logs)
+        if (
+            len({len(arguments.epochs) for arguments in self._arguments.values()}) > 1
+            or not self._can_meet()
+        ):
             return
-        restoring = [rank for rank, plan in self._plans.items() if plan.restores_best]
+        restoring = [rank for rank, arguments in self._arguments.items() if arguments.restores_best]
         if restoring and len(set(self._gather(self._restored_epochs()).values())) > 1:
             self._replicas.mirror(restoring[0])
         self._gather(None)  # Now every rank finds the files whole.
@@ -235,10 +245,10 @@ class Agreement(Relay):
         wanted = self._replicas.start.root_rank if self._replicas.start else 0
         if not 0 <= wanted < _native.size():
             raise ValueError(f"root_rank {wanted} is not among ranks 0 to {_native.size() - 1}")
-        return wanted if wanted in self._plans else min(self._plans)
+        return wanted if wanted in self._arguments else min(self._arguments)
 
     def _admit(self, callback: Any) -> list[Any]:
-        target, targets = target_of(callback), {r: p.targets for r, p in self._plans.items()}
+        target, targets = target_of(callback), {r: p.targets for r, p in self._arguments.items()}
         if target is None or self._is_saved_by_batch(callback):
             return [callback]
         if writer_of(target, targets, self._root) == _native.rank():
@@ -246,13 +256,15 @@ class Agreement(Relay):
         return self._exits.enter_context(silenced(callback, self.model))
 
     def _is_saved_by_batch(self, callback: Any) -> bool:
-        return any(target_of(callback) in plan.batch_targets for plan in self._plans.values())
+        return any(
+            target_of(callback) in arguments.batch_targets for arguments in self._arguments.values()
+        )
 
     def _choose_batch_writers(self, steps: dict[int, int]) -> None:
         """A rank with fewer batches would miss the checkpoints of the others."""
         for callback in self.callbacks:
             if (target := target_of(callback)) and self._is_saved_by_batch(callback):
-                holders = [rank for rank in steps if target in self._plans[rank].targets]
+                holders = [rank for rank in steps if target in self._arguments[rank].targets]
                 writer = max(holders, key=lambda rank: (steps[rank], rank == self._root))
                 if writer != _native.rank():
                     self._exits.enter_context(silenced(callback, self.model))
@@ -288,15 +300,15 @@ class Agreement(Relay):
 
     def _can_join(self) -> bool:
         """A join is the whole job's, and would end the wait of a rank that has left `fit`."""
-        plans = self._plans.values()
-        return len(plans) == _native.size() and all(
-            self._epochs_done < len(p.epochs) for p in plans
+        by_rank = self._arguments.values()
+        return len(by_rank) == _native.size() and all(
+            self._epochs_done < len(p.epochs) for p in by_rank
         )
 
     def _can_meet(self) -> bool:
         """Without a join, a rank with fewer batches would wait for one that needs its gradients."""
-        is_even = len({len(plan.epochs) for plan in self._plans.values()}) == 1
-        is_whole = len(self._plans) == _native.size()
+        is_even = len({len(arguments.epochs) for arguments in self._arguments.values()}) == 1
+        is_whole = len(self._arguments) == _native.size()
         return self._has_equal_steps or self._can_join() or (is_even and is_whole)
 
     def _end_batches(self) -> list[State]:
