@@ -9,15 +9,12 @@ import itertools
 import weakref
 from typing import Any, Generic, TypeVar
 
-import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer, lr_scheduler
 
-T = TypeVar("T")
+from roundel.torch._compat import GradScaler, NormBase, is_scaler_enabled, loss_scale_of
 
-# Before PyTorch 2.3 there is only the one for CUDA.
-GradScaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+T = TypeVar("T")
 
 
 class _Instances(Generic[T]):
@@ -41,7 +38,7 @@ class _Instances(Generic[T]):
 
 _schedulers = _Instances[Any](lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
 scalers = _Instances[Any](GradScaler)
-norms = _Instances[nn.Module](_NormBase)
+norms = _Instances[nn.Module](NormBase)
 
 
 def schedulers_of(optimizer: Optimizer) -> dict[str, Any]:
@@ -80,7 +77,7 @@ def scaler_of(optimizer: Optimizer) -> Any:
     """The one that has unscaled its gradients, or else the program's only one, or None."""
     if (used := getattr(getattr(optimizer, "_roundel", None), "scaler", None)) is not None:
         return used
-    enabled = [scaler for scaler in scalers.alive() if getattr(scaler, "_enabled", False)]
+    enabled = [scaler for scaler in scalers.alive() if is_scaler_enabled(scaler)]
     if len(enabled) > 1:  # One that has scaled a loss belongs to another optimizer.
-        enabled = [scaler for scaler in enabled if scaler._scale is None]
+        enabled = [scaler for scaler in enabled if loss_scale_of(scaler) is None]
     return enabled[0] if len(enabled) == 1 else None

@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 
 from roundel import _native
 from roundel.sparse._shard import Shard, all_shards
+from roundel.torch._compat import sparse_values
 from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
 from roundel.torch._ops.tensors import on_host, overlaps_itself
 
@@ -176,7 +177,7 @@ class TorchShard(Shard):
         gradient = self.weight.grad
         if gradient is None:
             return 0.0
-        values = gradient._values() if gradient.is_sparse else gradient
+        values = sparse_values(gradient) if gradient.is_sparse else gradient
         return float(torch.linalg.vector_norm(values, dtype=torch.float64)) ** 2
 
     def begin_serving(self) -> None:

@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from roundel.common._lifecycle import size
 from roundel.common._ops import Sum
 from roundel.common.exceptions import HorovodInternalError
+from roundel.torch._compat import BatchNorm, is_compiling
 from roundel.torch._instances import norms
 from roundel.torch._ops.allreduce import grouped_allreduce
-from roundel.torch._ops.custom_op import is_compiling
 
 _OTHER_LAYER = (
     "\nThe ranks are in different SyncBatchNorm layers. All must run the same ones in the same "
@@ -69,7 +68,7 @@ def _moments(values: Tensor, number: int) -> tuple[Tensor, Tensor, Tensor]:
     return total, mean, (squares / total - mean.square()).clamp_min(0)
 
 
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(BatchNorm):
     """`BatchNorm1d`, `2d` or `3d` that normalises as if all ranks' batches were one.
 
     In training mode its forward and backward are collectives. Batches may differ in size.

@@ -32,6 +32,7 @@ from roundel.keras._backends.shared import (
     step_backends_of,
 )
 from roundel.keras._backends.torch_overlap import Overlap
+from roundel.torch._compat import write_count
 from roundel.torch._ops.dispatch import run_reduction
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.submit import start_into
@@ -72,7 +73,7 @@ def tables_of(variables: list[Any], optimizers: list[Any]) -> None:
 
 def _version_of(variable: Any) -> tuple[int, int]:
     tensor = _tensor_of(variable)
-    return id(tensor), tensor._version
+    return id(tensor), write_count(tensor)
 
 
 def _numbers_of(optimizer: Any, may_wait: bool) -> dict[str, float]:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from roundel.common._gradients.buckets import buckets_of
 from roundel.common._ops import Request, synchronize_all
+from roundel.torch._compat import tensor_address, when_backward_ends, write_count
 from roundel.torch._ops.submit import start
-from roundel.torch._optim.gradient import when_backward_ends
 
 
 def _notify(overlap: "weakref.ref[Overlap]", bucket: range, _tensor: Tensor) -> None:
@@ -26,7 +26,7 @@ class _PendingOp(NamedTuple):
 
 
 def _identity(gradients: Sequence[Any]) -> object:
-    return [g if g is None else (g._cdata, g._version) for g in gradients]
+    return [g if g is None else (tensor_address(g), write_count(g)) for g in gradients]
 
 
 def _label(bucket: range) -> str:

@@ -12,17 +12,16 @@ import torch.distributed as dist
 
 from roundel.common._lifecycle import init, local_rank, local_size, rank, size
 from roundel.common._objects import broadcast_object
+from roundel.torch._compat import rendezvous_handlers
 
 
 def register() -> None:
     if not dist.is_available() or hasattr(dist.Backend, "ROUNDEL"):
         return
-    from torch.distributed.rendezvous import _rendezvous_handlers
-
     dist.Backend.register_backend(
         "roundel", _create_group, extended_api=True, devices=["cpu", "cuda"]
     )
-    from_environment = _rendezvous_handlers["env"]
+    from_environment = rendezvous_handlers()["env"]
 
     def rendezvous(url: str, **options: Any) -> Any:
         given = parse_qs(urlparse(url).query)
@@ -37,7 +36,7 @@ def register() -> None:
         )
         return _rendezvous(given_rank, given_size, **options)
 
-    _rendezvous_handlers["env"] = rendezvous
+    rendezvous_handlers()["env"] = rendezvous
 
 
 def _require_place(given_rank: int, given_size: int) -> None:

@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.hooks import RemovableHandle
 
 from roundel import _native
 from roundel.common._ops import Max, Request
 from roundel.common._process_sets import Ranks
-from roundel.torch._ops.custom_op import is_compiling
+from roundel.torch._compat import StorageWeakRef, is_compiling, is_jit_tracing
 from roundel.torch._ops.submit import start
 from roundel.torch._ops.tensors import on_host
 
@@ -51,7 +50,7 @@ def _in_order() -> list["FirstForwardMirror"]:
 
 
 def is_traced() -> bool:
-    return is_compiling() or torch._C._is_tracing()
+    return is_compiling() or is_jit_tracing()
 
 
 def _before_forward(module: nn.Module, inputs: tuple[object, ...]) -> None:

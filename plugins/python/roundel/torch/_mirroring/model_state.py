@@ -11,6 +11,7 @@ from roundel.common._elastic.per_rank import generators_among
 from roundel.common._mirroring.verification import find_differences, require_same_names, verify
 from roundel.common._ops import Request, synchronize_all
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
+from roundel.torch._compat import EXTRA_STATE, reacts_to_loading
 from roundel.torch._mirroring.first_forward import before_mirroring
 from roundel.torch._mirroring.optimizer_state import copy_optimizer
 from roundel.torch._mirroring.plain_state import PlainState, plain_entries
@@ -22,7 +23,6 @@ from roundel.torch._sync_batch_norm import agree_on_numbers
 
 Variables = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Tensor]
 
-_EXTRA_STATE = "_extra_state"
 MIRRORED_OBJECTS = "_roundel_companions"
 
 mirrored_modules: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -94,17 +94,11 @@ def broadcast_parameters(
     """
     ranks = ranks_of(process_set)
     if isinstance(params, Mapping) and (
-        extra := {key: params[key] for key in params if str(key).endswith(_EXTRA_STATE)}
+        extra := {key: params[key] for key in params if str(key).endswith(EXTRA_STATE)}
     ):
         _require_equal(extra, ranks)
         params = {key: params[key] for key in params if key not in extra}
     copy_tensors(_by_name(params, "params"), root_rank, ranks)
-
-
-def _reacts_to_loading(module: nn.Module) -> bool:
-    """Whether it may compute something from its state when that is loaded, and keep it."""
-    is_stock = type(module)._load_from_state_dict.__module__.startswith(("torch.", "roundel."))
-    return not is_stock or bool(module._load_state_dict_post_hooks)
 
 
 def copy_module(module: nn.Module, root: int, ranks: Ranks) -> None:
@@ -120,7 +114,7 @@ def copy_extra_state(module: nn.Module, root: int, ranks: Ranks) -> None:
     state = module.state_dict(keep_vars=True)
     rest = {k: v for k, v in state.items() if id(v) not in copied and not is_of_table(v)}
     theirs = broadcast_value(lambda: rest, root, ranks)
-    if theirs is not None and (theirs or any(map(_reacts_to_loading, module.modules()))):
+    if theirs is not None and (theirs or any(map(reacts_to_loading, module.modules()))):
         state.update(theirs)
         module.load_state_dict(state, strict=False)
 

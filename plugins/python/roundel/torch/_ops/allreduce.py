@@ -8,9 +8,9 @@ from torch import Tensor
 from roundel.common._compression import Compressor
 from roundel.common._ops import Request, choose_op
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+from roundel.torch._compat import is_dynamo_compiling
 from roundel.torch._compression import Compression
 from roundel.torch._ops import user_reductions
-from roundel.torch._ops.custom_op import is_dynamo_compiling
 from roundel.torch._ops.dispatch import (
     as_group,
     begin,

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from roundel.common._ops import Request, barrier_among
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
-from roundel.torch._ops.custom_op import apply, is_compiling
+from roundel.torch._compat import is_compiling
+from roundel.torch._ops.custom_op import apply
 from roundel.torch._ops.dispatch import (
     Splits,
     as_group,

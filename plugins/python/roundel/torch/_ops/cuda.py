@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from roundel import _native
+from roundel.torch._compat import current_raw_stream
 
 # Operations follow the current stream, and the stream that is current in a wait follows them.
-_native.take_streams_from(lambda gpu: torch._C._cuda_getCurrentRawStream(gpu))
+_native.take_streams_from(current_raw_stream)
 
 
 def keep_for_current_stream(tensors: Iterable[Tensor]) -> None:

@@ -1,7 +1,7 @@
 """All collectives as one PyTorch operator, which gives them gradients and lets them be compiled."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,15 +14,8 @@ from roundel.common._lists import at
 from roundel.common._ops import Request, barrier_among
 from roundel.common._process_sets import Ranks, place_in, share_of
 from roundel.common.exceptions import HorovodInternalError
+from roundel.torch._compat import below_autograd, keep_calls_in_order
 from roundel.torch._ops.submit import start
-
-is_compiling: Callable[[], bool] = (
-    getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
-)
-# A fifth of the cost, but false under torch.export's other tracer.
-is_dynamo_compiling: Callable[[], bool] = getattr(
-    torch.compiler, "is_dynamo_compiling", is_compiling
-)
 
 _MISPAIRED = (
     "\nThe last tensor is empty, and its shape says which call this is the backward of. All ranks' "
@@ -189,7 +182,7 @@ class _Differentiable(torch.autograd.Function):
     def forward(
         ctx: Any, request: Request, splits: Any, rows: Any, origin: Any, *tensors: Tensor
     ) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             results = _call(request, tensors, splits, rows, origin)
         # The adjoint of taking one's own rows of a sum is that of a reducescatter.
         ctx.request = (
@@ -220,18 +213,6 @@ def _with_autograd(tensors: list[Tensor], splits: Any, rows: Any, origin: Any, *
     return list(_Differentiable.apply(_request_of(*rest), splits, rows, origin, *tensors))
 
 
-def _keep_calls_in_order() -> None:
-    """Keeps the compiler from dropping, merging or reordering calls differently on each rank."""
-    try:
-        from torch._higher_order_ops import effects
-    except ImportError:
-        # Before PyTorch 2.3. A backward pass then repeats its forward's calls, on all ranks alike.
-        torch.fx.node._side_effectful_functions.add(_operator)
-    else:
-        kinds = getattr(effects, "EffectType", None) or effects._EffectType
-        effects._register_effectful_op(_operator, kinds.ORDERED)
-
-
 _library.impl("collective", _compute, "CPU")
 _library.impl("collective", _compute, "CUDA")
 _library.impl("collective", _with_autograd, "Autograd")
@@ -239,4 +220,4 @@ if hasattr(torch.library, "register_fake"):
     torch.library.register_fake("roundel::collective", _describe, lib=_library)
 else:
     _library.impl("collective", _describe, "Meta")
-_keep_calls_in_order()
+keep_calls_in_order(_operator)

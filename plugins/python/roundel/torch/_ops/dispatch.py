@@ -9,9 +9,10 @@ from torch import Tensor
 from roundel import _native
 from roundel.common._compression import Compressor, Unchanged, split_compressor
 from roundel.common._ops import Request
+from roundel.torch._compat import is_compiling
 from roundel.torch._compression import Compression
 from roundel.torch._ops import user_reductions
-from roundel.torch._ops.custom_op import apply, count_call, is_compiling
+from roundel.torch._ops.custom_op import apply, count_call
 from roundel.torch._ops.submit import Deliver, start, start_into
 from roundel.torch._ops.tensors import check_tensor, with_layout_of
 

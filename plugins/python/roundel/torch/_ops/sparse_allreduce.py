@@ -9,6 +9,7 @@ from torch import Tensor
 from roundel import _native
 from roundel.common._ops import Average, Request, Sum, choose_op
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, place_in, ranks_of
+from roundel.torch._compat import sparse_values
 from roundel.torch._ops.submit import start
 
 
@@ -32,7 +33,7 @@ def start_sparse(
         ).coalesce()
         if divisor > 1:
             exact = values.is_floating_point() or values.is_complex()
-            total._values().div_(divisor, rounding_mode=None if exact else "trunc")
+            sparse_values(total).div_(divisor, rounding_mode=None if exact else "trunc")
         return deliver(total)
 
     # This holds nothing, but makes ranks with different shapes or ops disagree.

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from roundel import _native
 from roundel.common._ops import Adasum, Request
 from roundel.common._process_sets import members_of
+from roundel.torch._compat import leave_overflows_to_step
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops.dispatch import run_reduction
 from roundel.torch._optim.gradient import Policy
@@ -23,7 +24,7 @@ class AdasumHooks(GuardedHooks):
         self._name = self._prefix + "steps"
         self._before: list[tuple[Tensor, Tensor]] = []
         # GradScaler then always calls step(), so that no rank skips one alone.
-        vars(original)["_step_supports_amp_scaling"] = True
+        leave_overflows_to_step(original)
 
     @torch.no_grad()
     def before_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:

@@ -9,19 +9,18 @@ from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from roundel import _native
 from roundel.common._gradients.buckets import bucket_bytes
 from roundel.common._process_sets import Ranks
+from roundel.torch._compat import WeakIdKeyDictionary, current_backward_pass, when_backward_ends
 from roundel.torch._ops.cuda import stream_of, within
-from roundel.torch._optim.gradient import Gradient, Origin, Policy, when_backward_ends
+from roundel.torch._optim.gradient import Gradient, Origin, Policy
 from roundel.torch._optim.hyperparameters import Hyperparameters
 from roundel.torch._optim.reduction_round import ReductionRound, Tracked
 
 # Starting a smaller bucket from Python costs more than its overlap gains.
 _LEAST_BUCKET = 1 << 20
-_current_pass = torch._C._current_graph_task_id
 
 
 class BackwardHooks:
@@ -127,7 +126,7 @@ class BackwardHooks:
             gradient.prepare_addition(parameter.grad)
 
     def _after_accumulation(self, gradient: Gradient, parameter: Tensor) -> None:
-        policy, this_pass = gradient.policy, _current_pass()
+        policy, this_pass = gradient.policy, current_backward_pass()
         gradient.undo, gradient.stream = None, stream_of(parameter)
         if not gradient.existed:
             gradient.origin = Origin.CREATED

@@ -8,12 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 
 from roundel import _native
-from roundel.torch._instances import GradScaler
-from roundel.torch._ops.custom_op import is_compiling
+from roundel.torch._compat import is_compiling, wrap_clipping, wrap_unscaling
 from roundel.torch._optim.optimizer_hooks import all_hooks
 from roundel.torch._optim.versions import address_of
 from roundel.torch._shard import table_gradients
@@ -47,6 +45,5 @@ def _around_unscaling(unscale: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def install() -> None:
-    name = "_group_tensors_by_device_and_dtype"
-    setattr(clip_grad, name, _before_clipping(getattr(clip_grad, name)))
-    GradScaler._unscale_grads_ = _around_unscaling(GradScaler._unscale_grads_)
+    wrap_clipping(_before_clipping)
+    wrap_unscaling(_around_unscaling)

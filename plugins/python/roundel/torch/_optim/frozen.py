@@ -13,12 +13,12 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
 from roundel import _native
 from roundel.common._process_sets import Ranks, members_of
 from roundel.common.exceptions import HorovodInternalError
+from roundel.torch._compat import NormBase, own_parameters, own_persistent_buffers
 from roundel.torch._mirroring.first_forward import is_traced, was_mirrored
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops.tensors import on_host
@@ -43,11 +43,9 @@ def _is_comparable(tensor: Tensor | None) -> bool:
 
 def _tensors_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Buffers count unless they are statistics, or the program has set them since it mirrored."""
-    state = vars(module)  # A module may be half built.
-    yield from ((k, v) for k, v in state.get("_parameters", {}).items() if _is_comparable(v))
-    for name, buffer in () if isinstance(module, _NormBase) else state.get("_buffers", {}).items():
-        is_saved = name not in module._non_persistent_buffers_set
-        if is_saved and _is_comparable(buffer) and not was_mirrored(buffer):
+    yield from ((k, v) for k, v in own_parameters(module) if _is_comparable(v))
+    for name, buffer in () if isinstance(module, NormBase) else own_persistent_buffers(module):
+        if _is_comparable(buffer) and not was_mirrored(buffer):
             yield name, buffer
 
 

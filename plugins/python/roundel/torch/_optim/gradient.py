@@ -19,6 +19,7 @@ from roundel.common import _policy
 from roundel.common._compression import Unchanged, split_compressor
 from roundel.common._ops import Product, Sum
 from roundel.common._process_sets import members_of, place_in
+from roundel.torch._compat import when_backward_ends
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.cuda import keep_for_current_stream
 from roundel.torch._ops.dispatch import only
@@ -27,8 +28,6 @@ from roundel.torch._ops.sparse_allreduce import start_sparse
 from roundel.torch._ops.submit import start_into
 from roundel.torch._ops.tensors import as_block, is_plain, memory_order, overlaps_itself, unpermute
 from roundel.torch._optim.versions import Version, checksum_of, is_zero
-
-when_backward_ends = torch.autograd.Variable._execution_engine.queue_callback
 
 
 @dataclasses.dataclass(eq=False)

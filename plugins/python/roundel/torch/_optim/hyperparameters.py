@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from roundel.common._mirroring.hyperparameters import digest, reconcile
 from roundel.common._process_sets import Ranks
+from roundel.torch._compat import loss_scale_of
 
 # Apart from the first, these choose a kernel, and change no result.
 _NOT_COMPARED = frozenset({"params", "foreach", "fused", "capturable"})
@@ -29,7 +30,7 @@ class Hyperparameters:
         self._groups, self._step, self._reads_gpu = optimizer.param_groups, step, reads_gpu
         self._values = dict(self._numbers())
         self._others = {"the number of steps taken": float(step - 1)}
-        if (scale := self._number(getattr(scaler, "_scale", None))) is not None:
+        if (scale := self._number(loss_scale_of(scaler))) is not None:
             self._others["the loss scale"] = scale
         self.digest = digest([*self._values.values(), *self._others.values()])
 

@@ -13,6 +13,7 @@ from roundel.common._compression import Compressor
 from roundel.common._ops import Adasum, Average
 from roundel.common._policy import WRAPPED_TWICE, checked_passes
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+from roundel.torch._compat import takes_step_hooks
 from roundel.torch._compression import Compression
 from roundel.torch._mirroring.optimizer_state import parameters_of, require_optimizer
 from roundel.torch._optim import clipping
@@ -142,7 +143,7 @@ def DistributedOptimizer(
     # With one dict and step hooks, whatever still holds the original is distributed as well.
     wrapped.__dict__ = optimizer.__dict__
     wrapped._roundel = hooks
-    if hasattr(wrapped, "_optimizer_step_pre_hooks"):
+    if takes_step_hooks(wrapped):
         wrapped.register_step_pre_hook(
             lambda *call: None if hooks.are_suspended else hooks.before_step(*call)
         )

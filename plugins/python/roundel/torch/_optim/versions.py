@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from roundel import _native
+from roundel.torch._compat import sparse_indices, sparse_values, write_count
 from roundel.torch._ops.tensors import memory_order, on_host
 
 
 def stored(grad: Tensor) -> Tensor:
-    return grad._values() if grad.is_sparse else grad
+    return sparse_values(grad) if grad.is_sparse else grad
 
 
 def address_of(grad: Tensor | None) -> int:
@@ -25,7 +26,7 @@ def is_zero(grad: Tensor) -> bool:
 def checksum_of(grad: Tensor) -> int:
     """Of all its bits, in their order in memory. It waits for a GPU."""
     if grad.is_sparse:
-        return _native.checksum([on_host(grad._indices()), on_host(grad._values())])
+        return _native.checksum([on_host(sparse_indices(grad)), on_host(sparse_values(grad))])
     order = memory_order(grad)
     return _native.checksum(on_host(grad if order is None else grad.permute(order)))
 
@@ -37,7 +38,7 @@ class Version:
 
     def __init__(self, grad: Tensor, with_checksum: bool) -> None:
         self._tensor = weakref.ref(grad)
-        self._count = grad._version
+        self._count = write_count(grad)
         self._checksum = checksum_of(grad) if with_checksum else None
 
     def is_of(self, grad: Tensor) -> bool:
@@ -45,7 +46,7 @@ class Version:
 
     def is_current(self, grad: Tensor) -> bool:
         """As far as PyTorch counts writes."""
-        return self._tensor() is grad and self._count == grad._version
+        return self._tensor() is grad and self._count == write_count(grad)
 
     def has_uncounted_writes(self, grad: Tensor) -> bool:
         """Such as those through `.data`. Only a version with a checksum can tell."""

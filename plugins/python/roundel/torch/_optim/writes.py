@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from roundel.torch._compat import write_count
+
 _EXCERPT_LENGTH = 8
 
 
@@ -29,7 +31,7 @@ class _Group:
         self._addresses = [parameter.data_ptr() for parameter in parameters]
 
     def note_step(self) -> None:
-        self._versions = [parameter._version for parameter in self._parameters]
+        self._versions = [write_count(parameter) for parameter in self._parameters]
         self._copy = torch.cat(self._excerpts)
 
     def unwritten(self) -> Iterator[Tensor]:
@@ -37,7 +39,7 @@ class _Group:
         for index, parameter in enumerate(self._parameters):
             are_equal = [torch.equal(own, next(copies)) for own in self._by_parameter[index]]
             if (
-                parameter._version == self._versions[index]
+                write_count(parameter) == self._versions[index]
                 and parameter.data_ptr() == self._addresses[index]
                 and all(are_equal)
             ):

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
 from roundel.common._elastic.snapshot import from_bytes, joined, to_pieces
 from roundel.common._elastic.state import Part, first_difference
+from roundel.torch._compat import NormBase, uncompiled
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._optim.optimizer_hooks import GradientHooks
 from roundel.torch.elastic._sampler import ElasticSampler
@@ -50,7 +50,7 @@ class _Sampler(Stateful):
 
 class _Module(Stateful):
     def __init__(self, module: Any) -> None:
-        super().__init__(getattr(module, "_orig_mod", module))
+        super().__init__(uncompiled(module))
 
     def capture(self) -> Any:
         state = self._value.state_dict()
@@ -134,7 +134,7 @@ class BatchStatistics:
         self._models = [value for value in values if isinstance(value, nn.Module)]
 
     def _buffers(self) -> list[Tensor]:
-        norms = [m for model in self._models for m in model.modules() if isinstance(m, _NormBase)]
+        norms = [m for model in self._models for m in model.modules() if isinstance(m, NormBase)]
         return [b for norm in norms for b in norm.buffers() if not nn.parameter.is_lazy(b)]
 
     def capture(self) -> Any:

@@ -13,6 +13,7 @@ from roundel.common._elastic.snapshot import Reducers
 from roundel.common._elastic.state import Contents, Part, State, Tables
 from roundel.common._elastic.world import World, give_up
 from roundel.torch import sparse
+from roundel.torch._compat import uncompiled
 from roundel.torch._instances import other_schedulers_of, scaler_of, schedulers_of
 from roundel.torch._mirroring.model_state import MIRRORED_OBJECTS, mirror
 from roundel.torch._mirroring.optimizer_state import broadcast_optimizer_state, parameters_of
@@ -64,7 +65,7 @@ def _has_tables(value: Any) -> bool:
 
 
 def _tables_of(attributes: dict[str, Any]) -> Tables:
-    modules = {k: getattr(v, "_orig_mod", v) for k, v in attributes.items()}
+    modules = {k: uncompiled(v) for k, v in attributes.items()}
     model = nn.ModuleDict({f"_{k}": v for k, v in modules.items() if isinstance(v, nn.Module)})
     optimizers = [value for value in attributes.values() if isinstance(value, Optimizer)]
     held = set(map(id, model.parameters()))

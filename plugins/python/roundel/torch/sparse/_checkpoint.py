@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from roundel import _native
 from roundel.sparse._export import Path
+from roundel.torch._compat import uncompiled
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._shard import TorchShard, is_of_table, read_rows, rows_beside
 from roundel.torch.sparse._dense_state import pack, unpack
@@ -29,7 +30,7 @@ def _as_list(given: Optimizers) -> list[Optimizer]:
 
 
 def _dense_part(model: nn.Module) -> dict[str, Any]:
-    state = getattr(model, "_orig_mod", model).state_dict()
+    state = uncompiled(model).state_dict()
     return {key: value for key, value in state.items() if not is_of_table(value)}
 
 
@@ -155,7 +156,7 @@ def load(path: Path, model: nn.Module, optimizer: Optimizers = None) -> None:
     )
 
     wanted = {key: dense["model"][key] for key in _dense_part(model)}
-    getattr(model, "_orig_mod", model).load_state_dict(wanted, strict=False)
+    uncompiled(model).load_state_dict(wanted, strict=False)
     for each, saved in zip(optimizers, dense["optimizers"], strict=False):
         _restore(each, saved)
     for name, shard in shards.items():

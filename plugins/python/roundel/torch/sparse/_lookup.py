@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from roundel import _native
+from roundel.torch._compat import current_backward_pass, when_backward_ends, will_backward_run
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.tensors import on_host
-from roundel.torch._optim.gradient import when_backward_ends
 from roundel.torch._shard import TorchShard, set_gauges
 
 
@@ -57,7 +57,7 @@ def _end_backward() -> None:
 
 def _accumulates(node: Any) -> bool:
     try:
-        return node is not None and bool(torch._C._will_engine_execute_node(node))
+        return node is not None and bool(will_backward_run(node))
     except RuntimeError:
         raise RuntimeError(
             "torch.autograd.grad cannot give the gradient of a sharded table: use backward()"
@@ -102,7 +102,7 @@ class _Lookup(torch.autograd.Function):
 
 
 def _look_up(inputs: Sequence[Input], compression: int) -> tuple[Tensor, ...]:
-    if torch._C._current_graph_task_id() >= 0:  # A recomputation must not count its keys again.
+    if current_backward_pass() >= 0:  # A recomputation must not count its keys again.
         inputs = [given._replace(training=False) for given in inputs]
     elif _under_way:
         _end_backward()  # The last pass raised.

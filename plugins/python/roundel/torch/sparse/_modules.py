@@ -11,6 +11,10 @@ from roundel.common._compression import Compressor, Unchanged, split_compressor
 from roundel.sparse._initializers import Initializer, Normal
 from roundel.sparse._optimizers import FusedOptimizer
 from roundel.sparse._shard import NEEDS_BUILT_IN_COMPRESSION, plan_of, pooling_of_bags
+from roundel.torch._compat import (
+    own_parameters,
+    uncompiled,
+)
 from roundel.torch._compression import Compression
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.tensors import check_tensor, on_host
@@ -135,7 +139,7 @@ class Table(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in self._parameters:
+        for name, _ in own_parameters(self):
             self._shard.mark(destination[prefix + name])
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -227,7 +231,7 @@ def tables_of(model: nn.Module) -> dict[str, TorchShard]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     shards: dict[str, TorchShard] = {}
-    for path, module in getattr(model, "_orig_mod", model).named_modules():
+    for path, module in uncompiled(model).named_modules():
         if isinstance(module, Table):
             name = module._shard.given_name or path or "table"
             if shards.setdefault(name, module._shard) is not module._shard:

@@ -1,0 +1,143 @@
+"""Every private API of PyTorch that Roundel uses. ranks/test_compat.py has a test for each.
+
+What runs for each parameter or collective is bound to a name, and not wrapped in a Python call.
+Private methods that Roundel's subclasses override stay in those classes, and have tests too.
+"""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef as StorageWeakRef
+from torch.nn.modules import batchnorm
+from torch.nn.utils import clip_grad
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary as WeakIdKeyDictionary
+
+Wrap: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+# Tensors
+
+write_count: Callable[[Tensor], int] = operator.attrgetter("_version")
+"""It grows with each write in place, except those through `.data`."""
+tensor_address: Callable[[Tensor], int] = operator.attrgetter("_cdata")
+"""Of the C++ object, which outlives the Python objects that stand for it."""
+sparse_indices: Callable[[Tensor], Tensor] = operator.methodcaller("_indices")
+sparse_values: Callable[[Tensor], Tensor] = operator.methodcaller("_values")
+"""Unlike `indices()` and `values()`, these take a tensor that is not coalesced."""
+
+
+def current_raw_stream(device: int) -> int:
+    """It is looked up in each call, since a build without CUDA lacks it."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+# Autograd
+
+current_backward_pass: Callable[[], int] = torch._C._current_graph_task_id
+"""The number of the pass that is running, or -1."""
+when_backward_ends = torch.autograd.Variable._execution_engine.queue_callback
+will_backward_run = torch._C._will_engine_execute_node
+below_autograd = torch._C._AutoDispatchBelowAutograd
+"""Inside it, an operator skips its Autograd kernel."""
+
+# Compilers
+
+is_compiling: Callable[[], bool] = (
+    getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+)
+# A fifth of the cost, but false under torch.export's other tracer.
+is_dynamo_compiling: Callable[[], bool] = getattr(
+    torch.compiler, "is_dynamo_compiling", is_compiling
+)
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+
+
+def keep_calls_in_order(op: Any) -> None:
+    """Keeps the compiler from dropping, merging or reordering calls differently on each rank."""
+    try:
+        from torch._higher_order_ops import effects
+    except ImportError:
+        # Before PyTorch 2.3. A backward pass then repeats its forward's calls, on all ranks alike.
+        torch.fx.node._side_effectful_functions.add(op)
+    else:
+        kinds = getattr(effects, "EffectType", None) or effects._EffectType
+        effects._register_effectful_op(op, kinds.ORDERED)
+
+
+def uncompiled(module: Any) -> Any:
+    """The module that `torch.compile` was given, or else the argument."""
+    return getattr(module, "_orig_mod", module)
+
+
+# Modules
+
+NormBase: TypeAlias = batchnorm._NormBase
+BatchNorm: TypeAlias = batchnorm._BatchNorm
+EXTRA_STATE = "_extra_state"
+"""How the key of `get_extra_state()` ends in a state_dict."""
+
+
+def own_parameters(module: nn.Module) -> Iterable[tuple[str, Tensor]]:
+    """With their names. The module may be half built."""
+    return dict(vars(module).get("_parameters", {})).items()
+
+
+def own_persistent_buffers(module: nn.Module) -> Iterable[tuple[str, Tensor]]:
+    """With their names. The module may be half built."""
+    buffers = vars(module).get("_buffers", {}).items()
+    return [(k, v) for k, v in buffers if k not in module._non_persistent_buffers_set]
+
+
+def reacts_to_loading(module: nn.Module) -> bool:
+    """Whether it may compute something from its state when that is loaded, and keep it."""
+    is_stock = type(module)._load_from_state_dict.__module__.startswith(("torch.", "roundel."))
+    return not is_stock or bool(module._load_state_dict_post_hooks)
+
+
+# Optimizers, clipping and loss scaling
+
+# Before PyTorch 2.3 there is only the one for CUDA.
+GradScaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+
+
+def takes_step_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper that has not called Optimizer's constructor does not."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def leave_overflows_to_step(optimizer: Optimizer) -> None:
+    """GradScaler then always calls step(), with `found_inf` and `grad_scale` on the optimizer."""
+    vars(optimizer)["_step_supports_amp_scaling"] = True
+
+
+def is_scaler_enabled(scaler: object) -> bool:
+    return bool(getattr(scaler, "_enabled", False))
+
+
+def loss_scale_of(scaler: object) -> Tensor | None:
+    """None until it has scaled a loss. Unlike `get_scale()`, this does not wait for a GPU."""
+    return getattr(scaler, "_scale", None)
+
+
+def wrap_clipping(wrap: Wrap) -> None:
+    """Wraps the function that gets the gradients of stock clipping, as a list in a list."""
+    name = "_group_tensors_by_device_and_dtype"
+    setattr(clip_grad, name, wrap(getattr(clip_grad, name)))
+
+
+def wrap_unscaling(wrap: Wrap) -> None:
+    """Wraps the method in which GradScaler reads gradients. Its first argument is the optimizer."""
+    GradScaler._unscale_grads_ = wrap(GradScaler._unscale_grads_)
+
+
+# torch.distributed
+
+
+def rendezvous_handlers() -> dict[str, Any]:
+    """By the scheme of `init_method`. The public way to add one cannot replace PyTorch's own."""
+    from torch.distributed.rendezvous import _rendezvous_handlers
+
+    return _rendezvous_handlers

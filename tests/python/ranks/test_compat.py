@@ -1,0 +1,182 @@
+"""One test for each private API of PyTorch that Roundel uses, to say which one a release broke."""
+
+import inspect
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from roundel.torch import _compat
+
+
+def in_backward(observe):
+    """What `observe(leaf's node)` gives in the middle of a backward pass."""
+    seen, result = [], torch.ones(1, requires_grad=True) * 2
+    node = result.grad_fn.next_functions[0][0]
+    result.register_hook(lambda _: seen.append(observe(node)))
+    result.backward()
+    return seen[0]
+
+
+def sgd():
+    weight = nn.Parameter(torch.ones(2))
+    weight.grad = torch.ones(2)
+    return torch.optim.SGD([weight], 0.1)
+
+
+def noting(calls):
+    return lambda inner: lambda *args, **kwargs: calls.append(args) or inner(*args, **kwargs)
+
+
+def test_version_counts_writes():
+    tensor = torch.ones(1)
+    before = _compat.write_count(tensor)
+    assert _compat.write_count(tensor.add_(1)) > before
+
+
+def test_cdata_tells_tensors_apart():
+    one, other = torch.ones(1), torch.ones(1)
+    assert _compat.tensor_address(one) != _compat.tensor_address(other)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("indices", [[1, 1]]), ("values", [2, 3])])
+def test_parts_of_an_uncoalesced_tensor(name, expected):
+    tensor = torch.sparse_coo_tensor([[1, 1]], [2, 3], (2,))
+    assert getattr(_compat, f"sparse_{name}")(tensor).tolist() == expected
+
+
+def test_storage_weak_ref():
+    reference = _compat.StorageWeakRef((tensor := torch.ones(1)).untyped_storage())
+    assert reference in {_compat.StorageWeakRef(tensor.untyped_storage())}
+    del tensor
+    assert reference.expired()
+
+
+def test_weak_id_key_dictionary():
+    table, tensor = _compat.WeakIdKeyDictionary(), torch.ones(2)
+    table[tensor] = 1
+    assert (table.get(tensor), table.get(tensor.clone())) == (1, None)
+
+
+def test_cuda_get_current_raw_stream():
+    assert hasattr(torch._C, "_cuda_getCurrentRawStream") or torch.version.cuda is None
+
+
+def test_current_graph_task_id():
+    assert _compat.current_backward_pass() == -1
+    assert in_backward(lambda _: _compat.current_backward_pass()) >= 0
+
+
+def test_queue_callback():
+    calls = []
+    assert (
+        in_backward(lambda _: _compat.when_backward_ends(lambda: calls.append(1)) or calls[:]) == []
+    )
+    assert calls == [1]
+
+
+def test_will_engine_execute_node():
+    assert in_backward(_compat.will_backward_run)
+
+
+def test_auto_dispatch_below_autograd():
+    weight = torch.ones(1, requires_grad=True)
+    with _compat.below_autograd():
+        assert (weight * 2).grad_fn is None
+
+
+@pytest.mark.parametrize("name", ["is_compiling", "is_dynamo_compiling", "is_jit_tracing"])
+def test_nothing_traces_eager_code(name):
+    assert getattr(_compat, name)() is False
+
+
+def test_ordered_effects():
+    library = torch.library.Library("roundel_compat_test", "DEF")
+    library.define("ordered(Tensor tensor) -> Tensor")
+    _compat.keep_calls_in_order(torch.ops.roundel_compat_test.ordered.default)
+
+
+def test_orig_mod():
+    module = nn.Linear(1, 1)
+    assert _compat.uncompiled(torch.compile(module, backend="eager")) is module
+
+
+def test_bases_of_norms():
+    assert issubclass(nn.InstanceNorm1d, _compat.NormBase)
+    assert issubclass(nn.BatchNorm1d, _compat.BatchNorm)
+
+
+def test_key_of_extra_state():
+    class Module(nn.Module):
+        def get_extra_state(self):
+            return 1
+
+    assert list(Module().state_dict()) == [_compat.EXTRA_STATE]
+
+
+def test_a_modules_parameters():
+    assert list(dict(_compat.own_parameters(nn.Linear(1, 1)))) == ["weight", "bias"]
+
+
+def test_a_modules_persistent_buffers():
+    module = nn.Module()
+    module.register_buffer("saved", torch.ones(1))
+    module.register_buffer("cached", torch.ones(1), persistent=False)
+    assert list(dict(_compat.own_persistent_buffers(module))) == ["saved"]
+
+
+def test_load_state_dict_post_hooks():
+    module = nn.Linear(1, 1)
+    assert not _compat.reacts_to_loading(module)
+    module.register_load_state_dict_post_hook(lambda *_: None)
+    assert _compat.reacts_to_loading(module)
+
+
+def test_optimizer_step_pre_hooks():
+    assert _compat.takes_step_hooks(sgd())
+
+
+def test_step_supports_amp_scaling():
+    _compat.leave_overflows_to_step(optimizer := sgd())
+    [flag] = vars(optimizer).keys() - vars(sgd()).keys()
+    assert flag in inspect.getsource(_compat.GradScaler.step)
+
+
+@pytest.mark.parametrize("name", ["_enabled", "_scale"])
+def test_a_scalers_attributes(name):
+    assert f"self.{name}" in inspect.getsource(_compat.GradScaler.get_scale)
+
+
+def test_clipping_groups_its_gradients(monkeypatch):
+    module, name, calls = nn.utils.clip_grad, "_group_tensors_by_device_and_dtype", []
+    monkeypatch.setattr(module, name, getattr(module, name))
+    _compat.wrap_clipping(noting(calls))
+    [weight] = sgd().param_groups[0]["params"]
+    nn.utils.clip_grad_norm_([weight], 1)
+    assert calls[0][0][0][0].data_ptr() == weight.grad.data_ptr()
+
+
+def test_unscale_grads():
+    scaler = _compat.GradScaler
+    assert list(inspect.signature(scaler._unscale_grads_).parameters)[1] == "optimizer"
+    assert "self._unscale_grads_(" in inspect.getsource(scaler.unscale_)
+
+
+def test_rendezvous_handlers():
+    assert callable(_compat.rendezvous_handlers()["env"])
+
+
+@pytest.mark.parametrize(
+    ("base", "name"),
+    [
+        (nn.Module, "_save_to_state_dict"),
+        (nn.Module, "_load_from_state_dict"),
+        (_compat.BatchNorm, "_check_input_dim"),
+        (dist.ProcessGroup, "_get_backend"),
+        (dist.ProcessGroup, "_allgather_base"),
+        (dist.ProcessGroup, "_reduce_scatter_base"),
+    ],
+)
+def test_methods_that_roundel_overrides(base, name):
+    assert hasattr(base, name)
