@@ -11,7 +11,6 @@ from roundel.common._process_sets import ProcessSet, global_process_set, ranks_o
 from roundel.torch._compat import is_compiling
 from roundel.torch._ops.custom_op import apply
 from roundel.torch._ops.dispatch import (
-    Splits,
     as_group,
     begin,
     begin_in_place,
@@ -20,6 +19,7 @@ from roundel.torch._ops.dispatch import (
     run,
     synchronize,
 )
+from roundel.torch._ops.submit import Splits
 
 
 def broadcast(

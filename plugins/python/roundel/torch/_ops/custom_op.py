@@ -1,6 +1,5 @@
 """All collectives as one PyTorch operator, which gives them gradients and lets them be compiled."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from roundel.common._ops import Request, barrier_among
 from roundel.common._process_sets import Ranks, place_in, share_of
 from roundel.common.exceptions import HorovodInternalError
 from roundel.torch._compat import below_autograd, keep_calls_in_order
-from roundel.torch._ops.submit import start
+from roundel.torch._ops.submit import count_call, start
 
 _MISPAIRED = (
     "\nThe last tensor is empty, and its shape says which call this is the backward of. All ranks' "
@@ -59,18 +58,6 @@ def apply(
 ) -> list[Tensor]:
     """Gives what `start` does."""
     return _call(request, tensors, splits, rows, origin)[:-1]
-
-
-@functools.lru_cache(maxsize=4096)
-def _counter(name: str, ranks: Ranks) -> list[int]:
-    return [0]
-
-
-def count_call(request: Request, step: int = 1) -> int:
-    """Counts the calls that pair by their order: those of one name, with their backwards."""
-    counter = _counter(str(request.name or None).partition(".gradient")[0], request.ranks)
-    counter[0] += step
-    return counter[0]
 
 
 def _request_of(kind: str, name: str | None, ranks: list[int], *rest: Any) -> Request:

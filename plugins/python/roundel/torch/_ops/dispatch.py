@@ -1,4 +1,7 @@
-"""Runs a request eagerly, or through the operator where autograd or the compiler must see it."""
+"""Runs a request eagerly, or through the operator where autograd or the compiler must see it.
+
+Calls go one way: a public function -> this module -> `custom_op`, if needed -> `submit` -> engine.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,11 +15,9 @@ from roundel.common._ops import Request
 from roundel.torch._compat import is_compiling
 from roundel.torch._compression import Compression
 from roundel.torch._ops import user_reductions
-from roundel.torch._ops.custom_op import apply, count_call
-from roundel.torch._ops.submit import Deliver, start, start_into
-from roundel.torch._ops.tensors import check_tensor, with_layout_of
-
-Splits = Tensor | Sequence[int] | None
+from roundel.torch._ops.custom_op import apply
+from roundel.torch._ops.submit import Deliver, Splits, start_eager, start_into
+from roundel.torch._ops.tensors import check_tensor, with_layouts_of
 
 
 class Finished:
@@ -40,15 +41,10 @@ def as_group(tensors: Iterable[Tensor]) -> list[Tensor]:
     return list(tensors)
 
 
-def _laid_out(tensors: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:
-    count = len(tensors)
-    return [with_layout_of(tensors[i], results[i]) for i in range(count)] + results[count:]
-
-
 def _traced(request: Request, tensors: Sequence[Tensor], splits: Splits) -> list[Tensor]:
     if splits is not None and not isinstance(splits, Tensor):
         splits = torch.tensor(splits, device="cpu")
-    return _laid_out(tensors, apply(request, tensors, splits))
+    return with_layouts_of(tensors, apply(request, tensors, splits))
 
 
 def begin(
@@ -57,12 +53,7 @@ def begin(
     """Gives a handle. The results have the tensors' layouts."""
     if is_compiling():
         return Finished(deliver(_traced(request, [tensor.detach() for tensor in tensors], splits)))
-    counts: Any = () if splits is None else splits.tolist() if hasattr(splits, "tolist") else splits
-    if splits is not None and counts in ([], ()):
-        raise ValueError("splits is empty, but needs a number for each rank")
-    user_reductions.note(request.kind, request.name, tensors)
-    count_call(request)  # Another rank's input may need a gradient.
-    return start(request, tensors, lambda results: deliver(_laid_out(tensors, results)), counts)
+    return start_eager(request, tensors, deliver, splits)
 
 
 def begin_in_place(request: Request, tensors: list[Tensor], deliver: Deliver) -> Any:
@@ -81,7 +72,7 @@ def run(request: Request, tensors: Sequence[Tensor], splits: Splits = None) -> l
     if is_compiling():
         return _traced(request, tensors, splits)
     if not (torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors)):
-        results: list[Tensor] = _native.synchronize(begin(request, tensors, list, splits))
+        results: list[Tensor] = _native.synchronize(start_eager(request, tensors, list, splits))
         return results
     for tensor in tensors:
         check_tensor(tensor, request.name)

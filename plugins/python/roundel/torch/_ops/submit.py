@@ -1,5 +1,6 @@
 """Starts a collective on tensors of any dtype and layout."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,12 +9,27 @@ from torch import Tensor
 
 from roundel import _native
 from roundel.common._ops import REDUCTIONS, Request, submit
+from roundel.common._process_sets import Ranks
+from roundel.torch._ops import user_reductions
 from roundel.torch._ops.cuda import keep_for_current_stream
 from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
-from roundel.torch._ops.tensors import as_plain, from_plain, overlaps_itself
+from roundel.torch._ops.tensors import as_plain, from_plain, overlaps_itself, with_layouts_of
 
+Splits = Tensor | Sequence[int] | None
 Deliver = Callable[[list[Any]], Any]
 """Turns the results into what `synchronize` returns."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _counter(name: str, ranks: Ranks) -> list[int]:
+    return [0]
+
+
+def count_call(request: Request, step: int = 1) -> int:
+    """Counts the calls that pair by their order: those of one name, with their backwards."""
+    counter = _counter(str(request.name or None).partition(".gradient")[0], request.ranks)
+    counter[0] += step
+    return counter[0]
 
 
 def _adopted(capsule: Any) -> Tensor:
@@ -23,9 +39,16 @@ def _adopted(capsule: Any) -> Tensor:
 
 
 def start(
-    request: Request, tensors: Sequence[Tensor], deliver: Deliver, splits: Sequence[int] = ()
+    request: Request,
+    tensors: Sequence[Tensor],
+    deliver: Deliver,
+    splits: Sequence[int] = (),
+    keeps_layouts: bool = False,
 ) -> int:
-    """The results are new and contiguous. An alltoall's second one is the received splits."""
+    """Gives a handle. An alltoall's second result is the received splits.
+
+    The results are new tensors: contiguous, or with `keeps_layouts` in their inputs' memory order.
+    """
     reduces = request.kind in REDUCTIONS
     sources = [as_plain(tensor, request.name, reduces) for tensor in tensors]
     dtypes = [tensor.dtype for tensor in tensors]
@@ -33,7 +56,8 @@ def start(
     def finish(results: list[Tensor]) -> Any:
         keep_for_current_stream(results)
         typed = [from_plain(r, dtype, reduces) for r, dtype in zip(results, dtypes, strict=False)]
-        return deliver(typed + results[len(typed) :])
+        typed += results[len(typed) :]
+        return deliver(with_layouts_of(tensors, typed) if keeps_layouts else typed)
 
     def adopt(outputs: list[Any]) -> Any:
         received = [
@@ -46,6 +70,18 @@ def start(
         return submit(request, inputs, None, None, adopt, splits)
     outputs = [torch.empty_like(s, memory_format=torch.contiguous_format) for s in sources]
     return submit(request, inputs, [to_dlpack(output) for output in outputs], outputs, finish)
+
+
+def start_eager(
+    request: Request, tensors: Sequence[Tensor], deliver: Deliver, splits: Splits = None
+) -> int:
+    """`start` for a call of the program's that neither autograd nor the compiler sees."""
+    counts: Any = () if splits is None else splits.tolist() if hasattr(splits, "tolist") else splits
+    if splits is not None and counts in ([], ()):
+        raise ValueError("splits is empty, but needs a number for each rank")
+    user_reductions.note(request.kind, request.name, tensors)
+    count_call(request)  # Another rank's input may need a gradient.
+    return start(request, tensors, deliver, counts, keeps_layouts=True)
 
 
 def start_into(

@@ -94,9 +94,15 @@ def unpermute(block: Tensor, order: list[int]) -> Tensor:
     return block.permute([place for dim in dims for place in dims if order[place] == dim])
 
 
-def with_layout_of(model: Tensor, result: Tensor) -> Tensor:
+def _with_layout_of(model: Tensor, result: Tensor) -> Tensor:
     order = memory_order(model)
     return result if order is None else unpermute(result.permute(order).contiguous(), order)
+
+
+def with_layouts_of(inputs: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:
+    """Gives each result the memory order of its input. Further results stay as they are."""
+    count = len(inputs)
+    return [_with_layout_of(inputs[i], results[i]) for i in range(count)] + results[count:]
 
 
 def checksum(tensor: Tensor) -> str:
