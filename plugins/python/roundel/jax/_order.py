@@ -1,90 +1,20 @@
 """Keeps collectives in the order of the program.
 
 XLA may run independent calls in any order, and each rank in another. JAX chains the calls that have
-an ordered effect with a token: through control flow, and from one computation to the next. It has
-no public way to declare one, so all that is private to JAX is used here.
+an ordered effect with a token: through control flow, and from one computation to the next.
+`_compat` declares that effect.
 """
 
 import contextlib
-import inspect
 import logging
-import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import jax
-import jax.extend.core
-from jax._src import core, dispatch, effects
-from jax._src.interpreters import mlir
-from jax._src.lib.mlir import ir
 
 from roundel.common._lifecycle import before_shutdown
 from roundel.common._plugins.xla_handlers import MARK
 from roundel.common.exceptions import HorovodInternalError
-
-
-class _Communication(core.Effect):
-    def __repr__(self) -> str:
-        return "Roundel"
-
-
-_EFFECT = _Communication()
-for _kinds in (
-    effects.ordered_effects,
-    effects.lowerable_effects,
-    effects.control_flow_allowed_effects,
-    effects.custom_derivatives_allowed_effects,
-    effects.remat_allowed_effects,
-):
-    _kinds.add_type(_Communication)
-
-
-def _must_stay(operand: Any) -> bool:
-    """Whether it is an argument of the whole computation that has not been donated."""
-    try:
-        argument = ir.BlockArgument(operand)
-        attributes = argument.owner.owner.attributes
-        is_outermost = ir.StringAttr(attributes["sym_name"]).value == "main"
-    except (ValueError, KeyError):
-        return False
-    own = (
-        ir.ArrayAttr(attributes["arg_attrs"])[argument.arg_number]
-        if "arg_attrs" in attributes
-        else ""
-    )
-    return is_outermost and not re.search("aliasing_output|buffer_donor", str(own))
-
-
-def ordered_call(
-    target: str,
-    results: Callable[..., Any],
-    attributes: Callable[..., dict[str, str]],
-    works_in_place: Callable[..., bool],
-) -> Any:
-    """A primitive that calls a handler. The functions are given its parameters."""
-    primitive = jax.extend.core.Primitive(target)
-    primitive.multiple_results = True
-    primitive.def_effectful_abstract_eval(lambda *a, **params: (results(*a, **params), {_EFFECT}))
-
-    def lower(context: Any, *operands: Any, **params: Any) -> Any:
-        with_token = context.replace(
-            avals_in=[*context.avals_in, core.abstract_token],
-            avals_out=[*context.avals_out, core.abstract_token],
-        )
-        # New memory costs more than the operation, and so does XLA's copy of what must stay.
-        reused = enumerate(operands if works_in_place(**params) else ())
-        aliases = {index: index for index, operand in reused if not _must_stay(operand)}
-        rule = jax.ffi.ffi_lowering(target, has_side_effect=True, operand_output_aliases=aliases)
-        *outputs, token = rule(
-            with_token, *operands, context.tokens_in.get(_EFFECT), **attributes(**params)
-        )
-        context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({_EFFECT: token})))
-        return outputs
-
-    # A cached rule would see the arguments of a function of its own.
-    caches = "cacheable" in inspect.signature(mlir.register_lowering).parameters
-    mlir.register_lowering(primitive, lower, **({"cacheable": False} if caches else {}))
-    return primitive
+from roundel.jax._compat import await_token
 
 
 def is_staging() -> bool:
@@ -92,24 +22,11 @@ def is_staging() -> bool:
     return isinstance(jax.lax.iota("int32", 0), jax.core.Tracer)
 
 
-def _await_token() -> None:
-    """A failed computation's token would fail all later ones, so the chain starts anew."""
-    tokens = dispatch.runtime_tokens
-    if _EFFECT not in tokens.current_tokens:
-        return
-    try:
-        tokens.current_tokens[_EFFECT].block_until_ready()
-    except Exception:
-        del tokens.current_tokens[_EFFECT]
-        tokens.output_runtime_tokens.clear()
-        raise
-
-
 @before_shutdown
 def settle() -> None:
     """Waits for this thread's collectives. A failure is logged, as its results may go unread."""
     try:
-        _await_token()
+        await_token()
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         logging.getLogger("roundel").error("roundel: a computation has failed: %s", error)
 
@@ -119,10 +36,10 @@ def at_once() -> Iterator[None]:
     """Waits for the collectives inside, and raises their errors as the other adapters do."""
     try:
         yield
-        _await_token()
+        await_token()
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
-            _await_token()
+            await_token()
         code, is_ours, message = str(error).partition(MARK)
         if not is_ours:
             raise

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import batching
 
 from roundel.common._ops import Adasum, Request
 from roundel.common._plugins import xla_handlers
 from roundel.common._plugins.encoding import encode
-from roundel.jax._order import at_once, ordered_call
+from roundel.jax._compat import batch_axis_first, batching_rules, ordered_call
+from roundel.jax._order import at_once
 
 # JAX runs computations behind the program, so theirs must not pair with its other operations.
 UNNAMED = "roundel.jax"
@@ -142,7 +142,7 @@ def _run_batched(arrays: Sequence[Any], axes: Sequence[int | None], call: Call) 
     """The batch becomes an axis that the operation leaves alone."""
     if call.request.op == Adasum:  # It weighs whole tensors.
         size = next(a.shape[axis] for a, axis in zip(arrays, axes, strict=True) if axis is not None)
-        stacks = [batching.bdim_at_front(*pair, size) for pair in zip(arrays, axes, strict=True)]
+        stacks = [batch_axis_first(*pair, size) for pair in zip(arrays, axes, strict=True)]
         return jax.lax.map(functools.partial(run, call), stacks), [0] * len(arrays)
     place = 0 if call.rows is None else 1
     moved = [
@@ -152,4 +152,4 @@ def _run_batched(arrays: Sequence[Any], axes: Sequence[int | None], call: Call) 
     return run(call, moved), [None if axis is None else place for axis in axes]
 
 
-batching.primitive_batchers[_collective] = _run_batched
+batching_rules[_collective] = _run_batched

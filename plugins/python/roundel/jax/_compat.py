@@ -1,0 +1,96 @@
+"""Every private API of JAX that Roundel uses. ranks_jax/test_jax_compat.py has a test for each.
+
+Nearly all serve one ordered effect, which JAX has no public way to declare; `_order` says why.
+"""
+
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.extend.core
+from jax._src import core, dispatch, effects
+from jax._src.interpreters import mlir
+from jax._src.lib.mlir import ir
+from jax.interpreters import batching
+
+batching_rules = batching.primitive_batchers
+batch_axis_first = batching.bdim_at_front
+
+
+class _Communication(core.Effect):
+    def __repr__(self) -> str:
+        return "Roundel"
+
+
+_EFFECT = _Communication()
+for _kinds in (
+    effects.ordered_effects,
+    effects.lowerable_effects,
+    effects.control_flow_allowed_effects,
+    effects.custom_derivatives_allowed_effects,
+    effects.remat_allowed_effects,
+):
+    _kinds.add_type(_Communication)
+
+
+def _must_stay(operand: Any) -> bool:
+    """Whether it is an argument of the whole computation that has not been donated."""
+    try:
+        argument = ir.BlockArgument(operand)
+        attributes = argument.owner.owner.attributes
+        is_outermost = ir.StringAttr(attributes["sym_name"]).value == "main"
+    except (ValueError, KeyError):
+        return False
+    own = (
+        ir.ArrayAttr(attributes["arg_attrs"])[argument.arg_number]
+        if "arg_attrs" in attributes
+        else ""
+    )
+    return is_outermost and not re.search("aliasing_output|buffer_donor", str(own))
+
+
+def ordered_call(
+    target: str,
+    results: Callable[..., Any],
+    attributes: Callable[..., dict[str, str]],
+    works_in_place: Callable[..., bool],
+) -> Any:
+    """A primitive that calls a handler. The functions are given its parameters."""
+    primitive = jax.extend.core.Primitive(target)
+    primitive.multiple_results = True
+    primitive.def_effectful_abstract_eval(lambda *a, **params: (results(*a, **params), {_EFFECT}))
+
+    def lower(context: Any, *operands: Any, **params: Any) -> Any:
+        with_token = context.replace(
+            avals_in=[*context.avals_in, core.abstract_token],
+            avals_out=[*context.avals_out, core.abstract_token],
+        )
+        # New memory costs more than the operation, and so does XLA's copy of what must stay.
+        reused = enumerate(operands if works_in_place(**params) else ())
+        aliases = {index: index for index, operand in reused if not _must_stay(operand)}
+        rule = jax.ffi.ffi_lowering(target, has_side_effect=True, operand_output_aliases=aliases)
+        *outputs, token = rule(
+            with_token, *operands, context.tokens_in.get(_EFFECT), **attributes(**params)
+        )
+        context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({_EFFECT: token})))
+        return outputs
+
+    # A cached rule would see the arguments of a function of its own.
+    caches = "cacheable" in inspect.signature(mlir.register_lowering).parameters
+    mlir.register_lowering(primitive, lower, **({"cacheable": False} if caches else {}))
+    return primitive
+
+
+def await_token() -> None:
+    """A failed computation's token would fail all later ones, so the chain starts anew."""
+    tokens = dispatch.runtime_tokens
+    if _EFFECT not in tokens.current_tokens:
+        return
+    try:
+        tokens.current_tokens[_EFFECT].block_until_ready()
+    except Exception:
+        del tokens.current_tokens[_EFFECT]
+        tokens.output_runtime_tokens.clear()
+        raise
