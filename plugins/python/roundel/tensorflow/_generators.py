@@ -4,15 +4,19 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context
-from tensorflow.python.ops import stateful_random_ops
 
 from roundel.common._elastic.per_rank import Generator, RankPart, adapters_generators
+from roundel.tensorflow._compat import (
+    global_generator_if_made,
+    global_seed,
+    op_seed_source,
+    set_global_seed,
+)
 
 
 def _capture_global() -> Any:
     """TensorFlow makes it when it is first asked for."""
-    generator = stateful_random_ops.global_generator
+    generator = global_generator_if_made()
     return None if generator is None else (generator.algorithm, generator.state.numpy())
 
 
@@ -20,7 +24,7 @@ def _apply_global(saved: Any) -> None:
     if saved is None:
         return
     algorithm, state = saved
-    generator = stateful_random_ops.global_generator
+    generator = global_generator_if_made()
     if generator is not None and generator.algorithm == algorithm:
         generator.reset(state)
     else:
@@ -29,14 +33,14 @@ def _apply_global(saved: Any) -> None:
 
 def _capture_seed() -> Any:
     """Under a global seed, each eager op draws its own seed from a generator of Python's."""
-    seed = context.global_seed()
-    return None if seed is None else (seed, context.context()._rng.getstate())
+    seed = global_seed()
+    return None if seed is None else (seed, op_seed_source().getstate())
 
 
 def _apply_seed(saved: Any) -> None:
     if saved is not None and saved != _capture_seed():
-        context.set_global_seed(saved[0])  # It also drops the kernels, which count their draws.
-        context.context()._rng.setstate(saved[1])
+        set_global_seed(saved[0])  # It also drops the kernels, which count their draws.
+        op_seed_source().setstate(saved[1])
 
 
 def _global_generators() -> dict[str, RankPart]:

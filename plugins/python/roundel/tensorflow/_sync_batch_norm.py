@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.saved_model.save_context import in_save_context
 
 from roundel.common._keras.variables import anchor_of, name_of
 from roundel.common._objects import broadcast_object
 from roundel.common._ops import Request, Sum
 from roundel.common._process_sets import ProcessSet
+from roundel.tensorflow._compat import in_save_context
 from roundel.tensorflow._graph.control_flow import require
 from roundel.tensorflow._ops.dispatch import run
 from roundel.tensorflow._types import Tensor

@@ -15,6 +15,7 @@ from roundel.common._keras.variables import (
 )
 from roundel.common._ops import Request
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
+from roundel.tensorflow._compat import AutoTrackable
 from roundel.tensorflow._drift.guard import guard_of, note_broadcast
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._graph.control_flow import in_v1_graph
@@ -112,7 +113,7 @@ def _unpacked(objects: dict[str, Any]) -> dict[str, Any]:
         value = given.checkpoint if isinstance(given, tf.train.CheckpointManager) else given
         if not isinstance(value, tf.train.Checkpoint):
             found[name] = value
-        if isinstance(value, tf.__internal__.tracking.AutoTrackable):
+        if isinstance(value, AutoTrackable):
             found.update(_tracked(name, value, set()))
     return found
 

@@ -9,8 +9,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.eager import context, record
-from tensorflow.python.saved_model.save_context import in_save_context
 
 from roundel import _native
 from roundel.common._keras.hyperparameters import hyperparameters_of
@@ -20,6 +18,7 @@ from roundel.common._keras.variables import anchor_of, is_of_table, name_of
 from roundel.common._mirroring import hyperparameters
 from roundel.common._mirroring.guard import Capsule, Guard
 from roundel.common._process_sets import Ranks, members_of
+from roundel.tensorflow._compat import eager_mode, in_save_context, is_eager_tensor, stop_recording
 from roundel.tensorflow._drift.frozen import require_same_frozen
 from roundel.tensorflow._drift.hyperparameters import value_of
 from roundel.tensorflow._drift.shared_state import of_local_layers, shared_state
@@ -256,7 +255,7 @@ class VariableGuard(Guard[Any]):
         """It leaves no trace, since the garbage collector may call it in the middle of one."""
         session, variable = session_of(parameter), _unwrapped(parameter)
         array = None if session is None else session.run(variable)
-        with context.eager_mode(), record.stop_recording():
+        with eager_mode(), stop_recording():
             if array is not None:
                 return to_capsule(array)
             return to_capsule(
@@ -264,7 +263,7 @@ class VariableGuard(Guard[Any]):
             )
 
     def write(self, parameter: Any, values: Capsule) -> None:
-        with context.eager_mode():
+        with eager_mode():
             value = from_capsule(values)
         if (session := session_of(parameter)) is None:
             parameter.assign(value)
@@ -274,7 +273,7 @@ class VariableGuard(Guard[Any]):
     def unwritten(self) -> Iterator[int]:
         for position, (_, variable) in enumerate(self.parameters()):
             times = [u.time for u in self._updates.values() if _key_of(variable) in u.keys]
-            is_eager = hasattr(anchor_of(variable), "_numpy")
+            is_eager = is_eager_tensor(anchor_of(variable))
             if is_eager and last_write(variable) < max(times, default=0):
                 yield position
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from roundel.common._keras.variables import anchor_of
+from roundel.tensorflow._compat import is_eager_tensor
 from roundel.tensorflow._graph.writes import last_write
 
 
@@ -12,7 +13,7 @@ def value_of(hyperparameter: Any, may_wait: bool) -> float | None:
         return hyperparameter
     handle = anchor_of(hyperparameter)
     read_at, value = getattr(handle, "_roundel_value", (None, None))
-    if not hasattr(handle, "_numpy") or not (may_wait or "CPU" in handle.device):
+    if not is_eager_tensor(handle) or not (may_wait or "CPU" in handle.device):
         return None
     if read_at != (written := last_write(hyperparameter)):
         array = hyperparameter.numpy()

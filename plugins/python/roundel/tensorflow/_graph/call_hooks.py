@@ -1,12 +1,11 @@
 """Runs Python around each call of a traced function, whose own Python ran only in the trace."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
-from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 
+from roundel.tensorflow._compat import is_branch, wrap_function_calls
 from roundel.tensorflow._types import Tensor
 
 Call: TypeAlias = Callable[[], Sequence[Tensor]]
@@ -16,21 +15,14 @@ Hook: TypeAlias = Callable[[Any, Sequence[Tensor], Call], Sequence[Tensor]]
 
 def around_calls(hook: Hook) -> Hook:
     """For eager calls, and for those that a graph makes while it is traced."""
-    inner = AtomicFunction.call_flat
-
-    def call_flat(function: Any, *arguments: Tensor) -> Sequence[Tensor]:
-        if (graph := function._cached_graph) is None:
-            return inner(function, *arguments)  # type: ignore[no-any-return]
-        return hook(graph, arguments, functools.partial(inner, function, *arguments))
-
-    AtomicFunction.call_flat = call_flat
+    wrap_function_calls(hook)
     return hook
 
 
 def function_graph() -> Any:
     """The graph that is being built, or the one that holds it if it is a cond's or a loop's."""
     graph = tf.compat.v1.get_default_graph()
-    while getattr(graph, "is_control_flow_graph", False):
+    while is_branch(graph):
         graph = graph.outer_graph
     return graph
 

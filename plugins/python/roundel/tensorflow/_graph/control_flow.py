@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from roundel.common._keras.variables import name_of
+from roundel.tensorflow._compat import ResourceVariable, op_orderer
 from roundel.tensorflow._xla.ffi import is_compiling, refuse_if
 
 _MOST_LISTED = 20
@@ -19,7 +19,7 @@ def in_v1_graph() -> bool:
         return False
     graph = tf.compat.v1.get_default_graph()
     while graph.building_function:
-        if getattr(graph, "experimental_acd_manager", True) is None:
+        if op_orderer(graph, True) is None:
             return True  # As in wrap_function, which loads v1 graphs.
         graph = graph.outer_graph
     return not tf.compat.v1.executing_eagerly_outside_functions()
@@ -49,9 +49,7 @@ def hidden_variable(initial: Callable[[], Any], shape: Any = None) -> Any:
 
 def run_out_of_order(result: Any) -> None:
     """In a function, the result's op keeps no place among the side effects."""
-    order = (
-        None if tf.executing_eagerly() else getattr(result.graph, "experimental_acd_manager", None)
-    )
+    order = None if tf.executing_eagerly() else op_orderer(result.graph)
     if order is not None:
         order.run_independently(result.op)
 

@@ -12,13 +12,18 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
-from tensorflow.python.eager import context
-from tensorflow.python.framework import op_callbacks
-from tensorflow.python.ops import gradients_util
-from tensorflow.python.saved_model.save_context import in_save_context
 
 from roundel.common._keras.variables import anchor_of
 from roundel.common._process_sets import Ranks
+from roundel.tensorflow._compat import (
+    add_op_callback,
+    branch_graphs,
+    eager_mode,
+    in_save_context,
+    is_branch,
+    is_loop,
+    wrap_graph_gradients,
+)
 from roundel.tensorflow._graph.call_hooks import (
     Call,
     around_calls,
@@ -41,7 +46,6 @@ _WEAK: Origin = frozenset(["weak"])
 """Marks what has come only through bools or integers. As a mask or an index it changes nothing
 about another gradient, and by itself it may be a gradient's sign."""
 _ASSIGNS = re.compile("Assign.*VariableOp|ResourceScatter")
-_BRANCHES = ("_true_graph", "_false_graph", "_body_graph")
 _RESHAPES = ("Reshape", "ExpandDims", "Pack")
 _SHAPES = ("Shape", "ShapeN", "Size", "Rank")
 _QUOTIENTS = ("RealDiv", "Div", "DivNoNan")
@@ -68,8 +72,8 @@ def tag(gradient: Any, origin: Origin, total_of: Ranks | None = None) -> Any:
 
 def follow_if(optimizers: Collection[object]) -> None:
     if optimizers:
-        with context.eager_mode():  # Or TensorFlow would report only the ops on its fast path.
-            op_callbacks.add_op_callback(_after_op)
+        with eager_mode():  # Or TensorFlow would report only the ops on its fast path.
+            add_op_callback(_after_op)
 
 
 def tag_total(total: Any, ranks: Ranks) -> Any:
@@ -140,8 +144,8 @@ def _combine(kind: str, result: Tensor, origins: list[Origin]) -> Origin:
 
 def _sources(tensor: Tensor) -> list[Tensor]:
     op, index = tensor.op, tensor.value_index
-    if graphs := [getattr(op, name) for name in _BRANCHES if hasattr(op, name)]:
-        first = [op.inputs[index]] if hasattr(op, "_body_graph") else []
+    if graphs := branch_graphs(op):
+        first = [op.inputs[index]] if is_loop(op) else []
         return [*first, *(graph.outputs[index] for graph in graphs)]
     if (outer := outside(tensor)) is not tensor:
         return [outer]
@@ -149,7 +153,7 @@ def _sources(tensor: Tensor) -> list[Tensor]:
 
 
 def _is_argument(tensor: Tensor) -> bool:
-    in_function = not getattr(tensor.graph, "is_control_flow_graph", True)
+    in_function = not is_branch(tensor.graph, True)
     return in_function and tensor.op.type == "Placeholder"
 
 
@@ -242,4 +246,4 @@ def _tagging_as_local(differentiate: Callable[..., Any]) -> Callable[..., Any]:
 
 
 tf.GradientTape.gradient = _tagging_as_local(tf.GradientTape.gradient)
-gradients_util._GradientsHelper = _tagging_as_local(gradients_util._GradientsHelper)
+wrap_graph_gradients(_tagging_as_local)

@@ -9,16 +9,21 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import context, core
-from tensorflow.python.framework import op_callbacks
-from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, _UnreadVariable
 
+from roundel.tensorflow._compat import (
+    BaseResourceVariable,
+    LeaveFastPath,
+    add_op_callback,
+    discard_op_callback,
+    eager_variables_among,
+    fast_path_execute,
+    is_named_argument,
+    set_fast_path,
+)
 from roundel.tensorflow._graph.call_hooks import Call, around_calls, outside
 from roundel.tensorflow._types import Tensor
 
 _watchers: weakref.WeakSet[object] = weakref.WeakSet()
-_fast_path = pywrap_tfe.TFE_Py_FastPathExecute
 
 
 def _lineage_of(tensor: Tensor) -> Any:
@@ -40,17 +45,17 @@ def _after_op(_kind: Any, inputs: Any, _attrs: Any, outputs: Any, *_: Any, **__:
 def _execute(*args: Any) -> Any:
     """The fast path would read a variable without telling the callback."""
     if _watchers and any(isinstance(arg, BaseResourceVariable) for arg in tf.nest.flatten(args)):
-        raise core._FallbackException("Roundel follows the reads of variables")
-    return _fast_path(*args)
+        raise LeaveFastPath("Roundel follows the reads of variables")
+    return fast_path_execute(*args)
 
 
 def follow_reads(watcher: object, is_wanted: bool) -> None:
     (_watchers.add if is_wanted else _watchers.discard)(watcher)
-    pywrap_tfe.TFE_Py_FastPathExecute = _execute if _watchers else _fast_path
+    set_fast_path(_execute if _watchers else fast_path_execute)
     if _watchers:
-        op_callbacks.add_op_callback(_after_op)
-    elif _after_op in context.context().op_callbacks:
-        op_callbacks.remove_op_callback(_after_op)
+        add_op_callback(_after_op)
+    else:
+        discard_op_callback(_after_op)
 
 
 def variable_arguments() -> dict[int, Tensor]:
@@ -59,7 +64,7 @@ def variable_arguments() -> dict[int, Tensor]:
     graph = tf.compat.v1.get_default_graph()
     while not tf.executing_eagerly() and graph.building_function:
         for outer, inner in graph.captures:
-            if inner.dtype == tf.resource and "_user_specified_name" in inner.op.node_def.attr:
+            if inner.dtype == tf.resource and is_named_argument(inner):
                 found.setdefault(id(outer), inner)
         graph = graph.outer_graph
     return found
@@ -101,13 +106,7 @@ def handles_behind(tensors: Iterable[Any]) -> list[Tensor]:
 
 def live_variables() -> list[Any]:
     """All eager ones of this process. The search is slow."""
-    return [
-        item
-        for item in gc.get_objects()
-        if issubclass(kind := type(item), BaseResourceVariable)
-        and kind is not _UnreadVariable
-        and hasattr(vars(item).get("_handle"), "_numpy")
-    ]
+    return eager_variables_among(gc.get_objects())
 
 
 def variables_for(handles: Sequence[Tensor]) -> list[Any]:

@@ -8,11 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import tensorflow as tf
-from tensorflow.python.client.session import BaseSession
-from tensorflow.python.eager import context
-from tensorflow.python.saved_model.save_context import in_save_context
 
 from roundel.common._policy import GRADIENTS
+from roundel.tensorflow._compat import (
+    eager_mode,
+    in_save_context,
+    v1_control_flow_of_graph,
+    wrap_sessions,
+)
 
 # Its hook must be installed first, so that a call's writes fall between "before" and "after".
 from roundel.tensorflow._graph import writes  # noqa: F401
@@ -27,7 +30,7 @@ Moment: TypeAlias = Literal["before", "after", "mismatch"]
 
 def _in_control_flow() -> bool:
     graph = tf.compat.v1.get_default_graph()
-    return graph is not function_graph() or graph._get_control_flow_context() is not None
+    return graph is not function_graph() or v1_control_flow_of_graph(graph) is not None
 
 
 def _record(moment: Moment, action: Action) -> None:
@@ -120,33 +123,37 @@ def _act_after(session: Any, fetches: Any) -> None:
             element = graph.as_graph_element(fetch)
             reached |= _marked_ancestors(getattr(element, "op", element))
     for action in [a for op, own in graph._roundel_marked.items() if op in reached for a in own]:
-        with context.eager_mode():
+        with eager_mode():
             action()
 
 
-_run, _make_callable = BaseSession.run, BaseSession._make_callable_from_options
-
-
-@functools.wraps(_run)
-def _run_and_act(session: Any, fetches: Any, *args: Any, **kwargs: Any) -> Any:
-    results = _run(session, fetches, *args, **kwargs)
-    _act_after(session, fetches)
-    return results
-
-
-def _make_acting_callable(session: Any, options: Any) -> Callable[..., Any]:
-    """Keras runs its steps through these."""
-    call, fetches = _make_callable(session, options), [*options.fetch, *options.target]
-
-    def call_and_act(*args: Any, **kwargs: Any) -> Any:
-        results = call(*args, **kwargs)
+def _acting_run(run: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(run)
+    def run_and_act(session: Any, fetches: Any, *args: Any, **kwargs: Any) -> Any:
+        results = run(session, fetches, *args, **kwargs)
         _act_after(session, fetches)
         return results
 
-    return call_and_act
+    return run_and_act
 
 
-BaseSession.run, BaseSession._make_callable_from_options = _run_and_act, _make_acting_callable
+def _acting_callables(make: Callable[..., Any]) -> Callable[..., Any]:
+    """Keras runs its steps through a Session's callables."""
+
+    def make_acting(session: Any, options: Any) -> Callable[..., Any]:
+        call, fetches = make(session, options), [*options.fetch, *options.target]
+
+        def call_and_act(*args: Any, **kwargs: Any) -> Any:
+            results = call(*args, **kwargs)
+            _act_after(session, fetches)
+            return results
+
+        return call_and_act
+
+    return make_acting
+
+
+wrap_sessions(_acting_run, _acting_callables)
 
 
 def session_of(variable: Any) -> Any:

@@ -2,23 +2,15 @@
 
 import functools
 import itertools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework.auto_control_deps_utils import (
-    get_read_only_resource_input_indices_graph,
-)
-from tensorflow.python.ops import gen_array_ops, gen_resource_variable_ops, gen_state_ops
 
 from roundel.common._keras.variables import anchor_of
+from roundel.tensorflow._compat import read_only_inputs, wrap_variable_writes
 from roundel.tensorflow._graph.call_hooks import Call, around_calls, note_on
 from roundel.tensorflow._types import Tensor
-
-_WRITES = re.compile(
-    r"(assign_(add_|sub_)?variable_op|resource_scatter_(nd_)?[a-z]+|resource_strided_slice_assign)"
-)
 
 now = itertools.count(1).__next__
 """A time later than all before."""
@@ -28,7 +20,7 @@ class _Writer:
     """A function. It notes the time of a call once, however many variables it has captured."""
 
     def __init__(self, graph: Any, arguments: Sequence[Tensor]) -> None:
-        read_only = set(get_read_only_resource_input_indices_graph(graph))
+        read_only = set(read_only_inputs(graph))
         captures = set(map(id, graph.internal_captures))
         self.called = 0
         self.written_arguments: list[int] = []
@@ -73,6 +65,4 @@ def _noting(write: Callable[..., Any]) -> Callable[..., Any]:
     return noting
 
 
-for _module in (gen_array_ops, gen_resource_variable_ops, gen_state_ops):
-    for _name in filter(_WRITES.fullmatch, dir(_module)):
-        setattr(_module, _name, _noting(getattr(_module, _name)))
+wrap_variable_writes(_noting)

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from roundel.common._ops import Request
 from roundel.common._plugins.encoding import checked, encode
+from roundel.tensorflow._compat import op_orderer
 from roundel.tensorflow._graph.control_flow import in_v1_graph, run_out_of_order
 from roundel.tensorflow._ops.compiled import run_compiled
 from roundel.tensorflow._ops.loader import on_cpu, ops
@@ -82,7 +83,7 @@ def start(
 
     by_node = in_v1_graph()
     graph = tf.compat.v1.get_default_graph()
-    independent &= not by_node and getattr(graph, "experimental_acd_manager", None) is not None
+    independent &= not by_node and op_orderer(graph) is not None
     node, scope = "Roundel" + request.kind.capitalize(), contextlib.nullcontext()
     if by_node and request.name:
         node = re.sub(r"^[^A-Za-z0-9.]|[^A-Za-z0-9_./-]|/$", ".", request.name.lstrip("/")) or node

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.autograph.core import config as autograph
 
 from roundel import _native
+from roundel.tensorflow._compat import exclude_from_autograph
 from roundel.tensorflow._xla.ffi import is_compiling
 
 
@@ -26,7 +26,7 @@ def _load() -> Any:
 
 ops = _load()
 # This package builds its graphs by hand, and AutoGraph warns of syntax that it does not know.
-autograph.CONVERSION_RULES = (autograph.DoNotConvert("roundel"), *autograph.CONVERSION_RULES)
+exclude_from_autograph("roundel")
 
 
 def on_cpu() -> Any:

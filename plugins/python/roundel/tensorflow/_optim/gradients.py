@@ -14,6 +14,7 @@ from roundel.common._mirroring.key_agreement import tag_shape
 from roundel.common._ops import Request
 from roundel.common._policy import Policy
 from roundel.common._process_sets import members_of
+from roundel.tensorflow._compat import v1_control_flow_of_op
 from roundel.tensorflow._drift.guard import VariableGuard, guard_of
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._graph.control_flow import in_v1_graph
@@ -89,7 +90,7 @@ def _fallible_sources(gradients: Sequence[Any]) -> list[Tensor]:
     return [
         tf.identity(tensor)
         for op, tensor in seen.items()
-        if runs(op, _MAY_FAIL) and op._control_flow_context is None
+        if runs(op, _MAY_FAIL) and v1_control_flow_of_op(op) is None
     ]
 
 

@@ -14,14 +14,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.ops import gen_xla_ops
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from roundel.common._plugins import xla_handlers
+from roundel.tensorflow._compat import (
+    GET_XLA_FFI_API,
+    XLA_LIBRARIES,
+    ResourceVariable,
+    enclosing_xla_context,
+    xla_call_module,
+)
 from roundel.tensorflow._xla.stablehlo import Type, custom_call
 
-_LIBRARIES = ("libtensorflow_cc.so.2", "libtensorflow_framework.so.2")
-_GET_API = "_ZN3xla3ffi12GetXlaFfiApiEv"
 _CALLING_CONVENTION = 9
 
 _forward_token = contextvars.ContextVar[Any]("forward_token", default=None)
@@ -31,7 +34,7 @@ def is_compiling() -> bool:
     if tf.executing_eagerly():
         return False
     is_gradient = _forward_token.get() is not None
-    return is_gradient or tf.__internal__.get_enclosing_xla_context() is not None
+    return is_gradient or enclosing_xla_context() is not None
 
 
 @contextlib.contextmanager
@@ -61,7 +64,7 @@ def _emit(
     templates = [tf.zeros(tf.concat([[0], shape], 0), tf.bool) for shape in shapes]
     results = [Type(d.name, shape.shape[0]) for d, shape in zip(dtypes, shapes, strict=True)]
     given = [Type(tensor.dtype.name, tensor.shape.rank) for tensor in inputs]
-    outputs: list[Any] = gen_xla_ops.xla_call_module(
+    outputs: list[Any] = xla_call_module(
         [*inputs, *templates],
         version=_CALLING_CONVENTION,
         module=custom_call(target, attributes, given, results),
@@ -74,9 +77,9 @@ def _emit(
 
 
 def _register() -> str:
-    for name in _LIBRARIES:
+    for name in XLA_LIBRARIES:
         with contextlib.suppress(OSError, AttributeError):
-            get_api = ctypes.CDLL(name, os.RTLD_NOLOAD | os.RTLD_LAZY)[_GET_API]
+            get_api = ctypes.CDLL(name, os.RTLD_NOLOAD | os.RTLD_LAZY)[GET_XLA_FFI_API]
             get_api.restype = ctypes.c_void_p
             problem: bytes = xla_handlers.library().roundel_xla_register(ctypes.c_void_p(get_api()))
             return problem.decode()

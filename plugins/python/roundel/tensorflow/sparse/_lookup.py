@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.eager import record
-from tensorflow.python.ops.resource_variable_ops import variable_accessed
 
 from roundel import _native
 from roundel.common._compression import Compressor, Unchanged, split_compressor
 from roundel.sparse._shard import NEEDS_BUILT_IN_COMPRESSION, pooling_of_bags
+from roundel.tensorflow._compat import could_possibly_record, variable_accessed
 from roundel.tensorflow._graph.control_flow import run_out_of_order
 from roundel.tensorflow._ops.table_ops import act, fields_of, ids_of, number
 from roundel.tensorflow._shard import TensorFlowShard, rows_at
@@ -59,7 +58,7 @@ def lookup(features: Sequence[Feature], training: Any, compression: Compressor) 
     # A model whose call() takes no `training` tells its layers nothing.
     is_guessed, training = (
         training is None,
-        record.could_possibly_record() if training is None else training,
+        could_possibly_record() if training is None else training,
     )
     weighted = [feature.weights is not None for feature in features]
     given = [t for f in features for t in (f.ids, f.offsets, f.weights) if t is not None]

@@ -4,8 +4,8 @@ import warnings
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
+from roundel.tensorflow._compat import ResourceVariable
 from roundel.tensorflow._shard import TensorFlowShard
 from roundel.tensorflow._types import Tensor
 from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, hook_keras, missing_rows

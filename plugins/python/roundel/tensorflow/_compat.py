@@ -1,0 +1,192 @@
+"""Every private API of TensorFlow that Roundel uses. Those of Keras are in common/_keras/_compat.
+
+ranks_tensorflow/test_tensorflow_compat.py has a test for each. What runs for each op or variable is
+bound to a name where it can be.
+"""
+
+import functools
+import operator
+import re
+import types
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.autograph.core import config as autograph
+from tensorflow.python.client.session import BaseSession
+from tensorflow.python.eager import context, core, record
+from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
+from tensorflow.python.framework import auto_control_deps, auto_control_deps_utils, op_callbacks
+from tensorflow.python.ops import (
+    gen_array_ops,
+    gen_resource_variable_ops,
+    gen_state_ops,
+    gradients_util,
+    resource_variable_ops,
+    stateful_random_ops,
+)
+from tensorflow.python.saved_model import save_context
+
+from roundel.tensorflow._types import Tensor
+
+Wrap: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+# Eager execution
+
+eager_mode = context.eager_mode
+add_op_callback = op_callbacks.add_op_callback
+fast_path_execute = pywrap_tfe.TFE_Py_FastPathExecute
+LeaveFastPath: type[Exception] = core._FallbackException
+"""An op whose fast path raises this runs on the slow one."""
+
+
+def set_fast_path(execute: Callable[..., Any]) -> None:
+    pywrap_tfe.TFE_Py_FastPathExecute = execute
+
+
+def discard_op_callback(callback: Callable[..., Any]) -> None:
+    if callback in context.context().op_callbacks:
+        op_callbacks.remove_op_callback(callback)
+
+
+def is_eager_tensor(value: object) -> bool:
+    return hasattr(value, "_numpy")
+
+
+# Gradients
+
+could_possibly_record = record.could_possibly_record
+stop_recording = record.stop_recording
+variable_accessed = resource_variable_ops.variable_accessed
+
+
+def wrap_graph_gradients(wrap: Wrap) -> None:
+    """Wraps the function behind `tf.gradients`."""
+    gradients_util._GradientsHelper = wrap(gradients_util._GradientsHelper)
+
+
+# Variables and checkpoints
+
+ResourceVariable: Any = resource_variable_ops.ResourceVariable
+BaseResourceVariable: Any = resource_variable_ops.BaseResourceVariable
+AutoTrackable: Any = tf.__internal__.tracking.AutoTrackable
+in_save_context = save_context.in_save_context
+
+_WRITES = re.compile(
+    r"(assign_(add_|sub_)?variable_op|resource_scatter_(nd_)?[a-z]+|resource_strided_slice_assign)"
+)
+
+
+def wrap_variable_writes(wrap: Wrap) -> None:
+    """Wraps the generated function of each op that writes to a variable."""
+    for module in (gen_array_ops, gen_resource_variable_ops, gen_state_ops):
+        for name in filter(_WRITES.fullmatch, dir(module)):
+            setattr(module, name, wrap(getattr(module, name)))
+
+
+def eager_variables_among(objects: Iterable[object]) -> list[Any]:
+    """Without the stand-ins that assignments return."""
+    return [
+        item
+        for item in objects
+        if issubclass(kind := type(item), BaseResourceVariable)
+        and kind is not resource_variable_ops._UnreadVariable
+        and is_eager_tensor(vars(item).get("_handle"))
+    ]
+
+
+# Functions and graphs
+
+read_only_inputs = auto_control_deps_utils.get_read_only_resource_input_indices_graph
+register_resource_resolver = auto_control_deps.register_acd_resource_resolver
+PROGRAM_ORDER = types.SimpleNamespace(_id=None, op=types.SimpleNamespace(type="RoundelOrder"))
+"""TensorFlow orders a function's stateful ops as if they wrote to a resource whose id is None."""
+v1_control_flow_of_op = operator.attrgetter("_control_flow_context")
+v1_control_flow_of_graph = operator.methodcaller("_get_control_flow_context")
+
+
+def wrap_function_calls(hook: Callable[..., Any]) -> None:
+    """Each call of a traced function becomes `hook(graph, arguments, call)`."""
+    inner = AtomicFunction.call_flat
+
+    def call_flat(function: Any, *arguments: Tensor) -> Any:
+        if (graph := function._cached_graph) is None:
+            return inner(function, *arguments)
+        return hook(graph, arguments, functools.partial(inner, function, *arguments))
+
+    AtomicFunction.call_flat = call_flat
+
+
+def wrap_sessions(wrap_run: Wrap, wrap_make_callable: Wrap) -> None:
+    """The second gets the method that turns `CallableOptions` into a function."""
+    BaseSession.run = wrap_run(BaseSession.run)
+    BaseSession._make_callable_from_options = wrap_make_callable(
+        BaseSession._make_callable_from_options
+    )
+
+
+def exclude_from_autograph(package: str) -> None:
+    autograph.CONVERSION_RULES = (autograph.DoNotConvert(package), *autograph.CONVERSION_RULES)
+
+
+def op_orderer(graph: Any, default: object = None) -> Any:
+    """What gives a function's ops their automatic control dependencies, or None if nothing does.
+
+    A graph that is no function's gives `default`.
+    """
+    return getattr(graph, "experimental_acd_manager", default)
+
+
+def is_branch(graph: Any, default: bool = False) -> bool:
+    """Whether it is a cond's or a loop's. A graph that is no function's gives `default`."""
+    return bool(getattr(graph, "is_control_flow_graph", default))
+
+
+def branch_graphs(op: Any) -> list[Any]:
+    """The branches of a cond, or the body of a loop. Any other op has none."""
+    names = ("_true_graph", "_false_graph", "_body_graph")
+    return [getattr(op, name) for name in names if hasattr(op, name)]
+
+
+def is_loop(op: Any) -> bool:
+    return hasattr(op, "_body_graph")
+
+
+def is_function_call(op: Any) -> bool:
+    return bool(op.graph._is_function(op.type))
+
+
+def nodes_of_function(graph: Any, name: str) -> Iterable[Any]:
+    """Empty if the graph has no function of this name."""
+    function = graph._get_function(name)
+    return () if function is None else function.cached_definition.node_def
+
+
+def is_named_argument(placeholder: Tensor) -> bool:
+    """Whether it stands for an argument of its function, and not just for a capture."""
+    return "_user_specified_name" in placeholder.op.node_def.attr
+
+
+# XLA
+
+enclosing_xla_context = tf.__internal__.get_enclosing_xla_context
+xla_call_module = gen_xla_ops.xla_call_module
+XLA_LIBRARIES = ("libtensorflow_cc.so.2", "libtensorflow_framework.so.2")
+GET_XLA_FFI_API = "_ZN3xla3ffi12GetXlaFfiApiEv"
+"""The symbol that one of those libraries exports."""
+
+# Random numbers
+
+global_seed = context.global_seed
+set_global_seed = context.set_global_seed
+
+
+def op_seed_source() -> Any:
+    """The `random.Random` from which eager ops draw their seeds, once there is a global seed."""
+    return context.context()._rng
+
+
+def global_generator_if_made() -> Any:
+    return stateful_random_ops.global_generator

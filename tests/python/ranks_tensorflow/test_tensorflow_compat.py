@@ -1,0 +1,139 @@
+"""One test for each private API of TensorFlow that Roundel uses, to say which a release broke."""
+
+import ctypes
+import os
+import pkgutil
+
+import pytest
+import tensorflow as tf
+
+from roundel.tensorflow import _compat
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "__internal__:get_enclosing_xla_context",
+        "__internal__:tracking.AutoTrackable",
+        "compiler.tf2xla.ops.gen_xla_ops:xla_call_module",
+        "python.pywrap_tfe:TFE_Py_FastPathExecute",
+        "python.autograph.core.config:CONVERSION_RULES",
+        "python.autograph.core.config:DoNotConvert",
+        "python.client.session:BaseSession._make_callable_from_options",
+        "python.eager.context:Context.op_callbacks",
+        "python.eager.context:eager_mode",
+        "python.eager.core:_FallbackException",
+        "python.eager.record:could_possibly_record",
+        "python.eager.record:stop_recording",
+        "python.eager.polymorphic_function.atomic_function:AtomicFunction.call_flat",
+        "python.framework.auto_control_deps:register_acd_resource_resolver",
+        "python.framework.op_callbacks:add_op_callback",
+        "python.framework.op_callbacks:remove_op_callback",
+        "python.ops.gen_array_ops:resource_strided_slice_assign",
+        "python.ops.gen_resource_variable_ops:assign_variable_op",
+        "python.ops.gen_state_ops:resource_scatter_nd_update",
+        "python.ops.gradients_util:_GradientsHelper",
+        "python.ops.resource_variable_ops:ResourceVariable._trackable_children",
+        "python.ops.resource_variable_ops:_UnreadVariable",
+        "python.ops.resource_variable_ops:variable_accessed",
+        "python.saved_model.save_context:in_save_context",
+    ],
+)
+def test_it_exists(name):
+    pkgutil.resolve_name(f"tensorflow.{name}")
+
+
+@pytest.fixture
+def graph():
+    """Of a function that reads a variable, writes another, and has a cond and a loop."""
+    read, written = tf.Variable(1.0), tf.Variable(1.0)
+
+    @tf.function(autograph=False)
+    def function(x):
+        x = tf.cond(x > read, lambda: x + 1, lambda: x - 1)
+        written.assign(tf.while_loop(lambda y: y < 3, lambda y: [y + 1], [x])[0])
+
+    yield function.get_concrete_function(tf.constant(1.0)).graph  # noqa: PT022
+
+
+def op_in(graph, kind):
+    return next(op for op in graph.get_operations() if op.type.endswith(kind))
+
+
+def test_only_eager_tensors_have_numpy(graph):
+    assert _compat.is_eager_tensor(tf.ones(1))
+    assert not _compat.is_eager_tensor(graph.inputs[0])
+
+
+def test_a_variables_handle():
+    variable = tf.Variable(1.0)
+    [found] = _compat.eager_variables_among([variable, variable.assign(2.0), 1])
+    assert found is variable
+
+
+def test_cached_graph(monkeypatch):
+    monkeypatch.setattr(_compat.AtomicFunction, "call_flat", _compat.AtomicFunction.call_flat)
+    graphs, function = [], tf.function(lambda: tf.ones(1), autograph=False).get_concrete_function()
+    _compat.wrap_function_calls(lambda graph, _, call: graphs.append(graph) or call())
+    function()
+    assert graphs == [function.graph]
+
+
+def test_read_only_resource_inputs(graph):
+    assert list(_compat.read_only_inputs(graph)) == [1]
+
+
+def test_user_specified_name(graph):
+    assert _compat.is_named_argument(graph.inputs[0])
+
+
+@pytest.mark.parametrize(("kind", "count"), [("If", 2), ("While", 1)])
+def test_the_graphs_of_control_flow(graph, kind, count):
+    assert len(_compat.branch_graphs(op_in(graph, kind))) == count
+    assert _compat.is_loop(op_in(graph, kind)) == (kind == "While")
+
+
+def test_is_control_flow_graph(graph):
+    assert not _compat.is_branch(graph, True)
+    assert all(map(_compat.is_branch, _compat.branch_graphs(op_in(graph, "If"))))
+
+
+def test_a_graphs_functions(graph):
+    cond = op_in(graph, "If")
+    nodes = _compat.nodes_of_function(graph, cond.get_attr("then_branch").name)
+    assert "AddV2" in {node.op for node in nodes}
+    assert not _compat.is_function_call(cond)
+
+
+def test_v1_control_flow_contexts(graph):
+    assert _compat.v1_control_flow_of_graph(graph) is None
+    assert _compat.v1_control_flow_of_op(op_in(graph, "If")) is None
+
+
+def test_experimental_acd_manager():
+    seen = []
+
+    def function():
+        seen.append(_compat.op_orderer(tf.compat.v1.get_default_graph()))
+
+    tf.function(function, autograph=False)()
+    assert callable(seen[0].run_independently)
+
+
+def test_the_source_of_seeds():
+    before = _compat.global_seed()
+    _compat.set_global_seed(1)
+    try:
+        assert _compat.op_seed_source().getstate()
+    finally:
+        _compat.set_global_seed(before)
+
+
+def test_the_global_generator():
+    assert tf.random.get_global_generator() is _compat.global_generator_if_made()
+
+
+def test_xla_exports_its_ffi():
+    libraries = [ctypes.CDLL(name, os.RTLD_NOLOAD | os.RTLD_LAZY) for name in _compat.XLA_LIBRARIES]
+    is_exported = any(hasattr(library, _compat.GET_XLA_FFI_API) for library in libraries)
+    assert is_exported or tf.__version__.startswith("2.15.")
