@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -35,3 +36,17 @@ def test_no_imports_go_in_a_circle():
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
         pytest.fail("these import each other: " + " -> ".join(reversed(error.args[1])))
+
+
+def test_only_compat_modules_reach_into_the_frameworks_private_modules():
+    private = re.compile(
+        r"\b(torch|jax)(\.\w+)*\._[a-zA-Z]|\btensorflow\.(python|compiler)\b|tf\.__internal__"
+        r"|\bfrom (torch|jax)[\w.]* import _|\.src\."
+    )
+    found = [
+        f"{module}: {line.strip()}"
+        for module, path in MODULES.items()
+        for line in path.read_text().splitlines()
+        if path.name != "_compat.py" and private.search(re.sub(r"roundel[\w.]*", "", line))
+    ]
+    assert not found

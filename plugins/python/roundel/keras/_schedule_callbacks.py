@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from roundel.common._keras._compat import legacy_slots, momentum_slots, stored_learning_rate
 from roundel.common._keras.variables import innermost
 from roundel.common._lifecycle import rank, size
 from roundel.keras._backends.active import backend, keras
@@ -15,9 +16,10 @@ def _velocities(optimizer: Any) -> list[Any]:
     if not hasattr(optimizer, "momentum"):
         return []
     if hasattr(optimizer, "get_slot_names"):
-        return [slots["momentum"] for slots in optimizer._slots.values() if "momentum" in slots]
-    found = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", None) or []
-    return [variable for variable in found if hasattr(variable, "assign")]
+        return [
+            slots["momentum"] for slots in legacy_slots(optimizer).values() if "momentum" in slots
+        ]
+    return [variable for variable in momentum_slots(optimizer) if hasattr(variable, "assign")]
 
 
 class LearningRateScheduleCallback(Callback):
@@ -51,7 +53,7 @@ class LearningRateScheduleCallback(Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         optimizer = innermost(self.model.optimizer)
-        rate = getattr(optimizer, "_learning_rate", None)
+        rate = stored_learning_rate(optimizer)
         if callable(rate) or not hasattr(optimizer.learning_rate, "assign"):
             raise ValueError(f"{type(self).__name__} needs an optimizer with a plain learning rate")
         steps = self.steps_per_epoch or self.params.get("steps")

@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from roundel.common._keras._compat import MOMENTS, moments_take_axes, reduction_axes
 from roundel.common._keras.variables import anchor_of, name_of
 from roundel.common._objects import broadcast_object
 from roundel.common._ops import Request, Sum
@@ -31,8 +32,12 @@ _MODULUS = 65521
 """Of a layer's marks, so that sums of their squares are exact."""
 
 _Base: Any = tf.keras.layers.BatchNormalization
-_IS_KERAS_2 = hasattr(_Base, "_calculate_mean_and_var")
-_local_moments, _stock_config, _stock_init = _Base._moments, _Base.get_config, _Base.__init__
+_IS_KERAS_2 = moments_take_axes(_Base)
+_local_moments, _stock_config, _stock_init = (
+    getattr(_Base, MOMENTS),
+    _Base.get_config,
+    _Base.__init__,
+)
 _made = 0
 """How many synchronized layers this process has made."""
 
@@ -98,7 +103,7 @@ def _layer_moments(self: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
         return _local_moments(self, inputs, *args, **kwargs)
     names = ("reduction_axes", "keep_dims", "mask") if _IS_KERAS_2 else ("mask",)
     given = {**dict(zip(names, args, strict=False)), **kwargs}
-    axes = given["reduction_axes"] if _IS_KERAS_2 else self._reduction_axes
+    axes = given["reduction_axes"] if _IS_KERAS_2 else reduction_axes(self)
     moments = _moments(self, inputs, axes, given.get("mask"))
     return moments if given.get("keep_dims") else tuple(tf.squeeze(m, axes) for m in moments)
 
@@ -117,7 +122,8 @@ def _layer_init(self: Any, *args: Any, **kwargs: Any) -> None:
 
 
 vars(_layer_init)["__signature__"] = inspect.signature(_stock_init)  # Keras reads it.
-_Base._moments, _Base.get_config, _Base.__init__ = _layer_moments, _layer_config, _layer_init
+setattr(_Base, MOMENTS, _layer_moments)
+_Base.get_config, _Base.__init__ = _layer_config, _layer_init
 
 
 def _options(fused: bool | None = False, **kwargs: Any) -> dict[str, Any]:

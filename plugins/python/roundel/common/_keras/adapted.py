@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import pickle
-import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,6 +10,13 @@ from typing import Any
 import numpy as np
 
 from roundel import _native
+from roundel.common._keras._compat import (
+    IS_ADAPTED,
+    built_input_shape,
+    dataset_graphs_among,
+    take_place_of_table,
+    unfreeze_vocabulary,
+)
 from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.layers import is_a, retrace
 from roundel.common._objects import broadcast_bytes
@@ -54,14 +60,14 @@ def _capture(layer: Any) -> Any:
     if kind == "Discretization":
         return _listed(layer.bin_boundaries), _listed(getattr(layer, "summary", None))
     if kind == "Normalization":
-        shape = tuple(layer._build_input_shape) if layer.built else None
+        shape = tuple(built_input_shape(layer)) if layer.built else None
         # The first dimension is that of some batch.
         return (
             shape and (None, *shape[1:]),
             _listed(layer.input_mean),
             _listed(layer.input_variance),
         )
-    return layer._is_adapted
+    return getattr(layer, IS_ADAPTED)
 
 
 def _apply(layer: Any, saved: Any) -> None:
@@ -75,27 +81,17 @@ def _apply(layer: Any, saved: Any) -> None:
         if shape and (layer.input_mean is not None or not layer.built):
             layer.build(shape)
     else:
-        layer._is_adapted = saved
-
-
-def _take_place_of(old: Any, table: Any) -> None:
-    """Datasets and functions that were traced before find their table by its name."""
-    tf = sys.modules["tensorflow"]
-    for each in (old, table):
-        tf.raw_ops.DestroyResourceOp(resource=each.resource_handle)
-    table._shared_name = old._shared_name
-    with tf.device(old.resource_handle.device):
-        table._resource_handle = table._create_resource()
-        table._initialize()
+        setattr(layer, IS_ADAPTED, saved)
 
 
 def _set_vocabulary(layer: Any, saved: bytes) -> None:
     tokens, weights = pickle.loads(saved)
     if tokens is None:
         return
-    old, layer._frozen_vocab_size = layer.lookup_table, None  # Or Keras would refuse another size.
+    old = layer.lookup_table
+    unfreeze_vocabulary(layer)
     layer.set_vocabulary(tokens, idf_weights=weights)
-    _take_place_of(old, layer.lookup_table)
+    take_place_of_table(old, layer.lookup_table)
     _vocabularies[layer] = layer.lookup_table, saved
     if layer.input_vocabulary is not None:  # A saved model would get this one.
         layer.input_vocabulary, layer.input_idf_weights = tokens, weights
@@ -179,8 +175,7 @@ def _marks(layer: Any) -> list[Any]:
 def _mapped_in_datasets() -> list[Any]:
     """What the functions of this process's datasets hold. The search is slow."""
     gc.collect()
-    functions = (o for o in gc.get_objects() if type(o).__name__ == "StructuredFunctionWrapper")
-    graphs = [each.function.graph for each in functions if hasattr(each, "_function")]
+    graphs = dataset_graphs_among(gc.get_objects())
     ops = [op for graph in graphs for op in graph.get_operations() if op.type == "Bucketize"]
     captured = [outer for graph in graphs for outer, _ in graph.captures]
     return captured + [op.get_attr("boundaries") for op in ops]

@@ -4,6 +4,11 @@ import functools
 import inspect
 from typing import Any
 
+from roundel.common._keras._compat import (
+    LEGACY_LOSS_SCALE,
+    V1_LEARNING_RATE,
+    legacy_hyperparameters,
+)
 from roundel.common._keras.variables import innermost
 
 
@@ -13,7 +18,10 @@ def _attributes_of(kind: type) -> dict[str, str]:
     constructors = [vars(base).get("__init__") for base in kind.__mro__]
     signatures = map(inspect.signature, filter(inspect.isfunction, constructors))
     names = sorted({name for signature in signatures for name in signature.parameters})
-    return {"_lr": "learning_rate", **{f"{p}{name}": name for name in names for p in ("", "_")}}
+    return {
+        V1_LEARNING_RATE: "learning_rate",
+        **{f"{p}{name}": name for name in names for p in ("", "_")},
+    }
 
 
 def _arguments_of(thing: Any) -> dict[str, Any]:
@@ -24,9 +32,9 @@ def _arguments_of(thing: Any) -> dict[str, Any]:
 def hyperparameters_of(optimizer: Any) -> dict[str, Any]:
     """Numbers and variables, by name."""
     inner = innermost(optimizer)
-    given = {**_arguments_of(inner), **vars(inner).get("_hyper", {})}
+    given = {**_arguments_of(inner), **legacy_hyperparameters(inner)}
     if inner is not optimizer:
-        scale = vars(optimizer).get("dynamic_scale", vars(optimizer).get("_loss_scale"))
+        scale = vars(optimizer).get("dynamic_scale", vars(optimizer).get(LEGACY_LOSS_SCALE))
         given["the loss scale"] = getattr(scale, "current_loss_scale", scale)
     found = {n: v for n, v in given.items() if type(v) is float or hasattr(v, "assign")}
     if type(rate := given.get("learning_rate")).__module__.startswith(("keras.", "tf_keras.")):

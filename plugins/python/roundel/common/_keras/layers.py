@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
+from roundel.common._keras._compat import FLATTEN_LAYERS, layers_in_module
 from roundel.common._keras.variables import anchor_of, name_of
 
 PACKAGES = ("keras", "tf_keras")
@@ -35,11 +36,10 @@ def is_a(value: object, name: str) -> bool:
 
 def layers_in(given: Any) -> list[Any]:
     """Of layers, models and modules, or collections of them, with the layers inside."""
-    if hasattr(given, "_flatten_layers"):
-        return list(given._flatten_layers())
+    if hasattr(given, FLATTEN_LAYERS):
+        return list(getattr(given, FLATTEN_LAYERS)())
     if hasattr(given, "submodules"):
-        # Keras 3's layers are not modules, so `submodules` lacks them.
-        inside = list(given._flatten(predicate=lambda item: hasattr(item, "_flatten_layers")))
+        inside = layers_in_module(given)
     elif isinstance(given, Mapping | list | tuple):
         inside = list(given.values() if isinstance(given, Mapping) else given)
     else:

@@ -12,6 +12,7 @@ import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
+from roundel.common._keras._compat import COMPUTE_GRADIENTS, stored_learning_rate, trained_variables
 from roundel.common._keras.variables import counter_of, innermost
 from roundel.common._policy import WRAPPED_TWICE, Policy
 
@@ -62,12 +63,12 @@ class OptimizerHooks:
             self._thread.is_inside = False
 
     def scale_loss(self, original: Any, loss: Any) -> Any:
-        self.step_backend.expect_backward(innermost(self._optimizer)._trainable_variables)
+        self.step_backend.expect_backward(trained_variables(innermost(self._optimizer)))
         return original(loss)
 
     def apply(self, original: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
         given = None if trainable_variables is None else list(trainable_variables)
-        variables = self._optimizer._trainable_variables if given is None else given
+        variables = trained_variables(self._optimizer) if given is None else given
         if len(grads) != len(variables):
             if given:
                 raise ValueError(f"there are {len(grads)} gradients for {len(given)} variables")
@@ -100,7 +101,7 @@ class OptimizerHooks:
                 "stateless_apply cannot keep the sums of backward_passes_per_step: use the "
                 "optimizer's gradient_accumulation_steps"
             )
-        variables = self._optimizer._trainable_variables
+        variables = trained_variables(self._optimizer)
         if len(grads) != len(variables):
             return original(optimizer_variables, grads, trainable_variables)
         values = dict(zip(map(id, original.__self__.variables), optimizer_variables, strict=False))
@@ -163,8 +164,8 @@ class OptimizerHooks:
         def step(gradient: Any, rate: float) -> None:
             count = next(updates)
             counter.assign(count)
-            if hasattr(own := getattr(inner, "_learning_rate", None), "assign"):
-                own.assign(rate)  # type: ignore[union-attr]
+            if hasattr(own := stored_learning_rate(inner), "assign"):
+                own.assign(rate)
             self._thread.is_inside = True
             try:
                 inner.apply_gradients([(gradient, variable)])
@@ -181,7 +182,7 @@ _HOOKS = (
     "apply_gradients",
     "stateless_apply",
     "compute_gradients",
-    "_compute_gradients",
+    COMPUTE_GRADIENTS,
     "aggregate_gradients",
     "get_gradients",
 )

@@ -1,44 +1,26 @@
 """What each rank commits for itself of a Keras model."""
 
 import contextlib
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from roundel.common._keras import attributes
+from roundel.common._keras._compat import (
+    global_seed_variables,
+    move_seeds_to_variables,
+    seed_variables,
+)
 from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.layers import retrace
 from roundel.common._keras.local import batch_statistics, local_weights
 from roundel.common._keras.slots import slots_for
 from roundel.common._keras.variables import is_of_table
 
-_SEEDS = "keras.src.random.seed_generator"
-
 
 def keep_seeds_in_variables(layers: Sequence[Any]) -> None:
     """By default Keras 2 leaves them in TensorFlow's kernels, from where they cannot be saved."""
-    wrappers = [layer._random_generator for layer in layers if hasattr(layer, "_random_generator")]
-    hidden = [each for each in wrappers if getattr(each, "_rng_type", "") == "legacy_stateful"]
-    for wrapper in hidden:
-        wrapper._rng_type, wrapper._built = "stateful", False
-        wrapper._maybe_init()
-    for layer in layers if hidden else ():
+    for layer in layers if move_seeds_to_variables(layers) else ():
         retrace(layer)
-
-
-def _seeds(layers: Sequence[Any]) -> list[Any]:
-    generators = [each for layer in layers for each in getattr(layer, "_seed_generators", ())]
-    wrappers = (getattr(layer, "_random_generator", None) for layer in layers)
-    generators += filter(None, (getattr(each, "_generator", None) for each in wrappers))
-    return [generator.state for generator in generators]
-
-
-def _global_seed(make: bool) -> list[Any]:
-    """Of Keras 3's random functions that are given no seed. It is made when first needed."""
-    if (module := sys.modules.get(_SEEDS)) is None:
-        return []
-    is_made = module.global_state.get_global_attribute("global_seed_generator") is not None
-    return [module.global_seed_generator().state] if make or is_made else []
 
 
 def _write(variables: Sequence[Any], values: Sequence[Any]) -> None:
@@ -62,13 +44,13 @@ class OwnState:
         return found
 
     def capture(self) -> dict[str, Any]:
-        groups = _seeds(self._layers), _global_seed(False), self._local()
+        groups = seed_variables(self._layers), global_seed_variables(False), self._local()
         return {"variables": [list(map(to_numpy, group)) for group in groups], "fit": self._fit}
 
     def apply(self, saved: dict[str, Any]) -> None:
         seeds, global_seed, local = saved["variables"]
-        _write(_seeds(self._layers), seeds)
-        _write(_global_seed(bool(global_seed)), global_seed)
+        _write(seed_variables(self._layers), seeds)
+        _write(global_seed_variables(bool(global_seed)), global_seed)
         _write(self._local(), local)
         attributes.refill(self._fit, saved["fit"])
 

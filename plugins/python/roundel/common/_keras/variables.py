@@ -3,6 +3,15 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from roundel.common._keras._compat import (
+    BUILDERS,
+    call_counter,
+    legacy_loss_scale,
+    legacy_slots,
+    trained_positions_in_keras_2,
+    trained_variables,
+)
+
 
 def _is_variable(value: object) -> bool:
     return hasattr(value, "assign")
@@ -68,15 +77,14 @@ def innermost(optimizer: Any) -> Any:
 
 def counter_of(optimizer: Any) -> Any:
     """The variable that counts its calls; None for an optimizer of TensorFlow 1."""
-    # Keras 3 divides its `iterations` by gradient_accumulation_steps.
-    counter = getattr(innermost(optimizer), "_iterations", None)
+    counter = call_counter(innermost(optimizer))
     return getattr(innermost(optimizer), "iterations", None) if counter is None else counter
 
 
 def optimizer_variables(optimizer: Any) -> list[Any]:
     slots = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
     # Keras 2 does not list these.
-    scale = getattr(optimizer, "_loss_scale", None)
+    scale = legacy_loss_scale(optimizer)
     others = [
         getattr(optimizer, "learning_rate", None),
         getattr(scale, "current_loss_scale", None),
@@ -88,25 +96,19 @@ def optimizer_variables(optimizer: Any) -> list[Any]:
 def trained_positions(optimizer: Any, variables: Sequence[Any]) -> list[int]:
     """Those of the variables that the optimizer was built on, in its order."""
     inner = innermost(optimizer)
-    if hasattr(inner, "stateless_apply"):
-        keys: Iterable[object] = map(id, inner._trainable_variables)
-        positions = {id(variable): index for index, variable in enumerate(variables)}
-    else:
-        slots = getattr(inner, "_slots", {})
-        if hasattr(inner, "_non_slot_dict"):  # TensorFlow 1 keeps them by name, then by variable.
-            slots = next(iter(slots.values()), {})
-        keys = getattr(inner, "_index_dict", None) or slots
-        positions = {getattr(v, "_unique_id", 0): index for index, v in enumerate(variables)}
-    return [positions[key] for key in keys if key in positions]
+    if not hasattr(inner, "stateless_apply"):
+        return trained_positions_in_keras_2(inner, variables)
+    positions = {id(variable): index for index, variable in enumerate(variables)}
+    return [positions[key] for key in map(id, trained_variables(inner)) if key in positions]
 
 
 def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
     """Unless it has been built."""
-    if getattr(optimizer, "built", False) or getattr(innermost(optimizer), "_slots", None):
+    if getattr(optimizer, "built", False) or legacy_slots(innermost(optimizer)):
         return
     if not hasattr(type(optimizer), "build"):
         optimizer = innermost(optimizer)
-    for builder in ("build", "_create_all_weights", "_create_slots"):
+    for builder in BUILDERS:
         if hasattr(optimizer, builder):
             getattr(optimizer, builder)(variables)
             return

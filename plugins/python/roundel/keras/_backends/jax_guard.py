@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from roundel import _native
+from roundel.common._keras._compat import stored_value
 from roundel.common._lifecycle import before_shutdown
 from roundel.common._mirroring.guard import Capsule
 from roundel.keras._backends.guard import KerasGuard
@@ -48,7 +49,7 @@ class JaxGuard(KerasGuard):
     def __del__(self) -> None:
         # The collector may run this in the middle of a call of JAX's, which a second would corrupt.
         with contextlib.suppress(Exception):
-            arrays = [(key, label, v._value) for key, label, v in self._final_parameters()]
+            arrays = [(key, label, stored_value(v)) for key, label, v in self._final_parameters()]
             _dropped.append((self._key, self._rank, arrays))
 
     def note_step(self, optimizer: Any, variables: Sequence[Any], versions: Sequence[Any]) -> None:
@@ -62,4 +63,4 @@ class JaxGuard(KerasGuard):
         parameter.assign(jnp.asarray(np.array(jax.dlpack.from_dlpack(_Importable(values)))))
 
     def is_unchanged(self, variable: Any, version: Any) -> bool:
-        return variable._value is version
+        return stored_value(variable) is version

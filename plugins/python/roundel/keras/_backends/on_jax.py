@@ -8,6 +8,7 @@ import jax
 import keras
 
 import roundel.jax
+from roundel.common._keras._compat import trained_indices
 from roundel.common._keras.hyperparameters import hyperparameters_of
 from roundel.common._keras.optimizer import Update
 from roundel.common._keras.variables import innermost, name_of
@@ -145,7 +146,7 @@ class _WatchedStep:
 
     def _count(self, guard: jax_guard.JaxGuard, optimizer: Any, values: list[Any]) -> None:
         """A check may repair `values`."""
-        variables, trained = self._variables, innermost(optimizer)._trainable_variables_indices
+        variables, trained = self._variables, trained_indices(innermost(optimizer))
         positions = [index for index, variable in enumerate(variables) if id(variable) in trained]
         is_checked = guard.is_check_due(self._model.steps_per_execution)
         guard.steps += self._model.steps_per_execution

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from roundel import _native
+from roundel.common._keras._compat import WRAPPED_VARIABLE
 from roundel.common._keras.hyperparameters import hyperparameters_of
 from roundel.common._keras.layers import layers_behind
 from roundel.common._keras.local import ids_of
@@ -54,7 +55,7 @@ def _key_of(variable: Any) -> int:
 
 def _unwrapped(variable: Any) -> Any:
     """TensorFlow's own variable, inside that of Keras 3 or of Keras 2's mixed precision."""
-    held = [vars(variable).get(name) for name in ("_value", "_variable")]
+    held = [vars(variable).get(name) for name in WRAPPED_VARIABLE]
     return next((inner for inner in held if isinstance(inner, tf.Variable)), variable)
 
 

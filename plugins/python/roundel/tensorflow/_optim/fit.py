@@ -1,12 +1,12 @@
 """What Keras's `fit` needs of TensorFlow."""
 
-import importlib
 import inspect
 import itertools
 from typing import Any
 
 import tensorflow as tf
 
+from roundel.common._keras._compat import v1_session
 from roundel.common._keras.fit.forwarding import FitBackend
 from roundel.common._keras.layers import PACKAGES, is_keras_2, loaded_packages, package_of
 from roundel.common._keras.optimizer import distribute
@@ -55,8 +55,7 @@ def session() -> Any:
     """Keras 2 can run in a v1 graph, where it has one. Asking for it initialises new variables."""
     if tf.compat.v1.executing_eagerly_outside_functions():
         return None
-    names = [f"{keras.__name__}.src.backend" for keras in loaded_packages() if is_keras_2(keras)]
-    return importlib.import_module(names[0]).get_session() if names else None
+    return next(map(v1_session, filter(is_keras_2, loaded_packages())), None)
 
 
 BACKEND = FitBackend(

@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from roundel.common._keras._compat import trained_variables
 from roundel.common._keras.local import ids_of, policy_of
 from roundel.common._keras.variables import anchor_of
 from roundel.common._policy import Policy
@@ -110,7 +111,7 @@ def _watched(apply: Callable[..., Any]) -> Callable[..., Any]:
         if "grads_and_vars" in given:
             _note_update(optimizer, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
         else:
-            variables = given.get("trainable_variables") or optimizer._trainable_variables
+            variables = given.get("trainable_variables") or trained_variables(optimizer)
             _note_update(optimizer, given["grads"], variables)
         return result
 

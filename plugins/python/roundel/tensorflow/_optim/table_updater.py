@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from roundel import _native, sparse
+from roundel.common._keras._compat import call_counter, stored_learning_rate
 from roundel.common._keras.optimizer import Update, hooks_of
 from roundel.common._keras.variables import innermost
 from roundel.common._ops import Average
@@ -56,7 +57,7 @@ def _rate_of(shard: TensorFlowShard, inner: Any) -> Tensor:
         return number(own(tf.cast(tf.reshape(steps, []), tf.int64)))  # type: ignore[misc, operator]
     if own is not None:
         return number(own)
-    rate = getattr(inner, "_learning_rate", None)
+    rate = stored_learning_rate(inner)
     rate = inner.learning_rate if rate is None else rate
     if hasattr(rate, "get_config"):  # A schedule.
         rate = rate(inner.iterations)
@@ -166,7 +167,7 @@ class TableUpdater:
             # Keras adds up an external table's gradients itself, on a rank that has joined too.
             step([table for table in due if table.shard.is_external], 1)
             held = [table for table in due if not table.shard.is_external]
-            is_last = tf.equal((inner._iterations + 1) % passes, 0)
+            is_last = tf.equal((call_counter(inner) + 1) % passes, 0)
             branch(is_last, lambda: step(held, passes), lambda: None)
         return update(totals)
 

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from roundel import _native, sparse
+from roundel.common._keras._compat import initializer_seed
 from roundel.common._lifecycle import init as _init
 from roundel.sparse._initializers import Initializer
 from roundel.sparse._shard import plan_of
@@ -73,9 +74,7 @@ def _create(
 ) -> Any:
     if dtype is not None and tf.as_dtype(dtype) != tf.float32:
         raise ValueError(f"tables hold float32, not {dtype!r}")
-    if isinstance(
-        seed := getattr(initializer, "_init_seed", getattr(initializer, "seed", None)), int
-    ):
+    if isinstance(seed := initializer_seed(initializer), int):
         options.setdefault("seed", seed)
     like: Initializer = _initializer(initializer, rows, width)
     with tf.init_scope(), tf.device("/device:CPU:0"):

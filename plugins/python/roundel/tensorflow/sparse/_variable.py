@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from roundel.common._keras._compat import STORED_VALUE
 from roundel.tensorflow._compat import ResourceVariable
 from roundel.tensorflow._shard import TensorFlowShard
 from roundel.tensorflow._types import Tensor
@@ -65,7 +66,7 @@ if IS_KERAS_3:
 
         def _initialize(self, value: Any) -> None:
             plain = _PlainVariable(value, trainable=self.trainable, name=self.name)
-            self.__dict__["_value"] = plain
+            self.__dict__[STORED_VALUE] = plain
 
 
 def variable_for(shard: TensorFlowShard, value: Tensor, trainable: bool) -> Any:

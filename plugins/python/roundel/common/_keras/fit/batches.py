@@ -6,10 +6,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from roundel.common._keras._compat import DATA_ADAPTERS, SHUFFLE_COUNT, stacks_batches_on_jax
 from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.fit.forwarding import Logs, overriding, replace_steps
-
-_ADAPTERS = "keras.src.trainers.data_adapters"
 
 
 class Shuffles:
@@ -21,7 +20,7 @@ class Shuffles:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """The first adapter that the body makes has the data to train on."""
-        if (module := sys.modules.get(_ADAPTERS)) is None:
+        if (module := sys.modules.get(DATA_ADAPTERS)) is None:
             yield
             return
         make = module.get_data_adapter
@@ -35,17 +34,17 @@ class Shuffles:
             yield
 
     def count(self) -> int | None:
-        return next((each._epoch for each in self._adapters if hasattr(each, "_epoch")), None)
+        return getattr(self._adapters[0], SHUFFLE_COUNT, None) if self._adapters else None
 
     def go_on_from(self, count: int | None) -> None:
         if count is not None and self.count() is not None:
-            self._adapters[0]._epoch = count
+            setattr(self._adapters[0], SHUFFLE_COUNT, count)
 
 
 def pass_over(model: Any, batches: int, logs: Logs) -> None:
     """Has `fit` read so many without training on them. It gets `logs` for each."""
     per_step = int(to_numpy(model.steps_per_execution))
-    are_stacked = hasattr(sys.modules.get(f"{_ADAPTERS}.data_adapter_utils"), "PartialBatchList")
+    are_stacked = stacks_batches_on_jax()
 
     def read(*arguments: Any) -> Any:
         *jax_state, source = arguments

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from roundel.common._keras import attributes
+from roundel.common._keras._compat import TENSORBOARD_STEP
 from roundel.common._keras.layers import is_a, package_of
 
 Memory = Mapping[str, dict[str, object]]
@@ -14,7 +15,7 @@ Memory = Mapping[str, dict[str, object]]
 # Keras 3 negates `min_delta` when it first learns which way is better, once in each process.
 _NEVER = {"params", "min_delta"}
 # The rest of these concerns open files.
-_ONLY = {"TensorBoard": {"_global_train_batch"}, "CSVLogger": set(), "BackupAndRestore": set()}
+_ONLY = {"TensorBoard": {TENSORBOARD_STEP}, "CSVLogger": set(), "BackupAndRestore": set()}
 
 # What has not changed since a callback was first seen is its arguments, which are the script's.
 _as_made: "weakref.WeakKeyDictionary[Any, dict[str, object]]" = weakref.WeakKeyDictionary()

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from roundel.common._keras._compat import has_test_batch_hooks, has_train_batch_hooks
 from roundel.common._keras.mirror import Overwrite
 from roundel.common._process_sets import ProcessSet
 
@@ -103,10 +104,10 @@ class ForwardingCallback:
 
     # Keras 2 asks these, and skips the hooks of batches if all say no.
     def _implements_train_batch_hooks(self) -> bool:
-        return any(callback._implements_train_batch_hooks() for callback in self.callbacks)
+        return any(map(has_train_batch_hooks, self.callbacks))
 
     def _implements_test_batch_hooks(self) -> bool:
-        return any(callback._implements_test_batch_hooks() for callback in self.callbacks)
+        return any(map(has_test_batch_hooks, self.callbacks))
 
     def _implements_predict_batch_hooks(self) -> bool:
         return False

@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
-import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+from roundel.common._keras._compat import v1_model_class
 from roundel.common._keras.custom_metrics import noting_batches
 from roundel.common._keras.fit.forwarding import FitBackend
 from roundel.common._keras.fit.progress import progress_of
@@ -124,5 +124,5 @@ def hook_fit(backend_name: str, backend: FitBackend) -> None:
             kind.compute_metrics = noting_batches(kind.compute_metrics)
             kind.make_train_function = _wrapped_maker(kind.make_train_function, backend)
             if is_keras_2(keras):
-                v1 = importlib.import_module(f"{keras.__name__}.src.engine.training_v1").Model
+                v1 = v1_model_class(keras)
                 v1.fit = _wrapped_v1_fit(v1.fit, keras, backend)

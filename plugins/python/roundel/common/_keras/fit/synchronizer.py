@@ -5,6 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from roundel import _native
+from roundel.common._keras._compat import (
+    INITIAL_EPOCH,
+    LOAD_INITIAL_COUNTERS,
+    has_keras_2_training_state,
+    is_default_hook,
+)
 from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.custom_metrics import classify
 from roundel.common._keras.fit.forwarding import (
@@ -135,7 +141,7 @@ class FitSynchronizer(ForwardingCallback):
         """Keras 3 then ends batches in a thread, and does not wait for the device."""
         hooks = ("on_batch_end", "on_train_batch_end", "on_test_batch_end")
         return not self._reads_batches and all(
-            hasattr(getattr(callback, hook), "_is_default")
+            is_default_hook(getattr(callback, hook))
             for callback in self.callbacks
             for hook in hooks
         )
@@ -277,7 +283,7 @@ class FitSynchronizer(ForwardingCallback):
     def _build_optimizer(self) -> None:
         """Keras 2 loads a checkpoint's optimizer state only when that is built."""
         model = self.model
-        is_stock_keras_2 = hasattr(model, "_training_state") and not _has_own_hook(
+        is_stock_keras_2 = has_keras_2_training_state(model) and not _has_own_hook(
             model, ["train_step"]
         )
         if is_stock_keras_2 and not any(map(is_of_table, model.trainable_variables)):
@@ -291,12 +297,12 @@ class FitSynchronizer(ForwardingCallback):
 
     def _resume_like(self, root: int, steps: int | None) -> None:
         """Goes on from where the root's BackupAndRestore does."""
-        model, name = self.model, "_maybe_load_initial_counters_from_ckpt"
+        model, name = self.model, LOAD_INITIAL_COUNTERS
         if hasattr(model, name):  # Keras 2
             counters = self._gather(getattr(model, name)(steps, self.first_epoch))[root]
             self._exits.enter_context(overriding(model, **{name: lambda *_: counters}))
         else:
-            model._initial_epoch = self._gather(model._initial_epoch)[root]
+            setattr(model, INITIAL_EPOCH, self._gather(getattr(model, INITIAL_EPOCH))[root])
 
     def _can_join(self) -> bool:
         """A join is the whole job's, and would end the wait of a rank that has left `fit`."""

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from roundel.common._keras._compat import GET_FILE_PATH, SAVE_MODEL
 from roundel.common._keras.fit.forwarding import overriding
 from roundel.common._keras.layers import is_a
 
@@ -44,18 +45,18 @@ def _do_nothing(*_args: object, **_kwargs: object) -> None:
 
 def _without_saving(callback: Any, model: Any) -> contextlib.AbstractContextManager[None]:
     """The checkpoint still decides whether to save, so its `best` is the writer's."""
-    save, path_of = callback._save_model, callback._get_file_path
+    save, path_of = getattr(callback, SAVE_MODEL), getattr(callback, GET_FILE_PATH)
 
     def save_nothing(*args: Any, **kwargs: Any) -> None:
         muted = overriding(model, save=_do_nothing, save_weights=_do_nothing)
-        with muted, overriding(callback, verbose=0, _get_file_path=without_folder):
+        with muted, overriding(callback, verbose=0, **{GET_FILE_PATH: without_folder}):
             save(*args, **kwargs)
 
     def without_folder(*args: Any, **kwargs: Any) -> str:
         """Ranks that made the folder at once would fail."""
         return os.path.basename(str(path_of(*args, **kwargs)))
 
-    return overriding(callback, _save_model=save_nothing)
+    return overriding(callback, **{SAVE_MODEL: save_nothing})
 
 
 @contextlib.contextmanager

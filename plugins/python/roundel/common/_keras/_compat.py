@@ -1,0 +1,250 @@
+"""Every private API of Keras that Roundel uses, with those of the TensorFlow objects inside Keras.
+
+It is here and not in roundel.keras because roundel.tensorflow serves Keras's objects too. It
+imports no Keras. ranks_keras/test_keras_compat.py has a test for each API. Private methods that
+Roundel's classes override stay in those classes, and have tests too.
+"""
+
+import importlib
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+# Variables
+
+STORED_VALUE = "_value"
+stored_value = operator.attrgetter(STORED_VALUE)
+"""The back end's array in a Keras 3 variable. Unlike `value`, it never calls the back end."""
+WRAPPED_VARIABLE = (STORED_VALUE, "_variable")
+"""Where Keras 3, and Keras 2's mixed precision, keep TensorFlow's own variable."""
+
+# Optimizers
+
+trained_variables = operator.attrgetter("_trainable_variables")
+"""Those that a Keras 3 optimizer was built on."""
+COMPUTE_GRADIENTS = "_compute_gradients"
+"""The method that `minimize` calls in a legacy optimizer."""
+BUILDERS = ("build", "_create_all_weights", "_create_slots")
+"""The method that makes the slots: in Keras's, in legacy and in TensorFlow 1's optimizers."""
+LEGACY_LOSS_SCALE = "_loss_scale"
+V1_LEARNING_RATE = "_lr"
+
+
+def call_counter(optimizer: Any) -> Any:
+    """Keras 3 divides its `iterations` by gradient_accumulation_steps, and this it does not."""
+    return getattr(optimizer, "_iterations", None)
+
+
+def stored_learning_rate(optimizer: Any) -> Any:
+    """A variable or a schedule, where `learning_rate` gives a schedule's value. Or None."""
+    return getattr(optimizer, "_learning_rate", None)
+
+
+def legacy_loss_scale(optimizer: Any) -> Any:
+    """The object that holds the scale of Keras 2's LossScaleOptimizer, or None."""
+    return getattr(optimizer, LEGACY_LOSS_SCALE, None)
+
+
+def legacy_hyperparameters(optimizer: Any) -> Mapping[str, Any]:
+    return vars(optimizer).get("_hyper", {})  # type: ignore[no-any-return]
+
+
+def legacy_slots(optimizer: Any) -> Mapping[Any, Any]:
+    """By variable and then by name, or in TensorFlow 1 the other way round."""
+    return getattr(optimizer, "_slots", {})
+
+
+def momentum_slots(optimizer: Any) -> list[Any]:
+    return getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", None) or []
+
+
+def trained_indices(optimizer: Any) -> Mapping[Any, int]:
+    """The position of each trained variable, by its key."""
+    indices = getattr(optimizer, "_trainable_variables_indices", None)
+    return getattr(optimizer, "_index_dict", {}) if indices is None else indices
+
+
+def listed_slots(optimizer: Any, variables: Iterable[Any]) -> list[Any]:
+    """For an optimizer that keeps each kind of slot in a list, in the order of the variables."""
+    indices = trained_indices(optimizer)
+    keys = [key for key in map(optimizer._var_key, variables) if key in indices]
+    kinds = [
+        held
+        for name, held in vars(optimizer).items()
+        if isinstance(held, list) and len(held) == len(indices) and name != "_variables"
+    ]
+    return [s for held in kinds for key in keys if hasattr(s := held[indices[key]], "assign")]
+
+
+def trained_positions_in_keras_2(optimizer: Any, variables: Sequence[Any]) -> list[int]:
+    """The positions of those that it was built on, in its order. Also for TensorFlow 1."""
+    slots = legacy_slots(optimizer)
+    if hasattr(optimizer, "_non_slot_dict"):  # TensorFlow 1
+        slots = next(iter(slots.values()), {})
+    keys = getattr(optimizer, "_index_dict", None) or slots
+    positions = {getattr(v, "_unique_id", 0): index for index, v in enumerate(variables)}
+    return [positions[key] for key in keys if key in positions]
+
+
+def build_legacy_optimizer(optimizer: Any, trained: list[Any]) -> None:
+    if hasattr(optimizer, "_create_all_weights"):
+        optimizer._create_all_weights(trained)
+    elif trained:
+        optimizer._create_slots(trained)
+
+
+# The restores that tf.train.Checkpoint defers until their variables are made
+
+
+def deferred_restores(holder: Any) -> dict[str, list[Any]]:
+    """By the names of an object's attributes, or by the positions in a list."""
+    return getattr(holder, "_deferred_dependencies", {})
+
+
+def variable_list(optimizer: Any) -> Any:
+    """The list in which a checkpoint finds its slots, or None."""
+    return getattr(optimizer, "_variables", None)
+
+
+class DeferredValue:
+    """Stands in for TensorFlow's CheckpointPosition."""
+
+    checkpoint = types.SimpleNamespace(restore_uid=-1)  # So it follows this rank's own restores.
+
+    def __init__(self, value: Any, queue: list[Any]) -> None:
+        self._value, self._queue = value, queue
+
+    def restore(self, variable: Any) -> None:
+        if self._queue[-1] is self:  # Or the program has restored again since.
+            with sys.modules["tensorflow"].init_scope():
+                variable.assign(self._value)
+
+
+def deferred_values(deferred: dict[str, list[Any]]) -> dict[str, Any]:
+    values = {}
+    for name, positions in deferred.items():
+        if positions and isinstance(last := positions[-1], DeferredValue):
+            values[name] = last._value
+        elif positions and last.is_simple_variable():
+            values[name] = last.value_tensors()["VARIABLE_VALUE"].numpy()
+    return values
+
+
+# Layers
+
+FLATTEN_LAYERS = "_flatten_layers"
+"""The method that lists a layer and all inside it."""
+IS_ADAPTED = "_is_adapted"
+"""A flag of FeatureSpace."""
+MOMENTS = "_moments"
+"""The method in which BatchNormalization computes a batch's mean and variance."""
+reduction_axes = operator.attrgetter("_reduction_axes")
+built_input_shape = operator.attrgetter("_build_input_shape")
+
+
+def layers_in_module(module: Any) -> list[Any]:
+    """Keras 3's layers are not modules, so a tf.Module's `submodules` lacks them."""
+    return list(module._flatten(predicate=lambda item: hasattr(item, FLATTEN_LAYERS)))
+
+
+def moments_take_axes(batch_norm: type) -> bool:
+    """They do in Keras 2."""
+    return hasattr(batch_norm, "_calculate_mean_and_var")
+
+
+def unfreeze_vocabulary(layer: Any) -> None:
+    """Keras would otherwise refuse a vocabulary of another size."""
+    layer._frozen_vocab_size = None
+
+
+def take_place_of_table(old: Any, table: Any) -> None:
+    """Datasets and functions that were traced before find their table by its name."""
+    tf = sys.modules["tensorflow"]
+    for each in (old, table):
+        tf.raw_ops.DestroyResourceOp(resource=each.resource_handle)
+    table._shared_name = old._shared_name
+    with tf.device(old.resource_handle.device):
+        table._resource_handle = table._create_resource()
+        table._initialize()
+
+
+def dataset_graphs_among(objects: Iterable[Any]) -> list[Any]:
+    """The graphs of the functions that datasets have been mapped through."""
+    functions = (o for o in objects if type(o).__name__ == "StructuredFunctionWrapper")
+    return [each.function.graph for each in functions if hasattr(each, "_function")]
+
+
+# Random numbers
+
+SEED_MODULE = "keras.src.random.seed_generator"
+
+
+def initializer_seed(initializer: Any) -> Any:
+    """The one that the program gave. Keras 3 draws one for `seed` if it gave none."""
+    return getattr(initializer, "_init_seed", getattr(initializer, "seed", None))
+
+
+def move_seeds_to_variables(layers: Sequence[Any]) -> bool:
+    """By default Keras 2 leaves seeds in TensorFlow's kernels. Gives whether any were there."""
+    wrappers = [layer._random_generator for layer in layers if hasattr(layer, "_random_generator")]
+    hidden = [each for each in wrappers if getattr(each, "_rng_type", "") == "legacy_stateful"]
+    for wrapper in hidden:
+        wrapper._rng_type, wrapper._built = "stateful", False
+        wrapper._maybe_init()
+    return bool(hidden)
+
+
+def seed_variables(layers: Sequence[Any]) -> list[Any]:
+    generators = [each for layer in layers for each in getattr(layer, "_seed_generators", ())]
+    wrappers = (getattr(layer, "_random_generator", None) for layer in layers)
+    generators += filter(None, (getattr(each, "_generator", None) for each in wrappers))
+    return [generator.state for generator in generators]
+
+
+def global_seed_variables(make: bool) -> list[Any]:
+    """Of Keras 3's random functions that are given no seed. It is made when first needed."""
+    if (module := sys.modules.get(SEED_MODULE)) is None:
+        return []
+    is_made = module.global_state.get_global_attribute("global_seed_generator") is not None
+    return [module.global_seed_generator().state] if make or is_made else []
+
+
+# Fit and its callbacks
+
+DATA_ADAPTERS = "keras.src.trainers.data_adapters"
+SHUFFLE_COUNT = "_epoch"
+"""The attribute with which a data adapter of newer versions of Keras 3 seeds its shuffles."""
+INITIAL_EPOCH = "_initial_epoch"
+"""Where Keras 3's BackupAndRestore tells the model from which epoch to go on."""
+LOAD_INITIAL_COUNTERS = "_maybe_load_initial_counters_from_ckpt"
+"""The method of a Keras 2 model that asks for the same."""
+# Methods of ModelCheckpoint.
+SAVE_MODEL = "_save_model"
+GET_FILE_PATH = "_get_file_path"
+TENSORBOARD_STEP = "_global_train_batch"
+has_train_batch_hooks = operator.methodcaller("_implements_train_batch_hooks")
+has_test_batch_hooks = operator.methodcaller("_implements_test_batch_hooks")
+
+
+def is_default_hook(method: Callable[..., Any]) -> bool:
+    """Whether it is the empty one of Keras's base class."""
+    return hasattr(method, "_is_default")
+
+
+def has_keras_2_training_state(model: Any) -> bool:
+    return hasattr(model, "_training_state")
+
+
+def stacks_batches_on_jax() -> bool:
+    """Whether the batches of one `steps_per_execution` come as one item."""
+    return hasattr(sys.modules.get(f"{DATA_ADAPTERS}.data_adapter_utils"), "PartialBatchList")
+
+
+def v1_model_class(keras_2: types.ModuleType) -> Any:
+    return importlib.import_module(f"{keras_2.__name__}.src.engine.training_v1").Model
+
+
+def v1_session(keras_2: types.ModuleType) -> Any:
+    return importlib.import_module(f"{keras_2.__name__}.src.backend").get_session()

@@ -1,0 +1,194 @@
+"""One test for each private API of Keras that Roundel uses, to say which one a release broke."""
+
+import gc
+import inspect
+import sys
+
+import numpy as np
+import pytest
+
+from roundel.common._keras import _compat
+from roundel.common._keras.layers import is_keras_2
+from roundel.keras._backends.active import keras
+
+IS_KERAS_2 = is_keras_2(keras)
+
+
+def only_if(condition):
+    """Leaves the test out, since another Keras does not have the API at all."""
+    return lambda test: test if condition else None
+
+
+keras_2, keras_3 = only_if(IS_KERAS_2), only_if(not IS_KERAS_2)
+on_tensorflow = only_if(keras.backend.backend() == "tensorflow")
+
+
+@pytest.fixture
+def model():
+    return keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+
+
+@pytest.fixture
+def optimizer(model):
+    built = keras.optimizers.SGD(0.5, momentum=0.9)
+    built.build(model.weights)
+    return built
+
+
+def source_of(kind):
+    """With its bases, for attributes that exist only at certain times."""
+    return "".join(inspect.getsource(k) for k in kind.__mro__ if "keras" in k.__module__)
+
+
+@keras_3
+def test_a_variables_value(model):
+    assert _compat.stored_value(model.weights[0]) is model.weights[0].value
+
+
+@keras_3
+def test_trainable_variables(model, optimizer):
+    assert list(map(id, _compat.trained_variables(optimizer))) == list(map(id, model.weights))
+
+
+def test_trained_indices(optimizer):
+    assert list(_compat.trained_indices(optimizer).values()) == [0, 1]
+
+
+def test_iterations(optimizer):
+    assert hasattr(_compat.call_counter(optimizer), "assign")
+
+
+def test_learning_rate(optimizer):
+    assert _compat.stored_learning_rate(optimizer) is optimizer.learning_rate
+
+
+def test_var_key_and_lists_of_slots(model, optimizer):
+    [slot] = _compat.listed_slots(optimizer, model.weights[1:])
+    assert slot is _compat.momentum_slots(optimizer)[1]
+
+
+def test_an_optimizers_list_of_variables(optimizer):
+    assert len(_compat.variable_list(optimizer)) >= 2
+
+
+@keras_2
+def test_legacy_optimizers(model):
+    legacy = keras.optimizers.legacy.SGD(0.5, momentum=0.9)
+    _compat.build_legacy_optimizer(legacy, model.weights)
+    assert _compat.trained_positions_in_keras_2(legacy, model.weights[::-1]) == [1, 0]
+    assert "learning_rate" in _compat.legacy_hyperparameters(legacy)
+    assert hasattr(legacy, _compat.COMPUTE_GRADIENTS)
+
+
+@keras_2
+def test_loss_scale(optimizer):
+    scale = _compat.legacy_loss_scale(keras.mixed_precision.LossScaleOptimizer(optimizer))
+    assert hasattr(scale.current_loss_scale, "assign")
+
+
+@keras_2
+def test_random_generator():
+    layers = [keras.layers.Dropout(0.5)]
+    _compat.move_seeds_to_variables(layers)
+    assert len(_compat.seed_variables(layers)) == 1
+
+
+@keras_3
+def test_seed_generators():
+    assert len(_compat.seed_variables([keras.layers.Dropout(0.5)])) == 1
+
+
+@keras_3
+def test_the_global_seed_generator():
+    assert len(_compat.global_seed_variables(make=True)) == 1
+
+
+def test_an_initializers_seed():
+    assert _compat.initializer_seed(keras.initializers.RandomNormal(seed=3)) == 3
+
+
+def test_flatten_layers(model):
+    assert model.layers[-1] in list(getattr(model, _compat.FLATTEN_LAYERS)())
+
+
+def test_batch_normalization():
+    layer = keras.layers.BatchNormalization()
+    layer.build((None, 2, 3))
+    assert hasattr(layer, _compat.MOMENTS)
+    assert _compat.moments_take_axes(type(layer)) == IS_KERAS_2
+    assert IS_KERAS_2 or _compat.reduction_axes(layer) == [0, 1]
+
+
+def test_build_input_shape():
+    layer = keras.layers.Normalization()
+    layer(np.ones((1, 2), np.float32))
+    assert tuple(_compat.built_input_shape(layer)) == (1, 2)
+
+
+@on_tensorflow
+def test_deferred_restores(tmp_path):
+    tf = sys.modules["tensorflow"]
+    path = tf.train.Checkpoint(count=tf.Variable(3)).write(str(tmp_path / "checkpoint"))
+    (empty := tf.train.Checkpoint()).read(path).expect_partial()
+    assert _compat.deferred_values(_compat.deferred_restores(empty)) == {"count": 3}
+
+
+@on_tensorflow
+def test_layers_in_a_module(model):
+    module = sys.modules["tensorflow"].Module()
+    module.model = model
+    assert model in _compat.layers_in_module(module)
+
+
+@on_tensorflow
+def test_a_lookup_layers_table():
+    layer = keras.layers.StringLookup(vocabulary=["a"])
+    old = layer.lookup_table
+    _compat.unfreeze_vocabulary(layer)
+    layer.set_vocabulary(["b", "a"])
+    _compat.take_place_of_table(old, layer.lookup_table)
+    assert layer(["a"]).numpy().tolist() == [2]
+
+
+@on_tensorflow
+def test_the_functions_of_datasets():
+    _dataset = sys.modules["tensorflow"].data.Dataset.range(1).map(lambda number: number)
+    assert _compat.dataset_graphs_among(gc.get_objects())
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (keras.utils.FeatureSpace, _compat.IS_ADAPTED),
+        (keras.callbacks.ModelCheckpoint, _compat.SAVE_MODEL),
+        (keras.callbacks.ModelCheckpoint, _compat.GET_FILE_PATH),
+        (keras.Model, _compat.LOAD_INITIAL_COUNTERS if IS_KERAS_2 else _compat.INITIAL_EPOCH),
+        (keras.callbacks.TensorBoard, _compat.TENSORBOARD_STEP),
+    ],
+)
+def test_a_class_uses_the_name(kind, name):
+    assert f"self.{name}" in source_of(kind)
+
+
+def test_default_hooks():
+    assert _compat.is_default_hook(keras.callbacks.Callback().on_train_batch_end)
+
+
+@keras_2
+def test_implements_batch_hooks():
+    assert not _compat.has_train_batch_hooks(keras.callbacks.Callback())
+    assert not _compat.has_test_batch_hooks(keras.callbacks.Callback())
+
+
+def test_training_state(model):
+    assert _compat.has_keras_2_training_state(model) == IS_KERAS_2
+
+
+@keras_2
+def test_the_v1_model():
+    assert callable(_compat.v1_model_class(keras).fit)
+
+
+@keras_3
+def test_data_adapters():
+    assert callable(sys.modules[_compat.DATA_ADAPTERS].get_data_adapter)
