@@ -5,6 +5,7 @@ import pkgutil
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from jax._src.interpreters import mlir
 
@@ -58,3 +59,10 @@ def test_a_collective_leaves_a_runtime_token():
     jax.jit(hvd.allreduce)(jnp.ones(2))
     assert _compat._EFFECT in _compat.dispatch.runtime_tokens.current_tokens
     _compat.await_token()
+
+
+def test_the_modules_of_optaxs_transformations():
+    clip = optax.clip(1.0).update
+    private = optax.contrib.differentially_private_aggregate(1.0, 1.0, 0).update
+    assert _compat.clips_without_privacy([clip])
+    assert not _compat.clips_without_privacy([clip, private])

@@ -5,7 +5,7 @@ Nearly all serve one ordered effect, which JAX has no public way to declare; `_o
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -94,3 +94,10 @@ def await_token() -> None:
         del tokens.current_tokens[_EFFECT]
         tokens.output_runtime_tokens.clear()
         raise
+
+
+def clips_without_privacy(updates: Iterable[object]) -> bool:
+    """Whether Optax's update functions clip, and add no differential privacy. Only the private
+    modules that they come from tell."""
+    modules = {str(getattr(update, "__module__", "")).split(".")[-1] for update in updates}
+    return "_clipping" in modules and "_privacy" not in modules

@@ -11,6 +11,7 @@ from roundel.common._ops import Adasum, Average, Max, Product, Sum
 from roundel.common._policy import WRAPPED_TWICE, Policy
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 from roundel.jax._collectives import reduce_tree
+from roundel.jax._compat import clips_without_privacy
 from roundel.jax._guard import OptaxGuard, checking
 from roundel.jax._history import history
 
@@ -111,9 +112,8 @@ def _reducing_first(chain: Callable[..., Any]) -> Callable[..., Any]:
         places = [index for index, update in enumerate(updates) if isinstance(update, _Update)]
         if len(places) == 1:
             ours = parts[index := places[0]].update
-            modules = {str(getattr(u, "__module__", "")).split(".")[-1] for u in updates[:index]}
             # Differential privacy needs each example's own gradient.
-            if "_clipping" in modules and "_privacy" not in modules and ours.policy.op != Adasum:
+            if clips_without_privacy(updates[:index]) and ours.policy.op != Adasum:
                 whole = chain(*parts[:index], ours.own, *parts[index + 1 :])
                 return _distributed(whole, ours.policy)
         return chain(*parts)
