@@ -145,7 +145,7 @@ def test_step_supports_amp_scaling():
 
 @pytest.mark.parametrize("name", ["_enabled", "_scale"])
 def test_a_scalers_attributes(name):
-    assert f"self.{name}" in inspect.getsource(_compat.GradScaler.get_scale)
+    assert f"self.{name}" in inspect.getsource(_compat.GradScaler.scale)
 
 
 def test_clipping_groups_its_gradients(monkeypatch):

@@ -63,8 +63,8 @@ def test_learning_rate(optimizer):
 
 
 def test_var_key_and_lists_of_slots(model, optimizer):
-    [slot] = _compat.listed_slots(optimizer, model.weights[1:])
-    assert slot is _compat.momentum_slots(optimizer)[1]
+    slots = _compat.listed_slots(optimizer, model.weights[1:])
+    assert [id(s) in map(id, slots) for s in _compat.momentum_slots(optimizer)] == [False, True]
 
 
 def test_an_optimizers_list_of_variables(optimizer):
@@ -116,7 +116,7 @@ def test_batch_normalization():
     layer.build((None, 2, 3))
     assert hasattr(layer, _compat.MOMENTS)
     assert _compat.moments_take_axes(type(layer)) == IS_KERAS_2
-    assert IS_KERAS_2 or _compat.reduction_axes(layer) == [0, 1]
+    assert IS_KERAS_2 or list(_compat.reduction_axes(layer)) == [0, 1]
 
 
 def test_build_input_shape():
