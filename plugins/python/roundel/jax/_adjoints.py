@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from roundel import _native
-from roundel.common._adjoints import needs_inputs, pull_back, weigh
+from roundel.common._gradients.adjoints import needs_inputs, pull_back, weigh
 from roundel.common._lists import at
 from roundel.common._ops import Request
 from roundel.common._process_sets import place_in
@@ -32,7 +32,7 @@ def _exchange_rows(call: Call, arrays: Sequence[Any]) -> list[Any]:
 
 
 class _Backward:
-    """Of one call, whose inputs had `rows`."""
+    """The backward of one call, whose inputs had these numbers of `rows`."""
 
     def __init__(self, call: Call, rows: list[int]) -> None:
         self._call, self._rows = call, tuple(rows)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import batching
 
-from roundel.common import _xla
-from roundel.common._encoding import encode
 from roundel.common._ops import Adasum, Request
-from roundel.jax._order import at_once, ordered_call
+from roundel.common._plugins import xla_handlers
+from roundel.common._plugins.encoding import encode
+from roundel.jax._compat import batch_axis_first, batching_rules, ordered_call
+from roundel.jax._order import at_once
 
 # JAX runs computations behind the program, so theirs must not pair with its other operations.
 UNNAMED = "roundel.jax"
@@ -53,18 +53,22 @@ def _attributes(call: Call) -> dict[str, str]:
     return {"request": request}
 
 
-_collective = ordered_call(_xla.COLLECTIVE, _results, _attributes, lambda call: call.rows is None)
-_refusal = ordered_call(_xla.REFUSAL, lambda *_, **__: [], _xla.refusal, lambda **_: False)
+_collective = ordered_call(
+    xla_handlers.COLLECTIVE, _results, _attributes, lambda call: call.rows is None
+)
+_refusal = ordered_call(
+    xla_handlers.REFUSAL, lambda *_, **__: [], xla_handlers.refusal, lambda **_: False
+)
 _count = ordered_call(
-    _xla.COUNT,
+    xla_handlers.COUNT,
     lambda **_: [jax.core.ShapedArray((), jnp.int32)],
     lambda number: {"counter": str(number)},
     lambda **_: False,
 )
 
-for _target in (_xla.COLLECTIVE, _xla.REFUSAL, _xla.COUNT):
+for _target in (xla_handlers.COLLECTIVE, xla_handlers.REFUSAL, xla_handlers.COUNT):
     for _platform, _device_type in _DEVICE_TYPES.items():
-        _handler = _xla.library().roundel_xla_handler(_target.encode(), _device_type)
+        _handler = xla_handlers.library().roundel_xla_handler(_target.encode(), _device_type)
         jax.ffi.register_ffi_target(_target, jax.ffi.pycapsule(_handler), _platform)
 
 
@@ -93,7 +97,7 @@ def new_counter() -> int:
 
 def counter(number: int) -> ctypes.c_int32:
     """It may be read and set while no computation counts in it."""
-    own: ctypes.c_int32 = _xla.library().roundel_xla_counter(number).contents
+    own: ctypes.c_int32 = xla_handlers.library().roundel_xla_counter(number).contents
     return own
 
 
@@ -138,7 +142,7 @@ def _run_batched(arrays: Sequence[Any], axes: Sequence[int | None], call: Call) 
     """The batch becomes an axis that the operation leaves alone."""
     if call.request.op == Adasum:  # It weighs whole tensors.
         size = next(a.shape[axis] for a, axis in zip(arrays, axes, strict=True) if axis is not None)
-        stacks = [batching.bdim_at_front(*pair, size) for pair in zip(arrays, axes, strict=True)]
+        stacks = [batch_axis_first(*pair, size) for pair in zip(arrays, axes, strict=True)]
         return jax.lax.map(functools.partial(run, call), stacks), [0] * len(arrays)
     place = 0 if call.rows is None else 1
     moved = [
@@ -148,4 +152,4 @@ def _run_batched(arrays: Sequence[Any], axes: Sequence[int | None], call: Call) 
     return run(call, moved), [None if axis is None else place for axis in axes]
 
 
-batching.primitive_batchers[_collective] = _run_batched
+batching_rules[_collective] = _run_batched

@@ -1,7 +1,7 @@
 """A table's variable, and the optimizers' slots that go with it.
 
 An external table's variable holds this rank's rows. Any other's only stands for the table: its
-gradient has the table's keys for indices, and a TableStepper hands that to the engine.
+gradient has the table's keys for indices, and a TableUpdater hands that to the engine.
 """
 
 import weakref
@@ -13,8 +13,8 @@ import tensorflow as tf
 from roundel.common._keras.variables import anchor_of
 from roundel.sparse._optimizers import FusedOptimizer, native_optimizer
 from roundel.sparse._shard import Shard
-from roundel.tensorflow._flow import require
-from roundel.tensorflow._library import Tensor
+from roundel.tensorflow._graph.control_flow import require
+from roundel.tensorflow._types import Tensor
 
 
 def to_capsule(value: Any) -> Any:

@@ -17,8 +17,9 @@ from torch.nn.parameter import is_lazy
 
 from roundel import _native
 from roundel.sparse._shard import Shard, all_shards
-from roundel.torch._dlpack import from_dlpack, to_dlpack
-from roundel.torch._tensors import on_host, overlaps_itself
+from roundel.torch._compat import sparse_values
+from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
+from roundel.torch._ops.tensors import on_host, overlaps_itself
 
 _GAUGE = (0.96, 0.28)
 """Of length 1. Anything but scaling changes the ratio of the two."""
@@ -89,8 +90,8 @@ class TorchShard(Shard):
             self.native.initialize(to_dlpack(rows))
             self.weight = self._parameter(rows)
         self.averages = True
-        self.stepper: Callable[[], Any] = lambda: None
-        """Gives the TableStepper of the table's optimizer."""
+        self.updater: Callable[[], Any] = lambda: None
+        """Gives the TableUpdater of the table's optimizer."""
         self._reading: list[float] | None = None
         """What the gauge was set to, unless the gradient has been applied or added to since."""
         self._is_in_backward = False
@@ -176,7 +177,7 @@ class TorchShard(Shard):
         gradient = self.weight.grad
         if gradient is None:
             return 0.0
-        values = gradient._values() if gradient.is_sparse else gradient
+        values = sparse_values(gradient) if gradient.is_sparse else gradient
         return float(torch.linalg.vector_norm(values, dtype=torch.float64)) ** 2
 
     def begin_serving(self) -> None:
@@ -184,17 +185,17 @@ class TorchShard(Shard):
             self.weight.grad = None
 
     def step_alone(self, step: Any) -> None:
-        stepper = self.stepper()
-        if stepper is None:
+        updater = self.updater()
+        if updater is None:
             raise RuntimeError(f"no DistributedOptimizer on this rank has table {self.name!r}")
         if not step.skipped and self.weight.grad is not None:
             self.weight.grad = self.weight.grad * step.scale
-            stepper.step_alone(self.weight, step.rate)
+            updater.step_alone(self.weight, step.rate)
         self.weight.grad = None
         self.forget_gradient()
 
     def end_serving(self) -> None:
-        if self.weight.grad is not None and self.stepper() is None:
+        if self.weight.grad is not None and self.updater() is None:
             raise RuntimeError(
                 f"table {self.name!r} has missed updates while this rank had joined: wrap its "
                 "optimizer in DistributedOptimizer"

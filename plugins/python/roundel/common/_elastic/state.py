@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from roundel import _native
-from roundel.common import _guard
 from roundel.common._elastic import per_rank
 from roundel.common._elastic.commits import Commits, broadcast
 from roundel.common._elastic.per_rank import RankPart
 from roundel.common._elastic.snapshot import Pieces, Reducers, from_bytes, holds, joined, to_pieces
 from roundel.common._elastic.world import World, give_up, tell
+from roundel.common._mirroring import guard
 from roundel.common.exceptions import HostsUpdatedInterrupt
 
 _NEEDS_STATE_DIR = (
@@ -29,7 +29,7 @@ class Part(Protocol):
 
     def capture(self) -> Any: ...
 
-    def misfit(self, saved: Any) -> str:
+    def mismatch(self, saved: Any) -> str:
         """How it differs from what was captured, if that cannot be applied."""
 
     def apply(self, saved: Any) -> None: ...
@@ -82,7 +82,7 @@ class State:
         self._is_running = self._is_committing = False
         self._memory: dict[str, Any] = {}
         """Committed like the values, for objects that appear only after a commit was loaded."""
-        self._steps_before = _guard.step_counts()
+        self._steps_before = guard.step_counts()
         """Commits check the optimizers that have stepped since."""
         self._last_run: tuple[Any, bytearray] | None = None
         """What `run` last called, and the values that it left."""
@@ -110,7 +110,7 @@ class State:
         All ranks must call it.
         """
         if self._commits is None or not self._is_running:
-            _guard.check_all(self._steps_before)
+            guard.check_all(self._steps_before)
         self.save()
         self._is_committing = True
         try:
@@ -124,7 +124,7 @@ class State:
             self._kept = joined(self._capture(), self._kept)
             self._kept_own = per_rank.capture(self._own_parts())
             return
-        _guard.check_all(self._steps_before)
+        guard.check_all(self._steps_before)
         self._prepare_commit()
         tables, own = self._contents().tables, per_rank.capture(self._own_parts())
         shared: dict[str, Any] = {"ranks": per_rank.gather(own)}
@@ -163,8 +163,8 @@ class State:
         is_root = _native.rank() == 0
         data = broadcast(joined(self._capture()) if is_root else None, 0)
         saved = None if is_root else from_bytes(data)
-        misfit = "" if saved is None else self._misfit(saved)
-        for rank, theirs in _native.exchange(misfit.encode(), "roundel.elastic", None).items():
+        mismatch = "" if saved is None else self._mismatch(saved)
+        for rank, theirs in _native.exchange(mismatch.encode(), "roundel.elastic", None).items():
             if theirs:
                 give_up(f"the state of rank {rank} is not like rank 0's: {theirs.decode()}")
         if saved is not None:
@@ -229,7 +229,7 @@ class State:
                     raise TypeError(f"the state's {name!r} cannot be saved: {error}") from None
             raise
 
-    def _misfit(self, saved: dict[str, Any]) -> str:
+    def _mismatch(self, saved: dict[str, Any]) -> str:
         def outline(
             values: Iterable[str], parts: Iterable[str], has_tables: bool
         ) -> dict[str, str]:
@@ -241,8 +241,8 @@ class State:
         theirs = outline(saved["values"], saved["parts"], saved["has_tables"])
         if difference := first_difference(outline(values, parts, tables is not None), theirs):
             return difference
-        misfits = ((name, part.misfit(saved["parts"][name])) for name, part in parts.items())
-        return next((f"in {name!r}, {misfit}" for name, misfit in misfits if misfit), "")
+        mismatches = ((name, part.mismatch(saved["parts"][name])) for name, part in parts.items())
+        return next((f"in {name!r}, {mismatch}" for name, mismatch in mismatches if mismatch), "")
 
     def _apply(self, saved: dict[str, Any]) -> None:
         contents = self._contents()
@@ -280,8 +280,8 @@ class State:
             saved = from_bytes(data)
         except (AttributeError, ImportError) as error:
             give_up(f"{refusal}: {error}")
-        if misfit := self._misfit(saved):
-            give_up(f"{refusal}: {misfit}")
+        if mismatch := self._mismatch(saved):
+            give_up(f"{refusal}: {mismatch}")
         if (tables := self._contents().tables) is not None:
             try:
                 tables.load(commits.tables)

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.eager import record
-from tensorflow.python.ops.resource_variable_ops import variable_accessed
 
 from roundel import _native
 from roundel.common._compression import Compressor, Unchanged, split_compressor
 from roundel.sparse._shard import NEEDS_BUILT_IN_COMPRESSION, pooling_of_bags
-from roundel.tensorflow._flow import run_out_of_order
-from roundel.tensorflow._library import Tensor
+from roundel.tensorflow._compat import could_possibly_record, variable_accessed
+from roundel.tensorflow._graph.control_flow import run_out_of_order
+from roundel.tensorflow._ops.table_ops import act, fields_of, ids_of, number
 from roundel.tensorflow._shard import TensorFlowShard, rows_at
-from roundel.tensorflow._table_ops import act, fields_of, ids_of, number
+from roundel.tensorflow._types import Tensor
 from roundel.tensorflow.sparse._tables import table_of
 
 
@@ -59,11 +58,11 @@ def lookup(features: Sequence[Feature], training: Any, compression: Compressor) 
     # A model whose call() takes no `training` tells its layers nothing.
     is_guessed, training = (
         training is None,
-        record.could_possibly_record() if training is None else training,
+        could_possibly_record() if training is None else training,
     )
     weighted = [feature.weights is not None for feature in features]
     given = [t for f in features for t in (f.ids, f.offsets, f.weights) if t is not None]
-    ticket, *wanted = act(
+    op_handle, *wanted = act(
         "route",
         [number(training), *given],
         [tf.int64] * (1 + len(external)),
@@ -80,7 +79,7 @@ def lookup(features: Sequence[Feature], training: Any, compression: Compressor) 
     weights = [feature.weights for feature in features if feature.weights is not None]
     outputs: list[Tensor] = act(
         "finish",
-        [ticket, *rows, *(shard.variable.handle for shard in shards), *weights],
+        [op_handle, *rows, *(shard.variable.handle for shard in shards), *weights],
         [tf.float32] * len(features),
         untrained=[s.name for s in shards if s.rows is None and is_guessed and not training],
         shapes=[list(shard.variable.shape) for shard in shards],

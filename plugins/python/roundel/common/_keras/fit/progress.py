@@ -10,16 +10,16 @@ from roundel import _native
 from roundel.common._elastic import per_rank
 from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.elastic import VariableState, state_holding
-from roundel.common._keras.fit import memory
+from roundel.common._keras.fit import callback_state
 from roundel.common._keras.fit.batches import Shuffles, pass_over
-from roundel.common._keras.fit.position import Record, batches_to_skip, epochs_after, weight_copies
-from roundel.common._keras.fit.relay import (
-    Backend,
+from roundel.common._keras.fit.forwarding import (
+    FitBackend,
+    ForwardingCallback,
     Logs,
-    Relay,
     before_next_step,
     overriding,
 )
+from roundel.common._keras.fit.position import Record, batches_to_skip, epochs_after, weight_copies
 from roundel.common._keras.layers import attach_variables, is_a
 from roundel.common._keras.local import own_places
 from roundel.common._keras.metrics import snapshot, total_of
@@ -28,7 +28,7 @@ from roundel.common._keras.variables import counter_of, innermost, optimizers_of
 _KEY = "fit"
 
 
-class Commits:
+class CommitsState:
     """Marks the callback that commits."""
 
 
@@ -63,7 +63,7 @@ def _generators() -> per_rank.Saved:
     return per_rank.capture(per_rank.global_generators())
 
 
-class Progress(Relay):
+class Progress(ForwardingCallback):
     """The callbacks get the numbers of epochs and batches that an undisturbed `fit` gives."""
 
     def __init__(
@@ -72,13 +72,13 @@ class Progress(Relay):
         state: VariableState,
         callbacks: Sequence[Any],
         arguments: Mapping[str, Any],
-        backend: Backend,
+        backend: FitBackend,
     ) -> None:
-        super().__init__(model, [each for each in callbacks if not isinstance(each, Commits)])
-        self._committers = [each for each in callbacks if isinstance(each, Commits)]
+        super().__init__(model, [each for each in callbacks if not isinstance(each, CommitsState)])
+        self._committers = [each for each in callbacks if isinstance(each, CommitsState)]
         self._counters = [each for each in callbacks if isinstance(each, CountsEpochs)]
         self._counted = next((c.state.batch for c in callbacks if isinstance(c, CountsBatches)), 0)
-        self._state, self._backend, self._keyed = state, backend, memory.keyed(callbacks)
+        self._state, self._backend, self._keyed = state, backend, callback_state.keyed(callbacks)
         self._is_reset = not state._has_fit
         given = arguments.get("epochs", 1)
         asked = range(arguments.get("initial_epoch", 0), given)
@@ -128,14 +128,14 @@ class Progress(Relay):
         if self._is_reset:
             return is_one_of_many or epochs.stop == end
         rates = tuple(float(to_numpy(rate)) for rate in _rates(self.model))
-        is_alike = rates == record.rates and all(map(memory.is_known, self._keyed.values()))
+        is_alike = rates == record.rates and all(map(callback_state.is_known, self._keyed.values()))
         return is_one_of_many and is_alike
 
-    def _recall(self) -> memory.Memory:
+    def _recall(self) -> callback_state.Memory:
         """A callback that has been here all along knows best: the script may have changed it."""
         is_current = self._state._memory.get(_KEY) is self._state._last_fit
-        known = {key for key, callback in self._keyed.items() if memory.is_known(callback)}
-        own = memory.capture(self._keyed)
+        known = {key for key, callback in self._keyed.items() if callback_state.is_known(callback)}
+        own = callback_state.capture(self._keyed)
         if not self.goes_on:
             return {}
         return {**self._before.callbacks, **{key: own[key] for key in known if is_current}}
@@ -172,7 +172,7 @@ class Progress(Relay):
             trained=_trained(model),
             shuffles=self._shuffles.count(),
             rates=tuple(float(to_numpy(rate)) for rate in _rates(model)),
-            callbacks=memory.capture(self._keyed),
+            callbacks=callback_state.capture(self._keyed),
         )
         state._memory[_KEY] = state._last_fit = record._asdict()
         metrics = [] if now.batch is None else [each.values for each in snapshot(model.metrics)]
@@ -191,7 +191,7 @@ class Progress(Relay):
         is_after_epoch = self._now.batch is None and not self._has_cut_epoch
         return self._is_stopped or (is_after_epoch and bool(self.model.stop_training))
 
-    def relay(self, hook: str, *args: Any) -> None:
+    def forward(self, hook: str, *args: Any) -> None:
         """A commit comes when the other callbacks are done with what came before it."""
         others, committers = self.callbacks, self._committers
         for callback in others + committers if hook.endswith("_end") else committers + others:
@@ -204,8 +204,8 @@ class Progress(Relay):
         self._take_back_last_weights()
         self._find_batch()
         self._shuffles.go_on_from(self._before.shuffles)
-        self.relay("on_train_begin", logs)
-        memory.apply(self._keyed, self._memory)
+        self.forward("on_train_begin", logs)
+        callback_state.apply(self._keyed, self._memory)
         if self._is_reset and self.goes_on:  # Building has drawn numbers, as it did the first time.
             _set_generators(self._generators)
 
@@ -214,7 +214,7 @@ class Progress(Relay):
         if self._resumes_epoch:
             self._resume_epoch(epoch, logs)
         else:
-            self.relay("on_epoch_begin", epoch, logs)
+            self.forward("on_epoch_begin", epoch, logs)
             self._epoch_generators = _generators()
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
@@ -224,12 +224,12 @@ class Progress(Relay):
             self._resumes_epoch = False
             _set_generators(self._generators)
         self._now = self._now._replace(batch=batch + self._offset)
-        self.relay("on_train_batch_begin", batch + self._offset, logs)
+        self.forward("on_train_batch_begin", batch + self._offset, logs)
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         if not self._resumes_epoch:
             self._now = self._now._replace(batch=batch + self._offset + 1)
-            self.relay("on_train_batch_end", batch + self._offset, logs)
+            self.forward("on_train_batch_end", batch + self._offset, logs)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         logs = {} if logs is None else logs
@@ -237,7 +237,7 @@ class Progress(Relay):
         self._resumes_epoch, self._has_cut_epoch = False, bool(self.model.stop_training)
         history = (*self._now.history, (epoch, logs))
         self._now = self._now._replace(epoch=epoch + 1, batch=None, history=history)
-        self.relay("on_epoch_end", epoch, logs)
+        self.forward("on_epoch_end", epoch, logs)
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         first, end = self._now.epochs
@@ -250,9 +250,9 @@ class Progress(Relay):
         may_go_on = end - first == 1 and not self._has_stopped() and self._best_weights()
         last_weights = self.model.get_weights() if may_go_on else None
         self._now = self._now._replace(is_finished=True, last_weights=last_weights)
-        self.relay("on_train_end", logs)
+        self.forward("on_train_end", logs)
 
-    def _best_weights(self, saved: memory.Memory | None = None) -> Any:
+    def _best_weights(self, saved: callback_state.Memory | None = None) -> Any:
         """Those that an EarlyStopping gives the model at the end of each `fit`."""
         for key, callback in self._keyed.items():
             if getattr(callback, "restore_best_weights", False):
@@ -281,13 +281,13 @@ class Progress(Relay):
         self._now = self._now._replace(steps=self.params.get("steps"))
 
     def _resume_epoch(self, epoch: int, logs: Logs | None) -> None:
-        """The callbacks must hear of its beginning, but what they did then is in the commit."""
+        """Calls `on_epoch_begin`, and undoes its effects, since the commit holds them already."""
         model, own = self.model, self._state._own_fit
         rates = [(rate, to_numpy(rate)) for rate in _rates(model)]
-        self.relay("on_epoch_begin", epoch, logs)
+        self.forward("on_epoch_begin", epoch, logs)
         for rate, value in rates:
             rate.assign(value)
-        memory.apply(self._keyed, self._memory)
+        callback_state.apply(self._keyed, self._memory)
         self._epoch_generators = own.get("generators", {})
         _set_generators(self._epoch_generators)  # So that Keras shuffles as it did.
         results: Logs = {}
@@ -313,7 +313,7 @@ class Progress(Relay):
 
 
 def progress_of(
-    model: Any, callbacks: Sequence[Any], arguments: Mapping[str, Any], backend: Backend
+    model: Any, callbacks: Sequence[Any], arguments: Mapping[str, Any], backend: FitBackend
 ) -> Progress | None:
     """None unless an elastic state holds the model."""
     state = state_holding(model)

@@ -1,0 +1,219 @@
+"""The guard against drift: it checks that the ranks' copies of a model stay the same."""
+
+import abc
+import collections
+import contextlib
+import json
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Generic, TypeAlias, TypeVar
+
+from roundel import _native
+from roundel.common._lifecycle import before_shutdown, settings
+from roundel.common._mirroring.verification import DRIFTED, describe_differences, find_differences
+from roundel.common._process_sets import Ranks, members_of, registry
+from roundel.common.exceptions import HorovodInternalError
+
+LONGEST_INTERVAL = 4096
+"""In steps. The intervals double until they reach it."""
+
+Capsule: TypeAlias = object
+"""A DLPack capsule of contiguous elements in host memory."""
+P = TypeVar("P")
+
+_NAME = "roundel.guard"
+_NEVER_AGREED = (
+    "The ranks have probably started from different weights or optimizer states: call mirror() "
+    "after building or loading the model. If you have, something changes weights on each rank by "
+    "itself, as Embedding(max_norm=...) does"
+)
+_AGREED_BEFORE = (
+    "They agreed at step {}. Since then some ranks have probably loaded or changed weights without "
+    "a mirror() afterwards, or changed gradients or the optimizer's state in ways of their own"
+)
+
+_guards: "weakref.WeakValueDictionary[str, Guard[object]]" = weakref.WeakValueDictionary()
+_made: collections.Counter[tuple[str, Ranks]] = collections.Counter()
+
+
+def is_due(step: int) -> bool:
+    """Whether parameters are compared after this step. The first step is 1."""
+    if settings.verify_every and step % settings.verify_every == 0:
+        return True
+    return step % LONGEST_INTERVAL == 0 or step & (step - 1) == 0
+
+
+class Guard(abc.ABC, Generic[P]):
+    """For the parameters of one optimizer, which must keep it alive.
+
+    All of `ranks` must make their guards in the same order. A rank outside them makes none.
+    """
+
+    steps: int = 0
+    """How many the optimizer has taken. A subclass may keep the count in a property."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        _made[registry.job, ranks] += 1
+        self._key = f"{registry.job} {ranks} {_made[registry.job, ranks]}"
+        self._rank = _native.rank()
+        self.is_alone = len(ranks or range(_native.size())) == 1
+        self._agreed_at: int | None = None
+        self._joined_at: int | None = None
+        self._has_raised = False
+        _guards[self._key] = self  # type: ignore[assignment]
+
+    def __del__(self) -> None:
+        # An optimizer that is local to main() is gone before the exit. The collector comes at any
+        # moment, and waiting for a GPU would break the capture of a CUDA graph.
+        with contextlib.suppress(Exception):
+            if _native.is_initialized() and not self.is_on_gpu():
+                self.keep_for_exit()
+
+    def is_on_gpu(self) -> bool:
+        return False
+
+    def restart(self) -> None:
+        """Makes it pair with the guard that other ranks have just made, as if it were new."""
+        del _guards[self._key]
+        self.steps = 0
+        Guard.__init__(self, self.ranks)
+
+    @abc.abstractmethod
+    def parameters(self) -> Sequence[tuple[str, P]]:
+        """The mirrored ones, with labels for errors. They pair across ranks by position."""
+
+    @abc.abstractmethod
+    def read(self, parameter: P) -> Capsule: ...
+
+    @abc.abstractmethod
+    def write(self, parameter: P, values: Capsule) -> None: ...
+
+    @abc.abstractmethod
+    def unwritten(self) -> Iterable[int]:
+        """The positions of the parameters that nothing has written since the last step."""
+
+    @abc.abstractmethod
+    def copy_from(self, root: int) -> None:
+        """Takes the root's parameters, and all else that steps change. All ranks call it."""
+
+    def is_check_due(self, ahead: int = 1) -> bool:
+        """In one of the next steps. The first after a join is checked, since the next join would
+        overwrite a drift that began between two epochs."""
+        upcoming = range(self.steps + 1, self.steps + ahead + 1)
+        return self.steps == self._joined_at or any(map(is_due, upcoming))
+
+    def count_step(self) -> None:
+        """Call it after each update."""
+        is_checked = self.is_check_due()
+        self.steps += 1
+        if is_checked:
+            self.check()
+
+    def check(self) -> None:
+        """Repairs differences that rounding explains, and raises on all ranks for any other."""
+        if not self.is_alone:
+            self._report(self._compare(self.ranks))
+
+    def catch_up(self, steps: Mapping[int, int]) -> None:
+        """After a join, given each rank's steps. All ranks call it."""
+        most = max(steps.values())
+        longest = tuple(sorted(rank for rank, count in steps.items() if count == most))
+        if len(longest) < len(steps):
+            if len(longest) > 1:
+                own = self._compare(longest) if self._rank in longest else ""
+                texts = _native.exchange(own.encode(), _NAME, members_of(self.ranks))
+                self._report(texts[longest[0]].decode())
+            self.copy_from(longest[0])
+            self.steps = most
+        self._joined_at = most
+
+    def _report(self, problem: str) -> None:
+        self._has_raised = bool(problem)
+        if problem:
+            raise HorovodInternalError(problem)
+        self._agreed_at = self.steps
+
+    def _compare(self, ranks: Ranks) -> str:
+        """Repairs rounding. Gives an error's text if a larger difference remains."""
+        parameters = {f"{i:06}": pair for i, pair in enumerate(self.parameters())}
+        checksums = {key: _native.checksum(self.read(p)) for key, (_, p) in parameters.items()}
+        if not (differences := find_differences(checksums, ranks)):
+            return ""
+        members = members_of(ranks)
+        most, negated_fewest = _native.maxima([len(parameters), -len(parameters)], _NAME, members)
+        if most != -negated_fewest:
+            return (
+                f"Mismatched optimizers: one has from {-negated_fewest} to {most} parameters on "
+                "different ranks. All ranks must build the same model"
+            )
+        # Rank 0 is the root, unless it has joined or is outside the set.
+        root = min(map(min, next(iter(differences.values()))))
+        own = [int(not self._repair(parameters[key][1], root, ranks)) for key in differences]
+        failures = zip(differences.items(), _native.maxima(own, _NAME, members), strict=True)
+        drifted = {parameters[key][0]: groups for (key, groups), failed in failures if failed}
+        if not drifted:
+            return ""
+        cause = _AGREED_BEFORE.format(self._agreed_at) if self._agreed_at else _NEVER_AGREED
+        return f"{DRIFTED} by step {self.steps}:\n{describe_differences(drifted)}\n{cause}"
+
+    def _repair(self, parameter: P, root: int, ranks: Ranks) -> bool:
+        """Takes the root's values if they are within rounding, and tells whether they were."""
+        own, members = self.read(parameter), members_of(ranks)
+        roots = _native.clone(own)
+        _native.synchronize(_native.broadcast(roots, None, _NAME, members, (), None, root))
+        is_near = _native.is_within_rounding(own, roots)
+        if is_near and self._rank != root:
+            self.write(parameter, roots)
+        return is_near
+
+    def keep_for_exit(self) -> None:
+        """Records the parameters for the comparison at exit. Call it before dropping a guard."""
+        values = ((key, label, self.read(p)) for key, label, p in self._final_parameters())
+        _native.keep_for_exit(self._key, self._rank, values)
+
+    def _final_parameters(self) -> list[tuple[str, str, P]]:
+        """Each with a key that is the same on all ranks, and its label."""
+        if self.is_alone or self._has_raised or not self.steps:
+            return []
+        parameters = self.parameters()
+        return [(f"{self._key} {self.steps} {i}", *parameters[i]) for i in self.unwritten()]
+
+
+def step_counts() -> dict[str, int]:
+    """Of this rank's guards."""
+    return {key: guard.steps for key, guard in list(_guards.items())}
+
+
+def _common_guards(steps: Mapping[str, int]) -> Iterator[tuple[Guard[object], dict[int, int]]]:
+    """Those in `steps` that all their ranks have, each with its steps by rank.
+
+    The garbage collector may have taken a guard on some ranks only.
+    """
+    alive = dict(_guards)
+    own = json.dumps({key: count for key, count in steps.items() if key in alive}).encode()
+    by_rank = {rank: json.loads(text) for rank, text in _native.exchange(own, _NAME, None).items()}
+    for key in sorted(by_rank[_native.rank()]):
+        counts = {rank: theirs[key] for rank, theirs in by_rank.items() if key in theirs}
+        if len(counts) == len(alive[key].ranks or range(_native.size())):
+            yield alive[key], counts
+
+
+def check_all(since: Mapping[str, int]) -> None:
+    """Checks the guards that have stepped since `step_counts` gave this. All ranks call it."""
+    stepped = {key: count for key, count in step_counts().items() if count > since.get(key, 0)}
+    for guard, _ in _common_guards(stepped):
+        guard.check()
+
+
+def catch_up() -> None:
+    """After a join: gives the ranks that took fewer steps the trained model. All ranks call it."""
+    for guard, counts in _common_guards(step_counts()):
+        guard.catch_up(counts)
+
+
+@before_shutdown
+def _keep_all_for_exit() -> None:
+    if _native.is_initialized():
+        for guard in list(_guards.values()):
+            guard.keep_for_exit()

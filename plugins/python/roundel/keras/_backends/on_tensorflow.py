@@ -1,0 +1,33 @@
+"""What roundel.keras needs of a back end, on TensorFlow."""
+
+from typing import Any
+
+import tensorflow as tf
+
+import roundel.tensorflow as adapter
+from roundel.tensorflow._errors import as_op_errors as errors
+from roundel.tensorflow._optim.fit import BACKEND as FIT
+from roundel.tensorflow._optim.fit import session
+from roundel.tensorflow._optim.step_backend import StepBackend
+from roundel.tensorflow.sparse._elastic import tables_of
+from roundel.tensorflow.sparse._layer import create_table, look_up
+
+__all__ = [
+    "FIT",
+    "StepBackend",
+    "adapter",
+    "cast",
+    "create_table",
+    "errors",
+    "evaluate",
+    "look_up",
+    "session",
+    "tables_of",
+    "to_tensor",
+]
+
+cast, to_tensor = tf.cast, tf.convert_to_tensor
+
+
+def evaluate(result: Any) -> Any:
+    return result if result is None or session() is None else session().run(result)

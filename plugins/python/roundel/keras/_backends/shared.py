@@ -1,0 +1,155 @@
+"""What the PyTorch and JAX back ends share: all that roundel.tensorflow has and they lack."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from roundel.common import _objects
+from roundel.common._keras.fit.forwarding import FitBackend
+from roundel.common._keras.metrics import combine_now
+from roundel.common._keras.mirror import Overwrite, mirror_all, mirror_variables, verify_variables
+from roundel.common._keras.optimizer import distribute, hooks_of
+from roundel.common._keras.variables import variables_of
+from roundel.common._policy import Policy
+from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+
+errors = contextlib.nullcontext
+
+
+def session() -> None:
+    return None
+
+
+def evaluate(result: Any) -> Any:
+    return result
+
+
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    session: object = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Returns the root's object: itself on the root, and a copy elsewhere."""
+    return _objects.broadcast_object(obj, root_rank, name, process_set)
+
+
+def allgather_object(
+    obj: Any,
+    session: object = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> list[Any]:
+    """Returns copies of all ranks' objects, in the order of the ranks."""
+    return _objects.allgather_object(obj, name, process_set)
+
+
+def broadcast_global_variables(root_rank: int) -> None:
+    raise RuntimeError("this back end has no global variables: use mirror(model)")
+
+
+def combine_metrics(metrics: Any, process_set: ProcessSet = global_process_set) -> Any:
+    """The results that one process would have after all ranks' updates. No state changes."""
+    return combine_now(metrics, process_set)
+
+
+def step_backends_of(optimizers: Iterable[Any]) -> dict[Any, Any]:
+    """The optimizers that reduce on this rank, by their step back ends."""
+    found = {a.step_backend: each for each in optimizers if (a := hooks_of(each))}
+    return {
+        step_backend: each
+        for step_backend, each in found.items()
+        if step_backend.policy.includes_this_rank()
+    }
+
+
+@contextlib.contextmanager
+def flagged(step_backends: Iterable[object], flag: str) -> Iterator[None]:
+    for step_backend in step_backends:
+        setattr(step_backend, flag, True)
+    try:
+        yield
+    finally:
+        for step_backend in step_backends:
+            setattr(step_backend, flag, False)
+
+
+def fit_backend(
+    join: Callable[[], int],
+    overwrite: Overwrite,
+    make_step_backend: Callable[[Policy], Any],
+    watch: Callable[[Any, list[Any], Callable[..., Any]], Callable[..., Any]],
+) -> FitBackend:
+    def distribute_over(optimizer: Any, process_set: ProcessSet) -> None:
+        distribute(optimizer, make_step_backend(Policy(ranks_of(process_set))))
+
+    def pair_guards(optimizers: list[Any]) -> None:
+        for step_backend in step_backends_of(optimizers):
+            step_backend.guard.pair()
+
+    return FitBackend(overwrite, join, errors, distribute_over, None, watch, pair_guards)
+
+
+def extended(
+    adapter: types.ModuleType,
+    overwrite: Overwrite,
+    checksum: Callable[[Any], object],
+) -> Any:
+    """The adapter, with calls on Keras's variables, and with the arguments of TensorFlow's."""
+
+    def broadcast_variables(
+        variables: Iterable[Any],
+        root_rank: int,
+        process_set: ProcessSet = global_process_set,
+        inplace: bool = False,
+    ) -> None:
+        """Overwrites the variables with those of the root: all of them, or on an error none."""
+        mirror_variables(overwrite, variables, root_rank, process_set)
+
+    def mirror(
+        model: Any,
+        optimizer: Any = None,
+        root_rank: int = 0,
+        process_set: ProcessSet = global_process_set,
+        **objects: Any,
+    ) -> None:
+        """Gives every rank the root's weights, vocabularies and optimizer state.
+
+        Args:
+            model: A model, a layer, or variables.
+            optimizer: One, or a list. Without it, the model's own are mirrored.
+            root_rank: The rank whose values all get.
+            process_set: The ranks that call it.
+            **objects: More to mirror in place, such as other models, callbacks, dicts, and anything
+                with a `state_dict`.
+        """
+        mirror_all(overwrite, model, optimizer, root_rank, process_set, objects)
+
+    def verify_mirrored(
+        model: Any, *, buffers: bool = False, process_set: ProcessSet = global_process_set
+    ) -> None:
+        """Raises on all ranks, naming variables and ranks, unless all hold the same bits."""
+        verify_variables(variables_of(model, buffers), checksum, ranks_of(process_set))
+
+    def join() -> int:
+        """Lets the others go on without this rank until all have joined. Gives the last to join.
+
+        All ranks then hold the trained model.
+        """
+        last: int = adapter.join()
+        return last
+
+    added = (
+        allgather_object,
+        broadcast_object,
+        join,
+        broadcast_variables,
+        broadcast_global_variables,
+        mirror,
+        verify_mirrored,
+        combine_metrics,
+    )
+    own = {name: getattr(adapter, name) for name in adapter.__all__}
+    return types.SimpleNamespace(**{**own, **{call.__name__: call for call in added}})

@@ -1,0 +1,44 @@
+"""Runs Python around each call of a traced function, whose own Python ran only in the trace."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from roundel.tensorflow._compat import is_branch, wrap_function_calls
+from roundel.tensorflow._types import Tensor
+
+Call: TypeAlias = Callable[[], Sequence[Tensor]]
+Hook: TypeAlias = Callable[[Any, Sequence[Tensor], Call], Sequence[Tensor]]
+"""It is given the function's graph, its arguments and captures, and the call to make."""
+
+
+def around_calls(hook: Hook) -> Hook:
+    """For eager calls, and for those that a graph makes while it is traced."""
+    wrap_function_calls(hook)
+    return hook
+
+
+def function_graph() -> Any:
+    """The graph that is being built, or the one that holds it if it is a cond's or a loop's."""
+    graph = tf.compat.v1.get_default_graph()
+    while is_branch(graph):
+        graph = graph.outer_graph
+    return graph
+
+
+def outside(tensor: Tensor) -> Tensor:
+    """What a function has captured as this tensor, or else the tensor."""
+    while tf.is_symbolic_tensor(tensor) and tensor.op.type == "Placeholder":
+        captures = getattr(tensor.graph, "captures", ())
+        if (outer := next((e for e, inner in captures if inner is tensor), None)) is None:
+            break
+        tensor = outer
+    return tensor
+
+
+def note_on(thing: Any, name: str, default: object) -> Any:
+    """`setdefault` for an attribute of a graph or a tensor, which may have no __dict__."""
+    if not hasattr(thing, name):
+        setattr(thing, name, default)
+    return getattr(thing, name)

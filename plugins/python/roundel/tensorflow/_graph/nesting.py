@@ -1,0 +1,43 @@
+"""Looks into the functions that calls, conds and loops run."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from roundel.tensorflow._compat import (
+    PROGRAM_ORDER,
+    is_function_call,
+    nodes_of_function,
+    register_resource_resolver,
+)
+
+_COMMUNICATES = re.compile("Roundel(Start|Sparse)|XlaCallModule")  # The last is under XLA.
+_NESTS = re.compile("(Stateful)?PartitionedCall|If$|While$|Case$")
+
+
+def _types_in(nodes: Iterable[Any], graph: Any, seen: set[str]) -> set[str]:
+    found = set()
+    for node in nodes:
+        found.add(node.op)
+        names = [f.name for value in node.attr.values() for f in (value.func, *value.list.func)]
+        for name in {node.op, *names} - seen:
+            seen.add(name)
+            found |= _types_in(nodes_of_function(graph, name), graph, seen)
+    return found
+
+
+def runs(op: Any, kind: re.Pattern[str]) -> bool:
+    """Whether the op, or one in a function that it calls, has a type that matches."""
+    if not (_NESTS.match(op.type) or is_function_call(op)):
+        return bool(kind.match(op.type))
+    return any(map(kind.match, _types_in([op.node_def], op.graph, {""})))
+
+
+@register_resource_resolver
+def _keep_collectives_in_order(op: Any, reads: Any, writes: Any) -> bool:
+    """An op that uses a variable is ordered only with that variable's other users. Two such calls
+    would run at once, and their collectives would pair differently on each rank."""
+    if not (reads or writes) or PROGRAM_ORDER in writes or not runs(op, _COMMUNICATES):
+        return False
+    writes.add(PROGRAM_ORDER)
+    return True

@@ -1,0 +1,118 @@
+"""Finds the variables that a tensor was computed from.
+
+A graph shows that by itself. Eager ops are followed, which is slow, so only while someone asks.
+"""
+
+import gc
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from roundel.tensorflow._compat import (
+    BaseResourceVariable,
+    LeaveFastPath,
+    add_op_callback,
+    discard_op_callback,
+    eager_variables_among,
+    fast_path_execute,
+    is_named_argument,
+    set_fast_path,
+)
+from roundel.tensorflow._graph.call_hooks import Call, around_calls, outside
+from roundel.tensorflow._types import Tensor
+
+_watchers: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+def _lineage_of(tensor: Tensor) -> Any:
+    """A tensor of a graph, a weak reference to a handle, or a tuple of lineages. It keeps no
+    values alive."""
+    if tf.is_symbolic_tensor(tensor):
+        return tensor
+    is_handle = isinstance(tensor, tf.Tensor) and tensor.dtype == tf.resource
+    return weakref.ref(tensor) if is_handle else getattr(tensor, "_roundel_lineage", None)
+
+
+def _after_op(_kind: Any, inputs: Any, _attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:
+    if _watchers and tf.executing_eagerly():
+        lineage = tuple(each for each in map(_lineage_of, inputs) if each is not None)
+        for output in outputs if lineage and outputs else ():
+            output._roundel_lineage = lineage
+
+
+def _execute(*args: Any) -> Any:
+    """The fast path would read a variable without telling the callback."""
+    if _watchers and any(isinstance(arg, BaseResourceVariable) for arg in tf.nest.flatten(args)):
+        raise LeaveFastPath("Roundel follows the reads of variables")
+    return fast_path_execute(*args)
+
+
+def follow_reads(watcher: object, is_wanted: bool) -> None:
+    (_watchers.add if is_wanted else _watchers.discard)(watcher)
+    set_fast_path(_execute if _watchers else fast_path_execute)
+    if _watchers:
+        add_op_callback(_after_op)
+    else:
+        discard_op_callback(_after_op)
+
+
+def variable_arguments() -> dict[int, Tensor]:
+    """Of the functions that are being traced, by the id of the handle that the trace sees."""
+    found: dict[int, Tensor] = {}
+    graph = tf.compat.v1.get_default_graph()
+    while not tf.executing_eagerly() and graph.building_function:
+        for outer, inner in graph.captures:
+            if inner.dtype == tf.resource and is_named_argument(inner):
+                found.setdefault(id(outer), inner)
+        graph = graph.outer_graph
+    return found
+
+
+@around_calls
+def _follow_arguments(graph: Any, arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
+    if (inputs := getattr(graph, "_roundel_arguments", None)) is None:
+        own = graph.inputs[: len(graph.inputs) - len(graph.internal_captures)]
+        inputs = graph._roundel_arguments = own, any(t.dtype == tf.resource for t in own)
+    own, takes_variables = inputs
+    if takes_variables or _watchers or not tf.executing_eagerly():
+        passed_on = variable_arguments() if takes_variables else {}
+        for inner, outer in zip(own, arguments, strict=False):
+            inner._roundel_lineage = _lineage_of(passed_on.get(id(outer), outer))
+    return call()
+
+
+def handles_behind(tensors: Iterable[Any]) -> list[Tensor]:
+    """The eager ones. A function's argument stands for what its last call was given."""
+    handles: dict[int, Tensor] = {}
+    seen: dict[int, Any] = {}
+    unseen = [_lineage_of(getattr(tensor, "values", tensor)) for tensor in tensors][::-1]
+    while unseen:
+        if (lineage := unseen.pop()) is None or id(lineage) in seen:
+            continue
+        seen[id(lineage)] = lineage
+        if isinstance(lineage, tuple):
+            unseen += lineage
+        elif isinstance(lineage, weakref.ref):
+            if (handle := lineage()) is not None:
+                handles[id(handle)] = handle
+        elif (outer := outside(lineage)) is not lineage:
+            unseen.append(_lineage_of(outer))
+        else:
+            unseen += [getattr(lineage, "_roundel_lineage", None), *lineage.op.inputs]
+    return list(handles.values())
+
+
+def live_variables() -> list[Any]:
+    """All eager ones of this process. The search is slow."""
+    return eager_variables_among(gc.get_objects())
+
+
+def variables_for(handles: Sequence[Tensor]) -> list[Any]:
+    """A handle does not know its variable, and may be that of a table or an iterator."""
+    if new := [handle for handle in handles if not hasattr(handle, "_roundel_variable")]:
+        known = {id(variable.handle): weakref.ref(variable) for variable in live_variables()}
+        for handle in new:
+            handle._roundel_variable = known.get(id(handle), lambda: None)
+    return [v for handle in handles if (v := handle._roundel_variable()) is not None]

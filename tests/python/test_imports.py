@@ -1,0 +1,52 @@
+"""Reads the package's sources, and imports none of them."""
+
+import ast
+import graphlib
+import re
+from pathlib import Path
+
+import pytest
+
+SOURCES = Path(__file__).resolve().parents[2] / "plugins" / "python"
+MODULES = {
+    ".".join(path.relative_to(SOURCES).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (SOURCES / "roundel").rglob("*.py")
+}
+
+
+def imports_of(module):
+    """The package's modules that it names in import statements, also inside functions."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in MODULES)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{module} has a relative import"
+            for alias in node.names:
+                submodule = f"{node.module}.{alias.name}"
+                if submodule in MODULES:
+                    yield submodule
+                elif node.module in MODULES and submodule != "roundel._native":
+                    yield node.module
+
+
+def test_no_imports_go_in_a_circle():
+    graph = {module: set(imports_of(module)) for module in MODULES}
+    assert "roundel.torch._ops.allreduce" in graph["roundel.torch"]
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail("these import each other: " + " -> ".join(reversed(error.args[1])))
+
+
+def test_only_compat_modules_reach_into_the_frameworks_private_modules():
+    private = re.compile(
+        r"\b(torch|jax)(\.\w+)*\._[a-zA-Z]|\btensorflow\.(python|compiler)\b|tf\.__internal__"
+        r"|\bfrom (torch|jax)[\w.]* import _|\.src\."
+    )
+    found = [
+        f"{module}: {line.strip()}"
+        for module, path in MODULES.items()
+        for line in path.read_text().splitlines()
+        if path.name != "_compat.py" and private.search(re.sub(r"roundel[\w.]*", "", line))
+    ]
+    assert not found
