@@ -20,6 +20,7 @@ FIT_TESTS = [
     "fit_by_default.py::test_every_hook_sees_the_logs_of_one_process",
     "fit_by_default.py::test_join_after_uneven_fits",
     "mirroring.py::test_cached_statistics",
+    "keras_compat.py",
 ]
 START = "import os, sys, jax, roundel.jax as hvd; hvd.init()\n"
 

@@ -39,7 +39,7 @@ def test_with_keras_3(ranks, chosen):
 @pytest.mark.parametrize(
     "chosen",
     [
-        [RECIPES, KERAS, "-k", "legacy or ways_to_run or momentum"],
+        [RECIPES, KERAS, "-k", "legacy or ways_to_run or momentum or keras_compat"],
         jobs.in_matrix([TENSORFLOW, KERAS]),
     ],
 )
