@@ -1,5 +1,6 @@
 """A program clips a plain tape's gradients, and gives them to a wrapped optimizer."""
 
+import importlib
 import sys
 import types
 
@@ -70,7 +71,8 @@ def test_in_a_session():
         with tf.Graph().as_default(), tf.compat.v1.Session() as session:
             model = Model()
             gradients = tf.gradients(model.loss(*batch(0, distributed)), model.all)
-            clipped = tf.compat.v1.clip_by_global_norm(gradients, 0.5)[0]
+            v1 = importlib.import_module("tensorflow.compat.v1")
+            clipped = v1.clip_by_global_norm(gradients, 0.5)[0]
             optimizer = wrapped(tf.compat.v1.train.GradientDescentOptimizer(0.1), distributed)
             step = apply(optimizer, clipped, model.all)
             session.run(tf.compat.v1.global_variables_initializer())

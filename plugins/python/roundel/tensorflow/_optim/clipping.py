@@ -5,6 +5,7 @@ inputs, and repeats the call. What is made of the results, such as a sum over ex
 """
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -67,9 +68,13 @@ def _remembering(clip: Callable[..., Any], first: str) -> Callable[..., Any]:
     return tf.autograph.experimental.do_not_convert(remembering)  # type: ignore[no-any-return]
 
 
+# `import tensorflow.compat.v1` makes another module than the attribute `tf.compat.v1` is until then.
+_modules = [tf, tf.compat.v1, tf.compat.v2]
+_modules += [importlib.import_module(f"tensorflow.compat.v{version}") for version in (1, 2)]
+_modules += [module.compat.v1 for module in _modules]
 for _name, _first in [("value", "t"), ("norm", "t"), ("global_norm", "t_list")]:
     _wrapper = _remembering(getattr(tf, f"clip_by_{_name}"), _first)
-    for _module in (tf, tf.compat.v1, tf.compat.v2):
+    for _module in _modules:
         setattr(_module, f"clip_by_{_name}", _wrapper)
 
 
