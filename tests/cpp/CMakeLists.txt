@@ -54,7 +54,15 @@ foreach(hosts ${layouts})
                --gtest_filter=*/Conformance.*/hosts_${hosts})
 endforeach()
 
-roundel_matrix(conformance.threads.1_1_1_1_1 conformance.threads.10_1)
+list(REMOVE_ITEM layouts 1 3 2_2_1)
+if(ROUNDEL_SANITIZE)
+  set(layouts 1 3 1_1)
+endif()
+list(TRANSFORM layouts PREPEND conformance.threads.)
+roundel_matrix(${layouts})
+if(ROUNDEL_SANITIZE STREQUAL thread)
+  roundel_matrix(unit)
+endif()
 
 if(NOT ROUNDEL_SANITIZE)
   add_library(mpi_job OBJECT support/mpi_job.cpp)
@@ -94,6 +102,10 @@ roundel_mpi_test(conformance.hierarchical.2_1 ${on_hosts} 127.0.0.2:2,127.0.0.3:
 roundel_mpi_test(conformance.hierarchical.2_2 ${on_hosts} 127.0.0.2:2,127.0.0.3:2 -n 4 ${suite} 2 2)
 roundel_mpi_test(conformance.hierarchical.2_2_1 ${on_hosts} 127.0.0.2:2,127.0.0.3:2,127.0.0.4:1
                  -n 5 ${suite} 2 2 1)
+
+roundel_matrix(conformance.shared_memory.1 conformance.shared_memory.3 conformance.shared_memory.5
+               conformance.mpi.1 conformance.mpi.2 conformance.mpi.5 conformance.hierarchical.2_2
+               conformance.hierarchical.2_2_1)
 
 add_executable(killed_job killed_job.cpp)
 target_link_libraries(killed_job PRIVATE roundel)

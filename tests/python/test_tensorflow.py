@@ -22,10 +22,10 @@ ON_TORCH = {**ON_TENSORFLOW, "KERAS_BACKEND": "torch"}
 @pytest.mark.parametrize(
     ("ranks", "chosen"),
     [
-        (1, [RECIPES, "-m", "not slow"]),
         (2, [TENSORFLOW]),
         (2, [KERAS]),
-        (3, [RECIPES, "-m", "not slow"]),
+        jobs.in_matrix(1, [RECIPES, "-m", "not slow"]),
+        jobs.in_matrix(3, [RECIPES, "-m", "not slow"]),
         jobs.in_matrix(1, [RECIPES, TABLES, *RECIPES_WITH_FIT]),
         jobs.in_matrix(3, [TENSORFLOW, *RECIPES_WITH_FIT]),
         jobs.in_matrix(4, [f"{TABLES}::test_any_tables_train_as_in_one_process"]),

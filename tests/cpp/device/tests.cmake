@@ -32,7 +32,7 @@ foreach(case ${cases})
                --gtest_filter=*/Conformance.*/hosts_${CMAKE_MATCH_1})
 endforeach()
 roundel_matrix(conformance.device.2.reproducible_0 conformance.device.2_2_1.reproducible_0
-               conformance.device.3.reproducible_1)
+               conformance.device.3.reproducible_0 conformance.device.2_2_1.reproducible_1)
 if(ROUNDEL_SANITIZE)
   # The longest test starts first, so that it does not run alone at the end.
   set_tests_properties(conformance.device.3.reproducible_0 PROPERTIES COST 1)
