@@ -9,9 +9,9 @@ import jobs
 SUITE = jobs.ROOT / "tests/python/ranks"
 
 
-def check(ranks, *launcher):
+def check(ranks, *launcher, files=(SUITE,)):
     choice = [] if ranks == 2 else ["-m", "not slow"]
-    jobs.run_suite(ranks, [*launcher, sys.executable], [SUITE, *choice])
+    jobs.run_suite(ranks, [*launcher, sys.executable], [*files, *choice])
 
 
 @pytest.mark.matrix
@@ -24,8 +24,15 @@ def test_under_roundelrun(ranks):
     check(ranks, jobs.ROUNDELRUN, "-np", ranks)
 
 
-def test_on_two_hosts_under_plain_mpiexec():
-    check(3, *jobs.on_two_hosts())
+@pytest.mark.parametrize(
+    "files",
+    [
+        [SUITE / f"test_{name}.py" for name in ("collectives", "guard", "members", "promises")],
+        jobs.in_matrix([SUITE]),
+    ],
+)
+def test_on_two_hosts_under_plain_mpiexec(files):
+    check(3, *jobs.on_two_hosts(), files=files)
 
 
 @pytest.mark.matrix

@@ -68,7 +68,7 @@ def _remembering(clip: Callable[..., Any], first: str) -> Callable[..., Any]:
     return tf.autograph.experimental.do_not_convert(remembering)  # type: ignore[no-any-return]
 
 
-# `import tensorflow.compat.v1` makes another module than the attribute `tf.compat.v1` is until then.
+# `import tensorflow.compat.v1` makes a second module, and puts it in the place of `tf.compat.v1`.
 _modules = [tf, tf.compat.v1, tf.compat.v2]
 _modules += [importlib.import_module(f"tensorflow.compat.v{version}") for version in (1, 2)]
 _modules += [module.compat.v1 for module in _modules]
