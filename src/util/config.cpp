@@ -13,6 +13,8 @@
 namespace roundel::detail {
 namespace {
 
+constexpr std::array<std::string_view, 2> kPrefixes{"ROUNDEL_", "HOROVOD_"};
+
 struct Setting {
   std::string variable;
   std::string value;
@@ -23,7 +25,7 @@ struct Setting {
 };
 
 std::optional<Setting> find(std::string_view name) {
-  for (const std::string_view prefix : {"ROUNDEL_", "HOROVOD_"}) {
+  for (const std::string_view prefix : kPrefixes) {
     const std::string variable = fmt::format("{}{}", prefix, name);
     const char* text = std::getenv(variable.c_str());
     const std::string value = boost::trim_copy(std::string(text == nullptr ? "" : text));
@@ -71,6 +73,56 @@ LogLevel as_level(const Setting& setting) {
   return *level;
 }
 
+std::string as_text(const Setting& setting) { return setting.value; }
+
+bool as_inverted_switch(const Setting& setting) { return !as_switch(setting); }
+
+std::size_t as_device_buffer(const Setting& setting) {
+  const std::size_t bytes = as_bytes(setting);
+  if (bytes < kMiB || bytes > 2048 * kMiB) setting.reject("1M to 2G");
+  return bytes;
+}
+
+template <auto Field, auto Parse>
+void set(Config& config, const Setting& setting) {
+  config.*Field = Parse(setting);
+}
+
+void disable_stall_check(Config& config, const Setting& setting) {
+  if (as_switch(setting)) config.stall_warning = config.stall_timeout = {};
+}
+
+void set_timeline(Config& config, const Setting& setting) {
+  // Horovod needs DYNAMIC before it allows start_timeline().
+  if (setting.value != "DYNAMIC") config.timeline = setting.value;
+}
+
+struct Definition {
+  /// The environment variable, without its prefix.
+  std::string_view name;
+  void (*apply)(Config&, const Setting&);
+};
+
+/// Every setting. They are applied in this order, so STALL_CHECK_DISABLE overrides the times.
+constexpr auto kDefinitions = std::to_array<Definition>({
+    {"FUSION_THRESHOLD", set<&Config::fusion_threshold, as_bytes>},
+    {"ARENA_SIZE", set<&Config::arena_size, as_bytes>},
+    {"SHARED_MEMORY", set<&Config::shared_memory, as_switch>},
+    {"LOG_LEVEL", set<&Config::log_level, as_level>},
+    {"LOG_HIDE_TIME", set<&Config::log_time, as_inverted_switch>},
+    {"DEADLOCK_TIMEOUT_SECONDS", set<&Config::deadlock_timeout, as_time>},
+    {"PEER_TIMEOUT_SECONDS", set<&Config::peer_timeout, as_time>},
+    {"START_TIMEOUT", set<&Config::start_timeout, as_time>},
+    {"STALL_CHECK_TIME_SECONDS", set<&Config::stall_warning, as_time>},
+    {"STALL_SHUTDOWN_TIME_SECONDS", set<&Config::stall_timeout, as_time>},
+    {"STALL_CHECK_DISABLE", disable_stall_check},
+    {"VERIFY_EVERY", set<&Config::verify_every, as_count>},
+    {"TIMELINE", set_timeline},
+    {"DEVICE_BUFFER", set<&Config::device_buffer, as_device_buffer>},
+    {"REPRODUCIBLE", set<&Config::reproducible, as_switch>},
+    {"CUDA_PLUGIN", set<&Config::cuda_plugin, as_text>},
+});
+
 }  // namespace
 
 std::optional<bool> parse_switch(std::string_view text) {
@@ -91,35 +143,20 @@ std::optional<LogLevel> parse_log_level(std::string_view text) {
   return std::nullopt;
 }
 
+std::vector<std::string> setting_variables() {
+  std::vector<std::string> variables;
+  for (const Definition& definition : kDefinitions) {
+    for (const std::string_view prefix : kPrefixes)
+      variables.push_back(fmt::format("{}{}", prefix, definition.name));
+  }
+  return variables;
+}
+
 Config Config::from_environment() {
   Config config;
-  if (const auto setting = find("FUSION_THRESHOLD")) config.fusion_threshold = as_bytes(*setting);
-  if (const auto setting = find("ARENA_SIZE")) config.arena_size = as_bytes(*setting);
-  if (const auto setting = find("SHARED_MEMORY")) config.shared_memory = as_switch(*setting);
-  if (const auto setting = find("LOG_LEVEL")) config.log_level = as_level(*setting);
-  if (const auto setting = find("LOG_HIDE_TIME")) config.log_time = !as_switch(*setting);
-  for (const auto& [name, time] : {std::pair{"DEADLOCK_TIMEOUT_SECONDS", &config.deadlock_timeout},
-                                   {"PEER_TIMEOUT_SECONDS", &config.peer_timeout},
-                                   {"START_TIMEOUT", &config.start_timeout},
-                                   {"STALL_CHECK_TIME_SECONDS", &config.stall_warning},
-                                   {"STALL_SHUTDOWN_TIME_SECONDS", &config.stall_timeout}}) {
-    if (const auto setting = find(name)) *time = as_time(*setting);
+  for (const Definition& definition : kDefinitions) {
+    if (const auto setting = find(definition.name)) definition.apply(config, *setting);
   }
-  if (const auto setting = find("STALL_CHECK_DISABLE"); setting && as_switch(*setting)) {
-    config.stall_warning = config.stall_timeout = {};
-  }
-  if (const auto setting = find("VERIFY_EVERY")) config.verify_every = as_count(*setting);
-  // Horovod needs DYNAMIC before it allows start_timeline().
-  if (const auto setting = find("TIMELINE"); setting && setting->value != "DYNAMIC") {
-    config.timeline = setting->value;
-  }
-  if (const auto setting = find("DEVICE_BUFFER")) {
-    config.device_buffer = as_bytes(*setting);
-    if (config.device_buffer < kMiB || config.device_buffer > 2048 * kMiB)
-      setting->reject("1M to 2G");
-  }
-  if (const auto setting = find("REPRODUCIBLE")) config.reproducible = as_switch(*setting);
-  if (const auto setting = find("CUDA_PLUGIN")) config.cuda_plugin = setting->value;
   return config;
 }
 

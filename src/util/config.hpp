@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "util/byte_count.hpp"
 #include "util/log.hpp"
@@ -16,6 +17,9 @@ constexpr std::string_view kLogLevelNames = "trace, debug, info, warning, error 
 
 std::optional<LogLevel> parse_log_level(std::string_view text);
 std::optional<bool> parse_switch(std::string_view text);
+
+/// The names of the environment variables that Config reads.
+std::vector<std::string> setting_variables();
 
 /// The settings of docs/running.md. Ranks need not agree on any of them.
 struct Config {

@@ -8,22 +8,18 @@
 #include <fmt/format.h>
 
 #include "launcher/cli/parse.hpp"
+#include "util/config.hpp"
 
 namespace roundel::launcher {
 namespace {
 
 constexpr std::size_t kMostEdits = 2;
 
-/// The names of all settings. A test compares them with the manual's list.
+/// Config's variables, and those that only the launcher or the GPU plugin reads.
 Words setting_names() {
-  Words names{"ROUNDEL_MPIEXEC", "ROUNDEL_NCCL_LIBRARY"};
-  for (const std::string name :
-       {"ARENA_SIZE", "CUDA_PLUGIN", "DEADLOCK_TIMEOUT_SECONDS", "DEVICE_BUFFER", "ELASTIC_TIMEOUT",
-        "FUSION_THRESHOLD", "LOG_HIDE_TIME", "LOG_LEVEL", "PEER_TIMEOUT_SECONDS", "REPRODUCIBLE",
-        "SHARED_MEMORY", "STALL_CHECK_DISABLE", "STALL_CHECK_TIME_SECONDS",
-        "STALL_SHUTDOWN_TIME_SECONDS", "START_TIMEOUT", "TIMELINE", "VERIFY_EVERY"}) {
-    names.insert(names.end(), {"ROUNDEL_" + name, "HOROVOD_" + name});
-  }
+  Words names = detail::setting_variables();
+  names.insert(names.end(), {"ROUNDEL_MPIEXEC", "ROUNDEL_NCCL_LIBRARY", "ROUNDEL_ELASTIC_TIMEOUT",
+                             "HOROVOD_ELASTIC_TIMEOUT"});
   return names;
 }
 
