@@ -91,7 +91,8 @@ PendingOpPtr take_pending_op(const Reference& op_handle) {
   const std::span<const std::int64_t> number = op_handle.elements<std::int64_t>();
   const std::lock_guard lock(table().mutex);
   auto entry = table().unclaimed.extract(number.empty() ? 0 : number.front());
-  if (!entry) throw Failure(Code::InvalidArgument, "RoundelWait needs a ticket from RoundelStart");
+  if (!entry)
+    throw Failure(Code::InvalidArgument, "RoundelWait needs an op handle from RoundelStart");
   return std::move(entry.mapped());
 }
 

@@ -1,5 +1,6 @@
-// An op handle is the tensor that a Start op passes to its Wait op, whose definitions call it
-// `ticket`. Any thread may call these functions.
+// An op handle is the tensor that a Start op passes to its Wait op. The ops' definitions must go on
+// calling it `ticket`, because SavedModels refer to outputs by name.
+// Any thread may call these functions.
 #pragma once
 
 #include <optional>
