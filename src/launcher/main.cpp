@@ -24,7 +24,7 @@ int main(int argc, char** argv) {
     }
   } catch (const roundel::Error& error) {
     const bool usage = error.code() == roundel::ErrorCode::InvalidArgument;
-    if (write_for_caller(usage ? "refusal" : "verdict", error.what())) return 1;
+    if (write_for_caller(usage ? "usage_error" : "root_cause", error.what())) return 1;
     std::cerr << "roundelrun: " << error.what() << (usage ? "\nTry 'roundelrun --help'.\n" : "\n");
     return usage ? 2 : kCannotRun;
   } catch (const std::exception& error) {

@@ -106,7 +106,7 @@ def _launch(arguments: list[str], exchange: Path) -> None:
             raise
     if status == 0:
         return
-    for name, kind in [("refusal", ValueError), ("verdict", RuntimeError)]:
+    for name, kind in [("usage_error", ValueError), ("root_cause", RuntimeError)]:
         if (exchange / name).exists():
             raise kind((exchange / name).read_text(errors="replace").strip())
     raise RuntimeError(f"roundelrun ended with status {status}")

@@ -4,7 +4,7 @@
 #include <string_view>
 
 // roundel.run() names a directory in a variable. That holds "payload", and gets "result.RANK" from
-// each rank, or "refusal" for a bad argument, or "verdict" for a job that has failed.
+// each rank, or "usage_error" for a bad argument, or "root_cause" for a job that has failed.
 namespace roundel::launcher {
 
 /// Empty unless roundel.run() is the caller.

@@ -221,7 +221,7 @@ int Terminal::conclude(const Outcome& outcome) {
   }
   for (const std::string& line : outcome.root_cause->lines) {
     console.say(line);
-    write_for_caller("verdict", line + "\n");
+    write_for_caller("root_cause", line + "\n");
   }
   return outcome.root_cause->status;
 }
