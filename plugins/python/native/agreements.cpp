@@ -19,8 +19,7 @@ Tensor tensor_of(Container values, DType dtype) {
   return {owner->data(), dtype, {std::ssize(*owner)}, {}, owner};
 }
 
-std::vector<std::int64_t> maxima(std::vector<std::int64_t> values, nb::handle name,
-                                 nb::handle members) {
+std::vector<std::int64_t> maxima(std::vector<std::int64_t> values, Name name, Members members) {
   const Work work = engine().allreduce(
       tensor_of(std::move(values), DType::Int64),
       {.name = to_name(name), .op = ReduceOp::Max, .process_set = to_set(members)});
@@ -30,7 +29,7 @@ std::vector<std::int64_t> maxima(std::vector<std::int64_t> values, nb::handle na
 }
 
 /// Returns the bytes of each rank that has not joined.
-nb::dict exchange(const nb::bytes& mine, nb::handle name, nb::handle members) {
+nb::dict exchange(const nb::bytes& mine, Name name, Members members) {
   const std::vector<std::int64_t> label{engine().rank(), static_cast<std::int64_t>(mine.size())};
   const Work work =
       engine().grouped_allgather({tensor_of(label, DType::Int64),
@@ -49,7 +48,7 @@ nb::dict exchange(const nb::bytes& mine, nb::handle name, nb::handle members) {
 }
 
 /// `serve` runs once this rank has joined.
-int join(nb::handle serve) {
+int join(Callback serve) {
   const Work work = engine().join();
   if (!serve.is_none()) serve();
   wait_interruptibly(work);
@@ -61,7 +60,9 @@ int join(nb::handle serve) {
 void define_agreements(nb::module_& module) {
   using namespace nb::literals;
   module.def("maxima", maxima, "values"_a, "name"_a, "members"_a.none());
-  module.def("exchange", exchange, "mine"_a, "name"_a.none(), "members"_a.none());
+  module.def("exchange", exchange, "mine"_a, "name"_a.none(), "members"_a.none(),
+             nb::sig("def exchange(mine: bytes, name: str | None, members: Members | None) "
+                     "-> dict[int, bytes]"));
   module.def("join", join, "serve"_a.none());
 }
 

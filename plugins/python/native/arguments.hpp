@@ -11,6 +11,22 @@
 
 namespace roundel::python {
 
+/// An argument that the stubs declare as a T, and that nanobind passes on without checking it.
+template <class T>
+class Unchecked : public nanobind::handle {
+ public:
+  // NOLINTBEGIN(readability-identifier-naming, *-explicit-*): nanobind's protocol.
+  static constexpr auto Name = nanobind::detail::make_caster<T>::Name;
+  using handle::handle;
+  Unchecked(const handle& value) : handle(value) {}
+  static bool check_(handle /*value*/) { return true; }
+  // NOLINTEND(readability-identifier-naming, *-explicit-*)
+};
+
+using Name = Unchecked<std::string>;
+using Members = Unchecked<ProcessSet>;
+using Callback = Unchecked<nanobind::callable>;
+
 template <class T>
 T argument(nanobind::handle value, const char* name, const char* expected) {
   T result{};

@@ -39,19 +39,22 @@ void export_to(const Path& folder, const std::string& table, const Path& file) {
 }  // namespace
 
 void define_checkpoints(nb::module_& module) {
+  using namespace nb::literals;
   define_struct<ExternalArray, decltype(ExternalArray::read), decltype(ExternalArray::write)>(
-      module, "ExternalArray");
-  define_struct<SavedTable, std::string, Table, decltype(SavedTable::arrays)>(module, "SavedTable");
-  define_struct<DenseState, decltype(DenseState::tensors), std::string>(module, "DenseState")
+      module, "ExternalArray", "read", "write");
+  define_struct<SavedTable, std::string, Table, decltype(SavedTable::arrays)>(
+      module, "SavedTable", "name", "table", "arrays");
+  define_struct<DenseState, decltype(DenseState::tensors), std::string>(module, "DenseState",
+                                                                        "tensors", "text")
       .def_ro("tensors", &DenseState::tensors)
       .def_ro("text", &DenseState::text);
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def("dense", &Checkpoint::dense, kWaits)
-      .def("state_names", &Checkpoint::state_names)
-      .def("load", load, kWaits);
-  module.def("save", save_to, kWaits);
-  module.def("open", open, kWaits);
-  module.def("export_table", export_to, kWaits);
+      .def("state_names", &Checkpoint::state_names, "table"_a)
+      .def("load", load, "tables"_a, "needs_state"_a, kWaits);
+  module.def("save", save_to, "folder"_a, "tables"_a, "dense"_a, kWaits);
+  module.def("open", open, "folder"_a, kWaits);
+  module.def("export_table", export_to, "folder"_a, "table"_a, "file"_a, kWaits);
 }
 
 }  // namespace roundel::python

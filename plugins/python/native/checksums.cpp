@@ -65,10 +65,11 @@ void keep_for_exit(const std::string& owner, int rank, const nb::iterable& varia
 }  // namespace
 
 void define_checksums(nb::module_& module) {
-  module.def("checksum", checksum);
-  module.def("clone", clone);
-  module.def("is_within_rounding", is_within_rounding);
-  module.def("keep_for_exit", keep_for_exit);
+  module.def("checksum", checksum, nb::arg("capsules"));
+  module.def("clone", clone, nb::arg("capsule"));
+  module.def("is_within_rounding", is_within_rounding, nb::arg("capsule"), nb::arg("reference"));
+  module.def("keep_for_exit", keep_for_exit, nb::arg("owner"), nb::arg("rank"),
+             nb::arg("variables"));
 }
 
 }  // namespace roundel::python

@@ -14,8 +14,8 @@ namespace {
 
 namespace nb = nanobind;
 
-AllreduceOptions reduction(nb::handle name, nb::handle op, nb::handle prescale,
-                           nb::handle postscale) {
+AllreduceOptions reduction(Name name, Unchecked<int> op, Unchecked<double> prescale,
+                           Unchecked<double> postscale) {
   return {to_name(name),
           ReduceOp{argument<std::uint8_t>(op, "op", "Average, Sum, Adasum, Min, Max or Product")},
           argument<double>(prescale, "prescale_factor", "a number"),
@@ -23,9 +23,10 @@ AllreduceOptions reduction(nb::handle name, nb::handle op, nb::handle prescale,
 }
 
 template <auto Start>
-std::int64_t reduce(nb::handle inputs, nb::handle outputs, nb::handle name, nb::handle members,
-                    nb::handle result, nb::handle finish, nb::handle op, nb::handle prescale,
-                    nb::handle postscale, std::uint8_t compression) {
+std::int64_t reduce(nb::handle inputs, nb::handle outputs, Name name, Members members,
+                    nb::handle result, Callback finish, Unchecked<int> op,
+                    Unchecked<double> prescale, Unchecked<double> postscale,
+                    std::uint8_t compression) {
   AllreduceOptions options = reduction(name, op, prescale, postscale);
   options.compression = Compression{compression};
   options.process_set = to_set(members);
@@ -33,18 +34,19 @@ std::int64_t reduce(nb::handle inputs, nb::handle outputs, nb::handle name, nb::
                     inputs, outputs, result, finish);
 }
 
-/// In place among all ranks, or -1 unless the tensor is_simple(). Asking the framework for that
-/// would take longer than the engine does for a small tensor.
-std::int64_t allreduce_if_simple(nb::handle capsule, nb::handle name, nb::handle result,
-                                 nb::handle op, nb::handle prescale, nb::handle postscale) {
+/// Starts an in-place allreduce among all ranks, or returns -1 unless the tensor is_simple().
+/// Checking that in Python would take longer than reducing a small tensor.
+std::int64_t allreduce_if_simple(nb::handle capsule, Name name, nb::handle result,
+                                 Unchecked<int> op, Unchecked<double> prescale,
+                                 Unchecked<double> postscale) {
   if (!is_simple(capsule)) return -1;
   const nb::object none = nb::none();
   return add_handle(engine().allreduce(view_of(capsule), reduction(name, op, prescale, postscale)),
                     capsule, none, result, none);
 }
 
-std::int64_t broadcast(nb::handle inputs, nb::handle outputs, nb::handle name, nb::handle members,
-                       nb::handle result, nb::handle finish, nb::handle root) {
+std::int64_t broadcast(nb::handle inputs, nb::handle outputs, Name name, Members members,
+                       nb::handle result, Callback finish, Unchecked<int> root) {
   BroadcastOptions options{to_name(name), argument<int>(root, "root_rank", "a rank"),
                            to_set(members)};
   return add_handle(
@@ -52,15 +54,16 @@ std::int64_t broadcast(nb::handle inputs, nb::handle outputs, nb::handle name, n
       outputs, result, finish);
 }
 
-std::int64_t allgather(nb::handle inputs, nb::handle outputs, nb::handle name, nb::handle members,
-                       nb::handle result, nb::handle finish) {
+std::int64_t allgather(nb::handle inputs, nb::handle outputs, Name name, Members members,
+                       nb::handle result, Callback finish) {
   return add_handle(engine().grouped_allgather(views_of(inputs), views_of(outputs),
                                                {to_name(name), to_set(members)}),
                     inputs, outputs, result, finish);
 }
 
-std::int64_t alltoall(nb::handle inputs, nb::handle outputs, nb::handle name, nb::handle members,
-                      nb::handle result, nb::handle finish, nb::handle splits) {
+std::int64_t alltoall(nb::handle inputs, nb::handle outputs, Name name, Members members,
+                      nb::handle result, Callback finish,
+                      Unchecked<std::vector<std::int64_t>> splits) {
   AlltoallOptions options{to_name(name),
                           argument<std::vector<std::int64_t>>(splits, "splits", "integers"),
                           to_set(members)};
@@ -71,7 +74,7 @@ std::int64_t alltoall(nb::handle inputs, nb::handle outputs, nb::handle name, nb
                     inputs, outputs, result, finish);
 }
 
-std::int64_t barrier(nb::handle name, nb::handle members) {
+std::int64_t barrier(Name name, Members members) {
   const nb::object none = nb::none();
   return add_handle(engine().barrier({to_name(name), to_set(members)}), none, none, none, none);
 }
@@ -79,7 +82,8 @@ std::int64_t barrier(nb::handle name, nb::handle members) {
 void define(nb::module_& module, const char* name, auto function, auto... more) {
   using namespace nb::literals;
   module.def(name, function, "inputs"_a, "outputs"_a.none(), "name"_a.none(), "members"_a.none(),
-             "result"_a.none(), "finish"_a.none(), nb::arg(more).none()...);
+             "result"_a.none(), "finish"_a.none(), nb::arg(more).none()...,
+             "Starts the collective on DLPack capsules, and returns a handle for `synchronize`.");
 }
 
 }  // namespace
@@ -96,8 +100,11 @@ void define_collectives(nb::module_& module) {
   module.def("allreduce_if_simple", allreduce_if_simple, "capsule"_a, "name"_a.none(), "result"_a,
              "op"_a.none(), "prescale"_a.none(), "postscale"_a.none());
   module.def("barrier", barrier, "name"_a.none(), "members"_a.none());
-  module.def("poll", poll);
-  module.def("synchronize", synchronize);
+  // Without nb::arg, calls take nanobind's faster path.
+  module.def("poll", poll, nb::sig("def poll(handle: int, /) -> bool"),
+             "Whether the operation has ended. True for an unknown handle.");
+  module.def("synchronize", synchronize, nb::sig("def synchronize(handle: int, /) -> typing.Any"),
+             "Waits for the operation, and returns `finish(result)`. None for an unknown handle.");
 }
 
 }  // namespace roundel::python

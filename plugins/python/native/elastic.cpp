@@ -16,7 +16,7 @@ namespace {
 namespace nb = nanobind;
 using detail::EventType;
 
-bool tell_launcher(EventType type, int value, const nb::bytes& text) {
+bool report_status(EventType type, int value, const nb::bytes& text) {
   return detail::report_status(type, value, {text.c_str(), text.size()});
 }
 
@@ -52,15 +52,19 @@ void start_writeback(int file) { sync_file_range(file, 0, 0, SYNC_FILE_RANGE_WRI
 }  // namespace
 
 void define_elastic(nb::module_& module) {
-  nb::enum_<EventType>(module, "News")
+  using namespace nb::literals;
+  nb::enum_<EventType>(module, "EventType")
       .value("COMMITTED", EventType::Committed)
       .value("LEAVING", EventType::Leaving)
       .value("PINNED", EventType::Pinned)
-      .value("HOPELESS", EventType::Unrecoverable);
-  module.def("tell_launcher", tell_launcher);
-  module.def("broadcast_bytes", broadcast_bytes);
-  module.def("copy_past_cache", copy_past_cache);
-  module.def("start_writeback", start_writeback, nb::call_guard<nb::gil_scoped_release>());
+      .value("UNRECOVERABLE", EventType::Unrecoverable);
+  module.def("report_status", report_status, "type"_a, "value"_a, "text"_a,
+             "Sends a status event to the launcher, and returns whether that worked.");
+  module.def("broadcast_bytes", broadcast_bytes, "data"_a, "root"_a, "name"_a);
+  module.def("copy_past_cache", copy_past_cache, "target"_a, "source"_a,
+             "Copies between memoryviews without filling the processor's cache.");
+  module.def("start_writeback", start_writeback, "descriptor"_a,
+             nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace roundel::python

@@ -82,7 +82,7 @@ void define(nb::module_& module) {
       "init",
       [](std::vector<int> ranks, std::optional<int> comm) { init({std::move(ranks), comm}); },
       "ranks"_a, "comm"_a.none(), without_gil);
-  module.def("shutdown", roundel::shutdown, without_gil);
+  module.def("shutdown", roundel::shutdown, "reason"_a, without_gil);
   module.def("is_initialized", is_initialized);
   module.def("rank", [] { return engine().rank(); });
   module.def("size", [] { return engine().size(); });
@@ -93,20 +93,27 @@ void define(nb::module_& module) {
   module.def("is_homogeneous", [] { return engine().is_homogeneous(); });
   module.def("mpi_threads_supported", [] { return engine().mpi_threads_supported(); });
   module.def("verify_every", [] { return detail::Config::from_environment().verify_every; });
-  module.def("stats", stats);
-  module.def("start_timeline", start_timeline);
+  module.def("stats", stats, nb::sig("def stats() -> dict[str, typing.Any]"));
+  module.def("start_timeline", start_timeline, "path"_a);
   module.def("stop_timeline", [] { engine().stop_timeline(); }, without_gil);
 
-  nb::class_<ProcessSet>(module, "Members").def(nb::init<std::vector<int>>());
-  module.def("empty", empty);
-  module.def("copy_to_arena", copy_to_arena);
-  module.def("take_streams_from", take_streams_from);
+  nb::class_<ProcessSet>(module, "Members", "The ranks of a process set.")
+      .def(nb::init<std::vector<int>>(), "ranks"_a);
+  module.def("empty", empty, "shape"_a, "dtype"_a, "A DLPack capsule of new memory in the arena.");
+  module.def("copy_to_arena", copy_to_arena, "capsule"_a);
+  module.def("take_streams_from", take_streams_from, "source"_a,
+             "`source(index)` returns the address of a GPU's current stream.");
   module.def("nccl_version", [] { return ROUNDEL_NCCL_VERSION; });
-  module.def("relabel", relabel);
+  module.def("relabel", relabel, "capsule"_a, "old"_a, "new"_a,
+             "Changes the capsule's dtype if it is `old`, and returns whether it was.");
   module.def("dtypes", dtype_names);
-  module.def("in_arena", [](std::uintptr_t address) {
-    return engine().in_arena({reinterpret_cast<void*>(address), DType::UInt8});  // NOLINT(*-to-ptr)
-  });
+  module.def(
+      "in_arena",
+      [](std::uintptr_t address) {
+        return engine().in_arena(
+            {reinterpret_cast<void*>(address), DType::UInt8});  // NOLINT(*-to-ptr)
+      },
+      "address"_a);
   define_collectives(module);
   define_agreements(module);
   define_checksums(module);

@@ -36,10 +36,12 @@ constexpr nanobind::call_guard<Waiting> kWaits;
 
 /// Returns a class whose constructor takes the fields in their order.
 template <class Struct, class... Fields>
-nanobind::class_<Struct> define_struct(nanobind::module_& module, const char* name) {
+nanobind::class_<Struct> define_struct(nanobind::module_& module, const char* name,
+                                       auto... field_names) {
   nanobind::class_<Struct> type(module, name);
-  type.def("__init__",
-           [](Struct* self, Fields... fields) { new (self) Struct{std::move(fields)...}; });
+  type.def(
+      "__init__", [](Struct* self, Fields... fields) { new (self) Struct{std::move(fields)...}; },
+      nanobind::arg(field_names)...);
   return type;
 }
 
@@ -49,7 +51,7 @@ nanobind::class_<Struct> define_struct(nanobind::module_& module, const char* na
 /// cannot take the GIL; the code of the tables copies what it sends.
 template <>
 struct nanobind::detail::type_caster<roundel::Tensor> {
-  NB_TYPE_CASTER(roundel::Tensor, const_name("capsule"))
+  NB_TYPE_CASTER(roundel::Tensor, const_name("object"))
 
   bool from_python(handle source, std::uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
     try {

@@ -26,15 +26,19 @@ void define_options(nb::module_& module) {
       .value("sum", Pooling::Sum)
       .value("mean", Pooling::Mean)
       .value("sqrtn", Pooling::SqrtN);
-  define_struct<Initializer, Initializer::Kind, double, double>(module, "Initializer");
-  define_struct<Optimizer, Optimizer::Kind, double, double, double, double>(module, "Optimizer");
+  define_struct<Initializer, Initializer::Kind, double, double>(module, "Initializer", "kind",
+                                                                "center", "spread");
+  define_struct<Optimizer, Optimizer::Kind, double, double, double, double>(
+      module, "Optimizer", "kind", "epsilon", "initial_accumulator", "beta1", "beta2");
   define_struct<Retention, std::int64_t, std::int64_t, Retention::Eviction, std::int64_t>(
-      module, "Retention");
-  define_struct<GradientOptions, bool, double, bool, double>(module, "GradientOptions");
-  define_struct<Rows, Tensor, Tensor>(module, "Rows")
+      module, "Retention", "admit_after", "capacity", "eviction", "expire_after");
+  define_struct<GradientOptions, bool, double, bool, double>(module, "GradientOptions", "wanted",
+                                                             "scale", "kept", "carry");
+  define_struct<Rows, Tensor, Tensor>(module, "Rows", "keys", "values")
       .def_ro("keys", &Rows::keys)
       .def_ro("values", &Rows::values);
-  define_struct<Step, Table, double, double, bool>(module, "Step")
+  define_struct<Step, Table, double, double, bool>(module, "Step", "table", "rate", "scale",
+                                                   "skipped")
       .def_ro("table", &Step::table, nb::rv_policy::copy)
       .def_ro("rate", &Step::rate)
       .def_ro("scale", &Step::scale)
@@ -59,10 +63,10 @@ void define_table(nb::module_& module) {
       .def_prop_ro("id_stride", &Table::id_stride)
       .def("steps", &Table::steps, kWaits)
       .def("local_size", &Table::local_size, kWaits)
-      .def("initialize", &Table::initialize, kWaits)
-      .def("set_optimizer", &Table::set_optimizer, kWaits)
+      .def("initialize", &Table::initialize, "shard"_a, kWaits)
+      .def("set_optimizer", &Table::set_optimizer, "optimizer"_a, kWaits)
       .def("local_rows", &Table::local_rows, kWaits)
-      .def("assign", &Table::assign, kWaits);
+      .def("assign", &Table::assign, "rows"_a, kWaits);
   module.def("create", create, "name"_a, "rows"_a.none(), "width"_a, "placement"_a, "seed"_a,
              "initializer"_a, "optimizer"_a, "retention"_a, "padding"_a.none(), "external"_a,
              kWaits);
@@ -85,14 +89,14 @@ void define_lookups(nb::module_& module) {
       .def("finish", &Backward::finish, kWaits);
   nb::class_<Lookup>(module, "Lookup")
       .def("wanted", &Lookup::wanted, kWaits)
-      .def("finish", &Lookup::finish, kWaits)
-      .def("backward", &Lookup::backward, kWaits);
+      .def("finish", &Lookup::finish, "external_rows"_a, kWaits)
+      .def("backward", &Lookup::backward, "gradients"_a, "options"_a, kWaits);
   module.def(
       "lookup",
       [](const std::vector<Feature>& features, int compression) {
         return context().lookup(features, static_cast<Compression>(compression));
       },
-      kWaits);
+      "features"_a, "compression"_a, kWaits);
 }
 
 /// A method of the running engine's context.
@@ -109,12 +113,14 @@ void define_tables(nb::module_& module) {
   define_options(module);
   define_lookups(module);
   define_struct<Shards, decltype(Shards::read), decltype(Shards::add_gradient),
-                decltype(Shards::squared_norm), decltype(Shards::step)>(module, "Shards");
+                decltype(Shards::squared_norm), decltype(Shards::step)>(
+      module, "Shards", "read", "add_gradient", "squared_norm", "step");
   module.def("has_had_tables", of_context(&Context::has_had_tables), kWaits);
-  module.def("plan", of_context(&Context::plan), kWaits);
-  module.def("squared_norms", of_context(&Context::squared_norms), kWaits);
-  module.def("step", of_context(&Context::step), kWaits);
-  module.def("serve", of_context(&Context::serve), kWaits);
+  module.def("plan", of_context(&Context::plan), "tables"_a, kWaits);
+  module.def("squared_norms", of_context(&Context::squared_norms), "tables"_a, "external"_a,
+             kWaits);
+  module.def("step", of_context(&Context::step), "steps"_a, kWaits);
+  module.def("serve", of_context(&Context::serve), "shards"_a, kWaits);
   module.def(
       "gather",
       [](const Table& table, const std::optional<Tensor>& shard) {

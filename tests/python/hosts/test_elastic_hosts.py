@@ -77,7 +77,7 @@ def test_tables_outlive_a_lost_host(tmp_path):
 
 
 def test_a_job_with_tables_in_memory_takes_no_other_host(tmp_path):
-    pin = "from roundel.common._elastic.world import tell; tell(_native.News.PINNED)"
+    pin = "from roundel.common._elastic.world import tell; tell(_native.EventType.PINNED)"
     with counting(tmp_path, *discovery_in(tmp_path, "host1:2"), top=pin) as launcher:
         jobs.read_until(launcher, "under way")
         replace(tmp_path / "hosts", "host2:2")

@@ -127,7 +127,7 @@ class Commits:
             advice = _NO_ROOM if "No space" in error and not self.world.state_dir else ""
             raise OSError(f"the state cannot be committed: {error}{advice}")
         if _native.rank() == 0:
-            tell(_native.News.COMMITTED, self._state, str(identity[0]))
+            tell(_native.EventType.COMMITTED, self._state, str(identity[0]))
 
 
 def hand_over(world: World) -> None:

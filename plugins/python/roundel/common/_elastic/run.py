@@ -68,7 +68,7 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
             return result
         except HostsUpdatedInterrupt:
             # If the launcher has not heard it, a failure makes it start the ranks again too.
-            sys.exit(0 if tell(_native.News.LEAVING) else os.EX_TEMPFAIL)
+            sys.exit(0 if tell(_native.EventType.LEAVING) else os.EX_TEMPFAIL)
         finally:
             state._is_running = False
 

@@ -261,7 +261,7 @@ class State:
         if self._contents().tables is not None and world.state_dir is None:
             if not commits.has_one_store:
                 give_up(_NEEDS_STATE_DIR)
-            tell(_native.News.PINNED)
+            tell(_native.EventType.PINNED)
         has_commit = not commits.is_empty
         if has_commit:
             self._load(commits)

@@ -33,11 +33,11 @@ def current_world() -> World | None:
     return World(int(number), hands_over == "1", known, Path(memory), shared)
 
 
-def tell(news: _native.News, value: int = 0, text: str = "") -> bool:
-    return _native.tell_launcher(news, value, text.encode(errors="replace"))
+def tell(event: _native.EventType, value: int = 0, text: str = "") -> bool:
+    return _native.report_status(event, value, text.encode(errors="replace"))
 
 
 def give_up(reason: str) -> NoReturn:
     """For what a new start would not mend."""
-    tell(_native.News.HOPELESS, text=reason)
+    tell(_native.EventType.UNRECOVERABLE, text=reason)
     raise ValueError(reason)
