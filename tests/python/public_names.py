@@ -45,6 +45,8 @@ def is_ours(value):
 
 def attributes_of(kind):
     """Those that its methods give to an instance."""
+    if not any(map(inspect.isfunction, vars(kind).values())):
+        return []  # It may have been made by type(), and have no source.
     tree = ast.parse(textwrap.dedent(inspect.getsource(kind)))
     return [
         node.attr

@@ -1,53 +1,128 @@
-"""What a compressor is, in any framework."""
+"""The compressors, which shrink a tensor for the time of a reduction, in any framework."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, Protocol
+from types import ModuleType
+from typing import Any, ClassVar, Protocol, TypeVar
 
-from roundel.common._ops import UNCOMPRESSED
+from roundel.common._ops import AS_BFLOAT16, AS_FLOAT16, UNCOMPRESSED
+from roundel.common._types import Function
+
+T = TypeVar("T")
 
 
 class Compressor(Protocol):
+    """What a `compression` argument takes. The tensors are those of the adapter's framework."""
+
     def compress(self, tensor: Any, /) -> tuple[Any, Any]: ...
 
     def decompress(self, tensor: Any, context: Any, /) -> Any: ...
 
 
 class Unchanged:
+    """Sends tensors as they are."""
+
     @staticmethod
-    def compress(tensor: Any) -> tuple[Any, None]:
+    def compress(tensor: T) -> tuple[T, None]:
+        """Does nothing.
+
+        Args:
+            tensor: The tensor to send.
+
+        Returns:
+            The tensor, and None as the context.
+        """
         return tensor, None
 
     @staticmethod
-    def decompress(tensor: Any, context: None) -> Any:
+    def decompress(tensor: T, context: None) -> T:
+        """Does nothing.
+
+        Args:
+            tensor: The tensor that has arrived.
+            context: Has no effect.
+
+        Returns:
+            The tensor.
+        """
         return tensor
 
 
-_built_in: list[tuple[object, int]] = []
-
-
 class Casting:
-    """Makes float32 and float64 travel in 16 bits. An adapter's subclasses set the attributes.
+    """Sends float32 and float64 in 16 bits. `define_compression` makes the subclasses.
 
-    The engine does this itself while it copies. The methods are for sparse tensors and for scripts.
+    The engine casts dense tensors itself while it copies them. These methods serve sparse tensors,
+    and scripts that call them.
     """
 
     _wide: ClassVar[tuple[object, ...]]
     _dtype: ClassVar[object]
-    _cast: ClassVar[Callable[..., Any]]
-    _in_engine: ClassVar[int]
-
-    def __init_subclass__(cls) -> None:
-        # A program's subclass may have changed the methods, so the engine cannot stand in for it.
-        if "_in_engine" in vars(cls):
-            _built_in.append((cls, cls._in_engine))
+    _cast: ClassVar[Function]
 
     @classmethod
-    def compress(cls, tensor: Any) -> tuple[Any, Any]:
+    def compress(cls, tensor: Any) -> tuple[Any, object]:
+        """Casts float32 and float64 to 16 bits, and leaves other dtypes alone.
+
+        Args:
+            tensor: The tensor to send.
+
+        Returns:
+            The cast tensor, and its original dtype as the context.
+        """
         return cls._cast(tensor, cls._dtype) if tensor.dtype in cls._wide else tensor, tensor.dtype
 
     @classmethod
-    def decompress(cls, tensor: Any, context: Any) -> Any:
-        return cls._cast(tensor, context)
+    def decompress(cls, tensor: T, context: object) -> T:
+        """Casts a tensor back.
+
+        Args:
+            tensor: The tensor that has arrived.
+            context: The dtype that `compress` returned.
+
+        Returns:
+            The tensor in that dtype.
+        """
+        restored: T = cls._cast(tensor, context)
+        return restored
+
+
+class Compression:
+    """The built-in compressors. Any object with `compress` and `decompress` works too.
+
+    Attributes:
+        none: Sends tensors as they are.
+        fp16: Sends float32 and float64 as float16.
+        bf16: Sends float32 and float64 as bfloat16.
+    """
+
+    none: Compressor = Unchanged
+    fp16: Compressor
+    bf16: Compressor
+
+
+# The compressors whose work the engine can do, with its code for each. A program's subclass of one
+# is not listed, since it may override the methods.
+_built_in: list[tuple[object, int]] = []
+
+
+def define_compression(module: str, dtypes: ModuleType, cast: Function) -> type[Compression]:
+    """Makes an adapter's `Compression`.
+
+    Args:
+        module: The module in which pickles look for the classes. It must define `Compression`,
+            `_Float16` and `_BFloat16`.
+        dtypes: The framework's module that has `float16`, `bfloat16`, `float32` and `float64`.
+        cast: Takes a tensor and a dtype.
+    """
+
+    def subclass(name: str, base: type, **attributes: object) -> type:
+        return type(name, (base,), {"__module__": module, "__doc__": base.__doc__, **attributes})
+
+    wide = (dtypes.float32, dtypes.float64)
+    fp16 = subclass(
+        "_Float16", Casting, _wide=wide, _cast=staticmethod(cast), _dtype=dtypes.float16
+    )
+    bf16 = subclass("_BFloat16", fp16, _dtype=dtypes.bfloat16)
+    _built_in.extend([(fp16, AS_FLOAT16), (bf16, AS_BFLOAT16)])
+    return subclass("Compression", Compression, fp16=fp16, bf16=bf16)
 
 
 def require_compressor(compression: object) -> None:
@@ -65,3 +140,11 @@ def split_compressor(compression: Compressor) -> tuple[int, Compressor]:
             return in_engine, Unchanged
     require_compressor(compression)
     return UNCOMPRESSED, compression
+
+
+def table_compression(compression: Compressor) -> int:
+    """Returns the engine's code for it. Rows travel inside the engine, where no Python runs."""
+    in_engine, custom = split_compressor(compression)
+    if custom is not Unchanged:
+        raise ValueError("a table's compression must be Compression.none, fp16 or bf16")
+    return in_engine

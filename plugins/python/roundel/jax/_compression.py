@@ -2,22 +2,7 @@
 
 import jax.numpy as jnp
 
-from roundel.common._compression import Casting, Compressor, Unchanged
-from roundel.common._ops import AS_BFLOAT16, AS_FLOAT16
+from roundel.common._compression import define_compression
 
-
-class _Float16(Casting):
-    _wide, _cast = (jnp.float32, jnp.float64), jnp.astype
-    _dtype, _in_engine = jnp.float16, AS_FLOAT16
-
-
-class _BFloat16(_Float16):
-    _dtype, _in_engine = jnp.bfloat16, AS_BFLOAT16
-
-
-class Compression:
-    """The built-in compressors. Any object with `compress` and `decompress` serves too."""
-
-    none: Compressor = Unchanged
-    fp16: Compressor = _Float16
-    bf16: Compressor = _BFloat16
+Compression = define_compression(__name__, jnp, jnp.astype)
+_Float16, _BFloat16 = Compression.fp16, Compression.bf16  # Pickles use these names.
