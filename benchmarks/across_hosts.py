@@ -5,8 +5,8 @@ import json
 import statistics
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
@@ -36,7 +36,7 @@ def run_round(peers: Path, suite: str, results: dict[str, Results]) -> None:
 
 
 def report_link(link: Results) -> None:
-    def cell(values: list[float], holds: Any, target: str) -> str:
+    def cell(values: list[float], holds: Callable[[float], bool], target: str) -> str:
         middle = statistics.median(values)
         return f"{with_spread(middle, values)}; {target}, {'met' if holds(middle) else 'missed'}"
 

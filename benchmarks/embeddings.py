@@ -23,16 +23,16 @@ NAMES = [f"t{number}" for number in range(TABLES)]
 
 
 class Contender(NamedTuple):
-    prepare: Callable[[list[Tensor]], Any]
+    prepare: Callable[[list[Tensor]], object]
     """Brings ids into the library's form, which is not timed."""
     look_up: Callable[[Any], list[Tensor]]
-    optimizer: Any
+    optimizer: torch.optim.Optimizer
     average: Callable[[Tensor], Tensor]
 
 
 def with_horovod_api(library: str, rows: int) -> Contender:
     hvd = libraries.start_horovod_api(library)
-    model: Any
+    model: nn.Module
     if library == "horovod":  # Each rank has all rows, and gathers all gradients.
         model = nn.ModuleDict({name: nn.Embedding(rows, WIDTH, sparse=True) for name in NAMES})
     else:
@@ -66,11 +66,11 @@ def with_torchrec(as_bags: bool, rows: int) -> Contender:
     _apply_optimizer_in_backward(torch.optim.SGD, tables.parameters(), {"lr": RATE})
     model = torchrec.distributed.DistributedModelParallel(tables, device=torch.device("cpu"))
 
-    def prepare(ids: list[Tensor]) -> Any:
+    def prepare(ids: list[Tensor]) -> object:
         lengths = torch.ones(TABLES * len(ids[0]), dtype=torch.int32)
         return torchrec.KeyedJaggedTensor.from_lengths_sync(NAMES, torch.cat(ids), lengths)
 
-    def look_up(ids: Any) -> list[Tensor]:
+    def look_up(ids: object) -> list[Tensor]:
         found = model(ids).wait()
         return [found.values()] if as_bags else [found[name].values() for name in NAMES]
 

@@ -25,7 +25,7 @@ RANK = int(os.environ["PMI_RANK"])
 SIZE = int(os.environ["PMI_SIZE"])
 WARM_UP, REPEATS = 3, 10
 
-Function = Callable[[Any], Any]
+Function = Callable[..., Any]
 
 
 def start(library: str) -> tuple[Function, Function, Function]:
@@ -59,7 +59,7 @@ def start(library: str) -> tuple[Function, Function, Function]:
 
 
 def in_one(add_up: Function) -> Function:
-    def joined(arrays: list[Any]) -> Any:
+    def joined(arrays: list[jax.Array]) -> list[jax.Array]:
         [total] = add_up([jnp.concatenate(arrays)])
         return list(jax.lax.split(total, list(map(len, arrays))))
 

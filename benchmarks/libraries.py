@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +17,7 @@ BACKENDS = {"gloo": "gloo", "distributed": "roundel"}
 SumInPlace = Callable[[Sequence[Tensor], Sequence[str]], None]
 
 
-def start_horovod_api(package: str) -> Any:
+def start_horovod_api(package: str) -> ModuleType:
     hvd = importlib.import_module(f"{package}.torch")
     hvd.init()
     return hvd

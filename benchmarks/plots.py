@@ -3,7 +3,6 @@
 import math
 import statistics
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -13,7 +12,7 @@ DOCS = Path(__file__).resolve().parent.parent / "docs"
 LABELS = {"roundel": "Roundel", "arena": "Roundel, in the arena", "mpi": "MPI_Allreduce"}
 
 
-def save(figure: Any, title: str, path: Path) -> None:
+def save(figure: Figure, title: str, path: Path) -> None:
     figure.suptitle(title)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=80)

@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from roundel.sparse import RowwiseAdagrad
+
 WIDTH, BATCH = 64, 1 << 16
 STATE_WIDTHS = {"stock": 0, "stateful": WIDTH, "fused": 1, "dynamic": 1}
 
@@ -28,16 +30,16 @@ class InTorch:
         self.torch, self.hvd, self.sparse = torch, hvd, sparse
         torch.optim.SGD([torch.zeros(1)], 0.1).step()  # Its first use imports much of PyTorch.
 
-    def make(self, kind: str, rows: int, fused: Any) -> None:
+    def make(self, kind: str, rows: int, fused: RowwiseAdagrad | None) -> None:
         count = None if kind == "dynamic" else rows
         self.table = self.sparse.ShardedEmbedding(count, WIDTH, optimizer=fused)
         stock = self.torch.optim.Adagrad if kind == "stateful" else self.torch.optim.SGD
         self.optimizer = self.hvd.DistributedOptimizer(stock(self.table.parameters(), 0.1))
 
-    def look_up(self, ids: Any) -> Any:
+    def look_up(self, ids: np.ndarray) -> Any:
         return self.table(self.torch.from_numpy(ids)).detach().numpy()
 
-    def train(self, ids: Any) -> None:
+    def train(self, ids: np.ndarray) -> None:
         self.optimizer.zero_grad()
         self.table(self.torch.from_numpy(ids)).sum().backward()
         self.optimizer.step()
@@ -59,7 +61,7 @@ class InTensorFlow:
         self.tf, self.hvd, self.sparse = tf, hvd, sparse
         tf.keras.optimizers.SGD().apply_gradients([(tf.ones(1), tf.Variable([0.0]))])
 
-    def make(self, kind: str, rows: int, fused: Any) -> None:
+    def make(self, kind: str, rows: int, fused: RowwiseAdagrad | None) -> None:
         if kind == "dynamic":
             self.table = self.sparse.DynamicVariable(WIDTH, optimizer=fused)
         else:
@@ -68,10 +70,10 @@ class InTensorFlow:
         stock = optimizers.Adagrad if kind == "stateful" else optimizers.SGD
         self.optimizer = self.hvd.DistributedOptimizer(stock(0.1))
 
-    def look_up(self, ids: Any) -> Any:
+    def look_up(self, ids: np.ndarray) -> Any:
         return self.sparse.all2all_dense_embedding(self.table, self.tf.constant(ids))
 
-    def train(self, ids: Any) -> None:
+    def train(self, ids: np.ndarray) -> None:
         with self.tf.GradientTape() as tape:
             rows = self.look_up(ids)
         self.optimizer.apply_gradients([(tape.gradient(rows, self.table), self.table)])
@@ -104,7 +106,7 @@ def main(framework: str, kind: str, gibibytes: str) -> None:
         peaks[phase] = max(hvd.allgather_object((memory("VmHWM") - before) / share))
         forget_peak()
 
-    job.make(kind, rows, job.sparse.RowwiseAdagrad() if kind in ("fused", "dynamic") else None)
+    job.make(kind, rows, RowwiseAdagrad() if kind in ("fused", "dynamic") else None)
     for first in range(0, rows if kind == "dynamic" else 0, BATCH):
         job.look_up(np.arange(first + hvd.rank(), first + BATCH, hvd.size()))
     note("initialising")

@@ -13,7 +13,8 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import Optional
 
 import numpy as np
 import tensorflow as tf
@@ -36,7 +37,9 @@ class Model:
         own = np.random.default_rng(1 + RANK).normal(size=(BATCH, width))
         self.inputs = tf.constant(own, tf.float32)
 
-    def step(self, inputs: Any, wrap: Callable[[Any], Any]) -> Any:
+    def step(
+        self, inputs: tf.Tensor, wrap: Callable[[tf.GradientTape], tf.GradientTape]
+    ) -> tf.Tensor:
         with tf.GradientTape() as tape:
             for kernel, bias in self.layers:
                 inputs += tf.tanh(tf.nn.bias_add(inputs @ kernel, bias))
@@ -46,7 +49,7 @@ class Model:
         return loss
 
 
-def median_time(step: Callable[[Any], Any], inputs: Any) -> float:
+def median_time(step: Callable[[tf.Tensor], tf.Tensor], inputs: tf.Tensor) -> float:
     compiled, times = tf.function(step, autograph=False), []
     for _ in range(WARM_UP + STEPS):
         start = time.perf_counter()
@@ -55,12 +58,14 @@ def median_time(step: Callable[[Any], Any], inputs: Any) -> float:
     return statistics.median(times[WARM_UP:]) * 1e6
 
 
-def measure(library: str, width: int, hvd: Any, strategy: Any) -> float:
+def measure(
+    library: str, width: int, hvd: Optional[ModuleType], strategy: tf.distribute.Strategy
+) -> float:
     with strategy.scope() if strategy else contextlib.nullcontext():
         model = Model(width)
     wrap = hvd.DistributedGradientTape if hvd else lambda tape: tape
 
-    def step(inputs: Any) -> Any:
+    def step(inputs: tf.Tensor) -> tf.Tensor:
         if strategy:
             return strategy.run(lambda own: model.step(own, wrap), [inputs])
         return model.step(inputs, wrap)

@@ -7,8 +7,6 @@ The numbered lines are all that differs from a script for one process. The image
 "Optical Recognition of Handwritten Digits" set, by E. Alpaydin and C. Kaynak.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,28 +19,32 @@ import roundel.jax as hvd
 BATCH_SIZE = 60  # Of all ranks together.
 EPOCHS = 20
 
+Params = list[dict[str, jax.Array]]
+
 hvd.init()  # 1. Join the job.
 images, labels = load_digits(return_X_y=True)
 x, test_x, y, test_y = train_test_split(images / 16, labels, test_size=0.2, random_state=0)
 
 
-def dense(key: Any, inputs: int, outputs: int) -> dict[str, Any]:
+def dense(key: jax.Array, inputs: int, outputs: int) -> dict[str, jax.Array]:
     kernel = jax.random.normal(key, (inputs, outputs)) / inputs**0.5
     return {"kernel": kernel, "bias": jnp.zeros(outputs)}
 
 
-def predict(params: Any, images: Any) -> Any:
+def predict(params: Params, images: jax.Array) -> jax.Array:
     hidden, last = params
     features = jax.nn.relu(images @ hidden["kernel"] + hidden["bias"])
     return features @ last["kernel"] + last["bias"]
 
 
-def loss(params: Any, images: Any, labels: Any) -> Any:
+def loss(params: Params, images: jax.Array, labels: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(predict(params, images), labels).mean()
 
 
 @jax.jit
-def step(params: Any, state: Any, images: Any, labels: Any) -> Any:
+def step(
+    params: Params, state: optax.OptState, images: jax.Array, labels: jax.Array
+) -> tuple[Params, optax.OptState]:
     updates, state = optimizer.update(jax.grad(loss)(params, images, labels), state, params)
     return optax.apply_updates(params, updates), state
 

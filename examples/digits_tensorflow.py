@@ -7,8 +7,6 @@ The numbered lines are all that differs from a script for one process. The image
 "Optical Recognition of Handwritten Digits" set, by E. Alpaydin and C. Kaynak.
 """
 
-from typing import Any
-
 import tensorflow as tf
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
@@ -49,7 +47,7 @@ mean_loss = tf.keras.metrics.Mean()
 
 
 @tf.function
-def train(images: Any, labels: Any) -> None:
+def train(images: tf.Tensor, labels: tf.Tensor) -> None:
     with tf.GradientTape() as tape:
         logits = model(images, training=True)
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)

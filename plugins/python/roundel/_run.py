@@ -12,21 +12,21 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from roundel._commands import native_program
+from roundel.common._types import StrPath
 
 T = TypeVar("T")
-StrPath = str | os.PathLike[str]
 
 
 def run(
     func: Callable[..., T],
-    args: Iterable[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
+    args: Iterable[object] = (),
+    kwargs: Mapping[str, object] | None = None,
     num_proc: int = 1,
     min_num_proc: int | None = None,
     max_num_proc: int | None = None,
     slots: int | None = None,
     reset_limit: int | None = None,
-    cooldown_range: Any = None,
+    cooldown_range: tuple[float, float] | None = None,
     hosts: str | None = None,
     hostfile: StrPath | None = None,
     host_discovery_script: StrPath | None = None,

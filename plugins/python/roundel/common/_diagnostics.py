@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from roundel import _native
+from roundel.common._types import StrPath
 
 
 def stats() -> dict[str, Any]:
@@ -15,7 +16,7 @@ def stats() -> dict[str, Any]:
     return {**totals, "operations_per_batch": fusion, **figures}
 
 
-def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+def start_timeline(file_path: StrPath, mark_cycles: bool = False) -> None:
     """On rank 0, starts a Chrome trace of all ranks' operations. Elsewhere it does nothing.
 
     `mark_cycles` has no effect, since the engine has no cycle.

@@ -11,6 +11,7 @@ from typing import Any
 
 from roundel.common._lifecycle import size
 from roundel.common._process_sets import global_process_set, ranks_of
+from roundel.common._types import Function
 
 Scale = Callable[[object, float], object]
 """Gives the same values, whose gradient is multiplied by the factor."""
@@ -31,12 +32,12 @@ _SCALE_GRADIENT = {
 }
 
 
-def _scaling(collective: Callable[..., Any], power: int, scale: Scale) -> Callable[..., Any]:
+def _scaling(collective: Function, power: int, scale: Scale) -> Function:
     names = list(inspect.signature(collective).parameters)
     place = names.index("process_set") if "process_set" in names else len(names)
 
     @functools.wraps(collective)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> object:
         if not args and names[0] not in kwargs:
             return collective(**kwargs)  # It says what is missing.
         given = args[0] if args else kwargs.pop(names[0])

@@ -1,5 +1,7 @@
 """Starting and stopping the engine, and this rank's place in the job."""
 
+from __future__ import annotations
+
 import atexit
 import contextlib
 import dataclasses
@@ -7,7 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from roundel import _native
 from roundel.common._process_sets import (
@@ -18,6 +20,9 @@ from roundel.common._process_sets import (
     registry,
     to_ranks,
 )
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
 
 @dataclasses.dataclass
@@ -58,7 +63,10 @@ def _fatal_interrupts() -> Iterator[None]:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
+def init(
+    comm: MPI.Comm | Iterable[int] | None = None,
+    process_sets: Iterable[ProcessSet] | str | None = None,
+) -> None:
     """Starts the engine. Every rank must call it; further calls do nothing.
 
     `comm`, a list of the launcher's ranks or an mpi4py communicator, makes a job of those alone.
@@ -158,5 +166,5 @@ def is_homogeneous() -> bool:
 atexit.register(_shut_down_at_exit)
 # Python first waits for the program's threads and children, which may never end. This private hook
 # comes before that; concurrent.futures uses it too.
-with contextlib.suppress(AttributeError, RuntimeError):
+with contextlib.suppress(RuntimeError):
     threading._register_atexit(_shut_down_if_raised)  # type: ignore[attr-defined]

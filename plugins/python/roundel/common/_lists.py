@@ -1,13 +1,15 @@
 """Takes some of a list's items out, and puts their results back."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
-def at(indices: Iterable[int], items: Sequence[Any]) -> list[Any]:
+def at(indices: Iterable[int], items: Sequence[T]) -> list[T]:
     return [items[index] for index in indices]
 
 
-def put(items: list[Any], indices: Iterable[int], values: Iterable[Any]) -> None:
+def put(items: list[T], indices: Iterable[int], values: Iterable[T]) -> None:
     for index, value in zip(indices, values, strict=True):
         items[index] = value

@@ -3,7 +3,7 @@
 import operator
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import cloudpickle
 
@@ -12,6 +12,7 @@ from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, 
 from roundel.common.exceptions import HorovodInternalError
 
 _SAVED, _FAILED = b"+", b"-"
+T = TypeVar("T")
 
 
 def _exchange(save: Callable[[], bytes], name: str | None, ranks: Ranks) -> dict[int, bytes]:
@@ -54,19 +55,19 @@ def broadcast_bytes(
 
 
 def broadcast_object(
-    obj: Any,
+    obj: T,
     root_rank: int = 0,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> T:
     """Returns the root's object: itself on the root, and a copy elsewhere."""
     saved = broadcast_bytes(lambda: cloudpickle.dumps(obj), root_rank, name, ranks_of(process_set))
     return obj if _native.rank() == root_rank else pickle.loads(saved)
 
 
 def allgather_object(
-    obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
-) -> list[Any]:
+    obj: T, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> list[T]:
     """Returns copies of all ranks' objects, in the order of the ranks."""
     by_rank = _exchange(lambda: cloudpickle.dumps(obj), name, ranks_of(process_set))
     return [pickle.loads(saved) for saved in by_rank.values()]

@@ -6,6 +6,7 @@ from typing import Any, Final, NamedTuple
 from roundel import _native
 from roundel.common._mirroring.guard import catch_up
 from roundel.common._process_sets import Ranks, members_of
+from roundel.common._types import Capsule, Function
 from roundel.sparse._shard import join_and_serve
 
 Average: Final = 0
@@ -38,10 +39,10 @@ class Request(NamedTuple):
 
 def submit(
     request: Request,
-    inputs: object,
-    outputs: object,
+    inputs: Capsule | list[Capsule],
+    outputs: Capsule | list[Capsule] | None,
     result: object,
-    finish: Any,
+    finish: Function | None,
     splits: Sequence[int] = (),
 ) -> int:
     """The tensors are DLPack capsules; see native/collectives.cpp."""

@@ -1,15 +1,20 @@
 """The arguments that say how gradients are reduced."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from roundel import _native
 from roundel.common._compression import Compressor, Unchanged, require_compressor
 from roundel.common._keras.variables import anchor_of, variables_of
 from roundel.common._ops import Adasum, Average, Max, Min, Product, Request, Sum
 from roundel.common._process_sets import Ranks
+
+if TYPE_CHECKING:
+    from keras import Layer, Variable
 
 GRADIENTS = "roundel.gradients"
 WRAPPED_TWICE = "this optimizer has been wrapped by DistributedOptimizer already: use it as it is"
@@ -44,7 +49,7 @@ class Policy:
     averages_passes: bool = False
     reduces: bool = True
     """If not, all variables are local."""
-    _local: dict[int, Any] = dataclasses.field(default_factory=dict)
+    _local: dict[int, Variable] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         _check_reduction(self.op, self.predivide_factor)
@@ -70,10 +75,10 @@ class Policy:
                 "or Sum, and no process set"
             )
 
-    def keep_local(self, variable: Any) -> None:
+    def keep_local(self, variable: Variable) -> None:
         self._local[id(anchor_of(variable))] = variable
 
-    def keep_layers_local(self, layers: Any) -> None:
+    def keep_layers_local(self, layers: Layer | Iterable[Layer] | None) -> None:
         """Takes None, one layer or several. Their variables must exist."""
         for layer in layers if isinstance(layers, Iterable) else [] if layers is None else [layers]:
             if not hasattr(layer, "trainable_variables"):
@@ -83,5 +88,5 @@ class Policy:
             for variable in variables_of(layer):
                 self.keep_local(variable)
 
-    def is_local(self, variable: Any) -> bool:
+    def is_local(self, variable: Variable) -> bool:
         return not self.reduces or (bool(self._local) and id(anchor_of(variable)) in self._local)

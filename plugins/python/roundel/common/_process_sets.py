@@ -1,20 +1,25 @@
 """Horovod's registry of process sets. The engine needs none: to it a set is its ranks."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import operator
 import os
 from collections.abc import Iterable
-from typing import Any, Final, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, TypeAlias, TypeGuard
 
 from roundel import _native
 from roundel.common.exceptions import HorovodInternalError
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
 Ranks: TypeAlias = tuple[int, ...]
 """A set's ranks in ascending order; none for all."""
 
 
-def is_communicator(value: object) -> bool:
+def is_communicator(value: object) -> TypeGuard[MPI.Comm]:
     return hasattr(value, "py2f") and hasattr(value, "Get_group")
 
 
@@ -38,9 +43,9 @@ class ProcessSet:
     Register it with `init(process_sets=[...])` or `add_process_set`.
     """
 
-    def __init__(self, ranks_or_comm: Any) -> None:
+    def __init__(self, ranks_or_comm: Iterable[int] | MPI.Comm) -> None:
         self.process_set_id: int | None = None
-        self.mpi_comm: Any = ranks_or_comm if is_communicator(ranks_or_comm) else None
+        self.mpi_comm: MPI.Comm | None = ranks_or_comm if is_communicator(ranks_or_comm) else None
         self.ranks: list[int] = []
         if self.mpi_comm is None:
             self.ranks = sorted(to_ranks(ranks_or_comm, "a process set"))
@@ -89,7 +94,7 @@ def place_in(ranks: Ranks) -> tuple[int, int]:
     return (ranks.index(own), len(ranks)) if ranks else (own, _native.size())
 
 
-def share_of(rows: Any, ranks: Ranks) -> Any:
+def share_of(rows: int, ranks: Ranks) -> int:
     """How many of them a reducescatter gives this rank. `rows` may be symbolic."""
     position, members = place_in(ranks)
     return (rows + members - 1 - position) // members
@@ -99,12 +104,12 @@ class _Registry:
     def __init__(self) -> None:
         self.sets: dict[int, ProcessSet] = {}
         self._ids = itertools.count()
-        self._comm: Any = None
+        self._comm: MPI.Comm | None = None
         self._chosen: list[int] = []
         self.job = ""
         """Tells this job from the others that the launcher's processes may have formed."""
 
-    def open(self, comm: Any, chosen: list[int]) -> None:
+    def open(self, comm: MPI.Comm | None, chosen: list[int]) -> None:
         """The arguments say which processes form the job."""
         self._comm, self._chosen = comm, chosen
         self.job = str(
@@ -144,7 +149,7 @@ class _Registry:
         process_set._position = ranks.index(own) if own in ranks else None
         self.sets[process_set.process_set_id] = process_set
 
-    def _translate(self, comm: Any) -> list[int]:
+    def _translate(self, comm: MPI.Comm) -> list[int]:
         """After a split, each rank brings only the communicator that it is in."""
         from mpi4py import MPI
 

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +15,11 @@ from roundel.common._process_sets import place_in
 from roundel.jax._pairing import count_call, require_same_call
 from roundel.jax._primitives import UNNAMED, Call, run
 
-_Saved = tuple[jax.Array, list[Any]]
+_Saved = tuple[jax.Array, list[jax.Array]]
 """A call's number, and its inputs if its gradient needs them."""
 
 
-def _exchange_rows(call: Call, arrays: Sequence[Any]) -> list[Any]:
+def _exchange_rows(call: Call, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """The engine's alltoall takes one tensor, so several travel side by side, as bytes."""
     if len(arrays) == 1:
         return run(call, arrays)
@@ -37,41 +36,43 @@ class _Backward:
     def __init__(self, call: Call, rows: list[int]) -> None:
         self._call, self._rows = call, tuple(rows)
 
-    def run(self, request: Request, arrays: Sequence[Any]) -> list[Any]:
+    def run(self, request: Request, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         rows = self._rows if request.kind in ("allgather", "alltoall") else None
         back = Call(request, rows, self._call.received_splits, self._call.splits)
         return differentiable(back, arrays)
 
-    def own_rows(self, request: Request, arrays: Sequence[Any]) -> list[Any]:
+    def own_rows(self, request: Request, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         sums = self.run(request, arrays)
         position, members = place_in(request.ranks)
         gather = Call(Request("allgather", request.name, request.ranks), (members,))
         [table] = run(gather, [jnp.array([self._rows], jnp.int32)])
         return list(map(jax.lax.dynamic_slice_in_dim, sums, table[:position].sum(0), self._rows))
 
-    def keep_on_root(self, array: Any, root: int) -> Any:
+    def keep_on_root(self, array: jax.Array, root: int) -> jax.Array:
         return array if _native.rank() == root else jnp.zeros_like(array)
 
-    def member_count(self, like: Any) -> int:
+    def member_count(self, like: jax.Array) -> int:
         return place_in(self._call.request.ranks)[1]
 
-    def equal(self, array: Any, other: Any) -> Any:
+    def equal(self, array: jax.Array, other: jax.Array | int) -> jax.Array:
         return (array == other).astype(array.dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _with_gradient(call: Call, _rows: tuple[int, ...], arrays: list[Any]) -> list[Any]:
+def _with_gradient(call: Call, _rows: tuple[int, ...], arrays: list[jax.Array]) -> list[jax.Array]:
     return (_exchange_rows if call.request.kind == "alltoall" else run)(call, arrays)
 
 
-def _forward(call: Call, rows: tuple[int, ...], arrays: list[Any]) -> tuple[list[Any], _Saved]:
+def _forward(
+    call: Call, rows: tuple[int, ...], arrays: list[jax.Array]
+) -> tuple[list[jax.Array], _Saved]:
     inputs = arrays if needs_inputs(call.request) else []
     return _with_gradient(call, rows, arrays), (count_call(call.request.ranks), inputs)
 
 
 def _backward(
-    call: Call, rows: tuple[int, ...], saved: _Saved, gradients: list[Any]
-) -> tuple[list[Any]]:
+    call: Call, rows: tuple[int, ...], saved: _Saved, gradients: list[jax.Array]
+) -> tuple[list[jax.Array | None]]:
     number, inputs = saved
     wanted = [i for i, g in enumerate(gradients) if jnp.issubdtype(g.dtype, jnp.inexact)]
     if not wanted:
@@ -89,6 +90,6 @@ def _backward(
 _with_gradient.defvjp(_forward, _backward)
 
 
-def differentiable(call: Call, arrays: Sequence[Any]) -> list[Any]:
+def differentiable(call: Call, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     rows = tuple(array.shape[0] if array.ndim else 1 for array in arrays)
     return list(_with_gradient(call, rows, list(arrays)))

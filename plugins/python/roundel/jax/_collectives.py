@@ -3,7 +3,7 @@
 import json
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +25,12 @@ from roundel.jax._history import history
 from roundel.jax._order import is_staging, settle
 from roundel.jax._primitives import UNNAMED, Call, run
 from roundel.jax._trees import Group, is_random_key
+from roundel.jax._types import PyTree
 
 _ADVICE_ON_TYPES = "\nThe shapes stand for the keys and the types of an alltoall's pytree."
 
 
-def _integers(values: Iterable[Any], argument: str) -> tuple[int, ...]:
+def _integers(values: Iterable[SupportsIndex], argument: str) -> tuple[int, ...]:
     try:
         numbers = tuple(map(operator.index, values))
     except TypeError as error:
@@ -51,7 +52,9 @@ def _from_each_member(request: Request, numbers: Sequence[int]) -> list[list[int
     return [padded.get(rank, [0] * len(numbers)) for rank in request.ranks or range(_native.size())]
 
 
-def _run(request: Request, group: Group, arrays: list[Any], rows: Any = None) -> list[Any]:
+def _run(
+    request: Request, group: Group, arrays: list[jax.Array], rows: Sequence[int] | None = None
+) -> list[jax.Array]:
     if not arrays:
         return []
     stated = None if rows is None else (*rows, *[0] * len(group.tags))
@@ -59,12 +62,12 @@ def _run(request: Request, group: Group, arrays: list[Any], rows: Any = None) ->
     return differentiable(call, arrays + group.tags)[: len(arrays)]
 
 
-def _require_rows(kind: str, arrays: Iterable[Any]) -> None:
+def _require_rows(kind: str, arrays: Iterable[jax.Array]) -> None:
     if any(array.ndim == 0 for array in arrays):
         raise ValueError(f"{kind}: a scalar has no rows to share out")
 
 
-def reduce_tree(request: Request, tree: Any, compression: Compressor) -> Any:
+def reduce_tree(request: Request, tree: PyTree, compression: Compressor) -> PyTree:
     group, rows = Group(tree, moves=False), None
     in_engine, compressor = split_compressor(compression)
     packed = [compressor.compress(array) for array in group.arrays]
@@ -77,7 +80,7 @@ def reduce_tree(request: Request, tree: Any, compression: Compressor) -> Any:
 
 
 def allreduce(
-    tree: Any,
+    tree: PyTree,
     *,
     op: int = Average,
     prescale_factor: float = 1.0,
@@ -85,7 +88,7 @@ def allreduce(
     compression: Compressor = Unchanged,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> PyTree:
     """Returns `postscale_factor * op(prescale_factor * leaf)` over the ranks, for each leaf."""
     fields = (name, ranks_of(process_set), op, prescale_factor, postscale_factor)
     totals = reduce_tree(Request("allreduce", *fields), tree, compression)
@@ -95,7 +98,7 @@ def allreduce(
 
 
 def reducescatter(
-    tree: Any,
+    tree: PyTree,
     *,
     op: int = Average,
     prescale_factor: float = 1.0,
@@ -103,19 +106,19 @@ def reducescatter(
     compression: Compressor = Unchanged,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> PyTree:
     """This rank's share of the rows of an allreduce. The first members get the remainder."""
     fields = (name, ranks_of(process_set), op, prescale_factor, postscale_factor)
     return reduce_tree(Request("reducescatter", *fields), tree, compression)
 
 
 def broadcast(
-    tree: Any,
+    tree: PyTree,
     root_rank: int,
     *,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> PyTree:
     """Returns the root's pytree."""
     history.note_mirror()
     group = Group(tree, moves=True)
@@ -124,12 +127,12 @@ def broadcast(
 
 
 def allgather(
-    tree: Any,
+    tree: PyTree,
     *,
-    rows: Any = None,
+    rows: PyTree = None,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> PyTree:
     """Concatenates the ranks' leaves along the first dimension. A scalar is one row.
 
     `rows` are those of the result: one number, or a pytree of them. Under jit they are needed if
@@ -151,13 +154,13 @@ def allgather(
 
 
 def alltoall(
-    tree: Any,
+    tree: PyTree,
     splits: Iterable[int] | None = None,
     *,
     received_splits: Iterable[int] | None = None,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> PyTree:
     """Sends `splits[i]` rows to member i, and returns the rows that came and their splits.
 
     Without `splits` all get equally many, and only the rows are returned. Under jit,

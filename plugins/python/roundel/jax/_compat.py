@@ -15,6 +15,8 @@ from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 from jax.interpreters import batching
 
+from roundel.common._types import Function
+
 batching_rules = batching.primitive_batchers
 batch_axis_first = batching.bdim_at_front
 
@@ -38,7 +40,7 @@ for _kinds in (
 def _must_stay(operand: Any) -> bool:
     """Whether it is an argument of the whole computation that has not been donated."""
     try:
-        argument = ir.BlockArgument(operand)
+        argument: ir.BlockArgument[ir.Type] = ir.BlockArgument(operand)
         attributes = argument.owner.owner.attributes
         is_outermost = ir.StringAttr(attributes["sym_name"]).value == "main"
     except (ValueError, KeyError):
@@ -53,16 +55,16 @@ def _must_stay(operand: Any) -> bool:
 
 def ordered_call(
     target: str,
-    results: Callable[..., Any],
+    results: Function,
     attributes: Callable[..., dict[str, str]],
     works_in_place: Callable[..., bool],
-) -> Any:
+) -> jax.extend.core.Primitive:
     """A primitive that calls a handler. The functions are given its parameters."""
     primitive = jax.extend.core.Primitive(target)
     primitive.multiple_results = True
     primitive.def_effectful_abstract_eval(lambda *a, **params: (results(*a, **params), {_EFFECT}))
 
-    def lower(context: Any, *operands: Any, **params: Any) -> Any:
+    def lower(context: mlir.LoweringRuleContext, *operands: Any, **params: object) -> Any:
         with_token = context.replace(
             avals_in=[*context.avals_in, core.abstract_token],
             avals_out=[*context.avals_out, core.abstract_token],
@@ -79,7 +81,8 @@ def ordered_call(
 
     # A cached rule would see the arguments of a function of its own.
     caches = "cacheable" in inspect.signature(mlir.register_lowering).parameters
-    mlir.register_lowering(primitive, lower, **({"cacheable": False} if caches else {}))
+    options: dict[str, Any] = {"cacheable": False} if caches else {}
+    mlir.register_lowering(primitive, lower, **options)
     return primitive
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +19,12 @@ from roundel.jax._history import history
 from roundel.jax._order import at_once, is_staging, settle
 from roundel.jax._primitives import refuse_if
 from roundel.jax._trees import is_random_key, labelled_leaves
+from roundel.jax._types import PyTree
 
 
-def mirror(tree: Any, root_rank: int = 0, process_set: ProcessSet = global_process_set) -> Any:
+def mirror(
+    tree: PyTree, root_rank: int = 0, process_set: ProcessSet = global_process_set
+) -> PyTree:
     """Returns the root's pytree, such as `(params, optimizer_state)`. The given one stays as it is.
 
     Outside jit, its leaves may be any objects.
@@ -44,7 +46,7 @@ def mirror(tree: Any, root_rank: int = 0, process_set: ProcessSet = global_proce
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def join(tree: Any = None) -> Any:
+def join(tree: PyTree = None) -> PyTree:
     """Lets the others go on without this rank until all have joined.
 
     Args:
@@ -61,16 +63,16 @@ def join(tree: Any = None) -> Any:
     return last if tree is None else mirror(tree, longest)
 
 
-def _numbers(leaf: Any) -> Any:
+def _numbers(leaf: PyTree) -> PyTree:
     return jax.random.key_data(leaf) if is_random_key(leaf) else leaf
 
 
-def checksum(leaf: Any) -> str:
+def checksum(leaf: object) -> str:
     array = np.asarray(_numbers(leaf))
     return f"{array.dtype}{array.shape} {hashlib.blake2b(array.tobytes()).hexdigest()}"
 
 
-def assert_mirrored(leaves: Mapping[str, Any], ranks: Ranks) -> None:
+def assert_mirrored(leaves: Mapping[str, object], ranks: Ranks) -> None:
     """For use under jit. It costs an allreduce of the leaves."""
     if not leaves:
         return
@@ -84,7 +86,7 @@ def assert_mirrored(leaves: Mapping[str, Any], ranks: Ranks) -> None:
     refuse_if(anywhere, f"{DRIFTED}:", list(leaves))
 
 
-def verify_leaves(leaves: Mapping[str, Any], ranks: Ranks) -> None:
+def verify_leaves(leaves: Mapping[str, object], ranks: Ranks) -> None:
     numeric = {
         label: leaf
         for label, leaf in leaves.items()
@@ -99,6 +101,6 @@ def verify_leaves(leaves: Mapping[str, Any], ranks: Ranks) -> None:
         verify({label: checksum(leaf) for label, leaf in numeric.items()}, ranks)
 
 
-def verify_mirrored(tree: Any, *, process_set: ProcessSet = global_process_set) -> None:
+def verify_mirrored(tree: PyTree, *, process_set: ProcessSet = global_process_set) -> None:
     """Raises on all ranks, naming the leaves, unless all hold the same numbers."""
     verify_leaves(labelled_leaves(tree), ranks_of(process_set))

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ class Call(NamedTuple):
     advice: str = ""
 
 
-def _results(*inputs: Any, call: Call) -> list[Any]:
+def _results(*inputs: jax.core.ShapedArray, call: Call) -> list[jax.core.ShapedArray]:
     if call.rows is None:
         return list(inputs)
     pairs = zip(inputs, call.rows, strict=True)
@@ -85,7 +85,7 @@ def _require_handlers() -> None:
         ) from error
 
 
-def run(call: Call, arrays: Sequence[Any]) -> list[Any]:
+def run(call: Call, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     _require_handlers()
     return list(_collective.bind(*arrays, call=call))
 
@@ -101,20 +101,20 @@ def counter(number: int) -> ctypes.c_int32:
     return own
 
 
-def count_step(number: int) -> Any:
+def count_step(number: int) -> jax.Array:
     """Adds 1 to that counter each time that it runs, and gives the sum."""
     _require_handlers()
     return _count.bind(number=number)[0]
 
 
 @_count.def_impl
-def _count_now(number: int) -> list[Any]:
+def _count_now(number: int) -> list[jax.Array]:
     counter(number).value += 1
     return [jnp.int32(counter(number).value)]
 
 
 @jax.custom_batching.custom_vmap
-def in_any_of_batch(flags: Any) -> Any:
+def in_any_of_batch(flags: jax.Array) -> jax.Array:
     """With a batch of conditions, a cond would run both branches."""
     return flags
 
@@ -122,7 +122,7 @@ def in_any_of_batch(flags: Any) -> Any:
 in_any_of_batch.def_vmap(lambda _size, _is_batched, flags: (in_any_of_batch(flags.any(0)), False))
 
 
-def refuse_if(wrong: Any, message: str, labels: Sequence[str]) -> None:
+def refuse_if(wrong: jax.Array, message: str, labels: Sequence[str]) -> None:
     """Fails the computation, and lists the labels for which `wrong` is true."""
     refuse = functools.partial(_refusal.bind, message=message, labels=tuple(labels))
     wrong = in_any_of_batch(wrong)
@@ -133,12 +133,14 @@ _compiled = jax.jit(_collective.bind, static_argnames="call")
 
 
 @_collective.def_impl
-def _run_now(*arrays: Any, call: Call) -> Any:
+def _run_now(*arrays: jax.Array, call: Call) -> list[jax.Array]:
     with at_once(), jax.disable_jit(False):
         return _compiled(*arrays, call=call)
 
 
-def _run_batched(arrays: Sequence[Any], axes: Sequence[int | None], call: Call) -> Any:
+def _run_batched(
+    arrays: Sequence[jax.Array], axes: Sequence[int | None], call: Call
+) -> tuple[list[jax.Array], Sequence[int | None]]:
     """The batch becomes an axis that the operation leaves alone."""
     if call.request.op == Adasum:  # It weighs whole tensors.
         size = next(a.shape[axis] for a, axis in zip(arrays, axes, strict=True) if axis is not None)

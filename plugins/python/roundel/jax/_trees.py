@@ -1,7 +1,7 @@
 """Makes one group of a pytree."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,17 @@ import numpy as np
 from roundel import _native
 from roundel.common._lists import at, put
 from roundel.common._mirroring.key_agreement import tag_shape
+from roundel.jax._types import PyTree
 
 _DTYPES = frozenset(_native.dtypes())
 _ADVICE = "\nThe last tensor is empty, and its shape stands for the keys of the pytree."
 
 
-def is_random_key(leaf: Any) -> bool:
+def is_random_key(leaf: object) -> TypeGuard[jax.Array]:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def labelled_leaves(tree: Any) -> dict[str, Any]:
+def labelled_leaves(tree: PyTree) -> dict[str, PyTree]:
     pairs = jax.tree_util.tree_leaves_with_path(tree)
     labelled = {jax.tree_util.keystr(path): leaf for path, leaf in pairs}
     if len(labelled) == len(pairs):
@@ -27,7 +28,7 @@ def labelled_leaves(tree: Any) -> dict[str, Any]:
     return {f"#{index}": leaf for index, (_, leaf) in enumerate(pairs)}
 
 
-def _to_array(leaf: Any, label: str, moves: bool) -> Any:
+def _to_array(leaf: object, label: str, moves: bool) -> jax.Array:
     where = f"leaf {label}" if label else "it"
     if moves and is_random_key(leaf):
         return jax.random.key_data(leaf)
@@ -36,7 +37,7 @@ def _to_array(leaf: Any, label: str, moves: bool) -> Any:
     except (TypeError, ValueError):
         raise TypeError(f"a pytree of arrays is needed, but {where} is {leaf!r}") from None
     is_cut = isinstance(leaf, np.ndarray | np.integer) and leaf.dtype.name in ("int64", "uint64")
-    if is_cut and (leaf.astype(array.dtype) != leaf).any():
+    if is_cut and (np.asarray(leaf).astype(array.dtype) != leaf).any():
         raise ValueError(
             f"{where} holds integers that JAX would cut to 32 bits: see jax_enable_x64"
         )
@@ -52,8 +53,8 @@ def _tag(value: object) -> Any:
 class Group:
     """`moves` says that the operation does no arithmetic."""
 
-    def __init__(self, tree: Any, moves: bool) -> None:
-        self._structure = jax.tree.structure(tree)
+    def __init__(self, tree: PyTree, moves: bool) -> None:
+        self._structure: Any = jax.tree.structure(tree)  # JAX's stubs do not declare it as a type.
         labelled = labelled_leaves(tree)
         labels, self._leaves = list(labelled), list(labelled.values())
         # float0 is the gradient of an integer, and has no data.
@@ -71,13 +72,13 @@ class Group:
     def tag_of_rows(self) -> Any:
         return _tag([(array.dtype.name, array.shape[1:]) for array in self.arrays])
 
-    def per_array(self, values: Any) -> list[Any]:
+    def per_array(self, values: PyTree) -> list[int]:
         """Of one value for all, or a pytree like this one."""
         if jax.tree_util.all_leaves([values]):
             return [values] * len(self.arrays)
         return at(self._sent, self._structure.flatten_up_to(values))
 
-    def rebuild(self, results: Sequence[Any]) -> Any:
+    def rebuild(self, results: Sequence[jax.Array]) -> PyTree:
         """The result for a tag is dropped."""
         restored = [
             jax.random.wrap_key_data(result, impl=jax.random.key_impl(leaf))

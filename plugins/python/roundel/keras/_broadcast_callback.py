@@ -1,7 +1,9 @@
 """Says from which rank all start."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from roundel.common._keras.fit.forwarding import Logs
 from roundel.common._keras.fit.replicas import BroadcastSettings, mirror_model
@@ -10,6 +12,9 @@ from roundel.common._objects import allgather_object
 from roundel.common._process_sets import ProcessSet, global_process_set
 from roundel.keras._backends.active import backend, hook_keras
 from roundel.keras._callback import Callback
+
+if TYPE_CHECKING:
+    from keras import Variable
 
 
 class BroadcastGlobalVariablesCallback(BroadcastSettings, Callback):
@@ -26,7 +31,7 @@ class BroadcastGlobalVariablesCallback(BroadcastSettings, Callback):
         self,
         root_rank: int,
         device: str = "",
-        local_variables: Iterable[Any] | None = None,
+        local_variables: Iterable[Variable] | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> None:
         super().__init__()
@@ -35,7 +40,7 @@ class BroadcastGlobalVariablesCallback(BroadcastSettings, Callback):
         self._local = list(local_variables or ())
         self._is_due = False
 
-    def register_local_var(self, variable: Any) -> None:
+    def register_local_var(self, variable: Variable) -> None:
         """Leaves this variable to each rank."""
         self._local.append(variable)
 

@@ -1,8 +1,8 @@
 """Keeps the best model."""
 
-from typing import Any
-
 from roundel import _native
+from roundel.common._keras.fit.forwarding import Logs
+from roundel.common._types import StrPath
 from roundel.keras._backends.active import keras
 
 
@@ -22,7 +22,7 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
         save_freq: str | int = "epoch",
         *,
         save_weights_only: bool = False,
-        filepath: Any = None,
+        filepath: StrPath | None = None,
     ) -> None:
         acceptable = "unset.weights.h5" if save_weights_only else "unset.keras"
         super().__init__(
@@ -32,15 +32,15 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
         if filepath is None:
             self.filepath = None
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs | None = None) -> None:
         if self.filepath is None:
             raise ValueError("BestModelCheckpoint needs a filepath")
         super().on_train_begin(logs)
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         if _saves():
             super().on_train_batch_end(batch, logs)
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if _saves():
             super().on_epoch_end(epoch, logs)

@@ -1,21 +1,20 @@
 """The collectives with Keras's arguments. They take whatever the back end makes a tensor of."""
 
-from typing import Any
-
 from roundel.common._compression import Compressor, Unchanged
+from roundel.common._keras._types import Tensor, Value
 from roundel.common._ops import Average, choose_op
 from roundel.keras._backends.active import backend
 
 
 def allreduce(
-    value: Any,
+    value: Value,
     name: str | None = None,
     average: bool | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     op: int | None = None,
     compression: Compressor = Unchanged,
-) -> Any:
+) -> Tensor:
     """The default op is Average."""
     total = backend.adapter.allreduce(
         backend.to_tensor(value), name=name, op=choose_op(average, op), compression=compression,
@@ -24,16 +23,16 @@ def allreduce(
     return backend.evaluate(total)
 
 
-def allgather(value: Any, name: str | None = None) -> Any:
+def allgather(value: Value, name: str | None = None) -> Tensor:
     return backend.evaluate(backend.adapter.allgather(backend.to_tensor(value), name=name))
 
 
-def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
+def broadcast(value: Value, root_rank: int, name: str | None = None) -> Tensor:
     copy = backend.adapter.broadcast(backend.to_tensor(value), root_rank, name=name)
     return backend.evaluate(copy)
 
 
-def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any:
+def reducescatter(value: Value, name: str | None = None, op: int = Average) -> Tensor:
     share = backend.adapter.reducescatter(backend.to_tensor(value), name=name, op=op)
     return backend.evaluate(share)
 

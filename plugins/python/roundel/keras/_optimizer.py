@@ -1,7 +1,9 @@
 """Distributed Keras optimizers. The name, the devices and the groups have no effect."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from roundel.common._compression import Compressor, Unchanged
 from roundel.common._keras.local import policy_of
@@ -10,11 +12,15 @@ from roundel.common._keras.variables import optimizers_of
 from roundel.common._ops import Average
 from roundel.common._policy import Policy
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+from roundel.common._types import StrPath
 from roundel.keras._backends.active import backend, hook_keras, keras
+
+if TYPE_CHECKING:
+    from keras import Layer, Model, Optimizer
 
 
 def DistributedOptimizer(
-    optimizer: Any,
+    optimizer: Optimizer,
     name: str | None = None,
     device_dense: str = "",
     device_sparse: str = "",
@@ -29,7 +35,7 @@ def DistributedOptimizer(
     average_aggregated_gradients: bool = False,
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
-) -> Any:
+) -> Optimizer:
     """Makes the optimizer reduce the gradients that it is given, and returns it."""
     return PartialDistributedOptimizer(
         optimizer, name, device_dense, device_sparse, compression, sparse_as_dense,
@@ -39,7 +45,7 @@ def DistributedOptimizer(
 
 
 def PartialDistributedOptimizer(
-    optimizer: Any,
+    optimizer: Optimizer,
     name: str | None = None,
     device_dense: str = "",
     device_sparse: str = "",
@@ -51,9 +57,9 @@ def PartialDistributedOptimizer(
     average_aggregated_gradients: bool = False,
     groups: object = None,
     process_set: ProcessSet = global_process_set,
-    local_layers: Any = None,
+    local_layers: Layer | Iterable[Layer] | None = None,
     scale_local_gradients: bool = True,
-) -> Any:
+) -> Optimizer:
     """`DistributedOptimizer`, which leaves the gradients of `local_layers` unreduced."""
     policy = Policy(
         ranks_of(process_set), op, gradient_predivide_factor, compression, sparse_as_dense,
@@ -65,12 +71,12 @@ def PartialDistributedOptimizer(
 
 
 def load_model(
-    filepath: Any,
+    filepath: StrPath,
     custom_optimizers: Iterable[type] | None = None,
-    custom_objects: Mapping[str, Any] | None = None,
+    custom_objects: Mapping[str, object] | None = None,
     compression: Compressor = Unchanged,
     legacy_opts: bool = False,
-) -> Any:
+) -> Model:
     """Loads a model, whose optimizers have their saved state and are distributed.
 
     Args:

@@ -1,16 +1,23 @@
 """Set the learning rate as `fit` goes."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from roundel.common._keras._compat import legacy_slots, momentum_slots, stored_learning_rate
+from roundel.common._keras._types import Value
+from roundel.common._keras.fit.forwarding import Logs
 from roundel.common._keras.variables import innermost
 from roundel.common._lifecycle import rank, size
 from roundel.keras._backends.active import backend, keras
 from roundel.keras._callback import Callback
 
+if TYPE_CHECKING:
+    from keras import Optimizer, Variable
 
-def _velocities(optimizer: Any) -> list[Any]:
+
+def _velocities(optimizer: Optimizer) -> list[Variable]:
     """The variables of SGD and RMSprop that hold earlier steps, with the learning rate in them."""
     optimizer = innermost(optimizer)
     if not hasattr(optimizer, "momentum"):
@@ -51,7 +58,7 @@ class LearningRateScheduleCallback(Callback):
         self.steps_per_epoch = steps_per_epoch
         self._epoch, self._steps = 0, 1
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs | None = None) -> None:
         optimizer = innermost(self.model.optimizer)
         rate = stored_learning_rate(optimizer)
         if callable(rate) or not hasattr(optimizer.learning_rate, "assign"):
@@ -61,10 +68,10 @@ class LearningRateScheduleCallback(Callback):
             raise ValueError(f"{type(self).__name__} needs steps_per_epoch, since fit cannot tell")
         self._steps = steps or 1
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._epoch = epoch
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
         epoch = self._epoch
         if epoch < self.start_epoch or (self.end_epoch is not None and epoch >= self.end_epoch):
             return
@@ -73,7 +80,7 @@ class LearningRateScheduleCallback(Callback):
         elif batch == 0:
             self._set_rate(self.initial_lr * self.multiplier(epoch))
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if logs is not None:
             logs["lr"] = self._rate()
 
@@ -89,7 +96,7 @@ class LearningRateScheduleCallback(Callback):
                 self._assign(velocity, backend.evaluate(velocity * (rate / before)))
 
     @staticmethod
-    def _assign(variable: Any, value: Any) -> None:
+    def _assign(variable: Variable, value: Value) -> None:
         if hasattr(keras, "ops"):
             variable.assign(value)
         else:
@@ -116,7 +123,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         )
         self.verbose = verbose
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         # With steps_per_execution, the last batch is not announced.
         if epoch + 1 == self.end_epoch:
             self._set_rate(self.initial_lr)

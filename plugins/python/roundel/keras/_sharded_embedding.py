@@ -1,8 +1,16 @@
 """An embedding layer whose table is sharded over the ranks."""
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn
 
 from roundel.keras._backends.active import backend, keras
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+    from roundel.tensorflow.sparse._tables import TableInitializer
 
 _TABLE_OPTIONS = (
     "placement", "seed", "optimizer", "padding_id", "admit_after", "capacity", "eviction",
@@ -20,10 +28,10 @@ class ShardedEmbedding(keras.layers.Layer):
         self,
         input_dim: int | None,
         output_dim: int,
-        embeddings_initializer: Any = "uniform",
+        embeddings_initializer: TableInitializer = "uniform",
         *,
         combiner: str | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         if keras.backend.backend() != "tensorflow":
             raise NotImplementedError(
@@ -41,15 +49,19 @@ class ShardedEmbedding(keras.layers.Layer):
         )  # fmt: skip
         self.built = True
 
-    def call(self, inputs: Any, weights: Any = None, training: Any = None) -> Any:
+    def call(
+        self, inputs: tf.Tensor, weights: tf.Tensor | None = None, training: bool | None = None
+    ) -> tf.Tensor:
         is_training = self.trainable and training
         rows = backend.look_up(self.embeddings, inputs, weights, self.combiner, is_training)
         return rows if self.compute_dtype == "float32" else backend.cast(rows, self.compute_dtype)
 
-    def compute_output_shape(self, inputs_shape: Any, weights_shape: Any = None) -> Any:
+    def compute_output_shape(
+        self, inputs_shape: Sequence[int | None], weights_shape: object = None
+    ) -> tuple[int | None, ...]:
         return (*(inputs_shape if self.combiner is None else inputs_shape[:1]), self.output_dim)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> NoReturn:
         raise ValueError(
             f"a Keras file or copy would not hold all rows of the sharded table in {self.name!r}: "
             "use dump and load of roundel.tensorflow.sparse"

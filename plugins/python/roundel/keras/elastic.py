@@ -1,14 +1,20 @@
 """Elastic training with `fit`. The callbacks may be listed in any order."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from roundel.common._elastic.run import run
 from roundel.common._elastic.state import State
 from roundel.common._keras.elastic import VariableState, unfinished_passes, with_own_optimizer
+from roundel.common._keras.fit.forwarding import Logs
 from roundel.common._keras.fit.progress import CommitsState, CountsBatches, CountsEpochs
 from roundel.common._keras.variables import optimizers_of
 from roundel.keras._backends.active import backend, hook_keras
 from roundel.keras._callback import Callback
+
+if TYPE_CHECKING:
+    from keras import Model, Optimizer
 
 __all__ = [
     "CommitStateCallback",
@@ -28,19 +34,19 @@ class KerasState(VariableState):
         **kwargs: Further attributes, such as `epoch=0`.
     """
 
-    def __init__(self, model: Any, optimizer: Any = None, **kwargs: Any) -> None:
+    def __init__(self, model: Model, optimizer: Optimizer | None = None, **kwargs: object) -> None:
         hook_keras()
         held = with_own_optimizer(model, optimizer)
         super().__init__(backend.session(), backend.tables_of, **held, **kwargs)
 
 
-def _counting(state: State, name: str) -> Any:
+def _counting(state: State, name: str) -> State:
     if name not in state._names:
         raise ValueError(f"this callback counts in the state's {name!r}: make it with {name}=0")
     return state
 
 
-def _has_unapplied_gradients(model: Any) -> bool:
+def _has_unapplied_gradients(model: Model) -> bool:
     return backend.session() is None and unfinished_passes(optimizers_of(model)) > 0
 
 
@@ -62,16 +68,16 @@ class CommitStateCallback(CommitsState, Callback):
         self.state, self.batches_per_commit = state, batches_per_commit
         self._batches = 0
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         self._batches += 1
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         self._batches = self.batches_per_commit
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
         self._commit_if_due()
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: Logs | None = None) -> None:
         self._commit_if_due()
 
     def _commit_if_due(self) -> None:
@@ -88,17 +94,17 @@ class UpdateBatchStateCallback(CountsBatches, Callback):
         self.state = _counting(state, "batch")
         self._done = self._first = 0
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._done = self.state.batch
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
         self._first = batch
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         self._done += batch + 1 - self._first  # With steps_per_execution there are several.
         self.state.batch = self._done
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         self.state.batch = 0
 
 
@@ -109,5 +115,5 @@ class UpdateEpochStateCallback(CountsEpochs, Callback):
         super().__init__()
         self.state = _counting(state, "epoch")
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         self.state.epoch += 1

@@ -9,7 +9,9 @@ from roundel.sparse._export import export
 def main() -> None:
     parser = argparse.ArgumentParser("python -m roundel.sparse", description=__doc__)
     command = parser.add_subparsers(required=True, dest="command").add_parser(
-        "export", help="write a whole table as one safetensors file", description=export.__doc__
+        "export",
+        help="write a whole table as one safetensors file",
+        description=(export.__doc__ or "").partition("\n")[0],
     )
     command.add_argument("checkpoint", help="the checkpoint's folder")
     command.add_argument("table", help="the table's name in the checkpoint")

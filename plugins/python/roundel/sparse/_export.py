@@ -1,12 +1,9 @@
 """Takes a whole table out of a checkpoint."""
 
-import os
-
 from roundel import _native
+from roundel.common._types import StrPath
 
-Path = str | os.PathLike[str]
 
-
-def export(checkpoint: Path, table: str, file: Path) -> None:
+def export(checkpoint: StrPath, table: str, file: StrPath) -> None:
     """Writes the table's "weight", and a dynamic one's sorted "keys", as one safetensors file."""
     _native.sparse.export_table(checkpoint, table, file)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import numbers
-from typing import Any
 
 from roundel import _native
 
@@ -30,7 +29,7 @@ class Uniform:
 Initializer = Normal | TruncatedNormal | Uniform | float
 
 
-def native_initializer(given: Initializer) -> Any:
+def native_initializer(given: Initializer) -> _native.sparse.Initializer:
     kinds, make = _native.sparse.Distribution, _native.sparse.Initializer
     if isinstance(given, Normal):
         return make(kinds.normal, given.mean, given.std)

@@ -1,12 +1,11 @@
 """Fused optimizers, which the engine runs on a table's rows when the program's optimizer steps."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
 
 from roundel import _native
+from roundel.common._types import Function
 
-Rate = float | Callable[[Any], Any] | None
+Rate = float | Function | None
 """A number; a function of how many steps the table has taken; or None, for the rate that the
 program's optimizer has at that step."""
 
@@ -58,7 +57,7 @@ class Adam(FusedOptimizer):
         return "adam", self.eps, 0, *self.betas
 
 
-def native_optimizer(given: FusedOptimizer | None) -> Any:
+def native_optimizer(given: FusedOptimizer | None) -> _native.sparse.Optimizer:
     if not isinstance(given, FusedOptimizer | None):
         raise TypeError(
             f"optimizer must be sparse.SGD(), Adagrad(), RowwiseAdagrad() or Adam(), not {given!r}"

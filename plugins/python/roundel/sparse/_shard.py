@@ -1,23 +1,27 @@
 """This rank's part of a table, in any framework."""
 
+import enum
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import NoReturn, SupportsIndex, TypeVar
 
 from roundel import _native
+from roundel.common._types import Capsule
 from roundel.sparse._initializers import Initializer, native_initializer
 from roundel.sparse._optimizers import FusedOptimizer, native_optimizer
 
+A = TypeVar("A")
+E = TypeVar("E", bound=enum.Enum)
+
 _by_id: "weakref.WeakValueDictionary[int, Shard]" = weakref.WeakValueDictionary()
 _serials = itertools.count()
-NEEDS_BUILT_IN_COMPRESSION = "a table's compression must be Compression.none, fp16 or bf16"
 _NOT_ELEMENTWISE = {"Adafactor", "Lamb", "LAMB", "Lars", "LARS", "LBFGS", "Muon"}
 
 
-def _integer(value: Any, argument: str) -> int:
+def _integer(value: SupportsIndex, argument: str) -> int:
     try:
         number = operator.index(value)
     except TypeError:
@@ -33,13 +37,13 @@ def _limit(value: int | None, argument: str) -> int:
     return operator.index(value or 0)
 
 
-def _choice(kinds: Any, value: object, argument: str) -> Any:
+def _choice(kinds: type[E], value: object, argument: str) -> E:
     if not isinstance(value, str) or value not in kinds.__members__:
         raise ValueError(f"{argument} must be one of {list(kinds.__members__)}, not {value!r}")
     return kinds[value]
 
 
-def pooling_of_bags(value: object, argument: str) -> Any:
+def pooling_of_bags(value: str, argument: str) -> _native.sparse.Pooling:
     if value not in ("sum", "mean", "sqrtn"):
         raise ValueError(f"{argument} must be 'sum', 'mean' or 'sqrtn', not {value!r}")
     return _native.sparse.Pooling[value]
@@ -107,10 +111,10 @@ class Shard:
     def saved_as(
         self,
         name: str,
-        arrays: Mapping[str, Any],
-        read: Callable[[Any, Any], Any],
-        write: Callable[[Any, Any], None],
-    ) -> Any:
+        arrays: Mapping[str, A],
+        read: Callable[[A, Capsule], Capsule],
+        write: Callable[[A, _native.sparse.Rows], None],
+    ) -> _native.sparse.SavedTable:
         """A checkpoint reaches the arrays by `read(array, positions)` and `write(array, rows)`."""
         reached = {
             key: _native.sparse.ExternalArray(partial(read, array), partial(write, array))
@@ -118,7 +122,7 @@ class Shard:
         }
         return _native.sparse.SavedTable(name, self.native, reached)
 
-    def __reduce_ex__(self, protocol: object) -> Any:
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(
             f"table {self.name!r} is sharded, so it cannot be copied or pickled: save it with "
             "roundel's sparse module"
@@ -130,22 +134,21 @@ class Shard:
     def end_serving(self) -> None:
         pass
 
-    def read(self, positions: Any) -> Any:
+    def read(self, positions: Capsule) -> Capsule:
         raise NotImplementedError
 
-    def add_gradient(self, more: Any, carry: float) -> None:
+    def add_gradient(self, more: _native.sparse.Rows, carry: float) -> None:
         raise NotImplementedError
 
     def squared_norm(self) -> float:
         raise NotImplementedError
 
-    def step_alone(self, step: Any) -> None:
+    def step_alone(self, step: _native.sparse.Step) -> None:
         raise NotImplementedError
 
 
-def plan_of(shards: list[Any]) -> str:
-    text: str = _native.sparse.plan([shard.native for shard in shards])
-    return text
+def plan_of(shards: Iterable[Shard]) -> str:
+    return _native.sparse.plan([shard.native for shard in shards])
 
 
 def all_shards() -> list[Shard]:

@@ -6,10 +6,10 @@ bound to a name where it can be.
 
 import functools
 import operator
+import random
 import re
 import types
-from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from collections.abc import Iterable
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
@@ -29,9 +29,8 @@ from tensorflow.python.ops import (
 )
 from tensorflow.python.saved_model import save_context
 
+from roundel.common._types import Decorator, Function
 from roundel.tensorflow._types import Tensor
-
-Wrap: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 # Eager execution
 
@@ -42,11 +41,11 @@ LeaveFastPath: type[Exception] = core._FallbackException
 """An op whose fast path raises this runs on the slow one."""
 
 
-def set_fast_path(execute: Callable[..., Any]) -> None:
+def set_fast_path(execute: Function) -> None:
     pywrap_tfe.TFE_Py_FastPathExecute = execute
 
 
-def discard_op_callback(callback: Callable[..., Any]) -> None:
+def discard_op_callback(callback: Function) -> None:
     if callback in context.context().op_callbacks:
         op_callbacks.remove_op_callback(callback)
 
@@ -62,16 +61,16 @@ stop_recording = record.stop_recording
 variable_accessed = resource_variable_ops.variable_accessed
 
 
-def wrap_graph_gradients(wrap: Wrap) -> None:
+def wrap_graph_gradients(wrap: Decorator) -> None:
     """Wraps the function behind `tf.gradients`."""
     gradients_util._GradientsHelper = wrap(gradients_util._GradientsHelper)
 
 
 # Variables and checkpoints
 
-ResourceVariable: Any = resource_variable_ops.ResourceVariable
-BaseResourceVariable: Any = resource_variable_ops.BaseResourceVariable
-AutoTrackable: Any = tf.__internal__.tracking.AutoTrackable
+ResourceVariable = resource_variable_ops.ResourceVariable
+BaseResourceVariable = resource_variable_ops.BaseResourceVariable
+AutoTrackable = tf.__internal__.tracking.AutoTrackable
 in_save_context = save_context.in_save_context
 
 _WRITES = re.compile(
@@ -79,14 +78,14 @@ _WRITES = re.compile(
 )
 
 
-def wrap_variable_writes(wrap: Wrap) -> None:
+def wrap_variable_writes(wrap: Decorator) -> None:
     """Wraps the generated function of each op that writes to a variable."""
     for module in (gen_array_ops, gen_resource_variable_ops, gen_state_ops):
         for name in filter(_WRITES.fullmatch, dir(module)):
             setattr(module, name, wrap(getattr(module, name)))
 
 
-def eager_variables_among(objects: Iterable[object]) -> list[Any]:
+def eager_variables_among(objects: Iterable[object]) -> list[tf.Variable]:
     """Without the stand-ins that assignments return."""
     return [
         item
@@ -107,11 +106,11 @@ v1_control_flow_of_op = operator.attrgetter("_control_flow_context")
 v1_control_flow_of_graph = operator.methodcaller("_get_control_flow_context")
 
 
-def wrap_function_calls(hook: Callable[..., Any]) -> None:
+def wrap_function_calls(hook: Function) -> None:
     """Each call of a traced function becomes `hook(graph, arguments, call)`."""
     inner = AtomicFunction.call_flat
 
-    def call_flat(function: Any, *arguments: Tensor) -> Any:
+    def call_flat(function: AtomicFunction, *arguments: Tensor) -> object:
         if (graph := function._cached_graph) is None:
             return inner(function, *arguments)
         return hook(graph, arguments, functools.partial(inner, function, *arguments))
@@ -119,7 +118,7 @@ def wrap_function_calls(hook: Callable[..., Any]) -> None:
     AtomicFunction.call_flat = call_flat
 
 
-def wrap_sessions(wrap_run: Wrap, wrap_make_callable: Wrap) -> None:
+def wrap_sessions(wrap_run: Decorator, wrap_make_callable: Decorator) -> None:
     """The second gets the method that turns `CallableOptions` into a function."""
     BaseSession.run = wrap_run(BaseSession.run)
     BaseSession._make_callable_from_options = wrap_make_callable(
@@ -131,7 +130,9 @@ def exclude_from_autograph(package: str) -> None:
     autograph.CONVERSION_RULES = (autograph.DoNotConvert(package), *autograph.CONVERSION_RULES)
 
 
-def op_orderer(graph: Any, default: object = None) -> Any:
+def op_orderer(
+    graph: tf.Graph, default: object = None
+) -> auto_control_deps.AutomaticControlDependencies | None:
     """What gives a function's ops their automatic control dependencies, or None if nothing does.
 
     A graph that is no function's gives `default`.
@@ -139,26 +140,26 @@ def op_orderer(graph: Any, default: object = None) -> Any:
     return getattr(graph, "experimental_acd_manager", default)
 
 
-def is_branch(graph: Any, default: bool = False) -> bool:
+def is_branch(graph: tf.Graph, default: bool = False) -> bool:
     """Whether it is a cond's or a loop's. A graph that is no function's gives `default`."""
     return bool(getattr(graph, "is_control_flow_graph", default))
 
 
-def branch_graphs(op: Any) -> list[Any]:
+def branch_graphs(op: tf.Operation) -> list[tf.Graph]:
     """The branches of a cond, or the body of a loop. Any other op has none."""
     names = ("_true_graph", "_false_graph", "_body_graph")
     return [getattr(op, name) for name in names if hasattr(op, name)]
 
 
-def is_loop(op: Any) -> bool:
+def is_loop(op: tf.Operation) -> bool:
     return hasattr(op, "_body_graph")
 
 
-def is_function_call(op: Any) -> bool:
+def is_function_call(op: tf.Operation) -> bool:
     return bool(op.graph._is_function(op.type))
 
 
-def nodes_of_function(graph: Any, name: str) -> Iterable[Any]:
+def nodes_of_function(graph: tf.Graph, name: str) -> Iterable[tf.compat.v1.NodeDef]:
     """Empty if the graph has no function of this name."""
     function = graph._get_function(name)
     return () if function is None else function.cached_definition.node_def
@@ -183,10 +184,11 @@ global_seed = context.global_seed
 set_global_seed = context.set_global_seed
 
 
-def op_seed_source() -> Any:
+def op_seed_source() -> random.Random:
     """The `random.Random` from which eager ops draw their seeds, once there is a global seed."""
-    return context.context()._rng
+    source: random.Random = context.context()._rng
+    return source
 
 
-def global_generator_if_made() -> Any:
+def global_generator_if_made() -> tf.random.Generator | None:
     return stateful_random_ops.global_generator

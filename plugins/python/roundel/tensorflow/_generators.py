@@ -1,8 +1,8 @@
 """TensorFlow's random generators, as parts that each rank of an elastic job saves for itself."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from roundel.common._elastic.per_rank import Generator, RankPart, adapters_generators
@@ -14,13 +14,13 @@ from roundel.tensorflow._compat import (
 )
 
 
-def _capture_global() -> Any:
+def _capture_global() -> tuple[int, np.ndarray] | None:
     """TensorFlow makes it when it is first asked for."""
     generator = global_generator_if_made()
     return None if generator is None else (generator.algorithm, generator.state.numpy())
 
 
-def _apply_global(saved: Any) -> None:
+def _apply_global(saved: tuple[int, np.ndarray] | None) -> None:
     if saved is None:
         return
     algorithm, state = saved
@@ -31,13 +31,13 @@ def _apply_global(saved: Any) -> None:
         tf.random.set_global_generator(tf.random.Generator.from_state(state, algorithm))
 
 
-def _capture_seed() -> Any:
+def _capture_seed() -> tuple[int, tuple[object, ...]] | None:
     """Under a global seed, each eager op draws its own seed from a generator of Python's."""
     seed = global_seed()
     return None if seed is None else (seed, op_seed_source().getstate())
 
 
-def _apply_seed(saved: Any) -> None:
+def _apply_seed(saved: tuple[int, tuple[object, ...]] | None) -> None:
     if saved is not None and saved != _capture_seed():
         set_global_seed(saved[0])  # It also drops the kernels, which count their draws.
         op_seed_source().setstate(saved[1])
@@ -55,7 +55,7 @@ def _global_generators() -> dict[str, RankPart]:
 adapters_generators.append(_global_generators)
 
 
-def _held(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _held(name: str, value: object) -> Iterator[tuple[str, tf.random.Generator]]:
     if isinstance(value, tf.random.Generator):
         yield name, value
     elif isinstance(value, tf.Module) and not hasattr(value, "weights"):
@@ -65,7 +65,7 @@ def _held(name: str, value: Any) -> Iterator[tuple[str, Any]]:
                     yield f"{name}.{index}.{key}", held
 
 
-def generators_in(attributes: Mapping[str, Any]) -> dict[str, RankPart]:
+def generators_in(attributes: Mapping[str, object]) -> dict[str, RankPart]:
     """Those among a state's attributes, and in its modules."""
     return {
         f"tensorflow {name}": Generator(generator.state.numpy, generator.reset)

@@ -10,14 +10,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from roundel import _native
 from roundel.common._keras.variables import anchor_of
+from roundel.common._types import Capsule
 from roundel.sparse._optimizers import FusedOptimizer, native_optimizer
 from roundel.sparse._shard import Shard
 from roundel.tensorflow._graph.control_flow import require
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Gradient, Optimizer, Tensor, Variable
 
 
-def to_capsule(value: Any) -> Any:
+def to_capsule(value: Tensor | Variable) -> Capsule:
     with tf.device("/device:CPU:0"):
         return tf.experimental.dlpack.to_dlpack(tf.identity(value))
 
@@ -25,35 +27,35 @@ def to_capsule(value: Any) -> Any:
 from_capsule = tf.experimental.dlpack.from_dlpack
 
 
-def shard_of(variable: Any) -> "TensorFlowShard | None":
+def shard_of(variable: Variable) -> "TensorFlowShard | None":
     reference = getattr(anchor_of(variable), "_roundel_shard", None)
     shard: TensorFlowShard | None = None if reference is None else reference()
     return shard
 
 
-def rows_at(variable: Any, positions: Tensor) -> Tensor:
+def rows_at(variable: Variable, positions: Tensor) -> Tensor:
     """Reading the variable itself could copy all of it."""
     rows = tf.raw_ops.ResourceGather(resource=variable.handle, indices=positions, dtype=tf.float32)
     return tf.stop_gradient(rows)
 
 
-def read_rows(variable: Any, positions: Any) -> Any:
+def read_rows(variable: Variable, positions: Capsule) -> Capsule:
     """`rows_at`, from a capsule to a capsule."""
     return to_capsule(rows_at(variable, from_capsule(positions)))
 
 
-def write_rows(variable: Any, positions: Tensor, rows: Tensor) -> None:
+def write_rows(variable: Variable, positions: Tensor, rows: Tensor) -> None:
     tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=positions, updates=rows)
 
 
-def scaled(gradient: Any, factor: Any) -> Any:
+def scaled(gradient: Gradient, factor: Tensor | float) -> Gradient:
     if isinstance(gradient, tf.IndexedSlices):
         values = scaled(gradient.values, factor)
         return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
     return gradient * tf.cast(factor, gradient.dtype)
 
 
-def squared_norm(gradient: Any) -> Tensor:
+def squared_norm(gradient: Gradient) -> Tensor:
     values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
     return tf.reduce_sum(tf.square(tf.cast(values, tf.float64)))
 
@@ -61,17 +63,21 @@ def squared_norm(gradient: Any) -> Tensor:
 class TensorFlowShard(Shard):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.variable: Any = None
-        self.slots: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+        self.variable: Variable = None
+        self.slots: weakref.WeakKeyDictionary[Optimizer, dict[str, Variable]] = (
+            weakref.WeakKeyDictionary()
+        )
         """By optimizer, and then by name."""
         self.follows = not self.is_external and self.optimizer is None
         """Whether its fused optimizer is to be the like of the one that steps it."""
-        self.followed: Callable[[], Any] = lambda: None
+        self.followed: Callable[[], Optimizer | None] = lambda: None
         self.tape_averages = False
         """Whether the last distributed tape that has met it does."""
-        self.start_alone: Callable[[], Callable[[Any, float], None] | None] = lambda: None
+        self.start_alone: Callable[[], Callable[[tf.IndexedSlices, float], None] | None] = lambda: (
+            None
+        )
         """Gives the function that applies a gradient at a rate while this rank has joined."""
-        self._apply_alone: Callable[[Any, float], None] | None = None
+        self._apply_alone: Callable[[tf.IndexedSlices, float], None] | None = None
         self._received: list[tuple[Tensor, Tensor]] = []
         self._has_been_stepped = False
 
@@ -79,7 +85,7 @@ class TensorFlowShard(Shard):
         self.native.set_optimizer(native_optimizer(fused))
         self.optimizer = fused
 
-    def require_support(self, optimizer: Any) -> None:
+    def require_support(self, optimizer: Optimizer) -> None:
         self.require_elementwise(optimizer)
         for option in ("clipnorm", "global_clipnorm", *(() if self.is_external else ["clipvalue"])):
             if getattr(optimizer, option, None) is not None:
@@ -88,7 +94,9 @@ class TensorFlowShard(Shard):
                     "sparse.clip_by_global_norm, or give the tables to another optimizer"
                 )
 
-    def require_sum_of_lookups(self, gradient: Any, is_averaged: Any = False) -> None:
+    def require_sum_of_lookups(
+        self, gradient: Gradient, is_averaged: bool | Tensor = False
+    ) -> None:
         """Only what came through lookups is a sum over the ranks, and may be divided by them."""
         if not isinstance(gradient, tf.IndexedSlices):
             message = (
@@ -98,31 +106,31 @@ class TensorFlowShard(Shard):
             )
             require(is_averaged, message)
 
-    def adopt(self, variable: Any) -> None:
+    def adopt(self, variable: Variable) -> None:
         self.variable = variable
         anchor_of(variable)._roundel_shard = weakref.ref(self)
         self._mark_part(variable)
 
-    def adopt_slot(self, optimizer: Any, name: str, slot: Any) -> None:
+    def adopt_slot(self, optimizer: Optimizer, name: str, slot: Variable) -> None:
         self.slots.setdefault(optimizer, {})[name] = slot
         self._mark_part(slot)
 
-    def _mark_part(self, variable: Any) -> None:
+    def _mark_part(self, variable: Variable) -> None:
         anchor_of(variable)._roundel_mirrored = self.is_mirrored
 
     def begin_serving(self) -> None:
         self._apply_alone, self._received, self._has_been_stepped = self.start_alone(), [], False
 
-    def read(self, positions: Any) -> Any:
+    def read(self, positions: Capsule) -> Capsule:
         return read_rows(self.variable, positions)
 
-    def add_gradient(self, more: Any, carry: float) -> None:
+    def add_gradient(self, more: _native.sparse.Rows, carry: float) -> None:
         self._received.append((from_capsule(more.keys), from_capsule(more.values)))
 
     def squared_norm(self) -> float:
         return sum(float(squared_norm(values)) for _, values in self._received)
 
-    def step_alone(self, step: Any) -> None:
+    def step_alone(self, step: _native.sparse.Step) -> None:
         received, self._received, self._has_been_stepped = self._received, [], True
         if step.skipped or not received:
             return

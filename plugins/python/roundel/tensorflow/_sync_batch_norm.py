@@ -4,11 +4,13 @@ Keras's own layer does it, when it has synchronized=True. So it is saved and cop
 loads without Roundel.
 """
 
+from __future__ import annotations
+
 import functools
 import inspect
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import tensorflow as tf
 
@@ -20,7 +22,10 @@ from roundel.common._process_sets import ProcessSet
 from roundel.tensorflow._compat import in_save_context
 from roundel.tensorflow._graph.control_flow import require
 from roundel.tensorflow._ops.dispatch import run
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Tensor, Variable
+
+if TYPE_CHECKING:
+    from keras import Layer
 
 _DIFFERENT_LAYERS = (
     "Mismatched synchronized batch normalisations: this rank is in {!r}, and others are not. All "
@@ -31,7 +36,7 @@ _DIFFERENT_LAYERS = (
 _MODULUS = 65521
 """Of a layer's marks, so that sums of their squares are exact."""
 
-_Base: Any = tf.keras.layers.BatchNormalization
+_Base: TypeAlias = tf.keras.layers.BatchNormalization
 _IS_KERAS_2 = moments_take_axes(_Base)
 _local_moments, _stock_config, _stock_init = (
     getattr(_Base, MOMENTS),
@@ -42,7 +47,7 @@ _made = 0
 """How many synchronized layers this process has made."""
 
 
-def share_names(variables: Sequence[Any], root_rank: int, process_set: ProcessSet) -> None:
+def share_names(variables: Sequence[Variable], root_rank: int, process_set: ProcessSet) -> None:
     """Keras numbers its names by how many layers a process has made, so all take the root's."""
     if means := [variable for variable in variables if "moving_mean" in name_of(variable)]:
         names = broadcast_object(list(map(_name_of_layer, means)), root_rank, None, process_set)
@@ -50,11 +55,11 @@ def share_names(variables: Sequence[Any], root_rank: int, process_set: ProcessSe
             anchor_of(mean)._roundel_layer = name
 
 
-def _name_of_layer(moving_mean: Any) -> str:
+def _name_of_layer(moving_mean: Variable) -> str:
     return getattr(anchor_of(moving_mean), "_roundel_layer", None) or name_of(moving_mean)
 
 
-def _marks_of(layer: Any) -> list[int]:
+def _marks_of(layer: Layer) -> list[int]:
     """The same layer has the same name on all ranks, unless some have made others before it. Then
     it has the same number of layers made after it."""
     younger = vars(layer).setdefault(
@@ -67,7 +72,7 @@ def _total(*tensors: Tensor) -> list[Tensor]:
     return run(Request("allreduce", None, (), Sum), tensors)
 
 
-def _total_in(layer: Any, *tensors: Tensor) -> list[Tensor]:
+def _total_in(layer: Layer, *tensors: Tensor) -> list[Tensor]:
     """It fails on all ranks if they are in different layers."""
     powers = [[mark**power for mark in _marks_of(layer)] for power in range(3)]
     sums, *totals = _total(tf.constant(powers, tf.int64), *tensors)
@@ -78,7 +83,7 @@ def _total_in(layer: Any, *tensors: Tensor) -> list[Tensor]:
 
 
 def _moments(
-    layer: Any, inputs: Tensor, axes: list[int], mask: Tensor | None
+    layer: Layer, inputs: Tensor, axes: list[int], mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """In two rounds, since one would subtract squares. They keep the reduced dimensions."""
     values = tf.cast(inputs, tf.float64 if inputs.dtype == tf.float64 else tf.float32)
@@ -97,10 +102,11 @@ def _moments(
     return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
 
 
-def _layer_moments(self: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _layer_moments(self: Layer, inputs: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     # A SavedModel is to load without Roundel too.
     if not self.synchronized or in_save_context() or tf.distribute.has_strategy():
-        return _local_moments(self, inputs, *args, **kwargs)
+        local: tuple[Tensor, ...] = _local_moments(self, inputs, *args, **kwargs)
+        return local
     names = ("reduction_axes", "keep_dims", "mask") if _IS_KERAS_2 else ("mask",)
     given = {**dict(zip(names, args, strict=False)), **kwargs}
     axes = given["reduction_axes"] if _IS_KERAS_2 else reduction_axes(self)
@@ -108,13 +114,13 @@ def _layer_moments(self: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
     return moments if given.get("keep_dims") else tuple(tf.squeeze(m, axes) for m in moments)
 
 
-def _layer_config(self: Any) -> dict[str, Any]:
+def _layer_config(self: Layer) -> dict[str, object]:
     """Keras 2 leaves the argument out."""
     return {**_stock_config(self), **({"synchronized": True} if self.synchronized else {})}
 
 
 @functools.wraps(_stock_init)
-def _layer_init(self: Any, *args: Any, **kwargs: Any) -> None:
+def _layer_init(self: Layer, *args: object, **kwargs: object) -> None:
     global _made
     _stock_init(self, *args, **kwargs)
     _made += bool(self.synchronized)
@@ -126,7 +132,7 @@ setattr(_Base, MOMENTS, _layer_moments)
 _Base.get_config, _Base.__init__ = _layer_config, _layer_init
 
 
-def _options(fused: bool | None = False, **kwargs: Any) -> dict[str, Any]:
+def _options(fused: bool | None = False, **kwargs: object) -> dict[str, object]:
     if fused:
         raise ValueError("SyncBatchNormalization cannot be fused")
     return {**kwargs, "synchronized": True}
@@ -138,10 +144,10 @@ class SyncBatchNormalization(_Base):
     Calling this class gives a BatchNormalization with synchronized=True.
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, *args: Any, **kwargs: Any) -> Layer:
         if cls is SyncBatchNormalization:
             return _Base(**_options(*args, **kwargs))
         return super().__new__(cls, *args, **kwargs)
 
-    def __init__(self, fused: bool | None = False, **kwargs: Any) -> None:
+    def __init__(self, fused: bool | None = False, **kwargs: object) -> None:
         super().__init__(**_options(fused, **kwargs))

@@ -1,16 +1,16 @@
 """Copies variables from one rank to the others, and checks that they have stayed the same."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import tensorflow as tf
 
+from roundel.common._keras._types import Optimizers, VariableSource
 from roundel.common._keras.mirror import mirror_all, mirror_variables, state_of, verify_variables
 from roundel.common._keras.variables import (
+    chosen_optimizers,
     holds_variables,
     mirrored_variables,
     optimizer_variables,
-    optimizers_of,
     variables_of,
 )
 from roundel.common._ops import Request
@@ -22,14 +22,15 @@ from roundel.tensorflow._graph.control_flow import in_v1_graph
 from roundel.tensorflow._ops.checksums import assert_mirrored, checksum
 from roundel.tensorflow._ops.dispatch import run, scoped
 from roundel.tensorflow._sync_batch_norm import share_names
+from roundel.tensorflow._types import Variable
 
 
 def broadcast_(
-    variables: Iterable[Any],
+    variables: Iterable[Variable],
     root_rank: int,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> list[Any]:
+) -> list[Variable]:
     """Overwrites the variables with those of the root: all of them, or on an error none."""
     variables = mirrored_variables(variables)
     request = Request("broadcast", scoped(name, False), ranks_of(process_set), root=root_rank)
@@ -42,29 +43,30 @@ def broadcast_(
     return assigned if in_v1_graph() else variables
 
 
-def overwrite(variables: list[Any], root_rank: int, process_set: ProcessSet) -> list[Any]:
+def overwrite(variables: list[Variable], root_rank: int, process_set: ProcessSet) -> list[Variable]:
     return broadcast_(variables, root_rank, None, process_set)
 
 
 def broadcast_variables(
-    variables: Iterable[Any],
+    variables: Iterable[Variable],
     root_rank: int,
     process_set: ProcessSet = global_process_set,
     inplace: bool = False,
-) -> Any:
+) -> tf.Operation | None:
     """`broadcast_`, which in a graph gives one op. `inplace` has no effect.
 
     Outside a graph it also copies the vocabularies and statistics of the variables' layers.
     """
     if tf.executing_eagerly():
         with as_op_errors():
-            return mirror_variables(overwrite, variables, root_rank, process_set)
+            mirror_variables(overwrite, variables, root_rank, process_set)
+        return None
     assigned = broadcast_(variables, root_rank, None, process_set)
     # A function orders its assignments by itself.
     return tf.group(assigned) if in_v1_graph() else tf.no_op()
 
 
-def broadcast_global_variables(root_rank: int) -> Any:
+def broadcast_global_variables(root_rank: int) -> tf.Operation:
     """The op that broadcasts a v1 graph's global variables."""
     if not in_v1_graph():
         raise RuntimeError(
@@ -78,22 +80,23 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
 
     def __init__(self, root_rank: int, device: str = "") -> None:
         self.root_rank = root_rank
-        self._op: Any = None
+        self._op: tf.Operation | None = None
 
     def begin(self) -> None:
         self._op = broadcast_global_variables(self.root_rank)
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(
+        self, session: tf.compat.v1.Session, coord: tf.train.Coordinator
+    ) -> None:
         session.run(self._op)
 
 
-def _note_optimizers(model: Any, optimizer: Any, ranks: Ranks) -> None:
-    given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+def _note_optimizers(model: VariableSource, optimizer: Optimizers, ranks: Ranks) -> None:
     if (guard := guard_of(variables_of(model), ranks)) is not None:
-        guard.adopt([], optimizers_of(model) if optimizer is None else given)
+        guard.adopt([], chosen_optimizers(model, optimizer))
 
 
-def _tracked(name: str, value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
+def _tracked(name: str, value: object, seen: set[int]) -> Iterator[tuple[str, object]]:
     """The variables, modules and optimizers in a checkpoint. Its iterators are each rank's own."""
     if id(value) in seen:
         return
@@ -107,8 +110,8 @@ def _tracked(name: str, value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]
         yield from _tracked(f"{name}.{key}", child, seen)
 
 
-def _unpacked(objects: dict[str, Any]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _unpacked(objects: dict[str, object]) -> dict[str, object]:
+    found: dict[str, object] = {}
     for name, given in objects.items():
         value = given.checkpoint if isinstance(given, tf.train.CheckpointManager) else given
         if not isinstance(value, tf.train.Checkpoint):
@@ -119,12 +122,12 @@ def _unpacked(objects: dict[str, Any]) -> dict[str, Any]:
 
 
 def mirror(
-    model: Any,
-    optimizer: Any = None,
+    model: VariableSource,
+    optimizer: Optimizers = None,
     root_rank: int = 0,
     process_set: ProcessSet = global_process_set,
-    **objects: Any,
-) -> Any:
+    **objects: object,
+) -> tf.Operation | None:
     """Gives every rank the root's variables, vocabularies and optimizer state.
 
     Args:
@@ -142,7 +145,8 @@ def mirror(
     if tf.executing_eagerly():
         with as_op_errors():
             mirror_all(overwrite, model, optimizer, root_rank, process_set, objects)
-        return _note_optimizers(model, optimizer, ranks_of(process_set))
+        _note_optimizers(model, optimizer, ranks_of(process_set))
+        return None
     variables = state_of(model, optimizer, ranks_of(process_set), False)
     for _, value in sorted(objects.items()):
         is_optimizer = hasattr(value, "apply_gradients")
@@ -153,8 +157,8 @@ def mirror(
 
 
 def verify_mirrored(
-    model: Any, *, buffers: bool = False, process_set: ProcessSet = global_process_set
-) -> Any:
+    model: VariableSource, *, buffers: bool = False, process_set: ProcessSet = global_process_set
+) -> tf.Operation | None:
     """Raises on all ranks, naming the variables and the ranks, unless all hold the same bits.
 
     Variables that are not trainable count only with `buffers`, since those of a plain
@@ -164,4 +168,5 @@ def verify_mirrored(
     if not tf.executing_eagerly():
         return assert_mirrored(variables, ranks)
     with as_op_errors():
-        return verify_variables(variables, lambda v: f"{v.shape} {int(checksum(v))}", ranks)
+        verify_variables(variables, lambda v: f"{v.shape} {int(checksum(v))}", ranks)
+    return None

@@ -1,18 +1,26 @@
 """Elastic training for TensorFlow."""
 
-from typing import Any
+from __future__ import annotations
+
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
 from roundel.common._elastic.run import run
 from roundel.common._elastic.state import Contents
+from roundel.common._keras._types import VariableSource
 from roundel.common._keras.elastic import VariableState, with_own_optimizer
 from roundel.common._keras.fit.hook import hook_fit
 from roundel.common._mirroring.guard import step_counts
 from roundel.tensorflow._generators import generators_in
 from roundel.tensorflow._graph.control_flow import in_v1_graph
 from roundel.tensorflow._optim.fit import BACKEND
+from roundel.tensorflow._types import Optimizer
 from roundel.tensorflow.sparse._elastic import tables_of
+
+if TYPE_CHECKING:
+    from keras import Model
 
 __all__ = ["TensorFlowKerasState", "TensorFlowState", "run"]
 
@@ -20,7 +28,7 @@ __all__ = ["TensorFlowKerasState", "TensorFlowState", "run"]
 class _State(VariableState):
     """Each rank keeps its own of the generators that it is given."""
 
-    def _attributes(self) -> dict[str, Any]:
+    def _attributes(self) -> dict[str, object]:
         every = super()._attributes()
         return {
             n: value for n, value in every.items() if not isinstance(value, tf.random.Generator)
@@ -34,7 +42,12 @@ class _State(VariableState):
 class TensorFlowState(_State):
     """In a v1 graph, the defaults are the global variables and the default session."""
 
-    def __init__(self, variables: Any = None, session: Any = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        variables: VariableSource | None = None,
+        session: tf.compat.v1.Session | None = None,
+        **kwargs: object,
+    ) -> None:
         if in_v1_graph():
             variables = tf.compat.v1.global_variables() if variables is None else variables
             session = session or tf.compat.v1.get_default_session()
@@ -57,7 +70,11 @@ class TensorFlowKerasState(_State):
     """Without `optimizer` it takes the model's. In a v1 graph, `backend` gives the session."""
 
     def __init__(
-        self, model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any
+        self,
+        model: Model,
+        optimizer: Optimizer | None = None,
+        backend: ModuleType | None = None,
+        **kwargs: object,
     ) -> None:
         hook_fit("tensorflow", BACKEND)
         session = (backend or tf.compat.v1.keras.backend).get_session() if in_v1_graph() else None

@@ -6,7 +6,7 @@ Private methods that Roundel's subclasses override stay in those classes, and ha
 
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,9 @@ from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary as WeakIdKeyDictionary
 
-Wrap: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+from roundel.common._types import Decorator, Function
+
+T = TypeVar("T")
 
 # Tensors
 
@@ -55,7 +57,7 @@ is_dynamo_compiling: Callable[[], bool] = getattr(
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 
 
-def keep_calls_in_order(op: Any) -> None:
+def keep_calls_in_order(op: torch._ops.OpOverload) -> None:
     """Keeps the compiler from dropping, merging or reordering calls differently on each rank."""
     try:
         from torch._higher_order_ops import effects
@@ -67,7 +69,7 @@ def keep_calls_in_order(op: Any) -> None:
         effects._register_effectful_op(op, kinds.ORDERED)
 
 
-def uncompiled(module: Any) -> Any:
+def uncompiled(module: T) -> T:
     """The module that `torch.compile` was given, or else the argument."""
     return getattr(module, "_orig_mod", module)
 
@@ -122,13 +124,13 @@ def loss_scale_of(scaler: object) -> Tensor | None:
     return getattr(scaler, "_scale", None)
 
 
-def wrap_clipping(wrap: Wrap) -> None:
+def wrap_clipping(wrap: Decorator) -> None:
     """Wraps the function that gets the gradients of stock clipping, as a list in a list."""
     name = "_group_tensors_by_device_and_dtype"
     setattr(clip_grad, name, wrap(getattr(clip_grad, name)))
 
 
-def wrap_unscaling(wrap: Wrap) -> None:
+def wrap_unscaling(wrap: Decorator) -> None:
     """Wraps the method in which GradScaler reads gradients. Its first argument is the optimizer."""
     GradScaler._unscale_grads_ = wrap(GradScaler._unscale_grads_)
 
@@ -136,7 +138,7 @@ def wrap_unscaling(wrap: Wrap) -> None:
 # torch.distributed
 
 
-def rendezvous_handlers() -> dict[str, Any]:
+def rendezvous_handlers() -> dict[str, Function]:
     """By the scheme of `init_method`. The public way to add one cannot replace PyTorch's own."""
     from torch.distributed.rendezvous import _rendezvous_handlers
 

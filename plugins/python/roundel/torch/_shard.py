@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from roundel import _native
+from roundel.common._types import Capsule
 from roundel.sparse._shard import Shard, all_shards
 from roundel.torch._compat import sparse_values
 from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
@@ -34,7 +35,7 @@ class _Mark:
         self._name = shard.name
         self._is_whole = shard.is_external and shard.native.local_size() == shard.rows
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
         if not self._is_whole:
             warnings.warn(
                 f"this does not hold all rows of the sharded table {self._name!r}: save the model "
@@ -70,11 +71,11 @@ def is_replicated(parameter: Tensor) -> bool:
 # A shard may lie on a GPU. The rows that a step uses then cross the host, where ids are routed.
 
 
-def read_rows(array: Tensor, positions: Any) -> Any:
+def read_rows(array: Tensor, positions: Capsule) -> Capsule:
     return on_host(array.index_select(0, from_dlpack(positions).to(array.device)))
 
 
-def rows_beside(array: Tensor, rows: Any) -> tuple[Tensor, Tensor]:
+def rows_beside(array: Tensor, rows: _native.sparse.Rows) -> tuple[Tensor, Tensor]:
     return from_dlpack(rows.keys).to(array.device), from_dlpack(rows.values).to(array.device)
 
 
@@ -123,7 +124,7 @@ class TorchShard(Shard):
                 "DistributedOptimizer: wrap the optimizer that has its parameters"
             )
 
-    def gradient_options(self, is_wanted: bool) -> Any:
+    def gradient_options(self, is_wanted: bool) -> _native.sparse.GradientOptions:
         """Call it when a backward pass reaches the table."""
         carry = 1.0
         if is_wanted and not self._is_in_backward:
@@ -159,10 +160,10 @@ class TorchShard(Shard):
         self.gauge.grad, self._reading = gradient.to(self.gauge.device), gradient.tolist()
         self._gauge_value, self._is_in_backward = self.gauge.tolist(), False
 
-    def read(self, positions: Any) -> Any:
+    def read(self, positions: Capsule) -> Capsule:
         return read_rows(self.weight.detach(), positions)
 
-    def add_gradient(self, more: Any, carry: float) -> None:
+    def add_gradient(self, more: _native.sparse.Rows, carry: float) -> None:
         weight = self.weight
         positions, rows = rows_beside(weight, more)
         gradient = torch.sparse_coo_tensor(
@@ -184,7 +185,7 @@ class TorchShard(Shard):
         if not self.awaits_step:
             self.weight.grad = None
 
-    def step_alone(self, step: Any) -> None:
+    def step_alone(self, step: _native.sparse.Step) -> None:
         updater = self.updater()
         if updater is None:
             raise RuntimeError(f"no DistributedOptimizer on this rank has table {self.name!r}")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from roundel.common._lifecycle import size
 from roundel.common._ops import Sum
+from roundel.common._types import StateDict
 from roundel.common.exceptions import HorovodInternalError
 from roundel.torch._compat import BatchNorm, is_compiling
 from roundel.torch._instances import norms
@@ -89,7 +90,7 @@ class SyncBatchNorm(BatchNorm):
         super().__init__(*arguments, **options)
         self._number = next(_own_numbers)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: StateDict) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._number = next(_own_numbers)  # A copy is another layer.
 

@@ -16,7 +16,7 @@ _NO_ROOM = ". A host's /dev/shm needs room for two commits; --state-dir puts the
 _NOTHING = (-1, 0)
 
 
-def _together(action: Callable[[], Any]) -> tuple[list[Any], str]:
+def _together(action: Callable[[], object]) -> tuple[list[Any], str]:
     """Gives each rank's result, which must be fit for JSON, and the first rank's error if any."""
     try:
         own = [action(), ""]

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from roundel import _native
+from roundel.common._types import Function
 
 Saved = dict[str, bytes]
 """One rank's parts, each pickled."""
@@ -16,13 +17,15 @@ _NAME = "roundel.elastic.per_rank"
 
 
 class RankPart(Protocol):
-    def capture(self) -> Any: ...
+    """Something whose state differs between ranks, and which each rank saves for itself."""
+
+    def capture(self) -> object: ...
 
     def apply(self, saved: Any, /) -> object: ...
 
 
 class Generator(NamedTuple):
-    capture: Callable[[], Any]
+    capture: Callable[[], object]
     apply: Callable[[Any], object]
 
 
@@ -30,7 +33,7 @@ adapters_generators: list[Callable[[], dict[str, RankPart]]] = []
 """An adapter adds the function that finds its framework's global generators."""
 
 
-def _torch_generator(get: Callable[[], Any], put: Callable[[Any], object]) -> Generator:
+def _torch_generator(get: Function, put: Function) -> Generator:
     """As bytes, since equal tensors do not pickle alike."""
     torch = sys.modules["torch"]
     return Generator(

@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from roundel import _native
 from roundel.common._elastic.commits import hand_over
@@ -16,7 +16,7 @@ from roundel.common.exceptions import HostsUpdatedInterrupt
 T = TypeVar("T")
 
 
-def _refuse_phases(state: State, call: list[Any]) -> None:
+def _refuse_phases(state: State, call: list[object]) -> None:
     if state._last_run is None:
         return
     last_call, values = state._last_run
@@ -36,7 +36,7 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
     """
 
     @functools.wraps(func)
-    def resuming(state: State, *args: Any, **kwargs: Any) -> T:
+    def resuming(state: State, *args: object, **kwargs: object) -> T:
         if not isinstance(state, State):
             raise TypeError(
                 f"the first argument must be one of hvd.elastic's states, not {state!r}"

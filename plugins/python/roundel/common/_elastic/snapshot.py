@@ -16,12 +16,14 @@ from typing import Any
 
 import cloudpickle
 
-Reducers = Mapping[type, Callable[[Any], Any]]
+from roundel.common._types import Function
+
+Reducers = Mapping[type, Function]
 Pieces = list[memoryview]
 Bytes = bytearray | mmap.mmap
 
 
-def _dump(value: Any, kind: Any, table: Any) -> Pieces:
+def _dump(value: object, kind: type[pickle.Pickler], table: Reducers) -> Pieces:
     # A pickler reads the table from its class when it is made.
     pickler = type("Pickler", (kind,), {"dispatch_table": table})
     file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
@@ -29,7 +31,7 @@ def _dump(value: Any, kind: Any, table: Any) -> Pieces:
     return [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
 
 
-def to_pieces(value: Any, reducers: Reducers) -> Pieces:
+def to_pieces(value: object, reducers: Reducers) -> Pieces:
     """They refer to the value's own arrays, so use them before it changes."""
     try:
         # cloudpickle would save the script's classes, and those it loads are not the script's.
@@ -59,7 +61,7 @@ def joined(pieces: Pieces, reused: bytearray | None = None) -> bytearray:
 def from_bytes(data: Bytes) -> Any:
     """The value shares no memory with them."""
     start = data.find(b"\n", 0) + 1
-    parts: list[Any] = []
+    parts: list[memoryview | bytearray] = []
     for length, is_copied in json.loads(data[:start]):
         part = memoryview(data)[start : start + length]
         parts.append(part if is_copied else bytearray(part))
@@ -67,12 +69,12 @@ def from_bytes(data: Bytes) -> Any:
     return pickle.loads(parts[0], buffers=parts[1:])
 
 
-def holds(value: Any, is_sought: Callable[[Any], Any]) -> bool:
+def holds(value: object, is_sought: Callable[[object], bool]) -> bool:
     """Whether a copy of the value would have a copy of such an object in it, at any depth."""
     found = []
 
     class Seeker(pickle.Pickler):
-        def persistent_id(self, item: Any) -> int | None:
+        def persistent_id(self, item: object) -> int | None:
             if isinstance(item, type | types.FunctionType | types.ModuleType):
                 return 0
             if is_sought(item):

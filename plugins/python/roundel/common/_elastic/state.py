@@ -13,6 +13,7 @@ from roundel.common._elastic.per_rank import RankPart
 from roundel.common._elastic.snapshot import Pieces, Reducers, from_bytes, holds, joined, to_pieces
 from roundel.common._elastic.world import World, give_up, tell
 from roundel.common._mirroring import guard
+from roundel.common._types import StateDict
 from roundel.common.exceptions import HostsUpdatedInterrupt
 
 _NEEDS_STATE_DIR = (
@@ -27,7 +28,7 @@ _numbers = itertools.count()
 class Part(Protocol):
     """Objects that are restored in place, since the program holds on to them."""
 
-    def capture(self) -> Any: ...
+    def capture(self) -> object: ...
 
     def mismatch(self, saved: Any) -> str:
         """How it differs from what was captured, if that cannot be applied."""
@@ -40,7 +41,7 @@ class Tables(NamedTuple):
 
     save: Callable[[Path], None]
     load: Callable[[Path], None]
-    mirror: Callable[[], Any]
+    mirror: Callable[[], object]
 
 
 class Contents(NamedTuple):
@@ -54,7 +55,7 @@ class Contents(NamedTuple):
     """The program has not named them, so a commit may lack them."""
 
 
-def first_difference(ours: dict[str, Any], saved: dict[str, Any]) -> str:
+def first_difference(ours: Mapping[str, object], saved: Mapping[str, object]) -> str:
     for key in [*ours, *saved]:
         if ours.get(key) != saved.get(key):
             here, there = (side.get(key, "missing") for side in (ours, saved))
@@ -67,7 +68,7 @@ class State:
 
     _reducers: ClassVar[Reducers] = {}
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, **kwargs: object) -> None:
         for name in kwargs:
             if name.startswith("_") or hasattr(State, name):
                 raise ValueError(f"a state cannot have an attribute called {name!r}")
@@ -77,14 +78,14 @@ class State:
         self._given_generators = per_rank.generators_among(
             {f"given {k}": v for k, v in kwargs.items()}
         )
-        self._callbacks: list[Callable[[], Any]] = []
+        self._callbacks: list[Callable[[], object]] = []
         self._commits: Commits | None = None
         self._is_running = self._is_committing = False
-        self._memory: dict[str, Any] = {}
+        self._memory: StateDict = {}
         """Committed like the values, for objects that appear only after a commit was loaded."""
         self._steps_before = guard.step_counts()
         """Commits check the optimizers that have stepped since."""
-        self._last_run: tuple[Any, bytearray] | None = None
+        self._last_run: tuple[list[object], bytearray] | None = None
         """What `run` last called, and the values that it left."""
         for name, value in self._values().items():
             if holds(value, self._is_restored_in_place):
@@ -96,7 +97,7 @@ class State:
         """This process's own copy, unless the last save was a commit of the job's."""
         self._kept_own = per_rank.capture(self._own_parts())
 
-    def register_reset_callbacks(self, callbacks: Iterable[Callable[[], Any]]) -> None:
+    def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
         """They run each time that the job has started again, perhaps with another size."""
         self._callbacks += callbacks
 
@@ -127,7 +128,7 @@ class State:
         guard.check_all(self._steps_before)
         self._prepare_commit()
         tables, own = self._contents().tables, per_rank.capture(self._own_parts())
-        shared: dict[str, Any] = {"ranks": per_rank.gather(own)}
+        shared: StateDict = {"ranks": per_rank.gather(own)}
         if not self._commits.has_one_store:
             shared |= self._values_of_rank_0(self._commits.is_writer)
         self._commits.add(lambda: self._capture(shared), None if tables is None else tables.save)
@@ -191,7 +192,7 @@ class State:
     def _attributes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._names}
 
-    def _is_restored_in_place(self, value: Any) -> bool:
+    def _is_restored_in_place(self, value: object) -> bool:
         return False
 
     def _values(self) -> dict[str, Any]:
@@ -200,13 +201,13 @@ class State:
     def _pickled_values(self) -> bytearray:
         return joined(self._pickled({"values": self._values()}))
 
-    def _values_of_rank_0(self, is_writer: bool) -> dict[str, Any]:
+    def _values_of_rank_0(self, is_writer: bool) -> StateDict:
         """Any host's copy may be the one that is left, and some values only rank 0 keeps."""
         own = {"values": self._values(), "memory": self._memory}
         data = broadcast(joined(self._pickled(own)) if _native.rank() == 0 else None, 0)
         return dict(from_bytes(data)) if is_writer else {}
 
-    def _capture(self, shared: dict[str, Any] | None = None) -> Pieces:
+    def _capture(self, shared: StateDict | None = None) -> Pieces:
         """`shared` holds the entries that have come from other ranks."""
         contents = self._contents()
         saved = {
@@ -218,7 +219,7 @@ class State:
         }
         return self._pickled(saved | (shared or {}))
 
-    def _pickled(self, saved: dict[str, Any]) -> Pieces:
+    def _pickled(self, saved: StateDict) -> Pieces:
         try:
             return to_pieces(saved, self._reducers)
         except (TypeError, pickle.PicklingError):
@@ -229,7 +230,7 @@ class State:
                     raise TypeError(f"the state's {name!r} cannot be saved: {error}") from None
             raise
 
-    def _mismatch(self, saved: dict[str, Any]) -> str:
+    def _mismatch(self, saved: StateDict) -> str:
         def outline(
             values: Iterable[str], parts: Iterable[str], has_tables: bool
         ) -> dict[str, str]:
@@ -244,7 +245,7 @@ class State:
         mismatches = ((name, part.mismatch(saved["parts"][name])) for name, part in parts.items())
         return next((f"in {name!r}, {mismatch}" for name, mismatch in mismatches if mismatch), "")
 
-    def _apply(self, saved: dict[str, Any]) -> None:
+    def _apply(self, saved: StateDict) -> None:
         contents = self._contents()
         # Format 1 has no "implied", "memory" or "ranks".
         for kind, parts in (("parts", contents.parts), ("implied", contents.implied)):

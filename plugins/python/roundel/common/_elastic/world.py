@@ -8,6 +8,8 @@ from roundel import _native
 
 
 class World(NamedTuple):
+    """One start of an elastic job's ranks. Each restart makes a new world."""
+
     number: int
     """How many have come before it in this job."""
     hands_over: bool
@@ -34,6 +36,7 @@ def current_world() -> World | None:
 
 
 def tell(event: _native.EventType, value: int = 0, text: str = "") -> bool:
+    """Sends a status event to the launcher, and returns whether that worked."""
     return _native.report_status(event, value, text.encode(errors="replace"))
 
 

@@ -5,15 +5,25 @@ process would get from the mean loss over the whole batch.
 """
 
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol, TypeVar
 
 from roundel.common._ops import Adasum, Average, Max, Min, Product, Request, Sum
 
-Array: TypeAlias = Any
+Array = TypeVar("Array", bound="Arithmetic")
 """A framework's tensor."""
 
 
-class Backward(Protocol):
+class Arithmetic(Protocol):
+    """The operators that this module applies to tensors."""
+
+    def __add__(self: Array, other: Array, /) -> Array: ...
+
+    def __mul__(self: Array, other: Array | float, /) -> Array: ...
+
+    def __truediv__(self: Array, other: Array | float, /) -> Array: ...
+
+
+class Backward(Protocol[Array]):
     """What a framework brings to the backward pass of one call."""
 
     def run(self, request: Request, arrays: Sequence[Array]) -> list[Array]:
@@ -40,7 +50,9 @@ def _sum_for(forward: Request) -> Request:
     return Request("allreduce", forward.name and f"{forward.name}.gradient", forward.ranks, Sum)
 
 
-def pull_back(backward: Backward, forward: Request, gradients: Sequence[Array]) -> list[Array]:
+def pull_back(
+    backward: Backward[Array], forward: Request, gradients: Sequence[Array]
+) -> list[Array]:
     """Turns the gradients of a call's results into those of its inputs."""
     if forward.op == Adasum:
         raise NotImplementedError("op=Adasum has no gradient: detach its input, or use Average")
@@ -59,7 +71,7 @@ def pull_back(backward: Backward, forward: Request, gradients: Sequence[Array]) 
 
 
 def weigh(
-    backward: Backward, forward: Request, gradients: Sequence[Array], inputs: Sequence[Array]
+    backward: Backward[Array], forward: Request, gradients: Sequence[Array], inputs: Sequence[Array]
 ) -> list[Array]:
     """Multiplies by the derivative of a Min, Max or Product in this rank's inputs."""
     slopes = _product_slopes if forward.op == Product else _extreme_slopes
@@ -68,14 +80,18 @@ def weigh(
     return [gradient * slope for gradient, slope in zip(gradients, own, strict=True)]
 
 
-def _extreme_slopes(backward: Backward, request: Request, inputs: list[Array]) -> list[Array]:
+def _extreme_slopes(
+    backward: Backward[Array], request: Request, inputs: list[Array]
+) -> list[Array]:
     """Ranks that tie share the gradient equally, as in the frameworks' own reductions."""
     wins = list(map(backward.equal, inputs, backward.run(request, inputs)))
     winners = backward.run(request._replace(op=Sum), wins)
     return [own / count for own, count in zip(wins, winners, strict=True)]
 
 
-def _product_slopes(backward: Backward, request: Request, inputs: list[Array]) -> list[Array]:
+def _product_slopes(
+    backward: Backward[Array], request: Request, inputs: list[Array]
+) -> list[Array]:
     """The product over the other ranks, with no division by zero."""
     zeros = [backward.equal(array, 0) for array in inputs]
     factors = [array + zero for array, zero in zip(inputs, zeros, strict=True)]

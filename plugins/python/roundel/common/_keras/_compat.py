@@ -5,12 +5,22 @@ imports no Keras. ranks_keras/test_keras_compat.py has a test for each API. Priv
 Roundel's classes override stay in those classes, and have tests too.
 """
 
+from __future__ import annotations
+
 import importlib
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from roundel.common._types import Function
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+    from keras import Layer, Model, Optimizer, Variable
 
 # Variables
 
@@ -32,41 +42,41 @@ LEGACY_LOSS_SCALE = "_loss_scale"
 V1_LEARNING_RATE = "_lr"
 
 
-def call_counter(optimizer: Any) -> Any:
+def call_counter(optimizer: Optimizer) -> Any:
     """Keras 3 divides its `iterations` by gradient_accumulation_steps, and this it does not."""
     return getattr(optimizer, "_iterations", None)
 
 
-def stored_learning_rate(optimizer: Any) -> Any:
+def stored_learning_rate(optimizer: Optimizer) -> Any:
     """A variable or a schedule, where `learning_rate` gives a schedule's value. Or None."""
     return getattr(optimizer, "_learning_rate", None)
 
 
-def legacy_loss_scale(optimizer: Any) -> Any:
+def legacy_loss_scale(optimizer: Optimizer) -> object:
     """The object that holds the scale of Keras 2's LossScaleOptimizer, or None."""
     return getattr(optimizer, LEGACY_LOSS_SCALE, None)
 
 
-def legacy_hyperparameters(optimizer: Any) -> Mapping[str, Any]:
+def legacy_hyperparameters(optimizer: Optimizer) -> Mapping[str, object]:
     return vars(optimizer).get("_hyper", {})  # type: ignore[no-any-return]
 
 
-def legacy_slots(optimizer: Any) -> Mapping[Any, Any]:
+def legacy_slots(optimizer: Optimizer) -> Mapping[object, Any]:
     """By variable and then by name, or in TensorFlow 1 the other way round."""
     return getattr(optimizer, "_slots", {})
 
 
-def momentum_slots(optimizer: Any) -> list[Any]:
+def momentum_slots(optimizer: Optimizer) -> list[Variable]:
     return getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", None) or []
 
 
-def trained_indices(optimizer: Any) -> Mapping[Any, int]:
+def trained_indices(optimizer: Optimizer) -> Mapping[object, int]:
     """The position of each trained variable, by its key."""
     indices = getattr(optimizer, "_trainable_variables_indices", None)
     return getattr(optimizer, "_index_dict", {}) if indices is None else indices
 
 
-def listed_slots(optimizer: Any, variables: Iterable[Any]) -> list[Any]:
+def listed_slots(optimizer: Optimizer, variables: Iterable[Variable]) -> list[Variable]:
     """For an optimizer that keeps each kind of slot in a list, in the order of the variables."""
     indices = trained_indices(optimizer)
     keys = [key for key in map(optimizer._var_key, variables) if key in indices]
@@ -78,7 +88,7 @@ def listed_slots(optimizer: Any, variables: Iterable[Any]) -> list[Any]:
     return [s for held in kinds for key in keys if hasattr(s := held[indices[key]], "assign")]
 
 
-def trained_positions_in_keras_2(optimizer: Any, variables: Sequence[Any]) -> list[int]:
+def trained_positions_in_keras_2(optimizer: Optimizer, variables: Sequence[Variable]) -> list[int]:
     """The positions of those that it was built on, in its order. Also for TensorFlow 1."""
     slots = legacy_slots(optimizer)
     if hasattr(optimizer, "_non_slot_dict"):  # TensorFlow 1
@@ -88,7 +98,7 @@ def trained_positions_in_keras_2(optimizer: Any, variables: Sequence[Any]) -> li
     return [positions[key] for key in keys if key in positions]
 
 
-def build_legacy_optimizer(optimizer: Any, trained: list[Any]) -> None:
+def build_legacy_optimizer(optimizer: Optimizer, trained: list[Variable]) -> None:
     if hasattr(optimizer, "_create_all_weights"):
         optimizer._create_all_weights(trained)
     elif trained:
@@ -98,12 +108,12 @@ def build_legacy_optimizer(optimizer: Any, trained: list[Any]) -> None:
 # The restores that tf.train.Checkpoint defers until their variables are made
 
 
-def deferred_restores(holder: Any) -> dict[str, list[Any]]:
+def deferred_restores(holder: object) -> dict[str, list[Any]]:
     """By the names of an object's attributes, or by the positions in a list."""
     return getattr(holder, "_deferred_dependencies", {})
 
 
-def variable_list(optimizer: Any) -> Any:
+def variable_list(optimizer: Optimizer) -> object:
     """The list in which a checkpoint finds its slots, or None."""
     return getattr(optimizer, "_variables", None)
 
@@ -113,16 +123,16 @@ class DeferredValue:
 
     checkpoint = types.SimpleNamespace(restore_uid=-1)  # So it follows this rank's own restores.
 
-    def __init__(self, value: Any, queue: list[Any]) -> None:
+    def __init__(self, value: np.ndarray, queue: list[object]) -> None:
         self._value, self._queue = value, queue
 
-    def restore(self, variable: Any) -> None:
+    def restore(self, variable: Variable) -> None:
         if self._queue[-1] is self:  # Or the program has restored again since.
             with sys.modules["tensorflow"].init_scope():
                 variable.assign(self._value)
 
 
-def deferred_values(deferred: dict[str, list[Any]]) -> dict[str, Any]:
+def deferred_values(deferred: dict[str, list[Any]]) -> dict[str, np.ndarray]:
     values = {}
     for name, positions in deferred.items():
         if positions and isinstance(last := positions[-1], DeferredValue):
@@ -144,7 +154,7 @@ reduction_axes = operator.attrgetter("_reduction_axes")
 built_input_shape = operator.attrgetter("_build_input_shape")
 
 
-def layers_in_module(module: Any) -> list[Any]:
+def layers_in_module(module: tf.Module) -> list[Layer]:
     """Keras 3's layers are not modules, so a tf.Module's `submodules` lacks them."""
     return list(module._flatten(predicate=lambda item: hasattr(item, FLATTEN_LAYERS)))
 
@@ -154,12 +164,12 @@ def moments_take_axes(batch_norm: type) -> bool:
     return hasattr(batch_norm, "_calculate_mean_and_var")
 
 
-def unfreeze_vocabulary(layer: Any) -> None:
+def unfreeze_vocabulary(layer: Layer) -> None:
     """Keras would otherwise refuse a vocabulary of another size."""
     layer._frozen_vocab_size = None
 
 
-def take_place_of_table(old: Any, table: Any) -> None:
+def take_place_of_table(old: tf.lookup.StaticHashTable, table: tf.lookup.StaticHashTable) -> None:
     """Datasets and functions that were traced before find their table by its name."""
     tf = sys.modules["tensorflow"]
     for each in (old, table):
@@ -170,7 +180,7 @@ def take_place_of_table(old: Any, table: Any) -> None:
         table._initialize()
 
 
-def dataset_graphs_among(objects: Iterable[Any]) -> list[Any]:
+def dataset_graphs_among(objects: Iterable[Any]) -> list[tf.Graph]:
     """The graphs of the functions that datasets have been mapped through."""
     functions = (o for o in objects if type(o).__name__ == "StructuredFunctionWrapper")
     return [each.function.graph for each in functions if hasattr(each, "_function")]
@@ -181,12 +191,12 @@ def dataset_graphs_among(objects: Iterable[Any]) -> list[Any]:
 SEED_MODULE = "keras.src.random.seed_generator"
 
 
-def initializer_seed(initializer: Any) -> Any:
+def initializer_seed(initializer: object) -> object:
     """The one that the program gave. Keras 3 draws one for `seed` if it gave none."""
     return getattr(initializer, "_init_seed", getattr(initializer, "seed", None))
 
 
-def move_seeds_to_variables(layers: Sequence[Any]) -> bool:
+def move_seeds_to_variables(layers: Sequence[Layer]) -> bool:
     """By default Keras 2 leaves seeds in TensorFlow's kernels. Gives whether any were there."""
     wrappers = [layer._random_generator for layer in layers if hasattr(layer, "_random_generator")]
     hidden = [each for each in wrappers if getattr(each, "_rng_type", "") == "legacy_stateful"]
@@ -196,14 +206,14 @@ def move_seeds_to_variables(layers: Sequence[Any]) -> bool:
     return bool(hidden)
 
 
-def seed_variables(layers: Sequence[Any]) -> list[Any]:
+def seed_variables(layers: Sequence[Layer]) -> list[Variable]:
     generators = [each for layer in layers for each in getattr(layer, "_seed_generators", ())]
     wrappers = (getattr(layer, "_random_generator", None) for layer in layers)
     generators += filter(None, (getattr(each, "_generator", None) for each in wrappers))
     return [generator.state for generator in generators]
 
 
-def global_seed_variables(make: bool) -> list[Any]:
+def global_seed_variables(make: bool) -> list[Variable]:
     """Of Keras 3's random functions that are given no seed. It is made when first needed."""
     if (module := sys.modules.get(SEED_MODULE)) is None:
         return []
@@ -228,12 +238,12 @@ has_train_batch_hooks = operator.methodcaller("_implements_train_batch_hooks")
 has_test_batch_hooks = operator.methodcaller("_implements_test_batch_hooks")
 
 
-def is_default_hook(method: Callable[..., Any]) -> bool:
+def is_default_hook(method: Function) -> bool:
     """Whether it is the empty one of Keras's base class."""
     return hasattr(method, "_is_default")
 
 
-def has_keras_2_training_state(model: Any) -> bool:
+def has_keras_2_training_state(model: Model) -> bool:
     return hasattr(model, "_training_state")
 
 
@@ -246,5 +256,5 @@ def v1_model_class(keras_2: types.ModuleType) -> Any:
     return importlib.import_module(f"{keras_2.__name__}.src.engine.training_v1").Model
 
 
-def v1_session(keras_2: types.ModuleType) -> Any:
+def v1_session(keras_2: types.ModuleType) -> tf.compat.v1.Session:
     return importlib.import_module(f"{keras_2.__name__}.src.backend").get_session()

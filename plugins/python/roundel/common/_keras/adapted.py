@@ -1,11 +1,13 @@
 """What layers hold outside their weights: vocabularies, bins and cached statistics."""
 
+from __future__ import annotations
+
 import contextlib
 import gc
 import pickle
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,10 +19,14 @@ from roundel.common._keras._compat import (
     take_place_of_table,
     unfreeze_vocabulary,
 )
+from roundel.common._keras._types import Tensor, Value
 from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.layers import is_a, retrace
 from roundel.common._objects import broadcast_bytes
 from roundel.common._process_sets import Ranks, members_of
+
+if TYPE_CHECKING:
+    from keras import Layer
 
 _KINDS = ("IndexLookup", "Discretization", "Normalization", "FeatureSpace")
 _MAPPED_BEFORE = (
@@ -29,14 +35,14 @@ _MAPPED_BEFORE = (
     "data on all ranks"
 )
 # Reading a vocabulary is slow, and a new one comes in a new table.
-_vocabularies: "weakref.WeakKeyDictionary[Any, tuple[object, bytes]]" = weakref.WeakKeyDictionary()
+_vocabularies: weakref.WeakKeyDictionary[Layer, tuple[object, bytes]] = weakref.WeakKeyDictionary()
 
 
-def _kind_of(layer: Any) -> str | None:
+def _kind_of(layer: Layer) -> str | None:
     return next((kind for kind in _KINDS if is_a(layer, kind)), None)
 
 
-def _vocabulary(layer: Any) -> bytes:
+def _vocabulary(layer: Layer) -> bytes:
     table, saved = _vocabularies.get(layer, (None, b""))
     if table is not layer.lookup_table:
         tokens = weights = None
@@ -49,11 +55,11 @@ def _vocabulary(layer: Any) -> bytes:
     return saved
 
 
-def _listed(value: Any) -> Any:
+def _listed(value: Value | None) -> object:
     return None if value is None else to_numpy(value).tolist()
 
 
-def _capture(layer: Any) -> Any:
+def _capture(layer: Layer) -> object:
     kind = _kind_of(layer)
     if kind == "IndexLookup":
         return _vocabulary(layer)
@@ -70,7 +76,7 @@ def _capture(layer: Any) -> Any:
     return getattr(layer, IS_ADAPTED)
 
 
-def _apply(layer: Any, saved: Any) -> None:
+def _apply(layer: Layer, saved: Any) -> None:
     kind = _kind_of(layer)
     if kind == "IndexLookup":
         _set_vocabulary(layer, saved)
@@ -84,7 +90,7 @@ def _apply(layer: Any, saved: Any) -> None:
         setattr(layer, IS_ADAPTED, saved)
 
 
-def _set_vocabulary(layer: Any, saved: bytes) -> None:
+def _set_vocabulary(layer: Layer, saved: bytes) -> None:
     tokens, weights = pickle.loads(saved)
     if tokens is None:
         return
@@ -97,7 +103,9 @@ def _set_vocabulary(layer: Any, saved: bytes) -> None:
         layer.input_vocabulary, layer.input_idf_weights = tokens, weights
 
 
-def _set_bins(layer: Any, boundaries: list[float] | None, summary: list[Any] | None) -> None:
+def _set_bins(
+    layer: Layer, boundaries: list[float] | None, summary: list[list[float]] | None
+) -> None:
     layer.bin_boundaries = boundaries
     if summary is None:
         return
@@ -109,12 +117,12 @@ def _set_bins(layer: Any, boundaries: list[float] | None, summary: list[Any] | N
         layer.summary = np.array(summary, np.float32)
 
 
-def capture(layers: Sequence[Any]) -> list[tuple[str, Any]]:
+def capture(layers: Sequence[Layer]) -> list[tuple[str, object]]:
     """The kind and the state of each layer that has any outside its weights."""
     return [(kind, _capture(layer)) for layer in layers if (kind := _kind_of(layer))]
 
 
-def _cached_from_weights(layers: Sequence[Any]) -> list[Any]:
+def _cached_from_weights(layers: Sequence[Layer]) -> list[Layer]:
     """Keras 2 gives every layer a `finalize_state`, and lookups compute theirs from counts."""
     return [
         layer
@@ -126,13 +134,13 @@ def _cached_from_weights(layers: Sequence[Any]) -> list[Any]:
     ]
 
 
-def _fingerprint(layers: Sequence[Any]) -> list[bytes]:
+def _fingerprint(layers: Sequence[Layer]) -> list[bytes]:
     weights = [weight for layer in layers for weight in layer.weights if hasattr(weight, "assign")]
     return [to_numpy(weight).tobytes() for weight in weights]
 
 
 @contextlib.contextmanager
-def loading(layers: Sequence[Any], saved: list[tuple[str, Any]]) -> Iterator[None]:
+def loading(layers: Sequence[Layer], saved: list[tuple[str, object]]) -> Iterator[None]:
     """Applies what `capture` gave. The body sets the weights, and the caches then follow them."""
     adaptable = list(filter(_kind_of, layers))
     # One rank may hold a further model around the same weights, as for export.
@@ -151,7 +159,7 @@ def loading(layers: Sequence[Any], saved: list[tuple[str, Any]]) -> Iterator[Non
             retrace(layer)
 
 
-def _constants(layer: Any) -> list[Any]:
+def _constants(layer: Layer) -> list[Tensor | list[float]]:
     """What a trace of the layer holds for good: tensors, or the list of an op's attribute."""
     if is_a(layer, "Discretization"):
         return [np.array(_listed(layer.bin_boundaries) or [], np.float32).tolist()]
@@ -159,20 +167,20 @@ def _constants(layer: Any) -> list[Any]:
     return [constant for constant in found if constant is not None]
 
 
-def _frozen_state(layer: Any) -> list[Any]:
+def _frozen_state(layer: Layer) -> list[object]:
     """The values of its constants, and the width of what it encodes."""
     encodes = hasattr(layer, "lookup_table") and layer.output_mode != "int"
     width = encodes and not layer.pad_to_max_tokens and layer.vocabulary_size()
     return [width, *map(_listed, _constants(layer))]
 
 
-def _marks(layer: Any) -> list[Any]:
+def _marks(layer: Layer) -> list[Tensor | list[float]]:
     """By which a trace of the layer is known."""
     is_lookup = hasattr(layer, "lookup_table")
     return [layer.lookup_table.resource_handle] if is_lookup else _constants(layer)
 
 
-def _mapped_in_datasets() -> list[Any]:
+def _mapped_in_datasets() -> list[object]:
     """What the functions of this process's datasets hold. The search is slow."""
     gc.collect()
     graphs = dataset_graphs_among(gc.get_objects())
@@ -181,13 +189,13 @@ def _mapped_in_datasets() -> list[Any]:
     return captured + [op.get_attr("boundaries") for op in ops]
 
 
-def _holds(mapped: list[Any], marks: list[Any]) -> bool:
+def _holds(mapped: Sequence[object], marks: Sequence[object]) -> bool:
     lists = [each for each in mapped if isinstance(each, list)]
     return any(m in lists if isinstance(m, list) else any(m is x for x in mapped) for m in marks)
 
 
 @contextlib.contextmanager
-def mirroring(layers: Sequence[Any], root_rank: int, ranks: Ranks) -> Iterator[None]:
+def mirroring(layers: Sequence[Layer], root_rank: int, ranks: Ranks) -> Iterator[None]:
     """`loading` of the root's state. All ranks call it, outside any graph."""
     saved = pickle.loads(
         broadcast_bytes(lambda: pickle.dumps(capture(layers)), root_rank, "roundel.layers", ranks)

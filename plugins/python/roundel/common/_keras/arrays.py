@@ -1,24 +1,30 @@
 """The values of any back end as NumPy's arrays."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+if TYPE_CHECKING:
+    import torch
+    from keras import Variable
 
-def _of_torch(tensor: Any) -> Any:
+
+def _of_torch(tensor: torch.Tensor) -> np.ndarray:
     """NumPy has no bfloat16 of PyTorch's."""
     tensor = tensor.detach().cpu()
     return (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()
 
 
-def to_numpy(value: Any) -> Any:
+def to_numpy(value: Any) -> np.ndarray:
     """A copy of a variable, a tensor or a number."""
     if hasattr(value, "detach"):
         return np.array(_of_torch(value))
     return np.array(value.numpy() if hasattr(value, "numpy") else value)
 
 
-def view_of(variable: Any) -> Any:
+def view_of(variable: Variable) -> np.ndarray:
     """It shares the variable's memory where that is the host's."""
     value = getattr(variable, "value", variable)
     value = variable if callable(value) else value

@@ -4,27 +4,34 @@ Keras takes them all for sums, but many hold a maximum or the latest value. So o
 updates them from a high and from a low state, and what is left of each state tells.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from roundel.common._keras._types import Tensor
 from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.layers import PACKAGES, is_keras_2, package_of
+from roundel.common._types import Function
+
+if TYPE_CHECKING:
+    from keras import Metric, Model, Variable
 
 _BATCH, _HOW = "_roundel_batch", "_roundel_combination"
 _START = 1000
 
 
-def combination_of(variable: Any) -> str:
+def combination_of(variable: Variable) -> str:
     """'sum', 'max', 'min' or 'mean'."""
     return str(vars(variable).get(_HOW, "sum"))
 
 
-def _custom_variables(metrics: Sequence[Any]) -> Iterator[Any]:
+def _custom_variables(metrics: Sequence[Metric]) -> Iterator[Variable]:
     for metric in metrics:
         if package_of(type(metric).update_state) not in PACKAGES:
             yield from metric.variables
@@ -33,7 +40,7 @@ def _custom_variables(metrics: Sequence[Any]) -> Iterator[Any]:
             yield from _custom_variables(inner)
 
 
-def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+def _map(function: Function, tree: object) -> Any:
     if isinstance(tree, dict):
         return {key: _map(function, value) for key, value in tree.items()}
     if isinstance(tree, list | tuple) and not isinstance(tree, _Form):
@@ -46,16 +53,18 @@ class _Form(NamedTuple):
     dtype: str
 
 
-def _form_of(tensor: Any) -> _Form:
+def _form_of(tensor: Tensor) -> _Form:
     shape = [2 if axis == 0 else int(length or 2) for axis, length in enumerate(tensor.shape)]
     return _Form(shape, str(getattr(tensor.dtype, "name", tensor.dtype)).rpartition(".")[2])
 
 
-def noting_batches(compute_metrics: Callable[..., Any]) -> Callable[..., Any]:
+def noting_batches(compute_metrics: Function) -> Function:
     """For `Model.compute_metrics`, whose arguments show what a batch must look like."""
 
     @functools.wraps(compute_metrics)
-    def compute(model: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+    def compute(
+        model: Model, x: object, y: object, y_pred: object, sample_weight: object = None
+    ) -> object:
         if _BATCH not in vars(model):
             vars(model)[_BATCH] = None
             with contextlib.suppress(AttributeError, TypeError, ValueError):  # Of unknown shape.
@@ -65,7 +74,7 @@ def noting_batches(compute_metrics: Callable[..., Any]) -> Callable[..., Any]:
     return compute
 
 
-def _after_a_batch(model: Any, variables: Sequence[Any], start: int) -> list[Any]:
+def _after_a_batch(model: Model, variables: Sequence[Variable], start: int) -> list[np.ndarray]:
     keras = sys.modules[next(p for k in type(model).__mro__ if (p := package_of(k)) in PACKAGES)]
     convert = keras.backend.constant if is_keras_2(keras) else keras.ops.convert_to_tensor
     batch = _map(lambda form: convert(np.full(form.shape, 0.75), form.dtype), vars(model)[_BATCH])
@@ -75,7 +84,7 @@ def _after_a_batch(model: Any, variables: Sequence[Any], start: int) -> list[Any
     return [to_numpy(variable).astype(np.float64) for variable in variables]
 
 
-def _combination(from_high: Any, from_low: Any) -> str:
+def _combination(from_high: np.ndarray, from_low: np.ndarray) -> str:
     gap = from_high - from_low
     if np.allclose(gap[np.isfinite(gap)], 2 * _START, rtol=1e-3):
         return "sum"
@@ -84,7 +93,7 @@ def _combination(from_high: Any, from_low: Any) -> str:
     return "min" if (from_low == -_START).all() else "mean"
 
 
-def classify(model: Any) -> None:
+def classify(model: Model) -> None:
     """Does so once for each variable, and leaves the metrics as they were."""
     variables = [v for v in _custom_variables(model.metrics) if _HOW not in vars(v)]
     if not variables or not vars(model).get(_BATCH):

@@ -1,9 +1,11 @@
 """The variables of Keras and TensorFlow as a part of a state."""
 
+from __future__ import annotations
+
 import pickle
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -26,15 +28,20 @@ from roundel.common._keras.variables import (
     trained_positions,
     variables_of,
 )
+from roundel.common._types import StateDict
 
-TablesOf = Callable[[list[Any], list[Any]], Tables | None]
+if TYPE_CHECKING:
+    import tensorflow as tf
+    from keras import Layer, Model, Optimizer, Variable
+
+TablesOf = Callable[[list["Variable"], list["Optimizer"]], Tables | None]
 """A back end's way to save variables and optimizers, if there are sharded tables among them."""
 
-_states: "weakref.WeakValueDictionary[int, VariableState]" = weakref.WeakValueDictionary()
+_states: weakref.WeakValueDictionary[int, VariableState] = weakref.WeakValueDictionary()
 """By the id of each model that they hold. A model's newest state wins."""
 
 
-def _describe(variable: Any) -> str:
+def _describe(variable: Variable) -> str:
     return f"{getattr(variable.dtype, 'name', variable.dtype)} {list(variable.shape)}"
 
 
@@ -42,17 +49,21 @@ class Variables:
     """They pair by position. In a v1 graph they need their `session`."""
 
     def __init__(
-        self, variables: list[Any], optimizers: list[Any], layers: list[Any], session: Any
+        self,
+        variables: list[Variable],
+        optimizers: list[Optimizer],
+        layers: list[Layer],
+        session: tf.compat.v1.Session | None,
     ) -> None:
         self._variables, self._optimizers, self._session = variables, optimizers, session
         self._layers = layers
 
-    def _read(self, variables: Sequence[Any]) -> list[Any]:
+    def _read(self, variables: Sequence[Variable]) -> list[np.ndarray]:
         if self._session is not None:
             return list(self._session.run(list(variables)))
         return list(map(view_of, variables))
 
-    def _write(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
+    def _write(self, variables: Sequence[Variable], values: Sequence[np.ndarray]) -> None:
         if self._session is None:
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(value)
@@ -68,7 +79,7 @@ class Variables:
             **{f"optimizer {i}": kind for i, kind in enumerate(kinds)},
         }
 
-    def capture(self) -> Any:
+    def capture(self) -> StateDict:
         optimizers = [
             {
                 "trained": trained_positions(optimizer, self._variables),
@@ -83,7 +94,7 @@ class Variables:
             "layers": adapted.capture(self._layers),
         }
 
-    def mismatch(self, saved: Any) -> str:
+    def mismatch(self, saved: StateDict) -> str:
         if difference := first_difference(self._outline(), saved["outline"]):
             return difference
         for optimizer, theirs in zip(self._optimizers, saved["optimizers"], strict=True):
@@ -95,11 +106,11 @@ class Variables:
                 return f"the shapes in an optimizer are {ours} here, and {shapes} there"
         return ""
 
-    def _build(self, optimizer: Any, positions: list[int]) -> None:
+    def _build(self, optimizer: Optimizer, positions: list[int]) -> None:
         if positions:
             build_optimizer(optimizer, [self._variables[position] for position in positions])
 
-    def apply(self, saved: Any) -> None:
+    def apply(self, saved: StateDict) -> None:
         with adapted.loading(self._layers, saved.get("layers", [])):  # Format 1 has none.
             self._write(self._variables, saved["values"])
         for optimizer, theirs in zip(self._optimizers, saved["optimizers"], strict=True):
@@ -109,7 +120,7 @@ class Variables:
             else:
                 self._unbuild(optimizer, theirs["values"])
 
-    def _unbuild(self, optimizer: Any, values: list[Any]) -> None:
+    def _unbuild(self, optimizer: Optimizer, values: list[np.ndarray]) -> None:
         """It was saved before its first step, and gets the slots that it had then been given."""
         fresh = type(optimizer).from_config(optimizer.get_config())
         self._write(optimizer_variables(fresh), values)
@@ -117,7 +128,7 @@ class Variables:
         self._write(optimizer_variables(optimizer), self._read(optimizer_variables(fresh)))
 
 
-def unfinished_passes(optimizers: Sequence[Any]) -> int:
+def unfinished_passes(optimizers: Sequence[Optimizer]) -> int:
     """The largest `backward_passes_per_step` that is in the middle of a step, or else 0."""
     passes = [(policy.passes if (policy := policy_of(each)) else 1, each) for each in optimizers]
     counted = [(n, counter_of(each)) for n, each in passes if n > 1]
@@ -130,15 +141,17 @@ class VariableState(State):
     """Models, optimizers and variables are restored in place. Other attributes are replaced by
     copies."""
 
-    def __init__(self, session: Any, tables_of: TablesOf, /, **kwargs: Any) -> None:
+    def __init__(
+        self, session: tf.compat.v1.Session | None, tables_of: TablesOf, /, **kwargs: object
+    ) -> None:
         self._session, self._tables_of = session, tables_of
         self._waits = 0
         self._has_fit = False
         """Whether `fit` has run in this process."""
         self._last_fit: object = None
-        self._own_fit: dict[str, Any] = {}
+        self._own_fit: StateDict = {}
         """This rank's part of how far `fit` has come."""
-        self._resumed_metrics: list[Any] | None = None
+        self._resumed_metrics: list[list[list[np.ndarray]]] | None = None
         if session is None:
             keep_seeds_in_variables(layers_in(list(filter(holds_variables, kwargs.values()))))
         super().__init__(**kwargs)
@@ -196,7 +209,7 @@ class VariableState(State):
     def _note_fit(self) -> None:
         """A running `fit` puts its own method here."""
 
-    def _is_restored_in_place(self, value: Any) -> bool:
+    def _is_restored_in_place(self, value: object) -> bool:
         return hasattr(value, "apply_gradients") or holds_variables(value)
 
     def _contents(self) -> Contents:
@@ -224,13 +237,13 @@ class VariableState(State):
         return Contents(names, {"variables": part}, None, own)
 
 
-def state_holding(model: Any) -> VariableState | None:
+def state_holding(model: Model) -> VariableState | None:
     state = _states.get(id(model))
     is_held = state is not None and any(value is model for value in state._attributes().values())
     return state if is_held else None
 
 
-def with_own_optimizer(model: Any, optimizer: Any) -> dict[str, Any]:
+def with_own_optimizer(model: Model, optimizer: Optimizer | None) -> dict[str, object]:
     """The arguments of a state."""
     own = getattr(model, "optimizer", None)
     return {"model": model, "optimizer": own if optimizer is None else optimizer}

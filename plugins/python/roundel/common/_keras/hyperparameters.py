@@ -1,8 +1,10 @@
 """Finds the numbers that steer an optimizer, cheaply enough for each step."""
 
+from __future__ import annotations
+
 import functools
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from roundel.common._keras._compat import (
     LEGACY_LOSS_SCALE,
@@ -10,6 +12,9 @@ from roundel.common._keras._compat import (
     legacy_hyperparameters,
 )
 from roundel.common._keras.variables import innermost
+
+if TYPE_CHECKING:
+    from keras import Optimizer
 
 
 @functools.cache
@@ -29,7 +34,7 @@ def _arguments_of(thing: Any) -> dict[str, Any]:
     return {name: held[key] for key, name in _attributes_of(kind).items() if key in held}
 
 
-def hyperparameters_of(optimizer: Any) -> dict[str, Any]:
+def hyperparameters_of(optimizer: Optimizer) -> dict[str, Any]:
     """Numbers and variables, by name."""
     inner = innermost(optimizer)
     given = {**_arguments_of(inner), **legacy_hyperparameters(inner)}

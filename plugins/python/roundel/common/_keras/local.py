@@ -1,27 +1,32 @@
 """Finds the variables that are each rank's own by design."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from roundel.common._keras.layers import layers_in
 from roundel.common._keras.optimizer import hooks_of
 from roundel.common._keras.variables import anchor_of, optimizers_of
 from roundel.common._policy import Policy
 
+if TYPE_CHECKING:
+    from keras import Layer, Model, Optimizer, Variable
+
 _STATISTICS = ("moving_mean", "moving_variance")
 
 
-def ids_of(variables: Iterable[Any]) -> set[int]:
+def ids_of(variables: Iterable[Variable]) -> set[int]:
     return {id(anchor_of(variable)) for variable in variables}
 
 
-def policy_of(optimizer: Any) -> Policy | None:
+def policy_of(optimizer: Optimizer) -> Policy | None:
     """None unless it reduces gradients."""
     hooks = hooks_of(optimizer)
     return hooks.step_backend.policy if hooks and hooks.step_backend.policy.reduces else None
 
 
-def local_weights(layers: Sequence[Any], optimizers: Sequence[Any]) -> list[Any]:
+def local_weights(layers: Sequence[Layer], optimizers: Sequence[Optimizer]) -> list[Variable]:
     """The optimizers' local variables, and all weights of the layers that train only such."""
     policies = [policy for policy in map(policy_of, optimizers) if policy and policy._local]
     if not policies:
@@ -35,12 +40,12 @@ def local_weights(layers: Sequence[Any], optimizers: Sequence[Any]) -> list[Any]
     return list(found.values())
 
 
-def batch_statistics(layers: Sequence[Any]) -> list[Any]:
+def batch_statistics(layers: Sequence[Layer]) -> list[Variable]:
     found = (getattr(each, name, None) for each in layers for name in _STATISTICS)
     return [variable for variable in found if hasattr(variable, "assign")]
 
 
-def own_places(model: Any) -> list[int]:
+def own_places(model: Model) -> list[int]:
     """The positions of the local weights and the batch statistics among `model.weights`."""
     layers = layers_in(model)
     own = ids_of(batch_statistics(layers) + local_weights(layers, optimizers_of(model)))

@@ -1,25 +1,31 @@
 """Combines metrics from their state, which gives one process's result on all the data."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from roundel.common._keras._types import Metrics
 from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.custom_metrics import classify, combination_of
 from roundel.common._objects import allgather_object
 from roundel.common._process_sets import ProcessSet
 from roundel.common.exceptions import HorovodInternalError
 
+if TYPE_CHECKING:
+    from keras import Metric, Variable
+
 
 class State(NamedTuple):
     kind: str
     name: str
-    values: list[Any]
+    values: list[np.ndarray]
     """No values for a metric that has not been built."""
 
 
-def metrics_in(given: Any) -> list[Any]:
+def metrics_in(given: Any) -> list[Metric]:
     if hasattr(given, "update_state"):
         return [given]
     items = given.values() if isinstance(given, Mapping) else getattr(given, "metrics", given)
@@ -30,7 +36,7 @@ def metrics_in(given: Any) -> list[Any]:
     return metrics
 
 
-def shaped_like(given: Any, results: Sequence[tuple[str, Any]]) -> Any:
+def shaped_like(given: Metrics, results: Sequence[tuple[str, object]]) -> object:
     """`results` holds each metric's name and value."""
     values = [value for _, value in results]
     if hasattr(given, "update_state"):
@@ -40,22 +46,22 @@ def shaped_like(given: Any, results: Sequence[tuple[str, Any]]) -> Any:
     return as_logs(results) if hasattr(given, "metrics") else values
 
 
-def as_logs(results: Sequence[tuple[str, Any]]) -> dict[str, Any]:
-    logs: dict[str, Any] = {}
+def as_logs(results: Sequence[tuple[str, object]]) -> dict[str, object]:
+    logs: dict[str, object] = {}
     for name, value in results:
         if value is not None:
             logs.update(value if isinstance(value, dict) else {name: value})
     return logs
 
 
-def aggregation_of(variable: Any) -> str:
+def aggregation_of(variable: Variable) -> str:
     """'sum', 'mean' or 'only_first_replica'."""
     given = getattr(variable, "aggregation", "sum")
     name = str(getattr(given, "name", given)).lower()
     return name if name in ("mean", "only_first_replica") else "sum"
 
 
-def snapshot(metrics: Sequence[Any]) -> list[State]:
+def snapshot(metrics: Sequence[Metric]) -> list[State]:
     return [State(type(m).__name__, m.name, [to_numpy(v) for v in m.variables]) for m in metrics]
 
 
@@ -81,7 +87,7 @@ def _aligned(by_rank: list[list[State]]) -> list[list[State | None]]:
     return rows
 
 
-def total_of(variable: Any, parts: Sequence[Any]) -> Any:
+def total_of(variable: Variable, parts: Sequence[np.ndarray]) -> np.ndarray:
     aggregation, dtype = aggregation_of(variable), parts[0].dtype
     if aggregation == "only_first_replica":
         return parts[0]
@@ -93,14 +99,14 @@ def total_of(variable: Any, parts: Sequence[Any]) -> Any:
     return np.asarray(total / len(parts) if aggregation == "mean" else total).astype(dtype)
 
 
-def _plain(result: Any) -> Any:
+def _plain(result: object) -> object:
     if isinstance(result, dict):
         return {name: _plain(value) for name, value in result.items()}
     array = to_numpy(result)
     return array.item() if array.ndim == 0 else array
 
 
-def _result_on(metric: Any, states: list[list[Any]]) -> Any:
+def _result_on(metric: Metric, states: list[list[np.ndarray]]) -> object:
     variables = list(metric.variables)
     own = [to_numpy(variable) for variable in variables]
     try:
@@ -113,11 +119,11 @@ def _result_on(metric: Any, states: list[list[Any]]) -> Any:
 
 
 def results_of(
-    metrics: Sequence[Any],
+    metrics: Sequence[Metric],
     by_rank: list[list[State]],
     process_set: ProcessSet,
     only_updated: bool = False,
-) -> list[tuple[str, Any]]:
+) -> list[tuple[str, object]]:
     """The name and result of each metric, from all ranks' snapshots. None if no rank has state."""
     rows = _aligned(by_rank)
     names = [next(state.name for state in row if state) for row in rows]
@@ -142,7 +148,7 @@ def results_of(
     ]
 
 
-def combine_now(given: Any, process_set: ProcessSet) -> Any:
+def combine_now(given: Metrics, process_set: ProcessSet) -> object:
     metrics = metrics_in(given)
     if hasattr(given, "compute_metrics"):
         classify(given)

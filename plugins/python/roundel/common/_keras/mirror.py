@@ -1,17 +1,21 @@
 """Mirrors models and optimizers. Their variables pair across ranks by position, since Keras
 numbers its names by how many layers a process has made."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from roundel import _native
+from roundel.common._keras._types import Optimizers, VariableSource
 from roundel.common._keras.adapted import mirroring
 from roundel.common._keras.layers import layers_behind, layers_in
 from roundel.common._keras.slots import finish_restoring, in_common_order, mirror_deferred
 from roundel.common._keras.stateful import mirror_objects
 from roundel.common._keras.variables import (
     build_optimizer,
+    chosen_optimizers,
     holds_variables,
     name_of,
     optimizer_variables,
@@ -22,11 +26,14 @@ from roundel.common._keras.variables import (
 from roundel.common._mirroring.verification import verify
 from roundel.common._process_sets import ProcessSet, Ranks, members_of, ranks_of
 
-Overwrite = Callable[[list[Any], int, ProcessSet], object]
+if TYPE_CHECKING:
+    from keras import Optimizer, Variable
+
+Overwrite = Callable[[list["Variable"], int, ProcessSet], object]
 """A back end's broadcast of variables from a root."""
 
 
-def _align_optimizer(optimizer: Any, variables: Sequence[Any], ranks: Ranks) -> None:
+def _align_optimizer(optimizer: Optimizer, variables: Sequence[Variable], ranks: Ranks) -> None:
     """Builds it if another rank has, as one has that loaded a checkpoint."""
     finish_restoring(optimizer, variables)
     count = len(optimizer_variables(optimizer))
@@ -39,12 +46,13 @@ def _align_optimizer(optimizer: Any, variables: Sequence[Any], ranks: Ranks) -> 
     build_optimizer(optimizer, [variables[index] for index in positions])
 
 
-def state_of(model: Any, optimizer: Any, ranks: Ranks, may_communicate: bool = True) -> list[Any]:
+def state_of(
+    model: VariableSource, optimizer: Optimizers, ranks: Ranks, may_communicate: bool = True
+) -> list[Variable]:
     """All that mirror() copies. `optimizer` is one, a list, or None for the model's own."""
     variables = variables_of(model)
-    given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
     state = list(variables)
-    for each in optimizers_of(model) if optimizer is None else given:
+    for each in chosen_optimizers(model, optimizer):
         if may_communicate:
             _align_optimizer(each, variables, ranks)
         state += in_common_order(each, variables)
@@ -52,7 +60,7 @@ def state_of(model: Any, optimizer: Any, ranks: Ranks, may_communicate: bool = T
 
 
 def mirror_variables(
-    overwrite: Overwrite, given: Any, root_rank: int, process_set: ProcessSet
+    overwrite: Overwrite, given: VariableSource, root_rank: int, process_set: ProcessSet
 ) -> None:
     """`broadcast_variables`, outside any graph. The variables' layers are mirrored with them."""
     given = list(given) if isinstance(given, Iterator) else given
@@ -63,11 +71,11 @@ def mirror_variables(
 
 def mirror_all(
     overwrite: Overwrite,
-    model: Any,
-    optimizer: Any,
+    model: VariableSource,
+    optimizer: Optimizers,
     root_rank: int,
     process_set: ProcessSet,
-    objects: Mapping[str, Any],
+    objects: Mapping[str, object],
 ) -> None:
     """`mirror`, outside any graph."""
     ranks, model = ranks_of(process_set), list(model) if isinstance(model, Iterator) else model
@@ -88,7 +96,10 @@ def mirror_all(
 
 
 def verify_variables(
-    variables: Sequence[Any], checksum: Callable[[Any], object], ranks: Ranks, when: str = ""
+    variables: Sequence[Variable],
+    checksum: Callable[[Variable], object],
+    ranks: Ranks,
+    when: str = "",
 ) -> None:
     labels = {f"{i:06}": f"{name_of(v)} (#{i})" for i, v in enumerate(variables)}
     checksums = dict(zip(labels, map(checksum, variables), strict=True))

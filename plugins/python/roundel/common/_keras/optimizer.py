@@ -3,6 +3,8 @@
 The instance is patched and keeps its class, so what it saves loads without Roundel.
 """
 
+from __future__ import annotations
+
 import functools
 import inspect
 import itertools
@@ -10,11 +12,18 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from roundel.common._keras._compat import COMPUTE_GRADIENTS, stored_learning_rate, trained_variables
+from roundel.common._keras._types import Gradient, Tensor
+from roundel.common._keras.layers import PACKAGES
 from roundel.common._keras.variables import counter_of, innermost
 from roundel.common._policy import WRAPPED_TWICE, Policy
+from roundel.common._types import Function
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+    from keras import Optimizer, Variable
 
 Update = Callable[[list[Any]], Any]
 """The optimizer's own step, on the gradients that it is given."""
@@ -25,20 +34,30 @@ class StepBackend(Protocol):
 
     policy: Policy
 
-    def expect_backward(self, variables: Sequence[Any]) -> None:
+    def expect_backward(self, variables: Sequence[Variable]) -> None:
         """The next backward pass is likely to give the gradients of the next step."""
 
-    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+    def reduce(
+        self, gradients: Sequence[Gradient], variables: Sequence[Variable]
+    ) -> list[Gradient]:
         """For gradients that the program gets to see before they are applied."""
 
     def take_tables(
-        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, optimizer: Any
-    ) -> tuple[Sequence[Any], Update]:
+        self,
+        gradients: Sequence[Gradient],
+        variables: Sequence[Variable],
+        update: Update,
+        optimizer: Optimizer,
+    ) -> tuple[Sequence[Gradient], Update]:
         """Gives the gradients and the update for step(), which then steps sharded tables too."""
 
     def step(
-        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, counter: Any
-    ) -> Any:
+        self,
+        gradients: Sequence[Gradient],
+        variables: Sequence[Variable],
+        update: Update,
+        counter: Variable,
+    ) -> object:
         """`counter` is the variable, if any, that counts passes without an update too. For a
         stateless step it is that variable's value."""
 
@@ -46,13 +65,15 @@ class StepBackend(Protocol):
 class OptimizerHooks:
     """Each method stands in for the optimizer's of that name, and is given it as `original`."""
 
-    def __init__(self, optimizer: Any, step_backend: StepBackend) -> None:
+    def __init__(self, optimizer: Optimizer, step_backend: StepBackend) -> None:
         self.step_backend = step_backend
         self.has_been_called = False
         self._optimizer = optimizer
         self._thread = threading.local()
 
-    def intercept(self, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def intercept(
+        self, name: str, original: Function, /, *args: object, **kwargs: object
+    ) -> object:
         """The methods call each other, and only the outermost call reduces."""
         if getattr(self._thread, "is_inside", False):
             return original(*args, **kwargs)
@@ -62,24 +83,33 @@ class OptimizerHooks:
         finally:
             self._thread.is_inside = False
 
-    def scale_loss(self, original: Any, loss: Any) -> Any:
+    def scale_loss(self, original: Function, loss: Tensor) -> object:
         self.step_backend.expect_backward(trained_variables(innermost(self._optimizer)))
         return original(loss)
 
-    def apply(self, original: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
+    def apply(
+        self,
+        original: types.MethodType,
+        grads: Sequence[Gradient],
+        trainable_variables: Iterable[Variable] | None = None,
+    ) -> None:
         given = None if trainable_variables is None else list(trainable_variables)
         variables = trained_variables(self._optimizer) if given is None else given
         if len(grads) != len(variables):
             if given:
                 raise ValueError(f"there are {len(grads)} gradients for {len(given)} variables")
-            return original(grads, given)  # It raises, or has nothing to do.
+            original(grads, given)  # It raises, or has nothing to do.
+            return
         counter = counter_of(self._optimizer)
         self._step(original, grads, variables, lambda totals: original(totals, given), counter)
-        return None
 
     def apply_gradients(
-        self, original: Any, grads_and_vars: Iterable[tuple[Any, Any]], *args: Any, **kwargs: Any
-    ) -> Any:
+        self,
+        original: types.MethodType,
+        grads_and_vars: Iterable[tuple[Gradient, Variable]],
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         aggregates = kwargs.get("experimental_aggregate_gradients", True)
         if not aggregates or kwargs.get("skip_gradients_aggregation"):
             return original(grads_and_vars, *args, **kwargs)
@@ -88,14 +118,18 @@ class OptimizerHooks:
         if counter is None:  # An optimizer of TensorFlow 1.
             counter = kwargs.get("global_step", args[0] if args else None)
 
-        def update(totals: list[Any]) -> Any:
+        def update(totals: list[Gradient]) -> object:
             return original(list(zip(totals, variables, strict=True)), *args, **kwargs)
 
         return self._step(original, gradients, variables, update, counter)
 
     def stateless_apply(
-        self, original: Any, optimizer_variables: Any, grads: Any, trainable_variables: Any
-    ) -> Any:
+        self,
+        original: Any,
+        optimizer_variables: Sequence[Tensor],
+        grads: Sequence[Gradient],
+        trainable_variables: Sequence[Tensor],
+    ) -> object:
         if self.step_backend.policy.passes > 1:
             raise ValueError(
                 "stateless_apply cannot keep the sums of backward_passes_per_step: use the "
@@ -106,7 +140,7 @@ class OptimizerHooks:
             return original(optimizer_variables, grads, trainable_variables)
         values = dict(zip(map(id, original.__self__.variables), optimizer_variables, strict=False))
 
-        def update(totals: list[Any]) -> Any:
+        def update(totals: list[Gradient]) -> object:
             return original(optimizer_variables, totals, trainable_variables)
 
         # On JAX the guard reads its hyperparameters here.
@@ -115,28 +149,32 @@ class OptimizerHooks:
         count = values.get(id(counter_of(self._optimizer)), 0)
         return self.step_backend.step(grads, variables, update, count)
 
-    def compute_gradients(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def compute_gradients(self, original: Function, *args: object, **kwargs: object) -> object:
         gradients, variables = _unzip(original(*args, **kwargs))
         return list(zip(self.step_backend.reduce(gradients, variables), variables, strict=True))
 
     _compute_gradients = compute_gradients
 
-    def aggregate_gradients(self, original: Any, grads_and_vars: Any) -> Any:
+    def aggregate_gradients(
+        self, original: Function, grads_and_vars: Iterable[tuple[Gradient, Variable]]
+    ) -> object:
         if self.step_backend.policy.passes > 1:
             raise ValueError("aggregate_gradients cannot be used with backward_passes_per_step")
         return self.compute_gradients(original, grads_and_vars)
 
-    def get_gradients(self, original: Any, loss: Any, params: Any) -> Any:
+    def get_gradients(
+        self, original: Function, loss: Tensor, params: Iterable[Variable]
+    ) -> list[Gradient]:
         return self.step_backend.reduce(original(loss, params), list(params))
 
     def _step(
         self,
-        original: Any,
-        gradients: Sequence[Any],
-        variables: Sequence[Any],
+        original: types.MethodType,
+        gradients: Sequence[Gradient],
+        variables: Sequence[Variable],
         update: Update,
-        counter: Any,
-    ) -> Any:
+        counter: Variable,
+    ) -> object:
         # The method's owner may be a LossScaleOptimizer around this one.
         gradients, update = self.step_backend.take_tables(
             gradients, variables, update, original.__self__
@@ -146,7 +184,7 @@ class OptimizerHooks:
             return self.step_backend.step(gradients, variables, update, counter)
 
         # Keras 3 must see a count of updates: it starts its EMA only when that is zero.
-        def counting_updates(totals: list[Any]) -> Any:
+        def counting_updates(totals: list[Gradient]) -> object:
             counter.assign(counter // passes)
             result = update(totals)
             counter.assign(counter * passes)
@@ -154,14 +192,14 @@ class OptimizerHooks:
 
         return self.step_backend.step(gradients, variables, counting_updates, counter)
 
-    def stepping_alone(self, variable: Any) -> Callable[[Any, float], None]:
+    def stepping_alone(self, variable: Variable) -> Callable[[tf.IndexedSlices, float], None]:
         """For a rank that has joined: a function that applies a gradient to a shard, at a rate."""
         inner, counter = innermost(self._optimizer), counter_of(self._optimizer)
         passes = self.step_backend.policy.passes
         # Each table is stepped by itself, so each keeps its own count.
         updates = itertools.count(int(counter.numpy()) // passes)
 
-        def step(gradient: Any, rate: float) -> None:
+        def step(gradient: tf.IndexedSlices, rate: float) -> None:
             count = next(updates)
             counter.assign(count)
             if hasattr(own := stored_learning_rate(inner), "assign"):
@@ -188,21 +226,21 @@ _HOOKS = (
 )
 
 
-def _unzip(pairs: Iterable[tuple[Any, Any]]) -> tuple[list[Any], list[Any]]:
+def _unzip(pairs: Iterable[tuple[Gradient, Variable]]) -> tuple[list[Gradient], list[Variable]]:
     pairs = list(pairs)
     return [gradient for gradient, _ in pairs], [variable for _, variable in pairs]
 
 
-def hooks_of(optimizer: Any) -> OptimizerHooks | None:
+def hooks_of(optimizer: Optimizer) -> OptimizerHooks | None:
     own: OptimizerHooks | None = getattr(optimizer, "__dict__", {}).get("_roundel")
     if own is None and hasattr(optimizer, "inner_optimizer"):
         return hooks_of(optimizer.inner_optimizer)
     return own
 
 
-def _outermost(name: str, method: Any) -> Any:
+def _outermost(name: str, method: Function) -> Function:
     @functools.wraps(method)
-    def intercepted(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def intercepted(self: Optimizer, *args: object, **kwargs: object) -> object:
         hooks = hooks_of(self)
         if hooks is None:
             return method(self, *args, **kwargs)
@@ -227,7 +265,7 @@ def _hook_loss_scaling(keras_name: str) -> None:
                 setattr(kind, name, _outermost(name, method))
 
 
-def distribute(optimizer: Any, step_backend: StepBackend) -> Any:
+def distribute(optimizer: Optimizer, step_backend: StepBackend) -> Optimizer:
     """Returns the optimizer itself."""
     if isinstance(optimizer, type) or not hasattr(optimizer, "apply_gradients"):
         raise ValueError(f"optimizer must be a Keras or TensorFlow optimizer, not {optimizer!r}")
@@ -238,7 +276,7 @@ def distribute(optimizer: Any, step_backend: StepBackend) -> Any:
         vars(optimizer).update(register_local_var=step_backend.policy.keep_local)
         return optimizer
     hooks = OptimizerHooks(optimizer, step_backend)
-    patches: dict[str, Any] = {
+    patches: dict[str, Function] = {
         name: functools.partial(hooks.intercept, name, getattr(optimizer, name))
         for name in _HOOKS
         if hasattr(type(optimizer), name)
@@ -248,6 +286,6 @@ def distribute(optimizer: Any, step_backend: StepBackend) -> Any:
         patches, _roundel=hooks, register_local_var=step_backend.policy.keep_local
     )
     for package in {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}:
-        if package in ("keras", "tf_keras"):
+        if package in PACKAGES:
             _hook_loss_scaling(package)
     return optimizer

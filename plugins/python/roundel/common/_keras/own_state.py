@@ -1,8 +1,12 @@
 """What each rank commits for itself of a Keras model."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from roundel.common._keras import attributes
 from roundel.common._keras._compat import (
@@ -15,15 +19,19 @@ from roundel.common._keras.layers import retrace
 from roundel.common._keras.local import batch_statistics, local_weights
 from roundel.common._keras.slots import slots_for
 from roundel.common._keras.variables import is_of_table
+from roundel.common._types import StateDict
+
+if TYPE_CHECKING:
+    from keras import Layer, Optimizer, Variable
 
 
-def keep_seeds_in_variables(layers: Sequence[Any]) -> None:
+def keep_seeds_in_variables(layers: Sequence[Layer]) -> None:
     """By default Keras 2 leaves them in TensorFlow's kernels, from where they cannot be saved."""
     for layer in layers if move_seeds_to_variables(layers) else ():
         retrace(layer)
 
 
-def _write(variables: Sequence[Any], values: Sequence[Any]) -> None:
+def _write(variables: Sequence[Variable], values: Sequence[np.ndarray]) -> None:
     """An optimizer that was not built then has more variables now."""
     for variable, value in zip(variables, values, strict=False):
         variable.assign(value)
@@ -32,10 +40,10 @@ def _write(variables: Sequence[Any], values: Sequence[Any]) -> None:
 class OwnState:
     """Seeds, batch statistics, local weights, and the rank's part of a running `fit`."""
 
-    def __init__(self, layers: list[Any], optimizers: list[Any], fit: dict[str, Any]) -> None:
+    def __init__(self, layers: list[Layer], optimizers: list[Optimizer], fit: StateDict) -> None:
         self._layers, self._optimizers, self._fit = layers, optimizers, fit
 
-    def _local(self, with_statistics: bool = True) -> list[Any]:
+    def _local(self, with_statistics: bool = True) -> list[Variable]:
         local = [w for w in local_weights(self._layers, self._optimizers) if not is_of_table(w)]
         found = batch_statistics(self._layers) if with_statistics else []
         found += local
@@ -43,11 +51,11 @@ class OwnState:
             found += slots_for(optimizer, local)
         return found
 
-    def capture(self) -> dict[str, Any]:
+    def capture(self) -> StateDict:
         groups = seed_variables(self._layers), global_seed_variables(False), self._local()
         return {"variables": [list(map(to_numpy, group)) for group in groups], "fit": self._fit}
 
-    def apply(self, saved: dict[str, Any]) -> None:
+    def apply(self, saved: StateDict) -> None:
         seeds, global_seed, local = saved["variables"]
         _write(seed_variables(self._layers), seeds)
         _write(global_seed_variables(bool(global_seed)), global_seed)

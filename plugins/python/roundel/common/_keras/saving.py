@@ -1,29 +1,34 @@
 """Makes a model's saves safe from ranks that write one file at once, and from a rank's death."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os
 import uuid
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from roundel import _native
+from roundel.common._types import Function, StrPath
+
+if TYPE_CHECKING:
+    from keras import Model
 
 _ONE_FILE = (".keras", ".h5")
 
 
-def _is_replaceable(path: str, options: dict[str, Any]) -> bool:
+def _is_replaceable(path: str, options: dict[str, object]) -> bool:
     is_plain = options.get("overwrite", True) and options.get("zipped") is not False
     is_one_file = path.endswith(_ONE_FILE) and options.get("save_format") != "tf"
     is_local = "://" not in path and os.access(os.path.dirname(os.path.realpath(path)), os.W_OK)
     return bool(is_plain and is_one_file and is_local) and not os.path.isdir(path)
 
 
-def atomic(save: Callable[..., Any]) -> Callable[..., Any]:
+def atomic(save: Function) -> Function:
     """For `Model.save` and `save_weights`. In a job they write beside the file, and rename."""
 
     @functools.wraps(save)
-    def saving(model: Any, filepath: Any, *args: Any, **options: Any) -> Any:
+    def saving(model: Model, filepath: StrPath, *args: object, **options: object) -> object:
         path = os.fspath(filepath) if isinstance(filepath, str | os.PathLike) else ""
         if args or not (_native.is_initialized() and _is_replaceable(path, options)):
             return save(model, filepath, *args, **options)

@@ -3,9 +3,11 @@
 `tf.train.Checkpoint` defers the restore of a variable that does not exist until it is made.
 """
 
+from __future__ import annotations
+
 import pickle
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from roundel import _native
 from roundel.common._keras._compat import (
@@ -20,8 +22,11 @@ from roundel.common._keras.variables import innermost, optimizer_variables, trai
 from roundel.common._objects import broadcast_bytes
 from roundel.common._process_sets import Ranks
 
+if TYPE_CHECKING:
+    from keras import Optimizer, Variable
 
-def slots_for(optimizer: Any, variables: Iterable[Any]) -> list[Any]:
+
+def slots_for(optimizer: Optimizer, variables: Iterable[Variable]) -> list[Variable]:
     inner = innermost(optimizer)
     if hasattr(inner, "get_slot_names"):  # Those of TensorFlow 1, and Keras 2's legacy ones.
         slots = []
@@ -35,7 +40,7 @@ def slots_for(optimizer: Any, variables: Iterable[Any]) -> list[Any]:
     return listed_slots(inner, variables)
 
 
-def finish_restoring(optimizer: Any, variables: Sequence[Any]) -> None:
+def finish_restoring(optimizer: Optimizer, variables: Sequence[Variable]) -> None:
     """Legacy optimizers restore their slots at once, and defer only the rest."""
     inner = innermost(optimizer)
     if hasattr(inner, "get_slot_names") and deferred_restores(inner):
@@ -43,7 +48,7 @@ def finish_restoring(optimizer: Any, variables: Sequence[Any]) -> None:
         build_legacy_optimizer(inner, trained)
 
 
-def in_common_order(optimizer: Any, variables: Sequence[Any]) -> list[Any]:
+def in_common_order(optimizer: Optimizer, variables: Sequence[Variable]) -> list[Variable]:
     """Its variables. A legacy one lists them in the order in which a restore has made them."""
     is_legacy = hasattr(innermost(optimizer), "get_slot_names")
     slots = slots_for(optimizer, variables) if is_legacy else []
@@ -51,7 +56,7 @@ def in_common_order(optimizer: Any, variables: Sequence[Any]) -> list[Any]:
     return sorted(optimizer_variables(optimizer), key=lambda each: places.get(id(each), -1))
 
 
-def _deferred_in(optimizer: Any) -> list[dict[str, list[Any]]]:
+def _deferred_in(optimizer: Optimizer) -> list[dict[str, list[object]]]:
     """The restores that wait, by the names of its attributes and the places of its variables."""
     inner = innermost(optimizer)
     holders = [] if hasattr(inner, "get_slot_names") else [optimizer, inner]
@@ -59,7 +64,7 @@ def _deferred_in(optimizer: Any) -> list[dict[str, list[Any]]]:
     return [deferred_restores(holder) for holder in holders]
 
 
-def mirror_deferred(optimizers: Sequence[Any], root_rank: int, ranks: Ranks) -> None:
+def mirror_deferred(optimizers: Sequence[Optimizer], root_rank: int, ranks: Ranks) -> None:
     """Defers the root's restores on all ranks. It cannot build the optimizers instead, since only
     their first step tells which variables they train."""
     own = [deferred for optimizer in optimizers for deferred in _deferred_in(optimizer)]

@@ -15,11 +15,11 @@ _ACCESSORS = (
 
 
 class _Access(NamedTuple):
-    get: Callable[[], Any]
+    get: Callable[[], object]
     set: Callable[[Any], object]
 
 
-def _access(name: str, value: Any) -> _Access:
+def _access(name: str, value: object) -> _Access:
     for getter, setter in _ACCESSORS:
         if hasattr(value, getter) and hasattr(value, setter):
             return _Access(getattr(value, getter), getattr(value, setter))
@@ -34,7 +34,7 @@ def _access(name: str, value: Any) -> _Access:
     )
 
 
-def mirror_objects(objects: Mapping[str, Any], root_rank: int, process_set: ProcessSet) -> None:
+def mirror_objects(objects: Mapping[str, object], root_rank: int, process_set: ProcessSet) -> None:
     """For objects that hold no variables. All ranks call it."""
     if not objects:
         return

@@ -1,7 +1,9 @@
 """Finds the variables of models and optimizers."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from roundel.common._keras._compat import (
     BUILDERS,
@@ -11,13 +13,17 @@ from roundel.common._keras._compat import (
     trained_positions_in_keras_2,
     trained_variables,
 )
+from roundel.common._keras._types import Optimizers, VariableSource
+
+if TYPE_CHECKING:
+    from keras import Optimizer, Variable
 
 
 def _is_variable(value: object) -> bool:
     return hasattr(value, "assign")
 
 
-def holds_variables(value: Any) -> bool:
+def holds_variables(value: object) -> bool:
     """Whether it is a variable, a layer, a module or a metric, or a collection of those."""
     if isinstance(value, list | tuple | dict):
         first = next(iter(value.values() if isinstance(value, dict) else value), None)
@@ -26,32 +32,32 @@ def holds_variables(value: Any) -> bool:
     return is_variable or hasattr(value, "trainable_variables") or _state_of(value) is not None
 
 
-def _state_of(value: Any) -> list[Any] | None:
+def _state_of(value: Any) -> list[Variable] | None:
     """The variables of a Keras 3 metric, or of a random generator."""
     if hasattr(value, "update_state") and not hasattr(value, "trainable_variables"):
         return list(value.variables)
     return [value.state] if _is_variable(getattr(value, "state", None)) else None
 
 
-def anchor_of(variable: Any) -> Any:
+def anchor_of(variable: Variable) -> Any:
     """One object for a TensorFlow variable and all that wrap it."""
     return getattr(variable, "handle", variable)
 
 
-def is_of_table(variable: Any) -> bool:
+def is_of_table(variable: Variable) -> bool:
     """Whether it is a sharded table's variable, or an optimizer's slot for one."""
     return hasattr(anchor_of(variable), "_roundel_mirrored")
 
 
-def is_mirrored(variable: Any) -> bool:
+def is_mirrored(variable: Variable) -> bool:
     return bool(getattr(anchor_of(variable), "_roundel_mirrored", True))
 
 
-def name_of(variable: Any) -> str:
+def name_of(variable: Variable) -> str:
     return str(getattr(variable, "path", None) or variable.name)
 
 
-def variables_of(model: Any, buffers: bool = True) -> list[Any]:
+def variables_of(model: Any, buffers: bool = True) -> list[Variable]:
     """A Keras model's `weights` leave out its metrics and seeds, which are each rank's own."""
     if _is_variable(model) and hasattr(model, "shape"):  # A table's is a module too.
         return [model]
@@ -70,18 +76,18 @@ def variables_of(model: Any, buffers: bool = True) -> list[Any]:
     return [variable for item in items for variable in variables_of(item, buffers)]
 
 
-def innermost(optimizer: Any) -> Any:
+def innermost(optimizer: Optimizer) -> Optimizer:
     """The optimizer itself, or the one that it scales the loss for."""
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
-def counter_of(optimizer: Any) -> Any:
+def counter_of(optimizer: Optimizer) -> Any:
     """The variable that counts its calls; None for an optimizer of TensorFlow 1."""
     counter = call_counter(innermost(optimizer))
     return getattr(innermost(optimizer), "iterations", None) if counter is None else counter
 
 
-def optimizer_variables(optimizer: Any) -> list[Any]:
+def optimizer_variables(optimizer: Optimizer) -> list[Variable]:
     slots = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
     # Keras 2 does not list these.
     scale = legacy_loss_scale(optimizer)
@@ -93,7 +99,7 @@ def optimizer_variables(optimizer: Any) -> list[Any]:
     return list({id(v): v for v in [*slots, *others] if _is_variable(v)}.values())
 
 
-def trained_positions(optimizer: Any, variables: Sequence[Any]) -> list[int]:
+def trained_positions(optimizer: Optimizer, variables: Sequence[Variable]) -> list[int]:
     """Those of the variables that the optimizer was built on, in its order."""
     inner = innermost(optimizer)
     if not hasattr(inner, "stateless_apply"):
@@ -102,7 +108,7 @@ def trained_positions(optimizer: Any, variables: Sequence[Any]) -> list[int]:
     return [positions[key] for key in map(id, trained_variables(inner)) if key in positions]
 
 
-def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
+def build_optimizer(optimizer: Optimizer, variables: list[Variable]) -> None:
     """Unless it has been built."""
     if getattr(optimizer, "built", False) or legacy_slots(innermost(optimizer)):
         return
@@ -114,11 +120,18 @@ def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
             return
 
 
-def optimizers_of(model: Any) -> list[Any]:
+def optimizers_of(model: object) -> list[Optimizer]:
     """A compiled model's, and any that it holds beside that, as a GAN does."""
     held = [getattr(model, "optimizer", None), *getattr(model, "__dict__", {}).values()]
     return list({id(item): item for item in held if hasattr(item, "apply_gradients")}.values())
 
 
-def mirrored_variables(model: Any, buffers: bool = True) -> list[Any]:
+def chosen_optimizers(model: VariableSource, given: Optimizers) -> list[Optimizer]:
+    """Returns the given optimizers as a list, or else the model's."""
+    if given is None:
+        return optimizers_of(model)
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def mirrored_variables(model: VariableSource, buffers: bool = True) -> list[Variable]:
     return list(filter(is_mirrored, variables_of(model, buffers)))

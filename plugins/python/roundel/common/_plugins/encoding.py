@@ -28,7 +28,7 @@ def checked(request: Request) -> Request:
     return request._replace(**fields)
 
 
-def encode(request: Request, **more: Any) -> str:
+def encode(request: Request, **more: object) -> str:
     fields = {**request._asdict(), **more}
     for field in _SCALES:
         [fields[field]] = struct.unpack("q", struct.pack("d", fields[field]))

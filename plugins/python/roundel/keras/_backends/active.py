@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from types import ModuleType
 from typing import Any
 
 from roundel.common._frameworks import require
@@ -20,7 +21,7 @@ if _name not in _ADAPTERS:
         f"roundel.keras has no adapter for Keras's {_name} back end: set KERAS_BACKEND to "
         f"{' or '.join(_ADAPTERS)}"
     )
-backend: Any = importlib.import_module(f"roundel.keras._backends.on_{_name}")
+backend: ModuleType = importlib.import_module(f"roundel.keras._backends.on_{_name}")
 
 
 def hook_keras() -> None:

@@ -1,14 +1,17 @@
 """What roundel.keras needs of a back end, on JAX."""
 
+from __future__ import annotations
+
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import keras
 
 import roundel.jax
 from roundel.common._keras._compat import trained_indices
+from roundel.common._keras._types import Gradient
 from roundel.common._keras.hyperparameters import hyperparameters_of
 from roundel.common._keras.optimizer import Update
 from roundel.common._keras.variables import innermost, name_of
@@ -16,6 +19,7 @@ from roundel.common._lists import at, put
 from roundel.common._ops import Adasum
 from roundel.common._policy import Policy
 from roundel.common._process_sets import ProcessSet, place_in
+from roundel.common._types import Function
 from roundel.jax import _checks
 from roundel.jax._mirror import checksum
 from roundel.jax._optimizer import reduce_with_digest
@@ -29,6 +33,9 @@ from roundel.keras._backends.shared import (
     session,
     step_backends_of,
 )
+
+if TYPE_CHECKING:
+    from keras import Model, Optimizer, Variable
 
 __all__ = [
     "FIT",
@@ -44,7 +51,7 @@ __all__ = [
 to_tensor = keras.ops.convert_to_tensor
 
 
-def tables_of(variables: list[Any], optimizers: list[Any]) -> None:
+def tables_of(variables: list[Variable], optimizers: list[Optimizer]) -> None:
     """JAX has none."""
 
 
@@ -60,8 +67,8 @@ class StepBackend:
         self.policy = policy
         self.is_watched = False
         """Whether the model's `train_function` is running. The guard then checks after it."""
-        self._optimizer: Any = None
-        self._state: Mapping[int, Any] = {}
+        self._optimizer: Optimizer | None = None
+        self._state: Mapping[int, jax.Array] = {}
         """In a stateless step, the values of the optimizer's variables."""
 
     @functools.cached_property
@@ -69,21 +76,29 @@ class StepBackend:
         """Made late, since one rank may load a model that it never trains."""
         return jax_guard.JaxGuard(self.policy, FIT)
 
-    def note_state(self, optimizer: Any, values: Mapping[int, Any]) -> None:
+    def note_state(self, optimizer: Optimizer, values: Mapping[int, jax.Array]) -> None:
         self._optimizer, self._state = optimizer, values
 
-    def expect_backward(self, variables: Sequence[Any]) -> None:
+    def expect_backward(self, variables: Sequence[Variable]) -> None:
         """All gradients go as one group."""
 
     def take_tables(
-        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, optimizer: Any
-    ) -> tuple[Sequence[Any], Update]:
+        self,
+        gradients: Sequence[Gradient],
+        variables: Sequence[Variable],
+        update: Update,
+        optimizer: Optimizer,
+    ) -> tuple[Sequence[Gradient], Update]:
         self._optimizer = optimizer
         return gradients, update
 
     def step(
-        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, counter: Any
-    ) -> Any:
+        self,
+        gradients: Sequence[Gradient],
+        variables: Sequence[Variable],
+        update: Update,
+        counter: Variable,
+    ) -> object:
         policy, state, self._state = self.policy, self._state, {}
         totals = [None if gradient is None else to_tensor(gradient) for gradient in gradients]
         if not policy.includes_this_rank():
@@ -111,7 +126,7 @@ class StepBackend:
             _checks.run_if(_checks.is_due(to_tensor(steps, "int32")) & bool(leaves), compare)
         return result
 
-    def _reduce(self, gradients: list[Any], state: Mapping[int, Any]) -> list[Any]:
+    def _reduce(self, gradients: list[Gradient], state: Mapping[int, jax.Array]) -> list[Gradient]:
         """The digest of the hyperparameters travels with them."""
         policy, held = self.policy, hyperparameters_of(self._optimizer)
         numbers = {name: to_tensor(state.get(id(v), v), "float32") for name, v in held.items()}
@@ -128,13 +143,13 @@ class StepBackend:
 class _WatchedStep:
     """A model's `train_function`, after which the guards check its weights outside jit."""
 
-    def __init__(self, model: Any, optimizers: list[Any], step: Callable[..., Any]) -> None:
+    def __init__(self, model: Model, optimizers: list[Optimizer], step: Function) -> None:
         self._model, self._step, self._optimizers = model, step, step_backends_of(optimizers)
-        self._variables: list[Any] = []
+        self._variables: list[Variable] = []
         for step_backend, optimizer in self._optimizers.items():
             step_backend.guard.follow(model, optimizer)
 
-    def __call__(self, state: Any, batches: Any) -> Any:
+    def __call__(self, state: object, batches: object) -> object:
         with flagged(self._optimizers, "is_watched"):
             logs, (trainable, *rest) = self._step(state, batches)
         values = list(trainable)
@@ -144,7 +159,9 @@ class _WatchedStep:
             self._count(step_backend.guard, optimizer, values)
         return logs, (values, *rest)
 
-    def _count(self, guard: jax_guard.JaxGuard, optimizer: Any, values: list[Any]) -> None:
+    def _count(
+        self, guard: jax_guard.JaxGuard, optimizer: Optimizer, values: list[jax.Array]
+    ) -> None:
         """A check may repair `values`."""
         variables, trained = self._variables, trained_indices(innermost(optimizer))
         positions = [index for index, variable in enumerate(variables) if id(variable) in trained]
@@ -158,7 +175,7 @@ class _WatchedStep:
             values[:] = [variable.value for variable in variables]
 
 
-def _overwrite(variables: list[Any], root_rank: int, process_set: ProcessSet) -> None:
+def _overwrite(variables: list[Variable], root_rank: int, process_set: ProcessSet) -> None:
     own = [variable.value for variable in variables]
     values = roundel.jax.broadcast(own, root_rank, process_set=process_set)
     for variable, value in zip(variables, values, strict=True):

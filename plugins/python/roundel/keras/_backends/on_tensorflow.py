@@ -1,7 +1,6 @@
 """What roundel.keras needs of a back end, on TensorFlow."""
 
-from typing import Any
-
+import numpy as np
 import tensorflow as tf
 
 import roundel.tensorflow as adapter
@@ -29,5 +28,6 @@ __all__ = [
 cast, to_tensor = tf.cast, tf.convert_to_tensor
 
 
-def evaluate(result: Any) -> Any:
+def evaluate(result: tf.Tensor | tf.Operation | None) -> tf.Tensor | np.ndarray | None:
+    """In a v1 graph, runs the op and returns its value."""
     return result if result is None or session() is None else session().run(result)

@@ -1,8 +1,10 @@
 """What roundel.keras needs of a back end, on PyTorch."""
 
+from __future__ import annotations
+
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import keras
 import torch
@@ -12,6 +14,7 @@ import roundel.torch
 from roundel import _native
 from roundel.common._compression import Unchanged, split_compressor
 from roundel.common._gradients.accumulator import GradientAccumulator
+from roundel.common._keras._types import Gradient
 from roundel.common._keras.hyperparameters import hyperparameters_of
 from roundel.common._keras.optimizer import Update
 from roundel.common._lists import at, put
@@ -21,6 +24,7 @@ from roundel.common._mirroring.key_agreement import agree_on_keys
 from roundel.common._ops import Adasum, Request
 from roundel.common._policy import GRADIENTS, Policy
 from roundel.common._process_sets import ProcessSet, place_in, ranks_of
+from roundel.common._types import Function
 from roundel.keras._backends.guard import KerasGuard
 from roundel.keras._backends.shared import (
     errors,
@@ -39,6 +43,9 @@ from roundel.torch._ops.submit import start_into
 from roundel.torch._ops.tensors import checksum, from_plain, on_host
 from roundel.torch._shard import is_mirrored, is_of_table
 
+if TYPE_CHECKING:
+    from keras import Model, Optimizer, Variable
+
 __all__ = [
     "FIT",
     "StepBackend",
@@ -54,46 +61,46 @@ __all__ = [
 to_tensor = keras.ops.convert_to_tensor
 
 
-def _tensor_of(variable: Any) -> Tensor:
+def _tensor_of(variable: Variable) -> Tensor:
     tensor: Tensor = getattr(variable, "value", variable)
     return tensor
 
 
-def _checksum(variable: Any) -> str:
+def _checksum(variable: Variable) -> str:
     tensor = _tensor_of(variable)
     return checksum(tensor) if is_mirrored(tensor) else "sharded"
 
 
-def tables_of(variables: list[Any], optimizers: list[Any]) -> None:
+def tables_of(variables: list[Variable], optimizers: list[Optimizer]) -> None:
     if any(is_of_table(_tensor_of(variable)) for variable in variables):
         raise ValueError(
             "a KerasState cannot save the tables of roundel.torch.sparse: use a TorchState"
         )
 
 
-def _version_of(variable: Any) -> tuple[int, int]:
+def _version_of(variable: Variable) -> tuple[int, int]:
     tensor = _tensor_of(variable)
     return id(tensor), write_count(tensor)
 
 
-def _numbers_of(optimizer: Any, may_wait: bool) -> dict[str, float]:
+def _numbers_of(optimizer: Optimizer, may_wait: bool) -> dict[str, float]:
     """Its hyperparameters. Reading one from a GPU means waiting for that."""
     held = {name: _tensor_of(value) for name, value in hyperparameters_of(optimizer).items()}
     return {n: float(v) for n, v in held.items() if may_wait or getattr(v, "is_cpu", True)}
 
 
 class _Guard(KerasGuard):
-    def read(self, parameter: Any) -> Capsule:
+    def read(self, parameter: Variable) -> Capsule:
         return on_host(_tensor_of(parameter))
 
-    def write(self, parameter: Any, values: Capsule) -> None:
+    def write(self, parameter: Variable, values: Capsule) -> None:
         tensor = _tensor_of(parameter)
         tensor.data.copy_(from_plain(from_dlpack(values), tensor.dtype, False))
 
     def is_on_gpu(self) -> bool:
         return any(_tensor_of(variable).is_cuda for _, variable in self.parameters())
 
-    def is_unchanged(self, variable: Any, version: Any) -> bool:
+    def is_unchanged(self, variable: Variable, version: object) -> bool:
         return bool(_version_of(variable) == version)
 
 
@@ -104,7 +111,7 @@ class StepBackend:
         self.policy = policy
         self.is_in_stock_step = False
         """Any other step may write to gradients through `.data`, which leaves no trace."""
-        self._optimizer: Any = None
+        self._optimizer: Optimizer | None = None
         self._accumulator = GradientAccumulator(policy)
         in_engine, custom = split_compressor(policy.compression)
         self._overlap = Overlap(policy.request()._replace(compression=in_engine))
@@ -116,15 +123,19 @@ class StepBackend:
         return _Guard(self.policy, FIT)
 
     @torch.compiler.disable
-    def expect_backward(self, variables: Sequence[Any]) -> None:
+    def expect_backward(self, variables: Sequence[Variable]) -> None:
         policy = self.policy
         if self._overlaps and self.is_in_stock_step:
             shared = [variable for variable in variables if not policy.is_local(variable)]
             self._overlap.expect_backward(list(map(_tensor_of, shared)))
 
     def take_tables(
-        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, optimizer: Any
-    ) -> tuple[Sequence[Any], Update]:
+        self,
+        gradients: Sequence[Gradient],
+        variables: Sequence[Variable],
+        update: Update,
+        optimizer: Optimizer,
+    ) -> tuple[Sequence[Gradient], Update]:
         if any(is_of_table(_tensor_of(variable)) for variable in variables):
             raise ValueError("a Keras optimizer cannot step the tables of roundel.torch.sparse")
         self._optimizer = optimizer
@@ -133,8 +144,12 @@ class StepBackend:
     @torch.compiler.disable
     @torch.no_grad()
     def step(
-        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, counter: Any
-    ) -> Any:
+        self,
+        gradients: Sequence[Gradient],
+        variables: Sequence[Variable],
+        update: Update,
+        counter: Variable,
+    ) -> object:
         sums = [None if gradient is None else to_tensor(gradient) for gradient in gradients]
         if self.policy.passes > 1:
             if not self._accumulator.add(sums, variables):
@@ -149,7 +164,9 @@ class StepBackend:
             self.guard.count_step()
         return result
 
-    def _reduce(self, gradients: list[Any], variables: Sequence[Any]) -> list[Any]:
+    def _reduce(
+        self, gradients: list[Tensor | None], variables: Sequence[Variable]
+    ) -> list[Tensor | None]:
         policy = self.policy
         shared = [i for i, variable in enumerate(variables) if not policy.is_local(variable)]
         divisor = place_in(policy.ranks)[1] if policy.scales_local else 1
@@ -160,7 +177,9 @@ class StepBackend:
         put(totals, shared, self._reduce_shared(at(shared, gradients), at(shared, variables)))
         return totals
 
-    def _reduce_shared(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
+    def _reduce_shared(
+        self, gradients: list[Tensor | None], variables: list[Variable]
+    ) -> list[Tensor | None]:
         def dense(index: int) -> Tensor:
             own: Tensor | None = gradients[index]
             return torch.zeros_like(_tensor_of(variables[index])) if own is None else own.to_dense()
@@ -186,13 +205,13 @@ class StepBackend:
         return [totals.get(index) for index in range(len(gradients))]
 
 
-def _overwrite(variables: list[Any], root_rank: int, process_set: ProcessSet) -> None:
+def _overwrite(variables: list[Variable], root_rank: int, process_set: ProcessSet) -> None:
     tensors = list(filter(is_mirrored, map(_tensor_of, variables)))
     request = Request("broadcast", None, ranks_of(process_set), root=root_rank)
     _native.synchronize(start_into(request, tensors, tensors, list))
 
 
-def _watch(model: Any, optimizers: list[Any], step: Callable[..., Any]) -> Callable[..., Any]:
+def _watch(model: Model, optimizers: list[Optimizer], step: Function) -> Function:
     step_backends = step_backends_of(optimizers)
     for step_backend, optimizer in step_backends.items():
         step_backend.guard.follow(model, optimizer)
@@ -202,7 +221,7 @@ def _watch(model: Any, optimizers: list[Any], step: Callable[..., Any]) -> Calla
     ):
         return step
 
-    def announced(batches: Any) -> Any:
+    def announced(batches: object) -> object:
         with flagged(step_backends, "is_in_stock_step"):
             return step(batches)
 

@@ -1,11 +1,14 @@
 """What the PyTorch and JAX back ends share: all that roundel.tensorflow has and they lack."""
 
+from __future__ import annotations
+
 import contextlib
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from roundel.common import _objects
+from roundel.common._keras._types import Metrics, Optimizers, VariableSource
 from roundel.common._keras.fit.forwarding import FitBackend
 from roundel.common._keras.metrics import combine_now
 from roundel.common._keras.mirror import Overwrite, mirror_all, mirror_variables, verify_variables
@@ -13,6 +16,12 @@ from roundel.common._keras.optimizer import distribute, hooks_of
 from roundel.common._keras.variables import variables_of
 from roundel.common._policy import Policy
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+from roundel.common._types import Function
+
+if TYPE_CHECKING:
+    from keras import Model, Optimizer, Variable
+
+T = TypeVar("T")
 
 errors = contextlib.nullcontext
 
@@ -21,27 +30,27 @@ def session() -> None:
     return None
 
 
-def evaluate(result: Any) -> Any:
+def evaluate(result: T) -> T:
     return result
 
 
 def broadcast_object(
-    obj: Any,
+    obj: T,
     root_rank: int = 0,
     session: object = None,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> T:
     """Returns the root's object: itself on the root, and a copy elsewhere."""
     return _objects.broadcast_object(obj, root_rank, name, process_set)
 
 
 def allgather_object(
-    obj: Any,
+    obj: T,
     session: object = None,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> list[Any]:
+) -> list[T]:
     """Returns copies of all ranks' objects, in the order of the ranks."""
     return _objects.allgather_object(obj, name, process_set)
 
@@ -50,12 +59,12 @@ def broadcast_global_variables(root_rank: int) -> None:
     raise RuntimeError("this back end has no global variables: use mirror(model)")
 
 
-def combine_metrics(metrics: Any, process_set: ProcessSet = global_process_set) -> Any:
+def combine_metrics(metrics: Metrics, process_set: ProcessSet = global_process_set) -> Any:
     """The results that one process would have after all ranks' updates. No state changes."""
     return combine_now(metrics, process_set)
 
 
-def step_backends_of(optimizers: Iterable[Any]) -> dict[Any, Any]:
+def step_backends_of(optimizers: Iterable[Optimizer]) -> dict[Any, Optimizer]:
     """The optimizers that reduce on this rank, by their step back ends."""
     found = {a.step_backend: each for each in optimizers if (a := hooks_of(each))}
     return {
@@ -80,12 +89,12 @@ def fit_backend(
     join: Callable[[], int],
     overwrite: Overwrite,
     make_step_backend: Callable[[Policy], Any],
-    watch: Callable[[Any, list[Any], Callable[..., Any]], Callable[..., Any]],
+    watch: Callable[[Model, list[Optimizer], Function], Function],
 ) -> FitBackend:
-    def distribute_over(optimizer: Any, process_set: ProcessSet) -> None:
+    def distribute_over(optimizer: Optimizer, process_set: ProcessSet) -> None:
         distribute(optimizer, make_step_backend(Policy(ranks_of(process_set))))
 
-    def pair_guards(optimizers: list[Any]) -> None:
+    def pair_guards(optimizers: list[Optimizer]) -> None:
         for step_backend in step_backends_of(optimizers):
             step_backend.guard.pair()
 
@@ -95,12 +104,12 @@ def fit_backend(
 def extended(
     adapter: types.ModuleType,
     overwrite: Overwrite,
-    checksum: Callable[[Any], object],
-) -> Any:
+    checksum: Callable[[Variable], object],
+) -> types.SimpleNamespace:
     """The adapter, with calls on Keras's variables, and with the arguments of TensorFlow's."""
 
     def broadcast_variables(
-        variables: Iterable[Any],
+        variables: Iterable[Variable],
         root_rank: int,
         process_set: ProcessSet = global_process_set,
         inplace: bool = False,
@@ -109,11 +118,11 @@ def extended(
         mirror_variables(overwrite, variables, root_rank, process_set)
 
     def mirror(
-        model: Any,
-        optimizer: Any = None,
+        model: VariableSource,
+        optimizer: Optimizers = None,
         root_rank: int = 0,
         process_set: ProcessSet = global_process_set,
-        **objects: Any,
+        **objects: object,
     ) -> None:
         """Gives every rank the root's weights, vocabularies and optimizer state.
 
@@ -128,7 +137,10 @@ def extended(
         mirror_all(overwrite, model, optimizer, root_rank, process_set, objects)
 
     def verify_mirrored(
-        model: Any, *, buffers: bool = False, process_set: ProcessSet = global_process_set
+        model: VariableSource,
+        *,
+        buffers: bool = False,
+        process_set: ProcessSet = global_process_set,
     ) -> None:
         """Raises on all ranks, naming variables and ranks, unless all hold the same bits."""
         verify_variables(variables_of(model, buffers), checksum, ranks_of(process_set))

@@ -2,11 +2,12 @@
 
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from roundel.common._gradients.buckets import buckets_of
 from roundel.common._ops import Request, synchronize_all
@@ -25,7 +26,7 @@ class _PendingOp(NamedTuple):
     identity: object
 
 
-def _identity(gradients: Sequence[Any]) -> object:
+def _identity(gradients: Sequence[Tensor | None]) -> object:
     return [g if g is None else (tensor_address(g), write_count(g)) for g in gradients]
 
 
@@ -44,7 +45,7 @@ class Overlap:
         self._request = request
         self._tensors: list[Tensor] = []
         self._buckets: list[range] = []
-        self._hooks: list[Any] = []
+        self._hooks: list[RemovableHandle] = []
         self._awaited: dict[range, int] = {}
         """In a backward pass that was announced: how many gradients each bucket lacks."""
         self._pending_ops: dict[str, _PendingOp] = {}
@@ -59,13 +60,15 @@ class Overlap:
     def started(self) -> list[str]:
         return list(self._pending_ops)
 
-    def has_sent_other_than(self, gradients: Sequence[Any]) -> bool:
+    def has_sent_other_than(self, gradients: Sequence[Tensor | None]) -> bool:
         return any(
             pending.identity != _identity(gradients[_positions(label)])
             for label, pending in self._pending_ops.items()
         )
 
-    def finish(self, elsewhere: Mapping[int, set[str]], dense: Any) -> dict[int, Tensor]:
+    def finish(
+        self, elsewhere: Mapping[int, set[str]], dense: Callable[[int], Tensor]
+    ) -> dict[int, Tensor]:
         """The totals by position. It first starts, on `dense(position)`, what other ranks have."""
         for label in sorted(set().union(*elsewhere.values()) - self._pending_ops.keys()):
             positions = _positions(label)
@@ -99,8 +102,8 @@ class Overlap:
         self._awaited[bucket] -= 1
         if self._awaited[bucket] == 0:
             when_backward_ends(self._awaited.clear)
-            gradients: list[Any] = [self._tensors[i].grad for i in bucket]
-            if all(gradient is not None and not gradient.is_sparse for gradient in gradients):
+            gradients = [g for i in bucket if (g := self._tensors[i].grad) is not None]
+            if len(gradients) == len(bucket) and not any(g.is_sparse for g in gradients):
                 self._start(_label(bucket), gradients)
 
     def _start(self, label: str, gradients: list[Tensor]) -> None:

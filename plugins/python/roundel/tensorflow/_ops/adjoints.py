@@ -15,7 +15,7 @@ from roundel.tensorflow._ops.compiled import register_gradient, rows_of
 from roundel.tensorflow._ops.dispatch import run
 from roundel.tensorflow._ops.rank_ops import member_count, rank_op
 from roundel.tensorflow._ops.unnamed import CallSite, gradient_of_started, without_position
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Gradient, Tensor
 
 _MISPAIRED = (
     "Mismatched gradients: the ranks are in the backwards of different unnamed collectives. All "
@@ -27,7 +27,9 @@ _MISPAIRED = (
 class _Backward:
     """The backward of one call. `splits` are those that an alltoall has received."""
 
-    def __init__(self, forward: Request, inputs: list[Tensor], splits: Tensor = None) -> None:
+    def __init__(
+        self, forward: Request, inputs: list[Tensor], splits: Tensor | None = None
+    ) -> None:
         self._ranks, self._inputs, self._splits = forward.ranks, inputs, splits
 
     def run(self, request: Request, arrays: Sequence[Tensor]) -> list[Tensor]:
@@ -61,8 +63,11 @@ def _differentiable(inputs: Sequence[Tensor]) -> list[int]:
 
 
 def _pulled_back(
-    forward: Request, inputs: Sequence[Tensor], results: Sequence[Tensor], gradients: Sequence[Any]
-) -> list[Any]:
+    forward: Request,
+    inputs: Sequence[Tensor],
+    results: Sequence[Tensor],
+    gradients: Sequence[Gradient | None],
+) -> list[Gradient | None]:
     """An alltoall's second result, if it has one, holds the received splits."""
     pulled: list[Any] = [None] * len(inputs)
     if not (wanted := _differentiable(inputs)):
@@ -79,7 +84,9 @@ def _pulled_back(
     return pulled
 
 
-def _weighed(forward: Request, inputs: Sequence[Tensor], gradients: Sequence[Any]) -> list[Any]:
+def _weighed(
+    forward: Request, inputs: Sequence[Tensor], gradients: Sequence[Gradient | None]
+) -> list[Gradient | None]:
     weighed = list(gradients)
     if needs_inputs(forward) and (wanted := _differentiable(inputs)):
         own = at(wanted, inputs)
@@ -93,8 +100,8 @@ def _compiled_gradient(
     call_site: CallSite | None,
     inputs: Sequence[Tensor],
     results: Sequence[Tensor],
-    gradients: Sequence[Any],
-) -> list[Any]:
+    gradients: Sequence[Gradient | None],
+) -> list[Gradient | None]:
     """The gradient under XLA. Only an unnamed call has a `call_site`."""
     if call_site is not None:
         forward = forward._replace(name=call_site.name)
@@ -103,19 +110,21 @@ def _compiled_gradient(
     return _weighed(forward, inputs, _pulled_back(forward, inputs, results, gradients))
 
 
-def _request_of(op: Any) -> Request:
+def _request_of(op: tf.Operation) -> Request:
     # The op may have come from a SavedModel.
     return decode(without_position(op.inputs[0]))
 
 
 @tf.RegisterGradient("RoundelWait")
-def _wait_gradient(op: Any, *gradients: Any) -> list[Any]:
+def _wait_gradient(op: tf.Operation, *gradients: Gradient | None) -> list[Gradient | None]:
     with gradient_of_started(forward := _request_of(op), op.inputs[1]):
         return [None, None, *_pulled_back(forward, op.inputs[2:], op.outputs, gradients)]
 
 
 @tf.RegisterGradient("RoundelStart")
-def _start_gradient(op: Any, _op_handle: Any, *gradients: Any) -> list[Any]:
+def _start_gradient(
+    op: tf.Operation, _op_handle: Tensor | None, *gradients: Gradient | None
+) -> list[Gradient | None]:
     # Only this op has the inputs' values: the buffers that Wait gets may have been overwritten.
     with gradient_of_started(forward := _request_of(op), op.outputs[0]):
         return [None, *_weighed(forward, op.inputs[1:], gradients)]

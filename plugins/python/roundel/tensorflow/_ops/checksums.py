@@ -1,7 +1,6 @@
 """Compares tensors across ranks without sending them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -13,7 +12,7 @@ from roundel.tensorflow._graph.control_flow import refuse, require
 from roundel.tensorflow._ops.dispatch import run
 from roundel.tensorflow._ops.loader import on_cpu
 from roundel.tensorflow._ops.rank_ops import rank_op
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Gradient, Tensor, Variable
 from roundel.tensorflow._xla.ffi import is_compiling
 
 _ODD = 0x5851F42D4C957F2D
@@ -30,7 +29,7 @@ def _compiled_checksum(value: Tensor) -> Tensor:
     return tf.reduce_sum((mixed ^ tf.bitwise.right_shift(mixed, 31)) * _ODD)
 
 
-def checksum(value: Any) -> Tensor:
+def checksum(value: Gradient | Variable) -> Tensor:
     """An int64, of the bits of a tensor, a variable or IndexedSlices."""
     if isinstance(value, tf.IndexedSlices):
         return checksum(value.values) ^ checksum(value.indices)
@@ -41,7 +40,7 @@ def checksum(value: Any) -> Tensor:
         return tf.bitcast(digest[0], tf.int64)
 
 
-def are_equal(values: Sequence[Any], ranks: Ranks) -> Tensor:
+def are_equal(values: Sequence[Gradient | Variable], ranks: Ranks) -> Tensor:
     """For each value, whether all ranks have the same."""
     sums = tf.stack([checksum(value) for value in values])
     request = Request("allreduce", "roundel.checksums", ranks, Max)
@@ -49,7 +48,9 @@ def are_equal(values: Sequence[Any], ranks: Ranks) -> Tensor:
     return tf.equal(highest, tf.bitwise.invert(inverted_lowest))
 
 
-def assert_mirrored(variables: Sequence[Any], ranks: Ranks, *when: Any) -> Any:
+def assert_mirrored(
+    variables: Sequence[Variable], ranks: Ranks, *when: str | Tensor
+) -> tf.Operation | None:
     """The op that fails on all ranks if the variables differ."""
     if is_compiling():
         return refuse(~are_equal(variables, ranks), f"{DRIFTED}:", variables) if variables else None

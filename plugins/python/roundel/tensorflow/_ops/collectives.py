@@ -1,6 +1,6 @@
 """The collectives. The `device` arguments have no effect."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -115,11 +115,11 @@ def broadcast(
 
 def alltoall(
     tensor: Tensor,
-    splits: Any = None,
+    splits: Tensor | Sequence[int] | None = None,
     name: str | None = None,
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Sends `splits[i]` rows to member i, and returns the rows that came and their splits.
 
     Without `splits` all get equally many, and only the rows are returned.
@@ -173,7 +173,7 @@ def grouped_reducescatter(
     return [tag(share, frozenset([request.ranks])) for share in shares]
 
 
-def barrier(process_set: ProcessSet = global_process_set) -> Any:
+def barrier(process_set: ProcessSet = global_process_set) -> tf.Operation | None:
     """Returns when all members have come. In a graph it gives the op that does so."""
     return wait(start(Request("barrier", None, ranks_of(process_set)), []))
 

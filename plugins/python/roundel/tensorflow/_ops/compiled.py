@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -11,6 +10,7 @@ from roundel.common._plugins.encoding import encode
 from roundel.common._plugins.xla_handlers import COLLECTIVE
 from roundel.common._process_sets import place_in, share_of
 from roundel.tensorflow._ops.unnamed import CallSite
+from roundel.tensorflow._types import Gradient, Tensor
 from roundel.tensorflow._xla import ffi
 
 _SHAPED_BY_DATA = re.compile("Where|Unique|DynamicPartition|NonMaxSuppression")
@@ -20,10 +20,12 @@ _ADVICE_ON_ROWS = (
 )
 
 
-_input_gradients: Callable[..., list[Any]]
+GradientFunction = Callable[..., list[Gradient | None]]
+
+_input_gradients: GradientFunction
 
 
-def register_gradient(function: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+def register_gradient(function: GradientFunction) -> GradientFunction:
     """Sets the gradient of compiled collectives, as `tf.RegisterGradient` does for the native ops.
 
     It is passed in because it runs collectives itself, and so lies above this module.
@@ -33,17 +35,17 @@ def register_gradient(function: Callable[..., list[Any]]) -> Callable[..., list[
     return function
 
 
-def rows_of(tensor: Any) -> Any:
+def rows_of(tensor: Tensor) -> Tensor:
     return tf.concat([tf.shape(tensor), [1]], 0)[0]
 
 
-def _rows_of_result(request: Request, rows: Any) -> Any:
+def _rows_of_result(request: Request, rows: Tensor) -> Tensor:
     if request.kind == "allgather":
         return rows * place_in(request.ranks)[1]
     return share_of(rows, request.ranks) if request.kind == "reducescatter" else rows
 
 
-def _require_shapes_apart_from_data(kind: str, tensors: Sequence[Any]) -> None:
+def _require_shapes_apart_from_data(kind: str, tensors: Sequence[Tensor]) -> None:
     """A dimension that is unknown while tracing is fine if it follows from the arguments'."""
     unknown, seen = list(tensors), set()
     while unknown:
@@ -57,8 +59,8 @@ def _require_shapes_apart_from_data(kind: str, tensors: Sequence[Any]) -> None:
 
 
 def _call(
-    request: Request, tensors: Sequence[Any], rows: Sequence[Any] | None, advice: str
-) -> tuple[list[Any], Any]:
+    request: Request, tensors: Sequence[Tensor], rows: Sequence[Tensor] | None, advice: str
+) -> tuple[list[Tensor], tf.Operation]:
     shapes = list(map(tf.shape, tensors))
     if request.kind not in ("allreduce", "broadcast"):
         counts = rows or [_rows_of_result(request, rows_of(tensor)) for tensor in tensors]
@@ -71,8 +73,8 @@ def _call(
 
 
 def run_compiled(
-    request: Request, tensors: Sequence[Any], rows: Sequence[Any] | None, advice: str
-) -> Any:
+    request: Request, tensors: Sequence[Tensor], rows: Sequence[Tensor] | None, advice: str
+) -> list[Tensor] | tf.Operation:
     """Gives the results, or for a barrier its op. `rows` are the results', if the ranks differ."""
     if request.kind == "join":
         ffi.refuse_compilation("join", "it ends a rank's loop")
@@ -89,14 +91,14 @@ def run_compiled(
 
 
 def _differentiable(
-    request: Request, tensors: Sequence[Any], rows: Sequence[Any] | None, advice: str
-) -> list[Any]:
+    request: Request, tensors: Sequence[Tensor], rows: Sequence[Tensor] | None, advice: str
+) -> list[Tensor]:
     @tf.custom_gradient
-    def forward(*inputs: Any) -> Any:
+    def forward(*inputs: Tensor) -> tuple[list[Tensor], GradientFunction]:
         results, _ = _call(request, list(map(tf.stop_gradient, inputs)), rows, advice)
         token, call_site = ffi.token_handle(), None if request.name else CallSite(request)
 
-        def backward(*gradients: Any) -> list[Any]:
+        def backward(*gradients: Tensor) -> list[Gradient | None]:
             with ffi.gradient_of(token):
                 return _input_gradients(request, call_site, inputs, results, gradients)
 

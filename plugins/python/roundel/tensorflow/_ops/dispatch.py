@@ -40,7 +40,7 @@ def _tell_of_staging() -> None:
         )
 
 
-def _encode(request: Request, **more: Any) -> Any:
+def _encode(request: Request, **more: object) -> Tensor:
     return tf.constant(np.frombuffer(encode(request, **more).encode(), np.uint8))
 
 
@@ -100,7 +100,7 @@ def start(
     return Started(request, tensors, encoded, op_handle, buffers, independent)
 
 
-def _result_shapes(started: Started) -> list[Any]:
+def _result_shapes(started: Started) -> list[tf.TensorShape | list[int | None]]:
     kind, shapes = started.request.kind, [tensor.shape for tensor in started.tensors]
     if kind in ("allreduce", "broadcast", "join"):
         return shapes

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import tensorflow as tf
 
@@ -12,9 +12,9 @@ from roundel.tensorflow._compat import exclude_from_autograph
 from roundel.tensorflow._xla.ffi import is_compiling
 
 
-def _load() -> Any:
+def _load() -> ModuleType:
     path = str(Path(_native.__file__).parent / "lib" / "libroundel_tensorflow.so")
-    module = tf.load_op_library(path)
+    module: ModuleType = tf.load_op_library(path)
     find_problem = ctypes.CDLL(path).roundel_tensorflow_problem
     find_problem.restype = ctypes.c_char_p
     if problem := find_problem().decode():
@@ -29,7 +29,7 @@ ops = _load()
 exclude_from_autograph("roundel")
 
 
-def on_cpu() -> Any:
+def on_cpu() -> contextlib.AbstractContextManager[None]:
     """The kernels work on host memory, to which TensorFlow copies other tensors."""
     stays = tf.executing_eagerly() or is_compiling()
     return contextlib.nullcontext() if stays else tf.device("/device:CPU:0")

@@ -1,9 +1,12 @@
 """Combines metrics from their state."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from roundel.common._keras._types import Metrics
 from roundel.common._keras.metrics import aggregation_of, combine_now, metrics_in, shaped_like
 from roundel.common._ops import Request, Sum
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
@@ -11,17 +14,20 @@ from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._graph.control_flow import after, copy_of
 from roundel.tensorflow._ops.dispatch import run
 from roundel.tensorflow._ops.rank_ops import member_count, rank_op
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Tensor, Variable
+
+if TYPE_CHECKING:
+    from keras import Metric
 
 
-def _share_of(variable: Any, value: Tensor, ranks: Ranks) -> Tensor:
+def _share_of(variable: Variable, value: Tensor, ranks: Ranks) -> Tensor:
     aggregation = aggregation_of(variable)
     if aggregation == "only_first_replica":
         return value * tf.cast(tf.equal(rank_op(), ranks[0] if ranks else 0), value.dtype)
     return value / member_count(ranks, value.dtype) if aggregation == "mean" else value
 
 
-def _combine_in_graph(metrics: list[Any], ranks: Ranks) -> list[Any]:
+def _combine_in_graph(metrics: list[Metric], ranks: Ranks) -> list[Tensor]:
     variables = list({id(v): v for metric in metrics for v in metric.variables}.values())
     own = list(map(copy_of, variables))
     shares = [_share_of(v, value, ranks) for v, value in zip(variables, own, strict=True)]
@@ -34,7 +40,7 @@ def _combine_in_graph(metrics: list[Any], ranks: Ranks) -> list[Any]:
         return list(tf.nest.map_structure(tf.identity, results))
 
 
-def combine_metrics(metrics: Any, process_set: ProcessSet = global_process_set) -> Any:
+def combine_metrics(metrics: Metrics, process_set: ProcessSet = global_process_set) -> Any:
     """The results that one process would have after all ranks' updates. No state changes.
 
     A metric gives its result, a list or a dict of them gives the same of results, and a model

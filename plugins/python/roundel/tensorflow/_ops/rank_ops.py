@@ -3,8 +3,6 @@
 Under XLA it is a constant.
 """
 
-from typing import Any
-
 import tensorflow as tf
 
 from roundel import _native
@@ -52,5 +50,5 @@ def process_set_included_op(process_set_id: int = 0, name: str | None = None) ->
     return tf.cast(tf.reduce_any(tf.equal(ranks, rank_op())), tf.int32, name=name)
 
 
-def member_count(ranks: Ranks, dtype: Any) -> Tensor:
+def member_count(ranks: Ranks, dtype: tf.DType) -> Tensor:
     return tf.cast(len(ranks) if ranks else size_op(), dtype)

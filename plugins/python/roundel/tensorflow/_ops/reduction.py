@@ -9,10 +9,10 @@ from roundel.common._compression import Compressor, split_compressor
 from roundel.common._ops import Average, Request, Sum
 from roundel.tensorflow._ops.dispatch import run, start, wait
 from roundel.tensorflow._ops.rank_ops import member_count
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Gradient, Tensor
 
 
-def stays_sparse(value: Any, op: int) -> bool:
+def stays_sparse(value: Gradient | None, op: int) -> bool:
     """Only sums can leave out the rows that are zero."""
     return isinstance(value, tf.IndexedSlices) and op in (Average, Sum)
 
@@ -23,7 +23,7 @@ class DenseReduction:
     def __init__(
         self,
         request: Request,
-        tensors: Sequence[Any],
+        tensors: Sequence[Tensor],
         compression: Compressor,
         extra: Sequence[Tensor] = (),
         **options: Any,
@@ -55,7 +55,9 @@ def _scaled(values: Tensor, request: Request) -> Tensor:
     return tf.cast(scaled, values.dtype)
 
 
-def reduce_sparse(request: Request, slices: Sequence[Any], compression: Compressor) -> list[Any]:
+def reduce_sparse(
+    request: Request, slices: Sequence[tf.IndexedSlices], compression: Compressor
+) -> list[tf.IndexedSlices]:
     """Gathers the rows, and keeps repeated ones apart: Keras's clipping and optimizers tell the
     difference, and one process would have them apart too."""
     packed = [compression.compress(part.values) for part in slices]
@@ -72,7 +74,9 @@ def reduce_sparse(request: Request, slices: Sequence[Any], compression: Compress
     ]
 
 
-def reduce_group(request: Request, values: Sequence[Any], compression: Compressor) -> list[Any]:
+def reduce_group(
+    request: Request, values: Sequence[Gradient], compression: Compressor
+) -> list[Gradient]:
     sparse = [request.kind == "allreduce" and stays_sparse(value, request.op) for value in values]
     dense = [value for value, is_sparse in zip(values, sparse, strict=True) if not is_sparse]
     slices = [value for value, is_sparse in zip(values, sparse, strict=True) if is_sparse]

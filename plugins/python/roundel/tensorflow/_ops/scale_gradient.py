@@ -1,10 +1,10 @@
 """For Horovod's factors; see common/_horovod.py."""
 
-from typing import Any
+from collections.abc import Callable
 
 import tensorflow as tf
 
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Gradient, Tensor
 
 
 def scale_gradient(value: object, factor: float) -> object:
@@ -12,7 +12,7 @@ def scale_gradient(value: object, factor: float) -> object:
         return value
 
     @tf.custom_gradient
-    def identity(tensor: Tensor) -> Any:
+    def identity(tensor: Tensor) -> tuple[Tensor, Callable[[Gradient], Tensor]]:
         return tf.identity(tensor), lambda gradient: tf.convert_to_tensor(gradient) * factor
 
     tensor = tf.convert_to_tensor(value)

@@ -8,23 +8,23 @@ import contextlib
 import contextvars
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import tensorflow as tf
 
 from roundel.common._ops import Request
 from roundel.tensorflow._graph.call_hooks import function_graph, note_on
 from roundel.tensorflow._graph.control_flow import in_v1_graph
+from roundel.tensorflow._types import Tensor
 from roundel.tensorflow._xla.ffi import counter
 
 _PREFIX = "roundel.gradient"
 
 # The forward call's op handle, and a count of the collectives that its gradient has started.
-_forward = contextvars.ContextVar[tuple[Any, Iterator[int]] | None]("forward", default=None)
+_forward = contextvars.ContextVar[tuple[Tensor, Iterator[int]] | None]("forward", default=None)
 
 
 @contextlib.contextmanager
-def gradient_of_started(forward: Request, op_handle: Any) -> Iterator[None]:
+def gradient_of_started(forward: Request, op_handle: Tensor) -> Iterator[None]:
     """In a v1 graph every node has a name."""
     is_unnamed = (forward.name or f"{_PREFIX}.").startswith(f"{_PREFIX}.") and not in_v1_graph()
     token = _forward.set((op_handle, itertools.count()) if is_unnamed else None)
@@ -34,7 +34,7 @@ def gradient_of_started(forward: Request, op_handle: Any) -> Iterator[None]:
         _forward.reset(token)
 
 
-def name_if_gradient(request: Request) -> tuple[Request, Any]:
+def name_if_gradient(request: Request) -> tuple[Request, Tensor | None]:
     """Also gives the forward call's position, from which the op completes the name, or None."""
     if (forward := _forward.get()) is None:
         return request, None
@@ -42,14 +42,14 @@ def name_if_gradient(request: Request) -> tuple[Request, Any]:
     return request._replace(name=request.name or f"{_PREFIX}.{next(numbers)}"), op_handle[1]
 
 
-def with_position(encoded: Any, position: Any) -> Any:
+def with_position(encoded: Tensor, position: Tensor | None) -> Tensor:
     """See read_request in plugins/tensorflow/ops.cpp."""
     if position is None:
         return encoded
     return tf.concat([encoded, tf.zeros([1], tf.uint8), tf.bitcast(position, tf.uint8)], 0)
 
 
-def without_position(encoded: Any) -> bytes:
+def without_position(encoded: Tensor) -> bytes:
     if tf.is_symbolic_tensor(encoded) and encoded.op.type == "ConcatV2":
         encoded = encoded.op.inputs[0]
     return bytes(tf.get_static_value(encoded)).partition(b"\0")[0]
@@ -68,9 +68,9 @@ class CallSite:
         self._position = self._count() + 1
         tf.raw_ops.AssignVariableOp(resource=self._handle, value=self._position)
 
-    def _count(self) -> Any:
+    def _count(self) -> Tensor:
         return tf.raw_ops.ReadVariableOp(resource=self._handle, dtype=tf.int64)
 
-    def calls_since(self) -> Any:
+    def calls_since(self) -> Tensor | None:
         """How many unnamed calls have run since. None within the function, where the name tells."""
         return None if function_graph() is self._graph else self._count() - self._position

@@ -11,7 +11,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import tensorflow as tf
 
@@ -23,11 +23,12 @@ from roundel.tensorflow._compat import (
     enclosing_xla_context,
     xla_call_module,
 )
+from roundel.tensorflow._types import Tensor
 from roundel.tensorflow._xla.stablehlo import Type, custom_call
 
 _CALLING_CONVENTION = 9
 
-_forward_token = contextvars.ContextVar[Any]("forward_token", default=None)
+_forward_token = contextvars.ContextVar[Tensor | None]("forward_token", default=None)
 
 
 def is_compiling() -> bool:
@@ -38,7 +39,7 @@ def is_compiling() -> bool:
 
 
 @contextlib.contextmanager
-def gradient_of(handle: Any) -> Iterator[None]:
+def gradient_of(handle: Tensor) -> Iterator[None]:
     """TensorFlow traces a compiled function's gradient without saying so. And that of a cond or a
     loop can reach a variable only through the forward graph's handle."""
     previous = _forward_token.set(handle)
@@ -57,14 +58,14 @@ def refuse_compilation(what: str, reason: str) -> NoReturn:
 
 
 def _emit(
-    target: str, attributes: Mapping[str, str], inputs: Sequence[Any], shapes: Sequence[Any]
-) -> list[Any]:
+    target: str, attributes: Mapping[str, str], inputs: Sequence[Tensor], shapes: Sequence[Tensor]
+) -> list[Tensor]:
     """The results have the dtypes of the last inputs."""
     dtypes = [tensor.dtype for tensor in inputs[-len(shapes) :]]
     templates = [tf.zeros(tf.concat([[0], shape], 0), tf.bool) for shape in shapes]
     results = [Type(d.name, shape.shape[0]) for d, shape in zip(dtypes, shapes, strict=True)]
     given = [Type(tensor.dtype.name, tensor.shape.rank) for tensor in inputs]
-    outputs: list[Any] = xla_call_module(
+    outputs: list[Tensor] = xla_call_module(
         [*inputs, *templates],
         version=_CALLING_CONVENTION,
         module=custom_call(target, attributes, given, results),
@@ -88,7 +89,7 @@ def _register() -> str:
 
 def _try_handlers() -> str:
     @tf.function(jit_compile=True, autograph=False)
-    def probe(wrong: Any) -> Any:
+    def probe(wrong: Tensor) -> Tensor:
         attributes = xla_handlers.refusal("", ["probe"])
         return _emit(xla_handlers.REFUSAL, attributes, [wrong, wrong], [tf.shape(wrong)])
 
@@ -111,13 +112,13 @@ def problem() -> str:
 
 
 @functools.cache
-def counter(_key: object = None) -> Any:
+def counter(_key: object = None) -> tf.Variable:
     """A variable for each key, which all compiled functions share."""
     with tf.init_scope(), tf.name_scope("/"):
         return ResourceVariable(0, dtype=tf.int64, trainable=False, name="roundel_collectives")
 
 
-def token_handle() -> Any:
+def token_handle() -> Tensor:
     """The handle of the variable that keeps collectives in order.
 
     XLA orders calls only by their data. So each call reads a token from this variable and writes
@@ -132,9 +133,9 @@ def call(
     what: str,
     target: str,
     attributes: Mapping[str, str],
-    inputs: Sequence[Any],
-    shapes: Sequence[Any],
-) -> tuple[list[Any], Any]:
+    inputs: Sequence[Tensor],
+    shapes: Sequence[Tensor],
+) -> tuple[list[Tensor], tf.Operation]:
     """Gives the results, which have the dtypes of the inputs and the shapes that are given as
     tensors, and the op that ends the call."""
     if not tf.compat.v1.executing_eagerly_outside_functions():
@@ -154,11 +155,11 @@ def call(
     return results, graph._roundel_last[0]
 
 
-def refuse_if(wrong: Any, message: str, labels: Sequence[str] = ()) -> Any:
+def refuse_if(wrong: Tensor, message: str, labels: Sequence[str] = ()) -> tf.Operation:
     """XLA drops TensorFlow's assertions. This lists the labels for which `wrong` is true."""
     flags = tf.reshape(wrong, [-1])
 
-    def refuse() -> Any:
+    def refuse() -> tf.Operation:
         return call(
             "check", xla_handlers.REFUSAL, xla_handlers.refusal(message, labels), [flags], []
         )[1]

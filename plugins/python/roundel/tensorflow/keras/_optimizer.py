@@ -1,15 +1,14 @@
 """DistributedOptimizer, as `horovod.tensorflow.keras` orders its arguments."""
 
-from typing import Any
-
 from roundel import keras
 from roundel.common._compression import Compressor, Unchanged
 from roundel.common._ops import Average
 from roundel.common._process_sets import ProcessSet, global_process_set
+from roundel.tensorflow._types import Optimizer
 
 
 def DistributedOptimizer(
-    optimizer: Any,
+    optimizer: Optimizer,
     name: str | None = None,
     device_dense: str = "",
     device_sparse: str = "",
@@ -23,7 +22,7 @@ def DistributedOptimizer(
     groups: object = None,
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
-) -> Any:
+) -> Optimizer:
     """Makes the optimizer reduce the gradients that it is given, and returns it."""
     return keras.PartialDistributedOptimizer(
         optimizer, name, device_dense, device_sparse, compression, sparse_as_dense,

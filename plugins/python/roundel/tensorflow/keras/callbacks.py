@@ -1,7 +1,6 @@
 """`roundel.keras.callbacks`, with the order of arguments that `horovod.tensorflow.keras` has."""
 
-from typing import Any
-
+from roundel.common._types import StrPath
 from roundel.keras import callbacks as _callbacks
 from roundel.keras.callbacks import *  # noqa: F403
 
@@ -17,7 +16,7 @@ class BestModelCheckpoint(_callbacks.BestModelCheckpoint):  # type: ignore[no-re
         mode: str = "auto",
         save_freq: str | int = "epoch",
         *,
-        filepath: Any = None,
+        filepath: StrPath | None = None,
     ) -> None:
         super().__init__(
             monitor,

@@ -2,24 +2,24 @@
 
 import json
 import warnings
-from typing import Any
 
 import tensorflow as tf
 
 from roundel import _native, sparse
+from roundel.common._keras._types import Optimizers, VariableSource
 from roundel.common._keras.variables import (
     build_optimizer,
+    chosen_optimizers,
     counter_of,
     innermost,
     is_of_table,
     name_of,
     optimizer_variables,
-    optimizers_of,
     trained_positions,
     variables_of,
 )
 from roundel.common._lists import at
-from roundel.sparse._export import Path
+from roundel.common._types import StrPath
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._optim.table_updater import equip
 from roundel.tensorflow._shard import (
@@ -30,6 +30,7 @@ from roundel.tensorflow._shard import (
     to_capsule,
     write_rows,
 )
+from roundel.tensorflow._types import Optimizer, Tensor, Variable
 from roundel.tensorflow.sparse._optimizers import SGD
 
 _FRAMEWORK = "tensorflow"
@@ -42,7 +43,7 @@ _ADAM_NAMES = {
 }
 
 
-def _tables_in(variables: list[Any]) -> dict[str, TensorFlowShard]:
+def _tables_in(variables: list[Variable]) -> dict[str, TensorFlowShard]:
     """By their names, or for want of one by the order in which they were made."""
     shards = sorted(set(filter(None, map(shard_of, variables))), key=lambda shard: shard.serial)
     names = [shard.given_name or f"table{index}" for index, shard in enumerate(shards)]
@@ -51,17 +52,17 @@ def _tables_in(variables: list[Any]) -> dict[str, TensorFlowShard]:
     return dict(zip(names, shards, strict=True))
 
 
-def _optimizers(model: Any, given: Any) -> list[Any]:
-    given = optimizers_of(model) if given is None else given
-    listed = given if isinstance(given, list | tuple) else [given]
-    return [optimizer for optimizer in listed if not isinstance(optimizer, SGD)]
+def _optimizers(model: VariableSource, given: Optimizers) -> list[Optimizer]:
+    return [each for each in chosen_optimizers(model, given) if not isinstance(each, SGD)]
 
 
-def _write_rows(array: Any, rows: Any) -> None:
+def _write_rows(array: Variable, rows: _native.sparse.Rows) -> None:
     write_rows(array, from_capsule(rows.keys), from_capsule(rows.values))
 
 
-def _saved_table(name: str, shard: TensorFlowShard, optimizers: list[Any]) -> Any:
+def _saved_table(
+    name: str, shard: TensorFlowShard, optimizers: list[Optimizer]
+) -> _native.sparse.SavedTable:
     arrays = {"weight": shard.variable} if shard.is_external else {}
     for inner in map(innermost, optimizers if shard.is_external else ()):
         for key, slot in shard.slots.get(inner, {}).items():
@@ -69,23 +70,23 @@ def _saved_table(name: str, shard: TensorFlowShard, optimizers: list[Any]) -> An
     return shard.saved_as(name, arrays, read_rows, _write_rows)
 
 
-def _dense(variables: list[Any], prefix: str) -> dict[str, Any]:
+def _dense(variables: list[Variable], prefix: str) -> dict[str, Variable]:
     kept = [variable for variable in variables if not is_of_table(variable)]
     return {f"{prefix}/{index}": variable for index, variable in enumerate(kept)}
 
 
-def _states(optimizers: list[Any]) -> dict[str, Any]:
+def _states(optimizers: list[Optimizer]) -> dict[str, Variable]:
     states = (_dense(optimizer_variables(o), f"optimizers/{i}") for i, o in enumerate(optimizers))
     return {key: variable for state in states for key, variable in state.items()}
 
 
-def _labelled(variables: list[Any], shards: dict[str, TensorFlowShard]) -> dict[str, Any]:
+def _labelled(variables: list[Variable], shards: dict[str, TensorFlowShard]) -> dict[str, Variable]:
     names = {shard: name for name, shard in shards.items()}
     tables = {f"tables/{names[s]}": v for v in variables if (s := shard_of(v)) is not None}
     return {**_dense(variables, "variables"), **tables}
 
 
-def _warn_of_accumulation(optimizers: list[Any]) -> None:
+def _warn_of_accumulation(optimizers: list[Optimizer]) -> None:
     for each in optimizers:
         passes = getattr(innermost(each), "gradient_accumulation_steps", None)
         if passes and counter_of(each).numpy() % passes:
@@ -93,7 +94,7 @@ def _warn_of_accumulation(optimizers: list[Any]) -> None:
             warnings.warn(f"{message}: dump after an update", RuntimeWarning, stacklevel=3)
 
 
-def dump(path: Path, variables: Any, optimizer: Any = None) -> None:
+def dump(path: StrPath, variables: VariableSource, optimizer: Optimizers = None) -> None:
     """Writes the tables, and rank 0's other variables, to a folder. All ranks must call it.
 
     `variables` may be a model, which without `optimizer` brings its own.
@@ -124,7 +125,7 @@ def dump(path: Path, variables: Any, optimizer: Any = None) -> None:
         _native.sparse.save(path, tables, _native.sparse.DenseState(tensors, text))
 
 
-def _require_fit(ours: dict[str, Any], saved: dict[str, Any], prefix: str) -> None:
+def _require_fit(ours: dict[str, Variable], saved: dict[str, Tensor], prefix: str) -> None:
     count = sum(key.startswith(prefix) for key in saved)
     if ours and count != len(ours):
         raise ValueError(
@@ -138,7 +139,7 @@ def _require_fit(ours: dict[str, Any], saved: dict[str, Any], prefix: str) -> No
             )
 
 
-def load(path: Path, variables: Any, optimizer: Any = None) -> None:
+def load(path: StrPath, variables: VariableSource, optimizer: Optimizers = None) -> None:
     """Loads a checkpoint from any number of ranks. All ranks must call it.
 
     An optimizer that has not been built is built on what the saved one was.

@@ -1,19 +1,18 @@
 """Clips gradients of which some are tables'."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from roundel.common._ops import Request, Sum
 from roundel.tensorflow._ops.dispatch import run
 from roundel.tensorflow._shard import shard_of, squared_norm
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Gradient, Tensor, Variable
 
 
 def clip_by_global_norm(
-    gradients: Sequence[Any], variables: Sequence[Any], clip_norm: Any
-) -> tuple[list[Any], Tensor]:
+    gradients: Sequence[Gradient | None], variables: Sequence[Variable], clip_norm: float | Tensor
+) -> tuple[list[Gradient | None], Tensor]:
     """tf.clip_by_global_norm for a distributed tape's gradients, counting all shards."""
     mirrored = sharded = tf.constant(0, tf.float64)
     for gradient, variable in zip(gradients, variables, strict=True):

@@ -1,15 +1,14 @@
 """Sharded tables in an elastic state."""
 
-from typing import Any
-
 from roundel.common._elastic.state import Tables
 from roundel.common._keras.variables import is_of_table
 from roundel.tensorflow._shard import shard_of
+from roundel.tensorflow._types import Optimizer, Variable
 from roundel.tensorflow._variables import mirror
 from roundel.tensorflow.sparse._checkpoint import dump, load
 
 
-def tables_of(variables: list[Any], optimizers: list[Any]) -> Tables | None:
+def tables_of(variables: list[Variable], optimizers: list[Optimizer]) -> Tables | None:
     parts = list(filter(is_of_table, variables))
     if not parts:
         return None

@@ -1,18 +1,25 @@
 """Patches Keras, so that its saves and its optimizers treat a table's variable as sharded."""
 
+from __future__ import annotations
+
 import functools
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from roundel.common._types import Function
 from roundel.tensorflow._shard import shard_of
+from roundel.tensorflow._types import Optimizer, Variable
+
+if TYPE_CHECKING:
+    from keras import Layer
 
 keras = tf.keras
 IS_KERAS_3 = hasattr(keras, "ops")
 
 
-def missing_rows(variable: Any) -> str | None:
+def missing_rows(variable: Variable) -> str | None:
     """Why a file with just this variable's value would not hold its table."""
     shard = shard_of(variable)
     if shard is None or (shard.is_external and shard.native.local_size() == shard.rows):
@@ -23,9 +30,9 @@ def missing_rows(variable: Any) -> str | None:
     )
 
 
-def _refusing_shards(method: Any) -> Any:
+def _refusing_shards(method: Function) -> Function:
     @functools.wraps(method)
-    def guarded(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    def guarded(layer: Layer, *args: object, **kwargs: object) -> object:
         for variable in layer.weights:
             if message := missing_rows(variable):
                 raise ValueError(message)
@@ -34,9 +41,9 @@ def _refusing_shards(method: Any) -> Any:
     return guarded
 
 
-def _checking_optimizer(method: Any) -> Any:
+def _checking_optimizer(method: Function) -> Function:
     @functools.wraps(method)
-    def checking(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def checking(optimizer: Optimizer, *args: Any, **kwargs: Any) -> object:
         variables, *_ = *args, *kwargs.values()
         for shard in filter(None, map(shard_of, variables)):
             shard.require_support(optimizer)
@@ -45,9 +52,9 @@ def _checking_optimizer(method: Any) -> Any:
     return checking
 
 
-def _warning_of_kept_rows(method: Any) -> Any:
+def _warning_of_kept_rows(method: Function) -> Function:
     @functools.wraps(method)
-    def warning(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    def warning(layer: Layer, *args: object, **kwargs: object) -> object:
         for shard in filter(None, map(shard_of, layer.weights)):
             if not shard.is_external:
                 message = f"set_weights leaves the rows of table {shard.name!r} as they are"
@@ -57,9 +64,9 @@ def _warning_of_kept_rows(method: Any) -> Any:
     return warning
 
 
-def _noting_slots(method: Any) -> Any:
+def _noting_slots(method: Function) -> Function:
     @functools.wraps(method)
-    def noting(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def noting(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Variable:
         slot = method(optimizer, *args, **kwargs)
         # Each Keras has other names for them, but the variable and the slot's name come first.
         variable, name, *_ = *args, *kwargs.values(), None

@@ -1,32 +1,35 @@
 """Looks rows up in several tables at once, and gives the gradients of that."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
 from roundel import _native
-from roundel.common._compression import Compressor, Unchanged, split_compressor
-from roundel.sparse._shard import NEEDS_BUILT_IN_COMPRESSION, pooling_of_bags
+from roundel.common._compression import Compressor, Unchanged, table_compression
+from roundel.sparse._shard import pooling_of_bags
 from roundel.tensorflow._compat import could_possibly_record, variable_accessed
 from roundel.tensorflow._graph.control_flow import run_out_of_order
 from roundel.tensorflow._ops.table_ops import act, fields_of, ids_of, number
 from roundel.tensorflow._shard import TensorFlowShard, rows_at
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Gradient, Tensor, TensorLike, Variable
 from roundel.tensorflow.sparse._tables import table_of
+
+Matrix: TypeAlias = Tensor | tf.RaggedTensor | tf.SparseTensor
+"""Ids or weights, with one row for each bag."""
 
 
 class Feature(NamedTuple):
     shard: TensorFlowShard
     ids: Tensor
-    pooling: Any = _native.sparse.Pooling.none
-    offsets: Tensor = None
-    weights: Tensor = None
-    shape: Any = None
+    pooling: _native.sparse.Pooling = _native.sparse.Pooling.none
+    offsets: Tensor | None = None
+    weights: Tensor | None = None
+    shape: tf.TensorShape = None
     """Of the output, without the width."""
 
 
-def _as_ragged(value: Any) -> Any:
+def _as_ragged(value: Matrix) -> tf.RaggedTensor:
     if isinstance(value, tf.SparseTensor):
         value = tf.sparse.reorder(value)
         return tf.RaggedTensor.from_value_rowids(
@@ -35,7 +38,7 @@ def _as_ragged(value: Any) -> Any:
     return value if isinstance(value, tf.RaggedTensor) else tf.RaggedTensor.from_tensor(value)
 
 
-def bags(param: Any, ids: Any, weights: Any, combiner: str) -> Feature:
+def bags(param: Variable, ids: Matrix, weights: Matrix | None, combiner: str) -> Feature:
     """`ids` and `weights` are matrices: dense, ragged or sparse."""
     pooling = pooling_of_bags(combiner, "a combiner")
     ids = ids if isinstance(ids, tf.SparseTensor | tf.RaggedTensor) else tf.convert_to_tensor(ids)
@@ -49,10 +52,10 @@ def bags(param: Any, ids: Any, weights: Any, combiner: str) -> Feature:
     return Feature(table_of(param), ids.flat_values, pooling, ids.row_splits, weights, count)
 
 
-def lookup(features: Sequence[Feature], training: Any, compression: Compressor) -> list[Tensor]:
-    in_engine, custom = split_compressor(compression)
-    if custom is not Unchanged:
-        raise ValueError(NEEDS_BUILT_IN_COMPRESSION)
+def lookup(
+    features: Sequence[Feature], training: bool | Tensor | None, compression: Compressor
+) -> list[Tensor]:
+    in_engine = table_compression(compression)
     shards = list({id(feature.shard): feature.shard for feature in features}.values())
     external = [shard for shard in shards if shard.is_external]
     # A model whose call() takes no `training` tells its layers nothing.
@@ -91,7 +94,7 @@ def lookup(features: Sequence[Feature], training: Any, compression: Compressor) 
 
 
 @tf.RegisterGradient("RoundelSparse")
-def _gradient(op: Any, *gradients: Any) -> list[Any]:
+def _gradient(op: tf.Operation, *gradients: Gradient | None) -> list[Gradient | None]:
     fields = fields_of(op)
     if fields["action"] == "route":
         return [None] * len(op.inputs)
@@ -122,7 +125,11 @@ def _gradient(op: Any, *gradients: Any) -> list[Any]:
 
 
 def all2all_dense_embedding(
-    param: Any, indices: Any, *, training: Any = True, compression: Compressor = Unchanged
+    param: Variable,
+    indices: TensorLike | tf.RaggedTensor,
+    *,
+    training: bool | Tensor | None = True,
+    compression: Compressor = Unchanged,
 ) -> Tensor:
     """A row for each id. All ranks must call it."""
     if isinstance(indices, tf.RaggedTensor):
@@ -135,14 +142,14 @@ def all2all_dense_embedding(
 
 
 def lookup_sparse(
-    params: Any,
-    sp_ids: Any,
-    sp_weights: Any = None,
+    params: Variable | Sequence[Variable],
+    sp_ids: Matrix | Sequence[Matrix],
+    sp_weights: Matrix | Sequence[Matrix | None] | None = None,
     combiners: str | Sequence[str] | None = None,
-    training: Any = True,
+    training: bool | Tensor | None = True,
     *,
     compression: Compressor = Unchanged,
-) -> Any:
+) -> Tensor | list[Tensor]:
     """Pools each row of ids, in one table or in a list of them. All ranks must call it."""
     if not isinstance(params, list | tuple):
         [combiner] = [combiners] if isinstance(combiners, str | None) else combiners

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 import tensorflow as tf
 
@@ -11,9 +10,10 @@ from roundel.common._keras.optimizer import distribute, hooks_of
 from roundel.common._ops import Sum
 from roundel.common._policy import Policy
 from roundel.tensorflow._optim.step_backend import StepBackend
+from roundel.tensorflow._types import Gradient, Optimizer, Variable
 
 
-def OptimizerWrapper(optimizer: Any) -> Any:
+def OptimizerWrapper(optimizer: Optimizer) -> Optimizer:
     """Lets the optimizer update any table, and returns it. It reduces nothing."""
     if isinstance(optimizer, SGD) or hooks_of(optimizer) is not None:
         return optimizer
@@ -24,11 +24,13 @@ class SGD(sparse.SGD):
     """A table's fused optimizer, or else an optimizer for any tables."""
 
     @functools.cached_property
-    def _optimizer(self) -> Any:
+    def _optimizer(self) -> Optimizer:
         with tf.init_scope():
             return OptimizerWrapper(tf.keras.optimizers.SGD())
 
-    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:
+    def apply_gradients(
+        self, grads_and_vars: Iterable[tuple[Gradient | None, Variable]]
+    ) -> Variable | tf.Operation | None:
         if self.lr is None:
             raise ValueError("SGD needs a learning rate to apply gradients")
         optimizer = self._optimizer

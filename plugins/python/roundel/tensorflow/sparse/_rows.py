@@ -1,17 +1,17 @@
 """Reads and writes a table's rows, outside any training step."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from roundel import _native
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._shard import from_capsule, to_capsule, write_rows
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Tensor, Variable
 from roundel.tensorflow.sparse._tables import table_of
 
 
-def _pair(rows: Any) -> tuple[Tensor, Tensor]:
+def _pair(rows: _native.sparse.Rows) -> tuple[Tensor, Tensor]:
     return from_capsule(rows.keys), from_capsule(rows.values)
 
 
@@ -20,7 +20,7 @@ def _require_eager(call: str) -> None:
         raise RuntimeError(f"{call} works at once, so call it outside any tf.function")
 
 
-def export(var: Any) -> tuple[Tensor, Tensor]:
+def export(var: Variable) -> tuple[Tensor, Tensor]:
     """This rank's keys, in ascending order, and their rows."""
     _require_eager("export")
     shard = table_of(var)
@@ -30,7 +30,7 @@ def export(var: Any) -> tuple[Tensor, Tensor]:
     return tf.range(own.start, own.stop, own.step, tf.int64), tf.identity(var)
 
 
-def gather(var: Any) -> tuple[Tensor, Tensor]:
+def gather(var: Variable) -> tuple[Tensor, Tensor]:
     """All keys, in ascending order, and their rows. All ranks must call it."""
     _require_eager("gather")
     shard = table_of(var)
@@ -39,7 +39,7 @@ def gather(var: Any) -> tuple[Tensor, Tensor]:
         return _pair(_native.sparse.gather(shard.native, rows))
 
 
-def assign(var: Any, keys: Any, rows: Any) -> None:
+def assign(var: Variable, keys: Tensor | Sequence[int], rows: Tensor) -> None:
     """Sets the rows of those keys that this rank owns."""
     _require_eager("assign")
     shard = table_of(var)

@@ -1,9 +1,10 @@
 """Creates tables, and finds them among variables."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
+import numpy as np
 import tensorflow as tf
 
 from roundel import _native, sparse
@@ -12,15 +13,22 @@ from roundel.common._lifecycle import init as _init
 from roundel.sparse._initializers import Initializer
 from roundel.sparse._shard import plan_of
 from roundel.tensorflow._shard import TensorFlowShard, shard_of, to_capsule
+from roundel.tensorflow._types import Tensor
 from roundel.tensorflow.sparse._variable import variable_for
 
+if TYPE_CHECKING:
+    import keras
 
-def init(*_: Any, **__: Any) -> None:
+TableInitializer: TypeAlias = Union[Initializer, "keras.Initializer", str, None]
+"""One of Roundel's, a number, or one of Keras's as an object or by name."""
+
+
+def init(*_: object, **__: object) -> None:
     """Starts the engine unless it is running. Its arguments have no effect."""
     _init()
 
 
-def table_of(variable: Any) -> TensorFlowShard:
+def table_of(variable: tf.Variable) -> TensorFlowShard:
     if (shard := shard_of(variable)) is None:
         raise TypeError(f"a sparse.Variable or DynamicVariable is needed, not {variable!r}")
     return shard
@@ -35,7 +43,7 @@ def _initializer(given: Any, rows: int | None, width: int) -> Any:
     if not hasattr(given, "get_config"):
         return given
     kind, settings = type(given).__name__, given.get_config()
-    likes: dict[str, Any] = {
+    likes: dict[str, Callable[[], Initializer]] = {
         "RandomNormal": lambda: sparse.Normal(settings["mean"], settings["stddev"]),
         "TruncatedNormal": lambda: sparse.TruncatedNormal(settings["mean"], settings["stddev"]),
         "RandomUniform": lambda: sparse.Uniform(settings["minval"], settings["maxval"]),
@@ -62,16 +70,16 @@ def _placement(mode: str | None, placement: str | None) -> str:
 def _create(
     rows: int | None,
     width: int,
-    initializer: Any,
+    initializer: TableInitializer,
     mode: str | None,
     values: Any = None,
     *,
-    dtype: Any = None,
+    dtype: tf.DType | str | None = None,
     trainable: bool = True,
     placement: str | None = None,
     padding_id: int | None = None,
     **options: Any,
-) -> Any:
+) -> tf.Variable:
     if dtype is not None and tf.as_dtype(dtype) != tf.float32:
         raise ValueError(f"tables hold float32, not {dtype!r}")
     if isinstance(seed := initializer_seed(initializer), int):
@@ -94,13 +102,13 @@ def _create(
 
 
 def Variable(
-    initial_value: Any = None,
+    initial_value: Tensor | np.ndarray | None = None,
     *,
     shape: Sequence[int] | None = None,
-    initializer: Any = None,
+    initializer: TableInitializer = None,
     mode: str | None = None,
     **options: Any,
-) -> Any:
+) -> tf.Variable:
     """A static table. Without a fused `optimizer`, the variable holds this rank's rows."""
     if initial_value is not None:
         if initializer is not None:
@@ -117,16 +125,16 @@ def Variable(
 
 def DynamicVariable(
     dimension: int,
-    initializer: Any = None,
-    var_type: Any = None,
+    initializer: TableInitializer = None,
+    var_type: object = None,
     name: str | None = None,
-    constraint: Any = None,
+    constraint: None = None,
     trainable: bool = True,
-    key_type: Any = None,
-    dtype: Any = None,
+    key_type: tf.DType | str | None = None,
+    dtype: tf.DType | str | None = None,
     mode: str | None = None,
     **options: Any,
-) -> Any:
+) -> tf.Variable:
     """A table that takes any key. `var_type` has no effect."""
     if constraint is not None:
         raise ValueError("a table cannot have a constraint")
@@ -137,7 +145,9 @@ def DynamicVariable(
     )
 
 
-def filter_variables(variables: Iterable[Any]) -> tuple[list[Any], list[Any]]:
+def filter_variables(
+    variables: Iterable[tf.Variable],
+) -> tuple[list[tf.Variable], list[tf.Variable]]:
     """The tables, and the others."""
     variables = list(variables)
     return (
@@ -146,6 +156,6 @@ def filter_variables(variables: Iterable[Any]) -> tuple[list[Any], list[Any]]:
     )
 
 
-def plan(variables: Iterable[Any]) -> str:
+def plan(variables: Iterable[tf.Variable]) -> str:
     """Lines of text that say where the tables among them lie, and what that costs each rank."""
     return plan_of(list(map(table_of, filter_variables(variables)[0])))

@@ -1,6 +1,7 @@
 """Makes a table's variable."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -8,7 +9,7 @@ import tensorflow as tf
 from roundel.common._keras._compat import STORED_VALUE
 from roundel.tensorflow._compat import ResourceVariable
 from roundel.tensorflow._shard import TensorFlowShard
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Tensor, Variable
 from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, hook_keras, missing_rows
 
 
@@ -16,26 +17,26 @@ class _ByIdentity(tf.types.experimental.TraceType):
     """Has a function capture the variable. A stand-in for an argument would not be known as a
     table's, and its gradient would be reduced."""
 
-    def __init__(self, variable: Any) -> None:
+    def __init__(self, variable: Variable) -> None:
         self._variable = variable
         # TensorFlow makes the captured handle of an argument an input.
         self._handles = [variable.handle] if isinstance(variable, tf.Variable) else []
 
-    def is_subtype_of(self, other: Any) -> bool:
+    def is_subtype_of(self, other: object) -> bool:
         return bool(self == other)
 
-    def most_specific_common_supertype(self, others: Any) -> Any:
+    def most_specific_common_supertype(self, others: Sequence[object]) -> "_ByIdentity | None":
         return self if all(self == other for other in others) else None
 
-    def placeholder_value(self, placeholder_context: Any) -> Any:
+    def placeholder_value(self, placeholder_context: Any) -> Variable:
         for handle in self._handles:
             placeholder_context.context_graph.capture(handle)
         return self._variable
 
-    def to_tensors(self, value: Any) -> list[Tensor]:
+    def to_tensors(self, value: Variable) -> list[Tensor]:
         return self._handles
 
-    def flatten(self) -> list[Any]:
+    def flatten(self) -> list[tf.TensorSpec]:
         return [tf.TensorSpec([], tf.resource) for _ in self._handles]
 
     def __eq__(self, other: object) -> bool:
@@ -46,10 +47,10 @@ class _ByIdentity(tf.types.experimental.TraceType):
 
 
 class _Sharded:
-    def __tf_tracing_type__(self, context: Any) -> Any:
+    def __tf_tracing_type__(self, context: object) -> _ByIdentity:
         return _ByIdentity(self)
 
-    def _trackable_children(self, *args: Any, **kwargs: Any) -> Any:
+    def _trackable_children(self, *args: object, **kwargs: object) -> dict[str, object]:
         if message := missing_rows(self):
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return {}
@@ -64,12 +65,12 @@ if IS_KERAS_3:
     class _KerasVariable(_Sharded, tf.keras.Variable, tf.Module):
         """Keras 3 finds only variables of its own kind, and a tf.Module looks only in modules."""
 
-        def _initialize(self, value: Any) -> None:
+        def _initialize(self, value: Tensor) -> None:
             plain = _PlainVariable(value, trainable=self.trainable, name=self.name)
             self.__dict__[STORED_VALUE] = plain
 
 
-def variable_for(shard: TensorFlowShard, value: Tensor, trainable: bool) -> Any:
+def variable_for(shard: TensorFlowShard, value: Tensor, trainable: bool) -> Variable:
     hook_keras()
     name = "".join(c if c.isascii() and c.isalnum() else "_" for c in f"sharded_{shard.name}")
     if IS_KERAS_3:

@@ -7,7 +7,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -28,9 +28,13 @@ _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bi
 # Asking for a kind's name takes longer than a small allreduce.
 _OP_NAMES = {kind.value: name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
 
+Reducing: TypeAlias = (
+    "dist.AllreduceOptions | dist.ReduceOptions | dist.ReduceScatterOptions | None"
+)
 
-def _op_name(opts: Any) -> str:
-    op = getattr(opts, "reduceOp", opts)
+
+def _op_name(opts: object) -> str:
+    op: Any = getattr(opts, "reduceOp", opts)
     return "SUM" if op is None else _OP_NAMES[int(getattr(op, "op", op))]
 
 
@@ -90,21 +94,21 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def _set_group_desc(self, description: str) -> None:
         self._description = description
 
-    def _get_backend(self, _device: torch.device) -> Any:
+    def _get_backend(self, _device: torch.device) -> "ProcessGroupRoundel":
         return self
 
     supports_coalescing = supports_splitting = False
     group_name = property(getGroupName)
     group_desc = property(lambda self: self._description)
 
-    def barrier(self, opts: Any = None) -> Work:
+    def barrier(self, opts: object = None) -> Work:
         return self._work(_native.barrier(self._next_name(), members_of(self._ranks)), [])
 
-    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> Work:
+    def broadcast(self, tensors: list[Tensor], opts: dist.BroadcastOptions | None = None) -> Work:
         request = self._request("broadcast", root=self._ranks[0 if opts is None else opts.rootRank])
         return self._between_flat(request, tensors, tensors)
 
-    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
+    def allreduce(self, tensors: list[Tensor], opts: Reducing = None) -> Work:
         if isinstance(tensors, Tensor):
             tensors = [tensors]
         user_reductions.note("allreduce", None, tensors)
@@ -124,14 +128,14 @@ class ProcessGroupRoundel(dist.ProcessGroup):
 
     allreduce_coalesced = allreduce
 
-    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
+    def reduce(self, tensors: list[Tensor], opts: dist.ReduceOptions) -> Work:
         is_root = opts.rootRank == self.rank()
         return self.allreduce(
             tensors if is_root else [tensor.detach().clone() for tensor in tensors], opts
         )
 
     def allgather(
-        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: object = None
     ) -> Work:
         def deliver(results: list[Tensor]) -> None:
             for targets, flat in zip(outputs, results, strict=True):
@@ -141,28 +145,28 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         return self._work(handle, [tensor for targets in outputs for tensor in targets])
 
     def allgather_coalesced(
-        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: object = None
     ) -> Work:
         return self.allgather([list(by_rank) for by_rank in zip(*outputs, strict=True)], inputs)
 
     def all_gather_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: object = None
     ) -> Work:
         return self._between_flat(self._request("allgather"), inputs, outputs)
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: object = None) -> Work:
         return self.all_gather_single_coalesced([output], [input])
 
     def reduce_scatter_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Reducing = None
     ) -> Work:
         return self._between_flat(self._reduction("reducescatter", opts), inputs, outputs)
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Reducing = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
     def reduce_scatter(
-        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Reducing = None
     ) -> Work:
         [parts] = inputs
         if len({part.numel() for part in parts}) == 1:
@@ -180,7 +184,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         input: Tensor,
         output_splits: list[int],
         input_splits: list[int],
-        opts: Any = None,
+        opts: object = None,
     ) -> Work:
         expected = output_splits or [len(output) // self.size()] * self.size()
         handle = start_into(
@@ -189,7 +193,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         )  # fmt: skip
         return self._work(handle, [output])
 
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: object = None) -> Work:
         def deliver(results: list[Tensor]) -> None:
             _require_splits(results[1].tolist(), [output.numel() for output in outputs])
             _fill(outputs, results[0])
@@ -199,10 +203,14 @@ class ProcessGroupRoundel(dist.ProcessGroup):
             start(self._request("alltoall"), [_flat(inputs)], deliver, splits), outputs
         )
 
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
+    def gather(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: dist.GatherOptions
+    ) -> Work:
         return self.alltoall(*self._as_alltoall(outputs, inputs[0], opts.rootRank))
 
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
+    def scatter(
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: dist.ScatterOptions
+    ) -> Work:
         return self.alltoall(*reversed(self._as_alltoall(inputs, outputs[0], opts.rootRank)))
 
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
@@ -252,7 +260,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
             start(self._request("allgather"), [t[None] for t in tensors], deliver), tensors
         )
 
-    def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Work:
+    def _allreduce_sparse(self, tensor: Tensor, opts: Reducing) -> Work:
         request = self._reduction("allreduce", opts)
         return self._work(
             start_sparse(tensor, request.name, request.op, self._ranks, tensor.copy_), [tensor]

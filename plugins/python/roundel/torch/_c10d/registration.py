@@ -23,7 +23,7 @@ def register() -> None:
     )
     from_environment = rendezvous_handlers()["env"]
 
-    def rendezvous(url: str, **options: Any) -> Any:
+    def rendezvous(url: str, **options: Any) -> object:
         given = parse_qs(urlparse(url).query)
         needed = ["MASTER_ADDR", "MASTER_PORT"]
         needed += [key.upper() for key in ("rank", "world_size") if key not in given]
@@ -48,12 +48,12 @@ def _require_place(given_rank: int, given_size: int) -> None:
 
 
 def _rendezvous(
-    given_rank: int, given_size: int, timeout: timedelta = timedelta(minutes=30), **_: Any
-) -> Iterator[tuple[Any, int, int]]:
+    given_rank: int, given_size: int, timeout: timedelta = timedelta(minutes=30), **_: object
+) -> Iterator[tuple[dist.Store, int, int]]:
     """The engine needs no store, but groups on other back ends do."""
     init()
     _require_place(given_rank, given_size)
-    store: Any = None
+    store: dist.Store | None = None
     place: Any = None
     if rank() == 0 and local_size() == size():
         descriptor, place = tempfile.mkstemp(prefix="roundel-store-")  # The store removes it.
@@ -73,7 +73,7 @@ def _rendezvous(
     yield store, rank(), size()
 
 
-def _create_group(options: Any, _backend_options: object) -> Any:
+def _create_group(options: Any, _backend_options: object) -> dist.ProcessGroup:
     from roundel.torch._c10d.process_group import ProcessGroupRoundel
 
     init()

@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -44,9 +43,9 @@ class Work(dist.Work):
     _ended = False
     _error: Exception | None = None
     _earlier_error: Exception | None = None
-    _future: Any = None
+    _future: "torch.futures.Future[list[Tensor]] | None" = None
     _gpu: torch.device | None = None
-    _done_on_gpu: Any = None
+    _done_on_gpu: torch.cuda.Event | None = None
 
     def __init__(
         self, handle: int, outputs: list[Tensor], completer: FutureCompleter, queue: Queue | None
@@ -98,9 +97,11 @@ class Work(dist.Work):
         self.wait()
         return self._outputs
 
-    def get_future(self) -> Any:
+    def get_future(self) -> "torch.futures.Future[list[Tensor]]":
         if self._future is None:
-            ended: Any = torch.futures.Future(devices=None if self._gpu is None else [self._gpu])
+            ended: torch.futures.Future[None] = torch.futures.Future(
+                devices=None if self._gpu is None else [self._gpu]
+            )
             # Only a callback can fail a future so that PyTorch's C++ code sees it.
             self._future = ended.then(lambda _: self.result())
             self._completer.add(self._await, lambda: self._complete(ended))
@@ -117,7 +118,7 @@ class Work(dist.Work):
         if self._done_on_gpu is not None:
             torch.cuda.current_stream(self._gpu).wait_event(self._done_on_gpu)
 
-    def _complete(self, future: Any) -> None:
+    def _complete(self, future: "torch.futures.Future[None]") -> None:
         self._select_gpu()
         future.set_result(None)
 
@@ -145,7 +146,7 @@ class Work(dist.Work):
             time.sleep(min(waited / 8, 0.01))
         return True
 
-    def _end(self, stream: Any = None) -> None:
+    def _end(self, stream: torch.cuda.Stream | None = None) -> None:
         with self._lock:
             if self._ended:
                 return
@@ -161,7 +162,7 @@ class Work(dist.Work):
             self._ended = True
         _unfinished.discard(self)
 
-    def _end_in(self, stream: Any) -> None:
+    def _end_in(self, stream: torch.cuda.Stream) -> None:
         with within(stream):
             _native.synchronize(self._handle)
         self._done_on_gpu = stream.record_event()

@@ -1,7 +1,6 @@
 """Allreduce in all its forms. Leave the tensors of an asynchronous one alone until it has ended."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from torch import Tensor
 
@@ -12,6 +11,7 @@ from roundel.torch._compat import is_dynamo_compiling
 from roundel.torch._compression import Compression
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.dispatch import (
+    Handle,
     as_group,
     begin,
     begin_in_place,
@@ -77,7 +77,7 @@ def allreduce_async(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> Handle:
     """Starts `allreduce`, and returns a handle for `synchronize`."""
     return begin(
         _request(average, name, op, prescale_factor, postscale_factor, process_set), [tensor], only
@@ -92,7 +92,7 @@ def allreduce_async_(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> Handle:
     """Starts `allreduce_`."""
     if process_set is global_process_set and not (
         is_dynamo_compiling() or user_reductions.is_watching
@@ -147,7 +147,7 @@ def grouped_allreduce_async(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> Handle:
     """Starts `grouped_allreduce`."""
     request = _request(average, name, op, prescale_factor, postscale_factor, process_set)
     return begin(request, as_group(tensors), list)
@@ -161,7 +161,7 @@ def grouped_allreduce_async_(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> Handle:
     """Starts `grouped_allreduce_`."""
     request = _request(average, name, op, prescale_factor, postscale_factor, process_set)
     return begin_in_place(request, as_group(tensors), list)

@@ -1,7 +1,6 @@
 """The collectives that do no arithmetic. Asynchronous ones return a handle for `synchronize`."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from roundel.common._process_sets import ProcessSet, global_process_set, ranks_o
 from roundel.torch._compat import is_compiling
 from roundel.torch._ops.custom_op import apply
 from roundel.torch._ops.dispatch import (
+    Handle,
     as_group,
     begin,
     begin_in_place,
@@ -48,7 +48,7 @@ def broadcast_async(
     root_rank: int,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> Handle:
     """Starts `broadcast`."""
     return begin(Request("broadcast", name, ranks_of(process_set), root=root_rank), [tensor], only)
 
@@ -58,7 +58,7 @@ def broadcast_async_(
     root_rank: int,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> Handle:
     """Starts `broadcast_`."""
     request = Request("broadcast", name, ranks_of(process_set), root=root_rank)
     return begin_in_place(request, [tensor], only)
@@ -73,7 +73,7 @@ def allgather(
 
 def allgather_async(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
-) -> Any:
+) -> Handle:
     """Starts `allgather`."""
     return begin(Request("allgather", name, ranks_of(process_set)), [tensor], only)
 
@@ -87,7 +87,7 @@ def grouped_allgather(
 
 def grouped_allgather_async(
     tensors: Iterable[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
-) -> Any:
+) -> Handle:
     """Starts `grouped_allgather`."""
     return begin(Request("allgather", name, ranks_of(process_set)), as_group(tensors), list)
 
@@ -97,7 +97,7 @@ def alltoall(
     splits: Splits = None,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Sends each rank some rows, and concatenates those that arrive.
 
     With `splits`, the rows for each rank, it returns `(output, received_splits)`.
@@ -111,7 +111,7 @@ def alltoall_async(
     splits: Splits = None,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> Any:
+) -> Handle:
     """Starts `alltoall`, whose result is then always `(output, received_splits)`."""
     return begin(Request("alltoall", name, ranks_of(process_set)), [tensor], pair, splits)
 

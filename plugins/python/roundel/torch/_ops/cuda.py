@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,18 +21,18 @@ def keep_for_current_stream(tensors: Iterable[Tensor]) -> None:
             tensor.record_stream(torch.cuda.current_stream(tensor.device))
 
 
-def stream_of(tensor: Tensor) -> Any:
+def stream_of(tensor: Tensor) -> torch.cuda.Stream | None:
     """The current one of its device, or None on the host."""
     return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
 
 
-def within(stream: Any) -> Any:
+def within(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[object]:
     if stream is None or stream == torch.cuda.current_stream(stream.device):
         return contextlib.nullcontext()
     return torch.cuda.stream(stream)
 
 
 @functools.cache
-def side_stream(device: torch.device) -> Any:
+def side_stream(device: torch.device) -> torch.cuda.Stream:
     """For waits that must not hold up the program's streams."""
     return torch.cuda.Stream(device, priority=-1)

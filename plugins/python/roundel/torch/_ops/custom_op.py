@@ -167,8 +167,13 @@ class _Backward:
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, request: Request, splits: Any, rows: Any, origin: Any, *tensors: Tensor
-    ) -> Any:
+        ctx: Any,
+        request: Request,
+        splits: Tensor | None,
+        rows: list[int],
+        origin: Tensor | None,
+        *tensors: Tensor,
+    ) -> tuple[Tensor, ...]:
         with below_autograd():
             results = _call(request, tensors, splits, rows, origin)
         # The adjoint of taking one's own rows of a sum is that of a reducescatter.
@@ -184,7 +189,7 @@ class _Differentiable(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         wanted = [index for index, needed in enumerate(ctx.needs_input_grad[4:]) if needed]
         shapes = at(wanted, ctx.shapes)
         rows = [shape[0] if shape else 1 for shape in shapes]
@@ -196,7 +201,9 @@ class _Differentiable(torch.autograd.Function):
         return None, None, None, None, *(by_index.get(index) for index in range(len(ctx.shapes)))
 
 
-def _with_autograd(tensors: list[Tensor], splits: Any, rows: Any, origin: Any, *rest: Any) -> Any:
+def _with_autograd(
+    tensors: list[Tensor], splits: Tensor | None, rows: list[int], origin: Tensor | None, *rest: Any
+) -> list[Tensor]:
     return list(_Differentiable.apply(_request_of(*rest), splits, rows, origin, *tensors))
 
 

@@ -4,7 +4,7 @@ Calls go one way: a public function -> this module -> `custom_op`, if needed -> 
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -23,8 +23,12 @@ from roundel.torch._ops.tensors import check_tensor, with_layouts_of
 class Finished:
     """A handle in compiled code, where an operation has ended by the time that it is started."""
 
-    def __init__(self, result: Any) -> None:
+    def __init__(self, result: object) -> None:
         self.result = result
+
+
+Handle: TypeAlias = int | Finished
+"""What an asynchronous call returns, for `poll` and `synchronize`."""
 
 
 def only(results: list[Tensor]) -> Tensor:
@@ -49,14 +53,14 @@ def _traced(request: Request, tensors: Sequence[Tensor], splits: Splits) -> list
 
 def begin(
     request: Request, tensors: Sequence[Tensor], deliver: Deliver, splits: Splits = None
-) -> Any:
+) -> Handle:
     """Gives a handle. The results have the tensors' layouts."""
     if is_compiling():
         return Finished(deliver(_traced(request, [tensor.detach() for tensor in tensors], splits)))
     return start_eager(request, tensors, deliver, splits)
 
 
-def begin_in_place(request: Request, tensors: list[Tensor], deliver: Deliver) -> Any:
+def begin_in_place(request: Request, tensors: list[Tensor], deliver: Deliver) -> Handle:
     if not is_compiling():
         user_reductions.note(request.kind, request.name, tensors)
         return start_into(request, tensors, tensors, deliver)
@@ -94,7 +98,7 @@ def run_reduction(request: Request, tensors: list[Tensor], compression: Compress
     return [custom.decompress(results[index], packed[index][1]) for index in range(len(packed))]
 
 
-def poll(handle: Any) -> bool:
+def poll(handle: Handle) -> bool:
     """Whether synchronize(handle) would return without waiting for another rank."""
     return isinstance(handle, Finished) or _native.poll(handle)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils import dlpack
 
 from roundel import _native
+from roundel.common._types import Capsule
 
 
 def _carries_bool() -> bool:
@@ -18,7 +19,7 @@ def _carries_bool() -> bool:
     return True
 
 
-def _export_through_bytes(tensor: Tensor) -> Any:
+def _export_through_bytes(tensor: Tensor) -> Capsule:
     if tensor.dtype is not torch.bool:
         return dlpack.to_dlpack(tensor)
     capsule = dlpack.to_dlpack(tensor.view(torch.uint8))
@@ -26,13 +27,13 @@ def _export_through_bytes(tensor: Tensor) -> Any:
     return capsule
 
 
-def _import_through_bytes(capsule: Any) -> Tensor:
+def _import_through_bytes(capsule: Capsule) -> Tensor:
     is_bool = _native.relabel(capsule, "bool", "uint8")
     tensor = dlpack.from_dlpack(capsule)
     return tensor.view(torch.bool) if is_bool else tensor
 
 
-to_dlpack: Callable[[Tensor], Any] = dlpack.to_dlpack
+to_dlpack: Callable[[Tensor], Capsule] = dlpack.to_dlpack
 from_dlpack: Callable[[Any], Tensor] = dlpack.from_dlpack
 if not _carries_bool():  # PyTorch 2.1
     to_dlpack, from_dlpack = _export_through_bytes, _import_through_bytes

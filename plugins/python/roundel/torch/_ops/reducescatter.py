@@ -1,7 +1,6 @@
 """Reducescatter in all its forms."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from torch import Tensor
 
@@ -9,7 +8,7 @@ from roundel.common._compression import Compressor
 from roundel.common._ops import Average, Request, choose_op
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 from roundel.torch._compression import Compression
-from roundel.torch._ops.dispatch import as_group, begin, only, run_reduction
+from roundel.torch._ops.dispatch import Handle, as_group, begin, only, run_reduction
 
 
 def _request(
@@ -41,7 +40,7 @@ def reducescatter_async(
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-) -> Any:
+) -> Handle:
     """Starts `reducescatter`, and returns a handle for `synchronize`."""
     request = _request(name, op, process_set, prescale_factor, postscale_factor)
     return begin(request, [tensor], only)
@@ -68,7 +67,7 @@ def grouped_reducescatter_async(
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-) -> Any:
+) -> Handle:
     """Starts `grouped_reducescatter`."""
     request = _request(name, op, process_set, prescale_factor, postscale_factor)
     return begin(request, as_group(tensors), list)

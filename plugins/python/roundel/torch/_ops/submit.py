@@ -10,13 +10,14 @@ from torch import Tensor
 from roundel import _native
 from roundel.common._ops import REDUCTIONS, Request, submit
 from roundel.common._process_sets import Ranks
+from roundel.common._types import Capsule
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.cuda import keep_for_current_stream
 from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
 from roundel.torch._ops.tensors import as_plain, from_plain, overlaps_itself, with_layouts_of
 
 Splits = Tensor | Sequence[int] | None
-Deliver = Callable[[list[Any]], Any]
+Deliver = Callable[[list[Any]], object]
 """Turns the results into what `synchronize` returns."""
 
 
@@ -32,7 +33,7 @@ def count_call(request: Request, step: int = 1) -> int:
     return counter[0]
 
 
-def _adopted(capsule: Any) -> Tensor:
+def _adopted(capsule: Capsule) -> Tensor:
     # PyTorch's allocator can keep memory for other streams, which the engine's cannot.
     tensor = from_dlpack(capsule)
     return tensor.clone() if tensor.is_cuda else tensor
@@ -53,13 +54,13 @@ def start(
     sources = [as_plain(tensor, request.name, reduces) for tensor in tensors]
     dtypes = [tensor.dtype for tensor in tensors]
 
-    def finish(results: list[Tensor]) -> Any:
+    def finish(results: list[Tensor]) -> object:
         keep_for_current_stream(results)
         typed = [from_plain(r, dtype, reduces) for r, dtype in zip(results, dtypes, strict=False)]
         typed += results[len(typed) :]
         return deliver(with_layouts_of(tensors, typed) if keeps_layouts else typed)
 
-    def adopt(outputs: list[Any]) -> Any:
+    def adopt(outputs: list[Any]) -> object:
         received = [
             torch.tensor(s, dtype=torch.int32, device="cpu") for s in outputs[len(dtypes) :]
         ]
@@ -98,7 +99,7 @@ def start_into(
     if any(overlaps_itself(target) for target, _ in copies):
         raise ValueError("an expanded tensor cannot be written in place: clone it first")
 
-    def finish(results: list[Any]) -> Any:
+    def finish(results: list[object]) -> object:
         for target, output in copies:
             keep_for_current_stream([output])
             target.detach().copy_(from_plain(output, target.dtype, reduces))

@@ -1,12 +1,12 @@
 """Hands tensors to the engine and takes them from it, through DLPack."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from roundel import _native
+from roundel.common._types import Capsule
 from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
 
 DTYPES = {getattr(torch, name): name for name in _native.dtypes() if hasattr(torch, name)}
@@ -61,7 +61,7 @@ def as_block(values: Tensor, order: list[int] | None, name: str | None) -> Tenso
     return as_plain(values if order is None else values.permute(order), name)
 
 
-def on_host(tensor: Tensor, name: str | None = None) -> Any:
+def on_host(tensor: Tensor, name: str | None = None) -> Capsule:
     """A capsule, for code that reads the elements itself."""
     return to_dlpack(as_plain(tensor.detach(), name).cpu())
 

@@ -3,7 +3,6 @@
 import itertools
 import random
 from collections.abc import Callable, Iterator, Sized
-from typing import Any
 
 from torch.utils.data import Sampler
 
@@ -36,7 +35,7 @@ class ElasticSampler(Sampler[int]):
     def state_dict(self) -> dict[str, int]:
         return {"epoch": self.epoch, "processed_num": self.processed_num}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, int]) -> None:
         self.epoch = state_dict["epoch"]
         self._first = self.processed_num = state_dict["processed_num"]
         self._has_iterated, self._on_first_sample = False, None

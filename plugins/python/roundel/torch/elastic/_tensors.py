@@ -2,7 +2,6 @@
 
 import ctypes
 import pickle
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 from roundel.torch._ops.tensors import memory_order, unpermute
 
 
-def reduce(tensor: Tensor) -> Any:
+def reduce(tensor: Tensor) -> object:
     tensor = tensor.detach()
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_meta:
         return tensor.__reduce_ex__(5)

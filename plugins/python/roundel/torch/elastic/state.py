@@ -33,7 +33,7 @@ from roundel.torch.elastic._sampler import ElasticSampler
 
 __all__ = ["StateHandler", "TorchState", "get_handler_registry", "set_handler_registry"]
 
-_registry: list[tuple[type, Any]] = []
+_registry: list[tuple[type, "type[StateHandler]"]] = []
 
 
 class StateHandler:
@@ -49,22 +49,22 @@ class StateHandler:
         raise NotImplementedError
 
 
-def get_handler_registry() -> list[tuple[type, Any]]:
+def get_handler_registry() -> list[tuple[type, type[StateHandler]]]:
     """Pairs of a type and the class of its handlers. They come before Roundel's own ways."""
     return _registry
 
 
-def set_handler_registry(registry: Iterable[tuple[type, Any]]) -> None:
+def set_handler_registry(registry: Iterable[tuple[type, type[StateHandler]]]) -> None:
     _registry[:] = list(registry)
 
 
-def _has_tables(value: Any) -> bool:
+def _has_tables(value: object) -> bool:
     if isinstance(value, Optimizer):
         return any(map(is_of_table, parameters_of(value)))
     return isinstance(value, nn.Module) and any(map(is_of_table, value.parameters()))
 
 
-def _tables_of(attributes: dict[str, Any]) -> Tables:
+def _tables_of(attributes: dict[str, object]) -> Tables:
     modules = {k: uncompiled(v) for k, v in attributes.items()}
     model = nn.ModuleDict({f"_{k}": v for k, v in modules.items() if isinstance(v, nn.Module)})
     optimizers = [value for value in attributes.values() if isinstance(value, Optimizer)]
@@ -86,11 +86,11 @@ def _tables_of(attributes: dict[str, Any]) -> Tables:
     return Tables(save, load, mirror_dense)
 
 
-def _implied_part(value: Any) -> Part:
+def _implied_part(value: object) -> Part:
     return Stateful(value if isinstance(value, nn.Module) else PlainState(value))
 
 
-def _loose_parameters(attributes: dict[str, Any]) -> dict[str, Part]:
+def _loose_parameters(attributes: dict[str, object]) -> dict[str, Part]:
     """Those that an optimizer steps and nothing else in the state holds."""
     held = set(map(id, attributes.values()))
     for module in attributes.values():
@@ -110,13 +110,15 @@ class TorchState(State):
 
     _reducers: ClassVar[Reducers] = {Tensor: _tensors.reduce}
 
-    def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
-        self._handlers: dict[str, Any] = {}
-        self._extra_objects: dict[str, Any] = {}
+    def __init__(
+        self, model: nn.Module | None = None, optimizer: Optimizer | None = None, **kwargs: object
+    ) -> None:
+        self._handlers: dict[str, StateHandler] = {}
+        self._extra_objects: dict[str, object] = {}
         """Schedulers of other classes than PyTorch's, and what was mirrored with an optimizer."""
         super().__init__(model=model, optimizer=optimizer, **kwargs)
         self._first_groups = self._groups()
-        self._first_attached: dict[str, Any] = {}
+        self._first_attached: dict[str, object] = {}
 
     def sync(self) -> None:
         super().sync()
@@ -132,7 +134,7 @@ class TorchState(State):
         optimizers = self._optimizers().values()
         return [len(group["params"]) for o in optimizers for group in o.param_groups]
 
-    def _attached(self) -> dict[str, Any]:
+    def _attached(self) -> dict[str, object]:
         """What belongs to the optimizers, such as schedulers and scalers, and is no attribute."""
         found = dict(self._extra_objects)
         for name, optimizer in self._optimizers().items():
@@ -181,10 +183,10 @@ class TorchState(State):
             if count:
                 hooks.synchronize()
 
-    def _is_restored_in_place(self, value: Any) -> bool:
+    def _is_restored_in_place(self, value: object) -> bool:
         return part_for(value) is not None
 
-    def _part_for(self, name: str, value: Any) -> Part | None:
+    def _part_for(self, name: str, value: object) -> Part | None:
         for kind, handler in _registry:
             if isinstance(value, kind):
                 if name not in self._handlers or self._handlers[name].value is not value:

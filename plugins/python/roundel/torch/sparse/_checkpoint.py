@@ -1,14 +1,13 @@
 """Saves and loads a model with tables, and its optimizers."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from roundel import _native
-from roundel.sparse._export import Path
+from roundel.common._types import StateDict, StrPath
 from roundel.torch._compat import uncompiled
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._shard import TorchShard, is_of_table, read_rows, rows_beside
@@ -29,12 +28,12 @@ def _as_list(given: Optimizers) -> list[Optimizer]:
     return optimizers
 
 
-def _dense_part(model: nn.Module) -> dict[str, Any]:
+def _dense_part(model: nn.Module) -> StateDict:
     state = uncompiled(model).state_dict()
     return {key: value for key, value in state.items() if not is_of_table(value)}
 
 
-def _dense_parameters(group: dict[str, Any]) -> list[Tensor]:
+def _dense_parameters(group: StateDict) -> list[Tensor]:
     return [parameter for parameter in group["params"] if not is_of_table(parameter)]
 
 
@@ -46,9 +45,7 @@ def _owner(shard: TorchShard, optimizers: list[Optimizer]) -> Optimizer | None:
     return owners[0] if shard.is_external and owners else None
 
 
-def _split_state(
-    shard: TorchShard, owner: Optimizer | None
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _split_state(shard: TorchShard, owner: Optimizer | None) -> tuple[dict[str, Tensor], StateDict]:
     """The arrays that have a row for each id, and the rest."""
     arrays, others = {}, {}
     for key, value in ({} if owner is None else owner.state.get(shard.weight, {})).items():
@@ -63,16 +60,18 @@ def _split_state(
     return arrays, others
 
 
-def _write_rows(array: Tensor, rows: Any) -> None:
+def _write_rows(array: Tensor, rows: _native.sparse.Rows) -> None:
     array.index_copy_(0, *rows_beside(array, rows))
 
 
-def _saved_table(name: str, shard: TorchShard, state: dict[str, Tensor]) -> Any:
+def _saved_table(
+    name: str, shard: TorchShard, state: dict[str, Tensor]
+) -> _native.sparse.SavedTable:
     arrays = {"weight": shard.weight.detach(), **state} if shard.is_external else {}
     return shard.saved_as(name, arrays, read_rows, _write_rows)
 
 
-def _dense_state_of(optimizer: Optimizer) -> dict[str, Any]:
+def _dense_state_of(optimizer: Optimizer) -> StateDict:
     groups = [
         {
             "settings": {k: v for k, v in group.items() if k not in ("params", "param_names")},
@@ -83,7 +82,7 @@ def _dense_state_of(optimizer: Optimizer) -> dict[str, Any]:
     return {"kind": type(optimizer).__name__, "groups": groups}
 
 
-def save(path: Path, model: nn.Module, optimizer: Optimizers = None) -> None:
+def save(path: StrPath, model: nn.Module, optimizer: Optimizers = None) -> None:
     """Writes the tables, and rank 0's dense state, to a folder. All ranks must call it."""
     optimizers, tables, scalars = _as_list(optimizer), [], {}
     for name, shard in tables_of(model).items():
@@ -97,7 +96,7 @@ def save(path: Path, model: nn.Module, optimizer: Optimizers = None) -> None:
     _native.sparse.save(path, tables, pack(dense))
 
 
-def _require_model_fits(model: nn.Module, saved: dict[str, Any]) -> None:
+def _require_model_fits(model: nn.Module, saved: StateDict) -> None:
     for key, value in _dense_part(model).items():
         if key not in saved:
             raise ValueError(f"the checkpoint lacks the model's {key!r}")
@@ -106,8 +105,8 @@ def _require_model_fits(model: nn.Module, saved: dict[str, Any]) -> None:
             raise ValueError(f"{key!r} is not of shape {list(value.shape)} in the checkpoint")
 
 
-def _require_optimizers_fit(optimizers: list[Optimizer], saved: list[dict[str, Any]]) -> None:
-    def outline(states: Any) -> list[tuple[str, list[int]]]:
+def _require_optimizers_fit(optimizers: list[Optimizer], saved: list[StateDict]) -> None:
+    def outline(states: Iterable[StateDict]) -> list[tuple[str, list[int]]]:
         return [(each["kind"], [len(g["states"]) for g in each["groups"]]) for each in states]
 
     ours = outline(map(_dense_state_of, optimizers))
@@ -118,7 +117,7 @@ def _require_optimizers_fit(optimizers: list[Optimizer], saved: list[dict[str, A
         )
 
 
-def _beside(parameter: Tensor, group: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+def _beside(parameter: Tensor, group: StateDict, state: StateDict) -> StateDict:
     """PyTorch keeps the count of steps on the host, unless its kernels are to read it."""
     stays = () if group.get("fused") or group.get("capturable") else ("step",)
     return {
@@ -127,14 +126,14 @@ def _beside(parameter: Tensor, group: dict[str, Any], state: dict[str, Any]) -> 
     }
 
 
-def _restore(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+def _restore(optimizer: Optimizer, saved: StateDict) -> None:
     for group, theirs in zip(optimizer.param_groups, saved["groups"], strict=True):
         group.update(theirs["settings"])
         for parameter, state in zip(_dense_parameters(group), theirs["states"], strict=True):
             optimizer.state[parameter] = _beside(parameter, group, state)
 
 
-def load(path: Path, model: nn.Module, optimizer: Optimizers = None) -> None:
+def load(path: StrPath, model: nn.Module, optimizer: Optimizers = None) -> None:
     """Loads a checkpoint from any number of ranks. All ranks must call it.
 
     The model may be a part of the one that was saved, such as one named table.

@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 
 from roundel import _native
+from roundel.common._types import Capsule, StateDict
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.tensors import from_plain, on_host
 
 _FRAMEWORK = "torch"
 
 
-def pack(state: dict[str, Any]) -> Any:
-    tensors: dict[str, Any] = {}
+def pack(state: StateDict) -> _native.sparse.DenseState:
+    tensors: dict[str, Capsule] = {}
 
-    def encode(value: Any, path: str) -> Any:
+    def encode(value: object, path: str) -> object:
         if isinstance(value, Tensor):
             while path in tensors:
                 path += "'"
@@ -40,7 +41,7 @@ def pack(state: dict[str, Any]) -> Any:
     return _native.sparse.DenseState(tensors, json.dumps({_FRAMEWORK: document}))
 
 
-def unpack(dense: Any) -> dict[str, Any]:
+def unpack(dense: _native.sparse.DenseState) -> StateDict:
     """Empty for what another framework has saved."""
     tensors = dense.tensors
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from roundel import _native
+from roundel.common._types import Capsule
 from roundel.torch._compat import current_backward_pass, when_backward_ends, will_backward_run
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.tensors import on_host
@@ -18,7 +19,7 @@ class Input(NamedTuple):
     shard: TorchShard
     training: bool
     ids: Tensor
-    pooling: Any = _native.sparse.Pooling.none
+    pooling: _native.sparse.Pooling = _native.sparse.Pooling.none
     offsets: Tensor | None = None
     weights: Tensor | None = None
 
@@ -28,11 +29,11 @@ class Input(NamedTuple):
         return (self.shard.weight if self.shard.weight.is_cuda else self.ids).device
 
 
-_under_way: list[tuple[Any, list[TorchShard | None]]] = []
+_under_way: list[tuple[_native.sparse.Backward, list[TorchShard | None]]] = []
 """The exchanges of the backward pass that is running, with the tables that get a gradient."""
 
 
-def _capsule(tensor: Tensor | None) -> Any:
+def _capsule(tensor: Tensor | None) -> Capsule | None:
     return None if tensor is None else on_host(tensor)
 
 
@@ -55,7 +56,7 @@ def _end_backward() -> None:
         set_gauges(list(reached.values()))
 
 
-def _accumulates(node: Any) -> bool:
+def _accumulates(node: torch.autograd.graph.Node | None) -> bool:
     try:
         return node is not None and bool(will_backward_run(node))
     except RuntimeError:
@@ -68,7 +69,7 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, inputs: list[Input], shards: list[TorchShard], compression: int, *_: Tensor
-    ) -> Any:
+    ) -> tuple[Tensor, ...]:
         features = [
             _native.sparse.Feature(
                 shard.native, _capsule(ids), pooling, _capsule(offsets), _capsule(weights), training
@@ -86,7 +87,7 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         shards = ctx.shards
         wanted = [_accumulates(node) for node, _ in ctx.next_functions[: len(shards)]]
         options = list(map(TorchShard.gradient_options, shards, wanted))

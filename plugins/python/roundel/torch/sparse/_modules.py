@@ -1,16 +1,17 @@
 """The modules of sharded tables."""
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from roundel import _native
-from roundel.common._compression import Compressor, Unchanged, split_compressor
+from roundel.common._compression import Compressor, table_compression
+from roundel.common._types import StateDict
 from roundel.sparse._initializers import Initializer, Normal
 from roundel.sparse._optimizers import FusedOptimizer
-from roundel.sparse._shard import NEEDS_BUILT_IN_COMPRESSION, plan_of, pooling_of_bags
+from roundel.sparse._shard import plan_of, pooling_of_bags
 from roundel.torch._compat import (
     own_parameters,
     uncompiled,
@@ -24,14 +25,7 @@ from roundel.torch.sparse._lookup import Input, lookup
 _T = TypeVar("_T", bound="Table")
 
 
-def _engine_form(compression: Compressor) -> int:
-    in_engine, custom = split_compressor(compression)
-    if custom is not Unchanged:
-        raise ValueError(NEEDS_BUILT_IN_COMPRESSION)
-    return in_engine
-
-
-def _pair(rows: Any) -> tuple[Tensor, Tensor]:
+def _pair(rows: _native.sparse.Rows) -> tuple[Tensor, Tensor]:
     return from_dlpack(rows.keys), from_dlpack(rows.values)
 
 
@@ -61,7 +55,7 @@ class Table(nn.Module):
         if padding_idx is not None and num_embeddings and -num_embeddings <= padding_idx < 0:
             padding_idx += num_embeddings
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self._compression = _engine_form(compression)
+        self._compression = table_compression(compression)
         self._shard = shard = TorchShard(
             num_embeddings, embedding_dim, initializer, name=name, placement=placement, seed=seed,
             optimizer=optimizer, padding=padding_idx, admit_after=admit_after, capacity=capacity,
@@ -129,7 +123,7 @@ class Table(nn.Module):
     def _input(self, *args: Any, **kwargs: Any) -> Input:
         raise NotImplementedError("use ShardedEmbedding or ShardedEmbeddingBag")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Tensor | nn.Module) -> None:
         if name in ("weight", "gauge") and value is not getattr(self._shard, name):
             raise ValueError(
                 f"the {name} of table {self.name!r} cannot be replaced: write into it, use "
@@ -137,7 +131,7 @@ class Table(nn.Module):
             )
         super().__setattr__(name, value)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(self, destination: StateDict, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, _ in own_parameters(self):
             self._shard.mark(destination[prefix + name])
@@ -204,23 +198,23 @@ class ShardedEmbeddingCollection(nn.ModuleDict):
     def __init__(
         self, tables: Mapping[str, Table], *, compression: Compressor = Compression.none
     ) -> None:
-        self._compression = _engine_form(compression)
+        self._compression = table_compression(compression)
         for key, table in tables.items():
             if not isinstance(table, Table):
                 raise TypeError(f"{key!r} must be a sharded table, not {type(table).__name__}")
-            if table._compression not in (_engine_form(Compression.none), self._compression):
+            if table._compression not in (table_compression(Compression.none), self._compression):
                 raise ValueError(f"{key!r} has a compression: give it to the collection instead")
         super().__init__(tables)
 
-    def forward(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+    def forward(self, inputs: Mapping[str, Tensor | Sequence[Tensor | None]]) -> dict[str, Tensor]:
         """Each value is a table's input, or a tuple of its arguments. Tables may be left out."""
         if unknown := [key for key in inputs if key not in self]:
             raise KeyError(f"the collection has no tables {unknown}, but {list(self)}")
-        tables: dict[str, Any] = {key: table for key, table in self.items() if key in inputs}
+        tables = {key: cast(Table, table) for key, table in self.items() if key in inputs}
         given = [
-            table._input(*inputs[key])
-            if isinstance(inputs[key], tuple | list)
-            else table._input(inputs[key])
+            table._input(*own)
+            if isinstance(own := inputs[key], tuple | list)
+            else table._input(own)
             for key, table in tables.items()
         ]
         return dict(zip(tables, lookup(given, self._compression) if given else (), strict=True))

@@ -1,21 +1,26 @@
 """Reaches the batches of a running `fit`, for which Keras has no public way."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from roundel.common._keras._compat import DATA_ADAPTERS, SHUFFLE_COUNT, stacks_batches_on_jax
 from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.fit.forwarding import Logs, overriding, replace_steps
+
+if TYPE_CHECKING:
+    from keras import Model
 
 
 class Shuffles:
     """Newer versions of Keras 3 seed each epoch's shuffle with a count, which `fit` starts anew."""
 
     def __init__(self) -> None:
-        self._adapters: list[Any] = []
+        self._adapters: list[object] = []
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -25,7 +30,7 @@ class Shuffles:
             return
         make = module.get_data_adapter
 
-        def noting(*args: Any, **kwargs: Any) -> Any:
+        def noting(*args: object, **kwargs: object) -> object:
             adapter = make(*args, **kwargs)
             self._adapters = self._adapters or [adapter]
             return adapter
@@ -41,12 +46,12 @@ class Shuffles:
             setattr(self._adapters[0], SHUFFLE_COUNT, count)
 
 
-def pass_over(model: Any, batches: int, logs: Logs) -> None:
+def pass_over(model: Model, batches: int, logs: Logs) -> None:
     """Has `fit` read so many without training on them. It gets `logs` for each."""
     per_step = int(to_numpy(model.steps_per_execution))
     are_stacked = stacks_batches_on_jax()
 
-    def read(*arguments: Any) -> Any:
+    def read(*arguments: Any) -> object:
         *jax_state, source = arguments
         if not list(itertools.islice(source, 1 if jax_state and are_stacked else per_step)):
             raise StopIteration

@@ -1,13 +1,18 @@
 """What callbacks remember, such as the best loss so far: the attributes that training changes."""
 
+from __future__ import annotations
+
 import collections
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from roundel.common._keras import attributes
 from roundel.common._keras._compat import TENSORBOARD_STEP
 from roundel.common._keras.layers import is_a, package_of
+
+if TYPE_CHECKING:
+    from keras.callbacks import Callback
 
 Memory = Mapping[str, dict[str, object]]
 """By the key of each callback."""
@@ -18,10 +23,10 @@ _NEVER = {"params", "min_delta"}
 _ONLY = {"TensorBoard": {TENSORBOARD_STEP}, "CSVLogger": set(), "BackupAndRestore": set()}
 
 # What has not changed since a callback was first seen is its arguments, which are the script's.
-_as_made: "weakref.WeakKeyDictionary[Any, dict[str, object]]" = weakref.WeakKeyDictionary()
+_as_made: weakref.WeakKeyDictionary[Callback, dict[str, object]] = weakref.WeakKeyDictionary()
 
 
-def keyed(callbacks: Sequence[Any]) -> dict[str, Any]:
+def keyed(callbacks: Sequence[Callback]) -> dict[str, Callback]:
     """Those that may remember something, by keys that pair them from one process to the next."""
     counts: collections.Counter[str] = collections.Counter()
     found = {}
@@ -33,11 +38,11 @@ def keyed(callbacks: Sequence[Any]) -> dict[str, Any]:
     return found
 
 
-def is_known(callback: Any) -> bool:
+def is_known(callback: Callback) -> bool:
     return callback in _as_made
 
 
-def _capture(callback: Any) -> dict[str, object]:
+def _capture(callback: Callback) -> dict[str, object]:
     if not is_known(callback):
         _as_made[callback] = attributes.fingerprints(callback)
     changed = attributes.capture(callback, _as_made[callback])
@@ -45,10 +50,10 @@ def _capture(callback: Any) -> dict[str, object]:
     return {name: changed[name] for name in changed if name in allowed and name not in _NEVER}
 
 
-def capture(callbacks: Mapping[str, Any]) -> Memory:
+def capture(callbacks: Mapping[str, Callback]) -> Memory:
     return {key: _capture(callback) for key, callback in callbacks.items()}
 
 
-def apply(callbacks: Mapping[str, Any], memory: Memory) -> None:
+def apply(callbacks: Mapping[str, Callback], memory: Memory) -> None:
     for key, callback in callbacks.items():
         attributes.apply(callback, memory.get(key, {}))

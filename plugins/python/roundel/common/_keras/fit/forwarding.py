@@ -1,14 +1,23 @@
 """The base of the callbacks that stand between `fit` and the program's own."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from roundel.common._keras._compat import has_test_batch_hooks, has_train_batch_hooks
 from roundel.common._keras.mirror import Overwrite
 from roundel.common._process_sets import ProcessSet
+from roundel.common._types import Function
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+    from keras import Model, Optimizer
+    from keras.callbacks import Callback
 
 Logs = dict[str, Any]
+Batches: TypeAlias = Iterator[object]
 
 
 class FitBackend(NamedTuple):
@@ -17,15 +26,15 @@ class FitBackend(NamedTuple):
     overwrite: Overwrite
     join: Callable[[], object]
     errors: Callable[[], contextlib.AbstractContextManager[None]]
-    distribute: Callable[[Any, ProcessSet], object]
-    build: Callable[[Any, Any], Any] | None = None
+    distribute: Callable[[Optimizer, ProcessSet], object]
+    build: Callable[[Model, Batches], Batches] | None = None
     """Where `fit` leaves it to the first step: makes the model's variables from the iterator's
     first batch, and gives an iterator that still has that batch."""
-    watch: Callable[[Any, list[Any], Callable[..., Any]], Callable[..., Any]] | None = None
+    watch: Callable[[Model, list[Optimizer], Function], Function] | None = None
     """Given a model, its distributed optimizers and its `train_function`, gives one to use."""
-    pair_guards: Callable[[list[Any]], None] = lambda _optimizers: None
+    pair_guards: Callable[[list[Optimizer]], None] = lambda _optimizers: None
     """All ranks call it once these optimizers are mirrored."""
-    session: Callable[[], Any] = lambda: None
+    session: Callable[[], tf.compat.v1.Session | None] = lambda: None
     """In a v1 graph, the Session that must run what `overwrite` gives."""
 
 
@@ -43,11 +52,11 @@ def overriding(owner: object, **attributes: object) -> Iterator[None]:
         own.update(before)
 
 
-def replace_steps(model: Any, count: int, substitute: Callable[..., Any]) -> None:
+def replace_steps(model: Model, count: int, substitute: Function) -> None:
     """`fit` looks up `train_function` for each step, and finds the substitute `count` times."""
     step, left = model.train_function, iter(range(count - 1))
 
-    def replacement(*arguments: Any) -> Any:
+    def replacement(*arguments: object) -> object:
         if next(left, None) is None:
             vars(model)["train_function"] = step
         return substitute(*arguments)
@@ -56,10 +65,10 @@ def replace_steps(model: Any, count: int, substitute: Callable[..., Any]) -> Non
     vars(model)["train_function"] = replacement
 
 
-def before_next_step(model: Any, action: Callable[[Any], Any]) -> None:
+def before_next_step(model: Model, action: Callable[[Batches], Batches]) -> None:
     """`action` takes the iterator of the batches, and gives the one for the step."""
 
-    def act_and_step(iterator: Any) -> Any:
+    def act_and_step(iterator: Batches) -> object:
         rest = action(iterator)  # It may replace the function.
         return model.train_function(rest)
 
@@ -67,7 +76,7 @@ def before_next_step(model: Any, action: Callable[[Any], Any]) -> None:
 
 
 def _forwarded(hook: str) -> Callable[..., None]:
-    def forward(self: "ForwardingCallback", *args: Any, logs: Logs | None = None) -> None:
+    def forward(self: ForwardingCallback, *args: object, logs: Logs | None = None) -> None:
         self.forward(hook, *args, *([] if logs is None else [logs]))
 
     return forward
@@ -76,15 +85,15 @@ def _forwarded(hook: str) -> Callable[..., None]:
 class ForwardingCallback:
     """A callback that passes each call on to others. It serves Keras 2 and 3 alike."""
 
-    def __init__(self, model: Any, callbacks: Sequence[Any]) -> None:
+    def __init__(self, model: Model, callbacks: Sequence[Callback]) -> None:
         self.model, self.callbacks = model, list(callbacks)
-        self.params: dict[str, Any] = {}
+        self.params: Logs = {}
 
-    def forward(self, hook: str, *args: Any) -> None:
+    def forward(self, hook: str, *args: object) -> None:
         for callback in self.callbacks:
             getattr(callback, hook)(*args)
 
-    def set_params(self, params: dict[str, Any]) -> None:
+    def set_params(self, params: Logs) -> None:
         self.params = params
         self.forward("set_params", params)
 

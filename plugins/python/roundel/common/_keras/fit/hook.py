@@ -1,10 +1,12 @@
 """Wraps the methods of Keras's models. A model with no sign of Roundel trains as it did."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from roundel.common._keras._compat import v1_model_class
 from roundel.common._keras.custom_metrics import noting_batches
@@ -17,9 +19,14 @@ from roundel.common._keras.local import policy_of
 from roundel.common._keras.optimizer import hooks_of
 from roundel.common._keras.saving import atomic
 from roundel.common._keras.variables import optimizers_of
+from roundel.common._types import Function
+
+if TYPE_CHECKING:
+    from keras import Model
+    from keras.callbacks import Callback
 
 
-def _flattened(callbacks: Any) -> list[Any]:
+def _flattened(callbacks: Any) -> list[Callback]:
     if type(callbacks).__name__ == "CallbackList":  # A subclass counts as one callback.
         return list(callbacks.callbacks)
     if isinstance(callbacks, dict):
@@ -29,7 +36,7 @@ def _flattened(callbacks: Any) -> list[Any]:
     return [] if callbacks is None else [callbacks]
 
 
-def _replicas_of(model: Any, callbacks: list[Any], backend: FitBackend) -> Replicas | None:
+def _replicas_of(model: Model, callbacks: list[Callback], backend: FitBackend) -> Replicas | None:
     start = next(
         (callback for callback in callbacks if isinstance(callback, BroadcastSettings)), None
     )
@@ -43,11 +50,11 @@ def _replicas_of(model: Any, callbacks: list[Any], backend: FitBackend) -> Repli
     return Replicas(model, start, backend)
 
 
-def _wrapped_fit(original: Callable[..., Any], backend: FitBackend) -> Callable[..., Any]:
+def _wrapped_fit(original: Function, backend: FitBackend) -> Function:
     signature = inspect.signature(original)
 
     @functools.wraps(original)
-    def fit(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def fit(model: Model, /, *args: object, **kwargs: object) -> object:
         _, *bound = signature.bind(model, *args, **kwargs).arguments.items()
         arguments = dict(bound)
         given = _flattened(arguments.get("callbacks"))
@@ -80,12 +87,12 @@ def _wrapped_fit(original: Callable[..., Any], backend: FitBackend) -> Callable[
     return fit
 
 
-def _wrapped_v1_fit(original: Callable[..., Any], keras: Any, backend: FitBackend) -> Any:
+def _wrapped_v1_fit(original: Function, keras: ModuleType, backend: FitBackend) -> Function:
     """It only mirrors, unless a broadcast callback does."""
     signature = inspect.signature(original)
 
     @functools.wraps(original)
-    def fit(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def fit(model: Model, /, *args: object, **kwargs: object) -> object:
         bound = signature.bind(model, *args, **kwargs)
         callbacks = _flattened(bound.arguments.get("callbacks"))
         has_start = any(isinstance(callback, BroadcastSettings) for callback in callbacks)
@@ -98,9 +105,9 @@ def _wrapped_v1_fit(original: Callable[..., Any], keras: Any, backend: FitBacken
     return fit
 
 
-def _wrapped_maker(original: Callable[..., Any], backend: FitBackend) -> Callable[..., Any]:
+def _wrapped_maker(original: Function, backend: FitBackend) -> Function:
     @functools.wraps(original)
-    def make_train_function(model: Any, force: bool = False) -> Any:
+    def make_train_function(model: Model, force: bool = False) -> object:
         optimizers, before = list(filter(policy_of, optimizers_of(model))), model.train_function
         if not optimizers:
             return original(model, force)

@@ -1,8 +1,10 @@
 """Turns each rank's logs into those of one process on all the data."""
 
+from __future__ import annotations
+
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +13,9 @@ from roundel.common._keras.fit.forwarding import Logs
 from roundel.common._keras.metrics import State, as_logs, results_of
 from roundel.common._objects import allgather_object
 from roundel.common._process_sets import ProcessSet
+
+if TYPE_CHECKING:
+    from keras import Metric
 
 
 def _numeric(logs: Logs) -> Logs:
@@ -21,7 +26,7 @@ def _numeric(logs: Logs) -> Logs:
     }
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     if isinstance(value, numbers.Real):
         return not isinstance(value, bool)
     is_scalar = hasattr(value, "dtype") and getattr(value, "shape", None) == ()
@@ -43,7 +48,7 @@ def means_of_differing(logs: Logs, process_set: ProcessSet) -> Logs:
 
 
 def combined(
-    logs: Logs, metrics: Sequence[Any], states: list[State], process_set: ProcessSet
+    logs: Logs, metrics: Sequence[Metric], states: list[State], process_set: ProcessSet
 ) -> Logs:
     """Every numeric entry that any rank has. All ranks call it.
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from roundel.common._keras.fit.callback_state import Memory
 
@@ -28,13 +30,13 @@ class Record(NamedTuple):
     trained: tuple[int, int] = (0, 0)
     """The number of trainable weights, and of the optimizer's steps."""
     rates: tuple[float, ...] = ()
-    history: tuple[tuple[int, dict[str, Any]], ...] = ()
+    history: tuple[tuple[int, dict[str, object]], ...] = ()
     callbacks: Memory = MappingProxyType({})
-    last_weights: list[Any] | None = None
+    last_weights: list[np.ndarray] | None = None
     """Those that EarlyStopping has replaced by the best, though it has not stopped."""
 
 
-def weight_copies(record: Record) -> dict[str, list[Any]]:
+def weight_copies(record: Record) -> dict[str, list[np.ndarray]]:
     """The results of `get_weights` that it holds."""
     best = {key: saved.get("best_weights") for key, saved in record.callbacks.items()}
     copies = {"last": record.last_weights, **best}
@@ -42,7 +44,7 @@ def weight_copies(record: Record) -> dict[str, list[Any]]:
 
 
 def epochs_after(
-    record: Record, arguments: Mapping[str, Any], trained: tuple[int, int], is_reset: bool
+    record: Record, arguments: Mapping[str, int], trained: tuple[int, int], is_reset: bool
 ) -> range | None:
     """The epochs that the call stands for, or None if it starts something new.
 

@@ -1,8 +1,10 @@
 """Makes the `fit`s of an elastic state's model one training, across resets and calls."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,6 +27,10 @@ from roundel.common._keras.local import own_places
 from roundel.common._keras.metrics import snapshot, total_of
 from roundel.common._keras.variables import counter_of, innermost, optimizers_of
 
+if TYPE_CHECKING:
+    from keras import Model, Variable
+    from keras.callbacks import Callback
+
 _KEY = "fit"
 
 
@@ -44,13 +50,13 @@ class CountsBatches:
     state: Any
 
 
-def _rates(model: Any) -> list[Any]:
+def _rates(model: Model) -> list[Variable]:
     """The variables that hold them. A schedule has none."""
     found = (getattr(innermost(each), "learning_rate", None) for each in optimizers_of(model))
     return [rate for rate in found if hasattr(rate, "assign")]
 
 
-def _trained(model: Any) -> tuple[int, int]:
+def _trained(model: Model) -> tuple[int, int]:
     counters = [c for c in map(counter_of, optimizers_of(model)) if c is not None]
     return len(model.trainable_weights), sum(int(to_numpy(counter)) for counter in counters)
 
@@ -68,10 +74,10 @@ class Progress(ForwardingCallback):
 
     def __init__(
         self,
-        model: Any,
+        model: Model,
         state: VariableState,
-        callbacks: Sequence[Any],
-        arguments: Mapping[str, Any],
+        callbacks: Sequence[Callback],
+        arguments: Mapping[str, int],
         backend: FitBackend,
     ) -> None:
         super().__init__(model, [each for each in callbacks if not isinstance(each, CommitsState)])
@@ -104,7 +110,7 @@ class Progress(ForwardingCallback):
     def _is_unfinished(self) -> bool:
         return self.goes_on and not self._before.is_finished
 
-    def _earlier(self, arguments: Mapping[str, Any], asked: range) -> tuple[Record | None, range]:
+    def _earlier(self, arguments: Mapping[str, int], asked: range) -> tuple[Record | None, range]:
         """The `fit` that this one goes on with, and the epochs that it stands for."""
         if _KEY not in self._state._memory:
             return None, asked
@@ -191,7 +197,7 @@ class Progress(ForwardingCallback):
         is_after_epoch = self._now.batch is None and not self._has_cut_epoch
         return self._is_stopped or (is_after_epoch and bool(self.model.stop_training))
 
-    def forward(self, hook: str, *args: Any) -> None:
+    def forward(self, hook: str, *args: object) -> None:
         """A commit comes when the other callbacks are done with what came before it."""
         others, committers = self.callbacks, self._committers
         for callback in others + committers if hook.endswith("_end") else committers + others:
@@ -313,7 +319,7 @@ class Progress(ForwardingCallback):
 
 
 def progress_of(
-    model: Any, callbacks: Sequence[Any], arguments: Mapping[str, Any], backend: FitBackend
+    model: Model, callbacks: Sequence[Callback], arguments: Mapping[str, int], backend: FitBackend
 ) -> Progress | None:
     """None unless an elastic state holds the model."""
     state = state_holding(model)

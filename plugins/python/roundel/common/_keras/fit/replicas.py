@@ -1,7 +1,9 @@
 """Which ranks train a model together, and what of it they keep alike."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from roundel.common._keras.adapted import mirroring
 from roundel.common._keras.fit.forwarding import FitBackend
@@ -23,13 +25,16 @@ from roundel.common._keras.variables import (
 )
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of, registry
 
+if TYPE_CHECKING:
+    from keras import Model, Optimizer, Variable
+
 
 class BroadcastSettings:
     """What the broadcast callback tells `fit`."""
 
     root_rank: int
     _process_set: ProcessSet
-    _local: list[Any]
+    _local: list[Variable]
     _is_done_by_fit = False
 
 
@@ -41,9 +46,9 @@ def process_set_of(ranks: Ranks) -> ProcessSet:
 
 
 def mirror_model(
-    model: Any,
-    optimizers: Sequence[Any],
-    local: Sequence[Any],
+    model: Model,
+    optimizers: Sequence[Optimizer],
+    local: Sequence[Variable],
     root_rank: int,
     process_set: ProcessSet,
     backend: FitBackend,
@@ -52,14 +57,14 @@ def mirror_model(
     attach_variables(model)
     ranks, layers = ranks_of(process_set), layers_in(model)
     own = [*local, *local_weights(layers, optimizers)]
-    is_v1 = backend.session() is not None
-    with backend.errors(), mirroring([] if is_v1 else layers, root_rank, ranks):
+    session = backend.session()
+    with backend.errors(), mirroring(layers if session is None else [], root_rank, ranks):
         state = state_of(model, list(optimizers), ranks)
         kept = ids_of(own + [slot for each in optimizers if own for slot in slots_for(each, own)])
         shared = [variable for variable in state if id(anchor_of(variable)) not in kept]
         assigned = backend.overwrite(shared, root_rank, process_set)
-        if is_v1:
-            backend.session().run(assigned)
+        if session is not None:
+            session.run(assigned)
         else:
             mirror_deferred(optimizers, root_rank, ranks)
 
@@ -67,7 +72,7 @@ def mirror_model(
 class Replicas:
     """The ranks' copies of a model that has a distributed optimizer."""
 
-    def __init__(self, model: Any, start: BroadcastSettings | None, backend: FitBackend) -> None:
+    def __init__(self, model: Model, start: BroadcastSettings | None, backend: FitBackend) -> None:
         self.model, self.start, self.backend = model, start, backend
         self.optimizers = list(filter(policy_of, optimizers_of(model)))
         policies = filter(None, map(policy_of, self.optimizers))
@@ -98,7 +103,7 @@ class Replicas:
         mirror_model(model, optimizers, local, root_rank, self.process_set, self.backend)
         self.backend.pair_guards(self.optimizers)
 
-    def _trained_apart(self) -> list[Any]:
+    def _trained_apart(self) -> list[Variable]:
         """The weights that only an optimizer trains which is not distributed."""
         weights = variables_of(self.model)
         shared = {p for each in self.optimizers for p in trained_positions(each, weights)}

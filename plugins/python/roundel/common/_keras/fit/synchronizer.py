@@ -1,8 +1,10 @@
 """Keeps the ranks' `fit` in step: one start, one set of logs, and one decision to stop."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from roundel import _native
 from roundel.common._keras._compat import (
@@ -14,6 +16,7 @@ from roundel.common._keras._compat import (
 from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.custom_metrics import classify
 from roundel.common._keras.fit.forwarding import (
+    Batches,
     ForwardingCallback,
     Logs,
     before_next_step,
@@ -29,6 +32,9 @@ from roundel.common._mirroring.verification import DRIFTED
 from roundel.common._objects import allgather_object
 from roundel.common._process_sets import members_of, ranks_of
 
+if TYPE_CHECKING:
+    from keras.callbacks import Callback
+
 T = TypeVar("T")
 
 _NAME = "roundel.fit"
@@ -40,18 +46,18 @@ _OWN_SCHEDULE = (
 )
 
 
-def _has_own_hook(callback: Any, hooks: Sequence[str]) -> bool:
+def _has_own_hook(callback: Callback, hooks: Sequence[str]) -> bool:
     """Whether one is the program's code, which may do anything."""
     return any(package_of(getattr(callback, h)) not in (*PACKAGES, "roundel") for h in hooks)
 
 
-def _reads_batches(callback: Any) -> bool:
+def _reads_batches(callback: Callback) -> bool:
     frequency = getattr(callback, "save_freq", getattr(callback, "update_freq", "epoch"))
     is_stock_reader = frequency != "epoch" or is_a(callback, "TerminateOnNaN")
     return is_stock_reader or _has_own_hook(callback, _BATCH_HOOKS)
 
 
-def _may_load(callback: Any) -> bool:
+def _may_load(callback: Callback) -> bool:
     return (
         is_a(callback, "BackupAndRestore")
         or getattr(callback, "load_weights_on_restart", False)
@@ -59,7 +65,7 @@ def _may_load(callback: Any) -> bool:
     )
 
 
-def _own_epoch_ends(callbacks: Sequence[Any]) -> list[tuple[str, Any]]:
+def _own_epoch_ends(callbacks: Sequence[Callback]) -> list[tuple[str, Callback]]:
     """The callbacks that may add to an epoch's logs or call collectives, with names to pair by."""
     own = [each for each in callbacks if package_of(each.on_epoch_end) not in PACKAGES]
     codes = [getattr(each.on_epoch_end, "__code__", None) for each in own]
@@ -87,7 +93,7 @@ class _FitArguments(NamedTuple):
 class FitSynchronizer(ForwardingCallback):
     """Runs the program's callbacks, which may differ between ranks, as may the amounts of data."""
 
-    def __init__(self, replicas: Replicas, callbacks: Sequence[Any], epochs: range) -> None:
+    def __init__(self, replicas: Replicas, callbacks: Sequence[Callback], epochs: range) -> None:
         super().__init__(replicas.model, callbacks)
         self._replicas, self._backend = replicas, replicas.backend
         self._exits = contextlib.ExitStack()
@@ -114,7 +120,7 @@ class FitSynchronizer(ForwardingCallback):
         """The metrics after the epoch's last batch."""
         self._validation: Logs | None = None
         self._last_logs: Logs = {}
-        self._adding: list[Any] = []
+        self._adding: list[Callback] = []
         """The callbacks after which the ranks combine an epoch's logs again."""
         self._has_caught_up = False
 
@@ -253,7 +259,7 @@ class FitSynchronizer(ForwardingCallback):
             raise ValueError(f"root_rank {wanted} is not among ranks 0 to {_native.size() - 1}")
         return wanted if wanted in self._arguments else min(self._arguments)
 
-    def _admit(self, callback: Any) -> list[Any]:
+    def _admit(self, callback: Callback) -> list[Callback]:
         target, targets = target_of(callback), {r: p.targets for r, p in self._arguments.items()}
         if target is None or self._is_saved_by_batch(callback):
             return [callback]
@@ -261,7 +267,7 @@ class FitSynchronizer(ForwardingCallback):
             return [callback]
         return self._exits.enter_context(silenced(callback, self.model))
 
-    def _is_saved_by_batch(self, callback: Any) -> bool:
+    def _is_saved_by_batch(self, callback: Callback) -> bool:
         return any(
             target_of(callback) in arguments.batch_targets for arguments in self._arguments.values()
         )
@@ -289,7 +295,7 @@ class FitSynchronizer(ForwardingCallback):
         if is_stock_keras_2 and not any(map(is_of_table, model.trainable_variables)):
             build_optimizer(model.optimizer, model.trainable_variables)
 
-    def _build_and_mirror(self, iterator: Any, root: int) -> Any:
+    def _build_and_mirror(self, iterator: Batches, root: int) -> Batches:
         assert self._backend.build is not None
         rest = self._backend.build(self.model, iterator)
         self._replicas.mirror(root)

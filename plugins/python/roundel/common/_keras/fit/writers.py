@@ -1,14 +1,20 @@
 """Lets one rank write each file of Keras's own callbacks."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from roundel.common._keras._compat import GET_FILE_PATH, SAVE_MODEL
 from roundel.common._keras.fit.forwarding import overriding
 from roundel.common._keras.layers import is_a
+
+if TYPE_CHECKING:
+    from keras import Model
+    from keras.callbacks import Callback
 
 _PATHS = {
     "ModelCheckpoint": "filepath",
@@ -22,7 +28,7 @@ Target = tuple[str, str]
 """A kind of callback, and where it writes."""
 
 
-def target_of(callback: Any) -> Target | None:
+def target_of(callback: Callback) -> Target | None:
     kind = next((kind for kind in _PATHS if is_a(callback, kind)), None)
     path = kind and getattr(callback, _PATHS[kind], None)
     if not (kind and path):
@@ -30,7 +36,7 @@ def target_of(callback: Any) -> Target | None:
     return kind, str(path) if "://" in str(path) else os.path.realpath(path)
 
 
-def saves_by_batch(callback: Any) -> bool:
+def saves_by_batch(callback: Callback) -> bool:
     return is_a(callback, "ModelCheckpoint") and getattr(callback, "save_freq", "epoch") != "epoch"
 
 
@@ -43,16 +49,16 @@ def _do_nothing(*_args: object, **_kwargs: object) -> None:
     return None
 
 
-def _without_saving(callback: Any, model: Any) -> contextlib.AbstractContextManager[None]:
+def _without_saving(callback: Callback, model: Model) -> contextlib.AbstractContextManager[None]:
     """The checkpoint still decides whether to save, so its `best` is the writer's."""
     save, path_of = getattr(callback, SAVE_MODEL), getattr(callback, GET_FILE_PATH)
 
-    def save_nothing(*args: Any, **kwargs: Any) -> None:
+    def save_nothing(*args: object, **kwargs: object) -> None:
         muted = overriding(model, save=_do_nothing, save_weights=_do_nothing)
         with muted, overriding(callback, verbose=0, **{GET_FILE_PATH: without_folder}):
             save(*args, **kwargs)
 
-    def without_folder(*args: Any, **kwargs: Any) -> str:
+    def without_folder(*args: object, **kwargs: object) -> str:
         """Ranks that made the folder at once would fail."""
         return os.path.basename(str(path_of(*args, **kwargs)))
 
@@ -60,7 +66,7 @@ def _without_saving(callback: Any, model: Any) -> contextlib.AbstractContextMana
 
 
 @contextlib.contextmanager
-def silenced(callback: Any, model: Any) -> Iterator[list[Any]]:
+def silenced(callback: Callback, model: Model) -> Iterator[list[Callback]]:
     """Keeps a callback from writing. Gives it in a list, or nothing if it has no other job.
 
     It keeps running where it can, since a subclass may take part in collectives.
