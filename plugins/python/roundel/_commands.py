@@ -1,4 +1,4 @@
-"""Puts the native programs, which lie inside the package beside libroundel, on the PATH."""
+"""The console scripts. They run the native programs that are installed inside the package."""
 
 import os
 import signal

@@ -21,8 +21,8 @@ def load_native() -> None:
             "For another MPI, build Roundel again: "
             "pip install --force-reinstall --no-cache-dir SOURCE"
         ) from None
-    # Loading UCX makes it catch SIGHUP, and a program started from here would then die of one,
-    # even under nohup. Python remembers what the process began with.
+    # Loading UCX installs a handler for SIGHUP. Child processes would then stop ignoring that
+    # signal, even under nohup. So restore the setting that Python saw at start-up.
     is_main = threading.current_thread() is threading.main_thread()
     if is_main and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)

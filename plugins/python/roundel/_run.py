@@ -82,7 +82,7 @@ def run(
         options += ["--blacklist-cooldown-range", str(shortest), str(longest)]
     call = cloudpickle.dumps((func, tuple(args), dict(kwargs or {})))
     python = os.fspath(executable or sys.executable)
-    # Another Python has its own packages.
+    # A different interpreter must use its own packages, so it gets only the script's folder.
     path = sys.path if python == sys.executable else sys.path[:1]
 
     with tempfile.TemporaryDirectory(prefix="roundel-") as name:
@@ -120,7 +120,7 @@ def _result_of(rank: int, exchange: Path) -> Any:
 
 
 def serve() -> None:
-    """A rank's program. Its last argument is a file that holds the call, and takes the result."""
+    """Runs on each rank: reads the call from the file in argv, and writes the result back."""
     exchange = Path(sys.argv.pop())
     sys.path[:0], call = pickle.loads(exchange.read_bytes())
     exchange.write_bytes(b"")

@@ -13,7 +13,10 @@ __all__: list[str] = []
 
 
 def _flags_of_python(arguments: list[str]) -> list[str]:
-    """Without -m, which may be joined to other flags, and to this module's name."""
+    """Returns the interpreter's own flags, without `-m roundel.as_horovod`.
+
+    The `-m` may be joined to other flags, as in `-um`, and to the module's name.
+    """
     *flags, last = sys.orig_argv[1 : -len(arguments)]
     if last == "roundel.as_horovod":
         last = flags.pop()

@@ -134,7 +134,7 @@ def require_compressor(compression: object) -> None:
 
 
 def split_compressor(compression: Compressor) -> tuple[int, Compressor]:
-    """What the engine is to do while it copies, and the compressor that must run before it."""
+    """Returns the engine's code for a compression, and the compressor that Python must run."""
     for kind, in_engine in _built_in:  # The compiler of PyTorch 2.1 cannot trace getattr.
         if compression is kind:
             return in_engine, Unchanged

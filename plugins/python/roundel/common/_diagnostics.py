@@ -25,5 +25,5 @@ def start_timeline(file_path: StrPath, mark_cycles: bool = False) -> None:
 
 
 def stop_timeline() -> None:
-    """On rank 0, returns when the file holds all that has ended."""
+    """On rank 0, stops the trace, and returns when the file holds every finished operation."""
     _native.stop_timeline()

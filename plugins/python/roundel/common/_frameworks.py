@@ -1,4 +1,4 @@
-"""Refuses a framework that is missing or too old, before an adapter trips over it."""
+"""Raises a clear error if a framework is missing or too old, before an adapter uses it."""
 
 import importlib
 import re

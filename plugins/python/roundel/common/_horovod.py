@@ -1,5 +1,7 @@
-"""Gives `horovod.*` Horovod's factors in the gradients of collectives, since its scripts may
-correct for them."""
+"""Makes the collectives of `horovod.*` scale their gradients as Horovod's do.
+
+Horovod's gradients are off by a power of the number of ranks, and scripts may correct for that.
+"""
 
 import functools
 import importlib
@@ -14,7 +16,7 @@ from roundel.common._process_sets import global_process_set, ranks_of
 from roundel.common._types import Function
 
 Scale = Callable[[object, float], object]
-"""Gives the same values, whose gradient is multiplied by the factor."""
+"""Returns the same values, but multiplies their gradient by the factor."""
 
 # Horovod's gradient is the true one, times this power of the number of ranks.
 _POWERS = {
@@ -39,7 +41,7 @@ def _scaling(collective: Function, power: int, scale: Scale) -> Function:
     @functools.wraps(collective)
     def call(*args: Any, **kwargs: Any) -> object:
         if not args and names[0] not in kwargs:
-            return collective(**kwargs)  # It says what is missing.
+            return collective(**kwargs)  # It raises TypeError for the missing argument.
         given = args[0] if args else kwargs.pop(names[0])
         members = (
             args[place] if len(args) > place else kwargs.get("process_set", global_process_set)
@@ -60,7 +62,7 @@ def _framework_of(adapter: str) -> str:
 
 @functools.cache
 def with_horovod_factors(adapter: ModuleType) -> ModuleType:
-    """A module that has all of the adapter's attributes."""
+    """Returns a copy of the adapter's module, whose collectives scale their gradients."""
     helper = importlib.import_module(_SCALE_GRADIENT[_framework_of(adapter.__name__)])
     module = ModuleType(adapter.__name__)
     vars(module).update(vars(adapter), __getattr__=functools.partial(getattr, adapter))

@@ -27,29 +27,29 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass
 class Settings:
-    """Those that adapters act on, as init() found them."""
+    """The settings that adapters need, as `init()` read them."""
 
     verify_every: int = 0
 
 
 settings = Settings()
 _transition = threading.Lock()
-# A copy, since a compiler that traces Python cannot look into the native module.
+# Cached, since a compiler that traces Python cannot look into the native module.
 _place: dict[str, int] = {}
 _last_waits: list[Callable[[], None]] = []
 at_init: list[Callable[[], None]] = []
-"""For adapters that hook into a library which the program may import after them."""
+"""`init()` calls these, so that adapters can patch libraries that were imported after them."""
 
 
 def before_shutdown(wait: Callable[[], None]) -> Callable[[], None]:
-    """For a framework whose collectives may still be on their way to the engine."""
+    """Registers a function that waits for collectives which a framework has queued but not run."""
     _last_waits.append(wait)
     return wait
 
 
 @contextlib.contextmanager
 def _fatal_interrupts() -> Iterator[None]:
-    """MPI cannot be left halfway through starting, so Ctrl-C ends the process meanwhile."""
+    """Lets Ctrl-C end the process, since MPI's start-up cannot be abandoned halfway."""
     swap = (
         threading.current_thread() is threading.main_thread()
         and signal.getsignal(signal.SIGINT) is signal.default_int_handler
@@ -94,7 +94,7 @@ def init(
 
 
 def shutdown() -> None:
-    """Ends the engines of all ranks, whose unmatched operations fail. Also runs at exit."""
+    """Stops the engines of all ranks. Their pending operations fail. It also runs at exit."""
     for wait in _last_waits:
         wait()
     registry.close()
@@ -110,7 +110,7 @@ def _shut_down_at_exit() -> None:
         return _native.shutdown("")
     text = f"{type(error).__name__}: {error}"
     first_line = text.splitlines()[0]
-    # After a colon comes what matters, such as who waits for what.
+    # A first line that ends in a colon introduces the details, such as which rank is waiting.
     summary = text if first_line.rstrip().endswith(":") else first_line
     if len(summary) > 500:
         summary = f"{summary[:500]}..."
@@ -123,7 +123,7 @@ def _shut_down_if_raised() -> None:
 
 
 def is_initialized() -> bool:
-    """Whether init() has been called, and shutdown() has not been since."""
+    """Returns whether `init()` has been called, and `shutdown()` has not been since."""
     return _native.is_initialized()
 
 
@@ -164,7 +164,7 @@ def is_homogeneous() -> bool:
 
 # The engine must stop before the interpreter frees the tensors that it works on.
 atexit.register(_shut_down_at_exit)
-# Python first waits for the program's threads and children, which may never end. This private hook
-# comes before that; concurrent.futures uses it too.
+# Before atexit, Python waits for the program's threads and children, which may never end. This
+# private hook runs earlier; concurrent.futures uses it too. It raises if Python is exiting already.
 with contextlib.suppress(RuntimeError):
     threading._register_atexit(_shut_down_if_raised)  # type: ignore[attr-defined]

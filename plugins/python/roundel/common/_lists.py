@@ -1,4 +1,4 @@
-"""Takes some of a list's items out, and puts their results back."""
+"""Selects a list's items by position, and writes results back to those positions."""
 
 from collections.abc import Iterable, Sequence
 from typing import TypeVar

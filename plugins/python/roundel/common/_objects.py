@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def _exchange(save: Callable[[], bytes], name: str | None, ranks: Ranks) -> dict[int, bytes]:
-    """A rank that cannot save its object still takes part, so that all ranks raise."""
+    """Allgathers what `save` returns. If it raises on one rank, all ranks raise."""
     try:
         mine, failure = _SAVED + save(), None
     except Exception as error:
@@ -35,7 +35,7 @@ def _exchange(save: Callable[[], bytes], name: str | None, ranks: Ranks) -> dict
 def broadcast_bytes(
     save: Callable[[], bytes], root_rank: int, name: str | None, ranks: Ranks
 ) -> bytes:
-    """Only the root calls `save`."""
+    """Returns what `save` returns on the root. The other ranks do not call it."""
     root = operator.index(root_rank)
     if root not in (ranks or range(_native.size())):
         among = list(ranks) if ranks else f"0 to {_native.size() - 1}"

@@ -16,7 +16,7 @@ Min: Final = 3
 Max: Final = 4
 Product: Final = 5
 
-# The engine's compressions.
+# The engine's codes for compressions.
 UNCOMPRESSED: Final = 0
 AS_FLOAT16: Final = 1
 AS_BFLOAT16: Final = 2
@@ -25,7 +25,7 @@ REDUCTIONS: Final = ("allreduce", "reducescatter")
 
 
 class Request(NamedTuple):
-    """A collective, without its tensors."""
+    """The arguments of a collective, apart from its tensors."""
 
     kind: str
     name: str | None
@@ -45,7 +45,7 @@ def submit(
     finish: Function | None,
     splits: Sequence[int] = (),
 ) -> int:
-    """The tensors are DLPack capsules; see native/collectives.cpp."""
+    """Starts the collective, and returns its handle. See native/handles.hpp for the arguments."""
     kind, name, ranks, op, prescale, postscale, compression, root = request
     common = (inputs, outputs, name, members_of(ranks), result, finish)
     if kind == "allreduce":
@@ -65,7 +65,7 @@ def choose_op(average: bool | None, op: int | None) -> int:
         return Average if op is None else op
     if op is not None:
         raise ValueError("give either op or the older average, not both")
-    # Sum and Average are 1 and 0, and would each mean the other here.
+    # Refuse integers: Sum is 1 and Average is 0, so as `average` each would mean the other.
     if type(average) is int or average not in (True, False):
         raise ValueError(
             f"average must be True or False, not {average!r}; pass a name as name=, an op as op="
@@ -74,7 +74,7 @@ def choose_op(average: bool | None, op: int | None) -> int:
 
 
 def synchronize_all(handles: Iterable[int]) -> list[Any]:
-    """Raises the first error only when all have ended, so that none is left in flight."""
+    """Waits for all handles, and only then raises the first error, so that none stays pending."""
     results, errors = [], []
     for handle in handles:
         try:

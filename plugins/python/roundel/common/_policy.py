@@ -48,7 +48,7 @@ class Policy:
     passes: int = 1
     averages_passes: bool = False
     reduces: bool = True
-    """If not, all variables are local."""
+    """If false, every variable is local: its gradient is not reduced."""
     _local: dict[int, Variable] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -61,7 +61,7 @@ class Policy:
         return self.passes if self.averages_passes else 1
 
     def request(self, name: str = GRADIENTS) -> Request:
-        """The allreduce of gradients, without compression."""
+        """Returns the request that allreduces the gradients, without compression."""
         factor = self.predivide_factor
         return Request("allreduce", name, self.ranks, self.op, 1 / factor, factor)
 
@@ -79,7 +79,7 @@ class Policy:
         self._local[id(anchor_of(variable))] = variable
 
     def keep_layers_local(self, layers: Layer | Iterable[Layer] | None) -> None:
-        """Takes None, one layer or several. Their variables must exist."""
+        """Marks the variables of these layers as local. The layers must be built."""
         for layer in layers if isinstance(layers, Iterable) else [] if layers is None else [layers]:
             if not hasattr(layer, "trainable_variables"):
                 raise ValueError(f"local_layers must hold layers, not {layer!r}")

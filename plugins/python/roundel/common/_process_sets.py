@@ -1,4 +1,4 @@
-"""Horovod's registry of process sets. The engine needs none: to it a set is its ranks."""
+"""Horovod's registry of process sets. The engine has none: it identifies a set by its ranks."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 Ranks: TypeAlias = tuple[int, ...]
-"""A set's ranks in ascending order; none for all."""
+"""A set's ranks in ascending order. An empty tuple stands for all ranks."""
 
 
 def is_communicator(value: object) -> TypeGuard[MPI.Comm]:
@@ -53,7 +53,7 @@ class ProcessSet:
         self._position: int | None = None
 
     def size(self) -> int | None:
-        """None unless the set is registered, as for `rank`."""
+        """Returns the number of ranks in the set, or None if it is not registered."""
         return None if self.process_set_id is None else len(self.ranks)
 
     def rank(self) -> int | None:
@@ -63,6 +63,7 @@ class ProcessSet:
         return self._position
 
     def included(self) -> bool:
+        """Returns whether this rank is in the set."""
         return (
             _native.rank() in self.ranks
             if self.process_set_id is None
@@ -87,7 +88,7 @@ def ranks_of(process_set: ProcessSet) -> Ranks:
 
 
 def place_in(ranks: Ranks) -> tuple[int, int]:
-    """This rank's position among the ranks, and their number."""
+    """Returns this rank's position among the ranks, and how many they are."""
     own = _native.rank()
     if ranks and own not in ranks:
         raise ValueError(f"rank {own} is not in the process set of ranks {list(ranks)}")
@@ -95,7 +96,7 @@ def place_in(ranks: Ranks) -> tuple[int, int]:
 
 
 def share_of(rows: int, ranks: Ranks) -> int:
-    """How many of them a reducescatter gives this rank. `rows` may be symbolic."""
+    """Returns how many of the rows a reducescatter gives this rank. `rows` may be symbolic."""
     position, members = place_in(ranks)
     return (rows + members - 1 - position) // members
 
@@ -107,7 +108,7 @@ class _Registry:
         self._comm: MPI.Comm | None = None
         self._chosen: list[int] = []
         self.job = ""
-        """Tells this job from the others that the launcher's processes may have formed."""
+        """Identifies this job, since the launcher's processes may have formed several."""
 
     def open(self, comm: MPI.Comm | None, chosen: list[int]) -> None:
         """The arguments say which processes form the job."""
@@ -150,7 +151,10 @@ class _Registry:
         self.sets[process_set.process_set_id] = process_set
 
     def _translate(self, comm: MPI.Comm) -> list[int]:
-        """After a split, each rank brings only the communicator that it is in."""
+        """Returns the communicator's members as ranks of the job.
+
+        The ranks are not compared, since after a split each passes a different communicator.
+        """
         from mpi4py import MPI
 
         job = (MPI.COMM_WORLD if self._comm is None else self._comm).Get_group()

@@ -16,4 +16,4 @@ class HostsUpdatedInterrupt(RuntimeError):
 
 
 class HorovodVersionMismatchError(ImportError):
-    """For scripts that catch it. It is never raised: no build is tied to a framework."""
+    """Defined for scripts that catch it. It is never raised: no build is tied to a framework."""

@@ -20,7 +20,7 @@ _Saved = tuple[jax.Array, list[jax.Array]]
 
 
 def _exchange_rows(call: Call, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """The engine's alltoall takes one tensor, so several travel side by side, as bytes."""
+    """Runs an alltoall. The engine's takes one tensor, so several are joined as bytes."""
     if len(arrays) == 1:
         return run(call, arrays)
     flat = [a.reshape(len(a), math.prod(a.shape[1:])).view(jnp.uint8) for a in arrays]

@@ -1,4 +1,4 @@
-"""The collectives. Each takes an array, or a pytree that travels as one group."""
+"""The public collectives. Each takes an array, or a pytree that travels as one group."""
 
 import json
 import operator
@@ -43,11 +43,11 @@ def _integers(values: Iterable[SupportsIndex], argument: str) -> tuple[int, ...]
 
 
 def _from_each_member(request: Request, numbers: Sequence[int]) -> list[list[int]]:
-    """Outside jit, the ranks can ask each other for a result's shape. One that joined has zeros."""
+    """Allgathers the numbers, outside jit. A rank that has joined contributes zeros."""
     name = f"{request.name or UNNAMED}.rows"
     by_rank = _native.exchange(json.dumps(numbers).encode(), name, members_of(request.ranks))
     table = {rank: json.loads(theirs) for rank, theirs in by_rank.items()}
-    # If the lengths differ, the operation itself says what is wrong.
+    # Pad lists of different lengths. The collective itself then reports the mismatch.
     padded = {rank: [*row, *[0] * len(numbers)][: len(numbers)] for rank, row in table.items()}
     return [padded.get(rank, [0] * len(numbers)) for rank in request.ranks or range(_native.size())]
 
@@ -190,7 +190,7 @@ def alltoall(
             "under jit, the shape of an alltoall with splits depends on the other ranks: state how "
             "many rows come from each, with received_splits="
         )
-    if group.tags:  # Its leaves travel as bytes, so the engine would not see their types differ.
+    if group.tags:  # The leaves travel as bytes, so a separate allreduce compares their types.
         check = Request("allreduce", name, request.ranks)
         run(Call(check, advice=_ADVICE_ON_TYPES), [*group.tags, group.tag_of_rows()])
     call = Call(request, (sum(received),) * len(group.arrays), sent, received)

@@ -1,6 +1,7 @@
 """Every private API of JAX that Roundel uses. ranks_jax/test_jax_compat.py has a test for each.
 
-Nearly all serve one ordered effect, which JAX has no public way to declare; `_order` says why.
+Nearly all are needed to declare an ordered effect, which has no public API. `_order` says why
+Roundel needs one.
 """
 
 import inspect
@@ -38,7 +39,7 @@ for _kinds in (
 
 
 def _must_stay(operand: Any) -> bool:
-    """Whether it is an argument of the whole computation that has not been donated."""
+    """Whether XLA may not overwrite it: it is an argument of `main` that was not donated."""
     try:
         argument: ir.BlockArgument[ir.Type] = ir.BlockArgument(operand)
         attributes = argument.owner.owner.attributes
@@ -59,7 +60,7 @@ def ordered_call(
     attributes: Callable[..., dict[str, str]],
     works_in_place: Callable[..., bool],
 ) -> jax.extend.core.Primitive:
-    """A primitive that calls a handler. The functions are given its parameters."""
+    """Makes a primitive that calls the handler `target`. The callbacks get its parameters."""
     primitive = jax.extend.core.Primitive(target)
     primitive.multiple_results = True
     primitive.def_effectful_abstract_eval(lambda *a, **params: (results(*a, **params), {_EFFECT}))
@@ -69,7 +70,8 @@ def ordered_call(
             avals_in=[*context.avals_in, core.abstract_token],
             avals_out=[*context.avals_out, core.abstract_token],
         )
-        # New memory costs more than the operation, and so does XLA's copy of what must stay.
+        # Work in place where XLA allows it, since new memory costs more than the operation. Do not
+        # alias an operand that must stay: XLA would copy it first.
         reused = enumerate(operands if works_in_place(**params) else ())
         aliases = {index: index for index, operand in reused if not _must_stay(operand)}
         rule = jax.ffi.ffi_lowering(target, has_side_effect=True, operand_output_aliases=aliases)
@@ -79,7 +81,7 @@ def ordered_call(
         context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({_EFFECT: token})))
         return outputs
 
-    # A cached rule would see the arguments of a function of its own.
+    # JAX lowers a cached rule inside a separate function, where _must_stay would not work.
     caches = "cacheable" in inspect.signature(mlir.register_lowering).parameters
     options: dict[str, Any] = {"cacheable": False} if caches else {}
     mlir.register_lowering(primitive, lower, **options)
@@ -87,7 +89,7 @@ def ordered_call(
 
 
 def await_token() -> None:
-    """A failed computation's token would fail all later ones, so the chain starts anew."""
+    """Waits for the last ordered call. If that failed, drops its token, which fails later calls."""
     tokens = dispatch.runtime_tokens
     if _EFFECT not in tokens.current_tokens:
         return
@@ -100,7 +102,9 @@ def await_token() -> None:
 
 
 def clips_without_privacy(updates: Iterable[object]) -> bool:
-    """Whether Optax's update functions clip, and add no differential privacy. Only the private
-    modules that they come from tell."""
+    """Whether Optax's update functions clip without adding differential privacy.
+
+    Only the names of their private modules show that.
+    """
     modules = {str(getattr(update, "__module__", "")).split(".")[-1] for update in updates}
     return "_clipping" in modules and "_privacy" not in modules

@@ -73,14 +73,14 @@ def checksum(leaf: object) -> str:
 
 
 def assert_mirrored(leaves: Mapping[str, object], ranks: Ranks) -> None:
-    """For use under jit. It costs an allreduce of the leaves."""
+    """Fails the computation if the leaves differ. It works under jit, and costs an allreduce."""
     if not leaves:
         return
     arrays = [jax.lax.stop_gradient(jnp.asarray(_numbers(leaf))) for leaf in leaves.values()]
     arrays = [jnp.stack([a.real, a.imag]) if jnp.iscomplexobj(a) else a for a in arrays]
     request = Request("allreduce", "roundel.mirrored", ranks, Max)
     pairs = zip(arrays, reduce_tree(request, arrays, Unchanged), strict=True)
-    # A NaN wins the maximum, so the ranks that lack it notice.
+    # The maximum is NaN if any rank has one, so the ranks without a NaN see a difference.
     differs = jnp.stack([((own != highest) & (own == own)).any() for own, highest in pairs])
     anywhere = reduce_tree(request, differs, Unchanged)
     refuse_if(anywhere, f"{DRIFTED}:", list(leaves))

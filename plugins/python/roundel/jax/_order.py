@@ -1,8 +1,8 @@
 """Keeps collectives in the order of the program.
 
-XLA may run independent calls in any order, and each rank in another. JAX chains the calls that have
-an ordered effect with a token: through control flow, and from one computation to the next.
-`_compat` declares that effect.
+XLA may run independent calls in any order, and in a different one on each rank. But JAX chains the
+calls that have an ordered effect with a token, through control flow and from one computation to the
+next. `_compat` declares that effect.
 """
 
 import contextlib
@@ -18,13 +18,13 @@ from roundel.jax._compat import await_token
 
 
 def is_staging() -> bool:
-    """Whether calls are being recorded, as under jit, and not run."""
+    """Whether calls are being traced for later, as under jit, and not run now."""
     return isinstance(jax.lax.iota("int32", 0), jax.core.Tracer)
 
 
 @before_shutdown
 def settle() -> None:
-    """Waits for this thread's collectives. A failure is logged, as its results may go unread."""
+    """Waits for this thread's collectives. Logs a failure, which the program may never see."""
     try:
         await_token()
     except (jax.errors.JaxRuntimeError, ValueError) as error:

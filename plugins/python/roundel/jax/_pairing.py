@@ -22,12 +22,12 @@ _MISPAIRED = (
 )
 
 _counters: dict[Ranks, int] = collections.defaultdict(new_counter)
-# Compiled even outside jit, so that it takes its turn after the computations that run behind.
+# Compiled even outside jit, so that it runs in order with the computations that JAX has queued.
 _count = jax.jit(count_step, static_argnums=0)
 
 
 def count_call(ranks: Ranks) -> jax.Array:
-    """For the forward of a call that is being differentiated."""
+    """Counts a call that is being differentiated, and returns its number."""
     with jax.disable_jit(False):
         number: jax.Array = _count(_counters[ranks])
     return number
@@ -43,6 +43,6 @@ def _compare(forward: Request, number: jax.Array) -> None:
 
 
 def require_same_call(forward: Request, number: jax.Array) -> None:
-    """`number` is what `count_call` gave in its forward."""
+    """Fails unless all ranks are in the backward of one call. `number` is from `count_call`."""
     with contextlib.nullcontext() if is_staging() else at_once(), jax.disable_jit(False):
         _compare(forward, number)

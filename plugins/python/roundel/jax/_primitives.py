@@ -1,4 +1,4 @@
-"""The calls of the handlers, as JAX's primitives."""
+"""JAX primitives that call Roundel's XLA handlers."""
 
 import ctypes
 import functools
@@ -15,7 +15,8 @@ from roundel.common._plugins.encoding import encode
 from roundel.jax._compat import batch_axis_first, batching_rules, ordered_call
 from roundel.jax._order import at_once
 
-# JAX runs computations behind the program, so theirs must not pair with its other operations.
+# JAX runs computations asynchronously. So unnamed collectives get this name, and cannot pair with
+# the unnamed operations that the program starts meanwhile.
 UNNAMED = "roundel.jax"
 
 _counters = itertools.count()
@@ -29,7 +30,7 @@ _ADVICE_ON_ROWS = {
 class Call(NamedTuple):
     request: Request
     rows: tuple[int, ...] | None = None
-    """Of each result, unless they have the shapes of the inputs."""
+    """The first dimension of each result. None if the results have the shapes of the inputs."""
     splits: tuple[int, ...] = ()
     received_splits: tuple[int, ...] = ()
     advice: str = ""
@@ -74,7 +75,10 @@ for _target in (xla_handlers.COLLECTIVE, xla_handlers.REFUSAL, xla_handlers.COUN
 
 @functools.cache
 def _require_handlers() -> None:
-    """XLA may turn one down in silence. This starts JAX's back end, so it is not done on import."""
+    """Checks that XLA has accepted the handlers, since it may reject one silently.
+
+    This starts JAX's back end, so it is not done on import.
+    """
     probe = jax.jit(lambda: _refusal.bind(jnp.ones(1, bool), message="", labels=()))
     try:
         probe.lower().compile()
@@ -96,13 +100,13 @@ def new_counter() -> int:
 
 
 def counter(number: int) -> ctypes.c_int32:
-    """It may be read and set while no computation counts in it."""
+    """Returns the counter's memory. Read or set it only while no computation is using it."""
     own: ctypes.c_int32 = xla_handlers.library().roundel_xla_counter(number).contents
     return own
 
 
 def count_step(number: int) -> jax.Array:
-    """Adds 1 to that counter each time that it runs, and gives the sum."""
+    """Adds 1 to the counter each time that it runs, and returns the new value."""
     _require_handlers()
     return _count.bind(number=number)[0]
 
@@ -115,7 +119,7 @@ def _count_now(number: int) -> list[jax.Array]:
 
 @jax.custom_batching.custom_vmap
 def in_any_of_batch(flags: jax.Array) -> jax.Array:
-    """With a batch of conditions, a cond would run both branches."""
+    """Under vmap, reduces the batch with `any`: a cond on a batch would run both branches."""
     return flags
 
 
@@ -141,8 +145,9 @@ def _run_now(*arrays: jax.Array, call: Call) -> list[jax.Array]:
 def _run_batched(
     arrays: Sequence[jax.Array], axes: Sequence[int | None], call: Call
 ) -> tuple[list[jax.Array], Sequence[int | None]]:
-    """The batch becomes an axis that the operation leaves alone."""
-    if call.request.op == Adasum:  # It weighs whole tensors.
+    """The rule for vmap: moves the batch to an axis that the collective does not change."""
+    # Adasum weighs whole tensors, so each item of the batch needs its own call.
+    if call.request.op == Adasum:
         size = next(a.shape[axis] for a, axis in zip(arrays, axes, strict=True) if axis is not None)
         stacks = [batch_axis_first(*pair, size) for pair in zip(arrays, axes, strict=True)]
         return jax.lax.map(functools.partial(run, call), stacks), [0] * len(arrays)

@@ -1,4 +1,4 @@
-"""For Horovod's factors; see common/_horovod.py."""
+"""Scales a gradient, for the `horovod.*` modules; see common/_horovod.py."""
 
 import jax
 import jax.numpy as jnp

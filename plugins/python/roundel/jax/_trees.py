@@ -1,4 +1,4 @@
-"""Makes one group of a pytree."""
+"""Flattens a pytree into the group of arrays for one collective."""
 
 from collections.abc import Sequence
 from typing import Any, TypeGuard
@@ -51,7 +51,7 @@ def _tag(value: object) -> Any:
 
 
 class Group:
-    """`moves` says that the operation does no arithmetic."""
+    """A pytree's arrays. `moves` is true if the collective only copies, with no arithmetic."""
 
     def __init__(self, tree: PyTree, moves: bool) -> None:
         self._structure: Any = jax.tree.structure(tree)  # JAX's stubs do not declare it as a type.
@@ -64,7 +64,7 @@ class Group:
             if getattr(leaf, "dtype", None) != jax.dtypes.float0
         ]
         self.arrays = [_to_array(self._leaves[i], labels[i], moves) for i in self._sent]
-        # Leaves pair by position. This has the engine compare their keys too.
+        # Leaves pair by position. The tag's shape makes the engine compare their keys too.
         is_tree = bool(self.arrays) and labels != [""]
         self.tags = [_tag(labels)] * is_tree
         self.advice = _ADVICE * is_tree
@@ -73,13 +73,13 @@ class Group:
         return _tag([(array.dtype.name, array.shape[1:]) for array in self.arrays])
 
     def per_array(self, values: PyTree) -> list[int]:
-        """Of one value for all, or a pytree like this one."""
+        """Returns a value for each array, from either one value or a pytree like this one."""
         if jax.tree_util.all_leaves([values]):
             return [values] * len(self.arrays)
         return at(self._sent, self._structure.flatten_up_to(values))
 
     def rebuild(self, results: Sequence[jax.Array]) -> PyTree:
-        """The result for a tag is dropped."""
+        """Puts the results back into the pytree's structure, and drops the result of the tag."""
         restored = [
             jax.random.wrap_key_data(result, impl=jax.random.key_impl(leaf))
             if is_random_key(leaf)

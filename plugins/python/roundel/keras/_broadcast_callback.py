@@ -1,4 +1,4 @@
-"""Says from which rank all start."""
+"""The callback that chooses the rank from which all start."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class BroadcastGlobalVariablesCallback(BroadcastSettings, Callback):
         """Leaves this variable to each rank."""
         self._local.append(variable)
 
-    # These act where `fit` does not: in a loop of the program's own, in a v1 graph, and for an
+    # These hooks mirror where `fit` does not: in a program's own loop, in a v1 graph, and for an
     # optimizer of another process set.
     def on_train_begin(self, logs: Logs | None = None) -> None:
         if self._is_done_by_fit:

@@ -4,7 +4,7 @@ from roundel.keras._backends.active import keras
 
 
 class Callback(keras.callbacks.Callback):
-    """tf_keras asks these of a callback, and may be in use without TF_USE_LEGACY_KERAS."""
+    """Adds the methods that tf_keras calls, which may be in use without TF_USE_LEGACY_KERAS."""
 
     def _implements_train_batch_hooks(self) -> bool:
         return True

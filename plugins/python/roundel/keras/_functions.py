@@ -1,4 +1,4 @@
-"""The collectives with Keras's arguments. They take whatever the back end makes a tensor of."""
+"""The collectives, with the arguments that `horovod.keras` has."""
 
 from roundel.common._compression import Compressor, Unchanged
 from roundel.common._keras._types import Tensor, Value

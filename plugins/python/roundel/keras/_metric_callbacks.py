@@ -1,7 +1,7 @@
-"""Combine an epoch's logs at their place in the list of callbacks.
+"""Callbacks that combine an epoch's logs, at their position in the list of callbacks.
 
-`fit` does so by itself for a distributed optimizer, before any callback. These serve other models,
-and entries that earlier callbacks have added.
+For a distributed optimizer, `fit` does that itself before any callback. These are for other models,
+and for entries that earlier callbacks have added.
 """
 
 from roundel.common._keras.fit.forwarding import Logs

@@ -1,4 +1,4 @@
-"""Distributed Keras optimizers. The name, the devices and the groups have no effect."""
+"""Distributed Keras optimizers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Set the learning rate as `fit` goes."""
+"""Callbacks that set the learning rate during `fit`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def _velocities(optimizer: Optimizer) -> list[Variable]:
-    """The variables of SGD and RMSprop that hold earlier steps, with the learning rate in them."""
+    """Returns the momentum variables of SGD and RMSprop, which include the learning rate."""
     optimizer = innermost(optimizer)
     if not hasattr(optimizer, "momentum"):
         return []
@@ -124,7 +124,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         self.verbose = verbose
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        # With steps_per_execution, the last batch is not announced.
+        # With steps_per_execution, the last batch gets no on_train_batch_begin.
         if epoch + 1 == self.end_epoch:
             self._set_rate(self.initial_lr)
         super().on_epoch_end(epoch, logs)

@@ -42,7 +42,7 @@ class ShardedEmbedding(keras.layers.Layer):
         super().__init__(**{"autocast": False, **kwargs})
         self.input_dim, self.output_dim, self.combiner = input_dim, output_dim, combiner
         self.supports_jit = False
-        # Not in build(), which ranks may reach at different times, or a rank without data never.
+        # Create it here: ranks may reach build() at different times, or without data never.
         self.embeddings = backend.create_table(
             input_dim, output_dim, embeddings_initializer, name=kwargs.get("name"),
             trainable=self.trainable, **{"placement": "auto", **options},

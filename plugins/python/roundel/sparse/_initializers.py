@@ -1,4 +1,4 @@
-"""How a table's rows start. Each depends only on the seed, the table's name and its key."""
+"""Initializers of tables. A row depends only on the seed, the table's name and the row's key."""
 
 import dataclasses
 import numbers

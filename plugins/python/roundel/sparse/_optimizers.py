@@ -15,7 +15,7 @@ class FusedOptimizer:
     lr: Rate = None
 
     def _fields(self) -> tuple[str, float, float, float, float]:
-        """The method, epsilon, the initial accumulator and the betas."""
+        """Returns the method's name, epsilon, the initial accumulator and the two betas."""
         raise NotImplementedError
 
 

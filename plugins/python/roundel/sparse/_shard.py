@@ -50,9 +50,11 @@ def pooling_of_bags(value: str, argument: str) -> _native.sparse.Pooling:
 
 
 class Shard:
-    """A static table without a fused optimizer is *external*: the framework holds its rows.
+    """This rank's part of a table.
 
-    An adapter's subclass gives the methods that reach those rows while this rank has joined.
+    A static table without a fused optimizer is *external*: the framework holds its rows, and not
+    the engine. An adapter's subclass implements the methods that reach them after this rank has
+    joined.
     """
 
     def __init__(
@@ -96,7 +98,7 @@ class Shard:
 
     @property
     def own_ids(self) -> slice:
-        """Of a static table."""
+        """The ids of a static table's rows that this rank holds."""
         first, stride = self.native.first_id, self.native.id_stride
         return slice(first, first + self.native.local_size() * stride, stride)
 
@@ -115,7 +117,7 @@ class Shard:
         read: Callable[[A, Capsule], Capsule],
         write: Callable[[A, _native.sparse.Rows], None],
     ) -> _native.sparse.SavedTable:
-        """A checkpoint reaches the arrays by `read(array, positions)` and `write(array, rows)`."""
+        """Describes the table for a checkpoint, which calls `read` and `write` on its arrays."""
         reached = {
             key: _native.sparse.ExternalArray(partial(read, array), partial(write, array))
             for key, array in arrays.items()

@@ -1,7 +1,7 @@
 """Every private API of TensorFlow that Roundel uses. Those of Keras are in common/_keras/_compat.
 
-ranks_tensorflow/test_tensorflow_compat.py has a test for each. What runs for each op or variable is
-bound to a name where it can be.
+ranks_tensorflow/test_tensorflow_compat.py has a test for each. Functions that run for every op or
+variable are bound to a name and not wrapped, which saves a Python call.
 """
 
 import functools
@@ -86,7 +86,7 @@ def wrap_variable_writes(wrap: Decorator) -> None:
 
 
 def eager_variables_among(objects: Iterable[object]) -> list[tf.Variable]:
-    """Without the stand-ins that assignments return."""
+    """Returns the eager variables, without the proxies that assignments return."""
     return [
         item
         for item in objects
@@ -119,7 +119,7 @@ def wrap_function_calls(hook: Function) -> None:
 
 
 def wrap_sessions(wrap_run: Decorator, wrap_make_callable: Decorator) -> None:
-    """The second gets the method that turns `CallableOptions` into a function."""
+    """Wraps `Session.run`, and the method that turns `CallableOptions` into a function."""
     BaseSession.run = wrap_run(BaseSession.run)
     BaseSession._make_callable_from_options = wrap_make_callable(
         BaseSession._make_callable_from_options
@@ -133,20 +133,20 @@ def exclude_from_autograph(package: str) -> None:
 def op_orderer(
     graph: tf.Graph, default: object = None
 ) -> auto_control_deps.AutomaticControlDependencies | None:
-    """What gives a function's ops their automatic control dependencies, or None if nothing does.
+    """Returns the object that adds a function's automatic control dependencies, if it has one.
 
-    A graph that is no function's gives `default`.
+    For a graph that does not belong to a function, it returns `default`.
     """
     return getattr(graph, "experimental_acd_manager", default)
 
 
 def is_branch(graph: tf.Graph, default: bool = False) -> bool:
-    """Whether it is a cond's or a loop's. A graph that is no function's gives `default`."""
+    """Whether the graph is the body of a cond or a loop. Outside a function it is `default`."""
     return bool(getattr(graph, "is_control_flow_graph", default))
 
 
 def branch_graphs(op: tf.Operation) -> list[tf.Graph]:
-    """The branches of a cond, or the body of a loop. Any other op has none."""
+    """Returns the branches of a cond, or the body of a loop. Any other op has none."""
     names = ("_true_graph", "_false_graph", "_body_graph")
     return [getattr(op, name) for name in names if hasattr(op, name)]
 
@@ -166,7 +166,7 @@ def nodes_of_function(graph: tf.Graph, name: str) -> Iterable[tf.compat.v1.NodeD
 
 
 def is_named_argument(placeholder: Tensor) -> bool:
-    """Whether it stands for an argument of its function, and not just for a capture."""
+    """Whether the placeholder is an argument of its function, and not a captured tensor."""
     return "_user_specified_name" in placeholder.op.node_def.attr
 
 
@@ -176,7 +176,7 @@ enclosing_xla_context = tf.__internal__.get_enclosing_xla_context
 xla_call_module = gen_xla_ops.xla_call_module
 XLA_LIBRARIES = ("libtensorflow_cc.so.2", "libtensorflow_framework.so.2")
 GET_XLA_FFI_API = "_ZN3xla3ffi12GetXlaFfiApiEv"
-"""The symbol that one of those libraries exports."""
+"""The mangled name of XLA's function, which one of those libraries exports."""
 
 # Random numbers
 

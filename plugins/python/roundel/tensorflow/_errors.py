@@ -1,4 +1,4 @@
-"""Gives the errors of the shared code the types that the ops raise."""
+"""Converts the errors of the shared code to the types that TensorFlow's ops raise."""
 
 import contextlib
 from collections.abc import Iterator

@@ -15,7 +15,7 @@ from roundel.tensorflow._compat import (
 
 
 def _capture_global() -> tuple[int, np.ndarray] | None:
-    """TensorFlow makes it when it is first asked for."""
+    """Returns None if TensorFlow has not yet made its global generator."""
     generator = global_generator_if_made()
     return None if generator is None else (generator.algorithm, generator.state.numpy())
 
@@ -39,7 +39,7 @@ def _capture_seed() -> tuple[int, tuple[object, ...]] | None:
 
 def _apply_seed(saved: tuple[int, tuple[object, ...]] | None) -> None:
     if saved is not None and saved != _capture_seed():
-        set_global_seed(saved[0])  # It also drops the kernels, which count their draws.
+        set_global_seed(saved[0])  # This also drops the cached kernels, which count their draws.
         op_seed_source().setstate(saved[1])
 
 
@@ -66,7 +66,7 @@ def _held(name: str, value: object) -> Iterator[tuple[str, tf.random.Generator]]
 
 
 def generators_in(attributes: Mapping[str, object]) -> dict[str, RankPart]:
-    """Those among a state's attributes, and in its modules."""
+    """Returns the generators among a state's attributes, and inside its modules."""
     return {
         f"tensorflow {name}": Generator(generator.state.numpy, generator.reset)
         for pair in attributes.items()

@@ -1,7 +1,8 @@
 """A table's variable, and the optimizers' slots that go with it.
 
-An external table's variable holds this rank's rows. Any other's only stands for the table: its
-gradient has the table's keys for indices, and a TableUpdater hands that to the engine.
+The variable of an external table holds this rank's rows. Any other table keeps its rows in the
+engine, and its variable is a placeholder. That one's gradient is indexed by the table's keys, and a
+TableUpdater hands it to the engine.
 """
 
 import weakref
@@ -34,13 +35,13 @@ def shard_of(variable: Variable) -> "TensorFlowShard | None":
 
 
 def rows_at(variable: Variable, positions: Tensor) -> Tensor:
-    """Reading the variable itself could copy all of it."""
+    """Gathers rows in place, since reading the variable could copy all of it."""
     rows = tf.raw_ops.ResourceGather(resource=variable.handle, indices=positions, dtype=tf.float32)
     return tf.stop_gradient(rows)
 
 
 def read_rows(variable: Variable, positions: Capsule) -> Capsule:
-    """`rows_at`, from a capsule to a capsule."""
+    """Like `rows_at`, but takes and returns DLPack capsules."""
     return to_capsule(rows_at(variable, from_capsule(positions)))
 
 
@@ -69,14 +70,14 @@ class TensorFlowShard(Shard):
         )
         """By optimizer, and then by name."""
         self.follows = not self.is_external and self.optimizer is None
-        """Whether its fused optimizer is to be the like of the one that steps it."""
+        """Whether its fused optimizer is chosen to match the Keras optimizer that steps it."""
         self.followed: Callable[[], Optimizer | None] = lambda: None
         self.tape_averages = False
-        """Whether the last distributed tape that has met it does."""
+        """Whether the last distributed tape that computed its gradient uses op=Average."""
         self.start_alone: Callable[[], Callable[[tf.IndexedSlices, float], None] | None] = lambda: (
             None
         )
-        """Gives the function that applies a gradient at a rate while this rank has joined."""
+        """Returns the function that applies a gradient at a rate once this rank has joined."""
         self._apply_alone: Callable[[tf.IndexedSlices, float], None] | None = None
         self._received: list[tuple[Tensor, Tensor]] = []
         self._has_been_stepped = False
@@ -97,7 +98,7 @@ class TensorFlowShard(Shard):
     def require_sum_of_lookups(
         self, gradient: Gradient, is_averaged: bool | Tensor = False
     ) -> None:
-        """Only what came through lookups is a sum over the ranks, and may be divided by them."""
+        """Refuses a dense gradient: only the gradients of lookups are already summed over ranks."""
         if not isinstance(gradient, tf.IndexedSlices):
             message = (
                 f"the gradient of table {self.name!r} is dense, so the loss may use its shard "

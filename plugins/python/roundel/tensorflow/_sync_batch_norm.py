@@ -1,7 +1,7 @@
 """Batch normalisation over the batches of all ranks.
 
-Keras's own layer does it, when it has synchronized=True. So it is saved and copied as that, and
-loads without Roundel.
+This module patches Keras's own layer to do it when `synchronized=True`. So the layer is saved and
+copied as Keras's class, and loads without Roundel.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _DIFFERENT_LAYERS = (
     "differently, call mirror() first"
 )
 _MODULUS = 65521
-"""Of a layer's marks, so that sums of their squares are exact."""
+"""A layer's ids are taken modulo this prime, so that sums of their squares are exact."""
 
 _Base: TypeAlias = tf.keras.layers.BatchNormalization
 _IS_KERAS_2 = moments_take_axes(_Base)
@@ -48,7 +48,7 @@ _made = 0
 
 
 def share_names(variables: Sequence[Variable], root_rank: int, process_set: ProcessSet) -> None:
-    """Keras numbers its names by how many layers a process has made, so all take the root's."""
+    """Gives the layers the root's names, since Keras numbers layers separately in each process."""
     if means := [variable for variable in variables if "moving_mean" in name_of(variable)]:
         names = broadcast_object(list(map(_name_of_layer, means)), root_rank, None, process_set)
         for mean, name in zip(means, names, strict=False):
@@ -60,8 +60,11 @@ def _name_of_layer(moving_mean: Variable) -> str:
 
 
 def _marks_of(layer: Layer) -> list[int]:
-    """The same layer has the same name on all ranks, unless some have made others before it. Then
-    it has the same number of layers made after it."""
+    """Returns two ids of the layer, of which at least one should match on all ranks.
+
+    The first is a hash of its name. That differs if some ranks have made other layers before it, so
+    the second is the number of layers made after it.
+    """
     younger = vars(layer).setdefault(
         "_roundel_younger", _made - vars(layer).get("_roundel_made", 0)
     )
@@ -73,7 +76,7 @@ def _total(*tensors: Tensor) -> list[Tensor]:
 
 
 def _total_in(layer: Layer, *tensors: Tensor) -> list[Tensor]:
-    """It fails on all ranks if they are in different layers."""
+    """Sums the tensors over the ranks, and fails on all if they are in different layers."""
     powers = [[mark**power for mark in _marks_of(layer)] for power in range(3)]
     sums, *totals = _total(tf.constant(powers, tf.int64), *tensors)
     count, marks, squares = tf.unstack(sums)
@@ -85,7 +88,10 @@ def _total_in(layer: Layer, *tensors: Tensor) -> list[Tensor]:
 def _moments(
     layer: Layer, inputs: Tensor, axes: list[int], mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """In two rounds, since one would subtract squares. They keep the reduced dimensions."""
+    """Returns the mean and variance over all ranks, with the reduced dimensions kept.
+
+    It takes two allreduces, since subtracting squares would lose precision.
+    """
     values = tf.cast(inputs, tf.float64 if inputs.dtype == tf.float64 else tf.float32)
     weights = tf.ones_like(values)
     if mask is not None:
@@ -103,7 +109,7 @@ def _moments(
 
 
 def _layer_moments(self: Layer, inputs: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    # A SavedModel is to load without Roundel too.
+    # A SavedModel must load without Roundel, so it gets the plain layer.
     if not self.synchronized or in_save_context() or tf.distribute.has_strategy():
         local: tuple[Tensor, ...] = _local_moments(self, inputs, *args, **kwargs)
         return local
@@ -115,7 +121,7 @@ def _layer_moments(self: Layer, inputs: Tensor, *args: Any, **kwargs: Any) -> tu
 
 
 def _layer_config(self: Layer) -> dict[str, object]:
-    """Keras 2 leaves the argument out."""
+    """Adds `synchronized`, which Keras 2 leaves out of the config."""
     return {**_stock_config(self), **({"synchronized": True} if self.synchronized else {})}
 
 

@@ -83,6 +83,7 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
         self._op: tf.Operation | None = None
 
     def begin(self) -> None:
+        """Adds the broadcast to the graph."""
         self._op = broadcast_global_variables(self.root_rank)
 
     def after_create_session(
@@ -97,7 +98,10 @@ def _note_optimizers(model: VariableSource, optimizer: Optimizers, ranks: Ranks)
 
 
 def _tracked(name: str, value: object, seen: set[int]) -> Iterator[tuple[str, object]]:
-    """The variables, modules and optimizers in a checkpoint. Its iterators are each rank's own."""
+    """Yields the variables, modules and optimizers in a checkpoint, but not its iterators.
+
+    Those differ between ranks by design.
+    """
     if id(value) in seen:
         return
     seen.add(id(value))
@@ -105,7 +109,8 @@ def _tracked(name: str, value: object, seen: set[int]) -> Iterator[tuple[str, ob
         yield name, value
         return
     if isinstance(value, tf.train.Checkpoint):
-        yield f"{name}.save_counter", value.save_counter  # Only a rank that has loaded has one yet.
+        # Reading it creates it on the ranks that have not loaded a checkpoint.
+        yield f"{name}.save_counter", value.save_counter
     for key, child in tf.train.TrackableView.children(value).items():
         yield from _tracked(f"{name}.{key}", child, seen)
 

@@ -26,7 +26,7 @@ __all__ = ["TensorFlowKerasState", "TensorFlowState", "run"]
 
 
 class _State(VariableState):
-    """Each rank keeps its own of the generators that it is given."""
+    """Adds TensorFlow's random generators, which each rank saves for itself."""
 
     def _attributes(self) -> dict[str, object]:
         every = super()._attributes()

@@ -1,7 +1,8 @@
 """Every private API of PyTorch that Roundel uses. ranks/test_compat.py has a test for each.
 
-What runs for each parameter or collective is bound to a name, and not wrapped in a Python call.
-Private methods that Roundel's subclasses override stay in those classes, and have tests too.
+Functions that run for every parameter or collective are bound to a name and not wrapped, which
+saves a Python call. Private methods that Roundel's subclasses override stay in those classes, and
+have tests too.
 """
 
 import operator
@@ -23,16 +24,16 @@ T = TypeVar("T")
 # Tensors
 
 write_count: Callable[[Tensor], int] = operator.attrgetter("_version")
-"""It grows with each write in place, except those through `.data`."""
+"""A counter that grows with each in-place write, except those through `.data`."""
 tensor_address: Callable[[Tensor], int] = operator.attrgetter("_cdata")
-"""Of the C++ object, which outlives the Python objects that stand for it."""
+"""The address of the C++ tensor, which outlives the Python objects that wrap it."""
 sparse_indices: Callable[[Tensor], Tensor] = operator.methodcaller("_indices")
 sparse_values: Callable[[Tensor], Tensor] = operator.methodcaller("_values")
 """Unlike `indices()` and `values()`, these take a tensor that is not coalesced."""
 
 
 def current_raw_stream(device: int) -> int:
-    """It is looked up in each call, since a build without CUDA lacks it."""
+    """Returns the stream's address. A build without CUDA lacks the function, so it is not bound."""
     return torch._C._cuda_getCurrentRawStream(device)
 
 
@@ -50,7 +51,7 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 is_compiling: Callable[[], bool] = (
     getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 )
-# A fifth of the cost, but false under torch.export's other tracer.
+# It costs a fifth as much as is_compiling, but is false under non-strict torch.export.
 is_dynamo_compiling: Callable[[], bool] = getattr(
     torch.compiler, "is_dynamo_compiling", is_compiling
 )
@@ -70,7 +71,7 @@ def keep_calls_in_order(op: torch._ops.OpOverload) -> None:
 
 
 def uncompiled(module: T) -> T:
-    """The module that `torch.compile` was given, or else the argument."""
+    """Returns the module that `torch.compile` was given, or else the argument itself."""
     return getattr(module, "_orig_mod", module)
 
 
@@ -83,18 +84,18 @@ EXTRA_STATE = "_extra_state"
 
 
 def own_parameters(module: nn.Module) -> Iterable[tuple[str, Tensor]]:
-    """With their names. The module may be half built."""
+    """Returns the module's direct parameters with their names. It may be half built."""
     return dict(vars(module).get("_parameters", {})).items()
 
 
 def own_persistent_buffers(module: nn.Module) -> Iterable[tuple[str, Tensor]]:
-    """With their names. The module may be half built."""
+    """Returns the module's direct saved buffers with their names. It may be half built."""
     buffers = vars(module).get("_buffers", {}).items()
     return [(k, v) for k, v in buffers if k not in module._non_persistent_buffers_set]
 
 
 def reacts_to_loading(module: nn.Module) -> bool:
-    """Whether it may compute something from its state when that is loaded, and keep it."""
+    """Whether it has loading hooks, which may derive and cache values from the loaded state."""
     is_stock = type(module)._load_from_state_dict.__module__.startswith(("torch.", "roundel."))
     return not is_stock or bool(module._load_state_dict_post_hooks)
 
@@ -106,12 +107,12 @@ GradScaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradS
 
 
 def takes_step_hooks(optimizer: Optimizer) -> bool:
-    """A wrapper that has not called Optimizer's constructor does not."""
+    """False for a wrapper that has not called Optimizer's constructor."""
     return hasattr(optimizer, "_optimizer_step_pre_hooks")
 
 
 def leave_overflows_to_step(optimizer: Optimizer) -> None:
-    """GradScaler then always calls step(), with `found_inf` and `grad_scale` on the optimizer."""
+    """Makes GradScaler always call step(), after it has set `found_inf` and `grad_scale`."""
     vars(optimizer)["_step_supports_amp_scaling"] = True
 
 
@@ -125,7 +126,7 @@ def loss_scale_of(scaler: object) -> Tensor | None:
 
 
 def wrap_clipping(wrap: Decorator) -> None:
-    """Wraps the function that gets the gradients of stock clipping, as a list in a list."""
+    """Wraps the function to which PyTorch's clipping passes the gradients, as `[gradients]`."""
     name = "_group_tensors_by_device_and_dtype"
     setattr(clip_grad, name, wrap(getattr(clip_grad, name)))
 
@@ -139,7 +140,7 @@ def wrap_unscaling(wrap: Decorator) -> None:
 
 
 def rendezvous_handlers() -> dict[str, Function]:
-    """By the scheme of `init_method`. The public way to add one cannot replace PyTorch's own."""
+    """Returns the handlers by URL scheme. The public API cannot replace PyTorch's own."""
     from torch.distributed.rendezvous import _rendezvous_handlers
 
     return _rendezvous_handlers

@@ -1,8 +1,9 @@
 """A table's parameters, and how its gradient gets from backward to a step.
 
 PyTorch's tools see only the gradient that a parameter has on this rank. So each table also has a
-*gauge*: a parameter whose gradient has the norm of all the rest. Clipping by norm and GradScaler
-then act on the whole gradient, and what they have done to the gauge says how to scale that.
+*gauge*: a small parameter whose gradient has the same norm as the part of the table's gradient that
+they cannot see. Clipping by norm and GradScaler thus see the whole norm. The factor by which they
+have scaled the gauge's gradient is then applied to the hidden part.
 """
 
 import math
@@ -23,12 +24,12 @@ from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
 from roundel.torch._ops.tensors import on_host, overlaps_itself
 
 _GAUGE = (0.96, 0.28)
-"""Of length 1. Anything but scaling changes the ratio of the two."""
+"""The direction of the gauge's gradient, of length 1. Only scaling keeps the ratio of the two."""
 _MARK = "_roundel_shard"
 
 
 class _Mark:
-    """On a table's parameters, and on its entries in a state_dict."""
+    """Marks a table's parameters and state_dict entries, and warns if a partial one is pickled."""
 
     def __init__(self, shard: "TorchShard") -> None:
         self.shard = weakref.ref(shard)
@@ -43,7 +44,7 @@ class _Mark:
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return set, ()  # Which torch.load allows.
+        return set, ()  # It loads as an empty set, a type that torch.load allows.
 
 
 def is_of_table(tensor: object) -> bool:
@@ -56,19 +57,19 @@ def shard_of(tensor: object) -> "TorchShard | None":
 
 
 def is_mirrored(tensor: object) -> bool:
-    """Whether all ranks should hold the same."""
+    """Whether all ranks should hold the same values in this tensor."""
     shard = shard_of(tensor)
     return not is_of_table(tensor) or (shard is not None and shard.is_mirrored)
 
 
 def is_replicated(parameter: Tensor) -> bool:
-    """Subclasses that dispatch by themselves, such as DTensor, may hold a shard."""
+    """Whether every rank has all of it. A subclass such as DTensor may hold only a shard."""
     is_ordinary = type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__
     has_values = parameter.layout is torch.strided and not (is_lazy(parameter) or parameter.is_meta)
     return is_ordinary and has_values and is_mirrored(parameter) and not overlaps_itself(parameter)
 
 
-# A shard may lie on a GPU. The rows that a step uses then cross the host, where ids are routed.
+# A shard may be on a GPU. The rows that a step uses are then copied through host memory.
 
 
 def read_rows(array: Tensor, positions: Capsule) -> Capsule:
@@ -92,9 +93,9 @@ class TorchShard(Shard):
             self.weight = self._parameter(rows)
         self.averages = True
         self.updater: Callable[[], Any] = lambda: None
-        """Gives the TableUpdater of the table's optimizer."""
+        """Returns the TableUpdater of the table's optimizer."""
         self._reading: list[float] | None = None
-        """What the gauge was set to, unless the gradient has been applied or added to since."""
+        """The gauge's gradient as backward set it. None once the gradient has been applied."""
         self._is_in_backward = False
         self._gauge_value: list[float] = []
         self._squares = 0.0
@@ -125,7 +126,7 @@ class TorchShard(Shard):
             )
 
     def gradient_options(self, is_wanted: bool) -> _native.sparse.GradientOptions:
-        """Call it when a backward pass reaches the table."""
+        """Returns how the engine should add the new gradient. Call it once for each lookup."""
         carry = 1.0
         if is_wanted and not self._is_in_backward:
             carry, self._is_in_backward = self.scale(), True
@@ -133,12 +134,13 @@ class TorchShard(Shard):
         return _native.sparse.GradientOptions(is_wanted, scale, True, carry)
 
     def scale(self) -> float:
-        """What the program has multiplied the gradient by since backward; NaN if nothing tells."""
+        """Returns the factor that the program has applied to the gradient, or NaN if unknown."""
         if not self.awaits_step:
             return 0.0
         if self._reading is None or self.gauge.grad is None:  # Another optimizer has the gauge.
             return math.nan
-        if self.is_mirrored and self._squares:  # Nothing lies elsewhere, so its gauge is zero.
+        # A replicated table's gauge is zero, so compare the gradient's own norm.
+        if self.is_mirrored and self._squares:
             return math.sqrt(self.squared_norm() / self._squares)
         now = self.gauge.grad.tolist()
         if not all(0 < value < math.inf for value in self._reading):
@@ -209,7 +211,7 @@ def table_gradients() -> list[Tensor | None]:
 
 
 def set_gauges(shards: Sequence[TorchShard]) -> None:
-    """All ranks call it, once a backward pass has brought these tables their gradients."""
+    """Sets the gauges after a backward pass has reached these tables. All ranks must call it."""
     seen = [shard.squared_norm() if shard.is_external else 0.0 for shard in shards]
     totals = _native.sparse.squared_norms(
         [shard.native for shard in shards],

@@ -21,8 +21,9 @@ _OTHER_LAYER = (
     "If ranks have made different numbers of layers, call mirror(model)."
 )
 
-# A layer gets an odd number when it is made. One rank may make more layers than another, so it gets
-# an even one when all ranks first mirror it or wrap its optimizer.
+# Each layer has a number, which the ranks compare. It gets an odd one when it is made. Ranks may
+# make different numbers of layers, so it gets an even one when all ranks first mirror it or wrap
+# its optimizer.
 _own_numbers = itertools.count(1, 2)
 _agreed_numbers = itertools.count(0, 2)
 
@@ -34,13 +35,13 @@ def agree_on_numbers(modules: Iterable[nn.Module]) -> None:
 
 
 def norms_with(weights: Iterable[Tensor]) -> list[nn.Module]:
-    """In the order of the weights."""
+    """Returns the normalisation layers that own these weights, in the order of the weights."""
     by_weight = {id(getattr(norm, "weight", None)): norm for norm in norms.alive()}
     return [by_weight[id(weight)] for weight in weights if id(weight) in by_weight]
 
 
 def _add_up(own: Tensor, number: int) -> Tensor:
-    # The empty tensor's shape has the engine compare the layers' numbers.
+    # The engine compares shapes, and so the layers' numbers.
     group = [own, own.new_empty((0, number))]
     if is_compiling():
         return grouped_allreduce(group, name="roundel.batch_norm", op=Sum)[0]
@@ -53,14 +54,14 @@ def _add_up(own: Tensor, number: int) -> Tensor:
 
 
 def _moments(values: Tensor, number: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, and each channel's mean and variance, over all ranks."""
+    """Returns the count, and each channel's mean and variance, over all ranks."""
     dims = [0, *range(2, values.dim())]
     count = values.numel() // values.shape[1]
     if count > 0:
         variance, mean = torch.var_mean(values, dims, correction=0)
     else:
         variance = mean = values.sum(dims)  # Zeros, which keep this rank in the backward pass.
-    # In float64, the squares lose nothing that float32 could show.
+    # In float64, subtracting the squares is accurate enough for float32.
     mean = mean.double()
     own = torch.stack([torch.ones_like(mean), mean, variance.double() + mean.square()]) * count
     counts, sums, squares = _add_up(own, number).unbind()

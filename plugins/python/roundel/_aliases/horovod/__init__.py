@@ -50,7 +50,7 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         target = importlib.import_module(_TARGETS[module.__name__])
         is_adapter = hasattr(target, "allgather")
-        # The import system hands out whatever it then finds under the name.
+        # The import statement returns whatever sys.modules now holds under this name.
         sys.modules[module.__name__] = with_horovod_factors(target) if is_adapter else target
 
 

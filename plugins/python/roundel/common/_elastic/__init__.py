@@ -1,1 +1,1 @@
-"""Elastic training, apart from what a framework's objects need."""
+"""The parts of elastic training that do not depend on the framework."""

@@ -1,4 +1,7 @@
-"""One state's commits in an elastic job. All ranks call each method that does not say otherwise."""
+"""Writes and reads the commits of one state in an elastic job.
+
+All ranks must call each method, unless it says otherwise.
+"""
 
 import json
 from collections.abc import Callable
@@ -17,7 +20,10 @@ _NOTHING = (-1, 0)
 
 
 def _together(action: Callable[[], object]) -> tuple[list[Any], str]:
-    """Gives each rank's result, which must be fit for JSON, and the first rank's error if any."""
+    """Runs `action` on every rank, and returns all results and the first error message, if any.
+
+    The results travel as JSON.
+    """
     try:
         own = [action(), ""]
     except Exception as error:
@@ -37,7 +43,10 @@ def broadcast(data: bytearray | None, root: int) -> bytearray:
 
 
 class Commits:
-    """Of the ranks that share a store, the first writes. So in memory each host has a copy."""
+    """Among the ranks that share a store, only the first writes.
+
+    A store in memory is shared by one host, so each host then keeps a copy.
+    """
 
     def __init__(self, world: World, state: int) -> None:
         self.world, self._state = world, state
@@ -77,17 +86,17 @@ class Commits:
 
     @property
     def tables(self) -> Path:
-        """The folder for those of the newest commit."""
+        """The folder that holds the sharded tables of the newest commit."""
         return self._store.tables_in(0 if self._record is None else self._record.slot)
 
     def read(self) -> Bytes:
-        """The newest commit in this rank's store. A rank may call it alone."""
+        """Returns the newest commit in this rank's store. A rank may call it alone."""
         if self._record is None:
             raise RuntimeError("nothing has been committed")
         return self._store.read(self._record)
 
     def fetch(self) -> Bytes:
-        """The newest commit, from whichever host has it."""
+        """Returns the job's newest commit, from whichever host has it."""
         holder, found = self._held.index(self._newest), list[Bytes]()
         # One reader is enough for shared storage.
         all_have_it = min(self._held) == self._newest and self.world.state_dir is None
@@ -100,7 +109,7 @@ class Commits:
         )
 
     def spread(self, data: Bytes) -> None:
-        """Gives the fetched commit to the stores that lack it."""
+        """Writes the fetched commit to the stores that lack it."""
         lacks = self._record is None or self._record.identity != self._newest
         self._write(self._newest, (lambda: [memoryview(data)]) if lacks else None)
 
@@ -119,7 +128,8 @@ class Commits:
             return self._store.write(identity, self._free_slot(), pieces())
 
         records, error = _together(write)
-        # A store that has taken it must not have that slot overwritten, even if another has failed.
+        # If our store has written the commit, remember its slot even when another store has failed,
+        # so that the next commit does not overwrite it.
         if records[self._writer] is not None:
             self._record = Record(*records[self._writer])
         self._newest = identity
@@ -131,7 +141,7 @@ class Commits:
 
 
 def hand_over(world: World) -> None:
-    """Gives the new hosts the commits of all states, also those that come later in the script."""
+    """Copies the commits of all states to the new hosts, including states not yet created."""
     for state in world.commits:
         commits = Commits(world, state)
         commits.spread(commits.fetch())

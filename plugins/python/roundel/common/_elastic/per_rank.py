@@ -11,7 +11,7 @@ from roundel import _native
 from roundel.common._types import Function
 
 Saved = dict[str, bytes]
-"""One rank's parts, each pickled."""
+"""Maps the name of each of a rank's parts to its pickled state."""
 
 _NAME = "roundel.elastic.per_rank"
 
@@ -30,11 +30,11 @@ class Generator(NamedTuple):
 
 
 adapters_generators: list[Callable[[], dict[str, RankPart]]] = []
-"""An adapter adds the function that finds its framework's global generators."""
+"""Each adapter appends a function that returns its framework's global generators."""
 
 
 def _torch_generator(get: Function, put: Function) -> Generator:
-    """As bytes, since equal tensors do not pickle alike."""
+    """Saves the state as bytes, since equal tensors do not give equal pickles."""
     torch = sys.modules["torch"]
     return Generator(
         lambda: bytes(get().tolist()),
@@ -43,7 +43,7 @@ def _torch_generator(get: Function, put: Function) -> Generator:
 
 
 def global_generators() -> dict[str, RankPart]:
-    """Python's, and those of the libraries that the program has loaded."""
+    """Returns the global generators of Python and of the libraries that the program has loaded."""
     found: dict[str, RankPart] = {"random": Generator(random.getstate, random.setstate)}
     if (numpy := sys.modules.get("numpy")) is not None:
         found["numpy"] = Generator(numpy.random.get_state, numpy.random.set_state)
@@ -59,7 +59,7 @@ def global_generators() -> dict[str, RankPart]:
 
 
 def generators_among(values: Mapping[str, Any]) -> dict[str, RankPart]:
-    """Those of Python, NumPy and PyTorch."""
+    """Returns the values that are random generators of Python, NumPy or PyTorch."""
     found: dict[str, RankPart] = {}
     for name, value in values.items():
         if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
@@ -84,15 +84,16 @@ def apply(parts: Mapping[str, RankPart], saved: Saved) -> None:
 
 
 def gather(own: Saved) -> list[Saved]:
-    """All ranks call it."""
+    """Returns what each rank has saved, in rank order. All ranks must call it."""
     return list(map(pickle.loads, _native.exchange(pickle.dumps(own), _NAME, None).values()))
 
 
 def share_out(by_rank: Sequence[Saved], parts: Mapping[str, RankPart]) -> Saved:
-    """This rank's share of a commit. All ranks call it.
+    """Returns the saved parts that this rank should load from a commit. All ranks must call it.
 
-    A rank that is new to the job keeps its generators, unless the script has seeded one as on
-    rank 0: such ranks draw alike, and must go on doing so.
+    A rank that is new to the job keeps its own generators. The exception is a generator that the
+    script has seeded as on rank 0: it gets rank 0's state, so that both go on drawing the same
+    numbers.
     """
     rank = _native.rank()
     if not by_rank:

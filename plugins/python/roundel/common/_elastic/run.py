@@ -1,4 +1,4 @@
-"""The decorator."""
+"""The `hvd.elastic.run` decorator."""
 
 import functools
 import os
@@ -67,7 +67,8 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
             state._last_run = call, state._pickled_values()
             return result
         except HostsUpdatedInterrupt:
-            # If the launcher has not heard it, a failure makes it start the ranks again too.
+            # If the message did not reach the launcher, exit with an error, which also makes it
+            # restart the ranks.
             sys.exit(0 if tell(_native.EventType.LEAVING) else os.EX_TEMPFAIL)
         finally:
             state._is_running = False

@@ -32,20 +32,21 @@ def _dump(value: object, kind: type[pickle.Pickler], table: Reducers) -> Pieces:
 
 
 def to_pieces(value: object, reducers: Reducers) -> Pieces:
-    """They refer to the value's own arrays, so use them before it changes."""
+    """Pickles the value. The pieces point into its arrays, so use them before it changes."""
     try:
-        # cloudpickle would save the script's classes, and those it loads are not the script's.
+        # Try plain pickle first. cloudpickle saves the script's classes by value, and loads them as
+        # new classes, which are not the script's.
         pieces = _dump(value, pickle.Pickler, {**copyreg.dispatch_table, **reducers})
     except (pickle.PicklingError, AttributeError):
         table = collections.ChainMap(dict(reducers), cloudpickle.Pickler.dispatch_table)
         pieces = _dump(value, cloudpickle.Pickler, table)
-    # A reducer marks a buffer's owner if the function that rebuilds it makes its own copy.
+    # A reducer sets this mark on a buffer's owner if loading copies the buffer anyway.
     header = [[len(piece), hasattr(piece.obj, "is_copied_on_load")] for piece in pieces]
     return [memoryview(json.dumps(header).encode() + b"\n"), *pieces]
 
 
 def joined(pieces: Pieces, reused: bytearray | None = None) -> bytearray:
-    """New memory costs several times as much as the copy, so `reused` is overwritten."""
+    """Concatenates the pieces into `reused`, if given: new memory costs more than the copy."""
     data, end = bytearray() if reused is None else reused, 0
     for piece in pieces:
         if end + len(piece) > len(data):
@@ -59,7 +60,7 @@ def joined(pieces: Pieces, reused: bytearray | None = None) -> bytearray:
 
 
 def from_bytes(data: Bytes) -> Any:
-    """The value shares no memory with them."""
+    """Unpickles what `to_pieces` made. The value shares no memory with `data`."""
     start = data.find(b"\n", 0) + 1
     parts: list[memoryview | bytearray] = []
     for length, is_copied in json.loads(data[:start]):
@@ -70,7 +71,7 @@ def from_bytes(data: Bytes) -> Any:
 
 
 def holds(value: object, is_sought: Callable[[object], bool]) -> bool:
-    """Whether a copy of the value would have a copy of such an object in it, at any depth."""
+    """Whether pickling the value would reach an object for which `is_sought` is true."""
     found = []
 
     class Seeker(pickle.Pickler):
@@ -81,6 +82,6 @@ def holds(value: object, is_sought: Callable[[object], bool]) -> bool:
                 found.append(item)
             return 0 if found or hasattr(item, "dtype") else None
 
-    with contextlib.suppress(Exception):  # Saving it will say what cannot be pickled.
+    with contextlib.suppress(Exception):  # Saving it later reports what cannot be pickled.
         Seeker(io.BytesIO(), 5).dump(value)
     return bool(found)

@@ -1,4 +1,4 @@
-"""What the states of all frameworks do."""
+"""The base class of every framework's elastic state."""
 
 import itertools
 import pickle
@@ -21,7 +21,7 @@ _NEEDS_STATE_DIR = (
     "with it: give roundelrun a --state-dir on shared storage"
 )
 
-# A program's states pair from one start to the next by the order in which it first runs them.
+# After a restart, each state finds its commits by the order in which the program first runs it.
 _numbers = itertools.count()
 
 
@@ -31,13 +31,13 @@ class Part(Protocol):
     def capture(self) -> object: ...
 
     def mismatch(self, saved: Any) -> str:
-        """How it differs from what was captured, if that cannot be applied."""
+        """Describes why `saved` cannot be applied, or returns "" if it can."""
 
     def apply(self, saved: Any) -> None: ...
 
 
 class Tables(NamedTuple):
-    """Models that have sharded tables go into a checkpoint of those, with their optimizers."""
+    """Saves, loads and mirrors the models that have sharded tables, with their optimizers."""
 
     save: Callable[[Path], None]
     load: Callable[[Path], None]
@@ -52,7 +52,7 @@ class Contents(NamedTuple):
     per_rank: Mapping[str, RankPart] = {}
     """Each rank saves its own, and `sync` leaves them alone."""
     implied: Mapping[str, Part] = {}
-    """The program has not named them, so a commit may lack them."""
+    """Parts that the program did not pass to the state itself. A commit may lack them."""
 
 
 def first_difference(ours: Mapping[str, object], saved: Mapping[str, object]) -> str:
@@ -82,11 +82,11 @@ class State:
         self._commits: Commits | None = None
         self._is_running = self._is_committing = False
         self._memory: StateDict = {}
-        """Committed like the values, for objects that appear only after a commit was loaded."""
+        """Roundel's own entries, such as the progress of Keras's `fit`. They are committed too."""
         self._steps_before = guard.step_counts()
-        """Commits check the optimizers that have stepped since."""
+        """The optimizers' step counts when `run` began. A commit checks those that have grown."""
         self._last_run: tuple[list[object], bytearray] | None = None
-        """What `run` last called, and the values that it left."""
+        """The function and arguments of the last `run`, and the pickled values that it left."""
         for name, value in self._values().items():
             if holds(value, self._is_restored_in_place):
                 raise ValueError(
@@ -94,7 +94,7 @@ class State:
                     "they are: give each as an argument of its own"
                 )
         self._kept: bytearray | None = joined(self._capture())
-        """This process's own copy, unless the last save was a commit of the job's."""
+        """The last save, in this process's memory. None if that went to the job's store."""
         self._kept_own = per_rank.capture(self._own_parts())
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
@@ -102,6 +102,7 @@ class State:
         self._callbacks += callbacks
 
     def on_reset(self) -> None:
+        """Calls the reset callbacks."""
         for callback in self._callbacks:
             callback()
 
@@ -202,7 +203,7 @@ class State:
         return joined(self._pickled({"values": self._values()}))
 
     def _values_of_rank_0(self, is_writer: bool) -> StateDict:
-        """Any host's copy may be the one that is left, and some values only rank 0 keeps."""
+        """Sends rank 0's values to each host's writer, since any host may be the one to survive."""
         own = {"values": self._values(), "memory": self._memory}
         data = broadcast(joined(self._pickled(own)) if _native.rank() == 0 else None, 0)
         return dict(from_bytes(data)) if is_writer else {}
@@ -257,7 +258,7 @@ class State:
             setattr(self, name, value)
 
     def _resume(self, world: World) -> None:
-        """Takes up the job's newest commit, or makes its first."""
+        """Loads the job's newest commit, or makes its first."""
         self._commits = commits = Commits(world, next(_numbers))
         if self._contents().tables is not None and world.state_dir is None:
             if not commits.has_one_store:
@@ -294,6 +295,6 @@ class State:
         self._take_share(saved.get("ranks", []))
 
     def _take_share(self, by_rank: list[per_rank.Saved]) -> None:
-        """Of what the ranks have committed for themselves. There may have been more, or fewer."""
+        """Loads this rank's own parts. The commit may come from more ranks, or from fewer."""
         self._kept_own = per_rank.share_out(by_rank, self._own_parts())
         self._restore_own()

@@ -1,7 +1,7 @@
 """The files of one state's commits; docs/elastic.md has their format.
 
-Commits take turns in two slots, and a rename says which is whole. Writing over the slot's old pages
-is several times as fast as filling a new file.
+Commits alternate between two slots, and renaming commit.json marks one as complete. Overwriting a
+slot's old pages is several times as fast as filling a new file.
 """
 
 import contextlib
@@ -26,9 +26,9 @@ class Record(NamedTuple):
     slot: int
     bytes: int
     crc32: int | None
-    """None in memory."""
+    """None for a store in memory."""
     world: int = 0
-    """A host that was left out may hold an unfinished commit, whose number has been used again."""
+    """The restart that wrote it. A dropped host may hold another commit with the same number."""
 
     @property
     def identity(self) -> tuple[int, int]:
@@ -56,7 +56,7 @@ class Store:
         return self.folder / f"slot{slot}.data"
 
     def open(self) -> Record | None:
-        """Gives the newest whole commit."""
+        """Creates the folder if need be, and returns the record of the newest complete commit."""
         self.folder.mkdir(0o700, exist_ok=True)
         self._sync(self.folder.parent)
         if not self._record.exists():
@@ -75,7 +75,7 @@ class Store:
         raise ValueError(f"{self._record} is of a format that needs a newer Roundel")
 
     def read(self, record: Record) -> mmap.mmap:
-        """Mapped, since new memory is slow to fill. The next commit but one overwrites it."""
+        """Maps the commit, since new memory is slow to fill. It is valid for one more commit."""
         path = self._data_in(record.slot)
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
@@ -104,7 +104,7 @@ class Store:
         return record
 
     def _fill_on_disk(self, slot: int, pieces: Pieces) -> int:
-        """Gives the checksum. That and the copying run while the disk works."""
+        """Returns the checksum, which is computed while the disk works."""
         with ThreadPoolExecutor(1) as helper, self._overwriting(self._data_in(slot)) as file:
             checksum, waiting = helper.submit(_checksum, pieces), 0
             for piece in pieces:
@@ -126,7 +126,8 @@ class Store:
         """The mapping is kept, since a write to the file would look up each of its pages."""
         with open(os.open(self._data_in(slot), os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
             status = os.fstat(file.fileno())
-            if size > status.st_size:  # A shortage is then an error, and not SIGBUS.
+            # Allocate now, so that a full disk is an error and not SIGBUS.
+            if size > status.st_size:
                 os.posix_fallocate(file.fileno(), status.st_size, size - status.st_size)
             inode, mapping = self._mappings.get(slot, (None, None))
             if mapping is None or inode != status.st_ino:
@@ -146,6 +147,6 @@ class Store:
     def _sync(self, folder: Path) -> None:
         if self._is_durable:
             descriptor = os.open(folder, os.O_RDONLY)
-            with contextlib.suppress(OSError):  # Some file systems cannot.
+            with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
                 os.fsync(descriptor)
             os.close(descriptor)

@@ -11,11 +11,11 @@ class World(NamedTuple):
     """One start of an elastic job's ranks. Each restart makes a new world."""
 
     number: int
-    """How many have come before it in this job."""
+    """How many worlds came before it in this job."""
     hands_over: bool
-    """It only copies the commits to new hosts."""
+    """Whether this world only copies the commits to new hosts, and does not train."""
     commits: dict[int, int]
-    """For each state, the commit that must be found."""
+    """For each state, the number of the commit that must exist."""
     memory: Path
     """This host's folder in memory."""
     state_dir: Path | None
@@ -41,6 +41,6 @@ def tell(event: _native.EventType, value: int = 0, text: str = "") -> bool:
 
 
 def give_up(reason: str) -> NoReturn:
-    """For what a new start would not mend."""
+    """Raises, and tells the launcher that a restart would not help."""
     tell(_native.EventType.UNRECOVERABLE, text=reason)
     raise ValueError(reason)

@@ -1,7 +1,7 @@
 """The gradients of collectives, in any framework.
 
-They are those of the sum of all ranks' losses. An optimizer that averages them then has what one
-process would get from the mean loss over the whole batch.
+They are the gradients of the sum of all ranks' losses. An optimizer that averages them thus gets
+what one process would get from the mean loss over the whole batch.
 """
 
 from collections.abc import Sequence
@@ -24,25 +24,25 @@ class Arithmetic(Protocol):
 
 
 class Backward(Protocol[Array]):
-    """What a framework brings to the backward pass of one call."""
+    """The operations that an adapter provides for the backward pass of one call."""
 
     def run(self, request: Request, arrays: Sequence[Array]) -> list[Array]:
-        """An allreduce, or a collective whose results have the shapes of the call's inputs."""
+        """Runs an allreduce, or a collective whose results have the forward inputs' shapes."""
 
     def own_rows(self, request: Request, arrays: Sequence[Array]) -> list[Array]:
-        """Those rows of an allreduce that this rank gave to the call, an allgather."""
+        """Allreduces, and returns the rows that this rank gave to the forward allgather."""
 
     def keep_on_root(self, array: Array, root: int) -> Array:
-        """Zeros on other ranks."""
+        """Returns the array on the root, and zeros on the other ranks."""
 
     def member_count(self, like: Array) -> Array | int: ...
 
     def equal(self, array: Array, other: Array | int) -> Array:
-        """Ones and zeros in the array's dtype."""
+        """Compares element by element, and returns ones and zeros in the array's dtype."""
 
 
 def needs_inputs(forward: Request) -> bool:
-    """Whether what `pull_back` gives must then go through `weigh`."""
+    """Whether the gradient depends on the inputs, so that `weigh` must follow `pull_back`."""
     return forward.op in (Min, Max, Product)
 
 
@@ -73,7 +73,7 @@ def pull_back(
 def weigh(
     backward: Backward[Array], forward: Request, gradients: Sequence[Array], inputs: Sequence[Array]
 ) -> list[Array]:
-    """Multiplies by the derivative of a Min, Max or Product in this rank's inputs."""
+    """Multiplies the gradients by the derivative of a Min, Max or Product at this rank's inputs."""
     slopes = _product_slopes if forward.op == Product else _extreme_slopes
     request = _sum_for(forward)._replace(op=forward.op)
     own = slopes(backward, request, [array * forward.prescale for array in inputs])
@@ -92,7 +92,7 @@ def _extreme_slopes(
 def _product_slopes(
     backward: Backward[Array], request: Request, inputs: list[Array]
 ) -> list[Array]:
-    """The product over the other ranks, with no division by zero."""
+    """Returns the product of the other ranks' inputs, without dividing by zero."""
     zeros = [backward.equal(array, 0) for array in inputs]
     factors = [array + zero for array, zero in zip(inputs, zeros, strict=True)]
     products, counts = backward.run(request, factors), backward.run(request._replace(op=Sum), zeros)

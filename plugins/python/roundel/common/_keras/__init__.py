@@ -1,1 +1,1 @@
-"""What serves Keras's objects on any back end. It imports no Keras, since there are several."""
+"""Code for Keras's objects on any back end. It imports no Keras, since there are several."""

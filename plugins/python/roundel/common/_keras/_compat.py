@@ -1,6 +1,6 @@
 """Every private API of Keras that Roundel uses, with those of the TensorFlow objects inside Keras.
 
-It is here and not in roundel.keras because roundel.tensorflow serves Keras's objects too. It
+It is here and not in roundel.keras because roundel.tensorflow handles Keras's objects too. It
 imports no Keras. ranks_keras/test_keras_compat.py has a test for each API. Private methods that
 Roundel's classes override stay in those classes, and have tests too.
 """
@@ -33,22 +33,22 @@ WRAPPED_VARIABLE = (STORED_VALUE, "_variable")
 # Optimizers
 
 trained_variables = operator.attrgetter("_trainable_variables")
-"""Those that a Keras 3 optimizer was built on."""
+"""The variables that a Keras 3 optimizer was built on."""
 COMPUTE_GRADIENTS = "_compute_gradients"
 """The method that `minimize` calls in a legacy optimizer."""
 BUILDERS = ("build", "_create_all_weights", "_create_slots")
-"""The method that makes the slots: in Keras's, in legacy and in TensorFlow 1's optimizers."""
+"""The method that creates the slots: in current, legacy and TensorFlow 1 optimizers."""
 LEGACY_LOSS_SCALE = "_loss_scale"
 V1_LEARNING_RATE = "_lr"
 
 
 def call_counter(optimizer: Optimizer) -> Any:
-    """Keras 3 divides its `iterations` by gradient_accumulation_steps, and this it does not."""
+    """Returns Keras 3's count of calls, which `iterations` divides by the accumulation steps."""
     return getattr(optimizer, "_iterations", None)
 
 
 def stored_learning_rate(optimizer: Optimizer) -> Any:
-    """A variable or a schedule, where `learning_rate` gives a schedule's value. Or None."""
+    """Returns the rate's variable or schedule, or None. `learning_rate` evaluates a schedule."""
     return getattr(optimizer, "_learning_rate", None)
 
 
@@ -62,7 +62,7 @@ def legacy_hyperparameters(optimizer: Optimizer) -> Mapping[str, object]:
 
 
 def legacy_slots(optimizer: Optimizer) -> Mapping[object, Any]:
-    """By variable and then by name, or in TensorFlow 1 the other way round."""
+    """Returns the slots by variable and then by name, or in TensorFlow 1 the other way round."""
     return getattr(optimizer, "_slots", {})
 
 
@@ -77,7 +77,7 @@ def trained_indices(optimizer: Optimizer) -> Mapping[object, int]:
 
 
 def listed_slots(optimizer: Optimizer, variables: Iterable[Variable]) -> list[Variable]:
-    """For an optimizer that keeps each kind of slot in a list, in the order of the variables."""
+    """Returns the variables' slots, for an optimizer that keeps a list for each kind of slot."""
     indices = trained_indices(optimizer)
     keys = [key for key in map(optimizer._var_key, variables) if key in indices]
     kinds = [
@@ -89,7 +89,7 @@ def listed_slots(optimizer: Optimizer, variables: Iterable[Variable]) -> list[Va
 
 
 def trained_positions_in_keras_2(optimizer: Optimizer, variables: Sequence[Variable]) -> list[int]:
-    """The positions of those that it was built on, in its order. Also for TensorFlow 1."""
+    """`variables.trained_positions` for the optimizers of Keras 2 and TensorFlow 1."""
     slots = legacy_slots(optimizer)
     if hasattr(optimizer, "_non_slot_dict"):  # TensorFlow 1
         slots = next(iter(slots.values()), {})
@@ -109,25 +109,26 @@ def build_legacy_optimizer(optimizer: Optimizer, trained: list[Variable]) -> Non
 
 
 def deferred_restores(holder: object) -> dict[str, list[Any]]:
-    """By the names of an object's attributes, or by the positions in a list."""
+    """Returns the waiting restores, by attribute name or by position in a list."""
     return getattr(holder, "_deferred_dependencies", {})
 
 
 def variable_list(optimizer: Optimizer) -> object:
-    """The list in which a checkpoint finds its slots, or None."""
+    """Returns the list through which a checkpoint finds the optimizer's slots, or None."""
     return getattr(optimizer, "_variables", None)
 
 
 class DeferredValue:
     """Stands in for TensorFlow's CheckpointPosition."""
 
-    checkpoint = types.SimpleNamespace(restore_uid=-1)  # So it follows this rank's own restores.
+    # Lower than any real id, so this rank's own restores take priority.
+    checkpoint = types.SimpleNamespace(restore_uid=-1)
 
     def __init__(self, value: np.ndarray, queue: list[object]) -> None:
         self._value, self._queue = value, queue
 
     def restore(self, variable: Variable) -> None:
-        if self._queue[-1] is self:  # Or the program has restored again since.
+        if self._queue[-1] is self:  # Otherwise the program has restored a newer value since.
             with sys.modules["tensorflow"].init_scope():
                 variable.assign(self._value)
 
@@ -160,17 +161,17 @@ def layers_in_module(module: tf.Module) -> list[Layer]:
 
 
 def moments_take_axes(batch_norm: type) -> bool:
-    """They do in Keras 2."""
+    """Whether the `_moments` method takes the axes as an argument, as it does in Keras 2."""
     return hasattr(batch_norm, "_calculate_mean_and_var")
 
 
 def unfreeze_vocabulary(layer: Layer) -> None:
-    """Keras would otherwise refuse a vocabulary of another size."""
+    """Lets the layer take a vocabulary of another size."""
     layer._frozen_vocab_size = None
 
 
 def take_place_of_table(old: tf.lookup.StaticHashTable, table: tf.lookup.StaticHashTable) -> None:
-    """Datasets and functions that were traced before find their table by its name."""
+    """Gives the new table the old one's name, by which traced datasets and functions find it."""
     tf = sys.modules["tensorflow"]
     for each in (old, table):
         tf.raw_ops.DestroyResourceOp(resource=each.resource_handle)
@@ -192,12 +193,12 @@ SEED_MODULE = "keras.src.random.seed_generator"
 
 
 def initializer_seed(initializer: object) -> object:
-    """The one that the program gave. Keras 3 draws one for `seed` if it gave none."""
+    """Returns the seed that the program gave. Keras 3 fills `seed` with a random one if none."""
     return getattr(initializer, "_init_seed", getattr(initializer, "seed", None))
 
 
 def move_seeds_to_variables(layers: Sequence[Layer]) -> bool:
-    """By default Keras 2 leaves seeds in TensorFlow's kernels. Gives whether any were there."""
+    """Moves Keras 2's seeds out of TensorFlow's kernels, and returns whether there were any."""
     wrappers = [layer._random_generator for layer in layers if hasattr(layer, "_random_generator")]
     hidden = [each for each in wrappers if getattr(each, "_rng_type", "") == "legacy_stateful"]
     for wrapper in hidden:
@@ -214,7 +215,7 @@ def seed_variables(layers: Sequence[Layer]) -> list[Variable]:
 
 
 def global_seed_variables(make: bool) -> list[Variable]:
-    """Of Keras 3's random functions that are given no seed. It is made when first needed."""
+    """Returns the state of Keras 3's global seed generator. With `make`, creates it if need be."""
     if (module := sys.modules.get(SEED_MODULE)) is None:
         return []
     is_made = module.global_state.get_global_attribute("global_seed_generator") is not None
@@ -239,7 +240,7 @@ has_test_batch_hooks = operator.methodcaller("_implements_test_batch_hooks")
 
 
 def is_default_hook(method: Function) -> bool:
-    """Whether it is the empty one of Keras's base class."""
+    """Whether the method is the empty default of Keras's base class."""
     return hasattr(method, "_is_default")
 
 

@@ -1,4 +1,4 @@
-"""What layers hold outside their weights: vocabularies, bins and cached statistics."""
+"""Saves and restores what layers hold outside their weights: vocabularies, bins and statistics."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _MAPPED_BEFORE = (
     "and keeps the old one: call mirror() on the layer before Dataset.map, or adapt it to the same "
     "data on all ranks"
 )
-# Reading a vocabulary is slow, and a new one comes in a new table.
+# Reading a vocabulary is slow, so it is cached until the layer gets a new table.
 _vocabularies: weakref.WeakKeyDictionary[Layer, tuple[object, bytes]] = weakref.WeakKeyDictionary()
 
 
@@ -118,12 +118,15 @@ def _set_bins(
 
 
 def capture(layers: Sequence[Layer]) -> list[tuple[str, object]]:
-    """The kind and the state of each layer that has any outside its weights."""
+    """Returns the kind and the state of each layer that has state outside its weights."""
     return [(kind, _capture(layer)) for layer in layers if (kind := _kind_of(layer))]
 
 
 def _cached_from_weights(layers: Sequence[Layer]) -> list[Layer]:
-    """Keras 2 gives every layer a `finalize_state`, and lookups compute theirs from counts."""
+    """Returns the layers whose `finalize_state` computes a cache from their weights.
+
+    Keras 2 gives every layer that method. Lookups and bins are left out: it would adapt them again.
+    """
     return [
         layer
         for layer in layers
@@ -141,9 +144,9 @@ def _fingerprint(layers: Sequence[Layer]) -> list[bytes]:
 
 @contextlib.contextmanager
 def loading(layers: Sequence[Layer], saved: list[tuple[str, object]]) -> Iterator[None]:
-    """Applies what `capture` gave. The body sets the weights, and the caches then follow them."""
+    """Applies what `capture` returned. The body sets the weights, and caches are then updated."""
     adaptable = list(filter(_kind_of, layers))
-    # One rank may hold a further model around the same weights, as for export.
+    # The lists can differ if one rank has another model on the same weights, as for export.
     is_alike = list(map(_kind_of, adaptable)) == [kind for kind, _ in saved]
     pairs = zip(adaptable, saved, strict=True) if is_alike else ()
     changed = [(layer, state) for layer, (_, state) in pairs if _capture(layer) != state]
@@ -160,7 +163,7 @@ def loading(layers: Sequence[Layer], saved: list[tuple[str, object]]) -> Iterato
 
 
 def _constants(layer: Layer) -> list[Tensor | list[float]]:
-    """What a trace of the layer holds for good: tensors, or the list of an op's attribute."""
+    """Returns the values that a trace of the layer captures: tensors, or a list in an attribute."""
     if is_a(layer, "Discretization"):
         return [np.array(_listed(layer.bin_boundaries) or [], np.float32).tolist()]
     found = (getattr(layer, name, None) for name in ("mean", "variance", "idf_weights_const"))
@@ -168,20 +171,20 @@ def _constants(layer: Layer) -> list[Tensor | list[float]]:
 
 
 def _frozen_state(layer: Layer) -> list[object]:
-    """The values of its constants, and the width of what it encodes."""
+    """Returns what an old trace would have frozen: the constants, and the output's width."""
     encodes = hasattr(layer, "lookup_table") and layer.output_mode != "int"
     width = encodes and not layer.pad_to_max_tokens and layer.vocabulary_size()
     return [width, *map(_listed, _constants(layer))]
 
 
 def _marks(layer: Layer) -> list[Tensor | list[float]]:
-    """By which a trace of the layer is known."""
+    """Returns the objects that show that a graph contains a trace of the layer."""
     is_lookup = hasattr(layer, "lookup_table")
     return [layer.lookup_table.resource_handle] if is_lookup else _constants(layer)
 
 
 def _mapped_in_datasets() -> list[object]:
-    """What the functions of this process's datasets hold. The search is slow."""
+    """Returns what the functions of this process's datasets have captured. The search is slow."""
     gc.collect()
     graphs = dataset_graphs_among(gc.get_objects())
     ops = [op for graph in graphs for op in graph.get_operations() if op.type == "Bucketize"]
@@ -196,7 +199,7 @@ def _holds(mapped: Sequence[object], marks: Sequence[object]) -> bool:
 
 @contextlib.contextmanager
 def mirroring(layers: Sequence[Layer], root_rank: int, ranks: Ranks) -> Iterator[None]:
-    """`loading` of the root's state. All ranks call it, outside any graph."""
+    """Like `loading`, with the root's state. All ranks must call it, outside any graph."""
     saved = pickle.loads(
         broadcast_bytes(lambda: pickle.dumps(capture(layers)), root_rank, "roundel.layers", ranks)
     )

@@ -1,4 +1,4 @@
-"""The values of any back end as NumPy's arrays."""
+"""Converts the values of any back end to NumPy arrays."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ if TYPE_CHECKING:
 
 
 def _of_torch(tensor: torch.Tensor) -> np.ndarray:
-    """NumPy has no bfloat16 of PyTorch's."""
+    """Widens bfloat16, which PyTorch cannot give to NumPy."""
     tensor = tensor.detach().cpu()
     return (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()
 
 
 def to_numpy(value: Any) -> np.ndarray:
-    """A copy of a variable, a tensor or a number."""
+    """Returns a copy of a variable, a tensor or a number."""
     if hasattr(value, "detach"):
         return np.array(_of_torch(value))
     return np.array(value.numpy() if hasattr(value, "numpy") else value)
 
 
 def view_of(variable: Variable) -> np.ndarray:
-    """It shares the variable's memory where that is the host's."""
+    """Returns the variable's value, without a copy if it is in host memory."""
     value = getattr(variable, "value", variable)
     value = variable if callable(value) else value
     if hasattr(value, "detach"):

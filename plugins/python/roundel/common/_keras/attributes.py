@@ -10,7 +10,7 @@ _MOST_COMPARED = 4096
 
 
 def _fingerprint(value: object) -> object:
-    """Changes when the value does. Raises TypeError unless it is plain data."""
+    """Returns something that changes when the value does. Raises TypeError unless it is plain."""
     if value is None or isinstance(value, int | float | str | bytes | np.generic):
         return repr(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
@@ -23,7 +23,7 @@ def _fingerprint(value: object) -> object:
 
 
 def fingerprints(owner: object) -> dict[str, object]:
-    """Of the attributes that hold numbers, text, arrays and collections of those."""
+    """Returns the fingerprints of the attributes that hold numbers, text, arrays or containers."""
     found = {}
     for name, value in vars(owner).items():
         try:
@@ -34,7 +34,7 @@ def fingerprints(owner: object) -> dict[str, object]:
 
 
 def capture(owner: object, unchanged: Mapping[str, object] | None = None) -> dict[str, object]:
-    """Leaves out the attributes that still have the fingerprints in `unchanged`."""
+    """Copies the plain attributes, except those that still match `unchanged`."""
     return {
         name: copy.copy(vars(owner)[name])
         for name, fingerprint in fingerprints(owner).items()
@@ -56,7 +56,7 @@ def refill(collection: object, saved: object) -> bool:
 
 
 def apply(owner: object, saved: Mapping[str, object]) -> None:
-    """The program may hold on to lists and dicts, so those stay the same objects."""
+    """Sets the attributes. Lists and dicts are refilled, since the program may refer to them."""
     for name, value in saved.items():
         if not refill(vars(owner).get(name), value):
             vars(owner)[name] = copy.copy(value)

@@ -1,7 +1,7 @@
-"""Finds out how the variables of a program's own metrics combine.
+"""Finds out how to combine the variables of a program's own metrics across ranks.
 
-Keras takes them all for sums, but many hold a maximum or the latest value. So one made-up batch
-updates them from a high and from a low state, and what is left of each state tells.
+Keras treats them all as sums, but many hold a maximum or the latest value. To tell which, we update
+the metric with a made-up batch twice, from a high and from a low state, and compare the results.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _START = 1000
 
 
 def combination_of(variable: Variable) -> str:
-    """'sum', 'max', 'min' or 'mean'."""
+    """Returns 'sum', 'max', 'min' or 'mean'."""
     return str(vars(variable).get(_HOW, "sum"))
 
 
@@ -59,7 +59,7 @@ def _form_of(tensor: Tensor) -> _Form:
 
 
 def noting_batches(compute_metrics: Function) -> Function:
-    """For `Model.compute_metrics`, whose arguments show what a batch must look like."""
+    """Wraps `Model.compute_metrics`, to record the shapes and dtypes of a batch."""
 
     @functools.wraps(compute_metrics)
     def compute(
@@ -67,7 +67,8 @@ def noting_batches(compute_metrics: Function) -> Function:
     ) -> object:
         if _BATCH not in vars(model):
             vars(model)[_BATCH] = None
-            with contextlib.suppress(AttributeError, TypeError, ValueError):  # Of unknown shape.
+            # The shape may be unknown.
+            with contextlib.suppress(AttributeError, TypeError, ValueError):
                 vars(model)[_BATCH] = _map(_form_of, [y, y_pred, sample_weight])
         return compute_metrics(model, x, y, y_pred, sample_weight)
 
@@ -94,13 +95,13 @@ def _combination(from_high: np.ndarray, from_low: np.ndarray) -> str:
 
 
 def classify(model: Model) -> None:
-    """Does so once for each variable, and leaves the metrics as they were."""
+    """Decides how each custom variable combines, once, and leaves the metrics as they were."""
     variables = [v for v in _custom_variables(model.metrics) if _HOW not in vars(v)]
     if not variables or not vars(model).get(_BATCH):
         return
     before = [(v, to_numpy(v)) for metric in model.metrics for v in metric.variables]
     found = ["sum"] * len(variables)
-    # A metric that refuses made-up data is left to Keras's rule.
+    # If a metric rejects the made-up data, treat it as a sum, as Keras does.
     with contextlib.suppress(Exception):
         high, low = (_after_a_batch(model, variables, start) for start in (_START, -_START))
         found = list(map(_combination, high, low))

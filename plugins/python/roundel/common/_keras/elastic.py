@@ -1,4 +1,4 @@
-"""The variables of Keras and TensorFlow as a part of a state."""
+"""The elastic state of Keras and TensorFlow programs."""
 
 from __future__ import annotations
 
@@ -35,10 +35,10 @@ if TYPE_CHECKING:
     from keras import Layer, Model, Optimizer, Variable
 
 TablesOf = Callable[[list["Variable"], list["Optimizer"]], Tables | None]
-"""A back end's way to save variables and optimizers, if there are sharded tables among them."""
+"""A back end's function that returns how to save the sharded tables among these, if any."""
 
 _states: weakref.WeakValueDictionary[int, VariableState] = weakref.WeakValueDictionary()
-"""By the id of each model that they hold. A model's newest state wins."""
+"""Maps the id of each model to the newest state that holds it."""
 
 
 def _describe(variable: Variable) -> str:
@@ -46,7 +46,7 @@ def _describe(variable: Variable) -> str:
 
 
 class Variables:
-    """They pair by position. In a v1 graph they need their `session`."""
+    """Saves variables, which are matched by position. In a v1 graph it needs their `session`."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Variables:
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(value)
             return
-        # This adds no op to a graph that may be final.
+        # Feed the initializers: the graph may be finalized, so no op can be added.
         setters = [variable.initializer for variable in variables]
         self._session.run(setters, {op.inputs[1]: v for op, v in zip(setters, values, strict=True)})
 
@@ -121,7 +121,7 @@ class Variables:
                 self._unbuild(optimizer, theirs["values"])
 
     def _unbuild(self, optimizer: Optimizer, values: list[np.ndarray]) -> None:
-        """It was saved before its first step, and gets the slots that it had then been given."""
+        """Restores an optimizer that was saved before it was built, by resetting its slots."""
         fresh = type(optimizer).from_config(optimizer.get_config())
         self._write(optimizer_variables(fresh), values)
         self._build(fresh, trained_positions(optimizer, self._variables))
@@ -129,7 +129,7 @@ class Variables:
 
 
 def unfinished_passes(optimizers: Sequence[Optimizer]) -> int:
-    """The largest `backward_passes_per_step` that is in the middle of a step, or else 0."""
+    """Returns the largest `backward_passes_per_step` that is in the middle of a step, or 0."""
     passes = [(policy.passes if (policy := policy_of(each)) else 1, each) for each in optimizers]
     counted = [(n, counter_of(each)) for n, each in passes if n > 1]
     return max(
@@ -150,7 +150,7 @@ class VariableState(State):
         """Whether `fit` has run in this process."""
         self._last_fit: object = None
         self._own_fit: StateDict = {}
-        """This rank's part of how far `fit` has come."""
+        """This rank's part of the progress of `fit`."""
         self._resumed_metrics: list[list[list[np.ndarray]]] | None = None
         if session is None:
             keep_seeds_in_variables(layers_in(list(filter(holds_variables, kwargs.values()))))
@@ -167,13 +167,13 @@ class VariableState(State):
             super().save()
 
     def _waits_for_epoch(self) -> bool:
-        """A rank joins when its batches end. Until the epoch ends, the last commit stands."""
+        """Whether to skip this commit because a rank has run out of batches and joined."""
         if self._commits is None or "_note_fit" not in vars(self):
             return False
         return len(_native.exchange(b"", "roundel.elastic", None)) < _native.size()
 
     def _waits_for_update(self) -> bool:
-        """A commit cannot hold the sums of `backward_passes_per_step`, so the last one stands."""
+        """Whether to skip this commit because it would lose accumulated gradients."""
         held = [value for value in self._attributes().values() if self._is_restored_in_place(value)]
         optimizers = [
             o for v in held for o in ([v] if hasattr(v, "apply_gradients") else optimizers_of(v))
@@ -182,7 +182,7 @@ class VariableState(State):
         self._waits = (
             self._waits + 1 if passes and self._commits and not self._commits.is_empty else 0
         )
-        # Commits at even intervals meet an update within so many tries, or never.
+        # If regular commits have not met an update after this many tries, they never will.
         if self._waits > passes:
             give_up(
                 "every commit comes between the passes of one backward_passes_per_step, whose sums "
@@ -207,7 +207,7 @@ class VariableState(State):
             self._own_fit.pop("callbacks", None)
 
     def _note_fit(self) -> None:
-        """A running `fit` puts its own method here."""
+        """Called before each save. A running `fit` overrides it to record its progress."""
 
     def _is_restored_in_place(self, value: object) -> bool:
         return hasattr(value, "apply_gradients") or holds_variables(value)
@@ -222,7 +222,7 @@ class VariableState(State):
                 optimizers = [*optimizers_of(value), *optimizers]
             else:
                 names.append(name)
-        # One that scales the loss stands for the one inside it.
+        # A LossScaleOptimizer includes the optimizer inside it.
         inner = {id(o.inner_optimizer) for o in optimizers if hasattr(o, "inner_optimizer")}
         optimizers = list({id(o): o for o in optimizers if id(o) not in inner}.values())
         variables = list({id(variable): variable for variable in variables}.values())
@@ -244,6 +244,6 @@ def state_holding(model: Model) -> VariableState | None:
 
 
 def with_own_optimizer(model: Model, optimizer: Optimizer | None) -> dict[str, object]:
-    """The arguments of a state."""
+    """Returns a state's `model` and `optimizer` arguments. The default is the model's optimizer."""
     own = getattr(model, "optimizer", None)
     return {"model": model, "optimizer": own if optimizer is None else optimizer}

@@ -1,4 +1,4 @@
-"""Finds the numbers that steer an optimizer, cheaply enough for each step."""
+"""Finds an optimizer's hyperparameters, cheaply enough to do so in each step."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 @functools.cache
 def _attributes_of(kind: type) -> dict[str, str]:
-    """Where a class may keep its constructor's arguments. Other attributes may be a rank's own."""
+    """Maps the attributes that may hold the constructor's arguments to those arguments' names.
+
+    Other attributes may differ between ranks.
+    """
     constructors = [vars(base).get("__init__") for base in kind.__mro__]
     signatures = map(inspect.signature, filter(inspect.isfunction, constructors))
     names = sorted({name for signature in signatures for name in signature.parameters})
@@ -35,7 +38,7 @@ def _arguments_of(thing: Any) -> dict[str, Any]:
 
 
 def hyperparameters_of(optimizer: Optimizer) -> dict[str, Any]:
-    """Numbers and variables, by name."""
+    """Returns the numbers and variables, by name."""
     inner = innermost(optimizer)
     given = {**_arguments_of(inner), **legacy_hyperparameters(inner)}
     if inner is not optimizer:

@@ -30,7 +30,7 @@ def is_keras_2(package: ModuleType) -> bool:
 
 
 def package_of(definition: object) -> str:
-    """Of a class or a function."""
+    """Returns the top-level package of a class or a function."""
     return str(getattr(definition, "__module__", "")).partition(".")[0]
 
 
@@ -40,7 +40,7 @@ def is_a(value: object, name: str) -> bool:
 
 
 def layers_in(given: object) -> list[Layer]:
-    """Of layers, models and modules, or collections of them, with the layers inside."""
+    """Returns all layers, at any depth, in a layer, a module or a collection of those."""
     if hasattr(given, FLATTEN_LAYERS):
         return list(getattr(given, FLATTEN_LAYERS)())
     if hasattr(given, "submodules"):
@@ -53,12 +53,15 @@ def layers_in(given: object) -> list[Layer]:
 
 
 def _weights_of(layer: Layer) -> list[Variable]:
-    """Keras 2 raises when asked for those of a model that is not built."""
+    """Returns the weights, or none if it is not built: Keras 2 would raise then."""
     return list(layer.weights) if getattr(layer, "built", False) else []
 
 
 def _search_for_layers(variables: Iterable[Variable]) -> None:
-    """A variable does not know its layer. The search is slow, so it runs once for each model."""
+    """Searches the heap for layers, since a variable does not know its layer.
+
+    That is slow, so it runs only for variables that it has not seen before.
+    """
     anchors = [anchor_of(variable) for variable in variables if "/" in name_of(variable)]
     if all(id(anchor) in _known_variables for anchor in anchors):
         return
@@ -69,7 +72,7 @@ def _search_for_layers(variables: Iterable[Variable]) -> None:
 
 
 def layers_behind(variables: list[Variable], only_trainable: bool = False) -> list[Layer]:
-    """The layers whose weights, or trainable ones, are all among these, with the layers inside."""
+    """Returns the layers whose weights are all among these variables, with their sublayers."""
     _search_for_layers(variables)
     positions = {id(anchor_of(variable)): index for index, variable in enumerate(variables)}
     owners = []
@@ -84,13 +87,13 @@ def layers_behind(variables: list[Variable], only_trainable: bool = False) -> li
 
 
 def attach_variables(model: object) -> None:
-    """During an epoch on JAX, the values are in `fit`'s hands and not in the variables."""
+    """Writes JAX's current values to the variables. During an epoch, only `fit` has them."""
     if sync := getattr(model, "state_sync", None) or getattr(model, "jax_state_sync", None):
         sync()
 
 
 def retrace(model: object) -> None:
-    """Drops what the model's compiled steps have captured."""
+    """Rebuilds the model's compiled steps, so that they drop the values they have captured."""
     for kind in ("train", "test", "predict"):
         if getattr(model, f"{kind}_function", None) is not None:
             getattr(model, f"make_{kind}_function")(force=True)

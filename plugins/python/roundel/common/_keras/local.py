@@ -1,4 +1,4 @@
-"""Finds the variables that are each rank's own by design."""
+"""Finds the variables that differ between ranks by design."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ def ids_of(variables: Iterable[Variable]) -> set[int]:
 
 
 def policy_of(optimizer: Optimizer) -> Policy | None:
-    """None unless it reduces gradients."""
+    """Returns the optimizer's policy, or None if it does not reduce gradients."""
     hooks = hooks_of(optimizer)
     return hooks.step_backend.policy if hooks and hooks.step_backend.policy.reduces else None
 
 
 def local_weights(layers: Sequence[Layer], optimizers: Sequence[Optimizer]) -> list[Variable]:
-    """The optimizers' local variables, and all weights of the layers that train only such."""
+    """Returns the local variables, and all weights of layers that train only local variables."""
     policies = [policy for policy in map(policy_of, optimizers) if policy and policy._local]
     if not policies:
         return []

@@ -22,7 +22,7 @@ class State(NamedTuple):
     kind: str
     name: str
     values: list[np.ndarray]
-    """No values for a metric that has not been built."""
+    """Empty for a metric that has not been built."""
 
 
 def metrics_in(given: Any) -> list[Metric]:
@@ -37,7 +37,7 @@ def metrics_in(given: Any) -> list[Metric]:
 
 
 def shaped_like(given: Metrics, results: Sequence[tuple[str, object]]) -> object:
-    """`results` holds each metric's name and value."""
+    """Arranges the (name, value) pairs in the same container as the metrics were given in."""
     values = [value for _, value in results]
     if hasattr(given, "update_state"):
         return values[0]
@@ -55,7 +55,7 @@ def as_logs(results: Sequence[tuple[str, object]]) -> dict[str, object]:
 
 
 def aggregation_of(variable: Variable) -> str:
-    """'sum', 'mean' or 'only_first_replica'."""
+    """Returns 'sum', 'mean' or 'only_first_replica'."""
     given = getattr(variable, "aggregation", "sum")
     name = str(getattr(given, "name", given)).lower()
     return name if name in ("mean", "only_first_replica") else "sum"
@@ -66,7 +66,10 @@ def snapshot(metrics: Sequence[Metric]) -> list[State]:
 
 
 def _aligned(by_rank: list[list[State]]) -> list[list[State | None]]:
-    """A row for each metric. A model that has run nothing lacks some, so those go by name."""
+    """Returns a row of all ranks' states for each metric.
+
+    A model that has not run yet lacks some metrics, so its states are matched by name.
+    """
     fullest = max(by_rank, key=len)
     columns: list[Sequence[State | None]] = []
     for states in by_rank:
@@ -124,7 +127,7 @@ def results_of(
     process_set: ProcessSet,
     only_updated: bool = False,
 ) -> list[tuple[str, object]]:
-    """The name and result of each metric, from all ranks' snapshots. None if no rank has state."""
+    """Returns each metric's name and combined result. That is None if no rank has state."""
     rows = _aligned(by_rank)
     names = [next(state.name for state in row if state) for row in rows]
     by_name = {metric.name: metric for metric in metrics}

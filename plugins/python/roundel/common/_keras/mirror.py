@@ -1,5 +1,8 @@
-"""Mirrors models and optimizers. Their variables pair across ranks by position, since Keras
-numbers its names by how many layers a process has made."""
+"""Mirrors models and optimizers.
+
+Variables are matched across ranks by position, since Keras numbers names separately in each
+process.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ Overwrite = Callable[[list["Variable"], int, ProcessSet], object]
 
 
 def _align_optimizer(optimizer: Optimizer, variables: Sequence[Variable], ranks: Ranks) -> None:
-    """Builds it if another rank has, as one has that loaded a checkpoint."""
+    """Builds the optimizer if it is built on another rank, such as one that loaded a checkpoint."""
     finish_restoring(optimizer, variables)
     count = len(optimizer_variables(optimizer))
     trainable = [index for index, variable in enumerate(variables) if variable.trainable]
@@ -49,7 +52,7 @@ def _align_optimizer(optimizer: Optimizer, variables: Sequence[Variable], ranks:
 def state_of(
     model: VariableSource, optimizer: Optimizers, ranks: Ranks, may_communicate: bool = True
 ) -> list[Variable]:
-    """All that mirror() copies. `optimizer` is one, a list, or None for the model's own."""
+    """Returns all the variables that `mirror` copies."""
     variables = variables_of(model)
     state = list(variables)
     for each in chosen_optimizers(model, optimizer):
@@ -62,7 +65,7 @@ def state_of(
 def mirror_variables(
     overwrite: Overwrite, given: VariableSource, root_rank: int, process_set: ProcessSet
 ) -> None:
-    """`broadcast_variables`, outside any graph. The variables' layers are mirrored with them."""
+    """Implements `broadcast_variables` outside a graph. It mirrors the variables' layers too."""
     given = list(given) if isinstance(given, Iterator) else given
     variables = variables_of(given)
     with mirroring(layers_in(given) or layers_behind(variables), root_rank, ranks_of(process_set)):
@@ -77,7 +80,7 @@ def mirror_all(
     process_set: ProcessSet,
     objects: Mapping[str, object],
 ) -> None:
-    """`mirror`, outside any graph."""
+    """Implements `mirror` outside a graph."""
     ranks, model = ranks_of(process_set), list(model) if isinstance(model, Iterator) else model
     given = {name: value for name, value in sorted(objects.items()) if value is not None}
     optimizers = [value for value in given.values() if hasattr(value, "apply_gradients")]

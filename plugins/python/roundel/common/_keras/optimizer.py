@@ -35,12 +35,12 @@ class StepBackend(Protocol):
     policy: Policy
 
     def expect_backward(self, variables: Sequence[Variable]) -> None:
-        """The next backward pass is likely to give the gradients of the next step."""
+        """Says that the next backward pass will probably give the gradients of the next step."""
 
     def reduce(
         self, gradients: Sequence[Gradient], variables: Sequence[Variable]
     ) -> list[Gradient]:
-        """For gradients that the program gets to see before they are applied."""
+        """Reduces gradients that the program will see before it applies them."""
 
     def take_tables(
         self,
@@ -49,7 +49,7 @@ class StepBackend(Protocol):
         update: Update,
         optimizer: Optimizer,
     ) -> tuple[Sequence[Gradient], Update]:
-        """Gives the gradients and the update for step(), which then steps sharded tables too."""
+        """Returns the gradients and the update to pass to `step`, so that it steps tables too."""
 
     def step(
         self,
@@ -58,12 +58,15 @@ class StepBackend(Protocol):
         update: Update,
         counter: Variable,
     ) -> object:
-        """`counter` is the variable, if any, that counts passes without an update too. For a
-        stateless step it is that variable's value."""
+        """Reduces the gradients, and calls `update` with them.
+
+        `counter` is the variable, if any, that counts all calls, including those without an update.
+        In a stateless step it is that variable's value.
+        """
 
 
 class OptimizerHooks:
-    """Each method stands in for the optimizer's of that name, and is given it as `original`."""
+    """Each method replaces the optimizer's method of the same name, and gets that as `original`."""
 
     def __init__(self, optimizer: Optimizer, step_backend: StepBackend) -> None:
         self.step_backend = step_backend
@@ -74,7 +77,7 @@ class OptimizerHooks:
     def intercept(
         self, name: str, original: Function, /, *args: object, **kwargs: object
     ) -> object:
-        """The methods call each other, and only the outermost call reduces."""
+        """Calls the hook. The methods call each other, so only the outermost call reduces."""
         if getattr(self._thread, "is_inside", False):
             return original(*args, **kwargs)
         self._thread.is_inside = self.has_been_called = True
@@ -183,7 +186,7 @@ class OptimizerHooks:
         if passes == 1 or not hasattr(self._optimizer, "stateless_apply"):
             return self.step_backend.step(gradients, variables, update, counter)
 
-        # Keras 3 must see a count of updates: it starts its EMA only when that is zero.
+        # Keras 3 starts its EMA when the counter is zero, so let it count only updates.
         def counting_updates(totals: list[Gradient]) -> object:
             counter.assign(counter // passes)
             result = update(totals)
@@ -193,7 +196,7 @@ class OptimizerHooks:
         return self.step_backend.step(gradients, variables, counting_updates, counter)
 
     def stepping_alone(self, variable: Variable) -> Callable[[tf.IndexedSlices, float], None]:
-        """For a rank that has joined: a function that applies a gradient to a shard, at a rate."""
+        """Returns a function that applies a gradient to a shard after this rank has joined."""
         inner, counter = innermost(self._optimizer), counter_of(self._optimizer)
         passes = self.step_backend.policy.passes
         # Each table is stepped by itself, so each keeps its own count.
@@ -251,8 +254,10 @@ def _outermost(name: str, method: Function) -> Function:
 
 @functools.cache
 def _hook_loss_scaling(keras_name: str) -> None:
-    """compile() may put a LossScaleOptimizer around a distributed one. That must see the reduced
-    gradients, or a rank that overflows would skip its reduction while the others wait in theirs.
+    """Patches LossScaleOptimizer, which `compile()` may put around a distributed optimizer.
+
+    It must see the reduced gradients. Otherwise a rank that overflows would skip its reduction,
+    while the others wait in theirs.
     """
     precision = getattr(sys.modules.get(keras_name), "mixed_precision", None)
     if precision is None:
@@ -266,7 +271,7 @@ def _hook_loss_scaling(keras_name: str) -> None:
 
 
 def distribute(optimizer: Optimizer, step_backend: StepBackend) -> Optimizer:
-    """Returns the optimizer itself."""
+    """Patches the optimizer to reduce its gradients, and returns it."""
     if isinstance(optimizer, type) or not hasattr(optimizer, "apply_gradients"):
         raise ValueError(f"optimizer must be a Keras or TensorFlow optimizer, not {optimizer!r}")
     if (hooks := hooks_of(optimizer)) is not None:
@@ -281,7 +286,7 @@ def distribute(optimizer: Optimizer, step_backend: StepBackend) -> Optimizer:
         for name in _HOOKS
         if hasattr(type(optimizer), name)
     }
-    # Past __setattr__, which would track them as state.
+    # Bypass __setattr__, which would track these as state.
     vars(optimizer).update(
         patches, _roundel=hooks, register_local_var=step_backend.policy.keep_local
     )

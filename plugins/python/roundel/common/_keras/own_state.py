@@ -1,4 +1,4 @@
-"""What each rank commits for itself of a Keras model."""
+"""The parts of a Keras model that each rank commits for itself."""
 
 from __future__ import annotations
 
@@ -26,13 +26,13 @@ if TYPE_CHECKING:
 
 
 def keep_seeds_in_variables(layers: Sequence[Layer]) -> None:
-    """By default Keras 2 leaves them in TensorFlow's kernels, from where they cannot be saved."""
+    """Moves Keras 2's seeds out of TensorFlow's kernels, where they cannot be saved."""
     for layer in layers if move_seeds_to_variables(layers) else ():
         retrace(layer)
 
 
 def _write(variables: Sequence[Variable], values: Sequence[np.ndarray]) -> None:
-    """An optimizer that was not built then has more variables now."""
+    """The lists may differ in length, if the optimizer was not yet built when it was saved."""
     for variable, value in zip(variables, values, strict=False):
         variable.assign(value)
 

@@ -1,4 +1,4 @@
-"""Makes a model's saves safe from ranks that write one file at once, and from a rank's death."""
+"""Makes saves atomic, so that neither two ranks at once nor a crash can damage the file."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _is_replaceable(path: str, options: dict[str, object]) -> bool:
 
 
 def atomic(save: Function) -> Function:
-    """For `Model.save` and `save_weights`. In a job they write beside the file, and rename."""
+    """Wraps `Model.save` or `save_weights` to write a temporary file, and rename it."""
 
     @functools.wraps(save)
     def saving(model: Model, filepath: StrPath, *args: object, **options: object) -> object:

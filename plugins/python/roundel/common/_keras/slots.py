@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 def slots_for(optimizer: Optimizer, variables: Iterable[Variable]) -> list[Variable]:
     inner = innermost(optimizer)
-    if hasattr(inner, "get_slot_names"):  # Those of TensorFlow 1, and Keras 2's legacy ones.
+    if hasattr(inner, "get_slot_names"):  # A TensorFlow 1 or legacy Keras 2 optimizer.
         slots = []
         for variable in variables:
             for name in sorted(inner.get_slot_names()):
@@ -41,7 +41,7 @@ def slots_for(optimizer: Optimizer, variables: Iterable[Variable]) -> list[Varia
 
 
 def finish_restoring(optimizer: Optimizer, variables: Sequence[Variable]) -> None:
-    """Legacy optimizers restore their slots at once, and defer only the rest."""
+    """Builds a legacy optimizer that has waiting restores, so that they are applied."""
     inner = innermost(optimizer)
     if hasattr(inner, "get_slot_names") and deferred_restores(inner):
         trained = [variables[index] for index in trained_positions(optimizer, variables)]
@@ -49,7 +49,10 @@ def finish_restoring(optimizer: Optimizer, variables: Sequence[Variable]) -> Non
 
 
 def in_common_order(optimizer: Optimizer, variables: Sequence[Variable]) -> list[Variable]:
-    """Its variables. A legacy one lists them in the order in which a restore has made them."""
+    """Returns the optimizer's variables in the same order on all ranks.
+
+    A legacy optimizer lists them in the order in which they were made, which a restore changes.
+    """
     is_legacy = hasattr(innermost(optimizer), "get_slot_names")
     slots = slots_for(optimizer, variables) if is_legacy else []
     places = {id(slot): index for index, slot in enumerate(slots)}
@@ -57,7 +60,7 @@ def in_common_order(optimizer: Optimizer, variables: Sequence[Variable]) -> list
 
 
 def _deferred_in(optimizer: Optimizer) -> list[dict[str, list[object]]]:
-    """The restores that wait, by the names of its attributes and the places of its variables."""
+    """Returns the restores that wait for the optimizer's attributes and variables."""
     inner = innermost(optimizer)
     holders = [] if hasattr(inner, "get_slot_names") else [optimizer, inner]
     holders += [variable_list(each) for each in holders]
@@ -65,8 +68,10 @@ def _deferred_in(optimizer: Optimizer) -> list[dict[str, list[object]]]:
 
 
 def mirror_deferred(optimizers: Sequence[Optimizer], root_rank: int, ranks: Ranks) -> None:
-    """Defers the root's restores on all ranks. It cannot build the optimizers instead, since only
-    their first step tells which variables they train."""
+    """Copies the root's waiting restores to all ranks.
+
+    We cannot build the optimizers instead: only the first step shows which variables they train.
+    """
     own = [deferred for optimizer in optimizers for deferred in _deferred_in(optimizer)]
     saved = broadcast_bytes(
         lambda: pickle.dumps(list(map(deferred_values, own))), root_rank, "roundel.deferred", ranks

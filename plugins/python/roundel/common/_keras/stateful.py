@@ -35,7 +35,7 @@ def _access(name: str, value: object) -> _Access:
 
 
 def mirror_objects(objects: Mapping[str, object], root_rank: int, process_set: ProcessSet) -> None:
-    """For objects that hold no variables. All ranks call it."""
+    """Copies the state of objects that hold no variables from the root. All ranks must call it."""
     if not objects:
         return
     accesses = {name: _access(name, value) for name, value in objects.items()}

@@ -33,14 +33,14 @@ def holds_variables(value: object) -> bool:
 
 
 def _state_of(value: Any) -> list[Variable] | None:
-    """The variables of a Keras 3 metric, or of a random generator."""
+    """Returns the variables of a Keras 3 metric or a random generator, and otherwise None."""
     if hasattr(value, "update_state") and not hasattr(value, "trainable_variables"):
         return list(value.variables)
     return [value.state] if _is_variable(getattr(value, "state", None)) else None
 
 
 def anchor_of(variable: Variable) -> Any:
-    """One object for a TensorFlow variable and all that wrap it."""
+    """Returns one object that identifies a TensorFlow variable and all its wrappers."""
     return getattr(variable, "handle", variable)
 
 
@@ -58,8 +58,12 @@ def name_of(variable: Variable) -> str:
 
 
 def variables_of(model: Any, buffers: bool = True) -> list[Variable]:
-    """A Keras model's `weights` leave out its metrics and seeds, which are each rank's own."""
-    if _is_variable(model) and hasattr(model, "shape"):  # A table's is a module too.
+    """Lists the variables, leaving out a Keras model's metrics and seeds, which differ by rank.
+
+    Without `buffers`, it lists only the trainable ones.
+    """
+    # This comes first, since a table's variable is also a module.
+    if _is_variable(model) and hasattr(model, "shape"):
         return [model]
     if not hasattr(model, "trainable_variables") and (state := _state_of(model)) is not None:
         return state
@@ -77,12 +81,12 @@ def variables_of(model: Any, buffers: bool = True) -> list[Variable]:
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
-    """The optimizer itself, or the one that it scales the loss for."""
+    """Returns the optimizer inside a LossScaleOptimizer, or else the argument."""
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def counter_of(optimizer: Optimizer) -> Any:
-    """The variable that counts its calls; None for an optimizer of TensorFlow 1."""
+    """Returns the variable that counts the calls, or None for a TensorFlow 1 optimizer."""
     counter = call_counter(innermost(optimizer))
     return getattr(innermost(optimizer), "iterations", None) if counter is None else counter
 
@@ -100,7 +104,7 @@ def optimizer_variables(optimizer: Optimizer) -> list[Variable]:
 
 
 def trained_positions(optimizer: Optimizer, variables: Sequence[Variable]) -> list[int]:
-    """Those of the variables that the optimizer was built on, in its order."""
+    """Returns the positions in `variables` of those that the optimizer was built on."""
     inner = innermost(optimizer)
     if not hasattr(inner, "stateless_apply"):
         return trained_positions_in_keras_2(inner, variables)
@@ -109,7 +113,7 @@ def trained_positions(optimizer: Optimizer, variables: Sequence[Variable]) -> li
 
 
 def build_optimizer(optimizer: Optimizer, variables: list[Variable]) -> None:
-    """Unless it has been built."""
+    """Creates the optimizer's slots, unless it is built already."""
     if getattr(optimizer, "built", False) or legacy_slots(innermost(optimizer)):
         return
     if not hasattr(type(optimizer), "build"):
@@ -121,7 +125,7 @@ def build_optimizer(optimizer: Optimizer, variables: list[Variable]) -> None:
 
 
 def optimizers_of(model: object) -> list[Optimizer]:
-    """A compiled model's, and any that it holds beside that, as a GAN does."""
+    """Returns a compiled model's optimizer, and any others in its attributes, as in a GAN."""
     held = [getattr(model, "optimizer", None), *getattr(model, "__dict__", {}).values()]
     return list({id(item): item for item in held if hasattr(item, "apply_gradients")}.values())
 

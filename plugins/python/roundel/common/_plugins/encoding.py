@@ -11,7 +11,7 @@ _SCALES = ("prescale", "postscale")
 
 
 def checked(request: Request) -> Request:
-    """With plain numbers, since the ops would not say which argument they cannot read."""
+    """Converts the request's numbers to plain ones, and names the argument if that fails."""
     if request.name is not None and not isinstance(request.name, str):
         raise TypeError(f"name must be a string, not {request.name!r}")
     fields: dict[str, Any] = {}

@@ -12,7 +12,7 @@ COLLECTIVE: Final = "roundel_collective"
 REFUSAL: Final = "roundel_refusal"
 COUNT: Final = "roundel_count"
 MARK: Final = "roundel: "
-"""Comes before the engine's message in XLA's errors."""
+"""Marks the start of the engine's message in XLA's errors."""
 
 
 @functools.cache
@@ -31,5 +31,5 @@ def library() -> ctypes.CDLL:
 
 
 def refusal(message: str, labels: Iterable[str]) -> dict[str, str]:
-    """The attributes of REFUSAL."""
+    """Returns the attributes for a call of the REFUSAL handler, which fails with this message."""
     return {"message": message, "labels": "\n".join(map(ascii, labels))}

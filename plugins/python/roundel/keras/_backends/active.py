@@ -25,7 +25,7 @@ backend: ModuleType = importlib.import_module(f"roundel.keras._backends.on_{_nam
 
 
 def hook_keras() -> None:
-    """It runs again later, since a program may go on to import `tf_keras` beside Keras 3."""
+    """Patches `fit`. It is called again later, since a program may also import `tf_keras`."""
     hook_fit(_name, backend.FIT)
 
 

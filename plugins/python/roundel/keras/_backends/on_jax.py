@@ -52,7 +52,7 @@ to_tensor = keras.ops.convert_to_tensor
 
 
 def tables_of(variables: list[Variable], optimizers: list[Optimizer]) -> None:
-    """JAX has none."""
+    """JAX has no sharded tables."""
 
 
 class StepBackend:
@@ -73,14 +73,14 @@ class StepBackend:
 
     @functools.cached_property
     def guard(self) -> jax_guard.JaxGuard:
-        """Made late, since one rank may load a model that it never trains."""
+        """Created on first use, since one rank may load a model that it never trains."""
         return jax_guard.JaxGuard(self.policy, FIT)
 
     def note_state(self, optimizer: Optimizer, values: Mapping[int, jax.Array]) -> None:
         self._optimizer, self._state = optimizer, values
 
     def expect_backward(self, variables: Sequence[Variable]) -> None:
-        """All gradients go as one group."""
+        """Does nothing: all gradients are sent as one group."""
 
     def take_tables(
         self,
@@ -127,7 +127,7 @@ class StepBackend:
         return result
 
     def _reduce(self, gradients: list[Gradient], state: Mapping[int, jax.Array]) -> list[Gradient]:
-        """The digest of the hyperparameters travels with them."""
+        """Reduces the gradients, together with a digest of the hyperparameters."""
         policy, held = self.policy, hyperparameters_of(self._optimizer)
         numbers = {name: to_tensor(state.get(id(v), v), "float32") for name, v in held.items()}
         totals, digest_bits = reduce_with_digest(
@@ -141,7 +141,7 @@ class StepBackend:
 
 
 class _WatchedStep:
-    """A model's `train_function`, after which the guards check its weights outside jit."""
+    """Wraps a model's `train_function`, so that the guards check the weights outside jit."""
 
     def __init__(self, model: Model, optimizers: list[Optimizer], step: Function) -> None:
         self._model, self._step, self._optimizers = model, step, step_backends_of(optimizers)
@@ -153,7 +153,7 @@ class _WatchedStep:
         with flagged(self._optimizers, "is_watched"):
             logs, (trainable, *rest) = self._step(state, batches)
         values = list(trainable)
-        if len(values) != len(self._variables):  # Keras takes long to list them.
+        if len(values) != len(self._variables):  # Cached, since Keras takes long to list them.
             self._variables = self._model.trainable_variables
         for step_backend, optimizer in self._optimizers.items():
             self._count(step_backend.guard, optimizer, values)
@@ -162,7 +162,7 @@ class _WatchedStep:
     def _count(
         self, guard: jax_guard.JaxGuard, optimizer: Optimizer, values: list[jax.Array]
     ) -> None:
-        """A check may repair `values`."""
+        """Counts the steps, and checks the weights if that is due. A check may repair `values`."""
         variables, trained = self._variables, trained_indices(innermost(optimizer))
         positions = [index for index, variable in enumerate(variables) if id(variable) in trained]
         is_checked = guard.is_check_due(self._model.steps_per_execution)

@@ -84,7 +84,7 @@ def _version_of(variable: Variable) -> tuple[int, int]:
 
 
 def _numbers_of(optimizer: Optimizer, may_wait: bool) -> dict[str, float]:
-    """Its hyperparameters. Reading one from a GPU means waiting for that."""
+    """Returns the hyperparameters. Those on a GPU are read only if `may_wait`."""
     held = {name: _tensor_of(value) for name, value in hyperparameters_of(optimizer).items()}
     return {n: float(v) for n, v in held.items() if may_wait or getattr(v, "is_cpu", True)}
 
@@ -110,7 +110,7 @@ class StepBackend:
             raise ValueError("on Keras's PyTorch back end, an optimizer cannot use op=Adasum")
         self.policy = policy
         self.is_in_stock_step = False
-        """Any other step may write to gradients through `.data`, which leaves no trace."""
+        """Whether Keras's own `train_step` is running. A custom one may change gradients unseen."""
         self._optimizer: Optimizer | None = None
         self._accumulator = GradientAccumulator(policy)
         in_engine, custom = split_compressor(policy.compression)
@@ -119,7 +119,7 @@ class StepBackend:
 
     @functools.cached_property
     def guard(self) -> _Guard:
-        """Made late, since one rank may load a model that it never trains."""
+        """Created on first use, since one rank may load a model that it never trains."""
         return _Guard(self.policy, FIT)
 
     @torch.compiler.disable
@@ -195,7 +195,8 @@ class StepBackend:
         totals = overlap.finish(agreement.keys_by_rank or {}, dense)
         if highest != -negated_lowest:
             guard.reconcile(optimizer, numbers)
-        if were_changed:  # This program is likely to do so again.
+        # The program changed gradients that were already sent, and will probably do so again.
+        if were_changed:
             totals, self._overlaps = {}, False
         rest = [index for index, wanted in enumerate(anywhere) if wanted and index not in totals]
         reduced = run_reduction(

@@ -1,4 +1,4 @@
-"""What the PyTorch and JAX back ends share: all that roundel.tensorflow has and they lack."""
+"""The functions that roundel.tensorflow has, and that the PyTorch and JAX back ends must add."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def combine_metrics(metrics: Metrics, process_set: ProcessSet = global_process_s
 
 
 def step_backends_of(optimizers: Iterable[Optimizer]) -> dict[Any, Optimizer]:
-    """The optimizers that reduce on this rank, by their step back ends."""
+    """Maps each step back end that reduces on this rank to its optimizer."""
     found = {a.step_backend: each for each in optimizers if (a := hooks_of(each))}
     return {
         step_backend: each
@@ -106,7 +106,7 @@ def extended(
     overwrite: Overwrite,
     checksum: Callable[[Variable], object],
 ) -> types.SimpleNamespace:
-    """The adapter, with calls on Keras's variables, and with the arguments of TensorFlow's."""
+    """Returns the adapter's names, plus those for Keras's variables with TensorFlow's arguments."""
 
     def broadcast_variables(
         variables: Iterable[Variable],

@@ -1,4 +1,4 @@
-"""Sends gradients while PyTorch's backward runs, where Keras will apply them unchanged."""
+"""Sends gradients while PyTorch's backward runs, if Keras will apply them unchanged."""
 
 import functools
 import weakref
@@ -16,7 +16,7 @@ from roundel.torch._ops.submit import start
 
 
 def _notify(overlap: "weakref.ref[Overlap]", bucket: range, _tensor: Tensor) -> None:
-    """The collector cannot see through a tensor's hooks, so they must not hold the tensors."""
+    """The gradient hook. It holds a weak reference, since the collector cannot see into hooks."""
     if (alive := overlap()) is not None:
         alive.note(bucket)
 
@@ -39,7 +39,7 @@ def _positions(label: str) -> slice:
 
 
 class Overlap:
-    """For one optimizer. A bucket's label says which of the optimizer's tensors it holds."""
+    """Reduces one optimizer's gradients in buckets. A bucket's label is its range of positions."""
 
     def __init__(self, request: Request) -> None:
         self._request = request
@@ -47,7 +47,7 @@ class Overlap:
         self._buckets: list[range] = []
         self._hooks: list[RemovableHandle] = []
         self._awaited: dict[range, int] = {}
-        """In a backward pass that was announced: how many gradients each bucket lacks."""
+        """During an expected backward pass, how many gradients each bucket still lacks."""
         self._pending_ops: dict[str, _PendingOp] = {}
         self._sent: list[Tensor] = []
 
@@ -69,7 +69,10 @@ class Overlap:
     def finish(
         self, elsewhere: Mapping[int, set[str]], dense: Callable[[int], Tensor]
     ) -> dict[int, Tensor]:
-        """The totals by position. It first starts, on `dense(position)`, what other ranks have."""
+        """Waits for all buckets, and returns the totals by position.
+
+        It first starts the buckets that only other ranks have started, on `dense(position)`.
+        """
         for label in sorted(set().union(*elsewhere.values()) - self._pending_ops.keys()):
             positions = _positions(label)
             self._start(label, list(map(dense, range(positions.start, positions.stop))))

@@ -72,7 +72,7 @@ def _pulled_back(
     pulled: list[Any] = [None] * len(inputs)
     if not (wanted := _differentiable(inputs)):
         return pulled
-    # Every rank must bring every tensor, whichever of the results it has used.
+    # Every rank must send a gradient for every input, even for results that it has not used.
     given = [tf.zeros_like(results[i]) if gradients[i] is None else gradients[i] for i in wanted]
     is_split = forward.kind == "alltoall" and len(results) > 1
     splits = results[1] if is_split else tf.zeros([0], tf.int32)

@@ -30,7 +30,7 @@ def _compiled_checksum(value: Tensor) -> Tensor:
 
 
 def checksum(value: Gradient | Variable) -> Tensor:
-    """An int64, of the bits of a tensor, a variable or IndexedSlices."""
+    """Returns an int64 hash of the value's bits."""
     if isinstance(value, tf.IndexedSlices):
         return checksum(value.values) ^ checksum(value.indices)
     if is_compiling():
@@ -41,7 +41,7 @@ def checksum(value: Gradient | Variable) -> Tensor:
 
 
 def are_equal(values: Sequence[Gradient | Variable], ranks: Ranks) -> Tensor:
-    """For each value, whether all ranks have the same."""
+    """Returns a boolean for each value: whether it is the same on all ranks."""
     sums = tf.stack([checksum(value) for value in values])
     request = Request("allreduce", "roundel.checksums", ranks, Max)
     highest, inverted_lowest = run(request, [sums, tf.bitwise.invert(sums)])
@@ -51,7 +51,7 @@ def are_equal(values: Sequence[Gradient | Variable], ranks: Ranks) -> Tensor:
 def assert_mirrored(
     variables: Sequence[Variable], ranks: Ranks, *when: str | Tensor
 ) -> tf.Operation | None:
-    """The op that fails on all ranks if the variables differ."""
+    """Returns an op that fails on all ranks if the variables differ. `when` joins its message."""
     if is_compiling():
         return refuse(~are_equal(variables, ranks), f"{DRIFTED}:", variables) if variables else None
     own = tf.stack([tf.cast(rank_op(), tf.int64), *map(checksum, variables)])

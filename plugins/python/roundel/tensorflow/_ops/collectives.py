@@ -1,4 +1,4 @@
-"""The collectives. The `device` arguments have no effect."""
+"""The public collectives."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -187,7 +187,7 @@ def join() -> Tensor:
     Returns:
         The last rank to join.
     """
-    if _native.sparse.has_had_tables() and not is_compiling():  # There, start() refuses it.
+    if _native.sparse.has_had_tables() and not is_compiling():  # Under XLA, start() raises instead.
         if not tf.executing_eagerly():
             raise RuntimeError("a rank that has joined serves its tables: call join() eagerly")
         with as_op_errors():

@@ -28,7 +28,7 @@ _input_gradients: GradientFunction
 def register_gradient(function: GradientFunction) -> GradientFunction:
     """Sets the gradient of compiled collectives, as `tf.RegisterGradient` does for the native ops.
 
-    It is passed in because it runs collectives itself, and so lies above this module.
+    The function runs collectives itself, so importing it here would make a circle.
     """
     global _input_gradients
     _input_gradients = function
@@ -46,7 +46,7 @@ def _rows_of_result(request: Request, rows: Tensor) -> Tensor:
 
 
 def _require_shapes_apart_from_data(kind: str, tensors: Sequence[Tensor]) -> None:
-    """A dimension that is unknown while tracing is fine if it follows from the arguments'."""
+    """Refuses shapes that depend on data. Those that follow from the arguments' shapes are fine."""
     unknown, seen = list(tensors), set()
     while unknown:
         if (tensor := unknown.pop()).shape.is_fully_defined() or tensor.op in seen:
@@ -75,7 +75,10 @@ def _call(
 def run_compiled(
     request: Request, tensors: Sequence[Tensor], rows: Sequence[Tensor] | None, advice: str
 ) -> list[Tensor] | tf.Operation:
-    """Gives the results, or for a barrier its op. `rows` are the results', if the ranks differ."""
+    """Returns the results, or a barrier's op.
+
+    `rows` are the results' first dimensions. They are needed if the ranks' inputs differ in theirs.
+    """
     if request.kind == "join":
         ffi.refuse_compilation("join", "it ends a rank's loop")
     if not tensors:

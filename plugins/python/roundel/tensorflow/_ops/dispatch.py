@@ -25,7 +25,7 @@ class Started(NamedTuple):
     request: Request
     tensors: list[Tensor]
     encoded: Tensor | None
-    """None under XLA, where the operation is whole already, and `buffers` are its results."""
+    """The request as a tensor. It is None under XLA, where `buffers` already hold the results."""
     op_handle: Tensor
     buffers: list[Tensor]
     is_independent: bool
@@ -48,7 +48,7 @@ _encode_eagerly = functools.lru_cache(maxsize=1024)(_encode)
 
 
 def scoped(name: str | None, ignore_name_scope: bool) -> str | None:
-    """In a tf.function a name is within the name scope. In a v1 graph, start() sees to that."""
+    """Prefixes the name with a tf.function's name scope. In a v1 graph, `start` does that."""
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}")
     if not name or tf.executing_eagerly():
@@ -66,9 +66,10 @@ def start(
     advice: str = "",
     rows: Sequence[Tensor] | None = None,
 ) -> Started:
-    """An independent operation's wait keeps no place among a function's side effects.
+    """Starts the collective. Pass the result to `wait`.
 
-    XLA needs the `rows` of an allgather's results, if the ranks bring different numbers.
+    If it is `independent`, its wait is not ordered among the function's other side effects. XLA
+    needs the `rows` of an allgather's results if the ranks have different numbers of them.
     """
     tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
     request, position = name_if_gradient(checked(request))
@@ -108,7 +109,7 @@ def _result_shapes(started: Started) -> list[tf.TensorShape | list[int | None]]:
 
 
 def wait(started: Started) -> Any:
-    """Gives the results. A barrier gives its op, or None when eager."""
+    """Returns the results. For a barrier it returns the op, or None when eager."""
     results = started.buffers
     if started.encoded is not None:
         with on_cpu():

@@ -30,6 +30,6 @@ exclude_from_autograph("roundel")
 
 
 def on_cpu() -> contextlib.AbstractContextManager[None]:
-    """The kernels work on host memory, to which TensorFlow copies other tensors."""
+    """Places ops on the CPU: the kernels need host memory, and TensorFlow copies tensors there."""
     stays = tf.executing_eagerly() or is_compiling()
     return contextlib.nullcontext() if stays else tf.device("/device:CPU:0")

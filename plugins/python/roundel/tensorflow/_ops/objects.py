@@ -1,4 +1,4 @@
-"""Collectives on Python objects. They run at once and in no graph, so `session` has no effect."""
+"""Collectives on Python objects. They run at once, and add nothing to a graph."""
 
 import functools
 from collections.abc import Callable

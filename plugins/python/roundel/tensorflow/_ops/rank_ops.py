@@ -1,6 +1,6 @@
-"""This rank's place in the job, as it is when a graph runs and not when it was built.
+"""Ops that give this rank's place in the job when a graph runs, and not when it was built.
 
-Under XLA it is a constant.
+Under XLA they are constants.
 """
 
 import tensorflow as tf

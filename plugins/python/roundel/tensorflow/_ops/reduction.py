@@ -13,12 +13,15 @@ from roundel.tensorflow._types import Gradient, Tensor
 
 
 def stays_sparse(value: Gradient | None, op: int) -> bool:
-    """Only sums can leave out the rows that are zero."""
+    """Whether the value is reduced as rows. Only sums can leave out the rows that are zero."""
     return isinstance(value, tf.IndexedSlices) and op in (Average, Sum)
 
 
 class DenseReduction:
-    """Making one starts it. `extra` tensors go first, uncompressed. For `options`, see start()."""
+    """A reduction that starts when it is constructed.
+
+    The `extra` tensors travel before the others, uncompressed. `options` go to `start`.
+    """
 
     def __init__(
         self,
@@ -58,8 +61,11 @@ def _scaled(values: Tensor, request: Request) -> Tensor:
 def reduce_sparse(
     request: Request, slices: Sequence[tf.IndexedSlices], compression: Compressor
 ) -> list[tf.IndexedSlices]:
-    """Gathers the rows, and keeps repeated ones apart: Keras's clipping and optimizers tell the
-    difference, and one process would have them apart too."""
+    """Reduces by gathering the rows.
+
+    Rows with the same index are not merged. One process would not merge them either, and Keras's
+    clipping and optimizers give other results if they are.
+    """
     packed = [compression.compress(part.values) for part in slices]
     indices = [tf.cast(part.indices, tf.int64) for part in slices]
     name = request.name and f"{request.name}.sparse"

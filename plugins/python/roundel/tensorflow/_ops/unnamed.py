@@ -1,7 +1,7 @@
 """Names the gradients of unnamed collectives.
 
-Those cannot pair by their order, as the collectives do: ranks that use different results take
-different gradients, and a gradient's graph may have no order.
+Unnamed collectives pair across ranks by their order, but their gradients cannot. Ranks that use
+different results compute different gradients, and the graph of a gradient may have no order.
 """
 
 import contextlib
@@ -25,7 +25,10 @@ _forward = contextvars.ContextVar[tuple[Tensor, Iterator[int]] | None]("forward"
 
 @contextlib.contextmanager
 def gradient_of_started(forward: Request, op_handle: Tensor) -> Iterator[None]:
-    """In a v1 graph every node has a name."""
+    """Marks the collectives inside as the gradient of this call, if the call is unnamed.
+
+    In a v1 graph no call is, since every node has a name.
+    """
     is_unnamed = (forward.name or f"{_PREFIX}.").startswith(f"{_PREFIX}.") and not in_v1_graph()
     token = _forward.set((op_handle, itertools.count()) if is_unnamed else None)
     try:
@@ -35,7 +38,10 @@ def gradient_of_started(forward: Request, op_handle: Tensor) -> Iterator[None]:
 
 
 def name_if_gradient(request: Request) -> tuple[Request, Tensor | None]:
-    """Also gives the forward call's position, from which the op completes the name, or None."""
+    """Names the request if it is part of an unnamed call's gradient.
+
+    It also returns the forward call's position, or None. The op completes the name from that.
+    """
     if (forward := _forward.get()) is None:
         return request, None
     op_handle, numbers = forward
@@ -43,7 +49,7 @@ def name_if_gradient(request: Request) -> tuple[Request, Tensor | None]:
 
 
 def with_position(encoded: Tensor, position: Tensor | None) -> Tensor:
-    """See read_request in plugins/tensorflow/ops.cpp."""
+    """Appends the position, as read_request in plugins/tensorflow/ops.cpp expects it."""
     if position is None:
         return encoded
     return tf.concat([encoded, tf.zeros([1], tf.uint8), tf.bitcast(position, tf.uint8)], 0)
@@ -56,7 +62,7 @@ def without_position(encoded: Tensor) -> bytes:
 
 
 class CallSite:
-    """Tells an unnamed call from others under XLA, which has no op handles."""
+    """Identifies an unnamed call under XLA, which has no op handles."""
 
     def __init__(self, forward: Request) -> None:
         self._graph = function_graph()
@@ -72,5 +78,8 @@ class CallSite:
         return tf.raw_ops.ReadVariableOp(resource=self._handle, dtype=tf.int64)
 
     def calls_since(self) -> Tensor | None:
-        """How many unnamed calls have run since. None within the function, where the name tells."""
+        """Returns how many unnamed calls have run since this one.
+
+        Within the same function it returns None, since the name identifies the call there.
+        """
         return None if function_graph() is self._graph else self._count() - self._position

@@ -40,8 +40,11 @@ def is_compiling() -> bool:
 
 @contextlib.contextmanager
 def gradient_of(handle: Tensor) -> Iterator[None]:
-    """TensorFlow traces a compiled function's gradient without saying so. And that of a cond or a
-    loop can reach a variable only through the forward graph's handle."""
+    """Marks the code inside as the gradient of a compiled collective.
+
+    TensorFlow gives no sign that such a gradient will be compiled. And the gradient of a cond or a
+    loop can reach the token's variable only through the forward graph's `handle`.
+    """
     previous = _forward_token.set(handle)
     try:
         yield
@@ -60,7 +63,7 @@ def refuse_compilation(what: str, reason: str) -> NoReturn:
 def _emit(
     target: str, attributes: Mapping[str, str], inputs: Sequence[Tensor], shapes: Sequence[Tensor]
 ) -> list[Tensor]:
-    """The results have the dtypes of the last inputs."""
+    """Emits one custom call. Its results have the dtypes of the last inputs."""
     dtypes = [tensor.dtype for tensor in inputs[-len(shapes) :]]
     templates = [tf.zeros(tf.concat([[0], shape], 0), tf.bool) for shape in shapes]
     results = [Type(d.name, shape.shape[0]) for d, shape in zip(dtypes, shapes, strict=True)]
@@ -101,7 +104,7 @@ def _try_handlers() -> str:
 
 @functools.cache
 def problem() -> str:
-    """Why this TensorFlow cannot call the handlers, if so."""
+    """Returns why this TensorFlow cannot call the handlers, or "" if it can."""
     try:
         # In a thread, to be outside the function that is being traced.
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
@@ -113,7 +116,7 @@ def problem() -> str:
 
 @functools.cache
 def counter(_key: object = None) -> tf.Variable:
-    """A variable for each key, which all compiled functions share."""
+    """Returns the int64 variable for this key, which all compiled functions share."""
     with tf.init_scope(), tf.name_scope("/"):
         return ResourceVariable(0, dtype=tf.int64, trainable=False, name="roundel_collectives")
 
@@ -136,8 +139,10 @@ def call(
     inputs: Sequence[Tensor],
     shapes: Sequence[Tensor],
 ) -> tuple[list[Tensor], tf.Operation]:
-    """Gives the results, which have the dtypes of the inputs and the shapes that are given as
-    tensors, and the op that ends the call."""
+    """Calls a handler, and returns its results and the op that ends the call.
+
+    The results have the dtypes of `inputs`, and the given `shapes`.
+    """
     if not tf.compat.v1.executing_eagerly_outside_functions():
         refuse_compilation(what, "this is a v1 graph")
     if problem():
@@ -156,7 +161,7 @@ def call(
 
 
 def refuse_if(wrong: Tensor, message: str, labels: Sequence[str] = ()) -> tf.Operation:
-    """XLA drops TensorFlow's assertions. This lists the labels for which `wrong` is true."""
+    """Fails if any of `wrong` is true, and lists those labels. XLA drops ordinary assertions."""
     flags = tf.reshape(wrong, [-1])
 
     def refuse() -> tf.Operation:

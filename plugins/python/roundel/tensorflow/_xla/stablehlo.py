@@ -29,7 +29,7 @@ def _quoted(text: str) -> str:
 
 
 def _row_major(kinds: Iterable[Type]) -> str:
-    """XLA would otherwise choose the layouts."""
+    """Returns row-major layouts, since XLA would otherwise choose its own."""
     orders = [list(reversed(range(kind.dimensions))) for kind in kinds]
     return ", ".join(f"dense<{order or ''}> : tensor<{len(order)}xindex>" for order in orders)
 
@@ -54,7 +54,10 @@ def _shape_of(template: str, kind: Type, shape: str) -> list[str]:
 def custom_call(
     target: str, attributes: Mapping[str, str], inputs: Sequence[Type], results: Sequence[Type]
 ) -> str:
-    """The module takes the inputs, and then for each result bools of the shape [0, *result]."""
+    """Returns the module's text.
+
+    It takes the inputs, and then for each result an empty bool tensor of the shape [0, *result].
+    """
     arguments = {f"%input{index}": kind for index, kind in enumerate(inputs)}
     operands: dict[str, object] = dict(arguments)
     lines = []

@@ -6,7 +6,7 @@ from roundel import keras as _keras
 from roundel.keras import *  # noqa: F403
 from roundel.tensorflow.keras._optimizer import DistributedOptimizer  # type: ignore[assignment]  # noqa: F401
 
-# An import statement would find the name that the star has brought.
+# `from . import callbacks` would find the name that the star import has just bound.
 callbacks = importlib.import_module("roundel.tensorflow.keras.callbacks")
 
 __all__ = _keras.__all__

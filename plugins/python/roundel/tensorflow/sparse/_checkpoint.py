@@ -1,4 +1,4 @@
-"""Saves and loads tables, with dense variables and optimizers. Those pair by position."""
+"""Saves and loads tables, with dense variables and optimizers, which are matched by position."""
 
 import json
 import warnings
@@ -34,7 +34,7 @@ from roundel.tensorflow._types import Optimizer, Tensor, Variable
 from roundel.tensorflow.sparse._optimizers import SGD
 
 _FRAMEWORK = "tensorflow"
-# The fused optimizers' names, so that either kind can load what the other has saved.
+# Slots are saved under the fused optimizers' names, so that each kind can load the other's.
 _ADAM_NAMES = {
     "momentum": "first_moment",
     "m": "first_moment",
@@ -44,7 +44,7 @@ _ADAM_NAMES = {
 
 
 def _tables_in(variables: list[Variable]) -> dict[str, TensorFlowShard]:
-    """By their names, or for want of one by the order in which they were made."""
+    """Returns the tables by name. Unnamed ones are numbered in the order of their creation."""
     shards = sorted(set(filter(None, map(shard_of, variables))), key=lambda shard: shard.serial)
     names = [shard.given_name or f"table{index}" for index, shard in enumerate(shards)]
     if len(set(names)) < len(names):

@@ -1,4 +1,4 @@
-"""Clips gradients of which some are tables'."""
+"""Clips gradients by their global norm, when some belong to sharded tables."""
 
 from collections.abc import Sequence
 

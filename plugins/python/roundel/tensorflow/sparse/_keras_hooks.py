@@ -20,7 +20,7 @@ IS_KERAS_3 = hasattr(keras, "ops")
 
 
 def missing_rows(variable: Variable) -> str | None:
-    """Why a file with just this variable's value would not hold its table."""
+    """Returns an error message if the variable does not hold its whole table, or else None."""
     shard = shard_of(variable)
     if shard is None or (shard.is_external and shard.native.local_size() == shard.rows):
         return None
@@ -68,7 +68,7 @@ def _noting_slots(method: Function) -> Function:
     @functools.wraps(method)
     def noting(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Variable:
         slot = method(optimizer, *args, **kwargs)
-        # Each Keras has other names for them, but the variable and the slot's name come first.
+        # The parameters' names differ between versions of Keras, but their order does not.
         variable, name, *_ = *args, *kwargs.values(), None
         if (shard := shard_of(variable)) is not None:
             shard.adopt_slot(optimizer, str(name or slot.name), slot)
@@ -88,7 +88,7 @@ def hook_keras() -> None:
     ]
     if not IS_KERAS_3:
         hooks.append((keras.optimizers.legacy.Optimizer, "add_slot", _noting_slots))
-        # The saves of Keras 2 in its older formats pass no layer's method.
+        # Keras 2 saves its older formats without calling any method of a layer.
         hooks += [(keras.Model, name, _refusing_shards) for name in ("save", "save_weights")]
     for kind, name, hook in hooks:
         setattr(kind, name, hook(getattr(kind, name)))

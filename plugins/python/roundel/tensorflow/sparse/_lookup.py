@@ -26,7 +26,7 @@ class Feature(NamedTuple):
     offsets: Tensor | None = None
     weights: Tensor | None = None
     shape: tf.TensorShape = None
-    """Of the output, without the width."""
+    """The shape of the output, without the last dimension."""
 
 
 def _as_ragged(value: Matrix) -> tf.RaggedTensor:
@@ -39,7 +39,7 @@ def _as_ragged(value: Matrix) -> tf.RaggedTensor:
 
 
 def bags(param: Variable, ids: Matrix, weights: Matrix | None, combiner: str) -> Feature:
-    """`ids` and `weights` are matrices: dense, ragged or sparse."""
+    """Describes a lookup that pools each row of `ids`."""
     pooling = pooling_of_bags(combiner, "a combiner")
     ids = ids if isinstance(ids, tf.SparseTensor | tf.RaggedTensor) else tf.convert_to_tensor(ids)
     if ids.shape.rank not in (None, 2):
@@ -58,7 +58,7 @@ def lookup(
     in_engine = table_compression(compression)
     shards = list({id(feature.shard): feature.shard for feature in features}.values())
     external = [shard for shard in shards if shard.is_external]
-    # A model whose call() takes no `training` tells its layers nothing.
+    # `training` is None if the model's call() does not take it. Then guess from the tape.
     is_guessed, training = (
         training is None,
         could_possibly_record() if training is None else training,

@@ -35,7 +35,7 @@ def table_of(variable: tf.Variable) -> TensorFlowShard:
 
 
 def _initializer(given: Any, rows: int | None, width: int) -> Any:
-    """Keras's initializers draw whole tensors, so their likes that draw by rows stand in."""
+    """Replaces a Keras initializer, which draws a whole tensor, by Roundel's, which draws rows."""
     if given is None or (isinstance(given, str) and given == "random"):
         given = "uniform"
     if isinstance(given, str | dict | type):

@@ -14,8 +14,11 @@ from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, hook_keras, missi
 
 
 class _ByIdentity(tf.types.experimental.TraceType):
-    """Has a function capture the variable. A stand-in for an argument would not be known as a
-    table's, and its gradient would be reduced."""
+    """Makes a tf.function capture a table's variable that it gets as an argument.
+
+    TensorFlow would otherwise pass a placeholder. That would not be recognised as a table, and its
+    gradient would be reduced.
+    """
 
     def __init__(self, variable: Variable) -> None:
         self._variable = variable
@@ -63,7 +66,7 @@ class _PlainVariable(_Sharded, ResourceVariable):
 if IS_KERAS_3:
 
     class _KerasVariable(_Sharded, tf.keras.Variable, tf.Module):
-        """Keras 3 finds only variables of its own kind, and a tf.Module looks only in modules."""
+        """Keras 3 tracks only its own variables, and a tf.Module searches only modules."""
 
         def _initialize(self, value: Tensor) -> None:
             plain = _PlainVariable(value, trainable=self.trainable, name=self.name)

@@ -1,4 +1,4 @@
-"""Completes futures, since whoever holds one may never wait for its operation."""
+"""Completes futures in a thread, since whoever holds one may never wait for its operation."""
 
 import concurrent.futures
 import queue
@@ -32,7 +32,7 @@ class FutureCompleter:
         self._thread: threading.Thread | None = None
 
     def add(self, wait: Step, complete: Step) -> None:
-        """`complete` runs the future's callbacks."""
+        """Runs `wait` and then `complete`, which calls the future's callbacks."""
         if getattr(_this_thread, "runs_callbacks", False):
             # A callback, such as PowerSGD's, has started an operation and will wait for it.
             wait()

@@ -1,4 +1,4 @@
-"""A torch.distributed process group on the engine. PyTorch fixes its methods' names."""
+"""A torch.distributed process group that runs on the engine. PyTorch dictates the method names."""
 
 # PyTorch's stubs add short forms of the methods, which torch.distributed does not call.
 # mypy: disable-error-code="override, assignment"
@@ -25,7 +25,7 @@ from roundel.torch._ops.submit import start, start_if_simple, start_into
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
-# Asking for a kind's name takes longer than a small allreduce.
+# Cached, since looking up an op's name takes longer than a small allreduce.
 _OP_NAMES = {kind.value: name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
 
 Reducing: TypeAlias = (
@@ -58,7 +58,7 @@ def _require_splits(received: Sequence[int], expected: Sequence[int]) -> None:
 
 
 def _start_flat(request: Request, inputs: list[Tensor], outputs: list[Tensor]) -> int:
-    """PyTorch lets the tensors have any shapes with the right numbers of elements."""
+    """Starts on flattened tensors, since PyTorch requires only the element counts to match."""
     flats = [output.detach().contiguous().view(-1) for output in outputs]
 
     def deliver(_: object) -> None:
@@ -269,7 +269,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def _as_alltoall(
         self, at_root: list[list[Tensor]], own: Tensor, root: int
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """A gather's outputs and inputs, as those of an alltoall."""
+        """Returns a gather's outputs and inputs in the form that an alltoall takes."""
         nothing = [own.new_empty(0)] * self.size()
         return at_root[0] if self.rank() == root else nothing, [
             *nothing[:root],
@@ -278,7 +278,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         ]
 
     def _message(self, tensors: list[Tensor], source: int, destination: int, tag: int) -> Work:
-        """A broadcast in the process set of the two ranks."""
+        """Implements a send or a receive as a broadcast between the two ranks."""
         self._messages[source, destination, tag] += 1
         count = self._messages[source, destination, tag]
         name = (
@@ -288,5 +288,5 @@ class ProcessGroupRoundel(dist.ProcessGroup):
             raise ValueError("a rank cannot send to itself")
         pair = tuple(sorted((self._ranks[source], self._ranks[destination])))
         request = Request("broadcast", name, pair, root=self._ranks[source])
-        # A message may be long in coming, and must not hold up the futures of collectives.
+        # A message may take long to arrive, so it must not delay the futures of collectives.
         return Work(_start_flat(request, tensors, tensors), tensors, FutureCompleter(), None)

@@ -29,7 +29,7 @@ def register() -> None:
         needed += [key.upper() for key in ("rank", "world_size") if key not in given]
         if all(os.environ.get(variable) for variable in needed):
             return from_environment(url, **options)
-        # PyTorch would fail for want of torchrun's variables.
+        # torchrun's variables are missing, so PyTorch's own handler would fail.
         given_rank, given_size = (
             int(given[key][0] if key in given else os.environ.get(key.upper()) or -1)
             for key in ("rank", "world_size")
@@ -50,7 +50,7 @@ def _require_place(given_rank: int, given_size: int) -> None:
 def _rendezvous(
     given_rank: int, given_size: int, timeout: timedelta = timedelta(minutes=30), **_: object
 ) -> Iterator[tuple[dist.Store, int, int]]:
-    """The engine needs no store, but groups on other back ends do."""
+    """Creates a store. The engine needs none, but groups on other back ends do."""
     init()
     _require_place(given_rank, given_size)
     store: dist.Store | None = None

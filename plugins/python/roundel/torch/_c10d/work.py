@@ -1,4 +1,4 @@
-"""An operation of the engine's, as torch.distributed expects it."""
+"""Wraps an operation of the engine as a torch.distributed `Work`."""
 
 import collections
 import contextlib
@@ -21,12 +21,15 @@ _FEWEST_SWEPT = 256
 
 
 class _Unfinished(set["Work"]):
-    """PyTorch's C++ code does not keep the Python half of a work alive."""
+    """Keeps unfinished works alive, since PyTorch's C++ code does not hold their Python objects."""
 
     limit = _FEWEST_SWEPT
 
     def sweep(self) -> None:
-        """Some callers never wait. A poll for each new work would keep a burst from fusing."""
+        """Drops the finished works, since some callers never wait.
+
+        It runs rarely: polling for each new work would keep a burst of them from being fused.
+        """
         for work in list(self):
             work.is_completed()
         self.limit = max(2 * len(self), _FEWEST_SWEPT)
@@ -75,7 +78,7 @@ class Work(dist.Work):
             earlier._end_for_caller()
             self._earlier_error = self._earlier_error or earlier._error
         self._end_for_caller()
-        # A barrier has no outputs of its own: it is there to say that the others are ready.
+        # A barrier raises the errors of earlier works, since it says that those have succeeded.
         if error := self._error or (None if self._outputs else self._earlier_error):
             raise error
         return True
@@ -108,7 +111,7 @@ class Work(dist.Work):
         return self._future
 
     def _earlier(self) -> Iterator["Work"]:
-        """The caller must end each before it asks for the next. Other threads may end them too."""
+        """Yields the earlier works. End each before asking for the next; other threads may too."""
         with contextlib.suppress(IndexError):
             while (oldest := self._queue[0])._serial < self._serial:
                 yield oldest
@@ -154,7 +157,7 @@ class Work(dist.Work):
                 if self._gpu is None:
                     _native.synchronize(self._handle)
                 else:
-                    # Other than in wait(), the thread's stream may have nothing to do with this.
+                    # Outside wait(), the thread's current stream may be unrelated, so use another.
                     self._end_in(stream or side_stream(self._gpu))
             except Exception as error:
                 self._error = error

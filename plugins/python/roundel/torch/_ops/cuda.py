@@ -1,4 +1,4 @@
-"""What tensors on a GPU need beyond those in host memory: their streams."""
+"""Handles the CUDA streams of tensors on a GPU."""
 
 import contextlib
 import functools
@@ -10,19 +10,20 @@ from torch import Tensor
 from roundel import _native
 from roundel.torch._compat import current_raw_stream
 
-# Operations follow the current stream, and the stream that is current in a wait follows them.
+# An operation starts after the work in the current stream. Waiting for it makes the stream that is
+# current at that time wait too.
 _native.take_streams_from(current_raw_stream)
 
 
 def keep_for_current_stream(tensors: Iterable[Tensor]) -> None:
-    """For tensors that were allocated when an operation started, perhaps in another stream."""
+    """Keeps the allocator from reusing tensors from another stream while this one uses them."""
     for tensor in tensors:
         if tensor.is_cuda:
             tensor.record_stream(torch.cuda.current_stream(tensor.device))
 
 
 def stream_of(tensor: Tensor) -> torch.cuda.Stream | None:
-    """The current one of its device, or None on the host."""
+    """Returns the current stream of the tensor's device, or None for a tensor on the host."""
     return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
 
 
@@ -34,5 +35,5 @@ def within(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManage
 
 @functools.cache
 def side_stream(device: torch.device) -> torch.cuda.Stream:
-    """For waits that must not hold up the program's streams."""
+    """Returns a stream for waits that must not block the program's streams."""
     return torch.cuda.Stream(device, priority=-1)

@@ -23,9 +23,9 @@ _MISPAIRED = (
 )
 
 _library = torch.library.Library("roundel", "DEF")
-# `rows` gives the lengths of the results where they are known beforehand. `rank` and `size` keep
-# the compiler's caches from giving one rank what it compiled for another. The last result numbers
-# the call, and a backward gets that of its forward as `origin`.
+# `rows` holds the first dimensions of the results, if they are known beforehand. `rank` and `size`
+# keep the compiler's cache from giving one rank the code of another. The last result is the call's
+# number, which its backward passes as `origin`.
 _library.define(
     "collective(Tensor[] tensors, Tensor? splits, SymInt[] rows, Tensor? origin, str kind, "
     "str? name, int[] ranks, int op, float prescale, float postscale, int compression, int root, "
@@ -56,7 +56,7 @@ def apply(
     rows: Sequence[int] = (),
     origin: Tensor | None = None,
 ) -> list[Tensor]:
-    """Gives what `start` does."""
+    """Calls the operator, and returns the same results as `submit.start`."""
     return _call(request, tensors, splits, rows, origin)[:-1]
 
 
@@ -95,7 +95,8 @@ def _run_backward(
             return _ungather(request, tensors, rows, tag)
         if request.kind != "alltoall":
             return _run(request, [*tensors, tag])[:-1]
-        _run(Request("allreduce", request.name, request.ranks), [tag])  # It takes one tensor.
+        # An alltoall takes only one tensor, so the tag travels separately.
+        _run(Request("allreduce", request.name, request.ranks), [tag])
         return _run(request, tensors, counts)
     except HorovodInternalError as error:
         if not str(error).startswith("Mismatched"):
@@ -106,7 +107,7 @@ def _run_backward(
 def _ungather(
     request: Request, tensors: list[Tensor], rows: list[int], tag: Tensor
 ) -> list[Tensor]:
-    """This rank's rows of the sum, for ranks that gave `rows` to an allgather."""
+    """The backward of an allgather: sums over the ranks, and keeps the rows that this one gave."""
     *sums, _ = _run(request._replace(kind="allreduce"), [*tensors, tag])
     own = torch.tensor([[_native.rank(), *rows]], device="cpu")
     [table] = _run(request._replace(kind="allgather"), [own])
@@ -117,7 +118,7 @@ def _ungather(
 def _describe(
     tensors: list[Tensor], splits: Tensor | None, rows: list[int], origin: Tensor | None, *rest: Any
 ) -> list[Tensor]:
-    """Gives empty results, for the compiler."""
+    """The fake kernel: returns tensors of the right shapes, for the compiler."""
     request, where = _request_of(*rest), "cpu" if tensors[0].is_cuda else None
     number = tensors[0].new_empty((), dtype=torch.int64, device=where)
     if request.kind in ("allreduce", "broadcast", "barrier"):
@@ -154,7 +155,7 @@ class _Backward:
         return self.run(request._replace(kind="ungather"), arrays)
 
     def keep_on_root(self, array: Tensor, root: int) -> Tensor:
-        # Not new zeros: every rank's graph must keep the allreduce.
+        # Returning new zeros would let the compiler drop the allreduce on this rank.
         return torch.where(torch.full((), _native.rank() == root, device=array.device), array, 0)
 
     def member_count(self, like: Tensor) -> int:
@@ -176,12 +177,12 @@ class _Differentiable(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         with below_autograd():
             results = _call(request, tensors, splits, rows, origin)
-        # The adjoint of taking one's own rows of a sum is that of a reducescatter.
+        # "ungather" keeps some rows of a sum, so it has the gradient of a reducescatter.
         ctx.request = (
             request._replace(kind="reducescatter") if request.kind == "ungather" else request
         )
         ctx.shapes = [tensor.shape for tensor in tensors]
-        # A backward pass frees what is saved, and each result of a group may get one of its own.
+        # Not save_for_backward, which frees after one pass: each result may get its own.
         ctx.received = results[-2].detach() if request.kind == "alltoall" else None
         ctx.number = results[-1].detach()
         if needs_inputs(request):

@@ -21,7 +21,7 @@ from roundel.torch._ops.tensors import check_tensor, with_layouts_of
 
 
 class Finished:
-    """A handle in compiled code, where an operation has ended by the time that it is started."""
+    """The handle that compiled code gets. There an asynchronous call runs to its end at once."""
 
     def __init__(self, result: object) -> None:
         self.result = result
@@ -54,7 +54,7 @@ def _traced(request: Request, tensors: Sequence[Tensor], splits: Splits) -> list
 def begin(
     request: Request, tensors: Sequence[Tensor], deliver: Deliver, splits: Splits = None
 ) -> Handle:
-    """Gives a handle. The results have the tensors' layouts."""
+    """Starts the collective. Its results will have the memory layouts of the inputs."""
     if is_compiling():
         return Finished(deliver(_traced(request, [tensor.detach() for tensor in tensors], splits)))
     return start_eager(request, tensors, deliver, splits)
@@ -72,7 +72,7 @@ def begin_in_place(request: Request, tensors: list[Tensor], deliver: Deliver) ->
 
 
 def run(request: Request, tensors: Sequence[Tensor], splits: Splits = None) -> list[Tensor]:
-    """Blocks, and is differentiable."""
+    """Runs the collective to its end. Autograd can differentiate it."""
     if is_compiling():
         return _traced(request, tensors, splits)
     if not (torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors)):

@@ -20,7 +20,7 @@ def start_sparse(
     ranks: Ranks,
     deliver: Callable[[Tensor], Tensor] = lambda total: total,
 ) -> int:
-    """The total is coalesced."""
+    """Starts the reduction, and returns its handle. The result is coalesced."""
     if op not in (Average, Sum):
         raise ValueError("a sparse tensor can be reduced only with Average or Sum")
     merged = tensor.detach().coalesce()
@@ -36,7 +36,7 @@ def start_sparse(
             sparse_values(total).div_(divisor, rounding_mode=None if exact else "trunc")
         return deliver(total)
 
-    # This holds nothing, but makes ranks with different shapes or ops disagree.
+    # An empty tensor whose shape and dtype make the engine refuse different shapes or ops.
     shape_tag = merged.indices().new_empty(
         (0, *shape), dtype=torch.int8 if op == Sum else torch.uint8
     )

@@ -27,14 +27,14 @@ def _counter(name: str, ranks: Ranks) -> list[int]:
 
 
 def count_call(request: Request, step: int = 1) -> int:
-    """Counts the calls that pair by their order: those of one name, with their backwards."""
+    """Counts the calls of this name and of its gradients, and returns the count."""
     counter = _counter(str(request.name or None).partition(".gradient")[0], request.ranks)
     counter[0] += step
     return counter[0]
 
 
 def _adopted(capsule: Capsule) -> Tensor:
-    # PyTorch's allocator can keep memory for other streams, which the engine's cannot.
+    # Copy on a GPU: only PyTorch's allocator can keep memory alive for other streams.
     tensor = from_dlpack(capsule)
     return tensor.clone() if tensor.is_cuda else tensor
 
@@ -46,9 +46,10 @@ def start(
     splits: Sequence[int] = (),
     keeps_layouts: bool = False,
 ) -> int:
-    """Gives a handle. An alltoall's second result is the received splits.
+    """Starts the collective, and returns its handle.
 
-    The results are new tensors: contiguous, or with `keeps_layouts` in their inputs' memory order.
+    The results are new tensors. They are contiguous, or with `keeps_layouts` in the memory order of
+    their inputs. An alltoall's second result is the received splits.
     """
     reduces = request.kind in REDUCTIONS
     sources = [as_plain(tensor, request.name, reduces) for tensor in tensors]
@@ -76,12 +77,12 @@ def start(
 def start_eager(
     request: Request, tensors: Sequence[Tensor], deliver: Deliver, splits: Splits = None
 ) -> int:
-    """`start` for a call of the program's that neither autograd nor the compiler sees."""
+    """Like `start`, for a user's call that neither autograd nor the compiler sees."""
     counts: Any = () if splits is None else splits.tolist() if hasattr(splits, "tolist") else splits
     if splits is not None and counts in ([], ()):
         raise ValueError("splits is empty, but needs a number for each rank")
     user_reductions.note(request.kind, request.name, tensors)
-    count_call(request)  # Another rank's input may need a gradient.
+    count_call(request)  # Another rank may send this call through autograd, and count it.
     return start(request, tensors, deliver, counts, keeps_layouts=True)
 
 
@@ -92,7 +93,10 @@ def start_into(
     deliver: Deliver,
     splits: Sequence[int] = (),
 ) -> int:
-    """The results go to `targets`, which may be `tensors`. Received splits come as a list."""
+    """Like `start`, but writes the results to `targets`, which may be `tensors` itself.
+
+    An alltoall's received splits are delivered as a list.
+    """
     reduces = request.kind in REDUCTIONS
     outputs = [as_plain(target, request.name, reduces) for target in targets]
     copies = [(t, output) for t, output in zip(targets, outputs, strict=True) if t is not output]
@@ -115,11 +119,11 @@ def start_into(
 def start_if_simple(
     tensor: Tensor, name: str | None, op: int, prescale: float = 1.0, postscale: float = 1.0
 ) -> int:
-    """The short way to an allreduce in place among all ranks. Gives -1 where that does not do."""
+    """The fast path of an in-place allreduce among all ranks. Returns -1 if it does not apply."""
     try:
         if tensor.is_neg():
             return -1
         capsule = to_dlpack(tensor)
-    except Exception:  # The general way has the better message.
+    except Exception:  # The general path raises a clearer error.
         return -1
     return _native.allreduce_if_simple(capsule, name, tensor, op, prescale, postscale)

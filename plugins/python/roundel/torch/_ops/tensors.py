@@ -28,7 +28,7 @@ def check_tensor(tensor: object, name: str | None) -> None:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether the engine can use the tensor where it lies."""
+    """Whether the engine can use the tensor's memory as it is."""
     try:
         # DLPack would drop the lazy sign of a negative or conjugate view.
         return (
@@ -42,7 +42,10 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def as_plain(tensor: Tensor, name: str | None, for_arithmetic: bool = False) -> Tensor:
-    """The tensor itself if it is plain. Dtypes that the engine lacks are widened, or made bits."""
+    """Returns the tensor, or a copy that the engine can use.
+
+    A dtype that the engine lacks is widened for arithmetic, and otherwise viewed as integers.
+    """
     if is_plain(tensor):
         return tensor
     check_tensor(tensor, name)
@@ -62,7 +65,7 @@ def as_block(values: Tensor, order: list[int] | None, name: str | None) -> Tenso
 
 
 def on_host(tensor: Tensor, name: str | None = None) -> Capsule:
-    """A capsule, for code that reads the elements itself."""
+    """Returns a capsule of the tensor in host memory, for code that reads its elements."""
     return to_dlpack(as_plain(tensor.detach(), name).cpu())
 
 

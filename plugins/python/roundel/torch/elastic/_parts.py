@@ -81,7 +81,7 @@ class _Optimizer(Stateful):
 
     def apply(self, saved: StateDict) -> None:
         super().apply(saved)
-        # That has cast the state to the parameters' dtypes.
+        # load_state_dict has cast the state to the parameters' dtypes. Undo that.
         for index, parameter in enumerate(parameters_of(self._value)):
             state = self._value.state.get(parameter, {})
             for key, value in saved["state"].get("state", {}).get(index, {}).items():
@@ -105,7 +105,7 @@ class TrainedTensor:
 
 
 class UnappliedGradients:
-    """What backward has added up since the optimizer's last step, if that has been reduced."""
+    """The reduced gradients that backward has accumulated since the optimizer's last step."""
 
     def __init__(self, hooks: GradientHooks) -> None:
         self._policy, self._tracked = hooks.policy, list(hooks.tracked.values())
@@ -129,7 +129,7 @@ class UnappliedGradients:
 
 
 class BatchStatistics:
-    """Each rank has its own."""
+    """The running statistics of normalisation layers, which each rank saves for itself."""
 
     def __init__(self, values: Iterable[object]) -> None:
         self._models = [value for value in values if isinstance(value, nn.Module)]
@@ -143,7 +143,7 @@ class BatchStatistics:
 
     def apply(self, saved: bytearray) -> None:
         buffers, values = self._buffers(), from_bytes(saved)
-        # A lazy layer may have been made since.
+        # The counts differ if a lazy layer has been initialised since.
         for buffer, value in (
             zip(buffers, values, strict=True) if len(buffers) == len(values) else ()
         ):
@@ -151,7 +151,7 @@ class BatchStatistics:
 
 
 class Handled:
-    """By a handler of the program's, whose attributes are what outlives the process."""
+    """An object with a program's `StateHandler`. The handler's attributes are what is committed."""
 
     def __init__(self, handler: Any) -> None:
         self._handler = handler

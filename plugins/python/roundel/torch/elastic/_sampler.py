@@ -1,4 +1,4 @@
-"""Shares out what is left of an epoch."""
+"""A sampler that divides the rest of an epoch among the ranks."""
 
 import itertools
 import random
@@ -33,6 +33,7 @@ class ElasticSampler(Sampler[int]):
         self.processed_num += batch_size * size()
 
     def state_dict(self) -> dict[str, int]:
+        """Returns the epoch, and how many of its samples all ranks together have seen."""
         return {"epoch": self.epoch, "processed_num": self.processed_num}
 
     def load_state_dict(self, state_dict: dict[str, int]) -> None:
@@ -48,7 +49,7 @@ class ElasticSampler(Sampler[int]):
         order = list(range(len(self.dataset)))
         if self.shuffle:
             random.Random(self.seed + self.epoch).shuffle(order)
-        # The padding comes from the epoch's start, and so does not depend on where it was resumed.
+        # Padding repeats the epoch's first samples, so it is the same wherever the epoch resumed.
         places = itertools.islice(itertools.count(self._first + rank(), size()), len(self))
         return self._yield([order[place % len(order)] for place in places])
 

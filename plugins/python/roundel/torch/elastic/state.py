@@ -43,14 +43,16 @@ class StateHandler:
         self.value = value
 
     def save(self) -> None:
+        """Keeps what `restore` needs in the handler's attributes, which must be picklable."""
         raise NotImplementedError
 
     def restore(self) -> None:
+        """Puts `value` back as it was at the last `save`."""
         raise NotImplementedError
 
 
 def get_handler_registry() -> list[tuple[type, type[StateHandler]]]:
-    """Pairs of a type and the class of its handlers. They come before Roundel's own ways."""
+    """Returns the pairs of a type and its handler class. They override Roundel's own handling."""
     return _registry
 
 
@@ -91,7 +93,7 @@ def _implied_part(value: object) -> Part:
 
 
 def _loose_parameters(attributes: dict[str, object]) -> dict[str, Part]:
-    """Those that an optimizer steps and nothing else in the state holds."""
+    """Returns the parameters that an optimizer steps, and that no module in the state holds."""
     held = set(map(id, attributes.values()))
     for module in attributes.values():
         held.update(map(id, module.parameters() if isinstance(module, nn.Module) else ()))
@@ -115,14 +117,14 @@ class TorchState(State):
     ) -> None:
         self._handlers: dict[str, StateHandler] = {}
         self._extra_objects: dict[str, object] = {}
-        """Schedulers of other classes than PyTorch's, and what was mirrored with an optimizer."""
+        """Custom schedulers, and the objects that were passed to `mirror` with an optimizer."""
         super().__init__(model=model, optimizer=optimizer, **kwargs)
         self._first_groups = self._groups()
         self._first_attached: dict[str, object] = {}
 
     def sync(self) -> None:
         super().sync()
-        # The other ranks have loaded theirs, which makes them skip what has been seen.
+        # Loading made the other ranks' samplers skip the seen samples. Do that on rank 0 too.
         for value in self._attributes().values():
             if isinstance(value, ElasticSampler):
                 value.load_state_dict(value.state_dict())
@@ -135,7 +137,7 @@ class TorchState(State):
         return [len(group["params"]) for o in optimizers for group in o.param_groups]
 
     def _attached(self) -> dict[str, object]:
-        """What belongs to the optimizers, such as schedulers and scalers, and is no attribute."""
+        """Returns the optimizers' schedulers, scalers and so on that are not attributes."""
         found = dict(self._extra_objects)
         for name, optimizer in self._optimizers().items():
             for kind, each in {**schedulers_of(optimizer), "scaler": scaler_of(optimizer)}.items():
@@ -160,7 +162,8 @@ class TorchState(State):
         super()._resume(world)
         for value in self._attributes().values():
             if isinstance(value, ElasticSampler) and value.processed_num:
-                # A DataLoader draws a seed for each iteration, and has for this epoch already.
+                # A DataLoader draws a seed for each iteration. It had drawn this epoch's before the
+                # commit, so restore the generators again after it has done so.
                 value._on_first_sample = self._restore_own
 
     def _prepare_commit(self) -> None:
@@ -175,7 +178,7 @@ class TorchState(State):
                     f"the {type(each).__name__} that acts on the state's optimizer would start "
                     "afresh after a failure: make it before the state, and give it to TorchState"
                 )
-        # Passes that have stayed local become one total, which suits any number of ranks.
+        # Reduce the gradients that were accumulated locally. Their total suits any job size.
         all_hooks = list(self._gradient_hooks().values())
         passes = [hooks.policy.passes_run for hooks in all_hooks]
         most = _native.maxima([0, *passes], "roundel.elastic", None)[1:]

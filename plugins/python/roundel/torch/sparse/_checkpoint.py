@@ -16,7 +16,7 @@ from roundel.torch.sparse._modules import tables_of
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
-# The fused optimizers' names, so that either kind can load what the other has saved.
+# State is saved under the fused optimizers' names, so that each kind can load the other's.
 _SAVED_NAMES = {"sum": "accumulator", "exp_avg": "first_moment", "exp_avg_sq": "second_moment"}
 _OWN_NAMES = {saved: own for own, saved in _SAVED_NAMES.items()}
 
@@ -38,7 +38,7 @@ def _dense_parameters(group: StateDict) -> list[Tensor]:
 
 
 def _owner(shard: TorchShard, optimizers: list[Optimizer]) -> Optimizer | None:
-    """The optimizer that has state for the table's rows."""
+    """Returns the optimizer that has state for the table's rows, if any."""
     owners = [o for o in optimizers if any(p is shard.weight for p in parameters_of(o))]
     if shard.is_external and len(owners) > 1:
         raise ValueError(f"a checkpoint holds only one optimizer's state for table {shard.name!r}")
@@ -46,7 +46,7 @@ def _owner(shard: TorchShard, optimizers: list[Optimizer]) -> Optimizer | None:
 
 
 def _split_state(shard: TorchShard, owner: Optimizer | None) -> tuple[dict[str, Tensor], StateDict]:
-    """The arrays that have a row for each id, and the rest."""
+    """Splits the optimizer's state into the arrays that have a row for each id, and the rest."""
     arrays, others = {}, {}
     for key, value in ({} if owner is None else owner.state.get(shard.weight, {})).items():
         if not isinstance(value, Tensor) or value.dim() == 0:
@@ -118,7 +118,7 @@ def _require_optimizers_fit(optimizers: list[Optimizer], saved: list[StateDict])
 
 
 def _beside(parameter: Tensor, group: StateDict, state: StateDict) -> StateDict:
-    """PyTorch keeps the count of steps on the host, unless its kernels are to read it."""
+    """Moves the state to the parameter's device. "step" stays unless a GPU kernel reads it."""
     stays = () if group.get("fused") or group.get("capturable") else ("step",)
     return {
         key: value.to(parameter.device) if isinstance(value, Tensor) and key not in stays else value

@@ -42,7 +42,7 @@ def pack(state: StateDict) -> _native.sparse.DenseState:
 
 
 def unpack(dense: _native.sparse.DenseState) -> StateDict:
-    """Empty for what another framework has saved."""
+    """Returns what `pack` was given, or an empty dict if another framework wrote the checkpoint."""
     tensors = dense.tensors
 
     def decode(value: Any) -> Any:

@@ -25,12 +25,12 @@ class Input(NamedTuple):
 
     @property
     def device(self) -> torch.device:
-        """Where the result goes. A table in host memory serves ids on a GPU."""
+        """The result's device: the table's GPU if it has one, and otherwise that of the ids."""
         return (self.shard.weight if self.shard.weight.is_cuda else self.ids).device
 
 
 _under_way: list[tuple[_native.sparse.Backward, list[TorchShard | None]]] = []
-"""The exchanges of the backward pass that is running, with the tables that get a gradient."""
+"""The running backward pass's exchanges, each with the tables that get a gradient from it."""
 
 
 def _capsule(tensor: Tensor | None) -> Capsule | None:
@@ -92,7 +92,7 @@ class _Lookup(torch.autograd.Function):
         wanted = [_accumulates(node) for node, _ in ctx.next_functions[: len(shards)]]
         options = list(map(TorchShard.gradient_options, shards, wanted))
         backward = ctx.lookup.backward(list(map(_capsule, gradients)), options)
-        # The dense gradients are sent meanwhile.
+        # Finish the exchange only after backward, so that dense gradients are sent meanwhile.
         _under_way.append(
             (backward, [s if w else None for s, w in zip(shards, wanted, strict=True)])
         )
@@ -103,10 +103,11 @@ class _Lookup(torch.autograd.Function):
 
 
 def _look_up(inputs: Sequence[Input], compression: int) -> tuple[Tensor, ...]:
-    if current_backward_pass() >= 0:  # A recomputation must not count its keys again.
+    # This recomputes a forward inside backward, which must not count the keys again.
+    if current_backward_pass() >= 0:
         inputs = [given._replace(training=False) for given in inputs]
     elif _under_way:
-        _end_backward()  # The last pass raised.
+        _end_backward()  # The last backward pass raised before it had finished.
     shards = list({id(given.shard): given.shard for given in inputs}.values())
     for shard in shards:
         shard.require_usable()

@@ -94,15 +94,17 @@ class Table(nn.Module):
 
     @property
     def name(self) -> str:
+        """The table's name, as given or generated."""
         return self._shard.name
 
     @property
     def placement(self) -> str:
+        """Where the rows are: "rows", "replicated" or "rank:R"."""
         return str(self._shard.native.placement)
 
     @property
     def optimizer(self) -> FusedOptimizer | None:
-        """Its `lr` may be changed between steps."""
+        """The fused optimizer, if any. Its `lr` may be changed between steps."""
         return self._shard.optimizer
 
     @property
@@ -116,6 +118,7 @@ class Table(nn.Module):
         return _pair(_native.sparse.gather(shard.native, rows))
 
     def extra_repr(self) -> str:
+        """Returns the text that `repr` shows for the table."""
         fused = "" if self.optimizer is None else f", optimizer={self.optimizer}"
         shape = f"{self.num_embeddings}, {self.embedding_dim}"
         return f"{shape}, name={self.name!r}, placement={self.placement!r}{fused}"
@@ -142,7 +145,7 @@ class Table(nn.Module):
 
 
 class ShardedEmbedding(Table):
-    """Called as nn.Embedding is, by all ranks together."""
+    """A sharded `nn.Embedding`. It takes the arguments of `Table`."""
 
     def forward(self, input: Tensor) -> Tensor:
         return lookup([self._input(input)], self._compression)[0]
@@ -164,7 +167,7 @@ class ShardedEmbeddingBag(Table):
         include_last_offset: bool = False,
         **options: Any,
     ) -> None:
-        pooling_of_bags(mode, "mode")  # Before a table is made.
+        pooling_of_bags(mode, "mode")  # Check it before the table is created.
         super().__init__(num_embeddings, embedding_dim, **options)
         self.mode, self.include_last_offset = mode, include_last_offset
 
@@ -221,7 +224,7 @@ class ShardedEmbeddingCollection(nn.ModuleDict):
 
 
 def tables_of(model: nn.Module) -> dict[str, TorchShard]:
-    """By their names, or for want of one by their places in the model."""
+    """Returns the tables by name. An unnamed one goes by its path in the model."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     shards: dict[str, TorchShard] = {}

@@ -1,4 +1,4 @@
-"""Reaches the batches of a running `fit`, for which Keras has no public way."""
+"""Controls the batches of a running `fit`, for which Keras has no public API."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ if TYPE_CHECKING:
 
 
 class Shuffles:
-    """Newer versions of Keras 3 seed each epoch's shuffle with a count, which `fit` starts anew."""
+    """Saves and restores the count with which Keras 3 seeds shuffles, and which `fit` resets."""
 
     def __init__(self) -> None:
         self._adapters: list[object] = []
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """The first adapter that the body makes has the data to train on."""
+        """Records the first data adapter that the body creates, which holds the training data."""
         if (module := sys.modules.get(DATA_ADAPTERS)) is None:
             yield
             return
@@ -47,7 +47,7 @@ class Shuffles:
 
 
 def pass_over(model: Model, batches: int, logs: Logs) -> None:
-    """Has `fit` read so many without training on them. It gets `logs` for each."""
+    """Makes `fit` read this many batches without training on them. It gets `logs` for each."""
     per_step = int(to_numpy(model.steps_per_execution))
     are_stacked = stacks_batches_on_jax()
 

@@ -1,4 +1,4 @@
-"""What callbacks remember, such as the best loss so far: the attributes that training changes."""
+"""Saves what callbacks remember, such as the best loss: the attributes that training changes."""
 
 from __future__ import annotations
 
@@ -15,19 +15,20 @@ if TYPE_CHECKING:
     from keras.callbacks import Callback
 
 Memory = Mapping[str, dict[str, object]]
-"""By the key of each callback."""
+"""Maps each callback's key to its changed attributes."""
 
-# Keras 3 negates `min_delta` when it first learns which way is better, once in each process.
+# Keras 3 negates `min_delta` once in each process, when it learns which direction is better.
 _NEVER = {"params", "min_delta"}
-# The rest of these concerns open files.
+# For these callbacks, save only the listed attributes. The others refer to open files.
 _ONLY = {"TensorBoard": {TENSORBOARD_STEP}, "CSVLogger": set(), "BackupAndRestore": set()}
 
-# What has not changed since a callback was first seen is its arguments, which are the script's.
+# Each callback's attributes when it was first seen. Those that are unchanged came from the script's
+# arguments, and are not saved.
 _as_made: weakref.WeakKeyDictionary[Callback, dict[str, object]] = weakref.WeakKeyDictionary()
 
 
 def keyed(callbacks: Sequence[Callback]) -> dict[str, Callback]:
-    """Those that may remember something, by keys that pair them from one process to the next."""
+    """Returns the callbacks that may have state, under keys that stay the same after a restart."""
     counts: collections.Counter[str] = collections.Counter()
     found = {}
     for callback in callbacks:

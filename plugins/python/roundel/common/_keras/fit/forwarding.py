@@ -1,4 +1,4 @@
-"""The base of the callbacks that stand between `fit` and the program's own."""
+"""The base of the callbacks that sit between `fit` and the program's own."""
 
 from __future__ import annotations
 
@@ -28,19 +28,21 @@ class FitBackend(NamedTuple):
     errors: Callable[[], contextlib.AbstractContextManager[None]]
     distribute: Callable[[Optimizer, ProcessSet], object]
     build: Callable[[Model, Batches], Batches] | None = None
-    """Where `fit` leaves it to the first step: makes the model's variables from the iterator's
-    first batch, and gives an iterator that still has that batch."""
+    """Builds the model from the first batch, and returns an iterator that still has that batch.
+
+    Only a back end on which `fit` leaves the build to the first step has it.
+    """
     watch: Callable[[Model, list[Optimizer], Function], Function] | None = None
-    """Given a model, its distributed optimizers and its `train_function`, gives one to use."""
+    """Takes a model, its distributed optimizers and its `train_function`, and wraps the last."""
     pair_guards: Callable[[list[Optimizer]], None] = lambda _optimizers: None
-    """All ranks call it once these optimizers are mirrored."""
+    """All ranks call it after these optimizers have been mirrored."""
     session: Callable[[], tf.compat.v1.Session | None] = lambda: None
-    """In a v1 graph, the Session that must run what `overwrite` gives."""
+    """In a v1 graph, returns the Session that must run the result of `overwrite`."""
 
 
 @contextlib.contextmanager
 def overriding(owner: object, **attributes: object) -> Iterator[None]:
-    """Sets them past `__setattr__`, in which Keras would track them as state."""
+    """Sets attributes temporarily, bypassing `__setattr__`, where Keras would track them."""
     own = vars(owner)
     before = {name: own[name] for name in attributes if name in own}
     own.update(attributes)
@@ -53,7 +55,7 @@ def overriding(owner: object, **attributes: object) -> Iterator[None]:
 
 
 def replace_steps(model: Model, count: int, substitute: Function) -> None:
-    """`fit` looks up `train_function` for each step, and finds the substitute `count` times."""
+    """Replaces the next `count` steps. That works because `fit` looks the function up each time."""
     step, left = model.train_function, iter(range(count - 1))
 
     def replacement(*arguments: object) -> object:
@@ -66,7 +68,7 @@ def replace_steps(model: Model, count: int, substitute: Function) -> None:
 
 
 def before_next_step(model: Model, action: Callable[[Batches], Batches]) -> None:
-    """`action` takes the iterator of the batches, and gives the one for the step."""
+    """Calls `action` before the next step, to map the iterator of batches to the one to use."""
 
     def act_and_step(iterator: Batches) -> object:
         rest = action(iterator)  # It may replace the function.
@@ -83,7 +85,7 @@ def _forwarded(hook: str) -> Callable[..., None]:
 
 
 class ForwardingCallback:
-    """A callback that passes each call on to others. It serves Keras 2 and 3 alike."""
+    """A callback that passes each call on to others. It works with Keras 2 and 3."""
 
     def __init__(self, model: Model, callbacks: Sequence[Callback]) -> None:
         self.model, self.callbacks = model, list(callbacks)
@@ -111,7 +113,7 @@ class ForwardingCallback:
     on_test_batch_end = _forwarded("on_test_batch_end")
     on_predict_batch_end = _forwarded("on_predict_batch_end")
 
-    # Keras 2 asks these, and skips the hooks of batches if all say no.
+    # Keras 2 calls these, and skips the per-batch hooks if all callbacks return False.
     def _implements_train_batch_hooks(self) -> bool:
         return any(map(has_train_batch_hooks, self.callbacks))
 

@@ -1,4 +1,4 @@
-"""Wraps the methods of Keras's models. A model with no sign of Roundel trains as it did."""
+"""Patches the methods of Keras's models. A model that does not use Roundel trains as before."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def _wrapped_fit(original: Function, backend: FitBackend) -> Function:
         _, *bound = signature.bind(model, *args, **kwargs).arguments.items()
         arguments = dict(bound)
         given = _flattened(arguments.get("callbacks"))
-        # Keras looks for these two in its own list. They come last there, as its defaults do.
+        # Keras looks for these two in its own list, so they stay there, last like its defaults.
         last = [each for each in given if is_a(each, "History") or is_a(each, "ProgbarLogger")]
         callbacks = [each for each in given if each not in last]
         replicas = _replicas_of(model, callbacks, backend)
@@ -88,7 +88,7 @@ def _wrapped_fit(original: Function, backend: FitBackend) -> Function:
 
 
 def _wrapped_v1_fit(original: Function, keras: ModuleType, backend: FitBackend) -> Function:
-    """It only mirrors, unless a broadcast callback does."""
+    """Wraps the `fit` of a v1 graph to mirror at the start, unless a broadcast callback does."""
     signature = inspect.signature(original)
 
     @functools.wraps(original)
@@ -122,7 +122,7 @@ def _wrapped_maker(original: Function, backend: FitBackend) -> Function:
 
 
 def hook_fit(backend_name: str, backend: FitBackend) -> None:
-    """In each version of Keras that the program has loaded, and that runs on this back end."""
+    """Patches each version of Keras that the program has loaded and that runs on this back end."""
     for keras in loaded_packages():
         if keras.backend.backend() == backend_name and not hasattr(keras.Model.fit, "_roundel"):
             kind = keras.Model

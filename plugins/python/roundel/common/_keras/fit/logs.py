@@ -1,4 +1,4 @@
-"""Turns each rank's logs into those of one process on all the data."""
+"""Combines the ranks' logs into what one process would log on all the data."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _is_number(value: object) -> bool:
 
 
 def means_of_differing(logs: Logs, process_set: ProcessSet) -> Logs:
-    """Of the numbers that differ between the ranks, or that some lack. All ranks call it."""
+    """Averages the numbers that differ between ranks or that some lack. All ranks must call it."""
     own = {name: float(to_numpy(value)) for name, value in logs.items() if _is_number(value)}
     gathered = allgather_object(own, "roundel.logs", process_set)
     means = {}
@@ -50,10 +50,10 @@ def means_of_differing(logs: Logs, process_set: ProcessSet) -> Logs:
 def combined(
     logs: Logs, metrics: Sequence[Metric], states: list[State], process_set: ProcessSet
 ) -> Logs:
-    """Every numeric entry that any rank has. All ranks call it.
+    """Combines every numeric entry that any rank has. All ranks must call it.
 
-    An entry comes from the `states` of the metric with its name, and is otherwise the plain mean
-    over the ranks that have it.
+    An entry is computed from the `states` of the metric with its name. If there is none, it is the
+    plain mean over the ranks that have the entry.
     """
     gathered = allgather_object((_numeric(logs), states), "roundel.logs", process_set)
     entries = [theirs for theirs, _ in gathered]

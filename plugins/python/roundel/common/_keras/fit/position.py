@@ -1,4 +1,4 @@
-"""Decides whether a call of `fit` goes on with an earlier one, and from where."""
+"""Decides whether a call of `fit` continues an earlier one, and from where."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -13,31 +13,31 @@ class Record(NamedTuple):
     """How far a `fit` has come. A commit holds it as a dict."""
 
     epoch: int = 0
-    """How many are done."""
+    """The number of finished epochs."""
     batch: int | None = None
-    """How many of the next epoch are done, if that has begun."""
+    """The number of finished batches in the next epoch, if that has begun."""
     steps: int | None = None
-    """Of a whole epoch, if Keras knows them."""
+    """The number of batches in an epoch, if Keras knows it."""
     shuffles: int | None = None
     size: int = 1
     given_epochs: int = 1
     """The argument `epochs`."""
     epochs: tuple[int, int] = (0, 1)
-    """The first, and the one after the last."""
+    """The first epoch of the call, and the one after its last."""
     is_finished: bool = False
     is_stopped: bool = False
-    """By a callback, at the end of an epoch."""
+    """Whether a callback stopped the training at the end of an epoch."""
     trained: tuple[int, int] = (0, 0)
     """The number of trainable weights, and of the optimizer's steps."""
     rates: tuple[float, ...] = ()
     history: tuple[tuple[int, dict[str, object]], ...] = ()
     callbacks: Memory = MappingProxyType({})
     last_weights: list[np.ndarray] | None = None
-    """Those that EarlyStopping has replaced by the best, though it has not stopped."""
+    """The final weights, if EarlyStopping replaced them by the best without having stopped."""
 
 
 def weight_copies(record: Record) -> dict[str, list[np.ndarray]]:
-    """The results of `get_weights` that it holds."""
+    """Returns the lists of weights in the record: the last, and each callback's best."""
     best = {key: saved.get("best_weights") for key, saved in record.callbacks.items()}
     copies = {"last": record.last_weights, **best}
     return {key: copy for key, copy in copies.items() if isinstance(copy, list)}
@@ -46,9 +46,9 @@ def weight_copies(record: Record) -> dict[str, list[np.ndarray]]:
 def epochs_after(
     record: Record, arguments: Mapping[str, int], trained: tuple[int, int], is_reset: bool
 ) -> range | None:
-    """The epochs that the call stands for, or None if it starts something new.
+    """Returns the epochs with which this call continues the record, or None if it starts anew.
 
-    Without `initial_epoch`, the script means the epochs that come next.
+    A call without `initial_epoch` is taken to mean the epochs that come next.
     """
     given, done = arguments.get("epochs", 1), record.epoch
     first, end = record.epochs
@@ -67,7 +67,7 @@ def epochs_after(
 
 
 def batches_to_skip(record: Record, steps: int | None, size: int, may_have_skipped: bool) -> int:
-    """How many of the resumed epoch's batches were done, if the script has not left them out."""
+    """Returns how many finished batches to skip, unless the script has left them out itself."""
     done = record.batch or 0
     if not (steps and record.steps):
         return 0 if may_have_skipped else done

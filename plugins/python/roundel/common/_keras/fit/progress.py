@@ -1,4 +1,4 @@
-"""Makes the `fit`s of an elastic state's model one training, across resets and calls."""
+"""Joins the `fit` calls of an elastic state's model into one training, across restarts."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class CountsBatches:
 
 
 def _rates(model: Model) -> list[Variable]:
-    """The variables that hold them. A schedule has none."""
+    """Returns the variables that hold the learning rates. A schedule has none."""
     found = (getattr(innermost(each), "learning_rate", None) for each in optimizers_of(model))
     return [rate for rate in found if hasattr(rate, "assign")]
 
@@ -70,7 +70,7 @@ def _generators() -> per_rank.Saved:
 
 
 class Progress(ForwardingCallback):
-    """The callbacks get the numbers of epochs and batches that an undisturbed `fit` gives."""
+    """Records and resumes a `fit`. Callbacks see the epoch and batch numbers of an unbroken run."""
 
     def __init__(
         self,
@@ -111,20 +111,21 @@ class Progress(ForwardingCallback):
         return self.goes_on and not self._before.is_finished
 
     def _earlier(self, arguments: Mapping[str, int], asked: range) -> tuple[Record | None, range]:
-        """The `fit` that this one goes on with, and the epochs that it stands for."""
+        """Returns the record of the `fit` that this one continues, and the epochs to run."""
         if _KEY not in self._state._memory:
             return None, asked
         record = Record(**self._state._memory[_KEY])
         epochs = epochs_after(record, arguments, _trained(self.model), self._is_reset)
         if epochs is None or (record.is_stopped and not self._stays_stopped(record, epochs)):
             return None, asked
-        for key, copy in weight_copies(record).items():  # After a reset they are rank 0's.
+        # After a restart these are rank 0's weights, so put this rank's local ones back.
+        for key, copy in weight_copies(record).items():
             for index, value in self._state._own_fit.get("weights", {}).get(key, {}).items():
                 copy[index] = value
         return record, epochs
 
     def _stays_stopped(self, record: Record, epochs: range) -> bool:
-        """A script that changes anything after a stop means to train again."""
+        """Whether an early stop still holds. A script that has changed anything trains again."""
         first, end = record.epochs
         is_one_of_many = len(epochs) == 1 and end - first == 1
         # After a reset the record is rank 0's, which may have had more callbacks.
@@ -138,7 +139,10 @@ class Progress(ForwardingCallback):
         return is_one_of_many and is_alike
 
     def _recall(self) -> callback_state.Memory:
-        """A callback that has been here all along knows best: the script may have changed it."""
+        """Returns the state to give the callbacks.
+
+        A callback that was present all along keeps its own, since the script may have changed it.
+        """
         is_current = self._state._memory.get(_KEY) is self._state._last_fit
         known = {key for key, callback in self._keyed.items() if callback_state.is_known(callback)}
         own = callback_state.capture(self._keyed)
@@ -148,7 +152,7 @@ class Progress(ForwardingCallback):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """The body is Keras's `fit`."""
+        """Wraps the call of Keras's `fit`."""
         state, earlier_history = self._state, self._now.history
         with contextlib.ExitStack() as stack:
             stack.enter_context(overriding(state, _note_fit=self._note))
@@ -170,7 +174,7 @@ class Progress(ForwardingCallback):
                 history.history.setdefault(name, []).insert(0, value)
 
     def _note(self) -> None:
-        """Brings the state up to date, as before a commit."""
+        """Records the progress in the state, before a commit."""
         model, state, now = self.model, self._state, self._now
         attach_variables(model)
         record = now._replace(
@@ -193,12 +197,12 @@ class Progress(ForwardingCallback):
         )
 
     def _has_stopped(self) -> bool:
-        """Scripts also set `stop_training` in a batch, only to cut an epoch short."""
+        """Whether training has stopped. `stop_training` within an epoch only cuts that short."""
         is_after_epoch = self._now.batch is None and not self._has_cut_epoch
         return self._is_stopped or (is_after_epoch and bool(self.model.stop_training))
 
     def forward(self, hook: str, *args: object) -> None:
-        """A commit comes when the other callbacks are done with what came before it."""
+        """Orders the calls so that a commit comes after all `_end` hooks, and before `_begin`."""
         others, committers = self.callbacks, self._committers
         for callback in others + committers if hook.endswith("_end") else committers + others:
             getattr(callback, hook)(*args)
@@ -212,7 +216,8 @@ class Progress(ForwardingCallback):
         self._shuffles.go_on_from(self._before.shuffles)
         self.forward("on_train_begin", logs)
         callback_state.apply(self._keyed, self._memory)
-        if self._is_reset and self.goes_on:  # Building has drawn numbers, as it did the first time.
+        # Building the model has drawn random numbers again, so undo that.
+        if self._is_reset and self.goes_on:
             _set_generators(self._generators)
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
@@ -249,7 +254,8 @@ class Progress(ForwardingCallback):
         first, end = self._now.epochs
         if self._is_stopped:
             self.model.stop_training = True
-        if self._is_stopped and end - first == 1:  # The script's loop must come to its end.
+        # Count the skipped epoch, so that the script's own loop over epochs ends.
+        if self._is_stopped and end - first == 1:
             self._now = self._now._replace(epoch=end)
             for counter in self._counters:
                 counter.state.epoch += 1
@@ -259,7 +265,7 @@ class Progress(ForwardingCallback):
         self.forward("on_train_end", logs)
 
     def _best_weights(self, saved: callback_state.Memory | None = None) -> Any:
-        """Those that an EarlyStopping gives the model at the end of each `fit`."""
+        """Returns the weights that an EarlyStopping gives the model at the end of each `fit`."""
         for key, callback in self._keyed.items():
             if getattr(callback, "restore_best_weights", False):
                 return (vars(callback) if saved is None else saved.get(key, {})).get("best_weights")

@@ -1,4 +1,4 @@
-"""Which ranks train a model together, and what of it they keep alike."""
+"""Which ranks train a model together, and which of its variables they keep the same."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def mirror_model(
     process_set: ProcessSet,
     backend: FitBackend,
 ) -> None:
-    """Leaves out `local` and the optimizers' local variables, each with its optimizer state."""
+    """Mirrors the model, except `local`, the optimizers' local variables, and their slots."""
     attach_variables(model)
     ranks, layers = ranks_of(process_set), layers_in(model)
     own = [*local, *local_weights(layers, optimizers)]
@@ -79,12 +79,12 @@ class Replicas:
         self.policy = min(policies, key=lambda policy: len(policy.ranks) or float("inf"))
         self.process_set = process_set_of(self.policy.ranks)
         self.keeps_statistics = False
-        """Whether BatchNormalization's stay each rank's own when the model is mirrored."""
+        """Whether each rank keeps its BatchNormalization statistics when the model is mirrored."""
         self._optimizer_hooks = list(filter(None, map(hooks_of, self.optimizers)))
         self.has_stepped = any(hooks.has_been_called for hooks in self._optimizer_hooks)
 
     def adopt_local_variables(self) -> None:
-        """Those of the broadcast callback start differently, so their gradients are local too."""
+        """Marks the broadcast callback's local variables as local in the optimizers too."""
         policies = [hooks.step_backend.policy for hooks in self._optimizer_hooks]
         named = self.start._local if self.start else []
         new = [(p, variable) for p in policies for variable in named if not p.is_local(variable)]
@@ -104,7 +104,7 @@ class Replicas:
         self.backend.pair_guards(self.optimizers)
 
     def _trained_apart(self) -> list[Variable]:
-        """The weights that only an optimizer trains which is not distributed."""
+        """Returns the weights that are trained only by optimizers that are not distributed."""
         weights = variables_of(self.model)
         shared = {p for each in self.optimizers for p in trained_positions(each, weights)}
         trained = {

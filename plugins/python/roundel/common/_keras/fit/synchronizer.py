@@ -47,7 +47,7 @@ _OWN_SCHEDULE = (
 
 
 def _has_own_hook(callback: Callback, hooks: Sequence[str]) -> bool:
-    """Whether one is the program's code, which may do anything."""
+    """Whether the program overrides one of the hooks, and so may do anything in it."""
     return any(package_of(getattr(callback, h)) not in (*PACKAGES, "roundel") for h in hooks)
 
 
@@ -66,7 +66,10 @@ def _may_load(callback: Callback) -> bool:
 
 
 def _own_epoch_ends(callbacks: Sequence[Callback]) -> list[tuple[str, Callback]]:
-    """The callbacks that may add to an epoch's logs or call collectives, with names to pair by."""
+    """Returns the callbacks with a custom `on_epoch_end`, and names that match across ranks.
+
+    Such a callback may add to the logs, or call collectives.
+    """
     own = [each for each in callbacks if package_of(each.on_epoch_end) not in PACKAGES]
     codes = [getattr(each.on_epoch_end, "__code__", None) for each in own]
     return [
@@ -108,7 +111,7 @@ class FitSynchronizer(ForwardingCallback):
         self._arguments = self._gather(own)
         self._root = self._choose_root()
         if len({arguments.epochs.stop for arguments in self._arguments.values()}) == 1:
-            # Only the root may have found the checkpoint that says where to go on.
+            # Only the root may have found the checkpoint that says where to resume.
             epochs = self._arguments[self._root].epochs
             self._arguments = {
                 rank: p._replace(epochs=epochs) for rank, p in self._arguments.items()
@@ -126,7 +129,7 @@ class FitSynchronizer(ForwardingCallback):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """The body is Keras's `fit`."""
+        """Wraps the call of Keras's `fit`."""
         with self._exits:
             self._replicas.adopt_local_variables()
             start = self._replicas.start
@@ -144,7 +147,7 @@ class FitSynchronizer(ForwardingCallback):
 
     @property
     def async_safe(self) -> bool:
-        """Keras 3 then ends batches in a thread, and does not wait for the device."""
+        """If true, Keras 3 calls the batch hooks in a thread, without waiting for the device."""
         hooks = ("on_batch_end", "on_train_batch_end", "on_test_batch_end")
         return not self._reads_batches and all(
             is_default_hook(getattr(callback, hook))
@@ -228,7 +231,7 @@ class FitSynchronizer(ForwardingCallback):
         restoring = [rank for rank, arguments in self._arguments.items() if arguments.restores_best]
         if restoring and len(set(self._gather(self._restored_epochs()).values())) > 1:
             self._replicas.mirror(restoring[0])
-        self._gather(None)  # Now every rank finds the files whole.
+        self._gather(None)  # A barrier, so that every rank finds the files complete.
 
     def _restored_epochs(self) -> tuple[object, ...]:
         return tuple(
@@ -238,7 +241,10 @@ class FitSynchronizer(ForwardingCallback):
         )
 
     def _pair_callbacks(self) -> None:
-        """Only as far as the ranks' lists agree, since a callback may wait in a collective."""
+        """Chooses the callbacks after which logs are combined again.
+
+        It stops at the first that differs between ranks, since a callback may wait in a collective.
+        """
         own = _own_epoch_ends(self.callbacks)
         by_rank = self._gather([name for name, _ in own])
         for (_, callback), *names in zip(own, *by_rank.values(), strict=False):
@@ -247,7 +253,7 @@ class FitSynchronizer(ForwardingCallback):
             self._adding.append(callback)
 
     def _gather(self, value: T) -> dict[int, T]:
-        """Ranks that have joined are left out."""
+        """Allgathers the value. Ranks that have joined are left out."""
         with self._backend.errors():
             return dict(
                 allgather_object((_native.rank(), value), _NAME, self._replicas.process_set)
@@ -260,6 +266,7 @@ class FitSynchronizer(ForwardingCallback):
         return wanted if wanted in self._arguments else min(self._arguments)
 
     def _admit(self, callback: Callback) -> list[Callback]:
+        """Returns the callback as this rank should run it: silenced, unless this rank writes."""
         target, targets = target_of(callback), {r: p.targets for r, p in self._arguments.items()}
         if target is None or self._is_saved_by_batch(callback):
             return [callback]
@@ -273,7 +280,7 @@ class FitSynchronizer(ForwardingCallback):
         )
 
     def _choose_batch_writers(self, steps: dict[int, int]) -> None:
-        """A rank with fewer batches would miss the checkpoints of the others."""
+        """Lets the rank with the most batches write, since the others would miss checkpoints."""
         for callback in self.callbacks:
             if (target := target_of(callback)) and self._is_saved_by_batch(callback):
                 holders = [rank for rank in steps if target in self._arguments[rank].targets]
@@ -302,7 +309,7 @@ class FitSynchronizer(ForwardingCallback):
         return rest
 
     def _resume_like(self, root: int, steps: int | None) -> None:
-        """Goes on from where the root's BackupAndRestore does."""
+        """Resumes from the same epoch as the root's BackupAndRestore."""
         model, name = self.model, LOAD_INITIAL_COUNTERS
         if hasattr(model, name):  # Keras 2
             counters = self._gather(getattr(model, name)(steps, self.first_epoch))[root]
@@ -311,14 +318,18 @@ class FitSynchronizer(ForwardingCallback):
             setattr(model, INITIAL_EPOCH, self._gather(getattr(model, INITIAL_EPOCH))[root])
 
     def _can_join(self) -> bool:
-        """A join is the whole job's, and would end the wait of a rank that has left `fit`."""
+        """Whether all ranks of the job are still in `fit`. A join would release one that is not."""
         by_rank = self._arguments.values()
         return len(by_rank) == _native.size() and all(
             self._epochs_done < len(p.epochs) for p in by_rank
         )
 
     def _can_meet(self) -> bool:
-        """Without a join, a rank with fewer batches would wait for one that needs its gradients."""
+        """Whether all ranks will reach the same collectives.
+
+        Without a join, a rank with fewer batches would wait for one that is waiting for its
+        gradients.
+        """
         is_even = len({len(arguments.epochs) for arguments in self._arguments.values()}) == 1
         is_whole = len(self._arguments) == _native.size()
         return self._has_equal_steps or self._can_join() or (is_even and is_whole)

@@ -1,4 +1,4 @@
-"""Lets one rank write each file of Keras's own callbacks."""
+"""Lets only one rank write each file of Keras's own callbacks."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def _do_nothing(*_args: object, **_kwargs: object) -> None:
 
 
 def _without_saving(callback: Callback, model: Model) -> contextlib.AbstractContextManager[None]:
-    """The checkpoint still decides whether to save, so its `best` is the writer's."""
+    """Disables the writes. The callback still tracks `best`, which thus matches the writer's."""
     save, path_of = getattr(callback, SAVE_MODEL), getattr(callback, GET_FILE_PATH)
 
     def save_nothing(*args: object, **kwargs: object) -> None:
@@ -59,7 +59,7 @@ def _without_saving(callback: Callback, model: Model) -> contextlib.AbstractCont
             save(*args, **kwargs)
 
     def without_folder(*args: object, **kwargs: object) -> str:
-        """Ranks that made the folder at once would fail."""
+        """Drops the folder, since ranks that created it at the same time would fail."""
         return os.path.basename(str(path_of(*args, **kwargs)))
 
     return overriding(callback, **{SAVE_MODEL: save_nothing})
@@ -67,9 +67,9 @@ def _without_saving(callback: Callback, model: Model) -> contextlib.AbstractCont
 
 @contextlib.contextmanager
 def silenced(callback: Callback, model: Model) -> Iterator[list[Callback]]:
-    """Keeps a callback from writing. Gives it in a list, or nothing if it has no other job.
+    """Keeps a callback from writing, and yields a list of it, or an empty one to drop it.
 
-    It keeps running where it can, since a subclass may take part in collectives.
+    It is kept where possible, since a subclass may take part in collectives.
     """
     if is_a(callback, "ModelCheckpoint"):
         with _without_saving(callback, model):
