@@ -1,4 +1,4 @@
-"""Compares a module's public names with their record in tests/api.
+"""Compares a module's public names with their record in tests/api, and checks their docstrings.
 
 As a program, it writes the records of the modules that it is given.
 """
@@ -7,6 +7,7 @@ import ast
 import importlib
 import inspect
 import pkgutil
+import re
 import sys
 import textwrap
 from pathlib import Path
@@ -19,6 +20,17 @@ RETURNED = {
     "roundel.tensorflow": {
         "DistributedGradientTape()": "roundel.tensorflow._optim.tape:_Distributed"
     },
+}
+
+# The starts of the names whose docstrings are still incomplete.
+UNDOCUMENTED = {
+    "roundel.jax": ("DistributedOptimizer",),
+    "roundel.tensorflow": (
+        "DistributedGradientTape",
+        "DistributedOptimizer",
+        "PartialDistributedGradientTape",
+    ),
+    "roundel.torch": ("DistributedOptimizer", "verify_mirrored"),
 }
 
 
@@ -57,25 +69,63 @@ def attributes_of(kind):
     ]
 
 
-def describe(name, value):
+def walk(name, value):
+    """Yields the name and the value, and those of a class's public members."""
     value = getattr(value, "__func__", value)
-    yield name + (parameters_of(value) if inspect.isfunction(value) else "")
+    yield name, value
     if inspect.isclass(value):
         members = {}
         for owner in filter(is_ours, reversed(value.__mro__)):
             members |= dict.fromkeys(attributes_of(owner)) | vars(owner)
         for key, member in members.items():
             if not key.startswith("_") or (key == "__init__" and inspect.isfunction(member)):
-                yield from describe(f"{name}.{key}", member)
+                yield from walk(f"{name}.{key}", member)
+
+
+def public_values(module_name):
+    module = importlib.import_module(module_name)
+    values = dict(pair for name in module.__all__ for pair in walk(name, getattr(module, name)))
+    for call, kind in RETURNED.get(module_name, {}).items():
+        members = walk(call, pkgutil.resolve_name(kind))
+        values |= {name: v for name, v in members if name != call and ".__init__" not in name}
+    return values
 
 
 def lines_of(module_name):
-    module = importlib.import_module(module_name)
-    lines = {line for name in module.__all__ for line in describe(name, getattr(module, name))}
-    for call, kind in RETURNED.get(module_name, {}).items():
-        members = describe(call, pkgutil.resolve_name(kind))
-        lines |= {line for line in members if line != call and ".__init__" not in line}
-    return lines
+    return {
+        name + (parameters_of(value) if inspect.isfunction(value) else "")
+        for name, value in public_values(module_name).items()
+    }
+
+
+def omissions(name, values):
+    """What the docstring lacks. A constructor is documented by its class, or by a base class."""
+    value = values[name]
+    if not (inspect.isfunction(value) or inspect.isclass(value) or isinstance(value, property)):
+        return []
+    if is_constructor := name.endswith(".__init__"):
+        kinds = values[name.removesuffix(".__init__")].__mro__
+        text = inspect.getdoc(next(k for k in kinds if vars(k).get("__init__") is value))
+    else:
+        text = inspect.getdoc(value)
+    if not text:
+        return ["a docstring"]
+    if not inspect.isfunction(value):
+        return []
+    signature = inspect.signature(value)
+    documented = {"self", "cls", *re.findall(r"^ +\**(\w+):", text.partition("Args:")[2], re.M)}
+    missing = [parameter for parameter in signature.parameters if parameter not in documented]
+    result = getattr(signature.return_annotation, "_name", None) or signature.return_annotation
+    has_result = not is_constructor and result not in (None, "None", "NoReturn")
+    return missing + (["its result"] if has_result and "Returns" not in text else [])
+
+
+def check_docstrings(module_name):
+    values = public_values(module_name)
+    pending = UNDOCUMENTED.get(module_name, ())
+    lacking = {name: omissions(name, values) for name in values if not name.startswith(pending)}
+    lacking = {name: missing for name, missing in lacking.items() if missing}
+    assert not lacking, f"document {lacking}"
 
 
 def check_lines(record, lines):
@@ -86,6 +136,7 @@ def check_lines(record, lines):
 
 def check(module_name):
     check_lines(module_name, lines_of(module_name))
+    check_docstrings(module_name)
 
 
 if __name__ == "__main__":

@@ -46,10 +46,44 @@ def run(
     min_np: int | None = None,
     max_np: int | None = None,
 ) -> list[T]:
-    """Calls `func(*args, **kwargs)` on `num_proc` ranks, and gives the results in rank order.
+    """Calls `func(*args, **kwargs)` on every rank of a new job, through roundelrun.
 
-    The other arguments are roundelrun's flags; `executable` is the ranks' Python. Raises ValueError
-    for a bad one, and RuntimeError, naming the rank and the cause, if the job fails.
+    Args:
+        func: The function. It is sent with cloudpickle, as are its arguments and results.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        num_proc: The number of ranks.
+        min_num_proc: The fewest ranks with which an elastic job runs.
+        max_num_proc: The most ranks that an elastic job uses.
+        slots: The ranks on each host that the discovery script lists without a number.
+        reset_limit: How often an elastic job may restart.
+        cooldown_range: The shortest and longest time, in seconds, to leave out a failed host.
+        hosts: Hosts and their slots, such as "a:4,b:4".
+        hostfile: A file that lists the hosts.
+        host_discovery_script: A program that prints the hosts that are available now.
+        start_timeout: How many seconds the ranks may take to start.
+        ssh_port: The port of ssh on the hosts.
+        ssh_identity_file: The private key for ssh.
+        disable_cache: Has no effect.
+        output_filename: A folder for the output of each rank.
+        verbose: Whether the launcher says what it does.
+        use_gloo: Has no effect.
+        use_mpi: Has no effect.
+        mpi_args: Further arguments for mpiexec.
+        network_interface: The network that the ranks use.
+        network_interfaces: The same, as one or several names.
+        executable: The Python that the ranks run. By default it is this one.
+        np: The older name of `num_proc`.
+        min_np: The older name of `min_num_proc`.
+        max_np: The older name of `max_num_proc`.
+
+    Returns:
+        The results of the calls, in rank order.
+
+    Raises:
+        TypeError: `func` is not callable.
+        ValueError: An argument is invalid.
+        RuntimeError: The job failed. The message names the rank and the cause.
     """
     if not callable(func):
         raise TypeError(f"func must be callable, not {func!r}")

@@ -69,8 +69,16 @@ def init(
 ) -> None:
     """Starts the engine. Every rank must call it; further calls do nothing.
 
-    `comm`, a list of the launcher's ranks or an mpi4py communicator, makes a job of those alone.
     Without a launcher the job has one rank. Settings are read from the environment here.
+
+    Args:
+        comm: Makes a job of only some processes: a list of the launcher's ranks, or an mpi4py
+            communicator.
+        process_sets: Process sets to register. "dynamic" is accepted and has no effect.
+
+    Raises:
+        TypeError: `comm` is of another type.
+        ValueError: An argument or a setting is invalid.
     """
     communicator = comm if is_communicator(comm) else None
     chosen = [] if comm is None or communicator is not None else to_ranks(comm, "comm")
@@ -128,37 +136,65 @@ def is_initialized() -> bool:
 
 
 def rank() -> int:
-    """This process's number in the job, from 0."""
+    """Returns this process's number in the job, from 0.
+
+    Raises:
+        ValueError: `init()` has not been called.
+    """
     return _place["rank"] if _place else _native.rank()
 
 
 def size() -> int:
-    """The number of ranks in the job."""
+    """Returns the number of ranks in the job.
+
+    Raises:
+        ValueError: `init()` has not been called.
+    """
     return _place["size"] if _place else _native.size()
 
 
 def local_rank() -> int:
-    """This process's number among the ranks of its host."""
+    """Returns this process's number among the ranks of its host.
+
+    Raises:
+        ValueError: `init()` has not been called.
+    """
     return _place["local_rank"] if _place else _native.local_rank()
 
 
 def local_size() -> int:
-    """The number of ranks on this host."""
+    """Returns the number of ranks on this host.
+
+    Raises:
+        ValueError: `init()` has not been called.
+    """
     return _place["local_size"] if _place else _native.local_size()
 
 
 def cross_rank() -> int:
-    """This process's number among the ranks that have its local rank, one on each host."""
+    """Returns this process's number among the ranks that have its local rank, one on each host.
+
+    Raises:
+        ValueError: `init()` has not been called.
+    """
     return _place["cross_rank"] if _place else _native.cross_rank()
 
 
 def cross_size() -> int:
-    """The number of hosts that have a rank with this local rank."""
+    """Returns the number of hosts that have a rank with this local rank.
+
+    Raises:
+        ValueError: `init()` has not been called.
+    """
     return _place["cross_size"] if _place else _native.cross_size()
 
 
 def is_homogeneous() -> bool:
-    """Whether all hosts have equally many ranks."""
+    """Returns whether all hosts have equally many ranks.
+
+    Raises:
+        ValueError: `init()` has not been called.
+    """
     return _native.is_homogeneous()
 
 

@@ -60,7 +60,21 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> T:
-    """Returns the root's object: itself on the root, and a copy elsewhere."""
+    """Sends a Python object from one rank to all.
+
+    Args:
+        obj: Anything that cloudpickle can save.
+        root_rank: The rank to copy from, numbered within the whole job.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The root's object: itself on the root, and a copy elsewhere.
+
+    Raises:
+        ValueError: An argument is invalid.
+        HorovodInternalError: The ranks disagree, or one has failed.
+    """
     saved = broadcast_bytes(lambda: cloudpickle.dumps(obj), root_rank, name, ranks_of(process_set))
     return obj if _native.rank() == root_rank else pickle.loads(saved)
 
@@ -68,6 +82,18 @@ def broadcast_object(
 def allgather_object(
     obj: T, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[T]:
-    """Returns copies of all ranks' objects, in the order of the ranks."""
+    """Collects a Python object from each rank.
+
+    Args:
+        obj: Anything that cloudpickle can save.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        Copies of all ranks' objects, in rank order.
+
+    Raises:
+        HorovodInternalError: The ranks disagree, or one has failed.
+    """
     by_rank = _exchange(lambda: cloudpickle.dumps(obj), name, ranks_of(process_set))
     return [pickle.loads(saved) for saved in by_rank.values()]

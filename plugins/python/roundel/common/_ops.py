@@ -100,6 +100,9 @@ def join(device: int = -1) -> int:
 
     Returns:
         The last rank to join.
+
+    Raises:
+        HorovodInternalError: The ranks disagree, or one has failed.
     """
     last = join_and_serve() if _native.sparse.has_had_tables() else _native.join(None)
     catch_up()

@@ -38,9 +38,15 @@ def members_of(ranks: Ranks) -> _native.Members | None:
 
 
 class ProcessSet:
-    """Some ranks, for collectives among them alone.
+    """A subset of the ranks, for collectives among them alone.
 
     Register it with `init(process_sets=[...])` or `add_process_set`.
+
+    Args:
+        ranks_or_comm: The ranks, or an mpi4py communicator.
+
+    Raises:
+        TypeError: The argument is neither.
     """
 
     def __init__(self, ranks_or_comm: Iterable[int] | MPI.Comm) -> None:
@@ -57,7 +63,11 @@ class ProcessSet:
         return None if self.process_set_id is None else len(self.ranks)
 
     def rank(self) -> int | None:
-        """This rank's position in the set."""
+        """Returns this rank's position in the set, or None if the set is not registered.
+
+        Raises:
+            ValueError: This rank is not in the set.
+        """
         if self.process_set_id is not None and self._position is None:
             raise ValueError(f"rank {_native.rank()} is not in {self}")
         return self._position
@@ -178,7 +188,18 @@ def _require_agreement(action: str) -> None:
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
-    """Registers a set, and returns it. All ranks must add the same sets in the same order."""
+    """Registers a process set. All ranks must add the same sets in the same order.
+
+    Args:
+        process_set: A `ProcessSet`, or its ranks.
+
+    Returns:
+        The registered set.
+
+    Raises:
+        ValueError: The ranks are not distinct ranks of the job, or such a set exists already.
+        HorovodInternalError: The ranks add different sets.
+    """
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
     registry.add(process_set)
@@ -186,9 +207,17 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """All ranks must call it. False for the global set, or one that is not registered.
+    """Unregisters a process set. All ranks must call it. Its pending operations go on.
 
-    The set's operations in flight go on.
+    Args:
+        process_set: The set to remove.
+
+    Returns:
+        False for the global set or one that is not registered, and otherwise True.
+
+    Raises:
+        TypeError: The argument is not a `ProcessSet`.
+        HorovodInternalError: The ranks remove different sets.
     """
     if not isinstance(process_set, ProcessSet):
         raise TypeError(f"process_set must be a ProcessSet, not {process_set!r}")

@@ -8,7 +8,11 @@ class HorovodInternalError(RuntimeError):
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """An elastic job's hosts have changed. It must reach `hvd.elastic.run`."""
+    """An elastic job's hosts have changed. Let it propagate to `hvd.elastic.run`.
+
+    Args:
+        skip_sync: Stored as an attribute, for Horovod's scripts. It has no effect.
+    """
 
     def __init__(self, skip_sync: bool = False) -> None:
         super().__init__(skip_sync)

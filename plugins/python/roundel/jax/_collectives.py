@@ -89,7 +89,25 @@ def allreduce(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> PyTree:
-    """Returns `postscale_factor * op(prescale_factor * leaf)` over the ranks, for each leaf."""
+    """Computes `postscale_factor * op(prescale_factor * leaf)` over the ranks, for each leaf.
+
+    Args:
+        tree: This rank's array, or pytree of arrays.
+        op: Average (the default), Sum, Adasum, Min, Max or Product.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A pytree of the results, which are the same on all ranks.
+
+    Raises:
+        ValueError: An argument is invalid.
+        HorovodInternalError: The ranks disagree, or one has failed. Under jit, JAX raises its own
+            error with the same message.
+    """
     fields = (name, ranks_of(process_set), op, prescale_factor, postscale_factor)
     totals = reduce_tree(Request("allreduce", *fields), tree, compression)
     if op in (Sum, Product):
@@ -107,7 +125,25 @@ def reducescatter(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> PyTree:
-    """This rank's share of the rows of an allreduce. The first members get the remainder."""
+    """Reduces each leaf over the ranks, and splits the result's rows among them.
+
+    Args:
+        tree: This rank's array, or pytree of arrays.
+        op: Average, Sum, Min, Max or Product.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A pytree of this rank's rows. If they do not divide evenly, the first ranks get one more.
+
+    Raises:
+        ValueError: An argument is invalid.
+        HorovodInternalError: The ranks disagree, or one has failed. Under jit, JAX raises its own
+            error with the same message.
+    """
     fields = (name, ranks_of(process_set), op, prescale_factor, postscale_factor)
     return reduce_tree(Request("reducescatter", *fields), tree, compression)
 
@@ -119,7 +155,22 @@ def broadcast(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> PyTree:
-    """Returns the root's pytree."""
+    """Copies a pytree from one rank to all.
+
+    Args:
+        tree: This rank's array, or pytree of arrays.
+        root_rank: The rank to copy from, numbered within the whole job.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The root's pytree.
+
+    Raises:
+        ValueError: An argument is invalid.
+        HorovodInternalError: The ranks disagree, or one has failed. Under jit, JAX raises its own
+            error with the same message.
+    """
     history.note_mirror()
     group = Group(tree, moves=True)
     request = Request("broadcast", name, ranks_of(process_set), root=root_rank)
@@ -133,10 +184,22 @@ def allgather(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> PyTree:
-    """Concatenates the ranks' leaves along the first dimension. A scalar is one row.
+    """Concatenates the ranks' leaves along the first dimension. A scalar counts as one row.
 
-    `rows` are those of the result: one number, or a pytree of them. Under jit they are needed if
-    the ranks bring different numbers.
+    Args:
+        tree: This rank's array, or pytree of arrays.
+        rows: The first dimension of the results: one number, or a pytree of them. Under jit it is
+            needed if the ranks have different numbers of rows.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A pytree with the rows of all ranks, in rank order.
+
+    Raises:
+        ValueError: An argument is invalid.
+        HorovodInternalError: The ranks disagree, or one has failed. Under jit, JAX raises its own
+            error with the same message.
     """
     request = checked(Request("allgather", name, ranks_of(process_set)))
     as_rows = jax.tree.map(lambda k: k[None] if is_random_key(k) and not k.ndim else k, tree)
@@ -161,10 +224,22 @@ def alltoall(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> PyTree:
-    """Sends `splits[i]` rows to member i, and returns the rows that came and their splits.
+    """Sends some rows to each rank, and concatenates the rows that arrive.
 
-    Without `splits` all get equally many, and only the rows are returned. Under jit,
-    `received_splits` are needed unless all ranks send and receive equally many.
+    Args:
+        tree: This rank's array, or a pytree of arrays with equally many rows.
+        splits: How many rows to send to each rank. By default all get equally many.
+        received_splits: How many rows come from each rank. Under jit it is needed with `splits`.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A pytree of the rows. With `splits`, a pair of that and how many came from each rank.
+
+    Raises:
+        ValueError: An argument is invalid.
+        HorovodInternalError: The ranks disagree, or one has failed. Under jit, JAX raises its own
+            error with the same message.
     """
     request = checked(Request("alltoall", name, ranks_of(process_set)))
     group = Group(tree, moves=True)
@@ -199,8 +274,17 @@ def alltoall(
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
-    """Returns when all members have come. Outside jit, it also ends the failure of a computation
-    for those that follow."""
+    """Waits until all ranks have called it.
+
+    Outside jit it also clears the error of a failed computation, which would otherwise fail every
+    later one.
+
+    Args:
+        process_set: The ranks that take part.
+
+    Raises:
+        HorovodInternalError: The ranks disagree, or one has failed.
+    """
     if not is_staging():
         settle()
     run(Call(Request("barrier", None, ranks_of(process_set))), [])

@@ -25,9 +25,19 @@ from roundel.jax._types import PyTree
 def mirror(
     tree: PyTree, root_rank: int = 0, process_set: ProcessSet = global_process_set
 ) -> PyTree:
-    """Returns the root's pytree, such as `(params, optimizer_state)`. The given one stays as it is.
+    """Copies a pytree from one rank to all. The given one stays as it is.
 
-    Outside jit, its leaves may be any objects.
+    Args:
+        tree: Such as `(params, optimizer_state)`. Outside jit, its leaves may be any objects.
+        root_rank: The rank to copy from, numbered within the whole job.
+        process_set: The ranks that take part.
+
+    Returns:
+        The root's pytree.
+
+    Raises:
+        TypeError: `root_rank` is not an integer.
+        HorovodInternalError: The ranks' pytrees differ in structure, shape or dtype.
     """
     if not isinstance(root_rank, int | np.integer):
         raise TypeError("mirror takes one pytree, and then root_rank: give (params, state) as one")
@@ -54,6 +64,9 @@ def join(tree: PyTree = None) -> PyTree:
 
     Returns:
         The pytree of the rank that has taken the most steps. Without one, the last rank to join.
+
+    Raises:
+        RuntimeError: The call is under jit.
     """
     if is_staging():
         raise RuntimeError("join() cannot be compiled: call it outside jit")
@@ -102,5 +115,14 @@ def verify_leaves(leaves: Mapping[str, object], ranks: Ranks) -> None:
 
 
 def verify_mirrored(tree: PyTree, *, process_set: ProcessSet = global_process_set) -> None:
-    """Raises on all ranks, naming the leaves, unless all hold the same numbers."""
+    """Checks that all ranks' pytrees hold the same numbers.
+
+    Args:
+        tree: This rank's array, or pytree of arrays.
+        process_set: The ranks that take part.
+
+    Raises:
+        HorovodInternalError: They differ. It is raised on all ranks, and names the leaves. Under
+            jit, JAX raises its own error.
+    """
     verify_leaves(labelled_leaves(tree), ranks_of(process_set))

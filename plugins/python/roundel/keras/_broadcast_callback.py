@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 
 
 class BroadcastGlobalVariablesCallback(BroadcastSettings, Callback):
-    """Has `fit` start from the root's model, and distribute its optimizer if that is not yet.
+    """Makes `fit` start from the root's model, and distributes its optimizer if need be.
 
     Args:
         root_rank: The rank whose weights and optimizer state all get.
         device: Has no effect.
-        local_variables: Those that each rank keeps and trains for itself.
-        process_set: The ranks that list this callback.
+        local_variables: The variables that each rank keeps and trains for itself.
+        process_set: The ranks that use this callback.
     """
 
     def __init__(
@@ -41,7 +41,11 @@ class BroadcastGlobalVariablesCallback(BroadcastSettings, Callback):
         self._is_due = False
 
     def register_local_var(self, variable: Variable) -> None:
-        """Leaves this variable to each rank."""
+        """Lets each rank keep and train its own value of a variable.
+
+        Args:
+            variable: The variable.
+        """
         self._local.append(variable)
 
     # These hooks mirror where `fit` does not: in a program's own loop, in a v1 graph, and for an

@@ -12,7 +12,16 @@ def _saves() -> bool:
 
 
 class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
-    """A ModelCheckpoint with `save_best_only`, on rank 0. `filepath` may be set later."""
+    """A ModelCheckpoint that keeps only the best model, and writes on rank 0.
+
+    Args:
+        monitor: The metric to compare.
+        verbose: 1 to print a message at each save.
+        mode: "min", "max" or "auto": which direction is better.
+        save_freq: "epoch", or a number of batches.
+        save_weights_only: Whether to save only the weights.
+        filepath: Where to save. It may be set later, but before `fit`.
+    """
 
     def __init__(
         self,

@@ -13,7 +13,11 @@ from roundel.keras._callback import Callback
 
 
 class MetricAverageCallback(Callback):
-    """Replaces each entry by its plain mean over the ranks that have it."""
+    """Replaces each entry of an epoch's logs by its plain mean over the ranks that have it.
+
+    Args:
+        device: Has no effect.
+    """
 
     def __init__(self, device: str = "") -> None:
         super().__init__()
@@ -25,10 +29,13 @@ class MetricAverageCallback(Callback):
 
 
 class CombineMetricsCallback(Callback):
-    """Replaces each metric by what one process would have on all ranks' data.
+    """Replaces each metric in an epoch's logs by what one process would get on all the data.
 
     The ranks may have different amounts of data, and some may have none to validate on. An entry
     that comes from no metric gets its plain mean.
+
+    Args:
+        process_set: The ranks that take part.
     """
 
     def __init__(self, process_set: ProcessSet = global_process_set) -> None:

@@ -36,7 +36,32 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Optimizer:
-    """Makes the optimizer reduce the gradients that it is given, and returns it."""
+    """Makes an optimizer reduce gradients over the ranks before it applies them.
+
+    Args:
+        optimizer: A Keras optimizer.
+        name: Has no effect.
+        device_dense: Has no effect.
+        device_sparse: Has no effect.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+        sparse_as_dense: Whether to convert sparse gradients to dense ones first.
+        gradient_predivide_factor: Gradients are divided by it before the sum and multiplied by it
+            after, which can avoid overflow. It needs `op=Average`.
+        op: Average (the default), Sum, Adasum, Min, Max or Product.
+        num_groups: Has no effect.
+        groups: Has no effect.
+        backward_passes_per_step: How many calls to accumulate before each reduction and update.
+        average_aggregated_gradients: Whether to divide the accumulated gradients by that number.
+        process_set: The ranks that take part.
+        scale_local_gradients: Whether to divide the gradients of local variables by the number of
+            ranks.
+
+    Returns:
+        The same optimizer, patched in place.
+
+    Raises:
+        ValueError: An argument is invalid, or the optimizer is distributed already.
+    """
     return PartialDistributedOptimizer(
         optimizer, name, device_dense, device_sparse, compression, sparse_as_dense,
         gradient_predivide_factor, op, backward_passes_per_step, average_aggregated_gradients,
@@ -60,7 +85,32 @@ def PartialDistributedOptimizer(
     local_layers: Layer | Iterable[Layer] | None = None,
     scale_local_gradients: bool = True,
 ) -> Optimizer:
-    """`DistributedOptimizer`, which leaves the gradients of `local_layers` unreduced."""
+    """Like `DistributedOptimizer`, but does not reduce the gradients of some layers.
+
+    Args:
+        optimizer: A Keras optimizer.
+        name: Has no effect.
+        device_dense: Has no effect.
+        device_sparse: Has no effect.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+        sparse_as_dense: Whether to convert sparse gradients to dense ones first.
+        gradient_predivide_factor: Gradients are divided by it before the sum and multiplied by it
+            after, which can avoid overflow. It needs `op=Average`.
+        op: Average (the default), Sum, Adasum, Min, Max or Product.
+        backward_passes_per_step: How many calls to accumulate before each reduction and update.
+        average_aggregated_gradients: Whether to divide the accumulated gradients by that number.
+        groups: Has no effect.
+        process_set: The ranks that take part.
+        local_layers: The layers that each rank trains for itself. They must be built.
+        scale_local_gradients: Whether to divide the gradients of local variables by the number of
+            ranks.
+
+    Returns:
+        The same optimizer, patched in place.
+
+    Raises:
+        ValueError: An argument is invalid, or the optimizer is distributed already.
+    """
     policy = Policy(
         ranks_of(process_set), op, gradient_predivide_factor, compression, sparse_as_dense,
         scale_local_gradients, backward_passes_per_step, average_aggregated_gradients,
@@ -77,14 +127,17 @@ def load_model(
     compression: Compressor = Unchanged,
     legacy_opts: bool = False,
 ) -> Model:
-    """Loads a model, whose optimizers have their saved state and are distributed.
+    """Loads a model, and distributes its optimizers, which keep their saved state.
 
     Args:
         filepath: What Keras's own loader takes.
-        custom_optimizers: Classes that Keras does not know.
+        custom_optimizers: Optimizer classes that Keras does not know.
         custom_objects: Other such classes and functions, by name.
         compression: For the gradients. The optimizers' other arguments are the defaults.
         legacy_opts: Has no effect: an optimizer is of the class that was saved.
+
+    Returns:
+        The model.
     """
     objects = {kind.__name__: kind for kind in custom_optimizers or ()}
     model = keras.models.load_model(filepath, custom_objects={**objects, **(custom_objects or {})})

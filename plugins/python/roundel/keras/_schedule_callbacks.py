@@ -30,10 +30,20 @@ def _velocities(optimizer: Optimizer) -> list[Variable]:
 
 
 class LearningRateScheduleCallback(Callback):
-    """Sets the rate to `initial_lr * multiplier(epoch)`, from `start_epoch` to before `end_epoch`.
+    """Sets the learning rate to `initial_lr * multiplier(epoch)`.
 
-    A constant multiplier m means `m ** (epoch - start_epoch)`. Without `staircase`, the epoch is a
-    fraction that grows with each batch. `momentum_correction` scales the momentum with the rate.
+    Args:
+        initial_lr: The rate to multiply.
+        multiplier: A function of the epoch. A number m stands for `m ** (epoch - start_epoch)`.
+        start_epoch: The first epoch in which it acts.
+        end_epoch: The first epoch in which it no longer acts.
+        staircase: If false, the epoch is a fraction that grows with each batch.
+        momentum_correction: Whether to rescale the momentum when the rate changes.
+        steps_per_epoch: The batches in an epoch, if `fit` cannot tell.
+
+    Raises:
+        ValueError: When `fit` begins, if the optimizer has a schedule, or `steps_per_epoch` is
+            needed.
     """
 
     def __init__(
@@ -104,7 +114,15 @@ class LearningRateScheduleCallback(Callback):
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):
-    """Raises the rate with each batch, in a line from `initial_lr / size()` to `initial_lr`."""
+    """Raises the learning rate linearly with each batch, from `initial_lr / size()`.
+
+    Args:
+        initial_lr: The rate at the end of the warm-up.
+        warmup_epochs: How many epochs it takes.
+        momentum_correction: Whether to rescale the momentum when the rate changes.
+        steps_per_epoch: The batches in an epoch, if `fit` cannot tell.
+        verbose: 1 to print a message when it ends.
+    """
 
     def __init__(
         self,

@@ -19,9 +19,18 @@ _TABLE_OPTIONS = (
 
 
 class ShardedEmbedding(keras.layers.Layer):
-    """Gives a row for each id, or with a `combiner` one for each row of ids.
+    """An embedding layer whose table is sharded over the ranks. All ranks must call it.
 
-    `input_dim=None` makes the table dynamic. Further options are those of a table, and of a layer.
+    Args:
+        input_dim: The number of rows, or None for a dynamic table, which takes any integer key.
+        output_dim: The width of a row.
+        embeddings_initializer: A number, one of `roundel.sparse`, or Keras's equivalent.
+        combiner: "sum", "mean" or "sqrtn", to pool each row of ids.
+        **kwargs: The arguments of a layer, and a table's `placement`, `seed`, `optimizer`,
+            `padding_id`, `admit_after`, `capacity`, `eviction` and `expire_after`.
+
+    Raises:
+        NotImplementedError: Keras's back end is not TensorFlow.
     """
 
     def __init__(
@@ -52,6 +61,16 @@ class ShardedEmbedding(keras.layers.Layer):
     def call(
         self, inputs: tf.Tensor, weights: tf.Tensor | None = None, training: bool | None = None
     ) -> tf.Tensor:
+        """Looks up the ids.
+
+        Args:
+            inputs: The ids. With a `combiner`, a dense, ragged or sparse matrix.
+            weights: A weight for each id. They need a `combiner`.
+            training: If false, a dynamic table inserts no keys.
+
+        Returns:
+            A row for each id, or with a `combiner` for each row of ids.
+        """
         is_training = self.trainable and training
         rows = backend.look_up(self.embeddings, inputs, weights, self.combiner, is_training)
         return rows if self.compute_dtype == "float32" else backend.cast(rows, self.compute_dtype)
@@ -59,9 +78,23 @@ class ShardedEmbedding(keras.layers.Layer):
     def compute_output_shape(
         self, inputs_shape: Sequence[int | None], weights_shape: object = None
     ) -> tuple[int | None, ...]:
+        """Computes the shape of a lookup's result.
+
+        Args:
+            inputs_shape: The shape of the ids.
+            weights_shape: Has no effect.
+
+        Returns:
+            The shape.
+        """
         return (*(inputs_shape if self.combiner is None else inputs_shape[:1]), self.output_dim)
 
     def get_config(self) -> NoReturn:
+        """Refuses to be saved or cloned by Keras, which would drop the other ranks' rows.
+
+        Raises:
+            ValueError: Always.
+        """
         raise ValueError(
             f"a Keras file or copy would not hold all rows of the sharded table in {self.name!r}: "
             "use dump and load of roundel.tensorflow.sparse"

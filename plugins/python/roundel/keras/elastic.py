@@ -26,10 +26,10 @@ __all__ = [
 
 
 class KerasState(VariableState):
-    """A model with its optimizers and seeds, and how far `fit` and its callbacks have come.
+    """The elastic state of a model: its weights, optimizers and seeds, and the progress of `fit`.
 
     Args:
-        model: It must be built.
+        model: The model. It must be built.
         optimizer: Without it, the state takes the model's.
         **kwargs: Further attributes, such as `epoch=0`.
     """
@@ -51,14 +51,17 @@ def _has_unapplied_gradients(model: Model) -> bool:
 
 
 class CommitStateCallback(CommitsState, Callback):
-    """Commits after so many batches, and after each epoch.
+    """Commits after a number of batches, and after each epoch.
 
-    It does so just before the next batch, when all other callbacks have had their turn. With
+    It commits just before the next batch, after all other callbacks have run. With
     `backward_passes_per_step` it waits for the next update.
 
     Args:
-        state: The one that `run` was given.
+        state: The state that `run` was given.
         batches_per_commit: How many batches a failure may lose.
+
+    Raises:
+        ValueError: `batches_per_commit` is not a positive integer.
     """
 
     def __init__(self, state: State, batches_per_commit: int = 1) -> None:
@@ -87,7 +90,14 @@ class CommitStateCallback(CommitsState, Callback):
 
 
 class UpdateBatchStateCallback(CountsBatches, Callback):
-    """Keeps in `state.batch` how many of the epoch's batches are done."""
+    """Keeps in `state.batch` how many of the epoch's batches are done.
+
+    Args:
+        state: The state that `run` was given.
+
+    Raises:
+        ValueError: The state has no attribute `batch`.
+    """
 
     def __init__(self, state: State) -> None:
         super().__init__()
@@ -109,7 +119,14 @@ class UpdateBatchStateCallback(CountsBatches, Callback):
 
 
 class UpdateEpochStateCallback(CountsEpochs, Callback):
-    """Keeps in `state.epoch` how many epochs are done."""
+    """Keeps in `state.epoch` how many epochs are done.
+
+    Args:
+        state: The state that `run` was given.
+
+    Raises:
+        ValueError: The state has no attribute `epoch`.
+    """
 
     def __init__(self, state: State) -> None:
         super().__init__()

@@ -8,13 +8,25 @@ from roundel import _native
 
 @dataclasses.dataclass(frozen=True)
 class Normal:
+    """Draws initial values from a normal distribution.
+
+    Args:
+        mean: Its mean.
+        std: Its standard deviation.
+    """
+
     mean: float = 0.0
     std: float = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
 class TruncatedNormal:
-    """Values further than twice `std` from the mean are drawn again."""
+    """Draws from a normal distribution, and again for values beyond twice `std` from the mean.
+
+    Args:
+        mean: Its mean.
+        std: Its standard deviation before truncation.
+    """
 
     mean: float = 0.0
     std: float = 1.0
@@ -22,6 +34,13 @@ class TruncatedNormal:
 
 @dataclasses.dataclass(frozen=True)
 class Uniform:
+    """Draws initial values from a uniform distribution.
+
+    Args:
+        low: Its lower bound.
+        high: Its upper bound.
+    """
+
     low: float = -0.05
     high: float = 0.05
 

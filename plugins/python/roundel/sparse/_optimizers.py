@@ -21,13 +21,26 @@ class FusedOptimizer:
 
 @dataclasses.dataclass
 class SGD(FusedOptimizer):
+    """Plain SGD, run in the engine.
+
+    Args:
+        lr: The learning rate: a number, a function of the table's step count, or None to follow the
+            program's optimizer.
+    """
+
     def _fields(self) -> tuple[str, float, float, float, float]:
         return "sgd", 0, 0, 0, 0
 
 
 @dataclasses.dataclass
 class Adagrad(FusedOptimizer):
-    """As torch.optim.Adagrad."""
+    """Adagrad as in `torch.optim.Adagrad`, run in the engine.
+
+    Args:
+        lr: The learning rate, as for `SGD`.
+        initial_accumulator_value: The value at which the sums of squares start.
+        eps: Added to the denominator.
+    """
 
     _: dataclasses.KW_ONLY
     initial_accumulator_value: float = 0.0
@@ -39,7 +52,13 @@ class Adagrad(FusedOptimizer):
 
 @dataclasses.dataclass
 class RowwiseAdagrad(Adagrad):
-    """Keeps one number a row: the sum of the means of its squared gradients."""
+    """Adagrad with one accumulator for each row: the sum of the means of its squared gradients.
+
+    Args:
+        lr: The learning rate, as for `SGD`.
+        initial_accumulator_value: The value at which the accumulators start.
+        eps: Added to the denominator.
+    """
 
     def _fields(self) -> tuple[str, float, float, float, float]:
         return "rowwise_adagrad", *super()._fields()[1:]
@@ -47,7 +66,13 @@ class RowwiseAdagrad(Adagrad):
 
 @dataclasses.dataclass
 class Adam(FusedOptimizer):
-    """As torch.optim.SparseAdam: a row's moments change only when it has a gradient."""
+    """Adam as in `torch.optim.SparseAdam`: a row's moments change only when it has a gradient.
+
+    Args:
+        lr: The learning rate, as for `SGD`.
+        betas: The decay rates of the two moments.
+        eps: Added to the denominator.
+    """
 
     _: dataclasses.KW_ONLY
     betas: tuple[float, float] = (0.9, 0.999)

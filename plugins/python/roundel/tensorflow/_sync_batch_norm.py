@@ -145,9 +145,16 @@ def _options(fused: bool | None = False, **kwargs: object) -> dict[str, object]:
 
 
 class SyncBatchNormalization(_Base):
-    """While training, it normalises as one process would on all ranks' batches together.
+    """Batch normalisation that, in training, treats all ranks' batches as one.
 
-    Calling this class gives a BatchNormalization with synchronized=True.
+    Calling this class returns Keras's BatchNormalization with `synchronized=True`.
+
+    Args:
+        fused: Must be false.
+        **kwargs: The arguments of BatchNormalization.
+
+    Raises:
+        ValueError: `fused` is true.
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Layer:

@@ -31,7 +31,22 @@ def broadcast_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[Variable]:
-    """Overwrites the variables with those of the root: all of them, or on an error none."""
+    """Overwrites the variables with the root's. On an error, none is changed.
+
+    Args:
+        variables: The variables, in the same order on all ranks.
+        root_rank: The rank to copy from, numbered within the whole job.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The variables, or in a v1 graph their assignments.
+
+    Raises:
+        tf.errors.InvalidArgumentError: An argument is invalid.
+        tf.errors.FailedPreconditionError: The ranks disagree.
+        tf.errors.UnknownError: A rank has failed.
+    """
     variables = mirrored_variables(variables)
     request = Request("broadcast", scoped(name, False), ranks_of(process_set), root=root_rank)
     pairs = zip(variables, run(request, variables), strict=True)
@@ -53,9 +68,23 @@ def broadcast_variables(
     process_set: ProcessSet = global_process_set,
     inplace: bool = False,
 ) -> tf.Operation | None:
-    """`broadcast_`, which in a graph gives one op. `inplace` has no effect.
+    """Overwrites the variables with the root's.
 
     Outside a graph it also copies the vocabularies and statistics of the variables' layers.
+
+    Args:
+        variables: The variables, in the same order on all ranks.
+        root_rank: The rank to copy from, numbered within the whole job.
+        process_set: The ranks that take part.
+        inplace: Has no effect.
+
+    Returns:
+        In a graph, one op that does so.
+
+    Raises:
+        tf.errors.InvalidArgumentError: An argument is invalid.
+        tf.errors.FailedPreconditionError: The ranks disagree.
+        tf.errors.UnknownError: A rank has failed.
     """
     if tf.executing_eagerly():
         with as_op_errors():
@@ -67,7 +96,17 @@ def broadcast_variables(
 
 
 def broadcast_global_variables(root_rank: int) -> tf.Operation:
-    """The op that broadcasts a v1 graph's global variables."""
+    """Overwrites a v1 graph's global variables with the root's.
+
+    Args:
+        root_rank: The rank to copy from, numbered within the whole job.
+
+    Returns:
+        The op that does so.
+
+    Raises:
+        RuntimeError: The call is not in a v1 graph.
+    """
     if not in_v1_graph():
         raise RuntimeError(
             "there are no global variables outside a v1 graph: use mirror(model, optimizer)"
@@ -76,7 +115,12 @@ def broadcast_global_variables(root_rank: int) -> tf.Operation:
 
 
 class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
-    """Broadcasts the global variables once a session has initialised or restored them."""
+    """Broadcasts the global variables once a session has initialised or restored them.
+
+    Args:
+        root_rank: The rank to copy from, numbered within the whole job.
+        device: Has no effect.
+    """
 
     def __init__(self, root_rank: int, device: str = "") -> None:
         self.root_rank = root_rank
@@ -89,6 +133,12 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
     def after_create_session(
         self, session: tf.compat.v1.Session, coord: tf.train.Coordinator
     ) -> None:
+        """Runs the broadcast.
+
+        Args:
+            session: The new session.
+            coord: Has no effect.
+        """
         session.run(self._op)
 
 
@@ -138,13 +188,17 @@ def mirror(
     Args:
         model: A Keras model, a tf.Module, or variables.
         optimizer: One, or a list. Without it, the model's own are mirrored.
-        root_rank: The rank whose values all get.
-        process_set: The ranks that call it.
+        root_rank: The rank to copy from, numbered within the whole job.
+        process_set: The ranks that take part.
         **objects: More to mirror in place, such as other models, checkpoints, callbacks, dicts, and
             anything with a `state_dict`. In a graph they must hold variables.
 
     Returns:
         In a v1 graph, the op.
+
+    Raises:
+        ValueError: The model is not built, or an object cannot be changed in place.
+        tf.errors.FailedPreconditionError: The ranks' variables differ in number, shape or dtype.
     """
     objects = _unpacked(objects)
     if tf.executing_eagerly():
@@ -164,10 +218,20 @@ def mirror(
 def verify_mirrored(
     model: VariableSource, *, buffers: bool = False, process_set: ProcessSet = global_process_set
 ) -> tf.Operation | None:
-    """Raises on all ranks, naming the variables and the ranks, unless all hold the same bits.
+    """Checks that all ranks' variables hold the same bits.
 
-    Variables that are not trainable count only with `buffers`, since those of a plain
-    BatchNormalization differ by design. In a v1 graph it gives the op.
+    Args:
+        model: A Keras model, a tf.Module, or variables.
+        buffers: Whether to compare non-trainable variables too. Those of a plain BatchNormalization
+            differ by design.
+        process_set: The ranks that take part.
+
+    Returns:
+        In a v1 graph, the op.
+
+    Raises:
+        tf.errors.FailedPreconditionError: They differ. It is raised on all ranks, and names the
+            variables and ranks. In a graph that is not compiled it is an InvalidArgumentError.
     """
     variables, ranks = mirrored_variables(model, buffers), ranks_of(process_set)
     if not tf.executing_eagerly():

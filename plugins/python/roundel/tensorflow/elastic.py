@@ -40,7 +40,19 @@ class _State(VariableState):
 
 
 class TensorFlowState(_State):
-    """In a v1 graph, the defaults are the global variables and the default session."""
+    """The elastic state of a TensorFlow program.
+
+    Variables, modules and optimizers are restored in place. Other attributes are replaced by
+    copies.
+
+    Args:
+        variables: The variables to save. In a v1 graph the default is the global variables.
+        session: In a v1 graph, the session. The default one is used if it is None.
+        **kwargs: Further attributes, such as a model, an optimizer or `epoch=0`.
+
+    Raises:
+        ValueError: A v1 graph has no session.
+    """
 
     def __init__(
         self,
@@ -56,6 +68,11 @@ class TensorFlowState(_State):
         super().__init__(session, tables_of, variables=variables, **kwargs)
 
     def save(self) -> None:
+        """Saves the state. Inside `run` in an elastic job, all ranks must call it.
+
+        Raises:
+            ValueError: An optimizer has stepped, but the state holds no variables.
+        """
         attributes = self._attributes()
         is_empty = attributes["variables"] is None and self._contents().values == list(attributes)
         if is_empty and any(n > self._steps_before.get(key, 0) for key, n in step_counts().items()):
@@ -67,7 +84,14 @@ class TensorFlowState(_State):
 
 
 class TensorFlowKerasState(_State):
-    """Without `optimizer` it takes the model's. In a v1 graph, `backend` gives the session."""
+    """The elastic state of a Keras model on TensorFlow.
+
+    Args:
+        model: The model. It must be built.
+        optimizer: Without it, the state takes the model's.
+        backend: In a v1 graph, the Keras back end whose session to use.
+        **kwargs: Further attributes, such as `epoch=0`.
+    """
 
     def __init__(
         self,

@@ -71,9 +71,19 @@ def _moments(values: Tensor, number: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class SyncBatchNorm(BatchNorm):
-    """`BatchNorm1d`, `2d` or `3d` that normalises as if all ranks' batches were one.
+    """A `BatchNorm1d`, `2d` or `3d` that normalises as if all ranks' batches were one.
 
     In training mode its forward and backward are collectives. Batches may differ in size.
+
+    Args:
+        num_features: The number of channels.
+        eps: Added to the variance.
+        momentum: The weight of a batch in the running statistics. None gives a plain average.
+        affine: Whether to learn a scale and a shift.
+        track_running_stats: Whether to keep running statistics for evaluation.
+        device: Where to create the parameters.
+        dtype: Their dtype.
+        **options: Further arguments of PyTorch's layer.
     """
 
     def __init__(
@@ -102,6 +112,18 @@ class SyncBatchNorm(BatchNorm):
             )
 
     def forward(self, input: Tensor) -> Tensor:
+        """Normalises a batch. In training mode, all ranks must call it.
+
+        Args:
+            input: This rank's batch, of shape [N, num_features, ...]. It may be empty.
+
+        Returns:
+            A tensor of the same shape and dtype.
+
+        Raises:
+            ValueError: The shape is wrong, or all ranks together have only one value for a channel.
+            HorovodInternalError: The ranks are in different layers.
+        """
         if not self.training or size() == 1:
             return super().forward(input)
         self._check_input_dim(input)

@@ -29,10 +29,17 @@ def _refuse_phases(state: State, call: list[object]) -> None:
 
 
 def run(func: Callable[..., T]) -> Callable[..., T]:
-    """Has `func(state, ...)` start from the job's newest commit, or else from rank 0's state.
+    """Decorates a training function so that it resumes from the job's newest commit.
 
-    In an elastic job, a failure or a change of hosts ends the process, and roundelrun starts the
-    whole script again.
+    Without a commit, all ranks start from rank 0's state. In an elastic job, a failure or a change
+    of hosts ends the process, and roundelrun starts the whole script again.
+
+    Args:
+        func: A function whose first argument is a state.
+
+    Returns:
+        A function with the same arguments. It raises TypeError if the first is not a state, and
+        ValueError if the commit cannot be loaded into that state.
     """
 
     @functools.wraps(func)

@@ -64,7 +64,14 @@ def first_difference(ours: Mapping[str, object], saved: Mapping[str, object]) ->
 
 
 class State:
-    """The keyword arguments become attributes, and those are what it saves."""
+    """Holds what must survive a restart of an elastic job.
+
+    Args:
+        **kwargs: They become attributes, and those are what the state saves.
+
+    Raises:
+        ValueError: A name is reserved, or a value hides an object that must be restored in place.
+    """
 
     _reducers: ClassVar[Reducers] = {}
 
@@ -98,7 +105,11 @@ class State:
         self._kept_own = per_rank.capture(self._own_parts())
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
-        """They run each time that the job has started again, perhaps with another size."""
+        """Adds functions to call each time that the job has restarted, perhaps with another size.
+
+        Args:
+            callbacks: Functions without arguments.
+        """
         self._callbacks += callbacks
 
     def on_reset(self) -> None:
@@ -110,6 +121,11 @@ class State:
         """Checks that the ranks' parameters agree, saves, and lets a change of hosts take effect.
 
         All ranks must call it.
+
+        Raises:
+            HostsUpdatedInterrupt: The hosts have changed. Let it propagate to `run`.
+            HorovodInternalError: The parameters differ, or a rank has failed.
+            OSError: The commit cannot be written.
         """
         if self._commits is None or not self._is_running:
             guard.check_all(self._steps_before)
@@ -121,7 +137,12 @@ class State:
             self._is_committing = False
 
     def save(self) -> None:
-        """Inside an elastic job's `run`, all ranks must call it."""
+        """Saves the state. Inside `run` in an elastic job, all ranks must call it.
+
+        Raises:
+            TypeError: An attribute cannot be pickled.
+            OSError: The commit cannot be written.
+        """
         if self._commits is None or not self._is_running:
             self._kept = joined(self._capture(), self._kept)
             self._kept_own = per_rank.capture(self._own_parts())
@@ -136,7 +157,11 @@ class State:
         self._kept, self._kept_own = None, own
 
     def check_host_updates(self) -> None:
-        """If the hosts have changed, saves and raises HostsUpdatedInterrupt on all ranks."""
+        """Checks whether the hosts have changed, and saves if so. All ranks must call it.
+
+        Raises:
+            HostsUpdatedInterrupt: They have changed. It is raised on all ranks.
+        """
         if self._commits is None or not self._is_running:
             return
         if any(_native.maxima([self._commits.world.is_dismissed()], "roundel.elastic", None)):
@@ -145,7 +170,11 @@ class State:
             raise HostsUpdatedInterrupt
 
     def restore(self) -> None:
-        """Goes back to the last save. With sharded tables, all ranks must call it."""
+        """Goes back to the last save. With sharded tables, all ranks must call it.
+
+        Raises:
+            RuntimeError: The state has sharded tables, and the job is not elastic.
+        """
         tables = self._contents().tables
         if self._commits is not None and self._kept is None:
             self._apply(from_bytes(self._commits.read()))
@@ -161,7 +190,11 @@ class State:
         self._restore_own()
 
     def sync(self) -> None:
-        """Gives every rank the state of rank 0. Shards of tables stay as they are."""
+        """Gives every rank the state of rank 0. Shards of tables stay as they are.
+
+        Raises:
+            ValueError: A rank's state has other attributes or shapes than rank 0's.
+        """
         is_root = _native.rank() == 0
         data = broadcast(joined(self._capture()) if is_root else None, 0)
         saved = None if is_root else from_bytes(data)

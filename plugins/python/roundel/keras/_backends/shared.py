@@ -41,7 +41,22 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> T:
-    """Returns the root's object: itself on the root, and a copy elsewhere."""
+    """Sends a Python object from one rank to all.
+
+    Args:
+        obj: Anything that cloudpickle can save.
+        root_rank: The rank to copy from, numbered within the whole job.
+        session: Has no effect.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The root's object: itself on the root, and a copy elsewhere.
+
+    Raises:
+        ValueError: An argument is invalid.
+        HorovodInternalError: The ranks disagree, or one has failed.
+    """
     return _objects.broadcast_object(obj, root_rank, name, process_set)
 
 
@@ -51,7 +66,20 @@ def allgather_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[T]:
-    """Returns copies of all ranks' objects, in the order of the ranks."""
+    """Collects a Python object from each rank.
+
+    Args:
+        obj: Anything that cloudpickle can save.
+        session: Has no effect.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        Copies of all ranks' objects, in rank order.
+
+    Raises:
+        HorovodInternalError: The ranks disagree, or one has failed.
+    """
     return _objects.allgather_object(obj, name, process_set)
 
 
@@ -60,7 +88,21 @@ def broadcast_global_variables(root_rank: int) -> None:
 
 
 def combine_metrics(metrics: Metrics, process_set: ProcessSet = global_process_set) -> Any:
-    """The results that one process would have after all ranks' updates. No state changes."""
+    """Computes metrics as one process would after all ranks' updates. No state changes.
+
+    All ranks must call it, including those that have updated nothing.
+
+    Args:
+        metrics: A metric, a list or dict of metrics, or a model.
+        process_set: The ranks that take part.
+
+    Returns:
+        The result of a metric, a list or dict of results, or for a model a dict like its logs.
+
+    Raises:
+        ValueError: An argument is not a metric.
+        HorovodInternalError: The ranks have different metrics.
+    """
     return combine_now(metrics, process_set)
 
 
@@ -114,7 +156,18 @@ def extended(
         process_set: ProcessSet = global_process_set,
         inplace: bool = False,
     ) -> None:
-        """Overwrites the variables with those of the root: all of them, or on an error none."""
+        """Overwrites the variables with the root's. On an error, none is changed.
+
+        Args:
+            variables: The variables, in the same order on all ranks.
+            root_rank: The rank to copy from, numbered within the whole job.
+            process_set: The ranks that take part.
+            inplace: Has no effect.
+
+        Raises:
+            ValueError: An argument is invalid.
+            HorovodInternalError: The ranks disagree, or one has failed.
+        """
         mirror_variables(overwrite, variables, root_rank, process_set)
 
     def mirror(
@@ -129,10 +182,14 @@ def extended(
         Args:
             model: A model, a layer, or variables.
             optimizer: One, or a list. Without it, the model's own are mirrored.
-            root_rank: The rank whose values all get.
-            process_set: The ranks that call it.
+            root_rank: The rank to copy from, numbered within the whole job.
+            process_set: The ranks that take part.
             **objects: More to mirror in place, such as other models, callbacks, dicts, and anything
                 with a `state_dict`.
+
+        Raises:
+            ValueError: The model is not built, or an object cannot be changed in place.
+            HorovodInternalError: The ranks' variables differ in number, shape or dtype.
         """
         mirror_all(overwrite, model, optimizer, root_rank, process_set, objects)
 
@@ -142,13 +199,27 @@ def extended(
         buffers: bool = False,
         process_set: ProcessSet = global_process_set,
     ) -> None:
-        """Raises on all ranks, naming variables and ranks, unless all hold the same bits."""
+        """Checks that all ranks' variables hold the same bits.
+
+        Args:
+            model: A model, a layer, or variables.
+            buffers: Whether to compare non-trainable variables too. Those of a plain
+                BatchNormalization differ by design.
+            process_set: The ranks that take part.
+
+        Raises:
+            HorovodInternalError: They differ. It is raised on all ranks, and names the variables
+                and ranks.
+        """
         verify_variables(variables_of(model, buffers), checksum, ranks_of(process_set))
 
     def join() -> int:
-        """Lets the others go on without this rank until all have joined. Gives the last to join.
+        """Lets the others go on without this rank until all have joined.
 
         All ranks then hold the trained model.
+
+        Returns:
+            The last rank to join.
         """
         last: int = adapter.join()
         return last

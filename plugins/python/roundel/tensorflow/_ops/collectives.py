@@ -47,9 +47,28 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     ignore_name_scope: bool = False,
 ) -> Tensor:
-    """Returns `postscale_factor * op(prescale_factor * tensor)` over the ranks.
+    """Computes `postscale_factor * op(prescale_factor * tensor)` over the ranks.
 
-    The default op is Average. IndexedSlices stay sparse under Average and Sum.
+    Args:
+        tensor: This rank's input. IndexedSlices stay sparse under Average and Sum.
+        average: The older form of `op`: True for Average, False for Sum.
+        device_dense: Has no effect.
+        device_sparse: Has no effect.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+        op: Average (the default), Sum, Adasum, Min, Max or Product.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+        ignore_name_scope: Whether to leave the current name scope out of `name`.
+
+    Returns:
+        The result, which is the same on all ranks.
+
+    Raises:
+        tf.errors.InvalidArgumentError: An argument is invalid.
+        tf.errors.FailedPreconditionError: The ranks disagree.
+        tf.errors.UnknownError: A rank has failed.
     """
     return grouped_allreduce(
         [tensor], average, device_dense, device_sparse, compression, op, prescale_factor,
@@ -70,7 +89,29 @@ def grouped_allreduce(
     ignore_name_scope: bool = False,
     name: str | None = None,
 ) -> list[Tensor]:
-    """`allreduce` on several tensors as one operation."""
+    """Runs `allreduce` on several tensors as one operation.
+
+    Args:
+        tensors: This rank's inputs.
+        average: The older form of `op`: True for Average, False for Sum.
+        device_dense: Has no effect.
+        device_sparse: Has no effect.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+        op: Average (the default), Sum, Adasum, Min, Max or Product.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+        ignore_name_scope: Whether to leave the current name scope out of `name`.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+
+    Returns:
+        A result for each tensor.
+
+    Raises:
+        tf.errors.InvalidArgumentError: An argument is invalid.
+        tf.errors.FailedPreconditionError: The ranks disagree.
+        tf.errors.UnknownError: A rank has failed.
+    """
     request = _request(
         "allreduce", name, ignore_name_scope, process_set,
         op=choose_op(average, op), prescale=prescale_factor, postscale=postscale_factor,
@@ -87,7 +128,22 @@ def allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """Concatenates the ranks' tensors along the first dimension, in which they may differ."""
+    """Concatenates the ranks' tensors along the first dimension, in which they may differ.
+
+    Args:
+        tensor: This rank's input.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        ignore_name_scope: Whether to leave the current name scope out of `name`.
+        process_set: The ranks that take part.
+
+    Returns:
+        The rows of all ranks, in rank order.
+
+    Raises:
+        tf.errors.InvalidArgumentError: An argument is invalid.
+        tf.errors.FailedPreconditionError: The ranks disagree.
+        tf.errors.UnknownError: A rank has failed.
+    """
     return grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
 
 
@@ -97,7 +153,22 @@ def grouped_allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
-    """`allgather` on several tensors as one operation."""
+    """Runs `allgather` on several tensors as one operation.
+
+    Args:
+        tensors: This rank's inputs.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        ignore_name_scope: Whether to leave the current name scope out of `name`.
+        process_set: The ranks that take part.
+
+    Returns:
+        A result for each tensor.
+
+    Raises:
+        tf.errors.InvalidArgumentError: An argument is invalid.
+        tf.errors.FailedPreconditionError: The ranks disagree.
+        tf.errors.UnknownError: A rank has failed.
+    """
     return run(_request("allgather", name, ignore_name_scope, process_set), _group(tensors))
 
 
@@ -108,7 +179,23 @@ def broadcast(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """Returns the root's tensor."""
+    """Copies a tensor from one rank to all.
+
+    Args:
+        tensor: This rank's input.
+        root_rank: The rank to copy from, numbered within the whole job.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        ignore_name_scope: Whether to leave the current name scope out of `name`.
+        process_set: The ranks that take part.
+
+    Returns:
+        The root's tensor.
+
+    Raises:
+        tf.errors.InvalidArgumentError: An argument is invalid.
+        tf.errors.FailedPreconditionError: The ranks disagree.
+        tf.errors.UnknownError: A rank has failed.
+    """
     request = _request("broadcast", name, ignore_name_scope, process_set, root=root_rank)
     return run(request, [tensor])[0]
 
@@ -120,9 +207,22 @@ def alltoall(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Sends `splits[i]` rows to member i, and returns the rows that came and their splits.
+    """Sends some rows to each rank, and concatenates the rows that arrive.
 
-    Without `splits` all get equally many, and only the rows are returned.
+    Args:
+        tensor: This rank's input.
+        splits: How many rows to send to each rank. By default all get equally many.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        ignore_name_scope: Whether to leave the current name scope out of `name`.
+        process_set: The ranks that take part.
+
+    Returns:
+        The rows. With `splits`, a pair of the rows and how many came from each rank.
+
+    Raises:
+        tf.errors.InvalidArgumentError: An argument is invalid.
+        tf.errors.FailedPreconditionError: The ranks disagree.
+        tf.errors.UnknownError: A rank has failed.
     """
     counts = tf.zeros([0], tf.int32) if splits is None else tf.convert_to_tensor(splits)
     if not counts.dtype.is_integer:
@@ -143,7 +243,27 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Tensor:
-    """This rank's share of the rows of an allreduce. The first members get the remainder."""
+    """Reduces the tensor over the ranks, and splits the result's rows among them.
+
+    Args:
+        tensor: This rank's input.
+        device_dense: Has no effect.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+        op: Average, Sum, Min, Max or Product.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+        ignore_name_scope: Whether to leave the current name scope out of `name`.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+
+    Returns:
+        This rank's rows. If they do not divide evenly, the first ranks get one more.
+
+    Raises:
+        tf.errors.InvalidArgumentError: An argument is invalid.
+        tf.errors.FailedPreconditionError: The ranks disagree.
+        tf.errors.UnknownError: A rank has failed.
+    """
     return grouped_reducescatter(
         [tensor], device_dense, compression, op, process_set, prescale_factor, postscale_factor,
         name=name, ignore_name_scope=ignore_name_scope,
@@ -162,7 +282,27 @@ def grouped_reducescatter(
     name: str | None = None,
     ignore_name_scope: bool = False,
 ) -> list[Tensor]:
-    """`reducescatter` on several tensors as one operation."""
+    """Runs `reducescatter` on several tensors as one operation.
+
+    Args:
+        tensors: This rank's inputs.
+        device_dense: Has no effect.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+        op: Average, Sum, Min, Max or Product.
+        process_set: The ranks that take part.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        ignore_name_scope: Whether to leave the current name scope out of `name`.
+
+    Returns:
+        A result for each tensor.
+
+    Raises:
+        tf.errors.InvalidArgumentError: An argument is invalid.
+        tf.errors.FailedPreconditionError: The ranks disagree.
+        tf.errors.UnknownError: A rank has failed.
+    """
     request = _request(
         "reducescatter", name, ignore_name_scope, process_set,
         op=op, prescale=prescale_factor, postscale=postscale_factor,
@@ -174,18 +314,31 @@ def grouped_reducescatter(
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> tf.Operation | None:
-    """Returns when all members have come. In a graph it gives the op that does so."""
+    """Waits until all ranks have called it.
+
+    Args:
+        process_set: The ranks that take part.
+
+    Returns:
+        In a graph, the op that waits.
+
+    Raises:
+        tf.errors.UnknownError: A rank has failed.
+    """
     return wait(start(Request("barrier", None, ranks_of(process_set)), []))
 
 
 def join() -> Tensor:
     """Lets the others go on without this rank until all have joined.
 
-    The ranks that took fewer steps then get the trained model from the one that took the most: in
-    a graph, when its call or its Session's run has ended.
+    The ranks that took fewer steps then get the trained model from the one that took the most. In a
+    graph, that happens when the function call or the Session's run has ended.
 
     Returns:
         The last rank to join.
+
+    Raises:
+        RuntimeError: The job has sharded tables, and the call is inside a graph.
     """
     if _native.sparse.has_had_tables() and not is_compiling():  # Under XLA, start() raises instead.
         if not tf.executing_eagerly():

@@ -41,10 +41,20 @@ def _combine_in_graph(metrics: list[Metric], ranks: Ranks) -> list[Tensor]:
 
 
 def combine_metrics(metrics: Metrics, process_set: ProcessSet = global_process_set) -> Any:
-    """The results that one process would have after all ranks' updates. No state changes.
+    """Computes metrics as one process would after all ranks' updates. No state changes.
 
-    A metric gives its result, a list or a dict of them gives the same of results, and a model
-    gives a dict like its logs. All ranks must call it, also those that have updated nothing.
+    All ranks must call it, including those that have updated nothing.
+
+    Args:
+        metrics: A metric, a list or dict of metrics, or a model.
+        process_set: The ranks that take part.
+
+    Returns:
+        The result of a metric, a list or dict of results, or for a model a dict like its logs.
+
+    Raises:
+        ValueError: An argument is not a metric.
+        tf.errors.FailedPreconditionError: The ranks have different metrics.
     """
     if tf.executing_eagerly():
         with as_op_errors():

@@ -18,7 +18,22 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> T:
-    """Returns the root's object: itself on the root, and a copy elsewhere."""
+    """Sends a Python object from one rank to all.
+
+    Args:
+        obj: Anything that cloudpickle can save.
+        root_rank: The rank to copy from, numbered within the whole job.
+        session: Has no effect.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The root's object: itself on the root, and a copy elsewhere.
+
+    Raises:
+        ValueError: An argument is invalid.
+        HorovodInternalError: The ranks disagree, or one has failed.
+    """
     with as_op_errors():
         return _objects.broadcast_object(obj, root_rank, name, process_set)
 
@@ -29,6 +44,17 @@ def broadcast_object_fn(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Callable[[T], T]:
+    """Binds the arguments of `broadcast_object`.
+
+    Args:
+        root_rank: The rank to copy from, numbered within the whole job.
+        session: Has no effect.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A function that takes an object, and returns the root's.
+    """
     return functools.partial(
         broadcast_object, root_rank=root_rank, name=name, process_set=process_set
     )
@@ -40,6 +66,19 @@ def allgather_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[T]:
-    """Returns copies of all ranks' objects, in the order of the ranks."""
+    """Collects a Python object from each rank.
+
+    Args:
+        obj: Anything that cloudpickle can save.
+        session: Has no effect.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        Copies of all ranks' objects, in rank order.
+
+    Raises:
+        HorovodInternalError: The ranks disagree, or one has failed.
+    """
     with as_op_errors():
         return _objects.allgather_object(obj, name, process_set)

@@ -23,18 +23,54 @@ def _query(field: str, name: str | None) -> Tensor:
 
 
 def rank_op(name: str | None = None) -> Tensor:
+    """Makes an op that evaluates `rank()` when it runs.
+
+    Args:
+        name: The op's name.
+
+    Returns:
+        An int32 scalar.
+    """
     return _query("rank", name)
 
 
 def local_rank_op(name: str | None = None) -> Tensor:
+    """Makes an op that evaluates `local_rank()` when it runs.
+
+    Args:
+        name: The op's name.
+
+    Returns:
+        An int32 scalar.
+    """
     return _query("local_rank", name)
 
 
 def local_size_op(name: str | None = None) -> Tensor:
+    """Makes an op that evaluates `local_size()` when it runs.
+
+    Args:
+        name: The op's name.
+
+    Returns:
+        An int32 scalar.
+    """
     return _query("local_size", name)
 
 
 def size_op(process_set_id: int = 0, name: str | None = None) -> Tensor:
+    """Makes an op that gives the number of ranks in a process set.
+
+    Args:
+        process_set_id: The set's id. 0 is the whole job, whose size is read when the op runs.
+        name: The op's name.
+
+    Returns:
+        An int32 scalar.
+
+    Raises:
+        ValueError: There is no such set.
+    """
     if process_set_id == 0:
         return _query("size", name)
     if process_set_id not in registry.sets:
@@ -43,7 +79,15 @@ def size_op(process_set_id: int = 0, name: str | None = None) -> Tensor:
 
 
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> Tensor:
-    """1 if this rank is in the set, 0 if not, and -2 if there is no such set."""
+    """Makes an op that tells whether this rank is in a process set.
+
+    Args:
+        process_set_id: The set's id.
+        name: The op's name.
+
+    Returns:
+        An int32 scalar: 1 if it is, 0 if not, and -2 if there is no such set.
+    """
     if process_set_id not in registry.sets:
         return tf.constant(_UNKNOWN_SET, name=name or "included")
     ranks = registry.sets[process_set_id].ranks

@@ -23,7 +23,32 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Optimizer:
-    """Makes the optimizer reduce the gradients that it is given, and returns it."""
+    """Makes an optimizer reduce gradients over the ranks before it applies them.
+
+    Args:
+        optimizer: A Keras optimizer.
+        name: Has no effect.
+        device_dense: Has no effect.
+        device_sparse: Has no effect.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+        sparse_as_dense: Whether to convert sparse gradients to dense ones first.
+        gradient_predivide_factor: Gradients are divided by it before the sum and multiplied by it
+            after, which can avoid overflow. It needs `op=Average`.
+        op: Average (the default), Sum, Adasum, Min, Max or Product.
+        backward_passes_per_step: How many calls to accumulate before each reduction and update.
+        average_aggregated_gradients: Whether to divide the accumulated gradients by that number.
+        num_groups: Has no effect.
+        groups: Has no effect.
+        process_set: The ranks that take part.
+        scale_local_gradients: Whether to divide the gradients of local variables by the number of
+            ranks.
+
+    Returns:
+        The same optimizer, patched in place.
+
+    Raises:
+        ValueError: An argument is invalid, or the optimizer is distributed already.
+    """
     return keras.PartialDistributedOptimizer(
         optimizer, name, device_dense, device_sparse, compression, sparse_as_dense,
         gradient_predivide_factor, op, backward_passes_per_step, average_aggregated_gradients,

@@ -8,6 +8,17 @@ __all__ = _callbacks.__all__
 
 
 class BestModelCheckpoint(_callbacks.BestModelCheckpoint):  # type: ignore[no-redef]
+    """A ModelCheckpoint that keeps only the best model, and writes on rank 0.
+
+    Args:
+        monitor: The metric to compare.
+        verbose: 1 to print a message at each save.
+        save_weights_only: Whether to save only the weights.
+        mode: "min", "max" or "auto": which direction is better.
+        save_freq: "epoch", or a number of batches.
+        filepath: Where to save. It may be set later, but before `fit`.
+    """
+
     def __init__(
         self,
         monitor: str = "val_loss",

@@ -97,7 +97,14 @@ def _warn_of_accumulation(optimizers: list[Optimizer]) -> None:
 def dump(path: StrPath, variables: VariableSource, optimizer: Optimizers = None) -> None:
     """Writes the tables, and rank 0's other variables, to a folder. All ranks must call it.
 
-    `variables` may be a model, which without `optimizer` brings its own.
+    Args:
+        path: The checkpoint's folder.
+        variables: Tables and other variables, or a model.
+        optimizer: One or a list, whose state is saved too. By default it is the model's.
+
+    Raises:
+        ValueError: Two tables have the same name.
+        OSError: The files cannot be written.
     """
     every, optimizers = variables_of(variables), _optimizers(variables, optimizer)
     dense = {**_dense(every, "variables"), **_states(optimizers)}
@@ -140,9 +147,17 @@ def _require_fit(ours: dict[str, Variable], saved: dict[str, Tensor], prefix: st
 
 
 def load(path: StrPath, variables: VariableSource, optimizer: Optimizers = None) -> None:
-    """Loads a checkpoint from any number of ranks. All ranks must call it.
+    """Loads a checkpoint that any number of ranks has written. All ranks must call it.
 
-    An optimizer that has not been built is built on what the saved one was.
+    Args:
+        path: The checkpoint's folder.
+        variables: Tables and other variables, or a model.
+        optimizer: One or a list; by default the model's. One that is not built yet is built on the
+            same variables as the saved one.
+
+    Raises:
+        ValueError: The checkpoint does not fit the variables or optimizers.
+        OSError: The files cannot be read.
     """
     every, optimizers = variables_of(variables), _optimizers(variables, optimizer)
     shards = _tables_in(every)

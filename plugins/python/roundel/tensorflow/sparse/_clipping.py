@@ -13,7 +13,16 @@ from roundel.tensorflow._types import Gradient, Tensor, Variable
 def clip_by_global_norm(
     gradients: Sequence[Gradient | None], variables: Sequence[Variable], clip_norm: float | Tensor
 ) -> tuple[list[Gradient | None], Tensor]:
-    """tf.clip_by_global_norm for a distributed tape's gradients, counting all shards."""
+    """Like `tf.clip_by_global_norm`, but counts all ranks' shards. All ranks must call it.
+
+    Args:
+        gradients: The gradients from a distributed tape.
+        variables: The variable of each gradient.
+        clip_norm: The largest norm to allow.
+
+    Returns:
+        The clipped gradients, and the norm before clipping.
+    """
     mirrored = sharded = tf.constant(0, tf.float64)
     for gradient, variable in zip(gradients, variables, strict=True):
         shard = shard_of(variable)

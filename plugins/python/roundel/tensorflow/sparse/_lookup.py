@@ -131,7 +131,21 @@ def all2all_dense_embedding(
     training: bool | Tensor | None = True,
     compression: Compressor = Unchanged,
 ) -> Tensor:
-    """A row for each id. All ranks must call it."""
+    """Looks up a row for each id. All ranks must call it.
+
+    Args:
+        param: The table.
+        indices: The ids, dense or ragged.
+        training: If false, a dynamic table inserts no keys, and gives zeros for unknown ones.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+
+    Returns:
+        A tensor with the shape of `indices`, and the table's width as one more dimension.
+
+    Raises:
+        TypeError: `param` is not a table.
+        tf.errors.InvalidArgumentError: An id is out of range on any rank.
+    """
     if isinstance(indices, tf.RaggedTensor):
         rows = all2all_dense_embedding(
             param, indices.flat_values, training=training, compression=compression
@@ -150,7 +164,23 @@ def lookup_sparse(
     *,
     compression: Compressor = Unchanged,
 ) -> Tensor | list[Tensor]:
-    """Pools each row of ids, in one table or in a list of them. All ranks must call it."""
+    """Looks up each row of ids, and pools its embeddings. All ranks must call it.
+
+    Args:
+        params: A table, or a list of tables. With a list, the next three arguments are lists too.
+        sp_ids: A dense, ragged or sparse matrix, with one row for each bag.
+        sp_weights: A weight for each id.
+        combiners: "sum", "mean" (the default) or "sqrtn".
+        training: If false, a dynamic table inserts no keys, and gives zeros for unknown ones.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+
+    Returns:
+        A row for each bag, or a list of such tensors.
+
+    Raises:
+        ValueError: The arguments do not match, or a combiner is unknown.
+        tf.errors.InvalidArgumentError: An id is out of range on any rank.
+    """
     if not isinstance(params, list | tuple):
         [combiner] = [combiners] if isinstance(combiners, str | None) else combiners
         return lookup(

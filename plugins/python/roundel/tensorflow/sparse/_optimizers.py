@@ -14,14 +14,26 @@ from roundel.tensorflow._types import Gradient, Optimizer, Variable
 
 
 def OptimizerWrapper(optimizer: Optimizer) -> Optimizer:
-    """Lets the optimizer update any table, and returns it. It reduces nothing."""
+    """Lets an optimizer update any table. It does not reduce the dense gradients.
+
+    Args:
+        optimizer: A Keras optimizer.
+
+    Returns:
+        The same optimizer, patched in place.
+    """
     if isinstance(optimizer, SGD) or hooks_of(optimizer) is not None:
         return optimizer
     return distribute(optimizer, StepBackend(Policy(op=Sum, scales_local=False, reduces=False)))
 
 
 class SGD(sparse.SGD):
-    """A table's fused optimizer, or else an optimizer for any tables."""
+    """Plain SGD. Pass it to a table as its fused optimizer, or call `apply_gradients`.
+
+    Args:
+        lr: The learning rate, or a function of the step count. A fused optimizer may leave it out,
+            to follow the program's optimizer.
+    """
 
     @functools.cached_property
     def _optimizer(self) -> Optimizer:
@@ -31,6 +43,17 @@ class SGD(sparse.SGD):
     def apply_gradients(
         self, grads_and_vars: Iterable[tuple[Gradient | None, Variable]]
     ) -> Variable | tf.Operation | None:
+        """Updates the variables, without reducing their gradients.
+
+        Args:
+            grads_and_vars: Pairs of a gradient and its variable.
+
+        Returns:
+            What Keras's `apply_gradients` returns.
+
+        Raises:
+            ValueError: There is no learning rate.
+        """
         if self.lr is None:
             raise ValueError("SGD needs a learning rate to apply gradients")
         optimizer = self._optimizer

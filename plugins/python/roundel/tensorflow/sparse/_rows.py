@@ -21,7 +21,17 @@ def _require_eager(call: str) -> None:
 
 
 def export(var: Variable) -> tuple[Tensor, Tensor]:
-    """This rank's keys, in ascending order, and their rows."""
+    """Reads this rank's part of a table.
+
+    Args:
+        var: A table.
+
+    Returns:
+        The keys in ascending order, and their rows.
+
+    Raises:
+        RuntimeError: The call is inside a tf.function.
+    """
     _require_eager("export")
     shard = table_of(var)
     if not shard.is_external:
@@ -31,7 +41,17 @@ def export(var: Variable) -> tuple[Tensor, Tensor]:
 
 
 def gather(var: Variable) -> tuple[Tensor, Tensor]:
-    """All keys, in ascending order, and their rows. All ranks must call it."""
+    """Reads a whole table. All ranks must call it.
+
+    Args:
+        var: A table.
+
+    Returns:
+        All keys in ascending order, and their rows.
+
+    Raises:
+        RuntimeError: The call is inside a tf.function.
+    """
     _require_eager("gather")
     shard = table_of(var)
     with as_op_errors():
@@ -40,7 +60,17 @@ def gather(var: Variable) -> tuple[Tensor, Tensor]:
 
 
 def assign(var: Variable, keys: Tensor | Sequence[int], rows: Tensor) -> None:
-    """Sets the rows of those keys that this rank owns."""
+    """Sets the rows of the keys that this rank owns, and skips the others.
+
+    Args:
+        var: A table.
+        keys: The keys.
+        rows: A row for each key.
+
+    Raises:
+        ValueError: A key is out of range.
+        RuntimeError: The call is inside a tf.function.
+    """
     _require_eager("assign")
     shard = table_of(var)
     keys = tf.cast(keys, tf.int64) if tf.is_tensor(keys) else tf.constant(keys, tf.int64)

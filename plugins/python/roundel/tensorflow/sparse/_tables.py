@@ -24,7 +24,12 @@ TableInitializer: TypeAlias = Union[Initializer, "keras.Initializer", str, None]
 
 
 def init(*_: object, **__: object) -> None:
-    """Starts the engine unless it is running. Its arguments have no effect."""
+    """Starts the engine, unless it is running.
+
+    Args:
+        *_: Have no effect.
+        **__: Have no effect.
+    """
     _init()
 
 
@@ -109,7 +114,22 @@ def Variable(
     mode: str | None = None,
     **options: Any,
 ) -> tf.Variable:
-    """A static table. Without a fused `optimizer`, the variable holds this rank's rows."""
+    """Creates a static table, which has a fixed number of rows. All ranks must call it.
+
+    Args:
+        initial_value: All rows of the table. Give either this, or `shape` and `initializer`.
+        shape: The number of rows, and their width.
+        initializer: A number, `Normal`, `TruncatedNormal`, `Uniform`, or Keras's equivalent.
+        mode: "distributed" (the default), or "localized:R" to keep all rows on rank R.
+        **options: `name`, `placement`, `seed`, `optimizer`, `padding_id`, `trainable` and `dtype`;
+            see docs/embeddings.md.
+
+    Returns:
+        The table's variable. Without a fused `optimizer` it holds this rank's rows.
+
+    Raises:
+        ValueError: An argument is invalid.
+    """
     if initial_value is not None:
         if initializer is not None:
             raise ValueError("give either initial_value or initializer, not both")
@@ -135,7 +155,27 @@ def DynamicVariable(
     mode: str | None = None,
     **options: Any,
 ) -> tf.Variable:
-    """A table that takes any key. `var_type` has no effect."""
+    """Creates a dynamic table, which takes any integer key and grows. All ranks must call it.
+
+    Args:
+        dimension: The width of a row.
+        initializer: A number, `Normal`, `TruncatedNormal`, `Uniform`, or Keras's equivalent.
+        var_type: Has no effect.
+        name: Names the table in errors and checkpoints.
+        constraint: Must be None.
+        trainable: Whether optimizers update it.
+        key_type: int32 or int64.
+        dtype: Must be float32.
+        mode: "distributed" (the default), or "localized:R" to keep all rows on rank R.
+        **options: Those of `Variable`, and `admit_after`, `capacity`, `eviction` and
+            `expire_after`; see docs/embeddings.md.
+
+    Returns:
+        A variable that stands for the table.
+
+    Raises:
+        ValueError: An argument is invalid.
+    """
     if constraint is not None:
         raise ValueError("a table cannot have a constraint")
     if key_type is not None and tf.as_dtype(key_type) not in (tf.int32, tf.int64):
@@ -148,7 +188,14 @@ def DynamicVariable(
 def filter_variables(
     variables: Iterable[tf.Variable],
 ) -> tuple[list[tf.Variable], list[tf.Variable]]:
-    """The tables, and the others."""
+    """Separates tables from other variables.
+
+    Args:
+        variables: Any variables.
+
+    Returns:
+        The tables, and the others.
+    """
     variables = list(variables)
     return (
         [variable for variable in variables if shard_of(variable) is not None],
@@ -157,5 +204,12 @@ def filter_variables(
 
 
 def plan(variables: Iterable[tf.Variable]) -> str:
-    """Lines of text that say where the tables among them lie, and what that costs each rank."""
+    """Describes where tables are placed, and estimates each rank's memory and traffic.
+
+    Args:
+        variables: The tables. Other variables are ignored.
+
+    Returns:
+        Lines of text.
+    """
     return plan_of(list(map(table_of, filter_variables(variables)[0])))

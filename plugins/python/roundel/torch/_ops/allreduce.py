@@ -45,9 +45,24 @@ def allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """Returns `postscale_factor * op(prescale_factor * tensor)` over the ranks.
+    """Computes `postscale_factor * op(prescale_factor * tensor)` over the ranks.
 
-    The default op is Average. Operations pair across ranks by name, and unnamed ones by order.
+    Args:
+        tensor: This rank's input.
+        average: The older form of `op`: True for Average, False for Sum.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+        op: Average (the default), Sum, Adasum, Min, Max or Product.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        A new tensor, which is the same on all ranks. It is differentiable.
+
+    Raises:
+        ValueError: An argument is invalid.
+        HorovodInternalError: The ranks disagree, or one has failed.
     """
     request = _request(average, name, op, prescale_factor, postscale_factor, process_set)
     return run_reduction(request, [tensor], compression)[0]
@@ -62,7 +77,24 @@ def allreduce_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """`allreduce` in place. Returns the tensor."""
+    """Runs `allreduce` in place.
+
+    Args:
+        tensor: This rank's input.
+        average: The older form of `op`: True for Average, False for Sum.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        op: Average (the default), Sum, Adasum, Min, Max or Product.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        The same tensor.
+
+    Raises:
+        ValueError: An argument is invalid.
+        HorovodInternalError: The ranks disagree, or one has failed.
+    """
     synchronize(
         allreduce_async_(tensor, average, name, op, prescale_factor, postscale_factor, process_set)
     )
@@ -78,7 +110,23 @@ def allreduce_async(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    """Starts `allreduce`, and returns a handle for `synchronize`."""
+    """Starts `allreduce`. Do not change the tensor until the operation has ended.
+
+    Args:
+        tensor: This rank's input.
+        average: The older form of `op`: True for Average, False for Sum.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        op: Average (the default), Sum, Adasum, Min, Max or Product.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle, for which `synchronize` returns the result.
+
+    Raises:
+        ValueError: An argument is invalid. `synchronize` raises the errors of the operation.
+    """
     return begin(
         _request(average, name, op, prescale_factor, postscale_factor, process_set), [tensor], only
     )
@@ -93,7 +141,23 @@ def allreduce_async_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    """Starts `allreduce_`."""
+    """Starts `allreduce_`. Do not use the tensor until the operation has ended.
+
+    Args:
+        tensor: This rank's input.
+        average: The older form of `op`: True for Average, False for Sum.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        op: Average (the default), Sum, Adasum, Min, Max or Product.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle, for which `synchronize` returns the same tensor.
+
+    Raises:
+        ValueError: An argument is invalid. `synchronize` raises the errors of the operation.
+    """
     if process_set is global_process_set and not (
         is_dynamo_compiling() or user_reductions.is_watching
     ):
@@ -115,7 +179,25 @@ def grouped_allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
-    """`allreduce` on several tensors as one operation: all are reduced, or none is."""
+    """Runs `allreduce` on several tensors as one operation: all are reduced, or none is.
+
+    Args:
+        tensors: This rank's inputs.
+        average: The older form of `op`: True for Average, False for Sum.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+        op: Average (the default), Sum, Adasum, Min, Max or Product.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        A new tensor for each input.
+
+    Raises:
+        ValueError: An argument is invalid.
+        HorovodInternalError: The ranks disagree, or one has failed.
+    """
     request = _request(average, name, op, prescale_factor, postscale_factor, process_set)
     return run_reduction(request, as_group(tensors), compression)
 
@@ -129,7 +211,24 @@ def grouped_allreduce_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
-    """`grouped_allreduce` in place. Returns the tensors."""
+    """Runs `grouped_allreduce` in place.
+
+    Args:
+        tensors: This rank's inputs.
+        average: The older form of `op`: True for Average, False for Sum.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        op: Average (the default), Sum, Adasum, Min, Max or Product.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        The same tensors.
+
+    Raises:
+        ValueError: An argument is invalid.
+        HorovodInternalError: The ranks disagree, or one has failed.
+    """
     group = as_group(tensors)
     synchronize(
         grouped_allreduce_async_(
@@ -148,7 +247,23 @@ def grouped_allreduce_async(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    """Starts `grouped_allreduce`."""
+    """Starts `grouped_allreduce`. Do not change the tensors until the operation has ended.
+
+    Args:
+        tensors: This rank's inputs.
+        average: The older form of `op`: True for Average, False for Sum.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        op: Average (the default), Sum, Adasum, Min, Max or Product.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle, for which `synchronize` returns the list of results.
+
+    Raises:
+        ValueError: An argument is invalid. `synchronize` raises the errors of the operation.
+    """
     request = _request(average, name, op, prescale_factor, postscale_factor, process_set)
     return begin(request, as_group(tensors), list)
 
@@ -162,6 +277,22 @@ def grouped_allreduce_async_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    """Starts `grouped_allreduce_`."""
+    """Starts `grouped_allreduce_`. Do not use the tensors until the operation has ended.
+
+    Args:
+        tensors: This rank's inputs.
+        average: The older form of `op`: True for Average, False for Sum.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        op: Average (the default), Sum, Adasum, Min, Max or Product.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle, for which `synchronize` returns the same tensors.
+
+    Raises:
+        ValueError: An argument is invalid. `synchronize` raises the errors of the operation.
+    """
     request = _request(average, name, op, prescale_factor, postscale_factor, process_set)
     return begin_in_place(request, as_group(tensors), list)

@@ -28,7 +28,21 @@ def broadcast(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """Returns a copy of the root's tensor. `root_rank` is a rank of the job, also in a set."""
+    """Copies a tensor from one rank to all.
+
+    Args:
+        tensor: This rank's input.
+        root_rank: The rank to copy from, numbered within the whole job.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A copy of the root's tensor. It is differentiable.
+
+    Raises:
+        ValueError: An argument is invalid.
+        HorovodInternalError: The ranks disagree, or one has failed.
+    """
     return run(Request("broadcast", name, ranks_of(process_set), root=root_rank), [tensor])[0]
 
 
@@ -38,7 +52,21 @@ def broadcast_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """`broadcast` in place. Returns the tensor."""
+    """Runs `broadcast` in place.
+
+    Args:
+        tensor: This rank's input.
+        root_rank: The rank to copy from, numbered within the whole job.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The same tensor.
+
+    Raises:
+        ValueError: An argument is invalid.
+        HorovodInternalError: The ranks disagree, or one has failed.
+    """
     synchronize(broadcast_async_(tensor, root_rank, name, process_set))
     return tensor
 
@@ -49,7 +77,20 @@ def broadcast_async(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    """Starts `broadcast`."""
+    """Starts `broadcast`. Do not change the tensor until the operation has ended.
+
+    Args:
+        tensor: This rank's input.
+        root_rank: The rank to copy from, numbered within the whole job.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle, for which `synchronize` returns the result.
+
+    Raises:
+        ValueError: An argument is invalid. `synchronize` raises the errors of the operation.
+    """
     return begin(Request("broadcast", name, ranks_of(process_set), root=root_rank), [tensor], only)
 
 
@@ -59,7 +100,20 @@ def broadcast_async_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    """Starts `broadcast_`."""
+    """Starts `broadcast_`. Do not use the tensor until the operation has ended.
+
+    Args:
+        tensor: This rank's input.
+        root_rank: The rank to copy from, numbered within the whole job.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle, for which `synchronize` returns the same tensor.
+
+    Raises:
+        ValueError: An argument is invalid. `synchronize` raises the errors of the operation.
+    """
     request = Request("broadcast", name, ranks_of(process_set), root=root_rank)
     return begin_in_place(request, [tensor], only)
 
@@ -67,28 +121,78 @@ def broadcast_async_(
 def allgather(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
-    """Concatenates the ranks' tensors along the first dimension, which may differ between them."""
+    """Concatenates the ranks' tensors along the first dimension, in which they may differ.
+
+    Args:
+        tensor: This rank's input.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The rows of all ranks, in rank order. It is differentiable.
+
+    Raises:
+        ValueError: An argument is invalid.
+        HorovodInternalError: The ranks disagree, or one has failed.
+    """
     return run(Request("allgather", name, ranks_of(process_set)), [tensor])[0]
 
 
 def allgather_async(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Handle:
-    """Starts `allgather`."""
+    """Starts `allgather`. Do not change the tensor until the operation has ended.
+
+    Args:
+        tensor: This rank's input.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle, for which `synchronize` returns the result.
+
+    Raises:
+        ValueError: An argument is invalid. `synchronize` raises the errors of the operation.
+    """
     return begin(Request("allgather", name, ranks_of(process_set)), [tensor], only)
 
 
 def grouped_allgather(
     tensors: Iterable[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Tensor]:
-    """`allgather` on several tensors as one operation."""
+    """Runs `allgather` on several tensors as one operation.
+
+    Args:
+        tensors: This rank's inputs.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A result for each tensor.
+
+    Raises:
+        ValueError: An argument is invalid.
+        HorovodInternalError: The ranks disagree, or one has failed.
+    """
     return run(Request("allgather", name, ranks_of(process_set)), as_group(tensors))
 
 
 def grouped_allgather_async(
     tensors: Iterable[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Handle:
-    """Starts `grouped_allgather`."""
+    """Starts `grouped_allgather`. Do not change the tensors until the operation has ended.
+
+    Args:
+        tensors: This rank's inputs.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle, for which `synchronize` returns the list of results.
+
+    Raises:
+        ValueError: An argument is invalid. `synchronize` raises the errors of the operation.
+    """
     return begin(Request("allgather", name, ranks_of(process_set)), as_group(tensors), list)
 
 
@@ -98,9 +202,20 @@ def alltoall(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Sends each rank some rows, and concatenates those that arrive.
+    """Sends some rows to each rank, and concatenates the rows that arrive.
 
-    With `splits`, the rows for each rank, it returns `(output, received_splits)`.
+    Args:
+        tensor: This rank's input.
+        splits: How many rows to send to each rank. By default all get equally many.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The rows. With `splits`, a pair of the rows and how many came from each rank.
+
+    Raises:
+        ValueError: An argument is invalid.
+        HorovodInternalError: The ranks disagree, or one has failed.
     """
     results = run(Request("alltoall", name, ranks_of(process_set)), [tensor], splits)
     return only(results) if splits is None else pair(results)
@@ -112,12 +227,32 @@ def alltoall_async(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    """Starts `alltoall`, whose result is then always `(output, received_splits)`."""
+    """Starts `alltoall`. Do not change the tensor until the operation has ended.
+
+    Args:
+        tensor: This rank's input.
+        splits: How many rows to send to each rank. By default all get equally many.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle, for which `synchronize` always returns `(rows, received_splits)`.
+
+    Raises:
+        ValueError: An argument is invalid. `synchronize` raises the errors of the operation.
+    """
     return begin(Request("alltoall", name, ranks_of(process_set)), [tensor], pair, splits)
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
-    """Returns once all ranks have called it."""
+    """Waits until all ranks have called it.
+
+    Args:
+        process_set: The ranks that take part.
+
+    Raises:
+        HorovodInternalError: The ranks disagree, or one has failed.
+    """
     if is_compiling():
         apply(Request("barrier", None, ranks_of(process_set)), [torch.zeros(1, device="cpu")])
     else:

@@ -99,13 +99,27 @@ def run_reduction(request: Request, tensors: list[Tensor], compression: Compress
 
 
 def poll(handle: Handle) -> bool:
-    """Whether synchronize(handle) would return without waiting for another rank."""
+    """Checks whether an asynchronous operation has ended, without waiting.
+
+    Args:
+        handle: What the call returned.
+
+    Returns:
+        Whether `synchronize(handle)` would return without waiting for another rank.
+    """
     return isinstance(handle, Finished) or _native.poll(handle)
 
 
 def synchronize(handle: Any) -> Any:
-    """Waits for an asynchronous operation, and returns its output or raises its error.
+    """Waits for an asynchronous operation.
 
-    A handle can be used once; an unknown one gives None.
+    Args:
+        handle: What the call returned. It can be used once.
+
+    Returns:
+        The operation's result, or None for an unknown handle.
+
+    Raises:
+        HorovodInternalError: The ranks disagree, or one has failed.
     """
     return handle.result if handle.__class__ is Finished else _native.synchronize(handle)

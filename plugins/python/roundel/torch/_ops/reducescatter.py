@@ -28,7 +28,24 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Tensor:
-    """Returns this rank's share of the rows of an allreduce. The first ranks get the remainder."""
+    """Reduces the tensor over the ranks, and splits the result's rows among them.
+
+    Args:
+        tensor: This rank's input.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+        op: Average, Sum, Min, Max or Product.
+        process_set: The ranks that take part.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+
+    Returns:
+        This rank's rows. If they do not divide evenly, the first ranks get one more.
+
+    Raises:
+        ValueError: An argument is invalid.
+        HorovodInternalError: The ranks disagree, or one has failed.
+    """
     request = _request(name, op, process_set, prescale_factor, postscale_factor)
     return run_reduction(request, [tensor], compression)[0]
 
@@ -41,7 +58,22 @@ def reducescatter_async(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Handle:
-    """Starts `reducescatter`, and returns a handle for `synchronize`."""
+    """Starts `reducescatter`. Do not change the tensor until the operation has ended.
+
+    Args:
+        tensor: This rank's input.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        op: Average, Sum, Min, Max or Product.
+        process_set: The ranks that take part.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+
+    Returns:
+        A handle, for which `synchronize` returns the result.
+
+    Raises:
+        ValueError: An argument is invalid. `synchronize` raises the errors of the operation.
+    """
     request = _request(name, op, process_set, prescale_factor, postscale_factor)
     return begin(request, [tensor], only)
 
@@ -55,7 +87,24 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
-    """`reducescatter` on several tensors as one operation."""
+    """Runs `reducescatter` on several tensors as one operation.
+
+    Args:
+        tensors: This rank's inputs.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+        op: Average, Sum, Min, Max or Product.
+        process_set: The ranks that take part.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+
+    Returns:
+        A result for each tensor.
+
+    Raises:
+        ValueError: An argument is invalid.
+        HorovodInternalError: The ranks disagree, or one has failed.
+    """
     request = _request(name, op, process_set, prescale_factor, postscale_factor)
     return run_reduction(request, as_group(tensors), compression)
 
@@ -68,6 +117,21 @@ def grouped_reducescatter_async(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Handle:
-    """Starts `grouped_reducescatter`."""
+    """Starts `grouped_reducescatter`. Do not change the tensors until the operation has ended.
+
+    Args:
+        tensors: This rank's inputs.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        op: Average, Sum, Min, Max or Product.
+        process_set: The ranks that take part.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+
+    Returns:
+        A handle, for which `synchronize` returns the list of results.
+
+    Raises:
+        ValueError: An argument is invalid. `synchronize` raises the errors of the operation.
+    """
     request = _request(name, op, process_set, prescale_factor, postscale_factor)
     return begin(request, as_group(tensors), list)

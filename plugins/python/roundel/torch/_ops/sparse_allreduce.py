@@ -50,9 +50,20 @@ def sparse_allreduce_async(
     op: int | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Callable[[], Tensor]:
-    """Starts the Average or Sum of sparse COO tensors. Call the result to wait for it.
+    """Starts the reduction of a sparse tensor. Repeated indices are merged before they are sent.
 
-    Repeated indices are merged before they are sent.
+    Args:
+        tensor: A sparse COO tensor.
+        name: Pairs the call across ranks. Unnamed calls pair by order.
+        op: Average (the default) or Sum.
+        process_set: The ranks that take part.
+
+    Returns:
+        A function that waits for the result, and returns it coalesced.
+
+    Raises:
+        TypeError: The tensor is not sparse.
+        ValueError: The op is neither Average nor Sum.
     """
     if not isinstance(tensor, Tensor) or not tensor.is_sparse:
         raise TypeError(

@@ -115,9 +115,19 @@ def checksum(tensor: Tensor) -> str:
 
 
 def empty(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """An uninitialised tensor in the arena, where a host's ranks reduce it without copies.
+    """Allocates a tensor in the arena, where a host's ranks can reduce it without copies.
 
-    When the arena is full, this warns once and gives ordinary memory.
+    When the arena is full, this warns once and returns ordinary memory.
+
+    Args:
+        shape: The tensor's shape.
+        dtype: By default, PyTorch's default dtype.
+
+    Returns:
+        An uninitialised tensor on the CPU.
+
+    Raises:
+        ValueError: The dtype is not supported, or `init()` has not been called.
     """
     dtype = torch.get_default_dtype() if dtype is None else dtype
     if dtype not in DTYPES:
@@ -128,6 +138,13 @@ def empty(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tenso
 
 
 def in_arena(tensor: Tensor) -> bool:
-    """Whether the tensor's memory lies in this rank's arena."""
+    """Checks where a tensor's memory is.
+
+    Args:
+        tensor: A dense tensor.
+
+    Returns:
+        Whether it is in this rank's arena.
+    """
     check_tensor(tensor, None)
     return _native.in_arena(tensor.untyped_storage().data_ptr())

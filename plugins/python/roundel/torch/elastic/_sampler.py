@@ -10,9 +10,14 @@ from roundel.common._lifecycle import rank, size
 
 
 class ElasticSampler(Sampler[int]):
-    """Gives this rank's share of the samples that the epoch has not yet seen.
+    """Yields this rank's share of the samples that the epoch has not yet seen.
 
     So that all shares are equally long, up to `size() - 1` samples come twice in an epoch.
+
+    Args:
+        dataset: Anything with a length.
+        shuffle: Whether to shuffle each epoch.
+        seed: Seeds the shuffles. It must be the same on all ranks.
     """
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
@@ -24,12 +29,21 @@ class ElasticSampler(Sampler[int]):
         self._on_first_sample: Callable[[], None] | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        """Starts the epoch, unless it is the one that has just been restored."""
+        """Starts an epoch from its first sample, unless it has just been restored.
+
+        Args:
+            epoch: The epoch's number.
+        """
         if epoch != self.epoch or self._has_iterated:
             self.load_state_dict({"epoch": epoch, "processed_num": 0})
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
-        """Counts a batch of this size on every rank as seen."""
+        """Counts one batch on every rank as seen.
+
+        Args:
+            batch_idx: Has no effect.
+            batch_size: The size of one rank's batch.
+        """
         self.processed_num += batch_size * size()
 
     def state_dict(self) -> dict[str, int]:
@@ -37,6 +51,11 @@ class ElasticSampler(Sampler[int]):
         return {"epoch": self.epoch, "processed_num": self.processed_num}
 
     def load_state_dict(self, state_dict: dict[str, int]) -> None:
+        """Makes the next iteration start after the samples that have been seen.
+
+        Args:
+            state_dict: What `state_dict` returned.
+        """
         self.epoch = state_dict["epoch"]
         self._first = self.processed_num = state_dict["processed_num"]
         self._has_iterated, self._on_first_sample = False, None

@@ -37,7 +37,11 @@ _registry: list[tuple[type, "type[StateHandler]"]] = []
 
 
 class StateHandler:
-    """Its `save` keeps what `restore` needs in attributes, which must be fit to pickle."""
+    """Saves and restores an object of a type that `TorchState` does not know.
+
+    Args:
+        value: The object.
+    """
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -57,6 +61,11 @@ def get_handler_registry() -> list[tuple[type, type[StateHandler]]]:
 
 
 def set_handler_registry(registry: Iterable[tuple[type, type[StateHandler]]]) -> None:
+    """Replaces the registered handlers.
+
+    Args:
+        registry: Pairs of a type and its `StateHandler` subclass. The first match is used.
+    """
     _registry[:] = list(registry)
 
 
@@ -107,8 +116,19 @@ def _loose_parameters(attributes: dict[str, object]) -> dict[str, Part]:
 
 
 class TorchState(State):
-    """Modules, parameters and whatever has a `state_dict` are restored in place. Other attributes
-    are replaced by copies."""
+    """The elastic state of a PyTorch program.
+
+    Modules, parameters and anything with a `state_dict` are restored in place. Other attributes are
+    replaced by copies.
+
+    Args:
+        model: The model.
+        optimizer: Its optimizer.
+        **kwargs: Further attributes, such as a sampler, a scheduler or `epoch=0`.
+
+    Raises:
+        ValueError: A name is reserved, or a value hides an object that must be restored in place.
+    """
 
     _reducers: ClassVar[Reducers] = {Tensor: _tensors.reduce}
 

@@ -83,7 +83,18 @@ def _dense_state_of(optimizer: Optimizer) -> StateDict:
 
 
 def save(path: StrPath, model: nn.Module, optimizer: Optimizers = None) -> None:
-    """Writes the tables, and rank 0's dense state, to a folder. All ranks must call it."""
+    """Writes the tables, and rank 0's dense state, to a folder. All ranks must call it.
+
+    Args:
+        path: The checkpoint's folder.
+        model: A table, or a module that holds tables.
+        optimizer: One or a list, whose state is saved too.
+
+    Raises:
+        TypeError: The state holds a value other than tensors, numbers, strings and containers.
+        ValueError: Two tables have the same name, or a table's optimizer state cannot be saved.
+        OSError: The files cannot be written.
+    """
     optimizers, tables, scalars = _as_list(optimizer), [], {}
     for name, shard in tables_of(model).items():
         arrays, scalars[name] = _split_state(shard, _owner(shard, optimizers))
@@ -134,9 +145,16 @@ def _restore(optimizer: Optimizer, saved: StateDict) -> None:
 
 
 def load(path: StrPath, model: nn.Module, optimizer: Optimizers = None) -> None:
-    """Loads a checkpoint from any number of ranks. All ranks must call it.
+    """Loads a checkpoint that any number of ranks has written. All ranks must call it.
 
-    The model may be a part of the one that was saved, such as one named table.
+    Args:
+        path: The checkpoint's folder.
+        model: The saved model, or a part of it, such as one named table.
+        optimizer: One or a list, whose state is loaded too.
+
+    Raises:
+        ValueError: The checkpoint does not fit the model or the optimizers.
+        OSError: The files cannot be read.
     """
     optimizers, shards = _as_list(optimizer), tables_of(model)
     checkpoint = _native.sparse.open(path)

@@ -30,7 +30,29 @@ def _pair(rows: _native.sparse.Rows) -> tuple[Tensor, Tensor]:
 
 
 class Table(nn.Module):
-    """What ShardedEmbedding and ShardedEmbeddingBag share. `num_embeddings=None` is dynamic."""
+    """The base of `ShardedEmbedding` and `ShardedEmbeddingBag`.
+
+    All ranks must create the same tables in the same order. See docs/embeddings.md.
+
+    Args:
+        num_embeddings: The number of rows, or None for a dynamic table, which takes any int64 key.
+        embedding_dim: The width of a row.
+        name: Names the table in errors, plans and checkpoints.
+        placement: "auto", "rows", "replicated", or "rank:R" to keep all rows on rank R.
+        seed: Seeds the initial rows.
+        optimizer: A fused optimizer, which runs in the engine. A dynamic table needs one.
+        initializer: A number, `Normal`, `TruncatedNormal` or `Uniform`.
+        padding_idx: An id that gives zeros, and counts in no bag.
+        compression: `Compression.fp16` or `bf16` rounds the rows that a lookup returns.
+        admit_after: How often a dynamic table must see a key before it gives the key a row.
+        capacity: How many rows a dynamic table keeps, on all ranks together.
+        eviction: Which rows go when it is full: "lru" or "lfu".
+        expire_after: After how many steps an unused key is removed.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: An argument is invalid.
+    """
 
     def __init__(
         self,
@@ -69,7 +91,19 @@ class Table(nn.Module):
     def from_pretrained(
         cls: type[_T], weights: Tensor, *, keys: Tensor | None = None, **options: Any
     ) -> _T:
-        """A trainable table. Every rank passes all rows; a dynamic table's are under `keys`."""
+        """Creates a trainable table from given rows. Every rank must pass all of them.
+
+        Args:
+            weights: A matrix with the rows.
+            keys: The key of each row. With them, the table is dynamic.
+            **options: The constructor's arguments.
+
+        Returns:
+            The table.
+
+        Raises:
+            ValueError: `weights` is not a matrix, or does not fit `num_embeddings`.
+        """
         check_tensor(weights, "weights")
         if weights.dim() != 2:
             raise ValueError(f"weights must be a matrix, not of shape {list(weights.shape)}")
@@ -112,7 +146,11 @@ class Table(nn.Module):
         return self.training and self._shard.weight.requires_grad
 
     def gather(self) -> tuple[Tensor, Tensor]:
-        """All keys, in ascending order, and their rows. All ranks must call it."""
+        """Reads the whole table. All ranks must call it.
+
+        Returns:
+            All keys in ascending order, and their rows.
+        """
         shard = self._shard
         rows = on_host(shard.weight) if shard.is_external else None
         return _pair(_native.sparse.gather(shard.native, rows))
@@ -148,6 +186,17 @@ class ShardedEmbedding(Table):
     """A sharded `nn.Embedding`. It takes the arguments of `Table`."""
 
     def forward(self, input: Tensor) -> Tensor:
+        """Looks up a row for each id. All ranks must call it, and run backward through it.
+
+        Args:
+            input: This rank's ids, in any shape. It may be empty.
+
+        Returns:
+            A tensor with the shape of `input`, and `embedding_dim` as one more dimension.
+
+        Raises:
+            ValueError: An id is out of range on any rank.
+        """
         return lookup([self._input(input)], self._compression)[0]
 
     def _input(self, input: Tensor) -> Input:
@@ -156,7 +205,18 @@ class ShardedEmbedding(Table):
 
 
 class ShardedEmbeddingBag(Table):
-    """Called as nn.EmbeddingBag is, by all ranks together. Every mode takes weights."""
+    """A sharded `nn.EmbeddingBag`. Every mode takes weights.
+
+    Args:
+        num_embeddings: The number of rows, or None for a dynamic table, which takes any int64 key.
+        embedding_dim: The width of a row.
+        mode: How to pool a bag: "sum", "mean" or "sqrtn".
+        include_last_offset: Whether `offsets` ends with the number of ids.
+        **options: The further arguments of `Table`.
+
+    Raises:
+        ValueError: An argument is invalid.
+    """
 
     def __init__(
         self,
@@ -174,6 +234,19 @@ class ShardedEmbeddingBag(Table):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        """Looks up ids, and pools each bag. All ranks must call it, and run backward through it.
+
+        Args:
+            input: A matrix with one bag in each row, or a vector of the ids of all bags.
+            offsets: For a vector, where each bag starts.
+            per_sample_weights: A weight for each id.
+
+        Returns:
+            A row for each bag. An empty bag gives zeros.
+
+        Raises:
+            ValueError: The shapes do not match, or an id is out of range on any rank.
+        """
         return lookup([self._input(input, offsets, per_sample_weights)], self._compression)[0]
 
     def _input(
@@ -196,7 +269,16 @@ class ShardedEmbeddingBag(Table):
 
 
 class ShardedEmbeddingCollection(nn.ModuleDict):
-    """Looks rows up in all its tables with one exchange."""
+    """A dict of tables that looks up rows in all of them with one exchange.
+
+    Args:
+        tables: The tables, by key.
+        compression: `Compression.fp16` or `bf16` rounds the rows that a lookup returns.
+
+    Raises:
+        TypeError: A value is not a table.
+        ValueError: A table has a different compression of its own.
+    """
 
     def __init__(
         self, tables: Mapping[str, Table], *, compression: Compressor = Compression.none
@@ -210,7 +292,17 @@ class ShardedEmbeddingCollection(nn.ModuleDict):
         super().__init__(tables)
 
     def forward(self, inputs: Mapping[str, Tensor | Sequence[Tensor | None]]) -> dict[str, Tensor]:
-        """Each value is a table's input, or a tuple of its arguments. Tables may be left out."""
+        """Looks up rows. All ranks must call it, with the same keys.
+
+        Args:
+            inputs: For each table to use, its input or a tuple of its arguments.
+
+        Returns:
+            The output of each of those tables.
+
+        Raises:
+            KeyError: A key names no table.
+        """
         if unknown := [key for key in inputs if key not in self]:
             raise KeyError(f"the collection has no tables {unknown}, but {list(self)}")
         tables = {key: cast(Table, table) for key, table in self.items() if key in inputs}
@@ -237,5 +329,12 @@ def tables_of(model: nn.Module) -> dict[str, TorchShard]:
 
 
 def plan(model: nn.Module) -> str:
-    """Lines of text that say where the model's tables lie, and what that costs each rank."""
+    """Describes where tables are placed, and estimates each rank's memory and traffic.
+
+    Args:
+        model: A table, or a module that holds tables.
+
+    Returns:
+        Lines of text.
+    """
     return plan_of(list(tables_of(model).values()))
