@@ -14,11 +14,10 @@ import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from roundel.common._types import Function
 
 if TYPE_CHECKING:
+    import numpy as np
     import tensorflow as tf
     from keras import Layer, Model, Optimizer, Variable
 

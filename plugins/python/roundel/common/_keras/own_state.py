@@ -6,8 +6,6 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from roundel.common._keras import attributes
 from roundel.common._keras._compat import (
     global_seed_variables,
@@ -22,6 +20,7 @@ from roundel.common._keras.variables import is_of_table
 from roundel.common._types import StateDict
 
 if TYPE_CHECKING:
+    import numpy as np
     from keras import Layer, Optimizer, Variable
 
 

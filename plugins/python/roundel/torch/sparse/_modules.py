@@ -1,7 +1,7 @@
 """The modules of sharded tables."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -291,7 +291,7 @@ class ShardedEmbeddingCollection(nn.ModuleDict):
                 raise ValueError(f"{key!r} has a compression: give it to the collection instead")
         super().__init__(tables)
 
-    def forward(self, inputs: Mapping[str, Tensor | Sequence[Tensor | None]]) -> dict[str, Tensor]:
+    def forward(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         """Looks up rows. All ranks must call it, with the same keys.
 
         Args:
@@ -305,11 +305,11 @@ class ShardedEmbeddingCollection(nn.ModuleDict):
         """
         if unknown := [key for key in inputs if key not in self]:
             raise KeyError(f"the collection has no tables {unknown}, but {list(self)}")
-        tables = {key: cast(Table, table) for key, table in self.items() if key in inputs}
+        tables: dict[str, Any] = {key: table for key, table in self.items() if key in inputs}
         given = [
-            table._input(*own)
-            if isinstance(own := inputs[key], tuple | list)
-            else table._input(own)
+            table._input(*inputs[key])
+            if isinstance(inputs[key], tuple | list)
+            else table._input(inputs[key])
             for key, table in tables.items()
         ]
         return dict(zip(tables, lookup(given, self._compression) if given else (), strict=True))
