@@ -13,7 +13,7 @@ def native_program(name: str) -> Path:
     return Path(_native.__file__).parent / "bin" / name
 
 
-def _become(program: str) -> NoReturn:
+def _exec(program: str) -> NoReturn:
     # Python ignores these, and an ignored signal stays ignored across exec.
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored, signal.SIG_DFL)
@@ -22,8 +22,8 @@ def _become(program: str) -> NoReturn:
 
 def roundelrun() -> NoReturn:
     os.environ["ROUNDEL_INTERNAL_PYTHON"] = sys.executable  # For --check-build.
-    _become("roundelrun")
+    _exec("roundelrun")
 
 
 def roundel_bench() -> NoReturn:
-    _become("roundel-bench")
+    _exec("roundel-bench")

@@ -59,7 +59,7 @@ def _name_of_layer(moving_mean: Variable) -> str:
     return getattr(anchor_of(moving_mean), "_roundel_layer", None) or name_of(moving_mean)
 
 
-def _marks_of(layer: Layer) -> list[int]:
+def _layer_ids(layer: Layer) -> list[int]:
     """Returns two ids of the layer, of which at least one should match on all ranks.
 
     The first is a hash of its name. That differs if some ranks have made other layers before it, so
@@ -77,7 +77,7 @@ def _total(*tensors: Tensor) -> list[Tensor]:
 
 def _total_in(layer: Layer, *tensors: Tensor) -> list[Tensor]:
     """Sums the tensors over the ranks, and fails on all if they are in different layers."""
-    powers = [[mark**power for mark in _marks_of(layer)] for power in range(3)]
+    powers = [[mark**power for mark in _layer_ids(layer)] for power in range(3)]
     sums, *totals = _total(tf.constant(powers, tf.int64), *tensors)
     count, marks, squares = tf.unstack(sums)
     agree = tf.reduce_any(tf.equal(count * squares, marks * marks))

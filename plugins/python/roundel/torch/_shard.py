@@ -76,7 +76,7 @@ def read_rows(array: Tensor, positions: Capsule) -> Capsule:
     return on_host(array.index_select(0, from_dlpack(positions).to(array.device)))
 
 
-def rows_beside(array: Tensor, rows: _native.sparse.Rows) -> tuple[Tensor, Tensor]:
+def rows_on_device_of(array: Tensor, rows: _native.sparse.Rows) -> tuple[Tensor, Tensor]:
     return from_dlpack(rows.keys).to(array.device), from_dlpack(rows.values).to(array.device)
 
 
@@ -167,7 +167,7 @@ class TorchShard(Shard):
 
     def add_gradient(self, more: _native.sparse.Rows, carry: float) -> None:
         weight = self.weight
-        positions, rows = rows_beside(weight, more)
+        positions, rows = rows_on_device_of(weight, more)
         gradient = torch.sparse_coo_tensor(
             positions[None], rows, weight.shape, check_invariants=False
         )

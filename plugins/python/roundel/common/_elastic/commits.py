@@ -140,7 +140,7 @@ class Commits:
             tell(_native.EventType.COMMITTED, self._state, str(identity[0]))
 
 
-def hand_over(world: World) -> None:
+def copy_to_new_hosts(world: World) -> None:
     """Copies the commits of all states to the new hosts, including states not yet created."""
     for state in world.commits:
         commits = Commits(world, state)

@@ -88,7 +88,7 @@ def gather(own: Saved) -> list[Saved]:
     return list(map(pickle.loads, _native.exchange(pickle.dumps(own), _NAME, None).values()))
 
 
-def share_out(by_rank: Sequence[Saved], parts: Mapping[str, RankPart]) -> Saved:
+def parts_for_this_rank(by_rank: Sequence[Saved], parts: Mapping[str, RankPart]) -> Saved:
     """Returns the saved parts that this rank should load from a commit. All ranks must call it.
 
     A rank that is new to the job keeps its own generators. The exception is a generator that the

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from roundel import _native
-from roundel.common._elastic.commits import hand_over
+from roundel.common._elastic.commits import copy_to_new_hosts
 from roundel.common._elastic.state import State
 from roundel.common._elastic.world import current_world, give_up, tell
 from roundel.common._mirroring.guard import step_counts
@@ -16,7 +16,7 @@ from roundel.common.exceptions import HostsUpdatedInterrupt
 T = TypeVar("T")
 
 
-def _refuse_phases(state: State, call: list[object]) -> None:
+def _require_unchanged_between_runs(state: State, call: list[object]) -> None:
     if state._last_run is None:
         return
     last_call, values = state._last_run
@@ -62,13 +62,13 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
         state._is_running = True
         try:
             if world.hands_over:
-                hand_over(world)
+                copy_to_new_hosts(world)
                 raise HostsUpdatedInterrupt
             call = [func, *args, *kwargs.values()]
             if state._commits is None:
                 state._resume(world)
             else:
-                _refuse_phases(state, call)
+                _require_unchanged_between_runs(state, call)
                 state.sync()
             result = func(state, *args, **kwargs)
             state._last_run = call, state._pickled_values()

@@ -329,5 +329,5 @@ class State:
 
     def _take_share(self, by_rank: list[per_rank.Saved]) -> None:
         """Loads this rank's own parts. The commit may come from more ranks, or from fewer."""
-        self._kept_own = per_rank.share_out(by_rank, self._own_parts())
+        self._kept_own = per_rank.parts_for_this_rank(by_rank, self._own_parts())
         self._restore_own()

@@ -45,7 +45,7 @@ def batch_statistics(layers: Sequence[Layer]) -> list[Variable]:
     return [variable for variable in found if hasattr(variable, "assign")]
 
 
-def own_places(model: Model) -> list[int]:
+def local_positions(model: Model) -> list[int]:
     """The positions of the local weights and the batch statistics among `model.weights`."""
     layers = layers_in(model)
     own = ids_of(batch_statistics(layers) + local_weights(layers, optimizers_of(model)))

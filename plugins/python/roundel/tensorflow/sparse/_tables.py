@@ -48,7 +48,7 @@ def _initializer(given: Any, rows: int | None, width: int) -> Any:
     if not hasattr(given, "get_config"):
         return given
     kind, settings = type(given).__name__, given.get_config()
-    likes: dict[str, Callable[[], Initializer]] = {
+    equivalents: dict[str, Callable[[], Initializer]] = {
         "RandomNormal": lambda: sparse.Normal(settings["mean"], settings["stddev"]),
         "TruncatedNormal": lambda: sparse.TruncatedNormal(settings["mean"], settings["stddev"]),
         "RandomUniform": lambda: sparse.Uniform(settings["minval"], settings["maxval"]),
@@ -59,7 +59,7 @@ def _initializer(given: Any, rows: int | None, width: int) -> Any:
     if rows is not None and kind == "GlorotUniform":
         limit = math.sqrt(6 / (rows + width))
         return sparse.Uniform(-limit, limit)
-    return likes.get(kind, lambda: given)()
+    return equivalents.get(kind, lambda: given)()
 
 
 def _placement(mode: str | None, placement: str | None) -> str:

@@ -10,7 +10,7 @@ from roundel import _native
 from roundel.common._types import StateDict, StrPath
 from roundel.torch._compat import uncompiled
 from roundel.torch._mirroring.optimizer_state import parameters_of
-from roundel.torch._shard import TorchShard, is_of_table, read_rows, rows_beside
+from roundel.torch._shard import TorchShard, is_of_table, read_rows, rows_on_device_of
 from roundel.torch.sparse._dense_state import pack, unpack
 from roundel.torch.sparse._modules import tables_of
 
@@ -61,7 +61,7 @@ def _split_state(shard: TorchShard, owner: Optimizer | None) -> tuple[dict[str, 
 
 
 def _write_rows(array: Tensor, rows: _native.sparse.Rows) -> None:
-    array.index_copy_(0, *rows_beside(array, rows))
+    array.index_copy_(0, *rows_on_device_of(array, rows))
 
 
 def _saved_table(
@@ -128,7 +128,7 @@ def _require_optimizers_fit(optimizers: list[Optimizer], saved: list[StateDict])
         )
 
 
-def _beside(parameter: Tensor, group: StateDict, state: StateDict) -> StateDict:
+def _moved_to_device(parameter: Tensor, group: StateDict, state: StateDict) -> StateDict:
     """Moves the state to the parameter's device. "step" stays unless a GPU kernel reads it."""
     stays = () if group.get("fused") or group.get("capturable") else ("step",)
     return {
@@ -141,7 +141,7 @@ def _restore(optimizer: Optimizer, saved: StateDict) -> None:
     for group, theirs in zip(optimizer.param_groups, saved["groups"], strict=True):
         group.update(theirs["settings"])
         for parameter, state in zip(_dense_parameters(group), theirs["states"], strict=True):
-            optimizer.state[parameter] = _beside(parameter, group, state)
+            optimizer.state[parameter] = _moved_to_device(parameter, group, state)
 
 
 def load(path: StrPath, model: nn.Module, optimizer: Optimizers = None) -> None:
@@ -183,4 +183,4 @@ def load(path: StrPath, model: nn.Module, optimizer: Optimizers = None) -> None:
             arrays = {_OWN_NAMES.get(key, key): array for key, array in states[name].items()}
             [group] = [g for g in owner.param_groups if any(p is shard.weight for p in g["params"])]
             state = {**(dense["tables"].get(name) or steps), **arrays}
-            owner.state[shard.weight] = _beside(shard.weight, group, state)
+            owner.state[shard.weight] = _moved_to_device(shard.weight, group, state)

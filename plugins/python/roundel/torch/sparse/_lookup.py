@@ -29,7 +29,7 @@ class Input(NamedTuple):
         return (self.shard.weight if self.shard.weight.is_cuda else self.ids).device
 
 
-_under_way: list[tuple[_native.sparse.Backward, list[TorchShard | None]]] = []
+_pending_exchanges: list[tuple[_native.sparse.Backward, list[TorchShard | None]]] = []
 """The running backward pass's exchanges, each with the tables that get a gradient from it."""
 
 
@@ -39,7 +39,7 @@ def _capsule(tensor: Tensor | None) -> Capsule | None:
 
 @torch.no_grad()
 def _end_backward() -> None:
-    exchanges, _under_way[:] = list(_under_way), []
+    exchanges, _pending_exchanges[:] = list(_pending_exchanges), []
     reached: dict[int, TorchShard] = {}
     for backward, shards in exchanges:
         gradients = backward.finish()
@@ -93,7 +93,7 @@ class _Lookup(torch.autograd.Function):
         options = list(map(TorchShard.gradient_options, shards, wanted))
         backward = ctx.lookup.backward(list(map(_capsule, gradients)), options)
         # Finish the exchange only after backward, so that dense gradients are sent meanwhile.
-        _under_way.append(
+        _pending_exchanges.append(
             (backward, [s if w else None for s, w in zip(shards, wanted, strict=True)])
         )
         when_backward_ends(_end_backward)
@@ -106,7 +106,7 @@ def _look_up(inputs: Sequence[Input], compression: int) -> tuple[Tensor, ...]:
     # This recomputes a forward inside backward, which must not count the keys again.
     if current_backward_pass() >= 0:
         inputs = [given._replace(training=False) for given in inputs]
-    elif _under_way:
+    elif _pending_exchanges:
         _end_backward()  # The last backward pass raised before it had finished.
     shards = list({id(given.shard): given.shard for given in inputs}.values())
     for shard in shards:

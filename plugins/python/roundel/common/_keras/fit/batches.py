@@ -41,12 +41,12 @@ class Shuffles:
     def count(self) -> int | None:
         return getattr(self._adapters[0], SHUFFLE_COUNT, None) if self._adapters else None
 
-    def go_on_from(self, count: int | None) -> None:
+    def resume_from(self, count: int | None) -> None:
         if count is not None and self.count() is not None:
             setattr(self._adapters[0], SHUFFLE_COUNT, count)
 
 
-def pass_over(model: Model, batches: int, logs: Logs) -> None:
+def skip_batches(model: Model, batches: int, logs: Logs) -> None:
     """Makes `fit` read this many batches without training on them. It gets `logs` for each."""
     per_step = int(to_numpy(model.steps_per_execution))
     are_stacked = stacks_batches_on_jax()

@@ -74,7 +74,7 @@ def _wrapped_fit(original: Function, backend: FitBackend) -> Function:
                 }
                 callbacks = progress.callbacks
             if replicas is not None:
-                replicas.keeps_statistics = progress is not None and progress.goes_on
+                replicas.keeps_statistics = progress is not None and progress.continues
                 epochs = range(arguments.get("initial_epoch", 0), arguments.get("epochs", 1))
                 synchronizer = FitSynchronizer(replicas, callbacks, epochs)
                 stack.enter_context(synchronizer.running())

@@ -13,7 +13,7 @@ from roundel.common._elastic import per_rank
 from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.elastic import VariableState, state_holding
 from roundel.common._keras.fit import callback_state
-from roundel.common._keras.fit.batches import Shuffles, pass_over
+from roundel.common._keras.fit.batches import Shuffles, skip_batches
 from roundel.common._keras.fit.forwarding import (
     FitBackend,
     ForwardingCallback,
@@ -23,7 +23,7 @@ from roundel.common._keras.fit.forwarding import (
 )
 from roundel.common._keras.fit.position import Record, batches_to_skip, epochs_after, weight_copies
 from roundel.common._keras.layers import attach_variables, is_a
-from roundel.common._keras.local import own_places
+from roundel.common._keras.local import local_positions
 from roundel.common._keras.metrics import snapshot, total_of
 from roundel.common._keras.variables import counter_of, innermost, optimizers_of
 
@@ -89,7 +89,7 @@ class Progress(ForwardingCallback):
         given = arguments.get("epochs", 1)
         asked = range(arguments.get("initial_epoch", 0), given)
         earlier, asked = self._earlier(arguments, asked)
-        self.goes_on, self._before = earlier is not None, earlier or Record()
+        self.continues, self._before = earlier is not None, earlier or Record()
         self._is_stopped = self._before.is_stopped
         self.epochs = range(asked.start, asked.start) if self._is_stopped else asked
         is_same_call = self._is_unfinished and self._before.epochs[1] == asked.stop
@@ -100,7 +100,7 @@ class Progress(ForwardingCallback):
             epochs=self._before.epochs if is_same_call else (asked.start, asked.stop),
             history=self._before.history if self._is_stopped or self._is_unfinished else (),
         )
-        self._memory, self._shuffles = self._recall(), Shuffles()
+        self._memory, self._shuffles = self._callback_state(), Shuffles()
         self._generators = _generators()
         self._epoch_generators: per_rank.Saved = {}
         self._offset = self._skips = 0
@@ -108,7 +108,7 @@ class Progress(ForwardingCallback):
 
     @property
     def _is_unfinished(self) -> bool:
-        return self.goes_on and not self._before.is_finished
+        return self.continues and not self._before.is_finished
 
     def _earlier(self, arguments: Mapping[str, int], asked: range) -> tuple[Record | None, range]:
         """Returns the record of the `fit` that this one continues, and the epochs to run."""
@@ -138,7 +138,7 @@ class Progress(ForwardingCallback):
         is_alike = rates == record.rates and all(map(callback_state.is_known, self._keyed.values()))
         return is_one_of_many and is_alike
 
-    def _recall(self) -> callback_state.Memory:
+    def _callback_state(self) -> callback_state.Memory:
         """Returns the state to give the callbacks.
 
         A callback that was present all along keeps its own, since the script may have changed it.
@@ -146,7 +146,7 @@ class Progress(ForwardingCallback):
         is_current = self._state._memory.get(_KEY) is self._state._last_fit
         known = {key for key, callback in self._keyed.items() if callback_state.is_known(callback)}
         own = callback_state.capture(self._keyed)
-        if not self.goes_on:
+        if not self.continues:
             return {}
         return {**self._before.callbacks, **{key: own[key] for key in known if is_current}}
 
@@ -158,7 +158,7 @@ class Progress(ForwardingCallback):
             stack.enter_context(overriding(state, _note_fit=self._note))
             stack.enter_context(self._shuffles.watching())
             for callback in self._keyed.values():
-                if self.goes_on and is_a(callback, "CSVLogger"):
+                if self.continues and is_a(callback, "CSVLogger"):
                     stack.enter_context(overriding(callback, append=True))
             state._has_fit = True
             try:
@@ -187,7 +187,7 @@ class Progress(ForwardingCallback):
         state._memory[_KEY] = state._last_fit = record._asdict()
         metrics = [] if now.batch is None else [each.values for each in snapshot(model.metrics)]
         copies = {k: c for k, c in weight_copies(record).items() if len(c) == len(model.weights)}
-        places = own_places(model) if copies else []
+        places = local_positions(model) if copies else []
         state._own_fit.update(
             callbacks=list(self._keyed),
             steps=now.steps,
@@ -213,11 +213,11 @@ class Progress(ForwardingCallback):
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._take_back_last_weights()
         self._find_batch()
-        self._shuffles.go_on_from(self._before.shuffles)
+        self._shuffles.resume_from(self._before.shuffles)
         self.forward("on_train_begin", logs)
         callback_state.apply(self._keyed, self._memory)
         # Building the model has drawn random numbers again, so undo that.
-        if self._is_reset and self.goes_on:
+        if self._is_reset and self.continues:
             _set_generators(self._generators)
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
@@ -278,9 +278,9 @@ class Progress(ForwardingCallback):
 
     def _find_batch(self) -> None:
         before, steps = self._before, self.params.get("steps")
-        if self._counted and not self.goes_on:  # A commit of format 1 has only this count.
+        if self._counted and not self.continues:  # A commit of format 1 has only this count.
             before = before._replace(epoch=self.epochs.start, batch=self._counted)
-        if self.goes_on and before.size == _native.size():  # The shards may be uneven.
+        if self.continues and before.size == _native.size():  # The shards may be uneven.
             before = before._replace(steps=self._state._own_fit.get("steps", before.steps))
         if before.batch is not None and before.epoch == self.epochs.start:
             self._resumes_epoch = True
@@ -317,7 +317,7 @@ class Progress(ForwardingCallback):
             return rest
 
         if self._skips:
-            pass_over(model, self._skips, results)
+            skip_batches(model, self._skips, results)
         if self._backend.build is None:
             restore_metrics()
         else:

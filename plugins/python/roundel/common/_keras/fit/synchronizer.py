@@ -135,7 +135,7 @@ class FitSynchronizer(ForwardingCallback):
             start = self._replicas.start
             if start and ranks_of(start._process_set) == self._replicas.policy.ranks:
                 self._exits.enter_context(overriding(start, _is_done_by_fit=True))
-            self.callbacks = [kept for each in self.callbacks for kept in self._admit(each)]
+            self.callbacks = [kept for each in self.callbacks for kept in self._for_this_rank(each)]
             try:
                 yield
             except Exception as error:
@@ -215,7 +215,7 @@ class FitSynchronizer(ForwardingCallback):
         logs.update(self._last_logs)
         for callback in self.callbacks:
             callback.on_epoch_end(epoch, logs)
-            if any(callback is each for each in self._adding) and self._can_meet():
+            if any(callback is each for each in self._adding) and self._can_communicate():
                 with self._backend.errors():
                     logs.update(means_of_differing(logs, self._replicas.process_set))
         self._agree_to_stop()
@@ -225,7 +225,7 @@ class FitSynchronizer(ForwardingCallback):
         self.forward("on_train_end", (logs or {}) | self._last_logs)
         if (
             len({len(arguments.epochs) for arguments in self._arguments.values()}) > 1
-            or not self._can_meet()
+            or not self._can_communicate()
         ):
             return
         restoring = [rank for rank, arguments in self._arguments.items() if arguments.restores_best]
@@ -265,7 +265,7 @@ class FitSynchronizer(ForwardingCallback):
             raise ValueError(f"root_rank {wanted} is not among ranks 0 to {_native.size() - 1}")
         return wanted if wanted in self._arguments else min(self._arguments)
 
-    def _admit(self, callback: Callback) -> list[Callback]:
+    def _for_this_rank(self, callback: Callback) -> list[Callback]:
         """Returns the callback as this rank should run it: silenced, unless this rank writes."""
         target, targets = target_of(callback), {r: p.targets for r, p in self._arguments.items()}
         if target is None or self._is_saved_by_batch(callback):
@@ -324,7 +324,7 @@ class FitSynchronizer(ForwardingCallback):
             self._epochs_done < len(p.epochs) for p in by_rank
         )
 
-    def _can_meet(self) -> bool:
+    def _can_communicate(self) -> bool:
         """Whether all ranks will reach the same collectives.
 
         Without a join, a rank with fewer batches would wait for one that is waiting for its
@@ -349,14 +349,14 @@ class FitSynchronizer(ForwardingCallback):
         return self._training
 
     def _combined(self, logs: Logs, states: list[State]) -> Logs:
-        if not self._can_meet():
+        if not self._can_communicate():
             return {}
         classify(self.model)
         with self._backend.errors():
             return combined(logs, self.model.metrics, states, self._replicas.process_set)
 
     def _agree_to_stop(self) -> None:
-        if not self._can_meet():
+        if not self._can_communicate():
             return
         own, members = bool(self.model.stop_training), members_of(self._replicas.policy.ranks)
         with self._backend.errors():
