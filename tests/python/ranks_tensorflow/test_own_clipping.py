@@ -85,9 +85,9 @@ def test_in_a_session():
 class Pair:
     """Two weights, whose own gradients are 3 and 4 times 1 + rank."""
 
-    def __init__(self):
+    def __init__(self, **options):
         self.weights = [tf.Variable([0.0], name=name) for name in ("first", "second")]
-        self.optimizer = hvd.DistributedOptimizer(SGD(1.0))
+        self.optimizer = hvd.DistributedOptimizer(SGD(1.0), **options)
 
     def gradients(self, wrap=lambda tape: tape):
         with tf.GradientTape() as tape:
@@ -104,6 +104,16 @@ def test_a_gradient_that_some_ranks_lack_counts_as_zero():
     pair.update(tf.clip_by_global_norm([None if hvd.rank() else first, second], 1)[0])
     total = np.array([[3], [2 * hvd.size() * (hvd.size() + 1)]])
     assert_allclose(pair.weights, -total / np.linalg.norm(total), rtol=1e-6)
+
+
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+def test_each_pass_of_a_step_has_its_total_clipped(compiled, op):
+    pair = Pair(op=op, backward_passes_per_step=2)
+    own = [tf.constant([3.0 * (hvd.rank() == 0)]), tf.constant([4.0 * (hvd.rank() == 0)])]
+    step = compiled(lambda: pair.update(to_one([g * hvd.size() for g in own])))
+    for _ in range(4):
+        step()
+    assert_allclose(pair.weights, [[-2.4], [-3.2]], rtol=1e-6)
 
 
 def test_examples_that_are_clipped_and_summed_stay_local(compiled):

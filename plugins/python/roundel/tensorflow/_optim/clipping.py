@@ -137,6 +137,11 @@ def _clips_of(
     return clips
 
 
+def are_clipped(gradients: Sequence[Any], variables: Sequence[Any], policy: Policy) -> bool:
+    """Whether some are the results of clipping this rank's own."""
+    return bool(_clips_of(gradients, variables, policy))
+
+
 def _clipped_totals(
     gradients: Sequence[Any],
     variables: Sequence[Any],

@@ -7,11 +7,13 @@ import tensorflow as tf
 
 from roundel.common._keras.optimizer import Update
 from roundel.common._keras.variables import anchor_of, is_mirrored, is_of_table
+from roundel.common._lists import at, put
 from roundel.common._ops import Adasum
 from roundel.common._policy import Policy
 from roundel.tensorflow._graph.control_flow import after, branch, choose, copy_of, in_v1_graph
-from roundel.tensorflow._graph.origins import is_total, origin_of, tag, tag_total
+from roundel.tensorflow._graph.origins import is_total, origin_of, reductions_in, tag, tag_total
 from roundel.tensorflow._optim.accumulator import TensorFlowAccumulator
+from roundel.tensorflow._optim.clipping import are_clipped
 from roundel.tensorflow._optim.gradients import reduce_gradients
 from roundel.tensorflow._optim.guard_hooks import guarding
 from roundel.tensorflow._optim.reduce_once import LateReduction, is_kept_local, reduce_early
@@ -89,6 +91,8 @@ class StepBackend:
     ) -> Any:
         filled = [self._last_passes.pop(id(anchor_of(v)), None) for v in variables]
         is_reduced = all(is_last is not None for is_last in filled)
+        if not is_reduced:
+            gradients = self._reduce_if_clipped(gradients, variables)
         is_last = filled[0] if is_reduced else self._accumulator.add(gradients, variables)
 
         def close() -> Any:
@@ -98,11 +102,21 @@ class StepBackend:
             sums = self._accumulator.take(variables)
             for total, gradient in zip(sums, gradients, strict=True):
                 if gradient is not None:
-                    tag(total, origin_of(gradient))
+                    tag(total, origin_of(gradient) | reductions_in(origin_of(total)))
             return self._update(sums, variables, update)
 
         done = branch(is_last, close, lambda: _increment(counter))
         return done if in_v1_graph() else counter
+
+    def _reduce_if_clipped(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        """One process would clip each pass's total, so such a pass cannot stay local."""
+        policy, totals = self.policy, list(gradients)
+        if policy.op != Adasum and policy.includes_this_rank():
+            shared = self._shared(variables)
+            own = at(shared, gradients), at(shared, variables)
+            if are_clipped(*own, policy):
+                put(totals, shared, [tag_total(t, policy.ranks) for t in self._reduce_late(*own)])
+        return totals
 
     def _update(self, gradients: Sequence[Any], variables: Sequence[Any], update: Update) -> Any:
         policy = self.policy
@@ -112,14 +126,18 @@ class StepBackend:
             return self._combine_steps(gradients, variables, update)
         return update(self._reduce_late(gradients, variables))
 
-    def _shared(self, variables: Sequence[Any]) -> list[Any]:
-        return [v for v in variables if is_mirrored(v) and not is_kept_local(v, self.policy)]
+    def _shared(self, variables: Sequence[Any]) -> list[int]:
+        """The positions of those that the ranks train together."""
+        policy = self.policy
+        return [
+            i for i, v in enumerate(variables) if is_mirrored(v) and not is_kept_local(v, policy)
+        ]
 
     def _combine_steps(
         self, gradients: Sequence[Any], variables: Sequence[Any], update: Update
     ) -> Any:
         """Adasum weighs the ranks' steps, and not their gradients."""
-        shared = self._shared(variables)
+        shared = at(self._shared(variables), variables)
         before = list(map(copy_of, shared))
         with after(before):
             result = update(list(gradients))
