@@ -165,6 +165,8 @@ def total_from_backward(weight):
     ("total_of", "own_term"),
     [
         (total_from_backward, 0),
+        (total_from_backward, 1),
+        (lambda _: hvd.allreduce(torch.ones(9), op=hvd.Sum)[2:6], 1),
         (lambda _: hvd.allreduce(torch.ones(4), op=hvd.Sum), 1),
         (lambda _: hvd.allreduce_(torch.ones(4), op=hvd.Sum), 0),
         (lambda weight: hvd.allreduce(weight + 1, op=hvd.Sum).detach(), 0),
@@ -182,12 +184,29 @@ def test_an_assigned_gradient_that_may_be_a_sum_is_an_error(total_of, own_term):
         optimizer.step()
 
 
-def test_assigned_gradients_are_summed_beside_allreduced_metrics():
+@pytest.mark.usefixtures("several_ranks")
+@pytest.mark.parametrize(
+    "change", [lambda g, total: g.add_(total), lambda g, _: hvd.allreduce_(g.data, op=hvd.Sum)]
+)
+def test_a_result_of_autograd_that_has_taken_in_a_total_is_an_error(change):
+    weight = nn.Parameter(torch.zeros(4))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), op=hvd.Sum)
+    total = total_from_backward(weight)
+    optimizer.zero_grad()
+    [weight.grad] = torch.autograd.grad(weight @ torch.full([4], 1.0 + hvd.rank()), [weight])
+    change(weight.grad, total)
+    with pytest.raises(hvd.HorovodInternalError, match="would count twice"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize(("metrics", "change"), [(3, torch.clone), (9, lambda g: g)])
+def test_assigned_gradients_are_summed_beside_allreduced_metrics(metrics, change):
     weights = [nn.Parameter(torch.zeros(size)) for size in (1, 4)]
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(weights, 1), op=hvd.Sum)
-    for metrics in (torch.ones(1), torch.ones(5)):
-        hvd.allreduce(metrics)
-    for weight in weights:
-        weight.grad = torch.full_like(weight, hvd.rank() + 1)
+    for size in (1, metrics):
+        hvd.allreduce(torch.ones(size))
+    own = torch.autograd.grad(torch.cat(weights).sum() * (hvd.rank() + 1), weights)
+    for weight, gradient in zip(weights, own, strict=True):
+        weight.grad = change(gradient)
     optimizer.step()
     assert torch.cat(weights).tolist() == [-hvd.size() * (hvd.size() + 1) / 2] * 5

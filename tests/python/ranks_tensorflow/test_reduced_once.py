@@ -112,6 +112,13 @@ def test_sums_may_be_added_up_by_the_optimizer(compiled):
     assert_allclose(loop.weight, -2 * loop.total)
 
 
+def test_a_sum_and_a_local_gradient_in_one_step_are_an_error(several_ranks):
+    loop = Summing(lambda function: function, backward_passes_per_step=2)
+    loop.update(loop.taped())
+    with pytest.raises(ValueError, match="a mix of summed and local"):
+        loop.update(loop.equal_everywhere())
+
+
 COMPARED = {
     "finite": (lambda g: tf.where(tf.math.is_finite(g), g, 0), lambda total: total),
     "capped": (lambda g: tf.where(g > 0.5, 0.5, g), lambda _: 0.5),
@@ -232,6 +239,7 @@ TOTALS = {
     "only one": lambda loop: flat([loop.own()[0], summed(flat(loop.own()[1:]))]),
     "joined": lambda loop: summed(joined(loop.own())),
     "joined, and changed on each rank": lambda loop: summed(joined(loop.own())) + hvd.rank(),
+    "from NumPy, and changed on each rank": lambda loop: summed(flat(loop.own())) + hvd.rank(),
     "joined with the loss": lambda loop: summed(flat([*loop.own(), np.float32(1)]))[:-1],
     "in pieces": lambda loop: flat(map(summed, np.split(flat(loop.own()), 3))),
     "as integers": lambda loop: summed(flat(loop.own()).astype(int)).astype(np.float32),
@@ -259,7 +267,7 @@ def test_so_are_scalars_from_a_function_that_is_older_than_the_optimizer(compile
         loop.update(flat(total(tf.constant(own)) for own in flat(loop.own())))
 
 
-@pytest.mark.parametrize("metrics", [(), (2,), (9,), (10, 10)])
+@pytest.mark.parametrize("metrics", [(), (2,), (5,)])
 def test_local_gradients_through_numpy_are_summed_beside_metrics(compiled, metrics):
     loop, size = ThroughNumPy(compiled), hvd.size()
     for steps in (1, 2 if hvd.rank() == 0 else 0):
@@ -276,7 +284,7 @@ def test_only_some_ranks_may_go_through_numpy_or_trace_again(compiled):
     kept = tf.Variable([1.0 + hvd.rank()] * 2)
     steps = [compiled(lambda: loop.update(kept)) for _ in range(2)]
     steps[0]()
-    hvd.allreduce(tf.ones(3))
+    hvd.allreduce(1.0)
     kept.assign(kept * 2)
     steps[min(hvd.rank(), 1)]()
     own = loop.equal_everywhere()

@@ -11,14 +11,12 @@ from roundel.common._lifecycle import before_shutdown
 from roundel.common._process_sets import Ranks, place_in, registry
 from roundel.jax._primitives import counter
 
-_Shape = tuple[int, ...]
-
 _STALE = "the parameters after join(); write params = hvd.join(params)"
 
 
-def _shapes(tree: object) -> set[_Shape]:
-    """Without those of single numbers, which are mostly metrics."""
-    return {np.shape(leaf) for leaf in jax.tree.leaves(tree) if np.size(leaf) > 1}
+def _elements(tree: object) -> int:
+    """Without single numbers, which are mostly metrics."""
+    return sum(size for size in map(np.size, jax.tree.leaves(tree)) if size > 1)
 
 
 class History:
@@ -28,22 +26,18 @@ class History:
         self._counted: dict[int, int] = {}
         """For each optimizer of the whole job, its counter at the last join."""
         self._missed_steps = 0
-        self._summed: dict[Ranks, set[_Shape]] = collections.defaultdict(set)
-        """What the program's own allreduces have summed since the last update."""
+        self._summed = collections.Counter[Ranks]()
+        """How many elements the program's own allreduces have summed since the last update."""
 
     def note_sum(self, tree: object, ranks: Ranks) -> None:
-        self._summed[ranks] |= _shapes(tree)
+        self._summed[ranks] += _elements(tree)
 
     def forget_sums(self, ranks: Ranks) -> None:
         self._summed.pop(ranks, None)
 
     def may_hold_totals(self, gradients: object, ranks: Ranks) -> bool:
-        """Whether the program may have summed them, leaf by leaf or as one vector."""
-        summed, shapes = self._summed.pop(ranks, set()), _shapes(gradients)
-        elements = sum(map(np.size, jax.tree.leaves(gradients)))
-        return (
-            bool(shapes) and place_in(ranks)[1] > 1 and (shapes <= summed or (elements,) in summed)
-        )
+        """Whether the program has summed as many elements as they have."""
+        return 0 < _elements(gradients) <= self._summed.pop(ranks, 0) and place_in(ranks)[1] > 1
 
     def follow(self, number: int) -> None:
         self._counted[number] = 0

@@ -51,7 +51,7 @@ class _Update:
 
         if policy.op in (Sum, Product) and history.may_hold_totals(updates, policy.ranks):
             raise ValueError(
-                "the program has allreduced arrays of the gradients' shapes, so this op may count "
+                "the program has allreduced arrays as large as the gradients, so this op may count "
                 "them twice. Leave the reduction to the optimizer, or do not wrap it"
             )
 

@@ -52,7 +52,7 @@ _REMEDY_OUTSIDE = (
 )
 _UNKNOWN = (
     "Roundel cannot tell whether the gradient of {!r} has been summed: its origin is unknown, as "
-    "after NumPy, and the program has allreduced gradients, itself or with a distributed tape. "
+    "after NumPy, and the program has allreduced gradients, or a tensor as large as any of them. "
     f"{_REMEDY_OUTSIDE}"
 )
 _UNKNOWN_AND_EQUAL = (
@@ -125,6 +125,8 @@ class LateReduction:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._sums = policy.reduces and policy.op in (Sum, Product)
+        self._largest = 0.0
+        """The elements of the largest variable that it has met."""
         tracking_optimizers.add(self)
         if self._sums:
             summing_optimizers[self] = {}
@@ -141,6 +143,8 @@ class LateReduction:
                 totals[index] = scale_local(totals[index], policy)
             else:
                 due.append(index)
+        if self._sums:
+            self._largest = max([self._largest, *map(size_of, at(due, variables))])
         if taped:
             origins = list(map(origin_of, at(taped, totals)))
             is_stale = decide(origins, lambda known: any(policy.ranks not in o for o in known))
@@ -176,7 +180,9 @@ class LateReduction:
         for origin, variable in zip(origins, variables, strict=True) if self._sums else ():
             if ranks in origin:
                 raise ValueError(_MIXED.format(name_of(variable)))
-            fits = size_of(variable) <= summing_optimizers[self].get((ranks, True), 0)
+            sizes = summing_optimizers[self]
+            fits = size_of(variable) <= sizes.get((ranks, True), 0)
+            fits |= 1 < self._largest <= sizes.get((ranks, False), 0)
             if not origin and (fits or local_to_tape(variable, ranks) is not None):
                 raise ValueError(_UNKNOWN.format(name_of(variable)))
         return False
@@ -187,8 +193,8 @@ class LateReduction:
         return in_v1_graph() or any(sizes.get((ranks, flag), 0) >= size for flag in (False, True))
 
     def _refuse_totals(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
-        """An allreduce of unknown tensors may be of metrics, or of gradients from NumPy. A
-        gradient that differs between the ranks is no total, and a zero may be summed twice."""
+        """Small allreduces are mostly of metrics, but may be of gradients in pieces. Those would
+        be the same on all ranks. A zero may be summed twice."""
         # Single numbers are often equal by chance, so they count only if there is nothing else.
         fewest = min(2, max(map(size_of, variables)))
         unknown = {i: g for i, g in enumerate(gradients) if _may_be_unknown(g)}

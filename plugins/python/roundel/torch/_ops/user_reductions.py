@@ -18,5 +18,6 @@ def note(kind: str, name: str | None, tensors: Iterable[object]) -> None:
         _last.update({tensor.numel(): now() for tensor in tensors if isinstance(tensor, Tensor)})
 
 
-def sizes_since(moment: int) -> set[int]:
-    return {size for size, last in _last.items() if last > moment}
+def largest_since(moment: int) -> int:
+    """In elements."""
+    return max((size for size, last in _last.items() if last > moment), default=0)

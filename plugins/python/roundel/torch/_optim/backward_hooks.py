@@ -18,6 +18,7 @@ from roundel.torch._ops.cuda import stream_of, within
 from roundel.torch._optim.gradient import Gradient, Origin, Policy
 from roundel.torch._optim.hyperparameters import Hyperparameters
 from roundel.torch._optim.reduction_round import ReductionRound, Tracked
+from roundel.torch._optim.versions import tag_as_local
 
 # Starting a smaller bucket from Python costs more than its overlap gains.
 _LEAST_BUCKET = 1 << 20
@@ -113,7 +114,9 @@ class BackwardHooks:
     # The two hooks run with cold caches between large kernels, where each line is many times slower
     # than in a loop. So they only take notes, and gradients are started a bucket at a time.
 
-    def _before_accumulation(self, gradient: Gradient, _incoming: Tensor) -> None:
+    def _before_accumulation(self, gradient: Gradient, incoming: Tensor | None) -> None:
+        if gradient.sums and incoming is not None:
+            tag_as_local(incoming)
         parameter = gradient.parameter()
         gradient.existed = parameter is not None and parameter.grad is not None
         round_ = self._rounds[gradient.policy.ranks]

@@ -21,7 +21,7 @@ from roundel.torch._ops import user_reductions
 from roundel.torch._ops.submit import start_into
 from roundel.torch._optim.gradient import Gradient, Origin, Policy
 from roundel.torch._optim.hyperparameters import Hyperparameters
-from roundel.torch._optim.versions import checksum_of, is_zero, stored
+from roundel.torch._optim.versions import checksum_of, is_tagged_as_local, is_zero, stored
 
 Tracked = tuple[Tensor, Gradient]
 
@@ -38,7 +38,8 @@ _CLIPPED_EARLY = (
 )
 _MAY_BE_SUMMED = (
     "The program has assigned gradients, and may have made them of totals, which this op would "
-    "count twice. Use op=Average, or reduce them yourself for an optimizer that is not wrapped"
+    "count twice. Use op=Average, or assign the results of torch.autograd.grad unchanged, or "
+    "reduce them yourself for an optimizer that is not wrapped"
 )
 
 
@@ -128,23 +129,23 @@ class ReductionRound:
         if status.settings != -status.negated_settings:
             settings.reconcile(self.ranks)
 
-    def _maybe_summed(self, policy: Policy, tracked: Iterable[Tracked]) -> dict[str, int]:
+    def _maybe_summed(self, policy: Policy, tracked: Collection[Tracked]) -> dict[str, int]:
         """The gradients that the program has assigned and that may have been summed already.
 
         Each comes with a number. If that is the same on all ranks, the caller raises.
         """
         if policy.op not in (Sum, Product) or place_in(self.ranks)[1] == 1:
             return {}
-        sizes, maybe_summed = user_reductions.sizes_since(policy.stepped_at), {}
+        reduced, maybe_summed = user_reductions.largest_since(policy.stepped_at), {}
+        covers_all = 1 < max((parameter.numel() for parameter, _ in tracked), default=0) <= reduced
         for parameter, gradient in tracked:
             if (grad := parameter.grad) is None or not gradient.is_assigned(grad) or is_zero(grad):
                 continue
             had_total = gradient.reduced_at > policy.stepped_at
-            if grad.numel() in sizes - {1}:
+            if (had_total or covers_all) and not is_tagged_as_local(grad):
                 maybe_summed[gradient.name] = 0
-            elif had_total or max(sizes, default=0) >= min(grad.numel(), 2):
-                # The total may have been discarded, or been a metric. If this gradient is made of
-                # it, it is the same on all ranks.
+            elif reduced >= min(grad.numel(), 2):
+                # Small allreduces are mostly of metrics, but may be of gradients in pieces.
                 maybe_summed[gradient.name] = checksum_of(grad)
         return maybe_summed
 
