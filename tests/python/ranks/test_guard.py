@@ -261,12 +261,12 @@ class Shift(nn.Module):
         return x + self.shift
 
 
-def distil(teacher, mirrors, after_step=lambda: None):
+def distil(teacher, mirrors, after_step=lambda: None, steps=3):
     model = nn.Linear(2, 2)
     optimizer = hvd.DistributedOptimizer(sgd(model.parameters()))
     if mirrors:
         hvd.mirror(model)
-    for _ in range(3):
+    for _ in range(steps):
         (model(torch.ones(2)) - teacher(torch.ones(2))).sum().backward()
         optimizer.step()
         after_step()
@@ -277,7 +277,7 @@ def test_modules_that_differ_by_design_are_accepted():
     torch.manual_seed(hvd.rank())
     head, memory, _unused = nn.Linear(2, 2), Shift(), nn.Linear(2, 2)
     _local_optimizer = sgd(head.parameters())
-    distil(nn.Sequential(head, memory, Shift(False)), True, lambda: memory.shift.add_(1))
+    distil(nn.Sequential(head, memory, Shift(False)), True, lambda: memory.shift.add_(1), 9)
 
 
 @pytest.mark.parametrize("mirrors", [False, True])
@@ -286,6 +286,18 @@ def test_a_teacher_that_nothing_has_mirrored_is_refused(make, mirrors):
     torch.manual_seed(hvd.rank())
     with pytest.raises(hvd.HorovodInternalError, match="also on those that are not trained"):
         distil(make(), mirrors)
+
+
+def test_so_is_a_target_that_one_rank_updates():
+    target, steps = nn.Linear(2, 2).requires_grad_(False), iter(range(9))
+    hvd.mirror(target)
+
+    def update():
+        if next(steps) == 4 and hvd.rank() == 0:
+            target.weight.data.mul_(2)
+
+    with pytest.raises(hvd.HorovodInternalError, match=r"frozen values: Linear\.weight"):
+        distil(target, True, update, 9)
 
 
 @needs_grad_scaler

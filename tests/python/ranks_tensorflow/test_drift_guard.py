@@ -437,6 +437,18 @@ def test_so_is_one_in_another_function(several_ranks, functions):
         loop.train()
 
 
+def test_so_is_one_that_a_rank_changes_later(compiled, several_ranks):
+    loop = Tuning("variable", 0, around=compiled)
+    for factor in (2.0, 1.0):
+        loop.train()
+        loop.frozen.assign(loop.frozen * factor)
+    if hvd.rank() == 1:
+        loop.frozen.assign(loop.frozen * 2)
+    loop.train()
+    with pytest.raises(Refused, match=FROZEN):
+        loop.train()
+
+
 @pytest.mark.parametrize("way", ["seeded", "mirrored"])
 def test_a_frozen_layer_that_is_the_same_passes(compiled, way):
     loop = Tuning("layer", hvd.rank() * (way == "mirrored"), around=compiled)

@@ -7,6 +7,7 @@ import collections
 import gc
 import itertools
 import weakref
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from torch import nn
@@ -41,6 +42,13 @@ scalers = _Instances[Any](GradScaler)
 norms = _Instances[nn.Module](NormBase)
 
 
+def find_instances(is_wanted: Callable[[type], bool]) -> list[object]:
+    """Of the classes that `is_wanted` accepts. It searches all objects, so it is slow."""
+    everything = gc.get_objects()
+    kinds = set(filter(is_wanted, set(map(type, everything))))
+    return [each for each in everything if type(each) in kinds]
+
+
 def schedulers_of(optimizer: Optimizer) -> dict[str, Any]:
     """By names that are the same on ranks that have made the same ones."""
     # A wrapped optimizer and its original share their attributes.
@@ -59,11 +67,9 @@ def _acts_like_a_scheduler(kind: type) -> bool:
 
 
 def other_schedulers_of(optimizer: Optimizer) -> dict[str, Any]:
-    """Those of other classes than PyTorch's. It searches all objects, so it is slow."""
-    everything = gc.get_objects()
-    kinds = set(filter(_acts_like_a_scheduler, set(map(type, everything))))
+    """Those of other classes than PyTorch's."""
     found = collections.defaultdict(list)
-    for each in (each for each in everything if type(each) in kinds):
+    for each in find_instances(_acts_like_a_scheduler):
         held = getattr(each, "__dict__", {}).values()
         steers = any(isinstance(v, Optimizer) and vars(v) is vars(optimizer) for v in held)
         # One that holds a model is a trainer.

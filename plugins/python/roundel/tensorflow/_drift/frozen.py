@@ -5,15 +5,22 @@ They pair by their values, since ranks may read different ones in a step, and na
 
 import json
 import re
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
+
+import tensorflow as tf
 
 from roundel import _native
 from roundel.common._mirroring.verification import DRIFTED, describe_differences
 from roundel.common._process_sets import Ranks, members_of
 from roundel.common.exceptions import HorovodInternalError
 from roundel.tensorflow._graph.reads import live_variables
+from roundel.tensorflow._graph.writes import last_write, now
 
+Checksum: TypeAlias = Callable[[tf.Variable], int]
+
+_NAME = "roundel.frozen"
 _STATISTICS = re.compile(r"(moving|running|renorm)_[^/]*$")
 _REMEDY = (
     "The loss depends on them and no step trains them, as in a frozen layer: call mirror() on them "
@@ -42,16 +49,14 @@ def _unmatched(one: _RankVariables, other: _RankVariables) -> Iterator[str]:
     return (n for key, n in one.frozen.items() if key not in held and _shape_in(key) in rivals)
 
 
-def require_same_frozen(
-    variables: Sequence[Any], checksum: Callable[[Any], int], ranks: Ranks
-) -> None:
+def _require_same(variables: Sequence[tf.Variable], checksum: Checksum, ranks: Ranks) -> None:
     """Raises on all ranks if some differ. Statistics of earlier training are each rank's own."""
     frozen = [v for v in variables if v.dtype.is_floating and not _STATISTICS.search(v.name)]
     forms = {(v.dtype, str(v.shape)) for v in frozen}
     alike = [v for v in live_variables() if (v.dtype, str(v.shape)) in forms] if frozen else []
     keys = {id(v.handle): f"{v.shape}:{checksum(v)}" for v in alike}
     own = _RankVariables({keys[id(v.handle)]: v.name for v in frozen}, list(keys.values()))
-    texts = _native.exchange(json.dumps(own).encode(), "roundel.frozen", members_of(ranks))
+    texts = _native.exchange(json.dumps(own).encode(), _NAME, members_of(ranks))
     (root, roots), *others = [(r, _RankVariables(*json.loads(t))) for r, t in sorted(texts.items())]
     differences: dict[str, list[list[int]]] = {}
     for rank, theirs in others:
@@ -59,3 +64,23 @@ def require_same_frozen(
             differences.setdefault(name, [[root]]).append([rank])
     if differences:
         raise HorovodInternalError(f"{DRIFTED}:\n{describe_differences(differences)}\n{_REMEDY}")
+
+
+class FrozenVariables:
+    """All ranks call each method."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._variables: list[weakref.ref[tf.Variable]] = []
+        self._compared_at = 0
+
+    def compare(self, variables: Sequence[tf.Variable], checksum: Checksum) -> None:
+        self._variables, self._compared_at = list(map(weakref.ref, variables)), now()
+        _require_same(variables, checksum, self._ranks)
+
+    def compare_again(self, checksum: Checksum) -> None:
+        """Reads them only if some rank has written one since."""
+        alive = [variable for known in self._variables if (variable := known()) is not None]
+        is_written = any(last_write(variable) > self._compared_at for variable in alive)
+        if _native.maxima([int(is_written)], _NAME, members_of(self._ranks))[0]:
+            self.compare(alive, checksum)

@@ -20,7 +20,7 @@ from roundel.common._mirroring import hyperparameters
 from roundel.common._mirroring.guard import Capsule, Guard
 from roundel.common._process_sets import Ranks, members_of
 from roundel.tensorflow._compat import eager_mode, in_save_context, is_eager_tensor, stop_recording
-from roundel.tensorflow._drift.frozen import require_same_frozen
+from roundel.tensorflow._drift.frozen import FrozenVariables
 from roundel.tensorflow._drift.hyperparameters import value_of
 from roundel.tensorflow._drift.shared_state import of_local_layers, shared_state
 from roundel.tensorflow._errors import as_op_errors
@@ -85,6 +85,7 @@ class VariableGuard(Guard[Any]):
         """The step of a failed check that the next update repeats."""
         self._used: dict[int, Tensor] | None = {}
         """The handles that gradients have depended on. None once they have been compared."""
+        self._frozen = FrozenVariables(self.ranks)
         self._began = now()
         self._is_due = self._has_updated = False
 
@@ -171,8 +172,11 @@ class VariableGuard(Guard[Any]):
             self._is_due, used = False, self._stop_following()
             self.compare_hyperparameters(0)  # Under XLA and on a GPU, no step has.
             self._check_before_update()
-            if used is not None:
-                self._compare_frozen(used)
+            with as_op_errors():
+                if used is None:
+                    self._frozen.compare_again(self._checksum)
+                else:
+                    self._frozen.compare(self._frozen_among(used), self._checksum)
         if self._differs_since is not None and self.steps > self._differs_since + _LONGEST_WAIT:
             self.check()
 
@@ -186,16 +190,17 @@ class VariableGuard(Guard[Any]):
                 raise
             self._differs_since, self._has_raised = since, False
 
-    def _compare_frozen(self, used: dict[int, Tensor]) -> None:
-        """Compares the variables that no step writes. Once is enough, since they do not change."""
+    def _frozen_among(self, used: dict[int, Tensor]) -> list[tf.Variable]:
+        """The variables of these handles that the first steps have not written."""
         keys = used.keys() - self._local.keys() - frozenset().union(*self._passes)
         unwritten = variables_for([used[k] for k in keys if last_write(used[k]) < self._began])
         own = ids_of(of_local_layers(unwritten, list(map(_unwrapped, self._local.values()))))
         shared = [v for v in unwritten if is_guardable(v) and _key_of(v) not in own]
         # One that is mirrored among other ranks may differ among these.
-        frozen = [v for v in shared if find_guards(v).keys() <= {self.ranks}]
-        with as_op_errors():
-            require_same_frozen(frozen, lambda v: _native.checksum(self.read(v)), self.ranks)
+        return [v for v in shared if find_guards(v).keys() <= {self.ranks}]
+
+    def _checksum(self, variable: tf.Variable) -> int:
+        return _native.checksum(self.read(variable))
 
     def _stop_following(self) -> dict[int, Tensor] | None:
         used, self._used = self._used, None

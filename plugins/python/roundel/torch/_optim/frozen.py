@@ -1,11 +1,10 @@
 """Checks what the model computes with and no optimizer trains, such as a teacher or a target.
 
-Ranks may keep different modules that they never run. So the first step finds the tensors that
-differ, and only if there are any does the second watch which modules run.
+Ranks may keep different modules that they never run. So one step finds the tensors that differ,
+and only if there are any does the next watch which modules run.
 """
 
 import collections
-import gc
 import json
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,9 +15,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from roundel import _native
+from roundel.common._mirroring.guard import LONGEST_INTERVAL
 from roundel.common._process_sets import Ranks, members_of
 from roundel.common.exceptions import HorovodInternalError
 from roundel.torch._compat import NormBase, own_parameters, own_persistent_buffers
+from roundel.torch._instances import find_instances
 from roundel.torch._mirroring.first_forward import is_traced, was_mirrored
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops.tensors import on_host
@@ -29,9 +30,9 @@ T = TypeVar("T")
 _NAME = "roundel.frozen"
 
 
-def _live(base: type[T], everything: list[object]) -> list[T]:
-    kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, base)}
-    return [each for each in everything if type(each) in kinds]  # type: ignore[misc]
+def _is_due(step: int) -> bool:
+    """Less often than for trained parameters, since frozen ones may be many times as large."""
+    return step in (1, 8, 64, 512) or (step > 0 and step % LONGEST_INTERVAL == 0)
 
 
 def _is_comparable(tensor: Tensor | None) -> bool:
@@ -57,7 +58,7 @@ class FrozenCheck:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._before: dict[int, int] = {}
-        """Each tensor's checksum after the first step."""
+        """Each tensor's checksum at the last comparison."""
         self._common: set[int] = set()
         """The checksums that all ranks have."""
         self._used: dict[int, tuple[str, Tensor, bool]] = {}
@@ -66,9 +67,9 @@ class FrozenCheck:
 
     def after_step(self, step: int) -> None:
         """All ranks call it."""
-        if step == 1:
+        if _is_due(step):
             self._compare_all()
-        elif step == 2:
+        elif _is_due(step - 1):
             self._compare_used()
 
     def _exchange(self, value: T) -> dict[int, T]:
@@ -76,10 +77,12 @@ class FrozenCheck:
         return {rank: json.loads(text) for rank, text in texts.items()}
 
     def _compare_all(self) -> None:
-        everything = gc.get_objects()
-        optimizers = [each for each in _live(Optimizer, everything) if "param_groups" in vars(each)]
+        self._remove_hook()  # A rank that had joined has missed the step that does so.
+        found = find_instances(lambda kind: issubclass(kind, Optimizer | nn.Module))
+        optimizers = [o for o in found if isinstance(o, Optimizer) and "param_groups" in vars(o)]
         trained = {id(p) for optimizer in optimizers for p in parameters_of(optimizer)}
-        tensors = [t for module in _live(nn.Module, everything) for _, t in _tensors_of(module)]
+        tensors = [t for m in found if isinstance(m, nn.Module) for _, t in _tensors_of(m)]
+        self._used = {}
         self._before = {id(t): _checksum(t) for t in tensors if id(t) not in trained}
         by_rank = list(map(set, self._exchange([*self._before.values()]).values()))
         self._common = set.intersection(*by_rank)

@@ -94,8 +94,9 @@ class GuardedHooks(OptimizerHooks):
 
     def _count_step(self) -> None:
         self._guard.count_step()
-        if self._guard.steps <= 2 and not self._guard.is_alone:
-            self._first_forward.stop()
+        if not self._guard.is_alone:
+            if self._guard.steps == 1:
+                self._first_forward.stop()
             self._frozen.after_step(self._guard.steps)
 
 
