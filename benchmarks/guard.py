@@ -1,64 +1,71 @@
-"""What the guard against drift adds to a transformer's step in PyTorch.
+"""What the guard against drift adds to a transformer's step, between two checks.
 
-usage: roundelrun -np 2 python benchmarks/guard.py
+usage: [KERAS_BACKEND=...] roundelrun -np 2 python benchmarks/guard.py {torch,tape,optax,fit}
 
-It is far below the noise between two runs, so the guard's own calls are timed inside real steps.
+That is far below the noise of a whole step. But it depends on the number of tensors and not on
+their sizes, so a narrow model takes turns with and without the guard. The caches are emptied before
+each of its steps, as the kernels of the wide model would empty them.
 """
 
+import argparse
+import contextlib
 import statistics
 import time
-from collections.abc import Callable
-from typing import Any
+from unittest import mock
 
-import torch
-from torch import nn
+import numpy as np
+from guard_loops import LOOPS, Loop
 
-import roundel.torch as hvd
-from roundel.common._mirroring.guard import LONGEST_INTERVAL, is_due
-from roundel.torch._optim import reduction_round, versions
-from roundel.torch._optim.optimizer_hooks import GuardedHooks
+from roundel.common import _basics as hvd
+from roundel.common._ops import barrier_among
 
-STEPS = 130
-spent = [0.0]
+NARROW, WIDE = 8, 256
+ROUNDS, STEPS = 100, 6
+LARGER_THAN_CACHES = np.zeros(64 << 20, np.uint8)
 
 
-def time_calls(owner: object, name: str) -> None:
-    function: Callable[..., Any] = getattr(owner, name)
+class Contender:
+    def __init__(self, kind: type[Loop], width: int, is_guarded: bool) -> None:
+        self._stubs = {} if is_guarded else kind.guard_stubs()
+        with self._stubbed():
+            self._loop = kind(width)
 
-    def timed(*args: Any) -> Any:
-        start = time.perf_counter()
-        result = function(*args)
-        spent[0] += time.perf_counter() - start
-        return result
+    def _stubbed(self) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        for name, stub in self._stubs.items():
+            stack.enter_context(mock.patch(name, stub))
+        return stack
 
-    setattr(owner, name, timed)
+    def median_step(self, steps: int) -> float:
+        """In seconds."""
+        starts, ends = [], []
+
+        def between_steps() -> None:
+            ends.append(time.perf_counter())
+            np.add(LARGER_THAN_CACHES, 1, out=LARGER_THAN_CACHES)
+            barrier_among(())
+            starts.append(time.perf_counter())
+
+        with self._stubbed():
+            self._loop.train(steps, between_steps)
+        return statistics.median(np.subtract(ends[1:], starts[:-1]))
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("loop", choices=LOOPS)
+    name = parser.parse_args().loop
     hvd.init()
-    time_calls(GuardedHooks, "_settings")
-    time_calls(GuardedHooks, "_count_step")
-    time_calls(versions, "checksum_of")
-    time_calls(reduction_round, "checksum_of")
-    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(256, 4, 1024, 0, batch_first=True), 6)
-    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1e-4))
-    hvd.mirror(model, optimizer)
-    steps, guard = [], {False: list[float](), True: list[float]()}
-    for step in range(1, STEPS + 1):
-        x, y = torch.randn(2, 4, 32, 256)
-        spent[0], start = 0, time.perf_counter()
-        optimizer.zero_grad()
-        nn.functional.mse_loss(model(x), y).backward()
-        optimizer.step()
-        steps.append(time.perf_counter() - start)
-        guard[is_due(step)].append(spent[0])
-    whole, between, checked = map(statistics.median, (steps, guard[False], guard[True]))
+    whole = Contender(LOOPS[name], WIDE, True).median_step(5 * STEPS)
+    guarded, bare = (Contender(LOOPS[name], NARROW, is_guarded) for is_guarded in (True, False))
+    added = [guarded.median_step(STEPS) - bare.median_step(STEPS) for _ in range(ROUNDS)]
+    median = statistics.median(added)
+    resampled = np.median(np.random.default_rng().choice(added, (1000, ROUNDS)), axis=1)
     if hvd.rank() == 0:
-        print(f"step: {whole * 1e3:.1f} ms")
         print(
-            f"guard between checks: {between / whole:.2%}; in a checked step: {checked / whole:.1%}"
+            f"{name}: the guard adds {median * 1e3:.2f} ms (standard error "
+            f"{resampled.std() * 1e3:.2f}) to a step of {whole * 1e3:.0f} ms: {median / whole:.2%}"
         )
-        print(f"over a long run: {(between + checked / LONGEST_INTERVAL) / whole:.2%}")
 
 
 if __name__ == "__main__":

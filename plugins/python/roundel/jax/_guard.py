@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ from roundel.jax._trees import labelled_leaves
 Tree = Any
 
 _INITIAL = "the parameters given to init() (if they are out of date, pass params to update())"
+_FUSED_LEAVES = 32
 
 _unchecked: dict[int, Callable[[Tree, Tree], Tree]] = {}
 """Checks that wait for the parameters, by the identity of a leaf of the updates."""
@@ -52,10 +53,15 @@ def _hyperparameters(tree: Tree, gradients: Tree) -> dict[str, Array]:
     }
 
 
-def _middle(leaves: Iterable[Array]) -> Array:
-    """One element of each."""
-    elements = [leaf[tuple(length // 2 for length in leaf.shape)].real for leaf in leaves]
-    return jnp.array(elements, jnp.float32)
+@jax.jit
+def _middle(leaves: list[Array]) -> Array:
+    """One element of each. XLA would stack them with a kernel for each, but fuses these selects."""
+    rows = [jnp.zeros(_FUSED_LEAVES, jnp.float32) for _ in range(len(leaves) // _FUSED_LEAVES + 1)]
+    for index, leaf in enumerate(leaves):
+        row, column = divmod(index, _FUSED_LEAVES)
+        element = leaf[tuple(length // 2 for length in leaf.shape)].real.astype(jnp.float32)
+        rows[row] = jnp.where(jnp.arange(_FUSED_LEAVES) == column, element, rows[row])
+    return jnp.concatenate(rows)[: len(leaves)]
 
 
 class OptaxGuard:
@@ -93,13 +99,13 @@ class OptaxGuard:
             _checks.is_due(step - 1), 1, _checks.digest_bits_of([*numbers.values()])
         )
         # The bits of a bfloat16, which rounding seldom changes.
-        rough = jax.lax.bitcast_convert_type(_middle(leaves.values()), jnp.uint32) >> 16
+        rough = jax.lax.bitcast_convert_type(_middle([*leaves.values()]), jnp.uint32) >> 16
         updates, new_state, totals, digest_bits = update(
             (on_numbers, _checks.bits_and_opposites(rough, 8))
         )
         # A leaf without a gradient, such as a batch statistic, may be the rank's own.
         totals = _floats(totals)
-        has_moved = _checks.ranks_differ(digest_bits[1]) & (_middle(totals[k] for k in leaves) != 0)
+        has_moved = _checks.ranks_differ(digest_bits[1]) & (_middle([totals[k] for k in leaves]) != 0)
         is_wanted = _checks.ranks_differ(digest_bits[0]) | has_moved.any()
         if params is not None:
             return self._checked(updates, is_wanted, step, numbers, leaves, totals), new_state
