@@ -14,8 +14,8 @@ import time
 from unittest import mock
 
 import numpy as np
-from guard_loops import LOOPS, Loop
 
+from guard_loops import LOOPS, Loop
 from roundel.common import _basics as hvd
 from roundel.common._ops import barrier_among
 
@@ -48,7 +48,7 @@ class Contender:
 
         with self._stubbed():
             self._loop.train(steps, between_steps)
-        return statistics.median(np.subtract(ends[1:], starts[:-1]))
+        return float(np.median(np.subtract(ends[1:], starts[:-1])))
 
 
 def main() -> None:

@@ -22,17 +22,6 @@ RETURNED = {
     },
 }
 
-# The starts of the names whose docstrings are still incomplete.
-UNDOCUMENTED = {
-    "roundel.jax": ("DistributedOptimizer",),
-    "roundel.tensorflow": (
-        "DistributedGradientTape",
-        "DistributedOptimizer",
-        "PartialDistributedGradientTape",
-    ),
-    "roundel.torch": ("DistributedOptimizer", "verify_mirrored"),
-}
-
 
 def parameters_of(function):
     signature = inspect.signature(function)
@@ -122,8 +111,7 @@ def omissions(name, values):
 
 def check_docstrings(module_name):
     values = public_values(module_name)
-    pending = UNDOCUMENTED.get(module_name, ())
-    lacking = {name: omissions(name, values) for name in values if not name.startswith(pending)}
+    lacking = {name: omissions(name, values) for name in values}
     lacking = {name: missing for name, missing in lacking.items() if missing}
     assert not lacking, f"document {lacking}"
 

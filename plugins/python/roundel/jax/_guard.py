@@ -4,7 +4,6 @@ import functools
 import hashlib
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +17,12 @@ from roundel.jax._mirror import checksum
 from roundel.jax._order import at_once, is_staging
 from roundel.jax._primitives import count_step, new_counter
 from roundel.jax._trees import labelled_leaves
-
-Tree = Any
+from roundel.jax._types import PyTree
 
 _INITIAL = "the parameters given to init() (if they are out of date, pass params to update())"
 _FUSED_LEAVES = 32
 
-_unchecked: dict[int, Callable[[Tree, Tree], Tree]] = {}
+_unchecked: dict[int, Callable[[PyTree, PyTree], PyTree]] = {}
 """Checks that wait for the parameters, by the identity of a leaf of the updates."""
 
 
@@ -33,16 +31,16 @@ def _is_of(kind: type, leaf: object) -> bool:
     return is_number and bool(jnp.issubdtype(jax.typeof(leaf).dtype, kind))
 
 
-def _floats(tree: Tree) -> dict[str, Array]:
+def _floats(tree: PyTree) -> dict[str, Array]:
     leaves = labelled_leaves(tree).items()
     return {k: jax.lax.stop_gradient(jnp.asarray(v)) for k, v in leaves if _is_of(jnp.inexact, v)}
 
 
-def _trained(params: Tree, gradients: Mapping[str, Array]) -> dict[str, Array]:
+def _trained(params: PyTree, gradients: Mapping[str, Array]) -> dict[str, Array]:
     return {k: leaf for k, leaf in _floats(params).items() if leaf.size and k in gradients}
 
 
-def _hyperparameters(tree: Tree, gradients: Tree) -> dict[str, Array]:
+def _hyperparameters(tree: PyTree, gradients: PyTree) -> dict[str, Array]:
     """The scalars, apart from the moments of parameters that are scalars."""
     moments = tuple(label for label, g in labelled_leaves(gradients).items() if not jnp.ndim(g))
     return {
@@ -75,7 +73,7 @@ class OptaxGuard:
         if not ranks:
             history.follow(self._number)
 
-    def note_initial(self, params: Tree) -> None:
+    def note_initial(self, params: PyTree) -> None:
         """For an update that is not given the parameters."""
         leaves = [leaf for leaf in jax.tree.leaves(params) if _is_of(jnp.inexact, leaf)]
         self._initial = None
@@ -85,11 +83,11 @@ class OptaxGuard:
 
     def step(
         self,
-        update: Callable[[Tree], tuple[Tree, Tree, Tree, Tree]],
-        gradients: Tree,
-        state: Tree,
-        params: Tree,
-    ) -> tuple[Tree, Tree]:
+        update: Callable[[PyTree], tuple[PyTree, PyTree, PyTree, PyTree]],
+        gradients: PyTree,
+        state: PyTree,
+        params: PyTree,
+    ) -> tuple[PyTree, PyTree]:
         """`update` sends the digest with its gradients. It gives updates, state and both totals."""
         step, numbers = count_step(self._number), _hyperparameters(state, gradients)
         leaves = _trained(params, _floats(gradients))
@@ -105,7 +103,9 @@ class OptaxGuard:
         )
         # A leaf without a gradient, such as a batch statistic, may be the rank's own.
         totals = _floats(totals)
-        has_moved = _checks.ranks_differ(digest_bits[1]) & (_middle([totals[k] for k in leaves]) != 0)
+        has_moved = _checks.ranks_differ(digest_bits[1]) & (
+            _middle([totals[k] for k in leaves]) != 0
+        )
         is_wanted = _checks.ranks_differ(digest_bits[0]) | has_moved.any()
         if params is not None:
             return self._checked(updates, is_wanted, step, numbers, leaves, totals), new_state
@@ -114,7 +114,7 @@ class OptaxGuard:
             samples[_INITIAL] = jnp.array(self._initial[1], jnp.float32)
         updates = self._checked(updates, is_wanted, step, numbers, samples, None)
 
-        def before_applying(params: Tree, updates: Tree) -> Tree:
+        def before_applying(params: PyTree, updates: PyTree) -> PyTree:
             return self._checked(updates, is_wanted, step, {}, _trained(params, totals), totals)
 
         if samples:
@@ -125,13 +125,13 @@ class OptaxGuard:
 
     def _checked(
         self,
-        updates: Tree,
+        updates: PyTree,
         is_wanted: Array,
         step: Array,
         numbers: Mapping[str, Array],
         leaves: Mapping[str, Array],
         totals: Mapping[str, Array] | None,
-    ) -> Tree:
+    ) -> PyTree:
         """Gives the updates after a check of `leaves`, which are parameters if they have totals."""
 
         def check() -> dict[str, Array]:
@@ -160,11 +160,13 @@ class OptaxGuard:
         return updates if totals is None else _repaired(updates, leaves, gaps)
 
 
-def checking(apply_updates: Callable[[Tree, Tree], Tree]) -> Callable[[Tree, Tree], Tree]:
+def checking(
+    apply_updates: Callable[[PyTree, PyTree], PyTree],
+) -> Callable[[PyTree, PyTree], PyTree]:
     """Has Optax's function check the parameters that an update was not given."""
 
     @functools.wraps(apply_updates)
-    def apply(params: Tree, updates: Tree) -> Tree:
+    def apply(params: PyTree, updates: PyTree) -> PyTree:
         for leaf in jax.tree.leaves(updates) if _unchecked else ():
             if (check := _unchecked.pop(id(leaf), None)) is not None:
                 updates = check(params, updates)
@@ -173,7 +175,7 @@ def checking(apply_updates: Callable[[Tree, Tree], Tree]) -> Callable[[Tree, Tre
     return apply
 
 
-def _repaired(updates: Tree, own: Mapping[str, Array], gaps: Mapping[str, Array]) -> Tree:
+def _repaired(updates: PyTree, own: Mapping[str, Array], gaps: Mapping[str, Array]) -> PyTree:
     """Updates that take this rank's parameters to where the lowest rank's go."""
     repaired = [
         jnp.where(gaps[label] == 0, u, (own[label] + gaps[label] + u) - own[label]).astype(u.dtype)

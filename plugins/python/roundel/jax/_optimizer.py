@@ -1,26 +1,34 @@
 """The Optax transformation."""
 
+from __future__ import annotations
+
 import functools
 import sys
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from roundel.common._compression import Compressor, Unchanged, split_compressor
 from roundel.common._lifecycle import at_init
 from roundel.common._ops import Adasum, Average, Max, Product, Sum
 from roundel.common._policy import WRAPPED_TWICE, Policy
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+from roundel.common._types import Function
 from roundel.jax._collectives import reduce_tree
 from roundel.jax._compat import clips_without_privacy
 from roundel.jax._guard import OptaxGuard, checking
 from roundel.jax._history import history
+from roundel.jax._types import PyTree
+
+if TYPE_CHECKING:
+    from optax import GradientTransformation as Transformation
 
 
-def reduce_gradients(gradients: Any, policy: Policy) -> Any:
+def reduce_gradients(gradients: PyTree, policy: Policy) -> PyTree:
     return reduce_tree(policy.request(), gradients, policy.compression)
 
 
-def reduce_with_digest(gradients: Any, digest_bits: Any, policy: Policy) -> tuple[Any, Any]:
+def reduce_with_digest(
+    gradients: PyTree, digest_bits: PyTree, policy: Policy
+) -> tuple[PyTree, PyTree]:
     """The guard's digest travels with the gradients, unless compression or Adasum may alter it."""
     if split_compressor(policy.compression)[1] is Unchanged and policy.op != Adasum:
         totals, digest_bits = reduce_gradients((gradients, digest_bits), policy)
@@ -31,16 +39,18 @@ def reduce_with_digest(gradients: Any, digest_bits: Any, policy: Policy) -> tupl
 
 
 class _Update:
-    def __init__(self, own: Any, policy: Policy) -> None:
+    def __init__(self, own: Transformation, policy: Policy) -> None:
         self.own, self.policy = own, policy
         self._guard = OptaxGuard(policy.ranks)
         history.forget_sums(policy.ranks)
 
-    def init(self, params: Any) -> Any:
+    def init(self, params: PyTree) -> PyTree:
         self._guard.note_initial(params)
         return self.own.init(params)
 
-    def __call__(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+    def __call__(
+        self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: object
+    ) -> PyTree:
         policy, own = self.policy, self.own.update
         if not policy.includes_this_rank():
             return own(updates, state, params, **extra)
@@ -55,7 +65,7 @@ class _Update:
                 "them twice. Leave the reduction to the optimizer, or do not wrap it"
             )
 
-        def on_gradients(digest_bits: Any) -> tuple[Any, Any, Any, Any]:
+        def on_gradients(digest_bits: PyTree) -> tuple[PyTree, PyTree, PyTree, PyTree]:
             # Optax's names for the loss and its gradient, by which some optimizers steer.
             steering = {key: extra[key] for key in ("value", "grad") if key in extra}
             (totals, steering), digest_bits = reduce_with_digest(
@@ -63,7 +73,7 @@ class _Update:
             )
             return *own(totals, state, params, **{**extra, **steering}), totals, digest_bits
 
-        def on_steps(digest_bits: Any) -> tuple[Any, Any, Any, Any]:
+        def on_steps(digest_bits: PyTree) -> tuple[PyTree, PyTree, PyTree, PyTree]:
             steps, new_state = own(updates, state, params, **extra)
             totals, digest_bits = reduce_with_digest(steps, digest_bits, policy)
             return totals, new_state, totals, digest_bits
@@ -74,16 +84,28 @@ class _Update:
 
 
 def DistributedOptimizer(
-    optimizer: Any,
+    optimizer: Transformation,
     *,
     op: int = Average,
     gradient_predivide_factor: float = 1.0,
     compression: Compressor = Unchanged,
     process_set: ProcessSet = global_process_set,
-) -> Any:
-    """Returns an Optax transformation that reduces the gradients, and gives them to `optimizer`.
+) -> Transformation:
+    """Makes an Optax transformation that reduces the gradients, and gives them to `optimizer`.
 
-    Its state is that of `optimizer`, so checkpoints load without Roundel.
+    Args:
+        optimizer: An Optax transformation.
+        op: Average (the default), Sum, Adasum, Min, Max or Product.
+        gradient_predivide_factor: Gradients are divided by it before the sum and multiplied by it
+            after, which can avoid overflow. It needs `op=Average`.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+        process_set: The ranks that take part.
+
+    Returns:
+        A transformation whose state is that of `optimizer`, so checkpoints load without Roundel.
+
+    Raises:
+        ValueError: An argument is invalid, or the optimizer is distributed already.
     """
     import optax  # The rest of the adapter does without it.
 
@@ -98,16 +120,16 @@ def DistributedOptimizer(
     return _distributed(optimizer, policy)
 
 
-def _distributed(optimizer: Any, policy: Policy) -> Any:
+def _distributed(optimizer: Transformation, policy: Policy) -> Transformation:
     update = _Update(optimizer, policy)
     return sys.modules["optax"].GradientTransformationExtraArgs(update.init, update)
 
 
-def _reducing_first(chain: Callable[..., Any]) -> Callable[..., Any]:
+def _reducing_first(chain: Function) -> Function:
     """Distributes the whole of a chain that would clip each rank's own gradients."""
 
     @functools.wraps(chain)
-    def chained(*parts: Any) -> Any:
+    def chained(*parts: Transformation) -> Transformation:
         updates = [getattr(part, "update", None) for part in parts]
         places = [index for index, update in enumerate(updates) if isinstance(update, _Update)]
         if len(places) == 1:

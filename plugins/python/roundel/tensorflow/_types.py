@@ -23,4 +23,7 @@ TensorLike: TypeAlias = Tensor | Variable | np.ndarray | Sequence[float] | float
 Gradient: TypeAlias = Tensor | tf.IndexedSlices
 """Dense or sparse. A variable that the loss does not depend on has None in its place."""
 
+Gradients: TypeAlias = list[Gradient | None]
+"""One for each variable."""
+
 Optimizer: TypeAlias = Union[tf.compat.v1.train.Optimizer, "keras.Optimizer"]

@@ -1,11 +1,18 @@
 """Adds up the gradients of the backward passes of one step, for backward_passes_per_step."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from roundel.common._keras.variables import anchor_of, name_of
 from roundel.common._policy import Policy
+
+if TYPE_CHECKING:
+    from keras import Variable
+
+    from roundel.common._keras._types import Gradient, Tensor
 
 _CHANGED = (
     "the variables have changed between the passes of one backward_passes_per_step: give the same "
@@ -40,7 +47,7 @@ class _EagerSum:
 class _Sums:
     """Of one list of variables, which it keeps alive so that their ids stay theirs."""
 
-    def __init__(self, variables: Sequence[Any], passes: RunningSum) -> None:
+    def __init__(self, variables: Sequence[Variable], passes: RunningSum) -> None:
         self.variables, self.passes = list(variables), passes
         self.by_position: dict[int, RunningSum] = {}
         self.used: set[int] = set()
@@ -48,7 +55,7 @@ class _Sums:
         self.is_traced = False
 
 
-def _key_of(variables: Sequence[Any]) -> tuple[int, ...]:
+def _key_of(variables: Sequence[Variable]) -> tuple[int, ...]:
     return tuple(id(anchor_of(variable)) for variable in variables)
 
 
@@ -59,7 +66,7 @@ class GradientAccumulator:
         self._policy = policy
         self._sums: dict[tuple[int, ...], _Sums] = {}
 
-    def add(self, gradients: Sequence[Any], variables: Sequence[Any]) -> Any:
+    def add(self, gradients: Sequence[Gradient], variables: Sequence[Variable]) -> Tensor | bool:
         """Gives whether this was the step's last pass. Then call `take`."""
         key, passes = _key_of(variables), self._policy.passes
         if key not in self._sums:
@@ -76,7 +83,7 @@ class GradientAccumulator:
         with self.after(checks, added):
             return sums.passes.add(1) % passes < 1  # In a v1 graph, == compares identities.
 
-    def take(self, variables: Sequence[Any]) -> list[Any]:
+    def take(self, variables: Sequence[Variable]) -> list[Gradient]:
         """The step's gradients, with None for a variable that had none in any pass."""
         sums, divisor = self._sums[_key_of(variables)], self._policy.accumulation_divisor
         totals = {i: sums.by_position[i].take() / divisor for i in sorted(sums.used)}
@@ -95,17 +102,18 @@ class GradientAccumulator:
             sums.by_position[position] = self.new_sum(variable)
         sums.used.add(position)
 
-    def new_sum(self, variable: Any) -> RunningSum:
+    def new_sum(self, variable: Variable | None) -> RunningSum:
         """For the variable's gradients, or with None for a count."""
         return _EagerSum()
 
     def is_tracing(self) -> bool:
         return False
 
-    def after(self, *steps: Any) -> contextlib.AbstractContextManager[object]:
+    def after(self, *steps: object) -> contextlib.AbstractContextManager[object]:
         """What is done inside runs after these."""
         return contextlib.nullcontext()
 
-    def require(self, condition: Any, message: str) -> Any:
+    def require(self, condition: Tensor | bool, message: str) -> object:
         if not condition:
             raise ValueError(message)
+        return None

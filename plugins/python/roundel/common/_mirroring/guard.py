@@ -6,19 +6,18 @@ import contextlib
 import json
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Generic, TypeAlias, TypeVar
+from typing import Generic, TypeVar
 
 from roundel import _native
 from roundel.common._lifecycle import before_shutdown, settings
 from roundel.common._mirroring.verification import DRIFTED, describe_differences, find_differences
 from roundel.common._process_sets import Ranks, members_of, registry
+from roundel.common._types import Capsule
 from roundel.common.exceptions import HorovodInternalError
 
 LONGEST_INTERVAL = 4096
 """In steps. The intervals double until they reach it."""
 
-Capsule: TypeAlias = object
-"""A DLPack capsule of contiguous elements in host memory."""
 P = TypeVar("P")
 
 _NAME = "roundel.guard"

@@ -3,7 +3,8 @@
 import abc
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+
+from keras import Model, Optimizer, Variable
 
 from roundel import _native
 from roundel.common._keras.fit.forwarding import FitBackend
@@ -16,21 +17,21 @@ from roundel.common._policy import Policy
 from roundel.common._process_sets import members_of
 
 
-class KerasGuard(Guard[Any]):
+class KerasGuard(Guard[Variable]):
     def __init__(self, policy: Policy, backend: FitBackend) -> None:
         super().__init__(policy.ranks)
         self._policy, self._backend = policy, backend
         self._is_paired = False
-        self._optimizer: Any = None
-        self._model: weakref.ref[Any] | None = None
-        self._variables: dict[int, Any] = {}
+        self._optimizer: Optimizer | None = None
+        self._model: weakref.ref[Model] | None = None
+        self._variables: dict[int, Variable] = {}
         self._versions: dict[int, object] = {}
         """Of each variable, after its last step."""
 
     @abc.abstractmethod
-    def is_unchanged(self, variable: Any, version: Any) -> bool: ...
+    def is_unchanged(self, variable: Variable, version: object) -> bool: ...
 
-    def follow(self, model: Any, optimizer: Any) -> None:
+    def follow(self, model: Model, optimizer: Optimizer) -> None:
         """A join then copies the whole model, also to a rank that has taken no step."""
         self._model, self._optimizer = weakref.ref(model), optimizer
 
@@ -41,12 +42,14 @@ class KerasGuard(Guard[Any]):
             self.restart()
         self._is_paired = True
 
-    def note_step(self, optimizer: Any, variables: Sequence[Any], versions: Sequence[Any]) -> None:
+    def note_step(
+        self, optimizer: Optimizer, variables: Sequence[Variable], versions: Sequence[object]
+    ) -> None:
         self._optimizer = optimizer
         self._variables.update(zip(map(id, variables), variables, strict=True))
         self._versions.update(zip(map(id, variables), versions, strict=True))
 
-    def parameters(self) -> list[tuple[str, Any]]:
+    def parameters(self) -> list[tuple[str, Variable]]:
         shared = [v for v in self._variables.values() if not self._policy.is_local(v)]
         return [
             (f"{name_of(variable)} (#{index})", variable) for index, variable in enumerate(shared)
@@ -68,7 +71,7 @@ class KerasGuard(Guard[Any]):
             given, [self._optimizer], local, root, process_set_of(self.ranks), self._backend
         )
 
-    def reconcile(self, optimizer: Any, values: Mapping[str, float]) -> None:
+    def reconcile(self, optimizer: Optimizer, values: Mapping[str, float]) -> None:
         """For hyperparameters whose digests have differed: repairs rounding, or raises."""
         held = hyperparameters_of(optimizer)
         for name, value in hyperparameters.reconcile(values, self.ranks, self.steps + 1).items():

@@ -2,16 +2,16 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from keras import Optimizer, Variable
 
 from roundel import _native
 from roundel.common._keras._compat import stored_value
 from roundel.common._lifecycle import before_shutdown
-from roundel.common._mirroring.guard import Capsule
+from roundel.common._types import Capsule
 from roundel.keras._backends.guard import KerasGuard
 
 _HOST = 1, 0
@@ -52,15 +52,17 @@ class JaxGuard(KerasGuard):
             arrays = [(key, label, stored_value(v)) for key, label, v in self._final_parameters()]
             _dropped.append((self._key, self._rank, arrays))
 
-    def note_step(self, optimizer: Any, variables: Sequence[Any], versions: Sequence[Any]) -> None:
+    def note_step(
+        self, optimizer: Optimizer, variables: Sequence[Variable], versions: Sequence[object]
+    ) -> None:
         _keep_dropped_for_exit()
         super().note_step(optimizer, variables, versions)
 
-    def read(self, parameter: Any) -> Capsule:
+    def read(self, parameter: Variable) -> Capsule:
         return _on_host(parameter.value)
 
-    def write(self, parameter: Any, values: Capsule) -> None:
+    def write(self, parameter: Variable, values: Capsule) -> None:
         parameter.assign(jnp.asarray(np.array(jax.dlpack.from_dlpack(_Importable(values)))))
 
-    def is_unchanged(self, variable: Any, version: Any) -> bool:
+    def is_unchanged(self, variable: Variable, version: object) -> bool:
         return stored_value(variable) is version

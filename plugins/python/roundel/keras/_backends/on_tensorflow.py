@@ -30,4 +30,4 @@ cast, to_tensor = tf.cast, tf.convert_to_tensor
 
 def evaluate(result: tf.Tensor | tf.Operation | None) -> tf.Tensor | np.ndarray | None:
     """In a v1 graph, runs the op and returns its value."""
-    return result if result is None or session() is None else session().run(result)
+    return result if result is None or (current := session()) is None else current.run(result)

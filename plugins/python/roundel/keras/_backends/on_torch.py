@@ -19,12 +19,12 @@ from roundel.common._keras.hyperparameters import hyperparameters_of
 from roundel.common._keras.optimizer import Update
 from roundel.common._lists import at, put
 from roundel.common._mirroring import hyperparameters
-from roundel.common._mirroring.guard import Capsule, is_due
+from roundel.common._mirroring.guard import is_due
 from roundel.common._mirroring.key_agreement import agree_on_keys
 from roundel.common._ops import Adasum, Request
 from roundel.common._policy import GRADIENTS, Policy
 from roundel.common._process_sets import ProcessSet, place_in, ranks_of
-from roundel.common._types import Function
+from roundel.common._types import Capsule, Function
 from roundel.keras._backends.guard import KerasGuard
 from roundel.keras._backends.shared import (
     errors,

@@ -6,7 +6,7 @@ Each reduction counts as a step. The guard runs in Python, between the calls of 
 import functools
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
@@ -17,8 +17,9 @@ from roundel.common._keras.layers import layers_behind
 from roundel.common._keras.local import ids_of
 from roundel.common._keras.variables import anchor_of, is_of_table, name_of
 from roundel.common._mirroring import hyperparameters
-from roundel.common._mirroring.guard import Capsule, Guard
+from roundel.common._mirroring.guard import Guard
 from roundel.common._process_sets import Ranks, members_of
+from roundel.common._types import Capsule
 from roundel.tensorflow._compat import eager_mode, in_save_context, is_eager_tensor, stop_recording
 from roundel.tensorflow._drift.frozen import FrozenVariables
 from roundel.tensorflow._drift.hyperparameters import value_of
@@ -31,8 +32,10 @@ from roundel.tensorflow._graph.run_hooks import at_each_run, count_runs, session
 from roundel.tensorflow._graph.writes import last_write, now
 from roundel.tensorflow._ops.loader import on_cpu
 from roundel.tensorflow._shard import from_capsule, to_capsule
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Gradient, Optimizer, Tensor, Variable
 from roundel.tensorflow._xla.ffi import is_compiling
+
+T = TypeVar("T")
 
 _NAME = "roundel.guard"
 _LONGEST_WAIT = 256
@@ -44,22 +47,22 @@ _FOLLOWED_STEPS = 8
 
 
 class _Update(NamedTuple):
-    optimizer: Any
+    optimizer: Optimizer
     keys: set[int]
     time: int
 
 
-def _key_of(variable: Any) -> int:
+def _key_of(variable: Variable) -> int:
     return id(anchor_of(variable))
 
 
-def _unwrapped(variable: Any) -> Any:
+def _unwrapped(variable: Variable) -> tf.Variable:
     """TensorFlow's own variable, inside that of Keras 3 or of Keras 2's mixed precision."""
     held = [vars(variable).get(name) for name in WRAPPED_VARIABLE]
     return next((inner for inner in held if isinstance(inner, tf.Variable)), variable)
 
 
-class VariableGuard(Guard[Any]):
+class VariableGuard(Guard[Variable]):
     """Its variables keep it alive."""
 
     def __init__(self, ranks: Ranks) -> None:
@@ -67,13 +70,13 @@ class VariableGuard(Guard[Any]):
         self.digest = 0
         """A digest of the hyperparameters, which travels with the step's gradients."""
         self._digested: list[float | None] | None = None
-        self._tag: Any = None
+        self._tag: tf.Variable | None = None
         self._forget()
 
     def _forget(self) -> None:
-        self._variables: dict[int, Any] = {}
-        self._local: dict[int, Any] = {}
-        self._known_optimizers: list[Any] = []
+        self._variables: dict[int, Variable] = {}
+        self._local: dict[int, Variable] = {}
+        self._known_optimizers: list[Optimizer] = []
         self._updates: dict[int, _Update] = {}
         """The last of each optimizer, by its first variable."""
         self._reduced: set[frozenset[int]] = set()
@@ -89,7 +92,7 @@ class VariableGuard(Guard[Any]):
         self._began = now()
         self._is_due = self._has_updated = False
 
-    def adopt(self, variables: Sequence[Any], optimizers: Sequence[Any] = ()) -> None:
+    def adopt(self, variables: Sequence[Variable], optimizers: Sequence[Optimizer] = ()) -> None:
         """A join copies these too."""
         self._known_optimizers = list(optimizers) or self._known_optimizers
         for variable in variables:
@@ -99,7 +102,7 @@ class VariableGuard(Guard[Any]):
                 vars(_unwrapped(variable))[f"_roundel_guard{self.ranks}"] = self
                 note_on(anchor_of(variable), "_roundel_guards", {})[self.ranks] = weakref.ref(self)
 
-    def leave_out(self, local: Sequence[Any]) -> None:
+    def leave_out(self, local: Sequence[Variable]) -> None:
         self._local.update((_key_of(variable), variable) for variable in local)
 
     def note_copy(self) -> None:
@@ -125,12 +128,14 @@ class VariableGuard(Guard[Any]):
         at_each_run("mismatch", self.compare_hyperparameters)
         return [self._tag.read_value()]
 
-    def after_pass(self, gradients: Sequence[Any], variables: Sequence[Any], passes: int) -> None:
+    def after_pass(
+        self, gradients: Sequence[Gradient | None], variables: Sequence[Variable], passes: int
+    ) -> None:
         """Counts one backward pass. A step has `passes` of them."""
         keys = frozenset(map(_key_of, variables))
         count_runs(functools.partial(self._count, list(gradients), keys, passes))
 
-    def after_update(self, optimizer: Any, variables: Sequence[Any]) -> None:
+    def after_update(self, optimizer: Optimizer, variables: Sequence[Variable]) -> None:
         keys = list(map(_key_of, variables))
         at_each_run("after", functools.partial(self._note_update, optimizer, keys[0], {*keys}))
 
@@ -154,7 +159,9 @@ class VariableGuard(Guard[Any]):
             writes = map(last_write, self._variables.values())
             self._has_updated = bool(self._updates) or max(writes, default=0) > self._began
 
-    def _count(self, gradients: list[Any], keys: frozenset[int], passes: int, runs: int) -> None:
+    def _count(
+        self, gradients: list[Gradient | None], keys: frozenset[int], passes: int, runs: int
+    ) -> None:
         if self._used is not None and self.steps < _FOLLOWED_STEPS:
             self._used.update((id(handle), handle) for handle in handles_behind(gradients))
             follow_reads(self, self.steps + runs < _FOLLOWED_STEPS)
@@ -207,7 +214,7 @@ class VariableGuard(Guard[Any]):
         follow_reads(self, False)
         return used
 
-    def _note_update(self, optimizer: Any, first: int, keys: set[int]) -> None:
+    def _note_update(self, optimizer: Optimizer, first: int, keys: set[int]) -> None:
         """An update that follows no reduction is this rank's own, and counts as a plain write."""
         if self._unapplied.isdisjoint(keys):
             for other, update in self._updates.items():
@@ -220,12 +227,12 @@ class VariableGuard(Guard[Any]):
                 self.compare_hyperparameters(0)
                 self.check()
 
-    def _optimizers(self) -> list[Any]:
+    def _optimizers(self) -> list[Optimizer]:
         """Those that have applied reduced gradients."""
         every = [update.optimizer for update in self._updates.values()]
         return list({id(each): each for each in every if each is not None}.values())
 
-    def _hyperparameters(self) -> dict[str, Any]:
+    def _hyperparameters(self) -> dict[str, Variable | float]:
         return {
             f"{name} of optimizer {index}" if index else name: value
             for index, optimizer in enumerate(self._optimizers())
@@ -241,8 +248,8 @@ class VariableGuard(Guard[Any]):
             repaired = hyperparameters.reconcile(values, self.ranks, self.steps + steps_ahead)
         self._has_raised = had_raised
         for name, value in repaired.items():
-            if hasattr(held[name], "assign"):
-                held[name].assign(value)
+            if hasattr(variable := held[name], "assign"):
+                variable.assign(value)
 
     def check(self) -> None:
         self._differs_since = None
@@ -252,12 +259,12 @@ class VariableGuard(Guard[Any]):
 
     # What Guard needs.
 
-    def parameters(self) -> list[tuple[str, Any]]:
+    def parameters(self) -> list[tuple[str, Variable]]:
         keys = frozenset().union(*(self._reduced or self._checked)) - self._local.keys()
         shared = [variable for key, variable in self._variables.items() if key in keys]
         return [(f"{name_of(v)} (#{index})", v) for index, v in enumerate(shared)]
 
-    def read(self, parameter: Any) -> Capsule:
+    def read(self, parameter: Variable) -> Capsule:
         """It leaves no trace, since the garbage collector may call it in the middle of one."""
         session, variable = session_of(parameter), _unwrapped(parameter)
         array = None if session is None else session.run(variable)
@@ -268,7 +275,7 @@ class VariableGuard(Guard[Any]):
                 tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
             )
 
-    def write(self, parameter: Any, values: Capsule) -> None:
+    def write(self, parameter: Variable, values: Capsule) -> None:
         with eager_mode():
             value = from_capsule(values)
         if (session := session_of(parameter)) is None:
@@ -306,21 +313,21 @@ class VariableGuard(Guard[Any]):
         self._reduced, self._checked = set(), set()
         self._is_due, self._has_updated, self._differs_since = False, True, None
 
-    def _in_common(self, items: list[Any], flags: list[bool]) -> list[tuple[Any, int]]:
+    def _in_common(self, items: list[T], flags: list[bool]) -> list[tuple[T, int]]:
         """Each with whether any rank has flagged it. A rank that has not stepped may have fewer."""
         members = members_of(self.ranks)
         count = -_native.maxima([-len(items)], _NAME, members)[0]
         anywhere = _native.maxima([*map(int, flags[:count]), 0], _NAME, members)[:count]
         return list(zip(items, anywhere, strict=False))
 
-    def _copy(self, variable: Any, root: int) -> None:
+    def _copy(self, variable: Variable, root: int) -> None:
         values, members = _native.clone(self.read(variable)), members_of(self.ranks)
         _native.synchronize(_native.broadcast(values, None, _NAME, members, (), None, root))
         if _native.rank() != root:
             self.write(variable, values)
 
 
-def is_guardable(variable: Any) -> bool:
+def is_guardable(variable: Variable) -> bool:
     """A variable that is a function's argument may have a stand-in there, which could be any."""
     if not hasattr(variable, "assign") or is_of_table(variable) or 0 in variable.shape:
         return False
@@ -328,16 +335,16 @@ def is_guardable(variable: Any) -> bool:
     return not (tf.is_symbolic_tensor(handle) and handle.graph.building_function)
 
 
-def find_guards(variable: Any) -> dict[Ranks, VariableGuard]:
+def find_guards(variable: Variable) -> dict[Ranks, VariableGuard]:
     references = getattr(anchor_of(variable), "_roundel_guards", {})
     return {ranks: guard for ranks, known in references.items() if (guard := known()) is not None}
 
 
-def guard_of(variables: Iterable[Any], ranks: Ranks) -> VariableGuard | None:
+def guard_of(variables: Iterable[Variable], ranks: Ranks) -> VariableGuard | None:
     return next(filter(None, (find_guards(variable).get(ranks) for variable in variables)), None)
 
 
-def guard_for(variables: Sequence[Any], ranks: Ranks) -> VariableGuard | None:
+def guard_for(variables: Sequence[Variable], ranks: Ranks) -> VariableGuard | None:
     """The one that has any of these guardable variables, or a new one. All of `ranks` call it."""
     if not variables or not _native.is_initialized() or len(ranks or range(_native.size())) == 1:
         return None
@@ -346,7 +353,7 @@ def guard_for(variables: Sequence[Any], ranks: Ranks) -> VariableGuard | None:
     return guard
 
 
-def note_broadcast(variables: Sequence[Any], ranks: Ranks) -> None:
+def note_broadcast(variables: Sequence[Variable], ranks: Ranks) -> None:
     """Its guard thus knows a model's statistics, and exists on a rank that takes no step."""
     state = [variable for variable in variables if is_guardable(variable) and _is_trained(variable)]
     if not any(v.trainable and tf.as_dtype(v.dtype).is_floating for v in state):
@@ -361,14 +368,14 @@ def note_broadcast(variables: Sequence[Any], ranks: Ranks) -> None:
         guard_for(state, ranks)
 
 
-def _is_trained(variable: Any) -> bool:
+def _is_trained(variable: Variable) -> bool:
     """Weights, statistics and counts of steps are. Metrics and generators are each rank's own."""
     is_of_metric = str(getattr(variable, "aggregation", "")).lower().endswith("sum")
     dtype = tf.as_dtype(variable.dtype)
     return not is_of_metric and (dtype.is_floating or (dtype.is_integer and variable.shape == ()))
 
 
-def _statistics_beside(trained: list[Any]) -> list[Any]:
+def _statistics_beside(trained: list[Variable]) -> list[Variable]:
     """What else steps may change in the layers of these, where no broadcast has made that known."""
     layers = [layer for layer in layers_behind(trained, only_trainable=True) if layer.built]
     # One rank may have put preprocessing around the model, as for export.

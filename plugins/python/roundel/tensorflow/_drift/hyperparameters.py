@@ -1,13 +1,12 @@
 """Reads the numbers that steer an optimizer, cheaply enough for each step."""
 
-from typing import Any
-
 from roundel.common._keras.variables import anchor_of
 from roundel.tensorflow._compat import is_eager_tensor
 from roundel.tensorflow._graph.writes import last_write
+from roundel.tensorflow._types import Variable
 
 
-def value_of(hyperparameter: Any, may_wait: bool) -> float | None:
+def value_of(hyperparameter: Variable | float, may_wait: bool) -> float | None:
     """None if it cannot be read now. Reading from a GPU means waiting for it."""
     if isinstance(hyperparameter, int | float):
         return hyperparameter

@@ -1,18 +1,21 @@
 """Tells the state that all ranks share from that which belongs to one rank's local variables."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from roundel.common._keras.mirror import state_of
 from roundel.common._keras.slots import slots_for
 from roundel.common._keras.variables import anchor_of, name_of, optimizer_variables
 from roundel.common._process_sets import Ranks
 from roundel.tensorflow._graph.run_hooks import session_of
+from roundel.tensorflow._types import Optimizer, Variable
 
 
 def shared_state(
-    variables: list[Any], local: list[Any], optimizers: Sequence[tuple[Any, int]], ranks: Ranks
-) -> list[Any]:
+    variables: list[Variable],
+    local: list[Variable],
+    optimizers: Sequence[tuple[Optimizer, int]],
+    ranks: Ranks,
+) -> list[Variable]:
     """All of `ranks` call it. Each optimizer comes with whether it applies reduced gradients.
 
     It builds those on a rank that has not stepped.
@@ -31,11 +34,11 @@ def shared_state(
     return [v for key, v in {id(anchor_of(v)): v for v in state}.items() if key not in left_out]
 
 
-def of_local_layers(variables: Sequence[Any], local: Sequence[Any]) -> list[Any]:
+def of_local_layers(variables: Sequence[Variable], local: Sequence[Variable]) -> list[Variable]:
     """Those that are not trainable, in the layers of the local variables."""
     layers = {_layer_of(variable) for variable in local} - {""}
     return [v for v in variables if not v.trainable and _layer_of(v) in layers]
 
 
-def _layer_of(variable: Any) -> str:
+def _layer_of(variable: Variable) -> str:
     return name_of(variable).rpartition("/")[0]

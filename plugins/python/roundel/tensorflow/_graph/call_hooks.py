@@ -9,7 +9,7 @@ from roundel.tensorflow._compat import is_branch, wrap_function_calls
 from roundel.tensorflow._types import Tensor
 
 Call: TypeAlias = Callable[[], Sequence[Tensor]]
-Hook: TypeAlias = Callable[[Any, Sequence[Tensor], Call], Sequence[Tensor]]
+Hook: TypeAlias = Callable[[tf.Graph, Sequence[Tensor], Call], Sequence[Tensor]]
 """It is given the function's graph, its arguments and captures, and the call to make."""
 
 
@@ -19,7 +19,7 @@ def around_calls(hook: Hook) -> Hook:
     return hook
 
 
-def function_graph() -> Any:
+def function_graph() -> tf.Graph:
     """The graph that is being built, or the one that holds it if it is a cond's or a loop's."""
     graph = tf.compat.v1.get_default_graph()
     while is_branch(graph):
@@ -37,7 +37,7 @@ def outside(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def note_on(thing: Any, name: str, default: object) -> Any:
+def note_on(thing: object, name: str, default: object) -> Any:
     """`setdefault` for an attribute of a graph or a tensor, which may have no __dict__."""
     if not hasattr(thing, name):
         setattr(thing, name, default)

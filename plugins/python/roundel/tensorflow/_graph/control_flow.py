@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from roundel.common._keras.variables import name_of
 from roundel.tensorflow._compat import ResourceVariable, op_orderer
+from roundel.tensorflow._types import Gradient, Gradients, Tensor, TensorLike, Variable
 from roundel.tensorflow._xla.ffi import is_compiling, refuse_if
 
 _MOST_LISTED = 20
@@ -25,7 +26,7 @@ def in_v1_graph() -> bool:
     return not tf.compat.v1.executing_eagerly_outside_functions()
 
 
-def after(*steps: Any) -> Any:
+def after(*steps: object) -> Any:
     """Orders ops where TensorFlow does not. It takes what ops and optimizers return."""
     if not in_v1_graph():
         return contextlib.nullcontext()
@@ -33,13 +34,15 @@ def after(*steps: Any) -> Any:
     return tf.control_dependencies([step for step in flat if step is not None])
 
 
-def copy_of(variable: Any) -> Any:
+def copy_of(variable: Variable) -> Tensor:
     """Its value now. A v1 variable's would follow later assignments."""
     value = tf.convert_to_tensor(variable)
     return value if is_compiling() else tf.raw_ops.DeepCopy(x=value)
 
 
-def hidden_variable(initial: Callable[[], Any], shape: Any = None) -> Any:
+def hidden_variable(
+    initial: Callable[[], TensorLike], shape: Sequence[int | None] | None = None
+) -> tf.Variable:
     """A variable of this rank's own, which no checkpoint holds."""
     collections = [tf.compat.v1.GraphKeys.LOCAL_VARIABLES]
     # Not tf.Variable, which a tf.function allows only in its first trace.
@@ -47,14 +50,14 @@ def hidden_variable(initial: Callable[[], Any], shape: Any = None) -> Any:
         return ResourceVariable(initial, False, collections, name="roundel", shape=shape)
 
 
-def run_out_of_order(result: Any) -> None:
+def run_out_of_order(result: Tensor) -> None:
     """In a function, the result's op keeps no place among the side effects."""
     order = None if tf.executing_eagerly() else op_orderer(result.graph)
     if order is not None:
         order.run_independently(result.op)
 
 
-def require(condition: Any, *message: Any) -> Any:
+def require(condition: Tensor | bool, *message: Tensor | str) -> tf.Operation:
     """The op that fails otherwise. tf.debugging's would log in a function that nobody uses it."""
     if is_compiling():
         return refuse_if(~condition, " ".join(part for part in message if isinstance(part, str)))
@@ -62,7 +65,7 @@ def require(condition: Any, *message: Any) -> Any:
     return tf.raw_ops.Assert(condition=condition, data=data, summarize=_MOST_LISTED)
 
 
-def refuse(wrong: Any, message: str, variables: Sequence[Any]) -> Any:
+def refuse(wrong: Tensor | bool, message: str, variables: Sequence[Variable]) -> tf.Operation:
     """The op that fails with the names of the variables for which `wrong` is true, if any."""
     names, wrong = list(map(name_of, variables)), tf.broadcast_to(wrong, [len(variables)])
     if is_compiling():
@@ -70,26 +73,30 @@ def refuse(wrong: Any, message: str, variables: Sequence[Any]) -> Any:
     return require(~tf.reduce_any(wrong), message, tf.boolean_mask(names, wrong))
 
 
-def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+def branch(
+    condition: Tensor | bool, if_true: Callable[[], object], if_false: Callable[[], object]
+) -> tf.Operation | None:
     """Runs one of the two for its effects. In a graph it gives the op that does so."""
     if tf.executing_eagerly():
         (if_true if condition else if_false)()
         return None
 
-    def effects(function: Callable[[], Any]) -> Any:
+    def effects(function: Callable[[], object]) -> Tensor:
         with after(function()):
             return tf.constant(True)
 
     return tf.group(tf.cond(condition, lambda: effects(if_true), lambda: effects(if_false)))
 
 
-def choose(condition: Any, if_true: Any, if_false: Any) -> list[Any]:
+def choose(
+    condition: Tensor | bool, if_true: Callable[[], Gradients], if_false: Callable[[], Gradients]
+) -> Gradients:
     """tf.cond, for lists that may hold None."""
     if tf.executing_eagerly():
         return list(if_true() if condition else if_false())
     lengths = []
 
-    def present(function: Any) -> dict[int, Any]:
+    def present(function: Callable[[], Gradients]) -> dict[int, Gradient]:
         items = function()
         lengths.append(len(items))
         return {index: item for index, item in enumerate(items) if item is not None}

@@ -1,8 +1,9 @@
 """Looks into the functions that calls, conds and loops run."""
 
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, MutableSet, Set
+
+import tensorflow as tf
 
 from roundel.tensorflow._compat import (
     PROGRAM_ORDER,
@@ -15,7 +16,7 @@ _COMMUNICATES = re.compile("Roundel(Start|Sparse)|XlaCallModule")  # The last is
 _NESTS = re.compile("(Stateful)?PartitionedCall|If$|While$|Case$")
 
 
-def _types_in(nodes: Iterable[Any], graph: Any, seen: set[str]) -> set[str]:
+def _types_in(nodes: Iterable[tf.compat.v1.NodeDef], graph: tf.Graph, seen: set[str]) -> set[str]:
     found = set()
     for node in nodes:
         found.add(node.op)
@@ -26,7 +27,7 @@ def _types_in(nodes: Iterable[Any], graph: Any, seen: set[str]) -> set[str]:
     return found
 
 
-def runs(op: Any, kind: re.Pattern[str]) -> bool:
+def runs(op: tf.Operation, kind: re.Pattern[str]) -> bool:
     """Whether the op, or one in a function that it calls, has a type that matches."""
     if not (_NESTS.match(op.type) or is_function_call(op)):
         return bool(kind.match(op.type))
@@ -34,7 +35,9 @@ def runs(op: Any, kind: re.Pattern[str]) -> bool:
 
 
 @register_resource_resolver
-def _keep_collectives_in_order(op: Any, reads: Any, writes: Any) -> bool:
+def _keep_collectives_in_order(
+    op: tf.Operation, reads: Set[object], writes: MutableSet[object]
+) -> bool:
     """An op that uses a variable is ordered only with that variable's other users. Two such calls
     would run at once, and their collectives would pair differently on each rank."""
     if not (reads or writes) or PROGRAM_ORDER in writes or not runs(op, _COMMUNICATES):

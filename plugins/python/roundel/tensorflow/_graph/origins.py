@@ -9,12 +9,13 @@ import math
 import re
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from roundel.common._keras.variables import anchor_of
 from roundel.common._process_sets import Ranks
+from roundel.common._types import Function
 from roundel.tensorflow._compat import (
     add_op_callback,
     branch_graphs,
@@ -33,10 +34,10 @@ from roundel.tensorflow._graph.call_hooks import (
 )
 from roundel.tensorflow._graph.control_flow import hidden_variable, in_v1_graph
 from roundel.tensorflow._graph.run_hooks import at_each_run
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Gradient, Tensor, Variable
 
 LOCAL = "local"
-Origin: TypeAlias = frozenset[Any]
+Origin: TypeAlias = frozenset[str | Ranks | tf.Operation]
 """Holds LOCAL, the ranks of reductions, and the ops that are a function's arguments."""
 UNKNOWN: Origin = frozenset()
 Sizes: TypeAlias = dict[tuple[Ranks, bool], float]
@@ -59,11 +60,13 @@ summing_optimizers: weakref.WeakKeyDictionary[object, Sizes] = weakref.WeakKeyDi
 the sizes of what has been reduced since it was wrapped."""
 
 
-def carrier_of(gradient: Any) -> Any:
+def carrier_of(gradient: Gradient | None) -> Tensor:
     return gradient.values if isinstance(gradient, tf.IndexedSlices) else anchor_of(gradient)
 
 
-def tag(gradient: Any, origin: Origin, total_of: Ranks | None = None) -> Any:
+def tag(
+    gradient: Gradient | None, origin: Origin, total_of: Ranks | None = None
+) -> Gradient | None:
     """`total_of` says that this very object came out of a reduction over those ranks."""
     if isinstance(gradient, tf.Tensor | tf.IndexedSlices):
         carrier_of(gradient)._roundel_origin, gradient._roundel_total = origin, total_of
@@ -76,11 +79,11 @@ def follow_if(optimizers: Collection[object]) -> None:
             add_op_callback(_after_op)
 
 
-def tag_total(total: Any, ranks: Ranks) -> Any:
+def tag_total(total: Gradient | None, ranks: Ranks) -> Gradient | None:
     return tag(total, frozenset([ranks]), ranks)
 
 
-def size_of(gradient: Any) -> float:
+def size_of(gradient: Gradient | Variable) -> float:
     """In elements. It is infinite if each run may have another."""
     size = tf.TensorShape(gradient.shape).num_elements()
     return math.inf if size is None or isinstance(gradient, tf.IndexedSlices) else size
@@ -91,7 +94,9 @@ def _note_sizes(sizes: Sizes) -> None:
         largest.update({key: max(size, largest.get(key, 0)) for key, size in sizes.items()})
 
 
-def note_totals(tensors: Sequence[Any], totals: Sequence[Any], ranks: Ranks) -> None:
+def note_totals(
+    tensors: Sequence[Gradient | None], totals: Sequence[Gradient | None], ranks: Ranks
+) -> None:
     """A total loses its tag outside TensorFlow, and may come back as a gradient of any shape."""
     follow_if(summing_optimizers)
     if tf.executing_eagerly() and not summing_optimizers:
@@ -106,7 +111,7 @@ def note_totals(tensors: Sequence[Any], totals: Sequence[Any], ranks: Ranks) -> 
         at_each_run("before", functools.partial(_note_sizes, sizes))
 
 
-def is_total(gradient: Any, ranks: Ranks) -> bool:
+def is_total(gradient: Gradient | None, ranks: Ranks) -> bool:
     return getattr(gradient, "_roundel_total", None) == ranks
 
 
@@ -157,11 +162,11 @@ def _is_argument(tensor: Tensor) -> bool:
     return in_function and tensor.op.type == "Placeholder"
 
 
-def origin_of(gradient: Any) -> Origin:
+def origin_of(gradient: Gradient | None) -> Origin:
     return _walk_back(gradient) - _WEAK
 
 
-def _walk_back(gradient: Any) -> Origin:
+def _walk_back(gradient: Gradient | None) -> Origin:
     stack: list[tuple[Tensor, list[Tensor] | None]] = [(carrier_of(gradient), None)]
     while stack:
         tensor, sources = stack.pop()
@@ -183,9 +188,16 @@ def reductions_in(origin: Origin) -> Origin:
     return frozenset(part for part in origin if isinstance(part, tuple))
 
 
-def _after_op(kind: Any, inputs: Any, _attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:
-    # Ops off the fast path have their kind in bytes. One that starts with "__" is a call.
-    if not tracking_optimizers or (kind := tf.compat.as_str_any(kind)).startswith("__"):
+def _after_op(
+    op_type: str | bytes,
+    inputs: Sequence[Tensor],
+    _attrs: object,
+    outputs: Sequence[Tensor] | None,
+    *_: object,
+    **__: object,
+) -> None:
+    # Ops off the fast path have their type in bytes. One that starts with "__" is a call.
+    if not tracking_optimizers or (kind := tf.compat.as_str_any(op_type)).startswith("__"):
         return
     if _ASSIGNS.match(kind):
         # A variable may add up reduced gradients. So do weights, but those are no gradients.
@@ -199,7 +211,9 @@ def _after_op(kind: Any, inputs: Any, _attrs: Any, outputs: Any, *_: Any, **__: 
             output._roundel_origin = _combine(kind, output, origins)
 
 
-def _at_call(origins: Iterable[Origin], graph: Any, arguments: Sequence[Tensor]) -> list[Origin]:
+def _at_call(
+    origins: Iterable[Origin], graph: tf.Graph, arguments: Sequence[Tensor]
+) -> list[Origin]:
     if (places := getattr(graph, "_roundel_inputs", None)) is None:
         places = graph._roundel_inputs = {inner.op: i for i, inner in enumerate(graph.inputs)}
     found = []
@@ -211,7 +225,7 @@ def _at_call(origins: Iterable[Origin], graph: Any, arguments: Sequence[Tensor])
 
 
 @around_calls
-def _follow_call(graph: Any, arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
+def _follow_call(graph: tf.Graph, arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
     for origins, answer in getattr(graph, "_roundel_questions", ()):
         answer([origin - _WEAK for origin in _at_call(origins, graph, arguments)])
     outputs = call()
@@ -232,9 +246,9 @@ def decide(origins: list[Origin], rule: Callable[[list[Origin]], bool]) -> bool 
     return decision.read_value()
 
 
-def _tagging_as_local(differentiate: Callable[..., Any]) -> Callable[..., Any]:
+def _tagging_as_local(differentiate: Function) -> Function:
     @functools.wraps(differentiate)
-    def tagging(*args: Any, **kwargs: Any) -> Any:
+    def tagging(*args: object, **kwargs: object) -> object:
         gradients, local = differentiate(*args, **kwargs), frozenset([LOCAL])
         for gradient in tf.nest.flatten(gradients):
             tag(gradient, local)

@@ -6,7 +6,7 @@ A graph shows that by itself. Eager ops are followed, which is slow, so only whi
 import gc
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -21,28 +21,36 @@ from roundel.tensorflow._compat import (
     set_fast_path,
 )
 from roundel.tensorflow._graph.call_hooks import Call, around_calls, outside
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Gradient, Tensor
+
+_Lineage: TypeAlias = Tensor | weakref.ref[Tensor] | tuple["_Lineage", ...] | None
+"""A tensor of a graph, a handle, or what an eager op has read. It keeps no values alive."""
 
 _watchers: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-def _lineage_of(tensor: Tensor) -> Any:
-    """A tensor of a graph, a weak reference to a handle, or a tuple of lineages. It keeps no
-    values alive."""
+def _lineage_of(tensor: Tensor | None) -> _Lineage:
     if tf.is_symbolic_tensor(tensor):
         return tensor
     is_handle = isinstance(tensor, tf.Tensor) and tensor.dtype == tf.resource
     return weakref.ref(tensor) if is_handle else getattr(tensor, "_roundel_lineage", None)
 
 
-def _after_op(_kind: Any, inputs: Any, _attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:
+def _after_op(
+    _kind: object,
+    inputs: Sequence[Tensor],
+    _attrs: object,
+    outputs: Sequence[Tensor] | None,
+    *_: object,
+    **__: object,
+) -> None:
     if _watchers and tf.executing_eagerly():
         lineage = tuple(each for each in map(_lineage_of, inputs) if each is not None)
         for output in outputs if lineage and outputs else ():
             output._roundel_lineage = lineage
 
 
-def _execute(*args: Any) -> Any:
+def _execute(*args: object) -> object:
     """The fast path would read a variable without telling the callback."""
     if _watchers and any(isinstance(arg, BaseResourceVariable) for arg in tf.nest.flatten(args)):
         raise LeaveFastPath("Roundel follows the reads of variables")
@@ -71,7 +79,7 @@ def variable_arguments() -> dict[int, Tensor]:
 
 
 @around_calls
-def _follow_arguments(graph: Any, arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
+def _follow_arguments(graph: tf.Graph, arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
     if (inputs := getattr(graph, "_roundel_arguments", None)) is None:
         own = graph.inputs[: len(graph.inputs) - len(graph.internal_captures)]
         inputs = graph._roundel_arguments = own, any(t.dtype == tf.resource for t in own)
@@ -83,10 +91,10 @@ def _follow_arguments(graph: Any, arguments: Sequence[Tensor], call: Call) -> Se
     return call()
 
 
-def handles_behind(tensors: Iterable[Any]) -> list[Tensor]:
+def handles_behind(tensors: Iterable[Gradient | None]) -> list[Tensor]:
     """The eager ones. A function's argument stands for what its last call was given."""
     handles: dict[int, Tensor] = {}
-    seen: dict[int, Any] = {}
+    seen: dict[int, _Lineage] = {}
     unseen = [_lineage_of(getattr(tensor, "values", tensor)) for tensor in tensors][::-1]
     while unseen:
         if (lineage := unseen.pop()) is None or id(lineage) in seen:
@@ -104,12 +112,12 @@ def handles_behind(tensors: Iterable[Any]) -> list[Tensor]:
     return list(handles.values())
 
 
-def live_variables() -> list[Any]:
+def live_variables() -> list[tf.Variable]:
     """All eager ones of this process. The search is slow."""
     return eager_variables_among(gc.get_objects())
 
 
-def variables_for(handles: Sequence[Tensor]) -> list[Any]:
+def variables_for(handles: Sequence[Tensor]) -> list[tf.Variable]:
     """A handle does not know its variable, and may be that of a table or an iterator."""
     if new := [handle for handle in handles if not hasattr(handle, "_roundel_variable")]:
         known = {id(variable.handle): weakref.ref(variable) for variable in live_variables()}

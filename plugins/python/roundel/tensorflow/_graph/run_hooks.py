@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 import tensorflow as tf
 
 from roundel.common._policy import GRADIENTS
+from roundel.common._types import Function
 from roundel.tensorflow._compat import (
     eager_mode,
     in_save_context,
@@ -21,7 +22,7 @@ from roundel.tensorflow._compat import (
 from roundel.tensorflow._graph import writes  # noqa: F401
 from roundel.tensorflow._graph.call_hooks import Call, around_calls, function_graph, note_on
 from roundel.tensorflow._graph.control_flow import hidden_variable, in_v1_graph
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Tensor, Variable
 
 Action: TypeAlias = Callable[[], object]
 Moment: TypeAlias = Literal["before", "after", "mismatch"]
@@ -85,7 +86,7 @@ def count_runs(action: Callable[[int], object]) -> None:
 
 
 @around_calls
-def _act_around_call(graph: Any, _arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
+def _act_around_call(graph: tf.Graph, _arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
     if (actions := getattr(graph, "_roundel_actions", None)) is None:
         return call()
     for action in actions["before"]:
@@ -101,7 +102,7 @@ def _act_around_call(graph: Any, _arguments: Sequence[Tensor], call: Call) -> Se
     return outputs
 
 
-def _marked_ancestors(op: Any) -> set[Any]:
+def _marked_ancestors(op: tf.Operation) -> set[tf.Operation]:
     if op not in op.graph._roundel_reached:
         seen, unseen = {op}, [op]
         while unseen:
@@ -110,11 +111,11 @@ def _marked_ancestors(op: Any) -> set[Any]:
             seen |= sources
             unseen += sources
         op.graph._roundel_reached[op] = seen.intersection(op.graph._roundel_marked)
-    found: set[Any] = op.graph._roundel_reached[op]
+    found: set[tf.Operation] = op.graph._roundel_reached[op]
     return found
 
 
-def _act_after(session: Any, fetches: Any) -> None:
+def _act_after(session: tf.compat.v1.Session, fetches: object) -> None:
     if not hasattr(graph := session.graph, "_roundel_marked"):
         return
     graph._roundel_session, reached = weakref.ref(session), set()
@@ -127,9 +128,11 @@ def _act_after(session: Any, fetches: Any) -> None:
             action()
 
 
-def _acting_run(run: Callable[..., Any]) -> Callable[..., Any]:
+def _acting_run(run: Function) -> Function:
     @functools.wraps(run)
-    def run_and_act(session: Any, fetches: Any, *args: Any, **kwargs: Any) -> Any:
+    def run_and_act(
+        session: tf.compat.v1.Session, fetches: object, *args: object, **kwargs: object
+    ) -> object:
         results = run(session, fetches, *args, **kwargs)
         _act_after(session, fetches)
         return results
@@ -137,13 +140,13 @@ def _acting_run(run: Callable[..., Any]) -> Callable[..., Any]:
     return run_and_act
 
 
-def _acting_callables(make: Callable[..., Any]) -> Callable[..., Any]:
+def _acting_callables(make: Function) -> Function:
     """Keras runs its steps through a Session's callables."""
 
-    def make_acting(session: Any, options: Any) -> Callable[..., Any]:
+    def make_acting(session: tf.compat.v1.Session, options: Any) -> Function:
         call, fetches = make(session, options), [*options.fetch, *options.target]
 
-        def call_and_act(*args: Any, **kwargs: Any) -> Any:
+        def call_and_act(*args: object, **kwargs: object) -> object:
             results = call(*args, **kwargs)
             _act_after(session, fetches)
             return results
@@ -156,7 +159,7 @@ def _acting_callables(make: Callable[..., Any]) -> Callable[..., Any]:
 wrap_sessions(_acting_run, _acting_callables)
 
 
-def session_of(variable: Any) -> Any:
+def session_of(variable: Variable) -> tf.compat.v1.Session | None:
     """The one that has last run a v1 variable's graph; None for any other variable."""
     handle = getattr(variable, "handle", None)
     if handle is not None and not tf.is_symbolic_tensor(handle):

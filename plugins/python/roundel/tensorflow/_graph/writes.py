@@ -2,15 +2,15 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from roundel.common._keras.variables import anchor_of
+from roundel.common._types import Function
 from roundel.tensorflow._compat import read_only_inputs, wrap_variable_writes
 from roundel.tensorflow._graph.call_hooks import Call, around_calls, note_on
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Tensor, Variable
 
 now = itertools.count(1).__next__
 """A time later than all before."""
@@ -19,7 +19,7 @@ now = itertools.count(1).__next__
 class _Writer:
     """A function. It notes the time of a call once, however many variables it has captured."""
 
-    def __init__(self, graph: Any, arguments: Sequence[Tensor]) -> None:
+    def __init__(self, graph: tf.Graph, arguments: Sequence[Tensor]) -> None:
         read_only = set(read_only_inputs(graph))
         captures = set(map(id, graph.internal_captures))
         self.called = 0
@@ -33,7 +33,7 @@ class _Writer:
                 self.written_arguments.append(index)
 
 
-def last_write(variable: Any) -> int:
+def last_write(variable: Variable) -> int:
     """A call of a function that can write to it counts as a write."""
     handle = anchor_of(variable)
     calls = [writer.called for writer in getattr(handle, "_roundel_writers", ())]
@@ -46,7 +46,7 @@ def note_write(handle: Tensor) -> None:
 
 
 @around_calls
-def _note_call(graph: Any, arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
+def _note_call(graph: tf.Graph, arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
     if tf.executing_eagerly():
         if (writer := getattr(graph, "_roundel_writer", None)) is None:
             writer = graph._roundel_writer = _Writer(graph, arguments)
@@ -56,9 +56,9 @@ def _note_call(graph: Any, arguments: Sequence[Tensor], call: Call) -> Sequence[
     return call()
 
 
-def _noting(write: Callable[..., Any]) -> Callable[..., Any]:
+def _noting(write: Function) -> Function:
     @functools.wraps(write)
-    def noting(*args: Any, **kwargs: Any) -> Any:
+    def noting(*args: object, **kwargs: object) -> object:
         note_write(args[0] if args else kwargs.get("resource", kwargs.get("ref")))
         return write(*args, **kwargs)
 

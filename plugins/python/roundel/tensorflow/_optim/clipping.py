@@ -17,13 +17,14 @@ from roundel.common._keras.variables import name_of
 from roundel.common._lists import at, put
 from roundel.common._policy import Policy
 from roundel.common._process_sets import members_of
+from roundel.common._types import Function
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._graph.call_hooks import Call, around_calls, note_on
 from roundel.tensorflow._graph.control_flow import choose, in_v1_graph, refuse
 from roundel.tensorflow._graph.origins import LOCAL, carrier_of, origin_of, tracking_optimizers
 from roundel.tensorflow._ops.checksums import are_equal
 from roundel.tensorflow._optim.gradients import reduce_gradients
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Gradient, Gradients, Tensor, Variable
 
 _REFUSED = (
     "These gradients were clipped before they were reduced, and Roundel cannot clip their totals "
@@ -36,21 +37,21 @@ _ELSEWHERE = _REFUSED.format("a tf.function holds only one of the clipping and t
 
 
 class _Clip(NamedTuple):
-    inputs: list[Any]
-    repeat: Callable[[list[Any]], list[Any]]
+    inputs: Gradients
+    repeat: Callable[[Gradients], Gradients]
 
 
-def _remembering(clip: Callable[..., Any], first: str) -> Callable[..., Any]:
+def _remembering(clip: Function, first: str) -> Function:
     takes_list = first == "t_list"
 
     @functools.wraps(clip)
-    def remembering(*args: Any, **kwargs: Any) -> Any:
+    def remembering(*args: Any, **kwargs: Any) -> object:
         if not (args or first in kwargs) or (tf.executing_eagerly() and not tracking_optimizers):
             return clip(*args, **kwargs)
         given, *rest = args or [kwargs.pop(first)]
         result = clip(given, *rest, **kwargs)
 
-        def repeat(totals: list[Any]) -> list[Any]:
+        def repeat(totals: Gradients) -> Gradients:
             again = clip(totals if takes_list else totals[0], *rest, **kwargs)
             return list(again[0]) if takes_list else [again]
 
@@ -92,7 +93,7 @@ def _refuse_if_clipped(tensor: Tensor, name: str) -> None:
 
 
 @around_calls
-def _follow_clipped(graph: Any, arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
+def _follow_clipped(graph: tf.Graph, arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
     if applied := getattr(graph, "_roundel_applied", None):
         for inner, outer in zip(graph.inputs, arguments, strict=False):
             if inner.op in applied:
@@ -109,7 +110,7 @@ def _follow_clipped(graph: Any, arguments: Sequence[Tensor], call: Call) -> Sequ
 
 
 def _clips_of(
-    gradients: Sequence[Any], variables: Sequence[Any], policy: Policy
+    gradients: Sequence[Gradient | None], variables: Sequence[Variable], policy: Policy
 ) -> list[tuple[_Clip, list[int]]]:
     """The calls that gave these from unreduced ones, each with the positions of its results."""
     found: dict[int, tuple[_Clip, dict[int, int]]] = {}
@@ -137,17 +138,19 @@ def _clips_of(
     return clips
 
 
-def are_clipped(gradients: Sequence[Any], variables: Sequence[Any], policy: Policy) -> bool:
+def are_clipped(
+    gradients: Sequence[Gradient | None], variables: Sequence[Variable], policy: Policy
+) -> bool:
     """Whether some are the results of clipping this rank's own."""
     return bool(_clips_of(gradients, variables, policy))
 
 
 def _clipped_totals(
-    gradients: Sequence[Any],
-    variables: Sequence[Any],
+    gradients: Sequence[Gradient | None],
+    variables: Sequence[Variable],
     clips: list[tuple[_Clip, list[int]]],
     policy: Policy,
-) -> list[Any]:
+) -> Gradients:
     if not clips:
         return reduce_gradients(gradients, variables, policy)
     inputs = list(gradients)
@@ -159,7 +162,7 @@ def _clipped_totals(
     return totals
 
 
-def reduce_then_clip(gradients: list[Any], variables: list[Any], policy: Policy) -> list[Any]:
+def reduce_then_clip(gradients: Gradients, variables: list[Variable], policy: Policy) -> Gradients:
     """`reduce_gradients`, for gradients that the program may have clipped."""
     clips = _clips_of(gradients, variables, policy)
     is_clipped = bool(clips)

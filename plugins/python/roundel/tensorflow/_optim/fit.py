@@ -2,7 +2,8 @@
 
 import inspect
 import itertools
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
@@ -17,6 +18,9 @@ from roundel.tensorflow._ops.collectives import join
 from roundel.tensorflow._optim.step_backend import StepBackend
 from roundel.tensorflow._variables import overwrite
 
+if TYPE_CHECKING:
+    import keras
+
 
 def _is_absent(part: object) -> bool:
     return isinstance(part, tf.experimental.Optional | tf.OptionalSpec)
@@ -26,7 +30,7 @@ def _is_compiled(function: object) -> bool:
     return hasattr(function, "get_concrete_function")
 
 
-def _call_once(model: Any, batch: Any) -> None:
+def _call_once(model: "keras.Model", batch: object) -> None:
     """For a step that cannot be traced."""
     if type(model).call.__qualname__ == "Model.call":  # It has only a step.
         return
@@ -37,7 +41,7 @@ def _call_once(model: Any, batch: Any) -> None:
         model.reset_metrics()
 
 
-def _build(model: Any, iterator: Any) -> Any:
+def _build(model: "keras.Model", iterator: tf.data.Iterator) -> Iterator[object]:
     """Tracing the step makes all its variables, and runs nothing."""
     # A compiled function takes only TensorFlow's own iterators, and sees only their specs.
     is_compiled = _is_compiled(inspect.unwrap(model.train_function, stop=_is_compiled))
@@ -51,7 +55,7 @@ def _build(model: Any, iterator: Any) -> Any:
     return itertools.chain(first, iterator) if first else iterator
 
 
-def session() -> Any:
+def session() -> tf.compat.v1.Session | None:
     """Keras 2 can run in a v1 graph, where it has one. Asking for it initialises new variables."""
     if tf.compat.v1.executing_eagerly_outside_functions():
         return None

@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -21,7 +20,7 @@ from roundel.tensorflow._graph.control_flow import in_v1_graph
 from roundel.tensorflow._graph.nesting import runs
 from roundel.tensorflow._ops.rank_ops import member_count
 from roundel.tensorflow._ops.reduction import DenseReduction, reduce_sparse, stays_sparse
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Gradient, Gradients, Tensor, Variable
 from roundel.tensorflow._xla.ffi import is_compiling
 
 _ABSENT, _SPARSE, _DENSE = range(3)
@@ -35,7 +34,7 @@ _ADVICE = (
 )
 
 
-def scale_local(gradient: Any, policy: Policy) -> Any:
+def scale_local(gradient: Gradient | None, policy: Policy) -> Gradient | None:
     if gradient is None or not policy.scales_local:
         return gradient
     if isinstance(gradient, tf.IndexedSlices):
@@ -45,24 +44,24 @@ def scale_local(gradient: Any, policy: Policy) -> Any:
     return gradient / member_count(policy.ranks, gradient.dtype)
 
 
-def is_sent_sparse(gradient: Any, policy: Policy) -> bool:
+def is_sent_sparse(gradient: Gradient | None, policy: Policy) -> bool:
     return stays_sparse(gradient, policy.op) and not policy.sparse_as_dense
 
 
-def _form_of(gradient: Any, policy: Policy) -> int:
+def _form_of(gradient: Gradient | None, policy: Policy) -> int:
     if gradient is None:
         return _ABSENT
     return _SPARSE if is_sent_sparse(gradient, policy) else _DENSE
 
 
-def _zeros(source: Any, form: int) -> Any:
+def _zeros(source: Variable, form: int) -> Gradient:
     if form == _DENSE:
         return tf.zeros_like(source)
     rows = tf.zeros([0, *source.shape[1:]], source.dtype)
     return tf.IndexedSlices(rows, tf.zeros([0], tf.int32), tf.constant(list(source.shape)))
 
 
-def _buckets(sources: Sequence[Any]) -> list[range]:
+def _buckets(sources: Sequence[Variable]) -> list[range]:
     """Nothing that may differ between ranks has a say, so that a disagreement fails every bucket
     and leaves none waiting."""
     if is_compiling():  # There, each would end before the next starts.
@@ -76,7 +75,7 @@ def _buckets(sources: Sequence[Any]) -> list[range]:
     return buckets_of(sizes)
 
 
-def _fallible_sources(gradients: Sequence[Any]) -> list[Tensor]:
+def _fallible_sources(gradients: Sequence[Gradient | None]) -> list[Tensor]:
     """What the gradients need from ops of this graph whose errors programs catch."""
     graph = tf.compat.v1.get_default_graph()
     tensors = tf.nest.flatten([g for g in gradients if g is not None], expand_composites=True)
@@ -95,7 +94,7 @@ def _fallible_sources(gradients: Sequence[Any]) -> list[Tensor]:
 
 
 def _reduce_in_graph(
-    gradients: list[Any], sources: Sequence[Any], forms: list[int], policy: Policy
+    gradients: Gradients, sources: Sequence[Variable], forms: list[int], policy: Policy
 ) -> list[Tensor]:
     """Replaces the dense gradients. Gives tensors that exist only if the ranks agreed.
 
@@ -143,7 +142,9 @@ def _agree_on(forms: list[int], guard: VariableGuard | None, request: Request) -
     return forms
 
 
-def reduce_gradients(gradients: Sequence[Any], sources: Sequence[Any], policy: Policy) -> list[Any]:
+def reduce_gradients(
+    gradients: Sequence[Gradient | None], sources: Sequence[Variable], policy: Policy
+) -> Gradients:
     """A gradient that is None on all ranks stays None."""
     totals = list(gradients)
     if not totals:

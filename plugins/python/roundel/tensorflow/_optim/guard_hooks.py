@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -14,12 +14,14 @@ from roundel.common._keras._compat import trained_variables
 from roundel.common._keras.local import ids_of, policy_of
 from roundel.common._keras.variables import anchor_of
 from roundel.common._policy import Policy
+from roundel.common._types import Function
 from roundel.tensorflow._drift.guard import VariableGuard, find_guards, guard_for, is_guardable
 from roundel.tensorflow._graph.origins import LOCAL, UNKNOWN, origin_of, reductions_in
 from roundel.tensorflow._graph.reads import handles_behind, variable_arguments, variables_for
 from roundel.tensorflow._graph.run_hooks import at_each_run, count_runs
 from roundel.tensorflow._graph.writes import note_write
 from roundel.tensorflow._optim.reduce_once import is_kept_local, local_to_tape
+from roundel.tensorflow._types import Gradient, Optimizer, Tensor, Variable
 
 _TRACED_UNWRAPPED = (
     "this function was traced before DistributedOptimizer wrapped its optimizer, so it would apply "
@@ -32,14 +34,14 @@ _thread = threading.local()
 
 @contextlib.contextmanager
 def guarding(
-    gradients: Sequence[Any],
-    variables: Sequence[Any],
+    gradients: Sequence[Gradient | None],
+    variables: Sequence[Variable],
     policy: Policy,
     counts: bool = True,
     by_tape: bool = False,
-) -> Iterator[tuple[VariableGuard | None, list[Any]]]:
+) -> Iterator[tuple[VariableGuard | None, list[Variable]]]:
     """Around a reduction of these gradients. Gives their guard, and the mirrored variables."""
-    shared: list[Any] = []
+    shared: list[Variable] = []
     local = list(policy._local.values())
     for variable in variables if policy.includes_this_rank() else ():
         is_local = policy.is_local(variable) if by_tape else is_kept_local(variable, policy)
@@ -60,7 +62,11 @@ def guarding(
 
 
 def _guard_arguments(
-    gradients: Sequence[Any], given: list[Any], traced: set[int], policy: Policy, runs: int
+    gradients: Sequence[Gradient | None],
+    given: list[Tensor],
+    traced: set[int],
+    policy: Policy,
+    runs: int,
 ) -> None:
     """TensorFlow uses one trace for all variables of the same shapes."""
     variables = variables_for([h for h in handles_behind(given) if id(h) not in traced])
@@ -69,13 +75,15 @@ def _guard_arguments(
             pass
 
 
-def _require_unwrapped(optimizer: Any, is_local: bool, variables: Sequence[Any]) -> None:
+def _require_unwrapped(optimizer: Optimizer, is_local: bool, variables: Sequence[Variable]) -> None:
     """Gradients of unknown origin may be a distributed tape's, which need no more."""
     if policy_of(optimizer) and (is_local or all(local_to_tape(v, ()) is None for v in variables)):
         raise RuntimeError(_TRACED_UNWRAPPED)
 
 
-def _note_update(optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+def _note_update(
+    optimizer: Optimizer, gradients: Sequence[Gradient | None], variables: Sequence[Variable]
+) -> None:
     guarded = [variable for variable in variables if hasattr(variable, "handle")]
     for variable in guarded:  # Older optimizers write through ops of their own.
         note_write(variable.handle)
@@ -88,12 +96,12 @@ def _note_update(optimizer: Any, gradients: Sequence[Any], variables: Sequence[A
             at_each_run("before", check)
 
 
-def _watched(apply: Callable[..., Any]) -> Callable[..., Any]:
+def _watched(apply: Function) -> Function:
     """For `apply(grads, variables)` and `apply_gradients(grads_and_vars)`."""
     names = list(inspect.signature(apply).parameters)
 
     @functools.wraps(apply)
-    def watched(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def watched(optimizer: Optimizer, *args: object, **kwargs: Any) -> object:
         if (
             getattr(_thread, "is_inside", False)
             or policy_of(optimizer)

@@ -1,7 +1,5 @@
 """Turns any optimizer into one that steps on the gradients of all ranks."""
 
-from typing import Any
-
 from roundel.common._compression import Compressor
 from roundel.common._keras.fit.hook import hook_fit
 from roundel.common._keras.optimizer import distribute
@@ -11,10 +9,11 @@ from roundel.common._process_sets import ProcessSet, global_process_set, ranks_o
 from roundel.tensorflow._compression import Compression
 from roundel.tensorflow._optim.fit import BACKEND
 from roundel.tensorflow._optim.step_backend import StepBackend
+from roundel.tensorflow._types import Optimizer
 
 
 def DistributedOptimizer(
-    optimizer: Any,
+    optimizer: Optimizer,
     name: str | None = None,
     use_locking: bool = False,
     device_dense: str = "",
@@ -29,11 +28,33 @@ def DistributedOptimizer(
     groups: object = None,
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
-) -> Any:
-    """Makes a Keras or v1 optimizer reduce the gradients that it is given, and returns it.
+) -> Optimizer:
+    """Makes an optimizer reduce the gradients that it is given, unless a tape has reduced them.
 
-    Gradients that a distributed tape has reduced are not reduced again. `name`, `use_locking`, the
-    devices and the groups have no effect.
+    Args:
+        optimizer: A Keras or v1 optimizer.
+        name: Has no effect.
+        use_locking: Has no effect.
+        device_dense: Has no effect.
+        device_sparse: Has no effect.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+        sparse_as_dense: Whether to convert sparse gradients to dense ones first.
+        backward_passes_per_step: How many calls to accumulate before each reduction and update.
+        op: Average (the default), Sum, Adasum, Min, Max or Product.
+        gradient_predivide_factor: Gradients are divided by it before the sum and multiplied by it
+            after, which can avoid overflow. It needs `op=Average`.
+        average_aggregated_gradients: Whether to divide the accumulated gradients by that number.
+        num_groups: Has no effect.
+        groups: Has no effect.
+        process_set: The ranks that take part.
+        scale_local_gradients: Whether to divide the gradients of local variables by the number of
+            ranks.
+
+    Returns:
+        The same optimizer, patched in place.
+
+    Raises:
+        ValueError: An argument is invalid, or the optimizer is distributed already.
     """
     policy = Policy(
         ranks_of(process_set), op, gradient_predivide_factor, compression, sparse_as_dense,

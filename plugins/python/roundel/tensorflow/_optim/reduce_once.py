@@ -6,7 +6,6 @@ on it. Any other is reduced now. Where that could sum it twice, it is an error.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -38,7 +37,7 @@ from roundel.tensorflow._ops.rank_ops import rank_op
 from roundel.tensorflow._optim.clipping import reduce_then_clip
 from roundel.tensorflow._optim.gradients import is_sent_sparse, reduce_gradients, scale_local
 from roundel.tensorflow._shard import scaled, shard_of
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Gradient, Gradients, Tensor, Variable
 from roundel.tensorflow._xla.ffi import is_compiling
 
 _REMEDY = "Wrap only the tape or only the optimizer, or use op=Average"
@@ -74,17 +73,19 @@ _NOT_FROM_TAPE = (
 )
 
 
-def local_to_tape(variable: Any, ranks: Ranks) -> bool | None:
+def local_to_tape(variable: Variable, ranks: Ranks) -> bool | None:
     """Whether it was local to the last distributed tape that met it; None if none has."""
     is_local: bool | None = getattr(anchor_of(variable), "_roundel_taped", {}).get(ranks)
     return is_local
 
 
-def is_kept_local(variable: Any, policy: Policy) -> bool:
+def is_kept_local(variable: Variable, policy: Policy) -> bool:
     return policy.is_local(variable) or bool(local_to_tape(variable, policy.ranks))
 
 
-def reduce_early(gradients: Sequence[Any], sources: Sequence[Any], policy: Policy) -> list[Any]:
+def reduce_early(
+    gradients: Sequence[Gradient | None], sources: Sequence[Variable], policy: Policy
+) -> Gradients:
     """Reduces gradients, and tags them so that an optimizer will not reduce them again."""
     if not policy.includes_this_rank():
         return list(gradients)
@@ -100,7 +101,7 @@ def reduce_early(gradients: Sequence[Any], sources: Sequence[Any], policy: Polic
     return [tag_total(total, policy.ranks) for total in totals]
 
 
-def _unreduced(gradient: Any, source: Any, policy: Policy) -> Any:
+def _unreduced(gradient: Gradient | None, source: Variable, policy: Policy) -> Gradient | None:
     """A table's gradient is the sum over the ranks already."""
     if (shard := shard_of(source)) is None:
         return scale_local(gradient, policy) if policy.is_local(source) else gradient
@@ -112,7 +113,7 @@ def _unreduced(gradient: Any, source: Any, policy: Policy) -> Any:
     return scaled(gradient, 1 / _native.size())
 
 
-def _may_be_unknown(gradient: Any) -> bool:
+def _may_be_unknown(gradient: Gradient | None) -> bool:
     """A constant of a v1 graph was there before any total."""
     if gradient is None or not all(isinstance(part, tf.Operation) for part in origin_of(gradient)):
         return False
@@ -131,7 +132,9 @@ class LateReduction:
         if self._sums:
             summing_optimizers[self] = {}
 
-    def __call__(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+    def __call__(
+        self, gradients: Sequence[Gradient | None], variables: Sequence[Variable]
+    ) -> Gradients:
         policy, totals = self._policy, list(gradients)
         due, taped = [], []
         for index, variable in enumerate(variables):
@@ -154,7 +157,7 @@ class LateReduction:
         return totals
 
     def _groups(
-        self, due: list[int], gradients: Sequence[Any], variables: Sequence[Any]
+        self, due: list[int], gradients: Sequence[Gradient | None], variables: Sequence[Variable]
     ) -> list[tuple[list[int], bool | Tensor]]:
         """Positions, with whether their gradients have been reduced."""
         origins = {i: origin_of(gradients[i]) for i in due if gradients[i] is not None}
@@ -173,7 +176,7 @@ class LateReduction:
         at_call = decide([origins[i] for i in given], lambda o: self._are_reduced(o, theirs))
         return [pair for pair in ((reduced, True), (given, at_call), (rest, False)) if pair[0]]
 
-    def _are_reduced(self, origins: list[Origin], variables: list[Any]) -> bool:
+    def _are_reduced(self, origins: list[Origin], variables: list[Variable]) -> bool:
         ranks = self._policy.ranks
         if all(ranks in origin and LOCAL not in origin for origin in origins):
             return True
@@ -192,7 +195,9 @@ class LateReduction:
         sizes, ranks = summing_optimizers[self], self._policy.ranks
         return in_v1_graph() or any(sizes.get((ranks, flag), 0) >= size for flag in (False, True))
 
-    def _refuse_totals(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
+    def _refuse_totals(
+        self, gradients: Gradients, variables: list[Variable]
+    ) -> list[tf.Operation | None]:
         """Small allreduces are mostly of metrics, but may be of gradients in pieces. Those would
         be the same on all ranks. A zero may be summed twice."""
         # Single numbers are often equal by chance, so they count only if there is nothing else.
@@ -204,7 +209,7 @@ class LateReduction:
             return []
         is_unknown = decide(list(map(origin_of, unknown.values())), lambda known: not all(known))
 
-        def check() -> Any:
+        def check() -> tf.Operation:
             given = [unknown.get(i, 0) for i in compared]
             values = [tf.convert_to_tensor(getattr(g, "values", g)) for g in given]
             values = [tf.where(is_unknown, value, tf.zeros([], value.dtype)) for value in values]
@@ -216,11 +221,11 @@ class LateReduction:
         return [branch(asked_at_each_run(lambda: self._may_have_reduced(fewest)), check, tf.no_op)]
 
     def _settle(
-        self, gradients: list[Any], variables: list[Any], are_reduced: bool | Tensor
-    ) -> list[Any]:
+        self, gradients: Gradients, variables: list[Variable], are_reduced: bool | Tensor
+    ) -> Gradients:
         policy = self._policy
 
-        def reduce() -> list[Any]:
+        def reduce() -> Gradients:
             checks = self._refuse_totals(gradients, variables) if self._sums else []
             with tf.control_dependencies(checks):
                 return reduce_then_clip(gradients, variables, policy)
@@ -232,7 +237,7 @@ class LateReduction:
         # XLA's branches cannot give different numbers of rows.
         is_fixed = is_compiling() and any(isinstance(g, tf.IndexedSlices) for g in kept)
 
-        def keep() -> list[Any]:
+        def keep() -> Gradients:
             agree = are_equal(kept, policy.ranks)
             if not (self._sums or is_fixed):
                 again = functools.partial(reduce_gradients, kept, variables, policy)

@@ -1,7 +1,6 @@
 """One step of a distributed optimizer."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -18,10 +17,10 @@ from roundel.tensorflow._optim.gradients import reduce_gradients
 from roundel.tensorflow._optim.guard_hooks import guarding
 from roundel.tensorflow._optim.reduce_once import LateReduction, is_kept_local, reduce_early
 from roundel.tensorflow._optim.table_updater import TableUpdater
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Gradient, Gradients, Optimizer, Tensor, Variable
 
 
-def _increment(counter: Any) -> Any:
+def _increment(counter: Variable | None) -> Tensor | None:
     return None if counter is None else counter.assign_add(1)
 
 
@@ -30,21 +29,27 @@ class StepBackend:
         self.policy = policy
         self._reduce_late = LateReduction(policy)
         self._tables = TableUpdater(policy)
-        self._optimizer: Any = None
+        self._optimizer: Optimizer = None
         self._accumulator = TensorFlowAccumulator(policy)
         self._last_passes: dict[int, Tensor] = {}
         """By variable, for the gradients that reduce() has added up: whether this pass is last."""
 
-    def expect_backward(self, variables: Sequence[Any]) -> None:
+    def expect_backward(self, variables: Sequence[Variable]) -> None:
         """A graph needs no notice to send gradients as they come."""
 
     def take_tables(
-        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, optimizer: Any
-    ) -> tuple[Sequence[Any], Update]:
+        self,
+        gradients: Sequence[Gradient | None],
+        variables: Sequence[Variable],
+        update: Update,
+        optimizer: Optimizer,
+    ) -> tuple[Sequence[Gradient | None], Update]:
         self._optimizer = optimizer
         return self._tables.intercept(gradients, variables, update, optimizer)
 
-    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+    def reduce(
+        self, gradients: Sequence[Gradient | None], variables: Sequence[Variable]
+    ) -> Gradients:
         policy = self.policy
         if policy.op == Adasum or (policy.passes > 1 and not in_v1_graph()):
             return list(gradients)
@@ -68,8 +73,12 @@ class StepBackend:
         return totals
 
     def step(
-        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, counter: Any
-    ) -> Any:
+        self,
+        gradients: Sequence[Gradient | None],
+        variables: Sequence[Variable],
+        update: Update,
+        counter: Variable,
+    ) -> object:
         policy = self.policy
         # A tape has counted the step whose gradients it has reduced.
         is_counted = policy.passes == 1 and any(
@@ -87,15 +96,19 @@ class StepBackend:
         return result
 
     def _pass(
-        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, counter: Any
-    ) -> Any:
+        self,
+        gradients: Sequence[Gradient | None],
+        variables: Sequence[Variable],
+        update: Update,
+        counter: Variable,
+    ) -> object:
         filled = [self._last_passes.pop(id(anchor_of(v)), None) for v in variables]
         is_reduced = all(is_last is not None for is_last in filled)
         if not is_reduced:
             gradients = self._reduce_if_clipped(gradients, variables)
         is_last = filled[0] if is_reduced else self._accumulator.add(gradients, variables)
 
-        def close() -> Any:
+        def close() -> object:
             if is_reduced:
                 totals = [tag_total(gradient, self.policy.ranks) for gradient in gradients]
                 return self._update(totals, variables, update)
@@ -108,7 +121,9 @@ class StepBackend:
         done = branch(is_last, close, lambda: _increment(counter))
         return done if in_v1_graph() else counter
 
-    def _reduce_if_clipped(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+    def _reduce_if_clipped(
+        self, gradients: Sequence[Gradient | None], variables: Sequence[Variable]
+    ) -> Gradients:
         """One process would clip each pass's total, so such a pass cannot stay local."""
         policy, totals = self.policy, list(gradients)
         if policy.op != Adasum and policy.includes_this_rank():
@@ -118,7 +133,9 @@ class StepBackend:
                 put(totals, shared, [tag_total(t, policy.ranks) for t in self._reduce_late(*own)])
         return totals
 
-    def _update(self, gradients: Sequence[Any], variables: Sequence[Any], update: Update) -> Any:
+    def _update(
+        self, gradients: Sequence[Gradient | None], variables: Sequence[Variable], update: Update
+    ) -> object:
         policy = self.policy
         if not policy.includes_this_rank():
             return update(list(gradients))
@@ -126,7 +143,7 @@ class StepBackend:
             return self._combine_steps(gradients, variables, update)
         return update(self._reduce_late(gradients, variables))
 
-    def _shared(self, variables: Sequence[Any]) -> list[int]:
+    def _shared(self, variables: Sequence[Variable]) -> list[int]:
         """The positions of those that the ranks train together."""
         policy = self.policy
         return [
@@ -134,8 +151,8 @@ class StepBackend:
         ]
 
     def _combine_steps(
-        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update
-    ) -> Any:
+        self, gradients: Sequence[Gradient | None], variables: Sequence[Variable], update: Update
+    ) -> object:
         """Adasum weighs the ranks' steps, and not their gradients."""
         shared = at(self._shared(variables), variables)
         before = list(map(copy_of, shared))

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -19,10 +19,10 @@ from roundel.tensorflow._graph.origins import decide, is_total, origin_of
 from roundel.tensorflow._ops.table_ops import act, ids_of, number
 from roundel.tensorflow._optim.reduce_once import local_to_tape
 from roundel.tensorflow._shard import TensorFlowShard, scaled, shard_of, squared_norm
-from roundel.tensorflow._types import Tensor
+from roundel.tensorflow._types import Gradient, Gradients, Optimizer, Tensor, Variable
 
 
-def _fused_like(optimizer: Any, table: str) -> FusedOptimizer:
+def _fused_like(optimizer: Optimizer, table: str) -> FusedOptimizer:
     kind = type(optimizer).__name__
     with tf.init_scope():
         settings = optimizer.get_config() if hasattr(optimizer, "get_config") else {}
@@ -42,7 +42,7 @@ def _fused_like(optimizer: Any, table: str) -> FusedOptimizer:
     )
 
 
-def equip(shard: TensorFlowShard, optimizer: Any) -> None:
+def equip(shard: TensorFlowShard, optimizer: Optimizer) -> None:
     """Gives a dynamic table that was made without a fused optimizer the like of this one."""
     inner = innermost(optimizer)
     if shard.follows and shard.followed() is not inner:
@@ -50,7 +50,7 @@ def equip(shard: TensorFlowShard, optimizer: Any) -> None:
         shard.followed = weakref.ref(inner)
 
 
-def _rate_of(shard: TensorFlowShard, inner: Any) -> Tensor:
+def _rate_of(shard: TensorFlowShard, inner: Optimizer) -> Tensor:
     own = None if shard.optimizer is None else shard.optimizer.lr
     if isinstance(own, Callable) and not tf.is_tensor(own):  # type: ignore[arg-type]
         [steps] = act("count_steps", [], [tf.float64], tables=ids_of([shard]))
@@ -64,7 +64,7 @@ def _rate_of(shard: TensorFlowShard, inner: Any) -> Tensor:
     return number(tf.convert_to_tensor(rate() if callable(rate) else rate))
 
 
-def _require_support(optimizer: Any, shard: TensorFlowShard) -> None:
+def _require_support(optimizer: Optimizer, shard: TensorFlowShard) -> None:
     inner = innermost(optimizer)
     shard.require_support(inner)
     if inner is not optimizer and _accumulation(inner) > 1 and not shard.is_external:
@@ -74,11 +74,11 @@ def _require_support(optimizer: Any, shard: TensorFlowShard) -> None:
         )
 
 
-def _accumulation(inner: Any) -> int:
+def _accumulation(inner: Optimizer) -> int:
     return getattr(inner, "gradient_accumulation_steps", None) or 1
 
 
-def _loss_scales(optimizer: Any) -> tuple[Tensor, Tensor]:
+def _loss_scales(optimizer: Optimizer) -> tuple[Tensor, Tensor]:
     """What the loss was multiplied by, and what the gradients have been divided by since."""
     if hasattr(optimizer, "scale_loss"):
         return number(tf.convert_to_tensor(optimizer.scale_loss(tf.constant(1.0)))), number(1)
@@ -86,7 +86,7 @@ def _loss_scales(optimizer: Any) -> tuple[Tensor, Tensor]:
     return scale, scale
 
 
-def _is_from_tape(gradient: Any, variable: Any) -> Tensor:
+def _is_from_tape(gradient: Gradient | None, variable: Variable) -> Tensor:
     """A gradient of unknown origin counts as a tape's if a distributed tape serves its table."""
     is_taped = local_to_tape(variable, ()) is not None
     return tf.convert_to_tensor(
@@ -108,8 +108,12 @@ class TableUpdater:
         self._policy = policy
 
     def intercept(
-        self, gradients: Sequence[Any], variables: Sequence[Any], update: Update, optimizer: Any
-    ) -> tuple[list[Any], Update]:
+        self,
+        gradients: Sequence[Gradient | None],
+        variables: Sequence[Variable],
+        update: Update,
+        optimizer: Optimizer,
+    ) -> tuple[Gradients, Update]:
         """Gives the gradients and the update that the optimizer is to have instead."""
         gradients = list(gradients)
         tables = {i: shard for i, v in enumerate(variables) if (shard := shard_of(v)) is not None}
@@ -129,23 +133,28 @@ class TableUpdater:
             if shard.is_external:
                 gradients[i] = scaled(gradients[i], by_tape / divisor)
                 continue
-            if not isinstance(gradients[i], tf.IndexedSlices):
+            if not isinstance(rows := gradients[i], tf.IndexedSlices):
                 raise ValueError(f"the gradient of table {shard.name!r} must stay IndexedSlices")
-            sums += [gradients[i].indices, gradients[i].values, by_tape * unscaled_by]
+            sums += [rows.indices, rows.values, by_tape * unscaled_by]
             gradients[i] = tf.zeros(variables[i].shape)
         if held := [table.shard for table in due if not table.shard.is_external]:
             act("add_gradients", sums, tables=ids_of(held))
         return gradients, functools.partial(self._update, due, update, optimizer, loss_scale)
 
-    def _prepare(self, shard: TensorFlowShard, optimizer: Any) -> None:
+    def _prepare(self, shard: TensorFlowShard, optimizer: Optimizer) -> None:
         self._policy.require_fit_for_tables(shard.name)
         _require_support(optimizer, shard)
         equip(shard, optimizer)
         shard.start_alone = functools.partial(_start_alone, weakref.ref(optimizer), shard.variable)
 
     def _update(
-        self, due: list[_Due], update: Update, optimizer: Any, loss_scale: Tensor, totals: list[Any]
-    ) -> Any:
+        self,
+        due: list[_Due],
+        update: Update,
+        optimizer: Optimizer,
+        loss_scale: Tensor,
+        totals: Gradients,
+    ) -> object:
         inner, is_skipped = innermost(optimizer), tf.constant(False)
         if inner is not optimizer and getattr(optimizer, "dynamic", True):
             is_skipped = _share_overflow(due, totals)
@@ -172,7 +181,7 @@ class TableUpdater:
         return update(totals)
 
 
-def _share_overflow(due: list[_Due], totals: list[Any]) -> Tensor:
+def _share_overflow(due: list[_Due], totals: Gradients) -> Tensor:
     """Whether any rank's gradient is not finite. If so, the loss scaler on each will see a NaN."""
     own = [squared_norm(totals[table.position]) for table in due if table.shard.is_external]
     sums = act("measure", own, [tf.float64] * len(due), tables=ids_of([t.shard for t in due]))
@@ -184,8 +193,8 @@ def _share_overflow(due: list[_Due], totals: list[Any]) -> Tensor:
     if dense:
         smallest = min(dense)[1]
         totals[smallest] = scaled(totals[smallest], tf.where(is_finite, 1.0, float("nan")))
-    elif filled:
-        rows, count = totals[filled[0].position], tf.where(is_finite, 0, 1)
+    elif filled and (rows := totals[filled[0].position]) is not None:
+        count = tf.where(is_finite, 0, 1)
         totals[filled[0].position] = tf.IndexedSlices(
             tf.pad(rows.values, [[0, count], [0, 0]], constant_values=float("nan")),
             tf.pad(rows.indices, [[0, count]]),
@@ -194,6 +203,8 @@ def _share_overflow(due: list[_Due], totals: list[Any]) -> Tensor:
     return ~is_finite
 
 
-def _start_alone(reference: Any, variable: Any) -> Callable[[Any, float], None] | None:
+def _start_alone(
+    reference: weakref.ref[Optimizer], variable: Variable
+) -> Callable[[Gradient, float], None] | None:
     hooks = hooks_of(reference())
     return None if hooks is None else hooks.stepping_alone(variable)

@@ -1,6 +1,7 @@
 """A gradient tape whose gradients are those of all ranks."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import tensorflow as tf
 
@@ -11,6 +12,13 @@ from roundel.common._process_sets import ProcessSet, global_process_set, ranks_o
 from roundel.tensorflow._compression import Compression
 from roundel.tensorflow._optim.guard_hooks import guarding, watch_optimizers
 from roundel.tensorflow._optim.reduce_once import reduce_early
+from roundel.tensorflow._types import Gradient, Tensor, Variable
+
+if TYPE_CHECKING:
+    import keras
+
+Nested: TypeAlias = Tensor | Variable | Iterable["Nested"] | None
+_Pairs: TypeAlias = list[tuple[Variable, Gradient | None]]
 
 
 class _Distributed(tf.GradientTape):
@@ -18,7 +26,7 @@ class _Distributed(tf.GradientTape):
 
     __slots__ = ("_original", "_policy")
 
-    def __init__(self, original: Any, policy: Policy) -> None:
+    def __init__(self, original: tf.GradientTape, policy: Policy) -> None:
         if isinstance(original, _Distributed):
             raise ValueError("this tape has been wrapped by DistributedGradientTape already")
         if not isinstance(original, tf.GradientTape):
@@ -28,19 +36,37 @@ class _Distributed(tf.GradientTape):
         self._policy = policy
         watch_optimizers()
 
-    def register_local_source(self, source: Any) -> None:
-        """Leaves this source's gradient unreduced, here and in a DistributedOptimizer."""
+    def register_local_source(self, source: Variable) -> None:
+        """Leaves a gradient unreduced, here and in a DistributedOptimizer.
+
+        Args:
+            source: The variable that each rank trains by itself.
+        """
         self._policy.keep_local(source)
 
     def gradient(
         self,
-        target: Any,
-        sources: Any,
-        output_gradients: Any = None,
-        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+        target: Nested,
+        sources: Nested,
+        output_gradients: Nested = None,
+        unconnected_gradients: tf.UnconnectedGradients | str = tf.UnconnectedGradients.NONE,
         use_generic_names: bool = False,
-    ) -> Any:
-        """As tf.GradientTape's. `use_generic_names` has no effect."""
+    ) -> Nested:
+        """Computes gradients, and reduces them over the ranks.
+
+        Args:
+            target: What to differentiate.
+            sources: The variables or tensors, in any nested structure.
+            output_gradients: As for `tf.GradientTape`.
+            unconnected_gradients: As for `tf.GradientTape`.
+            use_generic_names: Has no effect.
+
+        Returns:
+            The gradients, in the structure of `sources`.
+
+        Raises:
+            tf.errors.FailedPreconditionError: The ranks disagree, or their variables have drifted.
+        """
         if isinstance(unconnected_gradients, bool):  # Horovod has use_generic_names here.
             unconnected_gradients = tf.UnconnectedGradients.NONE
         own = self._original.gradient(target, sources, output_gradients, unconnected_gradients)
@@ -55,9 +81,19 @@ class _Distributed(tf.GradientTape):
         return tf.nest.pack_sequence_as(own, shaped)
 
     def get_local_and_global_gradients(
-        self, target: Any, sources: Any, *args: Any, **kwargs: Any
-    ) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
-        """Two lists of (source, gradient): the local sources', and the others'."""
+        self, target: Nested, sources: Nested, *args: Any, **kwargs: Any
+    ) -> tuple[_Pairs, _Pairs]:
+        """Calls `gradient`, and sorts its results by whether they were reduced.
+
+        Args:
+            target: What to differentiate.
+            sources: The variables.
+            *args: Passed on to `gradient`.
+            **kwargs: The same.
+
+        Returns:
+            Two lists of (source, gradient): one for the local sources, and one for the others.
+        """
         gradients = tf.nest.flatten(self.gradient(target, sources, *args, **kwargs))
         pairs = list(zip(tf.nest.flatten(sources), gradients, strict=True))
         return (
@@ -65,20 +101,36 @@ class _Distributed(tf.GradientTape):
             [pair for pair in pairs if not self._policy.is_local(pair[0])],
         )
 
-    # A Jacobian has a row for each of this rank's examples, so it stays this rank's own.
+    def jacobian(self, *args: object, **kwargs: object) -> Nested:
+        """Computes a Jacobian, which has rows for this rank's examples and so is not reduced.
 
-    def jacobian(self, *args: Any, **kwargs: Any) -> Any:
+        Args:
+            *args: As for `tf.GradientTape`.
+            **kwargs: The same.
+
+        Returns:
+            This rank's Jacobian.
+        """
         return self._original.jacobian(*args, **kwargs)
 
-    def batch_jacobian(self, *args: Any, **kwargs: Any) -> Any:
+    def batch_jacobian(self, *args: object, **kwargs: object) -> Nested:
+        """Computes a Jacobian for each of this rank's examples. They are not reduced.
+
+        Args:
+            *args: As for `tf.GradientTape`.
+            **kwargs: The same.
+
+        Returns:
+            This rank's Jacobians.
+        """
         return self._original.batch_jacobian(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._original, name)
 
 
 def DistributedGradientTape(
-    gradtape: Any,
+    gradtape: tf.GradientTape,
     device_dense: str = "",
     device_sparse: str = "",
     compression: Compressor = Compression.none,
@@ -89,10 +141,30 @@ def DistributedGradientTape(
     groups: object = None,
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
-) -> Any:
-    """Returns a tape whose `gradient` reduces over the ranks.
+) -> tf.GradientTape:
+    """Makes a tape whose `gradient` reduces over the ranks.
 
-    `num_groups` and `groups` have no effect, since fusion needs no hints.
+    Args:
+        gradtape: TensorFlow's tape.
+        device_dense: Has no effect.
+        device_sparse: Has no effect.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+        sparse_as_dense: Whether to convert sparse gradients to dense ones first.
+        op: Average (the default), Sum, Adasum, Min, Max or Product.
+        gradient_predivide_factor: Gradients are divided by it before the sum and multiplied by it
+            after, which can avoid overflow. It needs `op=Average`.
+        num_groups: Has no effect.
+        groups: Has no effect.
+        process_set: The ranks that take part.
+        scale_local_gradients: Whether to divide the gradients of local variables by the number of
+            ranks.
+
+    Returns:
+        A tape that shares all state with `gradtape`, so either may record.
+
+    Raises:
+        TypeError: `gradtape` is no `tf.GradientTape`.
+        ValueError: An argument is invalid, or the tape is distributed already.
     """
     policy = Policy(
         ranks_of(process_set), op, gradient_predivide_factor, compression, sparse_as_dense,
@@ -102,7 +174,7 @@ def DistributedGradientTape(
 
 
 def PartialDistributedGradientTape(
-    gradtape: Any,
+    gradtape: tf.GradientTape,
     device_dense: str = "",
     device_sparse: str = "",
     compression: Compressor = Compression.none,
@@ -112,10 +184,34 @@ def PartialDistributedGradientTape(
     num_groups: int = 0,
     groups: object = None,
     process_set: ProcessSet = global_process_set,
-    local_layers: Any = None,
+    local_layers: "keras.Layer | Iterable[keras.Layer] | None" = None,
     scale_local_gradients: bool = True,
-) -> Any:
-    """`DistributedGradientTape`, which leaves the gradients of `local_layers` unreduced."""
+) -> tf.GradientTape:
+    """Makes a `DistributedGradientTape` that leaves the gradients of some layers unreduced.
+
+    Args:
+        gradtape: TensorFlow's tape.
+        device_dense: Has no effect.
+        device_sparse: Has no effect.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+        sparse_as_dense: Whether to convert sparse gradients to dense ones first.
+        op: Average (the default), Sum, Adasum, Min, Max or Product.
+        gradient_predivide_factor: Gradients are divided by it before the sum and multiplied by it
+            after, which can avoid overflow. It needs `op=Average`.
+        num_groups: Has no effect.
+        groups: Has no effect.
+        process_set: The ranks that take part.
+        local_layers: The layers that each rank trains by itself. They must be built.
+        scale_local_gradients: Whether to divide the gradients of local variables by the number of
+            ranks.
+
+    Returns:
+        A tape that shares all state with `gradtape`, so either may record.
+
+    Raises:
+        TypeError: `gradtape` is no `tf.GradientTape`.
+        ValueError: An argument is invalid, or the tape is distributed already.
+    """
     tape = DistributedGradientTape(
         gradtape, device_dense, device_sparse, compression, sparse_as_dense, op,
         gradient_predivide_factor, num_groups, groups, process_set, scale_local_gradients,

@@ -214,9 +214,15 @@ def verify_mirrored(
     buffers: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> None:
-    """Raises on all ranks, naming the variables and the ranks, unless all hold the same bits.
+    """Checks now that all ranks hold the same bits.
 
-    Buffers count only on request, since those of a plain BatchNorm differ by design.
+    Args:
+        model: A module, or tensors.
+        buffers: Whether a module's buffers count too. Those of a plain BatchNorm differ by design.
+        process_set: The ranks that call this.
+
+    Raises:
+        HorovodInternalError: On all ranks, with the variables and the ranks that differ.
     """
     variables = _variables_of(model, buffers)
     verify({name: checksum(tensor) for name, tensor in variables.items()}, ranks_of(process_set))

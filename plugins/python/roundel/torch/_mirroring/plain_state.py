@@ -24,7 +24,7 @@ class PlainState:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
 
-    def state_dict(self) -> Any:
+    def state_dict(self) -> object:
         state = self._scheduler.state_dict()
         return plain_entries(state) if isinstance(state, Mapping) else state
 

@@ -25,7 +25,7 @@ def _save(value: object, known: list[Tensor]) -> bytes:
     places = {id(tensor): place for place, tensor in enumerate(known)}
 
     class Saver(cloudpickle.Pickler):  # type: ignore[misc]
-        def persistent_id(self, item: object) -> Any:
+        def persistent_id(self, item: object) -> object:
             if id(item) not in places:
                 if type(item) is not Tensor or item.layout is not torch.strided:
                     return None

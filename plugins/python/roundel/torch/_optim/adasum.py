@@ -1,7 +1,5 @@
 """The optimizer for op=Adasum."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -27,7 +25,9 @@ class AdasumHooks(GuardedHooks):
         leave_overflows_to_step(original)
 
     @torch.no_grad()
-    def before_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    def before_step(
+        self, _: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Arguments:
         trained = [p for p in parameters_of(self.original) if p.requires_grad or p.grad is not None]
         overflow, scale = self._take("found_inf"), self._take("grad_scale")
         settings = self._settings(None)  # Each rank unscales its own gradients, by its own scale.
@@ -47,7 +47,7 @@ class AdasumHooks(GuardedHooks):
         return args, kwargs
 
     @torch.no_grad()
-    def after_step(self, *_: Any) -> None:
+    def after_step(self, *_: object) -> None:
         before, self._before = self._before, []
         if not before:
             return

@@ -4,22 +4,22 @@ Each passes its gradients through one private function, however the program has 
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from roundel import _native
+from roundel.common._types import Function
 from roundel.torch._compat import is_compiling, wrap_clipping, wrap_unscaling
 from roundel.torch._optim.optimizer_hooks import all_hooks
 from roundel.torch._optim.versions import address_of
 from roundel.torch._shard import table_gradients
 
 
-def _before_clipping(group: Callable[..., Any]) -> Callable[..., Any]:
+def _before_clipping(group: Function) -> Function:
     @functools.wraps(group)
-    def grouping(lists: Sequence[Sequence[Tensor]], *args: Any, **kwargs: Any) -> Any:
+    def grouping(lists: Sequence[Sequence[Tensor]], *args: object, **kwargs: object) -> object:
         if not is_compiling() and all_hooks and _native.is_initialized():
             given = set(map(address_of, lists[0]))
             alive = list(all_hooks.values())
@@ -32,9 +32,9 @@ def _before_clipping(group: Callable[..., Any]) -> Callable[..., Any]:
     return grouping
 
 
-def _around_unscaling(unscale: Callable[..., Any]) -> Callable[..., Any]:
+def _around_unscaling(unscale: Function) -> Function:
     @functools.wraps(unscale)
-    def unscaling(scaler: object, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    def unscaling(scaler: object, optimizer: Optimizer, *args: object, **kwargs: object) -> object:
         if (hooks := getattr(optimizer, "_roundel", None)) is None:
             return unscale(scaler, optimizer, *args, **kwargs)
         with hooks.unscaling(scaler):

@@ -8,7 +8,7 @@ import dataclasses
 import enum
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -99,7 +99,7 @@ class Gradient:
         """Whether it has been reduced since the last step or zero_grad()."""
         self.existed = False
         """Whether there was a gradient just before backward last reached the parameter."""
-        self.stream: Any = None
+        self.stream: torch.cuda.Stream | None = None
         """The CUDA stream in which backward last wrote it."""
         self.undo: Callable[[], None] | None = None
         self.local_version: Version | None = None
@@ -109,7 +109,7 @@ class Gradient:
         self._result: Version | None = None
         self.reduced_at = 0
         """The value of `user_reductions.now()` at its last reduction."""
-        self._reduced_copy: tuple[Tensor, Any] | None = None
+        self._reduced_copy: tuple[Tensor, object] | None = None
 
     @property
     def sums(self) -> bool:

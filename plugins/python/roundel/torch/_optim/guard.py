@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from roundel.common._mirroring.guard import Capsule, Guard, is_due
+from roundel.common._mirroring.guard import Guard, is_due
+from roundel.common._types import Capsule
 from roundel.torch._instances import norms
 from roundel.torch._mirroring.first_forward import after_join
 from roundel.torch._mirroring.model_state import (

@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Iterator
-from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -26,7 +25,7 @@ def _name_of(place: _Place) -> str:
 class Hyperparameters:
     """An optimizer's hyperparameters just before one step."""
 
-    def __init__(self, optimizer: Optimizer, scaler: Any, step: int, reads_gpu: bool) -> None:
+    def __init__(self, optimizer: Optimizer, scaler: object, step: int, reads_gpu: bool) -> None:
         self._groups, self._step, self._reads_gpu = optimizer.param_groups, step, reads_gpu
         self._values = dict(self._numbers())
         self._others = {"the number of steps taken": float(step - 1)}

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -30,7 +30,19 @@ class _Distributed:
 
     # Step hooks are not enough: wrappers such as Lookahead do not run them, and on PyTorch 2.1 no
     # optimizer does once torch.compile has been used.
-    def step(self, *args: Any, **kwargs: Any) -> Any:
+    def step(self, *args: object, **kwargs: object) -> object:
+        """Reduces any gradient that backward has not reduced, and takes the optimizer's step.
+
+        Args:
+            *args: As for the optimizer. A closure's gradients and loss are reduced too.
+            **kwargs: The same.
+
+        Returns:
+            What the optimizer returns.
+
+        Raises:
+            HorovodInternalError: The ranks' hyperparameters or parameters have drifted apart.
+        """
         hooks = self._roundel
         args, kwargs = hooks.before_step(hooks.original, (self, *args), kwargs)
         hooks.are_suspended = True
@@ -49,7 +61,11 @@ class _Distributed:
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """Inside it, `step()` raises if backward has left a gradient to be reduced."""
+        """Lets a script for Horovod say that it has called `synchronize()`.
+
+        Returns:
+            A context in which `step()` raises if backward has left a gradient to be reduced.
+        """
         before, self._roundel.skip_synchronize = self._roundel.skip_synchronize, True
         try:
             yield
@@ -58,7 +74,11 @@ class _Distributed:
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Inside it, backward passes only add up locally. The next pass outside it reduces all."""
+        """Accumulates gradients without communication.
+
+        Returns:
+            A context in which backward passes add up locally. The next pass outside it reduces all.
+        """
         policy = self._roundel.policy
         before, policy.paused = policy.paused, True
         try:
@@ -67,18 +87,34 @@ class _Distributed:
             policy.paused = before
 
     def set_backward_passes_per_step(self, passes: int) -> None:
+        """Changes `backward_passes_per_step`.
+
+        Args:
+            passes: How many backward passes a step has. All but the last stay local.
+        """
         self._roundel.policy.passes = checked_passes(passes)
 
-    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+    def zero_grad(self, *args: object, **kwargs: object) -> None:
+        """Waits for any reduction in flight, and clears the gradients.
+
+        Args:
+            *args: As for the optimizer.
+            **kwargs: The same.
+        """
         backward_hooks.end_backward()
         super().zero_grad(*args, **kwargs)  # type: ignore[misc]
         self._roundel.forget_gradients(zeroed=True)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: dict[str, object]) -> None:
+        """Adds parameters, whose gradients are then reduced too. All ranks must add the same.
+
+        Args:
+            param_group: As for the optimizer.
+        """
         super().add_param_group(param_group)  # type: ignore[misc]
         self._roundel.track_new_parameters()
 
-    def __reduce_ex__(self, protocol: object) -> Any:
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(
             "a DistributedOptimizer cannot be copied or pickled, since the copy would not be "
             "distributed: save its state_dict()"
@@ -115,12 +151,31 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Returns an optimizer of a same-named subclass that shares all state with `optimizer`.
+    """Makes an optimizer step on the gradients of all ranks.
 
     Gradients are reduced while backward runs, and are the same on all ranks when it returns. All
-    ranks must wrap the same optimizers in the same order. `num_groups` and `groups` have no effect,
-    since fusion needs no hints and cannot change a result. With `op=Adasum` each rank steps on its
-    own gradients, and the steps are combined.
+    ranks must wrap the same optimizers in the same order.
+
+    Args:
+        optimizer: Any PyTorch optimizer.
+        named_parameters: Names the gradients in errors and in the timeline.
+        compression: How to compress the data in transit, such as `Compression.fp16`.
+        backward_passes_per_step: How many backward passes a step has. All but the last stay local.
+        op: Average (the default), Sum, Min, Max or Product. With Adasum, each rank steps on its own
+            gradients, and the steps are combined.
+        gradient_predivide_factor: Gradients are divided by it before the sum and multiplied by it
+            after, which can avoid overflow. It needs `op=Average`.
+        num_groups: Has no effect.
+        groups: Has no effect.
+        sparse_as_dense: Whether to convert sparse gradients to dense ones first.
+        process_set: The ranks that take part.
+
+    Returns:
+        An optimizer of a subclass with the same name, which shares all state with `optimizer`.
+
+    Raises:
+        TypeError: `optimizer` is no PyTorch optimizer.
+        ValueError: An argument is invalid, or the optimizer is distributed already.
     """
     _native.size()  # Raises before init().
     ranks = ranks_of(process_set)

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +25,8 @@ from roundel.torch._optim.versions import address_of
 from roundel.torch._shard import is_of_table, shard_of
 from roundel.torch._sync_batch_norm import agree_on_numbers, norms_with
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[tuple[object, ...], dict[str, object]]
+Closure = Callable[[], object]
 
 all_hooks: "weakref.WeakValueDictionary[int, GradientHooks]" = weakref.WeakValueDictionary()
 """In the order in which their optimizers were wrapped, which is the same on all ranks."""
@@ -66,10 +66,12 @@ class OptimizerHooks:
     def forget_gradients(self, zeroed: bool = False) -> None:
         pass
 
-    def before_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    def before_step(
+        self, _: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Arguments:
         return args, kwargs
 
-    def after_step(self, *_: Any) -> None:
+    def after_step(self, *_: object) -> None:
         pass
 
 
@@ -105,7 +107,7 @@ class GradientHooks(GuardedHooks):
 
     def __init__(self, original: Optimizer, names: dict[int, str], policy: Policy) -> None:
         super().__init__(original, names, policy)
-        self._closure: Callable[[], Any] | None = None
+        self._closure: Closure | None = None
         policy.stepped_at = user_reductions.now()
         user_reductions.is_watching |= policy.op in (Sum, Product)
         if isinstance(original, torch.optim.SparseAdam):
@@ -168,10 +170,12 @@ class GradientHooks(GuardedHooks):
         for parameter, gradient in self.tracked.values():
             gradient.expire(parameter, zeroed)
 
-    def before_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    def before_step(
+        self, _: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Arguments:
         # args[0] is the optimizer.
-        if kwargs.get("closure") is not None:
-            kwargs = {**kwargs, "closure": self._distributed(kwargs["closure"])}
+        if callable(closure := kwargs.get("closure")):
+            kwargs = {**kwargs, "closure": self._distributed(closure)}
         elif len(args) > 1 and callable(args[1]):
             args = (args[0], self._distributed(args[1]), *args[2:])
         else:
@@ -197,19 +201,19 @@ class GradientHooks(GuardedHooks):
         finally:
             self.are_suspended = False
 
-    def after_step(self, *_: Any) -> None:
+    def after_step(self, *_: object) -> None:
         self._closure = None
         self.forget_gradients()
         self.policy.stepped_at = user_reductions.now()
         self._count_step()
 
-    def _distributed(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+    def _distributed(self, closure: Closure) -> Closure:
         """The loss is reduced too: optimizers such as LBFGS branch on it."""
 
         if closure is self._closure:
             return closure  # A subclass has passed it on to its base's step().
 
-        def distributed() -> Any:
+        def distributed() -> object:
             self.forget_gradients()
             loss = closure()
             self.synchronize()

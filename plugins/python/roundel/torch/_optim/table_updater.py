@@ -14,7 +14,7 @@ from roundel.torch._shard import TorchShard, shard_of
 
 
 class TableUpdater:
-    def __init__(self, optimizer: Optimizer, policy: Policy, step: Callable[[], Any]) -> None:
+    def __init__(self, optimizer: Optimizer, policy: Policy, step: Callable[[], object]) -> None:
         """`step` is the optimizer's own, without what Roundel adds."""
         self._optimizer, self._policy, self._step = optimizer, policy, step
         self._shards: dict[int, TorchShard] = {}
