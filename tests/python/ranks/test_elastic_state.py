@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import roundel.torch as hvd
+from roundel.common._elastic.snapshot import from_bytes
 from roundel.torch import sparse
 from roundel.torch.elastic import state as handlers
 
@@ -71,6 +72,11 @@ def test_any_tensor_comes_back_as_it_was():
     assert state.tensors is not tensors
     assert_close(state.tensors, tensors)
     assert state.tensors[0].stride() == grid.t().stride()
+
+
+def test_a_state_of_format_1_may_name_a_function_that_has_moved():
+    saved = b"croundel.torch._movement\nallgather\n."
+    assert from_bytes(bytearray(b"[[%d, false]]\n%s" % (len(saved), saved))) is hvd.allgather
 
 
 def test_an_optimizers_state_keeps_its_dtype():

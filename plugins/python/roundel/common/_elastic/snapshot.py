@@ -59,6 +59,17 @@ def joined(pieces: Pieces, reused: bytearray | None = None) -> bytearray:
     return data
 
 
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> object:
+        """A state names a public function by its private module, which may have moved since."""
+        try:
+            return super().find_class(module, name)
+        except ModuleNotFoundError:
+            if not module.startswith("roundel."):
+                raise
+            return super().find_class(module.partition("._")[0], name)
+
+
 def from_bytes(data: Bytes) -> Any:
     """Unpickles what `to_pieces` made. The value shares no memory with `data`."""
     start = data.find(b"\n", 0) + 1
@@ -67,7 +78,7 @@ def from_bytes(data: Bytes) -> Any:
         part = memoryview(data)[start : start + length]
         parts.append(part if is_copied else bytearray(part))
         start += length
-    return pickle.loads(parts[0], buffers=parts[1:])
+    return _Unpickler(io.BytesIO(parts[0]), buffers=parts[1:]).load()
 
 
 def holds(value: object, is_sought: Callable[[object], bool]) -> bool:
