@@ -55,8 +55,11 @@ class Policy(_policy.Policy):
     stepped_at: int = 0
     """The value of `user_reductions.now()` at the last step."""
 
+    def wants_checksum(self, grad: Tensor) -> bool:
+        return self.is_checked or (self.has_uncounted_writes and not grad.is_cuda)
+
     def version_of(self, grad: Tensor) -> Version:
-        return Version(grad, self.is_checked or (self.has_uncounted_writes and not grad.is_cuda))
+        return Version(grad, self.wants_checksum(grad))
 
 
 def _private_copy(values: Tensor, order: list[int] | None, name: str) -> Tensor:
@@ -136,11 +139,14 @@ class Gradient:
     def expire(self, parameter: Tensor, zeroed: bool) -> None:
         """After a step or zero_grad(), what is written to the gradient is this rank's own."""
         grad = None if zeroed or self.origin else parameter.grad
-        is_total = grad is not None and (self.is_reduced or self._holds_result(grad))
-        self.is_reduced = False
-        self.local_version = self.earlier_total = self._result = None
-        if grad is not None and is_total:
+        if grad is None or not (self.is_reduced or self._holds_result(grad)):
+            self._result = None
+        elif self.policy.wants_checksum(grad) or not (
+            self._result and self._result.is_current(grad)
+        ):
             self._result = self.policy.version_of(grad)
+        self.is_reduced = False
+        self.local_version = self.earlier_total = None
 
     def is_unchanged(self, grad: Tensor) -> bool:
         """Whether nothing has written it since it was reduced, or since the step that used it."""
