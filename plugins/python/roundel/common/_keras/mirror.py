@@ -15,7 +15,6 @@ from roundel.common._keras._types import Optimizers, VariableSource
 from roundel.common._keras.adapted import mirroring
 from roundel.common._keras.layers import layers_behind, layers_in
 from roundel.common._keras.slots import finish_restoring, in_common_order, mirror_deferred
-from roundel.common._keras.stateful import mirror_objects
 from roundel.common._keras.variables import (
     build_optimizer,
     chosen_optimizers,
@@ -26,6 +25,7 @@ from roundel.common._keras.variables import (
     trained_positions,
     variables_of,
 )
+from roundel.common._mirroring.objects import mirror_objects
 from roundel.common._mirroring.verification import verify
 from roundel.common._process_sets import ProcessSet, Ranks, members_of, ranks_of
 

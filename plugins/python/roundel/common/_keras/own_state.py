@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from roundel.common._keras import attributes
 from roundel.common._keras._compat import (
     global_seed_variables,
     move_seeds_to_variables,
@@ -17,6 +16,7 @@ from roundel.common._keras.layers import retrace
 from roundel.common._keras.local import batch_statistics, local_weights
 from roundel.common._keras.slots import slots_for
 from roundel.common._keras.variables import is_of_table
+from roundel.common._mirroring import attributes
 from roundel.common._types import StateDict
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from roundel.common._keras import attributes
 from roundel.common._keras._compat import TENSORBOARD_STEP
 from roundel.common._keras.layers import is_a, package_of
+from roundel.common._mirroring import attributes
 
 if TYPE_CHECKING:
     from keras.callbacks import Callback

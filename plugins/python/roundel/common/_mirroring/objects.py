@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from roundel.common._keras import attributes
+from roundel.common._mirroring import attributes
 from roundel.common._objects import broadcast_object
 from roundel.common._process_sets import ProcessSet
 
