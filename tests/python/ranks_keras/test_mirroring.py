@@ -132,5 +132,5 @@ def test_objects_by_keyword():
     assert_allclose(teacher.get_weights()[0], make_model().get_weights()[0])
     assert generators["numpy"].random() == np.random.default_rng(0).random()
     assert generators["python"].random() == random.Random(0).random()
-    with pytest.raises(ValueError, match=r"epoch = broadcast_object\(epoch\)"):
+    with pytest.raises(TypeError, match=r"epoch = broadcast_object\(epoch\)"):
         hvd.mirror(teacher, epoch=rank)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
-from roundel.common._elastic.per_rank import Generator, RankPart, adapters_generators
+from roundel.common._elastic.per_rank import Accessors, RankPart, adapters_generators
 from roundel.tensorflow._compat import (
     global_generator_if_made,
     global_seed,
@@ -47,8 +47,8 @@ def _global_generators() -> dict[str, RankPart]:
     if not tf.compat.v1.executing_eagerly_outside_functions():
         return {}
     return {
-        "tensorflow": Generator(_capture_global, _apply_global),
-        "tensorflow.seed": Generator(_capture_seed, _apply_seed),
+        "tensorflow": Accessors(_capture_global, _apply_global),
+        "tensorflow.seed": Accessors(_capture_seed, _apply_seed),
     }
 
 
@@ -68,7 +68,7 @@ def _held(name: str, value: object) -> Iterator[tuple[str, tf.random.Generator]]
 def generators_in(attributes: Mapping[str, object]) -> dict[str, RankPart]:
     """Returns the generators among a state's attributes, and inside its modules."""
     return {
-        f"tensorflow {name}": Generator(generator.state.numpy, generator.reset)
+        f"tensorflow {name}": Accessors(generator.state.numpy, generator.reset)
         for pair in attributes.items()
         for name, generator in _held(*pair)
     }

@@ -197,7 +197,8 @@ def mirror(
         In a v1 graph, the op.
 
     Raises:
-        ValueError: The model is not built, or an object cannot be changed in place.
+        ValueError: The model is not built.
+        TypeError: An object cannot be changed in place.
         tf.errors.FailedPreconditionError: The ranks' variables differ in number, shape or dtype.
     """
     objects = _unpacked(objects)

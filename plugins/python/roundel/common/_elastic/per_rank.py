@@ -24,7 +24,7 @@ class RankPart(Protocol):
     def apply(self, saved: Any, /) -> object: ...
 
 
-class Generator(NamedTuple):
+class Accessors(NamedTuple):
     capture: Callable[[], object]
     apply: Callable[[Any], object]
 
@@ -33,10 +33,10 @@ adapters_generators: list[Callable[[], dict[str, RankPart]]] = []
 """Each adapter appends a function that returns its framework's global generators."""
 
 
-def _torch_generator(get: Function, put: Function) -> Generator:
+def _torch_generator(get: Function, put: Function) -> Accessors:
     """Saves the state as bytes, since equal tensors do not give equal pickles."""
     torch = sys.modules["torch"]
-    return Generator(
+    return Accessors(
         lambda: bytes(get().tolist()),
         lambda saved: put(torch.tensor([*saved], dtype=torch.uint8, device="cpu")),
     )
@@ -44,9 +44,9 @@ def _torch_generator(get: Function, put: Function) -> Generator:
 
 def global_generators() -> dict[str, RankPart]:
     """Returns the global generators of Python and of the libraries that the program has loaded."""
-    found: dict[str, RankPart] = {"random": Generator(random.getstate, random.setstate)}
+    found: dict[str, RankPart] = {"random": Accessors(random.getstate, random.setstate)}
     if (numpy := sys.modules.get("numpy")) is not None:
-        found["numpy"] = Generator(numpy.random.get_state, numpy.random.set_state)
+        found["numpy"] = Accessors(numpy.random.get_state, numpy.random.set_state)
     if (torch := sys.modules.get("torch")) is not None:
         found["torch"] = _torch_generator(torch.get_rng_state, torch.set_rng_state)
         if torch.cuda.is_initialized():
@@ -63,12 +63,12 @@ def generators_among(values: Mapping[str, Any]) -> dict[str, RankPart]:
     found: dict[str, RankPart] = {}
     for name, value in values.items():
         if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-            found[name] = Generator(value.getstate, value.setstate)
+            found[name] = Accessors(value.getstate, value.setstate)
         elif hasattr(type(value), "bit_generator"):
             place = value.bit_generator, "state"
-            found[name] = Generator(partial(getattr, *place), partial(setattr, *place))
+            found[name] = Accessors(partial(getattr, *place), partial(setattr, *place))
         elif type(value).__name__ == "RandomState":
-            found[name] = Generator(value.get_state, value.set_state)
+            found[name] = Accessors(value.get_state, value.set_state)
         elif type(value) is getattr(sys.modules.get("torch"), "Generator", None):
             found[name] = _torch_generator(value.get_state, value.set_state)
     return found

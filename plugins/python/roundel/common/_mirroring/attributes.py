@@ -2,18 +2,18 @@
 
 import collections
 import copy
+import sys
 from collections.abc import Mapping
-
-import numpy as np
 
 _MOST_COMPARED = 4096
 
 
 def _fingerprint(value: object) -> object:
     """Returns something that changes when the value does. Raises TypeError unless it is plain."""
-    if value is None or isinstance(value, int | float | str | bytes | np.generic):
+    if value is None or isinstance(value, int | float | str | bytes):
         return repr(value)
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+    np = sys.modules.get("numpy")  # PyTorch runs without it.
+    if np and isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         return value.tobytes() if value.size <= _MOST_COMPARED else id(value)
     if isinstance(value, dict):
         return _fingerprint(list(value.items()))

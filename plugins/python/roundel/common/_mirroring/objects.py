@@ -1,36 +1,35 @@
 """Mirrors the objects that `mirror` is given by keyword."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from functools import partial
 
+from roundel.common._elastic.per_rank import Accessors, RankPart, generators_among
 from roundel.common._mirroring import attributes
 from roundel.common._objects import broadcast_object
 from roundel.common._process_sets import ProcessSet
 
-_ACCESSORS = (
-    ("state_dict", "load_state_dict"),
-    ("get_state", "set_state"),
-    ("getstate", "setstate"),
-)
+_METHODS = (("state_dict", "load_state_dict"), ("get_state", "set_state"))
 
 
-class _Access(NamedTuple):
-    get: Callable[[], object]
-    set: Callable[[Any], object]
+def accessors_of(
+    name: str, value: object, capture: Callable[[object], object] = attributes.capture
+) -> RankPart:
+    """How to read the object's state, and how to change it in place.
 
-
-def _access(name: str, value: object) -> _Access:
-    for getter, setter in _ACCESSORS:
+    `capture` reads the attributes of an object that offers no other way.
+    """
+    if generator := generators_among({name: value}).get(name):
+        return generator
+    for getter, setter in _METHODS:
         if hasattr(value, getter) and hasattr(value, setter):
-            return _Access(getattr(value, getter), getattr(value, setter))
+            return Accessors(getattr(value, getter), getattr(value, setter))
     if isinstance(value, list | dict):
-        return _Access(value.copy, lambda saved: attributes.refill(value, saved))
-    if (bits := getattr(value, "bit_generator", None)) is not None:
-        return _Access(lambda: bits.state, lambda saved: setattr(bits, "state", saved))
+        return Accessors(value.copy, partial(attributes.refill, value))
     if hasattr(value, "__dict__") and not isinstance(value, type):
-        return _Access(lambda: attributes.capture(value), lambda s: attributes.apply(value, s))
-    raise ValueError(
-        f"{name}={value!r} cannot be changed in place: use `{name} = broadcast_object({name})`"
+        return Accessors(partial(capture, value), partial(attributes.apply, value))
+    raise TypeError(
+        f"mirror cannot change {name}, a {type(value).__name__}, in place: put it in a dict, "
+        f"or use {name} = broadcast_object({name})"
     )
 
 
@@ -38,8 +37,8 @@ def mirror_objects(objects: Mapping[str, object], root_rank: int, process_set: P
     """Copies the state of objects that hold no variables from the root. All ranks must call it."""
     if not objects:
         return
-    accesses = {name: _access(name, value) for name, value in objects.items()}
-    own = {name: access.get() for name, access in accesses.items()}
+    parts = {name: accessors_of(name, value) for name, value in objects.items()}
+    own = {name: part.capture() for name, part in parts.items()}
     roots = broadcast_object(own, root_rank, "roundel.objects", process_set)
     if roots.keys() != own.keys():
         raise ValueError(
@@ -47,5 +46,5 @@ def mirror_objects(objects: Mapping[str, object], root_rank: int, process_set: P
             "it the same objects on all ranks"
         )
     if roots is not own:
-        for name, access in accesses.items():
-            access.set(roots[name])
+        for name, part in parts.items():
+            part.apply(roots[name])

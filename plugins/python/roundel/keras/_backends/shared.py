@@ -188,7 +188,8 @@ def extended(
                 with a `state_dict`.
 
         Raises:
-            ValueError: The model is not built, or an object cannot be changed in place.
+            ValueError: The model is not built.
+            TypeError: An object cannot be changed in place.
             HorovodInternalError: The ranks' variables differ in number, shape or dtype.
         """
         mirror_all(overwrite, model, optimizer, root_rank, process_set, objects)

@@ -7,7 +7,8 @@ import cloudpickle
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from roundel.common._elastic.per_rank import generators_among
+from roundel.common._mirroring.attributes import refill
+from roundel.common._mirroring.objects import accessors_of
 from roundel.common._mirroring.verification import find_differences, require_same_names, verify
 from roundel.common._ops import Request, synchronize_all
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
@@ -126,34 +127,20 @@ def _copy_object(name: str, value: object, root: int, ranks: Ranks) -> None:
         copy_optimizer(value, root, ranks)
     elif isinstance(value, Tensor):
         copy_tensors(_by_name({name: value}, name), root, ranks)
-    elif hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
-        stateful = PlainState(value) if hasattr(value, "optimizer") else value
-        if (state := broadcast_value(stateful.state_dict, root, ranks)) is not None:
-            stateful.load_state_dict(state)
-    elif generator := generators_among({name: value}).get(name):
-        if (state := broadcast_value(generator.capture, root, ranks)) is not None:
-            generator.apply(state)
     elif isinstance(value, list | tuple) and any(hasattr(v, "load_state_dict") for v in value):
         copy_objects({f"{name}[{index}]": item for index, item in enumerate(value)}, root, ranks)
-    elif isinstance(value, list):
-        if (items := broadcast_value(value.copy, root, ranks)) is not None:
-            value[:] = items
     elif isinstance(value, dict):
         held = {key: item for key, item in value.items() if hasattr(item, "load_state_dict")}
         copy_objects({f"{name}[{key!r}]": item for key, item in held.items()}, root, ranks)
         plain = {key: item for key, item in value.items() if key not in held}
         if (entries := broadcast_value(lambda: plain, root, ranks)) is not None:
-            value.clear()
-            value.update(entries | held)
-    elif hasattr(value, "__dict__") and not isinstance(value, type):
-        # Such as a script's own early stopping. What is not plain data stays each rank's own.
-        if (state := broadcast_value(lambda: plain_entries(vars(value)), root, ranks)) is not None:
-            vars(value).update(state)
+            refill(value, entries | held)
     else:
-        raise TypeError(
-            f"mirror cannot change {name}, a {type(value).__name__}, in place: put it in a dict, "
-            f"or use {name} = broadcast_object({name})"
-        )
+        is_scheduler = hasattr(value, "optimizer") and hasattr(value, "load_state_dict")
+        stateful = PlainState(value) if is_scheduler else value
+        part = accessors_of(name, stateful, lambda owner: plain_entries(vars(owner)))
+        if (state := broadcast_value(part.capture, root, ranks)) is not None:
+            part.apply(state)
 
 
 def copy_objects(objects: Mapping[str, object], root: int, ranks: Ranks) -> None:
