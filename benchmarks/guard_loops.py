@@ -100,7 +100,7 @@ class Tape(Loop):
     def guard_stubs() -> dict[str, object]:
         return {
             "roundel.tensorflow._optim.guard_hooks.guard_for": nothing,
-            "roundel.tensorflow._drift.guard.guard_for": nothing,
+            "roundel.tensorflow._drift.registry.guard_for": nothing,
         }
 
     def step(self) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from roundel import _native
 from roundel.common._compression import Compressor, Unchanged, require_compressor
-from roundel.common._keras.variables import anchor_of, variables_of
+from roundel.common._keras.variables import key_of, variables_of
 from roundel.common._ops import Adasum, Average, Max, Min, Product, Request, Sum
 from roundel.common._process_sets import Ranks
 
@@ -76,7 +76,7 @@ class Policy:
             )
 
     def keep_local(self, variable: Variable) -> None:
-        self._local[id(anchor_of(variable))] = variable
+        self._local[key_of(variable)] = variable
 
     def keep_layers_local(self, layers: Layer | Iterable[Layer] | None) -> None:
         """Marks the variables of these layers as local. The layers must be built."""
@@ -89,4 +89,4 @@ class Policy:
                 self.keep_local(variable)
 
     def is_local(self, variable: Variable) -> bool:
-        return not self.reduces or (bool(self._local) and id(anchor_of(variable)) in self._local)
+        return not self.reduces or (bool(self._local) and key_of(variable) in self._local)

@@ -16,7 +16,7 @@ from roundel.common._keras.variables import (
 from roundel.common._ops import Request
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
 from roundel.tensorflow._compat import AutoTrackable
-from roundel.tensorflow._drift.guard import guard_of, note_broadcast
+from roundel.tensorflow._drift.registry import guard_of, note_broadcast
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._graph.control_flow import in_v1_graph
 from roundel.tensorflow._ops.checksums import assert_mirrored, checksum

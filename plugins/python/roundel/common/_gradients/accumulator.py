@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from roundel.common._keras.variables import anchor_of, name_of
+from roundel.common._keras.variables import key_of, name_of
 from roundel.common._policy import Policy
 
 if TYPE_CHECKING:
@@ -55,10 +55,6 @@ class _Sums:
         self.is_traced = False
 
 
-def _key_of(variables: Sequence[Variable]) -> tuple[int, ...]:
-    return tuple(id(anchor_of(variable)) for variable in variables)
-
-
 class GradientAccumulator:
     """For one optimizer. A framework that traces graphs overrides the last four methods."""
 
@@ -68,7 +64,7 @@ class GradientAccumulator:
 
     def add(self, gradients: Sequence[Gradient], variables: Sequence[Variable]) -> Tensor | bool:
         """Gives whether this was the step's last pass. Then call `take`."""
-        key, passes = _key_of(variables), self._policy.passes
+        key, passes = tuple(map(key_of, variables)), self._policy.passes
         if key not in self._sums:
             self._sums[key] = _Sums(variables, self.new_sum(None))
         sums = self._sums[key]
@@ -85,7 +81,7 @@ class GradientAccumulator:
 
     def take(self, variables: Sequence[Variable]) -> list[Gradient]:
         """The step's gradients, with None for a variable that had none in any pass."""
-        sums, divisor = self._sums[_key_of(variables)], self._policy.accumulation_divisor
+        sums, divisor = self._sums[tuple(map(key_of, variables))], self._policy.accumulation_divisor
         totals = {i: sums.by_position[i].take() / divisor for i in sorted(sums.used)}
         if not sums.is_traced:
             sums.used.clear()

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from roundel.common._keras._compat import FLATTEN_LAYERS, layers_in_module
-from roundel.common._keras.variables import anchor_of, name_of
+from roundel.common._keras.variables import anchor_of, key_of, name_of
 
 if TYPE_CHECKING:
     from keras import Layer, Variable
@@ -74,12 +74,12 @@ def _search_for_layers(variables: Iterable[Variable]) -> None:
 def layers_behind(variables: list[Variable], only_trainable: bool = False) -> list[Layer]:
     """Returns the layers whose weights are all among these variables, with their sublayers."""
     _search_for_layers(variables)
-    positions = {id(anchor_of(variable)): index for index, variable in enumerate(variables)}
+    positions = {key_of(variable): index for index, variable in enumerate(variables)}
     owners = []
     for layer in list(_known_layers):
         weights = _weights_of(layer)
         weights = layer.trainable_weights if weights and only_trainable else weights
-        own = [id(anchor_of(weight)) for weight in weights if hasattr(weight, "assign")]
+        own = [key_of(weight) for weight in weights if hasattr(weight, "assign")]
         if own and all(key in positions for key in own):
             order = -len(own), positions[own[0]], -len(layers_in(layer))
             owners.append((order, layer))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from roundel.common._keras.layers import layers_in
 from roundel.common._keras.optimizer import hooks_of
-from roundel.common._keras.variables import anchor_of, optimizers_of
+from roundel.common._keras.variables import key_of, optimizers_of
 from roundel.common._policy import Policy
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ _STATISTICS = ("moving_mean", "moving_variance")
 
 
 def ids_of(variables: Iterable[Variable]) -> set[int]:
-    return {id(anchor_of(variable)) for variable in variables}
+    return {key_of(variable) for variable in variables}
 
 
 def policy_of(optimizer: Optimizer) -> Policy | None:
@@ -49,4 +49,4 @@ def local_positions(model: Model) -> list[int]:
     """The positions of the local weights and the batch statistics among `model.weights`."""
     layers = layers_in(model)
     own = ids_of(batch_statistics(layers) + local_weights(layers, optimizers_of(model)))
-    return [index for index, weight in enumerate(model.weights) if id(anchor_of(weight)) in own]
+    return [index for index, weight in enumerate(model.weights) if key_of(weight) in own]

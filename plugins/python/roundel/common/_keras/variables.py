@@ -44,6 +44,11 @@ def anchor_of(variable: Variable) -> Any:
     return getattr(variable, "handle", variable)
 
 
+def key_of(variable: Variable) -> int:
+    """Returns a number that is the same for a variable and its wrappers, while it is alive."""
+    return id(anchor_of(variable))
+
+
 def is_of_table(variable: Variable) -> bool:
     """Whether it is a sharded table's variable, or an optimizer's slot for one."""
     return hasattr(anchor_of(variable), "_roundel_mirrored")

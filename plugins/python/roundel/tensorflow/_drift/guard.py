@@ -5,17 +5,15 @@ Each reduction counts as a step. The guard runs in Python, between the calls of 
 
 import functools
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
 from roundel import _native
-from roundel.common._keras._compat import WRAPPED_VARIABLE
 from roundel.common._keras.hyperparameters import hyperparameters_of
-from roundel.common._keras.layers import layers_behind
 from roundel.common._keras.local import ids_of
-from roundel.common._keras.variables import anchor_of, is_of_table, name_of
+from roundel.common._keras.variables import anchor_of, key_of, name_of
 from roundel.common._mirroring import hyperparameters
 from roundel.common._mirroring.guard import Guard
 from roundel.common._process_sets import Ranks, members_of
@@ -24,6 +22,11 @@ from roundel.tensorflow._compat import eager_mode, in_save_context, is_eager_ten
 from roundel.tensorflow._drift.frozen import FrozenVariables
 from roundel.tensorflow._drift.hyperparameters import value_of
 from roundel.tensorflow._drift.shared_state import of_local_layers, shared_state
+from roundel.tensorflow._drift.variables import (
+    is_guardable,
+    statistics_beside,
+    unwrapped,
+)
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._graph.call_hooks import note_on
 from roundel.tensorflow._graph.control_flow import hidden_variable, in_v1_graph
@@ -50,16 +53,6 @@ class _Update(NamedTuple):
     optimizer: Optimizer
     keys: set[int]
     time: int
-
-
-def _key_of(variable: Variable) -> int:
-    return id(anchor_of(variable))
-
-
-def _unwrapped(variable: Variable) -> tf.Variable:
-    """TensorFlow's own variable, inside that of Keras 3 or of Keras 2's mixed precision."""
-    held = [vars(variable).get(name) for name in WRAPPED_VARIABLE]
-    return next((inner for inner in held if isinstance(inner, tf.Variable)), variable)
 
 
 class VariableGuard(Guard[Variable]):
@@ -96,14 +89,14 @@ class VariableGuard(Guard[Variable]):
         """A join copies these too."""
         self._known_optimizers = list(optimizers) or self._known_optimizers
         for variable in variables:
-            if (key := _key_of(variable)) not in self._variables:
+            if (key := key_of(variable)) not in self._variables:
                 self._variables[key] = variable
                 # Not on the handle, in which the garbage collector would see no cycle.
-                vars(_unwrapped(variable))[f"_roundel_guard{self.ranks}"] = self
+                vars(unwrapped(variable))[f"_roundel_guard{self.ranks}"] = self
                 note_on(anchor_of(variable), "_roundel_guards", {})[self.ranks] = weakref.ref(self)
 
     def leave_out(self, local: Sequence[Variable]) -> None:
-        self._local.update((_key_of(variable), variable) for variable in local)
+        self._local.update((key_of(variable), variable) for variable in local)
 
     def note_copy(self) -> None:
         """Some ranks' last updates may be by optimizers that they have replaced, or be missing."""
@@ -132,11 +125,11 @@ class VariableGuard(Guard[Variable]):
         self, gradients: Sequence[Gradient | None], variables: Sequence[Variable], passes: int
     ) -> None:
         """Counts one backward pass. A step has `passes` of them."""
-        keys = frozenset(map(_key_of, variables))
+        keys = frozenset(map(key_of, variables))
         count_runs(functools.partial(self._count, list(gradients), keys, passes))
 
     def after_update(self, optimizer: Optimizer, variables: Sequence[Variable]) -> None:
-        keys = list(map(_key_of, variables))
+        keys = list(map(key_of, variables))
         at_each_run("after", functools.partial(self._note_update, optimizer, keys[0], {*keys}))
 
     # What happens at each run.
@@ -201,8 +194,8 @@ class VariableGuard(Guard[Variable]):
         """The variables of these handles that the first steps have not written."""
         keys = used.keys() - self._local.keys() - frozenset().union(*self._passes)
         unwritten = variables_for([used[k] for k in keys if last_write(used[k]) < self._began])
-        own = ids_of(of_local_layers(unwritten, list(map(_unwrapped, self._local.values()))))
-        shared = [v for v in unwritten if is_guardable(v) and _key_of(v) not in own]
+        own = ids_of(of_local_layers(unwritten, list(map(unwrapped, self._local.values()))))
+        shared = [v for v in unwritten if is_guardable(v) and key_of(v) not in own]
         # One that is mirrored among other ranks may differ among these.
         return [v for v in shared if find_guards(v).keys() <= {self.ranks}]
 
@@ -266,7 +259,7 @@ class VariableGuard(Guard[Variable]):
 
     def read(self, parameter: Variable) -> Capsule:
         """It leaves no trace, since the garbage collector may call it in the middle of one."""
-        session, variable = session_of(parameter), _unwrapped(parameter)
+        session, variable = session_of(parameter), unwrapped(parameter)
         array = None if session is None else session.run(variable)
         with eager_mode(), stop_recording():
             if array is not None:
@@ -285,7 +278,7 @@ class VariableGuard(Guard[Variable]):
 
     def unwritten(self) -> Iterator[int]:
         for position, (_, variable) in enumerate(self.parameters()):
-            times = [u.time for u in self._updates.values() if _key_of(variable) in u.keys]
+            times = [u.time for u in self._updates.values() if key_of(variable) in u.keys]
             is_eager = is_eager_tensor(anchor_of(variable))
             if is_eager and last_write(variable) < max(times, default=0):
                 yield position
@@ -302,7 +295,8 @@ class VariableGuard(Guard[Variable]):
             list(self._variables.values()), [key in reduced for key in self._variables]
         )
         own = [v for v, is_reduced in common if v.trainable and not is_reduced]
-        statistics = _statistics_beside([v for v, is_reduced in common if is_reduced])
+        beside = statistics_beside([v for v, is_reduced in common if is_reduced])
+        statistics = [variable for variable in beside if not find_guards(variable)]
         common += self._in_common(statistics, [False] * len(statistics))
         state = shared_state(
             [v for v, _ in common], [*own, *self._local.values()], optimizers, self.ranks
@@ -327,59 +321,6 @@ class VariableGuard(Guard[Variable]):
             self.write(variable, values)
 
 
-def is_guardable(variable: Variable) -> bool:
-    """A variable that is a function's argument may have a stand-in there, which could be any."""
-    if not hasattr(variable, "assign") or is_of_table(variable) or 0 in variable.shape:
-        return False
-    handle = anchor_of(variable)
-    return not (tf.is_symbolic_tensor(handle) and handle.graph.building_function)
-
-
 def find_guards(variable: Variable) -> dict[Ranks, VariableGuard]:
     references = getattr(anchor_of(variable), "_roundel_guards", {})
     return {ranks: guard for ranks, known in references.items() if (guard := known()) is not None}
-
-
-def guard_of(variables: Iterable[Variable], ranks: Ranks) -> VariableGuard | None:
-    return next(filter(None, (find_guards(variable).get(ranks) for variable in variables)), None)
-
-
-def guard_for(variables: Sequence[Variable], ranks: Ranks) -> VariableGuard | None:
-    """The one that has any of these guardable variables, or a new one. All of `ranks` call it."""
-    if not variables or not _native.is_initialized() or len(ranks or range(_native.size())) == 1:
-        return None
-    guard = guard_of(variables, ranks) or VariableGuard(ranks)
-    guard.adopt(variables)
-    return guard
-
-
-def note_broadcast(variables: Sequence[Variable], ranks: Ranks) -> None:
-    """Its guard thus knows a model's statistics, and exists on a rank that takes no step."""
-    state = [variable for variable in variables if is_guardable(variable) and _is_trained(variable)]
-    if not any(v.trainable and tf.as_dtype(v.dtype).is_floating for v in state):
-        return
-    is_new = guard_of(state, ranks) is None
-    if (guard := guard_for(state, ranks)) is None or not tf.executing_eagerly():
-        return
-    guard.note_copy()
-    # The root may have loaded a new model where the others have kept theirs.
-    if _native.maxima([int(is_new)], _NAME, members_of(ranks))[0] and not is_new:
-        guard.restart()
-        guard_for(state, ranks)
-
-
-def _is_trained(variable: Variable) -> bool:
-    """Weights, statistics and counts of steps are. Metrics and generators are each rank's own."""
-    is_of_metric = str(getattr(variable, "aggregation", "")).lower().endswith("sum")
-    dtype = tf.as_dtype(variable.dtype)
-    return not is_of_metric and (dtype.is_floating or (dtype.is_integer and variable.shape == ()))
-
-
-def _statistics_beside(trained: list[Variable]) -> list[Variable]:
-    """What else steps may change in the layers of these, where no broadcast has made that known."""
-    layers = [layer for layer in layers_behind(trained, only_trainable=True) if layer.built]
-    # One rank may have put preprocessing around the model, as for export.
-    fixed = ids_of(w for layer in layers if hasattr(layer, "adapt") for w in layer.weights)
-    weights = {_key_of(w): w for layer in layers for w in layer.weights if is_guardable(w)}
-    state = [w for key, w in weights.items() if key not in fixed and not w.trainable]
-    return [weight for weight in state if _is_trained(weight) and not find_guards(weight)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from roundel.common._keras.mirror import state_of
 from roundel.common._keras.slots import slots_for
-from roundel.common._keras.variables import anchor_of, name_of, optimizer_variables
+from roundel.common._keras.variables import key_of, name_of, optimizer_variables
 from roundel.common._process_sets import Ranks
 from roundel.tensorflow._graph.run_hooks import session_of
 from roundel.tensorflow._types import Optimizer, Variable
@@ -30,8 +30,8 @@ def shared_state(
             held = state_of(variables if is_shared else [], optimizer, ranks, bool(is_shared))
         state += held
         own += slots_for(optimizer, local) if is_shared else held
-    left_out = {id(anchor_of(variable)) for variable in own}
-    return [v for key, v in {id(anchor_of(v)): v for v in state}.items() if key not in left_out]
+    left_out = {key_of(variable) for variable in own}
+    return [v for key, v in {key_of(v): v for v in state}.items() if key not in left_out]
 
 
 def of_local_layers(variables: Sequence[Variable], local: Sequence[Variable]) -> list[Variable]:

@@ -14,7 +14,8 @@ from roundel.common._ops import Request
 from roundel.common._policy import Policy
 from roundel.common._process_sets import members_of
 from roundel.tensorflow._compat import v1_control_flow_of_op
-from roundel.tensorflow._drift.guard import VariableGuard, guard_of
+from roundel.tensorflow._drift.guard import VariableGuard
+from roundel.tensorflow._drift.registry import guard_of
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._graph.control_flow import in_v1_graph
 from roundel.tensorflow._graph.nesting import runs

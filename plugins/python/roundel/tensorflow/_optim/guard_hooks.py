@@ -12,10 +12,12 @@ import tensorflow as tf
 
 from roundel.common._keras._compat import trained_variables
 from roundel.common._keras.local import ids_of, policy_of
-from roundel.common._keras.variables import anchor_of
+from roundel.common._keras.variables import key_of
 from roundel.common._policy import Policy
 from roundel.common._types import Function
-from roundel.tensorflow._drift.guard import VariableGuard, find_guards, guard_for, is_guardable
+from roundel.tensorflow._drift.guard import VariableGuard, find_guards
+from roundel.tensorflow._drift.registry import guard_for
+from roundel.tensorflow._drift.variables import is_guardable
 from roundel.tensorflow._graph.origins import LOCAL, UNKNOWN, origin_of, reductions_in
 from roundel.tensorflow._graph.reads import handles_behind, variable_arguments, variables_for
 from roundel.tensorflow._graph.run_hooks import at_each_run, count_runs
@@ -47,7 +49,7 @@ def guarding(
         is_local = policy.is_local(variable) if by_tape else is_kept_local(variable, policy)
         (local if is_local else shared).append(variable)
     arguments = variable_arguments() if counts else {}
-    given = [arguments[key] for v in shared if arguments and (key := id(anchor_of(v))) in arguments]
+    given = [arguments[key] for v in shared if arguments and (key := key_of(v)) in arguments]
     shared = list(filter(is_guardable, shared))
     if given:
         count_runs(functools.partial(_guard_arguments, gradients, given, ids_of(shared), policy))

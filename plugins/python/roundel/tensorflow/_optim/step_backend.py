@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from roundel.common._keras.optimizer import Update
-from roundel.common._keras.variables import anchor_of, is_mirrored, is_of_table
+from roundel.common._keras.variables import is_mirrored, is_of_table, key_of
 from roundel.common._lists import at, put
 from roundel.common._ops import Adasum
 from roundel.common._policy import Policy
@@ -58,7 +58,7 @@ class StepBackend:
                 return reduce_early(gradients, variables, policy)
         # A v1 program clips what it gets here, and tests it for overflow.
         is_last = self._accumulator.add(gradients, variables)
-        self._last_passes.update({id(anchor_of(variable)): is_last for variable in variables})
+        self._last_passes.update({key_of(variable): is_last for variable in variables})
         totals = choose(
             is_last,
             lambda: reduce_early(self._accumulator.take(variables), variables, policy),
@@ -102,7 +102,7 @@ class StepBackend:
         update: Update,
         counter: Variable,
     ) -> object:
-        filled = [self._last_passes.pop(id(anchor_of(v)), None) for v in variables]
+        filled = [self._last_passes.pop(key_of(v), None) for v in variables]
         is_reduced = all(is_last is not None for is_last in filled)
         if not is_reduced:
             gradients = self._reduce_if_clipped(gradients, variables)

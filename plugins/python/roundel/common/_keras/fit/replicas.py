@@ -18,7 +18,7 @@ from roundel.common._keras.mirror import state_of
 from roundel.common._keras.optimizer import hooks_of
 from roundel.common._keras.slots import mirror_deferred, slots_for
 from roundel.common._keras.variables import (
-    anchor_of,
+    key_of,
     optimizers_of,
     trained_positions,
     variables_of,
@@ -61,7 +61,7 @@ def mirror_model(
     with backend.errors(), mirroring(layers if session is None else [], root_rank, ranks):
         state = state_of(model, list(optimizers), ranks)
         kept = ids_of(own + [slot for each in optimizers if own for slot in slots_for(each, own)])
-        shared = [variable for variable in state if id(anchor_of(variable)) not in kept]
+        shared = [variable for variable in state if key_of(variable) not in kept]
         assigned = backend.overwrite(shared, root_rank, process_set)
         if session is not None:
             session.run(assigned)

@@ -1,0 +1,39 @@
+"""Finds the guard of some variables, or makes it."""
+
+from collections.abc import Iterable, Sequence
+
+import tensorflow as tf
+
+from roundel import _native
+from roundel.common._process_sets import Ranks, members_of
+from roundel.tensorflow._drift.guard import VariableGuard, find_guards
+from roundel.tensorflow._drift.variables import is_guardable, is_trained
+from roundel.tensorflow._types import Variable
+
+
+def guard_of(variables: Iterable[Variable], ranks: Ranks) -> VariableGuard | None:
+    return next(filter(None, (find_guards(variable).get(ranks) for variable in variables)), None)
+
+
+def guard_for(variables: Sequence[Variable], ranks: Ranks) -> VariableGuard | None:
+    """The one that has any of these guardable variables, or a new one. All of `ranks` call it."""
+    if not variables or not _native.is_initialized() or len(ranks or range(_native.size())) == 1:
+        return None
+    guard = guard_of(variables, ranks) or VariableGuard(ranks)
+    guard.adopt(variables)
+    return guard
+
+
+def note_broadcast(variables: Sequence[Variable], ranks: Ranks) -> None:
+    """Its guard thus knows a model's statistics, and exists on a rank that takes no step."""
+    state = [variable for variable in variables if is_guardable(variable) and is_trained(variable)]
+    if not any(v.trainable and tf.as_dtype(v.dtype).is_floating for v in state):
+        return
+    is_new = guard_of(state, ranks) is None
+    if (guard := guard_for(state, ranks)) is None or not tf.executing_eagerly():
+        return
+    guard.note_copy()
+    # The root may have loaded a new model where the others have kept theirs.
+    if _native.maxima([int(is_new)], "roundel.guard", members_of(ranks))[0] and not is_new:
+        guard.restart()
+        guard_for(state, ranks)
