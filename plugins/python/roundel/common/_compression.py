@@ -93,7 +93,7 @@ class Compression:
         bf16: Sends float32 and float64 as bfloat16.
     """
 
-    none: Compressor = Unchanged
+    none: Compressor
     fp16: Compressor
     bf16: Compressor
 
@@ -122,7 +122,8 @@ def define_compression(module: str, dtypes: ModuleType, cast: Function) -> type[
     )
     bf16 = subclass("_BFloat16", fp16, _dtype=dtypes.bfloat16)
     _built_in.extend([(fp16, AS_FLOAT16), (bf16, AS_BFLOAT16)])
-    return subclass("Compression", Compression, fp16=fp16, bf16=bf16)
+    # `none` is set here because the compiler of PyTorch 2.1 traces only a class's own attributes.
+    return subclass("Compression", Compression, none=Unchanged, fp16=fp16, bf16=bf16)
 
 
 def require_compressor(compression: object) -> None:
