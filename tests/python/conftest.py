@@ -1,5 +1,6 @@
 """Fixtures for the suites that every rank of a job runs."""
 
+import gc
 import os
 
 import pytest
@@ -15,6 +16,12 @@ def pytest_collection_modifyitems(config, items):
         repeats = [item for item in items if item.get_closest_marker("matrix")]
         config.hook.pytest_deselected(items=repeats)
         items[:] = [item for item in items if item not in repeats]
+
+
+def pytest_collection_finish():
+    # The guards search all objects that are not frozen, and most are the frameworks' own.
+    gc.freeze()
+    gc.set_threshold(700)  # Python's default, which startup/sitecustomize.py has raised.
 
 
 @pytest.fixture

@@ -18,6 +18,14 @@ BIN = Path(sys.executable).parent
 # The installed command, unless the launcher is being tested under the sanitizers.
 ROUNDELRUN = os.environ.get("TEST_ROUNDELRUN") or str(BIN / "roundelrun")
 DEADLINE = 120
+STARTUP = str(ROOT / "tests/python/startup")
+SETTINGS = {
+    "OMP_NUM_THREADS": "1",
+    # Jobs that run pytest need no plugin.
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    # The tests' programs take longer to compile than to run. XLA's own passes all stay on.
+    "XLA_FLAGS": "--xla_backend_optimization_level=0",
+}
 
 # If the tests run under nohup, their jobs must not inherit that.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
@@ -40,9 +48,11 @@ def in_matrix(*values, **options):
 
 @contextlib.contextmanager
 def started(*command, **environment):
+    path = [environment.pop("PYTHONPATH", None), STARTUP, os.environ.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, path))
     process = subprocess.Popen(
         [str(word) for word in command],
-        env=os.environ | {"OMP_NUM_THREADS": "1"} | environment,
+        env=os.environ | SETTINGS | environment,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
