@@ -15,8 +15,10 @@ from elastic_jobs import Training
 FITTER = elastic_jobs.TRAINER.with_name("fitter.py")
 
 
-def test_kills_change_no_bit(tmp_path):
-    elastic_jobs.soak(tmp_path, 3, 1, [], tables=["tables"])
+# Seed 0 kills rank 0 as it starts, and then rank 1 after a commit.
+@pytest.mark.parametrize(("kills", "seed"), [(2, 0), jobs.in_matrix(3, 1)])
+def test_kills_change_no_bit(tmp_path, kills, seed):
+    elastic_jobs.soak(tmp_path, kills, seed, [], tables=["tables"])
 
 
 def test_tables_in_memory_follow_the_size(tmp_path):

@@ -7,6 +7,10 @@ import pytest
 import jobs
 
 SUITE = jobs.ROOT / "tests/python/ranks"
+NEED_3_RANKS = [
+    "test_guard.py::test_a_join_does_not_overwrite_drift_between_the_longest_ranks",
+    "test_promises.py::test_process_sets",
+]
 
 
 def check(ranks, *launcher, files=(SUITE,)):
@@ -27,7 +31,7 @@ def test_under_roundelrun(ranks):
 @pytest.mark.parametrize(
     "files",
     [
-        [SUITE / f"test_{name}.py" for name in ("collectives", "guard", "members", "promises")],
+        [SUITE / name for name in ("test_collectives.py", *NEED_3_RANKS)],
         jobs.in_matrix([SUITE]),
     ],
 )

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import roundel.tensorflow as hvd
 import roundel.tensorflow.sparse as sok
+from jobs import in_matrix
 from models import assert_like_one_process, batch, wrapped
 
 keras = tf.keras
@@ -61,7 +62,8 @@ def dense(gradients):
     return [tf.convert_to_tensor(gradient) for gradient in gradients]
 
 
-@pytest.mark.parametrize("seed", range(12))
+# The first six seeds have each kind, placement and combiner, and each reducer eager and traced.
+@pytest.mark.parametrize("seed", [0, 1, 2, 6, 7, 8, *map(in_matrix, [3, 4, 5, 9, 10, 11])])
 def test_any_tables_train_as_in_one_process(seed):
     chance = random.Random(seed)
     method, reducer = list(OPTIMIZERS)[seed % 2], ["tape", "optimizer", "both"][seed % 3]
