@@ -11,6 +11,7 @@ import faults
 import jobs
 
 
+@pytest.mark.alone  # It compares the listing of /dev/shm.
 class TestOnOneHost(faults.Faults):
     @pytest.fixture
     def placement(self):
