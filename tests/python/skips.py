@@ -29,7 +29,7 @@ FOR_ANOTHER_JOB = {
     "Keras 3 has no aggregate_gradients",
     "Keras 3 has no legacy optimizers",
     "roundel.keras serves Keras 3 here",
-    "PyTorch's C++ code sees through the pretence",
+    "PyTorch's C++ code bypasses the fake GPU",
 }
 FOR_NEWER_FRAMEWORKS = {
     "it scales only on GPUs",

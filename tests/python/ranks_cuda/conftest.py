@@ -6,27 +6,27 @@ import os
 import pytest
 import torch
 
-IS_PRETENCE = "STAND_IN_HOST_MEMORY" in os.environ
-if IS_PRETENCE:
-    import pretence
+IS_FAKE = "STAND_IN_HOST_MEMORY" in os.environ
+if IS_FAKE:
+    import fake_gpu
 
-    pretence.begin()
+    fake_gpu.begin()
 
 
 @pytest.fixture
 def gpu(engine):
     import roundel.torch as hvd
 
-    if IS_PRETENCE:
-        return pretence.GPU
+    if IS_FAKE:
+        return fake_gpu.GPU
     torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
     return torch.device("cuda", torch.cuda.current_device())
 
 
 @pytest.fixture
 def real_gpu(gpu):
-    if IS_PRETENCE:
-        pytest.skip("PyTorch's C++ code sees through the pretence")
+    if IS_FAKE:
+        pytest.skip("PyTorch's C++ code bypasses the fake GPU")
     return gpu
 
 
@@ -34,9 +34,9 @@ def real_gpu(gpu):
 def without_host_waits():
     @contextlib.contextmanager
     def on_stand_in():
-        before = pretence.host_waits
+        before = fake_gpu.host_waits
         yield
-        assert pretence.host_waits == before
+        assert fake_gpu.host_waits == before
 
     @contextlib.contextmanager
     def on_gpu():
@@ -46,4 +46,4 @@ def without_host_waits():
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    return on_stand_in if IS_PRETENCE else on_gpu
+    return on_stand_in if IS_FAKE else on_gpu
