@@ -27,8 +27,8 @@ print(f"rank {rank()} is {os.getpid()}.")
 barrier()
 rank() == 0 and print("all run")
 while True:
-    if os.path.exists(deed := f"{sys.argv[1]}/{rank()}"):
-        exec(open(deed).read())
+    if os.path.exists(action := f"{sys.argv[1]}/{rank()}"):
+        exec(open(action).read())
     allgather_object(bytes(1000))
     time.sleep(0.01)
 """
@@ -72,8 +72,8 @@ class Job:
             self.output += jobs.read_until(self.launcher, "")
         return int(found[1])
 
-    def tell(self, rank, deed):
-        (self.folder / "draft").write_text(deed)
+    def tell(self, rank, action):
+        (self.folder / "draft").write_text(action)
         (self.folder / "draft").rename(self.folder / str(rank))
 
     def processes(self):
@@ -112,7 +112,7 @@ class Faults:
         return Job(placement, tmp_path)
 
     @pytest.mark.parametrize(
-        ("rank", "deed", "status", "cause"),
+        ("rank", "action", "status", "cause"),
         [
             (2, "os.kill(os.getpid(), 9)", 137, "was killed by signal 9"),
             (0, "ctypes.string_at(0)", 139, "was killed by signal 11 (Segmentation fault)"),
@@ -125,9 +125,9 @@ class Faults:
             (0, "os._exit(0)", 1, "exited with status 0 in the middle of the job"),
         ],
     )
-    def test_a_rank_ends(self, job, rank, deed, status, cause):
+    def test_a_rank_ends(self, job, rank, action, status, cause):
         with job.running():
-            job.tell(rank, deed)
+            job.tell(rank, action)
             got_status, last_line = job.end()
         assert last_line.startswith(job.blame(rank) + cause), job.output
         assert got_status == status

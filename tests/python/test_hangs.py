@@ -56,15 +56,15 @@ def test_a_slow_rank_is_reported_and_spared(job):
 
 @launchers
 @pytest.mark.parametrize(
-    ("deed", "cause"),
+    ("action", "cause"),
     [
         ("sys.exit(0)", "called shutdown() or exited. Ranks that take different numbers of steps"),
         ("shutdown()", "called shutdown() or exited"),
         ("1 / 0", "raised ZeroDivisionError: division by zero"),
     ],
 )
-def test_a_rank_that_leaves_is_named_with_the_pending_operation(job, deed, cause):
-    _, output = jobs.run(*job(REPORTING + f"{deed} if rank() == 1 else report('loss')"))
+def test_a_rank_that_leaves_is_named_with_the_pending_operation(job, action, cause):
+    _, output = jobs.run(*job(REPORTING + f"{action} if rank() == 1 else report('loss')"))
     errors = errors_in(output)
     assert sorted(errors) == [0, 2], output
     for error in errors.values():

@@ -15,7 +15,10 @@ def placement(*slots):
     return faults.Placement([host for host in hosts for _ in range(hosts[host])], flags, True)
 
 
-PLACEMENTS = [pytest.param(placement(2, 2), id="2+2"), jobs.in_matrix(placement(2, 2, 1), id="2+2+1")]
+PLACEMENTS = [
+    pytest.param(placement(2, 2), id="2+2"),
+    jobs.in_matrix(placement(2, 2, 1), id="2+2+1"),
+]
 
 
 def _counters():
