@@ -21,7 +21,6 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     # The guards search all objects that are not frozen, and most are the frameworks' own.
     gc.freeze()
-    gc.set_threshold(700)  # Python's default, which startup/sitecustomize.py has raised.
 
 
 @pytest.fixture

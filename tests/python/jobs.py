@@ -25,6 +25,8 @@ SETTINGS = {
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     # The tests' programs take longer to compile than to run. XLA's own passes all stay on.
     "XLA_FLAGS": "--xla_backend_optimization_level=0",
+    "JAX_COMPILATION_CACHE_DIR": str(ROOT / "build/jax-cache"),
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
 }
 
 # If the tests run under nohup, their jobs must not inherit that.
