@@ -113,15 +113,16 @@ def test_a_shortage_of_shared_memory_is_reported_and_survived(limit, warning):
 
 def test_past_2_to_the_31_elements_through_mpi():
     code = """
-        import torch, roundel.torch as hvd
+        import numpy, torch, roundel.torch as hvd
         hvd.init()
-        tensor = torch.ones(2**31 + 9, dtype=torch.uint8)
+        array = numpy.ones(2**31 + 9, numpy.uint8)  # NumPy fills and searches it sooner.
+        tensor = torch.from_numpy(array)
         tensor[-1] = 5
         hvd.allreduce_(tensor, op=hvd.Sum)
-        assert tensor[-1] == 10 and tensor[:-1].min() == tensor[:-1].max() == 2
+        assert tensor[-1] == 10 and array[:-1].min() == array[:-1].max() == 2
         tensor += hvd.rank()
         hvd.broadcast_(tensor, 1)
-        assert tensor[-1] == 11 and tensor[:-1].min() == tensor[:-1].max() == 3
+        assert tensor[-1] == 11 and array[:-1].min() == array[:-1].max() == 3
     """
     jobs.succeed(*jobs.python(2, code), ROUNDEL_SHARED_MEMORY="0")
 

@@ -1,5 +1,7 @@
 """A model, and data on which the ranks' shares add up to one process's batch."""
 
+import contextlib
+
 import numpy as np
 import tensorflow as tf
 from numpy.testing import assert_allclose
@@ -38,9 +40,21 @@ def batch(step, distributed):
     return tuple(tf.constant(part[share]) for part in whole)
 
 
+@contextlib.contextmanager
+def eagerly():
+    """A reference takes few steps, so tracing it would take longer than running it."""
+    tf.config.run_functions_eagerly(True)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(False)
+
+
 def assert_like_one_process(train):
     """`train(distributed)` gives arrays or variables."""
-    expected, actual = train(False), train(True)
+    with eagerly():
+        expected = train(False)
+    actual = train(True)
     assert len(actual) == len(expected) > 0
     for ours, theirs in zip(actual, expected, strict=True):
         assert_allclose(np.array(ours), np.array(theirs), rtol=2e-4, atol=2e-6)
