@@ -39,7 +39,7 @@ def test_with_keras_3(ranks, chosen):
 @pytest.mark.parametrize(
     "chosen",
     [
-        [RECIPES, KERAS, "-k", "legacy or ways_to_run or momentum or keras_compat"],
+        [RECIPES, KERAS, "-k", "legacy or keras_compat or steps_per_execution or momentum_follows"],
         jobs.in_matrix([TENSORFLOW, KERAS]),
     ],
 )
@@ -132,24 +132,27 @@ except tf.errors.UnknownError as error:
     assert re.search(r"caught .*roundel: .*(rank 1.*'loss'|'loss'.*rank 1)", output), output
 
 
-@pytest.mark.parametrize("wrap", ["f", "tf.function(f)", "tf.function(f, jit_compile=True)"])
-def test_ranks_that_use_different_unnamed_results_are_refused(wrap):
-    code = f"""
+def test_ranks_that_use_different_unnamed_results_are_refused():
+    code = """
 import tensorflow as tf, roundel.tensorflow as hvd
-hvd.init()
 def f(a, b):
     with tf.GradientTape() as tape:
         tape.watch([a, b])
         totals = hvd.allreduce(a), hvd.allreduce(b)
         loss = 2 * totals[0] if hvd.rank() == 0 else 10 * totals[1]
     return tape.gradient(loss, [a, b], unconnected_gradients="zero")
-print("gradients are", {wrap}(tf.ones([]), tf.ones([])))
+for way in (f, tf.function(f), tf.function(f, jit_compile=True)):
+    hvd.init()
+    try:
+        print("gradients are", way(tf.ones([]), tf.ones([])))
+    except Exception as error:
+        print("refused:", *str(error).split())
+    hvd.shutdown()
 """
     launcher = [jobs.ROUNDELRUN, "-np", 2, WITH_TENSORFLOW]
-    status, output = jobs.run(*launcher, "-c", code, ROUNDEL_DEADLOCK_TIMEOUT_SECONDS="1")
-    assert status != 0
+    output = jobs.succeed(*launcher, "-c", code, ROUNDEL_DEADLOCK_TIMEOUT_SECONDS="1")
     assert "gradients are" not in output
-    assert re.search("unnamed call", output), output
+    assert len(re.findall("refused: .*unnamed call", output)) == 2 * 3, output
 
 
 AT_EXIT = """
