@@ -134,7 +134,7 @@ def soak(folder, kills, seed, flags, ranks=2, tables=()):
 def assert_resizes(folder, first, plan, sizes, flags=(), tables=()):
     """`plan` has the hosts by step. The epochs have 9 steps, and must end on 2 or 4 ranks."""
     (folder / "plan").write_text(json.dumps(plan))
-    flags = ["-np", sizes[0], "--min-np", 2, *discovery_in(folder, first), *flags]
+    flags = ["-np", sizes[0], "--min-np", min(sizes), *discovery_in(folder, first), *flags]
     with Training(folder, flags, 18, *tables).running() as job:
         weights = job.finish()["weights"]
     resumed = [(event["step"], event["size"]) for event in job.all("resumed", rank=0)]
@@ -145,7 +145,7 @@ def assert_resizes(folder, first, plan, sizes, flags=(), tables=()):
     for epoch in (0, 1):
         seen = [number for event in job.all("committing", epoch=epoch) for number in event["ids"]]
         assert sorted(seen) == list(range(100))
-    assert weights == pytest.approx(undisturbed(folder, 2, 18, *tables), abs=1e-5)
+    assert weights == pytest.approx(undisturbed(folder, 1, 18, *tables), abs=1e-5)
     return job
 
 

@@ -3,6 +3,7 @@
 import sys
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
 
 import jobs
@@ -33,10 +34,11 @@ Recommender("rank:0").load(sys.argv[1]).save(sys.argv[1])
 """
 
 
-def test_a_checkpoint_of_2_ranks_outlasts_kill_9_in_the_next_save(tmp_path):
+@pytest.mark.parametrize("rank_counts", [[1], jobs.in_matrix([3, 1])], ids=str)
+def test_a_checkpoint_of_2_ranks_outlasts_kill_9_in_the_next_save(tmp_path, rank_counts):
     _, output = jobs.run(*jobs.python(2, SAVE_AND_DIE), tmp_path, **SUITE)
     assert len(list(tmp_path.glob("data-*"))) == 2, output
-    for ranks in (3, 1):
+    for ranks in rank_counts:
         jobs.succeed(*jobs.python(ranks, GO_ON), tmp_path, **SUITE)
         assert len(list(tmp_path.glob("data-*"))) == 1
 

@@ -24,10 +24,11 @@ BENCH = [jobs.ROUNDELRUN, "-np", 2, "--no-prefix", jobs.BIN / "roundel-bench", "
 LIBRARIES = Path(roundel.__file__).parent / "lib"
 
 
-def test_pytorch():
-    python = [jobs.ROUNDELRUN, "-np", 3, sys.executable]
+@pytest.mark.parametrize("ranks", [2, jobs.in_matrix(3)])
+def test_pytorch(ranks):
+    python = [jobs.ROUNDELRUN, "-np", ranks, sys.executable]
     suite = [jobs.ROOT / "tests/python/ranks_cuda"]
-    jobs.run_suite(3, python, suite, STAND_IN_HOST_MEMORY="1", **SETTINGS)
+    jobs.run_suite(ranks, python, suite, STAND_IN_HOST_MEMORY="1", **SETTINGS)
 
 
 @pytest.mark.parametrize(("flags", "rows"), [("-c all", 5), ("--tensors 100", 1)])

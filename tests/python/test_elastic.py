@@ -21,9 +21,11 @@ def test_kills_change_no_bit(tmp_path, kills, seed):
     elastic_jobs.soak(tmp_path, kills, seed, [], tables=["tables"])
 
 
-def test_tables_in_memory_follow_the_size(tmp_path):
-    plan = {2: "localhost:2", 5: "localhost:4"}
-    job = elastic_jobs.assert_resizes(tmp_path, "localhost:3", plan, [3, 2, 4], tables=["tables"])
+@pytest.mark.parametrize("sizes", [[2, 1, 2], jobs.in_matrix([3, 2, 4])], ids=str)
+def test_tables_in_memory_follow_the_size(tmp_path, sizes):
+    first, second, third = (f"localhost:{size}" for size in sizes)
+    plan = {2: second, 5: third}
+    job = elastic_jobs.assert_resizes(tmp_path, first, plan, sizes, tables=["tables"])
     assert "it needs --state-dir on shared storage" in job.output
 
 

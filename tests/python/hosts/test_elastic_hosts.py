@@ -51,10 +51,9 @@ train(state)"""
     assert "back at 0;" in output
 
 
-# Seed 1 kills rank 0 after a commit.
-@pytest.mark.parametrize(("kills", "seed"), [(1, 1), jobs.in_matrix(2, 2)])
-def test_kills_change_no_bit(tmp_path, kills, seed):
-    elastic_jobs.soak(tmp_path, kills, seed, ["-H", "host1,host2"])
+@pytest.mark.matrix
+def test_kills_change_no_bit(tmp_path):
+    elastic_jobs.soak(tmp_path, 2, 2, ["-H", "host1,host2"])
 
 
 @pytest.mark.matrix

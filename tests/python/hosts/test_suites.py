@@ -41,6 +41,7 @@ def error_of_one_process():
     return error_in(jobs.succeed(*RECOMMENDER))
 
 
+@pytest.mark.matrix
 def test_recommender(placement):
     error = error_in(run_across(placement, *RECOMMENDER))
     assert error == pytest.approx(error_of_one_process(), abs=0.002)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import roundel.torch as hvd
+from jobs import in_matrix
 from roundel.common._lifecycle import settings
 from roundel.common.exceptions import HorovodInternalError
 from roundel.torch import sparse
@@ -55,7 +56,7 @@ def pooled(table, mode, ids, offsets, weights):
     return sums / (divisors if mode == "mean" else divisors.sqrt())
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(20), *map(in_matrix, range(20, 40))])
 def test_any_tables_train_as_in_one_process(seed):
     chance = random.Random(seed)
     method, op = list(OPTIMIZERS)[seed % 4], chance.choice([hvd.Average, hvd.Sum])

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import roundel.keras as hvd
 from roundel.keras._backends.active import keras
-from test_fit import STEPS, assert_same_weights, fit, make_model, trained
+from test_fit import STEPS, assert_same_weights, fit, make_model, on_any_backend, trained
 
 pytestmark = pytest.mark.usefixtures("engine")
 
@@ -23,6 +23,7 @@ def counting(state):
     return [getattr(hvd.elastic, f"{kind}Callback")(state) for kind in kinds]
 
 
+@on_any_backend
 def test_one_fit_for_each_epoch_stops_early_and_a_new_phase_trains():
     def stock():  # The loss falls, so the first epoch is best.
         worse = {"monitor": "loss", "mode": "max"}

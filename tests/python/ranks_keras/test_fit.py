@@ -19,6 +19,8 @@ ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 
 pytestmark = pytest.mark.usefixtures("engine")
 needs_keras_3 = pytest.mark.skipif(not IS_KERAS_3, reason="Keras 2 lacks this")
+# For callbacks and states that all back ends share. They run on PyTorch, which traces nothing.
+on_any_backend = pytest.mark.matrix if ON_TENSORFLOW else lambda test: test
 
 
 @pytest.fixture(params=[False, True] if ON_TENSORFLOW else ["auto"], ids="jit_compile={}".format)
@@ -158,6 +160,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(mixed_float16, scaler, ji
     assert np.abs(ours.get_weights()[-1] - make_model().get_weights()[-1]).max() > 1e-5
 
 
+@on_any_backend
 def test_a_loaded_model_goes_on_distributed_with_its_state(tmp_path):
     path = str(tmp_path / "model.keras")
     trained(keras.optimizers.Adam(0.01), True).save(path)
@@ -272,6 +275,7 @@ def test_drift_is_named(several_ranks, monkeypatch, jit):
     hvd.barrier()
 
 
+@on_any_backend
 @pytest.mark.parametrize(("validators", "has_callback"), [("all", True), ("rank 0", False)])
 def test_logs_are_combined_exactly(validators, has_callback):
     x, y = dataset(False)
@@ -303,6 +307,7 @@ def test_logs_are_combined_exactly(validators, has_callback):
     assert hvd.combine_metrics(model) == pytest.approx(expected, rel=1e-5)
 
 
+@on_any_backend
 def test_another_callback_may_evaluate_on_one_rank():
     def loss(distributed):
         model = trained(keras.optimizers.SGD(0.1), distributed)
@@ -366,6 +371,7 @@ class Recorder(keras.callbacks.Callback):
         self.rates.append(float(self.model.optimizer.learning_rate.numpy()))
 
 
+@on_any_backend
 def test_warm_up_and_schedule():
     recorder, size = Recorder(), hvd.size()
     callbacks = [
@@ -389,6 +395,7 @@ def test_momentum_follows_the_rate():
     assert_allclose(model.get_weights()[0], -(1 * 1 + 2 * 1.5 + 3 * 1.75))
 
 
+@on_any_backend
 def test_the_best_model_is_kept(tmp_path):
     callback = hvd.callbacks.BestModelCheckpoint("loss", mode="max")  # So the first is best.
     with pytest.raises(ValueError, match="needs a filepath"):
@@ -426,6 +433,7 @@ def test_every_back_end_takes_tensorflows_arguments():
     assert hvd.join() in range(hvd.size())
 
 
+@on_any_backend
 def test_batches_per_commit():
     model = trained(keras.optimizers.SGD(), True)
     state, seen = hvd.elastic.KerasState(model, batch=0), []
@@ -435,6 +443,7 @@ def test_batches_per_commit():
     assert seen == [3, 0]
 
 
+@on_any_backend
 def test_an_elastic_state_goes_back_to_before_the_first_step():
     model = make_model(hvd.rank())
     model.compile(hvd.DistributedOptimizer(keras.optimizers.Adagrad(0.1)), "binary_crossentropy")

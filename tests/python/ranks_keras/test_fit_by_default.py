@@ -20,6 +20,7 @@ from test_fit import (
     dataset,
     fit,
     make_model,
+    on_any_backend,
     trained,
 )
 
@@ -75,6 +76,7 @@ def test_the_callback_gives_the_root_and_distributes_a_loaded_model(shared):
     assert_same_weights(model, reference)
 
 
+@on_any_backend
 def test_only_rank_0_loads_to_resume(tmp_path):
     model, path = trained(keras.optimizers.Adam(0.01), True), str(tmp_path / "model.keras")
     if hvd.rank() == 0:
@@ -132,6 +134,7 @@ def test_every_hook_sees_the_logs_of_one_process():
         assert ours == [pytest.approx(logs, rel=1e-5) for logs in theirs]
 
 
+@on_any_backend
 def test_a_loss_that_is_infinite_on_another_rank_stops_all():
     model = compiled(True)
     weights = np.ones(BATCH * STEPS // hvd.size())
@@ -140,6 +143,7 @@ def test_a_loss_that_is_infinite_on_another_rank_stops_all():
     assert model.optimizer.iterations.numpy() == 2
 
 
+@on_any_backend
 def test_early_stopping_on_rank_0_alone():
     def stopping():  # The loss falls, so the first epoch is best.
         return keras.callbacks.EarlyStopping("loss", mode="max", restore_best_weights=True)
@@ -149,6 +153,7 @@ def test_early_stopping_on_rank_0_alone():
     assert_same_weights(model, trained(keras.optimizers.SGD(0.1), False))
 
 
+@on_any_backend
 @pytest.mark.parametrize("lists", ["alike", "different"])
 def test_early_stopping_on_an_entry_that_a_callback_adds(several_ranks, lists):
     def score(epoch, logs):  # Rank 0 does best in the first epoch, and the mean in the second.
@@ -162,6 +167,7 @@ def test_early_stopping_on_an_entry_that_a_callback_adds(several_ranks, lists):
     assert_same_weights(model, trained(keras.optimizers.SGD(0.1), False, epochs=best))
 
 
+@on_any_backend
 @pytest.mark.parametrize("paths", ["one for all", "rank 0 alone", "one each"])
 def test_files_are_written_once(shared, paths):
     folder = shared / str(hvd.rank() if paths == "one each" else 0)
@@ -205,6 +211,7 @@ class Interruption(Exception):
     pass
 
 
+@on_any_backend
 @pytest.mark.parametrize("on_all_ranks", [True, False])
 def test_a_backup_resumes_all_ranks(shared, on_all_ranks):
     def interrupt(epoch, logs):
