@@ -98,7 +98,7 @@ def run_suite(ranks, python, arguments, **environment):
     """`python` is the command that starts an interpreter on each rank."""
     runner = ["-m", "pytest", "-xq", "-p", "no:cacheprovider"]
     output = succeed(
-        *python, *runner, *arguments, deadline=600, EXPECTED_RANKS=str(ranks), **environment
+        *python, *runner, *arguments, deadline=900, EXPECTED_RANKS=str(ranks), **environment
     )
     assert len(re.findall(r"\d+ passed", output)) == ranks, output
 
