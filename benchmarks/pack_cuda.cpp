@@ -8,8 +8,8 @@
 
 #include <fmt/format.h>
 
-#include "nccl/cuda.hpp"
-#include "nccl/packer.hpp"
+#include "nccl/collectives/packer.hpp"
+#include "nccl/runtime/cuda.hpp"
 
 namespace {
 

@@ -1,14 +1,16 @@
 # The host code is apart, so that tests can link it to a stand-in for CUDA.
-add_library(nccl_host OBJECT adasum.cpp backend.cpp device_context.cpp communicator.cpp cuda.cpp
-            pending_jobs.cpp library.cpp event_pool.cpp copy_collectives.cpp packer.cpp
-            fused_view.cpp reductions.cpp worker.cpp)
-target_include_directories(nccl_host INTERFACE ${PROJECT_SOURCE_DIR}/plugins)
+add_library(nccl_host OBJECT backend.cpp device_context.cpp pending_jobs.cpp worker.cpp
+            collectives/adasum.cpp collectives/copy_collectives.cpp collectives/fused_view.cpp
+            collectives/packer.cpp collectives/reductions.cpp
+            runtime/communicator.cpp runtime/cuda.cpp runtime/event_pool.cpp runtime/library.cpp)
+target_include_directories(nccl_host PUBLIC ${PROJECT_SOURCE_DIR}/plugins)
 target_link_libraries(nccl_host PUBLIC roundel_kernels nccl_headers ${CMAKE_DL_LIBS})
 if(NOT NCCL_LIBRARY)
   set(NCCL_LIBRARY libnccl.so.2)
 endif()
 target_compile_definitions(nccl_host PRIVATE ROUNDEL_NCCL_AT_BUILD="${NCCL_LIBRARY}")
 add_library(nccl_bench OBJECT bench.cpp)
+target_include_directories(nccl_bench PRIVATE ${PROJECT_SOURCE_DIR}/plugins)
 target_link_libraries(nccl_bench PUBLIC roundel_kernels nccl_headers)
 if(ROUNDEL_SANITIZE)
   return()
@@ -23,11 +25,11 @@ if(ROUNDEL_WERROR)
   set(strictness -Werror=all-warnings)
 endif()
 add_custom_command(
-  OUTPUT kernels.o DEPFILE kernels.d DEPENDS kernels.cu VERBATIM
+  OUTPUT kernels.o DEPFILE kernels.d DEPENDS kernels/kernels.cu VERBATIM
   COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -ccbin ${CMAKE_CXX_COMPILER} -std=c++20 -O3 --fmad=false
           --expt-relaxed-constexpr ${codes} ${ptx} ${strictness} -Xcompiler=-fPIC,-fvisibility=hidden
-          -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src -MMD -MF kernels.d
-          -c ${CMAKE_CURRENT_SOURCE_DIR}/kernels.cu -o kernels.o)
+          -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/plugins
+          -MMD -MF kernels.d -c ${CMAKE_CURRENT_SOURCE_DIR}/kernels/kernels.cu -o kernels.o)
 # With the runtime linked in, only the driver is needed, and the framework's CUDA may be another.
 add_library(nccl_kernels STATIC ${CMAKE_CURRENT_BINARY_DIR}/kernels.o)
 set_target_properties(nccl_kernels PROPERTIES LINKER_LANGUAGE CXX)

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "device_context.hpp"
+#include "nccl/device_context.hpp"
 
 struct roundel_card {  // NOLINT(readability-identifier-naming): the C header names it.
   std::shared_ptr<roundel::nccl::DeviceContext> gpu;

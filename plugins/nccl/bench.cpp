@@ -1,8 +1,8 @@
 // roundel-bench's GPU, with NCCL used as a program would use it directly.
 
 #include "bench/gpu.hpp"
-#include "cuda.hpp"
-#include "library.hpp"
+#include "nccl/runtime/cuda.hpp"
+#include "nccl/runtime/library.hpp"
 
 namespace roundel::nccl {
 namespace {

@@ -1,10 +1,10 @@
-#include "device_context.hpp"
+#include "nccl/device_context.hpp"
 
 #include <cstdlib>
 #include <cstring>
 #include <future>
 
-#include "kernels.hpp"
+#include "nccl/kernels/kernels.hpp"
 #include "util/fail.hpp"
 #include "util/thread.hpp"
 

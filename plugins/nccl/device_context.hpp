@@ -4,7 +4,7 @@
 #include <memory>
 #include <optional>
 
-#include "worker.hpp"
+#include "nccl/worker.hpp"
 
 namespace roundel::nccl {
 

@@ -1,4 +1,4 @@
-#include "pending_jobs.hpp"
+#include "nccl/pending_jobs.hpp"
 
 namespace roundel::nccl {
 

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <optional>
 
-#include "event_pool.hpp"
+#include "nccl/runtime/event_pool.hpp"
 
 namespace roundel::nccl {
 

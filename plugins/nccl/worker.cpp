@@ -1,4 +1,4 @@
-#include "worker.hpp"
+#include "nccl/worker.hpp"
 
 #include "util/thread.hpp"
 

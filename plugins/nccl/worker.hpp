@@ -9,8 +9,8 @@
 #include <thread>
 #include <vector>
 
-#include "collectives.hpp"
-#include "pending_jobs.hpp"
+#include "nccl/collectives/collectives.hpp"
+#include "nccl/pending_jobs.hpp"
 #include "roundel/error.hpp"
 
 namespace roundel::nccl {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "nccl/move_kernel.hpp"
+#include "nccl/kernels/move_kernel.hpp"
 #include "support/values.hpp"
 
 namespace roundel::test {

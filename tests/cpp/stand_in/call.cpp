@@ -6,7 +6,7 @@
 
 #include <fmt/format.h>
 
-#include "nccl/numbers.hpp"
+#include "nccl/kernels/numbers.hpp"
 
 namespace stand_in {
 namespace {

@@ -1,7 +1,7 @@
 // Runs the kernels' own code on the host, one thread after another.
 
-#include "nccl/fold_kernels.hpp"
-#include "nccl/move_kernel.hpp"
+#include "nccl/kernels/fold_kernels.hpp"
+#include "nccl/kernels/move_kernel.hpp"
 #include "stand_in/machine.hpp"
 
 namespace roundel::nccl {

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "collectives.hpp"
-#include "packer.hpp"
+#include "nccl/collectives/collectives.hpp"
+#include "nccl/collectives/packer.hpp"
 #include "util/fail.hpp"
 
 namespace roundel::nccl {

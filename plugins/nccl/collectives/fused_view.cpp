@@ -1,4 +1,4 @@
-#include "fused_view.hpp"
+#include "nccl/collectives/fused_view.hpp"
 
 namespace roundel::nccl {
 namespace {

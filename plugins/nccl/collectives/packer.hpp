@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "fused_view.hpp"
-#include "kernels.hpp"
+#include "nccl/collectives/fused_view.hpp"
+#include "nccl/kernels/kernels.hpp"
 
 namespace roundel::nccl {
 

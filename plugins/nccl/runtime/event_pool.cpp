@@ -1,4 +1,4 @@
-#include "event_pool.hpp"
+#include "nccl/runtime/event_pool.hpp"
 
 #include <algorithm>
 

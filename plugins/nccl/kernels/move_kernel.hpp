@@ -5,8 +5,8 @@
 
 #include <cstring>
 
-#include "kernels.hpp"
-#include "numbers.hpp"
+#include "nccl/kernels/kernels.hpp"
+#include "nccl/kernels/numbers.hpp"
 
 #ifdef __CUDA_ARCH__
 #define ROUNDEL_UNROLL _Pragma("unroll")

@@ -1,4 +1,4 @@
-#include "cuda.hpp"
+#include "nccl/runtime/cuda.hpp"
 
 #include "util/fail.hpp"
 

@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "communicator.hpp"
-#include "fused_view.hpp"
+#include "nccl/collectives/fused_view.hpp"
+#include "nccl/runtime/communicator.hpp"
 #include "roundel/tensor.hpp"
 
 namespace roundel::nccl {

@@ -1,9 +1,9 @@
-#include "packer.hpp"
+#include "nccl/collectives/packer.hpp"
 
 #include <utility>
 
-#include "cuda.hpp"
-#include "move_kernel.hpp"
+#include "nccl/kernels/move_kernel.hpp"
+#include "nccl/runtime/cuda.hpp"
 
 namespace roundel::nccl {
 namespace {

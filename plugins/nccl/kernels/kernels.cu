@@ -1,5 +1,5 @@
-#include "fold_kernels.hpp"
-#include "move_kernel.hpp"
+#include "nccl/kernels/fold_kernels.hpp"
+#include "nccl/kernels/move_kernel.hpp"
 
 namespace roundel::nccl {
 

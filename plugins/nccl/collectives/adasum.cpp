@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <bit>
 
-#include "collectives.hpp"
-#include "cuda.hpp"
-#include "kernels.hpp"
 #include "kernels/adasum_weights.hpp"
+#include "nccl/collectives/collectives.hpp"
+#include "nccl/kernels/kernels.hpp"
+#include "nccl/runtime/cuda.hpp"
 #include "util/fail.hpp"
 
 namespace roundel::nccl {

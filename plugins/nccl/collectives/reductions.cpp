@@ -8,9 +8,9 @@
 #include <cmath>
 #include <optional>
 
-#include "collectives.hpp"
-#include "cuda.hpp"
-#include "packer.hpp"
+#include "nccl/collectives/collectives.hpp"
+#include "nccl/collectives/packer.hpp"
+#include "nccl/runtime/cuda.hpp"
 
 namespace roundel::nccl {
 namespace {

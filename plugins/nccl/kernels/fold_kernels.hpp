@@ -1,10 +1,10 @@
 // The kernels for arithmetic that NCCL lacks. Each thread makes one number.
 #pragma once
 
-#include "kernels.hpp"
 #include "kernels/adasum_weights.hpp"
 #include "kernels/wide.hpp"
-#include "numbers.hpp"
+#include "nccl/kernels/kernels.hpp"
+#include "nccl/kernels/numbers.hpp"
 
 namespace roundel::nccl {
 

@@ -1,4 +1,4 @@
-#include "communicator.hpp"
+#include "nccl/runtime/communicator.hpp"
 
 #include <bit>
 #include <utility>

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <functional>
 
-#include "library.hpp"
+#include "nccl/runtime/library.hpp"
 #include "roundel/backend.h"
 
 namespace roundel::nccl {

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "cuda.hpp"
+#include "nccl/runtime/cuda.hpp"
 #include "roundel/backend.h"
 
 struct roundel_mark {  // NOLINT(readability-identifier-naming): the C header names it.

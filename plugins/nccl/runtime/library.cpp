@@ -1,4 +1,4 @@
-#include "library.hpp"
+#include "nccl/runtime/library.hpp"
 
 #include <dlfcn.h>
 
