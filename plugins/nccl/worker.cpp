@@ -32,7 +32,7 @@ void Worker::start(const roundel_job& job) {
   Job copy{job, {job.marks, job.marks + job.mark_count}};
   const std::size_t element_size = reduces(job) ? size_of(static_cast<DType>(job.dtype)) : 1;
   for (const roundel_parcel& fused : std::span(job.parcels, job.parcel_count))
-    copy.parcels.emplace_back(fused, element_size);
+    copy.views.emplace_back(fused, element_size);
   if (job.positions != nullptr) copy.positions.assign(job.positions, job.positions + job.size);
   if (job.kind == ROUNDEL_JOB_CONNECT) copy.invitation = *job.invitation;
   const std::lock_guard lock(mutex_);
@@ -151,14 +151,14 @@ void Worker::run_collective(const Job& job) {
                             given.members,
                             given.prescale,
                             given.postscale};
-  const std::span parcels(job.parcels);
+  const std::span views(job.views);
   switch (given.kind) {
     case ROUNDEL_JOB_ALLREDUCE:
-      if (reduction.op != ReduceOp::Adasum) return allreduce(group, reduction, parcels.front());
-      return adasum(group, reduction, parcels.front(), job.positions);
-    case ROUNDEL_JOB_REDUCESCATTER: return reducescatter(group, reduction, parcels);
-    case ROUNDEL_JOB_SPREAD: return broadcast_allgather(group, parcels);
-    default: return alltoall(group, parcels.first(group.size()), parcels.last(group.size()));
+      if (reduction.op != ReduceOp::Adasum) return allreduce(group, reduction, views.front());
+      return adasum(group, reduction, views.front(), job.positions);
+    case ROUNDEL_JOB_REDUCESCATTER: return reducescatter(group, reduction, views);
+    case ROUNDEL_JOB_SPREAD: return broadcast_allgather(group, views);
+    default: return alltoall(group, views.first(group.size()), views.last(group.size()));
   }
 }
 

@@ -39,7 +39,7 @@ class Worker {
   struct Job {
     roundel_job given;
     std::vector<roundel_mark*> marks;
-    std::vector<FusedView> parcels{};
+    std::vector<FusedView> views{};
     std::vector<int> positions{};
     roundel_token invitation{};
   };

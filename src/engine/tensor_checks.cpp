@@ -10,8 +10,8 @@
 namespace roundel::detail {
 namespace {
 
-struct Stretch {
-  Stretch(const void* data, std::size_t bytes, std::size_t tensor = 0)
+struct AddressRange {
+  AddressRange(const void* data, std::size_t bytes, std::size_t tensor = 0)
       : begin(reinterpret_cast<std::uintptr_t>(data)), end(begin + bytes), tensor(tensor) {}
 
   std::uintptr_t begin;
@@ -19,7 +19,7 @@ struct Stretch {
   std::size_t tensor;
 };
 
-bool overlap(const Stretch& first, const Stretch& second) {
+bool overlap(const AddressRange& first, const AddressRange& second) {
   return std::max(first.begin, second.begin) < std::min(first.end, second.end);
 }
 
@@ -66,7 +66,8 @@ void require_type(const Tensor& output, DType dtype, const std::vector<std::int6
 }
 
 bool overlap(const Tensor& first, const Tensor& second) {
-  return overlap(Stretch(first.data, byte_size(first)), Stretch(second.data, byte_size(second)));
+  return overlap(AddressRange(first.data, byte_size(first)),
+                 AddressRange(second.data, byte_size(second)));
 }
 
 void require_apart_or_at(const Tensor& input, const Tensor& output, std::size_t offset) {
@@ -76,14 +77,15 @@ void require_apart_or_at(const Tensor& input, const Tensor& output, std::size_t 
 }
 
 void require_apart(const Operation& group) {
-  std::vector<Stretch> outputs;
+  std::vector<AddressRange> outputs;
   for (std::size_t index = 0; index < group.outputs.size(); ++index) {
     const Tensor& output = group.outputs[index];
     if (byte_size(output) > 0) outputs.emplace_back(output.data, byte_size(output), index);
   }
-  std::sort(outputs.begin(), outputs.end(),
-            [](const Stretch& left, const Stretch& right) { return left.begin < right.begin; });
-  const auto check = [](const Stretch& first, const Stretch& second) {
+  std::sort(
+      outputs.begin(), outputs.end(),
+      [](const AddressRange& left, const AddressRange& right) { return left.begin < right.begin; });
+  const auto check = [](const AddressRange& first, const AddressRange& second) {
     if (first.tensor == second.tensor || !overlap(first, second)) return;
     const auto [low, high] = std::minmax(first.tensor, second.tensor);
     refuse("tensors {} and {} of the group share memory that one of them writes", low, high);
@@ -91,10 +93,10 @@ void require_apart(const Operation& group) {
   for (std::size_t index = 1; index < outputs.size(); ++index)
     check(outputs[index - 1], outputs[index]);
   for (std::size_t index = 0; index < group.inputs.size(); ++index) {
-    const Stretch input(group.inputs[index].data, group.inputs[index].bytes, index);
-    auto output = std::partition_point(outputs.begin(), outputs.end(), [&](const Stretch& other) {
-      return other.end <= input.begin;
-    });
+    const AddressRange input(group.inputs[index].data, group.inputs[index].bytes, index);
+    auto output =
+        std::partition_point(outputs.begin(), outputs.end(),
+                             [&](const AddressRange& other) { return other.end <= input.begin; });
     for (; output != outputs.end() && output->begin < input.end; ++output) check(input, *output);
   }
 }

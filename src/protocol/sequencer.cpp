@@ -66,7 +66,7 @@ void Sequencer::add(Decision decision) {
 
 Batch& Sequencer::batch_for(ReadyRequest& request) {
   const std::size_t bytes = bytes_of(request);
-  const auto open = std::find_if(open_.begin(), open_.end(), [&](const Open& other) {
+  const auto open = std::find_if(open_.begin(), open_.end(), [&](const OpenBatch& other) {
     const auto& batch = std::get<Batch>(decisions_[other.index]);
     return other.action == request.signature.action && batch.in_arena == request.in_arena &&
            batch.absent == request.absent &&

@@ -26,7 +26,7 @@ class Sequencer {
 
  private:
   /// A batch that may still grow.
-  struct Open {
+  struct OpenBatch {
     Action action;
     std::size_t bytes;
     std::size_t index;
@@ -36,7 +36,7 @@ class Sequencer {
 
   std::size_t fusion_threshold_;
   std::vector<Decision> decisions_;
-  std::vector<Open> open_;
+  std::vector<OpenBatch> open_;
 };
 
 }  // namespace roundel::detail

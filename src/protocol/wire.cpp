@@ -48,7 +48,7 @@ void fields(auto& io, Is<Event> auto& e) {
   io(e.kind, e.op_info, e.begin, e.end, e.peer, e.count, e.bytes, e.error);
 }
 void fields(auto& io, Is<Trace> auto& t) { io(t.rank, t.events, t.last); }
-void fields(auto& /*io*/, Is<ShutdownAck> auto& /*farewell*/) {}
+void fields(auto& /*io*/, Is<ShutdownAck> auto& /*ack*/) {}
 
 // Scales are nearly always 1.0, which this turns into a one-byte number.
 constexpr auto kBitsOfOne = std::bit_cast<std::uint64_t>(1.0);

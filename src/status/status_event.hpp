@@ -61,7 +61,7 @@ class StatusEventReader {
 };
 
 /// Holds "DESCRIPTOR:INODE" of the pipe from a rank to its shim.
-constexpr const char* kStatusPipeVariable = "ROUNDEL_INTERNAL_SUPERVISOR";
+constexpr const char* kStatusPipeVariable = "ROUNDEL_INTERNAL_STATUS_PIPE";
 
 /// Sends an event to this rank's shim. Returns false, and does nothing, unless roundelrun has
 /// started this process.

@@ -36,8 +36,8 @@ class Network {
 
 /// Transfers that are awaited together. Empty ones are skipped, on both sides alike.
 ///
-/// Where two ranks trade, each should send first. A large message waits for the receiver's consent,
-/// which over TCP queues behind that rank's own data; the directions would then take turns.
+/// Where two ranks exchange data, each should send first. A large message waits for the receiver's
+/// consent, which over TCP queues behind its own data; the directions would then take turns.
 class Transfers {
  public:
   void send(Network& network, int peer, std::span<const std::byte> bytes) {

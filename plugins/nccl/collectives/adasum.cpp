@@ -79,7 +79,7 @@ void find_weights(const ActiveGroup& group, int members, const Scratch& scratch)
   group.communicator.run_grouped("Adasum", [&](const Library& nccl, ncclComm_t comm) {
     return nccl.allreduce(sums, sums, scratch.pairs, ncclFloat64, ncclSum, comm, group.stream);
   });
-  check(launch(Weigh{scratch.sums, scratch.weights, members}, 1, group.stream),
+  check(launch(AdasumWeights{scratch.sums, scratch.weights, members}, 1, group.stream),
         "launching Adasum's weights");
 }
 

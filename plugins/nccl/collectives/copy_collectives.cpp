@@ -35,17 +35,16 @@ class Staging {
   Packer unpack_;
 };
 
-struct Portion {
+struct Slice {
   int root;
   const FusedView* fused;
   Range range;
 };
 
-void broadcast(const ActiveGroup& group, std::span<const Portion> portions,
-               std::size_t region_bytes) {
+void broadcast(const ActiveGroup& group, std::span<const Slice> slices, std::size_t region_bytes) {
   Staging staging;
   std::vector<std::pair<const std::byte*, std::byte*>> ends;
-  for (const auto& [root, fused, range] : portions) {
+  for (const auto& [root, fused, range] : slices) {
     std::byte* const region = group.buffer.data() + ends.size() * region_bytes;
     std::byte* const target = staging.target(*fused, range, region);
     ends.emplace_back(root == group.rank() ? staging.source(*fused, range, region) : target,
@@ -54,9 +53,9 @@ void broadcast(const ActiveGroup& group, std::span<const Portion> portions,
   staging.around(group, [&] {
     group.communicator.run_grouped("a broadcast", [&](const Library& nccl, ncclComm_t comm) {
       ncclResult_t result = ncclSuccess;
-      for (std::size_t index = 0; const Portion& portion : portions) {
+      for (std::size_t index = 0; const Slice& slice : slices) {
         const auto [source, target] = ends[index++];
-        result = nccl.broadcast(source, target, portion.range.size(), ncclUint8, portion.root, comm,
+        result = nccl.broadcast(source, target, slice.range.size(), ncclUint8, slice.root, comm,
                                 group.stream);
       }
       return result;
@@ -111,7 +110,7 @@ void send_recv(const ActiveGroup& group, std::span<const SendRecv> transfers) {
 }
 
 void broadcast_allgather(const ActiveGroup& group, std::span<const FusedView> sources) {
-  std::vector<Portion> wholes;
+  std::vector<Slice> wholes;
   for (int rank = 0; const FusedView& source : sources) {
     if (source.all().size() > 0) wholes.push_back({rank, &source, source.all()});
     ++rank;
@@ -119,26 +118,26 @@ void broadcast_allgather(const ActiveGroup& group, std::span<const FusedView> so
   if (wholes.empty()) return;
   const std::size_t region = region_length(group.buffer.size(), wholes.size(), 1);
   if (wholes.size() == 1) {
-    Portion portion = wholes.front();
-    for (const Range window : portion.fused->windows(region, region)) {
-      portion.range = window;
-      broadcast(group, {&portion, 1}, region);
+    Slice slice = wholes.front();
+    for (const Range window : slice.fused->windows(region, region)) {
+      slice.range = window;
+      broadcast(group, {&slice, 1}, region);
     }
     return;
   }
   for (std::size_t round = 0;; ++round) {
-    std::vector<Portion> portions;
+    std::vector<Slice> slices;
     for (const auto& [root, fused, all] : wholes) {
       if (const Range range = all.chunk(round, region); range.size() > 0)
-        portions.push_back({root, fused, range});
+        slices.push_back({root, fused, range});
     }
-    if (portions.empty()) return;
-    const Range first = portions.front().range;
-    const auto is_like_first = [&](const Portion& other) { return other.range.end == first.end; };
-    if (std::count_if(portions.begin(), portions.end(), is_like_first) == group.size()) {
+    if (slices.empty()) return;
+    const Range first = slices.front().range;
+    const auto is_like_first = [&](const Slice& other) { return other.range.end == first.end; };
+    if (std::count_if(slices.begin(), slices.end(), is_like_first) == group.size()) {
       allgather(group, sources, first);
     } else {
-      broadcast(group, portions, region);
+      broadcast(group, slices, region);
     }
   }
 }

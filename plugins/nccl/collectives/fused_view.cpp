@@ -8,7 +8,7 @@ constexpr std::size_t kLargeBytes = 16 * detail::kMiB;
 
 /// Follows tensors for as long as each starts where the last one ended.
 template <class Byte>
-struct Stretch {
+struct ContiguousRun {
   Byte* start = nullptr;
 
   void extend(Byte* next, std::size_t offset) {
@@ -21,13 +21,13 @@ struct Stretch {
 template <class Byte>
 Byte* joint(std::span<const FusedView> views, Range range,
             Byte* (FusedView::*locate)(Range) const) {
-  Stretch<Byte> stretch;
+  ContiguousRun<Byte> run;
   for (std::size_t offset = 0; const FusedView& fused : views) {
     if (fused.all().end < range.end) return nullptr;
-    stretch.extend((fused.*locate)(range), offset);
+    run.extend((fused.*locate)(range), offset);
     offset += range.size() * fused.element_size();
   }
-  return stretch.start;
+  return run.start;
 }
 
 }  // namespace
@@ -65,19 +65,19 @@ std::vector<Range> FusedView::windows(std::size_t most, std::size_t most_alone) 
 }
 
 const std::byte* FusedView::contiguous_input(Range range) const {
-  Stretch<const std::byte> stretch;
+  ContiguousRun<const std::byte> run;
   for_each(range, [&](const std::byte* input, std::byte*, std::size_t at, std::size_t) {
-    stretch.extend(input, at * element_size_);
+    run.extend(input, at * element_size_);
   });
-  return stretch.start;
+  return run.start;
 }
 
 std::byte* FusedView::contiguous_output(Range range) const {
-  Stretch<std::byte> stretch;
+  ContiguousRun<std::byte> run;
   for_each(range, [&](const std::byte*, std::byte* output, std::size_t at, std::size_t) {
-    stretch.extend(output, at * element_size_);
+    run.extend(output, at * element_size_);
   });
-  return stretch.start;
+  return run.start;
 }
 
 }  // namespace roundel::nccl

@@ -57,7 +57,7 @@ int divisor_of(const Reduction& reduction) {
 }
 
 /// The conversions before and after NCCL's call.
-struct Ends {
+struct Conversions {
   Packer pack;
   Packer unpack;
   std::size_t wire_size;
@@ -65,7 +65,7 @@ struct Ends {
 };
 
 // ncclAvg would round 1/N to the element's type, which biases bfloat16.
-Ends native_ends(const ActiveGroup& group, const Reduction& r) {
+Conversions native_conversions(const ActiveGroup& group, const Reduction& r) {
   // A float16 sum can overflow although the scaled result fits.
   const bool shrinks =
       r.op == ReduceOp::Average || (r.op == ReduceOp::Sum && std::abs(r.postscale) < 1);
@@ -76,7 +76,7 @@ Ends native_ends(const ActiveGroup& group, const Reduction& r) {
           r.dtype != r.wire};
 }
 
-Ends ordered_ends(const Reduction& r) {
+Conversions ordered_conversions(const Reduction& r) {
   return {Packer({r.dtype, r.wire, 1, 1, r.weight}), Packer({r.wire, r.dtype}), size_of(r.wire),
           r.dtype != r.wire};
 }
@@ -114,7 +114,7 @@ std::byte* fold_own_region(const ActiveGroup& group, const Reduction& reduction,
 
 void allreduce_in_order(const ActiveGroup& group, const Reduction& reduction,
                         const FusedView& fused) {
-  auto [pack, unpack, size, casts] = ordered_ends(reduction);
+  auto [pack, unpack, size, casts] = ordered_conversions(reduction);
   const std::size_t most =
       region_length(group.buffer.size() / 2, group.size(), size) * group.size();
   std::byte* const buffer = group.buffer.data();
@@ -139,46 +139,48 @@ void allreduce_in_order(const ActiveGroup& group, const Reduction& reduction,
 void allreduce(const ActiveGroup& group, const Reduction& reduction, const FusedView& fused) {
   const std::optional<Native> native = native_form(group, reduction);
   if (!native) return allreduce_in_order(group, reduction, fused);
-  Ends ends = native_ends(group, reduction);
-  const std::size_t most = region_length(group.buffer.size(), 1, ends.wire_size);
-  for (const Range window : fused.windows(most, ends.casts ? most : fused.all().size())) {
-    const std::byte* source = ends.casts ? nullptr : fused.contiguous_input(window);
+  Conversions conversions = native_conversions(group, reduction);
+  const std::size_t most = region_length(group.buffer.size(), 1, conversions.wire_size);
+  for (const Range window : fused.windows(most, conversions.casts ? most : fused.all().size())) {
+    const std::byte* source = conversions.casts ? nullptr : fused.contiguous_input(window);
     std::byte* target = source == nullptr ? nullptr : fused.contiguous_output(window);
     if (target == nullptr) target = group.buffer.data();
-    if (source == nullptr || !ends.pack.only_copies()) {
-      ends.pack.gather(fused, window, target);
-      ends.pack.launch_in(group.stream);
+    if (source == nullptr || !conversions.pack.only_copies()) {
+      conversions.pack.gather(fused, window, target);
+      conversions.pack.launch_in(group.stream);
       source = target;
     }
     group.communicator.run_grouped("an allreduce", [&](const Library& nccl, ncclComm_t comm) {
       return nccl.allreduce(source, target, window.size(), native->type, native->op, comm,
                             group.stream);
     });
-    ends.unpack.scatter(target, fused, window);
-    ends.unpack.launch_in(group.stream);
+    conversions.unpack.scatter(target, fused, window);
+    conversions.unpack.launch_in(group.stream);
   }
 }
 
 void reducescatter(const ActiveGroup& group, const Reduction& reduction,
                    std::span<const FusedView> shares) {
   const std::optional<Native> native = native_form(group, reduction);
-  Ends ends = native ? native_ends(group, reduction) : ordered_ends(reduction);
+  Conversions conversions =
+      native ? native_conversions(group, reduction) : ordered_conversions(reduction);
   const std::size_t most =
-      region_length(group.buffer.size() / (native ? 1 : 2), group.size(), ends.wire_size);
+      region_length(group.buffer.size() / (native ? 1 : 2), group.size(), conversions.wire_size);
   const FusedView& own = shares[group.rank()];
   std::byte* const buffer = group.buffer.data();
   // No share is longer than the first. The others are padded with whatever the buffer holds.
   for (std::size_t round = 0; round * most < shares.front().all().end; ++round) {
     const auto range_of = [&](int rank) { return shares[rank].all().chunk(round, most); };
     const std::size_t stride = range_of(0).size();
-    const bool may_stay = native && ends.pack.only_copies();
+    const bool may_stay = native && conversions.pack.only_copies();
     const std::byte* source = may_stay ? joint_input(shares, range_of(0)) : nullptr;
     std::byte* target = source == nullptr ? nullptr : own.contiguous_output(range_of(0));
-    if (target == nullptr) target = buffer + group.rank() * stride * ends.wire_size;
+    if (target == nullptr) target = buffer + group.rank() * stride * conversions.wire_size;
     if (source == nullptr) {
       for (int rank = 0; rank < group.size(); ++rank)
-        ends.pack.gather(shares[rank], range_of(rank), buffer + rank * stride * ends.wire_size);
-      ends.pack.launch_in(group.stream);
+        conversions.pack.gather(shares[rank], range_of(rank),
+                                buffer + rank * stride * conversions.wire_size);
+      conversions.pack.launch_in(group.stream);
       source = buffer;
     }
     if (native) {
@@ -190,8 +192,8 @@ void reducescatter(const ActiveGroup& group, const Reduction& reduction,
       target = fold_own_region(group, reduction, stride,
                                [&](int rank) { return range_of(rank).size(); });
     }
-    ends.unpack.scatter(target, own, range_of(group.rank()));
-    ends.unpack.launch_in(group.stream);
+    conversions.unpack.scatter(target, own, range_of(group.rank()));
+    conversions.unpack.launch_in(group.stream);
   }
 }
 

@@ -69,8 +69,10 @@ ROUNDEL_PORTABLE inline void run_thread(const Products& work, unsigned block, un
   });
 }
 
-ROUNDEL_PORTABLE inline void run_thread(const Weigh& weigh, unsigned /*block*/, unsigned thread) {
-  if (thread == 0) detail::find_adasum_weights(weigh.products, weigh.vectors, weigh.weights);
+ROUNDEL_PORTABLE inline void run_thread(const AdasumWeights& arguments, unsigned /*block*/,
+                                        unsigned thread) {
+  if (thread == 0)
+    detail::find_adasum_weights(arguments.products, arguments.vectors, arguments.weights);
 }
 
 }  // namespace roundel::nccl

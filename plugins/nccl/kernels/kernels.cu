@@ -28,7 +28,7 @@ cudaError_t load_kernels() {
   load(kernel<LargeMove>);
   load(kernel<Fold>);
   load(kernel<Products>);
-  load(kernel<Weigh>);
+  load(kernel<AdasumWeights>);
   load(kernel<Trap>);
   return status;
 }
@@ -37,7 +37,7 @@ template cudaError_t launch(const SmallMove&, unsigned, cudaStream_t);
 template cudaError_t launch(const LargeMove&, unsigned, cudaStream_t);
 template cudaError_t launch(const Fold&, unsigned, cudaStream_t);
 template cudaError_t launch(const Products&, unsigned, cudaStream_t);
-template cudaError_t launch(const Weigh&, unsigned, cudaStream_t);
+template cudaError_t launch(const AdasumWeights&, unsigned, cudaStream_t);
 template cudaError_t launch(const Trap&, unsigned, cudaStream_t);
 
 }  // namespace roundel::nccl

@@ -74,7 +74,7 @@ struct Products {
 };
 
 /// Turns a triangle of dot products into Adasum's weights.
-struct Weigh {
+struct AdasumWeights {
   const double* products;
   double* weights;
   int vectors;

@@ -36,15 +36,15 @@ Function* from_driver(const char* name) {
   return reinterpret_cast<Function*>(function);
 }
 
-struct Driver {
+struct CudaDriver {
   decltype(cuCtxGetCurrent)* get_current =
       from_driver<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   decltype(cuCtxSetCurrent)* set_current =
       from_driver<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
 };
 
-const Driver& driver() {
-  static const Driver instance;
+const CudaDriver& driver() {
+  static const CudaDriver instance;
   return instance;
 }
 

@@ -14,7 +14,7 @@ struct roundel_mark {  // NOLINT(readability-identifier-naming): the C header na
   cudaEvent_t event = nullptr;
   /// Unlike a stream's handle, it is never reused, nor shared by threads' default streams.
   unsigned long long stream_id = 0;
-  /// Marks are recorded in this order.
+  /// Events are recorded in this order.
   std::uint64_t serial = 0;
 };
 

@@ -16,23 +16,23 @@
 namespace roundel::python {
 
 /// Releases the GIL, and lets signal handlers raise while the call waits.
-class Waiting {
+class InterruptibleWait {
  public:
-  Waiting() {
+  InterruptibleWait() {
     sparse::set_interrupt_check([] {
       const nanobind::gil_scoped_acquire locked;
       if (PyErr_CheckSignals() != 0) throw nanobind::python_error();
     });
   }
-  Waiting(const Waiting&) = delete;
-  Waiting& operator=(const Waiting&) = delete;
-  ~Waiting() { sparse::set_interrupt_check(nullptr); }
+  InterruptibleWait(const InterruptibleWait&) = delete;
+  InterruptibleWait& operator=(const InterruptibleWait&) = delete;
+  ~InterruptibleWait() { sparse::set_interrupt_check(nullptr); }
 
  private:
   nanobind::gil_scoped_release unlocked_;
 };
 
-constexpr nanobind::call_guard<Waiting> kWaits;
+constexpr nanobind::call_guard<InterruptibleWait> kWaits;
 
 /// Returns a class whose constructor takes the fields in their order.
 template <class Struct, class... Fields>

@@ -75,45 +75,45 @@ Task DeviceGroup::disconnect() { return run(ROUNDEL_JOB_DISCONNECT); }
 
 Task DeviceGroup::allreduce(const Reduction& reduction, const FusedView& fused,
                             std::span<const int> positions) {
-  add_parcel(fused);
+  add_view(fused);
   roundel_job job = job_for(reduction, fused);
   job.positions = positions.data();
   return run(ROUNDEL_JOB_ALLREDUCE, job);
 }
 
 Task DeviceGroup::reducescatter(const Reduction& reduction, std::span<const FusedView> shares) {
-  for (const FusedView& share : shares) add_parcel(share);
+  for (const FusedView& share : shares) add_view(share);
   return run(ROUNDEL_JOB_REDUCESCATTER, job_for(reduction, shares.front()));
 }
 
 Task DeviceGroup::broadcast_allgather(std::span<const BroadcastAllgather::Source> sources) {
   for (const BroadcastAllgather::Source& source : sources) {
-    parcels_.resize(source.rank);
-    add_parcel(source.fused);
+    views_.resize(source.rank);
+    add_view(source.fused);
   }
-  parcels_.resize(size_);
+  views_.resize(size_);
   return run(ROUNDEL_JOB_SPREAD);
 }
 
 Task DeviceGroup::alltoall(std::span<const FusedView> outgoing,
                            std::span<const FusedView> incoming) {
-  for (const FusedView& parcel : outgoing) add_parcel(parcel);
-  for (const FusedView& parcel : incoming) add_parcel(parcel);
+  for (const FusedView& view : outgoing) add_view(view);
+  for (const FusedView& view : incoming) add_view(view);
   return run(ROUNDEL_JOB_ALLTOALL);
 }
 
-void DeviceGroup::add_parcel(const FusedView& fused) {
+void DeviceGroup::add_view(const FusedView& fused) {
   std::size_t start = 0;
   for (const auto& [input, output, end] : fused.tensors()) {
     pieces_.push_back({input, output, (end - start) * fused.codec().stored_size()});
     start = end;
   }
-  parcels_.push_back({nullptr, fused.tensors().size()});
+  views_.push_back({nullptr, fused.tensors().size()});
 }
 
 Task DeviceGroup::run(int kind, roundel_job job) {
   const roundel_piece* next = pieces_.data();
-  for (roundel_parcel& parcel : parcels_) parcel.pieces = std::exchange(next, next + parcel.count);
+  for (roundel_parcel& view : views_) view.pieces = std::exchange(next, next + view.count);
   job.struct_size = sizeof job;
   job.kind = kind;
   job.team = number_;
@@ -121,12 +121,12 @@ Task DeviceGroup::run(int kind, roundel_job job) {
   job.invitation = &invitation_;
   job.marks = marks_.data();
   job.mark_count = marks_.size();
-  job.parcels = parcels_.data();
-  job.parcel_count = parcels_.size();
+  job.parcels = views_.data();
+  job.parcel_count = views_.size();
   last_job_ = device_context_.start(job);
   marks_.clear();
   pieces_.clear();
-  parcels_.clear();
+  views_.clear();
   co_await Until([this] { return device_context_.poll().enqueued >= last_job_; });
 }
 

@@ -32,8 +32,8 @@ class DeviceGroup {
   Task alltoall(std::span<const FusedView> outgoing, std::span<const FusedView> incoming);
 
  private:
-  void add_parcel(const FusedView& fused);
-  /// Starts a job with the marks and parcels that were added since the last one.
+  void add_view(const FusedView& fused);
+  /// Starts a job with the dependencies and views that were added since the last one.
   Task run(int kind, roundel_job job = {});
 
   DeviceContext& device_context_;
@@ -43,7 +43,7 @@ class DeviceGroup {
   std::uint64_t last_job_ = 0;
   std::vector<roundel_mark*> marks_;
   std::vector<roundel_piece> pieces_;
-  std::vector<roundel_parcel> parcels_;
+  std::vector<roundel_parcel> views_;
 };
 
 }  // namespace roundel::detail

@@ -51,7 +51,7 @@ void Console::prepare_files(int ranks) {
 void Console::write(int rank, Stream stream, std::string_view text, Time now) {
   const Source source{rank, stream};
   if (rank != kLauncher && !options_.directory.empty()) save(source, text);
-  auto& [held, since] = unfinished_.try_emplace(source, "", now).first->second;
+  auto& [held, since] = partial_lines_.try_emplace(source, "", now).first->second;
   const std::size_t last_end = text.find_last_of("\r\n");
   if (last_end != std::string_view::npos || held.size() > kMostHeld) {
     show(source, held.append(text.substr(0, last_end + 1)));
@@ -59,11 +59,11 @@ void Console::write(int rank, Stream stream, std::string_view text, Time now) {
     held.clear();
     since = now;
   }
-  if (held.append(text).empty()) unfinished_.erase(source);
+  if (held.append(text).empty()) partial_lines_.erase(source);
 }
 
 void Console::show_unfinished(Time now) {
-  std::erase_if(unfinished_, [&](const auto& entry) {
+  std::erase_if(partial_lines_, [&](const auto& entry) {
     const bool due = now - entry.second.since >= kLongestHold;
     if (due) show(entry.first, entry.second.text);
     return due;

@@ -38,7 +38,7 @@ class Console {
  private:
   using Source = std::pair<int, Stream>;
 
-  struct Unfinished {
+  struct PartialLine {
     std::string text;
     Time since;
   };
@@ -55,7 +55,7 @@ class Console {
   [[nodiscard]] std::string path_for(Source source) const;
   void save(Source source, std::string_view text);
   void show(Source source, std::string_view text);
-  /// It leaves `unfinished_` alone, so it may be called while that is being shown.
+  /// It leaves `partial_lines_` alone, so it may be called while that is being shown.
   void say_at_once(std::string_view line);
   void put(Sink& sink, std::string_view bytes);
 
@@ -65,7 +65,7 @@ class Console {
   std::array<Sink, 2> sinks_{{{1}, {2}}};
   /// Both streams lead to one terminal or file, and so share its last line.
   bool merged_;
-  std::map<Source, Unfinished> unfinished_;
+  std::map<Source, PartialLine> partial_lines_;
   bool abandoned_ = false;
   bool drops_output_ = false;
   bool warned_of_output_ = false;

@@ -21,7 +21,7 @@ struct Host {
 /// network.
 struct JobSpec {
   /// Holds the path of this host's copy.
-  static constexpr const char* kVariable = "ROUNDEL_INTERNAL_PLAN";
+  static constexpr const char* kVariable = "ROUNDEL_INTERNAL_JOB_SPEC";
   /// For the ranks of an elastic job: lines with the world, whether it hands over, the commits,
   /// this host's memory and the state directory.
   static constexpr const char* kElasticVariable = "ROUNDEL_INTERNAL_ELASTIC";

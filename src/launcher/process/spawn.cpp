@@ -62,7 +62,7 @@ std::vector<int> signals_for_ranks() {
 
 pid_t spawn(Words command, const SpawnOptions& spawn_options) {
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, the status would be lost.
-  Pipe complaint;
+  Pipe exec_error;
   const pid_t parent = getpid();
   const pid_t child = fork();
   if (child < 0) fail_with_errno("cannot fork");
@@ -70,12 +70,12 @@ pid_t spawn(Words command, const SpawnOptions& spawn_options) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() == parent) exec_child(command, spawn_options);
     const char error = static_cast<char>(errno);
-    write_all(complaint.writer.number(), {&error, 1});
+    write_all(exec_error.writer.number(), {&error, 1});
     _exit(kCannotRun);
   }
-  complaint.writer.close();
+  exec_error.writer.close();
   unsigned char error = 0;
-  if (read(complaint.reader.number(), &error, 1) != 1) return child;
+  if (read(exec_error.reader.number(), &error, 1) != 1) return child;
   waitpid(child, nullptr, 0);
   errno = error;
   fail_with_errno(fmt::format("cannot run '{}'", command.front()));

@@ -1,7 +1,7 @@
 #include <numeric>
 
 #include "sparse/lookup/context_state.hpp"
-#include "sparse/table/mover.hpp"
+#include "sparse/table/row_copier.hpp"
 #include "sparse/table/tensors.hpp"
 
 namespace roundel::sparse {
@@ -28,7 +28,7 @@ Rows sorted(const Tensor& keys, const Tensor& values, std::size_t width) {
   std::ranges::sort(order, {}, [&](std::size_t index) { return given[index]; });
   const Rows rows{tensor_on_heap(keys.dtype, keys.shape),
                   tensor_on_heap(values.dtype, values.shape)};
-  Mover move(width);
+  RowCopier move(width);
   for (std::size_t to = 0; const std::size_t from : order) {
     static_cast<std::int64_t*>(rows.keys.data)[to] = given[from];
     move(static_cast<float*>(rows.values.data) + to++ * width,

@@ -2,7 +2,7 @@
 
 #include "kernels/codec.hpp"
 #include "sparse/lookup/context_state.hpp"
-#include "sparse/table/mover.hpp"
+#include "sparse/table/row_copier.hpp"
 #include "sparse/table/tensors.hpp"
 
 namespace roundel::sparse::detail {
@@ -99,7 +99,7 @@ Tensor LookupServer::exchange_rows(const Engine& engine, std::size_t expected, b
   Tensor rows = engine.empty({total}, DType::Float32);
   auto* next = static_cast<float*>(rows.data);
   for_each_request([&](int rank, std::size_t table, std::size_t width) {
-    Mover move(width, next, total);
+    RowCopier move(width, next, total);
     for (const std::int64_t key : asked_by(rank, table)) {
       move(std::exchange(next, next + width), row(table, key));
     }

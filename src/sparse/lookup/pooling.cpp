@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "sparse/table/mover.hpp"
+#include "sparse/table/row_copier.hpp"
 #include "sparse/table/tensors.hpp"
 
 namespace roundel::sparse::detail {
@@ -66,7 +66,7 @@ void Bags::for_each_id(auto visit) const {
 
 void Bags::pool(std::span<const float* const> rows, float* output,
                 std::size_t floats_in_all_outputs) const {
-  Mover move(width_, output, pooling_ == Pooling::None ? floats_in_all_outputs : 0);
+  RowCopier move(width_, output, pooling_ == Pooling::None ? floats_in_all_outputs : 0);
   std::size_t begun = 0;
   const auto zero_until = [&](std::size_t bag) {
     if (bag > begun) std::fill(output + begun * width_, output + bag * width_, 0.F);
@@ -81,7 +81,7 @@ void Bags::pool(std::span<const float* const> rows, float* output,
 
 void Bags::scatter_gradient(const float* gradient, float scale, std::span<float* const> sums,
                             std::vector<std::uint8_t>& begun) const {
-  Mover move(width_);
+  RowCopier move(width_);
   for_each_id([&](std::size_t bag, std::size_t id, float factor) {
     const KeyNumber key = numbers_[id];
     move(sums[key], gradient + bag * width_, factor * scale, std::exchange(begun[key], 1) != 0);

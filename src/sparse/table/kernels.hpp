@@ -7,7 +7,7 @@
 namespace roundel::sparse::detail {
 
 /// `to = factor * from`, or with `adds`, `to += factor * from`.
-struct Move {
+struct RowCopy {
   float* to;
   const float* from;
   float factor;
@@ -34,9 +34,9 @@ struct Kernels {
   using Updater = void (*)(const Update*, std::size_t count, std::size_t width, Rule);
   using Sampler = void (*)(float* row, std::size_t width, std::uint64_t seed);
 
-  void (*move)(const Move*, std::size_t count, std::size_t width);
+  void (*move)(const RowCopy*, std::size_t count, std::size_t width);
   /// Only copies, past the cache. The rows that it writes must be whole cache lines.
-  void (*stream)(const Move*, std::size_t count, std::size_t width);
+  void (*stream)(const RowCopy*, std::size_t count, std::size_t width);
   double (*dot)(const float*, const float*, std::size_t count);
   Updater sgd;
   Updater adagrad;

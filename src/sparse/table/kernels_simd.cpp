@@ -40,16 +40,16 @@ void fetch(const float* row, std::size_t width) {
   for (; at < width; ++at) body(at);
 }
 
-void move(const Move* moves, std::size_t count, std::size_t width) {
+void move(const RowCopy* moves, std::size_t count, std::size_t width) {
   const std::size_t ahead = 2 * rows_ahead(width);
   for (std::size_t index = 0; index < count; ++index) {
     if (index + ahead < count) {
       // The processor follows rows that come in order better by itself.
-      const Move* const coming = moves + index + ahead;
+      const RowCopy* const coming = moves + index + ahead;
       if (coming->from != coming[-1].from + width) fetch(coming->from, width);
       if (coming->to != coming[-1].to + width) fetch(coming->to, width);
     }
-    const Move next = moves[index];
+    const RowCopy next = moves[index];
     if (next.adds) {
       for_each_column(width, [=](std::size_t at) { next.to[at] += next.factor * next.from[at]; });
     } else {
@@ -58,12 +58,12 @@ void move(const Move* moves, std::size_t count, std::size_t width) {
   }
 }
 
-void stream(const Move* moves, std::size_t count, std::size_t width) {
+void stream(const RowCopy* moves, std::size_t count, std::size_t width) {
 #if defined(__SSE2__)
   const std::size_t ahead = 2 * rows_ahead(width);
   for (std::size_t index = 0; index < count; ++index) {
     if (index + ahead < count) fetch(moves[index + ahead].from, width);
-    const Move next = moves[index];
+    const RowCopy next = moves[index];
     for (std::size_t at = 0; at < width; at += kLine) {
 #if defined(__AVX512F__)
       _mm512_stream_ps(next.to + at, _mm512_loadu_ps(next.from + at));

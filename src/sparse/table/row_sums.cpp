@@ -1,6 +1,6 @@
 #include "sparse/table/row_sums.hpp"
 
-#include "sparse/table/mover.hpp"
+#include "sparse/table/row_copier.hpp"
 #include "sparse/table/tensors.hpp"
 
 namespace roundel::sparse::detail {
@@ -22,7 +22,7 @@ void RowSums::begin_with(std::span<const std::int64_t> keys) {
 void RowSums::add(std::span<const std::int64_t> keys, const float* rows, float factor) {
   if (keys.empty()) return;
   reserve(keys_.size() + keys.size());
-  Mover move(width_);
+  RowCopier move(width_);
   std::size_t begun = keys_.size();
   for (const KeyNumber number : keys_.enter(keys)) {
     move(row(number), rows, factor, number < begun);

@@ -1,6 +1,6 @@
 #include "roundel/sparse/table.hpp"
 
-#include "sparse/table/mover.hpp"
+#include "sparse/table/row_copier.hpp"
 #include "sparse/table/table_state.hpp"
 #include "sparse/table/tensors.hpp"
 
@@ -73,7 +73,7 @@ Rows Table::local_rows() const {
   const std::vector<std::int64_t> slots = state_->slots_by_key();
   const Rows rows{tensor_on_heap(DType::Int64, {state_->size()}),
                   tensor_on_heap(DType::Float32, {state_->size(), options().width})};
-  Mover move(state_->width());
+  RowCopier move(state_->width());
   for (std::size_t index = 0; index < slots.size(); ++index) {
     static_cast<std::int64_t*>(rows.keys.data)[index] = state_->key_at(slots[index]);
     move(static_cast<float*>(rows.values.data) + index * state_->width(),

@@ -11,14 +11,14 @@ namespace {
 
 constexpr int kMostListed = 3;
 
-struct Kept {
+struct KeptValues {
   std::mutex mutex;
   std::map<std::string, std::pair<std::vector<std::string>, std::vector<FinalValue>>> by_owner;
 };
 
 // Never destroyed, since exit handlers use it.
-Kept& kept() {
-  static auto& instance = *new Kept;
+KeptValues& kept() {
+  static auto& instance = *new KeptValues;
   return instance;
 }
 

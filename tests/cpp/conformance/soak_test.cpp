@@ -23,15 +23,15 @@ std::int64_t setting(const char* name, std::int64_t fallback) {
 
 /// Submits all before it waits for any, since other ranks have other orders.
 void run_calls(const Engine& engine, const std::vector<const RandomCall*>& calls, Random random) {
-  std::vector<std::pair<const RandomCall*, Work>> flights;
+  std::vector<std::pair<const RandomCall*, Work>> pending;
   for (const RandomCall* call : calls) {
     if (random.one_in(8))
       std::this_thread::sleep_for(std::chrono::microseconds(random.below(2000)));
-    flights.emplace_back(call, call->submit(engine));
-    if (random.one_in(8)) std::ignore = random.one_of(flights).second.poll();
+    pending.emplace_back(call, call->submit(engine));
+    if (random.one_in(8)) std::ignore = random.one_of(pending).second.poll();
   }
-  random.shuffle(flights);
-  for (const auto& [call, work] : flights) EXPECT_TRUE(call->check(work, engine.rank()));
+  random.shuffle(pending);
+  for (const auto& [call, work] : pending) EXPECT_TRUE(call->check(work, engine.rank()));
 }
 
 std::int64_t run_round(const Engine& engine, std::uint64_t seed, std::int64_t round) {

@@ -36,8 +36,8 @@ bool may_run(const Products& products, int gpu) {
                                   products.vectors * products.stride * size_of(products.dtype));
 }
 
-bool may_run(const Weigh& weigh, int gpu) {
-  return Machine::get().may_touch(gpu, weigh.weights, weigh.vectors * sizeof(double));
+bool may_run(const AdasumWeights& arguments, int gpu) {
+  return Machine::get().may_touch(gpu, arguments.weights, arguments.vectors * sizeof(double));
 }
 
 }  // namespace
@@ -63,7 +63,7 @@ template cudaError_t launch(const SmallMove&, unsigned, cudaStream_t);
 template cudaError_t launch(const LargeMove&, unsigned, cudaStream_t);
 template cudaError_t launch(const Fold&, unsigned, cudaStream_t);
 template cudaError_t launch(const Products&, unsigned, cudaStream_t);
-template cudaError_t launch(const Weigh&, unsigned, cudaStream_t);
+template cudaError_t launch(const AdasumWeights&, unsigned, cudaStream_t);
 template cudaError_t launch(const Trap&, unsigned, cudaStream_t);
 
 }  // namespace roundel::nccl

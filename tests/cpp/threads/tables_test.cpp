@@ -147,7 +147,8 @@ TEST(Tables, AllInstructionSetsGiveTheSameBits) {
     for (const auto updater : {set.sgd, set.adagrad, set.rowwise_adagrad, set.adam}) {
       updater(&update, 1, kOddWidth, {0.3F, 0.7F, 1e-3F, 0.1F, 0.01F});
     }
-    const Move move{row(3), row(0), static_cast<float>(set.dot(row(0), row(1), kOddWidth)), true};
+    const RowCopy move{row(3), row(0), static_cast<float>(set.dot(row(0), row(1), kOddWidth)),
+                       true};
     set.move(&move, 1, kOddWidth);
     return values;
   };

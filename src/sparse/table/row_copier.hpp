@@ -8,19 +8,19 @@ namespace roundel::sparse::detail {
 
 /// Batches row copies, so that the kernel can prefetch. They run in order, at the latest in the
 /// destructor.
-class Mover {
+class RowCopier {
  public:
-  explicit Mover(std::size_t width) : width_(width) {}
+  explicit RowCopier(std::size_t width) : width_(width) {}
   /// For plain copies to the rows from `first` on. If a pass writes more than the cache holds, they
   /// go past it, which saves reading the lines that they replace.
-  Mover(std::size_t width, const float* first, std::size_t floats_in_pass) : width_(width) {
+  RowCopier(std::size_t width, const float* first, std::size_t floats_in_pass) : width_(width) {
     const auto whole_lines =
         (reinterpret_cast<std::uintptr_t>(first) | width * sizeof(float)) % 64 == 0;
     if (whole_lines && floats_in_pass * sizeof(float) > kCachedBytes) kernel_ = kernels().stream;
   }
-  Mover(const Mover&) = delete;
-  Mover& operator=(const Mover&) = delete;
-  ~Mover() { flush(); }
+  RowCopier(const RowCopier&) = delete;
+  RowCopier& operator=(const RowCopier&) = delete;
+  ~RowCopier() { flush(); }
 
   void operator()(float* to, const float* from, float factor = 1, bool adds = false) {
     moves_[count_++] = {to, from, factor, adds};
@@ -38,7 +38,7 @@ class Mover {
   std::size_t width_;
   decltype(Kernels::move) kernel_ = kernels().move;
   std::size_t count_ = 0;
-  std::array<Move, 512> moves_;
+  std::array<RowCopy, 512> moves_;
 };
 
 }  // namespace roundel::sparse::detail
