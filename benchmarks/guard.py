@@ -20,7 +20,7 @@ from roundel.common import _basics as hvd
 from roundel.common._ops import barrier_among
 
 NARROW, WIDE = 8, 256
-ROUNDS, STEPS = 100, 6
+ROUNDS, STEPS = 60, 8
 LARGER_THAN_CACHES = np.zeros(64 << 20, np.uint8)
 
 
@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("loop", choices=LOOPS)
     name = parser.parse_args().loop
     hvd.init()
-    whole = Contender(LOOPS[name], WIDE, True).median_step(5 * STEPS)
+    whole = Contender(LOOPS[name], WIDE, True).median_step(4 * STEPS)
     guarded, bare = (Contender(LOOPS[name], NARROW, is_guarded) for is_guarded in (True, False))
     added = [guarded.median_step(STEPS) - bare.median_step(STEPS) for _ in range(ROUNDS)]
     median = statistics.median(added)

@@ -103,7 +103,7 @@ struct Definition {
   void (*apply)(Config&, const Setting&);
 };
 
-/// Every setting. They are applied in this order, so STALL_CHECK_DISABLE overrides the times.
+/// The engine's settings. They apply in this order, so STALL_CHECK_DISABLE overrides the times.
 constexpr auto kDefinitions = std::to_array<Definition>({
     {"FUSION_THRESHOLD", set<&Config::fusion_threshold, as_bytes>},
     {"ARENA_SIZE", set<&Config::arena_size, as_bytes>},

@@ -288,7 +288,13 @@ def test_a_teacher_that_nothing_has_mirrored_is_refused(make, mirrors):
         distil(make(), mirrors)
 
 
-def test_so_is_a_target_that_one_rank_updates():
+def test_one_rank_may_run_a_copy_of_its_own_beside_the_teacher():
+    teacher, own = nn.Linear(2, 2), None if hvd.rank() else nn.Linear(2, 2)
+    hvd.mirror(teacher)
+    distil(teacher, True, lambda: hvd.rank() or own(torch.ones(2)), 9)
+
+
+def test_a_target_that_one_rank_updates_is_refused():
     target, steps = nn.Linear(2, 2).requires_grad_(False), iter(range(9))
     hvd.mirror(target)
 

@@ -166,6 +166,8 @@ def total_from_backward(weight):
     [
         (total_from_backward, 0),
         (total_from_backward, 1),
+        (lambda _: torch.compile(hvd.allreduce, backend="eager")(torch.ones(4), op=hvd.Sum), 0),
+        (lambda _: hvd.allgather(torch.ones(1, 4)).sum(0), 1),
         (lambda _: hvd.allreduce(torch.ones(9), op=hvd.Sum)[2:6], 1),
         (lambda _: hvd.allreduce(torch.ones(4), op=hvd.Sum), 1),
         (lambda _: hvd.allreduce_(torch.ones(4), op=hvd.Sum), 0),
@@ -197,6 +199,24 @@ def test_a_result_of_autograd_that_has_taken_in_a_total_is_an_error(change):
     change(weight.grad, total)
     with pytest.raises(hvd.HorovodInternalError, match="would count twice"):
         optimizer.step()
+
+
+@pytest.mark.usefixtures("several_ranks")
+def test_a_sum_of_one_small_gradient_is_an_error():
+    body, head = nn.Parameter(torch.zeros(9)), nn.Parameter(torch.zeros(2))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([body, head], 1), op=hvd.Sum)
+    head.grad = hvd.allreduce(torch.ones(2), op=hvd.Sum) + hvd.rank()
+    with pytest.raises(hvd.HorovodInternalError, match="would count twice"):
+        optimizer.step()
+
+
+def test_equal_results_of_autograd_are_summed_beside_metrics():
+    weight = nn.Parameter(torch.zeros(4))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), op=hvd.Sum)
+    hvd.allreduce(torch.ones(3))
+    [weight.grad] = torch.autograd.grad(weight.sum(), [weight])
+    optimizer.step()
+    assert weight.tolist() == [-hvd.size()] * 4
 
 
 @pytest.mark.parametrize(("metrics", "change"), [(3, torch.clone), (9, lambda g: g)])

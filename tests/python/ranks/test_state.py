@@ -1,5 +1,6 @@
 """Copying state between ranks, and checking that it has stayed the same."""
 
+import collections
 import copy
 import random
 import sys
@@ -176,6 +177,14 @@ def test_mirror_takes_objects_by_keyword():
     assert nested.count == root
     with pytest.raises(TypeError, match=r"epoch = broadcast_object\(epoch\)"):
         hvd.mirror([], epoch=own)
+
+
+def test_mirror_copies_a_module_of_random_numbers_and_any_plain_attribute():
+    random.seed(hvd.rank())
+    history = types.SimpleNamespace(losses=collections.deque([hvd.rank()]), tag=bytes([hvd.rank()]))
+    hvd.mirror([], rng=random, history=history)
+    assert random.random() == random.Random(0).random()
+    assert vars(history) == {"losses": collections.deque([0]), "tag": b"\0"}
 
 
 @pytest.mark.parametrize("is_named", [True, False])

@@ -104,6 +104,23 @@ def test_gradients_that_may_be_sums_are_not_summed_again(mode, pack):
         mode(update)(initial(), pack(initial()))
 
 
+def test_one_summed_gradient_is_refused_and_many_small_metrics_are_not():
+    optimizer = hvd.DistributedOptimizer(optax.sgd(1), op=hvd.Sum)
+    gradients = [jnp.ones(9), jnp.ones(3)]
+    for _ in range(7):
+        hvd.allreduce(jnp.ones(2), op=hvd.Sum)
+    assert optimizer.update(gradients, optimizer.init(gradients))[0][1][0] == -hvd.size()
+    gradients[1] = hvd.allreduce(gradients[1], op=hvd.Sum)
+    with pytest.raises(ValueError, match="count them twice"):
+        optimizer.update(gradients, optimizer.init(gradients))
+
+
+def test_an_update_may_have_no_leaves(mode):
+    optimizer = hvd.DistributedOptimizer(optax.sgd(1))
+    state = optimizer.init({})
+    assert mode(lambda: optimizer.update({}, state)[0])() == {}
+
+
 def test_rounding_is_no_error_and_is_mended_outside_jit(mode):
     init, train = trainer(mode, optax.sgd(0.01))
     params = initial()

@@ -192,3 +192,17 @@ def test_the_v1_model():
 @keras_3
 def test_data_adapters():
     assert callable(sys.modules[_compat.DATA_ADAPTERS].get_data_adapter)
+
+
+@keras_3
+@on_tensorflow
+def test_a_variable_makes_its_value_in_initialize():
+    given = []
+
+    class Noting(keras.Variable):
+        def _initialize(self, value):
+            given.append(value)
+            super()._initialize(value)
+
+    Noting([1.0])
+    assert len(given) == 1

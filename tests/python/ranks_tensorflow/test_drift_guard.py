@@ -10,6 +10,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import roundel.tensorflow as hvd
+from jobs import in_matrix
 from models import Model, apply, assert_like_one_process, batch, wrapped
 from roundel.common._lifecycle import settings
 
@@ -52,7 +53,7 @@ def mode(request, several_ranks):
     return request.param
 
 
-@pytest.fixture(params=["tape", "optimizer", "both"])
+@pytest.fixture(params=["tape", "optimizer", in_matrix("both")])
 def reducer(request):
     return request.param
 
@@ -148,6 +149,7 @@ def test_other_hyperparameters(compiled, several_ranks, what):
         step(), step()
 
 
+@pytest.mark.parametrize("reducer", ["tape", "optimizer", "both"])
 def test_a_step_costs_no_message_between_the_checks(mode, reducer):
     def operations(steps):
         before = hvd.stats()["operations"]
@@ -157,7 +159,7 @@ def test_a_step_costs_no_message_between_the_checks(mode, reducer):
     loop = Loop(mode, reducer)
     loop.train(4)
     usual = operations(1)
-    assert (operations(2), operations(1)) == (2 * usual, usual + 2)
+    assert (operations(2), operations(1)) == (2 * usual, usual + 3)
 
 
 def test_verify_every(compiled, several_ranks, monkeypatch):
@@ -447,6 +449,16 @@ def test_so_is_one_that_a_rank_changes_later(compiled, several_ranks):
     loop.train()
     with pytest.raises(Refused, match=FROZEN):
         loop.train()
+
+
+def test_a_join_copies_a_target_that_the_longest_rank_has_updated(several_ranks):
+    loop = Tuning("left out", 0)
+    hvd.mirror([loop.head], target=loop.backbone)
+    for _ in range(1 + hvd.rank()):
+        loop.train()
+        loop.frozen.assign(loop.frozen / 2)
+    hvd.join()
+    assert_same_everywhere([*loop.train(), loop.frozen])
 
 
 @pytest.mark.parametrize("way", ["seeded", "mirrored"])

@@ -105,6 +105,29 @@ def test_sums_may_be_added_up_in_a_variable(compiled):
     assert_allclose(loop.weight, -2 * loop.total)
 
 
+def test_local_gradients_may_be_added_up_in_a_variable_beside_metrics(compiled):
+    weight, held = tf.Variable(tf.zeros(2)), tf.Variable(tf.zeros(2))
+    optimizer = hvd.DistributedOptimizer(SGD(1.0), op=hvd.Sum)
+
+    @compiled
+    def accumulate():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(weight)
+        held.assign_add(tape.gradient(loss, weight))
+
+    @compiled
+    def update():
+        optimizer.apply_gradients([(held, weight)])
+        held.assign(tf.zeros(2))
+
+    for _ in range(2):
+        accumulate()
+        accumulate()
+        hvd.allreduce(tf.ones(2))
+        update()
+    assert_allclose(weight, -4 * hvd.size())
+
+
 def test_sums_may_be_added_up_by_the_optimizer(compiled):
     loop = Summing(compiled, backward_passes_per_step=2)
     for _ in range(2):
@@ -240,6 +263,9 @@ TOTALS = {
     "joined": lambda loop: summed(joined(loop.own())),
     "joined, and changed on each rank": lambda loop: summed(joined(loop.own())) + hvd.rank(),
     "from NumPy, and changed on each rank": lambda loop: summed(flat(loop.own())) + hvd.rank(),
+    "a small one, changed on each rank": lambda loop: flat(
+        [loop.own()[0], summed(flat([loop.own()[1]])) + hvd.rank(), loop.own()[2]]
+    ),
     "joined with the loss": lambda loop: summed(flat([*loop.own(), np.float32(1)]))[:-1],
     "in pieces": lambda loop: flat(map(summed, np.split(flat(loop.own()), 3))),
     "as integers": lambda loop: summed(flat(loop.own()).astype(int)).astype(np.float32),
@@ -267,7 +293,7 @@ def test_so_are_scalars_from_a_function_that_is_older_than_the_optimizer(compile
         loop.update(flat(total(tf.constant(own)) for own in flat(loop.own())))
 
 
-@pytest.mark.parametrize("metrics", [(), (2,), (5,)])
+@pytest.mark.parametrize("metrics", [(), (3,), (5,)])
 def test_local_gradients_through_numpy_are_summed_beside_metrics(compiled, metrics):
     loop, size = ThroughNumPy(compiled), hvd.size()
     for steps in (1, 2 if hvd.rank() == 0 else 0):

@@ -62,7 +62,7 @@ def condensed(leaf: Array) -> Array:
 
 
 def is_due(step: Array) -> Array:
-    """As `common._mirroring.guard.is_due`."""
+    """The same schedule as `common._mirroring.guard.is_due`, for a traced step."""
     due = (step & (step - 1) == 0) | (step % LONGEST_INTERVAL == 0)
     return due | (step % settings.verify_every == 0) if settings.verify_every else due
 

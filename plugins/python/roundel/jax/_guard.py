@@ -63,8 +63,11 @@ def _middle(leaves: list[Array]) -> Array:
 
 
 class OptaxGuard:
-    """Optax keeps no count of steps in all optimizers, and a rate in a closure shows only in the
-    parameters. So XLA's handlers count, and an element of each parameter joins the digest."""
+    """Not every Optax state counts its steps, so an XLA handler does.
+
+    A learning rate may be hidden in a closure, where a difference shows only in the parameters.
+    So each step's digest also covers one element of each parameter.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks, self._number = ranks, new_counter()
@@ -117,8 +120,8 @@ class OptaxGuard:
         def before_applying(params: PyTree, updates: PyTree) -> PyTree:
             return self._checked(updates, is_wanted, step, {}, _trained(params, totals), totals)
 
-        if samples:
-            first = next(leaf for leaf in jax.tree.leaves(updates) if _is_of(jnp.inexact, leaf))
+        floats = [leaf for leaf in jax.tree.leaves(updates) if _is_of(jnp.inexact, leaf)]
+        for first in floats[:1]:
             _unchecked[id(first)] = before_applying
             weakref.finalize(first, _unchecked.pop, id(first), None)
         return updates, new_state

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from roundel import _native
+from roundel.common._gradients.totals import may_be_total
 from roundel.common._lifecycle import before_shutdown
 from roundel.common._process_sets import Ranks, place_in, registry
 from roundel.jax._primitives import counter
@@ -14,9 +15,8 @@ from roundel.jax._primitives import counter
 _STALE = "the parameters after join(); write params = hvd.join(params)"
 
 
-def _elements(tree: object) -> int:
-    """Without single numbers, which are mostly metrics."""
-    return sum(size for size in map(np.size, jax.tree.leaves(tree)) if size > 1)
+def _sizes(tree: object) -> set[int]:
+    return set(map(np.size, jax.tree.leaves(tree)))
 
 
 class History:
@@ -26,18 +26,18 @@ class History:
         self._counted: dict[int, int] = {}
         """For each optimizer of the whole job, its counter at the last join."""
         self._missed_steps = 0
-        self._summed = collections.Counter[Ranks]()
-        """How many elements the program's own allreduces have summed since the last update."""
+        self._summed: dict[Ranks, set[int]] = collections.defaultdict(set)
+        """The sizes of what the program's own allreduces have summed since the last update."""
 
     def note_sum(self, tree: object, ranks: Ranks) -> None:
-        self._summed[ranks] += _elements(tree)
+        self._summed[ranks] |= _sizes(tree)
 
     def forget_sums(self, ranks: Ranks) -> None:
         self._summed.pop(ranks, None)
 
     def may_hold_totals(self, gradients: object, ranks: Ranks) -> bool:
-        """Whether the program has summed as many elements as they have."""
-        return 0 < _elements(gradients) <= self._summed.pop(ranks, 0) and place_in(ranks)[1] > 1
+        summed, sizes = self._summed.pop(ranks, set()), _sizes(gradients)
+        return place_in(ranks)[1] > 1 and any(may_be_total(n, max(sizes), summed) for n in sizes)
 
     def follow(self, number: int) -> None:
         self._counted[number] = 0

@@ -7,6 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from roundel.common._compression import Compressor, Unchanged, split_compressor
+from roundel.common._gradients.totals import REMEDY
 from roundel.common._lifecycle import at_init
 from roundel.common._ops import Adasum, Average, Max, Product, Sum
 from roundel.common._policy import WRAPPED_TWICE, Policy
@@ -61,8 +62,8 @@ class _Update:
 
         if policy.op in (Sum, Product) and history.may_hold_totals(updates, policy.ranks):
             raise ValueError(
-                "the program has allreduced arrays as large as the gradients, so this op may count "
-                "them twice. Leave the reduction to the optimizer, or do not wrap it"
+                "the program has allreduced arrays that may be gradients, so this op may count "
+                f"them twice. {REMEDY}"
             )
 
         def on_gradients(digest_bits: PyTree) -> tuple[PyTree, PyTree, PyTree, PyTree]:

@@ -2,32 +2,37 @@
 
 import collections
 import copy
+import numbers
 import sys
 from collections.abc import Mapping
+
+_Types = tuple[type, ...]
 
 _MOST_COMPARED = 4096
 
 
-def _fingerprint(value: object) -> object:
+def _fingerprint(value: object, tensors: _Types) -> object:
     """Returns something that changes when the value does. Raises TypeError unless it is plain."""
-    if value is None or isinstance(value, int | float | str | bytes):
+    if value is None or isinstance(value, numbers.Number | str | bytes):
         return repr(value)
     np = sys.modules.get("numpy")  # PyTorch runs without it.
     if np and isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         return value.tobytes() if value.size <= _MOST_COMPARED else id(value)
+    if isinstance(value, tensors):
+        return id(value)
     if isinstance(value, dict):
-        return _fingerprint(list(value.items()))
+        return _fingerprint(list(value.items()), tensors)
     if isinstance(value, list | tuple | set | collections.deque):
-        return tuple(map(_fingerprint, value))
+        return tuple(_fingerprint(item, tensors) for item in value)
     raise TypeError
 
 
-def fingerprints(owner: object) -> dict[str, object]:
-    """Returns the fingerprints of the attributes that hold numbers, text, arrays or containers."""
+def fingerprints(entries: Mapping[str, object], tensors: _Types = ()) -> dict[str, object]:
+    """Of the entries that hold numbers, text, arrays, `tensors`, or containers of those."""
     found = {}
-    for name, value in vars(owner).items():
+    for name, value in entries.items():
         try:
-            found[name] = _fingerprint(value)
+            found[name] = _fingerprint(value, tensors)
         except (TypeError, RecursionError):
             continue
     return found
@@ -37,7 +42,7 @@ def capture(owner: object, unchanged: Mapping[str, object] | None = None) -> dic
     """Copies the plain attributes, except those that still match `unchanged`."""
     return {
         name: copy.copy(vars(owner)[name])
-        for name, fingerprint in fingerprints(owner).items()
+        for name, fingerprint in fingerprints(vars(owner)).items()
         if (unchanged or {}).get(name) != fingerprint
     }
 

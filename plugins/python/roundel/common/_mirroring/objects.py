@@ -8,7 +8,7 @@ from roundel.common._mirroring import attributes
 from roundel.common._objects import broadcast_object
 from roundel.common._process_sets import ProcessSet
 
-_METHODS = (("state_dict", "load_state_dict"), ("get_state", "set_state"))
+_METHODS = (("state_dict", "load_state_dict"), ("get_state", "set_state"), ("getstate", "setstate"))
 
 
 def accessors_of(

@@ -67,7 +67,7 @@ def _require_same(variables: Sequence[tf.Variable], checksum: Checksum, ranks: R
 
 
 class FrozenVariables:
-    """All ranks call each method."""
+    """All ranks must make the same comparisons."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -78,9 +78,12 @@ class FrozenVariables:
         self._variables, self._compared_at = list(map(weakref.ref, variables)), now()
         _require_same(variables, checksum, self._ranks)
 
+    def alive(self) -> list[tf.Variable]:
+        return [variable for known in self._variables if (variable := known()) is not None]
+
     def compare_again(self, checksum: Checksum) -> None:
         """Reads them only if some rank has written one since."""
-        alive = [variable for known in self._variables if (variable := known()) is not None]
+        alive = self.alive()
         is_written = any(last_write(variable) > self._compared_at for variable in alive)
         if _native.maxima([int(is_written)], _NAME, members_of(self._ranks))[0]:
             self.compare(alive, checksum)

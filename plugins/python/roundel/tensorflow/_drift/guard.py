@@ -290,12 +290,13 @@ class VariableGuard(Guard[Variable]):
 
         flags = [id(optimizer) in stepped for optimizer in self._known_optimizers]
         optimizers = self._in_common(self._known_optimizers, flags)
-        reduced = frozenset().union(*self._passes) - self._local.keys()
+        # The program may update frozen ones between steps, as it does a target network.
+        shared = ids_of(self._frozen.alive()).union(*self._passes) - self._local.keys()
         common = self._in_common(
-            list(self._variables.values()), [key in reduced for key in self._variables]
+            list(self._variables.values()), [key in shared for key in self._variables]
         )
-        own = [v for v, is_reduced in common if v.trainable and not is_reduced]
-        beside = statistics_beside([v for v, is_reduced in common if is_reduced])
+        own = [v for v, is_shared in common if v.trainable and not is_shared]
+        beside = statistics_beside([v for v, is_shared in common if is_shared])
         statistics = [variable for variable in beside if not find_guards(variable)]
         common += self._in_common(statistics, [False] * len(statistics))
         state = shared_state(

@@ -40,8 +40,8 @@ LOCAL = "local"
 Origin: TypeAlias = frozenset[str | Ranks | tf.Operation]
 """Holds LOCAL, the ranks of reductions, and the ops that are a function's arguments."""
 UNKNOWN: Origin = frozenset()
-Sizes: TypeAlias = dict[tuple[Ranks, bool], float]
-"""The most elements that a total has had, by its ranks and by whether it was a tape's gradient."""
+Sizes: TypeAlias = dict[tuple[Ranks, bool], set[float]]
+"""The sizes of totals, by their ranks and by whether they were a tape's gradients."""
 
 _WEAK: Origin = frozenset(["weak"])
 """Marks what has come only through bools or integers. As a mask or an index it changes nothing
@@ -90,8 +90,8 @@ def size_of(gradient: Gradient | Variable) -> float:
 
 
 def _note_sizes(sizes: Sizes) -> None:
-    for largest in summing_optimizers.values():
-        largest.update({key: max(size, largest.get(key, 0)) for key, size in sizes.items()})
+    for known in summing_optimizers.values():
+        known.update({key: new | known.get(key, set()) for key, new in sizes.items()})
 
 
 def note_totals(
@@ -104,8 +104,7 @@ def note_totals(
     sizes: Sizes = {}
     for tensor, total in zip(tensors, totals, strict=True):
         if total is not None:
-            key = ranks, LOCAL in origin_of(tensor)
-            sizes[key] = max(size_of(total), sizes.get(key, 0))
+            sizes.setdefault((ranks, LOCAL in origin_of(tensor)), set()).add(size_of(total))
     _note_sizes(sizes)
     if tf.inside_function():  # An optimizer may be wrapped after the trace.
         at_each_run("before", functools.partial(_note_sizes, sizes))
@@ -200,11 +199,13 @@ def _after_op(
     if not tracking_optimizers or (kind := tf.compat.as_str_any(op_type)).startswith("__"):
         return
     if _ASSIGNS.match(kind):
-        # A variable may add up reduced gradients. So do weights, but those are no gradients.
+        # A variable may add up gradients. So do weights, but those are no gradients.
         if not hasattr(handle := outside(inputs[0]), "_roundel_taped"):
             origin = _walk_back(inputs[-1])
             if origin.isdisjoint(_WEAK):
-                handle._roundel_origin = _known(handle) | reductions_in(origin)
+                # Other ops than this one add to what the variable holds.
+                held = _known(handle) - {LOCAL} if kind == "AssignVariableOp" else _known(handle)
+                handle._roundel_origin = held | reductions_in(origin) | origin & {LOCAL}
     elif (tagged := [t for t in inputs if _known(t)]) and tf.executing_eagerly():
         for output in outputs or ():
             origins = [_passed(source) for source in tagged if _passes_on(kind, source, output)]
@@ -252,8 +253,7 @@ def _tagging_as_local(differentiate: Function) -> Function:
         gradients, local = differentiate(*args, **kwargs), frozenset([LOCAL])
         for gradient in tf.nest.flatten(gradients):
             tag(gradient, local)
-        if tf.executing_eagerly():  # What is made of them before the first allreduce is local too.
-            follow_if(summing_optimizers)
+        follow_if(summing_optimizers)  # What is made of them before any allreduce is local too.
         return gradients
 
     return tf.autograph.experimental.do_not_convert(tagging)  # type: ignore[no-any-return]

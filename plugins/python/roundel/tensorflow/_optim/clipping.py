@@ -34,6 +34,7 @@ _REFUSED = (
 _APART = _REFUSED.format("the ranks clip differently, as with a use_norm of their own")
 _IN_PART = _REFUSED.format("they were clipped together with others that it is not to reduce here")
 _ELSEWHERE = _REFUSED.format("a tf.function holds only one of the clipping and the update")
+_CLIPPED_PASS = "roundel.clipped_pass (all ranks must clip in the same passes of a step)"
 
 
 class _Clip(NamedTuple):
@@ -138,11 +139,16 @@ def _clips_of(
     return clips
 
 
-def are_clipped(
+def is_clipped_pass(
     gradients: Sequence[Gradient | None], variables: Sequence[Variable], policy: Policy
 ) -> bool:
-    """Whether some are the results of clipping this rank's own."""
-    return bool(_clips_of(gradients, variables, policy))
+    """Whether some of a pass's gradients are the results of clipping this rank's own."""
+    is_clipped = bool(_clips_of(gradients, variables, policy))
+    if is_clipped and tf.executing_eagerly():
+        # A rank that has not clipped sends nothing, so the report of a deadlock must say why.
+        with as_op_errors():
+            _native.maxima([0], _CLIPPED_PASS, members_of(policy.ranks))
+    return is_clipped
 
 
 def _clipped_totals(

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from roundel import _native
+from roundel.common._gradients.totals import REMEDY, may_be_total
 from roundel.common._keras.variables import anchor_of, is_of_table, name_of
 from roundel.common._lists import at, put
 from roundel.common._ops import Average, Product, Sum
@@ -43,21 +44,17 @@ from roundel.tensorflow._xla.ffi import is_compiling
 _REMEDY = "Wrap only the tape or only the optimizer, or use op=Average"
 _MIXED = (
     "Roundel cannot tell whether the gradient of {!r} has been summed: it is a mix of summed and "
-    f"local gradients. {_REMEDY}"
-)
-_REMEDY_OUTSIDE = (
-    "Give totals to an optimizer that is not wrapped, or change gradients only with TensorFlow's "
-    "ops, or use op=Average"
+    f"local gradients. {_REMEDY}. With backward_passes_per_step, clip all passes or none"
 )
 _UNKNOWN = (
     "Roundel cannot tell whether the gradient of {!r} has been summed: its origin is unknown, as "
-    "after NumPy, and the program has allreduced gradients, or a tensor as large as any of them. "
-    f"{_REMEDY_OUTSIDE}"
+    "after NumPy, and the program has allreduced a tensor that may hold it. "
+    f"{REMEDY}"
 )
 _UNKNOWN_AND_EQUAL = (
     "Roundel cannot tell whether these gradients have been summed: their origin is unknown, as "
     "after NumPy, and all ranks have the same, as if the program had allreduced them. "
-    f"{_REMEDY_OUTSIDE}. The variables:"
+    f"{REMEDY}. The variables:"
 )
 _CHANGED = (
     "These gradients were made of reduced ones, but differ between the ranks, so Roundel cannot "
@@ -183,9 +180,9 @@ class LateReduction:
         for origin, variable in zip(origins, variables, strict=True) if self._sums else ():
             if ranks in origin:
                 raise ValueError(_MIXED.format(name_of(variable)))
-            sizes = summing_optimizers[self]
-            fits = size_of(variable) <= sizes.get((ranks, True), 0)
-            fits |= 1 < self._largest <= sizes.get((ranks, False), 0)
+            size, sizes = size_of(variable), summing_optimizers[self]
+            fits = size <= max(sizes.get((ranks, True), [0]))
+            fits |= may_be_total(size, self._largest, sizes.get((ranks, False), ()))
             if not origin and (fits or local_to_tape(variable, ranks) is not None):
                 raise ValueError(_UNKNOWN.format(name_of(variable)))
         return False
@@ -193,7 +190,7 @@ class LateReduction:
     def _may_have_reduced(self, size: float) -> bool:
         """Anything of this size or more. A v1 graph may get its allreduce after its step."""
         sizes, ranks = summing_optimizers[self], self._policy.ranks
-        return in_v1_graph() or any(sizes.get((ranks, flag), 0) >= size for flag in (False, True))
+        return in_v1_graph() or any(max(sizes[key]) >= size for key in sizes if key[0] == ranks)
 
     def _refuse_totals(
         self, gradients: Gradients, variables: list[Variable]

@@ -12,7 +12,7 @@ from roundel.common._policy import Policy
 from roundel.tensorflow._graph.control_flow import after, branch, choose, copy_of, in_v1_graph
 from roundel.tensorflow._graph.origins import is_total, origin_of, reductions_in, tag, tag_total
 from roundel.tensorflow._optim.accumulator import TensorFlowAccumulator
-from roundel.tensorflow._optim.clipping import are_clipped
+from roundel.tensorflow._optim.clipping import is_clipped_pass
 from roundel.tensorflow._optim.gradients import reduce_gradients
 from roundel.tensorflow._optim.guard_hooks import guarding
 from roundel.tensorflow._optim.reduce_once import LateReduction, is_kept_local, reduce_early
@@ -129,7 +129,7 @@ class StepBackend:
         if policy.op != Adasum and policy.includes_this_rank():
             shared = self._shared(variables)
             own = at(shared, gradients), at(shared, variables)
-            if are_clipped(*own, policy):
+            if is_clipped_pass(*own, policy):
                 put(totals, shared, [tag_total(t, policy.ranks) for t in self._reduce_late(*own)])
         return totals
 

@@ -24,7 +24,7 @@ from roundel.torch._sync_batch_norm import agree_on_numbers
 
 Variables = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Tensor]
 
-MIRRORED_OBJECTS = "_roundel_companions"
+MIRRORED_OBJECTS = "_roundel_mirrored_objects"
 
 mirrored_modules: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
@@ -92,6 +92,11 @@ def broadcast_parameters(
         params: `model.state_dict()`, `model.named_parameters()` or `model.parameters()`.
         root_rank: The rank to copy from.
         process_set: The ranks that call this.
+
+    Raises:
+        HorovodInternalError: On all ranks, if some lack a tensor, or have it in another shape.
+        ValueError: `params` is no collection of tensors, or holds a module's extra state
+            that differs between the ranks.
     """
     ranks = ranks_of(process_set)
     if isinstance(params, Mapping) and (
@@ -169,6 +174,7 @@ def mirror(
 
     Raises:
         HorovodInternalError: On all ranks, if some lack a variable or an object.
+        TypeError: An object cannot be changed in place.
     """
     if hasattr(root_rank, "state_dict") or (
         isinstance(model, list | tuple) and any(isinstance(each, nn.Module) for each in model)

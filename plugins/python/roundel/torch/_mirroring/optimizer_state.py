@@ -75,5 +75,9 @@ def broadcast_optimizer_state(
         root_rank: The rank to copy from.
         model: Is not needed, and is ignored.
         process_set: The ranks that call this.
+
+    Raises:
+        HorovodInternalError: On all ranks, if their optimizers have different parameters.
+        TypeError: `optimizer` is no PyTorch optimizer.
     """
     copy_optimizer(optimizer, root_rank, ranks_of(process_set))

@@ -1,20 +1,15 @@
 """The part of a scheduler's state that means the same in another process."""
 
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 
-def _is_plain(value: object) -> bool:
-    if isinstance(value, Mapping):
-        return all(map(_is_plain, value.values()))
-    if isinstance(value, list | tuple | set):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, numbers.Number | str) or hasattr(value, "dtype")
+from roundel.common._mirroring.attributes import fingerprints
 
 
 def plain_entries(state: Mapping[str, object]) -> dict[str, object]:
-    return {key: value for key, value in state.items() if _is_plain(value)}
+    return {key: state[key] for key in fingerprints(state, (torch.Tensor,))}
 
 
 class PlainState:

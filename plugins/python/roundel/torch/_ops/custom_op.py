@@ -14,6 +14,7 @@ from roundel.common._ops import Request, barrier_among
 from roundel.common._process_sets import Ranks, place_in, share_of
 from roundel.common.exceptions import HorovodInternalError
 from roundel.torch._compat import below_autograd, keep_calls_in_order
+from roundel.torch._ops import user_reductions
 from roundel.torch._ops.submit import count_call, start
 
 _MISPAIRED = (
@@ -74,6 +75,7 @@ def _compute(
         barrier_among(request.ranks)
         results = [tensors[0].clone()]
     elif origin is None:
+        user_reductions.note(request.kind, request.name, tensors)
         results = _run(request, tensors, counts)
     else:
         # Ranks agree on how many calls ago the forward was, even if their totals differ.

@@ -80,7 +80,6 @@ def run(request: Request, tensors: Sequence[Tensor], splits: Splits = None) -> l
         return results
     for tensor in tensors:
         check_tensor(tensor, request.name)
-    user_reductions.note(request.kind, request.name, tensors)
     return _traced(request, tensors, splits)
 
 

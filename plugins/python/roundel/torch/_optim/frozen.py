@@ -4,7 +4,6 @@ Ranks may keep different modules that they never run. So one step finds the tens
 and only if there are any does the next watch which modules run.
 """
 
-import collections
 import json
 import weakref
 from collections.abc import Callable, Iterator
@@ -77,7 +76,7 @@ class FrozenCheck:
         return {rank: json.loads(text) for rank, text in texts.items()}
 
     def _compare_all(self) -> None:
-        self._remove_hook()  # A rank that had joined has missed the step that does so.
+        self._remove_hook()  # It is still there if this rank joined while it was watching.
         found = find_instances(lambda kind: issubclass(kind, Optimizer | nn.Module))
         optimizers = [o for o in found if isinstance(o, Optimizer) and "param_groups" in vars(o)]
         trained = {id(p) for optimizer in optimizers for p in parameters_of(optimizer)}
@@ -104,18 +103,17 @@ class FrozenCheck:
     def _compare_used(self) -> None:
         self._remove_hook()
         used, self._used = self._used, {}
-        own, counts = {}, collections.Counter[str]()
+        own: dict[str, list[int]] = {}
         for key, (label, tensor, is_frozen) in used.items():
-            counts[label] += 1
             # One that each rank keeps changing is its own, unless it is a frozen moving average.
             if (checksum := _checksum(tensor)) == self._before[key] or is_frozen:
-                own[f"{label} (#{counts[label]})"] = checksum
-        first: dict[str, tuple[int, int]] = {}
+                own.setdefault(label, []).append(checksum)
+        first: dict[str, tuple[int, set[int]]] = {}
         for rank, theirs in self._exchange(own).items():
-            for label, checksum in theirs.items():
-                holder, usual = first.setdefault(label, (rank, checksum))
-                # Ranks may run different modules of one kind, which all of them have.
-                if checksum != usual and not {checksum, usual} <= self._common:
+            for label, checksums in theirs.items():
+                holder, usual = first.setdefault(label, (rank, values := set(checksums)))
+                # One rank may run more modules of a kind, or others among those that all have.
+                if values - usual and usual - values and not values ^ usual <= self._common:
                     raise HorovodInternalError(
                         f"Mismatched frozen values: {label} differs between ranks {holder} and "
                         f"{rank}. Call mirror() on each module, also on those that are not "

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from roundel import _native
+from roundel.common._gradients.totals import REMEDY, may_be_total
 from roundel.common._mirroring.key_agreement import agree_on_keys
 from roundel.common._mirroring.verification import describe_differences, find_differences
 from roundel.common._ops import Average, Product, Request, Sum, synchronize_all
@@ -38,8 +39,7 @@ _CLIPPED_EARLY = (
 )
 _MAY_BE_SUMMED = (
     "The program has assigned gradients, and may have made them of totals, which this op would "
-    "count twice. Use op=Average, or assign the results of torch.autograd.grad unchanged, or "
-    "reduce them yourself for an optimizer that is not wrapped"
+    f"count twice. {REMEDY}"
 )
 
 
@@ -136,15 +136,18 @@ class ReductionRound:
         """
         if policy.op not in (Sum, Product) or place_in(self.ranks)[1] == 1:
             return {}
-        reduced, maybe_summed = user_reductions.largest_since(policy.stepped_at), {}
-        covers_all = 1 < max((parameter.numel() for parameter, _ in tracked), default=0) <= reduced
+        reduced, maybe_summed = user_reductions.sizes_since(policy.stepped_at), {}
+        largest = max((parameter.numel() for parameter, _ in tracked), default=0)
         for parameter, gradient in tracked:
             if (grad := parameter.grad) is None or not gradient.is_assigned(grad) or is_zero(grad):
                 continue
-            had_total = gradient.reduced_at > policy.stepped_at
-            if (had_total or covers_all) and not is_tagged_as_local(grad):
+            size, had_total = grad.numel(), gradient.reduced_at > policy.stepped_at
+            if is_tagged_as_local(grad):
+                if size > 1 and size in reduced:  # It may have been reduced in place.
+                    maybe_summed[gradient.name] = checksum_of(grad)
+            elif had_total or may_be_total(size, largest, reduced):
                 maybe_summed[gradient.name] = 0
-            elif reduced >= min(grad.numel(), 2):
+            elif max(reduced, default=0) >= min(size, 2):
                 # Small allreduces are mostly of metrics, but may be of gradients in pieces.
                 maybe_summed[gradient.name] = checksum_of(grad)
         return maybe_summed

@@ -45,7 +45,7 @@ def is_known(callback: Callback) -> bool:
 
 def _capture(callback: Callback) -> dict[str, object]:
     if not is_known(callback):
-        _as_made[callback] = attributes.fingerprints(callback)
+        _as_made[callback] = attributes.fingerprints(vars(callback))
     changed = attributes.capture(callback, _as_made[callback])
     allowed = next((names for kind, names in _ONLY.items() if is_a(callback, kind)), changed)
     return {name: changed[name] for name in changed if name in allowed and name not in _NEVER}
