@@ -20,7 +20,7 @@ from roundel.common import _basics as hvd
 from roundel.common._ops import barrier_among
 
 NARROW, WIDE = 8, 256
-ROUNDS, STEPS = 60, 8
+PAIRS, ROUNDS, STEPS = 5, 12, 8
 LARGER_THAN_CACHES = np.zeros(64 << 20, np.uint8)
 
 
@@ -51,20 +51,25 @@ class Contender:
         return float(np.median(np.subtract(ends[1:], starts[:-1])))
 
 
+def added_time(kind: type[Loop]) -> float:
+    guarded, bare = Contender(kind, NARROW, True), Contender(kind, NARROW, False)
+    rounds = [guarded.median_step(STEPS) - bare.median_step(STEPS) for _ in range(ROUNDS)]
+    return statistics.median(rounds)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("loop", choices=LOOPS)
     name = parser.parse_args().loop
     hvd.init()
     whole = Contender(LOOPS[name], WIDE, True).median_step(4 * STEPS)
-    guarded, bare = (Contender(LOOPS[name], NARROW, is_guarded) for is_guarded in (True, False))
-    added = [guarded.median_step(STEPS) - bare.median_step(STEPS) for _ in range(ROUNDS)]
+    # Two copies of one model differ a little in speed, so one pair is not enough.
+    added = [added_time(LOOPS[name]) for _ in range(PAIRS)]
     median = statistics.median(added)
-    resampled = np.median(np.random.default_rng().choice(added, (1000, ROUNDS)), axis=1)
     if hvd.rank() == 0:
         print(
-            f"{name}: the guard adds {median * 1e3:.2f} ms (standard error "
-            f"{resampled.std() * 1e3:.2f}) to a step of {whole * 1e3:.0f} ms: {median / whole:.2%}"
+            f"{name}: the guard adds {median * 1e3:.2f} ms ({min(added) * 1e3:.2f} to "
+            f"{max(added) * 1e3:.2f}) to a step of {whole * 1e3:.0f} ms: {median / whole:.2%}"
         )
 
 
