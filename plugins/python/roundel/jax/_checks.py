@@ -34,7 +34,7 @@ def _reduce(op: int, tree: object, ranks: Ranks) -> Array:
 
 
 def run_if(condition: Array, action: Callable[[], object]) -> Array:
-    """Gives True, from which a computation's later parts can be made to follow this."""
+    """Runs the action if the condition holds. Returns True, on which later ops can depend."""
 
     def run() -> Array:
         action()
@@ -48,9 +48,9 @@ def run_if(condition: Array, action: Callable[[], object]) -> Array:
 
 
 def condensed(leaf: Array) -> Array:
-    """Under jit, the rows of a large leaf add up to one, under fixed weights from 0.5 to 1.5.
+    """Under jit, replaces a large leaf by a weighted sum of its rows.
 
-    XLA would keep room for whole copies in every step, and not only in those that check.
+    XLA would otherwise keep room for whole copies in every step, and not only in those that check.
     """
     if leaf.ndim < 2 or leaf.size <= _LARGEST_WHOLE or not is_staging():
         return leaf
@@ -68,7 +68,7 @@ def is_due(step: Array) -> Array:
 
 
 def digest_bits_of(numbers: Sequence[Array]) -> Array:
-    """The bits of a digest of float32s, and their opposites. Any op shows if ranks differ."""
+    """Returns the bits of a digest and their opposites. Reducing them shows if ranks differ."""
     words = jax.lax.bitcast_convert_type(jnp.array(numbers, jnp.float32), jnp.uint32)
     # An odd weight for each, so that a change of any one changes the sum.
     weights = (2 * jnp.arange(len(numbers), dtype=jnp.uint32) + 1) * jnp.uint32(0x01000193)
@@ -103,7 +103,8 @@ def compare_numbers(numbers: Mapping[str, Array], ranks: Ranks) -> None:
 
 
 def _has_drifted(own: Array, first: Array, slack: Array) -> Array:
-    """As in src/kernels/rounding.hpp, but all of the largest element, since these may be sums."""
+    """Like src/kernels/rounding.hpp, but relative to the largest element, since these may be
+    sums."""
     size = jnp.where(jnp.isfinite(first), jnp.abs(first), 0)
     floor, last_places = 1e-12 if size.dtype == jnp.float64 else 1e-5, 2 * jnp.finfo(own.dtype).eps
     is_near = jnp.abs(own - first) <= slack * (floor + last_places) * size.max(initial=0)

@@ -41,7 +41,7 @@ def _trained(params: PyTree, gradients: Mapping[str, Array]) -> dict[str, Array]
 
 
 def _hyperparameters(tree: PyTree, gradients: PyTree) -> dict[str, Array]:
-    """The scalars, apart from the moments of parameters that are scalars."""
+    """Returns the scalars of an optimizer's state, except the moments of scalar parameters."""
     moments = tuple(label for label, g in labelled_leaves(gradients).items() if not jnp.ndim(g))
     return {
         label: jax.lax.stop_gradient(jnp.asarray(leaf, jnp.float32))
@@ -53,7 +53,10 @@ def _hyperparameters(tree: PyTree, gradients: PyTree) -> dict[str, Array]:
 
 @jax.jit
 def _middle(leaves: list[Array]) -> Array:
-    """One element of each. XLA would stack them with a kernel for each, but fuses these selects."""
+    """Returns one element of each leaf.
+
+    XLA would stack them with a kernel for each leaf, but it fuses these selects into one.
+    """
     rows = [jnp.zeros(_FUSED_LEAVES, jnp.float32) for _ in range(len(leaves) // _FUSED_LEAVES + 1)]
     for index, leaf in enumerate(leaves):
         row, column = divmod(index, _FUSED_LEAVES)
@@ -77,7 +80,7 @@ class OptaxGuard:
             history.follow(self._number)
 
     def note_initial(self, params: PyTree) -> None:
-        """For an update that is not given the parameters."""
+        """Keeps a digest of the parameters, in case `update` is not given them."""
         leaves = [leaf for leaf in jax.tree.leaves(params) if _is_of(jnp.inexact, leaf)]
         self._initial = None
         if not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
@@ -91,7 +94,11 @@ class OptaxGuard:
         state: PyTree,
         params: PyTree,
     ) -> tuple[PyTree, PyTree]:
-        """`update` sends the digest with its gradients. It gives updates, state and both totals."""
+        """Runs and checks one update, and returns the updates and the new state.
+
+        `update` is given a digest to reduce with the gradients. It returns the updates, the new
+        state, the reduced gradients and the reduced digest.
+        """
         step, numbers = count_step(self._number), _hyperparameters(state, gradients)
         leaves = _trained(params, _floats(gradients))
         # This sees the parameters that the step before has left. A check that is due sets each
@@ -135,7 +142,10 @@ class OptaxGuard:
         leaves: Mapping[str, Array],
         totals: Mapping[str, Array] | None,
     ) -> PyTree:
-        """Gives the updates after a check of `leaves`, which are parameters if they have totals."""
+        """Compares `numbers` and `leaves` if `is_wanted`, and returns the updates.
+
+        With `totals`, the leaves are parameters, and rounding is repaired outside jit.
+        """
 
         def check() -> dict[str, Array]:
             """Gives how far each leaf is from the lowest rank's."""
@@ -166,7 +176,7 @@ class OptaxGuard:
 def checking(
     apply_updates: Callable[[PyTree, PyTree], PyTree],
 ) -> Callable[[PyTree, PyTree], PyTree]:
-    """Has Optax's function check the parameters that an update was not given."""
+    """Wraps `optax.apply_updates`, to check the parameters if `update` was not given them."""
 
     @functools.wraps(apply_updates)
     def apply(params: PyTree, updates: PyTree) -> PyTree:

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class _Instances(Generic[T]):
-    """Those of some classes and their subclasses that are alive, oldest first."""
+    """Tracks the living instances of some classes and their subclasses, oldest first."""
 
     def __init__(self, *classes: type) -> None:
         self._alive: weakref.WeakValueDictionary[int, T] = weakref.WeakValueDictionary()
@@ -43,14 +43,14 @@ norms = _Instances[nn.Module](NormBase)
 
 
 def find_instances(is_wanted: Callable[[type], bool]) -> list[object]:
-    """Of the classes that `is_wanted` accepts. It searches all objects, so it is slow."""
+    """Returns all objects whose class `is_wanted` accepts. It searches the heap, so it is slow."""
     everything = gc.get_objects()
     kinds = set(filter(is_wanted, set(map(type, everything))))
     return [each for each in everything if type(each) in kinds]
 
 
 def schedulers_of(optimizer: Optimizer) -> dict[str, Any]:
-    """By names that are the same on ranks that have made the same ones."""
+    """Returns PyTorch's schedulers of the optimizer, under names that all ranks agree on."""
     # A wrapped optimizer and its original share their attributes.
     ours = [
         scheduler
@@ -67,7 +67,7 @@ def _acts_like_a_scheduler(kind: type) -> bool:
 
 
 def other_schedulers_of(optimizer: Optimizer) -> dict[str, Any]:
-    """Those of other classes than PyTorch's."""
+    """Returns the optimizer's schedulers that derive from none of PyTorch's classes."""
     found = collections.defaultdict(list)
     for each in find_instances(_acts_like_a_scheduler):
         held = getattr(each, "__dict__", {}).values()
@@ -80,7 +80,7 @@ def other_schedulers_of(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def scaler_of(optimizer: Optimizer) -> Any:
-    """The one that has unscaled its gradients, or else the program's only one, or None."""
+    """Returns the scaler that has unscaled its gradients, or the program's only one, or None."""
     if (used := getattr(getattr(optimizer, "_roundel", None), "scaler", None)) is not None:
         return used
     enabled = [scaler for scaler in scalers.alive() if is_scaler_enabled(scaler)]

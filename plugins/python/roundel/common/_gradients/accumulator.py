@@ -21,7 +21,7 @@ _CHANGED = (
 
 
 class RunningSum(Protocol):
-    """It starts at zero."""
+    """A sum that starts at zero."""
 
     def add(self, value: Any) -> Any:
         """Gives the new sum."""
@@ -45,7 +45,7 @@ class _EagerSum:
 
 
 class _Sums:
-    """Of one list of variables, which it keeps alive so that their ids stay theirs."""
+    """The sums for one list of variables. It keeps those alive, so that their ids stay unique."""
 
     def __init__(self, variables: Sequence[Variable], passes: RunningSum) -> None:
         self.variables, self.passes = list(variables), passes
@@ -56,7 +56,7 @@ class _Sums:
 
 
 class GradientAccumulator:
-    """For one optimizer. A framework that traces graphs overrides the last four methods."""
+    """Adds up one optimizer's passes. A framework with graphs overrides the last four methods."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -99,14 +99,14 @@ class GradientAccumulator:
         sums.used.add(position)
 
     def new_sum(self, variable: Variable | None) -> RunningSum:
-        """For the variable's gradients, or with None for a count."""
+        """Returns a sum for the variable's gradients, or a counter if it is None."""
         return _EagerSum()
 
     def is_tracing(self) -> bool:
         return False
 
     def after(self, *steps: object) -> contextlib.AbstractContextManager[object]:
-        """What is done inside runs after these."""
+        """Returns a context whose ops run after these."""
         return contextlib.nullcontext()
 
     def require(self, condition: Tensor | bool, message: str) -> object:

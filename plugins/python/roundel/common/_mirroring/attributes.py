@@ -28,7 +28,8 @@ def _fingerprint(value: object, tensors: _Types) -> object:
 
 
 def fingerprints(entries: Mapping[str, object], tensors: _Types = ()) -> dict[str, object]:
-    """Of the entries that hold numbers, text, arrays, `tensors`, or containers of those."""
+    """Fingerprints the entries that hold numbers, text, arrays, `tensors`, or containers of
+    those."""
     found = {}
     for name, value in entries.items():
         try:

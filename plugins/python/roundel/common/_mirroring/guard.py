@@ -43,7 +43,7 @@ def is_due(step: int) -> bool:
 
 
 class Guard(abc.ABC, Generic[P]):
-    """For the parameters of one optimizer, which must keep it alive.
+    """Checks the parameters of one optimizer, which must keep it alive.
 
     All of `ranks` must make their guards in the same order. A rank outside them makes none.
     """
@@ -80,7 +80,7 @@ class Guard(abc.ABC, Generic[P]):
 
     @abc.abstractmethod
     def parameters(self) -> Sequence[tuple[str, P]]:
-        """The mirrored ones, with labels for errors. They pair across ranks by position."""
+        """Returns the mirrored parameters with labels for errors. They pair by position."""
 
     @abc.abstractmethod
     def read(self, parameter: P) -> Capsule: ...
@@ -97,13 +97,16 @@ class Guard(abc.ABC, Generic[P]):
         """Takes the root's parameters, and all else that steps change. All ranks call it."""
 
     def is_check_due(self, ahead: int = 1) -> bool:
-        """In one of the next steps. The first after a join is checked, since the next join would
-        overwrite a drift that began between two epochs."""
+        """Whether one of the next `ahead` steps is checked.
+
+        The first step after a join is. Otherwise the next join would overwrite a drift that began
+        between two epochs.
+        """
         upcoming = range(self.steps + 1, self.steps + ahead + 1)
         return self.steps == self._joined_at or any(map(is_due, upcoming))
 
     def count_step(self) -> None:
-        """Call it after each update."""
+        """Counts an update that has just been made, and checks the parameters if that is due."""
         is_checked = self.is_check_due()
         self.steps += 1
         if is_checked:
@@ -172,7 +175,7 @@ class Guard(abc.ABC, Generic[P]):
         _native.keep_for_exit(self._key, self._rank, values)
 
     def _final_parameters(self) -> list[tuple[str, str, P]]:
-        """Each with a key that is the same on all ranks, and its label."""
+        """Returns what to compare at exit: a key that all ranks share, a label and a parameter."""
         if self.is_alone or self._has_raised or not self.steps:
             return []
         parameters = self.parameters()
@@ -180,12 +183,12 @@ class Guard(abc.ABC, Generic[P]):
 
 
 def step_counts() -> dict[str, int]:
-    """Of this rank's guards."""
+    """Returns how many steps each of this rank's guards has counted."""
     return {key: guard.steps for key, guard in list(_guards.items())}
 
 
 def _common_guards(steps: Mapping[str, int]) -> Iterator[tuple[Guard[object], dict[int, int]]]:
-    """Those in `steps` that all their ranks have, each with its steps by rank.
+    """Yields the guards in `steps` that all their ranks have, each with its steps by rank.
 
     The garbage collector may have taken a guard on some ranks only.
     """
@@ -206,7 +209,7 @@ def check_all(since: Mapping[str, int]) -> None:
 
 
 def catch_up() -> None:
-    """After a join: gives the ranks that took fewer steps the trained model. All ranks call it."""
+    """Copies the model from a rank that took the most steps. All ranks call it after a join."""
     for guard, counts in _common_guards(step_counts()):
         guard.catch_up(counts)
 

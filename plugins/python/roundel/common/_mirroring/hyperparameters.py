@@ -24,7 +24,7 @@ CAUSES = (
 
 
 def digest(values: Iterable[float]) -> int:
-    """A number of 56 bits."""
+    """Returns a hash of the values, of 56 bits."""
     packed = array.array("d", values).tobytes()
     return int.from_bytes(hashlib.blake2b(packed, digest_size=7).digest(), "little")
 

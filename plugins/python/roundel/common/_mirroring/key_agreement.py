@@ -30,5 +30,8 @@ def agree_on_keys(
 
 
 def tag_shape(content: bytes) -> tuple[int, int]:
-    """An empty tensor of this shape in a group has the engine compare the content, at no cost."""
+    """Returns an empty shape that encodes a hash.
+
+    The engine compares shapes across ranks anyway.
+    """
     return 0, int.from_bytes(hashlib.blake2b(content, digest_size=3).digest(), "little")

@@ -13,7 +13,7 @@ _MOST_LISTED = 20
 
 
 def require_same_names(what: str, names: Iterable[str], ranks: Ranks = ()) -> None:
-    """A variable that only some ranks have would wait for the others in vain."""
+    """Raises on all ranks if some lack a name. Its broadcast would otherwise wait forever."""
     by_rank = agree_on_keys("roundel.names", names, ranks=ranks).keys_by_rank
     if by_rank is None:
         return

@@ -32,11 +32,13 @@ class KerasGuard(Guard[Variable]):
     def is_unchanged(self, variable: Variable, version: object) -> bool: ...
 
     def follow(self, model: Model, optimizer: Optimizer) -> None:
-        """A join then copies the whole model, also to a rank that has taken no step."""
+        """Remembers the model, so that a join copies all of it, also to a rank that took no
+        step."""
         self._model, self._optimizer = weakref.ref(model), optimizer
 
     def pair(self) -> None:
-        """The root may have loaded a new model where the others have kept theirs."""
+        """Restarts the guard on all ranks if any has a new one, as after rank 0 has loaded a
+        model."""
         is_new = self.steps == 0 and not self._is_paired
         if _native.maxima([int(is_new)], "roundel.guard", members_of(self.ranks))[0] and not is_new:
             self.restart()
@@ -72,7 +74,7 @@ class KerasGuard(Guard[Variable]):
         )
 
     def reconcile(self, optimizer: Optimizer, values: Mapping[str, float]) -> None:
-        """For hyperparameters whose digests have differed: repairs rounding, or raises."""
+        """Repairs rounding, or raises. All ranks call it once their digests have differed."""
         held = hyperparameters_of(optimizer)
         for name, value in hyperparameters.reconcile(values, self.ranks, self.steps + 1).items():
             if hasattr(held[name], "assign"):

@@ -43,7 +43,7 @@ def _shape_in(key: str) -> str:
 
 
 def _unmatched(one: _RankVariables, other: _RankVariables) -> Iterator[str]:
-    """The names of those that `other` lacks, although it reads something in their place."""
+    """Yields the frozen variables of `one` for which `other` reads different values."""
     rivals = set(map(_shape_in, other.frozen.keys() - one.frozen.keys()))
     held = set(other.held)
     return (n for key, n in one.frozen.items() if key not in held and _shape_in(key) in rivals)
@@ -67,7 +67,7 @@ def _require_same(variables: Sequence[tf.Variable], checksum: Checksum, ranks: R
 
 
 class FrozenVariables:
-    """All ranks must make the same comparisons."""
+    """The frozen variables of one guard. All ranks must make the same comparisons."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -82,7 +82,7 @@ class FrozenVariables:
         return [variable for known in self._variables if (variable := known()) is not None]
 
     def compare_again(self, checksum: Checksum) -> None:
-        """Reads them only if some rank has written one since."""
+        """Repeats the comparison if some rank has written one of the variables since."""
         alive = self.alive()
         is_written = any(last_write(variable) > self._compared_at for variable in alive)
         if _native.maxima([int(is_written)], _NAME, members_of(self._ranks))[0]:

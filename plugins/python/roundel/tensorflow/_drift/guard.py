@@ -56,7 +56,7 @@ class _Update(NamedTuple):
 
 
 class VariableGuard(Guard[Variable]):
-    """Its variables keep it alive."""
+    """Guards the variables that some ranks train together. Those variables keep it alive."""
 
     def __init__(self, ranks: Ranks) -> None:
         super().__init__(ranks)
@@ -86,7 +86,7 @@ class VariableGuard(Guard[Variable]):
         self._is_due = self._has_updated = False
 
     def adopt(self, variables: Sequence[Variable], optimizers: Sequence[Optimizer] = ()) -> None:
-        """A join copies these too."""
+        """Adds variables and optimizers to those that a join copies."""
         self._known_optimizers = list(optimizers) or self._known_optimizers
         for variable in variables:
             if (key := key_of(variable)) not in self._variables:
@@ -99,7 +99,8 @@ class VariableGuard(Guard[Variable]):
         self._local.update((key_of(variable), variable) for variable in local)
 
     def note_copy(self) -> None:
-        """Some ranks' last updates may be by optimizers that they have replaced, or be missing."""
+        """Forgets the last updates after a broadcast, since ranks may have replaced their
+        optimizers."""
         self._known_optimizers, self._updates = self._optimizers() or self._known_optimizers, {}
 
     def restart(self) -> None:
@@ -181,7 +182,10 @@ class VariableGuard(Guard[Variable]):
             self.check()
 
     def _check_before_update(self) -> None:
-        """A tape may run at weights that each rank has moved and will restore, as in SAM."""
+        """Checks now, but leaves a failure to be confirmed after the next update.
+
+        Methods such as SAM run a tape at weights that each rank has moved and will restore.
+        """
         since = self._differs_since or self.steps
         try:
             self.check()
@@ -208,7 +212,7 @@ class VariableGuard(Guard[Variable]):
         return used
 
     def _note_update(self, optimizer: Optimizer, first: int, keys: set[int]) -> None:
-        """An update that follows no reduction is this rank's own, and counts as a plain write."""
+        """Records an update. One that follows no reduction counts as an ordinary write."""
         if self._unapplied.isdisjoint(keys):
             for other, update in self._updates.items():
                 self._updates[other] = update._replace(keys=update.keys - keys)
@@ -221,7 +225,7 @@ class VariableGuard(Guard[Variable]):
                 self.check()
 
     def _optimizers(self) -> list[Optimizer]:
-        """Those that have applied reduced gradients."""
+        """Returns the optimizers that have applied reduced gradients."""
         every = [update.optimizer for update in self._updates.values()]
         return list({id(each): each for each in every if each is not None}.values())
 
@@ -258,7 +262,8 @@ class VariableGuard(Guard[Variable]):
         return [(f"{name_of(v)} (#{index})", v) for index, v in enumerate(shared)]
 
     def read(self, parameter: Variable) -> Capsule:
-        """It leaves no trace, since the garbage collector may call it in the middle of one."""
+        """Reads without touching any graph or tape, since the garbage collector may call it in a
+        trace."""
         session, variable = session_of(parameter), unwrapped(parameter)
         array = None if session is None else session.run(variable)
         with eager_mode(), stop_recording():
@@ -309,7 +314,7 @@ class VariableGuard(Guard[Variable]):
         self._is_due, self._has_updated, self._differs_since = False, True, None
 
     def _in_common(self, items: list[T], flags: list[bool]) -> list[tuple[T, int]]:
-        """Each with whether any rank has flagged it. A rank that has not stepped may have fewer."""
+        """Returns the items that all ranks have, each with whether any rank has flagged it."""
         members = members_of(self.ranks)
         count = -_native.maxima([-len(items)], _NAME, members)[0]
         anywhere = _native.maxima([*map(int, flags[:count]), 0], _NAME, members)[:count]

@@ -7,7 +7,7 @@ from roundel.tensorflow._types import Variable
 
 
 def value_of(hyperparameter: Variable | float, may_wait: bool) -> float | None:
-    """None if it cannot be read now. Reading from a GPU means waiting for it."""
+    """Returns the number, or None if it is in a v1 graph, or on a GPU that we may not wait for."""
     if isinstance(hyperparameter, int | float):
         return hyperparameter
     handle = anchor_of(hyperparameter)

@@ -16,7 +16,7 @@ def guard_of(variables: Iterable[Variable], ranks: Ranks) -> VariableGuard | Non
 
 
 def guard_for(variables: Sequence[Variable], ranks: Ranks) -> VariableGuard | None:
-    """The one that has any of these guardable variables, or a new one. All of `ranks` call it."""
+    """Returns the guard that has any of the variables, or a new one. All of `ranks` call it."""
     if not variables or not _native.is_initialized() or len(ranks or range(_native.size())) == 1:
         return None
     guard = guard_of(variables, ranks) or VariableGuard(ranks)
@@ -25,7 +25,10 @@ def guard_for(variables: Sequence[Variable], ranks: Ranks) -> VariableGuard | No
 
 
 def note_broadcast(variables: Sequence[Variable], ranks: Ranks) -> None:
-    """Its guard thus knows a model's statistics, and exists on a rank that takes no step."""
+    """Gives broadcast variables to a guard.
+
+    A join can then copy a model's statistics, also to a rank that has taken no step.
+    """
     state = [variable for variable in variables if is_guardable(variable) and is_trained(variable)]
     if not any(v.trainable and tf.as_dtype(v.dtype).is_floating for v in state):
         return

@@ -16,9 +16,10 @@ def shared_state(
     optimizers: Sequence[tuple[Optimizer, int]],
     ranks: Ranks,
 ) -> list[Variable]:
-    """All of `ranks` call it. Each optimizer comes with whether it applies reduced gradients.
+    """Returns the variables and optimizer state that a join copies. All of `ranks` call it.
 
-    It builds those on a rank that has not stepped.
+    Each optimizer comes with whether it applies reduced gradients. If so, it is built on a rank
+    that has not stepped.
     """
     own = [*local, *of_local_layers(variables, local)]
     state = list(variables)
@@ -35,7 +36,7 @@ def shared_state(
 
 
 def of_local_layers(variables: Sequence[Variable], local: Sequence[Variable]) -> list[Variable]:
-    """Those that are not trainable, in the layers of the local variables."""
+    """Returns the variables that are not trainable and share a layer with a local one."""
     layers = {_layer_of(variable) for variable in local} - {""}
     return [v for v in variables if not v.trainable and _layer_of(v) in layers]
 

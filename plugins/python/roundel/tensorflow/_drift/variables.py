@@ -16,7 +16,7 @@ def unwrapped(variable: Variable) -> tf.Variable:
 
 
 def is_guardable(variable: Variable) -> bool:
-    """A variable that is a function's argument may have a stand-in there, which could be any."""
+    """False for tables, empty variables, and the placeholder of a function's argument."""
     if not hasattr(variable, "assign") or is_of_table(variable) or 0 in variable.shape:
         return False
     handle = anchor_of(variable)
@@ -24,14 +24,14 @@ def is_guardable(variable: Variable) -> bool:
 
 
 def is_trained(variable: Variable) -> bool:
-    """Weights, statistics and counts of steps are. Metrics and generators are each rank's own."""
+    """True for weights, statistics and step counts. Metrics and generators stay each rank's own."""
     is_of_metric = str(getattr(variable, "aggregation", "")).lower().endswith("sum")
     dtype = tf.as_dtype(variable.dtype)
     return not is_of_metric and (dtype.is_floating or (dtype.is_integer and variable.shape == ()))
 
 
 def statistics_beside(trained: list[Variable]) -> list[Variable]:
-    """What else steps may change in the layers of these, where no broadcast has made that known."""
+    """Returns the state that is not trainable in the layers of the trained variables."""
     layers = [layer for layer in layers_behind(trained, only_trainable=True) if layer.built]
     # One rank may have put preprocessing around the model, as for export.
     fixed = ids_of(w for layer in layers if hasattr(layer, "adapt") for w in layer.weights)

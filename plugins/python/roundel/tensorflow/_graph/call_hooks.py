@@ -14,7 +14,7 @@ Hook: TypeAlias = Callable[[tf.Graph, Sequence[Tensor], Call], Sequence[Tensor]]
 
 
 def around_calls(hook: Hook) -> Hook:
-    """For eager calls, and for those that a graph makes while it is traced."""
+    """Installs the hook for eager calls of functions, and for calls made during a trace."""
     wrap_function_calls(hook)
     return hook
 

@@ -35,7 +35,7 @@ def after(*steps: object) -> Any:
 
 
 def copy_of(variable: Variable) -> Tensor:
-    """Its value now. A v1 variable's would follow later assignments."""
+    """Returns a copy of the value. A plain read of a v1 variable would follow later assignments."""
     value = tf.convert_to_tensor(variable)
     return value if is_compiling() else tf.raw_ops.DeepCopy(x=value)
 
@@ -51,14 +51,14 @@ def hidden_variable(
 
 
 def run_out_of_order(result: Tensor) -> None:
-    """In a function, the result's op keeps no place among the side effects."""
+    """Exempts the result's op from the order that tf.function gives to side effects."""
     order = None if tf.executing_eagerly() else op_orderer(result.graph)
     if order is not None:
         order.run_independently(result.op)
 
 
 def require(condition: Tensor | bool, *message: Tensor | str) -> tf.Operation:
-    """The op that fails otherwise. tf.debugging's would log in a function that nobody uses it."""
+    """Returns an op that fails unless `condition` holds. tf.debugging's would log a warning."""
     if is_compiling():
         return refuse_if(~condition, " ".join(part for part in message if isinstance(part, str)))
     data = [tf.convert_to_tensor(part) for part in message]

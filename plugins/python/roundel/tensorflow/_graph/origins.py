@@ -67,7 +67,7 @@ def carrier_of(gradient: Gradient | None) -> Tensor:
 def tag(
     gradient: Gradient | None, origin: Origin, total_of: Ranks | None = None
 ) -> Gradient | None:
-    """`total_of` says that this very object came out of a reduction over those ranks."""
+    """Sets the origin. `total_of` names the ranks if this very object came out of a reduction."""
     if isinstance(gradient, tf.Tensor | tf.IndexedSlices):
         carrier_of(gradient)._roundel_origin, gradient._roundel_total = origin, total_of
     return gradient
@@ -84,7 +84,7 @@ def tag_total(total: Gradient | None, ranks: Ranks) -> Gradient | None:
 
 
 def size_of(gradient: Gradient | Variable) -> float:
-    """In elements. It is infinite if each run may have another."""
+    """Returns the number of elements, or infinity if that may change from run to run."""
     size = tf.TensorShape(gradient.shape).num_elements()
     return math.inf if size is None or isinstance(gradient, tf.IndexedSlices) else size
 
@@ -97,7 +97,7 @@ def _note_sizes(sizes: Sizes) -> None:
 def note_totals(
     tensors: Sequence[Gradient | None], totals: Sequence[Gradient | None], ranks: Ranks
 ) -> None:
-    """A total loses its tag outside TensorFlow, and may come back as a gradient of any shape."""
+    """Records the totals' sizes. A total loses its tag in NumPy, and may return as a gradient."""
     follow_if(summing_optimizers)
     if tf.executing_eagerly() and not summing_optimizers:
         return
@@ -129,7 +129,7 @@ def _merged(origins: list[Origin]) -> Origin:
 
 
 def _passes_on(kind: str, source: Tensor, result: Tensor) -> bool:
-    """A factor, such as a norm or a loss scale, does not make a gradient more or less reduced."""
+    """Whether the result inherits this input's origin. A scalar factor or a shape passes none."""
     if source.dtype == tf.resource:
         return True
     is_factor = source.shape.num_elements() == 1 and result.shape.num_elements() != 1
@@ -138,7 +138,7 @@ def _passes_on(kind: str, source: Tensor, result: Tensor) -> bool:
 
 
 def _combine(kind: str, result: Tensor, origins: list[Origin]) -> Origin:
-    """Between single numbers, shapes cannot tell which is the factor: it is the one not local."""
+    """Merges the inputs' origins. Of two single numbers, the local one is taken as the gradient."""
     if kind in _PRODUCTS + _QUOTIENTS and len(origins) == 2 and result.shape.num_elements() == 1:
         for gradient, factor in [origins, origins[::-1]] if kind in _PRODUCTS else [origins]:
             if LOCAL in gradient and LOCAL not in factor:
@@ -238,7 +238,7 @@ def _follow_call(graph: tf.Graph, arguments: Sequence[Tensor], call: Call) -> Se
 
 
 def decide(origins: list[Origin], rule: Callable[[list[Origin]], bool]) -> bool | Tensor:
-    """Gives `rule(origins)`: as a tensor, if each call's arguments have a say in it."""
+    """Returns `rule(origins)`. It is a tensor if the origins depend on a function's arguments."""
     if not any(map(awaits_call, origins)) or in_v1_graph() or in_save_context():
         return rule([frozenset(p for p in o if not isinstance(p, tf.Operation)) for o in origins])
     decision, graph = hidden_variable(lambda: False), function_graph()

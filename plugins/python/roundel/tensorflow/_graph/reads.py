@@ -51,7 +51,7 @@ def _after_op(
 
 
 def _execute(*args: object) -> object:
-    """The fast path would read a variable without telling the callback."""
+    """Leaves TensorFlow's fast path, which would read a variable without telling the callback."""
     if _watchers and any(isinstance(arg, BaseResourceVariable) for arg in tf.nest.flatten(args)):
         raise LeaveFastPath("Roundel follows the reads of variables")
     return fast_path_execute(*args)
@@ -67,7 +67,7 @@ def follow_reads(watcher: object, is_wanted: bool) -> None:
 
 
 def variable_arguments() -> dict[int, Tensor]:
-    """Of the functions that are being traced, by the id of the handle that the trace sees."""
+    """Returns the variables that functions being traced were given, by their handles' ids."""
     found: dict[int, Tensor] = {}
     graph = tf.compat.v1.get_default_graph()
     while not tf.executing_eagerly() and graph.building_function:
@@ -92,7 +92,10 @@ def _follow_arguments(graph: tf.Graph, arguments: Sequence[Tensor], call: Call) 
 
 
 def handles_behind(tensors: Iterable[Gradient | None]) -> list[Tensor]:
-    """The eager ones. A function's argument stands for what its last call was given."""
+    """Returns the eager handles that the tensors were computed from.
+
+    A function's argument stands for what its last call was given.
+    """
     handles: dict[int, Tensor] = {}
     seen: dict[int, _Lineage] = {}
     unseen = [_lineage_of(getattr(tensor, "values", tensor)) for tensor in tensors][::-1]
@@ -113,12 +116,12 @@ def handles_behind(tensors: Iterable[Gradient | None]) -> list[Tensor]:
 
 
 def live_variables() -> list[tf.Variable]:
-    """All eager ones of this process. The search is slow."""
+    """Returns all eager variables of this process. The search is slow."""
     return eager_variables_among(gc.get_objects())
 
 
 def variables_for(handles: Sequence[Tensor]) -> list[tf.Variable]:
-    """A handle does not know its variable, and may be that of a table or an iterator."""
+    """Returns the variables of these handles. Handles of tables and iterators have none."""
     if new := [handle for handle in handles if not hasattr(handle, "_roundel_variable")]:
         known = {id(variable.handle): weakref.ref(variable) for variable in live_variables()}
         for handle in new:

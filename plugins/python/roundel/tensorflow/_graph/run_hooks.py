@@ -35,7 +35,7 @@ def _in_control_flow() -> bool:
 
 
 def _record(moment: Moment, action: Action) -> None:
-    """In a function, the action is also taken whenever a graph that is being traced calls it."""
+    """Attaches the action to the graph that is being built, and so to graphs that call it."""
     graph = function_graph()
     if graph.building_function:
         actions = note_on(graph, "_roundel_actions", {"before": [], "after": [], "mismatch": []})
@@ -50,7 +50,7 @@ def _record(moment: Moment, action: Action) -> None:
 
 
 def at_each_run(moment: Moment, action: Action) -> None:
-    """In a function it is taken at each call, even if the call skips this branch."""
+    """Takes the action now, or in a function at each call, even one that skips this branch."""
     if tf.executing_eagerly():
         action()
     else:
@@ -58,7 +58,7 @@ def at_each_run(moment: Moment, action: Action) -> None:
 
 
 def asked_at_each_run(question: Callable[[], bool]) -> Tensor:
-    """The answer as a tensor. A v1 graph and a SavedModel keep that of this moment."""
+    """Returns the answer as a tensor. A v1 graph and a SavedModel keep the first one."""
     if tf.executing_eagerly() or in_v1_graph() or in_save_context():
         return tf.constant(question())
     answer = hidden_variable(lambda: False)
@@ -160,7 +160,7 @@ wrap_sessions(_acting_run, _acting_callables)
 
 
 def session_of(variable: Variable) -> tf.compat.v1.Session | None:
-    """The one that has last run a v1 variable's graph; None for any other variable."""
+    """Returns the Session that last ran a v1 variable's graph, or None for other variables."""
     handle = getattr(variable, "handle", None)
     if handle is not None and not tf.is_symbolic_tensor(handle):
         return None

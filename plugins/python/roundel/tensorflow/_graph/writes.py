@@ -17,7 +17,7 @@ now = itertools.count(1).__next__
 
 
 class _Writer:
-    """A function. It notes the time of a call once, however many variables it has captured."""
+    """Records when a function was last called, once for all the variables that it can write."""
 
     def __init__(self, graph: tf.Graph, arguments: Sequence[Tensor]) -> None:
         read_only = set(read_only_inputs(graph))
@@ -34,7 +34,7 @@ class _Writer:
 
 
 def last_write(variable: Variable) -> int:
-    """A call of a function that can write to it counts as a write."""
+    """Returns when the variable was last written. Calling a function that can write it counts."""
     handle = anchor_of(variable)
     calls = [writer.called for writer in getattr(handle, "_roundel_writers", ())]
     return max([getattr(handle, "_roundel_written", 0), *calls])

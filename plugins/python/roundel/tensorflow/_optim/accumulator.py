@@ -10,7 +10,7 @@ from roundel.tensorflow._types import Gradient, Tensor, Variable
 
 
 class VariableSum:
-    """In a v1 graph it needs no initialiser."""
+    """A running sum in a hidden variable. In a v1 graph it initialises itself."""
 
     def __init__(self, shape: Sequence[int] = (), dtype: tf.DType = tf.int64) -> None:
         self._zeros: Callable[[], Tensor] = lambda: tf.zeros(shape, dtype)

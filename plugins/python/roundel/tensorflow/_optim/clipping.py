@@ -81,12 +81,15 @@ for _name, _first in [("value", "t"), ("norm", "t"), ("global_norm", "t_list")]:
 
 
 def _may_refuse() -> bool:
-    """A script for Horovod gets what Horovod gives: the reduction of what each rank has clipped."""
+    """False in a script for Horovod, which gets the reduction of what each rank has clipped."""
     return "horovod" not in sys.modules
 
 
 def _refuse_if_clipped(tensor: Tensor, name: str) -> None:
-    """For a gradient whose clipping is out of reach. An argument is looked at in each call."""
+    """Raises if a local gradient was clipped on the other side of a tf.function's edge.
+
+    If the tensor is a function's argument, each call of the function repeats this check.
+    """
     if hasattr(tensor, "_roundel_clipped") and LOCAL in origin_of(tensor):
         raise ValueError(f"{_ELSEWHERE} {name}")
     if tf.is_symbolic_tensor(tensor) and tensor.op.type == "Placeholder":
@@ -113,7 +116,7 @@ def _follow_clipped(graph: tf.Graph, arguments: Sequence[Tensor], call: Call) ->
 def _clips_of(
     gradients: Sequence[Gradient | None], variables: Sequence[Variable], policy: Policy
 ) -> list[tuple[_Clip, list[int]]]:
-    """The calls that gave these from unreduced ones, each with the positions of its results."""
+    """Returns the calls that clipped unreduced gradients, each with its results' positions."""
     found: dict[int, tuple[_Clip, dict[int, int]]] = {}
     for position, gradient in enumerate(gradients):
         clip, index = getattr(gradient, "_roundel_clip", (None, 0))

@@ -31,7 +31,7 @@ def _is_compiled(function: object) -> bool:
 
 
 def _call_once(model: "keras.Model", batch: object) -> None:
-    """For a step that cannot be traced."""
+    """Builds the model by calling it, for a step that cannot be traced."""
     if type(model).call.__qualname__ == "Model.call":  # It has only a step.
         return
     x, *targets = batch if isinstance(batch, tuple) else (batch,)
@@ -42,7 +42,7 @@ def _call_once(model: "keras.Model", batch: object) -> None:
 
 
 def _build(model: "keras.Model", iterator: tf.data.Iterator) -> Iterator[object]:
-    """Tracing the step makes all its variables, and runs nothing."""
+    """Makes the model's variables without training, and returns an iterator of all batches."""
     # A compiled function takes only TensorFlow's own iterators, and sees only their specs.
     is_compiled = _is_compiled(inspect.unwrap(model.train_function, stop=_is_compiled))
     first = [] if is_compiled else list(itertools.islice(iterator, 1))
@@ -56,7 +56,7 @@ def _build(model: "keras.Model", iterator: tf.data.Iterator) -> Iterator[object]
 
 
 def session() -> tf.compat.v1.Session | None:
-    """Keras 2 can run in a v1 graph, where it has one. Asking for it initialises new variables."""
+    """Returns Keras 2's Session in a v1 graph, or None. Asking initialises new variables."""
     if tf.compat.v1.executing_eagerly_outside_functions():
         return None
     return next(map(v1_session, filter(is_keras_2, loaded_packages())), None)

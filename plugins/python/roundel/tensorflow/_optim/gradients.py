@@ -63,8 +63,10 @@ def _zeros(source: Variable, form: int) -> Gradient:
 
 
 def _buckets(sources: Sequence[Variable]) -> list[range]:
-    """Nothing that may differ between ranks has a say, so that a disagreement fails every bucket
-    and leaves none waiting."""
+    """Cuts the gradients into buckets, using only what all ranks agree on.
+
+    If ranks disagree about a gradient, every bucket then fails, and none is left waiting.
+    """
     if is_compiling():  # There, each would end before the next starts.
         return [range(len(sources))]
     sizes = [
@@ -77,7 +79,7 @@ def _buckets(sources: Sequence[Variable]) -> list[range]:
 
 
 def _fallible_sources(gradients: Sequence[Gradient | None]) -> list[Tensor]:
-    """What the gradients need from ops of this graph whose errors programs catch."""
+    """Returns the gradients' inputs from ops whose errors programs catch, such as iterators."""
     graph = tf.compat.v1.get_default_graph()
     tensors = tf.nest.flatten([g for g in gradients if g is not None], expand_composites=True)
     seen = {t.op: t for t in tensors if tf.is_symbolic_tensor(t) and t.graph is graph}
@@ -132,7 +134,10 @@ def _reduce_in_graph(
 
 
 def _agree_on(forms: list[int], guard: VariableGuard | None, request: Request) -> list[int]:
-    """The same message compares the hyperparameters."""
+    """Returns the form of each gradient over all ranks.
+
+    The message also compares hyperparameters.
+    """
     digest = 0 if guard is None else guard.digest
     with as_op_errors():
         highest, negated_lowest, *forms = _native.maxima(
@@ -146,7 +151,7 @@ def _agree_on(forms: list[int], guard: VariableGuard | None, request: Request) -
 def reduce_gradients(
     gradients: Sequence[Gradient | None], sources: Sequence[Variable], policy: Policy
 ) -> Gradients:
-    """A gradient that is None on all ranks stays None."""
+    """Returns the totals. A gradient that is None on all ranks stays None."""
     totals = list(gradients)
     if not totals:
         return totals

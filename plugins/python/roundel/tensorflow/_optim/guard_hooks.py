@@ -42,7 +42,7 @@ def guarding(
     counts: bool = True,
     by_tape: bool = False,
 ) -> Iterator[tuple[VariableGuard | None, list[Variable]]]:
-    """Around a reduction of these gradients. Gives their guard, and the mirrored variables."""
+    """Tells the guard of the reduction inside. Yields the guard and the mirrored variables."""
     shared: list[Variable] = []
     local = list(policy._local.values())
     for variable in variables if policy.includes_this_rank() else ():
@@ -70,7 +70,7 @@ def _guard_arguments(
     policy: Policy,
     runs: int,
 ) -> None:
-    """TensorFlow uses one trace for all variables of the same shapes."""
+    """Guards the variables that a call passed as arguments, which the trace has not seen."""
     variables = variables_for([h for h in handles_behind(given) if id(h) not in traced])
     for _ in range(runs):
         with guarding(gradients, variables, policy):
@@ -78,7 +78,10 @@ def _guard_arguments(
 
 
 def _require_unwrapped(optimizer: Optimizer, is_local: bool, variables: Sequence[Variable]) -> None:
-    """Gradients of unknown origin may be a distributed tape's, which need no more."""
+    """Raises if the optimizer was wrapped after this update was traced.
+
+    Gradients of unknown origin are accepted if a distributed tape may have reduced them.
+    """
     if policy_of(optimizer) and (is_local or all(local_to_tape(v, ()) is None for v in variables)):
         raise RuntimeError(_TRACED_UNWRAPPED)
 
@@ -99,7 +102,7 @@ def _note_update(
 
 
 def _watched(apply: Function) -> Function:
-    """For `apply(grads, variables)` and `apply_gradients(grads_and_vars)`."""
+    """Wraps an optimizer's `apply` or `apply_gradients`, to tell the guard of each update."""
     names = list(inspect.signature(apply).parameters)
 
     @functools.wraps(apply)
@@ -134,7 +137,7 @@ def _watch(kind: type, name: str) -> None:
 
 
 def watch_optimizers() -> None:
-    """Those that are not wrapped, in each Keras that has been loaded."""
+    """Makes optimizers that are not wrapped report their updates, in each loaded Keras."""
     _watch(tf.compat.v1.train.Optimizer, "apply_gradients")
     for keras in filter(None, map(sys.modules.get, ("keras", "tf_keras"))):
         scaler, base = keras.mixed_precision.LossScaleOptimizer, keras.optimizers.Optimizer

@@ -99,7 +99,7 @@ def reduce_early(
 
 
 def _unreduced(gradient: Gradient | None, source: Variable, policy: Policy) -> Gradient | None:
-    """A table's gradient is the sum over the ranks already."""
+    """Scales the gradient of a local variable or of a table. Neither needs an allreduce."""
     if (shard := shard_of(source)) is None:
         return scale_local(gradient, policy) if policy.is_local(source) else gradient
     policy.require_fit_for_tables(shard.name)
@@ -111,7 +111,7 @@ def _unreduced(gradient: Gradient | None, source: Variable, policy: Policy) -> G
 
 
 def _may_be_unknown(gradient: Gradient | None) -> bool:
-    """A constant of a v1 graph was there before any total."""
+    """Whether the gradient may have no tag. A constant of a v1 graph cannot be a total."""
     if gradient is None or not all(isinstance(part, tf.Operation) for part in origin_of(gradient)):
         return False
     return not in_v1_graph() or tf.get_static_value(getattr(gradient, "values", gradient)) is None
@@ -156,7 +156,11 @@ class LateReduction:
     def _groups(
         self, due: list[int], gradients: Sequence[Gradient | None], variables: Sequence[Variable]
     ) -> list[tuple[list[int], bool | Tensor]]:
-        """Positions, with whether their gradients have been reduced."""
+        """Groups the positions by whether their gradients have been reduced.
+
+        The answer is a tensor for gradients that are a function's arguments, since calls may
+        differ.
+        """
         origins = {i: origin_of(gradients[i]) for i in due if gradients[i] is not None}
         given = [
             i for i, o in origins.items()
@@ -188,15 +192,21 @@ class LateReduction:
         return False
 
     def _may_have_reduced(self, size: float) -> bool:
-        """Anything of this size or more. A v1 graph may get its allreduce after its step."""
+        """Whether a tensor of at least this size may have been reduced.
+
+        In a v1 graph it always may, since the program can add an allreduce after the step is built.
+        """
         sizes, ranks = summing_optimizers[self], self._policy.ranks
         return in_v1_graph() or any(max(sizes[key]) >= size for key in sizes if key[0] == ranks)
 
     def _refuse_totals(
         self, gradients: Gradients, variables: list[Variable]
     ) -> list[tf.Operation | None]:
-        """Small allreduces are mostly of metrics, but may be of gradients in pieces. Those would
-        be the same on all ranks. A zero may be summed twice."""
+        """Returns ops that fail if a gradient of unknown origin is the same on all ranks.
+
+        Small allreduces are mostly of metrics, but may be of gradients in pieces. Zeros pass, since
+        summing them twice does no harm.
+        """
         # Single numbers are often equal by chance, so they count only if there is nothing else.
         fewest = min(2, max(map(size_of, variables)))
         unknown = {i: g for i, g in enumerate(gradients) if _may_be_unknown(g)}

@@ -124,7 +124,7 @@ class StepBackend:
     def _reduce_if_clipped(
         self, gradients: Sequence[Gradient | None], variables: Sequence[Variable]
     ) -> Gradients:
-        """One process would clip each pass's total, so such a pass cannot stay local."""
+        """Reduces a pass that the program has clipped, since one process would clip its total."""
         policy, totals = self.policy, list(gradients)
         if policy.op != Adasum and policy.includes_this_rank():
             shared = self._shared(variables)
@@ -144,7 +144,7 @@ class StepBackend:
         return update(self._reduce_late(gradients, variables))
 
     def _shared(self, variables: Sequence[Variable]) -> list[int]:
-        """The positions of those that the ranks train together."""
+        """Returns the positions of the variables that the ranks train together."""
         policy = self.policy
         return [
             i for i, v in enumerate(variables) if is_mirrored(v) and not is_kept_local(v, policy)
@@ -153,7 +153,7 @@ class StepBackend:
     def _combine_steps(
         self, gradients: Sequence[Gradient | None], variables: Sequence[Variable], update: Update
     ) -> object:
-        """Adasum weighs the ranks' steps, and not their gradients."""
+        """Lets each rank step on its own gradients, and combines the steps with Adasum."""
         shared = at(self._shared(variables), variables)
         before = list(map(copy_of, shared))
         with after(before):

@@ -43,7 +43,7 @@ def _fused_like(optimizer: Optimizer, table: str) -> FusedOptimizer:
 
 
 def equip(shard: TensorFlowShard, optimizer: Optimizer) -> None:
-    """Gives a dynamic table that was made without a fused optimizer the like of this one."""
+    """Gives a dynamic table that has no fused optimizer one with this optimizer's settings."""
     inner = innermost(optimizer)
     if shard.follows and shard.followed() is not inner:
         shard.follow(_fused_like(inner, shard.name))
@@ -102,7 +102,7 @@ class _Due(NamedTuple):
 
 
 class TableUpdater:
-    """The engine is given sums over the ranks, since that is what a rank that has joined has."""
+    """Steps one optimizer's tables. It gives the engine sums, as a joined rank does too."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy

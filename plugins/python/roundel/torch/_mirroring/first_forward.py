@@ -25,7 +25,7 @@ _hooks: list[RemovableHandle] = []
 
 
 def before_mirroring(tensors: Iterable[Tensor]) -> None:
-    """A program that mirrors some of an optimizer's parameters has chosen which."""
+    """Notes tensors that the program mirrors, and cancels their automatic mirroring."""
     _mirrored.difference_update([storage for storage in _mirrored if storage.expired()])
     _mirrored.update(StorageWeakRef(tensor.untyped_storage()) for tensor in tensors)
     for each in _in_order():
@@ -38,7 +38,7 @@ def was_mirrored(tensor: Tensor) -> bool:
 
 
 def after_join(parameters: Iterable[Tensor]) -> None:
-    """A rank that had no data has missed the other ranks' first forward and step."""
+    """Cancels the automatic mirroring on a rank that joined before its first forward pass."""
     given = set(map(id, parameters))
     for each in _in_order():
         if not given.isdisjoint(map(id, each.parameters)):
@@ -68,7 +68,7 @@ def _update_hook() -> None:
 
 
 def _leaves_behind(values: Iterable[object]) -> Iterator[Tensor]:
-    """The parameters from which they were computed."""
+    """Yields the parameters from which the values were computed."""
     unseen: list[Any] = [value.grad_fn for value in values if isinstance(value, Tensor)]
     seen: set[Any] = {None}
     while unseen:
@@ -80,7 +80,10 @@ def _leaves_behind(values: Iterable[object]) -> Iterator[Tensor]:
 
 
 class FirstForwardMirror:
-    """For one optimizer, which must keep it alive. `mirror` gets the module that will run."""
+    """Mirrors one optimizer's model before its first forward pass, if the ranks differ.
+
+    The optimizer must keep it alive. `mirror` is called with the module that is about to run.
+    """
 
     def __init__(
         self,
@@ -105,7 +108,7 @@ class FirstForwardMirror:
         return any(map(was_mirrored, self.parameters))
 
     def notice(self, module: nn.Module, inputs: Sequence[object]) -> None:
-        """Call it when the module's forward is about to run."""
+        """Mirrors the module if that is still needed. Call it just before the module's forward."""
         has_nothing_to_note = self._is_root or self._has_used_own
         if self._comparison is None or (has_nothing_to_note and not torch.is_grad_enabled()):
             return

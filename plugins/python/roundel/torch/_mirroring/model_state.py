@@ -71,7 +71,7 @@ def copy_tensors(tensors: Mapping[str, Tensor], root: int, ranks: Ranks) -> None
 
 
 def _require_equal(extra_states: Mapping[str, object], ranks: Ranks) -> None:
-    """A state_dict holds copies of them, and writing to those would change no module."""
+    """Raises if extra states differ. A state_dict holds only copies, so we cannot fix them."""
     checksums = {
         key: checksum(state) if isinstance(state, Tensor) else cloudpickle.dumps(state).hex()
         for key, state in extra_states.items()
@@ -115,7 +115,7 @@ def copy_module(module: nn.Module, root: int, ranks: Ranks) -> None:
 
 
 def copy_extra_state(module: nn.Module, root: int, ranks: Ranks) -> None:
-    """The rest of a state_dict, which reaches a module only by being loaded."""
+    """Copies the entries of a state_dict that are no parameters or buffers, by loading them."""
     copied = {id(tensor) for tensor in [*module.parameters(), *module.buffers()]}
     state = module.state_dict(keep_vars=True)
     rest = {k: v for k, v in state.items() if id(v) not in copied and not is_of_table(v)}

@@ -23,7 +23,7 @@ def require_optimizer(optimizer: object) -> None:
 
 
 def _copy_own_state(optimizer: Optimizer, root: int, ranks: Ranks) -> None:
-    """Not through `load_state_dict`, which would cast the state to the parameters' dtypes."""
+    """Copies state and hyperparameters. `load_state_dict` would cast the state's dtypes."""
     groups = optimizer.param_groups
     places = [
         f"parameter {index} of group {number}, of shape {list(parameter.shape)}"
@@ -49,7 +49,7 @@ def _copy_own_state(optimizer: Optimizer, root: int, ranks: Ranks) -> None:
 
 
 def copy_optimizer(optimizer: Optimizer, root: int, ranks: Ranks) -> None:
-    """Also copies the schedulers and the scaler that act on it, where the root has them too."""
+    """Copies the optimizer, and its schedulers and scaler where the root has them too."""
     require_optimizer(optimizer)
     _copy_own_state(optimizer, root, ranks)
     attached = schedulers_of(optimizer) | other_schedulers_of(optimizer)

@@ -58,7 +58,8 @@ class AdasumHooks(GuardedHooks):
         self._count_step()
 
     def _take(self, key: str) -> Tensor | None:
-        """What GradScaler has left on the optimizer, which must not act on it too."""
+        """Removes and returns what GradScaler has left on the optimizer, so that only we act on
+        it."""
         state = vars(self.original)
         value: Tensor | None = state.get(key)
         if value is not None:

@@ -30,7 +30,7 @@ _NAME = "roundel.frozen"
 
 
 def _is_due(step: int) -> bool:
-    """Less often than for trained parameters, since frozen ones may be many times as large."""
+    """Frozen weights may be far larger than the trained ones, so they are compared less often."""
     return step in (1, 8, 64, 512) or (step > 0 and step % LONGEST_INTERVAL == 0)
 
 
@@ -42,7 +42,11 @@ def _is_comparable(tensor: Tensor | None) -> bool:
 
 
 def _tensors_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Buffers count unless they are statistics, or the program has set them since it mirrored."""
+    """Yields the module's own parameters, and those of its buffers that must agree.
+
+    Batch statistics need not. Nor need a mirrored buffer, which differs only if the program has
+    changed it on purpose.
+    """
     yield from ((k, v) for k, v in own_parameters(module) if _is_comparable(v))
     for name, buffer in () if isinstance(module, NormBase) else own_persistent_buffers(module):
         if _is_comparable(buffer) and not was_mirrored(buffer):
@@ -65,7 +69,7 @@ class FrozenCheck:
         self._remove_hook: Callable[[], object] = lambda: None
 
     def after_step(self, step: int) -> None:
-        """All ranks call it."""
+        """Makes the comparison that is due after this step, if any. All ranks must call it."""
         if _is_due(step):
             self._compare_all()
         elif _is_due(step - 1):

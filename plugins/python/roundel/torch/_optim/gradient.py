@@ -120,7 +120,10 @@ class Gradient:
         return self.policy.op in (Sum, Product)
 
     def prepare_addition(self, grad: Tensor) -> None:
-        """Call before backward may add to `grad`. If it does, drop `undo`."""
+        """Prepares for backward to add to `grad`, which may hold an earlier total.
+
+        Under Sum, only one rank may keep that total. Set `undo` to None once backward has added.
+        """
         if not self._note_total(grad):
             return
         kept = None if self._brings_totals() else grad.clone()
@@ -137,7 +140,7 @@ class Gradient:
         when_backward_ends(lambda: self.undo and self.undo())
 
     def expire(self, parameter: Tensor, zeroed: bool) -> None:
-        """After a step or zero_grad(), what is written to the gradient is this rank's own."""
+        """Ends the gradient's step. Whatever is written to it from now on is this rank's own."""
         grad = None if zeroed or self.origin else parameter.grad
         if grad is None or not (self.is_reduced or self._holds_result(grad)):
             self._result = None
@@ -173,7 +176,10 @@ class Gradient:
         return (may_be_written or self.is_assigned(grad)) and not is_zero(grad)
 
     def require_untouched(self, grad: Tensor | None) -> None:
-        """Clipping or unscaling a rank's own part is not the same as doing so to the total."""
+        """Raises if the program has changed a gradient that a local pass left unreduced.
+
+        Clipping each rank's part gives another result than clipping the total.
+        """
         before, self.local_version = self.local_version, None
         if grad is None or before is None or _native.size() == 1:
             return
@@ -230,7 +236,7 @@ class Gradient:
         return start_sparse(grad, self.name, self.policy.op, self.policy.ranks)
 
     def finish(self, parameter: Tensor, result: Tensor) -> None:
-        """Call when the reduction has succeeded."""
+        """Stores the result of a reduction that has succeeded."""
         grad = parameter.grad
         if self.stream is not None and not result.is_sparse:
             keep_for_current_stream([result])
@@ -286,7 +292,7 @@ class Gradient:
         return True
 
     def _brings_totals(self) -> bool:
-        """Only one rank may bring an earlier total to a Sum."""
+        """Whether this rank adds an earlier total to the reduction. Under Sum, only one may."""
         return self.policy.op != Sum or place_in(self.policy.ranks)[0] == 0
 
     def _repeats_sum(self, grad: Tensor) -> bool:

@@ -75,7 +75,7 @@ class OptimizerGuard(Guard[Tensor]):
         return [index for index, (_, p) in enumerate(self.parameters()) if id(p) in same]
 
     def copy_from(self, root: int, module: nn.Module | None = None) -> None:
-        """It also copies what no optimizer trains in `module`."""
+        """Copies the root's training state, and the frozen tensors of `module` if it is given."""
         tensors = {f"#{index}": p for index, (_, p) in enumerate(self.parameters())}
         if module is None:
             after_join(tensors.values())
@@ -91,7 +91,10 @@ class OptimizerGuard(Guard[Tensor]):
         copy_objects(vars(self._optimizer).get(MIRRORED_OBJECTS, {}), root, self.ranks)
 
     def _buffers(self) -> dict[str, Tensor]:
-        """Of the modules that this optimizer trains, each named after its first parameter."""
+        """Returns the buffers of the modules that this optimizer trains.
+
+        Each is named after the position of its module's first parameter, which all ranks agree on.
+        """
         places = {id(p): index for index, p in enumerate(parameters_of(self._optimizer))}
         buffers = {}
         for module in [*norms.alive(), *mirrored_modules]:

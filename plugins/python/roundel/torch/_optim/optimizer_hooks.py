@@ -143,7 +143,10 @@ class GradientHooks(GuardedHooks):
                 gradient.mark_reduced(parameter.grad)
 
     def before_clipping(self, given: set[int]) -> set[int]:
-        """Reduces gradients that are still local. Gives the addresses that are its own."""
+        """Reduces the gradients at these addresses that are still local.
+
+        Returns the addresses that belong to this optimizer.
+        """
         own = [(p.grad, g) for p, g in self.tracked.values() if address_of(p.grad) in given]
         if any(
             g.policy is self.policy and grad is not None and g.awaits_reduction(grad)
@@ -208,7 +211,7 @@ class GradientHooks(GuardedHooks):
         self._count_step()
 
     def _distributed(self, closure: Closure) -> Closure:
-        """The loss is reduced too: optimizers such as LBFGS branch on it."""
+        """Wraps a closure to reduce its gradients, and its loss, on which LBFGS branches."""
 
         if closure is self._closure:
             return closure  # A subclass has passed it on to its base's step().

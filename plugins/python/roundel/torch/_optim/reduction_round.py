@@ -236,7 +236,7 @@ class ReductionRound:
             )
 
     def _average_changes(self, policy: Policy, tracked: Collection[Tracked]) -> None:
-        """The program may have changed reduced gradients, and not alike on all ranks."""
+        """Finds the reduced gradients that ranks have changed differently, and averages them."""
         by_name = {gradient.name: (parameter, gradient) for parameter, gradient in tracked}
         checksums = {
             name: None if parameter.grad is None else checksum_of(parameter.grad)
@@ -263,7 +263,10 @@ class ReductionRound:
         self._end_round(_Status(carries_totals=1))
 
     def _copy_gradients_from(self, root: int) -> None:
-        """A rank that skipped backward got the gradients too late for, say, its clipping."""
+        """Broadcasts the gradients of a rank that ran backward.
+
+        A rank that skipped backward got the totals only in step(), after the others clipped theirs.
+        """
         parameters = {name: self.by_name[name].parameter() for name in sorted(self._reduced)}
         kept = bytes(p is not None and p.grad is not None for p in parameters.values())
         kept = _native.exchange(kept, GRADIENTS, members_of(self.ranks))[root]

@@ -17,7 +17,7 @@ def stored(grad: Tensor) -> Tensor:
 
 
 def address_of(grad: Tensor | None) -> int:
-    """The same for a gradient and its detached aliases."""
+    """Returns a number that is the same for a gradient and its detached aliases."""
     return grad.data_ptr() if type(grad) is Tensor and grad.layout is torch.strided else id(grad)
 
 
@@ -26,7 +26,7 @@ def is_zero(grad: Tensor) -> bool:
 
 
 def checksum_of(grad: Tensor) -> int:
-    """Of all its bits, in their order in memory. It waits for a GPU."""
+    """Returns a checksum of the gradient's bits, in memory order. It waits for a GPU."""
     if grad.is_sparse:
         return _native.checksum([on_host(sparse_indices(grad)), on_host(sparse_values(grad))])
     order = memory_order(grad)
@@ -34,7 +34,7 @@ def checksum_of(grad: Tensor) -> int:
 
 
 def tag_as_local(grad: Tensor) -> None:
-    """For a tensor that autograd has just computed, which `torch.autograd.grad` may return."""
+    """Tags a tensor that autograd has just computed. `torch.autograd.grad` may return it."""
     vars(grad)[_LOCAL] = write_count(grad)
 
 
@@ -56,9 +56,9 @@ class Version:
         return self._tensor() is grad
 
     def is_current(self, grad: Tensor) -> bool:
-        """As far as PyTorch counts writes."""
+        """Whether this is the same tensor, and PyTorch has counted no write to it since."""
         return self._tensor() is grad and self._count == write_count(grad)
 
     def has_uncounted_writes(self, grad: Tensor) -> bool:
-        """Such as those through `.data`. Only a version with a checksum can tell."""
+        """Whether the checksum shows a write that PyTorch missed, as one through `.data`."""
         return self._checksum is not None and self._checksum != checksum_of(grad)

@@ -12,7 +12,7 @@ _EXCERPT_LENGTH = 8
 
 
 def _excerpts_of(parameter: Tensor) -> list[Tensor]:
-    """Views of a few elements from the start of its memory, and of a matrix from the middle."""
+    """Returns views of a few elements: at the start, and for a matrix also in the middle."""
     length, first = min(parameter.numel(), _EXCERPT_LENGTH), int(parameter.storage_offset())
     starts = (first, first + (parameter.numel() - length) // 2)
     return [
@@ -47,7 +47,8 @@ class _Group:
 
 
 class WriteWatch:
-    """A write through `.data` leaves the version as it is, so a few elements are kept too."""
+    """Notes each parameter's version after a step, and a few elements for writes through
+    `.data`."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         by_kind = collections.defaultdict(list)
@@ -60,5 +61,5 @@ class WriteWatch:
             group.note_step()
 
     def unwritten(self) -> list[Tensor]:
-        """Call `note_step` at least once first."""
+        """Returns the parameters that are as the last `note_step` left them."""
         return [parameter for group in self._groups for parameter in group.unwritten()]
