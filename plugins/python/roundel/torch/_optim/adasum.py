@@ -10,14 +10,14 @@ from roundel.common._process_sets import members_of
 from roundel.torch._compat import leave_overflows_to_step
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops.dispatch import run_reduction
-from roundel.torch._optim.gradient import Policy
+from roundel.torch._optim.gradient import OptimizerPolicy
 from roundel.torch._optim.optimizer_hooks import Arguments, GuardedHooks
 
 
 class AdasumHooks(GuardedHooks):
     """Lets each rank step on its own gradients, and combines the steps."""
 
-    def __init__(self, original: Optimizer, names: dict[int, str], policy: Policy) -> None:
+    def __init__(self, original: Optimizer, names: dict[int, str], policy: OptimizerPolicy) -> None:
         super().__init__(original, names, policy)
         self._name = self._prefix + "steps"
         self._before: list[tuple[Tensor, Tensor]] = []

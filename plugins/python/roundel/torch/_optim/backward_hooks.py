@@ -15,7 +15,7 @@ from roundel.common._gradients.buckets import bucket_bytes
 from roundel.common._process_sets import Ranks
 from roundel.torch._compat import WeakIdKeyDictionary, current_backward_pass, when_backward_ends
 from roundel.torch._ops.cuda import stream_of, within
-from roundel.torch._optim.gradient import Gradient, Origin, Policy
+from roundel.torch._optim.gradient import GradientState, OptimizerPolicy, Origin
 from roundel.torch._optim.hyperparameters import Hyperparameters
 from roundel.torch._optim.reduction_round import ReductionRound, Tracked
 from roundel.torch._optim.versions import tag_as_local
@@ -29,7 +29,7 @@ class BackwardHooks:
         self._by_parameter = WeakIdKeyDictionary()
         self._rounds: dict[Ranks, ReductionRound] = {}
         self._lock = threading.RLock()
-        self._due: set[Policy] = set()
+        self._due: set[OptimizerPolicy] = set()
         self._bucket: list[Tracked] = []
         self._bucket_bytes = self._bucket_limit = 0
         self._local: list[Tracked] = []
@@ -42,11 +42,11 @@ class BackwardHooks:
         round_.optimizers += 1
         return "gradient." if round_.optimizers == 1 else f"gradient{round_.optimizers - 1}."
 
-    def track(self, parameter: Tensor, name: str, policy: Policy) -> Gradient:
+    def track(self, parameter: Tensor, name: str, policy: OptimizerPolicy) -> GradientState:
         """A parameter that several optimizers share is reduced once, by the newest policy."""
-        gradient: Gradient | None = self._by_parameter.get(parameter)
+        gradient: GradientState | None = self._by_parameter.get(parameter)
         if gradient is None:
-            gradient = self._by_parameter[parameter] = Gradient(parameter, name, policy)
+            gradient = self._by_parameter[parameter] = GradientState(parameter, name, policy)
             self._hook(parameter, gradient)
         elif gradient.policy.ranks != policy.ranks:
             self.end_backward()
@@ -58,7 +58,7 @@ class BackwardHooks:
 
     @torch.no_grad()
     def synchronize(
-        self, policy: Policy, tracked: Collection[Tracked], settings: Hyperparameters
+        self, policy: OptimizerPolicy, tracked: Collection[Tracked], settings: Hyperparameters
     ) -> None:
         """Reduces what backward has not. Returns once all ranks have come here."""
         self.end_backward()
@@ -92,7 +92,7 @@ class BackwardHooks:
         for ranks in sorted({policy.ranks for policy in due}):
             self._rounds[ranks].end_backward()
 
-    def _hook(self, parameter: Tensor, gradient: Gradient) -> None:
+    def _hook(self, parameter: Tensor, gradient: GradientState) -> None:
         if not (parameter.is_floating_point() or parameter.is_complex()):
             return
         # A frozen parameter takes no hooks, but may be unfrozen later.
@@ -106,7 +106,9 @@ class BackwardHooks:
         )
         parameter.requires_grad_(trainable)
 
-    def _under_lock(self, hook: Callable[..., None], gradient: Gradient, tensor: Tensor) -> None:
+    def _under_lock(
+        self, hook: Callable[..., None], gradient: GradientState, tensor: Tensor
+    ) -> None:
         """Autograd has one thread for the host's parameters, and another for a GPU's."""
         with self._lock:
             hook(gradient, tensor)
@@ -114,7 +116,7 @@ class BackwardHooks:
     # The two hooks run with cold caches between large kernels, where each line is many times slower
     # than in a loop. So they only take notes, and gradients are started a bucket at a time.
 
-    def _before_accumulation(self, gradient: Gradient, incoming: Tensor | None) -> None:
+    def _before_accumulation(self, gradient: GradientState, incoming: Tensor | None) -> None:
         if gradient.sums and incoming is not None:
             tag_as_local(incoming)
         parameter = gradient.parameter()
@@ -128,7 +130,7 @@ class BackwardHooks:
                 gradient.require_untouched(parameter.grad)
             gradient.prepare_addition(parameter.grad)
 
-    def _after_accumulation(self, gradient: Gradient, parameter: Tensor) -> None:
+    def _after_accumulation(self, gradient: GradientState, parameter: Tensor) -> None:
         policy, this_pass = gradient.policy, current_backward_pass()
         gradient.undo, gradient.stream = None, stream_of(parameter)
         if not gradient.existed:
@@ -147,7 +149,7 @@ class BackwardHooks:
         elif _native.is_initialized():
             self._local.append((parameter, gradient))
 
-    def _begin_pass(self, policy: Policy, this_pass: int) -> None:
+    def _begin_pass(self, policy: OptimizerPolicy, this_pass: int) -> None:
         if not _native.is_initialized():
             return
         policy.last_pass = this_pass
@@ -172,7 +174,7 @@ class BackwardHooks:
                 with within(gradient.stream):
                     self._rounds[gradient.policy.ranks].start(gradient, parameter)
 
-    def _start_earlier_passes(self, due: set[Policy]) -> None:
+    def _start_earlier_passes(self, due: set[OptimizerPolicy]) -> None:
         for parameter, gradient in list(self._by_parameter.items()):
             if gradient.origin and gradient.policy in due and parameter.grad is not None:
                 self._rounds[gradient.policy.ranks].start(gradient, parameter)

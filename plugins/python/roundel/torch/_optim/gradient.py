@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from roundel import _native
-from roundel.common import _policy
 from roundel.common._compression import Unchanged, split_compressor
 from roundel.common._ops import Product, Sum
+from roundel.common._policy import Policy
 from roundel.common._process_sets import members_of, place_in
 from roundel.torch._compat import when_backward_ends
 from roundel.torch._ops import user_reductions
@@ -31,7 +31,7 @@ from roundel.torch._optim.versions import Version, checksum_of, is_zero
 
 
 @dataclasses.dataclass(eq=False)
-class Policy(_policy.Policy):
+class OptimizerPolicy(Policy):
     """The shared policy, with how far its optimizer has come in the current step."""
 
     nbytes: int = 0
@@ -90,8 +90,8 @@ class Origin(enum.Enum):
     """By the program, in a tensor that may share its memory with other gradients."""
 
 
-class Gradient:
-    def __init__(self, parameter: Tensor, name: str, policy: Policy) -> None:
+class GradientState:
+    def __init__(self, parameter: Tensor, name: str, policy: OptimizerPolicy) -> None:
         self.name = name
         self.policy = policy
         self.parameter = weakref.ref(parameter)  # The parameter's hooks own this object.

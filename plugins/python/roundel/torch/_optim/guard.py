@@ -20,13 +20,15 @@ from roundel.torch._mirroring.model_state import (
 from roundel.torch._mirroring.optimizer_state import copy_optimizer, parameters_of
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.tensors import from_plain, on_host
-from roundel.torch._optim.gradient import Policy
+from roundel.torch._optim.gradient import OptimizerPolicy
 from roundel.torch._optim.writes import WriteWatch
 from roundel.torch._shard import is_replicated
 
 
 class OptimizerGuard(Guard[Tensor]):
-    def __init__(self, optimizer: Optimizer, names: Mapping[int, str], policy: Policy) -> None:
+    def __init__(
+        self, optimizer: Optimizer, names: Mapping[int, str], policy: OptimizerPolicy
+    ) -> None:
         super().__init__(policy.ranks)
         self._optimizer, self._names, self._policy = optimizer, names, policy
         self._watch: WriteWatch | None = None

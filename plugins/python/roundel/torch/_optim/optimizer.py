@@ -19,7 +19,7 @@ from roundel.torch._mirroring.optimizer_state import parameters_of, require_opti
 from roundel.torch._optim import clipping
 from roundel.torch._optim.adasum import AdasumHooks
 from roundel.torch._optim.backward_hooks import backward_hooks
-from roundel.torch._optim.gradient import Policy
+from roundel.torch._optim.gradient import OptimizerPolicy
 from roundel.torch._optim.optimizer_hooks import GradientHooks, OptimizerHooks
 
 
@@ -182,7 +182,7 @@ def DistributedOptimizer(
     require_optimizer(optimizer)
     if hasattr(optimizer, "_roundel"):
         raise ValueError(WRAPPED_TWICE)
-    policy = Policy(
+    policy = OptimizerPolicy(
         ranks, op, gradient_predivide_factor, compression, sparse_as_dense,
         passes=backward_passes_per_step,
     )  # fmt: skip

@@ -16,7 +16,7 @@ from roundel.torch._ops import user_reductions
 from roundel.torch._ops.dispatch import run
 from roundel.torch._optim.backward_hooks import backward_hooks
 from roundel.torch._optim.frozen import FrozenCheck
-from roundel.torch._optim.gradient import Origin, Policy
+from roundel.torch._optim.gradient import OptimizerPolicy, Origin
 from roundel.torch._optim.guard import OptimizerGuard
 from roundel.torch._optim.hyperparameters import Hyperparameters
 from roundel.torch._optim.reduction_round import Tracked
@@ -36,7 +36,7 @@ _numbers = itertools.count()
 class OptimizerHooks:
     """The base class leaves the optimizer alone, which suits a rank outside its process set."""
 
-    def __init__(self, original: Optimizer, names: dict[int, str], policy: Policy) -> None:
+    def __init__(self, original: Optimizer, names: dict[int, str], policy: OptimizerPolicy) -> None:
         self.original = original  # A scheduler made before wrapping refers to it only weakly.
         self.policy = policy
         self.skip_synchronize = False
@@ -78,7 +78,7 @@ class OptimizerHooks:
 class GuardedHooks(OptimizerHooks):
     """Adds the guard against drift, for a rank that trains with others."""
 
-    def __init__(self, original: Optimizer, names: dict[int, str], policy: Policy) -> None:
+    def __init__(self, original: Optimizer, names: dict[int, str], policy: OptimizerPolicy) -> None:
         super().__init__(original, names, policy)
         self._prefix = backward_hooks.prefix_for(policy.ranks)
         self._guard = OptimizerGuard(original, names, policy)
@@ -105,7 +105,7 @@ class GuardedHooks(OptimizerHooks):
 class GradientHooks(GuardedHooks):
     """Has the optimizer step on reduced gradients."""
 
-    def __init__(self, original: Optimizer, names: dict[int, str], policy: Policy) -> None:
+    def __init__(self, original: Optimizer, names: dict[int, str], policy: OptimizerPolicy) -> None:
         super().__init__(original, names, policy)
         self._closure: Closure | None = None
         policy.stepped_at = user_reductions.now()

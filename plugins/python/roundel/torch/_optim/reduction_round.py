@@ -20,11 +20,11 @@ from roundel.common._process_sets import Ranks, members_of, place_in
 from roundel.common.exceptions import HorovodInternalError
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.submit import start_into
-from roundel.torch._optim.gradient import Gradient, Origin, Policy
+from roundel.torch._optim.gradient import GradientState, OptimizerPolicy, Origin
 from roundel.torch._optim.hyperparameters import Hyperparameters
 from roundel.torch._optim.versions import checksum_of, is_tagged_as_local, is_zero, stored
 
-Tracked = tuple[Tensor, Gradient]
+Tracked = tuple[Tensor, GradientState]
 
 _NOBODY = -1
 _SPARSE_MARK = "\0"
@@ -61,7 +61,7 @@ class _Status(NamedTuple):
 
 
 class _PendingOp(NamedTuple):
-    gradient: Gradient
+    gradient: GradientState
     parameter: Tensor
     handle: int
 
@@ -70,7 +70,9 @@ class ReductionRound:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.optimizers = 0
-        self.by_name: weakref.WeakValueDictionary[str, Gradient] = weakref.WeakValueDictionary()
+        self.by_name: weakref.WeakValueDictionary[str, GradientState] = (
+            weakref.WeakValueDictionary()
+        )
         self.in_flight: dict[str, _PendingOp] = {}
         self.sparse: dict[str, int] = {}
         """Sparse gradients, with their numbers of sparse dimensions. They start only at the end of
@@ -79,7 +81,7 @@ class ReductionRound:
         self._ran_backward = False
         self._reduced: set[str] = set()
 
-    def start(self, gradient: Gradient, parameter: Tensor) -> None:
+    def start(self, gradient: GradientState, parameter: Tensor) -> None:
         grad = parameter.grad
         if grad is not None and grad.is_sparse and not gradient.policy.sparse_as_dense:
             self.sparse[gradient.name] = grad.sparse_dim()
@@ -93,7 +95,7 @@ class ReductionRound:
         self._end_round(_Status(in_backward=_native.rank()))
 
     def synchronize(
-        self, policy: Policy, tracked: Collection[Tracked], settings: Hyperparameters
+        self, policy: OptimizerPolicy, tracked: Collection[Tracked], settings: Hyperparameters
     ) -> None:
         """Reduces what backward has not, and checks that the ranks are about to step alike."""
         maybe_summed = self._maybe_summed(policy, tracked)
@@ -129,7 +131,9 @@ class ReductionRound:
         if status.settings != -status.negated_settings:
             settings.reconcile(self.ranks)
 
-    def _maybe_summed(self, policy: Policy, tracked: Collection[Tracked]) -> dict[str, int]:
+    def _maybe_summed(
+        self, policy: OptimizerPolicy, tracked: Collection[Tracked]
+    ) -> dict[str, int]:
         """The gradients that the program has assigned and that may have been summed already.
 
         Each comes with a number. If that is the same on all ranks, the caller raises.
@@ -235,7 +239,7 @@ class ReductionRound:
                 "backward passes but the last inside optimizer.no_sync()"
             )
 
-    def _average_changes(self, policy: Policy, tracked: Collection[Tracked]) -> None:
+    def _average_changes(self, policy: OptimizerPolicy, tracked: Collection[Tracked]) -> None:
         """Finds the reduced gradients that ranks have changed differently, and averages them."""
         by_name = {gradient.name: (parameter, gradient) for parameter, gradient in tracked}
         checksums = {
