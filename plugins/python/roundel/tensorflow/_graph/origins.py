@@ -203,8 +203,9 @@ def _after_op(
         if not hasattr(handle := outside(inputs[0]), "_roundel_taped"):
             origin = _walk_back(inputs[-1])
             if origin.isdisjoint(_WEAK):
-                # Other ops than this one add to what the variable holds.
-                held = _known(handle) - {LOCAL} if kind == "AssignVariableOp" else _known(handle)
+                # A traced reset to zeros must not hide the tag from the function's next trace.
+                replaces = kind == "AssignVariableOp" and (origin or tf.executing_eagerly())
+                held = _known(handle) - {LOCAL} if replaces else _known(handle)
                 handle._roundel_origin = held | reductions_in(origin) | origin & {LOCAL}
     elif (tagged := [t for t in inputs if _known(t)]) and tf.executing_eagerly():
         for output in outputs or ():
