@@ -20,7 +20,7 @@ from roundel.common import _basics as hvd
 from roundel.common._ops import barrier_among
 
 NARROW, WIDE = 8, 256
-PAIRS, ROUNDS, STEPS = 5, 12, 8
+ROUNDS, STEPS = 12, 8
 LARGER_THAN_CACHES = np.zeros(64 << 20, np.uint8)
 
 
@@ -60,11 +60,13 @@ def added_time(kind: type[Loop]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("loop", choices=LOOPS)
-    name = parser.parse_args().loop
+    parser.add_argument("--pairs", type=int, default=5, help="how many pairs of narrow models")
+    arguments = parser.parse_args()
+    name = arguments.loop
     hvd.init()
     whole = Contender(LOOPS[name], WIDE, True).median_step(4 * STEPS)
     # Two copies of one model differ a little in speed, so one pair is not enough.
-    added = [added_time(LOOPS[name]) for _ in range(PAIRS)]
+    added = [added_time(LOOPS[name]) for _ in range(arguments.pairs)]
     median = statistics.median(added)
     if hvd.rank() == 0:
         print(
