@@ -134,3 +134,9 @@ def mpiexec():
 
 def libmpi():
     return built_with("MPI_mpi(?:ch)?_LIBRARY")
+
+
+def for_mpi4py(folder):
+    """Variables for mpi4py's wheel, which looks for MPICH under a name that Debian does not use."""
+    (folder / "libmpi.so.12").symlink_to(libmpi())
+    return {"MPI4PY_LIBMPI": "libmpi.so.12", "LD_LIBRARY_PATH": str(folder)}

@@ -48,6 +48,22 @@ def test_drift_after_the_last_check_fails_the_job_and_nothing_else_does(way):
         assert "'dropped.weight'" in last
 
 
+@pytest.mark.parametrize("drift", [0, 1])
+def test_the_check_runs_if_mpi4py_has_started_mpi(drift, tmp_path):
+    code = f"""
+        from mpi4py import MPI
+        import numpy as np
+        from roundel import _native
+        init()
+        values = np.full(3, 1.0 + {drift} * rank()).__dlpack__()
+        _native.keep_for_exit("model", rank(), [("key", "weight", values)])
+        barrier()
+    """
+    status, output = jobs.run(*jobs.bare(2, code), **jobs.for_mpi4py(tmp_path))
+    assert status == drift, output
+    assert ("'weight': ranks [1] differ" in ["", *output.splitlines()][-1]) == drift
+
+
 def test_jax_parameters_that_a_join_has_left_behind_fail_the_job():
     code = """
         import optax, roundel.jax as hvd

@@ -76,8 +76,6 @@ def test_init_on_a_list_of_ranks():
 
 
 def test_mpi4py_communicators(tmp_path):
-    # mpi4py's wheel looks for MPICH under a name that Debian does not give it.
-    (tmp_path / "libmpi.so.12").symlink_to(jobs.libmpi())
     code = """
         from mpi4py import MPI
         from roundel.common._process_sets import ProcessSet
@@ -95,7 +93,7 @@ def test_mpi4py_communicators(tmp_path):
         assert sets[1].process_set_id == 2
         barrier()
     """
-    jobs.succeed(*jobs.bare(3, code), MPI4PY_LIBMPI="libmpi.so.12", LD_LIBRARY_PATH=str(tmp_path))
+    jobs.succeed(*jobs.bare(3, code), **jobs.for_mpi4py(tmp_path))
 
 
 def test_torchruns_variables_must_agree_with_the_job():

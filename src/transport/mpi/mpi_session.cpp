@@ -29,8 +29,10 @@ struct Session {
   ProcessMark process{};
   /// Set only if Roundel started MPI.
   MPI_Comm exit_comm = MPI_COMM_NULL;
-  /// A communicator of all processes. Set only if they have been in one job across hosts.
+  bool started_by_program = false;
+  /// A communicator of all processes, for MPI_Finalize. Set only if they have been in one job.
   MPI_Comm closing_comm = MPI_COMM_NULL;
+  bool has_drifted = false;
   Time warning_period{};
 };
 
@@ -66,24 +68,36 @@ std::optional<ExitSync> sync_exit_or_init(bool exiting, Time timeout, int values
   return await_mpi(request, timeout) ? std::optional(state) : std::nullopt;
 }
 
-/// Fails the job if mirrored variables differ. Returns the status to exit with.
-int compare_final_values(std::vector<FinalValue> own, int most_values) {
-  if (most_values == 0) return 0;
+/// Sets `has_drifted` if mirrored variables differ.
+void compare_final_values(std::vector<FinalValue> own, int most_values, MPI_Comm comm) {
+  if (most_values == 0) return;
   int size = 0;
-  MPI_Comm_size(session->exit_comm, &size);
+  MPI_Comm_size(comm, &size);
   own.resize(most_values);  // No value has the key of the padding.
   std::vector<FinalValue> all(own.size() * size);
   const int bytes = most_values * static_cast<int>(sizeof(FinalValue));
   MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Iallgather(own.data(), bytes, MPI_BYTE, all.data(), bytes, MPI_BYTE,
-                           session->exit_comm, &request),
-            "MPI_Iallgather");
+  check_mpi(
+      MPI_Iallgather(own.data(), bytes, MPI_BYTE, all.data(), bytes, MPI_BYTE, comm, &request),
+      "MPI_Iallgather");
   await_mpi(request);
   const std::string drift = describe_drift(all);
-  if (drift.empty()) return 0;
+  if (drift.empty()) return;
   static_cast<void>(std::fprintf(stderr, "roundel: error: %s\n", drift.c_str()));
   report_status(EventType::ShutdownReason, 0, "raised HorovodInternalError: " + drift);
-  return 1;
+  session->has_drifted = true;
+}
+
+// A program that has started MPI also ends it, before the exit handler runs.
+void compare_in_finalize() {
+  const std::vector<FinalValue> values = kept_values();
+  int most = static_cast<int>(values.size());
+  MPI_Request request = MPI_REQUEST_NULL;
+  check_mpi(
+      MPI_Iallreduce(MPI_IN_PLACE, &most, 1, MPI_INT, MPI_MAX, session->closing_comm, &request),
+      "MPI_Iallreduce");
+  await_mpi(request);
+  compare_final_values(values, most, session->closing_comm);
 }
 
 // All ranks are exiting, so nothing is lost if MPI does not end in good order.
@@ -103,10 +117,11 @@ void finalize_or_exit(int status) {
 // long as the others compute. It gives them a moment to report their errors, and lets the launcher
 // end them.
 void finish_at_exit(int status, void* /*argument*/) noexcept try {
-  if (session->process.forked() || is_finalized()) return;
-  session->before_finalize();
-  if (session->exit_comm == MPI_COMM_NULL) return;
+  if (session->process.forked()) return;
+  if (!is_finalized()) session->before_finalize();
   static_cast<void>(std::fflush(nullptr));
+  if (status == 0 && session->has_drifted) _exit(1);
+  if (is_finalized() || session->started_by_program) return;
   const bool supervised = report_status(EventType::Exiting, status & 0xff);
   // roundelrun waits for those reports itself, and MPI_Abort would cut them off.
   if (supervised && (given_up || status != 0)) return;
@@ -121,10 +136,11 @@ void finish_at_exit(int status, void* /*argument*/) noexcept try {
   const Time timeout = status == 0 ? Time::max() : kTimeToReport;
   while (const auto state = sync_exit_or_init(true, timeout, static_cast<int>(values.size()))) {
     if (state->anyone_stays != 0) continue;
-    const int drift = compare_final_values(values, state->most_values);
+    compare_final_values(values, state->most_values, session->exit_comm);
     MPI_Comm_free(&session->exit_comm);
-    finalize_or_exit(status != 0 ? status : drift);
-    if (status == 0 && drift != 0) _exit(drift);
+    const bool fails_now = status == 0 && session->has_drifted;
+    finalize_or_exit(fails_now ? 1 : status);
+    if (fails_now) _exit(1);
     return;
   }
 } catch (const std::exception& error) {
@@ -135,7 +151,7 @@ void finish_at_exit(int status, void* /*argument*/) noexcept try {
 // then stops replying. So no rank may get its replies before the others have asked for theirs. To
 // ensure that, every rank sends to every other, and then sleeps until none is still inside an
 // earlier MPI call.
-void prepare_to_disconnect() noexcept try {
+void prepare_to_disconnect() {
   if (session->closing_comm != MPI_COMM_NULL) {
     int size = 0;
     MPI_Comm_size(session->closing_comm, &size);
@@ -145,9 +161,15 @@ void prepare_to_disconnect() noexcept try {
       MPI_Isend(nullptr, 0, MPI_BYTE, peer, 0, session->closing_comm, &requests[2 * peer + 1]);
     }
     for (MPI_Request& request : requests) await_mpi(request);
-    MPI_Comm_free(&session->closing_comm);
   }
   std::this_thread::sleep_for(kTimeToSettle);
+}
+
+void close_session() noexcept try {
+  const bool has_all = session->closing_comm != MPI_COMM_NULL;
+  if (has_all && session->started_by_program) compare_in_finalize();
+  if (crosses_hosts) prepare_to_disconnect();
+  if (has_all) MPI_Comm_free(&session->closing_comm);
 } catch (const std::exception& error) {
   static_cast<void>(std::fprintf(stderr, "roundel: error at exit: %s\n", error.what()));
 }
@@ -165,7 +187,7 @@ void watch_for_finalize() {
     if (session->process.forked()) return MPI_SUCCESS;
     session->before_finalize();
     report_status(EventType::LeftMpi);
-    if (crosses_hosts && !given_up) prepare_to_disconnect();
+    if (!given_up) close_session();
     return MPI_SUCCESS;
   };
   int key = MPI_KEYVAL_INVALID;
@@ -247,7 +269,9 @@ void start_mpi(void (*before_finalize)(), Time warning_period) {
       await_mpi(request);
       unlink_mpich_memory();
     }
-    session = new Session{.before_finalize = before_finalize, .exit_comm = exit_comm};
+    session = new Session{.before_finalize = before_finalize,
+                          .exit_comm = exit_comm,
+                          .started_by_program = exit_comm == MPI_COMM_NULL};
     watch_for_finalize();
     on_exit(finish_at_exit, nullptr);
   }
@@ -257,16 +281,17 @@ void start_mpi(void (*before_finalize)(), Time warning_period) {
 }
 
 void require_all_processes() {
-  if (session->exit_comm == MPI_COMM_NULL) return;
+  if (session->started_by_program) return;
   if (const int rank = sync_exit_or_init(false, Time::max()).value().exiting; rank >= 0) {
     report_status(EventType::PeerFailed, rank);
     fail(ErrorCode::Shutdown, "init() cannot complete: rank {} has exited", rank);
   }
 }
 
-void note_other_hosts(int ranks) {
-  if (!closes_over_ucx()) return;
-  crosses_hosts = true;
+void note_job(int ranks, bool spans_hosts) {
+  const bool must_disconnect = spans_hosts && closes_over_ucx();
+  if (must_disconnect) crosses_hosts = true;
+  if (!must_disconnect && !session->started_by_program) return;
   int processes = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &processes);
   if (ranks < processes || session->closing_comm != MPI_COMM_NULL) return;

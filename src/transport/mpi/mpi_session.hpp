@@ -14,8 +14,9 @@ void start_mpi(void (*before_finalize)(), Time warning_period);
 /// All processes of the launcher call this together. Throws if one is exiting instead.
 void require_all_processes();
 
-/// Records that a job spans hosts, so that the exit closes their connections safely.
-void note_other_hosts(int ranks);
+/// Prepares the end of MPI for a job of so many ranks, which all call this. That end compares their
+/// mirrored variables, and closes the connections between hosts safely.
+void note_job(int ranks, bool spans_hosts);
 
 /// Makes the exit abort the job, since MPI_Finalize would wait for ranks that no longer answer.
 void give_up_on_mpi();

@@ -63,7 +63,7 @@ class MpiTransport final : public Transport {
     int launched_as = 0;
     MPI_Comm_rank(MPI_COMM_WORLD, &launched_as);
     launcher_ranks_ = gather(launched_as, world_);
-    if (placement_->host_count() > 1) note_other_hosts(placement_->size());
+    note_job(placement_->size(), placement_->host_count() > 1);
   }
 
   MpiTransport(const MpiTransport&) = delete;

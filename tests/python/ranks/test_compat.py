@@ -1,5 +1,6 @@
 """One test for each private API of PyTorch that Roundel uses, to say which one a release broke."""
 
+import collections
 import inspect
 
 import pytest
@@ -101,6 +102,21 @@ def test_ordered_effects():
     library = torch.library.Library("roundel_compat_test", "DEF")
     library.define("ordered(Tensor tensor) -> Tensor")
     _compat.keep_calls_in_order(torch.ops.roundel_compat_test.ordered.default)
+
+
+def test_dynamo_static_input_type():
+    module = nn.Linear(1, 1)
+    assert not _compat.is_read_by_compiled_code(module.weight)
+    torch.compile(lambda x: module(x), backend="eager")(torch.ones(1))
+    assert _compat.is_read_by_compiled_code(module.weight) or torch.__version__ < "2.5"
+
+
+@pytest.mark.parametrize("table", _compat.HOOK_TABLES)
+def test_a_table_of_hooks_may_be_replaced(table):
+    weight, calls = torch.ones(1, requires_grad=True), []
+    setattr(weight, table, collections.OrderedDict({0: calls.append}))
+    weight.sum().backward()
+    assert len(calls) == 1
 
 
 def test_orig_mod():

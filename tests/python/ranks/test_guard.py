@@ -288,6 +288,17 @@ def test_a_teacher_that_nothing_has_mirrored_is_refused(make, mirrors):
         distil(make(), mirrors)
 
 
+@pytest.mark.parametrize("form", ["module", "function"])
+def test_a_compiled_teacher_that_nothing_has_mirrored_is_refused(form):
+    if form == "function" and torch.__version__ < "2.5":
+        form = "module"  # Older compilers leave no mark on the tensors of a function.
+    torch.manual_seed(hvd.rank())
+    teacher = nn.Sequential(nn.Linear(2, 2))
+    compiled = torch.compile(teacher if form == "module" else lambda x: teacher(x), backend="eager")
+    with pytest.raises(hvd.HorovodInternalError, match="also on those that are not trained"):
+        distil(compiled, True)
+
+
 def test_one_rank_may_run_a_copy_of_its_own_beside_the_teacher():
     teacher, own = nn.Linear(2, 2), None if hvd.rank() else nn.Linear(2, 2)
     hvd.mirror(teacher)

@@ -174,6 +174,7 @@ def total_from_backward(weight):
         (lambda weight: hvd.allreduce(weight + 1, op=hvd.Sum).detach(), 0),
         (lambda _: hvd.allreduce(torch.ones(9), op=hvd.Sum)[2:6], 0),
         (lambda _: torch.cat(hvd.grouped_allreduce(torch.ones(4).split(2), op=hvd.Sum)), 0),
+        (lambda _: torch.cat([hvd.allreduce(torch.ones(2), op=hvd.Sum) for _ in range(2)]), 1),
     ],
 )
 def test_an_assigned_gradient_that_may_be_a_sum_is_an_error(total_of, own_term):
@@ -208,6 +209,31 @@ def test_a_sum_of_one_small_gradient_is_an_error():
     head.grad = hvd.allreduce(torch.ones(2), op=hvd.Sum) + hvd.rank()
     with pytest.raises(hvd.HorovodInternalError, match="would count twice"):
         optimizer.step()
+
+
+@pytest.mark.usefixtures("several_ranks")
+@pytest.mark.parametrize("sizes", [(20, 21), (1,)], ids=["two small ones", "one from autograd"])
+def test_a_sum_of_some_gradients_is_an_error(sizes):
+    body, *heads = (nn.Parameter(torch.zeros(size)) for size in (99, *sizes))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([body, *heads], 1), op=hvd.Sum)
+    own = torch.autograd.grad(torch.cat(heads).sum(), heads)
+    totals = hvd.allreduce(torch.cat(own) if own[1:] else own[0], op=hvd.Sum)
+    for head, total in zip(heads, totals.split(sizes), strict=True):
+        head.grad = total + hvd.rank()
+    with pytest.raises(hvd.HorovodInternalError, match="would count twice"):
+        optimizer.step()
+
+
+def test_equal_assigned_gradients_are_summed_beside_metrics_in_every_step():
+    weights = [nn.Parameter(torch.zeros(size)) for size in (1, 5)]
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(weights, 1), op=hvd.Sum)
+    for _ in range(3):
+        hvd.allreduce(torch.ones(2))
+        for weight in weights:
+            hvd.allreduce(torch.ones(1))
+            weight.grad = torch.ones_like(weight)
+        optimizer.step()
+    assert torch.cat(weights).tolist() == [-3 * hvd.size()] * 6
 
 
 def test_equal_results_of_autograd_are_summed_beside_metrics():

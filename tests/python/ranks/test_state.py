@@ -161,6 +161,14 @@ def test_mirror_takes_lists_generators_and_plain_objects():
         hvd.mirror([], None, counters[0])
 
 
+def test_mirror_reaches_modules_and_generators_inside_a_plain_object():
+    own = hvd.rank()
+    average = types.SimpleNamespace(module=make_model(own), noise=random.Random(own), steps=own)
+    hvd.mirror([], average=average)
+    assert_same(average.module.state_dict(), make_model(0).state_dict())
+    assert (average.noise.random(), average.steps) == (random.Random(0).random(), 0)
+
+
 def test_mirror_takes_objects_by_keyword():
     own, root = hvd.rank(), hvd.size() - 1
     counter, progress, tensor = Counter(own), {"epoch": own, own: 0}, torch.tensor(own)

@@ -68,3 +68,14 @@ def test_the_modules_of_optaxs_transformations():
     private = optax.contrib.differentially_private_aggregate(1.0, 1.0, 0).update
     assert _compat.clips_without_privacy([clip])
     assert not _compat.clips_without_privacy([clip, private])
+
+
+def test_tracers_of_grad_have_a_primal():
+    seen = []
+
+    def note(x):
+        seen.append(_compat.is_differentiated(x))
+        return x
+
+    jax.jit(lambda x: jax.grad(note)(note(x)))(1.0)
+    assert seen == [False, True]

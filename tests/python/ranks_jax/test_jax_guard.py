@@ -104,15 +104,36 @@ def test_gradients_that_may_be_sums_are_not_summed_again(mode, pack):
         mode(update)(initial(), pack(initial()))
 
 
-def test_one_summed_gradient_is_refused_and_many_small_metrics_are_not():
+def summed(values):
+    return hvd.allreduce(values, op=hvd.Sum)
+
+
+@pytest.mark.parametrize(
+    "add_up",
+    [
+        lambda big, small: (big, summed(small)),
+        lambda big, small: (jnp.concatenate([summed(big[:4]), summed(big[4:])]), small),
+        lambda big, small: (big, hvd.allgather(small[None]).sum(0)),
+    ],
+)
+def test_gradients_that_were_summed_in_part_or_in_pieces_are_refused(mode, add_up):
     optimizer = hvd.DistributedOptimizer(optax.sgd(1), op=hvd.Sum)
-    gradients = [jnp.ones(9), jnp.ones(3)]
-    for _ in range(7):
-        hvd.allreduce(jnp.ones(2), op=hvd.Sum)
-    assert optimizer.update(gradients, optimizer.init(gradients))[0][1][0] == -hvd.size()
-    gradients[1] = hvd.allreduce(gradients[1], op=hvd.Sum)
+    gradients = jnp.ones(9), jnp.ones(3)
     with pytest.raises(ValueError, match="count them twice"):
-        optimizer.update(gradients, optimizer.init(gradients))
+        mode(lambda g: optimizer.update(add_up(*g), optimizer.init(g)))(gradients)
+
+
+def test_sums_of_metrics_or_in_the_model_are_no_gradients():
+    optimizer = hvd.DistributedOptimizer(optax.sgd(1), op=hvd.Sum)
+
+    @jax.jit
+    def step(weights, batch):
+        gradients = jax.grad(lambda w: summed(w * batch.mean()).sum())(weights)
+        return optimizer.update(gradients, optimizer.init(weights))[0]
+
+    for rows in (2, 2, 2, 1):  # The last step is traced anew.
+        assert step(jnp.ones(5), jnp.ones(rows))[0] == -(hvd.size() ** 2)
+        summed(jnp.ones(2))
 
 
 def test_an_update_may_have_no_leaves(mode):

@@ -34,6 +34,10 @@ _SCALE_GRADIENT = {
 }
 
 
+def is_horovod_script() -> bool:
+    return "horovod" in sys.modules
+
+
 def _scaling(collective: Function, power: int, scale: Scale) -> Function:
     names = list(inspect.signature(collective).parameters)
     place = names.index("process_set") if "process_set" in names else len(names)

@@ -21,7 +21,7 @@ from roundel.common._process_sets import (
     share_of,
 )
 from roundel.jax._adjoints import differentiable
-from roundel.jax._history import history
+from roundel.jax._history import history, note_sums
 from roundel.jax._order import is_staging, settle
 from roundel.jax._primitives import UNNAMED, Call, run
 from roundel.jax._trees import Group, is_random_key
@@ -117,7 +117,7 @@ def allreduce(
     fields = (name, ranks_of(process_set), op, prescale_factor, postscale_factor)
     totals = reduce_tree(Request("allreduce", *fields), tree, compression)
     if op in (Sum, Product):
-        history.note_sum(totals, ranks_of(process_set))
+        note_sums(jax.tree.leaves(tree), ranks_of(process_set))
     return totals
 
 
@@ -151,7 +151,10 @@ def reducescatter(
             error with the same message.
     """
     fields = (name, ranks_of(process_set), op, prescale_factor, postscale_factor)
-    return reduce_tree(Request("reducescatter", *fields), tree, compression)
+    shares = reduce_tree(Request("reducescatter", *fields), tree, compression)
+    if op in (Sum, Product):
+        note_sums(jax.tree.leaves(tree), ranks_of(process_set))
+    return shares
 
 
 def broadcast(
@@ -219,7 +222,10 @@ def allgather(
         totals = tuple(
             map(sum, zip(*_from_each_member(request, list(map(len, arrays))), strict=True))
         )
-    return group.rebuild(_run(request, group, arrays, totals))
+    gathered = _run(request, group, arrays, totals)
+    # Gradients that are gathered to be added up have one row from each rank.
+    note_sums([array for array in arrays if array.ndim > 1 and len(array) == 1], request.ranks)
+    return group.rebuild(gathered)
 
 
 def alltoall(

@@ -125,6 +125,11 @@ def await_token() -> None:
         raise
 
 
+def is_differentiated(value: object) -> bool:
+    """Whether it is a value of a forward pass that `jax.grad` is tracing."""
+    return isinstance(value, jax.core.Tracer) and hasattr(value, "primal")
+
+
 def clips_without_privacy(updates: Iterable[object]) -> bool:
     """Whether Optax's update functions clip without adding differential privacy.
 

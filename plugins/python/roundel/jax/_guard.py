@@ -73,11 +73,11 @@ class OptaxGuard:
     """
 
     def __init__(self, ranks: Ranks) -> None:
-        self._ranks, self._number = ranks, new_counter()
+        self._ranks, self.number = ranks, new_counter()
         self._initial: tuple[int, list[int]] | None = None
         """How often the program had mirrored at init(), and a digest of the parameters."""
         if not ranks:
-            history.follow(self._number)
+            history.follow(self.number)
 
     def note_initial(self, params: PyTree) -> None:
         """Keeps a digest of the parameters, in case `update` is not given them."""
@@ -99,7 +99,7 @@ class OptaxGuard:
         `update` is given a digest to reduce with the gradients. It returns the updates, the new
         state, the reduced gradients and the reduced digest.
         """
-        step, numbers = count_step(self._number), _hyperparameters(state, gradients)
+        step, numbers = count_step(self.number), _hyperparameters(state, gradients)
         leaves = _trained(params, _floats(gradients))
         # This sees the parameters that the step before has left. A check that is due sets each
         # bit and its opposite, so the ranks act alike whatever each has counted.

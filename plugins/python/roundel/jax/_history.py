@@ -1,22 +1,53 @@
 """What the program has done to its pytrees, which cannot be changed or tagged in place."""
 
-import collections
 import json
+import weakref
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from roundel import _native
-from roundel.common._gradients.totals import may_be_total
+from roundel.common._gradients.totals import ReducedSizes
 from roundel.common._lifecycle import before_shutdown
-from roundel.common._process_sets import Ranks, place_in, registry
+from roundel.common._process_sets import Ranks, registry
+from roundel.jax._compat import is_differentiated
+from roundel.jax._order import is_staging
 from roundel.jax._primitives import counter
+from roundel.jax._types import PyTree
 
 _STALE = "the parameters after join(); write params = hvd.join(params)"
 
+_own_sums: "weakref.WeakSet[OwnSums]" = weakref.WeakSet()
 
-def _sizes(tree: object) -> set[int]:
-    return set(map(np.size, jax.tree.leaves(tree)))
+
+class OwnSums:
+    """What the program has summed itself since one optimizer's last update."""
+
+    def __init__(self, ranks: Ranks, number: int) -> None:
+        self._ranks, self._number = ranks, number
+        self._steps, self._sizes = 0, ReducedSizes()
+        _own_sums.add(self)
+
+    def note(self, leaves: Sequence[PyTree], ranks: Ranks) -> None:
+        # Compiled updates run without Python. An eager collective has waited for them.
+        if not is_staging() and (steps := counter(self._number).value) != self._steps:
+            self._steps, self._sizes = steps, ReducedSizes()
+        for leaf in leaves if ranks == self._ranks else ():
+            self._sizes.note(np.size(leaf))
+
+    def may_hold(self, gradients: PyTree) -> bool:
+        """Whether one of them may be a total already. It begins the next step's record."""
+        summed, self._sizes = self._sizes, ReducedSizes()
+        sizes = [size for size in map(np.size, jax.tree.leaves(gradients)) if size]
+        largest = max(sizes, default=0)
+        return any(summed.may_hold(size, largest) for size in sizes)
+
+
+def note_sums(leaves: Sequence[PyTree], ranks: Ranks) -> None:
+    """Call it after the collective. Values that are being differentiated are no gradients."""
+    for own in _own_sums:
+        own.note([leaf for leaf in leaves if not is_differentiated(leaf)], ranks)
 
 
 class History:
@@ -26,18 +57,6 @@ class History:
         self._counted: dict[int, int] = {}
         """For each optimizer of the whole job, its counter at the last join."""
         self._missed_steps = 0
-        self._summed: dict[Ranks, set[int]] = collections.defaultdict(set)
-        """The sizes of what the program's own allreduces have summed since the last update."""
-
-    def note_sum(self, tree: object, ranks: Ranks) -> None:
-        self._summed[ranks] |= _sizes(tree)
-
-    def forget_sums(self, ranks: Ranks) -> None:
-        self._summed.pop(ranks, None)
-
-    def may_hold_totals(self, gradients: object, ranks: Ranks) -> bool:
-        summed, sizes = self._summed.pop(ranks, set()), _sizes(gradients)
-        return place_in(ranks)[1] > 1 and any(may_be_total(n, max(sizes), summed) for n in sizes)
 
     def follow(self, number: int) -> None:
         self._counted[number] = 0

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from roundel.common._compression import Compressor, Unchanged, split_compressor
 from roundel.common._gradients.totals import REMEDY
-from roundel.common._lifecycle import at_init
+from roundel.common._lifecycle import at_init, size
 from roundel.common._ops import Adasum, Average, Max, Product, Sum
 from roundel.common._policy import WRAPPED_TWICE, Policy
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
@@ -16,7 +16,7 @@ from roundel.common._types import Function
 from roundel.jax._collectives import reduce_tree
 from roundel.jax._compat import clips_without_privacy
 from roundel.jax._guard import OptaxGuard, checking
-from roundel.jax._history import history
+from roundel.jax._history import OwnSums
 from roundel.jax._types import PyTree
 
 if TYPE_CHECKING:
@@ -43,7 +43,8 @@ class _Update:
     def __init__(self, own: Transformation, policy: Policy) -> None:
         self.own, self.policy = own, policy
         self._guard = OptaxGuard(policy.ranks)
-        history.forget_sums(policy.ranks)
+        sums = policy.op in (Sum, Product) and len(policy.ranks or range(size())) > 1
+        self._own_sums = OwnSums(policy.ranks, self._guard.number) if sums else None
 
     def init(self, params: PyTree) -> PyTree:
         self._guard.note_initial(params)
@@ -60,10 +61,10 @@ class _Update:
                 "a line search would see one rank's loss alone, so value_fn is refused"
             )
 
-        if policy.op in (Sum, Product) and history.may_hold_totals(updates, policy.ranks):
+        if self._own_sums and self._own_sums.may_hold(updates):
             raise ValueError(
-                "the program has allreduced arrays that may be gradients, so this op may count "
-                f"them twice. {REMEDY}"
+                "the program has summed or gathered arrays that may be gradients, so this op may "
+                f"count them twice. {REMEDY}"
             )
 
         def on_gradients(digest_bits: PyTree) -> tuple[PyTree, PyTree, PyTree, PyTree]:

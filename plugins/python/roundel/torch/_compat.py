@@ -47,6 +47,8 @@ when_backward_ends = torch.autograd.Variable._execution_engine.queue_callback
 will_backward_run = torch._C._will_engine_execute_node
 below_autograd = torch._C._AutoDispatchBelowAutograd
 """Inside it, an operator skips its Autograd kernel."""
+HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+"""A tensor's attributes that hold its hooks, by the ids of their handles. They may be replaced."""
 
 # Compilers
 
@@ -75,6 +77,11 @@ def keep_calls_in_order(op: torch._ops.OpOverload) -> None:
 def uncompiled(module: T) -> T:
     """Returns the module that `torch.compile` was given, or else the argument itself."""
     return getattr(module, "_orig_mod", module)
+
+
+def is_read_by_compiled_code(tensor: Tensor) -> bool:
+    """Whether Dynamo has met this parameter or buffer. Always False before PyTorch 2.5."""
+    return hasattr(tensor, "_dynamo_static_input_type")
 
 
 # Modules

@@ -1,19 +1,30 @@
 """Tells whether a gradient of unknown origin may be a total, which a Sum would count twice."""
 
-from collections.abc import Collection
-
 REMEDY = (
     "Use op=Average, or reduce the gradients yourself for an optimizer that is not wrapped. If the "
     "allreduce was of metrics, reduce those one number at a time"
 )
 
+_MOST_METRICS = 16
 
-def may_be_total(size: float, largest: float, reduced: Collection[float]) -> bool:
-    """Decides by sizes, in elements. Single numbers do not count, since most are metrics.
 
-    Args:
-        size: The gradient's.
-        largest: That of the optimizer's largest gradient. A tensor as large may hold several.
-        reduced: Those of the tensors that the program has reduced itself.
-    """
-    return (size > 1 and size in reduced) or 1 < largest <= max(reduced, default=0)
+class ReducedSizes:
+    """The sizes, in elements, of what the program has reduced itself since the last step."""
+
+    def __init__(self) -> None:
+        self._sizes: set[float] = set()
+        self._in_arrays = self._beyond_metrics = 0.0
+
+    def note(self, size: float, is_gradient: bool = False) -> None:
+        self._sizes.add(size)
+        self._in_arrays += size if size > 1 else 0
+        self._beyond_metrics += size if is_gradient or size > _MOST_METRICS else 0
+
+    def may_hold(self, size: float, largest: float) -> bool:
+        """Whether a gradient of this size may have been made of them, whole or in pieces.
+
+        A few numbers, such as a loss and a count, could hold a small bias. They count only if they
+        have its size, or could also hold the `largest` of the optimizer's gradients.
+        """
+        has_its_size = size in self._sizes and (size > 1 or largest == 1)
+        return has_its_size or size <= self._beyond_metrics or largest <= self._in_arrays

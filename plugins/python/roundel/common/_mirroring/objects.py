@@ -3,12 +3,28 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from roundel.common._elastic.per_rank import Accessors, RankPart, generators_among
+from roundel.common._elastic import per_rank
+from roundel.common._elastic.per_rank import Accessors, RankPart
 from roundel.common._mirroring import attributes
 from roundel.common._objects import broadcast_object
 from roundel.common._process_sets import ProcessSet
 
 _METHODS = (("state_dict", "load_state_dict"), ("get_state", "set_state"), ("getstate", "setstate"))
+
+
+class _Attributes:
+    """The plain data and the random generators that an object holds."""
+
+    def __init__(self, owner: object, capture: Callable[[object], object]) -> None:
+        self._owner, self._capture = owner, capture
+        self._generators = per_rank.generators_among(vars(owner))
+
+    def capture(self) -> object:
+        return self._capture(self._owner), per_rank.capture(self._generators)
+
+    def apply(self, saved: tuple[Mapping[str, object], per_rank.Saved]) -> None:
+        attributes.apply(self._owner, saved[0])
+        per_rank.apply(self._generators, saved[1])
 
 
 def accessors_of(
@@ -18,7 +34,7 @@ def accessors_of(
 
     `capture` reads the attributes of an object that offers no other way.
     """
-    if generator := generators_among({name: value}).get(name):
+    if generator := per_rank.generators_among({name: value}).get(name):
         return generator
     for getter, setter in _METHODS:
         if hasattr(value, getter) and hasattr(value, setter):
@@ -26,7 +42,7 @@ def accessors_of(
     if isinstance(value, list | dict):
         return Accessors(value.copy, partial(attributes.refill, value))
     if hasattr(value, "__dict__") and not isinstance(value, type):
-        return Accessors(partial(capture, value), partial(attributes.apply, value))
+        return _Attributes(value, capture)
     raise TypeError(
         f"mirror cannot change {name}, a {type(value).__name__}, in place: put it in a dict, "
         f"or use {name} = broadcast_object({name})"

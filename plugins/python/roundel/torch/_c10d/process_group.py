@@ -116,7 +116,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def allreduce(self, tensors: list[Tensor], opts: Reducing = None) -> Work:
         if isinstance(tensors, Tensor):
             tensors = [tensors]
-        user_reductions.note("allreduce", None, tensors)
+        user_reductions.note("allreduce", None, tensors, in_place=True)
         if tensors and tensors[0].is_sparse:
             return self._allreduce_sparse(tensors[0], opts)
         kind = _op_name(opts)

@@ -141,6 +141,10 @@ def _copy_object(name: str, value: object, root: int, ranks: Ranks) -> None:
         if (entries := broadcast_value(lambda: plain, root, ranks)) is not None:
             refill(value, entries | held)
     else:
+        if not hasattr(value, "load_state_dict"):  # Such as a moving average that holds a module.
+            own = getattr(value, "__dict__", {}).items()
+            held = {f"{name}.{key}": item for key, item in own if hasattr(item, "load_state_dict")}
+            copy_objects(held, root, ranks)
         is_scheduler = hasattr(value, "optimizer") and hasattr(value, "load_state_dict")
         stateful = PlainState(value) if is_scheduler else value
         part = accessors_of(name, stateful, lambda owner: plain_entries(vars(owner)))
@@ -170,7 +174,7 @@ def mirror(
         process_set: The ranks that call this.
         **objects: More modules and optimizers, tensors, generators, lists, dicts, anything with
             `state_dict` and `load_state_dict`, and other objects, of which the attributes that
-            hold plain data are copied. None is skipped.
+            hold plain data, generators or a `state_dict` are copied. None is skipped.
 
     Raises:
         HorovodInternalError: On all ranks, if some lack a variable or an object.

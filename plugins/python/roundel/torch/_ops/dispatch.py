@@ -62,7 +62,7 @@ def begin(
 
 def begin_in_place(request: Request, tensors: list[Tensor], deliver: Deliver) -> Handle:
     if not is_compiling():
-        user_reductions.note(request.kind, request.name, tensors)
+        user_reductions.note(request.kind, request.name, tensors, in_place=True)
         return start_into(request, tensors, tensors, deliver)
     with torch.no_grad():
         results = apply(request, tensors)

@@ -15,10 +15,11 @@ from roundel.common._gradients.buckets import bucket_bytes
 from roundel.common._process_sets import Ranks
 from roundel.torch._compat import WeakIdKeyDictionary, current_backward_pass, when_backward_ends
 from roundel.torch._ops.cuda import stream_of
+from roundel.torch._ops.user_reductions import tag_as_local
 from roundel.torch._optim.gradient import GradientState, OptimizerPolicy, Origin, Tracked
 from roundel.torch._optim.hyperparameters import Hyperparameters
 from roundel.torch._optim.reduction_round import ReductionRound
-from roundel.torch._optim.versions import tag_as_local
+from roundel.torch._optim.user_hooks import watch_hooks
 
 # Starting a smaller bucket from Python costs more than its overlap gains.
 _LEAST_BUCKET = 1 << 20
@@ -109,6 +110,7 @@ class BackwardHooks:
         parameter.register_post_accumulate_grad_hook(
             functools.partial(self._under_lock, self._after_accumulation, gradient)
         )
+        watch_hooks(parameter, gradient)
         parameter.requires_grad_(trainable)
 
     def _under_lock(

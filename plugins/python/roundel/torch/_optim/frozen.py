@@ -6,7 +6,7 @@ and only if there are any does the next watch which modules run.
 
 import json
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import torch
@@ -17,7 +17,13 @@ from roundel import _native
 from roundel.common._mirroring.guard import LONGEST_INTERVAL
 from roundel.common._process_sets import Ranks, members_of
 from roundel.common.exceptions import HorovodInternalError
-from roundel.torch._compat import NormBase, own_parameters, own_persistent_buffers
+from roundel.torch._compat import (
+    NormBase,
+    is_read_by_compiled_code,
+    own_parameters,
+    own_persistent_buffers,
+    uncompiled,
+)
 from roundel.torch._instances import find_instances
 from roundel.torch._mirroring.first_forward import is_traced, was_mirrored
 from roundel.torch._mirroring.optimizer_state import parameters_of
@@ -53,6 +59,15 @@ def _tensors_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name, buffer
 
 
+def _compiled_among(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    """Yields the modules that run under `torch.compile`, where hooks cannot see them."""
+    for module in modules:
+        if any(is_read_by_compiled_code(tensor) for _, tensor in _tensors_of(module)):
+            yield module
+        elif (inner := uncompiled(module)) is not module:
+            yield from inner.modules()
+
+
 def _checksum(tensor: Tensor) -> int:
     return _native.checksum(on_host(tensor))
 
@@ -84,12 +99,15 @@ class FrozenCheck:
         found = find_instances(lambda kind: issubclass(kind, Optimizer | nn.Module))
         optimizers = [o for o in found if isinstance(o, Optimizer) and "param_groups" in vars(o)]
         trained = {id(p) for optimizer in optimizers for p in parameters_of(optimizer)}
-        tensors = [t for m in found if isinstance(m, nn.Module) for _, t in _tensors_of(m)]
+        modules = [module for module in found if isinstance(module, nn.Module)]
+        tensors = [tensor for module in modules for _, tensor in _tensors_of(module)]
         self._used = {}
         self._before = {id(t): _checksum(t) for t in tensors if id(t) not in trained}
         by_rank = list(map(set, self._exchange([*self._before.values()]).values()))
         self._common = set.intersection(*by_rank)
         if self._common != set.union(*by_rank):
+            for module in _compiled_among(modules):
+                self._notice(module)
             notice = weakref.WeakMethod(self._notice)
             handle = nn.modules.module.register_module_forward_pre_hook(
                 lambda module, _: None if is_traced() or not (call := notice()) else call(module)

@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 from roundel import _native
 from roundel.common._compression import Unchanged, split_compressor
 from roundel.common._gradients.buckets import Bucket, BucketPlan
+from roundel.common._gradients.totals import ReducedSizes
 from roundel.common._ops import Product, Sum
 from roundel.common._policy import Policy
 from roundel.common._process_sets import members_of, place_in
@@ -66,6 +67,13 @@ class OptimizerPolicy(Policy):
     """Whether this step's clipping has read gradients that may differ between the ranks."""
     stepped_at: int = 0
     """The value of `user_reductions.now()` at the last step."""
+    reduced: ReducedSizes | None = None
+    """What the program has reduced since then, if a second reduction could do harm."""
+
+    def begin_step(self) -> None:
+        self.stepped_at = user_reductions.now()
+        if self.op in (Sum, Product) and place_in(self.ranks)[1] > 1:
+            self.reduced = user_reductions.watch()
 
     def wants_checksum(self, grad: Tensor) -> bool:
         return self.is_checked or (self.has_uncounted_writes and not grad.is_cuda)

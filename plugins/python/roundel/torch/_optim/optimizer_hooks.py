@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from roundel.common._ops import Product, Request, Sum
+from roundel.common._ops import Request
 from roundel.torch._mirroring.first_forward import FirstForwardMirror
 from roundel.torch._mirroring.optimizer_state import parameters_of
-from roundel.torch._ops import user_reductions
 from roundel.torch._ops.dispatch import run
 from roundel.torch._optim.backward_hooks import backward_hooks
 from roundel.torch._optim.frozen import FrozenCheck
@@ -107,8 +106,7 @@ class GradientHooks(GuardedHooks):
     def __init__(self, original: Optimizer, names: dict[int, str], policy: OptimizerPolicy) -> None:
         super().__init__(original, names, policy)
         self._closure: Closure | None = None
-        policy.stepped_at = user_reductions.now()
-        user_reductions.is_watching |= policy.op in (Sum, Product)
+        policy.begin_step()
         if isinstance(original, torch.optim.SparseAdam):
             policy.sparse_as_dense = False  # It updates only the rows that a gradient lists.
         self.tracked: dict[int, Tracked] = {}
@@ -206,7 +204,7 @@ class GradientHooks(GuardedHooks):
     def after_step(self, *_: object) -> None:
         self._closure = None
         self.forget_gradients()
-        self.policy.stepped_at = user_reductions.now()
+        self.policy.begin_step()
         self._count_step()
 
     def _distributed(self, closure: Closure) -> Closure:

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from roundel import _native
 from roundel.common._gradients.buckets import Bucket
-from roundel.common._gradients.totals import REMEDY, may_be_total
+from roundel.common._gradients.totals import REMEDY
 from roundel.common._mirroring.key_agreement import agree_on_keys
 from roundel.common._mirroring.verification import describe_differences, find_differences
-from roundel.common._ops import Average, Product, Request, Sum, synchronize_all
+from roundel.common._ops import Average, Request, synchronize_all
 from roundel.common._policy import GRADIENTS
 from roundel.common._process_sets import Ranks, members_of, place_in
 from roundel.common.exceptions import HorovodInternalError
@@ -25,7 +25,7 @@ from roundel.torch._ops.submit import start_into
 from roundel.torch._optim.flat_buckets import start_bucket
 from roundel.torch._optim.gradient import GradientState, OptimizerPolicy, Origin, Tracked
 from roundel.torch._optim.hyperparameters import Hyperparameters
-from roundel.torch._optim.versions import checksum_of, is_tagged_as_local, is_zero, stored
+from roundel.torch._optim.versions import checksum_of, is_zero, stored
 
 _NOBODY = -1
 _SPARSE_MARK = "\0"
@@ -59,6 +59,20 @@ class _Status(NamedTuple):
     """Whether an assigned gradient may be a total already."""
     carries_totals: int = 0
     """Whether a gradient holds the result of an earlier round."""
+
+
+def _may_be_summed(policy: OptimizerPolicy, tracked: Collection[Tracked]) -> bool:
+    """Whether the program has assigned a gradient that may have been summed already."""
+    if (reduced := policy.reduced) is None:
+        return False
+    largest = max((parameter.numel() for parameter, _ in tracked), default=0)
+    return any(
+        (grad := parameter.grad) is not None
+        and gradient.is_assigned(grad)
+        and (gradient.reduced_at > policy.stepped_at or reduced.may_hold(grad.numel(), largest))
+        and not (user_reductions.is_local(grad) or is_zero(grad))
+        for parameter, gradient in tracked
+    )
 
 
 class ReductionRound:
@@ -118,7 +132,7 @@ class ReductionRound:
         self, policy: OptimizerPolicy, tracked: Collection[Tracked], settings: Hyperparameters
     ) -> None:
         """Reduces what backward has not, and checks that the ranks are about to step alike."""
-        maybe_summed = self._maybe_summed(policy, tracked)
+        may_be_summed = _may_be_summed(policy, tracked)
         rank, changes = _native.rank(), self._start_local(tracked)
         here = _Status(
             at_step_after_backward=rank if self._ran_backward else _NOBODY,
@@ -126,7 +140,7 @@ class ReductionRound:
             negated_settings=-settings.digest,
             changes=changes,
             negated_changes=-changes,
-            may_be_summed=int(bool(maybe_summed)),
+            may_be_summed=int(may_be_summed),
         )
         try:
             while (status := self._end_round(here)).in_backward != _NOBODY:
@@ -143,38 +157,10 @@ class ReductionRound:
         finally:
             self._ran_backward = False
             self._reduced.clear()
-        if (
-            status.may_be_summed
-            and maybe_summed.keys() - find_differences(maybe_summed, self.ranks).keys()
-        ):
+        if status.may_be_summed:
             raise HorovodInternalError(_MAY_BE_SUMMED)
         if status.settings != -status.negated_settings:
             settings.reconcile(self.ranks)
-
-    def _maybe_summed(
-        self, policy: OptimizerPolicy, tracked: Collection[Tracked]
-    ) -> dict[str, int]:
-        """The gradients that the program has assigned and that may have been summed already.
-
-        Each comes with a number. If that is the same on all ranks, the caller raises.
-        """
-        if policy.op not in (Sum, Product) or place_in(self.ranks)[1] == 1:
-            return {}
-        reduced, maybe_summed = user_reductions.sizes_since(policy.stepped_at), {}
-        largest = max((parameter.numel() for parameter, _ in tracked), default=0)
-        for parameter, gradient in tracked:
-            if (grad := parameter.grad) is None or not gradient.is_assigned(grad) or is_zero(grad):
-                continue
-            size, had_total = grad.numel(), gradient.reduced_at > policy.stepped_at
-            if is_tagged_as_local(grad):
-                if size > 1 and size in reduced:  # It may have been reduced in place.
-                    maybe_summed[gradient.name] = checksum_of(grad)
-            elif had_total or may_be_total(size, largest, reduced):
-                maybe_summed[gradient.name] = 0
-            elif max(reduced, default=0) >= min(size, 2):
-                # Small allreduces are mostly of metrics, but may be of gradients in pieces.
-                maybe_summed[gradient.name] = checksum_of(grad)
-        return maybe_summed
 
     def _start_local(self, tracked: Iterable[Tracked]) -> int:
         """Starts the gradients that are this rank's own. Gives a hash of the changes to others."""

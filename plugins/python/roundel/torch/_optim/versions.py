@@ -9,8 +9,6 @@ from roundel import _native
 from roundel.torch._compat import sparse_indices, sparse_values, write_count
 from roundel.torch._ops.tensors import memory_order, on_host
 
-_LOCAL = "_roundel_local"
-
 
 def stored(grad: Tensor) -> Tensor:
     return sparse_values(grad) if grad.is_sparse else grad
@@ -31,15 +29,6 @@ def checksum_of(grad: Tensor) -> int:
         return _native.checksum([on_host(sparse_indices(grad)), on_host(sparse_values(grad))])
     order = memory_order(grad)
     return _native.checksum(on_host(grad if order is None else grad.permute(order)))
-
-
-def tag_as_local(grad: Tensor) -> None:
-    """Tags a tensor that autograd has just computed. `torch.autograd.grad` may return it."""
-    vars(grad)[_LOCAL] = write_count(grad)
-
-
-def is_tagged_as_local(grad: Tensor) -> bool:
-    return vars(grad).get(_LOCAL) == write_count(grad)
 
 
 class Version:
