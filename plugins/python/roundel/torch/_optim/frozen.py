@@ -59,13 +59,18 @@ def _tensors_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name, buffer
 
 
-def _compiled_among(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
-    """Yields the modules that run under `torch.compile`, where hooks cannot see them."""
+def _compiled_parts(module: nn.Module) -> Iterable[nn.Module]:
+    """For the result of `torch.compile(module)`, returns the modules inside, which run no hooks."""
+    return () if uncompiled(module) is module else module.modules()
+
+
+def _in_compiled_functions(modules: list[nn.Module]) -> Iterator[nn.Module]:
+    """Yields the modules that a compiled function has run. No hook shows whether it still does."""
+    wrapped = {id(part) for module in modules for part in _compiled_parts(module)}
     for module in modules:
-        if any(is_read_by_compiled_code(tensor) for _, tensor in _tensors_of(module)):
+        tensors = () if id(module) in wrapped else _tensors_of(module)
+        if any(is_read_by_compiled_code(tensor) for _, tensor in tensors):
             yield module
-        elif (inner := uncompiled(module)) is not module:
-            yield from inner.modules()
 
 
 def _checksum(tensor: Tensor) -> int:
@@ -106,7 +111,7 @@ class FrozenCheck:
         by_rank = list(map(set, self._exchange([*self._before.values()]).values()))
         self._common = set.intersection(*by_rank)
         if self._common != set.union(*by_rank):
-            for module in _compiled_among(modules):
+            for module in _in_compiled_functions(modules):
                 self._notice(module)
             notice = weakref.WeakMethod(self._notice)
             handle = nn.modules.module.register_module_forward_pre_hook(
@@ -114,13 +119,15 @@ class FrozenCheck:
             )
             self._remove_hook = weakref.finalize(self, handle.remove)
 
-    def _notice(self, module: nn.Module) -> None:
-        for name, tensor in _tensors_of(module):
-            if id(tensor) in self._before:
-                label = f"{type(module).__name__}.{name} of shape {list(tensor.shape)}"
-                is_learning = tensor.requires_grad and torch.is_grad_enabled()
-                is_frozen = isinstance(tensor, nn.Parameter) and not is_learning
-                self._used.setdefault(id(tensor), (label, tensor, is_frozen))
+    @torch.compiler.disable  # Dynamo may skip the hook, and compile what that calls.
+    def _notice(self, outer: nn.Module) -> None:
+        for module in _compiled_parts(outer) or [outer]:
+            for name, tensor in _tensors_of(module):
+                if id(tensor) in self._before:
+                    label = f"{type(module).__name__}.{name} of shape {list(tensor.shape)}"
+                    is_learning = tensor.requires_grad and torch.is_grad_enabled()
+                    is_frozen = isinstance(tensor, nn.Parameter) and not is_learning
+                    self._used.setdefault(id(tensor), (label, tensor, is_frozen))
 
     def _compare_used(self) -> None:
         self._remove_hook()
