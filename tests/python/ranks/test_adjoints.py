@@ -84,3 +84,11 @@ def test_backwards_of_different_calls_do_not_pair(kind, name):
 def test_adasum_has_none():
     with pytest.raises(NotImplementedError, match="Adasum has no gradient"):
         hvd.allreduce(torch.ones(1, requires_grad=True), op=hvd.Adasum).backward()
+
+
+@pytest.mark.parametrize("overwrite", [hvd.allreduce_, lambda tensor: hvd.broadcast_(tensor, 0)])
+def test_backward_raises_if_a_collective_has_overwritten_what_it_needs(overwrite):
+    result = torch.full([2], float(hvd.rank()), requires_grad=True).exp()
+    overwrite(result)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()

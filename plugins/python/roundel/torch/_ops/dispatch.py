@@ -63,7 +63,11 @@ def begin(
 def begin_in_place(request: Request, tensors: list[Tensor], deliver: Deliver) -> Handle:
     if not is_compiling():
         user_reductions.note(request.kind, request.name, tensors, in_place=True)
-        return start_into(request, tensors, tensors, deliver)
+        handle = start_into(request, tensors, tensors, deliver)
+        for tensor in tensors:
+            if tensor.requires_grad:  # So that a backward which needs the old values raises.
+                torch.autograd.graph.increment_version(tensor)
+        return handle
     with torch.no_grad():
         results = apply(request, tensors)
         for index, tensor in enumerate(tensors):

@@ -124,7 +124,7 @@ def start_if_simple(
 ) -> int:
     """The fast path of an in-place allreduce among all ranks. Returns -1 if it does not apply."""
     try:
-        if tensor.is_neg():
+        if tensor.requires_grad or tensor.is_neg():
             return -1
         capsule = to_dlpack(tensor)
     except Exception:  # The general path raises a clearer error.
