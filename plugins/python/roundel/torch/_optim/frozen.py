@@ -119,7 +119,8 @@ class FrozenCheck:
             )
             self._remove_hook = weakref.finalize(self, handle.remove)
 
-    @torch.compiler.disable  # Dynamo may skip the hook, and compile what that calls.
+    # Dynamo may skip the hook, and compile what that calls.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _notice(self, outer: nn.Module) -> None:
         for module in _compiled_parts(outer) or [outer]:
             for name, tensor in _tensors_of(module):
