@@ -54,7 +54,7 @@ Current& current() {
 /// Exit handlers run in reverse order. Without this one, those that the plugin has just registered
 /// would tear down the GPU while the engine still runs.
 void shut_down_before_the_device() {
-  static const detail::ProcessMark process;
+  static const detail::ForkDetector process;
   static_cast<void>(std::atexit([] {
     if (!process.forked()) shutdown();
   }));
@@ -82,7 +82,7 @@ std::shared_ptr<detail::Runtime> start(const InitOptions& options) {
   // A forked child has no background thread to join, so it must not run the destructor.
   return {new detail::Runtime(detail::mpi_transport(options.mpi_comm, options.ranks), config,
                               shut_down_before_the_device),
-          [process = detail::ProcessMark()](detail::Runtime* runtime) {
+          [process = detail::ForkDetector()](detail::Runtime* runtime) {
             if (!process.forked()) delete runtime;
           }};
 }

@@ -28,8 +28,8 @@ int ActiveGroup::rank_of(int job_rank) const {
 }
 
 void ActiveGroup::arrive() {
-  mark_ = ++next_mark_;
-  segment(local_rank()).mark.store(mark_);
+  barrier_ = ++next_barrier_;
+  segment(local_rank()).barrier_counter.store(barrier_);
   arrived_ = 0;
   for (int local = 0; local < local_size(); ++local) {
     if (local != local_rank()) segment(local).notifier.notify();
@@ -38,7 +38,8 @@ void ActiveGroup::arrive() {
 
 bool ActiveGroup::have_all_arrived() {
   for (; arrived_ < local_size(); ++arrived_) {
-    if (arrived_ != local_rank() && segment(arrived_).mark.load() < mark_) return false;
+    if (arrived_ != local_rank() && segment(arrived_).barrier_counter.load() < barrier_)
+      return false;
   }
   return true;
 }

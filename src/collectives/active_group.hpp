@@ -39,7 +39,7 @@ class ActiveGroup {
 
   /// `index` counts all of the job's batches, so that a rank's barrier counter only grows,
   /// whichever groups it is in.
-  void begin_batch(std::uint64_t index) { next_mark_ = index << kStepBits; }
+  void begin_batch(std::uint64_t index) { next_barrier_ = index << kStepBits; }
   /// The first half of a barrier among the group's ranks on this host. It publishes what this rank
   /// has written, and says that it has finished reading. All of those ranks call it equally often
   /// in a collective. Each collective ends with it, and the next one awaits all_arrived() before it
@@ -61,9 +61,9 @@ class ActiveGroup {
   int rank_;
   /// For each local rank of the group, its local rank in the job.
   std::vector<int> neighbours_;
-  std::uint64_t next_mark_ = 0;
-  std::uint64_t mark_ = 0;
-  /// The local ranks below this are known to have reached `mark_`.
+  std::uint64_t next_barrier_ = 0;
+  std::uint64_t barrier_ = 0;
+  /// The local ranks below this are known to have reached `barrier_`.
   int arrived_ = 0;
 };
 

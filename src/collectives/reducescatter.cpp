@@ -31,14 +31,14 @@ Task Reducescatter::run(ActiveGroup& group, Reduction reduction, PeerStaging::Pl
   }
 }
 
-int Reducescatter::agent_of(int owner, int host) const {
+int Reducescatter::delegate_of(int owner, int host) const {
   const std::vector<int>& ranks = group_->layout().ranks_on(host);
   return ranks[group_->layout().local_rank(owner) % ranks.size()];
 }
 
 void Reducescatter::stage(std::size_t round) const {
   for (int owner = 0; owner < group_->size(); ++owner) {
-    if (agent_of(owner, group_->host()) != group_->rank()) peer_staging_.stage(owner, round);
+    if (delegate_of(owner, group_->host()) != group_->rank()) peer_staging_.stage(owner, round);
   }
 }
 
@@ -67,13 +67,13 @@ void Reducescatter::exchange(std::size_t round) {
   };
   for (int host = 0; host < group_->layout().host_count(); ++host) {
     if (host == group_->host()) continue;
-    transfers.receive(network_, group_->job_rank(agent_of(self, host)),
+    transfers.receive(network_, group_->job_rank(delegate_of(self, host)),
                       {peer_staging_.inbox(host, round), bytes_of(self)});
   }
   // This rank's own share comes last, so that the network works meanwhile.
   for (int distance = 1; distance <= group_->size(); ++distance) {
     const int owner = (self + distance) % group_->size();
-    if (agent_of(owner, group_->host()) != self) continue;
+    if (delegate_of(owner, group_->host()) != self) continue;
     reduce_within_host(owner, round);
     if (owner == self) continue;
     transfers.send(network_, group_->job_rank(owner),

@@ -14,8 +14,8 @@ namespace roundel::detail {
 /// Reduces each rank's share of a batch for that rank alone. The result has the same bits as
 /// Allreduce's.
 ///
-/// On every host one rank, the share's *agent*, reduces the share for that host. The rank that
-/// receives the share is the agent on its own host, and adds in the other agents' results.
+/// On every host one rank, the share's *delegate*, reduces the share for that host. The rank that
+/// receives the share is the delegate on its own host, and adds in the other delegates' results.
 class Reducescatter {
  public:
   Reducescatter(Network& network, PeerStaging& peer_staging)
@@ -29,7 +29,7 @@ class Reducescatter {
   void reduce_within_host(int owner, std::size_t round);
   void exchange(std::size_t round);
   void reduce_across_hosts(std::size_t round);
-  [[nodiscard]] int agent_of(int owner, int host) const;
+  [[nodiscard]] int delegate_of(int owner, int host) const;
   /// Where the final result of a span goes. A compressed result must still be decoded from there to
   /// the output.
   [[nodiscard]] std::byte* result_of(const FusedView::Span& span, std::size_t round) const;

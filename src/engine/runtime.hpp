@@ -44,7 +44,7 @@ class Runtime {
  private:
   void refuse_if_forked() const;
 
-  ProcessMark process_;
+  ForkDetector process_;
   std::unique_ptr<Transport> transport_;
   Log log_;
   Host host_;

@@ -13,7 +13,7 @@ namespace roundel::detail {
 namespace {
 
 /// Beyond 2 KiB memcpy uses the string instruction. AMD's is several times slower between places
-/// that are not aligned alike, such as a slot and a large block from malloc.
+/// that are not aligned alike, such as a staging buffer and a large block from malloc.
 void copy(const std::byte* from, std::byte* to, std::size_t bytes) {
   const bool aligned_alike =
       (reinterpret_cast<std::uintptr_t>(from) ^ reinterpret_cast<std::uintptr_t>(to)) % 32 == 0;

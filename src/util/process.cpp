@@ -18,9 +18,9 @@ unsigned watch_forks() {
 
 }  // namespace
 
-ProcessMark::ProcessMark() : generation_(watch_forks()) {}
+ForkDetector::ForkDetector() : generation_(watch_forks()) {}
 
-bool ProcessMark::forked() const noexcept {
+bool ForkDetector::forked() const noexcept {
   return generation_ != fork_generation.load(std::memory_order_relaxed);
 }
 

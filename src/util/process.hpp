@@ -4,9 +4,9 @@ namespace roundel::detail {
 
 /// Remembers the process that made it. A forked child has none of the parent's threads but shares
 /// its memory mappings, so it must leave the engine and the arena alone.
-class ProcessMark {
+class ForkDetector {
  public:
-  ProcessMark();
+  ForkDetector();
 
   [[nodiscard]] bool forked() const noexcept;
 

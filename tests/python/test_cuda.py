@@ -1,4 +1,4 @@
-"""The GPU back end without a GPU: on the stand-in, and the installed plugin's complaints."""
+"""The GPU back end without a GPU: on the stand-in, and the installed plugin's errors."""
 
 import json
 import struct

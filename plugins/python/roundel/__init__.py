@@ -1,4 +1,4 @@
-"""Roundel: collectives for training on many cards. Import an adapter, such as `roundel.torch`."""
+"""Roundel: collectives for training on many GPUs. Import an adapter, such as `roundel.torch`."""
 
 # ruff: noqa: E402
 from roundel import _loading

@@ -45,7 +45,7 @@ class DeviceContext {
   const roundel_backend& plugin_;
   int index_;
   /// A forked child has neither the plugin's threads nor the device.
-  ProcessMark process_;
+  ForkDetector process_;
   roundel_card* handle_ = nullptr;
   roundel_token identity_{};
   std::uint64_t started_ = 0;

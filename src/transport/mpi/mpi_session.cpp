@@ -26,7 +26,7 @@ constexpr Time kTimeToFinalize = std::chrono::seconds(30);
 
 struct Session {
   void (*before_finalize)();
-  ProcessMark process{};
+  ForkDetector process{};
   /// Set only if Roundel started MPI.
   MPI_Comm exit_comm = MPI_COMM_NULL;
   /// A communicator of all processes. Set only if they have been in one job across hosts.

@@ -29,7 +29,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
   void give_back(std::size_t offset, std::size_t bytes);
 
   std::shared_ptr<SharedMemory> memory_;
-  ProcessMark process_;
+  ForkDetector process_;
   mutable std::mutex mutex_;
   /// The sizes of the gaps below `top_`, by offset. Gaps touch neither each other nor `top_`.
   std::map<std::size_t, std::size_t> gaps_;

@@ -62,9 +62,9 @@ std::int64_t run_round(const Engine& engine, std::uint64_t seed, std::int64_t ro
 }
 
 bool all_agree(const Engine& engine, bool opinion) {
-  const Tensor vote = make_tensor(DType::Bool, {}, opinion ? 1 : 0);
-  engine.plain().allreduce(vote, {.name = "go on", .op = ReduceOp::Min}).wait();
-  return load(vote, 0) != 0;
+  const Tensor flag = make_tensor(DType::Bool, {}, opinion ? 1 : 0);
+  engine.plain().allreduce(flag, {.name = "go on", .op = ReduceOp::Min}).wait();
+  return load(flag, 0) != 0;
 }
 
 struct Footprint {

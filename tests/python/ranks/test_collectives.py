@@ -224,7 +224,7 @@ def test_operations_that_are_ready_together_fuse(several_ranks):
     assert hvd.stats()["batches"] - before < 500
 
 
-def test_movements_in_the_background():
+def test_copy_collectives_in_the_background():
     own = torch.tensor([hvd.rank()])
     assert hvd.synchronize(hvd.allgather_async(own)).tolist() == list(range(hvd.size()))
     assert hvd.synchronize(hvd.broadcast_async_(own, 0)) is own

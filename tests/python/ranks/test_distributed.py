@@ -74,7 +74,7 @@ def test_bitwise_ops():
     assert bits == (1 << hvd.size()) - 1
 
 
-def test_movements():
+def test_copy_collectives():
     size, rank = hvd.size(), hvd.rank()
     last, everything = size - 1, of_all(size, 2)
     tensor = own(size, 2)

@@ -103,7 +103,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     group_desc = property(lambda self: self._description)
 
     def barrier(self, opts: object = None) -> Work:
-        # As on NCCL, all ranks' cards have then done their earlier work.
+        # As on NCCL, all ranks' GPUs have then done their earlier work.
         given = getattr(opts, "device_ids", None) if torch.cuda.is_initialized() else None
         for gpu in given or filter(None, [self._gpu]):
             torch.cuda.current_stream(gpu).synchronize()
