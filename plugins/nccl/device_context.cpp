@@ -70,8 +70,8 @@ DeviceContext::DeviceContext(int index, std::size_t buffer_bytes)
       pending_jobs_(event_pool_, stream_.get()),
       worker_(index, stream_.get(), {static_cast<std::byte*>(buffer_.get()), buffer_bytes},
               event_pool_, pending_jobs_) {
-  // A GPU that the kernels were not built for fails here, and not in the middle of a job. And
-  // loading a kernel at its first launch would wait for those of NCCL's that run.
+  // Load now, so that a GPU that the kernels were not built for fails here and not in a job.
+  // Loading at the first launch would also wait for any NCCL kernel that is running.
   check(load_kernels(), "loading Roundel's kernels");
 }
 

@@ -39,7 +39,7 @@ class PendingJobs {
   std::mutex mutex_;
   /// The event at the end of each job.
   std::deque<roundel_mark*> pending_;
-  /// The operations of a batch then cost their stream only one wait.
+  /// Remembered, so that a stream waits once for a batch and not once for each of its operations.
   Wait last_wait_;
   // follow() and fail_rest() each write one of these and then read the other, so one of them
   // notices.

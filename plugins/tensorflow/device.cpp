@@ -25,7 +25,7 @@ struct StreamApi {
   const void* const* virtual_table = Symbol("_ZTVN10tensorflow20EigenGpuStreamDeviceE");
 };
 
-/// An object points past its table's offset and type.
+/// A vtable starts with two entries, an offset and the type. An object's pointer skips them.
 constexpr int kTableHeader = 2;
 
 const StreamApi& stream_api() {

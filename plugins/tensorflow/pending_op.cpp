@@ -17,8 +17,9 @@ std::vector<std::int64_t> splits_in(const std::vector<roundel_tensor>& inputs,
   return {splits.begin(), splits.end()};
 }
 
-/// Each rank chooses NCCL alone, and cannot see that ranks share a GPU, that others lack one, or
-/// that TensorFlow will fill it. The engine's remedies for these are not TensorFlow's.
+/// Returns TensorFlow's remedy for an error of the engine's, or "". Each rank decides by itself to
+/// use NCCL, without knowing whether ranks share a GPU, others lack one, or TensorFlow will fill
+/// it.
 const char* advice_on_gpus(const std::string& message) {
   for (const char* sign : {"use the same GPU", "one kind of device", "CUDA failed in allocating"}) {
     if (message.find(sign) != std::string::npos) {

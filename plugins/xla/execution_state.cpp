@@ -13,7 +13,7 @@ namespace roundel::xla {
 
 namespace {
 
-/// Version 0.3 has the calls too, but its first runtimes may have no state behind them.
+/// FFI 0.3 declares the calls for this state too, but its first runtimes may not implement them.
 constexpr int kOldestMinorVersion = 4;
 
 /// JAX and TensorFlow each have an XLA of their own, with its own numbers for types.

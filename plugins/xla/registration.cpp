@@ -28,7 +28,8 @@ extern "C" ROUNDEL_API const char* roundel_xla_register(const XLA_FFI_Api* api) 
     return "its FFI has another major version";
   for (const Target& target : targets()) {
     const char* const platform = target.device_type == ROUNDEL_CPU ? "Host" : "CUDA";
-    // The bundle grows with XLA's versions, which moves what follows. Zeros suit each layout.
+    // Newer versions of XLA add fields to `bundle`, which moves the fields after it. Those are all
+    // left zero, so a zero-padded struct is valid in every version.
     struct {
       XLA_FFI_Handler_Register_Args entry;
       std::array<void*, 4> room_to_grow;

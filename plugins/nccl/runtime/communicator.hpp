@@ -29,8 +29,8 @@ class Communicator {
   /// Throws if it has failed, at any time.
   void check() const;
 
-  /// `calls(nccl, comm)` gives the result of its last call. All are in their stream on return, so
-  /// that a kernel or an event may follow.
+  /// Runs `calls(nccl, comm)`, which returns the result of its last call, as one NCCL group. All
+  /// the calls are enqueued when this returns, so a kernel or an event may follow them.
   void run_grouped(std::string_view what,
                    const std::function<ncclResult_t(const Library&, ncclComm_t)>& calls) const;
 

@@ -24,7 +24,7 @@ bool report_status(EventType type, int value, const nb::bytes& text) {
 void broadcast_bytes(nb::bytearray bytes, int root, std::string_view name) {
   const Tensor tensor{bytes.data(), DType::UInt8, {static_cast<std::int64_t>(bytes.size())}};
   const Work work = engine().broadcast(tensor, {.name = std::string(name), .root = root});
-  bytes.inc_ref();  // It stays if Ctrl-C ends the wait before the operation.
+  bytes.inc_ref();  // Leaked if Ctrl-C ends the wait, since the operation still uses it.
   wait_interruptibly(work);
   bytes.dec_ref();
   work.wait();

@@ -108,7 +108,8 @@ nb::object synchronize(std::int64_t handle) {
   if (stream != pending.work.device().stream && !pending.work.settled())
     table().unsettled.push_back({pending.work, pending.inputs, pending.outputs, {}, {}});
   const std::span<const Tensor> tensors = pending.work.wait_on(stream);
-  // Each rank launches its part when it learns of the decision, so before or after the other call.
+  // A rank launches our NCCL call when the decision reaches it. That may be before the framework's
+  // call on one rank, and after it on another.
   if (count_other_nccl_calls(pending.work) > pending.other_nccl_calls) {
     throw std::runtime_error(
         "a collective of a process group on NCCL ran while one of Roundel's was under way. Ranks "

@@ -46,7 +46,7 @@ void share_cores(int local_size) {
   setenv("TF_NUM_INTRAOP_THREADS", share.c_str(), 0);
 }
 
-/// In UCX's spelling. Naming only the IP interfaces would switch these off.
+/// Returns the RDMA ports as UCX names them. Giving UCX only IP interfaces would switch them off.
 Words rdma_ports() {
   Words ports;
   std::error_code absent;

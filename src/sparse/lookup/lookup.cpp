@@ -26,7 +26,8 @@ void route(LookupState& lookup, const std::vector<Feature>& features) {
   for (auto& [request, bags] : lookup.outputs) bags.follow(*lookup.requests[request].routes);
 }
 
-/// Whose keys go to `rank`: its own, or this rank's if every replica must count them.
+/// Returns the owner whose keys are sent to `rank`. That is `rank` itself, unless every replica
+/// must count all keys.
 int owner_for(const LookupState::Request& request, int rank) {
   const Owners& owners = request.table->owners();
   return owners.is_replicated() && request.counts_keys ? owners.rank() : rank;

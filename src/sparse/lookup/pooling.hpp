@@ -45,7 +45,7 @@ class Bags {
   std::vector<std::int64_t> offsets_;
   bool is_weighted_;
   std::vector<float> weights_;
-  /// For each bag of a feature with pooling: one over its divisor, or zero if that is.
+  /// For each bag of a feature with pooling: 1 / divisor, or 0 if the divisor is 0.
   std::vector<float> factors_;
   std::span<const KeyNumber> numbers_;
 };

@@ -71,7 +71,7 @@ int compare_final_values(std::vector<FinalValue> own, int most_values) {
   if (most_values == 0) return 0;
   int size = 0;
   MPI_Comm_size(session->exit_comm, &size);
-  own.resize(most_values);  // No value has the key of the padding.
+  own.resize(most_values);  // The padding's key matches no real value.
   std::vector<FinalValue> all(own.size() * size);
   const int bytes = most_values * static_cast<int>(sizeof(FinalValue));
   MPI_Request request = MPI_REQUEST_NULL;

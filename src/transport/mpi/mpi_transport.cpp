@@ -42,7 +42,7 @@ MPI_Comm select(MPI_Comm parent, const std::vector<int>& ranks) {
   MPI_Group chosen = MPI_GROUP_NULL;
   MPI_Comm_group(parent, &all);
   MPI_Group_incl(all, static_cast<int>(ranks.size()), ranks.data(), &chosen);
-  // There is no nonblocking form that leaves the other ranks out.
+  // This blocks, since MPI has no nonblocking call that only the chosen ranks need to make.
   const int status = MPI_Comm_create_group(parent, chosen, 0, &comm);
   MPI_Group_free(&chosen);
   MPI_Group_free(&all);

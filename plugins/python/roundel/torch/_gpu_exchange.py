@@ -42,7 +42,7 @@ class Outgoing(NamedTuple):
     counts: list[list[int]]
     """For each rank, how many keys of each table."""
     keys: Tensor
-    """In that order. Those for one rank ascend."""
+    """Ordered by rank and then by table, as `counts` is. Each rank's keys ascend."""
     gradients: Tensor | None = None
 
 

@@ -38,7 +38,7 @@ _GAUGE = (0.96, 0.28)
 """The direction of the gauge's gradient, of length 1. Only scaling keeps the ratio of the two."""
 _MARK = "_roundel_shard"
 _FEW_ROWS = 1 << 16
-"""A gradient on a GPU may always have so many rows before it is coalesced."""
+"""A gradient on a GPU is not coalesced while it has at most this many rows."""
 
 # After this rank has joined, the engine calls back for each table of a command. The first call for
 # a table on the GPU does the exchange for all of those, and leaves here what the later calls need.
@@ -254,7 +254,7 @@ def _added(earlier: Tensor, more: Tensor) -> Tensor:
     if not earlier.is_sparse:
         return earlier + more
     count = len(sparse_values(earlier)) + len(sparse_values(more))
-    # Coalescing waits for a GPU. There it only keeps the rows of zeros from piling up.
+    # Coalescing waits for a GPU, so do it there only when many rows of zeros have piled up.
     if not more.is_cuda or count > max(len(more), _FEW_ROWS):
         return (earlier + more).coalesce()
     positions = torch.cat([sparse_indices(earlier)[0], sparse_indices(more)[0]])

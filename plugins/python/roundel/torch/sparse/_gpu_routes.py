@@ -38,12 +38,12 @@ class Routes:
         """Whether an id is out of range. Nothing here uses one as an index."""
         keys = first_key + ids % stride * self._keys_per_rank + ids // stride
 
-        # Padding gets the key after all others. One more of those ends the last segment.
+        # Padding gets the largest key, `end`. One more `end` is appended to close the last segment.
         keys, order = functional.pad(keys.masked_fill_(is_padding, end), (0, 1), value=end).sort()
         numbers = functional.pad((keys[1:] != keys[:-1]).cumsum(0), (1, 0))
         self._keys = torch.empty_like(keys).scatter_(0, numbers, keys)
         self.numbers = torch.empty_like(numbers).scatter_(0, order, numbers)[:-1]
-        """Each id's place among the distinct ones. For padding it is the number of those."""
+        """Each id's index among the distinct ids. Padding gets the index after the last."""
         firsts = torch.arange(end // KEYS_PER_TABLE + 1, device=device) * KEYS_PER_TABLE
         self.starts = numbers.index_select(0, torch.searchsorted(keys, firsts))
         """Where the distinct ids for each rank and table start, and then where the last end."""
