@@ -2,7 +2,11 @@
  *
  * The engine decides what runs, and in which order. The plugin carries that out on a private
  * stream. Later versions only add constants, and fields at the end of structs that begin with
- * `struct_size`. */
+ * `struct_size`.
+ *
+ * A *card* is the rank's device. A *team* is the ranks that run a collective together, like an
+ * NCCL communicator. A *job* is a fused batch, or a step in making or ending a team. A *mark* is
+ * like a CUDA event, and a *parcel* is a list of fused tensors. */
 #ifndef ROUNDEL_BACKEND_H
 #define ROUNDEL_BACKEND_H
 
@@ -84,30 +88,34 @@ typedef struct roundel_job {
   const int32_t* positions; /* For Adasum: each rank's place among the members. */
 } roundel_job;
 
-/* Any thread may call any function, but only one at a time calls start(), poll() and abort().
+/* A function that fails returns its status, and last_error() then gives the cause.
+ * Any thread may call any function, but only one at a time calls start(), poll() and abort().
  * None waits for a stream or another rank, or changes the thread's current device. */
 typedef struct roundel_backend {
   size_t struct_size;
   /* The cause of this thread's last failure, and what to do about it. */
   const char* (*last_error)(void);
 
-  /* Ranks that get equal identities cannot be in one team. */
+  /* Opens device `index` with a fusion buffer of `buffer_bytes`, and stores it in `*card`.
+   * `*identity` names the physical device: ranks that get equal ones cannot be in one team. */
   roundel_status (*open)(int32_t index, uint64_t buffer_bytes, roundel_card** card,
                          roundel_token* identity);
+  /* Called once the engine and all memory from allocate() are gone. */
   void (*close)(roundel_card* card);
 
+  /* Stores in `*mark` the point after all that is now in `stream`. */
   roundel_status (*mark)(roundel_card* card, void* stream, roundel_mark** mark);
-  /* For a mark that no job has taken over. */
+  /* Frees a mark that no job has taken over. */
   void (*drop_mark)(roundel_card* card, roundel_mark* mark);
   /* Makes the stream wait for the first `jobs` jobs, which have been enqueued. */
   roundel_status (*follow)(roundel_card* card, void* stream, uint64_t jobs);
 
-  /* The memory is ready for the jobs that start later. */
+  /* Stores the address of `bytes` of device memory in `*data`. Jobs that start later may use it. */
   roundel_status (*allocate)(roundel_card* card, uint64_t bytes, void** data);
   /* Frees it after what is now in `*stream`; if that is NULL, after the jobs enqueued so far. */
   void (*release)(roundel_card* card, void* data, void* const* stream);
 
-  /* Copies the job. The one before it has been enqueued. */
+  /* Starts enqueuing a copy of `*job`. The job before it has been enqueued. */
   roundel_status (*start)(roundel_card* card, const roundel_job* job);
   /* Counts the jobs that are in the private stream, and those that the device has finished. After
    * a failure of a job or a team, at any time, it fails. */

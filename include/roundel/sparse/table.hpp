@@ -60,7 +60,7 @@ struct Optimizer {
 struct Retention {
   enum class Eviction : std::uint8_t { LeastRecent, LeastFrequent };
 
-  /// A key gets its row in the lookup that brings its sightings, on all ranks, to this many.
+  /// A key gets its row in the lookup that brings its occurrences, on all ranks, to this many.
   std::int64_t admit_after = 1;
   /// Of all ranks together. A step that ends above it evicts down to 15/16 of it.
   std::int64_t capacity = 0;
