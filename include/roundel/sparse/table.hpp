@@ -115,10 +115,13 @@ class ROUNDEL_API Table {
 
   /// Writes an external table's initial rows.
   /// @param shard local_size() rows of float32, in host memory.
+  /// @throws Error InvalidArgument if `shard` has another size, dtype or device.
   void initialize(const Tensor& shard) const;
   /// Gives `optimizer`, with fresh state, to a table that has none.
+  /// @throws Error InvalidArgument if the table has a different optimizer already.
   void set_optimizer(const Optimizer& optimizer) const;
   /// @return A copy of this rank's shard, sorted by key.
+  /// @throws Error InvalidArgument if the table is external.
   [[nodiscard]] Rows local_rows() const;
 
   /// Sets the rows of those keys in `rows` that this rank owns.
