@@ -26,7 +26,7 @@ constexpr Time kTimeToFinalize = std::chrono::seconds(30);
 
 struct Session {
   void (*before_finalize)();
-  ProcessMark process{};
+  ForkDetector process{};
   /// Set only if Roundel started MPI.
   MPI_Comm exit_comm = MPI_COMM_NULL;
   bool started_by_program = false;
@@ -73,7 +73,7 @@ void compare_final_values(std::vector<FinalValue> own, int most_values, MPI_Comm
   if (most_values == 0) return;
   int size = 0;
   MPI_Comm_size(comm, &size);
-  own.resize(most_values);  // No value has the key of the padding.
+  own.resize(most_values);  // The padding's key matches no real value.
   std::vector<FinalValue> all(own.size() * size);
   const int bytes = most_values * static_cast<int>(sizeof(FinalValue));
   MPI_Request request = MPI_REQUEST_NULL;
