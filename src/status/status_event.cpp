@@ -68,7 +68,7 @@ bool report_status(EventType type, int value, std::string_view text) {
   if (address == nullptr || loaded_by.forked()) return false;
   // The program may have closed the pipe, and opened a file under its number.
   const auto descriptor = static_cast<int>(std::strtol(address, nullptr, 10));
-  struct stat pipe {};
+  struct stat pipe{};
   if (fstat(descriptor, &pipe) != 0 || !S_ISFIFO(pipe.st_mode) ||
       fmt::format("{}:{}", descriptor, pipe.st_ino) != address) {
     return false;
