@@ -259,7 +259,6 @@ def joined(gradients):
 TOTALS = {
     "each": lambda loop: flat(map(summed, loop.own())),
     "each from NumPy": lambda loop: flat(summed(flat([g])) for g in loop.own()),
-    "only one": lambda loop: flat([loop.own()[0], summed(flat(loop.own()[1:]))]),
     "joined": lambda loop: summed(joined(loop.own())),
     "joined, and changed on each rank": lambda loop: summed(joined(loop.own())) + hvd.rank(),
     "from NumPy, and changed on each rank": lambda loop: summed(flat(loop.own())) + hvd.rank(),
@@ -268,6 +267,9 @@ TOTALS = {
     ),
     "joined with the loss": lambda loop: summed(flat([*loop.own(), np.float32(1)]))[:-1],
     "in pieces": lambda loop: flat(map(summed, np.split(flat(loop.own()), 3))),
+    "in odd pieces, and changed on each rank": lambda loop: (
+        flat(map(summed, np.split(flat(loop.own()), [4, 8]))) + hvd.rank()
+    ),
     "as integers": lambda loop: summed(flat(loop.own()).astype(int)).astype(np.float32),
     "scattered": lambda loop: hvd.allgather(hvd.reducescatter(flat(loop.own()))).numpy(),
     "of a flat copy": lambda loop: flat(
@@ -280,7 +282,7 @@ TOTALS = {
 def test_a_total_through_numpy_is_an_error(compiled, several_ranks, case):
     loop = ThroughNumPy(compiled)
     loop.update(np.zeros(9, np.float32))
-    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=r"cannot.*not wrapped"):
+    with pytest.raises(ValueError, match=r"cannot.*not wrapped"):
         loop.update(TOTALS[case](loop))
     assert_allclose(flat(loop.weights), 0)
 
@@ -289,7 +291,7 @@ def test_so_are_scalars_from_a_function_that_is_older_than_the_optimizer(compile
     total = tf.function(lambda x: hvd.allreduce(x, op=hvd.Sum), autograph=False)
     total(tf.zeros([]))
     loop = ThroughNumPy(compiled, [(), (1,)])
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"cannot.*not wrapped"):
+    with pytest.raises(ValueError, match=r"cannot.*not wrapped"):
         loop.update(flat(total(tf.constant(own)) for own in flat(loop.own())))
 
 
@@ -325,17 +327,55 @@ def test_equal_gradients_through_numpy_are_summed_beside_a_loss(compiled):
     assert_allclose(flat(loop.weights), -hvd.size())
 
 
-def test_a_session_may_be_fed_local_gradients_and_no_totals(several_ranks):
+def test_a_metric_of_each_step_never_adds_up(compiled):
+    weight = tf.Variable(tf.zeros(3))
+    optimizer = hvd.DistributedOptimizer(SGD(1.0), op=hvd.Sum)
+
+    def step(gradient):
+        hvd.allreduce(tf.constant([0.5, 8.0]))
+        apply(optimizer, [gradient], [weight])
+
+    for traced in [compiled(step), compiled(lambda gradient: step(gradient))] * 2:
+        traced(tf.ones(3))
+    assert_allclose(weight, -4 * hvd.size())
+
+
+def test_a_step_ends_the_doubt_only_for_its_own_variables(compiled, several_ranks):
+    weights = [tf.Variable(tf.zeros(3)) for _ in range(2)]
+    optimizer = hvd.DistributedOptimizer(SGD(1.0), op=hvd.Sum)
+    optimizer.build(weights)
+    first, second = (compiled(lambda g, w=w: apply(optimizer, [g], [w]) is None) for w in weights)
+    totals = hvd.grouped_allreduce([tf.ones(3)] * 2, op=hvd.Sum)
+    first(totals[0])
+    first(tf.ones(3))
+    with pytest.raises(ValueError, match=r"cannot.*not wrapped"):
+        second(tf.constant(totals[1].numpy()))
+    assert_allclose(weights, [[-2 * hvd.size()] * 3, [0] * 3])
+
+
+def test_a_total_through_numpy_is_an_error_in_any_pass(compiled, several_ranks):
+    loop = Summing(compiled, backward_passes_per_step=2)
+    with pytest.raises(ValueError, match=r"cannot.*not wrapped"):
+        loop.update(tf.constant(summed(np.ones(2, np.float32))))
+
+
+@pytest.mark.parametrize("pieces", [[], [4, 7]])
+@pytest.mark.parametrize("place", ["placeholder", "gradient"])
+def test_a_session_may_be_fed_local_gradients_and_no_totals(several_ranks, place, pieces):
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        weight, fed = tf.Variable(tf.zeros([2, 2])), tf.compat.v1.placeholder(tf.float32, [2, 2])
+        weight, fed = tf.Variable(tf.zeros([3, 3])), tf.compat.v1.placeholder(tf.float32, [3, 3])
+        fed = tf.gradients(weight * fed, weight)[0] if place == "gradient" else fed
         optimizer = tf.compat.v1.train.GradientDescentOptimizer(1.0)
         step = hvd.DistributedOptimizer(optimizer, op=hvd.Sum).apply_gradients([(fed, weight)])
-        own = np.full(4, hvd.rank(), np.float32)
+        own = np.full(9, hvd.rank(), np.float32)
+        totals = [hvd.allreduce(part, op=hvd.Sum) for part in np.split(own, pieces)]
+        metrics = hvd.allreduce([0.5, 8.0])
         session.run(weight.initializer)
-        session.run(step, {fed: own.reshape(2, 2)})
-        with pytest.raises(tf.errors.InvalidArgumentError, match=r"cannot.*not wrapped"):
-            session.run(step, {fed: session.run(hvd.allreduce(own, op=hvd.Sum)).reshape(2, 2)})
-        assert_allclose(session.run(weight), -sum(range(hvd.size())))
+        for _ in range(6):
+            session.run([step, metrics], {fed: own.reshape(3, 3)})
+        with pytest.raises(ValueError, match=r"cannot.*not wrapped"):
+            session.run(step, {fed: (flat(session.run(totals)) + own).reshape(3, 3)})
+        assert_allclose(session.run(weight), -6 * sum(range(hvd.size())))
 
 
 def test_gradients_through_an_allreduce_are_local_in_a_session():

@@ -31,7 +31,8 @@ from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._graph.call_hooks import note_on
 from roundel.tensorflow._graph.control_flow import hidden_variable, in_v1_graph
 from roundel.tensorflow._graph.reads import follow_reads, handles_behind, variables_for
-from roundel.tensorflow._graph.run_hooks import at_each_run, count_runs, session_of
+from roundel.tensorflow._graph.run_hooks import at_each_run, count_runs
+from roundel.tensorflow._graph.sessions import session_of
 from roundel.tensorflow._graph.writes import last_write, now
 from roundel.tensorflow._ops.loader import on_cpu
 from roundel.tensorflow._shard import from_capsule, to_capsule

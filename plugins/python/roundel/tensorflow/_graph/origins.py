@@ -9,7 +9,7 @@ import math
 import re
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import tensorflow as tf
 
@@ -40,8 +40,8 @@ LOCAL = "local"
 Origin: TypeAlias = frozenset[str | Ranks | tf.Operation]
 """Holds LOCAL, the ranks of reductions, and the ops that are a function's arguments."""
 UNKNOWN: Origin = frozenset()
-Sizes: TypeAlias = dict[tuple[Ranks, bool], set[float]]
-"""The sizes of totals, by their ranks and by whether they were a tape's gradients."""
+Sizes: TypeAlias = list[tuple[float, bool]]
+"""The sizes of totals, each with whether it was made of a tape's gradient."""
 
 _WEAK: Origin = frozenset(["weak"])
 """Marks what has come only through bools or integers. As a mask or an index it changes nothing
@@ -52,12 +52,16 @@ _SHAPES = ("Shape", "ShapeN", "Size", "Rank")
 _QUOTIENTS = ("RealDiv", "Div", "DivNoNan")
 _PRODUCTS = ("Mul", "MulNoNan")
 
+
+class _Summing(Protocol):
+    def note(self, sizes: Sizes, ranks: Ranks) -> None: ...
+
+
 # Following costs each eager op a callback, so it waits for an optimizer that has a use for it.
 tracking_optimizers: weakref.WeakSet[object] = weakref.WeakSet()
 """The optimizers that need to know what was made of a tape's results."""
-summing_optimizers: weakref.WeakKeyDictionary[object, Sizes] = weakref.WeakKeyDictionary()
-"""The optimizers that sum, and so must follow the results of allreduces too. Each comes with
-the sizes of what has been reduced since it was wrapped."""
+summing_optimizers: weakref.WeakSet[_Summing] = weakref.WeakSet()
+"""The optimizers that sum, and so must hear of allreduces and follow their results too."""
 
 
 def carrier_of(gradient: Gradient | None) -> Tensor:
@@ -89,9 +93,9 @@ def size_of(gradient: Gradient | Variable) -> float:
     return math.inf if size is None or isinstance(gradient, tf.IndexedSlices) else size
 
 
-def _note_sizes(sizes: Sizes) -> None:
-    for known in summing_optimizers.values():
-        known.update({key: new | known.get(key, set()) for key, new in sizes.items()})
+def _note_sizes(sizes: Sizes, ranks: Ranks) -> None:
+    for optimizer in summing_optimizers or ():
+        optimizer.note(sizes, ranks)
 
 
 def note_totals(
@@ -101,13 +105,18 @@ def note_totals(
     follow_if(summing_optimizers)
     if tf.executing_eagerly() and not summing_optimizers:
         return
-    sizes: Sizes = {}
-    for tensor, total in zip(tensors, totals, strict=True):
-        if total is not None:
-            sizes.setdefault((ranks, LOCAL in origin_of(tensor)), set()).add(size_of(total))
-    _note_sizes(sizes)
-    if tf.inside_function():  # An optimizer may be wrapped after the trace.
-        at_each_run("before", functools.partial(_note_sizes, sizes))
+    pairs = [pair for pair in zip(tensors, totals, strict=True) if pair[1] is not None]
+    # The shares of a reducescatter may be gathered, so it counts with its input's size.
+    sizes = [
+        (size_of(own if isinstance(own, tf.Tensor) else total), LOCAL in origin_of(own))
+        for own, total in pairs
+    ]
+    # A graph tells of them even now, since an optimizer may be wrapped later.
+    if in_v1_graph():
+        for size, (_, total) in zip(sizes, pairs, strict=True):
+            at_each_run("after", functools.partial(_note_sizes, [size], ranks), total.op)
+    else:
+        at_each_run("after", functools.partial(_note_sizes, sizes, ranks))
 
 
 def is_total(gradient: Gradient | None, ranks: Ranks) -> bool:
@@ -236,6 +245,15 @@ def _follow_call(graph: tf.Graph, arguments: Sequence[Tensor], call: Call) -> Se
         for output, origin in zip(outputs, origins, strict=False):
             output._roundel_origin = origin
     return outputs
+
+
+def when_known(origins: list[Origin], answer: Callable[[list[Origin]], object]) -> None:
+    """Calls `answer(origins)` now, or at each call if they depend on a function's arguments."""
+    if any(map(awaits_call, origins)):
+        question = origins, lambda given: when_known(given, answer)
+        note_on(function_graph(), "_roundel_questions", []).append(question)
+    else:
+        answer(origins)
 
 
 def decide(origins: list[Origin], rule: Callable[[list[Origin]], bool]) -> bool | Tensor:

@@ -307,7 +307,7 @@ def grouped_reducescatter(
         "reducescatter", name, ignore_name_scope, process_set,
         op=op, prescale=prescale_factor, postscale=postscale_factor,
     )  # fmt: skip
-    tensors = _group(tensors)
+    tensors = list(map(tf.convert_to_tensor, _group(tensors)))
     shares = reduce_group(request, tensors, compression)
     note_totals(tensors, shares, request.ranks)
     return [tag(share, frozenset([request.ranks])) for share in shares]

@@ -10,14 +10,13 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from roundel import _native
-from roundel.common._gradients.totals import REMEDY, may_be_total
 from roundel.common._keras.variables import anchor_of, is_of_table, name_of
 from roundel.common._lists import at, put
 from roundel.common._ops import Average, Product, Sum
 from roundel.common._policy import Policy
 from roundel.common._process_sets import Ranks
 from roundel.tensorflow._graph.call_hooks import note_on
-from roundel.tensorflow._graph.control_flow import branch, choose, in_v1_graph, refuse
+from roundel.tensorflow._graph.control_flow import choose, refuse
 from roundel.tensorflow._graph.origins import (
     LOCAL,
     Origin,
@@ -27,14 +26,10 @@ from roundel.tensorflow._graph.origins import (
     is_total,
     note_totals,
     origin_of,
-    size_of,
-    summing_optimizers,
     tag_total,
     tracking_optimizers,
 )
-from roundel.tensorflow._graph.run_hooks import asked_at_each_run
 from roundel.tensorflow._ops.checksums import are_equal
-from roundel.tensorflow._ops.rank_ops import rank_op
 from roundel.tensorflow._optim.clipping import reduce_then_clip
 from roundel.tensorflow._optim.gradients import is_sent_sparse, reduce_gradients, scale_local
 from roundel.tensorflow._shard import scaled, shard_of
@@ -45,16 +40,6 @@ _REMEDY = "Wrap only the tape or only the optimizer, or use op=Average"
 _MIXED = (
     "Roundel cannot tell whether the gradient of {!r} has been summed: it is a mix of summed and "
     f"local gradients. {_REMEDY}. With backward_passes_per_step, clip all passes or none"
-)
-_UNKNOWN = (
-    "Roundel cannot tell whether the gradient of {!r} has been summed: its origin is unknown, as "
-    "after NumPy, and the program has allreduced a tensor that may hold it. "
-    f"{REMEDY}"
-)
-_UNKNOWN_AND_EQUAL = (
-    "Roundel cannot tell whether these gradients have been summed: their origin is unknown, as "
-    "after NumPy, and all ranks have the same, as if the program had allreduced them. "
-    f"{REMEDY}. The variables:"
 )
 _CHANGED = (
     "These gradients were made of reduced ones, but differ between the ranks, so Roundel cannot "
@@ -68,6 +53,11 @@ _NOT_FROM_TAPE = (
     "These variables were local to a distributed tape, but their gradients do not come from it. "
     "Call optimizer.register_local_var for them, or reduce them with another distributed tape:"
 )
+
+
+def sums(policy: Policy) -> bool:
+    """Whether a second reduction would change a total."""
+    return policy.reduces and policy.op in (Sum, Product)
 
 
 def local_to_tape(variable: Variable, ranks: Ranks) -> bool | None:
@@ -110,24 +100,13 @@ def _unreduced(gradient: Gradient | None, source: Variable, policy: Policy) -> G
     return scaled(gradient, 1 / _native.size())
 
 
-def _may_be_unknown(gradient: Gradient | None) -> bool:
-    """Whether the gradient may have no tag. A constant of a v1 graph cannot be a total."""
-    if gradient is None or not all(isinstance(part, tf.Operation) for part in origin_of(gradient)):
-        return False
-    return not in_v1_graph() or tf.get_static_value(getattr(gradient, "values", gradient)) is None
-
-
 class LateReduction:
     """Reduces those of an optimizer's gradients that no distributed tape has reduced."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._sums = policy.reduces and policy.op in (Sum, Product)
-        self._largest = 0.0
-        """The elements of the largest variable that it has met."""
+        self._sums = sums(policy)
         tracking_optimizers.add(self)
-        if self._sums:
-            summing_optimizers[self] = {}
 
     def __call__(
         self, gradients: Sequence[Gradient | None], variables: Sequence[Variable]
@@ -143,8 +122,6 @@ class LateReduction:
                 totals[index] = scale_local(totals[index], policy)
             else:
                 due.append(index)
-        if self._sums:
-            self._largest = max([self._largest, *map(size_of, at(due, variables))])
         if taped:
             origins = list(map(origin_of, at(taped, totals)))
             is_stale = decide(origins, lambda known: any(policy.ranks not in o for o in known))
@@ -184,59 +161,13 @@ class LateReduction:
         for origin, variable in zip(origins, variables, strict=True) if self._sums else ():
             if ranks in origin:
                 raise ValueError(_MIXED.format(name_of(variable)))
-            size, sizes = size_of(variable), summing_optimizers[self]
-            fits = size <= max(sizes.get((ranks, True), [0]))
-            fits |= may_be_total(size, self._largest, sizes.get((ranks, False), ()))
-            if not origin and (fits or local_to_tape(variable, ranks) is not None):
-                raise ValueError(_UNKNOWN.format(name_of(variable)))
         return False
-
-    def _may_have_reduced(self, size: float) -> bool:
-        """Whether a tensor of at least this size may have been reduced.
-
-        In a v1 graph it always may, since the program can add an allreduce after the step is built.
-        """
-        sizes, ranks = summing_optimizers[self], self._policy.ranks
-        return in_v1_graph() or any(max(sizes[key]) >= size for key in sizes if key[0] == ranks)
-
-    def _refuse_totals(
-        self, gradients: Gradients, variables: list[Variable]
-    ) -> list[tf.Operation | None]:
-        """Returns ops that fail if a gradient of unknown origin is the same on all ranks.
-
-        Small allreduces are mostly of metrics, but may be of gradients in pieces. Zeros pass, since
-        summing them twice does no harm.
-        """
-        # Single numbers are often equal by chance, so they count only if there is nothing else.
-        fewest = min(2, max(map(size_of, variables)))
-        unknown = {i: g for i, g in enumerate(gradients) if _may_be_unknown(g)}
-        # Eagerly all ranks compare all, since only some may have gone through NumPy.
-        places = range(len(variables)) if tf.executing_eagerly() else unknown
-        if not (compared := [i for i in places if size_of(variables[i]) >= fewest]):
-            return []
-        is_unknown = decide(list(map(origin_of, unknown.values())), lambda known: not all(known))
-
-        def check() -> tf.Operation:
-            given = [unknown.get(i, 0) for i in compared]
-            values = [tf.convert_to_tensor(getattr(g, "values", g)) for g in given]
-            values = [tf.where(is_unknown, value, tf.zeros([], value.dtype)) for value in values]
-            # The ranks' numbers are equal only if all others have joined.
-            agree = are_equal([*values, rank_op()], self._policy.ranks)
-            wrong = agree[:-1] & ~agree[-1] & [tf.reduce_any(tf.not_equal(v, 0)) for v in values]
-            return refuse(wrong, _UNKNOWN_AND_EQUAL, at(compared, variables))
-
-        return [branch(asked_at_each_run(lambda: self._may_have_reduced(fewest)), check, tf.no_op)]
 
     def _settle(
         self, gradients: Gradients, variables: list[Variable], are_reduced: bool | Tensor
     ) -> Gradients:
         policy = self._policy
-
-        def reduce() -> Gradients:
-            checks = self._refuse_totals(gradients, variables) if self._sums else []
-            with tf.control_dependencies(checks):
-                return reduce_then_clip(gradients, variables, policy)
-
+        reduce = functools.partial(reduce_then_clip, gradients, variables, policy)
         if are_reduced is False:
             return reduce()
         # The forms must be those of the totals, since either may come out of a cond.

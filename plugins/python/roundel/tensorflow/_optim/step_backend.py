@@ -15,8 +15,9 @@ from roundel.tensorflow._optim.accumulator import TensorFlowAccumulator
 from roundel.tensorflow._optim.clipping import is_clipped_pass
 from roundel.tensorflow._optim.gradients import reduce_gradients
 from roundel.tensorflow._optim.guard_hooks import guarding
-from roundel.tensorflow._optim.reduce_once import LateReduction, is_kept_local, reduce_early
+from roundel.tensorflow._optim.reduce_once import LateReduction, is_kept_local, reduce_early, sums
 from roundel.tensorflow._optim.table_updater import TableUpdater
+from roundel.tensorflow._optim.unknown_origin import UnknownOriginCheck
 from roundel.tensorflow._types import Gradient, Gradients, Optimizer, Tensor, Variable
 
 
@@ -28,6 +29,7 @@ class StepBackend:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self._reduce_late = LateReduction(policy)
+        self._unknown = UnknownOriginCheck(policy) if sums(policy) else None
         self._tables = TableUpdater(policy)
         self._optimizer: Optimizer = None
         self._accumulator = TensorFlowAccumulator(policy)
@@ -80,6 +82,8 @@ class StepBackend:
         counter: Variable,
     ) -> object:
         policy = self.policy
+        if self._unknown is not None and policy.includes_this_rank():
+            self._unknown.before_step(gradients, variables)
         # A tape has counted the step whose gradients it has reduced.
         is_counted = policy.passes == 1 and any(
             is_total(gradient, policy.ranks) and not is_of_table(variable)
@@ -112,11 +116,11 @@ class StepBackend:
             if is_reduced:
                 totals = [tag_total(gradient, self.policy.ranks) for gradient in gradients]
                 return self._update(totals, variables, update)
-            sums = self._accumulator.take(variables)
-            for total, gradient in zip(sums, gradients, strict=True):
+            added = self._accumulator.take(variables)
+            for total, gradient in zip(added, gradients, strict=True):
                 if gradient is not None:
                     tag(total, origin_of(gradient) | reductions_in(origin_of(total)))
-            return self._update(sums, variables, update)
+            return self._update(added, variables, update)
 
         done = branch(is_last, close, lambda: _increment(counter))
         return done if in_v1_graph() else counter

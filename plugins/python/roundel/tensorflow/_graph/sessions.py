@@ -1,0 +1,135 @@
+"""Has Python act around each run of a Session that needs certain ops."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from roundel.common._types import Function
+from roundel.tensorflow._compat import branch_graphs, eager_mode, wrap_sessions
+from roundel.tensorflow._graph.call_hooks import function_graph, note_on
+from roundel.tensorflow._types import Tensor, Variable
+
+Action: TypeAlias = Callable[[], object]
+
+
+class _Marks:
+    """The actions of one v1 graph. A run takes those of the ops that it needs."""
+
+    def __init__(self) -> None:
+        self.actions: dict[tf.Operation, list[tuple[str, Action]]] = {}
+        self.waiting: list[tuple[str, Action]] = []
+        self.by_fetch: dict[tf.Operation, set[tf.Operation]] = {}
+        self.session: Callable[[], tf.compat.v1.Session | None] = lambda: None
+        self.fed: Iterable[object] = ()
+
+    def needed_by(self, fetch: tf.Operation) -> set[tf.Operation]:
+        if fetch not in self.by_fetch:
+            self.by_fetch[fetch] = _ancestors(fetch).intersection(self.actions)
+        return self.by_fetch[fetch]
+
+
+def _ancestors(op: tf.Operation) -> set[tf.Operation]:
+    seen, unseen = {op}, [op]
+    while unseen:
+        last = unseen.pop()
+        inner = [each for graph in branch_graphs(last) for each in graph.get_operations()]
+        sources = {*(tensor.op for tensor in last.inputs), *last.control_inputs, *inner} - seen
+        seen |= sources
+        unseen += sources
+    return seen
+
+
+def last_op() -> tf.Operation:
+    """Returns the op that was made last. An assignment makes a read that nothing may need."""
+    ops = tf.compat.v1.get_default_graph().get_operations()
+    return next((op for op in reversed(ops) if op.type != "ReadVariableOp"), None)
+
+
+def mark(moment: str, action: Action, op: tf.Operation | None = None) -> None:
+    """Has each run that needs the op take the action.
+
+    Without an op, an "after" belongs to the last one made, and a "before" to the next "after".
+    """
+    marks: _Marks = note_on(function_graph(), "_roundel_marks", _Marks())
+    actions = [(moment, action)]
+    if op is None:
+        marks.waiting += actions
+        if moment != "after" or (op := last_op()) is None:
+            return
+        actions, marks.waiting = marks.waiting, []
+    marks.actions.setdefault(op, []).extend(actions)
+    marks.by_fetch.clear()
+
+
+def _run(session: tf.compat.v1.Session, fetches: object, fed: Iterable[object], run: Action) -> Any:
+    marks: _Marks | None = getattr(session.graph, "_roundel_marks", None)
+    if marks is None:
+        return run()
+    needed = set()
+    for fetch in tf.nest.flatten(fetches, expand_composites=False):
+        # Sessions take more kinds than graphs do, and explain a wrong fetch better.
+        with contextlib.suppress(TypeError, ValueError, KeyError):
+            element = session.graph.as_graph_element(fetch)
+            needed |= marks.needed_by(getattr(element, "op", element))
+    actions = [pair for op, own in marks.actions.items() if op in needed for pair in own]
+    if actions:
+        marks.session, marks.fed = weakref.ref(session), list(fed)
+
+    def act(now: str) -> None:
+        for action in [action for moment, action in actions if moment == now]:
+            with eager_mode():
+                action()
+
+    act("before")
+    results = run()
+    act("after")
+    return results
+
+
+def _acting_run(run: Function) -> Function:
+    @functools.wraps(run)
+    def run_and_act(
+        session: tf.compat.v1.Session,
+        fetches: object,
+        feed_dict: dict[object, object] | None = None,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        call = functools.partial(run, session, fetches, feed_dict, *args, **kwargs)
+        return _run(session, fetches, feed_dict or (), call)
+
+    return run_and_act
+
+
+def _acting_callables(make: Function) -> Function:
+    """Keras runs its steps through a Session's callables."""
+
+    def make_acting(session: tf.compat.v1.Session, options: Any) -> Function:
+        call, fetches = make(session, options), [*options.fetch, *options.target]
+        return lambda *args, **kwargs: _run(
+            session, fetches, options.feed, functools.partial(call, *args, **kwargs)
+        )
+
+    return make_acting
+
+
+wrap_sessions(_acting_run, _acting_callables)
+
+
+def fed_tensors(graph: tf.Graph | None) -> list[Tensor]:
+    """Returns the tensors that the current run of the graph is fed."""
+    fed = getattr(graph, "_roundel_marks", _Marks()).fed
+    keys = [getattr(key, "values", key) for key in tf.nest.flatten(fed)]
+    return [graph.as_graph_element(key) for key in keys] if graph else []
+
+
+def session_of(variable: Variable) -> tf.compat.v1.Session | None:
+    """Returns the Session that last took an action in a v1 variable's graph, or else None."""
+    handle = getattr(variable, "handle", None)
+    if handle is not None and not tf.is_symbolic_tensor(handle):
+        return None
+    return getattr(variable.graph, "_roundel_marks", _Marks()).session()
