@@ -116,6 +116,45 @@ def test_each_pass_of_a_step_has_its_total_clipped(compiled, op):
     assert_allclose(pair.weights, [[-2.4], [-3.2]], rtol=1e-6)
 
 
+def step_in_passes(compiled, pair, clipped):
+    steps = [compiled(lambda f=f: pair.update(f(pair.gradients()))) for f in (list, to_one)]
+    for number in (1, 2):
+        steps[number in clipped]()
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [([1], [2]), ([2], [])])
+def test_ranks_that_clip_in_different_passes_are_refused(compiled, several_ranks, ours, theirs):
+    pair = Pair(backward_passes_per_step=2)
+    with pytest.raises(Refused, match=r"different passes.*Clip in the same"):
+        step_in_passes(compiled, pair, theirs if hvd.rank() else ours)
+    assert_allclose(pair.weights, 0)
+
+
+@pytest.mark.parametrize("clipped", [1, 2])
+def test_clipping_only_some_passes_is_averaged(compiled, clipped):
+    pair = Pair(backward_passes_per_step=2)
+    step_in_passes(compiled, pair, [clipped])
+    unit = np.array([[0.6], [0.8]])
+    assert_allclose(pair.weights, -unit - 5 * unit * (hvd.size() + 1) / 2, rtol=1e-6)
+
+
+@pytest.mark.parametrize("clipped", [1, 2])
+def test_under_sum_it_is_refused(compiled, several_ranks, clipped):
+    pair = Pair(op=hvd.Sum, backward_passes_per_step=2)
+    with pytest.raises(Refused, match="clip all passes or none"):
+        step_in_passes(compiled, pair, [clipped])
+    assert_allclose(pair.weights, 0)
+
+
+def test_a_function_that_was_imported_before_roundel_clips_the_totals(compiled):
+    # Importing Roundel leaves this module's name alone, so it is what an earlier import got.
+    clip = importlib.import_module("tensorflow.python.ops.clip_ops").clip_by_global_norm
+    pair = Pair()
+    own = [tf.constant([3.0 * (hvd.rank() == 0)]), tf.constant([4.0 * (hvd.rank() == 0)])]
+    compiled(lambda: pair.update(clip([g * hvd.size() for g in own], 1)[0]))()
+    assert_allclose(pair.weights, [[-0.6], [-0.8]], rtol=1e-6)
+
+
 def test_examples_that_are_clipped_and_summed_stay_local(compiled):
     pair = Pair()
 

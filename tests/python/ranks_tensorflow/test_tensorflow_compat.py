@@ -79,6 +79,15 @@ def test_cached_graph(monkeypatch):
     assert graphs == [function.graph]
 
 
+def test_dispatch_target():
+    @tf.__internal__.dispatch.add_dispatch_support
+    def double(x):
+        return 2 * x
+
+    _compat.wrap_in_place(double, lambda inner: lambda x: inner(x) + 1)
+    assert double(3) == 7
+
+
 def test_read_only_resource_inputs(graph):
     assert list(_compat.read_only_inputs(graph)) == [1]
 

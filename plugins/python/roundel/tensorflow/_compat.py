@@ -66,6 +66,15 @@ def wrap_graph_gradients(wrap: Decorator) -> None:
     gradients_util._GradientsHelper = wrap(gradients_util._GradientsHelper)
 
 
+def wrap_in_place(function: Function, wrap: Decorator) -> None:
+    """Wraps a public function of TensorFlow, also for a program that has imported it already."""
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if (cell := cells.get("dispatch_target")) is not None:
+        cell.cell_contents = wrap(cell.cell_contents)
+    else:  # It filters tracebacks, or promotes types.
+        wrap_in_place((cells.get("fn") or cells["op"]).cell_contents, wrap)
+
+
 # Variables and checkpoints
 
 ResourceVariable = resource_variable_ops.ResourceVariable

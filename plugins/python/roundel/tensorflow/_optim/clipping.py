@@ -5,7 +5,6 @@ inputs, and repeats the call. What is made of the results, such as a sum over ex
 """
 
 import functools
-import importlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from roundel.common._lists import at, put
 from roundel.common._policy import Policy
 from roundel.common._process_sets import members_of
 from roundel.common._types import Function
+from roundel.tensorflow._compat import wrap_in_place
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._graph.call_hooks import Call, around_calls, note_on
 from roundel.tensorflow._graph.control_flow import choose, in_v1_graph, refuse
@@ -34,7 +34,6 @@ _REFUSED = (
 _APART = _REFUSED.format("the ranks clip differently, as with a use_norm of their own")
 _IN_PART = _REFUSED.format("they were clipped together with others that it is not to reduce here")
 _ELSEWHERE = _REFUSED.format("a tf.function holds only one of the clipping and the update")
-_CLIPPED_PASS = "roundel.clipped_pass (all ranks must clip in the same passes of a step)"
 
 
 class _Clip(NamedTuple):
@@ -67,17 +66,11 @@ def _remembering(clip: Function, first: str) -> Function:
                 carrier_of(output)._roundel_clipped = True  # Only this goes through a function.
         return result
 
-    return tf.autograph.experimental.do_not_convert(remembering)  # type: ignore[no-any-return]
+    return remembering
 
 
-# `import tensorflow.compat.v1` makes a second module, and puts it in the place of `tf.compat.v1`.
-_modules = [tf, tf.compat.v1, tf.compat.v2]
-_modules += [importlib.import_module(f"tensorflow.compat.v{version}") for version in (1, 2)]
-_modules += [module.compat.v1 for module in _modules]
 for _name, _first in [("value", "t"), ("norm", "t"), ("global_norm", "t_list")]:
-    _wrapper = _remembering(getattr(tf, f"clip_by_{_name}"), _first)
-    for _module in _modules:
-        setattr(_module, f"clip_by_{_name}", _wrapper)
+    wrap_in_place(getattr(tf, f"clip_by_{_name}"), functools.partial(_remembering, first=_first))
 
 
 def _may_refuse() -> bool:
@@ -113,16 +106,22 @@ def _follow_clipped(graph: tf.Graph, arguments: Sequence[Tensor], call: Call) ->
     return outputs
 
 
+def is_clipped_locally(gradient: Gradient | None, variable: Variable, policy: Policy) -> bool:
+    """Whether the gradient is the result of clipping one that had not been reduced."""
+    clip, index = getattr(gradient, "_roundel_clip", (None, 0))
+    if clip is None and _may_refuse():
+        _refuse_if_clipped(carrier_of(gradient), name_of(variable))
+    return clip is not None and policy.ranks not in origin_of(clip.inputs[index])
+
+
 def _clips_of(
     gradients: Sequence[Gradient | None], variables: Sequence[Variable], policy: Policy
 ) -> list[tuple[_Clip, list[int]]]:
     """Returns the calls that clipped unreduced gradients, each with its results' positions."""
     found: dict[int, tuple[_Clip, dict[int, int]]] = {}
     for position, gradient in enumerate(gradients):
-        clip, index = getattr(gradient, "_roundel_clip", (None, 0))
-        if clip is None and _may_refuse():
-            _refuse_if_clipped(carrier_of(gradient), name_of(variables[position]))
-        elif clip is not None and policy.ranks not in origin_of(clip.inputs[index]):
+        if gradient is not None and is_clipped_locally(gradient, variables[position], policy):
+            clip, index = gradient._roundel_clip
             found.setdefault(id(clip), (clip, {}))[1][index] = position
     clips = []
     for clip, places in found.values():
@@ -140,18 +139,6 @@ def _clips_of(
                 raise ValueError(f"{_IN_PART} {list(map(name_of, theirs))}")
             refuse(True, _IN_PART, theirs)  # A function skips it if its arguments are totals.
     return clips
-
-
-def is_clipped_pass(
-    gradients: Sequence[Gradient | None], variables: Sequence[Variable], policy: Policy
-) -> bool:
-    """Whether some of a pass's gradients are the results of clipping this rank's own."""
-    is_clipped = bool(_clips_of(gradients, variables, policy))
-    if is_clipped and tf.executing_eagerly():
-        # A rank that has not clipped sends nothing, so the report of a deadlock must say why.
-        with as_op_errors():
-            _native.maxima([0], _CLIPPED_PASS, members_of(policy.ranks))
-    return is_clipped
 
 
 def _clipped_totals(

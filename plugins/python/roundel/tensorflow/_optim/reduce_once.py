@@ -37,13 +37,15 @@ from roundel.tensorflow._types import Gradient, Gradients, Tensor, Variable
 from roundel.tensorflow._xla.ffi import is_compiling
 
 _REMEDY = "Wrap only the tape or only the optimizer, or use op=Average"
+_ALL_PASSES = "With backward_passes_per_step, clip all passes or none"
 _MIXED = (
     "Roundel cannot tell whether the gradient of {!r} has been summed: it is a mix of summed and "
-    f"local gradients. {_REMEDY}. With backward_passes_per_step, clip all passes or none"
+    f"local gradients. {_REMEDY}. {_ALL_PASSES}"
 )
 _CHANGED = (
     "These gradients were made of reduced ones, but differ between the ranks, so Roundel cannot "
-    f"tell which part is still to be reduced. {_REMEDY} with dense gradients. The variables:"
+    f"tell which part is still to be reduced. {_REMEDY} with dense gradients. "
+    f"{_ALL_PASSES}. The variables:"
 )
 _ROWS_AS_ARGUMENTS = (
     "Under jit_compile=True, reduced sparse gradients cannot be a function's arguments. Wrap only "

@@ -1,5 +1,6 @@
 """One step of a distributed optimizer."""
 
+import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -7,18 +8,32 @@ import tensorflow as tf
 from roundel.common._keras.optimizer import Update
 from roundel.common._keras.variables import is_mirrored, is_of_table, key_of
 from roundel.common._lists import at, put
-from roundel.common._ops import Adasum
+from roundel.common._ops import Adasum, Max, Request
 from roundel.common._policy import Policy
-from roundel.tensorflow._graph.control_flow import after, branch, choose, copy_of, in_v1_graph
+from roundel.tensorflow._graph.control_flow import (
+    after,
+    branch,
+    choose,
+    copy_of,
+    in_v1_graph,
+    require,
+)
 from roundel.tensorflow._graph.origins import is_total, origin_of, reductions_in, tag, tag_total
-from roundel.tensorflow._optim.accumulator import TensorFlowAccumulator
-from roundel.tensorflow._optim.clipping import is_clipped_pass
+from roundel.tensorflow._ops.dispatch import run
+from roundel.tensorflow._optim.accumulator import TensorFlowAccumulator, VariableSum
+from roundel.tensorflow._optim.clipping import is_clipped_locally
 from roundel.tensorflow._optim.gradients import reduce_gradients
 from roundel.tensorflow._optim.guard_hooks import guarding
 from roundel.tensorflow._optim.reduce_once import LateReduction, is_kept_local, reduce_early, sums
 from roundel.tensorflow._optim.table_updater import TableUpdater
 from roundel.tensorflow._optim.unknown_origin import UnknownOriginCheck
 from roundel.tensorflow._types import Gradient, Gradients, Optimizer, Tensor, Variable
+
+_OTHER_PASSES = (
+    "The ranks clip their gradients in different passes of a backward_passes_per_step, so Roundel "
+    "cannot clip each pass's total. Clip in the same passes on all ranks, or give the optimizer "
+    "clipnorm, global_clipnorm or clipvalue"
+)
 
 
 def _increment(counter: Variable | None) -> Tensor | None:
@@ -113,6 +128,8 @@ class StepBackend:
         is_last = filled[0] if is_reduced else self._accumulator.add(gradients, variables)
 
         def close() -> object:
+            if self._counts_passes():
+                self._require_same_pass(0 * self._passes.take())
             if is_reduced:
                 totals = [tag_total(gradient, self.policy.ranks) for gradient in gradients]
                 return self._update(totals, variables, update)
@@ -129,13 +146,31 @@ class StepBackend:
         self, gradients: Sequence[Gradient | None], variables: Sequence[Variable]
     ) -> Gradients:
         """Reduces a pass that the program has clipped, since one process would clip its total."""
-        policy, totals = self.policy, list(gradients)
-        if policy.op != Adasum and policy.includes_this_rank():
-            shared = self._shared(variables)
-            own = at(shared, gradients), at(shared, variables)
-            if is_clipped_pass(*own, policy):
-                put(totals, shared, [tag_total(t, policy.ranks) for t in self._reduce_late(*own)])
+        policy, totals, shared = self.policy, list(gradients), self._shared(variables)
+        if policy.op == Adasum or not policy.includes_this_rank():
+            return totals
+        number = self._passes.add(1) if self._counts_passes() else None
+        if any(is_clipped_locally(gradients[i], variables[i], policy) for i in shared):
+            if number is not None:
+                self._require_same_pass(number)
+            reduced = self._reduce_late(at(shared, gradients), at(shared, variables))
+            put(totals, shared, [tag_total(total, policy.ranks) for total in reduced])
         return totals
+
+    def _counts_passes(self) -> bool:
+        """False where no pass is reduced, or where all ranks run the same graph in each."""
+        return self.policy.op != Adasum and self.policy.includes_this_rank() and not in_v1_graph()
+
+    @functools.cached_property
+    def _passes(self) -> VariableSum:
+        """Counts this step's passes. A variable made sooner would fix TensorFlow's devices."""
+        return VariableSum()
+
+    def _require_same_pass(self, number: Tensor) -> None:
+        """Starts each communication: of a clipped pass with its number, of a step's end with 0."""
+        request = Request("allreduce", "roundel.pass", self.policy.ranks, Max)
+        [extremes] = run(request, [tf.stack([number, -number])])
+        require(tf.equal(extremes[0], -extremes[1]), _OTHER_PASSES)
 
     def _update(
         self, gradients: Sequence[Gradient | None], variables: Sequence[Variable], update: Update
