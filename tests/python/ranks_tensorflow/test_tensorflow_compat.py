@@ -92,6 +92,18 @@ def test_read_only_resource_inputs(graph):
     assert list(_compat.read_only_inputs(graph)) == [1]
 
 
+def test_the_resources_that_an_op_uses(graph):
+    for kind, counts in [("ReadVariableOp", [1, 0]), ("AssignVariableOp", [0, 1])]:
+        assert list(map(len, _compat.resources_used_by(op_in(graph, kind)))) == counts
+
+
+def test_add_control_input():
+    with tf.Graph().as_default():
+        op, earlier = tf.no_op(), tf.no_op()
+    _compat.add_control_input(op, earlier)
+    assert op.control_inputs == [earlier]
+
+
 def test_user_specified_name(graph):
     assert _compat.is_named_argument(graph.inputs[0])
 

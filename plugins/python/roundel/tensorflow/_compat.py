@@ -111,6 +111,8 @@ read_only_inputs = auto_control_deps_utils.get_read_only_resource_input_indices_
 register_resource_resolver = auto_control_deps.register_acd_resource_resolver
 PROGRAM_ORDER = types.SimpleNamespace(_id=None, op=types.SimpleNamespace(type="RoundelOrder"))
 """TensorFlow orders a function's stateful ops as if they wrote to a resource whose id is None."""
+resources_used_by = auto_control_deps_utils.get_read_write_resource_inputs
+"""Returns the handles that an op only reads, and those that it may write."""
 v1_control_flow_of_op = operator.attrgetter("_control_flow_context")
 v1_control_flow_of_graph = operator.methodcaller("_get_control_flow_context")
 
@@ -127,12 +129,19 @@ def wrap_function_calls(hook: Function) -> None:
     AtomicFunction.call_flat = call_flat
 
 
-def wrap_sessions(wrap_run: Decorator, wrap_make_callable: Decorator) -> None:
-    """Wraps `Session.run`, and the method that turns `CallableOptions` into a function."""
+def wrap_sessions(
+    wrap_run: Decorator, wrap_make_callable: Decorator, wrap_close: Decorator
+) -> None:
+    """Wraps a Session's `run`, what turns `CallableOptions` into a function, and `close`."""
+    BaseSession.close = wrap_close(BaseSession.close)
     BaseSession.run = wrap_run(BaseSession.run)
     BaseSession._make_callable_from_options = wrap_make_callable(
         BaseSession._make_callable_from_options
     )
+
+
+def add_control_input(op: tf.Operation, earlier: tf.Operation) -> None:
+    op._add_control_input(earlier)
 
 
 def exclude_from_autograph(package: str) -> None:

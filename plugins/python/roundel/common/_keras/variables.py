@@ -41,6 +41,8 @@ def _state_of(value: Any) -> list[Variable] | None:
 
 def anchor_of(variable: Variable) -> Any:
     """Returns one object that identifies a TensorFlow variable and all its wrappers."""
+    if type(variable).__name__ == "RefVariable":  # TensorFlow 1's kind has no handle.
+        return variable.op.outputs[0]
     return getattr(variable, "handle", variable)
 
 

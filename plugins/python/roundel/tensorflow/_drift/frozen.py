@@ -12,10 +12,11 @@ from typing import NamedTuple, TypeAlias
 import tensorflow as tf
 
 from roundel import _native
+from roundel.common._keras.variables import anchor_of, key_of
 from roundel.common._mirroring.verification import DRIFTED, describe_differences
 from roundel.common._process_sets import Ranks, members_of
 from roundel.common.exceptions import HorovodInternalError
-from roundel.tensorflow._graph.reads import live_variables
+from roundel.tensorflow._graph.reads import variables_beside
 from roundel.tensorflow._graph.writes import last_write, now
 
 Checksum: TypeAlias = Callable[[tf.Variable], int]
@@ -53,9 +54,11 @@ def _require_same(variables: Sequence[tf.Variable], checksum: Checksum, ranks: R
     """Raises on all ranks if some differ. Statistics of earlier training are each rank's own."""
     frozen = [v for v in variables if v.dtype.is_floating and not _STATISTICS.search(v.name)]
     forms = {(v.dtype, str(v.shape)) for v in frozen}
-    alike = [v for v in live_variables() if (v.dtype, str(v.shape)) in forms] if frozen else []
-    keys = {id(v.handle): f"{v.shape}:{checksum(v)}" for v in alike}
-    own = _RankVariables({keys[id(v.handle)]: v.name for v in frozen}, list(keys.values()))
+    every = variables_beside(anchor_of(frozen[0])) if frozen else []
+    keys = {
+        key_of(v): f"{v.shape}:{checksum(v)}" for v in every if (v.dtype, str(v.shape)) in forms
+    }
+    own = _RankVariables({keys[key_of(v)]: v.name for v in frozen}, list(keys.values()))
     texts = _native.exchange(json.dumps(own).encode(), _NAME, members_of(ranks))
     (root, roots), *others = [(r, _RankVariables(*json.loads(t))) for r, t in sorted(texts.items())]
     differences: dict[str, list[list[int]]] = {}

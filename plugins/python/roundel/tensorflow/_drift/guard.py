@@ -3,6 +3,7 @@
 Each reduction counts as a step. The guard runs in Python, between the calls of a traced function.
 """
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Iterator, Sequence
@@ -205,7 +206,10 @@ class VariableGuard(Guard[Variable]):
         return [v for v in shared if find_guards(v).keys() <= {self.ranks}]
 
     def _checksum(self, variable: tf.Variable) -> int:
-        return _native.checksum(self.read(variable))
+        try:
+            return _native.checksum(self.read(variable))
+        except tf.errors.FailedPreconditionError:  # A Session has not initialised it yet.
+            return 0
 
     def _stop_following(self) -> dict[int, Tensor] | None:
         used, self._used = self._used, None
@@ -285,9 +289,19 @@ class VariableGuard(Guard[Variable]):
     def unwritten(self) -> Iterator[int]:
         for position, (_, variable) in enumerate(self.parameters()):
             times = [u.time for u in self._updates.values() if key_of(variable) in u.keys]
-            is_eager = is_eager_tensor(anchor_of(variable))
-            if is_eager and last_write(variable) < max(times, default=0):
+            if last_write(variable) < max(times, default=0):
                 yield position
+
+    def keep_for_exit(self) -> None:
+        """Leaves alone what it has kept from a Session that is closed now."""
+        if all(is_eager_tensor(anchor_of(v)) or session_of(v) for _, v in self.parameters()):
+            super().keep_for_exit()
+
+    def keep_from_session(self) -> None:
+        # A Session that was reset, or has lost its worker, must still close.
+        with contextlib.suppress(tf.errors.OpError):
+            if _native.is_initialized():
+                self.keep_for_exit()
 
     def copy_from(self, root: int) -> None:
         stepped = {id(optimizer): optimizer for optimizer in self._optimizers()}

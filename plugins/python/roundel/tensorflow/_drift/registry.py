@@ -5,9 +5,11 @@ from collections.abc import Iterable, Sequence
 import tensorflow as tf
 
 from roundel import _native
+from roundel.common._keras.variables import anchor_of
 from roundel.common._process_sets import Ranks, members_of
 from roundel.tensorflow._drift.guard import VariableGuard, find_guards
 from roundel.tensorflow._drift.variables import is_guardable, is_trained
+from roundel.tensorflow._graph.sessions import before_close
 from roundel.tensorflow._types import Variable
 
 
@@ -19,7 +21,10 @@ def guard_for(variables: Sequence[Variable], ranks: Ranks) -> VariableGuard | No
     """Returns the guard that has any of the variables, or a new one. All of `ranks` call it."""
     if not variables or not _native.is_initialized() or len(ranks or range(_native.size())) == 1:
         return None
-    guard = guard_of(variables, ranks) or VariableGuard(ranks)
+    if (guard := guard_of(variables, ranks)) is None:
+        guard = VariableGuard(ranks)
+        if tf.is_symbolic_tensor(handle := anchor_of(variables[0])):
+            before_close(handle.graph, guard.keep_from_session)
     guard.adopt(variables)
     return guard
 

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
+from roundel.common._keras.variables import key_of
 from roundel.tensorflow._compat import (
     BaseResourceVariable,
     LeaveFastPath,
@@ -21,6 +22,7 @@ from roundel.tensorflow._compat import (
     set_fast_path,
 )
 from roundel.tensorflow._graph.call_hooks import Call, around_calls, outside
+from roundel.tensorflow._graph.writes import is_v1_handle
 from roundel.tensorflow._types import Gradient, Tensor
 
 _Lineage: TypeAlias = Tensor | weakref.ref[Tensor] | tuple["_Lineage", ...] | None
@@ -92,7 +94,7 @@ def _follow_arguments(graph: tf.Graph, arguments: Sequence[Tensor], call: Call) 
 
 
 def handles_behind(tensors: Iterable[Gradient | None]) -> list[Tensor]:
-    """Returns the eager handles that the tensors were computed from.
+    """Returns the handles that the tensors were computed from.
 
     A function's argument stands for what its last call was given.
     """
@@ -108,6 +110,8 @@ def handles_behind(tensors: Iterable[Gradient | None]) -> list[Tensor]:
         elif isinstance(lineage, weakref.ref):
             if (handle := lineage()) is not None:
                 handles[id(handle)] = handle
+        elif is_v1_handle(lineage):
+            handles[id(lineage)] = lineage
         elif (outer := outside(lineage)) is not lineage:
             unseen.append(_lineage_of(outer))
         else:
@@ -115,15 +119,17 @@ def handles_behind(tensors: Iterable[Gradient | None]) -> list[Tensor]:
     return list(handles.values())
 
 
-def live_variables() -> list[tf.Variable]:
-    """Returns all eager variables of this process. The search is slow."""
+def variables_beside(handle: Tensor) -> list[tf.Variable]:
+    """Returns a v1 graph's global variables, or after a slow search all eager ones."""
+    if tf.is_symbolic_tensor(handle):
+        return list(handle.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES))
     return eager_variables_among(gc.get_objects())
 
 
 def variables_for(handles: Sequence[Tensor]) -> list[tf.Variable]:
     """Returns the variables of these handles. Handles of tables and iterators have none."""
     if new := [handle for handle in handles if not hasattr(handle, "_roundel_variable")]:
-        known = {id(variable.handle): weakref.ref(variable) for variable in live_variables()}
+        known = {key_of(variable): weakref.ref(variable) for variable in variables_beside(new[0])}
         for handle in new:
             handle._roundel_variable = known.get(id(handle), lambda: None)
     return [v for handle in handles if (v := handle._roundel_variable()) is not None]

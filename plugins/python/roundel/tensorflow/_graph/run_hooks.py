@@ -8,13 +8,13 @@ from typing import Literal, TypeAlias
 import tensorflow as tf
 
 from roundel.common._policy import GRADIENTS
-from roundel.tensorflow._compat import in_save_context, v1_control_flow_of_graph
+from roundel.tensorflow._compat import add_control_input, in_save_context, v1_control_flow_of_graph
 
 # Its hook must be installed first, so that a call's writes fall between "before" and "after".
 from roundel.tensorflow._graph import writes  # noqa: F401
 from roundel.tensorflow._graph.call_hooks import Call, around_calls, function_graph, note_on
 from roundel.tensorflow._graph.control_flow import hidden_variable, in_v1_graph
-from roundel.tensorflow._graph.sessions import Action, mark
+from roundel.tensorflow._graph.sessions import Action, last_op, mark, session_of
 from roundel.tensorflow._types import Tensor
 
 Moment: TypeAlias = Literal["before", "after", "mismatch"]
@@ -47,23 +47,41 @@ def at_each_run(moment: Moment, action: Action, op: tf.Operation | None = None) 
         _record(moment, functools.partial(at_each_run, moment, action), op)
 
 
+class _Counter:
+    """Counts in a variable how often a place in a cond or a loop is reached."""
+
+    def __init__(self, action: Callable[[int], object]) -> None:
+        self._action, self._told = action, 0
+        last = last_op() if in_v1_graph() else None
+        self._variable = hidden_variable(lambda: tf.constant(0, tf.int64))
+        increment = self._variable.assign_add(1, read_value=False)
+        if last is not None:  # There, only what a result needs is run.
+            add_control_input(last, increment)
+
+    def reset(self) -> None:
+        """A program may initialise a Session's local variables at any time, or never."""
+        if (session := session_of(self._variable)) is not None:
+            session.run(self._variable.initializer)
+            self._told = 0
+
+    def tell(self) -> None:
+        session, before = session_of(self._variable), self._told
+        self._told = int(session.run(self._variable) if session else self._variable.numpy())
+        if self._told > before:
+            self._action(self._told - before)
+
+
 def count_runs(action: Callable[[int], object]) -> None:
     """Tells `action` how often this place has been reached, after each call that has reached it."""
     if tf.executing_eagerly():
         action(1)
     elif not _in_control_flow():
         _record("after", functools.partial(count_runs, action))
-    elif not (in_v1_graph() or in_save_context()):
-        counter, told = hidden_variable(lambda: tf.constant(0, tf.int64)), 0
-        counter.assign_add(1)
-
-        def tell() -> None:
-            nonlocal told
-            before, told = told, int(counter.numpy())
-            if told > before:
-                action(told - before)
-
-        at_each_run("after", tell)
+    elif not in_save_context():
+        counter = _Counter(action)
+        if in_v1_graph():
+            at_each_run("before", counter.reset)
+        at_each_run("after", counter.tell)
 
 
 @around_calls

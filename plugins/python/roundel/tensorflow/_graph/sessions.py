@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from roundel.common._types import Function
-from roundel.tensorflow._compat import branch_graphs, eager_mode, wrap_sessions
+from roundel.tensorflow._compat import eager_mode, wrap_sessions
 from roundel.tensorflow._graph.call_hooks import function_graph, note_on
+from roundel.tensorflow._graph.writes import Writer, now, written_by
 from roundel.tensorflow._types import Tensor, Variable
 
 Action: TypeAlias = Callable[[], object]
@@ -22,22 +23,27 @@ class _Marks:
     def __init__(self) -> None:
         self.actions: dict[tf.Operation, list[tuple[str, Action]]] = {}
         self.waiting: list[tuple[str, Action]] = []
-        self.by_fetch: dict[tf.Operation, set[tf.Operation]] = {}
+        self.by_fetch: dict[tf.Operation, tuple[set[tf.Operation], Writer]] = {}
+        self.at_close: list[Action] = []
         self.session: Callable[[], tf.compat.v1.Session | None] = lambda: None
         self.fed: Iterable[object] = ()
 
-    def needed_by(self, fetch: tf.Operation) -> set[tf.Operation]:
+    def note_fetch(self, fetch: tf.Operation) -> set[tf.Operation]:
+        """Records the writes of a run. Returns the ops with actions that the fetch needs."""
         if fetch not in self.by_fetch:
-            self.by_fetch[fetch] = _ancestors(fetch).intersection(self.actions)
-        return self.by_fetch[fetch]
+            ops = _ancestors(fetch)
+            writer = Writer(handle for op in ops for handle in written_by(op))
+            self.by_fetch[fetch] = ops.intersection(self.actions), writer
+        needed, writer = self.by_fetch[fetch]
+        writer.called = now()
+        return needed
 
 
 def _ancestors(op: tf.Operation) -> set[tf.Operation]:
     seen, unseen = {op}, [op]
     while unseen:
         last = unseen.pop()
-        inner = [each for graph in branch_graphs(last) for each in graph.get_operations()]
-        sources = {*(tensor.op for tensor in last.inputs), *last.control_inputs, *inner} - seen
+        sources = {*(tensor.op for tensor in last.inputs), *last.control_inputs} - seen
         seen |= sources
         unseen += sources
     return seen
@@ -61,6 +67,11 @@ def mark(moment: str, action: Action, op: tf.Operation | None = None) -> None:
         if moment != "after" or (op := last_op()) is None:
             return
         actions, marks.waiting = marks.waiting, []
+    if op.graph.building_function:  # The op that runs this branch will need what it captures.
+        with tf.init_scope():
+            marker = tf.constant(0)
+        op.graph.capture(marker)
+        op = marker.op
     marks.actions.setdefault(op, []).extend(actions)
     marks.by_fetch.clear()
 
@@ -74,13 +85,13 @@ def _run(session: tf.compat.v1.Session, fetches: object, fed: Iterable[object], 
         # Sessions take more kinds than graphs do, and explain a wrong fetch better.
         with contextlib.suppress(TypeError, ValueError, KeyError):
             element = session.graph.as_graph_element(fetch)
-            needed |= marks.needed_by(getattr(element, "op", element))
+            needed |= marks.note_fetch(getattr(element, "op", element))
     actions = [pair for op, own in marks.actions.items() if op in needed for pair in own]
     if actions:
         marks.session, marks.fed = weakref.ref(session), list(fed)
 
-    def act(now: str) -> None:
-        for action in [action for moment, action in actions if moment == now]:
+    def act(wanted: str) -> None:
+        for action in [action for moment, action in actions if moment == wanted]:
             with eager_mode():
                 action()
 
@@ -117,7 +128,27 @@ def _acting_callables(make: Function) -> Function:
     return make_acting
 
 
-wrap_sessions(_acting_run, _acting_callables)
+def _acting_close(close: Function) -> Function:
+    @functools.wraps(close)
+    def act_and_close(session: tf.compat.v1.Session) -> None:
+        marks = getattr(session.graph, "_roundel_marks", _Marks())
+        try:
+            for action in marks.at_close if marks.session() is session else ():
+                action()
+        finally:
+            if marks.session() is session:
+                marks.session = lambda: None
+            close(session)
+
+    return act_and_close
+
+
+wrap_sessions(_acting_run, _acting_callables, _acting_close)
+
+
+def before_close(graph: tf.Graph, action: Action) -> None:
+    """Takes the action before the Session of `session_of` closes, and loses its variables."""
+    note_on(graph, "_roundel_marks", _Marks()).at_close.append(action)
 
 
 def fed_tensors(graph: tf.Graph | None) -> list[Tensor]:

@@ -2,39 +2,61 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
 from roundel.common._keras.variables import anchor_of
 from roundel.common._types import Function
-from roundel.tensorflow._compat import read_only_inputs, wrap_variable_writes
+from roundel.tensorflow._compat import read_only_inputs, resources_used_by, wrap_variable_writes
 from roundel.tensorflow._graph.call_hooks import Call, around_calls, note_on
 from roundel.tensorflow._types import Tensor, Variable
 
 now = itertools.count(1).__next__
 """A time later than all before."""
 
+_FORWARDS = re.compile("(Ref)?(Switch|Enter|Identity)$")
 
-class _Writer:
-    """Records when a function was last called, once for all the variables that it can write."""
 
-    def __init__(self, graph: tf.Graph, arguments: Sequence[Tensor]) -> None:
-        read_only = set(read_only_inputs(graph))
-        captures = set(map(id, graph.internal_captures))
+class Writer:
+    """Records when a function or a fetch last ran, once for all the variables that it can write."""
+
+    def __init__(self, handles: Iterable[Tensor]) -> None:
         self.called = 0
-        self.written_arguments: list[int] = []
-        for index, (inner, outer) in enumerate(zip(graph.inputs, arguments, strict=False)):
-            if inner.dtype != tf.resource or index in read_only:
-                continue
-            if id(inner) in captures:
-                note_on(outer, "_roundel_writers", []).append(self)
-            else:
-                self.written_arguments.append(index)
+        for handle in handles:
+            note_on(handle, "_roundel_writers", []).append(self)
+
+
+def is_v1_handle(tensor: Tensor) -> bool:
+    return tensor.op.type in ("VarHandleOp", "VariableV2") and not tensor.graph.building_function
+
+
+def written_by(op: tf.Operation) -> Iterator[Tensor]:
+    """Yields the handles of the v1 variables that the op may write."""
+    if _FORWARDS.match(op.type):
+        return
+    targets = list(resources_used_by(op)[1])
+    if any(tensor.dtype != tensor.dtype.base_dtype for tensor in op.inputs[:1]):
+        targets += op.inputs[:1] if op.op_def.input_arg[0].is_ref else []
+    for target in targets:
+        while target.op.inputs:
+            target = target.op.inputs[0]
+        if is_v1_handle(target):
+            yield target
+
+
+def _writes_of(graph: tf.Graph, arguments: Sequence[Tensor]) -> tuple[Writer, list[int]]:
+    """Returns a function's writer of captured variables, and the arguments that it may write."""
+    read_only, captures = set(read_only_inputs(graph)), set(map(id, graph.internal_captures))
+    inputs = dict(enumerate(graph.inputs[: len(arguments)]))
+    written = {i for i, inner in inputs.items() if inner.dtype == tf.resource} - read_only
+    captured = {i for i in written if id(inputs[i]) in captures}
+    return Writer(arguments[i] for i in captured), sorted(written - captured)
 
 
 def last_write(variable: Variable) -> int:
-    """Returns when the variable was last written. Calling a function that can write it counts."""
+    """Returns when the variable was last written. Running a graph that can write it counts."""
     handle = anchor_of(variable)
     calls = [writer.called for writer in getattr(handle, "_roundel_writers", ())]
     return max([getattr(handle, "_roundel_written", 0), *calls])
@@ -48,10 +70,11 @@ def note_write(handle: Tensor) -> None:
 @around_calls
 def _note_call(graph: tf.Graph, arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
     if tf.executing_eagerly():
-        if (writer := getattr(graph, "_roundel_writer", None)) is None:
-            writer = graph._roundel_writer = _Writer(graph, arguments)
+        if not hasattr(graph, "_roundel_writes"):
+            graph._roundel_writes = _writes_of(graph, arguments)
+        writer, written_arguments = graph._roundel_writes
         writer.called = now()
-        for index in writer.written_arguments:
+        for index in written_arguments:
             note_write(arguments[index])
     return call()
 
