@@ -13,6 +13,7 @@ import roundel.tensorflow as hvd
 from jobs import in_matrix
 from models import Model, apply, assert_like_one_process, batch, wrapped
 from roundel.common._lifecycle import settings
+from roundel.tensorflow._drift import hyperparameters
 from roundel.tensorflow._optim import guard_hooks
 
 keras, v1 = tf.keras, tf.compat.v1
@@ -532,6 +533,25 @@ def test_a_call_does_not_search_for_the_variables_that_it_has_captured(several_r
     monkeypatch.setattr(guard_hooks, "handles_behind", lambda given: searched.extend(given) or [])
     loop.train(1)
     assert not searched
+
+
+def test_a_step_does_not_search_for_hyperparameters_that_are_unchanged(several_ranks, monkeypatch):
+    loop, searched = Loop("function", "tape"), []
+    loop.train(4)
+    monkeypatch.setattr(hyperparameters, "hyperparameters_of", lambda o: searched.append(o) or {})
+    loop.train(1)
+    assert not searched
+
+
+@pytest.mark.parametrize("name", ["momentum", "decay_steps"])
+def test_an_attribute_that_one_rank_sets_later_is_refused(several_ranks, name):
+    schedule = keras.optimizers.schedules.CosineDecay(0.1, 10)
+    loop = Loop("eager", "optimizer", keras.optimizers.SGD(schedule, 0.5))
+    loop.train(5)
+    if hvd.rank() == 1:
+        setattr(loop.optimizer if name == "momentum" else schedule, name, 0.75)
+    with pytest.raises(Refused, match=f"{name} is"):
+        loop.train(1)
 
 
 def test_a_commit_checks(several_ranks):

@@ -54,7 +54,7 @@ def start(session, place, step):
 
 @pytest.mark.parametrize("place", ["cond", "case", "loop"])
 def test_steps_in_control_flow_are_counted(session, place):
-    weight = variable("weight", 0)
+    weight = variable("weight", 0, use_resource=place == "case" or None)
     train = start(session, place, stepper(weight, lambda: 1.0))
     for steps in [1, *[0] * hvd.rank(), *([3] if place == "loop" else [1] * 3)]:
         train(steps)

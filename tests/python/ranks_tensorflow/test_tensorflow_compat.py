@@ -74,7 +74,7 @@ def test_a_variables_handle():
 def test_cached_graph(monkeypatch):
     monkeypatch.setattr(_compat.AtomicFunction, "call_flat", _compat.AtomicFunction.call_flat)
     graphs, function = [], tf.function(lambda: tf.ones(1), autograph=False).get_concrete_function()
-    _compat.wrap_function_calls(lambda graph, _, call: graphs.append(graph) or call())
+    _compat.wrap_function_calls([lambda graph, _, __, call: graphs.append(graph) or call()])
     function()
     assert graphs == [function.graph]
 

@@ -9,7 +9,7 @@ import operator
 import random
 import re
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
@@ -117,14 +117,20 @@ v1_control_flow_of_op = operator.attrgetter("_control_flow_context")
 v1_control_flow_of_graph = operator.methodcaller("_get_control_flow_context")
 
 
-def wrap_function_calls(hook: Function) -> None:
-    """Each call of a traced function becomes `hook(graph, arguments, call)`."""
+def wrap_function_calls(hooks: Sequence[Function]) -> None:
+    """Each call of a traced function goes through each `hook(graph, arguments, is_eager, call)`.
+
+    The last hook is the outermost. The list may grow later.
+    """
     inner = AtomicFunction.call_flat
 
     def call_flat(function: AtomicFunction, *arguments: Tensor) -> object:
-        if (graph := function._cached_graph) is None:
-            return inner(function, *arguments)
-        return hook(graph, arguments, functools.partial(inner, function, *arguments))
+        call = functools.partial(inner, function, *arguments)
+        if (graph := function._cached_graph) is not None:
+            is_eager = tf.executing_eagerly()
+            for hook in hooks:
+                call = functools.partial(hook, graph, arguments, is_eager, call)
+        return call()
 
     AtomicFunction.call_flat = call_flat
 

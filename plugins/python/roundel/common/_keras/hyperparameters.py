@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from roundel.common._keras._compat import (
@@ -49,3 +50,12 @@ def hyperparameters_of(optimizer: Optimizer) -> dict[str, Any]:
         schedule = {} if hasattr(rate, "assign") else _arguments_of(rate)
         found |= {f"the schedule's {n}": v for n, v in schedule.items() if type(v) in (int, float)}
     return found
+
+
+def holders_of(optimizer: Optimizer) -> list[Mapping[str, object]]:
+    """Returns the dicts whose entries decide what `hyperparameters_of` finds."""
+    inner = innermost(optimizer)
+    legacy = legacy_hyperparameters(inner)
+    rate = {**_arguments_of(inner), **legacy}.get("learning_rate")
+    schedule = {} if hasattr(rate, "assign") else getattr(rate, "__dict__", {})
+    return [vars(inner), legacy, schedule, {} if inner is optimizer else vars(optimizer)]

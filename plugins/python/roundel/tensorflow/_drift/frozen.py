@@ -55,9 +55,8 @@ def _require_same(variables: Sequence[tf.Variable], checksum: Checksum, ranks: R
     frozen = [v for v in variables if v.dtype.is_floating and not _STATISTICS.search(v.name)]
     forms = {(v.dtype, str(v.shape)) for v in frozen}
     every = variables_beside(anchor_of(frozen[0])) if frozen else []
-    keys = {
-        key_of(v): f"{v.shape}:{checksum(v)}" for v in every if (v.dtype, str(v.shape)) in forms
-    }
+    alike = [v for v in every if (v.dtype, str(v.shape)) in forms]
+    keys = {key_of(v): f"{v.shape}:{checksum(v)}" for v in alike}
     own = _RankVariables({keys[key_of(v)]: v.name for v in frozen}, list(keys.values()))
     texts = _native.exchange(json.dumps(own).encode(), _NAME, members_of(ranks))
     (root, roots), *others = [(r, _RankVariables(*json.loads(t))) for r, t in sorted(texts.items())]
@@ -87,6 +86,6 @@ class FrozenVariables:
     def compare_again(self, checksum: Checksum) -> None:
         """Repeats the comparison if some rank has written one of the variables since."""
         alive = self.alive()
-        is_written = any(last_write(variable) > self._compared_at for variable in alive)
+        is_written = any(last_write(anchor_of(v)) > self._compared_at for v in alive)
         if _native.maxima([int(is_written)], _NAME, members_of(self._ranks))[0]:
             self.compare(alive, checksum)

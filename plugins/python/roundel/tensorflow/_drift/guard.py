@@ -12,7 +12,6 @@ from typing import NamedTuple, TypeVar
 import tensorflow as tf
 
 from roundel import _native
-from roundel.common._keras.hyperparameters import hyperparameters_of
 from roundel.common._keras.local import ids_of
 from roundel.common._keras.variables import anchor_of, key_of, name_of
 from roundel.common._mirroring import hyperparameters
@@ -21,7 +20,12 @@ from roundel.common._process_sets import Ranks, members_of
 from roundel.common._types import Capsule
 from roundel.tensorflow._compat import eager_mode, in_save_context, is_eager_tensor, stop_recording
 from roundel.tensorflow._drift.frozen import FrozenVariables
-from roundel.tensorflow._drift.hyperparameters import value_of
+from roundel.tensorflow._drift.hyperparameters import (
+    Digest,
+    distinct,
+    hyperparameters_by_name,
+    value_of,
+)
 from roundel.tensorflow._drift.shared_state import of_local_layers, shared_state
 from roundel.tensorflow._drift.variables import (
     is_guardable,
@@ -62,9 +66,8 @@ class VariableGuard(Guard[Variable]):
 
     def __init__(self, ranks: Ranks) -> None:
         super().__init__(ranks)
-        self.digest = 0
-        """A digest of the hyperparameters, which travels with the step's gradients."""
-        self._digested: list[float | None] | None = None
+        self.digest = Digest()
+        """It travels with the step's gradients."""
         self._tag: tf.Variable | None = None
         self._forget()
 
@@ -120,7 +123,7 @@ class VariableGuard(Guard[Variable]):
             return []
         if self._tag is None:
             with on_cpu():
-                self._tag = hidden_variable(lambda: tf.zeros([0, self.digest]), [0, None])
+                self._tag = hidden_variable(lambda: tf.zeros([0, self.digest.value]), [0, None])
         at_each_run("mismatch", self.compare_hyperparameters)
         return [self._tag.read_value()]
 
@@ -140,20 +143,15 @@ class VariableGuard(Guard[Variable]):
     def _prepare(self) -> None:
         if not self.steps:
             self._began = now()
-        else:
+        elif not self._has_updated:
             self._look_for_update()
-        values = [value_of(value, False) for value in self._hyperparameters().values()]
-        if values != self._digested:
-            # Rounded, since a graph cannot repair a difference in the last digits and go on.
-            rounded = [float(f"{value:.4g}") for value in values if value is not None]
-            self._digested, self.digest = values, hyperparameters.digest(rounded) % 2**31
-            if self._tag is not None:
-                self._tag.assign(tf.zeros([0, self.digest]))
+        has_changed = self.digest.update([update.optimizer for update in self._updates.values()])
+        if has_changed and self._tag is not None:
+            self._tag.assign(tf.zeros([0, self.digest.value]))
 
     def _look_for_update(self) -> None:
-        if not self._has_updated:
-            writes = map(last_write, self._variables.values())
-            self._has_updated = bool(self._updates) or max(writes, default=0) > self._began
+        writes = map(last_write, map(anchor_of, self._variables.values()))
+        self._has_updated = bool(self._updates) or max(writes, default=0) > self._began
 
     def _count(
         self, gradients: list[Gradient | None], keys: frozenset[int], passes: int, runs: int
@@ -168,7 +166,7 @@ class VariableGuard(Guard[Variable]):
         self._unapplied |= keys
         self._is_due |= self.is_check_due(steps)
         self.steps += steps
-        if self.steps >= _FIRST_CALL_STEPS:
+        if self.steps >= _FIRST_CALL_STEPS and not self._has_updated:
             self._look_for_update()
         # Horovod's scripts broadcast after their first step, so its check waits for the second.
         if self._is_due and self._has_updated:
@@ -231,19 +229,11 @@ class VariableGuard(Guard[Variable]):
 
     def _optimizers(self) -> list[Optimizer]:
         """Returns the optimizers that have applied reduced gradients."""
-        every = [update.optimizer for update in self._updates.values()]
-        return list({id(each): each for each in every if each is not None}.values())
-
-    def _hyperparameters(self) -> dict[str, Variable | float]:
-        return {
-            f"{name} of optimizer {index}" if index else name: value
-            for index, optimizer in enumerate(self._optimizers())
-            for name, value in hyperparameters_of(optimizer).items()
-        }
+        return distinct(update.optimizer for update in self._updates.values())
 
     def compare_hyperparameters(self, steps_ahead: int = 1) -> None:
         """Raises on all ranks, or repairs a difference that rounding explains."""
-        held = self._hyperparameters()
+        held = hyperparameters_by_name(self._optimizers())
         values = {n: v for n, h in held.items() if (v := value_of(h, True)) is not None}
         had_raised, self._has_raised = self._has_raised, True  # The exit adds no second error.
         with as_op_errors():
@@ -289,7 +279,7 @@ class VariableGuard(Guard[Variable]):
     def unwritten(self) -> Iterator[int]:
         for position, (_, variable) in enumerate(self.parameters()):
             times = [u.time for u in self._updates.values() if key_of(variable) in u.keys]
-            if last_write(variable) < max(times, default=0):
+            if last_write(anchor_of(variable)) < max(times, default=0):
                 yield position
 
     def keep_for_exit(self) -> None:

@@ -9,13 +9,17 @@ from roundel.tensorflow._compat import is_branch, wrap_function_calls
 from roundel.tensorflow._types import Tensor
 
 Call: TypeAlias = Callable[[], Sequence[Tensor]]
-Hook: TypeAlias = Callable[[tf.Graph, Sequence[Tensor], Call], Sequence[Tensor]]
-"""It is given the function's graph, its arguments and captures, and the call to make."""
+Hook: TypeAlias = Callable[[tf.Graph, Sequence[Tensor], bool, Call], Sequence[Tensor]]
+"""It is given the function's graph, its arguments and captures, whether it is called eagerly, and
+the call to make."""
+
+_hooks: list[Hook] = []
+wrap_function_calls(_hooks)
 
 
 def around_calls(hook: Hook) -> Hook:
     """Installs the hook for eager calls of functions, and for calls made during a trace."""
-    wrap_function_calls(hook)
+    _hooks.append(hook)
     return hook
 
 

@@ -236,11 +236,13 @@ def _at_call(
 
 
 @around_calls
-def _follow_call(graph: tf.Graph, arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
+def _follow_call(
+    graph: tf.Graph, arguments: Sequence[Tensor], is_eager: bool, call: Call
+) -> Sequence[Tensor]:
     for origins, answer in getattr(graph, "_roundel_questions", ()):
         answer([origin - _WEAK for origin in _at_call(origins, graph, arguments)])
     outputs = call()
-    if outputs and (tracking_optimizers or not tf.executing_eagerly()):
+    if outputs and (not is_eager or tracking_optimizers):
         origins = _at_call(map(_walk_back, graph.outputs), graph, arguments)
         for output, origin in zip(outputs, origins, strict=False):
             output._roundel_origin = origin

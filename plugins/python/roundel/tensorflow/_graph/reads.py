@@ -81,12 +81,14 @@ def variable_arguments() -> dict[int, Tensor]:
 
 
 @around_calls
-def _follow_arguments(graph: tf.Graph, arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
+def _follow_arguments(
+    graph: tf.Graph, arguments: Sequence[Tensor], is_eager: bool, call: Call
+) -> Sequence[Tensor]:
     if (inputs := getattr(graph, "_roundel_arguments", None)) is None:
         own = graph.inputs[: len(graph.inputs) - len(graph.internal_captures)]
         inputs = graph._roundel_arguments = own, any(t.dtype == tf.resource for t in own)
     own, takes_variables = inputs
-    if takes_variables or _watchers or not tf.executing_eagerly():
+    if takes_variables or not is_eager or (own and _watchers):
         passed_on = variable_arguments() if takes_variables else {}
         for inner, outer in zip(own, arguments, strict=False):
             inner._roundel_lineage = _lineage_of(passed_on.get(id(outer), outer))

@@ -26,12 +26,12 @@ def _in_control_flow() -> bool:
     return graph is not function_graph() or v1_control_flow_of_graph(graph) is not None
 
 
-def _record(moment: Moment, action: Action, op: tf.Operation | None = None) -> None:
-    """Attaches the action to the graph that is being built, and so to graphs that call it."""
+def _record(moment: Moment, action: Action, again: Action, op: tf.Operation | None = None) -> None:
+    """Attaches the action to the graph that is being built. `again` does so for its callers."""
     graph = function_graph()
     if graph.building_function:
         actions = note_on(graph, "_roundel_actions", {"before": [], "after": [], "mismatch": []})
-        actions[moment].append(action)
+        actions[moment].append((action, again))
     else:
         mark(moment, action, op)
 
@@ -44,7 +44,7 @@ def at_each_run(moment: Moment, action: Action, op: tf.Operation | None = None) 
     if tf.executing_eagerly():
         action()
     else:
-        _record(moment, functools.partial(at_each_run, moment, action), op)
+        _record(moment, action, functools.partial(at_each_run, moment, action), op)
 
 
 class _Counter:
@@ -76,7 +76,7 @@ def count_runs(action: Callable[[int], object]) -> None:
     if tf.executing_eagerly():
         action(1)
     elif not _in_control_flow():
-        _record("after", functools.partial(count_runs, action))
+        _record("after", functools.partial(action, 1), functools.partial(count_runs, action))
     elif not in_save_context():
         counter = _Counter(action)
         if in_v1_graph():
@@ -85,17 +85,19 @@ def count_runs(action: Callable[[int], object]) -> None:
 
 
 @around_calls
-def _act_around_call(graph: tf.Graph, _arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
+def _act_around_call(
+    graph: tf.Graph, _arguments: Sequence[Tensor], is_eager: bool, call: Call
+) -> Sequence[Tensor]:
     if (actions := getattr(graph, "_roundel_actions", None)) is None:
         return call()
-    for action in actions["before"]:
-        action()
+    for action, again in actions["before"]:
+        (action if is_eager else again)()
     try:
         outputs = call()
     except tf.errors.FailedPreconditionError as error:
-        for action in actions["mismatch"] if f"allreduce '{GRADIENTS}." in error.message else ():
+        for action, _ in actions["mismatch"] if f"allreduce '{GRADIENTS}." in error.message else ():
             action()
         raise
-    for action in actions["after"] + ([] if tf.executing_eagerly() else actions["mismatch"]):
-        action()
+    for action, again in actions["after"] + ([] if is_eager else actions["mismatch"]):
+        (action if is_eager else again)()
     return outputs

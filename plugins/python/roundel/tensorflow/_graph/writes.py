@@ -7,11 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
-from roundel.common._keras.variables import anchor_of
 from roundel.common._types import Function
 from roundel.tensorflow._compat import read_only_inputs, resources_used_by, wrap_variable_writes
 from roundel.tensorflow._graph.call_hooks import Call, around_calls, note_on
-from roundel.tensorflow._types import Tensor, Variable
+from roundel.tensorflow._types import Tensor
 
 now = itertools.count(1).__next__
 """A time later than all before."""
@@ -55,11 +54,12 @@ def _writes_of(graph: tf.Graph, arguments: Sequence[Tensor]) -> tuple[Writer, li
     return Writer(arguments[i] for i in captured), sorted(written - captured)
 
 
-def last_write(variable: Variable) -> int:
-    """Returns when the variable was last written. Running a graph that can write it counts."""
-    handle = anchor_of(variable)
-    calls = [writer.called for writer in getattr(handle, "_roundel_writers", ())]
-    return max([getattr(handle, "_roundel_written", 0), *calls])
+def last_write(handle: Tensor) -> int:
+    """Returns when its variable was last written. Running a graph that can write it counts."""
+    latest: int = getattr(handle, "_roundel_written", 0)
+    for writer in getattr(handle, "_roundel_writers", ()):
+        latest = max(latest, writer.called)
+    return latest
 
 
 def note_write(handle: Tensor) -> None:
@@ -68,8 +68,10 @@ def note_write(handle: Tensor) -> None:
 
 
 @around_calls
-def _note_call(graph: tf.Graph, arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
-    if tf.executing_eagerly():
+def _note_call(
+    graph: tf.Graph, arguments: Sequence[Tensor], is_eager: bool, call: Call
+) -> Sequence[Tensor]:
+    if is_eager:
         if not hasattr(graph, "_roundel_writes"):
             graph._roundel_writes = _writes_of(graph, arguments)
         writer, written_arguments = graph._roundel_writes

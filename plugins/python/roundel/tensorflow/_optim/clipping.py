@@ -90,7 +90,9 @@ def _refuse_if_clipped(tensor: Tensor, name: str) -> None:
 
 
 @around_calls
-def _follow_clipped(graph: tf.Graph, arguments: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
+def _follow_clipped(
+    graph: tf.Graph, arguments: Sequence[Tensor], _is_eager: bool, call: Call
+) -> Sequence[Tensor]:
     if applied := getattr(graph, "_roundel_applied", None):
         for inner, outer in zip(graph.inputs, arguments, strict=False):
             if inner.op in applied:

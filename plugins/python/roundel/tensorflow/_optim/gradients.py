@@ -160,7 +160,7 @@ def _agree_on(forms: list[int], guard: VariableGuard | None, request: Request) -
 
     The message also compares hyperparameters.
     """
-    digest = 0 if guard is None else guard.digest
+    digest = 0 if guard is None else guard.digest.value
     with as_op_errors():
         highest, negated_lowest, *forms = _native.maxima(
             [digest, -digest, *forms], f"{request.name}.forms", members_of(request.ranks)

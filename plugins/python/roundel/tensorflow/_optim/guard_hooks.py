@@ -72,6 +72,8 @@ def _guard_arguments(
     runs: int,
 ) -> None:
     """Guards the variables that a call passed as arguments, which the trace has not seen."""
+    if not given:
+        return
     # During the trace, captured variables look like arguments. The first call drops them.
     given[:] = [tensor for tensor in given if tf.is_symbolic_tensor(outside(tensor))]
     variables = variables_for([h for h in handles_behind(given) if id(h) not in traced])
