@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 import roundel.tensorflow as hvd
 from models import Model, batch
+from roundel.tensorflow import _generators
 
 
 def test_sync_broadcasts_and_restore_rolls_back_when_eager():
@@ -84,3 +85,25 @@ def test_each_rank_goes_back_to_its_own_random_numbers():
     assert draw() == expected
     assert len({n for theirs in hvd.allgather_object(expected) for n in theirs}) == 4 * hvd.size()
     tf.random.set_seed(None)
+
+
+def test_a_new_process_repeats_no_dropout_masks_but_keeps_other_seeded_numbers(monkeypatch):
+    def draw():
+        with tf.GradientTape():
+            mask = tf.nn.dropout(tf.ones(64), 0.5, seed=1)
+        return mask, tf.random.shuffle(tf.range(64), seed=2)
+
+    def traced_anew():
+        return [tuple(part.numpy()) for part in tf.function(lambda: draw(), autograph=False)()]
+
+    state, seeds = hvd.elastic.TensorFlowState([], epoch=0), _generators._traced_seeds
+    monkeypatch.setattr(seeds, "_resets", 0)
+    draws = [traced_anew()]
+    for process in (seeds._process, "second", "third"):
+        state.commit()
+        monkeypatch.setattr(seeds, "_process", process)
+        state.restore()
+        draws.append(traced_anew())
+    masks, orders = zip(*draws, strict=True)
+    assert masks[0] == masks[1]
+    assert (len(set(masks)), len(set(orders))) == (3, 1)

@@ -150,6 +150,13 @@ def test_the_source_of_seeds():
         _compat.set_global_seed(before)
 
 
+def test_random_ops_ask_for_their_seeds(monkeypatch):
+    monkeypatch.setattr(_compat.random_seed, "get_seed", lambda _: (3, 4))
+    with tf.Graph().as_default() as graph:
+        tf.nn.dropout(tf.ones(2), 0.5)
+    assert op_in(graph, "RandomUniform").get_attr("seed2") == 4
+
+
 def test_the_global_generator():
     assert tf.random.get_global_generator() is _compat.global_generator_if_made()
 

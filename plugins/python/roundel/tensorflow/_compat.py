@@ -18,7 +18,12 @@ from tensorflow.python.autograph.core import config as autograph
 from tensorflow.python.client.session import BaseSession
 from tensorflow.python.eager import context, core, record
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
-from tensorflow.python.framework import auto_control_deps, auto_control_deps_utils, op_callbacks
+from tensorflow.python.framework import (
+    auto_control_deps,
+    auto_control_deps_utils,
+    op_callbacks,
+    random_seed,
+)
 from tensorflow.python.ops import (
     gen_array_ops,
     gen_resource_variable_ops,
@@ -212,6 +217,11 @@ def op_seed_source() -> random.Random:
     """The `random.Random` from which eager ops draw their seeds, once there is a global seed."""
     source: random.Random = context.context()._rng
     return source
+
+
+def wrap_op_seeds(wrap: Decorator) -> None:
+    """Wraps the function that gives a stateful random op its two seeds."""
+    random_seed.get_seed = wrap(random_seed.get_seed)
 
 
 def global_generator_if_made() -> tf.random.Generator | None:
