@@ -378,6 +378,17 @@ def test_a_session_may_be_fed_local_gradients_and_no_totals(several_ranks, place
         assert_allclose(session.run(weight), -6 * sum(range(hvd.size())))
 
 
+def test_nor_a_sparse_total(several_ranks):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        table, fed = tf.Variable(tf.zeros([3, 3])), tf.compat.v1.placeholder(tf.float32, [1, 3])
+        optimizer = tf.compat.v1.train.GradientDescentOptimizer(1.0)
+        hvd.DistributedOptimizer(optimizer, op=hvd.Sum)
+        step = apply(optimizer, [tf.IndexedSlices(fed, tf.constant([0]))], [table])
+        total = hvd.allreduce(tf.IndexedSlices(tf.ones([1, 3]), tf.constant([0])), op=hvd.Sum)
+        with pytest.raises(ValueError, match=r"cannot.*not wrapped"):
+            session.run(step, {fed: session.run(total).values.sum(0, keepdims=True)})
+
+
 def test_gradients_through_an_allreduce_are_local_in_a_session():
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         weight = tf.Variable(tf.ones(2))

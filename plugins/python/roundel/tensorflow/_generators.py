@@ -70,12 +70,8 @@ class _TracedSeeds:
     def shifting(self, get_seeds: Function) -> Function:
         def get_shifted_seeds(op_seed: int | None) -> tuple[int | None, int | None]:
             first, second = get_seeds(op_seed)
-            if (
-                self._resets
-                and second is not None
-                and tf.inside_function()
-                and could_possibly_record()
-            ):
+            is_forward = tf.inside_function() and could_possibly_record()
+            if self._resets and is_forward and second is not None:
                 return first, second + self._resets * self._STRIDE
             return first, second
 

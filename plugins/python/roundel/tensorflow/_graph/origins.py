@@ -105,7 +105,7 @@ def note_totals(
     follow_if(summing_optimizers)
     if tf.executing_eagerly() and not summing_optimizers:
         return
-    pairs = [pair for pair in zip(tensors, totals, strict=True) if pair[1] is not None]
+    pairs = [(own, total) for own, total in zip(tensors, totals, strict=True) if total is not None]
     # The shares of a reducescatter may be gathered, so it counts with its input's size.
     sizes = [
         (size_of(own if isinstance(own, tf.Tensor) else total), LOCAL in origin_of(own))

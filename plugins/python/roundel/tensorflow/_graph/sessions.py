@@ -1,9 +1,9 @@
-"""Has Python act around each run of a Session that needs certain ops."""
+"""Has Python act around each run of a Session that needs certain ops, and before it closes."""
 
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -28,15 +28,25 @@ class _Marks:
         self.session: Callable[[], tf.compat.v1.Session | None] = lambda: None
         self.fed: Iterable[object] = ()
 
-    def note_fetch(self, fetch: tf.Operation) -> set[tf.Operation]:
-        """Records the writes of a run. Returns the ops with actions that the fetch needs."""
+    def effects_of(self, fetch: tf.Operation) -> tuple[set[tf.Operation], Writer]:
+        """Returns the ops with actions that the fetch needs, and the record of its writes."""
         if fetch not in self.by_fetch:
             ops = _ancestors(fetch)
             writer = Writer(handle for op in ops for handle in written_by(op))
             self.by_fetch[fetch] = ops.intersection(self.actions), writer
-        needed, writer = self.by_fetch[fetch]
-        writer.called = now()
-        return needed
+        return self.by_fetch[fetch]
+
+
+def _marks_of(graph: tf.Graph | None) -> _Marks:
+    return getattr(graph, "_roundel_marks", None) or _Marks()
+
+
+def _elements(graph: tf.Graph, given: object) -> Iterator[Tensor | tf.Operation]:
+    """Yields the tensors and ops for a run's fetches, or for the keys of its feeds."""
+    for item in tf.nest.flatten(given, expand_composites=False):
+        # Sessions take more kinds than graphs do, and explain a wrong one better.
+        with contextlib.suppress(TypeError, ValueError, KeyError):
+            yield graph.as_graph_element(item.values if type(item) is tf.IndexedSlices else item)
 
 
 def _ancestors(op: tf.Operation) -> set[tf.Operation]:
@@ -49,7 +59,7 @@ def _ancestors(op: tf.Operation) -> set[tf.Operation]:
     return seen
 
 
-def last_op() -> tf.Operation:
+def last_op() -> tf.Operation | None:
     """Returns the op that was made last. An assignment makes a read that nothing may need."""
     ops = tf.compat.v1.get_default_graph().get_operations()
     return next((op for op in reversed(ops) if op.type != "ReadVariableOp"), None)
@@ -80,12 +90,8 @@ def _run(session: tf.compat.v1.Session, fetches: object, fed: Iterable[object], 
     marks: _Marks | None = getattr(session.graph, "_roundel_marks", None)
     if marks is None:
         return run()
-    needed = set()
-    for fetch in tf.nest.flatten(fetches, expand_composites=False):
-        # Sessions take more kinds than graphs do, and explain a wrong fetch better.
-        with contextlib.suppress(TypeError, ValueError, KeyError):
-            element = session.graph.as_graph_element(fetch)
-            needed |= marks.note_fetch(getattr(element, "op", element))
+    effects = [marks.effects_of(getattr(e, "op", e)) for e in _elements(session.graph, fetches)]
+    needed = set().union(*(ops for ops, _ in effects))
     actions = [pair for op, own in marks.actions.items() if op in needed for pair in own]
     if actions:
         marks.session, marks.fed = weakref.ref(session), list(fed)
@@ -96,6 +102,8 @@ def _run(session: tf.compat.v1.Session, fetches: object, fed: Iterable[object], 
                 action()
 
     act("before")
+    for _, writer in effects:
+        writer.called = now()
     results = run()
     act("after")
     return results
@@ -131,7 +139,7 @@ def _acting_callables(make: Function) -> Function:
 def _acting_close(close: Function) -> Function:
     @functools.wraps(close)
     def act_and_close(session: tf.compat.v1.Session) -> None:
-        marks = getattr(session.graph, "_roundel_marks", _Marks())
+        marks = _marks_of(session.graph)
         try:
             for action in marks.at_close if marks.session() is session else ():
                 action()
@@ -151,11 +159,9 @@ def before_close(graph: tf.Graph, action: Action) -> None:
     note_on(graph, "_roundel_marks", _Marks()).at_close.append(action)
 
 
-def fed_tensors(graph: tf.Graph | None) -> list[Tensor]:
-    """Returns the tensors that the current run of the graph is fed."""
-    fed = getattr(graph, "_roundel_marks", _Marks()).fed
-    keys = [getattr(key, "values", key) for key in tf.nest.flatten(fed)]
-    return [graph.as_graph_element(key) for key in keys] if graph else []
+def fed_tensors(graph: tf.Graph | None) -> Iterator[Tensor]:
+    """Yields the tensors that a Session's current run of the graph is fed."""
+    return _elements(graph, _marks_of(graph).fed)
 
 
 def session_of(variable: Variable) -> tf.compat.v1.Session | None:
@@ -163,4 +169,4 @@ def session_of(variable: Variable) -> tf.compat.v1.Session | None:
     handle = getattr(variable, "handle", None)
     if handle is not None and not tf.is_symbolic_tensor(handle):
         return None
-    return getattr(variable.graph, "_roundel_marks", _Marks()).session()
+    return _marks_of(variable.graph).session()
