@@ -200,10 +200,10 @@ def test_a_total_through_numpy_is_refused(several_ranks):
     optimizer = hvd.DistributedOptimizer(tf.keras.optimizers.SGD(1.0), op=hvd.Sum)
     update = jit(lambda g: (apply(optimizer, [g], [weight]), 0)[1])
     flat = np.full(4, hvd.rank(), np.float32)
-    summed = np.concatenate([total(piece) for piece in np.split(flat, 2)])
     update(flat.reshape(2, 2))
     assert_allclose(weight, -sum(range(hvd.size())))
-    with pytest.raises(tf.errors.FailedPreconditionError, match="not wrapped"):
+    summed = np.concatenate([total(piece) for piece in np.split(flat, 2)])
+    with pytest.raises(ValueError, match="not wrapped"):
         update(summed.reshape(2, 2))
 
 
