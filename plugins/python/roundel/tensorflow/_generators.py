@@ -65,7 +65,7 @@ class _TracedSeeds:
 
     def apply(self, saved: tuple[str, int], /) -> None:
         if saved[0] != self._process:
-            self._resets = saved[1] + 1
+            self._resets = max(self._resets, saved[1] + 1)  # `fit` also applies older saves.
 
     def shifting(self, get_seeds: Function) -> Function:
         def get_shifted_seeds(op_seed: int | None) -> tuple[int | None, int | None]:
