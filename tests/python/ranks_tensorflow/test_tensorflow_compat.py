@@ -74,13 +74,34 @@ def test_a_variables_handle():
 def test_cached_graph(monkeypatch):
     monkeypatch.setattr(_compat.AtomicFunction, "call_flat", _compat.AtomicFunction.call_flat)
     graphs, function = [], tf.function(lambda: tf.ones(1), autograph=False).get_concrete_function()
-    _compat.wrap_function_calls(lambda graph, _, call: graphs.append(graph) or call())
+    _compat.wrap_function_calls([lambda graph, _, __, call: graphs.append(graph) or call()])
     function()
     assert graphs == [function.graph]
 
 
+def test_dispatch_target():
+    @tf.__internal__.dispatch.add_dispatch_support
+    def double(x):
+        return 2 * x
+
+    _compat.wrap_in_place(double, lambda inner: lambda x: inner(x) + 1)
+    assert double(3) == 7
+
+
 def test_read_only_resource_inputs(graph):
     assert list(_compat.read_only_inputs(graph)) == [1]
+
+
+def test_the_resources_that_an_op_uses(graph):
+    for kind, counts in [("ReadVariableOp", [1, 0]), ("AssignVariableOp", [0, 1])]:
+        assert list(map(len, _compat.resources_used_by(op_in(graph, kind)))) == counts
+
+
+def test_add_control_input():
+    with tf.Graph().as_default():
+        op, earlier = tf.no_op(), tf.no_op()
+    _compat.add_control_input(op, earlier)
+    assert op.control_inputs == [earlier]
 
 
 def test_user_specified_name(graph):
@@ -127,6 +148,13 @@ def test_the_source_of_seeds():
         assert _compat.op_seed_source().getstate()
     finally:
         _compat.set_global_seed(before)
+
+
+def test_random_ops_ask_for_their_seeds(monkeypatch):
+    monkeypatch.setattr(_compat.random_seed, "get_seed", lambda _: (3, 4))
+    with tf.Graph().as_default() as graph:
+        tf.nn.dropout(tf.ones(2), 0.5)
+    assert op_in(graph, "RandomUniform").get_attr("seed2") == 4
 
 
 def test_the_global_generator():

@@ -9,7 +9,7 @@ import operator
 import random
 import re
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
@@ -18,7 +18,12 @@ from tensorflow.python.autograph.core import config as autograph
 from tensorflow.python.client.session import BaseSession
 from tensorflow.python.eager import context, core, record
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
-from tensorflow.python.framework import auto_control_deps, auto_control_deps_utils, op_callbacks
+from tensorflow.python.framework import (
+    auto_control_deps,
+    auto_control_deps_utils,
+    op_callbacks,
+    random_seed,
+)
 from tensorflow.python.ops import (
     gen_array_ops,
     gen_resource_variable_ops,
@@ -66,6 +71,15 @@ def wrap_graph_gradients(wrap: Decorator) -> None:
     gradients_util._GradientsHelper = wrap(gradients_util._GradientsHelper)
 
 
+def wrap_in_place(function: Function, wrap: Decorator) -> None:
+    """Wraps a public function of TensorFlow, also for a program that has imported it already."""
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if (cell := cells.get("dispatch_target")) is not None:
+        cell.cell_contents = wrap(cell.cell_contents)
+    else:  # It filters tracebacks, or promotes types.
+        wrap_in_place((cells.get("fn") or cells["op"]).cell_contents, wrap)
+
+
 # Variables and checkpoints
 
 ResourceVariable = resource_variable_ops.ResourceVariable
@@ -102,28 +116,43 @@ read_only_inputs = auto_control_deps_utils.get_read_only_resource_input_indices_
 register_resource_resolver = auto_control_deps.register_acd_resource_resolver
 PROGRAM_ORDER = types.SimpleNamespace(_id=None, op=types.SimpleNamespace(type="RoundelOrder"))
 """TensorFlow orders a function's stateful ops as if they wrote to a resource whose id is None."""
+resources_used_by = auto_control_deps_utils.get_read_write_resource_inputs
+"""Returns the handles that an op only reads, and those that it may write."""
 v1_control_flow_of_op = operator.attrgetter("_control_flow_context")
 v1_control_flow_of_graph = operator.methodcaller("_get_control_flow_context")
 
 
-def wrap_function_calls(hook: Function) -> None:
-    """Each call of a traced function becomes `hook(graph, arguments, call)`."""
+def wrap_function_calls(hooks: Sequence[Function]) -> None:
+    """Each call of a traced function goes through each `hook(graph, arguments, is_eager, call)`.
+
+    The last hook is the outermost. The list may grow later.
+    """
     inner = AtomicFunction.call_flat
 
     def call_flat(function: AtomicFunction, *arguments: Tensor) -> object:
-        if (graph := function._cached_graph) is None:
-            return inner(function, *arguments)
-        return hook(graph, arguments, functools.partial(inner, function, *arguments))
+        call = functools.partial(inner, function, *arguments)
+        if (graph := function._cached_graph) is not None:
+            is_eager = tf.executing_eagerly()
+            for hook in hooks:
+                call = functools.partial(hook, graph, arguments, is_eager, call)
+        return call()
 
     AtomicFunction.call_flat = call_flat
 
 
-def wrap_sessions(wrap_run: Decorator, wrap_make_callable: Decorator) -> None:
-    """Wraps `Session.run`, and the method that turns `CallableOptions` into a function."""
+def wrap_sessions(
+    wrap_run: Decorator, wrap_make_callable: Decorator, wrap_close: Decorator
+) -> None:
+    """Wraps a Session's `run`, what turns `CallableOptions` into a function, and `close`."""
+    BaseSession.close = wrap_close(BaseSession.close)
     BaseSession.run = wrap_run(BaseSession.run)
     BaseSession._make_callable_from_options = wrap_make_callable(
         BaseSession._make_callable_from_options
     )
+
+
+def add_control_input(op: tf.Operation, earlier: tf.Operation) -> None:
+    op._add_control_input(earlier)
 
 
 def exclude_from_autograph(package: str) -> None:
@@ -188,6 +217,11 @@ def op_seed_source() -> random.Random:
     """The `random.Random` from which eager ops draw their seeds, once there is a global seed."""
     source: random.Random = context.context()._rng
     return source
+
+
+def wrap_op_seeds(wrap: Decorator) -> None:
+    """Wraps the function that gives a stateful random op its two seeds."""
+    random_seed.get_seed = wrap(random_seed.get_seed)
 
 
 def global_generator_if_made() -> tf.random.Generator | None:
