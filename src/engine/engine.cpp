@@ -2,6 +2,7 @@
 
 #include "engine/request.hpp"
 #include "engine/runtime.hpp"
+#include "util/paths.hpp"
 
 namespace roundel {
 namespace {
@@ -178,7 +179,9 @@ bool Engine::in_arena(const Tensor& tensor) const {
 
 Stats Engine::stats() const { return runtime_->stats(); }
 
-void Engine::start_timeline(const std::string& path) const { runtime_->start_timeline(path); }
+void Engine::start_timeline(const std::string& path) const {
+  runtime_->start_timeline(detail::local_path(path));
+}
 
 void Engine::stop_timeline() const { runtime_->stop_timeline(); }
 

@@ -1,6 +1,6 @@
 # Objects, since nothing in the library calls what it exports.
 add_library(roundel_checkpoint_files OBJECT checkpoint/export.cpp checkpoint/file.cpp
-            checkpoint/manifest.cpp checkpoint/safetensors.cpp)
+            checkpoint/manifest.cpp checkpoint/merged_rows.cpp checkpoint/safetensors.cpp)
 target_link_libraries(roundel_checkpoint_files PUBLIC roundel_util roundel_json xxhash)
 
 # It reaches the engine through the public API alone.
@@ -9,7 +9,7 @@ add_library(roundel_sparse OBJECT table/distinct_keys.cpp table/key_index.cpp ta
             table/table_options.cpp table/table_state.cpp table/tensors.cpp lookup/backward.cpp
             lookup/context.cpp lookup/eviction.cpp lookup/gather.cpp lookup/lookup.cpp
             lookup/command_exchange.cpp lookup/pooling.cpp lookup/routes.cpp lookup/step.cpp
-            lookup/lookup_server.cpp checkpoint/load.cpp checkpoint/save.cpp)
+            lookup/lookup_server.cpp table/string_keys.cpp checkpoint/load.cpp checkpoint/save.cpp)
 target_link_libraries(roundel_sparse PUBLIC roundel_checkpoint_files roundel_row_kernels)
 
 add_library(roundel_row_kernels STATIC table/kernels.cpp)

@@ -1,5 +1,5 @@
-add_library(roundel_util STATIC byte_count.cpp config.cpp heap.cpp layout.cpp log.cpp process.cpp
-            periodic_warning.cpp shared_memory.cpp tensor.cpp)
+add_library(roundel_util STATIC byte_count.cpp config.cpp heap.cpp layout.cpp log.cpp paths.cpp
+            process.cpp periodic_warning.cpp shared_memory.cpp tensor.cpp)
 target_include_directories(roundel_util PUBLIC ${PROJECT_SOURCE_DIR}/include
                            ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(roundel_util PUBLIC Boost::headers ${roundel_fmt} Threads::Threads)

@@ -9,6 +9,7 @@
 #include <boost/algorithm/string/trim.hpp>
 
 #include "util/fail.hpp"
+#include "util/paths.hpp"
 
 namespace roundel::detail {
 namespace {
@@ -94,7 +95,7 @@ void disable_stall_check(Config& config, const Setting& setting) {
 
 void set_timeline(Config& config, const Setting& setting) {
   // Horovod needs DYNAMIC before it allows start_timeline().
-  if (setting.value != "DYNAMIC") config.timeline = setting.value;
+  if (setting.value != "DYNAMIC") config.timeline = local_path(setting.value);
 }
 
 struct Definition {

@@ -55,6 +55,13 @@ class ROUNDEL_API Checkpoint {
   /// @return The dense state that save() was given.
   [[nodiscard]] DenseState dense() const;
 
+  /// Tells which of a model's tables to load. The model may have gained tables, unless it also
+  /// lacks one of the checkpoint's, which may then only have another name.
+  /// @param names Those of the model's tables.
+  /// @return Those of them that the checkpoint has.
+  /// @throws Error If it has none of them, or if each side has a table that the other lacks.
+  [[nodiscard]] std::vector<std::string> match(const std::vector<std::string>& names) const;
+
   /// @param table A table's name in the checkpoint.
   /// @return The names of the optimizer's arrays that were saved with it.
   /// @throws Error If the checkpoint has no such table.
@@ -78,5 +85,23 @@ class ROUNDEL_API Checkpoint {
 /// @throws Error If the checkpoint is damaged or lacks the table, or the file cannot be written.
 ROUNDEL_API void export_table(const std::filesystem::path& folder, const std::string& table,
                               const std::filesystem::path& file);
+
+/// Writes the rows that have changed or come since an earlier export, and the keys that have gone.
+/// @param folder The checkpoint.
+/// @param table The table's name in it.
+/// @param file The file to write.
+/// @param since An export of the table, and then any deltas that have not been applied to it.
+/// @throws Error As export_table() and apply_deltas() do.
+ROUNDEL_API void export_delta(const std::filesystem::path& folder, const std::string& table,
+                              const std::filesystem::path& file,
+                              const std::vector<std::filesystem::path>& since);
+
+/// Replaces an export, in one step, with the full export that its last delta stands for.
+/// @param file The export.
+/// @param deltas Its deltas, oldest first.
+/// @throws Error If one is missing, repeated, out of order or damaged. The file then stays as it
+/// is.
+ROUNDEL_API void apply_deltas(const std::filesystem::path& file,
+                              const std::vector<std::filesystem::path>& deltas);
 
 }  // namespace roundel::sparse

@@ -32,6 +32,22 @@ struct Shards {
   std::function<void(const Step&)> step{};
 };
 
+struct GatherOptions {
+  /// Float32, Float16, or Int8 with a scale for each row.
+  DType dtype = DType::Float32;
+  /// If given, the other ranks get no rows.
+  std::optional<int> root{};
+};
+
+/// A table's rows in the order of their keys.
+struct WholeTable {
+  Tensor values{};
+  /// Only of a dynamic table.
+  std::optional<Tensor> keys{};
+  /// Only with Int8. A row is its values times its scale.
+  std::optional<Tensor> scales{};
+};
+
 /// One rank's tables. All ranks must create the same ones in the same order, and make the calls
 /// that communicate in the same order; otherwise all get an error.
 class ROUNDEL_API Context {
@@ -75,6 +91,13 @@ class ROUNDEL_API Context {
   /// @param shard This rank's rows, if the table is external.
   /// @return The whole table, sorted by key.
   [[nodiscard]] Rows gather(const Table& table, const Tensor& shard = {}) const;
+  /// Like gather(), in a form for serving. It needs only a few MiB beside the result.
+  /// @param table The table to collect from all ranks.
+  /// @param options The form of the result.
+  /// @param shard This rank's rows, if the table is external.
+  /// @throws Error InvalidArgument if a value is too large for the dtype, or not finite.
+  [[nodiscard]] WholeTable gather_as(const Table& table, const GatherOptions& options,
+                                     const Tensor& shard = {}) const;
 
   /// Takes part in the other ranks' lookups and steps until all ranks have called it. Call it after
   /// Engine::join(), and before waiting for that operation.

@@ -44,7 +44,7 @@ struct Initializer {
 
 /// A step changes only the rows that have a gradient, and their state. Each step gives the rate.
 struct Optimizer {
-  enum class Kind : std::uint8_t { None, Sgd, Adagrad, RowwiseAdagrad, Adam };
+  enum class Kind : std::uint8_t { None, Sgd, Adagrad, RowwiseAdagrad, Adam, Ftrl };
 
   Kind kind = Kind::None;
   /// Added to the root in the denominator.
@@ -52,6 +52,13 @@ struct Optimizer {
   double initial_accumulator = 0;
   double beta1 = 0.9;
   double beta2 = 0.999;
+  /// Makes Adam AdamW: a step first multiplies the row by `1 - rate * weight_decay`.
+  double weight_decay = 0;
+  /// Ftrl's penalties, with the meanings that they have in Keras.
+  double l1 = 0;
+  double l2 = 0;
+  double l2_shrinkage = 0;
+  double beta = 0;
 
   bool operator==(const Optimizer&) const = default;
 };
@@ -85,6 +92,9 @@ struct TableOptions {
   /// Whether the caller keeps this rank's rows, in the order of their ids, and updates them. Only
   /// a static table without an optimizer can be external.
   bool external = false;
+  /// How the rows are stored: Float32, or unless the table is external, BFloat16 or Float16. Steps
+  /// then round stochastically. Gradients, the optimizer's state and all results stay float32.
+  DType dtype = DType::Float32;
 };
 
 /// Keys (int64), and a row (float32) for each. For an external table, a gradient's keys are
@@ -94,7 +104,11 @@ struct Rows {
   Tensor values;
 };
 
-/// A handle to this rank's shard of a table of float32 rows. Nothing here communicates.
+/// @param text Any bytes, such as a word in UTF-8.
+/// @return Its key for a dynamic table: SipHash-2-4 with a key of zeros, modulo 2^63 - 1.
+ROUNDEL_API std::int64_t key_of(std::string_view text);
+
+/// A handle to this rank's shard of a table. Nothing here communicates.
 class ROUNDEL_API Table {
  public:
   /// @return The options, with the name and the placement that were chosen.
@@ -123,11 +137,38 @@ class ROUNDEL_API Table {
   /// @return A copy of this rank's shard, sorted by key.
   /// @throws Error InvalidArgument if the table is external.
   [[nodiscard]] Rows local_rows() const;
+  /// @param time In seconds since 1970.
+  /// @return Those of local_rows() that were assigned, loaded or trained on at `time` or later.
+  /// @throws Error InvalidArgument unless the table is dynamic.
+  [[nodiscard]] Rows local_rows_since(double time) const;
+  /// @param keys Keys that this rank owns.
+  /// @param training Whether a dynamic table counts and inserts them, as a lookup does.
+  /// @return A row for each, with zeros for a key that has none.
+  /// @throws Error InvalidArgument if the table is external, or a key is another rank's.
+  [[nodiscard]] Tensor read(const Tensor& keys, bool training) const;
+  /// @param name "weight", or one of state_names().
+  /// @return That array itself, for reading and writing between steps. It keeps the table alive.
+  /// @throws Error InvalidArgument if the table is external or dynamic, or has no such array.
+  [[nodiscard]] Tensor local_array(const std::string& name) const;
 
   /// Sets the rows of those keys in `rows` that this rank owns.
   /// @return How many keys that is.
   /// @throws Error InvalidArgument if the table is external, or an id is out of range.
   std::int64_t assign(const Rows& rows) const;  // NOLINT(modernize-use-nodiscard)
+  /// Like assign(), but a dynamic table also drops all other keys.
+  /// @throws Error As assign() does.
+  void replace(const Rows& rows) const;
+  /// Sets steps(), for a caller that has loaded the optimizer's state.
+  /// @throws Error InvalidArgument if `steps` is negative, or the table is dynamic.
+  void set_steps(std::int64_t steps) const;
+
+  /// Counts a load that all ranks must make, each for its own shard. If their counts differ, the
+  /// table's next collective fails.
+  void count_load() const;
+  /// Guards against shards that the caller has filled from one seed. If two ranks have the same
+  /// checksum, the table's next collective fails.
+  /// @param checksum Of the shard's first values, or 0 for no check.
+  void set_fill_checksum(std::uint64_t checksum) const;
 
   /// Adds `scale * gradient` to the gradient that the next step applies.
   /// @throws Error InvalidArgument if the table is external, or an id is out of range.

@@ -36,6 +36,15 @@ void export_to(const Path& folder, const std::string& table, const Path& file) {
   with_os_errors([&] { export_table(folder, table, file); });
 }
 
+void export_since(const Path& folder, const std::string& table, const Path& file,
+                  const std::vector<Path>& since) {
+  with_os_errors([&] { export_delta(folder, table, file, since); });
+}
+
+void apply_to(const Path& file, const std::vector<Path>& deltas) {
+  with_os_errors([&] { apply_deltas(file, deltas); });
+}
+
 }  // namespace
 
 void define_checkpoints(nb::module_& module) {
@@ -50,11 +59,14 @@ void define_checkpoints(nb::module_& module) {
       .def_ro("text", &DenseState::text);
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def("dense", &Checkpoint::dense, kWaits)
+      .def("match", &Checkpoint::match, "names"_a)
       .def("state_names", &Checkpoint::state_names, "table"_a)
       .def("load", load, "tables"_a, "needs_state"_a, kWaits);
   module.def("save", save_to, "folder"_a, "tables"_a, "dense"_a, kWaits);
   module.def("open", open, "folder"_a, kWaits);
   module.def("export_table", export_to, "folder"_a, "table"_a, "file"_a, kWaits);
+  module.def("export_delta", export_since, "folder"_a, "table"_a, "file"_a, "since"_a, kWaits);
+  module.def("apply_deltas", apply_to, "file"_a, "deltas"_a, kWaits);
 }
 
 }  // namespace roundel::python

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "parts.hpp"
 #include "sparse_casts.hpp"
 
@@ -17,7 +19,13 @@ void define_options(nb::module_& module) {
       .value("sgd", Optimizer::Kind::Sgd)
       .value("adagrad", Optimizer::Kind::Adagrad)
       .value("rowwise_adagrad", Optimizer::Kind::RowwiseAdagrad)
-      .value("adam", Optimizer::Kind::Adam);
+      .value("adam", Optimizer::Kind::Adam)
+      .value("ftrl", Optimizer::Kind::Ftrl);
+  nb::enum_<DType>(module, "Format")
+      .value("float32", DType::Float32)
+      .value("bfloat16", DType::BFloat16)
+      .value("float16", DType::Float16)
+      .value("int8", DType::Int8);
   nb::enum_<Retention::Eviction>(module, "Eviction")
       .value("lru", Retention::Eviction::LeastRecent)
       .value("lfu", Retention::Eviction::LeastFrequent);
@@ -28,8 +36,22 @@ void define_options(nb::module_& module) {
       .value("sqrtn", Pooling::SqrtN);
   define_struct<Initializer, Initializer::Kind, double, double>(module, "Initializer", "kind",
                                                                 "center", "spread");
-  define_struct<Optimizer, Optimizer::Kind, double, double, double, double>(
-      module, "Optimizer", "kind", "epsilon", "initial_accumulator", "beta1", "beta2");
+  nb::class_<Optimizer>(module, "Optimizer")
+      .def(nb::init<>())
+      .def_rw("kind", &Optimizer::kind)
+      .def_rw("epsilon", &Optimizer::epsilon)
+      .def_rw("initial_accumulator", &Optimizer::initial_accumulator)
+      .def_rw("beta1", &Optimizer::beta1)
+      .def_rw("beta2", &Optimizer::beta2)
+      .def_rw("weight_decay", &Optimizer::weight_decay)
+      .def_rw("l1", &Optimizer::l1)
+      .def_rw("l2", &Optimizer::l2)
+      .def_rw("l2_shrinkage", &Optimizer::l2_shrinkage)
+      .def_rw("beta", &Optimizer::beta);
+  nb::class_<WholeTable>(module, "WholeTable")
+      .def_ro("values", &WholeTable::values)
+      .def_ro("keys", &WholeTable::keys)
+      .def_ro("scales", &WholeTable::scales);
   define_struct<Retention, std::int64_t, std::int64_t, Retention::Eviction, std::int64_t>(
       module, "Retention", "admit_after", "capacity", "eviction", "expire_after");
   define_struct<GradientOptions, bool, double, bool, double>(module, "GradientOptions", "wanted",
@@ -48,9 +70,9 @@ void define_options(nb::module_& module) {
 Table create(std::string name, std::optional<std::int64_t> rows, std::int64_t width,
              std::string_view placement, std::uint64_t seed, Initializer initializer,
              Optimizer optimizer, Retention retention, std::optional<std::int64_t> padding,
-             bool external) {
+             bool external, DType dtype) {
   return context().create({std::move(name), rows, width, Placement::parse(placement), seed,
-                           initializer, optimizer, retention, padding, external});
+                           initializer, optimizer, retention, padding, external, dtype});
 }
 
 void define_table(nb::module_& module) {
@@ -66,10 +88,25 @@ void define_table(nb::module_& module) {
       .def("initialize", &Table::initialize, "shard"_a, kWaits)
       .def("set_optimizer", &Table::set_optimizer, "optimizer"_a, kWaits)
       .def("local_rows", &Table::local_rows, kWaits)
+      .def("local_rows_since", &Table::local_rows_since, "time"_a, kWaits)
+      .def("local_array", &Table::local_array, "name"_a, kWaits)
+      .def("state_names", &Table::state_names, kWaits)
+      .def("replace", &Table::replace, "rows"_a, kWaits)
+      .def("set_steps", &Table::set_steps, "steps"_a, kWaits)
+      .def("count_load", &Table::count_load, kWaits)
+      .def("set_fill_checksum", &Table::set_fill_checksum, "checksum"_a, kWaits)
       .def("assign", &Table::assign, "rows"_a, kWaits);
   module.def("create", create, "name"_a, "rows"_a.none(), "width"_a, "placement"_a, "seed"_a,
              "initializer"_a, "optimizer"_a, "retention"_a, "padding"_a.none(), "external"_a,
-             kWaits);
+             "dtype"_a, kWaits);
+  module.def(
+      "keys_of",
+      [](const std::vector<std::string_view>& texts) {
+        const auto keys = std::make_shared<std::vector<std::int64_t>>(texts.size());
+        std::ranges::transform(texts, keys->begin(), key_of);
+        return Tensor{keys->data(), DType::Int64, {std::ssize(texts)}, {}, keys};
+      },
+      "texts"_a);
 }
 
 void define_lookups(nb::module_& module) {
@@ -127,6 +164,13 @@ void define_tables(nb::module_& module) {
         return context().gather(table, shard.value_or(Tensor()));
       },
       "table"_a, "shard"_a.none(), kWaits);
+  module.def(
+      "gather_as",
+      [](const Table& table, const std::optional<Tensor>& shard, DType dtype,
+         std::optional<int> root) {
+        return context().gather_as(table, {dtype, root}, shard.value_or(Tensor()));
+      },
+      "table"_a, "shard"_a.none(), "dtype"_a, "root"_a.none(), kWaits);
 }
 
 }  // namespace roundel::python

@@ -17,6 +17,7 @@
 #include "launcher/cli/parse.hpp"
 #include "launcher/process/interfaces.hpp"
 #include "util/fail.hpp"
+#include "util/paths.hpp"
 
 namespace roundel::launcher {
 namespace {
@@ -76,6 +77,10 @@ class Parser {
     add(names, 1, [&target](Text text) { target = text; });
   }
 
+  void add_path(const Words& names, std::string& target) {
+    add(names, 1, [&target](Text text) { target = detail::local_path(text); });
+  }
+
   void add_job_flags() {
     add({"-np", "--num-proc"}, 1,
         [this](Text text) { ranks_ = parse_count("-np", text, kMaxRanks); });
@@ -89,8 +94,8 @@ class Parser {
     add_switch({"--no-prefix"}, options_.output.prefix, false);
     add_switch({"-prefix-timestamp", "--prefix-output-with-timestamp"}, options_.output.timestamp,
                true);
-    add_text({"--output-filename"}, options_.output.directory);
-    add_text({"--config-file"}, config_file_);
+    add_path({"--output-filename"}, options_.output.directory);
+    add_path({"--config-file"}, config_file_);
     add({"--grace-period"}, 1,
         [this](Text text) { options_.grace_period = parse_seconds("--grace-period", text); });
   }
@@ -111,8 +116,9 @@ class Parser {
     });
     add({"--host-discovery-script"}, 1,
         [&](Text text) { elastic.discovery = discovery_command(text); });
-    add({"--state-dir"}, 1,
-        [&](Text text) { elastic.state_dir = std::filesystem::absolute(expand_home(text)); });
+    add({"--state-dir"}, 1, [&](Text text) {
+      elastic.state_dir = std::filesystem::absolute(detail::local_path(text));
+    });
     add_text({"--job-name"}, elastic.job_name);
     add({"--blacklist-cooldown-range"}, 2, [&](Text text) {
       elastic.min_cooldown = elastic.max_cooldown;  // It is called for each value.
@@ -122,8 +128,8 @@ class Parser {
 
   void add_host_flags() {
     add_text({"-H", "--hosts"}, host_list_);
-    add_text({"-hostfile", "--hostfile"}, hostfile_);
-    add_text({"-i", "--ssh-identity-file"}, identity_);
+    add_path({"-hostfile", "--hostfile"}, hostfile_);
+    add_path({"-i", "--ssh-identity-file"}, identity_);
     add({"-p", "--ssh-port"}, 1,
         [this](Text text) { port_ = parse_count("--ssh-port", text, kMaxPort); });
     add_switch({"--tcp"}, options_.tcp_only, true);
@@ -206,7 +212,6 @@ class Parser {
 
     if (port_ != 0) options_.ssh_options = {"-p", std::to_string(port_)};
     if (identity_.empty()) return;
-    identity_ = expand_home(identity_);
     try {
       Descriptor::open(identity_, O_RDONLY);
     } catch (const Error& error) {

@@ -64,10 +64,6 @@ Words split_words(std::string_view flag, const std::string& text) {
   }
 }
 
-std::string expand_home(const std::string& path) {
-  return path.starts_with("~/") ? variable("HOME") + path.substr(1) : path;
-}
-
 std::string without_byte_order_mark(const std::string& text) {
   constexpr std::string_view kMark = "\xef\xbb\xbf";
   return text.substr(text.starts_with(kMark) ? kMark.size() : 0);

@@ -23,9 +23,6 @@ std::string in_quotes(std::string_view text);
 /// Splits as a shell would, and expands nothing. Throws an Error that starts with `flag`.
 Words split_words(std::string_view flag, const std::string& text);
 
-/// No shell has expanded the "~/" in "--flag=~/path".
-std::string expand_home(const std::string& path);
-
 std::string without_byte_order_mark(const std::string& text);
 
 /// Returns the text without a byte order mark. `kind` names the file in errors.

@@ -6,6 +6,7 @@
 #include "sparse/checkpoint/manifest.hpp"
 #include "sparse/lookup/context_state.hpp"
 #include "sparse/table/tensors.hpp"
+#include "util/paths.hpp"
 
 namespace roundel::sparse {
 namespace detail {
@@ -52,7 +53,8 @@ class Loader {
     if (!has_state_) table_.reset_state();
     // A dynamic table's records refer to step numbers, so it keeps the count. For an Adam without
     // saved state, that only makes the first steps larger.
-    table_.steps = has_state_ || table_.is_dynamic() ? record_.steps : 0;
+    table_.set_steps(has_state_ || table_.is_dynamic() ? record_.steps : 0);
+    table_.loads = table_.fill_checksum = 0;
     table_.stream = record_.stream;
     for (const ShardRecord& shard : record_.shards) {
       const ShardReader reader(data_, record_, shard);
@@ -115,9 +117,12 @@ class Loader {
       auto* const values = static_cast<float*>(rows.data);
       reader.read(parts_[part].name, first * width, elements<float>(rows));
       for (std::size_t index = 0; index < own.size(); ++index) {
-        float* const to =
-            table_.is_external() ? values + index * width : table_.row(part, slots[index]);
-        std::memmove(to, values + own[index] * width, width * sizeof(float));
+        const float* const row = values + own[index] * width;
+        if (table_.is_external()) {
+          std::memmove(values + index * width, row, width * sizeof(float));
+        } else {
+          table_.write(part, slots[index], row);
+        }
       }
       rows.shape.front() = std::ssize(own);
       if (table_.is_external()) saved_.arrays.at(parts_[part].name).write({tensor_of(slots), rows});
@@ -149,7 +154,8 @@ class Loader {
 
 using namespace detail;
 
-Checkpoint::Checkpoint(const Context& context, const Path& folder) {
+Checkpoint::Checkpoint(const Context& context, const Path& given) {
+  const Path folder = roundel::detail::local_path(given);
   const ContextPtr& own = Access::state(context);
   const auto lock = own->lock();
   const Engine& engine = own->engine();
@@ -179,6 +185,18 @@ DenseState Checkpoint::dense() const {
     reader.read(array.name, 0, elements<std::byte>(tensor));
   }
   return dense;
+}
+
+std::vector<std::string> Checkpoint::match(const std::vector<std::string>& names) const {
+  const Manifest& manifest = state_->manifest;
+  const auto is_saved = [&](const std::string& name) {
+    return std::ranges::count(manifest.tables, name, &TableRecord::name) > 0;
+  };
+  std::vector<std::string> saved;
+  std::ranges::copy_if(names, std::back_inserter(saved), is_saved);
+  if (saved.size() == manifest.tables.size() && !saved.empty()) return saved;
+  for (const std::string& name : names) std::ignore = manifest.table(name);
+  return saved;
 }
 
 std::vector<std::string> Checkpoint::state_names(const std::string& table) const {

@@ -5,6 +5,7 @@
 #include "sparse/checkpoint/manifest.hpp"
 #include "sparse/lookup/context_state.hpp"
 #include "sparse/table/tensors.hpp"
+#include "util/paths.hpp"
 
 namespace roundel::sparse {
 namespace {
@@ -17,6 +18,12 @@ void append(ArrayWriter& writer, const T* values, std::size_t count) {
   writer.append(std::as_bytes(std::span(values, count)));
 }
 
+std::vector<std::int64_t> positions_from(std::int64_t first, std::int64_t count) {
+  std::vector<std::int64_t> positions(count);
+  std::iota(positions.begin(), positions.end(), first);
+  return positions;
+}
+
 FileRecord write_external(const Path& path, const SavedTable& saved, const TableState& table) {
   std::vector<Array> arrays;
   arrays.reserve(saved.arrays.size());
@@ -27,8 +34,7 @@ FileRecord write_external(const Path& path, const SavedTable& saved, const Table
   const std::int64_t piece = rows_in_a_piece(table.width());
   for (const auto& [name, array] : saved.arrays) {
     for (std::int64_t first = 0; first < table.size(); first += piece) {
-      std::vector<std::int64_t> positions(std::min(piece, table.size() - first));
-      std::iota(positions.begin(), positions.end(), first);
+      const auto positions = positions_from(first, std::min(piece, table.size() - first));
       const Tensor rows = array.read(tensor_of(positions));
       writer.append(std::as_bytes(floats_in(rows, positions.size() * table.width(), name)));
     }
@@ -56,10 +62,14 @@ FileRecord write_held(const Path& path, TableState& table) {
       append(writer, &(table.residents().records()[slot].*field), 1);
   }
   writer.append(std::as_bytes(candidates));
+  const std::int64_t piece = rows_in_a_piece(table.width());
   for (std::size_t part = 0; part < table.parts().size(); ++part) {
-    const std::size_t width = table.parts()[part].width;
-    if (!table.is_dynamic()) append(writer, table.row(part, 0), table.size() * width);
-    for (const std::int64_t slot : slots) append(writer, table.row(part, slot), width);
+    for (std::int64_t first = 0; first < table.size(); first += piece) {
+      std::vector<std::int64_t> some = positions_from(first, std::min(piece, table.size() - first));
+      for (std::size_t at = 0; at < some.size() && table.is_dynamic(); ++at)
+        some[at] = slots[some[at]];
+      writer.append(elements<std::byte>(table.rows_at(some, part)));
+    }
   }
   return writer.finish();
 }
@@ -171,8 +181,9 @@ void commit(const Path& folder, const std::vector<std::string>& manifests) {
 
 }  // namespace
 
-void save(const Context& context, const Path& folder, const std::vector<SavedTable>& tables,
+void save(const Context& context, const Path& given, const std::vector<SavedTable>& tables,
           const DenseState& dense) {
+  const Path folder = roundel::detail::local_path(given);
   ContextState& state = *Access::state(context);
   const auto lock = state.lock();
   const int rank = state.engine().rank();

@@ -107,7 +107,11 @@ double Inbox::factor(std::size_t entry) const {
 }
 
 Entry entry_for(const TableState& table, bool flag) {
-  return {table.id(), table.signature(), flag ? 1U : 0U};
+  return {.table = table.id(),
+          .signature = table.signature(),
+          .flag = flag ? 1U : 0U,
+          .loads = table.loads,
+          .fill_checksum = table.fill_checksum};
 }
 
 void await(const Work& work) {
@@ -200,11 +204,39 @@ void CommandExchange::require_agreement(const Inbox& inbox) const {
   const bool needs_all = inbox.lead().header().command >= Command::Gather;
   for (std::size_t rank = 0; rank < inbox.payloads.size(); ++rank) {
     const Payload& payload = inbox.payloads[rank];
-    if (agree(payload, inbox.lead()) || (payload.is_idle() && !needs_all)) continue;
+    if (payload.is_idle() && !needs_all) continue;
+    if (agree(payload, inbox.lead())) {
+      if (rank != inbox.leader) require_written_alike(inbox, rank);
+      continue;
+    }
     fail(ErrorCode::Mismatch,
          "Mismatched use of tables: rank {} {}, but rank {} {}. All ranks must create the same "
          "tables, and look up, run backward and step alike, with an empty batch if need be",
          inbox.leader, describe(inbox.lead()), rank, describe(payload));
+  }
+}
+
+void CommandExchange::require_written_alike(const Inbox& inbox, std::size_t rank) const {
+  if (inbox.lead().header().command == Command::Load) return;  // It overwrites all rows.
+  for (std::size_t index = 0; const Entry& ours : inbox.lead().entries()) {
+    const Entry& theirs = inbox.payloads[rank].entries()[index++];
+    const auto name = [&] {
+      const TablePtr table = find(ours.table);
+      return table ? table->name() : "?";
+    };
+    if (ours.loads != theirs.loads) {
+      fail(
+          ErrorCode::Mismatch,
+          "Mismatched loads of table '{}': rank {} has made {}, but rank {} has made {}. Each rank "
+          "loads only its own rows, and mirror() does not copy those, so load on all ranks",
+          name(), inbox.leader, ours.loads, rank, theirs.loads);
+    }
+    if (ours.fill_checksum != 0 && ours.fill_checksum == theirs.fill_checksum) {
+      refuse(
+          "ranks {} and {} have filled their shards of table '{}' with the same numbers, as from "
+          "one seed, so its rows repeat. Leave the shard alone, and give the table an initializer",
+          inbox.leader, rank, name());
+    }
   }
 }
 

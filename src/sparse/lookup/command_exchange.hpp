@@ -25,6 +25,9 @@ struct Entry {
   std::uint64_t bytes_per_key = 0;
   double rate = 0;
   double factor = 1;
+  /// See Table::count_load and Table::set_fill_checksum.
+  std::uint64_t loads = 0;
+  std::uint64_t fill_checksum = 0;
 };
 
 /// One rank's part of a command for another.
@@ -131,6 +134,7 @@ class CommandExchange {
   /// Throws the same on all ranks.
   void unpack(Inbox& inbox) const;
   void require_agreement(const Inbox& inbox) const;
+  void require_written_alike(const Inbox& inbox, std::size_t rank) const;
   [[nodiscard]] std::string describe(const Payload& payload) const;
 
   Engine engine_;

@@ -78,7 +78,7 @@ void fetch_rows(LookupState& lookup, const LookupServer& server, bool copies_own
       const std::size_t width = request.table->width();
       for (const std::int64_t key : request.routes->keys_for(rank)) {
         request.rows.push_back(arrives(rank) ? std::exchange(next, next + width)
-                                             : server.row(index, key));
+                                             : static_cast<const float*>(server.row(index, key)));
       }
       ++index;
     }
@@ -124,8 +124,11 @@ std::vector<Tensor> Lookup::finish(const std::vector<Tensor>& external_rows) con
   const LookupServer server = *std::exchange(state_->server, std::nullopt);
   const bool is_weighted = std::ranges::any_of(
       state_->outputs, [](const auto& output) { return output.bags.is_weighted(); });
+  const bool is_narrow = std::ranges::any_of(
+      state_->requests, [](const auto& request) { return request.table->narrow() != nullptr; });
   // Compression must round a row alike whoever owns it.
-  fetch_rows(*state_, server, is_weighted || server.inbox().lead().header().detail != 0);
+  fetch_rows(*state_, server,
+             is_weighted || is_narrow || server.inbox().lead().header().detail != 0);
 
   std::size_t floats = 0;
   for (const auto& output : state_->outputs) floats += output.bags.output_size();

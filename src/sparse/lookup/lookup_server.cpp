@@ -72,13 +72,14 @@ void LookupServer::take_external_rows(const std::vector<Tensor>& rows) {
   }
 }
 
-const float* LookupServer::row(std::size_t table, std::int64_t key) const {
+const void* LookupServer::row(std::size_t table, std::int64_t key) const {
   const TableState& state = *inbox_.tables[table];
   if (state.is_external()) {
     return externals_[table].rows + externals_[table].index_of_key.at(key) * state.width();
   }
   const std::int64_t slot = state.slot_of(key);
-  return slot < 0 ? state.zeros() : state.row(0, slot);
+  if (slot < 0) return state.zeros();
+  return state.stored(0, slot);
 }
 
 Tensor LookupServer::exchange_rows(const Engine& engine, std::size_t expected, bool to_self) const {
@@ -99,7 +100,9 @@ Tensor LookupServer::exchange_rows(const Engine& engine, std::size_t expected, b
   Tensor rows = engine.empty({total}, DType::Float32);
   auto* next = static_cast<float*>(rows.data);
   for_each_request([&](int rank, std::size_t table, std::size_t width) {
-    RowCopier move(width, next, total);
+    const Kernels::Narrow* const narrow = inbox_.tables[table]->narrow();
+    RowCopier move =
+        narrow == nullptr ? RowCopier(width, next, total) : RowCopier(width, narrow->widen);
     for (const std::int64_t key : asked_by(rank, table)) {
       move(std::exchange(next, next + width), row(table, key));
     }

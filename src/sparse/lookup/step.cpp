@@ -56,7 +56,7 @@ void take(const ContextState& context, const Step& step) {
   if (!step.skipped && !table.is_external()) table.update(step.rate, step.scale);
   table.gradient.clear();
   if (step.skipped) return;
-  ++table.steps;
+  table.set_steps(table.steps + 1);
   evict(context.commands, table);
 }
 

@@ -9,9 +9,17 @@ namespace roundel::sparse::detail {
 /// `to = factor * from`, or with `adds`, `to += factor * from`.
 struct RowCopy {
   float* to;
-  const float* from;
+  /// Floats, or for a kernel that widens, numbers of 16 bits.
+  const void* from;
   float factor;
   bool adds;
+};
+
+/// Rounds each float up or down, with the odds that keep its mean.
+struct Rounding {
+  std::uint16_t* to;
+  const float* from;
+  std::uint32_t seed;
 };
 
 struct Update {
@@ -28,23 +36,39 @@ struct Rule {
   float epsilon;
   float one_minus_beta1;
   float one_minus_beta2;
+  /// For Adam: what weight decay leaves of a row.
+  float kept = 1;
+  // For Ftrl.
+  float l1 = 0;
+  float l2 = 0;
+  float l2_shrinkage = 0;
 };
 
 struct Kernels {
   using Updater = void (*)(const Update*, std::size_t count, std::size_t width, Rule);
   using Sampler = void (*)(float* row, std::size_t width, std::uint64_t seed);
 
-  void (*move)(const RowCopy*, std::size_t count, std::size_t width);
+  using Mover = void (*)(const RowCopy*, std::size_t count, std::size_t width);
+  /// For rows of 16 bits.
+  struct Narrow {
+    Mover widen;
+    void (*round)(const Rounding*, std::size_t count, std::size_t width);
+  };
+
+  Mover move;
   /// Only copies, past the cache. The rows that it writes must be whole cache lines.
-  void (*stream)(const RowCopy*, std::size_t count, std::size_t width);
+  Mover stream;
   double (*dot)(const float*, const float*, std::size_t count);
   Updater sgd;
   Updater adagrad;
   Updater rowwise_adagrad;
   Updater adam;
+  Updater ftrl;
   Sampler normal;
   /// Between -1 and 1.
   Sampler uniform;
+  Narrow bfloat16;
+  Narrow float16;
 };
 
 namespace baseline {

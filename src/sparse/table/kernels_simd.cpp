@@ -20,7 +20,8 @@ constexpr std::size_t kLinesAhead = 32;
 std::size_t rows_ahead(std::size_t width) { return kLinesAhead * kLine / width / 2 + 2; }
 
 /// Prefetches into the L2 cache, which can wait for more lines at once than L1.
-void fetch(const float* row, std::size_t width) {
+void fetch(const void* start, std::size_t width) {
+  const auto* const row = static_cast<const float*>(start);
   const std::size_t end = width < kLinesAhead * kLine ? width : kLinesAhead * kLine;
   for (std::size_t at = 0; at < end; at += kLine) __builtin_prefetch(row + at, 0, 2);
 }
@@ -40,20 +41,71 @@ void fetch(const float* row, std::size_t width) {
   for (; at < width; ++at) body(at);
 }
 
+struct Float32 {
+  using Stored = float;
+  static float widen(float value) { return value; }
+};
+
+struct BFloat16 {
+  using Stored = std::uint16_t;
+
+  static float widen(std::uint32_t bits) { return __builtin_bit_cast(float, bits << 16); }
+
+  static std::uint32_t round(float value, std::uint32_t random) {
+    const auto bits = __builtin_bit_cast(std::uint32_t, value);
+    return __builtin_isnan(value) != 0 ? 0x7fc0 : (bits + random) >> 16;
+  }
+};
+
+struct Float16 {
+  using Stored = std::uint16_t;
+  /// The difference of the exponents' biases, in its place in a float32.
+  static constexpr std::uint32_t kRebias = 112 << 23;
+  static constexpr std::uint32_t kInfinity = 0x7c00;
+
+  static float widen(std::uint32_t bits) {
+    const std::uint32_t size = bits & 0x7fff;
+    const float subnormal = static_cast<float>(static_cast<std::int32_t>(size)) * 0x1p-24F;
+    const std::uint32_t normal = (size << 13) + (size >= kInfinity ? 2 * kRebias : kRebias);
+    const std::uint32_t wide = size < 0x400 ? __builtin_bit_cast(std::uint32_t, subnormal) : normal;
+    return __builtin_bit_cast(float, wide | (bits & 0x8000) << 16);
+  }
+
+  static std::uint32_t round(float value, std::uint32_t random) {
+    const float size = __builtin_fabsf(value);
+    const bool is_subnormal = size < 0x1p-14F;
+    // Both count in units of the last place, with 13 more bits.
+    const auto subnormal = static_cast<std::int32_t>((is_subnormal ? size : 0) * 0x1p37F);
+    const std::uint32_t normal = __builtin_bit_cast(std::uint32_t, size) - kRebias;
+    const std::uint32_t rounded = ((is_subnormal ? subnormal : normal) + (random >> 3)) >> 13;
+    const std::uint32_t beyond = __builtin_isnan(value) != 0 ? 0x7e00 : kInfinity;
+    const std::uint32_t sign = __builtin_bit_cast(std::uint32_t, value) >> 16 & 0x8000;
+    return sign | (rounded < kInfinity ? rounded : beyond);
+  }
+};
+
+template <class Format>
 void move(const RowCopy* moves, std::size_t count, std::size_t width) {
-  const std::size_t ahead = 2 * rows_ahead(width);
+  using Source = const typename Format::Stored*;
+  const std::size_t floats_read = (width * sizeof(typename Format::Stored) + 2) / sizeof(float);
+  const std::size_t ahead = 2 * rows_ahead(floats_read);
   for (std::size_t index = 0; index < count; ++index) {
     if (index + ahead < count) {
       // The processor follows rows that come in order better by itself.
       const RowCopy* const coming = moves + index + ahead;
-      if (coming->from != coming[-1].from + width) fetch(coming->from, width);
+      if (coming->from != static_cast<Source>(coming[-1].from) + width) {
+        fetch(coming->from, floats_read);
+      }
       if (coming->to != coming[-1].to + width) fetch(coming->to, width);
     }
     const RowCopy next = moves[index];
+    const auto term = [=](std::size_t at) {
+      return next.factor * Format::widen(static_cast<Source>(next.from)[at]);
+    };
     if (next.adds) {
-      for_each_column(width, [=](std::size_t at) { next.to[at] += next.factor * next.from[at]; });
+      for_each_column(width, [=](std::size_t at) { next.to[at] += term(at); });
     } else {
-      for_each_column(width, [=](std::size_t at) { next.to[at] = next.factor * next.from[at]; });
+      for_each_column(width, [=](std::size_t at) { next.to[at] = term(at); });
     }
   }
 }
@@ -63,24 +115,25 @@ void stream(const RowCopy* moves, std::size_t count, std::size_t width) {
   const std::size_t ahead = 2 * rows_ahead(width);
   for (std::size_t index = 0; index < count; ++index) {
     if (index + ahead < count) fetch(moves[index + ahead].from, width);
-    const RowCopy next = moves[index];
+    float* const to = moves[index].to;
+    const auto* const from = static_cast<const float*>(moves[index].from);
     for (std::size_t at = 0; at < width; at += kLine) {
 #if defined(__AVX512F__)
-      _mm512_stream_ps(next.to + at, _mm512_loadu_ps(next.from + at));
+      _mm512_stream_ps(to + at, _mm512_loadu_ps(from + at));
 #elif defined(__AVX__)
       for (std::size_t lane = at; lane < at + kLine; lane += 8) {
-        _mm256_stream_ps(next.to + lane, _mm256_loadu_ps(next.from + lane));
+        _mm256_stream_ps(to + lane, _mm256_loadu_ps(from + lane));
       }
 #else
       for (std::size_t lane = at; lane < at + kLine; lane += 4) {
-        _mm_stream_ps(next.to + lane, _mm_loadu_ps(next.from + lane));
+        _mm_stream_ps(to + lane, _mm_loadu_ps(from + lane));
       }
 #endif
     }
   }
   _mm_sfence();
 #else
-  move(moves, count, width);
+  move<Float32>(moves, count, width);
 #endif
 }
 
@@ -153,7 +206,24 @@ void adam(const Update* updates, std::size_t count, std::size_t width, Rule rule
       float second = next.second_state[at];
       next.first_state[at] = first += rule.one_minus_beta1 * (gradient - first);
       next.second_state[at] = second += rule.one_minus_beta2 * (gradient * gradient - second);
-      next.row[at] -= rule.rate * (first / root_plus(second, rule.epsilon));
+      next.row[at] =
+          rule.kept * next.row[at] - rule.rate * (first / root_plus(second, rule.epsilon));
+    });
+  });
+}
+
+/// FTRL-Proximal (McMahan and others, 2013). The rate must not be zero.
+void ftrl(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
+  for_each_update(updates, count, width, width, [=](Update next) {
+    for_each_column(width, [=](std::size_t at) {
+      const float gradient = rule.scale * next.gradient[at];
+      const float old_root = __builtin_sqrtf(next.first_state[at]);
+      const float root = __builtin_sqrtf(next.first_state[at] += gradient * gradient);
+      const float pull = 2 * rule.l2_shrinkage - (root - old_root) / rule.rate;
+      const float linear = next.second_state[at] += gradient + pull * next.row[at];
+      const float within = linear > rule.l1 ? rule.l1 : linear < -rule.l1 ? -rule.l1 : linear;
+      const float quadratic = root / rule.rate + 2 * rule.l2;
+      next.row[at] = (within - linear) / (quadratic == 0 ? 1 : quadratic);
     });
   });
 }
@@ -163,6 +233,19 @@ std::uint32_t mix(std::uint32_t bits) {
   bits = (bits ^ (bits >> 16)) * 0x85ebca6b;
   bits = (bits ^ (bits >> 13)) * 0xc2b2ae35;
   return bits ^ (bits >> 16);
+}
+
+template <class Format>
+void round_stochastically(const Rounding* rows, std::size_t count, std::size_t width) {
+  for (std::size_t index = 0; index < count; ++index) {
+    const Rounding next = rows[index];
+    // The seed is uniform, so each column's number is. Hashing each would cost more than the step.
+    const std::uint32_t step = mix(next.seed) | 1;
+    for_each_column(width, [=](std::size_t at) {
+      const std::uint32_t random = (next.seed + static_cast<std::uint32_t>(at) * step) >> 16;
+      next.to[at] = static_cast<std::uint16_t>(Format::round(next.from[at], random));
+    });
+  }
 }
 
 /// The n-th number of a seed. It lies between 0 and 1, and is neither.
@@ -209,6 +292,17 @@ void uniform(float* row, std::size_t width, std::uint64_t seed) {
 
 }  // namespace
 
-const Kernels kKernels{move, stream, dot, sgd, adagrad, rowwise_adagrad, adam, normal, uniform};
+const Kernels kKernels{move<Float32>,
+                       stream,
+                       dot,
+                       sgd,
+                       adagrad,
+                       rowwise_adagrad,
+                       adam,
+                       ftrl,
+                       normal,
+                       uniform,
+                       {move<BFloat16>, round_stochastically<BFloat16>},
+                       {move<Float16>, round_stochastically<Float16>}};
 
 }  // namespace roundel::sparse::detail::ROUNDEL_ISA

@@ -18,11 +18,13 @@ class RowCopier {
         (reinterpret_cast<std::uintptr_t>(first) | width * sizeof(float)) % 64 == 0;
     if (whole_lines && floats_in_pass * sizeof(float) > kCachedBytes) kernel_ = kernels().stream;
   }
+  /// For rows that `kernel` widens.
+  RowCopier(std::size_t width, Kernels::Mover kernel) : width_(width), kernel_(kernel) {}
   RowCopier(const RowCopier&) = delete;
   RowCopier& operator=(const RowCopier&) = delete;
   ~RowCopier() { flush(); }
 
-  void operator()(float* to, const float* from, float factor = 1, bool adds = false) {
+  void operator()(float* to, const void* from, float factor = 1, bool adds = false) {
     moves_[count_++] = {to, from, factor, adds};
     if (count_ == moves_.size()) flush();
   }
@@ -36,7 +38,7 @@ class RowCopier {
   }
 
   std::size_t width_;
-  decltype(Kernels::move) kernel_ = kernels().move;
+  Kernels::Mover kernel_ = kernels().move;
   std::size_t count_ = 0;
   std::array<RowCopy, 512> moves_;
 };

@@ -1,6 +1,5 @@
 #include "roundel/sparse/table.hpp"
 
-#include "sparse/table/row_copier.hpp"
 #include "sparse/table/table_state.hpp"
 #include "sparse/table/tensors.hpp"
 
@@ -14,16 +13,27 @@ void require_rows(const TableState& table) {
     refuse("table '{}' is external: its rows are the caller's", table.name());
 }
 
-std::vector<std::int64_t> checked_keys(const TableState& table, const Rows& rows) {
+std::vector<std::int64_t> checked_keys(const TableState& table, const Tensor& given) {
   require_rows(table);
-  std::vector<std::int64_t> keys = integers_in(rows.keys, "the keys");
-  floats_in(rows.values, keys.size() * table.width(), "the rows");
+  std::vector<std::int64_t> keys = integers_in(given, "the keys");
   for (const std::int64_t key : keys) {
     if (!table.is_dynamic() && (key < 0 || key >= *table.options().rows)) {
       refuse("table '{}' has {} rows, and no id {}", table.name(), *table.options().rows, key);
     }
   }
   return keys;
+}
+
+std::vector<std::int64_t> checked_keys(const TableState& table, const Rows& rows) {
+  std::vector<std::int64_t> keys = checked_keys(table, rows.keys);
+  floats_in(rows.values, keys.size() * table.width(), "the rows");
+  return keys;
+}
+
+Rows rows_with_keys(const TableState& table, std::vector<std::int64_t> slots) {
+  Tensor values = table.rows_at(slots);
+  for (std::int64_t& slot : slots) slot = table.key_at(slot);
+  return {tensor_of(slots), std::move(values)};
 }
 
 }  // namespace
@@ -70,16 +80,54 @@ void Table::set_optimizer(const Optimizer& optimizer) const {
 Rows Table::local_rows() const {
   const auto lock = state_->lock();
   require_rows(*state_);
-  const std::vector<std::int64_t> slots = state_->slots_by_key();
-  const Rows rows{tensor_on_heap(DType::Int64, {state_->size()}),
-                  tensor_on_heap(DType::Float32, {state_->size(), options().width})};
-  RowCopier move(state_->width());
-  for (std::size_t index = 0; index < slots.size(); ++index) {
-    static_cast<std::int64_t*>(rows.keys.data)[index] = state_->key_at(slots[index]);
-    move(static_cast<float*>(rows.values.data) + index * state_->width(),
-         state_->row(0, slots[index]));
+  return rows_with_keys(*state_, state_->slots_by_key());
+}
+
+Rows Table::local_rows_since(double time) const {
+  const auto lock = state_->lock();
+  if (!state_->is_dynamic()) {
+    refuse("table '{}' is static, and does not note when its rows change", state_->name());
   }
-  return rows;
+  const std::int64_t first = state_->first_step_since(time);
+  std::vector<std::int64_t> slots = state_->slots_by_key();
+  const std::span<const Record> records = state_->residents().records();
+  std::erase_if(slots, [&](std::int64_t slot) { return records[slot].last_seen < first; });
+  return rows_with_keys(*state_, std::move(slots));
+}
+
+Tensor Table::read(const Tensor& keys, bool training) const {
+  const auto lock = state_->lock();
+  const Owners& owners = state_->owners();
+  std::vector<std::int64_t> slots = checked_keys(*state_, keys);
+  for (const std::int64_t key : slots) {
+    if (owners.of(key) == owners.rank()) continue;
+    refuse(
+        "key {} of table '{}' is on rank {}, and this is rank {}: use a lookup that all ranks "
+        "make, such as lookup_sparse",
+        key, state_->name(), owners.of(key), owners.rank());
+  }
+  if (training && state_->is_dynamic()) {
+    if (owners.is_replicated() && owners.size() > 1) {
+      refuse("table '{}' is replicated, so only a lookup that all ranks make can train it",
+             state_->name());
+    }
+    for (const std::int64_t key : slots) state_->sight(key, 1);
+  }
+  for (std::int64_t& key : slots) key = state_->slot_of(key);
+  return state_->rows_at(slots);
+}
+
+Tensor Table::local_array(const std::string& name) const {
+  const auto lock = state_->lock();
+  require_rows(*state_);
+  const std::vector<Part>& parts = state_->parts();
+  const auto part = std::ranges::find(parts, name, &Part::name);
+  if (part == parts.end() || state_->is_dynamic()) {
+    refuse("table '{}' has no array '{}' of a fixed size", state_->name(), name);
+  }
+  const std::vector shape{state_->size(), static_cast<std::int64_t>(part->width)};
+  if (state_->size() == 0) return tensor_on_heap(part->dtype, shape);
+  return {state_->stored(part - parts.begin(), 0), part->dtype, shape, {}, state_};
 }
 
 std::int64_t Table::assign(const Rows& rows) const {
@@ -90,10 +138,38 @@ std::int64_t Table::assign(const Rows& rows) const {
     if (state_->owners().of(key) != state_->owners().rank()) continue;
     std::int64_t slot = state_->slot_of(key);
     if (slot < 0) slot = state_->insert({key, state_->steps, 0});
-    std::copy_n(values, state_->width(), state_->row(0, slot));
+    if (state_->is_dynamic()) state_->residents().records()[slot].last_seen = state_->steps;
+    state_->write(0, slot, values);
     ++count;
   }
   return count;
+}
+
+void Table::replace(const Rows& rows) const {
+  const auto lock = state_->lock();
+  std::vector<std::int64_t> keys = checked_keys(*state_, rows);
+  std::ranges::sort(keys);
+  state_->erase_residents_if(
+      [&](const Record& record) { return !std::ranges::binary_search(keys, record.key); });
+  assign(rows);
+}
+
+void Table::set_steps(std::int64_t steps) const {
+  const auto lock = state_->lock();
+  if (steps < 0 || state_->is_dynamic()) {
+    refuse("the steps of table '{}' cannot be set to {}", state_->name(), steps);
+  }
+  state_->set_steps(steps);
+}
+
+void Table::count_load() const {
+  const auto lock = state_->lock();
+  ++state_->loads;
+}
+
+void Table::set_fill_checksum(std::uint64_t checksum) const {
+  const auto lock = state_->lock();
+  state_->fill_checksum = checksum;
 }
 
 void Table::add_gradient(const Rows& gradient, double scale) const {

@@ -9,19 +9,27 @@ namespace roundel::sparse::detail {
 namespace {
 
 constexpr std::int64_t kMostValues = std::int64_t{1} << 56;
-constexpr std::array kOptimizers{"no optimizer", "SGD", "Adagrad", "RowwiseAdagrad", "Adam"};
+constexpr std::array kOptimizers{"no optimizer",   "SGD",  "Adagrad",
+                                 "RowwiseAdagrad", "Adam", "Ftrl"};
 
 bool is_within(double value, double lowest, double limit = HUGE_VAL) {
   return value >= lowest && value < limit;
 }
 
 const char* problem_with(const Optimizer& optimizer) {
-  if (optimizer.kind > Optimizer::Kind::Adam) return "the optimizer is of no known kind";
+  if (optimizer.kind > Optimizer::Kind::Ftrl) return "the optimizer is of no known kind";
   if (!is_within(optimizer.epsilon, 0) || !is_within(optimizer.initial_accumulator, 0)) {
     return "the optimizer's epsilon and initial accumulator must not be negative";
   }
   if (!is_within(optimizer.beta1, 0, 1) || !is_within(optimizer.beta2, 0, 1)) {
     return "the optimizer's betas must be at least 0, and below 1";
+  }
+  for (const double penalty : {optimizer.weight_decay, optimizer.l1, optimizer.l2,
+                               optimizer.l2_shrinkage, optimizer.beta}) {
+    if (!is_within(penalty, 0)) return "the optimizer's decay and penalties must not be negative";
+  }
+  if (optimizer.weight_decay != 0 && optimizer.kind != Optimizer::Kind::Adam) {
+    return "only Adam takes a weight decay";
   }
   return nullptr;
 }
@@ -41,6 +49,13 @@ const char* problem_with(const TableOptions& options) {
   if (options.external && (!options.rows || options.optimizer.kind != Optimizer::Kind::None)) {
     return "only a static table without an optimizer can be external";
   }
+  if (options.dtype != DType::Float32) {
+    if (options.dtype != DType::BFloat16 && options.dtype != DType::Float16) {
+      return "rows are stored as float32, bfloat16 or float16";
+    }
+    if (options.external)
+      return "rows of 16 bits need a fused optimizer, which rounds their updates stochastically";
+  }
   if (!std::isfinite(options.initializer.center) || !is_within(options.initializer.spread, 0)) {
     return "the initializer must be finite, and its spread not negative";
   }
@@ -52,11 +67,12 @@ const char* problem_with(const TableOptions& options) {
 std::vector<Part> parts_of(const TableOptions& options) {
   const auto width = static_cast<std::size_t>(options.width);
   const auto initial = static_cast<float>(options.optimizer.initial_accumulator);
-  const Part weight{kWeight, width};
+  const Part weight{kWeight, width, 0, options.dtype};
   switch (options.optimizer.kind) {
     case Optimizer::Kind::Adagrad: return {weight, {"accumulator", width, initial}};
     case Optimizer::Kind::RowwiseAdagrad: return {weight, {"row_accumulator", 1, initial}};
     case Optimizer::Kind::Adam: return {weight, {"first_moment", width}, {"second_moment", width}};
+    case Optimizer::Kind::Ftrl: return {weight, {"accumulator", width, initial}, {"linear", width}};
     default: return {weight};
   }
 }
@@ -73,13 +89,10 @@ void check(const TableOptions& options, int size) {
   if (const char* problem = problem_with(options)) refuse("table '{}': {}", options.name, problem);
 }
 
-std::string describe_shape(std::optional<std::int64_t> rows, std::int64_t width) {
-  return fmt::format("{} x {}", rows ? std::to_string(*rows) : "dynamic", width);
-}
-
 std::string describe(const TableOptions& options) {
   const auto& [admit_after, capacity, eviction, expire_after] = options.retention;
-  const auto& [kind, epsilon, initial, beta1, beta2] = options.optimizer;
+  const auto& [kind, epsilon, initial, beta1, beta2, decay, l1, l2, shrinkage, beta] =
+      options.optimizer;
   const Initializer& start = options.initializer;
   std::string text =
       fmt::format("'{}' ({}, {}, seed {}, initializer {} {} {}, ", options.name,
@@ -91,8 +104,12 @@ std::string describe(const TableOptions& options) {
   }
   if (options.padding) text += fmt::format("padding {}, ", *options.padding);
   if (options.external) return text + "external)";
-  return text + fmt::format("{} {} {} {} {})", kOptimizers.at(static_cast<int>(kind)), epsilon,
-                            initial, beta1, beta2);
+  if (options.dtype != DType::Float32) text += fmt::format("{}, ", to_string(options.dtype));
+  text += fmt::format("{} {} {} {} {}", kOptimizers.at(static_cast<int>(kind)), epsilon, initial,
+                      beta1, beta2);
+  if (decay != 0) text += fmt::format(" decay {}", decay);
+  if (kind == Optimizer::Kind::Ftrl) text += fmt::format(" {} {} {} {}", l1, l2, shrinkage, beta);
+  return text + ")";
 }
 
 }  // namespace roundel::sparse::detail

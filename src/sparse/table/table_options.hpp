@@ -16,6 +16,9 @@ struct Part {
   std::string name;
   std::size_t width = 0;
   float initial = 0;
+  DType dtype = DType::Float32;
+
+  [[nodiscard]] std::size_t row_bytes() const { return width * size_of(dtype); }
 };
 
 /// The weight, and then the optimizer's state.
@@ -25,7 +28,9 @@ std::vector<Part> parts_of(const TableOptions& options);
 void check(const TableOptions& options, int size);
 
 /// Returns "100 x 8", or "dynamic x 8".
-std::string describe_shape(std::optional<std::int64_t> rows, std::int64_t width);
+inline std::string describe_shape(std::optional<std::int64_t> rows, std::int64_t width) {
+  return (rows ? std::to_string(*rows) : "dynamic") + " x " + std::to_string(width);
+}
 
 /// All that the ranks must agree on, in words.
 std::string describe(const TableOptions& options);

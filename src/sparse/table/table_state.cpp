@@ -1,9 +1,10 @@
 #include "sparse/table/table_state.hpp"
 
+#include <chrono>
 #include <cmath>
 #include <numeric>
 
-#include "sparse/table/kernels.hpp"
+#include "sparse/table/row_copier.hpp"
 #include "sparse/table/tensors.hpp"
 
 namespace roundel::sparse::detail {
@@ -25,11 +26,42 @@ Kernels::Updater updater_for(Optimizer::Kind kind) {
     case Optimizer::Kind::Adagrad: return kernels().adagrad;
     case Optimizer::Kind::RowwiseAdagrad: return kernels().rowwise_adagrad;
     case Optimizer::Kind::Adam: return kernels().adam;
+    case Optimizer::Kind::Ftrl: return kernels().ftrl;
     default: return kernels().sgd;
   }
 }
 
+Rule rule_for(const Optimizer& optimizer, std::int64_t steps, double rate, double scale) {
+  const auto single = [](double value) { return static_cast<float>(value); };
+  Rule rule{single(rate),
+            single(scale),
+            single(optimizer.epsilon),
+            single(1 - optimizer.beta1),
+            single(1 - optimizer.beta2),
+            single(1 - rate * optimizer.weight_decay),
+            single(optimizer.l1),
+            single(optimizer.l2),
+            single(optimizer.l2_shrinkage)};
+  if (optimizer.kind == Optimizer::Kind::Ftrl) rule.l2 += single(optimizer.beta / (2 * rate));
+  if (optimizer.kind == Optimizer::Kind::Adam) {
+    const auto count = static_cast<double>(steps + 1);
+    rule.rate = single(rate * (std::sqrt(1 - std::pow(optimizer.beta2, count)) /
+                               (1 - std::pow(optimizer.beta1, count))));
+  }
+  return rule;
+}
+
+const Kernels::Narrow* narrow_kernels(DType dtype) {
+  if (dtype == DType::Float32) return nullptr;
+  return dtype == DType::Float16 ? &kernels().float16 : &kernels().bfloat16;
+}
+
 }  // namespace
+
+roundel::detail::Codec codec_for(DType dtype) {
+  if (dtype == DType::BFloat16) return {DType::Float32, Compression::BFloat16};
+  return {DType::Float32, dtype == DType::Float16 ? Compression::Float16 : Compression::None};
+}
 
 TableState::TableState(TableOptions options, std::uint64_t id, const Engine& engine,
                        std::shared_ptr<std::recursive_mutex> lock)
@@ -40,19 +72,52 @@ TableState::TableState(TableOptions options, std::uint64_t id, const Engine& eng
       signature_(hash_of(describe(options_))),
       owners_(options_, engine.rank(), engine.size()),
       lock_(std::move(lock)),
-      parts_(parts_of(options_)),
-      columns_(parts_.size()),
-      zeros_(options_.width) {
+      narrow_(narrow_kernels(options_.dtype)),
+      codec_(codec_for(options_.dtype)),
+      zeros_(options_.width),
+      scratch_row_(options_.width) {
+  choose_parts();
   if (is_external()) return;
   reserve(size());
-  for (std::int64_t slot = 0; slot < size(); ++slot) write_initial_row(row(0, slot), key_at(slot));
+  for (std::int64_t slot = 0; slot < size(); ++slot) initialize_slot(slot, key_at(slot));
   reset_state();
+}
+
+void TableState::choose_parts() {
+  parts_ = parts_of(options_);
+  columns_.resize(parts_.size());
+  row_bytes_.clear();
+  for (const Part& part : parts_) row_bytes_.push_back(part.row_bytes());
 }
 
 void TableState::reserve(std::int64_t slots) {
   for (std::size_t part = 0; part < parts_.size(); ++part) {
-    columns_[part].reserve(slots * parts_[part].width * sizeof(float));
+    columns_[part].reserve(slots * row_bytes_[part]);
   }
+}
+
+void TableState::write(std::size_t part, std::int64_t slot, const float* values) const {
+  const auto* const bytes = reinterpret_cast<const std::byte*>(values);
+  if (part == 0 && narrow_ != nullptr) return codec_.encode(bytes, stored(0, slot), width());
+  std::copy_n(bytes, row_bytes_[part], stored(part, slot));
+}
+
+Tensor TableState::rows_at(std::span<const std::int64_t> slots, std::size_t part) const {
+  const std::size_t width = parts_[part].width;
+  Tensor rows =
+      tensor_on_heap(DType::Float32, {std::ssize(slots), static_cast<std::int64_t>(width)});
+  RowCopier move(width, part == 0 && narrow_ != nullptr ? narrow_->widen : kernels().move);
+  for (auto* to = static_cast<float*>(rows.data); const std::int64_t slot : slots) {
+    move(std::exchange(to, to + width),
+         slot < 0 ? static_cast<const void*>(zeros()) : stored(part, slot));
+  }
+  return rows;
+}
+
+void TableState::initialize_slot(std::int64_t slot, std::int64_t key) {
+  if (narrow_ == nullptr) return write_initial_row(reinterpret_cast<float*>(stored(0, slot)), key);
+  write_initial_row(scratch_row_.data(), key);
+  write(0, slot, scratch_row_.data());
 }
 
 void TableState::write_initial_row(float* row, std::int64_t key) const {
@@ -78,15 +143,15 @@ void TableState::set_optimizer(const Optimizer& optimizer) {
   check(changed, owners_.size());
   options_.optimizer = optimizer;
   signature_ = hash_of(describe(options_));
-  parts_ = parts_of(options_);
-  columns_.resize(parts_.size());
+  choose_parts();
   reserve(size());
   reset_state();
 }
 
 void TableState::reset_state_at(std::int64_t slot) const {
   for (std::size_t part = 1; part < parts_.size(); ++part) {
-    std::fill_n(row(part, slot), parts_[part].width, parts_[part].initial);
+    std::fill_n(reinterpret_cast<float*>(stored(part, slot)), parts_[part].width,
+                parts_[part].initial);
   }
 }
 
@@ -109,8 +174,7 @@ void TableState::sight(std::int64_t key, std::int64_t sightings) {
     candidates_.erase(slot);
   }
   if (sightings < options_.retention.admit_after) return insert_candidate({key, steps, sightings});
-  const std::int64_t slot = insert({key, steps, sightings});
-  write_initial_row(row(0, slot), key);
+  initialize_slot(insert({key, steps, sightings}), key);
 }
 
 std::int64_t TableState::insert(const Record& record) {
@@ -125,7 +189,7 @@ std::int64_t TableState::insert(const Record& record) {
 void TableState::erase(std::int64_t slot) {
   const std::int64_t last = size() - 1;
   for (std::size_t part = 0; part < parts_.size() && slot != last; ++part) {
-    std::copy_n(row(part, last), parts_[part].width, row(part, slot));
+    std::copy_n(stored(part, last), row_bytes_[part], stored(part, slot));
   }
   residents_.erase(slot);
 }
@@ -152,6 +216,7 @@ void TableState::sweep_expired_keys() {
 void TableState::clear_keys() {
   residents_ = {};
   candidates_ = {};
+  step_times_.clear();
   columns_ = std::vector<Mapping>(parts_.size());
 }
 
@@ -167,26 +232,61 @@ std::vector<std::int64_t> TableState::slots_by_key() {
 
 void TableState::update(double rate, double scale) {
   const Optimizer& optimizer = options_.optimizer;
-  if (optimizer.kind == Optimizer::Kind::Adam) {
-    const auto count = static_cast<double>(steps + 1);
-    rate *=
-        std::sqrt(1 - std::pow(optimizer.beta2, count)) / (1 - std::pow(optimizer.beta1, count));
-  }
+  if (optimizer.kind == Optimizer::Kind::Ftrl && rate == 0) return;  // It divides by the rate.
+  // The random bits depend on no rank, so that every placement rounds alike.
+  const std::uint64_t step_seed = scramble(stream + scramble(steps));
   std::vector<Update> updates;
+  std::vector<Rounding> roundings;
   updates.reserve(gradient.keys().size());
+  roundings.reserve(narrow_ == nullptr ? 0 : gradient.keys().size());
   for (std::size_t index = 0; const std::int64_t key : gradient.keys()) {
     const float* const values = gradient.row(index++);
     const std::int64_t slot = slot_of(key);
     if (slot < 0) continue;
-    const auto state = [&](std::size_t part) {
-      return part < parts_.size() ? row(part, slot) : nullptr;
+    const auto floats = [&](std::size_t part) {
+      return part < parts_.size() ? reinterpret_cast<float*>(stored(part, slot)) : nullptr;
     };
-    updates.push_back({row(0, slot), state(1), state(2), values});
+    updates.push_back({floats(0), floats(1), floats(2), values});
+    if (narrow_ == nullptr) continue;
+    const auto seed = static_cast<std::uint32_t>(scramble(step_seed + key));
+    roundings.push_back({reinterpret_cast<std::uint16_t*>(stored(0, slot)), nullptr, seed});
   }
-  const Rule rule{static_cast<float>(rate), static_cast<float>(scale),
-                  static_cast<float>(optimizer.epsilon), static_cast<float>(1 - optimizer.beta1),
-                  static_cast<float>(1 - optimizer.beta2)};
+  const Rule rule = rule_for(optimizer, steps, rate, scale);
+  if (narrow_ != nullptr) return update_narrow(updates, roundings, rule);
   updater_for(optimizer.kind)(updates.data(), updates.size(), width(), rule);
+}
+
+// Updates float32 copies of the rows, as many at a time as stay in the cache.
+void TableState::update_narrow(std::span<Update> updates, std::span<Rounding> roundings,
+                               const Rule& rule) const {
+  const std::size_t batch = (std::size_t{1} << 15) / width() + 1;
+  const Tensor copies =
+      tensor_on_heap(DType::Float32, {static_cast<std::int64_t>(batch * width())});
+  for (std::size_t first = 0; first < updates.size(); first += batch) {
+    const std::size_t count = std::min(batch, updates.size() - first);
+    {
+      RowCopier widen(width(), narrow_->widen);
+      for (std::size_t index = first; index < first + count; ++index) {
+        float* const copy = static_cast<float*>(copies.data) + (index - first) * width();
+        widen(copy, roundings[index].to);
+        roundings[index].from = updates[index].row = copy;
+      }
+    }
+    updater_for(options_.optimizer.kind)(&updates[first], count, width(), rule);
+    narrow_->round(&roundings[first], count, width());
+  }
+}
+
+void TableState::set_steps(std::int64_t count) {
+  steps = count;
+  if (!is_dynamic()) return;
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  step_times_.push_back(std::chrono::duration<double>(now).count());
+}
+
+std::int64_t TableState::first_step_since(double time) const {
+  const auto first = std::ranges::lower_bound(step_times_, time);
+  return first == step_times_.begin() ? 0 : steps - (step_times_.end() - first);
 }
 
 }  // namespace roundel::sparse::detail

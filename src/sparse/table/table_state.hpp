@@ -4,12 +4,17 @@
 #include <memory>
 #include <mutex>
 
+#include "kernels/codec.hpp"
+#include "sparse/table/kernels.hpp"
 #include "sparse/table/key_index.hpp"
 #include "sparse/table/placement.hpp"
 #include "sparse/table/row_sums.hpp"
 #include "sparse/table/table_options.hpp"
 
 namespace roundel::sparse::detail {
+
+/// Rounds floats to the nearest value of `dtype`, if that has 16 bits.
+roundel::detail::Codec codec_for(DType dtype);
 
 /// One rank's shard. A key's *slot* is its row in each part. Callers hold the context's lock.
 class TableState {
@@ -31,9 +36,16 @@ class TableState {
   }
 
   [[nodiscard]] const std::vector<Part>& parts() const { return parts_; }
-  [[nodiscard]] float* row(std::size_t part, std::int64_t slot) const {
-    return columns_[part].as<float>() + slot * parts_[part].width;
+  /// Null unless the weights are stored in 16 bits.
+  [[nodiscard]] const Kernels::Narrow* narrow() const { return narrow_; }
+  /// A row as it is stored.
+  [[nodiscard]] std::byte* stored(std::size_t part, std::int64_t slot) const {
+    return columns_[part].as<std::byte>() + slot * row_bytes_[part];
   }
+  void write(std::size_t part, std::int64_t slot, const float* values) const;
+  /// A float32 copy of a part's rows, with zeros for KeyIndex::kAbsent.
+  [[nodiscard]] Tensor rows_at(std::span<const std::int64_t> slots, std::size_t part = 0) const;
+  /// A row of zeros in any dtype.
   [[nodiscard]] const float* zeros() const { return zeros_.data(); }
   /// Keys that have expired count until they are swept.
   [[nodiscard]] std::int64_t size() const {
@@ -69,18 +81,29 @@ class TableState {
 
   /// Applies `gradient`, as the step that `steps` is about to count.
   void update(double rate, double scale);
+  /// Sets `steps`. A dynamic table notes when each step ended.
+  void set_steps(std::int64_t count);
+  /// The lowest `last_seen` of a key that may have changed at `time` or later.
+  [[nodiscard]] std::int64_t first_step_since(double time) const;
 
   RowSums gradient;
   std::int64_t steps = 0;
   /// With a key, it seeds that key's initial row.
   std::uint64_t stream;
+  /// See Table::count_load and Table::set_fill_checksum.
+  std::uint64_t loads = 0;
+  std::uint64_t fill_checksum = 0;
 
  private:
   [[nodiscard]] bool has_expired(const Record& record) const {
     const std::int64_t limit = options_.retention.expire_after;
     return limit > 0 && steps - record.last_seen > limit;
   }
+  void choose_parts();
   void reserve(std::int64_t slots);
+  void initialize_slot(std::int64_t slot, std::int64_t key);
+  void update_narrow(std::span<Update> updates, std::span<Rounding> roundings,
+                     const Rule& rule) const;
   void reset_state_at(std::int64_t slot) const;
   void erase(std::int64_t slot);
 
@@ -90,8 +113,14 @@ class TableState {
   Owners owners_;
   std::shared_ptr<std::recursive_mutex> lock_;
   std::vector<Part> parts_;
+  std::vector<std::size_t> row_bytes_;
   std::vector<Mapping> columns_;
+  const Kernels::Narrow* narrow_;
+  roundel::detail::Codec codec_;
   std::vector<float> zeros_;
+  std::vector<float> scratch_row_;
+  /// When each of the latest steps ended. The first also stands for all steps before it.
+  std::vector<double> step_times_;
   KeyIndex residents_;
   KeyIndex candidates_;
 };

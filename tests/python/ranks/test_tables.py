@@ -435,7 +435,7 @@ def test_what_would_train_wrongly_is_refused():
         (lambda: sparse.ShardedEmbedding(4, 2, placement="rank:9"), "rank 9 is not among"),
         (lambda: sparse.ShardedEmbedding(4, 2, capacity=3), "for dynamic tables"),
         (lambda: sparse.ShardedEmbedding(None, 2), "needs a fused optimizer"),
-        (lambda: sparse.ShardedEmbedding(4, 2, optimizer="sgd"), "must be sparse.SGD"),
+        (lambda: sparse.ShardedEmbedding(4, 2, optimizer="sgd"), "must be a fused one"),
         (lambda: sparse.ShardedEmbedding(4, 2, optimizer=sparse.Adam(betas=(1, 1))), "betas"),
         (lambda: sparse.ShardedEmbedding(4, 2)(torch.ones(2)), "must be int32 or int64"),
         (lambda: sparse.ShardedEmbedding(4, 2).double()(torch.tensor([0])), "must stay float32"),

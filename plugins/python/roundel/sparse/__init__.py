@@ -1,16 +1,19 @@
 """What sharded tables have in common in every framework."""
 
-from roundel.sparse._export import export
+from roundel.sparse._export import apply_deltas, export
 from roundel.sparse._initializers import Normal, TruncatedNormal, Uniform
-from roundel.sparse._optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
+from roundel.sparse._optimizers import SGD, Adagrad, Adam, AdamW, Ftrl, RowwiseAdagrad
 
 __all__ = [
     "SGD",
     "Adagrad",
     "Adam",
+    "AdamW",
+    "Ftrl",
     "Normal",
     "RowwiseAdagrad",
     "TruncatedNormal",
     "Uniform",
+    "apply_deltas",
     "export",
 ]

@@ -14,8 +14,8 @@ program's optimizer has at that step."""
 class FusedOptimizer:
     lr: Rate = None
 
-    def _fields(self) -> tuple[str, float, float, float, float]:
-        """Returns the method's name, epsilon, the initial accumulator and the two betas."""
+    def _fields(self) -> tuple[str, dict[str, float]]:
+        """Returns the method's name, and the fields of the native optimizer."""
         raise NotImplementedError
 
 
@@ -28,8 +28,8 @@ class SGD(FusedOptimizer):
             program's optimizer.
     """
 
-    def _fields(self) -> tuple[str, float, float, float, float]:
-        return "sgd", 0, 0, 0, 0
+    def _fields(self) -> tuple[str, dict[str, float]]:
+        return "sgd", {}
 
 
 @dataclasses.dataclass
@@ -46,8 +46,11 @@ class Adagrad(FusedOptimizer):
     initial_accumulator_value: float = 0.0
     eps: float = 1e-10
 
-    def _fields(self) -> tuple[str, float, float, float, float]:
-        return "adagrad", self.eps, self.initial_accumulator_value, 0, 0
+    def _fields(self) -> tuple[str, dict[str, float]]:
+        return "adagrad", {
+            "epsilon": self.eps,
+            "initial_accumulator": self.initial_accumulator_value,
+        }
 
 
 @dataclasses.dataclass
@@ -60,8 +63,8 @@ class RowwiseAdagrad(Adagrad):
         eps: Added to the denominator.
     """
 
-    def _fields(self) -> tuple[str, float, float, float, float]:
-        return "rowwise_adagrad", *super()._fields()[1:]
+    def _fields(self) -> tuple[str, dict[str, float]]:
+        return "rowwise_adagrad", super()._fields()[1]
 
 
 @dataclasses.dataclass
@@ -78,14 +81,58 @@ class Adam(FusedOptimizer):
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
 
-    def _fields(self) -> tuple[str, float, float, float, float]:
-        return "adam", self.eps, 0, *self.betas
+    def _fields(self) -> tuple[str, dict[str, float]]:
+        return "adam", {"epsilon": self.eps, "beta1": self.betas[0], "beta2": self.betas[1]}
+
+
+@dataclasses.dataclass
+class AdamW(Adam):
+    """`Adam` with decoupled weight decay. A row decays only in the steps that give it a gradient.
+
+    Args:
+        lr: The learning rate, as for `SGD`.
+        betas: The decay rates of the two moments.
+        eps: Added to the denominator.
+        weight_decay: A step first multiplies the row by `1 - lr * weight_decay`.
+    """
+
+    _: dataclasses.KW_ONLY
+    weight_decay: float = 0.01
+
+    def _fields(self) -> tuple[str, dict[str, float]]:
+        return "adam", {**super()._fields()[1], "weight_decay": self.weight_decay}
+
+
+@dataclasses.dataclass
+class Ftrl(FusedOptimizer):
+    """FTRL-Proximal as in `keras.optimizers.Ftrl`, for the rows that have a gradient.
+
+    Args:
+        lr: The learning rate, as for `SGD`. A step with a rate of 0 changes nothing.
+        initial_accumulator_value: The value at which the sums of squares start.
+        l1: The strength of the L1 penalty, which sets small values to exactly zero.
+        l2: The strength of the L2 penalty.
+        l2_shrinkage: That of an L2 penalty which is added to the gradient.
+        beta: Added to the root of the sum of squares.
+    """
+
+    _: dataclasses.KW_ONLY
+    initial_accumulator_value: float = 0.1
+    l1: float = 0.0
+    l2: float = 0.0
+    l2_shrinkage: float = 0.0
+    beta: float = 0.0
+
+    def _fields(self) -> tuple[str, dict[str, float]]:
+        penalties = {name: getattr(self, name) for name in ("l1", "l2", "l2_shrinkage", "beta")}
+        return "ftrl", {"initial_accumulator": self.initial_accumulator_value, **penalties}
 
 
 def native_optimizer(given: FusedOptimizer | None) -> _native.sparse.Optimizer:
     if not isinstance(given, FusedOptimizer | None):
-        raise TypeError(
-            f"optimizer must be sparse.SGD(), Adagrad(), RowwiseAdagrad() or Adam(), not {given!r}"
-        )
-    method, *numbers = ("none", 0, 0, 0, 0) if given is None else given._fields()
-    return _native.sparse.Optimizer(_native.sparse.Method[method], *numbers)
+        raise TypeError(f"optimizer must be a fused one, such as sparse.Adagrad(), not {given!r}")
+    method, fields = ("none", {}) if given is None else given._fields()
+    optimizer = _native.sparse.Optimizer()
+    for name, value in {"kind": _native.sparse.Method[method], **fields}.items():
+        setattr(optimizer, name, value)
+    return optimizer

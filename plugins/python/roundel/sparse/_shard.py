@@ -72,6 +72,7 @@ class Shard:
         capacity: int | None = None,
         eviction: str = "lru",
         expire_after: int | None = None,
+        dtype: str = "float32",
     ) -> None:
         for argument, text in (("name", "" if name is None else name), ("placement", placement)):
             if not isinstance(text, str):
@@ -90,7 +91,7 @@ class Shard:
         self.native = _native.sparse.create(
             name or "", self.rows, self.width, placement, _integer(seed, "seed") % 2**64,
             native_initializer(initializer), native_optimizer(optimizer), retention,
-            self.padding, self.is_external,
+            self.padding, self.is_external, _choice(_native.sparse.Format, dtype, "dtype"),
         )  # fmt: skip
         self.serial = next(_serials)
         self.name: str = self.native.name
@@ -119,6 +120,13 @@ class Shard:
                 f"{kinds.pop()} needs a whole variable, but table {self.name!r} is sharded: give "
                 "it another optimizer"
             )
+
+    def gather_as(
+        self, own_rows: Capsule | None, dtype: str, root_rank: int | None
+    ) -> _native.sparse.WholeTable:
+        """Collects the table for serving. `own_rows` are needed if it is external."""
+        kind = _choice(_native.sparse.Format, dtype, "dtype")
+        return _native.sparse.gather_as(self.native, own_rows, kind, root_rank)
 
     def saved_as(
         self,
