@@ -1,6 +1,6 @@
 """Times a step (lookup, backward, update) over 26 tables. Rank 0 prints microseconds as JSON.
 
-usage, under a launcher: embeddings.py roundel|horovod|torchrec|torchrec-bags [ROWS [BATCH]]
+usage, under a launcher: embeddings.py roundel|roundel-bf16|horovod|torchrec|torchrec-bags [ROWS [BATCH]]
 
 Ids follow a Zipf law. At the end, a few rows are checked against the update that was due.
 """
@@ -31,7 +31,7 @@ class Contender(NamedTuple):
 
 
 def with_horovod_api(library: str, rows: int) -> Contender:
-    hvd = libraries.start_horovod_api(library)
+    hvd = libraries.start_horovod_api(library.removesuffix("-bf16"))
     model: nn.Module
     if library == "horovod":  # Each rank has all rows, and gathers all gradients.
         model = nn.ModuleDict({name: nn.Embedding(rows, WIDTH, sparse=True) for name in NAMES})
@@ -39,6 +39,7 @@ def with_horovod_api(library: str, rows: int) -> Contender:
         from roundel.torch import sparse
 
         options: dict[str, Any] = {"placement": "rows", "optimizer": sparse.SGD(RATE)}
+        options["dtype"] = torch.bfloat16 if library.endswith("-bf16") else torch.float32
         tables = {name: sparse.ShardedEmbedding(rows, WIDTH, **options) for name in NAMES}
         model = sparse.ShardedEmbeddingCollection(tables)
 
@@ -125,7 +126,10 @@ def main(library: str, rows: int = 200_000, batch: int = 4096) -> None:
         times.append([end - start, looked_up - start, sent - looked_up, end - sent])
 
     expected = average(hits)[:, None].expand(-1, WIDTH) * RATE / batch
-    torch.testing.assert_close(before - probed_rows(), expected, rtol=0, atol=5e-3)
+    errors, tolerance = before - probed_rows() - expected, 5e-3
+    if library.endswith("-bf16"):  # Each value is rounded at random, so check the rows' means.
+        errors, tolerance = errors.mean(1), 2.5e-2
+    torch.testing.assert_close(errors, torch.zeros_like(errors), rtol=0, atol=tolerance)
     medians = [*map(statistics.median, zip(*times[WARM_STEPS:])), time_copy(upstream)]
     if libraries.RANK == 0:
         names = ["step", "lookup", "backward", "update", "copy"]

@@ -119,6 +119,45 @@ def test_a_table_of_hooks_may_be_replaced(table):
     assert len(calls) == 1
 
 
+def test_a_tensor_without_data_dispatches_its_operators():
+    class Named(torch.Tensor):
+        __torch_function__ = _compat.NO_TORCH_FUNCTION
+
+        @classmethod
+        def __torch_dispatch__(cls, op, *_):
+            seen.append((isinstance(op, _compat.Operator), op.overloadpacket.__name__))
+            return torch.ones(1)
+
+    seen = []
+    _compat.tensor_without_data(Named, (1,), torch.ones(1)).neg()
+    assert seen == [(True, "neg")]
+
+
+def test_calculate_fan_in_and_fan_out(monkeypatch):
+    name, calls = "_calculate_fan_in_and_fan_out", []
+    monkeypatch.setattr(nn.init, name, getattr(nn.init, name))
+    _compat.wrap_fans(noting(calls))
+    nn.init.xavier_uniform_(torch.ones(2, 2))
+    assert len(calls) == 1
+
+
+def test_get_total_norm(monkeypatch):
+    for module in (nn.utils, nn.utils.clip_grad):
+        for name in vars(module).keys() & {"_get_total_norm", "get_total_norm", "clip_grad_norm_"}:
+            monkeypatch.setattr(module, name, getattr(module, name))
+    calls, [weight] = [], sgd().param_groups[0]["params"]
+    _compat.wrap_total_norm(lambda gradients, norm: calls.append((gradients, norm)))
+    assert nn.utils.clip_grad_norm_(iter([weight]), 9, 1) == 2
+    assert calls == [([weight.grad], 1)]
+
+
+def test_set_params_and_buffers_to_ignore_for_model():
+    module = nn.Linear(1, 1)
+    for name in ("weight", "bias"):
+        _compat.hide_from_ddp(module, [name])
+    assert module._ddp_params_and_buffers_to_ignore == ["weight", "bias"]
+
+
 def test_orig_mod():
     module = nn.Linear(1, 1)
     assert _compat.uncompiled(torch.compile(module, backend="eager")) is module

@@ -76,7 +76,7 @@ def test_dense_state_of_any_kind(folder):
     sparse.save(folder, model, optimizer)
     other, its_optimizer = make()
     sparse.load(folder, other, its_optimizer)
-    assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert_close(*(sparse.to_local(m).state_dict() for m in (other, model)), rtol=0, atol=0)
     assert its_optimizer.param_groups[0]["lr"] == 0.5
     assert_close(its_optimizer.state[other[0].weight], optimizer.state[model[0].weight])
 
@@ -165,3 +165,44 @@ def test_another_programs_manifest_is_not_overwritten(folder):
     with pytest.raises(ValueError, match="not overwritten"):
         Recommender().save(folder)
     assert json.loads((folder / "manifest.json").read_text()) == {"mine": 1}
+
+
+def test_a_model_may_have_gained_a_table_but_not_renamed_one(folder):
+    def model_of(seed, *names, outputs=1):
+        tables = {name: sparse.ShardedEmbedding(5, 2, seed=seed) for name in names}
+        model = nn.ModuleDict({**tables, "head": nn.Linear(2, outputs)})
+        return model, hvd.DistributedOptimizer(torch.optim.Adagrad(model.parameters()))
+
+    old, optimizer = model_of(0, "user")
+    hvd.mirror(old)
+    sparse.save(folder, old, optimizer)
+    new, optimizer = model_of(1, "tags", "user")
+    fresh = new["tags"].gather()
+    assert sparse.load(folder, new, optimizer) == ["tags"]
+    assert_close((new["user"].gather(), new["tags"].gather()), (old["user"].gather(), fresh))
+    assert_close(new["head"].state_dict(), old["head"].state_dict())
+    with pytest.raises(ValueError, match=r"no table 'tags', but .*user"):
+        sparse.load(folder, *model_of(1, "tags", "users"))
+    wider, optimizer = model_of(1, "tags", "user", outputs=2)
+    with pytest.raises(ValueError, match="With strict=False"):
+        sparse.load(folder, wider, optimizer)
+    assert sparse.load(folder, wider, optimizer, strict=False) == [
+        "tags",
+        "head.weight",
+        "head.bias",
+    ]
+    assert_close(wider["user"].gather(), old["user"].gather())
+
+
+def test_a_url_is_refused_and_a_tilde_is_the_home_folder(folder, monkeypatch):
+    table = sparse.ShardedEmbedding(5, 2)
+    on_rank_0(folder.mkdir)
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("HOME", str(folder / "home"))
+    for url in ("s3://bucket/run", Path("gs://bucket/run")):
+        for call in (sparse.save, sparse.load):
+            with pytest.raises(ValueError, match="is a URL"):
+                call(url, table)
+    sparse.save("~/run", table)
+    sparse.load("~/run", table)
+    assert [path.relative_to(folder) for path in folder.glob("*/*")] == [Path("home/run")]

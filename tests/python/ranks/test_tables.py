@@ -1,7 +1,6 @@
 """Sharded tables, against one process on the whole batch."""
 
 import copy
-import io
 import random
 
 import pytest
@@ -414,8 +413,6 @@ def test_what_would_train_wrongly_is_refused():
         torch.autograd.grad(table(torch.tensor([0])).sum(), list(table.parameters()))
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(table)
-    with pytest.warns(RuntimeWarning, match="does not hold all rows"):
-        torch.save(table.state_dict(), io.BytesIO())
     table(torch.tensor([0])).sum().backward()
     nn.utils.clip_grad_value_(table.parameters(), 0.01)
     with pytest.raises(ValueError, match="can be scaled"):

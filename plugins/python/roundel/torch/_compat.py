@@ -5,6 +5,8 @@ saves a Python call. Private methods that Roundel's subclasses override stay in 
 have tests too.
 """
 
+import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
@@ -32,6 +34,13 @@ sparse_values: Callable[[Tensor], Tensor] = operator.methodcaller("_values")
 """Unlike `indices()` and `values()`, these take a tensor that is not coalesced."""
 copy_all: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
 """Copies the second list's tensors to the first's. On a GPU, one kernel takes many of them."""
+Operator: TypeAlias = torch._ops.OpOverload
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+"""As a subclass's `__torch_function__`, it leaves all operators to `__torch_dispatch__`."""
+
+
+def tensor_without_data(subclass: Any, shape: tuple[int, ...], like: Tensor) -> Any:
+    return Tensor._make_wrapper_subclass(subclass, shape, dtype=like.dtype, device=like.device)
 
 
 def current_raw_stream(device: int) -> int:
@@ -59,6 +68,7 @@ is_compiling: Callable[[], bool] = (
 is_dynamo_compiling: Callable[[], bool] = getattr(
     torch.compiler, "is_dynamo_compiling", is_compiling
 )
+is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", is_compiling)
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 
 
@@ -109,6 +119,18 @@ def reacts_to_loading(module: nn.Module) -> bool:
     return not is_stock or bool(module._load_state_dict_post_hooks)
 
 
+def wrap_fans(wrap: Decorator) -> None:
+    """Wraps the function from which `nn.init` learns a weight's numbers of inputs and outputs."""
+    nn.init._calculate_fan_in_and_fan_out = wrap(nn.init._calculate_fan_in_and_fan_out)
+
+
+def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> None:
+    """Makes DistributedDataParallel neither broadcast nor reduce these parameters."""
+    hidden = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    ddp = nn.parallel.DistributedDataParallel
+    ddp._set_params_and_buffers_to_ignore_for_model(module, [*hidden, *names])
+
+
 # Optimizers, clipping and loss scaling
 
 # Before PyTorch 2.3 there is only the one for CUDA.
@@ -138,6 +160,28 @@ def wrap_clipping(wrap: Decorator) -> None:
     """Wraps the function to which PyTorch's clipping passes the gradients, as `[gradients]`."""
     name = "_group_tensors_by_device_and_dtype"
     setattr(clip_grad, name, wrap(getattr(clip_grad, name)))
+
+
+def wrap_total_norm(check: Callable[[list[Any], float], None]) -> None:
+    """Has `clip_grad_norm_` and `get_total_norm` first call `check(gradients, norm_type)`."""
+    is_split = hasattr(clip_grad, "_get_total_norm")  # Since PyTorch 2.6.
+    names = ("_get_total_norm", "get_total_norm") if is_split else ("clip_grad_norm_",) * 2
+    inner = getattr(clip_grad, names[0])
+    signature = inspect.signature(inner)
+
+    @functools.wraps(inner)
+    def checked(*args: object, **kwargs: object) -> object:
+        if is_compiling():
+            return inner(*args, **kwargs)
+        given = signature.bind(*args, **kwargs).arguments
+        first = next(iter(given))
+        given[first] = [given[first]] if isinstance(given[first], Tensor) else list(given[first])
+        gradients = given[first] if is_split else [p.grad for p in given[first]]
+        check(gradients, given.get("norm_type", 2))
+        return inner(**given)
+
+    setattr(clip_grad, names[0], checked)
+    setattr(nn.utils, names[1], checked)
 
 
 def wrap_unscaling(wrap: Decorator) -> None:

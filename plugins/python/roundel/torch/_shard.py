@@ -7,7 +7,6 @@ have scaled the gauge's gradient is then applied to the hidden part.
 """
 
 import math
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -20,7 +19,7 @@ from roundel import _native
 from roundel.common._ops import Request
 from roundel.common._types import Capsule
 from roundel.sparse._shard import Shard, all_shards
-from roundel.torch._compat import sparse_indices, sparse_values
+from roundel.torch._compat import sparse_indices, sparse_values, write_count
 from roundel.torch._gpu_exchange import (
     Gradient,
     Weights,
@@ -32,7 +31,11 @@ from roundel.torch._gpu_exchange import (
 from roundel.torch._ops.dispatch import run
 from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
 from roundel.torch._ops.segments import upload
-from roundel.torch._ops.tensors import overlaps_itself
+from roundel.torch._ops.tensors import on_host, overlaps_itself
+
+SAVE_REMEDY = (
+    "On all ranks, call roundel.torch.sparse.save for a checkpoint, or to_local for a whole model"
+)
 
 _GAUGE = (0.96, 0.28)
 """The direction of the gauge's gradient, of length 1. Only scaling keeps the ratio of the two."""
@@ -47,22 +50,19 @@ _arrived: dict[int, Gradient] = {}
 
 
 class _Mark:
-    """Marks a table's parameters and state_dict entries, and warns if a partial one is pickled."""
+    """Marks a table's parameters and state_dict entries. It refuses to pickle a partial one."""
 
-    def __init__(self, shard: "TorchShard") -> None:
+    def __init__(self, shard: "TorchShard", is_partial: bool) -> None:
         self.shard = weakref.ref(shard)
-        self._name = shard.name
-        self._is_whole = shard.is_external and shard.native.local_size() == shard.rows
+        self._name, self._is_partial = shard.name, is_partial
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        if not self._is_whole:
-            warnings.warn(
-                f"this does not hold all rows of the sharded table {self._name!r}: save the model "
-                "with roundel.torch.sparse.save",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        if self._is_partial:
+            raise RuntimeError(f"this lacks rows of table {self._name!r}. {SAVE_REMEDY}")
         return set, ()  # It loads as an empty set, a type that torch.load allows.
+
+    def __deepcopy__(self, memo: object) -> "_Mark":
+        return self
 
 
 def is_of_table(tensor: object) -> bool:
@@ -110,14 +110,52 @@ class TorchShard(Shard):
         self._gauge_value: list[float] = []
         self._has_received = False
         """Whether a gradient has arrived since this rank last joined."""
+        self.is_under_ddp = False
+        self._checked_fill: int | None = -1
+        """The weight's version at the last `_check_fill`. None once training has begun."""
+        self.note_fill()
 
     def _parameter(self, values: Tensor) -> nn.Parameter:
         parameter = nn.Parameter(values)
-        self.mark(parameter)
+        self.mark(parameter, not self.is_external or self.native.local_size() != self.rows)
         return parameter
 
-    def mark(self, tensor: Tensor) -> None:
-        setattr(tensor, _MARK, _Mark(self))
+    def mark(self, tensor: Tensor, is_partial: bool = False) -> None:
+        setattr(tensor, _MARK, _Mark(self, is_partial))
+
+    @property
+    def is_seen_whole(self) -> bool:
+        """Whether `weight` and its gradient have all rows, on each rank."""
+        return self.is_mirrored or (self.is_external and _native.size() == 1)
+
+    def own_rows(self) -> Capsule | None:
+        """Returns what a gather needs of this rank."""
+        self._check_fill()
+        return on_host(self.weight) if self.is_external else None
+
+    def note_fill(self) -> None:
+        """Call it after Roundel has set the rows."""
+        self._own_fill = self._fill_checksum()
+        self.native.set_fill_checksum(0)
+
+    def _fill_checksum(self) -> int:
+        """Returns a checksum of the first rows, or 0 if the ranks may rightly have the same."""
+        if not self.is_external or self.native.id_stride == 1:
+            return 0
+        first = self.weight.detach()[: min((self.rows or 0) // _native.size(), 4)].cpu()
+        return _native.checksum(on_host(first)) % 2**64 if len(first.unique()) > 1 else 0
+
+    def _check_fill(self) -> None:
+        """Until training begins, looks for what `nn.init` would do wrong."""
+        if self._checked_fill in (None, write_count(self.weight)):
+            return
+        if not self.is_external and self.gauge.any():
+            raise ValueError(
+                f"the parameter of table {self.name!r} has been initialised, but its rows are not "
+                "in it, since it has a fused optimizer. Skip it, and give the table an initializer"
+            )
+        checksum, self._checked_fill = self._fill_checksum(), write_count(self.weight)
+        self.native.set_fill_checksum(0 if checksum == self._own_fill else checksum)
 
     @property
     def is_on_gpu(self) -> bool:
@@ -135,6 +173,7 @@ class TorchShard(Shard):
                 f"table {self.name!r} must stay float32, on the CPU or a GPU, and not "
                 f"{weight.dtype} on {weight.device}"
             )
+        self._check_fill()
         is_held_by_engine = self._reading is not None and not self.is_external
         if is_held_by_engine and self._gauge_value != weight.tolist():
             raise RuntimeError(
@@ -186,7 +225,7 @@ class TorchShard(Shard):
 
     def set_gauge(self, gradient: Tensor, reading: Tensor) -> None:
         self.gauge.grad, self._reading = gradient.to(self.gauge.device), reading
-        self._is_in_backward = False
+        self._is_in_backward, self._checked_fill = False, None
         if not self.is_external:
             self._gauge_value = self.gauge.tolist()
 
@@ -194,7 +233,7 @@ class TorchShard(Shard):
         if not self.is_on_gpu:
             return to_dlpack(self.weight.detach().index_select(0, from_dlpack(positions)))
         if self.native.id not in _answered:
-            _answered.update(exchange_rows(weights_of(_torch_shards()))[0])
+            _answered.update(exchange_rows(weights_of(torch_shards()))[0])
         _answered.remove(self.native.id)
         return no_rows()
 
@@ -204,7 +243,7 @@ class TorchShard(Shard):
             self.accumulate(rows, carry)
             return
         if self.native.id not in _arrived:
-            _arrived.update(exchange_gradients(weights_of(_torch_shards())))
+            _arrived.update(exchange_gradients(weights_of(torch_shards())))
         self.accumulate(*_arrived.pop(self.native.id))
 
     def accumulate(self, gradient: Tensor, carry: float = 1.0) -> None:
@@ -227,7 +266,7 @@ class TorchShard(Shard):
     def begin_serving(self) -> None:
         _answered.clear()
         _arrived.clear()
-        self._has_received = False
+        self._has_received, self._checked_fill = False, None
         if not self.awaits_step:
             self.weight.grad = None
 
@@ -271,12 +310,12 @@ def weights_of(shards: Iterable[TorchShard]) -> Weights:
     return {shard.native.id: shard.weight.detach() for shard in shards if shard.is_on_gpu}
 
 
-def _torch_shards() -> list[TorchShard]:
+def torch_shards() -> list[TorchShard]:
     return [shard for shard in all_shards() if isinstance(shard, TorchShard)]
 
 
 def table_gradients() -> list[Tensor | None]:
-    return [p.grad for shard in _torch_shards() for p in (shard.weight, shard.gauge)]
+    return [p.grad for shard in torch_shards() for p in (shard.weight, shard.gauge)]
 
 
 def set_gauges(shards: Sequence[TorchShard]) -> None:
@@ -286,9 +325,9 @@ def set_gauges(shards: Sequence[TorchShard]) -> None:
         [shard.native for shard in shards], [seen[shard] for shard in shards if shard.is_external]
     )
     totals = dict(zip(shards, sums, strict=True))
-    if on_host := [shard for shard in shards if not shard.is_on_gpu]:
-        pairs = [(totals[shard], seen[shard]) for shard in on_host]
-        _set_gauges(on_host, *torch.tensor(pairs, dtype=torch.float64, device="cpu").unbind(1))
+    if hosted := [shard for shard in shards if not shard.is_on_gpu]:
+        pairs = [(totals[shard], seen[shard]) for shard in hosted]
+        _set_gauges(hosted, *torch.tensor(pairs, dtype=torch.float64, device="cpu").unbind(1))
     if on_gpu := [shard for shard in shards if shard.is_on_gpu]:
         own = torch.stack([shard.norm() for shard in on_gpu]).square()
         [active] = run(Request("allreduce", "roundel.tables.norms", ()), [own])

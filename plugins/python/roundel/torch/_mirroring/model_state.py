@@ -118,7 +118,9 @@ def copy_extra_state(module: nn.Module, root: int, ranks: Ranks) -> None:
     """Copies the entries of a state_dict that are no parameters or buffers, by loading them."""
     copied = {id(tensor) for tensor in [*module.parameters(), *module.buffers()]}
     state = module.state_dict(keep_vars=True)
-    rest = {k: v for k, v in state.items() if id(v) not in copied and not is_of_table(v)}
+    for key in [key for key, value in state.items() if is_of_table(value)]:
+        del state[key]
+    rest = {key: value for key, value in state.items() if id(value) not in copied}
     theirs = broadcast_value(lambda: rest, root, ranks)
     if theirs is not None and (theirs or any(map(reacts_to_loading, module.modules()))):
         state.update(theirs)

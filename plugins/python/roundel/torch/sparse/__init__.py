@@ -1,6 +1,16 @@
 """Embedding tables that are sharded over the ranks, for PyTorch."""
 
-from roundel.sparse import SGD, Adagrad, Adam, Normal, RowwiseAdagrad, TruncatedNormal, Uniform
+from roundel.sparse import (
+    SGD,
+    Adagrad,
+    Adam,
+    AdamW,
+    Ftrl,
+    Normal,
+    RowwiseAdagrad,
+    TruncatedNormal,
+    Uniform,
+)
 from roundel.torch.sparse._checkpoint import load, save
 from roundel.torch.sparse._modules import (
     ShardedEmbedding,
@@ -9,11 +19,15 @@ from roundel.torch.sparse._modules import (
     Table,
     plan,
 )
+from roundel.torch.sparse._strings import keys_of
+from roundel.torch.sparse._to_local import to_local
 
 __all__ = [
     "SGD",
     "Adagrad",
     "Adam",
+    "AdamW",
+    "Ftrl",
     "Normal",
     "RowwiseAdagrad",
     "ShardedEmbedding",
@@ -22,7 +36,9 @@ __all__ = [
     "Table",
     "TruncatedNormal",
     "Uniform",
+    "keys_of",
     "load",
     "plan",
     "save",
+    "to_local",
 ]

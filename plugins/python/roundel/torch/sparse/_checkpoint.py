@@ -113,13 +113,16 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizers = None) -> None:
     _native.sparse.save(path, tables, pack(dense))
 
 
-def _require_model_fits(model: nn.Module, saved: StateDict) -> None:
+def _misfits(model: nn.Module, saved: StateDict) -> dict[str, str]:
+    """Returns the model's dense entries that cannot be loaded, each with the reason."""
+    reasons = {}
     for key, value in _dense_part(model).items():
-        if key not in saved:
-            raise ValueError(f"the checkpoint lacks the model's {key!r}")
         has_shape = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
-        if has_shape and value.shape != getattr(saved[key], "shape", None):
-            raise ValueError(f"{key!r} is not of shape {list(value.shape)} in the checkpoint")
+        if key not in saved:
+            reasons[key] = f"the checkpoint lacks the model's {key!r}"
+        elif has_shape and value.shape != getattr(saved[key], "shape", None):
+            reasons[key] = f"{key!r} is not of shape {list(value.shape)} in the checkpoint"
+    return reasons
 
 
 def _require_optimizers_fit(optimizers: list[Optimizer], saved: list[StateDict]) -> None:
@@ -150,23 +153,34 @@ def _restore(optimizer: Optimizer, saved: StateDict) -> None:
             optimizer.state[parameter] = _moved_to_device(parameter, group, state)
 
 
-def load(path: StrPath, model: nn.Module, optimizer: Optimizers = None) -> None:
+def load(
+    path: StrPath, model: nn.Module, optimizer: Optimizers = None, *, strict: bool = True
+) -> list[str]:
     """Loads a checkpoint that any number of ranks has written. All ranks must call it.
 
     Args:
         path: The checkpoint's folder.
-        model: The saved model, or a part of it, such as one named table.
+        model: The saved model, or a part of it, such as one named table. It may have gained tables.
         optimizer: One or a list, whose state is loaded too.
+        strict: If false, the model may also have gained or resized dense parameters. The
+            optimizer's state for dense parameters is then left as it is.
+
+    Returns:
+        The names of the tables and dense entries that were not loaded, and keep their values.
 
     Raises:
         ValueError: The checkpoint does not fit the model or the optimizers.
         OSError: The files cannot be read.
     """
-    optimizers, shards = _as_list(optimizer), tables_of(model)
+    optimizers, tables = _as_list(optimizer), tables_of(model)
     checkpoint = _native.sparse.open(path)
+    shards = {name: tables[name] for name in checkpoint.match(list(tables))}
     dense = {"model": {}, "optimizers": [], "tables": {}, **unpack(checkpoint.dense())}
-    _require_model_fits(model, dense["model"])
-    if optimizers:
+    if misfits := _misfits(model, dense["model"]):
+        if strict:
+            raise ValueError(f"{next(iter(misfits.values()))}. With strict=False it stays as it is")
+        dense["optimizers"] = []  # Their state pairs by position.
+    elif optimizers:
         _require_optimizers_fit(optimizers, dense["optimizers"])
     states: dict[str, dict[str, Tensor]] = {}
     for name, shard in shards.items():
@@ -178,15 +192,17 @@ def load(path: StrPath, model: nn.Module, optimizer: Optimizers = None) -> None:
         [_saved_table(name, shards[name], states[name]) for name in shards], bool(optimizers)
     )
 
-    wanted = {key: dense["model"][key] for key in _dense_part(model)}
+    wanted = {key: dense["model"][key] for key in _dense_part(model) if key not in misfits}
     uncompiled(model).load_state_dict(wanted, strict=False)
     for each, saved in zip(optimizers, dense["optimizers"], strict=False):
         _restore(each, saved)
     for name, shard in shards.items():
         shard.weight.grad = None
+        shard.note_fill()
         if (owner := _owner(shard, optimizers)) is not None:
             steps = {"step": torch.tensor(float(shard.native.steps()))} if states[name] else {}
             arrays = {_OWN_NAMES.get(key, key): array for key, array in states[name].items()}
             [group] = [g for g in owner.param_groups if any(p is shard.weight for p in g["params"])]
             state = {**(dense["tables"].get(name) or steps), **arrays}
             owner.state[shard.weight] = _moved_to_device(shard.weight, group, state)
+    return [*(name for name in tables if name not in shards), *misfits]

@@ -8,8 +8,15 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from roundel import _native
+from roundel.common._lifecycle import before_shutdown
 from roundel.common._types import Capsule
-from roundel.torch._compat import current_backward_pass, when_backward_ends, will_backward_run
+from roundel.torch._compat import (
+    current_backward_pass,
+    is_exporting,
+    is_jit_tracing,
+    when_backward_ends,
+    will_backward_run,
+)
 from roundel.torch._gpu_exchange import Gradient, explaining_devices
 from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
 from roundel.torch._ops.tensors import on_host
@@ -72,6 +79,13 @@ def _end_backward() -> None:
             set_gauges(list(_reached))
     finally:
         _reached.clear()
+
+
+@before_shutdown
+def _forget_backward() -> None:
+    """Drops what a backward pass that raised has left, which the next job must not finish."""
+    _pending_exchanges.clear()
+    _reached.clear()
 
 
 def _accumulates(node: torch.autograd.graph.Node | None) -> bool:
@@ -138,6 +152,11 @@ class _Lookup(torch.autograd.Function):
 
 
 def _look_up(inputs: Sequence[Input], compression: int) -> tuple[Tensor, ...]:
+    if is_jit_tracing() or is_exporting():
+        raise RuntimeError(
+            "a sharded table cannot be exported or traced: export the result of "
+            "roundel.torch.sparse.to_local(model)"
+        )
     # This recomputes a forward inside backward, which must not count the keys again.
     if current_backward_pass() >= 0:
         inputs = [given._replace(training=False) for given in inputs]

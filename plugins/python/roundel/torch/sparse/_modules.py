@@ -1,5 +1,6 @@
 """The modules of sharded tables."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -12,22 +13,35 @@ from roundel.common._types import StateDict
 from roundel.sparse._initializers import Initializer, Normal
 from roundel.sparse._optimizers import FusedOptimizer
 from roundel.sparse._shard import plan_of, pooling_of_bags
-from roundel.torch._compat import (
-    own_parameters,
-    uncompiled,
-)
+from roundel.torch._compat import uncompiled
 from roundel.torch._compression import Compression
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.tensors import check_tensor, on_host
 from roundel.torch._shard import TorchShard
+from roundel.torch.sparse._ddp import cover_ddp
 from roundel.torch.sparse._input import Input
 from roundel.torch.sparse._lookup import lookup
+from roundel.torch.sparse._state_dict import cover_optimizers, entry_names, entry_of, load_entries
+from roundel.torch.sparse._strings import is_text, keys_of
+from roundel.torch.sparse._whole_table import PenaltyCheck, cover_norms_and_fans
 
 _T = TypeVar("_T", bound="Table")
 
 
 def _pair(rows: _native.sparse.Rows) -> tuple[Tensor, Tensor]:
     return from_dlpack(rows.keys), from_dlpack(rows.values)
+
+
+def name_of_dtype(dtype: torch.dtype | str) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
+def _prepare_pytorch() -> None:
+    """Only a program with tables needs these changes to PyTorch's own tools."""
+    cover_ddp()
+    cover_optimizers()
+    cover_norms_and_fans()
 
 
 class Table(nn.Module):
@@ -49,6 +63,8 @@ class Table(nn.Module):
         capacity: How many rows a dynamic table keeps, on all ranks together.
         eviction: Which rows go when it is full: "lru" or "lfu".
         expire_after: After how many steps an unused key is removed.
+        dtype: How rows are stored. With a fused optimizer it may be `torch.bfloat16` or
+            `torch.float16`, whose updates are rounded stochastically. Results stay float32.
 
     Raises:
         TypeError: An argument has the wrong type.
@@ -71,6 +87,7 @@ class Table(nn.Module):
         capacity: int | None = None,
         eviction: str = "lru",
         expire_after: int | None = None,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
         if num_embeddings is None and optimizer is None:
@@ -82,21 +99,21 @@ class Table(nn.Module):
         self._shard = shard = TorchShard(
             num_embeddings, embedding_dim, initializer, name=name, placement=placement, seed=seed,
             optimizer=optimizer, padding=padding_idx, admit_after=admit_after, capacity=capacity,
-            eviction=eviction, expire_after=expire_after,
+            eviction=eviction, expire_after=expire_after, dtype=name_of_dtype(dtype),
         )  # fmt: skip
+        _prepare_pytorch()
+        PenaltyCheck(shard)
         if shard.is_external:
             self.weight = shard.weight
         self.gauge = shard.gauge
 
     @classmethod
-    def from_pretrained(
-        cls: type[_T], weights: Tensor, *, keys: Tensor | None = None, **options: Any
-    ) -> _T:
+    def from_pretrained(cls: type[_T], weights: Tensor, *, keys: Any = None, **options: Any) -> _T:
         """Creates a trainable table from given rows. Every rank must pass all of them.
 
         Args:
             weights: A matrix with the rows.
-            keys: The key of each row. With them, the table is dynamic.
+            keys: The key of each row, as a tensor or strings. With them, the table is dynamic.
             **options: The constructor's arguments.
 
         Returns:
@@ -120,8 +137,9 @@ class Table(nn.Module):
             keys = torch.tensor(range(count)[shard.own_ids], dtype=torch.int64, device="cpu")
         if shard.is_external:
             shard.weight.detach().copy_(weights)
+            shard.note_fill()
         else:
-            keys = torch.arange(len(weights), device="cpu") if keys is None else keys
+            keys = torch.arange(len(weights), device="cpu") if keys is None else table._ids(keys)
             shard.native.assign(
                 _native.sparse.Rows(on_host(keys, "keys"), on_host(weights.float()))
             )
@@ -152,9 +170,7 @@ class Table(nn.Module):
         Returns:
             All keys in ascending order, and their rows.
         """
-        shard = self._shard
-        rows = on_host(shard.weight) if shard.is_external else None
-        return _pair(_native.sparse.gather(shard.native, rows))
+        return _pair(_native.sparse.gather(self._shard.native, self._shard.own_rows()))
 
     def extra_repr(self) -> str:
         """Returns the text that `repr` shows for the table."""
@@ -165,6 +181,25 @@ class Table(nn.Module):
     def _input(self, *args: Any, **kwargs: Any) -> Input:
         raise NotImplementedError("use ShardedEmbedding or ShardedEmbeddingBag")
 
+    def _ids(self, given: Any) -> Tensor:
+        if isinstance(given, Tensor) or not is_text(given):
+            check_tensor(given, "input")
+            ids: Tensor = given
+            return ids
+        if self.num_embeddings is not None:
+            raise TypeError(f"table {self.name!r} is static: strings need num_embeddings=None")
+        return keys_of(given)
+
+    def __getattr__(self, name: str) -> Any:
+        """A fused table's entries in a state_dict are attributes too, as PyTorch expects."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            shard = vars(self).get("_shard")
+            if shard is None or shard.is_external or name not in entry_names(shard):
+                raise
+        return entry_of(shard, name)
+
     def __setattr__(self, name: str, value: Tensor | nn.Module) -> None:
         if name in ("weight", "gauge") and value is not getattr(self._shard, name):
             raise ValueError(
@@ -174,13 +209,33 @@ class Table(nn.Module):
         super().__setattr__(name, value)
 
     def _save_to_state_dict(self, destination: StateDict, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, _ in own_parameters(self):
-            self._shard.mark(destination[prefix + name])
+        for name in entry_names(self._shard):
+            destination[prefix + name] = entry_of(self._shard, name)
+        if keep_vars:
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+        else:
+            destination[prefix + "gauge"] = gauge = self.gauge.detach()
+            self._shard.mark(gauge)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._shard.forget_gradient()
-        super()._load_from_state_dict(*args, **kwargs)
+    def _load_from_state_dict(
+        self,
+        state: StateDict,
+        prefix: str,
+        metadata: Any,
+        strict: bool,
+        missing: list[str],
+        *problems: Any,
+    ) -> None:
+        shard = self._shard
+        shard.forget_gradient()
+        names = [name for name in entry_names(shard) if prefix + name in state]
+        given = {name: state.pop(prefix + name) for name in names}
+        load_entries(shard, {name: v for name, v in given.items() if v is not shard.weight})
+        state.pop(prefix + "gauge", None)  # It holds nothing worth loading.
+        # PyTorch runs the hooks, and lists the unexpected keys.
+        super()._load_from_state_dict(state, prefix, metadata, strict, [], *problems)
+        if "weight" not in given:
+            missing.append(prefix + "weight")
 
 
 class ShardedEmbedding(Table):
@@ -190,7 +245,8 @@ class ShardedEmbedding(Table):
         """Looks up a row for each id. All ranks must call it, and run backward through it.
 
         Args:
-            input: This rank's ids, in any shape. It may be empty.
+            input: This rank's ids, in any shape. It may be empty. A dynamic table also takes
+                nested lists or a NumPy array of strings.
 
         Returns:
             A tensor with the shape of `input`, and `embedding_dim` as one more dimension.
@@ -201,8 +257,7 @@ class ShardedEmbedding(Table):
         return lookup([self._input(input)], self._compression)[0]
 
     def _input(self, input: Tensor) -> Input:
-        check_tensor(input, "input")
-        return Input(self._shard, self._trains, input)
+        return Input(self._shard, self._trains, self._ids(input))
 
 
 class ShardedEmbeddingBag(Table):
@@ -238,7 +293,8 @@ class ShardedEmbeddingBag(Table):
         """Looks up ids, and pools each bag. All ranks must call it, and run backward through it.
 
         Args:
-            input: A matrix with one bag in each row, or a vector of the ids of all bags.
+            input: A matrix with one bag in each row, or a vector of the ids of all bags. A dynamic
+                table also takes strings.
             offsets: For a vector, where each bag starts.
             per_sample_weights: A weight for each id.
 
@@ -253,7 +309,7 @@ class ShardedEmbeddingBag(Table):
     def _input(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Input:
-        check_tensor(input, "input")
+        input = self._ids(input)
         if input.dim() == 2 and offsets is None:
             device = input.device if self._shard.is_on_gpu else "cpu"
             offsets = torch.arange(len(input) + 1, device=device) * input.shape[1]
@@ -310,7 +366,7 @@ class ShardedEmbeddingCollection(nn.ModuleDict):
         tables: dict[str, Any] = {key: table for key, table in self.items() if key in inputs}
         given = [
             table._input(*inputs[key])
-            if isinstance(inputs[key], tuple | list)
+            if isinstance(inputs[key], tuple | list) and not is_text(inputs[key])
             else table._input(inputs[key])
             for key, table in tables.items()
         ]

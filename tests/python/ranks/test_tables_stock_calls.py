@@ -1,0 +1,255 @@
+"""PyTorch's own tools on models with tables: they are right, or they raise."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.testing import assert_close
+
+import roundel.torch as hvd
+from roundel.torch import sparse
+from tables import (
+    KINDS,
+    Model,
+    assert_holds,
+    assert_same_model,
+    loss_of,
+    optimizer_for,
+    placements,
+    plain_table,
+    table_of,
+    weights_for,
+)
+
+ROWS = weights_for(9, 3)
+HAS_SHARDED_CHECKPOINTS = torch.__version__ >= "2.5"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _default_group():
+    dist.init_process_group("roundel")
+    yield
+    dist.destroy_process_group()
+
+
+def train(model, optimizer, steps, forward=None):
+    for step in steps:
+        optimizer.zero_grad()
+        (forward or loss_of)(model, step, len(ROWS)).backward()
+        optimizer.step()
+
+
+def reference(method, steps):
+    model = Model(plain_table(ROWS))
+    train(model, optimizer_for(model, method, distributed=False), range(steps))
+    return model
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("keep", [copy.deepcopy, lambda s: {k: s[k].cpu().clone() for k in s}])
+def test_a_copy_of_the_state_dict_brings_all_rows_back(kind, keep):
+    model = Model(table_of(ROWS, kind, placement="rows"))
+    best = keep(model.state_dict())
+    train(model, optimizer_for(model), range(2))
+    if kind == "dynamic":
+        model(torch.tensor([100 + hvd.rank()]))
+    model.load_state_dict(best)
+    assert_holds(model.table, ROWS, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["stock", "fused"])
+@pytest.mark.parametrize("placement", range(3))
+def test_the_state_dict_of_a_plain_embedding_loads(kind, placement):
+    table = table_of(ROWS * 0, kind, "adagrad", placement=placements()[placement])
+    table.load_state_dict(plain_table(ROWS).state_dict())
+    assert_holds(table, ROWS)
+    with pytest.raises(ValueError, match=r"must be of shape \[9, 3\], but .* \[5, 3\]"):
+        table.load_state_dict({"weight": ROWS[:5]})
+    with pytest.raises(RuntimeError, match=r'Missing key.*"weight"'):
+        table.load_state_dict({"gauge": torch.zeros(2)})
+
+
+@pytest.mark.parametrize("kind", ["stock", "fused"])
+def test_a_moving_average_over_state_dicts_covers_all_rows(kind):
+    table = table_of(ROWS, kind, placement="rows")
+    average = {"weight": torch.zeros_like(table.state_dict()["weight"])}
+    average["weight"].mul_(0.75).add_(table.state_dict()["weight"], alpha=0.25)
+    table.load_state_dict(average)
+    assert_holds(table, ROWS / 4)
+
+
+@pytest.mark.usefixtures("several_ranks")
+@pytest.mark.parametrize("kind", KINDS)
+def test_what_would_keep_only_one_ranks_rows_is_refused(kind):
+    model = Model(table_of(ROWS, kind, "adagrad", placement="rows"))
+    optimizer = optimizer_for(model, "adagrad")
+    weight = model.state_dict()["table.weight"]
+    saved = [model.state_dict(), list(model.parameters()), optimizer.state_dict()]
+    for value in saved if kind == "stock" else saved[:2]:
+        with pytest.raises(RuntimeError, match=r"call roundel\.torch\.sparse\.save"):
+            torch.save(value, io.BytesIO())
+    for call in (weight.sum, lambda: torch.zeros_like(ROWS).copy_(weight), weight.normal_):
+        with pytest.raises(RuntimeError, match=r"call roundel\.torch\.sparse\.save"):
+            call()
+    export = torch.export.export if torch.__version__ >= "2.7" else torch.jit.trace
+    with pytest.raises(RuntimeError, match=r"export the result of .*to_local"):
+        export(model, (torch.tensor([0]),))
+
+
+@pytest.mark.usefixtures("several_ranks")
+@pytest.mark.parametrize("kind", ["stock", "fused"])
+def test_a_load_on_one_rank_is_refused(kind):
+    table = table_of(ROWS, kind, placement="rows")
+    if hvd.rank() == 0:
+        table.load_state_dict({"weight": -ROWS})
+    hvd.mirror(table)
+    with pytest.raises(hvd.HorovodInternalError, match="load on all ranks"):
+        table(torch.tensor([0]))
+
+
+@pytest.mark.parametrize("kind", ["stock", "fused"])
+@pytest.mark.parametrize("placement", range(3))
+def test_a_distributed_checkpoint_resumes_under_another_placement(kind, placement, tmp_path):
+    def make(rows, placement):
+        model = Model(table_of(rows, kind, "adagrad", placement=placements()[placement % 3]))
+        optimizer = optimizer_for(model, "adagrad")
+        return model, optimizer, {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
+    folder = hvd.broadcast_object(tmp_path)
+    model, optimizer, state = make(ROWS, placement)
+    if not HAS_SHARDED_CHECKPOINTS:
+        with pytest.raises(BaseException, match="only a part"):
+            dcp.save_state_dict(make(ROWS, 0)[2], dcp.FileSystemWriter(folder))
+        return
+    train(model, optimizer, range(2))
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    dcp.save(state, checkpoint_id=folder)
+    plain = {"model": Model(plain_table(ROWS * 0)).state_dict()}
+    dcp.load(plain, checkpoint_id=folder)
+    assert_close(plain["model"], reference("adagrad", 2).state_dict())
+
+    model, optimizer, state = make(ROWS * 0, placement + 1)
+    dcp.load(state, checkpoint_id=folder)
+    model.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
+    train(model, optimizer, range(2, 4))
+    assert_same_model(model, reference("adagrad", 4))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("placement", [0, 2])
+@pytest.mark.parametrize("uses_closure", [False, True])
+def test_distributed_data_parallel(kind, placement, uses_closure):
+    model = Model(table_of(ROWS, kind, "adagrad", placement=placements()[placement]))
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    optimizer = optimizer_for(wrapped, "adagrad", distributed=False)
+    wrapped.table = model.table  # For loss_of.
+    for step in range(3):
+        optimizer.zero_grad()
+        if uses_closure:
+            optimizer.step(lambda step=step: loss_of(wrapped, step, 9).backward())
+        else:
+            train(wrapped, optimizer, [step])
+    assert_same_model(model, reference("adagrad", 3))
+
+
+def test_distributed_data_parallel_with_an_optimizer_for_dense_gradients():
+    plain = Model(nn.Embedding.from_pretrained(ROWS.clone(), freeze=False))
+    model = Model(table_of(ROWS, "stock", placement="rows"))
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    wrapped.table = model.table
+    for each in (plain, wrapped):
+        train(each, torch.optim.AdamW(each.parameters(), 0.1, eps=1e-3), range(3))
+    assert_same_model(model, plain)
+
+
+@pytest.mark.usefixtures("several_ranks")
+@pytest.mark.parametrize("fill", [nn.init.xavier_uniform_, lambda p: p.data.normal_()])
+def test_shards_that_were_filled_from_one_seed_are_refused(fill):
+    table = sparse.ShardedEmbedding(101, 8, placement="rows")
+    torch.manual_seed(0)
+    fill(table.weight)
+    for call in (table.gather, lambda: table(torch.tensor([0]))):
+        with pytest.raises(ValueError, match="give the table an initializer"):
+            call()
+
+
+def test_shards_that_were_filled_from_their_own_seeds_have_one_processs_spread():
+    table = sparse.ShardedEmbedding(3000, 8, placement="rows")
+    torch.manual_seed(hvd.rank())
+    nn.init.xavier_uniform_(table.weight)
+    assert_close(table.gather()[1].std().item(), (2 / 3008) ** 0.5, rtol=0.02, atol=0)
+    nn.init.constant_(table.weight, 2)
+    assert_holds(table, torch.full((3000, 8), 2.0))
+    alike = torch.arange(3.0).repeat(8, 1)
+    assert_holds(table_of(alike, "stock", placement="rows"), alike)
+
+
+def test_initialising_the_parameter_of_a_fused_table_is_refused():
+    table = table_of(ROWS, "fused")
+    for parameter in table.parameters():
+        nn.init.normal_(parameter)
+    with pytest.raises(ValueError, match="give the table an initializer"):
+        table(torch.tensor([0]))
+
+
+@pytest.mark.usefixtures("several_ranks")
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("norm", [1, "inf"])
+def test_clipping_by_another_norm_is_refused(kind, norm):
+    model = Model(table_of(ROWS, kind, placement="rows"))
+    loss_of(model, 0, 9).backward()
+    with pytest.raises(ValueError, match="use norm_type=2"):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1, norm_type=norm)
+    nn.utils.clip_grad_norm_(model.head.parameters(), 0.1, norm)
+
+
+def with_penalty(penalty, share=1):
+    def forward(model, step, rows):
+        factor = hvd.size() if share != 1 and isinstance(model.table, nn.Embedding) else 1
+        return (loss_of(model, step, rows) + 0.1 * sum(map(penalty, model.parameters()))) * factor
+
+    return forward
+
+
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+@pytest.mark.parametrize("penalty", [lambda p: p.square().sum(), lambda p: p.abs().sum()])
+def test_a_penalty_that_sums_over_a_stock_tables_elements_is_right(op, penalty):
+    plain, model = Model(plain_table(ROWS)), Model(table_of(ROWS, "stock", placement="rows"))
+    forward = with_penalty(penalty, hvd.size() if op == hvd.Sum else 1)
+    train(plain, optimizer_for(plain, distributed=False), range(3), forward)
+    train(model, optimizer_for(model, op=op), range(3), forward)
+    assert_same_model(model, plain)
+
+
+@pytest.mark.usefixtures("several_ranks")
+@pytest.mark.parametrize(
+    ("kind", "penalty", "message"),
+    [
+        ("fused", lambda p: p.square().sum(), "Leave the table out of the penalty"),
+        ("dynamic", lambda p: p.square().sum(), "Leave the table out of the penalty"),
+        ("stock", torch.norm, "a norm or a mean of table"),
+        ("stock", lambda p: p.square().mean(), "a norm or a mean of table"),
+    ],
+)
+def test_a_penalty_that_needs_other_rows_is_refused(kind, penalty, message):
+    table = table_of(ROWS, kind, placement="rows")
+    optimizer = optimizer_for(table)
+    table(torch.arange(9)).sum().backward()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match=message):
+        sum(map(penalty, table.parameters())).backward()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_validation_shards_of_unequal_length(kind):
+    table = table_of(ROWS, kind, placement="rows").eval()
+    with torch.no_grad():
+        for _ in range(2 * hvd.rank()):
+            assert torch.equal(table(torch.arange(9)), ROWS)
+    hvd.join()
+    assert_holds(table, ROWS)
