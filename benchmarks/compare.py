@@ -17,7 +17,7 @@ LARGE = ["64MiB", "resnet50"]
 STEP = "training step"
 CROWDED = "tiny, 8 ranks"
 CONTENDERS = ["roundel", "arena", "distributed", "horovod", "mpi", "gloo", "none", "lockstep"]
-TABLE_CONTENDERS = ["roundel", "horovod", "torchrec", "torchrec-bags"]
+TABLE_CONTENDERS = ["roundel", "roundel-bf16", "horovod", "torchrec", "torchrec-bags"]
 TABLE_SIZES = {
     "as above": ["200000", "4096"],
     "ten times the rows": ["2000000", "4096"],
@@ -49,7 +49,8 @@ TARGETS: list[Target] = [
     (CROWDED, "roundel", "horovod", 10),
     ("step", "roundel", "horovod", 5),
     ("step", "roundel", "torchrec", 1.5),
-    ("step", "roundel", "torchrec-bags", 1.5),
+    ("step", "roundel", "torchrec-bags", 3.5),
+    ("step", "roundel-bf16", "roundel", 1),
     *((way, "roundel", peer, 1.5) for way in ("jit", "jit, donated") for peer in JAX_PEERS),
 ]
 
@@ -115,6 +116,8 @@ def report_table_memory(peers: Path, tensorflow_python: Path) -> None:
             rows.append([framework, kind, gibibytes, *(f"{peak:.3f}" for peak in peaks.values())])
     print("A rank's peak memory for a table and its state, over its even share.\n")
     print_table(["Framework", "Table", "GiB", *peaks], rows)
+    ratios = launch(peers, 2, "table_serving_memory.py")
+    print_table(list(ratios), [[f"{ratio:.3f}" for ratio in ratios.values()]])
 
 
 def added_share(times: dict[str, float]) -> float:

@@ -1,6 +1,7 @@
 """Times a step (lookup, backward, update) over 26 tables. Rank 0 prints microseconds as JSON.
 
-usage, under a launcher: embeddings.py roundel|roundel-bf16|horovod|torchrec|torchrec-bags [ROWS [BATCH]]
+usage, under a launcher:
+    embeddings.py roundel|roundel-bf16|horovod|torchrec|torchrec-bags [ROWS [BATCH]]
 
 Ids follow a Zipf law. At the end, a few rows are checked against the update that was due.
 """

@@ -1,7 +1,9 @@
 """The examples."""
 
+import os
 import re
 import sys
+from pathlib import Path
 
 import jobs
 import manual
@@ -25,6 +27,16 @@ def test_digits_example():
     )
     assert "20/20" in output
     assert float(re.search(r"held-out images: ([\d.]+)% \(2 ranks\)", output)[1]) >= 96
+
+
+def test_a_two_tower_model_resumes_on_more_ranks_and_is_served_without_roundel():
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    output = jobs.succeed(jobs.ROOT / "examples/two-tower", 2, PATH=path)
+    lines = re.findall(r"Recall@50: ([\d.]+); by popularity: ([\d.]+) \((.*)\)", output)
+    recall = {label: float(value) for value, _, label in lines}
+    assert recall["epoch 1, ranks: 2"] != recall["epoch 2, ranks: 3"] > float(lines[0][1])
+    assert recall["served without Roundel"] == recall["epoch 2, ranks: 3"]
+    assert abs(recall["epoch 2, ranks: 1"] - recall["epoch 2, ranks: 3"]) < 0.001
 
 
 def test_c_and_cpp_examples_build_against_an_installation(tmp_path):

@@ -67,18 +67,20 @@ void fetch_rows(LookupState& lookup, const LookupServer& server, bool copies_own
   const auto arrives = [&](int rank) { return copies_own || rank != engine.rank(); };
   std::size_t expected = 0;
   for (auto& request : lookup.requests) {
-    request.rows.reserve(request.routes->size());
+    const WireFormat wire(*request.table, server.compresses());
+    request.rows.format = wire.is_narrow ? &request.table->row_kernels() : &kernels().float32;
+    request.rows.by_key.reserve(request.routes->size());
     const std::size_t own = copies_own ? 0 : request.routes->keys_for(engine.rank()).size();
-    expected += (request.routes->size() - own) * request.table->width();
+    expected += (request.routes->size() - own) * wire.floats;
   }
   lookup.received = server.exchange_rows(engine, expected, copies_own);
   const auto* next = static_cast<const float*>(lookup.received.data);
   for (int rank = 0; rank < engine.size(); ++rank) {
     for (std::size_t index = 0; auto& request : lookup.requests) {
-      const std::size_t width = request.table->width();
+      const std::size_t width = WireFormat(*request.table, server.compresses()).floats;
       for (const std::int64_t key : request.routes->keys_for(rank)) {
-        request.rows.push_back(arrives(rank) ? std::exchange(next, next + width)
-                                             : static_cast<const float*>(server.row(index, key)));
+        request.rows.by_key.push_back(arrives(rank) ? std::exchange(next, next + width)
+                                                    : server.row(index, key));
       }
       ++index;
     }
@@ -124,11 +126,8 @@ std::vector<Tensor> Lookup::finish(const std::vector<Tensor>& external_rows) con
   const LookupServer server = *std::exchange(state_->server, std::nullopt);
   const bool is_weighted = std::ranges::any_of(
       state_->outputs, [](const auto& output) { return output.bags.is_weighted(); });
-  const bool is_narrow = std::ranges::any_of(
-      state_->requests, [](const auto& request) { return request.table->narrow() != nullptr; });
   // Compression must round a row alike whoever owns it.
-  fetch_rows(*state_, server,
-             is_weighted || is_narrow || server.inbox().lead().header().detail != 0);
+  fetch_rows(*state_, server, is_weighted || server.compresses());
 
   std::size_t floats = 0;
   for (const auto& output : state_->outputs) floats += output.bags.output_size();
@@ -139,7 +138,7 @@ std::vector<Tensor> Lookup::finish(const std::vector<Tensor>& external_rows) con
   }
   if (!is_weighted) {
     state_->received = {};
-    for (auto& request : state_->requests) request.rows = std::vector<const float*>();
+    for (auto& request : state_->requests) request.rows = {};
   }
   return outputs;
 }

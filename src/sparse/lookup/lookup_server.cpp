@@ -86,25 +86,26 @@ Tensor LookupServer::exchange_rows(const Engine& engine, std::size_t expected, b
   const auto for_each_request = [&](auto visit) {
     for (int rank = 0; rank < engine.size(); ++rank) {
       for (std::size_t table = 0; table < inbox_.tables.size(); ++table) {
-        if (to_self || rank != engine.rank()) visit(rank, table, inbox_.tables[table]->width());
+        if (!to_self && rank == engine.rank()) continue;
+        visit(rank, table, WireFormat(*inbox_.tables[table], compresses()));
       }
     }
   };
   std::vector<std::int64_t> splits(engine.size());
   std::int64_t total = 0;
-  for_each_request([&](int rank, std::size_t table, std::size_t width) {
-    const auto floats = static_cast<std::int64_t>(asked_by(rank, table).size() * width);
+  for_each_request([&](int rank, std::size_t table, WireFormat wire) {
+    const auto floats = static_cast<std::int64_t>(asked_by(rank, table).size() * wire.floats);
     splits[rank] += floats;
     total += floats;
   });
   Tensor rows = engine.empty({total}, DType::Float32);
   auto* next = static_cast<float*>(rows.data);
-  for_each_request([&](int rank, std::size_t table, std::size_t width) {
-    const Kernels::Narrow* const narrow = inbox_.tables[table]->narrow();
-    RowCopier move =
-        narrow == nullptr ? RowCopier(width, next, total) : RowCopier(width, narrow->widen);
+  for_each_request([&](int rank, std::size_t table, WireFormat wire) {
+    const TableState& state = *inbox_.tables[table];
+    RowCopier move = wire.is_narrow ? RowCopier(state.width(), kernels().copy_narrow)
+                                    : RowCopier(state.width(), state.row_kernels(), next, total);
     for (const std::int64_t key : asked_by(rank, table)) {
-      move(std::exchange(next, next + width), row(table, key));
+      move(std::exchange(next, next + wire.floats), row(table, key));
     }
   });
 

@@ -4,6 +4,18 @@
 
 namespace roundel::sparse::detail {
 
+/// How a table's rows travel.
+struct WireFormat {
+  /// Rows of 16 bits travel as they are stored, unless the lookup compresses.
+  WireFormat(const TableState& table, bool is_compressed)
+      : is_narrow(table.is_narrow() && !is_compressed),
+        floats(is_narrow ? (table.width() + 1) / 2 : table.width()) {}
+
+  bool is_narrow;
+  /// The size of a row.
+  std::size_t floats;
+};
+
 /// The owner's side of a lookup.
 class LookupServer {
  public:
@@ -11,6 +23,7 @@ class LookupServer {
   explicit LookupServer(Inbox inbox);
 
   [[nodiscard]] const Inbox& inbox() const { return inbox_; }
+  [[nodiscard]] bool compresses() const { return inbox_.lead().header().detail != 0; }
   /// For each external table, the positions that any rank has asked for.
   [[nodiscard]] std::vector<Tensor> wanted() const;
   /// Takes the rows at those positions, which must outlive this.

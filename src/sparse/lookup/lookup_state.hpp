@@ -16,7 +16,7 @@ struct LookupState {
     bool counts_keys = false;
     std::optional<Routes> routes{};
     /// For each key. They stay after finish() only for the gradients of weights.
-    std::vector<const float*> rows{};
+    FetchedRows rows{};
   };
   struct Output {
     std::size_t request;

@@ -64,16 +64,16 @@ void Bags::for_each_id(auto visit) const {
   }
 }
 
-void Bags::pool(std::span<const float* const> rows, float* output,
-                std::size_t floats_in_all_outputs) const {
-  RowCopier move(width_, output, pooling_ == Pooling::None ? floats_in_all_outputs : 0);
+void Bags::pool(const FetchedRows& rows, float* output, std::size_t floats_in_all_outputs) const {
+  RowCopier move(width_, *rows.format, output,
+                 pooling_ == Pooling::None ? floats_in_all_outputs : 0);
   std::size_t begun = 0;
   const auto zero_until = [&](std::size_t bag) {
     if (bag > begun) std::fill(output + begun * width_, output + bag * width_, 0.F);
   };
   for_each_id([&](std::size_t bag, std::size_t id, float factor) {
     zero_until(bag);
-    move(output + bag * width_, rows[numbers_[id]], factor, bag < begun);
+    move(output + bag * width_, rows.by_key[numbers_[id]], factor, bag < begun);
     begun = bag + 1;
   });
   zero_until(count_);
@@ -88,7 +88,7 @@ void Bags::scatter_gradient(const float* gradient, float scale, std::span<float*
   });
 }
 
-Tensor Bags::weight_gradient(std::span<const float* const> rows, const float* gradient) const {
+Tensor Bags::weight_gradient(const FetchedRows& rows, const float* gradient) const {
   Tensor result = tensor_on_heap(DType::Float32, {std::ssize(weights_)});
   const std::span<float> results = elements<float>(result);
   std::ranges::fill(results, 0.F);
@@ -96,8 +96,11 @@ Tensor Bags::weight_gradient(std::span<const float* const> rows, const float* gr
   // The gradient's product with each row, and with each output.
   std::vector<double> with_row(id_count_);
   std::vector<double> with_output(count_);
+  std::vector<float> row(width_);
   for_each_id([&](std::size_t bag, std::size_t id, float factor) {
-    with_row[id] = kernels().dot(gradient + bag * width_, rows[numbers_[id]], width_);
+    const RowCopy widening{row.data(), rows.by_key[numbers_[id]], 1, false};
+    rows.format->move(&widening, 1, width_);
+    with_row[id] = kernels().dot(gradient + bag * width_, row.data(), width_);
     with_output[bag] += factor * with_row[id];
   });
   for_each_id([&](std::size_t bag, std::size_t id, float factor) {

@@ -5,8 +5,15 @@
 
 #include "roundel/sparse/lookup.hpp"
 #include "sparse/lookup/routes.hpp"
+#include "sparse/table/kernels.hpp"
 
 namespace roundel::sparse::detail {
+
+/// A pointer to the row of each key of a table's routes.
+struct FetchedRows {
+  std::vector<const void*> by_key{};
+  const RowKernels* format = nullptr;
+};
 
 /// How one feature's output is made of rows. Without pooling, each id is a bag.
 class Bags {
@@ -21,14 +28,12 @@ class Bags {
   [[nodiscard]] std::size_t output_size() const { return count_ * width_; }
   [[nodiscard]] bool is_weighted() const { return is_weighted_; }
 
-  // `rows` and `sums` have a pointer for each key of the routes.
-  void pool(std::span<const float* const> rows, float* output,
-            std::size_t floats_in_all_outputs) const;
+  void pool(const FetchedRows& rows, float* output, std::size_t floats_in_all_outputs) const;
   /// Adds each id's share of the gradient to its key's sum, or writes that if it has not `begun`.
+  /// `sums` has a pointer for each key of the routes.
   void scatter_gradient(const float* gradient, float scale, std::span<float* const> sums,
                         std::vector<std::uint8_t>& begun) const;
-  [[nodiscard]] Tensor weight_gradient(std::span<const float* const> rows,
-                                       const float* gradient) const;
+  [[nodiscard]] Tensor weight_gradient(const FetchedRows& rows, const float* gradient) const;
 
  private:
   void take_offsets(const Feature& feature);

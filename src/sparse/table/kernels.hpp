@@ -9,24 +9,20 @@ namespace roundel::sparse::detail {
 /// `to = factor * from`, or with `adds`, `to += factor * from`.
 struct RowCopy {
   float* to;
-  /// Floats, or for a kernel that widens, numbers of 16 bits.
+  /// In the kernel's format.
   const void* from;
   float factor;
   bool adds;
 };
 
-/// Rounds each float up or down, with the odds that keep its mean.
-struct Rounding {
-  std::uint16_t* to;
-  const float* from;
-  std::uint32_t seed;
-};
-
 struct Update {
-  float* row;
+  /// In the kernel's format.
+  void* row;
   float* first_state;
   float* second_state;
   const float* gradient;
+  /// Decides how a row of 16 bits is rounded.
+  std::uint32_t seed = 0;
 };
 
 struct Rule {
@@ -44,31 +40,34 @@ struct Rule {
   float l2_shrinkage = 0;
 };
 
-struct Kernels {
-  using Updater = void (*)(const Update*, std::size_t count, std::size_t width, Rule);
-  using Sampler = void (*)(float* row, std::size_t width, std::uint64_t seed);
+using Mover = void (*)(const RowCopy*, std::size_t count, std::size_t width);
+using Updater = void (*)(const Update*, std::size_t count, std::size_t width, Rule);
 
-  using Mover = void (*)(const RowCopy*, std::size_t count, std::size_t width);
-  /// For rows of 16 bits.
-  struct Narrow {
-    Mover widen;
-    void (*round)(const Rounding*, std::size_t count, std::size_t width);
-  };
-
+/// The kernels for rows that are stored in one format. An update of 16 bits rounds up or down at
+/// random, with the odds that keep the mean.
+struct RowKernels {
   Mover move;
   /// Only copies, past the cache. The rows that it writes must be whole cache lines.
   Mover stream;
-  double (*dot)(const float*, const float*, std::size_t count);
   Updater sgd;
   Updater adagrad;
   Updater rowwise_adagrad;
   Updater adam;
   Updater ftrl;
+};
+
+struct Kernels {
+  using Sampler = void (*)(float* row, std::size_t width, std::uint64_t seed);
+
+  RowKernels float32;
+  RowKernels bfloat16;
+  RowKernels float16;
+  /// Copies rows of 16 bits as they are.
+  Mover copy_narrow;
+  double (*dot)(const float*, const float*, std::size_t count);
   Sampler normal;
   /// Between -1 and 1.
   Sampler uniform;
-  Narrow bfloat16;
-  Narrow float16;
 };
 
 namespace baseline {

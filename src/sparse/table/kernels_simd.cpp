@@ -41,9 +41,18 @@ void fetch(const void* start, std::size_t width) {
   for (; at < width; ++at) body(at);
 }
 
+/// MurmurHash3's finaliser.
+std::uint32_t mix(std::uint32_t bits) {
+  bits = (bits ^ (bits >> 16)) * 0x85ebca6b;
+  bits = (bits ^ (bits >> 13)) * 0xc2b2ae35;
+  return bits ^ (bits >> 16);
+}
+
 struct Float32 {
   using Stored = float;
+
   static float widen(float value) { return value; }
+  static float round(float value, std::uint32_t /*random*/) { return value; }
 };
 
 struct BFloat16 {
@@ -84,10 +93,16 @@ struct Float16 {
   }
 };
 
+/// The size of a stored row, in floats.
+template <class Format>
+std::size_t floats_in(std::size_t width) {
+  return (width * sizeof(typename Format::Stored) + 2) / sizeof(float);
+}
+
 template <class Format>
 void move(const RowCopy* moves, std::size_t count, std::size_t width) {
   using Source = const typename Format::Stored*;
-  const std::size_t floats_read = (width * sizeof(typename Format::Stored) + 2) / sizeof(float);
+  const std::size_t floats_read = floats_in<Format>(width);
   const std::size_t ahead = 2 * rows_ahead(floats_read);
   for (std::size_t index = 0; index < count; ++index) {
     if (index + ahead < count) {
@@ -110,31 +125,52 @@ void move(const RowCopy* moves, std::size_t count, std::size_t width) {
   }
 }
 
+template <class Format>
 void stream(const RowCopy* moves, std::size_t count, std::size_t width) {
 #if defined(__SSE2__)
-  const std::size_t ahead = 2 * rows_ahead(width);
+  const std::size_t floats_read = floats_in<Format>(width);
+  const std::size_t ahead = 2 * rows_ahead(floats_read);
   for (std::size_t index = 0; index < count; ++index) {
-    if (index + ahead < count) fetch(moves[index + ahead].from, width);
+    if (index + ahead < count) fetch(moves[index + ahead].from, floats_read);
     float* const to = moves[index].to;
-    const auto* const from = static_cast<const float*>(moves[index].from);
+    const auto* const stored = static_cast<const typename Format::Stored*>(moves[index].from);
     for (std::size_t at = 0; at < width; at += kLine) {
+      float widened[kLine];  // NOLINT(modernize-avoid-c-arrays): std::array's functions are inline
+      const float* line = widened;
+      if constexpr (sizeof *stored == sizeof(float)) {
+        line = stored + at;
+      } else {
+        for_each_column(
+            kLine, [&](std::size_t lane) { widened[lane] = Format::widen(stored[at + lane]); });
+      }
 #if defined(__AVX512F__)
-      _mm512_stream_ps(to + at, _mm512_loadu_ps(from + at));
+      _mm512_stream_ps(to + at, _mm512_loadu_ps(line));
 #elif defined(__AVX__)
-      for (std::size_t lane = at; lane < at + kLine; lane += 8) {
-        _mm256_stream_ps(to + lane, _mm256_loadu_ps(from + lane));
+      for (std::size_t lane = 0; lane < kLine; lane += 8) {
+        _mm256_stream_ps(to + at + lane, _mm256_loadu_ps(line + lane));
       }
 #else
-      for (std::size_t lane = at; lane < at + kLine; lane += 4) {
-        _mm_stream_ps(to + lane, _mm_loadu_ps(from + lane));
+      for (std::size_t lane = 0; lane < kLine; lane += 4) {
+        _mm_stream_ps(to + at + lane, _mm_loadu_ps(line + lane));
       }
 #endif
     }
   }
   _mm_sfence();
 #else
-  move<Float32>(moves, count, width);
+  move<Format>(moves, count, width);
 #endif
+}
+
+void copy_narrow(const RowCopy* moves, std::size_t count, std::size_t width) {
+  const std::size_t floats_read = floats_in<BFloat16>(width);
+  const std::size_t ahead = 2 * rows_ahead(floats_read);
+  for (std::size_t index = 0; index < count; ++index) {
+    if (index + ahead < count) fetch(moves[index + ahead].from, floats_read);
+    auto* const to = reinterpret_cast<std::uint16_t*>(moves[index].to);
+    const auto* const from = static_cast<const std::uint16_t*>(moves[index].from);
+    for_each_column(width, [=](std::size_t at) { to[at] = from[at]; });
+  }
 }
 
 double dot(const float* left, const float* right, std::size_t count) {
@@ -152,18 +188,34 @@ double dot(const float* left, const float* right, std::size_t count) {
   return sum;
 }
 
+template <class Format>
 void for_each_update(const Update* updates, std::size_t count, std::size_t width,
                      std::size_t state_width, auto body) {
-  const std::size_t ahead = rows_ahead(width);
+  const std::size_t ahead = rows_ahead(floats_in<Format>(width));
   for (std::size_t index = 0; index < count; ++index) {
     if (index + ahead < count) {
       const Update& coming = updates[index + ahead];
-      fetch(coming.row, width);
+      fetch(coming.row, floats_in<Format>(width));
       fetch(coming.first_state, state_width);
       if (coming.second_state != nullptr) fetch(coming.second_state, state_width);
     }
     body(updates[index]);
   }
+}
+
+/// Sets each value of the row to `change(column, value)`.
+template <class Format>
+[[gnu::always_inline]] inline void change_row(const Update& update, std::size_t width,
+                                              auto change) {
+  using Stored = typename Format::Stored;
+  auto* const row = static_cast<Stored*>(update.row);
+  // The seed is uniform, so each column's number is. Hashing each would cost more than the step.
+  const std::uint32_t seed = update.seed;
+  const std::uint32_t stride = mix(seed) | 1;
+  for_each_column(width, [=](std::size_t at) {
+    const std::uint32_t random = (seed + static_cast<std::uint32_t>(at) * stride) >> 16;
+    row[at] = static_cast<Stored>(Format::round(change(at, Format::widen(row[at])), random));
+  });
 }
 
 /// The denominator is zero only where the gradient is, which must then not give NaN.
@@ -172,80 +224,68 @@ float root_plus(float value, float epsilon) {
   return sum == 0 ? 1 : sum;
 }
 
+template <class Format>
 void sgd(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
   const float factor = rule.rate * rule.scale;
-  for_each_update(updates, count, width, 0, [=](Update next) {
-    for_each_column(width, [=](std::size_t at) { next.row[at] -= factor * next.gradient[at]; });
-  });
-}
-
-void adagrad(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
-  for_each_update(updates, count, width, width, [=](Update next) {
-    for_each_column(width, [=](std::size_t at) {
-      const float gradient = rule.scale * next.gradient[at];
-      const float sum = next.first_state[at] += gradient * gradient;
-      next.row[at] -= rule.rate * (gradient / root_plus(sum, rule.epsilon));
+  for_each_update<Format>(updates, count, width, 0, [=](Update next) {
+    change_row<Format>(next, width, [=](std::size_t at, float value) {
+      return value - factor * next.gradient[at];
     });
   });
 }
 
-void rowwise_adagrad(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
-  const double to_mean = static_cast<double>(rule.scale) * rule.scale / static_cast<double>(width);
-  for_each_update(updates, count, width, 1, [=](Update next) {
-    *next.first_state += static_cast<float>(dot(next.gradient, next.gradient, width) * to_mean);
-    const float factor = rule.rate * rule.scale / root_plus(*next.first_state, rule.epsilon);
-    for_each_column(width, [=](std::size_t at) { next.row[at] -= factor * next.gradient[at]; });
+template <class Format>
+void adagrad(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
+  for_each_update<Format>(updates, count, width, width, [=](Update next) {
+    change_row<Format>(next, width, [=](std::size_t at, float value) {
+      const float gradient = rule.scale * next.gradient[at];
+      const float sum = next.first_state[at] += gradient * gradient;
+      return value - rule.rate * (gradient / root_plus(sum, rule.epsilon));
+    });
   });
 }
 
+template <class Format>
+void rowwise_adagrad(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
+  const double to_mean = static_cast<double>(rule.scale) * rule.scale / static_cast<double>(width);
+  for_each_update<Format>(updates, count, width, 1, [=](Update next) {
+    *next.first_state += static_cast<float>(dot(next.gradient, next.gradient, width) * to_mean);
+    const float factor = rule.rate * rule.scale / root_plus(*next.first_state, rule.epsilon);
+    change_row<Format>(next, width, [=](std::size_t at, float value) {
+      return value - factor * next.gradient[at];
+    });
+  });
+}
+
+template <class Format>
 void adam(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
-  for_each_update(updates, count, width, width, [=](Update next) {
-    for_each_column(width, [=](std::size_t at) {
+  for_each_update<Format>(updates, count, width, width, [=](Update next) {
+    change_row<Format>(next, width, [=](std::size_t at, float value) {
       const float gradient = rule.scale * next.gradient[at];
       float first = next.first_state[at];
       float second = next.second_state[at];
       next.first_state[at] = first += rule.one_minus_beta1 * (gradient - first);
       next.second_state[at] = second += rule.one_minus_beta2 * (gradient * gradient - second);
-      next.row[at] =
-          rule.kept * next.row[at] - rule.rate * (first / root_plus(second, rule.epsilon));
+      return rule.kept * value - rule.rate * (first / root_plus(second, rule.epsilon));
     });
   });
 }
 
 /// FTRL-Proximal (McMahan and others, 2013). The rate must not be zero.
+template <class Format>
 void ftrl(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
-  for_each_update(updates, count, width, width, [=](Update next) {
-    for_each_column(width, [=](std::size_t at) {
+  for_each_update<Format>(updates, count, width, width, [=](Update next) {
+    change_row<Format>(next, width, [=](std::size_t at, float value) {
       const float gradient = rule.scale * next.gradient[at];
       const float old_root = __builtin_sqrtf(next.first_state[at]);
       const float root = __builtin_sqrtf(next.first_state[at] += gradient * gradient);
       const float pull = 2 * rule.l2_shrinkage - (root - old_root) / rule.rate;
-      const float linear = next.second_state[at] += gradient + pull * next.row[at];
+      const float linear = next.second_state[at] += gradient + pull * value;
       const float within = linear > rule.l1 ? rule.l1 : linear < -rule.l1 ? -rule.l1 : linear;
       const float quadratic = root / rule.rate + 2 * rule.l2;
-      next.row[at] = (within - linear) / (quadratic == 0 ? 1 : quadratic);
+      return (within - linear) / (quadratic == 0 ? 1 : quadratic);
     });
   });
-}
-
-/// MurmurHash3's finaliser.
-std::uint32_t mix(std::uint32_t bits) {
-  bits = (bits ^ (bits >> 16)) * 0x85ebca6b;
-  bits = (bits ^ (bits >> 13)) * 0xc2b2ae35;
-  return bits ^ (bits >> 16);
-}
-
-template <class Format>
-void round_stochastically(const Rounding* rows, std::size_t count, std::size_t width) {
-  for (std::size_t index = 0; index < count; ++index) {
-    const Rounding next = rows[index];
-    // The seed is uniform, so each column's number is. Hashing each would cost more than the step.
-    const std::uint32_t step = mix(next.seed) | 1;
-    for_each_column(width, [=](std::size_t at) {
-      const std::uint32_t random = (next.seed + static_cast<std::uint32_t>(at) * step) >> 16;
-      next.to[at] = static_cast<std::uint16_t>(Format::round(next.from[at], random));
-    });
-  }
 }
 
 /// The n-th number of a seed. It lies between 0 and 1, and is neither.
@@ -290,19 +330,14 @@ void uniform(float* row, std::size_t width, std::uint64_t seed) {
       width, [=](std::size_t at) { row[at] = 2 * draw(seed, static_cast<std::uint32_t>(at)) - 1; });
 }
 
+template <class Format>
+constexpr RowKernels kFor{move<Format>,    stream<Format>,          sgd<Format>,
+                          adagrad<Format>, rowwise_adagrad<Format>, adam<Format>,
+                          ftrl<Format>};
+
 }  // namespace
 
-const Kernels kKernels{move<Float32>,
-                       stream,
-                       dot,
-                       sgd,
-                       adagrad,
-                       rowwise_adagrad,
-                       adam,
-                       ftrl,
-                       normal,
-                       uniform,
-                       {move<BFloat16>, round_stochastically<BFloat16>},
-                       {move<Float16>, round_stochastically<Float16>}};
+const Kernels kKernels{kFor<Float32>, kFor<BFloat16>, kFor<Float16>, copy_narrow,
+                       dot,           normal,         uniform};
 
 }  // namespace roundel::sparse::detail::ROUNDEL_ISA

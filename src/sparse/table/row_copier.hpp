@@ -10,16 +10,17 @@ namespace roundel::sparse::detail {
 /// destructor.
 class RowCopier {
  public:
-  explicit RowCopier(std::size_t width) : width_(width) {}
+  explicit RowCopier(std::size_t width, Mover kernel = kernels().float32.move)
+      : width_(width), kernel_(kernel) {}
   /// For plain copies to the rows from `first` on. If a pass writes more than the cache holds, they
   /// go past it, which saves reading the lines that they replace.
-  RowCopier(std::size_t width, const float* first, std::size_t floats_in_pass) : width_(width) {
+  RowCopier(std::size_t width, const RowKernels& format, const float* first,
+            std::size_t floats_in_pass)
+      : RowCopier(width, format.move) {
     const auto whole_lines =
         (reinterpret_cast<std::uintptr_t>(first) | width * sizeof(float)) % 64 == 0;
-    if (whole_lines && floats_in_pass * sizeof(float) > kCachedBytes) kernel_ = kernels().stream;
+    if (whole_lines && floats_in_pass * sizeof(float) > kCachedBytes) kernel_ = format.stream;
   }
-  /// For rows that `kernel` widens.
-  RowCopier(std::size_t width, Kernels::Mover kernel) : width_(width), kernel_(kernel) {}
   RowCopier(const RowCopier&) = delete;
   RowCopier& operator=(const RowCopier&) = delete;
   ~RowCopier() { flush(); }
@@ -38,7 +39,7 @@ class RowCopier {
   }
 
   std::size_t width_;
-  Kernels::Mover kernel_ = kernels().move;
+  Mover kernel_;
   std::size_t count_ = 0;
   std::array<RowCopy, 512> moves_;
 };

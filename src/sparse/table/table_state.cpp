@@ -21,13 +21,13 @@ void redraw_outliers(std::span<float> row, std::uint64_t seed) {
   }
 }
 
-Kernels::Updater updater_for(Optimizer::Kind kind) {
+Updater updater_for(Optimizer::Kind kind, const RowKernels& format) {
   switch (kind) {
-    case Optimizer::Kind::Adagrad: return kernels().adagrad;
-    case Optimizer::Kind::RowwiseAdagrad: return kernels().rowwise_adagrad;
-    case Optimizer::Kind::Adam: return kernels().adam;
-    case Optimizer::Kind::Ftrl: return kernels().ftrl;
-    default: return kernels().sgd;
+    case Optimizer::Kind::Adagrad: return format.adagrad;
+    case Optimizer::Kind::RowwiseAdagrad: return format.rowwise_adagrad;
+    case Optimizer::Kind::Adam: return format.adam;
+    case Optimizer::Kind::Ftrl: return format.ftrl;
+    default: return format.sgd;
   }
 }
 
@@ -51,11 +51,6 @@ Rule rule_for(const Optimizer& optimizer, std::int64_t steps, double rate, doubl
   return rule;
 }
 
-const Kernels::Narrow* narrow_kernels(DType dtype) {
-  if (dtype == DType::Float32) return nullptr;
-  return dtype == DType::Float16 ? &kernels().float16 : &kernels().bfloat16;
-}
-
 }  // namespace
 
 roundel::detail::Codec codec_for(DType dtype) {
@@ -72,7 +67,6 @@ TableState::TableState(TableOptions options, std::uint64_t id, const Engine& eng
       signature_(hash_of(describe(options_))),
       owners_(options_, engine.rank(), engine.size()),
       lock_(std::move(lock)),
-      narrow_(narrow_kernels(options_.dtype)),
       codec_(codec_for(options_.dtype)),
       zeros_(options_.width),
       scratch_row_(options_.width) {
@@ -81,6 +75,11 @@ TableState::TableState(TableOptions options, std::uint64_t id, const Engine& eng
   reserve(size());
   for (std::int64_t slot = 0; slot < size(); ++slot) initialize_slot(slot, key_at(slot));
   reset_state();
+}
+
+const RowKernels& TableState::row_kernels() const {
+  if (!is_narrow()) return kernels().float32;
+  return options_.dtype == DType::Float16 ? kernels().float16 : kernels().bfloat16;
 }
 
 void TableState::choose_parts() {
@@ -98,7 +97,7 @@ void TableState::reserve(std::int64_t slots) {
 
 void TableState::write(std::size_t part, std::int64_t slot, const float* values) const {
   const auto* const bytes = reinterpret_cast<const std::byte*>(values);
-  if (part == 0 && narrow_ != nullptr) return codec_.encode(bytes, stored(0, slot), width());
+  if (part == 0 && is_narrow()) return codec_.encode(bytes, stored(0, slot), width());
   std::copy_n(bytes, row_bytes_[part], stored(part, slot));
 }
 
@@ -106,7 +105,7 @@ Tensor TableState::rows_at(std::span<const std::int64_t> slots, std::size_t part
   const std::size_t width = parts_[part].width;
   Tensor rows =
       tensor_on_heap(DType::Float32, {std::ssize(slots), static_cast<std::int64_t>(width)});
-  RowCopier move(width, part == 0 && narrow_ != nullptr ? narrow_->widen : kernels().move);
+  RowCopier move(width, (part == 0 ? row_kernels() : kernels().float32).move);
   for (auto* to = static_cast<float*>(rows.data); const std::int64_t slot : slots) {
     move(std::exchange(to, to + width),
          slot < 0 ? static_cast<const void*>(zeros()) : stored(part, slot));
@@ -115,7 +114,7 @@ Tensor TableState::rows_at(std::span<const std::int64_t> slots, std::size_t part
 }
 
 void TableState::initialize_slot(std::int64_t slot, std::int64_t key) {
-  if (narrow_ == nullptr) return write_initial_row(reinterpret_cast<float*>(stored(0, slot)), key);
+  if (!is_narrow()) return write_initial_row(reinterpret_cast<float*>(stored(0, slot)), key);
   write_initial_row(scratch_row_.data(), key);
   write(0, slot, scratch_row_.data());
 }
@@ -236,9 +235,7 @@ void TableState::update(double rate, double scale) {
   // The random bits depend on no rank, so that every placement rounds alike.
   const std::uint64_t step_seed = scramble(stream + scramble(steps));
   std::vector<Update> updates;
-  std::vector<Rounding> roundings;
   updates.reserve(gradient.keys().size());
-  roundings.reserve(narrow_ == nullptr ? 0 : gradient.keys().size());
   for (std::size_t index = 0; const std::int64_t key : gradient.keys()) {
     const float* const values = gradient.row(index++);
     const std::int64_t slot = slot_of(key);
@@ -246,35 +243,11 @@ void TableState::update(double rate, double scale) {
     const auto floats = [&](std::size_t part) {
       return part < parts_.size() ? reinterpret_cast<float*>(stored(part, slot)) : nullptr;
     };
-    updates.push_back({floats(0), floats(1), floats(2), values});
-    if (narrow_ == nullptr) continue;
-    const auto seed = static_cast<std::uint32_t>(scramble(step_seed + key));
-    roundings.push_back({reinterpret_cast<std::uint16_t*>(stored(0, slot)), nullptr, seed});
+    const auto seed = static_cast<std::uint32_t>(is_narrow() ? scramble(step_seed + key) : 0);
+    updates.push_back({stored(0, slot), floats(1), floats(2), values, seed});
   }
-  const Rule rule = rule_for(optimizer, steps, rate, scale);
-  if (narrow_ != nullptr) return update_narrow(updates, roundings, rule);
-  updater_for(optimizer.kind)(updates.data(), updates.size(), width(), rule);
-}
-
-// Updates float32 copies of the rows, as many at a time as stay in the cache.
-void TableState::update_narrow(std::span<Update> updates, std::span<Rounding> roundings,
-                               const Rule& rule) const {
-  const std::size_t batch = (std::size_t{1} << 15) / width() + 1;
-  const Tensor copies =
-      tensor_on_heap(DType::Float32, {static_cast<std::int64_t>(batch * width())});
-  for (std::size_t first = 0; first < updates.size(); first += batch) {
-    const std::size_t count = std::min(batch, updates.size() - first);
-    {
-      RowCopier widen(width(), narrow_->widen);
-      for (std::size_t index = first; index < first + count; ++index) {
-        float* const copy = static_cast<float*>(copies.data) + (index - first) * width();
-        widen(copy, roundings[index].to);
-        roundings[index].from = updates[index].row = copy;
-      }
-    }
-    updater_for(options_.optimizer.kind)(&updates[first], count, width(), rule);
-    narrow_->round(&roundings[first], count, width());
-  }
+  updater_for(optimizer.kind, row_kernels())(updates.data(), updates.size(), width(),
+                                             rule_for(optimizer, steps, rate, scale));
 }
 
 void TableState::set_steps(std::int64_t count) {

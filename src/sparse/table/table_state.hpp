@@ -36,8 +36,9 @@ class TableState {
   }
 
   [[nodiscard]] const std::vector<Part>& parts() const { return parts_; }
-  /// Null unless the weights are stored in 16 bits.
-  [[nodiscard]] const Kernels::Narrow* narrow() const { return narrow_; }
+  /// Whether the weights are stored in 16 bits.
+  [[nodiscard]] bool is_narrow() const { return options_.dtype != DType::Float32; }
+  [[nodiscard]] const RowKernels& row_kernels() const;
   /// A row as it is stored.
   [[nodiscard]] std::byte* stored(std::size_t part, std::int64_t slot) const {
     return columns_[part].as<std::byte>() + slot * row_bytes_[part];
@@ -102,8 +103,6 @@ class TableState {
   void choose_parts();
   void reserve(std::int64_t slots);
   void initialize_slot(std::int64_t slot, std::int64_t key);
-  void update_narrow(std::span<Update> updates, std::span<Rounding> roundings,
-                     const Rule& rule) const;
   void reset_state_at(std::int64_t slot) const;
   void erase(std::int64_t slot);
 
@@ -115,7 +114,6 @@ class TableState {
   std::vector<Part> parts_;
   std::vector<std::size_t> row_bytes_;
   std::vector<Mapping> columns_;
-  const Kernels::Narrow* narrow_;
   roundel::detail::Codec codec_;
   std::vector<float> zeros_;
   std::vector<float> scratch_row_;

@@ -143,13 +143,21 @@ TEST(Tables, AllInstructionSetsGiveTheSameBits) {
     const auto row = [&](int index) { return &values[index * kOddWidth]; };
     set.normal(row(0), kOddWidth, 1);
     set.uniform(row(3), kOddWidth, 2);
-    const Update update{row(0), row(1), row(2), row(3)};
-    for (const auto updater : {set.sgd, set.adagrad, set.rowwise_adagrad, set.adam}) {
-      updater(&update, 1, kOddWidth, {0.3F, 0.7F, 1e-3F, 0.1F, 0.01F});
+    std::vector<std::uint16_t> narrow(kOddWidth, 0x3c01);
+    for (const RowKernels* format : {&set.float32, &set.bfloat16, &set.float16}) {
+      void* const stored = format == &set.float32 ? static_cast<void*>(row(0)) : narrow.data();
+      const Update update{stored, row(1), row(2), row(3), 7};
+      for (const auto updater :
+           {format->sgd, format->adagrad, format->rowwise_adagrad, format->adam, format->ftrl}) {
+        std::fill(row(1), row(3), 0.1F);
+        updater(&update, 1, kOddWidth, {0.3F, 0.7F, 1e-3F, 0.1F, 0.01F});
+      }
+      const RowCopy widening{row(0), stored, 0.5F, true};
+      format->move(&widening, 1, kOddWidth);
     }
     const RowCopy move{row(3), row(0), static_cast<float>(set.dot(row(0), row(1), kOddWidth)),
                        true};
-    set.move(&move, 1, kOddWidth);
+    set.float32.move(&move, 1, kOddWidth);
     return values;
   };
   EXPECT_EQ(results_of(kernels()), results_of(baseline::kKernels));

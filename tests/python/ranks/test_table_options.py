@@ -40,6 +40,25 @@ def test_rows_of_16_bits_are_stored_exactly_and_saved_whole(kind, dtype, tmp_pat
     hvd.barrier()
 
 
+@pytest.mark.parametrize("compression", [hvd.Compression.none, hvd.Compression.fp16])
+@pytest.mark.parametrize("width", [19, 64])
+def test_rows_of_16_bits_share_a_lookup_with_others(compression, width):
+    rows = weights_for(9, width).bfloat16().float().clamp(min=2**-4)  # All dtypes hold these.
+    bag = {"module": sparse.ShardedEmbeddingBag, "mode": "sum"}
+    tables = {
+        "plain": table_of(rows, "fused", dtype=torch.bfloat16, placement="rows"),
+        "wide": table_of(rows, "fused", placement="rows"),
+        "bag": table_of(rows, "dynamic", dtype=torch.float16, **bag),
+    }
+    collection = sparse.ShardedEmbeddingCollection(tables, compression=compression)
+    ids, weights = torch.arange(9).repeat(1000), torch.full((1, 3), 0.5, requires_grad=True)
+    outputs = collection({"plain": ids, "wide": ids, "bag": (ids[None, :3], None, weights)})
+    expected = {"plain": rows[ids], "wide": rows[ids], "bag": rows[:3].sum(0, keepdim=True) / 2}
+    assert_close(outputs, expected)
+    outputs["bag"].sum().backward()
+    assert_close(weights.grad[0], rows[:3].sum(1))
+
+
 @pytest.mark.parametrize(
     ("dtype", "start", "unit"),
     [(torch.bfloat16, -1.5, 2**-7), (torch.float16, 1.5, 2**-10), (torch.float16, 2**-20, 2**-24)],
