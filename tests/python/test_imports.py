@@ -29,13 +29,28 @@ def imports_of(module):
                     yield node.module
 
 
-def test_no_imports_go_in_a_circle():
-    graph = {module: set(imports_of(module)) for module in MODULES}
-    assert "roundel.torch._ops.allreduce" in graph["roundel.torch"]
+def require_no_circle(graph):
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
         pytest.fail("these import each other: " + " -> ".join(reversed(error.args[1])))
+
+
+def test_no_imports_go_in_a_circle():
+    graph = {module: set(imports_of(module)) for module in MODULES}
+    assert "roundel.torch._ops.allreduce" in graph["roundel.torch"]
+    require_no_circle(graph)
+
+
+@pytest.mark.parametrize("package", ["common", "jax", "keras", "tensorflow", "torch"])
+def test_no_folders_import_each_other(package):
+    """Each folder in the package counts as one module."""
+    prefix, graph = f"roundel.{package}.", {}
+    parts = {m: m.removeprefix(prefix).split(".")[0] for m in MODULES if m.startswith(prefix)}
+    for module, part in parts.items():
+        imported = {parts[other] for other in imports_of(module) if other in parts}
+        graph.setdefault(part, set()).update(imported - {part})
+    require_no_circle(graph)
 
 
 def test_only_compat_modules_reach_into_the_frameworks_private_modules():

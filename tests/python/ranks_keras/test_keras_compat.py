@@ -87,6 +87,28 @@ def test_loss_scale(optimizer):
 
 
 @keras_2
+def test_the_variable_inside_one_of_mixed_precision():
+    layer = keras.layers.Dense(1, dtype=keras.mixed_precision.Policy("mixed_float16"))
+    layer.build((None, 2))
+    assert hasattr(vars(layer.kernel)[_compat.WRAPPED_VARIABLE[1]], "assign")
+
+
+@on_tensorflow
+def test_a_v1_optimizers_lr():
+    adam = sys.modules["tensorflow"].compat.v1.train.AdamOptimizer(0.5)
+    assert vars(adam)[_compat.V1_LEARNING_RATE] == 0.5
+
+
+@on_tensorflow
+def test_a_v1_optimizers_non_slot_dict():
+    tf = sys.modules["tensorflow"]
+    variables = [tf.Variable(1.0), tf.Variable(2.0)]
+    momentum = tf.compat.v1.train.MomentumOptimizer(0.5, 0.9)
+    _compat.build_legacy_optimizer(momentum, variables)
+    assert _compat.trained_positions_in_keras_2(momentum, variables[::-1]) == [1, 0]
+
+
+@keras_2
 def test_random_generator():
     layers = [keras.layers.Dropout(0.5)]
     _compat.move_seeds_to_variables(layers)
@@ -156,6 +178,14 @@ def test_the_functions_of_datasets():
     assert _compat.dataset_graphs_among(gc.get_objects())
 
 
+@on_tensorflow
+def test_captures():
+    tf = sys.modules["tensorflow"]
+    variable = tf.Variable(1.0)
+    graph = tf.function(variable.read_value, autograph=False).get_concrete_function().graph
+    assert list(map(id, _compat.captured_by(graph))) == [id(variable.handle)]
+
+
 @pytest.mark.parametrize(
     ("kind", "name"),
     [
@@ -180,6 +210,11 @@ def test_implements_batch_hooks():
     assert not _compat.has_test_batch_hooks(keras.callbacks.Callback())
 
 
+@keras_2
+def test_implements_predict_batch_hooks():
+    assert "._implements_predict_batch_hooks()" in source_of(keras.callbacks.CallbackList)
+
+
 def test_training_state(model):
     assert _compat.has_keras_2_training_state(model) == IS_KERAS_2
 
@@ -189,9 +224,27 @@ def test_the_v1_model():
     assert callable(_compat.v1_model_class(keras).fit)
 
 
+@keras_2
+def test_the_v1_session():
+    with sys.modules["tensorflow"].Graph().as_default() as graph:
+        assert _compat.v1_session(keras).graph is graph
+
+
 @keras_3
 def test_data_adapters():
     assert callable(sys.modules[_compat.DATA_ADAPTERS].get_data_adapter)
+
+
+@keras_3
+def test_the_epoch_that_seeds_a_shuffle():
+    adapter = sys.modules[_compat.DATA_ADAPTERS].get_data_adapter(np.ones((2, 1)), shuffle=True)
+    adapter.on_epoch_end()
+    assert getattr(adapter, _compat.SHUFFLE_COUNT) == 1
+
+
+@keras_3
+def test_partial_batch_list():
+    assert _compat.stacks_batches_on_jax()
 
 
 @keras_3

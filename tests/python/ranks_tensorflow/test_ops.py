@@ -72,7 +72,7 @@ def test_the_input_is_left_alone(run):
     assert_array_equal(after, values(hvd.rank()) + 1)
 
 
-def test_movements(run):
+def test_copy_collectives(run):
     rank, size = hvd.rank(), hvd.size()
 
     def move():

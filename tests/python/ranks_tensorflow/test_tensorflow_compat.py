@@ -97,6 +97,23 @@ def test_the_resources_that_an_op_uses(graph):
         assert list(map(len, _compat.resources_used_by(op_in(graph, kind)))) == counts
 
 
+def test_outer_graph(graph):
+    assert _compat.enclosing_graph(_compat.branch_graphs(op_in(graph, "If"))[0]) is graph
+
+
+def test_internal_captures(graph):
+    assert [inner.dtype for inner in _compat.captured_inputs(graph)] == [tf.resource] * 2
+
+
+def test_captures(graph):
+    assert [id(inner) for _, inner in _compat.captures_of(graph)] == [*map(id, graph.inputs[1:])]
+
+
+def test_capture(graph):
+    outer, inner = next(iter(_compat.captures_of(graph)))
+    assert _compat.capture(graph, outer) is inner
+
+
 def test_add_control_input():
     with tf.Graph().as_default():
         op, earlier = tf.no_op(), tf.no_op()

@@ -4,10 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Final, NamedTuple
 
 from roundel import _native
-from roundel.common._mirroring.guard import catch_up
 from roundel.common._process_sets import Ranks, members_of
 from roundel.common._types import Capsule, Function
-from roundel.sparse._shard import join_and_serve
 
 Average: Final = 0
 Sum: Final = 1
@@ -88,22 +86,3 @@ def synchronize_all(handles: Iterable[int]) -> list[Any]:
 
 def barrier_among(ranks: Ranks) -> None:
     _native.synchronize(_native.barrier(None, members_of(ranks)))
-
-
-def join(device: int = -1) -> int:
-    """Lets the others go on without this rank until all have joined.
-
-    The ranks that took fewer steps then get the trained model from the one that took the most.
-
-    Args:
-        device: Has no effect, since a joined rank needs no tensors.
-
-    Returns:
-        The last rank to join.
-
-    Raises:
-        HorovodInternalError: The ranks disagree, or one has failed.
-    """
-    last = join_and_serve() if _native.sparse.has_had_tables() else _native.join(None)
-    catch_up()
-    return last

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from roundel import _native
 from roundel.common._compression import Compressor, Unchanged, require_compressor
-from roundel.common._keras.variables import key_of, variables_of
 from roundel.common._ops import Adasum, Average, Max, Min, Product, Request, Sum
 from roundel.common._process_sets import Ranks
+from roundel.common._variables import key_of, variables_of
 
 if TYPE_CHECKING:
     from keras import Layer, Variable

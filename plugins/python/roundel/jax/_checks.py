@@ -112,12 +112,16 @@ def _has_drifted(own: Array, first: Array, slack: Array) -> Array:
 
 
 def compare_leaves(leaves: Mapping[str, Array], step: Array, ranks: Ranks) -> list[Array]:
-    """Fails the computation if floats differ by more than rounding. Gives the lowest rank's."""
+    """Fails the computation if floats differ by more than rounding.
+
+    Returns the leaves of the lowest rank.
+    """
     position, count = place_in(ranks)
-    # Not a broadcast, whose root may have joined.
+    # Send the lowest active rank's values as a sum. A broadcast's root might have joined.
     is_first = _reduce(Min, jnp.int32(position), ranks) == position
     firsts = _reduce(Sum, [jnp.where(is_first, own, 0) for own in leaves.values()], ranks)
-    # Where nothing repairs them, errors of rounding grow with the root of the steps.
+    # Nothing repairs rounding errors here. They grow with the square root of the step count, so
+    # the tolerance does too.
     slack = jnp.sqrt(jnp.maximum(step / LONGEST_INTERVAL, 1))
     drifted = list(map(functools.partial(_has_drifted, slack=slack), leaves.values(), firsts))
     own = jnp.zeros((count, len(leaves)), bool).at[position].set(jnp.array(drifted, bool))

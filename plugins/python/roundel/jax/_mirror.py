@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from roundel.common import _ops
+from roundel.common import _join
 from roundel.common._compression import Unchanged
 from roundel.common._lists import at, put
 from roundel.common._mirroring.verification import DRIFTED, require_same_names, verify
@@ -71,7 +71,7 @@ def join(tree: PyTree = None) -> PyTree:
     if is_staging():
         raise RuntimeError("join() cannot be compiled: call it outside jit")
     settle()
-    last = _ops.join()
+    last = _join.join()
     longest = history.note_join(last)
     return last if tree is None else mirror(tree, longest)
 

@@ -118,8 +118,22 @@ PROGRAM_ORDER = types.SimpleNamespace(_id=None, op=types.SimpleNamespace(type="R
 """TensorFlow orders a function's stateful ops as if they wrote to a resource whose id is None."""
 resources_used_by = auto_control_deps_utils.get_read_write_resource_inputs
 """Returns the handles that an op only reads, and those that it may write."""
+enclosing_graph = operator.attrgetter("outer_graph")
+"""The graph in which a function, a cond or a loop is being traced."""
+captured_inputs = operator.attrgetter("internal_captures")
+"""The last of a function's inputs, which stand for what it has captured."""
 v1_control_flow_of_op = operator.attrgetter("_control_flow_context")
 v1_control_flow_of_graph = operator.methodcaller("_get_control_flow_context")
+
+
+def captures_of(graph: tf.Graph) -> Iterable[tuple[Tensor, Tensor]]:
+    """Returns each tensor that a function has captured, with its input. A v1 graph has none."""
+    return getattr(graph, "captures", ())
+
+
+def capture(graph: tf.Graph, tensor: Tensor) -> Tensor:
+    """Returns the function's input for an outer tensor, and adds one if there is none."""
+    return graph.capture(tensor)
 
 
 def wrap_function_calls(hooks: Sequence[Function]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
-from roundel.common._elastic.per_rank import Accessors, RankPart, adapters_generators
+from roundel.common._mirroring.per_rank import Accessors, RankPart, adapters_generators
 from roundel.common._types import Function
 from roundel.tensorflow._compat import (
     could_possibly_record,

@@ -12,8 +12,8 @@ from typing import Any
 import tensorflow as tf
 
 from roundel import _native
-from roundel.common._keras.variables import anchor_of
 from roundel.common._types import Capsule
+from roundel.common._variables import anchor_of
 from roundel.sparse._optimizers import FusedOptimizer, native_optimizer
 from roundel.sparse._shard import Shard
 from roundel.tensorflow._graph.control_flow import require

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import tensorflow as tf
 
 from roundel.common._keras._compat import MOMENTS, moments_take_axes, reduction_axes
-from roundel.common._keras.variables import anchor_of, name_of
 from roundel.common._objects import broadcast_object
 from roundel.common._ops import Request, Sum
 from roundel.common._process_sets import ProcessSet
+from roundel.common._variables import anchor_of, name_of
 from roundel.tensorflow._compat import in_save_context
 from roundel.tensorflow._graph.control_flow import require
 from roundel.tensorflow._ops.dispatch import run

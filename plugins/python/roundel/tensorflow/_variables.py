@@ -8,13 +8,12 @@ from roundel.common._keras._types import Optimizers, VariableSource
 from roundel.common._keras.mirror import mirror_all, mirror_variables, state_of, verify_variables
 from roundel.common._keras.variables import (
     chosen_optimizers,
-    holds_variables,
     mirrored_variables,
     optimizer_variables,
-    variables_of,
 )
 from roundel.common._ops import Request
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
+from roundel.common._variables import holds_variables, variables_of
 from roundel.tensorflow._compat import AutoTrackable
 from roundel.tensorflow._drift.registry import guard_of, note_broadcast
 from roundel.tensorflow._errors import as_op_errors

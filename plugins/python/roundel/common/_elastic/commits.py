@@ -108,7 +108,7 @@ class Commits:
             found[0] if all_have_it else broadcast(bytearray(found[0]) if reads else None, holder)
         )
 
-    def spread(self, data: Bytes) -> None:
+    def replicate(self, data: Bytes) -> None:
         """Writes the fetched commit to the stores that lack it."""
         lacks = self._record is None or self._record.identity != self._newest
         self._write(self._newest, (lambda: [memoryview(data)]) if lacks else None)
@@ -144,4 +144,4 @@ def copy_to_new_hosts(world: World) -> None:
     """Copies the commits of all states to the new hosts, including states not yet created."""
     for state in world.commits:
         commits = Commits(world, state)
-        commits.spread(commits.fetch())
+        commits.replicate(commits.fetch())

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from roundel import _native
-from roundel.common._elastic import per_rank
 from roundel.common._elastic.commits import Commits, broadcast
-from roundel.common._elastic.per_rank import RankPart
 from roundel.common._elastic.snapshot import Pieces, Reducers, from_bytes, holds, joined, to_pieces
 from roundel.common._elastic.world import World, give_up, tell
-from roundel.common._mirroring import guard
+from roundel.common._mirroring import guard, per_rank
+from roundel.common._mirroring.per_rank import RankPart
 from roundel.common._types import StateDict
 from roundel.common.exceptions import HostsUpdatedInterrupt
 
@@ -323,7 +322,7 @@ class State:
             except (ValueError, OSError) as error:
                 give_up(f"the tables of the commit in {commits.place} cannot be loaded: {error}")
         self._apply(saved)
-        commits.spread(data)
+        commits.replicate(data)
         self._kept = None
         self._take_share(saved.get("ranks", []))
 

@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from roundel.common._keras.variables import key_of, name_of
 from roundel.common._policy import Policy
+from roundel.common._variables import key_of, name_of
 
 if TYPE_CHECKING:
     from keras import Variable

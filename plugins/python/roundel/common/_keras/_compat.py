@@ -186,6 +186,11 @@ def dataset_graphs_among(objects: Iterable[Any]) -> list[tf.Graph]:
     return [each.function.graph for each in functions if hasattr(each, "_function")]
 
 
+def captured_by(graph: tf.Graph) -> list[tf.Tensor]:
+    """The outer tensors that a function's graph has captured."""
+    return [outer for outer, _ in graph.captures]
+
+
 # Random numbers
 
 SEED_MODULE = "keras.src.random.seed_generator"

@@ -15,6 +15,7 @@ from roundel import _native
 from roundel.common._keras._compat import (
     IS_ADAPTED,
     built_input_shape,
+    captured_by,
     dataset_graphs_among,
     take_place_of_table,
     unfreeze_vocabulary,
@@ -188,7 +189,7 @@ def _mapped_in_datasets() -> list[object]:
     gc.collect()
     graphs = dataset_graphs_among(gc.get_objects())
     ops = [op for graph in graphs for op in graph.get_operations() if op.type == "Bucketize"]
-    captured = [outer for graph in graphs for outer, _ in graph.captures]
+    captured = [tensor for graph in graphs for tensor in captured_by(graph)]
     return captured + [op.get_attr("boundaries") for op in ops]
 
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from roundel import _native
-from roundel.common._elastic.per_rank import Saved
 from roundel.common._elastic.state import Contents, State, Tables, first_difference
 from roundel.common._elastic.world import give_up
 from roundel.common._keras import adapted
@@ -21,14 +20,14 @@ from roundel.common._keras.own_state import OwnState, keep_seeds_in_variables
 from roundel.common._keras.variables import (
     build_optimizer,
     counter_of,
-    holds_variables,
     innermost,
     optimizer_variables,
     optimizers_of,
     trained_positions,
-    variables_of,
 )
+from roundel.common._mirroring.per_rank import Saved
 from roundel.common._types import StateDict
+from roundel.common._variables import holds_variables, variables_of
 
 if TYPE_CHECKING:
     import tensorflow as tf

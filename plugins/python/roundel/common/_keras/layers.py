@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from roundel.common._keras._compat import FLATTEN_LAYERS, layers_in_module
-from roundel.common._keras.variables import anchor_of, key_of, name_of
+from roundel.common._variables import anchor_of, key_of, name_of
 
 if TYPE_CHECKING:
     from keras import Layer, Variable

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from roundel.common._keras.layers import layers_in
 from roundel.common._keras.optimizer import hooks_of
-from roundel.common._keras.variables import key_of, optimizers_of
+from roundel.common._keras.variables import optimizers_of
 from roundel.common._policy import Policy
+from roundel.common._variables import key_of
 
 if TYPE_CHECKING:
     from keras import Layer, Model, Optimizer, Variable

@@ -18,16 +18,14 @@ from roundel.common._keras.slots import finish_restoring, in_common_order, mirro
 from roundel.common._keras.variables import (
     build_optimizer,
     chosen_optimizers,
-    holds_variables,
-    name_of,
     optimizer_variables,
     optimizers_of,
     trained_positions,
-    variables_of,
 )
 from roundel.common._mirroring.objects import mirror_objects
 from roundel.common._mirroring.verification import verify
 from roundel.common._process_sets import ProcessSet, Ranks, members_of, ranks_of
+from roundel.common._variables import holds_variables, name_of, variables_of
 
 if TYPE_CHECKING:
     from keras import Optimizer, Variable

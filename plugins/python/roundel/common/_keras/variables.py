@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from roundel.common._keras._compat import (
@@ -14,41 +14,10 @@ from roundel.common._keras._compat import (
     trained_variables,
 )
 from roundel.common._keras._types import Optimizers, VariableSource
+from roundel.common._variables import anchor_of, is_variable, variables_of
 
 if TYPE_CHECKING:
     from keras import Optimizer, Variable
-
-
-def _is_variable(value: object) -> bool:
-    return hasattr(value, "assign")
-
-
-def holds_variables(value: object) -> bool:
-    """Whether it is a variable, a layer, a module or a metric, or a collection of those."""
-    if isinstance(value, list | tuple | dict):
-        first = next(iter(value.values() if isinstance(value, dict) else value), None)
-        return holds_variables(first)
-    is_variable = _is_variable(value) and hasattr(value, "shape")
-    return is_variable or hasattr(value, "trainable_variables") or _state_of(value) is not None
-
-
-def _state_of(value: Any) -> list[Variable] | None:
-    """Returns the variables of a Keras 3 metric or a random generator, and otherwise None."""
-    if hasattr(value, "update_state") and not hasattr(value, "trainable_variables"):
-        return list(value.variables)
-    return [value.state] if _is_variable(getattr(value, "state", None)) else None
-
-
-def anchor_of(variable: Variable) -> Any:
-    """Returns one object that identifies a TensorFlow variable and all its wrappers."""
-    if type(variable).__name__ == "RefVariable":  # TensorFlow 1's kind has no handle.
-        return variable.op.outputs[0]
-    return getattr(variable, "handle", variable)
-
-
-def key_of(variable: Variable) -> int:
-    """Returns a number that is the same for a variable and its wrappers, while it is alive."""
-    return id(anchor_of(variable))
 
 
 def is_of_table(variable: Variable) -> bool:
@@ -58,33 +27,6 @@ def is_of_table(variable: Variable) -> bool:
 
 def is_mirrored(variable: Variable) -> bool:
     return bool(getattr(anchor_of(variable), "_roundel_mirrored", True))
-
-
-def name_of(variable: Variable) -> str:
-    return str(getattr(variable, "path", None) or variable.name)
-
-
-def variables_of(model: Any, buffers: bool = True) -> list[Variable]:
-    """Lists the variables, leaving out a Keras model's metrics and seeds, which differ by rank.
-
-    Without `buffers`, it lists only the trainable ones.
-    """
-    # This comes first, since a table's variable is also a module.
-    if _is_variable(model) and hasattr(model, "shape"):
-        return [model]
-    if not hasattr(model, "trainable_variables") and (state := _state_of(model)) is not None:
-        return state
-    if not (getattr(model, "built", True) or hasattr(model, "adapt") or model.weights):
-        raise ValueError(f"model {model.name!r} has no variables yet: build it, or call it once")
-    if hasattr(model, "trainable_variables"):
-        every = model.weights if hasattr(model, "weights") else model.variables
-        return list(filter(_is_variable, every if buffers else model.trainable_variables))
-    if hasattr(model, "get_tensors"):  # Keras 2 lists a vocabulary among the weights.
-        return []
-    if isinstance(model, str) or hasattr(model, "dtype") or not isinstance(model, Iterable):
-        raise ValueError(f"a model, a module or variables are needed, not {model!r}")
-    items = model.values() if isinstance(model, Mapping) else model
-    return [variable for item in items for variable in variables_of(item, buffers)]
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
@@ -107,7 +49,7 @@ def optimizer_variables(optimizer: Optimizer) -> list[Variable]:
         getattr(scale, "current_loss_scale", None),
         getattr(scale, "counter", None),
     ]
-    return list({id(v): v for v in [*slots, *others] if _is_variable(v)}.values())
+    return list({id(v): v for v in [*slots, *others] if is_variable(v)}.values())
 
 
 def trained_positions(optimizer: Optimizer, variables: Sequence[Variable]) -> list[int]:

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from roundel.common._elastic import per_rank
-from roundel.common._elastic.per_rank import Accessors, RankPart
-from roundel.common._mirroring import attributes
+from roundel.common._mirroring import attributes, per_rank
+from roundel.common._mirroring.per_rank import Accessors, RankPart
 from roundel.common._objects import broadcast_object
 from roundel.common._process_sets import ProcessSet
 

@@ -10,11 +10,12 @@ from roundel import _native
 from roundel.common._keras.fit.forwarding import FitBackend
 from roundel.common._keras.fit.replicas import mirror_model, process_set_of
 from roundel.common._keras.hyperparameters import hyperparameters_of
-from roundel.common._keras.variables import innermost, name_of
+from roundel.common._keras.variables import innermost
 from roundel.common._mirroring import hyperparameters
 from roundel.common._mirroring.guard import Guard
 from roundel.common._policy import Policy
 from roundel.common._process_sets import members_of
+from roundel.common._variables import name_of
 
 
 class KerasGuard(Guard[Variable]):

@@ -14,12 +14,13 @@ from roundel.common._keras._compat import trained_indices
 from roundel.common._keras._types import Gradient
 from roundel.common._keras.hyperparameters import hyperparameters_of
 from roundel.common._keras.optimizer import Update
-from roundel.common._keras.variables import innermost, name_of
+from roundel.common._keras.variables import innermost
 from roundel.common._lists import at, put
 from roundel.common._ops import Adasum
 from roundel.common._policy import Policy
 from roundel.common._process_sets import ProcessSet, place_in
 from roundel.common._types import Function
+from roundel.common._variables import name_of
 from roundel.jax import _checks
 from roundel.jax._mirror import checksum
 from roundel.jax._optimizer import reduce_with_digest

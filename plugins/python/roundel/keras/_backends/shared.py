@@ -13,10 +13,10 @@ from roundel.common._keras.fit.forwarding import FitBackend
 from roundel.common._keras.metrics import combine_now
 from roundel.common._keras.mirror import Overwrite, mirror_all, mirror_variables, verify_variables
 from roundel.common._keras.optimizer import distribute, hooks_of
-from roundel.common._keras.variables import variables_of
 from roundel.common._policy import Policy
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
 from roundel.common._types import Function
+from roundel.common._variables import variables_of
 
 if TYPE_CHECKING:
     from keras import Model, Optimizer, Variable

@@ -12,9 +12,9 @@ from typing import NamedTuple, TypeAlias
 import tensorflow as tf
 
 from roundel import _native
-from roundel.common._keras.variables import anchor_of, key_of
 from roundel.common._mirroring.verification import DRIFTED, describe_differences
 from roundel.common._process_sets import Ranks, members_of
+from roundel.common._variables import anchor_of, key_of
 from roundel.common.exceptions import HorovodInternalError
 from roundel.tensorflow._graph.reads import variables_beside
 from roundel.tensorflow._graph.writes import last_write, now

@@ -13,11 +13,11 @@ import tensorflow as tf
 
 from roundel import _native
 from roundel.common._keras.local import ids_of
-from roundel.common._keras.variables import anchor_of, key_of, name_of
 from roundel.common._mirroring import hyperparameters
 from roundel.common._mirroring.guard import Guard
 from roundel.common._process_sets import Ranks, members_of
 from roundel.common._types import Capsule
+from roundel.common._variables import anchor_of, key_of, name_of
 from roundel.tensorflow._compat import eager_mode, in_save_context, is_eager_tensor, stop_recording
 from roundel.tensorflow._drift.frozen import FrozenVariables
 from roundel.tensorflow._drift.hyperparameters import (
@@ -48,11 +48,11 @@ T = TypeVar("T")
 
 _NAME = "roundel.guard"
 _LONGEST_WAIT = 256
-"""How many reductions a difference may last while it waits for an optimizer's update."""
+"""If the ranks differ and no update follows within this many reductions, the guard raises."""
 _FIRST_CALL_STEPS = 8
 """A function's first call with fewer steps is not checked, since a broadcast may follow it."""
 _FOLLOWED_STEPS = 8
-"""In at most so many, the guard looks for the variables that the gradients depend on."""
+"""The guard traces which variables the gradients depend on for at most this many steps."""
 
 
 class _Update(NamedTuple):
@@ -168,10 +168,11 @@ class VariableGuard(Guard[Variable]):
         self.steps += steps
         if self.steps >= _FIRST_CALL_STEPS and not self._has_updated:
             self._look_for_update()
-        # Horovod's scripts broadcast after their first step, so its check waits for the second.
+        # Horovod's scripts broadcast after their first step, so the first check is in the second.
         if self._is_due and self._has_updated:
             self._is_due, used = False, self._stop_following()
-            self.compare_hyperparameters(0)  # Under XLA and on a GPU, no step has.
+            # Steps do not compare hyperparameters under XLA, or those that are on a GPU.
+            self.compare_hyperparameters(0)
             self._check_before_update()
             with as_op_errors():
                 if used is None:

@@ -5,8 +5,8 @@ import operator
 from collections.abc import Iterable, Sequence
 
 from roundel.common._keras.hyperparameters import holders_of, hyperparameters_of
-from roundel.common._keras.variables import anchor_of
 from roundel.common._mirroring.hyperparameters import digest
+from roundel.common._variables import anchor_of
 from roundel.tensorflow._compat import is_eager_tensor
 from roundel.tensorflow._graph.writes import last_write, now
 from roundel.tensorflow._types import Optimizer, Tensor, Variable

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import tensorflow as tf
 
 from roundel import _native
-from roundel.common._keras.variables import anchor_of
 from roundel.common._process_sets import Ranks, members_of
+from roundel.common._variables import anchor_of
 from roundel.tensorflow._drift.guard import VariableGuard, find_guards
 from roundel.tensorflow._drift.variables import is_guardable, is_trained
 from roundel.tensorflow._graph.sessions import before_close

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from roundel.common._keras.mirror import state_of
 from roundel.common._keras.slots import slots_for
-from roundel.common._keras.variables import key_of, name_of, optimizer_variables
+from roundel.common._keras.variables import optimizer_variables
 from roundel.common._process_sets import Ranks
+from roundel.common._variables import key_of, name_of
 from roundel.tensorflow._graph.sessions import session_of
 from roundel.tensorflow._types import Optimizer, Variable
 

@@ -5,7 +5,8 @@ import tensorflow as tf
 from roundel.common._keras._compat import WRAPPED_VARIABLE
 from roundel.common._keras.layers import layers_behind
 from roundel.common._keras.local import ids_of
-from roundel.common._keras.variables import anchor_of, is_of_table, key_of
+from roundel.common._keras.variables import is_of_table
+from roundel.common._variables import anchor_of, key_of
 from roundel.tensorflow._types import Variable
 
 

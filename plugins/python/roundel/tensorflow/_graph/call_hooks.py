@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from roundel.tensorflow._compat import is_branch, wrap_function_calls
+from roundel.tensorflow._compat import captures_of, enclosing_graph, is_branch, wrap_function_calls
 from roundel.tensorflow._types import Tensor
 
 Call: TypeAlias = Callable[[], Sequence[Tensor]]
@@ -27,14 +27,14 @@ def function_graph() -> tf.Graph:
     """The graph that is being built, or the one that holds it if it is a cond's or a loop's."""
     graph = tf.compat.v1.get_default_graph()
     while is_branch(graph):
-        graph = graph.outer_graph
+        graph = enclosing_graph(graph)
     return graph
 
 
 def outside(tensor: Tensor) -> Tensor:
     """What a function has captured as this tensor, or else the tensor."""
     while tf.is_symbolic_tensor(tensor) and tensor.op.type == "Placeholder":
-        captures = getattr(tensor.graph, "captures", ())
+        captures = captures_of(tensor.graph)
         if (outer := next((e for e, inner in captures if inner is tensor), None)) is None:
             break
         tensor = outer

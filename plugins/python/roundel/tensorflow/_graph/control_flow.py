@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel.common._keras.variables import name_of
-from roundel.tensorflow._compat import ResourceVariable, op_orderer
+from roundel.common._variables import name_of
+from roundel.tensorflow._compat import ResourceVariable, enclosing_graph, op_orderer
 from roundel.tensorflow._types import Gradient, Gradients, Tensor, TensorLike, Variable
 from roundel.tensorflow._xla.ffi import is_compiling, refuse_if
 
@@ -22,7 +22,7 @@ def in_v1_graph() -> bool:
     while graph.building_function:
         if op_orderer(graph, True) is None:
             return True  # As in wrap_function, which loads v1 graphs.
-        graph = graph.outer_graph
+        graph = enclosing_graph(graph)
     return not tf.compat.v1.executing_eagerly_outside_functions()
 
 

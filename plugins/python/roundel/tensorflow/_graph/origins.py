@@ -13,9 +13,9 @@ from typing import Protocol, TypeAlias
 
 import tensorflow as tf
 
-from roundel.common._keras.variables import anchor_of
 from roundel.common._process_sets import Ranks
 from roundel.common._types import Function
+from roundel.common._variables import anchor_of
 from roundel.tensorflow._compat import (
     add_op_callback,
     branch_graphs,

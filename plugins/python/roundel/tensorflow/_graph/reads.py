@@ -10,13 +10,16 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from roundel.common._keras.variables import key_of
+from roundel.common._variables import key_of
 from roundel.tensorflow._compat import (
     BaseResourceVariable,
     LeaveFastPath,
     add_op_callback,
+    captured_inputs,
+    captures_of,
     discard_op_callback,
     eager_variables_among,
+    enclosing_graph,
     fast_path_execute,
     is_named_argument,
     set_fast_path,
@@ -73,10 +76,10 @@ def variable_arguments() -> dict[int, Tensor]:
     found: dict[int, Tensor] = {}
     graph = tf.compat.v1.get_default_graph()
     while not tf.executing_eagerly() and graph.building_function:
-        for outer, inner in graph.captures:
+        for outer, inner in captures_of(graph):
             if inner.dtype == tf.resource and is_named_argument(inner):
                 found.setdefault(id(outer), inner)
-        graph = graph.outer_graph
+        graph = enclosing_graph(graph)
     return found
 
 
@@ -85,7 +88,7 @@ def _follow_arguments(
     graph: tf.Graph, arguments: Sequence[Tensor], is_eager: bool, call: Call
 ) -> Sequence[Tensor]:
     if (inputs := getattr(graph, "_roundel_arguments", None)) is None:
-        own = graph.inputs[: len(graph.inputs) - len(graph.internal_captures)]
+        own = graph.inputs[: len(graph.inputs) - len(captured_inputs(graph))]
         inputs = graph._roundel_arguments = own, any(t.dtype == tf.resource for t in own)
     own, takes_variables = inputs
     if takes_variables or not is_eager or (own and _watchers):

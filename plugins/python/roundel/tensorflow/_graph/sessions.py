@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from roundel.common._types import Function
-from roundel.tensorflow._compat import eager_mode, wrap_sessions
+from roundel.tensorflow._compat import capture, eager_mode, wrap_sessions
 from roundel.tensorflow._graph.call_hooks import function_graph, note_on
 from roundel.tensorflow._graph.writes import Writer, now, written_by
 from roundel.tensorflow._types import Tensor, Variable
@@ -80,7 +80,7 @@ def mark(moment: str, action: Action, op: tf.Operation | None = None) -> None:
     if op.graph.building_function:  # The op that runs this branch will need what it captures.
         with tf.init_scope():
             marker = tf.constant(0)
-        op.graph.capture(marker)
+        capture(op.graph, marker)
         op = marker.op
     marks.actions.setdefault(op, []).extend(actions)
     marks.by_fetch.clear()

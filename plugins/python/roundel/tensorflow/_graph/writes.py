@@ -8,7 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import tensorflow as tf
 
 from roundel.common._types import Function
-from roundel.tensorflow._compat import read_only_inputs, resources_used_by, wrap_variable_writes
+from roundel.tensorflow._compat import (
+    captured_inputs,
+    read_only_inputs,
+    resources_used_by,
+    wrap_variable_writes,
+)
 from roundel.tensorflow._graph.call_hooks import Call, around_calls, note_on
 from roundel.tensorflow._types import Tensor
 
@@ -47,7 +52,7 @@ def written_by(op: tf.Operation) -> Iterator[Tensor]:
 
 def _writes_of(graph: tf.Graph, arguments: Sequence[Tensor]) -> tuple[Writer, list[int]]:
     """Returns a function's writer of captured variables, and the arguments that it may write."""
-    read_only, captures = set(read_only_inputs(graph)), set(map(id, graph.internal_captures))
+    read_only, captures = set(read_only_inputs(graph)), set(map(id, captured_inputs(graph)))
     inputs = dict(enumerate(graph.inputs[: len(arguments)]))
     written = {i for i, inner in inputs.items() if inner.dtype == tf.resource} - read_only
     captured = {i for i in written if id(inputs[i]) in captures}

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from roundel.common._keras.variables import name_of
 from roundel.common._mirroring.verification import DRIFTED
 from roundel.common._ops import Max, Request
 from roundel.common._process_sets import Ranks
+from roundel.common._variables import name_of
 from roundel.tensorflow._graph.control_flow import refuse, require
 from roundel.tensorflow._ops.dispatch import run
 from roundel.tensorflow._ops.loader import on_cpu

@@ -28,7 +28,7 @@ def _leaves_memory(gpu: tf.config.PhysicalDevice) -> bool:
 
 
 def _ranks_share_a_gpu() -> bool:
-    # With the first, each rank may see another GPU. With the second, NCCL lets ranks share one.
+    # CUDA_VISIBLE_DEVICES may give each rank its own GPU. NCCL_HOSTID lets ranks share one.
     if "CUDA_VISIBLE_DEVICES" in os.environ or "NCCL_HOSTID" in os.environ:
         return False
     return _native.local_size() > len(tf.config.list_physical_devices("GPU"))
@@ -62,11 +62,11 @@ def _obstacle(gpus: Sequence[tf.config.PhysicalDevice]) -> str:
 
 @functools.cache
 def _can_use_gpu(in_v1_graph: bool) -> bool:
-    """If not, it says why."""
+    """Whether collectives can run on the GPU. If something prevents it, warns with the cause."""
     gpus = tf.config.get_visible_devices("GPU")
     if not gpus or _native.tensorflow_staging():
         return False
-    # A trial would take the GPU before the Session could choose one.
+    # Skip the trial allreduce in a v1 graph: it would claim the GPU before the Session does.
     if obstacle := "this is a v1 graph" if in_v1_graph else _obstacle(gpus):
         logging.getLogger("roundel").warning(
             "roundel: TensorFlow's GPU tensors are reduced through host memory and not by NCCL, "
@@ -84,8 +84,9 @@ def uses_gpu() -> bool:
 
 
 def stay_on_gpu(tensors: Sequence[Tensor]) -> bool:
-    """Ranks must agree, so this asks for dtypes and not for where a tensor happens to be.
+    """Whether to run this collective on the GPU.
 
-    Integers alone are mostly counts and shapes, which the host needs.
+    It depends on dtypes and not on devices, so that all ranks decide alike. A call with only
+    integers uses the host, since those are mostly counts and shapes.
     """
     return uses_gpu() and any(t.dtype.is_floating or t.dtype.is_complex for t in tensors)

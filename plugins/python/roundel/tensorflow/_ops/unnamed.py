@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from roundel.common._ops import Request
+from roundel.tensorflow._compat import capture
 from roundel.tensorflow._graph.call_hooks import function_graph, note_on
 from roundel.tensorflow._graph.control_flow import in_v1_graph
 from roundel.tensorflow._types import Tensor
@@ -72,7 +73,7 @@ class CallSite:
         places[forward.ranks] = places.get(forward.ranks, 0) + 1
         self.name = f"roundel.unnamed call {places[forward.ranks]}"
         """It is unique within one call of one function."""
-        self._handle = tf.compat.v1.get_default_graph().capture(counter(forward.ranks).handle)
+        self._handle = capture(tf.compat.v1.get_default_graph(), counter(forward.ranks).handle)
         self._position = self._count() + 1
         tf.raw_ops.AssignVariableOp(resource=self._handle, value=self._position)
 

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from roundel import _native
-from roundel.common._keras.variables import name_of
 from roundel.common._lists import at, put
 from roundel.common._policy import Policy
 from roundel.common._process_sets import members_of
 from roundel.common._types import Function
+from roundel.common._variables import name_of
 from roundel.tensorflow._compat import wrap_in_place
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._graph.call_hooks import Call, around_calls, note_on

@@ -8,12 +8,12 @@ import tensorflow as tf
 
 from roundel import _native
 from roundel.common._gradients.buckets import buckets_of, gpu_buckets
-from roundel.common._keras.variables import anchor_of
 from roundel.common._lists import at, put
 from roundel.common._mirroring.key_agreement import tag_shape
 from roundel.common._ops import Request
 from roundel.common._policy import Policy
 from roundel.common._process_sets import members_of
+from roundel.common._variables import anchor_of
 from roundel.tensorflow._compat import v1_control_flow_of_op
 from roundel.tensorflow._drift.guard import VariableGuard
 from roundel.tensorflow._drift.registry import guard_of

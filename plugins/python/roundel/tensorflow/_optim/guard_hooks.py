@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from roundel.common._keras._compat import trained_variables
 from roundel.common._keras.local import ids_of, policy_of
-from roundel.common._keras.variables import key_of
 from roundel.common._policy import Policy
 from roundel.common._types import Function
+from roundel.common._variables import key_of
 from roundel.tensorflow._drift.guard import VariableGuard, find_guards
 from roundel.tensorflow._drift.registry import guard_for
 from roundel.tensorflow._drift.variables import is_guardable

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from roundel import _native
-from roundel.common._keras.variables import anchor_of, is_of_table, name_of
+from roundel.common._keras.variables import is_of_table
 from roundel.common._lists import at, put
 from roundel.common._ops import Average, Product, Sum
 from roundel.common._policy import Policy
 from roundel.common._process_sets import Ranks
+from roundel.common._variables import anchor_of, name_of
 from roundel.tensorflow._graph.call_hooks import note_on
 from roundel.tensorflow._graph.control_flow import choose, refuse
 from roundel.tensorflow._graph.origins import (

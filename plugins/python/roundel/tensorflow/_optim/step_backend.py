@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from roundel.common._keras.optimizer import Update
-from roundel.common._keras.variables import is_mirrored, is_of_table, key_of
+from roundel.common._keras.variables import is_mirrored, is_of_table
 from roundel.common._lists import at, put
 from roundel.common._ops import Adasum, Max, Request
 from roundel.common._policy import Policy
+from roundel.common._variables import key_of
 from roundel.tensorflow._graph.control_flow import (
     after,
     branch,

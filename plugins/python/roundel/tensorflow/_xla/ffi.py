@@ -21,6 +21,7 @@ from roundel.tensorflow._compat import (
     GET_XLA_FFI_API,
     XLA_LIBRARIES,
     ResourceVariable,
+    capture,
     enclosing_xla_context,
     xla_call_module,
 )
@@ -138,7 +139,7 @@ def token_handle() -> Tensor:
     """
     forward = _forward_token.get()
     handle = counter().handle if forward is None else forward
-    return tf.compat.v1.get_default_graph().capture(handle)
+    return capture(tf.compat.v1.get_default_graph(), handle)
 
 
 def call(

@@ -13,13 +13,12 @@ from roundel.common._keras.variables import (
     counter_of,
     innermost,
     is_of_table,
-    name_of,
     optimizer_variables,
     trained_positions,
-    variables_of,
 )
 from roundel.common._lists import at
 from roundel.common._types import StrPath
+from roundel.common._variables import name_of, variables_of
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._optim.table_updater import equip
 from roundel.tensorflow._shard import (

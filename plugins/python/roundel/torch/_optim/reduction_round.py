@@ -119,7 +119,8 @@ class ReductionRound:
         try:
             self._handles.update(dict.fromkeys(start_bucket(members)))
         except BaseException:
-            # The card may be out of memory. The gradients must not pass for reduced ones.
+            # The bucket did not start, as when the GPU is out of memory. Remove its gradients, or
+            # the round's end would mark them as reduced.
             for _, gradient in members:
                 self.in_flight.pop(gradient.name, None)
             raise
@@ -150,7 +151,8 @@ class ReductionRound:
             elif status.changes != -status.negated_changes:
                 self._average_changes(policy, tracked)
             elif policy.has_diverged and policy.op == Average and not policy.is_checked:
-                # Finding out whether they have again would wait for the GPU.
+                # The ranks' gradients have differed before. Comparing them again would wait for
+                # the GPU, so average those on it without comparing.
                 on_gpu = [pair for pair in tracked if pair[0].is_cuda]
                 if on_gpu:
                     self._average_again(on_gpu)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from roundel import _native
-from roundel.common._elastic import per_rank
 from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.elastic import VariableState, state_holding
 from roundel.common._keras.fit import callback_state
@@ -26,6 +25,7 @@ from roundel.common._keras.layers import attach_variables, is_a
 from roundel.common._keras.local import local_positions
 from roundel.common._keras.metrics import snapshot, total_of
 from roundel.common._keras.variables import counter_of, innermost, optimizers_of
+from roundel.common._mirroring import per_rank
 
 if TYPE_CHECKING:
     from keras import Model, Variable

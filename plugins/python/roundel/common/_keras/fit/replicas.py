@@ -17,13 +17,9 @@ from roundel.common._keras.local import (
 from roundel.common._keras.mirror import state_of
 from roundel.common._keras.optimizer import hooks_of
 from roundel.common._keras.slots import mirror_deferred, slots_for
-from roundel.common._keras.variables import (
-    key_of,
-    optimizers_of,
-    trained_positions,
-    variables_of,
-)
+from roundel.common._keras.variables import optimizers_of, trained_positions
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of, registry
+from roundel.common._variables import key_of, variables_of
 
 if TYPE_CHECKING:
     from keras import Model, Optimizer, Variable
