@@ -22,6 +22,10 @@ def replace_with_clamped(parameter):
     parameter.grad = parameter.grad.clamp(-1, 1)
 
 
+def replace_data_with_clamped(parameter):
+    parameter.grad.data = parameter.grad.clamp(-1, 1)
+
+
 def clip_norm(parameter):
     nn.utils.clip_grad_norm_(parameter, 0.1)
 
@@ -35,6 +39,7 @@ def clip_norm(parameter):
         (BEFORE, scale_to_unit_norm),
         (AFTER, clamp_through_data),
         (AFTER, replace_with_clamped),
+        (AFTER, replace_data_with_clamped),
         (AFTER, clip_norm),
     ],
 )
@@ -58,11 +63,12 @@ def test_hooks_may_mask_scale_and_measure():
         weight.register_hook(lambda grad: grad * (weight.detach().clamp(min=0) > 0))
         optimizer = run.wrap(sgd(run.model.parameters()))
         weight.register_hook(lambda grad: norms.append(grad.abs().sqrt_().norm()) or grad)
-        weight.register_hook(lambda grad: grad.mul(3).tril_())
+        weight.register_hook(lambda grad: norms.append(grad.norm()) or grad.mul(0.5).tril_())
+        weight.register_hook(lambda grad: norms.append(grad.norm().item()) or grad * (weight < 1))
         weight.register_post_accumulate_grad_hook(lambda p: norms.append(p.grad.norm()))
         run.loss(0).backward()
         optimizer.step()
-        assert len(norms) == 2
+        assert len(norms) == 4
 
     compare(loop)
 

@@ -24,6 +24,7 @@ Hook = Callable[[Tensor], Tensor | None]
 
 _CLIPS = re.compile(r"clamp|clip|hardtanh|m(in|ax)imum|norm_?$|normalize")
 _WRITES = re.compile(r"[^_]_$|^__(i[a-z]+|set|setitem)__$")
+_TO_PYTHON = ("item", "tolist", "numpy", "__array__", "__float__")
 
 
 def _tensors_in(value: object) -> Iterator[Tensor]:
@@ -35,23 +36,35 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
 
 
 class _Uses(TorchFunctionMode):
-    """Sees whether PyTorch's functions clip or measure a gradient, and whether they write it."""
+    """Follows which tensors depend on a clipped gradient, or on a gradient's norm."""
 
     def __init__(self, grad: Tensor) -> None:
         super().__init__()
-        self._address, self._derived = address_of(grad), {id(grad): grad}
-        self.clips = self.writes = False
+        self._grad, self._derived = grad, {id(grad): grad}
+        self.clipped: set[int] = set()
+        self._has_left = False
+        """Whether such a value has become a Python number, from which any float may now come."""
 
     def __torch_function__(
         self, function: Any, types: object, args: tuple[object, ...] = (), kwargs: Any = None
     ) -> object:
-        result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "")
-        given = _tensors_in([args, [*(kwargs or {}).values()]])
-        if any(id(tensor) in self._derived for tensor in given):
-            self._derived.update({id(tensor): tensor for tensor in _tensors_in(result)})
-            self.clips |= bool(_CLIPS.search(name))
-            written = args[:1] if _WRITES.search(name) else (kwargs or {}).get("out")
-            self.writes |= self._address in map(address_of, _tensors_in(written))
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        result, arguments = function(*args, **kwargs), [*args, *kwargs.values()]
+        given = set(map(id, _tensors_in(arguments)))
+        is_derived = not given.isdisjoint(self._derived)
+        clips = (
+            not given.isdisjoint(self.clipped)
+            or (is_derived and bool(_CLIPS.search(name)))
+            or (self._has_left and any(isinstance(each, float) for each in arguments))
+        )
+        if is_derived or clips:
+            written = [*_tensors_in(args[:1] if _WRITES.search(name) else kwargs.get("out"))]
+            if address_of(self._grad) in map(address_of, written):
+                written.append(self._grad)
+            made = {id(tensor): tensor for tensor in _tensors_in([result, written])}
+            self._derived.update(made)
+            self.clipped.update(made if clips else ())
+            self._has_left |= clips and name in _TO_PYTHON
         return result
 
 
@@ -65,12 +78,13 @@ def _run(state: GradientState, hook: Hook, given: Tensor) -> Tensor | None:
     with _Uses(grad) as uses:
         result = hook(given)
     after = given.grad if is_parameter else result
-    is_changed = uses.writes or (after is not None and address_of(after) != address_of(grad))
+    is_clipped = id(grad if after is None else after) in uses.clipped
     # A hook may also step an optimizer, which reduces the gradient first.
-    if uses.clips and is_changed and (state.origin or not is_parameter):
+    if is_clipped and (state.origin or not is_parameter):
         raise RuntimeError(
             f"a hook clips {state.name!r} before it is reduced, so it sees only this rank's part: "
-            "call clip_grad_value_ or clip_grad_norm_ after backward() instead"
+            "call clip_grad_value_ or clip_grad_norm_ after backward() instead. If it only logs a "
+            "norm, do that in a hook of its own"
         )
     return result
 
