@@ -89,6 +89,18 @@ def test_adasum_has_none():
 @pytest.mark.parametrize("overwrite", [hvd.allreduce_, lambda tensor: hvd.broadcast_(tensor, 0)])
 def test_backward_raises_if_a_collective_has_overwritten_what_it_needs(overwrite):
     result = torch.full([2], float(hvd.rank()), requires_grad=True).exp()
+    loss = result.sum()
     overwrite(result)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        result.sum().backward()
+        loss.backward()
+
+
+def test_backward_raises_through_an_in_place_collective_unless_that_is_of_the_loss():
+    weight = torch.ones(2, requires_grad=True)
+    activation = weight + 1
+    loss = activation.sum()
+    hvd.grouped_allreduce_([activation, weight.repeat(2).chunk(2)[0]])
+    hvd.allreduce_(loss).backward()
+    assert weight.grad.tolist() == [1, 1]
+    with pytest.raises(RuntimeError, match="passes through an in-place collective"):
+        activation.sum().backward()

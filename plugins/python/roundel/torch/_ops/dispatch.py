@@ -3,6 +3,7 @@
 Calls go one way: a public function -> this module -> `custom_op`, if needed -> `submit` -> engine.
 """
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from roundel import _native
 from roundel.common._compression import Compressor, Unchanged, split_compressor
+from roundel.common._horovod import is_horovod_script
 from roundel.common._ops import Request
 from roundel.torch._compat import is_compiling
 from roundel.torch._compression import Compression
@@ -60,13 +62,40 @@ def begin(
     return start_eager(request, tensors, deliver, splits)
 
 
+class _Overwritten(torch.autograd.Function):
+    """Marks an activation that a collective has overwritten, so that a backward through it raises.
+
+    Otherwise autograd would take the collective for the identity.
+    """
+
+    @staticmethod
+    def forward(context: Any, tensor: Tensor) -> Tensor:
+        context.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(_context: Any, _grad: Tensor) -> Tensor:
+        raise RuntimeError(
+            "this backward passes through an in-place collective, which has no gradient: use the "
+            "form that returns a new tensor, as in x = hvd.allreduce(x)"
+        )
+
+
+def _note_overwritten(tensor: Tensor) -> None:
+    # A single number is usually the loss, which scripts average for their log before backward.
+    if not (tensor.is_leaf or tensor.numel() == 1 or is_horovod_script()):
+        with contextlib.suppress(RuntimeError):  # Autograd cannot follow writes to some views.
+            _Overwritten.apply(tensor)
+    torch.autograd.graph.increment_version(tensor)  # A backward that needs the old values raises.
+
+
 def begin_in_place(request: Request, tensors: list[Tensor], deliver: Deliver) -> Handle:
     if not is_compiling():
         user_reductions.note(request.kind, request.name, tensors, in_place=True)
         handle = start_into(request, tensors, tensors, deliver)
         for tensor in tensors:
-            if tensor.requires_grad:  # So that a backward which needs the old values raises.
-                torch.autograd.graph.increment_version(tensor)
+            if tensor.requires_grad:
+                _note_overwritten(tensor)
         return handle
     with torch.no_grad():
         results = apply(request, tensors)
