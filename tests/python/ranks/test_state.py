@@ -169,6 +169,17 @@ def test_mirror_reaches_modules_and_generators_inside_a_plain_object():
     assert (average.noise.random(), average.steps) == (random.Random(0).random(), 0)
 
 
+def test_mirror_keeps_trainable_tensors_and_reaches_lists_of_modules():
+    own = hvd.rank()
+    trained = [torch.nn.Parameter(torch.tensor(float(own))) for _ in range(3)]
+    listed, named = trained[:1], {"alpha": trained[1], "epoch": own}
+    agent = types.SimpleNamespace(alpha=trained[2], critics=[make_model(own)])
+    hvd.mirror([], listed=listed, named=named, agent=agent)
+    assert list(map(id, [listed[0], named["alpha"], agent.alpha])) == list(map(id, trained))
+    assert [*trained, named["epoch"]] == [0] * 4
+    assert_same(agent.critics[0].state_dict(), make_model(0).state_dict())
+
+
 def test_mirror_takes_objects_by_keyword():
     own, root = hvd.rank(), hvd.size() - 1
     counter, progress, tensor = Counter(own), {"epoch": own, own: 0}, torch.tensor(own)

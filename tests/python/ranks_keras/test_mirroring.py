@@ -1,6 +1,7 @@
 """What mirroring covers beside the weights. All ranks run it."""
 
 import random
+import types
 
 import numpy as np
 import pytest
@@ -134,3 +135,14 @@ def test_objects_by_keyword():
     assert generators["python"].random() == random.Random(0).random()
     with pytest.raises(TypeError, match=r"epoch = broadcast_object\(epoch\)"):
         hvd.mirror(teacher, epoch=rank)
+
+
+def test_variables_inside_dicts_and_plain_objects():
+    rank = hvd.rank()
+    target, critic = make_model(rank), make_model(rank)
+    place, agent = {"epoch": rank, "target": target}, types.SimpleNamespace(critic=critic, age=rank)
+    agent.optimizer_class = keras.optimizers.SGD
+    hvd.mirror(make_model(), place=place, agent=agent)
+    assert (place, agent.age) == ({"epoch": 0, "target": target}, 0)
+    for model in (target, critic):
+        assert_allclose(model.get_weights()[0], make_model().get_weights()[0])

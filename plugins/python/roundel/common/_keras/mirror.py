@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from roundel import _native
 from roundel.common._keras._types import Optimizers, VariableSource
@@ -70,6 +70,46 @@ def mirror_variables(
         overwrite(variables, root_rank, process_set)
 
 
+def _is_trained(value: object) -> bool:
+    is_optimizer = hasattr(value, "apply_gradients")
+    return not isinstance(value, type) and (is_optimizer or holds_variables(value))
+
+
+class _PlainEntries:
+    """The entries of a dict that are no variables, models or optimizers."""
+
+    def __init__(self, entries: dict[object, object]) -> None:
+        self._entries = entries
+
+    def get_state(self) -> dict[object, object]:
+        return {key: item for key, item in self._entries.items() if not _is_trained(item)}
+
+    def set_state(self, state: dict[object, object]) -> None:
+        self._entries.update(state)
+
+
+def _sort_out(objects: Mapping[str, object]) -> tuple[list[Any], dict[str, object]]:
+    """Returns the variables, models and optimizers, and then the other objects.
+
+    It also finds the first kind among a dict's entries and a plain object's attributes.
+    """
+    trained: list[Any] = []
+    plain: dict[str, object] = {}
+    for name, value in sorted(objects.items()):
+        if isinstance(value, dict) and any(map(_is_trained, value.values())):
+            trained += filter(_is_trained, value.values())
+            plain[name] = _PlainEntries(value)
+        elif _is_trained(value):
+            trained.append(value)
+        elif value is not None:
+            plain[name] = value
+            # A callback refers to its model only on the ranks that have used it.
+            if not (hasattr(value, "set_model") or hasattr(value, "load_state_dict")):
+                held = getattr(value, "__dict__", {})
+                trained += filter(_is_trained, map(held.get, sorted(held)))
+    return trained, plain
+
+
 def mirror_all(
     overwrite: Overwrite,
     model: VariableSource,
@@ -80,11 +120,10 @@ def mirror_all(
 ) -> None:
     """Implements `mirror` outside a graph."""
     ranks, model = ranks_of(process_set), list(model) if isinstance(model, Iterator) else model
-    given = {name: value for name, value in sorted(objects.items()) if value is not None}
-    optimizers = [value for value in given.values() if hasattr(value, "apply_gradients")]
-    models = [value for value in given.values() if holds_variables(value)]
-    handled = set(map(id, optimizers + models))
-    mirror_objects({n: v for n, v in given.items() if id(v) not in handled}, root_rank, process_set)
+    trained, plain = _sort_out(objects)
+    optimizers = [value for value in trained if hasattr(value, "apply_gradients")]
+    models = list(filter(holds_variables, trained))
+    mirror_objects(plain, root_rank, process_set)
     if optimizer is None:
         optimizers = optimizers_of(model) + optimizers
     else:

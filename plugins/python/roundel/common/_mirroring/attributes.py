@@ -64,5 +64,6 @@ def refill(collection: object, saved: object) -> bool:
 def apply(owner: object, saved: Mapping[str, object]) -> None:
     """Sets the attributes. Lists and dicts are refilled, since the program may refer to them."""
     for name, value in saved.items():
-        if not refill(vars(owner).get(name), value):
+        own = vars(owner).get(name)
+        if name not in vars(owner) or not (own is value or refill(own, value)):
             vars(owner)[name] = copy.copy(value)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import cloudpickle
 from torch import Tensor, nn
@@ -125,6 +126,32 @@ def copy_extra_state(module: nn.Module, root: int, ranks: Ranks) -> None:
         module.load_state_dict(state, strict=False)
 
 
+def _has_state_dict(value: object) -> bool:
+    """Whether it has one, or is a list, a tuple or a dict of things that do."""
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return any(hasattr(item, "load_state_dict") for item in items)
+    return hasattr(value, "load_state_dict")
+
+
+def _keeping_trained(own: Any, theirs: Any) -> Any:
+    """Returns `theirs`, but writes into this rank's trainable tensors and keeps those.
+
+    An optimizer or a loss may refer to them.
+    """
+    if isinstance(own, Tensor) and isinstance(theirs, Tensor):
+        if own.requires_grad and own.is_leaf and own.shape == theirs.shape:
+            own.detach().copy_(theirs.detach())
+            return own
+    elif isinstance(own, dict) and isinstance(theirs, dict):
+        theirs.update({k: _keeping_trained(own[k], v) for k, v in theirs.items() if k in own})
+    elif isinstance(own, list) and isinstance(theirs, list):
+        theirs[: len(own)] = map(_keeping_trained, own, theirs)
+    elif type(own) is type(theirs) is tuple and len(own) == len(theirs):
+        return tuple(map(_keeping_trained, own, theirs))
+    return theirs
+
+
 def _copy_object(name: str, value: object, root: int, ranks: Ranks) -> None:
     if isinstance(value, nn.Module):
         copy_module(value, root, ranks)
@@ -132,24 +159,25 @@ def _copy_object(name: str, value: object, root: int, ranks: Ranks) -> None:
         copy_optimizer(value, root, ranks)
     elif isinstance(value, Tensor):
         copy_tensors(_by_name({name: value}, name), root, ranks)
-    elif isinstance(value, list | tuple) and any(hasattr(v, "load_state_dict") for v in value):
+    elif isinstance(value, list | tuple) and _has_state_dict(value):
         copy_objects({f"{name}[{index}]": item for index, item in enumerate(value)}, root, ranks)
     elif isinstance(value, dict):
-        held = {key: item for key, item in value.items() if hasattr(item, "load_state_dict")}
+        held = {key: item for key, item in value.items() if _has_state_dict(item)}
         copy_objects({f"{name}[{key!r}]": item for key, item in held.items()}, root, ranks)
         plain = {key: item for key, item in value.items() if key not in held}
         if (entries := broadcast_value(lambda: plain, root, ranks)) is not None:
-            refill(value, entries | held)
+            refill(value, _keeping_trained(plain, entries) | held)
     else:
         if not hasattr(value, "load_state_dict"):  # Such as a moving average that holds a module.
             own = getattr(value, "__dict__", {}).items()
-            held = {f"{name}.{key}": item for key, item in own if hasattr(item, "load_state_dict")}
+            held = {f"{name}.{key}": item for key, item in own if _has_state_dict(item)}
             copy_objects(held, root, ranks)
         is_scheduler = hasattr(value, "optimizer") and hasattr(value, "load_state_dict")
         stateful = PlainState(value) if is_scheduler else value
         part = accessors_of(name, stateful, lambda owner: plain_entries(vars(owner)))
         if (state := broadcast_value(part.capture, root, ranks)) is not None:
-            part.apply(state)
+            is_loaded = hasattr(value, "load_state_dict")
+            part.apply(state if is_loaded else _keeping_trained(part.capture(), state))
 
 
 def copy_objects(objects: Mapping[str, object], root: int, ranks: Ranks) -> None:
