@@ -48,16 +48,19 @@ def test_drift_after_the_last_check_fails_the_job_and_nothing_else_does(way):
         assert "'dropped.weight'" in last
 
 
-@pytest.mark.parametrize("drift", [0, 1])
-def test_the_check_runs_if_mpi4py_has_started_mpi(drift, tmp_path):
+@pytest.mark.parametrize(("drift", "end"), [(0, ""), (1, ""), (1, "MPI.Finalize()")])
+def test_the_check_runs_if_mpi4py_has_started_mpi(drift, end, tmp_path):
     code = f"""
         from mpi4py import MPI
         import numpy as np
         from roundel import _native
+        from roundel.common._lifecycle import before_shutdown
         init()
-        values = np.full(3, 1.0 + {drift} * rank()).__dlpack__()
-        _native.keep_for_exit("model", rank(), [("key", "weight", values)])
+        own = rank()
+        values = lambda: [("key", "weight", np.full(3, 1.0 + {drift} * own).__dlpack__())]
+        before_shutdown(lambda: _native.keep_for_exit("model", own, values()))
         barrier()
+        {end}
     """
     status, output = jobs.run(*jobs.bare(2, code), **jobs.for_mpi4py(tmp_path))
     assert status == drift, output

@@ -5,10 +5,12 @@ from __future__ import annotations
 import atexit
 import contextlib
 import dataclasses
+import functools
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from roundel import _native
@@ -63,6 +65,15 @@ def _fatal_interrupts() -> Iterator[None]:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@functools.cache
+def _shut_down_in_finalize(mpi: ModuleType) -> None:
+    """Has a script's own `MPI.Finalize()` call `shutdown`, as the check at exit needs that.
+
+    MPI deletes the attributes of COMM_SELF newest first, so this runs before the engine's.
+    """
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: shutdown()), None)
+
+
 def init(
     comm: MPI.Comm | Iterable[int] | None = None,
     process_sets: Iterable[ProcessSet] | str | None = None,
@@ -92,6 +103,8 @@ def init(
             return
         with _fatal_interrupts():
             _native.init(chosen, None if communicator is None else communicator.py2f())
+        if (mpi := sys.modules.get("mpi4py.MPI")) is not None and mpi.Is_initialized():
+            _shut_down_in_finalize(mpi)
         queries = ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size")
         _place.update({query: getattr(_native, query)() for query in queries})
         settings.verify_every = _native.verify_every()
