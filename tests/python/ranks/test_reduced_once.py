@@ -168,6 +168,7 @@ def total_from_backward(weight):
         (total_from_backward, 1),
         (lambda _: torch.compile(hvd.allreduce, backend="eager")(torch.ones(4), op=hvd.Sum), 0),
         (lambda _: hvd.allgather(torch.ones(1, 4)).sum(0), 1),
+        (lambda _: sum(each["g"] for each in hvd.allgather_object({"g": torch.ones(4)})), 1),
         (lambda _: hvd.allreduce(torch.ones(9), op=hvd.Sum)[2:6], 1),
         (lambda _: hvd.allreduce(torch.ones(4), op=hvd.Sum), 1),
         (lambda _: hvd.allreduce_(torch.ones(4), op=hvd.Sum), 0),

@@ -123,6 +123,13 @@ def test_gradients_that_were_summed_in_part_or_in_pieces_are_refused(mode, add_u
         mode(lambda g: optimizer.update(add_up(*g), optimizer.init(g)))(gradients)
 
 
+def test_gradients_that_were_gathered_as_objects_are_refused():
+    optimizer = hvd.DistributedOptimizer(optax.sgd(1), op=hvd.Sum)
+    total = sum(hvd.allgather_object(jnp.ones(3)))
+    with pytest.raises(ValueError, match="count them twice"):
+        optimizer.update(total, optimizer.init(total))
+
+
 def test_sums_of_metrics_or_in_the_model_are_no_gradients():
     optimizer = hvd.DistributedOptimizer(optax.sgd(1), op=hvd.Sum)
 

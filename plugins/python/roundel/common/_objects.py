@@ -9,6 +9,7 @@ import cloudpickle
 
 from roundel import _native
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, members_of, ranks_of
+from roundel.common._totals import note_gathered
 from roundel.common.exceptions import HorovodInternalError
 
 _SAVED, _FAILED = b"+", b"-"
@@ -96,4 +97,6 @@ def allgather_object(
         HorovodInternalError: The ranks disagree, or one has failed.
     """
     by_rank = _exchange(lambda: cloudpickle.dumps(obj), name, ranks_of(process_set))
+    if not str(name).startswith("roundel."):
+        note_gathered(obj)
     return [pickle.loads(saved) for saved in by_rank.values()]

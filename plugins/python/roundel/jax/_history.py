@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from roundel import _native
-from roundel.common._gradients.totals import ReducedSizes
 from roundel.common._lifecycle import before_shutdown
 from roundel.common._process_sets import Ranks, registry
+from roundel.common._totals import ReducedSizes
 from roundel.jax._compat import is_differentiated
 from roundel.jax._order import is_staging
 from roundel.jax._primitives import counter

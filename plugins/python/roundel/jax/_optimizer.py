@@ -7,11 +7,11 @@ import sys
 from typing import TYPE_CHECKING
 
 from roundel.common._compression import Compressor, Unchanged, split_compressor
-from roundel.common._gradients.totals import REMEDY
 from roundel.common._lifecycle import at_init, size
 from roundel.common._ops import Adasum, Average, Max, Product, Sum
 from roundel.common._policy import WRAPPED_TWICE, Policy
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+from roundel.common._totals import REMEDY
 from roundel.common._types import Function
 from roundel.jax._collectives import reduce_tree
 from roundel.jax._compat import clips_without_privacy

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from roundel.common._gradients.totals import REMEDY, ReducedSizes
 from roundel.common._keras.variables import is_of_table
 from roundel.common._policy import Policy
 from roundel.common._process_sets import Ranks
+from roundel.common._totals import REMEDY, ReducedSizes
 from roundel.common._variables import key_of, name_of
 from roundel.tensorflow._graph.call_hooks import function_graph
 from roundel.tensorflow._graph.origins import (

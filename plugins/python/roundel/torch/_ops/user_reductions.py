@@ -1,13 +1,12 @@
 """Notes the program's own reductions, whose results an optimizer must not sum again."""
 
 import itertools
-import weakref
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from roundel.common._gradients.totals import ReducedSizes
+from roundel.common._totals import ReducedSizes, note_everywhere
 from roundel.torch._compat import StorageWeakRef, write_count
 
 now = itertools.count(1).__next__
@@ -18,7 +17,6 @@ _KINDS = ("allreduce", "reducescatter", "allgather")
 """The program may add up what it gathers."""
 _LOCAL = "_roundel_local"
 
-_records: weakref.WeakSet[ReducedSizes] = weakref.WeakSet()
 _overwritten: set[StorageWeakRef] = set()
 """Memory that has been reduced in place, which PyTorch does not count as a write."""
 
@@ -27,8 +25,7 @@ def watch() -> ReducedSizes:
     """Returns a record of the reductions from now on, for as long as the caller keeps it."""
     global is_watching
     is_watching = True
-    _records.add(record := ReducedSizes())
-    return record
+    return ReducedSizes()
 
 
 def note(kind: str, name: str | None, tensors: Iterable[object], in_place: bool = False) -> None:
@@ -36,8 +33,7 @@ def note(kind: str, name: str | None, tensors: Iterable[object], in_place: bool 
         return
     for tensor in tensors:
         if isinstance(tensor, Tensor):
-            for record in _records:
-                record.note(tensor.numel(), _LOCAL in vars(tensor))
+            note_everywhere(tensor.numel(), _LOCAL in vars(tensor))
             if in_place and tensor.layout is torch.strided:
                 _overwritten.difference_update([each for each in _overwritten if each.expired()])
                 _overwritten.add(StorageWeakRef(tensor.untyped_storage()))

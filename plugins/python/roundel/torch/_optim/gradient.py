@@ -17,10 +17,10 @@ from torch.nn.parameter import is_lazy
 from roundel import _native
 from roundel.common._compression import Unchanged, split_compressor
 from roundel.common._gradients.buckets import Bucket, BucketPlan
-from roundel.common._gradients.totals import ReducedSizes
 from roundel.common._ops import Product, Sum
 from roundel.common._policy import Policy
 from roundel.common._process_sets import members_of, place_in
+from roundel.common._totals import ReducedSizes
 from roundel.torch._compat import when_backward_ends
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.cuda import keep_for_current_stream

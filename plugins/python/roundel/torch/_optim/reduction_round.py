@@ -12,12 +12,12 @@ from torch import Tensor
 
 from roundel import _native
 from roundel.common._gradients.buckets import Bucket
-from roundel.common._gradients.totals import REMEDY
 from roundel.common._mirroring.key_agreement import agree_on_keys
 from roundel.common._mirroring.verification import describe_differences, find_differences
 from roundel.common._ops import Average, Request, synchronize_all
 from roundel.common._policy import GRADIENTS
 from roundel.common._process_sets import Ranks, members_of, place_in
+from roundel.common._totals import REMEDY
 from roundel.common.exceptions import HorovodInternalError
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.cuda import take_over_from

@@ -1,5 +1,9 @@
 """Tells whether a gradient of unknown origin may be a total, which a Sum would count twice."""
 
+import math
+import weakref
+from collections.abc import Iterator
+
 REMEDY = (
     "Use op=Average, or reduce the gradients yourself for an optimizer that is not wrapped. If the "
     "allreduce was of metrics, reduce those one number at a time"
@@ -14,6 +18,7 @@ class ReducedSizes:
     def __init__(self) -> None:
         self._sizes: set[float] = set()
         self._in_arrays = self._beyond_metrics = 0.0
+        _records.add(self)
 
     def note(self, size: float, is_gradient: bool = False) -> None:
         self._sizes.add(size)
@@ -28,3 +33,25 @@ class ReducedSizes:
         """
         has_its_size = size in self._sizes and (size > 1 or largest == 1)
         return has_its_size or size <= self._beyond_metrics or largest <= self._in_arrays
+
+
+_records: weakref.WeakSet[ReducedSizes] = weakref.WeakSet()
+
+
+def _sizes_in(value: object) -> Iterator[int]:
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _sizes_in(item)
+    elif hasattr(value, "__dlpack__"):
+        yield math.prod(getattr(value, "shape", ()))
+
+
+def note_everywhere(size: float, is_gradient: bool = False) -> None:
+    for record in _records:
+        record.note(size, is_gradient)
+
+
+def note_gathered(value: object) -> None:
+    """Notes the arrays in an object that all ranks have gathered, and may add up."""
+    for size in _sizes_in(value) if _records else ():
+        note_everywhere(size)
