@@ -272,7 +272,7 @@ TOTALS = {
     ),
     "as integers": lambda loop: summed(flat(loop.own()).astype(int)).astype(np.float32),
     "scattered": lambda loop: hvd.allgather(hvd.reducescatter(flat(loop.own()))).numpy(),
-    "gathered as objects": lambda loop: sum(hvd.allgather_object(flat(loop.own()).numpy())),
+    "gathered as objects": lambda loop: sum(hvd.allgather_object(flat(loop.own()))),
     "of a flat copy": lambda loop: flat(
         loop.own(lambda t: hvd.DistributedGradientTape(t, op=hvd.Sum), [tf.Variable(tf.zeros(9))])
     ),
