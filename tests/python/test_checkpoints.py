@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import jobs
 
@@ -43,8 +43,22 @@ def test_a_checkpoint_of_2_ranks_outlasts_kill_9_in_the_next_save(tmp_path, rank
         assert len(list(tmp_path.glob("data-*"))) == 1
 
 
-def export(table, file):
-    return jobs.run(sys.executable, "-m", "roundel.sparse", "export", VERSION_1, table, file)
+def export(*arguments):
+    return jobs.run(sys.executable, "-m", "roundel.sparse", "export", VERSION_1, *arguments)
+
+
+def test_a_delta_applies_to_an_export_without_metadata(tmp_path):
+    full, old, delta = (tmp_path / name for name in ("full", "old", "delta"))
+    export("fused", full)
+    save_file({"weight": load_file(full)["weight"] * np.float32(np.arange(7) != 2)[:, None]}, old)
+    assert export("fused", delta, "--since", old) == (0, "")
+    assert load_file(delta)["keys"].tolist() == [2]
+    apply = [sys.executable, "-m", "roundel.sparse", "apply", old, delta]
+    assert jobs.run(*apply) == (0, "")
+    assert old.read_bytes() == full.read_bytes()
+    status, output = jobs.run(*apply)
+    assert status == 1
+    assert output.startswith("error: ")
 
 
 def test_export_writes_a_whole_table(tmp_path):

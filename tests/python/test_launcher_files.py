@@ -1,10 +1,13 @@
 """Hostfiles and config files, as people type them."""
 
+import sys
+
 import pytest
 
 import jobs
 import manual
 
+STARTS = jobs.WITHOUT_TORCH + "init()"
 HOSTS = "127.0.0.2 slots=2\n127.0.0.3 slots=1\n"
 CONFIG = """\
 controller: mpi
@@ -165,3 +168,14 @@ def test_what_is_no_such_file(flag, path, cause):
     assert status == 2
     assert path in output
     assert cause in output
+
+
+@pytest.mark.parametrize("flag", ["--state-dir", "--output-filename", "--timeline-filename"])
+def test_a_url_is_no_path_and_a_tilde_is_the_home_folder(flag, tmp_path):
+    status, output = jobs.run(jobs.ROUNDELRUN, "-np", 1, flag, "s3://bucket/run", "true")
+    assert status != 0
+    assert "'s3://bucket/run' is a URL" in output
+    jobs.succeed(
+        jobs.ROUNDELRUN, "-np", 1, f"{flag}=~/run", sys.executable, "-c", STARTS, HOME=str(tmp_path)
+    )
+    assert (tmp_path / "run").exists()

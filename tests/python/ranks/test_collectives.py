@@ -10,6 +10,7 @@ from hypothesis import strategies
 from hypothesis.extra.numpy import array_shapes
 
 import roundel.torch as hvd
+from roundel.torch import sparse
 
 NAMES = "uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64"
 DTYPES = [getattr(torch, name) for name in NAMES.split() if hasattr(torch, name)]
@@ -367,6 +368,18 @@ def test_data_loader_workers():
     )
     totals = [hvd.allreduce(batch, op=hvd.Min).item() for batch in loader]
     assert totals == [0, 1, 2, 3]
+
+
+def test_a_backward_through_a_table_that_raised_does_not_outlive_shutdown():
+    table = sparse.ShardedEmbedding(4, 2, optimizer=sparse.SGD(1))
+    before = torch.ones(1, requires_grad=True) * 2  # Made first, so backward reaches it last.
+    before.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (table(torch.arange(4)) * before).sum().backward()
+    hvd.barrier()
+    hvd.shutdown()
+    hvd.init()
+    assert sparse.ShardedEmbedding(4, 2, initializer=3.0)(torch.arange(4)).unique().tolist() == [3]
 
 
 def test_init_after_shutdown():

@@ -119,6 +119,18 @@ def test_tables():
     assert_mirrored(head)
 
 
+@pytest.mark.slow
+def test_serving(tmp_path):
+    table, ids, path = sparse.ShardedEmbedding(5, 2), torch.arange(3), tmp_path / "model.pt2"
+    if torch.__version__ >= "2.4":  # Older ones cannot save an export.
+        run_sample(
+            "serving", 0, sparse=sparse, hvd=hvd, torch=torch, model=table, ids=ids, path=path
+        )
+    rows = table(ids)
+    assert not path.exists() or torch.equal(torch.export.load(path).module()(ids), rows)
+    assert path.exists() == (hvd.rank() == 0 and torch.__version__ >= "2.4")
+
+
 def test_checkpoints(tmp_path):
     table = sparse.ShardedEmbedding(5, 2, optimizer=sparse.SGD(0.1))
     folder = hvd.broadcast_object(tmp_path / "saved")
