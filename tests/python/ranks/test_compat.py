@@ -194,6 +194,13 @@ def test_load_state_dict_post_hooks():
     assert _compat.reacts_to_loading(module)
 
 
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_forward_hooks(register):
+    assert not _compat.has_forward_hooks(module := nn.Identity())
+    getattr(module, register)(print)
+    assert _compat.has_forward_hooks(module)
+
+
 def test_optimizer_step_pre_hooks():
     assert _compat.takes_step_hooks(sgd())
 

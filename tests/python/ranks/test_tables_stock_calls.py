@@ -92,7 +92,8 @@ def test_what_would_keep_only_one_ranks_rows_is_refused(kind):
     for value in saved if kind == "stock" else saved[:2]:
         with pytest.raises(RuntimeError, match=r"call roundel\.torch\.sparse\.save"):
             torch.save(value, io.BytesIO())
-    for call in (weight.sum, lambda: torch.zeros_like(ROWS).copy_(weight), weight.normal_):
+    calls = weight.sum, weight.normal_, weight.numpy, weight.data_ptr
+    for call in (*calls, lambda: torch.zeros_like(ROWS).copy_(weight)):
         with pytest.raises(RuntimeError, match=r"call roundel\.torch\.sparse\.save"):
             call()
     export = torch.export.export if torch.__version__ >= "2.7" else torch.jit.trace
@@ -253,3 +254,61 @@ def test_validation_shards_of_unequal_length(kind):
             assert torch.equal(table(torch.arange(9)), ROWS)
     hvd.join()
     assert_holds(table, ROWS)
+
+
+@pytest.mark.skipif(not HAS_SHARDED_CHECKPOINTS, reason="needs PyTorch 2.5")
+@pytest.mark.parametrize("kind", ["stock", "fused"])
+def test_get_state_dict_resumes_into_a_fresh_optimizer(kind, tmp_path):
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    def make(rows):
+        model = Model(table_of(rows, kind, "adam", placement="rows"))
+        adam = torch.optim.Adam(model.parameters(), 0.1)
+        return model, hvd.DistributedOptimizer(adam, sparse_as_dense=True)
+
+    folder, first, second = hvd.broadcast_object(tmp_path), make(ROWS), make(ROWS * 0)
+    train(*first, range(2))
+    dcp.save(dict(zip("mo", get_state_dict(*first), strict=True)), checkpoint_id=folder)
+    dcp.load(state := dict(zip("mo", get_state_dict(*second), strict=True)), checkpoint_id=folder)
+    set_state_dict(*second, model_state_dict=state["m"], optim_state_dict=state["o"])
+    for each in (first, second):
+        train(*each, range(2, 4))
+    assert_holds(second[0].table, first[0].table.gather()[1])
+
+
+@pytest.mark.skipif(not HAS_SHARDED_CHECKPOINTS, reason="needs PyTorch 2.5")
+@pytest.mark.usefixtures("several_ranks")
+def test_a_distributed_checkpoint_without_a_process_group_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setattr(dist, "is_initialized", lambda: False)
+    with pytest.raises(dcp.CheckpointException, match="init_process_group"):
+        dcp.save(table_of(ROWS, "stock", placement="rows").state_dict(), checkpoint_id=tmp_path)
+
+
+def test_the_join_of_distributed_data_parallel_is_refused():
+    wrapped = nn.parallel.DistributedDataParallel(Model(table_of(ROWS, "fused")))
+    with pytest.raises(RuntimeError, match="equally many batches"):
+        wrapped.join()
+
+
+@pytest.mark.parametrize("kind", ["fused", "dynamic"])
+def test_a_fused_table_has_no_weight_to_freeze_fill_or_clip(kind):
+    table = table_of(ROWS, kind)
+    for use in (
+        lambda weight: setattr(weight, "requires_grad", False),
+        lambda weight: setattr(weight, "data", ROWS),
+        lambda weight: nn.utils.clip_grad_norm_(weight, 1),
+        nn.init.normal_,
+    ):
+        with pytest.raises(AttributeError, match=r"use table\.requires_grad_\(False\)"):
+            use(table.weight)
+
+
+@pytest.mark.usefixtures("several_ranks")
+def test_a_shard_is_not_taken_for_the_whole_weight():
+    table = table_of(ROWS, "stock", placement="rows")
+    table(torch.arange(9)).sum().backward()
+    with pytest.raises(ValueError, match=r"all of table\.parameters"):
+        nn.utils.clip_grad_norm_(table.weight, 0.1)
+    table.weight.data = ROWS.clone()
+    with pytest.raises(ValueError, match="give all rows to from_pretrained"):
+        table(torch.arange(9))

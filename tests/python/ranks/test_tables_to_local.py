@@ -81,6 +81,26 @@ def test_the_model_stays_as_it_is_and_shared_tables_stay_shared():
     assert_close(local(IDS), model(IDS))
 
 
+def test_the_copy_is_ready_to_predict():
+    local = sparse.to_local(nn.Sequential(table_of(ROWS, "dynamic"), nn.Dropout()))
+    assert torch.equal(local(IDS), ROWS[IDS])
+    assert local[0].embedding_dim == 3
+    with pytest.raises(TypeError, match="keys_of"):
+        local(["a"])
+
+
+def test_code_that_the_copy_would_lose_is_refused():
+    class Doubled(sparse.ShardedEmbedding):
+        def forward(self, input):
+            return 2 * super().forward(input)
+
+    hooked = table_of(ROWS, "stock")
+    hooked.register_forward_hook(lambda _module, _input, rows: 2 * rows)
+    for table in (Doubled(9, 3), hooked):
+        with pytest.raises(ValueError, match="move that code to a module that holds"):
+            sparse.to_local(table)
+
+
 class Ranker(nn.Module):
     def __init__(self):
         super().__init__()

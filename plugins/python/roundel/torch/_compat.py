@@ -119,6 +119,10 @@ def reacts_to_loading(module: nn.Module) -> bool:
     return not is_stock or bool(module._load_state_dict_post_hooks)
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def wrap_fans(wrap: Decorator) -> None:
     """Wraps the function from which `nn.init` learns a weight's numbers of inputs and outputs."""
     nn.init._calculate_fan_in_and_fan_out = wrap(nn.init._calculate_fan_in_and_fan_out)

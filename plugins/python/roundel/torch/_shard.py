@@ -98,6 +98,7 @@ class TorchShard(Shard):
             rows = torch.empty(shape, dtype=torch.float32, device="cpu")
             self.native.initialize(to_dlpack(rows))
             self.weight = self._parameter(rows)
+        self._shape = self.weight.shape
         self.averages = True
         self.updater: Callable[[], Any] = lambda: None
         """Returns the TableUpdater of the table's optimizer."""
@@ -172,6 +173,11 @@ class TorchShard(Shard):
             raise ValueError(
                 f"table {self.name!r} must stay float32, on the CPU or a GPU, and not "
                 f"{weight.dtype} on {weight.device}"
+            )
+        if self.is_external and weight.shape != self._shape:
+            raise ValueError(
+                f"the weight of table {self.name!r} holds this rank's rows, and must keep the shape "
+                f"{list(self._shape)}: give all rows to from_pretrained or load_state_dict"
             )
         self._check_fill()
         is_held_by_engine = self._reading is not None and not self.is_external

@@ -79,6 +79,21 @@ def _leaving_tables(constructor: Function) -> Function:
     return construct
 
 
+def _refusing_tables(join_hook: Function) -> Function:
+    @functools.wraps(join_hook)
+    def hook(self: nn.Module, **kwargs: object) -> object:
+        if any(map(is_of_table, self.parameters())):
+            raise RuntimeError(
+                "a rank that waits in DistributedDataParallel's join cannot serve its rows of a "
+                "table: give all ranks equally many batches, which may be empty, or use "
+                "DistributedOptimizer and hvd.join()"
+            )
+        return join_hook(self, **kwargs)
+
+    return hook
+
+
 def cover_ddp() -> None:
     ddp = nn.parallel.DistributedDataParallel
     ddp.__init__ = _leaving_tables(ddp.__init__)  # type: ignore[method-assign]
+    ddp.join_hook = _refusing_tables(ddp.join_hook)  # type: ignore[method-assign]

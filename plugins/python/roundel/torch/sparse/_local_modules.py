@@ -8,6 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
+def _require_tensor(ids: object) -> None:
+    if not isinstance(ids, Tensor):
+        raise TypeError(
+            f"a local table takes a tensor, not {type(ids).__name__}: turn strings into one with "
+            "roundel.torch.sparse.keys_of"
+        )
+
+
 class LocalEmbedding(nn.Module):
     """Looks rows up as a table does in evaluation."""
 
@@ -28,6 +36,7 @@ class LocalEmbedding(nn.Module):
             self.register_buffer(name, array)
 
     def forward(self, input: Tensor) -> Tensor:
+        _require_tensor(input)
         positions, has_row = input, None
         if self.keys is not None:
             ids = input.long().contiguous()
@@ -51,6 +60,7 @@ class LocalEmbeddingBag(nn.Module):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        _require_tensor(input)
         ids = input.reshape(-1)
         positions = torch.arange(ids.shape[0], device=ids.device).view_as(input)
 
@@ -78,4 +88,6 @@ class LocalEmbeddingCollection(nn.ModuleDict):
         if unknown := [key for key in inputs if key not in self]:
             raise KeyError(f"the collection has no tables {unknown}, but {list(self)}")
         given = {k: v if isinstance(v, tuple | list) else (v,) for k, v in inputs.items()}
+        for arguments in given.values():
+            _require_tensor(arguments[0])
         return {key: table(*given[key]) for key, table in self.items() if key in given}

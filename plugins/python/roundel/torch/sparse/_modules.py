@@ -21,7 +21,7 @@ from roundel.torch._shard import TorchShard
 from roundel.torch.sparse._ddp import cover_ddp
 from roundel.torch.sparse._input import Input
 from roundel.torch.sparse._lookup import lookup
-from roundel.torch.sparse._state_dict import cover_optimizers, entry_names, entry_of, load_entries
+from roundel.torch.sparse._state_dict import NoAttribute, cover_optimizers, entry_names, entry_of, load_entries
 from roundel.torch.sparse._strings import is_text, keys_of
 from roundel.torch.sparse._whole_table import PenaltyCheck, cover_norms_and_fans
 
@@ -191,14 +191,13 @@ class Table(nn.Module):
         return keys_of(given)
 
     def __getattr__(self, name: str) -> Any:
-        """A fused table's entries in a state_dict are attributes too, as PyTorch expects."""
         try:
             return super().__getattr__(name)
         except AttributeError:
             shard = vars(self).get("_shard")
             if shard is None or shard.is_external or name not in entry_names(shard):
                 raise
-        return entry_of(shard, name)
+        return NoAttribute(shard.name, name)
 
     def __setattr__(self, name: str, value: Tensor | nn.Module) -> None:
         if name in ("weight", "gauge") and value is not getattr(self._shard, name):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from roundel import _native
@@ -46,6 +47,11 @@ class _Entry(Tensor):
             f"this rank holds only a part of table {self.table!r}, so it cannot {action}. "
             f"{SAVE_REMEDY}"
         )
+
+    def _refuse_memory(self, *_args: object, **_kwargs: object) -> NoReturn:
+        self.refuse("hand it to another library, such as NumPy or safetensors")
+
+    numpy = tolist = storage = data_ptr = _refuse_memory
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.clone()
@@ -122,6 +128,8 @@ class ShardedRows(_Entry):
     def __create_write_items__(self, name: str, _: object) -> list[object]:
         from torch.distributed.checkpoint import metadata, planner
 
+        if not self.is_whole and not (dist.is_initialized() and dist.get_world_size() > 1):
+            self.refuse('save it alone: first call torch.distributed.init_process_group("roundel")')
         first, self._block = self._exchange_blocks(name) if self.ids.step > 1 else (0, self.own)
         chunk = metadata.ChunkStorageMetadata(torch.Size([first, 0]), self._block.shape)
         properties = metadata.TensorProperties.create_from_tensor(self._block)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -26,6 +27,22 @@ def entry_of(shard: TorchShard, name: str) -> Tensor:
         return array_of(shard, name)
     shard.mark(steps := torch.tensor(shard.native.steps(), device="cpu"))
     return steps
+
+
+class NoAttribute:
+    """Stands where a fused table has no parameter. PyTorch looks up each key of a state_dict."""
+
+    def __init__(self, table: str, name: str) -> None:
+        vars(self)["_problem"] = (
+            f"table {table!r} has a fused optimizer, so its {name!r} is not a parameter. To freeze "
+            "it, use table.requires_grad_(False); to set its rows, initializer= or "
+            "from_pretrained; to read them, table.gather(); to clip, table.parameters()"
+        )
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise AttributeError(vars(self)["_problem"])
+
+    __getattr__ = __setattr__ = __getitem__ = __setitem__ = __pow__ = __mul__ = _refuse
 
 
 def _require_shape(shard: TorchShard, name: str, value: object, entry: Tensor) -> None:
@@ -59,24 +76,43 @@ def load_entries(shard: TorchShard, given: StateDict) -> None:
         shard.note_fill()
 
 
-def _row_arrays(optimizer: Optimizer, saved: StateDict) -> Iterator[tuple[TorchShard, StateDict]]:
-    """Yields each shard with a copy of its state, which has replaced the original in `saved`."""
+def _table_keys(optimizer: Optimizer, saved: StateDict) -> Iterator[tuple[TorchShard, Tensor, Any]]:
+    """Yields the tables' parameters, with their keys in the optimizer's state_dict."""
     for group, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=False):
         for parameter, key in zip(group["params"], theirs["params"], strict=False):
-            shard = shard_of(parameter)
-            if shard and shard.is_external and parameter is shard.weight and key in saved["state"]:
-                saved["state"] = {**saved["state"], key: dict(saved["state"][key])}
-                yield shard, saved["state"][key]
+            if shard := shard_of(parameter):
+                yield shard, parameter, key
+
+
+def _whole_state(shard: TorchShard, state: StateDict) -> StateDict:
+    return {
+        name: entry_for(shard, value.to_dense())
+        if isinstance(value, Tensor) and value.shape == shard.weight.shape
+        else value
+        for name, value in state.items()
+    }
+
+
+def _own_state(shard: TorchShard, state: StateDict) -> StateDict:
+    weight, own = array_of(shard, "weight"), dict(state)
+    for name, value in state.items():
+        if isinstance(value, Tensor) and value.dim() and isinstance(weight, ShardedRows):
+            _require_shape(shard, name, value, weight)
+            own[name] = weight.own_part_of(value.to_dense() if value.is_sparse else value).contiguous()
+    return own
 
 
 def _saving(state_dict: Function) -> Function:
     @functools.wraps(state_dict)
     def save(optimizer: Optimizer) -> object:
         saved: StateDict = state_dict(optimizer)
-        for shard, state in _row_arrays(optimizer, saved):
-            for name, value in state.items():
-                if isinstance(value, Tensor) and value.shape == shard.weight.shape:
-                    state[name] = entry_for(shard, value.to_dense())
+        states = saved["state"]
+        for shard, parameter, key in _table_keys(optimizer, saved):
+            if parameter is shard.gauge:
+                # It is never stepped, but set_state_dict wants an entry for every parameter.
+                states[key] = {}
+            elif key in states:
+                states[key] = _whole_state(shard, states[key])
         return saved
 
     return save
@@ -85,17 +121,17 @@ def _saving(state_dict: Function) -> Function:
 def _loading(load_state_dict: Function) -> Function:
     @functools.wraps(load_state_dict)
     def load(optimizer: Optimizer, state_dict: StateDict) -> object:
-        saved = dict(state_dict)
-        for shard, state in _row_arrays(optimizer, saved):
-            weight = array_of(shard, "weight")
-            for name, value in state.items():
-                if isinstance(value, Tensor) and value.dim() and isinstance(weight, ShardedRows):
-                    _require_shape(shard, name, value, weight)
-                    whole = value.to_dense() if value.is_sparse else value
-                    state[name] = weight.own_part_of(whole).contiguous()
-            if not shard.is_mirrored:
-                shard.native.count_load()
-        return load_state_dict(optimizer, saved)
+        states = dict(state_dict["state"])
+        for shard, parameter, key in _table_keys(optimizer, state_dict):
+            if parameter is shard.gauge:
+                states.pop(key, None)
+                if own := optimizer.state.get(parameter):
+                    states[key] = own
+            elif key in states:
+                states[key] = _own_state(shard, states[key])
+                if not shard.is_mirrored:
+                    shard.native.count_load()
+        return load_state_dict(optimizer, {**state_dict, "state": states})
 
     return load
 

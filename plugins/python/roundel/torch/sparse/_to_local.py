@@ -7,7 +7,7 @@ from torch import nn
 
 from roundel import _native
 from roundel.common._compression import table_compression
-from roundel.torch._compat import uncompiled
+from roundel.torch._compat import has_forward_hooks, uncompiled
 from roundel.torch._compression import Compression
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch.sparse._local_modules import (
@@ -16,6 +16,7 @@ from roundel.torch.sparse._local_modules import (
     LocalEmbeddingCollection,
 )
 from roundel.torch.sparse._modules import (
+    ShardedEmbedding,
     ShardedEmbeddingBag,
     ShardedEmbeddingCollection,
     Table,
@@ -52,13 +53,24 @@ def _local(table: Table, whole: _native.sparse.WholeTable, compression: int) -> 
     )
 
 
+def _require_replaceable(model: nn.Module) -> None:
+    kinds = (ShardedEmbedding, ShardedEmbeddingBag, ShardedEmbeddingCollection)
+    for path, module in model.named_modules():
+        is_stock = any(type(module).forward is kind.forward for kind in kinds)
+        if isinstance(module, kinds) and (has_forward_hooks(module) or not is_stock):
+            raise ValueError(
+                f"{path or type(module).__name__} has a forward or forward hooks of its own, which "
+                "the copy would lose: move that code to a module that holds the table"
+            )
+
+
 def to_local(
     model: nn.Module, *, root_rank: int | None = None, dtype: torch.dtype | str = torch.float32
 ) -> nn.Module | None:
     """Returns a copy of the model whose tables are whole, and need only PyTorch's own operators.
 
-    All ranks must call it. The copy predicts what the model does in evaluation, and passes through
-    `torch.export`.
+    All ranks must call it. The copy is in evaluation mode, predicts what the model does in that
+    mode, and passes through `torch.export`. In place of strings it takes their `keys_of`.
 
     Args:
         model: A table, or a module that holds tables. It stays as it is.
@@ -70,10 +82,12 @@ def to_local(
         The copy, or None on the ranks that build none.
 
     Raises:
-        ValueError: An argument is invalid, or a row does not fit the dtype.
+        ValueError: An argument is invalid, a row does not fit the dtype, or a table has a
+            `forward` or forward hooks of its own.
     """
     while isinstance(model := uncompiled(model), nn.parallel.DistributedDataParallel):
         model = model.module
+    _require_replaceable(model)
     builds = root_rank in (None, _native.rank())
     collections = [m for m in model.modules() if isinstance(m, ShardedEmbeddingCollection)]
     shared = {id(table): each._compression for each in collections for table in each.values()}
@@ -83,11 +97,13 @@ def to_local(
         whole = shard.gather_as(shard.own_rows(), name_of_dtype(dtype), root_rank)
         if builds:
             local = _local(table, whole, shared.get(id(table), table._compression))
-            replacements[id(table)] = local.to(shard.gauge.device).train(table.training)
+            vars(local).setdefault("embedding_dim", table.embedding_dim)
+            vars(local).setdefault("num_embeddings", table.num_embeddings)
+            replacements[id(table)] = local.to(shard.gauge.device)
     if not builds:
         return None
     for each in collections:
         replacements[id(each)] = LocalEmbeddingCollection(
             {key: replacements[id(table)] for key, table in each.items()}
         )
-    return copy.deepcopy(model, replacements)
+    return copy.deepcopy(model, replacements).eval()

@@ -26,21 +26,27 @@ def _of_whole_table(fans: Function) -> Function:
     return whole
 
 
-def _require_2_norm(gradients: Iterable[Tensor | None], norm_type: float) -> None:
-    if float(norm_type) == 2:
-        return
+def _require_whole_norm(gradients: Iterable[Tensor | None], norm_type: float) -> None:
     given = {id(gradient) for gradient in gradients if gradient is not None}
     for shard in torch_shards():
-        if given & {id(shard.weight.grad), id(shard.gauge.grad)} and not shard.is_seen_whole:
+        has_rows, has_gauge = id(shard.weight.grad) in given, id(shard.gauge.grad) in given
+        if shard.is_seen_whole or not (has_rows or has_gauge):
+            continue
+        if float(norm_type) != 2:
             raise ValueError(
                 f"only the 2-norm of the gradient of table {shard.name!r} is known on each rank, "
                 f"and not its {norm_type}-norm: use norm_type=2, or leave the table out"
+            )
+        if has_rows and not has_gauge and shard.gauge.grad is not None:
+            raise ValueError(
+                f"the weight of table {shard.name!r} has only this rank's part of the gradient: "
+                "take the norm of all of table.parameters() together"
             )
 
 
 def cover_norms_and_fans() -> None:
     wrap_fans(_of_whole_table)
-    wrap_total_norm(_require_2_norm)
+    wrap_total_norm(_require_whole_norm)
 
 
 class PenaltyCheck:
