@@ -146,7 +146,7 @@ class ROUNDEL_API Table {
   /// @return A row for each, with zeros for a key that has none.
   /// @throws Error InvalidArgument if the table is external, or a key is another rank's.
   [[nodiscard]] Tensor read(const Tensor& keys, bool training) const;
-  /// @param name "weight", or one of state_names().
+  /// @param name "weight", one of state_names(), or "steps" for steps() as a scalar.
   /// @return That array itself, for reading and writing between steps. It keeps the table alive.
   /// @throws Error InvalidArgument if the table is external or dynamic, or has no such array.
   [[nodiscard]] Tensor local_array(const std::string& name) const;
@@ -158,9 +158,6 @@ class ROUNDEL_API Table {
   /// Like assign(), but a dynamic table also drops all other keys.
   /// @throws Error As assign() does.
   void replace(const Rows& rows) const;
-  /// Sets steps(), for a caller that has loaded the optimizer's state.
-  /// @throws Error InvalidArgument if `steps` is negative, or the table is dynamic.
-  void set_steps(std::int64_t steps) const;
 
   /// Counts a load that all ranks must make, each for its own shard. If their counts differ, the
   /// table's next collective fails.

@@ -92,7 +92,6 @@ void define_table(nb::module_& module) {
       .def("local_array", &Table::local_array, "name"_a, kWaits)
       .def("state_names", &Table::state_names, kWaits)
       .def("replace", &Table::replace, "rows"_a, kWaits)
-      .def("set_steps", &Table::set_steps, "steps"_a, kWaits)
       .def("count_load", &Table::count_load, kWaits)
       .def("set_fill_checksum", &Table::set_fill_checksum, "checksum"_a, kWaits)
       .def("assign", &Table::assign, "rows"_a, kWaits);

@@ -120,6 +120,9 @@ Tensor Table::read(const Tensor& keys, bool training) const {
 Tensor Table::local_array(const std::string& name) const {
   const auto lock = state_->lock();
   require_rows(*state_);
+  if (name == "steps" && !state_->is_dynamic()) {
+    return {&state_->steps, DType::Int64, {}, {}, state_};
+  }
   const std::vector<Part>& parts = state_->parts();
   const auto part = std::ranges::find(parts, name, &Part::name);
   if (part == parts.end() || state_->is_dynamic()) {
@@ -152,14 +155,6 @@ void Table::replace(const Rows& rows) const {
   state_->erase_residents_if(
       [&](const Record& record) { return !std::ranges::binary_search(keys, record.key); });
   assign(rows);
-}
-
-void Table::set_steps(std::int64_t steps) const {
-  const auto lock = state_->lock();
-  if (steps < 0 || state_->is_dynamic()) {
-    refuse("the steps of table '{}' cannot be set to {}", state_->name(), steps);
-  }
-  state_->set_steps(steps);
 }
 
 void Table::count_load() const {

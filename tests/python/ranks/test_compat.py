@@ -196,7 +196,8 @@ def test_load_state_dict_post_hooks():
 
 @pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
 def test_forward_hooks(register):
-    assert not _compat.has_forward_hooks(module := nn.Identity())
+    module = nn.Identity()
+    assert not _compat.has_forward_hooks(module)
     getattr(module, register)(print)
     assert _compat.has_forward_hooks(module)
 

@@ -17,6 +17,7 @@ from tables import (
     Model,
     assert_holds,
     assert_same_model,
+    ids_for,
     loss_of,
     optimizer_for,
     placements,
@@ -263,17 +264,18 @@ def test_get_state_dict_resumes_into_a_fresh_optimizer(kind, tmp_path):
 
     def make(rows):
         model = Model(table_of(rows, kind, "adam", placement="rows"))
-        adam = torch.optim.Adam(model.parameters(), 0.1)
-        return model, hvd.DistributedOptimizer(adam, sparse_as_dense=True)
+        return nn.parallel.DistributedDataParallel(model), torch.optim.Adam(model.parameters(), 0.1)
+
+    def run(wrapped, optimizer, steps):
+        train(wrapped, optimizer, steps, lambda _, step, rows: wrapped(ids_for(step, 0, rows)))
+        return wrapped.module.table.gather()[1]
 
     folder, first, second = hvd.broadcast_object(tmp_path), make(ROWS), make(ROWS * 0)
-    train(*first, range(2))
+    run(*first, range(2))
     dcp.save(dict(zip("mo", get_state_dict(*first), strict=True)), checkpoint_id=folder)
     dcp.load(state := dict(zip("mo", get_state_dict(*second), strict=True)), checkpoint_id=folder)
     set_state_dict(*second, model_state_dict=state["m"], optim_state_dict=state["o"])
-    for each in (first, second):
-        train(*each, range(2, 4))
-    assert_holds(second[0].table, first[0].table.gather()[1])
+    assert_close(run(*second, range(2, 4)), run(*first, range(2, 4)))
 
 
 @pytest.mark.skipif(not HAS_SHARDED_CHECKPOINTS, reason="needs PyTorch 2.5")
@@ -312,3 +314,19 @@ def test_a_shard_is_not_taken_for_the_whole_weight():
     table.weight.data = ROWS.clone()
     with pytest.raises(ValueError, match="give all rows to from_pretrained"):
         table(torch.arange(9))
+
+
+def test_a_fused_tables_state_dict_shares_its_count_of_steps():
+    model = Model(table_of(ROWS, "fused", "adam", placement="rows"))
+    steps = model.state_dict()["table.steps"].fill_(5)  # A distributed checkpoint loads in place.
+    train(model, optimizer_for(model), range(2))
+    assert steps == model.state_dict()["table.steps"] == 7
+
+
+@pytest.mark.slow
+def test_compiled_distributed_data_parallel():
+    model = Model(table_of(ROWS, "fused", placement="rows"))
+    compiled = torch.compile(nn.parallel.DistributedDataParallel(model), backend="eager")
+    optimizer = optimizer_for(model, distributed=False)
+    train(model, optimizer, range(3), lambda _, step, n: compiled(ids_for(step, hvd.rank(), n)))
+    assert_same_model(model, reference("sgd", 3))

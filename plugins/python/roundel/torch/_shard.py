@@ -176,8 +176,8 @@ class TorchShard(Shard):
             )
         if self.is_external and weight.shape != self._shape:
             raise ValueError(
-                f"the weight of table {self.name!r} holds this rank's rows, and must keep the shape "
-                f"{list(self._shape)}: give all rows to from_pretrained or load_state_dict"
+                f"the weight of table {self.name!r} holds this rank's rows, and must keep the "
+                f"shape {list(self._shape)}: give all rows to from_pretrained or load_state_dict"
             )
         self._check_fill()
         is_held_by_engine = self._reading is not None and not self.is_external

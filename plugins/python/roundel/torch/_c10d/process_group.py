@@ -18,6 +18,7 @@ from roundel.common._ops import Average, Max, Min, Product, Request, Sum
 from roundel.common._process_sets import members_of
 from roundel.torch._c10d.future_completer import FutureCompleter
 from roundel.torch._c10d.work import Queue, Work
+from roundel.torch._compat import is_dynamo_compiling
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.cuda import keep_for_current_stream
 from roundel.torch._ops.sparse_allreduce import start_sparse
@@ -110,6 +111,9 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         return self._work(_native.barrier(self._next_name(), members_of(self._ranks)), [])
 
     def broadcast(self, tensors: list[Tensor], opts: dist.BroadcastOptions | None = None) -> Work:
+        if is_dynamo_compiling():  # A compiled DDP calls it, and Dynamo fails to trace a group.
+            uncompiled: Callable[..., Work] = torch.compiler.disable(ProcessGroupRoundel.broadcast)
+            return uncompiled(self, tensors, opts)
         request = self._request("broadcast", root=self._ranks[0 if opts is None else opts.rootRank])
         return self._between_flat(request, tensors, tensors)
 

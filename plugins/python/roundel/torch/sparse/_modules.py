@@ -1,7 +1,7 @@
 """The modules of sharded tables."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -21,7 +21,13 @@ from roundel.torch._shard import TorchShard
 from roundel.torch.sparse._ddp import cover_ddp
 from roundel.torch.sparse._input import Input
 from roundel.torch.sparse._lookup import lookup
-from roundel.torch.sparse._state_dict import NoAttribute, cover_optimizers, entry_names, entry_of, load_entries
+from roundel.torch.sparse._sharded_rows import array_of
+from roundel.torch.sparse._state_dict import (
+    NoAttribute,
+    cover_optimizers,
+    entry_names,
+    load_entries,
+)
 from roundel.torch.sparse._strings import is_text, keys_of
 from roundel.torch.sparse._whole_table import PenaltyCheck, cover_norms_and_fans
 
@@ -199,6 +205,18 @@ class Table(nn.Module):
                 raise
         return NoAttribute(shard.name, name)
 
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Yields the buffers. Without `recurse`, a fused table's state_dict entries count as such.
+
+        That is where `set_state_dict` looks for the keys that need a wrapper's prefix.
+        """
+        yield from super().named_buffers(prefix, recurse, remove_duplicate)
+        if not recurse and not self._shard.is_external:
+            for name in entry_names(self._shard):
+                yield f"{prefix}.{name}".removeprefix("."), array_of(self._shard, name)
+
     def __setattr__(self, name: str, value: Tensor | nn.Module) -> None:
         if name in ("weight", "gauge") and value is not getattr(self._shard, name):
             raise ValueError(
@@ -209,7 +227,7 @@ class Table(nn.Module):
 
     def _save_to_state_dict(self, destination: StateDict, prefix: str, keep_vars: bool) -> None:
         for name in entry_names(self._shard):
-            destination[prefix + name] = entry_of(self._shard, name)
+            destination[prefix + name] = array_of(self._shard, name)
         if keep_vars:
             super()._save_to_state_dict(destination, prefix, keep_vars)
         else:

@@ -199,8 +199,8 @@ class KeyedRows(_Entry):
 
 
 def entry_for(shard: TorchShard, own: Tensor) -> Tensor:
-    """Wraps an array that has a row for each of this rank's ids. It shares that memory."""
-    if shard.is_mirrored or _native.size() == 1:
+    """Wraps an array that has a row for each of this rank's ids, and shares its memory."""
+    if shard.is_mirrored or _native.size() == 1 or own.dim() == 0:
         shard.mark(entry := own.detach())
         return entry
     rows = shard.rows or 0
@@ -208,7 +208,7 @@ def entry_for(shard: TorchShard, own: Tensor) -> Tensor:
 
 
 def array_of(shard: TorchShard, name: str) -> Tensor:
-    """Returns the table's "weight", or an array of its fused optimizer's."""
+    """Returns the table's "weight", its "steps", or an array of its fused optimizer's."""
     if shard.rows is None:
         return KeyedRows.of(shard)
     own = shard.weight if shard.is_external else from_dlpack(shard.native.local_array(name))

@@ -12,21 +12,12 @@ from roundel.common._types import Function, StateDict
 from roundel.torch._shard import TorchShard, shard_of
 from roundel.torch.sparse._sharded_rows import KeyedRows, ShardedRows, array_of, entry_for
 
-_STEPS = "steps"
-
 
 def entry_names(shard: TorchShard) -> list[str]:
     """A static table's fused optimizer has its state here, since no other state_dict holds it."""
     if shard.is_external or shard.rows is None:
         return ["weight"]
-    return ["weight", *shard.native.state_names(), _STEPS]
-
-
-def entry_of(shard: TorchShard, name: str) -> Tensor:
-    if name != _STEPS:
-        return array_of(shard, name)
-    shard.mark(steps := torch.tensor(shard.native.steps(), device="cpu"))
-    return steps
+    return ["weight", *shard.native.state_names(), "steps"]
 
 
 class NoAttribute:
@@ -59,13 +50,11 @@ def _require_shape(shard: TorchShard, name: str, value: object, entry: Tensor) -
 @torch.no_grad()
 def load_entries(shard: TorchShard, given: StateDict) -> None:
     """Loads this rank's rows. `given` has some of `entry_names`."""
-    entries = {name: entry_of(shard, name) for name in given}
+    entries = {name: array_of(shard, name) for name in given}
     for name, value in given.items():
         _require_shape(shard, name, value, entries[name])
     for name, value in given.items():
-        if name == _STEPS:
-            shard.native.set_steps(int(value))
-        elif not isinstance(value, KeyedRows):
+        if not isinstance(value, KeyedRows):
             entries[name].copy_(value)
         elif value.placement in (shard.native.placement, "replicated"):
             shard.native.replace(value.read())
@@ -98,7 +87,9 @@ def _own_state(shard: TorchShard, state: StateDict) -> StateDict:
     for name, value in state.items():
         if isinstance(value, Tensor) and value.dim() and isinstance(weight, ShardedRows):
             _require_shape(shard, name, value, weight)
-            own[name] = weight.own_part_of(value.to_dense() if value.is_sparse else value).contiguous()
+            own[name] = weight.own_part_of(
+                value.to_dense() if value.is_sparse else value
+            ).contiguous()
     return own
 
 
