@@ -324,6 +324,7 @@ def test_a_fused_tables_state_dict_shares_its_count_of_steps():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="its compiler removes the hooks of steps")
 def test_compiled_distributed_data_parallel():
     model = Model(table_of(ROWS, "fused", placement="rows"))
     compiled = torch.compile(nn.parallel.DistributedDataParallel(model), backend="eager")
