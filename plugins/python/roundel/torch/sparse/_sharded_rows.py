@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from roundel import _native
@@ -46,6 +47,11 @@ class _Entry(Tensor):
             f"this rank holds only a part of table {self.table!r}, so it cannot {action}. "
             f"{SAVE_REMEDY}"
         )
+
+    def _refuse_memory(self, *_args: object, **_kwargs: object) -> NoReturn:
+        self.refuse("hand it to another library, such as NumPy or safetensors")
+
+    numpy = tolist = storage = data_ptr = _refuse_memory
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.clone()
@@ -122,6 +128,8 @@ class ShardedRows(_Entry):
     def __create_write_items__(self, name: str, _: object) -> list[object]:
         from torch.distributed.checkpoint import metadata, planner
 
+        if not self.is_whole and not (dist.is_initialized() and dist.get_world_size() > 1):
+            self.refuse('save it alone: first call torch.distributed.init_process_group("roundel")')
         first, self._block = self._exchange_blocks(name) if self.ids.step > 1 else (0, self.own)
         chunk = metadata.ChunkStorageMetadata(torch.Size([first, 0]), self._block.shape)
         properties = metadata.TensorProperties.create_from_tensor(self._block)
@@ -191,8 +199,8 @@ class KeyedRows(_Entry):
 
 
 def entry_for(shard: TorchShard, own: Tensor) -> Tensor:
-    """Wraps an array that has a row for each of this rank's ids. It shares that memory."""
-    if shard.is_mirrored or _native.size() == 1:
+    """Wraps an array that has a row for each of this rank's ids, and shares its memory."""
+    if shard.is_mirrored or _native.size() == 1 or own.dim() == 0:
         shard.mark(entry := own.detach())
         return entry
     rows = shard.rows or 0
@@ -200,7 +208,7 @@ def entry_for(shard: TorchShard, own: Tensor) -> Tensor:
 
 
 def array_of(shard: TorchShard, name: str) -> Tensor:
-    """Returns the table's "weight", or an array of its fused optimizer's."""
+    """Returns the table's "weight", its "steps", or an array of its fused optimizer's."""
     if shard.rows is None:
         return KeyedRows.of(shard)
     own = shard.weight if shard.is_external else from_dlpack(shard.native.local_array(name))
