@@ -237,11 +237,14 @@ void export_delta(const Path& folder, const std::string& table, const Path& file
 }
 
 void apply_deltas(const Path& file, const std::vector<Path>& deltas) {
-  const Path target = local_path(file);
+  std::error_code missing;  // Opening the file reports it.
+  Path target = canonical(local_path(file), missing);
+  if (missing) target = local_path(file);
   replace_with(target, [&](const Path& draft) {
     Snapshot snapshot = from_export(target);
     add_deltas(snapshot, deltas);
     write_export(snapshot, draft);
+    permissions(draft, status(target).permissions());
   });
 }
 

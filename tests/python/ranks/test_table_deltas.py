@@ -56,7 +56,10 @@ def test_a_chain_of_deltas_equals_a_full_export(folder, rows):
     assert [integers(delta, "removed") for delta in deltas] == removed
     apply_deltas(served, deltas[0])
     assert served.read_bytes() == (folder / "full1").read_bytes()
-    apply_deltas(served, deltas[1:])
+    served.chmod(0o600)
+    (link := served.with_suffix(".link")).symlink_to(served)
+    apply_deltas(link, deltas[1:])
+    assert served.stat().st_mode & 0o777 == 0o600
     assert served.read_bytes() == (folder / "full3").read_bytes()
 
 

@@ -219,7 +219,15 @@ def with_penalty(penalty, share=1):
 
 
 @pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
-@pytest.mark.parametrize("penalty", [lambda p: p.square().sum(), lambda p: p.abs().sum()])
+@pytest.mark.parametrize(
+    "penalty",
+    [
+        lambda p: p.square().sum(),
+        lambda p: p.norm(1),
+        lambda p: p.norm() ** 2,
+        lambda p: p.norm(dim=-1).sum(),
+    ],
+)
 def test_a_penalty_that_sums_over_a_stock_tables_elements_is_right(op, penalty):
     plain, model = Model(plain_table(ROWS)), Model(table_of(ROWS, "stock", placement="rows"))
     forward = with_penalty(penalty, hvd.size() if op == hvd.Sum else 1)
@@ -234,8 +242,10 @@ def test_a_penalty_that_sums_over_a_stock_tables_elements_is_right(op, penalty):
     [
         ("fused", lambda p: p.square().sum(), "Leave the table out of the penalty"),
         ("dynamic", lambda p: p.square().sum(), "Leave the table out of the penalty"),
-        ("stock", torch.norm, "a norm or a mean of table"),
-        ("stock", lambda p: p.square().mean(), "a norm or a mean of table"),
+        ("stock", torch.norm, "applies Norm to the weight"),
+        ("stock", lambda p: p.abs().mean(), "applies Mean to the weight"),
+        ("stock", lambda p: p.square().sum().sqrt(), "applies Sqrt to the weight"),
+        ("stock", lambda p: p[0].sum(), "applies Select to the weight"),
     ],
 )
 def test_a_penalty_that_needs_other_rows_is_refused(kind, penalty, message):

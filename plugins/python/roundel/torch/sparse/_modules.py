@@ -21,6 +21,7 @@ from roundel.torch._shard import TorchShard
 from roundel.torch.sparse._ddp import cover_ddp
 from roundel.torch.sparse._input import Input
 from roundel.torch.sparse._lookup import lookup
+from roundel.torch.sparse._penalties import PenaltyCheck
 from roundel.torch.sparse._sharded_rows import array_of
 from roundel.torch.sparse._state_dict import (
     NoAttribute,
@@ -29,7 +30,7 @@ from roundel.torch.sparse._state_dict import (
     load_entries,
 )
 from roundel.torch.sparse._strings import is_text, keys_of
-from roundel.torch.sparse._whole_table import PenaltyCheck, cover_norms_and_fans
+from roundel.torch.sparse._whole_table import cover_norms_and_fans
 
 _T = TypeVar("_T", bound="Table")
 
