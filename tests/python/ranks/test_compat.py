@@ -158,10 +158,6 @@ def test_set_params_and_buffers_to_ignore_for_model():
     assert module._ddp_params_and_buffers_to_ignore == ["weight", "bias"]
 
 
-def test_current_graph_task_execution_order():
-    assert in_backward(lambda leaf: leaf in _compat.nodes_of_backward_pass())
-
-
 def test_saved_arguments_of_nodes():
     norm = torch.linalg.vector_norm(torch.ones(2, 2, requires_grad=True), 3, dim=1)
     assert [_compat.saved_value(norm.grad_fn, name) for name in ("ord", "dim")] == [3, (1,)]

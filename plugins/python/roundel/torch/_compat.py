@@ -60,12 +60,6 @@ HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 """A tensor's attributes that hold its hooks, by the ids of their handles. They may be replaced."""
 
 
-def nodes_of_backward_pass() -> list[torch.autograd.graph.Node]:
-    """Returns all nodes of the pass that is running."""
-    with torch.autograd.set_multithreading_enabled(False):  # It insists, for the sake of the order.
-        return list(torch._C._current_graph_task_execution_order())  # type: ignore[attr-defined]
-
-
 def saved_value(node: torch.autograd.graph.Node, name: str) -> object:
     """Returns an operator's argument that is no tensor, or None if it has none of that name."""
     return getattr(node, f"_saved_{name}", None)

@@ -21,7 +21,7 @@ from roundel.torch._shard import TorchShard
 from roundel.torch.sparse._ddp import cover_ddp
 from roundel.torch.sparse._input import Input
 from roundel.torch.sparse._lookup import lookup
-from roundel.torch.sparse._penalties import PenaltyCheck
+from roundel.torch.sparse._penalties import PenaltyCheck, cover_backward
 from roundel.torch.sparse._sharded_rows import array_of
 from roundel.torch.sparse._state_dict import (
     NoAttribute,
@@ -46,6 +46,7 @@ def name_of_dtype(dtype: torch.dtype | str) -> str:
 @functools.cache
 def _prepare_pytorch() -> None:
     """Only a program with tables needs these changes to PyTorch's own tools."""
+    cover_backward()
     cover_ddp()
     cover_optimizers()
     cover_norms_and_fans()

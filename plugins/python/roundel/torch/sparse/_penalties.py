@@ -8,14 +8,15 @@ import collections
 import functools
 import re
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from roundel import _native
-from roundel.torch._compat import nodes_of_backward_pass, saved_value
+from roundel.torch._compat import saved_value
 from roundel.torch._shard import TorchShard
 
 _LINEAR = {
@@ -28,6 +29,25 @@ _WITHIN_ROWS = ((1,), (-1,), (2**64 - 1,))
 """Dimensions as autograd saves them, which may be unsigned."""
 
 Users = Mapping[Node, list[Node]]
+
+
+_losses: list[Sequence[object]] = [()]
+"""What each running backward pass started from, the innermost last."""
+
+
+def cover_backward() -> None:
+    """Autograd does not show a hook the nodes that have run before it."""
+    inner = torch.autograd.backward
+
+    @functools.wraps(inner)
+    def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        _losses.append(tensors if isinstance(tensors, Sequence) else [tensors])
+        try:
+            inner(tensors, *args, **kwargs)
+        finally:
+            _losses.pop()
+
+    torch.autograd.backward = backward
 
 
 def _kind(node: Node) -> str:
@@ -58,12 +78,23 @@ def _next_steps(node: Node, is_summed: bool, users: Users) -> Iterator[tuple[Nod
                 yield power, True
 
 
-def _require_sum_of_elements(shard: TorchShard) -> None:
+def _users_in_graph() -> Users:
+    """Returns the nodes that use each node of the running pass, other than lookups."""
     users: Users = collections.defaultdict(list)
-    for node in nodes_of_backward_pass():
-        for source, _ in () if _kind(node) == "_Lookup" else node.next_functions:
-            if source is not None:
-                users[source].append(node)
+    unseen = list({t.grad_fn for t in _losses[-1] if isinstance(t, Tensor) and t.grad_fn})
+    seen = set(unseen)
+    while unseen:
+        node = unseen.pop()
+        sources = {source for source, _ in node.next_functions if source is not None}
+        for source in () if _kind(node) == "_Lookup" else sources:
+            users[source].append(node)
+        unseen += sources - seen
+        seen |= sources
+    return users
+
+
+def _require_sum_of_elements(shard: TorchShard) -> None:
+    users = _users_in_graph()
     unseen = [(n, False) for n in list(users) if getattr(n, "variable", None) is shard.weight]
     seen = set(unseen)
     try:
