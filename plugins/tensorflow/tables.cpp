@@ -144,6 +144,11 @@ void step(Call& call) {
   sparse::context().step(steps);
 }
 
+void read(Call& call) {
+  const bool training = call.take_number() != 0;
+  call.give(call.tables().at(0).read(call.take(), training));
+}
+
 void count_steps(Call& call) {
   for (const sparse::Table& table : call.tables()) {
     call.give_number(static_cast<double>(table.steps()));
@@ -161,6 +166,7 @@ void act_on_tables(Context* context) {
                                                   {"add_gradients", add_gradients},
                                                   {"measure", measure},
                                                   {"step", step},
+                                                  {"read", read},
                                                   {"count_steps", count_steps}};
   try {
     Call call(context);

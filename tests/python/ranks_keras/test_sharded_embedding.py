@@ -70,8 +70,6 @@ def test_a_model_that_does_not_pass_training_on():
     keys, rows = backend.adapter.sparse.gather(model.rows.embeddings)
     assert keys.numpy().tolist() == list(range(9))
     assert np.abs(rows).min() > 0
-    with pytest.warns(RuntimeWarning, match="set_weights leaves the rows"):
-        model.set_weights(model.get_weights())
 
 
 def test_a_keras_save_is_refused_and_dump_is_whole(tmp_path):

@@ -371,16 +371,11 @@ def test_an_id_out_of_range_raises_on_every_rank(compiled):
         compiled(lambda: sok.all2all_dense_embedding(table, [4 * (hvd.rank() == last)]))()
 
 
-def test_a_checkpoint_of_tensorflows_own_gets_a_warning(tmp_path):
-    with pytest.warns(RuntimeWarning, match="does not hold all rows"):
-        tf.train.Checkpoint(model=Model("dynamic")).write(f"{tmp_path}/checkpoint")
-
-
 @pytest.mark.parametrize(
     ("optimizer", "message"),
     [
         (lambda: keras.optimizers.SGD(global_clipnorm=1.0), "cannot clip the sharded table"),
-        (lambda: keras.optimizers.RMSprop(), "can follow only SGD, Adagrad and Adam"),
+        (lambda: keras.optimizers.RMSprop(), "can follow only SGD, Adagrad, Adam"),
     ],
 )
 def test_an_optimizer_that_would_train_wrongly_is_refused(optimizer, message):

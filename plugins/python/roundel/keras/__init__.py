@@ -12,6 +12,7 @@ from roundel.keras._functions import (
     reducescatter,
 )
 from roundel.keras._optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
+from roundel.keras._to_local import to_local
 
 Compression = _chosen.adapter.Compression
 allgather_object = _chosen.adapter.allgather_object
@@ -43,6 +44,7 @@ __all__ = [
     "load_model",
     "mirror",
     "reducescatter",
+    "to_local",
     "verify_mirrored",
 ]
 __all__ += _basics.__all__

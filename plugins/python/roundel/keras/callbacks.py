@@ -7,6 +7,7 @@ from roundel.keras._schedule_callbacks import (
     LearningRateScheduleCallback,
     LearningRateWarmupCallback,
 )
+from roundel.keras._sharded_checkpoint import ShardedCheckpoint
 
 __all__ = [
     "BestModelCheckpoint",
@@ -15,4 +16,5 @@ __all__ = [
     "LearningRateScheduleCallback",
     "LearningRateWarmupCallback",
     "MetricAverageCallback",
+    "ShardedCheckpoint",
 ]

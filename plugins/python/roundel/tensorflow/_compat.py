@@ -8,6 +8,8 @@ import functools
 import operator
 import random
 import re
+import threading
+import traceback
 import types
 from collections.abc import Iterable, Sequence
 
@@ -192,6 +194,19 @@ def nodes_of_function(graph: tf.Graph, name: str) -> Iterable[tf.compat.v1.NodeD
     """Empty if the graph has no function of this name."""
     function = graph._get_function(name)
     return () if function is None else function.cached_definition.node_def
+
+
+_PIPELINE_MODULES = {
+    f"tensorflow.python.data.ops.{name}_op" for name in ("map", "flat_map", "interleave", "filter")
+}
+
+
+def in_input_pipeline() -> bool:
+    """Whether tf.data is tracing a function that it runs ahead, or is running Python code."""
+    if tf.executing_eagerly():  # Python makes such an object for a thread that it has not started.
+        return type(threading.current_thread()).__name__ == "_DummyThread"
+    frames = traceback.walk_stack(None)
+    return any(frame.f_globals.get("__name__") in _PIPELINE_MODULES for frame, _ in frames)
 
 
 def is_named_argument(placeholder: Tensor) -> bool:

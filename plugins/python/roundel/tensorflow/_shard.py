@@ -5,13 +5,15 @@ engine, and its variable is a placeholder. That one's gradient is indexed by the
 TableUpdater hands it to the engine.
 """
 
+import contextlib
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 import tensorflow as tf
 
 from roundel import _native
+from roundel.common._keras._compat import STORED_VALUE
 from roundel.common._keras.variables import anchor_of
 from roundel.common._types import Capsule
 from roundel.sparse._optimizers import FusedOptimizer, native_optimizer
@@ -34,6 +36,35 @@ def shard_of(variable: Variable) -> "TensorFlowShard | None":
     return shard
 
 
+def plain_of(variable: Variable) -> tf.Variable:
+    """Returns TensorFlow's own variable, which in Keras 3 lies inside another."""
+    return variable if isinstance(variable, tf.Variable) else getattr(variable, STORED_VALUE)
+
+
+class KeyedSlices(tf.IndexedSlices):
+    """The gradient of a table in the engine. It has no dense form, since its indices are keys."""
+
+    def __init__(self, values: Tensor, keys: Tensor, shape: Tensor, table: str) -> None:
+        super().__init__(values, keys, shape)
+        self.table = table
+
+
+def _dense_gradient_message(table: str) -> str:
+    return (
+        f"the gradient of table {table!r} must stay IndexedSlices, since the engine holds its "
+        "rows. So a loss can use it only through lookups: leave it out of a penalty over variables "
+        "(see filter_variables), and penalise the rows that lookups give, or use AdamW or Ftrl. "
+        "Its optimizer needs DistributedOptimizer or OptimizerWrapper"
+    )
+
+
+def _refuse_dense(gradient: KeyedSlices, *_args: object, **_kwargs: object) -> NoReturn:
+    raise ValueError(_dense_gradient_message(gradient.table))
+
+
+tf.register_tensor_conversion_function(KeyedSlices, _refuse_dense, priority=0)
+
+
 def rows_at(variable: Variable, positions: Tensor) -> Tensor:
     """Gathers rows in place, since reading the variable could copy all of it."""
     rows = tf.raw_ops.ResourceGather(resource=variable.handle, indices=positions, dtype=tf.float32)
@@ -52,6 +83,8 @@ def write_rows(variable: Variable, positions: Tensor, rows: Tensor) -> None:
 def scaled(gradient: Gradient, factor: Tensor | float) -> Gradient:
     if isinstance(gradient, tf.IndexedSlices):
         values = scaled(gradient.values, factor)
+        if isinstance(gradient, KeyedSlices):
+            return KeyedSlices(values, gradient.indices, gradient.dense_shape, gradient.table)
         return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
     return gradient * tf.cast(factor, gradient.dtype)
 
@@ -81,6 +114,42 @@ class TensorFlowShard(Shard):
         self._apply_alone: Callable[[tf.IndexedSlices, float], None] | None = None
         self._received: list[tuple[Tensor, Tensor]] = []
         self._has_been_stepped = False
+        self.key_type = tf.int64
+        self.is_updating = False
+        """Whether Roundel, or an optimizer that it has wrapped, is writing to the variable."""
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        before, self.is_updating = self.is_updating, True
+        try:
+            yield
+        finally:
+            self.is_updating = before
+
+    def missing_rows(self) -> str | None:
+        """Returns an error message if the variable does not hold the whole table, or else None."""
+        if self.is_external and self.variable.shape[0] == self.rows:
+            return None
+        return (
+            f"this rank's variable does not hold all rows of the sharded table {self.name!r}: use "
+            "dump and load of roundel.tensorflow.sparse, or for serving roundel.keras.to_local"
+        )
+
+    def require_average(self, optimizer: Optimizer) -> None:
+        if getattr(optimizer, "use_ema", False):
+            self.require_averageable()
+
+    def require_averageable(self) -> None:
+        if not self.is_external:
+            raise ValueError(
+                f"a moving average would miss the rows of table {self.name!r}, which the engine "
+                "holds: use a static table without optimizer=, or keep the best rows with "
+                "EarlyStopping or roundel.keras.callbacks.ShardedCheckpoint"
+            )
+
+    def require_slices(self, gradient: Gradient) -> None:
+        if not isinstance(gradient, tf.IndexedSlices):
+            raise ValueError(_dense_gradient_message(self.name))
 
     def follow(self, fused: FusedOptimizer) -> None:
         self.native.set_optimizer(native_optimizer(fused))
@@ -88,6 +157,7 @@ class TensorFlowShard(Shard):
 
     def require_support(self, optimizer: Optimizer) -> None:
         self.require_elementwise(optimizer)
+        self.require_average(optimizer)
         for option in ("clipnorm", "global_clipnorm", *(() if self.is_external else ["clipvalue"])):
             if getattr(optimizer, option, None) is not None:
                 raise ValueError(
@@ -142,7 +212,8 @@ class TensorFlowShard(Shard):
             )
         positions, values = (tf.concat(parts, 0) for parts in zip(*received, strict=True))
         shape = tf.constant(list(self.variable.shape), tf.int64)
-        self._apply_alone(tf.IndexedSlices(values * step.scale, positions, shape), step.rate)
+        with self.updating():
+            self._apply_alone(tf.IndexedSlices(values * step.scale, positions, shape), step.rate)
 
     def end_serving(self) -> None:
         if self._received and not self._has_been_stepped and self._apply_alone is None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import importlib
 import operator
+import re
 import sys
 import types
 from collections.abc import Iterable, Mapping, Sequence
@@ -49,6 +50,16 @@ def call_counter(optimizer: Optimizer) -> Any:
 def stored_learning_rate(optimizer: Optimizer) -> Any:
     """Returns the rate's variable or schedule, or None. `learning_rate` evaluates a schedule."""
     return getattr(optimizer, "_learning_rate", None)
+
+
+def decays(optimizer: Optimizer, variable: Variable) -> bool:
+    """False if `exclude_from_weight_decay` has named the variable."""
+    # `_use_weight_decay` needs an optimizer that is built.
+    keys = getattr(optimizer, "_exclude_from_weight_decay", ())
+    names = getattr(optimizer, "_exclude_from_weight_decay_names", ())
+    patterns = filter(None, [*names, getattr(optimizer, "_exclude_from_weight_decay_pattern", "")])
+    is_listed = bool(keys) and optimizer._var_key(variable) in keys
+    return not (is_listed or any(re.search(pattern, variable.name) for pattern in patterns))
 
 
 def legacy_loss_scale(optimizer: Optimizer) -> object:
@@ -152,6 +163,29 @@ MOMENTS = "_moments"
 """The method in which BatchNormalization computes a batch's mean and variance."""
 reduction_axes = operator.attrgetter("_reduction_axes")
 built_input_shape = operator.attrgetter("_build_input_shape")
+
+
+def graph_of(model: Layer) -> tuple[Any, Any, list[tuple[Any, Any, Any, Any]]] | None:
+    """Returns a Functional or Sequential model's inputs, outputs and calls, if it has a graph.
+
+    Each call has its layer or operation, its arguments, its keyword arguments and its outputs.
+    """
+    model = getattr(model, "_functional", None) or model
+    if not (by_depth := getattr(model, "_nodes_by_depth", None)):
+        return None
+    nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
+    if hasattr(model, "_nested_inputs"):  # Keras 2
+        calls = [(n.layer, n.call_args, n.call_kwargs, n.outputs) for n in nodes]
+        return model._nested_inputs, model._nested_outputs, calls
+    calls = [(n.operation, n.arguments.args, n.arguments.kwargs, n.outputs) for n in nodes]
+    return model._inputs_struct, model._outputs_struct, calls
+
+
+def autocast_argument(variable: Variable) -> dict[str, bool]:
+    """The argument of `add_weight` for a variable that mixed precision treats like this one."""
+    if hasattr(variable, "_autocast"):
+        return {"autocast": variable._autocast}
+    return {"experimental_autocast": type(variable).__name__ == "AutoCastVariable"}
 
 
 def layers_in_module(module: tf.Module) -> list[Layer]:

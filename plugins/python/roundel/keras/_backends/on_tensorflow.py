@@ -8,8 +8,12 @@ from roundel.tensorflow._errors import as_op_errors as errors
 from roundel.tensorflow._optim.fit import BACKEND as FIT
 from roundel.tensorflow._optim.fit import session
 from roundel.tensorflow._optim.step_backend import StepBackend
+from roundel.tensorflow.sparse._checkpoint import resume, save
 from roundel.tensorflow.sparse._elastic import tables_of
+from roundel.tensorflow.sparse._keras_hooks import hook_keras
 from roundel.tensorflow.sparse._layer import create_table, look_up
+from roundel.tensorflow.sparse._local.operators import mask_of
+from roundel.tensorflow.sparse._local.model import local_copy
 
 __all__ = [
     "FIT",
@@ -19,7 +23,12 @@ __all__ = [
     "create_table",
     "errors",
     "evaluate",
+    "hook_keras",
+    "local_copy",
     "look_up",
+    "mask_of",
+    "resume",
+    "save",
     "session",
     "tables_of",
     "to_tensor",

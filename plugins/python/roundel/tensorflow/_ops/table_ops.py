@@ -8,6 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from roundel.sparse._shard import Shard
+from roundel.tensorflow._compat import in_input_pipeline, in_save_context
+from roundel.tensorflow._graph.call_hooks import Call, around_calls, function_graph
 from roundel.tensorflow._ops.loader import on_cpu, ops
 from roundel.tensorflow._types import Tensor
 from roundel.tensorflow._xla.ffi import is_compiling, refuse_compilation
@@ -17,6 +19,34 @@ def number(value: Tensor | float) -> Tensor:
     return (
         tf.cast(value, tf.float64) if tf.is_tensor(value) else tf.constant(float(value), tf.float64)
     )
+
+
+NOT_EXPORTABLE = (
+    "a SavedModel cannot hold a sharded table, whose lookups need the other ranks: export what "
+    "roundel.keras.to_local(model) returns"
+)
+
+
+def _require_own_turn() -> None:
+    """Refuses to run where the ranks would not keep one order. Callers of the graph check again."""
+    if in_input_pipeline():
+        raise RuntimeError(
+            "a sharded table cannot be used inside tf.data or a py_function, whose threads would "
+            "race with the training step: let the dataset give ids, and look them up in the step"
+        )
+    if not tf.executing_eagerly():
+        if in_save_context():
+            raise ValueError(NOT_EXPORTABLE)
+        function_graph()._roundel_uses_tables = True
+
+
+@around_calls
+def _check_call(
+    graph: tf.Graph, _arguments: Sequence[Tensor], _is_eager: bool, call: Call
+) -> Sequence[Tensor]:
+    if hasattr(graph, "_roundel_uses_tables"):
+        _require_own_turn()
+    return call()
 
 
 def act(
@@ -29,6 +59,8 @@ def act(
         raise NotImplementedError(
             "sharded tables need eager execution or tf.function, not a Session"
         )
+    if action in ("route", "read"):
+        _require_own_turn()
     request = np.frombuffer(json.dumps({"action": action, **fields}).encode(), np.uint8)
     with on_cpu():
         results: list[Tensor] = ops.roundel_sparse(request, list(inputs), U=list(outputs))

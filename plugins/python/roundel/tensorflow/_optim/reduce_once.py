@@ -96,10 +96,10 @@ def _unreduced(gradient: Gradient | None, source: Variable, policy: Policy) -> G
         return scale_local(gradient, policy) if policy.is_local(source) else gradient
     policy.require_fit_for_tables(shard.name)
     shard.tape_averages = policy.op == Average
-    if gradient is None or not shard.tape_averages:
-        return gradient
+    if gradient is None:
+        return None
     shard.require_sum_of_lookups(gradient)
-    return scaled(gradient, 1 / _native.size())
+    return scaled(gradient, 1 / _native.size()) if shard.tape_averages else gradient
 
 
 class LateReduction:

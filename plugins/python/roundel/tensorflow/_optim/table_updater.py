@@ -1,5 +1,6 @@
 """Steps the tables among one optimizer's variables."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from roundel import _native, sparse
-from roundel.common._keras._compat import call_counter, stored_learning_rate
+from roundel.common._keras._compat import call_counter, decays, stored_learning_rate
 from roundel.common._keras.optimizer import Update, hooks_of
 from roundel.common._keras.variables import innermost
 from roundel.common._ops import Average
@@ -17,28 +18,40 @@ from roundel.sparse._optimizers import FusedOptimizer
 from roundel.tensorflow._graph.control_flow import branch
 from roundel.tensorflow._graph.origins import decide, is_total, origin_of
 from roundel.tensorflow._ops.table_ops import act, ids_of, number
+from roundel.tensorflow._optim.clipping import is_clipped_locally
+from roundel.tensorflow._optim.rates import current_rates
 from roundel.tensorflow._optim.reduce_once import local_to_tape
 from roundel.tensorflow._shard import TensorFlowShard, scaled, shard_of, squared_norm
 from roundel.tensorflow._types import Gradient, Gradients, Optimizer, Tensor, Variable
 
 
-def _fused_like(optimizer: Optimizer, table: str) -> FusedOptimizer:
+def _fused_like(optimizer: Optimizer, shard: TensorFlowShard) -> FusedOptimizer:
     kind = type(optimizer).__name__
     with tf.init_scope():
         settings = optimizer.get_config() if hasattr(optimizer, "get_config") else {}
-    if not any(settings.get(extra) for extra in ("momentum", "amsgrad", "weight_decay")):
-        if kind == "SGD":
+    decay = settings.get("weight_decay") if decays(optimizer, shard.variable) else None
+    if not any(settings.get(extra) for extra in ("momentum", "amsgrad", "decay")):
+        if kind in ("Adam", "AdamW"):
+            adam = {"betas": (float(settings["beta_1"]), float(settings["beta_2"])), "eps": settings["epsilon"]}
+            return sparse.AdamW(weight_decay=decay, **adam) if decay else sparse.Adam(**adam)
+        if kind == "SGD" and not decay:
             return sparse.SGD()
-        if kind == "Adagrad":  # Keras has its epsilon under the root.
-            initial = settings["initial_accumulator_value"] + settings["epsilon"]
-            return sparse.Adagrad(initial_accumulator_value=initial, eps=0)
-        if kind == "Adam":
-            return sparse.Adam(
-                betas=(settings["beta_1"], settings["beta_2"]), eps=settings["epsilon"]
+        if kind == "Adagrad" and not decay:
+            initial, eps = settings["initial_accumulator_value"], settings["epsilon"]
+            if hasattr(optimizer, "get_slot"):  # Only the legacy one adds it after the root.
+                return sparse.Adagrad(initial_accumulator_value=initial, eps=eps)
+            return sparse.Adagrad(initial_accumulator_value=initial + eps, eps=0)
+        if kind == "Ftrl" and not decay and settings["learning_rate_power"] == -0.5:
+            penalties = ("l1", "l2", "l2_shrinkage")
+            return sparse.Ftrl(
+                initial_accumulator_value=settings["initial_accumulator_value"],
+                beta=float(settings["beta"]),
+                **{name: float(settings[f"{name}_regularization_strength"]) for name in penalties},
             )
     raise ValueError(
-        f"the dynamic table {table!r} can follow only SGD, Adagrad and Adam, without momentum, "
-        f"amsgrad or weight decay, and not this {kind}: give the table an optimizer= of its own"
+        f"the dynamic table {shard.name!r} can follow only SGD, Adagrad, Adam, AdamW and Ftrl, "
+        "without momentum, amsgrad, another learning_rate_power, or any decay but Adam's "
+        f"weight_decay, and not this {kind}: give the table an optimizer= of its own"
     )
 
 
@@ -46,7 +59,7 @@ def equip(shard: TensorFlowShard, optimizer: Optimizer) -> None:
     """Gives a dynamic table that has no fused optimizer one with this optimizer's settings."""
     inner = innermost(optimizer)
     if shard.follows and shard.followed() is not inner:
-        shard.follow(_fused_like(inner, shard.name))
+        shard.follow(_fused_like(inner, shard))
         shard.followed = weakref.ref(inner)
 
 
@@ -128,18 +141,32 @@ class TableUpdater:
             by_tape = tf.where(is_taped & shard.tape_averages, size, 1.0)
             divisor = tf.where(is_taped, by_tape, size if self._policy.op == Average else 1.0)
             due.append(_Due(i, shard, divisor))
-            if self._policy.op == Average and not is_total(gradients[i], ()):
-                shard.require_sum_of_lookups(gradients[i], is_taped)
+            self._require_unchanged(shard, gradients[i], is_taped)
             if shard.is_external:
                 gradients[i] = scaled(gradients[i], by_tape / divisor)
                 continue
-            if not isinstance(rows := gradients[i], tf.IndexedSlices):
-                raise ValueError(f"the gradient of table {shard.name!r} must stay IndexedSlices")
+            rows: tf.IndexedSlices = gradients[i]
             sums += [rows.indices, rows.values, by_tape * unscaled_by]
             gradients[i] = tf.zeros(variables[i].shape)
         if held := [table.shard for table in due if not table.shard.is_external]:
             act("add_gradients", sums, tables=ids_of(held))
         return gradients, functools.partial(self._update, due, update, optimizer, loss_scale)
+
+    def _require_unchanged(
+        self, shard: TensorFlowShard, gradient: Gradient, is_taped: Tensor
+    ) -> None:
+        """Refuses a gradient that is no longer what the lookups gave, times a factor."""
+        policy = self._policy
+        if not shard.is_external:
+            shard.require_slices(gradient)
+        elif policy.reduces and not is_total(gradient, ()):
+            shard.require_sum_of_lookups(gradient, is_taped)
+        is_sum = policy.op == Average and _native.size() > 1
+        if is_sum and is_clipped_locally(gradient, shard.variable, policy):
+            raise ValueError(
+                f"the gradient of table {shard.name!r} was clipped while it was the sum over the "
+                "ranks, and not yet their mean: take it from a DistributedGradientTape"
+            )
 
     def _prepare(self, shard: TensorFlowShard, optimizer: Optimizer) -> None:
         self._policy.require_fit_for_tables(shard.name)
@@ -161,14 +188,14 @@ class TableUpdater:
         accumulated = self._policy.accumulation_divisor
 
         def step(tables: list[_Due], passes: int) -> None:
-            inputs = [number(is_skipped)]
-            for _, shard, divisor in tables:
-                inputs += [
-                    _rate_of(shard, inner),
-                    1 / (divisor * loss_scale * accumulated * passes),
-                ]
-            if tables:
-                act("step", inputs, tables=ids_of([table.shard for table in tables]))
+            if not tables:
+                return
+            shards, inputs = [table.shard for table in tables], [number(is_skipped)]
+            traced = [_rate_of(shard, inner) for shard in shards]
+            rates = current_rates([shard.optimizer for shard in shards], traced)
+            for table, rate in zip(tables, rates, strict=True):
+                inputs += [rate, 1 / (table.divisor * loss_scale * accumulated * passes)]
+            act("step", inputs, tables=ids_of(shards))
 
         if (passes := _accumulation(inner)) == 1:
             step(due, 1)
@@ -178,7 +205,10 @@ class TableUpdater:
             held = [table for table in due if not table.shard.is_external]
             is_last = tf.equal((call_counter(inner) + 1) % passes, 0)
             branch(is_last, lambda: step(held, passes), lambda: None)
-        return update(totals)
+        with contextlib.ExitStack() as stack:
+            for table in due:
+                stack.enter_context(table.shard.updating())
+            return update(totals)
 
 
 def _share_overflow(due: list[_Due], totals: Gradients) -> Tensor:

@@ -1,25 +1,28 @@
 """Embedding tables that are sharded over the ranks, for TensorFlow, under the names that NVIDIA's
 Sparse Operation Kit has: `import roundel.tensorflow.sparse as sok`."""
 
-from roundel.sparse import Adagrad, Adam, Normal, RowwiseAdagrad, TruncatedNormal, Uniform
+from roundel.sparse import Adagrad, Adam, AdamW, Ftrl, Normal, RowwiseAdagrad, TruncatedNormal, Uniform
 from roundel.tensorflow.sparse._checkpoint import dump, load
 from roundel.tensorflow.sparse._clipping import clip_by_global_norm
 from roundel.tensorflow.sparse._lookup import all2all_dense_embedding, lookup_sparse
 from roundel.tensorflow.sparse._optimizers import SGD, OptimizerWrapper
-from roundel.tensorflow.sparse._rows import assign, export, gather
+from roundel.tensorflow.sparse._rows import assign, export, gather, incremental_model_dump
 from roundel.tensorflow.sparse._tables import (
     DynamicVariable,
     Variable,
     filter_variables,
     init,
     plan,
+    tf_version,
 )
 
 __all__ = [
     "SGD",
     "Adagrad",
     "Adam",
+    "AdamW",
     "DynamicVariable",
+    "Ftrl",
     "Normal",
     "OptimizerWrapper",
     "RowwiseAdagrad",
@@ -33,8 +36,10 @@ __all__ = [
     "export",
     "filter_variables",
     "gather",
+    "incremental_model_dump",
     "init",
     "load",
     "lookup_sparse",
     "plan",
+    "tf_version",
 ]

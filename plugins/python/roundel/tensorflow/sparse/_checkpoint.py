@@ -1,7 +1,9 @@
 """Saves and loads tables, with dense variables and optimizers, which are matched by position."""
 
 import json
+import os
 import warnings
+from typing import Any
 
 import tensorflow as tf
 
@@ -25,13 +27,15 @@ from roundel.tensorflow._optim.table_updater import equip
 from roundel.tensorflow._shard import (
     TensorFlowShard,
     from_capsule,
+    plain_of,
     read_rows,
     shard_of,
     to_capsule,
     write_rows,
 )
 from roundel.tensorflow._types import Optimizer, Tensor, Variable
-from roundel.tensorflow.sparse._optimizers import SGD
+from roundel.tensorflow.sparse._fit import gathered
+from roundel.tensorflow.sparse._optimizers import SGD, is_of_keras_2
 
 _FRAMEWORK = "tensorflow"
 # Slots are saved under the fused optimizers' names, so that each kind can load the other's.
@@ -54,6 +58,10 @@ def _tables_in(variables: list[Variable]) -> dict[str, TensorFlowShard]:
 
 def _optimizers(model: VariableSource, given: Optimizers) -> list[Optimizer]:
     return [each for each in chosen_optimizers(model, given) if not isinstance(each, SGD)]
+
+
+def _as_seen_by(optimizer: Optimizer, variables: list[Variable]) -> list[Variable]:
+    return list(map(plain_of, variables)) if is_of_keras_2(optimizer) else variables
 
 
 def _write_rows(array: Variable, rows: _native.sparse.Rows) -> None:
@@ -82,7 +90,7 @@ def _states(optimizers: list[Optimizer]) -> dict[str, Variable]:
 
 def _labelled(variables: list[Variable], shards: dict[str, TensorFlowShard]) -> dict[str, Variable]:
     names = {shard: name for name, shard in shards.items()}
-    tables = {f"tables/{names[s]}": v for v in variables if (s := shard_of(v)) is not None}
+    tables = {f"tables/{names[s]}": v for v in variables if (s := shard_of(v)) in names}
     return {**_dense(variables, "variables"), **tables}
 
 
@@ -91,7 +99,7 @@ def _warn_of_accumulation(optimizers: list[Optimizer]) -> None:
         passes = getattr(innermost(each), "gradient_accumulation_steps", None)
         if passes and counter_of(each).numpy() % passes:
             message = "the checkpoint lacks the gradients that fused tables are accumulating"
-            warnings.warn(f"{message}: dump after an update", RuntimeWarning, stacklevel=3)
+            warnings.warn(f"{message}: dump after an update", RuntimeWarning, stacklevel=4)
 
 
 def dump(path: StrPath, variables: VariableSource, optimizer: Optimizers = None) -> None:
@@ -106,6 +114,13 @@ def dump(path: StrPath, variables: VariableSource, optimizer: Optimizers = None)
         ValueError: Two tables have the same name.
         OSError: The files cannot be written.
     """
+    save(path, variables, optimizer, {})
+
+
+def save(
+    path: StrPath, variables: VariableSource, optimizer: Optimizers, progress: dict[str, Any]
+) -> None:
+    """`dump`, with values that `resume` gives back."""
     every, optimizers = variables_of(variables), _optimizers(variables, optimizer)
     dense = {**_dense(every, "variables"), **_states(optimizers)}
     # Older versions of TensorFlow cannot export bool.
@@ -117,14 +132,16 @@ def dump(path: StrPath, variables: VariableSource, optimizer: Optimizers = None)
     labels, values = list(labelled), list(labelled.values())
     notes = {
         "names": {key: name_of(variable) for key, variable in dense.items()},
-        "trained": [at(trained_positions(each, values), labels) for each in optimizers],
+        "trained": [
+            at(trained_positions(each, _as_seen_by(each, values)), labels) for each in optimizers
+        ],
         "followed": {
             name: [type(shard.optimizer).__name__, vars(shard.optimizer)]
             for name, shard in shards.items()
             if shard.follows and shard.optimizer is not None
         },
     }
-    text = json.dumps({_FRAMEWORK: notes})
+    text = json.dumps({_FRAMEWORK: notes | ({"progress": progress} if progress else {})})
     if any(not shard.is_external for shard in shards.values()):
         _warn_of_accumulation(optimizers)
     tables = [_saved_table(name, shard, optimizers) for name, shard in shards.items()]
@@ -146,8 +163,51 @@ def _require_fit(ours: dict[str, Variable], saved: dict[str, Tensor], prefix: st
             )
 
 
+def _has_table(checkpoint: _native.sparse.Checkpoint, name: str) -> bool:
+    try:
+        checkpoint.state_names(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _saved_among(
+    variables: list[Variable], checkpoint: _native.sparse.Checkpoint
+) -> dict[str, TensorFlowShard]:
+    """Returns the tables that the checkpoint has. The others are new, and stay as they are."""
+    named = [shard for shard in _tables_in(variables).values() if shard.given_name]
+    new = {s: s.name for s in named if not _has_table(checkpoint, s.name)}
+    # A new table must not shift the numbers of the unnamed ones.
+    shards = _tables_in([variable for variable in variables if shard_of(variable) not in new])
+    found = checkpoint.match([*shards, *new.values()]) if shards or new else []
+    unnamed = {name in found for name, shard in shards.items() if not shard.given_name}
+    if len(unnamed) > 1:
+        raise ValueError(
+            "there are more tables without a name than in the checkpoint, so their order cannot "
+            "tell which is new: give the new table a name="
+        )
+    return {name: shards[name] for name in found}
+
+
+def _build_like_saved(
+    optimizers: list[Optimizer],
+    trained: list[list[str]],
+    variables: list[Variable],
+    shards: dict[str, TensorFlowShard],
+) -> None:
+    """Builds each optimizer on the variables that it had. New tables join the old ones."""
+    labelled = _labelled(variables, shards)
+    new = [v for v in variables if shard_of(v) not in (None, *shards.values()) and v.trainable]
+    for each, labels in zip(optimizers, trained, strict=False):
+        if own := [labelled[label] for label in labels if label in labelled]:
+            gained = new if len(optimizers) == 1 or any(map(shard_of, own)) else []
+            build_optimizer(each, _as_seen_by(each, own + gained))
+
+
 def load(path: StrPath, variables: VariableSource, optimizer: Optimizers = None) -> None:
     """Loads a checkpoint that any number of ranks has written. All ranks must call it.
+
+    A table that the model has gained since then keeps its rows.
 
     Args:
         path: The checkpoint's folder.
@@ -159,10 +219,20 @@ def load(path: StrPath, variables: VariableSource, optimizer: Optimizers = None)
         ValueError: The checkpoint does not fit the variables or optimizers.
         OSError: The files cannot be read.
     """
+    _load(path, variables, optimizer)
+
+
+def resume(path: str, model: VariableSource) -> dict[str, Any]:
+    """Loads the folder's checkpoint, if it has one, and returns the progress that `save` got."""
+    manifest = os.path.join(os.path.expanduser(path), "manifest.json")
+    return _load(path, model, None) if any(gathered(os.path.exists(manifest))) else {}
+
+
+def _load(path: StrPath, variables: VariableSource, optimizer: Optimizers) -> dict[str, Any]:
     every, optimizers = variables_of(variables), _optimizers(variables, optimizer)
-    shards = _tables_in(every)
     with as_op_errors():
         checkpoint = _native.sparse.open(path)
+    shards = _saved_among(every, checkpoint)
     dense = checkpoint.dense()
     notes = json.loads(dense.text or "{}").get(_FRAMEWORK)
     is_ours = notes is not None
@@ -173,11 +243,8 @@ def load(path: StrPath, variables: VariableSource, optimizer: Optimizers = None)
         raise ValueError(
             f"the checkpoint has {len(notes['trained'])} optimizers, not {len(optimizers)}"
         )
-    labelled = _labelled(every, shards)
-    for index, each in enumerate(optimizers):
-        labels = notes["trained"][index] if is_ours else labelled
-        if trained := [labelled[label] for label in labels if label in labelled]:
-            build_optimizer(each, trained)
+    trained = notes["trained"] if is_ours else [list(_labelled(every, shards))] * len(optimizers)
+    _build_like_saved(optimizers, trained, every, shards)
     if optimizers and (targets or is_ours):
         _require_fit(_states(optimizers), saved, "optimizers")
         targets |= _states(optimizers)
@@ -195,3 +262,6 @@ def load(path: StrPath, variables: VariableSource, optimizer: Optimizers = None)
         variable.assign(tf.cast(saved[key], variable.dtype))
     for each in optimizers if shards and not is_ours else ():
         counter_of(each).assign(max(shard.native.steps() for shard in shards.values()))
+    for shard in shards.values():
+        shard.native.set_fill_checksum(0)
+    return dict(notes.get("progress", {})) if is_ours else {}

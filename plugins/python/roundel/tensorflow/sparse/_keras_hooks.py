@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-import warnings
+from collections.abc import Iterable, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
@@ -11,6 +12,8 @@ import tensorflow as tf
 from roundel.common._types import Function
 from roundel.tensorflow._shard import shard_of
 from roundel.tensorflow._types import Optimizer, Variable
+from roundel.tensorflow.sparse._fit import checking_fit, serving_to_the_end
+from roundel.tensorflow.sparse._weights import set_tables, weight_of
 
 if TYPE_CHECKING:
     from keras import Layer
@@ -19,22 +22,11 @@ keras = tf.keras
 IS_KERAS_3 = hasattr(keras, "ops")
 
 
-def missing_rows(variable: Variable) -> str | None:
-    """Returns an error message if the variable does not hold its whole table, or else None."""
-    shard = shard_of(variable)
-    if shard is None or (shard.is_external and shard.native.local_size() == shard.rows):
-        return None
-    return (
-        f"this rank's variable does not hold all rows of the sharded table {shard.name!r}: use "
-        "dump and load of roundel.tensorflow.sparse"
-    )
-
-
 def _refusing_shards(method: Function) -> Function:
     @functools.wraps(method)
     def guarded(layer: Layer, *args: object, **kwargs: object) -> object:
-        for variable in layer.weights:
-            if message := missing_rows(variable):
+        for shard in filter(None, map(shard_of, layer.weights)):
+            if message := shard.missing_rows():
                 raise ValueError(message)
         return method(layer, *args, **kwargs)
 
@@ -52,16 +44,59 @@ def _checking_optimizer(method: Function) -> Function:
     return checking
 
 
-def _warning_of_kept_rows(method: Function) -> Function:
-    @functools.wraps(method)
-    def warning(layer: Layer, *args: object, **kwargs: object) -> object:
-        for shard in filter(None, map(shard_of, layer.weights)):
-            if not shard.is_external:
-                message = f"set_weights leaves the rows of table {shard.name!r} as they are"
-                warnings.warn(f"{message}: use sparse.dump and load", RuntimeWarning, stacklevel=2)
-        return method(layer, *args, **kwargs)
+class _WithoutTables:
+    """Stands for a layer in Keras's own `get_weights` and `set_weights`."""
 
-    return warning
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+        self.weights = [variable for variable in layer.weights if not shard_of(variable)]
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._layer, name)
+
+
+def _per_value(variables: list[Variable]) -> list[Variable]:
+    """Keras 2 lists vocabularies among the weights, and one may have several values."""
+    return [each for each in variables for _ in range(getattr(each, "num_tensors", 1))]
+
+
+def _getting_rows(method: Function) -> Function:
+    @functools.wraps(method)
+    def get_weights(layer: Layer) -> object:
+        if not any(map(shard_of, variables := layer.weights)):
+            return method(layer)
+        others = iter(method(_WithoutTables(layer)))
+        return [
+            weight_of(variable) if shard_of(variable) else next(others)
+            for variable in _per_value(variables)
+        ]
+
+    return get_weights
+
+
+def _setting_rows(method: Function) -> Function:
+    @functools.wraps(method)
+    def set_weights(layer: Layer, weights: Sequence[object]) -> object:
+        if not any(map(shard_of, variables := layer.weights)):
+            return method(layer, weights)
+        if len(each := _per_value(variables)) != len(weights):
+            raise ValueError(f"{layer.name!r} needs {len(each)} weights, not {len(weights)}")
+        set_tables(each, weights)
+        others = [given for v, given in zip(each, weights, strict=True) if not shard_of(v)]
+        return method(_WithoutTables(layer), others)
+
+    return set_weights
+
+
+def _refusing_placeholders(apply: Function) -> Function:
+    @functools.wraps(apply)
+    def averaging(average: object, var_list: Iterable[Variable] | None = None) -> object:
+        variables = None if var_list is None else list(var_list)
+        for shard in filter(None, map(shard_of, variables or ())):
+            shard.require_averageable()
+        return apply(average, variables)
+
+    return averaging
 
 
 def _noting_slots(method: Function) -> Function:
@@ -77,18 +112,29 @@ def _noting_slots(method: Function) -> Function:
     return noting
 
 
+def _patch(kind: type, name: str, hook: Function) -> None:
+    setattr(kind, name, hook(getattr(kind, name)))
+
+
+@functools.cache
+def hook_optimizers(package: ModuleType) -> None:
+    _patch(package.optimizers.Optimizer, "build", _checking_optimizer)
+    _patch(package.optimizers.Optimizer, "add_variable_from_reference", _noting_slots)
+    if not hasattr(package, "ops"):
+        _patch(package.optimizers.legacy.Optimizer, "add_slot", _noting_slots)
+
+
 @functools.cache
 def hook_keras() -> None:
-    hooks = [
-        (keras.layers.Layer, "save_own_variables", _refusing_shards),
-        (keras.layers.Layer, "load_own_variables", _refusing_shards),
-        (keras.layers.Layer, "set_weights", _warning_of_kept_rows),
-        (keras.optimizers.Optimizer, "build", _checking_optimizer),
-        (keras.optimizers.Optimizer, "add_variable_from_reference", _noting_slots),
-    ]
-    if not IS_KERAS_3:
-        hooks.append((keras.optimizers.legacy.Optimizer, "add_slot", _noting_slots))
-        # Keras 2 saves its older formats without calling any method of a layer.
-        hooks += [(keras.Model, name, _refusing_shards) for name in ("save", "save_weights")]
-    for kind, name, hook in hooks:
-        setattr(kind, name, hook(getattr(kind, name)))
+    hook_optimizers(keras)
+    _patch(keras.layers.Layer, "save_own_variables", _refusing_shards)
+    _patch(keras.layers.Layer, "load_own_variables", _refusing_shards)
+    _patch(keras.layers.Layer, "get_weights", _getting_rows)
+    _patch(keras.layers.Layer, "set_weights", _setting_rows)
+    _patch(keras.Model, "fit", checking_fit)
+    _patch(keras.Model, "evaluate", functools.partial(serving_to_the_end, phase="test"))
+    _patch(keras.Model, "predict", functools.partial(serving_to_the_end, phase="predict"))
+    _patch(tf.train.ExponentialMovingAverage, "apply", _refusing_placeholders)
+    if not IS_KERAS_3:  # It saves and loads its older formats without any method of a layer.
+        for name in ("save", "save_weights", "load_weights"):
+            _patch(keras.Model, name, _refusing_shards)

@@ -11,8 +11,9 @@ from roundel.sparse._shard import pooling_of_bags
 from roundel.tensorflow._compat import could_possibly_record, variable_accessed
 from roundel.tensorflow._graph.control_flow import run_out_of_order
 from roundel.tensorflow._ops.table_ops import act, fields_of, ids_of, number
-from roundel.tensorflow._shard import TensorFlowShard, rows_at
+from roundel.tensorflow._shard import KeyedSlices, TensorFlowShard, plain_of, rows_at
 from roundel.tensorflow._types import Gradient, Tensor, TensorLike, Variable
+from roundel.tensorflow.sparse._keys import keys_for
 from roundel.tensorflow.sparse._tables import table_of
 
 Matrix: TypeAlias = Tensor | tf.RaggedTensor | tf.SparseTensor
@@ -49,7 +50,8 @@ def bags(param: Variable, ids: Matrix, weights: Matrix | None, combiner: str) ->
         weights = _as_ragged(weights)
         tf.debugging.assert_equal(weights.row_splits, ids.row_splits, "weights must match the ids")
         weights = tf.cast(weights.flat_values, tf.float32)
-    return Feature(table_of(param), ids.flat_values, pooling, ids.row_splits, weights, count)
+    shard = table_of(param)
+    return Feature(shard, keys_for(shard, ids.flat_values), pooling, ids.row_splits, weights, count)
 
 
 def lookup(
@@ -76,15 +78,14 @@ def lookup(
     )
     rows = [rows_at(shard.variable, at) for shard, at in zip(external, wanted, strict=True)]
     for shard in shards:
-        variable_accessed(
-            shard.variable if isinstance(shard.variable, tf.Variable) else shard.variable.value
-        )
+        variable_accessed(plain_of(shard.variable))
     weights = [feature.weights for feature in features if feature.weights is not None]
     outputs: list[Tensor] = act(
         "finish",
         [op_handle, *rows, *(shard.variable.handle for shard in shards), *weights],
         [tf.float32] * len(features),
         untrained=[s.name for s in shards if s.rows is None and is_guessed and not training],
+        held=[None if shard.is_external else shard.name for shard in shards],
         shapes=[list(shard.variable.shape) for shard in shards],
         weighted=weighted,
     )
@@ -98,6 +99,10 @@ def _gradient(op: tf.Operation, *gradients: Gradient | None) -> list[Gradient | 
     fields = fields_of(op)
     if fields["action"] == "route":
         return [None] * len(op.inputs)
+    if fields["action"] == "read":
+        rows = tf.convert_to_tensor(gradients[0])
+        shape = tf.constant([1, fields["width"]], tf.int64)
+        return [None, None, None, KeyedSlices(rows, op.inputs[2], shape, fields["table"])]
     if fields["action"] != "finish":
         raise NotImplementedError("a lookup in a sharded table has no second derivative")
     if fields["untrained"]:
@@ -114,10 +119,11 @@ def _gradient(op: tf.Operation, *gradients: Gradient | None) -> list[Gradient | 
     parts = act("receive_gradients", [sent], [tf.int64, tf.float32] * len(shapes))
     run_out_of_order(parts[0])  # So that the dense gradients start meanwhile.
     results = []
-    for keys, rows, shape in zip(parts[::2], parts[1::2], shapes, strict=True):
+    for keys, rows, shape, held in zip(parts[::2], parts[1::2], shapes, fields["held"], strict=True):
         keys.set_shape([None])
         rows.set_shape([None, shape[1]])
-        results.append(tf.IndexedSlices(rows, keys, tf.constant(shape, tf.int64)))
+        slices = rows, keys, tf.constant(shape, tf.int64)
+        results.append(KeyedSlices(*slices, held) if held else tf.IndexedSlices(*slices))
     for gradient, is_weighted in zip(of_weights, fields["weighted"], strict=True):
         gradient.set_shape([None])
         results += [gradient] if is_weighted else []
@@ -135,7 +141,7 @@ def all2all_dense_embedding(
 
     Args:
         param: The table.
-        indices: The ids, dense or ragged.
+        indices: The ids, dense or ragged. A dynamic table also takes strings.
         training: If false, a dynamic table inserts no keys, and gives zeros for unknown ones.
         compression: How to compress the data in transit, such as `Compression.fp16`.
 
@@ -146,12 +152,14 @@ def all2all_dense_embedding(
         TypeError: `param` is not a table.
         tf.errors.InvalidArgumentError: An id is out of range on any rank.
     """
+    if hasattr(param, "look_up_locally"):  # to_local has put it in a table's place.
+        return param.look_up_locally(indices)
     if isinstance(indices, tf.RaggedTensor):
         rows = all2all_dense_embedding(
             param, indices.flat_values, training=training, compression=compression
         )
         return indices.with_flat_values(rows)
-    ids = tf.convert_to_tensor(indices, dtype_hint=tf.int64)
+    ids = keys_for(table_of(param), indices)
     return lookup([Feature(table_of(param), ids, shape=ids.shape)], training, compression)[0]
 
 
@@ -161,6 +169,7 @@ def lookup_sparse(
     sp_weights: Matrix | Sequence[Matrix | None] | None = None,
     combiners: str | Sequence[str] | None = None,
     training: bool | Tensor | None = True,
+    use_low_frequency_filter: bool = False,
     *,
     compression: Compressor = Unchanged,
 ) -> Tensor | list[Tensor]:
@@ -172,6 +181,7 @@ def lookup_sparse(
         sp_weights: A weight for each id.
         combiners: "sum", "mean" (the default) or "sqrtn".
         training: If false, a dynamic table inserts no keys, and gives zeros for unknown ones.
+        use_low_frequency_filter: Has no effect: a table's `admit_after` filters every lookup.
         compression: How to compress the data in transit, such as `Compression.fp16`.
 
     Returns:
@@ -183,9 +193,8 @@ def lookup_sparse(
     """
     if not isinstance(params, list | tuple):
         [combiner] = [combiners] if isinstance(combiners, str | None) else combiners
-        return lookup(
-            [bags(params, sp_ids, sp_weights, combiner or "mean")], training, compression
-        )[0]
+        single = [params], [sp_ids], [sp_weights], [combiner or "mean"], training
+        return lookup_sparse(*single, compression=compression)[0]
     count = len(params)
     weights = sp_weights or [None] * count
     modes = [combiners or "mean"] * count if isinstance(combiners, str | None) else combiners
@@ -193,8 +202,6 @@ def lookup_sparse(
         raise ValueError(
             f"sp_ids, sp_weights and combiners need an entry for each of {count} tables"
         )
-    return (
-        lookup(list(map(bags, params, sp_ids, weights, modes)), training, compression)
-        if count
-        else []
-    )
+    if all(hasattr(param, "look_up_locally") for param in params):
+        return [param.look_up_locally(*rest) for param, *rest in zip(params, sp_ids, weights, modes, strict=True)]
+    return lookup(list(map(bags, params, sp_ids, weights, modes)), training, compression)

@@ -1,6 +1,8 @@
 """Creates tables, and finds them among variables."""
 
+import contextlib
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
@@ -14,6 +16,7 @@ from roundel.sparse._initializers import Initializer
 from roundel.sparse._shard import plan_of
 from roundel.tensorflow._shard import TensorFlowShard, shard_of, to_capsule
 from roundel.tensorflow._types import Tensor
+from roundel.tensorflow.sparse._keys import key_of
 from roundel.tensorflow.sparse._variable import variable_for
 
 if TYPE_CHECKING:
@@ -23,12 +26,22 @@ TableInitializer: TypeAlias = Union[Initializer, "keras.Initializer", str, None]
 """One of Roundel's, a number, or one of Keras's as an object or by name."""
 
 
-def init(*_: object, **__: object) -> None:
+tf_version = [int(part) for part in re.findall(r"\d+", tf.__version__)[:3]]
+"""TensorFlow's version, such as [2, 15, 0]."""
+
+_EVICTIONS = {"kLru": "lru", "kEpochLru": "lru", "kLfu": "lfu", "kEpochLfu": "lfu"}
+_GPU_STORE_OPTIONS = (
+    "init_capacity", "max_hbm_for_vectors", "max_bucket_size", "max_load_factor", "block_size",
+    "device_id", "io_by_cpu",
+)  # fmt: skip
+
+
+def init(comm_tool: str = "horovod", use_legacy_optimizer: bool = True) -> None:
     """Starts the engine, unless it is running.
 
     Args:
-        *_: Have no effect.
-        **__: Have no effect.
+        comm_tool: Has no effect.
+        use_legacy_optimizer: Has no effect: `tf.keras.optimizers` stay as they are.
     """
     _init()
 
@@ -43,6 +56,9 @@ def _initializer(given: Any, rows: int | None, width: int) -> Any:
     """Replaces a Keras initializer, which draws a whole tensor, by Roundel's, which draws rows."""
     if given is None or (isinstance(given, str) and given == "random"):
         given = "uniform"
+    if isinstance(given, str):
+        with contextlib.suppress(ValueError):
+            return float(given)
     if isinstance(given, str | dict | type):
         given = given() if isinstance(given, type) else tf.keras.initializers.get(given)
     if not hasattr(given, "get_config"):
@@ -82,11 +98,14 @@ def _create(
     dtype: tf.DType | str | None = None,
     trainable: bool = True,
     placement: str | None = None,
-    padding_id: int | None = None,
+    padding_id: int | str | None = None,
     **options: Any,
 ) -> tf.Variable:
-    if dtype is not None and tf.as_dtype(dtype) != tf.float32:
-        raise ValueError(f"tables hold float32, not {dtype!r}")
+    options["dtype"] = "float32" if dtype is None else tf.as_dtype(dtype).name
+    if options["dtype"] not in ("float32", "bfloat16", "float16"):
+        raise ValueError(f"tables hold float32, bfloat16 or float16, not {dtype!r}")
+    if rows is None and isinstance(padding_id, str):
+        padding_id = key_of(padding_id)
     if isinstance(seed := initializer_seed(initializer), int):
         options.setdefault("seed", seed)
     like: Initializer = _initializer(initializer, rows, width)
@@ -104,6 +123,22 @@ def _create(
             own = tf.raw_ops.Empty(shape=[shard.native.local_size(), width], dtype=tf.float32)
             shard.native.initialize(tf.experimental.dlpack.to_dlpack(own))
         return variable_for(shard, own, trainable)
+
+
+def _retention(options: dict[str, Any], mode: str | None) -> dict[str, Any]:
+    """Translates the options of SOK's hash store, whose capacity is that of one rank."""
+    options = {key: value for key, value in options.items() if key not in _GPU_STORE_OPTIONS}
+    for theirs, ours in ("max_capacity", "capacity"), ("evict_strategy", "eviction"):
+        if theirs in options and ours in options:
+            raise ValueError(f"give either {theirs} or {ours}, not both")
+    if (most := options.pop("max_capacity", None)) is not None:
+        is_spread = _placement(mode, options.get("placement")) in ("rows", "auto")
+        options["capacity"] = most * (_native.size() if is_spread else 1)
+    if (strategy := options.pop("evict_strategy", None)) is not None:
+        if strategy not in _EVICTIONS:
+            raise ValueError(f"evict_strategy must be one of {list(_EVICTIONS)}, not {strategy!r}")
+        options["eviction"] = _EVICTIONS[strategy]
+    return options
 
 
 def Variable(
@@ -155,20 +190,21 @@ def DynamicVariable(
     mode: str | None = None,
     **options: Any,
 ) -> tf.Variable:
-    """Creates a dynamic table, which takes any integer key and grows. All ranks must call it.
+    """Creates a dynamic table, which takes any key and grows. All ranks must call it.
 
     Args:
         dimension: The width of a row.
         initializer: A number, `Normal`, `TruncatedNormal`, `Uniform`, or Keras's equivalent.
-        var_type: Has no effect.
+        var_type: "hbm" or "hybrid". The rows are in host memory with either.
         name: Names the table in errors and checkpoints.
         constraint: Must be None.
         trainable: Whether optimizers update it.
-        key_type: int32 or int64.
-        dtype: Must be float32.
+        key_type: int32 or int64, in which `export` and `gather` give the keys, or string, for
+            which they give int64 hashes. Lookups take any of the three.
+        dtype: How rows are stored: float32, bfloat16 or float16. Lookups give float32.
         mode: "distributed" (the default), or "localized:R" to keep all rows on rank R.
         **options: Those of `Variable`, and `admit_after`, `capacity`, `eviction` and
-            `expire_after`; see docs/embeddings.md.
+            `expire_after`, or SOK's `max_capacity` and `evict_strategy`; see docs/embeddings.md.
 
     Returns:
         A variable that stands for the table.
@@ -178,11 +214,19 @@ def DynamicVariable(
     """
     if constraint is not None:
         raise ValueError("a table cannot have a constraint")
-    if key_type is not None and tf.as_dtype(key_type) not in (tf.int32, tf.int64):
-        raise ValueError(f"key_type must be int32 or int64, not {key_type!r}")
-    return _create(
+    keys = tf.as_dtype(key_type or tf.int64)
+    if keys not in (tf.int32, tf.int64, tf.string):
+        raise ValueError(f"key_type must be int32, int64 or string, not {key_type!r}")
+    if var_type not in (None, "hbm", "hybrid"):
+        raise ValueError(f"var_type must be 'hbm' or 'hybrid', not {var_type!r}")
+    if not _native.is_initialized():  # SOK needs no init() for these.
+        _init()
+    options = _retention(options, mode)
+    variable = _create(
         None, dimension, initializer, mode, name=name, trainable=trainable, dtype=dtype, **options
     )
+    table_of(variable).key_type = tf.int32 if keys == tf.int32 else tf.int64
+    return variable
 
 
 def filter_variables(

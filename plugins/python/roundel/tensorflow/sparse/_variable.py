@@ -1,16 +1,23 @@
 """Makes a table's variable."""
 
-import warnings
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from roundel import _native
 from roundel.common._keras._compat import STORED_VALUE
-from roundel.tensorflow._compat import ResourceVariable
-from roundel.tensorflow._shard import TensorFlowShard
+from roundel.common._types import Function
+from roundel.tensorflow._compat import ResourceVariable, could_possibly_record
+from roundel.tensorflow._ops.table_ops import NOT_EXPORTABLE
+from roundel.tensorflow._shard import TensorFlowShard, plain_of, rows_at, shard_of, to_capsule
 from roundel.tensorflow._types import Tensor, Variable
-from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, hook_keras, missing_rows
+from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, hook_keras
+from roundel.tensorflow.sparse._norms import hook_norms
+from roundel.tensorflow.sparse._own_keys import hook_lookups, read_own
+
+_COMPARED_ROWS = 8
 
 
 class _ByIdentity(tf.types.experimental.TraceType):
@@ -49,18 +56,99 @@ class _ByIdentity(tf.types.experimental.TraceType):
         return id(self._variable)
 
 
+def _shard(variable: Variable) -> TensorFlowShard:
+    shard = shard_of(variable)
+    assert shard is not None
+    return shard
+
+
+def _require_all_rows(variable: Variable) -> None:
+    if message := _shard(variable).missing_rows():
+        raise ValueError(message)
+
+
 class _Sharded:
     def __tf_tracing_type__(self, context: object) -> _ByIdentity:
         return _ByIdentity(self)
 
-    def _trackable_children(self, *args: object, **kwargs: object) -> dict[str, object]:
-        if message := missing_rows(self):
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    def _trackable_children(self, save_type: str = "checkpoint", **_: object) -> dict[str, object]:
+        """TensorFlow calls it on everything that it saves or restores."""
+        if save_type == "savedmodel":
+            raise ValueError(NOT_EXPORTABLE)
+        _require_all_rows(self)
         return {}
+
+    @property
+    def size(self) -> list[int]:
+        """How many rows this rank holds, and their width."""
+        return [_shard(self).native.local_size(), _shard(self).width]
+
+    def sparse_read(self, indices: Tensor, name: str | None = None) -> Tensor:
+        """`tf.gather` calls it. In a shard that the variable holds, the indices are positions."""
+        shard = _shard(self)
+        if not shard.is_external:
+            return read_own(shard, indices)
+        if could_possibly_record() and _native.size() > 1 and not shard.is_updating:
+            raise ValueError(
+                f"tf.gather would train only this rank's shard of table {shard.name!r}, by "
+                "position: use all2all_dense_embedding"
+            )
+        return ResourceVariable.sparse_read(plain_of(self), indices, name)
+
+    def numpy(self) -> Any:
+        if not _shard(self).is_external:
+            raise ValueError(_in_engine(_shard(self), "read them with gather or export"))
+        return ResourceVariable.numpy(plain_of(self))
+
+
+def _in_engine(shard: TensorFlowShard, remedy: str) -> str:
+    return (
+        f"the engine holds the rows of table {shard.name!r}, and not this variable: {remedy} of "
+        "roundel.tensorflow.sparse"
+    )
+
+
+def _note_fill(shard: TensorFlowShard) -> None:
+    """Has the ranks compare their first rows, unless those are all alike, as constants are."""
+    count = min(_COMPARED_ROWS, (shard.rows or 0) // _native.size())
+    if count and shard.native.placement == "rows" and tf.executing_eagerly():
+        rows = rows_at(shard.variable, tf.range(count))
+        is_constant = tf.reduce_all(rows == (rows[0] if count > 1 else rows[0, 0]))
+        checksum = 0 if is_constant else _native.checksum([to_capsule(rows)]) % 2**64
+        shard.native.set_fill_checksum(checksum)
+
+
+def _guarding(write: Function) -> Function:
+    @functools.wraps(write)
+    def guarded(variable: Variable, *args: object, **kwargs: object) -> object:
+        shard = _shard(variable)
+        if not (shard.is_external or shard.is_updating):
+            remedy = "set them with assign, or train them with OptimizerWrapper"
+            raise ValueError(f"{_in_engine(shard, remedy)}, or with DistributedOptimizer")
+        result = write(variable, *args, **kwargs)
+        if write is ResourceVariable.assign and not shard.is_updating:
+            _note_fill(shard)
+        return result
+
+    return guarded
 
 
 class _PlainVariable(_Sharded, ResourceVariable):
-    pass
+    assign = _guarding(ResourceVariable.assign)
+    assign_add = _guarding(ResourceVariable.assign_add)
+    assign_sub = _guarding(ResourceVariable.assign_sub)
+    scatter_add = _guarding(ResourceVariable.scatter_add)
+    scatter_sub = _guarding(ResourceVariable.scatter_sub)
+    scatter_update = _guarding(ResourceVariable.scatter_update)
+    scatter_nd_update = _guarding(ResourceVariable.scatter_nd_update)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
+        _require_all_rows(self)
+        return super().__deepcopy__(memo)
+
+    def __reduce__(self) -> Any:
+        _require_all_rows(self)
+        return super().__reduce__()
 
 
 if IS_KERAS_3:
@@ -75,6 +163,8 @@ if IS_KERAS_3:
 
 def variable_for(shard: TensorFlowShard, value: Tensor, trainable: bool) -> Variable:
     hook_keras()
+    hook_lookups()
+    hook_norms()
     name = "".join(c if c.isascii() and c.isalnum() else "_" for c in f"sharded_{shard.name}")
     if IS_KERAS_3:
         variable = _KerasVariable(

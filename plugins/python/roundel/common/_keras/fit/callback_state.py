@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from roundel.common._keras._compat import TENSORBOARD_STEP
+from roundel.common._keras.fit.writers import SavesTables
 from roundel.common._keras.layers import is_a, package_of
 from roundel.common._mirroring import attributes
 
@@ -32,7 +33,8 @@ def keyed(callbacks: Sequence[Callback]) -> dict[str, Callback]:
     counts: collections.Counter[str] = collections.Counter()
     found = {}
     for callback in callbacks:
-        if package_of(type(callback)) != "roundel" or is_a(callback, "ModelCheckpoint"):
+        saves = is_a(callback, "ModelCheckpoint") or isinstance(callback, SavesTables)
+        if saves or package_of(type(callback)) != "roundel":
             kind = f"{type(callback).__name__} {getattr(callback, 'monitor', '')}"
             counts[kind] += 1
             found[f"{kind} {counts[kind]}"] = callback

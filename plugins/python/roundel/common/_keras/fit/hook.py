@@ -26,13 +26,13 @@ if TYPE_CHECKING:
     from keras.callbacks import Callback
 
 
-def _flattened(callbacks: Any) -> list[Callback]:
+def flattened(callbacks: Any) -> list[Callback]:
     if type(callbacks).__name__ == "CallbackList":  # A subclass counts as one callback.
         return list(callbacks.callbacks)
     if isinstance(callbacks, dict):
-        return _flattened([callbacks[key] for key in sorted(callbacks)])
+        return flattened([callbacks[key] for key in sorted(callbacks)])
     if isinstance(callbacks, list | tuple):
-        return [callback for item in callbacks for callback in _flattened(item)]
+        return [callback for item in callbacks for callback in flattened(item)]
     return [] if callbacks is None else [callbacks]
 
 
@@ -57,7 +57,7 @@ def _wrapped_fit(original: Function, backend: FitBackend) -> Function:
     def fit(model: Model, /, *args: object, **kwargs: object) -> object:
         _, *bound = signature.bind(model, *args, **kwargs).arguments.items()
         arguments = dict(bound)
-        given = _flattened(arguments.get("callbacks"))
+        given = flattened(arguments.get("callbacks"))
         # Keras looks for these two in its own list, so they stay there, last like its defaults.
         last = [each for each in given if is_a(each, "History") or is_a(each, "ProgbarLogger")]
         callbacks = [each for each in given if each not in last]
@@ -94,7 +94,7 @@ def _wrapped_v1_fit(original: Function, keras: ModuleType, backend: FitBackend) 
     @functools.wraps(original)
     def fit(model: Model, /, *args: object, **kwargs: object) -> object:
         bound = signature.bind(model, *args, **kwargs)
-        callbacks = _flattened(bound.arguments.get("callbacks"))
+        callbacks = flattened(bound.arguments.get("callbacks"))
         has_start = any(isinstance(callback, BroadcastSettings) for callback in callbacks)
         if not has_start and (replicas := _replicas_of(model, [], backend)) is not None:
             root = min(replicas.policy.ranks, default=0)

@@ -28,6 +28,16 @@ Target = tuple[str, str]
 """A kind of callback, and where it writes."""
 
 
+class SavesTables:
+    """Marks the callback with which all ranks save together."""
+
+    resume: bool
+
+    def _begin_fit(self, model: Model, validates: bool) -> int:
+        """Loads the model if it is to resume, and returns how many epochs it has behind it."""
+        raise NotImplementedError
+
+
 def target_of(callback: Callback) -> Target | None:
     kind = next((kind for kind in _PATHS if is_a(callback, kind)), None)
     path = kind and getattr(callback, _PATHS[kind], None)

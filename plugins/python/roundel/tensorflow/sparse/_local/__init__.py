@@ -1,0 +1,1 @@
+"""Copies of models, with stock layers and operators in place of their sharded tables."""

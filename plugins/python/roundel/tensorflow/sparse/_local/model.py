@@ -1,0 +1,141 @@
+"""Copies a model layer by layer, and replaces its tables on the way."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from roundel import _native
+from roundel.common._keras._compat import autocast_argument, graph_of
+from roundel.common._keras.layers import PACKAGES, is_a, layers_in, package_of
+from roundel.tensorflow._errors import as_op_errors
+from roundel.tensorflow._shard import TensorFlowShard, plain_of, shard_of, to_capsule
+from roundel.tensorflow._types import Variable
+from roundel.tensorflow.sparse._fit import tables_in
+from roundel.tensorflow.sparse._keras_hooks import keras
+from roundel.tensorflow.sparse._local.operators import is_symbolic
+from roundel.tensorflow.sparse._local.table import LocalEmbedding, LocalTable
+
+if TYPE_CHECKING:
+    from keras import Layer
+
+_SETTINGS = (bool, int, float, str, keras.layers.InputSpec)
+
+
+def _variables(layer: Layer) -> list[Variable]:
+    return [weight for weight in layer.weights if hasattr(weight, "assign")]
+
+
+def _is_for_training(name: str, value: object) -> bool:
+    """Whether `compile` or `fit` has left this attribute on a model."""
+    is_compiled = name.lstrip("_").startswith(("compile", "is_compiled", "eval_", "loss_tracker"))
+    is_step = name.endswith(("train_function", "test_function", "predict_function", "tf_function"))
+    return is_compiled or is_step or name == "history" or hasattr(value, "apply_gradients")
+
+
+class _Copier:
+    def __init__(self, tables: Mapping[TensorFlowShard, LocalTable]) -> None:
+        self._tables = tables
+        self._copies: dict[int, Any] = {}
+
+    def copy(self, value: Any) -> Any:
+        """Copies layers, variables and collections of them. Anything else is shared."""
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        if isinstance(value, keras.layers.Layer):
+            return self._copies.setdefault(id(value), self._layer(value))
+        if hasattr(value, "assign") and (shard := shard_of(value)):
+            return self._tables[shard]
+        if isinstance(value, tf.Variable):
+            return self._copies.setdefault(id(value), tf.Variable(value, value.trainable))
+        if isinstance(value, types.MethodType) and id(value.__self__) in self._copies:
+            return types.MethodType(value.__func__, self._copies[id(value.__self__)])
+        if isinstance(value, Mapping):
+            return {key: self.copy(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            items = list(map(self.copy, value))
+            if isinstance(value, list):
+                return items
+            return value._make(items) if hasattr(value, "_make") else tuple(items)
+        return value
+
+    def _layer(self, layer: Layer) -> Layer:
+        if not _variables(layer):
+            return layer
+        if package_of(layer.call) == "roundel" and hasattr(layer, "combiner"):
+            return LocalEmbedding(layer, self.copy(layer.embeddings))
+        if not (is_a(layer, "Functional") or is_a(layer, "Sequential")):
+            return self._by_attributes(layer)
+        if package_of(layer.call) not in PACKAGES:
+            raise ValueError(
+                f"to_local cannot copy {layer.name!r}, which is Functional or Sequential but has "
+                "its own call: put its graph in an attribute of a subclassed model"
+            )
+        if (graph := graph_of(layer)) is None:
+            return keras.Sequential(self.copy(layer.layers), name=layer.name)
+        return self._by_calls(layer.name, *graph)
+
+    def _by_calls(self, name: str, inputs: Any, outputs: Any, calls: list[Any]) -> Layer:
+        tensors: dict[int, object] = {}
+
+        def renewed(nested: Any) -> Any:
+            return tf.nest.map_structure(lambda x: tensors[id(x)] if is_symbolic(x) else x, nested)
+
+        for layer, args, kwargs, results in calls:
+            if is_a(layer, "InputLayer"):
+                new = type(layer).from_config(layer.get_config()).output
+            else:
+                copy = self.copy(layer)
+                new = getattr(copy, "as_nodes", copy)(*renewed(args), **renewed(kwargs))
+            old = map(id, tf.nest.flatten(results))
+            tensors.update(zip(old, tf.nest.flatten(new), strict=False))
+        return keras.Model(renewed(inputs), renewed(outputs), name=name)
+
+    def _by_attributes(self, layer: Layer) -> Layer:
+        """Copies without the class's `__init__`, which would make new tables."""
+        base = keras.Model if isinstance(layer, keras.Model) else keras.layers.Layer
+        new = self._copies[id(layer)] = base.__new__(type(layer))
+        base.__init__(new, name=layer.name, dtype=layer.dtype_policy)
+        blank = set(vars(new))
+        self._add_weights(layer, new)
+        for name, value in list(vars(layer).items()):
+            if base is keras.Model and _is_for_training(name, value):
+                continue
+            if name not in blank:
+                setattr(new, name, self.copy(value))
+            elif isinstance(value, _SETTINGS) or vars(new)[name] is None:
+                vars(new)[name] = value
+        return new
+
+    def _add_weights(self, layer: Layer, new: Layer) -> None:
+        inner = {id(weight) for each in layers_in(layer)[1:] for weight in each.weights}
+        for weight in _variables(layer):
+            if id(weight) not in inner and id(weight) not in self._copies and not shard_of(weight):
+                self._copies[id(weight)] = new.add_weight(
+                    name=weight.name.split("/")[-1].split(":")[0], shape=weight.shape,
+                    dtype=weight.dtype, initializer="zeros", trainable=weight.trainable,
+                    **autocast_argument(weight),
+                )  # fmt: skip
+                self._copies[id(weight)].assign(weight.numpy())
+
+
+def _whole(shard: TensorFlowShard, root_rank: int | None, dtype: str) -> _native.sparse.WholeTable:
+    own = to_capsule(plain_of(shard.variable).read_value_no_copy()) if shard.is_external else None
+    with as_op_errors():
+        return shard.gather_as(own, dtype, root_rank)
+
+
+def local_copy(model: Layer, root_rank: int | None, dtype: str) -> Layer | None:
+    if dtype not in ("float32", "float16", "int8"):
+        raise ValueError(f"dtype must be 'float32', 'float16' or 'int8', not {dtype!r}")
+    if root_rank is not None and not 0 <= root_rank < _native.size():
+        raise ValueError(f"root_rank {root_rank} is not among ranks 0 to {_native.size() - 1}")
+    if not model.built:
+        raise ValueError(f"model {model.name!r} is not built: call it once before to_local")
+    wholes = {shard: _whole(shard, root_rank, dtype) for shard in tables_in(model)}
+    if root_rank not in (None, _native.rank()):
+        return None
+    return _Copier({shard: LocalTable(shard, each) for shard, each in wholes.items()}).copy(model)

@@ -1,0 +1,228 @@
+"""TensorFlow's own calls on sharded tables are right, or say what to use instead."""
+
+import copy
+import datetime
+import importlib
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from numpy.testing import assert_allclose, assert_array_equal
+
+import roundel.tensorflow as hvd
+import roundel.tensorflow.sparse as sok
+from roundel import _native
+
+keras = tf.keras
+ROWS = np.random.default_rng(0).normal(size=(8, 2)).astype(np.float32)
+
+
+def table_of(kind, **options):
+    if kind != "dynamic":
+        return sok.Variable(ROWS, optimizer=sok.SGD() if kind == "fused" else None, **options)
+    table = sok.DynamicVariable(2, **options)
+    sok.assign(table, np.arange(8), ROWS)
+    return table
+
+
+def gradient_of(table, wrap=lambda tape: tape, penalty=lambda: 0.0):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(sok.all2all_dense_embedding(table, [0, 3])) + penalty()
+    return wrap(tape).gradient(loss, table)
+
+
+def rows_of(table):
+    return sok.gather(table)[1].numpy()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return hvd.broadcast_object(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["stock", "dynamic"])
+def test_tensorflows_own_files_are_refused(kind, tmp_path, several_ranks):
+    holder, path = tf.Module(), f"{tmp_path}/checkpoint"
+    holder.table = tf.Variable(ROWS)
+    tf.train.Checkpoint(model=holder).write(path)
+    holder.table = table_of(kind)
+    checkpoint = tf.train.Checkpoint(model=holder)
+    for call in (checkpoint.read, checkpoint.write):
+        with pytest.raises(ValueError, match="does not hold all rows.*use dump and load"):
+            call(path)
+    with pytest.raises(ValueError, match="to_local"):
+        tf.saved_model.save(holder, f"{tmp_path}/served")
+    with pytest.raises((ValueError, TypeError), match="sharded"):
+        copy.deepcopy(holder.table)
+
+
+def test_the_variable_of_a_table_in_the_engine_does_not_pass_for_its_rows():
+    table = table_of("fused")
+    for message, call in [
+        ("gather or export", table.numpy),
+        ("set them with assign", lambda: table.assign(tf.ones(table.shape))),
+        ("moving average", lambda: tf.train.ExponentialMovingAverage(0.9).apply([table])),
+        ("penalty", lambda: gradient_of(table, penalty=lambda: tf.nn.l2_loss(table))),
+        ("OptimizerWrapper", lambda: keras.optimizers.SGD().apply_gradients([(gradient, table)])),
+    ]:
+        gradient = gradient_of(table)
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_a_rate_changed_between_calls_applies():
+    fused, plain = sok.SGD(1.0), sok.SGD(2.0)
+    tables = [table_of("dynamic", optimizer=fused), table_of("stock")]
+
+    @tf.function(autograph=False)
+    def step():
+        plain.apply_gradients([(gradient_of(table), table) for table in tables])
+
+    step()
+    fused.lr, plain.lr = 0.25, 0.5
+    step()
+    for table, total in zip(tables, (1.25, 2.5), strict=True):
+        assert_allclose(rows_of(table)[0], ROWS[0] - total * hvd.size(), atol=1e-5)
+    fused.lr = lambda _steps: 1.0
+    with pytest.raises(ValueError, match="only to a number"):
+        step()
+
+
+@pytest.mark.parametrize("kind", ["stock", "dynamic"])
+def test_tensorflows_lookups_read_and_train_this_ranks_keys(kind, compiled):
+    table = table_of(kind)
+    own = sok.export(table)[0].numpy()
+    bag = tf.RaggedTensor.from_row_lengths(own, [len(own)]).to_sparse()
+
+    def step():
+        with tf.GradientTape() as tape:
+            rows = tf.nn.embedding_lookup(table, own)
+            total = tf.nn.embedding_lookup_sparse(table, bag, None, combiner="sum")
+            loss = tf.reduce_sum(rows) + tf.reduce_sum(total)
+        optimizer.apply_gradients([(tape.gradient(loss, table), table)])
+        return rows, total
+
+    optimizer = sok.SGD(0.5)
+    rows, total = compiled(step)()
+    assert_array_equal(rows, ROWS[own])
+    assert_allclose(tf.reduce_sum(total, 0), ROWS[own].sum(0), atol=1e-6)
+    assert_allclose(rows_of(table), ROWS - 1, atol=1e-6)
+    if len(own) < 8:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="such as lookup_sparse"):
+            tf.nn.embedding_lookup(table, np.arange(8))
+
+
+def test_norms_of_a_part_of_a_gradient_are_refused(several_ranks):
+    table = table_of("stock")
+    gradient = gradient_of(table, hvd.DistributedGradientTape)
+    traced = tf.function(lambda: gradient_of(table), autograph=False)()
+    for call in [
+        lambda: tf.clip_by_global_norm([gradient, None, tf.ones(2)], 1.0),
+        lambda: tf.clip_by_norm(gradient, 1.0),
+        lambda: tf.linalg.global_norm([tf.convert_to_tensor(gradient)]),
+        lambda: tf.linalg.global_norm([traced]),
+        lambda: tf.function(lambda g: tf.linalg.global_norm([g]), autograph=False)(gradient),
+    ]:
+        with pytest.raises(ValueError, match=r"use clip_by_global_norm\(gradients, variables"):
+            call()
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD())
+    with pytest.raises(ValueError, match="not yet their mean"):
+        optimizer.apply_gradients([(tf.clip_by_value(gradient_of(table), -1.0, 1.0), table)])
+
+
+def test_shards_filled_from_one_seed_are_refused(several_ranks):
+    table = sok.Variable(shape=(4 * hvd.size(), 2))
+    table.assign(tf.ones(table.shape))
+    assert_array_equal(sok.all2all_dense_embedding(table, [1]), [[1, 1]])
+    table.assign(ROWS[:4])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="as from one seed"):
+        sok.all2all_dense_embedding(table, [1])
+
+
+def test_a_lookup_inside_tf_data_is_refused():
+    table, ids = table_of("stock"), tf.data.Dataset.range(2)
+
+    def look_up(key):
+        return sok.all2all_dense_embedding(table, key)
+
+    traced = tf.function(look_up, autograph=False).get_concrete_function(ids.element_spec)
+    for function in (look_up, lambda key: traced(key)):
+        with pytest.raises(RuntimeError, match="inside tf.data"):
+            ids.map(tf.autograph.experimental.do_not_convert(function))
+
+
+def test_strings_have_the_engines_keys():
+    words, table = ["", "a", "naïve", "x" * 40], sok.DynamicVariable(2)
+    sok.assign(table, words, ROWS[:4])
+    keys = tf.experimental.dlpack.from_dlpack(_native.sparse.keys_of(words))
+    assert_array_equal(sok.all2all_dense_embedding(table, keys), ROWS[:4])
+    pooled = sok.lookup_sparse(table, tf.ragged.constant([words[1:], []]), combiners="sum")
+    assert_allclose(pooled, [ROWS[1:4].sum(0), [0, 0]], atol=1e-6)
+    with pytest.raises(TypeError, match="strings need a dynamic table"):
+        sok.all2all_dense_embedding(table_of("stock"), words)
+
+
+def test_dtype_and_key_type_are_heeded():
+    table = table_of("dynamic", dtype=tf.bfloat16, key_type=tf.int32)
+    keys, rows = sok.gather(table)
+    assert keys.dtype == tf.int32
+    assert_array_equal(rows, tf.cast(tf.cast(ROWS, tf.bfloat16), tf.float32))
+    for dtype, message in [(tf.float16, "optimizer"), (tf.float64, "tables hold")]:
+        with pytest.raises(ValueError, match=message):
+            table_of("stock", dtype=dtype)
+
+
+def legacy_adagrad():
+    keras_2 = importlib.import_module("tf_keras") if hasattr(keras, "ops") else keras
+    return keras_2.optimizers.legacy.Adagrad(0.1, epsilon=0.01)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: keras.optimizers.AdamW(0.1, weight_decay=0.3),
+        lambda: keras.optimizers.Ftrl(0.1, l1_regularization_strength=0.1, beta=0.2),
+        legacy_adagrad,
+    ],
+)
+def test_a_dynamic_table_follows_more_optimizers(make):
+    table, plain = table_of("dynamic"), tf.Variable(ROWS)
+    optimizer, reference = sok.OptimizerWrapper(make()), make()
+    for _ in range(2):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(sok.all2all_dense_embedding(table, np.arange(8)) ** 2)
+        optimizer.apply_gradients([(tape.gradient(loss, table), table)])
+        reference.apply_gradients([(2 * hvd.size() * plain, plain)])
+    assert_allclose(rows_of(table), plain, atol=1e-5)
+
+
+def test_a_checkpoint_loads_into_tables_that_have_gained_one(folder):
+    old, optimizer = table_of("stock"), sok.OptimizerWrapper(keras.optimizers.Adagrad(0.0))
+    optimizer.apply_gradients([(gradient_of(old), old)])
+    sok.dump(folder, [old], optimizer)
+    tables = [sok.Variable(shape=(8, 2), initializer=1.0, name=name) for name in ("new", None)]
+    optimizer = sok.OptimizerWrapper(keras.optimizers.Adagrad())
+    sok.load(folder, tables, optimizer)
+    optimizer.apply_gradients([(gradient_of(table), table) for table in tables])
+    assert_array_equal(list(map(rows_of, tables)), [np.ones((8, 2)), ROWS])
+    with pytest.raises(ValueError, match="give the new table a name"):
+        sok.load(folder, [table_of("stock"), table_of("stock")])
+
+
+def test_the_spellings_of_soks_scripts():
+    sok.init(comm_tool="horovod", use_legacy_optimizer=True)
+    assert ".".join(map(str, sok.tf_version)) in tf.__version__
+    table = sok.DynamicVariable(
+        dimension=1, initializer="13", var_type="hybrid", init_capacity=8, max_capacity=8,
+        max_hbm_for_vectors=1, evict_strategy="kLfu",
+    )  # fmt: skip
+    optimizer = sok.SGD(lr=1 / hvd.size())
+    for ids in ([[1, 2]], [[2, 5]]):
+        before = datetime.datetime.now(datetime.timezone.utc)
+        with tf.GradientTape() as tape:
+            rows = sok.lookup_sparse(table, ids, combiners="sum", use_low_frequency_filter=True)
+        optimizer.apply_gradients([(tape.gradient(rows, table), table)])
+    [keys], [rows] = sok.incremental_model_dump([table], before)
+    assert keys.tolist() == [2, 5]
+    assert_allclose(rows, [[11], [12]])
+    assert hvd.allreduce(tf.constant(table.size), op=hvd.Sum).numpy()[0] == 3
