@@ -206,3 +206,36 @@ def test_a_variable_makes_its_value_in_initialize():
 
     Noting([1.0])
     assert len(given) == 1
+
+
+def test_the_variables_that_decay(model):
+    optimizer = keras.optimizers.AdamW()
+    assert all(_compat.decays(optimizer, weight) for weight in model.weights)
+    optimizer.exclude_from_weight_decay([model.weights[0]], ["bias"])
+    assert not any(_compat.decays(optimizer, weight) for weight in model.weights)
+
+
+def test_the_graph_of_a_model(model):
+    inputs, outputs, (_, (layer, args, _, results)) = _compat.graph_of(model)
+    assert layer is model.layers[0]
+    assert args[0] is (inputs[0] if isinstance(inputs, list) else inputs)
+    assert outputs is (results[0] if isinstance(results, list) else results)
+
+
+def test_the_argument_for_autocast(model):
+    [(name, value)] = _compat.autocast_argument(model.weights[0]).items()
+    assert name in source_of(keras.layers.Layer)
+    assert isinstance(value, bool)
+
+
+def test_what_compile_leaves_on_a_model(model):
+    model.compile("sgd", "mse")
+    left = {name for name, value in vars(model).items() if _compat.is_for_training(name, value)}
+    assert {"optimizer", "train_function", "compiled_loss" if IS_KERAS_2 else "_compile_loss"} <= left
+
+
+@on_tensorflow
+def test_the_bookkeeping_of_checkpoints(model):
+    lists = [name for name in vars(model.layers[0]) if "checkpoint_dependencies" in name]
+    assert lists
+    assert all(map(_compat.is_bookkeeping, lists))

@@ -165,3 +165,11 @@ def test_xla_exports_its_ffi():
     libraries = [ctypes.CDLL(name, os.RTLD_NOLOAD | os.RTLD_LAZY) for name in _compat.XLA_LIBRARIES]
     is_exported = any(hasattr(library, _compat.GET_XLA_FFI_API) for library in libraries)
     assert is_exported or tf.__version__.startswith("2.15.")
+
+
+def test_an_input_pipeline_is_recognised():
+    ids = tf.data.Dataset.range(1)
+    assert not _compat.in_input_pipeline()
+    assert next(iter(ids.map(lambda _: _compat.in_input_pipeline())))
+    called = ids.map(lambda _: tf.py_function(_compat.in_input_pipeline, [], tf.bool))
+    assert next(iter(called.prefetch(1)))

@@ -181,6 +181,19 @@ def graph_of(model: Layer) -> tuple[Any, Any, list[tuple[Any, Any, Any, Any]]] |
     return model._inputs_struct, model._outputs_struct, calls
 
 
+def is_bookkeeping(name: str) -> bool:
+    """Whether TensorFlow lists a layer's parts for its checkpoints in this attribute."""
+    return name.startswith(("_self_", "_obj_reference_counts"))
+
+
+def is_for_training(name: str, value: object) -> bool:
+    """Whether `compile` or `fit` has left this attribute on a model."""
+    is_compiled = name.startswith(("compiled_", "_compile_", "_eval_", "_loss_tracker"))
+    is_step = name.endswith(("train_function", "test_function", "predict_function", "tf_function"))
+    is_state = name in ("compiled", "_is_compiled", "history")
+    return is_compiled or is_step or is_state or hasattr(value, "apply_gradients")
+
+
 def autocast_argument(variable: Variable) -> dict[str, bool]:
     """The argument of `add_weight` for a variable that mixed precision treats like this one."""
     if hasattr(variable, "_autocast"):

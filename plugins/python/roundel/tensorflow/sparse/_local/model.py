@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from roundel import _native
-from roundel.common._keras._compat import autocast_argument, graph_of
+from roundel.common._keras._compat import autocast_argument, graph_of, is_bookkeeping, is_for_training
 from roundel.common._keras.layers import PACKAGES, is_a, layers_in, package_of
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._shard import TensorFlowShard, plain_of, shard_of, to_capsule
@@ -29,13 +29,6 @@ def _variables(layer: Layer) -> list[Variable]:
     return [weight for weight in layer.weights if hasattr(weight, "assign")]
 
 
-def _is_for_training(name: str, value: object) -> bool:
-    """Whether `compile` or `fit` has left this attribute on a model."""
-    is_compiled = name.lstrip("_").startswith(("compile", "is_compiled", "eval_", "loss_tracker"))
-    is_step = name.endswith(("train_function", "test_function", "predict_function", "tf_function"))
-    return is_compiled or is_step or name == "history" or hasattr(value, "apply_gradients")
-
-
 class _Copier:
     def __init__(self, tables: Mapping[TensorFlowShard, LocalTable]) -> None:
         self._tables = tables
@@ -53,7 +46,7 @@ class _Copier:
             return self._copies.setdefault(id(value), tf.Variable(value, value.trainable))
         if isinstance(value, types.MethodType) and id(value.__self__) in self._copies:
             return types.MethodType(value.__func__, self._copies[id(value.__self__)])
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             return {key: self.copy(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             items = list(map(self.copy, value))
@@ -102,10 +95,11 @@ class _Copier:
         blank = set(vars(new))
         self._add_weights(layer, new)
         for name, value in list(vars(layer).items()):
-            if base is keras.Model and _is_for_training(name, value):
+            if is_bookkeeping(name) or (base is keras.Model and is_for_training(name, value)):
                 continue
             if name not in blank:
-                setattr(new, name, self.copy(value))
+                # Keras 2 reads some attributes while it starts to track them.
+                setattr(new, name, vars(new).setdefault(name, self.copy(value)))
             elif isinstance(value, _SETTINGS) or vars(new)[name] is None:
                 vars(new)[name] = value
         return new

@@ -47,11 +47,6 @@ def padded(value: Tensor) -> Tensor:
         return ops.convert_to_tensor(value, sparse=False, ragged=False)
     if is_ragged(value):
         return value.to_tensor()
-    if is_symbolic(value):
-        return tf.raw_ops.SparseToDense(
-            sparse_indices=value.indices, output_shape=value.dense_shape, validate_indices=False,
-            sparse_values=value.values, default_value=0,
-        )  # fmt: skip
     return tf.sparse.to_dense(tf.sparse.reorder(value))
 
 

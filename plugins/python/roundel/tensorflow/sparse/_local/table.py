@@ -58,7 +58,7 @@ class _Exportable(keras.layers.Layer):
     def get_config(self) -> NoReturn:
         raise ValueError(
             f"a Keras file cannot hold the table {self.name!r}, since a subclassed layer looks it "
-            "up, or its rows are ragged: use model.export"
+            "up, or its ids are ragged or sparse: use model.export"
         )
 
 
@@ -160,13 +160,13 @@ class LocalEmbedding(_Exportable):
     def compute_mask(self, inputs: Tensor, mask: object = None) -> Tensor | None:
         return mask_of(inputs) if self.mask_zero and self.combiner is None else None
 
-    def compute_output_shape(self, inputs_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+    def compute_output_shape(self, inputs_shape: tuple[int | None, ...], weights_shape: object = None) -> tuple[int | None, ...]:
         return (*(inputs_shape if self.combiner is None else inputs_shape[:1]), self.table.width)
 
     def as_nodes(self, inputs: Tensor, weights: Tensor | None = None, **_: object) -> Tensor:
         """Like a call on symbolic tensors, but leaves only stock nodes in the graph."""
-        if is_ragged(inputs) and self.combiner is None:
-            return self(inputs)
+        if (is_ragged(inputs) and self.combiner is None) or (is_sparse(inputs) and not IS_KERAS_3):
+            return self(inputs, weights)  # Keras has no operators for these.
         rows = self.table.look_up_locally(inputs, weights, self.combiner, self.mask_zero)
         mask = self.compute_mask(inputs)
         return self.result(rows if mask is None else self._with_mask(rows, mask, inputs))
