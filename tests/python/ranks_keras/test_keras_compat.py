@@ -231,7 +231,11 @@ def test_the_argument_for_autocast(model):
 def test_what_compile_leaves_on_a_model(model):
     model.compile("sgd", "mse")
     left = {name for name, value in vars(model).items() if _compat.is_for_training(name, value)}
-    assert {"optimizer", "train_function", "compiled_loss" if IS_KERAS_2 else "_compile_loss"} <= left
+    assert {
+        "optimizer",
+        "train_function",
+        "compiled_loss" if IS_KERAS_2 else "_compile_loss",
+    } <= left
 
 
 @on_tensorflow

@@ -167,7 +167,9 @@ def test_a_copy_of_a_subclassed_model_has_its_own_weights(tmp_path):
             self.head = keras.layers.Dense(1, kernel_initializer="ones")
 
         def call(self, ids):
-            return self.head(self.tables["a"](ids) + sparse.all2all_dense_embedding(self.own, ids % 4))
+            return self.head(
+                self.tables["a"](ids) + sparse.all2all_dense_embedding(self.own, ids % 4)
+            )
 
     model, ids = Model(), KEYS[[5, 200]]
     model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse")

@@ -3,6 +3,7 @@
 import copy
 import datetime
 import importlib
+import weakref
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import roundel.tensorflow as hvd
 import roundel.tensorflow.sparse as sok
 from roundel import _native
+from roundel.tensorflow._ops import table_ops
 
 keras = tf.keras
 ROWS = np.random.default_rng(0).normal(size=(8, 2)).astype(np.float32)
@@ -48,7 +50,7 @@ def test_tensorflows_own_files_are_refused(kind, tmp_path, several_ranks):
     holder.table = table_of(kind)
     checkpoint = tf.train.Checkpoint(model=holder)
     for call in (checkpoint.read, checkpoint.write):
-        with pytest.raises(ValueError, match="does not hold all rows.*use dump and load"):
+        with pytest.raises(ValueError, match=r"does not hold all rows.*use dump and load"):
             call(path)
     with pytest.raises(ValueError, match="to_local"):
         tf.saved_model.save(holder, f"{tmp_path}/served")
@@ -58,6 +60,7 @@ def test_tensorflows_own_files_are_refused(kind, tmp_path, several_ranks):
 
 def test_the_variable_of_a_table_in_the_engine_does_not_pass_for_its_rows():
     table = table_of("fused")
+    gradient = gradient_of(table)
     for message, call in [
         ("gather or export", table.numpy),
         ("set them with assign", lambda: table.assign(tf.ones(table.shape))),
@@ -65,7 +68,6 @@ def test_the_variable_of_a_table_in_the_engine_does_not_pass_for_its_rows():
         ("penalty", lambda: gradient_of(table, penalty=lambda: tf.nn.l2_loss(table))),
         ("OptimizerWrapper", lambda: keras.optimizers.SGD().apply_gradients([(gradient, table)])),
     ]:
-        gradient = gradient_of(table)
         with pytest.raises(ValueError, match=message):
             call()
 
@@ -147,8 +149,19 @@ def test_a_lookup_inside_tf_data_is_refused():
 
     traced = tf.function(look_up, autograph=False).get_concrete_function(ids.element_spec)
     for function in (look_up, lambda key: traced(key)):
-        with pytest.raises(RuntimeError, match="inside tf.data"):
+        with pytest.raises(RuntimeError, match=r"inside tf\.data"):
             ids.map(tf.autograph.experimental.do_not_convert(function))
+
+
+def test_a_table_that_has_ended_is_refused(monkeypatch):
+    table = table_of("fused")
+    traced = tf.function(lambda: gradient_of(table), autograph=False)
+    traced()
+    monkeypatch.setattr(table_ops, "_ended", weakref.WeakSet())
+    table_ops._end_tables()  # A real shutdown() would end the job that the other tests share.
+    for call in (traced, lambda: gradient_of(table)):
+        with pytest.raises(RuntimeError, match="make it anew after init"):
+            call()
 
 
 def test_strings_have_the_engines_keys():

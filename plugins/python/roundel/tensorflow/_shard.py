@@ -135,6 +135,14 @@ class TensorFlowShard(Shard):
             "dump and load of roundel.tensorflow.sparse, or for serving roundel.keras.to_local"
         )
 
+    def require_writable(self) -> None:
+        if not (self.is_external or self.is_updating):
+            raise ValueError(
+                f"the engine holds the rows of table {self.name!r}, and not this variable: set "
+                "them with assign of roundel.tensorflow.sparse, and give their optimizer to "
+                "OptimizerWrapper or DistributedOptimizer"
+            )
+
     def require_average(self, optimizer: Optimizer) -> None:
         if getattr(optimizer, "use_ema", False):
             self.require_averageable()

@@ -12,8 +12,8 @@ from roundel.tensorflow.sparse._checkpoint import resume, save
 from roundel.tensorflow.sparse._elastic import tables_of
 from roundel.tensorflow.sparse._keras_hooks import hook_keras
 from roundel.tensorflow.sparse._layer import create_table, look_up
-from roundel.tensorflow.sparse._local.operators import mask_of
 from roundel.tensorflow.sparse._local.model import local_copy
+from roundel.tensorflow.sparse._local.operators import mask_of
 
 __all__ = [
     "FIT",

@@ -1,15 +1,17 @@
 """Runs the actions of plugins/tensorflow/tables.cpp."""
 
 import json
-from collections.abc import Sequence
+import weakref
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from roundel.sparse._shard import Shard
+from roundel.common._lifecycle import before_shutdown
+from roundel.sparse._shard import Shard, all_shards
 from roundel.tensorflow._compat import in_input_pipeline, in_save_context
-from roundel.tensorflow._graph.call_hooks import Call, around_calls, function_graph
+from roundel.tensorflow._graph.call_hooks import Call, around_calls, function_graph, note_on
 from roundel.tensorflow._ops.loader import on_cpu, ops
 from roundel.tensorflow._types import Tensor
 from roundel.tensorflow._xla.ffi import is_compiling, refuse_compilation
@@ -25,6 +27,25 @@ NOT_EXPORTABLE = (
     "a SavedModel cannot hold a sharded table, whose lookups need the other ranks: export what "
     "roundel.keras.to_local(model) returns"
 )
+
+
+_ended: weakref.WeakSet[Shard] = weakref.WeakSet()
+
+
+@before_shutdown
+def _end_tables() -> None:
+    _ended.update(all_shards())
+
+
+def _require_alive(shards: Collection[Shard]) -> None:
+    """After another `init()`, a new table may have an old one's id. Callers check again."""
+    for shard in filter(_ended.__contains__, shards if _ended else ()):
+        raise RuntimeError(
+            f"table {shard.name!r} ended with shutdown(): make it anew after init(), and also each "
+            "tf.function that uses it"
+        )
+    if not tf.executing_eagerly():
+        note_on(function_graph(), "_roundel_tables", set()).update(shards)
 
 
 def _require_own_turn() -> None:
@@ -46,6 +67,8 @@ def _check_call(
 ) -> Sequence[Tensor]:
     if hasattr(graph, "_roundel_uses_tables"):
         _require_own_turn()
+    if shards := getattr(graph, "_roundel_tables", None):
+        _require_alive(shards)
     return call()
 
 
@@ -72,4 +95,5 @@ def fields_of(op: tf.Operation) -> Any:
 
 
 def ids_of(shards: Sequence[Shard]) -> list[int]:
+    _require_alive(shards)
     return [shard.native.id for shard in shards]

@@ -12,6 +12,10 @@ from roundel.tensorflow._graph.run_hooks import at_each_run
 from roundel.tensorflow._types import Tensor
 
 
+def _settings(optimizers: Sequence[FusedOptimizer | None]) -> list[Rate]:
+    return [None if each is None else each.lr for each in optimizers]
+
+
 def _replacement(now: Rate, traced: Rate) -> float | None:
     if now is traced:
         return None
@@ -27,12 +31,12 @@ def current_rates(optimizers: Sequence[FusedOptimizer | None], rates: list[Tenso
     """Returns `rates`, which are float64, but for those whose optimizer's `lr` changes later."""
     if tf.executing_eagerly() or not any(optimizers):
         return rates
-    traced = [each and each.lr for each in optimizers]
+    traced = _settings(optimizers)
     held: list[float | None] = [None] * len(rates)
     changes = hidden_variable(lambda: tf.constant([math.nan] * len(held), tf.float64))
 
     def refresh() -> None:
-        now = list(map(_replacement, (each and each.lr for each in optimizers), traced))
+        now = list(map(_replacement, _settings(optimizers), traced))
         if now != held:
             changes.assign([math.nan if rate is None else rate for rate in now])
             held[:] = now

@@ -32,7 +32,10 @@ def _fused_like(optimizer: Optimizer, shard: TensorFlowShard) -> FusedOptimizer:
     decay = settings.get("weight_decay") if decays(optimizer, shard.variable) else None
     if not any(settings.get(extra) for extra in ("momentum", "amsgrad", "decay")):
         if kind in ("Adam", "AdamW"):
-            adam = {"betas": (float(settings["beta_1"]), float(settings["beta_2"])), "eps": settings["epsilon"]}
+            adam = {
+                "betas": (float(settings["beta_1"]), float(settings["beta_2"])),
+                "eps": settings["epsilon"],
+            }
             return sparse.AdamW(weight_decay=decay, **adam) if decay else sparse.Adam(**adam)
         if kind == "SGD" and not decay:
             return sparse.SGD()

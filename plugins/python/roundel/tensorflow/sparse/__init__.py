@@ -1,7 +1,16 @@
 """Embedding tables that are sharded over the ranks, for TensorFlow, under the names that NVIDIA's
 Sparse Operation Kit has: `import roundel.tensorflow.sparse as sok`."""
 
-from roundel.sparse import Adagrad, Adam, AdamW, Ftrl, Normal, RowwiseAdagrad, TruncatedNormal, Uniform
+from roundel.sparse import (
+    Adagrad,
+    Adam,
+    AdamW,
+    Ftrl,
+    Normal,
+    RowwiseAdagrad,
+    TruncatedNormal,
+    Uniform,
+)
 from roundel.tensorflow.sparse._checkpoint import dump, load
 from roundel.tensorflow.sparse._clipping import clip_by_global_norm
 from roundel.tensorflow.sparse._lookup import all2all_dense_embedding, lookup_sparse

@@ -44,6 +44,21 @@ def _checking_optimizer(method: Function) -> Function:
     return checking
 
 
+def _requiring_wrapper(method: Function) -> Function:
+    """Keras 2 writes to a slot first, and would fail there without saying why."""
+
+    @functools.wraps(method)
+    def apply_gradients(
+        optimizer: Optimizer, grads_and_vars: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        pairs = list(grads_and_vars)
+        for shard in filter(None, (shard_of(v) for gradient, v in pairs if gradient is not None)):
+            shard.require_writable()
+        return method(optimizer, pairs, *args, **kwargs)
+
+    return apply_gradients
+
+
 class _WithoutTables:
     """Stands for a layer in Keras's own `get_weights` and `set_weights`."""
 
@@ -122,6 +137,8 @@ def hook_optimizers(package: ModuleType) -> None:
     _patch(package.optimizers.Optimizer, "add_variable_from_reference", _noting_slots)
     if not hasattr(package, "ops"):
         _patch(package.optimizers.legacy.Optimizer, "add_slot", _noting_slots)
+        for kind in (package.optimizers.Optimizer, package.optimizers.legacy.Optimizer):
+            _patch(kind, "apply_gradients", _requiring_wrapper)
 
 
 @functools.cache

@@ -119,7 +119,9 @@ def _gradient(op: tf.Operation, *gradients: Gradient | None) -> list[Gradient | 
     parts = act("receive_gradients", [sent], [tf.int64, tf.float32] * len(shapes))
     run_out_of_order(parts[0])  # So that the dense gradients start meanwhile.
     results = []
-    for keys, rows, shape, held in zip(parts[::2], parts[1::2], shapes, fields["held"], strict=True):
+    for keys, rows, shape, held in zip(
+        parts[::2], parts[1::2], shapes, fields["held"], strict=True
+    ):
         keys.set_shape([None])
         rows.set_shape([None, shape[1]])
         slices = rows, keys, tf.constant(shape, tf.int64)
@@ -203,5 +205,8 @@ def lookup_sparse(
             f"sp_ids, sp_weights and combiners need an entry for each of {count} tables"
         )
     if all(hasattr(param, "look_up_locally") for param in params):
-        return [param.look_up_locally(*rest) for param, *rest in zip(params, sp_ids, weights, modes, strict=True)]
+        return [
+            param.look_up_locally(*rest)
+            for param, *rest in zip(params, sp_ids, weights, modes, strict=True)
+        ]
     return lookup(list(map(bags, params, sp_ids, weights, modes)), training, compression)

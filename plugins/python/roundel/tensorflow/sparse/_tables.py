@@ -36,12 +36,12 @@ _GPU_STORE_OPTIONS = (
 )  # fmt: skip
 
 
-def init(comm_tool: str = "horovod", use_legacy_optimizer: bool = True) -> None:
+def init(*_: object, **__: object) -> None:
     """Starts the engine, unless it is running.
 
     Args:
-        comm_tool: Has no effect.
-        use_legacy_optimizer: Has no effect: `tf.keras.optimizers` stay as they are.
+        *_: Have no effect.
+        **__: Have no effect. SOK has `comm_tool` and `use_legacy_optimizer`.
     """
     _init()
 

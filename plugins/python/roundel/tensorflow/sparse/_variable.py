@@ -97,15 +97,11 @@ class _Sharded:
 
     def numpy(self) -> Any:
         if not _shard(self).is_external:
-            raise ValueError(_in_engine(_shard(self), "read them with gather or export"))
+            raise ValueError(
+                f"the engine holds the rows of table {_shard(self).name!r}, and not this variable: "
+                "read them with gather or export of roundel.tensorflow.sparse"
+            )
         return ResourceVariable.numpy(plain_of(self))
-
-
-def _in_engine(shard: TensorFlowShard, remedy: str) -> str:
-    return (
-        f"the engine holds the rows of table {shard.name!r}, and not this variable: {remedy} of "
-        "roundel.tensorflow.sparse"
-    )
 
 
 def _note_fill(shard: TensorFlowShard) -> None:
@@ -122,9 +118,7 @@ def _guarding(write: Function) -> Function:
     @functools.wraps(write)
     def guarded(variable: Variable, *args: object, **kwargs: object) -> object:
         shard = _shard(variable)
-        if not (shard.is_external or shard.is_updating):
-            remedy = "set them with assign, or train them with OptimizerWrapper"
-            raise ValueError(f"{_in_engine(shard, remedy)}, or with DistributedOptimizer")
+        shard.require_writable()
         result = write(variable, *args, **kwargs)
         if write is ResourceVariable.assign and not shard.is_updating:
             _note_fill(shard)

@@ -9,7 +9,12 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from roundel import _native
-from roundel.common._keras._compat import autocast_argument, graph_of, is_bookkeeping, is_for_training
+from roundel.common._keras._compat import (
+    autocast_argument,
+    graph_of,
+    is_bookkeeping,
+    is_for_training,
+)
 from roundel.common._keras.layers import PACKAGES, is_a, layers_in, package_of
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._shard import TensorFlowShard, plain_of, shard_of, to_capsule

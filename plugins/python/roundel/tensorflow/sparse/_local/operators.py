@@ -1,4 +1,4 @@
-"""Stock operators of either version of Keras. On symbolic tensors they leave nodes that it saves."""
+"""Stock operators of either Keras. On symbolic tensors they leave nodes that it can save."""
 
 import types
 

@@ -160,7 +160,9 @@ class LocalEmbedding(_Exportable):
     def compute_mask(self, inputs: Tensor, mask: object = None) -> Tensor | None:
         return mask_of(inputs) if self.mask_zero and self.combiner is None else None
 
-    def compute_output_shape(self, inputs_shape: tuple[int | None, ...], weights_shape: object = None) -> tuple[int | None, ...]:
+    def compute_output_shape(
+        self, inputs_shape: tuple[int | None, ...], weights_shape: object = None
+    ) -> tuple[int | None, ...]:
         return (*(inputs_shape if self.combiner is None else inputs_shape[:1]), self.table.width)
 
     def as_nodes(self, inputs: Tensor, weights: Tensor | None = None, **_: object) -> Tensor:
