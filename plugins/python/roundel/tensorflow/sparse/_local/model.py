@@ -20,7 +20,7 @@ from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._shard import TensorFlowShard, plain_of, shard_of, to_capsule
 from roundel.tensorflow._types import Variable
 from roundel.tensorflow.sparse._fit import tables_in
-from roundel.tensorflow.sparse._keras_hooks import keras
+from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, keras
 from roundel.tensorflow.sparse._local.operators import is_symbolic
 from roundel.tensorflow.sparse._local.table import LocalEmbedding, LocalTable
 
@@ -32,6 +32,10 @@ _SETTINGS = (bool, int, float, str, keras.layers.InputSpec)
 
 def _variables(layer: Layer) -> list[Variable]:
     return [weight for weight in layer.weights if hasattr(weight, "assign")]
+
+
+def _is_among(variable: Variable, layer: Layer) -> bool:
+    return any(variable is weight for weight in layer.weights)
 
 
 class _Copier:
@@ -102,7 +106,9 @@ class _Copier:
         for name, value in list(vars(layer).items()):
             if is_bookkeeping(name) or (base is keras.Model and is_for_training(name, value)):
                 continue
-            if name not in blank:
+            if not IS_KERAS_3 and isinstance(value, tf.Variable) and not _is_among(value, layer):
+                vars(new)[name] = self.copy(value)  # It must not become a weight now.
+            elif name not in blank:
                 # Keras 2 reads some attributes while it starts to track them.
                 setattr(new, name, vars(new).setdefault(name, self.copy(value)))
             elif isinstance(value, _SETTINGS) or vars(new)[name] is None:
