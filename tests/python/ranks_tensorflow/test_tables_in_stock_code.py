@@ -141,6 +141,13 @@ def test_shards_filled_from_one_seed_are_refused(several_ranks):
         sok.all2all_dense_embedding(table, [1])
 
 
+def test_a_summing_optimizer_refuses_a_penalty_too():
+    table, optimizer = table_of("stock"), keras.optimizers.SGD()
+    gradient = gradient_of(table, penalty=lambda: tf.nn.l2_loss(table))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="weight_decay"):
+        hvd.DistributedOptimizer(optimizer, op=hvd.Sum).apply_gradients([(gradient, table)])
+
+
 def test_a_lookup_inside_tf_data_is_refused():
     table, ids = table_of("stock"), tf.data.Dataset.range(2)
 

@@ -105,12 +105,13 @@ class _Sharded:
 
 
 def _note_fill(shard: TensorFlowShard) -> None:
-    """Has the ranks compare their first rows, unless those are all alike, as constants are."""
+    """Has the ranks compare their first rows, if those look random, with mostly distinct values."""
     count = min(_COMPARED_ROWS, (shard.rows or 0) // _native.size())
     if count and shard.native.placement == "rows" and tf.executing_eagerly():
         rows = rows_at(shard.variable, tf.range(count))
-        is_constant = tf.reduce_all(rows == (rows[0] if count > 1 else rows[0, 0]))
-        checksum = 0 if is_constant else _native.checksum([to_capsule(rows)]) % 2**64
+        distinct = len(tf.unique(tf.reshape(rows, [-1])).y)
+        is_random = distinct > max(1, count * shard.width // 2)
+        checksum = _native.checksum([to_capsule(rows)]) % 2**64 if is_random else 0
         shard.native.set_fill_checksum(checksum)
 
 
