@@ -88,7 +88,7 @@ if is_lesser and fatal_steps and not (folder / "died after").exists():
 hvd.barrier()
 if hvd.rank() == 0:
     outcome = {
-        "weights": [weight.tolist() for weight in model.get_weights()],
+        "weights": [weight.numpy().tolist() for weight in model.weights],
         "batches": score.batches,
         "history": model.history.history,
         "log": (folder / "log.csv").read_text(),

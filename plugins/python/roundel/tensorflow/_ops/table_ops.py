@@ -1,13 +1,17 @@
 """Runs the actions of plugins/tensorflow/tables.cpp."""
 
 import json
-from collections.abc import Sequence
+import weakref
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from roundel.sparse._shard import Shard
+from roundel.common._lifecycle import before_shutdown
+from roundel.sparse._shard import Shard, all_shards
+from roundel.tensorflow._compat import in_input_pipeline, in_save_context
+from roundel.tensorflow._graph.call_hooks import Call, around_calls, function_graph, note_on
 from roundel.tensorflow._ops.loader import on_cpu, ops
 from roundel.tensorflow._types import Tensor
 from roundel.tensorflow._xla.ffi import is_compiling, refuse_compilation
@@ -17,6 +21,55 @@ def number(value: Tensor | float) -> Tensor:
     return (
         tf.cast(value, tf.float64) if tf.is_tensor(value) else tf.constant(float(value), tf.float64)
     )
+
+
+NOT_EXPORTABLE = (
+    "a SavedModel cannot hold a sharded table, whose lookups need the other ranks: export what "
+    "roundel.keras.to_local(model) returns"
+)
+
+
+_ended: weakref.WeakSet[Shard] = weakref.WeakSet()
+
+
+@before_shutdown
+def _end_tables() -> None:
+    _ended.update(all_shards())
+
+
+def _require_alive(shards: Collection[Shard]) -> None:
+    """After another `init()`, a new table may have an old one's id. Callers check again."""
+    for shard in filter(_ended.__contains__, shards if _ended else ()):
+        raise RuntimeError(
+            f"table {shard.name!r} ended with shutdown(): make it anew after init(), and also each "
+            "tf.function that uses it"
+        )
+    if not tf.executing_eagerly():
+        note_on(function_graph(), "_roundel_tables", set()).update(shards)
+
+
+def _require_own_turn() -> None:
+    """Refuses to run where the ranks would not keep one order. Callers of the graph check again."""
+    if in_input_pipeline():
+        raise RuntimeError(
+            "a sharded table cannot be used inside tf.data or a py_function, whose threads would "
+            "race with the training step: let the dataset give ids, and look them up in the step"
+        )
+    if not tf.executing_eagerly():
+        if in_save_context():
+            raise ValueError(NOT_EXPORTABLE)
+        function_graph()._roundel_uses_tables = True
+
+
+@around_calls
+def _check_call(
+    graph: tf.Graph, _arguments: Sequence[Tensor], _is_eager: bool, call: Call
+) -> Sequence[Tensor]:
+    if hasattr(graph, "_roundel_uses_tables"):
+        _require_own_turn()
+    if shards := getattr(graph, "_roundel_tables", None):
+        _require_alive(shards)
+    return call()
 
 
 def act(
@@ -29,6 +82,8 @@ def act(
         raise NotImplementedError(
             "sharded tables need eager execution or tf.function, not a Session"
         )
+    if action in ("route", "read"):
+        _require_own_turn()
     request = np.frombuffer(json.dumps({"action": action, **fields}).encode(), np.uint8)
     with on_cpu():
         results: list[Tensor] = ops.roundel_sparse(request, list(inputs), U=list(outputs))
@@ -40,4 +95,5 @@ def fields_of(op: tf.Operation) -> Any:
 
 
 def ids_of(shards: Sequence[Shard]) -> list[int]:
+    _require_alive(shards)
     return [shard.native.id for shard in shards]
