@@ -213,6 +213,14 @@ class Table(nn.Module):
         """Yields the buffers. Without `recurse`, a fused table's state_dict entries count as such.
 
         That is where `set_state_dict` looks for the keys that need a wrapper's prefix.
+
+        Args:
+            prefix: Comes before each name.
+            recurse: Whether those of submodules count.
+            remove_duplicate: Whether a shared buffer comes only once.
+
+        Returns:
+            Each buffer with its name.
         """
         yield from super().named_buffers(prefix, recurse, remove_duplicate)
         if not recurse and not self._shard.is_external:
