@@ -49,7 +49,7 @@ WITH_TENSORFLOW = jobs.ROOT / "build/tensorflow/bin/python"
 @pytest.mark.parametrize(
     ("backend", "python", "options"),
     [
-        ("jax", sys.executable, ["once", "uneven"]),
+        jobs.in_matrix("jax", sys.executable, ["once", "uneven"]),
         ("tensorflow", WITH_TENSORFLOW, ["each", "tables"]),
         jobs.in_matrix("jax", sys.executable, ["once"]),
         jobs.in_matrix("jax", sys.executable, ["each"]),

@@ -85,7 +85,7 @@ def test_examples(example, python, settings):
 @pytest.mark.parametrize(
     ("example", "python", "rank_counts"),
     [
-        ("movielens.py", sys.executable, [1, 2]),
+        ("movielens.py", sys.executable, [2]),
         ("movielens_keras.py", WITH_TENSORFLOW, [2]),
         jobs.in_matrix("movielens.py", sys.executable, [1, 2, 3]),
         jobs.in_matrix("movielens_keras.py", WITH_TENSORFLOW, [1, 2, 3]),

@@ -5,13 +5,13 @@ inputs, and repeats the call. What is made of the results, such as a sum over ex
 """
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from roundel import _native
+from roundel.common._horovod import is_horovod_script
 from roundel.common._lists import at, put
 from roundel.common._policy import Policy
 from roundel.common._process_sets import members_of
@@ -73,11 +73,6 @@ for _name, _first in [("value", "t"), ("norm", "t"), ("global_norm", "t_list")]:
     wrap_in_place(getattr(tf, f"clip_by_{_name}"), functools.partial(_remembering, first=_first))
 
 
-def _may_refuse() -> bool:
-    """False in a script for Horovod, which gets the reduction of what each rank has clipped."""
-    return "horovod" not in sys.modules
-
-
 def _refuse_if_clipped(tensor: Tensor, name: str) -> None:
     """Raises if a local gradient was clipped on the other side of a tf.function's edge.
 
@@ -111,7 +106,7 @@ def _follow_clipped(
 def is_clipped_locally(gradient: Gradient | None, variable: Variable, policy: Policy) -> bool:
     """Whether the gradient is the result of clipping one that had not been reduced."""
     clip, index = getattr(gradient, "_roundel_clip", (None, 0))
-    if clip is None and _may_refuse():
+    if clip is None and not is_horovod_script():
         _refuse_if_clipped(carrier_of(gradient), name_of(variable))
     return clip is not None and policy.ranks not in origin_of(clip.inputs[index])
 
@@ -135,7 +130,7 @@ def _clips_of(
             order = [places[index] for index in range(len(clip.inputs)) if index in places]
             inputs = [x for index, x in enumerate(clip.inputs) if index in places]
             clips.append((clip._replace(inputs=inputs), order))
-        elif _may_refuse():
+        elif not is_horovod_script():
             theirs = [variables[i] for i in places.values() if gradients[i] is not None]
             if in_v1_graph():  # There, nothing would run the op.
                 raise ValueError(f"{_IN_PART} {list(map(name_of, theirs))}")
@@ -173,7 +168,7 @@ def reduce_then_clip(gradients: Gradients, variables: list[Variable], policy: Po
         return totals
     present = [index for index, total in enumerate(totals) if total is not None]
     agree = are_equal(at(present, totals), policy.ranks)
-    if not _may_refuse():
+    if is_horovod_script():
         as_horovod = functools.partial(reduce_gradients, gradients, variables, policy)
         return choose(tf.reduce_all(agree), lambda: totals, as_horovod)
     with tf.control_dependencies([refuse(~agree, _APART, at(present, variables))]):
