@@ -132,7 +132,7 @@ def _clips_of(
             clips.append((clip._replace(inputs=inputs), order))
         elif not is_horovod_script():
             theirs = [variables[i] for i in places.values() if gradients[i] is not None]
-            if in_v1_graph():  # There, nothing would run the op.
+            if in_v1_graph():  # A Session would not run the op.
                 raise ValueError(f"{_IN_PART} {list(map(name_of, theirs))}")
             refuse(True, _IN_PART, theirs)  # A function skips it if its arguments are totals.
     return clips
@@ -159,7 +159,7 @@ def reduce_then_clip(gradients: Gradients, variables: list[Variable], policy: Po
     """`reduce_gradients`, for gradients that the program may have clipped."""
     clips = _clips_of(gradients, variables, policy)
     is_clipped = bool(clips)
-    if tf.executing_eagerly():  # There, some ranks may clip and others not.
+    if tf.executing_eagerly():  # Eagerly, some ranks may clip and others not.
         with as_op_errors():
             members = members_of(policy.ranks)
             is_clipped = any(_native.maxima([len(clips)], "roundel.clipped", members))
