@@ -63,7 +63,7 @@ def dense(gradients):
 
 
 # The first six seeds have each kind, placement and combiner, and each reducer eager and traced.
-@pytest.mark.parametrize("seed", [0, 1, 2, 6, 7, 8, *map(in_matrix, [3, 4, 5, 9, 10, 11])])
+@pytest.mark.parametrize("seed", [0, 1, 7, 8, *map(in_matrix, [2, 3, 4, 5, 6, 9, 10, 11])])
 def test_any_tables_train_as_in_one_process(seed):
     chance = random.Random(seed)
     method, reducer = list(OPTIMIZERS)[seed % 2], ["tape", "optimizer", "both"][seed % 3]

@@ -16,11 +16,19 @@ class ReducedSizes:
     """The sizes, in elements, of what the program has reduced itself since the last step."""
 
     def __init__(self) -> None:
-        self._sizes: set[float] = set()
-        self._in_arrays = self._beyond_metrics = 0.0
+        self._clear()
         _records.add(self)
 
+    def _clear(self) -> None:
+        self._sizes: set[float] = set()
+        self._in_arrays = self._beyond_metrics = 0.0
+        self.stepped: set[int] = set()
+        """For a step of several calls: the variables stepped since the last reduction. The sizes
+        still count for the others, until the next reduction begins a new step."""
+
     def note(self, size: float, is_gradient: bool = False) -> None:
+        if self.stepped:
+            self._clear()
         self._sizes.add(size)
         self._in_arrays += size if size > 1 else 0
         self._beyond_metrics += size if is_gradient or size > _MOST_METRICS else 0

@@ -38,15 +38,10 @@ class UnknownOriginCheck:
         self._policy = policy
         self._reduced = ReducedSizes()
         self._largest = 0.0
-        self._stepped: set[int] = set()
-        """The variables that have been stepped since the last reduction. A step may take several
-        calls, so the sizes still count for the others."""
         summing_optimizers.add(self)
 
     def note(self, sizes: Sizes, ranks: Ranks) -> None:
         if ranks == self._policy.ranks:
-            if self._stepped:
-                self._reduced, self._stepped = ReducedSizes(), set()
             for size, is_gradient in sizes:
                 self._reduced.note(size, is_gradient)
 
@@ -73,7 +68,7 @@ class UnknownOriginCheck:
         is_replaced = any(LOCAL in origin_of(tensor) for tensor in fed_tensors(graph))
         for (key, size, name), origin in origins.items():
             is_unknown = not origin or (is_replaced and LOCAL in origin)
-            is_fresh = is_unknown and key not in self._stepped
+            is_fresh = is_unknown and key not in self._reduced.stepped
             if is_fresh and self._reduced.may_hold(size, self._largest):
                 raise ValueError(_UNKNOWN.format(name))
-        self._stepped.update(key for key, _, _ in origins)
+        self._reduced.stepped.update(key for key, _, _ in origins)
