@@ -40,8 +40,14 @@ Task Executor::run(const Batch& batch, std::span<Operation* const> operations) {
 
 void Executor::skip(const Batch& batch) { advance_to(batch); }
 
-void Executor::abandon() {
+void Executor::abandon(std::span<Operation* const> running) {
   device_.abandon();
+  // Transfers also read and write the tensors themselves.
+  for (const Operation* operation : running) {
+    if (operation->dependency) continue;
+    for (const auto& input : operation->inputs) network_.abandon(input.owner);
+    for (const Tensor& output : operation->outputs) network_.abandon(output.owner);
+  }
   network_.abandon(host_.staging_owner());
   network_.abandon(allreduce_.buffer_owner());
   network_.abandon(peer_staging_.buffer_owner());

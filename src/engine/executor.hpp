@@ -22,8 +22,8 @@ class Executor {
   /// Call this for a batch in which this rank takes no part.
   void skip(const Batch& batch);
 
-  /// Call this when the running task will never be finished.
-  void abandon();
+  /// Call this when the running task will never be finished. `running` are its operations.
+  void abandon(std::span<Operation* const> running);
 
  private:
   /// A process set's scope, and those of its members that have joined.

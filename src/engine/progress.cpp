@@ -186,6 +186,7 @@ bool Progress::carry_out(const Batch& batch) {
     task_.reset();
     monitor_.recorder().end_batch(batch, running_);
     registry_.end(running_);
+    running_.clear();
     negotiator_.log().pop_front();
     monitor_.flush_recorder_if_full();
   }
@@ -224,7 +225,8 @@ void Progress::fail_operations(const Shutdown& shutdown) {
       shutdown.origin_rank < 0 ? -1 : bootstrap_.launcher_rank(shutdown.origin_rank);
   if (shutdown.abrupt) {
     // A failed rank will not take part in the batches that are still due.
-    executor_.abandon();
+    executor_.abandon(running_);
+    running_.clear();
     task_.reset();
     report_status(EventType::Lost, origin_rank, shutdown.cause);
   }

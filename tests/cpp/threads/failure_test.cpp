@@ -73,6 +73,19 @@ TEST(Failure, OfOneRanksNetworkReachesAllRanks) {
   }
 }
 
+TEST(Failure, KeepsTheTensorsThatTransfersMayStillUse) {
+  faulty_job({0, 1}, Fault::CannotSend).run([](const Engine& engine) {
+    std::weak_ptr<void> memory;
+    {
+      const Tensor tensor = make_tensor(DType::Float32, {100}, 1);
+      memory = tensor.owner;
+      EXPECT_THROW(engine.allreduce(tensor, {"w"}).wait(), Error);
+    }
+    // Only rank 1 is sure to have begun the batch.
+    EXPECT_TRUE(engine.rank() != 1 || !memory.expired());
+  });
+}
+
 TEST(Fallback, UsesTheNetworkWhenMemoryCannotBeShared) {
   testing::internal::CaptureStderr();
   faulty_job({0, 0, 0}, Fault::CannotMapMemory).run([](const Engine& engine) {
