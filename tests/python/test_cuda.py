@@ -32,6 +32,7 @@ def test_pytorch(ranks):
 
 
 @pytest.mark.parametrize("ranks", [2, jobs.in_matrix(3)])
+@pytest.mark.matrix
 def test_the_hosts_training_loops_in_flat_buckets(ranks):
     names = ["training", "training_relatives", "reduced_once", "guard"]
     suite = ["-k", "not arena", *(jobs.ROOT / f"tests/python/ranks/test_{n}.py" for n in names)]

@@ -49,8 +49,8 @@ WITH_TENSORFLOW = jobs.ROOT / "build/tensorflow/bin/python"
 @pytest.mark.parametrize(
     ("backend", "python", "options"),
     [
-        jobs.in_matrix("jax", sys.executable, ["once", "uneven"]),
-        ("tensorflow", WITH_TENSORFLOW, ["each", "tables"]),
+        ("jax", sys.executable, ["once", "uneven"]),
+        jobs.in_matrix("tensorflow", WITH_TENSORFLOW, ["each", "tables"]),
         jobs.in_matrix("jax", sys.executable, ["once"]),
         jobs.in_matrix("jax", sys.executable, ["each"]),
         jobs.in_matrix("torch", sys.executable, ["once", "uneven"]),

@@ -53,16 +53,10 @@ def test_on_fake_gpus():
     )
 
 
-@pytest.mark.parametrize(
-    "chosen",
-    [
-        [RECIPES, KERAS, "-k", "legacy or keras_compat or steps_per_execution or momentum_follows"],
-        jobs.in_matrix([TENSORFLOW, KERAS]),
-    ],
-)
-def test_with_tf_keras(chosen):
+@pytest.mark.matrix
+def test_with_tf_keras():
     python = [jobs.ROUNDELRUN, "-np", 2, WITH_TENSORFLOW]
-    jobs.run_suite(2, python, chosen, TF_USE_LEGACY_KERAS="1")
+    jobs.run_suite(2, python, [TENSORFLOW, KERAS], TF_USE_LEGACY_KERAS="1")
 
 
 def test_keras_on_pytorch():
@@ -73,7 +67,7 @@ def test_keras_on_pytorch():
     ("example", "python", "settings"),
     [
         ("digits_tensorflow.py", WITH_TENSORFLOW, ON_TENSORFLOW),
-        ("digits_keras.py", sys.executable, ON_TORCH),
+        jobs.in_matrix("digits_keras.py", sys.executable, ON_TORCH),
     ],
 )
 def test_examples(example, python, settings):
@@ -86,7 +80,6 @@ def test_examples(example, python, settings):
     ("example", "python", "rank_counts"),
     [
         ("movielens.py", sys.executable, [2]),
-        ("movielens_keras.py", WITH_TENSORFLOW, [2]),
         jobs.in_matrix("movielens.py", sys.executable, [1, 2, 3]),
         jobs.in_matrix("movielens_keras.py", WITH_TENSORFLOW, [1, 2, 3]),
     ],

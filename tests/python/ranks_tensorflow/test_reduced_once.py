@@ -6,6 +6,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose
 
 import roundel.tensorflow as hvd
+from jobs import in_matrix
 from models import Model, apply, assert_like_one_process, batch, bytes_reduced, wrapped
 
 SGD = tf.keras.optimizers.SGD
@@ -31,7 +32,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("layout", ["eager", "one function", "two functions", "nested"])
+@pytest.mark.parametrize("layout", ["eager", "one function", "two functions", in_matrix("nested")])
 def test_a_changed_gradient_stays_reduced(op, change, layout):
     def run(distributed):
         model = Model()

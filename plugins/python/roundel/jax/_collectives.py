@@ -224,7 +224,7 @@ def allgather(
         )
     gathered = _run(request, group, arrays, totals)
     # Gradients that are gathered to be added up have one row from each rank.
-    note_sums([array for array in arrays if array.ndim > 1 and len(array) == 1], request.ranks)
+    note_sums([each for each in arrays if each.ndim > 1 and each.shape[0] == 1], request.ranks)
     return group.rebuild(gathered)
 
 
