@@ -12,7 +12,7 @@ from roundel.torch._optim import backward_hooks, gradient
 def _in_a_job(engine, monkeypatch):
     if os.environ.get("TEST_FLAT_BUCKETS"):
         # Gradients on the host then go the way of those on a GPU, in buckets of a few.
-        monkeypatch.setattr(gradient, "_BUCKETED_DEVICES", ("cpu",))
+        monkeypatch.setattr(gradient, "_BUCKETS_ON_HOST", True)
         monkeypatch.setattr(buckets, "_FLAT_BYTES", (500,))
         start_gradients_at_once(monkeypatch)
 

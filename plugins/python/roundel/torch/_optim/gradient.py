@@ -39,7 +39,7 @@ from roundel.torch._ops.tensors import (
 from roundel.torch._optim.versions import Version, checksum_of, is_zero
 
 # On the host, each gradient has its own place in the arena, and the engine fuses without copies.
-_BUCKETED_DEVICES = ("cuda",)
+_BUCKETS_ON_HOST = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -213,7 +213,7 @@ class GradientState:
     def goes_in_bucket(self, parameter: Tensor) -> bool:
         """Whether it is reduced with its bucket, and not alone. All ranks answer alike."""
         return (
-            parameter.device.type in _BUCKETED_DEVICES
+            (parameter.is_cuda or _BUCKETS_ON_HOST)
             and parameter.dtype in DTYPES
             and split_compressor(self.policy.compression)[1] is Unchanged
         )
