@@ -28,6 +28,10 @@ from tables import (
 
 ROWS = weights_for(9, 3)
 HAS_SHARDED_CHECKPOINTS = torch.__version__ >= "2.5"
+# Other tests have compiled by then.
+needs_step_hooks = pytest.mark.skipif(
+    torch.__version__ < "2.2", reason="its compiler removes the hooks of steps"
+)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -145,6 +149,7 @@ def test_a_distributed_checkpoint_resumes_under_another_placement(kind, placemen
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("placement", [0, 2])
 @pytest.mark.parametrize("uses_closure", [False, True])
+@needs_step_hooks
 def test_distributed_data_parallel(kind, placement, uses_closure):
     model = Model(table_of(ROWS, kind, "adagrad", placement=placements()[placement]))
     wrapped = nn.parallel.DistributedDataParallel(model)
@@ -159,6 +164,7 @@ def test_distributed_data_parallel(kind, placement, uses_closure):
     assert_same_model(model, reference("adagrad", 3))
 
 
+@needs_step_hooks
 def test_distributed_data_parallel_with_an_optimizer_for_dense_gradients():
     plain = Model(nn.Embedding.from_pretrained(ROWS.clone(), freeze=False))
     model = Model(table_of(ROWS, "stock", placement="rows"))
@@ -334,7 +340,7 @@ def test_a_fused_tables_state_dict_shares_its_count_of_steps():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.__version__ < "2.2", reason="its compiler removes the hooks of steps")
+@needs_step_hooks
 def test_compiled_distributed_data_parallel():
     model = Model(table_of(ROWS, "fused", placement="rows"))
     compiled = torch.compile(nn.parallel.DistributedDataParallel(model), backend="eager")
