@@ -40,6 +40,8 @@ FOR_NEWER_FRAMEWORKS = {
     "this PyTorch has no FSDP2",
     "this PyTorch cannot clip sparse gradients",
     "its XLA has no FFI",
+    "its compiler removes the hooks of steps",
+    "needs PyTorch 2.5",
 }
 
 
