@@ -1,7 +1,9 @@
 """DistributedOptimizer's flat buckets. TEST_FLAT_BUCKETS runs the host's loops through them."""
 
 import contextlib
+import gc
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -142,6 +144,25 @@ def test_training_goes_on_after_a_bucket_found_no_memory(
     optimizer.step()
     for index, weight in enumerate(used):
         assert_close(weight.detach().float().cpu(), -mean_factor(index))
+
+
+def test_no_reduction_outlives_a_pass_whose_last_bucket_found_no_memory(gpu, monkeypatch):
+    weights, _ = wrap(zeros(gpu, PER_BUCKET + 2))
+    pending, submit = weakref.WeakSet(), flat_buckets.submit
+
+    def submit_one(*arguments):
+        if pending:
+            raise torch.cuda.OutOfMemoryError
+        pending.add(arguments[-1])  # The handle owns this callback, and through it the buffer.
+        return submit(*arguments)
+
+    monkeypatch.setattr(flat_buckets, "submit", submit_one)
+    with contextlib.suppress(torch.cuda.OutOfMemoryError):
+        loss_of(weights[:-1]).backward()  # The incomplete bucket starts when backward ends.
+        pytest.fail("the second bucket has started")
+    gc.collect()
+    assert not pending
+    assert_close(weights[0].grad.cpu(), mean_factor(0))
 
 
 def test_a_bucket_that_found_no_memory_on_one_rank_starts_later(gpu, monkeypatch):

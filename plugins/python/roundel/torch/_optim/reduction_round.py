@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from roundel import _native
@@ -195,6 +196,10 @@ class ReductionRound:
             # These buckets lack gradients that no rank has, so no rank has started them yet.
             for bucket in list(self._waiting):
                 self._start_bucket(bucket)
+        except torch.cuda.OutOfMemoryError:
+            # The program may go on, so nothing may still write to its gradients, or hold them.
+            synchronize_all(self._handles)
+            raise
         finally:
             in_flight, handles = self.in_flight, self._handles
             self.in_flight, self._handles, self._waiting, self.sparse = {}, {}, {}, {}
