@@ -1,8 +1,7 @@
 // The C interface that the engine loads.
 
-#include <string>
-
 #include "nccl/device_context.hpp"
+#include "util/c_status.hpp"
 
 struct roundel_card {  // NOLINT(readability-identifier-naming): the C header names it.
   std::shared_ptr<roundel::nccl::DeviceContext> gpu;
@@ -11,20 +10,8 @@ struct roundel_card {  // NOLINT(readability-identifier-naming): the C header na
 namespace roundel::nccl {
 namespace {
 
-thread_local std::string last_error;
-
-roundel_status guarded(auto&& body) noexcept {
-  try {
-    body();
-    return ROUNDEL_OK;
-  } catch (const Error& error) {
-    last_error = error.what();
-    return static_cast<roundel_status>(error.code());
-  } catch (const std::exception& error) {
-    last_error = error.what();
-    return ROUNDEL_SYSTEM;
-  }
-}
+using detail::guarded;
+using detail::last_error;
 
 roundel_status on(roundel_card* handle, auto&& body) noexcept {
   return guarded([&] {

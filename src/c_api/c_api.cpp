@@ -5,6 +5,7 @@
 
 #include "roundel/roundel.h"
 #include "roundel/roundel.hpp"
+#include "util/c_status.hpp"
 #include "util/fail.hpp"
 
 // NOLINTBEGIN(readability-identifier-naming): the C header names these.
@@ -20,26 +21,9 @@ struct roundel_buffer {
 namespace {
 
 using namespace roundel;
+using detail::guarded;
+using detail::last_error;
 using detail::refuse;
-
-thread_local std::string last_error;
-
-/// No exception may cross into C.
-roundel_status guarded(auto&& body) noexcept {
-  try {
-    body();
-    return ROUNDEL_OK;
-  } catch (const Error& error) {
-    last_error = error.what();
-    return static_cast<roundel_status>(error.code());
-  } catch (const std::bad_alloc&) {
-    last_error = "out of memory";
-    return ROUNDEL_OUT_OF_MEMORY;
-  } catch (const std::exception& error) {
-    last_error = error.what();
-    return ROUNDEL_SYSTEM;
-  }
-}
 
 template <class T>
 T& required(T* pointer, const char* argument) {

@@ -20,7 +20,7 @@ add_executable(in_process_tests unit/distinct_keys_test.cpp threads/failure_test
                threads/huge_test.cpp threads/reproducibility_test.cpp threads/stall_test.cpp
                threads/tables_test.cpp)
 target_link_libraries(in_process_tests PRIVATE conformance thread_job no_accelerator
-                      roundel_sparse roundel_checkpoint_files GTest::gtest_main)
+                      roundel_sparse GTest::gtest_main)
 
 add_executable(unit_tests unit/arena_test.cpp unit/config_test.cpp unit/kernel_test.cpp
                unit/pipe_test.cpp unit/failure_tracker_test.cpp unit/simulation_test.cpp
