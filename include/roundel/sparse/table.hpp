@@ -18,13 +18,14 @@ struct Access;
 }  // namespace detail
 
 struct ROUNDEL_API Placement {
-  enum class Kind : std::uint8_t { Auto, Rows, Rank, Replicated };
+  /// Rows and Modulo both put key k on rank k mod N, but Rows first hashes a dynamic table's keys.
+  enum class Kind : std::uint8_t { Auto, Rows, Rank, Replicated, Modulo };
 
   Kind kind = Kind::Auto;
   /// For Kind::Rank.
   int rank = 0;
 
-  /// @param text "auto", "rows", "rank:R" or "replicated".
+  /// @param text "auto", "rows", "modulo", "rank:R" or "replicated".
   /// @throws Error InvalidArgument for any other text.
   static Placement parse(std::string_view text);
   /// @return The text that parse() reads.
@@ -44,13 +45,26 @@ struct Initializer {
 
 /// A step changes only the rows that have a gradient, and their state. Each step gives the rate.
 struct Optimizer {
-  enum class Kind : std::uint8_t { None, Sgd, Adagrad, RowwiseAdagrad, Adam, Ftrl };
+  enum class Kind : std::uint8_t {
+    None,
+    Sgd,
+    Adagrad,
+    RowwiseAdagrad,
+    Adam,
+    Ftrl,
+    Momentum,
+    Nesterov,
+    Adamax,
+    Adadelta
+  };
 
   Kind kind = Kind::None;
   /// Added to the root in the denominator.
   double epsilon = 1e-8;
   double initial_accumulator = 0;
+  /// Also the momentum of Momentum and Nesterov.
   double beta1 = 0.9;
+  /// Also Adadelta's rho.
   double beta2 = 0.999;
   /// Makes Adam AdamW: a step first multiplies the row by `1 - rate * weight_decay`.
   double weight_decay = 0;
@@ -134,9 +148,10 @@ class ROUNDEL_API Table {
   /// Gives `optimizer`, with fresh state, to a table that has none.
   /// @throws Error InvalidArgument if the table has a different optimizer already.
   void set_optimizer(const Optimizer& optimizer) const;
-  /// @return A copy of this rank's shard, sorted by key.
-  /// @throws Error InvalidArgument if the table is external.
-  [[nodiscard]] Rows local_rows() const;
+  /// @param array "weight", or one of state_names().
+  /// @return A copy of this rank's shard of it, sorted by key.
+  /// @throws Error InvalidArgument if the table is external, or has no such array.
+  [[nodiscard]] Rows local_rows(const std::string& array = "weight") const;
   /// @param time In seconds since 1970.
   /// @return Those of local_rows() that were assigned, loaded or trained on at `time` or later.
   /// @throws Error InvalidArgument unless the table is dynamic.
@@ -152,9 +167,12 @@ class ROUNDEL_API Table {
   [[nodiscard]] Tensor local_array(const std::string& name) const;
 
   /// Sets the rows of those keys in `rows` that this rank owns.
-  /// @return How many keys that is.
-  /// @throws Error InvalidArgument if the table is external, or an id is out of range.
-  std::int64_t assign(const Rows& rows) const;  // NOLINT(modernize-use-nodiscard)
+  /// @param array "weight", or one of state_names(). A key without a row gets no state.
+  /// @return How many keys were set.
+  /// @throws Error InvalidArgument if the table is external, has no such array, or an id is out of
+  /// range.
+  // NOLINTNEXTLINE(modernize-use-nodiscard)
+  std::int64_t assign(const Rows& rows, const std::string& array = "weight") const;
   /// Like assign(), but a dynamic table also drops all other keys.
   /// @throws Error As assign() does.
   void replace(const Rows& rows) const;

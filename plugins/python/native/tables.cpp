@@ -20,7 +20,11 @@ void define_options(nb::module_& module) {
       .value("adagrad", Optimizer::Kind::Adagrad)
       .value("rowwise_adagrad", Optimizer::Kind::RowwiseAdagrad)
       .value("adam", Optimizer::Kind::Adam)
-      .value("ftrl", Optimizer::Kind::Ftrl);
+      .value("ftrl", Optimizer::Kind::Ftrl)
+      .value("momentum", Optimizer::Kind::Momentum)
+      .value("nesterov", Optimizer::Kind::Nesterov)
+      .value("adamax", Optimizer::Kind::Adamax)
+      .value("adadelta", Optimizer::Kind::Adadelta);
   nb::enum_<DType>(module, "Format")
       .value("float32", DType::Float32)
       .value("bfloat16", DType::BFloat16)
@@ -87,14 +91,14 @@ void define_table(nb::module_& module) {
       .def("local_size", &Table::local_size, kWaits)
       .def("initialize", &Table::initialize, "shard"_a, kWaits)
       .def("set_optimizer", &Table::set_optimizer, "optimizer"_a, kWaits)
-      .def("local_rows", &Table::local_rows, kWaits)
+      .def("local_rows", &Table::local_rows, "array"_a = "weight", kWaits)
       .def("local_rows_since", &Table::local_rows_since, "time"_a, kWaits)
       .def("local_array", &Table::local_array, "name"_a, kWaits)
       .def("state_names", &Table::state_names, kWaits)
       .def("replace", &Table::replace, "rows"_a, kWaits)
       .def("count_load", &Table::count_load, kWaits)
       .def("set_fill_checksum", &Table::set_fill_checksum, "checksum"_a, kWaits)
-      .def("assign", &Table::assign, "rows"_a, kWaits);
+      .def("assign", &Table::assign, "rows"_a, "array"_a = "weight", kWaits);
   module.def("create", create, "name"_a, "rows"_a.none(), "width"_a, "placement"_a, "seed"_a,
              "initializer"_a, "optimizer"_a, "retention"_a, "padding"_a.none(), "external"_a,
              "dtype"_a, kWaits);

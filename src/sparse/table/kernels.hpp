@@ -26,7 +26,7 @@ struct Update {
 };
 
 struct Rule {
-  /// For Adam, with the bias correction in it.
+  /// For Adam and Adamax, with the bias correction in it.
   float rate;
   float scale;
   float epsilon;
@@ -54,6 +54,10 @@ struct RowKernels {
   Updater rowwise_adagrad;
   Updater adam;
   Updater ftrl;
+  Updater momentum;
+  Updater nesterov;
+  Updater adamax;
+  Updater adadelta;
 };
 
 struct Kernels {

@@ -288,6 +288,50 @@ void ftrl(const Update* updates, std::size_t count, std::size_t width, Rule rule
   });
 }
 
+template <class Format, bool LooksAhead>
+void momentum(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
+  const float factor = rule.rate * rule.scale;
+  const float kept = 1 - rule.one_minus_beta1;
+  for_each_update<Format>(updates, count, width, width, [=](Update next) {
+    change_row<Format>(next, width, [=](std::size_t at, float value) {
+      const float step = factor * next.gradient[at];
+      const float velocity = next.first_state[at] = kept * next.first_state[at] - step;
+      return value + (LooksAhead ? kept * velocity - step : velocity);
+    });
+  });
+}
+
+template <class Format>
+void adamax(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
+  for_each_update<Format>(updates, count, width, width, [=](Update next) {
+    change_row<Format>(next, width, [=](std::size_t at, float value) {
+      const float gradient = rule.scale * next.gradient[at];
+      const float first = next.first_state[at] +=
+          rule.one_minus_beta1 * (gradient - next.first_state[at]);
+      const float decayed = (1 - rule.one_minus_beta2) * next.second_state[at];
+      const float size = __builtin_fabsf(gradient);
+      const float norm = (next.second_state[at] = decayed > size ? decayed : size) + rule.epsilon;
+      return value - rule.rate * (first / (norm == 0 ? 1 : norm));
+    });
+  });
+}
+
+template <class Format>
+void adadelta(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
+  for_each_update<Format>(updates, count, width, width, [=](Update next) {
+    change_row<Format>(next, width, [=](std::size_t at, float value) {
+      const float gradient = rule.scale * next.gradient[at];
+      float squares = next.first_state[at];
+      const float steps = next.second_state[at];
+      next.first_state[at] = squares += rule.one_minus_beta2 * (gradient * gradient - squares);
+      const float step =
+          __builtin_sqrtf(steps + rule.epsilon) * gradient / root_plus(squares + rule.epsilon, 0);
+      next.second_state[at] = steps + rule.one_minus_beta2 * (step * step - steps);
+      return value - rule.rate * step;
+    });
+  });
+}
+
 /// The n-th number of a seed. It lies between 0 and 1, and is neither.
 float draw(std::uint64_t seed, std::uint32_t n) {
   const auto low = static_cast<std::uint32_t>(seed);
@@ -333,7 +377,8 @@ void uniform(float* row, std::size_t width, std::uint64_t seed) {
 template <class Format>
 constexpr RowKernels kFor{move<Format>,    stream<Format>,          sgd<Format>,
                           adagrad<Format>, rowwise_adagrad<Format>, adam<Format>,
-                          ftrl<Format>};
+                          ftrl<Format>,    momentum<Format, false>, momentum<Format, true>,
+                          adamax<Format>,  adadelta<Format>};
 
 }  // namespace
 

@@ -7,7 +7,7 @@
 namespace roundel::sparse {
 
 Placement Placement::parse(std::string_view text) {
-  for (const Kind kind : {Kind::Auto, Kind::Rows, Kind::Replicated}) {
+  for (const Kind kind : {Kind::Auto, Kind::Rows, Kind::Modulo, Kind::Replicated}) {
     if (text == Placement{kind}.text()) return {kind};
   }
   constexpr std::string_view kPrefix = "rank:";
@@ -17,12 +17,13 @@ Placement Placement::parse(std::string_view text) {
     const auto [last, error] = std::from_chars(text.data() + kPrefix.size(), end, rank);
     if (error == std::errc() && last == end) return {Kind::Rank, rank};
   }
-  detail::refuse("'{}' is not a placement: use auto, rows, rank:R or replicated", text);
+  detail::refuse("'{}' is not a placement: use auto, rows, modulo, rank:R or replicated", text);
 }
 
 std::string Placement::text() const {
   switch (kind) {
     case Kind::Rows: return "rows";
+    case Kind::Modulo: return "modulo";
     case Kind::Rank: return fmt::format("rank:{}", rank);
     case Kind::Replicated: return "replicated";
     default: return "auto";

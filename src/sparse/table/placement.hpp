@@ -21,6 +21,7 @@ class Owners {
 
   /// The rank that owns the key. For a replicated table, that is this rank.
   [[nodiscard]] int of(std::int64_t key) const {
+    if (kind_ == Placement::Kind::Modulo) return static_cast<int>((key % size_ + size_) % size_);
     if (kind_ != Placement::Kind::Rows) return home_;
     const auto bits = static_cast<std::uint64_t>(key);
     return static_cast<int>((rows_ < 0 ? scramble(bits) : bits) % size_);
@@ -28,7 +29,9 @@ class Owners {
 
   // For static tables.
   [[nodiscard]] std::int64_t first_id() const { return stride() > 1 ? rank_ : 0; }
-  [[nodiscard]] std::int64_t stride() const { return kind_ == Placement::Kind::Rows ? size_ : 1; }
+  [[nodiscard]] std::int64_t stride() const {
+    return kind_ == Placement::Kind::Rows || kind_ == Placement::Kind::Modulo ? size_ : 1;
+  }
   [[nodiscard]] std::int64_t position_of(std::int64_t id) const { return id / stride(); }
   [[nodiscard]] std::int64_t id_at(std::int64_t position) const {
     return first_id() + position * stride();

@@ -51,6 +51,8 @@ double Planner::cost() const {
 }
 
 Placement Planner::choose(TableOptions options) const {
+  if (options.rows && options.placement.kind == Placement::Kind::Modulo)
+    return {Placement::Kind::Rows};
   if (options.placement.kind != Placement::Kind::Auto) return options.placement;
   Placement best{Placement::Kind::Rows};
   if (!options.rows || *options.rows * options.width > kMostValuesKeptWhole) return best;

@@ -24,14 +24,24 @@ std::vector<std::int64_t> checked_keys(const TableState& table, const Tensor& gi
   return keys;
 }
 
-std::vector<std::int64_t> checked_keys(const TableState& table, const Rows& rows) {
+std::vector<std::int64_t> checked_keys(const TableState& table, const Rows& rows,
+                                       std::size_t part = 0) {
   std::vector<std::int64_t> keys = checked_keys(table, rows.keys);
-  floats_in(rows.values, keys.size() * table.width(), "the rows");
+  floats_in(rows.values, keys.size() * table.parts()[part].width, "the rows");
   return keys;
 }
 
-Rows rows_with_keys(const TableState& table, std::vector<std::int64_t> slots) {
-  Tensor values = table.rows_at(slots);
+std::size_t part_named(const TableState& table, const std::string& name) {
+  require_rows(table);
+  const std::vector<Part>& parts = table.parts();
+  const auto part = std::ranges::find(parts, name, &Part::name);
+  if (part == parts.end()) refuse("table '{}' has no array '{}'", table.name(), name);
+  return part - parts.begin();
+}
+
+Rows rows_with_keys(const TableState& table, std::vector<std::int64_t> slots,
+                    std::size_t part = 0) {
+  Tensor values = table.rows_at(slots, part);
   for (std::int64_t& slot : slots) slot = table.key_at(slot);
   return {tensor_of(slots), std::move(values)};
 }
@@ -77,10 +87,10 @@ void Table::set_optimizer(const Optimizer& optimizer) const {
   state_->set_optimizer(optimizer);
 }
 
-Rows Table::local_rows() const {
+Rows Table::local_rows(const std::string& array) const {
   const auto lock = state_->lock();
-  require_rows(*state_);
-  return rows_with_keys(*state_, state_->slots_by_key());
+  const std::size_t part = part_named(*state_, array);
+  return rows_with_keys(*state_, state_->slots_by_key(), part);
 }
 
 Rows Table::local_rows_since(double time) const {
@@ -120,29 +130,29 @@ Tensor Table::read(const Tensor& keys, bool training) const {
 Tensor Table::local_array(const std::string& name) const {
   const auto lock = state_->lock();
   require_rows(*state_);
-  if (name == "steps" && !state_->is_dynamic()) {
-    return {&state_->steps, DType::Int64, {}, {}, state_};
-  }
-  const std::vector<Part>& parts = state_->parts();
-  const auto part = std::ranges::find(parts, name, &Part::name);
-  if (part == parts.end() || state_->is_dynamic()) {
+  if (state_->is_dynamic())
     refuse("table '{}' has no array '{}' of a fixed size", state_->name(), name);
-  }
-  const std::vector shape{state_->size(), static_cast<std::int64_t>(part->width)};
-  if (state_->size() == 0) return tensor_on_heap(part->dtype, shape);
-  return {state_->stored(part - parts.begin(), 0), part->dtype, shape, {}, state_};
+  if (name == "steps") return {&state_->steps, DType::Int64, {}, {}, state_};
+  const std::size_t index = part_named(*state_, name);
+  const Part& part = state_->parts()[index];
+  const std::vector shape{state_->size(), static_cast<std::int64_t>(part.width)};
+  if (state_->size() == 0) return tensor_on_heap(part.dtype, shape);
+  return {state_->stored(index, 0), part.dtype, shape, {}, state_};
 }
 
-std::int64_t Table::assign(const Rows& rows) const {
+std::int64_t Table::assign(const Rows& rows, const std::string& array) const {
   const auto lock = state_->lock();
+  const std::size_t part = part_named(*state_, array);
+  const std::size_t width = state_->parts()[part].width;
   std::int64_t count = 0;
-  for (std::size_t index = 0; const std::int64_t key : checked_keys(*state_, rows)) {
-    const float* const values = static_cast<float*>(rows.values.data) + index++ * state_->width();
+  for (std::size_t index = 0; const std::int64_t key : checked_keys(*state_, rows, part)) {
+    const float* const values = static_cast<float*>(rows.values.data) + index++ * width;
     if (state_->owners().of(key) != state_->owners().rank()) continue;
     std::int64_t slot = state_->slot_of(key);
+    if (slot < 0 && part > 0) continue;
     if (slot < 0) slot = state_->insert({key, state_->steps, 0});
     if (state_->is_dynamic()) state_->residents().records()[slot].last_seen = state_->steps;
-    state_->write(0, slot, values);
+    state_->write(part, slot, values);
     ++count;
   }
   return count;

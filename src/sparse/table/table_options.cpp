@@ -9,20 +9,22 @@ namespace roundel::sparse::detail {
 namespace {
 
 constexpr std::int64_t kMostValues = std::int64_t{1} << 56;
-constexpr std::array kOptimizers{"no optimizer",   "SGD",  "Adagrad",
-                                 "RowwiseAdagrad", "Adam", "Ftrl"};
+constexpr std::array kOptimizers{"no optimizer", "SGD",     "Adagrad",  "RowwiseAdagrad",
+                                 "Adam",         "Ftrl",    "Momentum", "Nesterov",
+                                 "Adamax",       "Adadelta"};
 
 bool is_within(double value, double lowest, double limit = HUGE_VAL) {
   return value >= lowest && value < limit;
 }
 
 const char* problem_with(const Optimizer& optimizer) {
-  if (optimizer.kind > Optimizer::Kind::Ftrl) return "the optimizer is of no known kind";
+  if (static_cast<std::size_t>(optimizer.kind) >= kOptimizers.size())
+    return "the optimizer is of no known kind";
   if (!is_within(optimizer.epsilon, 0) || !is_within(optimizer.initial_accumulator, 0)) {
     return "the optimizer's epsilon and initial accumulator must not be negative";
   }
   if (!is_within(optimizer.beta1, 0, 1) || !is_within(optimizer.beta2, 0, 1)) {
-    return "the optimizer's betas must be at least 0, and below 1";
+    return "the optimizer's betas, momentum and rho must be at least 0, and below 1";
   }
   for (const double penalty : {optimizer.weight_decay, optimizer.l1, optimizer.l2,
                                optimizer.l2_shrinkage, optimizer.beta}) {
@@ -73,6 +75,11 @@ std::vector<Part> parts_of(const TableOptions& options) {
     case Optimizer::Kind::RowwiseAdagrad: return {weight, {"row_accumulator", 1, initial}};
     case Optimizer::Kind::Adam: return {weight, {"first_moment", width}, {"second_moment", width}};
     case Optimizer::Kind::Ftrl: return {weight, {"accumulator", width, initial}, {"linear", width}};
+    case Optimizer::Kind::Momentum:
+    case Optimizer::Kind::Nesterov: return {weight, {"momentum", width}};
+    case Optimizer::Kind::Adamax: return {weight, {"first_moment", width}, {"norm", width}};
+    case Optimizer::Kind::Adadelta:
+      return {weight, {"accumulated_grad", width}, {"accumulated_delta_var", width}};
     default: return {weight};
   }
 }

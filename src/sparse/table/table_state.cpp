@@ -27,6 +27,10 @@ Updater updater_for(Optimizer::Kind kind, const RowKernels& format) {
     case Optimizer::Kind::RowwiseAdagrad: return format.rowwise_adagrad;
     case Optimizer::Kind::Adam: return format.adam;
     case Optimizer::Kind::Ftrl: return format.ftrl;
+    case Optimizer::Kind::Momentum: return format.momentum;
+    case Optimizer::Kind::Nesterov: return format.nesterov;
+    case Optimizer::Kind::Adamax: return format.adamax;
+    case Optimizer::Kind::Adadelta: return format.adadelta;
     default: return format.sgd;
   }
 }
@@ -43,11 +47,10 @@ Rule rule_for(const Optimizer& optimizer, std::int64_t steps, double rate, doubl
             single(optimizer.l2),
             single(optimizer.l2_shrinkage)};
   if (optimizer.kind == Optimizer::Kind::Ftrl) rule.l2 += single(optimizer.beta / (2 * rate));
-  if (optimizer.kind == Optimizer::Kind::Adam) {
-    const auto count = static_cast<double>(steps + 1);
-    rule.rate = single(rate * (std::sqrt(1 - std::pow(optimizer.beta2, count)) /
-                               (1 - std::pow(optimizer.beta1, count))));
-  }
+  const auto bias = [&](double beta) { return 1 - std::pow(beta, static_cast<double>(steps + 1)); };
+  if (optimizer.kind == Optimizer::Kind::Adam)
+    rule.rate = single(rate * (std::sqrt(bias(optimizer.beta2)) / bias(optimizer.beta1)));
+  if (optimizer.kind == Optimizer::Kind::Adamax) rule.rate = single(rate / bias(optimizer.beta1));
   return rule;
 }
 

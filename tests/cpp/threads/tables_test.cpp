@@ -148,7 +148,8 @@ TEST(Tables, AllInstructionSetsGiveTheSameBits) {
       void* const stored = format == &set.float32 ? static_cast<void*>(row(0)) : narrow.data();
       const Update update{stored, row(1), row(2), row(3), 7};
       for (const auto updater :
-           {format->sgd, format->adagrad, format->rowwise_adagrad, format->adam, format->ftrl}) {
+           {format->sgd, format->adagrad, format->rowwise_adagrad, format->adam, format->ftrl,
+            format->momentum, format->nesterov, format->adamax, format->adadelta}) {
         std::fill(row(1), row(3), 0.1F);
         updater(&update, 1, kOddWidth, {0.3F, 0.7F, 1e-3F, 0.1F, 0.01F});
       }

@@ -1,4 +1,4 @@
-"""Rows of 16 bits, AdamW and Ftrl, and strings as keys."""
+"""Rows of 16 bits, more fused optimizers, and strings as keys."""
 
 import numpy as np
 import pytest
@@ -118,6 +118,29 @@ def test_ftrl():
     assert_close(rows, w.float())
     assert 0 < (rows == 0).sum() < rows.numel()
     assert torch.equal(train(fused(ROWS, sparse.Ftrl(0)), gradients), ROWS)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("SGD", {"momentum": 0.9}),
+        ("SGD", {"momentum": 0.5, "nesterov": True}),
+        ("Adamax", {"betas": (0.8, 0.5), "eps": 1e-9}),
+        ("Adadelta", {"rho": 0.8, "eps": 0.01}),
+    ],
+)
+def test_optimizers_that_pytorch_has_too_and_their_checkpoints(name, settings, tmp_path):
+    gradients = [weights_for(9, 19, seed) for seed in (1, 2, 3)]
+    expected = ROWS.clone()
+    reference = getattr(torch.optim, name)([expected], 0.3, **settings)
+    for expected.grad in gradients:
+        reference.step()
+    first, second = (fused(ROWS, getattr(sparse, name)(0.3, **settings)) for _ in range(2))
+    train(first, gradients[:2])
+    sparse.save(folder := hvd.broadcast_object(tmp_path), first)
+    sparse.load(folder, second)
+    assert_close(train(second, gradients[2:]), expected)
+    hvd.barrier()
 
 
 def test_strings_as_keys():

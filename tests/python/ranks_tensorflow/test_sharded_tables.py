@@ -375,7 +375,7 @@ def test_an_id_out_of_range_raises_on_every_rank(compiled):
     ("optimizer", "message"),
     [
         (lambda: keras.optimizers.SGD(global_clipnorm=1.0), "cannot clip the sharded table"),
-        (lambda: keras.optimizers.RMSprop(), "can follow only SGD, Adagrad, Adam"),
+        (lambda: keras.optimizers.RMSprop(), "can follow only SGD, Adagrad"),
     ],
 )
 def test_an_optimizer_that_would_train_wrongly_is_refused(optimizer, message):

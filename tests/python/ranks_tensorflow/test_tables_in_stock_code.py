@@ -192,9 +192,9 @@ def test_dtype_and_key_type_are_heeded():
             table_of("stock", dtype=dtype)
 
 
-def legacy_adagrad():
+def legacy():
     keras_2 = importlib.import_module("tf_keras") if hasattr(keras, "ops") else keras
-    return keras_2.optimizers.legacy.Adagrad(0.1, epsilon=0.01)
+    return keras_2.optimizers.legacy
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,11 @@ def legacy_adagrad():
     [
         lambda: keras.optimizers.AdamW(0.1, weight_decay=0.3),
         lambda: keras.optimizers.Ftrl(0.1, l1_regularization_strength=0.1, beta=0.2),
-        legacy_adagrad,
+        lambda: keras.optimizers.SGD(0.1, momentum=0.9),
+        lambda: keras.optimizers.SGD(0.1, momentum=0.5, nesterov=True),
+        lambda: keras.optimizers.Adamax(0.1, beta_2=0.5),
+        lambda: keras.optimizers.Adadelta(2.0, rho=0.8, epsilon=0.01),
+        lambda: legacy().Adagrad(0.1, epsilon=0.01),
     ],
 )
 def test_a_dynamic_table_follows_more_optimizers(make):
@@ -227,6 +231,32 @@ def test_a_checkpoint_loads_into_tables_that_have_gained_one(folder):
     assert_array_equal(list(map(rows_of, tables)), [np.ones((8, 2)), ROWS])
     with pytest.raises(ValueError, match="give the new table a name"):
         sok.load(folder, [table_of("stock"), table_of("stock")])
+
+
+@pytest.mark.parametrize("kind", ["stock", "dynamic"])
+def test_a_legacy_optimizers_slots_hold_the_tables_state(kind):
+    optimizer = legacy().Adamax(0.0, beta_1=0.5)
+    table = table_of(kind)
+    with tf.GradientTape() as tape:
+        loss = 4 * tf.reduce_sum(sok.all2all_dense_embedding(table, np.arange(8))) / hvd.size()
+    stepper = sok.OptimizerWrapper(optimizer) if kind == "dynamic" else optimizer
+    stepper.apply_gradients([(tape.gradient(loss, table), table)])
+    keys, rows = sok.export(table)
+    for name, expected in ("m", 2), ("v", 4):
+        slot = optimizer.get_slot(table, name)
+        assert_allclose(sok.export(slot)[1] if kind == "dynamic" else slot, 0 * rows + expected)
+    if kind == "dynamic":
+        sok.assign(slot, [*keys.numpy(), 100 + hvd.rank()], tf.ones([len(keys) + 1, 2]))
+        assert_array_equal(sok.export(slot)[1], np.ones_like(rows))
+        assert_array_equal(sok.export(table)[1], rows)
+
+
+def test_a_dynamic_variable_has_key_k_on_rank_k_mod_n():
+    table, keys = sok.DynamicVariable(2, "1"), np.arange(-7, 8)
+    sok.all2all_dense_embedding(table, keys)
+    own = keys[keys % hvd.size() == hvd.rank()]
+    assert_array_equal(sok.export(table)[0], own)
+    assert_array_equal(tf.nn.embedding_lookup(table, own), np.ones((len(own), 2)))
 
 
 def test_the_spellings_of_soks_scripts():

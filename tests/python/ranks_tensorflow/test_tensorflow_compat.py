@@ -158,6 +158,10 @@ def test_experimental_acd_manager():
     assert callable(seen[0].run_independently)
 
 
+def test_the_key_of_a_variables_slots():
+    assert _compat.slot_key_of(tf.Variable(1.0)) != _compat.slot_key_of(tf.Variable(1.0))
+
+
 def test_the_source_of_seeds():
     before = _compat.global_seed()
     _compat.set_global_seed(1)

@@ -21,15 +21,23 @@ class FusedOptimizer:
 
 @dataclasses.dataclass
 class SGD(FusedOptimizer):
-    """Plain SGD, run in the engine.
+    """SGD, run in the engine. A row's momentum acts only in the steps that give it a gradient.
 
     Args:
         lr: The learning rate: a number, a function of the table's step count, or None to follow the
             program's optimizer.
+        momentum: How much of a row's last update is added to its next, as in Keras.
+        nesterov: Whether to use Nesterov's momentum.
     """
 
+    _: dataclasses.KW_ONLY
+    momentum: float = 0.0
+    nesterov: bool = False
+
     def _fields(self) -> tuple[str, dict[str, float]]:
-        return "sgd", {}
+        if not self.momentum:
+            return "sgd", {}
+        return "nesterov" if self.nesterov else "momentum", {"beta1": self.momentum}
 
 
 @dataclasses.dataclass
@@ -101,6 +109,38 @@ class AdamW(Adam):
 
     def _fields(self) -> tuple[str, dict[str, float]]:
         return "adam", {**super()._fields()[1], "weight_decay": self.weight_decay}
+
+
+@dataclasses.dataclass
+class Adamax(Adam):
+    """Adamax as in `keras.optimizers.Adamax`, for the rows that have a gradient.
+
+    Args:
+        lr: The learning rate, as for `SGD`.
+        betas: The decay rates of the first moment and of the largest gradient.
+        eps: Added to the denominator.
+    """
+
+    def _fields(self) -> tuple[str, dict[str, float]]:
+        return "adamax", super()._fields()[1]
+
+
+@dataclasses.dataclass
+class Adadelta(FusedOptimizer):
+    """Adadelta as in `torch.optim.Adadelta`, for the rows that have a gradient.
+
+    Args:
+        lr: The learning rate, as for `SGD`.
+        rho: The decay rate of the two running means.
+        eps: Added to both means, under their roots.
+    """
+
+    _: dataclasses.KW_ONLY
+    rho: float = 0.9
+    eps: float = 1e-6
+
+    def _fields(self) -> tuple[str, dict[str, float]]:
+        return "adadelta", {"epsilon": self.eps, "beta2": self.rho}
 
 
 @dataclasses.dataclass

@@ -228,6 +228,11 @@ def is_named_argument(placeholder: Tensor) -> bool:
     return "_user_specified_name" in placeholder.op.node_def.attr
 
 
+def slot_key_of(variable: tf.Variable) -> dict[str, object]:
+    """The attributes by which Keras 2's optimizers find a variable's slots."""
+    return {"_unique_id": variable._unique_id, "_in_graph_mode": variable._in_graph_mode}
+
+
 # XLA
 
 enclosing_xla_context = tf.__internal__.get_enclosing_xla_context

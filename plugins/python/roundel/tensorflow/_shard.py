@@ -36,6 +36,14 @@ def shard_of(variable: Variable) -> "TensorFlowShard | None":
     return shard
 
 
+def state_behind(slot: Variable) -> "tuple[TensorFlowShard, str] | None":
+    """Returns the table and the array of the engine's that an optimizer's slot stands for."""
+    reference, position = getattr(anchor_of(slot), "_roundel_slot", (lambda: None, 0))
+    if (shard := reference()) is None or position >= len(names := shard.native.state_names()):
+        return None
+    return shard, names[position]  # Keras makes its slots in the order of the engine's arrays.
+
+
 def plain_of(variable: Variable) -> tf.Variable:
     """Returns TensorFlow's own variable, which in Keras 3 lies inside another."""
     return variable if isinstance(variable, tf.Variable) else getattr(variable, STORED_VALUE)
@@ -193,6 +201,11 @@ class TensorFlowShard(Shard):
     def adopt_slot(self, optimizer: Optimizer, name: str, slot: Variable) -> None:
         self.slots.setdefault(optimizer, {})[name] = slot
         self._mark_part(slot)
+        if self.follows:
+            anchor_of(slot)._roundel_slot = (
+                weakref.ref(self),
+                list(self.slots[optimizer]).index(name),
+            )
 
     def _mark_part(self, variable: Variable) -> None:
         anchor_of(variable)._roundel_mirrored = self.is_mirrored

@@ -30,21 +30,23 @@ def _fused_like(optimizer: Optimizer, shard: TensorFlowShard) -> FusedOptimizer:
     with tf.init_scope():
         settings = optimizer.get_config() if hasattr(optimizer, "get_config") else {}
     decay = settings.get("weight_decay") if decays(optimizer, shard.variable) else None
-    if not any(settings.get(extra) for extra in ("momentum", "amsgrad", "decay")):
-        if kind in ("Adam", "AdamW"):
-            adam = {
-                "betas": (float(settings["beta_1"]), float(settings["beta_2"])),
-                "eps": settings["epsilon"],
-            }
-            return sparse.AdamW(weight_decay=decay, **adam) if decay else sparse.Adam(**adam)
-        if kind == "SGD" and not decay:
-            return sparse.SGD()
-        if kind == "Adagrad" and not decay:
-            initial, eps = settings["initial_accumulator_value"], settings["epsilon"]
+    is_adam, eps = kind in ("Adam", "AdamW"), settings.get("epsilon", 0.0)
+    if not (settings.get("amsgrad") or settings.get("decay") or (decay and not is_adam)):
+        if is_adam or kind == "Adamax":
+            betas = float(settings["beta_1"]), float(settings["beta_2"])
+            if decay:
+                return sparse.AdamW(betas=betas, eps=eps, weight_decay=decay)
+            return (sparse.Adam if is_adam else sparse.Adamax)(betas=betas, eps=eps)
+        if kind == "SGD":
+            return sparse.SGD(momentum=float(settings["momentum"]), nesterov=settings["nesterov"])
+        if kind == "Adadelta":
+            return sparse.Adadelta(rho=float(settings["rho"]), eps=eps)
+        if kind == "Adagrad":
+            initial = settings["initial_accumulator_value"]
             if hasattr(optimizer, "get_slot"):  # Only the legacy one adds it after the root.
                 return sparse.Adagrad(initial_accumulator_value=initial, eps=eps)
             return sparse.Adagrad(initial_accumulator_value=initial + eps, eps=0)
-        if kind == "Ftrl" and not decay and settings["learning_rate_power"] == -0.5:
+        if kind == "Ftrl" and settings["learning_rate_power"] == -0.5:
             penalties = ("l1", "l2", "l2_shrinkage")
             return sparse.Ftrl(
                 initial_accumulator_value=settings["initial_accumulator_value"],
@@ -52,8 +54,8 @@ def _fused_like(optimizer: Optimizer, shard: TensorFlowShard) -> FusedOptimizer:
                 **{name: float(settings[f"{name}_regularization_strength"]) for name in penalties},
             )
     raise ValueError(
-        f"the dynamic table {shard.name!r} can follow only SGD, Adagrad, Adam, AdamW and Ftrl, "
-        "without momentum, amsgrad, another learning_rate_power, or any decay but Adam's "
+        f"the dynamic table {shard.name!r} can follow only SGD, Adagrad, Adadelta, Adam, AdamW, "
+        "Adamax and Ftrl, without amsgrad, another learning_rate_power, or any decay but Adam's "
         f"weight_decay, and not this {kind}: give the table an optimizer= of its own"
     )
 

@@ -2,8 +2,10 @@
 Sparse Operation Kit has: `import roundel.tensorflow.sparse as sok`."""
 
 from roundel.sparse import (
+    Adadelta,
     Adagrad,
     Adam,
+    Adamax,
     AdamW,
     Ftrl,
     Normal,
@@ -27,9 +29,11 @@ from roundel.tensorflow.sparse._tables import (
 
 __all__ = [
     "SGD",
+    "Adadelta",
     "Adagrad",
     "Adam",
     "AdamW",
+    "Adamax",
     "DynamicVariable",
     "Ftrl",
     "Normal",

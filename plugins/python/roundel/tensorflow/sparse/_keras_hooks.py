@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from roundel.common._types import Function
-from roundel.tensorflow._shard import shard_of
+from roundel.tensorflow._shard import plain_of, shard_of
 from roundel.tensorflow._types import Optimizer, Variable
 from roundel.tensorflow.sparse._fit import checking_fit, serving_to_the_end
 from roundel.tensorflow.sparse._weights import set_tables, weight_of
@@ -51,7 +52,8 @@ def _requiring_wrapper(method: Function) -> Function:
     def apply_gradients(
         optimizer: Optimizer, grads_and_vars: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        pairs = list(grads_and_vars)
+        # A table's variable may be one of Keras 3, which Keras 2 does not take.
+        pairs = [(gradient, plain_of(v) if shard_of(v) else v) for gradient, v in grads_and_vars]
         for shard in filter(None, (shard_of(v) for gradient, v in pairs if gradient is not None)):
             shard.require_writable()
         return method(optimizer, pairs, *args, **kwargs)
@@ -139,6 +141,12 @@ def hook_optimizers(package: ModuleType) -> None:
         _patch(package.optimizers.legacy.Optimizer, "add_slot", _noting_slots)
         for kind in (package.optimizers.Optimizer, package.optimizers.legacy.Optimizer):
             _patch(kind, "apply_gradients", _requiring_wrapper)
+
+
+def hook_keras_2() -> None:
+    """Patches tf_keras, if the program has imported it beside Keras 3."""
+    if IS_KERAS_3 and "tf_keras" in sys.modules:
+        hook_optimizers(sys.modules["tf_keras"])
 
 
 @functools.cache

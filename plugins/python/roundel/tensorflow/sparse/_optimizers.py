@@ -1,7 +1,6 @@
 """Optimizers for programs that reduce their dense gradients themselves."""
 
 import functools
-import sys
 from collections.abc import Iterable
 
 import tensorflow as tf
@@ -17,7 +16,7 @@ from roundel.tensorflow._optim.rates import current_rates
 from roundel.tensorflow._optim.step_backend import StepBackend
 from roundel.tensorflow._shard import plain_of
 from roundel.tensorflow._types import Gradient, Optimizer, Variable
-from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, hook_optimizers
+from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, hook_keras_2
 
 
 def is_of_keras_2(optimizer: Optimizer) -> bool:
@@ -47,18 +46,20 @@ def OptimizerWrapper(optimizer: Optimizer) -> Optimizer:
         return optimizer
     distribute(optimizer, StepBackend(Policy(op=Sum, scales_local=False, reduces=False)))
     if is_of_keras_2(optimizer):
-        hook_optimizers(sys.modules["tf_keras"])
+        hook_keras_2()
         apply = functools.partial(_on_plain_variables, optimizer.apply_gradients)
         vars(optimizer)["apply_gradients"] = apply
     return optimizer
 
 
 class SGD(sparse.SGD):
-    """Plain SGD. Pass it to a table as its fused optimizer, or call `apply_gradients`.
+    """SGD. Pass it to a table as its fused optimizer, or call `apply_gradients`.
 
     Args:
         lr: The learning rate, or a function of the step count. A fused optimizer may leave it out,
             to follow the program's optimizer.
+        momentum: For a fused optimizer, as in Keras.
+        nesterov: Whether that is Nesterov's.
     """
 
     @functools.cached_property
@@ -78,10 +79,12 @@ class SGD(sparse.SGD):
             What Keras's `apply_gradients` returns.
 
         Raises:
-            ValueError: There is no learning rate.
+            ValueError: There is no learning rate, or there is a momentum.
         """
         if self.lr is None:
             raise ValueError("SGD needs a learning rate to apply gradients")
+        if self.momentum:
+            raise ValueError("this SGD keeps no state: give Keras's SGD to OptimizerWrapper")
         optimizer = self._optimizer
         is_function = callable(self.lr) and not tf.is_tensor(self.lr)
         rate = self.lr(optimizer.iterations) if is_function else self.lr  # type: ignore[operator]

@@ -8,7 +8,13 @@ import tensorflow as tf
 
 from roundel import _native
 from roundel.tensorflow._errors import as_op_errors
-from roundel.tensorflow._shard import TensorFlowShard, from_capsule, to_capsule, write_rows
+from roundel.tensorflow._shard import (
+    TensorFlowShard,
+    from_capsule,
+    state_behind,
+    to_capsule,
+    write_rows,
+)
 from roundel.tensorflow._types import Tensor, Variable
 from roundel.tensorflow.sparse._fit import gathered
 from roundel.tensorflow.sparse._keys import keys_for
@@ -32,7 +38,7 @@ def export(var: Variable) -> tuple[Tensor, Tensor]:
     """Reads this rank's part of a table.
 
     Args:
-        var: A table.
+        var: A table, or an optimizer's slot for a dynamic table that follows it.
 
     Returns:
         The keys in ascending order, and their rows.
@@ -41,9 +47,9 @@ def export(var: Variable) -> tuple[Tensor, Tensor]:
         RuntimeError: The call is inside a tf.function.
     """
     _require_eager("export")
-    shard = table_of(var)
+    shard, array = state_behind(var) or (table_of(var), "weight")
     if not shard.is_external:
-        return _pair(shard, shard.native.local_rows())
+        return _pair(shard, shard.native.local_rows(array))
     own = shard.own_ids
     return tf.range(own.start, own.stop, own.step, tf.int64), tf.identity(var)
 
@@ -71,7 +77,7 @@ def assign(var: Variable, keys: Tensor | Sequence[int | str], rows: Tensor) -> N
     """Sets the rows of the keys that this rank owns, and skips the others.
 
     Args:
-        var: A table.
+        var: A table, or a slot as for `export`.
         keys: The keys.
         rows: A row for each key.
 
@@ -80,11 +86,11 @@ def assign(var: Variable, keys: Tensor | Sequence[int | str], rows: Tensor) -> N
         RuntimeError: The call is inside a tf.function.
     """
     _require_eager("assign")
-    shard = table_of(var)
+    shard, array = state_behind(var) or (table_of(var), "weight")
     keys = tf.cast(keys_for(shard, keys), tf.int64)
     rows = tf.ensure_shape(tf.cast(rows, tf.float32), [len(keys), shard.width])
     if not shard.is_external:
-        shard.native.assign(_native.sparse.Rows(to_capsule(keys), to_capsule(rows)))
+        shard.native.assign(_native.sparse.Rows(to_capsule(keys), to_capsule(rows)), array)
         return
     if len(outside := keys[(keys < 0) | (keys >= shard.rows)]):
         raise ValueError(f"table {shard.name!r} has {shard.rows} rows, and no id {outside[0]}")

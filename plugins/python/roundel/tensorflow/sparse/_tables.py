@@ -79,13 +79,15 @@ def _initializer(given: Any, rows: int | None, width: int) -> Any:
 
 
 def _placement(mode: str | None, placement: str | None) -> str:
-    if mode is None:
-        return placement or "rows"
     if placement is not None:
-        raise ValueError("give either mode or placement, not both")
-    if mode != "distributed" and not str(mode).startswith("localized:"):
+        if mode is not None:
+            raise ValueError("give either mode or placement, not both")
+        return placement
+    if mode in (None, "distributed"):
+        return "modulo"  # SOK's scripts read key k on rank k mod N.
+    if not str(mode).startswith("localized:"):
         raise ValueError(f"mode must be 'distributed' or 'localized:R', not {mode!r}")
-    return "rows" if mode == "distributed" else mode.replace("localized", "rank")
+    return str(mode).replace("localized", "rank")
 
 
 def _create(
@@ -111,7 +113,12 @@ def _create(
     like: Initializer = _initializer(initializer, rows, width)
     with tf.init_scope(), tf.device("/device:CPU:0"):
         shard = TensorFlowShard(
-            rows, width, like, placement=_placement(mode, placement), padding=padding_id, **options
+            rows,
+            width,
+            like,
+            placement=_placement(mode, placement),
+            padding=padding_id,
+            **options,
         )
         own = None if values is None else tf.convert_to_tensor(values[shard.own_ids], tf.float32)
         if not shard.is_external:
@@ -132,7 +139,7 @@ def _retention(options: dict[str, Any], mode: str | None) -> dict[str, Any]:
         if theirs in options and ours in options:
             raise ValueError(f"give either {theirs} or {ours}, not both")
     if (most := options.pop("max_capacity", None)) is not None:
-        is_spread = _placement(mode, options.get("placement")) in ("rows", "auto")
+        is_spread = _placement(mode, options.get("placement")) in ("rows", "modulo", "auto")
         options["capacity"] = most * (_native.size() if is_spread else 1)
     if (strategy := options.pop("evict_strategy", None)) is not None:
         if strategy not in _EVICTIONS:

@@ -9,11 +9,11 @@ import tensorflow as tf
 from roundel import _native
 from roundel.common._keras._compat import STORED_VALUE
 from roundel.common._types import Function
-from roundel.tensorflow._compat import ResourceVariable, could_possibly_record
+from roundel.tensorflow._compat import ResourceVariable, could_possibly_record, slot_key_of
 from roundel.tensorflow._ops.table_ops import NOT_EXPORTABLE
 from roundel.tensorflow._shard import TensorFlowShard, plain_of, rows_at, shard_of, to_capsule
 from roundel.tensorflow._types import Tensor, Variable
-from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, hook_keras
+from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, hook_keras, hook_keras_2
 from roundel.tensorflow.sparse._norms import hook_norms
 from roundel.tensorflow.sparse._own_keys import hook_lookups, read_own
 
@@ -154,10 +154,12 @@ if IS_KERAS_3:
         def _initialize(self, value: Tensor) -> None:
             plain = _PlainVariable(value, trainable=self.trainable, name=self.name)
             self.__dict__[STORED_VALUE] = plain
+            self.__dict__.update(slot_key_of(plain))
 
 
 def variable_for(shard: TensorFlowShard, value: Tensor, trainable: bool) -> Variable:
     hook_keras()
+    hook_keras_2()
     hook_lookups()
     hook_norms()
     name = "".join(c if c.isascii() and c.isalnum() else "_" for c in f"sharded_{shard.name}")

@@ -2,8 +2,10 @@
 
 from roundel.sparse import (
     SGD,
+    Adadelta,
     Adagrad,
     Adam,
+    Adamax,
     AdamW,
     Ftrl,
     Normal,
@@ -24,9 +26,11 @@ from roundel.torch.sparse._to_local import to_local
 
 __all__ = [
     "SGD",
+    "Adadelta",
     "Adagrad",
     "Adam",
     "AdamW",
+    "Adamax",
     "Ftrl",
     "Normal",
     "RowwiseAdagrad",

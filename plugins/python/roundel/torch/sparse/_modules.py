@@ -61,7 +61,7 @@ class Table(nn.Module):
         num_embeddings: The number of rows, or None for a dynamic table, which takes any int64 key.
         embedding_dim: The width of a row.
         name: Names the table in errors, plans and checkpoints.
-        placement: "auto", "rows", "replicated", or "rank:R" to keep all rows on rank R.
+        placement: "auto", "rows", "modulo", "replicated", or "rank:R" for all rows on rank R.
         seed: Seeds the initial rows.
         optimizer: A fused optimizer, which runs in the engine. A dynamic table needs one.
         initializer: A number, `Normal`, `TruncatedNormal` or `Uniform`.
@@ -160,7 +160,7 @@ class Table(nn.Module):
 
     @property
     def placement(self) -> str:
-        """Where the rows are: "rows", "replicated" or "rank:R"."""
+        """Where the rows are: "rows", "modulo", "replicated" or "rank:R"."""
         return str(self._shard.native.placement)
 
     @property
