@@ -55,6 +55,9 @@ class ROUNDEL_API Checkpoint {
   /// @return The dense state that save() was given.
   [[nodiscard]] DenseState dense() const;
 
+  /// @return The names of its tables.
+  [[nodiscard]] std::vector<std::string> table_names() const;
+
   /// Tells which of a model's tables to load. The model may have gained tables, unless it also
   /// lacks one of the checkpoint's, which may then only have another name.
   /// @param names Those of the model's tables.

@@ -59,6 +59,7 @@ void define_checkpoints(nb::module_& module) {
       .def_ro("text", &DenseState::text);
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def("dense", &Checkpoint::dense, kWaits)
+      .def("table_names", &Checkpoint::table_names)
       .def("match", &Checkpoint::match, "names"_a)
       .def("state_names", &Checkpoint::state_names, "table"_a)
       .def("load", load, "tables"_a, "needs_state"_a, kWaits);

@@ -187,6 +187,12 @@ DenseState Checkpoint::dense() const {
   return dense;
 }
 
+std::vector<std::string> Checkpoint::table_names() const {
+  std::vector<std::string> names;
+  std::ranges::transform(state_->manifest.tables, std::back_inserter(names), &TableRecord::name);
+  return names;
+}
+
 std::vector<std::string> Checkpoint::match(const std::vector<std::string>& names) const {
   const Manifest& manifest = state_->manifest;
   const auto is_saved = [&](const std::string& name) {

@@ -178,3 +178,32 @@ def test_a_copy_of_a_subclassed_model_has_its_own_weights(tmp_path):
     model.head.kernel.assign(np.zeros((2, 1), np.float32))
     assert_allclose(local(ids)[:, 0], (ROWS[[5, 200]] + ROWS[[1, 0]]).sum(1), atol=1e-5)
     local.export(str(tmp_path / "m"))
+
+
+def test_a_layer_takes_pretrained_rows_and_thaws():
+    layer = hvd.layers.ShardedEmbedding(4, 2, weights=[ROWS[:4]], trainable=False)
+    model, ids = keras.Sequential([keras.Input((), dtype="int64"), layer]), np.arange(4)
+    assert not model.trainable_weights
+    layer.trainable = True
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(1.0)), "mse", run_eagerly=True)
+    model.train_on_batch(ids, np.zeros((4, 2)))
+    assert_allclose(model(ids), 0.75 * ROWS[:4], atol=1e-6)
+
+
+def test_a_copy_reaches_no_sharded_table_through_a_closure(tmp_path):
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.layer = layer_of(4)
+            self.look_up = lambda ids: self.layer(ids)
+
+        def call(self, ids):
+            return self.look_up(ids)
+
+    model, ids = Model(), np.arange(4)
+    model(ids)
+    local = hvd.to_local(model)
+    backend.adapter.sparse.assign(model.layer.embeddings, ids, np.zeros((4, 2)))
+    assert_array_equal(local(ids), ROWS[:4])
+    with pytest.raises(ValueError, match=r"use model\.export"):
+        local.save(tmp_path / "model.keras")

@@ -63,6 +63,8 @@ def test_the_variable_of_a_table_in_the_engine_does_not_pass_for_its_rows():
     gradient = gradient_of(table)
     for message, call in [
         ("gather or export", table.numpy),
+        ("gather or export", lambda: tf.convert_to_tensor(table)),
+        ("gather or export", lambda: tf.matmul(tf.ones([1, 1]), table)),
         ("set them with assign", lambda: table.assign(tf.ones(table.shape))),
         ("moving average", lambda: tf.train.ExponentialMovingAverage(0.9).apply([table])),
         ("penalty", lambda: gradient_of(table, penalty=lambda: tf.nn.l2_loss(table))),
@@ -81,7 +83,7 @@ def test_a_rate_changed_between_calls_applies():
         plain.apply_gradients([(gradient_of(table), table) for table in tables])
 
     step()
-    fused.lr, plain.lr = 0.25, 0.5
+    fused.lr, plain.learning_rate = 0.25, 0.5
     step()
     for table, total in zip(tables, (1.25, 2.5), strict=True):
         assert_allclose(rows_of(table)[0], ROWS[0] - total * hvd.size(), atol=1e-5)
@@ -123,6 +125,9 @@ def test_norms_of_a_part_of_a_gradient_are_refused(several_ranks):
         lambda: tf.clip_by_norm(gradient, 1.0),
         lambda: tf.linalg.global_norm([tf.convert_to_tensor(gradient)]),
         lambda: tf.linalg.global_norm([traced]),
+        lambda: tf.clip_by_norm(gradient.values, 1.0),
+        lambda: tf.norm(gradient),
+        lambda: tf.clip_by_norm(tf.where(tf.math.is_finite(gradient), gradient, 0.0), 1.0),
         lambda: tf.function(lambda g: tf.linalg.global_norm([g]), autograph=False)(gradient),
     ]:
         with pytest.raises(ValueError, match=r"use clip_by_global_norm\(gradients, variables"):
@@ -130,6 +135,50 @@ def test_norms_of_a_part_of_a_gradient_are_refused(several_ranks):
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD())
     with pytest.raises(ValueError, match="not yet their mean"):
         optimizer.apply_gradients([(tf.clip_by_value(gradient_of(table), -1.0, 1.0), table)])
+
+
+def test_a_shard_does_not_pass_for_the_whole_table(compiled, several_ranks):
+    table, query = table_of("stock"), tf.ones([1, 2])
+    for call in [
+        lambda: tf.matmul(query, table, transpose_b=True),
+        lambda: query @ tf.transpose(table),
+        lambda: tf.einsum("qd,vd->qv", query, tf.math.l2_normalize(table, 1)),
+        lambda: tf.norm(table),
+        lambda: tf.gather(table, [1]),
+        lambda: table[1],
+    ]:
+        with pytest.raises(ValueError, match="only this rank's"):
+            compiled(call)()
+    own = ROWS[hvd.rank() :: hvd.size()]
+    assert_allclose(tf.norm(table, axis=1), np.linalg.norm(own, axis=1), rtol=1e-6)
+
+
+def test_slots_and_averages_of_a_shard_are_not_saved_in_part(tmp_path, several_ranks):
+    table, optimizer = table_of("stock"), sok.OptimizerWrapper(keras.optimizers.Adam())
+    optimizer.apply_gradients([(gradient_of(table), table)])
+    slots = [v for v in optimizer.variables if len(v.shape) == 2]
+    with pytest.raises(ValueError, match="use dump and load"):
+        tf.train.Checkpoint(slots=slots).write(f"{tmp_path}/slots")
+    with pytest.raises(ValueError, match="use_ema"):
+        tf.train.ExponentialMovingAverage(0.9).apply([table])
+
+
+def test_a_dynamic_table_does_not_give_a_new_optimizer_the_old_ones_state(folder):
+    def step(table, optimizer):
+        sok.OptimizerWrapper(optimizer).apply_gradients([(gradient_of(table), table)])
+
+    plain, table, first = table_of("dynamic"), table_of("dynamic"), keras.optimizers.Adam(0.1)
+    step(plain, keras.optimizers.SGD(1.0))
+    step(plain, keras.optimizers.SGD(2.0))
+    assert_allclose(rows_of(plain)[0], ROWS[0] - 3 * hvd.size(), atol=1e-5)
+    step(table, first)
+    for each in (plain, table):
+        with pytest.raises(ValueError, match="an optimizer= of its own"):
+            step(each, keras.optimizers.Adam())
+    sok.dump(folder, [table], first)
+    sok.load(folder, [table], second := keras.optimizers.Adam(0.1))
+    step(table, second)
+    assert_allclose(rows_of(table)[0], ROWS[0] - 0.2, atol=1e-5)
 
 
 def test_shards_filled_from_one_seed_are_refused(several_ranks):
@@ -231,6 +280,14 @@ def test_a_checkpoint_loads_into_tables_that_have_gained_one(folder):
     assert_array_equal(list(map(rows_of, tables)), [np.ones((8, 2)), ROWS])
     with pytest.raises(ValueError, match="give the new table a name"):
         sok.load(folder, [table_of("stock"), table_of("stock")])
+
+
+def test_some_of_the_unnamed_tables_do_not_get_the_others_rows(folder):
+    sok.dump(folder, [sok.Variable(ROWS), second := sok.Variable(-ROWS)])
+    with pytest.raises(ValueError, match="give each its saved name"):
+        sok.load(folder, [second])
+    sok.load(folder, [named := sok.Variable(ROWS, name="table1")])
+    assert_array_equal(rows_of(named), -ROWS)
 
 
 @pytest.mark.parametrize("kind", ["stock", "dynamic"])

@@ -158,6 +158,12 @@ def test_experimental_acd_manager():
     assert callable(seen[0].run_independently)
 
 
+def test_a_checkpoint_asks_a_variable_for_its_children(tmp_path):
+    _compat.refuse_saving(variable := tf.Variable(1.0), "refused")
+    with pytest.raises(ValueError, match="refused"):
+        tf.train.Checkpoint(variable=variable).write(f"{tmp_path}/checkpoint")
+
+
 def test_the_key_of_a_variables_slots():
     assert _compat.slot_key_of(tf.Variable(1.0)) != _compat.slot_key_of(tf.Variable(1.0))
 

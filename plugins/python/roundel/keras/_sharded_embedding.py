@@ -30,7 +30,7 @@ class ShardedEmbedding(keras.layers.Layer):
         mask_zero: Whether to mask the id 0, or the empty string. With a `combiner` it counts in no
             bag.
         **kwargs: The arguments of a layer, whose `dtype` may be "bfloat16" or "float16" to store
-            the rows so, and a table's `placement`, `seed`, `optimizer`,
+            the rows so; `weights`, with all rows; and a table's `placement`, `seed`, `optimizer`,
             `padding_id`, `admit_after`, `capacity`, `eviction` and `expire_after`.
 
     Raises:
@@ -57,9 +57,10 @@ class ShardedEmbedding(keras.layers.Layer):
             if kwargs.pop(name, None) is not None:
                 raise ValueError(
                     f"a sharded table cannot have an {name}: use activity_regularizer, which "
-                    "penalises the rows that lookups give, or the optimizer's weight_decay"
+                    "penalises the rows that lookups give, or a fused AdamW"
                 )
         options = {key: kwargs.pop(key) for key in _TABLE_OPTIONS if key in kwargs}
+        rows, is_trainable = kwargs.pop("weights", None), kwargs.pop("trainable", True)
         super().__init__(**{"autocast": False, **kwargs})
         self.input_dim, self.output_dim, self.combiner = input_dim, output_dim, combiner
         self.supports_jit, self.mask_zero = False, mask_zero
@@ -69,10 +70,12 @@ class ShardedEmbedding(keras.layers.Layer):
         # Create it here: ranks may reach build() at different times, or without data never.
         self.embeddings = backend.create_table(
             input_dim, output_dim, embeddings_initializer, name=kwargs.get("name"),
-            trainable=self.trainable, dtype=self.variable_dtype,
-            **{"placement": "auto", **options},
+            dtype=self.variable_dtype, **{"placement": "auto", **options},
         )  # fmt: skip
-        self.built = True
+        # The layer freezes its variable, so that it can thaw it too.
+        self.trainable, self.built = is_trainable, True
+        if rows is not None:
+            self.set_weights(rows if isinstance(rows, list | tuple) and len(rows) == 1 else [rows])
 
     def call(
         self, inputs: tf.Tensor, weights: tf.Tensor | None = None, training: bool | None = None

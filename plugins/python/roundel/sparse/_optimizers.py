@@ -14,6 +14,15 @@ program's optimizer has at that step."""
 class FusedOptimizer:
     lr: Rate = None
 
+    @property
+    def learning_rate(self) -> Rate:
+        """Keras's name for `lr`."""
+        return self.lr
+
+    @learning_rate.setter
+    def learning_rate(self, rate: Rate) -> None:
+        self.lr = rate
+
     def _fields(self) -> tuple[str, dict[str, float]]:
         """Returns the method's name, and the fields of the native optimizer."""
         raise NotImplementedError

@@ -12,6 +12,7 @@ import threading
 import traceback
 import types
 from collections.abc import Iterable, Sequence
+from typing import NoReturn
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
@@ -226,6 +227,15 @@ def in_input_pipeline() -> bool:
 def is_named_argument(placeholder: Tensor) -> bool:
     """Whether the placeholder is an argument of its function, and not a captured tensor."""
     return "_user_specified_name" in placeholder.op.node_def.attr
+
+
+def refuse_saving(variable: object, message: str) -> None:
+    """Makes a `tf.train.Checkpoint` that reaches the variable raise, when it saves or restores."""
+
+    def refuse(*_args: object, **_kwargs: object) -> NoReturn:
+        raise ValueError(message)
+
+    vars(variable)["_trackable_children"] = refuse
 
 
 def slot_key_of(variable: tf.Variable) -> dict[str, object]:

@@ -21,6 +21,9 @@ from roundel.sparse._shard import Shard
 from roundel.tensorflow._graph.control_flow import require
 from roundel.tensorflow._types import Gradient, Optimizer, Tensor, Variable
 
+PART_OF = "_roundel_part_of"
+"""The mark of a tensor that has only this rank's rows. It holds the table's name."""
+
 
 def to_capsule(value: Tensor | Variable) -> Capsule:
     with tf.device("/device:CPU:0"):
@@ -94,7 +97,13 @@ def scaled(gradient: Gradient, factor: Tensor | float) -> Gradient:
         if isinstance(gradient, KeyedSlices):
             return KeyedSlices(values, gradient.indices, gradient.dense_shape, gradient.table)
         return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
-    return gradient * tf.cast(factor, gradient.dtype)
+    return marked_like(gradient * tf.cast(factor, gradient.dtype), gradient)
+
+
+def marked_like(result: Tensor, source: object) -> Tensor:
+    if table := getattr(source, PART_OF, None):
+        setattr(result, PART_OF, table)
+    return result
 
 
 def squared_norm(gradient: Gradient) -> Tensor:
@@ -112,7 +121,8 @@ class TensorFlowShard(Shard):
         """By optimizer, and then by name."""
         self.follows = not self.is_external and self.optimizer is None
         """Whether its fused optimizer is chosen to match the Keras optimizer that steps it."""
-        self.followed: Callable[[], Optimizer | None] = lambda: None
+        self.followed: weakref.ref[Optimizer] | None = None
+        """The optimizer whose state it holds."""
         self.tape_averages = False
         """Whether the last distributed tape that computed its gradient uses op=Average."""
         self.start_alone: Callable[[], Callable[[tf.IndexedSlices, float], None] | None] = lambda: (
@@ -142,6 +152,19 @@ class TensorFlowShard(Shard):
             f"this rank's variable does not hold all rows of the sharded table {self.name!r}: use "
             "dump and load of roundel.tensorflow.sparse, or for serving roundel.keras.to_local"
         )
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether other ranks have rows that this one lacks, or the other way round."""
+        return self.native.placement != "replicated" and _native.size() > 1
+
+    def require_rows_in_variable(self) -> None:
+        if not (self.is_external or self.is_updating):
+            raise ValueError(
+                f"the engine holds the rows of table {self.name!r}, and not this variable: read "
+                "them with gather or export of roundel.tensorflow.sparse, and leave the table out "
+                "of any penalty over variables"
+            )
 
     def require_writable(self) -> None:
         if not (self.is_external or self.is_updating):

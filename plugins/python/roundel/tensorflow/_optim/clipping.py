@@ -19,13 +19,14 @@ from roundel.common._types import Function
 from roundel.common._variables import name_of
 from roundel.tensorflow._compat import wrap_in_place
 from roundel.tensorflow._errors import as_op_errors
-from roundel.tensorflow._graph.call_hooks import Call, around_calls, note_on
 from roundel.tensorflow._graph.control_flow import choose, in_v1_graph, refuse
+from roundel.tensorflow._graph.marks import check_at_each_call, follow_through_calls
 from roundel.tensorflow._graph.origins import LOCAL, carrier_of, origin_of, tracking_optimizers
 from roundel.tensorflow._ops.checksums import are_equal
 from roundel.tensorflow._optim.gradients import reduce_gradients
 from roundel.tensorflow._types import Gradient, Gradients, Tensor, Variable
 
+_MARK = "_roundel_clipped"
 _REFUSED = (
     "These gradients were clipped before they were reduced, and Roundel cannot clip their totals "
     "instead, since {}. Take them from a DistributedGradientTape, or give the optimizer clipnorm, "
@@ -63,7 +64,7 @@ def _remembering(clip: Function, first: str) -> Function:
         for index, output in enumerate(outputs):
             if isinstance(output, tf.Tensor | tf.IndexedSlices):
                 output._roundel_clip = call, index
-                carrier_of(output)._roundel_clipped = True  # Only this goes through a function.
+                setattr(carrier_of(output), _MARK, True)  # Only this goes through a function.
         return result
 
     return remembering
@@ -73,41 +74,21 @@ for _name, _first in [("value", "t"), ("norm", "t"), ("global_norm", "t_list")]:
     wrap_in_place(getattr(tf, f"clip_by_{_name}"), functools.partial(_remembering, first=_first))
 
 
-def _refuse_if_clipped(tensor: Tensor, name: str) -> None:
-    """Raises if a local gradient was clipped on the other side of a tf.function's edge.
+follow_through_calls(_MARK)
 
-    If the tensor is a function's argument, each call of the function repeats this check.
-    """
-    if hasattr(tensor, "_roundel_clipped") and LOCAL in origin_of(tensor):
+
+def _refuse_if_clipped(name: str, tensor: Tensor) -> None:
+    """Raises if a local gradient was clipped on the other side of a tf.function's edge."""
+    if hasattr(tensor, _MARK) and LOCAL in origin_of(tensor):
         raise ValueError(f"{_ELSEWHERE} {name}")
-    if tf.is_symbolic_tensor(tensor) and tensor.op.type == "Placeholder":
-        note_on(tensor.graph, "_roundel_applied", {})[tensor.op] = name
-
-
-@around_calls
-def _follow_clipped(
-    graph: tf.Graph, arguments: Sequence[Tensor], _is_eager: bool, call: Call
-) -> Sequence[Tensor]:
-    if applied := getattr(graph, "_roundel_applied", None):
-        for inner, outer in zip(graph.inputs, arguments, strict=False):
-            if inner.op in applied:
-                _refuse_if_clipped(outer, applied[inner.op])
-    if (clipped := getattr(graph, "_roundel_clipped", None)) is None:
-        # A function returns copies.
-        sources = [t.op.inputs[0] if t.op.type == "Identity" else t for t in graph.outputs]
-        clipped = [i for i, source in enumerate(sources) if hasattr(source, "_roundel_clipped")]
-        graph._roundel_clipped = clipped
-    outputs = call()
-    for index in clipped:
-        outputs[index]._roundel_clipped = True
-    return outputs
 
 
 def is_clipped_locally(gradient: Gradient | None, variable: Variable, policy: Policy) -> bool:
     """Whether the gradient is the result of clipping one that had not been reduced."""
     clip, index = getattr(gradient, "_roundel_clip", (None, 0))
     if clip is None and not is_horovod_script():
-        _refuse_if_clipped(carrier_of(gradient), name_of(variable))
+        check = functools.partial(_refuse_if_clipped, name_of(variable))
+        check_at_each_call(carrier_of(gradient), _MARK, check)
     return clip is not None and policy.ranks not in origin_of(clip.inputs[index])
 
 

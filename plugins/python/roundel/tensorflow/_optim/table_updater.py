@@ -63,9 +63,18 @@ def _fused_like(optimizer: Optimizer, shard: TensorFlowShard) -> FusedOptimizer:
 def equip(shard: TensorFlowShard, optimizer: Optimizer) -> None:
     """Gives a dynamic table that has no fused optimizer one with this optimizer's settings."""
     inner = innermost(optimizer)
-    if shard.follows and shard.followed() is not inner:
-        shard.follow(_fused_like(inner, shard))
-        shard.followed = weakref.ref(inner)
+    if not shard.follows or (shard.followed and shard.followed() is inner):
+        return
+    fused = _fused_like(inner, shard)
+    is_of_another = shard.followed and shard.native.state_names()
+    if is_of_another or type(shard.optimizer) not in (type(None), type(fused)):
+        raise ValueError(
+            f"the dynamic table {shard.name!r} has the state of another optimizer, and cannot "
+            "start anew. Keep that one, whose learning_rate you may change; or give the table an "
+            "optimizer= of its own, which stays with it"
+        )
+    shard.follow(fused)
+    shard.followed = weakref.ref(inner)
 
 
 def _rate_of(shard: TensorFlowShard, inner: Optimizer) -> Tensor:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import warnings
 from typing import Any
 
@@ -162,20 +163,13 @@ def _require_fit(ours: dict[str, Variable], saved: dict[str, Tensor], prefix: st
             )
 
 
-def _has_table(checkpoint: _native.sparse.Checkpoint, name: str) -> bool:
-    try:
-        checkpoint.state_names(name)
-    except ValueError:
-        return False
-    return True
-
-
 def _saved_among(
     variables: list[Variable], checkpoint: _native.sparse.Checkpoint
 ) -> dict[str, TensorFlowShard]:
     """Returns the tables that the checkpoint has. The others are new, and stay as they are."""
     named = [shard for shard in _tables_in(variables).values() if shard.given_name]
-    new = {s: s.name for s in named if not _has_table(checkpoint, s.name)}
+    saved = checkpoint.table_names()
+    new = {shard: shard.name for shard in named if shard.name not in saved}
     # A new table must not shift the numbers of the unnamed ones.
     shards = _tables_in([variable for variable in variables if shard_of(variable) not in new])
     found = checkpoint.match([*shards, *new.values()]) if shards or new else []
@@ -184,6 +178,11 @@ def _saved_among(
         raise ValueError(
             "there are more tables without a name than in the checkpoint, so their order cannot "
             "tell which is new: give the new table a name="
+        )
+    if unnamed and any(re.fullmatch(r"table\d+", name) for name in set(saved) - set(found)):
+        raise ValueError(
+            "there are fewer tables without a name than in the checkpoint, so their order cannot "
+            f"tell which they are: load all of them, or give each its saved name= among {saved}"
         )
     return {name: shards[name] for name in found}
 
@@ -248,6 +247,7 @@ def _load(path: StrPath, variables: VariableSource, optimizer: Optimizers) -> di
         _require_fit(_states(optimizers), saved, "optimizers")
         targets |= _states(optimizers)
     for name, shard in shards.items() if optimizers else ():
+        shard.followed = None  # The state becomes that of whichever optimizer steps it next.
         if is_ours and shard.follows and name in notes["followed"]:
             kind, settings = notes["followed"][name]
             shard.follow(getattr(sparse, kind)(**settings))

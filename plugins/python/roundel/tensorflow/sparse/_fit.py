@@ -77,7 +77,7 @@ def _validates(arguments: dict[str, Any]) -> bool:
 
 def _require_same_arguments(arguments: dict[str, Any], callbacks: list[Callback]) -> None:
     own = {
-        "validation data (which may be an empty dataset) and validation_freq": (
+        "validation data and validation_freq": (
             _validates(arguments) and arguments.get("validation_freq", 1)
         ),
         "EarlyStopping with restore_best_weights": sum(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from roundel.common._types import Function
+from roundel.tensorflow._compat import refuse_saving
 from roundel.tensorflow._shard import plain_of, shard_of
 from roundel.tensorflow._types import Optimizer, Variable
 from roundel.tensorflow.sparse._fit import checking_fit, serving_to_the_end
@@ -38,9 +40,11 @@ def _checking_optimizer(method: Function) -> Function:
     @functools.wraps(method)
     def checking(optimizer: Optimizer, *args: Any, **kwargs: Any) -> object:
         variables, *_ = *args, *kwargs.values()
-        for shard in filter(None, map(shard_of, variables)):
-            shard.require_support(optimizer)
-        return method(optimizer, *args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            for shard in filter(None, map(shard_of, variables)):
+                shard.require_support(optimizer)
+                stack.enter_context(shard.updating())
+            return method(optimizer, *args, **kwargs)
 
     return checking
 
@@ -105,12 +109,17 @@ def _setting_rows(method: Function) -> Function:
     return set_weights
 
 
-def _refusing_placeholders(apply: Function) -> Function:
+def _refusing_tables(apply: Function) -> Function:
     @functools.wraps(apply)
     def averaging(average: object, var_list: Iterable[Variable] | None = None) -> object:
         variables = None if var_list is None else list(var_list)
         for shard in filter(None, map(shard_of, variables or ())):
             shard.require_averageable()
+            if shard.is_partial:
+                raise ValueError(
+                    f"saves and broadcasts would lose rows of this average of table {shard.name!r}"
+                    ": give its optimizer use_ema=True instead"
+                )
         return apply(average, variables)
 
     return averaging
@@ -124,6 +133,9 @@ def _noting_slots(method: Function) -> Function:
         variable, name, *_ = *args, *kwargs.values(), None
         if (shard := shard_of(variable)) is not None:
             shard.adopt_slot(optimizer, str(name or slot.name), slot)
+            if message := shard.missing_rows():
+                for each in (slot, plain_of(slot)):
+                    refuse_saving(each, message)
         return slot
 
     return noting
@@ -159,7 +171,7 @@ def hook_keras() -> None:
     _patch(keras.Model, "fit", checking_fit)
     _patch(keras.Model, "evaluate", functools.partial(serving_to_the_end, phase="test"))
     _patch(keras.Model, "predict", functools.partial(serving_to_the_end, phase="predict"))
-    _patch(tf.train.ExponentialMovingAverage, "apply", _refusing_placeholders)
+    _patch(tf.train.ExponentialMovingAverage, "apply", _refusing_tables)
     if not IS_KERAS_3:  # It saves and loads its older formats without any method of a layer.
         for name in ("save", "save_weights", "load_weights"):
             _patch(keras.Model, name, _refusing_shards)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import tensorflow as tf
 
@@ -11,11 +11,18 @@ from roundel.common._keras._compat import STORED_VALUE
 from roundel.common._types import Function
 from roundel.tensorflow._compat import ResourceVariable, could_possibly_record, slot_key_of
 from roundel.tensorflow._ops.table_ops import NOT_EXPORTABLE
-from roundel.tensorflow._shard import TensorFlowShard, plain_of, rows_at, shard_of, to_capsule
+from roundel.tensorflow._shard import (
+    PART_OF,
+    TensorFlowShard,
+    plain_of,
+    rows_at,
+    shard_of,
+    to_capsule,
+)
 from roundel.tensorflow._types import Tensor, Variable
 from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, hook_keras, hook_keras_2
-from roundel.tensorflow.sparse._norms import hook_norms
 from roundel.tensorflow.sparse._own_keys import hook_lookups, read_own
+from roundel.tensorflow.sparse._parts import hook_parts
 
 _COMPARED_ROWS = 8
 
@@ -67,6 +74,13 @@ def _require_all_rows(variable: Variable) -> None:
         raise ValueError(message)
 
 
+def _refuse_index(shard: TensorFlowShard) -> NoReturn:
+    raise ValueError(
+        f"an index or tf.gather would reach only this rank's shard of table {shard.name!r}, by "
+        "position: use all2all_dense_embedding, or export for this rank's rows"
+    )
+
+
 class _Sharded:
     def __tf_tracing_type__(self, context: object) -> _ByIdentity:
         return _ByIdentity(self)
@@ -84,24 +98,22 @@ class _Sharded:
         return [_shard(self).native.local_size(), _shard(self).width]
 
     def sparse_read(self, indices: Tensor, name: str | None = None) -> Tensor:
-        """`tf.gather` calls it. In a shard that the variable holds, the indices are positions."""
+        """`tf.gather` calls it. For an optimizer, the indices are positions in the shard."""
         shard = _shard(self)
         if not shard.is_external:
             return read_own(shard, indices)
-        if could_possibly_record() and _native.size() > 1 and not shard.is_updating:
-            raise ValueError(
-                f"tf.gather would train only this rank's shard of table {shard.name!r}, by "
-                "position: use all2all_dense_embedding"
-            )
+        trains_replica = could_possibly_record() and _native.size() > 1
+        if (shard.is_partial or trains_replica) and not shard.is_updating:
+            _refuse_index(shard)
         return ResourceVariable.sparse_read(plain_of(self), indices, name)
 
+    def __getitem__(self, index: object) -> Tensor:
+        if _shard(self).is_partial:
+            _refuse_index(_shard(self))
+        return tf.convert_to_tensor(self)[index]
+
     def numpy(self) -> Any:
-        if not _shard(self).is_external:
-            raise ValueError(
-                f"the engine holds the rows of table {_shard(self).name!r}, and not this variable: "
-                "read them with gather or export of roundel.tensorflow.sparse"
-            )
-        return ResourceVariable.numpy(plain_of(self))
+        return plain_of(self).read_value().numpy()
 
 
 def _note_fill(shard: TensorFlowShard) -> None:
@@ -128,7 +140,23 @@ def _guarding(write: Function) -> Function:
     return guarded
 
 
+def _marking(read: Function) -> Function:
+    @functools.wraps(read)
+    def marking(variable: Variable) -> Tensor:
+        if (shard := shard_of(variable)) is None:  # It is being built.
+            return read(variable)
+        shard.require_rows_in_variable()
+        rows = read(variable)
+        if shard.is_partial and not shard.is_updating:
+            setattr(rows, PART_OF, shard.name)
+        return rows
+
+    return marking
+
+
 class _PlainVariable(_Sharded, ResourceVariable):
+    value = _marking(ResourceVariable.value)
+    read_value = _marking(ResourceVariable.read_value)
     assign = _guarding(ResourceVariable.assign)
     assign_add = _guarding(ResourceVariable.assign_add)
     assign_sub = _guarding(ResourceVariable.assign_sub)
@@ -161,7 +189,7 @@ def variable_for(shard: TensorFlowShard, value: Tensor, trainable: bool) -> Vari
     hook_keras()
     hook_keras_2()
     hook_lookups()
-    hook_norms()
+    hook_parts()
     name = "".join(c if c.isascii() and c.isalnum() else "_" for c in f"sharded_{shard.name}")
     if IS_KERAS_3:
         variable = _KerasVariable(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -22,7 +23,7 @@ from roundel.tensorflow._types import Variable
 from roundel.tensorflow.sparse._fit import tables_in
 from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, keras
 from roundel.tensorflow.sparse._local.operators import is_symbolic
-from roundel.tensorflow.sparse._local.table import LocalEmbedding, LocalTable
+from roundel.tensorflow.sparse._local.table import LocalEmbedding, LocalTable, refuse_keras_file
 
 if TYPE_CHECKING:
     from keras import Layer
@@ -38,23 +39,46 @@ def _is_among(variable: Variable, layer: Layer) -> bool:
     return any(variable is weight for weight in layer.weights)
 
 
+def _closes_over_weights(function: types.FunctionType) -> bool:
+    values = [cell.cell_contents for cell in function.__closure__ or ()]
+    return any(isinstance(value, keras.layers.Layer | tf.Module | tf.Variable) for value in values)
+
+
 class _Copier:
     def __init__(self, tables: Mapping[TensorFlowShard, LocalTable]) -> None:
         self._tables = tables
         self._copies: dict[int, Any] = {}
 
     def copy(self, value: Any) -> Any:
-        """Copies layers, variables and collections of them. Anything else is shared."""
+        """Copies layers, variables and what holds them. Anything else is shared."""
         if id(value) in self._copies:
             return self._copies[id(value)]
         if isinstance(value, keras.layers.Layer):
             return self._copies.setdefault(id(value), self._layer(value))
         if hasattr(value, "assign") and (shard := shard_of(value)):
+            if shard not in self._tables:
+                raise ValueError(
+                    f"table {shard.name!r} is not among the model's weights: make it an attribute "
+                    "of a layer"
+                )
             return self._tables[shard]
         if isinstance(value, tf.Variable):
             return self._copies.setdefault(id(value), tf.Variable(value, value.trainable))
         if isinstance(value, types.MethodType) and id(value.__self__) in self._copies:
             return types.MethodType(value.__func__, self._copies[id(value.__self__)])
+        if isinstance(value, types.FunctionType) and _closes_over_weights(value):
+            return self._function(value)
+        if isinstance(value, functools.partial):
+            return functools.partial(
+                self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords)
+            )
+        if isinstance(value, tf.Module) and any(map(shard_of, value.variables)):
+            new = self._copies[id(value)] = tf.Module.__new__(type(value))
+            tf.Module.__init__(new)
+            for name in [name for name in vars(value) if name not in vars(new)]:
+                if not is_bookkeeping(name):
+                    setattr(new, name, self.copy(vars(value)[name]))
+            return new
         if isinstance(value, dict):
             return {key: self.copy(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -63,6 +87,16 @@ class _Copier:
                 return items
             return value._make(items) if hasattr(value, "_make") else tuple(items)
         return value
+
+    def _function(self, old: types.FunctionType) -> types.FunctionType:
+        """A lambda in an attribute reaches the model through its closure."""
+        cells = tuple(types.CellType() for _ in old.__closure__ or ())
+        new = types.FunctionType(old.__code__, old.__globals__, None, old.__defaults__, cells)
+        self._copies[id(old)], new.__kwdefaults__ = new, old.__kwdefaults__
+        for cell, source in zip(cells, old.__closure__ or (), strict=True):
+            cell.cell_contents = self.copy(source.cell_contents)
+        vars(new).update(vars(old))
+        return new
 
     def _layer(self, layer: Layer) -> Layer:
         if not _variables(layer):
@@ -113,6 +147,8 @@ class _Copier:
                 setattr(new, name, vars(new).setdefault(name, self.copy(value)))
             elif isinstance(value, _SETTINGS) or vars(new)[name] is None:
                 vars(new)[name] = value
+        if tables_in(layer):  # Loading would run `__init__`, which makes a sharded table.
+            vars(new)["get_config"] = functools.partial(refuse_keras_file, layer.name)
         return new
 
     def _add_weights(self, layer: Layer, new: Layer) -> None:

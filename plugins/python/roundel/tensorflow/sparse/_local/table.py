@@ -52,14 +52,18 @@ def _search_tree(keys: np.ndarray) -> list[Layer]:
     return [*above, _holding(tf.constant(rows if above else keys[None]))]
 
 
+def refuse_keras_file(name: str) -> NoReturn:
+    raise ValueError(
+        f"a Keras file cannot hold the table of {name!r}, since a subclassed layer looks it up, or "
+        "its ids are ragged or sparse: use model.export"
+    )
+
+
 class _Exportable(keras.layers.Layer):
     """A layer for places where its stock parts cannot become nodes of a Functional model."""
 
     def get_config(self) -> NoReturn:
-        raise ValueError(
-            f"a Keras file cannot hold the table {self.name!r}, since a subclassed layer looks it "
-            "up, or its ids are ragged or sparse: use model.export"
-        )
+        refuse_keras_file(self.name)
 
 
 class LocalTable(_Exportable):
