@@ -33,3 +33,15 @@ def engine():
 def several_ranks(engine):
     if size() == 1:
         pytest.skip("one rank cannot disagree")
+
+
+@pytest.fixture(autouse=True)
+def _tables_as_on_a_gpu(request):
+    if os.environ.get("TEST_GPU_TABLES"):
+        request.getfixturevalue("as_on_a_gpu")
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """TensorFlow's static tables stay on the CPU, but use the code for those on a GPU."""
+    monkeypatch.setattr("roundel.tensorflow.sparse._tables._lies_on_gpu", lambda _: True)

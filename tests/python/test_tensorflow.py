@@ -38,6 +38,15 @@ def test_with_keras_3(ranks, chosen):
     jobs.run_suite(ranks, [*launcher, WITH_TENSORFLOW], chosen, **ON_TENSORFLOW)
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_the_hosts_table_suites_with_the_code_for_a_gpu(ranks):
+    in_keras = [KERAS / f"test_{name}.py" for name in ("sharded_embedding", "tables_to_serving")]
+    suite = [TABLES, TENSORFLOW / "test_tables_in_stock_code.py", *in_keras]
+    python = [jobs.ROUNDELRUN, "-np", ranks, WITH_TENSORFLOW]
+    jobs.run_suite(ranks, python, suite, TEST_GPU_TABLES="1", **ON_TENSORFLOW)
+
+
 @pytest.mark.skipif(not cuda_built(), reason="the CUDA Toolkit or NCCL is missing")
 def test_on_fake_gpus():
     built = jobs.ROOT / "build/release/tests/cpp"

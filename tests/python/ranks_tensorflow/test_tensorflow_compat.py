@@ -24,6 +24,7 @@ from roundel.tensorflow import _compat
         "python.eager.context:eager_mode",
         "python.eager.core:_FallbackException",
         "python.eager.record:could_possibly_record",
+        "python.eager.record:record_operation",
         "python.eager.record:stop_recording",
         "python.eager.polymorphic_function.atomic_function:AtomicFunction.call_flat",
         "python.framework.auto_control_deps:register_acd_resource_resolver",

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
-from tensorflow.python.eager import context
 
 import roundel.tensorflow as hvd
-from gpu_values import ROWS, everyones, given, on_gpu
+from gpu_values import ROWS, everyones, given, on_gpu, placed_nodes
 from numpy_collectives import collectives_of
 from roundel.common._gradients import buckets
 from roundel.common._ops import Request
@@ -167,14 +166,7 @@ def trainer(wrap):
 
 def test_a_training_step_sends_no_gradient_to_the_host():
     step, _ = trainer(hvd.DistributedGradientTape)
-    x = on_gpu(given(hvd.rank())[0])
-    context.enable_run_metadata()
-    try:
-        step(x)
-        graphs = context.export_run_metadata().function_graphs
-    finally:
-        context.disable_run_metadata()
-    nodes = [node for each in graphs for part in each.partition_graphs for node in part.node]
+    nodes = placed_nodes(step, on_gpu(given(hvd.rank())[0]))
     places = {node.op: node.device for node in nodes if node.op.startswith("Roundel")}
     assert places.keys() == {"RoundelStartOnDevice", "RoundelWaitOnDevice"}
     assert all("GPU" in device for device in places.values())

@@ -64,6 +64,7 @@ def is_eager_tensor(value: object) -> bool:
 # Gradients
 
 could_possibly_record = record.could_possibly_record
+record_operation = record.record_operation
 stop_recording = record.stop_recording
 variable_accessed = resource_variable_ops.variable_accessed
 

@@ -17,7 +17,8 @@ from roundel.common._keras._compat import STORED_VALUE
 from roundel.common._types import Capsule
 from roundel.common._variables import anchor_of
 from roundel.sparse._optimizers import FusedOptimizer, native_optimizer
-from roundel.sparse._shard import Shard
+from roundel.sparse._shard import Shard, all_shards
+from roundel.tensorflow._gpu_exchange import Group, exchange_headers, groups_of
 from roundel.tensorflow._graph.control_flow import require
 from roundel.tensorflow._types import Gradient, Optimizer, Tensor, Variable
 
@@ -114,6 +115,10 @@ class TensorFlowShard(Shard):
         self._apply_alone: Callable[[tf.IndexedSlices, float], None] | None = None
         self._received: list[tuple[Tensor, Tensor]] = []
         self._has_been_stepped = False
+        self.is_on_gpu = False
+        """Whether lookups use TensorFlow's ops and NCCL, and not the engine's code for the host."""
+        self._is_served = False
+        """Whether this rank, having joined, has already done its part of the current command."""
         self.key_type = tf.int64
         self.is_updating = False
         """Whether Roundel, or an optimizer that it has wrapped, is writing to the variable."""
@@ -199,11 +204,40 @@ class TensorFlowShard(Shard):
 
     def begin_serving(self) -> None:
         self._apply_alone, self._received, self._has_been_stepped = self.start_alone(), [], False
+        self._is_served = False
+
+    def rows_at(self, positions: Tensor) -> Tensor:
+        return rows_at(self.variable, positions)
+
+    def _follow_exchange(self, serve: Callable[[Group, int], None]) -> None:
+        """Serves all tables of a command, when the engine calls back for the first on a GPU."""
+        was_served, self._is_served = self._is_served, False
+        if was_served or not self.is_on_gpu:
+            return
+        compression, *ids = exchange_headers([]).numpy().view("uint64").tolist()
+        known = {s.native.id: s for s in all_shards() if isinstance(s, TensorFlowShard)}
+        shards = [known[table] for table in ids]
+        for later in shards[shards.index(self) + 1 :]:
+            later._is_served = True
+        with tf.device(plain_of(self.variable).device):
+            for group in groups_of(shards):
+                serve(group, compression)
 
     def read(self, positions: Capsule) -> Capsule:
+        def serve(group: Group, compression: int) -> None:
+            keys, splits, _ = group.nothing_to_send()
+            group.exchange_rows(keys, splits, compression)
+
+        self._follow_exchange(serve)
         return read_rows(self.variable, positions)
 
     def add_gradient(self, more: _native.sparse.Rows, carry: float) -> None:
+        def serve(group: Group, _compression: int) -> None:
+            arrived = group.exchange_gradients(*group.nothing_to_send())
+            for shard, part in zip(group.shards, arrived, strict=True):
+                shard._received.append(part)
+
+        self._follow_exchange(serve)
         self._received.append((from_capsule(more.keys), from_capsule(more.values)))
 
     def squared_norm(self) -> float:

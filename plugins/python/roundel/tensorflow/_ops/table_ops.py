@@ -1,8 +1,9 @@
 """Runs the actions of plugins/tensorflow/tables.cpp."""
 
+import contextlib
 import json
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,10 @@ NOT_EXPORTABLE = (
     "a SavedModel cannot hold a sharded table, whose lookups need the other ranks: export what "
     "roundel.keras.to_local(model) returns"
 )
-
+_SAME_DEVICES = (
+    "Each table must lie on a GPU on all ranks, or on none: create it in the same tf.device scope, "
+    "and see whether a rank has warned that it cannot use NCCL."
+)
 
 _ended: weakref.WeakSet[Shard] = weakref.WeakSet()
 
@@ -61,15 +65,31 @@ def _require_own_turn() -> None:
         function_graph()._roundel_uses_tables = True
 
 
+@contextlib.contextmanager
+def explaining_devices() -> Iterator[None]:
+    """Adds the remedy to the errors that ranks get if they have a table on different devices."""
+    try:
+        yield
+    except tf.errors.FailedPreconditionError as error:
+        text, uses_gpu = error.message, any(getattr(s, "is_on_gpu", False) for s in all_shards())
+        differs_in_all = "Mismatched alltoall 'roundel.sparse.rows'" in text
+        may_differ_in_some = uses_gpu and "Mismatched use of tables" in text
+        if _SAME_DEVICES in text or not (differs_in_all or may_differ_in_some):
+            raise
+        raise type(error)(error.node_def, error.op, f"{text}\n{_SAME_DEVICES}") from None
+
+
 @around_calls
 def _check_call(
     graph: tf.Graph, _arguments: Sequence[Tensor], _is_eager: bool, call: Call
 ) -> Sequence[Tensor]:
     if hasattr(graph, "_roundel_uses_tables"):
         _require_own_turn()
-    if shards := getattr(graph, "_roundel_tables", None):
-        _require_alive(shards)
-    return call()
+    if not (shards := getattr(graph, "_roundel_tables", None)):
+        return call()
+    _require_alive(shards)
+    with explaining_devices():
+        return call()
 
 
 def act(

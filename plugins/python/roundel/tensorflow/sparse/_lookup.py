@@ -1,33 +1,24 @@
 """Looks rows up in several tables at once, and gives the gradients of that."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import tensorflow as tf
 
-from roundel import _native
 from roundel.common._compression import Compressor, Unchanged, table_compression
 from roundel.sparse._shard import pooling_of_bags
 from roundel.tensorflow._compat import could_possibly_record, variable_accessed
 from roundel.tensorflow._graph.control_flow import run_out_of_order
-from roundel.tensorflow._ops.table_ops import act, fields_of, ids_of, number
-from roundel.tensorflow._shard import KeyedSlices, TensorFlowShard, plain_of, rows_at
+from roundel.tensorflow._ops.table_ops import act, explaining_devices, fields_of, ids_of, number
+from roundel.tensorflow._shard import KeyedSlices, plain_of, rows_at
 from roundel.tensorflow._types import Gradient, Tensor, TensorLike, Variable
+from roundel.tensorflow.sparse._feature import Feature
+from roundel.tensorflow.sparse._gpu_lookup import GpuLookup
 from roundel.tensorflow.sparse._keys import keys_for
 from roundel.tensorflow.sparse._tables import table_of
 
 Matrix: TypeAlias = Tensor | tf.RaggedTensor | tf.SparseTensor
 """Ids or weights, with one row for each bag."""
-
-
-class Feature(NamedTuple):
-    shard: TensorFlowShard
-    ids: Tensor
-    pooling: _native.sparse.Pooling = _native.sparse.Pooling.none
-    offsets: Tensor | None = None
-    weights: Tensor | None = None
-    shape: tf.TensorShape = None
-    """The shape of the output, without the last dimension."""
 
 
 def _as_ragged(value: Matrix) -> tf.RaggedTensor:
@@ -58,6 +49,23 @@ def lookup(
     features: Sequence[Feature], training: bool | Tensor | None, compression: Compressor
 ) -> list[Tensor]:
     in_engine = table_compression(compression)
+    on_gpu = [feature for feature in features if feature.shard.is_on_gpu]
+    on_host = [feature for feature in features if not feature.shard.is_on_gpu]
+    with explaining_devices():
+        # This goes first, so that a dynamic table gets no keys if an id is out of range here.
+        gpu = GpuLookup(on_gpu, in_engine) if on_gpu else None
+        outputs = _look_up_on_host(on_host, training, in_engine) if on_host or not gpu else []
+    if gpu is not None:
+        from_gpu, from_host = map(iter, gpu.outputs(outputs))
+        outputs = [next(from_gpu if f.shard.is_on_gpu else from_host) for f in features]
+    for output, feature in zip(outputs, features, strict=True):
+        output.set_shape(feature.shape.concatenate([feature.shard.width]))
+    return outputs
+
+
+def _look_up_on_host(
+    features: Sequence[Feature], training: bool | Tensor | None, compression: int
+) -> list[Tensor]:
     shards = list({id(feature.shard): feature.shard for feature in features}.values())
     external = [shard for shard in shards if shard.is_external]
     # `training` is None if the model's call() does not take it. Then guess from the tape.
@@ -74,7 +82,7 @@ def lookup(
         tables=ids_of([feature.shard for feature in features]),
         poolings=[feature.pooling.value for feature in features],
         weighted=weighted,
-        compression=in_engine,
+        compression=compression,
     )
     rows = [rows_at(shard.variable, at) for shard, at in zip(external, wanted, strict=True)]
     for shard in shards:
@@ -89,8 +97,6 @@ def lookup(
         shapes=[list(shard.variable.shape) for shard in shards],
         weighted=weighted,
     )
-    for output, feature in zip(outputs, features, strict=True):
-        output.set_shape(feature.shape.concatenate([feature.shard.width]))
     return outputs
 
 

@@ -14,7 +14,8 @@ from roundel.common._keras._compat import initializer_seed
 from roundel.common._lifecycle import init as _init
 from roundel.sparse._initializers import Initializer
 from roundel.sparse._shard import plan_of
-from roundel.tensorflow._shard import TensorFlowShard, shard_of, to_capsule
+from roundel.tensorflow._ops.gpu import uses_gpu
+from roundel.tensorflow._shard import TensorFlowShard, plain_of, shard_of, to_capsule
 from roundel.tensorflow._types import Tensor
 from roundel.tensorflow.sparse._keys import key_of
 from roundel.tensorflow.sparse._variable import variable_for
@@ -88,6 +89,10 @@ def _placement(mode: str | None, placement: str | None) -> str:
     return "rows" if mode == "distributed" else mode.replace("localized", "rank")
 
 
+def _lies_on_gpu(variable: tf.Variable) -> bool:
+    return bool(tf.DeviceSpec.from_string(plain_of(variable).device).device_type == "GPU")
+
+
 def _create(
     rows: int | None,
     width: int,
@@ -122,7 +127,13 @@ def _create(
         elif own is None:
             own = tf.raw_ops.Empty(shape=[shard.native.local_size(), width], dtype=tf.float32)
             shard.native.initialize(tf.experimental.dlpack.to_dlpack(own))
-        return variable_for(shard, own, trainable)
+    with tf.init_scope():
+        # With NCCL the shard lies where any variable would, so a tf.device scope decides.
+        may_use_gpu = shard.is_external and uses_gpu()
+        with contextlib.nullcontext() if may_use_gpu else tf.device("/device:CPU:0"):
+            variable = variable_for(shard, own, trainable)
+    shard.is_on_gpu = shard.is_external and _lies_on_gpu(variable)
+    return variable
 
 
 def _retention(options: dict[str, Any], mode: str | None) -> dict[str, Any]:
@@ -160,7 +171,8 @@ def Variable(
             see docs/embeddings.md.
 
     Returns:
-        The table's variable. Without a fused `optimizer` it holds this rank's rows.
+        The table's variable. Without a fused `optimizer` it holds this rank's rows. Those lie on
+        the GPU if this rank uses NCCL, unless the call is in a `tf.device("CPU")` scope.
 
     Raises:
         ValueError: An argument is invalid.
