@@ -164,7 +164,7 @@ def test_a_rank_that_has_joined_serves_compressed_rows_and_trains(mode, compress
         assert_array_equal(sok.gather(table)[1], expected)
 
 
-@pytest.mark.parametrize("is_nested", [False, in_matrix(True)])
+@pytest.mark.parametrize("is_nested", [True, in_matrix(False)])
 def test_a_tape_around_a_function_with_several_lookups(is_nested):
     tables = [on_gpu(start_of(4, 2)), on_gpu(start_of(5, 2))]
     order = [0, 1, 0, 1]

@@ -73,7 +73,7 @@ def explaining_devices() -> Iterator[None]:
     except tf.errors.FailedPreconditionError as error:
         text, uses_gpu = error.message, any(getattr(s, "is_on_gpu", False) for s in all_shards())
         differs_in_all = "Mismatched alltoall 'roundel.sparse.rows'" in text
-        may_differ_in_some = uses_gpu and "Mismatched use of tables" in text
+        may_differ_in_some = uses_gpu and text.count("looks rows up in") > 1
         if _SAME_DEVICES in text or not (differs_in_all or may_differ_in_some):
             raise
         raise type(error)(error.node_def, error.op, f"{text}\n{_SAME_DEVICES}") from None
