@@ -3,6 +3,8 @@
 ranks_tensorflow runs them with that code on the CPU, and ranks_tensorflow_cuda on a real GPU.
 """
 
+import gc
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -255,3 +257,22 @@ def test_fit_with_uneven_validation_and_then_a_checkpoint_and_a_local_copy(tmp_p
     sok.load(folder, [loaded := make()[1]])
     assert_allclose(sok.gather(loaded)[1], expected, atol=1e-5)
     assert_allclose(to_local(model)(ids), matrix @ expected, atol=1e-5)
+
+
+@pytest.mark.matrix
+def test_a_traced_lookup_does_not_keep_its_table_alive():
+    def train():
+        table = on_gpu(start_of(4, 2))
+
+        def gradient():
+            with tf.GradientTape() as tape:
+                rows = sok.all2all_dense_embedding(table, [1])
+            return tape.gradient(rows, table)
+
+        tf.function(gradient, autograph=False)()
+        return weakref.ref(shard_of(table))
+
+    shard = train()
+    for _ in range(3):  # A function's finalizer drops more cycles.
+        gc.collect()
+    assert shard() is None

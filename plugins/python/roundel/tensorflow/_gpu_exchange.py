@@ -5,11 +5,9 @@ have joined to take part. A *header* then tells them the tables and the compress
 The data travel through NCCL, with two alltoalls for each `Group`.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -19,12 +17,20 @@ from roundel.common._ops import AS_BFLOAT16, AS_FLOAT16, UNCOMPRESSED, Request
 from roundel.tensorflow._ops.dispatch import start
 from roundel.tensorflow._types import Tensor
 
-if TYPE_CHECKING:
-    from roundel.tensorflow._shard import TensorFlowShard
-
 # Operations with this prefix wait for the ranks that have joined.
 PREFIX = "roundel.sparse."
 _WIRE = {UNCOMPRESSED: tf.float32, AS_FLOAT16: tf.float16, AS_BFLOAT16: tf.bfloat16}
+
+
+class Table(Protocol):
+    rows: int | None
+    width: int
+    is_mirrored: bool
+
+    def rows_at(self, positions: Tensor) -> Tensor: ...
+
+
+T = TypeVar("T", bound=Table)
 
 
 def _alltoall(name: str, tensor: Tensor, splits: Tensor) -> list[Tensor]:
@@ -80,18 +86,18 @@ def _merge(keys: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     return keys, tf.sparse.segment_sum(rows, order, segments, num_segments=tf.size(keys))
 
 
-class Group:
+class Group(Generic[T]):
     """Tables whose data travel together.
 
     A row's *key* is its position in its shard, plus the number of rows in the tables before it.
     """
 
-    def __init__(self, shards: list[TensorFlowShard]) -> None:
+    def __init__(self, shards: list[T]) -> None:
         self.shards, self.width = shards, shards[0].width
         self.first_keys = [0, *itertools.accumulate(shard.rows or 0 for shard in shards)]
         """Those of the tables, and then a number above all keys."""
 
-    def first_key_of(self, shard: TensorFlowShard) -> int:
+    def first_key_of(self, shard: T) -> int:
         return self.first_keys[self.shards.index(shard)]
 
     def _by_table(self, ascending: Tensor) -> list[tuple[Tensor, slice]]:
@@ -136,8 +142,8 @@ class Group:
         return tf.zeros([0], tf.int64), splits, tf.zeros([0, self.width])
 
 
-def groups_of(shards: Sequence[TensorFlowShard]) -> list[Group]:
-    alike: dict[tuple[int, bool], list[TensorFlowShard]] = {}
+def groups_of(shards: Sequence[T]) -> list[Group[T]]:
+    alike: dict[tuple[int, bool], list[T]] = {}
     for shard in shards:
         alike.setdefault((shard.width, shard.is_mirrored), []).append(shard)
     return list(map(Group, alike.values()))

@@ -209,7 +209,7 @@ class TensorFlowShard(Shard):
     def rows_at(self, positions: Tensor) -> Tensor:
         return rows_at(self.variable, positions)
 
-    def _follow_exchange(self, serve: Callable[[Group, int], None]) -> None:
+    def _follow_exchange(self, serve: Callable[["Group[TensorFlowShard]", int], None]) -> None:
         """Serves all tables of a command, when the engine calls back for the first on a GPU."""
         was_served, self._is_served = self._is_served, False
         if was_served or not self.is_on_gpu:
@@ -224,7 +224,7 @@ class TensorFlowShard(Shard):
                 serve(group, compression)
 
     def read(self, positions: Capsule) -> Capsule:
-        def serve(group: Group, compression: int) -> None:
+        def serve(group: Group[TensorFlowShard], compression: int) -> None:
             keys, splits, _ = group.nothing_to_send()
             group.exchange_rows(keys, splits, compression)
 
@@ -232,7 +232,7 @@ class TensorFlowShard(Shard):
         return read_rows(self.variable, positions)
 
     def add_gradient(self, more: _native.sparse.Rows, carry: float) -> None:
-        def serve(group: Group, _compression: int) -> None:
+        def serve(group: Group[TensorFlowShard], _compression: int) -> None:
             arrived = group.exchange_gradients(*group.nothing_to_send())
             for shard, part in zip(group.shards, arrived, strict=True):
                 shard._received.append(part)

@@ -1,14 +1,14 @@
 """The part of a lookup whose tables are on a GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from roundel.common._lists import at, put
-from roundel.tensorflow._compat import record_operation, stop_recording, variable_accessed
 from roundel.tensorflow._gpu_exchange import exchange_headers, groups_of
+from roundel.tensorflow._graph.custom_gradients import proxy_for, with_gradient
 from roundel.tensorflow._ops.table_ops import act, ids_of, number
-from roundel.tensorflow._shard import TensorFlowShard, plain_of
+from roundel.tensorflow._shard import plain_of
 from roundel.tensorflow._types import Gradient, Gradients, Tensor
 from roundel.tensorflow.sparse._feature import Feature
 from roundel.tensorflow.sparse._gpu_order import hook_backward_graphs
@@ -27,25 +27,6 @@ def _input_for_engine(features: Sequence[Feature]) -> list[Tensor]:
         if feature.offsets is not None:
             inputs.append(feature.offsets[: 1 + has_error * tf.size(feature.offsets)])
     return inputs
-
-
-@tf.RegisterGradient("RoundelTableProxy")
-def _proxy_gradient(_op: tf.Operation, gradient: Gradient) -> Gradients:
-    return [gradient, None]
-
-
-def _proxy_for(shard: TensorFlowShard) -> Tensor:
-    """Returns an empty tensor whose gradient becomes the shard's.
-
-    As an argument of a custom gradient, a variable would be copied, and a handle fails in a loop.
-    """
-    variable_accessed(plain_of(shard.variable))
-    handle, nowhere = tf.convert_to_tensor(shard.variable.handle), tf.zeros([0], tf.int64)
-    graph = tf.compat.v1.get_default_graph()
-    with stop_recording(), graph.gradient_override_map({"ResourceGather": "RoundelTableProxy"}):
-        empty = tf.raw_ops.ResourceGather(resource=handle, indices=nowhere, dtype=tf.float32)
-    record_operation("RoundelTableProxy", [empty], [handle], lambda gradient: [gradient])
-    return empty
 
 
 class GpuLookup:
@@ -119,15 +100,13 @@ class GpuLookup:
 
         All pass through one op, so that ranks whose losses use different ones send alike.
         """
-        count = len(self._features)
+        count, end = len(self._features), len(self._features) + len(from_host)
 
         def backward(*gradients: Gradient) -> Gradients:
-            return [*[None] * count, *gradients[count:], *self._send_gradients(gradients[:count])]
-
-        def forward(*inputs: Tensor) -> tuple[list[Tensor], Callable[..., Gradients]]:
-            return list(inputs[: -len(self._shards)]), backward
+            of_tables = self._send_gradients(gradients[:count])
+            return [*[None] * count, *gradients[count:end], *of_tables]
 
         with tf.device(self._device):
-            proxies = list(map(_proxy_for, self._shards))
-            results = tf.custom_gradient(forward)(*self._rows, *from_host, *proxies)
-            return list(map(pool, self._features, results[:count])), results[count:]
+            proxies = [proxy_for(plain_of(shard.variable)) for shard in self._shards]
+            results = with_gradient([*self._rows, *from_host, *proxies], backward)
+            return list(map(pool, self._features, results[:count])), results[count:end]

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from roundel import _native
 from roundel.tensorflow._gpu_exchange import Group, count_below, distinct_keys, starts_of
+from roundel.tensorflow._shard import TensorFlowShard
 from roundel.tensorflow._types import Tensor
 from roundel.tensorflow.sparse._feature import Feature
 
@@ -30,7 +31,7 @@ def is_invalid(feature: Feature) -> Tensor:
 class Routes:
     """The distinct keys that some features need of one group, ordered by their owners."""
 
-    def __init__(self, group: Group, features: Sequence[Feature]) -> None:
+    def __init__(self, group: Group[TensorFlowShard], features: Sequence[Feature]) -> None:
         self.group, self._keys_per_rank = group, max(group.first_keys[-1], 1)
         self._bounds = [rank * self._keys_per_rank for rank in range(_native.size() + 1)]
         addresses = list(map(self._addresses, features))
