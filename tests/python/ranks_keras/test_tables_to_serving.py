@@ -180,6 +180,13 @@ def test_a_copy_of_a_subclassed_model_has_its_own_weights(tmp_path):
     local.export(str(tmp_path / "m"))
 
 
+@pytest.mark.matrix
+def test_tensorboard_plots_a_model_with_tables(tmp_path):
+    board = keras.callbacks.TensorBoard(tmp_path, histogram_freq=1, write_images=True)
+    summing_model().fit(np.arange(4), np.zeros((4, 2)), verbose=0, callbacks=[board])
+    assert list(tmp_path.rglob("events.*"))
+
+
 def test_a_layer_takes_pretrained_rows_and_thaws():
     layer = hvd.layers.ShardedEmbedding(4, 2, weights=[ROWS[:4]], trainable=False)
     model, ids = keras.Sequential([keras.Input((), dtype="int64"), layer]), np.arange(4)

@@ -181,11 +181,11 @@ def test_a_dynamic_table_does_not_give_a_new_optimizer_the_old_ones_state(folder
     assert_allclose(rows_of(table)[0], ROWS[0] - 0.2, atol=1e-5)
 
 
-def test_shards_filled_from_one_seed_are_refused(several_ranks):
+def test_shards_filled_from_one_seed_are_refused(compiled, several_ranks):
     table = sok.Variable(shape=(4 * hvd.size(), 2))
     table.assign(tf.ones(table.shape))
     assert_array_equal(sok.all2all_dense_embedding(table, [1]), [[1, 1]])
-    table.assign(ROWS[:4])
+    compiled(lambda: table.assign(ROWS[:4]))()
     with pytest.raises(tf.errors.InvalidArgumentError, match="as from one seed"):
         sok.all2all_dense_embedding(table, [1])
 

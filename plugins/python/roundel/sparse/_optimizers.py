@@ -177,6 +177,11 @@ class Ftrl(FusedOptimizer):
         return "ftrl", {"initial_accumulator": self.initial_accumulator_value, **penalties}
 
 
+def are_alike(first: FusedOptimizer, second: FusedOptimizer) -> bool:
+    """Whether they differ in nothing but their rates."""
+    return first._fields() == second._fields()
+
+
 def native_optimizer(given: FusedOptimizer | None) -> _native.sparse.Optimizer:
     if not isinstance(given, FusedOptimizer | None):
         raise TypeError(f"optimizer must be a fused one, such as sparse.Adagrad(), not {given!r}")

@@ -7,7 +7,7 @@ TableUpdater hands it to the engine.
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import tensorflow as tf
@@ -41,7 +41,7 @@ def shard_of(variable: Variable) -> "TensorFlowShard | None":
 
 
 def state_behind(slot: Variable) -> "tuple[TensorFlowShard, str] | None":
-    """Returns the table and the array of the engine's that an optimizer's slot stands for."""
+    """Returns the table and the array of the engine's that a legacy optimizer's slot stands for."""
     reference, position = getattr(anchor_of(slot), "_roundel_slot", (lambda: None, 0))
     if (shard := reference()) is None or position >= len(names := shard.native.state_names()):
         return None
@@ -112,6 +112,14 @@ def squared_norm(gradient: Gradient) -> Tensor:
     return tf.reduce_sum(tf.square(tf.cast(values, tf.float64)))
 
 
+@contextlib.contextmanager
+def updating_all(shards: Iterable["TensorFlowShard"]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for shard in shards:
+            stack.enter_context(shard.updating())
+        yield
+
+
 class TensorFlowShard(Shard):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -139,7 +147,7 @@ class TensorFlowShard(Shard):
         """Whether this rank, having joined, has already done its part of the current command."""
         self.key_type = tf.int64
         self.is_updating = False
-        """Whether Roundel, or an optimizer that it has wrapped, is writing to the variable."""
+        """Whether Roundel, or an optimizer that it has wrapped, is using the variable."""
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
@@ -229,11 +237,9 @@ class TensorFlowShard(Shard):
     def adopt_slot(self, optimizer: Optimizer, name: str, slot: Variable) -> None:
         self.slots.setdefault(optimizer, {})[name] = slot
         self._mark_part(slot)
-        if self.follows:
-            anchor_of(slot)._roundel_slot = (
-                weakref.ref(self),
-                list(self.slots[optimizer]).index(name),
-            )
+        if self.follows and hasattr(optimizer, "get_slot"):
+            position = list(self.slots[optimizer]).index(name)
+            anchor_of(slot)._roundel_slot = weakref.ref(self), position
 
     def _mark_part(self, variable: Variable) -> None:
         anchor_of(variable)._roundel_mirrored = self.is_mirrored

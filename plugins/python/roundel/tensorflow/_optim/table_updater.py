@@ -1,6 +1,5 @@
 """Steps the tables among one optimizer's variables."""
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,14 +13,14 @@ from roundel.common._keras.optimizer import Update, hooks_of
 from roundel.common._keras.variables import innermost
 from roundel.common._ops import Average
 from roundel.common._policy import Policy
-from roundel.sparse._optimizers import FusedOptimizer
+from roundel.sparse._optimizers import FusedOptimizer, are_alike
 from roundel.tensorflow._graph.control_flow import branch
 from roundel.tensorflow._graph.origins import decide, is_total, origin_of
 from roundel.tensorflow._ops.table_ops import act, ids_of, number
 from roundel.tensorflow._optim.clipping import is_clipped_locally
 from roundel.tensorflow._optim.rates import current_rates
 from roundel.tensorflow._optim.reduce_once import local_to_tape
-from roundel.tensorflow._shard import TensorFlowShard, scaled, shard_of, squared_norm
+from roundel.tensorflow._shard import TensorFlowShard, scaled, shard_of, squared_norm, updating_all
 from roundel.tensorflow._types import Gradient, Gradients, Optimizer, Tensor, Variable
 
 
@@ -67,7 +66,7 @@ def equip(shard: TensorFlowShard, optimizer: Optimizer) -> None:
         return
     fused = _fused_like(inner, shard)
     is_of_another = shard.followed and shard.native.state_names()
-    if is_of_another or type(shard.optimizer) not in (type(None), type(fused)):
+    if is_of_another or (shard.optimizer and not are_alike(shard.optimizer, fused)):
         raise ValueError(
             f"the dynamic table {shard.name!r} has the state of another optimizer, and cannot "
             "start anew. Keep that one, whose learning_rate you may change; or give the table an "
@@ -219,9 +218,7 @@ class TableUpdater:
             held = [table for table in due if not table.shard.is_external]
             is_last = tf.equal((call_counter(inner) + 1) % passes, 0)
             branch(is_last, lambda: step(held, passes), lambda: None)
-        with contextlib.ExitStack() as stack:
-            for table in due:
-                stack.enter_context(table.shard.updating())
+        with updating_all(table.shard for table in due):
             return update(totals)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from collections.abc import Iterable, Sequence
@@ -13,9 +12,9 @@ import tensorflow as tf
 
 from roundel.common._types import Function
 from roundel.tensorflow._compat import refuse_saving
-from roundel.tensorflow._shard import plain_of, shard_of
+from roundel.tensorflow._shard import plain_of, shard_of, updating_all
 from roundel.tensorflow._types import Optimizer, Variable
-from roundel.tensorflow.sparse._fit import checking_fit, serving_to_the_end
+from roundel.tensorflow.sparse._fit import checking_fit, serving_to_the_end, tables_in
 from roundel.tensorflow.sparse._weights import set_tables, weight_of
 
 if TYPE_CHECKING:
@@ -40,10 +39,10 @@ def _checking_optimizer(method: Function) -> Function:
     @functools.wraps(method)
     def checking(optimizer: Optimizer, *args: Any, **kwargs: Any) -> object:
         variables, *_ = *args, *kwargs.values()
-        with contextlib.ExitStack() as stack:
-            for shard in filter(None, map(shard_of, variables)):
-                shard.require_support(optimizer)
-                stack.enter_context(shard.updating())
+        shards = list(filter(None, map(shard_of, variables)))
+        for shard in shards:
+            shard.require_support(optimizer)
+        with updating_all(shards):
             return method(optimizer, *args, **kwargs)
 
     return checking
@@ -125,6 +124,17 @@ def _refusing_tables(apply: Function) -> Function:
     return averaging
 
 
+def _showing_own_rows(method: Function) -> Function:
+    """Lets TensorBoard plot the tables' variables as they are on this rank."""
+
+    @functools.wraps(method)
+    def showing(callback: Any, *args: object, **kwargs: object) -> object:
+        with updating_all(tables_in(callback.model)):
+            return method(callback, *args, **kwargs)
+
+    return showing
+
+
 def _noting_slots(method: Function) -> Function:
     @functools.wraps(method)
     def noting(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Variable:
@@ -171,6 +181,7 @@ def hook_keras() -> None:
     _patch(keras.Model, "fit", checking_fit)
     _patch(keras.Model, "evaluate", functools.partial(serving_to_the_end, phase="test"))
     _patch(keras.Model, "predict", functools.partial(serving_to_the_end, phase="predict"))
+    _patch(keras.callbacks.TensorBoard, "on_epoch_end", _showing_own_rows)
     _patch(tf.train.ExponentialMovingAverage, "apply", _refusing_tables)
     if not IS_KERAS_3:  # It saves and loads its older formats without any method of a layer.
         for name in ("save", "save_weights", "load_weights"):

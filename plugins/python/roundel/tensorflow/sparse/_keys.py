@@ -3,8 +3,9 @@
 import numpy as np
 import tensorflow as tf
 
+from roundel import _native
 from roundel.tensorflow._graph.control_flow import require
-from roundel.tensorflow._shard import TensorFlowShard
+from roundel.tensorflow._shard import TensorFlowShard, from_capsule
 from roundel.tensorflow._types import Tensor, TensorLike
 
 STRING_BINS, STRING_SALT = 2**63 - 1, (0, 0)
@@ -16,9 +17,8 @@ def hashed(texts: TensorLike) -> Tensor:
     return tf.strings.to_hash_bucket_strong(texts, STRING_BINS, key=STRING_SALT)
 
 
-def key_of(text: str | bytes) -> int:
-    with tf.init_scope():
-        return int(hashed(text))
+def key_of(text: str) -> int:
+    return int(from_capsule(_native.sparse.keys_of([text])).numpy()[0])
 
 
 def keys_for(shard: TensorFlowShard, ids: TensorLike) -> Tensor:

@@ -38,7 +38,7 @@ def export(var: Variable) -> tuple[Tensor, Tensor]:
     """Reads this rank's part of a table.
 
     Args:
-        var: A table, or an optimizer's slot for a dynamic table that follows it.
+        var: A table, or a legacy optimizer's slot for a dynamic table that follows it.
 
     Returns:
         The keys in ascending order, and their rows.

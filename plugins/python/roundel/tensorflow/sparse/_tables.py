@@ -118,12 +118,7 @@ def _create(
     like: Initializer = _initializer(initializer, rows, width)
     with tf.init_scope(), tf.device("/device:CPU:0"):
         shard = TensorFlowShard(
-            rows,
-            width,
-            like,
-            placement=_placement(mode, placement),
-            padding=padding_id,
-            **options,
+            rows, width, like, placement=_placement(mode, placement), padding=padding_id, **options
         )
         own = None if values is None else tf.convert_to_tensor(values[shard.own_ids], tf.float32)
         if not shard.is_external:

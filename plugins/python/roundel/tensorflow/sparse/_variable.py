@@ -10,6 +10,7 @@ from roundel import _native
 from roundel.common._keras._compat import STORED_VALUE
 from roundel.common._types import Function
 from roundel.tensorflow._compat import ResourceVariable, could_possibly_record, slot_key_of
+from roundel.tensorflow._graph.run_hooks import at_each_run
 from roundel.tensorflow._ops.table_ops import NOT_EXPORTABLE
 from roundel.tensorflow._shard import (
     PART_OF,
@@ -119,7 +120,7 @@ class _Sharded:
 def _note_fill(shard: TensorFlowShard) -> None:
     """Has the ranks compare their first rows, if those look random, with mostly distinct values."""
     count = min(_COMPARED_ROWS, (shard.rows or 0) // _native.size())
-    if count and shard.native.placement == "rows" and tf.executing_eagerly():
+    if count and shard.native.placement == "rows":
         rows = rows_at(shard.variable, tf.range(count))
         distinct = len(tf.unique(tf.reshape(rows, [-1])).y)
         is_random = distinct > max(1, count * shard.width // 2)
@@ -134,7 +135,7 @@ def _guarding(write: Function) -> Function:
         shard.require_writable()
         result = write(variable, *args, **kwargs)
         if write is ResourceVariable.assign and not shard.is_updating:
-            _note_fill(shard)
+            at_each_run("after", functools.partial(_note_fill, shard))
         return result
 
     return guarded
