@@ -49,7 +49,11 @@ def test_tensorflows_own_files_are_refused(kind, tmp_path, several_ranks):
     tf.train.Checkpoint(model=holder).write(path)
     holder.table = table_of(kind)
     checkpoint = tf.train.Checkpoint(model=holder)
-    for call in (checkpoint.read, checkpoint.write):
+    for call in (
+        checkpoint.read,
+        checkpoint.write,
+        lambda path: tf.compat.v1.train.Saver({"table": holder.table}).save(None, path),
+    ):
         with pytest.raises(ValueError, match=r"does not hold all rows.*use dump and load"):
             call(path)
     with pytest.raises(ValueError, match="to_local"):

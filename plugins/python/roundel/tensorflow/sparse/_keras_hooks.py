@@ -24,12 +24,25 @@ keras = tf.keras
 IS_KERAS_3 = hasattr(keras, "ops")
 
 
+def _require_all_rows(variables: Iterable[Variable]) -> None:
+    for shard in filter(None, map(shard_of, variables)):
+        if message := shard.missing_rows():
+            raise ValueError(message)
+
+
+def _checking_saver(init: Function) -> Function:
+    @functools.wraps(init)
+    def checking(saver: object, var_list: object = None, *args: object, **kwargs: object) -> None:
+        _require_all_rows(tf.nest.flatten(var_list))
+        init(saver, var_list, *args, **kwargs)
+
+    return checking
+
+
 def _refusing_shards(method: Function) -> Function:
     @functools.wraps(method)
     def guarded(layer: Layer, *args: object, **kwargs: object) -> object:
-        for shard in filter(None, map(shard_of, layer.weights)):
-            if message := shard.missing_rows():
-                raise ValueError(message)
+        _require_all_rows(layer.weights)
         return method(layer, *args, **kwargs)
 
     return guarded
@@ -182,6 +195,7 @@ def hook_keras() -> None:
     _patch(keras.Model, "evaluate", functools.partial(serving_to_the_end, phase="test"))
     _patch(keras.Model, "predict", functools.partial(serving_to_the_end, phase="predict"))
     _patch(keras.callbacks.TensorBoard, "on_epoch_end", _showing_own_rows)
+    _patch(tf.compat.v1.train.Saver, "__init__", _checking_saver)
     _patch(tf.train.ExponentialMovingAverage, "apply", _refusing_tables)
     if not IS_KERAS_3:  # It saves and loads its older formats without any method of a layer.
         for name in ("save", "save_weights", "load_weights"):
