@@ -157,6 +157,12 @@ def test_a_shard_does_not_pass_for_the_whole_table(compiled, several_ranks):
     assert_allclose(tf.norm(table, axis=1), np.linalg.norm(own, axis=1), rtol=1e-6)
 
 
+def test_a_row_of_a_whole_table_can_be_assigned_by_index():
+    table = table_of("stock", placement="replicated")
+    table[1].assign(tf.zeros(2))
+    assert_array_equal(table[:2], [ROWS[0], [0, 0]])
+
+
 def test_slots_and_averages_of_a_shard_are_not_saved_in_part(tmp_path, several_ranks):
     table, optimizer = table_of("stock"), sok.OptimizerWrapper(keras.optimizers.Adam())
     optimizer.apply_gradients([(gradient_of(table), table)])

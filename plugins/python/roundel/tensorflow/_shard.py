@@ -40,6 +40,12 @@ def shard_of(variable: Variable) -> "TensorFlowShard | None":
     return shard
 
 
+def require_all_rows(variables: Iterable[Variable]) -> None:
+    for shard in filter(None, map(shard_of, variables)):
+        if message := shard.missing_rows():
+            raise ValueError(message)
+
+
 def state_behind(slot: Variable) -> "tuple[TensorFlowShard, str] | None":
     """Returns the table and the array of the engine's that a legacy optimizer's slot stands for."""
     reference, position = getattr(anchor_of(slot), "_roundel_slot", (lambda: None, 0))

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from roundel.common._types import Function
 from roundel.tensorflow._compat import refuse_saving
-from roundel.tensorflow._shard import plain_of, shard_of, updating_all
+from roundel.tensorflow._shard import plain_of, require_all_rows, shard_of, updating_all
 from roundel.tensorflow._types import Optimizer, Variable
 from roundel.tensorflow.sparse._fit import checking_fit, serving_to_the_end, tables_in
 from roundel.tensorflow.sparse._weights import set_tables, weight_of
@@ -24,16 +24,10 @@ keras = tf.keras
 IS_KERAS_3 = hasattr(keras, "ops")
 
 
-def _require_all_rows(variables: Iterable[Variable]) -> None:
-    for shard in filter(None, map(shard_of, variables)):
-        if message := shard.missing_rows():
-            raise ValueError(message)
-
-
 def _checking_saver(init: Function) -> Function:
     @functools.wraps(init)
     def checking(saver: object, var_list: object = None, *args: object, **kwargs: object) -> None:
-        _require_all_rows(tf.nest.flatten(var_list))
+        require_all_rows(tf.nest.flatten(var_list))
         init(saver, var_list, *args, **kwargs)
 
     return checking
@@ -42,7 +36,7 @@ def _checking_saver(init: Function) -> Function:
 def _refusing_shards(method: Function) -> Function:
     @functools.wraps(method)
     def guarded(layer: Layer, *args: object, **kwargs: object) -> object:
-        _require_all_rows(layer.weights)
+        require_all_rows(layer.weights)
         return method(layer, *args, **kwargs)
 
     return guarded

@@ -38,8 +38,9 @@ def _refuse(value: object) -> None:
         )
 
 
-def _refuse_part(value: object) -> None:
-    check_at_each_call(_carrier(value), PART_OF, _refuse)
+def _refuse_parts(*values: object) -> None:
+    for value in values:
+        check_at_each_call(_carrier(value), PART_OF, _refuse)
 
 
 def _marking(differentiate: Function) -> Function:
@@ -69,8 +70,8 @@ def _densify(
 def _checking_list(global_norm: Function) -> Function:
     @functools.wraps(global_norm)
     def checking(t_list: Iterable[Gradient | None], *args: object, **kwargs: object) -> object:
-        for gradient in t_list if isinstance(t_list, Sequence) else ():
-            _refuse_part(gradient)
+        if isinstance(t_list, Sequence):
+            _refuse_parts(*t_list)
         return global_norm(t_list, *args, **kwargs)
 
     return checking
@@ -83,8 +84,7 @@ def _checking_norm(norm: Function, axis_name: str) -> Function:
     def checking(*args: Any, **kwargs: Any) -> object:
         axes = args[2] if len(args) > 2 else kwargs.get(axis_name)
         if not (isinstance(axes, int | list | tuple) and tf.nest.flatten(axes) in ([1], [-1])):
-            for value in (*args, *kwargs.values()):
-                _refuse_part(value)
+            _refuse_parts(*args, *kwargs.values())
         return norm(*args, **kwargs)
 
     return checking
@@ -93,8 +93,7 @@ def _checking_norm(norm: Function, axis_name: str) -> Function:
 def _checking_arguments(function: Function) -> Function:
     @functools.wraps(function)
     def checking(*args: object, **kwargs: object) -> object:
-        for value in (*args, *kwargs.values()):
-            _refuse_part(value)
+        _refuse_parts(*args, *kwargs.values())
         return function(*args, **kwargs)
 
     return checking

@@ -16,6 +16,7 @@ from roundel.tensorflow._shard import (
     PART_OF,
     TensorFlowShard,
     plain_of,
+    require_all_rows,
     rows_at,
     shard_of,
     to_capsule,
@@ -70,11 +71,6 @@ def _shard(variable: Variable) -> TensorFlowShard:
     return shard
 
 
-def _require_all_rows(variable: Variable) -> None:
-    if message := _shard(variable).missing_rows():
-        raise ValueError(message)
-
-
 def _refuse_index(shard: TensorFlowShard) -> NoReturn:
     raise ValueError(
         f"an index or tf.gather would reach only this rank's shard of table {shard.name!r}, by "
@@ -90,7 +86,7 @@ class _Sharded:
         """TensorFlow calls it on everything that it saves or restores."""
         if save_type == "savedmodel":
             raise ValueError(NOT_EXPORTABLE)
-        _require_all_rows(self)
+        require_all_rows([self])
         return {}
 
     @property
@@ -111,7 +107,7 @@ class _Sharded:
     def __getitem__(self, index: object) -> Tensor:
         if _shard(self).is_partial:
             _refuse_index(_shard(self))
-        return tf.convert_to_tensor(self)[index]
+        return ResourceVariable.__getitem__(plain_of(self), index)
 
     def numpy(self) -> Any:
         return plain_of(self).read_value().numpy()
@@ -167,11 +163,11 @@ class _PlainVariable(_Sharded, ResourceVariable):
     scatter_nd_update = _guarding(ResourceVariable.scatter_nd_update)
 
     def __deepcopy__(self, memo: dict[int, object]) -> object:
-        _require_all_rows(self)
+        require_all_rows([self])
         return super().__deepcopy__(memo)
 
     def __reduce__(self) -> Any:
-        _require_all_rows(self)
+        require_all_rows([self])
         return super().__reduce__()
 
 
