@@ -261,6 +261,27 @@ def test_gradients_accumulate_over_lookups_and_passes(gpu, placement):
     assert_same_model(runs[0][0], runs[1][0])
 
 
+@pytest.mark.parametrize("is_table", [True, False])
+@pytest.mark.parametrize(("nesterov", "set_to_none"), [(False, True), (True, False)])
+def test_the_momentum_of_replicated_rows_is_dense(gpu, is_table, nesterov, set_to_none):
+    weights = weights_for(ROWS, 3)
+    table = table_of(weights, "stock", placement="replicated") if is_table else plain_table(weights)
+    model, reference = Model(table).to(gpu), Model(plain_table(weights))
+    optimizer, plain = (
+        torch.optim.SGD(m.parameters(), RATE, 0.9, nesterov=nesterov, foreach=False)
+        for m in (model, reference)
+    )
+    optimizer = hvd.DistributedOptimizer(optimizer)
+    for step in range(5):
+        model(ids_for(step, hvd.rank(), ROWS).to(gpu)).backward()
+        loss_of(reference, step).backward()
+        for each in (optimizer, plain):
+            each.step()
+            each.zero_grad(set_to_none)
+    assert not optimizer.state[table.weight]["momentum_buffer"].is_sparse
+    assert_close(table.weight.detach().cpu(), reference.table.weight.detach(), **CLOSE)
+
+
 def test_a_gradient_that_keeps_accumulating_stays_small(gpu, monkeypatch):
     monkeypatch.setattr(_shard, "_FEW_ROWS", 20)
     table = table_of(weights_for(ROWS, 1), "stock", placement="replicated").to(gpu)

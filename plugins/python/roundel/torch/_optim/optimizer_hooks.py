@@ -18,6 +18,7 @@ from roundel.torch._optim.frozen import FrozenCheck
 from roundel.torch._optim.gradient import OptimizerPolicy, Origin, Tracked
 from roundel.torch._optim.guard import OptimizerGuard
 from roundel.torch._optim.hyperparameters import Hyperparameters
+from roundel.torch._optim.sparse_momentum import densify_for_momentum
 from roundel.torch._optim.table_updater import TableUpdater
 from roundel.torch._optim.versions import address_of
 from roundel.torch._shard import is_of_table, shard_of
@@ -180,8 +181,12 @@ class GradientHooks(GuardedHooks):
             args = (args[0], self._distributed(args[1]), *args[2:])
         else:
             self._require_reduced()
-            self._tables.step()
+            self._prepare_update()
         return args, kwargs
+
+    def _prepare_update(self) -> None:
+        self._tables.step()
+        densify_for_momentum(self.original)
 
     def _require_reduced(self) -> None:
         if self.skip_synchronize and any(
@@ -197,6 +202,7 @@ class GradientHooks(GuardedHooks):
     def _step_without_hooks(self) -> None:
         self.are_suspended = True
         try:
+            densify_for_momentum(self.original)
             type(self.original).step(self.original)
         finally:
             self.are_suspended = False
@@ -217,7 +223,7 @@ class GradientHooks(GuardedHooks):
             self.forget_gradients()
             loss = closure()
             self.synchronize()
-            self._tables.step()
+            self._prepare_update()
             if not isinstance(loss, Tensor | float | int):
                 return loss
             local = (
