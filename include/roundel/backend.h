@@ -17,7 +17,7 @@
 extern "C" {
 #endif
 
-#define ROUNDEL_BACKEND_VERSION 1
+#define ROUNDEL_BACKEND_VERSION 2
 
 /* One rank's use of one device. */
 typedef struct roundel_card roundel_card;
@@ -86,6 +86,10 @@ typedef struct roundel_job {
   double prescale;
   double postscale;
   const int32_t* positions; /* For Adasum: each rank's place among the members. */
+
+  /* Since version 2, for an allreduce other than Adasum: on every rank, each piece is reduced in
+   * place at the start of memory from allocate_registered(). */
+  int32_t registered;
 } roundel_job;
 
 /* A function that fails returns its status, and last_error() then gives the cause.
@@ -100,7 +104,7 @@ typedef struct roundel_backend {
    * `*identity` names the physical device: ranks that get equal ones cannot be in one team. */
   roundel_status (*open)(int32_t index, uint64_t buffer_bytes, roundel_card** card,
                          roundel_token* identity);
-  /* Called once the engine and all memory from allocate() are gone. */
+  /* Called once the engine and all memory that was allocated here are gone. */
   void (*close)(roundel_card* card);
 
   /* Stores in `*mark` the point after all that is now in `stream`. */
@@ -123,6 +127,13 @@ typedef struct roundel_backend {
   /* Ends all jobs and teams, within a few seconds. Streams that follow an unfinished job must fail,
    * and not go on with its output. */
   void (*abort)(roundel_card* card);
+
+  /* Since version 2. Both may be NULL. */
+  /* Stores in `*data` the address of `bytes` of device memory, for which `registered` jobs are
+   * faster. Any stream and any other job may use it too. If this fails, the program gets none. */
+  roundel_status (*allocate_registered)(roundel_card* card, uint64_t bytes, void** data);
+  /* Frees it. Unlike the other functions, it may wait for the device. */
+  void (*release_registered)(roundel_card* card, void* data);
 } roundel_backend;
 
 /* The one symbol of a plugin. It gives NULL if it cannot serve that ROUNDEL_BACKEND_VERSION. */

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -186,6 +187,16 @@ class ROUNDEL_API Engine {
   [[nodiscard]] Tensor empty(std::vector<std::int64_t> shape, DType dtype) const;
   /// @return Whether all of `tensor` is in this rank's arena.
   [[nodiscard]] bool in_arena(const Tensor& tensor) const;
+
+  /// Allocates an uninitialised tensor on a GPU, in memory that is registered with NCCL. An
+  /// allreduce needs fewer copies if all ranks reduce the start of such a tensor in place. In every
+  /// other use it is ordinary memory. Dropping its last `owner` waits for the GPU, as cudaFree
+  /// does.
+  /// @return Nothing if the job has one rank, or if the settings, NCCL or the GPU give no such
+  ///   memory.
+  /// @throws Error If the `device` cannot be opened, or for a bad `shape` or `dtype`.
+  [[nodiscard]] std::optional<Tensor> empty_registered(std::vector<std::int64_t> shape, DType dtype,
+                                                       Device device) const;
 
   /// @return What this rank's engine has done since init().
   [[nodiscard]] Stats stats() const;

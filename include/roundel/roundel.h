@@ -16,7 +16,7 @@
 extern "C" {
 #endif
 
-#define ROUNDEL_ABI_VERSION 1
+#define ROUNDEL_ABI_VERSION 2
 
 typedef int32_t roundel_status;
 enum {
@@ -72,6 +72,18 @@ typedef struct roundel_tensor {
   int32_t device_index;
 } roundel_tensor;
 
+/* The program's allocator for a device. Any thread may call it, for as long as the engine or one of
+ * its works exists. */
+typedef struct roundel_allocator {
+  void* context;
+  /* Points `tensor->data` at `bytes` of memory, which may be 0. Returns a handle for release(), or
+   * NULL if there is no memory. It may block. The engine uses the memory after what is in `*stream`
+   * on return. That is the operation's stream, unless this stores another. */
+  void* (*allocate)(void* context, roundel_tensor* tensor, uint64_t bytes, void** stream);
+  /* Called once the work has been freed, and the device has finished the operation. */
+  void (*release)(void* context, void* handle);
+} roundel_allocator;
+
 /* Start from ROUNDEL_OPTIONS_INIT, or pass NULL for those defaults. */
 typedef struct roundel_options {
   size_t struct_size;
@@ -86,11 +98,13 @@ typedef struct roundel_options {
   int32_t split_count;
   int64_t compression; /* allreduce, reducescatter */
   void* stream;        /* of tensors on a device; NULL: its default stream */
+  /* Since version 2: makes the outputs on a device that are not given. NULL: the engine does. */
+  const roundel_allocator* allocator;
 } roundel_options;
 
 #define ROUNDEL_OPTIONS_INIT                                                      \
   {sizeof(roundel_options), NULL, 1.0, 1.0, ROUNDEL_AVERAGE, 0, NULL, NULL, 0, 0, \
-   ROUNDEL_UNCOMPRESSED,    NULL}
+   ROUNDEL_UNCOMPRESSED,    NULL, NULL}
 
 typedef struct roundel_work roundel_work;
 typedef struct roundel_buffer roundel_buffer;

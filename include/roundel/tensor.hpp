@@ -8,6 +8,8 @@
 
 #include "roundel/export.h"
 
+struct roundel_allocator;  // NOLINT(readability-identifier-naming): roundel.h defines it.
+
 namespace roundel {
 
 enum class DType : std::uint8_t {
@@ -42,6 +44,9 @@ struct Device {
   std::int32_t index = 0;
   /// The `cudaStream_t` in whose order the tensor is written and read; null is the default stream.
   void* stream = nullptr;
+  /// Makes the outputs on a GPU that are not given, and its handle is their `owner`. If it is null,
+  /// they come from a pool of the engine's.
+  const roundel_allocator* allocator = nullptr;
 
   bool operator==(const Device&) const = default;
 };

@@ -58,7 +58,7 @@ Request Request::parse(std::string_view text) {
 roundel_status Request::submit(std::span<const roundel_tensor> inputs,
                                std::span<const roundel_tensor> outputs,
                                std::span<const std::int64_t> sent_splits, void* stream,
-                               roundel_work** work) const {
+                               const roundel_allocator* allocator, roundel_work** work) const {
   if (!outputs.empty() && outputs.size() != inputs.size())
     throw std::invalid_argument("a collective needs an output for each input");
   roundel_options options = ROUNDEL_OPTIONS_INIT;
@@ -73,6 +73,7 @@ roundel_status Request::submit(std::span<const roundel_tensor> inputs,
   options.splits = sent_splits.data();
   options.split_count = static_cast<std::int32_t>(sent_splits.size());
   options.stream = stream;
+  options.allocator = allocator;
 
   const roundel_tensor* const from = inputs.data();
   const roundel_tensor* const to = outputs.empty() ? nullptr : outputs.data();

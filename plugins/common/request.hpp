@@ -56,11 +56,11 @@ struct Request {
 
   static Request parse(std::string_view text);
 
-  /// Without `outputs`, the engine allocates them.
+  /// Without `outputs`, the allocator makes them, or the engine if that is null.
   roundel_status submit(std::span<const roundel_tensor> inputs,
                         std::span<const roundel_tensor> outputs,
                         std::span<const std::int64_t> sent_splits, void* stream,
-                        roundel_work** work) const;
+                        const roundel_allocator* allocator, roundel_work** work) const;
   [[nodiscard]] bool keeps_shapes() const {
     return kind == Kind::Allreduce || kind == Kind::Broadcast;
   }

@@ -2,7 +2,8 @@
 add_library(nccl_host OBJECT backend.cpp device_context.cpp pending_jobs.cpp worker.cpp
             collectives/adasum.cpp collectives/copy_collectives.cpp collectives/fused_view.cpp
             collectives/packer.cpp collectives/reductions.cpp
-            runtime/communicator.cpp runtime/cuda.cpp runtime/event_pool.cpp runtime/library.cpp)
+            runtime/communicator.cpp runtime/cuda.cpp runtime/event_pool.cpp runtime/library.cpp
+            runtime/registered_memory.cpp)
 target_include_directories(nccl_host PUBLIC ${PROJECT_SOURCE_DIR}/plugins)
 target_link_libraries(nccl_host PUBLIC roundel_kernels nccl_headers ${CMAKE_DL_LIBS})
 if(NOT NCCL_LIBRARY)

@@ -74,6 +74,14 @@ void abort(roundel_card* handle) {
   guarded([&] { handle->gpu->abort(); });
 }
 
+roundel_status allocate_registered(roundel_card* handle, std::uint64_t bytes, void** data) {
+  return on(handle, [&](DeviceContext& gpu) { *data = gpu.registered().allocate(bytes); });
+}
+
+void release_registered(roundel_card* handle, void* data) {
+  on(handle, [&](DeviceContext& gpu) { gpu.registered().release(data); });
+}
+
 constexpr roundel_backend kBackend{sizeof(roundel_backend),
                                    [] { return last_error.c_str(); },
                                    open,
@@ -85,7 +93,9 @@ constexpr roundel_backend kBackend{sizeof(roundel_backend),
                                    release,
                                    start,
                                    poll,
-                                   abort};
+                                   abort,
+                                   allocate_registered,
+                                   release_registered};
 
 }  // namespace
 }  // namespace roundel::nccl

@@ -68,8 +68,9 @@ DeviceContext::DeviceContext(int index, std::size_t buffer_bytes)
       buffer_(fusion_buffer(buffer_bytes), cudaFree),
       buffer_bytes_(buffer_bytes),
       pending_jobs_(event_pool_, stream_.get()),
+      registered_(index),
       worker_(index, stream_.get(), {static_cast<std::byte*>(buffer_.get()), buffer_bytes},
-              event_pool_, pending_jobs_) {
+              event_pool_, pending_jobs_, registered_) {
   // Load now, so that a GPU that the kernels were not built for fails here and not in a job.
   // Loading at the first launch would also wait for any NCCL kernel that is running.
   check(load_kernels(), "loading Roundel's kernels");

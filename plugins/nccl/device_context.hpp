@@ -17,6 +17,7 @@ class DeviceContext : public std::enable_shared_from_this<DeviceContext> {
   [[nodiscard]] roundel_token identity() const;
   [[nodiscard]] EventPool& event_pool() { return event_pool_; }
   [[nodiscard]] PendingJobs& pending_jobs() { return pending_jobs_; }
+  [[nodiscard]] RegisteredAllocations& registered() { return registered_; }
   [[nodiscard]] Worker& worker() { return worker_; }
 
   void* allocate(std::size_t bytes);
@@ -44,6 +45,7 @@ class DeviceContext : public std::enable_shared_from_this<DeviceContext> {
   Pool output_pool_{nullptr, cudaMemPoolDestroy};
   EventPool event_pool_;
   PendingJobs pending_jobs_;
+  RegisteredAllocations registered_;
   Worker worker_;
 };
 

@@ -24,19 +24,25 @@ bool reduces(const roundel_job& job) {
 }  // namespace
 
 Worker::Worker(int index, cudaStream_t stream, std::span<std::byte> buffer, EventPool& event_pool,
-               PendingJobs& pending_jobs)
+               PendingJobs& pending_jobs, RegisteredAllocations& registered)
     : index_(index),
       stream_(stream),
       buffer_(buffer),
       event_pool_(event_pool),
       pending_jobs_(pending_jobs),
+      registered_(registered),
       thread_(detail::start_without_signals("roundel-nccl", [this] { run(); })) {}
 
 void Worker::start(const roundel_job& job) {
   Job copy{job, {job.marks, job.marks + job.mark_count}};
   const std::size_t element_size = reduces(job) ? size_of(static_cast<DType>(job.dtype)) : 1;
-  for (const roundel_parcel& fused : std::span(job.parcels, job.parcel_count))
-    copy.views.emplace_back(fused, element_size);
+  if (job.registered != 0) {
+    const std::vector<roundel_piece> pieces = registered_pieces(*job.parcels, copy);
+    copy.views.emplace_back(roundel_parcel{pieces.data(), pieces.size()}, element_size);
+  } else {
+    for (const roundel_parcel& fused : std::span(job.parcels, job.parcel_count))
+      copy.views.emplace_back(fused, element_size);
+  }
   if (job.positions != nullptr) copy.positions.assign(job.positions, job.positions + job.size);
   if (job.kind == ROUNDEL_JOB_CONNECT) copy.invitation = *job.invitation;
   const std::lock_guard lock(mutex_);
@@ -44,6 +50,15 @@ void Worker::start(const roundel_job& job) {
   invitation_ = job.invitation;
   has_job_ = true;
   wake_.notify_one();
+}
+
+std::vector<roundel_piece> Worker::registered_pieces(const roundel_parcel& fused, Job& job) {
+  std::vector<roundel_piece> pieces;
+  for (const roundel_piece& piece : std::span(fused.pieces, fused.count)) {
+    void* const address = job.registered.emplace_back(registered_.at(piece.input))->nccl_address();
+    pieces.push_back({address, address, piece.bytes});
+  }
+  return pieces;
 }
 
 void Worker::check_health() const {
@@ -103,7 +118,10 @@ std::optional<Worker::Job> Worker::next_job() {
   do {
     if (lock) lock.unlock();
     const bool busy = pending_jobs_.retire();
-    for (const auto& [number, group] : groups_) group->communicator.check();
+    for (const auto& [number, group] : groups_) {
+      group->communicator.check();
+      group->communicator.deregister_released();
+    }
     lock.lock();
     wake_.wait_for(lock, busy ? kBusyPeriod : kIdlePeriod, is_due);
   } while (!is_due());
@@ -154,10 +172,11 @@ void Worker::carry_out(const Job& job) {
 
 void Worker::run_collective(const Job& job) {
   const roundel_job& given = job.given;
-  const auto& [communicator, buffer_bytes, reproducible] = *groups_.at(given.team);
+  auto& [communicator, buffer_bytes, reproducible] = *groups_.at(given.team);
+  for (const auto& memory : job.registered) communicator.register_memory(memory);
   // Round the size down, so that both halves of the buffer are aligned.
   const ActiveGroup group{communicator, stream_, buffer_.first(buffer_bytes / 1024 * 1024),
-                          reproducible};
+                          reproducible, given.registered != 0};
   const Reduction reduction{static_cast<DType>(given.dtype),
                             static_cast<DType>(given.wire_dtype),
                             static_cast<ReduceOp>(given.op),

@@ -21,7 +21,7 @@ namespace roundel::nccl {
 class Worker {
  public:
   Worker(int index, cudaStream_t stream, std::span<std::byte> buffer, EventPool& event_pool,
-         PendingJobs& pending_jobs);
+         PendingJobs& pending_jobs, RegisteredAllocations& registered);
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker() { stop(); }
@@ -39,6 +39,7 @@ class Worker {
     roundel_job given;
     std::vector<roundel_mark*> marks;
     std::vector<FusedView> views{};
+    std::vector<std::shared_ptr<RegisteredMemory>> registered{};
     std::vector<int> positions{};
     roundel_token invitation{};
   };
@@ -51,6 +52,8 @@ class Worker {
 
   using Groups = std::map<int, std::shared_ptr<Connected>>;
 
+  /// The tensors at the addresses that NCCL knows. Adds their memory to the job.
+  std::vector<roundel_piece> registered_pieces(const roundel_parcel& fused, Job& job);
   void run();
   std::optional<Job> next_job();
   void carry_out(const Job& job);
@@ -62,6 +65,7 @@ class Worker {
   std::span<std::byte> buffer_;
   EventPool& event_pool_;
   PendingJobs& pending_jobs_;
+  RegisteredAllocations& registered_;
 
   std::mutex mutex_;
   std::condition_variable wake_;

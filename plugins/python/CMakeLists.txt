@@ -8,7 +8,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/agreements.cpp
                     native/collectives.cpp native/dlpack.cpp native/handles.cpp native/module.cpp
                     native/tables.cpp native/checkpoints.cpp native/checksums.cpp
-                    native/elastic.cpp native/gradient_memory.cpp)
+                    native/elastic.cpp native/gradient_memory.cpp native/device_memory.cpp)
 target_link_libraries(_native PRIVATE roundel roundel_kernels roundel_status xxhash)
 set_source_files_properties(native/module.cpp PROPERTIES
                             COMPILE_DEFINITIONS ROUNDEL_NCCL_VERSION=${roundel_nccl_version})

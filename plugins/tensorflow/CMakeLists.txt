@@ -1,5 +1,5 @@
 # It takes TensorFlow's C API from the process that loads it, so it needs no TensorFlow to build.
-add_library(roundel_tensorflow MODULE device.cpp pending_op.cpp resource_handle.cpp ops.cpp
+add_library(roundel_tensorflow MODULE allocator.cpp device.cpp pending_op.cpp resource_handle.cpp ops.cpp
             tables.cpp tensorflow_api.cpp tensors.cpp op_handle.cpp waiter.cpp)
 target_link_libraries(roundel_tensorflow PRIVATE roundel_request roundel_json Threads::Threads
                       ${CMAKE_DL_LIBS})

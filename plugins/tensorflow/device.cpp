@@ -1,5 +1,6 @@
 #include "device.hpp"
 
+#include "allocator.hpp"
 #include "common/cuda_driver.hpp"
 
 namespace roundel::tensorflow {
@@ -52,7 +53,7 @@ Device gpu_of(Context* context) {
     throw Failure(Code::Unknown, "Roundel does not know where this TensorFlow keeps its stream");
   }
   return {ROUNDEL_CUDA, index, *stream_api().stream(device->stream),
-          plugin::cuda::current_context()};
+          plugin::cuda::current_context(), allocator_of(context)};
 }
 
 }  // namespace roundel::tensorflow

@@ -17,6 +17,7 @@ struct Device {
   std::int32_t index = 0;
   void* stream = nullptr;
   void* cuda_context = nullptr;
+  const roundel_allocator* allocator = nullptr;
 
   [[nodiscard]] bool is_gpu() const { return type != ROUNDEL_CPU; }
 };

@@ -64,7 +64,7 @@ PendingOp::PendingOp(Request request, const Device& device,
   const auto splits =
       request_.kind == Kind::Alltoall ? splits_in(inputs, device) : std::vector<std::int64_t>{};
   roundel_work* work = nullptr;
-  require_ok(request_.submit(inputs, views, splits, device.stream, &work));
+  require_ok(request_.submit(inputs, views, splits, device.stream, device.allocator, &work));
   work_.reset(work, roundel_work_free);
 }
 

@@ -21,8 +21,8 @@ void require_ok(roundel_status status, const std::string& advice = {});
 /// ended, which on a GPU means that it has been enqueued.
 class PendingOp {
  public:
-  /// Submits the operation. Without `outputs`, the engine allocates them. An alltoall's second
-  /// input holds its splits.
+  /// Submits the operation. Without `outputs`, the device's allocator or the engine makes them. An
+  /// alltoall's second input holds its splits.
   PendingOp(Request request, const Device& device, const std::vector<roundel_tensor>& inputs,
             std::vector<Reference> held, std::vector<Reference> outputs);
   PendingOp(const PendingOp&) = delete;

@@ -26,7 +26,8 @@ void require_ok(roundel_status status, const std::string& advice = {}) {
 Work::Work(const Frame& frame) : request_(plugin::Request::parse(frame.attribute("request"))) {
   const std::vector<roundel_tensor> outputs = frame.outputs();
   roundel_work* work = nullptr;
-  require_ok(request_.submit(frame.inputs(), outputs, request_.splits, frame.stream(), &work));
+  require_ok(
+      request_.submit(frame.inputs(), outputs, request_.splits, frame.stream(), nullptr, &work));
   work_.reset(work);
   if (request_.kind == plugin::Kind::Alltoall) alltoall_rows_ = outputs.at(0).shape[0];
 }

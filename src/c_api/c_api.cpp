@@ -1,4 +1,5 @@
 #include <cstddef>
+#include <cstring>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -44,11 +45,12 @@ std::vector<T> to_vector(const T* items, std::int32_t count, const char* argumen
   return {&required(items, argument), items + count};
 }
 
-Tensor from_c(const roundel_tensor& tensor, void* stream) {
+Tensor from_c(const roundel_tensor& tensor, const roundel_options& given) {
   return {tensor.data,
           to_enum<DType>(tensor.dtype, "a dtype"),
           to_vector(tensor.shape, tensor.ndim, "shape"),
-          {static_cast<DeviceType>(tensor.device_type), tensor.device_index, stream}};
+          {static_cast<DeviceType>(tensor.device_type), tensor.device_index, given.stream,
+           given.allocator}};
 }
 
 roundel_tensor to_c(const Tensor& tensor) {
@@ -63,13 +65,14 @@ roundel_tensor to_c(const Tensor& tensor) {
 roundel_options read_options(const roundel_options* options) {
   roundel_options result = ROUNDEL_OPTIONS_INIT;
   if (options != nullptr) {
-    if (options->struct_size != sizeof result) {
+    constexpr std::size_t kSizeInVersion1 = offsetof(roundel_options, allocator);
+    if (options->struct_size != sizeof result && options->struct_size != kSizeInVersion1) {
       refuse(
           "options.struct_size is {}, which ABI version {} does not know: start from "
           "ROUNDEL_OPTIONS_INIT, or upgrade the library",
           options->struct_size, ROUNDEL_ABI_VERSION);
     }
-    result = *options;
+    std::memcpy(&result, options, options->struct_size);
   }
   if (result.name == nullptr) result.name = "";
   return result;
@@ -83,10 +86,10 @@ roundel_status submit(const roundel_options* options, roundel_work** work, auto&
 }
 
 std::vector<Tensor> from_c(const roundel_tensor* tensors, std::int32_t count, const char* argument,
-                           void* stream) {
+                           const roundel_options& given) {
   std::vector<Tensor> result;
   for (const roundel_tensor& tensor : to_vector(tensors, count, argument))
-    result.push_back(from_c(tensor, stream));
+    result.push_back(from_c(tensor, given));
   return result;
 }
 
@@ -122,8 +125,8 @@ roundel_status submit_group(Grouped<Options> start, const roundel_tensor* inputs
   return submit(options, work, [&](const Engine& engine, const roundel_options& given) {
     Options converted;
     convert(given, converted);
-    return (engine.*start)(from_c(inputs, count, "input", given.stream),
-                           from_c(outputs, outputs == nullptr ? 0 : count, "output", given.stream),
+    return (engine.*start)(from_c(inputs, count, "input", given),
+                           from_c(outputs, outputs == nullptr ? 0 : count, "output", given),
                            std::move(converted));
   });
 }
@@ -207,11 +210,11 @@ roundel_status roundel_grouped_reducescatter(const roundel_tensor* inputs,
 roundel_status roundel_alltoall(const roundel_tensor* input, const roundel_tensor* output,
                                 const roundel_options* options, roundel_work** work) {
   return submit(options, work, [&](const Engine& engine, const roundel_options& given) {
-    const Tensor from = from_c(required(input, "input"), given.stream);
+    const Tensor from = from_c(required(input, "input"), given);
     const AlltoallOptions converted{
         given.name, to_vector(given.splits, given.split_count, "options.splits"), set_of(given)};
     return output == nullptr ? engine.alltoall(from, converted)
-                             : engine.alltoall(from, from_c(*output, given.stream), converted);
+                             : engine.alltoall(from, from_c(*output, given), converted);
   });
 }
 

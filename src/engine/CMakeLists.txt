@@ -1,5 +1,5 @@
-add_library(roundel_device STATIC device/device_context.cpp device/device_group.cpp
-            device/plugin.cpp)
+add_library(roundel_device STATIC device/allocator.cpp device/device_context.cpp
+            device/device_group.cpp device/plugin.cpp)
 target_link_libraries(roundel_device PUBLIC roundel_collectives ${CMAKE_DL_LIBS})
 
 add_library(roundel_operations STATIC operations/process_set.cpp operations/registry.cpp)

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "engine/device/allocator.hpp"
 #include "engine/tensor_checks.hpp"
 #include "protocol/describe.hpp"
 #include "util/fail.hpp"
@@ -9,11 +10,30 @@
 namespace roundel::detail {
 namespace {
 
+void fail_on_this_rank(Operation& operation, const Error& error) {
+  const std::string name = describe_operation(operation.action().collective, operation.key);
+  operation.error.emplace(error.code(), fmt::format("{}: {}", name, error.what()));
+}
+
+/// How many rows this rank receives for tensor `index` of the batch's entry.
+std::int64_t received_rows(const BatchContext& context, std::size_t entry, std::size_t index) {
+  const std::vector<std::int64_t>& rows = context.batch.entries[entry].rows;
+  // Each rank has sent a count for each tensor of an allgather, or each member of an alltoall.
+  const std::size_t stride = rows.size() / context.group.size();
+  const bool gathers = context.action().collective == Collective::Allgather;
+  std::int64_t total = 0;
+  for (std::size_t at = gathers ? index : context.position_of(context.group.rank());
+       at < rows.size(); at += stride)
+    total += rows[at];
+  return total;
+}
+
 /// Returns the address for the received rows, or null if this rank's output cannot hold them. Such
 /// a rank still sends its input, so only its own operation fails. The input may lie in the output,
 /// at `own_offset` bytes.
 std::byte* prepare_output(Operation& operation, std::size_t index, std::int64_t rows,
                           std::size_t own_offset) {
+  if (operation.error) return nullptr;
   Tensor& output = operation.outputs[index];
   try {
     std::vector<std::int64_t> shape = output.shape;
@@ -30,8 +50,7 @@ std::byte* prepare_output(Operation& operation, std::size_t index, std::int64_t 
     }
     return static_cast<std::byte*>(output.data);
   } catch (const Error& error) {
-    const std::string name = describe_operation(operation.action().collective, operation.key);
-    operation.error.emplace(error.code(), fmt::format("{}: {}", name, error.what()));
+    fail_on_this_rank(operation, error);
     return nullptr;
   }
 }
@@ -41,6 +60,25 @@ std::byte* past(std::byte* output, std::size_t bytes) {
 }
 
 }  // namespace
+
+Task allocate_callers_outputs(BatchContext context) {
+  for (std::size_t entry = 0; entry < context.operations.size(); ++entry) {
+    Operation& operation = *context.operations[entry];
+    if (!operation.allocates_outputs || operation.device().allocator == nullptr) continue;
+    operation.allocates_outputs = false;
+    std::vector<Tensor> wanted(operation.outputs.begin(), operation.outputs.end());
+    for (std::size_t index = 0; Tensor& output : wanted)
+      output.shape.front() = received_rows(context, entry, index++);
+    std::future<std::vector<Tensor>> allocated = allocate_in_background(std::move(wanted));
+    co_await Until([&] { return allocated.wait_for(Time::zero()) == std::future_status::ready; });
+    try {
+      for (std::size_t index = 0; Tensor& output : allocated.get())
+        operation.outputs[index++] = operation.dependency->adopt(std::move(output));
+    } catch (const Error& error) {
+      fail_on_this_rank(operation, error);
+    }
+  }
+}
 
 Task CopyCollectives::broadcast_allgather(const BatchContext& context) {
   if (context.device != nullptr) return context.device->broadcast_allgather(sources_);
@@ -64,24 +102,22 @@ Task CopyCollectives::allgather(const BatchContext& context) {
     source.rank = rank++;
     source.fused.reset();
   }
-  for (std::size_t index = 0; Operation* operation : context.operations) {
-    add_to_allgather(context.group, *operation, context.batch.entries[index++].rows);
-  }
+  for (std::size_t entry = 0; entry < context.operations.size(); ++entry)
+    add_to_allgather(context, entry);
   return broadcast_allgather(context);
 }
 
-void CopyCollectives::add_to_allgather(const ActiveGroup& group, Operation& operation,
-                                       std::span<const std::int64_t> rows) {
+void CopyCollectives::add_to_allgather(const BatchContext& context, std::size_t entry) {
+  Operation& operation = *context.operations[entry];
+  const std::vector<std::int64_t>& rows = context.batch.entries[entry].rows;
   const std::size_t tensors = operation.inputs.size();
   for (std::size_t index = 0; index < tensors; ++index) {
     const std::size_t row_bytes = operation.signature.tensors[index].bytes();
-    std::int64_t total = 0;
     std::int64_t before_own = 0;
-    for (int rank = 0; rank < group.size(); ++rank) {
-      if (rank == group.rank()) before_own = total;
-      total += rows[rank * tensors + index];
-    }
-    std::byte* output = prepare_output(operation, index, total, before_own * row_bytes);
+    for (int rank = 0; rank < context.group.rank(); ++rank)
+      before_own += rows[rank * tensors + index];
+    std::byte* output = prepare_output(operation, index, received_rows(context, entry, index),
+                                       before_own * row_bytes);
     for (BroadcastAllgather::Source& source : sources_) {
       const std::size_t bytes = rows[source.rank * tensors + index] * row_bytes;
       source.fused.add(operation.inputs[index].data, output, bytes);
@@ -97,11 +133,11 @@ Task CopyCollectives::alltoall(const BatchContext& context) {
   }
   // Indexed by source rank and then by member.
   std::vector<std::size_t> bytes(context.group.size() * context.members.size());
-  for (std::size_t index = 0; Operation* operation : context.operations) {
-    const std::vector<std::int64_t>& rows = context.batch.entries[index++].rows;
+  for (std::size_t entry = 0; const Operation* operation : context.operations) {
+    const std::vector<std::int64_t>& rows = context.batch.entries[entry].rows;
     const std::size_t row_bytes = operation->signature.tensors.front().bytes();
     for (std::size_t pair = 0; pair < bytes.size(); ++pair) bytes[pair] += rows[pair] * row_bytes;
-    add_to_alltoall(context, *operation, rows);
+    add_to_alltoall(context, entry++);
   }
   if (context.device != nullptr) return context.device->alltoall(outgoing_, incoming_);
   const std::size_t longest = *std::max_element(bytes.begin(), bytes.end());
@@ -110,8 +146,9 @@ Task CopyCollectives::alltoall(const BatchContext& context) {
                        incoming_);
 }
 
-void CopyCollectives::add_to_alltoall(const BatchContext& context, Operation& operation,
-                                      std::span<const std::int64_t> rows) {
+void CopyCollectives::add_to_alltoall(const BatchContext& context, std::size_t entry) {
+  Operation& operation = *context.operations[entry];
+  const std::vector<std::int64_t>& rows = context.batch.entries[entry].rows;
   const ActiveGroup& group = context.group;
   const std::size_t members = context.members.size();
   const std::size_t row_bytes = operation.signature.tensors.front().bytes();
@@ -127,8 +164,7 @@ void CopyCollectives::add_to_alltoall(const BatchContext& context, Operation& op
     operation.rows[position] = rows[rank * members + own];
   }
 
-  const std::int64_t total = std::reduce(operation.rows.begin(), operation.rows.end());
-  std::byte* output = prepare_output(operation, 0, total, 0);
+  std::byte* output = prepare_output(operation, 0, received_rows(context, entry, 0), 0);
   for (int rank = 0; rank < group.size(); ++rank) {
     const std::size_t bytes = rows[rank * members + own] * row_bytes;
     incoming_[rank].add(nullptr, output, bytes);

@@ -9,6 +9,10 @@
 
 namespace roundel::detail {
 
+/// Gives a batch on a GPU the outputs that the caller's allocator is to make. An operation that
+/// gets none fails on this rank alone, and still sends its input.
+Task allocate_callers_outputs(BatchContext context);
+
 /// Runs the batches that only copy bytes: broadcast, allgather and alltoall.
 class CopyCollectives {
  public:
@@ -21,10 +25,8 @@ class CopyCollectives {
 
  private:
   Task broadcast_allgather(const BatchContext& context);
-  void add_to_allgather(const ActiveGroup& group, Operation& operation,
-                        std::span<const std::int64_t> rows);
-  void add_to_alltoall(const BatchContext& context, Operation& operation,
-                       std::span<const std::int64_t> rows);
+  void add_to_allgather(const BatchContext& context, std::size_t entry);
+  void add_to_alltoall(const BatchContext& context, std::size_t entry);
 
   BroadcastAllgather broadcast_allgather_;
   Alltoall& alltoall_;

@@ -24,8 +24,9 @@ Task DeviceBackend::begin(BatchContext& context) {
     co_return;
   }
   partial &= !context.batch.absent.empty();
-  for (Operation* operation : context.operations)
-    group.await(operation->dependency->hand_over_mark());
+  for (Operation* operation : context.operations) {
+    for (roundel_mark* mark : operation->dependency->hand_over_marks()) group.await(mark);
+  }
   context.device = &group;
 }
 
@@ -39,9 +40,9 @@ void DeviceBackend::end(const BatchContext& context) {
     for (const auto& input : operation->inputs) {
       if (input.owner) pending.owners.push_back(input.owner);
     }
-    // Allocated outputs are freed in a stream's order, and that stream may be destroyed before the
+    // The pool's outputs are freed in a stream's order, and that stream may be destroyed before the
     // batch finishes.
-    if (operation->dependency->has_allocated()) continue;
+    if (operation->dependency->has_used_pool()) continue;
     for (const Tensor& output : operation->outputs) {
       if (output.owner) pending.owners.push_back(output.owner);
     }

@@ -177,6 +177,14 @@ bool Engine::in_arena(const Tensor& tensor) const {
   return runtime_->in_arena(tensor.data, byte_size(tensor));
 }
 
+std::optional<Tensor> Engine::empty_registered(std::vector<std::int64_t> shape, DType dtype,
+                                               Device device) const {
+  Tensor tensor{.dtype = dtype, .shape = std::move(shape), .device = device};
+  tensor.owner = runtime_->allocate_registered(byte_size(tensor), device);
+  tensor.data = tensor.owner.get();
+  return tensor.owner ? std::optional(std::move(tensor)) : std::nullopt;
+}
+
 Stats Engine::stats() const { return runtime_->stats(); }
 
 void Engine::start_timeline(const std::string& path) const {

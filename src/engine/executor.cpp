@@ -92,6 +92,7 @@ Task Executor::dispatch(const Batch& batch, std::span<Operation* const> operatio
 }
 
 Task Executor::on_device(BatchContext context) {
+  co_await allocate_callers_outputs(context);
   co_await device_.begin(context);
   if (context.device == nullptr) co_return;
   co_await carry_out(context);

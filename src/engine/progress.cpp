@@ -9,17 +9,29 @@
 namespace roundel::detail {
 namespace {
 
+/// Whether it is an allreduce in place, with each tensor at the start of registered memory.
+bool is_registered(const Operation& operation) {
+  if (operation.action().collective != Collective::Allreduce) return false;
+  for (std::size_t index = 0; const auto& [data, bytes, owner] : operation.inputs) {
+    const bool is_in_place = data == operation.outputs[index++].data;
+    if (bytes > 0 && !(is_in_place && operation.dependency->context().is_registered(data)))
+      return false;
+  }
+  return true;
+}
+
 /// Whether the operation's tensors are in the arena, where other ranks can access them without
 /// copies.
-bool lies_in(const Arena& arena, const Operation& operation) {
+bool lies_in(const Arena* arena, const Operation& operation) {
+  if (operation.dependency) return is_registered(operation);
+  if (arena == nullptr) return false;
   const Collective collective = operation.action().collective;
-  if (operation.dependency) return false;
   if (collective == Collective::Broadcast || collective == Collective::Allgather) return false;
   for (std::size_t index = 0; index < operation.inputs.size(); ++index) {
     const auto& [data, bytes, owner] = operation.inputs[index];
-    if (bytes > 0 && !arena.contains(data, bytes)) return false;
+    if (bytes > 0 && !arena->contains(data, bytes)) return false;
     if (collective != Collective::Allreduce) continue;
-    if (bytes > 0 && !arena.contains(operation.outputs[index].data, bytes)) return false;
+    if (bytes > 0 && !arena->contains(operation.outputs[index].data, bytes)) return false;
   }
   return true;
 }
@@ -125,7 +137,7 @@ void Progress::send_ready_requests() {
     }
     ReadyRequest ready_request{operation->key,
                                operation->signature,
-                               arena != nullptr && lies_in(*arena, *operation),
+                               lies_in(arena, *operation),
                                {operation->submitted + offset, host_.rank()}};
     if (!operation->rows.empty()) ready_request.extents.push_back({host_.rank(), operation->rows});
     negotiator_.mark_ready(std::move(ready_request));

@@ -36,7 +36,8 @@ Task ReduceCollectives::allreduce(BatchContext context) {
           if (type.dtype == dtype) fused_.add(input.data, output, input.bytes);
         });
     if (context.device != nullptr) {
-      co_await context.device->allreduce(reduction_of(context, codec), fused_);
+      co_await context.device->allreduce(reduction_of(context, codec), fused_,
+                                         context.batch.in_arena);
       continue;
     }
     const bool in_arena =
@@ -93,7 +94,7 @@ Task ReduceCollectives::adasum(BatchContext context) {
     const Codec codec(request.dtype, request.compression);
     fused_.reset(codec);
     fused_.add(request.input, request.output, request.bytes);
-    co_await context.device->allreduce(reduction_of(context, codec), fused_, positions);
+    co_await context.device->adasum(reduction_of(context, codec), fused_, positions);
   }
 }
 

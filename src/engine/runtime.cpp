@@ -70,6 +70,21 @@ std::shared_ptr<void> Runtime::allocate(std::size_t bytes) {
   return memory;
 }
 
+std::shared_ptr<void> Runtime::allocate_registered(std::size_t bytes, Device device) {
+  if (device.type != DeviceType::Cuda) refuse("only memory on a GPU can be registered");
+  const Config& config = lazy_context().config();
+  // The reproducible way passes all data through the fusion buffer.
+  if (!config.register_buckets || config.reproducible || placement().size() == 1 || bytes == 0)
+    return nullptr;
+  const std::shared_ptr<DeviceContext> context = lazy_context_.open(device);
+  try {
+    return context->allocate_registered(bytes);
+  } catch (const Error& error) {
+    log_.info(fmt::format("a bucket gets no registered memory: {}", error.what()));
+    return nullptr;
+  }
+}
+
 bool Runtime::in_arena(const void* data, std::size_t bytes) const {
   return host_.arena() && host_.arena()->contains(data, bytes);
 }

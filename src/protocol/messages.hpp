@@ -83,6 +83,7 @@ struct MismatchGroup {
 struct ReadyRequest {
   std::string key{};
   Signature signature{};
+  /// On a GPU, registered memory counts as the arena.
   bool in_arena = false;
   Arrival last{};
   std::vector<Extent> extents{};

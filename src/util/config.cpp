@@ -121,6 +121,7 @@ constexpr auto kDefinitions = std::to_array<Definition>({
     {"TIMELINE", set_timeline},
     {"DEVICE_BUFFER", set<&Config::device_buffer, as_device_buffer>},
     {"REPRODUCIBLE", set<&Config::reproducible, as_switch>},
+    {"REGISTER_BUCKETS", set<&Config::register_buckets, as_switch>},
     {"TENSORFLOW_STAGING", set<&Config::tensorflow_staging, as_switch>},
     {"CUDA_PLUGIN", set<&Config::cuda_plugin, as_text>},
 });

@@ -42,6 +42,7 @@ struct Config {
   std::string timeline{};
   std::size_t device_buffer = 128 * kMiB;
   bool reproducible = false;
+  bool register_buckets = true;
   /// A path. If empty, the installed plugin is used.
   std::string cuda_plugin{};
 

@@ -72,7 +72,7 @@ def test_the_installed_plugin_says_that_no_card_is_there():
     [
         ("ROUNDEL_NCCL_LIBRARY", "", "NCCL 2.17 is too old"),
         ("ROUNDEL_NCCL_LIBRARY", "/no/file", "cannot load NCCL"),
-        ("ROUNDEL_CUDA_PLUGIN", "libnccl.so.2", "does not serve version 1 of the interface"),
+        ("ROUNDEL_CUDA_PLUGIN", "libnccl.so.2", "does not serve version 2 of the interface"),
     ],
 )
 def test_the_nccl_that_is_loaded_is_used_and_versions_are_checked(

@@ -18,6 +18,8 @@ struct ActiveGroup {
   /// The fusion buffer, which all groups share. It has the same size on all ranks.
   std::span<std::byte> buffer;
   bool reproducible;
+  /// Whether the job's tensors lie in registered memory, on all ranks.
+  bool registered = false;
 
   [[nodiscard]] int rank() const { return communicator.rank(); }
   [[nodiscard]] int size() const { return communicator.size(); }

@@ -163,7 +163,7 @@ void allreduce(const ActiveGroup& group, const Reduction& reduction, const Fused
   const std::optional<Native> native = native_form(group, reduction);
   if (!native) return allreduce_in_order(group, reduction, fused);
   Conversions conversions = native_conversions(group, reduction);
-  if (!conversions.casts && fused.tensor_count() <= kFewTensors)
+  if (!conversions.casts && (group.registered || fused.tensor_count() <= kFewTensors))
     return allreduce_in_place(group, *native, conversions, fused);
   const std::size_t most = region_length(group.buffer.size(), 1, conversions.wire_size);
   for (const Range window : fused.windows(most, conversions.casts ? most : fused.all().size())) {

@@ -55,7 +55,28 @@ Communicator::Communicator(int gpu, int rank, int size, const roundel_token& inv
   comm_ = connected.get().release();
 }
 
+void Communicator::register_memory(const std::shared_ptr<RegisteredMemory>& memory) {
+  const auto [entry, is_new] = registrations_.try_emplace(memory);
+  if (!is_new) return;
+  nccl_.check(
+      nccl_.registration().add(handle(), memory->nccl_address(), memory->bytes(), &entry->second),
+      "registering a bucket, which ROUNDEL_REGISTER_BUCKETS=0 avoids");
+}
+
+void Communicator::deregister_if(auto&& is_due) {
+  std::erase_if(registrations_, [&](const auto& entry) {
+    if (!is_due(*entry.first)) return false;
+    nccl_.check(nccl_.registration().remove(handle(), entry.second), "ncclCommDeregister");
+    return true;
+  });
+}
+
+void Communicator::deregister_released() {
+  deregister_if([](const RegisteredMemory& memory) { return memory.is_released.load(); });
+}
+
 void Communicator::disconnect() {
+  deregister_if([](const RegisteredMemory&) { return true; });
   await(nccl_.finalize(handle()), "ncclCommFinalize", [this] { return handle(); });
   if (ncclComm_t comm = comm_.exchange(nullptr))
     nccl_.check(nccl_.destroy(comm), "ncclCommDestroy");

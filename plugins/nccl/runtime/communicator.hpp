@@ -3,8 +3,11 @@
 #include <atomic>
 #include <cstddef>
 #include <functional>
+#include <map>
+#include <memory>
 
 #include "nccl/runtime/library.hpp"
+#include "nccl/runtime/registered_memory.hpp"
 #include "roundel/backend.h"
 
 namespace roundel::nccl {
@@ -29,6 +32,10 @@ class Communicator {
   /// Throws if it has failed, at any time.
   void check() const;
 
+  /// Registers the memory, unless it is already, and keeps it until it is released.
+  void register_memory(const std::shared_ptr<RegisteredMemory>& memory);
+  void deregister_released();
+
   /// Runs `calls(nccl, comm)`, which returns the result of its last call, as one NCCL group. All
   /// the calls are enqueued when this returns, so a kernel or an event may follow them.
   void run_grouped(std::string_view what,
@@ -40,11 +47,14 @@ class Communicator {
  private:
   /// Throws after abort().
   [[nodiscard]] ncclComm_t handle() const;
+  void deregister_if(auto&& is_due);
 
   const Library& nccl_ = Library::get();
   int rank_;
   int size_;
   std::atomic<ncclComm_t> comm_{nullptr};
+  /// Each with NCCL's handle of its registration.
+  std::map<std::shared_ptr<RegisteredMemory>, void*> registrations_;
 };
 
 }  // namespace roundel::nccl

@@ -27,20 +27,9 @@ std::string remedy_for(cudaError_t status) {
   }
 }
 
-template <class Function>
-Function* from_driver(const char* name) {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr),
-        "finding the driver");
-  if (function == nullptr) check(cudaErrorInsufficientDriver, name);
-  return reinterpret_cast<Function*>(function);
-}
-
 struct CudaDriver {
-  decltype(cuCtxGetCurrent)* get_current =
-      from_driver<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
-  decltype(cuCtxSetCurrent)* set_current =
-      from_driver<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  decltype(cuCtxGetCurrent)* get_current = DriverFunction("cuCtxGetCurrent");
+  decltype(cuCtxSetCurrent)* set_current = DriverFunction("cuCtxSetCurrent");
 };
 
 const CudaDriver& driver() {
@@ -54,6 +43,12 @@ void check(cudaError_t status, std::string_view call) {
   if (status == cudaSuccess) return;
   detail::fail(status == cudaErrorMemoryAllocation ? ErrorCode::OutOfMemory : ErrorCode::System,
                "CUDA failed in {}: {}{}", call, cudaGetErrorString(status), remedy_for(status));
+}
+
+DriverFunction::DriverFunction(const char* name) {
+  check(cudaGetDriverEntryPointByVersion(name, &address_, 12000, cudaEnableDefault, nullptr),
+        "finding the driver");
+  if (address_ == nullptr) check(cudaErrorInsufficientDriver, name);
 }
 
 cudaError_t dedicate_thread_to(int gpu) {

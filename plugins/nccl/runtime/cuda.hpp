@@ -11,6 +11,20 @@ namespace roundel::nccl {
 /// Throws an Error that names the call, and the remedy where there is one.
 void check(cudaError_t status, std::string_view call);
 
+/// Converts to a pointer to the driver's function of this name. Throws if the driver has none.
+class DriverFunction {
+ public:
+  explicit DriverFunction(const char* name);
+
+  template <class Function>
+  operator Function*() const {
+    return reinterpret_cast<Function*>(address_);
+  }
+
+ private:
+  void* address_ = nullptr;
+};
+
 /// Makes the GPU current in a thread of the plugin's, and keeps that thread's calls from spoiling a
 /// CUDA graph that the program is capturing.
 cudaError_t dedicate_thread_to(int gpu);

@@ -12,6 +12,9 @@ namespace {
 using detail::fail;
 
 constexpr int kOldestVersion = NCCL_VERSION(2, 18, 0);
+/// Earlier versions round each ncclMemAlloc up to the size of a multicast object, which is far
+/// larger than a bucket.
+constexpr int kOldestToRegister = NCCL_VERSION(2, 27, 0);
 constexpr const char* kRemedy =
     "install NCCL 2.18 or later, and import the framework first or name the library in "
     "ROUNDEL_NCCL_LIBRARY";
@@ -34,6 +37,12 @@ Library::Library() : handle_(open_library()) {
     fail(ErrorCode::System, "NCCL {}.{} is too old: {}", version / 10000, version / 100 % 100,
          kRemedy);
   }
+  if (version >= kOldestToRegister) registration_ = Registration{this};
+}
+
+const Library::Registration& Library::registration() const {
+  if (!registration_) fail(ErrorCode::System, "registered memory needs NCCL 2.27 or later");
+  return *registration_;
 }
 
 const Library& Library::get() {

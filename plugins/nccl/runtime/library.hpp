@@ -2,6 +2,7 @@
 
 #include <nccl.h>
 
+#include <optional>
 #include <string_view>
 
 namespace roundel::nccl {
@@ -20,7 +21,17 @@ class Library {
     Function* function;
   };
 
+  /// The types are spelt out, since the oldest nccl.h that Roundel builds with lacks these.
+  struct Registration {
+    Library* library;
+    Symbol<ncclResult_t(void**, std::size_t)> allocate{library, "ncclMemAlloc"};
+    Symbol<ncclResult_t(void*)> free{library, "ncclMemFree"};
+    Symbol<ncclResult_t(ncclComm_t, void*, std::size_t, void**)> add{library, "ncclCommRegister"};
+    Symbol<ncclResult_t(ncclComm_t, void*)> remove{library, "ncclCommDeregister"};
+  };
+
   void* handle_;
+  std::optional<Registration> registration_;
   Library();
 
  public:
@@ -28,6 +39,8 @@ class Library {
 
   /// Throws if the call has failed.
   void check(ncclResult_t result, std::string_view call) const;
+  /// The calls for registered memory. Throws if NCCL is too old for them.
+  [[nodiscard]] const Registration& registration() const;
 
   Symbol<decltype(ncclGetErrorString)> error_string{this, "ncclGetErrorString"};
   Symbol<decltype(ncclGetLastError)> last_error{this, "ncclGetLastError"};

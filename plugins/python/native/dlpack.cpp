@@ -6,6 +6,7 @@
 
 #include <nanobind/ndarray.h>
 
+#include "device_memory.hpp"
 #include "roundel/error.hpp"
 
 namespace roundel::python {
@@ -120,6 +121,7 @@ std::vector<Tensor> views_of(nb::handle capsules) {
     if (tensor.device.type != DeviceType::Cuda) continue;
     const bool is_known = last != nullptr && last->device.index == tensor.device.index;
     tensor.device.stream = is_known ? last->device.stream : current_stream(tensor.device);
+    tensor.device.allocator = output_allocator();
     last = &tensor;
   }
   return tensors;

@@ -14,7 +14,7 @@ Tensor view_of(nanobind::handle capsule);
 /// Whether the capsule holds contiguous real numbers in host memory, of a dtype of the engine's.
 bool is_simple(nanobind::handle capsule);
 /// The same as view_of() for a capsule, a list of them, or None. Tensors on a device get its
-/// current stream.
+/// current stream, and the framework's allocator.
 std::vector<Tensor> views_of(nanobind::handle capsules);
 
 /// `source(index)` gives the address of a device's current stream. DLPack has no place for it.

@@ -6,6 +6,7 @@
 #include <boost/unordered/unordered_flat_map.hpp>
 #include <nanobind/stl/vector.h>
 
+#include "device_memory.hpp"
 #include "dlpack.hpp"
 
 namespace roundel::python {
@@ -45,6 +46,7 @@ Table& table() {
 }
 
 void drop_settled() {
+  drop_unclaimed_outputs();
   for (auto& unsettled = table().unsettled;
        !unsettled.empty() && unsettled.front().work.settled();) {
     // Dropping a tensor can run code that comes here again.
@@ -55,7 +57,7 @@ void drop_settled() {
 
 nb::object outputs_of(const Work& work, std::span<const Tensor> tensors) {
   nb::list outputs;
-  for (const Tensor& output : tensors) outputs.append(capsule_of(output));
+  for (const Tensor& output : tensors) outputs.append(take_output(output));
   if (const auto splits = work.received_splits(); !splits.empty()) {
     outputs.append(std::vector(splits.begin(), splits.end()));
   }

@@ -13,7 +13,8 @@ namespace roundel::python {
 /// handle and not by the operation, because the engine's threads cannot drop Python objects.
 ///
 /// synchronize() returns `result`, or `finish(result)` unless `finish` is None. A result of None
-/// stands for a list of capsules of the outputs; an alltoall's received splits end that list.
+/// stands for a list of the outputs, as take_output() gives them. An alltoall's received splits end
+/// that list.
 std::int64_t add_handle(Work work, nanobind::handle inputs, nanobind::handle outputs,
                         nanobind::handle result, nanobind::handle finish);
 

@@ -122,6 +122,7 @@ void define(nb::module_& module) {
   define_collectives(module);
   define_agreements(module);
   define_checksums(module);
+  define_device_memory(module);
   define_elastic(module);
   nb::module_ sparse = module.def_submodule("sparse");
   define_tables(sparse);

@@ -10,6 +10,7 @@ void define_collectives(nanobind::module_& module);
 /// Blocking operations on Python's own values, for the code that all adapters share.
 void define_agreements(nanobind::module_& module);
 void define_checksums(nanobind::module_& module);
+void define_device_memory(nanobind::module_& module);
 void define_elastic(nanobind::module_& module);
 
 /// Sharded tables and their checkpoints, in the submodule `sparse`.

@@ -1,5 +1,6 @@
 #include "engine/device/device_context.hpp"
 
+#include "engine/device/allocator.hpp"
 #include "engine/device/plugin.hpp"
 #include "util/fail.hpp"
 
@@ -16,6 +17,29 @@ DeviceContext::~DeviceContext() {
 
 void DeviceContext::check(roundel_status status) const {
   if (status != ROUNDEL_OK) throw Error(static_cast<ErrorCode>(status), plugin_.last_error());
+}
+
+std::shared_ptr<void> DeviceContext::allocate_registered(std::size_t bytes) {
+  if (plugin_.allocate_registered == nullptr) fail(ErrorCode::System, "the plugin has none");
+  void* data = nullptr;
+  check(plugin_.allocate_registered(handle_, bytes, &data));
+  {
+    const std::lock_guard lock(registered_mutex_);
+    registered_.insert(data);
+  }
+  return {data, [self = shared_from_this()](void* start) {
+            if (self->process_.forked()) return;
+            {
+              const std::lock_guard lock(self->registered_mutex_);
+              self->registered_.erase(start);
+            }
+            self->plugin_.release_registered(self->handle_, start);
+          }};
+}
+
+bool DeviceContext::is_registered(const void* data) const {
+  const std::lock_guard lock(registered_mutex_);
+  return registered_.contains(data);
 }
 
 std::uint64_t DeviceContext::start(const roundel_job& job) {
@@ -56,17 +80,29 @@ std::shared_ptr<DeviceContext> LazyDeviceContext::open(Device device) {
 
 StreamDependency::StreamDependency(std::shared_ptr<DeviceContext> device_context, Device device)
     : device_context_(std::move(device_context)), device_(device) {
-  device_context_->check(
-      device_context_->plugin_.mark(device_context_->handle_, device.stream, &mark_));
+  run_after(device.stream);
+}
+
+void StreamDependency::run_after(void* stream) {
+  roundel_mark* mark = nullptr;
+  device_context_->check(device_context_->plugin_.mark(device_context_->handle_, stream, &mark));
+  marks_.push_back(mark);
 }
 
 StreamDependency::~StreamDependency() {
-  if (mark_ != nullptr && !device_context_->process_.forked())
-    device_context_->plugin_.drop_mark(device_context_->handle_, mark_);
+  if (marks_.empty() || device_context_->process_.forked()) return;
+  for (roundel_mark* mark : marks_)
+    device_context_->plugin_.drop_mark(device_context_->handle_, mark);
+}
+
+Tensor StreamDependency::adopt(Tensor allocated) {
+  run_after(std::exchange(allocated.device, device_).stream);
+  return allocated;
 }
 
 Tensor StreamDependency::allocate(DType dtype, std::vector<std::int64_t> shape) {
   Tensor tensor{.dtype = dtype, .shape = std::move(shape), .device = device_};
+  if (device_.allocator != nullptr) return adopt(allocate_from_caller(std::move(tensor)));
   if (byte_size(tensor) == 0) return tensor;
   if (!consumer_) consumer_ = std::make_shared<Consumer>();
   device_context_->check(

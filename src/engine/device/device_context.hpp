@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -16,7 +17,7 @@
 namespace roundel::detail {
 
 /// This rank's GPU, opened through the plugin. Tensors that were allocated on it keep it open.
-class DeviceContext {
+class DeviceContext : public std::enable_shared_from_this<DeviceContext> {
  public:
   struct Counts {
     std::uint64_t enqueued = 0;
@@ -31,6 +32,11 @@ class DeviceContext {
   [[nodiscard]] int index() const { return index_; }
   [[nodiscard]] const roundel_token& identity() const { return identity_; }
 
+  /// Throws if the plugin gives no such memory.
+  std::shared_ptr<void> allocate_registered(std::size_t bytes);
+  /// Whether an allocation of that kind starts there.
+  [[nodiscard]] bool is_registered(const void* data) const;
+
   // Only the thread that runs Progress may call these.
   /// Returns the number of jobs started, this one included.
   std::uint64_t start(const roundel_job& job);
@@ -42,7 +48,7 @@ class DeviceContext {
 
   void check(roundel_status status) const;
 
-  const roundel_backend& plugin_;
+  roundel_backend plugin_;
   int index_;
   /// A forked child has neither the plugin's threads nor the device.
   ForkDetector process_;
@@ -52,6 +58,8 @@ class DeviceContext {
   /// How many jobs had finished at the last poll().
   std::atomic<std::uint64_t> finished_{0};
   std::atomic<bool> aborted_{false};
+  mutable std::mutex registered_mutex_;
+  std::set<const void*> registered_;
 };
 
 /// Opens the DeviceContext when the first tensor on a GPU is submitted. Any thread may call it.
@@ -61,6 +69,7 @@ class LazyDeviceContext {
   LazyDeviceContext(Config config, void (*on_open)())
       : config_(std::move(config)), on_open_(on_open) {}
 
+  [[nodiscard]] const Config& config() const { return config_; }
   std::shared_ptr<DeviceContext> open(Device device);
   /// Null until open() has succeeded.
   [[nodiscard]] DeviceContext* get() const { return opened_.load(std::memory_order_acquire); }
@@ -84,9 +93,13 @@ class StreamDependency {
   ~StreamDependency();
 
   [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] const DeviceContext& context() const { return *device_context_; }
+  /// Allocates from the device's allocator if it has one, and otherwise from the plugin's pool.
   Tensor allocate(DType dtype, std::vector<std::int64_t> shape);
-  [[nodiscard]] bool has_allocated() const { return consumer_ != nullptr; }
-  roundel_mark* hand_over_mark() { return std::exchange(mark_, nullptr); }
+  /// Takes a result of allocate_from_caller() as an output, and runs after its stream too.
+  Tensor adopt(Tensor allocated);
+  [[nodiscard]] bool has_used_pool() const { return consumer_ != nullptr; }
+  std::vector<roundel_mark*> hand_over_marks() { return std::exchange(marks_, {}); }
   /// The operation is complete on the device once this many jobs have finished.
   void set_jobs(std::uint64_t jobs) { jobs_ = jobs; }
 
@@ -104,9 +117,11 @@ class StreamDependency {
     std::optional<void*> stream;
   };
 
+  void run_after(void* stream);
+
   std::shared_ptr<DeviceContext> device_context_;
   Device device_;
-  roundel_mark* mark_ = nullptr;
+  std::vector<roundel_mark*> marks_;
   std::uint64_t jobs_ = 0;
   std::shared_ptr<Consumer> consumer_;
 };

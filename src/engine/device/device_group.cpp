@@ -73,8 +73,15 @@ Task DeviceGroup::connect(ActiveGroup& group, BroadcastAllgather& broadcast_allg
 
 Task DeviceGroup::disconnect() { return run(ROUNDEL_JOB_DISCONNECT); }
 
-Task DeviceGroup::allreduce(const Reduction& reduction, const FusedView& fused,
-                            std::span<const int> positions) {
+Task DeviceGroup::allreduce(const Reduction& reduction, const FusedView& fused, bool registered) {
+  add_view(fused);
+  roundel_job job = job_for(reduction, fused);
+  job.registered = static_cast<int>(registered);
+  return run(ROUNDEL_JOB_ALLREDUCE, job);
+}
+
+Task DeviceGroup::adasum(const Reduction& reduction, const FusedView& fused,
+                         std::span<const int> positions) {
   add_view(fused);
   roundel_job job = job_for(reduction, fused);
   job.positions = positions.data();

@@ -25,8 +25,9 @@ class DeviceGroup {
   void await(roundel_mark* mark) { marks_.push_back(mark); }
   [[nodiscard]] std::uint64_t last_job() const { return last_job_; }
 
-  Task allreduce(const Reduction& reduction, const FusedView& fused,
-                 std::span<const int> positions = {});
+  /// For `registered`, see roundel_job.
+  Task allreduce(const Reduction& reduction, const FusedView& fused, bool registered);
+  Task adasum(const Reduction& reduction, const FusedView& fused, std::span<const int> positions);
   Task reducescatter(const Reduction& reduction, std::span<const FusedView> shares);
   Task broadcast_allgather(std::span<const BroadcastAllgather::Source> sources);
   Task alltoall(std::span<const FusedView> outgoing, std::span<const FusedView> incoming);

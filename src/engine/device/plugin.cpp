@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
+#include <cstring>
 #include <filesystem>
 
 #include "util/fail.hpp"
@@ -17,7 +19,7 @@ std::filesystem::path installed_plugin() {
 
 }  // namespace
 
-const roundel_backend& load_plugin(const std::string& chosen) {
+roundel_backend load_plugin(const std::string& chosen) {
   std::string path = chosen;
   if (path.empty()) {
     path = installed_plugin();
@@ -35,14 +37,18 @@ const roundel_backend& load_plugin(const std::string& chosen) {
          "cannot load the GPU plugin: {}. Check ROUNDEL_CUDA_PLUGIN, or build Roundel again",
          dlerror());
   }
-  const roundel_backend* const backend =
-      reinterpret_cast<decltype(&roundel_backend_for)>(entry)(ROUNDEL_BACKEND_VERSION);
-  if (backend == nullptr || backend->struct_size < sizeof *backend) {
+  const roundel_backend* offered = nullptr;
+  for (int version = ROUNDEL_BACKEND_VERSION; version > 0 && offered == nullptr; --version)
+    offered = reinterpret_cast<decltype(&roundel_backend_for)>(entry)(version);
+  if (offered == nullptr || offered->struct_size < offsetof(roundel_backend, allocate_registered)) {
     fail(ErrorCode::System,
-         "the plugin '{}' does not serve version {} of the interface: build it again", path,
-         ROUNDEL_BACKEND_VERSION);
+         "the plugin '{}' does not serve version {} of the interface, or an earlier one: build it "
+         "again",
+         path, ROUNDEL_BACKEND_VERSION);
   }
-  return *backend;
+  roundel_backend backend{};
+  std::memcpy(&backend, offered, std::min(offered->struct_size, sizeof backend));
+  return backend;
 }
 
 }  // namespace roundel::detail

@@ -7,7 +7,7 @@
 namespace roundel::detail {
 
 /// Loads the CUDA back end from the path `chosen`, or from this library's folder if that is empty.
-/// It is never unloaded.
-const roundel_backend& load_plugin(const std::string& chosen);
+/// It is never unloaded. Functions that its version lacks are null.
+roundel_backend load_plugin(const std::string& chosen);
 
 }  // namespace roundel::detail

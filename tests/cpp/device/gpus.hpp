@@ -19,6 +19,7 @@ class OnStandIn : public testing::Test {
   }
   void TearDown() override {
     EXPECT_EQ(stand_in::controls().communicators, 0);
+    EXPECT_EQ(stand_in::controls().registrations, 0);
     EXPECT_EQ(stand_in::controls().nonblocking_communicators > 0,
               stand_in::controls().forces_nonblocking);
     stand_in::reset();

@@ -1,5 +1,5 @@
 add_library(stand_in_calls OBJECT stand_in/call.cpp stand_in/launches.cpp stand_in/machine.cpp
-            stand_in/mailbox.cpp stand_in/nccl.cpp stand_in/runtime.cpp)
+            stand_in/mailbox.cpp stand_in/mappings.cpp stand_in/nccl.cpp stand_in/runtime.cpp)
 target_include_directories(stand_in_calls PUBLIC . ${PROJECT_SOURCE_DIR}/plugins)
 target_link_libraries(stand_in_calls PUBLIC roundel_kernels nccl_headers)
 
@@ -13,7 +13,8 @@ target_link_options(stand_in PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic)
 add_library(cuda_accelerator OBJECT support/cuda_accelerator.cpp)
 target_link_libraries(cuda_accelerator PUBLIC test_support nccl_headers)
 
-add_executable(device_tests device/failure_test.cpp device/kernel_test.cpp device/stream_test.cpp)
+add_executable(device_tests device/failure_test.cpp device/kernel_test.cpp device/memory_test.cpp
+               device/stream_test.cpp)
 target_link_libraries(device_tests PRIVATE conformance thread_job cuda_accelerator stand_in
                       GTest::gtest_main)
 

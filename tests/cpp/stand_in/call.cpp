@@ -80,9 +80,10 @@ bool Call::is_valid(int rank, int size) const {
 }
 
 std::string Call::heading() const {
-  if (!is_collective()) return fmt::format("{} of type {}:", count, static_cast<int>(type));
-  return fmt::format("collective {}, {} of type {}, op {}, root {}:", static_cast<int>(kind), count,
-                     static_cast<int>(type), static_cast<int>(op), peer);
+  if (!is_collective())
+    return fmt::format("{} of type {}{}:", count, static_cast<int>(type), registration);
+  return fmt::format("collective {}, {} of type {}, op {}, root {}{}:", static_cast<int>(kind),
+                     count, static_cast<int>(type), static_cast<int>(op), peer, registration);
 }
 
 std::string Call::message(int rank, int size, int to) const {

@@ -23,6 +23,8 @@ struct Call {
   /// The peer of a send or receive, or the root of a broadcast.
   int peer = 0;
   ncclRedOp_t op = ncclSum;
+  /// Where its buffers lie in registered memory, if they do.
+  std::string registration{};
 
   [[nodiscard]] bool is_collective() const { return kind != Kind::Send && kind != Kind::Receive; }
   [[nodiscard]] std::size_t input_bytes(int rank, int size) const;

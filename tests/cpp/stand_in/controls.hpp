@@ -4,7 +4,7 @@
 // - A launch blocks while its stream's queue is full, and cudaFree waits for the whole GPU.
 // - Device memory starts as rubbish. Touching it before its stream has allocated it, or once it is
 //   freed, fails the GPU.
-// - Ranks whose NCCL calls differ fail.
+// - Ranks whose NCCL calls differ fail, also if their memory is not registered alike.
 // - Its sums take an order that depends on an element's place, and its Min and Max drop a NaN.
 #pragma once
 
@@ -28,6 +28,8 @@ struct Controls {
   std::atomic<int> unconnected_gpu{-1};
   /// As under NCCL_COMM_BLOCKING=0. Calls then reach their stream only after polling.
   std::atomic<bool> forces_nonblocking{false};
+  /// As under NCCL_CUMEM_ENABLE=0: memory from ncclMemAlloc cannot be mapped again.
+  std::atomic<bool> lacks_mappings{false};
   std::atomic<std::size_t> queue_length{1024};
   std::atomic<std::size_t> largest_allocation{std::size_t{1} << 40};
   /// Only this stream, which blocks while it is set, and those that wait for it stand still.
@@ -38,6 +40,8 @@ struct Controls {
   /// What the packing kernel has written to another address than it has read.
   std::atomic<std::size_t> copied_bytes{0};
   std::atomic<int> nccl_calls{0};
+  std::atomic<int> registered_calls{0};
+  std::atomic<int> registrations{0};
   std::atomic<int> blocked_calls{0};
   std::atomic<int> synchronizations{0};
   std::atomic<int> communicators{0};
@@ -56,4 +60,6 @@ void free_at_once(void* data);
 /// For tests in Python.
 extern "C" long stand_in_launches();
 extern "C" long stand_in_copied_bytes();
+extern "C" long stand_in_registered_calls();
+extern "C" long stand_in_allocations();
 #pragma GCC visibility pop

@@ -19,12 +19,12 @@ void reset() {
   Controls& now = controls();
   now.ignores_private_waits = now.ignores_program_waits = false;
   now.broken_gpu = now.unconnected_gpu = -1;
-  now.forces_nonblocking = false;
+  now.forces_nonblocking = now.lacks_mappings = false;
   now.queue_length = Controls().queue_length.load();
   now.largest_allocation = Controls().largest_allocation.load();
   now.held_stream = now.captured_stream = nullptr;
   now.moves = now.nccl_calls = now.blocked_calls = now.synchronizations = 0;
-  now.nonblocking_communicators = 0;
+  now.nonblocking_communicators = now.registered_calls = 0;
   now.copied_bytes = 0;
 }
 
@@ -131,6 +131,15 @@ void Machine::free(void* data) {
   --controls().allocations;
 }
 
+void Machine::add_mapping(void* data, int gpu, std::size_t bytes) {
+  allocations_[static_cast<std::byte*>(data)] = {gpu, bytes, nullptr, 0};
+  ++controls().allocations;
+}
+
+void Machine::remove_mapping(void* data) {
+  controls().allocations -= static_cast<int>(allocations_.erase(static_cast<std::byte*>(data)));
+}
+
 bool Machine::may_touch(int gpu, const void* data, std::size_t bytes) {
   if (bytes == 0 || takes_host_memory_) return true;
   const auto* first = static_cast<const std::byte*>(data);
@@ -146,5 +155,9 @@ bool Machine::may_touch(int gpu, const void* data, std::size_t bytes) {
 }  // namespace stand_in
 
 long stand_in_launches() { return stand_in::controls().moves + stand_in::controls().nccl_calls; }
+
+long stand_in_registered_calls() { return stand_in::controls().registered_calls; }
+
+long stand_in_allocations() { return stand_in::controls().allocations; }
 
 long stand_in_copied_bytes() { return static_cast<long>(stand_in::controls().copied_bytes); }

@@ -49,6 +49,9 @@ class Machine {
   /// If a stream is given, the memory exists only once that has run what it holds now.
   void* allocate(Stream* stream, int gpu, std::size_t bytes);
   void free(void* data);
+  /// Lets the GPU touch memory that the caller has mapped, and stops that again.
+  void add_mapping(void* data, int gpu, std::size_t bytes);
+  void remove_mapping(void* data);
   /// Fails the GPU unless the bytes lie in one of its allocations.
   bool may_touch(int gpu, const void* data, std::size_t bytes);
 

@@ -27,6 +27,18 @@ struct Communicator {
   bool finalized = false;
   /// What is in progress; it returns whether it is complete.
   std::function<bool()> pending{};
+  /// The start and the length of each registered buffer.
+  std::map<const std::byte*, std::size_t> registered{};
+
+  [[nodiscard]] std::string place_of(const void* data) const {
+    const auto* address = static_cast<const std::byte*>(data);
+    const std::lock_guard lock(Machine::get().mutex);
+    for (const auto& [start, bytes] : registered) {
+      if (start <= address && address < start + bytes)
+        return ", registered at " + std::to_string(address - start);
+    }
+    return "";
+  }
 };
 
 using Shared = std::shared_ptr<Communicator>;
@@ -110,7 +122,7 @@ thread_local Group group;
 
 Shared& shared_of(ncclComm_t comm) { return *reinterpret_cast<Shared*>(comm); }
 
-ncclResult_t add(const Call& call, ncclComm_t handle, cudaStream_t stream) {
+ncclResult_t add(Call call, ncclComm_t handle, cudaStream_t stream) {
   ncclGroupStart();
   ++controls().nccl_calls;
   const Shared& comm = shared_of(handle);
@@ -118,7 +130,9 @@ ncclResult_t add(const Call& call, ncclComm_t handle, cudaStream_t stream) {
   if (mixes || !call.is_valid(comm->rank, comm->size)) group.error = ncclInvalidArgument;
   group.comm = comm;
   group.stream = stream;
-  group.calls.push_back(call);
+  call.registration = comm->place_of(call.input) + comm->place_of(call.output);
+  if (!call.registration.empty()) ++controls().registered_calls;
+  group.calls.push_back(std::move(call));
   return ncclGroupEnd();
 }
 
@@ -162,6 +176,7 @@ ncclResult_t end(ncclComm_t handle, bool abort) {
   comm.aborted = true;
   comm.pending = nullptr;
   --controls().communicators;
+  controls().registrations -= static_cast<int>(std::exchange(comm.registered, {}).size());
   std::error_code not_the_last;
   std::filesystem::remove(comm.mailbox.folder(), not_the_last);
   if (abort) std::filesystem::remove_all(comm.mailbox.folder(), not_the_last);
@@ -223,6 +238,29 @@ ncclResult_t ncclCommFinalize(ncclComm_t handle) {
 ncclResult_t ncclCommDestroy(ncclComm_t handle) { return end(handle, false); }
 
 ncclResult_t ncclCommAbort(ncclComm_t handle) { return end(handle, true); }
+
+ncclResult_t ncclCommRegister(ncclComm_t handle, void* data, std::size_t bytes,
+                              void** registration) {
+  const std::lock_guard lock(Machine::get().mutex);
+  Communicator& comm = *shared_of(handle);
+  if (!Machine::get().may_touch(comm.gpu, data, bytes) ||
+      !comm.registered.emplace(static_cast<std::byte*>(data), bytes).second)
+    return ncclInvalidUsage;
+  *registration = data;
+  ++controls().registrations;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommDeregister(ncclComm_t handle, void* registration) {
+  const std::lock_guard lock(Machine::get().mutex);
+  Communicator& comm = *shared_of(handle);
+  const auto entry = comm.registered.extract(static_cast<std::byte*>(registration));
+  // The memory must not have been freed first.
+  if (!entry || !Machine::get().may_touch(comm.gpu, entry.key(), entry.mapped()))
+    return ncclInvalidUsage;
+  --controls().registrations;
+  return ncclSuccess;
+}
 
 ncclResult_t ncclGroupStart() {
   ++group.depth;

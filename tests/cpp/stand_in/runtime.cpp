@@ -11,6 +11,7 @@
 #pragma GCC visibility pop
 
 #include "stand_in/machine.hpp"
+#include "stand_in/mappings.hpp"
 
 // NOLINTBEGIN(readability-identifier-naming,*-inconsistent-declaration-*): CUDA names these.
 struct CUevent_st {
@@ -99,8 +100,10 @@ const char* cudaGetErrorString(cudaError_t error) {
 cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function,
                                              unsigned /*version*/, unsigned long long /*flags*/,
                                              cudaDriverEntryPointQueryResult* /*result*/) {
-  *function = std::string_view(symbol) == "cuCtxGetCurrent" ? reinterpret_cast<void*>(get_context)
-                                                            : reinterpret_cast<void*>(set_context);
+  const std::string_view name = symbol;
+  *function = mapping_function(name);
+  if (name == "cuCtxGetCurrent") *function = reinterpret_cast<void*>(get_context);
+  if (name == "cuCtxSetCurrent") *function = reinterpret_cast<void*>(set_context);
   return cudaSuccess;
 }
 
@@ -170,6 +173,13 @@ cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
   Stream& stream = machine().stream_of(handle, current_gpu());
   machine().synchronize(stream, lock);
   return machine().errors[stream.gpu];
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  ++controls().synchronizations;
+  std::unique_lock lock(machine().mutex);
+  machine().synchronize(current_gpu(), lock);
+  return machine().errors[current_gpu()];
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t handle) {

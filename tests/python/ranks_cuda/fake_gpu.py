@@ -31,6 +31,8 @@ _storages = weakref.WeakKeyDictionary()
 # The storages that the engine has seen. The host's allocator would reuse their memory at once.
 _exported = set()
 _reused = []
+# Those whose memory is Roundel's. They are freed as soon as they are dropped.
+_imported = weakref.WeakSet()
 _thread = threading.local()
 host_waits = _copies = _copied_bytes = 0
 
@@ -101,13 +103,21 @@ def _within(stream):
     _thread.stream = before
 
 
+def _set_device(index):
+    """PyTorch keeps its modes for each thread, and Roundel allocates outputs in new ones."""
+    assert index == _INDEX
+    if threading.current_thread() is not threading.main_thread():
+        _thread.allocates_outputs = True
+        _Gpu().__enter__()
+
+
 def _count_wait():
     global host_waits
     host_waits += 1
 
 
 def _reuse_dropped_memory():
-    for storage in [s for s in _exported if torch._C._storage_Use_Count(s._cdata) == 1]:
+    for storage in [s for s in list(_exported) if torch._C._storage_Use_Count(s._cdata) == 1]:
         own, *others = _storages[storage]
         if all(stream.is_idle() for stream in others):
             _exported.remove(storage)
@@ -126,6 +136,15 @@ def work_done():
     """The launches and the copied bytes so far: of PyTorch's copies, and of Roundel's plugin."""
     current_stream().synchronize()
     return _copies + _runtime.stand_in_launches(), _copied_bytes + _runtime.stand_in_copied_bytes()
+
+
+def registered_calls():
+    return _runtime.stand_in_registered_calls()
+
+
+def allocations():
+    """Those that are not PyTorch's."""
+    return _runtime.stand_in_allocations()
 
 
 class _Gpu(TorchDispatchMode):
@@ -157,6 +176,8 @@ class _Gpu(TorchDispatchMode):
             for tensor in tree_leaves(result):
                 if isinstance(tensor, Tensor):
                     _placed(tensor)
+        if hasattr(_thread, "allocates_outputs"):
+            _exported.add(_storage_of(result))
         return result
 
 
@@ -201,13 +222,16 @@ def _patch_dlpack(dlpack):
         capsule = export(tensor)
         if _on_gpu(tensor):
             _device_of(capsule)[:] = (2, _INDEX)
-            _exported.add(_storage_of(tensor))
+            _exported.update({_storage_of(tensor)}.difference(_imported))
         return capsule
 
     def from_dlpack(capsule):
         was_on_gpu = _device_of(capsule)[0] == 2
         _device_of(capsule)[:] = (1, 0)
-        return _placed(adopt(capsule)) if was_on_gpu else adopt(capsule)
+        tensor = adopt(capsule)
+        if was_on_gpu:
+            _imported.add(_storage_of(_placed(tensor)))
+        return tensor
 
     dlpack.to_dlpack, dlpack.from_dlpack = to_dlpack, from_dlpack
 
@@ -221,7 +245,7 @@ def begin():
     Tensor.to, Tensor.tolist = _to, _tolist
     Tensor.cpu = lambda tensor: tensor.to("cpu")
     Tensor.record_stream = lambda tensor, stream: _storages[_storage_of(tensor)].append(stream)
-    torch.cuda._lazy_init = lambda: None
+    torch.cuda._lazy_init, torch.cuda.set_device = lambda: None, _set_device
     torch.cuda.Stream, torch.cuda.current_stream, torch.cuda.stream = (
         Stream,
         current_stream,

@@ -55,6 +55,27 @@ def test_uneven_alltoall_with_a_late_rank(mode):
         assert_array_equal(received, range(size))
 
 
+@pytest.mark.parametrize(
+    "collective",
+    [hvd.allgather, lambda x: hvd.alltoall(x), lambda x: hvd.reducescatter(x, op=hvd.Sum)],
+    ids=["allgather", "alltoall", "reducescatter"],
+)
+def test_outputs_come_from_tensorflows_allocator(collective):
+    def in_use():
+        for _ in range(3):  # A later operation frees the earlier ones.
+            total(small).numpy()
+            time.sleep(0.01)
+        return tf.config.experimental.get_memory_info("GPU:0")["current"] >> 16
+
+    small, x = on_gpu(given(0)), on_gpu(np.ones((6, 1 << 14), np.float32))
+    before = in_use()
+    output = collective(x)
+    assert in_use() - before >= len(output)
+    assert output.numpy().all()
+    del output
+    assert in_use() <= before
+
+
 def test_a_group_with_int32s_and_ranks_whose_tensors_lie_apart(mode):
     with tf.device("GPU" if hvd.rank() else "CPU"):
         group = [tf.identity(given(hvd.rank())), tf.constant([1, hvd.rank()])]

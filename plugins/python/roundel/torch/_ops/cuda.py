@@ -1,4 +1,4 @@
-"""Handles the CUDA streams of tensors on a GPU."""
+"""Handles the CUDA streams and the memory of tensors on a GPU."""
 
 import contextlib
 import functools
@@ -55,3 +55,23 @@ def within(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManage
 def side_stream(device: torch.device) -> torch.cuda.Stream:
     """Returns a stream for waits that must not block the program's streams."""
     return torch.cuda.Stream(device, priority=-1)
+
+
+@functools.cache
+def _output_stream(index: int) -> torch.cuda.Stream:
+    """Returns a stream without work. Memory from a busy one would make the collective wait."""
+    return torch.cuda.Stream(index)
+
+
+def _new_output(shape: list[int], dtype: str, index: int) -> tuple[Tensor, int, int] | None:
+    """Allocates an output whose length the other ranks have decided, in a new thread."""
+    torch.cuda.set_device(index)  # Otherwise this thread would start a context on GPU 0.
+    try:
+        with within(_output_stream(index)):
+            output = torch.empty(shape, dtype=getattr(torch, dtype), device=f"cuda:{index}")
+            return output, output.data_ptr(), current_raw_stream(index)
+    except torch.cuda.OutOfMemoryError:
+        return None
+
+
+_native.take_outputs_from(_new_output)

@@ -33,10 +33,8 @@ def count_call(request: Request, step: int = 1) -> int:
     return counter[0]
 
 
-def _imported(capsule: Capsule) -> Tensor:
-    # Copy on a GPU: only PyTorch's allocator can keep memory alive for other streams.
-    tensor = from_dlpack(capsule)
-    return tensor.clone() if tensor.is_cuda else tensor
+def _imported(output: Tensor | Capsule) -> Tensor:
+    return output if isinstance(output, Tensor) else from_dlpack(output)
 
 
 def start(
@@ -65,7 +63,7 @@ def start(
         received = [
             torch.tensor(s, dtype=torch.int32, device="cpu") for s in outputs[len(dtypes) :]
         ]
-        return finish([_imported(capsule) for capsule in outputs[: len(dtypes)]] + received)
+        return finish([_imported(output) for output in outputs[: len(dtypes)]] + received)
 
     inputs = [to_dlpack(source) for source in sources]
     if request.kind in ("allreduce", "broadcast"):

@@ -12,11 +12,13 @@ from torch import Tensor
 
 from roundel.common._compression import split_compressor
 from roundel.common._mirroring.key_agreement import tag_shape
-from roundel.common._ops import submit
+from roundel.common._ops import UNCOMPRESSED, submit
+from roundel.common._process_sets import place_in
 from roundel.torch._compat import copy_all
 from roundel.torch._ops.cuda import keep_for_current_stream, take_over_from
 from roundel.torch._ops.dlpack import to_dlpack
-from roundel.torch._optim.gradient import Origin, Tracked
+from roundel.torch._optim.gradient import GradientState, Origin, Tracked
+from roundel.torch._optim.registered_buffers import registered_empty
 
 # PyTorch's kernels are slower on tensors that are less aligned.
 _ALIGNMENT = 16
@@ -58,17 +60,27 @@ def _buffer_of(members: Sequence[Tracked], grads: list[Tensor], layout: _Layout)
     return grads[0].data.as_strided((layout.length,), (1,), 0) if fits else None
 
 
+def _new_buffer(first: GradientState, like: Tensor, length: int) -> Tensor:
+    """Returns memory that holds no gradient which the program has kept."""
+    policy, flat = first.policy, None
+    # NCCL never sees a compressed bucket itself, only its copy in the fusion buffer.
+    is_direct = split_compressor(policy.compression)[0] == UNCOMPRESSED
+    if like.is_cuda and is_direct and place_in(policy.ranks)[1] > 1:
+        flat = registered_empty(first.bucket, like, length)
+    return like.new_empty(length) if flat is None else flat
+
+
 def _gather(members: Sequence[Tracked], grads: list[Tensor]) -> Callable[[], int]:
     """Brings the gradients into one buffer, and returns a function that starts its allreduce."""
     layout = _layout_of(
         tuple((gradient.name, p.shape, p.stride()) for p, gradient in members),
         grads[0].element_size(),
     )
+    first = members[0][1]
     kept: list[Tensor] = []
     results: list[Tensor] = []
     if (flat := _buffer_of(members, grads, layout)) is None:
-        # A new buffer in each step, since the program may keep old gradients.
-        flat = grads[0].new_empty(layout.length)
+        flat = _new_buffer(first, grads[0], layout.length)
         # Unlike views, these do not share a version counter.
         parts = [flat.as_strided(*place).data for place in layout.places]
         copy_all(parts, grads)
@@ -84,7 +96,6 @@ def _gather(members: Sequence[Tracked], grads: list[Tensor]) -> Callable[[], int
         if kept:
             copy_all(kept, results)
 
-    first = members[0][1]
     name = first.name if len(members) == 1 else f"{first.name} and {len(members) - 1} more"
     in_engine = split_compressor(first.policy.compression)[0]
     capsules = [to_dlpack(flat), to_dlpack(flat.new_empty(layout.tag))]

@@ -1,0 +1,125 @@
+#include "device_memory.hpp"
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <tuple>
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "dlpack.hpp"
+#include "parts.hpp"
+#include "roundel/roundel.h"
+#include "roundel/roundel.hpp"
+
+namespace roundel::python {
+namespace {
+
+namespace nb = nanobind;
+
+nb::handle output_source;
+
+/// An allocation's handle. It is empty once take_output() has been called.
+using Held = nb::object;
+
+struct Unclaimed {
+  std::mutex mutex;
+  std::vector<std::unique_ptr<Held>> outputs;
+};
+
+/// Saves every other operation the lock.
+std::atomic<bool> has_unclaimed{false};
+
+// Never destroyed, since that would touch Python objects after the interpreter has ended.
+Unclaimed& unclaimed() {
+  static auto& instance = *new Unclaimed;
+  return instance;
+}
+
+void* to_pointer(std::uintptr_t address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+void* allocate(void* /*context*/, roundel_tensor* tensor, std::uint64_t /*bytes*/, void** stream) {
+  const nb::gil_scoped_acquire locked;
+  try {
+    const nb::object made =
+        output_source(std::vector(tensor->shape, tensor->shape + tensor->ndim),
+                      to_string(static_cast<DType>(tensor->dtype)), tensor->device_index);
+    if (made.is_none()) return nullptr;
+    auto [output, data, its_stream] =
+        nb::cast<std::tuple<nb::object, std::uintptr_t, std::uintptr_t>>(made);
+    tensor->data = to_pointer(data);
+    *stream = to_pointer(its_stream);
+    return new Held(std::move(output));
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable("allocating the output of a collective");
+    return nullptr;
+  }
+}
+
+void release(void* /*context*/, void* handle) {
+  std::unique_ptr<Held> held(static_cast<Held*>(handle));
+  if (!held->is_valid()) return;
+  const std::lock_guard lock(unclaimed().mutex);
+  unclaimed().outputs.push_back(std::move(held));
+  has_unclaimed = true;
+}
+
+constexpr roundel_allocator kAllocator{nullptr, allocate, release};
+
+/// Holds the memory from one step to the next, and lends it to one tensor at a time.
+struct RegisteredBuffer {
+  Tensor memory;
+};
+
+std::optional<RegisteredBuffer> registered_buffer(std::int64_t length, std::string_view dtype,
+                                                  int gpu) {
+  std::optional<Tensor> memory =
+      engine().empty_registered({length}, dtype_named(dtype), {DeviceType::Cuda, gpu});
+  return memory ? std::optional(RegisteredBuffer{std::move(*memory)}) : std::nullopt;
+}
+
+nb::object lend(const RegisteredBuffer& buffer, std::int64_t length) {
+  if (length > buffer.memory.shape.front()) throw std::invalid_argument("the buffer is too short");
+  if (buffer.memory.owner.use_count() > 1) return nb::none();
+  Tensor start = buffer.memory;
+  start.shape = {length};
+  return capsule_of(std::move(start));
+}
+
+}  // namespace
+
+const roundel_allocator* output_allocator() { return output_source ? &kAllocator : nullptr; }
+
+nb::object take_output(const Tensor& output) {
+  if (!output.owner || output.device.allocator != &kAllocator) return capsule_of(output);
+  return std::move(*static_cast<Held*>(output.owner.get()));
+}
+
+void drop_unclaimed_outputs() {
+  if (!has_unclaimed.load(std::memory_order_relaxed)) return;
+  // Declared before the lock, since dropping a tensor can run code that comes here again.
+  std::vector<std::unique_ptr<Held>> outputs;
+  const std::lock_guard lock(unclaimed().mutex);
+  outputs.swap(unclaimed().outputs);
+  has_unclaimed = false;
+}
+
+void define_device_memory(nb::module_& module) {
+  using namespace nb::literals;
+  module.def(
+      "take_outputs_from", [](nb::handle source) { output_source = source.inc_ref(); }, "source"_a,
+      "`source(shape, dtype, gpu)` returns a new tensor, its address and that of its stream, or "
+      "None if the GPU is full. It is called in a new thread.");
+  nb::class_<RegisteredBuffer>(module, "RegisteredBuffer", "Memory that NCCL can register.")
+      .def("lend", lend, "length"_a,
+           "A DLPack capsule of its start, or None while the one lent before is still in use.");
+  module.def("registered_buffer", registered_buffer, "length"_a, "dtype"_a, "gpu"_a,
+             "None if the GPU, NCCL or the settings give no such memory.");
+}
+
+}  // namespace roundel::python

@@ -1,0 +1,65 @@
+"""Gives each bucket of gradients memory that is registered with NCCL, and reuses it in each step.
+
+PyTorch's allocator does not know that memory. So this module keeps the allocator's promise: reuse
+comes after the work in the allocating stream, and in those that `record_stream` has named.
+"""
+
+import contextlib
+import functools
+import weakref
+
+import torch
+from torch import Tensor
+
+from roundel import _native
+from roundel.common._gradients.buckets import Bucket
+from roundel.torch._ops.dlpack import from_dlpack
+from roundel.torch._ops.tensors import DTYPES
+
+
+class _Buffer:
+    def __init__(self, like: Tensor, length: int) -> None:
+        self.length = length
+        self.device = like.device
+        self.memory = _native.registered_buffer(length, DTYPES[like.dtype], like.device.index)
+        self.streams: set[torch.cuda.Stream] = set()
+        """Those that may use the tensor that was lent last."""
+
+    def lend(self, length: int) -> Tensor | None:
+        if self.memory is None or (capsule := self.memory.lend(length)) is None:
+            return None
+        flat, current = from_dlpack(capsule), torch.cuda.current_stream(self.device)
+        for stream in self.streams - {current}:
+            current.wait_stream(stream)
+        self.streams = {current}
+        _watch_record_stream()
+        _by_address[flat.data_ptr()] = self
+        return flat
+
+
+_by_bucket = weakref.WeakKeyDictionary[Bucket, dict[tuple[torch.dtype, torch.device], _Buffer]]()
+_by_address = weakref.WeakValueDictionary[int, _Buffer]()
+
+
+@functools.cache
+def _watch_record_stream() -> None:
+    original = Tensor.record_stream
+
+    @functools.wraps(original)
+    def record_stream(tensor: Tensor, s: torch.cuda.Stream) -> None:
+        original(tensor, s)
+        # Sparse tensors and those of a tracer have no storage to ask.
+        if type(tensor) is Tensor:
+            with contextlib.suppress(RuntimeError, KeyError):
+                _by_address[tensor.untyped_storage().data_ptr()].streams.add(s)
+
+    Tensor.record_stream = record_stream  # type: ignore[method-assign,assignment]
+
+
+def registered_empty(bucket: Bucket, like: Tensor, length: int) -> Tensor | None:
+    """Returns the bucket's buffer, unless there is none or the program holds an old gradient."""
+    buffers, key = _by_bucket.setdefault(bucket, {}), (like.dtype, like.device)
+    # A bucket is shorter in a step that leaves parameters unused.
+    if key not in buffers or buffers[key].length < length:
+        buffers[key] = _Buffer(like, length)
+    return buffers[key].lend(length)

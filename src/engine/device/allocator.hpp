@@ -1,0 +1,19 @@
+// Outputs from the caller's roundel_allocator.
+#pragma once
+
+#include <future>
+#include <vector>
+
+#include "roundel/tensor.hpp"
+
+namespace roundel::detail {
+
+/// Gives the tensor memory from its device's allocator. The result's stream is the one in whose
+/// order that memory becomes free.
+Tensor allocate_from_caller(Tensor tensor);
+
+/// The same in a new thread. A framework's allocator may wait for Python's lock or for memory, and
+/// the engine must go on meanwhile.
+std::future<std::vector<Tensor>> allocate_in_background(std::vector<Tensor> tensors);
+
+}  // namespace roundel::detail
