@@ -24,9 +24,7 @@ Table Context::create(TableOptions options) const {
   }
   check(options, state_->engine().size());
   options.placement = state_->planner.choose(options);
-  // Add the count, and do not seed the hash with it: XXH3 lets a seed cancel a difference between
-  // short names.
-  const std::uint64_t id = hash_of(options.name) + state_->names[options.name]++;
+  const std::uint64_t id = hash_of(options.name, state_->names[options.name]++);
   state_->planner.add(options);
   auto table =
       std::make_shared<TableState>(std::move(options), id, state_->engine(), state_->mutex);

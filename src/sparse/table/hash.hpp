@@ -15,8 +15,9 @@ constexpr std::uint64_t scramble(std::uint64_t bits) {
   return bits ^ (bits >> 31);
 }
 
+/// XXH3's own seed can cancel a difference between short texts, as with "t0" and 0, "t1" and 1.
 inline std::uint64_t hash_of(std::string_view text, std::uint64_t seed = 0) {
-  return XXH3_64bits_withSeed(text.data(), text.size(), seed);
+  return XXH3_64bits(text.data(), text.size()) + scramble(seed);
 }
 
 }  // namespace roundel::sparse::detail

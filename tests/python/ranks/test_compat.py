@@ -141,6 +141,14 @@ def test_calculate_fan_in_and_fan_out(monkeypatch):
     assert len(calls) == 1
 
 
+def test_no_grad_trunc_normal(monkeypatch):
+    name, calls = "_no_grad_trunc_normal_", []
+    monkeypatch.setattr(nn.init, name, getattr(nn.init, name))
+    _compat.wrap_truncated_normal(noting(calls))
+    nn.init.trunc_normal_(torch.ones(2, 2))
+    assert len(calls) == 1
+
+
 def test_get_total_norm(monkeypatch):
     for module in (nn.utils, nn.utils.clip_grad):
         for name in vars(module).keys() & {"_get_total_norm", "get_total_norm", "clip_grad_norm_"}:

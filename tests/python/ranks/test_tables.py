@@ -337,6 +337,11 @@ def test_16_bits_halve_the_traffic(several_ranks):
     assert sent(compression=hvd.Compression.fp16) < 0.6 * sent()
 
 
+def test_tables_whose_names_and_seeds_count_up_start_differently():
+    tables = [sparse.ShardedEmbedding(1, 4, name=f"t{n}", seed=n) for n in range(10, 30)]
+    assert len({tuple(table.gather()[1][0].tolist()) for table in tables}) == len(tables)
+
+
 def test_initial_rows_depend_only_on_seed_name_and_key():
     def rows(count=500, name="a", **options):
         table = sparse.ShardedEmbedding(count, 40, name=name, **options)

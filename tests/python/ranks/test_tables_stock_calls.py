@@ -197,6 +197,27 @@ def test_shards_that_were_filled_from_their_own_seeds_have_one_processs_spread()
     assert_holds(table_of(alike, "stock", placement="rows"), alike)
 
 
+def test_a_truncated_normal_from_one_seed_gives_distinct_rows():
+    table = sparse.ShardedEmbedding(1001, 8, placement="rows")
+    torch.manual_seed(0)
+    nn.init.trunc_normal_(table.weight, std=0.5, a=-1, b=1)
+    rows = table.gather()[1]
+    assert len(rows.unique()) > 0.99 * rows.numel()
+    assert_close(rows.std().item(), 0.5 * 0.8796, rtol=0.03, atol=0)
+    assert rows.abs().max() <= 1
+
+
+@pytest.mark.usefixtures("several_ranks")
+def test_an_orthogonal_shard_is_refused():
+    shard, whole = (
+        sparse.ShardedEmbedding(101, 8, placement=where) for where in ("rows", "replicated")
+    )
+    with pytest.raises(ValueError, match="give it to from_pretrained"):
+        nn.init.orthogonal_(shard.weight)
+    rows = nn.init.orthogonal_(whole.weight).detach()
+    assert_close(rows.T @ rows, torch.eye(8))
+
+
 def test_initialising_the_parameter_of_a_fused_table_is_refused():
     table = table_of(ROWS, "fused")
     for parameter in table.parameters():

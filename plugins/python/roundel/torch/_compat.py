@@ -134,6 +134,11 @@ def wrap_fans(wrap: Decorator) -> None:
     nn.init._calculate_fan_in_and_fan_out = wrap(nn.init._calculate_fan_in_and_fan_out)
 
 
+def wrap_truncated_normal(wrap: Decorator) -> None:
+    """Wraps the function behind `nn.init.trunc_normal_`, which programs may have imported."""
+    nn.init._no_grad_trunc_normal_ = wrap(nn.init._no_grad_trunc_normal_)
+
+
 def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> None:
     """Makes DistributedDataParallel neither broadcast nor reduce these parameters."""
     hidden = getattr(module, "_ddp_params_and_buffers_to_ignore", ())

@@ -30,7 +30,7 @@ from roundel.torch.sparse._state_dict import (
     load_entries,
 )
 from roundel.torch.sparse._strings import is_text, keys_of
-from roundel.torch.sparse._whole_table import cover_norms_and_fans
+from roundel.torch.sparse._whole_table import cover_norms_and_initializers
 
 _T = TypeVar("_T", bound="Table")
 
@@ -49,7 +49,7 @@ def _prepare_pytorch() -> None:
     cover_backward()
     cover_ddp()
     cover_optimizers()
-    cover_norms_and_fans()
+    cover_norms_and_initializers()
 
 
 class Table(nn.Module):
