@@ -34,15 +34,16 @@ std::int64_t reduce(nb::handle inputs, nb::handle outputs, Name name, Members me
                     inputs, outputs, result, finish);
 }
 
-/// Starts an in-place allreduce among all ranks, or returns -1 unless the tensor is_simple().
+/// Starts an in-place allreduce among all ranks, or returns -1 unless view_if_simple() takes it.
 /// Checking that in Python would take longer than reducing a small tensor.
-std::int64_t allreduce_if_simple(nb::handle capsule, Name name, nb::handle result,
-                                 Unchecked<int> op, Unchecked<double> prescale,
-                                 Unchecked<double> postscale) {
-  if (!is_simple(capsule)) return -1;
+std::int64_t allreduce_if_simple(nb::handle source, Name name, nb::handle result, Unchecked<int> op,
+                                 Unchecked<double> prescale, Unchecked<double> postscale) {
+  std::optional<Tensor> tensor = view_if_simple(source);
+  if (!tensor) return -1;
   const nb::object none = nb::none();
-  return add_handle(engine().allreduce(view_of(capsule), reduction(name, op, prescale, postscale)),
-                    capsule, none, result, none);
+  return add_handle(
+      engine().allreduce(std::move(*tensor), reduction(name, op, prescale, postscale)), source,
+      none, result, none);
 }
 
 std::int64_t broadcast(nb::handle inputs, nb::handle outputs, Name name, Members members,
@@ -97,7 +98,7 @@ void define_collectives(nb::module_& module) {
   define(module, "broadcast", broadcast, "root");
   define(module, "allgather", allgather);
   define(module, "alltoall", alltoall, "splits");
-  module.def("allreduce_if_simple", allreduce_if_simple, "capsule"_a, "name"_a.none(), "result"_a,
+  module.def("allreduce_if_simple", allreduce_if_simple, "source"_a, "name"_a.none(), "result"_a,
              "op"_a.none(), "prescale"_a.none(), "postscale"_a.none());
   module.def("barrier", barrier, "name"_a.none(), "members"_a.none());
   // Without nb::arg, calls take nanobind's faster path.

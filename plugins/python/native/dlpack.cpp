@@ -16,8 +16,19 @@ namespace nb = nanobind;
 using Code = nb::dlpack::dtype_code;
 
 constexpr const char* kUnconsumed = "dltensor";
+constexpr const char* kExchangeApi = "dlpack_exchange_api";
 
 nb::handle stream_source;
+
+/// The start of DLPack's DLPackExchangeAPI, in major version 1.
+struct ExchangeApi {
+  std::uint32_t major;
+  std::uint32_t minor;
+  std::array<void*, 4> unused;
+  int (*view)(PyObject* tensor, nb::dlpack::dltensor* result);
+};
+
+const ExchangeApi* exchange_api = nullptr;
 
 /// DLPack's DLManagedTensor.
 struct ManagedTensor {
@@ -87,10 +98,7 @@ nb::dlpack::dltensor& tensor_in(nb::handle capsule) {
   return managed->tensor;
 }
 
-}  // namespace
-
-Tensor view_of(nb::handle capsule) {
-  const nb::dlpack::dltensor& tensor = tensor_in(capsule);
+Tensor view_of(const nb::dlpack::dltensor& tensor) {
   if (!is_contiguous(tensor)) throw Error(ErrorCode::InvalidArgument, "the tensor has gaps");
   // DLPack's "CUDA host" is pinned memory, which is host memory to us.
   const bool pinned = tensor.device.device_type == nb::device::cuda_host::value;
@@ -101,12 +109,33 @@ Tensor view_of(nb::handle capsule) {
            tensor.device.device_id}};
 }
 
-bool is_simple(nb::handle capsule) {
-  const nb::dlpack::dltensor& tensor = tensor_in(capsule);
+bool is_simple(const nb::dlpack::dltensor& tensor) {
   return tensor.device.device_type == nb::device::cpu::value && is_contiguous(tensor) &&
          std::any_of(kEncodings.begin(), kEncodings.end(), [&](const Encoding& e) {
            return e.dlpack() == tensor.dtype && e.code != Code::Complex;
          });
+}
+
+}  // namespace
+
+Tensor view_of(nb::handle capsule) { return view_of(tensor_in(capsule)); }
+
+bool view_tensors_with(nb::handle api) {
+  if (PyCapsule_IsValid(api.ptr(), kExchangeApi) == 0) return false;
+  const auto* offered = static_cast<ExchangeApi*>(PyCapsule_GetPointer(api.ptr(), kExchangeApi));
+  if (offered->major == 1 && offered->view != nullptr) exchange_api = offered;
+  return exchange_api != nullptr;
+}
+
+std::optional<Tensor> view_if_simple(nb::handle source) {
+  nb::dlpack::dltensor tensor;
+  if (exchange_api == nullptr) {
+    tensor = tensor_in(source);
+  } else if (exchange_api->view(source.ptr(), &tensor) != 0) {
+    PyErr_Clear();  // The general path raises a clearer error.
+    return std::nullopt;
+  }
+  return is_simple(tensor) ? std::optional(view_of(tensor)) : std::nullopt;
 }
 
 std::vector<Tensor> views_of(nb::handle capsules) {

@@ -263,6 +263,15 @@ def test_a_lazily_negated_view_keeps_its_sign():
     assert hvd.allreduce_(negated, op=hvd.Sum).item() == -2 * hvd.size()
 
 
+def test_an_allreduce_in_place_writes_only_its_own_elements():
+    whole = torch.ones(8)
+    # A lazy clone shares its memory until one of the two is written.
+    clone = getattr(torch, "_lazy_clone", torch.clone)(whole)
+    hvd.allreduce_(clone[3:5], op=hvd.Sum)
+    assert clone.tolist() == [1, 1, 1, hvd.size(), hvd.size(), 1, 1, 1]
+    assert whole.tolist() == [1] * 8
+
+
 def test_a_callers_denormal_mode_changes_nothing():
     tiny = torch.full((100,), 2.0**-140)
     assert torch.set_flush_denormal(hvd.rank() == 0)

@@ -239,6 +239,7 @@ def _patch_dlpack(dlpack):
 def begin():
     """Call it before Roundel's adapter is imported."""
     _patch_dlpack(torch.utils.dlpack)
+    Tensor.__dlpack_c_exchange_api__ = None  # It would show the true device.
     Tensor.is_cuda = property(_on_gpu)
     Tensor.is_cpu = property(lambda tensor: not _on_gpu(tensor))
     Tensor.device = property(lambda tensor: GPU if _on_gpu(tensor) else _HOST)

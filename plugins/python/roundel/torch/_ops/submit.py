@@ -13,7 +13,7 @@ from roundel.common._process_sets import Ranks, share_of
 from roundel.common._types import Capsule
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.cuda import keep_for_current_stream
-from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
+from roundel.torch._ops.dlpack import VIEWS_TENSORS, from_dlpack, to_dlpack
 from roundel.torch._ops.tensors import as_plain, from_plain, overlaps_itself, with_layouts_of
 
 Splits = Tensor | Sequence[int] | None
@@ -124,7 +124,7 @@ def start_if_simple(
     try:
         if tensor.requires_grad or tensor.is_neg():
             return -1
-        capsule = to_dlpack(tensor)
+        source = tensor if VIEWS_TENSORS else to_dlpack(tensor)
     except Exception:  # The general path raises a clearer error.
         return -1
-    return _native.allreduce_if_simple(capsule, name, tensor, op, prescale, postscale)
+    return _native.allreduce_if_simple(source, name, tensor, op, prescale, postscale)
