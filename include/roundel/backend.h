@@ -128,12 +128,15 @@ typedef struct roundel_backend {
    * and not go on with its output. */
   void (*abort)(roundel_card* card);
 
-  /* Since version 2. Both may be NULL. */
+  /* Since version 2. The first two may both be NULL, and so may the third. */
   /* Stores in `*data` the address of `bytes` of device memory, for which `registered` jobs are
    * faster. Any stream and any other job may use it too. If this fails, the program gets none. */
   roundel_status (*allocate_registered)(roundel_card* card, uint64_t bytes, void** data);
   /* Frees it. Unlike the other functions, it may wait for the device. */
   void (*release_registered)(roundel_card* card, void* data);
+  /* Called in a new thread, which then calls the program's allocator. It makes the device current
+   * there, and keeps that thread's calls from spoiling a graph that the program is capturing. */
+  roundel_status (*prepare_thread)(roundel_card* card);
 } roundel_backend;
 
 /* The one symbol of a plugin. It gives NULL if it cannot serve that ROUNDEL_BACKEND_VERSION. */

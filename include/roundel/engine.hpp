@@ -192,6 +192,7 @@ class ROUNDEL_API Engine {
   /// allreduce needs fewer copies if all ranks reduce the start of such a tensor in place. In every
   /// other use it is ordinary memory. Dropping its last `owner` waits for the GPU, as cudaFree
   /// does.
+  /// So keep one until the operations on it have settled, or the engine's thread may be the last.
   /// @return Nothing if the job has one rank, or if the settings, NCCL or the GPU give no such
   ///   memory.
   /// @throws Error If the `device` cannot be opened, or for a bad `shape` or `dtype`.

@@ -82,6 +82,10 @@ void release_registered(roundel_card* handle, void* data) {
   on(handle, [&](DeviceContext& gpu) { gpu.registered().release(data); });
 }
 
+roundel_status prepare_thread(roundel_card* handle) {
+  return guarded([&] { check(dedicate_thread_to(handle->gpu->index()), "cudaSetDevice"); });
+}
+
 constexpr roundel_backend kBackend{sizeof(roundel_backend),
                                    [] { return last_error.c_str(); },
                                    open,
@@ -95,7 +99,8 @@ constexpr roundel_backend kBackend{sizeof(roundel_backend),
                                    poll,
                                    abort,
                                    allocate_registered,
-                                   release_registered};
+                                   release_registered,
+                                   prepare_thread};
 
 }  // namespace
 }  // namespace roundel::nccl

@@ -62,20 +62,28 @@ std::byte* past(std::byte* output, std::size_t bytes) {
 }  // namespace
 
 Task allocate_callers_outputs(BatchContext context) {
+  std::vector<Operation*> operations;
+  std::vector<std::vector<Tensor>> wanted;
   for (std::size_t entry = 0; entry < context.operations.size(); ++entry) {
     Operation& operation = *context.operations[entry];
     if (!operation.allocates_outputs || operation.device().allocator == nullptr) continue;
     operation.allocates_outputs = false;
-    std::vector<Tensor> wanted(operation.outputs.begin(), operation.outputs.end());
-    for (std::size_t index = 0; Tensor& output : wanted)
+    operations.push_back(&operation);
+    wanted.emplace_back(operation.outputs.begin(), operation.outputs.end());
+    for (std::size_t index = 0; Tensor& output : wanted.back())
       output.shape.front() = received_rows(context, entry, index++);
-    std::future<std::vector<Tensor>> allocated = allocate_in_background(std::move(wanted));
-    co_await Until([&] { return allocated.wait_for(Time::zero()) == std::future_status::ready; });
+  }
+  if (operations.empty()) co_return;
+  auto allocated =
+      allocate_in_background(operations.front()->dependency->context(), std::move(wanted));
+  co_await Until(
+      [&] { return allocated.back().wait_for(Time::zero()) == std::future_status::ready; });
+  for (std::size_t at = 0; Operation* operation : operations) {
     try {
-      for (std::size_t index = 0; Tensor& output : allocated.get())
-        operation.outputs[index++] = operation.dependency->adopt(std::move(output));
+      for (std::size_t index = 0; Tensor& output : allocated[at++].get())
+        operation->outputs[index++] = operation->dependency->adopt(std::move(output));
     } catch (const Error& error) {
-      fail_on_this_rank(operation, error);
+      fail_on_this_rank(*operation, error);
     }
   }
 }

@@ -14,7 +14,7 @@ bool is_registered(const Operation& operation) {
   if (operation.action().collective != Collective::Allreduce) return false;
   for (std::size_t index = 0; const auto& [data, bytes, owner] : operation.inputs) {
     const bool is_in_place = data == operation.outputs[index++].data;
-    if (bytes > 0 && !(is_in_place && operation.dependency->context().is_registered(data)))
+    if (bytes > 0 && !(is_in_place && operation.dependency->context()->is_registered(data)))
       return false;
   }
   return true;

@@ -7,6 +7,7 @@ namespace roundel::nccl {
 namespace {
 
 struct MappingCalls {
+  decltype(cuDeviceGetAttribute)* get_attribute = DriverFunction("cuDeviceGetAttribute");
   decltype(cuMemGetAddressRange)* get_range = DriverFunction("cuMemGetAddressRange");
   decltype(cuMemRetainAllocationHandle)* retain = DriverFunction("cuMemRetainAllocationHandle");
   decltype(cuMemRelease)* release = DriverFunction("cuMemRelease");
@@ -28,9 +29,17 @@ void check_mapping(CUresult result) {
                static_cast<int>(result));
 }
 
+/// NCCL uses the registration of an allreduce in place only when a switch does the reducing.
+void require_multicast(int gpu) {
+  int has_multicast = 0;
+  driver().get_attribute(&has_multicast, CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, gpu);
+  if (has_multicast == 0) detail::fail(ErrorCode::System, "GPU {} has no NVLink SHARP", gpu);
+}
+
 }  // namespace
 
 RegisteredMemory::RegisteredMemory(int gpu, std::size_t bytes) {
+  require_multicast(gpu);
   const Library& nccl = Library::get();
   nccl.check(nccl.registration().allocate(&data_, bytes), "ncclMemAlloc");
   try {

@@ -17,7 +17,7 @@ namespace roundel::nccl {
 /// that NCCL does not know, and only jobs that all ranks have agreed on use the other.
 class RegisteredMemory {
  public:
-  /// Throws if NCCL is too old, or the GPU cannot give such memory.
+  /// Throws if NCCL is too old, or the GPU cannot give such memory or would gain nothing from it.
   RegisteredMemory(int gpu, std::size_t bytes);
   RegisteredMemory(const RegisteredMemory&) = delete;
   RegisteredMemory& operator=(const RegisteredMemory&) = delete;

@@ -1,5 +1,6 @@
 #include "engine/device/allocator.hpp"
 
+#include "engine/device/device_context.hpp"
 #include "roundel/roundel.h"
 #include "util/byte_count.hpp"
 #include "util/fail.hpp"
@@ -26,16 +27,26 @@ Tensor allocate_from_caller(Tensor tensor) {
   return tensor;
 }
 
-std::future<std::vector<Tensor>> allocate_in_background(std::vector<Tensor> tensors) {
-  std::packaged_task<std::vector<Tensor>()> task([tensors = std::move(tensors)] {
-    std::vector<Tensor> allocated;
-    allocated.reserve(tensors.size());
-    for (const Tensor& tensor : tensors) allocated.push_back(allocate_from_caller(tensor));
-    return allocated;
-  });
-  std::future<std::vector<Tensor>> result = task.get_future();
-  start_without_signals("roundel-alloc", std::move(task)).detach();
-  return result;
+std::vector<std::future<std::vector<Tensor>>> allocate_in_background(
+    std::shared_ptr<DeviceContext> device_context, std::vector<std::vector<Tensor>> operations) {
+  std::vector<std::packaged_task<std::vector<Tensor>()>> tasks;
+  std::vector<std::future<std::vector<Tensor>>> results;
+  for (std::vector<Tensor>& outputs : operations) {
+    tasks.emplace_back([wanted = std::move(outputs)] {
+      std::vector<Tensor> allocated;
+      allocated.reserve(wanted.size());
+      for (const Tensor& tensor : wanted) allocated.push_back(allocate_from_caller(tensor));
+      return allocated;
+    });
+    results.push_back(tasks.back().get_future());
+  }
+  auto body = [context = std::move(device_context), tasks = std::move(tasks)]() mutable {
+    // Let the GPU go before the engine can move on, so that this thread is not the one to close it.
+    std::exchange(context, nullptr)->prepare_thread();
+    for (auto& task : tasks) task();
+  };
+  start_without_signals("roundel-alloc", std::move(body)).detach();
+  return results;
 }
 
 }  // namespace roundel::detail

@@ -42,6 +42,10 @@ bool DeviceContext::is_registered(const void* data) const {
   return registered_.contains(data);
 }
 
+void DeviceContext::prepare_thread() const {
+  if (plugin_.prepare_thread != nullptr) plugin_.prepare_thread(handle_);
+}
+
 std::uint64_t DeviceContext::start(const roundel_job& job) {
   check(plugin_.start(handle_, &job));
   return ++started_;

@@ -37,6 +37,9 @@ class DeviceContext : public std::enable_shared_from_this<DeviceContext> {
   /// Whether an allocation of that kind starts there.
   [[nodiscard]] bool is_registered(const void* data) const;
 
+  /// Readies the calling thread for the program's allocator. A failure shows in later calls.
+  void prepare_thread() const;
+
   // Only the thread that runs Progress may call these.
   /// Returns the number of jobs started, this one included.
   std::uint64_t start(const roundel_job& job);
@@ -93,7 +96,7 @@ class StreamDependency {
   ~StreamDependency();
 
   [[nodiscard]] Device device() const { return device_; }
-  [[nodiscard]] const DeviceContext& context() const { return *device_context_; }
+  [[nodiscard]] const std::shared_ptr<DeviceContext>& context() const { return device_context_; }
   /// Allocates from the device's allocator if it has one, and otherwise from the plugin's pool.
   Tensor allocate(DType dtype, std::vector<std::int64_t> shape);
   /// Takes a result of allocate_from_caller() as an output, and runs after its stream too.

@@ -47,6 +47,7 @@ TEST_F(Gpus, RefuseATensorElsewhere) {
             "aligned to 4");
     controls().captured_stream = stream_of(tensor.device);
     refused({tensor}, "a CUDA graph cannot capture a collective");
+    controls().captured_stream = nullptr;
     expect_usable(engine);
   });
 }

@@ -140,6 +140,9 @@ TEST_F(Registered, IsNotGivenWhereItCannotHelp) {
   controls().lacks_mappings = true;
   run(2, gets_none);
   stand_in::reset();
+  controls().lacks_multicast = true;
+  run(2, gets_none);
+  stand_in::reset();
   controls().largest_allocation = 3 << 20;
   run(2, gets_none);
   EXPECT_EQ(new_allocations(), 0);
@@ -221,6 +224,24 @@ TEST_F(Outputs, FailOnlyOnTheRankWithoutMemory) {
     }
     EXPECT_EQ(sum(engine, input), Floats{2});
     await([&] { return allocator.held == 0; });
+  });
+}
+
+TEST_F(Outputs, MayBeAllocatedWhileTheProgramCapturesAGraph) {
+  static constexpr roundel_allocator kPlain{
+      nullptr,
+      [](void*, roundel_tensor* tensor, std::uint64_t bytes, void**) {
+        return cudaMalloc(&tensor->data, bytes) == cudaSuccess ? tensor->data : nullptr;
+      },
+      [](void*, void* handle) { stand_in::free_at_once(handle); }};
+  run(2, [](Plain engine) {
+    Device device = new_stream(engine.rank());
+    device.allocator = &kPlain;
+    const Tensor input = produce(device, {1});
+    sum(engine, input);
+    engine.barrier().wait();
+    controls().captured_stream = stream_of(new_stream(engine.rank()));
+    EXPECT_EQ(consume(engine.allgather(input).wait(), device), (Floats{2, 2}));
   });
 }
 

@@ -30,6 +30,7 @@ struct Controls {
   std::atomic<bool> forces_nonblocking{false};
   /// As under NCCL_CUMEM_ENABLE=0: memory from ncclMemAlloc cannot be mapped again.
   std::atomic<bool> lacks_mappings{false};
+  std::atomic<bool> lacks_multicast{false};
   std::atomic<std::size_t> queue_length{1024};
   std::atomic<std::size_t> largest_allocation{std::size_t{1} << 40};
   /// Only this stream, which blocks while it is set, and those that wait for it stand still.

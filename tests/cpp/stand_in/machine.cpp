@@ -19,7 +19,7 @@ void reset() {
   Controls& now = controls();
   now.ignores_private_waits = now.ignores_program_waits = false;
   now.broken_gpu = now.unconnected_gpu = -1;
-  now.forces_nonblocking = now.lacks_mappings = false;
+  now.forces_nonblocking = now.lacks_mappings = now.lacks_multicast = false;
   now.queue_length = Controls().queue_length.load();
   now.largest_allocation = Controls().largest_allocation.load();
   now.held_stream = now.captured_stream = nullptr;

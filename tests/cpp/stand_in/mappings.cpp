@@ -28,6 +28,12 @@ std::map<const void*, Physical>& physical() {
   return instance;
 }
 
+CUresult get_attribute(int* value, CUdevice_attribute which, CUdevice /*gpu*/) {
+  *value = static_cast<int>(which == CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED &&
+                            !controls().lacks_multicast);
+  return CUDA_SUCCESS;
+}
+
 CUresult get_range(const void** start, std::size_t* bytes, const void* data) {
   const std::lock_guard lock(Machine::get().mutex);
   *start = data;
@@ -80,11 +86,15 @@ CUresult unmap(void* data, std::size_t bytes) {
 
 void* mapping_function(std::string_view name) {
   const auto is = [](auto* function) { return reinterpret_cast<void*>(function); };
-  const std::map<std::string_view, void*> functions{
-      {"cuMemGetAddressRange", is(get_range)}, {"cuMemRetainAllocationHandle", is(retain)},
-      {"cuMemRelease", is(release)},           {"cuMemAddressReserve", is(reserve)},
-      {"cuMemAddressFree", is(unreserve)},     {"cuMemMap", is(map)},
-      {"cuMemSetAccess", is(set_access)},      {"cuMemUnmap", is(unmap)}};
+  const std::map<std::string_view, void*> functions{{"cuDeviceGetAttribute", is(get_attribute)},
+                                                    {"cuMemGetAddressRange", is(get_range)},
+                                                    {"cuMemRetainAllocationHandle", is(retain)},
+                                                    {"cuMemRelease", is(release)},
+                                                    {"cuMemAddressReserve", is(reserve)},
+                                                    {"cuMemAddressFree", is(unreserve)},
+                                                    {"cuMemMap", is(map)},
+                                                    {"cuMemSetAccess", is(set_access)},
+                                                    {"cuMemUnmap", is(unmap)}};
   return functions.contains(name) ? functions.at(name) : nullptr;
 }
 

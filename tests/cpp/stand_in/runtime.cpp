@@ -28,6 +28,7 @@ constexpr int kHighestPriority = -5;
 
 /// A context is its GPU's number plus one.
 thread_local std::uintptr_t context = 0;
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
 Machine& machine() { return Machine::get(); }
 
@@ -128,7 +129,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int gpu) {
   return cudaSuccess;
 }
 
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/) {
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
   return cudaSuccess;
 }
 
@@ -228,6 +230,8 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaMalloc(void** data, std::size_t bytes) {
+  if (controls().captured_stream != nullptr && capture_mode != cudaStreamCaptureModeRelaxed)
+    return cudaErrorStreamCaptureUnsupported;
   return locked([&](auto&) { return allocate(data, bytes, nullptr); });
 }
 

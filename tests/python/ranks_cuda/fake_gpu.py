@@ -247,6 +247,7 @@ def begin():
     Tensor.cpu = lambda tensor: tensor.to("cpu")
     Tensor.record_stream = lambda tensor, stream: _storages[_storage_of(tensor)].append(stream)
     torch.cuda._lazy_init, torch.cuda.set_device = lambda: None, _set_device
+    torch.cuda.get_allocator_backend = lambda: "native"
     torch.cuda.Stream, torch.cuda.current_stream, torch.cuda.stream = (
         Stream,
         current_stream,

@@ -51,20 +51,21 @@ def test_the_reduction_stays_out_of_a_models_graphs(real_gpu, how):
         assert_close(ours.cpu(), theirs)
 
 
-def test_a_capture_may_run_while_a_collective_is_under_way(real_gpu):
+@pytest.mark.parametrize("start", [hvd.allreduce_async, hvd.allgather_async])
+def test_a_capture_may_run_while_a_collective_is_under_way(real_gpu, start):
     values, graph = torch.ones(4, device=real_gpu), torch.cuda.CUDAGraph()
     hvd.allreduce(values)
     others = values.clone()
-    handle = hvd.allreduce_async(others, name="beside", op=hvd.Sum) if hvd.rank() == 0 else None
+    handle = start(others, name="beside") if hvd.rank() == 0 else None
     with torch.cuda.graph(graph):
         values.add_(1)
         hvd.barrier()
         while handle is not None and not hvd.poll(handle):
             pass
     if handle is None:
-        handle = hvd.allreduce_async(others, name="beside", op=hvd.Sum)
+        handle = start(others, name="beside")
     graph.replay()
-    assert (values.tolist(), hvd.synchronize(handle).tolist()) == ([2] * 4, [hvd.size()] * 4)
+    assert (values.tolist(), set(hvd.synchronize(handle).tolist())) == ([2] * 4, {1})
 
 
 def test_capturing_a_whole_step_is_refused(real_gpu):

@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import roundel.torch as hvd
+from roundel import _native
 from roundel.torch._optim import registered_buffers
 
 LENGTH = 1000
@@ -17,6 +18,8 @@ LENGTH = 1000
 
 @pytest.fixture
 def weights(gpu, several_ranks):
+    if _native.registered_buffer(1, "float32", gpu.index) is None:
+        pytest.skip("this GPU gets no registered memory")
     return [nn.Parameter(torch.zeros(LENGTH).to(gpu)) for _ in range(3)]
 
 
@@ -117,6 +120,37 @@ def test_the_memory_is_freed_with_the_model(gpu, fake, several_ranks):
     assert fake.allocations() > before
     del weights, optimizer
     assert settled_allocations() <= before
+
+
+def test_nothing_is_freed_while_a_graph_is_captured(gpu, fake, several_ranks, monkeypatch):
+    weights = [nn.Parameter(torch.zeros(LENGTH).to(gpu))]
+    hvd.DistributedOptimizer(torch.optim.SGD(weights, 1, foreach=False))
+    backward(weights, 1)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    (late := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+    del weights
+    gc.collect()
+    assert registered_buffers._dropped
+    assert not late.is_idle()
+
+
+def test_a_new_engine_registers_the_buckets_again(weights, optimizer, fake):
+    for _ in range(2):
+        before = fake.registered_calls()
+        optimizer.zero_grad()
+        backward(weights, 1)
+        optimizer.step()
+        assert fake.registered_calls() == before + 1
+        hvd.shutdown()
+        hvd.init()
+
+
+def test_another_allocator_gets_no_memory_that_is_not_its_own(weights, optimizer, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
+    backward(weights, 2)
+    assert not is_registered(weights[0].grad)
+    check(weights[0].grad, 2)
 
 
 def test_compressed_buckets_take_ordinary_memory(weights):

@@ -27,6 +27,7 @@ from ranks.tables import (
 from roundel.common.exceptions import HorovodInternalError
 from roundel.torch import _shard, sparse
 from roundel.torch._compat import GradScaler
+from roundel.torch.sparse import _ddp
 
 ROWS = 9
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -261,22 +262,31 @@ def test_gradients_accumulate_over_lookups_and_passes(gpu, placement):
     assert_same_model(runs[0][0], runs[1][0])
 
 
-@pytest.mark.parametrize("is_table", [True, False])
+@pytest.mark.usefixtures("several_ranks")
+@pytest.mark.parametrize("kind", ["table", "table under DDP", "embedding"])
 @pytest.mark.parametrize(("nesterov", "set_to_none"), [(False, True), (True, False)])
-def test_the_momentum_of_replicated_rows_is_dense(gpu, is_table, nesterov, set_to_none):
+def test_the_momentum_of_replicated_rows_is_dense(gpu, kind, nesterov, set_to_none):
     weights = weights_for(ROWS, 3)
-    table = table_of(weights, "stock", placement="replicated") if is_table else plain_table(weights)
+    table = table_of(weights, "stock", placement="replicated")
+    table = plain_table(weights) if kind == "embedding" else table
     model, reference = Model(table).to(gpu), Model(plain_table(weights))
+    for each in (model, reference):
+        each.head.requires_grad_(False)
     optimizer, plain = (
         torch.optim.SGD(m.parameters(), RATE, 0.9, nesterov=nesterov, foreach=False)
         for m in (model, reference)
     )
-    optimizer = hvd.DistributedOptimizer(optimizer)
+    if kind == "table under DDP":  # Its C++ part does not run on the fake GPU.
+        _ddp._leaving_tables(lambda *_: None)(None, model)
+    else:
+        optimizer = hvd.DistributedOptimizer(optimizer)
     for step in range(5):
         model(ids_for(step, hvd.rank(), ROWS).to(gpu)).backward()
         loss_of(reference, step).backward()
         for each in (optimizer, plain):
             each.step()
+        assert table.weight.grad.is_sparse
+        for each in (optimizer, plain):
             each.zero_grad(set_to_none)
     assert not optimizer.state[table.weight]["momentum_buffer"].is_sparse
     assert_close(table.weight.detach().cpu(), reference.table.weight.detach(), **CLOSE)

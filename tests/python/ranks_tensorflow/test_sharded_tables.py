@@ -267,6 +267,18 @@ def test_a_rank_that_has_joined_goes_on_serving_its_rows(kind):
     assert_allclose(model.contents()[0], reference.table, atol=1e-5)
 
 
+def test_a_frozen_table_beside_one_that_trains_outlives_a_join():
+    tables = [sok.Variable(np.ones((8, 3), np.float32), trainable=each) for each in (False, True)]
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd.Sum)
+    for _ in range(hvd.rank() + 1):
+        with tf.GradientTape() as tape:
+            rows = sok.lookup_sparse(tables, [tf.constant([[0]])] * 2)
+        optimizer.apply_gradients([(tape.gradient(rows, tables[1]), tables[1])])
+    hvd.join()
+    steps = sum(range(hvd.size() + 1))
+    assert [sok.gather(table)[1][0, 0] for table in tables] == [1, 1 - steps]
+
+
 def test_broadcasts_leave_shards_alone_and_training_goes_on_after_a_load(kind, folder):
     def run(distributed):
         model = Model(distributed and kind, "adagrad")

@@ -44,6 +44,13 @@ def test_it_exists(name):
     pkgutil.resolve_name(f"tensorflow.{name}")
 
 
+def test_context_handle(monkeypatch):
+    tf.constant(0)
+    assert _compat.has_started_devices()
+    monkeypatch.setattr(_compat.context, "context", _compat.context.Context)
+    assert not _compat.has_started_devices()
+
+
 @pytest.fixture
 def graph():
     """Of a function that reads a variable, writes another, and has a cond and a loop."""

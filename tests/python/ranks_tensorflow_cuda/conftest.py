@@ -20,7 +20,6 @@ hvd.init()
 gpus = tf.config.list_physical_devices("GPU")
 own = gpus[hvd.local_rank() % len(gpus)]
 tf.config.set_visible_devices(own, "GPU")
-tf.config.experimental.set_memory_growth(own, True)
 
 
 @pytest.fixture(autouse=True)

@@ -31,6 +31,12 @@ def test_keys_travel_on_the_gpu_and_keep_their_bits(mode):
     assert_array_equal(arrived, np.concatenate([keys - rank for rank in range(hvd.size())]))
 
 
+def test_a_rank_that_gets_no_gradient_merges_none():
+    """The kernels' checks of their arguments run on the fake GPU too."""
+    keys, rows = on_gpu(np.zeros(0, np.int64)), on_gpu(np.zeros((0, 3), np.float32))
+    assert [part.shape for part in _gpu_exchange._merge(keys, rows)] == [(0,), (0, 3)]
+
+
 def test_a_training_step_sends_no_row_or_gradient_to_the_host():
     tables = [
         sok.Variable(given(0), padding_id=0),

@@ -1,6 +1,7 @@
 """Collectives on a GPU's tensors outside jit_compile=True, against NumPy on all ranks' inputs."""
 
 import gc
+import os
 import time
 
 import numpy as np
@@ -169,6 +170,26 @@ def test_ranks_that_cannot_all_use_nccl_are_told_the_remedy(mode, several_ranks,
         mode(total)(on_gpu(given(hvd.rank())))
 
 
+def test_init_does_not_claim_memory_growth_once_it_is_too_late(monkeypatch):
+    on_gpu(given(0))
+    monkeypatch.delenv("TF_FORCE_GPU_ALLOW_GROWTH")
+    hvd.init()
+    assert "TF_FORCE_GPU_ALLOW_GROWTH" not in os.environ
+
+
+def test_a_v1_graph_stays_on_the_gpu():
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.placeholder(tf.float32, [None, 5])
+        results = [total(x), hvd.allgather(x)]
+        options, trace = v1.RunOptions(output_partition_graphs=True), v1.RunMetadata()
+        summed, gathered = session.run(results, {x: given(hvd.rank())}, options, trace)
+    assert_array_equal(summed, everyones().sum(0))
+    assert_array_equal(gathered, np.concatenate(everyones()))
+    ours = [n for graph in trace.partition_graphs for n in graph.node if n.op.startswith("Roundel")]
+    assert [node.device[-5:] for node in ours] == ["GPU:0"] * 4
+
+
 def trainer(wrap):
     """A step whose model needs no cuBLAS, and its variables."""
     variables = [tf.Variable(given(0, seed)[0]) for seed in range(3)]
@@ -207,16 +228,14 @@ def test_training_equals_one_process(real_gpu):
 @pytest.mark.parametrize(
     ("target", "replacement", "cause"),
     [
-        ("tensorflow.config.experimental.get_memory_growth", lambda _: None, "set_memory_growth"),
+        ("TF_FORCE_GPU_ALLOW_GROWTH", "false", "call init() before making any tensor"),
         ("tensorflow.config.list_logical_devices", lambda _: "ab", "set_visible_devices"),
-        ("tensorflow.compat.v1.executing_eagerly_outside_functions", lambda: False, "v1 graph"),
         ("roundel.tensorflow._ops.gpu.cuda_built", lambda: False, "built without CUDA"),
         ("roundel.tensorflow._ops.gpu.Sum", 17, "17 is not an op"),
         ("ROUNDEL_TENSORFLOW_STAGING", "yes", None),
     ],
 )
 def test_staging_says_its_cause_once(monkeypatch, caplog, request, target, replacement, cause):
-    monkeypatch.delenv("TF_FORCE_GPU_ALLOW_GROWTH", raising=False)
     (monkeypatch.setenv if target.isupper() else monkeypatch.setattr)(target, replacement)
     gpu._can_use_gpu.cache_clear()
     request.addfinalizer(gpu._can_use_gpu.cache_clear)

@@ -44,7 +44,7 @@ at_init: list[Callable[[], None]] = []
 
 
 def before_shutdown(wait: Callable[[], None]) -> Callable[[], None]:
-    """Registers a function that waits for collectives which a framework has queued but not run."""
+    """Registers a function that ends an adapter's use of the engine, such as a last wait."""
     _last_waits.append(wait)
     return wait
 

@@ -58,6 +58,11 @@ def discard_op_callback(callback: Function) -> None:
         op_callbacks.remove_op_callback(callback)
 
 
+def has_started_devices() -> bool:
+    """Whether eager execution has claimed its devices, which fixes how it takes their memory."""
+    return context.context()._context_handle is not None
+
+
 def is_eager_tensor(value: object) -> bool:
     return hasattr(value, "_numpy")
 

@@ -306,7 +306,9 @@ class TensorFlowShard(Shard):
             self._apply_alone(tf.IndexedSlices(values * step.scale, positions, shape), step.rate)
 
     def end_serving(self) -> None:
-        if self._received and not self._has_been_stepped and self._apply_alone is None:
+        # A frozen table gets gradients too, if it shares a lookup with one that trains.
+        is_unstepped = not self._has_been_stepped and self._apply_alone is None
+        if self._received and is_unstepped and self.variable.trainable:
             raise RuntimeError(
                 f"table {self.name!r} has missed updates while this rank had joined: wrap its "
                 "optimizer in DistributedOptimizer or OptimizerWrapper"

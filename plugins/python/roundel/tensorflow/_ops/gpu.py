@@ -10,20 +10,32 @@ import tensorflow as tf
 
 from roundel import _native
 from roundel.common._build import cuda_built
+from roundel.common._lifecycle import at_init
 from roundel.common._ops import Request, Sum
 from roundel.common._plugins.encoding import encode
 from roundel.common._plugins.nccl import load_packaged_nccl
-from roundel.tensorflow._compat import in_save_context
+from roundel.tensorflow._compat import has_started_devices, in_save_context
 from roundel.tensorflow._ops.loader import ops
 from roundel.tensorflow._types import Tensor
 
+_GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
+
+
+def _ask_for_memory_growth() -> None:
+    """By default TensorFlow takes nearly all of a GPU's memory, and leaves too little for NCCL."""
+    # The API for this would start CUDA, and programs set CUDA_VISIBLE_DEVICES after init().
+    if not has_started_devices():
+        os.environ.setdefault(_GROWTH, "true")
+
+
+at_init.append(_ask_for_memory_growth)
+
 
 def _leaves_memory(gpu: tf.config.PhysicalDevice) -> bool:
-    """Whether TensorFlow leaves NCCL some of the GPU's memory. By default it takes nearly all."""
     return bool(
         tf.config.get_logical_device_configuration(gpu)
         or tf.config.experimental.get_memory_growth(gpu)
-        or os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true"
+        or os.environ.get(_GROWTH) == "true"
     )
 
 
@@ -36,7 +48,6 @@ def _ranks_share_a_gpu() -> bool:
 
 def _try_gpu() -> str:
     """Runs an allreduce of this rank alone, which needs all that a real one does."""
-    load_packaged_nccl()
     request = Request("allreduce", "roundel.gpu", (_native.rank(),), Sum, prescale=2.0)
     encoded = np.frombuffer(encode(request, takes_turns=True).encode(), np.uint8)
     try:
@@ -50,14 +61,19 @@ def _try_gpu() -> str:
     return "" if result.numpy().tolist() == [2, 4] else f"a trial has given {result.numpy()}"
 
 
-def _obstacle(gpus: Sequence[tf.config.PhysicalDevice]) -> str:
+def _obstacle(gpus: Sequence[tf.config.PhysicalDevice], in_v1_graph: bool) -> str:
     if not (cuda_built() and tf.test.is_built_with_cuda()):
         return "Roundel or TensorFlow was built without CUDA"
+    if _ranks_share_a_gpu():
+        return "this host has more ranks than GPUs"
+    load_packaged_nccl()
+    if in_v1_graph:  # Its Session chooses the GPU, and any further question would claim one first.
+        return ""
     if len(tf.config.list_logical_devices("GPU")) > 1:
         return "this rank sees several GPUs: call tf.config.set_visible_devices"
     if not _leaves_memory(gpus[0]):
-        return "TensorFlow leaves NCCL no memory: call tf.config.experimental.set_memory_growth"
-    return "this host has more ranks than GPUs" if _ranks_share_a_gpu() else _try_gpu()
+        return "TensorFlow leaves NCCL no memory: call init() before making any tensor"
+    return _try_gpu()
 
 
 @functools.cache
@@ -66,8 +82,7 @@ def _can_use_gpu(in_v1_graph: bool) -> bool:
     gpus = tf.config.get_visible_devices("GPU")
     if not gpus or _native.tensorflow_staging():
         return False
-    # Skip the trial allreduce in a v1 graph: it would claim the GPU before the Session does.
-    if obstacle := "this is a v1 graph" if in_v1_graph else _obstacle(gpus):
+    if obstacle := _obstacle(gpus, in_v1_graph):
         logging.getLogger("roundel").warning(
             "roundel: TensorFlow's GPU tensors are reduced through host memory and not by NCCL, "
             "except under jit_compile=True. All ranks must do the same; "

@@ -18,7 +18,7 @@ from roundel.torch._optim.frozen import FrozenCheck
 from roundel.torch._optim.gradient import OptimizerPolicy, Origin, Tracked
 from roundel.torch._optim.guard import OptimizerGuard
 from roundel.torch._optim.hyperparameters import Hyperparameters
-from roundel.torch._optim.sparse_momentum import densify_for_momentum
+from roundel.torch._optim.sparse_momentum import densify_for_momentum, restore_sparse_gradients
 from roundel.torch._optim.table_updater import TableUpdater
 from roundel.torch._optim.versions import address_of
 from roundel.torch._shard import is_of_table, shard_of
@@ -204,11 +204,13 @@ class GradientHooks(GuardedHooks):
         try:
             densify_for_momentum(self.original)
             type(self.original).step(self.original)
+            restore_sparse_gradients(self.original)
         finally:
             self.are_suspended = False
 
     def after_step(self, *_: object) -> None:
         self._closure = None
+        restore_sparse_gradients(self.original)
         self.forget_gradients()
         self.policy.begin_step()
         self._count_step()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from roundel import _native
 from roundel.common._gradients.buckets import Bucket
+from roundel.common._lifecycle import before_shutdown
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.tensors import DTYPES
 
@@ -24,6 +25,7 @@ class _Buffer:
         self.memory = _native.registered_buffer(length, DTYPES[like.dtype], like.device.index)
         self.streams: set[torch.cuda.Stream] = set()
         """Those that may use the tensor that was lent last."""
+        weakref.finalize(self, _free, self.memory).atexit = False
 
     def lend(self, length: int) -> Tensor | None:
         if self.memory is None or (capsule := self.memory.lend(length)) is None:
@@ -39,6 +41,20 @@ class _Buffer:
 
 _by_bucket = weakref.WeakKeyDictionary[Bucket, dict[tuple[torch.dtype, torch.device], _Buffer]]()
 _by_address = weakref.WeakValueDictionary[int, _Buffer]()
+_dropped: list[_native.RegisteredBuffer | None] = []
+
+
+def _free(memory: _native.RegisteredBuffer | None) -> None:
+    """Freeing waits for the GPU. Python may collect garbage while a CUDA graph forbids that."""
+    _dropped.append(memory)
+    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        _dropped.clear()
+
+
+@before_shutdown
+def _forget_buffers() -> None:
+    """The next engine would not know them."""
+    _by_bucket.clear()
 
 
 @functools.cache
@@ -58,6 +74,9 @@ def _watch_record_stream() -> None:
 
 def registered_empty(bucket: Bucket, like: Tensor, length: int) -> Tensor | None:
     """Returns the bucket's buffer, unless there is none or the program holds an old gradient."""
+    # PyTorch's other allocators refuse `record_stream` for memory that is not theirs.
+    if torch.cuda.get_allocator_backend() != "native":
+        return None
     buffers, key = _by_bucket.setdefault(bucket, {}), (like.dtype, like.device)
     # A bucket is shorter in a step that leaves parameters unused.
     if key not in buffers or buffers[key].length < length:

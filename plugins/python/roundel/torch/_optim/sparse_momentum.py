@@ -4,21 +4,38 @@ A sparse momentum lists a row once for each step that has touched it. A GPU adds
 order, so the ranks would round differently. A dense one gives the same update.
 """
 
+import weakref
+
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
+from roundel import _native
 from roundel.torch._shard import is_replicated
+
+_sparse_gradients = weakref.WeakKeyDictionary[Optimizer, list[tuple[Tensor, Tensor]]]()
 
 
 def densify_for_momentum(optimizer: Optimizer) -> None:
-    """Call it just before the optimizer's own step."""
-    if not isinstance(optimizer, torch.optim.SGD):
+    """Call it just before the optimizer's own step, and `restore_sparse_gradients` after."""
+    if not isinstance(optimizer, torch.optim.SGD) or _native.size() == 1:
         return
-    for group in optimizer.param_groups:
-        for parameter in group["params"] if group["momentum"] else ():
-            grad = parameter.grad
-            if grad is not None and grad.is_sparse and grad.is_cuda and is_replicated(parameter):
-                parameter.grad = grad.to_dense()
-                state = optimizer.state.get(parameter, {})
-                if state.get("momentum_buffer") is not None:  # A checkpoint's may be sparse.
-                    state["momentum_buffer"] = state["momentum_buffer"].to_dense()
+    replaced = [
+        (p, p.grad)
+        for group in optimizer.param_groups
+        if group["momentum"]
+        for p in group["params"]
+        if p.grad is not None and p.grad.is_sparse and p.is_cuda and is_replicated(p)
+    ]
+    _sparse_gradients[optimizer] = replaced
+    for parameter, grad in replaced:
+        parameter.grad = grad.to_dense()
+        state = optimizer.state.get(parameter, {})
+        if state.get("momentum_buffer") is not None:  # A checkpoint's may be sparse.
+            state["momentum_buffer"] = state["momentum_buffer"].to_dense()
+
+
+def restore_sparse_gradients(optimizer: Optimizer, *_: object) -> None:
+    """Backward would add to a dense one that is zeroed in place, and all of it would travel."""
+    for parameter, grad in _sparse_gradients.pop(optimizer, ()):
+        parameter.grad = grad

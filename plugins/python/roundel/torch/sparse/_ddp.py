@@ -6,7 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from roundel.common._types import Function
 from roundel.torch._compat import hide_from_ddp
@@ -14,6 +17,7 @@ from roundel.torch._mirroring.model_state import copy_tensors
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._optim.gradient import OptimizerPolicy
 from roundel.torch._optim.optimizer_hooks import Arguments
+from roundel.torch._optim.sparse_momentum import densify_for_momentum, restore_sparse_gradients
 from roundel.torch._optim.table_updater import TableUpdater
 from roundel.torch._shard import is_mirrored, is_of_table, shard_of
 
@@ -53,15 +57,21 @@ def _before_step(
         updater = _updater_of(optimizer)
         for parameter in parameters:
             updater.track(parameter)
+
+        def prepare() -> None:
+            updater.step()
+            densify_for_momentum(optimizer)
+
         if callable(closure := kwargs.get("closure") or (*args, None)[1]):
-            return args[:1], {**kwargs, "closure": _then(closure, updater.step)}
-        updater.step()
+            return args[:1], {**kwargs, "closure": _then(closure, prepare)}
+        prepare()
     return args, kwargs
 
 
 @functools.cache
 def _watch_steps() -> None:
     register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(restore_sparse_gradients)
 
 
 def _leaving_tables(constructor: Function) -> Function:
