@@ -121,3 +121,44 @@ def test_tensorflow_loses_no_pass_of_a_step(tmp_path):
     python = jobs.ROOT / "build/tensorflow/bin/python"
     job = [jobs.ROUNDELRUN, "-np", 1, "--min-np", 1, python, "-c", ACCUMULATING, tmp_path / "died"]
     assert "weight -21.0" in jobs.succeed(*job, TF_USE_LEGACY_KERAS="0")
+
+
+DRAWING = """
+import os, sys, numpy as np, tensorflow as tf, roundel.tensorflow.keras as hvd
+hvd.init()
+tf.keras.utils.set_random_seed(1)
+noise = tf.keras.layers.Lambda(lambda x: tf.nn.dropout(x, 0.5) + tf.random.normal([], seed=1))
+model = tf.keras.Sequential([tf.keras.Input([1]), noise, tf.keras.layers.Dense(1)])
+model.compile(hvd.DistributedOptimizer(tf.keras.optimizers.SGD(0.1)), "mae")
+state = hvd.elastic.KerasState(model, epoch=0, batch=0)
+x = np.arange(8, dtype="float32")[:, None]
+batches = tf.data.Dataset.from_tensor_slices((x, x)).shuffle(8).batch(2)
+unknown = batches.filter(lambda *_: True)
+data = {"arrays": (x, x, 2), "known": (batches,), "unknown": (unknown,)}[sys.argv[2]]
+
+def die(batch, logs):
+    mark = os.path.join(sys.argv[1], name := f"{state.epoch}.{batch}")
+    if name in sys.argv[3:] and not os.path.exists(mark):
+        os.mkdir(mark)
+        os._exit(9)
+
+callbacks = [hvd.elastic.CommitStateCallback(state, 2), hvd.elastic.UpdateEpochStateCallback(state)]
+callbacks += [tf.keras.callbacks.LambdaCallback(on_batch_end=die)]
+options = {"callbacks": callbacks, "epochs": 5, "verbose": 0}
+hvd.elastic.run(lambda _: model.fit(*data, initial_epoch=state.epoch, **options))(state)
+print("weights", [weight.tolist() for weight in model.get_weights()])
+"""
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("data", ["arrays", "known", "unknown"])
+@pytest.mark.parametrize("is_legacy", "01")
+def test_tensorflows_random_ops_and_shuffles_outlive_it(tmp_path, data, is_legacy):
+    def weights(*fatal_batches):
+        script = [jobs.ROOT / "build/tensorflow/bin/python", "-c", DRAWING, tmp_path, data]
+        job = [jobs.ROUNDELRUN, "-np", 1, "--min-np", 1, *script, *fatal_batches]
+        return re.search("weights (.*)", jobs.succeed(*job, TF_USE_LEGACY_KERAS=is_legacy))[1]
+
+    # In the middle of an epoch, and at the start of one.
+    assert weights("1.3", "3.0") == weights()
+    assert len(list(tmp_path.iterdir())) == 2

@@ -230,9 +230,17 @@ def test_the_v1_session():
         assert _compat.v1_session(keras).graph is graph
 
 
-@keras_3
-def test_data_adapters():
-    assert callable(sys.modules[_compat.DATA_ADAPTERS].get_data_adapter)
+def test_data_adapters(model):
+    assert callable(getattr(*_compat.data_adapter_factory(model)))
+
+
+@keras_2
+def test_an_adapter_of_arrays_goes_on_after_some_epochs(model):
+    x = np.arange(6)
+    kind = _compat.after_epochs(getattr(*_compat.data_adapter_factory(model))(x, None), 1)
+    adapter = kind(x, batch_size=2, epochs=1, steps=2)
+    assert [int(batch[0]) for batch in adapter.get_dataset()] == [4, 0, 2, 4]
+    assert not _compat.drops_first_iterator(adapter)
 
 
 @keras_3

@@ -178,11 +178,41 @@ def test_the_source_of_seeds():
         _compat.set_global_seed(before)
 
 
-def test_random_ops_ask_for_their_seeds(monkeypatch):
-    monkeypatch.setattr(_compat.random_seed, "get_seed", lambda _: (3, 4))
-    with tf.Graph().as_default() as graph:
-        tf.nn.dropout(tf.ones(2), 0.5)
-    assert op_in(graph, "RandomUniform").get_attr("seed2") == 4
+def test_setting_the_seed_reaches_the_context(monkeypatch):
+    seeds = []
+    monkeypatch.setattr(_compat.context, "set_global_seed", seeds.append)
+    tf.random.set_seed(3)
+    assert seeds == [3]
+
+
+def test_clearing_kernels_restarts_a_seeded_op():
+    first = float(tf.random.normal([], seed=91))
+    _compat.clear_kernels()
+    assert float(tf.random.normal([], seed=91)) == first
+
+
+def test_random_ops_are_called_through_their_modules(monkeypatch):
+    assert "_seeded_ops" in _compat.gen_nn_ops.fractional_max_pool.__code__.co_filename
+    monkeypatch.setattr(_compat.gen_random_ops, "random_shuffle", lambda *_, **kwargs: kwargs)
+    assert tf.random.shuffle([1], seed=4)["seed2"] == 4
+
+
+def test_a_saved_model_lists_the_children_of_its_root():
+    view = _compat.save._AugmentedGraphView(root := tf.train.Checkpoint(held=tf.Module()))
+    view.set_signature({}, {})
+    assert "signatures" in view._children_cache[root]
+
+
+def test_shuffles_and_iterators(monkeypatch):
+    shuffle, seen = tf.data.Dataset.range(2).shuffle(2, seed=4), []
+    assert _compat.seeds_of_reshuffle(shuffle)[1] == 4
+    assert not _compat.seeds_of_reshuffle(shuffle.shuffle(2, 4, reshuffle_each_iteration=False))
+    assert _compat.sources_of_each_pass(shuffle.batch(1)) == [shuffle]
+    assert _compat.sources_of_each_pass(shuffle.cache()) == []
+    monkeypatch.setattr(_compat.shuffle_op, "_shuffle", lambda *_, **__: "ours")
+    monkeypatch.setattr(_compat.OwnedIterator, "_create_iterator", lambda _, of: seen.append(of))
+    iter(shuffle)
+    assert (shuffle.shuffle(2), seen) == ("ours", [shuffle])
 
 
 def test_the_global_generator():

@@ -5,37 +5,43 @@ variable are bound to a name and not wrapped, which saves a Python call.
 """
 
 import functools
+import inspect
 import operator
 import random
 import re
 import threading
 import traceback
 import types
-from collections.abc import Iterable, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import config as autograph
 from tensorflow.python.client.session import BaseSession
+from tensorflow.python.data.ops import shuffle_op
+from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.eager import context, core, record
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 from tensorflow.python.framework import (
     auto_control_deps,
     auto_control_deps_utils,
     op_callbacks,
-    random_seed,
 )
 from tensorflow.python.ops import (
     gen_array_ops,
+    gen_candidate_sampling_ops,
+    gen_image_ops,
+    gen_nn_ops,
+    gen_random_ops,
     gen_resource_variable_ops,
     gen_state_ops,
     gradients_util,
     resource_variable_ops,
     stateful_random_ops,
 )
-from tensorflow.python.saved_model import save_context
+from tensorflow.python.saved_model import save, save_context
 
 from roundel.common._types import Decorator, Function
 from roundel.tensorflow._types import Tensor
@@ -264,9 +270,57 @@ def op_seed_source() -> random.Random:
     return source
 
 
-def wrap_op_seeds(wrap: Decorator) -> None:
-    """Wraps the function that gives a stateful random op its two seeds."""
-    random_seed.get_seed = wrap(random_seed.get_seed)
+def wrap_set_seed(wrap: Decorator) -> None:
+    """Wraps what `tf.random.set_seed` calls when it is eager."""
+    context.set_global_seed = wrap(context.set_global_seed)
+
+
+def clear_kernels() -> None:
+    """Drops the cached kernels, and with them the random ops' positions."""
+    context.context().clear_kernel_cache()
+
+
+def wrap_random_ops(wrap: Decorator) -> None:
+    """Wraps the generated function of each op with the attributes `seed` and `seed2`."""
+    for module in (gen_random_ops, gen_candidate_sampling_ops, gen_image_ops, gen_nn_ops):
+        for name, op in list(vars(module).items()):
+            is_op = name.islower() and f"{name}_eager_fallback" in vars(module)
+            if is_op and "seed2" in inspect.signature(op).parameters:
+                setattr(module, name, wrap(op))
+
+
+def save_with_signatures(find: Callable[[list[Tensor]], dict[str, tf.Variable]]) -> None:
+    """A SavedModel also holds the variables that `find` gives for its signatures' captures."""
+    own = save._AugmentedGraphView.set_signature
+
+    def set_signature(view: Any, signatures: Mapping[str, Any], *args: object) -> None:
+        own(view, signatures, *args)
+        captures = {id(each): each for f in signatures.values() for each in f.captured_inputs}
+        view._children_cache[view.root].update(find(list(captures.values())))
+
+    save._AugmentedGraphView.set_signature = set_signature
+
+
+def wrap_shuffle(wrap: Decorator) -> None:
+    """Wraps the function behind `Dataset.shuffle`."""
+    shuffle_op._shuffle = wrap(shuffle_op._shuffle)
+
+
+def seeds_of_reshuffle(shuffle: tf.data.Dataset) -> tuple[int, ...]:
+    """Zeros if it is not seeded, and nothing if it keeps one order."""
+    is_reshuffled = shuffle._reshuffle_each_iteration in (None, True)
+    return (int(shuffle._seed), int(shuffle._seed2)) if is_reshuffled else ()
+
+
+def sources_of_each_pass(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """The datasets that it is made of, unless it reads them only once."""
+    is_stored = type(dataset).__name__.strip("_") in ("CacheDataset", "SnapshotDataset")
+    return [] if is_stored else list(dataset._inputs())
+
+
+def wrap_iterator_creation(wrap: Decorator) -> None:
+    """Wraps `create(iterator, dataset)`, which is behind `iter(dataset)`."""
+    OwnedIterator._create_iterator = wrap(OwnedIterator._create_iterator)
 
 
 def global_generator_if_made() -> tf.random.Generator | None:

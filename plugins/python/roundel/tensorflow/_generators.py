@@ -1,21 +1,19 @@
 """TensorFlow's random generators, as parts that each rank of an elastic job saves for itself."""
 
-import uuid
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 import tensorflow as tf
 
 from roundel.common._mirroring.per_rank import Accessors, RankPart, adapters_generators
-from roundel.common._types import Function
 from roundel.tensorflow._compat import (
-    could_possibly_record,
     global_generator_if_made,
     global_seed,
     op_seed_source,
     set_global_seed,
-    wrap_op_seeds,
 )
+from roundel.tensorflow._seeded_ops import sequences
+from roundel.tensorflow._shuffles import shuffles
 
 
 def _capture_global() -> tuple[int, np.ndarray] | None:
@@ -47,48 +45,14 @@ def _apply_seed(saved: tuple[int, tuple[object, ...]] | None) -> None:
         op_seed_source().setstate(saved[1])
 
 
-class _TracedSeeds:
-    """Changes the seeds of a forward pass's traced random ops after each reset.
-
-    Such an op's position in its sequence cannot be saved. With the same seeds, a new process would
-    train on the first steps' dropout masks again. Ops outside a tape may make what must not change,
-    such as the order of the data.
-    """
-
-    _STRIDE = 1_000_003  # The ops of one function have consecutive seeds.
-
-    def __init__(self) -> None:
-        self._process, self._resets = uuid.uuid4().hex, 0
-
-    def capture(self) -> tuple[str, int]:
-        return self._process, self._resets
-
-    def apply(self, saved: tuple[str, int], /) -> None:
-        if saved[0] != self._process:
-            self._resets = max(self._resets, saved[1] + 1)  # `fit` also applies older saves.
-
-    def shifting(self, get_seeds: Function) -> Function:
-        def get_shifted_seeds(op_seed: int | None) -> tuple[int | None, int | None]:
-            first, second = get_seeds(op_seed)
-            is_forward = tf.inside_function() and could_possibly_record()
-            if self._resets and is_forward and second is not None:
-                return first, second + self._resets * self._STRIDE
-            return first, second
-
-        return get_shifted_seeds
-
-
-_traced_seeds = _TracedSeeds()
-wrap_op_seeds(_traced_seeds.shifting)
-
-
 def _global_generators() -> dict[str, RankPart]:
     if not tf.compat.v1.executing_eagerly_outside_functions():
         return {}
     return {
         "tensorflow": Accessors(_capture_global, _apply_global),
         "tensorflow.seed": Accessors(_capture_seed, _apply_seed),
-        "tensorflow.resets": _traced_seeds,
+        "tensorflow.commits": sequences,
+        "tensorflow.shuffles": shuffles,
     }
 
 

@@ -147,7 +147,8 @@ class State:
             self._kept_own = per_rank.capture(self._own_parts())
             return
         guard.check_all(self._steps_before)
-        self._prepare_commit()
+        for prepare in (self._prepare_commit, *per_rank.before_commit):
+            prepare()
         tables, own = self._contents().tables, per_rank.capture(self._own_parts())
         shared: StateDict = {"ranks": per_rank.gather(own)}
         if not self._commits.has_one_store:

@@ -295,6 +295,36 @@ def is_default_hook(method: Function) -> bool:
     return hasattr(method, "_is_default")
 
 
+def data_adapter_factory(model: Model) -> tuple[types.ModuleType, str]:
+    """The module and the name of the function that makes an adapter, or in Keras 2 its class."""
+    for kind in type(model).__mro__:
+        if kind.__module__.endswith("keras.src.engine.training"):
+            return sys.modules[kind.__module__].data_adapter, "select_data_adapter"
+    return sys.modules[DATA_ADAPTERS], "get_data_adapter"
+
+
+def after_epochs(kind: Any, done: int) -> Any:
+    """Makes Keras 2's adapter of arrays leave out the indices of so many epochs."""
+    if not (done and hasattr(kind, "slice_inputs")):
+        return kind
+
+    class Resumed(kind):  # type: ignore[misc]
+        def __init__(self, *args: object, epochs: int, steps: int | None, **kwargs: object) -> None:
+            self._given_steps = steps
+            super().__init__(*args, epochs=epochs + done, steps=steps, **kwargs)
+
+        def slice_inputs(self, indices: tf.data.Dataset, inputs: object) -> object:
+            steps = self._given_steps or self.get_size()
+            return super().slice_inputs(indices.skip(done * steps), inputs)
+
+    return Resumed
+
+
+def drops_first_iterator(adapter: Any) -> bool:
+    """Whether it is one of Keras 2, whose `fit` makes an iterator before that of each epoch."""
+    return hasattr(adapter, "should_recreate_iterator") and adapter.should_recreate_iterator()
+
+
 def has_keras_2_training_state(model: Model) -> bool:
     return hasattr(model, "_training_state")
 

@@ -31,6 +31,8 @@ class Accessors(NamedTuple):
 
 adapters_generators: list[Callable[[], dict[str, RankPart]]] = []
 """Each adapter appends a function that returns its framework's global generators."""
+before_commit: list[Callable[[], None]] = []
+"""Each rank calls these before it saves its parts for a commit of an elastic job."""
 
 
 def _torch_generator(get: Function, put: Function) -> Accessors:

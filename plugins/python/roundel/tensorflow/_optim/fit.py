@@ -16,6 +16,7 @@ from roundel.common._process_sets import ranks_of
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._ops.collectives import join
 from roundel.tensorflow._optim.step_backend import StepBackend
+from roundel.tensorflow._shuffles import shuffles
 from roundel.tensorflow._variables import overwrite
 
 if TYPE_CHECKING:
@@ -71,4 +72,6 @@ BACKEND = FitBackend(
     ),
     _build,
     session=session,
+    end_epoch=shuffles.end_epoch,
+    expect_unread_iterator=shuffles.expect_unread_iterator,
 )

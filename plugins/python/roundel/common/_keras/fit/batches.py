@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from roundel.common._keras._compat import DATA_ADAPTERS, SHUFFLE_COUNT, stacks_batches_on_jax
+from roundel.common._keras._compat import (
+    SHUFFLE_COUNT,
+    after_epochs,
+    data_adapter_factory,
+    drops_first_iterator,
+    stacks_batches_on_jax,
+)
 from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.fit.forwarding import Logs, overriding, replace_steps
 
@@ -17,26 +22,37 @@ if TYPE_CHECKING:
 
 
 class Shuffles:
-    """Saves and restores the count with which Keras 3 seeds shuffles, and which `fit` resets."""
+    """Makes the shuffles of Keras's data adapters go on, where a new `fit` would start them again.
+
+    Keras 3 seeds them with a count, which is saved. Keras 2 draws one order after another.
+    """
 
     def __init__(self) -> None:
         self._adapters: list[object] = []
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, model: Model, epochs_done: int) -> Iterator[None]:
         """Records the first data adapter that the body creates, which holds the training data."""
-        if (module := sys.modules.get(DATA_ADAPTERS)) is None:
-            yield
-            return
-        make = module.get_data_adapter
+        module, name = data_adapter_factory(model)
+        make = getattr(module, name)
 
         def noting(*args: object, **kwargs: object) -> object:
-            adapter = make(*args, **kwargs)
-            self._adapters = self._adapters or [adapter]
-            return adapter
+            if self._adapters:
+                return make(*args, **kwargs)
+            made = make(*args, **kwargs)
+            if isinstance(made, type):  # Keras 2 asks for the class.
+                return lambda *a, **k: self._note(after_epochs(made, epochs_done)(*a, **k))
+            return self._note(made)
 
-        with overriding(module, get_data_adapter=noting):
+        with overriding(module, **{name: noting}):
             yield
+
+    def _note(self, adapter: object) -> object:
+        self._adapters.append(adapter)
+        return adapter
+
+    def drops_first_iterator(self) -> bool:
+        return any(map(drops_first_iterator, self._adapters))
 
     def count(self) -> int | None:
         return getattr(self._adapters[0], SHUFFLE_COUNT, None) if self._adapters else None

@@ -38,6 +38,10 @@ class FitBackend(NamedTuple):
     """All ranks call it after these optimizers have been mirrored."""
     session: Callable[[], tf.compat.v1.Session | None] = lambda: None
     """In a v1 graph, returns the Session that must run the result of `overwrite`."""
+    end_epoch: Callable[[], None] = lambda: None
+    """Tells the data's shuffles that an epoch of an elastic `fit` has ended."""
+    expect_unread_iterator: Callable[[], None] = lambda: None
+    """Tells them that Keras will drop its next iterator unread."""
 
 
 @contextlib.contextmanager

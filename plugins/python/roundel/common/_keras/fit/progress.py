@@ -154,9 +154,10 @@ class Progress(ForwardingCallback):
     def running(self) -> Iterator[None]:
         """Wraps the call of Keras's `fit`."""
         state, earlier_history = self._state, self._now.history
+        done = max(self.epochs.start - self._now.epochs[0], 0)
         with contextlib.ExitStack() as stack:
             stack.enter_context(overriding(state, _note_fit=self._note))
-            stack.enter_context(self._shuffles.watching())
+            stack.enter_context(self._shuffles.watching(self.model, done))
             for callback in self._keyed.values():
                 if self.continues and is_a(callback, "CSVLogger"):
                     stack.enter_context(overriding(callback, append=True))
@@ -219,6 +220,8 @@ class Progress(ForwardingCallback):
         # Building the model has drawn random numbers again, so undo that.
         if self._is_reset and self.continues:
             _set_generators(self._generators)
+        if self._resumes_epoch and self._shuffles.drops_first_iterator():
+            self._backend.expect_unread_iterator()
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._now = self._now._replace(epoch=epoch, batch=self._offset + self._skips)
@@ -244,6 +247,7 @@ class Progress(ForwardingCallback):
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         logs = {} if logs is None else logs
+        self._backend.end_epoch()
         self._offset = self._skips = 0
         self._resumes_epoch, self._has_cut_epoch = False, bool(self.model.stop_training)
         history = (*self._now.history, (epoch, logs))
