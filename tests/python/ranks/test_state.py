@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 
+import nested_state
 import roundel.torch as hvd
 
 
@@ -167,6 +168,12 @@ def test_mirror_reaches_modules_and_generators_inside_a_plain_object():
     hvd.mirror([], average=average)
     assert_same(average.module.state_dict(), make_model(0).state_dict())
     assert (average.noise.random(), average.steps) == (random.Random(0).random(), 0)
+
+
+def test_mirror_reaches_state_at_any_depth():
+    model = make_model(hvd.rank())
+    nested_state.assert_mirrors(lambda trainer: hvd.mirror([], trainer=trainer), hvd.rank(), model)
+    assert_same(model.state_dict(), make_model(0).state_dict())
 
 
 def test_mirror_keeps_trainable_tensors_and_reaches_lists_of_modules():

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import nested_state
 import roundel.keras as hvd
 from roundel.keras._backends.active import keras
 from test_fit import ON_TENSORFLOW, make_model
@@ -146,3 +147,9 @@ def test_variables_inside_dicts_and_plain_objects():
     assert (place, agent.age) == ({"epoch": 0, "target": target}, 0)
     for model in (target, critic):
         assert_allclose(model.get_weights()[0], make_model().get_weights()[0])
+
+
+def test_state_at_any_depth():
+    model, other = make_model(hvd.rank()), make_model()
+    nested_state.assert_mirrors(lambda each: hvd.mirror(other, trainer=each), hvd.rank(), model)
+    assert_allclose(model.get_weights()[0], other.get_weights()[0])

@@ -22,6 +22,7 @@ from roundel.common._keras.variables import (
     optimizers_of,
     trained_positions,
 )
+from roundel.common._mirroring.nested import nested_in
 from roundel.common._mirroring.objects import mirror_objects
 from roundel.common._mirroring.verification import verify
 from roundel.common._process_sets import ProcessSet, Ranks, members_of, ranks_of
@@ -91,7 +92,7 @@ class _PlainEntries:
 def _sort_out(objects: Mapping[str, object]) -> tuple[list[Any], dict[str, object]]:
     """Returns the variables, models and optimizers, and then the other objects.
 
-    It also finds the first kind among a dict's entries and a plain object's attributes.
+    It also finds the first kind among a dict's entries.
     """
     trained: list[Any] = []
     plain: dict[str, object] = {}
@@ -103,10 +104,6 @@ def _sort_out(objects: Mapping[str, object]) -> tuple[list[Any], dict[str, objec
             trained.append(value)
         elif value is not None:
             plain[name] = value
-            # A callback refers to its model only on the ranks that have used it.
-            if not (hasattr(value, "set_model") or hasattr(value, "load_state_dict")):
-                held = getattr(value, "__dict__", {})
-                trained += filter(_is_trained, map(held.get, sorted(held)))
     return trained, plain
 
 
@@ -121,9 +118,11 @@ def mirror_all(
     """Implements `mirror` outside a graph."""
     ranks, model = ranks_of(process_set), list(model) if isinstance(model, Iterator) else model
     trained, plain = _sort_out(objects)
+    nested = nested_in(objects, _is_trained, ranks)
+    trained += [nested.pop(path) for path in sorted(nested) if _is_trained(nested[path])]
     optimizers = [value for value in trained if hasattr(value, "apply_gradients")]
     models = list(filter(holds_variables, trained))
-    mirror_objects(plain, root_rank, process_set)
+    mirror_objects(plain, nested, root_rank, process_set)
     if optimizer is None:
         optimizers = optimizers_of(model) + optimizers
     else:

@@ -2,18 +2,24 @@
 
 import collections
 import copy
+import datetime
+import enum
 import numbers
 import sys
+import types
 from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
 
 _Types = tuple[type, ...]
 
 _MOST_COMPARED = 4096
+_SIMPLE = numbers.Number | str | bytes | enum.Enum | PurePath | datetime.date | datetime.timedelta
 
 
 def _fingerprint(value: object, tensors: _Types) -> object:
     """Returns something that changes when the value does. Raises TypeError unless it is plain."""
-    if value is None or isinstance(value, numbers.Number | str | bytes):
+    if value is None or isinstance(value, _SIMPLE):
         return repr(value)
     np = sys.modules.get("numpy")  # PyTorch runs without it.
     if np and isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
@@ -27,7 +33,7 @@ def _fingerprint(value: object, tensors: _Types) -> object:
     raise TypeError
 
 
-def fingerprints(entries: Mapping[str, object], tensors: _Types = ()) -> dict[str, object]:
+def fingerprints(entries: Mapping[Any, object], tensors: _Types = ()) -> dict[Any, object]:
     """Fingerprints the entries that hold numbers, text, arrays, `tensors`, or containers of
     those."""
     found = {}
@@ -37,6 +43,30 @@ def fingerprints(entries: Mapping[str, object], tensors: _Types = ()) -> dict[st
         except (TypeError, RecursionError):
             continue
     return found
+
+
+def entries_of(owner: object) -> dict[Any, object]:
+    """Returns a collection's items by key or position, or an object's attributes, also in slots."""
+    if isinstance(owner, dict):
+        return dict(owner)
+    if isinstance(owner, list | tuple | collections.deque):
+        return dict(enumerate(owner))
+    slots = [
+        name
+        for kind in type(owner).__mro__
+        for name, member in (vars(kind) if "__slots__" in vars(kind) else {}).items()
+        if isinstance(member, types.MemberDescriptorType) and hasattr(owner, name)
+    ]
+    return {**getattr(owner, "__dict__", {}), **{name: getattr(owner, name) for name in slots}}
+
+
+def _put(owner: object, key: Any, value: object) -> None:
+    if isinstance(owner, dict | list | collections.deque):
+        owner[key] = value
+    elif isinstance(getattr(type(owner), key, None), types.MemberDescriptorType):
+        object.__setattr__(owner, key, value)
+    else:
+        vars(owner)[key] = value
 
 
 def capture(owner: object, unchanged: Mapping[str, object] | None = None) -> dict[str, object]:
@@ -61,9 +91,16 @@ def refill(collection: object, saved: object) -> bool:
     return True
 
 
-def apply(owner: object, saved: Mapping[str, object]) -> None:
-    """Sets the attributes. Lists and dicts are refilled, since the program may refer to them."""
-    for name, value in saved.items():
-        own = vars(owner).get(name)
-        if name not in vars(owner) or not (own is value or refill(own, value)):
-            vars(owner)[name] = copy.copy(value)
+def apply(owner: object, saved: Mapping[Any, Any]) -> None:
+    """Sets the entries. Lists and dicts are refilled, since the program may refer to them."""
+    entries = entries_of(owner)
+    for key, value in saved.items():
+        own = entries.get(key)
+        if isinstance(own, enum.Enum) and type(own).__name__ == type(value).__name__:
+            value = type(own)(value.value)  # cloudpickle makes a copy of the script's class.
+        is_done = key in entries and (own is value or refill(own, value))
+        is_fixed = isinstance(owner, list | tuple | collections.deque) and (
+            key not in entries or isinstance(owner, tuple)
+        )
+        if not (is_done or is_fixed):
+            _put(owner, key, copy.copy(value))

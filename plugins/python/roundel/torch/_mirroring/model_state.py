@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from roundel.common._mirroring.attributes import refill
+from roundel.common._mirroring.nested import nested_in
 from roundel.common._mirroring.objects import accessors_of
 from roundel.common._mirroring.verification import find_differences, require_same_names, verify
 from roundel.common._ops import Request, synchronize_all
@@ -16,7 +17,7 @@ from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, 
 from roundel.torch._compat import EXTRA_STATE, reacts_to_loading
 from roundel.torch._mirroring.first_forward import before_mirroring
 from roundel.torch._mirroring.optimizer_state import copy_optimizer
-from roundel.torch._mirroring.plain_state import PlainState, plain_entries
+from roundel.torch._mirroring.plain_state import PlainState
 from roundel.torch._mirroring.values import broadcast_value
 from roundel.torch._ops.submit import start_into
 from roundel.torch._ops.tensors import check_tensor, checksum, overlaps_itself
@@ -170,22 +171,30 @@ def _copy_object(name: str, value: object, root: int, ranks: Ranks) -> None:
         if (entries := broadcast_value(lambda: plain, root, ranks)) is not None:
             refill(value, _keeping_trained(plain, entries) | held)
     else:
-        if not hasattr(value, "load_state_dict"):  # Such as a moving average that holds a module.
-            own = getattr(value, "__dict__", {}).items()
-            held = {f"{name}.{key}": item for key, item in own if _has_state_dict(item)}
-            copy_objects(held, root, ranks)
-        is_scheduler = hasattr(value, "optimizer") and hasattr(value, "load_state_dict")
-        stateful = PlainState(value) if is_scheduler else value
-        part = accessors_of(name, stateful, lambda owner: plain_entries(vars(owner)))
-        if (state := broadcast_value(part.capture, root, ranks)) is not None:
-            is_loaded = hasattr(value, "load_state_dict")
-            part.apply(state if is_loaded else _keeping_trained(part.capture(), state))
+        _copy_state(name, value, root, ranks)
+
+
+def _copy_state(name: str, value: object, root: int, ranks: Ranks, is_nested: bool = False) -> None:
+    is_loaded = hasattr(value, "load_state_dict")
+    stateful = PlainState(value) if is_loaded and hasattr(value, "optimizer") else value
+    part = accessors_of(name, stateful, is_nested, (Tensor,))
+    if (state := broadcast_value(part.capture, root, ranks)) is not None:
+        part.apply(state if is_loaded else _keeping_trained(part.capture(), state))
 
 
 def copy_objects(objects: Mapping[str, object], root: int, ranks: Ranks) -> None:
     require_same_names("arguments of mirror", objects, ranks)
     for name in sorted(objects):
         _copy_object(name, objects[name], root, ranks)
+
+
+def _copy_nested(objects: Mapping[str, object], root: int, ranks: Ranks) -> None:
+    """Copies what plain objects hold, such as the module of a moving average."""
+    nested = nested_in(objects, lambda value: hasattr(value, "load_state_dict"), ranks)
+    whole = {path: value for path, value in nested.items() if hasattr(value, "load_state_dict")}
+    copy_objects(whole, root, ranks)
+    for path in sorted(nested.keys() - whole.keys()):
+        _copy_state(path, nested[path], root, ranks, is_nested=True)
 
 
 def mirror(
@@ -203,8 +212,8 @@ def mirror(
         root_rank: The rank to copy from.
         process_set: The ranks that call this.
         **objects: More modules and optimizers, tensors, generators, lists, dicts, anything with
-            `state_dict` and `load_state_dict`, and other objects, of which the attributes that
-            hold plain data, generators or a `state_dict` are copied. None is skipped.
+            `state_dict` and `load_state_dict`, and other objects, whose plain data, generators
+            and objects with a `state_dict` are copied, at any depth. None is skipped.
 
     Raises:
         HorovodInternalError: On all ranks, if some lack a variable or an object.
@@ -226,6 +235,8 @@ def mirror(
     if optimizer is not None:
         copy_optimizer(optimizer, root_rank, ranks)
     copy_objects(objects, root_rank, ranks)
+    if objects:
+        _copy_nested(objects, root_rank, ranks)
     if optimizer is not None and objects:
         # A join copies those that steps change, such as a moving average.
         vars(optimizer)[MIRRORED_OBJECTS] = {

@@ -8,10 +8,6 @@ import torch
 from roundel.common._mirroring.attributes import fingerprints
 
 
-def plain_entries(state: Mapping[str, object]) -> dict[str, object]:
-    return {key: state[key] for key in fingerprints(state, (torch.Tensor,))}
-
-
 class PlainState:
     """A scheduler's `state_dict` has all its attributes, and those may be an inner scheduler or an
     open log. Each rank keeps its own of those. Inner schedulers are copied by themselves."""
@@ -21,7 +17,9 @@ class PlainState:
 
     def state_dict(self) -> object:
         state = self._scheduler.state_dict()
-        return plain_entries(state) if isinstance(state, Mapping) else state
+        if not isinstance(state, Mapping):
+            return state
+        return {key: state[key] for key in fingerprints(state, (torch.Tensor,))}
 
     def load_state_dict(self, state: Any) -> None:
         own = self._scheduler.state_dict()
