@@ -347,12 +347,73 @@ def test_a_step_ends_the_doubt_only_for_its_own_variables(compiled, several_rank
     optimizer = hvd.DistributedOptimizer(SGD(1.0), op=hvd.Sum)
     optimizer.build(weights)
     first, second = (compiled(lambda g, w=w: apply(optimizer, [g], [w]) is None) for w in weights)
-    totals = hvd.grouped_allreduce([tf.ones(3)] * 2, op=hvd.Sum)
-    first(totals[0])
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(weights[0])
+    own = tape.gradient(loss, weights[0])
+    totals = hvd.grouped_allreduce([own] * 2, op=hvd.Sum)
+    first(own)
     first(tf.ones(3))
     with pytest.raises(ValueError, match=r"cannot.*not wrapped"):
         second(tf.constant(totals[1].numpy()))
     assert_allclose(weights, [[-2 * hvd.size()] * 3, [0] * 3])
+
+
+def test_a_total_that_comes_again_through_numpy_is_an_error(compiled, several_ranks):
+    loop = Summing(compiled)
+    loop.update(total := loop.taped())
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"cannot.*not wrapped"):
+            loop.update(tf.constant(total.numpy()))
+        hvd.allreduce(1.0)
+    assert_allclose(loop.weight, -loop.total)
+
+
+def stepping(compiled, change, shape=(2,)):
+    """Returns weights of 1, and a step that changes their own gradient of 1, given an array."""
+    optimizer = hvd.DistributedOptimizer(SGD(1.0), op=hvd.Sum)
+    weight, held = tf.Variable(tf.zeros(shape)), tf.Variable(tf.zeros(shape))
+    weight.assign(np.ones(shape, np.float32))
+
+    @compiled
+    def step(array):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(weight)
+        apply(optimizer, [change(tape.gradient(loss, weight), array, weight, held)], [weight])
+
+    return weight, lambda: step(tf.constant(summed(np.ones(shape, np.float32))))
+
+
+ADDED = {
+    "as it is": lambda g, total, *_: g + total,
+    "scaled": lambda g, total, *_: tf.add_n([g, total / 2]) * 2,
+    "in a variable": lambda g, total, _, held: (held.assign(total), g - held)[1],
+    "by Python": lambda g, total, *_: g + tf.numpy_function(np.copy, [total], tf.float32),
+}
+
+
+@pytest.mark.parametrize("case", ADDED)
+@pytest.mark.parametrize("shape", [(2,), ()])
+def test_a_total_added_through_numpy_is_an_error(compiled, several_ranks, case, shape):
+    weight, step = stepping(compiled, ADDED[case], shape)
+    with pytest.raises(ValueError, match=r"cannot.*not wrapped"):
+        step()
+    assert_allclose(weight, 1)
+
+
+HARMLESS = {
+    "weight decay": (lambda g, _, weight, __: g + 0.5 * weight, 1.5),
+    "noise": (lambda g, *_: g + tf.random.normal([2], 1.0, 0.0), 2),
+    "a mask": (lambda g, *_: g * np.full(2, 3, np.float32), 3),
+    "zeros": (lambda g, *_: g + np.zeros(2, np.float32) + tf.zeros(2), 1),
+}
+
+
+@pytest.mark.parametrize("case", HARMLESS)
+def test_other_terms_leave_a_gradient_local_beside_a_total(compiled, case):
+    change, gradient = HARMLESS[case]
+    weight, step = stepping(compiled, change)
+    step()
+    assert_allclose(weight, 1 - gradient * hvd.size())
 
 
 def test_a_total_through_numpy_is_an_error_in_any_pass(compiled, several_ranks):

@@ -11,17 +11,19 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Protocol, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
 from roundel.common._process_sets import Ranks
 from roundel.common._types import Function
-from roundel.common._variables import anchor_of
+from roundel.common._variables import anchor_of, is_variable
 from roundel.tensorflow._compat import (
     add_op_callback,
     branch_graphs,
     eager_mode,
     in_save_context,
     is_branch,
+    is_eager_tensor,
     is_loop,
     wrap_graph_gradients,
 )
@@ -37,8 +39,10 @@ from roundel.tensorflow._graph.run_hooks import at_each_run
 from roundel.tensorflow._types import Gradient, Tensor, Variable
 
 LOCAL = "local"
+FOREIGN = "foreign"
+"""Marks numbers that have come from outside TensorFlow, where a total loses its tag."""
 Origin: TypeAlias = frozenset[str | Ranks | tf.Operation]
-"""Holds LOCAL, the ranks of reductions, and the ops that are a function's arguments."""
+"""Holds LOCAL, FOREIGN, the ranks of reductions, and the ops that are a function's arguments."""
 UNKNOWN: Origin = frozenset()
 Sizes: TypeAlias = list[tuple[float, bool]]
 """The sizes of totals, each with whether it was made of a tape's gradient."""
@@ -46,11 +50,15 @@ Sizes: TypeAlias = list[tuple[float, bool]]
 _WEAK: Origin = frozenset(["weak"])
 """Marks what has come only through bools or integers. As a mask or an index it changes nothing
 about another gradient, and by itself it may be a gradient's sign."""
+_FOREIGN: Origin = frozenset([FOREIGN])
 _ASSIGNS = re.compile("Assign.*VariableOp|ResourceScatter")
 _RESHAPES = ("Reshape", "ExpandDims", "Pack")
 _SHAPES = ("Shape", "ShapeN", "Size", "Rank")
 _QUOTIENTS = ("RealDiv", "Div", "DivNoNan")
 _PRODUCTS = ("Mul", "MulNoNan")
+_SUMS = ("Add", "AddV2", "AddN", "Select", "SelectV2")
+_SCALES = (*_PRODUCTS, *_QUOTIENTS, "Minimum", "Maximum", "ClipByValue", "Pow")
+_FROM_OUTSIDE = re.compile("Placeholder|(Eager)?PyFunc")
 
 
 class _Summing(Protocol):
@@ -127,14 +135,28 @@ def _known(tensor: Tensor) -> Origin:
     return getattr(tensor, "_roundel_origin", UNKNOWN)
 
 
+def _is_inexact(tensor: Tensor) -> bool:
+    return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)
+
+
+def _note_if_foreign(tensor: object, may_be_zeros: bool = False) -> None:
+    """Tags an eager tensor that no op has made. Zeros, with which sums begin, hold no total."""
+    is_new = is_eager_tensor(tensor) and not hasattr(tensor, "_roundel_origin")
+    if is_new and _is_inexact(tensor) and not (may_be_zeros and not np.any(tensor)):
+        tag(tensor, _FOREIGN)
+
+
 def _passed(source: Tensor) -> Origin:
-    origin, dtype = _known(source), source.dtype
-    is_exact = not (dtype.is_floating or dtype.is_complex or dtype == tf.resource)
-    return origin | _WEAK if origin and is_exact else origin
+    origin = _known(source)
+    if not origin or _is_inexact(source) or source.dtype == tf.resource:
+        return origin
+    origin -= _FOREIGN
+    return origin and origin | _WEAK
 
 
 def _merged(origins: list[Origin]) -> Origin:
-    return UNKNOWN.union(*([o for o in origins if o and o.isdisjoint(_WEAK)] or origins))
+    strong = [o for o in origins if o - _FOREIGN and o.isdisjoint(_WEAK)]
+    return UNKNOWN.union(*(strong or origins), *(o & _FOREIGN for o in origins))
 
 
 def _passes_on(kind: str, source: Tensor, result: Tensor) -> bool:
@@ -148,6 +170,8 @@ def _passes_on(kind: str, source: Tensor, result: Tensor) -> bool:
 
 def _combine(kind: str, result: Tensor, origins: list[Origin]) -> Origin:
     """Merges the inputs' origins. Of two single numbers, the local one is taken as the gradient."""
+    if kind in _SCALES and any(LOCAL in origin for origin in origins):  # A mask adds no total.
+        origins = [origin if LOCAL in origin else origin - _FOREIGN for origin in origins]
     if kind in _PRODUCTS + _QUOTIENTS and len(origins) == 2 and result.shape.num_elements() == 1:
         for gradient, factor in [origins, origins[::-1]] if kind in _PRODUCTS else [origins]:
             if LOCAL in gradient and LOCAL not in factor:
@@ -170,6 +194,14 @@ def _is_argument(tensor: Tensor) -> bool:
     return in_function and tensor.op.type == "Placeholder"
 
 
+def _own_origin(tensor: Tensor, sources: list[Tensor]) -> Origin:
+    if tensor.op.type == "Placeholder" and sources:  # It is captured.
+        return UNKNOWN
+    if _is_argument(tensor):
+        return frozenset([tensor.op])
+    return _FOREIGN if _FROM_OUTSIDE.match(tensor.op.type) and _is_inexact(tensor) else UNKNOWN
+
+
 def origin_of(gradient: Gradient | None) -> Origin:
     return _walk_back(gradient) - _WEAK
 
@@ -179,7 +211,7 @@ def _walk_back(gradient: Gradient | None) -> Origin:
     while stack:
         tensor, sources = stack.pop()
         if sources is not None:
-            own = {tensor.op} if not sources and _is_argument(tensor) else ()
+            own = _own_origin(tensor, sources)
             origins = list(map(_passed, sources))
             tensor._roundel_origin = _combine(tensor.op.type, tensor, origins).union(own)
         elif tf.is_symbolic_tensor(tensor) and not hasattr(tensor, "_roundel_origin"):
@@ -207,19 +239,24 @@ def _after_op(
     # Ops off the fast path have their type in bytes. One that starts with "__" is a call.
     if not tracking_optimizers or (kind := tf.compat.as_str_any(op_type)).startswith("__"):
         return
-    if _ASSIGNS.match(kind):
+    is_eager, is_assignment = tf.executing_eagerly(), _ASSIGNS.match(kind)
+    for source in inputs if summing_optimizers and is_eager else ():
+        _note_if_foreign(source, bool(is_assignment) or kind in _SUMS)
+    if is_assignment:
         # A variable may add up gradients. So do weights, but those are no gradients.
         if not hasattr(handle := outside(inputs[0]), "_roundel_taped"):
             origin = _walk_back(inputs[-1])
             if origin.isdisjoint(_WEAK):
                 # A traced reset to zeros must not hide the tag from the function's next trace.
-                replaces = kind == "AssignVariableOp" and (origin or tf.executing_eagerly())
-                held = _known(handle) - {LOCAL} if replaces else _known(handle)
-                handle._roundel_origin = held | reductions_in(origin) | origin & {LOCAL}
-    elif (tagged := [t for t in inputs if _known(t)]) and tf.executing_eagerly():
+                replaces = kind == "AssignVariableOp" and (origin or is_eager)
+                held = _known(handle) - {LOCAL, FOREIGN} if replaces else _known(handle)
+                origin |= _FOREIGN if awaits_call(origin) else UNKNOWN
+                kept = {LOCAL} if hasattr(handle, "_roundel_source") else {LOCAL, FOREIGN}
+                handle._roundel_origin = held | reductions_in(origin) | origin & kept
+    elif is_eager and ((tagged := [t for t in inputs if _known(t)]) or summing_optimizers):
         for output in outputs or ():
             origins = [_passed(source) for source in tagged if _passes_on(kind, source, output)]
-            output._roundel_origin = _combine(kind, output, origins)
+            output._roundel_origin = _combine(kind, output, origins) if origins else UNKNOWN
 
 
 def _at_call(
@@ -239,6 +276,8 @@ def _at_call(
 def _follow_call(
     graph: tf.Graph, arguments: Sequence[Tensor], is_eager: bool, call: Call
 ) -> Sequence[Tensor]:
+    for argument in arguments if summing_optimizers else ():
+        _note_if_foreign(argument)
     for origins, answer in getattr(graph, "_roundel_questions", ()):
         answer([origin - _WEAK for origin in _at_call(origins, graph, arguments)])
     outputs = call()
@@ -274,6 +313,12 @@ def _tagging_as_local(differentiate: Function) -> Function:
         gradients, local = differentiate(*args, **kwargs), frozenset([LOCAL])
         for gradient in tf.nest.flatten(gradients):
             tag(gradient, local)
+        # A term such as a weight decay is no total, however the weights were loaded.
+        for source in filter(
+            is_variable, tf.nest.flatten([args, kwargs]) if summing_optimizers else ()
+        ):
+            handle = anchor_of(source)
+            handle._roundel_source, handle._roundel_origin = True, _known(handle) - _FOREIGN
         follow_if(summing_optimizers)  # What is made of them before any allreduce is local too.
         return gradients
 

@@ -12,6 +12,7 @@ from roundel.common._totals import REMEDY, ReducedSizes
 from roundel.common._variables import key_of, name_of
 from roundel.tensorflow._graph.call_hooks import function_graph
 from roundel.tensorflow._graph.origins import (
+    FOREIGN,
     LOCAL,
     Origin,
     Sizes,
@@ -26,8 +27,9 @@ from roundel.tensorflow._optim.reduce_once import is_kept_local
 from roundel.tensorflow._types import Gradient, Variable
 
 _UNKNOWN = (
-    "Roundel cannot tell whether the gradient of {!r} has been summed: its origin is unknown, as "
-    f"after NumPy, and the program has allreduced a tensor that may hold it. {REMEDY}"
+    "Roundel cannot tell whether the gradient of {!r} has been summed: it or a term of it is of "
+    "unknown origin, as after NumPy, and the program has allreduced a tensor that may hold it. "
+    f"{REMEDY}"
 )
 
 
@@ -38,6 +40,8 @@ class UnknownOriginCheck:
         self._policy = policy
         self._reduced = ReducedSizes()
         self._largest = 0.0
+        self._given_totals: set[int] = set()
+        """The variables that have been stepped with a total, which the program may have kept."""
         summing_optimizers.add(self)
 
     def note(self, sizes: Sizes, ranks: Ranks) -> None:
@@ -67,8 +71,12 @@ class UnknownOriginCheck:
         # A Session may be fed anything in the place of a local gradient.
         is_replaced = any(LOCAL in origin_of(tensor) for tensor in fed_tensors(graph))
         for (key, size, name), origin in origins.items():
-            is_unknown = not origin or (is_replaced and LOCAL in origin)
+            is_foreign = FOREIGN in origin and self._policy.ranks not in origin
+            is_unknown = not origin or is_foreign or (is_replaced and LOCAL in origin)
             is_fresh = is_unknown and key not in self._reduced.stepped
-            if is_fresh and self._reduced.may_hold(size, self._largest):
+            is_kept = is_unknown and key in self._given_totals
+            if is_kept or (is_fresh and self._reduced.may_hold(size, self._largest)):
                 raise ValueError(_UNKNOWN.format(name))
+            if self._policy.ranks in origin:
+                self._given_totals.add(key)
         self._reduced.stepped.update(key for key, _, _ in origins)
