@@ -79,3 +79,43 @@ def test_jax_parameters_that_a_join_has_left_behind_fail_the_job():
     status, output = jobs.run(*jobs.python(2, code))
     assert status == 1
     assert "write params = hvd.join(params)" in output.splitlines()[-1]
+
+
+OPTAX = """
+import sys, jax, jax.numpy as jnp, optax, roundel.jax as hvd
+from roundel.jax._primitives import counter
+hvd.init()
+
+def train(name, change=lambda weight: weight, steps=7, earlier=0, dtype=jnp.float32):
+    optimizer = hvd.DistributedOptimizer(optax.adam(0.1))
+    counter(optimizer.update._guard.number).value = earlier
+
+    def step(params, state):
+        updates, state = optimizer.update(jax.tree.map(jnp.ones_like, params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    params, step = {name: jnp.ones((100, 16), dtype)}, jax.jit(step, donate_argnums=(0, 1))
+    state = optimizer.init(params)
+    for index in range(steps):
+        if index == 6 and hvd.rank() == 1:
+            params[name] = change(params[name])
+        params, state = step(params, state)
+    return params
+
+train("rounded", lambda weight: jnp.nextafter(weight, 9))
+train("long", lambda weight: weight.at[:9].add(3e-5), earlier=10**7)
+hvd.join(train("uneven", steps=2 + hvd.rank(), dtype=jnp.bfloat16))
+if sys.argv[1] == "drift":
+    hvd.join(train("joined", lambda weight: weight.at[37, 3].add(0.1)))
+    train("last", lambda weight: weight.at[37, 3].add(0.1), earlier=10**7)
+"""
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("way", ["drift", "none"])
+def test_drift_after_optaxs_last_check_fails_the_job_and_nothing_else_does(way):
+    status, output = jobs.run(*jobs.python(2, OPTAX), way)
+    assert status == (way == "drift"), output
+    last = ["", *output.splitlines()][-1]
+    assert last.count("ranks [1] differ from ranks [0]") == 2 * status, output
+    assert ("joined" in last, "last" in last) == (bool(status), bool(status))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 from jax._src.interpreters import mlir
+from jax.ad_checkpoint import checkpoint_name
 
 import roundel.jax as hvd
 from roundel.jax import _compat
@@ -26,6 +27,7 @@ from roundel.jax import _compat
         "jax._src.effects:custom_derivatives_allowed_effects.add_type",
         "jax._src.effects:remat_allowed_effects.add_type",
         "jax._src.interpreters.mlir:lower_fun",
+        "jax._src.pjit:_pjit_call_impl_python",
         "jax._src.interpreters.mlir:register_lowering",
         "jax._src.interpreters.mlir:TokenSet.update_tokens",
         "jax._src.interpreters.mlir:LoweringRuleContext.replace",
@@ -79,3 +81,12 @@ def test_tracers_of_grad_have_a_primal():
 
     jax.jit(lambda x: jax.grad(note)(note(x)))(1.0)
     assert seen == [False, True]
+
+
+def test_named_results_are_seen_in_every_call(monkeypatch):
+    monkeypatch.setattr(_compat.pjit, "_pjit_call_impl_python", _compat.pjit._pjit_call_impl_python)
+    seen = []
+    _compat.watch_named_results("ours", list, lambda names, got: seen.append([*names, *got]))
+    step = jax.jit(lambda x: (x + 1, checkpoint_name(hvd.allreduce(x), "ours")))
+    step(1.0), step(2.0)
+    assert seen == [["ours", 1], ["ours", 2]]

@@ -2,12 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 import roundel.jax as hvd
+from roundel.jax import _exit_check
 
 pytestmark = pytest.mark.usefixtures("several_ranks")
 
@@ -212,3 +214,44 @@ def test_a_large_leaf_is_checked_without_copies():
     params = step(jnp.nextafter(params, params + hvd.rank())).block_until_ready()
     with refused("drifted apart"):
         step(params.at[37, 41].add(0.01 * hvd.rank())).block_until_ready()
+
+
+def scanned(step):
+    return jax.jit(lambda *both: jax.lax.scan(lambda c, _: (step(*c), None), both, length=1)[0])
+
+
+def donating(step):
+    return jax.jit(jax.jit(step), donate_argnums=(0, 1))
+
+
+def kept_at_exit(monkeypatch, train):
+    """What the check at the job's end is given. test_exit_check.py has jobs that it fails."""
+    _exit_check._keep_all()
+    kept, result = {}, train()
+    with monkeypatch.context() as patch:
+        patch.setattr(_exit_check, "on_host", np.array)
+        patch.setattr(
+            _exit_check._native, "keep_for_exit", lambda *a: kept.update(v[1:] for v in a[2])
+        )
+        _exit_check._keep_all()
+    return kept, result
+
+
+@pytest.mark.parametrize("mode", [lambda step: step, donating, scanned])
+def test_the_last_steps_parameters_are_kept_for_the_exit(monkeypatch, mode):
+    init, train = trainer(mode, optax.sgd(0.01, 0.5))
+    kept, (params, _) = kept_at_exit(monkeypatch, lambda: train(initial(), init(initial()), 2))
+    assert [array.tolist() for array in kept.values()] == [params[k].tolist() for k in "bw"]
+
+
+def test_but_not_if_they_were_donated_or_some_are_the_ranks_own(monkeypatch):
+    optimizer = hvd.DistributedOptimizer(optax.sgd(0.5))
+
+    def step(mean):
+        params, gradients = (jnp.ones(2), jnp.full(2, mean)), (jnp.ones(2), jnp.zeros(2))
+        updates, _ = optimizer.update(gradients, optimizer.init(params), params)
+        return optax.apply_updates(params, updates)
+
+    double = jax.jit(lambda params: jax.tree.map(lambda leaf: 2 * leaf, params), donate_argnums=0)
+    assert not kept_at_exit(monkeypatch, lambda: double(step(1.0)))[0]
+    assert bool(kept_at_exit(monkeypatch, lambda: step(1.0 + hvd.rank()))[0]) == (hvd.rank() == 0)

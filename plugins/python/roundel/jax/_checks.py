@@ -111,10 +111,12 @@ def _has_drifted(own: Array, first: Array, slack: Array) -> Array:
     return ~(is_near | (own == first) | (jnp.isnan(own) & jnp.isnan(first))).all()
 
 
-def compare_leaves(leaves: Mapping[str, Array], step: Array, ranks: Ranks) -> list[Array]:
-    """Fails the computation if floats differ by more than rounding.
+def compare_leaves(
+    leaves: Mapping[str, Array], is_trained: Mapping[str, Array | bool], step: Array, ranks: Ranks
+) -> tuple[list[Array], Array]:
+    """Fails the computation if trained leaves differ by more than rounding.
 
-    Returns the leaves of the lowest rank.
+    Returns the leaves of the lowest rank, and whether any other leaf here differs from them.
     """
     position, count = place_in(ranks)
     # Send the lowest active rank's values as a sum. A broadcast's root might have joined.
@@ -124,10 +126,11 @@ def compare_leaves(leaves: Mapping[str, Array], step: Array, ranks: Ranks) -> li
     # the tolerance does too.
     slack = jnp.sqrt(jnp.maximum(step / LONGEST_INTERVAL, 1))
     drifted = list(map(functools.partial(_has_drifted, slack=slack), leaves.values(), firsts))
-    own = jnp.zeros((count, len(leaves)), bool).at[position].set(jnp.array(drifted, bool))
+    differs, counts = jnp.array(drifted, bool), jnp.array([*is_trained.values()], bool)
+    own = jnp.zeros((count, len(leaves)), bool).at[position].set(differs & counts)
     refuse_if(
         _reduce(Max, own, ranks).ravel(),
         f"{DRIFTED}. {_DRIFT_CAUSES}",
         [f"{name} on rank {rank}" for rank in ranks or range(_native.size()) for name in leaves],
     )
-    return list(firsts)
+    return list(firsts), (differs & ~counts).any()

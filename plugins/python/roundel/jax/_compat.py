@@ -7,12 +7,13 @@ Roundel needs one.
 import functools
 import inspect
 import re
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.extend.core
-from jax._src import core, dispatch, effects
+from jax._src import core, dispatch, effects, pjit
 from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -123,6 +124,39 @@ def await_token() -> None:
         del tokens.current_tokens[_EFFECT]
         tokens.output_runtime_tokens.clear()
         raise
+
+
+def _names_of_results(jaxpr: Any) -> list[str]:
+    """For each result, the name that `checkpoint_name` has given it, also in a call or a loop."""
+    names: dict[int, str] = {}
+    for equation in jaxpr.eqns:
+        kind, params = equation.primitive.name, equation.params
+        if kind == "name":
+            names[id(equation.outvars[0])] = params["name"]
+        elif kind in ("jit", "pjit", "scan", "while") and equation.effects:
+            inner = _names_of_results(params["body_jaxpr" if kind == "while" else "jaxpr"].jaxpr)
+            names.update(zip(map(id, equation.outvars), inner, strict=True))
+    return [names.get(id(result), "") for result in jaxpr.outvars]
+
+
+def watch_named_results(prefix: str, before: Function, after: Function) -> None:
+    """Calls `before(names)` and `after(names, arrays)` around each compiled function whose results
+    have names with this prefix. One with a collective is dispatched from Python in every call."""
+    own = pjit._pjit_call_impl_python
+    known: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictionary()
+
+    def call(*args: object, jaxpr: Any, **params: Any) -> Any:
+        if not jaxpr.effects:
+            return own(*args, jaxpr=jaxpr, **params)
+        if (names := known.get(jaxpr)) is None:
+            every = enumerate(_names_of_results(jaxpr.jaxpr))
+            names = known[jaxpr] = {i: name for i, name in every if name.startswith(prefix)}
+        before(names.values())
+        results = own(*args, jaxpr=jaxpr, **params)
+        after(names.values(), [results[0][index] for index in names])
+        return results
+
+    pjit._pjit_call_impl_python = call  # type: ignore[assignment]
 
 
 def is_differentiated(value: object) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from roundel.common._process_sets import Ranks
 from roundel.jax import _checks
 from roundel.jax._checks import Array
+from roundel.jax._exit_check import LastStep
 from roundel.jax._history import history
 from roundel.jax._mirror import checksum
 from roundel.jax._order import at_once, is_staging
@@ -22,8 +23,10 @@ from roundel.jax._types import PyTree
 _INITIAL = "the parameters given to init() (if they are out of date, pass params to update())"
 _FUSED_LEAVES = 32
 
-_unchecked: dict[int, Callable[[PyTree, PyTree], PyTree]] = {}
-"""Checks that wait for the parameters, by the identity of a leaf of the updates."""
+_Apply = Callable[[PyTree, PyTree], PyTree]
+
+_unapplied: dict[int, Callable[[_Apply, PyTree, PyTree], PyTree]] = {}
+"""What waits for updates to be applied, by the identity of one of their leaves."""
 
 
 def _is_of(kind: type, leaf: object) -> bool:
@@ -79,6 +82,11 @@ class OptaxGuard:
         if not ranks:
             history.follow(self.number)
 
+    @functools.cached_property
+    def _last(self) -> LastStep:
+        """Made in the first step, so that an optimizer that only some ranks build has none."""
+        return LastStep(self._ranks, self.number)
+
     def note_initial(self, params: PyTree) -> None:
         """Keeps a digest of the parameters, in case `update` is not given them."""
         leaves = [leaf for leaf in jax.tree.leaves(params) if _is_of(jnp.inexact, leaf)]
@@ -99,6 +107,7 @@ class OptaxGuard:
         `update` is given a digest to reduce with the gradients. It returns the updates, the new
         state, the reduced gradients and the reduced digest.
         """
+        self._last.arrays.clear()
         step, numbers = count_step(self.number), _hyperparameters(state, gradients)
         leaves = _trained(params, _floats(gradients))
         # This sees the parameters that the step before has left. A check that is due sets each
@@ -118,7 +127,8 @@ class OptaxGuard:
         )
         is_wanted = _checks.ranks_differ(digest_bits[0]) | has_moved.any()
         if params is not None:
-            return self._checked(updates, is_wanted, step, numbers, leaves, totals), new_state
+            updates = self._checked(updates, is_wanted, step, numbers, leaves, totals)
+            return self._awaiting(updates, lambda _, given: given), new_state
         samples = {label: u.ravel()[:8] for label, u in _floats(updates).items()}
         if self._initial and self._initial[0] == history.mirrors:
             samples[_INITIAL] = jnp.array(self._initial[1], jnp.float32)
@@ -127,11 +137,20 @@ class OptaxGuard:
         def before_applying(params: PyTree, updates: PyTree) -> PyTree:
             return self._checked(updates, is_wanted, step, {}, _trained(params, totals), totals)
 
-        floats = [leaf for leaf in jax.tree.leaves(updates) if _is_of(jnp.inexact, leaf)]
-        for first in floats[:1]:
-            _unchecked[id(first)] = before_applying
-            weakref.finalize(first, _unchecked.pop, id(first), None)
-        return updates, new_state
+        return self._awaiting(updates, before_applying), new_state
+
+    def _awaiting(self, updates: PyTree, check: _Apply) -> PyTree:
+        """Has `optax.apply_updates` check these updates, and note the parameters that it makes."""
+        last = self._last
+
+        def apply(apply_updates: _Apply, params: PyTree, updates: PyTree) -> PyTree:
+            return last.note(apply_updates(params, check(params, updates)))
+
+        floats = (leaf for leaf in jax.tree.leaves(updates) if _is_of(jnp.inexact, leaf))
+        if isinstance(first := next(floats, None), jax.Array | np.ndarray):
+            _unapplied[id(first)] = apply
+            weakref.finalize(first, _unapplied.pop, id(first), None)
+        return updates
 
     def _checked(
         self,
@@ -152,13 +171,14 @@ class OptaxGuard:
             if numbers:
                 _checks.compare_numbers(numbers, self._ranks)
             own = {label: _checks.condensed(leaf) for label, leaf in leaves.items()}
-            if totals is not None:
-                own = {k: jnp.where(_checks.condensed(totals[k]).any(), own[k], 0) for k in own}
-            firsts = _checks.compare_leaves(own, step, self._ranks) if own else []
-            pairs = zip(own.items(), firsts, strict=True)
+            is_trained = {k: totals is None or _checks.condensed(totals[k]).any() for k in own}
+            if not own:
+                return {}
+            firsts, has_own = _checks.compare_leaves(own, is_trained, step, self._ranks)
+            _checks.run_if(has_own, functools.partial(count_step, self._last.own_leaves))
             return {
-                label: jnp.where(jnp.isfinite(leaf), first - leaf, 0)
-                for (label, leaf), first in pairs
+                label: jnp.where(jnp.isfinite(leaf) & is_trained[label], first - leaf, 0)
+                for (label, leaf), first in zip(own.items(), firsts, strict=True)
             }
 
         if is_staging() or isinstance(is_wanted, jax.core.Tracer):
@@ -173,17 +193,16 @@ class OptaxGuard:
         return updates if totals is None else _repaired(updates, leaves, gaps)
 
 
-def checking(
-    apply_updates: Callable[[PyTree, PyTree], PyTree],
-) -> Callable[[PyTree, PyTree], PyTree]:
-    """Wraps `optax.apply_updates`, to check the parameters if `update` was not given them."""
+def checking(apply_updates: _Apply) -> _Apply:
+    """Wraps `optax.apply_updates`, which alone sees the parameters after a step."""
 
     @functools.wraps(apply_updates)
     def apply(params: PyTree, updates: PyTree) -> PyTree:
-        for leaf in jax.tree.leaves(updates) if _unchecked else ():
-            if (check := _unchecked.pop(id(leaf), None)) is not None:
-                updates = check(params, updates)
-        return apply_updates(params, updates)
+        waiting = (_unapplied.pop(id(leaf), None) for leaf in jax.tree.leaves(updates))
+        applying = apply_updates
+        for each in filter(None, waiting if _unapplied else ()):
+            applying = functools.partial(each, applying)
+        return applying(params, updates)
 
     return apply
 

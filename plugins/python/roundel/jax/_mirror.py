@@ -14,6 +14,7 @@ from roundel.common._mirroring.verification import DRIFTED, require_same_names, 
 from roundel.common._objects import broadcast_object
 from roundel.common._ops import Max, Request
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
+from roundel.jax import _exit_check
 from roundel.jax._collectives import broadcast, reduce_tree
 from roundel.jax._history import history
 from roundel.jax._order import at_once, is_staging, settle
@@ -72,6 +73,7 @@ def join(tree: PyTree = None) -> PyTree:
         raise RuntimeError("join() cannot be compiled: call it outside jit")
     settle()
     last = _join.join()
+    _exit_check.note_join()
     longest = history.note_join(last)
     return last if tree is None else mirror(tree, longest)
 

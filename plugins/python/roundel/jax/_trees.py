@@ -10,6 +10,7 @@ import numpy as np
 from roundel import _native
 from roundel.common._lists import at, put
 from roundel.common._mirroring.key_agreement import tag_shape
+from roundel.common._types import Capsule
 from roundel.jax._types import PyTree
 
 _DTYPES = frozenset(_native.dtypes())
@@ -89,3 +90,7 @@ class Group:
         leaves = list(self._leaves)
         put(leaves, self._sent, restored)
         return jax.tree.unflatten(self._structure, leaves)
+
+
+def on_host(array: jax.Array) -> Capsule:
+    return jax.device_put(array, jax.devices("cpu")[0]).__dlpack__()

@@ -12,6 +12,7 @@ from roundel import _native
 from roundel.common._keras._compat import stored_value
 from roundel.common._lifecycle import before_shutdown
 from roundel.common._types import Capsule
+from roundel.jax._trees import on_host
 from roundel.keras._backends.guard import KerasGuard
 
 _HOST = 1, 0
@@ -20,16 +21,12 @@ _dropped: list[tuple[str, int, list[tuple[str, str, jax.Array]]]] = []
 """Guards that are gone, with their ranks and their last arrays."""
 
 
-def _on_host(array: jax.Array) -> Capsule:
-    return jax.device_put(array, jax.devices("cpu")[0]).__dlpack__()
-
-
 @before_shutdown
 def _keep_dropped_for_exit() -> None:
     while _dropped:
         owner, rank, arrays = _dropped.pop()
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # The step that made them failed.
-            _native.keep_for_exit(owner, rank, ((k, label, _on_host(a)) for k, label, a in arrays))
+            _native.keep_for_exit(owner, rank, ((k, label, on_host(a)) for k, label, a in arrays))
 
 
 class _Importable:
@@ -59,7 +56,7 @@ class JaxGuard(KerasGuard):
         super().note_step(optimizer, variables, versions)
 
     def read(self, parameter: Variable) -> Capsule:
-        return _on_host(parameter.value)
+        return on_host(parameter.value)
 
     def write(self, parameter: Variable, values: Capsule) -> None:
         parameter.assign(jnp.asarray(np.array(jax.dlpack.from_dlpack(_Importable(values)))))

@@ -1,0 +1,129 @@
+"""Keeps the parameters that an optimizer's last step has left, to compare them at the job's end.
+
+Arrays cannot be written, so whatever the program does after that step leaves them as they are. A
+step only hands over references, and the arrays are read once.
+"""
+
+import collections
+import contextlib
+import functools
+import math
+from collections.abc import Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from roundel import _native
+from roundel.common._lifecycle import before_shutdown
+from roundel.common._mirroring.guard import LONGEST_INTERVAL
+from roundel.common._process_sets import Ranks, registry
+from roundel.common._types import Capsule
+from roundel.jax._compat import watch_named_results
+from roundel.jax._primitives import counter, new_counter
+from roundel.jax._trees import labelled_leaves, on_host
+from roundel.jax._types import PyTree
+
+_PREFIX = "roundel.stepped "
+
+_by_number: dict[int, "LastStep"] = {}
+_made: collections.Counter[tuple[object, Ranks]] = collections.Counter()
+
+
+def _widened(array: jax.Array, steps: int) -> jax.Array:
+    """Nothing mends rounding under jit, so the tolerance must grow as that of the checks does.
+
+    It is a share of the norm, which one more element raises.
+    """
+    if steps <= LONGEST_INTERVAL or array.dtype.itemsize < 4:
+        return array
+    return jnp.append(
+        array, jnp.linalg.norm(array.ravel()) * math.sqrt(steps / LONGEST_INTERVAL - 1)
+    )
+
+
+class LastStep:
+    """Belongs to the optimizer whose steps the counter `number` counts."""
+
+    def __init__(self, ranks: Ranks, number: int) -> None:
+        for other in _by_number.values():  # An earlier model may be done, and its memory needed.
+            other.keep_for_exit()
+        _made[registry.job, ranks] += 1
+        self._key, self._number = (
+            f"{registry.job} optax {ranks} {_made[registry.job, ranks]}",
+            number,
+        )
+        self._rank, self._joins, self._steps_at_join = _native.rank(), 0, 0
+        self.arrays: dict[str, jax.Array] = {}
+        self.own_leaves = new_counter()
+        """Counts the checks in which a leaf without a gradient was this rank's own."""
+        _by_number[number] = self
+
+    def note(self, params: PyTree) -> PyTree:
+        """Takes the result of a step. In a trace, it names the leaves for `_note_results`."""
+        leaves = labelled_leaves(params)
+        for label, leaf in leaves.items():
+            if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating):
+                if isinstance(leaf, jax.core.Tracer):
+                    leaves[label] = checkpoint_name(leaf, f"{_PREFIX}{self._number} {label}")
+                else:
+                    self.arrays[label] = leaf
+        return jax.tree.unflatten(jax.tree.structure(params), leaves.values())
+
+    def keep_for_exit(self) -> None:
+        # The program may have donated them to a function of its own, or the step may have failed.
+        arrays = {label: array for label, array in self.arrays.items() if not array.is_deleted()}
+        self.arrays = {}
+        with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
+            if jax.block_until_ready(arrays) and not counter(self.own_leaves).value:
+                self._keep(arrays, counter(self._number).value)
+
+    def _keep(self, arrays: dict[str, jax.Array], steps: int) -> None:
+        # Ranks that have taken equally many steps since a join have taken the same ones.
+        owner, taken = f"{self._key} {self._joins}", steps - self._steps_at_join
+        values = (
+            (f"{owner} {taken} {label}", label, _on_host(array, steps))
+            for label, array in arrays.items()
+        )
+        _native.keep_for_exit(owner, self._rank, values)
+
+    def note_join(self) -> None:
+        self.keep_for_exit()
+        self._joins, self._steps_at_join = self._joins + 1, counter(self._number).value
+
+
+def _on_host(array: jax.Array, steps: int) -> Capsule:
+    with jax.ensure_compile_time_eval():
+        return on_host(_widened(array, steps))
+
+
+@functools.cache
+def _place_of(name: str) -> tuple[LastStep, str]:
+    number, _, label = name.removeprefix(_PREFIX).partition(" ")
+    return _by_number[int(number)], label
+
+
+def _release(names: Iterable[str]) -> None:
+    """Comes before a compiled step, whose memory the old arrays would add to."""
+    for name in names:
+        _place_of(name)[0].arrays.clear()
+
+
+def _note_results(names: Iterable[str], arrays: Sequence[jax.Array]) -> None:
+    for name, array in zip(names, arrays, strict=True):
+        last, label = _place_of(name)
+        last.arrays[label] = array
+
+
+def note_join() -> None:
+    for last in _by_number.values():
+        last.note_join()
+
+
+@before_shutdown
+def _keep_all() -> None:
+    for last in _by_number.values() if _native.is_initialized() else ():
+        last.keep_for_exit()
+
+
+watch_named_results(_PREFIX, _release, _note_results)
