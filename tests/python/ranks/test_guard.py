@@ -50,13 +50,14 @@ def test_the_step_after_a_join_is_checked():
         train(model, optimizer, 1)
 
 
-def test_a_join_does_not_overwrite_drift_between_the_longest_ranks():
+@pytest.mark.parametrize(("first", "others"), [(0, 1), (2, 1)])
+def test_a_join_does_not_overwrite_drift_between_ranks_that_stop_together(first, others):
     if hvd.size() < 3:
-        pytest.skip("needs two ranks that go on")
+        pytest.skip("needs two ranks that stop together, and a third")
     model, optimizer = replica()
     train(model, optimizer, 4)
     model.bias.data[3] += is_last()
-    train(model, optimizer, min(hvd.rank(), 1))
+    train(model, optimizer, others if hvd.rank() else first)
     with pytest.raises(hvd.HorovodInternalError, match=r"by step 5:\n  'bias'"):
         hvd.join()
 

@@ -120,13 +120,14 @@ class Guard(abc.ABC, Generic[P]):
     def catch_up(self, steps: Mapping[int, int]) -> None:
         """After a join, given each rank's steps. All ranks call it."""
         most = max(steps.values())
-        longest = tuple(sorted(rank for rank, count in steps.items() if count == most))
-        if len(longest) < len(steps):
-            if len(longest) > 1:
-                own = self._compare(longest) if self._rank in longest else ""
-                texts = _native.exchange(own.encode(), _NAME, members_of(self.ranks))
-                self._report(texts[longest[0]].decode())
-            self.copy_from(longest[0])
+        if min(steps.values()) < most:
+            # The copy would hide a drift, so first compare the ranks that stopped together.
+            taken = steps[self._rank]
+            alike = tuple(sorted(rank for rank, count in steps.items() if count == taken))
+            own = self._compare(alike) if len(alike) > 1 and taken > (self._joined_at or 0) else ""
+            texts = _native.exchange(own.encode(), _NAME, members_of(self.ranks))
+            self._report(max(texts.values()).decode())
+            self.copy_from(min(rank for rank, count in steps.items() if count == most))
             self.steps = most
         self._joined_at = most
 
