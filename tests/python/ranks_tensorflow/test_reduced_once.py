@@ -403,6 +403,7 @@ def test_a_total_added_through_numpy_is_an_error(compiled, several_ranks, case, 
 HARMLESS = {
     "weight decay": (lambda g, _, weight, __: g + 0.5 * weight, 1.5),
     "noise": (lambda g, *_: g + tf.random.normal([2], 1.0, 0.0), 2),
+    "a loop": (lambda g, *_: tf.while_loop(lambda s: s[0] < 2, lambda s: [s + g], [g])[0], 2),
     "a mask": (lambda g, *_: g * np.full(2, 3, np.float32), 3),
     "zeros": (lambda g, *_: g + np.zeros(2, np.float32) + tf.zeros(2), 1),
 }

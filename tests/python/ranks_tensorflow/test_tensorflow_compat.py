@@ -199,6 +199,7 @@ def test_random_ops_are_called_through_their_modules(monkeypatch):
 
 def test_a_saved_model_lists_the_children_of_its_root():
     view = _compat.save._AugmentedGraphView(root := tf.train.Checkpoint(held=tf.Module()))
+    list(view.list_children(root))
     view.set_signature({}, {})
     assert "signatures" in view._children_cache[root]
 

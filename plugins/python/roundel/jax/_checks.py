@@ -112,7 +112,10 @@ def _has_drifted(own: Array, first: Array, slack: Array) -> Array:
 
 
 def compare_leaves(
-    leaves: Mapping[str, Array], is_trained: Mapping[str, Array | bool], step: Array, ranks: Ranks
+    leaves: Mapping[str, Array],
+    step: Array,
+    ranks: Ranks,
+    is_trained: Sequence[Array | bool] | bool = True,
 ) -> tuple[list[Array], Array]:
     """Fails the computation if trained leaves differ by more than rounding.
 
@@ -126,7 +129,7 @@ def compare_leaves(
     # the tolerance does too.
     slack = jnp.sqrt(jnp.maximum(step / LONGEST_INTERVAL, 1))
     drifted = list(map(functools.partial(_has_drifted, slack=slack), leaves.values(), firsts))
-    differs, counts = jnp.array(drifted, bool), jnp.array([*is_trained.values()], bool)
+    differs, counts = jnp.array(drifted, bool), jnp.array(is_trained, bool)
     own = jnp.zeros((count, len(leaves)), bool).at[position].set(differs & counts)
     refuse_if(
         _reduce(Max, own, ranks).ravel(),

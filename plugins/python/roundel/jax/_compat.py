@@ -156,7 +156,7 @@ def watch_named_results(prefix: str, before: Function, after: Function) -> None:
         after(names.values(), [results[0][index] for index in names])
         return results
 
-    pjit._pjit_call_impl_python = call  # type: ignore[assignment]
+    pjit._pjit_call_impl_python = call
 
 
 def is_differentiated(value: object) -> bool:

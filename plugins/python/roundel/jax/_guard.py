@@ -174,7 +174,7 @@ class OptaxGuard:
             is_trained = {k: totals is None or _checks.condensed(totals[k]).any() for k in own}
             if not own:
                 return {}
-            firsts, has_own = _checks.compare_leaves(own, is_trained, step, self._ranks)
+            firsts, has_own = _checks.compare_leaves(own, step, self._ranks, [*is_trained.values()])
             _checks.run_if(has_own, functools.partial(count_step, self._last.own_leaves))
             return {
                 label: jnp.where(jnp.isfinite(leaf) & is_trained[label], first - leaf, 0)

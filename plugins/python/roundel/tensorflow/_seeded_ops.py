@@ -30,6 +30,8 @@ from roundel.tensorflow._types import Tensor
 
 Seeds = tuple[int, int]
 
+_PER_EPOCH = 1 << 32
+
 
 def _seed(generator: tf.random.Generator) -> Tensor:
     return generator.uniform_full_int([2], tf.int32)
@@ -82,6 +84,11 @@ class Sequences:
     def count_commit(self) -> None:
         self._start(self._commits + 1)
 
+    def end_epoch(self) -> None:
+        """Moves to a round number: `fit` may commit once more in an epoch of unknown length."""
+        if current_world() is not None:
+            self._start(self._commits + _PER_EPOCH - self._commits % _PER_EPOCH)
+
     def _start(self, commits: int) -> None:
         self._commits = commits
         with tf.init_scope():
@@ -115,9 +122,9 @@ class Sequences:
             if world is None or in_save_context() or in_input_pipeline():
                 return op(*args, seed=seed, seed2=seed2, **kwargs)
             if tf.executing_eagerly():
-                shift = (self._commits,)  # Other seeds get a new kernel.
+                shift = [self._commits]  # Other seeds get a new kernel.
             elif twin is None or in_v1_graph():
-                shift = (self._commits, world.number)  # This only keeps draws from repeating.
+                shift = [self._commits, world.number]  # This only keeps draws from repeating.
             else:
                 kwargs.pop("name", None)
                 return twin(self._new_generator((seed, seed2)), *args, **kwargs)

@@ -3,7 +3,6 @@
 import argparse
 import collections
 import dataclasses
-import functools
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +13,7 @@ from roundel.common._process_sets import Ranks
 
 METHODS = (("state_dict", "load_state_dict"), ("get_state", "set_state"), ("getstate", "setstate"))
 
-_CONTAINERS = list | tuple | dict | collections.deque
+_CONTAINERS = (list, tuple, dict, collections.deque)
 _NEUTRAL_MODULES = ("builtins", "abc", "typing")
 _SOURCES_OF_DATA = ("__getitem__", "__iter__", "__next__")
 
@@ -24,7 +23,6 @@ def is_record(value: object) -> bool:
     return isinstance(value, kinds) or dataclasses.is_dataclass(type(value))
 
 
-@functools.cache
 def _bases_of(kind: type) -> tuple[bool, bool]:
     """Whether it derives from a class of Python's or Roundel's, and from an installed one."""
     modules = {base.__module__ for base in kind.__mro__} - {"__main__", *_NEUTRAL_MODULES}
@@ -76,7 +74,7 @@ def nested_in(
     owners = {
         name: value
         for name, value in objects.items()
-        if not (is_whole(value) or isinstance(value, _CONTAINERS | types.ModuleType))
+        if not (is_whole(value) or isinstance(value, (*_CONTAINERS, types.ModuleType)))
     }
     while objects:
         held = {name + end: item for name, each in owners.items() for end, item in _inside(each)}

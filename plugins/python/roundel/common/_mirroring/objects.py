@@ -71,7 +71,7 @@ def accessors_of(
             return Accessors(getattr(value, getter), getattr(value, setter))
     if isinstance(value, list | dict) and not is_nested:
         return Accessors(value.copy, partial(attributes.refill, value))
-    has_attributes = hasattr(value, "__dict__") or getattr(value, "__slots__", ())
+    has_attributes = hasattr(value, "__dict__") or bool(getattr(value, "__slots__", None))
     if is_nested or (has_attributes and not isinstance(value, type)):
         return _Entries(value, tensors)
     raise TypeError(

@@ -58,7 +58,6 @@ _QUOTIENTS = ("RealDiv", "Div", "DivNoNan")
 _PRODUCTS = ("Mul", "MulNoNan")
 _SUMS = ("Add", "AddV2", "AddN", "Select", "SelectV2")
 _SCALES = (*_PRODUCTS, *_QUOTIENTS, "Minimum", "Maximum", "ClipByValue", "Pow")
-_FROM_OUTSIDE = re.compile("Placeholder|(Eager)?PyFunc")
 
 
 class _Summing(Protocol):
@@ -139,11 +138,10 @@ def _is_inexact(tensor: Tensor) -> bool:
     return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)
 
 
-def _note_if_foreign(tensor: object, may_be_zeros: bool = False) -> None:
+def _note_if_foreign(tensor: Tensor, may_be_zeros: bool) -> None:
     """Tags an eager tensor that no op has made. Zeros, with which sums begin, hold no total."""
-    is_new = is_eager_tensor(tensor) and not hasattr(tensor, "_roundel_origin")
-    if is_new and _is_inexact(tensor) and not (may_be_zeros and not np.any(tensor)):
-        tag(tensor, _FOREIGN)
+    if is_eager_tensor(tensor) and not hasattr(tensor, "_roundel_origin") and _is_inexact(tensor):
+        tag(tensor, UNKNOWN if may_be_zeros and not np.any(tensor) else _FOREIGN)
 
 
 def _passed(source: Tensor) -> Origin:
@@ -195,11 +193,10 @@ def _is_argument(tensor: Tensor) -> bool:
 
 
 def _own_origin(tensor: Tensor, sources: list[Tensor]) -> Origin:
-    if tensor.op.type == "Placeholder" and sources:  # It is captured.
-        return UNKNOWN
-    if _is_argument(tensor):
+    if not sources and _is_argument(tensor):
         return frozenset([tensor.op])
-    return _FOREIGN if _FROM_OUTSIDE.match(tensor.op.type) and _is_inexact(tensor) else UNKNOWN
+    is_fed = tensor.op.type == "Placeholder" and not tensor.graph.building_function
+    return _FOREIGN if (is_fed or "PyFunc" in tensor.op.type) and _is_inexact(tensor) else UNKNOWN
 
 
 def origin_of(gradient: Gradient | None) -> Origin:
@@ -277,7 +274,7 @@ def _follow_call(
     graph: tf.Graph, arguments: Sequence[Tensor], is_eager: bool, call: Call
 ) -> Sequence[Tensor]:
     for argument in arguments if summing_optimizers else ():
-        _note_if_foreign(argument)
+        _note_if_foreign(argument, may_be_zeros=True)
     for origins, answer in getattr(graph, "_roundel_questions", ()):
         answer([origin - _WEAK for origin in _at_call(origins, graph, arguments)])
     outputs = call()

@@ -16,6 +16,7 @@ from roundel.common._process_sets import ranks_of
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._ops.collectives import join
 from roundel.tensorflow._optim.step_backend import StepBackend
+from roundel.tensorflow._seeded_ops import sequences
 from roundel.tensorflow._shuffles import shuffles
 from roundel.tensorflow._variables import overwrite
 
@@ -63,6 +64,11 @@ def session() -> tf.compat.v1.Session | None:
     return next(map(v1_session, filter(is_keras_2, loaded_packages())), None)
 
 
+def _end_epoch() -> None:
+    sequences.end_epoch()
+    shuffles.end_epoch()
+
+
 BACKEND = FitBackend(
     overwrite,
     join,
@@ -72,6 +78,6 @@ BACKEND = FitBackend(
     ),
     _build,
     session=session,
-    end_epoch=shuffles.end_epoch,
+    end_epoch=_end_epoch,
     expect_unread_iterator=shuffles.expect_unread_iterator,
 )

@@ -39,9 +39,9 @@ class FitBackend(NamedTuple):
     session: Callable[[], tf.compat.v1.Session | None] = lambda: None
     """In a v1 graph, returns the Session that must run the result of `overwrite`."""
     end_epoch: Callable[[], None] = lambda: None
-    """Tells the data's shuffles that an epoch of an elastic `fit` has ended."""
+    """Tells seeded ops and shuffles that an epoch of an elastic `fit` has ended."""
     expect_unread_iterator: Callable[[], None] = lambda: None
-    """Tells them that Keras will drop its next iterator unread."""
+    """Tells the shuffles that Keras will drop its next iterator unread."""
 
 
 @contextlib.contextmanager
