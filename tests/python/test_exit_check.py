@@ -104,7 +104,7 @@ def train(name, change=lambda weight: weight, steps=7, earlier=0, dtype=jnp.floa
 
 train("rounded", lambda weight: jnp.nextafter(weight, 9))
 train("long", lambda weight: weight.at[:9].add(3e-5), earlier=10**7)
-hvd.join(train("uneven", steps=2 + hvd.rank(), dtype=jnp.bfloat16))
+hvd.join(train("uneven", steps=2 * hvd.rank(), dtype=jnp.bfloat16))
 if sys.argv[1] == "drift":
     hvd.join(train("joined", lambda weight: weight.at[37, 3].add(0.1)))
     train("last", lambda weight: weight.at[37, 3].add(0.1), earlier=10**7)

@@ -255,3 +255,11 @@ def test_but_not_if_they_were_donated_or_some_are_the_ranks_own(monkeypatch):
     double = jax.jit(lambda params: jax.tree.map(lambda leaf: 2 * leaf, params), donate_argnums=0)
     assert not kept_at_exit(monkeypatch, lambda: double(step(1.0)))[0]
     assert bool(kept_at_exit(monkeypatch, lambda: step(1.0 + hvd.rank()))[0]) == (hvd.rank() == 0)
+
+
+def test_nor_the_leaves_of_a_local_optimizer(monkeypatch):
+    parts = {"shared": hvd.DistributedOptimizer(optax.sgd(0.5)), "own": optax.sgd(hvd.rank())}
+    optimizer, params = optax.multi_transform(parts, {"w": "shared", "b": "own"}), initial()
+    updates, _ = optimizer.update(params, optimizer.init(params), params)
+    kept, _ = kept_at_exit(monkeypatch, lambda: optax.apply_updates(params, updates))
+    assert list(kept) == ["['w']"]

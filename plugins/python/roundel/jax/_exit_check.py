@@ -8,7 +8,7 @@ import collections
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,9 @@ from roundel.jax._types import PyTree
 _PREFIX = "roundel.stepped "
 
 _by_number: dict[int, "LastStep"] = {}
-_made: collections.Counter[tuple[object, Ranks]] = collections.Counter()
+_stepped: collections.Counter[tuple[object, Ranks]] = collections.Counter()
+"""How many optimizers have stepped since the last join. They pair across ranks in that order."""
+_joins = 0
 
 
 def _widened(array: jax.Array, steps: int) -> jax.Array:
@@ -46,28 +48,32 @@ class LastStep:
     """Belongs to the optimizer whose steps the counter `number` counts."""
 
     def __init__(self, ranks: Ranks, number: int) -> None:
-        for other in _by_number.values():  # An earlier model may be done, and its memory needed.
-            other.keep_for_exit()
-        _made[registry.job, ranks] += 1
-        self._key, self._number = (
-            f"{registry.job} optax {ranks} {_made[registry.job, ranks]}",
-            number,
-        )
-        self._rank, self._joins, self._steps_at_join = _native.rank(), 0, 0
+        self._ranks, self._number = ranks, number
+        self._key: str | None = None
+        self._steps_at_join = 0
         self.arrays: dict[str, jax.Array] = {}
         self.own_leaves = new_counter()
         """Counts the checks in which a leaf without a gradient was this rank's own."""
         _by_number[number] = self
 
-    def note(self, params: PyTree) -> PyTree:
-        """Takes the result of a step. In a trace, it names the leaves for `_note_results`."""
+    def begin(self) -> None:
+        """Comes before each step, whose memory the old arrays would add to."""
+        self.arrays.clear()
+        if self._key is None:
+            _keep_all()  # An earlier model may be done, and its memory needed.
+            _stepped[group := (registry.job, self._ranks)] += 1
+            self._key = f"optax {group} {_joins} {_stepped[group]}"
+
+    def note(self, params: PyTree, labels: Set[str]) -> PyTree:
+        """Takes these leaves of a step's result. In a trace, it names them for `_note_results`."""
         leaves = labelled_leaves(params)
         for label, leaf in leaves.items():
-            if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating):
-                if isinstance(leaf, jax.core.Tracer):
-                    leaves[label] = checkpoint_name(leaf, f"{_PREFIX}{self._number} {label}")
-                else:
-                    self.arrays[label] = leaf
+            if label not in labels or not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
+                continue
+            if isinstance(leaf, jax.core.Tracer):
+                leaves[label] = checkpoint_name(leaf, f"{_PREFIX}{self._number} {label}")
+            elif isinstance(leaf, jax.Array) and self._key is not None:
+                self.arrays[label] = leaf
         return jax.tree.unflatten(jax.tree.structure(params), leaves.values())
 
     def keep_for_exit(self) -> None:
@@ -80,16 +86,16 @@ class LastStep:
 
     def _keep(self, arrays: dict[str, jax.Array], steps: int) -> None:
         # Ranks that have taken equally many steps since a join have taken the same ones.
-        owner, taken = f"{self._key} {self._joins}", steps - self._steps_at_join
+        owner, taken = str(self._key), steps - self._steps_at_join
         values = (
             (f"{owner} {taken} {label}", label, _on_host(array, steps))
             for label, array in arrays.items()
         )
-        _native.keep_for_exit(owner, self._rank, values)
+        _native.keep_for_exit(owner, _native.rank(), values)
 
     def note_join(self) -> None:
         self.keep_for_exit()
-        self._joins, self._steps_at_join = self._joins + 1, counter(self._number).value
+        self._key, self._steps_at_join = None, counter(self._number).value
 
 
 def _on_host(array: jax.Array, steps: int) -> Capsule:
@@ -103,10 +109,9 @@ def _place_of(name: str) -> tuple[LastStep, str]:
     return _by_number[int(number)], label
 
 
-def _release(names: Iterable[str]) -> None:
-    """Comes before a compiled step, whose memory the old arrays would add to."""
+def _begin_steps(names: Iterable[str]) -> None:
     for name in names:
-        _place_of(name)[0].arrays.clear()
+        _place_of(name)[0].begin()
 
 
 def _note_results(names: Iterable[str], arrays: Sequence[jax.Array]) -> None:
@@ -116,6 +121,9 @@ def _note_results(names: Iterable[str], arrays: Sequence[jax.Array]) -> None:
 
 
 def note_join() -> None:
+    global _joins
+    _joins += 1
+    _stepped.clear()
     for last in _by_number.values():
         last.note_join()
 
@@ -126,4 +134,4 @@ def _keep_all() -> None:
         last.keep_for_exit()
 
 
-watch_named_results(_PREFIX, _release, _note_results)
+watch_named_results(_PREFIX, _begin_steps, _note_results)

@@ -79,13 +79,9 @@ class OptaxGuard:
         self._ranks, self.number = ranks, new_counter()
         self._initial: tuple[int, list[int]] | None = None
         """How often the program had mirrored at init(), and a digest of the parameters."""
+        self._last = LastStep(ranks, self.number)
         if not ranks:
             history.follow(self.number)
-
-    @functools.cached_property
-    def _last(self) -> LastStep:
-        """Made in the first step, so that an optimizer that only some ranks build has none."""
-        return LastStep(self._ranks, self.number)
 
     def note_initial(self, params: PyTree) -> None:
         """Keeps a digest of the parameters, in case `update` is not given them."""
@@ -107,7 +103,8 @@ class OptaxGuard:
         `update` is given a digest to reduce with the gradients. It returns the updates, the new
         state, the reduced gradients and the reduced digest.
         """
-        self._last.arrays.clear()
+        if not is_staging():
+            self._last.begin()
         step, numbers = count_step(self.number), _hyperparameters(state, gradients)
         leaves = _trained(params, _floats(gradients))
         # This sees the parameters that the step before has left. A check that is due sets each
@@ -141,13 +138,15 @@ class OptaxGuard:
 
     def _awaiting(self, updates: PyTree, check: _Apply) -> PyTree:
         """Has `optax.apply_updates` check these updates, and note the parameters that it makes."""
-        last = self._last
+        arrays = [u for u in jax.tree.leaves(updates) if isinstance(u, jax.Array | np.ndarray)]
+        last, ours = self._last, weakref.WeakValueDictionary({id(u): u for u in arrays})
 
         def apply(apply_updates: _Apply, params: PyTree, updates: PyTree) -> PyTree:
-            return last.note(apply_updates(params, check(params, updates)))
+            # The other leaves may come from a local optimizer.
+            labels = {label for label, u in labelled_leaves(updates).items() if id(u) in ours}
+            return last.note(apply_updates(params, check(params, updates)), labels)
 
-        floats = (leaf for leaf in jax.tree.leaves(updates) if _is_of(jnp.inexact, leaf))
-        if isinstance(first := next(floats, None), jax.Array | np.ndarray):
+        if (first := next((u for u in arrays if _is_of(jnp.inexact, u)), None)) is not None:
             _unapplied[id(first)] = apply
             weakref.finalize(first, _unapplied.pop, id(first), None)
         return updates
