@@ -3,11 +3,14 @@
 An op on them first runs its stream, so it sees only what that stream has waited for. Mixing them
 with host tensors is an error, as on a GPU, and each wait of the host's for the GPU is counted.
 Memory that the program has dropped is overwritten as early as a caching allocator could reuse it.
+
+As a program, it runs a script that way: fake_gpu.py SCRIPT [ARGUMENT...]
 """
 
 import contextlib
 import ctypes
 import os
+import runpy
 import sys
 import threading
 import weakref
@@ -105,7 +108,7 @@ def _within(stream):
 
 def _set_device(index):
     """PyTorch keeps its modes for each thread, and Roundel allocates outputs in new ones."""
-    assert index == _INDEX
+    assert index in (_INDEX, GPU)
     if threading.current_thread() is not threading.main_thread():
         _thread.allocates_outputs = True
         _Gpu().__enter__()
@@ -247,6 +250,8 @@ def begin():
     Tensor.cpu = lambda tensor: tensor.to("cpu")
     Tensor.record_stream = lambda tensor, stream: _storages[_storage_of(tensor)].append(stream)
     torch.cuda._lazy_init, torch.cuda.set_device = lambda: None, _set_device
+    torch.cuda.device_count = lambda: _INDEX + 1
+    torch.cuda.synchronize = lambda: current_stream().synchronize()
     torch.cuda.get_allocator_backend = lambda: "native"
     torch.cuda.Stream, torch.cuda.current_stream, torch.cuda.stream = (
         Stream,
@@ -255,3 +260,9 @@ def begin():
     )
     torch._C._cuda_getCurrentRawStream = lambda index: current_stream().handle.value
     _Gpu().__enter__()
+
+
+if __name__ == "__main__":
+    begin()
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0], run_name="__main__")
