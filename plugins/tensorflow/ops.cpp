@@ -71,16 +71,22 @@ void start(Context* context) {
     std::ignore = pending_op->ends_within(plugin::kTimeToEnqueue);
 }
 
+PendingOpPtr claim_started(Context* context, bool on_gpu) {
+  PendingOpPtr pending_op = take_pending_op(Reference::to_input(context, 1));
+  if (pending_op->device().is_gpu() == on_gpu) return pending_op;
+  std::ignore = pending_op->ends_within(std::chrono::nanoseconds::max());
+  throw Failure(Code::InvalidArgument, "a collective must start and end in one tf.device scope");
+}
+
+/// After an asynchronous kernel, TensorFlow sends each op that uses a result to its thread pool.
+/// After this one, it runs the small ones on the same thread.
+void wait_blocking(Context* context) { claim_started(context, false)->deliver(context); }
+
 template <bool OnGpu>
 void wait(void* /*kernel*/, Context* context, Done* done) {
   bool deferred = false;
   guarded(context, [&] {
-    const PendingOpPtr pending_op = take_pending_op(Reference::to_input(context, 1));
-    if (pending_op->device().is_gpu() != OnGpu) {
-      std::ignore = pending_op->ends_within(std::chrono::nanoseconds::max());
-      throw Failure(Code::InvalidArgument,
-                    "a collective must start and end in one tf.device scope");
-    }
+    const PendingOpPtr pending_op = claim_started(context, OnGpu);
     const bool defer = pending_op->request().yields && !pending_op->ends_within(kWaitInPlace);
     const std::function<void()> kept = defer ? keep(done) : nullptr;
     if (!kept) return pending_op->deliver(context);
@@ -140,6 +146,9 @@ void define_collective(const char* start_name, const char* wait_name) {
 std::string define_ops() noexcept {
   try {
     define_collective<ROUNDEL_INT64>("RoundelStart", "RoundelWait");
+    define("RoundelWaitBlocking", {"T: list(type) >= 0"},
+           {"request: uint8", "ticket: int64", "buffers: T"}, {"results: T"}, api().new_kernel,
+           compute<wait_blocking>);
     // TensorFlow prefers an op's GPU kernel, so the ops that have one are a second pair. Eagerly it
     // would copy an int64 handle to the GPU, and drop the real one. It leaves int32s on the host.
     define_collective<ROUNDEL_INT32>("RoundelStartOnDevice", "RoundelWaitOnDevice");

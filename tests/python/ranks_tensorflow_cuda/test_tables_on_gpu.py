@@ -68,7 +68,7 @@ def test_a_training_step_sends_no_row_or_gradient_to_the_host():
     assert on_host - {"Const", "Identity", "NoOp"} == {
         "RoundelSparse",
         "RoundelStart",
-        "RoundelWait",
+        "RoundelWaitBlocking",
     }
     assert {"Unique", "RoundelStartOnDevice", "ResourceGather"} <= {node.op for node in nodes}
     sent = [node for node in nodes if node.op.endswith("Send") and "GPU" in node.device]

@@ -8,7 +8,7 @@ TableUpdater hands it to the engine.
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import tensorflow as tf
 
@@ -18,20 +18,11 @@ from roundel.common._types import Capsule
 from roundel.common._variables import anchor_of
 from roundel.sparse._optimizers import FusedOptimizer, native_optimizer
 from roundel.sparse._shard import Shard, all_shards
+from roundel.tensorflow._dlpack import from_capsule, to_capsule
 from roundel.tensorflow._gpu_exchange import Group, exchange_headers, groups_of
 from roundel.tensorflow._graph.control_flow import require
+from roundel.tensorflow._table_gradients import dense_gradient_message, squared_norm
 from roundel.tensorflow._types import Gradient, Optimizer, Tensor, Variable
-
-PART_OF = "_roundel_part_of"
-"""The mark of a tensor that has only this rank's rows. It holds the table's name."""
-
-
-def to_capsule(value: Tensor | Variable) -> Capsule:
-    with tf.device("/device:CPU:0"):
-        return tf.experimental.dlpack.to_dlpack(tf.identity(value))
-
-
-from_capsule = tf.experimental.dlpack.from_dlpack
 
 
 def shard_of(variable: Variable) -> "TensorFlowShard | None":
@@ -59,30 +50,6 @@ def plain_of(variable: Variable) -> tf.Variable:
     return variable if isinstance(variable, tf.Variable) else getattr(variable, STORED_VALUE)
 
 
-class KeyedSlices(tf.IndexedSlices):
-    """The gradient of a table in the engine. It has no dense form, since its indices are keys."""
-
-    def __init__(self, values: Tensor, keys: Tensor, shape: Tensor, table: str) -> None:
-        super().__init__(values, keys, shape)
-        self.table = table
-
-
-def _dense_gradient_message(table: str) -> str:
-    return (
-        f"the gradient of table {table!r} must stay IndexedSlices, since the engine holds its "
-        "rows. So a loss can use it only through lookups: leave it out of a penalty over variables "
-        "(see filter_variables), and penalise the rows that lookups give, or use AdamW or Ftrl. "
-        "Its optimizer needs DistributedOptimizer or OptimizerWrapper"
-    )
-
-
-def _refuse_dense(gradient: KeyedSlices, *_args: object, **_kwargs: object) -> NoReturn:
-    raise ValueError(_dense_gradient_message(gradient.table))
-
-
-tf.register_tensor_conversion_function(KeyedSlices, _refuse_dense, priority=0)
-
-
 def rows_at(variable: Variable, positions: Tensor) -> Tensor:
     """Gathers rows in place, since reading the variable could copy all of it."""
     rows = tf.raw_ops.ResourceGather(resource=variable.handle, indices=positions, dtype=tf.float32)
@@ -96,26 +63,6 @@ def read_rows(variable: Variable, positions: Capsule) -> Capsule:
 
 def write_rows(variable: Variable, positions: Tensor, rows: Tensor) -> None:
     tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=positions, updates=rows)
-
-
-def scaled(gradient: Gradient, factor: Tensor | float) -> Gradient:
-    if isinstance(gradient, tf.IndexedSlices):
-        values = scaled(gradient.values, factor)
-        if isinstance(gradient, KeyedSlices):
-            return KeyedSlices(values, gradient.indices, gradient.dense_shape, gradient.table)
-        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
-    return marked_like(gradient * tf.cast(factor, gradient.dtype), gradient)
-
-
-def marked_like(result: Tensor, source: object) -> Tensor:
-    if table := getattr(source, PART_OF, None):
-        setattr(result, PART_OF, table)
-    return result
-
-
-def squared_norm(gradient: Gradient) -> Tensor:
-    values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-    return tf.reduce_sum(tf.square(tf.cast(values, tf.float64)))
 
 
 @contextlib.contextmanager
@@ -207,7 +154,7 @@ class TensorFlowShard(Shard):
 
     def require_slices(self, gradient: Gradient) -> None:
         if not isinstance(gradient, tf.IndexedSlices):
-            raise ValueError(_dense_gradient_message(self.name))
+            raise ValueError(dense_gradient_message(self.name))
 
     def follow(self, fused: FusedOptimizer) -> None:
         self.native.set_optimizer(native_optimizer(fused))

@@ -19,6 +19,7 @@ from roundel.common._process_sets import Ranks, members_of
 from roundel.common._types import Capsule
 from roundel.common._variables import anchor_of, key_of, name_of
 from roundel.tensorflow._compat import eager_mode, in_save_context, is_eager_tensor, stop_recording
+from roundel.tensorflow._dlpack import from_capsule, to_capsule
 from roundel.tensorflow._drift.frozen import FrozenVariables
 from roundel.tensorflow._drift.hyperparameters import (
     Digest,
@@ -40,7 +41,6 @@ from roundel.tensorflow._graph.run_hooks import at_each_run, count_runs
 from roundel.tensorflow._graph.sessions import session_of
 from roundel.tensorflow._graph.writes import last_write, now
 from roundel.tensorflow._ops.loader import on_cpu
-from roundel.tensorflow._shard import from_capsule, to_capsule
 from roundel.tensorflow._types import Gradient, Optimizer, Tensor, Variable
 from roundel.tensorflow._xla.ffi import is_compiling
 

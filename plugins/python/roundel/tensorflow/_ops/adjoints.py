@@ -116,6 +116,7 @@ def _request_of(op: tf.Operation) -> Request:
 
 
 @tf.RegisterGradient("RoundelWait")
+@tf.RegisterGradient("RoundelWaitBlocking")
 @tf.RegisterGradient("RoundelWaitOnDevice")
 def _wait_gradient(op: tf.Operation, *gradients: Gradient | None) -> list[Gradient | None]:
     with gradient_of_started(forward := _request_of(op), op.inputs[1]):

@@ -20,7 +20,7 @@ from roundel.tensorflow._ops.unnamed import name_if_gradient, with_position
 from roundel.tensorflow._types import Tensor
 from roundel.tensorflow._xla.ffi import is_compiling
 
-_ON_HOST = ops.roundel_start, ops.roundel_wait, on_cpu
+_ON_HOST = ops.roundel_start, ops.roundel_wait_blocking, on_cpu
 _ON_DEVICE = ops.roundel_start_on_device, ops.roundel_wait_on_device, contextlib.nullcontext
 
 
@@ -90,6 +90,8 @@ def start(
         node = re.sub(r"^[^A-Za-z0-9.]|[^A-Za-z0-9_./-]|/$", ".", request.name.lstrip("/")) or node
         scope = graph.name_scope(None) if request.name.startswith("/") else scope
     yields = by_node or independent or position is not None
+    if yields and not on_gpu:
+        wait_op = ops.roundel_wait
     encoded = _encode(
         request, by_node=by_node, takes_turns=not by_node, yields=yields, advice=advice
     )

@@ -20,7 +20,8 @@ from roundel.tensorflow._ops.table_ops import act, ids_of, number
 from roundel.tensorflow._optim.clipping import is_clipped_locally
 from roundel.tensorflow._optim.rates import current_rates
 from roundel.tensorflow._optim.reduce_once import local_to_tape
-from roundel.tensorflow._shard import TensorFlowShard, scaled, shard_of, squared_norm, updating_all
+from roundel.tensorflow._shard import TensorFlowShard, shard_of, updating_all
+from roundel.tensorflow._table_gradients import scaled, squared_norm
 from roundel.tensorflow._types import Gradient, Gradients, Optimizer, Tensor, Variable
 
 

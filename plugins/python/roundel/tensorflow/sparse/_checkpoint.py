@@ -22,17 +22,10 @@ from roundel.common._keras.variables import (
 from roundel.common._lists import at
 from roundel.common._types import StrPath
 from roundel.common._variables import name_of, variables_of
+from roundel.tensorflow._dlpack import from_capsule, to_capsule
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._optim.table_updater import equip
-from roundel.tensorflow._shard import (
-    TensorFlowShard,
-    from_capsule,
-    plain_of,
-    read_rows,
-    shard_of,
-    to_capsule,
-    write_rows,
-)
+from roundel.tensorflow._shard import TensorFlowShard, plain_of, read_rows, shard_of, write_rows
 from roundel.tensorflow._types import Optimizer, Tensor, Variable
 from roundel.tensorflow.sparse._fit import gathered
 from roundel.tensorflow.sparse._optimizers import SGD, is_of_keras_2

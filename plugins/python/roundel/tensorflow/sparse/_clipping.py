@@ -6,7 +6,8 @@ import tensorflow as tf
 
 from roundel.common._ops import Request, Sum
 from roundel.tensorflow._ops.dispatch import run
-from roundel.tensorflow._shard import shard_of, squared_norm
+from roundel.tensorflow._shard import shard_of
+from roundel.tensorflow._table_gradients import squared_norm
 from roundel.tensorflow._types import Gradient, Tensor, Variable
 
 

@@ -13,7 +13,8 @@ import tensorflow as tf
 from roundel.common._types import Function
 from roundel.tensorflow._compat import wrap_in_place
 from roundel.tensorflow._graph.marks import check_at_each_call, follow_through_calls, mark_behind
-from roundel.tensorflow._shard import PART_OF, marked_like, shard_of
+from roundel.tensorflow._shard import shard_of
+from roundel.tensorflow._table_gradients import PART_OF, marked_like
 from roundel.tensorflow._types import Gradient, Tensor
 
 

@@ -14,8 +14,9 @@ from roundel.common._keras._compat import initializer_seed
 from roundel.common._lifecycle import init as _init
 from roundel.sparse._initializers import Initializer
 from roundel.sparse._shard import plan_of
+from roundel.tensorflow._dlpack import to_capsule
 from roundel.tensorflow._ops.gpu import uses_gpu
-from roundel.tensorflow._shard import TensorFlowShard, plain_of, shard_of, to_capsule
+from roundel.tensorflow._shard import TensorFlowShard, plain_of, shard_of
 from roundel.tensorflow._types import Tensor
 from roundel.tensorflow.sparse._keys import key_of
 from roundel.tensorflow.sparse._variable import variable_for

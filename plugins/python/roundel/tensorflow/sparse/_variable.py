@@ -10,17 +10,11 @@ from roundel import _native
 from roundel.common._keras._compat import STORED_VALUE
 from roundel.common._types import Function
 from roundel.tensorflow._compat import ResourceVariable, could_possibly_record, slot_key_of
+from roundel.tensorflow._dlpack import to_capsule
 from roundel.tensorflow._graph.run_hooks import at_each_run
 from roundel.tensorflow._ops.table_ops import NOT_EXPORTABLE
-from roundel.tensorflow._shard import (
-    PART_OF,
-    TensorFlowShard,
-    plain_of,
-    require_all_rows,
-    rows_at,
-    shard_of,
-    to_capsule,
-)
+from roundel.tensorflow._shard import TensorFlowShard, plain_of, require_all_rows, rows_at, shard_of
+from roundel.tensorflow._table_gradients import PART_OF
 from roundel.tensorflow._types import Tensor, Variable
 from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, hook_keras, hook_keras_2
 from roundel.tensorflow.sparse._own_keys import hook_lookups, read_own

@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from roundel import _native
-from roundel.tensorflow._shard import TensorFlowShard, from_capsule, shard_of, to_capsule
+from roundel.tensorflow._dlpack import from_capsule, to_capsule
+from roundel.tensorflow._shard import TensorFlowShard, shard_of
 from roundel.tensorflow._types import Variable
 
 
