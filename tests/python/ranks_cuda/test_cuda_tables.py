@@ -4,6 +4,7 @@ import contextlib
 import random
 import sys
 import threading
+import types
 import warnings
 
 import pytest
@@ -27,6 +28,7 @@ from ranks.tables import (
 from roundel.common.exceptions import HorovodInternalError
 from roundel.torch import _shard, sparse
 from roundel.torch._compat import GradScaler
+from roundel.torch._optim import sparse_momentum
 from roundel.torch.sparse import _ddp
 
 ROWS = 9
@@ -290,6 +292,22 @@ def test_the_momentum_of_replicated_rows_is_dense(gpu, kind, nesterov, set_to_no
             each.zero_grad(set_to_none)
     assert not optimizer.state[table.weight]["momentum_buffer"].is_sparse
     assert_close(table.weight.detach().cpu(), reference.table.weight.detach(), **CLOSE)
+
+
+@pytest.mark.parametrize("where", ["on one rank", "on the host"])
+def test_a_dense_momentum_from_a_checkpoint_goes_on(gpu, monkeypatch, where):
+    device, weights = gpu if where == "on one rank" else "cpu", weights_for(ROWS, 3)
+    table = plain_table(weights).to(device)
+    stock = torch.optim.SGD(table.parameters(), 1, 0.5, nesterov=True, foreach=False)
+    stock.state[table.weight]["momentum_buffer"] = torch.ones(ROWS, 3).to(device)
+    optimizer = hvd.DistributedOptimizer(stock)
+    if where == "on one rank":
+        monkeypatch.setattr(sparse_momentum, "_native", types.SimpleNamespace(size=lambda: 1))
+    table(torch.tensor([0]).to(device)).sum().backward()
+    optimizer.step()
+    expected = weights_for(ROWS, 3) - 0.25
+    expected[0] -= 1.5
+    assert_close(table.weight.detach().cpu(), expected)
 
 
 def test_a_gradient_that_keeps_accumulating_stays_small(gpu, monkeypatch):

@@ -16,16 +16,25 @@ from roundel.torch._shard import is_replicated
 _sparse_gradients = weakref.WeakKeyDictionary[Optimizer, list[tuple[Tensor, Tensor]]]()
 
 
+def _needs_dense(optimizer: Optimizer, parameter: Tensor, nesterov: bool) -> bool:
+    if parameter.is_cuda and is_replicated(parameter) and _native.size() > 1:
+        return True
+    # Such a job's checkpoint may be resumed on one rank, or on the host. Nesterov's step adds the
+    # momentum to the gradient, and PyTorch cannot add a dense tensor to a sparse one.
+    momentum = optimizer.state.get(parameter, {}).get("momentum_buffer")
+    return nesterov and momentum is not None and not momentum.is_sparse
+
+
 def densify_for_momentum(optimizer: Optimizer) -> None:
     """Call it just before the optimizer's own step, and `restore_sparse_gradients` after."""
-    if not isinstance(optimizer, torch.optim.SGD) or _native.size() == 1:
+    if not isinstance(optimizer, torch.optim.SGD):
         return
     replaced = [
         (p, p.grad)
         for group in optimizer.param_groups
         if group["momentum"]
         for p in group["params"]
-        if p.grad is not None and p.grad.is_sparse and p.is_cuda and is_replicated(p)
+        if p.grad is not None and p.grad.is_sparse and _needs_dense(optimizer, p, group["nesterov"])
     ]
     _sparse_gradients[optimizer] = replaced
     for parameter, grad in replaced:
