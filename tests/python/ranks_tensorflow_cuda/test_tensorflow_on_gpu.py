@@ -179,7 +179,12 @@ def test_init_does_not_claim_memory_growth_once_it_is_too_late(monkeypatch):
 
 def test_a_v1_graph_stays_on_the_gpu():
     v1 = tf.compat.v1
-    with tf.Graph().as_default(), v1.Session() as session:
+    # The conftest's set_visible_devices and this must agree, as in the docs.
+    config = v1.ConfigProto()
+    config.gpu_options.visible_device_list = tf.config.get_visible_devices("GPU")[0].name.split(
+        ":"
+    )[-1]
+    with tf.Graph().as_default(), v1.Session(config=config) as session:
         x = v1.placeholder(tf.float32, [None, 5])
         results = [total(x), hvd.allgather(x)]
         options, trace = v1.RunOptions(output_partition_graphs=True), v1.RunMetadata()
@@ -228,7 +233,7 @@ def test_training_equals_one_process(real_gpu):
 @pytest.mark.parametrize(
     ("target", "replacement", "cause"),
     [
-        ("TF_FORCE_GPU_ALLOW_GROWTH", "false", "call init() before making any tensor"),
+        ("TF_FORCE_GPU_ALLOW_GROWTH", "false", "unset TF_FORCE_GPU_ALLOW_GROWTH"),
         ("tensorflow.config.list_logical_devices", lambda _: "ab", "set_visible_devices"),
         ("roundel.tensorflow._ops.gpu.cuda_built", lambda: False, "built without CUDA"),
         ("roundel.tensorflow._ops.gpu.Sum", 17, "17 is not an op"),

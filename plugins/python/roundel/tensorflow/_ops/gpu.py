@@ -72,7 +72,10 @@ def _obstacle(gpus: Sequence[tf.config.PhysicalDevice], in_v1_graph: bool) -> st
     if len(tf.config.list_logical_devices("GPU")) > 1:
         return "this rank sees several GPUs: call tf.config.set_visible_devices"
     if not _leaves_memory(gpus[0]):
-        return "TensorFlow leaves NCCL no memory: call init() before making any tensor"
+        remedy = (
+            f"unset {_GROWTH}" if _GROWTH in os.environ else "call init() before making tensors"
+        )
+        return f"TensorFlow leaves NCCL no memory: {remedy}, or give the GPU a memory_limit"
     return _try_gpu()
 
 
