@@ -28,13 +28,6 @@ void wait_while(const std::function<bool()>& is_busy, std::chrono::milliseconds 
   while (is_busy() && std::chrono::steady_clock::now() < deadline) std::this_thread::sleep_for(1ms);
 }
 
-void* fusion_buffer(std::size_t bytes) {
-  void* data = nullptr;
-  check(cudaMalloc(&data, bytes),
-        fmt::format("allocating the fusion buffer of {}", detail::format_byte_count(bytes)));
-  return data;
-}
-
 }  // namespace
 
 DeviceContext::Stream DeviceContext::high_priority_stream() {
@@ -65,12 +58,10 @@ DeviceContext::DeviceContext(int index, std::size_t buffer_bytes)
     : index_(index),
       stream_(high_priority_stream()),
       failing_stream_(high_priority_stream()),
-      buffer_(fusion_buffer(buffer_bytes), cudaFree),
       buffer_bytes_(buffer_bytes),
       pending_jobs_(event_pool_, stream_.get()),
       registered_(index),
-      worker_(index, stream_.get(), {static_cast<std::byte*>(buffer_.get()), buffer_bytes},
-              event_pool_, pending_jobs_, registered_) {
+      worker_(index, stream_.get(), buffer_bytes, event_pool_, pending_jobs_, registered_) {
   // Load now, so that a GPU that the kernels were not built for fails here and not in a job.
   // Loading at the first launch would also wait for any NCCL kernel that is running.
   check(load_kernels(), "loading Roundel's kernels");

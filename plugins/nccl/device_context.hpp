@@ -39,7 +39,6 @@ class DeviceContext : public std::enable_shared_from_this<DeviceContext> {
   int index_;
   Stream stream_;
   Stream failing_stream_;
-  std::unique_ptr<void, decltype(&cudaFree)> buffer_;
   std::size_t buffer_bytes_;
   std::mutex pool_mutex_;
   Pool output_pool_{nullptr, cudaMemPoolDestroy};

@@ -2,6 +2,8 @@
 
 #include <chrono>
 
+#include "util/byte_count.hpp"
+#include "util/fail.hpp"
 #include "util/thread.hpp"
 
 namespace roundel::nccl {
@@ -21,13 +23,21 @@ bool reduces(const roundel_job& job) {
   return job.kind == ROUNDEL_JOB_ALLREDUCE || job.kind == ROUNDEL_JOB_REDUCESCATTER;
 }
 
+void* fusion_buffer(std::size_t bytes) {
+  void* data = nullptr;
+  check(cudaMalloc(&data, bytes),
+        fmt::format("allocating the fusion buffer of {}", detail::format_byte_count(bytes)));
+  return data;
+}
+
 }  // namespace
 
-Worker::Worker(int index, cudaStream_t stream, std::span<std::byte> buffer, EventPool& event_pool,
+Worker::Worker(int index, cudaStream_t stream, std::size_t buffer_bytes, EventPool& event_pool,
                PendingJobs& pending_jobs, RegisteredAllocations& registered)
     : index_(index),
       stream_(stream),
-      buffer_(buffer),
+      buffer_bytes_(buffer_bytes),
+      buffer_(fusion_buffer(buffer_bytes), cudaFree),
       event_pool_(event_pool),
       pending_jobs_(pending_jobs),
       registered_(registered),
@@ -145,6 +155,7 @@ void Worker::carry_out(const Job& job) {
       return;
     }
     case ROUNDEL_JOB_CONNECT: {
+      if (!buffer_) buffer_.reset(fusion_buffer(buffer_bytes_));
       std::shared_ptr<Connected> group(
           new Connected{{index_, given.rank, given.size, job.invitation, [this] { pause(); }},
                         given.buffer_bytes,
@@ -159,6 +170,7 @@ void Worker::carry_out(const Job& job) {
         pause();
       }
       groups_.at(given.team)->communicator.disconnect();
+      if (groups_.size() == 1) buffer_.reset();
       const std::lock_guard lock(mutex_);
       groups_.erase(given.team);
       return;
@@ -175,8 +187,8 @@ void Worker::run_collective(const Job& job) {
   auto& [communicator, buffer_bytes, reproducible] = *groups_.at(given.team);
   for (const auto& memory : job.registered) communicator.register_memory(memory);
   // Round the size down, so that both halves of the buffer are aligned.
-  const ActiveGroup group{communicator, stream_, buffer_.first(buffer_bytes / 1024 * 1024),
-                          reproducible, given.registered != 0};
+  const std::span buffer(static_cast<std::byte*>(buffer_.get()), buffer_bytes / 1024 * 1024);
+  const ActiveGroup group{communicator, stream_, buffer, reproducible, given.registered != 0};
   const Reduction reduction{static_cast<DType>(given.dtype),
                             static_cast<DType>(given.wire_dtype),
                             static_cast<ReduceOp>(given.op),

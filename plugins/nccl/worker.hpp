@@ -20,7 +20,7 @@ namespace roundel::nccl {
 /// ranks. Neither may stop the engine.
 class Worker {
  public:
-  Worker(int index, cudaStream_t stream, std::span<std::byte> buffer, EventPool& event_pool,
+  Worker(int index, cudaStream_t stream, std::size_t buffer_bytes, EventPool& event_pool,
          PendingJobs& pending_jobs, RegisteredAllocations& registered);
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
@@ -62,7 +62,9 @@ class Worker {
 
   int index_;
   cudaStream_t stream_;
-  std::span<std::byte> buffer_;
+  std::size_t buffer_bytes_;
+  /// It is freed with the last group, since a handle or a tensor may keep the GPU open for long.
+  std::unique_ptr<void, decltype(&cudaFree)> buffer_;
   EventPool& event_pool_;
   PendingJobs& pending_jobs_;
   RegisteredAllocations& registered_;

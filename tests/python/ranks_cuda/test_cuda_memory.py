@@ -146,6 +146,17 @@ def test_a_new_engine_registers_the_buckets_again(weights, optimizer, fake):
         hvd.init()
 
 
+def test_a_forgotten_handle_does_not_keep_the_fusion_buffer(gpu, fake):
+    handle = hvd.allreduce_async(torch.ones(LENGTH).to(gpu), op=hvd.Sum)
+    hvd.barrier()
+    before = fake.allocations()
+    hvd.shutdown()
+    after = fake.allocations()
+    hvd.init()
+    assert after < before
+    check(hvd.synchronize(handle), hvd.size())
+
+
 def test_another_allocator_gets_no_memory_that_is_not_its_own(weights, optimizer, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
     backward(weights, 2)
