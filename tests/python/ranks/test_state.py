@@ -6,6 +6,7 @@ import random
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -174,6 +175,26 @@ def test_mirror_reaches_state_at_any_depth():
     model = make_model(hvd.rank())
     nested_state.assert_mirrors(lambda trainer: hvd.mirror([], trainer=trainer), hvd.rank(), model)
     assert_same(model.state_dict(), make_model(0).state_dict())
+
+
+def test_mirror_leaves_a_rank_its_settings_and_its_data():
+    nested_state.assert_keeps_what_is_the_ranks_own(
+        lambda trainer: hvd.mirror([], trainer=trainer), hvd.rank(), make_model(0)
+    )
+
+
+def test_mirror_enters_a_shared_object_once():
+    nested_state.assert_enters_each_object_once(lambda each: hvd.mirror([], a=each), hvd.rank())
+
+
+def test_mirror_keeps_references_to_a_modules_tensors_and_to_mapped_files(tmp_path):
+    model = make_model(hvd.rank()).requires_grad_(False)
+    tokens = np.memmap(tmp_path / "tokens", mode="w+", shape=3)
+    held, views = list(model.parameters()), list(model.state_dict().values())
+    average = types.SimpleNamespace(held=[*held], module=model, tokens=tokens, views=[*views])
+    hvd.mirror([], average=average)
+    now = [*average.held, *average.views, average.tokens]
+    assert list(map(id, now)) == list(map(id, [*held, *views, tokens]))
 
 
 def test_mirror_keeps_trainable_tensors_and_reaches_lists_of_modules():

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import types
 
 import pytest
 import torch
@@ -289,7 +290,7 @@ def test_broadcasts_and_checks_leave_shards_alone(kind, monkeypatch):
             optimizer.zero_grad()
         model, optimizer = runs[0]
         hvd.broadcast_parameters(model.state_dict(), 0)
-        hvd.mirror(model, optimizer)
+        hvd.mirror(model, optimizer, trainer=types.SimpleNamespace(clipped=[*model.parameters()]))
     assert_same_model(model, runs[1][0])
 
 

@@ -153,3 +153,10 @@ def test_state_at_any_depth():
     model, other = make_model(hvd.rank()), make_model()
     nested_state.assert_mirrors(lambda each: hvd.mirror(other, trainer=each), hvd.rank(), model)
     assert_allclose(model.get_weights()[0], other.get_weights()[0])
+
+
+def test_a_rank_keeps_its_settings_and_its_data():
+    model, other = make_model(), make_model()
+    nested_state.assert_keeps_what_is_the_ranks_own(
+        lambda trainer: hvd.mirror(other, trainer=trainer), hvd.rank(), model
+    )

@@ -22,7 +22,9 @@ def _fingerprint(value: object, tensors: _Types) -> object:
     if value is None or isinstance(value, _SIMPLE):
         return repr(value)
     np = sys.modules.get("numpy")  # PyTorch runs without it.
-    if np and isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+    if np and isinstance(value, np.ndarray | np.generic):
+        if value.dtype.hasobject or isinstance(value, np.memmap):  # A mapped file is no state.
+            raise TypeError
         return value.tobytes() if value.size <= _MOST_COMPARED else id(value)
     if isinstance(value, tensors):
         return id(value)

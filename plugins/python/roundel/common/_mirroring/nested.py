@@ -3,12 +3,14 @@
 import argparse
 import collections
 import dataclasses
+import functools
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 
 from roundel.common._mirroring import attributes, per_rank
 from roundel.common._mirroring.key_agreement import agree_on_keys
+from roundel.common._mirroring.own_entries import shared_entries
 from roundel.common._process_sets import Ranks
 
 METHODS = (("state_dict", "load_state_dict"), ("get_state", "set_state"), ("getstate", "setstate"))
@@ -23,6 +25,7 @@ def is_record(value: object) -> bool:
     return isinstance(value, kinds) or dataclasses.is_dataclass(type(value))
 
 
+@functools.lru_cache
 def _bases_of(kind: type) -> tuple[bool, bool]:
     """Whether it derives from a class of Python's or Roundel's, and from an installed one."""
     modules = {base.__module__ for base in kind.__mro__} - {"__main__", *_NEUTRAL_MODULES}
@@ -30,6 +33,14 @@ def _bases_of(kind: type) -> tuple[bool, bool]:
     files = [getattr(sys.modules.get(module), "__file__", None) or "" for module in modules]
     is_handle = kind.__module__ == "builtins" or packages & {"roundel", *sys.stdlib_module_names}
     return bool(is_handle), any("site-packages" in f or "dist-packages" in f for f in files)
+
+
+def _makes_up_attributes(value: object) -> bool:
+    """Such as a logger that ignores all calls. It would seem to have any method."""
+    try:
+        return hasattr(value, "roundel_has_no_such_attribute")
+    except Exception:  # As from `__getattr__ = dict.__getitem__`.
+        return True
 
 
 def _saves_itself(value: object) -> bool:
@@ -54,10 +65,11 @@ def _inside(owner: object) -> Iterator[tuple[str, object]]:
     # A callback refers to its model only on the ranks that have used it.
     if hasattr(owner, "load_state_dict") or hasattr(owner, "set_model"):
         return
-    entries = attributes.entries_of(owner)
+    entries = shared_entries(owner)
     plain, is_container = attributes.fingerprints(entries), isinstance(owner, _CONTAINERS)
     for key, item in entries.items():
-        if key not in plain and not isinstance(item, type | types.ModuleType):
+        is_code = isinstance(item, type | types.ModuleType)
+        if not (key in plain or is_code or _makes_up_attributes(item)):
             yield f"[{key!r}]" if is_container else f".{key}", item
 
 
@@ -66,8 +78,8 @@ def nested_in(
 ) -> dict[str, object]:
     """Returns, by their paths, what the objects hold at any depth. All ranks must call it.
 
-    It does not look into what `is_whole` accepts, which the adapter copies. Any other object counts
-    only if all ranks have one of its class there, since one rank alone may have a logger.
+    It does not look into what `is_whole` accepts, which the adapter copies. An object counts only
+    if all ranks have one there, since one rank alone may have a logger or a moving average.
     """
     found: dict[str, object] = {}
     seen = set(map(id, objects.values()))
@@ -78,19 +90,24 @@ def nested_in(
     }
     while objects:
         held = {name + end: item for name, each in owners.items() for end, item in _inside(each)}
-        held = {path: held[path] for path in sorted(held) if id(held[path]) not in seen}
-        whole = {path: item for path, item in held.items() if is_whole(item)}
-        keys = {
+        whole = {path for path, item in held.items() if is_whole(item)}
+        keys = {path: path for path in whole} | {
             f"{path} {type(item).__qualname__}": path
             for path, item in held.items()
             if path not in whole
             and (isinstance(item, _CONTAINERS) or _saves_itself(item) or _is_plain_object(item))
         }
         by_rank = agree_on_keys("roundel.nested", keys, ranks=ranks).keys_by_rank
-        common = sorted(set.intersection(*by_rank.values()) if by_rank else keys)
-        owners = {keys[key]: held[keys[key]] for key in common}
-        found |= whole | owners
-        seen.update(map(id, [*whole.values(), *owners.values()]))
-        if not common:
+        if not (common := sorted(set.intersection(*by_rank.values()) if by_rank else keys)):
             break
+        owners = {}
+        for path in map(keys.__getitem__, common):
+            # Each object is entered once. It is listed under all its paths, since what is one
+            # object here may be several on another rank.
+            is_new = id(item := held[path]) not in seen
+            seen.add(id(item))
+            if is_new or path not in whole:
+                found[path] = item
+            if is_new and path not in whole:
+                owners[path] = item
     return found

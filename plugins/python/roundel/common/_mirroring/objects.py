@@ -1,30 +1,26 @@
 """Mirrors the objects that `mirror` is given by keyword."""
 
-import re
+import collections
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from roundel import _native
 from roundel.common._mirroring import attributes, per_rank
 from roundel.common._mirroring.nested import METHODS, is_record
+from roundel.common._mirroring.own_entries import Place, keeping_own, own_place, shared_entries
 from roundel.common._mirroring.per_rank import Accessors, RankPart
 from roundel.common._objects import broadcast_object
 from roundel.common._process_sets import ProcessSet
 
-_RANK = re.compile(r"(.*_)?rank")
-
-_Saved = tuple[dict[Any, object], dict[Any, Any]]
-
-
-def _is_own_rank(key: object, value: object) -> bool:
-    """A rank's number, such as `args.local_rank`, is no state."""
-    is_named = isinstance(key, str) and _RANK.fullmatch(key) and type(value) is int
-    return bool(is_named) and value in (_native.rank(), _native.local_rank(), _native.cross_rank())
+_Saved = tuple[dict[Any, object], dict[Any, Any], Place]
 
 
 def _places(collection: object) -> object:
     return attributes.entries_of(collection).keys()
+
+
+def _lacks(own: object, records: object) -> bool:
+    return own is None or (not is_record(records) and _places(own) != _places(records))
 
 
 class _Entries:
@@ -33,28 +29,33 @@ class _Entries:
     def __init__(self, owner: object, tensors: tuple[type, ...] = ()) -> None:
         self._owner, self._tensors = owner, tensors
 
-    def _plain(self, owner: object) -> dict[Any, object]:
-        entries = attributes.entries_of(owner)
+    def _plain(self, entries: Mapping[Any, object]) -> dict[Any, object]:
         return {key: entries[key] for key in attributes.fingerprints(entries, self._tensors)}
 
     def _holds_records(self, value: object) -> bool:
-        """Whether it is a collection such as a history, whose length is state too."""
-        items = attributes.entries_of(value).values() if isinstance(value, list | dict) else ()
+        """Whether it is a record or a history of them, which only the root may have yet."""
+        is_history = isinstance(value, list | dict | collections.deque)
+        items = attributes.entries_of(value).values() if is_history else [value]
         return bool(items) and all(
-            is_record(item) and self._plain(item).keys() == _places(item) for item in items
+            is_record(item) and self._plain(attributes.entries_of(item)).keys() == _places(item)
+            for item in items
         )
 
     def capture(self) -> _Saved:
-        entries = attributes.entries_of(self._owner)
+        entries = shared_entries(self._owner)
         records = {key: value for key, value in entries.items() if self._holds_records(value)}
-        return self._plain(self._owner), records
+        return self._plain(entries), records, own_place()
 
     def apply(self, saved: _Saved) -> None:
-        (plain, records), own = saved, attributes.entries_of(self._owner)
+        (plain, records, root), own = saved, attributes.entries_of(self._owner)
         # Records that this rank has too are changed in place, since the program may refer to them.
-        plain |= {k: v for k, v in records.items() if _places(own.get(k)) != _places(v)}
-        shared = {key: value for key, value in plain.items() if not _is_own_rank(key, own.get(key))}
-        attributes.apply(self._owner, shared)
+        plain |= {k: v for k, v in records.items() if _lacks(own.get(k), v)}
+        # Where the root has None, this rank may be the one with a logger.
+        held = {key: own[key] for key in own.keys() & plain.keys() if plain[key] is None}
+        for key in held.keys() - self._plain(held).keys():
+            if not self._holds_records(held[key]):
+                del plain[key]
+        attributes.apply(self._owner, keeping_own(own, plain, root))
 
 
 def accessors_of(

@@ -1,16 +1,18 @@
 """Copies a model's state from one rank to the others, and checks that it has stayed the same."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from roundel.common._mirroring.attributes import refill
 from roundel.common._mirroring.nested import nested_in
 from roundel.common._mirroring.objects import accessors_of
+from roundel.common._mirroring.per_rank import RankPart
 from roundel.common._mirroring.verification import find_differences, require_same_names, verify
 from roundel.common._ops import Request, synchronize_all
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
@@ -137,12 +139,21 @@ def _has_state_dict(value: object) -> bool:
     return hasattr(value, "load_state_dict")
 
 
+def _are_equal(own: Tensor, theirs: Tensor) -> bool:
+    is_dense = own.layout is theirs.layout is torch.strided and not own.is_meta
+    is_alike = (own.dtype, own.device) == (theirs.dtype, theirs.device)
+    return is_dense and is_alike and torch.equal(own, theirs)
+
+
 def _keeping_trained(own: Any, theirs: Any) -> Any:
     """Returns `theirs`, but writes into this rank's trainable tensors and keeps those.
 
-    An optimizer or a loss may refer to them.
+    An optimizer or a loss may refer to them. It keeps equal ones too, which may be views of a
+    module's.
     """
     if isinstance(own, Tensor) and isinstance(theirs, Tensor):
+        if own is theirs or _are_equal(own, theirs):
+            return own
         if own.requires_grad and own.is_leaf and own.shape == theirs.shape:
             own.detach().copy_(theirs.detach())
             return own
@@ -170,16 +181,22 @@ def _copy_object(name: str, value: object, root: int, ranks: Ranks) -> None:
         plain = {key: item for key, item in value.items() if key not in held}
         if (entries := broadcast_value(lambda: plain, root, ranks)) is not None:
             refill(value, _keeping_trained(plain, entries) | held)
+    elif hasattr(value, "load_state_dict"):
+        part = accessors_of(name, PlainState(value) if hasattr(value, "optimizer") else value)
+        if (state := broadcast_value(part.capture, root, ranks)) is not None:
+            part.apply(state)
     else:
-        _copy_state(name, value, root, ranks)
+        _copy_parts({name: accessors_of(name, value, tensors=(Tensor,))}, root, ranks)
 
 
-def _copy_state(name: str, value: object, root: int, ranks: Ranks, is_nested: bool = False) -> None:
-    is_loaded = hasattr(value, "load_state_dict")
-    stateful = PlainState(value) if is_loaded and hasattr(value, "optimizer") else value
-    part = accessors_of(name, stateful, is_nested, (Tensor,))
-    if (state := broadcast_value(part.capture, root, ranks)) is not None:
-        part.apply(state if is_loaded else _keeping_trained(part.capture(), state))
+def _copy_parts(
+    parts: Mapping[str, RankPart], root: int, ranks: Ranks, known: Sequence[Tensor] = ()
+) -> None:
+    def capture() -> dict[str, object]:
+        return {name: part.capture() for name, part in parts.items()}
+
+    for name, state in (broadcast_value(capture, root, ranks, known) or {}).items():
+        parts[name].apply(_keeping_trained(parts[name].capture(), state))
 
 
 def copy_objects(objects: Mapping[str, object], root: int, ranks: Ranks) -> None:
@@ -188,13 +205,36 @@ def copy_objects(objects: Mapping[str, object], root: int, ranks: Ranks) -> None
         _copy_object(name, objects[name], root, ranks)
 
 
-def _copy_nested(objects: Mapping[str, object], root: int, ranks: Ranks) -> None:
-    """Copies what plain objects hold, such as the module of a moving average."""
-    nested = nested_in(objects, lambda value: hasattr(value, "load_state_dict"), ranks)
-    whole = {path: value for path, value in nested.items() if hasattr(value, "load_state_dict")}
+def _is_whole(value: object) -> bool:
+    return hasattr(value, "load_state_dict")
+
+
+def _copy_keywords(
+    objects: Mapping[str, object], done: Mapping[str, object], root: int, ranks: Ranks
+) -> None:
+    """Copies the objects and all that is in them, except what is `done`. Modules come first."""
+    require_same_names("arguments of mirror", objects, ranks)
+    parts = {}
+    for name, value in sorted(objects.items()):
+        if _is_whole(value) or isinstance(value, Tensor | list | tuple | dict):
+            _copy_object(name, value, root, ranks)
+        else:
+            parts[name] = accessors_of(name, value, tensors=(Tensor,))
+    if not parts:
+        return
+    given = {
+        name: value
+        for name, value in {**objects, **done}.items()
+        if name in parts or _is_whole(value)
+    }
+    nested = nested_in(given, _is_whole, ranks)
+    whole = {path: nested.pop(path) for path in list(nested) if _is_whole(nested[path])}
     copy_objects(whole, root, ranks)
-    for path in sorted(nested.keys() - whole.keys()):
-        _copy_state(path, nested[path], root, ranks, is_nested=True)
+    parts |= {path: accessors_of(path, value, True, (Tensor,)) for path, value in nested.items()}
+    # An attribute such as `list(model.parameters())` must go on referring to this rank's tensors.
+    modules = [each for _, each in sorted((given | whole).items()) if isinstance(each, nn.Module)]
+    known = [tensor for each in modules for tensor in (*each.parameters(), *each.buffers())]
+    _copy_parts(parts, root, ranks, known)
 
 
 def mirror(
@@ -234,9 +274,7 @@ def mirror(
         broadcast_parameters(model, root_rank, process_set)
     if optimizer is not None:
         copy_optimizer(optimizer, root_rank, ranks)
-    copy_objects(objects, root_rank, ranks)
-    if objects:
-        _copy_nested(objects, root_rank, ranks)
+    _copy_keywords(objects, {"model": model, "optimizer": optimizer}, root_rank, ranks)
     if optimizer is not None and objects:
         # A join copies those that steps change, such as a moving average.
         vars(optimizer)[MIRRORED_OBJECTS] = {
