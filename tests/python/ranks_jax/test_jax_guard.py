@@ -247,12 +247,13 @@ def test_the_last_steps_parameters_are_kept_for_the_exit(monkeypatch, mode):
 def test_but_not_if_they_were_donated_or_some_are_the_ranks_own(monkeypatch):
     optimizer = hvd.DistributedOptimizer(optax.sgd(0.5))
 
-    def step(mean):
+    def step(mean, shift=0.0):
         params, gradients = (jnp.ones(2), jnp.full(2, mean)), (jnp.ones(2), jnp.zeros(2))
         updates, _ = optimizer.update(gradients, optimizer.init(params), params)
-        return optax.apply_updates(params, updates)
+        return optax.apply_updates((params[0], params[1] + shift), updates)
 
     double = jax.jit(lambda params: jax.tree.map(lambda leaf: 2 * leaf, params), donate_argnums=0)
+    assert not kept_at_exit(monkeypatch, lambda: step(1.0, shift=hvd.rank()))[0]
     assert not kept_at_exit(monkeypatch, lambda: double(step(1.0)))[0]
     assert bool(kept_at_exit(monkeypatch, lambda: step(1.0 + hvd.rank()))[0]) == (hvd.rank() == 0)
 
@@ -260,6 +261,20 @@ def test_but_not_if_they_were_donated_or_some_are_the_ranks_own(monkeypatch):
 def test_nor_the_leaves_of_a_local_optimizer(monkeypatch):
     parts = {"shared": hvd.DistributedOptimizer(optax.sgd(0.5)), "own": optax.sgd(hvd.rank())}
     optimizer, params = optax.multi_transform(parts, {"w": "shared", "b": "own"}), initial()
-    updates, _ = optimizer.update(params, optimizer.init(params), params)
+    for _ in range(2):
+        updates, _ = optimizer.update(params, optimizer.init(params), params)
     kept, _ = kept_at_exit(monkeypatch, lambda: optax.apply_updates(params, updates))
     assert list(kept) == ["['w']"]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_parameters_are_read_even_if_jax_has_no_cpu(monkeypatch, dtype):
+    array = jnp.arange(6, dtype=dtype).reshape(2, 3)
+    expected = _exit_check._native.checksum(array.__dlpack__())
+
+    def no_cpu(backend):
+        raise RuntimeError(f"Unknown backend {backend}")
+
+    for name in ("devices", "local_devices"):
+        monkeypatch.setattr(jax, name, no_cpu)
+    assert _exit_check._native.checksum(_exit_check.on_host(array)) == expected

@@ -81,8 +81,11 @@ class LastStep:
         arrays = {label: array for label, array in self.arrays.items() if not array.is_deleted()}
         self.arrays = {}
         with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
-            if jax.block_until_ready(arrays) and not counter(self.own_leaves).value:
-                self._keep(arrays, counter(self._number).value)
+            jax.block_until_ready(arrays)
+            # Only the second step's check can tell whether a leaf is the rank's own.
+            steps = counter(self._number).value
+            if arrays and steps > 1 and not counter(self.own_leaves).value:
+                self._keep(arrays, steps)
 
     def _keep(self, arrays: dict[str, jax.Array], steps: int) -> None:
         # Ranks that have taken equally many steps since a join have taken the same ones.

@@ -93,4 +93,15 @@ class Group:
 
 
 def on_host(array: jax.Array) -> Capsule:
-    return jax.device_put(array, jax.devices("cpu")[0]).__dlpack__()
+    try:
+        cpu = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # With JAX_PLATFORMS=cuda, JAX has no CPU.
+        return _through_numpy(np.array(array))
+    return jax.device_put(array, cpu).__dlpack__()
+
+
+def _through_numpy(array: np.ndarray) -> Capsule:
+    """NumPy cannot export bfloat16, so the bits go as integers, and then get their dtype back."""
+    bits = array.view(f"i{array.itemsize}") if array.dtype.isbuiltin != 1 else array
+    _native.relabel(capsule := bits.__dlpack__(), bits.dtype.name, array.dtype.name)
+    return capsule
