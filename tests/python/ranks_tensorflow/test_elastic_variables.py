@@ -150,6 +150,11 @@ def test_traced_ops_keep_their_shapes_their_pairs_and_their_batches(commit):
     assert len(set(batch.numpy())) == 3
 
 
+def test_a_seeded_shuffle_compiles(commit):
+    order = tf.function(lambda: tf.random.shuffle(tf.range(64)), autograph=False, jit_compile=True)
+    assert list(order().numpy()) != sorted(order().numpy()) == list(range(64))
+
+
 def test_a_function_with_a_seeded_op_may_make_variables_and_be_saved(commit, tmp_path):
     module = tf.Module()
 
@@ -178,6 +183,16 @@ def test_seeded_ops_in_a_step_do_not_trip_the_guard(commit):
         expected = [traced(*batch(0, True)) for _ in range(3)]
         go_back()
         assert_array_equal([traced(*batch(0, True)) for _ in range(3)], expected)
+
+
+@pytest.mark.parametrize("is_elastic", [False, True])
+def test_an_op_may_get_its_seeds_by_position(request, is_elastic):
+    if is_elastic:
+        request.getfixturevalue("commit")
+    pooled = tf.compat.v1.nn.fractional_max_pool(
+        tf.ones([1, 6, 6, 1]), [1, 1.5, 1.5, 1], deterministic=True, seed=1
+    )
+    assert pooled.output.shape == [1, 4, 4, 1]
 
 
 def test_ops_that_cannot_go_on_repeat_nothing(commit, monkeypatch):

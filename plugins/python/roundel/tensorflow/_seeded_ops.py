@@ -7,8 +7,10 @@ commits. That number is all that has to be saved, and ops with equal seeds still
 
 import functools
 import hashlib
+import inspect
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -41,12 +43,21 @@ def _per_parameter(shape: Tensor, parameters: Tensor) -> Tensor:
     return tf.concat([shape, tf.shape(parameters, shape.dtype)], 0)
 
 
+def _shuffled(generator: tf.random.Generator, value: Tensor) -> Tensor:
+    """Sorts random keys, since XLA cannot compile `stateless_shuffle`."""
+    if (value := tf.convert_to_tensor(value)).shape.rank == 0:
+        return value
+    count = tf.shape(value)[0]
+    order = tf.math.top_k(generator.uniform_full_int([count], tf.int32), count).indices
+    return tf.ensure_shape(tf.gather(value, order), value.shape)
+
+
 _FROM_GENERATOR: dict[str, Function] = {
     "random_standard_normal": lambda g, shape, dtype: g.normal(shape, dtype=dtype),
     "truncated_normal": lambda g, shape, dtype: g.truncated_normal(shape, dtype=dtype),
     "random_uniform": lambda g, shape, dtype: g.uniform(shape, dtype=dtype),
     "random_uniform_int": lambda g, shape, low, high: g.uniform(shape, low, high, low.dtype),
-    "random_shuffle": lambda g, value: tf.random.experimental.stateless_shuffle(value, _seed(g)),
+    "random_shuffle": _shuffled,
     "multinomial": lambda g, logits, count, output_dtype: tf.random.stateless_categorical(
         logits, count, _seed(g), output_dtype
     ),
@@ -114,12 +125,20 @@ class Sequences:
 
     def drawing(self, op: Function) -> Function:
         twin = _FROM_GENERATOR.get(op.__name__)
+        names = list(inspect.signature(op).parameters)
+        first = names.index("seed")
 
         @functools.wraps(op)
-        def draw(*args: object, seed: int = 0, seed2: int = 0, **kwargs: object) -> object:
-            world = current_world() if seed or seed2 else None
+        def draw(*args: object, **kwargs: Any) -> object:
+            if (world := current_world()) is None:
+                return op(*args, **kwargs)
+            args, kwargs = (
+                args[:first],
+                dict(zip(names[first:], args[first:], strict=False)) | kwargs,
+            )
+            seed, seed2 = kwargs.pop("seed", 0) or 0, kwargs.pop("seed2", 0) or 0
             # An op in a pipeline runs ahead of the commits. It starts anew in each pass anyway.
-            if world is None or in_save_context() or in_input_pipeline():
+            if not (seed or seed2) or in_save_context() or in_input_pipeline():
                 return op(*args, seed=seed, seed2=seed2, **kwargs)
             if tf.executing_eagerly():
                 shift = [self._commits]  # Other seeds get a new kernel.
