@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 import roundel.tensorflow as hvd
 from jobs import in_matrix
 from models import Model, apply, assert_like_one_process, batch, bytes_reduced, wrapped
+from roundel.tensorflow._graph.origins import summing_optimizers
 
 SGD = tf.keras.optimizers.SGD
 
@@ -415,6 +416,48 @@ def test_other_terms_leave_a_gradient_local_beside_a_total(compiled, case):
     weight, step = stepping(compiled, change)
     step()
     assert_allclose(weight, 1 - gradient * hvd.size())
+
+
+def test_a_term_from_before_any_total_and_scaled_zeros_raise_no_doubt(compiled):
+    summing_optimizers.clear()  # Those of earlier tests have heard of totals.
+    anchor, zeros = tf.constant([1.0, 1.0]), np.zeros(2, np.float32)
+    weight, optimizer = tf.Variable([0.0, 0.0]), hvd.DistributedOptimizer(SGD(1.0), op=hvd.Sum)
+
+    @compiled
+    def step(momentum):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(weight)
+        apply(optimizer, [tape.gradient(loss, weight) + anchor + 0.9 * momentum], [weight])
+
+    for _ in range(2):
+        step(tf.constant(zeros))
+        hvd.allreduce(tf.ones(20))
+    assert_allclose(weight, -4 * hvd.size())
+
+
+def test_a_variable_is_a_harmless_term_in_every_step(compiled):
+    weight, step = stepping(compiled, lambda g, _, weight, __: tf.add(g, weight))
+    for _ in range(4):
+        weight.assign(tf.ones(2))
+        step()
+    assert_allclose(weight, 1 - 2 * hvd.size())
+
+
+def test_literals_beside_a_single_number_raise_no_doubt(compiled):
+    weights = [tf.Variable(tf.zeros(shape)) for shape in ([2], [1], [])]
+    optimizer = hvd.DistributedOptimizer(SGD(1.0), op=hvd.Sum)
+
+    @compiled
+    def step():
+        with tf.GradientTape() as tape:
+            loss = sum(map(tf.reduce_sum, weights))
+        gradients = tape.gradient(loss, weights)
+        apply(optimizer, [tf.clip_by_norm(g, 9.0) + 0.5 for g in gradients], weights)
+
+    hvd.allreduce(tf.ones(20))
+    tf.Variable(1.0, dtype=tf.bfloat16)  # NumPy cannot convert such a tensor by itself.
+    step()
+    assert_allclose(flat(weights), -1.5 * hvd.size(), 1e-6)
 
 
 def test_a_total_through_numpy_is_an_error_in_any_pass(compiled, several_ranks):

@@ -400,3 +400,22 @@ def test_so_is_a_bare_optimizer_that_would_clip_a_shard():
         keras.optimizers.SGD(clipnorm=1.0).apply_gradients(
             Model("stock").gradients(*batch(0, True))
         )
+
+
+def test_a_tapes_gradient_that_comes_through_python_is_averaged_once():
+    table = sok.Variable(np.zeros([4, 2], np.float32))
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+
+    @tf.function(autograph=False)
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(sok.lookup_sparse(table, tf.ragged.constant([[1]]), None, "sum"))
+        rows = hvd.DistributedGradientTape(tape).gradient(loss, table)
+        values = tf.numpy_function(np.copy, [rows.values], tf.float32)
+        values.set_shape(rows.values.shape)
+        optimizer.apply_gradients(
+            [(tf.IndexedSlices(values, rows.indices, rows.dense_shape), table)]
+        )
+
+    step()
+    assert_allclose(sok.lookup_sparse(table, tf.ragged.constant([[1]]), None, "sum"), -1, 1e-6)

@@ -16,6 +16,8 @@ class ReducedSizes:
     """The sizes, in elements, of what the program has reduced itself since the last step."""
 
     def __init__(self) -> None:
+        self.all_time = 0.0
+        """Their sum over all steps."""
         self._clear()
         _records.add(self)
 
@@ -29,6 +31,7 @@ class ReducedSizes:
     def note(self, size: float, is_gradient: bool = False) -> None:
         if self.stepped:
             self._clear()
+        self.all_time += size
         self._sizes.add(size)
         self._in_arrays += size if size > 1 else 0
         self._beyond_metrics += size if is_gradient or size > _MOST_METRICS else 0

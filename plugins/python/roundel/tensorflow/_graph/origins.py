@@ -56,12 +56,13 @@ _RESHAPES = ("Reshape", "ExpandDims", "Pack")
 _SHAPES = ("Shape", "ShapeN", "Size", "Rank")
 _QUOTIENTS = ("RealDiv", "Div", "DivNoNan")
 _PRODUCTS = ("Mul", "MulNoNan")
-_SUMS = ("Add", "AddV2", "AddN", "Select", "SelectV2")
 _SCALES = (*_PRODUCTS, *_QUOTIENTS, "Minimum", "Maximum", "ClipByValue", "Pow")
 
 
 class _Summing(Protocol):
     def note(self, sizes: Sizes, ranks: Ranks) -> None: ...
+
+    def has_room_for(self, size: float) -> bool: ...
 
 
 # Following costs each eager op a callback, so it waits for an optimizer that has a use for it.
@@ -138,10 +139,15 @@ def _is_inexact(tensor: Tensor) -> bool:
     return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)
 
 
-def _note_if_foreign(tensor: Tensor, may_be_zeros: bool) -> None:
-    """Tags an eager tensor that no op has made. Zeros, with which sums begin, hold no total."""
+def _note_if_foreign(tensor: Tensor) -> None:
+    """Tags an eager tensor that no op has made, as it is first used.
+
+    It holds no total if it is older than any, or has the zeros that a sum begins with.
+    """
     if is_eager_tensor(tensor) and not hasattr(tensor, "_roundel_origin") and _is_inexact(tensor):
-        tag(tensor, UNKNOWN if may_be_zeros and not np.any(tensor) else _FOREIGN)
+        size = size_of(tensor)
+        may_be_total = any(optimizer.has_room_for(size) for optimizer in summing_optimizers)
+        tag(tensor, _FOREIGN if may_be_total and np.any(tensor.numpy()) else UNKNOWN)
 
 
 def _passed(source: Tensor) -> Origin:
@@ -238,7 +244,7 @@ def _after_op(
         return
     is_eager, is_assignment = tf.executing_eagerly(), _ASSIGNS.match(kind)
     for source in inputs if summing_optimizers and is_eager else ():
-        _note_if_foreign(source, bool(is_assignment) or kind in _SUMS)
+        _note_if_foreign(source)
     if is_assignment:
         # A variable may add up gradients. So do weights, but those are no gradients.
         if not hasattr(handle := outside(inputs[0]), "_roundel_taped"):
@@ -274,7 +280,7 @@ def _follow_call(
     graph: tf.Graph, arguments: Sequence[Tensor], is_eager: bool, call: Call
 ) -> Sequence[Tensor]:
     for argument in arguments if summing_optimizers else ():
-        _note_if_foreign(argument, may_be_zeros=True)
+        _note_if_foreign(argument)
     for origins, answer in getattr(graph, "_roundel_questions", ()):
         answer([origin - _WEAK for origin in _at_call(origins, graph, arguments)])
     outputs = call()

@@ -32,6 +32,8 @@ _Lineage: TypeAlias = Tensor | weakref.ref[Tensor] | tuple["_Lineage", ...] | No
 """A tensor of a graph, a handle, or what an eager op has read. It keeps no values alive."""
 
 _watchers: weakref.WeakSet[object] = weakref.WeakSet()
+_listeners: weakref.WeakSet[object] = weakref.WeakSet()
+"""Those who need each read of a variable to be an op that callbacks see."""
 
 
 def _lineage_of(tensor: Tensor | None) -> _Lineage:
@@ -57,14 +59,19 @@ def _after_op(
 
 def _execute(*args: object) -> object:
     """Leaves TensorFlow's fast path, which would read a variable without telling the callback."""
-    if _watchers and any(isinstance(arg, BaseResourceVariable) for arg in tf.nest.flatten(args)):
+    if _listeners and any(isinstance(arg, BaseResourceVariable) for arg in tf.nest.flatten(args)):
         raise LeaveFastPath("Roundel follows the reads of variables")
     return fast_path_execute(*args)
 
 
+def report_reads(listener: object, is_wanted: bool = True) -> None:
+    (_listeners.add if is_wanted else _listeners.discard)(listener)
+    set_fast_path(_execute if _listeners else fast_path_execute)
+
+
 def follow_reads(watcher: object, is_wanted: bool) -> None:
     (_watchers.add if is_wanted else _watchers.discard)(watcher)
-    set_fast_path(_execute if _watchers else fast_path_execute)
+    report_reads(watcher, is_wanted)
     if _watchers:
         add_op_callback(_after_op)
     else:

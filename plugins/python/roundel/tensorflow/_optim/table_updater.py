@@ -15,7 +15,7 @@ from roundel.common._ops import Average
 from roundel.common._policy import Policy
 from roundel.sparse._optimizers import FusedOptimizer, are_alike
 from roundel.tensorflow._graph.control_flow import branch
-from roundel.tensorflow._graph.origins import decide, is_total, origin_of
+from roundel.tensorflow._graph.origins import FOREIGN, Origin, decide, is_total, origin_of
 from roundel.tensorflow._ops.table_ops import act, ids_of, number
 from roundel.tensorflow._optim.clipping import is_clipped_locally
 from roundel.tensorflow._optim.rates import current_rates
@@ -115,9 +115,11 @@ def _loss_scales(optimizer: Optimizer) -> tuple[Tensor, Tensor]:
 def _is_from_tape(gradient: Gradient | None, variable: Variable) -> Tensor:
     """A gradient of unknown origin counts as a tape's if a distributed tape serves its table."""
     is_taped = local_to_tape(variable, ()) is not None
-    return tf.convert_to_tensor(
-        decide([origin_of(gradient)], lambda known: () in known[0] if known[0] else is_taped)
-    )
+
+    def rule(known: list[Origin]) -> bool:
+        return () in known[0] if known[0] - {FOREIGN} else is_taped
+
+    return tf.convert_to_tensor(decide([origin_of(gradient)], rule))
 
 
 class _Due(NamedTuple):

@@ -21,6 +21,7 @@ from roundel.tensorflow._graph.origins import (
     summing_optimizers,
     when_known,
 )
+from roundel.tensorflow._graph.reads import report_reads
 from roundel.tensorflow._graph.run_hooks import at_each_run
 from roundel.tensorflow._graph.sessions import fed_tensors
 from roundel.tensorflow._optim.reduce_once import is_kept_local
@@ -43,11 +44,16 @@ class UnknownOriginCheck:
         self._given_totals: set[int] = set()
         """The variables that have been stepped with a total, which the program may have kept."""
         summing_optimizers.add(self)
+        report_reads(self)  # Or a variable's value would seem to come from outside TensorFlow.
 
     def note(self, sizes: Sizes, ranks: Ranks) -> None:
         if ranks == self._policy.ranks:
             for size, is_gradient in sizes:
                 self._reduced.note(size, is_gradient)
+
+    def has_room_for(self, size: float) -> bool:
+        """Whether the program has ever reduced so many elements."""
+        return size <= self._reduced.all_time
 
     def before_step(
         self, gradients: Sequence[Gradient | None], variables: Sequence[Variable]
@@ -71,8 +77,11 @@ class UnknownOriginCheck:
         # A Session may be fed anything in the place of a local gradient.
         is_replaced = any(LOCAL in origin_of(tensor) for tensor in fed_tensors(graph))
         for (key, size, name), origin in origins.items():
-            is_foreign = FOREIGN in origin and self._policy.ranks not in origin
-            is_unknown = not origin or is_foreign or (is_replaced and LOCAL in origin)
+            # Beside one number, a literal such as an epsilon looks like a term. Larger variables
+            # would get totals too, so those decide.
+            has_term = FOREIGN in origin and (size > 1 or self._largest == 1)
+            is_foreign = has_term and self._policy.ranks not in origin
+            is_unknown = origin <= {FOREIGN} or is_foreign or (is_replaced and LOCAL in origin)
             is_fresh = is_unknown and key not in self._reduced.stepped
             is_kept = is_unknown and key in self._given_totals
             if is_kept or (is_fresh and self._reduced.may_hold(size, self._largest)):
