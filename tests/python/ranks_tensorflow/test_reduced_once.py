@@ -436,7 +436,7 @@ def test_a_term_from_before_any_total_and_scaled_zeros_raise_no_doubt(compiled):
 
 
 def test_a_variable_is_a_harmless_term_in_every_step(compiled):
-    weight, step = stepping(compiled, lambda g, _, weight, __: tf.add(g, weight))
+    weight, step = stepping(compiled, lambda g, _, weight, __: g + tf.ones([]) * weight)
     for _ in range(4):
         weight.assign(tf.ones(2))
         step()

@@ -403,19 +403,17 @@ def test_so_is_a_bare_optimizer_that_would_clip_a_shard():
 
 
 def test_a_tapes_gradient_that_comes_through_python_is_averaged_once():
-    table = sok.Variable(np.zeros([4, 2], np.float32))
+    table, ids = sok.Variable(np.zeros([4, 2], np.float32)), tf.ragged.constant([[1]])
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(sok.lookup_sparse(table, ids, None, "sum"))
+    rows = hvd.DistributedGradientTape(tape).gradient(loss, table)
 
     @tf.function(autograph=False)
-    def step():
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_sum(sok.lookup_sparse(table, tf.ragged.constant([[1]]), None, "sum"))
-        rows = hvd.DistributedGradientTape(tape).gradient(loss, table)
-        values = tf.numpy_function(np.copy, [rows.values], tf.float32)
-        values.set_shape(rows.values.shape)
-        optimizer.apply_gradients(
-            [(tf.IndexedSlices(values, rows.indices, rows.dense_shape), table)]
-        )
+    def update():
+        values = tf.reshape(tf.numpy_function(rows.values.numpy, [], tf.float32), [-1, 2])
+        gradient = tf.IndexedSlices(values, rows.indices, rows.dense_shape)
+        optimizer.apply_gradients([(gradient, table)])
 
-    step()
-    assert_allclose(sok.lookup_sparse(table, tf.ragged.constant([[1]]), None, "sum"), -1, 1e-6)
+    update()
+    assert_allclose(sok.lookup_sparse(table, ids, None, "sum"), -1, 1e-6)

@@ -129,7 +129,7 @@ class Sequences:
         first = names.index("seed")
 
         @functools.wraps(op)
-        def draw(*args: object, **kwargs: Any) -> object:
+        def draw(*args: Any, **kwargs: Any) -> object:
             if (world := current_world()) is None:
                 return op(*args, **kwargs)
             args, kwargs = (

@@ -50,9 +50,10 @@ def _saves_itself(value: object) -> bool:
 
 def _is_plain_object(value: object) -> bool:
     """Whether its attributes are state. Those of a dataset or a sampler are the rank's own."""
-    if any(hasattr(type(value), name) for name in _SOURCES_OF_DATA):
+    kind: type = type(value)
+    if any(hasattr(kind, name) for name in _SOURCES_OF_DATA):
         return False
-    is_handle, is_installed = _bases_of(type(value))
+    is_handle, is_installed = _bases_of(kind)
     if is_record(value) or hasattr(value, "set_model") or not (is_handle or is_installed):
         return True
     # Next to a library's file or socket lie numbers that mean nothing in another process.
