@@ -400,3 +400,20 @@ def test_so_is_a_bare_optimizer_that_would_clip_a_shard():
         keras.optimizers.SGD(clipnorm=1.0).apply_gradients(
             Model("stock").gradients(*batch(0, True))
         )
+
+
+def test_a_tapes_gradient_that_comes_through_python_is_averaged_once():
+    table, ids = sok.Variable(np.zeros([4, 2], np.float32)), tf.ragged.constant([[1]])
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(sok.lookup_sparse(table, ids, None, "sum"))
+    rows = hvd.DistributedGradientTape(tape).gradient(loss, table)
+
+    @tf.function(autograph=False)
+    def update():
+        values = tf.reshape(tf.numpy_function(rows.values.numpy, [], tf.float32), [-1, 2])
+        gradient = tf.IndexedSlices(values, rows.indices, rows.dense_shape)
+        optimizer.apply_gradients([(gradient, table)])
+
+    update()
+    assert_allclose(sok.lookup_sparse(table, ids, None, "sum"), -1, 1e-6)
