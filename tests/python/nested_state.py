@@ -85,6 +85,7 @@ def assert_keeps_what_is_the_ranks_own(mirror, rank, model):
     """The root has loaded a checkpoint, and has a `model` that the others lack."""
     loaded = {"lora_rank": 8, "seed_drawn": 99, "resumed": True, "best_path": "epoch0.pt"}
     fresh = {"lora_rank": rank, "seed_drawn": 5, "resumed": False, "best_path": "epoch77.pt"}
+    loaded["running_features"], fresh["running_features"] = [0.5, 0.5], [0.0, 0.0]
     state, config = fresh if rank else loaded, {"rank": rank, "is_main": rank == 0}
     trainer = Plain(
         inner=Plain(**settings_of(rank), **state),

@@ -19,7 +19,10 @@ def _with_word(words: str) -> re.Pattern[str]:
 _DEVICE = re.compile(r"(.*_)?((device|gpu)s?(_ids?|_index)?|pid|host(name)?)", re.IGNORECASE)
 _ROLE = _with_word("main|master|chief|leader|primary|root|rank0?|(global|process)_zero|verbose")
 _NUMBERED = _with_word("rank|seed|worker|process|shard|node")
-_DATA = _with_word("data|dataset|shard|files|indices|samples|inputs|features|images|x")
+_DATA_WORDS = "data|dataset|shard|files|indices|samples|inputs|features|images|x"
+_SPLITS = "train(ing)?|val(id(ation)?)?|eval|test|local|own|my|rank|shard"
+_DATA = re.compile(f"_*(({_SPLITS})_)*({_DATA_WORDS})(_({_SPLITS}|{_DATA_WORDS}))*", re.IGNORECASE)
+"""Any other word, as in `running_features` or `data_mean`, makes it state."""
 _MOST_SETTINGS = 256
 """The keys of a larger dict are no names: a vocabulary may well hold the word "device"."""
 
