@@ -7,7 +7,6 @@ import pytest
 # These tests are for another number of ranks, back end or version than the job's, and run there.
 FOR_ANOTHER_JOB = {
     "one rank cannot disagree",
-    "needs two ranks that go on",
     "it names rank 2",
     "its table is large",
     "it holds up one thread",

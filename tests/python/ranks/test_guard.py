@@ -53,7 +53,7 @@ def test_the_step_after_a_join_is_checked():
 @pytest.mark.parametrize(("first", "others"), [(0, 1), (2, 1)])
 def test_a_join_does_not_overwrite_drift_between_ranks_that_stop_together(first, others):
     if hvd.size() < 3:
-        pytest.skip("needs two ranks that stop together, and a third")
+        pytest.skip("it names rank 2")
     model, optimizer = replica()
     train(model, optimizer, 4)
     model.bias.data[3] += is_last()
