@@ -4,6 +4,7 @@ once after each of these batches. It prints its last weights."""
 import os
 import random
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
 optimizer = hvd.DistributedOptimizer(optimizer, backward_passes_per_step=2)
 scaler = torch.amp.GradScaler("cpu", growth_interval=2)
 average = torch.optim.swa_utils.AveragedModel(model)
-hvd.mirror(model, optimizer, average=average)
+hvd.mirror(model, optimizer, trainer=types.SimpleNamespace(averages=[average]))
 data = torch.linspace(-1, 1, 96).view(24, 4)
 sampler = hvd.elastic.ElasticSampler(data)
 loader = torch.utils.data.DataLoader(data, batch_size=2, sampler=sampler)

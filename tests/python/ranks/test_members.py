@@ -1,6 +1,7 @@
 """Process sets and join."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -185,12 +186,21 @@ class WarmUp:
         self.steps = state["steps"]
 
 
-def test_join_covers_a_moving_average_and_a_scheduler_of_the_programs_own():
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda average: average,
+        lambda average: {"slow": [average]},
+        lambda average: types.SimpleNamespace(parts=types.SimpleNamespace(average=average)),
+    ],
+    ids=["itself", "collections", "attributes"],
+)
+def test_join_covers_a_moving_average_and_a_scheduler_of_the_programs_own(holding):
     model = nn.Linear(1, 1)
     average = torch.optim.swa_utils.AveragedModel(model)
     optimizer = hvd.DistributedOptimizer(sgd(model.parameters()))
     scheduler = WarmUp(optimizer)
-    hvd.mirror(model, optimizer, average=average)
+    hvd.mirror(model, optimizer, average=holding(average))
     for _ in range(hvd.rank() + 1):
         optimizer.step()
         scheduler.step()

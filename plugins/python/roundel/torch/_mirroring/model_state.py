@@ -1,7 +1,7 @@
 """Copies a model's state from one rank to the others, and checks that it has stayed the same."""
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from roundel.common._mirroring.attributes import refill
+from roundel.common._mirroring.attributes import entries_of, refill
 from roundel.common._mirroring.nested import nested_in
 from roundel.common._mirroring.objects import accessors_of
 from roundel.common._mirroring.per_rank import RankPart
@@ -209,10 +209,22 @@ def _is_whole(value: object) -> bool:
     return hasattr(value, "load_state_dict")
 
 
+def _stateful_in(objects: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+    """Yields, with their paths, the objects with a `state_dict`, also in lists, tuples and dicts."""
+    for name, value in objects.items():
+        if _is_whole(value):
+            yield name, value
+        elif _has_state_dict(value):
+            yield from _stateful_in({f"{name}[{k!r}]": v for k, v in entries_of(value).items()})
+
+
 def _copy_keywords(
     objects: Mapping[str, object], done: Mapping[str, object], root: int, ranks: Ranks
-) -> None:
-    """Copies the objects and all that is in them, except what is `done`. Modules come first."""
+) -> dict[str, object]:
+    """Copies the objects and all that is in them, except what is `done`. Modules come first.
+
+    Returns the objects with a `state_dict` that it has found in attributes.
+    """
     require_same_names("arguments of mirror", objects, ranks)
     parts = {}
     for name, value in sorted(objects.items()):
@@ -221,7 +233,7 @@ def _copy_keywords(
         else:
             parts[name] = accessors_of(name, value, tensors=(Tensor,))
     if not parts:
-        return
+        return {}
     given = {
         name: value
         for name, value in {**objects, **done}.items()
@@ -235,6 +247,7 @@ def _copy_keywords(
     modules = [each for _, each in sorted((given | whole).items()) if isinstance(each, nn.Module)]
     known = [tensor for each in modules for tensor in (*each.parameters(), *each.buffers())]
     _copy_parts(parts, root, ranks, known)
+    return whole
 
 
 def mirror(
@@ -274,13 +287,13 @@ def mirror(
         broadcast_parameters(model, root_rank, process_set)
     if optimizer is not None:
         copy_optimizer(optimizer, root_rank, ranks)
-    _copy_keywords(objects, {"model": model, "optimizer": optimizer}, root_rank, ranks)
+    nested = _copy_keywords(objects, {"model": model, "optimizer": optimizer}, root_rank, ranks)
     if optimizer is not None and objects:
         # A join copies those that steps change, such as a moving average.
         vars(optimizer)[MIRRORED_OBJECTS] = {
             name: value
-            for name, value in objects.items()
-            if hasattr(value, "load_state_dict") and not isinstance(value, Optimizer)
+            for name, value in _stateful_in(objects | nested)
+            if not isinstance(value, Optimizer)
         }
 
 
