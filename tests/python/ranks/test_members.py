@@ -190,7 +190,7 @@ class WarmUp:
     "holding",
     [
         lambda average: average,
-        lambda average: {"slow": [average]},
+        lambda average: {"slow": [[average]]},
         lambda average: types.SimpleNamespace(parts=types.SimpleNamespace(average=average)),
     ],
     ids=["itself", "collections", "attributes"],

@@ -131,11 +131,12 @@ def copy_extra_state(module: nn.Module, root: int, ranks: Ranks) -> None:
         module.load_state_dict(state, strict=False)
 
 
-def _has_state_dict(value: object) -> bool:
-    """Whether it has one, or is a list, a tuple or a dict of things that do."""
+def _has_state_dict(value: object, outer: tuple[int, ...] = ()) -> bool:
+    """Whether it has one, or is a list, a tuple or a dict that holds something that does."""
     if isinstance(value, list | tuple | dict):
         items = value.values() if isinstance(value, dict) else value
-        return any(hasattr(item, "load_state_dict") for item in items)
+        path = (*outer, id(value))
+        return id(value) not in outer and any(_has_state_dict(item, path) for item in items)
     return hasattr(value, "load_state_dict")
 
 
@@ -210,7 +211,7 @@ def _is_whole(value: object) -> bool:
 
 
 def _stateful_in(objects: Mapping[str, object]) -> Iterator[tuple[str, object]]:
-    """Yields, with their paths, the objects with a `state_dict`, also in lists, tuples and dicts."""
+    """Yields the paths and objects that have a `state_dict`, also in lists, tuples and dicts."""
     for name, value in objects.items():
         if _is_whole(value):
             yield name, value
