@@ -60,6 +60,8 @@ def test_a_join_does_not_overwrite_drift_between_ranks_that_stop_together(first,
     train(model, optimizer, others if hvd.rank() else first)
     with pytest.raises(hvd.HorovodInternalError, match=r"by step 5:\n  'bias'"):
         hvd.join()
+    hvd.mirror(model, optimizer)
+    hvd.join()
 
 
 @pytest.mark.parametrize(
