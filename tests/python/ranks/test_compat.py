@@ -141,14 +141,6 @@ def test_calculate_fan_in_and_fan_out(monkeypatch):
     assert len(calls) == 1
 
 
-def test_no_grad_trunc_normal(monkeypatch):
-    name, calls = "_no_grad_trunc_normal_", []
-    monkeypatch.setattr(nn.init, name, getattr(nn.init, name))
-    _compat.wrap_truncated_normal(noting(calls))
-    nn.init.trunc_normal_(torch.ones(2, 2))
-    assert len(calls) == 1
-
-
 def test_get_total_norm(monkeypatch):
     for module in (nn.utils, nn.utils.clip_grad):
         for name in vars(module).keys() & {"_get_total_norm", "get_total_norm", "clip_grad_norm_"}:
@@ -166,10 +158,23 @@ def test_set_params_and_buffers_to_ignore_for_model():
     assert module._ddp_params_and_buffers_to_ignore == ["weight", "bias"]
 
 
-def test_saved_arguments_of_nodes():
-    norm = torch.linalg.vector_norm(torch.ones(2, 2, requires_grad=True), 3, dim=1)
-    assert [_compat.saved_value(norm.grad_fn, name) for name in ("ord", "dim")] == [3, (1,)]
-    assert _compat.saved_value((norm**3).grad_fn, "exponent") == 3
+def test_disable_torch_function_subclass():
+    class Refusing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_):
+            raise AssertionError
+
+    tensor = torch.ones(1).as_subclass(Refusing)
+    with _compat.as_ordinary_tensors():
+        assert type(tensor + 1) is torch.Tensor
+
+
+def test_apply_moves_a_modules_parameters():
+    calls = []
+    module = nn.Sequential(nn.Identity())
+    module[0]._apply = calls.append
+    module.double()
+    assert len(calls) == 1
 
 
 def test_orig_mod():

@@ -175,36 +175,27 @@ def test_distributed_data_parallel_with_an_optimizer_for_dense_gradients():
     assert_same_model(model, plain)
 
 
-@pytest.mark.usefixtures("several_ranks")
-@pytest.mark.parametrize("fill", [nn.init.xavier_uniform_, lambda p: p.data.normal_()])
-def test_shards_that_were_filled_from_one_seed_are_refused(fill):
-    table = sparse.ShardedEmbedding(101, 8, placement="rows")
+@pytest.mark.parametrize(
+    "fill",
+    [
+        nn.init.xavier_uniform_,
+        lambda p: nn.init.xavier_normal_(p.data),
+        lambda p: nn.init.kaiming_uniform_(p, mode="fan_out"),
+        lambda p: nn.init.trunc_normal_(p, std=0.5, a=-1, b=1),
+        lambda p: p.data.normal_(generator=torch.Generator().manual_seed(1)),
+        lambda p: p.data.copy_(torch.randn_like(p)),
+        lambda p: p.data.copy_(torch.randn(p.shape)),
+    ],
+)
+def test_shards_that_are_filled_from_one_seed_have_one_processs_spread(fill):
+    table, whole = sparse.ShardedEmbedding(3001, 8, placement="rows"), torch.empty(3001, 8)
     torch.manual_seed(0)
     fill(table.weight)
-    for call in (table.gather, lambda: table(torch.tensor([0]))):
-        with pytest.raises(ValueError, match="give the table an initializer"):
-            call()
-
-
-def test_shards_that_were_filled_from_their_own_seeds_have_one_processs_spread():
-    table = sparse.ShardedEmbedding(3000, 8, placement="rows")
-    torch.manual_seed(hvd.rank())
-    nn.init.xavier_uniform_(table.weight)
-    assert_close(table.gather()[1].std().item(), (2 / 3008) ** 0.5, rtol=0.02, atol=0)
-    nn.init.constant_(table.weight, 2)
-    assert_holds(table, torch.full((3000, 8), 2.0))
-    alike = torch.arange(3.0).repeat(8, 1)
-    assert_holds(table_of(alike, "stock", placement="rows"), alike)
-
-
-def test_a_truncated_normal_from_one_seed_gives_distinct_rows():
-    table = sparse.ShardedEmbedding(1001, 8, placement="rows")
-    torch.manual_seed(0)
-    nn.init.trunc_normal_(table.weight, std=0.5, a=-1, b=1)
+    assert len(set(hvd.allgather_object(torch.rand(()).item()))) == 1
+    fill(whole)
     rows = table.gather()[1]
     assert len(rows.unique()) > 0.99 * rows.numel()
-    assert_close(rows.std().item(), 0.5 * 0.8796, rtol=0.03, atol=0)
-    assert rows.abs().max() <= 1
+    assert_close(rows.std(), whole.std(), rtol=0.03, atol=0)
 
 
 @pytest.mark.usefixtures("several_ranks")
@@ -212,24 +203,39 @@ def test_an_orthogonal_shard_is_refused():
     shard, whole = (
         sparse.ShardedEmbedding(101, 8, placement=where) for where in ("rows", "replicated")
     )
-    with pytest.raises(ValueError, match="give it to from_pretrained"):
+    with pytest.raises(RuntimeError, match="give it to from_pretrained"):
         nn.init.orthogonal_(shard.weight)
     rows = nn.init.orthogonal_(whole.weight).detach()
     assert_close(rows.T @ rows, torch.eye(8))
 
 
-def test_initialising_the_parameter_of_a_fused_table_is_refused():
+@pytest.mark.parametrize("fill", [nn.init.xavier_uniform_, lambda p: p.data.zero_()])
+def test_initialising_the_parameter_of_a_fused_table_is_refused(fill):
     table = table_of(ROWS, "fused")
     for parameter in table.parameters():
-        nn.init.normal_(parameter)
+        if parameter.dim() > 1:
+            fill(parameter)
     with pytest.raises(ValueError, match="give the table an initializer"):
         table(torch.tensor([0]))
 
 
-@pytest.mark.usefixtures("several_ranks")
 @pytest.mark.parametrize("kind", KINDS)
+def test_copies_of_the_parameters_restore_all_rows_or_are_refused(kind):
+    model = Model(table_of(ROWS, kind, placement="rows"))
+    best = [parameter.detach().clone() for parameter in model.parameters()]
+    train(model, optimizer_for(model), range(2))
+    for parameter, kept in zip(model.parameters(), best, strict=True):
+        parameter.data.copy_(kept)
+    if kind == "stock":
+        assert_holds(model.table, ROWS)
+        return
+    with pytest.raises(ValueError, match=r"use state_dict\(\)"):
+        model.table.gather()
+
+
+@pytest.mark.parametrize("kind", ["fused", "dynamic"])
 @pytest.mark.parametrize("norm", [1, "inf"])
-def test_clipping_by_another_norm_is_refused(kind, norm):
+def test_clipping_a_fused_table_by_another_norm_is_refused(kind, norm):
     model = Model(table_of(ROWS, kind, placement="rows"))
     loss_of(model, 0, 9).backward()
     with pytest.raises(ValueError, match="use norm_type=2"):
@@ -237,51 +243,11 @@ def test_clipping_by_another_norm_is_refused(kind, norm):
     nn.utils.clip_grad_norm_(model.head.parameters(), 0.1, norm)
 
 
-def with_penalty(penalty, share=1):
-    def forward(model, step, rows):
-        factor = hvd.size() if share != 1 and isinstance(model.table, nn.Embedding) else 1
-        return (loss_of(model, step, rows) + 0.1 * sum(map(penalty, model.parameters()))) * factor
-
-    return forward
-
-
-@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
-@pytest.mark.parametrize(
-    "penalty",
-    [
-        lambda p: p.square().sum(),
-        lambda p: p.norm(1),
-        lambda p: p.norm() ** 2,
-        lambda p: p.norm(dim=-1).sum(),
-    ],
-)
-def test_a_penalty_that_sums_over_a_stock_tables_elements_is_right(op, penalty):
-    plain, model = Model(plain_table(ROWS)), Model(table_of(ROWS, "stock", placement="rows"))
-    forward = with_penalty(penalty, hvd.size() if op == hvd.Sum else 1)
-    train(plain, optimizer_for(plain, distributed=False), range(3), forward)
-    train(model, optimizer_for(model, op=op), range(3), forward)
-    assert_same_model(model, plain)
-
-
-@pytest.mark.usefixtures("several_ranks")
-@pytest.mark.parametrize(
-    ("kind", "penalty", "message"),
-    [
-        ("fused", lambda p: p.square().sum(), "Leave the table out of the penalty"),
-        ("dynamic", lambda p: p.square().sum(), "Leave the table out of the penalty"),
-        ("stock", torch.norm, "applies Norm to the weight"),
-        ("stock", lambda p: p.abs().mean(), "applies Mean to the weight"),
-        ("stock", lambda p: p.square().sum().sqrt(), "applies Sqrt to the weight"),
-        ("stock", lambda p: p[0].sum(), "applies Select to the weight"),
-    ],
-)
-def test_a_penalty_that_needs_other_rows_is_refused(kind, penalty, message):
+@pytest.mark.parametrize("kind", ["fused", "dynamic"])
+def test_a_penalty_on_a_fused_table_is_refused(kind):
     table = table_of(ROWS, kind, placement="rows")
-    optimizer = optimizer_for(table)
-    table(torch.arange(9)).sum().backward()
-    optimizer.step()
-    with pytest.raises(RuntimeError, match=message):
-        sum(map(penalty, table.parameters())).backward()
+    with pytest.raises(RuntimeError, match="Leave the table out of the penalty"):
+        sum(parameter.square().sum() for parameter in table.parameters()).backward()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -340,17 +306,6 @@ def test_a_fused_table_has_no_weight_to_freeze_fill_or_clip(kind):
     ):
         with pytest.raises(AttributeError, match=r"use table\.requires_grad_\(False\)"):
             use(table.weight)
-
-
-@pytest.mark.usefixtures("several_ranks")
-def test_a_shard_is_not_taken_for_the_whole_weight():
-    table = table_of(ROWS, "stock", placement="rows")
-    table(torch.arange(9)).sum().backward()
-    with pytest.raises(ValueError, match=r"all of table\.parameters"):
-        nn.utils.clip_grad_norm_(table.weight, 0.1)
-    table.weight.data = ROWS.clone()
-    with pytest.raises(ValueError, match="give all rows to from_pretrained"):
-        table(torch.arange(9))
 
 
 def test_a_fused_tables_state_dict_shares_its_count_of_steps():

@@ -37,6 +37,8 @@ copy_all: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
 Operator: TypeAlias = torch._ops.OpOverload
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 """As a subclass's `__torch_function__`, it leaves all operators to `__torch_dispatch__`."""
+as_ordinary_tensors = torch._C.DisableTorchFunctionSubclass
+"""Inside it, no subclass's `__torch_function__` runs."""
 
 
 def tensor_without_data(subclass: Any, shape: tuple[int, ...], like: Tensor) -> Any:
@@ -58,11 +60,6 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 """Inside it, an operator skips its Autograd kernel."""
 HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 """A tensor's attributes that hold its hooks, by the ids of their handles. They may be replaced."""
-
-
-def saved_value(node: torch.autograd.graph.Node, name: str) -> object:
-    """Returns an operator's argument that is no tensor, or None if it has none of that name."""
-    return getattr(node, f"_saved_{name}", None)
 
 
 # Compilers
@@ -132,11 +129,6 @@ def has_forward_hooks(module: nn.Module) -> bool:
 def wrap_fans(wrap: Decorator) -> None:
     """Wraps the function from which `nn.init` learns a weight's numbers of inputs and outputs."""
     nn.init._calculate_fan_in_and_fan_out = wrap(nn.init._calculate_fan_in_and_fan_out)
-
-
-def wrap_truncated_normal(wrap: Decorator) -> None:
-    """Wraps the function behind `nn.init.trunc_normal_`, which programs may have imported."""
-    nn.init._no_grad_trunc_normal_ = wrap(nn.init._no_grad_trunc_normal_)
 
 
 def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> None:

@@ -4,6 +4,9 @@ PyTorch's tools see only the gradient that a parameter has on this rank. So each
 *gauge*: a small parameter whose gradient has the same norm as the part of the table's gradient that
 they cannot see. Clipping by norm and GradScaler thus see the whole norm. The factor by which they
 have scaled the gauge's gradient is then applied to the hidden part.
+
+The gradient of a sharded stock table counts as hidden altogether. It is a ShardTensor, which gives
+the gauge's norm as its own, while the gauge's gradient then gives zero.
 """
 
 import math
@@ -19,7 +22,7 @@ from roundel import _native
 from roundel.common._ops import Request
 from roundel.common._types import Capsule
 from roundel.sparse._shard import Shard, all_shards
-from roundel.torch._compat import sparse_indices, sparse_values, write_count
+from roundel.torch._compat import HOOK_TABLES, as_ordinary_tensors, sparse_indices, sparse_values
 from roundel.torch._gpu_exchange import (
     Gradient,
     Weights,
@@ -32,13 +35,22 @@ from roundel.torch._ops.dispatch import run
 from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
 from roundel.torch._ops.segments import upload
 from roundel.torch._ops.tensors import on_host, overlaps_itself
-
-SAVE_REMEDY = (
-    "On all ranks, call roundel.torch.sparse.save for a checkpoint, or to_local for a whole model"
+from roundel.torch._shard_tensor import (
+    SAVE_REMEDY,
+    Layout,
+    Part,
+    ShardTensor,
+    cover_shards,
+    cover_weight,
+    covered,
+    edits_of,
+    expose_shards,
 )
 
 _GAUGE = (0.96, 0.28)
 """The direction of the gauge's gradient, of length 1. Only scaling keeps the ratio of the two."""
+_EDITED = math.inf
+"""In place of a factor, it says that the program has changed a gradient in another way."""
 _MARK = "_roundel_shard"
 _FEW_ROWS = 1 << 16
 """A gradient on a GPU is not coalesced while it has at most this many rows."""
@@ -76,21 +88,27 @@ def shard_of(tensor: object) -> "TorchShard | None":
 
 def is_mirrored(tensor: object) -> bool:
     """Whether all ranks should hold the same values in this tensor."""
+    if isinstance(tensor, ShardTensor):
+        return False
     shard = shard_of(tensor)
     return not is_of_table(tensor) or (shard is not None and shard.is_mirrored)
 
 
 def is_replicated(parameter: Tensor) -> bool:
     """Whether every rank has all of it. A subclass such as DTensor may hold only a shard."""
+    if not is_mirrored(parameter):
+        return False
     is_ordinary = type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__
     has_values = parameter.layout is torch.strided and not (is_lazy(parameter) or parameter.is_meta)
-    return is_ordinary and has_values and is_mirrored(parameter) and not overlaps_itself(parameter)
+    return is_ordinary and has_values and not overlaps_itself(parameter)
 
 
 class TorchShard(Shard):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.gauge = self._parameter(torch.zeros(2, dtype=torch.float32, device="cpu"))
+        # Code that picks weights by their dimensions must not skip a fused table.
+        shape = (2,) if self.is_external else (1, 2)
+        self.gauge = self._parameter(torch.zeros(shape, dtype=torch.float32, device="cpu"))
         self.weight = self.gauge
         """The parameter that stands for the table."""
         if self.is_external:
@@ -108,13 +126,19 @@ class TorchShard(Shard):
         None once the gradient has been applied.
         """
         self._is_in_backward = False
-        self._gauge_value: list[float] = []
+        self._stamps = 0
+        self._has_missed_edit = False
+        """Whether the others have edited a gradient since this rank last joined."""
         self._has_received = False
         """Whether a gradient has arrived since this rank last joined."""
         self.is_under_ddp = False
-        self._checked_fill: int | None = -1
-        """The weight's version at the last `_check_fill`. None once training has begun."""
-        self.note_fill()
+        self.layout: Layout | None = None
+        """Set if `weight` is a ShardTensor."""
+        if self.is_external and not self.is_seen_whole:
+            ids, placement = range(self.rows or 0)[self.own_ids], self.native.placement
+            self.layout = Layout(weakref.ref(self), self.name, self.rows or 0, ids, placement)
+            cover_weight(self, self.layout)
+        self.forget_gradient()
 
     def _parameter(self, values: Tensor) -> nn.Parameter:
         parameter = nn.Parameter(values)
@@ -131,32 +155,27 @@ class TorchShard(Shard):
 
     def own_rows(self) -> Capsule | None:
         """Returns what a gather needs of this rank."""
-        self._check_fill()
-        return on_host(self.weight) if self.is_external else None
+        self._require_stamp()
+        with as_ordinary_tensors():
+            return on_host(self.weight) if self.is_external else None
 
-    def note_fill(self) -> None:
-        """Call it after Roundel has set the rows."""
-        self._own_fill = self._fill_checksum()
-        self.native.set_fill_checksum(0)
+    def _stamp(self) -> float:
+        """The value of a fused table's gauge. Each step changes it, as it does the rows."""
+        return (self._stamps % 2**23 + 1) * 2.0**-80
 
-    def _fill_checksum(self) -> int:
-        """Returns a checksum of the first rows, or 0 if the ranks may rightly have the same."""
-        if not self.is_external or self.native.id_stride == 1:
-            return 0
-        first = self.weight.detach()[: min((self.rows or 0) // _native.size(), 4)].cpu()
-        return _native.checksum(on_host(first)) % 2**64 if len(first.unique()) > 1 else 0
-
-    def _check_fill(self) -> None:
-        """Until training begins, looks for what `nn.init` would do wrong."""
-        if self._checked_fill in (None, write_count(self.weight)):
+    def _require_stamp(self) -> None:
+        if self.is_external or self.gauge.tolist() == [[self._stamp()] * 2]:
             return
-        if not self.is_external and self.gauge.any():
-            raise ValueError(
-                f"the parameter of table {self.name!r} has been initialised, but its rows are not "
-                "in it, since it has a fused optimizer. Skip it, and give the table an initializer"
+        if self._reading is not None:
+            raise RuntimeError(
+                f"table {self.name!r} has a fused optimizer, which runs only in the step() of a "
+                "DistributedOptimizer: wrap the optimizer that has its parameters"
             )
-        checksum, self._checked_fill = self._fill_checksum(), write_count(self.weight)
-        self.native.set_fill_checksum(0 if checksum == self._own_fill else checksum)
+        raise ValueError(
+            f"the parameter of table {self.name!r} has been written to, but its rows are not in "
+            "it, since it has a fused optimizer. Skip it, and give the table an initializer. To "
+            "keep, average or restore its rows, use state_dict()"
+        )
 
     @property
     def is_on_gpu(self) -> bool:
@@ -179,12 +198,12 @@ class TorchShard(Shard):
                 f"the weight of table {self.name!r} holds this rank's rows, and must keep the "
                 f"shape {list(self._shape)}: give all rows to from_pretrained or load_state_dict"
             )
-        self._check_fill()
-        is_held_by_engine = self._reading is not None and not self.is_external
-        if is_held_by_engine and self._gauge_value != weight.tolist():
+        self._require_stamp()
+        # The one hook is that of `watch_penalties`.
+        if sum(len(getattr(weight, table) or ()) for table in HOOK_TABLES) > 1:
             raise RuntimeError(
-                f"table {self.name!r} has a fused optimizer, which runs only in the step() of a "
-                "DistributedOptimizer: wrap the optimizer that has its parameters"
+                f"a parameter of table {self.name!r} has a hook, which would not get its gradient: "
+                "hook the result of a lookup, or edit the gradient after backward"
             )
 
     def gradient_options(self, is_wanted: bool) -> _native.sparse.GradientOptions:
@@ -206,6 +225,8 @@ class TorchShard(Shard):
         """
         if self._reading is None or self.weight.grad is None:
             return 0.0
+        if self.layout is not None and edits_of(self.weight.grad) != edits_of(self.gauge.grad):
+            return _EDITED
         if self.gauge.grad is None:  # Another optimizer has the gauge.
             return math.nan
         if self.is_on_gpu and not may_wait:
@@ -215,6 +236,7 @@ class TorchShard(Shard):
         if self.is_mirrored and squares:
             return math.sqrt(self.squared_norm() / squares)
         now = self.gauge.grad.tolist()
+        now = now if self.is_external else now[0]
         if not all(0 < value < math.inf for value in reading):
             return math.nan if any(now) or not any(reading) else 0.0
         first, second = (new / old for new, old in zip(now, reading, strict=True))
@@ -228,12 +250,18 @@ class TorchShard(Shard):
     def forget_gradient(self) -> None:
         self._reading = self.gauge.grad = None
         self._is_in_backward = False
+        if not self.is_external:
+            self._stamps += 1
+            self.gauge.data.fill_(self._stamp())
 
     def set_gauge(self, gradient: Tensor, reading: Tensor) -> None:
-        self.gauge.grad, self._reading = gradient.to(self.gauge.device), reading
-        self._is_in_backward, self._checked_fill = False, None
-        if not self.is_external:
-            self._gauge_value = self.gauge.tolist()
+        gradient = gradient.to(self.gauge.device)
+        self.gauge.grad = gradient if self.is_external else gradient[None]
+        self._reading, self._is_in_backward = reading, False
+        if self.layout is not None:
+            covered(gradient, Part(self.layout, "gauge", None, []))
+            if (own := self.weight.grad) is not None:
+                covered(own, Part(self.layout, "other", self.layout.rows, []))
 
     def read(self, positions: Capsule) -> Capsule:
         if not self.is_on_gpu:
@@ -254,6 +282,7 @@ class TorchShard(Shard):
 
     def accumulate(self, gradient: Tensor, carry: float = 1.0) -> None:
         earlier = self.weight.grad
+        self._has_missed_edit |= carry == _EDITED
         if earlier is not None and carry != 0:
             gradient = _added(earlier if carry == 1 else earlier * carry, gradient)
         self.weight.grad, self._has_received = gradient, True
@@ -272,7 +301,8 @@ class TorchShard(Shard):
     def begin_serving(self) -> None:
         _answered.clear()
         _arrived.clear()
-        self._has_received, self._checked_fill = False, None
+        expose_shards()
+        self._has_received = self._has_missed_edit = False
         if not self.awaits_step:
             self.weight.grad = None
 
@@ -281,12 +311,21 @@ class TorchShard(Shard):
         if updater is None:
             raise RuntimeError(f"no DistributedOptimizer on this rank has table {self.name!r}")
         if not step.skipped and self.weight.grad is not None:
+            self._has_missed_edit |= step.scale == _EDITED
             self.weight.grad = self.weight.grad * step.scale
-            updater.step_alone(self.weight, step.rate)
+            if not self._has_missed_edit:
+                updater.step_alone(self.weight, step.rate)
         self.weight.grad = None
         self.forget_gradient()
 
     def end_serving(self) -> None:
+        cover_shards()
+        if self._has_missed_edit:
+            raise RuntimeError(
+                f"table {self.name!r} has missed updates while this rank had joined, since the "
+                "others have changed its gradient. Only scale it, by one factor for all of "
+                "table.parameters(), or give all ranks equally many batches, which may be empty"
+            )
         if self._has_received and self.updater() is None:
             raise RuntimeError(
                 f"table {self.name!r} has missed updates while this rank had joined: wrap its "
@@ -321,7 +360,8 @@ def torch_shards() -> list[TorchShard]:
 
 
 def table_gradients() -> list[Tensor | None]:
-    return [p.grad for shard in torch_shards() for p in (shard.weight, shard.gauge)]
+    with as_ordinary_tensors():
+        return [p.grad for shard in torch_shards() for p in (shard.weight, shard.gauge)]
 
 
 def set_gauges(shards: Sequence[TorchShard]) -> None:
@@ -332,15 +372,16 @@ def set_gauges(shards: Sequence[TorchShard]) -> None:
     )
     totals = dict(zip(shards, sums, strict=True))
     if hosted := [shard for shard in shards if not shard.is_on_gpu]:
-        pairs = [(totals[shard], seen[shard]) for shard in hosted]
+        pairs = [(totals[shard], 0.0 if shard.layout else seen[shard]) for shard in hosted]
         _set_gauges(hosted, *torch.tensor(pairs, dtype=torch.float64, device="cpu").unbind(1))
     if on_gpu := [shard for shard in shards if shard.is_on_gpu]:
         own = torch.stack([shard.norm() for shard in on_gpu]).square()
         [active] = run(Request("allreduce", "roundel.tables.norms", ()), [own])
         # The engine's totals hold only the parts of the ranks that have joined.
-        pairs = [(totals[shard], shard.is_mirrored) for shard in on_gpu]
-        joined, is_mirrored = upload(pairs, own.device, torch.float64).unbind(1)
-        _set_gauges(on_gpu, torch.where(is_mirrored != 0, own, active + joined), own)
+        pairs = [(totals[shard], shard.is_seen_whole) for shard in on_gpu]
+        joined, is_whole = upload(pairs, own.device, torch.float64).unbind(1)
+        is_whole = is_whole != 0
+        _set_gauges(on_gpu, torch.where(is_whole, own, active + joined), own.where(is_whole, 0))
 
 
 def _set_gauges(shards: Sequence[TorchShard], totals: Tensor, seen: Tensor) -> None:

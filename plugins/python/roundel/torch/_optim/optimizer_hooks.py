@@ -22,6 +22,7 @@ from roundel.torch._optim.sparse_momentum import densify_for_momentum, restore_s
 from roundel.torch._optim.table_updater import TableUpdater
 from roundel.torch._optim.versions import address_of
 from roundel.torch._shard import is_of_table, shard_of
+from roundel.torch._shard_tensor import cover_shards
 from roundel.torch._sync_batch_norm import agree_on_numbers, norms_with
 
 Arguments = tuple[tuple[object, ...], dict[str, object]]
@@ -211,6 +212,7 @@ class GradientHooks(GuardedHooks):
     def after_step(self, *_: object) -> None:
         self._closure = None
         restore_sparse_gradients(self.original)
+        cover_shards()
         self.forget_gradients()
         self.policy.begin_step()
         self._count_step()

@@ -9,9 +9,11 @@ from torch.optim import Optimizer
 
 from roundel import _native
 from roundel.common._ops import Average
+from roundel.torch._compat import as_ordinary_tensors
 from roundel.torch._gpu_exchange import some_have_joined
 from roundel.torch._optim.gradient import OptimizerPolicy
 from roundel.torch._shard import TorchShard, shard_of
+from roundel.torch._shard_tensor import expose_shards, watch_step
 
 
 class TableUpdater:
@@ -21,6 +23,9 @@ class TableUpdater:
         """`step` is the optimizer's own, without what Roundel adds."""
         self._optimizer, self._policy, self._step = optimizer, policy, step
         self._shards: dict[int, TorchShard] = {}
+        # PyTorch's own optimizers are known by name. Others are watched in their first step.
+        self._is_unknown = not type(optimizer).__module__.startswith("torch.optim")
+        self._watched: set[TorchShard] = set()
 
     def track(self, parameter: Tensor) -> None:
         shard = shard_of(parameter)
@@ -32,9 +37,17 @@ class TableUpdater:
         self._shards[id(parameter)] = shard
 
     def step(self) -> None:
-        """Runs the fused optimizers. Call it just before the optimizer's own step."""
+        """Runs the fused optimizers. Call it just before the optimizer's own step.
+
+        It exposes the shards to that step. Call `cover_shards` after it.
+        """
         if not self._shards:
             return
+        expose_shards(self._optimizer)
+        with as_ordinary_tensors():
+            self._step_tables()
+
+    def _step_tables(self) -> None:
         due = [
             (shard, group)
             for group in self._optimizer.param_groups
@@ -65,11 +78,15 @@ class TableUpdater:
         for shard, _ in due:
             shard.forget_gradient()
             self._densify(shard.weight)
+            if shard.layout is not None and shard not in self._watched and self._is_unknown:
+                self._watched.add(shard)
+                watch_step(shard.weight)
 
     def step_alone(self, weight: Tensor, rate: float) -> None:
         """For a rank that has joined: the optimizer steps on this shard, and nothing else."""
         groups = self._optimizer.param_groups
         [group] = [group for group in groups if any(p is weight for p in group["params"])]
+        expose_shards(self._optimizer)
         self._densify(weight)
         self._optimizer.param_groups = [{**group, "params": [weight], "lr": rate}]
         try:

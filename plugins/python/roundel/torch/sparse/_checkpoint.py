@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from roundel import _native
 from roundel.common._types import Capsule, StateDict, StrPath
-from roundel.torch._compat import uncompiled
+from roundel.torch._compat import as_ordinary_tensors, uncompiled
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.tensors import on_host
@@ -54,7 +54,7 @@ def _split_state(shard: TorchShard, owner: Optimizer | None) -> tuple[dict[str, 
         if not isinstance(value, Tensor) or value.dim() == 0:
             others[key] = value
         elif value.shape == shard.weight.shape:
-            arrays[_SAVED_NAMES.get(key, key)] = value.to_dense()
+            arrays[_SAVED_NAMES.get(key, key)] = value.to_dense().detach()
         else:
             raise ValueError(
                 f"the state {key!r} of table {shard.name!r} is not one row for each id"
@@ -103,8 +103,9 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizers = None) -> None:
     """
     optimizers, tables, scalars = _as_list(optimizer), [], {}
     for name, shard in tables_of(model).items():
-        arrays, scalars[name] = _split_state(shard, _owner(shard, optimizers))
-        tables.append(_saved_table(name, shard, arrays))
+        with as_ordinary_tensors():
+            arrays, scalars[name] = _split_state(shard, _owner(shard, optimizers))
+            tables.append(_saved_table(name, shard, arrays))
     dense = {
         "model": _dense_part(model),
         "optimizers": list(map(_dense_state_of, optimizers)),
@@ -183,14 +184,15 @@ def load(
     elif optimizers:
         _require_optimizers_fit(optimizers, dense["optimizers"])
     states: dict[str, dict[str, Tensor]] = {}
+    targets = []
     for name, shard in shards.items():
         owner = _owner(shard, optimizers)
-        states[name] = arrays = _split_state(shard, owner)[0]
-        for key in set(() if owner is None else checkpoint.state_names(name)) - arrays.keys():
-            arrays[key] = torch.empty_like(shard.weight)
-    checkpoint.load(
-        [_saved_table(name, shards[name], states[name]) for name in shards], bool(optimizers)
-    )
+        with as_ordinary_tensors():
+            states[name] = arrays = _split_state(shard, owner)[0]
+            for key in set(() if owner is None else checkpoint.state_names(name)) - arrays.keys():
+                arrays[key] = torch.empty_like(shard.weight)
+            targets.append(_saved_table(name, shard, arrays))
+    checkpoint.load(targets, bool(optimizers))
 
     wanted = {key: dense["model"][key] for key in _dense_part(model) if key not in misfits}
     uncompiled(model).load_state_dict(wanted, strict=False)
@@ -198,7 +200,6 @@ def load(
         _restore(each, saved)
     for name, shard in shards.items():
         shard.weight.grad = None
-        shard.note_fill()
         if (owner := _owner(shard, optimizers)) is not None:
             steps = {"step": torch.tensor(float(shard.native.steps()))} if states[name] else {}
             arrays = {_OWN_NAMES.get(key, key): array for key, array in states[name].items()}

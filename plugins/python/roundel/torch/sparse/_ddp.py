@@ -1,7 +1,6 @@
 """Lets DistributedDataParallel train the dense part of a model, while its tables train as ever."""
 
 import functools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +19,7 @@ from roundel.torch._optim.optimizer_hooks import Arguments
 from roundel.torch._optim.sparse_momentum import densify_for_momentum, restore_sparse_gradients
 from roundel.torch._optim.table_updater import TableUpdater
 from roundel.torch._shard import is_mirrored, is_of_table, shard_of
+from roundel.torch.sparse._whole_table import before_update
 
 _UPDATER = "_roundel_tables"
 _TAKE_SPARSE = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
@@ -38,15 +38,6 @@ def _updater_of(optimizer: Optimizer) -> TableUpdater:
     return updater
 
 
-def _then(closure: Callable[[], object], step: Callable[[], None]) -> Callable[[], object]:
-    def both() -> object:
-        loss = closure()
-        step()
-        return loss
-
-    return both
-
-
 def _before_step(
     optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> Arguments:
@@ -62,9 +53,7 @@ def _before_step(
             updater.step()
             densify_for_momentum(optimizer)
 
-        if callable(closure := kwargs.get("closure") or (*args, None)[1]):
-            return args[:1], {**kwargs, "closure": _then(closure, prepare)}
-        prepare()
+        return before_update(prepare, args, kwargs)
     return args, kwargs
 
 

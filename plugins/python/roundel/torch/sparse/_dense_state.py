@@ -10,6 +10,7 @@ from roundel import _native
 from roundel.common._types import Capsule, StateDict
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.tensors import from_plain, on_host
+from roundel.torch._shard_tensor import require_whole
 
 _FRAMEWORK = "torch"
 
@@ -19,6 +20,7 @@ def pack(state: StateDict) -> _native.sparse.DenseState:
 
     def encode(value: object, path: str) -> object:
         if isinstance(value, Tensor):
+            require_whole(value, f"save {path}, which is made of it")
             while path in tensors:
                 path += "'"
             tensors[path] = on_host(value.detach().to_dense(), path)

@@ -1,5 +1,7 @@
 """Looks rows up in several tables at once, with autograd."""
 
+import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ from roundel import _native
 from roundel.common._lifecycle import before_shutdown
 from roundel.common._types import Capsule
 from roundel.torch._compat import (
+    as_ordinary_tensors,
     current_backward_pass,
     is_exporting,
     is_jit_tracing,
@@ -21,6 +24,7 @@ from roundel.torch._gpu_exchange import Gradient, explaining_devices
 from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
 from roundel.torch._ops.tensors import on_host
 from roundel.torch._shard import TorchShard, no_rows, set_gauges
+from roundel.torch._shard_tensor import cover_shards
 from roundel.torch.sparse._gpu_lookup import GpuExchange, GpuLookup
 from roundel.torch.sparse._input import Input
 
@@ -73,10 +77,11 @@ def _finish(
 def _end_backward() -> None:
     exchanges, _pending_exchanges[:] = list(_pending_exchanges), []
     try:
-        for backward, targets in exchanges:
-            _finish(backward, targets)
-        if _reached:
-            set_gauges(list(_reached))
+        with as_ordinary_tensors():
+            for backward, targets in exchanges:
+                _finish(backward, targets)
+            if _reached:
+                set_gauges(list(_reached))
     finally:
         _reached.clear()
 
@@ -86,6 +91,35 @@ def _forget_backward() -> None:
     """Drops what a backward pass that raised has left, which the next job must not finish."""
     _pending_exchanges.clear()
     _reached.clear()
+
+
+def watch_penalties(shard: TorchShard) -> None:
+    """Handles the gradients that reach a table's parameters past its lookups."""
+    shard.gauge.register_hook(functools.partial(_see_penalty, weakref.ref(shard), False))
+    if shard.is_external:
+        with as_ordinary_tensors():
+            shard.weight.register_hook(functools.partial(_see_penalty, weakref.ref(shard), True))
+
+
+def _see_penalty(
+    reference: Callable[[], TorchShard | None], is_weight: bool, gradient: Tensor | None
+) -> Tensor | None:
+    if gradient is None or (shard := reference()) is None:
+        return None
+    if not shard.is_external:
+        raise RuntimeError(
+            f"the loss uses the parameters of table {shard.name!r}, but its rows are not among "
+            "them, since it has a fused optimizer. Leave the table out of the penalty, and "
+            "give it sparse.AdamW(weight_decay=...) or sparse.Ftrl(l1=..., l2=...)"
+        )
+    if not is_weight:
+        return torch.zeros_like(gradient)
+    if shard.layout is None:  # Under Sum, each rank's loss adds it, as for a dense parameter.
+        return None if shard.averages else gradient * _native.size()
+    _reached[shard] = None
+    when_backward_ends(_end_backward)
+    # A ShardTensor's reduction has added up the gradients of all ranks' losses.
+    return gradient / _native.size() if shard.averages else None
 
 
 def _accumulates(node: torch.autograd.graph.Node | None) -> bool:
@@ -130,6 +164,11 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        with as_ordinary_tensors():
+            return _Lookup._send(ctx, gradients)
+
+    @staticmethod
+    def _send(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
         shards, gpu, remaining = ctx.shards, ctx.gpu, iter(gradients)
         wanted = [_accumulates(node) for node, _ in ctx.next_functions[: len(shards)]]
         options = list(map(TorchShard.gradient_options, shards, wanted))
@@ -166,6 +205,12 @@ def _look_up(inputs: Sequence[Input], compression: int) -> tuple[Tensor, ...]:
         # Autograd's threads for the host and the GPU would race, and ranks would run backward
         # through their lookups in different orders.
         torch.autograd.set_multithreading_enabled(False)
+    cover_shards()  # A step that raised has left them exposed.
+    with as_ordinary_tensors():
+        return _exchange(inputs, compression)
+
+
+def _exchange(inputs: Sequence[Input], compression: int) -> tuple[Tensor, ...]:
     shards = list(dict.fromkeys(given.shard for given in inputs))
     for shard in shards:
         shard.require_usable()

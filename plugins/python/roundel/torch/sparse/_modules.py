@@ -13,15 +13,15 @@ from roundel.common._types import StateDict
 from roundel.sparse._initializers import Initializer, Normal
 from roundel.sparse._optimizers import FusedOptimizer
 from roundel.sparse._shard import plan_of, pooling_of_bags
-from roundel.torch._compat import uncompiled
+from roundel.torch._compat import as_ordinary_tensors, uncompiled
 from roundel.torch._compression import Compression
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.tensors import check_tensor, on_host
 from roundel.torch._shard import TorchShard
+from roundel.torch._shard_tensor import require_whole
 from roundel.torch.sparse._ddp import cover_ddp
 from roundel.torch.sparse._input import Input
-from roundel.torch.sparse._lookup import lookup
-from roundel.torch.sparse._penalties import PenaltyCheck, cover_backward
+from roundel.torch.sparse._lookup import lookup, watch_penalties
 from roundel.torch.sparse._sharded_rows import array_of
 from roundel.torch.sparse._state_dict import (
     NoAttribute,
@@ -30,7 +30,7 @@ from roundel.torch.sparse._state_dict import (
     load_entries,
 )
 from roundel.torch.sparse._strings import is_text, keys_of
-from roundel.torch.sparse._whole_table import cover_norms_and_initializers
+from roundel.torch.sparse._whole_table import cover_tools
 
 _T = TypeVar("_T", bound="Table")
 
@@ -46,10 +46,9 @@ def name_of_dtype(dtype: torch.dtype | str) -> str:
 @functools.cache
 def _prepare_pytorch() -> None:
     """Only a program with tables needs these changes to PyTorch's own tools."""
-    cover_backward()
     cover_ddp()
     cover_optimizers()
-    cover_norms_and_initializers()
+    cover_tools()
 
 
 class Table(nn.Module):
@@ -110,7 +109,7 @@ class Table(nn.Module):
             eviction=eviction, expire_after=expire_after, dtype=name_of_dtype(dtype),
         )  # fmt: skip
         _prepare_pytorch()
-        PenaltyCheck(shard)
+        watch_penalties(shard)
         if shard.is_external:
             self.weight = shard.weight
         self.gauge = shard.gauge
@@ -131,6 +130,7 @@ class Table(nn.Module):
             ValueError: `weights` is not a matrix, or does not fit `num_embeddings`.
         """
         check_tensor(weights, "weights")
+        require_whole(weights, "fill another table from it")
         if weights.dim() != 2:
             raise ValueError(f"weights must be a matrix, not of shape {list(weights.shape)}")
         count = options.pop("num_embeddings", len(weights) if keys is None else None)
@@ -144,8 +144,8 @@ class Table(nn.Module):
             weights = weights[shard.own_ids]
             keys = torch.tensor(range(count)[shard.own_ids], dtype=torch.int64, device="cpu")
         if shard.is_external:
-            shard.weight.detach().copy_(weights)
-            shard.note_fill()
+            with as_ordinary_tensors():
+                shard.weight.detach().copy_(weights)
         else:
             keys = torch.arange(len(weights), device="cpu") if keys is None else table._ids(keys)
             shard.native.assign(
@@ -170,7 +170,8 @@ class Table(nn.Module):
 
     @property
     def _trains(self) -> bool:
-        return self.training and self._shard.weight.requires_grad
+        with as_ordinary_tensors():
+            return self.training and self._shard.weight.requires_grad
 
     def gather(self) -> tuple[Tensor, Tensor]:
         """Reads the whole table. All ranks must call it.
@@ -235,6 +236,11 @@ class Table(nn.Module):
             )
         super().__setattr__(name, value)
 
+    def _apply(self: _T, *args: Any, **kwargs: Any) -> _T:
+        with as_ordinary_tensors():  # A move to another device is no write.
+            super()._apply(*args, **kwargs)  # type: ignore[misc]
+        return self
+
     def _save_to_state_dict(self, destination: StateDict, prefix: str, keep_vars: bool) -> None:
         for name in entry_names(self._shard):
             destination[prefix + name] = array_of(self._shard, name)
@@ -260,7 +266,8 @@ class Table(nn.Module):
         load_entries(shard, {name: v for name, v in given.items() if v is not shard.weight})
         state.pop(prefix + "gauge", None)  # It holds nothing worth loading.
         # PyTorch runs the hooks, and lists the unexpected keys.
-        super()._load_from_state_dict(state, prefix, metadata, strict, [], *problems)
+        with as_ordinary_tensors():
+            super()._load_from_state_dict(state, prefix, metadata, strict, [], *problems)
         if "weight" not in given:
             missing.append(prefix + "weight")
 

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from roundel import _native
 from roundel.common._ops import Request
-from roundel.torch._compat import NO_TORCH_FUNCTION, Operator, tensor_without_data
+from roundel.torch._compat import NO_TORCH_FUNCTION, Operator, as_ordinary_tensors, tensor_without_data
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.submit import start
-from roundel.torch._shard import SAVE_REMEDY, TorchShard
+from roundel.torch._shard import TorchShard
+from roundel.torch._shard_tensor import SAVE_REMEDY
 
 _COPIES = ("alias", "detach", "clone", "_to_copy")
 _FILLS = ("copy_", "fill_", "zero_", "zeros_like", "empty_like")
@@ -200,11 +201,13 @@ class KeyedRows(_Entry):
 
 def entry_for(shard: TorchShard, own: Tensor) -> Tensor:
     """Wraps an array that has a row for each of this rank's ids, and shares its memory."""
+    with as_ordinary_tensors():
+        own = own.detach()
     if shard.is_mirrored or _native.size() == 1 or own.dim() == 0:
-        shard.mark(entry := own.detach())
-        return entry
+        shard.mark(own)
+        return own
     rows = shard.rows or 0
-    return ShardedRows.of(shard, own.detach(), range(rows)[shard.own_ids], rows)
+    return ShardedRows.of(shard, own, range(rows)[shard.own_ids], rows)
 
 
 def array_of(shard: TorchShard, name: str) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from roundel.common._types import Function, StateDict
+from roundel.torch._compat import as_ordinary_tensors
 from roundel.torch._shard import TorchShard, shard_of
 from roundel.torch.sparse._sharded_rows import KeyedRows, ShardedRows, array_of, entry_for
 
@@ -62,7 +63,6 @@ def load_entries(shard: TorchShard, given: StateDict) -> None:
             value.refuse("load it into a table of another placement")
     if given and not shard.is_mirrored:
         shard.native.count_load()
-        shard.note_fill()
 
 
 def _table_keys(optimizer: Optimizer, saved: StateDict) -> Iterator[tuple[TorchShard, Tensor, Any]]:
@@ -103,7 +103,8 @@ def _saving(state_dict: Function) -> Function:
                 # It is never stepped, but set_state_dict wants an entry for every parameter.
                 states[key] = {}
             elif key in states:
-                states[key] = _whole_state(shard, states[key])
+                with as_ordinary_tensors():
+                    states[key] = _whole_state(shard, states[key])
         return saved
 
     return save

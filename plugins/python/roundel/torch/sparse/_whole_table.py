@@ -1,47 +1,46 @@
 """Corrects or refuses PyTorch's tools that would take one rank's shard for the whole table."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
-from roundel import _native
 from roundel.common._types import Function
-from roundel.torch._compat import wrap_fans, wrap_total_norm, wrap_truncated_normal
-from roundel.torch._shard import shard_of, torch_shards
+from roundel.torch._compat import wrap_fans, wrap_total_norm, wrap_unscaling
+from roundel.torch._mirroring.optimizer_state import parameters_of
+from roundel.torch._optim.optimizer_hooks import Arguments
+from roundel.torch._shard import is_of_table, torch_shards
+from roundel.torch._shard_tensor import (
+    ShardTensor,
+    cover_shards,
+    edits_of,
+    expose_shards,
+)
+
+_expose_shards, _cover_shards = map(torch.compiler.disable, (expose_shards, cover_shards))
 
 
 def _of_whole_table(fans: Function) -> Function:
     @functools.wraps(fans)
     def whole(tensor: Tensor) -> object:
-        shard = shard_of(tensor)
-        return (shard.width, shard.rows) if shard and tensor.dim() == 2 else fans(tensor)
+        is_shard = isinstance(tensor, ShardTensor) and tensor.part.has_rows and tensor.dim() == 2
+        return (tensor.shape[1], tensor.part.length) if is_shard else fans(tensor)
 
     return whole
-
-
-def _with_own_numbers(truncated_normal: Function) -> Function:
-    """From one seed it would fill shards almost alike, which their checksums cannot show."""
-
-    @functools.wraps(truncated_normal)
-    def fill(tensor: Tensor, *args: float, generator: torch.Generator | None = None) -> object:
-        if (shard := shard_of(tensor)) and not shard.is_seen_whole:
-            device = "cpu" if generator is None else generator.device
-            seed = int(torch.randint(2**62, (), generator=generator, device=device))
-            generator = torch.Generator(tensor.device).manual_seed(seed + _native.rank())
-        return truncated_normal(tensor, *args, generator=generator)
-
-    return fill
 
 
 def _refusing_shards(orthogonal: Function) -> Function:
     @functools.wraps(orthogonal)
     def fill(tensor: Tensor, *args: object, **kwargs: object) -> object:
-        if (shard := shard_of(tensor)) and not shard.is_seen_whole:
-            raise ValueError(
-                f"orthogonal_ needs all rows, but this rank has only a shard of table "
-                f"{shard.name!r}: fill a whole tensor, and give it to from_pretrained"
+        if isinstance(tensor, ShardTensor):
+            tensor.part.refuse(
+                "make it orthogonal", "Fill a whole tensor, and give it to from_pretrained"
             )
         return orthogonal(tensor, *args, **kwargs)
 
@@ -49,25 +48,70 @@ def _refusing_shards(orthogonal: Function) -> Function:
 
 
 def _require_whole_norm(gradients: Iterable[Tensor | None], norm_type: float) -> None:
+    if float(norm_type) == 2:
+        return
     given = {id(gradient) for gradient in gradients if gradient is not None}
     for shard in torch_shards():
-        has_rows, has_gauge = id(shard.weight.grad) in given, id(shard.gauge.grad) in given
-        if shard.is_seen_whole or not (has_rows or has_gauge):
-            continue
-        if float(norm_type) != 2:
+        if not shard.is_external and id(shard.gauge.grad) in given:
             raise ValueError(
-                f"only the 2-norm of the gradient of table {shard.name!r} is known on each rank, "
-                f"and not its {norm_type}-norm: use norm_type=2, or leave the table out"
-            )
-        if has_rows and not has_gauge and shard.gauge.grad is not None:
-            raise ValueError(
-                f"the weight of table {shard.name!r} has only this rank's part of the gradient: "
-                "take the norm of all of table.parameters() together"
+                f"only the 2-norm of the gradient of fused table {shard.name!r} is known, and not "
+                f"its {norm_type}-norm: use norm_type=2, or leave the table out"
             )
 
 
-def cover_norms_and_initializers() -> None:
+def before_update(
+    action: Callable[[], None], args: tuple[object, ...], kwargs: dict[str, object]
+) -> Arguments:
+    """For a hook before a step: runs the action now, or after the step's closure if it has one."""
+    closure = kwargs.get("closure") or (*args, None)[1]
+    if not callable(closure):
+        action()
+        return args, kwargs
+
+    def both() -> object:
+        loss = closure()
+        action()
+        return loss
+
+    return args[:1], {**kwargs, "closure": both}
+
+
+def _steps_tables_unwrapped(optimizer: Optimizer) -> bool:
+    return not hasattr(optimizer, "_roundel") and any(map(is_of_table, parameters_of(optimizer)))
+
+
+def _before_step(
+    optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Arguments:
+    if not _steps_tables_unwrapped(optimizer):
+        return args, kwargs
+    return before_update(lambda: _expose_shards(optimizer), args, kwargs)
+
+
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    if _steps_tables_unwrapped(optimizer):
+        _cover_shards()
+
+
+def _on_shards(unscale: Function) -> Function:
+    @functools.wraps(unscale)
+    def unscaling(scaler: object, optimizer: Optimizer, *args: object, **kwargs: object) -> object:
+        expose_shards()
+        try:
+            edit = object()
+            for parameter in filter(is_of_table, parameters_of(optimizer)):
+                edits_of(parameter.grad).append(edit)
+            return unscale(scaler, optimizer, *args, **kwargs)
+        finally:
+            cover_shards()
+
+    return unscaling
+
+
+def cover_tools() -> None:
     wrap_fans(_of_whole_table)
-    wrap_truncated_normal(_with_own_numbers)
     nn.init.orthogonal_ = _refusing_shards(nn.init.orthogonal_)
     wrap_total_norm(_require_whole_norm)
+    wrap_unscaling(_on_shards)
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
