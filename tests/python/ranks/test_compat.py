@@ -177,6 +177,12 @@ def test_apply_moves_a_modules_parameters():
     assert len(calls) == 1
 
 
+def test_nontraceable_tensor_subclasses():
+    assert hasattr(torch._dynamo.config, "nontraceable_tensor_subclasses") or (
+        torch.__version__ < "2.7"
+    )
+
+
 def test_orig_mod():
     module = nn.Linear(1, 1)
     assert _compat.uncompiled(torch.compile(module, backend="eager")) is module

@@ -111,6 +111,7 @@ def test_sizes_and_reductions_are_those_of_the_whole_table(table, expression):
         "(w * other[0]).sum(1).topk(2)",
         "torch.cat([w, other])",
         "w.detach().numpy()",
+        "w.data_ptr()",
         "other.clone().copy_(w)",
         "w.grad.to_dense()[ids]",
         "w.grad.coalesce().indices()",
@@ -199,7 +200,6 @@ def scale_out_of_place(model):
 
 
 def clip_by_value(model):
-    model.table.weight.grad = model.table.weight.grad.to_dense()
     nn.utils.clip_grad_value_(model.parameters(), 0.05)
 
 

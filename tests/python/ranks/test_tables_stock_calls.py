@@ -233,13 +233,36 @@ def test_copies_of_the_parameters_restore_all_rows_or_are_refused(kind):
         model.table.gather()
 
 
+def test_a_state_dict_that_was_averaged_from_the_parameters_is_refused():
+    table = table_of(ROWS, "fused")
+    average = copy.deepcopy(table.state_dict())
+    for name, parameter in table.named_parameters():
+        average[name].lerp_(parameter.detach(), 0.5)
+    with pytest.raises(ValueError, match=r"average the entries of state_dict\(\)"):
+        table.load_state_dict(average)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_what_a_subclass_adds_to_a_table_is_saved(kind, tmp_path):
+    saved, loaded = tables = [table_of(ROWS, kind, placement="rows") for _ in range(2)]
+    for value, table in enumerate(tables):
+        table.scale = nn.Parameter(torch.full((1,), float(value)))
+    sparse.save(folder := hvd.broadcast_object(tmp_path), saved)
+    sparse.load(folder, loaded)
+    assert loaded.scale == 0
+    with pytest.raises(RuntimeError, match=r'Missing key.*"scale"'):
+        loaded.load_state_dict({k: v for k, v in saved.state_dict().items() if k != "scale"})
+
+
 @pytest.mark.parametrize("kind", ["fused", "dynamic"])
 @pytest.mark.parametrize("norm", [1, "inf"])
 def test_clipping_a_fused_table_by_another_norm_is_refused(kind, norm):
     model = Model(table_of(ROWS, kind, placement="rows"))
     loss_of(model, 0, 9).backward()
-    with pytest.raises(ValueError, match="use norm_type=2"):
+    with pytest.raises(ValueError, match="only the 2-norm"):
         nn.utils.clip_grad_norm_(model.parameters(), 0.1, norm_type=norm)
+    with pytest.raises(ValueError, match="only the 2-norm"):
+        max(parameter.grad.abs().max() for parameter in model.parameters())
     nn.utils.clip_grad_norm_(model.head.parameters(), 0.1, norm)
 
 
@@ -317,8 +340,9 @@ def test_a_fused_tables_state_dict_shares_its_count_of_steps():
 
 @pytest.mark.slow
 @needs_step_hooks
-def test_compiled_distributed_data_parallel():
-    model = Model(table_of(ROWS, "fused", placement="rows"))
+@pytest.mark.parametrize("kind", ["stock", "fused"])
+def test_compiled_distributed_data_parallel(kind):
+    model = Model(table_of(ROWS, kind, placement="rows"))
     compiled = torch.compile(nn.parallel.DistributedDataParallel(model), backend="eager")
     optimizer = optimizer_for(model, distributed=False)
     train(model, optimizer, range(3), lambda _, step, n: compiled(ids_for(step, hvd.rank(), n)))

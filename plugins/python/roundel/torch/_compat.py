@@ -87,6 +87,11 @@ def keep_calls_in_order(op: torch._ops.OpOverload) -> None:
         effects._register_effectful_op(op, kinds.ORDERED)
 
 
+def keep_from_compiler(*subclasses: type) -> None:
+    """Has Dynamo leave code on these tensors to run eagerly, as it did by default before 2.7."""
+    getattr(torch._dynamo.config, "nontraceable_tensor_subclasses", set()).update(subclasses)
+
+
 def uncompiled(module: T) -> T:
     """Returns the module that `torch.compile` was given, or else the argument itself."""
     return getattr(module, "_orig_mod", module)

@@ -132,12 +132,15 @@ class TorchShard(Shard):
         self._has_received = False
         """Whether a gradient has arrived since this rank last joined."""
         self.is_under_ddp = False
-        self.layout: Layout | None = None
-        """Set if `weight` is a ShardTensor."""
-        if self.is_external and not self.is_seen_whole:
-            ids, placement = range(self.rows or 0)[self.own_ids], self.native.placement
-            self.layout = Layout(weakref.ref(self), self.name, self.rows or 0, ids, placement)
-            cover_weight(self, self.layout)
+        self.is_covered = self.is_external and not self.is_seen_whole
+        """Whether `weight` is a ShardTensor."""
+        count = self.rows or 0
+        ids = range(count)[self.own_ids] if self.is_external else range(0)
+        self._layout = Layout(
+            weakref.ref(self), self.name, count, ids, self.native.placement, not self.is_external
+        )
+        if self.is_covered:
+            cover_weight(self, self._layout)
         self.forget_gradient()
 
     def _parameter(self, values: Tensor) -> nn.Parameter:
@@ -225,7 +228,7 @@ class TorchShard(Shard):
         """
         if self._reading is None or self.weight.grad is None:
             return 0.0
-        if self.layout is not None and edits_of(self.weight.grad) != edits_of(self.gauge.grad):
+        if self.is_covered and edits_of(self.weight.grad) != edits_of(self.gauge.grad):
             return _EDITED
         if self.gauge.grad is None:  # Another optimizer has the gauge.
             return math.nan
@@ -255,13 +258,12 @@ class TorchShard(Shard):
             self.gauge.data.fill_(self._stamp())
 
     def set_gauge(self, gradient: Tensor, reading: Tensor) -> None:
-        gradient = gradient.to(self.gauge.device)
-        self.gauge.grad = gradient if self.is_external else gradient[None]
-        self._reading, self._is_in_backward = reading, False
-        if self.layout is not None:
-            covered(gradient, Part(self.layout, "gauge", None, []))
-            if (own := self.weight.grad) is not None:
-                covered(own, Part(self.layout, "other", self.layout.rows, []))
+        gradient = (gradient if self.is_external else gradient[None]).to(self.gauge.device)
+        self.gauge.grad, self._reading, self._is_in_backward = gradient, reading, False
+        if not self.is_seen_whole:
+            covered(gradient, Part(self._layout, "gauge", None, []))
+        if self.is_covered and (own := self.weight.grad) is not None:
+            covered(own, Part(self._layout, "other", self._layout.rows, []))
 
     def read(self, positions: Capsule) -> Capsule:
         if not self.is_on_gpu:
@@ -372,7 +374,7 @@ def set_gauges(shards: Sequence[TorchShard]) -> None:
     )
     totals = dict(zip(shards, sums, strict=True))
     if hosted := [shard for shard in shards if not shard.is_on_gpu]:
-        pairs = [(totals[shard], 0.0 if shard.layout else seen[shard]) for shard in hosted]
+        pairs = [(totals[shard], 0.0 if shard.is_covered else seen[shard]) for shard in hosted]
         _set_gauges(hosted, *torch.tensor(pairs, dtype=torch.float64, device="cpu").unbind(1))
     if on_gpu := [shard for shard in shards if shard.is_on_gpu]:
         own = torch.stack([shard.norm() for shard in on_gpu]).square()

@@ -23,7 +23,12 @@ from torch.optim import Optimizer
 from roundel import _native
 from roundel.common._ops import Request
 from roundel.common._types import Function
-from roundel.torch._compat import as_ordinary_tensors, is_dynamo_compiling
+from roundel.torch._compat import (
+    as_ordinary_tensors,
+    is_dynamo_compiling,
+    keep_from_compiler,
+    sparse_values,
+)
 from roundel.torch._ops.dispatch import run
 from roundel.torch._ops.tensors import checksum
 
@@ -44,7 +49,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 _UNAFFECTED = _names(
-    """dim ndimension element_size stride storage_offset data_ptr untyped_storage get_device
+    """dim ndimension element_size stride storage_offset get_device
     is_contiguous is_floating_point is_complex is_coalesced is_neg is_conj is_pinned is_shared
     is_inference sparse_dim dense_dim _nnz requires_grad_ detach_ retain_grad record_stream
     share_memory_ result_type new new_zeros new_ones new_full new_empty new_tensor __hash__ __dir__
@@ -85,6 +90,7 @@ class Layout(NamedTuple):
     ids: range
     """This rank's."""
     placement: str
+    is_fused: bool
 
 
 class _Change:
@@ -203,11 +209,15 @@ class _Watched(Tensor):
         return result
 
 
+keep_from_compiler(ShardTensor, ShardParameter, _Watched)
+
+
 def _become(tensor: Tensor, kind: type, afterwards: type) -> None:
     tensor.__class__ = kind
     _exposed.append((weakref.ref(tensor), afterwards))
 
 
+@torch.compiler.disable
 def expose_shards(optimizer: Optimizer | None = None) -> None:
     """Makes the weights and their gradients ordinary, which PyTorch's fastest kernels ask for.
 
@@ -229,6 +239,7 @@ def watch_step(weight: Tensor) -> None:
     weight.__class__ = _Watched
 
 
+@torch.compiler.disable
 def cover_shards() -> None:
     while _exposed:
         reference, kind = _exposed.pop()
@@ -437,11 +448,15 @@ def _elementwise(
     is_in_place: bool,
 ) -> object:
     part, action = self.part, f"compute {kind.strip('_')} with that tensor"
-    own = args if kind in _CASTS else [_own_part_of(value, self, action) for value in args]
+    own: Sequence[Any] = (
+        args if kind in _CASTS else [_own_part_of(value, self, action) for value in args]
+    )
     named = {key: _own_part_of(value, self, action) for key, value in kwargs.items()}
     target, own_target = (args[0], own[0]) if is_in_place else (kwargs.get("out"), named.get("out"))
     if own_target is not target and not hasattr(target, "own"):
         return NotImplemented  # The other ranks' rows would be missing from it.
+    if is_in_place and own[0].is_sparse and kind.startswith(("clamp", "clip")):
+        own = [sparse_values(own[0]), *own[1:]]  # PyTorch has no sparse kernel.
     if kind in _RANDOM:
         with _own_random_numbers(self.device, kwargs.get("generator")):
             result = func(*own, **named)
@@ -567,8 +582,8 @@ def _reduce(
     order = 2 if order in (None, "fro") else order
     if isinstance(dim, bool) or given.get("out") is not None or isinstance(order, str):
         return NotImplemented
-    if part.role == "gauge":  # The weight's gradient answers for the whole table.
-        return func(self if kind in ("any", "all") else torch.zeros_like(self), *args, **kwargs)
+    if part.role == "gauge":
+        return func(_gauge_for(self, kind, order), *args, **kwargs)
     if 0 not in dims:
         result = func(self, *args, **kwargs)
         if isinstance(result, tuple):
@@ -593,6 +608,25 @@ def _reduce(
     return result.to(given.get("dtype") or result.dtype)
 
 
+def _gauge_for(self: ShardTensor, kind: str, order: float) -> Tensor:
+    """Returns what to reduce in place of a gauge's gradient."""
+    if self.dtype is torch.bool:  # As in a search for overflows.
+        return self
+    if not self.part.layout.is_fused:
+        return torch.zeros_like(self)  # The weight's gradient answers for the whole table.
+    is_sum_of_squares = kind == "sum" and _is_squared(self.part.edits)
+    if not (is_sum_of_squares or (kind in _NORMS and order == 2) or kind in ("any", "all")):
+        raise ValueError(
+            f"only the 2-norm of the gradient of fused table {self.part.layout.name!r} is known, "
+            f"and not this {kind}: use that norm, or leave the table out"
+        )
+    return self
+
+
+def _is_squared(edits: list[object] | None) -> bool:
+    return bool(edits and isinstance(edits[-1], _Squaring))
+
+
 def _from_gauge(self: ShardTensor, kind: str, order: float) -> Tensor | None:
     """Returns a gradient's 2-norm or sum of squares without communication, if the gauge has it."""
     shard, edits = self.part.layout.shard(), self.part.edits
@@ -601,8 +635,7 @@ def _from_gauge(self: ShardTensor, kind: str, order: float) -> Tensor | None:
     if kind in _NORMS and order == 2 and edits == edits_of(gauge):
         norm: Tensor = torch.linalg.vector_norm(gauge)
         return norm.to(self.device, self.dtype)
-    is_squared = bool(edits) and isinstance(edits[-1], _Squaring)
-    if kind == "sum" and is_squared and edits[:-1] == edits_of(gauge):
+    if kind == "sum" and _is_squared(edits) and edits[:-1] == edits_of(gauge):
         return gauge.square().sum().to(self.device, self.dtype)
     return None
 

@@ -78,7 +78,7 @@ class TableUpdater:
         for shard, _ in due:
             shard.forget_gradient()
             self._densify(shard.weight)
-            if shard.layout is not None and shard not in self._watched and self._is_unknown:
+            if self._is_unknown and shard.is_covered and shard not in self._watched:
                 self._watched.add(shard)
                 watch_step(shard.weight)
 

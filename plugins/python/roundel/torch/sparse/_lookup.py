@@ -114,7 +114,7 @@ def _see_penalty(
         )
     if not is_weight:
         return torch.zeros_like(gradient)
-    if shard.layout is None:  # Under Sum, each rank's loss adds it, as for a dense parameter.
+    if not shard.is_covered:  # Under Sum, each rank's loss adds it, as for a dense parameter.
         return None if shard.averages else gradient * _native.size()
     _reached[shard] = None
     when_backward_ends(_end_backward)

@@ -242,12 +242,12 @@ class Table(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: StateDict, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in entry_names(self._shard):
-            destination[prefix + name] = array_of(self._shard, name)
-        if keep_vars:
-            super()._save_to_state_dict(destination, prefix, keep_vars)
-        else:
-            destination[prefix + "gauge"] = gauge = self.gauge.detach()
+            if not (keep_vars and self._shard.is_external):
+                destination[prefix + name] = array_of(self._shard, name)
+        if not keep_vars:
+            destination[prefix + "gauge"] = gauge = torch.zeros_like(self.gauge)
             self._shard.mark(gauge)
 
     def _load_from_state_dict(
@@ -260,14 +260,21 @@ class Table(nn.Module):
         *problems: Any,
     ) -> None:
         shard = self._shard
+        gauge = state.pop(prefix + "gauge", shard.gauge)  # It holds nothing worth loading.
+        if not shard.is_external and gauge is not shard.gauge and gauge.any():
+            raise ValueError(
+                f"this state_dict has been filled from parameters(), which lack the rows of fused "
+                f"table {shard.name!r}: copy or average the entries of state_dict() instead"
+            )
         shard.forget_gradient()
         names = [name for name in entry_names(shard) if prefix + name in state]
         given = {name: state.pop(prefix + name) for name in names}
         load_entries(shard, {name: v for name, v in given.items() if v is not shard.weight})
-        state.pop(prefix + "gauge", None)  # It holds nothing worth loading.
-        # PyTorch runs the hooks, and lists the unexpected keys.
+        # PyTorch runs the hooks, loads what a subclass has added, and lists the unexpected keys.
+        others: list[str] = []
         with as_ordinary_tensors():
-            super()._load_from_state_dict(state, prefix, metadata, strict, [], *problems)
+            super()._load_from_state_dict(state, prefix, metadata, strict, others, *problems)
+        missing += [key for key in others if key not in (prefix + "weight", prefix + "gauge")]
         if "weight" not in given:
             missing.append(prefix + "weight")
 

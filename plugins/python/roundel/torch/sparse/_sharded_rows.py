@@ -11,7 +11,12 @@ from torch import Tensor
 
 from roundel import _native
 from roundel.common._ops import Request
-from roundel.torch._compat import NO_TORCH_FUNCTION, Operator, as_ordinary_tensors, tensor_without_data
+from roundel.torch._compat import (
+    NO_TORCH_FUNCTION,
+    Operator,
+    as_ordinary_tensors,
+    tensor_without_data,
+)
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.submit import start
 from roundel.torch._shard import TorchShard

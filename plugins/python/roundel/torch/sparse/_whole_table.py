@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterable
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -15,15 +14,13 @@ from roundel.common._types import Function
 from roundel.torch._compat import wrap_fans, wrap_total_norm, wrap_unscaling
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._optim.optimizer_hooks import Arguments
-from roundel.torch._shard import is_of_table, torch_shards
+from roundel.torch._shard import is_of_table
 from roundel.torch._shard_tensor import (
     ShardTensor,
     cover_shards,
     edits_of,
     expose_shards,
 )
-
-_expose_shards, _cover_shards = map(torch.compiler.disable, (expose_shards, cover_shards))
 
 
 def _of_whole_table(fans: Function) -> Function:
@@ -47,16 +44,11 @@ def _refusing_shards(orthogonal: Function) -> Function:
     return fill
 
 
-def _require_whole_norm(gradients: Iterable[Tensor | None], norm_type: float) -> None:
-    if float(norm_type) == 2:
-        return
-    given = {id(gradient) for gradient in gradients if gradient is not None}
-    for shard in torch_shards():
-        if not shard.is_external and id(shard.gauge.grad) in given:
-            raise ValueError(
-                f"only the 2-norm of the gradient of fused table {shard.name!r} is known, and not "
-                f"its {norm_type}-norm: use norm_type=2, or leave the table out"
-            )
+def _expose_fused_gauges(gradients: Iterable[Tensor | None], norm_type: float) -> None:
+    """A subclass in the list would keep all gradients from PyTorch's fastest kernels."""
+    for gradient in gradients if float(norm_type) == 2 else ():
+        if isinstance(gradient, ShardTensor) and gradient.part.layout.is_fused:
+            gradient.__class__ = Tensor  # type: ignore[assignment]
 
 
 def before_update(
@@ -85,12 +77,12 @@ def _before_step(
 ) -> Arguments:
     if not _steps_tables_unwrapped(optimizer):
         return args, kwargs
-    return before_update(lambda: _expose_shards(optimizer), args, kwargs)
+    return before_update(lambda: expose_shards(optimizer), args, kwargs)
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     if _steps_tables_unwrapped(optimizer):
-        _cover_shards()
+        cover_shards()
 
 
 def _on_shards(unscale: Function) -> Function:
@@ -111,7 +103,7 @@ def _on_shards(unscale: Function) -> Function:
 def cover_tools() -> None:
     wrap_fans(_of_whole_table)
     nn.init.orthogonal_ = _refusing_shards(nn.init.orthogonal_)
-    wrap_total_norm(_require_whole_norm)
+    wrap_total_norm(_expose_fused_gauges)
     wrap_unscaling(_on_shards)
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
