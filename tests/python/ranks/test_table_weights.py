@@ -253,6 +253,13 @@ def test_one_rank_may_log_the_gradients_norm_and_all_get_the_same_bits(table):
     assert len(set(hvd.allgather_object(norm))) == 1
 
 
+def test_a_copy_of_a_gradient_keeps_its_own_norm(table):
+    table(IDS).sum().backward()
+    first = table.weight.grad.clone()
+    table(IDS).sum().backward()
+    assert (first.norm().item(), table.weight.grad.norm().item()) == pytest.approx((3, 6))
+
+
 @pytest.mark.parametrize("edit", SCALINGS + EDITS)
 def test_a_rank_that_has_joined_follows_a_scaling_and_refuses_another_edit(edit):
     (model, optimizer), (reference, plain) = pair(table_of(ROWS, "stock", placement="rows"))

@@ -201,7 +201,8 @@ def test_zero_grad_drops_the_gradient(kind, set_to_none):
 
 @pytest.mark.parametrize("placement", ["rows", "replicated"])
 def test_clipping_by_norm_sees_the_whole_gradient(kind, placement):
-    if kind == "stock" and torch.__version__ < "2.2":
+    is_ordinary = kind == "stock" and (placement == "replicated" or hvd.size() == 1)
+    if is_ordinary and torch.__version__ < "2.2":
         pytest.skip("this PyTorch cannot clip sparse gradients")
     runs, norms = pair(kind, placement=placement), []
     runs[1][0].table.sparse = False

@@ -27,7 +27,7 @@ from ranks.tables import (
 )
 from roundel.common.exceptions import HorovodInternalError
 from roundel.torch import _shard, sparse
-from roundel.torch._compat import GradScaler
+from roundel.torch._compat import GradScaler, as_ordinary_tensors
 from roundel.torch._optim import sparse_momentum
 from roundel.torch.sparse import _ddp
 
@@ -157,8 +157,9 @@ def test_the_results_are_those_of_a_table_on_the_host(gpu, mode, compression):
         offsets = torch.tensor([0, 0, 4, 9]).to(device)
         outputs = [table(ids.to(device), None, given), table(ids.flatten().to(device), offsets)]
         torch.cat(outputs).sin().sum().backward()
-        tensors = [*outputs, given.grad, table.weight.grad.to_dense(), table.gauge.grad]
-        results.append([tensor.detach().cpu() for tensor in tensors])
+        with as_ordinary_tensors():
+            tensors = [*outputs, given.grad, table.weight.grad.to_dense(), table.gauge.grad]
+            results.append([tensor.detach().cpu() for tensor in tensors])
     assert_close(*results)
 
 
@@ -390,6 +391,16 @@ def test_clipping_by_norm_sees_the_whole_gradient(gpu, placement):
         norms.append(clip_by_norm(model, 0.1).cpu())
         optimizer.step()
     assert_close(*norms)
+    assert_same_model(runs[0][0], runs[1][0])
+
+
+@pytest.mark.parametrize("placement", ["rows", "rank:0"])
+def test_a_write_and_a_penalty_cover_the_whole_weight(gpu, placement):
+    runs = pair(gpu, placement=placement)
+    for model, optimizer in runs:
+        model.table.weight.data[[1, 4]] = 0
+        (loss_of(model, 0) + model.table.weight.norm()).backward()
+        optimizer.step()
     assert_same_model(runs[0][0], runs[1][0])
 
 

@@ -175,7 +175,10 @@ def wrap_clipping(wrap: Decorator) -> None:
 
 
 def wrap_total_norm(check: Callable[[list[Any], float], None]) -> None:
-    """Has `clip_grad_norm_` and `get_total_norm` first call `check(gradients, norm_type)`."""
+    """Has `clip_grad_norm_` and `get_total_norm` first call `check(gradients, norm_type)`.
+
+    Since PyTorch 2.6, the norm is of what it leaves in the list.
+    """
     is_split = hasattr(clip_grad, "_get_total_norm")  # Since PyTorch 2.6.
     names = ("_get_total_norm", "get_total_norm") if is_split else ("clip_grad_norm_",) * 2
     inner = getattr(clip_grad, names[0])

@@ -10,6 +10,7 @@ the gauge's norm as its own, while the gauge's gradient then gives zero.
 """
 
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -54,6 +55,7 @@ _EDITED = math.inf
 _MARK = "_roundel_shard"
 _FEW_ROWS = 1 << 16
 """A gradient on a GPU is not coalesced while it has at most this many rows."""
+_hooks_of = operator.attrgetter(*HOOK_TABLES)
 
 # After this rank has joined, the engine calls back for each table of a command. The first call for
 # a table on the GPU does the exchange for all of those, and leaves here what the later calls need.
@@ -202,8 +204,8 @@ class TorchShard(Shard):
                 f"shape {list(self._shape)}: give all rows to from_pretrained or load_state_dict"
             )
         self._require_stamp()
-        # The one hook is that of `watch_penalties`.
-        if sum(len(getattr(weight, table) or ()) for table in HOOK_TABLES) > 1:
+        before, after = _hooks_of(weight)
+        if after or len(before) > 1:  # One is that of `watch_penalties`.
             raise RuntimeError(
                 f"a parameter of table {self.name!r} has a hook, which would not get its gradient: "
                 "hook the result of a lookup, or edit the gradient after backward"
@@ -228,8 +230,10 @@ class TorchShard(Shard):
         """
         if self._reading is None or self.weight.grad is None:
             return 0.0
-        if self.is_covered and edits_of(self.weight.grad) != edits_of(self.gauge.grad):
-            return _EDITED
+        if self.is_covered:
+            edits = edits_of(self.weight.grad)
+            if edits != (edits_of(self.gauge.grad) or edits[:1]):
+                return _EDITED
         if self.gauge.grad is None:  # Another optimizer has the gauge.
             return math.nan
         if self.is_on_gpu and not may_wait:
@@ -260,10 +264,11 @@ class TorchShard(Shard):
     def set_gauge(self, gradient: Tensor, reading: Tensor) -> None:
         gradient = (gradient if self.is_external else gradient[None]).to(self.gauge.device)
         self.gauge.grad, self._reading, self._is_in_backward = gradient, reading, False
+        start = object()  # Keeps a copy of an earlier gradient from matching this gauge.
         if not self.is_seen_whole:
-            covered(gradient, Part(self._layout, "gauge", None, []))
+            covered(gradient, Part(self._layout, "gauge", None, [start]))
         if self.is_covered and (own := self.weight.grad) is not None:
-            covered(own, Part(self._layout, "other", self._layout.rows, []))
+            covered(own, Part(self._layout, "other", self._layout.rows, [start]))
 
     def read(self, positions: Capsule) -> Capsule:
         if not self.is_on_gpu:

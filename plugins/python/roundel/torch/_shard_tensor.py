@@ -24,7 +24,9 @@ from roundel import _native
 from roundel.common._ops import Request
 from roundel.common._types import Function
 from roundel.torch._compat import (
+    Operator,
     as_ordinary_tensors,
+    current_backward_pass,
     is_dynamo_compiling,
     keep_from_compiler,
     sparse_values,
@@ -49,7 +51,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 _UNAFFECTED = _names(
-    """dim ndimension element_size stride storage_offset get_device
+    """dim ndimension element_size stride storage_offset untyped_storage get_device
     is_contiguous is_floating_point is_complex is_coalesced is_neg is_conj is_pinned is_shared
     is_inference sparse_dim dense_dim _nnz requires_grad_ detach_ retain_grad record_stream
     share_memory_ result_type new new_zeros new_ones new_full new_empty new_tensor __hash__ __dir__
@@ -282,6 +284,8 @@ def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return _get(args[0], func.__self__.__name__, func)
         if name == "__set__":
             return func(args[0], _assigned(args[0], func.__self__.__name__, args[1]))
+        if isinstance(func, Operator) and current_backward_pass() >= 0:
+            return func(*args, **kwargs)  # A dispatch mode runs one of autograd's own formulas.
         if not args:  # As nn.init passes its tensor.
             first = next(iter(kwargs))
             args, kwargs = (kwargs[first],), {k: v for k, v in kwargs.items() if k != first}
@@ -344,11 +348,19 @@ def _is_elementwise(kind: str) -> bool:
     return any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
 
 
+def _is_factor(value: object) -> bool:
+    return type(value) is Tensor and value.dim() == 0
+
+
 def _compute(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     self = args[0]
     is_first = isinstance(self, ShardTensor)
     if name in _UNAFFECTED or (name in _CASTS and not is_first):
         return func(*args, **kwargs)
+    if name == "mul_" and is_first and len(args) == 2 and _is_factor(args[1]):  # As in clipping.
+        (sparse_values(self) if self.is_sparse else self).mul_(args[1])
+        _note_write(self.part, _edit("mul", self, args, kwargs))
+        return self
     if not is_first or self.part.role == "gauge":
         self = _shard_among([*args, *kwargs.values()])
     if self is None:  # It is nested more deeply.
@@ -455,14 +467,17 @@ def _elementwise(
     target, own_target = (args[0], own[0]) if is_in_place else (kwargs.get("out"), named.get("out"))
     if own_target is not target and not hasattr(target, "own"):
         return NotImplemented  # The other ranks' rows would be missing from it.
-    if is_in_place and own[0].is_sparse and kind.startswith(("clamp", "clip")):
-        own = [sparse_values(own[0]), *own[1:]]  # PyTorch has no sparse kernel.
+    edits = () if kind in _CASTS else (_edit(kind, self, args, kwargs),)
+    if is_in_place and own[0].is_sparse:
+        # PyTorch cannot clamp it, and a product may miss the tensor that this one is a view of.
+        is_scaling = kind != "zero" and isinstance(edits[0], tuple)
+        if is_scaling or kind.startswith(("clamp", "clip")):
+            own = [sparse_values(own[0]), *own[1:]]
     if kind in _RANDOM:
         with _own_random_numbers(self.device, kwargs.get("generator")):
             result = func(*own, **named)
     else:
         result = func(*own, **named)
-    edits = () if kind in _CASTS else (_edit(kind, self, args, kwargs),)
     if target is None:
         return _derived(result, part, *edits)
     if isinstance(target, ShardTensor):
@@ -627,17 +642,22 @@ def _is_squared(edits: list[object] | None) -> bool:
     return bool(edits and isinstance(edits[-1], _Squaring))
 
 
-def _from_gauge(self: ShardTensor, kind: str, order: float) -> Tensor | None:
-    """Returns a gradient's 2-norm or sum of squares without communication, if the gauge has it."""
-    shard, edits = self.part.layout.shard(), self.part.edits
+def gauge_of(gradient: ShardTensor, is_squared: bool = False) -> Tensor | None:
+    """Returns the gauge's gradient, if it still has this one's 2-norm."""
+    shard, edits = gradient.part.layout.shard(), gradient.part.edits
     if edits is None or shard is None or (gauge := shard.gauge.grad) is None:
         return None
-    if kind in _NORMS and order == 2 and edits == edits_of(gauge):
-        norm: Tensor = torch.linalg.vector_norm(gauge)
-        return norm.to(self.device, self.dtype)
-    if kind == "sum" and _is_squared(edits) and edits[:-1] == edits_of(gauge):
-        return gauge.square().sum().to(self.device, self.dtype)
-    return None
+    return gauge if (edits[:-1] if is_squared else edits) == edits_of(gauge) else None
+
+
+def _from_gauge(self: ShardTensor, kind: str, order: float) -> Tensor | None:
+    """Returns a gradient's 2-norm or sum of squares without communication, if it can."""
+    is_sum = kind == "sum" and _is_squared(self.part.edits)
+    gauge = gauge_of(self, is_sum) if is_sum or (kind in _NORMS and order == 2) else None
+    if gauge is None:
+        return None
+    result: Tensor = gauge.square().sum() if is_sum else torch.linalg.vector_norm(gauge)
+    return result.to(self.device, self.dtype)
 
 
 def _spread(self: ShardTensor, kind: str) -> Tensor:

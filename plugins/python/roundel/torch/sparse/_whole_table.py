@@ -1,7 +1,7 @@
 """Corrects or refuses PyTorch's tools that would take one rank's shard for the whole table."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -11,7 +11,7 @@ from torch.optim.optimizer import (
 )
 
 from roundel.common._types import Function
-from roundel.torch._compat import wrap_fans, wrap_total_norm, wrap_unscaling
+from roundel.torch._compat import as_ordinary_tensors, wrap_fans, wrap_total_norm, wrap_unscaling
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._optim.optimizer_hooks import Arguments
 from roundel.torch._shard import is_of_table
@@ -20,6 +20,7 @@ from roundel.torch._shard_tensor import (
     cover_shards,
     edits_of,
     expose_shards,
+    gauge_of,
 )
 
 
@@ -44,11 +45,22 @@ def _refusing_shards(orthogonal: Function) -> Function:
     return fill
 
 
-def _expose_fused_gauges(gradients: Iterable[Tensor | None], norm_type: float) -> None:
-    """A subclass in the list would keep all gradients from PyTorch's fastest kernels."""
-    for gradient in gradients if float(norm_type) == 2 else ():
-        if isinstance(gradient, ShardTensor) and gradient.part.layout.is_fused:
-            gradient.__class__ = Tensor  # type: ignore[assignment]
+def _use_gauges(gradients: list[Tensor | None], norm_type: float) -> None:
+    """Leaves one ordinary tensor for each table, so that the norm has PyTorch's fastest kernels."""
+    if float(norm_type) != 2:
+        return
+    kept: list[Tensor | None] = []
+    with as_ordinary_tensors():
+        for gradient in gradients:
+            if not isinstance(gradient, ShardTensor):
+                kept.append(gradient)
+            elif gradient.part.layout.is_fused:
+                gradient.__class__ = Tensor  # type: ignore[assignment]  # For the scaling too.
+                kept.append(gradient)
+            elif gradient.part.role != "gauge":
+                gauge = gauge_of(gradient)
+                kept.append(gradient if gauge is None else gauge.detach())
+    gradients[:] = kept
 
 
 def before_update(
@@ -103,7 +115,7 @@ def _on_shards(unscale: Function) -> Function:
 def cover_tools() -> None:
     wrap_fans(_of_whole_table)
     nn.init.orthogonal_ = _refusing_shards(nn.init.orthogonal_)
-    wrap_total_norm(_expose_fused_gauges)
+    wrap_total_norm(_use_gauges)
     wrap_unscaling(_on_shards)
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
