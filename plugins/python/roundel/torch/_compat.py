@@ -89,7 +89,8 @@ def keep_calls_in_order(op: torch._ops.OpOverload) -> None:
 
 def keep_from_compiler(*subclasses: type) -> None:
     """Has Dynamo leave code on these tensors to run eagerly, as it did by default before 2.7."""
-    getattr(torch._dynamo.config, "nontraceable_tensor_subclasses", set()).update(subclasses)
+    known: set[type] = getattr(torch._dynamo.config, "nontraceable_tensor_subclasses", set())
+    known.update(subclasses)
 
 
 def uncompiled(module: T) -> T:

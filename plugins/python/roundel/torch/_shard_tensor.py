@@ -150,7 +150,7 @@ class ShardTensor(Tensor):
             return self.detach().__reduce_ex__(protocol)
 
 
-class ShardParameter(ShardTensor, nn.Parameter):  # type: ignore[misc]
+class ShardParameter(ShardTensor, nn.Parameter):
     pass
 
 
@@ -219,7 +219,7 @@ def _become(tensor: Tensor, kind: type, afterwards: type) -> None:
     _exposed.append((weakref.ref(tensor), afterwards))
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def expose_shards(optimizer: Optimizer | None = None) -> None:
     """Makes the weights and their gradients ordinary, which PyTorch's fastest kernels ask for.
 
@@ -241,7 +241,7 @@ def watch_step(weight: Tensor) -> None:
     weight.__class__ = _Watched
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def cover_shards() -> None:
     while _exposed:
         reference, kind = _exposed.pop()
@@ -344,7 +344,7 @@ def _is_elementwise(kind: str) -> bool:
     if kind in _CASTS | _FILLS | _RANDOM | _ELEMENTWISE:
         return True
     packet = getattr(torch.ops.aten, kind, None) if not kind.startswith("_") else None
-    overloads = getattr(packet, "overloads", list)()
+    overloads: list[str] = getattr(packet, "overloads", list)()
     return any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
 
 
@@ -409,7 +409,7 @@ def _edit(kind: str, self: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
         args = args[::-1]
     if args[0] is not self or kwargs or len(args) > 2:
         return _Change()
-    other = args[1] if len(args) > 1 else None
+    other: Any = args[1] if len(args) > 1 else None
     is_tensor = isinstance(other, Tensor)
     if kind == "square" or (kind == "mul" and other is self):
         return _Squaring()
@@ -467,7 +467,7 @@ def _elementwise(
     target, own_target = (args[0], own[0]) if is_in_place else (kwargs.get("out"), named.get("out"))
     if own_target is not target and not hasattr(target, "own"):
         return NotImplemented  # The other ranks' rows would be missing from it.
-    edits = () if kind in _CASTS else (_edit(kind, self, args, kwargs),)
+    edits = [] if kind in _CASTS else [_edit(kind, self, args, kwargs)]
     if is_in_place and own[0].is_sparse:
         # PyTorch cannot clamp it, and a product may miss the tensor that this one is a view of.
         is_scaling = kind != "zero" and isinstance(edits[0], tuple)
@@ -547,7 +547,8 @@ def _write(self: ShardTensor, first: Any, rest: tuple[Any, ...], value: Any) -> 
         view: Any = _view(self[(first, *rest)], part, part.length)
         view.copy_(_own_part_of(value, view, action))
     elif is_mask and value.dim() == 0 and (isinstance(first, ShardTensor) or first.dim() > 1):
-        like: Any = _view(self[(slice(None), *[0] * (self.dim() - first.dim()))], part, part.length)
+        column: tuple[Any, ...] = (slice(None), *[0] * (self.dim() - first.dim()))
+        like: Any = _view(self[column], part, part.length)
         self[(_own_part_of(first, like, action), *rest)] = value
     elif isinstance(first, ShardTensor) or isinstance(value, ShardTensor):
         part.refuse(action)

@@ -238,7 +238,7 @@ class Table(nn.Module):
 
     def _apply(self: _T, *args: Any, **kwargs: Any) -> _T:
         with as_ordinary_tensors():  # A move to another device is no write.
-            super()._apply(*args, **kwargs)  # type: ignore[misc]
+            super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
         return self
 
     def _save_to_state_dict(self, destination: StateDict, prefix: str, keep_vars: bool) -> None:

@@ -27,8 +27,9 @@ from roundel.torch._shard_tensor import (
 def _of_whole_table(fans: Function) -> Function:
     @functools.wraps(fans)
     def whole(tensor: Tensor) -> object:
-        is_shard = isinstance(tensor, ShardTensor) and tensor.part.has_rows and tensor.dim() == 2
-        return (tensor.shape[1], tensor.part.length) if is_shard else fans(tensor)
+        if isinstance(tensor, ShardTensor) and tensor.part.has_rows and tensor.dim() == 2:
+            return tensor.shape[1], tensor.part.length
+        return fans(tensor)
 
     return whole
 
