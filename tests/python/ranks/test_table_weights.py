@@ -183,6 +183,15 @@ def test_any_penalty_is_right_in_any_step(table, op):
     assert_same_model(runs[0][0], runs[1][0])
 
 
+@pytest.mark.slow
+def test_a_compiled_model_trains():
+    (model, optimizer), (reference, plain) = pair(table_of(ROWS, "stock", placement="rows"))
+    model.forward = torch.compile(model.forward, backend="eager")
+    train(model, optimizer, range(2), clip_by_hand)
+    train(reference, plain, range(2), clip_by_hand)
+    assert_same_model(model, reference)
+
+
 def gradients(model):
     return [parameter.grad for parameter in model.parameters()]
 

@@ -340,9 +340,8 @@ def test_a_fused_tables_state_dict_shares_its_count_of_steps():
 
 @pytest.mark.slow
 @needs_step_hooks
-@pytest.mark.parametrize("kind", ["stock", "fused"])
-def test_compiled_distributed_data_parallel(kind):
-    model = Model(table_of(ROWS, kind, placement="rows"))
+def test_compiled_distributed_data_parallel():
+    model = Model(table_of(ROWS, "fused", placement="rows"))
     compiled = torch.compile(nn.parallel.DistributedDataParallel(model), backend="eager")
     optimizer = optimizer_for(model, distributed=False)
     train(model, optimizer, range(3), lambda _, step, n: compiled(ids_for(step, hvd.rank(), n)))

@@ -211,6 +211,7 @@ def _look_up(inputs: Sequence[Input], compression: int) -> tuple[Tensor, ...]:
 
 
 def _exchange(inputs: Sequence[Input], compression: int) -> tuple[Tensor, ...]:
+    inputs = [x if x.shard.weight.requires_grad else x._replace(training=False) for x in inputs]
     shards = list(dict.fromkeys(given.shard for given in inputs))
     for shard in shards:
         shard.require_usable()

@@ -168,11 +168,6 @@ class Table(nn.Module):
         """The fused optimizer, if any. Its `lr` may be changed between steps."""
         return self._shard.optimizer
 
-    @property
-    def _trains(self) -> bool:
-        with as_ordinary_tensors():
-            return self.training and self._shard.weight.requires_grad
-
     def gather(self) -> tuple[Tensor, Tensor]:
         """Reads the whole table. All ranks must call it.
 
@@ -298,7 +293,7 @@ class ShardedEmbedding(Table):
         return lookup([self._input(input)], self._compression)[0]
 
     def _input(self, input: Tensor) -> Input:
-        return Input(self._shard, self._trains, self._ids(input))
+        return Input(self._shard, self.training, self._ids(input))
 
 
 class ShardedEmbeddingBag(Table):
@@ -352,7 +347,8 @@ class ShardedEmbeddingBag(Table):
     ) -> Input:
         input = self._ids(input)
         if input.dim() == 2 and offsets is None:
-            device = input.device if self._shard.is_on_gpu else "cpu"
+            # Not `is_on_gpu`, since older compilers cannot trace code that touches the weight.
+            device = input.device if self._shard.is_external and self.gauge.is_cuda else "cpu"
             offsets = torch.arange(len(input) + 1, device=device) * input.shape[1]
         elif input.dim() != 1 or offsets is None or offsets.dim() != 1:
             raise ValueError("input must be a matrix of bags, or a vector with a vector of offsets")
@@ -364,7 +360,7 @@ class ShardedEmbeddingBag(Table):
                 raise ValueError(f"per_sample_weights must have the shape {list(input.shape)}")
             weights = weights.reshape(-1).float()
         pooling = pooling_of_bags(self.mode, "mode")
-        return Input(self._shard, self._trains, input, pooling, offsets, weights)
+        return Input(self._shard, self.training, input, pooling, offsets, weights)
 
 
 class ShardedEmbeddingCollection(nn.ModuleDict):
