@@ -37,6 +37,8 @@ copy_all: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
 Operator: TypeAlias = torch._ops.OpOverload
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 """As a subclass's `__torch_function__`, it leaves all operators to `__torch_dispatch__`."""
+as_ordinary_tensors = torch._C.DisableTorchFunctionSubclass
+"""Inside it, no subclass's `__torch_function__` runs."""
 
 
 def tensor_without_data(subclass: Any, shape: tuple[int, ...], like: Tensor) -> Any:
@@ -58,11 +60,6 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 """Inside it, an operator skips its Autograd kernel."""
 HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 """A tensor's attributes that hold its hooks, by the ids of their handles. They may be replaced."""
-
-
-def saved_value(node: torch.autograd.graph.Node, name: str) -> object:
-    """Returns an operator's argument that is no tensor, or None if it has none of that name."""
-    return getattr(node, f"_saved_{name}", None)
 
 
 # Compilers
@@ -88,6 +85,12 @@ def keep_calls_in_order(op: torch._ops.OpOverload) -> None:
     else:
         kinds = getattr(effects, "EffectType", None) or effects._EffectType
         effects._register_effectful_op(op, kinds.ORDERED)
+
+
+def keep_from_compiler(*subclasses: type) -> None:
+    """Has Dynamo leave code on these tensors to run eagerly, as it did by default before 2.7."""
+    known: set[type] = getattr(torch._dynamo.config, "nontraceable_tensor_subclasses", set())
+    known.update(subclasses)
 
 
 def uncompiled(module: T) -> T:
@@ -134,11 +137,6 @@ def wrap_fans(wrap: Decorator) -> None:
     nn.init._calculate_fan_in_and_fan_out = wrap(nn.init._calculate_fan_in_and_fan_out)
 
 
-def wrap_truncated_normal(wrap: Decorator) -> None:
-    """Wraps the function behind `nn.init.trunc_normal_`, which programs may have imported."""
-    nn.init._no_grad_trunc_normal_ = wrap(nn.init._no_grad_trunc_normal_)
-
-
 def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> None:
     """Makes DistributedDataParallel neither broadcast nor reduce these parameters."""
     hidden = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
@@ -178,7 +176,10 @@ def wrap_clipping(wrap: Decorator) -> None:
 
 
 def wrap_total_norm(check: Callable[[list[Any], float], None]) -> None:
-    """Has `clip_grad_norm_` and `get_total_norm` first call `check(gradients, norm_type)`."""
+    """Has `clip_grad_norm_` and `get_total_norm` first call `check(gradients, norm_type)`.
+
+    Since PyTorch 2.6, the norm is of what it leaves in the list.
+    """
     is_split = hasattr(clip_grad, "_get_total_norm")  # Since PyTorch 2.6.
     names = ("_get_total_norm", "get_total_norm") if is_split else ("clip_grad_norm_",) * 2
     inner = getattr(clip_grad, names[0])
