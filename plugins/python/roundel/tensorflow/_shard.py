@@ -85,6 +85,11 @@ class TensorFlowShard(Shard):
         """Whether its fused optimizer is chosen to match the Keras optimizer that steps it."""
         self.followed: weakref.ref[Optimizer] | None = None
         """The optimizer whose state it holds."""
+        self.wrappers: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        """For each optimizer whose wrappers have stepped it, the id of the first that has."""
+        self.drops_keys = bool(kwargs.get("capacity") or kwargs.get("expire_after"))
+        self.plain_gradients = 0
+        """How many of its gradients have come from tapes that were not distributed."""
         self.tape_averages = False
         """Whether the last distributed tape that computed its gradient uses op=Average."""
         self.start_alone: Callable[[], Callable[[tf.IndexedSlices, float], None] | None] = lambda: (
@@ -136,8 +141,8 @@ class TensorFlowShard(Shard):
         if not (self.is_external or self.is_updating):
             raise ValueError(
                 f"the engine holds the rows of table {self.name!r}, and not this variable: set "
-                "them with assign of roundel.tensorflow.sparse, and give their optimizer to "
-                "OptimizerWrapper or DistributedOptimizer"
+                "them with assign of roundel.tensorflow.sparse, and step them with the optimizer "
+                "that OptimizerWrapper or DistributedOptimizer returns"
             )
 
     def require_average(self, optimizer: Optimizer) -> None:

@@ -115,6 +115,56 @@ def build_legacy_optimizer(optimizer: Optimizer, trained: list[Variable]) -> Non
         optimizer._create_slots(trained)
 
 
+_PRIVATE_SETTINGS = ("_learning_rate", "_hyper", "_slot_names", "_exclude_from_weight_decay")
+
+
+def settings_of(optimizer: Optimizer) -> dict[str, object]:
+    """Returns the attributes that say how it steps, without those that hold its state."""
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if (name.startswith(_PRIVATE_SETTINGS) and name != "_hypers_created")
+        or (name[0] != "_" and name != "built" and isinstance(value, int | float | str | None))
+    }
+
+
+def take_settings(optimizer: Optimizer, settings: Mapping[str, object]) -> None:
+    rate, listed = stored_learning_rate(optimizer), vars(optimizer).get("_variables", [])
+    vars(optimizer).update(settings)
+    if hasattr(new := stored_learning_rate(optimizer), "assign"):  # Keras 3 lists it as state.
+        for index in [i for i, variable in enumerate(listed) if variable is rate]:
+            listed[index] = new
+
+
+def fresh_copy(optimizer: Optimizer) -> Optimizer:
+    """Returns an optimizer with no state, which shares this one's learning rate."""
+    other = type(optimizer).from_config(optimizer.get_config())
+    take_settings(other, settings_of(optimizer))
+    return other
+
+
+class _LentSlots(dict[object, Any]):
+    """Finds the slots of other optimizers too, but lists only its own."""
+
+    lenders: Sequence[Optimizer] = ()
+
+    def __missing__(self, key: object) -> Any:
+        if (slots := self.get(key)) is None:
+            raise KeyError(key)
+        return slots
+
+    def get(self, key: object, default: Any = None) -> Any:
+        holders = (self, *map(legacy_slots, self.lenders))
+        return next((slots[key] for slots in holders if key in slots), default)
+
+
+def lend_slots(optimizer: Optimizer, lenders: Sequence[Optimizer]) -> None:
+    """Has a legacy optimizer's `get_slot` find the lenders' slots. Their list may grow later."""
+    if hasattr(optimizer, "_slot_names"):
+        slots = vars(optimizer)["_slots"] = _LentSlots(legacy_slots(optimizer))
+        slots.lenders = lenders
+
+
 # The restores that tf.train.Checkpoint defers until their variables are made
 
 

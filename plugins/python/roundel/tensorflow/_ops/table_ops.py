@@ -52,6 +52,13 @@ def _require_alive(shards: Collection[Shard]) -> None:
         note_on(function_graph(), "_roundel_tables", set()).update(shards)
 
 
+def require_no_session() -> None:
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        raise NotImplementedError(
+            "sharded tables need eager execution or tf.function, not a Session"
+        )
+
+
 def _require_own_turn() -> None:
     """Refuses to run where the ranks would not keep one order. Callers of the graph check again."""
     if in_input_pipeline():
@@ -98,10 +105,7 @@ def act(
     """Runs one action. Extra inputs are ignored, and serve to make a tape record the op."""
     if is_compiling():
         refuse_compilation("sharded table", "the ids of all ranks decide its shapes")
-    if not tf.compat.v1.executing_eagerly_outside_functions():
-        raise NotImplementedError(
-            "sharded tables need eager execution or tf.function, not a Session"
-        )
+    require_no_session()
     if action in ("route", "read"):
         _require_own_turn()
     request = np.frombuffer(json.dumps({"action": action, **fields}).encode(), np.uint8)

@@ -98,8 +98,9 @@ def _unreduced(gradient: Gradient | None, source: Variable, policy: Policy) -> G
         return scale_local(gradient, policy) if policy.is_local(source) else gradient
     policy.require_fit_for_tables(shard.name)
     shard.tape_averages = policy.op == Average
-    if gradient is None:
-        return None
+    if gradient is None or is_total(gradient, policy.ranks):
+        return gradient
+    shard.plain_gradients = max(0, shard.plain_gradients - 1)  # The tape inside has counted it.
     shard.require_sum_of_lookups(gradient)
     return scaled(gradient, 1 / _native.size()) if shard.tape_averages else gradient
 

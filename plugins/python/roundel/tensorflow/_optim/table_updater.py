@@ -15,7 +15,8 @@ from roundel.common._ops import Average
 from roundel.common._policy import Policy
 from roundel.sparse._optimizers import FusedOptimizer, are_alike
 from roundel.tensorflow._graph.control_flow import branch
-from roundel.tensorflow._graph.origins import FOREIGN, Origin, decide, is_total, origin_of
+from roundel.tensorflow._graph.origins import FOREIGN, LOCAL, Origin, decide, is_total, origin_of
+from roundel.tensorflow._graph.run_hooks import at_each_run
 from roundel.tensorflow._ops.table_ops import act, ids_of, number
 from roundel.tensorflow._optim.clipping import is_clipped_locally
 from roundel.tensorflow._optim.rates import current_rates
@@ -23,6 +24,9 @@ from roundel.tensorflow._optim.reduce_once import local_to_tape
 from roundel.tensorflow._shard import TensorFlowShard, shard_of, updating_all
 from roundel.tensorflow._table_gradients import scaled, squared_norm
 from roundel.tensorflow._types import Gradient, Gradients, Optimizer, Tensor, Variable
+
+WRAPPER_OF = "_roundel_wrapper_of"
+"""An attribute of OptimizerWrapper's results. Those of one optimizer have the same value."""
 
 
 def _fused_like(optimizer: Optimizer, shard: TensorFlowShard) -> FusedOptimizer:
@@ -113,14 +117,34 @@ def _loss_scales(optimizer: Optimizer) -> tuple[Tensor, Tensor]:
     return scale, scale
 
 
-def _is_from_tape(gradient: Gradient | None, variable: Variable) -> Tensor:
-    """A gradient of unknown origin counts as a tape's if a distributed tape serves its table."""
-    is_taped = local_to_tape(variable, ()) is not None
+def _is_from_tape(gradient: Gradient | None, shard: TensorFlowShard) -> Tensor:
+    """Whether a distributed tape gave the gradient. Its origin tells, if plain ones do so too."""
 
-    def rule(known: list[Origin]) -> bool:
-        return () in known[0] if known[0] - {FOREIGN} else is_taped
+    def rule(origins: list[Origin]) -> bool:
+        [origin], is_taped = origins, local_to_tape(shard.variable, ()) is not None
+        if not (is_taped and shard.plain_gradients) or _native.size() == 1:
+            return is_taped
+        if (LOCAL in origin) == (() in origin) or {FOREIGN, ()} <= origin:
+            raise ValueError(
+                f"Roundel cannot tell whether this gradient of table {shard.name!r} is the sum "
+                "over the ranks, as from a plain tape, or their mean: it mixes both, or has come "
+                "through NumPy. Take all of the table's gradients from one kind of tape"
+            )
+        return () in origin
 
-    return tf.convert_to_tensor(decide([origin_of(gradient)], rule))
+    origin = origin_of(gradient)
+    if origin <= {FOREIGN}:  # The program may use the other kind of tape after this trace.
+        at_each_run("before", functools.partial(rule, [origin]))
+    return tf.convert_to_tensor(decide([origin], rule))
+
+
+def _require_one_wrapper(optimizer: Optimizer, shard: TensorFlowShard) -> None:
+    original = vars(optimizer).get(WRAPPER_OF)
+    if original and shard.wrappers.setdefault(original, id(optimizer)) != id(optimizer):
+        raise ValueError(
+            f"another wrapper of this optimizer has the state of table {shard.name!r}: call "
+            "OptimizerWrapper once, and keep what it returns"
+        )
 
 
 class _Due(NamedTuple):
@@ -153,7 +177,7 @@ class TableUpdater:
         size, due, sums = number(_native.size()), [], []
         for i, shard in tables.items():
             self._prepare(shard, optimizer)
-            is_taped = _is_from_tape(gradients[i], variables[i])
+            is_taped = _is_from_tape(gradients[i], shard)
             by_tape = tf.where(is_taped & shard.tape_averages, size, 1.0)
             divisor = tf.where(is_taped, by_tape, size if self._policy.op == Average else 1.0)
             due.append(_Due(i, shard, divisor))
@@ -187,6 +211,7 @@ class TableUpdater:
     def _prepare(self, shard: TensorFlowShard, optimizer: Optimizer) -> None:
         self._policy.require_fit_for_tables(shard.name)
         _require_support(optimizer, shard)
+        _require_one_wrapper(optimizer, shard)
         equip(shard, optimizer)
         shard.start_alone = functools.partial(_start_alone, weakref.ref(optimizer), shard.variable)
 

@@ -15,7 +15,11 @@ from roundel.sparse import (
 )
 from roundel.tensorflow.sparse._checkpoint import dump, load
 from roundel.tensorflow.sparse._clipping import clip_by_global_norm
-from roundel.tensorflow.sparse._lookup import all2all_dense_embedding, lookup_sparse
+from roundel.tensorflow.sparse._lookup import (
+    all2all_dense_embedding,
+    lookup_sparse,
+    sparse_read_and_evict,
+)
 from roundel.tensorflow.sparse._optimizers import SGD, OptimizerWrapper
 from roundel.tensorflow.sparse._rows import assign, export, gather, incremental_model_dump
 from roundel.tensorflow.sparse._tables import (
@@ -54,5 +58,6 @@ __all__ = [
     "load",
     "lookup_sparse",
     "plan",
+    "sparse_read_and_evict",
     "tf_version",
 ]

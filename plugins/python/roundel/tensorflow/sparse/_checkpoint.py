@@ -28,7 +28,7 @@ from roundel.tensorflow._optim.table_updater import equip
 from roundel.tensorflow._shard import TensorFlowShard, plain_of, read_rows, shard_of, write_rows
 from roundel.tensorflow._types import Optimizer, Tensor, Variable
 from roundel.tensorflow.sparse._fit import gathered
-from roundel.tensorflow.sparse._optimizers import SGD, is_of_keras_2
+from roundel.tensorflow.sparse._optimizers import SGD, is_of_keras_2, with_wrappers
 
 _FRAMEWORK = "tensorflow"
 # Slots are saved under the fused optimizers' names, so that each kind can load the other's.
@@ -50,7 +50,7 @@ def _tables_in(variables: list[Variable]) -> dict[str, TensorFlowShard]:
 
 
 def _optimizers(model: VariableSource, given: Optimizers) -> list[Optimizer]:
-    return [each for each in chosen_optimizers(model, given) if not isinstance(each, SGD)]
+    return with_wrappers([o for o in chosen_optimizers(model, given) if not isinstance(o, SGD)])
 
 
 def _as_seen_by(optimizer: Optimizer, variables: list[Variable]) -> list[Variable]:

@@ -16,6 +16,7 @@ from roundel.tensorflow._types import Gradient, Tensor, TensorLike, Variable
 from roundel.tensorflow.sparse._feature import Feature
 from roundel.tensorflow.sparse._gpu_lookup import GpuLookup
 from roundel.tensorflow.sparse._keys import keys_for
+from roundel.tensorflow.sparse._own_keys import read_own
 from roundel.tensorflow.sparse._tables import table_of
 
 Matrix: TypeAlias = Tensor | tf.RaggedTensor | tf.SparseTensor
@@ -217,3 +218,28 @@ def lookup_sparse(
             for param, *rest in zip(params, sp_ids, weights, modes, strict=True)
         ]
     return lookup(list(map(bags, params, sp_ids, weights, modes)), training, compression)
+
+
+def sparse_read_and_evict(
+    var: Variable, indices: TensorLike, name: str | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Reads keys that this rank holds, from a table that evicts none.
+
+    Args:
+        var: The table.
+        indices: The ids.
+        name: Has no effect.
+
+    Returns:
+        A row for each id, and the evicted keys and their rows, which are both empty.
+
+    Raises:
+        NotImplementedError: The table has a capacity, or its keys expire.
+    """
+    if (shard := table_of(var)).drops_keys:
+        raise NotImplementedError(
+            f"table {shard.name!r} evicts keys when it is stepped, and cannot return their rows. "
+            "To keep all rows, leave out max_capacity, capacity and expire_after: the table then "
+            "grows in host memory. To let them go, read with tf.nn.embedding_lookup"
+        )
+    return read_own(shard, indices), tf.zeros([0], shard.key_type), tf.zeros([0, shard.width])

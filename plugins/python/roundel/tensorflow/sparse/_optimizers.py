@@ -6,17 +6,23 @@ from collections.abc import Iterable
 import tensorflow as tf
 
 from roundel import sparse
+from roundel.common._keras._compat import fresh_copy, lend_slots, settings_of, take_settings
 from roundel.common._keras.layers import package_of
 from roundel.common._keras.optimizer import distribute, hooks_of
+from roundel.common._keras.variables import counter_of, innermost
 from roundel.common._ops import Sum
 from roundel.common._policy import Policy
 from roundel.common._types import Function
-from roundel.tensorflow._ops.table_ops import number
+from roundel.common._variables import key_of
+from roundel.tensorflow._ops.table_ops import number, require_no_session
 from roundel.tensorflow._optim.rates import current_rates
 from roundel.tensorflow._optim.step_backend import StepBackend
+from roundel.tensorflow._optim.table_updater import WRAPPER_OF
 from roundel.tensorflow._shard import plain_of
 from roundel.tensorflow._types import Gradient, Optimizer, Variable
 from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, hook_keras_2
+
+_WRAPPERS = "_roundel_wrappers"
 
 
 def is_of_keras_2(optimizer: Optimizer) -> bool:
@@ -33,23 +39,77 @@ def _on_plain_variables(
     return apply([(g, plain_of(variable)) for g, variable in grads_and_vars], *args, **kwargs)
 
 
-def OptimizerWrapper(optimizer: Optimizer) -> Optimizer:
-    """Lets an optimizer update any table. It does not reduce the dense gradients.
-
-    Args:
-        optimizer: An optimizer of Keras 3 or Keras 2, which may be a legacy one.
-
-    Returns:
-        The same optimizer, patched in place.
-    """
-    if isinstance(optimizer, SGD) or hooks_of(optimizer) is not None:
-        return optimizer
-    distribute(optimizer, StepBackend(Policy(op=Sum, scales_local=False, reduces=False)))
+def _stepping_tables(optimizer: Optimizer, policy: Policy | None = None) -> Optimizer:
+    """Patches the optimizer in place. Without a policy, it reduces nothing."""
+    distribute(optimizer, StepBackend(policy or Policy(op=Sum, scales_local=False, reduces=False)))
     if is_of_keras_2(optimizer):
         hook_keras_2()
         apply = functools.partial(_on_plain_variables, optimizer.apply_gradients)
         vars(optimizer)["apply_gradients"] = apply
     return optimizer
+
+
+class _Wrappers:
+    """The wrappers of one optimizer. Each is a copy, which follows that optimizer's settings."""
+
+    def __init__(self, original: Optimizer) -> None:
+        self.made: list[Optimizer] = []
+        self._original, self._settings = original, settings_of(original)
+        lend_slots(original, self.made)
+
+    def make(self) -> Optimizer:
+        hooks = hooks_of(self._original)
+        wrapper = _stepping_tables(fresh_copy(self._original), hooks and hooks.step_backend.policy)
+        for name in {"apply", "apply_gradients"} & vars(wrapper).keys():
+            vars(wrapper)[name] = functools.partial(self._apply, vars(wrapper)[name])
+        vars(wrapper)[WRAPPER_OF] = self
+        self.made.append(wrapper)
+        return wrapper
+
+    def _apply(self, apply: Function, /, *args: object, **kwargs: object) -> object:
+        before, self._settings = self._settings, settings_of(self._original)
+        changes = {k: v for k, v in self._settings.items() if k not in before or before[k] is not v}
+        for each in self.made if changes else ():
+            take_settings(each, changes)
+        return apply(*args, **kwargs)
+
+
+def with_wrappers(optimizers: list[Optimizer]) -> list[Optimizer]:
+    """Adds the optimizers' wrappers, which hold the state of what they have stepped."""
+    found = [vars(each)[_WRAPPERS].made for each in optimizers if _WRAPPERS in vars(each)]
+    return list({id(each): each for group in (optimizers, *found) for each in group}.values())
+
+
+def OptimizerWrapper(optimizer: Optimizer) -> Optimizer:
+    """Makes an optimizer that can update any table. It does not reduce the dense gradients.
+
+    Args:
+        optimizer: An optimizer of Keras 3 or Keras 2, which may be a legacy one.
+
+    Returns:
+        A copy that shares the optimizer's learning rate and follows its other settings. It has its
+        own state and count of steps, so a step may call both. A LossScaleOptimizer, or one of
+        TensorFlow 1, is patched and returned itself.
+
+    Raises:
+        ValueError: The optimizer has already been stepped or loaded.
+    """
+    require_no_session()
+    if isinstance(optimizer, type) or not hasattr(optimizer, "apply_gradients"):
+        raise ValueError(f"optimizer must be a Keras or TensorFlow optimizer, not {optimizer!r}")
+    if isinstance(optimizer, SGD) or WRAPPER_OF in vars(optimizer):
+        return optimizer
+    if innermost(optimizer) is not optimizer or not hasattr(optimizer, "get_config"):
+        return optimizer if hooks_of(optimizer) else _stepping_tables(optimizer)
+    with tf.init_scope():
+        if counter_of(optimizer).numpy():
+            raise ValueError(
+                "a wrapper starts with state of its own, and would lose what this optimizer has: "
+                "call OptimizerWrapper before the optimizer's first step or load"
+            )
+        if _WRAPPERS not in vars(optimizer):
+            vars(optimizer)[_WRAPPERS] = _Wrappers(optimizer)
+        return vars(optimizer)[_WRAPPERS].make()
 
 
 class SGD(sparse.SGD):
@@ -63,9 +123,17 @@ class SGD(sparse.SGD):
     """
 
     @functools.cached_property
-    def _optimizer(self) -> Optimizer:
-        with tf.init_scope():
-            return OptimizerWrapper(tf.keras.optimizers.SGD())
+    def _optimizers(self) -> dict[frozenset[int], Optimizer]:
+        """One for each set of variables, since Keras's takes only those of its first call."""
+        return {}
+
+    def _optimizer_for(self, variables: list[Variable]) -> Optimizer:
+        keys = frozenset(map(key_of, variables))
+        if (known := next(filter(keys.issubset, self._optimizers), keys)) not in self._optimizers:
+            with tf.init_scope():
+                self._optimizers[known] = _stepping_tables(tf.keras.optimizers.SGD())
+                self._optimizers[known].build(variables)
+        return self._optimizers[known]
 
     def apply_gradients(
         self, grads_and_vars: Iterable[tuple[Gradient | None, Variable]]
@@ -85,9 +153,10 @@ class SGD(sparse.SGD):
             raise ValueError("SGD needs a learning rate to apply gradients")
         if self.momentum:
             raise ValueError("this SGD keeps no state: give Keras's SGD to OptimizerWrapper")
-        optimizer = self._optimizer
+        pairs = list(grads_and_vars)
+        optimizer = self._optimizer_for([variable for _, variable in pairs])
         is_function = callable(self.lr) and not tf.is_tensor(self.lr)
         rate = self.lr(optimizer.iterations) if is_function else self.lr  # type: ignore[operator]
         [rate] = current_rates([self], [number(rate)])
         optimizer.learning_rate.assign(tf.cast(rate, tf.float32))
-        return optimizer.apply_gradients(grads_and_vars)
+        return optimizer.apply_gradients(pairs)

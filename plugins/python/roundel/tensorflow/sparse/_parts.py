@@ -50,8 +50,10 @@ def _marking(differentiate: Function) -> Function:
         gradients = differentiate(tape, target, sources, *args, **kwargs)
         pairs = zip(tf.nest.flatten(sources), tf.nest.flatten(gradients), strict=False)
         for source, gradient in pairs:
-            if gradient is not None and (shard := shard_of(source)) and shard.is_partial:
-                for tensor in tf.nest.flatten(gradient, expand_composites=True)[:2]:
+            if gradient is not None and (shard := shard_of(source)):
+                shard.plain_gradients += 1
+                parts = tf.nest.flatten(gradient, expand_composites=True)[:2]
+                for tensor in parts if shard.is_partial else ():
                     setattr(tensor, PART_OF, shard.name)
         return gradients
 

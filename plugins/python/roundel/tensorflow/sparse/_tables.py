@@ -16,6 +16,7 @@ from roundel.sparse._initializers import Initializer
 from roundel.sparse._shard import plan_of
 from roundel.tensorflow._dlpack import to_capsule
 from roundel.tensorflow._ops.gpu import uses_gpu
+from roundel.tensorflow._ops.table_ops import require_no_session
 from roundel.tensorflow._shard import TensorFlowShard, plain_of, shard_of
 from roundel.tensorflow._types import Tensor
 from roundel.tensorflow.sparse._keys import key_of
@@ -109,6 +110,7 @@ def _create(
     padding_id: int | str | None = None,
     **options: Any,
 ) -> tf.Variable:
+    require_no_session()
     options["dtype"] = "float32" if dtype is None else tf.as_dtype(dtype).name
     if options["dtype"] not in ("float32", "bfloat16", "float16"):
         raise ValueError(f"tables hold float32, bfloat16 or float16, not {dtype!r}")

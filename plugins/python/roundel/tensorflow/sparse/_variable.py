@@ -88,6 +88,11 @@ class _Sharded:
         """How many rows this rank holds, and their width."""
         return [_shard(self).native.local_size(), _shard(self).width]
 
+    @property
+    def target_gpu(self) -> int:
+        """The one rank that holds the table, or -1."""
+        return int(_shard(self).native.placement.partition(":")[2] or -1)
+
     def sparse_read(self, indices: Tensor, name: str | None = None) -> Tensor:
         """`tf.gather` calls it. For an optimizer, the indices are positions in the shard."""
         shard = _shard(self)
