@@ -80,6 +80,23 @@ def test_legacy_optimizers(model):
     assert hasattr(legacy, _compat.COMPUTE_GRADIENTS)
 
 
+def test_a_fresh_copy(model):
+    first = keras.optimizers.AdamW(0.5)
+    first.exclude_from_weight_decay(model.weights[1:])
+    other = _compat.fresh_copy(first)
+    assert other.learning_rate is first.learning_rate
+    assert other.iterations is not first.iterations
+    assert [_compat.decays(other, weight) for weight in model.weights] == [True, False]
+
+
+@keras_2
+def test_lent_slots(model):
+    first, other = (keras.optimizers.legacy.Adam() for _ in range(2))
+    _compat.lend_slots(first, [other])
+    _compat.build_legacy_optimizer(other, model.weights)
+    assert first.get_slot(model.weights[0], "m") is other.get_slot(model.weights[0], "m")
+
+
 @keras_2
 def test_loss_scale(optimizer):
     scale = _compat.legacy_loss_scale(keras.mixed_precision.LossScaleOptimizer(optimizer))

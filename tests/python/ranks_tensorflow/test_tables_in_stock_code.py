@@ -141,12 +141,54 @@ def test_norms_of_a_part_of_a_gradient_are_refused(several_ranks):
         optimizer.apply_gradients([(tf.clip_by_value(gradient_of(table), -1.0, 1.0), table)])
 
 
+def test_a_norm_made_by_hand_must_be_that_of_all_ranks(compiled, several_ranks):
+    table, optimizer = table_of("dynamic"), sok.SGD(1.0)
+
+    def step(measure):
+        rows = gradient_of(table, hvd.DistributedGradientTape)
+        clipped = rows.values * tf.minimum(1.0, 1 / tf.sqrt(measure(rows.values**2)))
+        optimizer.apply_gradients([(tf.IndexedSlices(clipped, rows.indices), table)])
+
+    for measure in (tf.reduce_sum, tf.nn.l2_loss, lambda squares: tf.reduce_max(squares, 0)):
+        with pytest.raises(ValueError, match="use clip_by_global_norm"):
+            compiled(step)(measure)
+    compiled(step)(lambda squares: hvd.allreduce(tf.reduce_sum(squares), op=hvd.Sum))
+    compiled(step)(lambda squares: 2 * tf.reduce_sum(squares, 1, keepdims=True))
+    assert_allclose(rows_of(table)[[0, 3]], ROWS[[0, 3]] - 1, atol=1e-6)
+
+
+def test_a_tables_gradient_is_not_allreduced(compiled, several_ranks):
+    gradient = gradient_of(table_of("stock"))
+    for form in (gradient, tf.convert_to_tensor(gradient)):
+        with pytest.raises(ValueError, match="filter_variables"):
+            compiled(lambda given: hvd.allreduce(given))(form)
+
+
+def test_a_sum_does_not_pass_for_a_mean(several_ranks):
+    table, optimizer = table_of("stock"), hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+
+    def step(values, indices):
+        optimizer.apply_gradients([(tf.IndexedSlices(values, indices, [4, 2]), table)])
+
+    mean = gradient_of(table, hvd.DistributedGradientTape)
+    step(tf.constant(mean.values.numpy()), mean.indices)
+    total = gradient_of(table)
+    for rows in (mean, total):
+        step(rows.values * 1, rows.indices)
+    for values in (tf.constant(total.values.numpy()), total.values + mean.values):
+        with pytest.raises(ValueError, match="one kind of tape"):
+            step(values, total.indices)
+    assert_allclose(rows_of(table)[[0, 3]], ROWS[[0, 3]] - 3, atol=1e-6)
+
+
 def test_a_shard_does_not_pass_for_the_whole_table(compiled, several_ranks):
     table, query = table_of("stock"), tf.ones([1, 2])
     for call in [
         lambda: tf.matmul(query, table, transpose_b=True),
         lambda: query @ tf.transpose(table),
         lambda: tf.einsum("qd,vd->qv", query, tf.math.l2_normalize(table, 1)),
+        lambda: tf.tensordot(query, table, [[1], [1]]),
+        lambda: tf.matmul(query, tf.tanh(2 * table), transpose_b=True),
         lambda: tf.norm(table),
         lambda: tf.gather(table, [1]),
         lambda: table[1],
@@ -177,7 +219,8 @@ def test_a_dynamic_table_does_not_give_a_new_optimizer_the_old_ones_state(folder
     def step(table, optimizer):
         sok.OptimizerWrapper(optimizer).apply_gradients([(gradient_of(table), table)])
 
-    plain, table, first = table_of("dynamic"), table_of("dynamic"), keras.optimizers.Adam(0.1)
+    plain, table = table_of("dynamic"), table_of("dynamic")
+    first, second = (sok.OptimizerWrapper(keras.optimizers.Adam(0.1)) for _ in range(2))
     step(plain, keras.optimizers.SGD(1.0))
     step(plain, keras.optimizers.SGD(2.0))
     assert_allclose(rows_of(plain)[0], ROWS[0] - 3 * hvd.size(), atol=1e-5)
@@ -186,7 +229,7 @@ def test_a_dynamic_table_does_not_give_a_new_optimizer_the_old_ones_state(folder
         with pytest.raises(ValueError, match="an optimizer= of its own"):
             step(each, keras.optimizers.Adam())
     sok.dump(folder, [table], first)
-    sok.load(folder, [table], second := keras.optimizers.Adam(0.1))
+    sok.load(folder, [table], second)
     step(table, second)
     assert_allclose(rows_of(table)[0], ROWS[0] - 0.2, atol=1e-5)
 
@@ -343,3 +386,70 @@ def test_the_spellings_of_soks_scripts():
     assert keys.tolist() == [2, 5]
     assert_allclose(rows, [[11], [12]])
     assert hvd.allreduce(tf.constant(table.size), op=hvd.Sum).numpy()[0] == 3
+
+
+@pytest.mark.parametrize(("kind", "is_legacy"), [("stock", True), ("dynamic", False)])
+def test_a_wrapper_and_its_optimizer_each_count_their_own_steps(kind, is_legacy, folder):
+    def adam():
+        return (legacy() if is_legacy else keras.optimizers).Adam(0.1, epsilon=0.1)
+
+    def make():
+        optimizer = adam()
+        return table_of(kind), tf.Variable(ROWS), optimizer, sok.OptimizerWrapper(optimizer)
+
+    (table, dense, optimizer, wrapper), expected, reference = make(), tf.Variable(ROWS), adam()
+    for step in range(3):
+        if step == 1:
+            optimizer.learning_rate = reference.learning_rate = 0.5
+        if step == 2:
+            sok.dump(folder, [table, dense], optimizer)
+            table, dense, optimizer, wrapper = make()
+            sok.load(folder, [table, dense], optimizer)
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(sok.all2all_dense_embedding(table, np.arange(8)) ** 2) / hvd.size()
+        wrapper.apply_gradients([(tape.gradient(loss, table), table)])
+        optimizer.apply_gradients([(2 * dense, dense)])
+        reference.apply_gradients([(2 * expected, expected)])
+    assert_allclose([rows_of(table), dense], [expected, expected], atol=1e-5)
+
+
+def test_a_wrapper_follows_later_settings():
+    table, optimizer = table_of("dynamic"), keras.optimizers.SGD(1.0)
+    wrapper = sok.OptimizerWrapper(optimizer)
+    optimizer.momentum = 0.5
+    for _ in range(2):
+        wrapper.apply_gradients([(gradient_of(table), table)])
+    assert_allclose(rows_of(table)[0], ROWS[0] - 2.5 * hvd.size(), atol=1e-5)
+
+
+def test_a_wrapper_does_not_drop_state():
+    table, optimizer = table_of("stock"), keras.optimizers.Adam()
+    sok.OptimizerWrapper(optimizer).apply_gradients([(gradient_of(table), table)])
+    with pytest.raises(ValueError, match="call OptimizerWrapper once"):
+        sok.OptimizerWrapper(optimizer).apply_gradients([(gradient_of(table), table)])
+    optimizer.iterations.assign(1)
+    with pytest.raises(ValueError, match="before the optimizer's first step or load"):
+        sok.OptimizerWrapper(optimizer)
+
+
+def test_soks_sgd_steps_any_variables():
+    tables, optimizer = [table_of("stock"), table_of("dynamic")], sok.SGD(1 / hvd.size())
+    for chosen in (tables[:1], tables[1:], tables):
+        optimizer.apply_gradients((gradient_of(table), table) for table in chosen)
+    assert_allclose([rows_of(table)[0] for table in tables], [ROWS[0] - 2] * 2, atol=1e-6)
+
+
+def test_sparse_read_and_evict_loses_no_row():
+    table = table_of("dynamic", mode=f"localized:{hvd.size() - 1}")
+    assert (table.target_gpu, table_of("stock").target_gpu) == (hvd.size() - 1, -1)
+    own = np.arange(8 if hvd.rank() == table.target_gpu else 0)
+    rows, keys, evicted = sok.sparse_read_and_evict(table, own)
+    assert_array_equal(rows, ROWS[own])
+    assert (keys.shape, evicted.shape) == ([0], [0, 2])
+    with pytest.raises(NotImplementedError, match="leave out max_capacity"):
+        sok.sparse_read_and_evict(sok.DynamicVariable(2, max_capacity=8), own)
+
+
+def test_a_session_is_refused_when_the_table_is_made():
+    with tf.Graph().as_default(), pytest.raises(NotImplementedError, match="not a Session"):
+        sok.Variable(tf.ones([4, 2]))

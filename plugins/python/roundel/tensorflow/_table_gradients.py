@@ -6,9 +6,6 @@ import tensorflow as tf
 
 from roundel.tensorflow._types import Gradient, Tensor
 
-PART_OF = "_roundel_part_of"
-"""The mark of a tensor that has only this rank's rows. It holds the table's name."""
-
 
 class KeyedSlices(tf.IndexedSlices):
     """The gradient of a table in the engine. It has no dense form, since its indices are keys."""
@@ -40,13 +37,7 @@ def scaled(gradient: Gradient, factor: Tensor | float) -> Gradient:
         if isinstance(gradient, KeyedSlices):
             return KeyedSlices(values, gradient.indices, gradient.dense_shape, gradient.table)
         return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
-    return marked_like(gradient * tf.cast(factor, gradient.dtype), gradient)
-
-
-def marked_like(result: Tensor, source: object) -> Tensor:
-    if table := getattr(source, PART_OF, None):
-        setattr(result, PART_OF, table)
-    return result
+    return gradient * tf.cast(factor, gradient.dtype)
 
 
 def squared_norm(gradient: Gradient) -> Tensor:

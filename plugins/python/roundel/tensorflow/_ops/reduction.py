@@ -9,6 +9,7 @@ from roundel.common._compression import Compressor, split_compressor
 from roundel.common._ops import Average, Request, Sum
 from roundel.tensorflow._ops.dispatch import run, start
 from roundel.tensorflow._ops.rank_ops import member_count
+from roundel.tensorflow._table_parts import require_reducible
 from roundel.tensorflow._types import Gradient, Tensor
 
 
@@ -83,6 +84,8 @@ def reduce_sparse(
 def reduce_group(
     request: Request, values: Sequence[Gradient], compression: Compressor
 ) -> list[Gradient]:
+    for value in values:
+        require_reducible(value)
     sparse = [request.kind == "allreduce" and stays_sparse(value, request.op) for value in values]
     dense = [value for value, is_sparse in zip(values, sparse, strict=True) if not is_sparse]
     slices = [value for value, is_sparse in zip(values, sparse, strict=True) if is_sparse]

@@ -23,6 +23,7 @@ from roundel.tensorflow._optim.rates import current_rates
 from roundel.tensorflow._optim.reduce_once import local_to_tape
 from roundel.tensorflow._shard import TensorFlowShard, shard_of, updating_all
 from roundel.tensorflow._table_gradients import scaled, squared_norm
+from roundel.tensorflow._table_parts import note_step
 from roundel.tensorflow._types import Gradient, Gradients, Optimizer, Tensor, Variable
 
 WRAPPER_OF = "_roundel_wrapper_of"
@@ -122,15 +123,17 @@ def _is_from_tape(gradient: Gradient | None, shard: TensorFlowShard) -> Tensor:
 
     def rule(origins: list[Origin]) -> bool:
         [origin], is_taped = origins, local_to_tape(shard.variable, ()) is not None
+        if LOCAL in origin and () not in origin:
+            return False
         if not (is_taped and shard.plain_gradients) or _native.size() == 1:
             return is_taped
-        if (LOCAL in origin) == (() in origin) or {FOREIGN, ()} <= origin:
+        if () not in origin or origin & {LOCAL, FOREIGN}:
             raise ValueError(
                 f"Roundel cannot tell whether this gradient of table {shard.name!r} is the sum "
                 "over the ranks, as from a plain tape, or their mean: it mixes both, or has come "
                 "through NumPy. Take all of the table's gradients from one kind of tape"
             )
-        return () in origin
+        return True
 
     origin = origin_of(gradient)
     if origin <= {FOREIGN}:  # The program may use the other kind of tape after this trace.
@@ -173,6 +176,7 @@ class TableUpdater:
         tables = {i: shard for i, shard in tables.items() if gradients[i] is not None}
         if not tables:
             return gradients, update
+        note_step(shard.name for shard in tables.values())
         loss_scale, unscaled_by = _loss_scales(optimizer)
         size, due, sums = number(_native.size()), [], []
         for i, shard in tables.items():

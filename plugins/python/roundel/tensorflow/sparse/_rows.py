@@ -46,7 +46,8 @@ def export(var: Variable) -> tuple[Tensor, Tensor]:
     if not shard.is_external:
         return _pair(shard, shard.native.local_rows(array))
     own = shard.own_ids
-    return tf.range(own.start, own.stop, own.step, tf.int64), tf.identity(var)
+    with shard.updating():  # With their keys, these rows do not pass for the whole table.
+        return tf.range(own.start, own.stop, own.step, tf.int64), tf.identity(var)
 
 
 def gather(var: Variable) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,108 @@
+"""Marks the tensors that have only this rank's part of a table or of its gradient.
+
+Each op hands the mark on, eagerly and in a trace. That costs it a callback, so it starts when a
+tensor is marked, and ends when the tables have been stepped.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+import tensorflow as tf
+
+from roundel.tensorflow._compat import add_op_callback, discard_op_callback, eager_mode
+from roundel.tensorflow._graph.call_hooks import outside
+from roundel.tensorflow._graph.marks import check_at_each_call, mark_behind
+from roundel.tensorflow._types import Gradient, Tensor
+
+PART_OF = "_roundel_part_of"
+_REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod", "EuclideanNorm")
+# Collectives see all ranks. The outputs of calls and of control flow are unrelated to each other.
+_OPAQUE = ("Roundel", "__", "Stateful", "Stateless", "PartitionedCall", "If", "While", "Case")
+
+_unstepped: set[str] = set()
+
+
+class Part(NamedTuple):
+    table: str
+    kind: Literal["rows", "gradient", "statistic"]
+    """A statistic, such as a norm, is reduced over the rows of a gradient."""
+
+
+def mark(tensor: Tensor, part: Part) -> None:
+    setattr(tensor, PART_OF, part)
+    if part.kind == "gradient":
+        _unstepped.add(part.table)
+    with eager_mode():  # Or TensorFlow would report only the ops on its fast path.
+        add_op_callback(_after_op)
+
+
+def note_step(tables: Iterable[str]) -> None:
+    _unstepped.difference_update(tables)
+    if not _unstepped:
+        discard_op_callback(_after_op)
+
+
+def carrier_of(value: object) -> Tensor:
+    """A gradient's indices have the mark too. They stay the same when a program scales it."""
+    return value.indices if isinstance(value, tf.IndexedSlices) else value
+
+
+def part_of(value: object) -> Part | None:
+    part = mark_behind(outside(carrier_of(value)), PART_OF)
+    return part if isinstance(part, Part) else None
+
+
+def part_message(table: str) -> str:
+    return (
+        f"this call would see only this rank's part of table {table!r}, or of its gradient. "
+        "With roundel.tensorflow.sparse, read rows with a lookup or gather, and for gradients "
+        "use clip_by_global_norm(gradients, variables, clip_norm), which also returns the norm"
+    )
+
+
+def _refuse_reduction(tensor: Tensor) -> None:
+    if (part := part_of(tensor)) and part.kind == "gradient":
+        raise ValueError(
+            f"the gradient of table {part.table!r} is already summed over the ranks, and each has "
+            "other rows of it: leave it out of this reduction, with filter_variables"
+        )
+
+
+def require_reducible(value: Gradient) -> None:
+    check_at_each_call(carrier_of(value), PART_OF, _refuse_reduction)
+
+
+def _reduces_rows(kind: str, inputs: Sequence[Tensor]) -> bool:
+    if kind not in _REDUCTIONS or (axes := tf.get_static_value(inputs[1])) is None:
+        return False
+    return any(axis in (0, -(inputs[0].shape.rank or 0)) for axis in axes.flat)
+
+
+def _hand_on(kind: str, inputs: Sequence[Tensor], result: Tensor) -> None:
+    floats = [tensor for tensor in inputs if tensor.dtype.is_floating]
+    parts = {part.kind: part for part in map(part_of, floats) if part}
+    if "statistic" in parts and "gradient" in parts:
+        raise ValueError(part_message(parts["statistic"].table))
+    part = parts.get("statistic") or parts.get("gradient") or parts.get("rows")
+    if part is None or not result.dtype.is_floating:
+        return
+    is_number = result.shape.rank == 0
+    if part.kind == "gradient" and (is_number or _reduces_rows(kind, inputs)):
+        part = Part(part.table, "statistic")
+    if not (part.kind == "rows" and is_number):  # It may be a penalty, which has its own error.
+        setattr(result, PART_OF, part)
+
+
+def _after_op(
+    op_type: str | bytes,
+    inputs: Sequence[Tensor],
+    _attrs: object,
+    outputs: Sequence[Tensor] | None,
+    *_: object,
+    **__: object,
+) -> None:
+    if tf.executing_eagerly() and not any(hasattr(tensor, PART_OF) for tensor in inputs):
+        return
+    if not (kind := tf.compat.as_str_any(op_type)).startswith(_OPAQUE):
+        for index, output in enumerate(outputs or ()):
+            _hand_on(kind, [inputs[index]] if kind == "IdentityN" else inputs, output)
