@@ -67,6 +67,9 @@ def test_the_variable_of_a_table_in_the_engine_does_not_pass_for_its_rows():
     gradient = gradient_of(table)
     for message, call in [
         ("gather or export", table.numpy),
+        ("gather or export", lambda: tf.square(table)),
+        ("gather or export", lambda: tf.concat([table, table], 0)),
+        ("gather or export", lambda: table * 2),
         ("gather or export", lambda: tf.convert_to_tensor(table)),
         ("gather or export", lambda: tf.matmul(tf.ones([1, 1]), table)),
         ("set them with assign", lambda: table.assign(tf.ones(table.shape))),
@@ -157,6 +160,17 @@ def test_a_norm_made_by_hand_must_be_that_of_all_ranks(compiled, several_ranks):
     assert_allclose(rows_of(table)[[0, 3]], ROWS[[0, 3]] - 1, atol=1e-6)
 
 
+def test_the_norm_counts_an_id_of_two_lookups_once():
+    table = table_of("stock")
+    gradient = gradient_of(
+        table,
+        hvd.DistributedGradientTape,
+        lambda: tf.reduce_sum(sok.all2all_dense_embedding(table, [3])),
+    )
+    _, norm = sok.clip_by_global_norm([gradient], [table], 1.0)
+    assert_allclose(norm, np.linalg.norm([1, 1, 2, 2]), rtol=1e-6)
+
+
 def test_a_tables_gradient_is_not_allreduced(compiled, several_ranks):
     gradient = gradient_of(table_of("stock"))
     for form in (gradient, tf.convert_to_tensor(gradient)):
@@ -192,11 +206,18 @@ def test_a_shard_does_not_pass_for_the_whole_table(compiled, several_ranks):
         lambda: tf.norm(table),
         lambda: tf.gather(table, [1]),
         lambda: table[1],
+        lambda: (2 * table)[1],
+        lambda: tf.gather_nd(table, [[1]]),
+        lambda: tf.nn.embedding_lookup(tf.math.l2_normalize(table, 1), [1]),
+        lambda: tf.math.top_k(tf.reduce_sum(table * query, 1)),
     ]:
         with pytest.raises(ValueError, match="only this rank's"):
             compiled(call)()
     own = ROWS[hvd.rank() :: hvd.size()]
     assert_allclose(tf.norm(table, axis=1), np.linalg.norm(own, axis=1), rtol=1e-6)
+    assert_array_equal(compiled(lambda: (2 * table)[:, 1])(), 2 * own[:, 1])
+    with pytest.raises(ValueError, match="ids for positions"):
+        getattr(table, "_value", table).scatter_nd_update([[1]], query)
 
 
 def test_a_row_of_a_whole_table_can_be_assigned_by_index():

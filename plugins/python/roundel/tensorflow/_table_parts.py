@@ -7,6 +7,7 @@ tensor is marked, and ends when the tables have been stepped.
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from roundel.tensorflow._compat import add_op_callback, discard_op_callback, eager_mode
@@ -72,10 +73,20 @@ def require_reducible(value: Gradient) -> None:
     check_at_each_call(carrier_of(value), PART_OF, _refuse_reduction)
 
 
-def _reduces_rows(kind: str, inputs: Sequence[Tensor]) -> bool:
-    if kind not in _REDUCTIONS or (axes := tf.get_static_value(inputs[1])) is None:
-        return False
-    return any(axis in (0, -(inputs[0].shape.rank or 0)) for axis in axes.flat)
+def _is_along_rows(tensor: Tensor, axes: Tensor) -> bool:
+    known = tf.get_static_value(axes)
+    return known is not None and any(a in (0, -(tensor.shape.rank or 0)) for a in np.ravel(known))
+
+
+def _uses_positions(kind: str, inputs: Sequence[Tensor], result: Tensor) -> bool:
+    """Whether the op takes or gives numbers of rows, which a program would take for ids."""
+    if kind in ("GatherV2", "ArgMax", "ArgMin"):
+        return _is_along_rows(inputs[0], inputs[-1])
+    if kind in ("Slice", "StridedSlice"):
+        return not inputs[0].shape[:1].is_compatible_with(result.shape[:1])
+    if kind == "TopKV2":
+        return bool(inputs[0].shape.rank == 1)
+    return kind.startswith(("GatherNd", "SparseSegment", "SparseTensorDenseMatMul"))
 
 
 def _hand_on(kind: str, inputs: Sequence[Tensor], result: Tensor) -> None:
@@ -83,11 +94,14 @@ def _hand_on(kind: str, inputs: Sequence[Tensor], result: Tensor) -> None:
     parts = {part.kind: part for part in map(part_of, floats) if part}
     if "statistic" in parts and "gradient" in parts:
         raise ValueError(part_message(parts["statistic"].table))
+    if "rows" in parts and _uses_positions(kind, inputs, result):
+        raise ValueError(part_message(parts["rows"].table))
     part = parts.get("statistic") or parts.get("gradient") or parts.get("rows")
     if part is None or not result.dtype.is_floating:
         return
     is_number = result.shape.rank == 0
-    if part.kind == "gradient" and (is_number or _reduces_rows(kind, inputs)):
+    reduces_rows = kind in _REDUCTIONS and _is_along_rows(*inputs)
+    if part.kind == "gradient" and (is_number or reduces_rows):
         part = Part(part.table, "statistic")
     if not (part.kind == "rows" and is_number):  # It may be a penalty, which has its own error.
         setattr(result, PART_OF, part)

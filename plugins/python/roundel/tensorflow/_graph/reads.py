@@ -34,6 +34,7 @@ _Lineage: TypeAlias = Tensor | weakref.ref[Tensor] | tuple["_Lineage", ...] | No
 _watchers: weakref.WeakSet[object] = weakref.WeakSet()
 _listeners: weakref.WeakSet[object] = weakref.WeakSet()
 """Those who need each read of a variable to be an op that callbacks see."""
+_read_in_python: set[type] = set()
 
 
 def _lineage_of(tensor: Tensor | None) -> _Lineage:
@@ -61,12 +62,22 @@ def _execute(*args: object) -> object:
     """Leaves TensorFlow's fast path, which would read a variable without telling the callback."""
     if _listeners and any(isinstance(arg, BaseResourceVariable) for arg in tf.nest.flatten(args)):
         raise LeaveFastPath("Roundel follows the reads of variables")
+    for arg in args if _read_in_python else ():
+        kind = type(arg)
+        if kind in _read_in_python or (kind is list and _read_in_python & {*map(type, arg)}):
+            raise LeaveFastPath("this variable checks its reads")
     return fast_path_execute(*args)
+
+
+def read_in_python(kind: type) -> None:
+    """Has eager ops read this class of variable through its methods."""
+    _read_in_python.add(kind)
+    set_fast_path(_execute)
 
 
 def report_reads(listener: object, is_wanted: bool = True) -> None:
     (_listeners.add if is_wanted else _listeners.discard)(listener)
-    set_fast_path(_execute if _listeners else fast_path_execute)
+    set_fast_path(_execute if _listeners or _read_in_python else fast_path_execute)
 
 
 def follow_reads(watcher: object, is_wanted: bool) -> None:

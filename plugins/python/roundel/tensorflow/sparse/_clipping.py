@@ -11,6 +11,14 @@ from roundel.tensorflow._table_gradients import squared_norm
 from roundel.tensorflow._types import Gradient, Tensor, Variable
 
 
+def _merged(gradient: Gradient) -> Tensor:
+    """Returns a row for each id. Each lookup of a table gives rows of its own."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    ids, positions = tf.unique(gradient.indices)
+    return tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(ids))
+
+
 def clip_by_global_norm(
     gradients: Sequence[Gradient | None], variables: Sequence[Variable], clip_norm: float | Tensor
 ) -> tuple[list[Gradient | None], Tensor]:
@@ -27,7 +35,7 @@ def clip_by_global_norm(
     mirrored = sharded = tf.constant(0, tf.float64)
     for gradient, variable in zip(gradients, variables, strict=True):
         shard = shard_of(variable)
-        squares = 0 if gradient is None else squared_norm(gradient)
+        squares = 0 if gradient is None else squared_norm(_merged(gradient) if shard else gradient)
         if shard is None or shard.native.placement == "replicated":
             mirrored += squares
         else:

@@ -23,7 +23,7 @@ from roundel.tensorflow._types import Gradient, Tensor
 
 def _refuse(value: object) -> None:
     if hasattr(value, "assign") and (shard := shard_of(value)):
-        shard.require_rows_in_variable()  # An eager op may read it without Python.
+        shard.require_rows_in_variable()
         if shard.is_partial:
             raise ValueError(part_message(shard.name))
     elif (part := part_of(value)) and part.kind != "statistic":

@@ -11,6 +11,7 @@ from roundel.common._keras._compat import STORED_VALUE
 from roundel.common._types import Function
 from roundel.tensorflow._compat import ResourceVariable, could_possibly_record, slot_key_of
 from roundel.tensorflow._dlpack import to_capsule
+from roundel.tensorflow._graph.reads import read_in_python
 from roundel.tensorflow._graph.run_hooks import at_each_run
 from roundel.tensorflow._ops.table_ops import NOT_EXPORTABLE
 from roundel.tensorflow._shard import TensorFlowShard, plain_of, require_all_rows, rows_at, shard_of
@@ -136,6 +137,21 @@ def _guarding(write: Function) -> Function:
     return guarded
 
 
+def _by_position(write: Function) -> Function:
+    """Guards a scatter. Optimizers that are not wrapped need only those that add or subtract."""
+
+    @functools.wraps(write)
+    def guarded(variable: Variable, *args: object, **kwargs: object) -> object:
+        if (shard := _shard(variable)).is_partial and not shard.is_updating:
+            raise ValueError(
+                f"{write.__name__} would take ids for positions in this rank's shard of table "
+                f"{shard.name!r}: use assign of roundel.tensorflow.sparse"
+            )
+        return write(variable, *args, **kwargs)
+
+    return _guarding(guarded)
+
+
 def _marking(read: Function) -> Function:
     @functools.wraps(read)
     def marking(variable: Variable) -> Tensor:
@@ -158,8 +174,14 @@ class _PlainVariable(_Sharded, ResourceVariable):
     assign_sub = _guarding(ResourceVariable.assign_sub)
     scatter_add = _guarding(ResourceVariable.scatter_add)
     scatter_sub = _guarding(ResourceVariable.scatter_sub)
-    scatter_update = _guarding(ResourceVariable.scatter_update)
-    scatter_nd_update = _guarding(ResourceVariable.scatter_nd_update)
+    scatter_update = _by_position(ResourceVariable.scatter_update)
+    scatter_mul = _by_position(ResourceVariable.scatter_mul)
+    scatter_div = _by_position(ResourceVariable.scatter_div)
+    scatter_min = _by_position(ResourceVariable.scatter_min)
+    scatter_max = _by_position(ResourceVariable.scatter_max)
+    scatter_nd_update = _by_position(ResourceVariable.scatter_nd_update)
+    scatter_nd_add = _by_position(ResourceVariable.scatter_nd_add)
+    scatter_nd_sub = _by_position(ResourceVariable.scatter_nd_sub)
 
     def __deepcopy__(self, memo: dict[int, object]) -> object:
         require_all_rows([self])
@@ -186,6 +208,7 @@ def variable_for(shard: TensorFlowShard, value: Tensor, trainable: bool) -> Vari
     hook_keras_2()
     hook_lookups()
     hook_parts()
+    read_in_python(_PlainVariable)
     name = "".join(c if c.isascii() and c.isalnum() else "_" for c in f"sharded_{shard.name}")
     if IS_KERAS_3:
         variable = _KerasVariable(
