@@ -453,7 +453,9 @@ def test_a_wrapper_does_not_drop_state():
         sok.OptimizerWrapper(optimizer)
 
 
-def test_soks_sgd_steps_any_variables():
+def test_soks_sgd_steps_any_variables(monkeypatch):
+    if not hasattr(keras, "ops"):  # As SOK's init() does.
+        monkeypatch.setattr(tf.keras, "optimizers", legacy())
     tables, optimizer = [table_of("stock"), table_of("dynamic")], sok.SGD(1 / hvd.size())
     for chosen in (tables[:1], tables[1:], tables):
         optimizer.apply_gradients((gradient_of(table), table) for table in chosen)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from roundel.common._keras.layers import package_of
 from roundel.common._types import Function
 from roundel.tensorflow._compat import refuse_saving
 from roundel.tensorflow._shard import plain_of, require_all_rows, shard_of, updating_all
@@ -20,7 +21,8 @@ from roundel.tensorflow.sparse._weights import set_tables, weight_of
 if TYPE_CHECKING:
     from keras import Layer
 
-keras = tf.keras
+keras = sys.modules[package_of(tf.keras.Model)]
+"""Not `tf.keras`, whose `optimizers` a script for SOK may replace with the legacy ones."""
 IS_KERAS_3 = hasattr(keras, "ops")
 
 

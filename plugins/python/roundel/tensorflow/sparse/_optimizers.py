@@ -20,7 +20,7 @@ from roundel.tensorflow._optim.step_backend import StepBackend
 from roundel.tensorflow._optim.table_updater import WRAPPER_OF
 from roundel.tensorflow._shard import plain_of
 from roundel.tensorflow._types import Gradient, Optimizer, Variable
-from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, hook_keras_2
+from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, hook_keras_2, keras
 
 _WRAPPERS = "_roundel_wrappers"
 
@@ -131,7 +131,7 @@ class SGD(sparse.SGD):
         keys = frozenset(map(key_of, variables))
         if (known := next(filter(keys.issubset, self._optimizers), keys)) not in self._optimizers:
             with tf.init_scope():
-                self._optimizers[known] = _stepping_tables(tf.keras.optimizers.SGD())
+                self._optimizers[known] = _stepping_tables(keras.optimizers.SGD())
                 self._optimizers[known].build(variables)
         return self._optimizers[known]
 

@@ -64,6 +64,7 @@ def _densify(
     setattr(dense, PART_OF, part)
     return dense
 
+
 def _checking_list(global_norm: Function) -> Function:
     @functools.wraps(global_norm)
     def checking(t_list: Iterable[Gradient | None], *args: object, **kwargs: object) -> object:
@@ -72,6 +73,7 @@ def _checking_list(global_norm: Function) -> Function:
         return global_norm(t_list, *args, **kwargs)
 
     return checking
+
 
 def _checking_norm(norm: Function, axis_name: str) -> Function:
     """Each row's own norm is right. The axis is the third argument."""
@@ -85,6 +87,7 @@ def _checking_norm(norm: Function, axis_name: str) -> Function:
 
     return checking
 
+
 def _checking_arguments(function: Function) -> Function:
     @functools.wraps(function)
     def checking(*args: object, **kwargs: object) -> object:
@@ -92,6 +95,7 @@ def _checking_arguments(function: Function) -> Function:
         return function(*args, **kwargs)
 
     return checking
+
 
 @functools.cache
 def hook_parts() -> None:
