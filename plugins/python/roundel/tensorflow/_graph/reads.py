@@ -62,9 +62,8 @@ def _execute(*args: object) -> object:
     """Leaves TensorFlow's fast path, which would read a variable without telling the callback."""
     if _listeners and any(isinstance(arg, BaseResourceVariable) for arg in tf.nest.flatten(args)):
         raise LeaveFastPath("Roundel follows the reads of variables")
-    for arg in args if _read_in_python else ():
-        kind = type(arg)
-        if kind in _read_in_python or (kind is list and _read_in_python & {*map(type, arg)}):
+    for arg in args if (kinds := _read_in_python) else ():
+        if type(arg) in kinds or (type(arg) is list and not kinds.isdisjoint(map(type, arg))):
             raise LeaveFastPath("this variable checks its reads")
     return fast_path_execute(*args)
 

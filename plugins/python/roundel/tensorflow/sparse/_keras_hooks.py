@@ -21,8 +21,9 @@ from roundel.tensorflow.sparse._weights import set_tables, weight_of
 if TYPE_CHECKING:
     from keras import Layer
 
-keras = sys.modules[package_of(tf.keras.Model)]
-"""Not `tf.keras`, whose `optimizers` a script for SOK may replace with the legacy ones."""
+keras = tf.keras
+KERAS_PACKAGE = sys.modules[package_of(keras.Model)]
+"""It keeps its `optimizers` if a script for SOK replaces those of `tf.keras`."""
 IS_KERAS_3 = hasattr(keras, "ops")
 
 
@@ -182,7 +183,7 @@ def hook_keras_2() -> None:
 
 @functools.cache
 def hook_keras() -> None:
-    hook_optimizers(keras)
+    hook_optimizers(KERAS_PACKAGE)
     _patch(keras.layers.Layer, "save_own_variables", _refusing_shards)
     _patch(keras.layers.Layer, "load_own_variables", _refusing_shards)
     _patch(keras.layers.Layer, "get_weights", _getting_rows)

@@ -20,7 +20,7 @@ from roundel.tensorflow._optim.step_backend import StepBackend
 from roundel.tensorflow._optim.table_updater import WRAPPER_OF
 from roundel.tensorflow._shard import plain_of
 from roundel.tensorflow._types import Gradient, Optimizer, Variable
-from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, hook_keras_2, keras
+from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, KERAS_PACKAGE, hook_keras_2
 
 _WRAPPERS = "_roundel_wrappers"
 
@@ -59,7 +59,8 @@ class _Wrappers:
 
     def make(self) -> Optimizer:
         hooks = hooks_of(self._original)
-        wrapper = _stepping_tables(fresh_copy(self._original), hooks and hooks.step_backend.policy)
+        policy = None if hooks is None else hooks.step_backend.policy
+        wrapper = _stepping_tables(fresh_copy(self._original), policy)
         for name in {"apply", "apply_gradients"} & vars(wrapper).keys():
             vars(wrapper)[name] = functools.partial(self._apply, vars(wrapper)[name])
         vars(wrapper)[WRAPPER_OF] = self
@@ -131,7 +132,7 @@ class SGD(sparse.SGD):
         keys = frozenset(map(key_of, variables))
         if (known := next(filter(keys.issubset, self._optimizers), keys)) not in self._optimizers:
             with tf.init_scope():
-                self._optimizers[known] = _stepping_tables(keras.optimizers.SGD())
+                self._optimizers[known] = _stepping_tables(KERAS_PACKAGE.optimizers.SGD())
                 self._optimizers[known].build(variables)
         return self._optimizers[known]
 
