@@ -104,6 +104,9 @@ class _Sharded:
             _refuse_index(shard)
         return ResourceVariable.sparse_read(plain_of(self), indices, name)
 
+    def gather_nd(self, indices: Tensor, name: str | None = None) -> Tensor:
+        return tf.raw_ops.GatherNd(params=plain_of(self).value(), indices=indices, name=name)
+
     def __getitem__(self, index: object) -> Tensor:
         if _shard(self).is_partial:
             _refuse_index(_shard(self))
