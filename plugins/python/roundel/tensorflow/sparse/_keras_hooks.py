@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from roundel.common._keras.layers import package_of
 from roundel.common._types import Function
 from roundel.tensorflow._compat import refuse_saving
 from roundel.tensorflow._shard import plain_of, require_all_rows, shard_of, updating_all
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from keras import Layer
 
 keras = tf.keras
+KERAS_PACKAGE = sys.modules[package_of(keras.Model)]
+"""It keeps its `optimizers` if a script for SOK replaces those of `tf.keras`."""
 IS_KERAS_3 = hasattr(keras, "ops")
 
 
@@ -180,7 +183,7 @@ def hook_keras_2() -> None:
 
 @functools.cache
 def hook_keras() -> None:
-    hook_optimizers(keras)
+    hook_optimizers(KERAS_PACKAGE)
     _patch(keras.layers.Layer, "save_own_variables", _refusing_shards)
     _patch(keras.layers.Layer, "load_own_variables", _refusing_shards)
     _patch(keras.layers.Layer, "get_weights", _getting_rows)

@@ -11,10 +11,11 @@ from roundel.common._keras._compat import STORED_VALUE
 from roundel.common._types import Function
 from roundel.tensorflow._compat import ResourceVariable, could_possibly_record, slot_key_of
 from roundel.tensorflow._dlpack import to_capsule
+from roundel.tensorflow._graph.reads import read_in_python
 from roundel.tensorflow._graph.run_hooks import at_each_run
 from roundel.tensorflow._ops.table_ops import NOT_EXPORTABLE
 from roundel.tensorflow._shard import TensorFlowShard, plain_of, require_all_rows, rows_at, shard_of
-from roundel.tensorflow._table_gradients import PART_OF
+from roundel.tensorflow._table_parts import Part, mark
 from roundel.tensorflow._types import Tensor, Variable
 from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, hook_keras, hook_keras_2
 from roundel.tensorflow.sparse._own_keys import hook_lookups, read_own
@@ -88,6 +89,11 @@ class _Sharded:
         """How many rows this rank holds, and their width."""
         return [_shard(self).native.local_size(), _shard(self).width]
 
+    @property
+    def target_gpu(self) -> int:
+        """The one rank that holds the table, or -1."""
+        return int(_shard(self).native.placement.partition(":")[2] or -1)
+
     def sparse_read(self, indices: Tensor, name: str | None = None) -> Tensor:
         """`tf.gather` calls it. For an optimizer, the indices are positions in the shard."""
         shard = _shard(self)
@@ -97,6 +103,9 @@ class _Sharded:
         if (shard.is_partial or trains_replica) and not shard.is_updating:
             _refuse_index(shard)
         return ResourceVariable.sparse_read(plain_of(self), indices, name)
+
+    def gather_nd(self, indices: Tensor, name: str | None = None) -> Tensor:
+        return tf.raw_ops.GatherNd(params=plain_of(self).value(), indices=indices, name=name)
 
     def __getitem__(self, index: object) -> Tensor:
         if _shard(self).is_partial:
@@ -131,6 +140,21 @@ def _guarding(write: Function) -> Function:
     return guarded
 
 
+def _by_position(write: Function) -> Function:
+    """Guards a scatter. Optimizers that are not wrapped need only those that add or subtract."""
+
+    @functools.wraps(write)
+    def guarded(variable: Variable, *args: object, **kwargs: object) -> object:
+        if (shard := _shard(variable)).is_partial and not shard.is_updating:
+            raise ValueError(
+                f"{write.__name__} would take ids for positions in this rank's shard of table "
+                f"{shard.name!r}: use assign of roundel.tensorflow.sparse"
+            )
+        return write(variable, *args, **kwargs)
+
+    return _guarding(guarded)
+
+
 def _marking(read: Function) -> Function:
     @functools.wraps(read)
     def marking(variable: Variable) -> Tensor:
@@ -139,7 +163,7 @@ def _marking(read: Function) -> Function:
         shard.require_rows_in_variable()
         rows = read(variable)
         if shard.is_partial and not shard.is_updating:
-            setattr(rows, PART_OF, shard.name)
+            mark(rows, Part(shard.name, "rows"))
         return rows
 
     return marking
@@ -153,8 +177,14 @@ class _PlainVariable(_Sharded, ResourceVariable):
     assign_sub = _guarding(ResourceVariable.assign_sub)
     scatter_add = _guarding(ResourceVariable.scatter_add)
     scatter_sub = _guarding(ResourceVariable.scatter_sub)
-    scatter_update = _guarding(ResourceVariable.scatter_update)
-    scatter_nd_update = _guarding(ResourceVariable.scatter_nd_update)
+    scatter_update = _by_position(ResourceVariable.scatter_update)
+    scatter_mul = _by_position(ResourceVariable.scatter_mul)
+    scatter_div = _by_position(ResourceVariable.scatter_div)
+    scatter_min = _by_position(ResourceVariable.scatter_min)
+    scatter_max = _by_position(ResourceVariable.scatter_max)
+    scatter_nd_update = _by_position(ResourceVariable.scatter_nd_update)
+    scatter_nd_add = _by_position(ResourceVariable.scatter_nd_add)
+    scatter_nd_sub = _by_position(ResourceVariable.scatter_nd_sub)
 
     def __deepcopy__(self, memo: dict[int, object]) -> object:
         require_all_rows([self])
@@ -181,6 +211,7 @@ def variable_for(shard: TensorFlowShard, value: Tensor, trainable: bool) -> Vari
     hook_keras_2()
     hook_lookups()
     hook_parts()
+    read_in_python(_PlainVariable)
     name = "".join(c if c.isascii() and c.isalnum() else "_" for c in f"sharded_{shard.name}")
     if IS_KERAS_3:
         variable = _KerasVariable(
