@@ -267,6 +267,18 @@ def test_a_rank_that_has_joined_goes_on_serving_its_rows(kind):
     assert_allclose(model.contents()[0], reference.table, atol=1e-5)
 
 
+@pytest.mark.parametrize("way", [lambda function: function, tf.function])
+def test_clipping_is_refused_while_a_rank_has_joined(several_ranks, way):
+    table = sok.Variable(np.ones((8, 3), np.float32))
+    rows = tf.IndexedSlices(tf.ones([1, 3]), tf.constant([0]), tf.constant(table.shape))
+    clip = way(lambda: sok.clip_by_global_norm([rows], [table], 1.0)[1])
+    assert_allclose(clip(), np.sqrt(3 * hvd.size()), rtol=1e-6)
+    if hvd.rank() > 0:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="a rank that has joined"):
+            clip()
+    hvd.join()
+
+
 def test_a_frozen_table_beside_one_that_trains_outlives_a_join():
     tables = [sok.Variable(np.ones((8, 3), np.float32), trainable=each) for each in (False, True)]
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd.Sum)

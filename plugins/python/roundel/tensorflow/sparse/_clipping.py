@@ -4,11 +4,18 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from roundel import _native
 from roundel.common._ops import Request, Sum
+from roundel.tensorflow._graph.control_flow import require
 from roundel.tensorflow._ops.dispatch import run
 from roundel.tensorflow._shard import shard_of
 from roundel.tensorflow._table_gradients import squared_norm
 from roundel.tensorflow._types import Gradient, Tensor, Variable
+
+_JOINED = (
+    "clip_by_global_norm cannot reach the rows of a rank that has joined: give all ranks equally "
+    "many batches, which may be empty"
+)
 
 
 def _merged(gradient: Gradient) -> Tensor:
@@ -31,6 +38,9 @@ def clip_by_global_norm(
 
     Returns:
         The clipped gradients, and the norm before clipping.
+
+    Raises:
+        tf.errors.InvalidArgumentError: A rank has joined.
     """
     mirrored = sharded = tf.constant(0, tf.float64)
     for gradient, variable in zip(gradients, variables, strict=True):
@@ -40,6 +50,8 @@ def clip_by_global_norm(
             mirrored += squares
         else:
             sharded += squares
-    [sharded] = run(Request("allreduce", "roundel.norm", (), Sum), [sharded])
-    norm = tf.cast(tf.sqrt(mirrored + sharded), tf.float32)
+    [totals] = run(Request("allreduce", "roundel.norm", (), Sum), [tf.stack([sharded, 1])])
+    if any(map(shard_of, variables)):
+        require(tf.equal(totals[1], _native.size()), _JOINED)
+    norm = tf.cast(tf.sqrt(mirrored + totals[0]), tf.float32)
     return tf.clip_by_global_norm(gradients, clip_norm, norm)[0], norm
