@@ -36,16 +36,14 @@ from roundel.torch._ops.dispatch import run
 from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
 from roundel.torch._ops.segments import upload
 from roundel.torch._ops.tensors import on_host, overlaps_itself
-from roundel.torch._shard_tensor import (
+from roundel.torch._shard_tensor.stepping import cover_shards, cover_weight, expose_shards
+from roundel.torch._shard_tensor.tensor import (
     SAVE_REMEDY,
     Layout,
     Part,
     ShardTensor,
-    cover_shards,
-    cover_weight,
     covered,
     edits_of,
-    expose_shards,
 )
 
 _GAUGE = (0.96, 0.28)

@@ -22,7 +22,7 @@ from roundel.torch._optim.sparse_momentum import densify_for_momentum, restore_s
 from roundel.torch._optim.table_updater import TableUpdater
 from roundel.torch._optim.versions import address_of
 from roundel.torch._shard import is_of_table, shard_of
-from roundel.torch._shard_tensor import cover_shards
+from roundel.torch._shard_tensor.stepping import cover_shards
 from roundel.torch._sync_batch_norm import agree_on_numbers, norms_with
 
 Arguments = tuple[tuple[object, ...], dict[str, object]]

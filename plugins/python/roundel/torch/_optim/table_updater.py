@@ -13,7 +13,7 @@ from roundel.torch._compat import as_ordinary_tensors
 from roundel.torch._gpu_exchange import some_have_joined
 from roundel.torch._optim.gradient import OptimizerPolicy
 from roundel.torch._shard import TorchShard, shard_of
-from roundel.torch._shard_tensor import expose_shards, watch_step
+from roundel.torch._shard_tensor.stepping import expose_shards, watch_step
 
 
 class TableUpdater:

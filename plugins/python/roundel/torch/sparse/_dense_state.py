@@ -10,7 +10,7 @@ from roundel import _native
 from roundel.common._types import Capsule, StateDict
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.tensors import from_plain, on_host
-from roundel.torch._shard_tensor import require_whole
+from roundel.torch._shard_tensor.tensor import require_whole
 
 _FRAMEWORK = "torch"
 

@@ -20,7 +20,7 @@ from roundel.torch._compat import (
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.submit import start
 from roundel.torch._shard import TorchShard
-from roundel.torch._shard_tensor import SAVE_REMEDY
+from roundel.torch._shard_tensor.tensor import SAVE_REMEDY
 
 _COPIES = ("alias", "detach", "clone", "_to_copy")
 _FILLS = ("copy_", "fill_", "zero_", "zeros_like", "empty_like")

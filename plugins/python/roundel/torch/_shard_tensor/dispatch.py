@@ -1,0 +1,161 @@
+"""Sends each operation on a ShardTensor to the code for its kind, or refuses it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from roundel.common._types import Function
+from roundel.torch._compat import (
+    Operator,
+    as_ordinary_tensors,
+    current_backward_pass,
+    is_dynamo_compiling,
+    sparse_values,
+)
+from roundel.torch._shard_tensor.elementwise import (
+    CASTS,
+    edit_of,
+    is_elementwise,
+    name_set,
+    own_part_of,
+    run_elementwise,
+)
+from roundel.torch._shard_tensor.indexing import select_from
+from roundel.torch._shard_tensor.reductions import REDUCTIONS, reduce_shard
+from roundel.torch._shard_tensor.tensor import (
+    READ_REMEDY,
+    Change,
+    ShardTensor,
+    covered,
+    is_whole,
+    note_write,
+    whole_shape,
+)
+
+if TYPE_CHECKING:
+    pass
+
+_UNAFFECTED = name_set(
+    """dim ndimension element_size stride storage_offset untyped_storage get_device
+    is_contiguous is_floating_point is_complex is_coalesced is_neg is_conj is_pinned is_shared
+    is_inference sparse_dim dense_dim _nnz requires_grad_ detach_ retain_grad record_stream
+    share_memory_ result_type new new_zeros new_ones new_full new_empty new_tensor __hash__ __dir__
+    register_hook register_post_accumulate_grad_hook _is_view _has_compatible_shallow_copy_type"""
+)
+
+
+def _gradient_of(weight: ShardTensor) -> Tensor | None:
+    gradient = weight.grad
+    if gradient is None or isinstance(gradient, ShardTensor):
+        return gradient
+    return covered(gradient, weight.part._replace(role="other", edits=[Change()]))
+
+
+def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with as_ordinary_tensors():
+        name = func.__name__
+        if name == "__get__":
+            return _get(args[0], func.__self__.__name__, func)
+        if name == "__set__":
+            return func(args[0], _assigned(args[0], func.__self__.__name__, args[1]))
+        if isinstance(func, Operator) and current_backward_pass() >= 0:
+            return func(*args, **kwargs)  # A dispatch mode runs one of autograd's own formulas.
+        if not args:  # As nn.init passes its tensor.
+            first = next(iter(kwargs))
+            args, kwargs = (kwargs[first],), {k: v for k, v in kwargs.items() if k != first}
+        if not name.startswith("_foreach_"):
+            return _compute(func, name, args, kwargs)
+    method = getattr(Tensor, name.removeprefix("_foreach_"))
+    return [
+        method(*(a[index] if isinstance(a, list | tuple) else a for a in args), **kwargs)
+        for index in range(len(args[0]))
+    ]
+
+
+_call_eagerly = torch.compiler.disable(_call)
+
+
+def _torch_function(
+    _: type, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+) -> Any:
+    return (_call_eagerly if is_dynamo_compiling() else _call)(func, args, kwargs or {})
+
+
+ShardTensor.__torch_function__ = classmethod(_torch_function)  # type: ignore[assignment]
+
+
+def _get(self: ShardTensor, name: str, getter: Function) -> object:
+    if name == "grad":
+        return _gradient_of(self)
+    if name == "shape":
+        return whole_shape(self)
+    if name == "data":
+        return covered(self.data, self.part)
+    if name in ("T", "mT", "H", "mH", "real", "__cuda_array_interface__"):
+        return _only_if_whole(self, name, lambda: getter(self))
+    return getter(self)
+
+
+def _assigned(self: ShardTensor, name: str, value: Any) -> object:
+    if name not in ("data", "grad") or not isinstance(value, Tensor):
+        return value
+    own = own_part_of(value, self, f"take that {name}")
+    if name == "data":
+        note_write(self.part, Change())
+    return own if own is value else own.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _only_if_whole(self: ShardTensor, name: str, compute: Callable[[], object]) -> object:
+    """Under the placement "rank:R", that rank has all rows. Gradients need all ranks, though."""
+    if not is_whole(self) or (self.requires_grad and torch.is_grad_enabled()):
+        self.part.refuse(f"compute {name.strip('_')}")
+    return compute()
+
+
+def flat(values: Sequence[object]) -> list[object]:
+    return [x for value in values for x in (value if isinstance(value, list | tuple) else (value,))]
+
+
+def _shard_among(values: Sequence[object]) -> ShardTensor | None:
+    """Prefers one that is no gauge's."""
+    found = [value for value in flat(values) if isinstance(value, ShardTensor)]
+    return next((x for x in found if x.part.role != "gauge"), found[0] if found else None)
+
+
+def _is_factor(value: object) -> bool:
+    return type(value) is Tensor and value.dim() == 0
+
+
+def _compute(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    self = args[0]
+    is_first = isinstance(self, ShardTensor)
+    if name in _UNAFFECTED or (name in CASTS and not is_first):
+        return func(*args, **kwargs)
+    if name == "mul_" and is_first and len(args) == 2 and _is_factor(args[1]):  # As in clipping.
+        (sparse_values(self) if self.is_sparse else self).mul_(args[1])
+        note_write(self.part, edit_of("mul", self, args, kwargs))
+        return self
+    if not is_first or self.part.role == "gauge":
+        self = _shard_among([*args, *kwargs.values()])
+    if self is None:  # It is nested more deeply.
+        raise RuntimeError(f"{name} cannot take a sharded table. {READ_REMEDY}")
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    kind = name[:-1] if is_in_place else name
+    if self.part.role == "row" and not (is_in_place and is_first and is_elementwise(kind)):
+        self.part.refuse("read a row by its id")
+    is_binary = len(args) > 1 and isinstance(args[1], Tensor)
+    if kind in REDUCTIONS and is_first and not is_binary:
+        result = reduce_shard(self, func, kind, args[1:], kwargs)
+    elif is_elementwise(kind) and (kind != "where" or len(args) + len(kwargs) > 1):
+        result = run_elementwise(self, func, kind, args, kwargs, is_in_place)
+    else:
+        result = select_from(self, func, kind, args, kwargs) if is_first else NotImplemented
+    if result is not NotImplemented:
+        return result
+    if self.part.role == "gauge":
+        return func(*args, **kwargs)
+    return _only_if_whole(self, name, lambda: func(*args, **kwargs))

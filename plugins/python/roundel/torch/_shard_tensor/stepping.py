@@ -1,0 +1,97 @@
+"""Makes shards ordinary tensors for an optimizer's step, and ShardTensors again after it."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from roundel.torch._compat import (
+    as_ordinary_tensors,
+    keep_from_compiler,
+)
+from roundel.torch._shard_tensor.dispatch import flat
+from roundel.torch._shard_tensor.reductions import NORMS, parse_reduction
+from roundel.torch._shard_tensor.tensor import Layout, Part, ShardParameter, ShardTensor, covered
+
+if TYPE_CHECKING:
+    from roundel.torch._shard import TorchShard
+
+_shards: weakref.WeakSet[TorchShard] = weakref.WeakSet()
+_exposed: list[tuple[weakref.ref[Tensor], type]] = []
+"""The tensors that are ordinary for now, each with its own class."""
+
+
+def cover_weight(shard: TorchShard, layout: Layout) -> None:
+    covered(shard.weight, Part(layout, "weight", layout.rows)).__class__ = ShardParameter
+    _shards.add(shard)
+
+
+class _Watched(Tensor):
+    """A shard, or what is made of it, in the first step of an optimizer that is not PyTorch's."""
+
+    part: Part
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kind, kwargs = func.__name__.removeprefix("_foreach_"), kwargs or {}
+        with as_ordinary_tensors():
+            result = func(*args, **kwargs)
+            self = next((x for x in flat([*args, *kwargs.values()]) if type(x) is cls), None)
+            if self is None or self.dim() == 0:
+                return result
+            if (
+                kind in (*NORMS, "sum", "mean")
+                and 0 in parse_reduction(self, kind, args[1:], kwargs)[1]
+            ):
+                self.part.refuse(
+                    f"give its optimizer a {kind} over all rows",
+                    "Give the table an optimizer that works element by element, or row by row",
+                )
+        if type(result) is Tensor:
+            vars(result)["part"] = self.part
+            _become(result, cls, Tensor)
+        return result
+
+
+keep_from_compiler(ShardTensor, ShardParameter, _Watched)
+
+
+def _become(tensor: Tensor, kind: type, afterwards: type) -> None:
+    tensor.__class__ = kind
+    _exposed.append((weakref.ref(tensor), afterwards))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def expose_shards(optimizer: Optimizer | None = None) -> None:
+    """Makes the weights and their gradients ordinary, which PyTorch's fastest kernels ask for.
+
+    State that the optimizer's constructor has made of a weight becomes ordinary for good.
+    """
+    for shard in () if _exposed else _shards:
+        _become(shard.weight, nn.Parameter, ShardParameter)
+        for gradient in (shard.weight.grad, shard.gauge.grad):
+            if type(gradient) is ShardTensor:
+                _become(gradient, Tensor, ShardTensor)
+    for state in optimizer.state.values() if optimizer and _exposed else ():
+        for value in state.values() if isinstance(state, dict) else ():
+            if type(value) is ShardTensor:
+                value.__class__ = Tensor  # type: ignore[assignment]
+
+
+def watch_step(weight: Tensor) -> None:
+    """Until `cover_shards`, a sum over the rows of this exposed weight raises."""
+    weight.__class__ = _Watched
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def cover_shards() -> None:
+    while _exposed:
+        reference, kind = _exposed.pop()
+        if (tensor := reference()) is not None:
+            tensor.__class__ = kind

@@ -1,0 +1,140 @@
+"""A tensor that holds this rank's part of a stock table, or of what is computed from it."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from roundel.torch._compat import (
+    as_ordinary_tensors,
+)
+
+if TYPE_CHECKING:
+    from roundel.torch._shard import TorchShard
+
+SAVE_REMEDY = (
+    "On all ranks, call roundel.torch.sparse.save for a checkpoint, or to_local for a whole model"
+)
+READ_REMEDY = (
+    "On all ranks, call table(ids) for some rows, or table.gather() for a copy of all. A layer "
+    "that is tied to it can score table(torch.arange(table.num_embeddings))"
+)
+
+
+class Layout(NamedTuple):
+    """Where a table's rows lie. It may outlive the table."""
+
+    shard: weakref.ref[TorchShard]
+    name: str
+    rows: int
+    ids: range
+    """This rank's."""
+    placement: str
+    is_fused: bool
+
+
+class Change:
+    """An edit that is no scaling. It equals no other."""
+
+
+class Squaring(Change):
+    pass
+
+
+class Part(NamedTuple):
+    """What a ShardTensor stands for."""
+
+    layout: Layout
+    role: str
+    """"weight" if it shares the rows' memory, "row" for one of them, "gauge", or "other"."""
+    length: int | None
+    """The first dimension of the whole. None if unknown, as for a sparse tensor's values."""
+    edits: list[object] | None = None
+    """For a gradient, what the program has done to it since backward. Views share the list."""
+
+    @property
+    def has_rows(self) -> bool:
+        return self.length == self.layout.rows
+
+    def refuse(self, action: str, remedy: str = READ_REMEDY) -> NoReturn:
+        raise RuntimeError(
+            f"this rank holds only a part of table {self.layout.name!r}, so it cannot {action}. "
+            f"{remedy}"
+        )
+
+
+class ShardTensor(Tensor):
+    """Its operations are in `dispatch`, which builds on this class."""
+
+    part: Part
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<a shard of table {self.part.layout.name!r}; table.gather() gives its rows>"
+
+    def __format__(self, _: str) -> str:
+        return repr(self)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        with as_ordinary_tensors():
+            if not is_whole(self):
+                self.part.refuse("save it alone", SAVE_REMEDY)
+            return self.detach().__reduce_ex__(protocol)
+
+
+class ShardParameter(ShardTensor, nn.Parameter):
+    pass
+
+
+def covered(tensor: Tensor, part: Part) -> Tensor:
+    """Turns this very object into a ShardTensor."""
+    tensor.__class__ = ShardTensor
+    vars(tensor)["part"] = part
+    return tensor
+
+
+def require_whole(tensor: object, action: str) -> None:
+    if isinstance(tensor, ShardTensor):
+        tensor.part.refuse(action)
+
+
+def edits_of(gradient: Tensor | None) -> list[object]:
+    if gradient is None:
+        return []
+    part: Part | None = vars(gradient).get("part")
+    return [Change()] if part is None or part.edits is None else part.edits
+
+
+def is_whole(tensor: ShardTensor) -> bool:
+    return tensor.dim() > 0 and tensor.part.length == len(tensor) and tensor.part.role != "row"
+
+
+def whole_shape(tensor: ShardTensor) -> torch.Size:
+    length = tensor.part.length
+    return tensor.shape if length is None else torch.Size([length, *tensor.shape[1:]])
+
+
+def note_write(part: Part, edit: object) -> None:
+    if part.edits is not None:
+        part.edits.append(edit)
+    elif part.role in ("weight", "row") and (shard := part.layout.shard()) is not None:
+        shard.native.count_load()  # The next lookup raises unless all ranks have written.
+
+
+def derived(result: Any, part: Part, *edits: object) -> Any:
+    if not isinstance(result, Tensor) or isinstance(result, ShardTensor):
+        return result
+    role = "gauge" if part.role == "gauge" else "other"
+    history = None if part.edits is None else [*part.edits, *edits]
+    return covered(result, Part(part.layout, role, part.length, history))
+
+
+def view_of(result: Tensor, part: Part, length: int | None) -> Tensor:
+    if isinstance(result, ShardTensor):
+        return result
+    return covered(result, Part(part.layout, part.role, length, part.edits))
