@@ -215,7 +215,7 @@ def test_a_shard_does_not_pass_for_the_whole_table(compiled, several_ranks):
             compiled(call)()
     own = ROWS[hvd.rank() :: hvd.size()]
     assert_allclose(tf.norm(table, axis=1), np.linalg.norm(own, axis=1), rtol=1e-6)
-    assert_array_equal(compiled(lambda: (2 * table)[:, 1])(), 2 * own[:, 1])
+    assert_array_equal(compiled(lambda: (2 * table)[:, 1][None])(), [2 * own[:, 1]])
     with pytest.raises(ValueError, match="ids for positions"):
         getattr(table, "_value", table).scatter_nd_update([[1]], query)
 

@@ -5,7 +5,7 @@ tensor is marked, and ends when the tables have been stepped.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -78,23 +78,30 @@ def _is_along_rows(tensor: Tensor, axes: Tensor) -> bool:
     return known is not None and any(a in (0, -(tensor.shape.rank or 0)) for a in np.ravel(known))
 
 
-def _uses_positions(kind: str, inputs: Sequence[Tensor], result: Tensor) -> bool:
+def _uses_positions(
+    kind: str, attrs: Sequence[Any], inputs: Sequence[Tensor], result: Tensor
+) -> bool:
     """Whether the op takes or gives numbers of rows, which a program would take for ids."""
     if kind in ("GatherV2", "ArgMax", "ArgMin"):
         return _is_along_rows(inputs[0], inputs[-1])
-    if kind in ("Slice", "StridedSlice"):
+    if kind == "StridedSlice":
+        # Bit 0 is the first index. In a graph, each mask is in the field `i` of a proto.
+        masks = {k: getattr(v, "i", v) for k, v in zip(attrs[::2], attrs[1::2], strict=True)}
+        is_colon = masks["begin_mask"] & masks["end_mask"]
+        return not (is_colon | masks["ellipsis_mask"] | masks["new_axis_mask"]) & 1
+    if kind == "Slice":
         return not inputs[0].shape[:1].is_compatible_with(result.shape[:1])
     if kind == "TopKV2":
         return bool(inputs[0].shape.rank == 1)
     return kind.startswith(("GatherNd", "SparseSegment", "SparseTensorDenseMatMul"))
 
 
-def _hand_on(kind: str, inputs: Sequence[Tensor], result: Tensor) -> None:
+def _hand_on(kind: str, attrs: Sequence[Any], inputs: Sequence[Tensor], result: Tensor) -> None:
     floats = [tensor for tensor in inputs if tensor.dtype.is_floating]
     parts = {part.kind: part for part in map(part_of, floats) if part}
     if "statistic" in parts and "gradient" in parts:
         raise ValueError(part_message(parts["statistic"].table))
-    if "rows" in parts and _uses_positions(kind, inputs, result):
+    if "rows" in parts and _uses_positions(kind, attrs, inputs, result):
         raise ValueError(part_message(parts["rows"].table))
     part = parts.get("statistic") or parts.get("gradient") or parts.get("rows")
     if part is None or not result.dtype.is_floating:
@@ -110,7 +117,7 @@ def _hand_on(kind: str, inputs: Sequence[Tensor], result: Tensor) -> None:
 def _after_op(
     op_type: str | bytes,
     inputs: Sequence[Tensor],
-    _attrs: object,
+    attrs: Sequence[Any],
     outputs: Sequence[Tensor] | None,
     *_: object,
     **__: object,
@@ -119,4 +126,4 @@ def _after_op(
         return
     if not (kind := tf.compat.as_str_any(op_type)).startswith(_OPAQUE):
         for index, output in enumerate(outputs or ()):
-            _hand_on(kind, [inputs[index]] if kind == "IdentityN" else inputs, output)
+            _hand_on(kind, attrs, [inputs[index]] if kind == "IdentityN" else inputs, output)
