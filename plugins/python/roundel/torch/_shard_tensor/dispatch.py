@@ -1,9 +1,12 @@
-"""Sends each operation on a ShardTensor to the code for its kind, or refuses it."""
+"""Sends each operation on a ShardTensor to the code for its kind, or refuses it.
+
+All that code runs inside `as_ordinary_tensors()`, so it sees the shard's own shape and elements.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,9 +38,6 @@ from roundel.torch._shard_tensor.tensor import (
     note_write,
     whole_shape,
 )
-
-if TYPE_CHECKING:
-    pass
 
 _UNAFFECTED = name_set(
     """dim ndimension element_size stride storage_offset untyped_storage get_device

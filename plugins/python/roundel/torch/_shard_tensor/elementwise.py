@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +16,6 @@ from roundel.torch._compat import (
     sparse_values,
 )
 from roundel.torch._shard_tensor.tensor import Change, ShardTensor, Squaring, derived, note_write
-
-if TYPE_CHECKING:
-    pass
 
 
 def name_set(text: str) -> frozenset[str]:

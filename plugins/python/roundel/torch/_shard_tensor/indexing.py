@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,9 +22,6 @@ from roundel.torch._shard_tensor.tensor import (
     view_of,
     whole_shape,
 )
-
-if TYPE_CHECKING:
-    pass
 
 _ALIASES = name_set("data detach values _values view reshape flatten ravel")
 _ALONG_ONE_DIMENSION = {"normalize": 2, "renorm": 2, "unsqueeze": 1, "squeeze": 1}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,9 +22,6 @@ from roundel.torch._shard_tensor.tensor import (
     edits_of,
     whole_shape,
 )
-
-if TYPE_CHECKING:
-    pass
 
 NORMS = name_set("norm linalg_norm linalg_vector_norm")
 _COMBINED_BY: dict[str, Function] = {

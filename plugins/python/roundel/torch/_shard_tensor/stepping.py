@@ -45,10 +45,8 @@ class _Watched(Tensor):
             self = next((x for x in flat([*args, *kwargs.values()]) if type(x) is cls), None)
             if self is None or self.dim() == 0:
                 return result
-            if (
-                kind in (*NORMS, "sum", "mean")
-                and 0 in parse_reduction(self, kind, args[1:], kwargs)[1]
-            ):
+            is_sum = kind in (*NORMS, "sum", "mean")
+            if is_sum and 0 in parse_reduction(self, kind, args[1:], kwargs)[1]:
                 self.part.refuse(
                     f"give its optimizer a {kind} over all rows",
                     "Give the table an optimizer that works element by element, or row by row",
