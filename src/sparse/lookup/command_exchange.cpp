@@ -227,8 +227,9 @@ void CommandExchange::require_written_alike(const Inbox& inbox, std::size_t rank
     if (ours.loads != theirs.loads) {
       fail(
           ErrorCode::Mismatch,
-          "Mismatched loads of table '{}': rank {} has made {}, but rank {} has made {}. Each rank "
-          "loads only its own rows, and mirror() does not copy those, so load on all ranks",
+          "Mismatched loads or writes of table '{}': rank {} has made {}, but rank {} has made {}. "
+          "Each rank sets only its own rows, and mirror() does not copy those. Load or write on "
+          "all ranks, before any calls join()",
           name(), inbox.leader, ours.loads, rank, theirs.loads);
     }
     if (ours.fill_checksum != 0 && ours.fill_checksum == theirs.fill_checksum) {

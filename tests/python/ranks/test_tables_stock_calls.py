@@ -113,7 +113,7 @@ def test_a_load_on_one_rank_is_refused(kind):
     if hvd.rank() == 0:
         table.load_state_dict({"weight": -ROWS})
     hvd.mirror(table)
-    with pytest.raises(hvd.HorovodInternalError, match="load on all ranks"):
+    with pytest.raises(hvd.HorovodInternalError, match="Load or write on all ranks"):
         table(torch.tensor([0]))
 
 
