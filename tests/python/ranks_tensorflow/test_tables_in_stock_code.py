@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import roundel.tensorflow as hvd
 import roundel.tensorflow.sparse as sok
 from roundel import _native
+from roundel.sparse import apply_deltas, export
 from roundel.tensorflow._ops import table_ops
 
 keras = tf.keras
@@ -341,6 +342,40 @@ def test_a_dynamic_table_follows_more_optimizers(make):
         optimizer.apply_gradients([(tape.gradient(loss, table), table)])
         reference.apply_gradients([(2 * hvd.size() * plain, plain)])
     assert_allclose(rows_of(table), plain, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["stock", "dynamic"])
+def test_a_delta_brings_an_export_up_to_date(kind, folder):
+    table = table_of(kind, name="t")
+    sok.dump(folder / "before", [table])
+    sok.assign(table, np.array([2, 5]), ROWS[:2])
+    sok.dump(folder / "after", [table])
+    served, full, delta = (folder / f"{name}{hvd.rank()}" for name in ("served", "full", "delta"))
+    export(folder / "before", "t", served)
+    export(folder / "after", "t", full)
+    export(folder / "after", "t", delta, since=served)
+    assert served.read_bytes() != full.read_bytes()
+    apply_deltas(served, delta)
+    assert served.read_bytes() == full.read_bytes()
+    with pytest.raises(ValueError, match="delta"):
+        apply_deltas(served, delta)
+
+
+def test_a_url_is_refused_and_the_home_folder_is_expanded(folder, monkeypatch):
+    table = table_of("stock")
+    monkeypatch.setenv("HOME", str(folder))
+    with pytest.raises(ValueError, match="URL"):
+        sok.dump("gs://bucket/tables", [table])
+    sok.dump("~/tables", [table])
+    assert (folder / "tables").is_dir()
+
+
+def test_updates_below_the_precision_of_bfloat16_add_up():
+    table = sok.Variable(np.ones((1, 4096), np.float32), optimizer=sok.SGD(), dtype=tf.bfloat16)
+    with tf.GradientTape() as tape:
+        rows = sok.all2all_dense_embedding(table, tf.constant([0]))
+    sok.SGD(2**-11 / hvd.size()).apply_gradients([(tape.gradient(rows, table), table)])
+    assert_allclose(1 - np.mean(sok.gather(table)[1], dtype=np.float64), 2**-11, rtol=0.25)
 
 
 def test_a_checkpoint_loads_into_tables_that_have_gained_one(folder):
