@@ -444,27 +444,34 @@ def test_the_spellings_of_soks_scripts():
     assert hvd.allreduce(tf.constant(table.size), op=hvd.Sum).numpy()[0] == 3
 
 
+@pytest.mark.parametrize("saved_from", ["optimizer", "wrapper", "no wrapper"])
 @pytest.mark.parametrize(("kind", "is_legacy"), [("stock", True), ("dynamic", False)])
-def test_a_wrapper_and_its_optimizer_each_count_their_own_steps(kind, is_legacy, folder):
+def test_a_wrapper_and_its_optimizer_count_their_own_steps(kind, is_legacy, saved_from, folder):
     def adam():
         return (legacy() if is_legacy else keras.optimizers).Adam(0.1, epsilon=0.1)
 
-    def make():
-        optimizer = adam()
-        return table_of(kind), tf.Variable(ROWS), optimizer, sok.OptimizerWrapper(optimizer)
+    def make(is_wrapped=True):
+        optimizer = adam() if is_wrapped else hvd.DistributedOptimizer(adam(), op=hvd.Sum)
+        wrapper = sok.OptimizerWrapper(optimizer) if is_wrapped else None
+        return table_of(kind), tf.Variable(ROWS), optimizer, wrapper
 
-    (table, dense, optimizer, wrapper), expected, reference = make(), tf.Variable(ROWS), adam()
+    table, dense, optimizer, wrapper = make(saved_from != "no wrapper")
+    expected, reference = tf.Variable(ROWS), adam()
     for step in range(3):
         if step == 1:
             optimizer.learning_rate = reference.learning_rate = 0.5
         if step == 2:
-            sok.dump(folder, [table, dense], optimizer)
+            sok.dump(folder, [table, dense], wrapper if saved_from == "wrapper" else optimizer)
             table, dense, optimizer, wrapper = make()
-            sok.load(folder, [table, dense], optimizer)
+            sok.load(folder, [table, dense], wrapper if saved_from == "wrapper" else optimizer)
         with tf.GradientTape() as tape:
             loss = tf.reduce_sum(sok.all2all_dense_embedding(table, np.arange(8)) ** 2) / hvd.size()
-        wrapper.apply_gradients([(tape.gradient(loss, table), table)])
-        optimizer.apply_gradients([(2 * dense, dense)])
+        pair = tape.gradient(loss, table), table
+        if wrapper is None:
+            optimizer.apply_gradients([pair, (2 * dense / hvd.size(), dense)])
+        else:
+            wrapper.apply_gradients([pair])
+            optimizer.apply_gradients([(2 * dense, dense)])
         reference.apply_gradients([(2 * expected, expected)])
     assert_allclose([rows_of(table), dense], [expected, expected], atol=1e-5)
 

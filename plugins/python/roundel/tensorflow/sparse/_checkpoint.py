@@ -4,6 +4,7 @@ import json
 import os
 import re
 import warnings
+from itertools import chain
 from typing import Any
 
 import tensorflow as tf
@@ -49,8 +50,10 @@ def _tables_in(variables: list[Variable]) -> dict[str, TensorFlowShard]:
     return dict(zip(names, shards, strict=True))
 
 
-def _optimizers(model: VariableSource, given: Optimizers) -> list[Optimizer]:
-    return with_wrappers([o for o in chosen_optimizers(model, given) if not isinstance(o, SGD)])
+def _groups(model: VariableSource, given: Optimizers) -> list[list[Optimizer]]:
+    """Returns each optimizer with its wrappers, since they share a step's variables out."""
+    groups = [with_wrappers(o) for o in chosen_optimizers(model, given) if not isinstance(o, SGD)]
+    return list({id(group[0]): group for group in groups}.values())
 
 
 def _as_seen_by(optimizer: Optimizer, variables: list[Variable]) -> list[Variable]:
@@ -114,7 +117,7 @@ def save(
     path: StrPath, variables: VariableSource, optimizer: Optimizers, progress: dict[str, Any]
 ) -> None:
     """`dump`, with values that `resume` gives back."""
-    every, optimizers = variables_of(variables), _optimizers(variables, optimizer)
+    every, optimizers = variables_of(variables), list(chain(*_groups(variables, optimizer)))
     dense = {**_dense(every, "variables"), **_states(optimizers)}
     # Older versions of TensorFlow cannot export bool.
     tensors = {
@@ -195,6 +198,24 @@ def _build_like_saved(
             build_optimizer(each, _as_seen_by(each, own + gained))
 
 
+def _share_with_wrappers(
+    groups: list[list[Optimizer]], trained: list[list[str]], saved: dict[str, Tensor]
+) -> tuple[list[list[str]], dict[str, Tensor]]:
+    """For a checkpoint without wrappers, such as 0.1.0's: gives each its optimizer's state.
+
+    The optimizer keeps that of the dense variables too, since the program may step them with it.
+    """
+    shared: list[list[str]] = []
+    values = {key: value for key, value in saved.items() if not key.startswith("optimizers/")}
+    for index, (group, labels) in enumerate(zip(groups, trained, strict=True)):
+        dense = [label for label in labels if not label.startswith("tables/")]
+        for own in [labels] if len(group) == 1 else [dense, labels]:
+            old, new = f"optimizers/{index}/", f"optimizers/{len(shared)}/"
+            values |= {k.replace(old, new): v for k, v in saved.items() if k.startswith(old)}
+            shared.append(own)
+    return shared, values
+
+
 def load(path: StrPath, variables: VariableSource, optimizer: Optimizers = None) -> None:
     """Loads a checkpoint that any number of ranks has written. All ranks must call it.
 
@@ -220,7 +241,8 @@ def resume(path: str, model: VariableSource) -> dict[str, Any]:
 
 
 def _load(path: StrPath, variables: VariableSource, optimizer: Optimizers) -> dict[str, Any]:
-    every, optimizers = variables_of(variables), _optimizers(variables, optimizer)
+    every, groups = variables_of(variables), _groups(variables, optimizer)
+    optimizers = list(chain(*groups))
     with as_op_errors():
         checkpoint = _native.sparse.open(path)
     shards = _saved_among(every, checkpoint)
@@ -230,11 +252,14 @@ def _load(path: StrPath, variables: VariableSource, optimizer: Optimizers) -> di
     saved = {key: from_capsule(value) for key, value in dense.tensors.items()} if is_ours else {}
     targets = _dense(every, "variables")
     _require_fit(targets, saved, "variables")
-    if is_ours and optimizers and len(notes["trained"]) != len(optimizers):
+    trained = notes["trained"] if is_ours else [list(_labelled(every, shards))] * len(groups)
+    if len(trained) == len(groups):
+        trained, saved = _share_with_wrappers(groups, trained, saved)
+    if optimizers and len(trained) != len(optimizers):
         raise ValueError(
-            f"the checkpoint has {len(notes['trained'])} optimizers, not {len(optimizers)}"
+            f"the checkpoint has {len(trained)} optimizers, not {len(optimizers)}. Each call of "
+            "OptimizerWrapper counts as one"
         )
-    trained = notes["trained"] if is_ours else [list(_labelled(every, shards))] * len(optimizers)
     _build_like_saved(optimizers, trained, every, shards)
     if optimizers and (targets or is_ours):
         _require_fit(_states(optimizers), saved, "optimizers")
@@ -244,8 +269,8 @@ def _load(path: StrPath, variables: VariableSource, optimizer: Optimizers) -> di
         if is_ours and shard.follows and name in notes["followed"]:
             kind, settings = notes["followed"][name]
             shard.follow(getattr(sparse, kind)(**settings))
-        elif len(optimizers) == 1 and checkpoint.state_names(name):
-            equip(shard, optimizers[0])
+        elif len(groups) == 1 and checkpoint.state_names(name):
+            equip(shard, optimizers[-1])
     with as_op_errors():
         checkpoint.load(
             [_saved_table(*item, optimizers) for item in shards.items()], bool(optimizers)

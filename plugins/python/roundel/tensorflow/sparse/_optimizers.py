@@ -54,13 +54,13 @@ class _Wrappers:
 
     def __init__(self, original: Optimizer) -> None:
         self.made: list[Optimizer] = []
-        self._original, self._settings = original, settings_of(original)
+        self.original, self._settings = original, settings_of(original)
         lend_slots(original, self.made)
 
     def make(self) -> Optimizer:
-        hooks = hooks_of(self._original)
+        hooks = hooks_of(self.original)
         policy = None if hooks is None else hooks.step_backend.policy
-        wrapper = _stepping_tables(fresh_copy(self._original), policy)
+        wrapper = _stepping_tables(fresh_copy(self.original), policy)
         for name in {"apply", "apply_gradients"} & vars(wrapper).keys():
             vars(wrapper)[name] = functools.partial(self._apply, vars(wrapper)[name])
         vars(wrapper)[WRAPPER_OF] = self
@@ -68,17 +68,17 @@ class _Wrappers:
         return wrapper
 
     def _apply(self, apply: Function, /, *args: object, **kwargs: object) -> object:
-        before, self._settings = self._settings, settings_of(self._original)
+        before, self._settings = self._settings, settings_of(self.original)
         changes = {k: v for k, v in self._settings.items() if k not in before or before[k] is not v}
         for each in self.made if changes else ():
             take_settings(each, changes)
         return apply(*args, **kwargs)
 
 
-def with_wrappers(optimizers: list[Optimizer]) -> list[Optimizer]:
-    """Adds the optimizers' wrappers, which hold the state of what they have stepped."""
-    found = [vars(each)[_WRAPPERS].made for each in optimizers if _WRAPPERS in vars(each)]
-    return list({id(each): each for group in (optimizers, *found) for each in group}.values())
+def with_wrappers(optimizer: Optimizer) -> list[Optimizer]:
+    """Given an optimizer or one of its wrappers, returns the optimizer and then all those."""
+    wrappers = vars(optimizer).get(_WRAPPERS) or vars(optimizer).get(WRAPPER_OF)
+    return [wrappers.original, *wrappers.made] if wrappers else [optimizer]
 
 
 def OptimizerWrapper(optimizer: Optimizer) -> Optimizer:
