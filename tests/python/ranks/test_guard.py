@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 import roundel.torch as hvd
 from loops import STEPS, Net, Run, compare, plain_loop, sgd
+from roundel.common._mirroring import guard
 from roundel.common._mirroring.guard import is_due
 
 pytestmark = pytest.mark.usefixtures("several_ranks")
@@ -39,6 +41,19 @@ def is_last():
 def test_the_intervals_grow_to_a_limit():
     due = [step for step in range(1, 13000) if is_due(step)]
     assert due == [2**power for power in range(13)] + [8192, 12288]
+
+
+def test_a_join_outlasts_a_guard_that_is_collected_at_any_moment(monkeypatch):
+    class Vanishing(weakref.WeakValueDictionary):
+        def keys(self):
+            yield from super().keys()
+            yield "collected since"
+
+    monkeypatch.setattr(guard, "_guards", Vanishing())
+    model, optimizer = replica()
+    train(model, optimizer, 1 + is_last())
+    hvd.join()
+    hvd.verify_mirrored(model)
 
 
 def test_the_step_after_a_join_is_checked():
