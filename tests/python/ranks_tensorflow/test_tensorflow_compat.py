@@ -44,6 +44,21 @@ def test_it_exists(name):
     pkgutil.resolve_name(f"tensorflow.{name}")
 
 
+def test_each_op_callback_gets_the_outputs_in_a_graph():
+    seen = []
+    callbacks = [lambda _kind, _inputs, _attrs, outputs: seen.append(len(outputs)) for _ in "ab"]
+    with tf.Graph().as_default():
+        x = tf.constant(1.0)
+        for callback in callbacks:
+            _compat.add_op_callback(callback)
+        try:
+            tf.raw_ops.Neg(x=x)
+        finally:
+            for callback in callbacks:
+                _compat.discard_op_callback(callback)
+    assert seen == [1, 1]
+
+
 def test_context_handle(monkeypatch):
     tf.constant(0)
     assert _compat.has_started_devices()

@@ -49,7 +49,6 @@ from roundel.tensorflow._types import Tensor
 # Eager execution
 
 eager_mode = context.eager_mode
-add_op_callback = op_callbacks.add_op_callback
 fast_path_execute = pywrap_tfe.TFE_Py_FastPathExecute
 LeaveFastPath: type[Exception] = core._FallbackException
 """An op whose fast path raises this runs on the slow one."""
@@ -59,9 +58,28 @@ def set_fast_path(execute: Function) -> None:
     pywrap_tfe.TFE_Py_FastPathExecute = execute
 
 
+@functools.cache
+def _passing_outputs_on(callback: Function) -> Function:
+    """In a graph, each callback gets what the one before it has returned as the op's outputs."""
+
+    def passing(
+        kind: object, inputs: object, attrs: object, outputs: object, *_: object, **__: object
+    ) -> object:
+        callback(kind, inputs, attrs, outputs)
+        # The last one's result would replace the op's, and turn a list into a tuple.
+        return None if context.context().op_callbacks[-1:] == [passing] else outputs
+
+    return passing
+
+
+def add_op_callback(callback: Function) -> None:
+    """Has TensorFlow call it after each op, with the op's type, inputs, attributes and outputs."""
+    op_callbacks.add_op_callback(_passing_outputs_on(callback))
+
+
 def discard_op_callback(callback: Function) -> None:
-    if callback in context.context().op_callbacks:
-        op_callbacks.remove_op_callback(callback)
+    if (added := _passing_outputs_on(callback)) in context.context().op_callbacks:
+        op_callbacks.remove_op_callback(added)
 
 
 def has_started_devices() -> bool:

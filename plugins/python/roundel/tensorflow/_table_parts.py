@@ -119,8 +119,6 @@ def _after_op(
     inputs: Sequence[Tensor],
     attrs: Sequence[Any],
     outputs: Sequence[Tensor] | None,
-    *_: object,
-    **__: object,
 ) -> None:
     if tf.executing_eagerly() and not any(hasattr(tensor, PART_OF) for tensor in inputs):
         return

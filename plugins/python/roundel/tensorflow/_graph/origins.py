@@ -236,8 +236,6 @@ def _after_op(
     inputs: Sequence[Tensor],
     _attrs: object,
     outputs: Sequence[Tensor] | None,
-    *_: object,
-    **__: object,
 ) -> None:
     # Ops off the fast path have their type in bytes. One that starts with "__" is a call.
     if not tracking_optimizers or (kind := tf.compat.as_str_any(op_type)).startswith("__"):

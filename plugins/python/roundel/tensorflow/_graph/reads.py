@@ -49,8 +49,6 @@ def _after_op(
     inputs: Sequence[Tensor],
     _attrs: object,
     outputs: Sequence[Tensor] | None,
-    *_: object,
-    **__: object,
 ) -> None:
     if _watchers and tf.executing_eagerly():
         lineage = tuple(each for each in map(_lineage_of, inputs) if each is not None)
