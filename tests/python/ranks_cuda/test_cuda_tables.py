@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
+from jobs import in_matrix
 from ranks.tables import (
     RATE,
     Model,
@@ -90,7 +91,7 @@ def pooled(table, mode, padding, ids, offsets, weights):
     return shares @ table(ids) / divisors[mode][:, None]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(8), *map(in_matrix, range(8, 24))])
 def test_any_tables_train_as_in_one_process(gpu, seed):
     """Most are on the GPU. Others share the call with them, and so do ids on the host."""
     chance = random.Random(seed)

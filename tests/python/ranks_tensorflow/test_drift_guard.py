@@ -50,7 +50,7 @@ class Loop:
         return self.model.all
 
 
-@pytest.fixture(params=MODES)
+@pytest.fixture(params=[in_matrix(name) if name == "cond" else name for name in MODES])
 def mode(request, several_ranks):
     return request.param
 

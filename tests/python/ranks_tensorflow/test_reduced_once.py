@@ -33,7 +33,9 @@ CHANGES = {
 
 @pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("layout", ["eager", "one function", "two functions", in_matrix("nested")])
+@pytest.mark.parametrize(
+    "layout", ["eager", "two functions", *map(in_matrix, ["one function", "nested"])]
+)
 def test_a_changed_gradient_stays_reduced(op, change, layout):
     def run(distributed):
         model = Model()
