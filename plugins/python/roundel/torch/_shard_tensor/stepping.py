@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,17 +15,21 @@ from roundel.torch._compat import (
 )
 from roundel.torch._shard_tensor.dispatch import flat
 from roundel.torch._shard_tensor.reductions import NORMS, parse_reduction
-from roundel.torch._shard_tensor.tensor import Layout, Part, ShardParameter, ShardTensor, covered
+from roundel.torch._shard_tensor.tensor import (
+    Layout,
+    Owner,
+    Part,
+    ShardParameter,
+    ShardTensor,
+    covered,
+)
 
-if TYPE_CHECKING:
-    from roundel.torch._shard import TorchShard
-
-_shards: weakref.WeakSet[TorchShard] = weakref.WeakSet()
+_shards: weakref.WeakSet[Owner] = weakref.WeakSet()
 _exposed: list[tuple[weakref.ref[Tensor], type]] = []
 """The tensors that are ordinary for now, each with its own class."""
 
 
-def cover_weight(shard: TorchShard, layout: Layout) -> None:
+def cover_weight(shard: Owner, layout: Layout) -> None:
     covered(shard.weight, Part(layout, "weight", layout.rows)).__class__ = ShardParameter
     _shards.add(shard)
 

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from roundel import _native
 from roundel.torch._compat import (
     as_ordinary_tensors,
 )
-
-if TYPE_CHECKING:
-    from roundel.torch._shard import TorchShard
 
 SAVE_REMEDY = (
     "On all ranks, call roundel.torch.sparse.save for a checkpoint, or to_local for a whole model"
@@ -24,10 +22,18 @@ READ_REMEDY = (
 )
 
 
+class Owner(Protocol):
+    """The shard whose parameters these tensors stand for."""
+
+    weight: nn.Parameter
+    gauge: nn.Parameter
+    native: _native.sparse.Table
+
+
 class Layout(NamedTuple):
     """Where a table's rows lie. It may outlive the table."""
 
-    shard: weakref.ref[TorchShard]
+    shard: weakref.ref[Owner]
     name: str
     rows: int
     ids: range
