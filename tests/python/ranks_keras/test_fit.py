@@ -21,6 +21,7 @@ pytestmark = pytest.mark.usefixtures("engine")
 needs_keras_3 = pytest.mark.skipif(not IS_KERAS_3, reason="Keras 2 lacks this")
 # For callbacks and states that all back ends share. They run on PyTorch, which traces nothing.
 on_any_backend = pytest.mark.matrix if ON_TENSORFLOW else lambda test: test
+matrix_on_tensorflow = [pytest.mark.matrix] if ON_TENSORFLOW else []
 
 
 @pytest.fixture(params=[False, True] if ON_TENSORFLOW else ["auto"], ids="jit_compile={}".format)
@@ -89,7 +90,7 @@ def assert_same_weights(model, reference, tolerance=1e-5):
     "options",
     [
         {"global_clipnorm": 0.05, "use_ema": True, "ema_overwrite_frequency": 3},
-        {"clipnorm": 0.02, "weight_decay": 0.1},
+        pytest.param({"clipnorm": 0.02, "weight_decay": 0.1}, marks=matrix_on_tensorflow),
         pytest.param({"gradient_accumulation_steps": 2, "clipvalue": 0.01}, marks=needs_keras_3),
     ],
     ids=str,
@@ -139,7 +140,7 @@ def mixed_float16():
     keras.mixed_precision.set_global_policy("float32")
 
 
-@pytest.mark.parametrize("scaler", ["compile", "user"])
+@pytest.mark.parametrize("scaler", ["compile", pytest.param("user", marks=matrix_on_tensorflow)])
 def test_an_overflow_on_one_rank_skips_the_step_on_all(mixed_float16, scaler, jit):
     def train(distributed):
         model, optimizer = make_model(), keras.optimizers.SGD(0.1, 0.9)
@@ -181,6 +182,7 @@ np.save(sys.argv[2] + "/steps.npy", model.optimizer.iterations.numpy())
 """
 
 
+@on_any_backend
 def test_a_saved_model_trains_on_in_stock_keras(tmp_path):
     normalization = [backend.adapter.SyncBatchNormalization()] if ON_TENSORFLOW else []
     parts = layers()

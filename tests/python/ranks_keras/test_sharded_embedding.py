@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import roundel.keras as hvd
+from jobs import in_matrix
 from roundel.keras._backends.active import backend, keras
 from test_fit import ON_TENSORFLOW, fit
 
@@ -20,8 +21,17 @@ def model_around(*layers):
     return keras.Sequential([keras.Input([2], dtype="int32"), *layers, head])
 
 
-@pytest.mark.parametrize("precision", ["float32", "mixed_float16"])
-@pytest.mark.parametrize("kind", ["stock", "fused", "dynamic"])
+@pytest.mark.parametrize(
+    ("kind", "precision"),
+    [
+        ("stock", "mixed_float16"),
+        ("fused", "float32"),
+        ("dynamic", "mixed_float16"),
+        in_matrix("stock", "float32"),
+        in_matrix("fused", "mixed_float16"),
+        in_matrix("dynamic", "float32"),
+    ],
+)
 def test_fit(kind, precision):
     sparse = backend.adapter.sparse
     layer = hvd.layers.ShardedEmbedding(

@@ -6,6 +6,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose
 
 import roundel.tensorflow as hvd
+from jobs import in_matrix
 from models import apply
 
 keras = tf.keras
@@ -74,7 +75,7 @@ def test_a_later_restore_overrides_them(compiled, tmp_path):
     assert_allclose(job.train(3, compiled, True), whole.train(3, compiled), rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize("is_built", [True, False])
+@pytest.mark.parametrize("is_built", [in_matrix(True), False])
 def test_fit_takes_deferred_restores(tmp_path, is_built):
     whole = network(0, is_built)
     whole.compile(keras.optimizers.Adam(DECAY), "mse")
