@@ -178,7 +178,8 @@ def test_seeded_ops_in_a_step_do_not_trip_the_guard(commit):
             loss = model.loss(ids, targets) * tf.random.uniform([])
         return hvd.DistributedGradientTape(tape).gradient(loss, model.bias)
 
-    for traced in (tf.function(step, autograph=False, jit_compile=jit) for jit in (False, True)):
+    jits = [False] if tf.__version__.startswith("2.15") else [False, True]  # Its XLA has no FFI.
+    for traced in (tf.function(step, autograph=False, jit_compile=jit) for jit in jits):
         go_back = commit()
         expected = [traced(*batch(0, True)) for _ in range(3)]
         go_back()
