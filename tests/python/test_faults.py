@@ -22,7 +22,8 @@ def test_ctrl_c_in_a_terminal_reaches_each_rank_once():
     code = """
         signal.signal(signal.SIGINT, lambda *_: print("interrupted"))
         init(); barrier(); rank() or print("ready")
-        time.sleep(1000)
+        while True:  # Python would put off a signal that comes just before one long sleep.
+            time.sleep(0.01)
     """
     keyboard, terminal = pty.openpty()
     command = ["setsid", "--ctty", *map(str, jobs.bare(2, code))]
