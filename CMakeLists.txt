@@ -16,6 +16,7 @@ include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 
 add_subdirectory(src/util)
+add_subdirectory(src/os)
 add_subdirectory(src/kernels)
 add_subdirectory(src/status)
 add_subdirectory(src/protocol)

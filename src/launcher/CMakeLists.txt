@@ -1,18 +1,12 @@
 # What runs on every host.
-add_library(roundel_process STATIC process/descriptor.cpp process/interfaces.cpp
-            process/process_reaper.cpp process/job_spec.cpp process/spawn.cpp process/ssh.cpp)
+add_library(roundel_process STATIC process/process_reaper.cpp process/job_spec.cpp
+            process/spawn.cpp process/ssh.cpp)
 target_compile_definitions(roundel_process PUBLIC ROUNDEL_VERSION="${PROJECT_VERSION}")
-target_link_libraries(roundel_process PUBLIC roundel_status PRIVATE roundel_json)
+target_link_libraries(roundel_process PUBLIC roundel_mpi_setup roundel_status PRIVATE roundel_json)
 
 add_executable(roundel-shim shim/main.cpp shim/rank.cpp shim/remote.cpp shim/variables.cpp
                shim/host_agent.cpp)
 target_link_libraries(roundel-shim PRIVATE roundel_process)
-
-include(CheckSymbolExists)
-set(CMAKE_REQUIRED_LIBRARIES MPI::MPI_C)
-unset(ROUNDEL_OPEN_MPI CACHE)
-set(CMAKE_REQUIRED_QUIET ON)
-check_symbol_exists(OPEN_MPI mpi.h ROUNDEL_OPEN_MPI)
 
 add_library(roundel_failure_tracker STATIC job/failure_tracker.cpp)
 target_link_libraries(roundel_failure_tracker PUBLIC roundel_process)
@@ -22,12 +16,11 @@ add_library(roundel_cli STATIC cli/config_file.cpp cli/hosts.cpp cli/env_flags.c
 target_link_libraries(roundel_cli PUBLIC roundel_process
                       PRIVATE Boost::program_options yaml-cpp::yaml-cpp)
 
-add_executable(roundelrun launch.cpp main.cpp cli/about.cpp cli/elastic_flags.cpp
+add_executable(roundelrun launch.cpp main.cpp cli/about.cpp cli/check_build.cpp
+               cli/elastic_flags.cpp
                cli/misspelling.cpp cli/options.cpp job/caller.cpp job/console.cpp job/input.cpp
                job/job.cpp job/mpiexec.cpp job/world.cpp elastic/discovery.cpp elastic/elastic.cpp
                elastic/host_pool.cpp elastic/state_dir.cpp elastic/host_agent.cpp)
-set_source_files_properties(cli/about.cpp PROPERTIES
+set_source_files_properties(cli/check_build.cpp PROPERTIES
                             COMPILE_DEFINITIONS ROUNDEL_NCCL_VERSION=${roundel_nccl_version})
-set_source_files_properties(job/mpiexec.cpp PROPERTIES COMPILE_DEFINITIONS
-    "ROUNDEL_MPIEXEC=\"${MPIEXEC_EXECUTABLE}\";ROUNDEL_OPEN_MPI=$<BOOL:${ROUNDEL_OPEN_MPI}>")
 target_link_libraries(roundelrun PRIVATE roundel_failure_tracker roundel_cli)

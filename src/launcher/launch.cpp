@@ -9,6 +9,7 @@
 #include "launcher/job/caller.hpp"
 #include "launcher/job/mpiexec.hpp"
 #include "launcher/job/world.hpp"
+#include "status/parent_rank.hpp"
 #include "util/config.hpp"
 #include "util/fail.hpp"
 
@@ -27,12 +28,13 @@ void put_alias_on_python_path() {
 
 void set_job_variables(const Options& options) {
   // Remove an outer launcher's variables, which would be mistaken for this one's.
-  for (const char* name : {kPythonVariable, JobSpec::kElasticVariable, "PMI_RANK", "PMI_SIZE",
-                           "PMI_FD", "MPI_LOCALRANKID"}) {
+  for (const char* name : {kPythonVariable, JobSpec::kElasticVariable, detail::kParentRankVariable,
+                           "PMI_RANK", "PMI_SIZE", "PMI_FD", "MPI_LOCALRANKID"}) {
     unsetenv(name);
   }
   for (const auto& [name, value] : options.settings) publish(name, value);
   if (options.as_horovod) put_alias_on_python_path();
+  pass_mpi_to_ranks();
   if (options.tcp_only) restrict_to_tcp();
   // The ranks write to pipes, so Python would hold their output back until they end.
   setenv("PYTHONUNBUFFERED", "1", 0);

@@ -1,16 +1,21 @@
 #include "status/status_event.hpp"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <climits>
 #include <cstdlib>
 #include <cstring>
+#include <sstream>
 
 #include <fmt/format.h>
 
+#include "os/environment.hpp"
+#include "status/parent_rank.hpp"
 #include "util/process.hpp"
 
 namespace roundel::detail {
@@ -31,6 +36,33 @@ constexpr std::size_t kOverhead = kMark.size() + sizeof(Header);
 static_assert(kOverhead + StatusEvent::kMaxText <= PIPE_BUF);
 
 const ForkDetector loaded_by;  // NOLINT(bugprone-throwing-static-initialization)
+
+constexpr const char* kPipeVariable = "ROUNDEL_INTERNAL_STATUS_PIPE";
+std::atomic<int> reopened_pipe{-1};
+
+/// Zero if the descriptor is no pipe.
+ino_t inode_of_pipe(int descriptor) {
+  struct stat file{};
+  return fstat(descriptor, &file) == 0 && S_ISFIFO(file.st_mode) ? file.st_ino : 0;
+}
+
+struct PipeAddress {
+  int descriptor = -1;
+  ino_t inode = 0;
+  pid_t shim = 0;
+
+  static PipeAddress inherited() {
+    PipeAddress address;
+    std::istringstream(variable(kPipeVariable)) >> address.descriptor >> address.inode >>
+        address.shim;
+    return address;
+  }
+
+  /// The program may have closed the pipe, and opened a file under its number.
+  [[nodiscard]] bool is_at(int number) const {
+    return inode != 0 && inode_of_pipe(number) == inode;
+  }
+};
 
 }  // namespace
 
@@ -63,16 +95,27 @@ std::optional<StatusEvent> StatusEventReader::next(std::string& other_text) {
   }
 }
 
+void offer_status_pipe(int descriptor) {
+  setenv(kPipeVariable,
+         fmt::format("{} {} {}", descriptor, inode_of_pipe(descriptor), getpid()).c_str(), 1);
+}
+
+void claim_status_pipe() {
+  const PipeAddress address = PipeAddress::inherited();
+  if (address.inode == 0 || parent_rank()) return;
+  if (address.is_at(address.descriptor)) return;
+  const std::string path = fmt::format("/proc/{}/fd/{}", address.shim, address.descriptor);
+  // If the shim is gone, its number may be another process's.
+  struct stat file{};
+  if (stat(path.c_str(), &file) != 0 || !S_ISFIFO(file.st_mode) || file.st_ino != address.inode)
+    return;
+  reopened_pipe = open(path.c_str(), O_WRONLY | O_CLOEXEC);
+}
+
 bool report_status(EventType type, int value, std::string_view text) {
-  const char* const address = std::getenv(kStatusPipeVariable);
-  if (address == nullptr || loaded_by.forked()) return false;
-  // The program may have closed the pipe, and opened a file under its number.
-  const auto descriptor = static_cast<int>(std::strtol(address, nullptr, 10));
-  struct stat pipe{};
-  if (fstat(descriptor, &pipe) != 0 || !S_ISFIFO(pipe.st_mode) ||
-      fmt::format("{}:{}", descriptor, pipe.st_ino) != address) {
-    return false;
-  }
+  const PipeAddress address = PipeAddress::inherited();
+  const int descriptor = reopened_pipe >= 0 ? reopened_pipe.load() : address.descriptor;
+  if (!address.is_at(descriptor) || loaded_by.forked() || parent_rank()) return false;
   const std::string bytes = StatusEvent{type, 0, value, std::string(text)}.encode();
   return TEMP_FAILURE_RETRY(write(descriptor, bytes.data(), bytes.size())) > 0;
 }

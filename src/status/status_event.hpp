@@ -60,11 +60,15 @@ class StatusEventReader {
   std::string unread_;
 };
 
-/// Holds "DESCRIPTOR:INODE" of the pipe from a rank to its shim.
-constexpr const char* kStatusPipeVariable = "ROUNDEL_INTERNAL_STATUS_PIPE";
+/// For the shim: tells the processes that it starts where to send events. It must keep the
+/// descriptor open.
+void offer_status_pipe(int descriptor);
 
-/// Sends an event to this rank's shim. Returns false, and does nothing, unless roundelrun has
-/// started this process.
+/// For the process that becomes the rank: opens the pipe again if a wrapper script has closed it.
+void claim_status_pipe();
+
+/// Sends an event to this rank's shim. Returns false, and does nothing, unless this process
+/// is a rank of roundelrun's.
 bool report_status(EventType type, int value = 0, std::string_view text = {});
 
 }  // namespace roundel::detail

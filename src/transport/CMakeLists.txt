@@ -7,6 +7,11 @@ target_link_libraries(roundel_shm PUBLIC roundel_bootstrap)
 add_library(roundel_transport STATIC channel.cpp)
 target_link_libraries(roundel_transport PUBLIC roundel_shm)
 
+# What the launcher needs too.
+add_library(roundel_mpi_setup STATIC mpi/library/installation.cpp mpi/library/network_variables.cpp)
+target_compile_definitions(roundel_mpi_setup PRIVATE ROUNDEL_PROCESSOR="${CMAKE_SYSTEM_PROCESSOR}")
+target_link_libraries(roundel_mpi_setup PUBLIC roundel_os PRIVATE ${CMAKE_DL_LIBS})
+
 add_library(roundel_mpi STATIC mpi/exit_check.cpp mpi/mpi_transport.cpp mpi/mpi_session.cpp)
 target_link_libraries(roundel_mpi PUBLIC roundel_transport roundel_kernels roundel_status
                       PRIVATE MPI::MPI_C)

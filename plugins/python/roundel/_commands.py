@@ -25,5 +25,10 @@ def roundelrun() -> NoReturn:
     _exec("roundelrun")
 
 
+def horovodrun() -> NoReturn:
+    sys.argv.insert(1, "--as-horovod")
+    roundelrun()
+
+
 def roundel_bench() -> NoReturn:
     _exec("roundel-bench")

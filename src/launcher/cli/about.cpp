@@ -61,44 +61,9 @@ Instead of running:
 horovodrun's other flags (--gloo, --cycle-time-ms, --autotune, ...) are accepted, and have no effect.
 )";
 
-/// Only looks for the module, since importing a framework takes many seconds.
-bool has_module(const std::string& name) {
-  const std::string python = variable(kPythonVariable);
-  return !python.empty() &&
-         output_of(
-             {python, "-c",
-              "import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]).origin)",
-              name});
-}
-
 }  // namespace
 
 std::string_view usage() { return kUsage; }
-
-std::string describe_build() {
-  const auto box = [](const std::string& name) { return has_module(name) ? 'X' : ' '; };
-  return fmt::format(R"(Roundel v{}:
-
-Available Frameworks:
-    [{}] TensorFlow
-    [{}] PyTorch
-    [{}] JAX
-    [ ] MXNet
-
-Available Controllers:
-    [X] MPI
-    [ ] Gloo
-
-Available Tensor Operations:
-    [{}] NCCL
-    [ ] DDL
-    [ ] CCL
-    [X] MPI
-    [ ] Gloo
-)",
-                     ROUNDEL_VERSION, box("tensorflow"), box("torch"), box("jax"),
-                     ROUNDEL_NCCL_VERSION > 0 ? 'X' : ' ');
-}
 
 std::string describe_job(const Options& options, const Words& mpiexec) {
   std::string text = fmt::format("command: {}\ndirectory: {}\n", for_shell(options.command),

@@ -18,8 +18,8 @@ constexpr std::size_t kMostEdits = 2;
 /// Config's variables, and those that only the launcher or the GPU plugin reads.
 Words setting_names() {
   Words names = detail::setting_variables();
-  names.insert(names.end(), {"ROUNDEL_MPIEXEC", "ROUNDEL_NCCL_LIBRARY", "ROUNDEL_ELASTIC_TIMEOUT",
-                             "HOROVOD_ELASTIC_TIMEOUT"});
+  names.insert(names.end(), {"ROUNDEL_MPI", "ROUNDEL_MPIEXEC", "ROUNDEL_NCCL_LIBRARY",
+                             "ROUNDEL_ELASTIC_TIMEOUT", "HOROVOD_ELASTIC_TIMEOUT"});
   return names;
 }
 

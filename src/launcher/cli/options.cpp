@@ -15,7 +15,7 @@
 #include "launcher/cli/config_file.hpp"
 #include "launcher/cli/hosts.hpp"
 #include "launcher/cli/parse.hpp"
-#include "launcher/process/interfaces.hpp"
+#include "os/interfaces.hpp"
 #include "util/fail.hpp"
 #include "util/paths.hpp"
 
@@ -136,7 +136,7 @@ class Parser {
     add({"--network-interface", "--network-interfaces"}, 1, [this](Text text) {
       Words choices;
       for (Text choice : boost::split(choices, text, boost::is_any_of(","))) {
-        check_interface_choice(options_.interfaces.emplace_back(boost::trim_copy(choice)));
+        detail::check_interface_choice(options_.interfaces.emplace_back(boost::trim_copy(choice)));
       }
     });
     add({"--mpi-args", "--binding-args"}, 1, [this](Text text) {

@@ -22,7 +22,7 @@ HostAgent::HostAgent(const Options& options, const std::string& host, const std:
     : timeouts_(timeouts), started_(now), last_heard_(now) {
   Words command{shim_program(), "--keep-memory", token,
                 std::to_string(timeouts.abandonment.count())};
-  if (const auto route = route_to(host); !route || !route->stays_here)
+  if (const auto route = detail::route_to(host); !route || !route->stays_here)
     command = ssh_command(options.ssh_options, host, command);
   const int answers = answers_.writer.number();
   process_ = spawn(command, {line_.reader.number(), answers, answers, -1, true});

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 
-#include "launcher/process/descriptor.hpp"
+#include "launcher/process/spawn.hpp"
 
 namespace roundel::launcher {
 

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "launcher/cli/hosts.hpp"
+#include "transport/mpi/library/installation.hpp"
 #include "util/fail.hpp"
 
 namespace roundel::launcher {
@@ -10,20 +11,23 @@ namespace {
 
 using detail::fail;
 
-constexpr bool kOpenMpi = ROUNDEL_OPEN_MPI;
+const detail::MpiInstallation& mpi() {
+  static const detail::MpiInstallation found = detail::find_mpi();
+  return found;
+}
+
+bool is_open_mpi() { return mpi().family == detail::MpiFamily::OpenMpi; }
 
 std::string find_mpiexec() {
   if (std::string chosen = variable("ROUNDEL_MPIEXEC"); !chosen.empty()) {
     if (is_runnable(chosen)) return chosen;
     fail(ErrorCode::System, "ROUNDEL_MPIEXEC='{}' is not an executable file", chosen);
   }
-  for (const char* candidate :
-       {ROUNDEL_MPIEXEC, kOpenMpi ? "mpiexec.openmpi" : "mpiexec.mpich", "mpiexec"}) {
-    if (is_runnable(candidate)) return candidate;
-  }
+  if (!mpi().mpiexec.empty()) return mpi().mpiexec;
+  if (is_runnable("mpiexec")) return "mpiexec";
   fail(ErrorCode::System,
-       "cannot find mpiexec, at {} or in PATH: install {}, or set ROUNDEL_MPIEXEC", ROUNDEL_MPIEXEC,
-       kOpenMpi ? "Open MPI" : "MPICH");
+       "cannot find mpiexec, beside {} or in PATH: install it, or set ROUNDEL_MPIEXEC",
+       mpi().library.string());
 }
 
 /// These would garble or divert the shims' status events.
@@ -89,7 +93,7 @@ Words for_open_mpi(const std::filesystem::path& shim, const std::string& hostfil
 std::string list_for_mpiexec(const std::vector<Host>& hosts) {
   std::string list;
   for (const auto& [name, slots] : hosts) {
-    list += fmt::format("{}{}{}\n", name, kOpenMpi ? " slots=" : ":", slots);
+    list += fmt::format("{}{}{}\n", name, is_open_mpi() ? " slots=" : ":", slots);
   }
   return list;
 }
@@ -101,18 +105,23 @@ Words mpiexec_command(const Options& options, const std::string& hostfile,
   const int ranks = slots_of(options.hosts);
   Words command{find_mpiexec()};
   for (const Words& words :
-       {kOpenMpi ? for_open_mpi(shim, hostfile) : for_hydra(shim, hostfile, address),
+       {is_open_mpi() ? for_open_mpi(shim, hostfile) : for_hydra(shim, hostfile, address),
         options.mpi_arguments, Words{"-wdir", "/", "-n", std::to_string(ranks), shim, "rank"}}) {
     command.insert(command.end(), words.begin(), words.end());
   }
   return command;
 }
 
+void pass_mpi_to_ranks() {
+  setenv(detail::kMpiVariable, mpi().library.c_str(), 1);
+  setenv("MPI4PY_LIBMPI", detail::library_for_mpi4py(mpi().library).c_str(), 0);
+}
+
 void restrict_to_tcp() {
   setenv("UCX_TLS", "tcp,sm,self", 1);
   setenv("FI_PROVIDER", "tcp", 1);
   setenv("NCCL_IB_DISABLE", "1", 1);
-  if (!kOpenMpi) return;
+  if (!is_open_mpi()) return;
   setenv("OMPI_MCA_pml", "ob1", 1);
   setenv("OMPI_MCA_btl", "^openib,ofi,uct", 1);
 }

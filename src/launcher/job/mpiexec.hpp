@@ -15,6 +15,9 @@ std::string list_for_mpiexec(const std::vector<Host>& hosts);
 Words mpiexec_command(const Options& options, const std::string& hostfile,
                       const std::string& address);
 
+/// Sets the variables that make the ranks load the library that goes with this mpiexec.
+void pass_mpi_to_ranks();
+
 /// Sets the variables that make MPI leave other networks alone.
 void restrict_to_tcp();
 

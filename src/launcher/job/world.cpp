@@ -36,13 +36,13 @@ std::string address_for_proxies(const Options& options) {
   bool all_here = true;
   std::string address;
   for (auto host = options.hosts.begin(); host != options.hosts.end() && address.empty(); ++host) {
-    const std::optional<Route> route = route_for_ssh(host->name);
+    const std::optional<detail::Route> route = route_for_ssh(host->name);
     all_here &= route && route->stays_here;
     if (route && !route->stays_here) address = route->source;
     if (!route) break;  // Each such name may cost the resolver's timeout.
   }
   if (all_here) return "127.0.0.1";
-  for (const Interface& interface : own_interfaces()) {
+  for (const detail::Interface& interface : detail::own_interfaces()) {
     if (interface.is_ipv4() && interface.is_among(options.interfaces)) return interface.address;
   }
   return address;

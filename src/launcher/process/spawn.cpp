@@ -128,11 +128,6 @@ std::string for_shell(const Words& words) {
   return line;
 }
 
-std::string variable(const std::string& name) {
-  const char* const value = std::getenv(name.c_str());
-  return value == nullptr ? "" : value;
-}
-
 void publish(std::string_view name, const std::string& value) {
   for (const std::string_view prefix : {"ROUNDEL_", "HOROVOD_"}) {
     setenv(fmt::format("{}{}", prefix, name).c_str(), value.c_str(), 1);

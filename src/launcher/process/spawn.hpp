@@ -8,9 +8,21 @@
 #include <string>
 #include <vector>
 
-#include "launcher/process/descriptor.hpp"
+#include "os/descriptor.hpp"
+#include "os/environment.hpp"
 
 namespace roundel::launcher {
+
+using detail::ActiveClock;
+using detail::await;
+using detail::Descriptor;
+using detail::fail_with_errno;
+using detail::is_readable;
+using detail::Pipe;
+using detail::read_file;
+using detail::Time;
+using detail::variable;
+using detail::write_all;
 
 using Words = std::vector<std::string>;
 
@@ -72,9 +84,6 @@ std::filesystem::path shim_program();
 
 /// Quotes the words for a shell.
 std::string for_shell(const Words& words);
-
-/// Returns an environment variable, or an empty string if it is not set.
-std::string variable(const std::string& name);
 
 /// Sets it for the processes that this one starts, under both Roundel's prefix and Horovod's.
 void publish(std::string_view name, const std::string& value);

@@ -23,12 +23,12 @@ std::string last_line_of(std::string text) {
   return text.substr(text.rfind('\n') + 1);
 }
 
-std::optional<Route> route_for_ssh(const std::string& host) {
-  if (auto route = route_to(host)) return route;
+std::optional<detail::Route> route_for_ssh(const std::string& host) {
+  if (auto route = detail::route_to(host)) return route;
   if (!is_runnable("ssh")) return std::nullopt;
   std::istringstream settings(output_of({"ssh", "-G", "--", host}).value_or(""));
   for (std::string key, value; settings >> key && std::getline(settings >> std::ws, value);) {
-    if (key == "hostname" && value != host) return route_to(value);
+    if (key == "hostname" && value != host) return detail::route_to(value);
   }
   return std::nullopt;
 }

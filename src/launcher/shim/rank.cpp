@@ -1,6 +1,5 @@
 #include <fcntl.h>
 #include <sys/prctl.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -47,10 +46,7 @@ class Shim {
     setenv("PWD", spec.directory.c_str(), 1);
     set_rank_variables(spec, rank_);
     unsetenv(JobSpec::kVariable);
-    struct stat pipe{};
-    fstat(engine_.writer.number(), &pipe);
-    const std::string address = fmt::format("{}:{}", engine_.writer.number(), pipe.st_ino);
-    setenv(detail::kStatusPipeVariable, address.c_str(), 1);
+    detail::offer_status_pipe(engine_.writer.number());
     Words command = spec.command;
     explain_unrunnable_file(command.front());
     if (!spec.payload.empty()) {
@@ -62,7 +58,7 @@ class Shim {
     // In a group of its own, a signal that the rank sends to its group spares this process.
     group_ = child_ = spawn(command, {stdin_.reader.number(), stdout_.writer.number(),
                                       stderr_.writer.number(), engine_.writer.number(), true});
-    for (Pipe* shared : {&stdout_, &stderr_, &engine_}) shared->writer.close();
+    for (Pipe* shared : {&stdout_, &stderr_}) shared->writer.close();
     stdin_.reader.close();
     pass_input_on();
     send(EventType::Started);

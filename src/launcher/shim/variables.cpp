@@ -6,11 +6,8 @@
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
-#include <set>
 
-#include <fmt/ranges.h>
-
-#include "launcher/process/interfaces.hpp"
+#include "transport/mpi/library/network_variables.hpp"
 #include "util/fail.hpp"
 
 namespace roundel::launcher {
@@ -46,74 +43,6 @@ void share_cores(int local_size) {
   setenv("TF_NUM_INTRAOP_THREADS", share.c_str(), 0);
 }
 
-/// Returns the RDMA ports as UCX names them. Giving UCX only IP interfaces would switch them off.
-Words rdma_ports() {
-  Words ports;
-  std::error_code absent;
-  for (const auto& device : std::filesystem::directory_iterator("/sys/class/infiniband", absent)) {
-    for (const auto& port : std::filesystem::directory_iterator(device.path() / "ports", absent)) {
-      ports.push_back(device.path().filename().string() + ":" + port.path().filename().string());
-    }
-  }
-  return ports;
-}
-
-void restrict_mpi_to(const std::set<std::string>& names, bool overwrite) {
-  const std::string list = fmt::to_string(fmt::join(names, ","));
-  Words devices = rdma_ports();
-  devices.push_back(list);
-  setenv("UCX_NET_DEVICES", fmt::to_string(fmt::join(devices, ",")).c_str(), overwrite ? 1 : 0);
-  if (overwrite || variable("OMPI_MCA_btl_tcp_if_exclude").empty()) {
-    unsetenv("OMPI_MCA_btl_tcp_if_exclude");
-    setenv("OMPI_MCA_btl_tcp_if_include", list.c_str(), overwrite ? 1 : 0);
-  }
-  // These variables take only one interface name.
-  for (const char* name : {"FI_TCP_IFACE", "FI_SOCKETS_IFACE"}) {
-    if (overwrite) setenv(name, names.begin()->c_str(), 1);
-  }
-}
-
-void use_chosen_interfaces(const Words& choices) {
-  std::set<std::string> names;
-  Words all;
-  for (const Interface& interface : own_interfaces()) {
-    if (interface.is_among(choices)) names.insert(interface.name);
-    if (interface.is_ipv4())
-      all.push_back(fmt::format("{} ({})", interface.name, interface.address));
-  }
-  if (names.empty()) {
-    fail(ErrorCode::System, "no interface matches --network-interface {}: the host has {}",
-         fmt::join(choices, ","), fmt::join(all, ", "));
-  }
-  restrict_mpi_to(names, true);
-  const std::string list = fmt::to_string(fmt::join(names, ","));
-  setenv("GLOO_SOCKET_IFNAME", list.c_str(), 1);
-  setenv("NCCL_SOCKET_IFNAME", ("=" + list).c_str(), 1);  // Without "=", names are prefixes.
-}
-
-/// Such bridges have the same address on every host, and MPI would try to use them.
-void avoid_container_bridges() {
-  std::set<std::string> names;
-  bool has_bridge = false;
-  for (const auto& [name, address] : own_interfaces()) {
-    if (name.starts_with("docker") || name.starts_with("br-") || name.starts_with("virbr")) {
-      has_bridge = true;
-    } else if (name != "lo" && !address.starts_with("fe80:")) {
-      names.insert(name);
-    }
-  }
-  if (has_bridge && !names.empty()) restrict_mpi_to(names, false);
-}
-
-/// UCX sends a large message only after a handshake. Over TCP that queues behind the other
-/// direction's data, which leaves the link idle. The engine's messages are below this limit.
-void tune_ucx_for_tcp() {
-  if (rdma_ports().empty()) setenv("UCX_RNDV_THRESH", "4M", 0);
-  // All hosts must agree on these. The default costs a system call for every 8 KiB.
-  if (!variable("UCX_TCP_TX_SEG_SIZE").empty() || !variable("UCX_TCP_RX_SEG_SIZE").empty()) return;
-  for (const char* name : {"UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"}) setenv(name, "256k", 1);
-}
-
 }  // namespace
 
 int launched_rank() { return number_from_launcher("PMI_RANK", "OMPI_COMM_WORLD_RANK"); }
@@ -145,12 +74,7 @@ void set_rank_variables(const JobSpec& spec, int rank) {
   }
 
   share_cores(hosts[host].slots);
-  if (spec.hosts.size() > 1) tune_ucx_for_tcp();
-  if (!spec.interfaces.empty()) {
-    use_chosen_interfaces(spec.interfaces);
-  } else if (spec.hosts.size() > 1) {
-    avoid_container_bridges();
-  }
+  detail::set_network_variables(spec.hosts.size() > 1, spec.interfaces);
 }
 
 }  // namespace roundel::launcher

@@ -1,11 +1,12 @@
 #pragma once
 
+#include <sys/socket.h>
+
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "launcher/process/spawn.hpp"
-
-namespace roundel::launcher {
+namespace roundel::detail {
 
 /// One address of a network interface that is up.
 struct Interface {
@@ -14,7 +15,7 @@ struct Interface {
 
   [[nodiscard]] bool is_ipv4() const { return address.find(':') == std::string::npos; }
   /// A choice is a name, an address or a CIDR block.
-  [[nodiscard]] bool is_among(const Words& choices) const;
+  [[nodiscard]] bool is_among(const std::vector<std::string>& choices) const;
 };
 
 std::vector<Interface> own_interfaces();
@@ -28,7 +29,8 @@ struct Route {
   bool stays_here;
 };
 
-/// Asks the routing table, and sends nothing. Returns nothing if the name does not resolve to IPv4.
-std::optional<Route> route_to(const std::string& host);
+/// Asks the routing table, and sends nothing. Returns nothing if the name has no address of that
+/// family.
+std::optional<Route> route_to(const std::string& host, int family = AF_INET);
 
-}  // namespace roundel::launcher
+}  // namespace roundel::detail

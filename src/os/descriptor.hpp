@@ -9,9 +9,7 @@
 
 #include "util/time.hpp"
 
-namespace roundel::launcher {
-
-using detail::Time;
+namespace roundel::detail {
 
 /// Throws an Error that adds errno's text to `what`.
 [[noreturn]] void fail_with_errno(std::string_view what);
@@ -59,6 +57,10 @@ bool write_all(int descriptor, std::string_view bytes);
 std::string read_file(const std::string& path,
                       std::size_t limit = std::numeric_limits<std::size_t>::max());
 
+/// Raises this process's limit on open descriptors to `count` if it is lower. Throws an Error that
+/// says what needs them, `purpose`, if the hard limit forbids that.
+void allow_descriptors(std::size_t count, std::string_view purpose);
+
 bool is_readable(int descriptor);
 
 /// Waits until one can be read, or `writable` written; negative ones do not count. Returns whether
@@ -77,7 +79,7 @@ class ActiveClock {
 
  private:
   Time now_{};
-  Time last_time_ = detail::steady_time();
+  Time last_time_ = steady_time();
 };
 
-}  // namespace roundel::launcher
+}  // namespace roundel::detail

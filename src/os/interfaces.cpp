@@ -1,4 +1,4 @@
-#include "launcher/process/interfaces.hpp"
+#include "os/interfaces.hpp"
 
 #include <arpa/inet.h>
 #include <ifaddrs.h>
@@ -10,9 +10,10 @@
 #include <charconv>
 #include <memory>
 
+#include "os/descriptor.hpp"
 #include "util/fail.hpp"
 
-namespace roundel::launcher {
+namespace roundel::detail {
 namespace {
 
 /// An address as a string of '0' and '1', so that a block is a prefix. Empty if it is none.
@@ -58,7 +59,7 @@ std::string text_of(const sockaddr* address) {
 
 }  // namespace
 
-bool Interface::is_among(const Words& choices) const {
+bool Interface::is_among(const std::vector<std::string>& choices) const {
   return std::any_of(choices.begin(), choices.end(), [&](const std::string& choice) {
     const std::optional<Block> block = parse_block(choice);
     return block ? block->holds(bits_of(address)) : choice == name;
@@ -82,25 +83,25 @@ void check_interface_choice(const std::string& choice) {
   const bool is_name = !choice.empty() && choice.size() < IFNAMSIZ &&
                        choice.find_first_of("/ \t\n") == std::string::npos;
   if (is_name || parse_block(choice)) return;
-  detail::refuse("'{}' is not an interface's name, such as eth0, or a block, such as 10.1.0.0/16",
-                 choice);
+  refuse("'{}' is not an interface's name, such as eth0, or a block, such as 10.1.0.0/16", choice);
 }
 
-std::optional<Route> route_to(const std::string& host) {
+std::optional<Route> route_to(const std::string& host, int family) {
   addrinfo wanted{};
-  wanted.ai_family = AF_INET;
+  wanted.ai_family = family;
   addrinfo* found = nullptr;
   if (getaddrinfo(host.c_str(), "22", &wanted, &found) != 0) return std::nullopt;
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
-  const Descriptor probe(socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-  sockaddr source{};
-  socklen_t size = sizeof source;
+  const Descriptor probe(socket(found->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  sockaddr_storage storage{};
+  auto* const source = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t size = sizeof storage;
   if (!probe.is_open() || connect(probe.number(), found->ai_addr, found->ai_addrlen) != 0 ||
-      getsockname(probe.number(), &source, &size) != 0) {
+      getsockname(probe.number(), source, &size) != 0) {
     return std::nullopt;
   }
-  const std::string address = text_of(&source);
+  const std::string address = text_of(source);
   return Route{address, address.starts_with("127.") || address == text_of(found->ai_addr)};
 }
 
-}  // namespace roundel::launcher
+}  // namespace roundel::detail

@@ -1,8 +1,9 @@
-#include "launcher/process/descriptor.hpp"
+#include "os/descriptor.hpp"
 
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,7 +15,7 @@
 #include "util/byte_count.hpp"
 #include "util/fail.hpp"
 
-namespace roundel::launcher {
+namespace roundel::detail {
 namespace {
 
 using namespace std::chrono_literals;
@@ -22,12 +23,12 @@ using namespace std::chrono_literals;
 constexpr Time kPeriod = 50ms;
 
 /// Large enough for all that a pipe holds.
-using Buffer = std::array<char, 64 * detail::kKiB>;
+using Buffer = std::array<char, 64 * kKiB>;
 
 }  // namespace
 
 void fail_with_errno(std::string_view what) {
-  detail::fail(ErrorCode::System, "{}: {}", what, std::generic_category().message(errno));
+  fail(ErrorCode::System, "{}: {}", what, std::generic_category().message(errno));
 }
 
 Descriptor Descriptor::open(const std::string& path, int flags) {
@@ -93,6 +94,20 @@ std::string read_file(const std::string& path, std::size_t limit) {
   return contents;
 }
 
+void allow_descriptors(std::size_t count, std::string_view purpose) {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  if (limit.rlim_cur >= count) return;
+  if (limit.rlim_max < count) {
+    fail(ErrorCode::System,
+         "{} needs {} open files, and the limit is {}: raise it with `ulimit -n`, or Docker's "
+         "--ulimit nofile",
+         purpose, count, limit.rlim_max);
+  }
+  limit.rlim_cur = count;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 bool is_readable(int descriptor) {
   pollfd ready{descriptor, POLLIN, 0};
   return poll(&ready, 1, 0) > 0;
@@ -107,13 +122,13 @@ bool await(std::initializer_list<int> readable, Time timeout, int writable) {
 }
 
 void ActiveClock::await(std::initializer_list<int> readable) {
-  launcher::await(readable, kPeriod);
+  detail::await(readable, kPeriod);
   advance();
 }
 
 void ActiveClock::advance() {
-  const Time time = detail::steady_time();
+  const Time time = steady_time();
   now_ += std::min(time - std::exchange(last_time_, time), 4 * kPeriod);
 }
 
-}  // namespace roundel::launcher
+}  // namespace roundel::detail

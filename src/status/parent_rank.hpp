@@ -1,0 +1,28 @@
+// A rank's child processes inherit its launcher's variables, and would take themselves for that
+// rank. So a rank leaves them a variable that says whose children they are.
+#pragma once
+
+#include <optional>
+
+namespace roundel::detail {
+
+constexpr const char* kParentRankVariable = "ROUNDEL_INTERNAL_PARENT_RANK";
+
+struct RankPlace {
+  int rank = 0;
+  int size = 1;
+  int local_rank = 0;
+  int local_size = 1;
+  int cross_rank = 0;
+  int cross_size = 1;
+  /// How many the launcher has started. The job may use only some.
+  int processes = 1;
+};
+
+/// Tells the processes that this one starts from now on that it is this rank.
+void announce_to_children(const RankPlace& place);
+
+/// The rank that has started this process after its init(), directly or not.
+std::optional<RankPlace> parent_rank();
+
+}  // namespace roundel::detail
