@@ -95,7 +95,8 @@ void disable_stall_check(Config& config, const Setting& setting) {
 
 void set_timeline(Config& config, const Setting& setting) {
   // Horovod needs DYNAMIC before it allows start_timeline().
-  if (setting.value != "DYNAMIC") config.timeline = local_path(setting.value);
+  if (setting.value != "DYNAMIC" && setting.value != "0")
+    config.timeline = local_path(setting.value);
 }
 
 struct Definition {
@@ -139,6 +140,7 @@ std::optional<bool> parse_switch(std::string_view text) {
 }
 
 std::optional<LogLevel> parse_log_level(std::string_view text) {
+  if (boost::iequals(text, "warn")) return LogLevel::Warning;
   constexpr std::array kNames{"trace", "debug", "info", "warning", "error", "fatal"};
   for (std::size_t level = 0; level < kNames.size(); ++level) {
     if (boost::iequals(text, kNames[level])) return static_cast<LogLevel>(level);
