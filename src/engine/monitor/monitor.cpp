@@ -11,6 +11,8 @@ using namespace std::chrono_literals;
 
 /// A crash loses the events of at most this long.
 constexpr Time kTracePeriod = 50ms;
+/// A tick that is this late shows that the process was suspended.
+constexpr Time kShortestSuspension = 1s;
 constexpr std::size_t kMaxHeldEvents = 4096;
 
 Time period_for(const Config& config) {
@@ -55,14 +57,18 @@ std::optional<PeerFailure> Monitor::tick(bool stuck) {
 }
 
 void Monitor::report_stall(Time now) {
+  // Operations have aged while the job was suspended, so their time starts again.
+  if (now - std::exchange(last_tick_, now) > period_ + kShortestSuspension) resumed_at_ = now;
+  const Time awake = now - resumed_at_;
   std::optional<StallNotice> stall_notice;
-  if (config_.stall_timeout > 0ns)
+  if (config_.stall_timeout > 0ns && awake >= config_.stall_timeout)
     stall_notice = stall_notice_about(registry_, now, config_.stall_timeout);
   if (!stall_notice && config_.stall_warning > 0ns &&
-      now - last_stall_notice_ >= config_.stall_warning) {
+      std::min(awake, now - last_stall_notice_) >= config_.stall_warning) {
     stall_notice = stall_notice_about(registry_, now, config_.stall_warning);
   }
   if (!stall_notice) return;
+  stall_notice->age = std::min(stall_notice->age, awake);
   last_stall_notice_ = now;
   negotiator_.send_to_root(std::move(*stall_notice));
 }

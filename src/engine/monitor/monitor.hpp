@@ -68,6 +68,9 @@ class Monitor {
   StallInspector stall_inspector_;
   Time last_stall_notice_{};
   Time stuck_for_{};
+  Time last_tick_ = steady_time();
+  /// When the process last went on after a suspension.
+  Time resumed_at_{};
   std::optional<Timeline> timeline_;
   /// How many ranks have yet to send their last events.
   int tracing_ranks_ = 0;
