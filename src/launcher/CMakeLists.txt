@@ -1,11 +1,12 @@
 # What runs on every host.
-add_library(roundel_process STATIC process/process_reaper.cpp process/job_spec.cpp
-            process/spawn.cpp process/ssh.cpp)
+add_library(roundel_process STATIC process/descriptor_limits.cpp process/job_spec.cpp
+            process/process_list.cpp process/process_reaper.cpp process/rendezvous.cpp
+            process/shim_command.cpp process/spawn.cpp process/ssh.cpp)
 target_compile_definitions(roundel_process PUBLIC ROUNDEL_VERSION="${PROJECT_VERSION}")
 target_link_libraries(roundel_process PUBLIC roundel_mpi_setup roundel_status PRIVATE roundel_json)
 
-add_executable(roundel-shim shim/main.cpp shim/rank.cpp shim/remote.cpp shim/variables.cpp
-               shim/host_agent.cpp)
+add_executable(roundel-shim shim/main.cpp shim/rank.cpp shim/rank_group.cpp shim/remote.cpp
+               shim/variables.cpp shim/host_agent.cpp)
 target_link_libraries(roundel-shim PRIVATE roundel_process)
 
 add_library(roundel_failure_tracker STATIC job/failure_tracker.cpp)
@@ -17,7 +18,7 @@ target_link_libraries(roundel_cli PUBLIC roundel_process
                       PRIVATE Boost::program_options yaml-cpp::yaml-cpp)
 
 add_executable(roundelrun launch.cpp main.cpp cli/about.cpp cli/check_build.cpp
-               cli/elastic_flags.cpp
+               cli/elastic_flags.cpp cli/scheduler.cpp
                cli/misspelling.cpp cli/options.cpp job/caller.cpp job/console.cpp job/input.cpp
                job/job.cpp job/mpiexec.cpp job/world.cpp elastic/discovery.cpp elastic/elastic.cpp
                elastic/host_pool.cpp elastic/state_dir.cpp elastic/host_agent.cpp)

@@ -9,6 +9,7 @@
 #include "launcher/job/caller.hpp"
 #include "launcher/job/mpiexec.hpp"
 #include "launcher/job/world.hpp"
+#include "launcher/process/descriptor_limits.hpp"
 #include "status/parent_rank.hpp"
 #include "util/config.hpp"
 #include "util/fail.hpp"
@@ -28,9 +29,15 @@ void put_alias_on_python_path() {
 
 void set_job_variables(const Options& options) {
   // Remove an outer launcher's variables, which would be mistaken for this one's.
-  for (const char* name : {kPythonVariable, JobSpec::kElasticVariable, detail::kParentRankVariable,
-                           "PMI_RANK", "PMI_SIZE", "PMI_FD", "MPI_LOCALRANKID"}) {
+  for (const char* name :
+       {kPythonVariable, JobSpec::kElasticVariable, detail::kParentRankVariable, "PMI_RANK",
+        "PMI_SIZE", "PMI_FD", "MPI_LOCALRANKID", "TORCHELASTIC_ERROR_FILE"}) {
     unsetenv(name);
+  }
+  // With RANK, these are an outer job's too. Without it, they are the user's choice.
+  if (!variable("RANK").empty()) {
+    unsetenv("MASTER_ADDR");
+    unsetenv("MASTER_PORT");
   }
   for (const auto& [name, value] : options.settings) publish(name, value);
   if (options.as_horovod) put_alias_on_python_path();
@@ -51,6 +58,7 @@ int launch(const Options& options) {
     std::cout << describe_world(options);
     return 0;
   }
+  allow_descriptors_for_mpiexec(options.hosts);
   Terminal terminal(options.output);
   return terminal.conclude(options.elastic.is_on()
                                ? run_elastic(options, payload, terminal)

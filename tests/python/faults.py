@@ -51,6 +51,14 @@ def shared_memory_files(private):
     return names
 
 
+def await_stop(processes):
+    deadline = time.monotonic() + jobs.DEADLINE
+    for process in processes:
+        while "State:\tT" not in Path(f"/proc/{process}/status").read_text():
+            assert time.monotonic() < deadline, process
+            time.sleep(0.01)
+
+
 class Job:
     def __init__(self, placement, folder):
         self.placement, self.folder, self.output = placement, folder, ""
@@ -152,25 +160,62 @@ class Faults:
             assert last_line.startswith(f"roundelrun: the job was ended by signal {number:d}")
             assert status == 128 + number
 
-    def test_sigusr1_is_passed_on(self, job):
-        with job.running("signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b'usr1\\n'))"):
-            job.launcher.send_signal(signal.SIGUSR1)
-            jobs.read_until(job.launcher, "usr1")
+    def test_the_users_signals_are_passed_on_once(self, job):
+        numbers, ranks = [signal.SIGUSR1, signal.SIGUSR2], len(job.placement.hosts)
+        preamble = "".join(
+            f"signal.signal({number:d}, lambda *_: os.write(1, b'{number.name}\\n'))\n"
+            for number in numbers
+        )
+        with job.running(preamble):
+            for number in numbers:
+                os.killpg(job.launcher.pid, number)
+                while job.output.count(number.name) < ranks:
+                    job.output += jobs.read_until(job.launcher, "")
             job.launcher.terminate()
             assert job.end()[0] == 128 + signal.SIGTERM
+        assert job.output.count("SIGUSR") == 2 * ranks
+
+    @pytest.mark.parametrize(
+        ("pause", "flags"),
+        [(0, []), jobs.in_matrix(PEER_TIMEOUT + 1, []), jobs.in_matrix(4, ["--min-np", 1])],
+    )
+    def test_ctrl_z_suspends_the_job_and_fg_resumes_it(self, job, pause, flags):
+        job.settings["ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS"] = str(PEER_TIMEOUT)
+        with job.running(flags=flags):
+            # The others then wait in an operation, which lacks this rank just after the pause.
+            job.tell(1, "print('naps'); os.remove(action); [time.sleep(0.05) for _ in range(10)]")
+            job.output += jobs.read_until(job.launcher, "naps")
+            processes = [job.launcher.pid, *map(job.pid_of, range(len(job.placement.hosts)))]
+            os.killpg(job.launcher.pid, signal.SIGTSTP)
+            await_stop(processes)
+            time.sleep(pause)
+            os.killpg(job.launcher.pid, signal.SIGCONT)
+            job.tell(1, "allgather_object(bytes(1000)); sys.exit(3)")
+            job.start = time.monotonic()
+            if flags:
+                job.output += jobs.read_until(job.launcher, "starting again")
+                job.launcher.terminate()
+            job.end()
+        assert job.blame(1) + "exited with status 3" in job.output
+        assert "stalled" not in job.output
 
     def test_ranks_that_ignore_signals_are_killed(self, job):
-        with job.running("signal.signal(signal.SIGTERM, signal.SIG_IGN)"):
+        with job.running("signal.signal(signal.SIGTERM, signal.SIG_IGN)", ["--grace-period", 0.5]):
             job.launcher.terminate()
             assert job.end()[0] == 128 + signal.SIGTERM
+        assert (
+            "0.5 s after the signal were killed: if they need longer, raise --grace-period"
+            in job.output
+        )
 
     def test_ranks_may_save_in_the_grace_period(self, job):
         preamble = "signal.signal(15, lambda *_: (time.sleep(2), print('saved'), os._exit(0)))"
         wrapper = ["bash", "-c", '"$@"; echo not reached', "bash"]
-        with job.running(preamble, ["--grace-period", "60", *wrapper]):
+        with job.running(preamble, wrapper):
             job.launcher.terminate()
             assert job.end(2 + TIME_TO_END)[0] == 128 + signal.SIGTERM
         assert job.output.count("saved") == len(job.placement.hosts)
+        assert "--grace-period" not in job.output
 
     def test_a_rank_exits_before_init(self, job):
         code = "os.environ['ROUNDEL_RANK'] == '2' or init()"

@@ -4,11 +4,13 @@ import os
 import pty
 import signal
 import subprocess
+import uuid
 
 import pytest
 
 import faults
 import jobs
+from roundel._commands import native_program
 
 
 @pytest.mark.alone  # It compares the listing of /dev/shm.
@@ -51,3 +53,15 @@ def test_a_cause_of_several_lines_is_told_on_the_last_one():
     status, output = jobs.run(*jobs.bare(1, code))
     assert status == 3
     assert output.endswith("failed first: it ran out of: data; patience\n")
+
+
+@pytest.mark.matrix
+def test_a_hosts_agent_outlives_any_silence_of_a_suspended_job():
+    # The launcher gives it at least ten minutes, so this test takes the launcher's part.
+    command = [native_program("roundel-shim"), "--keep-memory", uuid.uuid4().hex, str(10**8)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as agent:
+        os.write(agent.stdin.fileno(), b"z")
+        with pytest.raises(subprocess.TimeoutExpired):
+            agent.wait(0.5)
+        os.write(agent.stdin.fileno(), b"\0")
+        assert agent.wait(jobs.DEADLINE) == 0

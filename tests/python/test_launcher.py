@@ -106,6 +106,7 @@ def test_status_and_message(arguments, status, message):
             " AUTOTUNE_BAYES_OPT_MAX_SAMPLES=3 AUTOTUNE_GAUSSIAN_PROCESS_NOISE=0.5",
         ),
         ("--log-level DEBUG --log-without-timestamp", "LOG_LEVEL=debug LOG_HIDE_TIME=1"),
+        ("--log-level WARN", "LOG_LEVEL=warn"),
         ("--log-with-timestamp", "LOG_HIDE_TIME=0"),
         ("--no-log-hide-timestamp", "LOG_HIDE_TIME=0"),
         ("--no-stall-check", "STALL_CHECK_DISABLE=1"),
@@ -189,6 +190,30 @@ def test_each_setting_of_the_manual_can_be_suggested():
     output = jobs.succeed(jobs.ROUNDELRUN, "--dry-run", "-np", 1, "true", **variables)
     warnings = re.findall(r"'(\w+)' is not a setting; did you mean '(\w+)'", output)
     assert sorted(warnings) == sorted((f"{name}X", name) for name in settings)
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable", "files"),
+    [
+        (["--timeline-filename", ""], "trace", []),
+        (["--timeline-filename", "0"], "trace", []),
+        jobs.in_matrix(["--config-file", "config"], "trace", []),
+        jobs.in_matrix([], "0", []),
+        jobs.in_matrix([], "trace", ["trace"]),
+    ],
+)
+def test_a_timeline_of_0_or_of_nothing_is_off(tmp_path, monkeypatch, flags, variable, files):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config").write_text("timeline: {filename: 0}")
+    jobs.succeed(*jobs.bare(1, "init(); barrier()", *flags), HOROVOD_TIMELINE=variable)
+    assert sorted(os.listdir(tmp_path)) == ["config", *files]
+
+
+@pytest.mark.parametrize("flags", [[], ["--as-horovod"]])
+def test_horovodrun_makes_horovod_an_alias(flags):
+    code = "import horovod, roundel; print(horovod.__version__, horovod.run is roundel.run)"
+    command = [jobs.BIN / "horovodrun", "-np", 1, *flags, sys.executable, "-c", code]
+    assert jobs.succeed(*command) == "[0]<stdout>:0.28.1 True\n"
 
 
 def test_mpi_args_reach_mpiexec():

@@ -14,7 +14,8 @@ Runs N copies of COMMAND as the ranks of one job. If one fails, the job ends and
 
 Where:
   -np, --num-proc N             the number of ranks
-  -H, --hosts HOST:SLOTS,...    hosts, filled in order (default: this machine)
+  -H, --hosts HOST:SLOTS,...    hosts, filled in order (default: those that Slurm or
+                                Kubeflow gives, or else this machine)
   --hostfile FILE               the same, as lines of `host`, `host:4` or `host slots=4`
   -p, --ssh-port PORT           for ssh, which also reads ~/.ssh/config
   -i, --ssh-identity-file FILE
@@ -22,7 +23,8 @@ Where:
   --tcp                         use TCP even where there is InfiniBand
   --mpi-args 'WORDS'            more options for mpiexec
   --start-timeout SECONDS       for all hosts to start their ranks (30)
-  --grace-period SECONDS        from SIGTERM to SIGKILL when the job is ended (1)
+  --grace-period SECONDS        from SIGTERM to SIGKILL when the job is ended (60 if
+                                roundelrun gets SIGTERM, and otherwise 1)
 
 Elastic jobs, which go on from their last commit after a failure (any of the first three):
   --min-np N                    the fewest ranks to go on with (-np)
@@ -68,6 +70,7 @@ std::string_view usage() { return kUsage; }
 std::string describe_job(const Options& options, const Words& mpiexec) {
   std::string text = fmt::format("command: {}\ndirectory: {}\n", for_shell(options.command),
                                  std::filesystem::current_path().string());
+  text += fmt::format("hosts from: {}\n", options.hosts_source);
   int first = 0;
   for (const auto& [name, slots] : options.hosts) {
     text += slots == 1 ? fmt::format("rank {}: {}\n", first, name)

@@ -100,12 +100,12 @@ void for_each_line(const std::string& text, auto&& take) {
 
 }  // namespace
 
-std::vector<Host> parse_host_list(std::string_view list) {
+std::vector<Host> parse_host_list(std::string_view list, const std::string& source) {
   Words entries;
   boost::split(entries, list, boost::is_any_of(","));
   HostList hosts;
-  for (const std::string& entry : entries) hosts.add("--hosts", entry);
-  return hosts.take("--hosts");
+  for (const std::string& entry : entries) hosts.add(source, entry);
+  return hosts.take(source);
 }
 
 std::vector<Host> read_hostfile(const std::string& path) {

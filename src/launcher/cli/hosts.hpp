@@ -12,8 +12,8 @@ namespace roundel::launcher {
 constexpr int kMaxRanks = 65536;
 constexpr std::size_t kMaxHostfileSize = std::size_t{4} << 20;
 
-/// Reads "a:2,b". A host that is named again gets those slots too.
-std::vector<Host> parse_host_list(std::string_view list);
+/// Reads "a:2,b". A host that is named again gets those slots too. `source` starts the errors.
+std::vector<Host> parse_host_list(std::string_view list, const std::string& source = "--hosts");
 
 std::vector<Host> read_hostfile(const std::string& path);
 

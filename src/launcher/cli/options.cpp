@@ -15,6 +15,7 @@
 #include "launcher/cli/config_file.hpp"
 #include "launcher/cli/hosts.hpp"
 #include "launcher/cli/parse.hpp"
+#include "launcher/cli/scheduler.hpp"
 #include "os/interfaces.hpp"
 #include "util/fail.hpp"
 #include "util/paths.hpp"
@@ -184,7 +185,8 @@ class Parser {
       refuse("{} needs {}", name, values == 1 ? "a value" : "two values");
     }
     const std::string value = attached ? word->substr(value_start) : *last;
-    if (value.empty() && !name.ends_with("-args")) refuse("the value of {} is empty", name);
+    const bool may_be_empty = name.ends_with("-args") || name == "--timeline-filename";
+    if (value.empty() && !may_be_empty) refuse("the value of {} is empty", name);
     if (values == 2) take(*(last - 1));
     take(value);
     return last + 1;
@@ -198,13 +200,19 @@ class Parser {
            suggestion(name, name == "-n" ? Words{"-np"} : known));
   }
 
+  [[nodiscard]] FoundHosts listed_hosts() const {
+    if (!host_list_.empty()) return {parse_host_list(host_list_), "--hosts"};
+    if (!hostfile_.empty()) return {read_hostfile(hostfile_), hostfile_};
+    if (options_.elastic.discovery.empty()) return find_hosts(ranks_);
+    return {{{"localhost", ranks_}}, "--host-discovery-script"};
+  }
+
   void conclude() {
     if (ranks_ == 0) refuse("-np N is missing: say how many ranks to start");
     if (options_.command.empty()) refuse("the command to run is missing");
     if (!host_list_.empty() && !hostfile_.empty()) refuse("give --hosts or --hostfile, not both");
-    std::vector<Host> hosts{{"localhost", ranks_}};
-    if (!host_list_.empty()) hosts = parse_host_list(host_list_);
-    if (!hostfile_.empty()) hosts = read_hostfile(hostfile_);
+    const auto [hosts, source] = listed_hosts();
+    options_.hosts_source = source;
     options_.hosts = fill(hosts, ranks_);
     if (options_.elastic.is_on()) conclude_elastic(hosts);
     // merge() keeps existing entries, so flags override the config file.

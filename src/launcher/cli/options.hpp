@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,8 @@ struct Options {
   Request request = Request::Run;
   /// Just the slots that the ranks take. In an elastic job, all that are listed.
   std::vector<Host> hosts;
+  /// Where they came from, in words.
+  std::string hosts_source;
   Words command;
   Words ssh_options;
   Words interfaces;
@@ -29,8 +32,8 @@ struct Options {
   Settings settings;
   OutputOptions output;
   ElasticOptions elastic;
-  /// The time between SIGTERM and SIGKILL.
-  Time grace_period = std::chrono::seconds(1);
+  /// The time between SIGTERM and SIGKILL. By default that depends on why the job is ended.
+  std::optional<Time> grace_period;
   bool tcp_only = false;
   bool as_horovod = false;
   bool verbose = false;

@@ -1,5 +1,7 @@
 #include "launcher/elastic/elastic.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include <fmt/ranges.h>
@@ -85,6 +87,8 @@ class ElasticJob : public Observer {
     last_failed_host_.clear();
   }
 
+  void prepare_to_suspend() override { host_pool_.prepare_to_suspend(); }
+
  private:
   struct World {
     Hosts hosts;
@@ -168,6 +172,10 @@ class ElasticJob : public Observer {
     for (const Time start = clock_.now();; await({terminal_.endings.descriptor()}, 5ms)) {
       if (const auto signal = terminal_.endings.next())
         return Outcome{Terminal::ended_by(signal->number), true};
+      if (const auto signal = terminal_.job_control.next(); signal && signal->number == SIGTSTP) {
+        prepare_to_suspend();
+        kill(getpid(), SIGSTOP);
+      }
       poll();
       if (!host_pool_.is_settled()) continue;
       const std::string lack = choose_hosts();
@@ -188,6 +196,8 @@ class ElasticJob : public Observer {
     JobSpec spec = make_job_spec(options, payload);
     for (const Host& host : world_.hosts) spec.memories.push_back(host_pool_.memory_of(host.name));
     spec.world = number_;
+    spec.resets = resets_;
+    spec.reset_limit = elastic_.reset_limit.value_or(kMostResets);
     spec.hands_over = world_.hands_over;
     spec.state_dir = elastic_.state_dir;
     for (const auto& [state, commit] : commit_tracker_.newest())
@@ -197,7 +207,7 @@ class ElasticJob : public Observer {
                       spec.commits.empty() ? ", and nothing has been committed" : ""));
     }
     if (world_.hands_over) request_exit();
-    return run_world(options, spec, terminal_, this);
+    return run_world(options, std::move(spec), terminal_, this);
   }
 
   bool may_go_on_after(RootCause& root_cause) {

@@ -83,6 +83,8 @@ void HostAgent::probe() {
 
 void HostAgent::request_exit(int world) { send(fmt::format("{}\n", world)); }
 
+void HostAgent::prepare_to_suspend() const { send({&kSuspended, 1}); }
+
 void HostAgent::send(std::string_view bytes) const {
   if (await({}, 0s, line_.writer.number())) write_all(line_.writer.number(), bytes);
 }

@@ -31,6 +31,8 @@ class HostAgent {
   void probe();
   /// Tells the ranks of this world to exit at their next commit.
   void request_exit(int world);
+  /// Tells the agent to keep its commits however long the next heartbeat takes.
+  void prepare_to_suspend() const;
   /// Tells the agent to exit. The destructor waits for that.
   void disconnect() { line_.writer.close(); }
 

@@ -104,6 +104,12 @@ void HostPool::request_exit(int world) {
   }
 }
 
+void HostPool::prepare_to_suspend() const {
+  for (const Member& member : members_) {
+    if (member.agent) member.agent->prepare_to_suspend();
+  }
+}
+
 std::vector<Host> HostPool::usable() const {
   std::vector<Host> hosts;
   for (const Member& member : members_) {

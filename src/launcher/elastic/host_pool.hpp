@@ -27,6 +27,7 @@ class HostPool {
   /// After a failure, every host must show that it is still there.
   void probe();
   void request_exit(int world);
+  void prepare_to_suspend() const;
   /// Leaves the host out for a while. It keeps its commits.
   void start_cooldown(const std::string& host, std::string_view reason);
 

@@ -162,6 +162,11 @@ bool FailureTracker::all_have_ended() const {
   return std::all_of(ranks_.begin(), ranks_.end(), [](const Rank& rank) { return rank.ended; });
 }
 
+bool FailureTracker::none_runs() const {
+  return std::all_of(ranks_.begin(), ranks_.end(),
+                     [](const Rank& rank) { return rank.ended || rank.stopped_by != 0; });
+}
+
 bool FailureTracker::expects_error_reports() const {
   return std::any_of(ranks_.begin(), ranks_.end(), [](const Rank& rank) {
     return rank.started && !rank.ended && rank.status != 0 && rank.stopped_by == 0;

@@ -34,6 +34,8 @@ class FailureTracker {
   [[nodiscard]] bool has_failed() const { return failed_; }
   [[nodiscard]] bool all_have_started() const;
   [[nodiscard]] bool all_have_ended() const;
+  /// Whether each rank is stopped, or has ended.
+  [[nodiscard]] bool none_runs() const;
   /// Whether some rank is still running and not exiting cleanly, and so may yet report an error.
   [[nodiscard]] bool expects_error_reports() const;
   /// Whether the rank that failed first has shut down its engine but not yet reported its exit

@@ -4,10 +4,12 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <set>
 
 #include "launcher/job/caller.hpp"
 #include "launcher/job/input.hpp"
 #include "launcher/process/process_reaper.hpp"
+#include "launcher/process/shim_command.hpp"
 #include "util/config.hpp"
 
 namespace roundel::launcher {
@@ -24,6 +26,11 @@ constexpr Time kTimeForStatus = 1s;
 constexpr Time kTimeToDisconnect = 500ms;
 /// How long mpiexec gets to exit after the last rank has succeeded.
 constexpr Time kTimeForMpiexec = 5s;
+/// The defaults of --grace-period: after SIGTERM to roundelrun, and for every other end.
+constexpr Time kTimeToSave = 60s;
+constexpr Time kTimeToEnd = 1s;
+/// After Ctrl-Z, the longest wait for all ranks to have stopped.
+constexpr Time kTimeToStop = 2s;
 
 std::vector<int> ending_signals() {
   // If SIGHUP is already ignored, as under nohup, it stays ignored.
@@ -39,6 +46,7 @@ class Job {
         size_(spec.size()),
         endings_(terminal.endings),
         passed_on_(terminal.passed_on),
+        job_control_(terminal.job_control),
         console_(terminal.console),
         observer_(observer),
         failure_tracker_(spec, detail::Config::from_environment().start_timeout) {
@@ -48,8 +56,8 @@ class Job {
   Outcome run(const Words& mpiexec) {
     const pid_t reaper = start_reaper(mpiexec);
     for (Time last_tick{}; output_.reader.is_open();) {
-      clock_.await({endings_.descriptor(), passed_on_.descriptor(), output_.reader.number(),
-                    input_.descriptor()});
+      clock_.await({endings_.descriptor(), passed_on_.descriptor(), job_control_.descriptor(),
+                    output_.reader.number(), input_.descriptor()});
       input_.relay();
       read_signals();
       read_output();
@@ -58,10 +66,11 @@ class Job {
         failure_tracker_.tick(clock_.now());
         console_.show_unfinished(clock_.now());
         if (observer_ != nullptr && !root_cause_ && !failure_tracker_.has_failed()) {
-          if (auto root_cause = observer_->tick()) end(std::move(*root_cause), SIGTERM);
+          if (auto root_cause = observer_->tick()) end(std::move(*root_cause));
         }
       }
       steer();
+      follow_job_control();
     }
     int status = 0;
     waitpid(reaper, &status, 0);
@@ -84,10 +93,13 @@ class Job {
       output_.reader.close();
       liveness_pipe_.writer.close();
       const int output = output_.writer.number();
-      const int status = run_and_reap({.command = mpiexec,
-                                       .spawn_options = {input_.for_mpiexec(), output, output},
-                                       .grace_period = kTimeToDisconnect},
-                                      std::move(liveness_pipe_.reader));
+      SpawnOptions spawn_options{input_.for_mpiexec(), output, output};
+      // roundelrun passes these on itself. If they are sent to its whole process group, mpiexec
+      // would repeat them, die of them, or kill the ranks after a grace period of its own.
+      spawn_options.blocked = {SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, command_signal()};
+      const int status = run_and_reap(
+          {.command = mpiexec, .spawn_options = spawn_options, .grace_period = kTimeToDisconnect},
+          std::move(liveness_pipe_.reader));
       if (getppid() != launcher) {
         write_all(STDERR_FILENO, "roundelrun: the job was ended because roundelrun was killed\n");
       }
@@ -98,24 +110,57 @@ class Job {
     return reaper;
   }
 
-  void signal_ranks(int number) {
+  void signal_mpiexec(int number) {
     const auto byte = static_cast<char>(number);
     write_all(liveness_pipe_.writer.number(), {&byte, 1});
   }
 
+  void tell_shims(ShimCommand command) {
+    const auto byte = static_cast<char>(command);
+    write_all(liveness_pipe_.writer.number(), {&byte, 1});
+  }
+
   void read_signals() {
-    while (const auto signal = passed_on_.next()) signal_ranks(signal->number);
+    while (const auto signal = passed_on_.next())
+      tell_shims(signal->number == SIGUSR1 ? ShimCommand::PassUser1 : ShimCommand::PassUser2);
     while (const auto signal = endings_.next()) {
       console_.stop_waiting();
       interrupted_ = true;
-      if (root_cause_ && signal->number == SIGINT) kill_at_ = steady_time();
-      if (root_cause_) continue;
-      // A terminal has sent its signal to mpiexec as well.
-      const int for_ranks = signal->number == SIGINT ? SIGINT : SIGTERM;
-      end(failure_tracker_.has_failed() ? failure_tracker_.root_cause()
-                                        : Terminal::ended_by(signal->number),
-          signal->from_terminal ? 0 : for_ranks);
+      if (!root_cause_) {
+        end_by(*signal);
+      } else if (signal->number == SIGINT) {
+        kill_at_ = steady_time();
+        grace_after_signal_ = 0s;
+      }
     }
+  }
+
+  void follow_job_control() {
+    while (const auto signal = job_control_.next()) wants_suspension_ = signal->number == SIGTSTP;
+    if (root_cause_ || failure_tracker_.has_failed()) wants_suspension_ = false;
+    // A shim that has not started would miss the command.
+    if (wants_suspension_ && !suspending_since_ && failure_tracker_.all_have_started()) {
+      tell_shims(ShimCommand::Suspend);
+      suspending_since_ = clock_.now();
+    }
+    if (!suspending_since_) return;
+    if (wants_suspension_) {
+      // Until then the output must flow, or a shim might be stuck in a write.
+      if (!failure_tracker_.none_runs() && clock_.now() - *suspending_since_ < kTimeToStop) return;
+      suspend();
+    }
+    wants_suspension_ = false;
+    suspending_since_.reset();
+    tell_shims(ShimCommand::Resume);
+  }
+
+  /// Returns after SIGCONT. The reaper and the shims stay awake, so the connections stay open, and
+  /// the job still ends if this process is killed.
+  void suspend() {
+    if (observer_ != nullptr) observer_->prepare_to_suspend();
+    signal_mpiexec(SIGSTOP);  // It would read the terminal, which is the shell's again.
+    kill(getpid(), SIGSTOP);
+    signal_mpiexec(SIGCONT);
   }
 
   void read_output() {
@@ -136,6 +181,7 @@ class Job {
   void take(const detail::StatusEvent& event) {
     failure_tracker_.take(event, clock_.now());
     if (observer_ != nullptr) observer_->take(event);
+    note_finished(event);
     if (event.type == EventType::Stdout || event.type == EventType::Stderr) {
       const Stream stream = event.type == EventType::Stdout ? Stream::Stdout : Stream::Stderr;
       console_.write(event.rank, stream, event.text, clock_.now());
@@ -146,10 +192,20 @@ class Job {
     }
   }
 
+  /// A rank that exits with status 0 waits in MPI for the others, and for ever if one has failed.
+  void note_finished(const detail::StatusEvent& event) {
+    if (event.type == EventType::Exited || event.type == EventType::Killed ||
+        (event.type == EventType::Exiting && event.value == 0)) {
+      finished_.insert(event.rank);
+    } else if (event.type == EventType::LeftMpi) {
+      finished_.erase(event.rank);  // Its wrapper script may have more to do.
+    }
+  }
+
   void steer() {
     const Time now = steady_time();
     interrupted_ |= console_.is_abandoned();
-    if (!root_cause_ && console_.is_abandoned()) end({kSignalled + SIGPIPE, {}}, SIGTERM);
+    if (!root_cause_ && console_.is_abandoned()) end({kSignalled + SIGPIPE, {}});
     if (!root_cause_ && failure_tracker_.has_failed()) {
       if (!failed_at_) failed_at_ = now;
       // In an elastic job, the wait delays training.
@@ -157,10 +213,10 @@ class Job {
           observer_ == nullptr ? kTimeForErrorReports : kTimeForErrorReports / 4;
       const Time silence_timeout = failure_tracker_.expects_status() ? kTimeForStatus : for_reports;
       if (now - *failed_at_ >= silence_timeout || !failure_tracker_.expects_error_reports())
-        end(failure_tracker_.root_cause(), SIGTERM);
+        end(failure_tracker_.root_cause());
     }
     if (root_cause_) {
-      if (now >= kill_at_ || failure_tracker_.all_have_ended()) liveness_pipe_.writer.close();
+      watch_grace_period(*root_cause_, now);
     } else if (!failure_tracker_.all_have_ended()) {
       last_running_ = clock_.now();
     } else if (clock_.now() - last_running_ > kTimeForMpiexec) {
@@ -168,17 +224,58 @@ class Job {
     }
   }
 
-  void end(RootCause root_cause, int signal) {
+  void watch_grace_period(RootCause& root_cause, Time now) {
+    // Ranks that wait for a failed one in is_preempted() should die now. The others may be saving.
+    // The delay lets those that were about to be told return from that call.
+    if (is_preempted_ && failure_tracker_.has_failed()) {
+      if (!failed_at_) failed_at_ = now;
+      is_preempted_ = now - *failed_at_ < kTimeToEnd;
+      if (!is_preempted_) tell_shims(ShimCommand::End);
+    }
+    const bool is_over = failure_tracker_.all_have_ended() ||
+                         (grace_after_signal_ > 0s && failure_tracker_.has_failed() &&
+                          std::ssize(finished_) == size_);
+    if (now < kill_at_ && !is_over) return;
+    if (const Time grace = std::exchange(grace_after_signal_, 0s); grace > 0s && !is_over) {
+      root_cause.lines.insert(
+          root_cause.lines.begin(),
+          fmt::format("ranks that still ran {} after the signal were killed: if they need longer, "
+                      "raise --grace-period",
+                      detail::format_time(grace)));
+    }
+    liveness_pipe_.writer.close();
+  }
+
+  /// Returns its length.
+  Time start_grace_period(Time by_default) {
+    // A shim that has not started would miss the signal.
+    const Time grace =
+        failure_tracker_.all_have_started() ? options_.grace_period.value_or(by_default) : 0s;
+    kill_at_ = steady_time() + grace;
+    return grace;
+  }
+
+  void end(RootCause root_cause) {
     root_cause_ = std::move(root_cause);
-    // Hydra cannot pass a signal on before all its proxies have answered.
-    kill_at_ = steady_time() + (failure_tracker_.all_have_started() ? options_.grace_period : 0s);
-    if (signal != 0) signal_ranks(signal);
+    start_grace_period(kTimeToEnd);
+    tell_shims(ShimCommand::End);
+  }
+
+  void end_by(const Signals::Received& signal) {
+    if (failure_tracker_.has_failed()) return end(failure_tracker_.root_cause());
+    root_cause_ = Terminal::ended_by(signal.number);
+    is_preempted_ = signal.number == SIGTERM;
+    grace_after_signal_ = start_grace_period(is_preempted_ ? kTimeToSave : kTimeToEnd);
+    if (signal.from_terminal) return;  // mpiexec has got it as well, and passes it on.
+    if (signal.number == SIGINT) return signal_mpiexec(SIGINT);
+    tell_shims(is_preempted_ ? ShimCommand::Preempt : ShimCommand::End);
   }
 
   const Options& options_;
   int size_;
   Signals& endings_;
   Signals& passed_on_;
+  Signals& job_control_;
   Console& console_;
   Observer* observer_;
   Input input_;
@@ -194,6 +291,14 @@ class Job {
   /// Set when the job is being ended.
   std::optional<RootCause> root_cause_;
   Time kill_at_{};
+  /// The time that the ranks have been given after a signal to roundelrun, or zero.
+  Time grace_after_signal_{};
+  bool is_preempted_ = false;
+  /// The ranks that have ended, or only wait for the others to exit.
+  std::set<int> finished_;
+  bool wants_suspension_ = false;
+  /// Set while the ranks are being stopped.
+  std::optional<Time> suspending_since_;
   bool interrupted_ = false;
   std::map<int, std::string> results_;
 };

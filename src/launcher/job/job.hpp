@@ -28,7 +28,8 @@ struct Terminal {
   int conclude(const Outcome& outcome);
 
   Signals endings;
-  Signals passed_on{{SIGUSR1}};
+  Signals passed_on{{SIGUSR1, SIGUSR2}};
+  Signals job_control{{SIGTSTP, SIGCONT}};
   Console console;
 };
 
@@ -38,6 +39,8 @@ class Observer {
   /// Called some twenty times a second or more. It may give a reason to end the ranks.
   virtual std::optional<RootCause> tick() = 0;
   virtual void take(const detail::StatusEvent& event) = 0;
+  /// Called just before this process stops itself, after Ctrl-Z.
+  virtual void prepare_to_suspend() = 0;
 };
 
 /// Runs mpiexec and watches the ranks until nothing of them is left.

@@ -5,10 +5,14 @@
 #include <algorithm>
 #include <cstdlib>
 #include <iostream>
+#include <random>
 
 #include "launcher/cli/about.hpp"
 #include "launcher/cli/hosts.hpp"
+#include "launcher/cli/scheduler.hpp"
 #include "launcher/job/mpiexec.hpp"
+#include "launcher/process/descriptor_limits.hpp"
+#include "launcher/process/rendezvous.hpp"
 #include "launcher/process/ssh.hpp"
 #include "util/config.hpp"
 
@@ -24,9 +28,10 @@ Words variables_for_other_hosts() {
         "SSH_",        "XDG_SESSION_", "XDG_RUNTIME_DIR=", "DBUS_SESSION_BUS_ADDRESS=", "DISPLAY=",
         "XAUTHORITY=", "HOSTNAME=",    "KRB5CCNAME=",      "SLURMD_NODENAME="};
     const auto starts = [&](const char* start) { return text.starts_with(start); };
-    if (text.find('=') != std::string_view::npos && std::none_of(own.begin(), own.end(), starts)) {
-      entries.emplace_back(text);
-    }
+    const std::size_t equals = text.find('=');
+    if (equals == std::string_view::npos || std::any_of(own.begin(), own.end(), starts)) continue;
+    if (is_schedulers_gpu_list(text.substr(0, equals), *entry + equals + 1)) continue;
+    entries.emplace_back(text);
   }
   return entries;
 }
@@ -42,10 +47,14 @@ std::string address_for_proxies(const Options& options) {
     if (!route) break;  // Each such name may cost the resolver's timeout.
   }
   if (all_here) return "127.0.0.1";
-  for (const detail::Interface& interface : detail::own_interfaces()) {
-    if (interface.is_ipv4() && interface.is_among(options.interfaces)) return interface.address;
-  }
-  return address;
+  const std::string chosen = own_address_among(options.interfaces);
+  return chosen.empty() ? address : chosen;
+}
+
+/// init() knows roundelrun's ranks from torchrun's by the prefix.
+std::string new_run_id() {
+  std::random_device random;
+  return fmt::format("roundelrun-{:08x}{:08x}{:08x}{:08x}", random(), random(), random(), random());
 }
 
 }  // namespace
@@ -63,6 +72,9 @@ JobSpec make_job_spec(const Options& options, std::string payload) {
   spec.ssh_options = options.ssh_options;
   spec.peer_timeout_ns = detail::Config::from_environment().peer_timeout.count();
   spec.payload = std::move(payload);
+  spec.run_id = new_run_id();
+  spec.master_address = variable("MASTER_ADDR");
+  spec.master_port = variable("MASTER_PORT");
   return spec;
 }
 
@@ -73,11 +85,16 @@ std::string describe_world(const Options& options) {
   return describe_job(first, mpiexec_command(first, "HOSTFILE", address_for_proxies(first)));
 }
 
-Outcome run_world(const Options& options, const JobSpec& spec, Terminal& terminal,
-                  Observer* observer) {
+Outcome run_world(const Options& options, JobSpec spec, Terminal& terminal, Observer* observer) {
+  allow_descriptors_for_mpiexec(options.hosts);
   const Descriptor hostfile = Descriptor::in_memory(list_for_mpiexec(options.hosts));
-  const Words mpiexec = mpiexec_command(options, hostfile.path(), address_for_proxies(options));
+  const std::string address = address_for_proxies(options);
+  const Words mpiexec = mpiexec_command(options, hostfile.path(), address);
   if (options.verbose) std::cerr << describe_job(options, mpiexec);
+  const Descriptor rendezvous_file = Descriptor::in_memory("");
+  spec.rendezvous_file = rendezvous_file.path();
+  const Descriptor reserved_port =
+      is_this_machine(spec.hosts.front().name) ? choose_rendezvous(spec, address) : Descriptor();
   const Descriptor shared = Descriptor::in_memory(spec.encode());
   setenv(JobSpec::kVariable, shared.path().c_str(), 1);
   return run_job(options, spec, mpiexec, terminal, observer);

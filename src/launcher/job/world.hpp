@@ -11,7 +11,7 @@ JobSpec make_job_spec(const Options& options, std::string payload);
 /// What --dry-run shows.
 std::string describe_world(const Options& options);
 
-Outcome run_world(const Options& options, const JobSpec& spec, Terminal& terminal,
+Outcome run_world(const Options& options, JobSpec spec, Terminal& terminal,
                   Observer* observer = nullptr);
 
 }  // namespace roundel::launcher

@@ -12,7 +12,8 @@ namespace roundel::launcher {
 BOOST_DESCRIBE_STRUCT(Host, (), (name, slots))
 BOOST_DESCRIBE_STRUCT(JobSpec, (),
                       (hosts, command, directory, environment, interfaces, ssh_options,
-                       peer_timeout_ns, proxy_command, memories, state_dir, world, commits,
+                       peer_timeout_ns, proxy_command, run_id, master_address, master_port,
+                       rendezvous_file, memories, state_dir, world, resets, reset_limit, commits,
                        hands_over))
 
 namespace {

@@ -42,11 +42,22 @@ struct JobSpec {
   /// The function of roundel.run(), or empty.
   std::string payload;
 
+  /// Differs for each world.
+  std::string run_id;
+  /// MASTER_ADDR and MASTER_PORT. They are empty until the user or rank 0's host has chosen them.
+  std::string master_address;
+  std::string master_port;
+  /// A file on the launcher's host that gets that choice.
+  std::string rendezvous_file;
+
   // Of an elastic job:
   /// The folder that each host's agent keeps.
   Words memories;
   std::string state_dir;
   int world = 0;
+  /// How many failures the job has recovered from, and may.
+  int resets = 0;
+  int reset_limit = 0;
   /// The commits that the world must find, as words "STATE:COMMIT".
   std::string commits;
   /// If set, the ranks only copy those commits to the new hosts, and do not train.
@@ -60,6 +71,9 @@ struct JobSpec {
   [[nodiscard]] int size() const;
   /// The index of each rank's host.
   [[nodiscard]] std::vector<int> host_of_ranks() const;
+  [[nodiscard]] bool has_rendezvous() const {
+    return !master_address.empty() && !master_port.empty();
+  }
   [[nodiscard]] Time peer_timeout() const { return Time(peer_timeout_ns); }
   /// How often each process sends a heartbeat.
   [[nodiscard]] Time heartbeat_period() const;

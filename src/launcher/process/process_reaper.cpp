@@ -4,9 +4,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <charconv>
-#include <fstream>
-#include <sstream>
+#include "launcher/process/process_list.hpp"
+#include "launcher/process/shim_command.hpp"
 
 namespace roundel::launcher {
 namespace {
@@ -14,20 +13,8 @@ namespace {
 using namespace std::chrono_literals;
 
 void kill_children() {
-  std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
-    const std::string name = entry.path().filename();
-    pid_t process = 0;
-    if (std::from_chars(name.data(), name.data() + name.size(), process).ec != std::errc{})
-      continue;
-    std::ostringstream contents;
-    contents << std::ifstream(entry.path() / "stat").rdbuf();
-    // The state and the parent follow the program's name, which may hold anything.
-    const std::string stat = contents.str();
-    std::istringstream fields(stat.substr(stat.rfind(')') + 1));
-    char state = 0;
-    pid_t parent = 0;
-    if (fields >> state >> parent && parent == getpid()) kill(process, SIGKILL);
+  for (const ProcessInfo& process : list_processes()) {
+    if (process.parent == getpid()) kill(process.id, SIGKILL);
   }
 }
 
@@ -61,7 +48,11 @@ std::optional<int> await_end(pid_t child, Descriptor& liveness_pipe, Signals& de
     }
     for (const char byte : liveness_pipe.read_some()) {
       last_heard = clock.now();
-      if (byte != kHeartbeat) kill(child, byte);
+      if (byte >= static_cast<char>(ShimCommand::PassUser1)) {
+        send_to_shims(static_cast<ShimCommand>(byte));
+      } else if (byte != kHeartbeat) {
+        kill(child, byte);
+      }
     }
     if (silence_timeout > 0ns && clock.now() - last_heard > silence_timeout) break;
   }

@@ -4,9 +4,11 @@
 
 namespace roundel::launcher {
 
-/// A byte on a liveness pipe that only shows that its sender is alive. Any other byte is a signal's
-/// number.
+/// A byte on a liveness pipe that only shows that its sender is alive. To a reaper, any other byte
+/// is a ShimCommand, or the number of a signal for its command.
 constexpr char kHeartbeat = 0;
+/// Tells a host's agent that the job is suspended, and may be silent for any time.
+constexpr char kSuspended = 'z';
 
 struct ReaperOptions {
   Words command;

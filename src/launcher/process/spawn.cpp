@@ -21,11 +21,17 @@ bool is_executable(const std::filesystem::path& path) {
   return std::filesystem::is_regular_file(path, ignored) && access(path.c_str(), X_OK) == 0;
 }
 
+sigset_t set_of(const std::vector<int>& numbers) {
+  sigset_t set;
+  sigemptyset(&set);
+  for (const int number : numbers) sigaddset(&set, number);
+  return set;
+}
+
 /// Replaces this process with the command. Returns only if that fails.
 void exec_child(Words& command, const SpawnOptions& spawn_options) {
-  sigset_t none;
-  sigemptyset(&none);
-  sigprocmask(SIG_SETMASK, &none, nullptr);
+  const sigset_t blocked = set_of(spawn_options.blocked);
+  sigprocmask(SIG_SETMASK, &blocked, nullptr);
   std::signal(SIGPIPE, SIG_DFL);
   if (spawn_options.leads_group) setpgid(0, 0);
   dup2(spawn_options.input, STDIN_FILENO);
@@ -41,9 +47,7 @@ void exec_child(Words& command, const SpawnOptions& spawn_options) {
 }  // namespace
 
 Signals::Signals(const std::vector<int>& numbers) {
-  sigset_t set;
-  sigemptyset(&set);
-  for (const int number : numbers) sigaddset(&set, number);
+  const sigset_t set = set_of(numbers);
   sigprocmask(SIG_BLOCK, &set, nullptr);
   descriptor_ = Descriptor(signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK));
   if (!descriptor_.is_open()) fail_with_errno("cannot watch for signals");
@@ -53,7 +57,7 @@ std::optional<Signals::Received>
 Signals::next() {  // NOLINT(readability-make-member-function-const)
   signalfd_siginfo signal{};
   if (read(descriptor(), &signal, sizeof signal) != sizeof signal) return std::nullopt;
-  return Received{static_cast<int>(signal.ssi_signo), signal.ssi_code == SI_KERNEL};
+  return Received{static_cast<int>(signal.ssi_signo), signal.ssi_code == SI_KERNEL, signal.ssi_int};
 }
 
 std::vector<int> signals_for_ranks() {

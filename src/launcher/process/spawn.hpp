@@ -38,6 +38,8 @@ class Signals {
     int number;
     /// A terminal sends its signals to all of the foreground's processes.
     bool from_terminal;
+    /// What sigqueue() has sent with it.
+    int value;
   };
 
   explicit Signals(const std::vector<int>& numbers);
@@ -61,6 +63,8 @@ struct SpawnOptions {
   int extra = -1;
   /// Whether the child starts a process group.
   bool leads_group = false;
+  /// Signals that the child starts with blocked.
+  std::vector<int> blocked{};
 };
 
 /// Starts a child, with no shell in between, that is killed when this process ends. Throws an Error

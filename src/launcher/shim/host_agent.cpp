@@ -67,6 +67,7 @@ void listen(const fs::path& folder, Time silence_timeout) {
   Descriptor liveness_pipe(STDIN_FILENO);
   ActiveClock clock;
   std::string world;
+  bool is_suspended = false;
   for (Time last_heard{}, last_said{}; liveness_pipe.is_open();) {
     const std::string bytes = liveness_pipe.read_some();
     for (const char byte : bytes) {
@@ -74,7 +75,8 @@ void listen(const fs::path& folder, Time silence_timeout) {
       if (byte != '\n') continue;
       Descriptor::open(folder / ("leave-" + std::exchange(world, {})), O_WRONLY | O_CREAT);
     }
-    if (!bytes.empty()) last_heard = clock.now();
+    if (!bytes.empty()) is_suspended = bytes.back() == kSuspended;
+    if (!bytes.empty() || is_suspended) last_heard = clock.now();
     // The agent learns that a broken connection was closed only by writing to it.
     if (!bytes.empty() || last_said == 0s || clock.now() - last_said > 1s) {
       if (!write_all(STDOUT_FILENO, {&kHeartbeat, 1})) return;

@@ -6,6 +6,9 @@
 #include <climits>
 #include <cstdlib>
 
+#include "launcher/process/descriptor_limits.hpp"
+#include "launcher/process/rendezvous.hpp"
+#include "launcher/shim/rank_group.hpp"
 #include "launcher/shim/roles.hpp"
 #include "launcher/shim/variables.hpp"
 #include "status/status_event.hpp"
@@ -38,14 +41,17 @@ class Shim {
  public:
   explicit Shim(int rank) : rank_(rank) {}
 
-  void start(const JobSpec& spec) {
+  void start(JobSpec spec) {
     period_ = spec.heartbeat_period();
+    await_rendezvous(spec);
     if (chdir(spec.directory.c_str()) != 0) {
       fail_with_errno(fmt::format("cannot enter the working directory '{}'", spec.directory));
     }
     setenv("PWD", spec.directory.c_str(), 1);
     set_rank_variables(spec, rank_);
+    allow_descriptors_for_rank(spec.size());
     unsetenv(JobSpec::kVariable);
+    group_.offer_preemption_file();
     detail::offer_status_pipe(engine_.writer.number());
     Words command = spec.command;
     explain_unrunnable_file(command.front());
@@ -56,8 +62,9 @@ class Shim {
     // Only rank 0 gets the job's input. Hydra gives the others a pipe that never ends.
     if (rank_ == 0) input_ = Descriptor(STDIN_FILENO);
     // In a group of its own, a signal that the rank sends to its group spares this process.
-    group_ = child_ = spawn(command, {stdin_.reader.number(), stdout_.writer.number(),
-                                      stderr_.writer.number(), engine_.writer.number(), true});
+    child_ = spawn(command, {stdin_.reader.number(), stdout_.writer.number(),
+                             stderr_.writer.number(), engine_.writer.number(), true});
+    group_.start(child_);
     for (Pipe* shared : {&stdout_, &stderr_}) shared->writer.close();
     stdin_.reader.close();
     pass_input_on();
@@ -70,10 +77,10 @@ class Shim {
   void watch() {
     while (!exited_cleanly_at_ || (steady_time() < *exited_cleanly_at_ + kTimeToDrain &&
                                    (stdout_.reader.is_open() || stderr_.reader.is_open()))) {
-      await({signals_.descriptor(), deaths_.descriptor(), stdout_.reader.number(),
-             stderr_.reader.number(), engine_.reader.number(),
+      await({signals_.descriptor(), commands_.descriptor(), deaths_.descriptor(),
+             stdout_.reader.number(), stderr_.reader.number(), engine_.reader.number(),
              unsent_.empty() ? input_.number() : -1},
-            status_ ? 10ms : last_sent_ + period_ - steady_time(),
+            status_ || group_.is_ending() ? 10ms : last_sent_ + period_ - steady_time(),
             unsent_.empty() ? -1 : stdin_.writer.number());
       pass_signals_on();
       pass_input_on();
@@ -95,11 +102,21 @@ class Shim {
   }
 
  private:
-  void pass_signals_on() {
-    while (const auto signal = signals_.next()) {
-      is_being_ended_ |= signal->number == SIGTERM || signal->number == SIGINT;
-      if (child_ > 0 || status_) kill(-group_, signal->number);
+  /// Only ranks on the launcher's host can get a job spec that lacks it.
+  void await_rendezvous(JobSpec& spec) {
+    // mpiexec has taken a host for this machine that the launcher did not, so no ssh will answer.
+    if (rank_ == 0 && !spec.has_rendezvous()) {
+      reserved_port_ = choose_rendezvous(spec, own_address_among(spec.interfaces));
+      share_rendezvous(spec, encode_rendezvous(spec));
     }
+    while (!learn_rendezvous(spec)) await({}, 5ms);
+  }
+
+  void pass_signals_on() {
+    while (const auto command = commands_.next())
+      group_.obey(static_cast<ShimCommand>(command->value));
+    while (const auto signal = signals_.next()) group_.pass_on(signal->number);
+    group_.poll();
   }
 
   void pass_input_on() {
@@ -138,10 +155,11 @@ class Shim {
       status_ = status;
     }
     // A wrapper script dies of the signal at once, while its program may be saving.
-    if (status_ && !(is_being_ended_ && kill(-group_, 0) == 0)) report(*std::exchange(status_, {}));
+    if (status_ && !group_.is_ending()) report(*std::exchange(status_, {}));
   }
 
   void report(int status) {
+    group_.forget();
     relay();
     if (WIFSIGNALED(status)) return send(EventType::Killed, WTERMSIG(status));
     const bool clean = WEXITSTATUS(status) == 0 && !in_mpi_;
@@ -152,6 +170,7 @@ class Shim {
 
   int rank_;
   Signals signals_{signals_for_ranks()};
+  Signals commands_{{command_signal()}};
   Signals deaths_{{SIGCHLD}};
   Descriptor input_;
   std::string unsent_;
@@ -163,10 +182,10 @@ class Shim {
   /// For roundel.run(): a file that holds the function, which the rank overwrites with the result.
   Descriptor exchange_;
   pid_t child_ = 0;
-  pid_t group_ = 0;
+  RankGroup group_;
+  Descriptor reserved_port_;
   /// From the child's end until that is reported.
   std::optional<int> status_;
-  bool is_being_ended_ = false;
   bool in_mpi_ = false;
   Time period_ = 1s;
   Time last_sent_{};
@@ -180,10 +199,10 @@ int run_rank_shim() {
   // The pipe then keeps each write apart, so the proxy cannot cut a status event in two. Standard
   // output would not do, since Open MPI makes it a terminal.
   fcntl(STDERR_FILENO, F_SETFL, fcntl(STDERR_FILENO, F_GETFL) | O_DIRECT);
-  const JobSpec spec = JobSpec::inherited();
+  JobSpec spec = JobSpec::inherited();
   Shim shim(launched_rank());
   try {
-    shim.start(spec);
+    shim.start(std::move(spec));
   } catch (const Error& error) {
     shim.send(EventType::HostFailed, kCannotRun, fmt::format("could not start: {}", error.what()));
   }

@@ -1,18 +1,21 @@
 // The two ends of the ssh connection to a host. Its standard input carries the job spec's length,
-// the job spec, and then heartbeats; when they stop, the far end kills all that it has started.
+// the job spec, and then heartbeats and commands; when they stop, the far end kills all that it has
+// started.
 
 #include <fcntl.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <climits>
 #include <cstdlib>
 
 #include <boost/algorithm/string/trim.hpp>
 #include <fmt/ranges.h>
 
+#include "launcher/process/descriptor_limits.hpp"
 #include "launcher/process/process_reaper.hpp"
+#include "launcher/process/rendezvous.hpp"
+#include "launcher/process/shim_command.hpp"
 #include "launcher/process/ssh.hpp"
 #include "launcher/shim/roles.hpp"
 #include "status/status_event.hpp"
@@ -29,57 +32,123 @@ constexpr Time kTimeToDisconnect = 400ms;
 constexpr int kSshFailed = 255;
 constexpr std::size_t kLengthDigits = 20;
 
-/// Returns what went wrong, or nothing.
-std::optional<std::string> run_ssh_session(const JobSpec& spec, const std::string& host) {
-  // When mpiexec is gone, this process closes the connection cleanly.
-  Signals endings(signals_for_ranks());
-  Signals deaths({SIGCHLD});
-  prctl(PR_SET_PDEATHSIG, SIGHUP);
-  Pipe input;
-  Pipe errors;
-  const pid_t ssh = spawn(ssh_command(spec.ssh_options, host, {own_program(), "host"}),
-                          {input.reader.number(), 1, errors.writer.number()});
-  input.reader.close();
-  errors.writer.close();
+/// The end of a connection on the launcher's host.
+class SshSession {
+ public:
+  SshSession(JobSpec spec, bool has_rank_0) : spec_(std::move(spec)), has_rank_0_(has_rank_0) {}
 
-  std::string bytes = spec.encode();
-  bytes.insert(0, fmt::format("{:0{}}", bytes.size(), kLengthDigits));
-  std::string_view unsent = bytes;
-  std::string said;
-  std::optional<Time> deadline;
-  std::optional<int> status;
-  while (!status) {
-    if (deadline && steady_time() > *deadline) return std::nullopt;
-    const bool writable = await({endings.descriptor(), deaths.descriptor(), errors.reader.number()},
-                                deadline ? 20ms : spec.heartbeat_period(),
-                                unsent.empty() ? -1 : input.writer.number());
-    if (writable) {
-      const std::string_view piece = unsent.substr(0, PIPE_BUF);
-      if (!write_all(input.writer.number(), piece)) input.writer.close();
-      unsent.remove_prefix(piece.size());
-    } else if (unsent.empty() && await({}, 0s, input.writer.number())) {
-      write_all(input.writer.number(), {&kHeartbeat, 1});
+  /// Returns what went wrong, or nothing.
+  std::optional<std::string> run(const std::string& host) {
+    prctl(PR_SET_PDEATHSIG, SIGHUP);
+    const pid_t ssh = spawn(ssh_command(spec_.ssh_options, host, {own_program(), "host"}),
+                            {input_.reader.number(), 1, errors_.writer.number()});
+    input_.reader.close();
+    errors_.writer.close();
+
+    std::optional<Time> deadline;
+    std::optional<int> status;
+    while (!status) {
+      if (deadline && steady_time() > *deadline) return std::nullopt;
+      queue_input();
+      const Time period = deadline || !has_queued_spec_ ? 5ms : spec_.heartbeat_period();
+      send(await({endings_.descriptor(), deaths_.descriptor(), errors_.reader.number(),
+                  has_queued_spec_ ? commands_.descriptor() : -1},
+                 period, unsent_.empty() ? -1 : input_.writer.number()));
+      if (endings_.next() && !deadline) {
+        input_.writer.close();
+        deadline = steady_time() + kTimeToDisconnect;
+      }
+      deaths_.next();
+      status = status_of(ssh);
+      read_errors();
     }
-    if (endings.next() && !deadline) {
-      input.writer.close();
-      deadline = steady_time() + kTimeToDisconnect;
+    if (*status == 0 || deadline) return std::nullopt;
+    return describe_failure(*status);
+  }
+
+ private:
+  void queue_input() {
+    if (!has_queued_spec_) {
+      if (!has_rank_0_ && !learn_rendezvous(spec_)) return;
+      const std::string bytes = spec_.encode();
+      unsent_ = fmt::format("{:0{}}{}", bytes.size(), kLengthDigits, bytes);
+      has_queued_spec_ = true;
     }
-    deaths.next();
-    status = status_of(ssh);
-    if (const std::string text = errors.reader.read_some(); !text.empty()) {
-      write_all(STDERR_FILENO, text);
-      said = last_line_of(said.append(text));
-      if (text.ends_with('\n')) said += '\n';
+    while (const auto command = commands_.next()) unsent_ += static_cast<char>(command->value);
+  }
+
+  void send(bool is_writable) {
+    if (is_writable) {
+      const std::string_view piece = std::string_view(unsent_).substr(sent_, PIPE_BUF);
+      if (!write_all(input_.writer.number(), piece)) input_.writer.close();
+      sent_ += piece.size();
+      if (sent_ == unsent_.size()) unsent_.erase(0, std::exchange(sent_, 0));
+    } else if (has_queued_spec_ && unsent_.empty() && await({}, 0s, input_.writer.number())) {
+      write_all(input_.writer.number(), {&kHeartbeat, 1});
     }
   }
-  if (*status == 0 || deadline) return std::nullopt;
-  boost::trim(said);
-  if (*status == kSshFailed) return fmt::format("could not be reached with ssh: {}", said);
-  if (*status == kCannotRun) {
-    return fmt::format(
-        "could not start: Roundel and MPI must be at the same paths on all hosts ({})", said);
+
+  void read_errors() {
+    events_.feed(errors_.reader.read_some());
+    std::string text;
+    while (const auto event = events_.next(text)) {
+      if (event->type == detail::EventType::Started) share_rendezvous(spec_, event->text);
+    }
+    if (text.empty()) return;
+    write_all(STDERR_FILENO, text);
+    said_ = last_line_of(said_.append(text));
+    if (text.ends_with('\n')) said_ += '\n';
   }
-  return fmt::format("lost MPI's proxy, which ended with status {}: {}", *status, said);
+
+  [[nodiscard]] std::string describe_failure(int status) const {
+    const std::string said = boost::trim_copy(said_);
+    if (status == kSshFailed) return fmt::format("could not be reached with ssh: {}", said);
+    if (status == kCannotRun) {
+      return fmt::format(
+          "could not start: Roundel and MPI must be at the same paths on all hosts ({})", said);
+    }
+    return fmt::format("lost MPI's proxy, which ended with status {}: {}", status, said);
+  }
+
+  JobSpec spec_;
+  bool has_rank_0_;
+  /// When mpiexec is gone, this process closes the connection cleanly.
+  Signals endings_{signals_for_ranks()};
+  Signals commands_{{command_signal()}};
+  Signals deaths_{{SIGCHLD}};
+  Pipe input_;
+  Pipe errors_;
+  detail::StatusEventReader events_;
+  bool has_queued_spec_ = false;
+  /// The input that is still to be written, from `sent_` on.
+  std::string unsent_;
+  std::size_t sent_ = 0;
+  std::string said_;
+};
+
+/// Skips the options before the host, and takes those of the form `-o X` over. Kubeflow's MPI
+/// operator makes mpiexec add one, so that ssh waits for workers that are still starting.
+Words::const_iterator find_host(const Words& arguments, Words& ssh_options) {
+  for (auto word = arguments.begin(); word != arguments.end(); ++word) {
+    if (!word->starts_with('-')) return word;
+    if (*word != "-o" || word + 1 == arguments.end()) continue;
+    ++word;
+    ssh_options.insert(ssh_options.end(), {"-o", *word});
+  }
+  detail::refuse("the host is missing");
+}
+
+/// Returns -1 if the job has no such host.
+int first_rank_on(const JobSpec& spec, const std::string& name) {
+  // Open MPI may leave out the domain.
+  for (const bool is_whole : {true, false}) {
+    int rank = 0;
+    for (const Host& host : spec.hosts) {
+      if (is_whole ? host.name == name : host.name.starts_with(name + ".")) return rank;
+      rank += host.slots;
+    }
+  }
+  return -1;
 }
 
 std::string read_input(std::size_t size) {
@@ -96,36 +165,38 @@ std::string read_input(std::size_t size) {
 
 int run_ssh_shim(const Words& arguments) {
   JobSpec spec = JobSpec::inherited();
-  const auto host = std::find_if(arguments.begin(), arguments.end(),
-                                 [](const std::string& word) { return !word.starts_with('-'); });
-  if (host == arguments.end()) detail::refuse("the host is missing");
+  const auto host = find_host(arguments, spec.ssh_options);
   spec.proxy_command = fmt::to_string(fmt::join(host + 1, arguments.end(), " "));
 
+  const int first_rank = first_rank_on(spec, *host);
   std::optional<std::string> problem;
   try {
-    problem = run_ssh_session(spec, *host);
+    problem = SshSession(std::move(spec), first_rank == 0).run(*host);
   } catch (const Error& error) {
     problem = fmt::format("could not be reached: {}", error.what());
   }
   if (!problem) return 0;
-  int first_rank = 0;
-  for (const Host& other : spec.hosts) {
-    if (other.name == *host) break;
-    first_rank += other.slots;
-  }
   write_all(STDERR_FILENO,
             detail::StatusEvent{detail::EventType::HostFailed, first_rank, 1, *problem}.encode());
   return 1;
 }
 
 int run_host_shim() {
-  const std::string bytes = read_input(std::stoull(read_input(kLengthDigits)));
-  const JobSpec spec = JobSpec::decode(bytes);
+  JobSpec spec = JobSpec::decode(read_input(std::stoull(read_input(kLengthDigits))));
+  allow_descriptors_for_mpiexec(spec.hosts);
   for (const std::string& entry : spec.environment) {
     const std::size_t equals = entry.find('=');
     setenv(entry.substr(0, equals).c_str(), entry.c_str() + equals + 1, 1);
   }
-  const Descriptor copy = Descriptor::in_memory(bytes);
+  // Only rank 0's host gets a job spec that lacks it.
+  Descriptor reserved_port;
+  if (!spec.has_rendezvous()) {
+    reserved_port = choose_rendezvous(spec, own_address_after_ssh(spec));
+    write_all(
+        STDERR_FILENO,
+        detail::StatusEvent{detail::EventType::Started, 0, 0, encode_rendezvous(spec)}.encode());
+  }
+  const Descriptor copy = Descriptor::in_memory(spec.encode());
   setenv(JobSpec::kVariable, copy.path().c_str(), 1);
   const Descriptor nothing = Descriptor::open("/dev/null", O_RDONLY);
   // Unlike some systems' sh, bash passes on variables whose names it could not use itself. With

@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <fstream>
+#include <map>
 
+#include "os/cgroup.hpp"
+#include "os/dev_shm.hpp"
 #include "transport/mpi/library/network_variables.hpp"
 #include "util/fail.hpp"
 
@@ -30,17 +32,38 @@ int cores_of(pid_t process) {
 
 /// Left alone, each rank's framework would start a thread for every core of the machine.
 void share_cores(int local_size) {
-  if (local_size == 1 || !variable("OMP_NUM_THREADS").empty()) return;
+  if (!variable("OMP_NUM_THREADS").empty()) return;
   // If mpiexec has bound this rank, its parent still has the whole host.
-  long cores = cores_of(getppid());
-  long quota = 0;
-  long period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
-    cores = std::min(cores, quota / period);
-  }
-  const std::string share = std::to_string(std::clamp<long>(cores / local_size, 1, cores_of(0)));
+  const double allowed = cores_of(getppid());
+  const double cores = std::min(allowed, detail::cpu_quota().value_or(allowed));
+  if (local_size == 1 && cores == allowed) return;
+  const std::string share =
+      std::to_string(std::clamp(static_cast<int>(cores) / local_size, 1, cores_of(0)));
   setenv("OMP_NUM_THREADS", share.c_str(), 1);
   setenv("TF_NUM_INTRAOP_THREADS", share.c_str(), 0);
+}
+
+void set_torchrun_variables(const JobSpec& spec, int rank, int host, int local_rank) {
+  const std::map<std::string, int> numbers{
+      {"RANK", rank},
+      {"WORLD_SIZE", spec.size()},
+      {"LOCAL_RANK", local_rank},
+      {"LOCAL_WORLD_SIZE", spec.hosts[host].slots},
+      {"GROUP_RANK", host},
+      {"GROUP_WORLD_SIZE", static_cast<int>(spec.hosts.size())},
+      {"ROLE_RANK", rank},
+      {"ROLE_WORLD_SIZE", spec.size()},
+      {"TORCHELASTIC_RESTART_COUNT", spec.resets},
+      {"TORCHELASTIC_MAX_RESTARTS", spec.reset_limit},
+  };
+  for (const auto& [name, number] : numbers)
+    setenv(name.c_str(), std::to_string(number).c_str(), 1);
+  setenv("ROLE_NAME", "default", 1);
+  setenv("MASTER_ADDR", spec.master_address.c_str(), 1);
+  setenv("MASTER_PORT", spec.master_port.c_str(), 1);
+  setenv("TORCHELASTIC_RUN_ID", spec.run_id.c_str(), 1);
+  // Rank 0 then serves the store itself.
+  setenv("TORCHELASTIC_USE_AGENT_STORE", "False", 1);
 }
 
 }  // namespace
@@ -73,7 +96,9 @@ void set_rank_variables(const JobSpec& spec, int rank) {
     publish("ELASTIC", "1");
   }
 
+  set_torchrun_variables(spec, rank, host, local_rank);
   share_cores(hosts[host].slots);
+  detail::fit_mpi_into_dev_shm(hosts[host].slots);
   detail::set_network_variables(spec.hosts.size() > 1, spec.interfaces);
 }
 

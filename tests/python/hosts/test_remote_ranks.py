@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 
@@ -98,6 +99,72 @@ def test_the_launchers_host_may_take_part():
         *jobs.bare(3, "init(); print(allgather_object(rank()))", "-H", "localhost,host2:2")
     )
     assert output.count("[0, 1, 2]") == 3
+
+
+# Rank 0 serves at MASTER_PORT as PyTorch's store does, and the others connect to it.
+MEETING = """
+    import os, socket, time
+    place = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    if os.environ["RANK"] == "0":
+        server = socket.create_server(("", place[1]))
+        for _ in range(int(os.environ["WORLD_SIZE"]) - 1):
+            server.accept()
+    else:
+        while socket.socket().connect_ex(place) != 0:
+            time.sleep(0.01)
+    names = "RANK LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE MASTER_ADDR".split()
+    print("place", *(os.environ[name] for name in names))
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "address"),
+    [
+        ("-H host1:2,localhost", "10.77.0.1"),
+        ("-H host2:2,host1 --network-interface 10.77.1.0/24", "10.77.1.2"),
+        ("-H localhost:2,host2", "10.77.0.254"),
+        jobs.in_matrix("-H localhost:2,host2 --network-interface 10.77.1.0/24", "10.77.1.254"),
+        jobs.in_matrix("-H 127.0.1.1:2,host2", "10.77.0.254"),
+    ],
+)
+def test_all_ranks_reach_rank_0_at_torchruns_address(flags, address):
+    output = jobs.succeed(*jobs.python(3, MEETING, *flags.split()))
+    assert sorted(re.findall("^place (.*)", output, re.MULTILINE)) == [
+        f"{numbers} {address}" for numbers in ["0 0 2 0 2", "1 1 2 0 2", "2 0 1 1 2"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("granted", "visible", "there"),
+    [
+        ("2,3", "0,1", ""),
+        ("2,3", "1", "1"),
+        jobs.in_matrix("2,3", "2,3", ""),
+        jobs.in_matrix("", "0,1", "0,1"),
+    ],
+)
+def test_slurms_hosts_get_the_users_gpus_and_not_this_nodes(granted, visible, there):
+    output = jobs.succeed(
+        *[jobs.ROUNDELRUN, "-np", 2, "sh", "-c", "echo $(hostname) [$CUDA_VISIBLE_DEVICES]"],
+        SLURM_JOB_NODELIST="host[2-3]",
+        SLURM_TASKS_PER_NODE="1(x2)",
+        SLURM_JOB_GPUS=granted,
+        CUDA_VISIBLE_DEVICES=visible,
+    )
+    assert f"[1]<stdout>:host3 [{there}]\n" in output
+
+
+def test_the_variables_of_kubeflows_launcher(tmp_path):
+    (tmp_path / "hostfile").write_text("host3:1\nhost1:2\n")
+    output = jobs.succeed(
+        *[jobs.ROUNDELRUN, "-np", 2, "hostname"],
+        HYDRA_HOST_FILE=str(tmp_path / "hostfile"),
+        HYDRA_LAUNCH_EXTRA_ARGS="-o ConnectionAttempts=10",
+    )
+    assert sorted(re.findall(r"\[\d\]<stdout>:.*", output)) == [
+        "[0]<stdout>:host3",
+        "[1]<stdout>:host1",
+    ]
 
 
 def test_run_from_python():

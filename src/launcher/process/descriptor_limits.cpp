@@ -1,0 +1,26 @@
+#include "launcher/process/descriptor_limits.hpp"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+
+namespace roundel::launcher {
+
+void allow_descriptors_for_mpiexec(const std::vector<Host>& hosts) {
+  // mpiexec has pipes and a socket for each host, and a proxy has them for each of its ranks.
+  constexpr std::size_t kForEachChild = 4;
+  constexpr std::size_t kOwn = 64;
+  std::size_t children = hosts.size();
+  for (const Host& host : hosts) children = std::max<std::size_t>(children, host.slots);
+  detail::allow_descriptors(kOwn + kForEachChild * children, "starting the job");
+}
+
+void allow_descriptors_for_rank(int ranks) {
+  constexpr rlim_t kForEachPeer = 4;
+  constexpr rlim_t kOwn = 256;
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  detail::allow_descriptors(std::min(kOwn + kForEachPeer * ranks, limit.rlim_max), "a rank");
+}
+
+}  // namespace roundel::launcher

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "launcher/process/shim_command.hpp"
+#include "launcher/process/spawn.hpp"
+
+namespace roundel::launcher {
+
+/// The process group of a rank's command, and the signals that it gets.
+///
+/// A process that calls is_preempted() writes its id into a file of this shim's. It and its
+/// ancestors then get SIGTERM before the others, so that its data loaders live until it has saved.
+class RankGroup {
+ public:
+  /// Names that file to the processes that this one starts.
+  void offer_preemption_file();
+  void start(pid_t leader) { id_ = leader; }
+  /// From now on the group's id may be another's, so it gets no signal.
+  void forget() { id_ = saver_ = 0; }
+
+  void pass_on(int signal);
+  void obey(ShimCommand command);
+  /// Gives the others their SIGTERM once that process has gone.
+  void poll();
+
+  /// Whether it has been told to end, and some process of it has not yet.
+  [[nodiscard]] bool is_ending() const;
+
+ private:
+  void signal_all(int signal) const;
+  void preempt();
+  void end();
+
+  pid_t id_ = 0;
+  /// That process while the others' SIGTERM is put off, or 0.
+  pid_t saver_ = 0;
+  bool was_told_to_end_ = false;
+  Descriptor preemption_file_;
+};
+
+}  // namespace roundel::launcher
