@@ -26,6 +26,7 @@ from roundel.common._lifecycle import (
     size,
 )
 from roundel.common._ops import Adasum, Average, Max, Min, Product, Sum
+from roundel.common._preemption import is_preempted
 from roundel.common._process_sets import (
     ProcessSet,
     add_process_set,
@@ -55,6 +56,7 @@ __all__ = [
     "init",
     "is_homogeneous",
     "is_initialized",
+    "is_preempted",
     "local_rank",
     "local_size",
     "mpi_built",

@@ -1,0 +1,135 @@
+"""is_preempted() tells all ranks of SIGTERM at the same step."""
+
+import functools
+import re
+import signal
+import textwrap
+
+import pytest
+
+import faults
+import jobs
+
+START = """
+import itertools, subprocess
+from roundel.common._basics import is_preempted
+init()
+def train(each_step=lambda step: None):
+    for step in itertools.count():
+        if is_preempted():
+            return os.write(1, b"told at %d\\n" % step)
+        step == 1 and rank() == 0 and print("all run", flush=True)
+        each_step(step)
+def preempt_myself():
+    os.kill(os.getpid(), signal.SIGTERM)
+"""
+
+
+def program(code):
+    return START + textwrap.dedent(code)
+
+
+def terminate(command, deadline=jobs.DEADLINE):
+    with jobs.started(*command) as job:
+        output = jobs.read_until(job, "all run")
+        job.terminate()
+        output += job.communicate(timeout=deadline)[0]
+    return job.returncode, output
+
+
+@pytest.mark.parametrize(
+    "job",
+    [jobs.in_matrix(functools.partial(jobs.bare, 3)), jobs.bare_on_two_hosts],
+    ids=["roundelrun", "mpiexec"],
+)
+def test_the_signal_of_one_rank_reaches_all_in_the_next_step(job):
+    code = (
+        "train(lambda step: (step, rank()) == (4, 2) and preempt_myself()); assert is_preempted()"
+    )
+    assert re.findall(r"told at (\d+)", jobs.succeed(*job(program(code)))) == ["5"] * 3
+
+
+def test_rank_0_saves_with_its_workers_alive_though_the_others_have_left():
+    code = """
+        worker = subprocess.Popen(["sleep", "1000"])
+        train()
+        rank() == 0 or sys.exit(143)
+        time.sleep(2)
+        print("saved, with worker", worker.poll())
+    """
+    wrapper = ["bash", "-c", '"$@"; sleep 1000', "bash"]
+    status, output = terminate(jobs.bare(2, program(code), *wrapper))
+    assert status == 128 + signal.SIGTERM
+    first, second = re.findall(r"told at (\d+)", output)
+    assert first == second
+    assert "saved, with worker None" in output
+    assert "--grace-period" not in output
+
+
+def test_the_programs_handlers_run_whether_set_before_or_after_the_first_call():
+    code = """
+        signal.signal(signal.SIGTERM, lambda *_: print("earlier"))
+        is_preempted()
+        replaced = signal.signal(signal.SIGTERM, lambda *given: (print("later"), replaced(*given)))
+        is_preempted()
+        preempt_myself()
+        print(is_preempted())
+        signal.signal(signal.SIGTERM, lambda *_: print("last"))
+        preempt_myself()
+    """
+    assert jobs.succeed(*jobs.bare(1, program(code))).split() == [
+        "later",
+        "earlier",
+        "True",
+        "last",
+    ]
+
+
+def test_a_forked_worker_still_dies_of_the_signal_and_another_thread_cannot_catch_it():
+    code = """
+        import concurrent.futures, multiprocessing
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            print(repr(threads.submit(is_preempted).exception()))
+        is_preempted()
+        worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[1000])
+        worker.start(); worker.terminate(); worker.join()
+        print("worker", worker.exitcode, is_preempted())
+    """
+    output = jobs.succeed(*jobs.bare(1, program(code)))
+    assert "ValueError('is_preempted() can catch SIGTERM only from the main thread" in output
+    assert "worker -15 False" in output
+
+
+def test_a_failure_does_not_wait_for_the_grace_period():
+    code = "train(lambda step: (step, rank()) == (4, 1) and os._exit(3))"
+    command = jobs.bare(2, program(code), "--grace-period", 1000)
+    status, output = jobs.run(*command, ROUNDEL_PEER_TIMEOUT_SECONDS="0")
+    assert status == 3
+    assert "told" not in output
+
+
+@pytest.mark.matrix
+def test_nor_does_a_rank_that_dies_before_its_first_call():
+    code = """
+        rank() == 1 and time.sleep(1000)
+        signal.signal(signal.SIGALRM, lambda *_: print("all run"))
+        signal.alarm(1)
+        train()
+    """
+    status, output = terminate(jobs.bare(2, program(code)), 2 * faults.TIME_TO_END)
+    assert status == 128 + signal.SIGTERM
+    assert "told" not in output
+
+
+def test_the_manuals_loop():
+    code = f"""
+        import types
+        sys.path.insert(0, {str(jobs.ROOT / "tests/python")!r})
+        import manual
+        hvd = types.SimpleNamespace(is_preempted=is_preempted, rank=rank)
+        def train_step(batch):
+            batch == 3 and preempt_myself()
+        names = dict(loader=range(9), train_step=train_step, save_checkpoint=print)
+        manual.run_sample("training", 4, hvd=hvd, sys=sys, **names)
+    """
+    assert jobs.succeed(*jobs.bare(1, program(code))) == "3\n"
