@@ -3,6 +3,7 @@ project(roundel VERSION 0.1.0 LANGUAGES C CXX)
 
 option(ROUNDEL_BUILD_TESTS "Build the tests and the examples" OFF)
 option(ROUNDEL_BUILD_PYTHON "Build the Python package's native parts" OFF)
+option(ROUNDEL_SHARED_FMT "Compile in half the time, and need libfmt at run time" OFF)
 option(ROUNDEL_WERROR "Treat warnings as errors" OFF)
 set(ROUNDEL_SANITIZE "" CACHE STRING "The value of -fsanitize=, such as 'thread'")
 

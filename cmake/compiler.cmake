@@ -21,7 +21,7 @@ if(ROUNDEL_SANITIZE)
   add_link_options(-fsanitize=${ROUNDEL_SANITIZE})
 endif()
 
-# Installed binaries find libroundel beside them, and MPI where it was at build time.
+# Installed binaries find libroundel beside them, and other libraries where they were at build time.
 file(RELATIVE_PATH roundel_bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set(CMAKE_INSTALL_RPATH "$ORIGIN/${roundel_bin_to_lib}")
-set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON CACHE BOOL "Off for binaries that go to other machines")

@@ -14,7 +14,7 @@ namespace roundel::xla {
 namespace {
 
 /// FFI 0.3 declares the calls for this state too, but its first runtimes may not implement them.
-constexpr int kOldestMinorVersion = 4;
+constexpr int kMinorVersionWithState = 4;
 
 /// JAX and TensorFlow each have an XLA of their own, with its own numbers for types.
 XLA_FFI_TypeId type_id_in(const XLA_FFI_Api& api) {
@@ -37,7 +37,7 @@ XLA_FFI_TypeId type_id_in(const XLA_FFI_Api& api) {
 }  // namespace
 
 bool has_execution_state(const XLA_FFI_Api* api) {
-  return api != nullptr && api->api_version.minor_version >= kOldestMinorVersion;
+  return api != nullptr && api->api_version.minor_version >= kMinorVersionWithState;
 }
 
 // The state of the initialize stage lasts for one run, and the execute stage can reach it.

@@ -1,20 +1,11 @@
 #include "bench/calls.hpp"
 
-#include <mpi.h>
+#include "transport/mpi/library/mpi.hpp"
 
 namespace roundel::bench {
-namespace {
 
-MPI_Datatype mpi_type_of(DType dtype) {
-  switch (dtype) {
-    case DType::Float64: return MPI_DOUBLE;
-    case DType::Int32: return MPI_INT32_T;
-    case DType::Int64: return MPI_INT64_T;
-    default: return MPI_FLOAT;
-  }
-}
-
-}  // namespace
+using detail::Mpi;
+using detail::mpi;
 
 Call roundel_call(const Engine& engine, Collective collective, const Buffers& buffers,
                   Compression compression) {
@@ -45,25 +36,23 @@ Call roundel_call(const Engine& engine, const std::vector<Tensor>& tensors,
 }
 
 Call mpi_call(const Problem& problem, const Buffers& buffers) {
-  const MPI_Datatype type = mpi_type_of(buffers.input.dtype);
+  const Mpi::Comm world = mpi().world();
+  const DType type = buffers.input.dtype;
   const auto all = static_cast<int>(problem.elements);
   const auto share = static_cast<int>(problem.share());
   void* const in = buffers.input.data;
   void* const out = buffers.output.data;
   switch (problem.collective) {
     case Collective::Allreduce:
-      return [=] { MPI_Allreduce(MPI_IN_PLACE, out, all, type, MPI_SUM, MPI_COMM_WORLD); };
-    case Collective::Broadcast:
-      return [=] { MPI_Bcast(out, all, type, kBroadcastRoot, MPI_COMM_WORLD); };
-    case Collective::Allgather:
-      return [=] { MPI_Allgather(in, share, type, out, share, type, MPI_COMM_WORLD); };
-    case Collective::Alltoall:
-      return [=] { MPI_Alltoall(in, share, type, out, share, type, MPI_COMM_WORLD); };
+      return [=] { mpi().allreduce(out, all, type, Mpi::Op::Sum, world); };
+    case Collective::Broadcast: return [=] { mpi().bcast(out, all, type, kBroadcastRoot, world); };
+    case Collective::Allgather: return [=] { mpi().allgather(in, out, share, type, world); };
+    case Collective::Alltoall: return [=] { mpi().alltoall(in, out, share, type, world); };
     case Collective::Reducescatter:
-      return [=] { MPI_Reduce_scatter_block(in, out, share, type, MPI_SUM, MPI_COMM_WORLD); };
+      return [=] { mpi().reduce_scatter_block(in, out, share, type, world); };
     case Collective::Barrier: break;
   }
-  return [] { MPI_Barrier(MPI_COMM_WORLD); };
+  return [=] { mpi().barrier(world); };
 }
 
 }  // namespace roundel::bench

@@ -6,11 +6,14 @@
 #include <thread>
 #include <vector>
 
-#include <mpi.h>
-
+#include "transport/mpi/mpi_calls.hpp"
 #include "util/byte_count.hpp"
 
 namespace roundel::bench {
+
+using detail::Mpi;
+using detail::mpi;
+
 namespace {
 
 using namespace std::chrono_literals;
@@ -83,22 +86,18 @@ std::int64_t count_wrong(const Problem& problem, int rank, const Inputs& inputs,
 }
 
 /// Each other rank sends a word when it has left, so no clocks need to agree.
-std::int64_t come_late(int ranks, const Call& barrier) {
-  std::vector<MPI_Request> words(ranks - 1);
-  for (MPI_Request& word : words) {
-    MPI_Irecv(nullptr, 0, MPI_BYTE, MPI_ANY_SOURCE, 0, MPI_COMM_WORLD, &word);
+std::int64_t come_late(int rank, int ranks, const Call& barrier) {
+  std::vector<Mpi::Request> words;
+  for (int other = 0; other < ranks; ++other) {
+    if (other != rank) words.push_back(mpi().irecv(nullptr, 0, other, 0, mpi().world()));
   }
-  std::vector<int> which(words.size());
-  std::vector<MPI_Status> statuses(words.size());
   std::int64_t early = 0;
   for (auto waited = 0ms; waited < 50ms && early < ranks - 1; waited += 5ms) {
     std::this_thread::sleep_for(5ms);
-    int arrived = 0;
-    MPI_Testsome(ranks - 1, words.data(), &arrived, which.data(), statuses.data());
-    early += arrived;
+    early = std::ranges::count_if(words, [](Mpi::Request& word) { return mpi().test(word); });
   }
   barrier();
-  MPI_Waitall(ranks - 1, words.data(), statuses.data());
+  for (const Mpi::Request word : words) detail::await_mpi(word);
   return early;
 }
 
@@ -119,10 +118,10 @@ std::int64_t count_early_leavers(int rank, int ranks, const Call& barrier) {
   std::int64_t early = 0;
   for (const int late : {0, ranks - 1}) {
     if (rank == late) {
-      early += come_late(ranks, barrier);
+      early += come_late(rank, ranks, barrier);
     } else {
       barrier();
-      MPI_Send(nullptr, 0, MPI_BYTE, late, 0, MPI_COMM_WORLD);
+      detail::await_mpi(mpi().isend(nullptr, 0, late, 0, mpi().world()));
     }
   }
   return early;

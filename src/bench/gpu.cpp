@@ -4,9 +4,8 @@
 
 #include <filesystem>
 
-#include <mpi.h>
-
 #include "roundel/roundel.h"
+#include "transport/mpi/library/mpi.hpp"
 #include "util/config.hpp"
 #include "util/fail.hpp"
 
@@ -26,7 +25,7 @@ Gpu& open_gpu(const Engine& engine) {
                  "--device cuda needs a build with the CUDA Toolkit and NCCL: {}", dlerror());
   }
   const auto share = [](void* bytes, int count) {
-    MPI_Bcast(bytes, count, MPI_BYTE, 0, MPI_COMM_WORLD);
+    detail::mpi().bcast(bytes, count, DType::UInt8, 0, detail::mpi().world());
   };
   static Gpu* const gpu =
       reinterpret_cast<OpenGpu*>(entry)(engine.rank(), engine.size(), engine.local_rank(), share);

@@ -3,25 +3,25 @@
 #include <iostream>
 #include <system_error>
 
-#include <mpi.h>
-
 #include "bench/measure.hpp"
 #include "bench/options.hpp"
 #include "bench/placement.hpp"
 #include "bench/report.hpp"
 #include "roundel/roundel.hpp"
+#include "transport/mpi/mpi_start.hpp"
 #include "util/fail.hpp"
 
 namespace {
 
 using namespace roundel::bench;
+using roundel::detail::mpi;
 
 /// Opens it on rank 0, and throws on all ranks if that fails.
 std::ofstream open_output(const std::string& path, int rank) {
   std::ofstream file;
   if (rank == 0) file.open(path);
   int error = file.fail() ? errno : 0;
-  MPI_Bcast(&error, 1, MPI_INT, 0, MPI_COMM_WORLD);
+  mpi().bcast(&error, 1, roundel::DType::Int32, 0, mpi().world());
   if (error != 0) {
     roundel::detail::refuse("--output '{}' cannot be written: {}", path,
                             std::generic_category().message(error));
@@ -78,16 +78,13 @@ int run(int argc, char** argv, int rank) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  // The benchmark owns MPI, so that MPI's collectives run as they would in any other program.
-  int level = 0;
-  int rank = 0;
-  MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &level);
-  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   try {
-    const int status = run(argc, argv, rank);
+    // The benchmark owns MPI, so that MPI's collectives run as they would in any other program.
+    roundel::detail::init_mpi(roundel::detail::Config::from_environment());
+    const int status = run(argc, argv, mpi().rank(mpi().world()));
     // MPICH stops locking as MPI_Finalize begins, so no other thread may be inside MPI by then.
     roundel::shutdown();
-    MPI_Finalize();
+    mpi().finalize();
     return status;
   } catch (const std::exception& error) {
     return complain(error.what(), 1);  // MPI_Finalize could hang.

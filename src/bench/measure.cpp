@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <chrono>
 
-#include <mpi.h>
-
 #include "bench/check.hpp"
 #include "bench/runner.hpp"
+#include "transport/mpi/library/mpi.hpp"
 
 namespace roundel::bench {
+
+using detail::Mpi;
+using detail::mpi;
+
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -47,9 +50,9 @@ Timing conclude(Runner& runner, const Problem& problem, int rank, Compression co
           ? count_early_leavers(rank, problem.ranks, counted)
           : count_wrong_elements(problem, rank, compression, runner.buffers, counted);
   std::vector<double>& seconds = runner.seconds;
-  MPI_Allreduce(MPI_IN_PLACE, &wrong, 1, MPI_INT64_T, MPI_SUM, MPI_COMM_WORLD);
-  MPI_Allreduce(MPI_IN_PLACE, seconds.data(), static_cast<int>(seconds.size()), MPI_DOUBLE, MPI_MAX,
-                MPI_COMM_WORLD);
+  mpi().allreduce(&wrong, 1, DType::Int64, Mpi::Op::Sum, mpi().world());
+  mpi().allreduce(seconds.data(), static_cast<int>(seconds.size()), DType::Float64, Mpi::Op::Max,
+                  mpi().world());
   std::sort(seconds.begin(), seconds.end());
   return {runner.implementation, seconds[seconds.size() / 2], wrong, runner.calls};
 }
@@ -59,7 +62,7 @@ double take_turn(std::vector<Runner>& runners, Turn turn) {
   const Clock::time_point start = Clock::now();
   for (Runner& runner : runners) take(runner, turn);
   double seconds = seconds_since(start);
-  MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+  mpi().allreduce(&seconds, 1, DType::Float64, Mpi::Op::Max, mpi().world());
   return seconds;
 }
 

@@ -5,16 +5,15 @@
 #include <climits>
 #include <cmath>
 
-#include <boost/program_options.hpp>
 #include <fmt/ranges.h>
 
+#include "bench/flags.hpp"
 #include "util/byte_count.hpp"
 #include "util/fail.hpp"
 
 namespace roundel::bench {
 namespace {
 
-namespace po = boost::program_options;
 using detail::refuse;
 
 constexpr std::array kCollectives{Collective::Allreduce,     Collective::Broadcast,
@@ -53,8 +52,8 @@ std::vector<T> parse_list(std::string_view flag, std::string_view text,
   return chosen;
 }
 
-std::size_t parse_size(const po::variables_map& given, const std::string& flag, DType dtype) {
-  const auto& text = given[flag].as<std::string>();
+std::size_t parse_size(const Flags& given, const std::string& flag, DType dtype) {
+  const std::string text = given.text(flag);
   const auto bytes = detail::parse_byte_count(text);
   if (!bytes || *bytes == 0) refuse("--{} '{}' is not a size such as 4, 64K or 1GiB", flag, text);
   if (*bytes / size_of(dtype) >= INT_MAX) {
@@ -63,8 +62,8 @@ std::size_t parse_size(const po::variables_map& given, const std::string& flag, 
   return detail::round_up(*bytes, size_of(dtype));
 }
 
-std::vector<std::size_t> parse_sizes(const po::variables_map& given, DType dtype) {
-  const int factor = given["factor"].as<int>();
+std::vector<std::size_t> parse_sizes(const Flags& given, DType dtype) {
+  const int factor = given.integer("factor");
   if (factor < 2 || factor > 1024) refuse("--factor {} is not between 2 and 1024", factor);
   const std::size_t smallest = parse_size(given, "min-bytes", dtype);
   const std::size_t largest = parse_size(given, "max-bytes", dtype);
@@ -74,14 +73,14 @@ std::vector<std::size_t> parse_sizes(const po::variables_map& given, DType dtype
   return sizes;
 }
 
-void require_valid_runs(const po::variables_map& given, const Options& options) {
+void require_valid_runs(const Flags& given, const Options& options) {
   if (options.warmup < 0) refuse("--warmup {} is negative", options.warmup);
   if (!std::isfinite(options.seconds) || options.seconds <= 0) {
     refuse("--seconds {} is not a positive number", options.seconds);
   }
-  if (!given.contains("iterations")) return;
+  if (!given.has("iterations")) return;
   if (options.iterations < 1) refuse("--iterations {} is less than 1", options.iterations);
-  if (!given["seconds"].defaulted()) refuse("--iterations and --seconds exclude each other");
+  if (given.has("seconds")) refuse("--iterations and --seconds exclude each other");
 }
 
 /// Refuses options that have no effect, since they would mislabel the results.
@@ -141,49 +140,19 @@ std::vector<Implementation> Options::implementations_of(Collective collective) c
 }
 
 std::optional<Options> parse_options(int argc, char** argv, std::ostream& out) {
-  Options options;
-  po::options_description known(
-      "usage: roundelrun -np N roundel-bench [OPTION ...]\n\n"
-      "Times and checks collectives over a range of sizes, beside MPI's or NCCL's.\n\noptions",
-      100);
-  const auto text_or = [](const char* usual) {
-    return po::value<std::string>()->default_value(usual);
-  };
-  auto add = known.add_options();
-  add("collective,c", text_or("allreduce"),
-      "all, or some of allreduce, broadcast, allgather, alltoall, reducescatter and barrier, with "
-      "commas");
-  add("only", text_or("all"),
-      "the implementations, with commas: roundel, arena, mpi; on cuda roundel, nccl");
-  add("device", text_or("cpu"), "cpu or cuda");
-  add("tensors", po::value(&options.tensors)->default_value(1), "cut each allreduce into so many");
-  add("min-bytes,b", text_or("4"), "smallest size");
-  add("max-bytes,e", text_or("64M"), "largest size");
-  add("factor,f", po::value<int>()->default_value(4), "growth from one size to the next");
-  add("dtype,d", text_or("float32"), "float32, float64, int32 or int64");
-  add("compression", text_or("none"), "none, fp16 or bf16, for Roundel's reductions");
-  add("seconds,t", po::value(&options.seconds)->default_value(options.seconds),
-      "time budget for each size");
-  add("iterations,n", po::value(&options.iterations), "timed runs, in place of a time budget");
-  add("warmup,w", po::value(&options.warmup)->default_value(options.warmup),
-      "untimed runs before each turn");
-  add("json", po::bool_switch(&options.json), "give JSON instead of a table");
-  add("output,o", po::value<std::string>(), "the file that rank 0 reports to");
-  add("help,h", "print this text");
-
-  po::variables_map given;
-  try {
-    po::store(po::command_line_parser(argc, argv).options(known).positional({}).run(), given);
-    po::notify(given);
-  } catch (const po::error& error) {
-    refuse("{}", error.what());
-  }
-  if (given.contains("help")) {
-    out << known;
+  const Flags given(argc, argv);
+  if (given.has("help")) {
+    out << usage();
     return std::nullopt;
   }
 
-  const auto text = [&](const char* flag) { return given[flag].as<std::string>(); };
+  const auto text = [&](const char* flag) { return given.text(flag); };
+  Options options;
+  options.tensors = given.integer("tensors");
+  options.seconds = given.real("seconds");
+  if (given.has("iterations")) options.iterations = given.integer("iterations");
+  options.warmup = given.integer("warmup");
+  options.json = given.has("json");
   options.collectives = parse_list("collective", text("collective"), kCollectives);
   options.device = parse_choice("device", text("device"), kDevices);
   const bool on_gpu = options.device == DeviceType::Cuda;
@@ -193,7 +162,7 @@ std::optional<Options> parse_options(int argc, char** argv, std::ostream& out) {
   options.dtype = parse_choice("dtype", text("dtype"), kDTypes);
   options.compression = parse_choice("compression", text("compression"), kCompressions);
   options.sizes = parse_sizes(given, options.dtype);
-  if (given.contains("output")) options.output = text("output");
+  if (given.has("output")) options.output = text("output");
   require_valid_runs(given, options);
   require_effect(options);
   return options;

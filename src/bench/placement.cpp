@@ -7,11 +7,14 @@
 #include <climits>
 #include <system_error>
 
-#include <mpi.h>
-
+#include "transport/mpi/library/mpi.hpp"
 #include "util/layout.hpp"
 
 namespace roundel::bench {
+
+using detail::Mpi;
+using detail::mpi;
+
 namespace {
 
 struct RankLocation {
@@ -24,23 +27,20 @@ RankLocation own_location() {
   if (gethostname(location.name.data(), location.name.size()) != 0) {
     throw std::system_error(errno, std::generic_category(), "gethostname");
   }
-  MPI_Comm host = MPI_COMM_NULL;
-  MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
-  MPI_Comm_rank(MPI_COMM_WORLD, &location.leader);
-  MPI_Bcast(&location.leader, 1, MPI_INT, 0, host);
-  MPI_Comm_free(&host);
+  const Mpi::Comm host = mpi().comm_split_by_host(mpi().world());
+  location.leader = mpi().rank(mpi().world());
+  mpi().bcast(&location.leader, 1, DType::Int32, 0, host);
+  mpi().comm_free(host);
   return location;
 }
 
 }  // namespace
 
 std::vector<Host> find_hosts() {
-  int size = 0;
-  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  const int size = mpi().size(mpi().world());
   const RankLocation own = own_location();
   std::vector<RankLocation> locations(size);
-  MPI_Allgather(&own, sizeof(RankLocation), MPI_BYTE, locations.data(), sizeof(RankLocation),
-                MPI_BYTE, MPI_COMM_WORLD);
+  mpi().allgather(&own, locations.data(), sizeof(RankLocation), DType::UInt8, mpi().world());
 
   std::vector<int> leaders;
   leaders.reserve(size);

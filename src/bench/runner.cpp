@@ -3,13 +3,16 @@
 #include <algorithm>
 #include <memory>
 
-#include <mpi.h>
-
 #include "bench/gpu.hpp"
+#include "transport/mpi/library/mpi.hpp"
 #include "util/byte_count.hpp"
 #include "util/fail.hpp"
 
 namespace roundel::bench {
+
+using detail::Mpi;
+using detail::mpi;
+
 namespace {
 
 Tensor on_heap(std::size_t elements, DType dtype) {
@@ -20,7 +23,7 @@ Tensor on_heap(std::size_t elements, DType dtype) {
 Tensor in_arena(const Engine& engine, std::size_t elements, DType dtype) {
   Tensor tensor = engine.empty({static_cast<std::int64_t>(elements)}, dtype);
   int placed = engine.in_arena(tensor) ? 1 : 0;
-  MPI_Allreduce(MPI_IN_PLACE, &placed, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
+  mpi().allreduce(&placed, 1, DType::Int32, Mpi::Op::Min, mpi().world());
   if (placed == 0) {
     detail::fail(ErrorCode::OutOfMemory,
                  "{} do not fit the arena: raise ROUNDEL_ARENA_SIZE, or give --only roundel,mpi",

@@ -1,15 +1,17 @@
 // The one engine of a process, which all adapters share.
 
+#include "c_api/lifecycle.hpp"
+
 #include <pthread.h>
 
 #include <cstdlib>
 #include <mutex>
 
 #include "engine/runtime.hpp"
-#include "roundel/roundel.hpp"
 #include "roundel/sparse/context.hpp"
 #include "status/status_event.hpp"
 #include "transport/mpi/mpi_session.hpp"
+#include "transport/mpi/mpi_start.hpp"
 #include "transport/mpi/mpi_transport.hpp"
 #include "util/fail.hpp"
 #include "util/periodic_warning.hpp"
@@ -48,6 +50,9 @@ Current& current() {
 }
 
 [[noreturn]] void fail_before_init() {
+  if (const auto parent = detail::parent_rank(); parent && parent->processes > 1) {
+    detail::fail(ErrorCode::NotInitialized, "{}", detail::describe_child_of(*parent));
+  }
   detail::fail(ErrorCode::NotInitialized, "Roundel has not been initialized: call init() first");
 }
 
@@ -60,11 +65,10 @@ void shut_down_before_the_device() {
   }));
 }
 
-std::shared_ptr<detail::Runtime> start(const InitOptions& options) {
+std::shared_ptr<detail::Runtime> start(const InitOptions& options,
+                                       const std::optional<detail::Rendezvous>& offered) {
   if (options.mpi_comm && !detail::mpi_is_running()) {
-    detail::refuse(
-        "init: the communicator belongs to another MPI library than Roundel was built with, or MPI "
-        "has not been started");
+    detail::refuse("init: a communicator was given, but MPI has not been started");
   }
   // MPI comes first: a rank that failed before it would leave the others waiting in MPI_Init.
   detail::Config config;
@@ -76,7 +80,7 @@ std::shared_ptr<detail::Runtime> start(const InitOptions& options) {
   }
   const detail::PeriodicWarning periodic_warning(config.stall_warning,
                                                  "in init() for the other ranks to call it");
-  detail::start_mpi([] { shutdown(); }, config.stall_warning);
+  detail::start_mpi([] { shutdown(); }, config, offered);
   if (bad_setting) std::rethrow_exception(bad_setting);
   if (!options.mpi_comm && options.ranks.empty()) detail::require_all_processes();
   // A forked child has no background thread to join, so it must not run the destructor.
@@ -89,11 +93,21 @@ std::shared_ptr<detail::Runtime> start(const InitOptions& options) {
 
 }  // namespace
 
-Engine init(const InitOptions& options) {
+Engine detail::init(const InitOptions& options, const std::optional<Rendezvous>& offered) {
   const std::lock_guard lock(current().transition);
-  if (!is_initialized()) current().replace(start(options));
-  return engine();
+  if (is_initialized()) return engine();
+  current().replace(start(options, offered));
+  Engine started = engine();
+  // A child of a single rank stays one, so that it never reports to that rank's launcher.
+  if (!parent_rank() || started.size() > 1) {
+    announce_to_children({started.rank(), started.size(), started.local_rank(),
+                          started.local_size(), started.cross_rank(), started.cross_size(),
+                          mpi().size(mpi().world())});
+  }
+  return started;
 }
+
+Engine init(const InitOptions& options) { return detail::init(options, std::nullopt); }
 
 Engine engine() {
   auto runtime = current().get();

@@ -14,14 +14,13 @@ target_link_libraries(roundel_failure_tracker PUBLIC roundel_process)
 
 # What reads the text that people type.
 add_library(roundel_cli STATIC cli/config_file.cpp cli/hosts.cpp cli/env_flags.cpp cli/parse.cpp)
-target_link_libraries(roundel_cli PUBLIC roundel_process
-                      PRIVATE Boost::program_options yaml-cpp::yaml-cpp)
+target_link_libraries(roundel_cli PUBLIC roundel_process PRIVATE yaml-cpp::yaml-cpp)
 
 add_executable(roundelrun launch.cpp main.cpp cli/about.cpp cli/check_build.cpp
-               cli/elastic_flags.cpp cli/scheduler.cpp
-               cli/misspelling.cpp cli/options.cpp job/caller.cpp job/console.cpp job/input.cpp
-               job/job.cpp job/mpiexec.cpp job/world.cpp elastic/discovery.cpp elastic/elastic.cpp
-               elastic/host_pool.cpp elastic/state_dir.cpp elastic/host_agent.cpp)
+               cli/elastic_flags.cpp cli/misspelling.cpp cli/options.cpp cli/scheduler.cpp
+               job/caller.cpp job/console.cpp job/input.cpp job/job.cpp job/mpiexec.cpp
+               job/world.cpp elastic/discovery.cpp elastic/elastic.cpp elastic/host_pool.cpp
+               elastic/state_dir.cpp elastic/host_agent.cpp)
 set_source_files_properties(cli/check_build.cpp PROPERTIES
                             COMPILE_DEFINITIONS ROUNDEL_NCCL_VERSION=${roundel_nccl_version})
 target_link_libraries(roundelrun PRIVATE roundel_failure_tracker roundel_cli)

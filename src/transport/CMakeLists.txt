@@ -12,9 +12,15 @@ add_library(roundel_mpi_setup STATIC mpi/library/installation.cpp mpi/library/ne
 target_compile_definitions(roundel_mpi_setup PRIVATE ROUNDEL_PROCESSOR="${CMAKE_SYSTEM_PROCESSOR}")
 target_link_libraries(roundel_mpi_setup PUBLIC roundel_os PRIVATE ${CMAKE_DL_LIBS})
 
-add_library(roundel_mpi STATIC mpi/exit_check.cpp mpi/mpi_transport.cpp mpi/mpi_session.cpp)
+add_library(roundel_store STATIC bootstrap/pmi_relay.cpp bootstrap/pmi_server.cpp
+            bootstrap/store_client.cpp bootstrap/store_server.cpp bootstrap/torch_store.cpp)
+target_link_libraries(roundel_store PUBLIC roundel_os)
+
+add_library(roundel_mpi STATIC mpi/exit_check.cpp mpi/launchers.cpp mpi/library/binding.cpp
+            mpi/library/loader.cpp mpi/mpi_session.cpp mpi/mpi_start.cpp mpi/mpi_transport.cpp
+            mpi/pmi_descriptor.cpp)
 target_link_libraries(roundel_mpi PUBLIC roundel_transport roundel_kernels roundel_status
-                      PRIVATE MPI::MPI_C)
+                      roundel_mpi_setup roundel_store)
 
 if(ROUNDEL_BUILD_TESTS)
   add_library(roundel_in_process STATIC in_process/in_process_transport.cpp)

@@ -1,5 +1,16 @@
 find_package(GTest REQUIRED)
 
+# Roundel needs no MPI to build. These tests call one themselves, for the expected values.
+# Debian can have several MPIs at once, and its plain `mpiexec` is then Open MPI's.
+if(NOT MPI_C_COMPILER AND NOT MPI_HOME AND NOT DEFINED ENV{MPI_HOME})
+  find_program(ROUNDEL_FIRST_MPIEXEC NAMES mpiexec.mpich mpiexec NAMES_PER_DIR)
+  if(ROUNDEL_FIRST_MPIEXEC MATCHES "\\.mpich$")
+    set(MPI_EXECUTABLE_SUFFIX .mpich)
+  endif()
+endif()
+find_package(MPI 3.0 REQUIRED COMPONENTS C)
+target_compile_definitions(MPI::MPI_C INTERFACE MPICH_SKIP_MPICXX OMPI_SKIP_MPICXX)
+
 add_library(test_support STATIC support/values.cpp)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC roundel_kernels GTest::gmock)

@@ -5,6 +5,7 @@ import os
 import re
 import select
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -112,9 +113,33 @@ def bare(ranks, code, *flags):
     return python(ranks, WITHOUT_TORCH + textwrap.dedent(code), *flags)
 
 
+def alone(code):
+    """The command for one process, with no launcher."""
+    return [sys.executable, "-c", WITHOUT_TORCH + textwrap.dedent(code)]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks, *flags):
+    address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        ranks,
+        *address,
+        *flags,
+    ]
+
+
 def bare_on_two_hosts(code):
     """Three ranks under plain mpiexec."""
-    return [*on_two_hosts(), sys.executable, "-c", WITHOUT_TORCH + textwrap.dedent(code)]
+    return [*on_two_hosts(), *alone(code)]
 
 
 def on_two_hosts():
@@ -134,9 +159,3 @@ def mpiexec():
 
 def libmpi():
     return built_with("MPI_mpi(?:ch)?_LIBRARY")
-
-
-def for_mpi4py(folder):
-    """Variables for mpi4py's wheel, which looks for MPICH under a name that Debian does not use."""
-    (folder / "libmpi.so.12").symlink_to(libmpi())
-    return {"MPI4PY_LIBMPI": "libmpi.so.12", "LD_LIBRARY_PATH": str(folder)}

@@ -110,8 +110,11 @@ def test_tables_state_the_hosts_and_the_conventions():
     [
         ("-e lots", "--max-bytes 'lots' is not a size"),
         ("-d int7", "--dtype 'int7' is not valid"),
+        ("--speed 3", "'--speed' is not an option"),
+        ("-n", "'-n' needs a value"),
+        ("-n 1.5", "--iterations '1.5' is not a whole number"),
         ("-f 1", "--factor 1"),
-        ("stray", "positional"),
+        ("stray", "'stray' is not an option"),
         ("-c allreduce,gather", "--collective 'gather' is not valid"),
         ("-c barrier,", "--collective '' is not valid"),
         ("--only mpi,mpi", "--only names 'mpi' twice"),

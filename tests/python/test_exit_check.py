@@ -49,7 +49,7 @@ def test_drift_after_the_last_check_fails_the_job_and_nothing_else_does(way):
 
 
 @pytest.mark.parametrize(("drift", "end"), [(0, ""), (1, ""), (1, "MPI.Finalize()")])
-def test_the_check_runs_if_mpi4py_has_started_mpi(drift, end, tmp_path):
+def test_the_check_runs_if_mpi4py_has_started_mpi(drift, end):
     code = f"""
         from mpi4py import MPI
         import numpy as np
@@ -62,7 +62,7 @@ def test_the_check_runs_if_mpi4py_has_started_mpi(drift, end, tmp_path):
         barrier()
         {end}
     """
-    status, output = jobs.run(*jobs.bare(2, code), **jobs.for_mpi4py(tmp_path))
+    status, output = jobs.run(*jobs.bare(2, code))
     assert status == drift, output
     assert ("'weight': ranks [1] differ" in ["", *output.splitlines()][-1]) == drift
 

@@ -24,8 +24,9 @@ def test_a_mebibyte_of_dev_shm_for_each_rank_is_enough(flags):
     assert jobs.succeed(*with_dev_shm("3m", *jobs.bare(3, JOB, *flags))) == "3\n" * 3
 
 
-def test_too_small_a_dev_shm_is_named():
-    status, output = jobs.run(*with_dev_shm("64k", *jobs.bare(2, JOB)))
+@pytest.mark.parametrize("launcher", [[jobs.ROUNDELRUN, "-np", 2], [jobs.mpiexec(), "-n", 2]])
+def test_too_small_a_dev_shm_is_named(launcher):
+    status, output = jobs.run(*with_dev_shm("64k", *launcher, *jobs.alone(JOB)))
     assert status == 127
     assert "64 of its 64 KiB are free" in output
     assert "--shm-size" in output

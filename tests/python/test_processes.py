@@ -2,12 +2,11 @@
 
 import json
 import signal
-import sys
 
 import pytest
 
 import jobs
-from jobs import WITHOUT_TORCH, bare
+from jobs import bare
 
 
 def test_ctrl_c_interrupts_a_wait_and_the_handle_survives():
@@ -65,33 +64,6 @@ def test_an_unparsable_setting_on_one_rank_ends_the_job():
     status, output = jobs.run(*bare(2, code))
     assert status != 0
     assert "ValueError: HOROVOD_FUSION_THRESHOLD='lots' is not valid" in output
-
-
-def test_another_mpis_launcher_is_refused():
-    code = WITHOUT_TORCH + "init()"
-    status, output = jobs.run(sys.executable, "-c", code, OMPI_COMM_WORLD_SIZE="2")
-    assert status != 0
-    assert "the launcher started 2 ranks" in output
-    assert "Start the job with roundelrun" in output
-
-
-@pytest.mark.parametrize(
-    "variables",
-    [{"HOROVOD_SIZE": "2"}, {"WORLD_SIZE": "2", "RANK": "0", "MASTER_ADDR": "127.0.0.1"}],
-)
-def test_ranks_without_an_mpi_launcher_do_not_train_alone(variables):
-    status, output = jobs.run(sys.executable, "-c", WITHOUT_TORCH + "init()", **variables)
-    assert status != 0
-    assert f"started 2 ranks ({next(iter(variables))})" in output
-    assert "Start the job with roundelrun" in output
-
-
-@pytest.mark.parametrize("run_id", [{"TORCHELASTIC_RUN_ID": "none"}, {}])
-def test_torchrun_is_refused(run_id):
-    code = WITHOUT_TORCH + "init()"
-    status, output = jobs.run(sys.executable, "-c", code, WORLD_SIZE="2", **run_id)
-    assert (status != 0) == bool(run_id)
-    assert ("torchrun is no MPI launcher" in output) == bool(run_id)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Exported names stay, and what cannot be loaded says what to do."""
 
-import shutil
 import sys
 from pathlib import Path
 
@@ -51,18 +50,3 @@ def test_a_missing_framework_gets_the_remedy():
     assert "roundel.tensorflow needs tensorflow: pip install" in output
     _, output = jobs.run(sys.executable, "-c", "import roundel.keras", KERAS_BACKEND="tensorflow")
     assert "or set KERAS_BACKEND to" in output
-
-
-@pytest.mark.parametrize(
-    "command", [[sys.executable, "-c", "import roundel"], [jobs.ROUNDELRUN, "-np", 1, "true"]]
-)
-def test_a_missing_mpi_gets_the_remedy(tmp_path, command):
-    shutil.copytree(PACKAGE, tmp_path / "roundel")
-    for library in (tmp_path / "roundel/lib").glob("libroundel.so*"):
-        # As if it had been built with an MPI that is gone.
-        content = library.read_bytes()
-        library.write_bytes(content.replace(b".so.12\0", b".so.99\0"))
-    status, output = jobs.run(*command, PYTHONPATH=str(tmp_path))
-    assert status != 0
-    assert "cannot load the MPI that it was built with" in output
-    assert "apt install mpich" in output

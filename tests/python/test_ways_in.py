@@ -75,7 +75,7 @@ def test_init_on_a_list_of_ranks():
     jobs.succeed(*jobs.bare(3, code))
 
 
-def test_mpi4py_communicators(tmp_path):
+def test_mpi4py_communicators():
     code = """
         from mpi4py import MPI
         from roundel.common._process_sets import ProcessSet
@@ -93,14 +93,14 @@ def test_mpi4py_communicators(tmp_path):
         assert sets[1].process_set_id == 2
         barrier()
     """
-    jobs.succeed(*jobs.bare(3, code), **jobs.for_mpi4py(tmp_path))
+    jobs.succeed(*jobs.bare(3, code))
 
 
 def test_torchruns_variables_must_agree_with_the_job():
     code = "import roundel.torch, torch.distributed as dist; dist.init_process_group('gloo')"
-    status, output = jobs.run(sys.executable, "-c", code, RANK="1", WORLD_SIZE="2")
+    status, output = jobs.run(sys.executable, "-c", code, RANK="1", WORLD_SIZE="1")
     assert status != 0
-    assert "rank 1 of 2, but to Roundel it is rank 0 of 1" in output
+    assert "rank 1 of 1, but to Roundel it is rank 0 of 1" in output
 
 
 def test_verify_every_is_read_from_the_environment():

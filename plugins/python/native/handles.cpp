@@ -32,7 +32,7 @@ std::int64_t count_other_nccl_calls(const Work& work) {
   return nb::cast<std::int64_t>(nccl_call_counter());
 }
 
-struct Table {
+struct HandleTable {
   boost::unordered_flat_map<std::int64_t, Pending> pending;
   std::int64_t next_handle = 0;
   /// Operations that another stream has waited for, and whose tensors the GPU still uses.
@@ -40,8 +40,8 @@ struct Table {
 };
 
 // Never destroyed, since that would touch Python objects after the interpreter has ended.
-Table& table() {
-  static auto& instance = *new Table;
+HandleTable& table() {
+  static auto& instance = *new HandleTable;
   return instance;
 }
 

@@ -1,7 +1,6 @@
 // The private module roundel._native. It knows no framework: tensors are DLPack capsules.
 
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -79,12 +78,6 @@ void define(nb::module_& module) {
   using namespace nb::literals;
   const nb::call_guard<nb::gil_scoped_release> without_gil;
   module.def("version", version);
-  module.def(
-      "init",
-      [](std::vector<int> ranks, std::optional<int> comm) { init({std::move(ranks), comm}); },
-      "ranks"_a, "comm"_a.none(), without_gil);
-  module.def("shutdown", roundel::shutdown, "reason"_a, without_gil);
-  module.def("is_initialized", is_initialized);
   module.def("rank", [] { return engine().rank(); });
   module.def("size", [] { return engine().size(); });
   module.def("local_rank", [] { return engine().local_rank(); });
@@ -121,6 +114,7 @@ void define(nb::module_& module) {
             {reinterpret_cast<void*>(address), DType::UInt8});  // NOLINT(*-to-ptr)
       },
       "address"_a);
+  define_lifecycle(module);
   define_collectives(module);
   define_agreements(module);
   define_checksums(module);

@@ -4,6 +4,8 @@
 
 namespace roundel::python {
 
+void define_lifecycle(nanobind::module_& module);
+
 /// The operations on tensors, which give handles.
 void define_collectives(nanobind::module_& module);
 

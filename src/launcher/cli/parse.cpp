@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include <boost/program_options/parsers.hpp>
+#include <boost/tokenizer.hpp>
 
 #include "util/byte_count.hpp"
 #include "util/fail.hpp"
@@ -58,7 +58,11 @@ std::string in_quotes(std::string_view text) {
 
 Words split_words(std::string_view flag, const std::string& text) {
   try {
-    return boost::program_options::split_unix(text, " \t\n");
+    const boost::escaped_list_separator<char> separator("\\", " \t\n", "'\"");
+    const boost::tokenizer<boost::escaped_list_separator<char>> tokens(text, separator);
+    Words words(tokens.begin(), tokens.end());
+    std::erase(words, "");
+    return words;
   } catch (const std::exception& error) {
     refuse("{} {} cannot be split into words: {}", flag, in_quotes(text), error.what());
   }

@@ -1,40 +1,33 @@
 #pragma once
 
-#include <array>
+#include <algorithm>
 #include <chrono>
 #include <thread>
 
-#include <mpi.h>
-
+#include "transport/bootstrap/pmi_relay.hpp"
+#include "transport/mpi/library/mpi.hpp"
 #include "util/fail.hpp"
+#include "util/time.hpp"
 
 namespace roundel::detail {
 
-inline void check_mpi(int status, const char* call) {
-  if (status == MPI_SUCCESS) return;
-  std::array<char, MPI_MAX_ERROR_STRING> text{};
-  int length = 0;
-  MPI_Error_string(status, text.data(), &length);
-  fail(ErrorCode::System, "{} failed: {}", call, text.data());
-}
-
-inline bool test_mpi(MPI_Request& request) {
-  int done = 0;
-  check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Test");
-  return done != 0;
-}
-
 /// MPI_Wait, without spinning on a core that the awaited rank may need. False if time ran out.
-inline bool await_mpi(MPI_Request& request,
-                      std::chrono::nanoseconds timeout = std::chrono::nanoseconds::max()) {
+/// Throws if a rank is lost, since no launcher may be there to end this one.
+inline bool await_mpi_for(Mpi::Request request, Time timeout) {
   using namespace std::chrono_literals;
-  const auto start = std::chrono::steady_clock::now();
-  while (!test_mpi(request)) {
-    const auto waited = std::chrono::steady_clock::now() - start;
+  const Time start = steady_time();
+  while (!mpi().test(request)) {
+    const Time waited = steady_time() - start;
     if (waited > timeout) return false;
-    std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 8, 10ms));
+    // It may have done its part before it ended.
+    if (const auto rank = lost_rank(); rank && waited > 2s) {
+      fail(ErrorCode::Shutdown, "rank {} has ended abruptly", *rank);
+    }
+    std::this_thread::sleep_for(std::min<Time>(waited / 8, 10ms));
   }
   return true;
 }
+
+inline void await_mpi(Mpi::Request request) { await_mpi_for(request, Time::max()); }
 
 }  // namespace roundel::detail

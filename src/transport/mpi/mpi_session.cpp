@@ -13,7 +13,9 @@
 
 #include "status/status_event.hpp"
 #include "transport/mpi/exit_check.hpp"
+#include "transport/mpi/launchers.hpp"
 #include "transport/mpi/mpi_calls.hpp"
+#include "transport/mpi/mpi_start.hpp"
 #include "util/periodic_warning.hpp"
 #include "util/process.hpp"
 
@@ -28,24 +30,19 @@ struct Session {
   void (*before_finalize)();
   ForkDetector process{};
   /// Set only if Roundel started MPI.
-  MPI_Comm exit_comm = MPI_COMM_NULL;
-  bool started_by_program = false;
+  std::optional<Mpi::Comm> exit_comm{};
   /// A communicator of all processes, for MPI_Finalize. Set only if they have been in one job.
-  MPI_Comm closing_comm = MPI_COMM_NULL;
+  std::optional<Mpi::Comm> closing_comm{};
   bool has_drifted = false;
   Time warning_period{};
+
+  [[nodiscard]] bool started_by_program() const { return !exit_comm; }
 };
 
 // Never destroyed, since exit handlers use it.
 Session* session = nullptr;
 std::atomic<bool> given_up{false};
 std::atomic<bool> crosses_hosts{false};
-
-bool is_finalized() {
-  int finalized = 0;
-  MPI_Finalized(&finalized);
-  return finalized != 0;
-}
 
 struct ExitSync {
   /// Some rank that is exiting, or -1.
@@ -56,31 +53,22 @@ struct ExitSync {
 };
 
 // Exit and init() share this allreduce, so neither blocks the other forever.
-std::optional<ExitSync> sync_exit_or_init(bool exiting, Time timeout, int values = 0) {
+std::optional<ExitSync> sync_exit_or_init(Mpi::Comm comm, bool exiting, Time timeout,
+                                          int values = 0) {
   // MPI may write to it after a timeout.
   static ExitSync state;
-  int rank = 0;
-  MPI_Comm_rank(session->exit_comm, &rank);
-  state = {exiting ? rank : -1, exiting ? 0 : 1, values};
-  MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, &state, 3, MPI_INT, MPI_MAX, session->exit_comm, &request),
-            "MPI_Iallreduce");
-  return await_mpi(request, timeout) ? std::optional(state) : std::nullopt;
+  state = {exiting ? mpi().rank(comm) : -1, exiting ? 0 : 1, values};
+  const Mpi::Request request = mpi().iallreduce(&state, 3, DType::Int32, Mpi::Op::Max, comm);
+  return await_mpi_for(request, timeout) ? std::optional(state) : std::nullopt;
 }
 
 /// Sets `has_drifted` if mirrored variables differ.
-void compare_final_values(std::vector<FinalValue> own, int most_values, MPI_Comm comm) {
+void compare_final_values(std::vector<FinalValue> own, int most_values, Mpi::Comm comm) {
   if (most_values == 0) return;
-  int size = 0;
-  MPI_Comm_size(comm, &size);
   own.resize(most_values);  // The padding's key matches no real value.
-  std::vector<FinalValue> all(own.size() * size);
+  std::vector<FinalValue> all(own.size() * mpi().size(comm));
   const int bytes = most_values * static_cast<int>(sizeof(FinalValue));
-  MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(
-      MPI_Iallgather(own.data(), bytes, MPI_BYTE, all.data(), bytes, MPI_BYTE, comm, &request),
-      "MPI_Iallgather");
-  await_mpi(request);
+  await_mpi(mpi().iallgather(own.data(), all.data(), bytes, comm));
   const std::string drift = describe_drift(all);
   if (drift.empty()) return;
   static_cast<void>(std::fprintf(stderr, "roundel: error: %s\n", drift.c_str()));
@@ -89,15 +77,11 @@ void compare_final_values(std::vector<FinalValue> own, int most_values, MPI_Comm
 }
 
 // A program that has started MPI also ends it, before the exit handler runs.
-void compare_in_finalize() {
+void compare_in_finalize(Mpi::Comm comm) {
   const std::vector<FinalValue> values = kept_values();
   int most = static_cast<int>(values.size());
-  MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(
-      MPI_Iallreduce(MPI_IN_PLACE, &most, 1, MPI_INT, MPI_MAX, session->closing_comm, &request),
-      "MPI_Iallreduce");
-  await_mpi(request);
-  compare_final_values(values, most, session->closing_comm);
+  await_mpi(mpi().iallreduce(&most, 1, DType::Int32, Mpi::Op::Max, comm));
+  compare_final_values(values, most, comm);
 }
 
 // All ranks are exiting, so nothing is lost if MPI does not end in good order.
@@ -109,7 +93,7 @@ void finalize_or_exit(int status) {
         std::fputs("roundel: warning: MPI_Finalize hangs, and is cut short\n", stderr));
     _exit(status);
   });
-  MPI_Finalize();
+  mpi().finalize();
   finalized.set_value();
 }
 
@@ -118,26 +102,28 @@ void finalize_or_exit(int status) {
 // end them.
 void finish_at_exit(int status, void* /*argument*/) noexcept try {
   if (session->process.forked()) return;
-  if (!is_finalized()) session->before_finalize();
+  if (!mpi().finalized()) session->before_finalize();
   static_cast<void>(std::fflush(nullptr));
   if (status == 0 && session->has_drifted) _exit(1);
-  if (is_finalized() || session->started_by_program) return;
+  const std::optional<Mpi::Comm> comm = session->exit_comm;
+  if (mpi().finalized() || !comm) return;
   const bool supervised = report_status(EventType::Exiting, status & 0xff);
   // roundelrun waits for those reports itself, and MPI_Abort would cut them off.
   if (supervised && (given_up || status != 0)) return;
   if (given_up) {
     std::this_thread::sleep_for(kTimeToReport);
     // After a mere exit, Hydra would go on waiting for a stopped rank on another host.
-    MPI_Abort(MPI_COMM_WORLD, status == 0 ? 1 : status);
+    mpi().abort(status == 0 ? 1 : status);
   }
   const PeriodicWarning periodic_warning(session->warning_period,
                                          "at its exit for the other ranks to exit");
   const auto values = status == 0 ? kept_values() : std::vector<FinalValue>();
   const Time timeout = status == 0 ? Time::max() : kTimeToReport;
-  while (const auto state = sync_exit_or_init(true, timeout, static_cast<int>(values.size()))) {
+  while (const auto state =
+             sync_exit_or_init(*comm, true, timeout, static_cast<int>(values.size()))) {
     if (state->anyone_stays != 0) continue;
-    compare_final_values(values, state->most_values, session->exit_comm);
-    MPI_Comm_free(&session->exit_comm);
+    compare_final_values(values, state->most_values, *comm);
+    mpi().comm_free(*comm);
     const bool fails_now = status == 0 && session->has_drifted;
     finalize_or_exit(fails_now ? 1 : status);
     if (fails_now) _exit(1);
@@ -152,49 +138,36 @@ void finish_at_exit(int status, void* /*argument*/) noexcept try {
 // ensure that, every rank sends to every other, and then sleeps until none is still inside an
 // earlier MPI call.
 void prepare_to_disconnect() {
-  if (session->closing_comm != MPI_COMM_NULL) {
-    int size = 0;
-    MPI_Comm_size(session->closing_comm, &size);
-    std::vector<MPI_Request> requests(2 * size, MPI_REQUEST_NULL);
-    for (int peer = 0; peer < size; ++peer) {
-      MPI_Irecv(nullptr, 0, MPI_BYTE, peer, 0, session->closing_comm, &requests[2 * peer]);
-      MPI_Isend(nullptr, 0, MPI_BYTE, peer, 0, session->closing_comm, &requests[2 * peer + 1]);
+  if (const std::optional<Mpi::Comm> comm = session->closing_comm) {
+    std::vector<Mpi::Request> requests;
+    for (int peer = 0; peer < mpi().size(*comm); ++peer) {
+      requests.push_back(mpi().irecv(nullptr, 0, peer, 0, *comm));
+      requests.push_back(mpi().isend(nullptr, 0, peer, 0, *comm));
     }
-    for (MPI_Request& request : requests) await_mpi(request);
+    for (const Mpi::Request request : requests) await_mpi(request);
   }
   std::this_thread::sleep_for(kTimeToSettle);
 }
 
 void close_session() noexcept try {
-  const bool has_all = session->closing_comm != MPI_COMM_NULL;
-  if (has_all && session->started_by_program) compare_in_finalize();
+  const std::optional<Mpi::Comm> all = session->closing_comm;
+  if (all && session->started_by_program()) compare_in_finalize(*all);
   if (crosses_hosts) prepare_to_disconnect();
-  if (has_all) MPI_Comm_free(&session->closing_comm);
+  if (all) mpi().comm_free(*all);
 } catch (const std::exception& error) {
   static_cast<void>(std::fprintf(stderr, "roundel: error at exit: %s\n", error.what()));
 }
 
 bool closes_over_ucx() {
-  std::string version(MPI_MAX_LIBRARY_VERSION_STRING, 0);
-  int length = 0;
-  MPI_Get_library_version(version.data(), &length);
+  const std::string version = mpi().library_version();
   return version.starts_with("MPICH") && version.find("ch4:ucx") != std::string::npos;
 }
 
-// MPI_Finalize deletes the attributes of MPI_COMM_SELF first, while MPI still works.
-void watch_for_finalize() {
-  const auto on_delete = [](MPI_Comm, int, void*, void*) -> int {
-    if (session->process.forked()) return MPI_SUCCESS;
-    session->before_finalize();
-    report_status(EventType::LeftMpi);
-    if (!given_up) close_session();
-    return MPI_SUCCESS;
-  };
-  int key = MPI_KEYVAL_INVALID;
-  check_mpi(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_delete, &key, nullptr),
-            "MPI_Comm_create_keyval");
-  check_mpi(MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr), "MPI_Comm_set_attr");
-  MPI_Comm_free_keyval(&key);
+void in_finalize() {
+  if (session->process.forked()) return;
+  session->before_finalize();
+  report_status(EventType::LeftMpi);
+  if (!given_up) close_session();
 }
 
 // MPICH 5 removes its shared memory only in MPI_Finalize, which a killed job never reaches. Once
@@ -207,82 +180,42 @@ void unlink_mpich_memory() {
   }
 }
 
-// Under a foreign launcher each rank would believe it is alone, and train its own model.
-void check_launcher() {
-  constexpr const char* kOtherMpi =
-      "the launcher belongs to another MPI than Roundel was built with. Start the job with "
-      "roundelrun";
-  constexpr const char* kNoPmi =
-      "give srun --mpi=pmi2 for MPICH, or --mpi=pmix for Open MPI. If the tasks are meant to be "
-      "separate jobs, unset that variable";
-  constexpr const char* kTorchrun = "torchrun is no MPI launcher. Start the job with roundelrun";
-  constexpr const char* kNoMpi =
-      "it is no MPI launcher, as horovodrun is not with Gloo. Start the job with roundelrun. If "
-      "the processes are meant to train apart, unset that variable";
-  int size = 0;
-  MPI_Comm_size(MPI_COMM_WORLD, &size);
-  if (size > 1) return;
-  // Others set WORLD_SIZE too.
-  const bool under_torchrun = std::getenv("TORCHELASTIC_RUN_ID") != nullptr;
-  const bool has_rendezvous =
-      std::getenv("RANK") != nullptr && std::getenv("MASTER_ADDR") != nullptr;
-  // The innermost launcher counts.
-  for (const auto& [variable, remedy] : {std::pair{"PMI_SIZE", kOtherMpi},
-                                         {"OMPI_COMM_WORLD_SIZE", kOtherMpi},
-                                         {under_torchrun ? "WORLD_SIZE" : "", kTorchrun},
-                                         {has_rendezvous ? "WORLD_SIZE" : "", kNoMpi},
-                                         {"HOROVOD_SIZE", kNoMpi},
-                                         {"ROUNDEL_SIZE", kNoMpi},
-                                         {"SLURM_STEP_NUM_TASKS", kNoPmi}}) {
-    const char* launched = std::getenv(variable);
-    if (launched == nullptr) continue;
-    if (std::strtol(launched, nullptr, 10) <= 1) return;
-    fail(ErrorCode::System, "the launcher started {} ranks ({}), but MPI sees only this one: {}",
-         launched, variable, remedy);
-  }
+/// Returns the communicator for the exit.
+Mpi::Comm start_own_mpi(const Config& config, const std::optional<Rendezvous>& offered) {
+  Mpi& mpi = init_mpi(config, offered);
+  const Mpi::Comm comm = mpi.comm_idup(mpi.world(), await_mpi);
+  mpi.return_errors(comm);
+  await_mpi(mpi.ibarrier(comm));
+  unlink_mpich_memory();
+  return comm;
 }
 
 }  // namespace
 
-bool mpi_is_running() {
-  int running = 0;
-  MPI_Initialized(&running);
-  return running != 0;
-}
-
-void start_mpi(void (*before_finalize)(), Time warning_period) {
-  if (is_finalized()) fail(ErrorCode::System, "MPI has been finalized, and cannot start again");
+void start_mpi(void (*before_finalize)(), const Config& config,
+               const std::optional<Rendezvous>& offered) {
+  const bool was_started = mpi_is_running();
+  if (was_started && load_mpi(std::nullopt).finalized())
+    fail(ErrorCode::System, "MPI has been finalized, and cannot start again");
   if (session != nullptr && session->process.forked()) {
     refuse("Roundel cannot start in a process that was forked from a rank");
   }
   if (session == nullptr) {
-    MPI_Comm exit_comm = MPI_COMM_NULL;
-    if (!mpi_is_running()) {
-      report_status(EventType::StartingMpi);
-      int level = 0;
-      check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
-      MPI_Request request = MPI_REQUEST_NULL;
-      check_mpi(MPI_Comm_idup(MPI_COMM_WORLD, &exit_comm, &request), "MPI_Comm_idup");
-      await_mpi(request);
-      MPI_Comm_set_errhandler(exit_comm, MPI_ERRORS_RETURN);
-      check_mpi(MPI_Ibarrier(exit_comm, &request), "MPI_Ibarrier");
-      await_mpi(request);
-      unlink_mpich_memory();
-    }
-    session = new Session{.before_finalize = before_finalize,
-                          .exit_comm = exit_comm,
-                          .started_by_program = exit_comm == MPI_COMM_NULL};
-    watch_for_finalize();
+    const auto exit_comm =
+        was_started ? std::nullopt : std::optional(start_own_mpi(config, offered));
+    session = new Session{.before_finalize = before_finalize, .exit_comm = exit_comm};
+    mpi().call_in_finalize(in_finalize);
     on_exit(finish_at_exit, nullptr);
   }
-  session->warning_period = warning_period;
+  session->warning_period = config.stall_warning;
   report_status(EventType::InMpi);
-  check_launcher();
+  if (mpi().size(mpi().world()) == 1) refuse_other_ranks(session->started_by_program());
 }
 
 void require_all_processes() {
-  if (session->started_by_program) return;
-  if (const int rank = sync_exit_or_init(false, Time::max()).value().exiting; rank >= 0) {
+  const std::optional<Mpi::Comm> comm = session->exit_comm;
+  if (!comm) return;
+  if (const int rank = sync_exit_or_init(*comm, false, Time::max()).value().exiting; rank >= 0) {
     report_status(EventType::PeerFailed, rank);
     fail(ErrorCode::Shutdown, "init() cannot complete: rank {} has exited", rank);
   }
@@ -291,13 +224,9 @@ void require_all_processes() {
 void note_job(int ranks, bool spans_hosts) {
   const bool must_disconnect = spans_hosts && closes_over_ucx();
   if (must_disconnect) crosses_hosts = true;
-  if (!must_disconnect && !session->started_by_program) return;
-  int processes = 0;
-  MPI_Comm_size(MPI_COMM_WORLD, &processes);
-  if (ranks < processes || session->closing_comm != MPI_COMM_NULL) return;
-  MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Comm_idup(MPI_COMM_WORLD, &session->closing_comm, &request), "MPI_Comm_idup");
-  await_mpi(request);
+  if (!must_disconnect && !session->started_by_program()) return;
+  if (ranks < mpi().size(mpi().world()) || session->closing_comm) return;
+  session->closing_comm = mpi().comm_idup(mpi().world(), await_mpi);
 }
 
 void give_up_on_mpi() { given_up = true; }

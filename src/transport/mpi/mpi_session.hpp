@@ -1,15 +1,16 @@
 #pragma once
 
-#include "util/time.hpp"
+#include <optional>
+
+#include "transport/bootstrap/rendezvous.hpp"
+#include "util/config.hpp"
 
 namespace roundel::detail {
 
 /// Starts MPI unless the program has. MPI cannot start twice, so it then runs until the process
-/// exits. `before_finalize` is called before MPI ends, whoever ends it. A long wait for other ranks
-/// at exit is reported once every `warning_period`.
-void start_mpi(void (*before_finalize)(), Time warning_period);
-
-[[nodiscard]] bool mpi_is_running();
+/// exits. `before_finalize` is called before MPI ends, whoever ends it.
+void start_mpi(void (*before_finalize)(), const Config& config,
+               const std::optional<Rendezvous>& offered);
 
 /// All processes of the launcher call this together. Throws if one is exiting instead.
 void require_all_processes();

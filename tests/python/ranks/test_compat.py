@@ -2,6 +2,7 @@
 
 import collections
 import inspect
+import multiprocessing
 
 import pytest
 import torch
@@ -285,3 +286,22 @@ def test_rendezvous_handlers():
 )
 def test_methods_that_roundel_overrides(base, name):
     assert hasattr(base, name)
+
+
+def test_default_store(tmp_path):
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        assert isinstance(_compat.default_store(), dist.Store)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_spawn_index(monkeypatch):
+    assert _compat.spawn_index() is None
+    made = []
+    context = multiprocessing.get_context("spawn")
+    monkeypatch.setattr(context.Process, "start", lambda process: made.append(process))
+    monkeypatch.setattr(context.Process, "sentinel", property(id))
+    torch.multiprocessing.spawn(print, nprocs=2, join=False)
+    monkeypatch.setattr(multiprocessing, "current_process", lambda: made[1])
+    assert _compat.spawn_index() == 1

@@ -6,6 +6,8 @@ import atexit
 import contextlib
 import dataclasses
 import functools
+import multiprocessing.util
+import os
 import signal
 import sys
 import threading
@@ -22,6 +24,7 @@ from roundel.common._process_sets import (
     registry,
     to_ranks,
 )
+from roundel.common._rendezvous import find_rendezvous
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -37,7 +40,8 @@ class Settings:
 settings = Settings()
 _transition = threading.Lock()
 # Cached, since a compiler that traces Python cannot look into the native module.
-_place: dict[str, int] = {}
+# A rank's child process, such as a data loader's worker, has the place of that rank.
+_place = _native.parent_place()
 _last_waits: list[Callable[[], None]] = []
 at_init: list[Callable[[], None]] = []
 """`init()` calls these, so that adapters can patch libraries that were imported after them."""
@@ -80,7 +84,8 @@ def init(
 ) -> None:
     """Starts the engine. Every rank must call it; further calls do nothing.
 
-    Without a launcher the job has one rank. Settings are read from the environment here.
+    Without a launcher the job has one rank. Settings are read from the environment here. In a child
+    process of a rank it starts nothing: the child has that rank's place, and cannot communicate.
 
     Args:
         comm: Makes a job of only some processes: a list of the launcher's ranks, or an mpi4py
@@ -90,7 +95,16 @@ def init(
     Raises:
         TypeError: `comm` is of another type.
         ValueError: An argument or a setting is invalid.
+        HorovodInternalError: A rank has not come in time, or MPI is missing.
     """
+    start(find_rendezvous, comm, process_sets)
+
+
+def start(
+    rendezvous: Callable[[], _native.Rendezvous | None],
+    comm: MPI.Comm | Iterable[int] | None = None,
+    process_sets: Iterable[ProcessSet] | str | None = None,
+) -> None:
     communicator = comm if is_communicator(comm) else None
     chosen = [] if comm is None or communicator is not None else to_ranks(comm, "comm")
     if isinstance(process_sets, str) and process_sets != "dynamic":
@@ -101,8 +115,15 @@ def init(
     with _transition:
         if _native.is_initialized() and registry.sets:
             return
+        if parent_place := _native.parent_place():
+            _place.update(parent_place)
+            return
+        offered = rendezvous()
         with _fatal_interrupts():
-            _native.init(chosen, None if communicator is None else communicator.py2f())
+            _native.init(chosen, None if communicator is None else communicator.py2f(), offered)
+        os.environ.update(_native.variables_for_children())
+        if multiprocessing.parent_process() is not None:  # If it was forked, it skips atexit.
+            multiprocessing.util.Finalize(None, _shut_down_at_exit, exitpriority=0)
         if (mpi := sys.modules.get("mpi4py.MPI")) is not None and mpi.Is_initialized():
             _shut_down_in_finalize(mpi)
         queries = ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size")
@@ -145,7 +166,7 @@ def _shut_down_if_raised() -> None:
 
 def is_initialized() -> bool:
     """Returns whether `init()` has been called, and `shutdown()` has not been since."""
-    return _native.is_initialized()
+    return _native.is_initialized() or bool(_place)
 
 
 def rank() -> int:

@@ -1,7 +1,7 @@
 """Roundel for PyTorch, with Horovod's API: `import roundel.torch as hvd`."""
 
 # ruff: noqa: E402
-from roundel.common import _basics, _frameworks
+from roundel.common import _basics, _frameworks, _rendezvous
 
 _frameworks.require("torch")
 
@@ -10,6 +10,7 @@ from roundel.common._join import join
 from roundel.common._objects import allgather_object, broadcast_object
 from roundel.torch import elastic
 from roundel.torch._c10d import registration as _registration
+from roundel.torch._c10d.rendezvous import find as _find_rendezvous
 from roundel.torch._compression import Compression
 from roundel.torch._mirroring.model_state import broadcast_parameters, mirror, verify_mirrored
 from roundel.torch._mirroring.optimizer_state import broadcast_optimizer_state
@@ -92,3 +93,4 @@ __all__ = [
 __all__ += _basics.__all__
 
 _registration.register()
+_rendezvous.sources.append(_find_rendezvous)

@@ -7,6 +7,7 @@ have tests too.
 
 import functools
 import inspect
+import multiprocessing
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
@@ -223,3 +224,20 @@ def rendezvous_handlers() -> dict[str, Function]:
     from torch.distributed.rendezvous import _rendezvous_handlers
 
     return _rendezvous_handlers
+
+
+def default_store() -> "torch.distributed.Store":
+    """Returns the store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def has_old_store_protocol() -> bool:
+    """Returns whether TCPStore speaks the protocol of PyTorch 2.1, which the engine does not."""
+    return torch.__version__ < "2.2"
+
+
+def spawn_index() -> int | None:
+    """Returns this process's number if `torch.multiprocessing.spawn` has started it."""
+    process = vars(multiprocessing.current_process())
+    is_spawned = getattr(process.get("_target"), "__module__", "") == "torch.multiprocessing.spawn"
+    return int(process["_args"][1]) if is_spawned else None

@@ -4,10 +4,12 @@
 #include <link.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <sstream>
 #include <vector>
 
+#include "os/ancestors.hpp"
 #include "os/environment.hpp"
 #include "util/fail.hpp"
 #include "util/paths.hpp"
@@ -19,6 +21,9 @@ using Path = std::filesystem::path;
 
 /// Debian's name for libmpi.so.12.
 constexpr std::string_view kDebianMpich = "libmpich.so.12";
+/// The programs that start the ranks on a host, for MPICH and for Open MPI 5 and 4.
+constexpr auto kLaunchers = std::to_array<std::string_view>(
+    {"hydra_pmi_proxy", "prted", "prterun", "prte", "orted", "orterun"});
 
 bool is_file(const Path& path) {
   std::error_code ignored;
@@ -69,6 +74,12 @@ std::vector<Place> places_to_search() {
   std::vector<Place> places;
   if (const Path mpiexec = variable("ROUNDEL_MPIEXEC"); mpiexec.is_absolute()) {
     places.push_back({mpiexec.parent_path().parent_path(), "ROUNDEL_MPIEXEC is its launcher"});
+  }
+  for (const Path& ancestor : ancestors()) {
+    const Path program = without_links(ancestor / "exe");
+    if (std::ranges::count(kLaunchers, program.filename().native()) == 0) continue;
+    places.push_back(
+        {program.parent_path().parent_path(), "its launcher has started this process"});
   }
   for (const Path& folder : folders_in("LD_LIBRARY_PATH")) {
     places.push_back({folder, "it is in LD_LIBRARY_PATH"});

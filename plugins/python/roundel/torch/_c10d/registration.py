@@ -10,8 +10,9 @@ from urllib.parse import parse_qs, urlparse
 
 import torch.distributed as dist
 
-from roundel.common._lifecycle import init, local_rank, local_size, rank, size
+from roundel.common._lifecycle import init, local_rank, local_size, rank, size, start
 from roundel.common._objects import broadcast_object
+from roundel.torch._c10d.rendezvous import through_store
 from roundel.torch._compat import rendezvous_handlers
 
 
@@ -43,7 +44,8 @@ def _require_place(given_rank: int, given_size: int) -> None:
     if given_rank not in (-1, rank()) or given_size not in (-1, size()):
         raise ValueError(
             f"init_process_group takes this process for rank {given_rank} of {given_size}, but to "
-            f"Roundel it is rank {rank()} of {size()}: start the job with roundelrun or mpiexec"
+            f"Roundel it is rank {rank()} of {size()}: give the rank and size that the launcher "
+            "has set, or call init() after init_process_group"
         )
 
 
@@ -76,8 +78,10 @@ def _rendezvous(
 def _create_group(options: Any, _backend_options: object) -> dist.ProcessGroup:
     from roundel.torch._c10d.process_group import ProcessGroupRoundel
 
-    init()
-    if not options.global_ranks_in_group:
+    if options.global_ranks_in_group:
+        init()
+    else:
+        start(lambda: through_store(options.store, options.group_rank, options.group_size))
         _require_place(options.group_rank, options.group_size)
     ranks = list(options.global_ranks_in_group or range(size()))
     return ProcessGroupRoundel(ranks, options.group_id)

@@ -1,0 +1,22 @@
+"""Makes mpi4py load the same MPI as Roundel, whichever of them starts it."""
+
+import contextlib
+import os
+import sys
+
+from roundel import _native
+from roundel.common.exceptions import HorovodInternalError
+
+
+class _BeforeImport:
+    """An import hook that finds nothing. It runs this late, since the launcher decides the MPI."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object) -> None:
+        if name == "mpi4py.MPI":
+            with contextlib.suppress(HorovodInternalError):  # mpi4py may know of another.
+                os.environ.setdefault("MPI4PY_LIBMPI", str(_native.mpi_for_mpi4py()))
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _BeforeImport())

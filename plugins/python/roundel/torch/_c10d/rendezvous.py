@@ -1,0 +1,41 @@
+"""Lets the ranks find each other through PyTorch's store, when no MPI launcher has started them."""
+
+from __future__ import annotations
+
+import os
+import socket
+
+import torch.distributed as dist
+
+from roundel import _native
+from roundel.torch._compat import default_store, has_old_store_protocol, spawn_index
+
+
+def through_store(store: dist.Store, rank: int, size: int) -> _native.Rendezvous:
+    """The store only carries the address of Roundel's own, which lives as long as MPI does."""
+    inner = store
+    while isinstance(inner, dist.PrefixStore):
+        inner = inner.underlying_store
+    host = inner.host if isinstance(inner, dist.TCPStore) else socket.gethostname()
+    key = _native.ADDRESS_KEY
+
+    def read() -> str:
+        # Unlike `get`, this does not wait for the key. PyTorch 2.1 has no `check`.
+        return bytes(store.compare_set(key, "", "")).decode()
+
+    return _native.Rendezvous(rank, size, host, lambda address: store.set(key, address), read)
+
+
+def find() -> _native.Rendezvous | None:
+    if dist.is_available() and dist.is_initialized() and dist.get_backend() != "fake":
+        return through_store(default_store(), dist.get_rank(), dist.get_world_size())
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and has_old_store_protocol():
+        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        return through_store(store, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    if spawn_index() and "WORLD_SIZE" not in os.environ:
+        raise ValueError(
+            "torch.multiprocessing.spawn has started several processes, and each would train "
+            "alone. Before init(), set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or call "
+            "init_process_group. If they are meant to train apart, set WORLD_SIZE=1"
+        )
+    return None

@@ -1,0 +1,21 @@
+// Stands in for an MPI launcher. MPICH talks to a thread of its own process, which passes the lines
+// on to the store. That thread also learns of a rank's death, which MPICH would not survive.
+#pragma once
+
+#include <optional>
+
+#include "os/socket.hpp"
+#include "roundel/export.h"
+
+namespace roundel::detail {
+
+/// Returns the descriptor to give MPICH in PMI_FD. Until mpi_has_started(), the loss of a rank ends
+/// this process with a message, since MPI_Init cannot be interrupted.
+int start_pmi_relay(Connection store);
+
+void mpi_has_started();
+
+/// A rank whose process has ended without finalizing MPI. Only a relay knows of one.
+ROUNDEL_API std::optional<int> lost_rank();
+
+}  // namespace roundel::detail

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace roundel::detail {
+
+/// A place for one value that all ranks can reach already, such as a key of PyTorch's store.
+struct SharedValue {
+  std::function<void(const std::string&)> set;
+  /// Empty until it is set.
+  std::function<std::string()> get;
+};
+
+/// How the ranks find each other when no MPI launcher has started them. Rank 0 runs a store, and
+/// all ranks connect to it.
+struct Rendezvous {
+  int rank = 0;
+  int size = 1;
+  /// The store's address. With `shared_address`, it is only a host on the network to use.
+  std::string host{};
+  int port = 0;
+  /// Keeps the ranks of another job away from the same address.
+  std::string job{};
+  /// Whether torchrun's own store is at that address already.
+  bool is_torch_store = false;
+  /// If this is given, the store takes any free port, and rank 0 puts its address here.
+  std::optional<SharedValue> shared_address{};
+};
+
+}  // namespace roundel::detail

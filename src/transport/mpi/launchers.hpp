@@ -1,0 +1,37 @@
+// Reads from the environment which launcher has started this process. Launchers nest, as in
+// `srun torchrun`, and the innermost one counts.
+#pragma once
+
+#include <optional>
+
+#include "transport/bootstrap/rendezvous.hpp"
+#include "transport/mpi/library/installation.hpp"
+
+namespace roundel::detail {
+
+struct Launch {
+  enum class Kind : std::uint8_t {
+    Alone,
+    /// MPI reaches its launcher through PMI_FD.
+    PmiDescriptor,
+    /// MPI reaches its launcher by itself.
+    OtherMpi,
+    /// Roundel stands in for MPI's launcher.
+    Store,
+  };
+
+  Kind kind = Kind::Alone;
+  /// The one that can start this way.
+  std::optional<MpiFamily> family{};
+  Rendezvous rendezvous{};
+};
+
+/// `offered` is a rendezvous that the program has, such as its torch.distributed group's. An MPI
+/// launcher of several ranks still comes first.
+Launch detect_launch(const std::optional<Rendezvous>& offered);
+
+/// For a process that MPI takes to be alone. Throws an Error if a launcher has started several,
+/// since each would train a model of its own.
+void refuse_other_ranks(bool program_started_mpi);
+
+}  // namespace roundel::detail

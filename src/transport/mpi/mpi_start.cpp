@@ -1,0 +1,95 @@
+#include "transport/mpi/mpi_start.hpp"
+
+#include <unistd.h>
+
+#include <cstdlib>
+#include <vector>
+
+#include "os/dev_shm.hpp"
+#include "os/environment.hpp"
+#include "status/status_event.hpp"
+#include "transport/bootstrap/pmi_relay.hpp"
+#include "transport/bootstrap/store_client.hpp"
+#include "transport/bootstrap/torch_store.hpp"
+#include "transport/mpi/launchers.hpp"
+#include "transport/mpi/library/network_variables.hpp"
+#include "transport/mpi/pmi_descriptor.hpp"
+#include "util/fail.hpp"
+
+namespace roundel::detail {
+namespace {
+
+/// Longer than roundelrun's, since a scheduler may start its containers minutes apart.
+constexpr Time kDefaultTimeToJoin = std::chrono::minutes(10);
+
+/// MPI would try to reach an outer launcher through these, or take this process for its parent.
+void forget_mpi_launcher() {
+  std::vector<std::string> names;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    for (const char* prefix : {"PMI_", "PMIX_", "MPI_LOCAL", "OMPI_COMM_WORLD_"}) {
+      if (text.starts_with(prefix)) names.emplace_back(text.substr(0, text.find('=')));
+    }
+  }
+  for (const std::string& name : names) unsetenv(name.c_str());
+}
+
+void stand_in_for_launcher(Rendezvous rendezvous, const Config& config) {
+  if (rendezvous.is_torch_store)
+    rendezvous.shared_address = address_in_torch_store(rendezvous.host, rendezvous.port);
+  const bool has_timeout =
+      !(variable("ROUNDEL_START_TIMEOUT") + variable("HOROVOD_START_TIMEOUT")).empty();
+  JoinedStore store = join_store(
+      rendezvous, {has_timeout ? config.start_timeout : kDefaultTimeToJoin, config.stall_warning});
+  fit_mpi_into_dev_shm(store.local_size);
+  set_network_variables(store.local_size < rendezvous.size);
+  forget_mpi_launcher();
+  setenv("PMI_RANK", std::to_string(rendezvous.rank).c_str(), 1);
+  setenv("PMI_SIZE", std::to_string(rendezvous.size).c_str(), 1);
+  setenv("PMI_FD", std::to_string(start_pmi_relay(std::move(store.connection))).c_str(), 1);
+}
+
+}  // namespace
+
+Mpi& init_mpi(const Config& config, const std::optional<Rendezvous>& offered) {
+  const std::optional<RankPlace> parent = parent_rank();
+  if (parent && parent->processes > 1) refuse("{}", describe_child_of(*parent));
+  Launch launch = detect_launch(offered);
+  // A launcher of one rank is the parent's, or else of no use.
+  if (parent && (number_in("OMPI_COMM_WORLD_SIZE") == 1 || number_in("PMI_SIZE") == 1) &&
+      launch.kind != Launch::Kind::Store)
+    launch = {};
+  Mpi& mpi = load_mpi(launch.family);
+  claim_status_pipe();
+  report_status(EventType::StartingMpi);
+  switch (launch.kind) {
+    case Launch::Kind::Alone:
+      refuse_other_ranks(false);
+      forget_mpi_launcher();
+      break;
+    case Launch::Kind::PmiDescriptor:
+      fit_mpi_into_dev_shm(number_in("MPI_LOCALNRANKS").value_or(1));
+      claim_pmi_descriptor();
+      break;
+    case Launch::Kind::OtherMpi: break;
+    case Launch::Kind::Store: stand_in_for_launcher(launch.rendezvous, config); break;
+  }
+  mpi.init();
+  mpi_has_started();
+  return mpi;
+}
+
+std::string describe_child_of(const RankPlace& parent) {
+  return fmt::format(
+      "this process is a child of rank {}, which has called init() already, and only the rank "
+      "itself "
+      "can communicate. Leave collectives to it. To run a child as a job of its own, start it with "
+      "`roundelrun -np 1`",
+      parent.rank);
+}
+
+std::filesystem::path mpi_for_mpi4py() {
+  return library_for_mpi4py(chosen_mpi(detect_launch(std::nullopt).family).library);
+}
+
+}  // namespace roundel::detail

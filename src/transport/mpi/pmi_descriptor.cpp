@@ -1,0 +1,72 @@
+#include "transport/mpi/pmi_descriptor.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <fstream>
+
+#include "os/ancestors.hpp"
+#include "os/descriptor.hpp"
+#include "os/environment.hpp"
+#include "util/fail.hpp"
+
+namespace roundel::detail {
+namespace {
+
+// The same on all processors. glibc 2.28 has no names for them.
+constexpr long kPidfdOpen = 434;
+constexpr long kPidfdGetfd = 438;
+
+bool was_started_with(const std::filesystem::path& process, const std::string& entry) {
+  std::ifstream environment(process / "environ");
+  for (std::string other; std::getline(environment, other, '\0');) {
+    if (other == entry) return true;
+  }
+  return false;
+}
+
+/// Returns a copy of the descriptor of the process that the launcher has started, or -1.
+int take_from_wrapper(int number) {
+  const std::string entry = fmt::format("PMI_FD={}", number);
+  pid_t wrapper = 0;
+  for (const std::filesystem::path& ancestor : ancestors()) {
+    if (!was_started_with(ancestor, entry)) break;
+    wrapper = std::stoi(ancestor.filename());
+  }
+  const Descriptor process(static_cast<int>(syscall(kPidfdOpen, wrapper, 0)));
+  return static_cast<int>(syscall(kPidfdGetfd, process.number(), number, 0));
+}
+
+}  // namespace
+
+bool has_pmi_descriptor() {
+  const int number = number_in("PMI_FD").value_or(-1);
+  struct stat file{};
+  // A socket that the program has opened under the same number would be closed on exec.
+  return fstat(number, &file) == 0 && S_ISSOCK(file.st_mode) && fcntl(number, F_GETFD) == 0;
+}
+
+void claim_pmi_descriptor() {
+  int number = number_in("PMI_FD").value_or(-1);
+  if (!has_pmi_descriptor()) number = take_from_wrapper(number);
+  if (number < 0) {
+    fail(ErrorCode::System,
+         "a wrapper has closed this rank's connection to mpiexec (PMI_FD): pass close_fds=False to "
+         "subprocess, or start the job with roundelrun");
+  }
+  struct flock whole{};
+  whole.l_type = F_WRLCK;
+  if (fcntl(number, F_SETLK, &whole) != 0 && (errno == EAGAIN || errno == EACCES)) {
+    fail(ErrorCode::System,
+         "another process has called init() as rank {}: only one of those that a rank starts may",
+         variable("PMI_RANK"));
+  }
+  // A child that spoke on it would hang the job.
+  fcntl(number, F_SETFD, FD_CLOEXEC);
+  setenv("PMI_FD", std::to_string(number).c_str(), 1);
+}
+
+}  // namespace roundel::detail

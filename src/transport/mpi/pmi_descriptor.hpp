@@ -1,0 +1,15 @@
+// MPICH's launchers give each rank a socket, whose number is in PMI_FD. Python's subprocess closes
+// it for a child, and os.system leaves it open.
+#pragma once
+
+namespace roundel::detail {
+
+/// Whether PMI_FD names a socket that this process has inherited.
+bool has_pmi_descriptor();
+
+/// Makes this process the rank that the socket stands for. If a wrapper has closed it, this takes
+/// it from that wrapper. Throws an Error if the system forbids that, or if another process is the
+/// rank.
+void claim_pmi_descriptor();
+
+}  // namespace roundel::detail

@@ -1,0 +1,57 @@
+"""One build on each MPI. ci/test-mpis installs them, and runs this."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+import jobs
+import roundel
+
+CACHE = Path(os.environ["TEST_MPIS"])
+LIBRARIES = {
+    "mpich": CACHE / "pypi-mpich/lib/libmpi.so.12",
+    "standard": CACHE / "pypi-mpich/lib/libmpi_abi.so.1",
+    "intel": CACHE / "intel-mpi/lib/libmpi.so.12",
+    "openmpi": CACHE / "openmpi5/lib/libmpi.so.40",
+}
+# It checks Roundel's results and MPI's own, and so each constant of the ABI.
+BENCH = [Path(roundel.__file__).parent / "bin/roundel-bench", "-e", "4K", "-n", 2, "-c", "all"]
+
+
+def gather_with(name):
+    return f"""
+        init()
+        assert allgather_object(rank()) == [0, 1]
+        assert {str(LIBRARIES[name].resolve())!r} in open("/proc/self/maps").read()
+    """
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64"])
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_under_roundelrun(name, dtype):
+    settings = {"ROUNDEL_MPI": str(LIBRARIES[name]), "ROUNDEL_SHARED_MEMORY": "0"}
+    jobs.succeed(jobs.ROUNDELRUN, "-np", 3, *BENCH, "--dtype", dtype, **settings)
+
+
+@pytest.mark.parametrize("name", ["mpich", "intel", "openmpi"])
+def test_a_sites_module_chooses_it_for_mpi4py_too(name):
+    code = """
+        from mpi4py import MPI
+        init(MPI.COMM_WORLD.Split(0, -MPI.COMM_WORLD.rank))
+        assert rank() == 1 - MPI.COMM_WORLD.rank
+    """
+    jobs.succeed(
+        *jobs.bare(2, code + gather_with(name)), LD_LIBRARY_PATH=str(LIBRARIES[name].parent)
+    )
+
+
+def test_open_mpis_launcher_brings_its_library():
+    mpiexec = [CACHE / "openmpi5/bin/mpiexec", "--allow-run-as-root", "--oversubscribe", "-n", 2]
+    jobs.succeed(*mpiexec, *jobs.alone(gather_with("openmpi")))
+
+
+@pytest.mark.parametrize("name", ["mpich", "standard", "intel"])
+def test_under_torchrun(name):
+    command = [*jobs.torchrun(2, "--no-python"), *jobs.alone(gather_with(name))]
+    jobs.succeed(*command, ROUNDEL_MPI=str(LIBRARIES[name]))

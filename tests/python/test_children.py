@@ -1,0 +1,103 @@
+"""Wrappers that start a rank, and the processes that a rank starts."""
+
+import sys
+
+import pytest
+
+import jobs
+
+GATHER = "init(); print(f'ranks {allgather_object(rank())}')"
+WRAPPER = [sys.executable, "-c", "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))"]
+LAUNCHERS = {"roundelrun": [jobs.ROUNDELRUN, "-np", 2], "mpiexec": [jobs.mpiexec(), "-n", 2]}
+
+
+def test_a_wrapper_may_start_one_script_after_another():
+    twice = "import subprocess, sys; [subprocess.check_call(sys.argv[1:]) for _ in 'ab']"
+    output = jobs.succeed(*jobs.python(2, twice), *jobs.alone(GATHER))
+    assert output.count("ranks [0, 1]") == 4
+
+
+def test_a_wrapped_rank_that_fails_is_named():
+    code = "init(); rank() == 1 and {}['loss']; barrier()"
+    status, output = jobs.run(*LAUNCHERS["roundelrun"], *WRAPPER, *jobs.alone(code))
+    assert status == 1
+    assert "rank 1 on host localhost failed first: it raised KeyError: 'loss'" in output
+
+
+def test_a_wrapper_under_mpiexec_works_or_gets_the_remedy():
+    """Yama and Docker forbid a process to take a descriptor from its parent."""
+    status, output = jobs.run(*LAUNCHERS["mpiexec"], *WRAPPER, *jobs.alone(GATHER))
+    take = "ctypes.CDLL(None).syscall(438, os.pidfd_open(os.getppid()), 1, 0)"  # pidfd_getfd
+    probe = f"import ctypes, os; exit({take} < 0)"
+    if jobs.run(*WRAPPER, sys.executable, "-c", probe)[0] == 0:
+        assert (status, output.count("ranks [0, 1]")) == (0, 2)
+    else:
+        assert "pass close_fds=False to subprocess" in output
+
+
+@pytest.mark.parametrize("launcher", ["roundelrun", jobs.in_matrix("mpiexec")])
+def test_a_child_has_its_ranks_place_and_cannot_communicate(tmp_path, launcher):
+    (tmp_path / "train.py").write_text(
+        jobs.WITHOUT_TORCH
+        + """
+import multiprocessing, shlex, subprocess
+init()
+
+def ask():
+    try:
+        barrier()
+    except ValueError as error:
+        return rank(), size(), str(error)
+
+if sys.argv[1:] == ["child"]:
+    own, ranks, error = ask()
+    assert ranks == 2 and f"child of rank {own}" in error
+    sys.exit(own + 5)
+if __name__ == "__main__":
+    for method in ("spawn", "forkserver"):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            own, ranks, error = pool.apply(ask)
+        assert (own, ranks) == (rank(), 2) and f"child of rank {own}" in error
+    child = [sys.executable, __file__, "child"]
+    assert subprocess.call(child, env=os.environ.copy()) == rank() + 5
+    assert os.system(shlex.join(child)) >> 8 == rank() + 5
+    barrier()
+"""
+    )
+    assert jobs.succeed(*LAUNCHERS[launcher], sys.executable, tmp_path / "train.py") == ""
+
+
+def start_from_a_rank(command):
+    return (
+        f"import subprocess; init(); rank() or subprocess.run({command!r}, check=True); barrier()"
+    )
+
+
+def test_a_native_child_is_refused():
+    _, output = jobs.run(*jobs.bare(2, start_from_a_rank([str(jobs.BIN / "roundel-bench")])))
+    assert "roundel-bench: this process is a child of rank 0" in output
+
+
+def test_a_rank_may_start_a_job_of_its_own():
+    inner = [str(word) for word in jobs.bare(2, GATHER)]
+    assert jobs.succeed(*jobs.bare(2, start_from_a_rank(inner))) == "ranks [0, 1]\n" * 2
+
+
+@pytest.mark.parametrize("launcher", [[], [jobs.ROUNDELRUN, "-np", 1, "--no-prefix"]])
+def test_the_child_of_a_single_rank_is_a_job_of_its_own(launcher):
+    code = start_from_a_rank(jobs.alone(GATHER))
+    assert jobs.succeed(*launcher, *jobs.alone(code)) == "ranks [0]\n"
+
+
+def test_only_one_process_becomes_a_rank():
+    code = """
+        reader, writer = os.pipe()
+        if os.fork() == 0:
+            os.read(reader, 1)
+            init()
+        init()
+        os.write(writer, b"x")
+        os.wait()
+        barrier()
+    """
+    assert "another process has called init() as rank 1" in jobs.succeed(*jobs.bare(2, code))
