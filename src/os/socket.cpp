@@ -29,8 +29,9 @@ Addresses resolve(const std::string& host, int port) {
   wanted.ai_flags = AI_PASSIVE;
   wanted.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
-  getaddrinfo(host.empty() ? nullptr : host.c_str(), std::to_string(port).c_str(), &wanted, &found);
-  return {found, freeaddrinfo};
+  const char* const name = host.empty() ? nullptr : host.c_str();
+  const bool is_known = getaddrinfo(name, std::to_string(port).c_str(), &wanted, &found) == 0;
+  return {is_known ? found : nullptr, freeaddrinfo};
 }
 
 void switch_on(const Descriptor& socket, int level, int option) {
@@ -61,8 +62,9 @@ Descriptor listen_on(const std::string& host, int port) {
   if (!addresses) return {};
   for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
     Descriptor listener(socket(address->ai_family, kStream, 0));
+    if (!listener.is_open()) continue;
     switch_on(listener, SOL_SOCKET, SO_REUSEADDR);
-    if (listener.is_open() && bind(listener.number(), address->ai_addr, address->ai_addrlen) == 0 &&
+    if (bind(listener.number(), address->ai_addr, address->ai_addrlen) == 0 &&
         listen(listener.number(), SOMAXCONN) == 0) {
       return listener;
     }

@@ -9,7 +9,8 @@ target_link_libraries(roundel_transport PUBLIC roundel_shm)
 
 # What the launcher needs too.
 add_library(roundel_mpi_setup STATIC mpi/library/installation.cpp mpi/library/network_variables.cpp)
-target_compile_definitions(roundel_mpi_setup PRIVATE ROUNDEL_PROCESSOR="${CMAKE_SYSTEM_PROCESSOR}")
+target_compile_definitions(roundel_mpi_setup
+                           PRIVATE ROUNDEL_MULTIARCH_FOLDER="lib/${CMAKE_SYSTEM_PROCESSOR}-linux-gnu")
 target_link_libraries(roundel_mpi_setup PUBLIC roundel_os PRIVATE ${CMAKE_DL_LIBS})
 
 add_library(roundel_store STATIC bootstrap/pmi_relay.cpp bootstrap/pmi_server.cpp

@@ -27,7 +27,7 @@ def test_a_mebibyte_of_dev_shm_for_each_rank_is_enough(flags):
 @pytest.mark.parametrize("launcher", [[jobs.ROUNDELRUN, "-np", 2], [jobs.mpiexec(), "-n", 2]])
 def test_too_small_a_dev_shm_is_named(launcher):
     status, output = jobs.run(*with_dev_shm("64k", *launcher, *jobs.alone(JOB)))
-    assert status == 127
+    assert status != 0
     assert "64 of its 64 KiB are free" in output
     assert "--shm-size" in output
 

@@ -71,3 +71,16 @@ def test_a_script_for_torchrun_runs_on_gloo():
         dist.destroy_process_group()
     """
     assert jobs.succeed(*jobs.python(2, code)).count("total 3") == 2
+
+
+@pytest.mark.matrix
+def test_the_back_end_may_be_made_again_and_follows_a_job_of_some_ranks():
+    code = """
+        import os, torch.distributed as dist, roundel.torch as hvd
+        hvd.init([int(os.environ["RANK"])])
+        for _ in range(2):
+            dist.init_process_group("roundel")
+            assert (dist.get_rank(), dist.get_world_size()) == (0, 1)
+            dist.destroy_process_group()
+    """
+    jobs.succeed(*jobs.python(2, code))

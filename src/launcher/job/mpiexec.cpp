@@ -56,6 +56,15 @@ Words for_hydra(const std::string& shim, const std::string& hostfile, const std:
   return words;
 }
 
+/// From version 5 on, Open MPI waits for the end of a line, which a status event lacks.
+bool holds_back_lines(const std::string& mpiexec) {
+  constexpr std::string_view kBeforeNumber = "(Open MPI) ";
+  const std::string version = output_of({mpiexec, "--version"}).value_or("");
+  const std::size_t found = version.find(kBeforeNumber);
+  return found != std::string::npos &&
+         std::strtol(&version[found + kBeforeNumber.size()], nullptr, 10) >= 5;
+}
+
 // Its daemons must stay children of the shim, and start no others themselves.
 Words for_open_mpi(const std::filesystem::path& shim, const std::string& hostfile) {
   // Version 5 takes the first word that equals the program for the start of its command.
@@ -104,6 +113,8 @@ Words mpiexec_command(const Options& options, const std::string& hostfile,
   const std::string shim = shim_program();
   const int ranks = slots_of(options.hosts);
   Words command{find_mpiexec()};
+  if (is_open_mpi() && holds_back_lines(command.front()))
+    command.insert(command.end(), {"--output", ":raw"});
   for (const Words& words :
        {is_open_mpi() ? for_open_mpi(shim, hostfile) : for_hydra(shim, hostfile, address),
         options.mpi_arguments, Words{"-wdir", "/", "-n", std::to_string(ranks), shim, "rank"}}) {

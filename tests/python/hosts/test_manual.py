@@ -8,13 +8,12 @@ import pytest
 import jobs
 import manual
 
-# They need Slurm or a build, and ci/test-slurm and test_examples.py have their like.
-ELSEWHERE = ("scontrol", "build/examples")
+# It needs a build, and test_examples.py has its like.
+ELSEWHERE = "build/examples"
 LINES = [
     line
     for line in manual.command_lines()
-    if re.match(r"(\w+=\S+ )*(roundelrun|mpiexec) ", line)
-    and not any(word in line for word in ELSEWHERE)
+    if re.match(r"(\w+=\S+ )*(roundelrun|mpiexec) ", line) and ELSEWHERE not in line
 ]
 OUR_NAMES = {
     "a:4,b:4": "host1:4,host2:4",

@@ -46,6 +46,11 @@ def test_a_sites_module_chooses_it_for_mpi4py_too(name):
     )
 
 
+def test_a_quiet_job_is_seen_to_start_under_open_mpi():
+    command = [jobs.ROUNDELRUN, "-np", 2, "--start-timeout", 3, "sleep", 4]
+    jobs.succeed(*command, ROUNDEL_MPI=str(LIBRARIES["openmpi"]))
+
+
 def test_open_mpis_launcher_brings_its_library():
     mpiexec = [CACHE / "openmpi5/bin/mpiexec", "--allow-run-as-root", "--oversubscribe", "-n", 2]
     jobs.succeed(*mpiexec, *jobs.alone(gather_with("openmpi")))

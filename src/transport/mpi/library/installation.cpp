@@ -56,7 +56,7 @@ Path own_prefix() {
 
 /// Where pip has put the `mpich` package if it came with Roundel.
 Path python_prefix() {
-  const Path package = own_prefix();
+  Path package = own_prefix();
   if (!is_file(package / "__init__.py")) return package;
   const Path site = package.parent_path();
   const bool is_usual = site.filename().string().ends_with("-packages");
@@ -99,8 +99,7 @@ MpiFamily family_of(const Path& library) {
 }
 
 Path library_in(const Path& folder, std::optional<MpiFamily> family) {
-  for (const char* below :
-       {"", "lib", "lib64", "lib/" ROUNDEL_PROCESSOR "-linux-gnu", "lib/release"}) {
+  for (const char* below : {"", "lib", "lib64", ROUNDEL_MULTIARCH_FOLDER, "lib/release"}) {
     for (const std::string_view name : {kDebianMpich, {"libmpi.so.12"}, {"libmpi.so.40"}}) {
       const Path library = folder / below / name;
       if (is_file(library) && (!family || family_of(library) == *family)) return library;

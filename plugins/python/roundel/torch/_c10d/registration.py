@@ -10,7 +10,15 @@ from urllib.parse import parse_qs, urlparse
 
 import torch.distributed as dist
 
-from roundel.common._lifecycle import init, local_rank, local_size, rank, size, start
+from roundel.common._lifecycle import (
+    init,
+    is_initialized,
+    local_rank,
+    local_size,
+    rank,
+    size,
+    start,
+)
 from roundel.common._objects import broadcast_object
 from roundel.torch._c10d.rendezvous import through_store
 from roundel.torch._compat import rendezvous_handlers
@@ -25,19 +33,37 @@ def register() -> None:
     from_environment = rendezvous_handlers()["env"]
 
     def rendezvous(url: str, **options: Any) -> object:
-        given = parse_qs(urlparse(url).query)
+        query = parse_qs(urlparse(url).query)
+        given = [_given(query, "rank", "RANK"), _given(query, "world_size", "SIZE")]
         needed = ["MASTER_ADDR", "MASTER_PORT"]
-        needed += [key.upper() for key in ("rank", "world_size") if key not in given]
-        if all(os.environ.get(variable) for variable in needed):
+        needed += [key.upper() for key in ("rank", "world_size") if key not in query]
+        if all(map(os.environ.get, needed)) and not _is_roundelruns_group(*given):
             return from_environment(url, **options)
-        # torchrun's variables are missing, so PyTorch's own handler would fail.
-        given_rank, given_size = (
-            int(given[key][0] if key in given else os.environ.get(key.upper()) or -1)
-            for key in ("rank", "world_size")
-        )
-        return _rendezvous(given_rank, given_size, **options)
+        return _rendezvous(*given, **options)
 
     rendezvous_handlers()["env"] = rendezvous
+
+
+def _given(query: dict[str, list[str]], key: str, roundelruns: str) -> int:
+    """Returns the rank or the size that the program or torchrun has chosen, or -1."""
+    if key in query:
+        return int(query[key][0])
+    value = os.environ.get(key.upper())
+    is_default = _is_under_roundelrun() and value == os.environ.get(f"ROUNDEL_{roundelruns}")
+    return -1 if is_default else int(value or -1)
+
+
+def _is_under_roundelrun() -> bool:
+    return os.environ.get("TORCHELASTIC_RUN_ID", "").startswith("roundelrun-")
+
+
+def _is_roundelruns_group(given_rank: int, given_size: int) -> bool:
+    """Such a group takes Roundel's store, which opens no port on one host and may be made again."""
+    if not _is_under_roundelrun():
+        return False
+    launched = int(os.environ["ROUNDEL_RANK"]), int(os.environ["ROUNDEL_SIZE"])
+    own_rank, own_size = (rank(), size()) if is_initialized() else launched
+    return given_rank in (-1, own_rank) and given_size in (-1, own_size)
 
 
 def _require_place(given_rank: int, given_size: int) -> None:
