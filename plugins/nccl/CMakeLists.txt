@@ -1,3 +1,6 @@
+# Always file by file, so that what is installed is compiled as what the stand-in tests.
+set(CMAKE_UNITY_BUILD OFF)
+
 # The host code is apart, so that tests can link it to a stand-in for CUDA.
 add_library(nccl_host OBJECT backend.cpp device_context.cpp pending_jobs.cpp worker.cpp
             collectives/adasum.cpp collectives/copy_collectives.cpp collectives/fused_view.cpp

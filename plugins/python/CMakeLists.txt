@@ -10,6 +10,9 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/agreements.cpp
                     native/tables.cpp native/checkpoints.cpp native/checksums.cpp
                     native/elastic.cpp native/gradient_memory.cpp native/device_memory.cpp
                     native/lifecycle.cpp)
+# These have `using namespace sparse`, which must not reach the others.
+set_source_files_properties(native/tables.cpp native/checkpoints.cpp PROPERTIES
+                            SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(_native PRIVATE roundel roundel_kernels roundel_status xxhash)
 set_source_files_properties(native/module.cpp PROPERTIES
                             COMPILE_DEFINITIONS ROUNDEL_NCCL_VERSION=${roundel_nccl_version})

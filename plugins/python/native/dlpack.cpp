@@ -98,7 +98,7 @@ nb::dlpack::dltensor& tensor_in(nb::handle capsule) {
   return managed->tensor;
 }
 
-Tensor view_of(const nb::dlpack::dltensor& tensor) {
+Tensor view_of_dltensor(const nb::dlpack::dltensor& tensor) {
   if (!is_contiguous(tensor)) throw Error(ErrorCode::InvalidArgument, "the tensor has gaps");
   // DLPack's "CUDA host" is pinned memory, which is host memory to us.
   const bool pinned = tensor.device.device_type == nb::device::cuda_host::value;
@@ -118,7 +118,7 @@ bool is_simple(const nb::dlpack::dltensor& tensor) {
 
 }  // namespace
 
-Tensor view_of(nb::handle capsule) { return view_of(tensor_in(capsule)); }
+Tensor view_of(nb::handle capsule) { return view_of_dltensor(tensor_in(capsule)); }
 
 bool view_tensors_with(nb::handle api) {
   if (PyCapsule_IsValid(api.ptr(), kExchangeApi) == 0) return false;
@@ -135,7 +135,7 @@ std::optional<Tensor> view_if_simple(nb::handle source) {
     PyErr_Clear();  // The general path raises a clearer error.
     return std::nullopt;
   }
-  return is_simple(tensor) ? std::optional(view_of(tensor)) : std::nullopt;
+  return is_simple(tensor) ? std::optional(view_of_dltensor(tensor)) : std::nullopt;
 }
 
 std::vector<Tensor> views_of(nb::handle capsules) {
