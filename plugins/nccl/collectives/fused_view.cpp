@@ -1,5 +1,7 @@
 #include "nccl/collectives/fused_view.hpp"
 
+#include <cstdint>
+
 namespace roundel::nccl {
 namespace {
 
