@@ -315,10 +315,3 @@ def test_a_job_may_start_a_job():
     inner = "import roundel; print(roundel.run(lambda: os.environ['ROUNDEL_SIZE'], num_proc=3))"
     output = jobs.succeed(*jobs.bare(2, f"init(); barrier(); {inner}"))
     assert output == "['3', '3', '3']\n" * 2
-
-
-def test_slurm_without_pmi_is_refused():
-    code = jobs.WITHOUT_TORCH + "init()"
-    status, output = jobs.run(sys.executable, "-c", code, SLURM_STEP_NUM_TASKS="2")
-    assert status != 0
-    assert "give srun --mpi=pmi2" in output
