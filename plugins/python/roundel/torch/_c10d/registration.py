@@ -34,7 +34,7 @@ def register() -> None:
 
     def rendezvous(url: str, **options: Any) -> object:
         query = parse_qs(urlparse(url).query)
-        given = [_given(query, "rank", "RANK"), _given(query, "world_size", "SIZE")]
+        given = _given(query, "rank", "RANK"), _given(query, "world_size", "SIZE")
         needed = ["MASTER_ADDR", "MASTER_PORT"]
         needed += [key.upper() for key in ("rank", "world_size") if key not in query]
         if all(map(os.environ.get, needed)) and not _is_roundelruns_group(*given):
