@@ -123,6 +123,14 @@ def test_ranks_that_cannot_meet_do_not_train_alone(variables, error):
     assert error in output
 
 
+def test_a_trial_of_ray_tune_is_a_job_of_its_own(tmp_path):
+    (tmp_path / "ray").mkdir()
+    (tmp_path / "ray/util.py").touch()
+    (tmp_path / "ray/train.py").write_text("def get_context(): raise DeprecationWarning")
+    output = jobs.succeed(*jobs.alone("import ray.train; " + SUM), PYTHONPATH=str(tmp_path))
+    assert output == "ranks [0] of 1\n"
+
+
 def test_world_size_alone_is_another_programs():
     assert jobs.succeed(*jobs.alone(SUM), WORLD_SIZE="2") == "ranks [0] of 1\n"
 
