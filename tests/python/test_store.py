@@ -131,6 +131,17 @@ def test_a_trial_of_ray_tune_is_a_job_of_its_own(tmp_path):
     assert output == "ranks [0] of 1\n"
 
 
+@pytest.mark.parametrize("restarts", ["0", "3"])
+def test_an_elastic_script_learns_that_torchrun_keeps_no_commit(restarts):
+    code = """
+        from roundel.common._elastic.run import State, run
+        init()
+        run(State.commit)(State(step=0))
+    """
+    output = jobs.succeed(*jobs.alone(code), TORCHELASTIC_MAX_RESTARTS=restarts)
+    assert ("commits do not outlive a restart by torchrun" in output) == (restarts != "0")
+
+
 def test_world_size_alone_is_another_programs():
     assert jobs.succeed(*jobs.alone(SUM), WORLD_SIZE="2") == "ranks [0] of 1\n"
 

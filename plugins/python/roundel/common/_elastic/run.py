@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -28,6 +29,17 @@ def _require_unchanged_between_runs(state: State, call: list[object]) -> None:
         )
 
 
+def _warn_if_commits_will_be_lost() -> None:
+    # It is no error, since the script may load a checkpoint of its own into the state.
+    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and _native.rank() == 0:
+        warnings.warn(
+            "commits do not outlive a restart by torchrun, so training would begin again: start "
+            "the job with `roundelrun --min-np`, or save and load checkpoints yourself",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
 def run(func: Callable[..., T]) -> Callable[..., T]:
     """Decorates a training function so that it resumes from the job's newest commit.
 
@@ -50,6 +62,8 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
             )
         world = current_world()
         state._steps_before = step_counts()
+        if world is None:
+            _warn_if_commits_will_be_lost()
         if world is None or state._is_running:
             state.sync()
             return func(state, *args, **kwargs)
