@@ -142,6 +142,11 @@ def test_an_elastic_script_learns_that_torchrun_keeps_no_commit(restarts):
     assert ("commits do not outlive a restart by torchrun" in output) == (restarts != "0")
 
 
+def test_roundelruns_only_rank_may_set_the_variables_itself():
+    code = "os.environ['WORLD_SIZE'] = '2'; os.environ['ROUNDEL_START_TIMEOUT'] = '0.1'; init()"
+    assert "rank 1 of 2 has not come" in jobs.run(*jobs.bare(1, code))[1]
+
+
 def test_world_size_alone_is_another_programs():
     assert jobs.succeed(*jobs.alone(SUM), WORLD_SIZE="2") == "ranks [0] of 1\n"
 

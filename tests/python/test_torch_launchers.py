@@ -78,6 +78,10 @@ def by_file(rank, port):
 def by_nothing(rank, port):
     hvd.init()
 
+def by_size_only(rank, port):
+    os.environ["WORLD_SIZE"] = "2"
+    hvd.init()
+
 def train(rank, how, port):
     globals()[how](rank, port)
     assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == hvd.size()
@@ -104,7 +108,13 @@ def test_spawn(tmp_path, method, how):
 
 
 @pytest.mark.matrix
-def test_spawned_processes_do_not_train_alone(tmp_path):
-    status, output = jobs.run(sys.executable, script(tmp_path, SPAWNING), "fork", "by_nothing", 0)
+@pytest.mark.parametrize(
+    ("launcher", "how"),
+    [([], "by_nothing"), ([], "by_size_only"), ([jobs.ROUNDELRUN, "-np", 1], "by_nothing")],
+)
+def test_spawned_processes_do_not_train_alone(tmp_path, launcher, how):
+    method = "spawn" if launcher else "fork"
+    command = [*launcher, sys.executable, script(tmp_path, SPAWNING), method, how, 0]
+    status, output = jobs.run(*command)
     assert status != 0
     assert "each would train alone. Before init(), set RANK" in output

@@ -105,6 +105,9 @@ Launch detect_launch(const std::optional<Rendezvous>& offered) {
   // A single rank may start the real ones itself, as with torch.multiprocessing.spawn.
   if (offers_several && (count_in("PMI_SIZE") == 1 || count_in("OMPI_COMM_WORLD_SIZE") == 1))
     return through_store(*offered);
+  // roundelrun has given its only rank a WORLD_SIZE of 1, so any other is the program's.
+  if (count_in("ROUNDEL_SIZE") == 1 && count_in("PMI_SIZE") == 1 && has_torch_ranks())
+    return through_store(from_torch_variables());
   if (has_pmi_descriptor()) return {Kind::PmiDescriptor, MpiFamily::Mpich};
   if (!is_under_torchrun()) {
     if (const std::optional<Launch> launch = other_mpi_launcher()) return *launch;

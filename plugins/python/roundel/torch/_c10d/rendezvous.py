@@ -26,16 +26,24 @@ def through_store(store: dist.Store, rank: int, size: int) -> _native.Rendezvous
     return _native.Rendezvous(rank, size, host, lambda address: store.set(key, address), read)
 
 
+def _has_place() -> bool:
+    size = os.environ.get("WORLD_SIZE")
+    if size == "1":  # A launcher's is meant for the process that has spawned this one.
+        return "TORCHELASTIC_RUN_ID" not in os.environ
+    return size is not None and "RANK" in os.environ
+
+
 def find() -> _native.Rendezvous | None:
     if dist.is_available() and dist.is_initialized() and dist.get_backend() != "fake":
         return through_store(default_store(), dist.get_rank(), dist.get_world_size())
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and has_old_store_protocol():
         store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
         return through_store(store, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
-    if spawn_index() and "WORLD_SIZE" not in os.environ:
+    if spawn_index() and not _has_place():
         raise ValueError(
             "torch.multiprocessing.spawn has started several processes, and each would train "
             "alone. Before init(), set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or call "
-            "init_process_group. If they are meant to train apart, set WORLD_SIZE=1"
+            "init_process_group. If they are meant to train apart, set WORLD_SIZE=1 and use no "
+            "launcher"
         )
     return None
