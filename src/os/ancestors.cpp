@@ -21,4 +21,12 @@ std::vector<std::filesystem::path> ancestors() {
   return folders;
 }
 
+bool was_started_with(const std::filesystem::path& process, const std::string& entry) {
+  std::ifstream environment(process / "environ");
+  for (std::string other; std::getline(environment, other, '\0');) {
+    if (other == entry) return true;
+  }
+  return false;
+}
+
 }  // namespace roundel::detail

@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 
 #include "os/environment.hpp"
+#include "status/rank_marker.hpp"
 
 namespace roundel::detail {
 
@@ -15,6 +16,7 @@ void announce_to_children(const RankPlace& place) {
   const std::string text =
       fmt::format("{} {} {} {} {} {} {} {}", getpid(), place.rank, place.size, place.local_rank,
                   place.local_size, place.cross_rank, place.cross_size, place.processes);
+  hold_rank_marker(text);
   setenv(kParentRankVariable, text.c_str(), 1);
 }
 

@@ -17,6 +17,31 @@ def test_a_wrapper_may_start_one_script_after_another():
     assert output.count("ranks [0, 1]") == 4
 
 
+@pytest.mark.matrix
+def test_so_may_a_shell_or_else_it_gets_the_remedy():
+    twice = ["sh", "-c", '"$@" && "$@"', "sh", *jobs.alone(GATHER)]
+    assert jobs.succeed(*LAUNCHERS["roundelrun"], *twice).count("ranks [0, 1]") == 4
+    assert "this launcher starts MPI only once" in jobs.run(*LAUNCHERS["mpiexec"], *twice)[1]
+
+
+@pytest.mark.matrix
+def test_a_wrapped_script_may_import_mpi4py_before_init():
+    code = f"from mpi4py import MPI; assert MPI.COMM_WORLD.size == 2; {GATHER}"
+    output = jobs.succeed(*LAUNCHERS["roundelrun"], *WRAPPER, *jobs.alone(code))
+    assert output.count("ranks [0, 1]") == 2
+
+
+@pytest.mark.matrix
+def test_a_wrapper_around_one_rank_alone_gets_the_remedy():
+    code = f"""
+        import os, subprocess, sys
+        command = {jobs.alone(GATHER)!r}
+        os.environ["RANK"] == "0" or os.execv(command[0], command)
+        sys.exit(subprocess.call(command, env=os.environ | {{"ROUNDEL_START_TIMEOUT": "0.5"}}))
+    """
+    assert "pass it close_fds=False" in jobs.run(*jobs.python(2, code))[1]
+
+
 def test_a_wrapped_rank_that_fails_is_named():
     code = "init(); rank() == 1 and {}['loss']; barrier()"
     status, output = jobs.run(*LAUNCHERS["roundelrun"], *WRAPPER, *jobs.alone(code))
@@ -67,6 +92,49 @@ if __name__ == "__main__":
     assert jobs.succeed(*LAUNCHERS[launcher], sys.executable, tmp_path / "train.py") == ""
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_worker_survives_the_scripts_import_of_mpi4py(tmp_path, ranks):
+    (tmp_path / "train.py").write_text(
+        f"""
+from mpi4py import MPI
+import concurrent.futures, multiprocessing
+{jobs.WITHOUT_TORCH}
+init()
+if __name__ == "__main__":
+    for method in ("spawn", "forkserver"):
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+            assert pool.submit(size).result() == {ranks}
+"""
+    )
+    jobs.succeed(jobs.ROUNDELRUN, "-np", ranks, sys.executable, tmp_path / "train.py")
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_child_whose_environment_is_older_than_init_is_no_rank(tmp_path, launcher):
+    (tmp_path / "train.py").write_text(
+        jobs.WITHOUT_TORCH
+        + """
+import multiprocessing, subprocess
+if sys.argv[1:] == ["child"]:
+    init()
+    assert not _native.is_initialized()
+    sys.exit(rank() + 5)
+if __name__ == "__main__":
+    earlier = os.environ.copy()
+    server = multiprocessing.get_context("forkserver")
+    server.set_forkserver_preload(["roundel.common._lifecycle"])
+    server.Pool(1).terminate()
+    init()
+    with server.Pool(1) as pool:
+        assert pool.apply(rank) == rank()
+    assert subprocess.call([sys.executable, __file__, "child"], env=earlier) == rank() + 5
+"""
+    )
+    jobs.succeed(*LAUNCHERS[launcher], sys.executable, tmp_path / "train.py")
+
+
 def start_from_a_rank(command):
     return (
         f"import subprocess; init(); rank() or subprocess.run({command!r}, check=True); barrier()"
@@ -91,13 +159,18 @@ def test_the_child_of_a_single_rank_is_a_job_of_its_own(launcher):
 
 def test_only_one_process_becomes_a_rank():
     code = """
-        reader, writer = os.pipe()
+        (reader, writer), (done, finish) = os.pipe(), os.pipe()
         if os.fork() == 0:
-            os.read(reader, 1)
             init()
-        init()
-        os.write(writer, b"x")
+            os.write(writer, b"x")
+            os.read(done, 1)
+            sys.exit()
+        os.read(reader, 1)
+        try:
+            init()
+        except Exception as error:
+            print(error)
+        os.write(finish, b"x")
         os.wait()
-        barrier()
     """
     assert "another process has called init() as rank 1" in jobs.succeed(*jobs.bare(2, code))

@@ -60,6 +60,13 @@ def test_a_low_limit_on_open_files_is_raised():
     assert jobs.succeed(*command) == "2\n" * 2
 
 
+@pytest.mark.parametrize(("flag", "said"), [("-S", "ranks 2"), ("", "raise it with `ulimit -n`")])
+def test_a_rank_minds_that_limit_under_other_launchers(flag, said):
+    code = "init(); print(f'ranks {size()}')"
+    limited = ["sh", "-c", f'ulimit {flag} -n 16; exec "$@"', "sh", *jobs.alone(code)]
+    assert said in jobs.run(jobs.mpiexec(), "-n", 2, *limited)[1]
+
+
 def test_a_low_hard_limit_on_open_files_is_named():
     status, output = jobs.run("sh", "-c", 'ulimit -n 40; exec "$0" -np 2 true', jobs.ROUNDELRUN)
     assert status == 127

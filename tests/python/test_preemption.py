@@ -100,6 +100,50 @@ def test_a_forked_worker_still_dies_of_the_signal_and_another_thread_cannot_catc
     assert "worker -15 False" in output
 
 
+def test_workers_outlive_a_signal_to_all_processes_only_if_their_rank_does():
+    code = """
+        import multiprocessing
+        def work(pipe):
+            while True:
+                pipe.send(pipe.recv())
+        def signal_from_outside():
+            ours, theirs = multiprocessing.Pipe()
+            worker = multiprocessing.get_context("fork").Process(target=work, args=[theirs])
+            worker.start(); theirs.close(); ours.send(0); ours.recv()
+            yield
+            subprocess.check_call(f"kill {worker.pid}", shell=True)
+            try:
+                ours.send("alive"); print(ours.recv())
+            except (EOFError, OSError):
+                print("dead")
+            worker.terminate(); worker.join()
+        list(signal_from_outside())
+        for _ in signal_from_outside():
+            is_preempted()
+    """
+    assert jobs.succeed(*jobs.alone(program(code))).split() == ["dead", "alive"]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_data_loader_serves_a_preempted_rank_under_torchrun(tmp_path, method):
+    (tmp_path / "train.py").write_text(
+        f"""
+import sys, torch, roundel.torch as hvd
+if __name__ == "__main__":
+    hvd.init()
+    options = dict(num_workers=1, multiprocessing_context={method!r}, persistent_workers=True)
+    batches = iter(torch.utils.data.DataLoader(range(10**9), **options))
+    for batch in batches:
+        if hvd.is_preempted():
+            print("saved", len([next(batches) for _ in range(20)]), flush=True)
+            sys.exit(0)
+        batch == 1 and print("all run", flush=True)
+"""
+    )
+    assert "saved 20" in terminate([*jobs.torchrun(1), tmp_path / "train.py"])[1]
+
+
 def test_a_failure_does_not_wait_for_the_grace_period():
     code = "train(lambda step: (step, rank()) == (4, 1) and os._exit(3))"
     command = jobs.bare(2, program(code), "--grace-period", 1000)

@@ -123,6 +123,16 @@ def test_ranks_that_cannot_meet_do_not_train_alone(variables, error):
     assert error in output
 
 
+def test_variables_that_are_set_after_init_are_refused():
+    _, output = jobs.run(*jobs.alone("init(); os.environ.update(RANK='0', WORLD_SIZE='2'); init()"))
+    assert "call init() only after the variables are set" in output
+
+
+def test_roundelruns_only_rank_may_set_the_variables_itself():
+    code = "os.environ['WORLD_SIZE'] = '2'; os.environ['ROUNDEL_START_TIMEOUT'] = '0.1'; init()"
+    assert "rank 1 of 2 has not come" in jobs.run(*jobs.bare(1, code))[1]
+
+
 def test_a_trial_of_ray_tune_is_a_job_of_its_own(tmp_path):
     (tmp_path / "ray").mkdir()
     (tmp_path / "ray/util.py").touch()
@@ -140,11 +150,6 @@ def test_an_elastic_script_learns_that_torchrun_keeps_no_commit(restarts):
     """
     output = jobs.succeed(*jobs.alone(code), TORCHELASTIC_MAX_RESTARTS=restarts)
     assert ("commits do not outlive a restart by torchrun" in output) == (restarts != "0")
-
-
-def test_roundelruns_only_rank_may_set_the_variables_itself():
-    code = "os.environ['WORLD_SIZE'] = '2'; os.environ['ROUNDEL_START_TIMEOUT'] = '0.1'; init()"
-    assert "rank 1 of 2 has not come" in jobs.run(*jobs.bare(1, code))[1]
 
 
 def test_world_size_alone_is_another_programs():

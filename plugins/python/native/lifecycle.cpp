@@ -13,6 +13,7 @@
 #include "os/environment.hpp"
 #include "parts.hpp"
 #include "status/parent_rank.hpp"
+#include "status/rank_marker.hpp"
 #include "transport/bootstrap/torch_store.hpp"
 #include "transport/mpi/mpi_start.hpp"
 
@@ -39,6 +40,7 @@ void start(std::vector<int> ranks, std::optional<int> comm,
 }
 
 std::map<std::string, int> parent_place() {
+  detail::find_parent_rank();
   const std::optional<detail::RankPlace> parent = detail::parent_rank();
   if (!parent || parent->processes == 1) return {};
   return {{"rank", parent->rank},
@@ -68,6 +70,10 @@ void define_lifecycle(nb::module_& module) {
   module.def("variables_for_children", variables_for_children,
              "What init() has set in the environment.");
   module.def("mpi_for_mpi4py", detail::mpi_for_mpi4py);
+  module.def("reconnect_for_mpi4py", detail::reconnect_for_mpi4py);
+  module.def("mark_rank_as_preemptible", detail::mark_rank_as_preemptible);
+  module.def("outlive_sigterm_with_parent_rank", detail::outlive_sigterm_with_parent_rank,
+             "launcher"_a);
 }
 
 }  // namespace roundel::python

@@ -1,6 +1,7 @@
 """Makes mpi4py load the same MPI as Roundel, whichever of them starts it."""
 
 import contextlib
+import multiprocessing
 import os
 import sys
 
@@ -16,6 +17,10 @@ class _BeforeImport:
         if name == "mpi4py.MPI":
             with contextlib.suppress(HorovodInternalError):  # mpi4py may know of another.
                 os.environ.setdefault("MPI4PY_LIBMPI", str(_native.mpi_for_mpi4py()))
+            if _native.parent_place():  # MPI_Init would kill a rank's child.
+                vars(sys.modules["mpi4py"])["rc"].initialize = False
+            elif multiprocessing.current_process().name == "MainProcess":
+                _native.reconnect_for_mpi4py()
 
 
 def install() -> None:

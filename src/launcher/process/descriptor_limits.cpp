@@ -1,7 +1,5 @@
 #include "launcher/process/descriptor_limits.hpp"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 
 namespace roundel::launcher {
@@ -13,14 +11,6 @@ void allow_descriptors_for_mpiexec(const std::vector<Host>& hosts) {
   std::size_t children = hosts.size();
   for (const Host& host : hosts) children = std::max<std::size_t>(children, host.slots);
   detail::allow_descriptors(kOwn + kForEachChild * children, "starting the job");
-}
-
-void allow_descriptors_for_rank(int ranks) {
-  constexpr rlim_t kForEachPeer = 4;
-  constexpr rlim_t kOwn = 256;
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  detail::allow_descriptors(std::min(kOwn + kForEachPeer * ranks, limit.rlim_max), "a rank");
 }
 
 }  // namespace roundel::launcher

@@ -6,11 +6,11 @@
 #include <climits>
 #include <cstdlib>
 
-#include "launcher/process/descriptor_limits.hpp"
 #include "launcher/process/rendezvous.hpp"
 #include "launcher/shim/rank_group.hpp"
 #include "launcher/shim/roles.hpp"
 #include "launcher/shim/variables.hpp"
+#include "os/rank_descriptors.hpp"
 #include "status/status_event.hpp"
 #include "util/fail.hpp"
 
@@ -49,7 +49,7 @@ class Shim {
     }
     setenv("PWD", spec.directory.c_str(), 1);
     set_rank_variables(spec, rank_);
-    allow_descriptors_for_rank(spec.size());
+    detail::allow_descriptors_for_rank(spec.size());
     unsetenv(JobSpec::kVariable);
     group_.offer_preemption_file();
     detail::offer_status_pipe(engine_.writer.number());

@@ -2,11 +2,14 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <vector>
 
 #include "os/dev_shm.hpp"
 #include "os/environment.hpp"
+#include "os/rank_descriptors.hpp"
+#include "status/rank_marker.hpp"
 #include "status/status_event.hpp"
 #include "transport/bootstrap/pmi_relay.hpp"
 #include "transport/bootstrap/store_client.hpp"
@@ -34,12 +37,21 @@ void forget_mpi_launcher() {
   for (const std::string& name : names) unsetenv(name.c_str());
 }
 
+JoinedStore join_others(const Rendezvous& rendezvous, JoinTimes times) try {
+  return join_store(rendezvous, times);
+} catch (const Error& error) {
+  if (!rendezvous.job.starts_with("roundelrun-")) throw;
+  fail(ErrorCode::System,
+       "{}. If a wrapper starts only some ranks through subprocess, pass it close_fds=False",
+       error.what());
+}
+
 void stand_in_for_launcher(Rendezvous rendezvous, const Config& config) {
   if (rendezvous.is_torch_store)
     rendezvous.shared_address = address_in_torch_store(rendezvous.host, rendezvous.port);
   const bool has_timeout =
       !(variable("ROUNDEL_START_TIMEOUT") + variable("HOROVOD_START_TIMEOUT")).empty();
-  JoinedStore store = join_store(
+  JoinedStore store = join_others(
       rendezvous, {has_timeout ? config.start_timeout : kDefaultTimeToJoin, config.stall_warning});
   fit_mpi_into_dev_shm(store.local_size);
   set_network_variables(store.local_size < rendezvous.size);
@@ -49,9 +61,7 @@ void stand_in_for_launcher(Rendezvous rendezvous, const Config& config) {
   setenv("PMI_FD", std::to_string(start_pmi_relay(std::move(store.connection))).c_str(), 1);
 }
 
-}  // namespace
-
-Mpi& init_mpi(const Config& config, const std::optional<Rendezvous>& offered) {
+Launch choose_launch(const std::optional<Rendezvous>& offered) {
   const std::optional<RankPlace> parent = parent_rank();
   if (parent && parent->processes > 1) refuse("{}", describe_child_of(*parent));
   Launch launch = detect_launch(offered);
@@ -59,9 +69,13 @@ Mpi& init_mpi(const Config& config, const std::optional<Rendezvous>& offered) {
   if (parent && (number_in("OMPI_COMM_WORLD_SIZE") == 1 || number_in("PMI_SIZE") == 1) &&
       launch.kind != Launch::Kind::Store)
     launch = {};
-  Mpi& mpi = load_mpi(launch.family);
-  claim_status_pipe();
-  report_status(EventType::StartingMpi);
+  return launch;
+}
+
+/// Whether only MPI_Init is left to do.
+bool is_connected = false;
+
+void connect_to_launcher(const Launch& launch, const Config& config) {
   switch (launch.kind) {
     case Launch::Kind::Alone:
       refuse_other_ranks(false);
@@ -74,16 +88,44 @@ Mpi& init_mpi(const Config& config, const std::optional<Rendezvous>& offered) {
     case Launch::Kind::OtherMpi: break;
     case Launch::Kind::Store: stand_in_for_launcher(launch.rendezvous, config); break;
   }
+  is_connected = true;
+}
+
+Mpi& load_mpi_for(const Launch& launch) {
+  allow_descriptors_for_rank(std::max({launch.rendezvous.size, number_in("PMI_SIZE").value_or(1),
+                                       number_in("OMPI_COMM_WORLD_SIZE").value_or(1)}));
+  Mpi& mpi = load_mpi(launch.family);
+  claim_status_pipe();
+  return mpi;
+}
+
+}  // namespace
+
+Mpi& init_mpi(const Config& config, const std::optional<Rendezvous>& offered) {
+  find_parent_rank();
+  const Launch launch = is_connected ? Launch{} : choose_launch(offered);
+  Mpi& mpi = load_mpi_for(launch);
+  report_status(EventType::StartingMpi);
+  if (!is_connected) connect_to_launcher(launch, config);
   mpi.init();
   mpi_has_started();
   return mpi;
 }
 
+void reconnect_for_mpi4py() {
+  if (is_connected || variable("PMI_FD").empty() || has_pmi_descriptor() || mpi_is_running())
+    return;
+  const Launch launch = choose_launch(std::nullopt);
+  load_mpi_for(launch);
+  connect_to_launcher(launch, Config::from_environment());
+  mpi_has_started();  // Should a rank die in MPI_Init, the launcher ends the others.
+}
+
 std::string describe_child_of(const RankPlace& parent) {
   return fmt::format(
       "this process is a child of rank {}, which has called init() already, and only the rank "
-      "itself "
-      "can communicate. Leave collectives to it. To run a child as a job of its own, start it with "
+      "itself can communicate. Leave collectives to it. To run a child as a job of its own, start "
+      "it with "
       "`roundelrun -np 1`",
       parent.rank);
 }

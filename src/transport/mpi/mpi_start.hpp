@@ -15,6 +15,10 @@ namespace roundel::detail {
 /// if there is none. It throws only before MPI_Init, so it may be called again.
 ROUNDEL_API Mpi& init_mpi(const Config& config, const std::optional<Rendezvous>& offered = {});
 
+/// mpi4py calls MPI_Init when it is imported. If a wrapper has closed or used up this rank's
+/// connection to its launcher, this makes another first.
+ROUNDEL_API void reconnect_for_mpi4py();
+
 /// The error for a rank's child process that tries to communicate.
 std::string describe_child_of(const RankPlace& parent);
 

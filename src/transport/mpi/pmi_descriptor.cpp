@@ -1,12 +1,12 @@
 #include "transport/mpi/pmi_descriptor.hpp"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstdlib>
-#include <fstream>
 
 #include "os/ancestors.hpp"
 #include "os/descriptor.hpp"
@@ -20,12 +20,16 @@ namespace {
 constexpr long kPidfdOpen = 434;
 constexpr long kPidfdGetfd = 438;
 
-bool was_started_with(const std::filesystem::path& process, const std::string& entry) {
-  std::ifstream environment(process / "environ");
-  for (std::string other; std::getline(environment, other, '\0');) {
-    if (other == entry) return true;
-  }
-  return false;
+/// The launcher closes its end when a program finalizes MPI.
+bool is_used_up(int number) {
+  pollfd state{number, POLLRDHUP, 0};
+  return poll(&state, 1, 0) > 0;
+}
+
+bool is_inherited_socket(int number) {
+  struct stat file{};
+  // A socket that the program has opened under the same number would be closed on exec.
+  return fstat(number, &file) == 0 && S_ISSOCK(file.st_mode) && fcntl(number, F_GETFD) == 0;
 }
 
 /// Returns a copy of the descriptor of the process that the launcher has started, or -1.
@@ -44,18 +48,21 @@ int take_from_wrapper(int number) {
 
 bool has_pmi_descriptor() {
   const int number = number_in("PMI_FD").value_or(-1);
-  struct stat file{};
-  // A socket that the program has opened under the same number would be closed on exec.
-  return fstat(number, &file) == 0 && S_ISSOCK(file.st_mode) && fcntl(number, F_GETFD) == 0;
+  return is_inherited_socket(number) && !is_used_up(number);
 }
 
 void claim_pmi_descriptor() {
   int number = number_in("PMI_FD").value_or(-1);
-  if (!has_pmi_descriptor()) number = take_from_wrapper(number);
+  if (!is_inherited_socket(number)) number = take_from_wrapper(number);
   if (number < 0) {
     fail(ErrorCode::System,
          "a wrapper has closed this rank's connection to mpiexec (PMI_FD): pass close_fds=False to "
          "subprocess, or start the job with roundelrun");
+  }
+  if (is_used_up(number)) {
+    fail(ErrorCode::System,
+         "another program has run as this rank already, and this launcher starts MPI only once: "
+         "launch each program by itself, or start the job with roundelrun");
   }
   struct flock whole{};
   whole.l_type = F_WRLCK;

@@ -4,12 +4,12 @@
 
 namespace roundel::detail {
 
-/// Whether PMI_FD names a socket that this process has inherited.
+/// Whether PMI_FD names a socket that this process has inherited, and that MPI can still use.
 bool has_pmi_descriptor();
 
 /// Makes this process the rank that the socket stands for. If a wrapper has closed it, this takes
-/// it from that wrapper. Throws an Error if the system forbids that, or if another process is the
-/// rank.
+/// it from that wrapper. Throws an Error if the system forbids that, or if another process is or
+/// was the rank.
 void claim_pmi_descriptor();
 
 }  // namespace roundel::detail

@@ -25,6 +25,7 @@ from roundel.common._process_sets import (
     to_ranks,
 )
 from roundel.common._rendezvous import find_rendezvous
+from roundel.common._workers import at_start, prepare_workers
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -35,6 +36,7 @@ class Settings:
     """The settings that adapters need, as `init()` read them."""
 
     verify_every: int = 0
+    world_size: str | None = None
 
 
 settings = Settings()
@@ -42,6 +44,8 @@ _transition = threading.Lock()
 # Cached, since a compiler that traces Python cannot look into the native module.
 # A rank's child process, such as a data loader's worker, has the place of that rank.
 _place = _native.parent_place()
+# A fork server may have imported this module before the rank's init().
+at_start.append(lambda: _place.update(_native.parent_place()))
 _last_waits: list[Callable[[], None]] = []
 at_init: list[Callable[[], None]] = []
 """`init()` calls these, so that adapters can patch libraries that were imported after them."""
@@ -76,6 +80,15 @@ def _shut_down_in_finalize(mpi: ModuleType) -> None:
     MPI deletes the attributes of COMM_SELF newest first, so this runs before the engine's.
     """
     mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: shutdown()), None)
+
+
+def _require_same_world() -> None:
+    world_size = os.environ.get("WORLD_SIZE")
+    if _native.size() == 1 and world_size not in (None, "1", settings.world_size):
+        raise ValueError(
+            f"WORLD_SIZE is now {world_size}, but an earlier init() has started this process as a "
+            "job of one rank, so it would train alone: call init() only after the variables are set"
+        )
 
 
 def init(
@@ -114,6 +127,7 @@ def start(
         hook()
     with _transition:
         if _native.is_initialized() and registry.sets:
+            _require_same_world()
             return
         if parent_place := _native.parent_place():
             _place.update(parent_place)
@@ -122,6 +136,8 @@ def start(
         with _fatal_interrupts():
             _native.init(chosen, None if communicator is None else communicator.py2f(), offered)
         os.environ.update(_native.variables_for_children())
+        prepare_workers()
+        settings.world_size = os.environ.get("WORLD_SIZE")
         if multiprocessing.parent_process() is not None:  # If it was forked, it skips atexit.
             multiprocessing.util.Finalize(None, _shut_down_at_exit, exitpriority=0)
         if (mpi := sys.modules.get("mpi4py.MPI")) is not None and mpi.Is_initialized():

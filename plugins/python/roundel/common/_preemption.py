@@ -28,6 +28,12 @@ _progress = _Progress()
 _forking = threading.local()
 
 
+def launcher_process() -> int:
+    """Returns the ID of roundelrun's process that signals this rank, or 0."""
+    path = os.environ.get(_FILE_VARIABLE, "/proc/0")
+    return int(Path(path).parts[2])
+
+
 def _job_is_ended() -> bool:
     try:
         return b"ended" in Path(os.environ[_FILE_VARIABLE]).read_bytes()
@@ -69,6 +75,7 @@ def _catch_sigterm() -> None:
             "is_preempted() can catch SIGTERM only from the main thread: call it there first"
         )
     signal.signal(signal.SIGTERM, _Handler(current))
+    _native.mark_rank_as_preemptible()
     with contextlib.suppress(KeyError, OSError), open(os.environ[_FILE_VARIABLE], "r+") as file:
         file.write(f"{os.getpid()} ")
 

@@ -1,0 +1,25 @@
+// A rank holds a file without a path, which its descendants find through /proc. Unlike a variable,
+// it reaches those whose environment is older than the rank's init(), and it can change later.
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+
+namespace roundel::detail {
+
+/// `announcement` is the value of kParentRankVariable.
+void hold_rank_marker(const std::string& announcement);
+
+/// Sets kParentRankVariable if a rank has started this process without it.
+void find_parent_rank();
+
+/// Tells this rank's descendants that it outlives SIGTERM, to save a checkpoint.
+void mark_rank_as_preemptible();
+
+/// Schedulers send SIGTERM to all of a job's processes, but a rank needs its workers to finish its
+/// step. From now on this process ignores that signal while its rank is marked as preemptible,
+/// unless it comes from the rank, this process, its parent or `launcher`.
+void outlive_sigterm_with_parent_rank(pid_t launcher);
+
+}  // namespace roundel::detail
