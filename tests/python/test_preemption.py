@@ -145,7 +145,11 @@ if __name__ == "__main__":
 
 
 def test_a_failure_does_not_wait_for_the_grace_period():
-    code = "train(lambda step: (step, rank()) == (4, 1) and os._exit(3))"
+    code = """
+        import multiprocessing
+        multiprocessing.get_context("fork").Process(target=time.sleep, args=[1000]).start()
+        train(lambda step: (step, rank()) == (4, 1) and os._exit(3))
+    """
     command = jobs.bare(2, program(code), "--grace-period", 1000)
     status, output = jobs.run(*command, ROUNDEL_PEER_TIMEOUT_SECONDS="0")
     assert status == 3
