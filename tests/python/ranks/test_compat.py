@@ -305,3 +305,8 @@ def test_spawn_index(monkeypatch):
     torch.multiprocessing.spawn(print, nprocs=2, join=False)
     monkeypatch.setattr(multiprocessing, "current_process", lambda: made[1])
     assert _compat.spawn_index() == 1
+
+
+def test_a_data_loaders_worker_sets_its_signal_handlers_by_this_name():
+    source = inspect.getsource(torch.utils.data._utils.worker._worker_loop)
+    assert "signal_handling._set_worker_signal_handlers()" in source

@@ -1,0 +1,31 @@
+"""The private APIs that the shared layer uses for a rank's workers. It imports no framework."""
+
+import multiprocessing.spawn
+import sys
+from collections.abc import Callable
+
+
+def send_to_workers(value: object) -> None:
+    """A spawned worker unpickles the value after it has imported the script again."""
+    vars(multiprocessing.current_process())["_config"]["roundel"] = value
+
+
+def send_to_workers_first(value: object) -> None:
+    """A spawned worker unpickles the value before it imports the script, or has its `sys.path`."""
+    get_data = multiprocessing.spawn.get_preparation_data
+    vars(multiprocessing.spawn)["get_preparation_data"] = lambda name: (
+        get_data(name) | {"roundel": value}
+    )
+
+
+def after_data_loaders_signal_handlers(call: Callable[[], None]) -> None:
+    """A worker of PyTorch's DataLoader, which serves other frameworks too, sets its own."""
+    handling = sys.modules.get("torch.utils.data._utils.signal_handling")
+    name = "_set_worker_signal_handlers"
+    if set_handlers := getattr(handling, name, None):
+
+        def set_and_call() -> None:
+            set_handlers()
+            call()
+
+        setattr(handling, name, set_and_call)
