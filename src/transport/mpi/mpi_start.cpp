@@ -125,8 +125,7 @@ std::string describe_child_of(const RankPlace& parent) {
   return fmt::format(
       "this process is a child of rank {}, which has called init() already, and only the rank "
       "itself can communicate. Leave collectives to it. To run a child as a job of its own, start "
-      "it with "
-      "`roundelrun -np 1`",
+      "it with `roundelrun -np 1`",
       parent.rank);
 }
 
