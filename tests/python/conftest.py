@@ -1,7 +1,9 @@
 """Fixtures for the suites that every rank of a job runs."""
 
+import collections
 import gc
 import os
+import zlib
 
 import pytest
 
@@ -11,9 +13,22 @@ from skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa:
 pytest.register_assert_rewrite("faults")
 
 
+def outside_the_samples(items):
+    """A sample is a third of a test's variants, and at least two. It is the same in each run."""
+    variants = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sampled") and not item.get_closest_marker("matrix"):
+            variants[item.cls, item.function].append(item)
+    for group in variants.values():
+        # Every third would follow a parameter with three values.
+        group.sort(key=lambda item: zlib.crc32(item.name.encode()))
+        yield from group[max(2, len(group) // 3) :]
+
+
 def pytest_collection_modifyitems(config, items):
     if not os.environ.get("TEST_MATRIX"):
         repeats = [item for item in items if item.get_closest_marker("matrix")]
+        repeats += outside_the_samples(items)
         config.hook.pytest_deselected(items=repeats)
         items[:] = [item for item in items if item not in repeats]
 

@@ -98,8 +98,9 @@ def succeed(*command, **environment):
 def run_suite(ranks, python, arguments, **environment):
     """`python` is the command that starts an interpreter on each rank."""
     runner = ["-m", "pytest", "-xq", "-p", "no:cacheprovider"]
+    deadline = 1800 if os.environ.get("TEST_MATRIX") else 900  # The suites are then longer.
     output = succeed(
-        *python, *runner, *arguments, deadline=900, EXPECTED_RANKS=str(ranks), **environment
+        *python, *runner, *arguments, deadline=deadline, EXPECTED_RANKS=str(ranks), **environment
     )
     assert len(re.findall(r"\d+ passed", output)) == ranks, output
 

@@ -9,6 +9,7 @@ import jobs
 import network
 
 
+@pytest.mark.sampled
 class TestAcrossHosts(faults.Faults):
     @pytest.fixture(params=network.PLACEMENTS)
     def placement(self, request):

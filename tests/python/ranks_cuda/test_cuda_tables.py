@@ -91,6 +91,7 @@ def pooled(table, mode, padding, ids, offsets, weights):
     return shares @ table(ids) / divisors[mode][:, None]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", [*range(8), *map(in_matrix, range(8, 24))])
 def test_any_tables_train_as_in_one_process(gpu, seed):
     """Most are on the GPU. Others share the call with them, and so do ids on the host."""

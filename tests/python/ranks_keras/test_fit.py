@@ -86,6 +86,7 @@ def assert_same_weights(model, reference, tolerance=1e-5):
         assert_allclose(ours, theirs, atol=tolerance)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "options",
     [

@@ -29,6 +29,7 @@ CLIPS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
 @pytest.mark.parametrize("clip", CLIPS)
 @pytest.mark.parametrize("layout", ["eager", "one function", "two functions"])

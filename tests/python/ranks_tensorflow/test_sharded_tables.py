@@ -62,6 +62,7 @@ def dense(gradients):
     return [tf.convert_to_tensor(gradient) for gradient in gradients]
 
 
+@pytest.mark.sampled
 # The first six seeds have each kind, placement and combiner, and each reducer eager and traced.
 @pytest.mark.parametrize("seed", [0, 1, 7, 8, *map(in_matrix, [2, 3, 4, 5, 6, 9, 10, 11])])
 def test_any_tables_train_as_in_one_process(seed):
