@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <vector>
 
 #include "util/fail.hpp"
+#include "util/number.hpp"
 
 namespace roundel::bench {
 namespace {
@@ -53,11 +53,9 @@ int code_of(const Definition& flag) {
 
 template <class T>
 T as_number(const std::string& name, const std::string& text, const char* kind) {
-  T number{};
-  const char* const end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, number);
-  if (error != std::errc{} || stop != end) refuse("--{} '{}' is not {}", name, text, kind);
-  return number;
+  const std::optional<T> number = detail::parse_number<T>(text);
+  if (!number) refuse("--{} '{}' is not {}", name, text, kind);
+  return *number;
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 # What runs on every host.
 add_library(roundel_process STATIC process/descriptor_limits.cpp process/job_spec.cpp
-            process/process_list.cpp process/process_reaper.cpp process/rendezvous.cpp
+            process/process_reaper.cpp process/rendezvous.cpp
             process/shim_command.cpp process/spawn.cpp process/ssh.cpp)
 target_compile_definitions(roundel_process PUBLIC ROUNDEL_VERSION="${PROJECT_VERSION}")
 target_link_libraries(roundel_process PUBLIC roundel_mpi_setup roundel_status PRIVATE roundel_json)

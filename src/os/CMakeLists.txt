@@ -1,3 +1,3 @@
-add_library(roundel_os STATIC ancestors.cpp cgroup.cpp descriptor.cpp dev_shm.cpp environment.cpp
-            interfaces.cpp rank_descriptors.cpp slurm.cpp socket.cpp)
+add_library(roundel_os STATIC cgroup.cpp descriptor.cpp dev_shm.cpp environment.cpp
+            interfaces.cpp processes.cpp rank_descriptors.cpp slurm.cpp socket.cpp)
 target_link_libraries(roundel_os PUBLIC roundel_util)

@@ -116,7 +116,8 @@ bool is_readable(int descriptor) {
 bool await(std::initializer_list<int> readable, Time timeout, int writable) {
   std::vector<pollfd> all{{writable, POLLOUT, 0}};
   for (const int descriptor : readable) all.push_back({descriptor, POLLIN, 0});
-  const auto milliseconds = std::chrono::ceil<std::chrono::milliseconds>(std::max(timeout, 0ns));
+  const auto milliseconds =
+      std::chrono::ceil<std::chrono::milliseconds>(std::clamp<Time>(timeout, 0ns, 24h));
   poll(all.data(), all.size(), static_cast<int>(milliseconds.count()));
   return all.front().revents != 0;
 }

@@ -1,9 +1,9 @@
 #include "os/environment.hpp"
 
-#include <charconv>
 #include <cstdlib>
 
 #include "util/fail.hpp"
+#include "util/number.hpp"
 
 namespace roundel::detail {
 
@@ -15,10 +15,8 @@ std::string variable(const std::string& name) {
 std::optional<int> number_in(const std::string& name) {
   const std::string text = variable(name);
   if (text.empty()) return std::nullopt;
-  int number = 0;
-  const char* const end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, number);
-  if (error != std::errc{} || stop != end) refuse("{}='{}' is not a whole number", name, text);
+  const std::optional<int> number = parse_number<int>(text);
+  if (!number) refuse("{}='{}' is not a whole number", name, text);
   return number;
 }
 

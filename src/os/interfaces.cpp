@@ -7,11 +7,11 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <memory>
 
 #include "os/descriptor.hpp"
 #include "util/fail.hpp"
+#include "util/number.hpp"
 
 namespace roundel::detail {
 namespace {
@@ -43,9 +43,8 @@ std::optional<Block> parse_block(const std::string& text) {
   if (block.bits.empty()) return std::nullopt;
   block.fixed = block.bits.size();
   if (slash == std::string::npos) return block;
-  const char* const end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data() + slash + 1, end, block.fixed);
-  if (error != std::errc{} || stop != end || block.fixed > block.bits.size()) return std::nullopt;
+  block.fixed = parse_number<std::size_t>(text.substr(slash + 1)).value_or(SIZE_MAX);
+  if (block.fixed > block.bits.size()) return std::nullopt;
   return block;
 }
 

@@ -1,11 +1,11 @@
 #include "os/slurm.hpp"
 
 #include <algorithm>
-#include <charconv>
 #include <cstdint>
 #include <optional>
 
 #include "util/fail.hpp"
+#include "util/number.hpp"
 
 namespace roundel::detail {
 namespace {
@@ -45,20 +45,14 @@ std::vector<std::string_view> entries_of(std::string_view list) {
   return entries;
 }
 
-std::optional<std::uint32_t> parse_digits(std::string_view text) {
-  std::uint32_t number = 0;
-  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc{} || stop != text.data() + text.size()) return std::nullopt;
-  return number;
-}
-
 /// Expands what is between two brackets. A range's numbers are at least as wide as its first.
 Names expand_ranges(std::string_view ranges) {
   Names numbers;
   for (const std::string_view range : entries_of(ranges)) {
     const std::size_t width = std::min(range.find('-'), range.size());
-    const auto first = parse_digits(range.substr(0, width));
-    const auto last = width == range.size() ? first : parse_digits(range.substr(width + 1));
+    const auto first = parse_number<std::uint32_t>(range.substr(0, width));
+    const auto last =
+        width == range.size() ? first : parse_number<std::uint32_t>(range.substr(width + 1));
     if (!first || !last || *first > *last || width > kLongestName)
       refuse("brackets must hold numbers and rising ranges, as in n[1,3-5]");
     check_host_count(numbers.size() + std::uint64_t{*last - *first} + 1);
@@ -115,8 +109,8 @@ std::vector<int> expand_slurm_counts(std::string_view list) try {
   std::vector<int> counts;
   for (const std::string_view entry : entries_of(list)) {
     const std::size_t mark = entry.ends_with(')') ? entry.find("(x") : std::string_view::npos;
-    const auto count = parse_digits(entry.substr(0, mark));
-    const auto repeats = parse_digits(
+    const auto count = parse_number<std::uint32_t>(entry.substr(0, mark));
+    const auto repeats = parse_number<std::uint32_t>(
         mark == std::string_view::npos ? "1" : entry.substr(mark + 2, entry.size() - mark - 3));
     if (!count || !repeats || *count > kMostHosts || *repeats == 0)
       refuse("it must look like 4(x2),3, with numbers up to {}", kMostHosts);

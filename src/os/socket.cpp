@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
 #include <memory>
 
@@ -80,6 +81,13 @@ int port_of(const Descriptor& socket) {
   socklen_t size = sizeof address;
   getsockname(socket.number(), reinterpret_cast<sockaddr*>(&address), &size);
   return ntohs(address.sin6_port);
+}
+
+std::pair<Descriptor, Descriptor> socket_pair() {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
+    fail_with_errno("cannot make a socket pair");
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
 
 Connection Connection::to(const std::string& host, int port) {

@@ -15,6 +15,8 @@ Descriptor listen_on(const std::string& host, int port);
 
 int port_of(const Descriptor& socket);
 
+std::pair<Descriptor, Descriptor> socket_pair();
+
 /// A stream of bytes or lines over a socket. It closes when the other end does.
 class Connection {
  public:

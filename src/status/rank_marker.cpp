@@ -10,13 +10,14 @@
 #include <climits>
 #include <csignal>
 #include <cstdlib>
+#include <filesystem>
 #include <optional>
 
 #include <fmt/format.h>
 
-#include "os/ancestors.hpp"
 #include "os/descriptor.hpp"
 #include "os/environment.hpp"
+#include "os/processes.hpp"
 #include "status/parent_rank.hpp"
 
 namespace roundel::detail {
@@ -30,11 +31,11 @@ struct Marker {
   std::string announcement;
 };
 
-std::optional<Marker> marker_of(const std::filesystem::path& process) {
+std::optional<Marker> marker_of(pid_t process) {
   const std::string start = fmt::format("/memfd:{}", kName);
   std::error_code error;
-  for (std::filesystem::directory_iterator file(process / "fd", error), end; file != end;
-       file.increment(error)) {
+  for (std::filesystem::directory_iterator file(fmt::format("/proc/{}/fd", process), error), end;
+       file != end; file.increment(error)) {
     const std::string name = read_symlink(file->path(), error);
     if (!name.starts_with(start)) continue;
     return Marker{file->path(), name.substr(start.size(), name.rfind(" (deleted)") - start.size())};
@@ -82,7 +83,7 @@ void find_parent_rank() {
   const auto* const name =
       std::ranges::find_if(names, [](const char* each) { return !variable(each).empty(); });
   if (name == names.end()) return;
-  for (const std::filesystem::path& ancestor : ancestors()) {
+  for (const pid_t ancestor : ancestors_of(getpid())) {
     if (const std::optional<Marker> marker = marker_of(ancestor)) {
       setenv(kParentRankVariable, marker->announcement.c_str(), 1);
       return;
@@ -94,14 +95,14 @@ void find_parent_rank() {
 
 void mark_rank_as_preemptible() {
   std::error_code ignored;
-  if (const std::optional<Marker> marker = marker_of("/proc/self"))
+  if (const std::optional<Marker> marker = marker_of(getpid()))
     resize_file(marker->path, 1, ignored);
 }
 
 void outlive_sigterm_with_parent_rank(pid_t launcher) {
   const auto rank =
       static_cast<pid_t>(std::strtol(variable(kParentRankVariable).c_str(), nullptr, 10));
-  const std::optional<Marker> marker = marker_of(fmt::format("/proc/{}", rank));
+  const std::optional<Marker> marker = marker_of(rank);
   struct sigaction action{};
   sigaction(SIGTERM, nullptr, &action);
   // PyTorch's handler is of this kind, and those that a program sets in Python are not.

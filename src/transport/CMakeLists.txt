@@ -13,8 +13,10 @@ target_compile_definitions(roundel_mpi_setup
                            PRIVATE ROUNDEL_MULTIARCH_FOLDER="lib/${CMAKE_SYSTEM_PROCESSOR}-linux-gnu")
 target_link_libraries(roundel_mpi_setup PUBLIC roundel_os PRIVATE ${CMAKE_DL_LIBS})
 
-add_library(roundel_store STATIC bootstrap/pmi_relay.cpp bootstrap/pmi_server.cpp
-            bootstrap/store_client.cpp bootstrap/store_server.cpp bootstrap/torch_store.cpp)
+add_library(roundel_store STATIC bootstrap/joining.cpp bootstrap/pmi_protocol.cpp
+            bootstrap/pmi_relay.cpp bootstrap/pmi_server.cpp bootstrap/store_client.cpp
+            bootstrap/store_server.cpp bootstrap/torch_join.cpp bootstrap/torch_pmi.cpp
+            bootstrap/torch_store.cpp)
 target_link_libraries(roundel_store PUBLIC roundel_os)
 
 add_library(roundel_mpi STATIC mpi/exit_check.cpp mpi/launchers.cpp mpi/library/binding.cpp

@@ -1,7 +1,6 @@
 #include "util/config.hpp"
 
 #include <array>
-#include <charconv>
 #include <cstdlib>
 #include <string>
 
@@ -9,6 +8,7 @@
 #include <boost/algorithm/string/trim.hpp>
 
 #include "util/fail.hpp"
+#include "util/number.hpp"
 #include "util/paths.hpp"
 
 namespace roundel::detail {
@@ -41,22 +41,14 @@ std::size_t as_bytes(const Setting& setting) {
   return *bytes;
 }
 
-template <class T>
-std::optional<T> as_number(const Setting& setting) {
-  T number{};
-  const char* end = setting.value.data() + setting.value.size();
-  const auto [stop, error] = std::from_chars(setting.value.data(), end, number);
-  return error == std::errc{} && stop == end ? std::optional(number) : std::nullopt;
-}
-
 std::uint64_t as_count(const Setting& setting) {
-  const auto count = as_number<std::uint64_t>(setting);
+  const auto count = parse_number<std::uint64_t>(setting.value);
   if (!count) setting.reject("a whole number, or 0 for never");
   return *count;
 }
 
 std::chrono::nanoseconds as_time(const Setting& setting) {
-  const double seconds = as_number<double>(setting).value_or(-1);
+  const double seconds = parse_number<double>(setting.value).value_or(-1);
   if (seconds != 0 && !(seconds >= 0.1)) setting.reject("seconds from 0.1 up, or 0 for never");
   // Thirty years is in effect no timeout, and still fits in 64 bits of nanoseconds.
   return std::chrono::nanoseconds(static_cast<std::int64_t>(std::min(seconds, 1e9) * 1e9));

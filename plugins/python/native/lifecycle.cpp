@@ -14,7 +14,7 @@
 #include "parts.hpp"
 #include "status/parent_rank.hpp"
 #include "status/rank_marker.hpp"
-#include "transport/bootstrap/torch_store.hpp"
+#include "status/run_id.hpp"
 #include "transport/mpi/mpi_start.hpp"
 
 namespace roundel::python {
@@ -61,7 +61,7 @@ void define_lifecycle(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Rendezvous>(module, "Rendezvous", "A rank's place, and a value that all ranks share.")
       .def("__init__", make_rendezvous, "rank"_a, "size"_a, "host"_a, "set"_a, "get"_a);
-  module.attr("ADDRESS_KEY") = detail::kAddressKey;
+  module.attr("RUN_ID_PREFIX") = detail::kRunIdPrefix;
   module.def("init", start, "ranks"_a, "comm"_a.none(), "offered"_a.none());
   module.def("shutdown", roundel::shutdown, "reason"_a, nb::call_guard<nb::gil_scoped_release>());
   module.def("is_initialized", is_initialized);

@@ -1,15 +1,16 @@
 #pragma once
 
-#include <charconv>
 #include <cstddef>
-#include <optional>
 #include <string>
 #include <string_view>
 
 #include "launcher/process/spawn.hpp"
+#include "util/number.hpp"
 
 // Helpers for parsing what users type, and for the errors about it.
 namespace roundel::launcher {
+
+using detail::parse_number;
 
 /// The edit distance. Differences of case, and "-" for "_", do not count.
 std::size_t edits_between(std::string_view left, std::string_view right);
@@ -27,15 +28,6 @@ std::string without_byte_order_mark(const std::string& text);
 
 /// Returns the text without a byte order mark. `kind` names the file in errors.
 std::string read_text_file(std::string_view kind, const std::string& path, std::size_t limit);
-
-template <class Number>
-std::optional<Number> parse_number(std::string_view text) {
-  if (text.starts_with('+')) text.remove_prefix(1);
-  Number number{};
-  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  return error == std::errc{} && stop == text.data() + text.size() ? std::optional(number)
-                                                                   : std::nullopt;
-}
 
 /// Throws an Error that starts with `subject` unless it is a whole number from 1 to `most`.
 int parse_count(std::string_view subject, std::string_view text, int most);

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstdlib>
 #include <iostream>
-#include <random>
 
 #include "launcher/cli/about.hpp"
 #include "launcher/cli/hosts.hpp"
@@ -14,6 +13,8 @@
 #include "launcher/process/descriptor_limits.hpp"
 #include "launcher/process/rendezvous.hpp"
 #include "launcher/process/ssh.hpp"
+#include "os/random_word.hpp"
+#include "status/run_id.hpp"
 #include "util/config.hpp"
 
 namespace roundel::launcher {
@@ -51,12 +52,6 @@ std::string address_for_proxies(const Options& options) {
   return chosen.empty() ? address : chosen;
 }
 
-/// init() knows roundelrun's ranks from torchrun's by the prefix.
-std::string new_run_id() {
-  std::random_device random;
-  return fmt::format("roundelrun-{:08x}{:08x}{:08x}{:08x}", random(), random(), random(), random());
-}
-
 }  // namespace
 
 JobSpec make_job_spec(const Options& options, std::string payload) {
@@ -72,7 +67,7 @@ JobSpec make_job_spec(const Options& options, std::string payload) {
   spec.ssh_options = options.ssh_options;
   spec.peer_timeout_ns = detail::Config::from_environment().peer_timeout.count();
   spec.payload = std::move(payload);
-  spec.run_id = new_run_id();
+  spec.run_id = detail::kRunIdPrefix + detail::random_word();
   spec.master_address = variable("MASTER_ADDR");
   spec.master_port = variable("MASTER_PORT");
   return spec;

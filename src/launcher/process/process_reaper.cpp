@@ -4,8 +4,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "launcher/process/process_list.hpp"
 #include "launcher/process/shim_command.hpp"
+#include "os/processes.hpp"
 
 namespace roundel::launcher {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 using namespace std::chrono_literals;
 
 void kill_children() {
-  for (const ProcessInfo& process : list_processes()) {
+  for (const detail::ProcessInfo& process : detail::list_processes()) {
     if (process.parent == getpid()) kill(process.id, SIGKILL);
   }
 }

@@ -4,19 +4,20 @@
 
 #include <cstdlib>
 #include <fstream>
-#include <map>
 
-#include "launcher/process/process_list.hpp"
+#include "os/processes.hpp"
 
 namespace roundel::launcher {
 namespace {
 
 /// A wrapper script that was left alone would start its next command after the process's exit.
 void terminate_with_wrappers(pid_t process, pid_t group) {
-  std::map<pid_t, pid_t> parents;
-  for (const ProcessInfo& other : list_processes()) parents[other.id] = other.parent;
-  for (; process > 0 && getpgid(process) == group; process = std::exchange(parents[process], 0))
-    kill(process, SIGTERM);
+  const std::vector<pid_t> ancestors = detail::ancestors_of(process);
+  kill(process, SIGTERM);
+  for (const pid_t wrapper : ancestors) {
+    if (getpgid(wrapper) != group) break;
+    kill(wrapper, SIGTERM);
+  }
 }
 
 }  // namespace

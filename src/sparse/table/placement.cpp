@@ -1,8 +1,7 @@
 #include "sparse/table/placement.hpp"
 
-#include <charconv>
-
 #include "sparse/table/tensors.hpp"
+#include "util/number.hpp"
 
 namespace roundel::sparse {
 
@@ -12,10 +11,8 @@ Placement Placement::parse(std::string_view text) {
   }
   constexpr std::string_view kPrefix = "rank:";
   if (text.starts_with(kPrefix)) {
-    int rank = 0;
-    const char* const end = text.data() + text.size();
-    const auto [last, error] = std::from_chars(text.data() + kPrefix.size(), end, rank);
-    if (error == std::errc() && last == end) return {Kind::Rank, rank};
+    if (const auto rank = roundel::detail::parse_number<int>(text.substr(kPrefix.size())))
+      return {Kind::Rank, *rank};
   }
   detail::refuse("'{}' is not a placement: use auto, rows, modulo, rank:R or replicated", text);
 }

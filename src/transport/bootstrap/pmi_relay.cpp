@@ -1,14 +1,13 @@
 #include "transport/bootstrap/pmi_relay.hpp"
 
-#include <sys/socket.h>
+#include <fcntl.h>
 #include <unistd.h>
 
-#include <array>
 #include <atomic>
 #include <cstdio>
-#include <cstdlib>
 
-#include "transport/bootstrap/pmi_server.hpp"
+#include "transport/bootstrap/pmi_protocol.hpp"
+#include "util/number.hpp"
 #include "util/thread.hpp"
 
 namespace roundel::detail {
@@ -16,10 +15,6 @@ namespace {
 
 std::atomic<bool> has_started{false};
 std::atomic<int> first_lost{-1};
-
-int number_at(const std::string& text) {
-  return static_cast<int>(std::strtol(text.c_str(), nullptr, 10));
-}
 
 void note_loss(int rank) {
   if (first_lost < 0) first_lost = rank;
@@ -35,13 +30,14 @@ void relay(Connection& mpi, Connection& store) {
     await({mpi.descriptor(), store.descriptor()}, std::chrono::hours(1));
     while (const auto request = mpi.next_line()) {
       // MPICH waits for its launcher to end it.
-      if (pmi_field(*request, "cmd") == "abort") _exit(number_at(pmi_field(*request, "exitcode")));
+      if (pmi_field(*request, "cmd") == "abort")
+        _exit(parse_number<int>(pmi_field(*request, "exitcode")).value_or(1));
       if (!store.is_open()) return;
       store.send(*request + "\n");
     }
     while (const auto reply = store.next_line()) {
       if (reply->starts_with("lost ")) {
-        note_loss(number_at(reply->substr(reply->find(' '))));
+        note_loss(parse_number<int>(reply->substr(reply->find(' ') + 1)).value_or(0));
         continue;
       }
       mpi.send(*reply + "\n");
@@ -54,14 +50,12 @@ void relay(Connection& mpi, Connection& store) {
 }  // namespace
 
 int start_pmi_relay(Connection store) {
-  std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
-    fail_with_errno("cannot make a socket pair");
-  start_without_signals("roundel-pmi", [mpi = Connection(Descriptor(ends[0])),
+  auto [ours, theirs] = socket_pair();
+  start_without_signals("roundel-pmi", [mpi = Connection(std::move(ours)),
                                         store = std::move(store)]() mutable {
     relay(mpi, store);
   }).detach();
-  return ends[1];
+  return fcntl(theirs.number(), F_DUPFD_CLOEXEC, 0);  // MPICH closes this copy.
 }
 
 void mpi_has_started() { has_started = true; }

@@ -3,21 +3,18 @@
 #include <cstdint>
 #include <functional>
 #include <map>
-#include <string>
-#include <string_view>
-#include <vector>
+
+#include "transport/bootstrap/pmi_protocol.hpp"
 
 namespace roundel::detail {
 
-/// Answers PMI-1, the protocol in which MPICH asks its launcher for a key-value store and a
-/// barrier. Requests and replies are lines of `cmd=NAME key=value ...`. It does no I/O itself.
-class PmiServer {
+/// Answers PMI for all ranks of a job, from its own memory. It does no I/O itself.
+class PmiServer : KeyValueStore {
  public:
   using Send = std::function<void(int rank, const std::string& line)>;
 
-  /// `hosts` numbers each rank's host, in the order of first appearance. `name` must be the job's
-  /// alone, since MPICH names its shared memory after it.
-  PmiServer(const std::vector<int>& hosts, std::string name, Send send);
+  /// `machines` has a name for each rank.
+  PmiServer(const std::vector<std::string>& machines, std::string job, Send send);
 
   void take(int rank, std::string_view request);
   /// Whether the rank has finalized, or has been removed.
@@ -26,18 +23,17 @@ class PmiServer {
   void remove(int rank);
 
  private:
+  void set(const std::string& key, const std::string& value) final { values_[key] = value; }
+  std::optional<std::string> get(const std::string& key) final;
   void release_waiting_ranks();
 
   enum class State : std::uint8_t { Running, InBarrier, Finalizing, Gone };
 
-  std::string name_;
+  PmiJob job_;
   Send send_;
   std::vector<State> states_;
   int running_;
   std::map<std::string, std::string> values_;
 };
-
-/// Returns the value of `key` in such a line, or an empty string.
-std::string pmi_field(std::string_view line, std::string_view key);
 
 }  // namespace roundel::detail

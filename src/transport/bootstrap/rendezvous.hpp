@@ -6,15 +6,17 @@
 
 namespace roundel::detail {
 
-/// A place for one value that all ranks can reach already, such as a key of PyTorch's store.
+/// A place for one value that all ranks can reach already, such as a key of a torch.distributed
+/// group's store. Such a store cannot serve PMI itself: it ends with the group or with Python, and
+/// MPI_Finalize needs a barrier after that.
 struct SharedValue {
   std::function<void(const std::string&)> set;
   /// Empty until it is set.
   std::function<std::string()> get;
 };
 
-/// How the ranks find each other when no MPI launcher has started them. Rank 0 runs a store, and
-/// all ranks connect to it.
+/// How the ranks find each other when no MPI launcher has started them. All ranks connect to a
+/// store: torchrun's, or else one that rank 0 runs.
 struct Rendezvous {
   int rank = 0;
   int size = 1;

@@ -1,16 +1,10 @@
 #include "transport/bootstrap/store_client.hpp"
 
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <algorithm>
-#include <array>
-#include <climits>
 #include <sstream>
-#include <thread>
 
-#include "os/environment.hpp"
 #include "os/interfaces.hpp"
+#include "os/random_word.hpp"
+#include "transport/bootstrap/store_server.hpp"
 #include "util/fail.hpp"
 
 namespace roundel::detail {
@@ -18,29 +12,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::string_view kRemedy =
-    "Check that it was started, and that it reaches rank 0. ROUNDEL_START_TIMEOUT sets that time";
-
 struct Address {
   std::string host;
   int port = 0;
   std::string job;
 };
-
-std::string as_word(std::string text) {
-  std::ranges::replace_if(text, [](unsigned char letter) { return letter <= ' '; }, '_');
-  return "_" + text;
-}
-
-/// Containers may have one name without sharing their memory, and so may two machines.
-std::string machine_id() {
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  gethostname(name.data(), name.size() - 1);
-  struct stat memory{};
-  stat("/dev/shm", &memory);
-  return as_word(fmt::format("{}/{}/{}", name.data(), memory.st_dev,
-                             read_file("/proc/sys/kernel/random/boot_id")));
-}
 
 bool is_loopback(const std::string& host) {
   return host.starts_with("127.") || host == "::1" || host == "localhost";
@@ -55,23 +31,13 @@ std::string own_address_towards(const std::string& host) {
 
 /// Debian resolves a host's own name to 127.0.1.1, while other hosts resolve it to its real
 /// address.
-bool is_loopback_only_here(const std::string& host) {
-  return !is_loopback(host) && route_to(host) && is_loopback(own_address_towards(host));
+std::string hint_about(const std::string& host) {
+  if (is_loopback(host) || !route_to(host) || !is_loopback(own_address_towards(host))) return {};
+  return fmt::format(
+      ". On rank 0's host '{}' is a loopback address, which other hosts cannot reach: set "
+      "MASTER_ADDR to its IP address",
+      host);
 }
-
-class Deadline {
- public:
-  explicit Deadline(Time timeout) : timeout_(timeout) {}
-
-  [[nodiscard]] bool has_passed() const { return timeout_ > 0s && waited() > timeout_; }
-  void pause() const { std::this_thread::sleep_for(std::clamp<Time>(waited() / 16, 5ms, 500ms)); }
-
- private:
-  [[nodiscard]] Time waited() const { return steady_time() - start_; }
-
-  Time timeout_;
-  Time start_ = steady_time();
-};
 
 Address serve_at_named_address(const Rendezvous& rendezvous, JoinTimes times) {
   const Address address{rendezvous.host, rendezvous.port, as_word(rendezvous.job)};
@@ -90,27 +56,18 @@ Address serve_at_named_address(const Rendezvous& rendezvous, JoinTimes times) {
          "and MASTER_PORT a free port",
          error.what());
   }
-  std::string hint(kRemedy);
-  if (is_loopback_only_here(address.host)) {
-    hint += fmt::format(
-        ". On rank 0's host '{}' is a loopback address, which other hosts cannot reach: set "
-        "MASTER_ADDR to its IP address",
-        address.host);
-  }
-  start_store_server(std::move(listener), {rendezvous.size, address.job, times, hint});
+  start_store_server(std::move(listener),
+                     {rendezvous.size, address.job, times, hint_about(address.host)});
   return address;
 }
 
 Address serve_at_any_port(const Rendezvous& rendezvous, const SharedValue& shared,
                           JoinTimes times) {
-  const bool on_all =
-      number_in("LOCAL_WORLD_SIZE") != rendezvous.size && is_loopback_only_here(rendezvous.host);
-  Address address{on_all ? rendezvous.host : own_address_towards(rendezvous.host), 0,
-                  random_word()};
-  Descriptor listener = listen_on(on_all ? "0.0.0.0" : address.host, 0);
+  Address address{own_address_towards(rendezvous.host), 0, random_word()};
+  Descriptor listener = listen_on(address.host, 0);
   address.port = port_of(listener);
   start_store_server(std::move(listener),
-                     {rendezvous.size, address.job, times, std::string(kRemedy)});
+                     {rendezvous.size, address.job, times, hint_about(rendezvous.host)});
   shared.set(fmt::format("{} {} {}", address.host, address.port, address.job));
   return address;
 }
@@ -130,8 +87,7 @@ std::string greet(Connection& store, const Address& address, const Rendezvous& r
   store = Connection::to(address.host, address.port);
   store.send(fmt::format("{} {} {} {} {}\n", kStoreGreeting, address.job, rendezvous.rank,
                          rendezvous.size, machine_id()));
-  for (const Deadline deadline(timeout > 0s ? timeout + 2s : 0s);
-       store.is_open() && !deadline.has_passed();) {
+  for (const Deadline deadline(timeout); store.is_open() && !deadline.has_passed();) {
     await({store.descriptor()}, 1s);
     const std::optional<std::string> line = store.next_line();
     if (!line) continue;
@@ -159,7 +115,7 @@ JoinedStore join_store(const Rendezvous& rendezvous, JoinTimes times) {
     Connection store;
     std::string answer;
     try {
-      answer = greet(store, *address, rendezvous, times.timeout);
+      answer = greet(store, *address, rendezvous, times.time_to_answer());
     } catch (const Error& error) {
       problem = error.what();
       continue;
@@ -168,10 +124,7 @@ JoinedStore join_store(const Rendezvous& rendezvous, JoinTimes times) {
     if (answer.starts_with("error ")) fail(ErrorCode::System, "{}", rest);
     return {std::move(store), std::stoi(rest)};
   }
-  fail(ErrorCode::System,
-       "rank 0 of {} has not come to init() in {}: {}. Check that it was started, and that this "
-       "host reaches it. ROUNDEL_START_TIMEOUT sets that time",
-       rendezvous.size, format_time(times.timeout), problem);
+  fail_without_rank_0(rendezvous.size, times.timeout, problem);
 }
 
 }  // namespace roundel::detail

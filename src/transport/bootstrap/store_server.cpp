@@ -2,17 +2,12 @@
 
 #include <poll.h>
 
-#include <algorithm>
-#include <cstdio>
 #include <list>
 #include <map>
-#include <random>
 #include <sstream>
 #include <vector>
 
-#include <fmt/ranges.h>
-
-#include "os/socket.hpp"
+#include "os/random_word.hpp"
 #include "transport/bootstrap/pmi_server.hpp"
 #include "util/fail.hpp"
 #include "util/thread.hpp"
@@ -21,9 +16,6 @@ namespace roundel::detail {
 namespace {
 
 constexpr int kPollMilliseconds = 100;
-constexpr std::size_t kMostListed = 16;
-/// For the program's own files, beside one connection for each rank.
-constexpr std::size_t kSpareDescriptors = 256;
 
 class StoreServer {
  public:
@@ -69,30 +61,9 @@ class StoreServer {
     return absent;
   }
 
-  [[nodiscard]] std::string describe_absence(Time waited) const {
-    std::vector<int> absent = absent_ranks();
-    const std::size_t count = absent.size();
-    absent.resize(std::min(count, kMostListed));
-    return fmt::format("{} {}{} of {} {} not come to init() in {}", count == 1 ? "rank" : "ranks",
-                       fmt::join(absent, ", "),
-                       count > kMostListed ? fmt::format(" and {} more", count - kMostListed) : "",
-                       options_.size, count == 1 ? "has" : "have", format_time(waited));
-  }
-
   void wait_for_ranks() {
-    const auto [timeout, warning_period] = options_.times;
-    const Time start = steady_time();
-    Time next_warning = warning_period;
-    while (!absent_ranks().empty()) {
-      const Time waited = steady_time() - start;
-      if (timeout > Time::zero() && waited > timeout) {
-        fail(ErrorCode::System, "{}. {}", describe_absence(timeout), options_.hint);
-      }
-      if (warning_period > Time::zero() && waited > next_warning) {
-        static_cast<void>(
-            std::fprintf(stderr, "roundel: warning: %s\n", describe_absence(next_warning).c_str()));
-        next_warning += warning_period;
-      }
+    for (JoinTimer timer(options_.size, options_.times, options_.hint); !absent_ranks().empty();) {
+      timer.check(absent_ranks());
       // A rank that leaves now may be started again.
       for (const int rank : wait_for_input(kPollMilliseconds)) ranks_[rank].next_line();
       while (is_readable(listener_.number()))
@@ -120,10 +91,7 @@ class StoreServer {
                       "ranks: give all the same WORLD_SIZE\n",
                       rank, size, options_.size));
     } else if (ranks_[rank].is_open()) {
-      stranger.send(
-          fmt::format("error two processes were started as rank {}: give each its own RANK, and "
-                      "each job its own MASTER_PORT\n",
-                      rank));
+      stranger.send(fmt::format("error {}\n", describe_second_process(rank)));
     } else {
       ranks_[rank] = std::move(stranger);
       machines_[rank] = machine;
@@ -135,18 +103,12 @@ class StoreServer {
   }
 
   void serve() {
-    std::map<std::string, int> numbers;
-    std::vector<int> hosts;
-    hosts.reserve(machines_.size());
-    for (const std::string& machine : machines_) {
-      hosts.push_back(numbers.emplace(machine, static_cast<int>(numbers.size())).first->second);
-    }
-    PmiServer pmi(hosts, "roundel_" + random_word(),
+    PmiServer pmi(machines_, random_word(),
                   [&](int rank, const std::string& line) { ranks_[rank].send(line + "\n"); });
-    std::vector<int> local_sizes(numbers.size());
-    for (const int host : hosts) ++local_sizes[host];
+    std::map<std::string, int> local_sizes;
+    for (const std::string& machine : machines_) ++local_sizes[machine];
     for (int rank = 0; rank < options_.size; ++rank) {
-      ranks_[rank].send(fmt::format("joined {}\n", local_sizes[hosts[rank]]));
+      ranks_[rank].send(fmt::format("joined {}\n", local_sizes[machines_[rank]]));
     }
     bool has_lost_one = false;
     for (int present = options_.size; present > 0;) {
@@ -171,13 +133,7 @@ class StoreServer {
 
 }  // namespace
 
-std::string random_word() {
-  std::random_device random;
-  return fmt::format("{:08x}{:08x}{:08x}", random(), random(), random());
-}
-
 void start_store_server(Descriptor listener, StoreOptions options) {
-  allow_descriptors(options.size + kSpareDescriptors, fmt::format("rank 0 of {}", options.size));
   start_without_signals("roundel-store", [server = StoreServer(std::move(listener),
                                                                std::move(options))]() mutable {
     server.run();

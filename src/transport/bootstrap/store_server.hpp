@@ -6,17 +6,11 @@
 #include <string>
 #include <string_view>
 
-#include "os/descriptor.hpp"
+#include "transport/bootstrap/joining.hpp"
 
 namespace roundel::detail {
 
 constexpr std::string_view kStoreGreeting = "roundel-store-1";
-
-/// Zero switches each off.
-struct JoinTimes {
-  Time timeout;
-  Time warning_period;
-};
 
 struct StoreOptions {
   int size;
@@ -26,9 +20,6 @@ struct StoreOptions {
   /// Ends the error about ranks that have not come.
   std::string hint;
 };
-
-/// One that nobody can guess.
-std::string random_word();
 
 /// Serves the job on a thread of its own, until all ranks have left or the join has failed. It
 /// closes `listener` before any rank learns that all have joined, so the program may use that port

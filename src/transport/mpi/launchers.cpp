@@ -4,6 +4,7 @@
 
 #include "os/environment.hpp"
 #include "os/slurm.hpp"
+#include "status/run_id.hpp"
 #include "transport/mpi/library/mpi.hpp"
 #include "transport/mpi/pmi_descriptor.hpp"
 #include "util/fail.hpp"
@@ -26,10 +27,9 @@ int count_in(const char* name) {
   return static_cast<int>(std::strtol(variable(name).c_str(), nullptr, 10));
 }
 
-/// roundelrun sets torchrun's variables too.
 bool is_under_torchrun() {
   return is_set("TORCHELASTIC_RUN_ID") &&
-         !variable("TORCHELASTIC_RUN_ID").starts_with("roundelrun-");
+         !variable("TORCHELASTIC_RUN_ID").starts_with(kRunIdPrefix);
 }
 
 bool has_torch_ranks() { return is_set("RANK") && count_in("WORLD_SIZE") > 1; }

@@ -10,10 +10,11 @@
 #include "os/environment.hpp"
 #include "os/rank_descriptors.hpp"
 #include "status/rank_marker.hpp"
+#include "status/run_id.hpp"
 #include "status/status_event.hpp"
 #include "transport/bootstrap/pmi_relay.hpp"
 #include "transport/bootstrap/store_client.hpp"
-#include "transport/bootstrap/torch_store.hpp"
+#include "transport/bootstrap/torch_join.hpp"
 #include "transport/mpi/launchers.hpp"
 #include "transport/mpi/library/network_variables.hpp"
 #include "transport/mpi/pmi_descriptor.hpp"
@@ -37,22 +38,22 @@ void forget_mpi_launcher() {
   for (const std::string& name : names) unsetenv(name.c_str());
 }
 
-JoinedStore join_others(const Rendezvous& rendezvous, JoinTimes times) try {
-  return join_store(rendezvous, times);
+JoinedStore join_others(const Rendezvous& rendezvous, const Config& config) try {
+  const bool has_timeout =
+      !(variable("ROUNDEL_START_TIMEOUT") + variable("HOROVOD_START_TIMEOUT")).empty();
+  const JoinTimes times{has_timeout ? config.start_timeout : kDefaultTimeToJoin,
+                        config.stall_warning};
+  return rendezvous.is_torch_store ? join_torch_store(rendezvous, times, config.peer_timeout)
+                                   : join_store(rendezvous, times);
 } catch (const Error& error) {
-  if (!rendezvous.job.starts_with("roundelrun-")) throw;
+  if (!rendezvous.job.starts_with(kRunIdPrefix)) throw;
   fail(ErrorCode::System,
        "{}. If a wrapper starts only some ranks through subprocess, pass it close_fds=False",
        error.what());
 }
 
-void stand_in_for_launcher(Rendezvous rendezvous, const Config& config) {
-  if (rendezvous.is_torch_store)
-    rendezvous.shared_address = address_in_torch_store(rendezvous.host, rendezvous.port);
-  const bool has_timeout =
-      !(variable("ROUNDEL_START_TIMEOUT") + variable("HOROVOD_START_TIMEOUT")).empty();
-  JoinedStore store = join_others(
-      rendezvous, {has_timeout ? config.start_timeout : kDefaultTimeToJoin, config.stall_warning});
+void stand_in_for_launcher(const Rendezvous& rendezvous, const Config& config) {
+  JoinedStore store = join_others(rendezvous, config);
   fit_mpi_into_dev_shm(store.local_size);
   set_network_variables(store.local_size < rendezvous.size);
   forget_mpi_launcher();

@@ -8,9 +8,9 @@
 #include <cerrno>
 #include <cstdlib>
 
-#include "os/ancestors.hpp"
 #include "os/descriptor.hpp"
 #include "os/environment.hpp"
+#include "os/processes.hpp"
 #include "util/fail.hpp"
 
 namespace roundel::detail {
@@ -36,9 +36,9 @@ bool is_inherited_socket(int number) {
 int take_from_wrapper(int number) {
   const std::string entry = fmt::format("PMI_FD={}", number);
   pid_t wrapper = 0;
-  for (const std::filesystem::path& ancestor : ancestors()) {
+  for (const pid_t ancestor : ancestors_of(getpid())) {
     if (!was_started_with(ancestor, entry)) break;
-    wrapper = std::stoi(ancestor.filename());
+    wrapper = ancestor;
   }
   const Descriptor process(static_cast<int>(syscall(kPidfdOpen, wrapper, 0)));
   return static_cast<int>(syscall(kPidfdGetfd, process.number(), number, 0));

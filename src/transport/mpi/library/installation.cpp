@@ -9,8 +9,8 @@
 #include <sstream>
 #include <vector>
 
-#include "os/ancestors.hpp"
 #include "os/environment.hpp"
+#include "os/processes.hpp"
 #include "util/fail.hpp"
 #include "util/paths.hpp"
 
@@ -75,8 +75,8 @@ std::vector<Place> places_to_search() {
   if (const Path mpiexec = variable("ROUNDEL_MPIEXEC"); mpiexec.is_absolute()) {
     places.push_back({mpiexec.parent_path().parent_path(), "ROUNDEL_MPIEXEC is its launcher"});
   }
-  for (const Path& ancestor : ancestors()) {
-    const Path program = without_links(ancestor / "exe");
+  for (const pid_t ancestor : ancestors_of(getpid())) {
+    const Path program = without_links(fmt::format("/proc/{}/exe", ancestor));
     if (std::ranges::count(kLaunchers, program.filename().native()) == 0) continue;
     places.push_back(
         {program.parent_path().parent_path(), "its launcher has started this process"});

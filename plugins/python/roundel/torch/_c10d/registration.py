@@ -10,6 +10,7 @@ from urllib.parse import parse_qs, urlparse
 
 import torch.distributed as dist
 
+from roundel import _native
 from roundel.common._lifecycle import (
     init,
     is_initialized,
@@ -54,7 +55,7 @@ def _given(query: dict[str, list[str]], key: str, roundelruns: str) -> int:
 
 
 def _is_under_roundelrun() -> bool:
-    return os.environ.get("TORCHELASTIC_RUN_ID", "").startswith("roundelrun-")
+    return os.environ.get("TORCHELASTIC_RUN_ID", "").startswith(_native.RUN_ID_PREFIX)
 
 
 def _is_roundelruns_group(given_rank: int, given_size: int) -> bool:

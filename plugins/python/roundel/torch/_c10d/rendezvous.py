@@ -10,20 +10,33 @@ import torch.distributed as dist
 from roundel import _native
 from roundel.torch._compat import default_store, has_old_store_protocol, spawn_index
 
+_KEY = "roundel/address"
 
-def through_store(store: dist.Store, rank: int, size: int) -> _native.Rendezvous:
-    """The store only carries the address of Roundel's own, which lives as long as MPI does."""
+
+def _is_torchruns(store: dist.TCPStore, rank: int, size: int) -> bool:
+    names = "TORCHELASTIC_USE_AGENT_STORE", "MASTER_PORT", "RANK", "WORLD_SIZE"
+    return list(map(os.environ.get, names)) == ["True", str(store.port), str(rank), str(size)]
+
+
+def through_store(store: dist.Store, rank: int, size: int) -> _native.Rendezvous | None:
+    """Returns None for torchrun's store, which the engine reaches by itself.
+
+    Any other ends before MPI does, so it only carries the address of Roundel's own.
+    """
     inner = store
     while isinstance(inner, dist.PrefixStore):
         inner = inner.underlying_store
-    host = inner.host if isinstance(inner, dist.TCPStore) else socket.gethostname()
-    key = _native.ADDRESS_KEY
+    host = socket.gethostname()
+    if isinstance(inner, dist.TCPStore):
+        if _is_torchruns(inner, rank, size) and not has_old_store_protocol():
+            return None
+        host = inner.host
 
     def read() -> str:
         # Unlike `get`, this does not wait for the key. PyTorch 2.1 has no `check`.
-        return bytes(store.compare_set(key, "", "")).decode()
+        return bytes(store.compare_set(_KEY, "", "")).decode()
 
-    return _native.Rendezvous(rank, size, host, lambda address: store.set(key, address), read)
+    return _native.Rendezvous(rank, size, host, lambda address: store.set(_KEY, address), read)
 
 
 def _has_place() -> bool:

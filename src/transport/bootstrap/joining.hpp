@@ -1,0 +1,73 @@
+// What it takes to wait for a job's ranks, at Roundel's store or at torchrun's.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "os/socket.hpp"
+
+namespace roundel::detail {
+
+/// Zero switches each off.
+struct JoinTimes {
+  Time timeout;
+  Time warning_period;
+
+  /// How long a rank that has reached rank 0 waits for it to say who has not come.
+  [[nodiscard]] Time time_to_answer() const {
+    return timeout > Time::zero() ? timeout + std::chrono::seconds(2) : timeout;
+  }
+};
+
+struct JoinedStore {
+  /// It takes PMI's requests, and gives their replies and lines of "lost RANK".
+  Connection connection;
+  /// The number of ranks on this host.
+  int local_size;
+};
+
+/// One word, which ranks have in common if they can share memory.
+std::string machine_id();
+
+/// Puts an underscore first, and in place of all spaces.
+std::string as_word(std::string text);
+
+class Deadline {
+ public:
+  /// Zero means never.
+  explicit Deadline(Time timeout = {}) : timeout_(timeout) {}
+
+  [[nodiscard]] Time waited() const { return steady_time() - start_; }
+  [[nodiscard]] bool has_passed() const { return timeout_ > Time::zero() && waited() > timeout_; }
+  /// Sleeps between two attempts, and longer as the wait goes on.
+  void pause() const;
+
+ private:
+  Time timeout_;
+  Time start_ = steady_time();
+};
+
+/// Rank 0's wait for the other ranks.
+class JoinTimer {
+ public:
+  /// `hint` ends the error.
+  JoinTimer(int size, JoinTimes times, std::string hint = {})
+      : size_(size), times_(times), hint_(std::move(hint)) {}
+
+  /// Names the absent ranks: in a warning once a period, and in an Error when the time is up.
+  void check(const std::vector<int>& absent);
+  void pause() const { deadline_.pause(); }
+
+ private:
+  int size_;
+  JoinTimes times_;
+  std::string hint_;
+  Deadline deadline_{times_.timeout};
+  Time next_warning_ = times_.warning_period;
+};
+
+[[noreturn]] void fail_without_rank_0(int size, Time timeout, const std::string& problem);
+
+std::string describe_second_process(int rank);
+
+}  // namespace roundel::detail
