@@ -142,14 +142,14 @@ def test_a_trial_of_ray_tune_is_a_job_of_its_own(tmp_path):
 
 
 @pytest.mark.parametrize("restarts", ["0", "3"])
-def test_an_elastic_script_learns_that_torchrun_keeps_no_commit(restarts):
+def test_an_elastic_script_is_refused_if_torchrun_would_lose_its_commits(restarts):
     code = """
         from roundel.common._elastic.run import State, run
         init()
         run(State.commit)(State(step=0))
     """
-    output = jobs.succeed(*jobs.alone(code), TORCHELASTIC_MAX_RESTARTS=restarts)
-    assert ("commits do not outlive a restart by torchrun" in output) == (restarts != "0")
+    status, output = jobs.run(*jobs.alone(code), TORCHELASTIC_MAX_RESTARTS=restarts)
+    assert status == ("commits do not outlive a restart by torchrun" in output) == (restarts != "0")
 
 
 def test_world_size_alone_is_another_programs():

@@ -3,7 +3,6 @@
 import functools
 import os
 import sys
-import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -29,14 +28,12 @@ def _require_unchanged_between_runs(state: State, call: list[object]) -> None:
         )
 
 
-def _warn_if_commits_will_be_lost() -> None:
-    # It is no error, since the script may load a checkpoint of its own into the state.
-    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and _native.rank() == 0:
-        warnings.warn(
+def _refuse_restarts_without_commits() -> None:
+    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+        raise ValueError(
             "commits do not outlive a restart by torchrun, so training would begin again: start "
-            "the job with `roundelrun --min-np`, or save and load checkpoints yourself",
-            RuntimeWarning,
-            stacklevel=3,
+            "the job with `roundelrun --min-np`, or without --max-restarts. A script that loads "
+            "checkpoints of its own can call state.sync() in place of hvd.elastic.run"
         )
 
 
@@ -51,7 +48,8 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
 
     Returns:
         A function with the same arguments. It raises TypeError if the first is not a state, and
-        ValueError if the commit cannot be loaded into that state.
+        ValueError if the commit cannot be loaded into that state, or if torchrun may restart the
+        job, which would lose the commits.
     """
 
     @functools.wraps(func)
@@ -63,7 +61,7 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
         world = current_world()
         state._steps_before = step_counts()
         if world is None:
-            _warn_if_commits_will_be_lost()
+            _refuse_restarts_without_commits()
         if world is None or state._is_running:
             state.sync()
             return func(state, *args, **kwargs)
