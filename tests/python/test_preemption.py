@@ -3,6 +3,7 @@
 import functools
 import re
 import signal
+import sys
 import textwrap
 
 import pytest
@@ -122,6 +123,31 @@ def test_workers_outlive_a_signal_to_all_processes_only_if_their_rank_does():
             is_preempted()
     """
     assert jobs.succeed(*jobs.alone(program(code))).split() == ["dead", "alive"]
+
+
+def test_so_does_a_worker_that_is_importing_the_script(tmp_path):
+    (tmp_path / "train.py").write_text(
+        jobs.WITHOUT_TORCH
+        + """
+import multiprocessing, subprocess
+from roundel.common._basics import is_preempted
+def work(started):
+    started.set()
+    time.sleep(1000)
+if __name__ == "__main__":
+    init()
+    is_preempted()
+    spawn = multiprocessing.get_context("spawn")
+    worker = spawn.Process(target=work, args=[started := spawn.Event()])
+    worker.start()
+    print(started.wait(30))
+    worker.terminate(); worker.join()
+    print(worker.exitcode)
+else:
+    subprocess.check_call(f"kill {os.getpid()}", shell=True)
+"""
+    )
+    assert jobs.succeed(sys.executable, tmp_path / "train.py").split() == ["True", "-15"]
 
 
 @pytest.mark.matrix

@@ -3,11 +3,12 @@
 import functools
 import multiprocessing.util
 import os
+import signal
 from collections.abc import Callable
 
 from roundel import _native
 from roundel.common import _compat
-from roundel.common._preemption import launcher_process
+from roundel.common._preemption import catches_sigterm, launcher_process
 
 at_start: list[Callable[[], object]] = []
 """Each worker calls these before its work."""
@@ -19,6 +20,16 @@ class _CallWhenUnpickled:
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         return self._call
+
+
+class _MaskSigterm(_CallWhenUnpickled):
+    """Holds the signal back while a preemptible rank's worker imports the script."""
+
+    def __init__(self, how: int) -> None:
+        super().__init__(signal.pthread_sigmask, how, [signal.SIGTERM])
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return super().__reduce__() if catches_sigterm() else (tuple, ())
 
 
 def _start_worker() -> _CallWhenUnpickled:
@@ -34,9 +45,10 @@ def _start_worker() -> _CallWhenUnpickled:
 @functools.cache
 def prepare_workers() -> None:
     multiprocessing.util.register_after_fork(_start_worker, lambda start: start())
-    _compat.send_to_workers(_CallWhenUnpickled(_start_worker))
+    _compat.send_to_workers([_CallWhenUnpickled(_start_worker), _MaskSigterm(signal.SIG_UNBLOCK)])
     # If the script imports mpi4py, a worker's MPI_Init would fail to reach the launcher.
     if _native.size() > 1:
-        _compat.send_to_workers_first(_CallWhenUnpickled(os.putenv, "MPI4PY_RC_INITIALIZE", "0"))
+        without_mpi = _CallWhenUnpickled(os.putenv, "MPI4PY_RC_INITIALIZE", "0")
     else:
-        _compat.send_to_workers_first(_CallWhenUnpickled(os.unsetenv, "PMI_FD"))
+        without_mpi = _CallWhenUnpickled(os.unsetenv, "PMI_FD")
+    _compat.send_to_workers_first([_MaskSigterm(signal.SIG_BLOCK), without_mpi])
