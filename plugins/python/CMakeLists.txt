@@ -19,6 +19,10 @@ set_source_files_properties(native/module.cpp PROPERTIES
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR}")
 install(TARGETS _native LIBRARY DESTINATION .)
 
+if(SKBUILD_PLATLIB_DIR)
+  install(FILES startup/roundel.pth startup/_roundel_startup.py DESTINATION ${SKBUILD_PLATLIB_DIR})
+endif()
+
 # For mpi4py, which asks for libmpi.so.12: an empty library of that name that loads Debian's
 # libmpich.so.12. Another empty one stands for Debian's at link time.
 file(CONFIGURE OUTPUT empty.c CONTENT "typedef int nothing;\n")

@@ -24,10 +24,10 @@ def test_so_may_a_shell_or_else_it_gets_the_remedy():
     assert "this launcher starts MPI only once" in jobs.run(*LAUNCHERS["mpiexec"], *twice)[1]
 
 
-@pytest.mark.matrix
-def test_a_wrapped_script_may_import_mpi4py_before_init():
-    code = f"from mpi4py import MPI; assert MPI.COMM_WORLD.size == 2; {GATHER}"
-    output = jobs.succeed(*LAUNCHERS["roundelrun"], *WRAPPER, *jobs.alone(code))
+@pytest.mark.parametrize("first", ["", jobs.in_matrix("import roundel")])
+def test_a_wrapped_script_may_import_mpi4py_before_init(first):
+    code = f"{first}\nfrom mpi4py import MPI; assert MPI.COMM_WORLD.size == 2{jobs.WITHOUT_TORCH}"
+    output = jobs.succeed(*LAUNCHERS["roundelrun"], *WRAPPER, sys.executable, "-c", code + GATHER)
     assert output.count("ranks [0, 1]") == 2
 
 
@@ -66,9 +66,13 @@ def test_a_child_has_its_ranks_place_and_cannot_communicate(tmp_path, launcher):
         jobs.WITHOUT_TORCH
         + """
 import multiprocessing, shlex, subprocess
-init()
+from roundel.common._basics import ProcessSet, global_process_set
+last = ProcessSet([1])
+init(process_sets=[last])
 
 def ask():
+    assert (global_process_set.rank(), global_process_set.size()) == (rank(), 2)
+    assert (last.included(), last.size()) == (rank() == 1, 1)
     try:
         barrier()
     except ValueError as error:

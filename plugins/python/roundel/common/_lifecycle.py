@@ -42,13 +42,24 @@ class Settings:
 settings = Settings()
 _transition = threading.Lock()
 # Cached, since a compiler that traces Python cannot look into the native module.
-# A rank's child process, such as a data loader's worker, has the place of that rank.
-_place = _native.parent_place()
-# A fork server may have imported this module before the rank's init().
-at_start.append(lambda: _place.update(_native.parent_place()))
+_place: dict[str, int] = {}
 _last_waits: list[Callable[[], None]] = []
 at_init: list[Callable[[], None]] = []
 """`init()` calls these, so that adapters can patch libraries that were imported after them."""
+
+
+def _take_parents_place() -> bool:
+    """A rank's child process, such as a data loader's worker, has the place of that rank."""
+    if place := _native.parent_place():
+        _place.update(place)
+        if not registry.sets:  # A forked child has the rank's.
+            registry.start(place["rank"], place["size"])
+    return bool(place)
+
+
+_take_parents_place()
+# A fork server may have imported this module before the rank's init().
+at_start.append(_take_parents_place)
 
 
 def before_shutdown(wait: Callable[[], None]) -> Callable[[], None]:
@@ -129,8 +140,10 @@ def start(
         if _native.is_initialized() and registry.sets:
             _require_same_world()
             return
-        if parent_place := _native.parent_place():
-            _place.update(parent_place)
+        if _take_parents_place():
+            for process_set in sets:
+                if process_set.process_set_id is None and process_set.ranks:
+                    registry.enter(process_set)
             return
         offered = rendezvous()
         with _fatal_interrupts():

@@ -69,7 +69,7 @@ class ProcessSet:
             ValueError: This rank is not in the set.
         """
         if self.process_set_id is not None and self._position is None:
-            raise ValueError(f"rank {_native.rank()} is not in {self}")
+            raise ValueError(f"rank {registry._rank} is not in {self}")
         return self._position
 
     def included(self) -> bool:
@@ -114,7 +114,7 @@ def share_of(rows: int, ranks: Ranks) -> int:
 class _Registry:
     def __init__(self) -> None:
         self.sets: dict[int, ProcessSet] = {}
-        self._ids = itertools.count()
+        self._rank, self._ids = 0, itertools.count()
         self._comm: MPI.Comm | None = None
         self._chosen: list[int] = []
         self.job = ""
@@ -126,9 +126,12 @@ class _Registry:
         self.job = str(
             chosen if comm is None else _native.maxima([os.getpid()], "roundel.job", None)
         )
-        global_process_set.ranks = list(range(_native.size()))
-        self._ids = itertools.count()
-        self._enter(global_process_set)
+        self.start(_native.rank(), _native.size())
+
+    def start(self, rank: int, size: int) -> None:
+        self._rank, self._ids = rank, itertools.count()
+        global_process_set.ranks = list(range(size))
+        self.enter(global_process_set)
 
     def close(self) -> None:
         for process_set in list(self.sets.values()):
@@ -147,14 +150,14 @@ class _Registry:
         for other in self.sets.values():
             if other.ranks == ranks:
                 raise ValueError(f"a process set with these ranks exists already: {other}")
-        self._enter(process_set)
+        self.enter(process_set)
 
     def drop(self, process_set: ProcessSet) -> None:
         self.sets = {key: other for key, other in self.sets.items() if other is not process_set}
         process_set.process_set_id = process_set._engine_ranks = process_set._position = None
 
-    def _enter(self, process_set: ProcessSet) -> None:
-        ranks, own = process_set.ranks, _native.rank()
+    def enter(self, process_set: ProcessSet) -> None:
+        ranks, own = process_set.ranks, self._rank
         process_set.process_set_id = next(self._ids)
         process_set._engine_ranks = tuple(ranks)
         process_set._position = ranks.index(own) if own in ranks else None
