@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 # The installed command, unless the launcher is being tested under the sanitizers.
 ROUNDELRUN = os.environ.get("TEST_ROUNDELRUN") or str(BIN / "roundelrun")
+WITH_TENSORFLOW = ROOT / "build/tensorflow/bin/python"
 DEADLINE = 120
 STARTUP = str(ROOT / "tests/python/startup")
 SETTINGS = {

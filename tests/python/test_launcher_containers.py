@@ -24,6 +24,13 @@ def test_a_mebibyte_of_dev_shm_for_each_rank_is_enough(flags):
     assert jobs.succeed(*with_dev_shm("3m", *jobs.bare(3, JOB, *flags))) == "3\n" * 3
 
 
+@pytest.mark.matrix
+@pytest.mark.alone
+def test_dockers_dev_shm_holds_64_ranks():
+    command = with_dev_shm("64m", *jobs.bare(64, JOB, "--start-timeout", 300))
+    assert jobs.succeed(*command, deadline=600).count("64\n") == 64
+
+
 @pytest.mark.parametrize("launcher", [[jobs.ROUNDELRUN, "-np", 2], [jobs.mpiexec(), "-n", 2]])
 def test_too_small_a_dev_shm_is_named(launcher):
     status, output = jobs.run(*with_dev_shm("64k", *launcher, *jobs.alone(JOB)))

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 import jobs
+from jobs import WITH_TENSORFLOW
 from roundel.common._build import cuda_built
 
-WITH_TENSORFLOW = jobs.ROOT / "build/tensorflow/bin/python"
 TENSORFLOW, KERAS = (jobs.ROOT / f"tests/python/ranks_{name}" for name in ("tensorflow", "keras"))
 RECIPES = TENSORFLOW / "test_from_mirrored_strategy.py"
 TABLES = TENSORFLOW / "test_sharded_tables.py"

@@ -1,9 +1,11 @@
-"""train.py TRAINER FOLDER: two workers of Ray Train sum their ranks."""
+"""train.py TRAINER FOLDER: two workers of Ray Train train one model."""
 
 import sys
 
 import ray
 import ray.train
+
+import each_adapter
 
 
 def with_torch():
@@ -11,29 +13,15 @@ def with_torch():
 
     import roundel.torch as hvd
 
-    hvd.init()
-    total = hvd.allreduce(torch.tensor(hvd.rank() + 1.0), op=hvd.Sum)
+    each_adapter.train("torch")
+    total = torch.ones(1)
     torch.distributed.all_reduce(total)
-    assert total == 6
+    assert total == 2
     assert hvd.rank() == ray.train.get_context().get_world_rank()
 
 
-def with_tensorflow():
-    import tensorflow as tf
-
-    import roundel.tensorflow as hvd
-
-    hvd.init()
-    assert hvd.allreduce(tf.constant(hvd.rank() + 1.0), op=hvd.Sum) == 3
-
-
-def with_jax():
-    import jax.numpy as jnp
-
-    import roundel.jax as hvd
-
-    hvd.init()
-    assert hvd.allreduce(jnp.array(hvd.rank() + 1.0), op=hvd.Sum) == 3
+def with_another_adapter():
+    each_adapter.train(name)
 
 
 name, folder = sys.argv[1:]
@@ -42,14 +30,14 @@ options = {
     "scaling_config": ray.train.ScalingConfig(num_workers=2),
     "run_config": ray.train.RunConfig(storage_path=folder),
 }
-if name == "tensorflow":
+if name in ("tensorflow", "keras"):
     from ray.train.tensorflow import TensorflowTrainer
 
-    TensorflowTrainer(with_tensorflow, **options).fit()
+    TensorflowTrainer(with_another_adapter, **options).fit()
 elif name == "jax":
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-    DataParallelTrainer(with_jax, **options).fit()
+    DataParallelTrainer(with_another_adapter, **options).fit()
 else:
     from ray.train.torch import TorchConfig, TorchTrainer
 
