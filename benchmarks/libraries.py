@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-RANK = int(os.environ["PMI_RANK"])
-SIZE = int(os.environ["PMI_SIZE"])
+RANK = int(os.environ.get("PMI_RANK") or os.environ["RANK"])
+SIZE = int(os.environ.get("PMI_SIZE") or os.environ["WORLD_SIZE"])
 
 BACKENDS = {"gloo": "gloo", "distributed": "roundel"}
 
