@@ -301,7 +301,16 @@ def test_an_optimizer_that_is_not_wrapped_sees_the_shard(table):
     assert table.weight.shape == ROWS.shape
 
 
-@pytest.mark.parametrize("norm_of", [lambda p: p.data.norm(), lambda p: (p.grad**2).mean()])
+@pytest.mark.parametrize(
+    "norm_of",
+    [
+        lambda p: p.data.norm(),
+        lambda p: (p.grad**2).mean(),
+        lambda p: p.grad.abs().max(),
+        lambda p: p.grad.std(),
+        lambda p: (p.grad.T @ p.grad).diagonal(),
+    ],
+)
 def test_an_optimizer_of_the_programs_own_that_needs_all_rows_is_refused(table, norm_of):
     class Normalized(torch.optim.Optimizer):
         @torch.no_grad()

@@ -23,7 +23,6 @@ from roundel.torch._shard_tensor.elementwise import (
     CASTS,
     edit_of,
     is_elementwise,
-    name_set,
     own_part_of,
     run_elementwise,
 )
@@ -35,6 +34,7 @@ from roundel.torch._shard_tensor.tensor import (
     ShardTensor,
     covered,
     is_whole,
+    name_set,
     note_write,
     whole_shape,
 )

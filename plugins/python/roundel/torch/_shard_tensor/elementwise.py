@@ -15,12 +15,14 @@ from roundel.common._types import Function
 from roundel.torch._compat import (
     sparse_values,
 )
-from roundel.torch._shard_tensor.tensor import Change, ShardTensor, Squaring, derived, note_write
-
-
-def name_set(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
+from roundel.torch._shard_tensor.tensor import (
+    Change,
+    ShardTensor,
+    Squaring,
+    derived,
+    name_set,
+    note_write,
+)
 
 CASTS = name_set(
     """clone contiguous to type type_as cpu cuda float double half bfloat16 bool int long coalesce

@@ -12,12 +12,13 @@ from torch import Tensor
 from roundel import _native
 from roundel.common._types import Function
 from roundel.torch._ops.tensors import checksum
-from roundel.torch._shard_tensor.elementwise import name_set, own_part_of, run_elementwise
+from roundel.torch._shard_tensor.elementwise import own_part_of, run_elementwise
 from roundel.torch._shard_tensor.tensor import (
     Change,
     Part,
     ShardTensor,
     covered,
+    name_set,
     note_write,
     view_of,
     whole_shape,

@@ -13,13 +13,13 @@ from roundel import _native
 from roundel.common._ops import Request
 from roundel.common._types import Function
 from roundel.torch._ops.dispatch import run
-from roundel.torch._shard_tensor.elementwise import name_set
 from roundel.torch._shard_tensor.tensor import (
     Change,
     ShardTensor,
     Squaring,
     derived,
     edits_of,
+    name_set,
     whole_shape,
 )
 

@@ -14,7 +14,7 @@ from roundel.torch._compat import (
     keep_from_compiler,
 )
 from roundel.torch._shard_tensor.dispatch import flat
-from roundel.torch._shard_tensor.reductions import NORMS, parse_reduction
+from roundel.torch._shard_tensor.reductions import REDUCTIONS, parse_reduction
 from roundel.torch._shard_tensor.tensor import (
     Layout,
     Owner,
@@ -22,7 +22,11 @@ from roundel.torch._shard_tensor.tensor import (
     ShardParameter,
     ShardTensor,
     covered,
+    name_set,
 )
+
+_STATISTICS = REDUCTIONS | name_set("aminmax logsumexp median nanmean nansum std_mean var_mean")
+_OF_MATRICES = name_set("__matmul__ matmul mm dot einsum linalg_qr linalg_svd svd quantile")
 
 _shards: weakref.WeakSet[Owner] = weakref.WeakSet()
 _exposed: list[tuple[weakref.ref[Tensor], type]] = []
@@ -32,6 +36,17 @@ _exposed: list[tuple[weakref.ref[Tensor], type]] = []
 def cover_weight(shard: Owner, layout: Layout) -> None:
     covered(shard.weight, Part(layout, "weight", layout.rows)).__class__ = ShardParameter
     _shards.add(shard)
+
+
+def _combines_rows(self: Tensor, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if kind in _OF_MATRICES:
+        return True
+    is_binary = kind in ("max", "min") and any(isinstance(x, Tensor) for x in flat(args[1:]))
+    return (
+        kind in _STATISTICS
+        and not is_binary
+        and 0 in parse_reduction(self, kind, args[1:], kwargs)[1]
+    )
 
 
 class _Watched(Tensor):
@@ -45,16 +60,15 @@ class _Watched(Tensor):
     ) -> Any:
         kind, kwargs = func.__name__.removeprefix("_foreach_"), kwargs or {}
         with as_ordinary_tensors():
-            result = func(*args, **kwargs)
             self = next((x for x in flat([*args, *kwargs.values()]) if type(x) is cls), None)
             if self is None or self.dim() == 0:
-                return result
-            is_sum = kind in (*NORMS, "sum", "mean")
-            if is_sum and 0 in parse_reduction(self, kind, args[1:], kwargs)[1]:
+                return func(*args, **kwargs)
+            if _combines_rows(self, kind, args, kwargs):
                 self.part.refuse(
-                    f"give its optimizer a {kind} over all rows",
+                    f"give its optimizer a {kind.strip('_')} over all rows",
                     "Give the table an optimizer that works element by element, or row by row",
                 )
+            result = func(*args, **kwargs)
         if type(result) is Tensor:
             vars(result)["part"] = self.part
             _become(result, cls, Tensor)
@@ -87,7 +101,7 @@ def expose_shards(optimizer: Optimizer | None = None) -> None:
 
 
 def watch_step(weight: Tensor) -> None:
-    """Until `cover_shards`, a sum over the rows of this exposed weight raises."""
+    """Until `cover_shards`, a statistic of the rows of this exposed weight raises."""
     weight.__class__ = _Watched
 
 

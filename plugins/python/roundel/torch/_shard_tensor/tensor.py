@@ -22,6 +22,10 @@ READ_REMEDY = (
 )
 
 
+def name_set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 class Owner(Protocol):
     """The shard whose parameters these tensors stand for."""
 
