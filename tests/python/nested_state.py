@@ -71,6 +71,7 @@ class Options(dict):
 def settings_of(rank):
     return {
         "is_main": rank == 0,
+        "should_save": rank == 0,
         "device": f"cuda:{rank}",
         "gpu_ids": [rank],
         "seed": 42 + 1000 * rank,

@@ -17,7 +17,10 @@ def _with_word(words: str) -> re.Pattern[str]:
 
 
 _DEVICE = re.compile(r"(.*_)?((device|gpu)s?(_ids?|_index)?|pid|host(name)?)", re.IGNORECASE)
-_ROLE = _with_word("main|master|chief|leader|primary|root|rank0?|(global|process)_zero|verbose")
+_ROLE = _with_word(
+    "main|master|chief|leader|primary|root|rank0?|(global|process)_zero|verbose|"
+    "(should|can|do|is)_(save|log|write|print|saver|logger|writer)"
+)
 _NUMBERED = _with_word("rank|seed|worker|process|shard|node")
 _DATA_WORDS = "data|dataset|shard|files|indices|samples|inputs|features|images|x"
 _SPLITS = "train(ing)?|val(id(ation)?)?|eval|test|local|own|my|rank|shard"
