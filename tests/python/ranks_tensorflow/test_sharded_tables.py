@@ -280,6 +280,53 @@ def test_clipping_is_refused_while_a_rank_has_joined(several_ranks, way):
     hvd.join()
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize("kind", ["stock", "dynamic"])
+@pytest.mark.parametrize("traced", ["nothing", "all", "each half"])
+def test_a_changed_gradient_is_refused_only_while_a_rank_has_joined(several_ranks, kind, traced):
+    table = table_of(np.zeros((8, 1), np.float32), kind)
+    optimizer = sok.OptimizerWrapper(keras.optimizers.SGD(1.0))
+    optimizer.build([table])
+
+    def differentiate():
+        with tf.GradientTape() as tape:
+            rows = sok.all2all_dense_embedding(table, tf.range(8))
+        return hvd.DistributedGradientTape(tape, op=hvd.Average).gradient(rows, table)
+
+    def apply(gradient):
+        optimizer.apply_gradients([(gradient, table)])
+
+    def step(factor):
+        rows = differentiate()
+        halved = tf.IndexedSlices(rows.values * factor, rows.indices, rows.dense_shape)
+        apply(rows if factor == 1 else halved)
+
+    if traced == "each half":
+        differentiate, apply = (tf.function(f, autograph=False) for f in (differentiate, apply))
+    step = tf.function(step, autograph=False) if traced == "all" else step
+    step(0.5)
+    if hvd.rank() > 0:
+        step(1)
+        with pytest.raises(tf.errors.InvalidArgumentError, match="changed the gradient of a"):
+            step(0.5)
+    hvd.join()
+    assert_allclose(sok.gather(table)[1], -0.5 - (hvd.size() - 1) / hvd.size(), rtol=1e-6)
+
+
+def test_a_rank_that_has_joined_follows_the_loss_scale():
+    table = table_of(np.zeros((8, 1), np.float32), "stock")
+    inner = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd.Sum)
+    scaler = keras.mixed_precision.LossScaleOptimizer(inner)
+    for _ in range(hvd.rank() + 1):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(sok.all2all_dense_embedding(table, tf.range(8)))
+            loss = (getattr(scaler, "scale_loss", None) or scaler.get_scaled_loss)(loss)
+        gradients = getattr(scaler, "get_unscaled_gradients", list)(tape.gradient(loss, [table]))
+        scaler.apply_gradients(zip(gradients, [table], strict=True))
+    hvd.join()
+    assert_allclose(sok.gather(table)[1], -sum(range(hvd.size() + 1)))
+
+
 def test_a_frozen_table_beside_one_that_trains_outlives_a_join():
     tables = [sok.Variable(np.ones((8, 3), np.float32), trainable=each) for each in (False, True)]
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd.Sum)

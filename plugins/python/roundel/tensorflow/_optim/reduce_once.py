@@ -34,6 +34,7 @@ from roundel.tensorflow._ops.checksums import are_equal
 from roundel.tensorflow._optim.clipping import reduce_then_clip
 from roundel.tensorflow._optim.gradients import is_sent_sparse, reduce_gradients, scale_local
 from roundel.tensorflow._shard import shard_of
+from roundel.tensorflow._table_edits import keep_unedited
 from roundel.tensorflow._table_gradients import scaled
 from roundel.tensorflow._types import Gradient, Gradients, Tensor, Variable
 from roundel.tensorflow._xla.ffi import is_compiling
@@ -102,7 +103,9 @@ def _unreduced(gradient: Gradient | None, source: Variable, policy: Policy) -> G
         return gradient
     shard.plain_gradients = max(0, shard.plain_gradients - 1)  # The tape inside has counted it.
     shard.require_sum_of_lookups(gradient)
-    return scaled(gradient, 1 / _native.size()) if shard.tape_averages else gradient
+    if not shard.tape_averages:
+        return gradient
+    return keep_unedited(gradient, scaled(gradient, 1 / _native.size()))
 
 
 class LateReduction:

@@ -22,6 +22,7 @@ from roundel.tensorflow._optim.clipping import is_clipped_locally
 from roundel.tensorflow._optim.rates import current_rates
 from roundel.tensorflow._optim.reduce_once import local_to_tape
 from roundel.tensorflow._shard import TensorFlowShard, shard_of, updating_all
+from roundel.tensorflow._table_edits import refuse_edits_after_join
 from roundel.tensorflow._table_gradients import scaled, squared_norm
 from roundel.tensorflow._table_parts import note_step
 from roundel.tensorflow._types import Gradient, Gradients, Optimizer, Tensor, Variable
@@ -178,7 +179,9 @@ class TableUpdater:
             return gradients, update
         note_step(shard.name for shard in tables.values())
         loss_scale, unscaled_by = _loss_scales(optimizer)
-        size, due, sums = number(_native.size()), [], []
+        # Each table's factor is made of `size`, so no table is stepped before this check.
+        with tf.control_dependencies(refuse_edits_after_join([gradients[i] for i in tables])):
+            size, due, sums = tf.identity(number(_native.size())), [], []
         for i, shard in tables.items():
             self._prepare(shard, optimizer)
             is_taped = _is_from_tape(gradients[i], shard)

@@ -14,7 +14,8 @@ from roundel.common._keras.layers import package_of
 from roundel.common._types import Function
 from roundel.tensorflow._compat import refuse_saving
 from roundel.tensorflow._shard import plain_of, require_all_rows, shard_of, updating_all
-from roundel.tensorflow._types import Optimizer, Variable
+from roundel.tensorflow._table_edits import keep_unedited
+from roundel.tensorflow._types import Gradient, Optimizer, Variable
 from roundel.tensorflow.sparse._fit import checking_fit, serving_to_the_end, tables_in
 from roundel.tensorflow.sparse._weights import set_tables, weight_of
 
@@ -161,6 +162,15 @@ def _noting_slots(method: Function) -> Function:
     return noting
 
 
+def _keeping_unedited(unscale: Function) -> Function:
+    @functools.wraps(unscale)
+    def keeping(optimizer: Optimizer, grads: Iterable[Gradient | None]) -> list[Gradient | None]:
+        given = list(grads)
+        return list(map(keep_unedited, given, unscale(optimizer, given)))
+
+    return keeping
+
+
 def _patch(kind: type, name: str, hook: Function) -> None:
     setattr(kind, name, hook(getattr(kind, name)))
 
@@ -173,6 +183,8 @@ def hook_optimizers(package: ModuleType) -> None:
         _patch(package.optimizers.legacy.Optimizer, "add_slot", _noting_slots)
         for kind in (package.optimizers.Optimizer, package.optimizers.legacy.Optimizer):
             _patch(kind, "apply_gradients", _requiring_wrapper)
+        for kind in package.mixed_precision.LossScaleOptimizer.__subclasses__():
+            _patch(kind, "get_unscaled_gradients", _keeping_unedited)
 
 
 def hook_keras_2() -> None:
