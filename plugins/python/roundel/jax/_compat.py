@@ -9,7 +9,7 @@ import inspect
 import re
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.extend.core
@@ -20,6 +20,8 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching
 
 from roundel.common._types import Function
+
+_Value: TypeAlias = "ir.Value[ir.Type]"
 
 batching_rules = batching.primitive_batchers
 batch_axis_first = batching.bdim_at_front
@@ -41,7 +43,7 @@ for _kinds in (
     _kinds.add_type(_Communication)
 
 
-def _must_stay(operand: Any) -> bool:
+def _must_stay(operand: _Value) -> bool:
     """Whether XLA may not overwrite it: it is an argument of `main` that was not donated."""
     try:
         argument: ir.BlockArgument[ir.Type] = ir.BlockArgument(operand)
@@ -61,7 +63,7 @@ def _is_for_gpu(context: mlir.LoweringRuleContext) -> bool:
     return tuple(context.platforms or context.module_context.platforms) == ("cuda",)
 
 
-def _unfused(values: Iterable[Any]) -> list[Any]:
+def _unfused(values: Iterable[_Value]) -> list[_Value]:
     """Keeps XLA's GPU compiler from fusing a call with the slices around it.
 
     With a token in such a fusion it aborts. It would see through one barrier for all the values.
@@ -85,7 +87,7 @@ def ordered_call(
     primitive.multiple_results = True
     primitive.def_effectful_abstract_eval(lambda *a, **params: (results(*a, **params), {_EFFECT}))
 
-    def one_call(operands: Iterable[Any], **params: object) -> Function:
+    def one_call(operands: Iterable[_Value], **params: object) -> Function:
         # Work in place where XLA allows it, since new memory costs more than the operation. Do not
         # alias an operand that must stay: XLA would copy it first.
         reused = enumerate(operands if works_in_place(**params) else ())
@@ -93,7 +95,9 @@ def ordered_call(
         rule = jax.ffi.ffi_lowering(target, has_side_effect=True, operand_output_aliases=aliases)
         return functools.partial(rule, **attributes(**params))
 
-    def lower(context: mlir.LoweringRuleContext, *operands: Any, **params: object) -> Any:
+    def lower(
+        context: mlir.LoweringRuleContext, *operands: _Value, **params: object
+    ) -> list[_Value]:
         with_token = context.replace(
             avals_in=[*context.avals_in, core.abstract_token],
             avals_out=[*context.avals_out, core.abstract_token],
@@ -126,7 +130,7 @@ def await_token() -> None:
         raise
 
 
-def _names_of_results(jaxpr: Any) -> list[str]:
+def _names_of_results(jaxpr: jax.extend.core.Jaxpr) -> list[str]:
     """For each result, the name that `checkpoint_name` has given it, also in a call or a loop."""
     names: dict[int, str] = {}
     for equation in jaxpr.eqns:

@@ -176,7 +176,7 @@ def wrap_clipping(wrap: Decorator) -> None:
     setattr(clip_grad, name, wrap(getattr(clip_grad, name)))
 
 
-def wrap_total_norm(check: Callable[[list[Any], float], None]) -> None:
+def wrap_total_norm(check: Callable[[list[Tensor | None], float], None]) -> None:
     """Has `clip_grad_norm_` and `get_total_norm` first call `check(gradients, norm_type)`.
 
     Since PyTorch 2.6, the norm is of what it leaves in the list.

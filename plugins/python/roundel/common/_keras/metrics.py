@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class State(NamedTuple):
     """Empty for a metric that has not been built."""
 
 
-def metrics_in(given: Any) -> list[Metric]:
+def metrics_in(given: Metrics) -> list[Metric]:
     if hasattr(given, "update_state"):
         return [given]
     items = given.values() if isinstance(given, Mapping) else getattr(given, "metrics", given)

@@ -86,7 +86,9 @@ def mark(moment: str, action: Action, op: tf.Operation | None = None) -> None:
     marks.by_fetch.clear()
 
 
-def _run(session: tf.compat.v1.Session, fetches: object, fed: Iterable[object], run: Action) -> Any:
+def _run(
+    session: tf.compat.v1.Session, fetches: object, fed: Iterable[object], run: Action
+) -> object:
     marks: _Marks | None = getattr(session.graph, "_roundel_marks", None)
     if marks is None:
         return run()

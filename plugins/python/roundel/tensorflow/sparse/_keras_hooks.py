@@ -14,12 +14,14 @@ from roundel.common._keras.layers import package_of
 from roundel.common._types import Function
 from roundel.tensorflow._compat import refuse_saving
 from roundel.tensorflow._shard import plain_of, require_all_rows, shard_of, updating_all
-from roundel.tensorflow._types import Optimizer, Variable
+from roundel.tensorflow._types import Gradient, Optimizer, Variable
 from roundel.tensorflow.sparse._fit import checking_fit, serving_to_the_end, tables_in
-from roundel.tensorflow.sparse._weights import set_tables, weight_of
+from roundel.tensorflow.sparse._weights import OwnRows, set_tables, weight_of
 
 if TYPE_CHECKING:
     from keras import Layer
+    from keras.callbacks import Callback
+    from numpy.typing import ArrayLike
 
 keras = tf.keras
 KERAS_PACKAGE = sys.modules[package_of(keras.Model)]
@@ -63,8 +65,11 @@ def _requiring_wrapper(method: Function) -> Function:
 
     @functools.wraps(method)
     def apply_gradients(
-        optimizer: Optimizer, grads_and_vars: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+        optimizer: Optimizer,
+        grads_and_vars: Iterable[tuple[Gradient | None, Variable]],
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         # A table's variable may be one of Keras 3, which Keras 2 does not take.
         pairs = [(gradient, plain_of(v) if shard_of(v) else v) for gradient, v in grads_and_vars]
         for shard in filter(None, (shard_of(v) for gradient, v in pairs if gradient is not None)):
@@ -106,7 +111,7 @@ def _getting_rows(method: Function) -> Function:
 
 def _setting_rows(method: Function) -> Function:
     @functools.wraps(method)
-    def set_weights(layer: Layer, weights: Sequence[object]) -> object:
+    def set_weights(layer: Layer, weights: Sequence[OwnRows | ArrayLike]) -> object:
         if not any(map(shard_of, variables := layer.weights)):
             return method(layer, weights)
         if len(each := _per_value(variables)) != len(weights):
@@ -138,7 +143,7 @@ def _showing_own_rows(method: Function) -> Function:
     """Lets TensorBoard plot the tables' variables as they are on this rank."""
 
     @functools.wraps(method)
-    def showing(callback: Any, *args: object, **kwargs: object) -> object:
+    def showing(callback: Callback, *args: object, **kwargs: object) -> object:
         with updating_all(tables_in(callback.model)):
             return method(callback, *args, **kwargs)
 
@@ -147,7 +152,7 @@ def _showing_own_rows(method: Function) -> Function:
 
 def _noting_slots(method: Function) -> Function:
     @functools.wraps(method)
-    def noting(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Variable:
+    def noting(optimizer: Optimizer, *args: object, **kwargs: object) -> Variable:
         slot = method(optimizer, *args, **kwargs)
         # The parameters' names differ between versions of Keras, but their order does not.
         variable, name, *_ = *args, *kwargs.values(), None

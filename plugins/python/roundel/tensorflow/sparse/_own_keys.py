@@ -1,7 +1,6 @@
 """Has TensorFlow's own lookups read this rank's keys of a table, without communicating."""
 
 import functools
-from typing import Any
 
 import tensorflow as tf
 
@@ -59,7 +58,7 @@ def _reading_tables(look_up: Function, argument: str) -> Function:
     """Reads a row for each id, and lets TensorFlow's function look up and pool those."""
 
     @functools.wraps(look_up)
-    def reading(*args: Any, **kwargs: Any) -> object:
+    def reading(*args: object, **kwargs: object) -> object:
         named = dict(zip(("params", argument), args, strict=False)) | kwargs
         if (shard := _only_table(named.get("params"))) is None:
             return look_up(*args, **kwargs)

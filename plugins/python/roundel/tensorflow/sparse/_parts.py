@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -39,7 +38,7 @@ def _marking(differentiate: Function, position: int) -> Function:
     """The sources are the argument at this position."""
 
     @functools.wraps(differentiate)
-    def marking(*args: Any, **kwargs: Any) -> object:
+    def marking(*args: object, **kwargs: object) -> object:
         gradients = differentiate(*args, **kwargs)
         sources = args[position] if len(args) > position else kwargs.get("sources")
         pairs = zip(tf.nest.flatten(sources), tf.nest.flatten(gradients), strict=False)
@@ -79,7 +78,7 @@ def _checking_norm(norm: Function, axis_name: str) -> Function:
     """Each row's own norm is right. The axis is the third argument."""
 
     @functools.wraps(norm)
-    def checking(*args: Any, **kwargs: Any) -> object:
+    def checking(*args: object, **kwargs: object) -> object:
         axes = args[2] if len(args) > 2 else kwargs.get(axis_name)
         if not (isinstance(axes, int | list | tuple) and tf.nest.flatten(axes) in ([1], [-1])):
             _refuse_parts(*args, *kwargs.values())

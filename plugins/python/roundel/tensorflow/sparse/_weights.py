@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from roundel import _native
 from roundel.tensorflow._dlpack import from_capsule, to_capsule
@@ -45,7 +46,7 @@ class OwnRows(np.lib.mixins.NDArrayOperatorsMixin):
         return other.rows if is_alike else self._refuse()
 
     def __array_ufunc__(
-        self, ufunc: np.ufunc, method: str, *inputs: Any, out: object = None, **kwargs: Any
+        self, ufunc: np.ufunc, method: str, *inputs: object, out: object = None, **kwargs: Any
     ) -> "OwnRows":
         """Allows arithmetic element by element, as in an average of weights."""
         if method != "__call__" or ufunc.signature is not None:
@@ -66,7 +67,9 @@ def weight_of(variable: Variable) -> np.ndarray | OwnRows:
     return rows if len(rows) == shard.rows else OwnRows(shard.name, _layout(shard), keys, rows)
 
 
-def _own_part(shard: TensorFlowShard, given: Any) -> tuple[np.ndarray | None, np.ndarray]:
+def _own_part(
+    shard: TensorFlowShard, given: OwnRows | ArrayLike
+) -> tuple[np.ndarray | None, np.ndarray]:
     if isinstance(given, OwnRows):
         if given.layout == _layout(shard):
             return given.keys, given.rows
@@ -94,7 +97,7 @@ def _set_rows(shard: TensorFlowShard, keys: np.ndarray | None, rows: np.ndarray)
         shard.native.count_load()
 
 
-def set_tables(variables: Sequence[Variable], weights: Sequence[Any]) -> None:
+def set_tables(variables: Sequence[Variable], weights: Sequence[OwnRows | ArrayLike]) -> None:
     """Sets the tables among the variables, once all of them are known to fit."""
     pairs = zip(map(shard_of, variables), weights, strict=True)
     for shard, part in [(shard, _own_part(shard, given)) for shard, given in pairs if shard]:

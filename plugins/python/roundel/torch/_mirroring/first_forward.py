@@ -70,7 +70,7 @@ def _update_hook() -> None:
 def _leaves_behind(values: Iterable[object]) -> Iterator[Tensor]:
     """Yields the parameters from which the values were computed."""
     unseen: list[Any] = [value.grad_fn for value in values if isinstance(value, Tensor)]
-    seen: set[Any] = {None}
+    seen: set[object] = {None}
     while unseen:
         if (node := unseen.pop()) not in seen:
             seen.add(node)

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from roundel import _native
 from roundel.common._compression import Compressor, Unchanged, split_compressor
@@ -69,12 +70,12 @@ class _Overwritten(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(context: Any, tensor: Tensor) -> Tensor:
+    def forward(context: FunctionCtx, tensor: Tensor) -> Tensor:
         context.mark_dirty(tensor)
         return tensor
 
     @staticmethod
-    def backward(_context: Any, _grad: Tensor) -> Tensor:
+    def backward(_context: FunctionCtx, _grad: Tensor) -> Tensor:
         raise RuntimeError(
             "this backward passes through an in-place collective, which has no gradient: use the "
             "form that returns a new tensor, as in x = hvd.allreduce(x)"

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from roundel import _native
 from roundel.common._horovod import is_horovod_script
 from roundel.common._process_sets import place_in
+from roundel.common._types import Function
 from roundel.torch._compat import HOOK_TABLES, is_compiling
 from roundel.torch._optim.gradient import GradientState
 from roundel.torch._optim.versions import address_of
@@ -46,7 +47,7 @@ class _Uses(TorchFunctionMode):
         """Whether such a value has become a Python number, from which any float may now come."""
 
     def __torch_function__(
-        self, function: Any, types: object, args: tuple[object, ...] = (), kwargs: Any = None
+        self, function: Function, types: object, args: tuple[object, ...] = (), kwargs: Any = None
     ) -> object:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         result, arguments = function(*args, **kwargs), [*args, *kwargs.values()]

@@ -55,7 +55,7 @@ def _gradient_of(weight: ShardTensor) -> Tensor | None:
     return covered(gradient, weight.part._replace(role="other", edits=[Change()]))
 
 
-def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     with as_ordinary_tensors():
         name = func.__name__
         if name == "__get__":
@@ -80,8 +80,8 @@ _call_eagerly = torch.compiler.disable(_call)
 
 
 def _torch_function(
-    _: type, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
-) -> Any:
+    _: type, func: Function, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+) -> object:
     return (_call_eagerly if is_dynamo_compiling() else _call)(func, args, kwargs or {})
 
 
@@ -100,7 +100,7 @@ def _get(self: ShardTensor, name: str, getter: Function) -> object:
     return getter(self)
 
 
-def _assigned(self: ShardTensor, name: str, value: Any) -> object:
+def _assigned(self: ShardTensor, name: str, value: object) -> object:
     if name not in ("data", "grad") or not isinstance(value, Tensor):
         return value
     own = own_part_of(value, self, f"take that {name}")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from roundel.common._types import Function
 from roundel.torch._compat import (
     as_ordinary_tensors,
     keep_from_compiler,
@@ -41,8 +42,8 @@ class _Watched(Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+        cls, func: Function, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> object:
         kind, kwargs = func.__name__.removeprefix("_foreach_"), kwargs or {}
         with as_ordinary_tensors():
             result = func(*args, **kwargs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -86,7 +86,7 @@ class ShardTensor(Tensor):
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.detach().clone()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         with as_ordinary_tensors():
             if not is_whole(self):
                 self.part.refuse("save it alone", SAVE_REMEDY)

@@ -249,7 +249,7 @@ class Table(nn.Module):
         self,
         state: StateDict,
         prefix: str,
-        metadata: Any,
+        metadata: dict[str, object],
         strict: bool,
         missing: list[str],
         *problems: Any,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, SupportsIndex
 
 import torch
 import torch.distributed as dist
@@ -124,7 +124,7 @@ class ShardedRows(_Entry):
         moved = range(ids.start - wanted.start, ids.stop - wanted.start, ids.step) or range(0)
         return self.of(self, self.own[positions], moved, len(wanted))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if not self.is_whole:
             self.refuse("save it alone")
         return self.own.__reduce_ex__(protocol)

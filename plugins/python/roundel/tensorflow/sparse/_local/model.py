@@ -115,10 +115,10 @@ class _Copier:
             return keras.Sequential(self.copy(layer.layers), name=layer.name)
         return self._by_calls(layer.name, *graph)
 
-    def _by_calls(self, name: str, inputs: Any, outputs: Any, calls: list[Any]) -> Layer:
-        tensors: dict[int, object] = {}
+    def _by_calls(self, name: str, inputs: object, outputs: object, calls: list[Any]) -> Layer:
+        tensors: dict[int, Any] = {}
 
-        def renewed(nested: Any) -> Any:
+        def renewed(nested: object) -> Any:
             return tf.nest.map_structure(lambda x: tensors[id(x)] if is_symbolic(x) else x, nested)
 
         for layer, args, kwargs, results in calls:
