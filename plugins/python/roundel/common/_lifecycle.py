@@ -52,7 +52,7 @@ def _take_parents_place() -> bool:
     """A rank's child process, such as a data loader's worker, has the place of that rank."""
     if place := _native.parent_place():
         _place.update(place)
-        if not registry.sets:  # A forked child has the rank's.
+        if not registry.sets:  # A forked child has inherited the rank's process sets.
             registry.start(place["rank"], place["size"])
     return bool(place)
 
@@ -151,7 +151,8 @@ def start(
         os.environ.update(_native.variables_for_children())
         prepare_workers()
         settings.world_size = os.environ.get("WORLD_SIZE")
-        if multiprocessing.parent_process() is not None:  # If it was forked, it skips atexit.
+        # A process that multiprocessing has forked exits without running atexit's handlers.
+        if multiprocessing.parent_process() is not None:
             multiprocessing.util.Finalize(None, _shut_down_at_exit, exitpriority=0)
         if (mpi := sys.modules.get("mpi4py.MPI")) is not None and mpi.Is_initialized():
             _shut_down_in_finalize(mpi)

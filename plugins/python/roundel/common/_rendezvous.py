@@ -17,7 +17,8 @@ def _from_ray_train() -> _native.Rendezvous | None:
     try:
         context = ray.train.get_context()
         rank, size = context.get_world_rank(), context.get_world_size()
-    except (RuntimeError, DeprecationWarning):  # This is no worker. Ray Tune raises the latter.
+    except (RuntimeError, DeprecationWarning):
+        # This process is not a Ray Train worker. Under Ray Tune, the error is the warning.
         return None
     if size is None or size == 1:
         return None

@@ -83,7 +83,7 @@ def _merge(keys: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     # A GPU's unsorted_segment_sum adds in no fixed order, and replicas need the same bits.
     keys, order = _sort(keys)
     keys, segments = tf.unique(keys, tf.int64)
-    # One segment more, since the GPU's kernel refuses to make none.
+    # Ask for an extra segment, since the GPU's kernel refuses zero segments.
     return keys, tf.sparse.segment_sum(rows, order, segments, num_segments=tf.size(keys) + 1)[:-1]
 
 

@@ -33,7 +33,7 @@ def mark(tensor: Tensor, part: Part) -> None:
     setattr(tensor, PART_OF, part)
     if part.kind == "gradient":
         _unstepped.add(part.table)
-    with eager_mode():  # Or TensorFlow would report only the ops on its fast path.
+    with eager_mode():  # Outside eager mode, TensorFlow would report only the ops on its fast path.
         add_op_callback(_after_op)
 
 

@@ -203,7 +203,7 @@ class TorchShard(Shard):
             )
         self._require_stamp()
         before, after = _hooks_of(weight)
-        if after or len(before) > 1:  # One is that of `watch_penalties`.
+        if after or len(before) > 1:  # `watch_penalties` has added one hook itself.
             raise RuntimeError(
                 f"a parameter of table {self.name!r} has a hook, which would not get its gradient: "
                 "hook the result of a lookup, or edit the gradient after backward"

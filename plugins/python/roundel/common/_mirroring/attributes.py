@@ -21,9 +21,10 @@ def _fingerprint(value: object, tensors: _Types) -> object:
     """Returns something that changes when the value does. Raises TypeError unless it is plain."""
     if value is None or isinstance(value, _SIMPLE):
         return repr(value)
-    np = sys.modules.get("numpy")  # PyTorch runs without it.
+    np = sys.modules.get("numpy")  # NumPy is optional for a PyTorch program.
     if np and isinstance(value, np.ndarray | np.generic):
-        if value.dtype.hasobject or isinstance(value, np.memmap):  # A mapped file is no state.
+        # A memory-mapped file is data, not training state.
+        if value.dtype.hasobject or isinstance(value, np.memmap):
             raise TypeError
         return value.tobytes() if value.size <= _MOST_COMPARED else id(value)
     if isinstance(value, tensors):

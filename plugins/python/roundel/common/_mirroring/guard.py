@@ -193,7 +193,8 @@ def _common_guards(steps: Mapping[str, int]) -> Iterator[tuple[Guard[object], di
 
     The garbage collector may have taken a guard on some ranks only.
     """
-    alive = dict(_guards.items())  # A lookup by key could come after the collector.
+    # Hold the guards, so that none is garbage-collected during the exchange.
+    alive = dict(_guards.items())
     own = json.dumps({key: count for key, count in steps.items() if key in alive}).encode()
     by_rank = {rank: json.loads(text) for rank, text in _native.exchange(own, _NAME, None).items()}
     for key in sorted(by_rank[_native.rank()]):

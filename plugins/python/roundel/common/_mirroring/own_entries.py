@@ -80,7 +80,7 @@ def _is_made_of_rank(key: object, own: object, roots: object, root: Place) -> bo
 
 def keeping_own(own: Mapping[Any, object], roots: Mapping[Any, Any], root: Place) -> dict[Any, Any]:
     """Returns the root's entries, with this rank's in place of those that are its own."""
-    # What is as long as the data goes with it, such as its labels.
+    # An entry with the same length as this rank's data, such as its labels, stays with the data.
     lengths = {_length(value) for key, value in own.items() if _is_data(key, value)}
     kept = {k: v for k, v in own.items() if _is_own(k, v) or (lengths and _length(v) in lengths)}
     for key in own.keys() & roots.keys():

@@ -119,7 +119,7 @@ def note_totals(
         (size_of(own if isinstance(own, tf.Tensor) else total), LOCAL in origin_of(own))
         for own, total in pairs
     ]
-    # A graph tells of them even now, since an optimizer may be wrapped later.
+    # A graph reports the sizes even if no optimizer is wrapped yet, since one may be later.
     if in_v1_graph():
         for size, (_, total) in zip(sizes, pairs, strict=True):
             at_each_run("after", functools.partial(_note_sizes, [size], ranks), total.op)
@@ -174,7 +174,8 @@ def _passes_on(kind: str, source: Tensor, result: Tensor) -> bool:
 
 def _combine(kind: str, result: Tensor, origins: list[Origin]) -> Origin:
     """Merges the inputs' origins. Of two single numbers, the local one is taken as the gradient."""
-    if kind in _SCALES and any(LOCAL in origin for origin in origins):  # A mask adds no total.
+    # A factor such as a mask only scales a local gradient, so it cannot add a reduced one to it.
+    if kind in _SCALES and any(LOCAL in origin for origin in origins):
         origins = [origin if LOCAL in origin else origin - _FOREIGN for origin in origins]
     if kind in _PRODUCTS + _QUOTIENTS and len(origins) == 2 and result.shape.num_elements() == 1:
         for gradient, factor in [origins, origins[::-1]] if kind in _PRODUCTS else [origins]:
@@ -244,7 +245,8 @@ def _after_op(
     for source in inputs if summing_optimizers and is_eager else ():
         _note_if_foreign(source)
     if is_assignment:
-        # A variable may add up gradients. So do weights, but those are no gradients.
+        # Follow gradients into a variable that accumulates them, but not into a weight that they
+        # update.
         if not hasattr(handle := outside(inputs[0]), "_roundel_taped"):
             origin = _walk_back(inputs[-1])
             if origin.isdisjoint(_WEAK):
@@ -314,13 +316,15 @@ def _tagging_as_local(differentiate: Function) -> Function:
         gradients, local = differentiate(*args, **kwargs), frozenset([LOCAL])
         for gradient in tf.nest.flatten(gradients):
             tag(gradient, local)
-        # A term such as a weight decay is no total, however the weights were loaded.
+        # A term made from the weights, such as a decay, is not a reduced gradient, however they
+        # were loaded.
         for source in filter(
             is_variable, tf.nest.flatten([args, kwargs]) if summing_optimizers else ()
         ):
             handle = anchor_of(source)
             handle._roundel_source, handle._roundel_origin = True, _known(handle) - _FOREIGN
-        follow_if(summing_optimizers)  # What is made of them before any allreduce is local too.
+        # Values computed from these gradients are local too, until an allreduce.
+        follow_if(summing_optimizers)
         return gradients
 
     return tf.autograph.experimental.do_not_convert(tagging)  # type: ignore[no-any-return]

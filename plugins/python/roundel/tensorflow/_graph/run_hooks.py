@@ -55,7 +55,7 @@ class _Counter:
         last = last_op() if in_v1_graph() else None
         self._variable = hidden_variable(lambda: tf.constant(0, tf.int64))
         increment = self._variable.assign_add(1, read_value=False)
-        if last is not None:  # There, only what a result needs is run.
+        if last is not None:  # A v1 graph runs only the ops that a result depends on.
             add_control_input(last, increment)
 
     def reset(self) -> None:

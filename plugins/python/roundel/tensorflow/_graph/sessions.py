@@ -44,7 +44,7 @@ def _marks_of(graph: tf.Graph | None) -> _Marks:
 def _elements(graph: tf.Graph, given: object) -> Iterator[Tensor | tf.Operation]:
     """Yields the tensors and ops for a run's fetches, or for the keys of its feeds."""
     for item in tf.nest.flatten(given, expand_composites=False):
-        # Sessions take more kinds than graphs do, and explain a wrong one better.
+        # Skip what the graph rejects: a Session accepts more types, and has clearer errors.
         with contextlib.suppress(TypeError, ValueError, KeyError):
             yield graph.as_graph_element(item.values if type(item) is tf.IndexedSlices else item)
 

@@ -67,7 +67,8 @@ def _obstacle(gpus: Sequence[tf.config.PhysicalDevice], in_v1_graph: bool) -> st
     if _ranks_share_a_gpu():
         return "this host has more ranks than GPUs"
     load_packaged_nccl()
-    if in_v1_graph:  # Its Session chooses the GPU, and any further question would claim one first.
+    # The Session chooses the GPU. Asking TensorFlow about GPUs here would claim one before that.
+    if in_v1_graph:
         return ""
     if len(tf.config.list_logical_devices("GPU")) > 1:
         return "this rank sees several GPUs: call tf.config.set_visible_devices"

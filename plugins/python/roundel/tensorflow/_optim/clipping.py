@@ -64,7 +64,8 @@ def _remembering(clip: Function, first: str) -> Function:
         for index, output in enumerate(outputs):
             if isinstance(output, tf.Tensor | tf.IndexedSlices):
                 output._roundel_clip = call, index
-                setattr(carrier_of(output), _MARK, True)  # Only this goes through a function.
+                # Of the two attributes, only this one follows the tensor through a function call.
+                setattr(carrier_of(output), _MARK, True)
         return result
 
     return remembering

@@ -48,7 +48,8 @@ def _fused_like(optimizer: Optimizer, shard: TensorFlowShard) -> FusedOptimizer:
             return sparse.Adadelta(rho=float(settings["rho"]), eps=eps)
         if kind == "Adagrad":
             initial = settings["initial_accumulator_value"]
-            if hasattr(optimizer, "get_slot"):  # Only the legacy one adds it after the root.
+            # Only the legacy Adagrad adds epsilon after taking the square root.
+            if hasattr(optimizer, "get_slot"):
                 return sparse.Adagrad(initial_accumulator_value=initial, eps=eps)
             return sparse.Adagrad(initial_accumulator_value=initial + eps, eps=0)
         if kind == "Ftrl" and settings["learning_rate_power"] == -0.5:

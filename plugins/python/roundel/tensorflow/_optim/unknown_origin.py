@@ -44,7 +44,8 @@ class UnknownOriginCheck:
         self._given_totals: set[int] = set()
         """The variables that have been stepped with a total, which the program may have kept."""
         summing_optimizers.add(self)
-        report_reads(self)  # Or a variable's value would seem to come from outside TensorFlow.
+        # Without this, a variable's value would seem to come from outside TensorFlow.
+        report_reads(self)
 
     def note(self, sizes: Sizes, ranks: Ranks) -> None:
         if ranks == self._policy.ranks:

@@ -16,7 +16,8 @@ def _factors(pooling: _Pooling, weights: Tensor, bags: Tensor, count: Tensor) ->
     is_mean = pooling == _Pooling.mean
     totals = tf.math.unsorted_segment_sum(terms if is_mean else tf.square(terms), bags, count)
     is_zero = tf.equal(totals, 0)
-    totals = tf.where(is_zero, tf.ones_like(totals), totals)  # Or the gradient would be NaN.
+    # Dividing by zero would make the gradient NaN, even where the result is not used.
+    totals = tf.where(is_zero, tf.ones_like(totals), totals)
     factors = tf.math.reciprocal(totals) if is_mean else tf.math.rsqrt(totals)
     return tf.where(is_zero, 0.0, tf.cast(factors, tf.float32))
 

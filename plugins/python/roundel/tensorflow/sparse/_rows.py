@@ -46,7 +46,9 @@ def export(var: Variable) -> tuple[Tensor, Tensor]:
     if not shard.is_external:
         return _pair(shard, shard.native.local_rows(array))
     own = shard.own_ids
-    with shard.updating():  # With their keys, these rows do not pass for the whole table.
+    # Reading the shard is safe here: with their keys, its rows cannot be mistaken for the whole
+    # table.
+    with shard.updating():
         return tf.range(own.start, own.stop, own.step, tf.int64), tf.identity(var)
 
 

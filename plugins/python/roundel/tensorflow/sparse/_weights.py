@@ -35,7 +35,7 @@ class OwnRows(np.lib.mixins.NDArrayOperatorsMixin):
     __array__ = __getitem__ = __reduce_ex__ = tolist = _refuse
 
     def copy(self, _memo: object = None) -> "OwnRows":
-        return self  # Nothing changes it.
+        return self  # It is immutable, so it needs no copy.
 
     __copy__ = __deepcopy__ = copy
 

@@ -64,7 +64,7 @@ def _watch_record_stream() -> None:
     @functools.wraps(original)
     def record_stream(tensor: Tensor, s: torch.cuda.Stream) -> None:
         original(tensor, s)
-        # Sparse tensors and those of a tracer have no storage to ask.
+        # Sparse tensors and a tracer's tensors have no storage whose address could be looked up.
         if type(tensor) is Tensor:
             with contextlib.suppress(RuntimeError, KeyError):
                 _by_address[tensor.untyped_storage().data_ptr()].streams.add(s)

@@ -40,7 +40,8 @@ def densify_for_momentum(optimizer: Optimizer) -> None:
     for parameter, grad in replaced:
         parameter.grad = grad.to_dense()
         state = optimizer.state.get(parameter, {})
-        if state.get("momentum_buffer") is not None:  # A checkpoint's may be sparse.
+        # A buffer loaded from a checkpoint may be sparse.
+        if state.get("momentum_buffer") is not None:
             state["momentum_buffer"] = state["momentum_buffer"].to_dense()
 
 

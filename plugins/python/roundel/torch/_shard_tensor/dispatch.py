@@ -121,7 +121,7 @@ def flat(values: Sequence[object]) -> list[object]:
 
 
 def _shard_among(values: Sequence[object]) -> ShardTensor | None:
-    """Prefers one that is no gauge's."""
+    """Returns the first ShardTensor, preferring one that does not belong to a gauge."""
     found = [value for value in flat(values) if isinstance(value, ShardTensor)]
     return next((x for x in found if x.part.role != "gauge"), found[0] if found else None)
 

@@ -82,7 +82,8 @@ def _gauge_for(self: ShardTensor, kind: str, order: float) -> Tensor:
     if self.dtype is torch.bool:  # As in a search for overflows.
         return self
     if not self.part.layout.is_fused:
-        return torch.zeros_like(self)  # The weight's gradient answers for the whole table.
+        # The weight's gradient already gives the whole table's result.
+        return torch.zeros_like(self)
     is_sum_of_squares = kind == "sum" and _is_squared(self.part.edits)
     if not (is_sum_of_squares or (kind in NORMS and order == 2) or kind in ("any", "all")):
         raise ValueError(

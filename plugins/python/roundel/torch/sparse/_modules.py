@@ -232,7 +232,8 @@ class Table(nn.Module):
         super().__setattr__(name, value)
 
     def _apply(self: _T, *args: Any, **kwargs: Any) -> _T:
-        with as_ordinary_tensors():  # A move to another device is no write.
+        # Moving to another device must not count as a write to the table.
+        with as_ordinary_tensors():
             super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
         return self
 
