@@ -77,10 +77,10 @@ def _total(*tensors: Tensor) -> list[Tensor]:
 
 def _total_in(layer: Layer, *tensors: Tensor) -> list[Tensor]:
     """Sums the tensors over the ranks, and fails on all if they are in different layers."""
-    powers = [[mark**power for mark in _layer_ids(layer)] for power in range(3)]
+    powers = [[layer_id**power for layer_id in _layer_ids(layer)] for power in range(3)]
     sums, *totals = _total(tf.constant(powers, tf.int64), *tensors)
-    count, marks, squares = tf.unstack(sums)
-    agree = tf.reduce_any(tf.equal(count * squares, marks * marks))
+    count, ids, squares = tf.unstack(sums)
+    agree = tf.reduce_any(tf.equal(count * squares, ids * ids))
     with tf.control_dependencies([require(agree, _DIFFERENT_LAYERS.format(layer.name))]):
         return list(map(tf.identity, totals))
 

@@ -178,7 +178,7 @@ def _frozen_state(layer: Layer) -> list[object]:
     return [width, *map(_listed, _constants(layer))]
 
 
-def _marks(layer: Layer) -> list[Tensor | list[float]]:
+def _traced_objects(layer: Layer) -> list[Tensor | list[float]]:
     """Returns the objects that show that a graph contains a trace of the layer."""
     is_lookup = hasattr(layer, "lookup_table")
     return [layer.lookup_table.resource_handle] if is_lookup else _constants(layer)
@@ -193,9 +193,9 @@ def _mapped_in_datasets() -> list[object]:
     return captured + [op.get_attr("boundaries") for op in ops]
 
 
-def _holds(mapped: Sequence[object], marks: Sequence[object]) -> bool:
+def _holds(mapped: Sequence[object], objects: Sequence[object]) -> bool:
     lists = [each for each in mapped if isinstance(each, list)]
-    return any(m in lists if isinstance(m, list) else any(m is x for x in mapped) for m in marks)
+    return any(o in lists if isinstance(o, list) else any(o is x for x in mapped) for o in objects)
 
 
 @contextlib.contextmanager
@@ -204,14 +204,18 @@ def mirroring(layers: Sequence[Layer], root_rank: int, ranks: Ranks) -> Iterator
     saved = pickle.loads(
         broadcast_bytes(lambda: pickle.dumps(capture(layers)), root_rank, "roundel.layers", ranks)
     )
-    before = [(each, _frozen_state(each), _marks(each)) for each in filter(_kind_of, layers)]
+    before = [
+        (each, _frozen_state(each), _traced_objects(each)) for each in filter(_kind_of, layers)
+    ]
     with loading(layers, saved):
         yield
     if not saved:
         return
-    changed = [(layer, marks) for layer, state, marks in before if _frozen_state(layer) != state]
+    changed = [
+        (layer, objects) for layer, state, objects in before if _frozen_state(layer) != state
+    ]
     mapped = _mapped_in_datasets() if changed else []
-    stale = next((layer.name for layer, marks in changed if _holds(mapped, marks)), "")
+    stale = next((layer.name for layer, objects in changed if _holds(mapped, objects)), "")
     for rank, name in _native.exchange(stale.encode(), "roundel.mapped", members_of(ranks)).items():
         if name:
             raise ValueError(_MAPPED_BEFORE.format(name.decode(), root_rank, rank))

@@ -17,7 +17,7 @@ from roundel.tensorflow._types import Tensor, Variable
 Action: TypeAlias = Callable[[], object]
 
 
-class _Marks:
+class _SessionHooks:
     """The actions of one v1 graph. A run takes those of the ops that it needs."""
 
     def __init__(self) -> None:
@@ -37,8 +37,8 @@ class _Marks:
         return self.by_fetch[fetch]
 
 
-def _marks_of(graph: tf.Graph | None) -> _Marks:
-    return getattr(graph, "_roundel_marks", None) or _Marks()
+def _hooks_of(graph: tf.Graph | None) -> _SessionHooks:
+    return getattr(graph, "_roundel_session_hooks", None) or _SessionHooks()
 
 
 def _elements(graph: tf.Graph, given: object) -> Iterator[Tensor | tf.Operation]:
@@ -70,33 +70,33 @@ def mark(moment: str, action: Action, op: tf.Operation | None = None) -> None:
 
     Without an op, an "after" belongs to the last one made, and a "before" to the next "after".
     """
-    marks: _Marks = note_on(function_graph(), "_roundel_marks", _Marks())
+    hooks: _SessionHooks = note_on(function_graph(), "_roundel_session_hooks", _SessionHooks())
     actions = [(moment, action)]
     if op is None:
-        marks.waiting += actions
+        hooks.waiting += actions
         if moment != "after" or (op := last_op()) is None:
             return
-        actions, marks.waiting = marks.waiting, []
+        actions, hooks.waiting = hooks.waiting, []
     if op.graph.building_function:  # The op that runs this branch will need what it captures.
         with tf.init_scope():
             marker = tf.constant(0)
         capture(op.graph, marker)
         op = marker.op
-    marks.actions.setdefault(op, []).extend(actions)
-    marks.by_fetch.clear()
+    hooks.actions.setdefault(op, []).extend(actions)
+    hooks.by_fetch.clear()
 
 
 def _run(
     session: tf.compat.v1.Session, fetches: object, fed: Iterable[object], run: Action
 ) -> object:
-    marks: _Marks | None = getattr(session.graph, "_roundel_marks", None)
-    if marks is None:
+    hooks: _SessionHooks | None = getattr(session.graph, "_roundel_session_hooks", None)
+    if hooks is None:
         return run()
-    effects = [marks.effects_of(getattr(e, "op", e)) for e in _elements(session.graph, fetches)]
+    effects = [hooks.effects_of(getattr(e, "op", e)) for e in _elements(session.graph, fetches)]
     needed = set().union(*(ops for ops, _ in effects))
-    actions = [pair for op, own in marks.actions.items() if op in needed for pair in own]
+    actions = [pair for op, own in hooks.actions.items() if op in needed for pair in own]
     if actions:
-        marks.session, marks.fed = weakref.ref(session), list(fed)
+        hooks.session, hooks.fed = weakref.ref(session), list(fed)
 
     def act(wanted: str) -> None:
         for action in [action for moment, action in actions if moment == wanted]:
@@ -141,13 +141,13 @@ def _acting_callables(make: Function) -> Function:
 def _acting_close(close: Function) -> Function:
     @functools.wraps(close)
     def act_and_close(session: tf.compat.v1.Session) -> None:
-        marks = _marks_of(session.graph)
+        hooks = _hooks_of(session.graph)
         try:
-            for action in marks.at_close if marks.session() is session else ():
+            for action in hooks.at_close if hooks.session() is session else ():
                 action()
         finally:
-            if marks.session() is session:
-                marks.session = lambda: None
+            if hooks.session() is session:
+                hooks.session = lambda: None
             close(session)
 
     return act_and_close
@@ -158,12 +158,12 @@ wrap_sessions(_acting_run, _acting_callables, _acting_close)
 
 def before_close(graph: tf.Graph, action: Action) -> None:
     """Takes the action before the Session of `session_of` closes, and loses its variables."""
-    note_on(graph, "_roundel_marks", _Marks()).at_close.append(action)
+    note_on(graph, "_roundel_session_hooks", _SessionHooks()).at_close.append(action)
 
 
 def fed_tensors(graph: tf.Graph | None) -> Iterator[Tensor]:
     """Yields the tensors that a Session's current run of the graph is fed."""
-    return _elements(graph, _marks_of(graph).fed)
+    return _elements(graph, _hooks_of(graph).fed)
 
 
 def session_of(variable: Variable) -> tf.compat.v1.Session | None:
@@ -171,4 +171,4 @@ def session_of(variable: Variable) -> tf.compat.v1.Session | None:
     handle = getattr(variable, "handle", None)
     if handle is not None and not tf.is_symbolic_tensor(handle):
         return None
-    return _marks_of(variable.graph).session()
+    return _hooks_of(variable.graph).session()

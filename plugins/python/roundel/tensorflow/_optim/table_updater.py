@@ -66,7 +66,7 @@ def _fused_like(optimizer: Optimizer, shard: TensorFlowShard) -> FusedOptimizer:
     )
 
 
-def equip(shard: TensorFlowShard, optimizer: Optimizer) -> None:
+def ensure_fused_optimizer(shard: TensorFlowShard, optimizer: Optimizer) -> None:
     """Gives a dynamic table that has no fused optimizer one with this optimizer's settings."""
     inner = innermost(optimizer)
     if not shard.follows or (shard.followed and shard.followed() is inner):
@@ -217,7 +217,7 @@ class TableUpdater:
         self._policy.require_fit_for_tables(shard.name)
         _require_support(optimizer, shard)
         _require_one_wrapper(optimizer, shard)
-        equip(shard, optimizer)
+        ensure_fused_optimizer(shard, optimizer)
         shard.start_alone = functools.partial(_start_alone, weakref.ref(optimizer), shard.variable)
 
     def _update(

@@ -25,7 +25,7 @@ from roundel.common._types import StrPath
 from roundel.common._variables import name_of, variables_of
 from roundel.tensorflow._dlpack import from_capsule, to_capsule
 from roundel.tensorflow._errors import as_op_errors
-from roundel.tensorflow._optim.table_updater import equip
+from roundel.tensorflow._optim.table_updater import ensure_fused_optimizer
 from roundel.tensorflow._shard import TensorFlowShard, plain_of, read_rows, shard_of, write_rows
 from roundel.tensorflow._types import Optimizer, Tensor, Variable
 from roundel.tensorflow.sparse._fit import gathered
@@ -270,7 +270,7 @@ def _load(path: StrPath, variables: VariableSource, optimizer: Optimizers) -> di
             kind, settings = notes["followed"][name]
             shard.follow(getattr(sparse, kind)(**settings))
         elif len(groups) == 1 and checkpoint.state_names(name):
-            equip(shard, optimizers[-1])
+            ensure_fused_optimizer(shard, optimizers[-1])
     with as_op_errors():
         checkpoint.load(
             [_saved_table(*item, optimizers) for item in shards.items()], bool(optimizers)
