@@ -55,7 +55,8 @@ def test_no_folders_import_each_other(package):
 
 def test_only_compat_modules_reach_into_the_frameworks_private_modules():
     private = re.compile(
-        r"\b(torch|jax)(\.\w+)*\._[a-zA-Z]|\btensorflow\.(python|compiler)\b|tf\.__internal__"
+        r"\b(torch|jax|threading|multiprocessing)(\.\w+)*\._[a-zA-Z]"
+        r"|\btensorflow\.(python|compiler)\b|tf\.__internal__"
         r"|\bfrom (torch|jax)[\w.]* import _|\.src\."
     )
     found = [

@@ -288,6 +288,11 @@ def test_methods_that_roundel_overrides(base, name):
     assert hasattr(base, name)
 
 
+@pytest.mark.parametrize("name", ["_set_group_name", "_set_group_desc"])
+def test_newer_methods_that_roundel_overrides(name):
+    assert hasattr(dist.ProcessGroup, name) or torch.__version__ < "2.5"
+
+
 def test_default_store(tmp_path):
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:

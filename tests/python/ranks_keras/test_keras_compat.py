@@ -217,6 +217,11 @@ def test_a_class_uses_the_name(kind, name):
     assert f"self.{name}" in source_of(kind)
 
 
+@only_if(keras.backend.backend() == "jax")
+def test_jax_state_sync(model):
+    assert callable(_compat.jax_state_sync_of(model))
+
+
 def test_default_hooks():
     assert _compat.is_default_hook(keras.callbacks.Callback().on_train_batch_end)
 

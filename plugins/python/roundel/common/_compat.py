@@ -1,8 +1,23 @@
-"""The private APIs that the shared layer uses for a rank's workers. It imports no framework."""
+"""Every private API that the shared layer uses. It imports no framework.
 
+test_python_compat.py has a test for each of Python's, and ranks/test_compat.py for PyTorch's.
+"""
+
+import contextlib
 import multiprocessing.spawn
 import sys
+import threading
 from collections.abc import Callable
+
+
+def before_threads_are_joined(call: Callable[[], None]) -> None:
+    """Runs `call` at exit, before Python waits for the program's threads and children.
+
+    Those may never end, and atexit's handlers run only after them. concurrent.futures uses the same
+    hook. Nothing is registered if Python is exiting already.
+    """
+    with contextlib.suppress(RuntimeError):
+        threading._register_atexit(call)  # type: ignore[attr-defined]
 
 
 def send_to_workers(value: object) -> None:

@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from roundel import _native
+from roundel.common._compat import before_threads_are_joined
 from roundel.common._process_sets import (
     ProcessSet,
     add_process_set,
@@ -264,7 +265,4 @@ def is_homogeneous() -> bool:
 
 # The engine must stop before the interpreter frees the tensors that it works on.
 atexit.register(_shut_down_at_exit)
-# Before atexit, Python waits for the program's threads and children, which may never end. This
-# private hook runs earlier; concurrent.futures uses it too. It raises if Python is exiting already.
-with contextlib.suppress(RuntimeError):
-    threading._register_atexit(_shut_down_if_raised)  # type: ignore[attr-defined]
+before_threads_are_joined(_shut_down_if_raised)

@@ -153,6 +153,8 @@ resources_used_by = auto_control_deps_utils.get_read_write_resource_inputs
 """Returns the handles that an op only reads, and those that it may write."""
 enclosing_graph = operator.attrgetter("outer_graph")
 """The graph in which a function, a cond or a loop is being traced."""
+graph_of_placeholders = operator.attrgetter("context_graph")
+"""The graph being traced, from the context that a TraceType's `placeholder_value` gets."""
 captured_inputs = operator.attrgetter("internal_captures")
 """The last of a function's inputs, which stand for what it has captured."""
 v1_control_flow_of_op = operator.attrgetter("_control_flow_context")

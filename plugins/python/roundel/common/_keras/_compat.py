@@ -379,6 +379,11 @@ def has_keras_2_training_state(model: Model) -> bool:
     return hasattr(model, "_training_state")
 
 
+def jax_state_sync_of(model: object) -> Function | None:
+    """The method that writes the values in `fit` to the variables. Only JAX's models have it."""
+    return getattr(model, "state_sync", None) or getattr(model, "jax_state_sync", None)
+
+
 def stacks_batches_on_jax() -> bool:
     """Whether the batches of one `steps_per_execution` come as one item."""
     return hasattr(sys.modules.get(f"{DATA_ADAPTERS}.data_adapter_utils"), "PartialBatchList")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from roundel.common._keras._compat import FLATTEN_LAYERS, layers_in_module
+from roundel.common._keras._compat import FLATTEN_LAYERS, jax_state_sync_of, layers_in_module
 from roundel.common._variables import anchor_of, key_of, name_of
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ def layers_behind(variables: list[Variable], only_trainable: bool = False) -> li
 
 def attach_variables(model: object) -> None:
     """Writes JAX's current values to the variables. During an epoch, only `fit` has them."""
-    if sync := getattr(model, "state_sync", None) or getattr(model, "jax_state_sync", None):
+    if sync := jax_state_sync_of(model):
         sync()
 
 

@@ -9,7 +9,13 @@ import tensorflow as tf
 from roundel import _native
 from roundel.common._keras._compat import STORED_VALUE
 from roundel.common._types import Function
-from roundel.tensorflow._compat import ResourceVariable, could_possibly_record, slot_key_of
+from roundel.tensorflow._compat import (
+    ResourceVariable,
+    capture,
+    could_possibly_record,
+    graph_of_placeholders,
+    slot_key_of,
+)
 from roundel.tensorflow._dlpack import to_capsule
 from roundel.tensorflow._graph.reads import read_in_python
 from roundel.tensorflow._graph.run_hooks import at_each_run
@@ -42,9 +48,9 @@ class _ByIdentity(tf.types.experimental.TraceType):
     def most_specific_common_supertype(self, others: Sequence[object]) -> "_ByIdentity | None":
         return self if all(self == other for other in others) else None
 
-    def placeholder_value(self, placeholder_context: Any) -> Variable:
+    def placeholder_value(self, placeholder_context: object) -> Variable:
         for handle in self._handles:
-            placeholder_context.context_graph.capture(handle)
+            capture(graph_of_placeholders(placeholder_context), handle)
         return self._variable
 
     def to_tensors(self, value: Variable) -> list[Tensor]:
