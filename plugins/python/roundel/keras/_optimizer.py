@@ -138,6 +138,9 @@ def load_model(
 
     Returns:
         The model.
+
+    Raises:
+        TypeError: `compression` is not a compressor.
     """
     objects = {kind.__name__: kind for kind in custom_optimizers or ()}
     model = keras.models.load_model(filepath, custom_objects={**objects, **(custom_objects or {})})

@@ -89,6 +89,10 @@ class ShardedEmbedding(keras.layers.Layer):
 
         Returns:
             A row for each id, or with a `combiner` for each row of ids.
+
+        Raises:
+            ValueError: There are `weights` but no `combiner`.
+            tf.errors.InvalidArgumentError: An id is out of range on any rank.
         """
         is_training = self.trainable and training
         rows = backend.look_up(

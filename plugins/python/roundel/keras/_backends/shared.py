@@ -221,6 +221,9 @@ def extended(
 
         Returns:
             The last rank to join.
+
+        Raises:
+            HorovodInternalError: The ranks disagree, or one has failed.
         """
         last: int = adapter.join()
         return last

@@ -93,6 +93,9 @@ class _Distributed(tf.GradientTape):
 
         Returns:
             Two lists of (source, gradient): one for the local sources, and one for the others.
+
+        Raises:
+            tf.errors.FailedPreconditionError: The ranks disagree, or their variables have drifted.
         """
         gradients = tf.nest.flatten(self.gradient(target, sources, *args, **kwargs))
         pairs = list(zip(tf.nest.flatten(sources), gradients, strict=True))

@@ -91,6 +91,9 @@ class _Distributed:
 
         Args:
             passes: How many backward passes a step has. All but the last stay local.
+
+        Raises:
+            ValueError: `passes` is not an integer from 1 up.
         """
         self._roundel.policy.passes = checked_passes(passes)
 

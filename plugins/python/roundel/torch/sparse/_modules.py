@@ -173,6 +173,9 @@ class Table(nn.Module):
 
         Returns:
             All keys in ascending order, and their rows.
+
+        Raises:
+            HorovodInternalError: The ranks disagree, or one has failed.
         """
         return _pair(_native.sparse.gather(self._shard.native, self._shard.own_rows()))
 
