@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from roundel import _native
+from roundel.common._compat import before_threads_are_joined
 from roundel.common._process_sets import (
     ProcessSet,
     add_process_set,
@@ -52,7 +53,7 @@ def _take_parents_place() -> bool:
     """A rank's child process, such as a data loader's worker, has the place of that rank."""
     if place := _native.parent_place():
         _place.update(place)
-        if not registry.sets:  # A forked child has the rank's.
+        if not registry.sets:  # A forked child has inherited the rank's process sets.
             registry.start(place["rank"], place["size"])
     return bool(place)
 
@@ -151,7 +152,8 @@ def start(
         os.environ.update(_native.variables_for_children())
         prepare_workers()
         settings.world_size = os.environ.get("WORLD_SIZE")
-        if multiprocessing.parent_process() is not None:  # If it was forked, it skips atexit.
+        # A process that multiprocessing has forked exits without running atexit's handlers.
+        if multiprocessing.parent_process() is not None:
             multiprocessing.util.Finalize(None, _shut_down_at_exit, exitpriority=0)
         if (mpi := sys.modules.get("mpi4py.MPI")) is not None and mpi.Is_initialized():
             _shut_down_in_finalize(mpi)
@@ -263,7 +265,4 @@ def is_homogeneous() -> bool:
 
 # The engine must stop before the interpreter frees the tensors that it works on.
 atexit.register(_shut_down_at_exit)
-# Before atexit, Python waits for the program's threads and children, which may never end. This
-# private hook runs earlier; concurrent.futures uses it too. It raises if Python is exiting already.
-with contextlib.suppress(RuntimeError):
-    threading._register_atexit(_shut_down_if_raised)  # type: ignore[attr-defined]
+before_threads_are_joined(_shut_down_if_raised)

@@ -49,7 +49,8 @@ def _fused_like(optimizer: Optimizer, shard: TensorFlowShard) -> FusedOptimizer:
             return sparse.Adadelta(rho=float(settings["rho"]), eps=eps)
         if kind == "Adagrad":
             initial = settings["initial_accumulator_value"]
-            if hasattr(optimizer, "get_slot"):  # Only the legacy one adds it after the root.
+            # Only the legacy Adagrad adds epsilon after taking the square root.
+            if hasattr(optimizer, "get_slot"):
                 return sparse.Adagrad(initial_accumulator_value=initial, eps=eps)
             return sparse.Adagrad(initial_accumulator_value=initial + eps, eps=0)
         if kind == "Ftrl" and settings["learning_rate_power"] == -0.5:
@@ -66,7 +67,7 @@ def _fused_like(optimizer: Optimizer, shard: TensorFlowShard) -> FusedOptimizer:
     )
 
 
-def equip(shard: TensorFlowShard, optimizer: Optimizer) -> None:
+def ensure_fused_optimizer(shard: TensorFlowShard, optimizer: Optimizer) -> None:
     """Gives a dynamic table that has no fused optimizer one with this optimizer's settings."""
     inner = innermost(optimizer)
     if not shard.follows or (shard.followed and shard.followed() is inner):
@@ -219,7 +220,7 @@ class TableUpdater:
         self._policy.require_fit_for_tables(shard.name)
         _require_support(optimizer, shard)
         _require_one_wrapper(optimizer, shard)
-        equip(shard, optimizer)
+        ensure_fused_optimizer(shard, optimizer)
         shard.start_alone = functools.partial(_start_alone, weakref.ref(optimizer), shard.variable)
 
     def _update(

@@ -173,6 +173,9 @@ class Table(nn.Module):
 
         Returns:
             All keys in ascending order, and their rows.
+
+        Raises:
+            HorovodInternalError: The ranks disagree, or one has failed.
         """
         return _pair(_native.sparse.gather(self._shard.native, self._shard.own_rows()))
 
@@ -232,7 +235,8 @@ class Table(nn.Module):
         super().__setattr__(name, value)
 
     def _apply(self: _T, *args: Any, **kwargs: Any) -> _T:
-        with as_ordinary_tensors():  # A move to another device is no write.
+        # Moving to another device must not count as a write to the table.
+        with as_ordinary_tensors():
             super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
         return self
 
@@ -249,7 +253,7 @@ class Table(nn.Module):
         self,
         state: StateDict,
         prefix: str,
-        metadata: Any,
+        metadata: dict[str, object],
         strict: bool,
         missing: list[str],
         *problems: Any,
