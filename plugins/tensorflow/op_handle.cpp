@@ -13,7 +13,7 @@ using Name = std::tuple<std::string, std::vector<std::int32_t>, Kind>;
 
 constexpr std::size_t kFewestNamesToSweep = 1024;
 
-struct Table {
+struct HandleRegistry {
   std::mutex mutex;
   std::int64_t issued = 0;
   std::map<std::vector<std::int32_t>, std::int64_t> unnamed_by_ranks;
@@ -33,8 +33,8 @@ struct Table {
 };
 
 // Never destroyed, since TensorFlow drops tensors until the process ends.
-Table& table() {
-  static auto& instance = *new Table;
+HandleRegistry& table() {
+  static auto& instance = *new HandleRegistry;
   return instance;
 }
 

@@ -66,3 +66,7 @@ def test_only_compat_modules_reach_into_the_frameworks_private_modules():
         if path.name != "_compat.py" and private.search(re.sub(r"roundel[\w.]*", "", line))
     ]
     assert not found
+
+
+def test_real_types_are_the_rule():
+    assert sum(len(re.findall(r"\bAny\b", path.read_text())) for path in MODULES.values()) < 400

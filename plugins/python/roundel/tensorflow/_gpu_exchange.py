@@ -22,7 +22,7 @@ PREFIX = "roundel.sparse."
 _WIRE = {UNCOMPRESSED: tf.float32, AS_FLOAT16: tf.float16, AS_BFLOAT16: tf.bfloat16}
 
 
-class Table(Protocol):
+class GpuShard(Protocol):
     rows: int | None
     width: int
     is_mirrored: bool
@@ -30,7 +30,7 @@ class Table(Protocol):
     def rows_at(self, positions: Tensor) -> Tensor: ...
 
 
-T = TypeVar("T", bound=Table)
+T = TypeVar("T", bound=GpuShard)
 
 
 def _alltoall(name: str, tensor: Tensor, splits: Tensor) -> list[Tensor]:

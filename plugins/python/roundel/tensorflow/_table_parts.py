@@ -23,13 +23,13 @@ _OPAQUE = ("Roundel", "__", "Stateful", "Stateless", "PartitionedCall", "If", "W
 _unstepped: set[str] = set()
 
 
-class Part(NamedTuple):
+class ShardMark(NamedTuple):
     table: str
     kind: Literal["rows", "gradient", "statistic"]
     """A statistic, such as a norm, is reduced over the rows of a gradient."""
 
 
-def mark(tensor: Tensor, part: Part) -> None:
+def mark(tensor: Tensor, part: ShardMark) -> None:
     setattr(tensor, PART_OF, part)
     if part.kind == "gradient":
         _unstepped.add(part.table)
@@ -48,9 +48,9 @@ def carrier_of(value: object) -> Tensor:
     return value.indices if isinstance(value, tf.IndexedSlices) else value
 
 
-def part_of(value: object) -> Part | None:
+def part_of(value: object) -> ShardMark | None:
     part = mark_behind(outside(carrier_of(value)), PART_OF)
-    return part if isinstance(part, Part) else None
+    return part if isinstance(part, ShardMark) else None
 
 
 def part_message(table: str) -> str:
@@ -109,7 +109,7 @@ def _hand_on(kind: str, attrs: Sequence[Any], inputs: Sequence[Tensor], result: 
     is_number = result.shape.rank == 0
     reduces_rows = kind in _REDUCTIONS and _is_along_rows(*inputs)
     if part.kind == "gradient" and (is_number or reduces_rows):
-        part = Part(part.table, "statistic")
+        part = ShardMark(part.table, "statistic")
     if not (part.kind == "rows" and is_number):  # It may be a penalty, which has its own error.
         setattr(result, PART_OF, part)
 

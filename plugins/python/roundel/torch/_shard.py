@@ -40,7 +40,7 @@ from roundel.torch._shard_tensor.stepping import cover_shards, cover_weight, exp
 from roundel.torch._shard_tensor.tensor import (
     SAVE_REMEDY,
     Layout,
-    Part,
+    ShardInfo,
     ShardTensor,
     covered,
     edits_of,
@@ -264,9 +264,9 @@ class TorchShard(Shard):
         self.gauge.grad, self._reading, self._is_in_backward = gradient, reading, False
         start = object()  # Keeps a copy of an earlier gradient from matching this gauge.
         if not self.is_seen_whole:
-            covered(gradient, Part(self._layout, "gauge", None, [start]))
+            covered(gradient, ShardInfo(self._layout, "gauge", None, [start]))
         if self.is_covered and (own := self.weight.grad) is not None:
-            covered(own, Part(self._layout, "other", self._layout.rows, [start]))
+            covered(own, ShardInfo(self._layout, "other", self._layout.rows, [start]))
 
     def read(self, positions: Capsule) -> Capsule:
         if not self.is_on_gpu:

@@ -63,15 +63,15 @@ Path python_prefix() {
   return is_usual ? site.parent_path().parent_path().parent_path() : site;
 }
 
-struct Place {
+struct SearchFolder {
   /// A folder of libraries, or a prefix that has one.
   Path folder;
   std::string reason;
 };
 
 // A site's MPI knows its network, so one that the user has loaded comes before pip's.
-std::vector<Place> places_to_search() {
-  std::vector<Place> places;
+std::vector<SearchFolder> places_to_search() {
+  std::vector<SearchFolder> places;
   if (const Path mpiexec = variable("ROUNDEL_MPIEXEC"); mpiexec.is_absolute()) {
     places.push_back({mpiexec.parent_path().parent_path(), "ROUNDEL_MPIEXEC is its launcher"});
   }

@@ -24,7 +24,7 @@ _NEEDS_STATE_DIR = (
 _numbers = itertools.count()
 
 
-class Part(Protocol):
+class Restorable(Protocol):
     """Objects that are restored in place, since the program holds on to them."""
 
     def capture(self) -> object: ...
@@ -46,11 +46,11 @@ class Tables(NamedTuple):
 class Contents(NamedTuple):
     values: list[str]
     """The attributes that are replaced by copies."""
-    parts: dict[str, Part]
+    parts: dict[str, Restorable]
     tables: Tables | None = None
     per_rank: Mapping[str, RankPart] = {}
     """Each rank saves its own, and `sync` leaves them alone."""
-    implied: Mapping[str, Part] = {}
+    implied: Mapping[str, Restorable] = {}
     """Parts that the program did not pass to the state itself. A commit may lack them."""
 
 

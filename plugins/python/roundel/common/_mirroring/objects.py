@@ -7,12 +7,17 @@ from typing import Any
 
 from roundel.common._mirroring import attributes, per_rank
 from roundel.common._mirroring.nested import METHODS, is_record
-from roundel.common._mirroring.own_entries import Place, keeping_own, own_place, shared_entries
+from roundel.common._mirroring.own_entries import (
+    RankNumbers,
+    keeping_own,
+    own_place,
+    shared_entries,
+)
 from roundel.common._mirroring.per_rank import Accessors, RankPart
 from roundel.common._objects import broadcast_object
 from roundel.common._process_sets import ProcessSet
 
-_Saved = tuple[dict[Any, object], dict[Any, Any], Place]
+_Saved = tuple[dict[Any, object], dict[Any, Any], RankNumbers]
 
 
 def _places(collection: object) -> object:

@@ -30,14 +30,14 @@ _MOST_SETTINGS = 256
 """The keys of a larger dict are no names: a vocabulary may well hold the word "device"."""
 
 
-class Place(NamedTuple):
+class RankNumbers(NamedTuple):
     rank: int
     local_rank: int
     cross_rank: int
 
 
-def own_place() -> Place:
-    return Place(_native.rank(), _native.local_rank(), _native.cross_rank())
+def own_place() -> RankNumbers:
+    return RankNumbers(_native.rank(), _native.local_rank(), _native.cross_rank())
 
 
 def _length(value: object) -> int:
@@ -66,7 +66,7 @@ def shared_entries(owner: object) -> dict[Any, object]:
     return {k: v for k, v in attributes.entries_of(owner).items() if not _is_own(k, v)}
 
 
-def _is_made_of_rank(key: object, own: object, roots: object, root: Place) -> bool:
+def _is_made_of_rank(key: object, own: object, roots: object, root: RankNumbers) -> bool:
     """Whether the two differ just as the ranks' numbers do, as `seed + rank` or "logs/1" does."""
     pairs = {pair for pair in zip(own_place(), root, strict=True) if pair[0] != pair[1]}
     if isinstance(own, str | PurePath) and isinstance(roots, str | PurePath):
@@ -81,7 +81,9 @@ def _is_made_of_rank(key: object, own: object, roots: object, root: Place) -> bo
     return False
 
 
-def keeping_own(own: Mapping[Any, object], roots: Mapping[Any, Any], root: Place) -> dict[Any, Any]:
+def keeping_own(
+    own: Mapping[Any, object], roots: Mapping[Any, Any], root: RankNumbers
+) -> dict[Any, Any]:
     """Returns the root's entries, with this rank's in place of those that are its own."""
     # An entry with the same length as this rank's data, such as its labels, stays with the data.
     lengths = {_length(value) for key, value in own.items() if _is_data(key, value)}

@@ -12,7 +12,7 @@ from roundel.tensorflow._shard import shard_of
 from roundel.tensorflow._table_edits import UNEDITED, mark_unedited
 from roundel.tensorflow._table_parts import (
     PART_OF,
-    Part,
+    ShardMark,
     carrier_of,
     mark,
     part_message,
@@ -49,7 +49,7 @@ def _marking(differentiate: Function, position: int) -> Function:
                 mark_unedited(gradient)
                 parts = tf.nest.flatten(gradient, expand_composites=True)[:2]
                 for tensor in parts if shard.is_partial else ():
-                    mark(tensor, Part(shard.name, "gradient"))
+                    mark(tensor, ShardMark(shard.name, "gradient"))
         return gradients
 
     return tf.autograph.experimental.do_not_convert(marking)  # type: ignore[no-any-return]

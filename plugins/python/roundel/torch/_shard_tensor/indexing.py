@@ -15,7 +15,7 @@ from roundel.torch._ops.tensors import checksum
 from roundel.torch._shard_tensor.elementwise import own_part_of, run_elementwise
 from roundel.torch._shard_tensor.tensor import (
     Change,
-    Part,
+    ShardInfo,
     ShardTensor,
     covered,
     name_set,
@@ -81,7 +81,7 @@ def _read(self: ShardTensor, first: Any, rest: tuple[Any, ...]) -> object:
     # It can only be written to, as in weight.data[padding].zero_().
     id_ = range(part.layout.rows)[first]
     row = self[ids.index(id_)] if id_ in ids else self.new_zeros(self.shape[1:])
-    return covered(row[rest], Part(part.layout, "row", None))
+    return covered(row[rest], ShardInfo(part.layout, "row", None))
 
 
 def _write(self: ShardTensor, first: Any, rest: tuple[Any, ...], value: Any) -> object:
@@ -107,7 +107,7 @@ def _write(self: ShardTensor, first: Any, rest: tuple[Any, ...], value: Any) -> 
     return None
 
 
-def _ids_of(index: Any, part: Part) -> Tensor:
+def _ids_of(index: Any, part: ShardInfo) -> Tensor:
     """Returns the ids of the rows to write. All ranks must give the same."""
     name, rows = part.layout.name, part.layout.rows
     if isinstance(index, slice):

@@ -19,7 +19,7 @@ from roundel.torch._shard_tensor.reductions import REDUCTIONS, parse_reduction
 from roundel.torch._shard_tensor.tensor import (
     Layout,
     Owner,
-    Part,
+    ShardInfo,
     ShardParameter,
     ShardTensor,
     covered,
@@ -35,7 +35,7 @@ _exposed: list[tuple[weakref.ref[Tensor], type]] = []
 
 
 def cover_weight(shard: Owner, layout: Layout) -> None:
-    covered(shard.weight, Part(layout, "weight", layout.rows)).__class__ = ShardParameter
+    covered(shard.weight, ShardInfo(layout, "weight", layout.rows)).__class__ = ShardParameter
     _shards.add(shard)
 
 
@@ -53,7 +53,7 @@ def _combines_rows(self: Tensor, kind: str, args: tuple[Any, ...], kwargs: dict[
 class _Watched(Tensor):
     """A shard, or what is made of it, in the first step of an optimizer that is not PyTorch's."""
 
-    part: Part
+    part: ShardInfo
 
     @classmethod
     def __torch_function__(

@@ -54,7 +54,7 @@ class Squaring(Change):
     pass
 
 
-class Part(NamedTuple):
+class ShardInfo(NamedTuple):
     """What a ShardTensor stands for."""
 
     layout: Layout
@@ -79,7 +79,7 @@ class Part(NamedTuple):
 class ShardTensor(Tensor):
     """Its operations are in `dispatch`, which builds on this class."""
 
-    part: Part
+    part: ShardInfo
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<a shard of table {self.part.layout.name!r}; table.gather() gives its rows>"
@@ -101,7 +101,7 @@ class ShardParameter(ShardTensor, nn.Parameter):
     pass
 
 
-def covered(tensor: Tensor, part: Part) -> Tensor:
+def covered(tensor: Tensor, part: ShardInfo) -> Tensor:
     """Turns this very object into a ShardTensor."""
     tensor.__class__ = ShardTensor
     vars(tensor)["part"] = part
@@ -116,7 +116,7 @@ def require_whole(tensor: object, action: str) -> None:
 def edits_of(gradient: Tensor | None) -> list[object]:
     if gradient is None:
         return []
-    part: Part | None = vars(gradient).get("part")
+    part: ShardInfo | None = vars(gradient).get("part")
     return [Change()] if part is None or part.edits is None else part.edits
 
 
@@ -129,22 +129,22 @@ def whole_shape(tensor: ShardTensor) -> torch.Size:
     return tensor.shape if length is None else torch.Size([length, *tensor.shape[1:]])
 
 
-def note_write(part: Part, edit: object) -> None:
+def note_write(part: ShardInfo, edit: object) -> None:
     if part.edits is not None:
         part.edits.append(edit)
     elif part.role in ("weight", "row") and (shard := part.layout.shard()) is not None:
         shard.native.count_load()  # The next lookup raises unless all ranks have written.
 
 
-def derived(result: Any, part: Part, *edits: object) -> Any:
+def derived(result: Any, part: ShardInfo, *edits: object) -> Any:
     if not isinstance(result, Tensor) or isinstance(result, ShardTensor):
         return result
     role = "gauge" if part.role == "gauge" else "other"
     history = None if part.edits is None else [*part.edits, *edits]
-    return covered(result, Part(part.layout, role, part.length, history))
+    return covered(result, ShardInfo(part.layout, role, part.length, history))
 
 
-def view_of(result: Tensor, part: Part, length: int | None) -> Tensor:
+def view_of(result: Tensor, part: ShardInfo, length: int | None) -> Tensor:
     if isinstance(result, ShardTensor):
         return result
-    return covered(result, Part(part.layout, part.role, length, part.edits))
+    return covered(result, ShardInfo(part.layout, part.role, length, part.edits))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from roundel.common._elastic.snapshot import from_bytes, joined, to_pieces
-from roundel.common._elastic.state import Part, first_difference
+from roundel.common._elastic.state import Restorable, first_difference
 from roundel.common._types import StateDict
 from roundel.torch._compat import NormBase, uncompiled
 from roundel.torch._mirroring.optimizer_state import parameters_of
@@ -169,7 +169,7 @@ class Handled:
         self._handler.restore()
 
 
-def part_for(value: object) -> Part | None:
+def part_for(value: object) -> Restorable | None:
     if isinstance(value, Tensor):
         is_trained = isinstance(value, nn.Parameter) or (value.requires_grad and value.is_leaf)
         return TrainedTensor(value) if is_trained else None

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from roundel import _native
 from roundel.common._elastic.snapshot import Reducers
-from roundel.common._elastic.state import Contents, Part, State, Tables
+from roundel.common._elastic.state import Contents, Restorable, State, Tables
 from roundel.common._elastic.world import World, give_up
 from roundel.torch import sparse
 from roundel.torch._compat import uncompiled
@@ -97,11 +97,11 @@ def _tables_of(attributes: dict[str, object]) -> Tables:
     return Tables(save, load, mirror_dense)
 
 
-def _implied_part(value: object) -> Part:
+def _implied_part(value: object) -> Restorable:
     return Stateful(value if isinstance(value, nn.Module) else PlainState(value))
 
 
-def _loose_parameters(attributes: dict[str, object]) -> dict[str, Part]:
+def _loose_parameters(attributes: dict[str, object]) -> dict[str, Restorable]:
     """Returns the parameters that an optimizer steps, and that no module in the state holds."""
     held = set(map(id, attributes.values()))
     for module in attributes.values():
@@ -209,7 +209,7 @@ class TorchState(State):
     def _is_restored_in_place(self, value: object) -> bool:
         return part_for(value) is not None
 
-    def _part_for(self, name: str, value: object) -> Part | None:
+    def _part_for(self, name: str, value: object) -> Restorable | None:
         for kind, handler in _registry:
             if isinstance(value, kind):
                 if name not in self._handlers or self._handlers[name].value is not value:

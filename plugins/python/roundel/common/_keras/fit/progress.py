@@ -69,7 +69,7 @@ def _generators() -> per_rank.Saved:
     return per_rank.capture(per_rank.global_generators())
 
 
-class Progress(ForwardingCallback):
+class FitProgress(ForwardingCallback):
     """Records and resumes a `fit`. Callbacks see the epoch and batch numbers of an unbroken run."""
 
     def __init__(
@@ -330,7 +330,7 @@ class Progress(ForwardingCallback):
 
 def progress_of(
     model: Model, callbacks: Sequence[Callback], arguments: Mapping[str, int], backend: FitBackend
-) -> Progress | None:
+) -> FitProgress | None:
     """None unless an elastic state holds the model."""
     state = state_holding(model)
-    return None if state is None else Progress(model, state, callbacks, arguments, backend)
+    return None if state is None else FitProgress(model, state, callbacks, arguments, backend)
