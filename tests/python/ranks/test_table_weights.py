@@ -56,6 +56,9 @@ def run(statement, weight):
     [
         "w.data[4] = 0",
         "w.data[-1].zero_()",
+        "w.data[3] += 1",
+        "w[ids.numpy()[0]].zero_()",
+        "w[2] = other[:1]",
         "w[3, 1:].copy_(other[0, 1:])",
         "w[ids] = other[:3]",
         "w[[1, 2], 0] = 5",
@@ -89,6 +92,7 @@ def test_a_write_goes_to_the_rows_owners(table, statement):
         "w.sum(), w.mean(), w.std(), w.max(), w.abs().min()",
         "w.norm(), w.norm(1), torch.linalg.vector_norm(w, torch.inf), w.view(-1).norm(3)",
         "w.mean(0), w.amax(0, keepdim=True), w.norm(dim=1).max(), w.max(1).values.sum()",
+        "w.nbytes, w.sum(0, keepdims=True), torch.min(w, other=other).sum()",
         "w.isfinite().all(), (w > 2).any(), (w > 0).sum(0), (w - other).square().mean()",
     ],
 )
@@ -112,6 +116,7 @@ def test_sizes_and_reductions_are_those_of_the_whole_table(table, expression):
         "torch.cat([w, other])",
         "w.detach().numpy()",
         "w.data_ptr()",
+        "w.new_tensor(w)",
         "other.clone().copy_(w)",
         "w.grad.to_dense()[ids]",
         "w.grad.coalesce().indices()",
@@ -153,6 +158,10 @@ def test_the_rank_that_has_all_rows_may_read_them():
 def test_a_write_that_not_all_ranks_make_is_refused(table):
     with pytest.raises(RuntimeError, match="must write to the same ids"):
         table.weight[[hvd.rank()]] = 0
+    with pytest.raises(RuntimeError, match="must write to the same ids"):
+        table.weight[hvd.rank()].zero_()
+    with pytest.raises(RuntimeError, match=r"a mask of the shape \[9\]"):
+        table.weight[OTHER[:4, 0] > 0] = 0
     with pytest.raises(IndexError, match="has 9 rows"):
         table.weight[9] = 0
     if hvd.rank() == 0:
@@ -217,6 +226,12 @@ def scale_the_table_and_clip(model):
     nn.utils.clip_grad_norm_(model.parameters(), 0.1)
 
 
+def scale_a_view_and_clip(model):
+    model.table.weight.grad = model.table.weight.grad.to_dense()
+    model.table.weight.grad.unsqueeze(1).mul_(3)
+    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+
 def penalize_and_clip(model):
     model.table.weight.square().sum().backward()
     nn.utils.clip_grad_norm_(model.parameters(), 0.1)
@@ -230,6 +245,7 @@ EDITS = [
 ]
 REDUCTIONS = [
     scale_the_table_and_clip,
+    scale_a_view_and_clip,
     penalize_and_clip,
     lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1, 1),
     lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1, "inf"),
@@ -309,20 +325,42 @@ def test_an_optimizer_that_is_not_wrapped_sees_the_shard(table):
         lambda p: p.grad.abs().max(),
         lambda p: p.grad.std(),
         lambda p: (p.grad.T @ p.grad).diagonal(),
+        lambda p: p.grad.T.sum(1),
+        lambda p: p.grad.flatten().topk(1).values,
+        lambda p: functional.normalize(p.grad, dim=0),
+        lambda p: torch._foreach_mul([p.grad], 2.0)[0].norm(),
     ],
 )
 def test_an_optimizer_of_the_programs_own_that_needs_all_rows_is_refused(table, norm_of):
     class Normalized(torch.optim.Optimizer):
         @torch.no_grad()
-        def step(self):
+        def step(self, is_warm=True):
             weight = self.param_groups[0]["params"][0]
-            weight -= weight.grad / norm_of(weight)
+            weight -= weight.grad / (norm_of(weight) if is_warm else 1)
 
     optimizer = Normalized(table.parameters(), {})
     optimizer = hvd.DistributedOptimizer(optimizer, sparse_as_dense=True)
     table(IDS).sum().backward()
+    optimizer.step(is_warm=False)
+    optimizer.zero_grad()
+    table(IDS).sum().backward()
     with pytest.raises(RuntimeError, match="works element by element"):
         optimizer.step()
+
+
+def test_an_optimizer_of_the_programs_own_adds_other_noise_to_each_row():
+    class Noisy(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            weight = self.param_groups[0]["params"][0]
+            weight += torch.randn_like(weight)
+
+    table = table_of(torch.zeros(9, 3), "stock", placement="rows")
+    optimizer = hvd.DistributedOptimizer(Noisy(table.parameters(), {}))
+    torch.manual_seed(0)
+    table(IDS).sum().backward()
+    optimizer.step()
+    assert len(table.gather()[1].unique(dim=0)) == 9
 
 
 @pytest.mark.parametrize("kind", KINDS)

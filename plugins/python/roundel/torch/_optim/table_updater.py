@@ -23,9 +23,8 @@ class TableUpdater:
         """`step` is the optimizer's own, without what Roundel adds."""
         self._optimizer, self._policy, self._step = optimizer, policy, step
         self._shards: dict[int, TorchShard] = {}
-        # PyTorch's own optimizers are known by name. Others are watched in their first step.
-        self._is_unknown = not type(optimizer).__module__.startswith("torch.optim")
-        self._watched: set[TorchShard] = set()
+        # PyTorch's own optimizers are known by name. The steps of others are watched.
+        self._is_unknown = _has_own_step(optimizer)
 
     def track(self, parameter: Tensor) -> None:
         shard = shard_of(parameter)
@@ -78,8 +77,7 @@ class TableUpdater:
         for shard, _ in due:
             shard.forget_gradient()
             self._densify(shard.weight)
-            if self._is_unknown and shard.is_covered and shard not in self._watched:
-                self._watched.add(shard)
+            if self._is_unknown and shard.is_covered:
                 watch_step(shard.weight)
 
     def step_alone(self, weight: Tensor, rate: float) -> None:
@@ -97,6 +95,12 @@ class TableUpdater:
     def _densify(self, weight: Tensor) -> None:
         if self._policy.sparse_as_dense and weight.grad is not None:
             weight.grad = weight.grad.to_dense()
+
+
+def _has_own_step(optimizer: Optimizer) -> bool:
+    """Whether its class, or a base class, has a `step` that is neither PyTorch's nor Roundel's."""
+    steps = (vars(kind)["step"] for kind in type(optimizer).__mro__ if "step" in vars(kind))
+    return any(not step.__module__.startswith(("torch.", "roundel.")) for step in steps)
 
 
 def _rate_of(shard: TorchShard, group: dict[str, Any]) -> float:

@@ -26,7 +26,7 @@ from roundel.torch._shard_tensor.elementwise import (
     own_part_of,
     run_elementwise,
 )
-from roundel.torch._shard_tensor.indexing import select_from
+from roundel.torch._shard_tensor.indexing import ids_to_write, select_from
 from roundel.torch._shard_tensor.reductions import REDUCTIONS, reduce_shard
 from roundel.torch._shard_tensor.tensor import (
     READ_REMEDY,
@@ -43,7 +43,7 @@ _UNAFFECTED = name_set(
     """dim ndimension element_size stride storage_offset untyped_storage get_device
     is_contiguous is_floating_point is_complex is_coalesced is_neg is_conj is_pinned is_shared
     is_inference sparse_dim dense_dim _nnz requires_grad_ detach_ retain_grad record_stream
-    share_memory_ result_type new new_zeros new_ones new_full new_empty new_tensor __hash__ __dir__
+    share_memory_ result_type new_zeros new_ones new_full new_empty __hash__ __dir__
     register_hook register_post_accumulate_grad_hook _is_view _has_compatible_shallow_copy_type"""
 )
 
@@ -64,8 +64,8 @@ def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
             return func(args[0], _assigned(args[0], func.__self__.__name__, args[1]))
         if isinstance(func, Operator) and current_backward_pass() >= 0:
             return func(*args, **kwargs)  # A dispatch mode runs one of autograd's own formulas.
-        if not args:  # As nn.init passes its tensor.
-            first = next(iter(kwargs))
+        if not args:  # nn.init passes its tensor by keyword.
+            first = "input" if "input" in kwargs else next(iter(kwargs))
             args, kwargs = (kwargs[first],), {k: v for k, v in kwargs.items() if k != first}
         if not name.startswith("_foreach_"):
             return _compute(func, name, args, kwargs)
@@ -93,6 +93,8 @@ def _get(self: ShardTensor, name: str, getter: Function) -> object:
         return _gradient_of(self)
     if name == "shape":
         return whole_shape(self)
+    if name == "nbytes":
+        return whole_shape(self).numel() * self.element_size()
     if name == "data":
         return covered(self.data, self.part)
     if name in ("T", "mT", "H", "mH", "real", "__cuda_array_interface__"):
@@ -110,7 +112,7 @@ def _assigned(self: ShardTensor, name: str, value: object) -> object:
 
 
 def _only_if_whole(self: ShardTensor, name: str, compute: Callable[[], object]) -> object:
-    """Under the placement "rank:R", that rank has all rows. Gradients need all ranks, though."""
+    """A rank that has all rows may compute anything, unless the result needs a gradient."""
     if not is_whole(self) or (self.requires_grad and torch.is_grad_enabled()):
         self.part.refuse(f"compute {name.strip('_')}")
     return compute()
@@ -135,6 +137,8 @@ def _compute(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str,
     is_first = isinstance(self, ShardTensor)
     if name in _UNAFFECTED or (name in CASTS and not is_first):
         return func(*args, **kwargs)
+    if name in ("new", "new_tensor") and _shard_among([*args[1:], *kwargs.values()]) is None:
+        return func(*args, **kwargs)
     if name == "mul_" and is_first and len(args) == 2 and _is_factor(args[1]):  # As in clipping.
         (sparse_values(self) if self.is_sparse else self).mul_(args[1])
         note_write(self.part, edit_of("mul", self, args, kwargs))
@@ -145,9 +149,11 @@ def _compute(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str,
         raise RuntimeError(f"{name} cannot take a sharded table. {READ_REMEDY}")
     is_in_place = name.endswith("_") and not name.endswith("__")
     kind = name[:-1] if is_in_place else name
-    if self.part.role == "row" and not (is_in_place and is_first and is_elementwise(kind)):
-        self.part.refuse("read a row by its id")
-    is_binary = len(args) > 1 and isinstance(args[1], Tensor)
+    if self.part.role == "row":
+        if not (is_in_place and is_first and is_elementwise(kind)):
+            self.part.refuse("read a row by its id")
+        ids_to_write(self.part.row_id, self.part)
+    is_binary = "other" in kwargs or (len(args) > 1 and isinstance(args[1], Tensor))
     if kind in REDUCTIONS and is_first and not is_binary:
         result = reduce_shard(self, func, kind, args[1:], kwargs)
     elif is_elementwise(kind) and (kind != "where" or len(args) + len(kwargs) > 1):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,21 +29,21 @@ CASTS = name_set(
     to_dense"""
 )
 _FILLS = name_set("copy fill zero constant zeros_like ones_like empty_like full_like")
-_RANDOM = name_set(
+RANDOM = name_set(
     """normal uniform kaiming_uniform bernoulli exponential random log_normal cauchy rand_like
     randn_like dropout"""
 )
 _ELEMENTWISE = name_set(
     """square clip absolute multiply divide subtract masked_fill isfinite isnan isinf isclose relu
     softshrink expand_as __rsub__ __rdiv__ __rpow__ __eq__ __invert__ __and__ __or__ __iand__
-    __ior__"""
+    __ior__ __floordiv__ __mod__"""
 )
 _SCALINGS = name_set("mul div multiply divide true_divide zero")
 
 
 @functools.cache
 def is_elementwise(kind: str) -> bool:
-    if kind in CASTS | _FILLS | _RANDOM | _ELEMENTWISE:
+    if kind in CASTS | _FILLS | RANDOM | _ELEMENTWISE:
         return True
     packet = getattr(torch.ops.aten, kind, None) if not kind.startswith("_") else None
     overloads: list[str] = getattr(packet, "overloads", list)()
@@ -88,12 +88,14 @@ def edit_of(kind: str, self: Tensor, args: tuple[Any, ...], kwargs: dict[str, An
 
 
 @contextmanager
-def _own_random_numbers(device: torch.device, given: torch.Generator | None) -> Iterator[None]:
-    """Ranks with one seed would draw the same numbers, so that rows would repeat."""
+def own_random_numbers(like: Tensor, kwargs: Mapping[str, object]) -> Iterator[None]:
+    """Gives each rank its own random numbers. With one seed, the ranks' rows would be equal."""
+    device, generator = like.device, kwargs.get("generator")
     on_gpu = device.type == "cuda" and torch.cuda.is_initialized()
-    generator = given or (
-        torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-    )
+    if not isinstance(generator, torch.Generator):
+        generator = (
+            torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+        )
     seed = int(torch.randint(2**62, (), generator=generator, device=generator.device))
     state = generator.get_state()
     generator.manual_seed(seed + _native.rank())
@@ -121,12 +123,13 @@ def run_elementwise(
         return NotImplemented  # The other ranks' rows would be missing from it.
     edits = [] if kind in CASTS else [edit_of(kind, self, args, kwargs)]
     if is_in_place and own[0].is_sparse:
-        # PyTorch cannot clamp it, and a product may miss the tensor that this one is a view of.
+        # Work on the values, since PyTorch cannot clamp a sparse tensor, and scaling one in place
+        # may not change the tensor that it is a view of.
         is_scaling = kind != "zero" and isinstance(edits[0], tuple)
         if is_scaling or kind.startswith(("clamp", "clip")):
             own = [sparse_values(own[0]), *own[1:]]
-    if kind in _RANDOM:
-        with _own_random_numbers(self.device, kwargs.get("generator")):
+    if kind in RANDOM:
+        with own_random_numbers(self, kwargs):
             result = func(*own, **named)
     else:
         result = func(*own, **named)

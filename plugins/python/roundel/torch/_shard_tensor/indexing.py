@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -56,6 +57,8 @@ def select_from(
         # Unlike the others, renorm's dimension is the one that it keeps apart.
         if (dim % (self.dim() + (kind == "unsqueeze")) == 0) != (kind == "renorm"):
             return NotImplemented
+        if func.__name__ in ("unsqueeze", "squeeze"):  # A write to a view edits the original.
+            return view_of(func(*args, **kwargs), part, part.length)
         return run_elementwise(self, func, kind, args, kwargs, func.__name__.endswith("_"))
     if kind in ("__getitem__", "__setitem__") and part.has_rows and not self.is_sparse:
         first, *rest = args[1] if isinstance(args[1], tuple) and args[1] else (args[1],)
@@ -70,23 +73,40 @@ def _is_all_rows(self: ShardTensor, first: object, rest: tuple[object, ...]) -> 
     return isinstance(first, slice) and first == slice(None)
 
 
+def _is_id(index: object) -> bool:
+    return isinstance(index, numbers.Integral) and not isinstance(index, bool)
+
+
 def _read(self: ShardTensor, first: Any, rest: tuple[Any, ...]) -> object:
     part, ids = self.part, self.part.layout.ids
     if _is_all_rows(self, first, rest):
         if rest and part.edits is not None:
             part.edits.append(Change())  # The view's edits cover only some columns.
         return view_of(self[(first, *rest)], part, part.length)
-    if type(first) is not int or part.role != "weight":
+    if not _is_id(first) or part.role != "weight":
         return NotImplemented
-    # It can only be written to, as in weight.data[padding].zero_().
+    # The result can only be written to, as in weight.data[padding].zero_().
     id_ = range(part.layout.rows)[first]
     row = self[ids.index(id_)] if id_ in ids else self.new_zeros(self.shape[1:])
-    return covered(row[rest], ShardInfo(part.layout, "row", None))
+    return covered(row[rest], ShardInfo(part.layout, "row", None, row_id=id_))
+
+
+def _is_that_row(value: Tensor, self: ShardTensor, index: int) -> bool:
+    """Whether `value` is `self[index]`, with all of the table's columns."""
+    layout, shard = self.part.layout, self.part.layout.shard()
+    if not isinstance(value, ShardTensor) or shard is None or self.part.role != "weight":
+        return False
+    row = ShardInfo(layout, "row", None, row_id=range(layout.rows)[index])
+    return value.part == row and value.shape == self.shape[1:] == shard.weight.shape[1:]
 
 
 def _write(self: ShardTensor, first: Any, rest: tuple[Any, ...], value: Any) -> object:
     part, action = self.part, "write that value"
     value = value if isinstance(value, Tensor) else self.new_tensor(value)
+    if _is_id(first) and not rest and _is_that_row(value, self, first):
+        return None  # The end of `weight[id] += x`, which has changed the row in place.
+    if not isinstance(first, slice | Tensor | None) and first is not ...:
+        first = torch.as_tensor(first)
     is_mask = isinstance(first, Tensor) and first.dtype is torch.bool
     if _is_all_rows(self, first, rest):
         view: Any = view_of(self[(first, *rest)], part, part.length)
@@ -98,22 +118,27 @@ def _write(self: ShardTensor, first: Any, rest: tuple[Any, ...], value: Any) -> 
     elif isinstance(first, ShardTensor) or isinstance(value, ShardTensor):
         part.refuse(action)
     else:
-        ids, own = _ids_of(first, part).to(self.device), part.layout.ids
+        ids, own = ids_to_write(first, part).to(self.device), part.layout.ids
         is_own = (ids >= own.start) & (ids < own.stop) & ((ids - own.start) % own.step == 0)
         shape = self.new_empty(1, *self.shape[1:])[(0, *rest)].shape
+        while value.dim() > ids.dim() + len(shape) and len(value) == 1:
+            value = value[0]
         values = value.to(self).broadcast_to((*ids.shape, *shape))
         self[((ids[is_own] - own.start) // own.step, *rest)] = values[is_own]
     note_write(part, Change())
     return None
 
 
-def _ids_of(index: Any, part: ShardInfo) -> Tensor:
+def ids_to_write(index: Any, part: ShardInfo) -> Tensor:
     """Returns the ids of the rows to write. All ranks must give the same."""
     name, rows = part.layout.name, part.layout.rows
     if isinstance(index, slice):
         return torch.arange(*index.indices(rows))
     ids = torch.as_tensor(index)
-    ids = ids.nonzero().squeeze(1) if ids.dtype is torch.bool else ids.long()
+    is_mask = ids.dtype in (torch.bool, torch.uint8)
+    if is_mask and ids.shape != (rows,):
+        part.refuse("write through that mask", f"Give ids, or a mask of the shape [{rows}]")
+    ids = ids.nonzero().squeeze(1) if is_mask else ids.long()
     label = f"roundel.write to table {name!r}, which all ranks must make"
     theirs = _native.exchange(checksum(ids).encode(), label, None)
     if len(theirs) < _native.size() or len(set(theirs.values())) > 1:

@@ -69,10 +69,10 @@ def reduce_shard(
     if result is None and kind in ("std", "var"):
         result = NotImplemented if args or kwargs else _spread(self, kind)
     elif result is None:
-        result = _from_all_ranks(self, kind, order, dims)
+        result = _from_all_ranks(derived(self.to(given.get("dtype")), part), kind, order, dims)
     if result is NotImplemented:
         return result
-    if given.get("keepdim"):
+    if given.get("keepdim", given.get("keepdims")):
         result = result.reshape([1 if d in dims else n for d, n in enumerate(self.shape)])
     return result.to(given.get("dtype") or result.dtype)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,7 @@ from roundel.torch._compat import (
     keep_from_compiler,
 )
 from roundel.torch._shard_tensor.dispatch import flat
+from roundel.torch._shard_tensor.elementwise import RANDOM, own_random_numbers
 from roundel.torch._shard_tensor.reductions import REDUCTIONS, parse_reduction
 from roundel.torch._shard_tensor.tensor import (
     Layout,
@@ -26,8 +29,19 @@ from roundel.torch._shard_tensor.tensor import (
     name_set,
 )
 
-_STATISTICS = REDUCTIONS | name_set("aminmax logsumexp median nanmean nansum std_mean var_mean")
-_OF_MATRICES = name_set("__matmul__ matmul mm dot einsum linalg_qr linalg_svd svd quantile")
+_STATISTICS = REDUCTIONS | name_set(
+    "aminmax argmax argmin logsumexp median nanmean nansum prod std_mean var_mean"
+)
+_ALONG_ONE_DIMENSION = {
+    "topk": (2, -1), "kthvalue": (2, -1), "sort": (1, -1), "argsort": (1, -1), "cumsum": (1, 0),
+    "softmax": (1, -1), "normalize": (2, 1), "cosine_similarity": (2, 1),
+}  # fmt: skip
+"""The position of `dim` among their arguments, and its default."""
+_TRANSPOSES = name_set("T mT t transpose permute swapaxes")
+_OF_MATRICES = name_set(
+    """__matmul__ matmul mm mv addmm dot vdot tensordot einsum linalg_qr linalg_svd svd quantile
+    dist linalg_matrix_norm"""
+)
 
 _shards: weakref.WeakSet[Owner] = weakref.WeakSet()
 _exposed: list[tuple[weakref.ref[Tensor], type]] = []
@@ -42,7 +56,12 @@ def cover_weight(shard: Owner, layout: Layout) -> None:
 def _combines_rows(self: Tensor, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if kind in _OF_MATRICES:
         return True
-    is_binary = kind in ("max", "min") and any(isinstance(x, Tensor) for x in flat(args[1:]))
+    if kind in _ALONG_ONE_DIMENSION:
+        place, default = _ALONG_ONE_DIMENSION[kind]
+        dim: int = args[place] if len(args) > place else kwargs.get("dim", default)
+        return not dim or dim == -self.dim()
+    operands = flat([*args[1:], kwargs.get("other")])
+    is_binary = kind in ("max", "min") and any(isinstance(x, Tensor) for x in operands)
     return (
         kind in _STATISTICS
         and not is_binary
@@ -50,30 +69,59 @@ def _combines_rows(self: Tensor, kind: str, args: tuple[Any, ...], kwargs: dict[
     )
 
 
+def _moves_rows(self: Tensor, kind: str, result: object) -> bool:
+    """Whether the rows have left the first dimension, where `_combines_rows` looks for them."""
+    if not isinstance(result, Tensor) or min(self.dim(), result.dim()) < 2:
+        return False
+    return kind in _TRANSPOSES or (kind in ("view", "reshape") and len(result) != len(self))
+
+
+def _with_sources(
+    self: Tensor, name: str, args: Sequence[object], result: object
+) -> list[tuple[object, object]]:
+    """Pairs each result with its inputs. A `_foreach_` function's lists hold other weights too."""
+    if not name.startswith("_foreach_"):
+        return [(self, each) for each in flat([result])]
+    results = flat([args[0] if name.endswith("_") else result])
+    lists = [each for each in args if isinstance(each, list | tuple)]
+    return [pair for each in lists for pair in zip(each, results, strict=False)]
+
+
 class _Watched(Tensor):
-    """A shard, or what is made of it, in the first step of an optimizer that is not PyTorch's."""
+    """A shard, or what is made of it, in the step of an optimizer that is not PyTorch's."""
 
     part: ShardInfo
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(
         cls, func: Function, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> object:
         kind, kwargs = func.__name__.removeprefix("_foreach_"), kwargs or {}
+        if kind == "__get__":
+            kind = func.__self__.__name__  # type: ignore[attr-defined]
         with as_ordinary_tensors():
             self = next((x for x in flat([*args, *kwargs.values()]) if type(x) is cls), None)
-            if self is None or self.dim() == 0:
+            if self is None or self.dim() == 0 or kind in ("indices", "_indices"):
                 return func(*args, **kwargs)
             if _combines_rows(self, kind, args, kwargs):
-                self.part.refuse(
-                    f"give its optimizer a {kind.strip('_')} over all rows",
-                    "Give the table an optimizer that works element by element, or row by row",
-                )
-            result = func(*args, **kwargs)
-        if type(result) is Tensor:
-            vars(result)["part"] = self.part
-            _become(result, cls, Tensor)
+                self._refuse(kind)
+            is_random = kind.removesuffix("_") in RANDOM
+            with own_random_numbers(self, kwargs) if is_random else nullcontext():
+                result = func(*args, **kwargs)
+            if _moves_rows(self, kind, result):
+                self._refuse(kind)
+        for source, each in _with_sources(self, func.__name__, args, result):
+            if type(source) is cls and type(each) is Tensor:
+                vars(each)["part"] = source.part
+                _become(each, cls, Tensor)
         return result
+
+    def _refuse(self, kind: str) -> NoReturn:
+        self.part.refuse(
+            f"give its optimizer a {kind.strip('_')} over all rows",
+            "Give the table an optimizer that works element by element, or row by row",
+        )
 
 
 keep_from_compiler(ShardTensor, ShardParameter, _Watched)
@@ -88,7 +136,7 @@ def _become(tensor: Tensor, kind: type, afterwards: type) -> None:
 def expose_shards(optimizer: Optimizer | None = None) -> None:
     """Makes the weights and their gradients ordinary, which PyTorch's fastest kernels ask for.
 
-    State that the optimizer's constructor has made of a weight becomes ordinary for good.
+    State that the optimizer's constructor has computed from a weight stays ordinary afterwards.
     """
     for shard in () if _exposed else _shards:
         _become(shard.weight, nn.Parameter, ShardParameter)

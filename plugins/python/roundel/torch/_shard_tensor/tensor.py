@@ -47,7 +47,7 @@ class Layout(NamedTuple):
 
 
 class Change:
-    """An edit that is no scaling. It equals no other."""
+    """An edit of a gradient other than a scaling. No two of them are equal."""
 
 
 class Squaring(Change):
@@ -64,6 +64,8 @@ class ShardInfo(NamedTuple):
     """The first dimension of the whole. None if unknown, as for a sparse tensor's values."""
     edits: list[object] | None = None
     """For a gradient, what the program has done to it since backward. Views share the list."""
+    row_id: int | None = None
+    """For the role "row", which row it is."""
 
     @property
     def has_rows(self) -> bool:
