@@ -485,6 +485,27 @@ def test_a_wrapper_follows_later_settings():
     assert_allclose(rows_of(table)[0], ROWS[0] - 2.5 * hvd.size(), atol=1e-5)
 
 
+@pytest.mark.parametrize("is_legacy", [False, True])
+def test_a_wrapper_has_the_settings_that_a_config_lacks(is_legacy):
+    package = legacy() if is_legacy else keras.optimizers
+    schedules = importlib.import_module(package.SGD.__module__.split(".")[0]).optimizers.schedules
+
+    class Constant(schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return tf.constant(0.5)
+
+    class Scaled(package.SGD):
+        def __init__(self, factors=(1.0, 1.0), **options):
+            super().__init__(**options)
+            self._factors = factors
+
+    table = table_of("stock")
+    wrapper = sok.OptimizerWrapper(Scaled((2.0, 3.0), learning_rate=Constant()))
+    assert tuple(wrapper._factors) == (2.0, 3.0)
+    wrapper.apply_gradients([(gradient_of(table), table)])
+    assert_allclose(rows_of(table)[0], ROWS[0] - 0.5 * hvd.size(), atol=1e-5)
+
+
 def test_a_wrapper_does_not_drop_state():
     table, optimizer = table_of("stock"), keras.optimizers.Adam()
     sok.OptimizerWrapper(optimizer).apply_gradients([(gradient_of(table), table)])

@@ -8,6 +8,7 @@ Roundel's classes override stay in those classes, and have tests too.
 from __future__ import annotations
 
 import importlib
+import inspect
 import operator
 import re
 import sys
@@ -136,9 +137,53 @@ def take_settings(optimizer: Optimizer, settings: Mapping[str, object]) -> None:
             listed[index] = new
 
 
+def _config_of(optimizer: Optimizer) -> dict[str, object]:
+    """Like `get_config`, but it does not serialize schedules, which often cannot be."""
+    stand_in, rate = object.__new__(type(optimizer)), stored_learning_rate(optimizer)
+    vars(stand_in).update(vars(optimizer))
+    if callable(rate):
+        vars(stand_in)["_learning_rate"] = 0.5
+    if hyper := vars(optimizer).get("_hyper"):  # A legacy optimizer's, which its copy will share.
+        vars(stand_in)["_hyper"] = {k: 0.5 if callable(v) else v for k, v in hyper.items()}
+    config: dict[str, object] = stand_in.get_config()
+    if callable(rate) and "learning_rate" in config:
+        config["learning_rate"] = rate
+    return config
+
+
+_BOOKKEEPING = re.compile(r"_?built|_lock|_hypers_created|_self_.*|_trainable_variables_indices")
+
+
+def _is_plain(value: object) -> bool:
+    """Whether it holds no state. An empty list does not count, since `build` may fill it."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return len(value) > 0 and all(map(_is_plain, value))
+    is_array = hasattr(value, "__array__") and not hasattr(value, "assign")
+    is_schedule = callable(value) and hasattr(value, "get_config")
+    is_scalar = isinstance(value, int | float | str | None)
+    return is_scalar or is_array or is_schedule or inspect.isfunction(value)
+
+
 def fresh_copy(optimizer: Optimizer) -> Optimizer:
     """Returns an optimizer with no state, which shares this one's learning rate."""
-    other = type(optimizer).from_config(optimizer.get_config())
+    try:
+        other = type(optimizer).from_config(_config_of(optimizer))
+    except (TypeError, NotImplementedError) as error:
+        raise ValueError(
+            f"OptimizerWrapper cannot copy this {type(optimizer).__name__}: have its get_config "
+            "return the arguments of its constructor, or use DistributedOptimizer"
+        ) from error
+    # A class of the program's own may leave some of its constructor's arguments out of its config.
+    for name, default in list(vars(other).items()):
+        value = vars(optimizer).get(name, default)
+        if value is default or _BOOKKEEPING.fullmatch(name):
+            continue
+        if _is_plain(value):
+            vars(other)[name] = value
+        elif hasattr(value, "assign") and hasattr(default, "assign"):
+            default.assign(value)
     take_settings(other, settings_of(optimizer))
     return other
 
