@@ -313,6 +313,31 @@ def test_a_changed_gradient_is_refused_only_while_a_rank_has_joined(several_rank
     assert_allclose(sok.gather(table)[1], -0.5 - (hvd.size() - 1) / hvd.size(), rtol=1e-6)
 
 
+@pytest.mark.parametrize(("computed", "applied"), [(2, 1), (1, 2)])
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_each_gradient_must_be_applied_once_while_a_rank_has_joined(
+    several_ranks, computed, applied, is_traced
+):
+    table = table_of(np.zeros((8, 1), np.float32), "stock")
+    optimizer = sok.OptimizerWrapper(keras.optimizers.SGD(1.0))
+    optimizer.build([table])
+
+    def step():
+        for _ in range(computed):
+            with tf.GradientTape() as tape:
+                rows = sok.all2all_dense_embedding(table, tf.range(8))
+            gradient = tape.gradient(rows, table)
+        for _ in range(applied):
+            optimizer.apply_gradients([(gradient, table)])
+
+    step = tf.function(step, autograph=False) if is_traced else step
+    step()
+    if hvd.rank() > 0:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="dropped one or applied one"):
+            step()
+    hvd.join()
+
+
 def test_a_rank_that_has_joined_follows_the_loss_scale():
     table = table_of(np.zeros((8, 1), np.float32), "stock")
     inner = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd.Sum)

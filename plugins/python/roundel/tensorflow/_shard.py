@@ -90,6 +90,8 @@ class TensorFlowShard(Shard):
         self.drops_keys = bool(kwargs.get("capacity") or kwargs.get("expire_after"))
         self.plain_gradients = 0
         """How many of its gradients have come from tapes that were not distributed."""
+        self.unapplied_gradients: tf.Variable | None = None
+        """How many of its gradients have been computed since its last step."""
         self.tape_averages = False
         """Whether the last distributed tape that computed its gradient uses op=Average."""
         self.start_alone: Callable[[], Callable[[tf.IndexedSlices, float], None] | None] = lambda: (

@@ -181,7 +181,8 @@ class TableUpdater:
         note_step(shard.name for shard in tables.values())
         loss_scale, unscaled_by = _loss_scales(optimizer)
         # Each table's factor is made of `size`, so no table is stepped before this check.
-        with tf.control_dependencies(refuse_edits_after_join([gradients[i] for i in tables])):
+        checks = refuse_edits_after_join({shard: gradients[i] for i, shard in tables.items()})
+        with tf.control_dependencies(checks):
             size, due, sums = tf.identity(number(_native.size())), [], []
         for i, shard in tables.items():
             self._prepare(shard, optimizer)

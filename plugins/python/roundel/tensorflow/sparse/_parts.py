@@ -9,7 +9,7 @@ from roundel.common._types import Function
 from roundel.tensorflow._compat import wrap_graph_gradients, wrap_in_place
 from roundel.tensorflow._graph.marks import check_at_each_call, follow_through_calls
 from roundel.tensorflow._shard import shard_of
-from roundel.tensorflow._table_edits import UNEDITED, mark_unedited
+from roundel.tensorflow._table_edits import UNEDITED, note_gradient
 from roundel.tensorflow._table_parts import (
     PART_OF,
     ShardMark,
@@ -46,7 +46,7 @@ def _marking(differentiate: Function, position: int) -> Function:
         for source, gradient in pairs:
             if gradient is not None and (shard := shard_of(source)):
                 shard.plain_gradients += 1
-                mark_unedited(gradient)
+                note_gradient(gradient, shard)
                 parts = tf.nest.flatten(gradient, expand_composites=True)[:2]
                 for tensor in parts if shard.is_partial else ():
                     mark(tensor, ShardMark(shard.name, "gradient"))
