@@ -68,6 +68,7 @@ def test_a_training_step_sends_no_row_or_gradient_to_the_host():
     assert on_host - {"Const", "Identity", "NoOp"} == {
         "RoundelSparse",
         "RoundelStart",
+        "RoundelWait",  # For the two counts that tell whether a joined rank would miss an edit.
         "RoundelWaitBlocking",
     }
     assert {"Unique", "RoundelStartOnDevice", "ResourceGather"} <= {node.op for node in nodes}

@@ -33,8 +33,7 @@ def _mark_unedited(gradient: Gradient) -> None:
 
 def _counter_of(shard: TensorFlowShard) -> tf.Variable:
     if shard.unapplied_gradients is None:
-        with tf.device("CPU"):
-            shard.unapplied_gradients = hidden_variable(lambda: tf.zeros((), tf.int64))
+        shard.unapplied_gradients = hidden_variable(lambda: tf.zeros((), tf.int64))
     return shard.unapplied_gradients
 
 
