@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cerrno>
 #include <climits>
 #include <csignal>
@@ -51,6 +52,8 @@ struct {
   struct sigaction previous;
 } worker{};
 
+std::atomic<bool> is_passing_on{false};
+
 void handle_sigterm(int signal, siginfo_t* info, void* context) {
   const int saved_errno = errno;
   // A sender outside the container has the number 0, which also stands for no launcher.
@@ -58,11 +61,13 @@ void handle_sigterm(int signal, siginfo_t* info, void* context) {
   struct stat marker{};
   if ((info->si_pid != 0 && std::ranges::count(obeyed, info->si_pid) > 0) ||
       stat(worker.marker.data(), &marker) != 0 || marker.st_size == 0) {
-    if (worker.previous.sa_handler == SIG_DFL) {
-      sigaction(signal, &worker.previous, nullptr);
+    // A library's handler may pass the signal back to this one, which it has once replaced.
+    if (worker.previous.sa_handler == SIG_DFL || is_passing_on.exchange(true)) {
+      static_cast<void>(std::signal(signal, SIG_DFL));
       static_cast<void>(raise(signal));
     } else {
       worker.previous.sa_sigaction(signal, info, context);
+      is_passing_on = false;
     }
   }
   errno = saved_errno;
@@ -100,6 +105,7 @@ void mark_rank_as_preemptible() {
 }
 
 void outlive_sigterm_with_parent_rank(pid_t launcher) {
+  find_parent_rank();
   const auto rank =
       static_cast<pid_t>(std::strtol(variable(kParentRankVariable).c_str(), nullptr, 10));
   const std::optional<Marker> marker = marker_of(rank);

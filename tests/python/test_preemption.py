@@ -125,7 +125,8 @@ def test_workers_outlive_a_signal_to_all_processes_only_if_their_rank_does():
     assert jobs.succeed(*jobs.alone(program(code))).split() == ["dead", "alive"]
 
 
-def test_so_does_a_worker_that_is_importing_the_script(tmp_path):
+@pytest.mark.parametrize("method", ["spawn", jobs.in_matrix("forkserver")])
+def test_so_does_a_worker_that_is_importing_the_script(tmp_path, method):
     (tmp_path / "train.py").write_text(
         jobs.WITHOUT_TORCH
         + """
@@ -135,19 +136,23 @@ def work(started):
     started.set()
     time.sleep(1000)
 if __name__ == "__main__":
+    context = multiprocessing.get_context(sys.argv[1])
+    context.set_forkserver_preload([])
+    worker = context.Process(target=work, args=[started := context.Event()])
     init()
     is_preempted()
-    spawn = multiprocessing.get_context("spawn")
-    worker = spawn.Process(target=work, args=[started := spawn.Event()])
     worker.start()
     print(started.wait(30))
     worker.terminate(); worker.join()
     print(worker.exitcode)
 else:
     subprocess.check_call(f"kill {os.getpid()}", shell=True)
+    helper = subprocess.Popen(["sleep", "20"])
+    helper.terminate()
+    assert helper.wait() == -15
 """
     )
-    assert jobs.succeed(sys.executable, tmp_path / "train.py").split() == ["True", "-15"]
+    assert jobs.succeed(sys.executable, tmp_path / "train.py", method).split() == ["True", "-15"]
 
 
 @pytest.mark.matrix

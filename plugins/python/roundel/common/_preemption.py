@@ -65,19 +65,16 @@ class _Handler:
         signal.signal(signal.SIGTERM, signal.SIG_DFL if self.previous is None else self.previous)
 
 
-def catches_sigterm() -> bool:
-    return isinstance(signal.getsignal(signal.SIGTERM), _Handler)
-
-
 def _catch_sigterm() -> None:
     # Each call looks, since the program may have set a handler of its own since the last.
-    if catches_sigterm():
+    current = signal.getsignal(signal.SIGTERM)
+    if isinstance(current, _Handler):
         return
     if threading.current_thread() is not threading.main_thread():
         raise ValueError(
             "is_preempted() can catch SIGTERM only from the main thread: call it there first"
         )
-    signal.signal(signal.SIGTERM, _Handler(signal.getsignal(signal.SIGTERM)))
+    signal.signal(signal.SIGTERM, _Handler(current))
     _native.mark_rank_as_preemptible()
     with contextlib.suppress(KeyError, OSError), open(os.environ[_FILE_VARIABLE], "r+") as file:
         file.write(f"{os.getpid()} ")
@@ -85,9 +82,9 @@ def _catch_sigterm() -> None:
 
 def _before_fork() -> None:
     # A signal that came before the child has removed the handler would be lost.
-    _forking.has_blocked = catches_sigterm() and signal.SIGTERM not in signal.pthread_sigmask(
-        signal.SIG_BLOCK, [signal.SIGTERM]
-    )
+    _forking.has_blocked = isinstance(
+        signal.getsignal(signal.SIGTERM), _Handler
+    ) and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
 def _after_fork() -> None:

@@ -4,11 +4,13 @@ import functools
 import multiprocessing.util
 import os
 import signal
+import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from roundel import _native
 from roundel.common import _compat
-from roundel.common._preemption import catches_sigterm, launcher_process
+from roundel.common._preemption import launcher_process
 
 at_start: list[Callable[[], object]] = []
 """Each worker calls these before its work."""
@@ -22,33 +24,34 @@ class _CallWhenUnpickled:
         return self._call
 
 
-class _MaskSigterm(_CallWhenUnpickled):
-    """Holds the signal back while a preemptible rank's worker imports the script."""
-
-    def __init__(self, how: int) -> None:
-        super().__init__(signal.pthread_sigmask, how, [signal.SIGTERM])
-
-    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
-        return super().__reduce__() if catches_sigterm() else (tuple, ())
+def _outlive_sigterm() -> None:
+    _native.outlive_sigterm_with_parent_rank(launcher_process())
 
 
 def _start_worker() -> _CallWhenUnpickled:
     """Returns what makes this worker's own workers call it too."""
     for hook in at_start:
         hook()
-    outlive = functools.partial(_native.outlive_sigterm_with_parent_rank, launcher_process())
-    outlive()
-    _compat.after_data_loaders_signal_handlers(outlive)
+    _outlive_sigterm()
+    _compat.after_data_loaders_signal_handlers(_outlive_sigterm)
     return _CallWhenUnpickled(_start_worker)
 
 
 @functools.cache
 def prepare_workers() -> None:
     multiprocessing.util.register_after_fork(_start_worker, lambda start: start())
-    _compat.send_to_workers([_CallWhenUnpickled(_start_worker), _MaskSigterm(signal.SIG_UNBLOCK)])
+    _compat.send_to_workers(_CallWhenUnpickled(_start_worker))
     # If the script imports mpi4py, a worker's MPI_Init would fail to reach the launcher.
     if _native.size() > 1:
         without_mpi = _CallWhenUnpickled(os.putenv, "MPI4PY_RC_INITIALIZE", "0")
     else:
         without_mpi = _CallWhenUnpickled(os.unsetenv, "PMI_FD")
-    _compat.send_to_workers_first([_MaskSigterm(signal.SIG_BLOCK), without_mpi])
+    path = [*sys.path, str(Path(__file__).parents[2])]
+    # The signal waits only while Roundel is imported. What the script starts would inherit a mask.
+    while_importing = [
+        _CallWhenUnpickled(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGTERM]),
+        _CallWhenUnpickled(exec, "import sys; sys.path[:] = path", {"path": path}),
+        _CallWhenUnpickled(_outlive_sigterm),
+        _CallWhenUnpickled(signal.pthread_sigmask, signal.SIG_UNBLOCK, [signal.SIGTERM]),
+    ]
+    _compat.send_to_workers_first([without_mpi, *while_importing])
