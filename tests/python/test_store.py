@@ -152,6 +152,16 @@ def test_an_elastic_script_is_refused_if_torchrun_would_lose_its_commits(restart
     assert status == ("commits do not outlive a restart by torchrun" in output) == (restarts != "0")
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize("nodes", ["--nnodes=1:1", "--nnodes=1:2", "--nnodes 1:2", ""])
+def test_so_it_is_if_nodes_may_join(nodes):
+    code = "from roundel.common._elastic.run import State, run; init(); run(id)(State(step=0))"
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    flags = [*nodes.split(), *meeting, "--rdzv-conf=last_call_timeout=1", "--no-python"]
+    status, output = jobs.run(*jobs.torchrun(1, *flags), *jobs.alone(code), PET_NNODES="1:3")
+    assert status == ("commits do not outlive a restart" in output) == ("1:1" not in nodes)
+
+
 def test_world_size_alone_is_another_programs():
     assert jobs.succeed(*jobs.alone(SUM), WORLD_SIZE="2") == "ranks [0] of 1\n"
 

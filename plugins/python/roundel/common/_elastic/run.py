@@ -1,9 +1,12 @@
 """The `hvd.elastic.run` decorator."""
 
+import contextlib
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 from roundel import _native
@@ -28,12 +31,27 @@ def _require_unchanged_between_runs(state: State, call: list[object]) -> None:
         )
 
 
+def _torchruns_nodes() -> str:
+    """Returns its --nnodes, which no variable gives. It starts each rank in a new session."""
+    if "TORCHELASTIC_ERROR_FILE" not in os.environ:
+        return ""
+    with contextlib.suppress(OSError):
+        agent = Path(f"/proc/{os.getsid(0)}/stat").read_text().rpartition(")")[2].split()[1]
+        command = os.fsdecode(Path(f"/proc/{agent}/cmdline").read_bytes())
+        if flag := re.search("\0--nnodes?[=\0]([^\0]*)", command):
+            return flag[1]
+    return os.environ.get("PET_NNODES", "")
+
+
 def _refuse_restarts_without_commits() -> None:
-    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+    # When a node joins, torchrun restarts the ranks whatever --max-restarts says.
+    nodes_vary = len(set(_torchruns_nodes().split(":"))) > 1
+    if nodes_vary or os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
         raise ValueError(
             "commits do not outlive a restart by torchrun, so training would begin again: start "
-            "the job with `roundelrun --min-np`, or without --max-restarts. A script that loads "
-            "checkpoints of its own can call state.sync() in place of hvd.elastic.run"
+            "the job with `roundelrun --min-np`, or without --max-restarts and a range of "
+            "--nnodes. A script that loads checkpoints of its own can call state.sync() in place "
+            "of hvd.elastic.run"
         )
 
 
