@@ -57,6 +57,12 @@ def test_ranks_that_never_come_are_named(agent):
     assert "rank 0 of 3 has not come to init() in 0.2 s" in output
 
 
+def test_a_script_that_moves_the_port_gets_the_remedy(agent):
+    code = f"os.environ['MASTER_PORT'] = '{jobs.free_port()}'; init()"
+    [(_, output)] = run_ranks(agent, code, [0], 2)
+    assert "If the script sets MASTER_ADDR or MASTER_PORT, leave them to torchrun" in output
+
+
 @pytest.mark.matrix
 def test_the_ranks_that_have_come_learn_who_is_missing(agent):
     for _, output in run_ranks(agent, "init()", [2, 0], 3, ROUNDEL_START_TIMEOUT=5):

@@ -40,8 +40,9 @@ TorchStore connect_to_torchrun(const Rendezvous& rendezvous) try {
   return {rendezvous.host, rendezvous.port};
 } catch (const Error& error) {
   fail(ErrorCode::System,
-       "cannot use torchrun's store at {}:{} ({}). Before PyTorch 2.2 it serves only "
-       "roundel.torch: upgrade PyTorch, or start the job with roundelrun",
+       "cannot use torchrun's store at {}:{} ({}). If the script sets MASTER_ADDR or MASTER_PORT, "
+       "leave them to torchrun. Before PyTorch 2.2 the store serves only roundel.torch: upgrade "
+       "PyTorch, or start the job with roundelrun",
        rendezvous.host, rendezvous.port, error.what());
 }
 
