@@ -156,6 +156,24 @@ else:
 
 
 @pytest.mark.matrix
+def test_so_does_the_fork_server_without_which_its_workers_count_as_dead():
+    code = """
+        import multiprocessing, subprocess
+        from roundel.common._basics import is_preempted
+        init()
+        is_preempted()
+        worker = multiprocessing.get_context("forkserver").Process(target=time.sleep, args=[60])
+        worker.start()
+        subprocess.check_call(f"kill $(ps -o ppid= {worker.pid})", shell=True)
+        worker.join(1)
+        print(worker.exitcode)
+        os.kill(worker.pid, signal.SIGTERM); worker.join()
+        print(worker.exitcode)
+    """
+    assert jobs.succeed(*jobs.alone(code)).split() == ["None", "-15"]
+
+
+@pytest.mark.matrix
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_data_loader_serves_a_preempted_rank_under_torchrun(tmp_path, method):
     (tmp_path / "train.py").write_text(

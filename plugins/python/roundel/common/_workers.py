@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
 
 from roundel import _native
@@ -37,8 +38,24 @@ def _start_worker() -> _CallWhenUnpickled:
     return _CallWhenUnpickled(_start_worker)
 
 
+def _shield_fork_server() -> None:
+    """If SIGTERM killed it, its workers would count as dead. It ends with its last client."""
+    connect = forkserver.connect_to_new_process
+
+    def connect_with_mask(descriptors: list[int]) -> tuple[int, int]:
+        resource_tracker.ensure_running()  # Its start would lift the mask.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            return connect(descriptors)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    vars(forkserver)["connect_to_new_process"] = connect_with_mask
+
+
 @functools.cache
 def prepare_workers() -> None:
+    _shield_fork_server()
     multiprocessing.util.register_after_fork(_start_worker, lambda start: start())
     _compat.send_to_workers(_CallWhenUnpickled(_start_worker))
     # If the script imports mpi4py, a worker's MPI_Init would fail to reach the launcher.
