@@ -164,7 +164,8 @@ def test_so_does_the_fork_server_without_which_its_workers_count_as_dead():
         is_preempted()
         worker = multiprocessing.get_context("forkserver").Process(target=time.sleep, args=[60])
         worker.start()
-        subprocess.check_call(f"kill $(ps -o ppid= {worker.pid})", shell=True)
+        server = open(f"/proc/{worker.pid}/stat").read().rpartition(")")[2].split()[1]
+        subprocess.check_call(f"kill {server}", shell=True)
         worker.join(1)
         print(worker.exitcode)
         os.kill(worker.pid, signal.SIGTERM); worker.join()

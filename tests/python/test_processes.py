@@ -83,6 +83,7 @@ def test_a_shortage_of_shared_memory_is_reported_and_survived(limit, warning):
     assert warning in jobs.succeed(*jobs.python(2, code))
 
 
+@pytest.mark.matrix
 def test_past_2_to_the_31_elements_through_mpi():
     code = """
         import numpy, torch, roundel.torch as hvd

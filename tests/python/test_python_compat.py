@@ -50,3 +50,16 @@ def test_what_a_spawned_worker_is_sent(tmp_path, send, order):
             print("imported")
     """
     assert words_from(tmp_path, code) == order
+
+
+def test_connect_to_new_process(tmp_path):
+    code = """
+        import contextlib, multiprocessing
+
+        if __name__ == "__main__":
+            from roundel.common import _compat
+
+            _compat.around_fork_server_start(lambda: contextlib.nullcontext(print("entered")))
+            multiprocessing.get_context("forkserver").Process().start()
+    """
+    assert words_from(tmp_path, code) == ["entered"]

@@ -75,7 +75,7 @@ def test_keras_on_pytorch():
 @pytest.mark.parametrize(
     ("example", "python", "settings"),
     [
-        ("digits_tensorflow.py", WITH_TENSORFLOW, ON_TENSORFLOW),
+        jobs.in_matrix("digits_tensorflow.py", WITH_TENSORFLOW, ON_TENSORFLOW),
         jobs.in_matrix("digits_keras.py", sys.executable, ON_TORCH),
     ],
 )

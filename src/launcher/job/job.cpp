@@ -158,7 +158,7 @@ class Job {
   /// the job still ends if this process is killed.
   void suspend() {
     if (observer_ != nullptr) observer_->prepare_to_suspend();
-    signal_mpiexec(SIGSTOP);  // It would read the terminal, which is the shell's again.
+    signal_mpiexec(SIGSTOP);  // Otherwise it would read input that is meant for the shell.
     kill(getpid(), SIGSTOP);
     signal_mpiexec(SIGCONT);
   }

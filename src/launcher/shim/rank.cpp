@@ -104,7 +104,8 @@ class Shim {
  private:
   /// Only ranks on the launcher's host can get a job spec that lacks it.
   void await_rendezvous(JobSpec& spec) {
-    // mpiexec has taken a host for this machine that the launcher did not, so no ssh will answer.
+    // The launcher took rank 0's host for a remote one, but mpiexec has started it here without
+    // ssh. So no remote shim will choose the address, and this one must.
     if (rank_ == 0 && !spec.has_rendezvous()) {
       reserved_port_ = choose_rendezvous(spec, own_address_among(spec.interfaces));
       share_rendezvous(spec, encode_rendezvous(spec));

@@ -66,7 +66,7 @@ Launch choose_launch(const std::optional<Rendezvous>& offered) {
   const std::optional<RankPlace> parent = parent_rank();
   if (parent && parent->processes > 1) refuse("{}", describe_child_of(*parent));
   Launch launch = detect_launch(offered);
-  // A launcher of one rank is the parent's, or else of no use.
+  // A single rank's child inherits its launcher's variables, but must start MPI by itself.
   if (parent && (number_in("OMPI_COMM_WORLD_SIZE") == 1 || number_in("PMI_SIZE") == 1) &&
       launch.kind != Launch::Kind::Store)
     launch = {};

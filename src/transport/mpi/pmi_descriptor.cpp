@@ -71,7 +71,7 @@ void claim_pmi_descriptor() {
          "another process has called init() as rank {}: only one of those that a rank starts may",
          variable("PMI_RANK"));
   }
-  // A child that spoke on it would hang the job.
+  // A child process that used this descriptor would hang the job.
   fcntl(number, F_SETFD, FD_CLOEXEC);
   setenv("PMI_FD", std::to_string(number).c_str(), 1);
 }

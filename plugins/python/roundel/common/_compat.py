@@ -4,6 +4,7 @@ test_python_compat.py has a test for each of Python's, and ranks/test_compat.py 
 """
 
 import contextlib
+import multiprocessing.forkserver
 import multiprocessing.spawn
 import sys
 import threading
@@ -31,6 +32,19 @@ def send_to_workers_first(value: object) -> None:
     vars(multiprocessing.spawn)["get_preparation_data"] = lambda name: (
         get_data(name) | {"roundel": value}
     )
+
+
+def around_fork_server_start(
+    context: Callable[[], contextlib.AbstractContextManager[None]],
+) -> None:
+    """Enters the context whenever a worker is asked of the fork server, which may start it."""
+    connect = multiprocessing.forkserver.connect_to_new_process
+
+    def connect_within(descriptors: list[int]) -> tuple[int, int]:
+        with context():
+            return connect(descriptors)
+
+    vars(multiprocessing.forkserver)["connect_to_new_process"] = connect_within
 
 
 def after_data_loaders_signal_handlers(call: Callable[[], None]) -> None:

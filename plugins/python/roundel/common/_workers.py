@@ -1,12 +1,13 @@
 """Prepares the processes that a rank starts with `multiprocessing`, such as a loader's workers."""
 
+import contextlib
 import functools
 import multiprocessing.util
 import os
 import signal
 import sys
-from collections.abc import Callable
-from multiprocessing import forkserver, resource_tracker
+from collections.abc import Callable, Iterator
+from multiprocessing import resource_tracker
 from pathlib import Path
 
 from roundel import _native
@@ -38,24 +39,20 @@ def _start_worker() -> _CallWhenUnpickled:
     return _CallWhenUnpickled(_start_worker)
 
 
-def _shield_fork_server() -> None:
-    """If SIGTERM killed it, its workers would count as dead. It ends with its last client."""
-    connect = forkserver.connect_to_new_process
-
-    def connect_with_mask(descriptors: list[int]) -> tuple[int, int]:
-        resource_tracker.ensure_running()  # Its start would lift the mask.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        try:
-            return connect(descriptors)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    vars(forkserver)["connect_to_new_process"] = connect_with_mask
+@contextlib.contextmanager
+def _blocking_sigterm() -> Iterator[None]:
+    """The fork server inherits this mask. If SIGTERM killed it, its workers would count as dead."""
+    resource_tracker.ensure_running()  # Starting it later would lift the mask.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 @functools.cache
 def prepare_workers() -> None:
-    _shield_fork_server()
+    _compat.around_fork_server_start(_blocking_sigterm)
     multiprocessing.util.register_after_fork(_start_worker, lambda start: start())
     _compat.send_to_workers(_CallWhenUnpickled(_start_worker))
     # If the script imports mpi4py, a worker's MPI_Init would fail to reach the launcher.
@@ -64,7 +61,7 @@ def prepare_workers() -> None:
     else:
         without_mpi = _CallWhenUnpickled(os.unsetenv, "PMI_FD")
     path = [*sys.path, str(Path(__file__).parents[2])]
-    # The signal waits only while Roundel is imported. What the script starts would inherit a mask.
+    # The worker blocks SIGTERM only until it has its handler, since its children inherit the mask.
     while_importing = [
         _CallWhenUnpickled(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGTERM]),
         _CallWhenUnpickled(exec, "import sys; sys.path[:] = path", {"path": path}),

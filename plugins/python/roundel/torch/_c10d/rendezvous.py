@@ -41,7 +41,7 @@ def through_store(store: dist.Store, rank: int, size: int) -> _native.Rendezvous
 
 def _has_place() -> bool:
     size = os.environ.get("WORLD_SIZE")
-    if size == "1":  # A launcher's is meant for the process that has spawned this one.
+    if size == "1":  # If a launcher has set it, it describes the parent and not this process.
         return "TORCHELASTIC_RUN_ID" not in os.environ
     return size is not None and "RANK" in os.environ
 
