@@ -41,6 +41,8 @@ FOR_NEWER_FRAMEWORKS = {
     "its XLA has no FFI",
     "its compiler removes the hooks of steps",
     "needs PyTorch 2.5",
+    "this PyTorch sorts a group's ranks",
+    "this PyTorch monitors only gloo's barriers",
 }
 
 

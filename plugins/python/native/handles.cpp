@@ -1,5 +1,6 @@
 #include "handles.hpp"
 
+#include <algorithm>
 #include <chrono>
 #include <deque>
 
@@ -13,6 +14,8 @@ namespace roundel::python {
 namespace {
 
 namespace nb = nanobind;
+
+using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::milliseconds kSignalCheckPeriod{50};
 
@@ -64,19 +67,23 @@ nb::object outputs_of(const Work& work, std::span<const Tensor> tensors) {
   return outputs;
 }
 
+bool wait_until(const Work& work, Clock::time_point end) {
+  do {
+    {
+      const nb::gil_scoped_release unlocked;
+      if (work.wait_for(std::min<Clock::duration>(kSignalCheckPeriod, end - Clock::now())))
+        return true;
+    }
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  } while (Clock::now() < end);
+  return false;
+}
+
 }  // namespace
 
 void refuse_overlap_with(nb::handle counter) { nccl_call_counter = counter.inc_ref(); }
 
-void wait_interruptibly(const Work& work) {
-  while (true) {
-    {
-      const nb::gil_scoped_release unlocked;
-      if (work.wait_for(kSignalCheckPeriod)) return;
-    }
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-  }
-}
+void wait_interruptibly(const Work& work) { wait_until(work, Clock::time_point::max()); }
 
 std::int64_t add_handle(Work work, nb::handle inputs, nb::handle outputs, nb::handle result,
                         nb::handle finish) {
@@ -91,6 +98,15 @@ std::int64_t add_handle(Work work, nb::handle inputs, nb::handle outputs, nb::ha
 bool poll(std::int64_t handle) {
   const auto entry = table().pending.find(handle);
   return entry == table().pending.end() || entry->second.work.poll();
+}
+
+bool wait_for(std::int64_t handle, double seconds) {
+  constexpr double kLongest = 1e9;  // More would overflow the clock.
+  const auto entry = table().pending.find(handle);
+  if (entry == table().pending.end() || entry->second.work.ended()) return true;
+  const std::chrono::duration<double> time(std::min(seconds, kLongest));
+  return wait_until(Work(entry->second.work),
+                    Clock::now() + std::chrono::duration_cast<Clock::duration>(time));
 }
 
 nb::object synchronize(std::int64_t handle) {

@@ -21,6 +21,9 @@ std::int64_t add_handle(Work work, nanobind::handle inputs, nanobind::handle out
 /// True for an unknown handle too, since no operation is left to wait for.
 bool poll(std::int64_t handle);
 
+/// Returns whether the operation has ended within that time. The handle stays valid.
+bool wait_for(std::int64_t handle, double seconds);
+
 /// Waits and forgets the handle; an unknown one gives None. If a signal handler raises meanwhile,
 /// the handle stays valid.
 nanobind::object synchronize(std::int64_t handle);

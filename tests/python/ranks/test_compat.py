@@ -280,6 +280,7 @@ def test_rendezvous_handlers():
         (nn.Module, "_load_from_state_dict"),
         (_compat.BatchNorm, "_check_input_dim"),
         (dist.ProcessGroup, "_get_backend"),
+        (dist.ProcessGroup, "_device_types"),
         (dist.ProcessGroup, "_allgather_base"),
         (dist.ProcessGroup, "_reduce_scatter_base"),
     ],
@@ -291,6 +292,14 @@ def test_methods_that_roundel_overrides(base, name):
 @pytest.mark.parametrize("name", ["_set_group_name", "_set_group_desc"])
 def test_newer_methods_that_roundel_overrides(name):
     assert hasattr(dist.ProcessGroup, name) or torch.__version__ < "2.5"
+
+
+def test_is_registered(tmp_path):
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    group = dist.group.WORLD
+    was_registered = _compat.is_registered(group)
+    dist.destroy_process_group()
+    assert (was_registered, _compat.is_registered(group)) == (True, False)
 
 
 def test_default_store(tmp_path):

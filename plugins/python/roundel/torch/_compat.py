@@ -219,6 +219,11 @@ def count_calls_on(backend: str, device: str) -> int:
     )
 
 
+def is_registered(group: object) -> bool:
+    """Returns whether `init_process_group` or `new_group` has finished making the group."""
+    return group in torch.distributed.distributed_c10d._world.pg_map
+
+
 def rendezvous_handlers() -> dict[str, Function]:
     """Returns the handlers by URL scheme. The public API cannot replace PyTorch's own."""
     from torch.distributed.rendezvous import _rendezvous_handlers

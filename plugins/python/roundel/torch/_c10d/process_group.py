@@ -6,7 +6,9 @@
 import collections
 import functools
 import itertools
+import time
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, TypeAlias
 
 import torch
@@ -18,7 +20,7 @@ from roundel.common._ops import Average, Max, Min, Product, Request, Sum
 from roundel.common._process_sets import members_of
 from roundel.torch._c10d.future_completer import FutureCompleter
 from roundel.torch._c10d.work import Queue, Work
-from roundel.torch._compat import is_dynamo_compiling
+from roundel.torch._compat import is_dynamo_compiling, is_registered
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.cuda import keep_for_current_stream
 from roundel.torch._ops.sparse_allreduce import start_sparse
@@ -26,6 +28,7 @@ from roundel.torch._ops.submit import start, start_if_simple, start_into
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+_BARRIER_TAG = -1
 # Cached, since looking up an op's name takes longer than a small allreduce.
 _OP_NAMES = {kind.value: name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
 
@@ -73,11 +76,11 @@ def _start_flat(request: Request, inputs: list[Tensor], outputs: list[Tensor]) -
 
 
 class ProcessGroupRoundel(dist.ProcessGroup):
-    def __init__(self, ranks: list[int], name: str) -> None:
-        if ranks != sorted(ranks):
-            raise ValueError(f"the roundel back end needs a group's ranks in order, not {ranks}")
+    def __init__(self, ranks: list[int], name: str, timeout: timedelta) -> None:
         super().__init__(ranks.index(_native.rank()), len(ranks))
-        self._ranks, self._name, self._description = tuple(ranks), name, ""
+        self._given_ranks, self._ranks = ranks, tuple(sorted(ranks))
+        self._name, self._description = name, ""
+        self.set_timeout(timeout)
         self._has_all_ranks = len(ranks) == _native.size()
         self._serials = itertools.count()
         self._messages: collections.Counter[tuple[int, int, int]] = collections.Counter()
@@ -99,6 +102,18 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def _get_backend(self, _device: torch.device) -> "ProcessGroupRoundel":
         return self
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        # While a group is being made, any answer makes PyTorch attach a recorder that cannot work.
+        if not is_registered(self):
+            return []
+        return list(map(torch.device, ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]))
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        # PyTorch's default would end a long evaluation on one rank. The engine reports real hangs.
+        is_default = timeout == dist.constants.default_pg_timeout
+        self._timeout = None if is_default else timeout.total_seconds()
+
     supports_coalescing = supports_splitting = False
     group_name = property(getGroupName)
     group_desc = property(lambda self: self._description)
@@ -110,11 +125,33 @@ class ProcessGroupRoundel(dist.ProcessGroup):
             torch.cuda.current_stream(gpu).synchronize()
         return self._work(_native.barrier(self._next_name(), members_of(self._ranks)), [])
 
+    def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
+        """A barrier in which rank 0 names the ranks that have not come in time."""
+        end = time.monotonic() + timeout.total_seconds()
+        if self.rank() == 0:
+            arrivals = {
+                r: self.recv([torch.zeros(1)], r, _BARRIER_TAG) for r in range(1, self.size())
+            }
+            late = [
+                r for r, work in arrivals.items() if not work.ends_within(end - time.monotonic())
+            ]
+            if late:
+                who = f"Ranks {str(late)[1:-1]}" if wait_all_ranks else f"Rank {late[0]}"
+                milliseconds = timeout // timedelta(milliseconds=1)
+                raise RuntimeError(f"{who} failed to pass monitoredBarrier in {milliseconds} ms")
+            for work in arrivals.values():
+                work.wait()
+        else:
+            self.send([torch.zeros(1)], 0, _BARRIER_TAG).wait()
+        self.barrier().wait()
+
     def broadcast(self, tensors: list[Tensor], opts: dist.BroadcastOptions | None = None) -> Work:
         if is_dynamo_compiling():  # A compiled DDP calls it, and Dynamo fails to trace a group.
             uncompiled: Callable[..., Work] = torch.compiler.disable(ProcessGroupRoundel.broadcast)
             return uncompiled(self, tensors, opts)
-        request = self._request("broadcast", root=self._ranks[0 if opts is None else opts.rootRank])
+        request = self._request(
+            "broadcast", root=self._given_ranks[0 if opts is None else opts.rootRank]
+        )
         return self._between_flat(request, tensors, tensors)
 
     def allreduce(self, tensors: list[Tensor], opts: Reducing = None) -> Work:
@@ -196,6 +233,8 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         opts: object = None,
     ) -> Work:
         expected = output_splits or [len(output) // self.size()] * self.size()
+        if input.untyped_storage().data_ptr() == output.untyped_storage().data_ptr():
+            input = input.detach().clone()
         handle = start_into(
             self._request("alltoall"), [input], [output],
             lambda results: _require_splits(results[1], expected), input_splits or (),
@@ -255,7 +294,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         return self._request(kind, op=_OPS[name])
 
     def _work(self, handle: int, outputs: list[Tensor]) -> Work:
-        work = Work(handle, outputs, self._completer, self._queue)
+        work = Work(handle, outputs, self._completer, self._queue, self._timeout)
         self._gpu = work.gpu or self._gpu
         return work
 
@@ -297,7 +336,9 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         )
         if source == destination:
             raise ValueError("a rank cannot send to itself")
-        pair = tuple(sorted((self._ranks[source], self._ranks[destination])))
-        request = Request("broadcast", name, pair, root=self._ranks[source])
+        pair = tuple(sorted((self._given_ranks[source], self._given_ranks[destination])))
+        request = Request("broadcast", name, pair, root=self._given_ranks[source])
         # A message may take long to arrive, so it must not delay the futures of collectives.
-        return Work(_start_flat(request, tensors, tensors), tensors, FutureCompleter(), None)
+        return Work(
+            _start_flat(request, tensors, tensors), tensors, FutureCompleter(), None, self._timeout
+        )

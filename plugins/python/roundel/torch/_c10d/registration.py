@@ -104,6 +104,7 @@ def _rendezvous(
 
 def _create_group(options: Any, _backend_options: object) -> dist.ProcessGroup:
     from roundel.torch._c10d.process_group import ProcessGroupRoundel
+    from roundel.torch._c10d.unsorted_group import UnsortedGroup
 
     if options.global_ranks_in_group:
         init()
@@ -111,4 +112,5 @@ def _create_group(options: Any, _backend_options: object) -> dist.ProcessGroup:
         start(lambda: through_store(options.store, options.group_rank, options.group_size))
         _require_place(options.group_rank, options.group_size)
     ranks = list(options.global_ranks_in_group or range(size()))
-    return ProcessGroupRoundel(ranks, options.group_id)
+    kind = ProcessGroupRoundel if ranks == sorted(ranks) else UnsortedGroup
+    return kind(ranks, options.group_id, options.timeout)

@@ -18,6 +18,15 @@ from roundel.torch._c10d.future_completer import FutureCompleter
 from roundel.torch._ops.cuda import side_stream, within
 
 _FEWEST_SWEPT = 256
+_SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)
+
+
+class _GroupTimeout(RuntimeError):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(
+            f"Timed out waiting {seconds:g} s for the other ranks of the group: see what they are "
+            "doing, or give init_process_group or new_group a longer timeout"
+        )
 
 
 class _Unfinished(set["Work"]):
@@ -51,16 +60,22 @@ class Work(dist.Work):
     _done_on_gpu: torch.cuda.Event | None = None
 
     def __init__(
-        self, handle: int, outputs: list[Tensor], completer: FutureCompleter, queue: Queue | None
+        self,
+        handle: int,
+        outputs: list[Tensor],
+        completer: FutureCompleter,
+        queue: Queue | None,
+        timeout: float | None,
     ) -> None:
         """A work ends only after those before it in `queue`.
 
         A send or a receive has no queue, and its pending future does not count as a blocked rank.
+        A wait that takes more than `timeout` seconds fails the work.
         """
         super().__init__()
         self._handle, self._outputs, self._completer = handle, outputs, completer
         self._may_idle, self._queue = queue is None, Queue() if queue is None else queue
-        self._serial = next(_serials)
+        self._serial, self._timeout = next(_serials), timeout
         self._lock = threading.Lock()
         for output in outputs:
             if output.is_cuda:
@@ -71,9 +86,14 @@ class Work(dist.Work):
         self._queue.append(self)
         _unfinished.add(self)
 
+    def giving(self, outputs: list[Tensor]) -> "Work":
+        """Sets what `result()` returns."""
+        self._outputs = outputs
+        return self
+
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if timeout and not self._ends_within(timeout.total_seconds()):
-            raise TimeoutError(f"the operation did not end within {timeout}")
+        if timeout and not self.ends_within(timeout.total_seconds()):
+            raise RuntimeError(f"Timed out waiting {timeout.total_seconds():g} s for the operation")
         for earlier in self._earlier():
             earlier._end_for_caller()
             self._earlier_error = self._earlier_error or earlier._error
@@ -110,6 +130,16 @@ class Work(dist.Work):
             self._completer.add(self._await, lambda: self._complete(ended))
         return self._future
 
+    def get_future_result(self) -> "torch.futures.Future[int]":
+        """The future's value is that of a `WorkResult`."""
+
+        def outcome(_: object) -> int:
+            if self._error is None:
+                return _SUCCESS
+            return _TIMEOUT if isinstance(self._error, _GroupTimeout) else _COMM_ERROR
+
+        return self.get_future().then(outcome)
+
     def _earlier(self) -> Iterator["Work"]:
         """Yields the earlier works. End each before asking for the next; other threads may too."""
         with contextlib.suppress(IndexError):
@@ -133,13 +163,13 @@ class Work(dist.Work):
     def _await(self) -> None:
         self._select_gpu()
         if self._may_idle:
-            self._ends_within(math.inf)
+            self.ends_within(self._timeout or math.inf)
         for earlier in self._earlier():
             earlier._select_gpu()
             earlier._end()
         self._end()
 
-    def _ends_within(self, seconds: float) -> bool:
+    def ends_within(self, seconds: float) -> bool:
         start = time.monotonic()
         works = [work for work in self._queue.copy() if work._serial <= self._serial]
         while not all(_native.poll(work._handle) for work in works):
@@ -154,6 +184,8 @@ class Work(dist.Work):
             if self._ended:
                 return
             try:
+                if self._timeout is not None and not _native.wait_for(self._handle, self._timeout):
+                    raise _GroupTimeout(self._timeout)
                 if self.gpu is None:
                     _native.synchronize(self._handle)
                 else:
