@@ -118,3 +118,41 @@ def test_spawned_processes_do_not_train_alone(tmp_path, launcher, how):
     status, output = jobs.run(*command)
     assert status != 0
     assert "each would train alone. Before init(), set RANK" in output
+
+
+EARLY_EXIT = """
+import time, torch, torch.distributed as dist
+dist.init_process_group("roundel")
+value, rank = torch.tensor([7.0 * (dist.get_rank() == 0)]), dist.get_rank()
+"""
+
+
+@pytest.mark.matrix
+def test_a_rank_that_has_destroyed_its_group_may_exit_first():
+    chain = """
+        rank > 0 and (dist.recv(value, rank - 1), time.sleep(1))
+        rank < 2 and dist.send(value, rank + 1)
+        print(value.item())
+        dist.destroy_process_group()
+    """
+    assert jobs.succeed(*jobs.python(3, EARLY_EXIT + textwrap.dedent(chain))) == "7.0\n" * 3
+
+
+@pytest.mark.matrix
+def test_a_collective_that_needs_such_a_rank_fails():
+    code = EARLY_EXIT + "dist.all_reduce(value) if rank else dist.destroy_process_group()"
+    status, output = jobs.run(*jobs.python(2, code), ROUNDEL_DEADLOCK_TIMEOUT_SECONDS="1")
+    assert status != 0
+    assert "exit after destroy_process_group()" in output
+
+
+@pytest.mark.matrix
+def test_a_rank_that_is_failing_does_not_wait():
+    code = """
+        try:
+            dist.all_reduce(value) if rank else exit(3)
+        finally:
+            dist.destroy_process_group()
+    """
+    command = jobs.python(2, EARLY_EXIT + textwrap.dedent(code))
+    assert jobs.run(*command, ROUNDEL_DEADLOCK_TIMEOUT_SECONDS="0")[0] == 3

@@ -27,6 +27,7 @@ from roundel.common._process_sets import (
 )
 from roundel.common._rendezvous import find_rendezvous
 from roundel.common._workers import at_start, prepare_workers
+from roundel.common.exceptions import HorovodInternalError
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -34,10 +35,12 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass
 class Settings:
-    """The settings that adapters need, as `init()` read them."""
+    """What the adapters and `init()` tell each other."""
 
     verify_every: int = 0
     world_size: str | None = None
+    stays_at_exit: bool = False
+    """Whether the engine must serve the other ranks until they have exited too."""
 
 
 settings = Settings()
@@ -180,6 +183,10 @@ def _shut_down_at_exit() -> None:
     if error is None or hasattr(sys, "ps1"):
         for wait in _last_waits:
             wait()
+        if settings.stays_at_exit and _native.is_initialized():
+            # It fails if another rank has stopped the engines, and that rank reports why.
+            with contextlib.suppress(HorovodInternalError):
+                _native.synchronize(_native.barrier("exit after destroy_process_group()", None))
         return _native.shutdown("")
     text = f"{type(error).__name__}: {error}"
     first_line = text.splitlines()[0]

@@ -6,6 +6,7 @@
 import collections
 import functools
 import itertools
+import sys
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -16,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from roundel import _native
+from roundel.common._lifecycle import settings
 from roundel.common._ops import Average, Max, Min, Product, Request, Sum
 from roundel.common._process_sets import members_of
 from roundel.torch._c10d.future_completer import FutureCompleter
@@ -81,6 +83,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         self._given_ranks, self._ranks = ranks, tuple(sorted(ranks))
         self._name, self._description = name, ""
         self.set_timeout(timeout)
+        settings.stays_at_exit = False
         self._has_all_ranks = len(ranks) == _native.size()
         self._serials = itertools.count()
         self._messages: collections.Counter[tuple[int, int, int]] = collections.Counter()
@@ -108,6 +111,11 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         if not is_registered(self):
             return []
         return list(map(torch.device, ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]))
+
+    def shutdown(self) -> None:
+        """As on gloo, a rank that has destroyed all its groups may exit while the others go on."""
+        if self is dist.group.WORLD:
+            settings.stays_at_exit = sys.exc_info()[0] is None
 
     def set_timeout(self, timeout: timedelta) -> None:
         # PyTorch's default would end a long evaluation on one rank. The engine reports real hangs.
