@@ -324,3 +324,8 @@ def test_spawn_index(monkeypatch):
 def test_a_data_loaders_worker_sets_its_signal_handlers_by_this_name():
     source = inspect.getsource(torch.utils.data._utils.worker._worker_loop)
     assert "signal_handling._set_worker_signal_handlers()" in source
+
+
+def test_outside_of_modes():
+    with torch.device("meta"), _compat.outside_of_modes():
+        assert torch.ones(1).is_cpu

@@ -343,3 +343,25 @@ def test_an_unnamed_scaler_is_mirrored_beside_one_that_is_in_use():
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0 ** hvd.rank())
     replica()
     assert scaler.get_scale() == 1
+
+
+def test_a_guard_that_is_collected_during_a_trace_adds_nothing_to_it():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def trained():
+        model = torch.nn.Linear(1, 1)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1))
+        hvd.mirror(model, optimizer)
+        model(torch.ones(1)).backward()
+        optimizer.step()
+        return [optimizer]
+
+    def collect_and_negate(x):
+        kept.clear()
+        gc.collect()
+        return -x
+
+    for pre_dispatch in (False, True):
+        kept = trained()
+        graph = make_fx(collect_and_negate, pre_dispatch=pre_dispatch)(torch.ones(1)).graph
+        assert [node.op for node in graph.nodes] == ["placeholder", "call_function", "output"]

@@ -5,11 +5,12 @@ saves a Python call. Private methods that Roundel's subclasses override stay in 
 have tests too.
 """
 
+import contextlib
 import functools
 import inspect
 import multiprocessing
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -40,6 +41,13 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 """As a subclass's `__torch_function__`, it leaves all operators to `__torch_dispatch__`."""
 as_ordinary_tensors = torch._C.DisableTorchFunctionSubclass
 """Inside it, no subclass's `__torch_function__` runs."""
+
+
+@contextlib.contextmanager
+def outside_of_modes() -> Iterator[None]:
+    """Inside it, no mode sees an operator, so neither does `torch.export` or another tracer."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
 
 
 def tensor_without_data(subclass: Any, shape: tuple[int, ...], like: Tensor) -> Any:

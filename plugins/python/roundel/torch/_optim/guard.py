@@ -1,5 +1,6 @@
 """The guard against drift, for one PyTorch optimizer."""
 
+import contextlib
 from collections.abc import Mapping
 
 import torch
@@ -8,6 +9,7 @@ from torch.optim import Optimizer
 
 from roundel.common._mirroring.guard import Guard, is_due
 from roundel.common._types import Capsule
+from roundel.torch._compat import is_jit_tracing, outside_of_modes
 from roundel.torch._instances import norms
 from roundel.torch._mirroring.first_forward import after_join
 from roundel.torch._mirroring.model_state import (
@@ -36,6 +38,12 @@ class OptimizerGuard(Guard[Tensor]):
 
     def _plan_check(self) -> None:
         self._policy.is_checked = not self.is_alone and self.is_check_due()
+
+    def __del__(self) -> None:
+        # The collector may come during a trace, which must not record this guard's parameters.
+        with contextlib.suppress(Exception), outside_of_modes():
+            if not is_jit_tracing():
+                super().__del__()
 
     def is_on_gpu(self) -> bool:
         return any(parameter.is_cuda for parameter in parameters_of(self._optimizer))
