@@ -41,6 +41,7 @@ from roundel.torch._ops.dispatch import run_reduction
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.submit import start_into
 from roundel.torch._ops.tensors import checksum, from_plain, on_host
+from roundel.torch._optim.guard import TorchGuard
 from roundel.torch._shard import is_mirrored, is_of_table
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ def _numbers_of(optimizer: Optimizer, may_wait: bool) -> dict[str, float]:
     return {n: float(v) for n, v in held.items() if may_wait or getattr(v, "is_cpu", True)}
 
 
-class _Guard(KerasGuard):
+class _Guard(TorchGuard["Variable"], KerasGuard):
     def read(self, parameter: Variable) -> Capsule:
         return on_host(_tensor_of(parameter))
 

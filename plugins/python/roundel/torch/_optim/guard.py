@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -26,8 +27,18 @@ from roundel.torch._optim.gradient import OptimizerPolicy
 from roundel.torch._optim.writes import WriteWatch
 from roundel.torch._shard import is_replicated
 
+P = TypeVar("P")
 
-class OptimizerGuard(Guard[Tensor]):
+
+class TorchGuard(Guard[P]):
+    def __del__(self) -> None:
+        # The collector may come during a trace, which must not record this guard's parameters.
+        with contextlib.suppress(Exception), outside_of_modes():
+            if not is_jit_tracing():
+                super().__del__()
+
+
+class OptimizerGuard(TorchGuard[Tensor]):
     def __init__(
         self, optimizer: Optimizer, names: Mapping[int, str], policy: OptimizerPolicy
     ) -> None:
@@ -38,12 +49,6 @@ class OptimizerGuard(Guard[Tensor]):
 
     def _plan_check(self) -> None:
         self._policy.is_checked = not self.is_alone and self.is_check_due()
-
-    def __del__(self) -> None:
-        # The collector may come during a trace, which must not record this guard's parameters.
-        with contextlib.suppress(Exception), outside_of_modes():
-            if not is_jit_tracing():
-                super().__del__()
 
     def is_on_gpu(self) -> bool:
         return any(parameter.is_cuda for parameter in parameters_of(self._optimizer))
