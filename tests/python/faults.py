@@ -183,7 +183,7 @@ class Faults:
         job.settings["ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS"] = str(PEER_TIMEOUT)
         with job.running(flags=flags):
             # The others then wait in an operation, which lacks this rank just after the pause.
-            job.tell(1, "print('naps'); os.remove(action); [time.sleep(0.05) for _ in range(10)]")
+            job.tell(1, "os.remove(action); print('naps'); [time.sleep(0.05) for _ in range(10)]")
             job.output += jobs.read_until(job.launcher, "naps")
             processes = [job.launcher.pid, *map(job.pid_of, range(len(job.placement.hosts)))]
             os.killpg(job.launcher.pid, signal.SIGTSTP)
