@@ -4,6 +4,7 @@ import contextlib
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -40,13 +41,21 @@ def test_job_after_job_meets_there(agent):
         assert set(run_ranks(agent, SUM, ranks, len(ranks))) == {expected}
 
 
+def listens(process):
+    folder = Path(f"/proc/{process.pid}")
+    rows = [
+        line.split() for table in folder.glob("net/tcp*") for line in table.read_text().splitlines()
+    ]
+    listeners = {f"socket:[{row[9]}]" for row in rows if row[3] == "0A"}
+    return any(file.resolve().name in listeners for file in (folder / "fd").iterdir())
+
+
 def test_rank_0_opens_no_port_while_it_waits(agent):
     settings = under(agent, 0, 2, ROUNDEL_STALL_CHECK_TIME_SECONDS=0.1)
     with jobs.started(*jobs.alone("init()"), **settings) as first:
         jobs.read_until(first, "warning: rank 1 of 2 has not come to init()")
-        listeners = jobs.succeed("ss", "--listening", "--tcp", "--processes")
-    assert f"pid={agent.pid}," in listeners
-    assert f"pid={first.pid}," not in listeners
+        assert listens(agent)
+        assert not listens(first)
 
 
 def test_ranks_that_never_come_are_named(agent):
