@@ -21,10 +21,12 @@ std::vector<std::int64_t> splits_in(const std::vector<roundel_tensor>& inputs,
 /// use NCCL, without knowing whether ranks share a GPU, others lack one, or TensorFlow will fill
 /// it.
 const char* advice_on_gpus(const std::string& message) {
-  for (const char* sign : {"use the same GPU", "one kind of device", "CUDA failed in allocating"}) {
+  for (const char* sign :
+       {"use the same GPU", "serves one GPU", "one kind of device", "CUDA failed in allocating"}) {
     if (message.find(sign) != std::string::npos) {
-      return "\nWith ROUNDEL_TENSORFLOW_STAGING=1 on all ranks, TensorFlow's tensors go through "
-             "host memory and not through NCCL.";
+      return "\nIn TensorFlow, call init() and then tf.config.set_visible_devices before making "
+             "any tensor, so that each rank has one GPU, with room for NCCL. Or set "
+             "ROUNDEL_TENSORFLOW_STAGING=1 on all ranks, which sends tensors through host memory.";
     }
   }
   return "";

@@ -47,19 +47,42 @@ def test_the_hosts_table_suites_with_the_code_for_a_gpu(ranks):
     jobs.run_suite(ranks, python, suite, TEST_GPU_TABLES="1", **ON_TENSORFLOW)
 
 
-@pytest.mark.skipif(not cuda_built(), reason="the CUDA Toolkit or NCCL is missing")
-def test_on_fake_gpus():
+@pytest.fixture
+def on_fake_gpus():
+    if not cuda_built():
+        pytest.skip("the CUDA Toolkit or NCCL is missing")
     built = jobs.ROOT / "build/release/tests/cpp"
-    jobs.run_suite(
-        2,
-        [jobs.ROUNDELRUN, "-np", 2, WITH_TENSORFLOW],
-        [jobs.ROOT / "tests/python/ranks_tensorflow_cuda"],
-        ROUNDEL_CUDA_PLUGIN=str(built / "libstand_in.so"),
-        ROUNDEL_NCCL_LIBRARY=str(built / "libstand_in.so"),
-        ROUNDEL_DEVICE_BUFFER="2M",
-        LD_LIBRARY_PATH=f"{built / 'fake_cuda'}:{os.environ.get('LD_LIBRARY_PATH', '')}",
-        **ON_TENSORFLOW,
-    )
+    return ON_TENSORFLOW | {
+        "ROUNDEL_CUDA_PLUGIN": str(built / "libstand_in.so"),
+        "ROUNDEL_NCCL_LIBRARY": str(built / "libstand_in.so"),
+        "ROUNDEL_DEVICE_BUFFER": "2M",
+        "LD_LIBRARY_PATH": f"{built / 'fake_cuda'}:{os.environ.get('LD_LIBRARY_PATH', '')}",
+    }
+
+
+def test_on_fake_gpus(on_fake_gpus):
+    suite = [jobs.ROOT / "tests/python/ranks_tensorflow_cuda"]
+    jobs.run_suite(2, [jobs.ROUNDELRUN, "-np", 2, WITH_TENSORFLOW], suite, **on_fake_gpus)
+
+
+SEES_ALL_GPUS = """
+import sys, tensorflow as tf, roundel.tensorflow as hvd
+hvd.init()
+with tf.device(f"/GPU:{sys.argv[1 + hvd.rank()]}"):
+    total = hvd.allreduce(tf.constant([1.0 + hvd.rank()]), op=hvd.Sum)
+print(total.numpy(), "on", total.backing_device[-5:])
+"""
+
+
+@pytest.mark.matrix
+def test_ranks_that_see_all_gpus_use_nccl_or_learn_the_remedy(on_fake_gpus):
+    job = [jobs.ROUNDELRUN, "-np", 2, WITH_TENSORFLOW, "-c", SEES_ALL_GPUS]
+    output = jobs.succeed(*job, 0, 1, TF_FORCE_GPU_ALLOW_GROWTH="false", **on_fake_gpus)
+    assert all(f"[{rank}]<stdout>:[3.] on GPU:{rank}" in output for rank in (0, 1)), output
+    status, output = jobs.run(*job, 0, 0, **on_fake_gpus)
+    assert status != 0
+    assert "use the same GPU" in output
+    assert "tf.config.set_visible_devices" in output
 
 
 @pytest.mark.matrix

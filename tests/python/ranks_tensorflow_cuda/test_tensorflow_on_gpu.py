@@ -233,8 +233,6 @@ def test_training_equals_one_process(real_gpu):
 @pytest.mark.parametrize(
     ("target", "replacement", "cause"),
     [
-        ("TF_FORCE_GPU_ALLOW_GROWTH", "false", "unset TF_FORCE_GPU_ALLOW_GROWTH"),
-        ("tensorflow.config.list_logical_devices", lambda _: "ab", "set_visible_devices"),
         ("roundel.tensorflow._ops.gpu.cuda_built", lambda: False, "built without CUDA"),
         ("roundel.tensorflow._ops.gpu.Sum", 17, "17 is not an op"),
         ("ROUNDEL_TENSORFLOW_STAGING", "yes", None),
@@ -250,3 +248,15 @@ def test_staging_says_its_cause_once(monkeypatch, caplog, request, target, repla
         assert_array_equal(result, everyones().sum(0))
     assert caplog.text.count("reduced through host memory") == bool(cause)
     assert (cause or "") in caplog.text
+
+
+def test_a_full_gpu_is_an_error_and_no_reason_for_staging(monkeypatch):
+    def find_no_memory(*_):
+        raise tf.errors.ResourceExhaustedError(None, None, "no room for the fusion buffer")
+
+    monkeypatch.setattr(gpu.ops, "roundel_start_on_device", find_no_memory)
+    gpu._can_use_gpu.cache_clear()
+    with pytest.raises(tf.errors.ResourceExhaustedError):
+        total(on_gpu(given(hvd.rank())))
+    monkeypatch.undo()
+    assert "GPU" in total(on_gpu(given(hvd.rank()))).backing_device

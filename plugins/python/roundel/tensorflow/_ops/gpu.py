@@ -18,25 +18,15 @@ from roundel.tensorflow._compat import has_started_devices, in_save_context
 from roundel.tensorflow._ops.loader import ops
 from roundel.tensorflow._types import Tensor
 
-_GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
-
 
 def _ask_for_memory_growth() -> None:
     """By default TensorFlow takes nearly all of a GPU's memory, and leaves too little for NCCL."""
     # The API for this would start CUDA, and programs set CUDA_VISIBLE_DEVICES after init().
     if not has_started_devices():
-        os.environ.setdefault(_GROWTH, "true")
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
 
 at_init.append(_ask_for_memory_growth)
-
-
-def _leaves_memory(gpu: tf.config.PhysicalDevice) -> bool:
-    return bool(
-        tf.config.get_logical_device_configuration(gpu)
-        or tf.config.experimental.get_memory_growth(gpu)
-        or os.environ.get(_GROWTH) == "true"
-    )
 
 
 def _ranks_share_a_gpu() -> bool:
@@ -54,6 +44,8 @@ def _try_gpu() -> str:
         with tf.init_scope(), tf.device("/device:GPU:0"):
             started = ops.roundel_start_on_device(encoded, [tf.constant([1.0, 2.0])])
             [result] = ops.roundel_wait_on_device(encoded, *started)
+    except tf.errors.ResourceExhaustedError:
+        raise  # The program can leave room, so this is no reason to go through the host.
     except tf.errors.OpError as error:
         return str(error.message)
     if "GPU" not in result.device:
@@ -61,32 +53,25 @@ def _try_gpu() -> str:
     return "" if result.numpy().tolist() == [2, 4] else f"a trial has given {result.numpy()}"
 
 
-def _obstacle(gpus: Sequence[tf.config.PhysicalDevice], in_v1_graph: bool) -> str:
+def _obstacle(in_v1_graph: bool) -> str:
+    """Returns why this installation or this host cannot use NCCL, or "" if it can."""
     if not (cuda_built() and tf.test.is_built_with_cuda()):
         return "Roundel or TensorFlow was built without CUDA"
     if _ranks_share_a_gpu():
         return "this host has more ranks than GPUs"
     load_packaged_nccl()
-    # The Session chooses the GPU. Asking TensorFlow about GPUs here would claim one before that.
-    if in_v1_graph:
+    # A trial would choose the rank's GPU, which here a Session or a device scope does later.
+    if in_v1_graph or len(tf.config.list_logical_devices("GPU")) > 1:
         return ""
-    if len(tf.config.list_logical_devices("GPU")) > 1:
-        return "this rank sees several GPUs: call tf.config.set_visible_devices"
-    if not _leaves_memory(gpus[0]):
-        remedy = (
-            f"unset {_GROWTH}" if _GROWTH in os.environ else "call init() before making tensors"
-        )
-        return f"TensorFlow leaves NCCL no memory: {remedy}, or give the GPU a memory_limit"
     return _try_gpu()
 
 
 @functools.cache
 def _can_use_gpu(in_v1_graph: bool) -> bool:
     """Whether collectives can run on the GPU. If something prevents it, warns with the cause."""
-    gpus = tf.config.get_visible_devices("GPU")
-    if not gpus or _native.tensorflow_staging():
+    if not tf.config.get_visible_devices("GPU") or _native.tensorflow_staging():
         return False
-    if obstacle := _obstacle(gpus, in_v1_graph):
+    if obstacle := _obstacle(in_v1_graph):
         logging.getLogger("roundel").warning(
             "roundel: TensorFlow's GPU tensors are reduced through host memory and not by NCCL, "
             "except under jit_compile=True. All ranks must do the same; "
