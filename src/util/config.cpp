@@ -81,6 +81,10 @@ void set(Config& config, const Setting& setting) {
   config.*Field = Parse(setting);
 }
 
+void set_start_timeout(Config& config, const Setting& setting) {
+  config.start_timeout = config.join_timeout = as_time(setting);
+}
+
 void disable_stall_check(Config& config, const Setting& setting) {
   if (as_switch(setting)) config.stall_warning = config.stall_timeout = {};
 }
@@ -106,7 +110,7 @@ constexpr auto kDefinitions = std::to_array<Definition>({
     {"LOG_HIDE_TIME", set<&Config::log_time, as_inverted_switch>},
     {"DEADLOCK_TIMEOUT_SECONDS", set<&Config::deadlock_timeout, as_time>},
     {"PEER_TIMEOUT_SECONDS", set<&Config::peer_timeout, as_time>},
-    {"START_TIMEOUT", set<&Config::start_timeout, as_time>},
+    {"START_TIMEOUT", set_start_timeout},
     {"STALL_CHECK_TIME_SECONDS", set<&Config::stall_warning, as_time>},
     {"STALL_SHUTDOWN_TIME_SECONDS", set<&Config::stall_timeout, as_time>},
     {"STALL_CHECK_DISABLE", disable_stall_check},

@@ -23,9 +23,6 @@
 namespace roundel::detail {
 namespace {
 
-/// Longer than roundelrun's, since a scheduler may start its containers minutes apart.
-constexpr Time kDefaultTimeToJoin = std::chrono::minutes(10);
-
 /// MPI would try to reach an outer launcher through these, or take this process for its parent.
 void forget_mpi_launcher() {
   std::vector<std::string> names;
@@ -39,10 +36,7 @@ void forget_mpi_launcher() {
 }
 
 JoinedStore join_others(const Rendezvous& rendezvous, const Config& config) try {
-  const bool has_timeout =
-      !(variable("ROUNDEL_START_TIMEOUT") + variable("HOROVOD_START_TIMEOUT")).empty();
-  const JoinTimes times{has_timeout ? config.start_timeout : kDefaultTimeToJoin,
-                        config.stall_warning};
+  const JoinTimes times{config.join_timeout, config.stall_warning};
   return rendezvous.is_torch_store ? join_torch_store(rendezvous, times, config.peer_timeout)
                                    : join_store(rendezvous, times);
 } catch (const Error& error) {
