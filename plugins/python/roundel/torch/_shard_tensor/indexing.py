@@ -19,6 +19,7 @@ from roundel.torch._shard_tensor.tensor import (
     ShardInfo,
     ShardTensor,
     covered,
+    dim_of,
     name_set,
     note_write,
     view_of,
@@ -26,8 +27,7 @@ from roundel.torch._shard_tensor.tensor import (
 )
 
 _ALIASES = name_set("data detach values _values view reshape flatten ravel")
-_ALONG_ONE_DIMENSION = {"normalize": 2, "renorm": 2, "unsqueeze": 1, "squeeze": 1}
-"""The place of `dim` among their arguments."""
+_MAY_KEEP_ROWS = name_set("normalize renorm unsqueeze squeeze")
 _SIZES: dict[str, Callable[..., object]] = {
     "shape": lambda shape: shape,
     "size": lambda shape, dim=None: shape if dim is None else shape[dim],
@@ -51,9 +51,8 @@ def select_from(
         return view_of(func(*args), part, length)
     if part.role == "gauge":
         return NotImplemented
-    if kind in _ALONG_ONE_DIMENSION:
-        place = _ALONG_ONE_DIMENSION[kind]
-        dim = args[place] if len(args) > place else kwargs.get("dim", 0)
+    if kind in _MAY_KEEP_ROWS:
+        dim = dim_of(kind, args, kwargs)
         # Unlike the others, renorm's dimension is the one that it keeps apart.
         if (dim % (self.dim() + (kind == "unsqueeze")) == 0) != (kind == "renorm"):
             return NotImplemented

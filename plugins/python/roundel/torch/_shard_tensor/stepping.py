@@ -26,17 +26,16 @@ from roundel.torch._shard_tensor.tensor import (
     ShardParameter,
     ShardTensor,
     covered,
+    dim_of,
     name_set,
 )
 
 _STATISTICS = REDUCTIONS | name_set(
     "aminmax argmax argmin logsumexp median nanmean nansum prod std_mean var_mean"
 )
-_ALONG_ONE_DIMENSION = {
-    "topk": (2, -1), "kthvalue": (2, -1), "sort": (1, -1), "argsort": (1, -1), "cumsum": (1, 0),
-    "softmax": (1, -1), "normalize": (2, 1), "cosine_similarity": (2, 1),
-}  # fmt: skip
-"""The position of `dim` among their arguments, and its default."""
+_ALONG_ONE_DIMENSION = name_set(
+    "topk kthvalue sort argsort cumsum softmax normalize cosine_similarity"
+)
 _TRANSPOSES = name_set("T mT t transpose permute swapaxes")
 _OF_MATRICES = name_set(
     """__matmul__ matmul mm mv addmm dot vdot tensordot einsum linalg_qr linalg_svd svd quantile
@@ -57,8 +56,7 @@ def _combines_rows(self: Tensor, kind: str, args: tuple[Any, ...], kwargs: dict[
     if kind in _OF_MATRICES:
         return True
     if kind in _ALONG_ONE_DIMENSION:
-        place, default = _ALONG_ONE_DIMENSION[kind]
-        dim: int = args[place] if len(args) > place else kwargs.get("dim", default)
+        dim = dim_of(kind, args, kwargs)
         return not dim or dim == -self.dim()
     operands = flat([*args[1:], kwargs.get("other")])
     is_binary = kind in ("max", "min") and any(isinstance(x, Tensor) for x in operands)

@@ -26,6 +26,20 @@ def name_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+_DIM_ARGUMENTS = {
+    "topk": (2, -1), "kthvalue": (2, -1), "sort": (1, -1), "argsort": (1, -1), "cumsum": (1, 0),
+    "softmax": (1, -1), "normalize": (2, 1), "cosine_similarity": (2, 1), "renorm": (2, 0),
+    "unsqueeze": (1, 0), "squeeze": (1, 0),
+}  # fmt: skip
+"""The position of `dim` among a function's arguments, and its default."""
+
+
+def dim_of(kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    place, default = _DIM_ARGUMENTS[kind]
+    dim: int = args[place] if len(args) > place else kwargs.get("dim", default)
+    return dim
+
+
 class Owner(Protocol):
     """The shard whose parameters these tensors stand for."""
 
