@@ -117,8 +117,9 @@ class BackwardHooks:
         self, hook: Callable[..., None], gradient: GradientState, tensor: Tensor
     ) -> None:
         """Autograd has one thread for the host's parameters, and another for a GPU's."""
-        with self._lock:
-            hook(gradient, tensor)
+        if not gradient.is_left_to_ddp:
+            with self._lock:
+                hook(gradient, tensor)
 
     # The two hooks run with cold caches between large kernels, where each line is many times slower
     # than in a loop. So they only take notes, and gradients are started a bucket at a time.

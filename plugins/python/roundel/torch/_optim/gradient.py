@@ -121,6 +121,8 @@ class GradientState:
         """None unless it is local or in flight."""
         self.is_reduced = False
         """Whether it has been reduced since the last step or zero_grad()."""
+        self.is_left_to_ddp = False
+        """Whether DistributedDataParallel may write it in backward, until the next step."""
         self.existed = False
         """Whether there was a gradient just before backward last reached the parameter."""
         self.stream: torch.cuda.Stream | None = None
@@ -171,6 +173,11 @@ class GradientState:
             self._result = self.policy.version_of(grad)
         self.is_reduced = False
         self.local_version = self.earlier_total = None
+
+    def leave_to_ddp(self) -> None:
+        """From now on it counts as assigned by the program, so `synchronize` averages it."""
+        self.is_left_to_ddp, self.is_reduced = True, False
+        self.origin = self._result = self.local_version = self.earlier_total = None
 
     def is_unchanged(self, grad: Tensor) -> bool:
         """Whether nothing has written it since it was reduced, or since the step that used it."""

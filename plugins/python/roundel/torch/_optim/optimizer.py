@@ -19,6 +19,7 @@ from roundel.torch._mirroring.optimizer_state import parameters_of, require_opti
 from roundel.torch._optim import clipping
 from roundel.torch._optim.adasum import AdasumHooks
 from roundel.torch._optim.backward_hooks import backward_hooks
+from roundel.torch._optim.ddp import watch_for_ddp
 from roundel.torch._optim.gradient import OptimizerPolicy
 from roundel.torch._optim.optimizer_hooks import GradientHooks, OptimizerHooks
 
@@ -195,6 +196,7 @@ def DistributedOptimizer(
     )
 
     clipping.install()
+    watch_for_ddp(hooks)
     base = type(optimizer)
     subclass = type(base.__name__, (_Distributed, base), {"__module__": base.__module__})
     wrapped: Any = object.__new__(subclass)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from roundel.common._ops import Request
+from roundel.common._ops import Average, Request
+from roundel.common._process_sets import place_in
 from roundel.torch._mirroring.first_forward import FirstForwardMirror
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops.dispatch import run
@@ -66,6 +67,9 @@ class OptimizerHooks:
     def forget_gradients(self, zeroed: bool = False) -> None:
         pass
 
+    def leave_to_ddp(self, reduced: set[int]) -> None:
+        """DistributedDataParallel is about to run on the parameters with these ids."""
+
     def before_step(
         self, _: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> Arguments:
@@ -87,6 +91,15 @@ class GuardedHooks(OptimizerHooks):
         self._first_forward = FirstForwardMirror(
             parameters, f"roundel.mirror.{self._prefix}start", policy.ranks, self._mirror
         )
+
+    def leave_to_ddp(self, reduced: set[int]) -> None:
+        if self.policy.op == Average or reduced.isdisjoint(map(id, parameters_of(self.original))):
+            return
+        if place_in(self.policy.ranks)[1] > 1:
+            raise ValueError(
+                "DistributedDataParallel averages the gradients before DistributedOptimizer's op "
+                "can apply: use op=Average, or only one of the two"
+            )
 
     def _mirror(self, module: nn.Module) -> None:
         self._guard.copy_from(min(self.policy.ranks, default=0), module)
@@ -172,6 +185,11 @@ class GradientHooks(GuardedHooks):
         for parameter, gradient in self.tracked.values():
             gradient.expire(parameter, zeroed)
 
+    def leave_to_ddp(self, reduced: set[int]) -> None:
+        super().leave_to_ddp(reduced)
+        for key in reduced & self.tracked.keys():
+            self.tracked[key][1].leave_to_ddp()
+
     def before_step(
         self, _: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> Arguments:
@@ -209,11 +227,13 @@ class GradientHooks(GuardedHooks):
         finally:
             self.are_suspended = False
 
-    def after_step(self, *_: object) -> None:
+    def after_step(self, *_call: object) -> None:
         self._closure = None
         restore_sparse_gradients(self.original)
         cover_shards()
         self.forget_gradients()
+        for _, gradient in self.tracked.values():
+            gradient.is_left_to_ddp = False
         self.policy.begin_step()
         self._count_step()
 

@@ -1,0 +1,45 @@
+"""Lets a wrapped optimizer train a model that DistributedDataParallel reduces too.
+
+A trainer adds that wrapper without knowing of the optimizer's. Both would write to the gradients
+during backward, so Roundel leaves those alone until `step()`, clipping or unscaling.
+"""
+
+import functools
+import weakref
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from roundel.common._types import Function
+from roundel.torch._compat import is_dynamo_compiling
+from roundel.torch._optim.optimizer_hooks import OptimizerHooks
+
+_optimizers: weakref.WeakSet[OptimizerHooks] = weakref.WeakSet()
+
+
+def watch_for_ddp(hooks: OptimizerHooks) -> None:
+    _install()
+    _optimizers.add(hooks)
+
+
+def _leave_gradients_to(ddp: DistributedDataParallel) -> None:
+    named = ddp.module.named_parameters()
+    reduced = {id(parameter) for name, parameter in named if name not in ddp.parameters_to_ignore}
+    for hooks in list(_optimizers):
+        hooks.leave_to_ddp(reduced)
+
+
+def _noting(forward: Function) -> Function:
+    @functools.wraps(forward)
+    def noting(self: DistributedDataParallel, /, *args: object, **kwargs: object) -> object:
+        if torch.is_grad_enabled():
+            leave = _leave_gradients_to
+            (torch.compiler.disable(leave) if is_dynamo_compiling() else leave)(self)
+        return forward(self, *args, **kwargs)
+
+    return noting
+
+
+@functools.cache
+def _install() -> None:
+    DistributedDataParallel.forward = _noting(DistributedDataParallel.forward)  # type: ignore[method-assign]
