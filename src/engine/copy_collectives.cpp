@@ -5,7 +5,9 @@
 #include "engine/device/allocator.hpp"
 #include "engine/tensor_checks.hpp"
 #include "protocol/describe.hpp"
+#include "protocol/keys.hpp"
 #include "util/fail.hpp"
+#include "util/names.hpp"
 
 namespace roundel::detail {
 namespace {
@@ -41,6 +43,8 @@ std::byte* prepare_output(Operation& operation, std::size_t index, std::int64_t 
     if (operation.allocates_outputs) {
       output = operation.allocate(output.dtype, std::move(shape));
     } else {
+      if (output.shape.front() > rows && name_of(operation.key).starts_with(kMessagePrefix))
+        output.shape = shape;
       require_type(output, output.dtype, shape);
       const Operation::Input& input = operation.inputs[index];
       const Tensor bytes{const_cast<std::byte*>(input.data),

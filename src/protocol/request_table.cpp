@@ -78,8 +78,12 @@ void RequestTable::forget_joins() {
 RequestTable::SenderMask RequestTable::needed_for(std::string_view key) {
   const std::string_view scope = scope_of(key);
   if (scope.empty() && (joined_count_ == 0 || key.starts_with(kServedPrefix))) return everyone_;
-  if (const auto found = needed_.find(scope); found != needed_.end()) return found->second;
   SenderMask needed = 0;
+  if (joined_count_ > 0 && name_of(key).starts_with(kMessagePrefix)) {
+    for (const int member : members_of(scope, tree_.size())) needed |= sender_of_[member];
+    return needed;
+  }
+  if (const auto found = needed_.find(scope); found != needed_.end()) return found->second;
   for (const int member : members_of(scope, tree_.size())) {
     if (!joined_[member]) needed |= sender_of_[member];
   }

@@ -8,4 +8,9 @@ namespace roundel::detail {
 /// they may submit it. They still hold their shards of the tables.
 constexpr std::string_view kServedPrefix = "roundel.sparse.";
 
+/// An allgather whose name has this prefix is a message of torch.distributed's. It waits for a rank
+/// that has joined, and its outputs may have more rows than arrive. One without outputs is a
+/// receive that may never be needed, so it counts as stalled only while a thread waits for it.
+constexpr std::string_view kMessagePrefix = "roundel.message ";
+
 }  // namespace roundel::detail

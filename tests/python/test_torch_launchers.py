@@ -139,6 +139,27 @@ def test_a_rank_that_has_destroyed_its_group_may_exit_first():
 
 
 @pytest.mark.matrix
+def test_a_receive_from_any_source_stalls_only_while_it_waits():
+    code = """
+        rank == 0 and dist.send(value, 1)
+        rank == 1 and print("from", dist.recv(value))
+        dist.barrier()
+        time.sleep(2)
+        dist.barrier()
+        print("idle", flush=True)
+        dist.recv(value)
+    """
+    times = {"ROUNDEL_STALL_CHECK_TIME_SECONDS": "1", "ROUNDEL_DEADLOCK_TIMEOUT_SECONDS": "3"}
+    status, output = jobs.run(*jobs.python(3, EARLY_EXIT + textwrap.dedent(code)), **times)
+    assert status != 0
+    before, after = output.split("idle", 1)
+    assert "from 0" in before
+    assert "stalled" not in before
+    assert "stalled" in after
+    assert "cannot match" in after
+
+
+@pytest.mark.matrix
 def test_a_collective_that_needs_such_a_rank_fails():
     code = EARLY_EXIT + "dist.all_reduce(value) if rank else dist.destroy_process_group()"
     status, output = jobs.run(*jobs.python(2, code), ROUNDEL_DEADLOCK_TIMEOUT_SECONDS="1")

@@ -16,6 +16,7 @@
 #include "status/rank_marker.hpp"
 #include "status/run_id.hpp"
 #include "transport/mpi/mpi_start.hpp"
+#include "util/names.hpp"
 
 namespace roundel::python {
 namespace {
@@ -62,6 +63,7 @@ void define_lifecycle(nb::module_& module) {
   nb::class_<Rendezvous>(module, "Rendezvous", "A rank's place, and a value that all ranks share.")
       .def("__init__", make_rendezvous, "rank"_a, "size"_a, "host"_a, "set"_a, "get"_a);
   module.attr("RUN_ID_PREFIX") = detail::kRunIdPrefix;
+  module.attr("MESSAGE_PREFIX") = detail::kMessagePrefix;
   module.def("init", start, "ranks"_a, "comm"_a.none(), "offered"_a.none());
   module.def("shutdown", roundel::shutdown, "reason"_a, nb::call_guard<nb::gil_scoped_release>());
   module.def("is_initialized", is_initialized);

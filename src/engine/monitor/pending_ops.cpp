@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "protocol/keys.hpp"
+#include "util/names.hpp"
 
 namespace roundel::detail {
 namespace {
@@ -28,6 +29,12 @@ std::vector<PendingOp> list_pending(Registry& registry, Time now) {
   return all;
 }
 
+Time age_of(const Operation& operation, Time now) {
+  if (operation.allocates_outputs && name_of(operation.key).starts_with(kMessagePrefix))
+    return operation.wait_timer.blocked(now).value_or(Time::zero());
+  return now - operation.submitted;
+}
+
 }  // namespace
 
 Time longest_block(Registry& registry, Time now) {
@@ -41,14 +48,15 @@ Time longest_block(Registry& registry, Time now) {
 std::optional<StallNotice> stall_notice_about(Registry& registry, Time now, Time age) {
   StallNotice stall_notice;
   registry.for_each([&](const Operation& operation) {
-    stall_notice.age = std::max(stall_notice.age, now - operation.submitted);
+    stall_notice.age = std::max(stall_notice.age, age_of(operation, now));
   });
   if (stall_notice.age < age) return std::nullopt;
   for (const auto& [operation, blocked] : list_pending(registry, now)) {
-    if (now - operation->submitted < age || stall_notice.op_infos.size() == kMaxReportedOps)
-      continue;
+    if (age_of(*operation, now) < age || stall_notice.op_infos.size() == kMaxReportedOps) continue;
     stall_notice.op_infos.push_back(operation->op_info());
   }
+  // A wait may have ended meanwhile, and a notice without operations would mean a deadlock query.
+  if (stall_notice.op_infos.empty()) return std::nullopt;
   return stall_notice;
 }
 

@@ -107,29 +107,6 @@ def test_objects():
     assert gathered == ["x" * rank for rank in range(hvd.size())]
 
 
-@pytest.mark.usefixtures("several_ranks")
-def test_messages_round_a_ring():
-    size, rank = hvd.size(), hvd.rank()
-    works = [dist.isend(own(2) + count, (rank + 1) % size) for count in range(2)]
-    for count in range(2):
-        tensor = torch.zeros(2)
-        dist.recv(tensor, (rank - 1) % size)
-        assert torch.equal(tensor, of_rank((rank - 1) % size, 2) + count)
-    assert all(work.wait() for work in works)
-
-
-@pytest.mark.usefixtures("several_ranks")
-def test_batched_messages_of_other_shapes():
-    size, rank, tensor = hvd.size(), hvd.rank(), torch.zeros(6)
-    batch = [
-        dist.P2POp(dist.isend, own(2, 3), (rank + 1) % size),
-        dist.P2POp(dist.irecv, tensor, (rank - 1) % size),
-    ]
-    for work in dist.batch_isend_irecv(batch):
-        work.wait()
-    assert torch.equal(tensor, of_rank((rank - 1) % size, 6))
-
-
 def test_a_callback_may_wait_for_other_futures():
     def start():
         return dist.all_reduce(torch.ones(1), async_op=True).get_future()

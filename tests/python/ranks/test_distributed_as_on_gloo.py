@@ -89,7 +89,10 @@ def test_a_monitored_barrier_names_a_late_rank(several_ranks):
         with pytest.raises(RuntimeError, match="Rank 1 failed to pass monitoredBarrier in 50 ms"):
             dist.monitored_barrier(group, MOMENT)
     hvd.barrier()
-    dist.monitored_barrier(group) if hvd.rank() else dist.barrier(group)
+    if hvd.rank():
+        with pytest.raises(RuntimeError, match="That rank names who was late"):
+            dist.monitored_barrier(group)
+    dist.monitored_barrier(group)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="this PyTorch has no FSDP2")

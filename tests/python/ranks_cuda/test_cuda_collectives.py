@@ -77,6 +77,15 @@ def test_torch_distributed(gpu, group):
         check(own + 0, every.sum(0))
 
 
+@pytest.mark.parametrize("any_source", [False, True])
+def test_a_message_into_a_larger_buffer(gpu, group, several_ranks, any_source):
+    before, buffer = (hvd.rank() - 1) % hvd.size(), torch.zeros(2 * hvd.size() + 1, 3).to(gpu)
+    work = dist.isend(of_rank(hvd.rank()).to(gpu), (hvd.rank() + 1) % hvd.size())
+    assert dist.recv(buffer, None if any_source else before) == before
+    work.wait()
+    check(buffer, torch.cat([of_rank(before), torch.zeros(1, 3)]))
+
+
 def test_distributed_data_parallel(real_gpu, group):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1).to(real_gpu))
     model(of_rank(hvd.rank()).to(real_gpu)).sum().backward()

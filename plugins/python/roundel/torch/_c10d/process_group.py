@@ -3,11 +3,9 @@
 # PyTorch's stubs add short forms of the methods, which torch.distributed does not call.
 # mypy: disable-error-code="override, assignment"
 
-import collections
 import functools
 import itertools
 import sys
-import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -21,6 +19,8 @@ from roundel.common._lifecycle import settings
 from roundel.common._ops import Average, Max, Min, Product, Request, Sum
 from roundel.common._process_sets import members_of
 from roundel.torch._c10d.future_completer import FutureCompleter
+from roundel.torch._c10d.messages import AnySourceWork, Mailbox, mailbox_for
+from roundel.torch._c10d.monitored_barrier import report_late_ranks
 from roundel.torch._c10d.work import Queue, Work
 from roundel.torch._compat import is_dynamo_compiling, is_registered
 from roundel.torch._ops import user_reductions
@@ -30,7 +30,6 @@ from roundel.torch._ops.submit import start, start_if_simple, start_into
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
-_BARRIER_TAG = -1
 # Cached, since looking up an op's name takes longer than a small allreduce.
 _OP_NAMES = {kind.value: name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
 
@@ -86,7 +85,6 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         settings.stays_at_exit = False
         self._has_all_ranks = len(ranks) == _native.size()
         self._serials = itertools.count()
-        self._messages: collections.Counter[tuple[int, int, int]] = collections.Counter()
         self._completer, self._queue = FutureCompleter(), Queue()
         self._gpu: torch.device | None = None
 
@@ -135,22 +133,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
         """A barrier in which rank 0 names the ranks that have not come in time."""
-        end = time.monotonic() + timeout.total_seconds()
-        if self.rank() == 0:
-            arrivals = {
-                r: self.recv([torch.zeros(1)], r, _BARRIER_TAG) for r in range(1, self.size())
-            }
-            late = [
-                r for r, work in arrivals.items() if not work.ends_within(end - time.monotonic())
-            ]
-            if late:
-                who = f"Ranks {str(late)[1:-1]}" if wait_all_ranks else f"Rank {late[0]}"
-                milliseconds = timeout // timedelta(milliseconds=1)
-                raise RuntimeError(f"{who} failed to pass monitoredBarrier in {milliseconds} ms")
-            for work in arrivals.values():
-                work.wait()
-        else:
-            self.send([torch.zeros(1)], 0, _BARRIER_TAG).wait()
+        report_late_ranks(self, timeout, wait_all_ranks)
         self.barrier().wait()
 
     def broadcast(self, tensors: list[Tensor], opts: dist.BroadcastOptions | None = None) -> Work:
@@ -270,15 +253,18 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         return self.alltoall(*reversed(self._as_alltoall(inputs, outputs[0], opts.rootRank)))
 
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
-        return self._message(
-            [tensor.detach().contiguous() for tensor in tensors], self.rank(), peer, tag
-        )
+        [tensor] = tensors
+        return self._mailbox(tensor, tag).send(tensor, self._given_ranks[peer], self._timeout)
 
     def recv(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
-        return self._message(tensors, peer, self.rank(), tag)
+        [tensor] = tensors
+        work = self._mailbox(tensor, tag).receive(tensor, self._given_ranks[peer], self._timeout)
+        work.source = peer
+        return work
 
-    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
-        raise NotImplementedError("the roundel back end needs recv's src")
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> AnySourceWork:
+        [tensor] = tensors
+        return AnySourceWork(self._mailbox(tensor, tag), tensor, self._given_ranks, self._timeout)
 
     # Their names in earlier versions of PyTorch.
     _allgather_base = all_gather_single
@@ -286,6 +272,9 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
+
+    def _mailbox(self, tensor: Tensor, tag: int) -> Mailbox:
+        return mailbox_for(self._name, self._ranks, tag, tensor)
 
     def _next_name(self) -> str:
         return f"roundel.group {self._name}, call {next(self._serials)}"
@@ -334,19 +323,3 @@ class ProcessGroupRoundel(dist.ProcessGroup):
             own,
             *nothing[root + 1 :],
         ]
-
-    def _message(self, tensors: list[Tensor], source: int, destination: int, tag: int) -> Work:
-        """Implements a send or a receive as a broadcast between the two ranks."""
-        self._messages[source, destination, tag] += 1
-        count = self._messages[source, destination, tag]
-        name = (
-            f"roundel.group {self._name}, message {count} from {source} to {destination}, tag {tag}"
-        )
-        if source == destination:
-            raise ValueError("a rank cannot send to itself")
-        pair = tuple(sorted((self._given_ranks[source], self._given_ranks[destination])))
-        request = Request("broadcast", name, pair, root=self._given_ranks[source])
-        # A message may take long to arrive, so it must not delay the futures of collectives.
-        return Work(
-            _start_flat(request, tensors, tensors), tensors, FutureCompleter(), None, self._timeout
-        )

@@ -21,11 +21,11 @@ _FEWEST_SWEPT = 256
 _SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)
 
 
-class _GroupTimeout(RuntimeError):
+class GroupTimeout(RuntimeError):
     def __init__(self, seconds: float) -> None:
         super().__init__(
             f"Timed out waiting {seconds:g} s for the other ranks of the group: see what they are "
-            "doing, or give init_process_group or new_group a longer timeout"
+            "doing, or give a longer timeout to init_process_group or new_group"
         )
 
 
@@ -57,6 +57,8 @@ class Work(dist.Work):
     _earlier_error: Exception | None = None
     _future: "torch.futures.Future[list[Tensor]] | None" = None
     gpu: torch.device | None = None
+    source: int | None = None
+    """For a receive, the sender's rank in the group."""
     _done_on_gpu: torch.cuda.Event | None = None
 
     def __init__(
@@ -116,6 +118,11 @@ class Work(dist.Work):
     def exception(self) -> Exception | None:
         return self._error
 
+    def _source_rank(self) -> int:
+        if self.source is None:
+            raise RuntimeError("only a receive has a source")
+        return self.source
+
     def result(self) -> list[Tensor]:
         self.wait()
         return self._outputs
@@ -136,7 +143,7 @@ class Work(dist.Work):
         def outcome(_: object) -> int:
             if self._error is None:
                 return _SUCCESS
-            return _TIMEOUT if isinstance(self._error, _GroupTimeout) else _COMM_ERROR
+            return _TIMEOUT if isinstance(self._error, GroupTimeout) else _COMM_ERROR
 
         return self.get_future().then(outcome)
 
@@ -185,7 +192,7 @@ class Work(dist.Work):
                 return
             try:
                 if self._timeout is not None and not _native.wait_for(self._handle, self._timeout):
-                    raise _GroupTimeout(self._timeout)
+                    raise GroupTimeout(self._timeout)
                 if self.gpu is None:
                     _native.synchronize(self._handle)
                 else:
