@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any
 from urllib.parse import parse_qs, urlparse
 
+import torch
 import torch.distributed as dist
 
 from roundel import _native
@@ -111,6 +112,9 @@ def _create_group(options: Any, _backend_options: object) -> dist.ProcessGroup:
     else:
         start(lambda: through_store(options.store, options.group_rank, options.group_size))
         _require_place(options.group_rank, options.group_size)
+        if size() > 1 and torch.cuda.device_count() == 0:
+            # Without it, accelerate and Hugging Face's Trainer would train each rank alone.
+            os.environ.setdefault("ACCELERATE_USE_CPU", "true")
     ranks = list(options.global_ranks_in_group or range(size()))
     kind = ProcessGroupRoundel if ranks == sorted(ranks) else UnsortedGroup
     return kind(ranks, options.group_id, options.timeout)
