@@ -15,6 +15,7 @@ from reporting import Results, Target, no_results, print_table, print_times, rep
 WORKLOADS = ["tiny", "1MiB", "64MiB", "resnet50", "1000x1KiB"]
 LARGE = ["64MiB", "resnet50"]
 STEP = "training step"
+SHARDED_STEP = "training step, FSDP2"
 CROWDED = "tiny, 8 ranks"
 CONTENDERS = ["roundel", "arena", "distributed", "horovod", "mpi", "gloo", "none", "lockstep"]
 TABLE_CONTENDERS = ["roundel", "roundel-bf16", "horovod", "torchrec", "torchrec-bags"]
@@ -46,6 +47,9 @@ TARGETS: list[Target] = [
     (STEP, "roundel", "none", 0.9),
     (STEP, "roundel", "none", 0.97),
     (STEP, "roundel", "gloo", 1.1),
+    ("1000x1KiB", "distributed", "horovod", 1),
+    (STEP, "distributed", "gloo", 1.25),
+    (SHARDED_STEP, "distributed", "gloo", 1.25),
     (CROWDED, "roundel", "horovod", 10),
     ("step", "roundel", "horovod", 5),
     ("step", "roundel", "torchrec", 1.5),
@@ -67,6 +71,8 @@ def run_round(peers: Path, suites: list[str], results: Results) -> None:
         for group in [["none", "roundel", "lockstep", "gloo", "distributed"], ["horovod"]]:
             for contender, time in launch(peers, 2, "training.py", *group).items():
                 results[STEP][contender].append(time)
+        for name, time in launch(peers, 2, "training.py", "gloo-fsdp", "distributed-fsdp").items():
+            results[SHARDED_STEP][name.removesuffix("-fsdp")].append(time)
     for library in ["horovod", "roundel"]:
         if "crowded" in suites:
             time = launch(peers, 8, "collectives.py", library, "tiny")["tiny"]

@@ -8,6 +8,8 @@ The contenders take turns every few steps, since a shared machine's speed drifts
   lockstep  no communication, but the ranks wait for each other after backward
   gloo, distributed
             DistributedDataParallel, on gloo or on Roundel
+  gloo-fsdp, distributed-fsdp
+            FSDP2 on them
   roundel, horovod
 """
 
@@ -15,6 +17,7 @@ import json
 import statistics
 import sys
 import time
+from typing import Any
 
 import torch
 from torch import nn
@@ -26,17 +29,31 @@ WARM_UP_STEPS = 2
 TIMED_STEPS = 3
 
 
+def shard(model: Any, group: Any) -> None:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = DeviceMesh.from_group(group, "cpu")
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=mesh)
+
+
 class Contender:
     def __init__(self, name: str) -> None:
         torch.manual_seed(0)
         layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True)
         self.model: nn.Module = nn.TransformerEncoder(layer, num_layers=6)
+        self.is_sharded, name = name.endswith("-fsdp"), name.removesuffix("-fsdp")
+        if self.is_sharded:
+            shard(self.model, libraries.start_group(libraries.BACKENDS[name]))
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
         self.barrier = (
             libraries.start_horovod_api("roundel").barrier if name == "lockstep" else None
         )
         self.add_up = None if name in ("none", "lockstep") else libraries.start(name)
         self.times: list[float] = []
+        if self.is_sharded:
+            return
         if name in libraries.BACKENDS:
             group = libraries.start_group(libraries.BACKENDS[name])
             self.model = nn.parallel.DistributedDataParallel(
@@ -60,7 +77,7 @@ class Contender:
         self.times += [self.step() for _ in range(WARM_UP_STEPS + TIMED_STEPS)][WARM_UP_STEPS:]
 
     def check_replicas(self) -> None:
-        if self.add_up:
+        if self.add_up and not self.is_sharded:
             mine = nn.utils.parameters_to_vector(self.model.parameters()).detach()
             first = mine.clone() if libraries.RANK == 0 else torch.zeros_like(mine)
             self.add_up([first], ["weights"])

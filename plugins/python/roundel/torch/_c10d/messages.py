@@ -19,8 +19,7 @@ from torch import Tensor
 from roundel import _native
 from roundel.common._lifecycle import at_init
 from roundel.common._ops import Request, submit
-from roundel.torch._c10d.future_completer import FutureCompleter
-from roundel.torch._c10d.work import GroupTimeout, Work
+from roundel.torch._c10d.work import GroupTimeout, Queue, Work
 from roundel.torch._ops.cuda import keep_for_current_stream
 from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
 from roundel.torch._ops.tensors import as_plain, from_plain
@@ -39,7 +38,7 @@ def _capsules(data: Tensor, rows: int) -> list[Any]:
 
 def _work(handle: int, tensor: Tensor, timeout: float | None) -> Work:
     # A message may take long to arrive, so it must not delay the futures of collectives.
-    return Work(handle, [tensor], FutureCompleter(), None, timeout)
+    return Work(handle, [tensor], Queue(timeout, may_idle=True))
 
 
 class _Receive:

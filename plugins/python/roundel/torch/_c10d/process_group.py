@@ -18,7 +18,6 @@ from roundel import _native
 from roundel.common._lifecycle import settings
 from roundel.common._ops import Average, Max, Min, Product, Request, Sum
 from roundel.common._process_sets import members_of
-from roundel.torch._c10d.future_completer import FutureCompleter
 from roundel.torch._c10d.messages import AnySourceWork, Mailbox, mailbox_for
 from roundel.torch._c10d.monitored_barrier import report_late_ranks
 from roundel.torch._c10d.work import Queue, Work
@@ -30,8 +29,9 @@ from roundel.torch._ops.submit import start, start_if_simple, start_into
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
-# Cached, since looking up an op's name takes longer than a small allreduce.
 _OP_NAMES = {kind.value: name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
+# A ReduceOp's hash is its kind's number, and much quicker to get.
+_OPS_BY_HASH = {kind: _OPS[name] for kind, name in _OP_NAMES.items() if name in _OPS}
 
 Reducing: TypeAlias = (
     "dist.AllreduceOptions | dist.ReduceOptions | dist.ReduceScatterOptions | None"
@@ -81,12 +81,11 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         super().__init__(ranks.index(_native.rank()), len(ranks))
         self._given_ranks, self._ranks = ranks, tuple(sorted(ranks))
         self._name, self._description = name, ""
+        self._queue = Queue(None)
         self.set_timeout(timeout)
         settings.stays_at_exit = False
         self._has_all_ranks = len(ranks) == _native.size()
         self._serials = itertools.count()
-        self._completer, self._queue = FutureCompleter(), Queue()
-        self._gpu: torch.device | None = None
 
     def getBackendName(self) -> str:
         return "roundel"
@@ -118,7 +117,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def set_timeout(self, timeout: timedelta) -> None:
         # PyTorch's default would end a long evaluation on one rank. The engine reports real hangs.
         is_default = timeout == dist.constants.default_pg_timeout
-        self._timeout = None if is_default else timeout.total_seconds()
+        self._queue.timeout = None if is_default else timeout.total_seconds()
 
     supports_coalescing = supports_splitting = False
     group_name = property(getGroupName)
@@ -127,7 +126,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def barrier(self, opts: object = None) -> Work:
         # As on NCCL, all ranks' GPUs have then done their earlier work.
         given = getattr(opts, "device_ids", None) if torch.cuda.is_initialized() else None
-        for gpu in given or filter(None, [self._gpu]):
+        for gpu in given or filter(None, [self._queue.last_gpu]):
             torch.cuda.current_stream(gpu).synchronize()
         return self._work(_native.barrier(self._next_name(), members_of(self._ranks)), [])
 
@@ -145,29 +144,32 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         )
         return self._between_flat(request, tensors, tensors)
 
-    def allreduce(self, tensors: list[Tensor], opts: Reducing = None) -> Work:
-        if isinstance(tensors, Tensor):
-            tensors = [tensors]
-        user_reductions.note("allreduce", None, tensors, in_place=True)
-        if tensors and tensors[0].is_sparse:
-            return self._allreduce_sparse(tensors[0], opts)
-        kind = _op_name(opts)
-        if kind in _BITWISE:
-            return self._allreduce_bits(tensors, _BITWISE[kind])
-        if kind in _OPS and self._has_all_ranks and len(tensors) == 1:
-            name, op = self._next_name(), _OPS[kind]
-            if (handle := start_if_simple(tensors[0], name, op)) >= 0:
-                return self._work(handle, tensors)
-            request = Request("allreduce", name, self._ranks, op)
-        else:
-            request = self._reduction("allreduce", opts)
-        return self._work(start_into(request, tensors, tensors, list), tensors)
+    def allreduce(self, tensors: list[Tensor], opts: Reducing = None) -> Work | None:
+        """Returns None for a blocking call that has ended, as `dist.all_reduce` allows."""
+        name = self._next_name()
+        # The usual call. Each line counts, since the engine takes only a few microseconds.
+        if (
+            type(opts) is dist.AllreduceOptions
+            and type(tensors) is list
+            and len(tensors) == 1
+            and self._has_all_ranks
+            and not user_reductions.is_watching
+            and (op := _OPS_BY_HASH.get(hash(opts.reduceOp))) is not None
+            and (handle := start_if_simple(tensors[0], name, op)) >= 0
+        ):
+            queue = self._queue
+            if getattr(opts, "asyncOp", True) or queue or queue.timeout or tensors[0].is_cuda:
+                return Work(handle, tensors, queue)
+            _native.synchronize(handle)
+            return None
+        return self._allreduce(name, [tensors] if isinstance(tensors, Tensor) else tensors, opts)
 
-    allreduce_coalesced = allreduce
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Reducing = None) -> Work:
+        return self._allreduce(self._next_name(), tensors, opts)
 
     def reduce(self, tensors: list[Tensor], opts: dist.ReduceOptions) -> Work:
         is_root = opts.rootRank == self.rank()
-        return self.allreduce(
+        return self.allreduce_coalesced(
             tensors if is_root else [tensor.detach().clone() for tensor in tensors], opts
         )
 
@@ -254,17 +256,21 @@ class ProcessGroupRoundel(dist.ProcessGroup):
 
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
         [tensor] = tensors
-        return self._mailbox(tensor, tag).send(tensor, self._given_ranks[peer], self._timeout)
+        return self._mailbox(tensor, tag).send(tensor, self._given_ranks[peer], self._queue.timeout)
 
     def recv(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
         [tensor] = tensors
-        work = self._mailbox(tensor, tag).receive(tensor, self._given_ranks[peer], self._timeout)
+        work = self._mailbox(tensor, tag).receive(
+            tensor, self._given_ranks[peer], self._queue.timeout
+        )
         work.source = peer
         return work
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> AnySourceWork:
         [tensor] = tensors
-        return AnySourceWork(self._mailbox(tensor, tag), tensor, self._given_ranks, self._timeout)
+        return AnySourceWork(
+            self._mailbox(tensor, tag), tensor, self._given_ranks, self._queue.timeout
+        )
 
     # Their names in earlier versions of PyTorch.
     _allgather_base = all_gather_single
@@ -282,36 +288,40 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def _request(self, kind: str, **fields: Any) -> Request:
         return Request(kind, self._next_name(), self._ranks, **fields)
 
-    def _reduction(self, kind: str, opts: Any) -> Request:
-        name = _op_name(opts)
-        if name == "PREMUL_SUM":
-            return self._request(kind, op=Sum, prescale=float(opts.reduceOp.__getstate__()[1]))
-        if name not in _OPS:
-            raise ValueError(f"the roundel back end has no {name} for {kind}")
-        return self._request(kind, op=_OPS[name])
+    def _reduction(self, kind: str, opts: Any, name: str | None = None) -> Request:
+        op, name = _op_name(opts), name or self._next_name()
+        if op == "PREMUL_SUM":
+            return Request(kind, name, self._ranks, Sum, float(opts.reduceOp.__getstate__()[1]))
+        if op not in _OPS:
+            raise ValueError(f"the roundel back end has no {op} for {kind}")
+        return Request(kind, name, self._ranks, _OPS[op])
 
     def _work(self, handle: int, outputs: list[Tensor]) -> Work:
-        work = Work(handle, outputs, self._completer, self._queue, self._timeout)
-        self._gpu = work.gpu or self._gpu
-        return work
+        return Work(handle, outputs, self._queue)
 
     def _between_flat(self, request: Request, inputs: list[Tensor], outputs: list[Tensor]) -> Work:
         return self._work(_start_flat(request, inputs, outputs), outputs)
 
-    def _allreduce_bits(self, tensors: list[Tensor], combine: Callable[..., Tensor]) -> Work:
+    def _allreduce(self, name: str, tensors: list[Tensor], opts: Reducing) -> Work:
+        user_reductions.note("allreduce", None, tensors, in_place=True)
+        if tensors and tensors[0].is_sparse:
+            op = self._reduction("allreduce", opts, name).op
+            handle = start_sparse(tensors[0], name, op, self._ranks, tensors[0].copy_)
+            return self._work(handle, tensors)
+        if combine := _BITWISE.get(_op_name(opts)):
+            return self._allreduce_bits(name, tensors, combine)
+        request = self._reduction("allreduce", opts, name)
+        return self._work(start_into(request, tensors, tensors, list), tensors)
+
+    def _allreduce_bits(
+        self, name: str, tensors: list[Tensor], combine: Callable[..., Tensor]
+    ) -> Work:
         def deliver(stacks: list[Tensor]) -> None:
             for tensor, stack in zip(tensors, stacks, strict=True):
                 tensor.copy_(functools.reduce(combine, stack))
 
-        return self._work(
-            start(self._request("allgather"), [t[None] for t in tensors], deliver), tensors
-        )
-
-    def _allreduce_sparse(self, tensor: Tensor, opts: Reducing) -> Work:
-        request = self._reduction("allreduce", opts)
-        return self._work(
-            start_sparse(tensor, request.name, request.op, self._ranks, tensor.copy_), [tensor]
-        )
+        request = Request("allgather", name, self._ranks)
+        return self._work(start(request, [t[None] for t in tensors], deliver), tensors)
 
     def _as_alltoall(
         self, at_root: list[list[Tensor]], own: Tensor, root: int

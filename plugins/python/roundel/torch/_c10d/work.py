@@ -1,12 +1,9 @@
 """Wraps an operation of the engine as a torch.distributed `Work`."""
 
 import collections
-import contextlib
-import itertools
 import math
 import threading
 import time
-from collections.abc import Iterator
 from datetime import timedelta
 
 import torch
@@ -45,10 +42,19 @@ class _Unfinished(set["Work"]):
 
 
 _unfinished = _Unfinished()
-_serials = itertools.count()
 
-Queue = collections.deque["Work"]
-"""A group's collectives that have not ended, oldest first."""
+
+class Queue(collections.deque["Work"]):
+    """Works that have not ended, oldest first. Each ends only after those before it."""
+
+    def __init__(self, timeout: float | None, may_idle: bool = False) -> None:
+        """A wait that takes more than `timeout` seconds fails its work.
+
+        With `may_idle`, a pending future does not count as a blocked rank.
+        """
+        self.timeout, self.may_idle = timeout, may_idle
+        self.completer, self.lock = FutureCompleter(), threading.Lock()
+        self.last_gpu: torch.device | None = None
 
 
 class Work(dist.Work):
@@ -56,36 +62,19 @@ class Work(dist.Work):
     _error: Exception | None = None
     _earlier_error: Exception | None = None
     _future: "torch.futures.Future[list[Tensor]] | None" = None
-    gpu: torch.device | None = None
+    _gpu: torch.device | None = None
+    _done_on_gpu: torch.cuda.Event | None = None
     source: int | None = None
     """For a receive, the sender's rank in the group."""
-    _done_on_gpu: torch.cuda.Event | None = None
 
-    def __init__(
-        self,
-        handle: int,
-        outputs: list[Tensor],
-        completer: FutureCompleter,
-        queue: Queue | None,
-        timeout: float | None,
-    ) -> None:
-        """A work ends only after those before it in `queue`.
-
-        A send or a receive has no queue, and its pending future does not count as a blocked rank.
-        A wait that takes more than `timeout` seconds fails the work.
-        """
-        super().__init__()
-        self._handle, self._outputs, self._completer = handle, outputs, completer
-        self._may_idle, self._queue = queue is None, Queue() if queue is None else queue
-        self._serial, self._timeout = next(_serials), timeout
-        self._lock = threading.Lock()
-        for output in outputs:
-            if output.is_cuda:
-                self.gpu = output.device
-                break
+    def __init__(self, handle: int, outputs: list[Tensor], queue: Queue) -> None:
+        dist.Work.__init__(self)
+        self._handle, self._outputs, self._queue = handle, outputs, queue
+        if outputs and outputs[0].is_cuda:
+            self._gpu = queue.last_gpu = outputs[0].device
         if len(_unfinished) >= _unfinished.limit:
             _unfinished.sweep()
-        self._queue.append(self)
+        queue.append(self)
         _unfinished.add(self)
 
     def giving(self, outputs: list[Tensor]) -> "Work":
@@ -96,7 +85,7 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout and not self.ends_within(timeout.total_seconds()):
             raise RuntimeError(f"Timed out waiting {timeout.total_seconds():g} s for the operation")
-        for earlier in self._earlier():
+        while earlier := self._oldest_before():
             earlier._end_for_caller()
             self._earlier_error = self._earlier_error or earlier._error
         self._end_for_caller()
@@ -106,8 +95,9 @@ class Work(dist.Work):
         return True
 
     def is_completed(self) -> bool:
-        for work in itertools.chain(self._earlier(), [self]):
-            if not work._ended and (work._lock.locked() or not _native.poll(work._handle)):
+        while not self._ended:
+            work = self._oldest_before() or self
+            if self._queue.lock.locked() or not _native.poll(work._handle):
                 return False
             work._end()
         return self._done_on_gpu is None or bool(self._done_on_gpu.query())
@@ -130,11 +120,11 @@ class Work(dist.Work):
     def get_future(self) -> "torch.futures.Future[list[Tensor]]":
         if self._future is None:
             ended: torch.futures.Future[None] = torch.futures.Future(
-                devices=None if self.gpu is None else [self.gpu]
+                devices=None if self._gpu is None else [self._gpu]
             )
             # Only a callback can fail a future so that PyTorch's C++ code sees it.
             self._future = ended.then(lambda _: self.result())
-            self._completer.add(self._await, lambda: self._complete(ended))
+            self._queue.completer.add(self._await, lambda: self._complete(ended))
         return self._future
 
     def get_future_result(self) -> "torch.futures.Future[int]":
@@ -147,16 +137,21 @@ class Work(dist.Work):
 
         return self.get_future().then(outcome)
 
-    def _earlier(self) -> Iterator["Work"]:
-        """Yields the earlier works. End each before asking for the next; other threads may too."""
-        with contextlib.suppress(IndexError):
-            while (oldest := self._queue[0])._serial < self._serial:
-                yield oldest
+    def _oldest_before(self) -> "Work | None":
+        """Other threads may end works meanwhile. Handles grow with each operation."""
+        try:
+            oldest = self._queue[0]
+        except IndexError:
+            return None
+        return oldest if oldest._handle < self._handle else None
 
     def _end_for_caller(self) -> None:
-        self._end(torch.cuda.current_stream(self.gpu) if self.gpu else None)
+        if self._gpu is None:
+            return self._end()
+        self._end(torch.cuda.current_stream(self._gpu))
         if self._done_on_gpu is not None:
-            torch.cuda.current_stream(self.gpu).wait_event(self._done_on_gpu)
+            torch.cuda.current_stream(self._gpu).wait_event(self._done_on_gpu)
+        return None
 
     def _complete(self, future: "torch.futures.Future[None]") -> None:
         self._select_gpu()
@@ -164,21 +159,21 @@ class Work(dist.Work):
 
     def _select_gpu(self) -> None:
         """A new thread starts on GPU 0, where every rank would then create a CUDA context."""
-        if self.gpu is not None:
-            torch.cuda.set_device(self.gpu)
+        if self._gpu is not None:
+            torch.cuda.set_device(self._gpu)
 
     def _await(self) -> None:
         self._select_gpu()
-        if self._may_idle:
-            self.ends_within(self._timeout or math.inf)
-        for earlier in self._earlier():
+        if self._queue.may_idle:
+            self.ends_within(self._queue.timeout or math.inf)
+        while earlier := self._oldest_before():
             earlier._select_gpu()
             earlier._end()
         self._end()
 
     def ends_within(self, seconds: float) -> bool:
         start = time.monotonic()
-        works = [work for work in self._queue.copy() if work._serial <= self._serial]
+        works = [work for work in list(self._queue) if work._handle <= self._handle]
         while not all(_native.poll(work._handle) for work in works):
             waited = time.monotonic() - start
             if waited > seconds:
@@ -187,17 +182,20 @@ class Work(dist.Work):
         return True
 
     def _end(self, stream: torch.cuda.Stream | None = None) -> None:
-        with self._lock:
+        if self._ended:  # Another thread may hold the lock for long, for a later work.
+            return
+        with self._queue.lock:
             if self._ended:
                 return
             try:
-                if self._timeout is not None and not _native.wait_for(self._handle, self._timeout):
-                    raise GroupTimeout(self._timeout)
-                if self.gpu is None:
+                timeout = self._queue.timeout
+                if timeout is not None and not _native.wait_for(self._handle, timeout):
+                    raise GroupTimeout(timeout)
+                if self._gpu is None:
                     _native.synchronize(self._handle)
                 else:
                     # Outside wait(), the thread's current stream may be unrelated, so use another.
-                    self._end_in(stream or side_stream(self.gpu))
+                    self._end_in(stream or side_stream(self._gpu))
             except Exception as error:
                 self._error = error
             self._queue.remove(self)
