@@ -9,14 +9,24 @@ import each_adapter
 
 
 def with_torch():
+    import ray.train.torch
     import torch
 
     import roundel.torch as hvd
 
     each_adapter.train("torch")
-    total = torch.ones(1)
-    torch.distributed.all_reduce(total)
-    assert total == 2
+    assert torch.distributed.get_backend() == name
+
+    # Ray's own way: the same weight under DistributedDataParallel.
+    layer = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.constant_(layer.weight, 1 + 7 * hvd.rank())
+    model = ray.train.torch.prepare_model(layer)
+    optimizer = torch.optim.SGD(model.parameters(), each_adapter.RATE)
+    for _ in range(each_adapter.STEPS):
+        optimizer.zero_grad()
+        model(torch.tensor([hvd.rank() + 1.0])).backward()
+        optimizer.step()
+    assert layer.weight == each_adapter.EXPECTED
     assert hvd.rank() == ray.train.get_context().get_world_rank()
 
 
