@@ -160,6 +160,37 @@ def test_a_receive_from_any_source_stalls_only_while_it_waits():
 
 
 @pytest.mark.matrix
+def test_a_new_group_does_not_meet_the_messages_of_a_destroyed_one():
+    code = """
+        if rank == 0:
+            left = dist.irecv(torch.zeros(1)), dist.isend(torch.zeros(1), 1)
+        dist.destroy_process_group()
+        dist.init_process_group("roundel")
+        work = dist.isend(torch.full([1], 7.0), 1 - rank)
+        dist.recv(value)
+        work.wait()
+        print(value.item())
+        dist.barrier()
+    """
+    assert jobs.succeed(*jobs.python(2, EARLY_EXIT + textwrap.dedent(code))) == "7.0\n" * 2
+
+
+@pytest.mark.matrix
+def test_a_message_that_has_arrived_outlasts_its_sender():
+    code = """
+        rank == 1 and dist.send(value, 0)
+        rank == 0 and dist.recv(value)
+        dist.barrier()
+        rank == 2 and dist.send(value, 0)
+        try:
+            rank == 2 or dist.recv(value, 2, tag=1)
+        except RuntimeError:  # Rank 2 has exited.
+            rank == 0 and print("from", dist.recv(value))
+    """
+    assert jobs.succeed(*jobs.python(3, EARLY_EXIT + textwrap.dedent(code))) == "from 2\n"
+
+
+@pytest.mark.matrix
 def test_a_collective_that_needs_such_a_rank_fails():
     code = EARLY_EXIT + "dist.all_reduce(value) if rank else dist.destroy_process_group()"
     status, output = jobs.run(*jobs.python(2, code), ROUNDEL_DEADLOCK_TIMEOUT_SECONDS="1")

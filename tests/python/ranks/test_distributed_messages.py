@@ -115,3 +115,21 @@ def test_a_receive_outlasts_a_join():
         dist.send(torch.ones(1), 0, tag=7)
     assert hvd.rank() or (work.wait() and value == 1)
     dist.barrier()
+
+
+def test_a_receive_from_any_source_that_timed_out_takes_no_message():
+    group = dist.new_group(timeout=timedelta(milliseconds=10))
+    if hvd.rank() == 0:
+        failed = dist.irecv(torch.zeros(1), group=group)
+        with pytest.raises(RuntimeError, match="Timed out"):
+            failed.wait()
+        assert failed.is_completed()
+        assert not failed.is_success()
+    group.set_timeout(timedelta(seconds=20))
+    dist.barrier()
+    if hvd.rank() == 1:
+        dist.send(torch.ones(1), 0, group)
+    elif hvd.rank() == 0:
+        work = dist.irecv(torch.zeros(1), group=group)
+        assert work.result()[0] == work.source_rank() == 1
+        assert work.is_success()

@@ -5,6 +5,7 @@ bytes, and an empty tensor whose number of rows names the dtype.
 """
 
 import collections
+import dataclasses
 import math
 import threading
 import time
@@ -107,12 +108,18 @@ class Mailbox:
     def receive_any(self, work: "AnySourceWork") -> None:
         with self._lock:
             self._unmatched.append(work)
+            self._match()  # What has arrived can be received even after its sender has exited.
             self._post_spares()
+
+    def withdraw(self, work: "AnySourceWork") -> None:
+        with self._lock:
+            if work in self._unmatched:
+                self._unmatched.remove(work)
 
     def match(self, seconds: float) -> None:
         """Waits at most so long, and gives the messages that have arrived to their receives."""
         with self._lock:
-            newest = self._spare[-1][1].handle if self._unmatched else -1
+            newest = self._spare[-1][1].handle if self._spare and self._unmatched else -1
         _native.wait_for(newest, seconds)  # Unlike a sleep, it lets the engine see a deadlock.
         with self._lock:
             self._match()
@@ -152,14 +159,34 @@ class Mailbox:
         return Request("allgather", name, tuple(sorted((source, destination))))
 
 
-# They outlive their groups, since a new group can get an old one's name and its spare receives.
-_mailboxes: dict[tuple[str, tuple[int, ...]], Mailbox] = {}
-at_init.append(lambda: None if _native.is_initialized() else _mailboxes.clear())
+@dataclasses.dataclass
+class _Group:
+    generation: int
+    mailboxes: dict[tuple[int, str], Mailbox] = dataclasses.field(default_factory=dict)
+
+
+_groups: dict[tuple[str, tuple[int, ...]], _Group] = {}
+at_init.append(lambda: None if _native.is_initialized() else _groups.clear())
+
+
+def open_mailboxes(group: str, ranks: tuple[int, ...]) -> None:
+    """Each member calls it for a new group.
+
+    PyTorch reuses the names of destroyed groups, whose sends and receives the engine may still
+    have. The generation keeps those from matching the new group's.
+    """
+    earlier = _groups.get((group, ranks))
+    _groups[group, ranks] = _Group(earlier.generation + 1 if earlier else 1)
 
 
 def mailbox_for(group: str, ranks: tuple[int, ...], tag: int, tensor: Tensor) -> Mailbox:
-    label = f"group {group} of {len(ranks)} ranks, tag {tag}, {tensor.device.type}"
-    return _mailboxes.get((label, ranks)) or _mailboxes.setdefault((label, ranks), Mailbox(label))
+    known = _groups.get((group, ranks)) or _groups.setdefault((group, ranks), _Group(0))
+    key = tag, tensor.device.type
+    if mailbox := known.mailboxes.get(key):
+        return mailbox
+    name = group if known.generation == 1 else f"{group} (generation {known.generation})"
+    label = f"group {name} of {len(ranks)} ranks, tag {tag}, {tensor.device.type}"
+    return known.mailboxes.setdefault(key, Mailbox(label))
 
 
 class AnySourceWork(dist.Work):
@@ -173,22 +200,47 @@ class AnySourceWork(dist.Work):
         as_plain(tensor, None)
         self._mailbox, self.tensor, self.ranks, self.seconds = mailbox, tensor, ranks, timeout
         self.matched: tuple[int, Work] | None = None
+        self._has_timed_out = False
         mailbox.receive_any(self)
 
     def is_completed(self) -> bool:
         self._mailbox.match(0)
-        return self.matched is not None and self.matched[1].is_completed()
+        return self.matched[1].is_completed() if self.matched else self._has_timed_out
+
+    def is_success(self) -> bool:
+        return self.is_completed() and self.exception() is None
+
+    def exception(self) -> Exception | None:
+        if self.matched:
+            return self.matched[1].exception()
+        return GroupTimeout(self.seconds or 0) if self._has_timed_out else None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        return self._matched(timeout.total_seconds() if timeout else self.seconds)[1].wait()
+        if timeout and not self._ends_within(timeout.total_seconds()):
+            raise RuntimeError(f"Timed out waiting {timeout.total_seconds():g} s for the operation")
+        return self._matched()[1].wait()
+
+    def result(self) -> list[Tensor]:
+        return self._matched()[1].result()
 
     def _source_rank(self) -> int:
-        return self.ranks.index(self._matched(self.seconds)[0])
+        return self.ranks.index(self._matched()[0])
 
-    def _matched(self, seconds: float | None) -> tuple[int, Work]:
-        start = time.monotonic()
-        while self.matched is None:
-            if (waited := time.monotonic() - start) > (seconds or math.inf):
-                raise GroupTimeout(seconds or 0)
-            self._mailbox.match(min(waited / 8, _LONGEST_POLL))
+    source_rank = _source_rank
+
+    def _matched(self) -> tuple[int, Work]:
+        if not self._ends_within(self.seconds or math.inf):
+            # The caller of recv() has no work to wait for again, so it must not take a message.
+            self._mailbox.withdraw(self)
+            self._has_timed_out = True
+        if self.matched is None:
+            raise GroupTimeout(self.seconds or 0)
         return self.matched
+
+    def _ends_within(self, seconds: float) -> bool:
+        start = time.monotonic()
+        while self.matched is None and not self._has_timed_out:
+            if (waited := time.monotonic() - start) > seconds:
+                return False
+            self._mailbox.match(min(waited / 8, _LONGEST_POLL))
+        return True

@@ -104,6 +104,7 @@ def _rendezvous(
 
 
 def _create_group(options: Any, _backend_options: object) -> dist.ProcessGroup:
+    from roundel.torch._c10d.messages import open_mailboxes
     from roundel.torch._c10d.process_group import ProcessGroupRoundel
     from roundel.torch._c10d.unsorted_group import UnsortedGroup
 
@@ -116,5 +117,6 @@ def _create_group(options: Any, _backend_options: object) -> dist.ProcessGroup:
             # Without it, accelerate and Hugging Face's Trainer would train each rank alone.
             os.environ.setdefault("ACCELERATE_USE_CPU", "true")
     ranks = list(options.global_ranks_in_group or range(size()))
+    open_mailboxes(options.group_id, tuple(sorted(ranks)))
     kind = ProcessGroupRoundel if ranks == sorted(ranks) else UnsortedGroup
     return kind(ranks, options.group_id, options.timeout)
