@@ -329,3 +329,16 @@ def test_a_data_loaders_worker_sets_its_signal_handlers_by_this_name():
 def test_outside_of_modes():
     with torch.device("meta"), _compat.outside_of_modes():
         assert torch.ones(1).is_cpu
+
+
+def test_ddp_prepares_its_forward_by_this_name():
+    assert "self._pre_forward(" in inspect.getsource(nn.parallel.DistributedDataParallel.forward)
+
+
+def test_is_sharded_by_torch():
+    from torch.distributed.fsdp import _common_utils
+
+    parameter = nn.Parameter(torch.ones(1))
+    assert not _compat.is_sharded_by_torch(parameter)
+    _common_utils._set_fsdp_flattened(parameter)
+    assert _compat.is_sharded_by_torch(parameter)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable import replicate
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -108,3 +109,57 @@ def test_another_op_is_refused(several_ranks, op):
     with pytest.raises(ValueError, match="use op=Average, or only one"):
         DistributedDataParallel(model)(torch.ones(1))
     assert not optimizer.state
+
+
+def test_replicate_counts_as_ddp():
+    def loop(run):
+        optimizer = run.wrap(sgd(run.model.parameters()))
+        if run.distributed:
+            replicate(run.model, gradient_as_bucket_view=True)
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            run.loss(step).backward()
+            optimizer.step()
+
+    compare(loop, Layers)
+
+
+def test_replicate_refuses_another_op_too(several_ranks):
+    model = replicate(nn.Linear(1, 1))
+    optimizer = hvd.DistributedOptimizer(sgd(model.parameters()), op=hvd.Sum)
+    with pytest.raises(ValueError, match="use op=Average, or only one"):
+        model(torch.ones(1))
+    assert not optimizer.state
+
+
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Adasum])
+def test_fsdp2_is_refused(op):
+    from torch.distributed import fsdp
+
+    if not hasattr(fsdp, "fully_shard"):
+        pytest.skip("this PyTorch has no FSDP2")
+    model = nn.Linear(4, 4)
+    earlier = hvd.DistributedOptimizer(sgd(model.parameters()), op=op)
+    hvd.broadcast_parameters(model.state_dict(), 0)
+    fsdp.fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (hvd.size(),)))
+    with pytest.raises(ValueError, match="use the plain optimizer"):
+        hvd.DistributedOptimizer(sgd(model.parameters()), op=op)
+    earlier.param_groups[0]["params"] = list(model.parameters())  # As accelerate does.
+    model(torch.ones(4)).sum().backward()
+    with pytest.raises(ValueError, match="use the plain optimizer"):
+        earlier.step()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="FSDP needs a GPU")
+def test_the_first_fsdp_is_refused(several_ranks):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    torch.manual_seed(hvd.rank())
+    model = nn.Linear(4, 4)
+    earlier = hvd.DistributedOptimizer(sgd(model.parameters()))
+    model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+    with pytest.raises(ValueError, match="use the plain optimizer"):
+        hvd.DistributedOptimizer(sgd(model.parameters()))
+    with pytest.raises(ValueError, match="use the plain optimizer"):
+        model(torch.ones(4))
+    assert not earlier.state

@@ -153,6 +153,17 @@ def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> None:
     ddp._set_params_and_buffers_to_ignore_for_model(module, [*hidden, *names])
 
 
+def wrap_ddp_preparation(wrap: Decorator) -> None:
+    """Wraps DistributedDataParallel's start of a forward pass. `replicate` calls only this."""
+    ddp: Any = nn.parallel.DistributedDataParallel
+    ddp._pre_forward = wrap(ddp._pre_forward)
+
+
+def is_sharded_by_torch(parameter: Tensor) -> bool:
+    """Whether it is a DTensor, as under `fully_shard`, or FullyShardedDataParallel holds it."""
+    return hasattr(parameter, "device_mesh") or hasattr(parameter, "_fsdp_flattened")
+
+
 # Optimizers, clipping and loss scaling
 
 # Before PyTorch 2.3 there is only the one for CUDA.

@@ -11,7 +11,7 @@ from roundel.torch._compat import leave_overflows_to_step
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops.dispatch import run_reduction
 from roundel.torch._optim.gradient import OptimizerPolicy
-from roundel.torch._optim.optimizer_hooks import Arguments, GuardedHooks
+from roundel.torch._optim.optimizer_hooks import Arguments, GuardedHooks, require_unsharded
 
 
 class AdasumHooks(GuardedHooks):
@@ -29,6 +29,7 @@ class AdasumHooks(GuardedHooks):
         self, _: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> Arguments:
         trained = [p for p in parameters_of(self.original) if p.requires_grad or p.grad is not None]
+        require_unsharded(trained)
         overflow, scale = self._take("found_inf"), self._take("grad_scale")
         settings = self._settings(None)  # Each rank unscales its own gradients, by its own scale.
         own_values = [settings.digest, -settings.digest, int(bool(overflow))]

@@ -11,7 +11,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from roundel.common._types import Function
-from roundel.torch._compat import is_dynamo_compiling
+from roundel.torch._compat import is_dynamo_compiling, wrap_ddp_preparation
 from roundel.torch._optim.optimizer_hooks import OptimizerHooks
 
 _optimizers: weakref.WeakSet[OptimizerHooks] = weakref.WeakSet()
@@ -29,17 +29,17 @@ def _leave_gradients_to(ddp: DistributedDataParallel) -> None:
         hooks.leave_to_ddp(reduced)
 
 
-def _noting(forward: Function) -> Function:
-    @functools.wraps(forward)
+def _noting(prepare: Function) -> Function:
+    @functools.wraps(prepare)
     def noting(self: DistributedDataParallel, /, *args: object, **kwargs: object) -> object:
         if torch.is_grad_enabled():
             leave = _leave_gradients_to
             (torch.compiler.disable(leave) if is_dynamo_compiling() else leave)(self)
-        return forward(self, *args, **kwargs)
+        return prepare(self, *args, **kwargs)
 
     return noting
 
 
 @functools.cache
 def _install() -> None:
-    DistributedDataParallel.forward = _noting(DistributedDataParallel.forward)  # type: ignore[method-assign]
+    wrap_ddp_preparation(_noting)

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from roundel.common._ops import Average, Request
 from roundel.common._process_sets import place_in
+from roundel.torch._compat import is_sharded_by_torch
 from roundel.torch._mirroring.first_forward import FirstForwardMirror
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops.dispatch import run
@@ -34,6 +35,14 @@ all_hooks: "weakref.WeakValueDictionary[int, GradientHooks]" = weakref.WeakValue
 _numbers = itertools.count()
 
 
+def require_unsharded(parameters: Iterable[Tensor]) -> None:
+    if any(map(is_sharded_by_torch, parameters)):
+        raise ValueError(
+            "DistributedOptimizer cannot train DTensors or the parameters of FSDP, of which a rank "
+            "holds only a part. PyTorch reduces their gradients itself: use the plain optimizer"
+        )
+
+
 class OptimizerHooks:
     """The base class leaves the optimizer alone, which suits a rank outside its process set."""
 
@@ -45,10 +54,12 @@ class OptimizerHooks:
         self.scaler: object = None
         """The last GradScaler that has acted on the optimizer."""
         self._names = names
+        require_unsharded(parameters_of(original))
         agree_on_numbers(norms_with(parameters_of(original)))
         self._check_tables()
 
     def track_new_parameters(self) -> None:
+        require_unsharded(parameters_of(self.original))
         self._check_tables()
 
     def _check_tables(self) -> None:
@@ -102,6 +113,7 @@ class GuardedHooks(OptimizerHooks):
             )
 
     def _mirror(self, module: nn.Module) -> None:
+        require_unsharded(parameters_of(self.original))
         self._guard.copy_from(min(self.policy.ranks, default=0), module)
 
     def _settings(self, scaler: object) -> Hyperparameters:
@@ -136,6 +148,7 @@ class GradientHooks(GuardedHooks):
             if is_of_table(parameter):
                 self._tables.track(parameter)
             else:
+                require_unsharded([parameter])  # accelerate swaps FSDP2's into the optimizer.
                 name = self._prefix + self._names.get(id(parameter), f"#{len(self.tracked)}")
                 gradient = backward_hooks.track(parameter, name, self.policy)
                 self.tracked[id(parameter)] = (parameter, gradient)
