@@ -165,8 +165,10 @@ void* current_stream(Device device) {
 }
 
 const std::byte* host_bytes(const Tensor& tensor) {
-  if (tensor.device.type == DeviceType::Cpu) return static_cast<const std::byte*>(tensor.data);
-  throw Error(ErrorCode::InvalidArgument, "the tensor must be in host memory");
+  // A tensor subclass that only wraps others has elements, and no memory.
+  if (tensor.device.type == DeviceType::Cpu && (tensor.data != nullptr || byte_size(tensor) == 0))
+    return static_cast<const std::byte*>(tensor.data);
+  throw Error(ErrorCode::InvalidArgument, "the tensor must have its own data, in host memory");
 }
 
 nb::object capsule_of(Tensor tensor) {

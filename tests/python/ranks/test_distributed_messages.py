@@ -105,7 +105,7 @@ def test_a_named_source_after_any_source_with_another_dtype():
     for rank in range(0 if hvd.rank() else last, 0, -1):
         work = dist.irecv(value := torch.tensor([0]), rank, tag=6)
         assert work.wait()
-        assert work._source_rank() == value == rank
+        assert work.source_rank() == value == rank
 
 
 def test_a_receive_outlasts_a_join():

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
 from loops import STEPS, Net, compare, sgd
+from roundel.torch._compat import reduced_by_ddp
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -73,6 +74,20 @@ def test_a_closure_that_clears_after_forward_and_clips_by_hand(recomputes):
             optimizer.step(lambda step=step: closure(step))
 
     compare(loop, lambda: Layers(recomputes))
+
+
+def test_a_layer_that_was_frozen_when_ddp_was_made_is_reduced_in_backward():
+    def loop(run):
+        run.model.last.requires_grad_(False)
+        optimizer, model = run.wrap(sgd(run.model.parameters())), in_ddp(run)
+        run.model.last.requires_grad_(True)
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            run.loss(step, model).backward()
+            run.model.last.bias.grad.clamp_(-0.1, 0.1)
+            optimizer.step()
+
+    compare(loop, Layers)
 
 
 def test_a_step_that_bypasses_ddp_is_reduced_in_backward():
@@ -163,3 +178,10 @@ def test_the_first_fsdp_is_refused(several_ranks):
     with pytest.raises(ValueError, match="use the plain optimizer"):
         model(torch.ones(4))
     assert not earlier.state
+
+
+def test_the_private_api_that_lists_ddps_parameters():
+    model = nn.Linear(1, 1)
+    model.bias.requires_grad_(False)
+    [reduced] = reduced_by_ddp(DistributedDataParallel(model))
+    assert reduced is model.weight

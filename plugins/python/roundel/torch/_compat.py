@@ -159,6 +159,15 @@ def wrap_ddp_preparation(wrap: Decorator) -> None:
     ddp._pre_forward = wrap(ddp._pre_forward)
 
 
+def reduced_by_ddp(ddp: Any) -> list[Tensor]:
+    """Returns the parameters that it reduces, which were trainable when it was made.
+
+    It briefly takes as much memory as their gradients.
+    """
+    buckets = ddp.reducer._get_zeros_like_grad_buckets() if hasattr(ddp, "reducer") else []
+    return [*ddp._delay_all_reduce_params, *(p for bucket in buckets for p in bucket.parameters())]
+
+
 def is_sharded_by_torch(parameter: Tensor) -> bool:
     """Whether it is a DTensor, as under `fully_shard`, or FullyShardedDataParallel holds it."""
     return hasattr(parameter, "device_mesh") or hasattr(parameter, "_fsdp_flattened")

@@ -113,6 +113,8 @@ class Work(dist.Work):
             raise RuntimeError("only a receive has a source")
         return self.source
 
+    source_rank = _source_rank
+
     def result(self) -> list[Tensor]:
         self.wait()
         return self._outputs

@@ -11,10 +11,11 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from roundel.common._types import Function
-from roundel.torch._compat import is_dynamo_compiling, wrap_ddp_preparation
+from roundel.torch._compat import is_dynamo_compiling, reduced_by_ddp, wrap_ddp_preparation
 from roundel.torch._optim.optimizer_hooks import OptimizerHooks
 
 _optimizers: weakref.WeakSet[OptimizerHooks] = weakref.WeakSet()
+_reduced: weakref.WeakKeyDictionary[DistributedDataParallel, set[int]] = weakref.WeakKeyDictionary()
 
 
 def watch_for_ddp(hooks: OptimizerHooks) -> None:
@@ -23,10 +24,10 @@ def watch_for_ddp(hooks: OptimizerHooks) -> None:
 
 
 def _leave_gradients_to(ddp: DistributedDataParallel) -> None:
-    named = ddp.module.named_parameters()
-    reduced = {id(parameter) for name, parameter in named if name not in ddp.parameters_to_ignore}
+    if ddp not in _reduced:
+        _reduced[ddp] = set(map(id, reduced_by_ddp(ddp)))
     for hooks in list(_optimizers):
-        hooks.leave_to_ddp(reduced)
+        hooks.leave_to_ddp(_reduced[ddp])
 
 
 def _noting(prepare: Function) -> Function:
