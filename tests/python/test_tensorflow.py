@@ -77,7 +77,7 @@ print(total.numpy(), "on", total.backing_device[-5:])
 @pytest.mark.matrix
 def test_ranks_that_see_all_gpus_use_nccl_or_learn_the_remedy(on_fake_gpus):
     job = [jobs.ROUNDELRUN, "-np", 2, WITH_TENSORFLOW, "-c", SEES_ALL_GPUS]
-    output = jobs.succeed(*job, 0, 1, TF_FORCE_GPU_ALLOW_GROWTH="false", **on_fake_gpus)
+    output = jobs.succeed(*job, 0, 1, **on_fake_gpus)
     assert all(f"[{rank}]<stdout>:[3.] on GPU:{rank}" in output for rank in (0, 1)), output
     status, output = jobs.run(*job, 0, 0, **on_fake_gpus)
     assert status != 0
