@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
 from loops import STEPS, Net, compare, sgd
-from roundel.torch._compat import reduced_by_ddp
+from roundel.torch._optim import ddp
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -180,8 +180,11 @@ def test_the_first_fsdp_is_refused(several_ranks):
     assert not earlier.state
 
 
-def test_the_private_api_that_lists_ddps_parameters():
-    model = nn.Linear(1, 1)
-    model.bias.requires_grad_(False)
-    [reduced] = reduced_by_ddp(DistributedDataParallel(model))
-    assert reduced is model.weight
+@pytest.mark.parametrize("was_seen", [True, False])
+def test_the_private_api_that_lists_ddps_parameters(was_seen):
+    model = nn.Sequential(nn.Embedding(2, 1, sparse=True), nn.Linear(1, 1).requires_grad_(False))
+    wrapped = DistributedDataParallel(model)
+    if not was_seen:
+        del ddp._reduced[wrapped]
+        ddp._leave_gradients_to(wrapped)
+    assert ddp._reduced[wrapped] == {id(model[0].weight)}

@@ -159,13 +159,22 @@ def wrap_ddp_preparation(wrap: Decorator) -> None:
     ddp._pre_forward = wrap(ddp._pre_forward)
 
 
-def reduced_by_ddp(ddp: Any) -> list[Tensor]:
-    """Returns the parameters that it reduces, which were trainable when it was made.
+def wrap_ddp_choice(note: Callable[[Any, list[Tensor]], None]) -> None:
+    """Calls `note(ddp, parameters)` when one lists what it reduces, as it does when it is made."""
+    ddp: Any = nn.parallel.DistributedDataParallel
+    choose = ddp._build_params_for_reducer
 
-    It briefly takes as much memory as their gradients.
-    """
-    buckets = ddp.reducer._get_zeros_like_grad_buckets() if hasattr(ddp, "reducer") else []
-    return [*ddp._delay_all_reduce_params, *(p for bucket in buckets for p in bucket.parameters())]
+    @functools.wraps(choose)
+    def choosing(self: Any) -> object:
+        chosen = choose(self)
+        note(self, [*chosen[0], *self._delay_all_reduce_params])
+        return chosen
+
+    ddp._build_params_for_reducer = choosing
+
+
+def repeat_ddp_choice(ddp: Any) -> None:
+    ddp._build_params_for_reducer()
 
 
 def is_sharded_by_torch(parameter: Tensor) -> bool:

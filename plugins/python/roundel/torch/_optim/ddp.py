@@ -11,11 +11,18 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from roundel.common._types import Function
-from roundel.torch._compat import is_dynamo_compiling, reduced_by_ddp, wrap_ddp_preparation
+from roundel.torch._compat import (
+    is_dynamo_compiling,
+    repeat_ddp_choice,
+    wrap_ddp_choice,
+    wrap_ddp_preparation,
+)
 from roundel.torch._optim.optimizer_hooks import OptimizerHooks
 
 _optimizers: weakref.WeakSet[OptimizerHooks] = weakref.WeakSet()
 _reduced: weakref.WeakKeyDictionary[DistributedDataParallel, set[int]] = weakref.WeakKeyDictionary()
+"""The ids of the parameters that each reduces: those that were trainable when it was made."""
+wrap_ddp_choice(lambda ddp, parameters: _reduced.update({ddp: set(map(id, parameters))}))
 
 
 def watch_for_ddp(hooks: OptimizerHooks) -> None:
@@ -24,8 +31,8 @@ def watch_for_ddp(hooks: OptimizerHooks) -> None:
 
 
 def _leave_gradients_to(ddp: DistributedDataParallel) -> None:
-    if ddp not in _reduced:
-        _reduced[ddp] = set(map(id, reduced_by_ddp(ddp)))
+    if ddp not in _reduced:  # It was made before Roundel was imported.
+        repeat_ddp_choice(ddp)
     for hooks in list(_optimizers):
         hooks.leave_to_ddp(_reduced[ddp])
 
