@@ -54,11 +54,11 @@ def microseconds(call: Callable[..., None], group: object) -> float:
 
 def main() -> None:
     dist.init_process_group("roundel")
-    groups = dist.group.WORLD, Nothing(dist.get_rank(), dist.get_world_size())  # type: ignore[call-overload]
+    groups = dist.group.WORLD, Nothing(dist.get_rank(), dist.get_world_size())
     rows = []
     for name, call in (("Blocking", blocking), ("With a work", with_a_work)):
         turns = [[microseconds(call, group) for group in groups] for _ in range(TURNS)]
-        columns = [*zip(*turns), [ours - idle for ours, idle in turns]]
+        columns = [*map(list, zip(*turns)), [ours - idle for ours, idle in turns]]
         rows.append([name, *(reporting.with_spread(statistics.median(c), c) for c in columns)])
     if dist.get_rank() == 0:
         reporting.print_table(["Call, µs", "distributed", "nothing", "More by"], rows)
