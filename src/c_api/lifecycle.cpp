@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <mutex>
 
+#include "engine/request.hpp"
 #include "engine/runtime.hpp"
 #include "roundel/sparse/context.hpp"
 #include "status/status_event.hpp"
@@ -25,6 +26,10 @@ struct Current {
   std::mutex access;
   std::shared_ptr<detail::Runtime> runtime;
   std::optional<sparse::Context> tables;
+  /// Between start_exit() and finish_exit(), the engine is here and not in `runtime`.
+  std::shared_ptr<detail::Runtime> exiting;
+  detail::OperationPtr exit;
+  detail::Time warning_period{};
 
   std::shared_ptr<detail::Runtime> get() {
     const std::lock_guard lock(access);
@@ -60,9 +65,10 @@ Current& current() {
 /// would tear down the GPU while the engine still runs.
 void shut_down_before_the_device() {
   static const detail::ForkDetector process;
-  static_cast<void>(std::atexit([] {
-    if (!process.forked()) shutdown();
-  }));
+  const auto handler = [](int status, void* /*argument*/) {
+    if (!process.forked()) detail::finish_exit(status);
+  };
+  on_exit(handler, nullptr);
 }
 
 std::shared_ptr<detail::Runtime> start(const InitOptions& options,
@@ -78,9 +84,10 @@ std::shared_ptr<detail::Runtime> start(const InitOptions& options,
   } catch (const Error&) {
     bad_setting = std::current_exception();
   }
+  current().warning_period = config.stall_warning;
   const detail::PeriodicWarning periodic_warning(config.stall_warning,
                                                  "in init() for the other ranks to call it");
-  detail::start_mpi([] { shutdown(); }, config, offered);
+  detail::start_mpi(detail::finish_exit, config, offered);
   if (bad_setting) std::rethrow_exception(bad_setting);
   if (!options.mpi_comm && options.ranks.empty()) detail::require_all_processes();
   // A forked child has no background thread to join, so it must not run the destructor.
@@ -105,6 +112,29 @@ Engine detail::init(const InitOptions& options, const std::optional<Rendezvous>&
                           mpi().size(mpi().world())});
   }
   return started;
+}
+
+bool detail::start_exit() {
+  const std::lock_guard lock(current().transition);
+  const auto runtime = current().get();
+  if (!runtime) return true;
+  const bool was_idle = runtime->is_idle();
+  current().exit = make_exit();
+  runtime->submit(current().exit);
+  current().exiting = current().replace(nullptr);
+  return was_idle;
+}
+
+void detail::finish_exit(int status) {
+  shutdown();
+  const std::lock_guard lock(current().transition);
+  const auto runtime = std::exchange(current().exiting, nullptr);
+  if (!runtime) return;
+  if (status == 0) {
+    const PeriodicWarning periodic_warning(current().warning_period, kWaitAtExit);
+    runtime->wait(*current().exit, std::chrono::nanoseconds::max());
+  }
+  runtime->shut_down();
 }
 
 Engine init(const InitOptions& options) { return detail::init(options, std::nullopt); }

@@ -110,6 +110,7 @@ Task Executor::carry_out(const BatchContext& context) {
     case Collective::Allgather: return copy_collectives_.allgather(context);
     case Collective::Alltoall: return copy_collectives_.alltoall(context);
     case Collective::Join: return join(context.batch, *context.operations.front(), device_);
+    case Collective::Exit:  // It ends with the engine, and is in no batch.
     case Collective::Barrier: break;
   }
   return barrier();

@@ -135,6 +135,10 @@ void Progress::send_ready_requests() {
       negotiator_.join(operation->submitted + offset);
       continue;
     }
+    if (collective == Collective::Exit) {
+      negotiator_.exit(operation->submitted + offset);
+      continue;
+    }
     ReadyRequest ready_request{operation->key,
                                operation->signature,
                                lies_in(arena, *operation),
@@ -220,8 +224,13 @@ bool Progress::wind_down(const Shutdown& shutdown) {
 void Progress::reject(const Rejection& rejection) {
   if (!takes_part(rejection.key, rejection.absent)) return;
   Operation* const operation = &registry_.find(rejection.key);
+  const bool is_exit = rejection.exited_rank >= 0;
+  // A receive from any source goes on waiting for the ranks that remain.
+  if (is_exit && operation->is_spare_receive()) return;
+  if (is_exit)
+    report_status(EventType::PeerFailed, bootstrap_.launcher_rank(rejection.exited_rank));
   monitor_.recorder().trace_failure(*operation, rejection.message);
-  operation->error.emplace(ErrorCode::Mismatch, rejection.message);
+  operation->error.emplace(is_exit ? ErrorCode::Shutdown : ErrorCode::Mismatch, rejection.message);
   registry_.end({&operation, 1});
 }
 

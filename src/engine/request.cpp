@@ -241,4 +241,10 @@ OperationPtr make_join() {
   return operation;
 }
 
+OperationPtr make_exit() {
+  OperationPtr operation = make_join();
+  operation->signature.action.collective = Collective::Exit;
+  return operation;
+}
+
 }  // namespace roundel::detail

@@ -25,6 +25,7 @@ OperationPtr make_allgather(const Request& request, AllgatherOptions&& options);
 OperationPtr make_alltoall(const Request& request, AlltoallOptions&& options);
 OperationPtr make_barrier(const Request& request, BarrierOptions&& options);
 OperationPtr make_join();
+OperationPtr make_exit();
 
 /// The rows of a reducescatter that go to one member. The first members get the remainder.
 Range share_of_rows(std::int64_t rows, std::size_t position, std::size_t members);

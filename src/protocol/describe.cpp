@@ -69,6 +69,7 @@ std::string_view to_string(Collective collective) {
     case Collective::Alltoall: return "alltoall";
     case Collective::Reducescatter: return "reducescatter";
     case Collective::Join: return "join";
+    case Collective::Exit: return "exit";
   }
   return "operation";
 }

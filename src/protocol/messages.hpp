@@ -22,6 +22,7 @@ enum class Collective : std::uint8_t {
   Alltoall,
   Reducescatter,
   Join,
+  Exit,
 };
 
 /// Operations can be fused when this is equal. What a collective does not use keeps its default.
@@ -96,6 +97,8 @@ struct ReadyRequest {
 /// Says that a rank submits nothing more until all have joined.
 struct Joined {
   Arrival arrival{};
+  /// It will never submit again, and operations that need it must fail.
+  bool has_exited = false;
 };
 
 /// Operations of one process set that run as one collective.
@@ -117,6 +120,8 @@ struct Rejection {
   std::string key{};
   std::string message{};
   std::vector<int> absent{};
+  /// The member whose exit is the cause, or -1.
+  int exited_rank = -1;
 };
 
 /// Ends the job's engines. It travels up from the rank that leaves, and down as the last decision.

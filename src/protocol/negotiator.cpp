@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include <fmt/format.h>
+
+#include "protocol/describe.hpp"
 #include "protocol/keys.hpp"
 #include "protocol/wire.hpp"
 
@@ -45,7 +48,7 @@ void Negotiator::receive(int peer, std::string_view message) {
     if (auto* request = std::get_if<ReadyRequest>(&report)) {
       count(peer, *request);
     } else if (const auto* joined = std::get_if<Joined>(&report)) {
-      count_join(joined->arrival);
+      count_join(*joined);
     } else if (auto* shutdown = std::get_if<Shutdown>(&report)) {
       pass_up(std::move(*shutdown));
     } else if (auto* root_message = std::get_if<RootMessage>(&report)) {
@@ -70,21 +73,31 @@ void Negotiator::count(int sender, ReadyRequest& request) {
 }
 
 // Send the requests first: once the parent knows of the join, it may stop waiting for this subtree.
-void Negotiator::count_join(Arrival arrival) {
+void Negotiator::count_join(Joined joined) {
   if (leaving_) return;
-  for (ReadyRequest& request : request_table_.join(arrival.rank)) pass_up(std::move(request));
-  if (!is_root()) return append(upward_, Report(Joined{arrival}));
+  for (ReadyRequest& request : request_table_.join(joined)) pass_up(std::move(request));
+  if (!is_root()) return append(upward_, Report(joined));
+  const Arrival arrival = joined.arrival;
+  if (joined.has_exited && exited_count_++ == 0) first_exited_ = arrival.rank;
   last_join_ = request_table_.joined_count() == 1 ? arrival : std::max(last_join_, arrival);
   if (request_table_.joined_count() < tree_.size()) return;
-  sequencer_.add(Batch{.entries = {{std::string(kJoinKey), last_join_}}});
+  if (exited_count_ == 0)
+    return sequencer_.add(Batch{.entries = {{std::string(kJoinKey), last_join_}}});
+  pass_up(Shutdown{.cause = fmt::format("rank {} has exited", first_exited_),
+                   .origin_rank = exited_count_ == tree_.size() ? -1 : first_exited_});
 }
 
 void Negotiator::pass_up(ReadyRequest&& request) {
-  if (is_root()) {
-    sequencer_.add(std::move(request));
-  } else {
-    append(upward_, request);
+  if (!is_root()) return append(upward_, request);
+  std::sort(request.absent.begin(), request.absent.end());
+  for (const int rank : request.absent) {
+    if (!request_table_.has_exited(rank)) continue;
+    const std::string message =
+        fmt::format("{} cannot complete: rank {} has exited",
+                    describe_operation(request.signature.action.collective, request.key), rank);
+    return sequencer_.add(Rejection{request.key, message, request.absent, rank});
   }
+  sequencer_.add(std::move(request));
 }
 
 void Negotiator::pass_up(Shutdown shutdown) {

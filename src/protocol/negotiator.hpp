@@ -24,7 +24,9 @@ class Negotiator {
   void mark_ready(ReadyRequest request) { count(rank_, request); }
   /// The rank must not call mark_ready() again until it has taken the batch of kJoinKey from the
   /// log.
-  void join(Time time) { count_join({time, rank_}); }
+  void join(Time time) { count_join({{time, rank_}}); }
+  /// The rank must never call mark_ready() again. The job ends once all have exited or joined.
+  void exit(Time time) { count_join({{time, rank_}, true}); }
   /// Asks to end the job's engines. If that is abrupt, this rank does nothing after flush().
   void close(Shutdown shutdown);
   void send_to_root(RootMessage root_message);
@@ -62,7 +64,7 @@ class Negotiator {
  private:
   [[nodiscard]] bool is_root() const { return rank_ == 0; }
   void count(int sender, ReadyRequest& request);
-  void count_join(Arrival arrival);
+  void count_join(Joined joined);
   void pass_up(ReadyRequest&& request);
   void pass_up(Shutdown shutdown);
   void conclude();
@@ -78,6 +80,8 @@ class Negotiator {
   std::deque<RootMessage> root_messages_;
   std::uint64_t decided_count_ = 0;
   Arrival last_join_;
+  int exited_count_ = 0;
+  int first_exited_ = -1;
   std::optional<Shutdown> shutdown_;
   bool leaving_ = false;
   bool failing_ = false;

@@ -24,6 +24,7 @@ RequestTable::RequestTable(const Tree& tree, int rank)
     : tree_(tree),
       sender_of_(tree.size()),
       joined_(tree.size()),
+      exited_(tree.size()),
       everyone_((2U << tree.children(rank).size()) - 1) {
   SenderMask bit = sender_of_[rank] = 1;
   for (const int child : tree.children(rank)) {
@@ -56,8 +57,9 @@ bool RequestTable::add(int sender, ReadyRequest& request) {
   return true;
 }
 
-std::vector<ReadyRequest> RequestTable::join(int rank) {
-  joined_[rank] = true;
+std::vector<ReadyRequest> RequestTable::join(const Joined& joined) {
+  joined_[joined.arrival.rank] = true;
+  exited_[joined.arrival.rank] = joined.has_exited;
   ++joined_count_;
   needed_.clear();
   std::vector<ReadyRequest> complete;
@@ -77,10 +79,13 @@ void RequestTable::forget_joins() {
 
 RequestTable::SenderMask RequestTable::needed_for(std::string_view key) {
   const std::string_view scope = scope_of(key);
-  if (scope.empty() && (joined_count_ == 0 || key.starts_with(kServedPrefix))) return everyone_;
+  if (scope.empty() && joined_count_ == 0) return everyone_;
   SenderMask needed = 0;
-  if (joined_count_ > 0 && name_of(key).starts_with(kMessagePrefix)) {
-    for (const int member : members_of(scope, tree_.size())) needed |= sender_of_[member];
+  if (joined_count_ > 0 &&
+      (key.starts_with(kServedPrefix) || name_of(key).starts_with(kMessagePrefix))) {
+    for (const int member : members_of(scope, tree_.size())) {
+      if (!exited_[member]) needed |= sender_of_[member];
+    }
     return needed;
   }
   if (const auto found = needed_.find(scope); found != needed_.end()) return found->second;

@@ -29,9 +29,10 @@ class RequestTable {
   bool add(int sender, ReadyRequest& request);
   /// Records that a rank of the subtree has joined. Returns the requests that were waiting only for
   /// it.
-  std::vector<ReadyRequest> join(int rank);
+  std::vector<ReadyRequest> join(const Joined& joined);
   void forget_joins();
 
+  [[nodiscard]] bool has_exited(int rank) const { return exited_[rank]; }
   [[nodiscard]] int joined_count() const { return joined_count_; }
   [[nodiscard]] std::size_t open_count() const { return open_.size(); }
 
@@ -63,6 +64,8 @@ class RequestTable {
   /// Each rank's sender bit, or 0 outside the subtree.
   std::vector<SenderMask> sender_of_;
   std::vector<bool> joined_;
+  /// These count as joined too.
+  std::vector<bool> exited_;
   int joined_count_ = 0;
   SenderMask everyone_;
   /// A cache of the senders that each scope waits for.

@@ -44,7 +44,6 @@ std::string why_invalid(const ReadyRequest& request) {
 }  // namespace
 
 void Sequencer::add(ReadyRequest&& request) {
-  std::sort(request.absent.begin(), request.absent.end());
   if (std::string error_text = why_invalid(request); !error_text.empty()) {
     decisions_.emplace_back(Rejection{request.key, std::move(error_text), request.absent});
     return;

@@ -16,6 +16,7 @@ class Sequencer {
 
   explicit Sequencer(std::size_t fusion_threshold) : fusion_threshold_(fusion_threshold) {}
 
+  /// Its absent members must ascend.
   void add(ReadyRequest&& request);
   /// Operations that are added later are never fused into a batch before this decision.
   void add(Decision decision);

@@ -32,10 +32,10 @@ void fields(auto& io, Is<MismatchGroup> auto& f) { io(f.signature, f.ranks); }
 void fields(auto& io, Is<ReadyRequest> auto& v) {
   io(v.key, v.signature, v.in_arena, v.last, v.extents, v.absent, v.mismatch_groups);
 }
-void fields(auto& io, Is<Joined> auto& j) { io(j.arrival); }
+void fields(auto& io, Is<Joined> auto& j) { io(j.arrival, j.has_exited); }
 void fields(auto& io, Is<Batch::Entry> auto& e) { io(e.key, e.last, e.rows); }
 void fields(auto& io, Is<Batch> auto& b) { io(b.entries, b.in_arena, b.absent); }
-void fields(auto& io, Is<Rejection> auto& r) { io(r.key, r.message, r.absent); }
+void fields(auto& io, Is<Rejection> auto& r) { io(r.key, r.message, r.absent, r.exited_rank); }
 void fields(auto& io, Is<Shutdown> auto& c) { io(c.cause, c.code, c.abrupt, c.origin_rank); }
 void fields(auto& io, Is<OpInfo> auto& s) { io(s.key, s.collective); }
 void fields(auto& io, Is<StallNotice> auto& c) { io(c.op_infos, c.age); }

@@ -128,14 +128,65 @@ value, rank = torch.tensor([7.0 * (dist.get_rank() == 0)]), dist.get_rank()
 
 
 @pytest.mark.matrix
-def test_a_rank_that_has_destroyed_its_group_may_exit_first():
+@pytest.mark.parametrize("end", ["dist.destroy_process_group()", "exit(0)"])
+def test_a_rank_may_exit_first(end):
     chain = """
         rank > 0 and (dist.recv(value, rank - 1), time.sleep(1))
         rank < 2 and dist.send(value, rank + 1)
         print(value.item())
-        dist.destroy_process_group()
     """
-    assert jobs.succeed(*jobs.python(3, EARLY_EXIT + textwrap.dedent(chain))) == "7.0\n" * 3
+    assert jobs.succeed(*jobs.python(3, EARLY_EXIT + textwrap.dedent(chain) + end)) == "7.0\n" * 3
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_child_of_multiprocessing_may_exit_first(tmp_path, method):
+    code = """
+        import sys, time, torch, torch.distributed as dist
+        def main(rank):
+            dist.init_process_group("roundel", f"file://{sys.argv[2]}", rank=rank, world_size=3)
+            rest = dist.new_group([1, 2])
+            if rank > 0:
+                time.sleep(1)
+                dist.barrier(rest)
+                print("went on")
+        if __name__ == "__main__":
+            torch.multiprocessing.start_processes(main, nprocs=3, start_method=sys.argv[1])
+    """
+    program = script(tmp_path, textwrap.dedent(code))
+    assert jobs.succeed(sys.executable, program, method, tmp_path / "store").count("went on") == 2
+
+
+@pytest.mark.matrix
+def test_what_a_rank_has_started_before_its_exit_still_ends():
+    code = """
+        rank and time.sleep(1)
+        dist.recv(value, 0) if rank else dist.isend(value.clone(), 1).get_future()
+        rank and print(value.item())
+    """
+    assert jobs.succeed(*jobs.python(2, EARLY_EXIT + textwrap.dedent(code))) == "7.0\n"
+
+
+@pytest.mark.matrix
+def test_futures_complete_after_the_main_thread_has_ended():
+    code = """
+        import threading
+        def train():
+            threading.main_thread().join()
+            print(dist.all_reduce(value, async_op=True).get_future().wait()[0].item())
+        threading.Thread(target=train).start()
+    """
+    assert jobs.succeed(*jobs.python(2, EARLY_EXIT + textwrap.dedent(code))) == "7.0\n" * 2
+
+
+@pytest.mark.matrix
+def test_the_wait_at_exit_is_reported_and_is_no_stall():
+    code = EARLY_EXIT + "rank or (time.sleep(5), print('saved'))"
+    times = {"ROUNDEL_STALL_CHECK_TIME_SECONDS": "2", "ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS": "3"}
+    output = jobs.succeed(*jobs.python(2, code), **times)
+    assert "at its exit for the other ranks to exit" in output
+    assert "saved" in output
+    assert "stalled" not in output
 
 
 @pytest.mark.matrix
@@ -191,20 +242,34 @@ def test_a_message_that_has_arrived_outlasts_its_sender():
 
 
 @pytest.mark.matrix
-def test_a_collective_that_needs_such_a_rank_fails():
-    code = EARLY_EXIT + "dist.all_reduce(value) if rank else dist.destroy_process_group()"
-    status, output = jobs.run(*jobs.python(2, code), ROUNDEL_DEADLOCK_TIMEOUT_SECONDS="1")
+@pytest.mark.parametrize("call", ["dist.all_reduce(value)", "dist.recv(value, 0)", "hvd.join()"])
+def test_what_needs_such_a_rank_fails_at_once(call):
+    code = f"import roundel.torch as hvd; rank and {call}"
+    status, output = jobs.run(
+        *jobs.python(2, EARLY_EXIT + code), ROUNDEL_DEADLOCK_TIMEOUT_SECONDS="0"
+    )
     assert status != 0
-    assert "exit after destroy_process_group()" in output
+    assert "cannot complete: rank 0 has exited" in output
 
 
 @pytest.mark.matrix
-def test_a_rank_that_is_failing_does_not_wait():
+def test_the_ranks_that_remain_go_on_after_such_a_failure():
     code = """
-        try:
-            dist.all_reduce(value) if rank else exit(3)
-        finally:
-            dist.destroy_process_group()
+        rest = dist.new_group([1, 2])
+        if rank > 0:
+            try:
+                dist.barrier()
+            except RuntimeError:
+                rank == 2 and dist.send(value, 1)
+                rank == 1 and print("from", dist.recv(value))
+                dist.barrier(rest)
+        dist.destroy_process_group()
     """
-    command = jobs.python(2, EARLY_EXIT + textwrap.dedent(code))
+    assert jobs.succeed(*jobs.python(3, EARLY_EXIT + textwrap.dedent(code))) == "from 2\n"
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("others", ["dist.all_reduce(value)", "time.sleep(1000)"])
+def test_a_rank_that_is_failing_does_not_wait(others):
+    command = jobs.python(2, EARLY_EXIT + f"{others} if rank else exit(3)")
     assert jobs.run(*command, ROUNDEL_DEADLOCK_TIMEOUT_SECONDS="0")[0] == 3

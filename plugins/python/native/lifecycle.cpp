@@ -66,6 +66,11 @@ void define_lifecycle(nb::module_& module) {
   module.attr("MESSAGE_PREFIX") = detail::kMessagePrefix;
   module.def("init", start, "ranks"_a, "comm"_a.none(), "offered"_a.none());
   module.def("shutdown", roundel::shutdown, "reason"_a, nb::call_guard<nb::gil_scoped_release>());
+  module.def("start_exit", detail::start_exit, nb::call_guard<nb::gil_scoped_release>(),
+             "Fails the operations that need this rank. Returns whether it has none in flight.");
+  module.def("finish_exit", detail::finish_exit, "status"_a,
+             nb::call_guard<nb::gil_scoped_release>(),
+             "Stops the engine: with a status of 0, only once all ranks have exited.");
   module.def("is_initialized", is_initialized);
   module.def("parent_place", parent_place,
              "The place of the rank of a job of several that has started this process, or empty.");

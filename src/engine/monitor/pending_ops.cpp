@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "protocol/keys.hpp"
-#include "util/names.hpp"
 
 namespace roundel::detail {
 namespace {
@@ -30,8 +29,9 @@ std::vector<PendingOp> list_pending(Registry& registry, Time now) {
 }
 
 Time age_of(const Operation& operation, Time now) {
-  if (operation.allocates_outputs && name_of(operation.key).starts_with(kMessagePrefix))
-    return operation.wait_timer.blocked(now).value_or(Time::zero());
+  // The others may still save a model for long, and a stall's timeout must not cut that short.
+  if (operation.action().collective == Collective::Exit) return Time::zero();
+  if (operation.is_spare_receive()) return operation.wait_timer.blocked(now).value_or(Time::zero());
   return now - operation.submitted;
 }
 

@@ -12,8 +12,10 @@
 
 #include "engine/device/device_context.hpp"
 #include "engine/operations/process_set.hpp"
+#include "protocol/keys.hpp"
 #include "protocol/messages.hpp"
 #include "util/heap.hpp"
+#include "util/names.hpp"
 
 namespace roundel::detail {
 
@@ -75,6 +77,10 @@ struct Operation {
 
   [[nodiscard]] const Action& action() const { return signature.action; }
   [[nodiscard]] OpInfo op_info() const { return {key, action().collective}; }
+  /// Whether it is a receive that may never be needed; see kMessagePrefix.
+  [[nodiscard]] bool is_spare_receive() const {
+    return allocates_outputs && name_of(key).starts_with(kMessagePrefix);
+  }
   [[nodiscard]] Device device() const { return dependency ? dependency->device() : Device{}; }
   /// Allocates an output on the inputs' device.
   [[nodiscard]] Tensor allocate(DType dtype, std::vector<std::int64_t> shape) const {

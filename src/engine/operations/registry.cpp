@@ -33,6 +33,8 @@ void queue_behind(Operation* earlier, const OperationPtr& operation) {
 void Registry::add(const OperationPtr& operation) {
   const std::lock_guard lock(mutex_);
   if (closed_) throw abort_error(*operation);
+  if (join_ != nullptr && join_->action().collective == Collective::Exit)
+    refuse("{}: this rank is exiting", describe(*operation));
   const bool is_served = !operation->members && operation->key.starts_with(kServedPrefix);
   if (join_ != nullptr && !is_served) {
     refuse("{}: this rank has joined, and can submit nothing until all have", describe(*operation));
@@ -46,7 +48,7 @@ void Registry::add(const OperationPtr& operation) {
     return;
   }
   in_flight_count_.store(in_flight_.size(), std::memory_order_relaxed);
-  if (operation->action().collective == Collective::Join) join_ = operation.get();
+  if (operation->key == kJoinKey) join_ = operation.get();
   if (join_ != operation.get() || successors_ == 0) push_fresh(operation.get());
 }
 

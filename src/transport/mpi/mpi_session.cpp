@@ -27,7 +27,7 @@ constexpr Time kTimeToSettle = std::chrono::milliseconds(100);
 constexpr Time kTimeToFinalize = std::chrono::seconds(30);
 
 struct Session {
-  void (*before_finalize)();
+  void (*before_finalize)(int status);
   ForkDetector process{};
   /// Set only if Roundel started MPI.
   std::optional<Mpi::Comm> exit_comm{};
@@ -102,7 +102,7 @@ void finalize_or_exit(int status) {
 // end them.
 void finish_at_exit(int status, void* /*argument*/) noexcept try {
   if (session->process.forked()) return;
-  if (!mpi().finalized()) session->before_finalize();
+  if (!mpi().finalized()) session->before_finalize(status);
   static_cast<void>(std::fflush(nullptr));
   if (status == 0 && session->has_drifted) _exit(1);
   const std::optional<Mpi::Comm> comm = session->exit_comm;
@@ -115,8 +115,7 @@ void finish_at_exit(int status, void* /*argument*/) noexcept try {
     // After a mere exit, Hydra would go on waiting for a stopped rank on another host.
     mpi().abort(status == 0 ? 1 : status);
   }
-  const PeriodicWarning periodic_warning(session->warning_period,
-                                         "at its exit for the other ranks to exit");
+  const PeriodicWarning periodic_warning(session->warning_period, kWaitAtExit);
   const auto values = status == 0 ? kept_values() : std::vector<FinalValue>();
   const Time timeout = status == 0 ? Time::max() : kTimeToReport;
   while (const auto state =
@@ -165,7 +164,7 @@ bool closes_over_ucx() {
 
 void in_finalize() {
   if (session->process.forked()) return;
-  session->before_finalize();
+  session->before_finalize(0);
   report_status(EventType::LeftMpi);
   if (!given_up) close_session();
 }
@@ -192,7 +191,7 @@ Mpi::Comm start_own_mpi(const Config& config, const std::optional<Rendezvous>& o
 
 }  // namespace
 
-void start_mpi(void (*before_finalize)(), const Config& config,
+void start_mpi(void (*before_finalize)(int status), const Config& config,
                const std::optional<Rendezvous>& offered) {
   const bool was_started = mpi_is_running();
   if (was_started && load_mpi(std::nullopt).finalized())

@@ -7,9 +7,12 @@
 
 namespace roundel::detail {
 
+inline constexpr const char* kWaitAtExit = "at its exit for the other ranks to exit";
+
 /// Starts MPI unless the program has. MPI cannot start twice, so it then runs until the process
-/// exits. `before_finalize` is called before MPI ends, whoever ends it.
-void start_mpi(void (*before_finalize)(), const Config& config,
+/// exits. `before_finalize` is called before MPI ends, whoever ends it, with the exit status
+/// or with 0 if the program ends MPI itself.
+void start_mpi(void (*before_finalize)(int status), const Config& config,
                const std::optional<Rendezvous>& offered);
 
 /// All processes of the launcher call this together. Throws if one is exiting instead.

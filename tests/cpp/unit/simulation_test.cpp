@@ -78,6 +78,20 @@ class Simulation {
     }
   }
 
+  /// Some ranks exit in place of joining, and rank `first` always does.
+  void choose_exits(int first) {
+    for (Rank& rank : ranks_) rank.exits = pick(2) == 0;
+    ranks_[first].exits = true;
+  }
+
+  void expect_ended_by_exits() const {
+    for (const Rank& rank : ranks_) {
+      EXPECT_EQ(rank.decided, rank.due);
+      ASSERT_TRUE(rank.negotiator.finished());
+      EXPECT_THAT(rank.negotiator.shutdown()->cause, testing::EndsWith(" has exited"));
+    }
+  }
+
   [[nodiscard]] int fused_batches() const { return fused_batches_; }
   [[nodiscard]] int absences() const { return absences_; }
 
@@ -96,6 +110,7 @@ class Simulation {
     std::size_t due = 0;
     int sloth = 1;
     bool will_join = false;
+    bool exits = false;
     bool joined = false;
   };
 
@@ -163,7 +178,7 @@ class Simulation {
     Rank& self = ranks_[rank];
     if (self.todo.empty() && std::exchange(self.will_join, false)) {
       self.joined = true;
-      self.negotiator.join(Time(rank));
+      self.exits ? self.negotiator.exit(Time(rank)) : self.negotiator.join(Time(rank));
     }
     const auto next = submittable(self);
     if (next == self.todo.end()) return;
@@ -184,6 +199,11 @@ class Simulation {
     return ranks;
   }
 
+  [[nodiscard]] int first_exited(const std::vector<int>& absent) const {
+    const auto found = std::ranges::find_if(absent, [&](int rank) { return ranks_[rank].exits; });
+    return found == absent.end() ? -1 : *found;
+  }
+
   void take(int rank, const Decision& decision) {
     Rank& self = ranks_[rank];
     append(self.history, decision);
@@ -200,6 +220,8 @@ class Simulation {
     };
     if (const auto* rejection = std::get_if<Rejection>(&decision)) {
       conclude(rejection->key, rejection->absent);
+      EXPECT_EQ(rejection->exited_rank, first_exited(rejection->absent));
+      if (rejection->exited_rank >= 0) return;
       std::set<int> mismatched_ranks = requests_[rejection->key].mismatched_ranks;
       for (const int absent : rejection->absent) mismatched_ranks.erase(absent);
       const std::string ranks = describe_ranks({mismatched_ranks.begin(), mismatched_ranks.end()});
@@ -217,6 +239,7 @@ class Simulation {
   void check(const Batch& batch) {
     const Request& first = requests_[batch.entries.front().key];
     const std::vector<int> ranks = present(first.name, batch.absent);
+    EXPECT_EQ(first_exited(batch.absent), -1);
     std::size_t bytes = 0;
     for (const Batch::Entry& entry : batch.entries) {
       const Request& request = requests_[entry.key];
@@ -288,6 +311,20 @@ TEST(Simulation, RanksThatJoinHoldNothingUp) {
     absences += simulation.absences();
   }
   EXPECT_GT(absences, 1000);
+}
+
+TEST(Simulation, OnlyWhatNeedsARankThatHasExitedFails) {
+  int absences = 0;
+  for (unsigned seed = 0; seed < 80 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    const int size = kSizes[seed % kSizes.size()];
+    Simulation simulation(seed, size, 20, true);
+    simulation.choose_exits(static_cast<int>(seed / kSizes.size()) % size);
+    simulation.run();
+    simulation.expect_ended_by_exits();
+    absences += simulation.absences();
+  }
+  EXPECT_GT(absences, 300);
 }
 
 TEST(Simulation, RunsAThousandRanks) {

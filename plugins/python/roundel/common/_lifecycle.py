@@ -74,7 +74,7 @@ def before_shutdown(wait: Callable[[], None]) -> Callable[[], None]:
 
 @contextlib.contextmanager
 def _fatal_interrupts() -> Iterator[None]:
-    """Lets Ctrl-C end the process, since MPI's start-up cannot be abandoned halfway."""
+    """Lets Ctrl-C end the process in a native call that cannot be abandoned halfway."""
     swap = (
         threading.current_thread() is threading.main_thread()
         and signal.getsignal(signal.SIGINT) is signal.default_int_handler
@@ -178,15 +178,26 @@ def shutdown() -> None:
     _native.shutdown("")
 
 
+def _exit_before_the_others() -> None:
+    """Leaves the wait for them to the C exit handler if it can, as only that knows the status."""
+    is_forked = multiprocessing.parent_process() and multiprocessing.get_start_method() != "spawn"
+    if is_forked and sys.exc_info()[0]:
+        return
+    # An operation in flight may call Python, and a forked process runs no exit handlers.
+    if not _native.start_exit() or is_forked:
+        with _fatal_interrupts():
+            _native.finish_exit(0)
+
+
 def _shut_down_at_exit() -> None:
     error = getattr(sys, "last_value", None)
     if error is None or hasattr(sys, "ps1"):
         for wait in _last_waits:
             wait()
-        if settings.stays_at_exit and _native.is_initialized():
+        if settings.stays_at_exit:
             # It fails if another rank has stopped the engines, and that rank reports why.
             with contextlib.suppress(HorovodInternalError):
-                _native.synchronize(_native.barrier("exit after destroy_process_group()", None))
+                _exit_before_the_others()
         return _native.shutdown("")
     text = f"{type(error).__name__}: {error}"
     first_line = text.splitlines()[0]

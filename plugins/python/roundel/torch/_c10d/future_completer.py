@@ -17,13 +17,21 @@ def _run_callbacks(complete: Step) -> None:
     complete()
 
 
+def _run_in_order(complete: Step) -> None:
+    """Returns early if a callback takes long, since it may be waiting for a later future."""
+    try:
+        callbacks = _callback_threads.submit(_run_callbacks, complete)
+    except RuntimeError:  # The pool closes with the main thread, and other threads may go on.
+        _run_callbacks(complete)
+    else:
+        concurrent.futures.wait([callbacks], _CALLBACK_WAIT_SECONDS)
+
+
 def _serve(jobs: "queue.SimpleQueue[tuple[Step, Step] | None]") -> None:
     while job := jobs.get():
         job[0]()
-        # Callbacks run in order, unless one takes long: it may be waiting for a later future.
-        callbacks = _callback_threads.submit(_run_callbacks, job[1])
-        concurrent.futures.wait([callbacks], _CALLBACK_WAIT_SECONDS)
-        del job, callbacks
+        _run_in_order(job[1])
+        del job
 
 
 class FutureCompleter:

@@ -5,7 +5,6 @@
 
 import functools
 import itertools
-import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -83,7 +82,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         self._name, self._description = name, ""
         self._queue = Queue(None)
         self.set_timeout(timeout)
-        settings.stays_at_exit = False
+        settings.stays_at_exit = True  # As on gloo, a rank may exit while the others go on.
         self._has_all_ranks = len(ranks) == _native.size()
         self._serials = itertools.count()
 
@@ -108,11 +107,6 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         if not is_registered(self):
             return []
         return list(map(torch.device, ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]))
-
-    def shutdown(self) -> None:
-        """As on gloo, a rank that has destroyed all its groups may exit while the others go on."""
-        if self is dist.group.WORLD:
-            settings.stays_at_exit = sys.exc_info()[0] is None
 
     def set_timeout(self, timeout: timedelta) -> None:
         # PyTorch's default would end a long evaluation on one rank. The engine reports real hangs.
