@@ -9,7 +9,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/agreements.cpp
                     native/collectives.cpp native/dlpack.cpp native/handles.cpp native/module.cpp
                     native/tables.cpp native/checkpoints.cpp native/checksums.cpp
                     native/elastic.cpp native/gradient_memory.cpp native/device_memory.cpp
-                    native/lifecycle.cpp)
+                    native/lifecycle.cpp native/simple_calls.cpp native/work_queue.cpp)
 # These have `using namespace sparse`, which must not reach the others.
 set_source_files_properties(native/tables.cpp native/checkpoints.cpp PROPERTIES
                             SKIP_UNITY_BUILD_INCLUSION ON)

@@ -44,4 +44,12 @@ inline ProcessSet to_set(nanobind::handle members) {
   return members.is_none() ? ProcessSet() : nanobind::cast<ProcessSet>(members);
 }
 
+inline AllreduceOptions reduction(Name name, Unchecked<int> op, Unchecked<double> prescale,
+                                  Unchecked<double> postscale) {
+  return {to_name(name),
+          ReduceOp{argument<std::uint8_t>(op, "op", "Average, Sum, Adasum, Min, Max or Product")},
+          argument<double>(prescale, "prescale_factor", "a number"),
+          argument<double>(postscale, "postscale_factor", "a number")};
+}
+
 }  // namespace roundel::python

@@ -14,14 +14,6 @@ namespace {
 
 namespace nb = nanobind;
 
-AllreduceOptions reduction(Name name, Unchecked<int> op, Unchecked<double> prescale,
-                           Unchecked<double> postscale) {
-  return {to_name(name),
-          ReduceOp{argument<std::uint8_t>(op, "op", "Average, Sum, Adasum, Min, Max or Product")},
-          argument<double>(prescale, "prescale_factor", "a number"),
-          argument<double>(postscale, "postscale_factor", "a number")};
-}
-
 template <auto Start>
 std::int64_t reduce(nb::handle inputs, nb::handle outputs, Name name, Members members,
                     nb::handle result, Callback finish, Unchecked<int> op,
@@ -32,18 +24,6 @@ std::int64_t reduce(nb::handle inputs, nb::handle outputs, Name name, Members me
   options.process_set = to_set(members);
   return add_handle((engine().*Start)(views_of(inputs), views_of(outputs), std::move(options)),
                     inputs, outputs, result, finish);
-}
-
-/// Starts an in-place allreduce among all ranks, or returns -1 unless view_if_simple() takes it.
-/// Checking that in Python would take longer than reducing a small tensor.
-std::int64_t allreduce_if_simple(nb::handle source, Name name, nb::handle result, Unchecked<int> op,
-                                 Unchecked<double> prescale, Unchecked<double> postscale) {
-  std::optional<Tensor> tensor = view_if_simple(source);
-  if (!tensor) return -1;
-  const nb::object none = nb::none();
-  return add_handle(
-      engine().allreduce(std::move(*tensor), reduction(name, op, prescale, postscale)), source,
-      none, result, none);
 }
 
 std::int64_t broadcast(nb::handle inputs, nb::handle outputs, Name name, Members members,
@@ -98,8 +78,6 @@ void define_collectives(nb::module_& module) {
   define(module, "broadcast", broadcast, "root");
   define(module, "allgather", allgather);
   define(module, "alltoall", alltoall, "splits");
-  module.def("allreduce_if_simple", allreduce_if_simple, "source"_a, "name"_a.none(), "result"_a,
-             "op"_a.none(), "prescale"_a.none(), "postscale"_a.none());
   module.def("barrier", barrier, "name"_a.none(), "members"_a.none());
   // Without nb::arg, calls take nanobind's faster path.
   module.def("poll", poll, nb::sig("def poll(handle: int, /) -> bool"),

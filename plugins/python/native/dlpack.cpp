@@ -120,22 +120,24 @@ bool is_simple(const nb::dlpack::dltensor& tensor) {
 
 Tensor view_of(nb::handle capsule) { return view_of_dltensor(tensor_in(capsule)); }
 
-bool view_tensors_with(nb::handle api) {
-  if (PyCapsule_IsValid(api.ptr(), kExchangeApi) == 0) return false;
+void view_tensors_with(nb::handle api) {
+  if (PyCapsule_IsValid(api.ptr(), kExchangeApi) == 0) return;
   const auto* offered = static_cast<ExchangeApi*>(PyCapsule_GetPointer(api.ptr(), kExchangeApi));
   if (offered->major == 1 && offered->view != nullptr) exchange_api = offered;
-  return exchange_api != nullptr;
 }
 
-std::optional<Tensor> view_if_simple(nb::handle source) {
-  nb::dlpack::dltensor tensor;
+std::optional<Tensor> view_if_simple(nb::handle tensor, nb::handle to_dlpack) {
+  nb::dlpack::dltensor view;
+  nb::object capsule;
   if (exchange_api == nullptr) {
-    tensor = tensor_in(source);
-  } else if (exchange_api->view(source.ptr(), &tensor) != 0) {
+    capsule = nb::steal(PyObject_CallOneArg(to_dlpack.ptr(), tensor.ptr()));
+    if (capsule) view = tensor_in(capsule);
+  }
+  if (exchange_api == nullptr ? !capsule : exchange_api->view(tensor.ptr(), &view) != 0) {
     PyErr_Clear();  // The general path raises a clearer error.
     return std::nullopt;
   }
-  return is_simple(tensor) ? std::optional(view_of_dltensor(tensor)) : std::nullopt;
+  return is_simple(view) ? std::optional(view_of_dltensor(view)) : std::nullopt;
 }
 
 std::vector<Tensor> views_of(nb::handle capsules) {

@@ -13,11 +13,11 @@ namespace roundel::python {
 /// Views a DLPack capsule without consuming it: the memory lives as long as the capsule does.
 Tensor view_of(nanobind::handle capsule);
 /// Takes a framework's `__dlpack_c_exchange_api__`, which reads its tensors without making
-/// capsules. Returns false if that is of no use.
-bool view_tensors_with(nanobind::handle api);
-/// Views contiguous real numbers in host memory, of a dtype of the engine's, and nothing else.
-/// `source` is a tensor if view_tensors_with() has succeeded, and otherwise a capsule.
-std::optional<Tensor> view_if_simple(nanobind::handle source);
+/// capsules.
+void view_tensors_with(nanobind::handle api);
+/// Views a framework's tensor if it holds contiguous real numbers in host memory, of a dtype of the
+/// engine's. Without an exchange API, `to_dlpack(tensor)` must give a capsule.
+std::optional<Tensor> view_if_simple(nanobind::handle tensor, nanobind::handle to_dlpack);
 /// The same as view_of() for a capsule, a list of them, or None. Tensors on a device get its
 /// current stream, and the framework's allocator.
 std::vector<Tensor> views_of(nanobind::handle capsules);

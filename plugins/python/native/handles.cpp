@@ -9,6 +9,7 @@
 
 #include "device_memory.hpp"
 #include "dlpack.hpp"
+#include "roundel/error.hpp"
 
 namespace roundel::python {
 namespace {
@@ -100,13 +101,39 @@ bool poll(std::int64_t handle) {
   return entry == table().pending.end() || entry->second.work.poll();
 }
 
+bool has_ended(std::int64_t handle) {
+  const auto entry = table().pending.find(handle);
+  return entry == table().pending.end() || entry->second.work.ended();
+}
+
 bool wait_for(std::int64_t handle, double seconds) {
   constexpr double kLongest = 1e9;  // More would overflow the clock.
-  const auto entry = table().pending.find(handle);
-  if (entry == table().pending.end() || entry->second.work.ended()) return true;
+  if (has_ended(handle)) return true;
   const std::chrono::duration<double> time(std::min(seconds, kLongest));
-  return wait_until(Work(entry->second.work),
+  return wait_until(Work(table().pending.at(handle).work),
                     Clock::now() + std::chrono::duration_cast<Clock::duration>(time));
+}
+
+bool try_synchronize(std::int64_t handle) {
+  auto entry = table().pending.find(handle);
+  if (entry == table().pending.end() || !entry->second.finish.is_none()) return false;
+  const Work work = entry->second.work;
+  if (work.device().type != DeviceType::Cpu) return false;
+  if (!work.ended()) {
+    const nb::gil_scoped_release unlocked;
+    if (!work.wait_for(std::chrono::milliseconds(1))) return false;
+  }
+  try {
+    work.wait();
+  } catch (const Error&) {
+    return false;
+  }
+  entry = table().pending.find(handle);
+  if (entry == table().pending.end()) return false;
+  // Dropping a tensor can run code that comes here again.
+  const Pending ended = std::move(entry->second);
+  table().pending.erase(entry);
+  return true;
 }
 
 nb::object synchronize(std::int64_t handle) {

@@ -20,6 +20,8 @@ std::int64_t add_handle(Work work, nanobind::handle inputs, nanobind::handle out
 
 /// True for an unknown handle too, since no operation is left to wait for.
 bool poll(std::int64_t handle);
+/// The same, without doing any of the engine's work.
+bool has_ended(std::int64_t handle);
 
 /// Returns whether the operation has ended within that time. The handle stays valid.
 bool wait_for(std::int64_t handle, double seconds);
@@ -27,6 +29,10 @@ bool wait_for(std::int64_t handle, double seconds);
 /// Waits and forgets the handle; an unknown one gives None. If a signal handler raises meanwhile,
 /// the handle stays valid.
 nanobind::object synchronize(std::int64_t handle);
+
+/// Like synchronize(), for an operation in host memory without a `finish`. Unless it is one, and
+/// succeeds within a millisecond, this returns false and the handle stays valid.
+bool try_synchronize(std::int64_t handle);
 
 /// `counter()` gives the number of collectives that the framework has run on its own NCCL groups.
 /// If it grows during an operation on a GPU, synchronize() raises.

@@ -99,8 +99,6 @@ void define(nb::module_& module) {
   module.def("copy_to_arena", copy_to_arena, "capsule"_a);
   module.def("take_streams_from", take_streams_from, "source"_a,
              "`source(index)` returns the address of a GPU's current stream.");
-  module.def("view_tensors_with", view_tensors_with, "api"_a.none(),
-             "Whether `allreduce_if_simple` now takes tensors in place of capsules.");
   module.def("refuse_overlap_with", refuse_overlap_with, "counter"_a,
              "`counter()` returns how many collectives the framework has run on NCCL.");
   module.def("nccl_version", [] { return ROUNDEL_NCCL_VERSION; });
@@ -116,6 +114,8 @@ void define(nb::module_& module) {
       "address"_a);
   define_lifecycle(module);
   define_collectives(module);
+  define_simple_calls(module);
+  define_work_queue(module);
   define_agreements(module);
   define_checksums(module);
   define_device_memory(module);

@@ -8,6 +8,8 @@ void define_lifecycle(nanobind::module_& module);
 
 /// The operations on tensors, which give handles.
 void define_collectives(nanobind::module_& module);
+void define_simple_calls(nanobind::module_& module);
+void define_work_queue(nanobind::module_& module);
 
 /// Blocking operations on Python's own values, for the code that all adapters share.
 void define_agreements(nanobind::module_& module);

@@ -120,15 +120,36 @@ def test_a_callback_may_wait_for_other_futures():
     assert both.wait() == 2 * hvd.size()
 
 
-def test_works_that_nobody_waits_for_are_let_go():
+@pytest.mark.parametrize("barrier", [dist.barrier, hvd.barrier])
+def test_works_that_nobody_waits_for_are_let_go(barrier):
     tensor = torch.ones(1)
     dist.all_reduce(tensor, async_op=True)
     watched = weakref.ref(tensor)
     del tensor
     for _ in range(300):
         dist.all_reduce(torch.ones(1), async_op=True)
-        dist.barrier()
+        barrier()
     assert watched() is None
+
+
+@pytest.mark.parametrize("disguise", [nn.Parameter, lambda tensor: torch._neg_view(-tensor)])
+@pytest.mark.parametrize("async_op", [False, True])
+def test_the_native_path_matches_the_general_one(disguise, async_op):
+    size, rank = hvd.size(), hvd.rank()
+
+    def result(collective, *tensors, **options):
+        given = [disguise(tensor) if rank == 0 else tensor for tensor in tensors]
+        work = collective(*given, async_op=async_op, **options)
+        assert not async_op or work.wait()
+        return given[0].tolist()
+
+    whole = of_all(size, 3)
+    assert result(dist.all_reduce, own(size, 3)) == whole.sum(0).tolist()
+    assert result(dist.broadcast, own(size, 3), src=size - 1) == whole[-1].tolist()
+    gathered = result(dist.all_gather_into_tensor, torch.zeros(size * size, 3), own(size, 3))
+    assert gathered == whole.view(-1, 3).tolist()
+    share = result(dist.reduce_scatter_tensor, torch.zeros(3), own(size, 3), op=dist.ReduceOp.MAX)
+    assert share == whole.amax(0)[rank].tolist()
 
 
 def test_futures():

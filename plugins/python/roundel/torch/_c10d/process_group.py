@@ -4,7 +4,6 @@
 # mypy: disable-error-code="override, assignment"
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -24,7 +23,7 @@ from roundel.torch._compat import is_dynamo_compiling, is_registered
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.cuda import keep_for_current_stream
 from roundel.torch._ops.sparse_allreduce import start_sparse
-from roundel.torch._ops.submit import start, start_if_simple, start_into
+from roundel.torch._ops.submit import start, start_into
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
@@ -35,6 +34,11 @@ _OPS_BY_HASH = {kind: _OPS[name] for kind, name in _OP_NAMES.items() if name in 
 Reducing: TypeAlias = (
     "dist.AllreduceOptions | dist.ReduceOptions | dist.ReduceScatterOptions | None"
 )
+
+
+def _op(opts: object) -> int:
+    """The engine's op, or -1 for one that needs more than that."""
+    return _OPS_BY_HASH.get(hash(getattr(opts, "reduceOp", None)), -1)
 
 
 def _op_name(opts: object) -> str:
@@ -79,12 +83,12 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def __init__(self, ranks: list[int], name: str, timeout: timedelta) -> None:
         super().__init__(ranks.index(_native.rank()), len(ranks))
         self._given_ranks, self._ranks = ranks, tuple(sorted(ranks))
-        self._name, self._description = name, ""
+        self._description = ""
+        self._calls = _native.GroupCalls("", members_of(self._ranks))
+        self._set_group_name(name)
         self._queue = Queue(None)
         self.set_timeout(timeout)
         settings.stays_at_exit = True  # As on gloo, a rank may exit while the others go on.
-        self._has_all_ranks = len(ranks) == _native.size()
-        self._serials = itertools.count()
 
     def getBackendName(self) -> str:
         return "roundel"
@@ -94,6 +98,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
 
     def _set_group_name(self, name: str) -> None:
         self._name = name
+        self._calls.rename(f"roundel.group {name}, call ")
 
     def _set_group_desc(self, description: str) -> None:
         self._description = description
@@ -122,7 +127,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         given = getattr(opts, "device_ids", None) if torch.cuda.is_initialized() else None
         for gpu in given or filter(None, [self._queue.last_gpu]):
             torch.cuda.current_stream(gpu).synchronize()
-        return self._work(_native.barrier(self._next_name(), members_of(self._ranks)), [])
+        return self._work(_native.barrier(self._calls.next_name(), members_of(self._ranks)), [])
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
         """A barrier in which rank 0 names the ranks that have not come in time."""
@@ -133,33 +138,22 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         if is_dynamo_compiling():  # A compiled DDP calls it, and Dynamo fails to trace a group.
             uncompiled: Callable[..., Work] = torch.compiler.disable(ProcessGroupRoundel.broadcast)
             return uncompiled(self, tensors, opts)
-        request = self._request(
-            "broadcast", root=self._given_ranks[0 if opts is None else opts.rootRank]
-        )
-        return self._between_flat(request, tensors, tensors)
+        root = self._given_ranks[0 if opts is None else opts.rootRank]
+        if (handle := self._calls.broadcast(tensors, root)) < 0:
+            handle = _start_flat(self._request("broadcast", root=root), tensors, tensors)
+        return self._work(handle, tensors)
 
     def allreduce(self, tensors: list[Tensor], opts: Reducing = None) -> Work | None:
         """Returns None for a blocking call that has ended, as `dist.all_reduce` allows."""
-        name = self._next_name()
-        # The usual call. Each line counts, since the engine takes only a few microseconds.
-        if (
-            type(opts) is dist.AllreduceOptions
-            and type(tensors) is list
-            and len(tensors) == 1
-            and self._has_all_ranks
-            and not user_reductions.is_watching
-            and (op := _OPS_BY_HASH.get(hash(opts.reduceOp))) is not None
-            and (handle := start_if_simple(tensors[0], name, op)) >= 0
-        ):
-            queue = self._queue
-            if getattr(opts, "asyncOp", True) or queue or queue.timeout or tensors[0].is_cuda:
-                return Work(handle, tensors, queue)
-            _native.synchronize(handle)
-            return None
-        return self._allreduce(name, [tensors] if isinstance(tensors, Tensor) else tensors, opts)
+        handle = -1 if user_reductions.is_watching else self._calls.allreduce(tensors, _op(opts))
+        if handle < 0:
+            return self._allreduce([tensors] if isinstance(tensors, Tensor) else tensors, opts)
+        if getattr(opts, "asyncOp", True) or not self._queue.try_end(handle):
+            return Work(handle, tensors, self._queue)
+        return None
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Reducing = None) -> Work:
-        return self._allreduce(self._next_name(), tensors, opts)
+        return self._allreduce(tensors, opts)
 
     def reduce(self, tensors: list[Tensor], opts: dist.ReduceOptions) -> Work:
         is_root = opts.rootRank == self.rank()
@@ -185,7 +179,9 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: object = None
     ) -> Work:
-        return self._between_flat(self._request("allgather"), inputs, outputs)
+        if (handle := self._calls.allgather(inputs, outputs)) < 0:
+            handle = _start_flat(self._request("allgather"), inputs, outputs)
+        return self._work(handle, outputs)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: object = None) -> Work:
         return self.all_gather_single_coalesced([output], [input])
@@ -193,7 +189,9 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Reducing = None
     ) -> Work:
-        return self._between_flat(self._reduction("reducescatter", opts), inputs, outputs)
+        if (handle := self._calls.reducescatter(inputs, outputs, _op(opts))) < 0:
+            handle = _start_flat(self._reduction("reducescatter", opts), inputs, outputs)
+        return self._work(handle, outputs)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Reducing = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
@@ -276,14 +274,11 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def _mailbox(self, tensor: Tensor, tag: int) -> Mailbox:
         return mailbox_for(self._name, self._ranks, tag, tensor)
 
-    def _next_name(self) -> str:
-        return f"roundel.group {self._name}, call {next(self._serials)}"
-
     def _request(self, kind: str, **fields: Any) -> Request:
-        return Request(kind, self._next_name(), self._ranks, **fields)
+        return Request(kind, self._calls.next_name(), self._ranks, **fields)
 
     def _reduction(self, kind: str, opts: Any, name: str | None = None) -> Request:
-        op, name = _op_name(opts), name or self._next_name()
+        op, name = _op_name(opts), name or self._calls.next_name()
         if op == "PREMUL_SUM":
             return Request(kind, name, self._ranks, Sum, float(opts.reduceOp.__getstate__()[1]))
         if op not in _OPS:
@@ -293,10 +288,8 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def _work(self, handle: int, outputs: list[Tensor]) -> Work:
         return Work(handle, outputs, self._queue)
 
-    def _between_flat(self, request: Request, inputs: list[Tensor], outputs: list[Tensor]) -> Work:
-        return self._work(_start_flat(request, inputs, outputs), outputs)
-
-    def _allreduce(self, name: str, tensors: list[Tensor], opts: Reducing) -> Work:
+    def _allreduce(self, tensors: list[Tensor], opts: Reducing) -> Work:
+        name = self._calls.next_name()
         user_reductions.note("allreduce", None, tensors, in_place=True)
         if tensors and tensors[0].is_sparse:
             op = self._reduction("allreduce", opts, name).op

@@ -1,6 +1,5 @@
 """Wraps an operation of the engine as a torch.distributed `Work`."""
 
-import collections
 import math
 import threading
 import time
@@ -14,7 +13,6 @@ from roundel import _native
 from roundel.torch._c10d.future_completer import FutureCompleter
 from roundel.torch._ops.cuda import side_stream, within
 
-_FEWEST_SWEPT = 256
 _SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)
 
 
@@ -26,25 +24,7 @@ class GroupTimeout(RuntimeError):
         )
 
 
-class _Unfinished(set["Work"]):
-    """Keeps unfinished works alive, since PyTorch's C++ code does not hold their Python objects."""
-
-    limit = _FEWEST_SWEPT
-
-    def sweep(self) -> None:
-        """Drops the finished works, since some callers never wait.
-
-        It runs rarely: polling for each new work would keep a burst of them from being fused.
-        """
-        for work in list(self):
-            work.is_completed()
-        self.limit = max(2 * len(self), _FEWEST_SWEPT)
-
-
-_unfinished = _Unfinished()
-
-
-class Queue(collections.deque["Work"]):
+class Queue(_native.WorkQueue):
     """Works that have not ended, oldest first. Each ends only after those before it."""
 
     def __init__(self, timeout: float | None, may_idle: bool = False) -> None:
@@ -52,13 +32,16 @@ class Queue(collections.deque["Work"]):
 
         With `may_idle`, a pending future does not count as a blocked rank.
         """
+        super().__init__()
         self.timeout, self.may_idle = timeout, may_idle
         self.completer, self.lock = FutureCompleter(), threading.Lock()
         self.last_gpu: torch.device | None = None
 
 
 class Work(dist.Work):
-    _ended = False
+    # The usual work then needs no dictionary, so it is quicker to make.
+    __slots__ = ("__dict__", "_ended", "_handle", "_outputs", "_queue")
+
     _error: Exception | None = None
     _earlier_error: Exception | None = None
     _future: "torch.futures.Future[list[Tensor]] | None" = None
@@ -70,12 +53,10 @@ class Work(dist.Work):
     def __init__(self, handle: int, outputs: list[Tensor], queue: Queue) -> None:
         dist.Work.__init__(self)
         self._handle, self._outputs, self._queue = handle, outputs, queue
+        self._ended = False
         if outputs and outputs[0].is_cuda:
             self._gpu = queue.last_gpu = outputs[0].device
-        if len(_unfinished) >= _unfinished.limit:
-            _unfinished.sweep()
-        queue.append(self)
-        _unfinished.add(self)
+        queue.add(handle, self)
 
     def giving(self, outputs: list[Tensor]) -> "Work":
         """Sets what `result()` returns."""
@@ -83,9 +64,12 @@ class Work(dist.Work):
         return self
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self._ended and self._queue.try_end(self._handle):
+            self._ended = True
+            return True
         if timeout and not self.ends_within(timeout.total_seconds()):
             raise RuntimeError(f"Timed out waiting {timeout.total_seconds():g} s for the operation")
-        while earlier := self._oldest_before():
+        while earlier := self._queue.oldest_before(self._handle):
             earlier._end_for_caller()
             self._earlier_error = self._earlier_error or earlier._error
         self._end_for_caller()
@@ -96,7 +80,7 @@ class Work(dist.Work):
 
     def is_completed(self) -> bool:
         while not self._ended:
-            work = self._oldest_before() or self
+            work = self._queue.oldest_before(self._handle) or self
             if self._queue.lock.locked() or not _native.poll(work._handle):
                 return False
             work._end()
@@ -139,14 +123,6 @@ class Work(dist.Work):
 
         return self.get_future().then(outcome)
 
-    def _oldest_before(self) -> "Work | None":
-        """Other threads may end works meanwhile. Handles grow with each operation."""
-        try:
-            oldest = self._queue[0]
-        except IndexError:
-            return None
-        return oldest if oldest._handle < self._handle else None
-
     def _end_for_caller(self) -> None:
         if self._gpu is None:
             return self._end()
@@ -168,15 +144,15 @@ class Work(dist.Work):
         self._select_gpu()
         if self._queue.may_idle:
             self.ends_within(self._queue.timeout or math.inf)
-        while earlier := self._oldest_before():
+        while earlier := self._queue.oldest_before(self._handle):
             earlier._select_gpu()
             earlier._end()
         self._end()
 
     def ends_within(self, seconds: float) -> bool:
         start = time.monotonic()
-        works = [work for work in list(self._queue) if work._handle <= self._handle]
-        while not all(_native.poll(work._handle) for work in works):
+        handles = self._queue.handles_up_to(self._handle)
+        while not all(map(_native.poll, handles)):
             waited = time.monotonic() - start
             if waited > seconds:
                 return False
@@ -200,9 +176,8 @@ class Work(dist.Work):
                     self._end_in(stream or side_stream(self._gpu))
             except Exception as error:
                 self._error = error
-            self._queue.remove(self)
             self._ended = True
-        _unfinished.discard(self)
+            self._queue.remove(self._handle)
 
     def _end_in(self, stream: torch.cuda.Stream) -> None:
         with within(stream):

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from roundel import _native
 from roundel.common._compression import Compressor
 from roundel.common._ops import Request, choose_op
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
@@ -19,7 +20,6 @@ from roundel.torch._ops.dispatch import (
     run_reduction,
     synchronize,
 )
-from roundel.torch._ops.submit import start_if_simple
 
 
 def _request(
@@ -162,7 +162,9 @@ def allreduce_async_(
         is_dynamo_compiling() or user_reductions.is_watching
     ):
         chosen = op if average is None and op is not None else choose_op(average, op)
-        handle = start_if_simple(tensor, name, chosen, prescale_factor, postscale_factor)
+        handle = _native.allreduce_if_simple(
+            tensor, name, chosen, prescale_factor, postscale_factor
+        )
         if handle >= 0:
             return handle
     request = _request(average, name, op, prescale_factor, postscale_factor, process_set)

@@ -33,10 +33,8 @@ def _import_through_bytes(capsule: Capsule) -> Tensor:
     return tensor.view(torch.bool) if is_bool else tensor
 
 
-VIEWS_TENSORS = _native.view_tensors_with(getattr(Tensor, "__dlpack_c_exchange_api__", None))
-"""Whether `allreduce_if_simple` takes a tensor. Making a capsule is a fifth of a small call."""
-
 to_dlpack: Callable[[Tensor], Capsule] = dlpack.to_dlpack
 from_dlpack: Callable[[Any], Tensor] = dlpack.from_dlpack
 if not _carries_bool():  # PyTorch 2.1
     to_dlpack, from_dlpack = _export_through_bytes, _import_through_bytes
+_native.take_tensors_of(Tensor, to_dlpack)

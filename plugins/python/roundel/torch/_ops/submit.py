@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundel import _native
 from roundel.common._ops import REDUCTIONS, Request, submit
 from roundel.common._process_sets import Ranks, share_of
 from roundel.common._types import Capsule
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.cuda import keep_for_current_stream
-from roundel.torch._ops.dlpack import VIEWS_TENSORS, from_dlpack, to_dlpack
+from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
 from roundel.torch._ops.tensors import as_plain, from_plain, overlaps_itself, with_layouts_of
 
 Splits = Tensor | Sequence[int] | None
@@ -115,16 +114,3 @@ def start_into(
         return submit(request, capsules, None, (), finish)
     inputs = [to_dlpack(as_plain(tensor, request.name, reduces)) for tensor in tensors]
     return submit(request, inputs, capsules, None, finish, splits)
-
-
-def start_if_simple(
-    tensor: Tensor, name: str | None, op: int, prescale: float = 1.0, postscale: float = 1.0
-) -> int:
-    """The fast path of an in-place allreduce among all ranks. Returns -1 if it does not apply."""
-    try:
-        if tensor.requires_grad or tensor.is_neg():
-            return -1
-        source = tensor if VIEWS_TENSORS else to_dlpack(tensor)
-    except Exception:  # The general path raises a clearer error.
-        return -1
-    return _native.allreduce_if_simple(source, name, tensor, op, prescale, postscale)
