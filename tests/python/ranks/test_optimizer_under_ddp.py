@@ -165,7 +165,7 @@ def test_fsdp2_is_refused(op):
         earlier.step()
 
 
-@pytest.mark.skipif(torch.__version__ < "2.5", reason="FSDP needs a GPU")
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="needs PyTorch 2.5")
 def test_the_first_fsdp_is_refused(several_ranks):
     from torch.distributed.fsdp import FullyShardedDataParallel
 

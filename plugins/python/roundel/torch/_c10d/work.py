@@ -15,6 +15,10 @@ from roundel.torch._ops.cuda import side_stream, within
 
 _SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)
 
+_MOST_UNWAITED = 256 if torch.__version__ < "2.7" else 0
+_unwaited: dict[int, "Work"] = {}
+"""Works that others have ended. Old PyTorch's C++ code hangs in the wait for one that is freed."""
+
 
 class GroupTimeout(RuntimeError):
     def __init__(self, seconds: float) -> None:
@@ -73,6 +77,7 @@ class Work(dist.Work):
             earlier._end_for_caller()
             self._earlier_error = self._earlier_error or earlier._error
         self._end_for_caller()
+        _unwaited.pop(self._handle, None)
         # A barrier raises the errors of earlier works, since it says that those have succeeded.
         if error := self._error or (None if self._outputs else self._earlier_error):
             raise error
@@ -178,6 +183,10 @@ class Work(dist.Work):
                 self._error = error
             self._ended = True
             self._queue.remove(self._handle)
+        if _MOST_UNWAITED:
+            _unwaited[self._handle] = self
+            for handle in list(_unwaited)[:-_MOST_UNWAITED]:
+                _unwaited.pop(handle, None)
 
     def _end_in(self, stream: torch.cuda.Stream) -> None:
         with within(stream):
