@@ -4,6 +4,7 @@
 
 #include <pthread.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <mutex>
 
@@ -26,9 +27,7 @@ struct Current {
   std::mutex access;
   std::shared_ptr<detail::Runtime> runtime;
   std::optional<sparse::Context> tables;
-  /// Between start_exit() and finish_exit(), the engine is here and not in `runtime`.
-  std::shared_ptr<detail::Runtime> exiting;
-  detail::OperationPtr exit;
+  std::atomic<bool> serves_others_at_exit{false};
   detail::Time warning_period{};
 
   std::shared_ptr<detail::Runtime> get() {
@@ -114,27 +113,20 @@ Engine detail::init(const InitOptions& options, const std::optional<Rendezvous>&
   return started;
 }
 
-bool detail::start_exit() {
-  const std::lock_guard lock(current().transition);
-  const auto runtime = current().get();
-  if (!runtime) return true;
-  const bool was_idle = runtime->is_idle();
-  current().exit = make_exit();
-  runtime->submit(current().exit);
-  current().exiting = current().replace(nullptr);
-  return was_idle;
-}
+void detail::serve_others_at_exit() { current().serves_others_at_exit = true; }
 
 void detail::finish_exit(int status) {
-  shutdown();
-  const std::lock_guard lock(current().transition);
-  const auto runtime = std::exchange(current().exiting, nullptr);
-  if (!runtime) return;
-  if (status == 0) {
+  const auto runtime = current().get();
+  if (runtime && status == 0 && current().serves_others_at_exit) {
     const PeriodicWarning periodic_warning(current().warning_period, kWaitAtExit);
-    runtime->wait(*current().exit, std::chrono::nanoseconds::max());
+    const OperationPtr exit = make_exit();
+    try {
+      runtime->submit(exit);
+      runtime->wait(*exit, std::chrono::nanoseconds::max());
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): who stopped the engines reports why
+    }
   }
-  runtime->shut_down();
+  shutdown();
 }
 
 Engine init(const InitOptions& options) { return detail::init(options, std::nullopt); }

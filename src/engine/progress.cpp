@@ -225,9 +225,8 @@ void Progress::reject(const Rejection& rejection) {
   if (!takes_part(rejection.key, rejection.absent)) return;
   Operation* const operation = &registry_.find(rejection.key);
   const bool is_exit = rejection.exited_rank >= 0;
-  // A receive from any source goes on waiting for the ranks that remain.
-  if (is_exit && operation->is_spare_receive()) return;
-  if (is_exit)
+  // The program may never learn that a spare receive has failed.
+  if (is_exit && !operation->is_spare_receive())
     report_status(EventType::PeerFailed, bootstrap_.launcher_rank(rejection.exited_rank));
   monitor_.recorder().trace_failure(*operation, rejection.message);
   operation->error.emplace(is_exit ? ErrorCode::Shutdown : ErrorCode::Mismatch, rejection.message);

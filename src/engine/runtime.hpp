@@ -25,8 +25,6 @@ class Runtime {
   [[nodiscard]] const Layout& placement() const { return transport_->placement(); }
   [[nodiscard]] bool transport_takes_threads() const { return transport_->takes_threads(); }
 
-  [[nodiscard]] bool is_idle() const { return registry_.empty(); }
-
   [[nodiscard]] LazyDeviceContext& lazy_context();
   void submit(const OperationPtr& operation);
   /// Returns whether the operation has ended.

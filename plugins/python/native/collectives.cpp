@@ -82,6 +82,8 @@ void define_collectives(nb::module_& module) {
   // Without nb::arg, calls take nanobind's faster path.
   module.def("poll", poll, nb::sig("def poll(handle: int, /) -> bool"),
              "Whether the operation has ended. True for an unknown handle.");
+  module.def("has_lost_a_rank", has_lost_a_rank,
+             "Whether the operation has failed because a rank has exited or shut down.");
   module.def("wait_for", wait_for, nb::sig("def wait_for(handle: int, seconds: float, /) -> bool"),
              "Whether the operation has ended within that time.");
   module.def("synchronize", synchronize, nb::sig("def synchronize(handle: int, /) -> typing.Any"),

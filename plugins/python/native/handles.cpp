@@ -1,8 +1,11 @@
 #include "handles.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <chrono>
 #include <deque>
+#include <optional>
 
 #include <boost/unordered/unordered_flat_map.hpp>
 #include <nanobind/stl/vector.h>
@@ -68,16 +71,47 @@ nb::object outputs_of(const Work& work, std::span<const Tensor> tensors) {
   return outputs;
 }
 
+/// Python ends a daemon thread that wakes after the interpreter has ended by unwinding it, which
+/// aborts the process inside a destructor. Such a thread sleeps here instead.
+class WithoutGil {
+ public:
+  WithoutGil() = default;
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      for (;;) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
+bool wait_without_gil(const Work& work, Clock::duration time) {
+  const WithoutGil unlocked;
+  return work.wait_for(time);
+}
+
 bool wait_until(const Work& work, Clock::time_point end) {
   do {
-    {
-      const nb::gil_scoped_release unlocked;
-      if (work.wait_for(std::min<Clock::duration>(kSignalCheckPeriod, end - Clock::now())))
-        return true;
-    }
+    if (wait_without_gil(work, std::min<Clock::duration>(kSignalCheckPeriod, end - Clock::now())))
+      return true;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   } while (Clock::now() < end);
   return false;
+}
+
+/// The work must have ended.
+std::optional<ErrorCode> error_of(const Work& work) {
+  try {
+    work.wait_all();
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error.code();
+  }
 }
 
 }  // namespace
@@ -106,6 +140,12 @@ bool has_ended(std::int64_t handle) {
   return entry == table().pending.end() || entry->second.work.ended();
 }
 
+bool has_lost_a_rank(std::int64_t handle) {
+  const auto entry = table().pending.find(handle);
+  return entry != table().pending.end() && entry->second.work.ended() &&
+         error_of(entry->second.work) == ErrorCode::Shutdown;
+}
+
 bool wait_for(std::int64_t handle, double seconds) {
   constexpr double kLongest = 1e9;  // More would overflow the clock.
   if (has_ended(handle)) return true;
@@ -119,15 +159,8 @@ bool try_synchronize(std::int64_t handle) {
   if (entry == table().pending.end() || !entry->second.finish.is_none()) return false;
   const Work work = entry->second.work;
   if (work.device().type != DeviceType::Cpu) return false;
-  if (!work.ended()) {
-    const nb::gil_scoped_release unlocked;
-    if (!work.wait_for(std::chrono::milliseconds(1))) return false;
-  }
-  try {
-    work.wait();
-  } catch (const Error&) {
-    return false;
-  }
+  if (!work.ended() && !wait_without_gil(work, std::chrono::milliseconds(1))) return false;
+  if (error_of(work)) return false;
   entry = table().pending.find(handle);
   if (entry == table().pending.end()) return false;
   // Dropping a tensor can run code that comes here again.

@@ -22,6 +22,8 @@ std::int64_t add_handle(Work work, nanobind::handle inputs, nanobind::handle out
 bool poll(std::int64_t handle);
 /// The same, without doing any of the engine's work.
 bool has_ended(std::int64_t handle);
+/// Whether the operation has failed because a rank has exited or shut down.
+bool has_lost_a_rank(std::int64_t handle);
 
 /// Returns whether the operation has ended within that time. The handle stays valid.
 bool wait_for(std::int64_t handle, double seconds);

@@ -10,6 +10,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "device_memory.hpp"
 #include "os/environment.hpp"
 #include "parts.hpp"
 #include "status/parent_rank.hpp"
@@ -66,11 +67,15 @@ void define_lifecycle(nb::module_& module) {
   module.attr("MESSAGE_PREFIX") = detail::kMessagePrefix;
   module.def("init", start, "ranks"_a, "comm"_a.none(), "offered"_a.none());
   module.def("shutdown", roundel::shutdown, "reason"_a, nb::call_guard<nb::gil_scoped_release>());
-  module.def("start_exit", detail::start_exit, nb::call_guard<nb::gil_scoped_release>(),
-             "Fails the operations that need this rank. Returns whether it has none in flight.");
+  module.def(
+      "serve_others_at_exit",
+      [] {
+        stop_allocating_outputs();
+        detail::serve_others_at_exit();
+      },
+      "Lets the engine outlast the interpreter, and stop only once all ranks have exited.");
   module.def("finish_exit", detail::finish_exit, "status"_a,
-             nb::call_guard<nb::gil_scoped_release>(),
-             "Stops the engine: with a status of 0, only once all ranks have exited.");
+             nb::call_guard<nb::gil_scoped_release>(), "Does what the C exit handler would.");
   module.def("is_initialized", is_initialized);
   module.def("parent_place", parent_place,
              "The place of the rank of a job of several that has started this process, or empty.");

@@ -91,30 +91,29 @@ class GroupCalls {
   }
 
   std::int64_t allgather(nb::handle inputs, nb::handle outputs) {
-    return start_between(inputs, outputs, [&](Tensor input, Tensor output) {
-      return engine().allgather(std::move(input), std::move(output), {next_name(), members_});
-    });
-  }
-
-  std::int64_t reducescatter(nb::handle inputs, nb::handle outputs, int op) {
-    if (op < 0) return kNotSimple;
-    return start_between(inputs, outputs, [&](Tensor input, Tensor output) {
-      return engine().reducescatter(std::move(input), std::move(output), next_reduction(op));
-    });
-  }
-
- private:
-  AllreduceOptions next_reduction(int op) {
-    return {.name = next_name(), .op = static_cast<ReduceOp>(op), .process_set = members_};
-  }
-
-  static std::int64_t start_between(nb::handle inputs, nb::handle outputs, const auto& start) {
     const nb::object input = sole_item(inputs);
     const nb::object output = sole_item(outputs);
     std::optional<Tensor> from = flat_view(input);
     std::optional<Tensor> to = flat_view(output);
     if (!from || !to) return kNotSimple;
-    return handle_of(start(std::move(*from), std::move(*to)), input, output);
+    return handle_of(engine().allgather(std::move(*from), std::move(*to), {next_name(), members_}),
+                     input, output);
+  }
+
+  std::int64_t reducescatter(nb::handle inputs, nb::handle outputs, int op) {
+    const nb::object input = sole_item(inputs);
+    const nb::object output = sole_item(outputs);
+    std::optional<Tensor> from = flat_view(input);
+    std::optional<Tensor> to = flat_view(output);
+    if (!from || !to || op < 0 || from->shape[0] != to->shape[0] * std::ssize(members_.ranks()))
+      return kNotSimple;
+    return handle_of(engine().reducescatter(std::move(*from), std::move(*to), next_reduction(op)),
+                     input, output);
+  }
+
+ private:
+  AllreduceOptions next_reduction(int op) {
+    return {.name = next_name(), .op = static_cast<ReduceOp>(op), .process_set = members_};
   }
 
   std::string prefix_;

@@ -126,7 +126,7 @@ def test_works_that_nobody_waits_for_are_let_go(barrier):
     dist.all_reduce(tensor, async_op=True)
     watched = weakref.ref(tensor)
     del tensor
-    for _ in range(300):
+    for _ in range(600):
         dist.all_reduce(torch.ones(1), async_op=True)
         barrier()
     assert watched() is None
@@ -150,6 +150,11 @@ def test_the_native_path_matches_the_general_one(disguise, async_op):
     assert gathered == whole.view(-1, 3).tolist()
     share = result(dist.reduce_scatter_tensor, torch.zeros(3), own(size, 3), op=dist.ReduceOp.MAX)
     assert share == whole.amax(0)[rank].tolist()
+
+
+def test_a_reduce_scatter_that_does_not_divide_fails_on_all_ranks(several_ranks):
+    with pytest.raises(ValueError, match="times the output's 2"):
+        dist.reduce_scatter_tensor(torch.empty(2), torch.ones(2 * hvd.size() + 1))
 
 
 def test_futures():

@@ -27,7 +27,6 @@ from roundel.common._process_sets import (
 )
 from roundel.common._rendezvous import find_rendezvous
 from roundel.common._workers import at_start, prepare_workers
-from roundel.common.exceptions import HorovodInternalError
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -39,8 +38,8 @@ class Settings:
 
     verify_every: int = 0
     world_size: str | None = None
-    stays_at_exit: bool = False
-    """Whether the engine must serve the other ranks until they have exited too."""
+    before_early_exit: Callable[[], None] | None = None
+    """If set, a rank may exit before the others, and its engine serves them until they have too."""
 
 
 settings = Settings()
@@ -179,25 +178,36 @@ def shutdown() -> None:
 
 
 def _exit_before_the_others() -> None:
-    """Leaves the wait for them to the C exit handler if it can, as only that knows the status."""
-    is_forked = multiprocessing.parent_process() and multiprocessing.get_start_method() != "spawn"
-    if is_forked and sys.exc_info()[0]:
-        return
-    # An operation in flight may call Python, and a forked process runs no exit handlers.
-    if not _native.start_exit() or is_forked:
+    """The wait for them depends on the exit status, which only the C exit handler knows."""
+    exit_at_once = os._exit
+
+    def finish_exit(status: int) -> None:
         with _fatal_interrupts():
-            _native.finish_exit(0)
+            _native.finish_exit(status)
+        exit_at_once(status)
+
+    # A process that multiprocessing has forked ends with it, and so runs no exit handler.
+    vars(os)["_exit"] = finish_exit
+    _native.serve_others_at_exit()
+
+
+def _fatal_error() -> BaseException | None:
+    """In a child of multiprocessing it is still being raised, and spawn wraps it in an exit."""
+    if hasattr(sys, "ps1"):
+        return None
+    error = getattr(sys, "last_value", sys.exc_info()[1])
+    if isinstance(error, SystemExit):
+        return error.__context__ if error.code else None
+    return error
 
 
 def _shut_down_at_exit() -> None:
-    error = getattr(sys, "last_value", None)
-    if error is None or hasattr(sys, "ps1"):
+    if (error := _fatal_error()) is None:
         for wait in _last_waits:
             wait()
-        if settings.stays_at_exit:
-            # It fails if another rank has stopped the engines, and that rank reports why.
-            with contextlib.suppress(HorovodInternalError):
-                _exit_before_the_others()
+        if settings.before_early_exit:
+            settings.before_early_exit()
+            return _exit_before_the_others()
         return _native.shutdown("")
     text = f"{type(error).__name__}: {error}"
     first_line = text.splitlines()[0]

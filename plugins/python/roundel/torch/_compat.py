@@ -246,13 +246,17 @@ def wrap_unscaling(wrap: Decorator) -> None:
 # torch.distributed
 
 
+def groups_on(backend: str) -> list[Any]:
+    """Returns this rank's process groups that use the back end, which PyTorch may have chosen."""
+    groups = list(torch.distributed.distributed_c10d._world.pg_map.items())
+    return [group for group, (name, _) in groups if backend in name or name == "undefined"]
+
+
 def count_calls_on(backend: str, device: str) -> int:
     """Returns how many collectives the process groups of this back end have run."""
-    groups = torch.distributed.distributed_c10d._world.pg_map
     return sum(
-        group._get_backend(torch.device(device))._get_sequence_number_for_group()  # type: ignore[attr-defined]
-        for group, (name, _) in list(groups.items())
-        if backend in name or name == "undefined"
+        group._get_backend(torch.device(device))._get_sequence_number_for_group()
+        for group in groups_on(backend)
     )
 
 

@@ -1,5 +1,6 @@
 """Completes futures in a thread, since whoever holds one may never wait for its operation."""
 
+import atexit
 import concurrent.futures
 import queue
 import threading
@@ -10,6 +11,9 @@ Step = Callable[[], None]
 _CALLBACK_WAIT_SECONDS = 1
 _callback_threads = concurrent.futures.ThreadPoolExecutor(64, "roundel-callbacks")
 _this_thread = threading.local()
+# A daemon thread that is inside PyTorch when the interpreter ends aborts the process.
+_before_exit = threading.Lock()
+atexit.register(_before_exit.acquire)
 
 
 def _run_callbacks(complete: Step) -> None:
@@ -22,7 +26,8 @@ def _run_in_order(complete: Step) -> None:
     try:
         callbacks = _callback_threads.submit(_run_callbacks, complete)
     except RuntimeError:  # The pool closes with the main thread, and other threads may go on.
-        _run_callbacks(complete)
+        with _before_exit:
+            _run_callbacks(complete)
     else:
         concurrent.futures.wait([callbacks], _CALLBACK_WAIT_SECONDS)
 

@@ -119,22 +119,31 @@ class Mailbox:
     def match(self, seconds: float) -> None:
         """Waits at most so long, and gives the messages that have arrived to their receives."""
         with self._lock:
-            newest = self._spare[-1][1].handle if self._spare and self._unmatched else -1
+            handles = [receive.handle for _, receive in self._spare if self._unmatched]
+        newest = max((h for h in handles if not _native.has_lost_a_rank(h)), default=-1)
         _native.wait_for(newest, seconds)  # Unlike a sleep, it lets the engine see a deadlock.
         with self._lock:
             self._match()
 
     def _match(self) -> None:
-        has_pending = set()
+        has_pending, lost = set(), []
         for spare in list(self._spare):
             source, receive = spare
             if not self._unmatched:
                 return
             if source in has_pending or not _native.poll(receive.handle):
                 has_pending.add(source)
+            elif _native.has_lost_a_rank(receive.handle):
+                lost.append(spare)
             else:
-                work = self._unmatched.pop(0)
-                work.matched = source, self._take(spare, work.tensor, work.seconds)
+                self._give(spare)
+        # Once no peer is left to send, a receive fails with the error of one that has exited.
+        if self._unmatched and len(dict(lost)) == len(self._unmatched[0].ranks) - 1:
+            self._give(lost[0])
+
+    def _give(self, spare: tuple[int, _Receive]) -> None:
+        work = self._unmatched.pop(0)
+        work.matched = spare[0], self._take(spare, work.tensor, work.seconds)
 
     def _take(self, spare: tuple[int, _Receive], tensor: Tensor, timeout: float | None) -> Work:
         spare[1].aim_at(tensor)

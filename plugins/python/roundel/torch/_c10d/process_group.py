@@ -16,6 +16,7 @@ from roundel import _native
 from roundel.common._lifecycle import settings
 from roundel.common._ops import Average, Max, Min, Product, Request, Sum
 from roundel.common._process_sets import members_of
+from roundel.torch._c10d.gloo_groups import close_gloo_groups
 from roundel.torch._c10d.messages import AnySourceWork, Mailbox, mailbox_for
 from roundel.torch._c10d.monitored_barrier import report_late_ranks
 from roundel.torch._c10d.work import Queue, Work
@@ -88,7 +89,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         self._set_group_name(name)
         self._queue = Queue(None)
         self.set_timeout(timeout)
-        settings.stays_at_exit = True  # As on gloo, a rank may exit while the others go on.
+        settings.before_early_exit = close_gloo_groups
 
     def getBackendName(self) -> str:
         return "roundel"
@@ -190,6 +191,12 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Reducing = None
     ) -> Work:
         if (handle := self._calls.reducescatter(inputs, outputs, _op(opts))) < 0:
+            for whole, share in zip(inputs, outputs, strict=True):
+                if whole.numel() != share.numel() * self.size():
+                    raise ValueError(
+                        f"reduce_scatter's input has {whole.numel()} elements, but must have "
+                        f"{self.size()} times the output's {share.numel()}"
+                    )
             handle = _start_flat(self._reduction("reducescatter", opts), inputs, outputs)
         return self._work(handle, outputs)
 
