@@ -53,16 +53,22 @@ def is_traced() -> bool:
     return is_compiling() or is_jit_tracing()
 
 
-def _before_forward(module: nn.Module, inputs: tuple[object, ...]) -> None:
-    if not is_traced():
-        for each in _in_order():
-            each.notice(module, inputs)
-        _update_hook()
+def _notice(module: nn.Module, inputs: tuple[object, ...]) -> None:
+    for each in _in_order():
+        each.notice(module, inputs)
+    _update_hook()
 
 
 def _update_hook() -> None:
     if _waiting and not _hooks:
-        _hooks.append(nn.modules.module.register_module_forward_pre_hook(_before_forward))
+        # A compiler that has given up on the hook would still compile what the hook calls.
+        notice: Callable[..., None] = torch.compiler.disable(_notice)
+
+        def before_forward(module: nn.Module, inputs: tuple[object, ...]) -> None:
+            if not is_traced():
+                notice(module, inputs)
+
+        _hooks.append(nn.modules.module.register_module_forward_pre_hook(before_forward))
     elif _hooks and not _waiting:
         _hooks.pop().remove()
 
