@@ -92,6 +92,8 @@ struct ReadyRequest {
   std::vector<int> absent{};
   /// Empty while the subtree agrees; otherwise it accounts for each rank that submitted it.
   std::vector<MismatchGroup> mismatch_groups{};
+  /// Those of `absent` that have exited. Rank 0 may get this before their Joined.
+  std::vector<int> exited{};
 };
 
 /// Says that a rank submits nothing more until all have joined.

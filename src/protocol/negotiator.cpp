@@ -90,14 +90,12 @@ void Negotiator::count_join(Joined joined) {
 void Negotiator::pass_up(ReadyRequest&& request) {
   if (!is_root()) return append(upward_, request);
   std::sort(request.absent.begin(), request.absent.end());
-  for (const int rank : request.absent) {
-    if (!request_table_.has_exited(rank)) continue;
-    const std::string message =
-        fmt::format("{} cannot complete: rank {} has exited",
-                    describe_operation(request.signature.action.collective, request.key), rank);
-    return sequencer_.add(Rejection{request.key, message, request.absent, rank});
-  }
-  sequencer_.add(std::move(request));
+  if (request.exited.empty()) return sequencer_.add(std::move(request));
+  const int rank = std::ranges::min(request.exited);
+  const std::string message =
+      fmt::format("{} cannot complete: rank {} has exited",
+                  describe_operation(request.signature.action.collective, request.key), rank);
+  sequencer_.add(Rejection{request.key, message, request.absent, rank});
 }
 
 void Negotiator::pass_up(Shutdown shutdown) {

@@ -121,6 +121,7 @@ void RequestTable::merge(PendingRequest& pending, SenderMask sender, ReadyReques
   merged.last = std::max(merged.last, request.last);
   move_to_end(request.extents, merged.extents);
   move_to_end(request.absent, merged.absent);
+  move_to_end(request.exited, merged.exited);
   pending.senders |= sender;
 }
 
@@ -129,6 +130,9 @@ void RequestTable::close(PendingRequest* pending, ReadyRequest& request) {
   request = std::move(pending->merged);
   if (joined_count_ > 0) {
     std::vector<int> absent = members_behind(~pending->senders, request.key);
+    for (const int member : absent) {
+      if (exited_[member]) request.exited.push_back(member);
+    }
     move_to_end(absent, request.absent);
   }
   pending->senders = 0;

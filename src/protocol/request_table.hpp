@@ -32,7 +32,6 @@ class RequestTable {
   std::vector<ReadyRequest> join(const Joined& joined);
   void forget_joins();
 
-  [[nodiscard]] bool has_exited(int rank) const { return exited_[rank]; }
   [[nodiscard]] int joined_count() const { return joined_count_; }
   [[nodiscard]] std::size_t open_count() const { return open_.size(); }
 

@@ -30,7 +30,7 @@ void fields(auto& io, Is<Arrival> auto& a) { io(a.time, a.rank); }
 void fields(auto& io, Is<Extent> auto& e) { io(e.rank, e.rows); }
 void fields(auto& io, Is<MismatchGroup> auto& f) { io(f.signature, f.ranks); }
 void fields(auto& io, Is<ReadyRequest> auto& v) {
-  io(v.key, v.signature, v.in_arena, v.last, v.extents, v.absent, v.mismatch_groups);
+  io(v.key, v.signature, v.in_arena, v.last, v.extents, v.absent, v.mismatch_groups, v.exited);
 }
 void fields(auto& io, Is<Joined> auto& j) { io(j.arrival, j.has_exited); }
 void fields(auto& io, Is<Batch::Entry> auto& e) { io(e.key, e.last, e.rows); }
