@@ -16,9 +16,19 @@ __global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ Argum
   run_thread(arguments, blockIdx.x, threadIdx.x);
 }
 
+// Without the conversions it needs far fewer registers, so more of its blocks run at once.
+template <class Arguments>
+__global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ Arguments move) {
+  copy_bytes(move, blockIdx.x, threadIdx.x);
+}
+
 template <class Arguments>
 cudaError_t launch(const Arguments& arguments, unsigned blocks, cudaStream_t stream) {
   void* pointer = const_cast<Arguments*>(&arguments);
+  if constexpr (requires { arguments.conversion; }) {
+    if (arguments.conversion.from == DType::UInt8)
+      return cudaLaunchKernel(copy_kernel<Arguments>, blocks, kThreads, &pointer, 0, stream);
+  }
   return cudaLaunchKernel(kernel<Arguments>, blocks, kThreads, &pointer, 0, stream);
 }
 
@@ -30,6 +40,8 @@ cudaError_t load_kernels() {
   };
   load(kernel<SmallMove>);
   load(kernel<LargeMove>);
+  load(copy_kernel<SmallMove>);
+  load(copy_kernel<LargeMove>);
   load(kernel<Fold>);
   load(kernel<Products>);
   load(kernel<AdasumWeights>);

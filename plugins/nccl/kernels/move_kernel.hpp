@@ -162,17 +162,27 @@ class Mover {
 // NOLINTEND(*-c-arrays)
 
 template <std::size_t Capacity>
-ROUNDEL_PORTABLE void run_thread(const Move<Capacity>& move, unsigned block, unsigned thread) {
+ROUNDEL_PORTABLE Segment segment_of(const Move<Capacity>& move, unsigned block) {
   std::uint32_t low = 0;
   for (std::uint32_t high = move.count; high - low > 1;) {
     const std::uint32_t middle = (low + high) / 2;
     (move.segments[middle].block <= block ? low : high) = middle;
   }
-  const Segment segment = move.segments[low];
+  return move.segments[low];
+}
+
+/// A thread of a move without a conversion.
+template <std::size_t Capacity>
+ROUNDEL_PORTABLE void copy_bytes(const Move<Capacity>& move, unsigned block, unsigned thread) {
+  const Segment segment = segment_of(move, block);
+  Mover<std::uint8_t, std::uint8_t>({}, segment)(block - segment.block, thread);
+}
+
+template <std::size_t Capacity>
+ROUNDEL_PORTABLE void run_thread(const Move<Capacity>& move, unsigned block, unsigned thread) {
   const Conversion conversion = move.conversion;
-  if (conversion.from == DType::UInt8) {
-    return Mover<std::uint8_t, std::uint8_t>(conversion, segment)(block - segment.block, thread);
-  }
+  if (conversion.from == DType::UInt8) return copy_bytes(move, block, thread);
+  const Segment segment = segment_of(move, block);
   with_float(conversion.from, [&]<class From>(From*) {
     with_float(conversion.to, [&]<class To>(To*) {
       if constexpr (std::is_same_v<From, To> || kIsHalf<From> != kIsHalf<To>) {
