@@ -105,6 +105,21 @@ def test_ordered_effects():
     _compat.keep_calls_in_order(torch.ops.roundel_compat_test.ordered.default)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="this PyTorch's compiler is too old")
+def test_is_cudagraph_unsafe_fx_node():
+    from torch._higher_order_ops.effects import with_effects
+    from torch._inductor import ir, utils
+
+    def is_unsafe(op):
+        kernel = object.__new__(ir.ExternKernel)
+        kernel.fx_node = torch.fx.Graph().call_function(with_effects, (None, op))
+        return utils.is_cudagraph_unsafe_op(kernel)
+
+    _compat.keep_out_of_cuda_graphs(torch.ops.roundel.collective.default)
+    assert is_unsafe(torch.ops.roundel.collective.default)
+    assert not is_unsafe(torch.ops.aten._print.default)
+
+
 def test_dynamo_static_input_type():
     module = nn.Linear(1, 1)
     assert not _compat.is_read_by_compiled_code(module.weight)

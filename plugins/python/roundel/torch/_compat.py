@@ -7,6 +7,7 @@ have tests too.
 
 import contextlib
 import functools
+import importlib
 import inspect
 import multiprocessing
 import operator
@@ -94,6 +95,15 @@ def keep_calls_in_order(op: torch._ops.OpOverload) -> None:
     else:
         kinds = getattr(effects, "EffectType", None) or effects._EffectType
         effects._register_effectful_op(op, kinds.ORDERED)
+
+
+@functools.cache
+def keep_out_of_cuda_graphs(op: Any) -> None:
+    """Inductor misses the tag `cudagraph_unsafe` on an operator whose calls are kept in order."""
+    utils: Any = importlib.import_module("torch._inductor.utils")
+    if is_unsafe := getattr(utils, "is_cudagraph_unsafe_fx_node", None):
+        # Such a call is `with_effects(token, op, ...)`.
+        utils.is_cudagraph_unsafe_fx_node = lambda node: op in node.args[1:2] or is_unsafe(node)
 
 
 def keep_from_compiler(*subclasses: type) -> None:

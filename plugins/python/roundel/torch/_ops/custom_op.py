@@ -13,7 +13,7 @@ from roundel.common._lists import at
 from roundel.common._ops import Request, barrier_among
 from roundel.common._process_sets import Ranks, place_in, share_of
 from roundel.common.exceptions import HorovodInternalError
-from roundel.torch._compat import below_autograd, keep_calls_in_order
+from roundel.torch._compat import below_autograd, keep_calls_in_order, keep_out_of_cuda_graphs
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.submit import count_call, start
 
@@ -126,6 +126,7 @@ def _describe(
     tensors: list[Tensor], splits: Tensor | None, rows: list[int], origin: Tensor | None, *rest: Any
 ) -> list[Tensor]:
     """The fake kernel: returns tensors of the right shapes, for the compiler."""
+    keep_out_of_cuda_graphs(_operator)  # Not earlier, since importing Inductor is slow.
     request, where = _request_of(*rest), "cpu" if tensors[0].is_cuda else None
     number = tensors[0].new_empty((), dtype=torch.int64, device=where)
     if request.kind in ("allreduce", "broadcast", "barrier"):
