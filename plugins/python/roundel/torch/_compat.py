@@ -98,7 +98,7 @@ def keep_calls_in_order(op: torch._ops.OpOverload) -> None:
 
 
 @functools.cache
-def keep_out_of_cuda_graphs(op: Any) -> None:
+def keep_out_of_cuda_graphs(op: Function) -> None:
     """Inductor misses the tag `cudagraph_unsafe` on an operator whose calls are kept in order."""
     utils: Any = importlib.import_module("torch._inductor.utils")
     if is_unsafe := getattr(utils, "is_cudagraph_unsafe_fx_node", None):
@@ -169,7 +169,9 @@ def wrap_ddp_preparation(wrap: Decorator) -> None:
     ddp._pre_forward = wrap(ddp._pre_forward)
 
 
-def wrap_ddp_choice(note: Callable[[Any, list[Tensor]], None]) -> None:
+def wrap_ddp_choice(
+    note: Callable[[nn.parallel.DistributedDataParallel, list[Tensor]], None],
+) -> None:
     """Calls `note(ddp, parameters)` when one lists what it reduces, as it does when it is made."""
     ddp: Any = nn.parallel.DistributedDataParallel
     choose = ddp._build_params_for_reducer
@@ -183,7 +185,7 @@ def wrap_ddp_choice(note: Callable[[Any, list[Tensor]], None]) -> None:
     ddp._build_params_for_reducer = choosing
 
 
-def repeat_ddp_choice(ddp: Any) -> None:
+def repeat_ddp_choice(ddp: nn.parallel.DistributedDataParallel) -> None:
     ddp._build_params_for_reducer()
 
 

@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,6 +19,7 @@ from torch import Tensor
 from roundel import _native
 from roundel.common._lifecycle import at_init
 from roundel.common._ops import Request, submit
+from roundel.common._types import Capsule
 from roundel.torch._c10d.work import GroupTimeout, Queue, Work
 from roundel.torch._ops.cuda import keep_for_current_stream
 from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
@@ -33,7 +33,7 @@ def _bytes_of(plain: Tensor) -> Tensor:
     return plain.detach().as_strided((plain.numel(),), (1,)).view(torch.uint8)
 
 
-def _capsules(data: Tensor, rows: int) -> list[Any]:
+def _capsules(data: Tensor, rows: int) -> list[Capsule]:
     return [to_dlpack(data), to_dlpack(data.new_empty((rows, 0)))]
 
 
@@ -57,7 +57,7 @@ class _Receive:
     def aim_at(self, target: Tensor) -> None:
         self._target, self._plain = target, as_plain(target, self._name)
 
-    def _deliver(self, outputs: list[Any]) -> None:
+    def _deliver(self, outputs: list[Tensor | Capsule]) -> None:
         data, mark = (x if isinstance(x, Tensor) else from_dlpack(x) for x in outputs)
         target, room, sent = self._target, _bytes_of(self._plain), _DTYPES[len(mark)]
         if sent != target.dtype and torch.uint8 not in (sent, target.dtype):
