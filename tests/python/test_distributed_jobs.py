@@ -106,6 +106,15 @@ def test_futures_complete_after_the_main_thread_has_ended():
     assert jobs.succeed(*jobs.python(2, EARLY_EXIT + textwrap.dedent(code))) == "7.0\n" * 2
 
 
+def test_finalizers_see_no_engine():
+    code = """
+        import atexit
+        atexit.register(lambda: print(_native.is_initialized()))
+        from roundel import _native
+    """
+    assert jobs.succeed(*jobs.python(2, textwrap.dedent(code) + EARLY_EXIT)) == "False\n" * 2
+
+
 def test_the_wait_at_exit_is_reported_and_is_no_stall():
     code = EARLY_EXIT + "rank or (time.sleep(5), print('saved'))"
     times = {"ROUNDEL_STALL_CHECK_TIME_SECONDS": "2", "ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS": "3"}

@@ -60,6 +60,7 @@ std::map<std::string, std::string> variables_for_children() {
 }  // namespace
 
 void define_lifecycle(nb::module_& module) {
+  static bool is_exiting = false;
   using namespace nb::literals;
   nb::class_<Rendezvous>(module, "Rendezvous", "A rank's place, and a value that all ranks share.")
       .def("__init__", make_rendezvous, "rank"_a, "size"_a, "host"_a, "set"_a, "get"_a);
@@ -70,13 +71,15 @@ void define_lifecycle(nb::module_& module) {
   module.def(
       "serve_others_at_exit",
       [] {
+        is_exiting = true;
         stop_allocating_outputs();
         detail::serve_others_at_exit();
       },
       "Lets the engine outlast the interpreter, and stop only once all ranks have exited.");
   module.def("finish_exit", detail::finish_exit, "status"_a,
              nb::call_guard<nb::gil_scoped_release>(), "Does what the C exit handler would.");
-  module.def("is_initialized", is_initialized);
+  // Finalizers ask this, and must leave alone an engine that outlasts the interpreter.
+  module.def("is_initialized", [] { return !is_exiting && is_initialized(); });
   module.def("parent_place", parent_place,
              "The place of the rank of a job of several that has started this process, or empty.");
   module.def("variables_for_children", variables_for_children,
