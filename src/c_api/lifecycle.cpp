@@ -115,9 +115,11 @@ Engine detail::init(const InitOptions& options, const std::optional<Rendezvous>&
 
 void detail::serve_others_at_exit() { current().serves_others_at_exit = true; }
 
+bool detail::is_exiting() { return current().serves_others_at_exit; }
+
 void detail::finish_exit(int status) {
   const auto runtime = current().get();
-  if (runtime && status == 0 && current().serves_others_at_exit) {
+  if (runtime && status == 0 && is_exiting()) {
     const PeriodicWarning periodic_warning(current().warning_period, kWaitAtExit);
     const OperationPtr exit = make_exit();
     try {

@@ -15,6 +15,9 @@ ROUNDEL_API Engine init(const InitOptions& options, const std::optional<Rendezvo
 /// flight must live until then.
 ROUNDEL_API void serve_others_at_exit();
 
+/// Whether serve_others_at_exit() has been called.
+ROUNDEL_API bool is_exiting();
+
 /// Stops the engine, and runs when the process exits.
 ROUNDEL_API void finish_exit(int status);
 

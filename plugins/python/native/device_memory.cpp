@@ -10,6 +10,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "c_api/lifecycle.hpp"
 #include "dlpack.hpp"
 #include "parts.hpp"
 #include "roundel/roundel.h"
@@ -21,7 +22,6 @@ namespace {
 namespace nb = nanobind;
 
 nb::handle output_source;
-std::atomic<bool> is_exiting{false};
 
 /// An allocation's handle. It is empty once take_output() has been called.
 using Held = nb::object;
@@ -45,7 +45,7 @@ void* to_pointer(std::uintptr_t address) {
 }
 
 void* allocate(void* /*context*/, roundel_tensor* tensor, std::uint64_t /*bytes*/, void** stream) {
-  if (is_exiting) return nullptr;
+  if (detail::is_exiting()) return nullptr;  // The interpreter may have ended.
   const nb::gil_scoped_acquire locked;
   try {
     const nb::object made =
@@ -96,8 +96,6 @@ nb::object lend(const RegisteredBuffer& buffer, std::int64_t length) {
 }  // namespace
 
 const roundel_allocator* output_allocator() { return output_source ? &kAllocator : nullptr; }
-
-void stop_allocating_outputs() { is_exiting = true; }
 
 nb::object take_output(const Tensor& output) {
   if (!output.owner || output.device.allocator != &kAllocator) return capsule_of(output);

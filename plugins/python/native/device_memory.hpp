@@ -11,9 +11,6 @@ namespace roundel::python {
 /// Null until the framework's adapter has called `take_outputs_from`.
 const roundel_allocator* output_allocator();
 
-/// Makes later allocations fail, since they would call an interpreter that has ended.
-void stop_allocating_outputs();
-
 /// If output_allocator() has made this output, hands over the framework's tensor. Otherwise
 /// returns a DLPack capsule.
 nanobind::object take_output(const Tensor& output);

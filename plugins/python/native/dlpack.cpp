@@ -129,11 +129,15 @@ void view_tensors_with(nb::handle api) {
 std::optional<Tensor> view_if_simple(nb::handle tensor, nb::handle to_dlpack) {
   nb::dlpack::dltensor view;
   nb::object capsule;
-  if (exchange_api == nullptr) {
+  bool has_view = false;
+  if (exchange_api != nullptr) {
+    has_view = exchange_api->view(tensor.ptr(), &view) == 0;
+  } else {
     capsule = nb::steal(PyObject_CallOneArg(to_dlpack.ptr(), tensor.ptr()));
-    if (capsule) view = tensor_in(capsule);
+    has_view = capsule.is_valid();
+    if (has_view) view = tensor_in(capsule);
   }
-  if (exchange_api == nullptr ? !capsule : exchange_api->view(tensor.ptr(), &view) != 0) {
+  if (!has_view) {
     PyErr_Clear();  // The general path raises a clearer error.
     return std::nullopt;
   }
@@ -148,7 +152,7 @@ std::vector<Tensor> views_of(nb::handle capsules) {
   } else if (!capsules.is_none()) {
     tensors.push_back(view_of(capsules));
   }
-  for (const Tensor* last = nullptr; Tensor& tensor : tensors) {
+  for (const Tensor* last = nullptr; Tensor & tensor : tensors) {
     if (tensor.device.type != DeviceType::Cuda) continue;
     const bool is_known = last != nullptr && last->device.index == tensor.device.index;
     tensor.device.stream = is_known ? last->device.stream : current_stream(tensor.device);

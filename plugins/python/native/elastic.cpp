@@ -9,6 +9,7 @@
 #include "parts.hpp"
 #include "roundel/roundel.hpp"
 #include "status/status_event.hpp"
+#include "without_gil.hpp"
 
 namespace roundel::python {
 namespace {
@@ -63,8 +64,7 @@ void define_elastic(nb::module_& module) {
   module.def("broadcast_bytes", broadcast_bytes, "data"_a, "root"_a, "name"_a);
   module.def("copy_past_cache", copy_past_cache, "target"_a, "source"_a,
              "Copies between memoryviews without filling the processor's cache.");
-  module.def("start_writeback", start_writeback, "descriptor"_a,
-             nb::call_guard<nb::gil_scoped_release>());
+  module.def("start_writeback", start_writeback, "descriptor"_a, nb::call_guard<WithoutGil>());
 }
 
 }  // namespace roundel::python

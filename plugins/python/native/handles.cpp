@@ -1,7 +1,5 @@
 #include "handles.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <chrono>
 #include <deque>
@@ -13,6 +11,7 @@
 #include "device_memory.hpp"
 #include "dlpack.hpp"
 #include "roundel/error.hpp"
+#include "without_gil.hpp"
 
 namespace roundel::python {
 namespace {
@@ -70,25 +69,6 @@ nb::object outputs_of(const Work& work, std::span<const Tensor> tensors) {
   }
   return outputs;
 }
-
-/// Python ends a daemon thread that wakes after the interpreter has ended by unwinding it, which
-/// aborts the process inside a destructor. Such a thread sleeps here instead.
-class WithoutGil {
- public:
-  WithoutGil() = default;
-  WithoutGil(const WithoutGil&) = delete;
-  WithoutGil& operator=(const WithoutGil&) = delete;
-  ~WithoutGil() {
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (...) {
-      for (;;) pause();
-    }
-  }
-
- private:
-  PyThreadState* state_ = PyEval_SaveThread();
-};
 
 bool wait_without_gil(const Work& work, Clock::duration time) {
   const WithoutGil unlocked;
@@ -148,9 +128,10 @@ bool has_lost_a_rank(std::int64_t handle) {
 
 bool wait_for(std::int64_t handle, double seconds) {
   constexpr double kLongest = 1e9;  // More would overflow the clock.
-  if (has_ended(handle)) return true;
+  const auto entry = table().pending.find(handle);
+  if (entry == table().pending.end() || entry->second.work.ended()) return true;
   const std::chrono::duration<double> time(std::min(seconds, kLongest));
-  return wait_until(Work(table().pending.at(handle).work),
+  return wait_until(Work(entry->second.work),
                     Clock::now() + std::chrono::duration_cast<Clock::duration>(time));
 }
 

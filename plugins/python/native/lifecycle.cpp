@@ -10,7 +10,6 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "device_memory.hpp"
 #include "os/environment.hpp"
 #include "parts.hpp"
 #include "status/parent_rank.hpp"
@@ -18,6 +17,7 @@
 #include "status/run_id.hpp"
 #include "transport/mpi/mpi_start.hpp"
 #include "util/names.hpp"
+#include "without_gil.hpp"
 
 namespace roundel::python {
 namespace {
@@ -37,7 +37,7 @@ void make_rendezvous(Rendezvous* self, int rank, int size, std::string host,
 
 void start(std::vector<int> ranks, std::optional<int> comm,
            const std::optional<Rendezvous>& offered) {
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   detail::init({std::move(ranks), comm}, offered);
 }
 
@@ -60,26 +60,19 @@ std::map<std::string, std::string> variables_for_children() {
 }  // namespace
 
 void define_lifecycle(nb::module_& module) {
-  static bool is_exiting = false;
   using namespace nb::literals;
   nb::class_<Rendezvous>(module, "Rendezvous", "A rank's place, and a value that all ranks share.")
       .def("__init__", make_rendezvous, "rank"_a, "size"_a, "host"_a, "set"_a, "get"_a);
   module.attr("RUN_ID_PREFIX") = detail::kRunIdPrefix;
   module.attr("MESSAGE_PREFIX") = detail::kMessagePrefix;
   module.def("init", start, "ranks"_a, "comm"_a.none(), "offered"_a.none());
-  module.def("shutdown", roundel::shutdown, "reason"_a, nb::call_guard<nb::gil_scoped_release>());
-  module.def(
-      "serve_others_at_exit",
-      [] {
-        is_exiting = true;
-        stop_allocating_outputs();
-        detail::serve_others_at_exit();
-      },
-      "Lets the engine outlast the interpreter, and stop only once all ranks have exited.");
-  module.def("finish_exit", detail::finish_exit, "status"_a,
-             nb::call_guard<nb::gil_scoped_release>(), "Does what the C exit handler would.");
+  module.def("shutdown", roundel::shutdown, "reason"_a, nb::call_guard<WithoutGil>());
+  module.def("serve_others_at_exit", detail::serve_others_at_exit,
+             "Lets the engine outlast the interpreter, and stop only once all ranks have exited.");
+  module.def("finish_exit", detail::finish_exit, "status"_a, nb::call_guard<WithoutGil>(),
+             "Does what the C exit handler would.");
   // Finalizers ask this, and must leave alone an engine that outlasts the interpreter.
-  module.def("is_initialized", [] { return !is_exiting && is_initialized(); });
+  module.def("is_initialized", [] { return !detail::is_exiting() && is_initialized(); });
   module.def("parent_place", parent_place,
              "The place of the rank of a job of several that has started this process, or empty.");
   module.def("variables_for_children", variables_for_children,

@@ -12,6 +12,7 @@
 #include "parts.hpp"
 #include "roundel/roundel.hpp"
 #include "util/config.hpp"
+#include "without_gil.hpp"
 
 namespace roundel::python {
 namespace {
@@ -66,7 +67,7 @@ nb::dict stats() {
 
 void start_timeline(const nb::bytes& path) {
   const std::string text(path.c_str(), path.size());
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   engine().start_timeline(text);
 }
 
@@ -76,7 +77,7 @@ void define(nb::module_& module) {
   nb::register_exception_translator(raise_in_python, internal_error.release().ptr());
 
   using namespace nb::literals;
-  const nb::call_guard<nb::gil_scoped_release> without_gil;
+  const nb::call_guard<WithoutGil> without_gil;
   module.def("version", version);
   module.def("rank", [] { return engine().rank(); });
   module.def("size", [] { return engine().size(); });
@@ -91,7 +92,8 @@ void define(nb::module_& module) {
              [] { return detail::Config::from_environment().tensorflow_staging; });
   module.def("stats", stats, nb::sig("def stats() -> dict[str, typing.Any]"));
   module.def("start_timeline", start_timeline, "path"_a);
-  module.def("stop_timeline", [] { engine().stop_timeline(); }, without_gil);
+  module.def(
+      "stop_timeline", [] { engine().stop_timeline(); }, without_gil);
 
   nb::class_<ProcessSet>(module, "Members", "The ranks of a process set.")
       .def(nb::init<std::vector<int>>(), "ranks"_a);

@@ -12,6 +12,7 @@
 
 #include "dlpack.hpp"
 #include "roundel/sparse.hpp"
+#include "without_gil.hpp"
 
 namespace roundel::python {
 
@@ -29,7 +30,7 @@ class InterruptibleWait {
   ~InterruptibleWait() { sparse::set_interrupt_check(nullptr); }
 
  private:
-  nanobind::gil_scoped_release unlocked_;
+  WithoutGil unlocked_;
 };
 
 constexpr nanobind::call_guard<InterruptibleWait> kWaits;

@@ -54,6 +54,15 @@ def test_foreach_copy():
     assert torch.cat(targets).tolist() == [1, 1, 1]
 
 
+def test_views_without_tracking_count_their_own_writes():
+    flat = torch.zeros(2)
+    with _compat.without_view_tracking():
+        first, second = (flat.as_strided((1,), (1,), offset) for offset in range(2))
+    first.add_(1)
+    assert flat.tolist() == [1, 0]
+    assert [_compat.write_count(tensor) for tensor in (first, second, flat)] == [1, 0, 0]
+
+
 def test_storage_weak_ref():
     reference = _compat.StorageWeakRef((tensor := torch.ones(1)).untyped_storage())
     assert reference in {_compat.StorageWeakRef(tensor.untyped_storage())}

@@ -246,6 +246,7 @@ def begin():
     Tensor.is_cuda = property(_on_gpu)
     Tensor.is_cpu = property(lambda tensor: not _on_gpu(tensor))
     Tensor.device = property(lambda tensor: GPU if _on_gpu(tensor) else _HOST)
+    Tensor.get_device = lambda tensor: _INDEX if _on_gpu(tensor) else -1
     Tensor.to, Tensor.tolist = _to, _tolist
     Tensor.cpu = lambda tensor: tensor.to("cpu")
     Tensor.record_stream = lambda tensor, stream: _storages[_storage_of(tensor)].append(stream)

@@ -37,6 +37,10 @@ sparse_values: Callable[[Tensor], Tensor] = operator.methodcaller("_values")
 """Unlike `indices()` and `values()`, these take a tensor that is not coalesced."""
 copy_all: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
 """Copies the second list's tensors to the first's. On a GPU, one kernel takes many of them."""
+without_view_tracking = functools.partial(
+    torch._C._ExcludeDispatchKeyGuard, torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+)
+"""Inside it, a view is made in half the time, and has a write counter of its own."""
 Operator: TypeAlias = torch._ops.OpOverload
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 """As a subclass's `__torch_function__`, it leaves all operators to `__torch_dispatch__`."""

@@ -38,6 +38,8 @@ class Bucket:
 
     count = 0
     nbytes = 0
+    made = 0
+    """How many of them this backward pass has made."""
 
 
 class BucketPlan:
@@ -54,3 +56,7 @@ class BucketPlan:
         last.count += 1
         last.nbytes += nbytes
         return last
+
+    def end_pass(self) -> None:
+        for bucket in self._buckets:
+            bucket.made = 0

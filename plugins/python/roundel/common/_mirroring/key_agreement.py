@@ -1,5 +1,6 @@
 """Finds out whether all ranks hold the same keys, at the cost of one tiny allreduce at most."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
@@ -15,12 +16,18 @@ class KeyAgreement(NamedTuple):
     """None if all ranks hold the same keys. Ranks that have joined are left out."""
 
 
+@functools.lru_cache(maxsize=8)
+def _encode(keys: tuple[str, ...]) -> tuple[bytes, int]:
+    """Returns the keys as text, and its hash. Most steps have the keys of the one before."""
+    text = json.dumps(sorted(keys)).encode()
+    return text, int.from_bytes(hashlib.blake2b(text, digest_size=7).digest(), "little")
+
+
 def agree_on_keys(
     label: str, keys: Iterable[str], values: Sequence[int] = (), ranks: Ranks = ()
 ) -> KeyAgreement:
     """Compares the ranks' keys, and gives the maximum of each of `values` over the ranks."""
-    text = json.dumps(sorted(keys)).encode()
-    digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest(), "little")
+    text, digest = _encode(tuple(keys))
     members = members_of(ranks)
     highest, negated_lowest, *maxima = _native.maxima([digest, -digest, *values], label, members)
     if highest == -negated_lowest:

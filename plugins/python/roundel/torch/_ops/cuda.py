@@ -20,13 +20,16 @@ if torch.distributed.is_available():
 def keep_for_current_stream(tensors: Iterable[Tensor]) -> None:
     """Keeps the allocator from reusing tensors from another stream while this one uses them."""
     for tensor in tensors:
-        if tensor.is_cuda:
-            tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        if (stream := stream_of(tensor)) is not None:
+            tensor.record_stream(stream)
 
 
 def take_over_from(stream: torch.cuda.Stream | None, tensors: Iterable[Tensor | None]) -> None:
     """Lets the current stream use tensors that were made in `stream`, and then drop them."""
-    if stream is not None and stream != (current := torch.cuda.current_stream(stream.device)):
+    if stream is None:
+        return
+    index = stream.device.index
+    if (current := _stream_at(index, current_raw_stream(index))) is not stream:
         current.wait_stream(stream)
         keep_for_current_stream(t for t in tensors if t is not None and not t.is_sparse)
 
@@ -35,7 +38,7 @@ def stream_of(tensor: Tensor) -> torch.cuda.Stream | None:
     """Returns the current stream of the tensor's device, or None for a tensor on the host."""
     if not tensor.is_cuda:
         return None
-    index = tensor.device.index
+    index = tensor.get_device()
     return _stream_at(index, current_raw_stream(index))
 
 

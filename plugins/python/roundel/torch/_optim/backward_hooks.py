@@ -4,13 +4,15 @@ One instance serves all optimizers. With one each, ranks could end their rounds 
 """
 
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
 from roundel import _native
+from roundel.common._compression import Unchanged
 from roundel.common._gradients.buckets import bucket_bytes
 from roundel.common._process_sets import Ranks
 from roundel.torch._compat import WeakIdKeyDictionary, current_backward_pass, when_backward_ends
@@ -30,10 +32,13 @@ class BackwardHooks:
         self._by_parameter = WeakIdKeyDictionary()
         self._rounds: dict[Ranks, ReductionRound] = {}
         self._lock = threading.RLock()
+        """Autograd has one thread for the host's parameters, and another for a GPU's."""
         self._due: set[OptimizerPolicy] = set()
         self._ready: list[Tracked] = []
         """The gradients that backward has made, and that the round has not been given yet."""
         self._ready_bytes = self._ready_limit = 0
+        self._is_worth_starting = False
+        """Whether they complete a GPU's bucket, or those that travel alone have enough bytes."""
         self._local: list[Tracked] = []
         """The gradients that this pass leaves unreduced."""
         self._watched_pass: int | None = None
@@ -95,6 +100,7 @@ class BackwardHooks:
             for policy in due:
                 policy.last_pass = None  # The rest of an outer pass needs a round of its own.
                 policy.has_local_passes = False
+                policy.buckets.end_pass()
             for ranks in sorted({policy.ranks for policy in due}):
                 self._rounds[ranks].end_backward()
 
@@ -104,33 +110,29 @@ class BackwardHooks:
         # A frozen parameter takes no hooks, but may be unfrozen later.
         trainable = parameter.requires_grad
         parameter.requires_grad_(True)
-        parameter.register_hook(
-            functools.partial(self._under_lock, self._before_accumulation, gradient)
-        )
+        parameter.register_hook(functools.partial(self._before_accumulation, gradient))
         parameter.register_post_accumulate_grad_hook(
-            functools.partial(self._under_lock, self._after_accumulation, gradient)
+            functools.partial(self._after_accumulation, gradient)
         )
         watch_hooks(parameter, gradient)
         parameter.requires_grad_(trainable)
 
-    def _under_lock(
-        self, hook: Callable[..., None], gradient: GradientState, tensor: Tensor
-    ) -> None:
-        """Autograd has one thread for the host's parameters, and another for a GPU's."""
-        if not gradient.is_left_to_ddp:
-            with self._lock:
-                hook(gradient, tensor)
-
-    # The two hooks run with cold caches between large kernels, where each line is many times slower
+    # The two hooks run with cold caches between large kernels, where each call is many times slower
     # than in a loop. So they only take notes, and gradients are started a bucket at a time.
 
     def _before_accumulation(self, gradient: GradientState, incoming: Tensor | None) -> None:
-        if gradient.sums and incoming is not None:
-            tag_as_local(incoming)
         parameter = gradient.parameter()
-        gradient.existed = parameter is not None and parameter.grad is not None
-        round_ = self._rounds[gradient.policy.ranks]
-        if gradient.name in round_.in_flight:
+        gradient.existed = existed = parameter is not None and parameter.grad is not None
+        if (existed or gradient.origin or gradient.policy.sums) and not gradient.is_left_to_ddp:
+            with self._lock:
+                self._prepare_accumulation(gradient, parameter, incoming)
+
+    def _prepare_accumulation(
+        self, gradient: GradientState, parameter: Tensor | None, incoming: Tensor | None
+    ) -> None:
+        if gradient.policy.sums and incoming is not None:
+            tag_as_local(incoming)
+        if gradient.name in self._rounds[gradient.policy.ranks].in_flight:
             # Nested passes, as in checkpointing, can reach it twice; or the last pass raised.
             self.end_backward()
         if parameter is not None and parameter.grad is not None and _native.is_initialized():
@@ -139,23 +141,32 @@ class BackwardHooks:
             gradient.prepare_addition(parameter.grad)
 
     def _after_accumulation(self, gradient: GradientState, parameter: Tensor) -> None:
+        if gradient.is_left_to_ddp:
+            return
         policy, this_pass = gradient.policy, current_backward_pass()
         gradient.undo, gradient.stream = None, stream_of(parameter)
-        if not gradient.existed:
-            gradient.origin = Origin.CREATED
-            gradient.local_version = gradient.earlier_total = None
-        elif gradient.origin is None:
-            gradient.origin = Origin.ADDED
-        if policy.last_pass != this_pass:
-            self._begin_pass(policy, this_pass)
-        if policy in self._due:
-            # This gradient must wait, since the program's own hooks may yet write to it.
-            if self._ready_bytes >= self._ready_limit or gradient.stream is not None:
-                self._start_ready()
-            self._ready.append((parameter, gradient))
-            self._ready_bytes += gradient.nbytes
-        elif _native.is_initialized():
-            self._local.append((parameter, gradient))
+        with self._lock:
+            if not gradient.existed:
+                gradient.origin = Origin.CREATED
+                gradient.local_version = gradient.earlier_total = None
+            elif gradient.origin is None:
+                gradient.origin = Origin.ADDED
+            if policy.last_pass != this_pass:
+                self._begin_pass(policy, this_pass)
+            if policy in self._due:
+                # This gradient must wait, since the program's own hooks may yet write to it.
+                if self._is_worth_starting:
+                    self._start_ready()
+                self._ready.append((parameter, gradient))
+                if gradient.stream is None or policy.compressor is not Unchanged:
+                    self._ready_bytes += gradient.nbytes
+                    self._is_worth_starting = self._ready_bytes >= self._ready_limit
+                else:
+                    bucket = gradient.bucket
+                    bucket.made += 1
+                    self._is_worth_starting = bucket.made == bucket.count
+            elif _native.is_initialized():
+                self._local.append((parameter, gradient))
 
     def _begin_pass(self, policy: OptimizerPolicy, this_pass: int) -> None:
         if not _native.is_initialized():
@@ -172,15 +183,15 @@ class BackwardHooks:
             when_backward_ends(self.end_backward)
 
     def _start_ready(self) -> None:
-        ready, self._ready, self._ready_bytes = self._ready, [], 0
-        for parameter, gradient in ready:
-            if parameter.grad is not None:
-                self._rounds[gradient.policy.ranks].start(gradient, parameter)
+        ready, self._ready = self._ready, []
+        self._ready_bytes, self._is_worth_starting = 0, False
+        for policy, members in itertools.groupby(ready, lambda member: member[1].policy):
+            self._rounds[policy.ranks].start(members)
 
     def _start_earlier_passes(self, due: set[OptimizerPolicy]) -> None:
         for parameter, gradient in list(self._by_parameter.items()):
-            if gradient.origin and gradient.policy in due and parameter.grad is not None:
-                self._rounds[gradient.policy.ranks].start(gradient, parameter)
+            if gradient.origin and gradient.policy in due:
+                self._rounds[gradient.policy.ranks].start([(parameter, gradient)])
 
 
 backward_hooks = BackwardHooks()

@@ -70,9 +70,16 @@ class OptimizerPolicy(Policy):
     reduced: ReducedSizes | None = None
     """What the program has reduced since then, if a second reduction could do harm."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.sums = self.op in (Sum, Product)
+        """Whether a second reduction would change a gradient."""
+        self.in_engine, self.compressor = split_compressor(self.compression)
+        """The engine's code for the compression, and the compressor that Python must run."""
+
     def begin_step(self) -> None:
         self.stepped_at = user_reductions.now()
-        if self.op in (Sum, Product) and place_in(self.ranks)[1] > 1:
+        if self.sums and place_in(self.ranks)[1] > 1:
             self.reduced = user_reductions.watch()
 
     def wants_checksum(self, grad: Tensor) -> bool:
@@ -137,11 +144,6 @@ class GradientState:
         """The value of `user_reductions.now()` at its last reduction."""
         self._reduced_copy: tuple[Tensor, object] | None = None
 
-    @property
-    def sums(self) -> bool:
-        """Whether a second reduction would change it."""
-        return self.policy.op in (Sum, Product)
-
     def prepare_addition(self, grad: Tensor) -> None:
         """Prepares for backward to add to `grad`, which may hold an earlier total.
 
@@ -193,7 +195,9 @@ class GradientState:
         One that is left from the last step may have been written through `.data`, so it is reduced
         again where that does no harm.
         """
-        return self.is_assigned(grad) if self.sums else self.origin is None and not self.is_reduced
+        if self.origin is not None or self.is_reduced:
+            return False
+        return not (self.policy.sums and self.is_unchanged(grad))
 
     def awaits_reduction(self, grad: Tensor) -> bool:
         """Whether a local pass has left it, or the program has written it."""
@@ -222,7 +226,7 @@ class GradientState:
         return (
             (parameter.is_cuda or _BUCKETS_ON_HOST)
             and parameter.dtype in DTYPES
-            and split_compressor(self.policy.compression)[1] is Unchanged
+            and self.policy.compressor is Unchanged
         )
 
     def contribution(self, parameter: Tensor) -> Tensor:
@@ -235,7 +239,7 @@ class GradientState:
     def start(self, parameter: Tensor) -> int:
         """Starts an allreduce of this gradient alone. A rank without a gradient adds zeros."""
         policy, grad = self.policy, parameter.grad
-        in_engine, custom = split_compressor(policy.compression)
+        in_engine, custom = policy.in_engine, policy.compressor
         order = memory_order(parameter)
         if self.origin is Origin.CREATED and custom is Unchanged and not order and _is_usual(grad):
             # Nearly all come this way, between large kernels that leave the caches cold.
@@ -286,8 +290,7 @@ class GradientState:
         if result.is_sparse:
             parameter.grad = result
         elif grad is not None and self._reduced_copy is not None:
-            custom = split_compressor(self.policy.compression)[1]
-            grad.copy_(custom.decompress(*self._reduced_copy))
+            grad.copy_(self.policy.compressor.decompress(*self._reduced_copy))
 
     def mark_reduced(self, grad: Tensor | None) -> None:
         self._result = None if grad is None else self.policy.version_of(grad)

@@ -4,6 +4,7 @@ At the end of a *round* the ranks agree on the names of the gradients that any o
 So a parameter that only some ranks used is reduced too, and one that none used keeps `grad=None`.
 """
 
+import collections
 import weakref
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
@@ -84,7 +85,7 @@ class ReductionRound:
             weakref.WeakValueDictionary()
         )
         self.in_flight: dict[str, Tracked] = {}
-        self._waiting: dict[Bucket, list[Tracked]] = {}
+        self._waiting = collections.defaultdict[Bucket, list[Tracked]](list)
         """Gradients in flight that wait for the rest of their bucket."""
         self._handles: dict[int, Tracked | None] = {}
         """Each operation, with its gradient unless it is a bucket's."""
@@ -95,20 +96,24 @@ class ReductionRound:
         self._ran_backward = False
         self._reduced: set[str] = set()
 
-    def start(self, gradient: GradientState, parameter: Tensor) -> None:
-        grad = parameter.grad
-        if grad is not None and grad.is_sparse and not gradient.policy.sparse_as_dense:
-            self.sparse[gradient.name] = grad.sparse_dim()
-        elif gradient.name not in self.in_flight:
-            self._start_dense(gradient, parameter)
+    def start(self, members: Iterable[Tracked]) -> None:
+        """Starts those that have a gradient, and are not in flight yet."""
+        for member in members:
+            parameter, gradient = member
+            if (grad := parameter.grad) is None:
+                continue
+            if grad.is_sparse and not gradient.policy.sparse_as_dense:
+                self.sparse[gradient.name] = grad.sparse_dim()
+            elif gradient.name not in self.in_flight:
+                self._start_dense(member)
 
-    def _start_dense(self, gradient: GradientState, parameter: Tensor) -> None:
-        member = parameter, gradient
+    def _start_dense(self, member: Tracked) -> None:
+        parameter, gradient = member
         if gradient.goes_in_bucket(parameter):
-            waiting = self._waiting.setdefault(gradient.bucket, [])
-            waiting.append(member)
-            if len(waiting) == gradient.bucket.count:
-                self._start_bucket(gradient.bucket)
+            bucket = gradient.bucket
+            (waiting := self._waiting[bucket]).append(member)
+            if len(waiting) == bucket.count:
+                self._start_bucket(bucket)
         else:
             if gradient.stream is not None:
                 take_over_from(gradient.stream, [parameter.grad])
@@ -174,7 +179,7 @@ class ReductionRound:
             elif gradient.is_unknown(grad):
                 gradient.origin = Origin.ASSIGNED
             if gradient.origin:
-                self.start(gradient, parameter)
+                self.start([(parameter, gradient)])
             if grad is None or gradient.origin:
                 changes.append(0)
             elif (grad.is_cuda and not gradient.policy.is_checked) or gradient.is_unchanged(grad):
@@ -202,8 +207,11 @@ class ReductionRound:
             raise
         finally:
             in_flight, handles = self.in_flight, self._handles
-            self.in_flight, self._handles, self._waiting, self.sparse = {}, {}, {}, {}
-        totals = {name: g.earlier_total for name, (_, g) in in_flight.items() if g.earlier_total}
+            self.in_flight, self._handles, self.sparse = {}, {}, {}
+            self._waiting.clear()
+        status = _Status(*agreement.maxima)
+        carried = in_flight.items() if status.carries_totals else ()
+        totals = {name: g.earlier_total for name, (_, g) in carried if g.earlier_total}
         for member, result in zip(handles.values(), synchronize_all(handles), strict=True):
             if member is not None:
                 member[1].finish(member[0], result)
@@ -211,7 +219,6 @@ class ReductionRound:
             gradient.mark_reduced(parameter.grad)
         self._reduced.update(in_flight)
 
-        status = _Status(*agreement.maxima)
         if _NOBODY not in (status.in_backward, status.at_step_after_backward):
             raise HorovodInternalError(
                 f"Mismatched backward passes: rank {status.in_backward} ran more of them in this "
@@ -241,7 +248,7 @@ class ReductionRound:
                 member = self.in_flight[name] = parameter, gradient
                 self._handles[gradient.start_sparse(parameter, int(sparse_dims))] = member
             else:
-                self._start_dense(gradient, parameter)
+                self._start_dense((parameter, gradient))
 
     def _check_totals(self, sums: Mapping[str, object]) -> None:
         if differences := find_differences(sums, self.ranks):
@@ -277,7 +284,7 @@ class ReductionRound:
         for parameter, gradient in tracked:
             if parameter.grad is not None:
                 gradient.origin = Origin.ASSIGNED
-                self.start(gradient, parameter)
+                self.start([(parameter, gradient)])
         self._end_round(_Status(carries_totals=1))
 
     def _copy_gradients_from(self, root: int) -> None:
