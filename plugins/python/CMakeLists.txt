@@ -20,7 +20,8 @@ set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_
 install(TARGETS _native LIBRARY DESTINATION .)
 
 if(SKBUILD_PLATLIB_DIR)
-  install(FILES startup/roundel.pth startup/_roundel_startup.py DESTINATION ${SKBUILD_PLATLIB_DIR})
+  install(FILES startup/roundel.pth startup/_roundel_startup.py startup/_roundel_autoload.py
+          DESTINATION ${SKBUILD_PLATLIB_DIR})
 endif()
 
 # For mpi4py, which asks for libmpi.so.12: an empty library of that name that loads Debian's

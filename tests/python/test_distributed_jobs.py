@@ -26,6 +26,20 @@ def test_a_rank_may_exit_first(end):
     assert jobs.succeed(*jobs.python(3, EARLY_EXIT + textwrap.dedent(chain) + end)) == "7.0\n" * 3
 
 
+def test_a_pytorch_that_reads_only_the_older_entry_point_finds_the_back_end():
+    program = """
+        import sys, torch, torch.distributed as dist
+        del dist.Backend._ensure_backend_registered
+        torch._import_device_backends()
+        dist.Backend._ensure_backend_registered = lambda name: None
+        assert "roundel" not in sys.modules
+        dist.init_process_group("roundel")
+        dist.all_reduce(value := torch.ones(1))
+        print(value.item())
+    """
+    assert jobs.succeed(*jobs.python(2, program)) == "2.0\n" * 2
+
+
 SPAWNED = """
 import sys, time, torch, torch.distributed as dist
 def main(rank):

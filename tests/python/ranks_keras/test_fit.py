@@ -416,9 +416,9 @@ def test_collectives_take_plain_values():
     rank, size = hvd.rank(), hvd.size()
     assert float(hvd.allreduce(float(rank))) == (size - 1) / 2
     assert int(hvd.allreduce(np.int32(1), "count", op=hvd.Sum)) == size
-    assert np.array(hvd.allgather([rank])).tolist() == list(range(size))
+    assert list(map(int, hvd.allgather([rank]))) == list(range(size))
     assert int(hvd.broadcast(rank, size - 1)) == size - 1
-    assert np.array(hvd.reducescatter(np.arange(size), op=hvd.Sum)).tolist() == [rank * size]
+    assert list(map(int, hvd.reducescatter(np.arange(size), op=hvd.Sum))) == [rank * size]
 
 
 @pytest.mark.parametrize("module", ["", ".callbacks", ".elastic", ".layers"])

@@ -84,7 +84,9 @@ def with_lightning(model):
 
     options, sampler = {}, None
     if way != "optimizer":
-        options = {"strategy": DDPStrategy(process_group_backend="roundel"), "devices": RANKS}
+        devices = int(os.environ["LOCAL_WORLD_SIZE"])
+        options = {"devices": devices, "num_nodes": RANKS // devices}
+        options["strategy"] = DDPStrategy(process_group_backend="roundel")
         sampler = DistributedSampler(samples, RANKS, rank, shuffle=False)
     trainer = lightning.Trainer(
         default_root_dir=folder, max_epochs=1, accumulate_grad_batches=PASSES,
@@ -118,6 +120,6 @@ trained = Model(rank)
 globals()[f"with_{trainer}"](trained)
 # A trainer that finds no group gives every rank all samples.
 expected = in_one_process(PASSES * BATCH * (1 if way == "optimizer" else RANKS))
-torch.testing.assert_close(trained.state_dict(), expected.state_dict())
+torch.testing.assert_close(trained.cpu().state_dict(), expected.state_dict())
 assert way == "optimizer" or dist.get_backend() == "roundel"
 print("trained alike")

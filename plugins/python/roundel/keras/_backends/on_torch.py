@@ -19,7 +19,6 @@ from roundel.common._keras.hyperparameters import hyperparameters_of
 from roundel.common._keras.optimizer import Update
 from roundel.common._lists import at, put
 from roundel.common._mirroring import hyperparameters
-from roundel.common._mirroring.guard import is_due
 from roundel.common._mirroring.key_agreement import agree_on_keys
 from roundel.common._ops import Adasum, Request
 from roundel.common._policy import GRADIENTS, Policy
@@ -186,7 +185,7 @@ class StepBackend:
             return torch.zeros_like(_tensor_of(variables[index])) if own is None else own.to_dense()
 
         overlap, guard, optimizer = self._overlap, self.guard, self._optimizer
-        numbers = {} if optimizer is None else _numbers_of(optimizer, is_due(guard.steps + 1))
+        numbers = {} if optimizer is None else _numbers_of(optimizer, guard.is_check_due())
         digest = hyperparameters.digest(numbers.values())
         flags = [overlap.has_sent_other_than(gradients), *(g is not None for g in gradients)]
         # A rank that has joined takes no steps meanwhile.

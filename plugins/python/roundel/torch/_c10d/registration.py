@@ -1,5 +1,6 @@
 """Makes `torch.distributed.init_process_group("roundel")` work."""
 
+import functools
 import os
 import socket
 import tempfile
@@ -26,12 +27,14 @@ from roundel.torch._c10d.rendezvous import through_store
 from roundel.torch._compat import rendezvous_handlers
 
 
+@functools.cache
 def register() -> None:
-    if not dist.is_available() or hasattr(dist.Backend, "ROUNDEL"):
+    if not dist.is_available():
         return
-    dist.Backend.register_backend(
-        "roundel", _create_group, extended_api=True, devices=["cpu", "cuda"]
-    )
+    if not hasattr(dist.Backend, "ROUNDEL"):  # _roundel_autoload may have named it.
+        dist.Backend.register_backend(
+            "roundel", create_group, extended_api=True, devices=["cpu", "cuda"]
+        )
     from_environment = rendezvous_handlers()["env"]
 
     def rendezvous(url: str, **options: Any) -> object:
@@ -103,7 +106,7 @@ def _rendezvous(
     yield store, rank(), size()
 
 
-def _create_group(options: Any, _backend_options: object) -> dist.ProcessGroup:
+def create_group(options: Any, _backend_options: object) -> dist.ProcessGroup:
     from roundel.torch._c10d.messages import open_mailboxes
     from roundel.torch._c10d.process_group import ProcessGroupRoundel
     from roundel.torch._c10d.unsorted_group import UnsortedGroup
