@@ -60,12 +60,26 @@ Current& current() {
   detail::fail(ErrorCode::NotInitialized, "Roundel has not been initialized: call init() first");
 }
 
+void finish_exit(int status) {
+  const auto runtime = current().get();
+  if (runtime && status == 0 && detail::is_exiting()) {
+    const detail::PeriodicWarning periodic_warning(current().warning_period, detail::kWaitAtExit);
+    const detail::OperationPtr exit = detail::make_exit();
+    try {
+      runtime->submit(exit);
+      runtime->wait(*exit, std::chrono::nanoseconds::max());
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): who stopped the engines reports why
+    }
+  }
+  shutdown();
+}
+
 /// Exit handlers run in reverse order. Without this one, those that the plugin has just registered
 /// would tear down the GPU while the engine still runs.
 void shut_down_before_the_device() {
   static const detail::ForkDetector process;
   const auto handler = [](int status, void* /*argument*/) {
-    if (!process.forked()) detail::finish_exit(status);
+    if (!process.forked()) finish_exit(status);
   };
   on_exit(handler, nullptr);
 }
@@ -86,7 +100,7 @@ std::shared_ptr<detail::Runtime> start(const InitOptions& options,
   current().warning_period = config.stall_warning;
   const detail::PeriodicWarning periodic_warning(config.stall_warning,
                                                  "in init() for the other ranks to call it");
-  detail::start_mpi(detail::finish_exit, config, offered);
+  detail::start_mpi(finish_exit, config, offered);
   if (bad_setting) std::rethrow_exception(bad_setting);
   if (!options.mpi_comm && options.ranks.empty()) detail::require_all_processes();
   // A forked child has no background thread to join, so it must not run the destructor.
@@ -117,19 +131,7 @@ void detail::serve_others_at_exit() { current().serves_others_at_exit = true; }
 
 bool detail::is_exiting() { return current().serves_others_at_exit; }
 
-void detail::finish_exit(int status) {
-  const auto runtime = current().get();
-  if (runtime && status == 0 && is_exiting()) {
-    const PeriodicWarning periodic_warning(current().warning_period, kWaitAtExit);
-    const OperationPtr exit = make_exit();
-    try {
-      runtime->submit(exit);
-      runtime->wait(*exit, std::chrono::nanoseconds::max());
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): who stopped the engines reports why
-    }
-  }
-  shutdown();
-}
+void detail::run_exit_handlers(int status) { end_mpi_before_exit(status); }
 
 Engine init(const InitOptions& options) { return detail::init(options, std::nullopt); }
 

@@ -10,20 +10,39 @@ import jobs
 pytestmark = pytest.mark.matrix
 
 EARLY_EXIT = """
-import time, torch, torch.distributed as dist
+import os, threading, time, torch, torch.distributed as dist
 dist.init_process_group("roundel")
 value, rank = torch.tensor([7.0 * (dist.get_rank() == 0)]), dist.get_rank()
 """
 
 
-@pytest.mark.parametrize("end", ["dist.destroy_process_group()", "exit(0)"])
+@pytest.mark.parametrize(
+    "end",
+    [
+        "dist.destroy_process_group()",
+        "exit(0)",
+        "os._exit(0)",
+        "rank or os._exit(0)",
+        "threading.Thread(target=os._exit, args=[0]).start(), time.sleep(1), print('went on')",
+    ],
+)
 def test_a_rank_may_exit_first(end):
     chain = """
         rank > 0 and (dist.recv(value, rank - 1), time.sleep(1))
         rank < 2 and dist.send(value, rank + 1)
-        print(value.item())
+        print(value.item(), flush=True)
     """
     assert jobs.succeed(*jobs.python(3, EARLY_EXIT + textwrap.dedent(chain) + end)) == "7.0\n" * 3
+
+
+def test_a_failing_os_exit_waits_for_nobody():
+    status, output = jobs.run(*jobs.python(2, EARLY_EXIT + "os._exit(3) if rank else time.sleep(999)"))
+    assert (status, "rank 1" in output) == (3, True), output
+
+
+def test_a_forked_child_exits_without_its_rank():
+    code = "os.wait() if os.fork() else os._exit(0)\ndist.all_reduce(value)\nprint(value.item())"
+    assert jobs.succeed(*jobs.python(2, EARLY_EXIT + code)) == "7.0\n" * 2
 
 
 def test_a_pytorch_that_reads_only_the_older_entry_point_finds_the_back_end():

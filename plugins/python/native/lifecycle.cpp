@@ -69,8 +69,8 @@ void define_lifecycle(nb::module_& module) {
   module.def("shutdown", roundel::shutdown, "reason"_a, nb::call_guard<WithoutGil>());
   module.def("serve_others_at_exit", detail::serve_others_at_exit,
              "Lets the engine outlast the interpreter, and stop only once all ranks have exited.");
-  module.def("finish_exit", detail::finish_exit, "status"_a, nb::call_guard<WithoutGil>(),
-             "Does what the C exit handler would.");
+  // It keeps the GIL, since no other thread may run once the program has called os._exit().
+  module.def("run_exit_handlers", detail::run_exit_handlers, "status"_a);
   // Finalizers ask this, and must leave alone an engine that outlasts the interpreter.
   module.def("is_initialized", [] { return !detail::is_exiting() && is_initialized(); });
   module.def("parent_place", parent_place,

@@ -230,4 +230,6 @@ void note_job(int ranks, bool spans_hosts) {
 
 void give_up_on_mpi() { given_up = true; }
 
+void end_mpi_before_exit(int status) { finish_at_exit(status, nullptr); }
+
 }  // namespace roundel::detail

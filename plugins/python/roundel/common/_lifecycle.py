@@ -39,7 +39,7 @@ class Settings:
     verify_every: int = 0
     world_size: str | None = None
     before_early_exit: Callable[[], None] | None = None
-    """If set, a rank may exit before the others, and its engine serves them until they have too."""
+    """See `allow_early_exit`."""
 
 
 settings = Settings()
@@ -177,18 +177,33 @@ def shutdown() -> None:
     _native.shutdown("")
 
 
-def _exit_before_the_others() -> None:
-    """The wait for them depends on the exit status, which only the C exit handler knows."""
-    exit_at_once = os._exit
+@functools.cache
+def allow_early_exit(before: Callable[[], None]) -> None:
+    """Lets this rank exit before the others. It calls `before`, and serves them until they exit."""
+    settings.before_early_exit = before
+    exit_at_once, rank_process = os._exit, os.getpid()
 
-    def finish_exit(status: int) -> None:
-        with _fatal_interrupts():
-            _native.finish_exit(status)
+    def exit_in_order(status: int) -> None:
+        if os.getpid() == rank_process:
+            if status == 0 and _native.is_initialized():
+                _leave_job()
+            if not _native.is_initialized():
+                with _fatal_interrupts():
+                    _native.run_exit_handlers(status)
         exit_at_once(status)
 
-    # A process that multiprocessing has forked ends with it, and so runs no exit handler.
-    vars(os)["_exit"] = finish_exit
-    _native.serve_others_at_exit()
+    # It runs no exit handler. A process that multiprocessing has forked always ends with it.
+    vars(os)["_exit"] = exit_in_order
+
+
+def _leave_job() -> None:
+    for wait in _last_waits:
+        wait()
+    if settings.before_early_exit is None:
+        return _native.shutdown("")
+    settings.before_early_exit()
+    # The wait for the others depends on the exit status, which only the C exit handler knows.
+    return _native.serve_others_at_exit()
 
 
 def _fatal_error() -> BaseException | None:
@@ -203,12 +218,7 @@ def _fatal_error() -> BaseException | None:
 
 def _shut_down_at_exit() -> None:
     if (error := _fatal_error()) is None:
-        for wait in _last_waits:
-            wait()
-        if settings.before_early_exit:
-            settings.before_early_exit()
-            return _exit_before_the_others()
-        return _native.shutdown("")
+        return _leave_job()
     text = f"{type(error).__name__}: {error}"
     first_line = text.splitlines()[0]
     # A first line that ends in a colon introduces the details, such as which rank is waiting.

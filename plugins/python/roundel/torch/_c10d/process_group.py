@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from roundel import _native
-from roundel.common._lifecycle import settings
+from roundel.common._lifecycle import allow_early_exit
 from roundel.common._ops import Average, Max, Min, Product, Request, Sum
 from roundel.common._process_sets import members_of
 from roundel.torch._c10d.gloo_groups import close_gloo_groups
@@ -89,7 +89,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         self._set_group_name(name)
         self._queue = Queue(None)
         self.set_timeout(timeout)
-        settings.before_early_exit = close_gloo_groups
+        allow_early_exit(close_gloo_groups)
 
     def getBackendName(self) -> str:
         return "roundel"
