@@ -33,6 +33,13 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in repeats]
 
 
+def pytest_runtest_logreport(report):
+    """`--durations` does not show the tests inside the jobs that run a suite."""
+    if (path := os.environ.get("TEST_DURATIONS")) and report.when == "call":
+        with open(path, "a") as file:
+            print(f"{report.duration:.2f}", os.getpid(), report.nodeid, file=file)
+
+
 def pytest_collection_finish():
     # The guards search all objects that are not frozen, and most are the frameworks' own.
     gc.freeze()

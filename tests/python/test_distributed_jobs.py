@@ -36,7 +36,9 @@ def test_a_rank_may_exit_first(end):
 
 
 def test_a_failing_os_exit_waits_for_nobody():
-    status, output = jobs.run(*jobs.python(2, EARLY_EXIT + "os._exit(3) if rank else time.sleep(999)"))
+    status, output = jobs.run(
+        *jobs.python(2, EARLY_EXIT + "os._exit(3) if rank else time.sleep(999)")
+    )
     assert (status, "rank 1" in output) == (3, True), output
 
 

@@ -152,7 +152,7 @@ std::vector<Tensor> views_of(nb::handle capsules) {
   } else if (!capsules.is_none()) {
     tensors.push_back(view_of(capsules));
   }
-  for (const Tensor* last = nullptr; Tensor & tensor : tensors) {
+  for (const Tensor* last = nullptr; Tensor& tensor : tensors) {
     if (tensor.device.type != DeviceType::Cuda) continue;
     const bool is_known = last != nullptr && last->device.index == tensor.device.index;
     tensor.device.stream = is_known ? last->device.stream : current_stream(tensor.device);

@@ -92,8 +92,7 @@ void define(nb::module_& module) {
              [] { return detail::Config::from_environment().tensorflow_staging; });
   module.def("stats", stats, nb::sig("def stats() -> dict[str, typing.Any]"));
   module.def("start_timeline", start_timeline, "path"_a);
-  module.def(
-      "stop_timeline", [] { engine().stop_timeline(); }, without_gil);
+  module.def("stop_timeline", [] { engine().stop_timeline(); }, without_gil);
 
   nb::class_<ProcessSet>(module, "Members", "The ranks of a process set.")
       .def(nb::init<std::vector<int>>(), "ranks"_a);

@@ -4,8 +4,13 @@ PyTorch 2.5 and later call this at the end of every `import torch`. So it lies o
 which is imported only once a program makes a group.
 """
 
+from typing import TYPE_CHECKING
 
-def _create_group(options: object, backend_options: object) -> object:
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+def _create_group(options: object, backend_options: object) -> "ProcessGroup":
     from roundel.torch._c10d.registration import create_group
 
     return create_group(options, backend_options)

@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from roundel import _native
 from roundel.common._gradients.buckets import Bucket
