@@ -131,7 +131,7 @@ void detail::serve_others_at_exit() { current().serves_others_at_exit = true; }
 
 bool detail::is_exiting() { return current().serves_others_at_exit; }
 
-void detail::run_exit_handlers(int status) { end_mpi_before_exit(status); }
+void detail::stop_and_exit(int status) { end_mpi_and_exit(status); }
 
 Engine init(const InitOptions& options) { return detail::init(options, std::nullopt); }
 

@@ -18,7 +18,7 @@ ROUNDEL_API void serve_others_at_exit();
 /// Whether serve_others_at_exit() has been called.
 ROUNDEL_API bool is_exiting();
 
-/// Stops the engine and MPI as the exit handlers do, since `_exit` skips those. Call it next.
-ROUNDEL_API void run_exit_handlers(int status);
+/// Stops the engine and MPI as the exit handlers do, and then calls `_exit`.
+[[noreturn]] ROUNDEL_API void stop_and_exit(int status);
 
 }  // namespace roundel::detail

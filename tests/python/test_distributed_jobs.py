@@ -42,6 +42,19 @@ def test_a_failing_os_exit_waits_for_nobody():
     assert (status, "rank 1" in output) == (3, True), output
 
 
+def test_os_exit_ends_the_process_even_if_leaving_the_job_raises():
+    code = """
+        from roundel.common._lifecycle import before_shutdown
+        rank and before_shutdown(lambda: 1 / 0)
+        try:
+            os._exit(0)
+        except Exception:
+            print("went", "on")
+    """
+    status, output = jobs.run(*jobs.python(2, EARLY_EXIT + textwrap.dedent(code)))
+    assert (status, "ZeroDivisionError" in output, "went on" in output) == (1, True, False), output
+
+
 def test_a_forked_child_exits_without_its_rank():
     code = "os.wait() if os.fork() else os._exit(0)\ndist.all_reduce(value)\nprint(value.item())"
     assert jobs.succeed(*jobs.python(2, EARLY_EXIT + code)) == "7.0\n" * 2

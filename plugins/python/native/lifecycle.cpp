@@ -70,7 +70,7 @@ void define_lifecycle(nb::module_& module) {
   module.def("serve_others_at_exit", detail::serve_others_at_exit,
              "Lets the engine outlast the interpreter, and stop only once all ranks have exited.");
   // It keeps the GIL, since no other thread may run once the program has called os._exit().
-  module.def("run_exit_handlers", detail::run_exit_handlers, "status"_a);
+  module.def("stop_and_exit", detail::stop_and_exit, "status"_a);
   // Finalizers ask this, and must leave alone an engine that outlasts the interpreter.
   module.def("is_initialized", [] { return !detail::is_exiting() && is_initialized(); });
   module.def("parent_place", parent_place,

@@ -26,6 +26,7 @@ void note_loss(int rank) {
 }
 
 void relay(Connection& mpi, Connection& store) {
+  bool awaits_reply = false;
   while (mpi.is_open()) {
     await({mpi.descriptor(), store.descriptor()}, std::chrono::hours(1));
     while (const auto request = mpi.next_line()) {
@@ -34,6 +35,7 @@ void relay(Connection& mpi, Connection& store) {
         _exit(parse_number<int>(pmi_field(*request, "exitcode")).value_or(1));
       if (!store.is_open()) return;
       store.send(*request + "\n");
+      awaits_reply = true;
     }
     while (const auto reply = store.next_line()) {
       if (reply->starts_with("lost ")) {
@@ -41,9 +43,12 @@ void relay(Connection& mpi, Connection& store) {
         continue;
       }
       mpi.send(*reply + "\n");
+      awaits_reply = false;
       if (*reply == "cmd=finalize_ack") return;
     }
-    if (!store.is_open()) note_loss(0);
+    if (store.is_open()) continue;
+    note_loss(0);
+    if (awaits_reply) return;  // Only the end of the connection can end MPICH's wait.
   }
 }
 

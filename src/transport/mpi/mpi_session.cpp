@@ -16,6 +16,7 @@
 #include "transport/mpi/launchers.hpp"
 #include "transport/mpi/mpi_calls.hpp"
 #include "transport/mpi/mpi_start.hpp"
+#include "transport/mpi/pmi_descriptor.hpp"
 #include "util/periodic_warning.hpp"
 #include "util/process.hpp"
 
@@ -230,6 +231,11 @@ void note_job(int ranks, bool spans_hosts) {
 
 void give_up_on_mpi() { given_up = true; }
 
-void end_mpi_before_exit(int status) { finish_at_exit(status, nullptr); }
+void end_mpi_and_exit(int status) {
+  const bool was_running = !mpi().finalized();
+  finish_at_exit(status, nullptr);
+  if (was_running && mpi().finalized()) finalize_pmi(kTimeToFinalize);
+  _exit(status);
+}
 
 }  // namespace roundel::detail

@@ -25,7 +25,7 @@ void note_job(int ranks, bool spans_hosts);
 /// Makes the exit abort the job, since MPI_Finalize would wait for ranks that no longer answer.
 void give_up_on_mpi();
 
-/// Runs the exit handler of start_mpi(). Call `_exit` next.
-void end_mpi_before_exit(int status);
+/// Ends the process, and runs no exit handler but that of start_mpi().
+[[noreturn]] void end_mpi_and_exit(int status);
 
 }  // namespace roundel::detail

@@ -11,6 +11,7 @@
 #include "os/descriptor.hpp"
 #include "os/environment.hpp"
 #include "os/processes.hpp"
+#include "os/socket.hpp"
 #include "util/fail.hpp"
 
 namespace roundel::detail {
@@ -26,10 +27,14 @@ bool is_used_up(int number) {
   return poll(&state, 1, 0) > 0;
 }
 
-bool is_inherited_socket(int number) {
+bool is_socket(int number) {
   struct stat file{};
+  return fstat(number, &file) == 0 && S_ISSOCK(file.st_mode);
+}
+
+bool is_inherited_socket(int number) {
   // A socket that the program has opened under the same number would be closed on exec.
-  return fstat(number, &file) == 0 && S_ISSOCK(file.st_mode) && fcntl(number, F_GETFD) == 0;
+  return is_socket(number) && fcntl(number, F_GETFD) == 0;
 }
 
 /// Returns a copy of the descriptor of the process that the launcher has started, or -1.
@@ -74,6 +79,15 @@ void claim_pmi_descriptor() {
   // A child process that used this descriptor would hang the job.
   fcntl(number, F_SETFD, FD_CLOEXEC);
   setenv("PMI_FD", std::to_string(number).c_str(), 1);
+}
+
+void finalize_pmi(Time timeout) {
+  const int number = number_in("PMI_FD").value_or(-1);
+  if (!is_socket(number)) return;
+  Connection launcher{Descriptor(number)};
+  launcher.send("cmd=finalize\n");
+  await({number}, timeout);
+  launcher.next_line();
 }
 
 }  // namespace roundel::detail

@@ -2,6 +2,8 @@
 // it for a child, and os.system leaves it open.
 #pragma once
 
+#include "util/time.hpp"
+
 namespace roundel::detail {
 
 /// Whether PMI_FD names a socket that this process has inherited, and that MPI can still use.
@@ -11,5 +13,9 @@ bool has_pmi_descriptor();
 /// it from that wrapper. Throws an Error if the system forbids that, or if another process is or
 /// was the rank.
 void claim_pmi_descriptor();
+
+/// Tells the launcher that this rank ends in good order, unless MPI_Finalize has just done so and
+/// closed the socket. MPICH 5 leaves that to an exit handler.
+void finalize_pmi(Time timeout);
 
 }  // namespace roundel::detail

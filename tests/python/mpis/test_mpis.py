@@ -1,6 +1,7 @@
 """One build on each MPI. ci/test-mpis installs them, and runs this."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -60,3 +61,40 @@ def test_open_mpis_launcher_brings_its_library():
 def test_under_torchrun(name):
     command = [*jobs.torchrun(2, "--no-python"), *jobs.alone(gather_with(name))]
     jobs.succeed(*command, ROUNDEL_MPI=str(LIBRARIES[name]))
+
+
+LEAVES_WITH_OS_EXIT = """
+import os, sys, time, torch, torch.distributed as dist
+def main(rank):
+    os.environ["RANK"] = str(rank)
+    dist.init_process_group("roundel")
+    rank or os._exit(0)
+    time.sleep(1)
+    print("went on")
+if "RANK" in os.environ:
+    main(int(os.environ["RANK"]))
+elif __name__ == "__main__":
+    torch.multiprocessing.spawn(main, nprocs=2)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "launcher"),
+    [*((name, "roundelrun") for name in LIBRARIES), ("mpich", "torchrun"), ("mpich", "spawn")],
+)
+def test_a_rank_of_the_back_end_may_leave_with_os_exit(tmp_path, name, launcher):
+    (script := tmp_path / "train.py").write_text(LEAVES_WITH_OS_EXIT)
+    command = {
+        "roundelrun": [jobs.ROUNDELRUN, "-np", 2, sys.executable],
+        "torchrun": jobs.torchrun(2),
+        "spawn": [
+            "env",
+            "WORLD_SIZE=2",
+            "MASTER_ADDR=127.0.0.1",
+            f"MASTER_PORT={jobs.free_port()}",
+            sys.executable,
+        ],
+    }[launcher]
+    # Without this setting, torchrun's ranks would give up on a rank that skips PMI's end.
+    settings = {"ROUNDEL_MPI": str(LIBRARIES[name]), "ROUNDEL_PEER_TIMEOUT_SECONDS": "0"}
+    assert "went on" in jobs.succeed(*command, script, **settings)

@@ -361,6 +361,52 @@ def test_a_backward_that_raises_leaves_training_intact():
     compare(loop)
 
 
+@pytest.mark.usefixtures("gradients_start_at_once", "several_ranks")
+@pytest.mark.parametrize("is_cleared_again", [False, True])
+def test_zeroing_what_a_failed_pass_is_still_reducing(is_cleared_again):
+    weights = nn.ParameterList(torch.zeros(200) for _ in range(3))
+    optimizer = hvd.DistributedOptimizer(sgd(weights.parameters()))
+
+    def backward(hook):
+        (value := torch.zeros(200, requires_grad=True).clone()).register_hook(hook)
+        sum(weights, value).sum().backward()
+
+    def fail():
+        with pytest.raises(ZeroDivisionError):
+            backward(lambda _: 1 / 0)
+
+    def zero():
+        weights.zero_grad(set_to_none=False)
+
+    # Rank 0's zeros come before the reduction, which overwrites them. The others' come after it.
+    first = hvd.rank() == 0
+    for act in (
+        (fail, zero, hvd.barrier, hvd.barrier) if first else (hvd.barrier, fail, hvd.barrier, zero)
+    ):
+        act()
+    if first and not is_cleared_again:
+        with pytest.raises(RuntimeError, match=r"changed in place.*optimizer.zero_grad\(\)"):
+            backward(lambda _: None)
+    if first or is_cleared_again:
+        optimizer.zero_grad(set_to_none=False)
+    backward(lambda _: None)
+    assert all(weight.grad.eq(1).all() for weight in weights)
+
+
+def test_a_step_in_inference_mode_reduces_local_gradients():
+    def loop(run):
+        optimizer = run.wrap(
+            torch.optim.SGD(run.model.parameters(), 0.1), backward_passes_per_step=9
+        )
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            run.loss(step).backward()
+            with torch.inference_mode():
+                optimizer.step()
+
+    compare(loop)
+
+
 def test_sparse_as_dense_with_an_optimizer_that_takes_only_sparse_gradients():
     def loop(run):
         table = run.model

@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -184,13 +185,19 @@ def allow_early_exit(before: Callable[[], None]) -> None:
     exit_at_once, rank_process = os._exit, os.getpid()
 
     def exit_in_order(status: int) -> None:
-        if os.getpid() == rank_process:
+        if os.getpid() != rank_process:
+            exit_at_once(status)
+        try:
             if status == 0 and _native.is_initialized():
                 _leave_job()
             if not _native.is_initialized():
                 with _fatal_interrupts():
-                    _native.run_exit_handlers(status)
-        exit_at_once(status)
+                    _native.stop_and_exit(status)
+        except BaseException:  # The program counts on its end.
+            status = status or 1
+            traceback.print_exc()
+        finally:
+            exit_at_once(status)
 
     # It runs no exit handler. A process that multiprocessing has forked always ends with it.
     vars(os)["_exit"] = exit_in_order

@@ -6,7 +6,8 @@ One instance serves all optimizers. With one each, ranks could end their rounds 
 import functools
 import itertools
 import threading
-from collections.abc import Collection
+import weakref
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
@@ -42,6 +43,8 @@ class BackwardHooks:
         self._local: list[Tracked] = []
         """The gradients that this pass leaves unreduced."""
         self._watched_pass: int | None = None
+        self._callback: Callable[[], object] = lambda: None
+        """A weak reference to what that pass calls when it ends."""
 
     def prefix_for(self, ranks: Ranks) -> str:
         """Gives the prefix for the names of a new optimizer's gradients."""
@@ -65,6 +68,7 @@ class BackwardHooks:
         self._rounds[policy.ranks].by_name[gradient.name] = gradient
         return gradient
 
+    @torch.inference_mode(False)  # Tensors that are made in that mode have no write count.
     @torch.no_grad()
     def synchronize(
         self, policy: OptimizerPolicy, tracked: Collection[Tracked], settings: Hyperparameters
@@ -78,12 +82,15 @@ class BackwardHooks:
                 )
             if gradient.local_version is not None:
                 gradient.require_untouched(parameter.grad)
+            if gradient.is_damaged:
+                gradient.require_undamaged(parameter.grad)
         self._rounds[policy.ranks].synchronize(policy, tracked, settings)
         policy.has_local_passes = False
 
     @torch.no_grad()
     def end_backward(self) -> None:
         """Autograd calls this. If backward raised, it must be called before gradients are used."""
+        self._check_failed_pass()
         self._watched_pass = None
         local, self._local = self._local, []
         for parameter, gradient in local:
@@ -103,6 +110,13 @@ class BackwardHooks:
                 policy.buckets.end_pass()
             for ranks in sorted({policy.ranks for policy in due}):
                 self._rounds[ranks].end_backward()
+
+    def _check_failed_pass(self) -> None:
+        """A pass that raises leaves gradients in flight, and autograd drops its callback."""
+        if self._watched_pass is not None and self._callback() is None:
+            for round_ in self._rounds.values():
+                for parameter, gradient in round_.in_flight.values():
+                    gradient.note_writes_in_flight(parameter.grad)
 
     def _hook(self, parameter: Tensor, gradient: GradientState) -> None:
         if not (parameter.is_floating_point() or parameter.is_complex()):
@@ -138,6 +152,8 @@ class BackwardHooks:
         if parameter is not None and parameter.grad is not None and _native.is_initialized():
             if gradient.local_version is not None:
                 gradient.require_untouched(parameter.grad)
+            if gradient.is_damaged:
+                gradient.require_undamaged(parameter.grad)
             gradient.prepare_addition(parameter.grad)
 
     def _after_accumulation(self, gradient: GradientState, parameter: Tensor) -> None:
@@ -147,7 +163,7 @@ class BackwardHooks:
         gradient.undo, gradient.stream = None, stream_of(parameter)
         with self._lock:
             if not gradient.existed:
-                gradient.origin = Origin.CREATED
+                gradient.origin, gradient.is_damaged = Origin.CREATED, False
                 gradient.local_version = gradient.earlier_total = None
             elif gradient.origin is None:
                 gradient.origin = Origin.ADDED
@@ -179,8 +195,10 @@ class BackwardHooks:
             self._due.add(policy)
             self._ready_limit = max(bucket_bytes(policy.nbytes), _LEAST_BUCKET)
         if self._watched_pass != this_pass:
+            self._check_failed_pass()
             self._watched_pass = this_pass
-            when_backward_ends(self.end_backward)
+            when_backward_ends(callback := self.end_backward)
+            self._callback = weakref.ref(callback)
 
     def _start_ready(self) -> None:
         ready, self._ready = self._ready, []

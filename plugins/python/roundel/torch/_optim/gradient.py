@@ -21,7 +21,7 @@ from roundel.common._ops import Product, Sum
 from roundel.common._policy import Policy
 from roundel.common._process_sets import members_of, place_in
 from roundel.common._totals import ReducedSizes
-from roundel.torch._compat import when_backward_ends
+from roundel.torch._compat import when_backward_ends, write_count
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.cuda import keep_for_current_stream
 from roundel.torch._ops.dispatch import only
@@ -139,6 +139,10 @@ class GradientState:
         """Its version after the last backward pass, if that left it unreduced."""
         self.earlier_total: int | None = None
         """The checksum of a reduced gradient that is being added to."""
+        self.sent_count: int | None = None
+        """Its write count when the engine got it, while that reduces it in place."""
+        self.is_damaged = False
+        """Whether the program and the engine have written to it at the same time."""
         self._result: Version | None = None
         self.reduced_at = 0
         """The value of `user_reductions.now()` at its last reduction."""
@@ -173,7 +177,7 @@ class GradientState:
             self._result and self._result.is_current(grad)
         ):
             self._result = self.policy.version_of(grad)
-        self.is_reduced = False
+        self.is_reduced = self.is_damaged = False
         self.local_version = self.earlier_total = None
 
     def leave_to_ddp(self) -> None:
@@ -220,6 +224,20 @@ class GradientState:
                 f"{self.name!r} was changed after a local backward pass, before it was reduced: "
                 "call optimizer.synchronize() before clipping or unscaling"
             )
+
+    def note_writes_in_flight(self, grad: Tensor | None) -> None:
+        if grad is not None and self.sent_count not in (None, write_count(grad)):
+            self.is_damaged = True
+
+    def require_undamaged(self, grad: Tensor | None) -> None:
+        """Raises unless the program has cleared the gradient since it was damaged."""
+        if grad is not None and not is_zero(grad):
+            raise RuntimeError(
+                f"{self.name!r} was changed in place while a backward pass that had raised was "
+                "still reducing it: after such an error, clear the gradients with "
+                "optimizer.zero_grad(), or with set_to_none=True"
+            )
+        self.is_damaged = False
 
     def goes_in_bucket(self, parameter: Tensor) -> bool:
         """Whether it is reduced with its bucket, and not alone. All ranks answer alike."""
@@ -296,6 +314,7 @@ class GradientState:
         self._result = None if grad is None else self.policy.version_of(grad)
         self.is_reduced, self.reduced_at = True, user_reductions.now()
         self._reduced_copy = self.origin = self.local_version = self.earlier_total = None
+        self.sent_count = None
 
     def _place(self, parameter: Tensor, order: list[int] | None) -> Tensor:
         """Makes `parameter.grad` a dense tensor that holds this rank's contribution."""

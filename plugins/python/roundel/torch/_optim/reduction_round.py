@@ -20,6 +20,7 @@ from roundel.common._policy import GRADIENTS
 from roundel.common._process_sets import Ranks, members_of, place_in
 from roundel.common._totals import REMEDY
 from roundel.common.exceptions import HorovodInternalError
+from roundel.torch._compat import write_count
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.cuda import take_over_from
 from roundel.torch._ops.submit import start_into
@@ -117,6 +118,7 @@ class ReductionRound:
             if gradient.stream is not None:
                 take_over_from(gradient.stream, [parameter.grad])
             self._handles[gradient.start(parameter)] = member
+            gradient.sent_count = write_count(parameter.grad)
         self.in_flight[gradient.name] = member
 
     def _start_bucket(self, bucket: Bucket) -> None:
@@ -129,6 +131,8 @@ class ReductionRound:
             for _, gradient in members:
                 self.in_flight.pop(gradient.name, None)
             raise
+        for parameter, gradient in members:
+            gradient.sent_count = write_count(parameter.grad)
 
     def end_backward(self) -> None:
         self._ran_backward = True
