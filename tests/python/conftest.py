@@ -13,16 +13,22 @@ from skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa:
 pytest.register_assert_rewrite("faults")
 
 
+def has_slow_variants(item):
+    """TensorFlow and JAX trace and compile each variant anew."""
+    is_traced = item.path.parent.name in ("ranks_jax", "ranks_keras", "ranks_tensorflow")
+    return is_traced or item.get_closest_marker("sampled")
+
+
 def outside_the_samples(items):
-    """A sample is a third of a test's variants, and at least two. It is the same in each run."""
+    """A sample is a quarter of a test's variants, and at least one. It is the same in each run."""
     variants = collections.defaultdict(list)
     for item in items:
-        if item.get_closest_marker("sampled") and not item.get_closest_marker("matrix"):
+        if has_slow_variants(item) and not item.get_closest_marker("matrix"):
             variants[item.cls, item.function].append(item)
     for group in variants.values():
-        # Every third would follow a parameter with three values.
+        # Every fourth would follow a parameter with two values.
         group.sort(key=lambda item: zlib.crc32(item.name.encode()))
-        yield from group[max(2, len(group) // 3) :]
+        yield from group[max(1, len(group) // 4) :]
 
 
 def pytest_collection_modifyitems(config, items):

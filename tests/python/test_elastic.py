@@ -21,7 +21,8 @@ def test_kills_change_no_bit(tmp_path, kills, seed):
     elastic_jobs.soak(tmp_path, kills, seed, [], tables=["tables"])
 
 
-@pytest.mark.parametrize("sizes", [[2, 1, 2], jobs.in_matrix([3, 2, 4])], ids=str)
+@pytest.mark.parametrize("sizes", [[2, 1, 2], [3, 2, 4]], ids=str)
+@pytest.mark.matrix
 def test_tables_in_memory_follow_the_size(tmp_path, sizes):
     first, second, third = (f"localhost:{size}" for size in sizes)
     plan = {2: second, 5: third}
@@ -29,6 +30,7 @@ def test_tables_in_memory_follow_the_size(tmp_path, sizes):
     assert "it needs --state-dir on shared storage" in job.output
 
 
+@pytest.mark.matrix
 def test_a_job_that_is_killed_whole_resumes(tmp_path):
     folder = tmp_path / "a $tate\ndir"
     job = Training(tmp_path, ["-np", 2, "--state-dir", folder], 10**9, "tables")

@@ -51,6 +51,7 @@ def test_a_script_that_always_crashes(commits, flags, starts, limit):
     ]
 
 
+@pytest.mark.matrix
 def test_a_discovery_script_in_trouble_changes_nothing(tmp_path):
     script = discovery_in(tmp_path, "localhost\nlocalhost\n")
     flags = [*script, "--slots-per-host", 2, "--start-timeout", 3]
@@ -74,6 +75,7 @@ def test_a_discovery_script_in_trouble_changes_nothing(tmp_path):
     assert "starting again" not in output
 
 
+@pytest.mark.matrix
 def test_too_few_hosts_for_a_while_and_for_too_long(tmp_path):
     flags = [*discovery_in(tmp_path, "localhost:2"), "--elastic-timeout", 6, "--max-np", 3]
     with jobs.started(*counter(FOREVER, *flags), tmp_path) as launcher:

@@ -11,6 +11,7 @@ import jobs
 TRAINER = jobs.ROOT / "tests/python/elastic/random_trainer.py"
 
 
+@pytest.mark.matrix
 def test_generators_schedulers_scalers_and_unapplied_gradients_outlive_it(tmp_path):
     def weights(*fatal_batches):
         job = [jobs.ROUNDELRUN, "-np", 2, "--min-np", 2, sys.executable, TRAINER, tmp_path]
@@ -28,6 +29,7 @@ def test_generators_schedulers_scalers_and_unapplied_gradients_outlive_it(tmp_pa
         ("optimizer.add_param_group({'params': [model.bias]})", "add all groups before"),
     ],
 )
+@pytest.mark.matrix
 def test_what_a_reset_would_lose_is_refused(change, message):
     code = f"""
         import torch, roundel.torch as hvd
@@ -65,6 +67,7 @@ print("loss", train(state).history["loss"][0])
 
 
 @pytest.mark.parametrize("ranks", [1, jobs.in_matrix(3)])
+@pytest.mark.matrix
 def test_an_epochs_logs_count_each_sample_once_after_a_change_of_size(tmp_path, ranks):
     for size, last_batch in [(2, 2), (ranks, -1)]:
         job = jobs.python(size, RESIZED, "--state-dir", tmp_path / "state", "--job-name", "resized")
@@ -117,6 +120,7 @@ print("weight", float(weight))
 """
 
 
+@pytest.mark.matrix
 def test_tensorflow_loses_no_pass_of_a_step(tmp_path):
     python = jobs.ROOT / "build/tensorflow/bin/python"
     job = [jobs.ROUNDELRUN, "-np", 1, "--min-np", 1, python, "-c", ACCUMULATING, tmp_path / "died"]

@@ -85,6 +85,7 @@ def test_a_frozen_rank_is_named_and_the_job_ends(job, frozen):
     assert all(f"'loss' cannot complete: rank {frozen} is frozen" in e for e in errors.values())
 
 
+@pytest.mark.matrix
 def test_suspending_the_whole_job_blames_nobody():
     code = "init(); os.write(1, b'%d\\n' % os.getpid()); time.sleep(6); barrier()"
     with jobs.started(*jobs.bare(2, code), ROUNDEL_PEER_TIMEOUT_SECONDS="2") as job:

@@ -101,6 +101,7 @@ def test_past_2_to_the_31_elements_through_mpi():
 
 
 @pytest.mark.parametrize("shared_memory", ["1", jobs.in_matrix("0")])
+@pytest.mark.matrix
 def test_memory_stays_small_and_flat(shared_memory):
     code = """
         import json, re, torch, roundel.torch as hvd

@@ -86,7 +86,6 @@ def assert_same_weights(model, reference, tolerance=1e-5):
         assert_allclose(ours, theirs, atol=tolerance)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     "options",
     [

@@ -114,7 +114,6 @@ def test_horovods_own_sample(several_ranks):
     assert_same_everywhere([*model.weights, *optimizer.variables])
 
 
-@pytest.mark.sampled
 def test_rounding_is_mended(mode, reducer):
     loop = Loop(mode, reducer)
     loop.train(3)
@@ -126,7 +125,6 @@ def test_rounding_is_mended(mode, reducer):
     assert_like_one_process(lambda real: loop.model.all if real else Loop("eager", None).train(4))
 
 
-@pytest.mark.sampled
 def test_a_learning_rate_of_one_ranks_own_is_refused_before_it_is_used(mode, reducer):
     loop = Loop(mode, reducer)
     loop.train(5)
@@ -153,7 +151,6 @@ def test_other_hyperparameters(compiled, several_ranks, what):
         step(), step()
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("reducer", ["tape", "optimizer", "both"])
 def test_a_step_costs_no_message_between_the_checks(mode, reducer):
     def operations(steps):
@@ -199,7 +196,6 @@ def test_a_loop_in_a_function_counts_its_steps(several_ranks):
         train(tf.constant(20))
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("repeat", [tf.range, range])
 @pytest.mark.parametrize("is_apart", [False, True])
 def test_a_first_call_of_many_steps_is_checked(several_ranks, reducer, repeat, is_apart):
@@ -225,7 +221,6 @@ def test_a_rate_that_a_broadcast_has_left_out_is_named(mode, reducer):
         loop.train(3)
 
 
-@pytest.mark.sampled
 def test_right_programs_pass(mode, reducer):
     """One rank retraces, and takes a model that it has loaded; another evaluates other weights."""
     loop = Loop(mode, reducer)
@@ -306,7 +301,6 @@ def test_in_a_session(several_ranks, mirrors):
                 assert_array_equal(ours, theirs)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("fewest", [0, 2])
 def test_join_ends_with_the_trained_model_everywhere(compiled, reducer, fewest):
     """A rank that has joined adds zeros to the average."""
@@ -429,7 +423,6 @@ class Tuning:
 FROZEN = r"(?s)kernel:0': ranks \[1.*frozen layer: call mirror"
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["variable", "layer", "left out"])
 def test_a_frozen_layer_that_differs_is_refused(mode, reducer, kind):
     if mode == "jit" and tf.__version__.startswith("2.15"):

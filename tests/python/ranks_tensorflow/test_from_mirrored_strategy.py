@@ -53,7 +53,6 @@ def test_gradients_accumulated_in_the_users_own_variables(compiled, reducer):
     assert_like_one_process(run)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("average", [False, True])
 def test_backward_passes_per_step_communicates_once_a_window(compiled, average):
     model, reference = Model(), Model()

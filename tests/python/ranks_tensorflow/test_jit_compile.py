@@ -106,7 +106,6 @@ def two_calls(way, x, weights):
     return (jit(gradient) if "nested" in way else gradient)(x)
 
 
-@pytest.mark.sampled
 @needs_ffi
 @pytest.mark.parametrize("way", ["nested", "one function, nested", "apart", "one function"])
 def test_backwards_in_different_functions_do_not_pair(several_ranks, way):

@@ -29,7 +29,6 @@ CLIPS = {
 }
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
 @pytest.mark.parametrize("clip", CLIPS)
 @pytest.mark.parametrize("layout", ["eager", "one function", "two functions"])

@@ -31,7 +31,6 @@ CHANGES = {
 }
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize(
@@ -155,7 +154,6 @@ COMPARED = {
 }
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("case", COMPARED)
 @pytest.mark.parametrize("place", ["eager", "own function", "one function"])
 def test_a_total_stays_reduced_through_comparisons_and_integers(compiled, case, place):
@@ -285,7 +283,6 @@ TOTALS = {
 }
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("case", TOTALS)
 def test_a_total_through_numpy_is_an_error(compiled, several_ranks, case):
     loop = ThroughNumPy(compiled)

@@ -55,7 +55,6 @@ class Job:
         return np.concatenate([w.ravel() for model in self.models for w in model.get_weights()])
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_mirror_takes_deferred_restores(compiled, optimizer, tmp_path):
     whole, root = Job(0, OPTIMIZERS[optimizer]), hvd.size() - 1

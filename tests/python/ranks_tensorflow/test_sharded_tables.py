@@ -62,7 +62,6 @@ def dense(gradients):
     return [tf.convert_to_tensor(gradient) for gradient in gradients]
 
 
-@pytest.mark.sampled
 # The first six seeds have each kind, placement and combiner, and each reducer eager and traced.
 @pytest.mark.parametrize("seed", [0, 1, 7, 8, *map(in_matrix, [2, 3, 4, 5, 6, 9, 10, 11])])
 def test_any_tables_train_as_in_one_process(seed):
@@ -280,7 +279,6 @@ def test_clipping_is_refused_while_a_rank_has_joined(several_ranks, way):
     hvd.join()
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["stock", "dynamic"])
 @pytest.mark.parametrize("traced", ["nothing", "all", "each half"])
 def test_a_changed_gradient_is_refused_only_while_a_rank_has_joined(several_ranks, kind, traced):
