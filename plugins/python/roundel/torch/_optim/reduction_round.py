@@ -77,6 +77,12 @@ def _may_be_summed(policy: OptimizerPolicy, tracked: Collection[Tracked]) -> boo
     )
 
 
+def _note_sent(members: Iterable[Tracked]) -> None:
+    for parameter, gradient in members:
+        if (grad := parameter.grad) is not None:
+            gradient.sent_count = write_count(grad)
+
+
 class ReductionRound:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
@@ -118,7 +124,7 @@ class ReductionRound:
             if gradient.stream is not None:
                 take_over_from(gradient.stream, [parameter.grad])
             self._handles[gradient.start(parameter)] = member
-            gradient.sent_count = write_count(parameter.grad)
+            _note_sent([member])
         self.in_flight[gradient.name] = member
 
     def _start_bucket(self, bucket: Bucket) -> None:
@@ -131,8 +137,7 @@ class ReductionRound:
             for _, gradient in members:
                 self.in_flight.pop(gradient.name, None)
             raise
-        for parameter, gradient in members:
-            gradient.sent_count = write_count(parameter.grad)
+        _note_sent(members)
 
     def end_backward(self) -> None:
         self._ran_backward = True
