@@ -120,7 +120,8 @@ def _written_in(stream: object, members: Sequence[Tracked]) -> Iterator[Tensor |
 @torch.no_grad()
 def start_bucket(members: Sequence[Tracked]) -> list[int]:
     """Starts an allreduce for each dtype among the gradients, and returns the handles."""
-    grads, forms, ordered = [], [], {id(None)}  # Ids, since a stream's hash is computed in Python.
+    grads, forms = [], []
+    ordered: set[int] = set()  # Streams by their ids, since their hash is computed in Python.
     for parameter, gradient in members:
         if id(stream := gradient.stream) not in ordered:
             take_over_from(stream, _written_in(stream, members))
