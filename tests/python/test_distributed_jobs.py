@@ -63,8 +63,9 @@ def test_a_forked_child_exits_without_its_rank():
 def test_a_pytorch_that_reads_only_the_older_entry_point_finds_the_back_end():
     program = """
         import sys, torch, torch.distributed as dist
-        del dist.Backend._ensure_backend_registered
+        version, torch.__version__ = torch.__version__, type(torch.__version__)("2.13.0")
         torch._import_device_backends()
+        torch.__version__ = version
         dist.Backend._ensure_backend_registered = lambda name: None
         assert "roundel" not in sys.modules
         dist.init_process_group("roundel")

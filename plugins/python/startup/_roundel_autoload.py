@@ -1,7 +1,7 @@
-"""Names the back end to a PyTorch that does not read the entry point `torch.distributed.backends`.
+"""Names the back end to PyTorch.
 
-PyTorch 2.5 and later call this at the end of every `import torch`. So it lies outside the package,
-which is imported only once a program makes a group.
+It lies outside the package, because PyTorch 2.5 and later import it with every `import torch`. The
+package is imported only once a program makes a group.
 """
 
 from typing import TYPE_CHECKING
@@ -16,11 +16,19 @@ def _create_group(options: object, backend_options: object) -> "ProcessGroup":
     return create_group(options, backend_options)
 
 
-def register() -> None:
+def name_backend() -> None:
     import torch.distributed as dist
 
-    # The other entry point is better, since it also lets a group start without MASTER_ADDR.
-    if dist.is_available() and not hasattr(dist.Backend, "_ensure_backend_registered"):
+    if dist.is_available() and not hasattr(dist.Backend, "ROUNDEL"):
         dist.Backend.register_backend(
             "roundel", _create_group, extended_api=True, devices=["cpu", "cuda"]
         )
+
+
+def register() -> None:
+    import torch
+
+    # Later versions read the entry point `torch.distributed.backends`, which also lets a group
+    # start without MASTER_ADDR.
+    if torch.__version__ < "2.14":
+        name_backend()

@@ -200,6 +200,32 @@ def test_distributed_data_parallel(make_model):
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
+def test_compiled_ddp_broadcasts_its_buffers():
+    class Shifted(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("shift", torch.randn(6))
+
+        def forward(self, x):
+            return super().forward(x + self.shift)
+
+    def loop(run):
+        model = run.model
+        if run.distributed:
+            model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+            model = torch.compile(model, backend="aot_eager")
+        optimizer = sgd(run.model.parameters())
+        for step in range(STEPS):
+            run.model.shift += hvd.rank() if run.distributed else 0
+            optimizer.zero_grad()
+            run.loss(step, model).backward()
+            optimizer.step()
+
+    compare(loop, Shifted)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("replicated", [False, True])
 def test_fsdp2(replicated):
     fsdp = pytest.importorskip("torch.distributed.fsdp")

@@ -61,7 +61,10 @@ class _Receive:
         data, mark = (x if isinstance(x, Tensor) else from_dlpack(x) for x in outputs)
         target, room, sent = self._target, _bytes_of(self._plain), _DTYPES[len(mark)]
         if sent != target.dtype and torch.uint8 not in (sent, target.dtype):
-            raise ValueError(f"{self._name}: it holds {sent}, but the buffer is of {target.dtype}")
+            raise ValueError(
+                f"{self._name}: it holds {sent}, but the buffer is of {target.dtype}. Receive "
+                f"into a buffer of {sent}, or into buffer.view({sent}) to reinterpret the bytes"
+            )
         if len(data) > len(room):
             raise ValueError(f"{self._name}: it has {len(data)} bytes, and the buffer {len(room)}")
         if not self._direct:

@@ -11,6 +11,7 @@ from urllib.parse import parse_qs, urlparse
 
 import torch
 import torch.distributed as dist
+from _roundel_autoload import name_backend
 
 from roundel import _native
 from roundel.common._lifecycle import (
@@ -31,10 +32,7 @@ from roundel.torch._compat import rendezvous_handlers
 def register() -> None:
     if not dist.is_available():
         return
-    if not hasattr(dist.Backend, "ROUNDEL"):  # _roundel_autoload may have named it.
-        dist.Backend.register_backend(
-            "roundel", create_group, extended_api=True, devices=["cpu", "cuda"]
-        )
+    name_backend()
     from_environment = rendezvous_handlers()["env"]
 
     def rendezvous(url: str, **options: Any) -> object:
