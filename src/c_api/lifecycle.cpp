@@ -24,7 +24,7 @@ namespace {
 struct Current {
   /// Held throughout init() and shutdown(), which wait for other ranks.
   std::mutex transition;
-  std::mutex access;
+  detail::SpinLock access;
   std::shared_ptr<detail::Runtime> runtime;
   std::optional<sparse::Context> tables;
   std::atomic<bool> serves_others_at_exit{false};

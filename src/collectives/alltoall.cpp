@@ -53,7 +53,7 @@ void Alltoall::collect(std::size_t round, bool from_own_host) const {
           source == self
               ? outgoing_[self].input(span)
               : peer_staging_.find(group_->layout().local_rank(source), self, round, span);
-      payload.codec().decode(from, payload.output(span), span.elements);
+      payload.copy_out(span, from);
     });
   }
 }

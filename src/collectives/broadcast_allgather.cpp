@@ -7,7 +7,7 @@ namespace roundel::detail {
 namespace {
 
 /// On one host, a buffer this small stays in the cache between being written and being read.
-constexpr std::size_t kLocalBufferBytes = 256 * kKiB;
+constexpr std::size_t kLocalBufferBytes = 512 * kKiB;
 
 }  // namespace
 
@@ -75,7 +75,7 @@ void BroadcastAllgather::write(const Round& round) const {
     fused.for_each(region.bytes, [&](const FusedView::Span& span) {
       const FusedView::Tensor& tensor = fused.tensors()[span.tensor];
       if (tensor.output == nullptr || tensor.output == tensor.input) return;
-      fused.codec().decode(fused.input(span), fused.output(span), span.elements);
+      fused.copy_out(span, fused.input(span));
     });
   }
 }

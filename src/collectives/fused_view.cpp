@@ -1,10 +1,15 @@
 #include "collectives/fused_view.hpp"
 
-#include "kernels/processor.hpp"
+#include "kernels/copy.hpp"
 #include "kernels/reducer.hpp"
-#include "kernels/stream_copy.hpp"
 
 namespace roundel::detail {
+namespace {
+
+/// Outputs this large would leave the cache before they are read.
+constexpr std::size_t kLeastUncached = 16 * kMiB;
+
+}  // namespace
 
 void FusedView::read(Range range, std::byte* to) const {
   for_each(range, [&](const Span& span) {
@@ -12,21 +17,24 @@ void FusedView::read(Range range, std::byte* to) const {
   });
 }
 
-// Between AMD's chiplets, writing to a cache line that another core has read is slower than writing
-// to memory.
 void FusedView::publish(Range range, std::byte* to) const {
-  if (compressed() || !runs_on_amd()) return read(range, to);
+  if (compressed()) return read(range, to);
   for_each(range, [&](const Span& span) {
-    stream_copy(to + (span.position - range.begin) * element_size(), input(span),
-                span.elements * element_size());
+    copy_for_other_cores(to + (span.position - range.begin) * element_size(), input(span),
+                         span.elements * element_size());
   });
+}
+
+void FusedView::copy_out(const Span& span, const std::byte* from) const {
+  if (compressed() || all().size() * element_size() < kLeastUncached)
+    return codec_.decode(from, output(span), span.elements);
+  stream_copy(output(span), from, span.elements * element_size());
 }
 
 void FusedView::write(Range range, const std::byte* from) const {
   for_each(range, [&](const Span& span) {
     if (tensors_[span.tensor].output == nullptr) return;
-    codec_.decode(from + (span.position - range.begin) * element_size(), output(span),
-                  span.elements);
+    copy_out(span, from + (span.position - range.begin) * element_size());
   });
 }
 

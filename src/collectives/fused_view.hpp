@@ -68,6 +68,8 @@ class FusedView {
   void read(Range range, std::byte* to) const;
   /// Like read(), for a destination that other cores will only read.
   void publish(Range range, std::byte* to) const;
+  /// Copies from `from` to the span's output.
+  void copy_out(const Span& span, const std::byte* from) const;
   /// Copies from `from` to a range of the outputs. A null output is skipped.
   void write(Range range, const std::byte* from) const;
   /// write() from `room` and then read() to it, in one pass. The ranges must not overlap, and no

@@ -9,7 +9,7 @@ namespace roundel::detail {
 namespace {
 
 /// On one host, a region this small stays in the cache between being written and being read.
-constexpr std::size_t kLocalRegionBytes = 128 * kKiB;
+constexpr std::size_t kLocalRegionBytes = 256 * kKiB;
 
 }  // namespace
 

@@ -10,7 +10,7 @@ add_library(roundel_monitor STATIC monitor/heartbeat.cpp monitor/monitor.cpp mon
 target_link_libraries(roundel_monitor PUBLIC roundel_operations)
 
 # Separate from libroundel, so that tests can run it on any transport.
-add_library(roundel_engine STATIC copy_collectives.cpp device_backend.cpp driver.cpp engine.cpp
-            executor.cpp progress.cpp reduce_collectives.cpp request.cpp runtime.cpp
-            tensor_checks.cpp)
-target_link_libraries(roundel_engine PUBLIC roundel_monitor)
+add_library(roundel_engine STATIC copy_collectives.cpp device_backend.cpp driver.cpp
+            eager_collectives.cpp engine.cpp executor.cpp outputs.cpp progress.cpp
+            reduce_collectives.cpp request.cpp runtime.cpp tensor_checks.cpp)
+target_link_libraries(roundel_engine PUBLIC roundel_monitor PRIVATE xxhash)

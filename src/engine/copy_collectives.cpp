@@ -3,19 +3,10 @@
 #include <numeric>
 
 #include "engine/device/allocator.hpp"
-#include "engine/tensor_checks.hpp"
-#include "protocol/describe.hpp"
-#include "protocol/keys.hpp"
-#include "util/fail.hpp"
-#include "util/names.hpp"
+#include "engine/outputs.hpp"
 
 namespace roundel::detail {
 namespace {
-
-void fail_on_this_rank(Operation& operation, const Error& error) {
-  const std::string name = describe_operation(operation.action().collective, operation.key);
-  operation.error.emplace(error.code(), fmt::format("{}: {}", name, error.what()));
-}
 
 /// How many rows this rank receives for tensor `index` of the batch's entry.
 std::int64_t received_rows(const BatchContext& context, std::size_t entry, std::size_t index) {
@@ -28,35 +19,6 @@ std::int64_t received_rows(const BatchContext& context, std::size_t entry, std::
        at < rows.size(); at += stride)
     total += rows[at];
   return total;
-}
-
-/// Returns the address for the received rows, or null if this rank's output cannot hold them. Such
-/// a rank still sends its input, so only its own operation fails. The input may lie in the output,
-/// at `own_offset` bytes.
-std::byte* prepare_output(Operation& operation, std::size_t index, std::int64_t rows,
-                          std::size_t own_offset) {
-  if (operation.error) return nullptr;
-  Tensor& output = operation.outputs[index];
-  try {
-    std::vector<std::int64_t> shape = output.shape;
-    shape.front() = rows;
-    if (operation.allocates_outputs) {
-      output = operation.allocate(output.dtype, std::move(shape));
-    } else {
-      if (output.shape.front() > rows && name_of(operation.key).starts_with(kMessagePrefix))
-        output.shape = shape;
-      require_type(output, output.dtype, shape);
-      const Operation::Input& input = operation.inputs[index];
-      const Tensor bytes{const_cast<std::byte*>(input.data),
-                         DType::UInt8,
-                         {static_cast<std::int64_t>(input.bytes)}};
-      require_apart_or_at(output, bytes, own_offset);
-    }
-    return static_cast<std::byte*>(output.data);
-  } catch (const Error& error) {
-    fail_on_this_rank(operation, error);
-    return nullptr;
-  }
 }
 
 std::byte* past(std::byte* output, std::size_t bytes) {
@@ -164,8 +126,8 @@ void CopyCollectives::add_to_alltoall(const BatchContext& context, std::size_t e
   const ActiveGroup& group = context.group;
   const std::size_t members = context.members.size();
   const std::size_t row_bytes = operation.signature.tensors.front().bytes();
-  const std::vector<std::int64_t> sent =
-      std::exchange(operation.rows, std::vector<std::int64_t>(members));
+  const auto sent = operation.rows;
+  operation.rows.assign(members, 0);
   std::vector<std::int64_t> starts(members);
   std::exclusive_scan(sent.begin(), sent.end(), starts.begin(), std::int64_t{0});
   const std::size_t own = context.position_of(group.rank());

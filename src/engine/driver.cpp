@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "util/fail.hpp"
+#include "util/heap.hpp"
 #include "util/thread.hpp"
 
 namespace roundel::detail {
@@ -12,8 +13,11 @@ using namespace std::chrono_literals;
 using Clock = Driver::Clock;
 
 // A waiting caller spins, then yields, since ranks often outnumber cores, and then sleeps.
+constexpr int kUntimedTries = 8;
 constexpr auto kSpinTime = 3us;
 constexpr auto kYieldTime = 2ms;
+/// A yield that takes longer has let another thread run.
+constexpr auto kLongestEmptyYield = 2us;
 /// How long the background thread leaves a submission for its caller to run. A network or a GPU
 /// works in parallel with the caller, so it should start soon. Within a host the same cores do the
 /// work either way, and each wake-up interrupts them.
@@ -55,11 +59,31 @@ void Driver::drive(Operation& operation, std::chrono::nanoseconds timeout) {
     if (try_advance()) wake_sleepers();
     return;
   }
+  if (ends_at_once(operation)) return;
   const auto ended = [&] { return operation.ended.load(std::memory_order_acquire); };
   const Clock::time_point start = Clock::now();
   operation.wait_timer.begin_wait(start.time_since_epoch());
   drive_until(ended, start, timeout);
   if (!ended()) operation.wait_timer.time_out(start.time_since_epoch(), steady_time());
+}
+
+/// Gives an eager operation the moment that it needs, without reading the clock.
+bool Driver::ends_at_once(const Operation& operation) {
+  if (!try_advance()) return false;
+  caller_advanced_.store(true, std::memory_order_relaxed);
+  for (int tries = 0; tries < kUntimedTries && !shares_core(); ++tries) {
+    if (operation.ended.load(std::memory_order_acquire) || try_advance()) break;
+  }
+  wake_sleepers();
+  return operation.ended.load(std::memory_order_acquire);
+}
+
+Clock::duration Driver::quiet_time(Clock::time_point now) {
+  if (advanced_.load(std::memory_order_relaxed)) {
+    advanced_.store(false, std::memory_order_relaxed);
+    last_advance_.store(now, std::memory_order_relaxed);
+  }
+  return now - last_advance_.load(std::memory_order_relaxed);
 }
 
 void Driver::open_timeline(const std::string& path) {
@@ -105,9 +129,9 @@ void Driver::stop() {
   if (background_.joinable()) background_.join();
 }
 
-bool Driver::advance(std::unique_lock<std::mutex> lock) {
+bool Driver::advance(std::unique_lock<SpinLock> lock) {
   if (!lock || !progress_.advance()) return false;
-  last_advance_.store(Clock::now(), std::memory_order_relaxed);
+  advanced_.store(true, std::memory_order_relaxed);
   // A sleeping caller may be waiting for this progress. It checks under the lock after arming the
   // notifier.
   if (waiters_ > 0) wake_sleepers();
@@ -125,11 +149,12 @@ void Driver::drive_until(Done done, Clock::time_point start, std::chrono::nanose
     if (now - start >= timeout) break;
     if (advanced) continue;
 
-    const Clock::duration quiet = now - last_advance_.load(std::memory_order_relaxed);
-    if (quiet < kSpinTime) {
+    const Clock::duration quiet = quiet_time(now);
+    if (quiet < kSpinTime && !shares_core()) {
       relax();
     } else if (quiet < kYieldTime) {
       std::this_thread::yield();
+      shares_core_.store(Clock::now() - now > kLongestEmptyYield, std::memory_order_relaxed);
     } else {
       sleep_until_notified(
           done, std::min(sleep_time(progress_.must_poll(), quiet), timeout - (now - start)), true);
@@ -171,7 +196,7 @@ void Driver::run_in_background() {
       std::this_thread::sleep_for(grace);
       continue;
     }
-    const Clock::duration quiet = Clock::now() - last_advance_.load(std::memory_order_relaxed);
+    const Clock::duration quiet = quiet_time(Clock::now());
     const Clock::duration timeout = std::min(sleep_time(progress_.must_poll(), quiet), until_tick);
     sleep_until_notified([&] { return stopping_.load(); },
                          dormant ? timeout : std::min<Clock::duration>(timeout, grace), dormant);
@@ -180,8 +205,9 @@ void Driver::run_in_background() {
 
 /// Runs the periodic work that is due, and returns the time until the next tick.
 Clock::duration Driver::run_timers(Clock::time_point now) {
-  if (now - last_trim_ > kTrimPeriod && host_.arena()) {
-    host_.arena()->trim();
+  if (now - last_trim_ > kTrimPeriod) {
+    if (host_.arena()) host_.arena()->trim();
+    trim_heap();
     last_trim_ = now;
   }
   const Clock::duration period = progress_.monitor().period();
@@ -197,11 +223,10 @@ Clock::duration Driver::run_timers(Clock::time_point now) {
 void Driver::drive_in_background() {
   while (waiters_ == 0 && !stopping_) {
     if (try_advance()) {
-      run_timers(last_advance_.load(std::memory_order_relaxed));
+      run_timers(Clock::now());
       continue;
     }
-    const auto quiet = Clock::now() - last_advance_.load(std::memory_order_relaxed);
-    if (registry_.empty() || quiet > kBackgroundSpinTime) return;
+    if (registry_.empty() || quiet_time(Clock::now()) > kBackgroundSpinTime) return;
     relax();
   }
 }

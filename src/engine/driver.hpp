@@ -42,7 +42,10 @@ class Driver {
  private:
   template <class Done>
   void drive_until(Done done, Clock::time_point start, std::chrono::nanoseconds timeout);
-  bool advance(std::unique_lock<std::mutex> lock);
+  bool ends_at_once(const Operation& operation);
+  [[nodiscard]] bool shares_core() const { return shares_core_.load(std::memory_order_relaxed); }
+  Clock::duration quiet_time(Clock::time_point now);
+  bool advance(std::unique_lock<SpinLock> lock);
   bool try_advance() { return advance(std::unique_lock(mutex_, std::try_to_lock)); }
   template <class Done>
   void sleep_until_notified(Done done, Clock::duration timeout, bool wake_on_submission);
@@ -60,8 +63,12 @@ class Driver {
   Notifier& notifier_;
 
   /// Held while Progress runs.
-  std::mutex mutex_;
+  SpinLock mutex_;
+  /// Whether Progress has advanced since `last_advance_`. Reading the clock each time is too slow.
+  std::atomic<bool> advanced_{false};
   std::atomic<Clock::time_point> last_advance_{};
+  /// Whether the last yield let another thread run. Spinning would then delay the awaited rank.
+  std::atomic<bool> shares_core_{false};
   /// How many callers are inside drive().
   std::atomic<int> waiters_{0};
   /// How many threads will not check for submissions unless they are woken.

@@ -44,7 +44,7 @@ std::span<const std::int64_t> Work::received_splits() const {
   runtime_->wait(*operation_, std::chrono::nanoseconds::max());
   if (operation_->error) throw Error(*operation_->error);
   if (operation_->action().collective != detail::Collective::Alltoall) return {};
-  return operation_->rows;
+  return {operation_->rows.data(), operation_->rows.size()};
 }
 
 bool Work::settled() const noexcept {

@@ -47,6 +47,8 @@ Progress::Progress(Bootstrap& bootstrap, Network& network, const Host& host, Reg
       tree_(host.layout()),
       negotiator_(tree_, host.rank(), config.fusion_threshold),
       channel_(network, host, tree_.parent(host.rank()), tree_.children(host.rank())),
+      eager_slots_(host, channel_),
+      eager_(host, eager_slots_),
       device_(network, lazy_context, config, log),
       executor_(network, host, device_),
       monitor_({bootstrap, host, tree_, channel_, negotiator_, registry}, config, log) {}
@@ -55,11 +57,14 @@ bool Progress::advance() noexcept {
   if (finished_.load(std::memory_order_relaxed)) return false;
   try {
     const bool negotiated = negotiate();
+    // It comes before the log: a rank may have completed this operation, and then shut down.
+    const bool eager = advance_eager();
     if (device_.busy()) device_.retire();
     const bool carried_out = carry_out_log();
     const bool ticked = tick_due() && !finished_ && tick();
     if (negotiator_.finished() && channel_.flushed()) finished_ = true;
-    return negotiated || carried_out || ticked || finished_.load(std::memory_order_relaxed);
+    return negotiated || eager || carried_out || ticked ||
+           finished_.load(std::memory_order_relaxed);
   } catch (const Error& error) {
     fail_engine(error.code(), error.what());
   } catch (const std::bad_alloc&) {
@@ -72,7 +77,8 @@ bool Progress::advance() noexcept {
 
 void Progress::leave(std::string_view reason) {
   // Operations that were submitted before the shutdown may still complete.
-  send_ready_requests();
+  take_submissions();
+  if (offered_ != nullptr) end_offer(eager_slots_.outcome() == EagerSlots::Outcome::Matched);
   negotiator_.close({.cause = fmt::format("Roundel has been shut down by rank {}, which {}",
                                           host_.rank(), reason),
                      .origin_rank = host_.rank()});
@@ -95,17 +101,15 @@ void Progress::abort(ErrorCode code, const std::string& cause, int origin_rank) 
 }
 
 bool Progress::negotiate() {
-  if (registry_.has_fresh()) {
-    send_ready_requests();
-    unsent_ = true;
-  }
+  const bool submitted = registry_.has_fresh();
+  if (submitted) take_submissions();
   unsent_ |= channel_.poll(
       [&](int peer, std::string_view message) {
         monitor_.heartbeat().hear(peer);
-        negotiator_.receive(peer, message);
+        if (!eager_slots_.receive(peer, message)) negotiator_.receive(peer, message);
       },
       [&](int peer, Time time) { monitor_.heartbeat().hear(peer, time); });
-  if (!std::exchange(unsent_, false)) return false;
+  if (!std::exchange(unsent_, false)) return submitted;
   send_messages();
   return true;
 }
@@ -125,27 +129,69 @@ bool Progress::tick() {
   return !task_ && !negotiator_.log().empty();
 }
 
-void Progress::send_ready_requests() {
+// Only an operation that is alone is offered. Several gain more from being fused.
+void Progress::take_submissions() {
   registry_.take_fresh(fresh_);
-  const Arena* arena = host_.arena().get();
-  const Time offset = host_.clock_offset();
-  for (const Operation* operation : fresh_) {
-    const Collective collective = operation->action().collective;
-    if (collective == Collective::Join) {
-      negotiator_.join(operation->submitted + offset);
-      continue;
-    }
-    if (collective == Collective::Exit) {
-      negotiator_.exit(operation->submitted + offset);
-      continue;
-    }
-    ReadyRequest ready_request{operation->key,
-                               operation->signature,
-                               lies_in(arena, *operation),
-                               {operation->submitted + offset, host_.rank()}};
-    if (!operation->rows.empty()) ready_request.extents.push_back({host_.rank(), operation->rows});
-    negotiator_.mark_ready(std::move(ready_request));
+  if (fresh_.size() == 1 && registry_.size() == 1 && !negotiator_.leaving() &&
+      eager_.offer(*fresh_.front())) {
+    offered_ = fresh_.front();
+    return;
   }
+  for (Operation* operation : fresh_) {
+    // No other rank would end the round for an operation of this rank alone.
+    const bool needs_others = !operation->members || operation->members->ranks.size() > 1;
+    if (offered_ != nullptr && needs_others) {
+      held_.push_back(operation);
+    } else {
+      announce(*operation);
+    }
+  }
+}
+
+void Progress::announce(const Operation& operation) {
+  unsent_ = true;
+  const Time time = operation.submitted + host_.clock_offset();
+  if (operation.action().collective == Collective::Join) return negotiator_.join(time);
+  if (operation.action().collective == Collective::Exit) return negotiator_.exit(time);
+  ReadyRequest request{operation.key,
+                       operation.signature,
+                       lies_in(host_.arena().get(), operation),
+                       {time, host_.rank()}};
+  if (!operation.rows.empty())
+    request.extents.push_back({host_.rank(), {operation.rows.begin(), operation.rows.end()}});
+  negotiator_.mark_ready(std::move(request));
+}
+
+bool Progress::advance_eager() {
+  if (offered_ == nullptr) return decline_offers();
+  const EagerSlots::Outcome outcome = eager_slots_.outcome();
+  if (outcome == EagerSlots::Outcome::Pending) return false;
+  end_offer(outcome == EagerSlots::Outcome::Matched);
+  if (std::exchange(unsent_, false)) send_messages();
+  return true;
+}
+
+// A rank whose operations are being negotiated cannot join an offer. It looks twice, since the
+// decision that ends them may have been sent just before the offer.
+bool Progress::decline_offers() {
+  const bool is_negotiating = !registry_.empty() && !registry_.has_fresh() &&
+                              negotiator_.log().empty() && !negotiator_.leaving();
+  const bool is_asked = is_negotiating && eager_slots_.is_open() && eager_slots_.has_begun();
+  if (std::exchange(may_decline_, is_asked) && is_asked) eager_slots_.decline();
+  return is_asked;
+}
+
+void Progress::end_offer(bool has_matched) {
+  Operation* const operation = std::exchange(offered_, nullptr);
+  if (has_matched) {
+    monitor_.recorder().end_eager(*operation, eager_.complete(*operation));
+    registry_.end({&operation, 1});
+    monitor_.flush_recorder_if_full();
+  } else {
+    announce(*operation);
+  }
+  for (const Operation* later : held_) announce(*later);
+  held_.clear();
 }
 
 // Rank 0 handles its RootMessages after the flush, when the log holds every decision that follows
@@ -170,7 +216,7 @@ bool Progress::carry_out_log() {
   if (const auto* rejection = std::get_if<Rejection>(&log.front())) {
     reject(*rejection);
   } else if (const auto* query = std::get_if<StallQuery>(&log.front())) {
-    send_ready_requests();
+    take_submissions();
     monitor_.take(*query);
   } else {
     monitor_.take(std::get<Tracing>(log.front()));
@@ -250,6 +296,8 @@ void Progress::fail_operations(const Shutdown& shutdown) {
     task_.reset();
     report_status(EventType::Lost, origin_rank, shutdown.cause);
   }
+  offered_ = nullptr;
+  held_.clear();
   registry_.close(shutdown.code, shutdown.cause, origin_rank);
   // After a failure, the children's ShutdownAcks may never arrive.
   if (shutdown.abrupt) finished_ = true;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/eager_collectives.hpp"
 #include "engine/executor.hpp"
 #include "engine/monitor/monitor.hpp"
 #include "engine/operations/registry.hpp"
@@ -54,7 +55,11 @@ class Progress {
  private:
   bool negotiate();
   bool tick();
-  void send_ready_requests();
+  void take_submissions();
+  void announce(const Operation& operation);
+  bool advance_eager();
+  bool decline_offers();
+  void end_offer(bool has_matched);
   void send_messages();
   bool carry_out_log();
   bool carry_out(const Batch& batch);
@@ -72,11 +77,19 @@ class Progress {
   Tree tree_;
   Negotiator negotiator_;
   Channel channel_;
+  EagerSlots eager_slots_;
+  EagerCollectives eager_;
   DeviceBackend device_;
   Executor executor_;
   Monitor monitor_;
 
   std::vector<Operation*> fresh_;
+  /// The operation that this rank has offered, and has not announced.
+  Operation* offered_ = nullptr;
+  /// Later ones. They wait for the offer's outcome, so that all are announced in their order.
+  std::vector<Operation*> held_;
+  /// Whether the previous advance() found an offer that this rank cannot join.
+  bool may_decline_ = false;
   /// The batch at the front of the log, once it has started.
   std::vector<Operation*> running_;
   std::optional<Task> task_;

@@ -71,25 +71,31 @@ void take_tensors(Operation& operation, const Request& request, auto&& take) {
   }
 }
 
+/// The input that take_tensors() has added last.
+Bytes last_input(const Operation& operation) {
+  return {operation.inputs.back().data, operation.inputs.back().bytes};
+}
+
 void take_like_input(Operation& operation, Tensor& input, Tensor* output) {
-  if (output != nullptr) {
-    require_type(*output, input.dtype, input.shape);
-    require_apart_or_at(input, *output, 0);
-  }
+  if (output != nullptr)
+    require_apart_or_at(last_input(operation), require_type(*output, input.dtype, input.shape), 0);
   operation.outputs.push_back(std::move(output == nullptr ? input : *output));
 }
 
-/// For an output whose number of rows the other ranks decide.
-void take_rows(Operation& operation, Tensor& input, Tensor* output) {
+/// For an output whose number of rows the other ranks decide. Returns the caller's memory, if any.
+Bytes take_rows(Operation& operation, Tensor& input, Tensor* output) {
   auto& row = operation.signature.tensors.back().shape;
   if (!row.empty()) row.erase(row.begin());
-  std::vector<std::int64_t> shape{output == nullptr || output->shape.empty() ? 0
-                                                                             : output->shape[0]};
-  shape.insert(shape.end(), row.begin(), row.end());
+  // The signature has the input's shape now, so its vector can describe the output.
+  std::vector<std::int64_t> shape = std::move(input.shape);
+  if (shape.empty()) shape.resize(1);
+  shape[0] = output == nullptr || output->shape.empty() ? 0 : output->shape[0];
   operation.allocates_outputs = output == nullptr;
-  if (output != nullptr) require_type(*output, input.dtype, shape);
-  operation.outputs.push_back(output == nullptr ? Tensor{nullptr, input.dtype, shape, input.device}
-                                                : std::move(*output));
+  const Bytes memory = output == nullptr ? Bytes() : require_type(*output, input.dtype, shape);
+  operation.outputs.push_back(output == nullptr
+                                  ? Tensor{nullptr, input.dtype, std::move(shape), input.device}
+                                  : std::move(*output));
+  return memory;
 }
 
 void take_arithmetic(Operation& operation, const AllreduceOptions& options) {
@@ -132,12 +138,12 @@ std::size_t position_of(const Operation& operation, int rank) {
   return std::find(ranks.begin(), ranks.end(), rank) - ranks.begin();
 }
 
-std::vector<std::int64_t> checked_splits(std::vector<std::int64_t> splits, std::int64_t rows,
-                                         std::size_t members) {
+void take_splits(Operation& operation, const std::vector<std::int64_t>& splits, std::int64_t rows,
+                 std::size_t members) {
   const auto count = static_cast<std::int64_t>(members);
   if (splits.empty()) {
     if (rows % count != 0) refuse("{} rows do not divide among {} ranks: give splits", rows, count);
-    splits.assign(members, rows / count);
+    return operation.rows.assign(members, rows / count);
   }
   if (splits.size() != members) refuse("there are {} splits for {} ranks", splits.size(), members);
   std::int64_t left = rows;
@@ -147,7 +153,7 @@ std::vector<std::int64_t> checked_splits(std::vector<std::int64_t> splits, std::
   }
   if (left != 0)
     refuse("splits [{}] do not add up to the tensor's {} rows", fmt::join(splits, ", "), rows);
-  return splits;
+  operation.rows.assign(splits.begin(), splits.end());
 }
 
 }  // namespace
@@ -184,9 +190,10 @@ OperationPtr make_reducescatter(const Request& request, ReducescatterOptions&& o
         operation.outputs.push_back(operation.allocate(input.dtype, std::move(shape)));
         return;
       }
-      require_type(*output, input.dtype, shape);
-      const std::size_t row_bytes = byte_size(input) / std::max<std::int64_t>(input.shape[0], 1);
-      require_apart_or_at(input, *output, share.begin * row_bytes);
+      const Bytes whole = last_input(operation);
+      const std::size_t row_bytes = whole.size() / std::max<std::int64_t>(input.shape[0], 1);
+      require_apart_or_at(whole, require_type(*output, input.dtype, shape),
+                          share.begin * row_bytes);
       operation.outputs.push_back(std::move(*output));
     });
   });
@@ -221,10 +228,9 @@ OperationPtr make_alltoall(const Request& request, AlltoallOptions&& options) {
   return make(Collective::Alltoall, request, options, [&](Operation& operation) {
     take_tensors(operation, request, [&](Tensor& input, Tensor* output) {
       if (input.shape.empty()) refuse("a scalar has no rows to share out");
-      operation.rows = checked_splits(std::move(options.splits), input.shape[0],
-                                      member_count(operation, request));
-      take_rows(operation, input, output);
-      if (overlap(input, operation.outputs.back())) refuse("the output overlaps the input");
+      take_splits(operation, options.splits, input.shape[0], member_count(operation, request));
+      if (overlap(last_input(operation), take_rows(operation, input, output)))
+        refuse("the output overlaps the input");
     });
   });
 }

@@ -58,20 +58,20 @@ std::size_t checked_size(const Tensor& tensor) {
   return bytes;
 }
 
-void require_type(const Tensor& output, DType dtype, const std::vector<std::int64_t>& shape) {
-  checked_size(output);
-  if (output.dtype == dtype && output.shape == shape) return;
+Bytes require_type(const Tensor& output, DType dtype, std::span<const std::int64_t> shape) {
+  const Bytes bytes(static_cast<const std::byte*>(output.data), checked_size(output));
+  if (output.dtype == dtype && std::ranges::equal(output.shape, shape)) return bytes;
   refuse("the result is {} [{}], but the output is {} [{}]", to_string(dtype),
          fmt::join(shape, ", "), to_string(output.dtype), fmt::join(output.shape, ", "));
 }
 
-bool overlap(const Tensor& first, const Tensor& second) {
-  return overlap(AddressRange(first.data, byte_size(first)),
-                 AddressRange(second.data, byte_size(second)));
+bool overlap(Bytes first, Bytes second) {
+  return overlap(AddressRange(first.data(), first.size()),
+                 AddressRange(second.data(), second.size()));
 }
 
-void require_apart_or_at(const Tensor& input, const Tensor& output, std::size_t offset) {
-  if (overlap(input, output) && output.data != static_cast<std::byte*>(input.data) + offset) {
+void require_apart_or_at(Bytes whole, Bytes part, std::size_t offset) {
+  if (overlap(whole, part) && part.data() != whole.data() + offset) {
     refuse("the output overlaps the input without being in the same place");
   }
 }

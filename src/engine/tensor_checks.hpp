@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include "engine/operations/operation.hpp"
 
@@ -16,12 +15,15 @@ Device common_device(std::span<const Tensor> inputs, std::span<const Tensor> out
 /// Checks that an operation can take the tensor, and returns its size in bytes.
 std::size_t checked_size(const Tensor& tensor);
 
-void require_type(const Tensor& output, DType dtype, const std::vector<std::int64_t>& shape);
+using Bytes = std::span<const std::byte>;
 
-bool overlap(const Tensor& first, const Tensor& second);
+/// Returns the output's memory.
+Bytes require_type(const Tensor& output, DType dtype, std::span<const std::int64_t> shape);
 
-/// The output may lie within the input only at that offset, where each element replaces itself.
-void require_apart_or_at(const Tensor& input, const Tensor& output, std::size_t offset);
+bool overlap(Bytes first, Bytes second);
+
+/// The part may lie within the whole only at that offset, where each element replaces itself.
+void require_apart_or_at(Bytes whole, Bytes part, std::size_t offset);
 
 /// In a group, no output may overlap another tensor's input or output.
 void require_apart(const Operation& group);

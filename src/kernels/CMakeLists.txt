@@ -1,5 +1,5 @@
 add_library(roundel_kernels STATIC codec.cpp doubles.cpp gram.cpp kernel_wide.cpp reducer.cpp
-            rounding.cpp stream_copy.cpp)
+            rounding.cpp copy.cpp)
 target_link_libraries(roundel_kernels PUBLIC roundel_util)
 
 # Adds a build of `source` for each instruction set to `target`. Further arguments are options.

@@ -1,5 +1,6 @@
 #include "protocol/keys.hpp"
 
+#include <array>
 #include <charconv>
 #include <numeric>
 
@@ -37,7 +38,8 @@ std::vector<int> members_of(std::string_view scope, int job_size) {
 }
 
 std::string serial_name(std::uint64_t serial) {
-  return std::string{kKeyMark, '#'}.append(fmt::format_int(serial).c_str());
+  std::array<char, 22> name{kKeyMark, '#'};
+  return {name.data(), std::to_chars(&name[2], name.data() + name.size(), serial).ptr};
 }
 
 std::string_view serial_of(std::string_view name) {

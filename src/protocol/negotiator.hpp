@@ -54,6 +54,8 @@ class Negotiator {
   [[nodiscard]] std::uint64_t decided_count() const { return decided_count_; }
   /// Set as soon as the last decision is known, which may be before it is taken from the log.
   [[nodiscard]] const std::optional<Shutdown>& shutdown() const { return shutdown_; }
+  /// Whether this rank has asked for the job's end, or has learnt of it.
+  [[nodiscard]] bool leaving() const { return leaving_; }
   // Whether the last message to or from a neighbour is still to come.
   [[nodiscard]] bool sends_to(int peer) const;
   [[nodiscard]] bool receives_from(int peer) const;

@@ -1,7 +1,9 @@
 #include "protocol/wire.hpp"
 
+#include <array>
 #include <bit>
 #include <type_traits>
+#include <utility>
 
 #include "util/fail.hpp"
 
@@ -60,18 +62,26 @@ class Writer {
   explicit Writer(std::string& message) : message_(message) {}
 
   void operator()(const auto&... values) { (put(values), ...); }
+  void write(const auto&... values) {
+    (*this)(values...);
+    flush();
+  }
 
  private:
   template <class T>
   void put(const T& value) {
     if constexpr (Number<T>) {
       auto rest = static_cast<std::uint64_t>(value);
-      for (; rest >= 0x80; rest >>= 7) message_.push_back(static_cast<char>(rest | 0x80));
-      message_.push_back(static_cast<char>(rest));
+      if (used_ + kLongestNumber > numbers_.size()) flush();
+      char* next = &numbers_[used_];
+      for (; rest >= 0x80; rest >>= 7) *next++ = static_cast<char>(rest | 0x80);
+      *next++ = static_cast<char>(rest);
+      used_ = next - numbers_.data();
     } else if constexpr (std::is_same_v<T, double>) {
       put(std::bit_cast<std::uint64_t>(value) ^ kBitsOfOne);
     } else if constexpr (std::is_same_v<T, std::string>) {
       put(value.size());
+      flush();
       message_.append(value);
     } else if constexpr (std::is_same_v<T, Time>) {
       put(value.count());
@@ -86,7 +96,14 @@ class Writer {
     }
   }
 
+  void flush() { message_.append(numbers_.data(), std::exchange(used_, 0)); }
+
+  static constexpr std::size_t kLongestNumber = 10;
+
   std::string& message_;
+  /// Appending each byte to the string would take several times as long.
+  std::array<char, 64> numbers_{};
+  std::size_t used_ = 0;
 };
 
 [[noreturn]] void malformed() { fail(ErrorCode::System, "received a malformed control message"); }
@@ -162,12 +179,12 @@ class Reader {
 
 void append(std::string& message, const ReadyRequest& request) {
   static_assert(std::is_same_v<std::variant_alternative_t<0, Report>, ReadyRequest>);
-  Writer{message}(0, request);
+  Writer(message).write(0, request);
 }
 
-void append(std::string& message, const Report& report) { Writer{message}(report); }
+void append(std::string& message, const Report& report) { Writer(message).write(report); }
 
-void append(std::string& message, const Decision& decision) { Writer{message}(decision); }
+void append(std::string& message, const Decision& decision) { Writer(message).write(decision); }
 
 Report take_report(std::string_view& message) { return Reader(message).take<Report>(); }
 

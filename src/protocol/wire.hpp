@@ -8,7 +8,8 @@
 namespace roundel::detail {
 
 // A message is a run of reports (child to parent) or of decisions (parent to child). All ranks of a
-// job run one version of Roundel, so the format is not versioned. No message starts with byte 255.
+// job run one version of Roundel, so the format is not versioned. No message starts with byte 254
+// or 255, which mark the Channel's other traffic.
 
 /// The same as for a Report, without a copy.
 void append(std::string& message, const ReadyRequest& request);

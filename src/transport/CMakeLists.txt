@@ -4,7 +4,7 @@ target_link_libraries(roundel_bootstrap INTERFACE roundel_util)
 add_library(roundel_shm STATIC shm/arena.cpp shm/host.cpp shm/notifier.cpp shm/pipe.cpp)
 target_link_libraries(roundel_shm PUBLIC roundel_bootstrap)
 
-add_library(roundel_transport STATIC channel.cpp)
+add_library(roundel_transport STATIC channel.cpp eager_slots.cpp)
 target_link_libraries(roundel_transport PUBLIC roundel_shm)
 
 # What the launcher needs too.

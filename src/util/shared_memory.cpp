@@ -17,7 +17,6 @@
 namespace roundel::detail {
 namespace {
 
-constexpr std::size_t kHugePage = 2 * kMiB;
 // Older headers lack MADV_POPULATE_WRITE, from Linux 5.14, and MADV_COLLAPSE, from 6.1.
 constexpr int kPopulate = 23;
 constexpr int kCollapse = 25;

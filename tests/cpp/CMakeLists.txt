@@ -17,7 +17,7 @@ target_link_libraries(test_support PUBLIC roundel_kernels GTest::gmock)
 
 # The one suite that every transport must pass. It uses the public API alone.
 add_library(conformance OBJECT conformance/allreduce_test.cpp conformance/errors_test.cpp
-            conformance/members_test.cpp conformance/copy_test.cpp
+            conformance/members_test.cpp conformance/copy_test.cpp conformance/eager_test.cpp
             conformance/ordering_test.cpp conformance/scatter_test.cpp conformance/soak_test.cpp
             conformance/variants_test.cpp support/engine.cpp support/random_call.cpp)
 target_link_libraries(conformance PUBLIC test_support)

@@ -7,6 +7,9 @@
 namespace roundel::detail {
 namespace {
 
+/// If more has passed since the last submission, this rank was doing something else.
+constexpr Time kLongestEager = std::chrono::microseconds(50);
+
 double seconds(Time time) { return std::chrono::duration<double>(time).count(); }
 
 }  // namespace
@@ -20,15 +23,14 @@ Stats Recorder::stats() const {
   return stats;
 }
 
-void Recorder::end_batch(const Batch& batch, std::span<Operation* const> operations) {
-  const Time now = steady_time();
+void Recorder::record(std::span<Operation* const> operations, auto&& last_of, Time now) {
   const Collective collective = operations.front()->action().collective;
   const std::lock_guard lock(mutex_);
   Stats::Totals& totals = totals_[static_cast<int>(collective)];
   const std::uint64_t bytes_before = totals.bytes;
   for (std::size_t index = 0; index < operations.size(); ++index) {
     Operation& operation = *operations[index];
-    const Arrival last = batch.entries[index].last;
+    const Arrival last = last_of(index);
     std::uint64_t bytes = 0;
     for (const Operation::Input& input : operation.inputs) bytes += input.bytes;
     totals.tensors += operation.inputs.size();
@@ -49,6 +51,18 @@ void Recorder::end_batch(const Batch& batch, std::span<Operation* const> operati
   Event& event = add_event(Event::Kind::RanBatch, {"", collective}, started_, now);
   event.count = operations.size();
   event.bytes = totals.bytes - bytes_before;
+}
+
+void Recorder::end_batch(const Batch& batch, std::span<Operation* const> operations) {
+  record(operations, [&](std::size_t index) { return batch.entries[index].last; }, steady_time());
+}
+
+// It counts from the last submission, which spares a reading of the clock.
+void Recorder::end_eager(Operation& operation, Arrival last) {
+  const Time now = steady_time();
+  const Time earliest = std::max({operation.submitted, accounted_until_, now - kLongestEager});
+  started_ = std::clamp(last.time - host_.clock_offset(), earliest, now);
+  record(std::array{&operation}, [&](std::size_t) { return last; }, now);
 }
 
 void Recorder::count_wait(const Operation& operation, Arrival last) {

@@ -9,6 +9,7 @@
 #include "engine/operations/registry.hpp"
 #include "roundel/stats.hpp"
 #include "transport/shm/host.hpp"
+#include "util/spin_lock.hpp"
 
 namespace roundel::detail {
 
@@ -25,6 +26,8 @@ class Recorder {
   void start_batch() { started_ = steady_time(); }
   /// Call this before the operations end.
   void end_batch(const Batch& batch, std::span<Operation* const> operations);
+  /// Both, for an operation that was not negotiated. `last` is its latest submission.
+  void end_eager(Operation& operation, Arrival last);
   void trace_failure(Operation& operation, const std::string& error);
   /// Records the submission, so that an operation that never ends shows in the timeline too.
   void trace_submission(Operation& operation);
@@ -33,6 +36,7 @@ class Recorder {
   std::vector<Event> take_events() { return std::exchange(events_, {}); }
 
  private:
+  void record(std::span<Operation* const> operations, auto&& last_of, Time now);
   void count_wait(const Operation& operation, Arrival last);
   Event& add_event(Event::Kind kind, OpInfo op_info, Time begin, Time end);
 
@@ -44,7 +48,7 @@ class Recorder {
   std::atomic<bool> tracing_{false};
   std::vector<Event> events_;
 
-  mutable std::mutex mutex_;
+  mutable SpinLock mutex_;
   std::array<Stats::Totals, static_cast<int>(Collective::Join) + 1> totals_{};
   std::vector<double> waited_;
 };

@@ -61,7 +61,7 @@ struct Operation {
   /// For allgather and alltoall, whose outputs' lengths are known only with the decision.
   bool allocates_outputs = false;
   /// This rank's row counts; see Extent. When an alltoall ends, the rows received from each member.
-  std::vector<std::int64_t> rows;
+  boost::container::small_vector<std::int64_t, 2> rows;
 
   /// When it was submitted, on this host's clock.
   Time submitted{};
@@ -84,8 +84,10 @@ struct Operation {
   [[nodiscard]] Device device() const { return dependency ? dependency->device() : Device{}; }
   /// Allocates an output on the inputs' device.
   [[nodiscard]] Tensor allocate(DType dtype, std::vector<std::int64_t> shape) const {
+    // Faulting in an output's pages takes longer than the collective that fills them.
+    constexpr std::size_t kLargestKeptOutput = 256 * kMiB;
     return dependency ? dependency->allocate(dtype, std::move(shape))
-                      : tensor_on_heap(dtype, std::move(shape));
+                      : tensor_on_heap(dtype, std::move(shape), kLargestKeptOutput);
   }
 };
 

@@ -41,15 +41,27 @@ void Registry::add(const OperationPtr& operation) {
   }
   make_key(*operation);
   operation->submitted = steady_time();
-  const auto [entry, is_new] = in_flight_.try_emplace(operation->key, operation);
-  if (!is_new) {
+  if (!sole_ && in_flight_.empty()) {
+    sole_ = operation;
+  } else if (const auto [entry, is_new] = by_key().try_emplace(operation->key, operation);
+             !is_new) {
     queue_behind(entry->second.get(), operation);
     ++successors_;
     return;
   }
-  in_flight_count_.store(in_flight_.size(), std::memory_order_relaxed);
+  count();
   if (operation->key == kJoinKey) join_ = operation.get();
   if (join_ != operation.get() || successors_ == 0) push_fresh(operation.get());
+}
+
+Registry::Map& Registry::by_key() {
+  if (const OperationPtr operation = std::move(sole_))
+    in_flight_.emplace(std::string_view(operation->key), operation);
+  return in_flight_;
+}
+
+void Registry::count() {
+  in_flight_count_.store(sole_ ? 1 : in_flight_.size(), std::memory_order_relaxed);
 }
 
 Error Registry::abort_error(const Operation& operation) {
@@ -62,8 +74,8 @@ Error Registry::abort_error(const Operation& operation) {
 
 void Registry::make_key(Operation& operation) {
   if (operation.key.empty()) {
-    operation.key =
-        serial_name(unnamed_counts_[operation.members ? operation.members->scope : ""]++);
+    operation.key = serial_name(operation.members ? unnamed_counts_[operation.members->scope]++
+                                                  : unnamed_count_++);
   }
   if (operation.members) operation.key.insert(0, operation.members->scope);
 }
@@ -81,6 +93,7 @@ void Registry::take_fresh(std::vector<Operation*>& fresh) {
 }
 
 Operation& Registry::under(std::string_view key) {
+  if (sole_ && sole_->key == key) return *sole_;
   const auto entry = in_flight_.find(key);
   if (entry == in_flight_.end()) fail(ErrorCode::System, "a decision names no operation in flight");
   return *entry->second;
@@ -99,14 +112,14 @@ Operation& Registry::find(std::string_view key) {
 
 bool Registry::holds(std::string_view key) {
   const std::lock_guard lock(mutex_);
-  return in_flight_.contains(key);
+  return by_key().contains(key);
 }
 
 void Registry::end(std::span<Operation* const> operations) {
   {
     const std::lock_guard lock(mutex_);
     for (Operation* operation : operations) remove(*operation);
-    in_flight_count_.store(in_flight_.size(), std::memory_order_relaxed);
+    count();
   }
   // Free the names before any thread can see that the operations ended. The tensors' owners are
   // released outside the lock.
@@ -118,9 +131,13 @@ void Registry::end(std::span<Operation* const> operations) {
 }
 
 void Registry::remove(Operation& operation) {
-  const auto entry = in_flight_.find(operation.key);
-  ending_.push_back(std::move(entry->second));
-  in_flight_.erase(entry);
+  if (sole_) {
+    ending_.push_back(std::move(sole_));
+  } else {
+    const auto entry = in_flight_.find(operation.key);
+    ending_.push_back(std::move(entry->second));
+    in_flight_.erase(entry);
+  }
   if (const OperationPtr successor = std::move(operation.successor)) {
     push_fresh(successor.get());
     in_flight_.emplace(std::string_view(successor->key), successor);
@@ -130,6 +147,7 @@ void Registry::remove(Operation& operation) {
     join_ = nullptr;
     // The ranks have submitted different numbers of unnamed operations.
     unnamed_counts_.clear();
+    unnamed_count_ = 0;
   }
 }
 
@@ -144,7 +162,7 @@ void Registry::close(ErrorCode code, const std::string& cause, int origin_rank) 
         unreported_origin_rank_ = origin_rank;
       }
       join_ = nullptr;
-      for (const auto& [key, operation] : in_flight_) {
+      for (const auto& [key, operation] : by_key()) {
         operation->error = abort_error(*operation);
         doomed.push_back(operation.get());
       }

@@ -13,6 +13,7 @@
 #include <boost/unordered/unordered_flat_map.hpp>
 
 #include "engine/operations/operation.hpp"
+#include "util/spin_lock.hpp"
 
 namespace roundel::detail {
 
@@ -25,7 +26,8 @@ class Registry {
 
   /// Any thread. A load that pairs with the store in add(); see Notifier.
   [[nodiscard]] bool has_fresh() const { return has_fresh_; }
-  [[nodiscard]] bool empty() const { return in_flight_count_ == 0; }
+  [[nodiscard]] std::size_t size() const { return in_flight_count_; }
+  [[nodiscard]] bool empty() const { return size() == 0; }
 
   // Only the thread that runs Progress may call the rest. The pointers are valid until their
   // operations end.
@@ -37,7 +39,7 @@ class Registry {
   bool holds(std::string_view key);
   void for_each(auto&& visit) {
     const std::lock_guard lock(mutex_);
-    for (const auto& [key, operation] : in_flight_) visit(*operation);
+    for (const auto& [key, operation] : by_key()) visit(*operation);
   }
   void end(std::span<Operation* const> operations);
   /// Fails all operations, and all later calls of add(), with this cause. `origin_rank` is the
@@ -45,18 +47,27 @@ class Registry {
   void close(ErrorCode code, const std::string& cause, int origin_rank);
 
  private:
+  /// Each map key is a view of its operation's `key`.
+  using Map =
+      boost::unordered_flat_map<std::string_view, OperationPtr, std::hash<std::string_view>>;
+
+  Map& by_key();
+  void count();
   Error abort_error(const Operation& operation);
   void make_key(Operation& operation);
   Operation& under(std::string_view key);
   void remove(Operation& operation);
   void push_fresh(Operation* operation);
 
-  std::mutex mutex_;
-  /// Each map key is a view of its operation's `key`.
-  boost::unordered_flat_map<std::string_view, OperationPtr, std::hash<std::string_view>> in_flight_;
+  SpinLock mutex_;
+  Map in_flight_;
+  /// An operation that is alone enters the map only if it must be looked up.
+  OperationPtr sole_;
   std::vector<Operation*> fresh_;
   /// How many unnamed operations have been submitted, by scope.
   std::map<std::string, std::uint64_t> unnamed_counts_;
+  /// The same for the scope of all ranks.
+  std::uint64_t unnamed_count_ = 0;
   std::size_t successors_ = 0;
   /// A join is not announced while successors are queued, since a joined rank must send no more
   /// requests.

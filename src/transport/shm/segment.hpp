@@ -7,8 +7,21 @@
 
 #include "transport/shm/notifier.hpp"
 #include "transport/shm/pipe.hpp"
+#include "util/time.hpp"
 
 namespace roundel::detail {
+
+/// What one rank offers in one round; see EagerSlots. A tiny payload shares the first cache line.
+struct alignas(kCacheSeparation) EagerSlot {
+  static constexpr std::size_t kCapacity = 257 * kKiB;
+  static constexpr std::size_t kHeaderBytes = 32;
+
+  /// A store to it publishes the rest.
+  std::atomic<std::uint64_t> round;
+  std::uint64_t hash;
+  Time time;
+  alignas(kHeaderBytes) std::array<std::byte, kCapacity> payload;
+};
 
 /// The head of each rank's shared memory; its staging buffer follows. All zeros is the initial
 /// state.
@@ -25,6 +38,7 @@ struct alignas(4096) Segment {
   alignas(kCacheSeparation) std::atomic<std::uint64_t> barrier_counter;
   /// On a host's leader; see Host::clock_offset().
   alignas(kCacheSeparation) std::atomic<std::int64_t> clock_offset;
+  std::array<EagerSlot, 2> eager_slots;
   Pipe to_parent;
   Pipe from_parent;
   std::array<Placement, kMaxPlacements> placements;

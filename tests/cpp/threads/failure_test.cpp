@@ -73,11 +73,31 @@ TEST(Failure, OfOneRanksNetworkReachesAllRanks) {
   }
 }
 
+TEST(Eager, ASmallCollectiveOfTwoHostsNeedsNoTransferOfItsOwn) {
+  faulty_job({0, 1}, Fault::CannotSend).run([](const Engine& engine) {
+    expect_sum(engine, make_tensor(DType::Float32, {100}, 0));
+  });
+}
+
+TEST(Eager, AnOperationThatOneRankHasCompletedOutlastsItsShutdown) {
+  for (const std::vector<int>& hosts : {std::vector{0, 0, 0}, {0, 1}}) {
+    for (const int leaver : {0, 1}) {
+      ThreadJob{.hosts = hosts}.run([&](const Engine& engine, Runtime& runtime) {
+        const Work work =
+            engine.allreduce(make_tensor(DType::Int32, {4}, 1), {.op = ReduceOp::Sum});
+        if (engine.rank() != leaver && !work.poll()) std::this_thread::sleep_for(3ms);
+        EXPECT_TRUE(holds(work.wait(), engine.size()));
+        if (engine.rank() == leaver) runtime.shut_down();
+      });
+    }
+  }
+}
+
 TEST(Failure, KeepsTheTensorsThatTransfersMayStillUse) {
   faulty_job({0, 1}, Fault::CannotSend).run([](const Engine& engine) {
     std::weak_ptr<void> memory;
     {
-      const Tensor tensor = make_tensor(DType::Float32, {100}, 1);
+      const Tensor tensor = make_tensor(DType::Float32, {100'000}, 1);
       memory = tensor.owner;
       EXPECT_THROW(engine.allreduce(tensor, {"w"}).wait(), Error);
     }

@@ -5,8 +5,8 @@
 
 #include <gtest/gtest.h>
 
+#include "kernels/copy.hpp"
 #include "kernels/reducer.hpp"
-#include "kernels/stream_copy.hpp"
 #include "support/values.hpp"
 
 namespace roundel::test {

@@ -8,4 +8,10 @@ namespace roundel::detail {
 /// the cache, which spares reading the old contents first.
 void stream_copy(void* to, const void* from, std::size_t bytes);
 
+/// Like memcpy.
+void cached_copy(void* to, const void* from, std::size_t bytes);
+
+/// The faster of those two, for a destination that other cores have read and will read again.
+void copy_for_other_cores(void* to, const void* from, std::size_t bytes);
+
 }  // namespace roundel::detail
