@@ -6,8 +6,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "dlpack.hpp"
+#include "kernels/copy.hpp"
 #include "kernels/rounding.hpp"
-#include "kernels/stream_copy.hpp"
 #include "parts.hpp"
 #include "roundel/roundel.hpp"
 #include "transport/mpi/exit_check.hpp"

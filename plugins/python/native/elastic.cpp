@@ -5,7 +5,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "handles.hpp"
-#include "kernels/stream_copy.hpp"
+#include "kernels/copy.hpp"
 #include "parts.hpp"
 #include "roundel/roundel.hpp"
 #include "status/status_event.hpp"

@@ -98,7 +98,11 @@ std::optional<ErrorCode> error_of(const Work& work) {
 
 void refuse_overlap_with(nb::handle counter) { nccl_call_counter = counter.inc_ref(); }
 
-void wait_interruptibly(const Work& work) { wait_until(work, Clock::time_point::max()); }
+void wait_interruptibly(const Work& work) {
+  while (!wait_without_gil(work, kSignalCheckPeriod)) {
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  }
+}
 
 std::int64_t add_handle(Work work, nb::handle inputs, nb::handle outputs, nb::handle result,
                         nb::handle finish) {

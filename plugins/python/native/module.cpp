@@ -8,7 +8,7 @@
 #include "dlpack.hpp"
 #include "gradient_memory.hpp"
 #include "handles.hpp"
-#include "kernels/stream_copy.hpp"
+#include "kernels/copy.hpp"
 #include "parts.hpp"
 #include "roundel/roundel.hpp"
 #include "util/config.hpp"

@@ -2,6 +2,7 @@
 // take longer than reducing a small one. Each call returns a handle, or kNotSimple if the adapter's
 // general path must take it.
 
+#include <chrono>
 #include <optional>
 #include <string>
 #include <utility>
@@ -20,6 +21,7 @@ namespace {
 namespace nb = nanobind;
 
 constexpr std::int64_t kNotSimple = -1;
+constexpr std::int64_t kHasEnded = -2;
 
 /// Never released, since that would touch Python objects after the interpreter has ended.
 struct Torch {
@@ -58,12 +60,47 @@ std::int64_t handle_of(Work work, nb::handle input, nb::handle output) {
   return add_handle(std::move(work), input, output, output, nb::none());
 }
 
-std::int64_t allreduce_if_simple(nb::handle tensor, Name name, Unchecked<int> op,
-                                 Unchecked<double> prescale, Unchecked<double> postscale) {
+/// It keeps the GIL, which takes longer to release than a small operation takes.
+bool ends_at_once(const Work& work) { return work.wait_for(std::chrono::nanoseconds(1)); }
+
+/// A call that waits needs no handle if its operation ends at once.
+std::int64_t in_place(Work work, nb::handle tensor, bool waits) {
+  if (!waits || !ends_at_once(work)) return handle_of(std::move(work), tensor, tensor);
+  work.wait();
+  return kHasEnded;
+}
+
+/// For `roundel.torch`, whose general path lets autograd see the call.
+std::optional<Tensor> constant_view(nb::handle tensor) {
   std::optional<Tensor> view = simple_view(tensor);
-  if (!view || nb::getattr(tensor, torch.requires_grad).ptr() == Py_True) return kNotSimple;
-  return handle_of(engine().allreduce(std::move(*view), reduction(name, op, prescale, postscale)),
-                   tensor, tensor);
+  if (view && nb::getattr(tensor, torch.requires_grad).ptr() == Py_True) return std::nullopt;
+  return view;
+}
+
+std::int64_t allreduce_if_simple(nb::handle tensor, Name name, Unchecked<int> op,
+                                 Unchecked<double> prescale, Unchecked<double> postscale,
+                                 bool waits) {
+  std::optional<Tensor> view = constant_view(tensor);
+  if (!view) return kNotSimple;
+  return in_place(engine().allreduce(std::move(*view), reduction(name, op, prescale, postscale)),
+                  tensor, waits);
+}
+
+std::int64_t broadcast_if_simple(nb::handle tensor, Name name, Unchecked<int> root, bool waits) {
+  std::optional<Tensor> view = constant_view(tensor);
+  if (!view) return kNotSimple;
+  BroadcastOptions options{to_name(name), argument<int>(root, "root_rank", "a rank")};
+  return in_place(engine().broadcast(std::move(*view), std::move(options)), tensor, waits);
+}
+
+/// Waits, and returns the output's capsule. None stands for a tensor that is not simple.
+template <class Options, Work (Engine::*Start)(Tensor, Options) const>
+nb::object gather_if_simple(nb::handle tensor, Name name) {
+  std::optional<Tensor> view = constant_view(tensor);
+  if (!view) return nb::none();
+  Work work = (engine().*Start)(std::move(*view), {to_name(name)});
+  if (ends_at_once(work)) return capsule_of(work.wait());
+  return synchronize(handle_of(std::move(work), tensor, nb::none()))[0];
 }
 
 /// Names and starts the calls of a torch.distributed group, which gives its tensors in lists.
@@ -91,27 +128,37 @@ class GroupCalls {
   }
 
   std::int64_t allgather(nb::handle inputs, nb::handle outputs) {
-    const nb::object input = sole_item(inputs);
-    const nb::object output = sole_item(outputs);
-    std::optional<Tensor> from = flat_view(input);
-    std::optional<Tensor> to = flat_view(output);
-    if (!from || !to) return kNotSimple;
-    return handle_of(engine().allgather(std::move(*from), std::move(*to), {next_name(), members_}),
-                     input, output);
+    Views views(inputs, outputs);
+    if (!views) return kNotSimple;
+    return views.handle(
+        engine().allgather(std::move(*views.from), std::move(*views.to), {next_name(), members_}));
   }
 
   std::int64_t reducescatter(nb::handle inputs, nb::handle outputs, int op) {
-    const nb::object input = sole_item(inputs);
-    const nb::object output = sole_item(outputs);
-    std::optional<Tensor> from = flat_view(input);
-    std::optional<Tensor> to = flat_view(output);
-    if (!from || !to || op < 0 || from->shape[0] != to->shape[0] * std::ssize(members_.ranks()))
+    Views views(inputs, outputs);
+    if (!views || op < 0 ||
+        views.from->shape[0] != views.to->shape[0] * std::ssize(members_.ranks()))
       return kNotSimple;
-    return handle_of(engine().reducescatter(std::move(*from), std::move(*to), next_reduction(op)),
-                     input, output);
+    return views.handle(
+        engine().reducescatter(std::move(*views.from), std::move(*views.to), next_reduction(op)));
   }
 
  private:
+  struct Views {
+    Views(nb::handle inputs, nb::handle outputs)
+        : input(sole_item(inputs)), output(sole_item(outputs)) {}
+
+    explicit operator bool() const { return from && to; }
+    [[nodiscard]] std::int64_t handle(Work work) const {
+      return handle_of(std::move(work), input, output);
+    }
+
+    nb::object input;
+    nb::object output;
+    std::optional<Tensor> from = flat_view(input);
+    std::optional<Tensor> to = flat_view(output);
+  };
+
   AllreduceOptions next_reduction(int op) {
     return {.name = next_name(), .op = static_cast<ReduceOp>(op), .process_set = members_};
   }
@@ -127,9 +174,19 @@ void define_simple_calls(nb::module_& module) {
   using namespace nb::literals;
   module.def("take_tensors_of", take_tensors_of, "type"_a, "to_dlpack"_a,
              "Gives the calls below PyTorch's class of tensors.");
+  const char* const in_place =
+      "Starts it in place among all ranks, and returns its handle: -1 for a tensor that is not "
+      "simple, or -2 if the caller `waits` and it has ended.";
   module.def("allreduce_if_simple", allreduce_if_simple, "tensor"_a.none(), "name"_a.none(),
-             "op"_a.none(), "prescale"_a.none(), "postscale"_a.none(),
-             "Starts it in place among all ranks. Returns -1 for a tensor that is not simple.");
+             "op"_a.none(), "prescale"_a.none(), "postscale"_a.none(), "waits"_a, in_place);
+  module.def("broadcast_if_simple", broadcast_if_simple, "tensor"_a.none(), "name"_a.none(),
+             "root"_a.none(), "waits"_a, in_place);
+  const char* const gathers =
+      "Runs it among all ranks. Returns a capsule, or None for a tensor that is not simple.";
+  module.def("allgather_if_simple", gather_if_simple<AllgatherOptions, &Engine::allgather>,
+             "tensor"_a.none(), "name"_a.none(), gathers);
+  module.def("alltoall_if_simple", gather_if_simple<AlltoallOptions, &Engine::alltoall>,
+             "tensor"_a.none(), "name"_a.none(), gathers);
   // Without nb::arg, calls take nanobind's faster path.
   nb::class_<GroupCalls>(module, "GroupCalls",
                          "Its calls return -1 for a negative op, or a tensor that is not simple.")

@@ -54,6 +54,23 @@ def test_foreach_copy():
     assert torch.cat(targets).tolist() == [1, 1, 1]
 
 
+def test_a_step_updates_the_chosen_parameters_before_any_other_hook():
+    optimizer, other, seen = sgd(), sgd().param_groups[0]["params"], []
+    optimizer.register_step_post_hook(lambda *_: seen.append("later"))
+    _compat.run_first_after_step(optimizer, lambda *_: seen.append("first"))
+    _compat.choose_stepped_parameters(optimizer, lambda _: other)
+    optimizer.step()
+    assert optimizer.param_groups[0]["params"][0].tolist() == [1, 1]
+    assert (other[0].tolist(), seen) == (pytest.approx([0.9, 0.9]), ["first", "later"])
+    assert not _compat.has_own_update(optimizer)
+
+
+def test_a_capsule_becomes_a_tensor_on_the_same_memory():
+    tensor = torch.ones(2)
+    _compat.from_capsule(torch.utils.dlpack.to_dlpack(tensor)).add_(1)
+    assert tensor.tolist() == [2, 2]
+
+
 def test_views_without_tracking_count_their_own_writes():
     flat = torch.zeros(2)
     with _compat.without_view_tracking():

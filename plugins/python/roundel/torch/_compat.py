@@ -35,6 +35,8 @@ tensor_address: Callable[[Tensor], int] = operator.attrgetter("_cdata")
 sparse_indices: Callable[[Tensor], Tensor] = operator.methodcaller("_indices")
 sparse_values: Callable[[Tensor], Tensor] = operator.methodcaller("_values")
 """Unlike `indices()` and `values()`, these take a tensor that is not coalesced."""
+from_capsule: Callable[[Any], Tensor] = torch._C._from_dlpack
+"""`from_dlpack` without its search for other kinds of argument."""
 copy_all: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
 """Copies the second list's tensors to the first's. On a GPU, one kernel takes many of them."""
 without_view_tracking = functools.partial(
@@ -207,6 +209,32 @@ GradScaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradS
 def takes_step_hooks(optimizer: Optimizer) -> bool:
     """False for a wrapper that has not called Optimizer's constructor."""
     return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def has_own_update(optimizer: Optimizer) -> bool:
+    """Whether a class that is neither PyTorch's nor Roundel's takes part in its step."""
+    return any(
+        not vars(kind)[name].__module__.startswith(("torch.", "roundel."))
+        for kind in type(optimizer).__mro__
+        for name in vars(kind).keys() & {"step", "_init_group"}
+    )
+
+
+def choose_stepped_parameters(
+    optimizer: Optimizer, choose: Callable[[list[Tensor]], list[Tensor]]
+) -> None:
+    """Has a stock optimizer update `choose(group["params"])`. Its hooks see no change."""
+    collect = optimizer._init_group  # type: ignore[attr-defined]
+
+    def collecting(group: dict[str, list[Tensor]], *args: object, **kwargs: object) -> object:
+        return collect({**group, "params": choose(group["params"])}, *args, **kwargs)
+
+    vars(optimizer)["_init_group"] = collecting
+
+
+def run_first_after_step(optimizer: Optimizer, hook: Callable[..., None]) -> None:
+    handle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
 
 
 def leave_overflows_to_step(optimizer: Optimizer) -> None:

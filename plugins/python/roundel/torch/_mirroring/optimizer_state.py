@@ -9,6 +9,7 @@ from roundel.torch._instances import other_schedulers_of, scaler_of, schedulers_
 from roundel.torch._mirroring.plain_state import PlainState
 from roundel.torch._mirroring.values import broadcast_value
 from roundel.torch._shard import is_mirrored
+from roundel.torch._sharded_state import sharded_state_of
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -33,8 +34,10 @@ def _copy_own_state(optimizer: Optimizer, root: int, ranks: Ranks) -> None:
     ]
     require_same_names("optimizers", places, ranks)
 
-    own = {key: state for key, state in optimizer.state.items() if not is_mirrored(key)}
-    shared = {key: state for key, state in optimizer.state.items() if is_mirrored(key)}
+    sharded = sharded_state_of(optimizer)
+    copies = sharded is None or sharded.prepare_copy(root, ranks)
+    shared = {key: state for key, state in optimizer.state.items() if copies and is_mirrored(key)}
+    own = {key: state for key, state in optimizer.state.items() if key not in shared}
     settings = [{key: group[key] for key in group if key != "params"} for group in groups]
     parameters = list(filter(is_mirrored, parameters_of(optimizer)))
     if (copy := broadcast_value(lambda: (shared, settings), root, ranks, parameters)) is None:

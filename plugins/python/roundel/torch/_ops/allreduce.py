@@ -12,6 +12,7 @@ from roundel.torch._compat import is_dynamo_compiling
 from roundel.torch._compression import Compression
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.dispatch import (
+    NOT_SIMPLE,
     Handle,
     as_group,
     begin,
@@ -95,9 +96,20 @@ def allreduce_(
         ValueError: An argument is invalid.
         HorovodInternalError: The ranks disagree, or one has failed.
     """
-    synchronize(
-        allreduce_async_(tensor, average, name, op, prescale_factor, postscale_factor, process_set)
-    )
+    # The short path is written out here too, since one more call would cost a tenth of it.
+    handle = NOT_SIMPLE
+    if process_set is global_process_set and not (
+        is_dynamo_compiling() or user_reductions.is_watching
+    ):
+        chosen = op if average is None and op is not None else choose_op(average, op)
+        handle = _native.allreduce_if_simple(
+            tensor, name, chosen, prescale_factor, postscale_factor, True
+        )
+    if handle == NOT_SIMPLE:
+        request = _request(average, name, op, prescale_factor, postscale_factor, process_set)
+        synchronize(begin_in_place(request, [tensor], only))
+    elif handle >= 0:
+        _native.synchronize(handle)
     return tensor
 
 
@@ -163,7 +175,7 @@ def allreduce_async_(
     ):
         chosen = op if average is None and op is not None else choose_op(average, op)
         handle = _native.allreduce_if_simple(
-            tensor, name, chosen, prescale_factor, postscale_factor
+            tensor, name, chosen, prescale_factor, postscale_factor, False
         )
         if handle >= 0:
             return handle

@@ -1,15 +1,19 @@
 """The collectives that do no arithmetic. Asynchronous ones return a handle for `synchronize`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
+from roundel import _native
 from roundel.common._ops import Request, barrier_among
 from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
-from roundel.torch._compat import is_compiling
+from roundel.common._types import Capsule
+from roundel.torch._compat import is_compiling, is_dynamo_compiling
+from roundel.torch._ops import user_reductions
 from roundel.torch._ops.custom_op import apply
 from roundel.torch._ops.dispatch import (
+    NOT_SIMPLE,
     Handle,
     as_group,
     begin,
@@ -19,7 +23,24 @@ from roundel.torch._ops.dispatch import (
     run,
     synchronize,
 )
-from roundel.torch._ops.submit import Splits
+from roundel.torch._ops.dlpack import from_dlpack
+from roundel.torch._ops.submit import Splits, count_call
+
+
+def _gather_if_simple(
+    start: Callable[..., Capsule | None], tensor: Tensor, name: str | None, process_set: ProcessSet
+) -> Tensor | None:
+    """The short path, for an ordinary tensor in host memory that autograd need not see."""
+    if (
+        process_set is not global_process_set
+        or is_dynamo_compiling()
+        or user_reductions.is_watching
+    ):
+        return None
+    if (rows := start(tensor, name)) is None:
+        return None
+    count_call(name, ())
+    return from_dlpack(rows)
 
 
 def broadcast(
@@ -67,7 +88,13 @@ def broadcast_(
         ValueError: An argument is invalid.
         HorovodInternalError: The ranks disagree, or one has failed.
     """
-    synchronize(broadcast_async_(tensor, root_rank, name, process_set))
+    handle = NOT_SIMPLE
+    if process_set is global_process_set and not is_dynamo_compiling():
+        handle = _native.broadcast_if_simple(tensor, name, root_rank, True)
+    if handle == NOT_SIMPLE:
+        synchronize(broadcast_async_(tensor, root_rank, name, process_set))
+    elif handle >= 0:
+        _native.synchronize(handle)
     return tensor
 
 
@@ -114,6 +141,10 @@ def broadcast_async_(
     Raises:
         ValueError: An argument is invalid. `synchronize` raises the errors of the operation.
     """
+    if process_set is global_process_set and not is_dynamo_compiling():
+        handle = _native.broadcast_if_simple(tensor, name, root_rank, False)
+        if handle >= 0:
+            return handle
     request = Request("broadcast", name, ranks_of(process_set), root=root_rank)
     return begin_in_place(request, [tensor], only)
 
@@ -135,7 +166,9 @@ def allgather(
         ValueError: An argument is invalid.
         HorovodInternalError: The ranks disagree, or one has failed.
     """
-    return run(Request("allgather", name, ranks_of(process_set)), [tensor])[0]
+    if (rows := _gather_if_simple(_native.allgather_if_simple, tensor, name, process_set)) is None:
+        return run(Request("allgather", name, ranks_of(process_set)), [tensor])[0]
+    return rows
 
 
 def allgather_async(
@@ -217,6 +250,10 @@ def alltoall(
         ValueError: An argument is invalid.
         HorovodInternalError: The ranks disagree, or one has failed.
     """
+    if splits is None:
+        rows = _gather_if_simple(_native.alltoall_if_simple, tensor, name, process_set)
+        if rows is not None:
+            return rows
     results = run(Request("alltoall", name, ranks_of(process_set)), [tensor], splits)
     return only(results) if splits is None else pair(results)
 

@@ -74,7 +74,7 @@ def _compute(
     tensors: list[Tensor], splits: Tensor | None, rows: list[int], origin: Tensor | None, *rest: Any
 ) -> list[Tensor]:
     request = _request_of(*rest)
-    number = count_call(request, 0 if request.kind == "barrier" else 1)
+    number = count_call(request.name, request.ranks, 0 if request.kind == "barrier" else 1)
     counts = () if splits is None else splits.tolist()
     if request.kind == "barrier":
         barrier_among(request.ranks)

@@ -32,6 +32,8 @@ class Finished:
 
 Handle: TypeAlias = int | Finished
 """What an asynchronous call returns, for `poll` and `synchronize`."""
+NOT_SIMPLE = -1
+"""What the native module's short path returns for a tensor that it leaves to this module."""
 
 
 def only(results: list[Tensor]) -> Tensor:

@@ -9,6 +9,7 @@ from torch.utils import dlpack
 
 from roundel import _native
 from roundel.common._types import Capsule
+from roundel.torch._compat import from_capsule
 
 
 def _carries_bool() -> bool:
@@ -34,7 +35,7 @@ def _import_through_bytes(capsule: Capsule) -> Tensor:
 
 
 to_dlpack: Callable[[Tensor], Capsule] = dlpack.to_dlpack
-from_dlpack: Callable[[Any], Tensor] = dlpack.from_dlpack
+from_dlpack: Callable[[Any], Tensor] = from_capsule
 if not _carries_bool():  # PyTorch 2.1
     to_dlpack, from_dlpack = _export_through_bytes, _import_through_bytes
 _native.take_tensors_of(Tensor, to_dlpack)

@@ -25,9 +25,9 @@ def _counter(name: str, ranks: Ranks) -> list[int]:
     return [0]
 
 
-def count_call(request: Request, step: int = 1) -> int:
+def count_call(name: str | None, ranks: Ranks, step: int = 1) -> int:
     """Counts the calls of this name and of its gradients, and returns the count."""
-    counter = _counter(str(request.name or None).partition(".gradient")[0], request.ranks)
+    counter = _counter(str(name).partition(".gradient")[0] if name else "None", ranks)
     counter[0] += step
     return counter[0]
 
@@ -82,7 +82,8 @@ def start_eager(
     if splits is not None and counts in ([], ()):
         raise ValueError("splits is empty, but needs a number for each rank")
     user_reductions.note(request.kind, request.name, tensors)
-    count_call(request)  # Another rank may send this call through autograd, and count it.
+    # Another rank may send this call through autograd, and count it.
+    count_call(request.name, request.ranks)
     return start(request, tensors, deliver, counts, keeps_layouts=True)
 
 

@@ -12,7 +12,7 @@ from roundel import _native
 from roundel.common._compression import Compressor
 from roundel.common._ops import Adasum, Average
 from roundel.common._policy import WRAPPED_TWICE, checked_passes
-from roundel.common._process_sets import ProcessSet, global_process_set, ranks_of
+from roundel.common._process_sets import ProcessSet, global_process_set, place_in, ranks_of
 from roundel.torch._compat import takes_step_hooks
 from roundel.torch._compression import Compression
 from roundel.torch._mirroring.optimizer_state import parameters_of, require_optimizer
@@ -22,6 +22,7 @@ from roundel.torch._optim.backward_hooks import backward_hooks
 from roundel.torch._optim.ddp import watch_for_ddp
 from roundel.torch._optim.gradient import OptimizerPolicy
 from roundel.torch._optim.optimizer_hooks import GradientHooks, OptimizerHooks
+from roundel.torch._sharded_state import ShardedState, require_elementwise
 
 
 class _Distributed:
@@ -154,6 +155,8 @@ def DistributedOptimizer(
     groups: object = None,
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
+    *,
+    shard_state: bool = False,
 ) -> Any:
     """Makes an optimizer step on the gradients of all ranks.
 
@@ -173,6 +176,8 @@ def DistributedOptimizer(
         groups: Has no effect.
         sparse_as_dense: Whether to convert sparse gradients to dense ones first.
         process_set: The ranks that take part.
+        shard_state: Whether each of N ranks keeps 1/N of the state, and updates 1/N of each
+            parameter. All ranks must then call `state_dict()` together.
 
     Returns:
         An optimizer of a subclass with the same name, which shares all state with `optimizer`.
@@ -190,10 +195,16 @@ def DistributedOptimizer(
         ranks, op, gradient_predivide_factor, compression, sparse_as_dense,
         passes=backward_passes_per_step,
     )  # fmt: skip
+    if shard_state:
+        require_elementwise(optimizer)
+        if op == Adasum:
+            raise ValueError("shard_state cannot work with Adasum, for which each rank steps alone")
     kind = AdasumHooks if op == Adasum else GradientHooks
     hooks = (kind if process_set.included() else OptimizerHooks)(
         optimizer, _checked_names(optimizer, named_parameters), policy
     )
+    if shard_state and isinstance(hooks, GradientHooks) and place_in(ranks)[1] > 1:
+        hooks.sharded_state = ShardedState(optimizer, ranks)
 
     clipping.install()
     watch_for_ddp(hooks)

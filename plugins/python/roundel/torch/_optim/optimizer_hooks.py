@@ -25,6 +25,7 @@ from roundel.torch._optim.table_updater import TableUpdater
 from roundel.torch._optim.versions import address_of
 from roundel.torch._shard import is_of_table, shard_of
 from roundel.torch._shard_tensor.stepping import cover_shards
+from roundel.torch._sharded_state import ShardedState
 from roundel.torch._sync_batch_norm import agree_on_numbers, norms_with
 
 Arguments = tuple[tuple[object, ...], dict[str, object]]
@@ -133,6 +134,7 @@ class GradientHooks(GuardedHooks):
     def __init__(self, original: Optimizer, names: dict[int, str], policy: OptimizerPolicy) -> None:
         super().__init__(original, names, policy)
         self._closure: Closure | None = None
+        self.sharded_state: ShardedState | None = None
         policy.begin_step()
         if isinstance(original, torch.optim.SparseAdam):
             policy.sparse_as_dense = False  # It updates only the rows that a gradient lists.
@@ -217,6 +219,8 @@ class GradientHooks(GuardedHooks):
         return args, kwargs
 
     def _prepare_update(self) -> None:
+        if self.sharded_state:
+            self.sharded_state.begin_step(self.policy.is_checked, self._guard.check)
         self._tables.step()
         densify_for_momentum(self.original)
 
@@ -242,6 +246,8 @@ class GradientHooks(GuardedHooks):
 
     def after_step(self, *_call: object) -> None:
         self._closure = None
+        if self.sharded_state:
+            self.sharded_state.end_step()  # PyTorch 2.1 may have run no hook.
         restore_sparse_gradients(self.original)
         cover_shards()
         self.forget_gradients()

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from roundel import _native
 from roundel.common._ops import Average
-from roundel.torch._compat import as_ordinary_tensors
+from roundel.torch._compat import as_ordinary_tensors, has_own_update
 from roundel.torch._gpu_exchange import some_have_joined
 from roundel.torch._optim.gradient import OptimizerPolicy
 from roundel.torch._shard import TorchShard, shard_of
@@ -24,7 +24,7 @@ class TableUpdater:
         self._optimizer, self._policy, self._step = optimizer, policy, step
         self._shards: dict[int, TorchShard] = {}
         # PyTorch's own optimizers are known by name. The steps of others are watched.
-        self._is_unknown = _has_own_step(optimizer)
+        self._is_unknown = has_own_update(optimizer)
 
     def track(self, parameter: Tensor) -> None:
         shard = shard_of(parameter)
@@ -95,12 +95,6 @@ class TableUpdater:
     def _densify(self, weight: Tensor) -> None:
         if self._policy.sparse_as_dense and weight.grad is not None:
             weight.grad = weight.grad.to_dense()
-
-
-def _has_own_step(optimizer: Optimizer) -> bool:
-    """Whether its class, or a base class, has a `step` that is neither PyTorch's nor Roundel's."""
-    steps = (vars(kind)["step"] for kind in type(optimizer).__mro__ if "step" in vars(kind))
-    return any(not step.__module__.startswith(("torch.", "roundel.")) for step in steps)
 
 
 def _rate_of(shard: TorchShard, group: dict[str, Any]) -> float:

@@ -20,6 +20,7 @@ from roundel.torch._mirroring.optimizer_state import broadcast_optimizer_state, 
 from roundel.torch._mirroring.plain_state import PlainState
 from roundel.torch._optim.optimizer_hooks import GradientHooks
 from roundel.torch._shard import is_of_table
+from roundel.torch._sharded_state import gather_state
 from roundel.torch.elastic import _tensors
 from roundel.torch.elastic._parts import (
     BatchStatistics,
@@ -143,7 +144,10 @@ class TorchState(State):
         self._first_attached: dict[str, object] = {}
 
     def sync(self) -> None:
+        sharded_states = gather_state(self._optimizers().values())
         super().sync()
+        for sharded in sharded_states:
+            sharded.note_sync()
         # Loading made the other ranks' samplers skip the seen samples. Do that on rank 0 too.
         for value in self._attributes().values():
             if isinstance(value, ElasticSampler):
@@ -198,6 +202,7 @@ class TorchState(State):
                     f"the {type(each).__name__} that acts on the state's optimizer would start "
                     "afresh after a failure: make it before the state, and give it to TorchState"
                 )
+        gather_state(self._optimizers().values())
         # Reduce the gradients that were accumulated locally. Their total suits any job size.
         all_hooks = list(self._gradient_hooks().values())
         passes = [hooks.policy.passes_run for hooks in all_hooks]

@@ -13,6 +13,7 @@ from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.tensors import on_host
 from roundel.torch._shard import TorchShard, is_of_table
+from roundel.torch._sharded_state import gather_state
 from roundel.torch.sparse._dense_state import pack, unpack
 from roundel.torch.sparse._modules import tables_of
 
@@ -102,6 +103,7 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizers = None) -> None:
         OSError: The files cannot be written.
     """
     optimizers, tables, scalars = _as_list(optimizer), [], {}
+    gather_state(optimizers)
     for name, shard in tables_of(model).items():
         with as_ordinary_tensors():
             arrays, scalars[name] = _split_state(shard, _owner(shard, optimizers))
