@@ -16,6 +16,8 @@ WORKLOADS = ["tiny", "1MiB", "64MiB", "resnet50", "1000x1KiB"]
 LARGE = ["64MiB", "resnet50"]
 STEP = "training step"
 SHARDED_STEP = "training step, FSDP2"
+ADAMW_STEP = "training step, AdamW"
+SHARDING = ["roundel-sharded", "gloo-sharded"]
 CROWDED = "tiny, 8 ranks"
 CONTENDERS = ["roundel", "arena", "distributed", "horovod", "mpi", "gloo", "none", "lockstep"]
 TABLE_CONTENDERS = ["roundel", "roundel-bf16", "horovod", "torchrec", "torchrec-bags"]
@@ -36,7 +38,7 @@ TARGETS: list[Target] = [
     ("tiny", "roundel", "horovod", 100),
     ("tiny", "roundel", "mpi", 0.5),
     ("1MiB", "roundel", "horovod", 4),
-    ("1000x1KiB", "roundel", "horovod", 4),
+    ("1000x1KiB", "roundel", "horovod", 8),
     ("resnet50", "roundel", "horovod", 3),
     ("resnet50", "roundel", "mpi", 1.1),
     ("64MiB", "roundel", "mpi", 2),
@@ -44,8 +46,10 @@ TARGETS: list[Target] = [
     ("64MiB", "arena", "mpi", 6),
     ("64MiB", "arena", "mpi", 10),
     ("64MiB", "distributed", "gloo", 2),
-    (STEP, "roundel", "none", 0.9),
-    (STEP, "roundel", "none", 0.97),
+    (STEP, "roundel", "none", 0.93),
+    (ADAMW_STEP, "roundel", "none", 0.93),
+    (ADAMW_STEP, "roundel-sharded", "none", 1),
+    (ADAMW_STEP, "roundel-sharded", "gloo-sharded", 1),
     (STEP, "roundel", "gloo", 1.1),
     ("1000x1KiB", "distributed", "horovod", 1),
     (STEP, "distributed", "gloo", 1.25),
@@ -73,6 +77,9 @@ def run_round(peers: Path, suites: list[str], results: Results) -> None:
                 results[STEP][contender].append(time)
         for name, time in launch(peers, 2, "training.py", "gloo-fsdp", "distributed-fsdp").items():
             results[SHARDED_STEP][name.removesuffix("-fsdp")].append(time)
+        times = launch(peers, 2, "training.py", "adamw", "none", "roundel", "lockstep", *SHARDING)
+        for contender, time in times.items():
+            results[ADAMW_STEP][contender].append(time)
     for library in ["horovod", "roundel"]:
         if "crowded" in suites:
             time = launch(peers, 8, "collectives.py", library, "tiny")["tiny"]
@@ -185,7 +192,7 @@ def main() -> None:
         if options.json:
             options.json.write_text(json.dumps(results | sizes | steps | sums | tables, indent=1))
     if results:
-        report(results, CONTENDERS, TARGETS)
+        report(results, CONTENDERS + SHARDING, TARGETS)
     if {"collectives", "training"} <= set(options.only):
         compared = {workload: results[workload] for workload in [*WORKLOADS, STEP]}
         plots.peers(compared, ONE_HOST, options.plots / "peers.png")

@@ -1,6 +1,6 @@
 """Times a transformer's training step. Rank 0 prints the medians in microseconds, as JSON.
 
-usage, under a launcher: training.py CONTENDER ...
+usage, under a launcher: training.py [adamw] CONTENDER ...
 
 The contenders take turns every few steps, since a shared machine's speed drifts within seconds:
 
@@ -11,6 +11,10 @@ The contenders take turns every few steps, since a shared machine's speed drifts
   gloo-fsdp, distributed-fsdp
             FSDP2 on them
   roundel, horovod
+  roundel-sharded, gloo-sharded
+            with `shard_state=True`, and DistributedDataParallel with ZeroRedundancyOptimizer
+
+They step with SGD, or with AdamW if the first argument is `adamw`.
 """
 
 import json
@@ -39,14 +43,15 @@ def shard(model: Any, group: Any) -> None:
 
 
 class Contender:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, kind: Any) -> None:
         torch.manual_seed(0)
         layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True)
         self.model: nn.Module = nn.TransformerEncoder(layer, num_layers=6)
         self.is_sharded, name = name.endswith("-fsdp"), name.removesuffix("-fsdp")
         if self.is_sharded:
             shard(self.model, libraries.start_group(libraries.BACKENDS[name]))
-        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
+        shards_state, name = name.endswith("-sharded"), name.removesuffix("-sharded")
+        self.optimizer = kind(self.model.parameters(), lr=0.01)
         self.barrier = (
             libraries.start_horovod_api("roundel").barrier if name == "lockstep" else None
         )
@@ -59,9 +64,18 @@ class Contender:
             self.model = nn.parallel.DistributedDataParallel(
                 self.model, process_group=group, gradient_as_bucket_view=True
             )
+            if shards_state:
+                from torch.distributed.optim import ZeroRedundancyOptimizer
+
+                self.optimizer = ZeroRedundancyOptimizer(
+                    self.model.parameters(), kind, group, parameters_as_bucket_view=True, lr=0.01
+                )
         elif self.add_up:
             hvd = libraries.start_horovod_api(name)
-            self.optimizer = hvd.DistributedOptimizer(self.optimizer, self.model.named_parameters())
+            options = {"shard_state": True} if shards_state else {}
+            self.optimizer = hvd.DistributedOptimizer(
+                self.optimizer, self.model.named_parameters(), **options
+            )
 
     def step(self) -> float:
         inputs, targets = torch.randn(2, 4, 32, 256)
@@ -87,7 +101,8 @@ class Contender:
 
 def main(*names: str) -> None:
     torch.set_num_threads(1)
-    contenders = {name: Contender(name) for name in names}
+    kind = torch.optim.AdamW if names[0] == "adamw" else torch.optim.SGD
+    contenders = {name: Contender(name, kind) for name in names if name != "adamw"}
     gate = next((c.add_up for c in contenders.values() if c.add_up), None)
     torch.manual_seed(1 + libraries.RANK)
     for _ in range(TURNS):
