@@ -27,6 +27,11 @@ bool reduces(const Action& action) {
          action.collective == Collective::Reducescatter;
 }
 
+bool copies(const Action& action) {
+  return action.collective == Collective::Broadcast || action.collective == Collective::Allgather ||
+         action.collective == Collective::Alltoall;
+}
+
 std::size_t count_bytes(const Operation& operation) {
   return operation.rows.size() * sizeof(std::int64_t);
 }
@@ -76,7 +81,8 @@ EagerCollectives::EagerCollectives(const Host& host, EagerSlots& slots)
 bool EagerCollectives::suits(const Operation& operation) const {
   const Action& action = operation.action();
   if (operation.members || operation.dependency) return false;
-  if (operation.inputs.size() != 1) return action.collective == Collective::Barrier;
+  if (action.collective == Collective::Barrier) return true;
+  if (operation.inputs.size() != 1 || !(reduces(action) || copies(action))) return false;
   if (action.op == ReduceOp::Adasum || action.compression != Compression::None) return false;
   const std::size_t bytes = operation.inputs.front().bytes;
   if (input_offset(operation, bytes) + bytes > EagerSlot::kCapacity) return false;

@@ -138,9 +138,8 @@ void Progress::take_submissions() {
     return;
   }
   for (Operation* operation : fresh_) {
-    // No other rank would end the round for an operation of this rank alone.
-    const bool needs_others = !operation->members || operation->members->ranks.size() > 1;
-    if (offered_ != nullptr && needs_others) {
+    // The round needs all ranks, and an operation of a process set must not wait for the rest.
+    if (offered_ != nullptr && !operation->members) {
       held_.push_back(operation);
     } else {
       announce(*operation);

@@ -151,3 +151,20 @@ def test_an_idle_engine_does_not_poll():
         assert count < 10, count
     """
     jobs.succeed(*bare(2, code))
+
+
+def test_a_process_set_does_not_wait_for_an_idle_rank_that_an_earlier_operation_needs(tmp_path):
+    code = f"""
+        import pathlib, time, torch, roundel.torch as hvd
+        hvd.init()
+        pair, done = hvd.add_process_set([0, 1]), pathlib.Path({str(tmp_path / "done")!r})
+        while hvd.rank() == 2 and not done.exists():
+            time.sleep(0.01)
+        earlier = hvd.allreduce_async(torch.ones(1), name="all", op=hvd.Sum)
+        if hvd.rank() < 2:
+            hvd.poll(earlier)
+            hvd.allreduce(torch.ones(1), name="pair", process_set=pair)
+            done.touch()
+        assert hvd.synchronize(earlier) == 3
+    """
+    jobs.succeed(*jobs.python(3, code))

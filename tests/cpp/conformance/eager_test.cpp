@@ -13,7 +13,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-Work sum_of_ones(const Engine& engine, std::string name, ProcessSet set = {}) {
+Work sum_of_ones(const Engine& engine, std::string name, const ProcessSet& set = {}) {
   return engine.allreduce(make_tensor(DType::Int32, {3}, 1),
                           {.name = std::move(name), .op = ReduceOp::Sum, .process_set = set});
 }
