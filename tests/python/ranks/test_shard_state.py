@@ -210,9 +210,34 @@ def test_gathering_does_not_hide_a_write_on_one_rank(several_ranks, counted):
     run, optimizer = started()
     if hvd.rank() == 0:
         weight = run.model.last.weight
-        nn.init.zeros_(weight.detach()[1] if counted else weight.data)
+        nn.init.zeros_((weight.detach() if counted else weight.data)[-1, -1:])
     with pytest.raises(HorovodInternalError, match=r"last\.weight"):
         take_steps(run, optimizer, [2])
+
+
+def test_a_state_dict_stays_whole_after_more_steps():
+    run, optimizer = started()
+    kept = optimizer.state_dict()
+    expected = copy.deepcopy(kept["state"])
+    take_steps(run, optimizer, [2, 3])
+    torch.testing.assert_close(kept["state"], expected, rtol=0, atol=0)
+
+
+def test_loading_a_ranks_part_is_an_error():
+    _, optimizer = started()
+    saved = optimizer.state_dict()
+    saved["state"][0]["exp_avg"] = saved["state"][0]["exp_avg"].flatten()[:1]
+    with pytest.raises(ValueError, match=r"exp_avg has the shape \(1,\)"):
+        optimizer.load_state_dict(saved)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_that_is_listed_twice_is_an_error():
+    weight = nn.Parameter(torch.ones(4))
+    optimizer = hvd.DistributedOptimizer(adam([weight, weight]), shard_state=True)
+    weight.sum().backward()
+    with pytest.raises(ValueError, match="list each one once"):
+        optimizer.step()
 
 
 def test_a_rank_that_joins_early_is_an_error(several_ranks):

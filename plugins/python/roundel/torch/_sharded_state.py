@@ -5,6 +5,7 @@ The state is whole after loading or saving, and the next step cuts it again.
 """
 
 import collections
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -31,8 +32,6 @@ _SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
 """The state of those optimizers that has no value for each element."""
 _VECTOR = 64
 """Long parts start at a multiple of it, so that SIMD kernels round as for the whole tensor."""
-_HEAD = 8
-"""So many elements of each parameter are compared in every step, for writes through `.data`."""
 _NAME = "roundel.shard_state"
 _ATTRIBUTE = "_roundel_sharded_state"
 
@@ -67,6 +66,20 @@ def _refuse_pickling(_protocol: object) -> NoReturn:
     raise TypeError("with shard_state this rank has a part of the state: save the state_dict()")
 
 
+def _keys_by_element(state: dict[str, object]) -> list[str]:
+    return [k for k, value in state.items() if k not in _SCALARS and isinstance(value, Tensor)]
+
+
+def _detach_state(_optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """PyTorch shares these dicts with the optimizer, whose next step would put parts in them."""
+    saved["state"] = {
+        index: {
+            key: copy.deepcopy(value) if key in _SCALARS else value for key, value in own.items()
+        }
+        for index, own in saved["state"].items()
+    }
+
+
 def _flat(tensor: Tensor) -> Tensor:
     """A view if the tensor is contiguous, and otherwise a copy."""
     return tensor.detach().contiguous().view(-1)
@@ -82,8 +95,7 @@ class _Views:
 
     def __init__(self, parameter: Tensor, own: slice) -> None:
         self.parameter, self.own, self.flat = parameter, own, _flat(parameter)
-        self.part, self.head = self.flat[own], self.flat[:_HEAD]
-        self.address = self.flat.data_ptr()
+        self.part, self.address = self.flat[own], self.flat.data_ptr()
         self.write_count = write_count(parameter)
 
     def are_current(self) -> bool:
@@ -102,6 +114,7 @@ class ShardedState:
         choose_stepped_parameters(optimizer, self._parts_of)
         run_first_after_step(optimizer, lambda *_: self.end_step())
         optimizer.register_state_dict_pre_hook(lambda _: self.gather())
+        optimizer.register_state_dict_post_hook(_detach_state, prepend=True)
         optimizer.register_load_state_dict_post_hook(lambda _: self._note_load())
 
     def prepare_copy(self, root: int, ranks: Ranks) -> bool:
@@ -174,10 +187,19 @@ class ShardedState:
         """Differs between the ranks if they have written differently since the last step."""
         known = self._views.values()
         writes = [(write_count(v.parameter) - v.write_count, v.are_current()) for v in known]
-        heads = [views.head for views in known if views.head.is_cpu]
-        return hash((*writes, _native.checksum(on_host(torch.cat(heads))) if heads else 0))
+        # PyTorch does not count writes through `.data`. Reading a GPU would stall each step.
+        sums = [_native.checksum(on_host(v.parameter)) for v in known if v.parameter.is_cpu]
+        return hash((*writes, *sums))
 
     def _note_load(self) -> None:
+        for parameter in self._parameters():
+            state = self._optimizer.state.get(parameter, {})
+            for key in _keys_by_element(state):
+                if state[key].shape != parameter.shape:
+                    raise ValueError(
+                        f"the loaded {key} has the shape {tuple(state[key].shape)}, and its "
+                        f"parameter {tuple(parameter.shape)}: load a state_dict() of this model"
+                    )
         self._is_cut, self._was_loaded = False, True
 
     def _parameters(self) -> list[Tensor]:
@@ -192,7 +214,7 @@ class ShardedState:
 
     def _cut(self, parameter: Tensor, state: dict[str, Any]) -> list[str]:
         """Keeps this rank's part of whatever is whole. Returns the keys of the parts."""
-        keys = [k for k, value in state.items() if k not in _SCALARS and isinstance(value, Tensor)]
+        keys = _keys_by_element(state)
         for key in keys:
             if state[key].shape == parameter.shape:
                 own = self._own_range(parameter.numel())
@@ -201,6 +223,8 @@ class ShardedState:
 
     def _parts_of(self, parameters: list[Tensor]) -> list[Tensor]:
         """Gives the optimizer this rank's parts in place of a group's parameters."""
+        if len(set(parameters)) < len(parameters):
+            raise ValueError("shard_state cannot step a parameter twice: list each one once")
         parts, state = [], self._optimizer.state
         for parameter in parameters:
             if is_of_table(parameter):
