@@ -28,7 +28,7 @@ TABLE_SIZES = {
 }
 # A stock optimizer's state and temporaries would not fit beside a larger one.
 TABLE_GIBIBYTES = {"stock": "8", "stateful": "2", "fused": "8", "dynamic": "8"}
-TENSORFLOW_CONTENDERS = ["none", "roundel", "horovod", "multiworker"]
+TENSORFLOW_JOBS = ["none", "roundel", "horovod", "multiworker", "mirrored"]
 JAX_PEERS = ["mpi4jax", "psum"]
 JAX_CONTENDERS = ["roundel", *JAX_PEERS, "none"]
 ONE_HOST = "2 ranks on one host"
@@ -96,9 +96,11 @@ def run_size_round(results: Results) -> None:
 
 
 def run_tensorflow_round(peers: Path, python: Path, results: Results) -> None:
-    for library in TENSORFLOW_CONTENDERS:
-        for width, time in launch(peers, 2, "tensorflow_step.py", library, python=python).items():
-            results[f"width {width}"][library].append(time)
+    for library in TENSORFLOW_JOBS:
+        ranks = 1 if library == "mirrored" else 2
+        for key, time in launch(peers, ranks, "tensorflow_step.py", library, python=python).items():
+            contender, width = key.split()
+            results[f"width {width}"][contender].append(time)
 
 
 def run_jax_round(peers: Path, python: Path, results: Results) -> None:
@@ -140,7 +142,9 @@ def added_share(times: dict[str, float]) -> float:
 
 
 def report_tensorflow(results: Results) -> None:
-    print_times(results, TENSORFLOW_CONTENDERS)
+    least = {"optimizer": 0.95, "mirrored": 1, "multiworker": 1}
+    targets = [(each, "strategy", peer, least[peer]) for each in results for peer in least]
+    report(results, [*TENSORFLOW_JOBS, "optimizer", "strategy"], targets)
     rows = []
     for workload, by in results.items():
         share = added_share({library: statistics.median(times) for library, times in by.items()})

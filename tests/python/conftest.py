@@ -15,7 +15,12 @@ pytest.register_assert_rewrite("faults")
 
 def has_slow_variants(item):
     """TensorFlow and JAX trace and compile each variant anew."""
-    is_traced = item.path.parent.name in ("ranks_jax", "ranks_keras", "ranks_tensorflow")
+    is_traced = item.path.parent.name in (
+        "ranks_jax",
+        "ranks_keras",
+        "ranks_tensorflow",
+        "ranks_strategy",
+    )
     return is_traced or item.get_closest_marker("sampled")
 
 

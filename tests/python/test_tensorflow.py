@@ -11,6 +11,7 @@ from jobs import WITH_TENSORFLOW
 from roundel.common._build import cuda_built
 
 TENSORFLOW, KERAS = (jobs.ROOT / f"tests/python/ranks_{name}" for name in ("tensorflow", "keras"))
+STRATEGY = jobs.ROOT / "tests/python/ranks_strategy"
 RECIPES = TENSORFLOW / "test_from_mirrored_strategy.py"
 TABLES = TENSORFLOW / "test_sharded_tables.py"
 RECIPES_WITH_FIT = [
@@ -26,6 +27,9 @@ ON_TORCH = {**ON_TENSORFLOW, "KERAS_BACKEND": "torch"}
     [
         (2, [TENSORFLOW]),
         (2, [KERAS]),
+        (2, [STRATEGY]),
+        jobs.in_matrix(1, [STRATEGY]),
+        jobs.in_matrix(3, [STRATEGY]),
         jobs.in_matrix(1, [RECIPES, "-m", "not slow"]),
         jobs.in_matrix(3, [RECIPES, "-m", "not slow"]),
         jobs.in_matrix(1, [RECIPES, TABLES, *RECIPES_WITH_FIT]),
@@ -86,9 +90,10 @@ def test_ranks_that_see_all_gpus_use_nccl_or_learn_the_remedy(on_fake_gpus):
 
 
 @pytest.mark.matrix
-def test_with_tf_keras():
+@pytest.mark.parametrize("suite", [[TENSORFLOW, KERAS], [STRATEGY]])
+def test_with_tf_keras(suite):
     python = [jobs.ROUNDELRUN, "-np", 2, WITH_TENSORFLOW]
-    jobs.run_suite(2, python, [TENSORFLOW, KERAS], TF_USE_LEGACY_KERAS="1")
+    jobs.run_suite(2, python, suite, TF_USE_LEGACY_KERAS="1")
 
 
 def test_keras_on_pytorch():
@@ -106,6 +111,15 @@ def test_examples(example, python, settings):
     script = jobs.ROOT / "examples" / example
     output = jobs.succeed(jobs.ROUNDELRUN, "-np", 2, python, script, **settings)
     assert float(re.findall(r"held-out accuracy ([\d.]+)%", output)[-1]) >= 96
+
+
+def test_one_script_learns_alike_under_both_strategies():
+    script = [WITH_TENSORFLOW, jobs.ROOT / "examples/digits_strategy.py"]
+    ours = jobs.succeed(jobs.ROUNDELRUN, "-np", 2, *script, **ON_TENSORFLOW)
+    theirs = jobs.succeed(*script, "--tensorflow", **ON_TENSORFLOW)
+    losses = [float(re.search(r"epoch 3: loss ([\d.]+)", each)[1]) for each in (ours, theirs)]
+    assert losses[0] == pytest.approx(losses[1], abs=0.002)
+    assert float(re.search(r"held-out accuracy ([\d.]+)%", ours)[1]) >= 96
 
 
 @pytest.mark.parametrize(

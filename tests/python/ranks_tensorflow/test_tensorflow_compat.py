@@ -13,7 +13,18 @@ from roundel.tensorflow import _compat
 @pytest.mark.parametrize(
     "name",
     [
+        "__internal__:CompositeTensor",
         "__internal__:get_enclosing_xla_context",
+        "__internal__:tracking.Trackable",
+        "python.checkpoint.checkpoint:TrackableSaver.save",
+        "python.checkpoint.checkpoint_management:_delete_file_if_exists",
+        "python.checkpoint.checkpoint_management:update_checkpoint_state_internal",
+        "python.distribute.distribute_lib:ReplicaContext._merge_call",
+        "python.distribute.distribute_lib:UpdateContext",
+        "python.distribute.distribute_lib:get_update_replica_id",
+        "python.ops.resource_variable_ops:BaseResourceVariable._read_variable_op",
+        "python.ops.resource_variable_ops:BaseResourceVariable._restore_from_tensors",
+        "python.ops.summary_ops_v2:_summary_state.is_recording_distribution_strategy",
         "__internal__:tracking.AutoTrackable",
         "compiler.tf2xla.ops.gen_xla_ops:xla_call_module",
         "core.function.trace_type:InternalPlaceholderContext.context_graph",

@@ -69,29 +69,6 @@ def test_clipping():
     assert_like_one_step(train, keras.optimizers.SGD(0.5, global_clipnorm=1.0))
 
 
-def test_accumulating():
-    def train(names, x, y):
-        names = run_sample("from-mirrored-strategy", 0, **names)
-        names["accumulate"](x, y)
-        names["update"]()
-
-    assert_like_one_step(train)
-
-
-def test_a_step_in_a_branch():
-    def train(names, x, y):
-        names = run_sample(
-            "from-mirrored-strategy",
-            2,
-            **names,
-            gradients_of=lambda x, y: gradients_of(names["model"], x, y),
-        )
-        for step in (1, 2):
-            names["train"](tf.constant(step), x, y)
-
-    assert_like_one_step(train, keras.optimizers.Adam())
-
-
 def test_fit():
     def train(names, x, y):
         share = tf.data.Dataset.from_tensors((x, y))
@@ -104,13 +81,8 @@ def test_metrics():
     random = np.random.default_rng(0)
     scores, labels = random.random(30, np.float32), random.integers(2, size=30)
     own = np.arange(30) % (2 * hvd.size() - 1) // 2 == hvd.rank()
-    share = [(scores[own], labels[own])]
     auc, recall = keras.metrics.AUC(), keras.metrics.Recall()
-    names = run_sample(
-        "from-mirrored-strategy", 1, hvd=hvd, auc=auc, model=tf.identity, my_validation_share=share
-    )
-    assert_allclose(names["result"], keras.metrics.AUC()(labels, scores), rtol=1e-6)
-
+    auc.update_state(labels[own], scores[own])
     recall.update_state(labels[own], scores[own])
     model = given()["model"]
     model.compile(loss="mse")
@@ -120,36 +92,17 @@ def test_metrics():
     )
     x, y = batch(0, False)
     assert_allclose(names["logs"]["loss"], loss_of(y, model(x)), rtol=1e-6)
+    assert_allclose(names["auc"], keras.metrics.AUC()(labels, scores), rtol=1e-6)
     assert_allclose(names["recall"], keras.metrics.Recall()(labels, scores), rtol=1e-6)
 
 
-def test_a_session():
-    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        kernel, bias = (tf.compat.v1.Variable(float(hvd.rank())) for _ in range(2))
-        optimizer = hvd.DistributedOptimizer(tf.compat.v1.train.GradientDescentOptimizer(1))
-        step = optimizer.minimize(hvd.rank() * (kernel + bias))
-        run_sample(
-            "from-mirrored-strategy",
-            3,
-            tf=tf,
-            hvd=hvd,
-            session=session,
-            kernel=kernel,
-            bias=bias,
-            train_op=step,
-        )
-        assert session.run(kernel) == -(hvd.size() - 1) / 2
-
-
-def test_a_table_beside_a_dense_layer(tmp_path):
-    names = run_sample("from-mirrored-strategy", 4, **given())
-    model, ids, y = names["model"], tf.constant([hvd.rank(), 9]), tf.ones([2, 1])
-    before = model(ids)
+def test_saving_a_table(tmp_path):
+    table, ids = hvd.sparse.Variable(shape=(32, 4)), tf.constant([hvd.rank(), 9])
+    before = hvd.sparse.all2all_dense_embedding(table, ids)
+    names = {"sok": hvd.sparse, "optimizer": keras.optimizers.SGD(0.1)}
     folder = hvd.broadcast_object(str(tmp_path / "saved"))
-    run_sample("checkpoints", 1, **names, folder=folder, model_or_variables=model)
-    assert_allclose(model(ids), before)
-    names["train"](ids, y)
-    assert loss_of(y, model(ids)) < loss_of(y, before)
+    run_sample("checkpoints", 1, **names, folder=folder, model_or_variables=[table])
+    assert_allclose(hvd.sparse.all2all_dense_embedding(table, ids), before)
 
 
 def test_lookups():

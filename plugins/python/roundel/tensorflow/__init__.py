@@ -33,6 +33,8 @@ from roundel.tensorflow._ops.rank_ops import (
 from roundel.tensorflow._optim.guard_hooks import watch_optimizers as _watch_optimizers
 from roundel.tensorflow._optim.optimizer import DistributedOptimizer
 from roundel.tensorflow._optim.tape import DistributedGradientTape, PartialDistributedGradientTape
+from roundel.tensorflow._strategy.datasets import split_dataset
+from roundel.tensorflow._strategy.strategy import MirroredStrategy
 from roundel.tensorflow._sync_batch_norm import SyncBatchNormalization
 from roundel.tensorflow._variables import (
     BroadcastGlobalVariablesHook,
@@ -48,6 +50,7 @@ __all__ = [
     "Compression",
     "DistributedGradientTape",
     "DistributedOptimizer",
+    "MirroredStrategy",
     "PartialDistributedGradientTape",
     "SyncBatchNormalization",
     "allgather",
@@ -75,6 +78,7 @@ __all__ = [
     "reducescatter",
     "size_op",
     "sparse",
+    "split_dataset",
     "verify_mirrored",
 ]
 __all__ += _basics.__all__

@@ -4,6 +4,7 @@ ranks_tensorflow/test_tensorflow_compat.py has a test for each. Functions that r
 variable are bound to a name and not wrapped, which saves a Python call.
 """
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -12,16 +13,19 @@ import re
 import threading
 import traceback
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
+from unittest import mock
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import config as autograph
+from tensorflow.python.checkpoint import checkpoint, checkpoint_management
 from tensorflow.python.client.session import BaseSession
 from tensorflow.python.data.ops import shuffle_op
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, core, record
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 from tensorflow.python.framework import (
@@ -40,6 +44,7 @@ from tensorflow.python.ops import (
     gradients_util,
     resource_variable_ops,
     stateful_random_ops,
+    summary_ops_v2,
 )
 from tensorflow.python.saved_model import save, save_context
 
@@ -273,6 +278,35 @@ def refuse_saving(variable: object, message: str) -> None:
 def slot_key_of(variable: tf.Variable) -> dict[str, object]:
     """The attributes by which Keras 2's optimizers find a variable's slots."""
     return {"_unique_id": variable._unique_id, "_in_graph_mode": variable._in_graph_mode}
+
+
+# Strategies
+
+CompositeTensor = tf.__internal__.CompositeTensor
+Trackable = tf.__internal__.tracking.Trackable
+VARIABLE_VALUE = "VARIABLE_VALUE"
+"""The key under which a checkpoint restores a variable."""
+UpdateContext = distribute_lib.UpdateContext
+updated_replica = distribute_lib.get_update_replica_id
+"""None, unless this is inside an UpdateContext."""
+
+
+def record_summaries(is_on: bool) -> None:
+    """Switches this thread's `tf.summary` calls, in the way that a replica's context does."""
+    summary_ops_v2._summary_state.is_recording_distribution_strategy = is_on
+
+
+@contextlib.contextmanager
+def without_checkpoint_files() -> Iterator[None]:
+    """Inside it, a Checkpoint and its manager count their saves, but write and delete nothing."""
+    with (
+        mock.patch.object(
+            checkpoint.TrackableSaver, "save", lambda _, file_prefix, **__: file_prefix
+        ),
+        mock.patch.object(checkpoint_management, "update_checkpoint_state_internal"),
+        mock.patch.object(checkpoint_management, "_delete_file_if_exists"),
+    ):
+        yield
 
 
 # XLA

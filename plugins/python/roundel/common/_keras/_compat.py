@@ -16,7 +16,7 @@ import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from roundel.common._types import Function
+from roundel.common._types import Decorator, Function
 
 if TYPE_CHECKING:
     import numpy as np
@@ -432,6 +432,17 @@ def jax_state_sync_of(model: object) -> Function | None:
 def stacks_batches_on_jax() -> bool:
     """Whether the batches of one `steps_per_execution` come as one item."""
     return hasattr(sys.modules.get(f"{DATA_ADAPTERS}.data_adapter_utils"), "PartialBatchList")
+
+
+def wrap_step_reduction(model_class: type[Model], wrap: Decorator) -> None:
+    """Wraps the function that combines the replicas' results of a step under a strategy."""
+    module: Any = sys.modules[model_class.make_test_function.__module__]
+    module.reduce_per_replica = wrap(module.reduce_per_replica)
+
+
+def wrap_gradient_sum(optimizer_class: type[Optimizer], wrap: Decorator) -> None:
+    """Wraps the method in which Keras 3 sums `(gradient, variable)` pairs over the replicas."""
+    optimizer_class._all_reduce_sum_gradients = wrap(optimizer_class._all_reduce_sum_gradients)
 
 
 def v1_model_class(keras_2: types.ModuleType) -> Any:

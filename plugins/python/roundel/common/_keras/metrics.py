@@ -12,6 +12,7 @@ from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.custom_metrics import classify, combination_of
 from roundel.common._objects import allgather_object
 from roundel.common._process_sets import ProcessSet
+from roundel.common._variables import anchor_of
 from roundel.common.exceptions import HorovodInternalError
 
 if TYPE_CHECKING:
@@ -56,6 +57,8 @@ def as_logs(results: Sequence[tuple[str, object]]) -> dict[str, object]:
 
 def aggregation_of(variable: Variable) -> str:
     """Returns 'sum', 'mean' or 'only_first_replica'."""
+    if hasattr(anchor_of(variable), "_roundel_on_read"):  # MirroredStrategy gives it the total.
+        return "only_first_replica"
     given = getattr(variable, "aggregation", "sum")
     name = str(getattr(given, "name", given)).lower()
     return name if name in ("mean", "only_first_replica") else "sum"

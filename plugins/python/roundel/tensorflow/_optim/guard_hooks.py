@@ -35,6 +35,15 @@ _TRACED_UNWRAPPED = (
 _thread = threading.local()
 
 
+def is_roundels(strategy: tf.distribute.Strategy) -> bool:
+    return hasattr(strategy, "_roundel_synchronizer")
+
+
+def is_in_optimizer() -> bool:
+    """Whether this is inside the update of an optimizer that is not wrapped."""
+    return getattr(_thread, "is_inside", False)
+
+
 @contextlib.contextmanager
 def guarding(
     gradients: Sequence[Gradient | None],
@@ -44,6 +53,11 @@ def guarding(
     by_tape: bool = False,
 ) -> Iterator[tuple[VariableGuard | None, list[Variable]]]:
     """Tells the guard of the reduction inside. Yields the guard and the mirrored variables."""
+    if is_roundels(tf.distribute.get_strategy()) and not tf.distribute.in_cross_replica_context():
+        raise ValueError(
+            "MirroredStrategy sums the gradients itself: inside strategy.run, use neither "
+            "DistributedOptimizer nor DistributedGradientTape"
+        )
     shared: list[Variable] = []
     local = list(policy._local.values())
     for variable in variables if policy.includes_this_rank() else ():
@@ -112,11 +126,8 @@ def _watched(apply: Function) -> Function:
 
     @functools.wraps(apply)
     def watched(optimizer: Optimizer, *args: object, **kwargs: Any) -> object:
-        if (
-            getattr(_thread, "is_inside", False)
-            or policy_of(optimizer)
-            or tf.distribute.has_strategy()
-        ):
+        is_foreign = tf.distribute.has_strategy() and not is_roundels(tf.distribute.get_strategy())
+        if is_in_optimizer() or policy_of(optimizer) or is_foreign:
             return apply(optimizer, *args, **kwargs)
         given = {**dict(zip(names[1:], args, strict=False)), **kwargs}
         if "grads_and_vars" in given:

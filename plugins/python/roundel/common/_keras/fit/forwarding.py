@@ -97,7 +97,10 @@ class ForwardingCallback:
 
     def forward(self, hook: str, *args: object) -> None:
         for callback in self.callbacks:
-            getattr(callback, hook)(*args)
+            self.call(callback, hook, *args)
+
+    def call(self, callback: Callback, hook: str, *args: object) -> None:
+        getattr(callback, hook)(*args)
 
     def set_params(self, params: Logs) -> None:
         self.params = params

@@ -61,9 +61,13 @@ def _wrapped_fit(original: Function, backend: FitBackend) -> Function:
         # Keras looks for these two in its own list, so they stay there, last like its defaults.
         last = [each for each in given if is_a(each, "History") or is_a(each, "ProgbarLogger")]
         callbacks = [each for each in given if each not in last]
-        replicas = _replicas_of(model, callbacks, backend)
+        # Roundel's MirroredStrategy brings a subclass of its own.
+        of_strategy = getattr(
+            getattr(model, "distribute_strategy", None), "_roundel_synchronizer", None
+        )
+        replicas = None if of_strategy else _replicas_of(model, callbacks, backend)
         progress = progress_of(model, callbacks, arguments, backend)
-        if replicas is None and progress is None:
+        if not (of_strategy or replicas or progress):
             return original(model, *args, **kwargs)
         with contextlib.ExitStack() as stack:
             if progress is not None:
@@ -75,8 +79,11 @@ def _wrapped_fit(original: Function, backend: FitBackend) -> Function:
                 callbacks = progress.callbacks
             if replicas is not None:
                 replicas.keeps_statistics = progress is not None and progress.continues
+            if replicas or of_strategy:
                 epochs = range(arguments.get("initial_epoch", 0), arguments.get("epochs", 1))
-                synchronizer = FitSynchronizer(replicas, callbacks, epochs)
+                synchronizer = (of_strategy or FitSynchronizer)(
+                    replicas or model, callbacks, epochs
+                )
                 stack.enter_context(synchronizer.running())
                 callbacks, arguments["initial_epoch"] = [synchronizer], synchronizer.first_epoch
             if progress is not None:

@@ -214,7 +214,7 @@ class FitSynchronizer(ForwardingCallback):
         self._last_logs = self._combined(own, training) | validation
         logs.update(self._last_logs)
         for callback in self.callbacks:
-            callback.on_epoch_end(epoch, logs)
+            self.call(callback, "on_epoch_end", epoch, logs)
             if any(callback is each for each in self._adding) and self._can_communicate():
                 with self._backend.errors():
                     logs.update(means_of_differing(logs, self._replicas.process_set))

@@ -1,0 +1,1 @@
+"""`MirroredStrategy`: a `tf.distribute.Strategy` with one replica in each process."""
