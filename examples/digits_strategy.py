@@ -50,12 +50,12 @@ def train(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
     return loss
 
 
-@tf.function  # type: ignore[untyped-decorator]
+@tf.function
 def train_step(batch: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
     return strategy.reduce("SUM", strategy.run(train, batch), axis=None)
 
 
-@tf.function  # type: ignore[untyped-decorator]
+@tf.function
 def test_step(batch: tuple[tf.Tensor, tf.Tensor]) -> None:
     strategy.run(lambda images, labels: accuracy.update_state(labels, model(images)), batch)
 

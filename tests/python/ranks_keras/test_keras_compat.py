@@ -291,6 +291,24 @@ def test_a_variable_makes_its_value_in_initialize():
     assert len(given) == 1
 
 
+@on_tensorflow
+def test_the_reduction_of_a_steps_results(monkeypatch):
+    module = sys.modules[keras.Model.make_test_function.__module__]
+    monkeypatch.setattr(module, "reduce_per_replica", module.reduce_per_replica)
+    _compat.wrap_step_reduction(keras.Model, inspect.signature)
+    assert list(module.reduce_per_replica.parameters) == ["values", "strategy", "reduction"]
+
+
+@keras_3
+@on_tensorflow
+def test_the_sum_of_gradients(monkeypatch):
+    kind, name, calls = keras.optimizers.Optimizer, "_all_reduce_sum_gradients", []
+    monkeypatch.setattr(kind, name, getattr(kind, name))
+    _compat.wrap_gradient_sum(kind, lambda _: lambda _, pairs: calls.append(pairs) or pairs)
+    keras.optimizers.SGD().apply([keras.ops.ones([1])], [keras.Variable([1.0])])
+    assert len(calls) == 1
+
+
 def test_the_variables_that_decay(model):
     optimizer = keras.optimizers.AdamW()
     assert all(_compat.decays(optimizer, weight) for weight in model.weights)

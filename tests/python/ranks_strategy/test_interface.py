@@ -170,7 +170,7 @@ def test_summaries_are_written_once(strategy, folder):
         assert bool(tf.summary.write("loss", np.float32(1), step=0)) == (hvd.rank() == 0)
 
 
-def test_what_is_not_supported_raises_by_name(strategy):
+def test_what_is_not_supported_raises_by_name(strategy, several_ranks):
     with pytest.raises(ValueError, match=f"roundelrun -np {hvd.size() + 1}"):
         hvd.MirroredStrategy(["CPU:0"] * (hvd.size() + 1))
     with pytest.raises(NotImplementedError, match="make_dataset_iterator"):

@@ -33,7 +33,10 @@ def anchor_of(variable: Variable) -> Any:
     """Returns one object that identifies a TensorFlow variable and all its wrappers."""
     if type(variable).__name__ == "RefVariable":  # TensorFlow 1's kind has no handle.
         return variable.op.outputs[0]
-    return getattr(variable, "handle", variable)
+    try:
+        return getattr(variable, "handle", variable)
+    except ValueError:  # Under TensorFlow's own strategies, only a replica gets a handle.
+        return variable
 
 
 def key_of(variable: Variable) -> int:

@@ -28,7 +28,7 @@ _NAME = "roundel.variable"
 class AggregatedVariable(BaseResourceVariable):
     """A mirrored variable that combines what the replicas write to it."""
 
-    def _write(self, name: str, value: Any, *args: object, **kwargs: object) -> object:
+    def _write(self, name: str, value: Any, /, *args: object, **kwargs: object) -> object:
         if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
             value = self._aggregated(name, value)
         return getattr(BaseResourceVariable, name)(self, value, *args, **kwargs)
@@ -91,7 +91,7 @@ class OnReadVariable(BaseResourceVariable):
     def _restore_from_tensors(self, restored_tensors: dict[str, Tensor]) -> object:
         return self.assign(restored_tensors[VARIABLE_VALUE], read_value=False)
 
-    def _write(self, name: str, value: Any, *args: object, **kwargs: object) -> object:
+    def _write(self, name: str, value: Any, /, *args: object, **kwargs: object) -> object:
         write = functools.partial(getattr(BaseResourceVariable, name), self)
         if is_local():
             return write(value, *args, **kwargs)
