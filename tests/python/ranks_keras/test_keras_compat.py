@@ -309,6 +309,25 @@ def test_the_sum_of_gradients(monkeypatch):
     assert len(calls) == 1
 
 
+@keras_3
+@on_tensorflow
+def test_the_symbolic_build_under_a_strategy():
+    build = keras.Model._maybe_symbolic_build
+    assert list(inspect.signature(build).parameters) == ["self", "iterator", "data_batch"]
+    assert "self._distributed_dataset =" in source_of(sys.modules[build.__module__].TFEpochIterator)
+
+
+@keras_3
+def test_a_batchs_moments():
+    assert "mean, variance = self._moments(inputs," in source_of(keras.layers.BatchNormalization)
+
+
+@keras_2
+def test_the_seed_of_a_layers_random_op():
+    generator = keras.layers.Dropout(0.5, seed=7)._random_generator
+    assert generator.make_legacy_seed() == 7
+
+
 def test_the_variables_that_decay(model):
     optimizer = keras.optimizers.AdamW()
     assert all(_compat.decays(optimizer, weight) for weight in model.weights)

@@ -85,10 +85,11 @@ def test_loops_inside_a_function():
     assert_like_tensorflows(program)
 
 
-def test_datasets_from_a_function():
+@pytest.mark.parametrize("drops", [False, True])
+def test_datasets_from_a_function(drops):
     def make(context):
         share = Dataset.range(14).shard(context.num_input_pipelines, context.input_pipeline_id)
-        return share.batch(context.get_per_replica_batch_size(2 * hvd.size()))
+        return share.batch(context.get_per_replica_batch_size(2 * hvd.size()), drops)
 
     def program(strategy):
         return [with_owners(strategy, x) for x in strategy.distribute_datasets_from_function(make)]

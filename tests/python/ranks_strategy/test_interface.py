@@ -110,6 +110,23 @@ def test_a_generator_gives_each_replica_its_own_numbers():
     assert_like_tensorflows(program)
 
 
+def test_a_global_seed_gives_each_replica_its_own_numbers(strategy, compiled):
+    def draw():
+        tf.random.set_seed(1)
+        own = compiled(lambda: strategy.run(lambda: tf.random.uniform([1], 0, 2**30, tf.int32)))()
+        return strategy.gather(own, 0).numpy().tolist()
+
+    numbers = draw()
+    assert len(set(numbers)) == hvd.size()
+    assert draw() == numbers
+
+
+def test_a_metric_from_outside_the_scope_is_an_error(strategy):
+    metric = keras.metrics.Mean()
+    with pytest.raises(ValueError, match="inside the scope"):
+        strategy.run(metric.update_state, [1.0])
+
+
 OPTIMIZERS = {
     "adam": lambda: keras.optimizers.Adam(0.1),
     "clipping": lambda: keras.optimizers.SGD(0.1, momentum=0.9, global_clipnorm=0.1),

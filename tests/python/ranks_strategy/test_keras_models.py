@@ -64,10 +64,50 @@ def test_options(option):
     assert_like_one_process(program)
 
 
+@pytest.mark.parametrize("kind", ["generator", "distributed"])
+def test_other_inputs(kind):
+    def program(strategy):
+        with strategy.scope():
+            model = make_model()
+        data = batches().take(2).repeat(3)
+        if kind == "generator":
+            data = (batch for batch in data.as_numpy_iterator())
+        elif isinstance(strategy, hvd.MirroredStrategy):
+            data = strategy.experimental_distribute_dataset(data)
+        return model.fit(data, steps_per_epoch=6, verbose=0).history, model.get_weights()
+
+    assert_like_one_process(program)
+
+
+def test_batch_norm_on_a_rank_with_no_examples(strategy):
+    with strategy.scope():
+        model = make_model(keras.layers.BatchNormalization())
+    history = model.fit(batches(), epochs=2, validation_data=batches(), verbose=0).history
+    assert all(np.isfinite(each).all() for each in [*history.values(), *model.get_weights()])
+
+
+def test_adapted_layers_get_rank_0s_state(strategy):
+    words, scale = keras.layers.StringLookup(), keras.layers.Normalization(axis=None)
+    words.adapt(tf.constant([f"rank {hvd.rank()}"]))
+    scale.adapt(np.array([[0.0], [2.0]]) + hvd.rank())
+    assert words(["rank 0"]).numpy().item() == 1
+    assert scale(np.ones(1)).numpy().item() == 0
+
+
 def test_predicting_one_batch(strategy):
     with strategy.scope():
         model = make_model()
     assert_same([model.predict_on_batch(X)], [model(X).numpy()])
+
+
+def test_rank_0_may_save_alone(strategy, folder):
+    with strategy.scope():
+        model = make_model()
+    model.fit(batches(), verbose=0)
+    if hvd.rank() == 0:
+        model.save(folder / "alone.keras")
+    model.evaluate(batches(), verbose=0)
+    assert_same(keras.models.load_model(folder / "alone.keras").get_weights(), model.get_weights())
 
 
 def test_files_are_written_once(strategy, folder):

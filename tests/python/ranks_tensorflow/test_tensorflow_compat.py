@@ -21,6 +21,8 @@ from roundel.tensorflow import _compat
         "python.checkpoint.checkpoint_management:update_checkpoint_state_internal",
         "python.distribute.distribute_lib:ReplicaContext._merge_call",
         "python.distribute.distribute_lib:UpdateContext",
+        "python.distribute.input_lib:DistributedDataset",
+        "python.framework.random_seed:get_seed",
         "python.distribute.distribute_lib:get_update_replica_id",
         "python.ops.resource_variable_ops:BaseResourceVariable._read_variable_op",
         "python.ops.resource_variable_ops:BaseResourceVariable._restore_from_tensors",

@@ -25,13 +25,14 @@ from tensorflow.python.checkpoint import checkpoint, checkpoint_management
 from tensorflow.python.client.session import BaseSession
 from tensorflow.python.data.ops import shuffle_op
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
-from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.distribute import distribute_lib, input_lib
 from tensorflow.python.eager import context, core, record
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 from tensorflow.python.framework import (
     auto_control_deps,
     auto_control_deps_utils,
     op_callbacks,
+    random_seed,
 )
 from tensorflow.python.ops import (
     gen_array_ops,
@@ -286,9 +287,16 @@ CompositeTensor = tf.__internal__.CompositeTensor
 Trackable = tf.__internal__.tracking.Trackable
 VARIABLE_VALUE = "VARIABLE_VALUE"
 """The key under which a checkpoint restores a variable."""
+DistributedDataset = input_lib.DistributedDataset
+"""Keras 3 knows a distributed dataset by this base class."""
 UpdateContext = distribute_lib.UpdateContext
 updated_replica = distribute_lib.get_update_replica_id
 """None, unless this is inside an UpdateContext."""
+
+
+def wrap_op_seeds(wrap: Decorator) -> None:
+    """Wraps the function that turns a random op's `seed` argument into its two seeds."""
+    random_seed.get_seed = wrap(random_seed.get_seed)
 
 
 def record_summaries(is_on: bool) -> None:

@@ -13,7 +13,7 @@ import operator
 import re
 import sys
 import types
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from roundel.common._types import Decorator, Function
@@ -443,6 +443,32 @@ def wrap_step_reduction(model_class: type[Model], wrap: Decorator) -> None:
 def wrap_gradient_sum(optimizer_class: type[Optimizer], wrap: Decorator) -> None:
     """Wraps the method in which Keras 3 sums `(gradient, variable)` pairs over the replicas."""
     optimizer_class._all_reduce_sum_gradients = wrap(optimizer_class._all_reduce_sum_gradients)
+
+
+def build_from_specs(model_class: type[Model], applies: Callable[[Model], bool]) -> None:
+    """Under a strategy Keras 3 reads a batch for its shapes, and a generator then lacks it."""
+    build = model_class._maybe_symbolic_build
+
+    def building(model: Model, iterator: Any = None, data_batch: object = None) -> None:
+        if iterator is not None and applies(model):
+            tree = sys.modules["keras"].tree
+            specs = iterator._distributed_dataset.element_spec
+            batch = tree.map_structure(lambda spec: spec if hasattr(spec, "shape") else None, specs)
+            iterator, data_batch = None, batch
+        build(model, iterator, data_batch)
+
+    model_class._maybe_symbolic_build = building
+
+
+def wrap_moments(batch_norm_class: type[Layer], wrap: Decorator) -> None:
+    """Wraps the method that gives Keras 3's BatchNormalization a batch's mean and variance."""
+    batch_norm_class._moments = wrap(batch_norm_class._moments)
+
+
+def wrap_legacy_seed(keras_2: types.ModuleType, wrap: Decorator) -> None:
+    """Wraps the method that gives each random op of a layer its seed, or None."""
+    generator = importlib.import_module(f"{keras_2.__name__}.src.backend").RandomGenerator
+    generator.make_legacy_seed = wrap(generator.make_legacy_seed)
 
 
 def v1_model_class(keras_2: types.ModuleType) -> Any:

@@ -34,19 +34,21 @@ def _divided(total: Gradient) -> Gradient:
     return total / _native.size()
 
 
-def reduce(op: ReduceOp | str, values: Nest) -> Nest:
+def reduce(op: ReduceOp | str, values: Nest, name: str | None = None) -> Nest:
     op = ReduceOp(op.upper()) if isinstance(op, str) else op
     flat = list(map(_own, tf.nest.flatten(values)))
-    totals = reduce_group(Request("allreduce", None, (), Sum), flat, Compression.none)
+    totals = reduce_group(Request("allreduce", name, (), Sum), flat, Compression.none)
     return tf.nest.pack_sequence_as(
         values, totals if op == ReduceOp.SUM else list(map(_divided, totals))
     )
 
 
-def aggregate(aggregation: tf.VariableAggregation, value: Tensor) -> Tensor:
+def aggregate(
+    aggregation: tf.VariableAggregation, value: Tensor, name: str | None = None
+) -> Tensor:
     if aggregation == tf.VariableAggregation.ONLY_FIRST_REPLICA:
-        return broadcast(value, 0)
-    return reduce(aggregation.name, value)
+        return broadcast(value, 0, name)
+    return reduce(aggregation.name, value, name)
 
 
 def _gather_packed(value: Tensor, axis: int) -> Tensor:

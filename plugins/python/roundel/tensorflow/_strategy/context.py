@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from roundel.tensorflow._compat import in_save_context, updated_replica
 from roundel.tensorflow._graph.run_hooks import at_each_run
+from roundel.tensorflow._optim.guard_hooks import is_roundels
 
 T = TypeVar("T")
 
@@ -31,10 +32,15 @@ class _Runs:
 runs = _Runs()
 
 
+def is_in_replica() -> bool:
+    return (
+        is_roundels(tf.distribute.get_strategy()) and not tf.distribute.in_cross_replica_context()
+    )
+
+
 def is_local() -> bool:
     """Whether variables act as this replica's own, and not as those of the whole job."""
-    is_in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
-    return is_in_replica or updated_replica() is not None or in_save_context()
+    return is_in_replica() or updated_replica() is not None or in_save_context()
 
 
 def mark_as_merged(values: T) -> T:

@@ -8,6 +8,7 @@ it would run ahead on some ranks.
 from __future__ import annotations
 
 import functools
+import zlib
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -15,7 +16,7 @@ import tensorflow as tf
 
 from roundel import _native
 from roundel.common._ops import Request
-from roundel.tensorflow._compat import CompositeTensor
+from roundel.tensorflow._compat import CompositeTensor, DistributedDataset
 from roundel.tensorflow._graph.control_flow import in_v1_graph
 from roundel.tensorflow._ops.dispatch import run
 from roundel.tensorflow._strategy import batches
@@ -23,8 +24,6 @@ from roundel.tensorflow._strategy.packing import Nest, pack, unpack
 from roundel.tensorflow._types import Tensor
 
 T = TypeVar("T")
-
-_NAME = "roundel.dataset"
 
 
 class _Spec(tf.TypeSpec):
@@ -101,7 +100,10 @@ class SplitIterator(_Received, tf.distribute.DistributedIterator):
 
     def _receive(self) -> tuple[Tensor, Tensor]:
         """Returns whether there is an element, and its bytes."""
-        data, lengths = run(Request("alltoall", _NAME, ()), self.source.get_next(), on_host=True)
+        # The name keeps ranks that are at different datasets from taking each other's bytes.
+        kind = zlib.crc32(repr(tf.nest.flatten(self.element_spec)).encode())
+        name = f"roundel.next batch of dataset {kind:08x}, which all ranks must take"
+        data, lengths = run(Request("alltoall", name, ()), self.source.get_next(), on_host=True)
         if not self._has_own_pipeline:
             return lengths[0] > 0, data
         shares = tf.RaggedTensor.from_row_lengths(data, lengths, validate=False)
@@ -144,7 +146,7 @@ def _trace(method: Callable[[SplitIterator], T], spec: _Spec) -> Callable[..., T
     return traced
 
 
-class SplitDataset(_Received, tf.distribute.DistributedDataset):
+class SplitDataset(_Received, DistributedDataset):
     """Gives this rank's share of each batch. All ranks must iterate over it together."""
 
     cardinality = tf.data.UNKNOWN_CARDINALITY
@@ -204,6 +206,7 @@ def split_dataset(dataset: tf.data.Dataset) -> tf.distribute.DistributedDataset:
 
     Returns:
         This rank's batches, for a `for` loop, `iter` or `fit`. All ranks must take them together.
+        Keras 2 needs `steps_per_epoch` for them.
 
     Raises:
         TypeError: `dataset` is no tf.data.Dataset.
@@ -232,17 +235,22 @@ def deal_dataset(dataset: tf.data.Dataset) -> SplitDataset:
     ranks, count = _native.size(), _cardinality(dataset)
 
     def with_empty(*element: Nest) -> tuple[Tensor, Tensor]:
-        return pack(element), pack(batches.emptied(element))
+        # Only tensors of unknown length are batched as ragged ones.
+        hide_length = functools.partial(tf.compat.v1.placeholder_with_default, shape=[None])
+        return hide_length(pack(element)), hide_length(pack(batches.emptied(element)))
 
     def deal(full: tf.RaggedTensor, empty: tf.RaggedTensor) -> tuple[Tensor, Tensor]:
         shares = tf.concat([full, tf.gather(empty, [0] * ranks)], 0)[:ranks]
         return shares.flat_values, tf.ensure_shape(tf.cast(shares.row_lengths(), tf.int32), [ranks])
 
     specs = dataset.element_spec
-    if count != tf.data.INFINITE_CARDINALITY and (count < 0 or count % ranks):
+    # As under TensorFlow's strategies, fixed shapes stay fixed, and so need a batch for each rank.
+    is_fixed = all(spec.shape.is_fully_defined() for spec in batches.batched_specs(specs))
+    if not is_fixed and count != tf.data.INFINITE_CARDINALITY and (count < 0 or count % ranks):
         specs = batches.with_rows(specs, None)
-    packed = dataset.map(with_empty).ragged_batch(ranks).map(deal)
-    return _received(packed, specs, count if count < 0 else -(-count // ranks))
+    packed = dataset.map(with_empty).ragged_batch(ranks, drop_remainder=is_fixed).map(deal)
+    steps = count // ranks if is_fixed else -(-count // ranks)
+    return _received(packed, specs, count if count < 0 else steps)
 
 
 def own_dataset(dataset: tf.data.Dataset) -> SplitDataset:

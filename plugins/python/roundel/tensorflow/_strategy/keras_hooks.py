@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from roundel.common._keras._compat import wrap_gradient_sum, wrap_step_reduction
+from roundel.common._keras._compat import build_from_specs, wrap_gradient_sum, wrap_step_reduction
 from roundel.common._keras.fit.forwarding import FitBackend, Logs
 from roundel.common._keras.fit.hook import hook_fit
 from roundel.common._keras.fit.replicas import Replicas
@@ -27,6 +27,7 @@ from roundel.tensorflow._optim.fit import BACKEND
 from roundel.tensorflow._optim.guard_hooks import is_roundels, watch_optimizers
 from roundel.tensorflow._strategy import collectives
 from roundel.tensorflow._strategy.context import alone, is_merged
+from roundel.tensorflow._strategy.keras_layers import hook_layers
 from roundel.tensorflow._strategy.packing import Nest
 from roundel.tensorflow._strategy.saving import argument, saved_once, variables_in
 from roundel.tensorflow._strategy.variables import read_totals
@@ -163,6 +164,7 @@ def _hook(keras: ModuleType) -> None:
         return
     watch_optimizers()
     hook_fit("tensorflow", BACKEND)
+    hook_layers(keras)
     model = keras.Model
     wrap_step_reduction(model, functools.partial(_reducing_steps, is_summed=is_keras_2(keras)))
     for owner, name in [
@@ -173,6 +175,7 @@ def _hook(keras: ModuleType) -> None:
         setattr(owner, name, saved_once(getattr(owner, name), argument("filepath")))
     if not is_keras_2(keras):
         wrap_gradient_sum(keras.optimizers.Optimizer, _summing_by_variable)
+        build_from_specs(model, lambda each: is_roundels(each.distribute_strategy))
         scaler = keras.optimizers.LossScaleOptimizer
         scaler.check_finite = _finite_everywhere(scaler.check_finite)
         model.predict_on_batch = _on_whole_batch(model.predict_on_batch)

@@ -70,10 +70,12 @@ def _await_others() -> None:
 def _save_once(save: Callable[[], object], path: str, keeps_state: bool) -> object:
     if _native.rank() == 0:
         result = save()
-        for handle in list(filter(_native.poll, _unanswered)):
-            _unanswered.remove(handle)
-            _native.synchronize(handle)
-        _unanswered.append(_announce(pickle.dumps((path, result if type(result) is str else None))))
+        message = pickle.dumps((path, result if type(result) is str else None))
+        with contextlib.suppress(HorovodInternalError):  # The other ranks may have exited.
+            for handle in list(filter(_native.poll, _unanswered)):
+                _unanswered.remove(handle)
+                _native.synchronize(handle)
+            _unanswered.append(_announce(message))
         return result
     with as_op_errors(), eager_mode():
         [message] = _native.synchronize(_announce(b""))
@@ -111,7 +113,13 @@ def saved_once(
                 "Roundel's MirroredStrategy cannot save inside a tf.function, or with "
                 "experimental_enable_async_checkpoint: save between the steps"
             )
-        read_totals(variables_in(root_of(next(iter(given.values())))))
+        try:
+            read_totals(variables_in(root_of(next(iter(given.values())))))
+        except tf.errors.OpError as error:
+            raise HorovodInternalError(
+                "saving needs the metrics or batch statistics of all ranks: save on all ranks, and "
+                f"rank 0 alone writes the file. It failed: {error.message}"
+            ) from None
         place = str(path) if "://" in str(path) else os.path.realpath(str(path))
         with alone():
             return _save_once(functools.partial(save, *args, **kwargs), place, keeps_state)
@@ -127,7 +135,6 @@ def _directory_of_manager(given: dict[str, tf.train.CheckpointManager]) -> objec
     return given["self"].directory
 
 
-@functools.cache
 def hook_saving() -> None:
     checkpoint, manager, saver = (
         tf.train.Checkpoint,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -23,7 +24,8 @@ from roundel.tensorflow._strategy.context import mark_as_merged, runs
 from roundel.tensorflow._strategy.keras_hooks import StrategySynchronizer, hook_keras
 from roundel.tensorflow._strategy.packing import Nest
 from roundel.tensorflow._strategy.saving import hook_saving
-from roundel.tensorflow._strategy.variables import create_variable, on_read_variable
+from roundel.tensorflow._strategy.seeds import hook_seeds
+from roundel.tensorflow._strategy.variables import create_variable, hook_variables, on_read_variable
 from roundel.tensorflow._types import Variable
 
 ReduceOp: TypeAlias = tf.distribute.ReduceOp
@@ -58,6 +60,13 @@ def _show_one_gpu(devices: Sequence[str] | None) -> None:
         ) from None
 
 
+@functools.cache
+def _hook_tensorflow() -> None:
+    hook_saving()
+    hook_seeds()
+    hook_variables()
+
+
 class _Replica(tf.distribute.ReplicaContext):
     """Roundel's collectives have gradients of their own, which pair by call."""
 
@@ -87,6 +96,7 @@ class _Extended(tf.compat.v1.distribute.StrategyExtended):
     experimental_between_graph = False
     experimental_should_init = should_checkpoint = should_save_summary = True
     _global_batch_size = True
+    experimental_enable_get_next_as_optional = True  # Keras 2 then allows for empty batches.
     # A function that was traced outside the scope does not reduce, so it must be traced again.
     _retrace_functions_for_each_device = True
 
@@ -255,6 +265,6 @@ class MirroredStrategy(tf.distribute.MirroredStrategy):
         _show_one_gpu(devices)
         tf.distribute.Strategy.__init__(self, _Extended(self))
         hook_keras()
-        hook_saving()
+        _hook_tensorflow()
         if _native.rank() > 0:
             record_summaries(False)

@@ -10,26 +10,32 @@ import tensorflow as tf
 from roundel import _native
 from roundel.common._types import Function
 from roundel.common._variables import anchor_of
-from roundel.tensorflow._compat import VARIABLE_VALUE, BaseResourceVariable, stop_recording
+from roundel.tensorflow._compat import (
+    VARIABLE_VALUE,
+    BaseResourceVariable,
+    ResourceVariable,
+    stop_recording,
+)
 from roundel.tensorflow._graph.control_flow import in_v1_graph
 from roundel.tensorflow._ops.collectives import broadcast
 from roundel.tensorflow._ops.objects import broadcast_object
 from roundel.tensorflow._optim.guard_hooks import is_in_optimizer
 from roundel.tensorflow._strategy import collectives
-from roundel.tensorflow._strategy.context import is_alone, is_local, runs
+from roundel.tensorflow._strategy.context import is_alone, is_in_replica, is_local, runs
 from roundel.tensorflow._types import Tensor, TensorLike, Variable
 
 Aggregation = tf.VariableAggregation
 _ASSIGNMENTS = ("assign", "assign_add", "assign_sub")
 _SCATTERS = tuple(name for name in vars(BaseResourceVariable) if name.startswith("scatter_"))
 _NAME = "roundel.variable"
+_READ = "roundel.read of a metric or another ON_READ variable, which all ranks must do"
 
 
 class AggregatedVariable(BaseResourceVariable):
     """A mirrored variable that combines what the replicas write to it."""
 
     def _write(self, name: str, value: Any, /, *args: object, **kwargs: object) -> object:
-        if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
+        if is_in_replica():
             value = self._aggregated(name, value)
         return getattr(BaseResourceVariable, name)(self, value, *args, **kwargs)
 
@@ -79,8 +85,9 @@ class OnReadVariable(BaseResourceVariable):
         return self._total[1]
 
     def _aggregate(self) -> Tensor:
-        own = self.local.read_value()
-        return tf.cast(collectives.aggregate(self.aggregation, own), self.dtype)
+        # With a name, a read on one rank alone cannot pair with another rank's next collective.
+        own, name = self.local.read_value(), _READ if tf.executing_eagerly() else None
+        return tf.cast(collectives.aggregate(self.aggregation, own, name), self.dtype)
 
     def sparse_read(self, indices: TensorLike, name: str | None = None) -> Tensor:
         return tf.gather(self.read_value(), indices, name=name)
@@ -128,6 +135,25 @@ def _writing(name: str) -> Function:
 for _name in (*_ASSIGNMENTS, *_SCATTERS):
     setattr(AggregatedVariable, _name, _writing(_name))
     setattr(OnReadVariable, _name, _writing(_name))
+
+
+def _refusing_in_replica(assign: Function) -> Function:
+    @functools.wraps(assign)
+    def assigning(variable: tf.Variable, *args: object, **kwargs: object) -> object:
+        if variable.aggregation in (Aggregation.SUM, Aggregation.MEAN) and is_in_replica():
+            raise ValueError(
+                f"{variable.name!r} was made outside strategy.scope(), so it would hold only this "
+                "rank's updates: make it, or its metric or model, inside the scope"
+            )
+        return assign(variable, *args, **kwargs)
+
+    return assigning
+
+
+def hook_variables() -> None:
+    """Variables of the scope that have an aggregation are of other classes."""
+    for name in _ASSIGNMENTS:
+        setattr(ResourceVariable, name, _refusing_in_replica(getattr(ResourceVariable, name)))
 
 
 def on_read_variable(variable: Variable) -> OnReadVariable | None:
