@@ -144,7 +144,8 @@ def added_share(times: dict[str, float]) -> float:
 def report_tensorflow(results: Results) -> None:
     least = {"optimizer": 0.95, "mirrored": 1, "multiworker": 1}
     targets = [(each, "strategy", peer, least[peer]) for each in results for peer in least]
-    report(results, [*TENSORFLOW_JOBS, "optimizer", "strategy"], targets)
+    targets += [(each, "strategy-dataset", "optimizer", 0.95) for each in results]
+    report(results, [*TENSORFLOW_JOBS, "optimizer", "strategy", "strategy-dataset"], targets)
     rows = []
     for workload, by in results.items():
         share = added_share({library: statistics.median(times) for library, times in by.items()})

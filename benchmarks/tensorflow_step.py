@@ -35,6 +35,8 @@ class Contender(NamedTuple):
     strategy: tf.distribute.Strategy = tf.distribute.get_strategy()
     wrap_tape: Callable[[tf.GradientTape], tf.GradientTape] = same
     wrap_optimizer: Callable[[tf.keras.optimizers.SGD], tf.keras.optimizers.SGD] = same
+    splits_each_step: bool = False
+    """Otherwise every step has the same batch, which is in place already."""
 
 
 class Model:
@@ -50,11 +52,13 @@ class Model:
         batch = np.random.default_rng(1 + RANK).normal(size=shape).astype(np.float32)
         dataset = tf.data.Dataset.from_tensors(batch).repeat()
         self.batches = iter(strategy.experimental_distribute_dataset(dataset))
+        self.batch = next(self.batches)
         self.step = tf.function(self._step, autograph=False)
 
     def _step(self) -> tf.Tensor:
         strategy = self.contender.strategy
-        losses = strategy.run(self._train, [next(self.batches)])
+        batch = next(self.batches) if self.contender.splits_each_step else self.batch
+        losses = strategy.run(self._train, [batch])
         return strategy.experimental_local_results(losses)[0]
 
     def _train(self, inputs: tf.Tensor) -> tf.Tensor:
@@ -110,6 +114,7 @@ def contenders_of(library: str) -> dict[str, Contender]:
     if library == "roundel":
         contenders["optimizer"] = Contender(hvd.allgather, wrap_optimizer=hvd.DistributedOptimizer)
         contenders["strategy"] = under(hvd.MirroredStrategy())
+        contenders["strategy-dataset"] = contenders["strategy"]._replace(splits_each_step=True)
     return contenders
 
 

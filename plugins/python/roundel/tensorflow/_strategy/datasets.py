@@ -18,7 +18,7 @@ from roundel import _native
 from roundel.common._ops import Request
 from roundel.tensorflow._compat import CompositeTensor, DistributedDataset
 from roundel.tensorflow._graph.control_flow import in_v1_graph
-from roundel.tensorflow._ops.dispatch import run
+from roundel.tensorflow._ops.dispatch import start
 from roundel.tensorflow._strategy import batches
 from roundel.tensorflow._strategy.packing import Nest, pack, unpack
 from roundel.tensorflow._types import Tensor
@@ -103,7 +103,8 @@ class SplitIterator(_Received, tf.distribute.DistributedIterator):
         # The name keeps ranks that are at different datasets from taking each other's bytes.
         kind = zlib.crc32(repr(tf.nest.flatten(self.element_spec)).encode())
         name = f"roundel.next batch of dataset {kind:08x}, which all ranks must take"
-        data, lengths = run(Request("alltoall", name, ()), self.source.get_next(), on_host=True)
+        request = Request("alltoall", name, ())
+        data, lengths = start(request, self.source.get_next(), on_host=True).wait()
         if not self._has_own_pipeline:
             return lengths[0] > 0, data
         shares = tf.RaggedTensor.from_row_lengths(data, lengths, validate=False)
