@@ -219,7 +219,7 @@ def _device_of(capsule):
 
 
 def _patch_dlpack(dlpack):
-    export, adopt = dlpack.to_dlpack, dlpack.from_dlpack
+    export, adopt = dlpack.to_dlpack, torch._C._from_dlpack
 
     def to_dlpack(tensor):
         capsule = export(tensor)
@@ -236,7 +236,7 @@ def _patch_dlpack(dlpack):
             _imported.add(_storage_of(_placed(tensor)))
         return tensor
 
-    dlpack.to_dlpack, dlpack.from_dlpack = to_dlpack, from_dlpack
+    dlpack.to_dlpack, torch._C._from_dlpack = to_dlpack, from_dlpack
 
 
 def begin():

@@ -22,7 +22,7 @@ from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary as WeakIdKeyDictionary
 
-from roundel.common._types import Decorator, Function
+from roundel.common._types import Capsule, Decorator, Function
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ tensor_address: Callable[[Tensor], int] = operator.attrgetter("_cdata")
 sparse_indices: Callable[[Tensor], Tensor] = operator.methodcaller("_indices")
 sparse_values: Callable[[Tensor], Tensor] = operator.methodcaller("_values")
 """Unlike `indices()` and `values()`, these take a tensor that is not coalesced."""
-from_capsule: Callable[[Any], Tensor] = torch._C._from_dlpack
+from_capsule: Callable[[Capsule], Tensor] = torch._C._from_dlpack
 """`from_dlpack` without its search for other kinds of argument."""
 copy_all: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
 """Copies the second list's tensors to the first's. On a GPU, one kernel takes many of them."""

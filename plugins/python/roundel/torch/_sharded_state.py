@@ -6,8 +6,8 @@ The state is whole after loading or saving, and the next step cuts it again.
 
 import collections
 import copy
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Mapping
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -66,11 +66,11 @@ def _refuse_pickling(_protocol: object) -> NoReturn:
     raise TypeError("with shard_state this rank has a part of the state: save the state_dict()")
 
 
-def _keys_by_element(state: dict[str, object]) -> list[str]:
+def _keys_by_element(state: Mapping[str, object]) -> list[str]:
     return [k for k, value in state.items() if k not in _SCALARS and isinstance(value, Tensor)]
 
 
-def _detach_state(_optimizer: Optimizer, saved: dict[str, Any]) -> None:
+def _detach_state(_optimizer: Optimizer, saved: dict[str, dict[int, dict[str, object]]]) -> None:
     """PyTorch shares these dicts with the optimizer, whose next step would put parts in them."""
     saved["state"] = {
         index: {
@@ -212,7 +212,7 @@ class ShardedState:
             length += -length % _VECTOR
         return slice(min(self._position * length, count), min((self._position + 1) * length, count))
 
-    def _cut(self, parameter: Tensor, state: dict[str, Any]) -> list[str]:
+    def _cut(self, parameter: Tensor, state: dict[str, Tensor]) -> list[str]:
         """Keeps this rank's part of whatever is whole. Returns the keys of the parts."""
         keys = _keys_by_element(state)
         for key in keys:

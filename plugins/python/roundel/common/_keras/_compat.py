@@ -436,8 +436,8 @@ def stacks_batches_on_jax() -> bool:
 
 def wrap_step_reduction(model_class: type[Model], wrap: Decorator) -> None:
     """Wraps the function that combines the replicas' results of a step under a strategy."""
-    module: Any = sys.modules[model_class.make_test_function.__module__]
-    module.reduce_per_replica = wrap(module.reduce_per_replica)
+    names = vars(sys.modules[model_class.make_test_function.__module__])
+    names["reduce_per_replica"] = wrap(names["reduce_per_replica"])
 
 
 def wrap_gradient_sum(optimizer_class: type[Optimizer], wrap: Decorator) -> None:

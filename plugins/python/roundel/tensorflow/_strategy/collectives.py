@@ -1,5 +1,6 @@
 """The reductions and gathers of tf.distribute, on Roundel's collectives."""
 
+from collections.abc import Iterable
 from typing import TypeAlias
 
 import tensorflow as tf
@@ -17,15 +18,15 @@ from roundel.tensorflow._types import Gradient, Tensor
 ReduceOp: TypeAlias = tf.distribute.ReduceOp
 
 
-def _own(value: object) -> object:
+def _own(value: object) -> Tensor:
     """A variable with synchronization=ON_READ brings this replica's part."""
     value = getattr(getattr(value, "handle", None), "_roundel_local", lambda: value)()
     is_composite = isinstance(value, tf.IndexedSlices | tf.RaggedTensor | tf.SparseTensor)
     return value if is_composite else tf.convert_to_tensor(value)
 
 
-def own_values(values: Nest) -> Nest:
-    return tf.nest.map_structure(lambda value: None if value is None else _own(value), values)
+def own_values(values: Iterable[object]) -> list[Gradient | None]:
+    return [None if value is None else _own(value) for value in values]
 
 
 def _divided(total: Gradient) -> Gradient:

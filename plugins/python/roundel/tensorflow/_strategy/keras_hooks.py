@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
@@ -150,7 +150,7 @@ def _on_whole_batch(predict_on_batch: Function) -> Function:
     """Keras 3 gives each replica the whole batch, so gathering would repeat the rows."""
 
     @functools.wraps(predict_on_batch)
-    def predicting(model: Model, x: Any) -> object:
+    def predicting(model: Model, x: Nest) -> object:
         if not is_roundels(model.distribute_strategy):
             return predict_on_batch(model, x)
         return model.predict(x, batch_size=len(tf.nest.flatten(x)[0]), verbose=0)

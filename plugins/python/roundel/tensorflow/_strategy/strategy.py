@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -26,7 +26,7 @@ from roundel.tensorflow._strategy.packing import Nest
 from roundel.tensorflow._strategy.saving import hook_saving
 from roundel.tensorflow._strategy.seeds import hook_seeds
 from roundel.tensorflow._strategy.variables import create_variable, hook_variables, on_read_variable
-from roundel.tensorflow._types import Variable
+from roundel.tensorflow._types import TensorLike, Variable
 
 ReduceOp: TypeAlias = tf.distribute.ReduceOp
 
@@ -136,7 +136,7 @@ class _Extended(tf.compat.v1.distribute.StrategyExtended):
         scope: contextlib.AbstractContextManager[object] = super()._scope(strategy)
         return scope
 
-    def _create_variable(self, next_creator: Function, **kwargs: Any) -> tf.Variable:
+    def _create_variable(self, next_creator: Function, **kwargs: object) -> tf.Variable:
         return create_variable(next_creator, **kwargs)
 
     def variable_created_in_scope(self, v: Variable) -> bool:
@@ -149,16 +149,21 @@ class _Extended(tf.compat.v1.distribute.StrategyExtended):
         return tf.identity(v)
 
     def _local_results(self, val: Nest) -> tuple[Nest]:
-        def own(value: Any) -> object:
+        def own(value: TensorLike) -> object:
             found = on_read_variable(value) if isinstance(value, tf.Variable) else None
             return value if found is None else found.local
 
         return (tf.nest.map_structure(own, val),)
 
     def _update(
-        self, var: Variable, fn: Function, args: Sequence[object], kwargs: Nest, group: bool
+        self,
+        var: Variable,
+        fn: Function,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        group: bool,
     ) -> object:
-        def whole(value: Any) -> object:
+        def whole(value: TensorLike) -> object:
             is_on_read = hasattr(value, "assign") and on_read_variable(value) is not None
             return tf.convert_to_tensor(value) if is_on_read else value
 
@@ -170,7 +175,12 @@ class _Extended(tf.compat.v1.distribute.StrategyExtended):
         return self._update_non_slot(None, fn, (var, *args), kwargs, group)
 
     def _update_non_slot(
-        self, _devices: object, fn: Function, args: Sequence[object], kwargs: Any, group: bool
+        self,
+        _devices: object,
+        fn: Function,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        group: bool,
     ) -> object:
         with UpdateContext(0):
             result = fn(*args, **kwargs)
@@ -178,7 +188,9 @@ class _Extended(tf.compat.v1.distribute.StrategyExtended):
 
     # Running and reducing
 
-    def _call_for_each_replica(self, fn: Function, args: Sequence[object], kwargs: Any) -> object:
+    def _call_for_each_replica(
+        self, fn: Function, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
         try:
             with _Replica(self._container_strategy(), _native.rank()):
                 return fn(*args, **kwargs)
@@ -189,14 +201,14 @@ class _Extended(tf.compat.v1.distribute.StrategyExtended):
         return collectives.reduce(reduce_op, value)
 
     def _batch_reduce_to(
-        self, reduce_op: ReduceOp, pairs: Iterable[tuple[Nest, Any]], _options: object
+        self, reduce_op: ReduceOp, pairs: Iterable[tuple[Nest, Variable]], _options: object
     ) -> Nest:
         pairs = list(pairs)
         values, variables = [value for value, _ in pairs], [variable for _, variable in pairs]
         are_trained = all(hasattr(v, "assign") and on_read_variable(v) is None for v in variables)
         if not (reduce_op == ReduceOp.SUM and are_trained and is_in_optimizer()):
             return collectives.reduce(reduce_op, values)
-        gradients: Any = collectives.own_values(values)
+        gradients = collectives.own_values(values)
         with guarding(gradients, variables, self._policy):
             return reduce_early(gradients, variables, self._policy)
 

@@ -3,7 +3,6 @@
 import functools
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import tensorflow as tf
 
@@ -34,12 +33,12 @@ _READ = "roundel.read of a metric or another ON_READ variable, which all ranks m
 class AggregatedVariable(BaseResourceVariable):
     """A mirrored variable that combines what the replicas write to it."""
 
-    def _write(self, name: str, value: Any, /, *args: object, **kwargs: object) -> object:
+    def _write(self, name: str, value: TensorLike, /, *args: object, **kwargs: object) -> object:
         if is_in_replica():
             value = self._aggregated(name, value)
         return getattr(BaseResourceVariable, name)(self, value, *args, **kwargs)
 
-    def _aggregated(self, name: str, value: Any) -> object:
+    def _aggregated(self, name: str, value: TensorLike) -> object:
         is_first = self.aggregation == Aggregation.ONLY_FIRST_REPLICA
         # An optimizer's counter is alike on all ranks, and comparing it would slow each step.
         if is_first and self.dtype.is_integer and (is_in_optimizer() or isinstance(value, int)):
@@ -98,7 +97,7 @@ class OnReadVariable(BaseResourceVariable):
     def _restore_from_tensors(self, restored_tensors: dict[str, Tensor]) -> object:
         return self.assign(restored_tensors[VARIABLE_VALUE], read_value=False)
 
-    def _write(self, name: str, value: Any, /, *args: object, **kwargs: object) -> object:
+    def _write(self, name: str, value: TensorLike, /, *args: object, **kwargs: object) -> object:
         write = functools.partial(getattr(BaseResourceVariable, name), self)
         if is_local():
             return write(value, *args, **kwargs)
@@ -190,7 +189,7 @@ def _make_on_read(variable: tf.Variable) -> None:
             variable._graph_element = variable._aggregate()  # What a Session fetches.
 
 
-def create_variable(next_creator: Function, **arguments: Any) -> tf.Variable:
+def create_variable(next_creator: Function, **arguments: TensorLike) -> tf.Variable:
     """Gives the variable rank 0's initial value, and the behaviour that its arguments ask for."""
     if arguments.get("synchronization") == tf.VariableSynchronization.NONE:
         raise ValueError("a strategy's variables cannot have synchronization=NONE")

@@ -1,7 +1,6 @@
 """PyTorch's fastest ways to and from DLPack capsules."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,7 +34,7 @@ def _import_through_bytes(capsule: Capsule) -> Tensor:
 
 
 to_dlpack: Callable[[Tensor], Capsule] = dlpack.to_dlpack
-from_dlpack: Callable[[Any], Tensor] = from_capsule
+from_dlpack: Callable[[Capsule], Tensor] = from_capsule
 if not _carries_bool():  # PyTorch 2.1
     to_dlpack, from_dlpack = _export_through_bytes, _import_through_bytes
 _native.take_tensors_of(Tensor, to_dlpack)
