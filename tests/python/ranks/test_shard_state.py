@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import io
 
 import pytest
@@ -23,6 +24,11 @@ KINDS = {
         for name in ("AdamW", "Adamax", "NAdam", "RAdam", "Rprop", "Adagrad", "Adadelta", "ASGD")
     },
 }
+
+
+needs_hooks = pytest.mark.skipif(
+    torch.__version__ < "2.2", reason="this PyTorch's compiler is too old"
+)
 
 
 def take_steps(run, optimizer, steps):
@@ -96,6 +102,7 @@ def test_parameters_of_any_layout():
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
+@needs_hooks
 def test_clipping_accumulation_a_scheduler_and_a_new_group(by_hand):
     def loop(run):
         plain = adam(run.model.first.parameters())
@@ -117,6 +124,7 @@ def test_clipping_accumulation_a_scheduler_and_a_new_group(by_hand):
     compare(loop, tolerance=1e-9)
 
 
+@needs_hooks
 def test_a_closure_and_hooks_see_whole_parameters():
     seen = {False: [], True: []}
 
@@ -215,7 +223,7 @@ def test_gathering_does_not_hide_a_write_on_one_rank(several_ranks, counted):
         take_steps(run, optimizer, [2])
 
 
-def test_a_state_dict_stays_whole_after_more_steps():
+def test_a_state_dict_stays_whole_after_more_steps(several_ranks):
     run, optimizer = started()
     kept = optimizer.state_dict()
     expected = copy.deepcopy(kept["state"])
@@ -223,7 +231,7 @@ def test_a_state_dict_stays_whole_after_more_steps():
     torch.testing.assert_close(kept["state"], expected, rtol=0, atol=0)
 
 
-def test_loading_a_ranks_part_is_an_error():
+def test_loading_a_ranks_part_is_an_error(several_ranks):
     _, optimizer = started()
     saved = optimizer.state_dict()
     saved["state"][0]["exp_avg"] = saved["state"][0]["exp_avg"].flatten()[:1]
@@ -232,12 +240,19 @@ def test_loading_a_ranks_part_is_an_error():
 
 
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
-def test_a_parameter_that_is_listed_twice_is_an_error():
+def test_a_parameter_that_is_listed_twice_is_an_error(several_ranks):
     weight = nn.Parameter(torch.ones(4))
     optimizer = hvd.DistributedOptimizer(adam([weight, weight]), shard_state=True)
     weight.sum().backward()
     with pytest.raises(ValueError, match="list each one once"):
         optimizer.step()
+
+
+def test_a_step_that_runs_no_hooks_is_an_error(several_ranks):
+    run, optimizer = started()
+    run.loss(2).backward()
+    with pytest.raises(RuntimeError, match="needs the optimizer's step hooks"):
+        inspect.unwrap(torch.optim.AdamW.step)(optimizer)
 
 
 def test_a_rank_that_joins_early_is_an_error(several_ranks):

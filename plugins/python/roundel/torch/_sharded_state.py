@@ -108,6 +108,7 @@ class ShardedState:
         self._position, self._size = place_in(ranks)
         self._is_cut = False
         self._was_loaded = False
+        self._is_in_step = False
         self._views: dict[int, _Views] = {}
         self._stepped: list[_Views] = []
         vars(optimizer).update({_ATTRIBUTE: self, "__reduce_ex__": _refuse_pickling})
@@ -151,9 +152,11 @@ class ShardedState:
         self._was_loaded = False
         if is_checked or len(set(by_rank.values())) > 1:
             check_parameters()
+        self._is_in_step = True
 
     @torch.no_grad()
     def end_step(self) -> None:
+        self._is_in_step = False
         if not (stepped := self._forget_parts()):
             return
         self._gather(f"{_NAME}.parameters", [(views.part, views.flat) for views in stepped])
@@ -223,6 +226,12 @@ class ShardedState:
 
     def _parts_of(self, parameters: list[Tensor]) -> list[Tensor]:
         """Gives the optimizer this rank's parts in place of a group's parameters."""
+        if not self._is_in_step:
+            raise RuntimeError(
+                "shard_state needs the optimizer's step hooks, which PyTorch 2.1 drops once "
+                "torch.compile has been used: step the optimizer that DistributedOptimizer has "
+                "returned, and make any scheduler from that one"
+            )
         if len(set(parameters)) < len(parameters):
             raise ValueError("shard_state cannot step a parameter twice: list each one once")
         parts, state = [], self._optimizer.state
