@@ -129,11 +129,12 @@ bool Progress::tick() {
   return !task_ && !negotiator_.log().empty();
 }
 
-// Only an operation that is alone is offered. Several gain more from being fused.
+// Only an operation that is alone is offered. Several gain more from being fused. A timeline
+// starts and stops in the log's order, so rank 0 has all operations negotiated while it writes one.
 void Progress::take_submissions() {
   registry_.take_fresh(fresh_);
   if (fresh_.size() == 1 && registry_.size() == 1 && !negotiator_.leaving() &&
-      eager_.offer(*fresh_.front())) {
+      !monitor_.timeline_is_open() && eager_.offer(*fresh_.front())) {
     offered_ = fresh_.front();
     return;
   }

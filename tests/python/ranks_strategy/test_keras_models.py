@@ -28,7 +28,8 @@ def make_model(*layers, optimizer=None, **options):
     return model
 
 
-@pytest.mark.parametrize("rows", [WHOLE, len(X)])
+# TensorFlow's own strategy can crash when Keras drops an iterator, so only the matrix runs it.
+@pytest.mark.parametrize("rows", [WHOLE, pytest.param(len(X), marks=pytest.mark.matrix)])
 @pytest.mark.parametrize("inputs", ["arrays", "dataset"])
 def test_fit_evaluate_and_predict(inputs, rows):
     def program(strategy):
