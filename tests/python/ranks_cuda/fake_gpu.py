@@ -68,6 +68,9 @@ class Event:
     def query(self):
         return _call("cudaEventQuery", self.handle) == 0
 
+    def synchronize(self):
+        _count_wait()
+
 
 class Stream:
     device = GPU

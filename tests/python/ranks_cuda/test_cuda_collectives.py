@@ -33,6 +33,15 @@ def test_every_collective(gpu, dtype):
     check(own[:, 1], every[0, :, 1])
 
 
+def test_calls_in_place_on_whole_tensors(gpu, delay):
+    """In host memory, these take the short path."""
+    summed, copied = (of_rank(hvd.rank()).to(gpu) for _ in range(2))
+    delay()
+    check(hvd.allreduce_(summed.mul_(2), op=hvd.Sum), 2 * of_all().sum(0))
+    delay()
+    check(hvd.broadcast_(copied.mul_(2), 0), 2 * of_rank(0))
+
+
 def test_the_stream_that_waits_gets_the_result(gpu):
     producer, consumer = torch.cuda.Stream(), torch.cuda.Stream()
     with torch.cuda.stream(producer):

@@ -190,7 +190,7 @@ class ShardedState:
         """Differs between the ranks if they have written differently since the last step."""
         known = self._views.values()
         writes = [(write_count(v.parameter) - v.write_count, v.are_current()) for v in known]
-        # PyTorch does not count writes through `.data`. Reading a GPU would stall each step.
+        # PyTorch does not count writes through `.data`. On a GPU, GpuNorms finds them.
         sums = [_native.checksum(on_host(v.parameter)) for v in known if v.parameter.is_cpu]
         return hash((*writes, *sums))
 
