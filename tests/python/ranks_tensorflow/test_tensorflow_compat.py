@@ -3,17 +3,20 @@
 import ctypes
 import os
 import pkgutil
+import re
 
 import pytest
 import tensorflow as tf
 
 from roundel.tensorflow import _compat
+from roundel.tensorflow._strategy.datasets import _Spec
+from roundel.tensorflow._strategy.strategy import _Extended
 
 
 @pytest.mark.parametrize(
     "name",
     [
-        "__internal__:CompositeTensor",
+        "__internal__:CompositeTensor._type_spec",
         "__internal__:get_enclosing_xla_context",
         "__internal__:tracking.Trackable",
         "python.checkpoint.checkpoint:TrackableSaver.save",
@@ -269,3 +272,25 @@ def test_an_input_pipeline_is_recognised():
     assert next(iter(ids.map(lambda _: _compat.in_input_pipeline())))
     called = ids.map(lambda _: tf.py_function(_compat.in_input_pipeline, [], tf.bool))
     assert next(iter(called.prefetch(1)))
+
+
+@pytest.mark.parametrize("name", [name for name in vars(_Extended) if re.match("_[a-z]", name)])
+def test_the_methods_of_a_strategy_that_roundel_overrides(name):
+    assert hasattr(tf.distribute.OneDeviceStrategy("/cpu:0").extended, name)
+
+
+@pytest.mark.parametrize("name", [name for name in vars(_Spec) if re.match("_[a-z]", name)])
+def test_the_methods_of_a_type_spec_that_roundel_overrides(name):
+    assert hasattr(tf.TypeSpec, name)
+
+
+def test_container_strategy():
+    strategy = tf.distribute.get_strategy()
+    assert _compat.strategy_of(strategy.extended) is strategy
+
+
+def test_graph_element():
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        variable = tf.Variable(1.0)
+        _compat.fetch_instead(variable, tf.constant(2.0))
+        assert session.run(variable) == 2

@@ -1,7 +1,8 @@
 """Every private API of TensorFlow that Roundel uses. Those of Keras are in common/_keras/_compat.
 
 ranks_tensorflow/test_tensorflow_compat.py has a test for each. Functions that run for every op or
-variable are bound to a name and not wrapped, which saves a Python call.
+variable are bound to a name and not wrapped, which saves a Python call. Private methods that
+Roundel's subclasses override stay in those classes, and have tests too.
 """
 
 import contextlib
@@ -292,6 +293,13 @@ DistributedDataset = input_lib.DistributedDataset
 UpdateContext = distribute_lib.UpdateContext
 updated_replica = distribute_lib.get_update_replica_id
 """None, unless this is inside an UpdateContext."""
+strategy_of = operator.methodcaller("_container_strategy")
+"""Returns the strategy to which an `extended` object belongs."""
+
+
+def fetch_instead(variable: tf.Variable, value: tf.Tensor) -> None:
+    """Has a Session fetch `value` for the variable."""
+    variable._graph_element = value
 
 
 def wrap_op_seeds(wrap: Decorator) -> None:

@@ -39,6 +39,13 @@ def is_roundels(strategy: tf.distribute.Strategy) -> bool:
     return hasattr(strategy, "_roundel_synchronizer")
 
 
+def is_in_replica() -> bool:
+    """Whether this is inside `run` of Roundel's MirroredStrategy."""
+    return (
+        is_roundels(tf.distribute.get_strategy()) and not tf.distribute.in_cross_replica_context()
+    )
+
+
 def is_in_optimizer() -> bool:
     """Whether this is inside the update of an optimizer that is not wrapped."""
     return getattr(_thread, "is_inside", False)
@@ -53,7 +60,7 @@ def guarding(
     by_tape: bool = False,
 ) -> Iterator[tuple[VariableGuard | None, list[Variable]]]:
     """Tells the guard of the reduction inside. Yields the guard and the mirrored variables."""
-    if is_roundels(tf.distribute.get_strategy()) and not tf.distribute.in_cross_replica_context():
+    if is_in_replica():
         raise ValueError(
             "MirroredStrategy sums the gradients itself: inside strategy.run, use neither "
             "DistributedOptimizer nor DistributedGradientTape"

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from roundel.tensorflow._compat import in_save_context, updated_replica
 from roundel.tensorflow._graph.run_hooks import at_each_run
-from roundel.tensorflow._optim.guard_hooks import is_roundels
+from roundel.tensorflow._optim.guard_hooks import is_in_replica
 
 T = TypeVar("T")
 
@@ -30,12 +30,6 @@ class _Runs:
 
 
 runs = _Runs()
-
-
-def is_in_replica() -> bool:
-    return (
-        is_roundels(tf.distribute.get_strategy()) and not tf.distribute.in_cross_replica_context()
-    )
 
 
 def is_local() -> bool:

@@ -5,7 +5,7 @@ import functools
 from roundel import _native
 from roundel.common._types import Function
 from roundel.tensorflow._compat import wrap_op_seeds
-from roundel.tensorflow._strategy.context import is_in_replica
+from roundel.tensorflow._optim.guard_hooks import is_in_replica
 
 _LARGEST = 2**31 - 1
 _STRIDE = 1_000_003

@@ -16,7 +16,7 @@ from roundel.common._lifecycle import init
 from roundel.common._ops import Sum
 from roundel.common._policy import Policy
 from roundel.common._types import Function
-from roundel.tensorflow._compat import UpdateContext, record_summaries
+from roundel.tensorflow._compat import UpdateContext, record_summaries, strategy_of
 from roundel.tensorflow._optim.guard_hooks import guarding, is_in_optimizer
 from roundel.tensorflow._optim.reduce_once import reduce_early
 from roundel.tensorflow._strategy import collectives, datasets
@@ -192,7 +192,7 @@ class _Extended(tf.compat.v1.distribute.StrategyExtended):
         self, fn: Function, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object:
         try:
-            with _Replica(self._container_strategy(), _native.rank()):
+            with _Replica(strategy_of(self), _native.rank()):
                 return fn(*args, **kwargs)
         finally:
             runs.note()

@@ -13,14 +13,15 @@ from roundel.tensorflow._compat import (
     VARIABLE_VALUE,
     BaseResourceVariable,
     ResourceVariable,
+    fetch_instead,
     stop_recording,
 )
 from roundel.tensorflow._graph.control_flow import in_v1_graph
 from roundel.tensorflow._ops.collectives import broadcast
 from roundel.tensorflow._ops.objects import broadcast_object
-from roundel.tensorflow._optim.guard_hooks import is_in_optimizer
+from roundel.tensorflow._optim.guard_hooks import is_in_optimizer, is_in_replica
 from roundel.tensorflow._strategy import collectives
-from roundel.tensorflow._strategy.context import is_alone, is_in_replica, is_local, runs
+from roundel.tensorflow._strategy.context import is_alone, is_local, runs
 from roundel.tensorflow._types import Tensor, TensorLike, Variable
 
 Aggregation = tf.VariableAggregation
@@ -186,7 +187,7 @@ def _make_on_read(variable: tf.Variable) -> None:
     handle._roundel_on_read, handle._roundel_local = weakref.ref(variable), weakref.ref(local)
     if variable.aggregation != Aggregation.NONE and in_v1_graph():
         with tf.init_scope():
-            variable._graph_element = variable._aggregate()  # What a Session fetches.
+            fetch_instead(variable, variable._aggregate())
 
 
 def create_variable(next_creator: Function, **arguments: TensorLike) -> tf.Variable:
