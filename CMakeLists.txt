@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(roundel VERSION 0.1.0 LANGUAGES C CXX)
+project(roundel VERSION 0.2.0 LANGUAGES C CXX)
 
 option(ROUNDEL_BUILD_TESTS "Build the tests and the examples" OFF)
 option(ROUNDEL_BUILD_PYTHON "Build the Python package's native parts" OFF)

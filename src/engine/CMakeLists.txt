@@ -6,7 +6,8 @@ add_library(roundel_operations STATIC operations/process_set.cpp operations/regi
 target_link_libraries(roundel_operations PUBLIC roundel_device roundel_protocol roundel_status)
 
 add_library(roundel_monitor STATIC monitor/heartbeat.cpp monitor/monitor.cpp monitor/pending_ops.cpp
-            monitor/recorder.cpp monitor/timeline.cpp monitor/trace_file.cpp)
+            monitor/recorder.cpp monitor/time_account.cpp monitor/timeline.cpp
+            monitor/trace_file.cpp)
 target_link_libraries(roundel_monitor PUBLIC roundel_operations)
 
 # Separate from libroundel, so that tests can run it on any transport.

@@ -1,5 +1,7 @@
 #include "engine/runtime.hpp"
 
+#include "os/environment.hpp"
+#include "status/status_event.hpp"
 #include "util/fail.hpp"
 #include "util/heap.hpp"
 
@@ -23,6 +25,8 @@ Runtime::Runtime(std::unique_ptr<Transport> transport, const Config& config,
   log_.info(fmt::format("started: {} ranks on {} hosts, {} sharing this rank's memory, {} kernels",
                         placement().size(), placement().host_count(), host_.local_size(),
                         instruction_sets().back().name));
+  if (!variable(kSummaryVariable).empty())
+    time_account_.emplace(rank(), placement().size(), steady_time());
   try {
     if (!config.timeline.empty()) start_timeline(config.timeline);
   } catch (const Error& error) {
@@ -44,9 +48,19 @@ void Runtime::submit(const OperationPtr& operation) {
   refuse_if_forked();
   registry_.add(operation);
   driver_.notify_submission();
+  if (time_account_) time_account_->note_submission(operation->submitted);
 }
 
 bool Runtime::wait(Operation& operation, std::chrono::nanoseconds timeout) {
+  // After a fork, a thread that is gone may hold the account's lock.
+  if (!time_account_ || process_.forked()) return drive(operation, timeout);
+  const Time begin = steady_time();
+  const bool has_ended = drive(operation, timeout);
+  time_account_->note_wait(operation, has_ended, begin, steady_time());
+  return has_ended;
+}
+
+bool Runtime::drive(Operation& operation, std::chrono::nanoseconds timeout) {
   if (operation.ended.load(std::memory_order_acquire)) return true;
   refuse_if_forked();
   driver_.drive(operation, timeout);
@@ -109,9 +123,18 @@ void Runtime::stop_timeline() {
   driver_.close_timeline();
 }
 
+void Runtime::report_time() {
+  if (!time_account_) return;
+  TimeReport report = time_account_->report(steady_time());
+  if (report.awaited_rank >= 0)
+    report.awaited_rank = transport_->launcher_rank(report.awaited_rank);
+  report_status(EventType::TimeSpent, 0, report.encode());
+}
+
 void Runtime::shut_down(std::string_view reason) {
   if (process_.forked()) return;
   std::call_once(shutdown_, [&] {
+    report_time();
     if (driver_.shut_down(reason.empty() ? kPlainExit : reason, kShutdownTimeout)) return;
     log_.error(fmt::format("shutdown got no answer from the other ranks within {} s",
                            kShutdownTimeout.count()));

@@ -4,8 +4,10 @@
 #include <chrono>
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include "engine/driver.hpp"
+#include "engine/monitor/time_account.hpp"
 #include "transport/transport.hpp"
 #include "util/config.hpp"
 #include "util/process.hpp"
@@ -45,6 +47,8 @@ class Runtime {
 
  private:
   void refuse_if_forked() const;
+  bool drive(Operation& operation, std::chrono::nanoseconds timeout);
+  void report_time();
 
   ForkDetector process_;
   std::unique_ptr<Transport> transport_;
@@ -54,6 +58,8 @@ class Runtime {
   Registry registry_;
   Progress progress_;
   Driver driver_;
+  /// Only under `roundelrun --summary`.
+  std::optional<TimeAccount> time_account_;
   std::atomic<bool> warned_of_arena_{false};
   std::mutex timeline_mutex_;
   std::once_flag shutdown_;

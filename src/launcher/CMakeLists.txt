@@ -9,8 +9,9 @@ add_executable(roundel-shim shim/main.cpp shim/rank.cpp shim/rank_group.cpp shim
                shim/variables.cpp shim/host_agent.cpp)
 target_link_libraries(roundel-shim PRIVATE roundel_process)
 
-add_library(roundel_failure_tracker STATIC job/failure_tracker.cpp)
-target_link_libraries(roundel_failure_tracker PUBLIC roundel_process)
+# What reads the ranks' status events.
+add_library(roundel_job_status STATIC job/failure_tracker.cpp job/summary.cpp)
+target_link_libraries(roundel_job_status PUBLIC roundel_process)
 
 # What reads the text that people type.
 add_library(roundel_cli STATIC cli/config_file.cpp cli/hosts.cpp cli/env_flags.cpp cli/parse.cpp)
@@ -23,4 +24,4 @@ add_executable(roundelrun launch.cpp main.cpp cli/about.cpp cli/check_build.cpp
                elastic/state_dir.cpp elastic/host_agent.cpp)
 set_source_files_properties(cli/check_build.cpp PROPERTIES
                             COMPILE_DEFINITIONS ROUNDEL_NCCL_VERSION=${roundel_nccl_version})
-target_link_libraries(roundelrun PRIVATE roundel_failure_tracker roundel_cli)
+target_link_libraries(roundelrun PRIVATE roundel_job_status roundel_cli)

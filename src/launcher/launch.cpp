@@ -29,9 +29,9 @@ void put_alias_on_python_path() {
 
 void set_job_variables(const Options& options) {
   // Remove an outer launcher's variables, which would be mistaken for this one's.
-  for (const char* name :
-       {kPythonVariable, JobSpec::kElasticVariable, detail::kParentRankVariable, "PMI_RANK",
-        "PMI_SIZE", "PMI_FD", "MPI_LOCALRANKID", "TORCHELASTIC_ERROR_FILE"}) {
+  for (const char* name : {kPythonVariable, JobSpec::kElasticVariable, detail::kParentRankVariable,
+                           detail::kSummaryVariable, "PMI_RANK", "PMI_SIZE", "PMI_FD",
+                           "MPI_LOCALRANKID", "TORCHELASTIC_ERROR_FILE"}) {
     unsetenv(name);
   }
   // With RANK, these are an outer job's too. Without it, they are the user's choice.
@@ -40,6 +40,7 @@ void set_job_variables(const Options& options) {
     unsetenv("MASTER_PORT");
   }
   for (const auto& [name, value] : options.settings) publish(name, value);
+  if (options.output.summary) setenv(detail::kSummaryVariable, "1", 1);
   if (options.as_horovod) put_alias_on_python_path();
   pass_mpi_to_ranks();
   if (options.tcp_only) restrict_to_tcp();

@@ -35,8 +35,9 @@ target_link_libraries(in_process_tests PRIVATE conformance thread_job no_acceler
 
 add_executable(unit_tests unit/arena_test.cpp unit/config_test.cpp unit/kernel_test.cpp
                unit/pipe_test.cpp unit/failure_tracker_test.cpp unit/simulation_test.cpp
+               unit/summary_test.cpp
                unit/heap_test.cpp unit/os_test.cpp unit/pmi_relay_test.cpp unit/wire_test.cpp)
-target_link_libraries(unit_tests PRIVATE test_support roundel_protocol roundel_failure_tracker
+target_link_libraries(unit_tests PRIVATE test_support roundel_monitor roundel_job_status
                       roundel_collectives roundel_store GTest::gtest_main)
 include(fuzz/tests.cmake)
 

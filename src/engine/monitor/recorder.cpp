@@ -31,11 +31,12 @@ void Recorder::record(std::span<Operation* const> operations, auto&& last_of, Ti
   for (std::size_t index = 0; index < operations.size(); ++index) {
     Operation& operation = *operations[index];
     const Arrival last = last_of(index);
+    operation.last = {last.time - host_.clock_offset(), last.rank};
     std::uint64_t bytes = 0;
     for (const Operation::Input& input : operation.inputs) bytes += input.bytes;
     totals.tensors += operation.inputs.size();
     totals.bytes += bytes;
-    count_wait(operation, last);
+    count_wait(operation);
     if (!tracing()) continue;
     trace_submission(operation);
     Event& event = add_event(Event::Kind::Ran, operation.op_info(), started_, now);
@@ -54,7 +55,8 @@ void Recorder::record(std::span<Operation* const> operations, auto&& last_of, Ti
 }
 
 void Recorder::end_batch(const Batch& batch, std::span<Operation* const> operations) {
-  record(operations, [&](std::size_t index) { return batch.entries[index].last; }, steady_time());
+  record(
+      operations, [&](std::size_t index) { return batch.entries[index].last; }, steady_time());
 }
 
 // It counts from the last submission, which spares a reading of the clock.
@@ -62,12 +64,14 @@ void Recorder::end_eager(Operation& operation, Arrival last) {
   const Time now = steady_time();
   const Time earliest = std::max({operation.submitted, accounted_until_, now - kLongestEager});
   started_ = std::clamp(last.time - host_.clock_offset(), earliest, now);
-  record(std::array{&operation}, [&](std::size_t) { return last; }, now);
+  record(
+      std::array{&operation}, [&](std::size_t) { return last; }, now);
 }
 
-void Recorder::count_wait(const Operation& operation, Arrival last) {
+void Recorder::count_wait(const Operation& operation) {
+  const Arrival last = operation.last;
   const Time begin = std::max(operation.submitted, accounted_until_);
-  const Time end = std::min(last.time - host_.clock_offset(), started_);
+  const Time end = std::min(last.time, started_);
   if (last.rank == host_.rank() || end <= begin) return;
   waited_[last.rank] += seconds(end - begin);
   accounted_until_ = end;

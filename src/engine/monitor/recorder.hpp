@@ -37,7 +37,7 @@ class Recorder {
 
  private:
   void record(std::span<Operation* const> operations, auto&& last_of, Time now);
-  void count_wait(const Operation& operation, Arrival last);
+  void count_wait(const Operation& operation);
   Event& add_event(Event::Kind kind, OpInfo op_info, Time begin, Time end);
 
   const Host& host_;

@@ -65,7 +65,11 @@ struct Operation {
 
   /// When it was submitted, on this host's clock.
   Time submitted{};
+  /// The latest rank's submission, on that clock too. It is set when the operation has run.
+  Arrival last;
   WaitTimer wait_timer;
+  /// Only TimeAccount touches it: how long threads have been blocked on the operation.
+  Time blocked{};
   /// Whether its submission has been recorded for the timeline.
   bool traced = false;
   /// A collective of another kind under the same key, which is negotiated when this one has ended.

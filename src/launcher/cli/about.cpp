@@ -41,6 +41,7 @@ Output:
   --no-prefix                   leave out the `[0]<stdout>:` before each line
   --prefix-output-with-timestamp
   --output-filename DIR         also write DIR/rank.N/stdout and stderr
+  --summary                     end with a table of where each rank's time went
   --verbose                     show the plan, and all that mpiexec says
 
 The engine:

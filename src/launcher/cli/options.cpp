@@ -95,6 +95,7 @@ class Parser {
     add_switch({"--no-prefix"}, options_.output.prefix, false);
     add_switch({"-prefix-timestamp", "--prefix-output-with-timestamp"}, options_.output.timestamp,
                true);
+    add_switch({"--summary"}, options_.output.summary, true);
     add_path({"--output-filename"}, options_.output.directory);
     add_path({"--config-file"}, config_file_);
     add({"--grace-period"}, 1,

@@ -13,6 +13,7 @@ namespace roundel::launcher {
 struct OutputOptions {
   bool prefix = true;
   bool timestamp = false;
+  bool summary = false;
   /// The folder for each rank's output files, or empty.
   std::string directory;
 };

@@ -48,6 +48,7 @@ class Job {
         passed_on_(terminal.passed_on),
         job_control_(terminal.job_control),
         console_(terminal.console),
+        summary_(terminal.summary),
         observer_(observer),
         failure_tracker_(spec, detail::Config::from_environment().start_timeout) {
     console_.prepare_files(size_);
@@ -189,6 +190,8 @@ class Job {
       input_.acknowledge(event.value);
     } else if (event.type == EventType::Result) {
       results_[event.rank] += event.text;
+    } else if (event.type == EventType::TimeSpent && summary_) {
+      summary_->add(event.rank, detail::TimeReport::decode(event.text));
     }
   }
 
@@ -277,6 +280,7 @@ class Job {
   Signals& passed_on_;
   Signals& job_control_;
   Console& console_;
+  std::optional<Summary>& summary_;
   Observer* observer_;
   Input input_;
   /// Both of mpiexec's streams.
@@ -308,6 +312,7 @@ class Job {
 Terminal::Terminal(const OutputOptions& options)
     : endings(ending_signals()), console(options, endings.descriptor()) {
   std::signal(SIGPIPE, SIG_IGN);
+  if (options.summary) summary.emplace();
 }
 
 RootCause Terminal::ended_by(int signal) {
@@ -317,6 +322,7 @@ RootCause Terminal::ended_by(int signal) {
 }
 
 int Terminal::conclude(const Outcome& outcome) {
+  for (const std::string& line : summary ? summary->lines() : Words{}) console.say(line);
   if (!outcome.root_cause) {
     for (const auto& [rank, result] : outcome.results) {
       if (!write_for_caller(fmt::format("result.{}", rank), result))

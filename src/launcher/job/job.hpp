@@ -6,6 +6,7 @@
 #include "launcher/cli/options.hpp"
 #include "launcher/job/console.hpp"
 #include "launcher/job/failure_tracker.hpp"
+#include "launcher/job/summary.hpp"
 
 namespace roundel::launcher {
 
@@ -31,6 +32,7 @@ struct Terminal {
   Signals passed_on{{SIGUSR1, SIGUSR2}};
   Signals job_control{{SIGTSTP, SIGCONT}};
   Console console;
+  std::optional<Summary> summary;
 };
 
 class Observer {

@@ -1,0 +1,42 @@
+#include "engine/monitor/time_account.hpp"
+
+#include <algorithm>
+#include <mutex>
+#include <utility>
+
+namespace roundel::detail {
+
+void TimeAccount::note_submission(Time now) {
+  const std::lock_guard lock(mutex_);
+  counted_until_ = std::max(counted_until_, now);
+}
+
+void TimeAccount::note_wait(Operation& operation, bool has_ended, Time begin, Time end) {
+  const std::lock_guard lock(mutex_);
+  const Time added = std::max(end - std::max(begin, counted_until_), Time::zero());
+  counted_until_ = std::max(counted_until_, end);
+  blocked_ += added;
+  operation.blocked += added;
+  // The time in an operation that fails counts as waiting, for no rank in particular.
+  if (!has_ended || operation.error) return;
+  const Time blocked = std::exchange(operation.blocked, {});
+  const auto [arrived, last_rank] = operation.last;
+  const Time communicating =
+      last_rank == rank_ ? blocked : std::clamp(end - arrived, Time::zero(), blocked);
+  communicating_ += communicating;
+  waited_[last_rank] += blocked - communicating;
+}
+
+TimeReport TimeAccount::report(Time now) const {
+  const std::lock_guard lock(mutex_);
+  const auto seconds = [](Time time) { return std::chrono::duration<double>(time).count(); };
+  const auto longest = std::ranges::max_element(waited_);
+  return {
+      .computing = seconds(now - start_ - blocked_),
+      .communicating = seconds(communicating_),
+      .waiting = seconds(blocked_ - communicating_),
+      .awaited_rank = *longest > Time::zero() ? static_cast<int>(longest - waited_.begin()) : -1,
+      .awaited_for = seconds(*longest)};
+}
+
+}  // namespace roundel::detail
