@@ -58,7 +58,7 @@ def test_training_and_saving_midway(real_gpu, delay, kernels, layout):
     optimizer, data = sharded(model, **{kernels: True}), own_batches(real_gpu)
     train(model, optimizer, data[:3], delay)
     saved = copy.deepcopy(optimizer.state_dict())
-    optimizer.load_state_dict(saved)
+    optimizer.load_state_dict(copy.deepcopy(saved))  # PyTorch would count steps in `saved`.
     train(model, optimizer, data[3:], delay)
 
     assert_same_weights(model, in_one_process(slice(None))[0])
