@@ -17,9 +17,9 @@ def samples_of(page, language="python"):
     ]
 
 
-def command_lines():
-    """Those of all pages, without their comments."""
-    text = "".join(sample for page in PAGES for sample in samples_of(page, "sh"))
+def command_lines(but):
+    """Those of all pages but one, without their comments."""
+    text = "".join(sample for page in PAGES if page != but for sample in samples_of(page, "sh"))
     lines = text.replace("\\\n", "").splitlines()
     return sorted({line.partition("#")[0].strip() for line in lines} - {""})
 

@@ -29,4 +29,5 @@ def test_some_test_runs_each_sample():
     tests = "".join(path.read_text() for path in jobs.ROOT.glob("tests/python/**/test_*.py"))
     calls = re.findall(r'sample\(\s*"([\w-]+)",\s*(\d)', tests)
     samples = {(page, at) for page in manual.PAGES for at in range(len(manual.samples_of(page)))}
+    samples.remove(("tutorial", 0))  # test_tutorial.py runs it as a script.
     assert samples - NEED_A_GPU == {(page, int(at)) for page, at in calls}

@@ -7,12 +7,13 @@ import pytest
 
 import jobs
 import manual
+import tutorial
 
 # It needs a build, and test_examples.py has its like.
 ELSEWHERE = "build/examples"
 LINES = [
     line
-    for line in manual.command_lines()
+    for line in manual.command_lines(but="tutorial")
     if re.match(r"(\w+=\S+ )*(roundelrun|mpiexec) ", line) and ELSEWHERE not in line
 ]
 OUR_NAMES = {
@@ -59,3 +60,11 @@ def test_a_command_line(line, tmp_path, monkeypatch):
     assert seen == {f"rank{rank}": ranks for rank in range(ranks if trains else 0)}
     for written in re.findall(r"\w+\.json", line):
         assert json.loads((tmp_path / written).read_text())
+
+
+@pytest.mark.usefixtures("known_hosts")
+def test_the_tutorial_resumes_on_two_hosts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tutorial.edit_up_to(3)
+    jobs.succeed(*tutorial.commands_of(3)[-1])
+    assert len(tutorial.follow(4)) == 1
