@@ -104,8 +104,8 @@ def run_round() -> dict[str, float]:
         kill = job(["--min-np", "2"], "recovery", folder, str(time.time()))
     return {
         "memcpy of the state, ms": memory["memcpy"] * 1e3,
-        "Commit in memory, over memcpy": memory["commit"] / memory["memcpy"],
-        "Commit under `--state-dir`, over memcpy": disk["commit"] / disk["memcpy"],
+        "Commit in memory, relative to memcpy": memory["commit"] / memory["memcpy"],
+        "Commit under `--state-dir`, relative to memcpy": disk["commit"] / disk["memcpy"],
         "The same, over a plain write and fsync of its bytes": disk["commit"] / disk["write"],
         "Start-up, s": kill["start-up"],
         "From a kill to the end of the next step, less start-up, s": kill["recovery"]
