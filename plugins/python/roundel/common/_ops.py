@@ -8,11 +8,17 @@ from roundel.common._process_sets import Ranks, members_of
 from roundel.common._types import Capsule, Function
 
 Average: Final = 0
+"""The `op` that takes the mean over the ranks. It is the default."""
 Sum: Final = 1
+"""The `op` that adds the ranks' values."""
 Adasum: Final = 2
+"""The `op` that adds orthogonal tensors, and averages parallel ones."""
 Min: Final = 3
+"""The `op` that takes each element's smallest value."""
 Max: Final = 4
+"""The `op` that takes each element's largest value."""
 Product: Final = 5
+"""The `op` that multiplies the ranks' values."""
 
 # The engine's codes for compressions.
 UNCOMPRESSED: Final = 0

@@ -85,6 +85,7 @@ class ProcessSet:
 
 
 global_process_set: Final = ProcessSet([])
+"""All ranks of the job. It is the default `process_set`."""
 
 
 def ranks_of(process_set: ProcessSet) -> Ranks:

@@ -5,4 +5,5 @@ import torch
 from roundel.common._compression import define_compression
 
 Compression = define_compression(__name__, torch, lambda tensor, dtype: tensor.to(dtype))
+"""The values for a `compression` argument: `Compression.none`, `fp16` and `bf16`."""
 _Float16, _BFloat16 = Compression.fp16, Compression.bf16  # Pickles use these names.

@@ -1,0 +1,54 @@
+"""Turns a public C or C++ header into a page of the reference. It relies on clang-format's layout."""
+
+import re
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+_LEFT_OUT = re.compile(
+    r"^(?:namespace detail \{$.*?^\}[^\n]*| private:$.*?(?=^\};))"
+    r"|^(?:#(?!define \w+ )|namespace |extern |\}(?:$|  // namespace)| public:|/\* NOLINT)[^\n]*"
+    r"|\s*// NOLINT[^\n]*|ROUNDEL_API |\[\[nodiscard\]\] ",
+    re.MULTILINE | re.DOTALL,
+)
+_COMMENT = re.compile(r" *(?:///?|/\*|\*(?!\w)) ?(.*?)(?: \*/)?")
+_NAME = re.compile(r"(?:class|struct|enum class|using|#define) (\w+)|^enum \{\s+(\w+)|(\w+)\(")
+_TAGS = {
+    r"^@param (\w+) ": r"\n- `\1`: ",
+    r"^@return ": r"\n- **Returns:** ",
+    r"^@throws (\w+) ": r"\n- **Throws** `\1`: ",
+}
+
+
+def _is_whole(code: str) -> bool:
+    bare = re.sub(r"//.*|/\*.*\*/", "", code).rstrip()
+    if bare.startswith(("class ", "#define")):
+        return not bare.endswith("\\")
+    return not bare or (bare.count("{") == bare.count("}") and bare.endswith((";", "}")))
+
+
+def _declarations(text: str) -> Iterator[tuple[str, str]]:
+    """Yields each comment with the code below it. A class's members come one by one."""
+    comment: list[str] = []
+    code = ""
+    for line in [*_LEFT_OUT.sub("", text).splitlines(), ""]:
+        if not code and (words := _COMMENT.fullmatch(line)):
+            comment.append(words[1])
+            continue
+        code += f"{line}\n" if code or line != "};" else ""
+        if _is_whole(code):
+            yield "\n".join(comment), code.rstrip().removesuffix(" {")
+            comment, code = [], ""
+
+
+def page_of_header(path: Path, name: str) -> str:
+    parts = [f"# roundel/{name}"]
+    for comment, code in _declarations(path.read_text()):
+        if found := _NAME.search(code):
+            parts.append(f"{'###' if code[0] == ' ' else '##'} `{max(found.groups(''))}`")
+        if code:
+            parts.append(f"```cpp\n{textwrap.dedent(code)}\n```")
+        for tag, replacement in _TAGS.items():
+            comment = re.sub(tag, replacement, comment, flags=re.MULTILINE)
+        parts.append(comment)
+    return "\n\n".join(parts)

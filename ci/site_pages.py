@@ -1,0 +1,78 @@
+"""MkDocs hooks that add the README, the reference, and the source files that pages link to.
+
+The pages' links are written for the repository. These hooks point them into the site.
+"""
+
+import os
+import re
+from pathlib import Path
+
+from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.structure.files import File, Files
+from mkdocs.structure.pages import Page
+
+from site_headers import page_of_header
+
+ROOT = Path(__file__).resolve().parent.parent
+OUTSIDE = {
+    "README.md": "index.md",
+    "CHANGELOG.md": "CHANGELOG.md",
+    "CONTRIBUTING.md": "CONTRIBUTING.md",
+}
+# Private classes whose instances a public function returns.
+RETURNED = {
+    "roundel.torch": ("DistributedOptimizer", "_optim.optimizer._Distributed"),
+    "roundel.tensorflow": ("DistributedGradientTape", "_optim.tape._Distributed"),
+}
+LINK = re.compile(r"(?<=\]\()(?!https?:)[\w./-]+(?=[#) ])")
+
+
+def _place_of(path: Path) -> str:
+    """Returns where a file or folder of the repository lies in the site."""
+    name = path.relative_to(ROOT).as_posix()
+    if name.startswith("docs/"):
+        return name.removeprefix("docs/")
+    # MkDocs leaves out names that start with a dot.
+    return OUTSIDE.get(name) or f"source/{name.lstrip('.')}.md"
+
+
+def _target_of(link: str, page: Path) -> Path:
+    return Path(os.path.normpath(page.parent / link))
+
+
+def _source_page(path: Path) -> str:
+    text = "\n".join(sorted(os.listdir(path))) if path.is_dir() else path.read_text()
+    head = f"---\nsearch:\n  exclude: true\n---\n# {path.relative_to(ROOT)}"
+    return f"{head}\n\n`````{path.suffix[1:] or 'text'}\n{text}\n`````\n"
+
+
+def _reference_page(name: str) -> str:
+    if name.endswith((".h", ".hpp")):
+        return page_of_header(ROOT / "include/roundel" / name, name)
+    page = f"---\ntitle: {name}\n---\n::: {name}\n"
+    if name in RETURNED:
+        function, kind = RETURNED[name]
+        options = "{heading_level: 3, show_root_heading: false, show_root_toc_entry: false}"
+        page += f"\n## What {function} returns\n\n::: {name}.{kind}\n    options: {options}\n"
+    return page
+
+
+def on_files(files: Files, config: MkDocsConfig) -> Files:
+    pages = {place: (ROOT / name).read_text() for name, place in OUTSIDE.items()}
+    for name in re.findall(r"reference/([\w./]+)\.md", str(config.nav)):
+        pages[f"reference/{name}.md"] = _reference_page(name)
+    for page in [*map(ROOT.joinpath, OUTSIDE), *ROOT.glob("docs/*.md")]:
+        for target in (_target_of(link, page) for link in LINK.findall(page.read_text())):
+            # MkDocs reports a target that is missing.
+            if target.exists() and (place := _place_of(target)).startswith("source/"):
+                pages[place] = _source_page(target)
+    for place, text in pages.items():
+        files.append(File.generated(config, place, content=text))
+    return files
+
+
+def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
+    if "/" in (place := page.file.src_uri):
+        return markdown
+    origin = next((name for name in OUTSIDE if OUTSIDE[name] == place), f"docs/{place}")
+    return LINK.sub(lambda link: _place_of(_target_of(link[0], ROOT / origin)), markdown)
