@@ -1,4 +1,4 @@
-"""Turns a public C or C++ header into a page of the reference. It relies on clang-format's layout."""
+"""Turns a public header into a page of the reference. It relies on clang-format's layout."""
 
 import re
 import textwrap

@@ -17,6 +17,7 @@ model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(), torch.nn.
 optimizer = torch.optim.Adam(model.parameters(), 0.1, fused=True)
 optimizer = hvd.DistributedOptimizer(optimizer, shard_state=sys.argv[1] == "True")
 scaler = torch.amp.GradScaler(growth_interval=2)
+resets = os.environ["TORCHELASTIC_RESTART_COUNT"]
 
 @hvd.elastic.run
 def train(state):
@@ -25,14 +26,13 @@ def train(state):
         scaler.scale(model(torch.randn(4, 8, device="cuda")).square().mean()).backward()
         scaler.step(optimizer)
         scaler.update()
-        place = f"{hvd.rank()} {state.step} {os.environ['TORCHELASTIC_RESTART_COUNT']}"
-        if place == sys.argv[2]:
+        if f"{hvd.rank()} {state.step} {resets}" == sys.argv[2]:
             signal.raise_signal(signal.SIGKILL)
         state.step += 1
         state.commit()
 
 train(hvd.elastic.TorchState(model, optimizer, scaler=scaler, step=0))
-print("ended", os.environ["TORCHELASTIC_RESTART_COUNT"], scaler.get_scale(), model[2].weight.tolist())
+print("ended", resets, scaler.get_scale(), model[2].weight.tolist())
 """
 
 
