@@ -9,6 +9,8 @@ namespace roundel::detail {
 namespace {
 
 constexpr std::chrono::seconds kShutdownTimeout{30};
+/// A rank that is killed cannot report its time at the end.
+constexpr std::chrono::milliseconds kReportPeriod{500};
 constexpr std::string_view kPlainExit =
     "called shutdown() or exited. Ranks that take different numbers of steps must end with join()";
 
@@ -56,7 +58,9 @@ bool Runtime::wait(Operation& operation, std::chrono::nanoseconds timeout) {
   if (!time_account_ || process_.forked()) return drive(operation, timeout);
   const Time begin = steady_time();
   const bool has_ended = drive(operation, timeout);
-  time_account_->note_wait(operation, has_ended, begin, steady_time());
+  const Time end = steady_time();
+  time_account_->note_wait(operation, has_ended, begin, end);
+  report_time(time_account_->take_report(end, kReportPeriod));
   return has_ended;
 }
 
@@ -123,18 +127,17 @@ void Runtime::stop_timeline() {
   driver_.close_timeline();
 }
 
-void Runtime::report_time() {
-  if (!time_account_) return;
-  TimeReport report = time_account_->report(steady_time());
-  if (report.awaited_rank >= 0)
-    report.awaited_rank = transport_->launcher_rank(report.awaited_rank);
-  report_status(EventType::TimeSpent, 0, report.encode());
+void Runtime::report_time(std::optional<TimeReport> report) {
+  if (!report) return;
+  if (report->awaited_rank >= 0)
+    report->awaited_rank = transport_->launcher_rank(report->awaited_rank);
+  report_status(EventType::TimeSpent, 0, report->encode());
 }
 
 void Runtime::shut_down(std::string_view reason) {
   if (process_.forked()) return;
   std::call_once(shutdown_, [&] {
-    report_time();
+    if (time_account_) report_time(time_account_->take_report(steady_time(), {}));
     if (driver_.shut_down(reason.empty() ? kPlainExit : reason, kShutdownTimeout)) return;
     log_.error(fmt::format("shutdown got no answer from the other ranks within {} s",
                            kShutdownTimeout.count()));

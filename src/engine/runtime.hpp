@@ -48,7 +48,7 @@ class Runtime {
  private:
   void refuse_if_forked() const;
   bool drive(Operation& operation, std::chrono::nanoseconds timeout);
-  void report_time();
+  void report_time(std::optional<TimeReport> report);
 
   ForkDetector process_;
   std::unique_ptr<Transport> transport_;

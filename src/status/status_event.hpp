@@ -18,7 +18,7 @@ enum class EventType : std::uint8_t {
   Exiting,         ///< The status.
   PeerFailed,      ///< An operation has failed because of this other rank.
   Lost,            ///< The engine cannot go on: the rank that it blames or -1, and the cause.
-  TimeSpent,       ///< At each shutdown, under --summary: a TimeReport.
+  TimeSpent,       ///< Under --summary: a TimeReport.
   // From the rank's elastic state.
   Committed,      ///< All hosts have a commit: the state's number, and the commit's.
   Leaving,        ///< It has committed, and exits for a new world to start.

@@ -10,7 +10,8 @@ namespace roundel::detail {
 /// `roundelrun --summary` sets it.
 constexpr const char* kSummaryVariable = "ROUNDEL_INTERNAL_SUMMARY";
 
-/// Where a rank's time went, from init() to shutdown(), in seconds.
+/// Where a rank's time went since its last report, in seconds. A figure is negative if it corrects
+/// an earlier report, which came in the middle of a wait.
 struct TimeReport {
   double computing = 0;
   double communicating = 0;

@@ -29,9 +29,16 @@ def test_a_failure_stays_the_last_line():
     assert "rank 0 on host" in output.splitlines()[-1]
 
 
+def test_a_rank_that_is_killed_has_a_row():
+    code = ONE_SLOW_RANK + "    os.kill(os.getpid(), signal.SIGKILL)"
+    status, output = jobs.run(*jobs.bare(2, code, "--summary"))
+    assert status != 0
+    assert [row[0] for row in ROW.findall(output)] == ["0", "1"]
+
+
 def test_a_job_without_an_engine_says_so():
     output = jobs.succeed(jobs.ROUNDELRUN, "-np", 2, "--summary", "true")
-    assert "no rank got from init() to its shutdown" in output
+    assert "there is no summary" in output
 
 
 def test_there_is_none_unless_asked_for():

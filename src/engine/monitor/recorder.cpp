@@ -55,8 +55,7 @@ void Recorder::record(std::span<Operation* const> operations, auto&& last_of, Ti
 }
 
 void Recorder::end_batch(const Batch& batch, std::span<Operation* const> operations) {
-  record(
-      operations, [&](std::size_t index) { return batch.entries[index].last; }, steady_time());
+  record(operations, [&](std::size_t index) { return batch.entries[index].last; }, steady_time());
 }
 
 // It counts from the last submission, which spares a reading of the clock.
@@ -64,8 +63,7 @@ void Recorder::end_eager(Operation& operation, Arrival last) {
   const Time now = steady_time();
   const Time earliest = std::max({operation.submitted, accounted_until_, now - kLongestEager});
   started_ = std::clamp(last.time - host_.clock_offset(), earliest, now);
-  record(
-      std::array{&operation}, [&](std::size_t) { return last; }, now);
+  record(std::array{&operation}, [&](std::size_t) { return last; }, now);
 }
 
 void Recorder::count_wait(const Operation& operation) {

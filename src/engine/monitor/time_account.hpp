@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "engine/operations/operation.hpp"
@@ -15,19 +16,21 @@ namespace roundel::detail {
 class TimeAccount {
  public:
   TimeAccount(int rank, int size, Time start)
-      : rank_(rank), start_(start), counted_until_(start), waited_(size) {}
+      : rank_(rank), reported_until_(start), counted_until_(start), waited_(size) {}
 
   /// A helper thread may be blocked while the program goes on. A submission shows that it did.
   void note_submission(Time now);
   /// Counts one wait, which may have timed out.
   void note_wait(Operation& operation, bool has_ended, Time begin, Time end);
-  [[nodiscard]] TimeReport report(Time now) const;
+  /// Returns the time since the last report, unless that is shorter than `least`.
+  std::optional<TimeReport> take_report(Time now, Time least);
 
  private:
   int rank_;
-  Time start_;
 
-  mutable SpinLock mutex_;
+  SpinLock mutex_;
+  /// The sums below cover the time since then.
+  Time reported_until_;
   /// The waits of different threads overlap, so only time after this is added.
   Time counted_until_;
   Time blocked_{};

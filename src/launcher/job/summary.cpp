@@ -21,24 +21,25 @@ void Summary::add(int rank, const detail::TimeReport& report) {
 }
 
 std::string Summary::Row::text(int rank) const {
-  const double total = computing + communicating + waiting;
-  std::string line =
-      fmt::format("{:6} {:9.1f} {:9.0f}% {:13.0f}% {:7.0f}%", rank, total, 100 * computing / total,
-                  100 * communicating / total, 100 * waiting / total);
+  const auto percent = [&](double seconds) { return std::max(0.0, 100 * seconds / total()); };
+  std::string line = fmt::format("{:6} {:9.1f} {:9.0f}% {:13.0f}% {:7.0f}%", rank, total(),
+                                 percent(computing), percent(communicating), percent(waiting));
   const auto longest = std::ranges::max_element(awaited, {}, &std::pair<const int, double>::second);
-  if (longest != awaited.end() && longest->second >= kLeastShare * total)
+  if (longest != awaited.end() && longest->second >= kLeastShare * total())
     line += fmt::format("  rank {}", longest->first);
   return line;
 }
 
 Words Summary::lines() const {
-  if (rows_.empty()) return {"there is no summary, since no rank got from init() to its shutdown"};
+  if (rows_.empty())
+    return {"there is no summary, since the job ended before any rank had reported its time"};
   std::vector<int> shown;
   shown.reserve(rows_.size());
   for (const auto& [rank, row] : rows_) shown.push_back(rank);
   const std::ptrdiff_t hidden = std::ssize(shown) - kMostRows;
   if (hidden > 0) {
-    std::ranges::stable_sort(shown, {}, [&](int rank) { return rows_.at(rank).waiting; });
+    std::ranges::sort(shown, {},
+                      [&](int rank) { return rows_.at(rank).waiting / rows_.at(rank).total(); });
     shown.erase(shown.begin() + kMostRows / 2, shown.end() - kMostRows / 2);
     std::ranges::sort(shown);
   }

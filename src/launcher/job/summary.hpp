@@ -7,7 +7,7 @@
 
 namespace roundel::launcher {
 
-/// The table of --summary. A rank reports at each shutdown, and its reports add up.
+/// The table of --summary. Each rank's reports add up.
 class Summary {
  public:
   void add(int rank, const detail::TimeReport& report);
@@ -21,6 +21,7 @@ class Summary {
     /// By the rank that it waited for.
     std::map<int, double> awaited;
 
+    [[nodiscard]] double total() const { return computing + communicating + waiting; }
     [[nodiscard]] std::string text(int rank) const;
   };
 

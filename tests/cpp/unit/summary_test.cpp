@@ -10,7 +10,10 @@ namespace {
 using namespace std::chrono_literals;
 using launcher::Summary;
 
-std::string report_at(const TimeAccount& account, Time now) { return account.report(now).encode(); }
+std::string report_at(TimeAccount& account, Time now) {
+  const std::optional<TimeReport> report = account.take_report(now, 1s);
+  return report ? report->encode() : "none";
+}
 
 TEST(TimeAccount, WaitsUntilTheLastRankSubmitsAndThenCommunicates) {
   TimeAccount account(0, 3, 100s);
@@ -20,6 +23,17 @@ TEST(TimeAccount, WaitsUntilTheLastRankSubmitsAndThenCommunicates) {
   account.note_wait(operation, true, 104s, 108s);
   account.note_wait(operation, true, 109s, 109s);
   EXPECT_EQ(report_at(account, 110s), "3 2 5 2 5");
+}
+
+TEST(TimeAccount, ALaterReportCorrectsOneFromTheMiddleOfAWait) {
+  TimeAccount account(0, 2, 0s);
+  Operation operation;
+  account.note_wait(operation, false, 1s, 4s);
+  EXPECT_EQ(report_at(account, 4s), "1 0 3 -1 0");
+  EXPECT_EQ(report_at(account, 4500ms), "none");
+  operation.last = {2s, 1};
+  account.note_wait(operation, true, 4s, 5s);
+  EXPECT_EQ(report_at(account, 5s), "0 3 -2 1 1");
 }
 
 TEST(TimeAccount, TheLastRankOnlyCommunicates) {
