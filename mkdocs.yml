@@ -24,6 +24,7 @@ theme:
       scheme: slate
 
 extra_css: [site.css]
+extra_javascript: [site.js]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -46,6 +47,7 @@ plugins:
             heading_level: 1
             merge_init_into_class: true
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_root_heading: true
             show_source: false

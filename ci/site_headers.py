@@ -7,12 +7,13 @@ from pathlib import Path
 
 _LEFT_OUT = re.compile(
     r"^(?:namespace detail \{$.*?^\}[^\n]*| private:$.*?(?=^\};))"
-    r"|^(?:#(?!define \w+ )|namespace |extern |\}(?:$|  // namespace)| public:|/\* NOLINT)[^\n]*"
+    r"|^(?:#(?!define \w+ )|namespace |extern |struct \w+;"
+    r"|\}(?:$|  // namespace)| public:|/\* NOLINT)[^\n]*"
     r"|\s*// NOLINT[^\n]*|ROUNDEL_API |\[\[nodiscard\]\] ",
     re.MULTILINE | re.DOTALL,
 )
 _COMMENT = re.compile(r" *(?:///?|/\*|\*(?!\w)) ?(.*?)(?: \*/)?")
-_NAME = re.compile(r"(?:class|struct|enum class|using|#define) (\w+)|^enum \{\s+(\w+)|(\w+)\(")
+_NAME = re.compile(r"(?:class|struct|enum class|using|#define|typedef \w+_t) (\w+)|(\w+)\(")
 _TAGS = {
     r"^@param (\w+) ": r"\n- `\1`: ",
     r"^@return ": r"\n- **Returns:** ",
@@ -44,7 +45,10 @@ def _declarations(text: str) -> Iterator[tuple[str, str]]:
 def page_of_header(path: Path, name: str) -> str:
     parts = [f"# roundel/{name}"]
     for comment, code in _declarations(path.read_text()):
-        if found := _NAME.search(code):
+        if code.startswith("enum {"):
+            first, *_, last = re.findall(r"(\w+) = ", code)
+            parts.append(f"## `{first}` to `{last}`")
+        elif found := _NAME.search(code):
             parts.append(f"{'###' if code[0] == ' ' else '##'} `{max(found.groups(''))}`")
         if code:
             parts.append(f"```cpp\n{textwrap.dedent(code)}\n```")

@@ -24,12 +24,13 @@ RETURNED = {
     "roundel.torch": ("DistributedOptimizer", "_optim.optimizer._Distributed"),
     "roundel.tensorflow": ("DistributedGradientTape", "_optim.tape._Distributed"),
 }
-LINK = re.compile(r"(?<=\]\()(?!https?:)[\w./-]+(?=[#) ])")
+# The first choice passes over code.
+LINK = re.compile(r"(`+).*?\1|(?<=\]\()(?!https?:)(?P<path>[\w./-]+)(?=[#) ])", re.DOTALL)
 
 
 def _place_of(path: Path) -> str:
     """Returns where a file or folder of the repository lies in the site."""
-    name = path.relative_to(ROOT).as_posix()
+    name = os.path.relpath(path, ROOT)
     if name.startswith("docs/"):
         return name.removeprefix("docs/")
     # MkDocs leaves out names that start with a dot.
@@ -41,9 +42,12 @@ def _target_of(link: str, page: Path) -> Path:
 
 
 def _source_page(path: Path) -> str:
-    text = "\n".join(sorted(os.listdir(path))) if path.is_dir() else path.read_text()
-    head = f"---\nsearch:\n  exclude: true\n---\n# {path.relative_to(ROOT)}"
-    return f"{head}\n\n`````{path.suffix[1:] or 'text'}\n{text}\n`````\n"
+    """Shows a file, or all files of a folder."""
+    page = f"---\nsearch:\n  exclude: true\n---\n# {path.relative_to(ROOT)}\n"
+    for file in sorted(filter(Path.is_file, [path, *path.glob("*")])):
+        page += f"\n## {file.name}\n" * (file != path)
+        page += f"\n`````{file.suffix[1:] or 'text'}\n{file.read_text()}`````\n"
+    return page
 
 
 def _reference_page(name: str) -> str:
@@ -62,9 +66,12 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     for name in re.findall(r"reference/([\w./]+)\.md", str(config.nav)):
         pages[f"reference/{name}.md"] = _reference_page(name)
     for page in [*map(ROOT.joinpath, OUTSIDE), *ROOT.glob("docs/*.md")]:
-        for target in (_target_of(link, page) for link in LINK.findall(page.read_text())):
+        for target in (
+            _target_of(link, page) for _, link in LINK.findall(page.read_text()) if link
+        ):
             # MkDocs reports a target that is missing.
-            if target.exists() and (place := _place_of(target)).startswith("source/"):
+            is_there = target.is_relative_to(ROOT) and target.exists()
+            if is_there and (place := _place_of(target)).startswith("source/"):
                 pages[place] = _source_page(target)
     for place, text in pages.items():
         files.append(File.generated(config, place, content=text))
@@ -75,4 +82,7 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
     if "/" in (place := page.file.src_uri):
         return markdown
     origin = next((name for name in OUTSIDE if OUTSIDE[name] == place), f"docs/{place}")
-    return LINK.sub(lambda link: _place_of(_target_of(link[0], ROOT / origin)), markdown)
+    return LINK.sub(
+        lambda found: _place_of(_target_of(found[0], ROOT / origin)) if found["path"] else found[0],
+        markdown,
+    )

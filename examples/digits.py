@@ -1,5 +1,6 @@
 """Trains a small convolutional network on scikit-learn's handwritten digits.
 
+    pip install torch scikit-learn tqdm
     roundelrun -np 2 python examples/digits.py
 
 The numbered lines are all that differs from a script for one process. The images are the UCI

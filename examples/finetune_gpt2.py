@@ -1,6 +1,6 @@
 """Fine-tunes distilgpt2 on Python's reference manual, with Hugging Face's Trainer.
 
-    pip install transformers accelerate
+    pip install torch transformers accelerate tqdm
     roundelrun -np 2 python examples/finetune_gpt2.py checkpoints --stop-after 10
     roundelrun -np 2 python examples/finetune_gpt2.py checkpoints
 

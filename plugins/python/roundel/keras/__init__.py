@@ -17,21 +17,21 @@ from roundel.keras._to_local import to_local
 Compression = _chosen.adapter.Compression
 """The values for a `compression` argument: `Compression.none`, `fp16` and `bf16`."""
 allgather_object = _chosen.adapter.allgather_object
-"""Returns a list of all ranks' objects, as in `roundel.tensorflow`."""
+"""Returns a list of all ranks' objects. See [roundel.tensorflow.allgather_object][]."""
 barrier = _chosen.adapter.barrier
-"""Waits until all ranks have called it, as in `roundel.tensorflow`."""
+"""Waits until all ranks have called it. See [roundel.tensorflow.barrier][]."""
 broadcast_object = _chosen.adapter.broadcast_object
-"""Returns one rank's object on all ranks, as in `roundel.tensorflow`."""
+"""Returns one rank's object on all ranks. See [roundel.tensorflow.broadcast_object][]."""
 broadcast_variables = _chosen.adapter.broadcast_variables
-"""Gives all ranks one rank's values of some variables, as in `roundel.tensorflow`."""
+"""Copies one rank's variables to all ranks. See [roundel.tensorflow.broadcast_variables][]."""
 combine_metrics = _chosen.adapter.combine_metrics
-"""Returns the metrics' results over all ranks' data, as in `roundel.tensorflow`."""
+"""Computes metrics over all ranks' data. See [roundel.tensorflow.combine_metrics][]."""
 join = _chosen.adapter.join
-"""Waits for the ranks that have more steps to take, as in `roundel.tensorflow`."""
+"""Waits for the ranks that have more steps to take. See [roundel.tensorflow.join][]."""
 mirror = _chosen.adapter.mirror
-"""Copies rank 0's model and optimizer to all ranks, as in `roundel.tensorflow`."""
+"""Copies rank 0's model and optimizer to all ranks. See [roundel.tensorflow.mirror][]."""
 verify_mirrored = _chosen.adapter.verify_mirrored
-"""Raises unless all ranks have the same weights, as in `roundel.tensorflow`."""
+"""Raises unless all ranks have the same weights. See [roundel.tensorflow.verify_mirrored][]."""
 
 __all__ = [
     "Compression",
