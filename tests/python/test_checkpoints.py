@@ -1,5 +1,6 @@
 """Checkpoints of tables that pass from one job to another."""
 
+import shutil
 import sys
 
 import numpy as np
@@ -59,6 +60,19 @@ def test_a_delta_applies_to_an_export_without_metadata(tmp_path):
     status, output = jobs.run(*apply)
     assert status == 1
     assert output.startswith("error: ")
+
+
+def test_stored_deltas_of_format_1(tmp_path):
+    """The first changes key 2 by one step of SGD, and adds key 5. The second removes the rest."""
+    folder = jobs.ROOT / "tests/checkpoints/delta1"
+    served = shutil.copy(folder / "export.safetensors", tmp_path)
+    before = load_file(served)["weight"]
+    deltas = folder / "first.safetensors", folder / "second.safetensors"
+    jobs.succeed(sys.executable, "-m", "roundel.sparse", "apply", served, *deltas)
+    after = load_file(served)
+    assert after["keys"].tolist() == [2, 5]
+    expected = [before[2] - 0.1, [-1.4837265, -1.0626305, -0.21028246]]
+    np.testing.assert_allclose(after["weight"], expected, rtol=1e-6)
 
 
 def test_export_writes_a_whole_table(tmp_path):
