@@ -276,7 +276,7 @@ def test_an_input_pipeline_is_recognised():
 
 @pytest.mark.parametrize("name", [name for name in vars(_Extended) if re.match("_[a-z]", name)])
 def test_the_methods_of_a_strategy_that_roundel_overrides(name):
-    assert hasattr(tf.distribute.OneDeviceStrategy("/cpu:0").extended, name)
+    assert hasattr(tf.distribute.MirroredStrategy(["/cpu:0"]).extended, name)
 
 
 @pytest.mark.parametrize("name", [name for name in vars(_Spec) if re.match("_[a-z]", name)])
