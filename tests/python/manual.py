@@ -8,12 +8,15 @@ ROOT = Path(__file__).resolve().parents[2]
 PAGES = {page.stem: page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 
 
+def blocks_in(text, language):
+    return re.finditer(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
 def samples_of(page, language="python"):
     """Blank lines come before each, so that a traceback gives the page's own line."""
     text = PAGES[page].read_text()
     return [
-        "\n" * text.count("\n", 0, found.start(1)) + found[1]
-        for found in re.finditer(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+        "\n" * text.count("\n", 0, found.start(1)) + found[1] for found in blocks_in(text, language)
     ]
 
 

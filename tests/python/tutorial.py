@@ -16,7 +16,7 @@ LOSS = re.compile(r"^(.*epoch \d): loss ([\d.]+)$", re.MULTILINE)
 
 def blocks_of(step, language):
     section = re.split(r"^## ", manual.PAGES["tutorial"].read_text(), flags=re.MULTILINE)[step]
-    return re.findall(rf"^```{language}\n(.*?)^```", section, re.MULTILINE | re.DOTALL)
+    return [found[1] for found in manual.blocks_in(section, language)]
 
 
 def patched(script, diff):
