@@ -38,6 +38,9 @@ markdown_extensions:
 plugins:
   - search:
       separator: '[\s\-.,:()]+'
+      # With the default of 1000, a heading that has one word of a flag such as --min-np would
+      # outrank the text that has the whole flag.
+      fields: { title: { boost: 3 } }
   - mkdocstrings:
       handlers:
         python:
