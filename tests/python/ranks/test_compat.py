@@ -54,11 +54,6 @@ def test_foreach_copy():
     assert torch.cat(targets).tolist() == [1, 1, 1]
 
 
-def test_foreach_norm():
-    [norm] = _compat.norms_in_float64([torch.tensor([1, 2**-20])])
-    assert norm.item() == pytest.approx((1 + 2**-40) ** 0.5, rel=1e-15)
-
-
 def test_a_step_updates_the_chosen_parameters_before_any_other_hook():
     optimizer, other, seen = sgd(), sgd().param_groups[0]["params"], []
     optimizer.register_step_post_hook(lambda *_: seen.append("later"))

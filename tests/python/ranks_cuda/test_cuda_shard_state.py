@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import roundel.torch as hvd
+from roundel.torch._ops import gpu_checksum
 
 STEPS = 6
 
@@ -92,11 +93,46 @@ def test_a_write_through_data_on_all_ranks_is_kept(gpu):
     assert_same_weights(model, expected)
 
 
-def test_a_write_through_data_on_one_rank_is_an_error(gpu, several_ranks):
+WRITES = {
+    "one element": lambda data: data[-1, -1:].zero_(),
+    "signs": lambda data: data.neg_(),
+    "order": lambda data: data.copy_(data.flip(0)),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_through_data_on_one_rank_is_an_error(gpu, several_ranks, write):
     model = make_model().to(gpu)
     optimizer, data = sharded(model, foreach=False), own_batches(gpu)
     train(model, optimizer, data[:4])
     if hvd.rank() == 0:
-        model[3].weight.data[-1, -1:].zero_()
-    with pytest.raises(hvd.HorovodInternalError, match=r"before step 5.*\n  '3\.weight'"):
+        WRITES[write](model[3].weight.data)
+    before = model[4].weight.detach().clone()
+    with pytest.raises(hvd.HorovodInternalError, match=r"\n  '3\.weight'"):
         train(model, optimizer, data[4:5])
+    assert torch.equal(model[4].weight, before)
+
+
+def test_a_difference_in_the_last_place_is_mended(gpu, several_ranks):
+    model = make_model().to(gpu)
+    optimizer, data = sharded(model, foreach=False), own_batches(gpu)
+    train(model, optimizer, data[:4])
+    if hvd.rank() == 1:
+        model[3].weight.data.view(torch.int64).add_(1)
+    train(model, optimizer, data[4:])
+    assert_same_weights(model, in_one_process(slice(None))[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+def test_the_checksum_covers_every_element(gpu, monkeypatch, dtype):
+    monkeypatch.setattr(gpu_checksum, "_CHUNK_BYTES", 1 << 15)
+    lengths = [0, 3, (1 << 15) // dtype.itemsize - 3, 50_001, 0, 1]
+    flats = [torch.ones(length, dtype=dtype).to(gpu) for length in lengths]
+    flats.append(torch.ones(5, dtype=torch.float64).to(gpu))
+    sums = [gpu_checksum.gpu_checksum(flats)]
+    assert sums[0] == gpu_checksum.gpu_checksum([flat.cpu() for flat in flats])
+    for flat in filter(len, flats):
+        for index in sorted({0, len(flat) // 2, len(flat) - 1}):
+            flat[index].neg_()
+            sums.append(gpu_checksum.gpu_checksum(flats))
+    assert len(set(sums)) == len(sums) == 14

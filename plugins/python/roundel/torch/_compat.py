@@ -50,13 +50,6 @@ as_ordinary_tensors = torch._C.DisableTorchFunctionSubclass
 """Inside it, no subclass's `__torch_function__` runs."""
 
 
-def norms_in_float64(tensors: list[Tensor]) -> list[Tensor]:
-    """Returns each real tensor's 2-norm. On a GPU, one kernel takes many of them."""
-    if torch.__version__ < "2.4":
-        return [torch.linalg.vector_norm(tensor, dtype=torch.float64) for tensor in tensors]
-    return list(torch._foreach_norm(tensors, 2, torch.float64))
-
-
 @contextlib.contextmanager
 def outside_of_modes() -> Iterator[None]:
     """Inside it, no mode sees an operator, so neither does `torch.export` or another tracer."""

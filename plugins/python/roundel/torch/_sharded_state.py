@@ -23,6 +23,7 @@ from roundel.torch._compat import (
     run_first_after_step,
     write_count,
 )
+from roundel.torch._ops.gpu_checksum import gpu_checksum
 from roundel.torch._ops.submit import start_into
 from roundel.torch._ops.tensors import on_host
 from roundel.torch._shard import is_of_table
@@ -190,9 +191,14 @@ class ShardedState:
         """Differs between the ranks if they have written differently since the last step."""
         known = self._views.values()
         writes = [(write_count(v.parameter) - v.write_count, v.are_current()) for v in known]
-        # PyTorch does not count writes through `.data`. On a GPU, GpuNorms finds them.
+        # PyTorch does not count writes through `.data`.
         sums = [_native.checksum(on_host(v.parameter)) for v in known if v.parameter.is_cpu]
-        return hash((*writes, *sums))
+        on_gpu = (
+            v.flat if is_current else _flat(v.parameter)
+            for v, (_, is_current) in zip(known, writes, strict=True)
+            if v.parameter.is_cuda
+        )
+        return hash((*writes, *sums, gpu_checksum(on_gpu)))
 
     def _note_load(self) -> None:
         for parameter in self._parameters():

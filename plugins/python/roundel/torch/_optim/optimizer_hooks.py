@@ -17,7 +17,6 @@ from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops.dispatch import run
 from roundel.torch._optim.backward_hooks import backward_hooks
 from roundel.torch._optim.frozen import FrozenCheck
-from roundel.torch._optim.gpu_norms import GpuNorms
 from roundel.torch._optim.gradient import OptimizerPolicy, Origin, Tracked
 from roundel.torch._optim.guard import OptimizerGuard
 from roundel.torch._optim.hyperparameters import Hyperparameters
@@ -136,7 +135,6 @@ class GradientHooks(GuardedHooks):
         super().__init__(original, names, policy)
         self._closure: Closure | None = None
         self.sharded_state: ShardedState | None = None
-        self._norms: GpuNorms | None = None
         policy.begin_step()
         if isinstance(original, torch.optim.SparseAdam):
             policy.sparse_as_dense = False  # It updates only the rows that a gradient lists.
@@ -223,8 +221,6 @@ class GradientHooks(GuardedHooks):
     def _prepare_update(self) -> None:
         if self.sharded_state:
             self.sharded_state.begin_step(self.policy.is_checked, self._guard.check)
-            on_gpu = [(n, p) for n, p in self._guard.parameters() if p.is_cuda]
-            self._norms = GpuNorms(on_gpu) if on_gpu else None
         self._tables.step()
         densify_for_momentum(self.original)
 
@@ -259,9 +255,6 @@ class GradientHooks(GuardedHooks):
             gradient.is_left_to_ddp = False
         self.policy.begin_step()
         self._count_step()
-        norms, self._norms = self._norms, None
-        if norms:
-            norms.verify(self.policy.ranks, self._guard.steps)
 
     def _distributed(self, closure: Closure) -> Closure:
         """Wraps a closure to reduce its gradients, and its loss, on which LBFGS branches."""

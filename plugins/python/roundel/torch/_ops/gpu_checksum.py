@@ -1,0 +1,58 @@
+"""A checksum of tensors on a GPU, which copies only a 2048th of their bytes to the host."""
+
+import collections
+import functools
+import random
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from roundel import _native
+from roundel.torch._ops.tensors import on_host
+
+_ROW_WORDS = 4096
+_ROW_BYTES = 4 * _ROW_WORDS
+_CHUNK_BYTES = 32 << 20
+"""The sums need three times as much memory."""
+
+
+@functools.cache
+def _weights(device: torch.device) -> Tensor:
+    """They are odd, so a change to one word always changes its row's sum."""
+    numbers = random.Random(0)
+    return torch.tensor([numbers.getrandbits(63) | 1 for _ in range(_ROW_WORDS)]).to(device)
+
+
+def _chunks(flats: Iterable[Tensor], length: int) -> Iterator[list[Tensor]]:
+    """Cuts and groups the tensors, so that each group but the last has `length` elements."""
+    chunk, room = [], length
+    for rest in flats:
+        while rest.numel() > room:
+            yield [*chunk, rest[:room]]
+            rest, chunk, room = rest[room:], [], length
+        chunk.append(rest)
+        room -= rest.numel()
+    yield chunk
+
+
+def _row_sums(chunk: list[Tensor]) -> Tensor:
+    """Integers wrap around, so every kind of GPU gets the same sums in any order."""
+    first, count = chunk[0], sum(map(Tensor.numel, chunk))
+    padding = first.new_zeros(-count % (_ROW_BYTES // first.element_size()))
+    words = torch.cat([*chunk, padding]).view(torch.int32).view(-1, _ROW_WORDS)
+    return (words * _weights(first.device)).sum(1)
+
+
+def gpu_checksum(flats: Iterable[Tensor]) -> int:
+    """Returns a checksum of the bits of one GPU's flat tensors. It waits for the GPU."""
+    by_dtype = collections.defaultdict(list)
+    for flat in flats:
+        if flat.numel():
+            by_dtype[flat.dtype].append(flat)
+    sums = [
+        _row_sums(chunk)
+        for dtype, group in by_dtype.items()
+        for chunk in _chunks(group, _CHUNK_BYTES // dtype.itemsize)
+    ]
+    return _native.checksum(on_host(torch.cat(sums))) if sums else 0
