@@ -15,9 +15,11 @@ using Time = std::chrono::nanoseconds;
 /// The same for all processes of a machine.
 inline Time steady_time() { return std::chrono::steady_clock::now().time_since_epoch(); }
 
+inline double to_seconds(Time time) { return std::chrono::duration<double>(time).count(); }
+
 /// Returns "0.5 s" or "30 s".
 inline std::string format_time(Time time) {
-  const double seconds = std::chrono::duration<double>(time).count();
+  const double seconds = to_seconds(time);
   return fmt::format("{:.{}f} s", seconds, seconds < 10 ? 1 : 0);
 }
 

@@ -10,8 +10,6 @@ namespace {
 /// If more has passed since the last submission, this rank was doing something else.
 constexpr Time kLongestEager = std::chrono::microseconds(50);
 
-double seconds(Time time) { return std::chrono::duration<double>(time).count(); }
-
 }  // namespace
 
 Stats Recorder::stats() const {
@@ -46,7 +44,7 @@ void Recorder::record(std::span<Operation* const> operations, auto&& last_of, Ti
   }
   totals.operations += operations.size();
   ++totals.batches;
-  totals.seconds += seconds(now - started_);
+  totals.seconds += to_seconds(now - started_);
   accounted_until_ = now;
   if (!tracing()) return;
   Event& event = add_event(Event::Kind::RanBatch, {"", collective}, started_, now);
@@ -71,7 +69,7 @@ void Recorder::count_wait(const Operation& operation) {
   const Time begin = std::max(operation.submitted, accounted_until_);
   const Time end = std::min(last.time, started_);
   if (last.rank == host_.rank() || end <= begin) return;
-  waited_[last.rank] += seconds(end - begin);
+  waited_[last.rank] += to_seconds(end - begin);
   accounted_until_ = end;
   if (tracing()) add_event(Event::Kind::Waited, operation.op_info(), begin, end).peer = last.rank;
 }

@@ -30,14 +30,13 @@ void TimeAccount::note_wait(Operation& operation, bool has_ended, Time begin, Ti
 std::optional<TimeReport> TimeAccount::take_report(Time now, Time least) {
   const std::lock_guard lock(mutex_);
   if (now - reported_until_ < least) return std::nullopt;
-  const auto seconds = [](Time time) { return std::chrono::duration<double>(time).count(); };
   const auto longest = std::ranges::max_element(waited_);
   const TimeReport report{
-      .computing = seconds(now - reported_until_ - blocked_),
-      .communicating = seconds(communicating_),
-      .waiting = seconds(blocked_ - communicating_),
+      .computing = to_seconds(now - reported_until_ - blocked_),
+      .communicating = to_seconds(communicating_),
+      .waiting = to_seconds(blocked_ - communicating_),
       .awaited_rank = *longest > Time::zero() ? static_cast<int>(longest - waited_.begin()) : -1,
-      .awaited_for = seconds(*longest)};
+      .awaited_for = to_seconds(*longest)};
   reported_until_ = now;
   blocked_ = communicating_ = {};
   std::ranges::fill(waited_, Time::zero());
