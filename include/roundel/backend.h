@@ -128,14 +128,16 @@ typedef struct roundel_backend {
    * and not go on with its output. */
   void (*abort)(roundel_card* card);
 
-  /* Since version 2. The first two may both be NULL, and so may the third. */
   /* Stores in `*data` the address of `bytes` of device memory, for which `registered` jobs are
-   * faster. Any stream and any other job may use it too. If this fails, the program gets none. */
+   * faster. Any stream and any other job may use it too. If this fails, the program gets none.
+   * Since version 2. It may be NULL if `release_registered` is too. */
   roundel_status (*allocate_registered)(roundel_card* card, uint64_t bytes, void** data);
-  /* Frees it. Unlike the other functions, it may wait for the device. */
+  /* Frees memory from `allocate_registered`. Unlike the other functions, it may wait for the
+   * device. Since version 2. */
   void (*release_registered)(roundel_card* card, void* data);
   /* Called in a new thread, which then calls the program's allocator. It makes the device current
-   * there, and keeps that thread's calls from spoiling a graph that the program is capturing. */
+   * there, and keeps that thread's calls from spoiling a graph that the program is capturing.
+   * Since version 2. It may be NULL. */
   roundel_status (*prepare_thread)(roundel_card* card);
 } roundel_backend;
 

@@ -68,7 +68,7 @@ struct Optimizer {
   double beta2 = 0.999;
   /// Makes Adam AdamW: a step first multiplies the row by `1 - rate * weight_decay`.
   double weight_decay = 0;
-  /// Ftrl's penalties, with the meanings that they have in Keras.
+  /// This and the next three are Ftrl's, with the meanings that they have in Keras.
   double l1 = 0;
   double l2 = 0;
   double l2_shrinkage = 0;
