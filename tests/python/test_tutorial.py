@@ -23,4 +23,4 @@ def test_two_ranks_resuming_and_a_failure():
     status, output = jobs.run(*command, ROUNDEL_DEADLOCK_TIMEOUT_SECONDS="1")
     assert status == 1
     for line in shown.replace("30 s", "1.0 s").replace("...", "").splitlines():
-        assert line.partition("<stderr>:")[2] in output
+        assert line.split("<stderr>:")[1] in output
