@@ -91,6 +91,7 @@ if(ROUNDEL_SANITIZE)
   return()
 endif()
 roundel_test(huge in_process_tests --gtest_filter=Huge.*)
+roundel_matrix(huge)
 
 add_executable(mpi_tests c_api_test.cpp)
 target_link_libraries(mpi_tests PRIVATE conformance mpi_job no_accelerator)

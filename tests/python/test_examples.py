@@ -5,6 +5,8 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 import jobs
 import manual
 import roundel
@@ -29,6 +31,7 @@ def test_digits_example():
     assert float(re.search(r"held-out images: ([\d.]+)% \(2 ranks\)", output)[1]) >= 96
 
 
+@pytest.mark.matrix
 def test_a_two_tower_model_resumes_on_more_ranks_and_is_served_without_roundel():
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     output = jobs.succeed(jobs.ROOT / "examples/two-tower", 2, PATH=path)

@@ -70,6 +70,7 @@ def test_an_unparsable_setting_on_one_rank_ends_the_job():
     ("limit", "warning"),
     [(1 << 20, "MPI will carry all data"), (8 << 20, "no room in the arena")],
 )
+@pytest.mark.sampled
 def test_a_shortage_of_shared_memory_is_reported_and_survived(limit, warning):
     code = f"""
         import resource, torch, roundel.torch as hvd

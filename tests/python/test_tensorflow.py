@@ -96,6 +96,7 @@ def test_with_tf_keras(suite):
     jobs.run_suite(2, python, suite, TF_USE_LEGACY_KERAS="1")
 
 
+@pytest.mark.matrix
 def test_keras_on_pytorch():
     jobs.run_suite(2, [jobs.ROUNDELRUN, "-np", 2, sys.executable], [KERAS], **ON_TORCH)
 
@@ -188,6 +189,7 @@ except tf.errors.UnknownError as error:
     assert re.search(r"caught .*roundel: .*(rank 1.*'loss'|'loss'.*rank 1)", output), output
 
 
+@pytest.mark.matrix
 def test_ranks_that_use_different_unnamed_results_are_refused():
     code = """
 import tensorflow as tf, roundel.tensorflow as hvd
@@ -235,7 +237,7 @@ main(sys.argv[1])
 """
 
 
-@pytest.mark.parametrize("drift", [0, 1])
+@pytest.mark.parametrize("drift", [jobs.in_matrix(0), 1])
 def test_the_exit_compares_what_nothing_has_written_since_the_last_step(tmp_path, drift):
     launcher = [jobs.ROUNDELRUN, "-np", 2, WITH_TENSORFLOW]
     status, output = jobs.run(*launcher, "-c", AT_EXIT, tmp_path, drift, **ON_TENSORFLOW)

@@ -32,6 +32,7 @@ sys.stdout.write(f"total {hvd.allreduce(torch.ones(1), op=Sum).item()}\\n")
 @pytest.mark.parametrize(
     "start", [["--as-horovod", sys.executable], [sys.executable, "-u", "-m", "roundel.as_horovod"]]
 )
+@pytest.mark.sampled
 def test_a_horovod_script_runs_beside_an_installed_horovod(tmp_path, start):
     installed = tmp_path / "site/horovod"
     installed.mkdir(parents=True)

@@ -35,6 +35,7 @@ endforeach()
 roundel_matrix(conformance.device.2.reproducible_0 conformance.device.2_2_1.reproducible_0
                conformance.device.3.reproducible_0 conformance.device.2_2_1.reproducible_1)
 if(ROUNDEL_SANITIZE)
+  roundel_matrix(device)
   # The longest test starts first, so that it does not run alone at the end.
   set_tests_properties(conformance.device.3.reproducible_0 PROPERTIES COST 1)
   return()

@@ -38,6 +38,7 @@ def known_hosts():
 @pytest.mark.parametrize(
     "line", [jobs.in_matrix(line) if re.search("bench|horovod", line) else line for line in LINES]
 )
+@pytest.mark.sampled
 def test_a_command_line(line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     old_imports = "from horovod.torch import allgather_object, init, rank"
