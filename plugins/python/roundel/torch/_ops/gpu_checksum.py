@@ -26,7 +26,8 @@ def _weights(device: torch.device) -> Tensor:
 
 def _chunks(flats: Iterable[Tensor], length: int) -> Iterator[list[Tensor]]:
     """Cuts and groups the tensors, so that each group but the last has `length` elements."""
-    chunk, room = [], length
+    chunk: list[Tensor] = []
+    room = length
     for rest in flats:
         while rest.numel() > room:
             yield [*chunk, rest[:room]]
