@@ -22,6 +22,7 @@ def test_the_one_line(folder):
 
 def test_splitting_for_a_distributed_optimizer():
     model, alone = make_model(), make_model()
+    model.weights[0].assign(model.weights[0] + hvd.rank())  # As an initializer without a seed does.
     names = {"tf": tf, "hvd": hvd, "losses_of": tf.math.squared_difference, "batch_size": BATCH}
     optimizer = keras.optimizers.SGD(0.1)
     run_sample(

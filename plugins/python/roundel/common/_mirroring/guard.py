@@ -24,7 +24,7 @@ _NAME = "roundel.guard"
 _NEVER_AGREED = (
     "The ranks have probably started from different weights or optimizer states: call mirror() "
     "after building or loading the model. If you have, something changes weights on each rank by "
-    "itself, as Embedding(max_norm=...) does"
+    "itself, as PyTorch's Embedding(max_norm=...) does"
 )
 _AGREED_BEFORE = (
     "They agreed at step {}. Since then some ranks have probably loaded or changed weights without "
