@@ -223,6 +223,20 @@ def test_gathering_does_not_hide_a_write_on_one_rank(several_ranks, counted):
         take_steps(run, optimizer, [2])
 
 
+def test_gathering_does_not_hide_a_write_before_a_parameters_first_gradient(several_ranks):
+    early, late = nn.Parameter(torch.ones(8)), nn.Parameter(torch.ones(8))
+    names = [("early", early), ("late", late)]
+    optimizer = hvd.DistributedOptimizer(adam([early, late]), names, shard_state=True)
+    for _ in range(4):
+        early.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    late.data.add_(hvd.rank())
+    late.sum().backward()
+    with pytest.raises(HorovodInternalError, match="'late'"):
+        optimizer.step()
+
+
 def test_a_state_dict_stays_whole_after_more_steps(several_ranks):
     run, optimizer = started()
     kept = optimizer.state_dict()

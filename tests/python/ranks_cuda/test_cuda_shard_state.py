@@ -1,4 +1,4 @@
-"""`shard_state=True` on cards gives what one process gives on the host."""
+"""`shard_state=True` on GPUs gives what one process gives on the host."""
 
 import copy
 
@@ -136,3 +136,9 @@ def test_the_checksum_covers_every_element(gpu, monkeypatch, dtype):
             flat[index].neg_()
             sums.append(gpu_checksum.gpu_checksum(flats))
     assert len(set(sums)) == len(sums) == 14
+
+
+def test_the_checksum_reads_channels_last_in_memory_order(gpu):
+    block = torch.arange(120.0).view(2, 3, 4, 5).to(gpu)
+    sums = [gpu_checksum.gpu_checksum([each]) for each in (block, block.permute(0, 3, 1, 2))]
+    assert sums[0] == sums[1]

@@ -21,7 +21,6 @@ from roundel.torch._compat import (
     choose_stepped_parameters,
     has_own_update,
     run_first_after_step,
-    write_count,
 )
 from roundel.torch._ops.gpu_checksum import gpu_checksum
 from roundel.torch._ops.submit import start_into
@@ -97,7 +96,6 @@ class _Views:
     def __init__(self, parameter: Tensor, own: slice) -> None:
         self.parameter, self.own, self.flat = parameter, own, _flat(parameter)
         self.part, self.address = self.flat[own], self.flat.data_ptr()
-        self.write_count = write_count(parameter)
 
     def are_current(self) -> bool:
         return self.parameter.data_ptr() == self.address and self.parameter.is_contiguous()
@@ -137,7 +135,7 @@ class ShardedState:
     def begin_step(self, is_checked: bool, check_parameters: Callable[[], None]) -> None:
         """Finds differences between the ranks now, since gathering would overwrite them."""
         self._forget_parts()
-        own = b"%d %d" % (self._was_loaded, self._hash_of_writes())
+        own = b"%d %d" % (self._was_loaded, self._checksum())
         by_rank = _native.exchange(own, _NAME, members_of(self._ranks))
         if len(by_rank) < self._size:
             raise HorovodInternalError(
@@ -162,7 +160,7 @@ class ShardedState:
             return
         self._gather(f"{_NAME}.parameters", [(views.part, views.flat) for views in stepped])
         for views in stepped:
-            views.write_count = write_count(_filled(views.parameter, views.flat))
+            _filled(views.parameter, views.flat)
 
     @torch.no_grad()
     def gather(self) -> None:
@@ -187,18 +185,11 @@ class ShardedState:
             state[key] = _filled(whole, flat)
         self._is_cut = False
 
-    def _hash_of_writes(self) -> int:
-        """Differs between the ranks if they have written differently since the last step."""
-        known = self._views.values()
-        writes = [(write_count(v.parameter) - v.write_count, v.are_current()) for v in known]
-        # PyTorch does not count writes through `.data`.
-        sums = [_native.checksum(on_host(v.parameter)) for v in known if v.parameter.is_cpu]
-        on_gpu = (
-            v.flat if is_current else _flat(v.parameter)
-            for v, (_, is_current) in zip(known, writes, strict=True)
-            if v.parameter.is_cuda
-        )
-        return hash((*writes, *sums, gpu_checksum(on_gpu)))
+    def _checksum(self) -> int:
+        """Covers what this step will gather. PyTorch's write counts would miss `.data`."""
+        stepped = [p for p in self._parameters() if p.grad is not None]
+        sums = [_native.checksum(on_host(p)) for p in stepped if p.is_cpu]
+        return hash((*sums, gpu_checksum(p for p in stepped if p.is_cuda)))
 
     def _note_load(self) -> None:
         for parameter in self._parameters():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from roundel import _native
-from roundel.torch._ops.tensors import on_host
+from roundel.torch._ops.tensors import memory_order, on_host
 
 _ROW_WORDS = 4096
 _ROW_BYTES = 4 * _ROW_WORDS
@@ -21,7 +21,8 @@ _CHUNK_BYTES = 32 << 20
 def _weights(device: torch.device) -> Tensor:
     """They are odd, so a change to one word always changes its row's sum."""
     numbers = random.Random(0)
-    return torch.tensor([numbers.getrandbits(63) | 1 for _ in range(_ROW_WORDS)]).to(device)
+    weights = [numbers.getrandbits(63) | 1 for _ in range(_ROW_WORDS)]
+    return torch.tensor(weights, device="cpu").to(device)
 
 
 def _chunks(flats: Iterable[Tensor], length: int) -> Iterator[list[Tensor]]:
@@ -45,12 +46,14 @@ def _row_sums(chunk: list[Tensor]) -> Tensor:
     return (words * _weights(first.device)).sum(1)
 
 
-def gpu_checksum(flats: Iterable[Tensor]) -> int:
-    """Returns a checksum of the bits of one GPU's flat tensors. It waits for the GPU."""
+@torch.no_grad()
+def gpu_checksum(tensors: Iterable[Tensor]) -> int:
+    """Returns a checksum of one GPU's tensors' bits, in memory order. It waits for the GPU."""
     by_dtype = collections.defaultdict(list)
-    for flat in flats:
-        if flat.numel():
-            by_dtype[flat.dtype].append(flat)
+    for tensor in tensors:
+        if tensor.numel():
+            order = memory_order(tensor)
+            by_dtype[tensor.dtype].append((tensor.permute(order) if order else tensor).flatten())
     sums = [
         _row_sums(chunk)
         for dtype, group in by_dtype.items()
