@@ -42,11 +42,13 @@ def test_no_imports_go_in_a_circle():
     require_no_circle(graph)
 
 
-@pytest.mark.parametrize("package", ["common", "jax", "keras", "tensorflow", "torch"])
+@pytest.mark.parametrize("package", ["", "common.", "jax.", "keras.", "tensorflow.", "torch."])
 def test_no_folders_import_each_other(package):
     """Each folder in the package counts as one module."""
-    prefix, graph = f"roundel.{package}.", {}
+    prefix, graph = f"roundel.{package}", {}
     parts = {m: m.removeprefix(prefix).split(".")[0] for m in MODULES if m.startswith(prefix)}
+    if not package:  # Horovod's layout puts this adapter, which uses `keras`, inside `tensorflow`.
+        parts |= {m: "tensorflow.keras" for m in parts if m.startswith("roundel.tensorflow.keras")}
     for module, part in parts.items():
         imported = {parts[other] for other in imports_of(module) if other in parts}
         graph.setdefault(part, set()).update(imported - {part})

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from roundel.common import _join
+from roundel import _join
 from roundel.common._compression import Unchanged
 from roundel.common._lists import at, put
 from roundel.common._mirroring.verification import DRIFTED, require_same_names, verify

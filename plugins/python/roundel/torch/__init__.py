@@ -5,8 +5,8 @@ from roundel.common import _basics, _frameworks, _rendezvous
 
 _frameworks.require("torch")
 
+from roundel._join import join
 from roundel.common._basics import *  # noqa: F403
-from roundel.common._join import join
 from roundel.common._objects import allgather_object, broadcast_object
 from roundel.torch import elastic
 from roundel.torch._c10d import registration as _registration
