@@ -376,6 +376,12 @@ def test_ddp_prepares_its_forward_by_this_name():
     assert "self._pre_forward(" in inspect.getsource(nn.parallel.DistributedDataParallel.forward)
 
 
+def test_ddp_lists_what_it_reduces_by_these_names():
+    source = inspect.getsource(nn.parallel.DistributedDataParallel.__init__)
+    assert "parameters, expect_sparse_gradient = self._build_params_for_reducer()" in source
+    assert "self._delay_all_reduce_params = []" in source
+
+
 def test_is_sharded_by_torch():
     from torch.distributed.fsdp import _common_utils
 

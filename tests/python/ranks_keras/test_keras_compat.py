@@ -78,6 +78,8 @@ def test_legacy_optimizers(model):
     assert _compat.trained_positions_in_keras_2(legacy, model.weights[::-1]) == [1, 0]
     assert "learning_rate" in _compat.legacy_hyperparameters(legacy)
     assert hasattr(legacy, _compat.COMPUTE_GRADIENTS)
+    assert all(hasattr(legacy, name) for name in _compat.BUILDERS[1:])
+    assert vars(legacy).keys() >= {"_slot_names", "_hypers_created"}
 
 
 def test_a_fresh_copy(model):
