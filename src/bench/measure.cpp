@@ -6,6 +6,7 @@
 #include "bench/check.hpp"
 #include "bench/runner.hpp"
 #include "transport/mpi/library/mpi.hpp"
+#include "util/time.hpp"
 
 namespace roundel::bench {
 
@@ -22,9 +23,7 @@ constexpr int kTurns = 4;
 /// The limit under a time budget. More runs would not make the median steadier.
 constexpr int kMaxRunsInTurn = 100;
 
-double seconds_since(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
+double seconds_since(Clock::time_point start) { return detail::to_seconds(Clock::now() - start); }
 
 struct Turn {
   int warmup = 0;

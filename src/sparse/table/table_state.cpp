@@ -6,6 +6,7 @@
 
 #include "sparse/table/row_copier.hpp"
 #include "sparse/table/tensors.hpp"
+#include "util/time.hpp"
 
 namespace roundel::sparse::detail {
 namespace {
@@ -257,7 +258,7 @@ void TableState::set_steps(std::int64_t count) {
   steps = count;
   if (!is_dynamic()) return;
   const auto now = std::chrono::system_clock::now().time_since_epoch();
-  step_times_.push_back(std::chrono::duration<double>(now).count());
+  step_times_.push_back(roundel::detail::to_seconds(now));
 }
 
 std::int64_t TableState::first_step_since(double time) const {
