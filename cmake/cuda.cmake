@@ -1,6 +1,6 @@
 # Sets roundel_has_cuda, and for the plugin the target nccl_headers.
 set(ROUNDEL_CUDA AUTO CACHE STRING "Build the GPU plugin: ON, OFF, or AUTO if CUDA and NCCL are found")
-set(ROUNDEL_CUDA_ARCHITECTURES "" CACHE STRING "Cards to compile for; later ones use the last's PTX")
+set(ROUNDEL_CUDA_ARCHITECTURES "" CACHE STRING "GPUs to compile for; later ones use the last's PTX")
 
 set(roundel_has_cuda OFF)
 set(roundel_nccl_version 0)

@@ -135,11 +135,11 @@ void add_gpu_kernel(const char* name, auto new_kernel, auto function) {
 
 template <std::int32_t HandleType>
 void define_collective(const char* start_name, const char* wait_name) {
-  const char* const ticket = HandleType == ROUNDEL_INT64 ? "ticket: int64" : "ticket: int32";
+  const char* const handle = HandleType == ROUNDEL_INT64 ? "ticket: int64" : "ticket: int32";
   // `buffers` only tie Wait to Start for differentiation. Wait gets the request for that too.
   define(start_name, {"T: list(type) >= 0"}, {"request: uint8", "tensors: T"},
-         {ticket, "buffers: T"}, api().new_kernel, compute<start<false, HandleType>>);
-  define(wait_name, {"T: list(type) >= 0"}, {"request: uint8", ticket, "buffers: T"},
+         {handle, "buffers: T"}, api().new_kernel, compute<start<false, HandleType>>);
+  define(wait_name, {"T: list(type) >= 0"}, {"request: uint8", handle, "buffers: T"},
          {"results: T"}, api().new_async_kernel, wait<false>);
 }
 

@@ -60,7 +60,7 @@ _native.allgather(capsule, None, "w", None, None, None)
 """
 
 
-def test_the_installed_plugin_says_that_no_card_is_there():
+def test_the_installed_plugin_says_that_no_gpu_is_there():
     status, output = jobs.run(*jobs.bare(1, A_DEVICE_TENSOR), CUDA_VISIBLE_DEVICES="")
     assert status != 0
     assert "allgather 'w': CUDA failed in" in output
@@ -101,7 +101,7 @@ def test_only_the_plugins_know_cuda_and_none_needs_its_libraries():
     assert not list(LIBRARIES.parent.rglob("*stand_in*"))
 
 
-def test_the_kernels_are_built_for_all_current_cards_and_as_ptx():
+def test_the_kernels_are_built_for_all_current_gpus_and_as_ptx():
     code = (jobs.ROOT / "build/release/plugins/nccl/kernels.o").read_bytes()
     start = code.index(bytes.fromhex("50ed55ba"))  # A fat binary's magic number.
     header, length = struct.unpack_from("<HQ", code, start + 6)
@@ -110,4 +110,4 @@ def test_the_kernels_are_built_for_all_current_cards_and_as_ptx():
         kind, entry_header, size, architecture = struct.unpack_from("<H2xIQ12xI", code, at)
         forms.add(("ptx" if kind == 1 else "cubin", architecture))
         at += entry_header + size
-    assert forms == {*(("cubin", card) for card in (75, 80, 90, 100, 120)), ("ptx", 120)}
+    assert forms == {*(("cubin", gpu) for gpu in (75, 80, 90, 100, 120)), ("ptx", 120)}

@@ -1,4 +1,4 @@
-"""Jobs in which a rank is lost while another's card waits for it. They need a real card."""
+"""Jobs in which a rank is lost while another's GPU waits for it. They need a real GPU."""
 
 import sys
 import textwrap
@@ -7,7 +7,7 @@ import pytest
 
 import jobs
 
-# Rank 1 is lost after it has agreed to the allreduce, and before its card has run it.
+# Rank 1 is lost after it has agreed to the allreduce, and before its GPU has run it.
 LOSES_A_RANK = """
 import signal, sys, torch
 import roundel.torch as hvd
@@ -60,7 +60,7 @@ def test_no_stream_goes_on_with_an_unfinished_sum(loss, hardware_queues, monkeyp
     assert "[0]<stdout>:raised" in output or has_ended, output
 
 
-def test_the_card_stays_readable_if_no_stream_has_waited(loss):
+def test_the_gpu_stays_readable_if_no_stream_has_waited(loss):
     code = """
         for wait in (hvd.barrier, lambda: hvd.synchronize(handle)):
             try:

@@ -1,4 +1,4 @@
-"""An elastic job whose model is on a real card."""
+"""An elastic job whose model is on a real GPU."""
 
 import re
 import sys

@@ -1,4 +1,4 @@
-"""Inductor and CUDA graphs, which need a real card."""
+"""Inductor and CUDA graphs, which need a real GPU."""
 
 import pytest
 import torch

@@ -51,7 +51,7 @@ COLLECTIVES = {
 @pytest.mark.parametrize("same_stream", [True, False])
 def test_a_late_producer_whose_memory_is_reused(gpu, delay, kind, same_stream):
     start, expected = COLLECTIVES[kind]
-    hvd.synchronize(start(late_values(gpu, lambda: None)))  # The first call waits for the card.
+    hvd.synchronize(start(late_values(gpu, lambda: None)))  # The first call waits for the GPU.
     producer = torch.cuda.Stream()
     consumer = producer if same_stream else torch.cuda.Stream()
     with torch.cuda.stream(producer):
@@ -88,7 +88,7 @@ def test_a_future_orders_the_stream_that_waits(real_gpu, delay, group):
         assert_close(future.wait()[0].cpu(), total(hvd.size() * LENGTH))
 
 
-def test_a_barrier_waits_for_the_card(real_gpu, delay, group):
+def test_a_barrier_waits_for_the_gpu(real_gpu, delay, group):
     dist.all_reduce(torch.ones(1, device=real_gpu))
     delay()
     event = torch.cuda.current_stream().record_event()

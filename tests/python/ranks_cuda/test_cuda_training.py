@@ -1,4 +1,4 @@
-"""Training on cards gives what one process gives on the host, on the whole batch."""
+"""Training on GPUs gives what one process gives on the host, on the whole batch."""
 
 import gc
 

@@ -12,8 +12,8 @@ PLATFORM = "cpu" if os.environ.get("JAX_PLATFORMS") == "cpu" else "gpu"
 
 @pytest.fixture(autouse=True)
 def device(engine):
-    cards = jax.local_devices(backend=PLATFORM)
-    own = cards[hvd.local_rank() % len(cards)]
+    gpus = jax.local_devices(backend=PLATFORM)
+    own = gpus[hvd.local_rank() % len(gpus)]
     # By default a GPU multiplies floats with 10 bits.
     with jax.default_device(own), jax.default_matmul_precision("highest"):
         yield own

@@ -10,7 +10,7 @@ from typing import Any
 
 from roundel import _native
 from roundel.common._elastic.snapshot import Bytes, Pieces
-from roundel.common._elastic.store import Record, Store
+from roundel.common._elastic.store import CommitRecord, Store
 from roundel.common._elastic.world import World, give_up, tell
 from roundel.common.exceptions import HorovodInternalError
 
@@ -56,7 +56,7 @@ class Commits:
         if error:
             give_up(f"the job's commits cannot be opened: {error}")
         roots = [theirs for theirs, _ in reports]
-        records = [None if fields is None else Record(*fields) for _, fields in reports]
+        records = [None if fields is None else CommitRecord(*fields) for _, fields in reports]
         self.has_one_store = len(set(roots)) == 1
         self._writer = roots.index(str(root))
         self.is_writer = self._writer == _native.rank()
@@ -71,7 +71,7 @@ class Commits:
         sharers = [r for r, theirs in zip(records, roots, strict=True) if r and theirs == str(root)]
         self._record = max(sharers, default=None)
 
-    def _open(self) -> Record | None:
+    def _open(self) -> CommitRecord | None:
         if self.world.state_dir and not (self.world.state_dir / "roundel-job").exists():
             raise ValueError(f"--state-dir {self.world.state_dir} must be on shared storage")
         return self._store.open()
@@ -122,7 +122,7 @@ class Commits:
         return 0 if self._record is None else 1 - self._record.slot
 
     def _write(self, identity: tuple[int, int], pieces: Callable[[], Pieces] | None) -> None:
-        def write() -> Record | None:
+        def write() -> CommitRecord | None:
             if pieces is None or not self.is_writer:
                 return None
             return self._store.write(identity, self._free_slot(), pieces())
@@ -131,7 +131,7 @@ class Commits:
         # If our store has written the commit, remember its slot even when another store has failed,
         # so that the next commit does not overwrite it.
         if records[self._writer] is not None:
-            self._record = Record(*records[self._writer])
+            self._record = CommitRecord(*records[self._writer])
         self._newest = identity
         if error:
             advice = _NO_ROOM if "No space" in error and not self.world.state_dir else ""

@@ -21,7 +21,7 @@ _FORMAT, _VERSION = "roundel.elastic", 2
 _WRITEBACK_BYTES = 8 << 20
 
 
-class Record(NamedTuple):
+class CommitRecord(NamedTuple):
     number: int
     slot: int
     bytes: int
@@ -55,7 +55,7 @@ class Store:
     def _data_in(self, slot: int) -> Path:
         return self.folder / f"slot{slot}.data"
 
-    def open(self) -> Record | None:
+    def open(self) -> CommitRecord | None:
         """Creates the folder if need be, and returns the record of the newest complete commit."""
         self.folder.mkdir(0o700, exist_ok=True)
         self._sync(self.folder.parent)
@@ -66,7 +66,9 @@ class Store:
         try:
             fields = json.loads(self._record.read_bytes())
             if fields["format"] == _FORMAT and fields["version"] in (1, _VERSION):
-                record = Record(**{key: fields[key] for key in Record._fields if key in fields})
+                record = CommitRecord(
+                    **{key: fields[key] for key in CommitRecord._fields if key in fields}
+                )
                 if record.slot not in (0, 1) or min(record.number, record.bytes) < 0:
                     raise ValueError(record)
                 return record
@@ -74,7 +76,7 @@ class Store:
             raise ValueError(f"{self._record} is damaged") from None
         raise ValueError(f"{self._record} is of a format that needs a newer Roundel")
 
-    def read(self, record: Record) -> mmap.mmap:
+    def read(self, record: CommitRecord) -> mmap.mmap:
         """Maps the commit, since new memory is slow to fill. It is valid for one more commit."""
         path = self._data_in(record.slot)
         with path.open("rb") as file:
@@ -86,14 +88,14 @@ class Store:
             raise ValueError(f"{path} is damaged: its length or its checksum has changed")
         return data
 
-    def write(self, identity: tuple[int, int], slot: int, pieces: Pieces) -> Record:
+    def write(self, identity: tuple[int, int], slot: int, pieces: Pieces) -> CommitRecord:
         number, world = identity
         crc32 = None
         if self._is_durable:
             crc32 = self._fill_on_disk(slot, pieces)
         else:
             self._fill_in_memory(slot, pieces)
-        record = Record(number, slot, sum(map(len, pieces)), crc32, world)
+        record = CommitRecord(number, slot, sum(map(len, pieces)), crc32, world)
         draft = self._record.with_suffix(".draft")
         with self._overwriting(draft) as file:
             fields = {"format": _FORMAT, "version": _VERSION, **record._asdict()}

@@ -32,7 +32,7 @@ ReduceOp: TypeAlias = tf.distribute.ReduceOp
 
 
 def _show_one_gpu(devices: Sequence[str] | None) -> None:
-    """Hides the other ranks' cards."""
+    """Hides the other ranks' GPUs."""
     if devices is not None and len(devices) != _native.size():
         raise ValueError(
             f"devices lists {len(devices)}, but the job has {_native.size()} ranks, with one "

@@ -9,7 +9,7 @@ import numpy as np
 from roundel.common._keras.fit.callback_state import Memory
 
 
-class Record(NamedTuple):
+class FitPosition(NamedTuple):
     """How far a `fit` has come. A commit holds it as a dict."""
 
     epoch: int = 0
@@ -36,7 +36,7 @@ class Record(NamedTuple):
     """The final weights, if EarlyStopping replaced them by the best without having stopped."""
 
 
-def weight_copies(record: Record) -> dict[str, list[np.ndarray]]:
+def weight_copies(record: FitPosition) -> dict[str, list[np.ndarray]]:
     """Returns the lists of weights in the record: the last, and each callback's best."""
     best = {key: saved.get("best_weights") for key, saved in record.callbacks.items()}
     copies = {"last": record.last_weights, **best}
@@ -44,7 +44,7 @@ def weight_copies(record: Record) -> dict[str, list[np.ndarray]]:
 
 
 def epochs_after(
-    record: Record, arguments: Mapping[str, int], trained: tuple[int, int], is_reset: bool
+    record: FitPosition, arguments: Mapping[str, int], trained: tuple[int, int], is_reset: bool
 ) -> range | None:
     """Returns the epochs with which this call continues the record, or None if it starts anew.
 
@@ -66,7 +66,9 @@ def epochs_after(
     return range(done, done + given) if is_one_of_many or is_rest_of_stopped else None
 
 
-def batches_to_skip(record: Record, steps: int | None, size: int, may_have_skipped: bool) -> int:
+def batches_to_skip(
+    record: FitPosition, steps: int | None, size: int, may_have_skipped: bool
+) -> int:
     """Returns how many finished batches to skip, unless the script has left them out itself."""
     done = record.batch or 0
     if not (steps and record.steps):

@@ -20,7 +20,12 @@ from roundel.common._keras.fit.forwarding import (
     before_next_step,
     overriding,
 )
-from roundel.common._keras.fit.position import Record, batches_to_skip, epochs_after, weight_copies
+from roundel.common._keras.fit.position import (
+    FitPosition,
+    batches_to_skip,
+    epochs_after,
+    weight_copies,
+)
 from roundel.common._keras.layers import attach_variables, is_a
 from roundel.common._keras.local import local_positions
 from roundel.common._keras.metrics import snapshot, total_of
@@ -89,11 +94,11 @@ class FitProgress(ForwardingCallback):
         given = arguments.get("epochs", 1)
         asked = range(arguments.get("initial_epoch", 0), given)
         earlier, asked = self._earlier(arguments, asked)
-        self.continues, self._before = earlier is not None, earlier or Record()
+        self.continues, self._before = earlier is not None, earlier or FitPosition()
         self._is_stopped = self._before.is_stopped
         self.epochs = range(asked.start, asked.start) if self._is_stopped else asked
         is_same_call = self._is_unfinished and self._before.epochs[1] == asked.stop
-        self._now = Record(
+        self._now = FitPosition(
             epoch=asked.start,
             size=_native.size(),
             given_epochs=given,
@@ -110,11 +115,13 @@ class FitProgress(ForwardingCallback):
     def _is_unfinished(self) -> bool:
         return self.continues and not self._before.is_finished
 
-    def _earlier(self, arguments: Mapping[str, int], asked: range) -> tuple[Record | None, range]:
+    def _earlier(
+        self, arguments: Mapping[str, int], asked: range
+    ) -> tuple[FitPosition | None, range]:
         """Returns the record of the `fit` that this one continues, and the epochs to run."""
         if _KEY not in self._state._memory:
             return None, asked
-        record = Record(**self._state._memory[_KEY])
+        record = FitPosition(**self._state._memory[_KEY])
         epochs = epochs_after(record, arguments, _trained(self.model), self._is_reset)
         if epochs is None or (record.is_stopped and not self._stays_stopped(record, epochs)):
             return None, asked
@@ -124,7 +131,7 @@ class FitProgress(ForwardingCallback):
                 copy[index] = value
         return record, epochs
 
-    def _stays_stopped(self, record: Record, epochs: range) -> bool:
+    def _stays_stopped(self, record: FitPosition, epochs: range) -> bool:
         """Whether an early stop still holds. A script that has changed anything trains again."""
         first, end = record.epochs
         is_one_of_many = len(epochs) == 1 and end - first == 1
