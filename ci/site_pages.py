@@ -3,6 +3,7 @@
 The pages' links are written for the repository. These hooks point them into the site.
 """
 
+import json
 import os
 import re
 from pathlib import Path
@@ -20,10 +21,7 @@ OUTSIDE = {
     "CONTRIBUTING.md": "CONTRIBUTING.md",
 }
 # Private classes whose instances a public function returns.
-RETURNED = {
-    "roundel.torch": ("DistributedOptimizer", "_optim.optimizer._Distributed"),
-    "roundel.tensorflow": ("DistributedGradientTape", "_optim.tape._Distributed"),
-}
+RETURNED = json.loads((ROOT / "tests/api/returned_classes.json").read_text())
 # The first choice passes over code.
 LINK = re.compile(r"(`+).*?\1|(?<=\]\()(?!https?:)(?P<path>[\w./-]+)(?=[#) ])", re.DOTALL)
 
@@ -54,10 +52,9 @@ def _reference_page(name: str) -> str:
     if name.endswith((".h", ".hpp")):
         return page_of_header(ROOT / "include/roundel" / name, name)
     page = f"---\ntitle: {name}\n---\n::: {name}\n"
-    if name in RETURNED:
-        function, kind = RETURNED[name]
+    for function, kind in RETURNED.get(name, {}).items():
         options = "{heading_level: 3, show_root_heading: false, show_root_toc_entry: false}"
-        page += f"\n## What {function} returns\n\n::: {name}.{kind}\n    options: {options}\n"
+        page += f"\n## What {function} returns\n\n::: {kind}\n    options: {options}\n"
     return page
 
 

@@ -6,6 +6,7 @@ As a program, it writes the records of the modules that it is given.
 import ast
 import importlib
 import inspect
+import json
 import pkgutil
 import re
 import sys
@@ -15,12 +16,7 @@ from pathlib import Path
 RECORDS = Path(__file__).resolve().parents[1] / "api"
 
 # Private classes whose instances a public function returns.
-RETURNED = {
-    "roundel.torch": {"DistributedOptimizer()": "roundel.torch._optim.optimizer:_Distributed"},
-    "roundel.tensorflow": {
-        "DistributedGradientTape()": "roundel.tensorflow._optim.tape:_Distributed"
-    },
-}
+RETURNED = json.loads((RECORDS / "returned_classes.json").read_text())
 
 
 def parameters_of(function):
@@ -74,7 +70,8 @@ def walk(name, value):
 def public_values(module_name):
     module = importlib.import_module(module_name)
     values = dict(pair for name in module.__all__ for pair in walk(name, getattr(module, name)))
-    for call, kind in RETURNED.get(module_name, {}).items():
+    for function, kind in RETURNED.get(module_name, {}).items():
+        call = f"{function}()"
         members = walk(call, pkgutil.resolve_name(kind))
         values |= {name: v for name, v in members if name != call and ".__init__" not in name}
     return values
