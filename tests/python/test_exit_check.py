@@ -1,5 +1,7 @@
 """Parameters are compared once more when the job ends."""
 
+import re
+
 import pytest
 
 import jobs
@@ -46,6 +48,37 @@ def test_drift_after_the_last_check_fails_the_job_and_nothing_else_does(way):
         assert last.count("ranks [1] differ from ranks [0]") == 2
         assert "'kept.weight'" in last
         assert "'dropped.weight'" in last
+
+
+def test_parameters_pair_rightly_if_one_rank_has_collected_a_replicated_table():
+    code = """
+        import gc, torch, roundel.torch as hvd
+        from roundel.torch import sparse
+        hvd.init()
+
+        def train(name, drift):
+            table = sparse.ShardedEmbedding(1000, 16, placement="replicated")
+            model = torch.nn.Sequential(table, torch.nn.Linear(16, 3))
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(name))
+            hvd.mirror(model, optimizer)
+            for step in range(7):
+                if step == 5 and hvd.rank() == 1:
+                    table.weight.data[137, 3] += drift
+                optimizer.step()
+            cycle = [model, optimizer]
+            cycle.append(cycle)
+            return cycle
+
+        kept = [train("same", 0), train("drifted", 0.1)]
+        if hvd.rank() == 1:
+            del kept
+            gc.collect()
+    """
+    status, output = jobs.run(*jobs.python(2, code))
+    assert status == 1, output
+    last = output.splitlines()[-1]
+    assert re.findall(r"'([\w.]+)': ranks", last) == ["drifted.0.weight"]
 
 
 @pytest.mark.parametrize(("drift", "end"), [(0, ""), (1, ""), (1, "MPI.Finalize()")])

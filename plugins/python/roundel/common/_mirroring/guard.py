@@ -89,8 +89,12 @@ class Guard(abc.ABC, Generic[P]):
     def write(self, parameter: P, values: Capsule) -> None: ...
 
     @abc.abstractmethod
-    def unwritten(self) -> Iterable[int]:
-        """The positions of the parameters that nothing has written since the last step."""
+    def unwritten(self) -> Iterable[tuple[int, str, P]]:
+        """Gives the position, label and parameter of each that is as the last step left it.
+
+        The garbage collector may have cleared weak references, on this rank alone. So a position
+        must not depend on them.
+        """
 
     @abc.abstractmethod
     def copy_from(self, root: int) -> None:
@@ -179,8 +183,7 @@ class Guard(abc.ABC, Generic[P]):
         """Returns what to compare at exit: a key that all ranks share, a label and a parameter."""
         if self.is_alone or self._has_raised or not self.steps:
             return []
-        parameters = self.parameters()
-        return [(f"{self._key} {self.steps} {i}", *parameters[i]) for i in self.unwritten()]
+        return [(f"{self._key} {self.steps} {i}", label, p) for i, label, p in self.unwritten()]
 
 
 def step_counts() -> dict[str, int]:

@@ -58,10 +58,10 @@ class KerasGuard(Guard[Variable]):
             (f"{name_of(variable)} (#{index})", variable) for index, variable in enumerate(shared)
         ]
 
-    def unwritten(self) -> list[int]:
+    def unwritten(self) -> list[tuple[int, str, Variable]]:
         return [
-            index
-            for index, (_, variable) in enumerate(self.parameters())
+            (index, label, variable)
+            for index, (label, variable) in enumerate(self.parameters())
             if self.is_unchanged(variable, self._versions[id(variable)])
         ]
 

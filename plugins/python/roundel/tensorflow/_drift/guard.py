@@ -277,11 +277,11 @@ class VariableGuard(Guard[Variable]):
         else:  # This adds no op to a graph that may be final.
             session.run(parameter.initializer, {parameter.initializer.inputs[1]: value.numpy()})
 
-    def unwritten(self) -> Iterator[int]:
-        for position, (_, variable) in enumerate(self.parameters()):
+    def unwritten(self) -> Iterator[tuple[int, str, Variable]]:
+        for position, (label, variable) in enumerate(self.parameters()):
             times = [u.time for u in self._updates.values() if key_of(variable) in u.keys]
             if last_write(anchor_of(variable)) < max(times, default=0):
-                yield position
+                yield position, label, variable
 
     def keep_for_exit(self) -> None:
         """Leaves alone what it has kept from a Session that is closed now."""

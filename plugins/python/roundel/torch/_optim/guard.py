@@ -1,7 +1,7 @@
 """The guard against drift, for one PyTorch optimizer."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 import torch
@@ -53,12 +53,12 @@ class OptimizerGuard(TorchGuard[Tensor]):
     def is_on_gpu(self) -> bool:
         return any(parameter.is_cuda for parameter in parameters_of(self._optimizer))
 
+    def _labelled(self) -> Iterator[tuple[int, str, Tensor]]:
+        for index, parameter in enumerate(parameters_of(self._optimizer)):
+            yield index, self._names.get(id(parameter), f"#{index}"), parameter
+
     def parameters(self) -> list[tuple[str, Tensor]]:
-        return [
-            (self._names.get(id(parameter), f"#{index}"), parameter)
-            for index, parameter in enumerate(parameters_of(self._optimizer))
-            if is_replicated(parameter)
-        ]
+        return [(label, p) for _, label, p in self._labelled() if is_replicated(p)]
 
     def read(self, parameter: Tensor) -> Capsule:
         return on_host(parameter)
@@ -85,9 +85,9 @@ class OptimizerGuard(TorchGuard[Tensor]):
         self._policy.passes_run = 0
         self._plan_check()
 
-    def unwritten(self) -> list[int]:
+    def unwritten(self) -> list[tuple[int, str, Tensor]]:
         same = set() if self._watch is None else set(map(id, self._watch.unwritten()))
-        return [index for index, (_, p) in enumerate(self.parameters()) if id(p) in same]
+        return [(index, label, p) for index, label, p in self._labelled() if id(p) in same]
 
     def copy_from(self, root: int, module: nn.Module | None = None) -> None:
         """Copies the root's training state, and the frozen tensors of `module` if it is given."""
