@@ -50,6 +50,46 @@ def test_drift_after_the_last_check_fails_the_job_and_nothing_else_does(way):
         assert "'dropped.weight'" in last
 
 
+def test_the_check_follows_parameters_that_change_after_the_last_interval():
+    code = """
+        import torch, roundel.torch as hvd
+        hvd.init()
+        own = hvd.rank()
+
+        def train(name, during=lambda model, optimizer: None):
+            model = torch.nn.Linear(4, 4)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(name))
+            hvd.mirror(model, optimizer)
+            for step in range(7):
+                if step == 5:
+                    during(model, optimizer)
+                optimizer.step()
+            return optimizer
+
+        def rebind(model, _):
+            model.bias.data = model.bias.data + own
+
+        def add(_, optimizer):
+            optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(3) * own)]})
+
+        kept = [
+            train("filtered"),
+            train("diverged", lambda model, _: model.bias.data.fill_(torch.nan)),
+            train("rebound", rebind),
+            train("added", add),
+            train("nan", lambda model, _: own and model.bias.data.fill_(torch.nan)),
+        ]
+        if own == 0:
+            del kept[0].param_groups[0]["params"][0]
+    """
+    status, output = jobs.run(*jobs.python(2, code))
+    assert status == 1, output
+    last = output.splitlines()[-1]
+    assert re.findall(r"'([#\w.]+)': ranks", last) == ["rebound.bias", "#2", "nan.bias"]
+    assert "more" not in last
+
+
 def test_parameters_pair_rightly_if_one_rank_has_collected_a_replicated_table():
     code = """
         import gc, torch, roundel.torch as hvd

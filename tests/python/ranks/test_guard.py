@@ -1,5 +1,6 @@
 """The guard against drift."""
 
+import contextlib
 import copy
 import gc
 import weakref
@@ -54,6 +55,49 @@ def test_a_join_outlasts_a_guard_that_is_collected_at_any_moment(monkeypatch):
     train(model, optimizer, 1 + is_last())
     hvd.join()
     hvd.verify_mirrored(model)
+
+
+def train_with_a_local_optimizer(model, average):
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+    hvd.mirror(model, optimizer, average=average)
+    for step in range(3 + 2 * is_last()):
+        optimizer.zero_grad()
+        model(torch.arange(8.0).view(4, 2) * (step + 1)).pow(3).sum().backward()
+        optimizer.step()
+        average.bias.data += model[0].bias.data
+    return optimizer
+
+
+@pytest.mark.parametrize("keeper", [None, 0, 1])
+def test_a_join_copies_a_model_whose_optimizer_is_gone(keeper):
+    model, average = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), nn.Linear(2, 2)
+    optimizer = train_with_a_local_optimizer(model, average)
+    state = weakref.ref(optimizer.state[model[0].weight]["exp_avg"])
+    if hvd.rank() != keeper:
+        del optimizer
+        gc.collect()
+        assert state() is None
+    hvd.join()
+    assert model[1].num_batches_tracked == 5
+    hvd.verify_mirrored(model, buffers=True)
+    hvd.verify_mirrored(average)
+
+
+@pytest.mark.parametrize("keeper", [None, 0])
+def test_a_join_raises_if_only_some_ranks_have_dropped_the_model(keeper):
+    model = nn.Sequential(nn.Linear(2, 2))
+    train_with_a_local_optimizer(model, nn.Linear(2, 2))
+    if hvd.rank() != keeper:
+        del model
+    if is_last():
+        gc.collect()
+    with (
+        pytest.raises(hvd.HorovodInternalError, match="before the optimizer goes out of scope")
+        if keeper == 0
+        else contextlib.nullcontext()
+    ):
+        hvd.join()
 
 
 def test_the_step_after_a_join_is_checked():

@@ -1,6 +1,7 @@
 """`fit` with only the wrapped optimizer, and Keras's own callbacks. All ranks run it."""
 
 import csv
+import gc
 import shutil
 import tempfile
 from pathlib import Path
@@ -277,6 +278,15 @@ def test_join_after_uneven_fits(uneven):
     model, ones, count = line(), np.ones((2, 1), "f"), 1 + hvd.rank()
     for _ in range(count if uneven == "calls" else 1):
         model.fit(ones, ones, 1, count if uneven == "epochs" else 1, 0)
+    hvd.join()
+    assert model.get_weights()[0].item() == 2 * sum(range(1, 1 + hvd.size()))
+
+
+def test_join_after_the_optimizer_is_gone():
+    model, ones = line(), np.ones((2, 1), "f")
+    model.fit(ones, ones, 1, 1 + hvd.rank(), 0)
+    model.compile("sgd", "mse")
+    gc.collect()
     hvd.join()
     assert model.get_weights()[0].item() == 2 * sum(range(1, 1 + hvd.size()))
 

@@ -314,7 +314,10 @@ class TorchShard(Shard):
     def step_alone(self, step: _native.sparse.Step) -> None:
         updater = self.updater()
         if updater is None:
-            raise RuntimeError(f"no DistributedOptimizer on this rank has table {self.name!r}")
+            raise RuntimeError(
+                f"no DistributedOptimizer on this rank has table {self.name!r}: a rank that has "
+                "joined still updates its rows, so keep the optimizer until join() returns"
+            )
         if not step.skipped and self.weight.grad is not None:
             self._has_missed_edit |= step.scale == _EDITED
             self.weight.grad = self.weight.grad * step.scale

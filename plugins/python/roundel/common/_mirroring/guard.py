@@ -6,10 +6,11 @@ import contextlib
 import json
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from roundel import _native
 from roundel.common._lifecycle import before_shutdown, settings
+from roundel.common._mirroring.dropped import TrainedParts
 from roundel.common._mirroring.verification import DRIFTED, describe_differences, find_differences
 from roundel.common._process_sets import Ranks, members_of, registry
 from roundel.common._types import Capsule
@@ -19,6 +20,7 @@ LONGEST_INTERVAL = 4096
 """In steps. The intervals double until they reach it."""
 
 P = TypeVar("P")
+G = TypeVar("G", "Guard[object]", "_Training")
 
 _NAME = "roundel.guard"
 _NEVER_AGREED = (
@@ -31,7 +33,18 @@ _AGREED_BEFORE = (
     "a mirror() afterwards, or changed gradients or the optimizer's state in ways of their own"
 )
 
+
+class _Training(NamedTuple):
+    """What a join needs to know of a guard that may be gone."""
+
+    ranks: Ranks
+    steps: int
+    parts: TrainedParts[object]
+
+
 _guards: "weakref.WeakValueDictionary[str, Guard[object]]" = weakref.WeakValueDictionary()
+_dropped: dict[str, _Training] = {}
+"""The guards that have been garbage-collected since the last join."""
 _made: collections.Counter[tuple[str, Ranks]] = collections.Counter()
 
 
@@ -63,11 +76,25 @@ class Guard(abc.ABC, Generic[P]):
         _guards[self._key] = self  # type: ignore[assignment]
 
     def __del__(self) -> None:
-        # An optimizer that is local to main() is gone before the exit. The collector comes at any
-        # moment, and waiting for a GPU would break the capture of a CUDA graph.
+        # An optimizer that is local to a function may be gone before a join, and before the exit.
         with contextlib.suppress(Exception):
-            if _native.is_initialized() and not self.is_on_gpu():
-                self.keep_for_exit()
+            _dropped.update(self.training())
+        with contextlib.suppress(Exception):
+            self.keep_when_dropped()
+
+    def keep_when_dropped(self) -> None:
+        # The collector comes at any moment, and waiting for a GPU would break the capture of a
+        # CUDA graph.
+        if _native.is_initialized() and not self.is_on_gpu():
+            self.keep_for_exit()
+
+    def trained_parts(self) -> TrainedParts[object] | None:
+        """None if the guard lives as long as its parameters do."""
+        return None
+
+    def training(self) -> dict[str, _Training]:
+        parts = None if self.is_alone else self.trained_parts()
+        return {} if parts is None else {self._key: _Training(self.ranks, self.steps, parts)}
 
     def is_on_gpu(self) -> bool:
         return False
@@ -131,7 +158,7 @@ class Guard(abc.ABC, Generic[P]):
             own = self._compare(alike) if len(alike) > 1 and taken > (self._joined_at or 0) else ""
             texts = _native.exchange(own.encode(), _NAME, members_of(self.ranks))
             self._report(max(texts.values()).decode())
-            self.copy_from(min(rank for rank, count in steps.items() if count == most))
+            self.copy_from(_furthest(steps))
             self.steps = most
         self._joined_at = most
 
@@ -191,32 +218,49 @@ def step_counts() -> dict[str, int]:
     return {key: guard.steps for key, guard in list(_guards.items())}
 
 
-def _common_guards(steps: Mapping[str, int]) -> Iterator[tuple[Guard[object], dict[int, int]]]:
-    """Yields the guards in `steps` that all their ranks have, each with its steps by rank.
+def _furthest(steps: Mapping[int, int]) -> int:
+    """Returns the first of the ranks that have taken the most steps."""
+    return max(sorted(steps), key=steps.__getitem__)
+
+
+def _in_common(held: Mapping[str, G]) -> Iterator[tuple[str, G, dict[int, int]]]:
+    """Yields the entries that all their ranks hold, each with its steps by rank.
 
     The garbage collector may have taken a guard on some ranks only.
     """
-    # Hold the guards, so that none is garbage-collected during the exchange.
-    alive = dict(_guards.items())
-    own = json.dumps({key: count for key, count in steps.items() if key in alive}).encode()
+    own = json.dumps({key: each.steps for key, each in held.items()}).encode()
     by_rank = {rank: json.loads(text) for rank, text in _native.exchange(own, _NAME, None).items()}
     for key in sorted(by_rank[_native.rank()]):
         counts = {rank: theirs[key] for rank, theirs in by_rank.items() if key in theirs}
-        if len(counts) == len(alive[key].ranks or range(_native.size())):
-            yield alive[key], counts
+        if len(counts) == len(held[key].ranks or range(_native.size())):
+            yield key, held[key], counts
 
 
 def check_all(since: Mapping[str, int]) -> None:
     """Checks the guards that have stepped since `step_counts` gave this. All ranks call it."""
-    stepped = {key: count for key, count in step_counts().items() if count > since.get(key, 0)}
-    for guard, _ in _common_guards(stepped):
+    stepped = {key: guard for key, guard in _guards.items() if guard.steps > since.get(key, 0)}
+    for _, guard, _ in _in_common(stepped):
         guard.check()
+
+
+def _catch_up_guards() -> dict[str, _Training]:
+    """Returns the training that no guard covers on all ranks. The result keeps no guard alive."""
+    alive = dict(_guards.items())
+    for key, guard, counts in _in_common(alive.copy()):
+        guard.catch_up(counts)
+        del alive[key]
+    rest = _dropped.copy()
+    _dropped.clear()
+    for guard in alive.values():
+        rest.update(guard.training())
+    return rest
 
 
 def catch_up() -> None:
     """Copies the model from a rank that took the most steps. All ranks call it after a join."""
-    for guard, counts in _common_guards(step_counts()):
-        guard.catch_up(counts)
+    for _, training, counts in _in_common(_catch_up_guards()):
+        if len(set(counts.values())) > 1:
+            training.parts.copy_from(_furthest(counts), training.ranks)
 
 
 @before_shutdown

@@ -1,6 +1,7 @@
 """The guard against drift for one optimizer, on PyTorch and JAX."""
 
 import abc
+import functools
 import weakref
 from collections.abc import Mapping, Sequence
 
@@ -12,10 +13,15 @@ from roundel.common._keras.fit.replicas import mirror_model, process_set_of
 from roundel.common._keras.hyperparameters import hyperparameters_of
 from roundel.common._keras.variables import innermost
 from roundel.common._mirroring import hyperparameters
+from roundel.common._mirroring.dropped import TrainedParts
 from roundel.common._mirroring.guard import Guard
 from roundel.common._policy import Policy
-from roundel.common._process_sets import members_of
+from roundel.common._process_sets import Ranks, members_of
 from roundel.common._variables import name_of
+
+
+def _copy(backend: FitBackend, variables: dict[str, Variable], root: int, ranks: Ranks) -> None:
+    mirror_model(list(variables.values()), [], [], root, process_set_of(ranks), backend)
 
 
 class KerasGuard(Guard[Variable]):
@@ -64,6 +70,10 @@ class KerasGuard(Guard[Variable]):
             for index, (label, variable) in enumerate(self.parameters())
             if self.is_unchanged(variable, self._versions[id(variable)])
         ]
+
+    def trained_parts(self) -> TrainedParts[Variable]:
+        parts = {f"#{index}": variable for index, (_, variable) in enumerate(self.parameters())}
+        return TrainedParts(parts, functools.partial(_copy, self._backend))
 
     def copy_from(self, root: int) -> None:
         model = self._model and self._model()

@@ -43,11 +43,10 @@ class _Importable:
 
 
 class JaxGuard(KerasGuard):
-    def __del__(self) -> None:
+    def keep_when_dropped(self) -> None:
         # The collector may run this in the middle of a call of JAX's, which a second would corrupt.
-        with contextlib.suppress(Exception):
-            arrays = [(key, label, stored_value(v)) for key, label, v in self._final_parameters()]
-            _dropped.append((self._key, self._rank, arrays))
+        arrays = [(key, label, stored_value(v)) for key, label, v in self._final_parameters()]
+        _dropped.append((self._key, self._rank, arrays))
 
     def note_step(
         self, optimizer: Optimizer, variables: Sequence[Variable], versions: Sequence[object]

@@ -1,6 +1,5 @@
 """The guard against drift, for one PyTorch optimizer."""
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
@@ -8,7 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from roundel.common._mirroring.dropped import TrainedParts
 from roundel.common._mirroring.guard import Guard, is_due
+from roundel.common._process_sets import Ranks
 from roundel.common._types import Capsule
 from roundel.torch._compat import is_jit_tracing, outside_of_modes
 from roundel.torch._instances import norms
@@ -30,12 +31,35 @@ from roundel.torch._shard import is_replicated
 P = TypeVar("P")
 
 
+def _buffers_beside(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the buffers of the modules that hold these parameters.
+
+    Each is named after one of its module's parameters, since all ranks agree on those names.
+    """
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    buffers = {}
+    for module in [*norms.alive(), *mirrored_modules]:
+        held = [names[id(p)] for p in module.parameters() if id(p) in names]
+        for name, buffer in module.named_buffers() if held else ():
+            if is_replicated(buffer):
+                buffers[f"{min(held)}.{name}"] = buffer
+    return buffers
+
+
+def _copy_parts(parts: Mapping[str, object], root: int, ranks: Ranks) -> None:
+    tensors = {name: part for name, part in parts.items() if isinstance(part, Tensor)}
+    shared = {name: tensor for name, tensor in tensors.items() if is_replicated(tensor)}
+    after_join(shared.values())
+    copy_tensors(shared | _buffers_beside(tensors), root, ranks)
+    copy_objects({name: part for name, part in parts.items() if name not in tensors}, root, ranks)
+
+
 class TorchGuard(Guard[P]):
-    def __del__(self) -> None:
+    def keep_when_dropped(self) -> None:
         # The collector may come during a trace, which must not record this guard's parameters.
-        with contextlib.suppress(Exception), outside_of_modes():
+        with outside_of_modes():
             if not is_jit_tracing():
-                super().__del__()
+                super().keep_when_dropped()
 
 
 class OptimizerGuard(TorchGuard[Tensor]):
@@ -45,6 +69,9 @@ class OptimizerGuard(TorchGuard[Tensor]):
         super().__init__(policy.ranks)
         self._optimizer, self._names, self._policy = optimizer, names, policy
         self._watch: WriteWatch | None = None
+        self._watched: list[tuple[int, str, Tensor]] = []
+        self._count = 0
+        """How many parameters the optimizer had when the watch was made."""
         self._plan_check()
 
     def _plan_check(self) -> None:
@@ -75,8 +102,11 @@ class OptimizerGuard(TorchGuard[Tensor]):
             self._plan_check()
         if self.is_alone:
             return
-        if self._watch is None or is_due(self.steps):
-            self._watch = WriteWatch([parameter for _, parameter in self.parameters()])
+        count = sum(len(group["params"]) for group in self._optimizer.param_groups)
+        if not self._watch or is_due(self.steps) or count != self._count or self._watch.is_stale():
+            self._count = count
+            self._watched = [entry for entry in self._labelled() if is_replicated(entry[2])]
+            self._watch = WriteWatch([parameter for _, _, parameter in self._watched])
         self._watch.note_step()
 
     def catch_up(self, steps: Mapping[int, int]) -> None:
@@ -87,11 +117,20 @@ class OptimizerGuard(TorchGuard[Tensor]):
 
     def unwritten(self) -> list[tuple[int, str, Tensor]]:
         same = set() if self._watch is None else set(map(id, self._watch.unwritten()))
-        return [(index, label, p) for index, label, p in self._labelled() if id(p) in same]
+        return [(index, label, p) for index, label, p in self._watched if id(p) in same]
+
+    def _numbered(self) -> dict[str, Tensor]:
+        return {f"#{index}": p for index, p in enumerate(parameters_of(self._optimizer))}
+
+    def trained_parts(self) -> TrainedParts[object]:
+        given = vars(self._optimizer).get(MIRRORED_OBJECTS, {})
+        others = {name: v for name, v in given.items() if isinstance(v, nn.Module | Tensor)}
+        return TrainedParts(others | self._numbered(), _copy_parts)
 
     def copy_from(self, root: int, module: nn.Module | None = None) -> None:
         """Copies the root's training state, and the frozen tensors of `module` if it is given."""
-        tensors = {f"#{index}": p for index, (_, p) in enumerate(self.parameters())}
+        parameters = self._numbered()
+        tensors = {name: p for name, p in parameters.items() if is_replicated(p)}
         if module is None:
             after_join(tensors.values())
         else:
@@ -99,22 +138,8 @@ class OptimizerGuard(TorchGuard[Tensor]):
             for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
                 if not tensor.requires_grad and id(tensor) not in known and is_replicated(tensor):
                     tensors[name] = tensor
-        copy_tensors(tensors | self._buffers(), root, self.ranks)
+        copy_tensors(tensors | _buffers_beside(parameters), root, self.ranks)
         if module is not None:
             copy_extra_state(module, root, self.ranks)
         copy_optimizer(self._optimizer, root, self.ranks)
         copy_objects(vars(self._optimizer).get(MIRRORED_OBJECTS, {}), root, self.ranks)
-
-    def _buffers(self) -> dict[str, Tensor]:
-        """Returns the buffers of the modules that this optimizer trains.
-
-        Each is named after the position of its module's first parameter, which all ranks agree on.
-        """
-        places = {id(p): index for index, p in enumerate(parameters_of(self._optimizer))}
-        buffers = {}
-        for module in [*norms.alive(), *mirrored_modules]:
-            held = [places[id(p)] for p in module.parameters() if id(p) in places]
-            for name, buffer in module.named_buffers() if held else ():
-                if is_replicated(buffer):
-                    buffers[f"#{min(held)}.{name}"] = buffer
-        return buffers

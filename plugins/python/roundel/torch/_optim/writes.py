@@ -21,6 +21,11 @@ def _excerpts_of(parameter: Tensor) -> list[Tensor]:
     ]
 
 
+def _have_same_bits(one: Tensor, other: Tensor) -> bool:
+    """As numbers, a NaN would differ from its copy."""
+    return torch.equal(one.view(torch.uint8), other.view(torch.uint8))
+
+
 class _Group:
     """Parameters of one device and dtype, so that one kernel copies all their excerpts."""
 
@@ -30,6 +35,9 @@ class _Group:
         self._excerpts = [excerpt for own in self._by_parameter for excerpt in own]
         self._addresses = [parameter.data_ptr() for parameter in parameters]
 
+    def is_stale(self) -> bool:
+        return [parameter.data_ptr() for parameter in self._parameters] != self._addresses
+
     def note_step(self) -> None:
         self._versions = [write_count(parameter) for parameter in self._parameters]
         self._copy = torch.cat(self._excerpts)
@@ -37,7 +45,7 @@ class _Group:
     def unwritten(self) -> Iterator[Tensor]:
         copies = iter(self._copy.split([len(excerpt) for excerpt in self._excerpts]))
         for index, parameter in enumerate(self._parameters):
-            are_equal = [torch.equal(own, next(copies)) for own in self._by_parameter[index]]
+            are_equal = [_have_same_bits(own, next(copies)) for own in self._by_parameter[index]]
             if (
                 write_count(parameter) == self._versions[index]
                 and parameter.data_ptr() == self._addresses[index]
@@ -55,6 +63,10 @@ class WriteWatch:
         for parameter in parameters:
             by_kind[parameter.device, parameter.dtype].append(parameter)
         self._groups = list(map(_Group, by_kind.values()))
+
+    def is_stale(self) -> bool:
+        """Whether a parameter has other memory now, as after a cast."""
+        return any(group.is_stale() for group in self._groups)
 
     def note_step(self) -> None:
         for group in self._groups:

@@ -1,0 +1,41 @@
+"""Lets a join copy a model whose optimizer, and so its guard, is gone on some ranks.
+
+A model must not keep its optimizer alive, or `del optimizer` would not free the optimizer's state.
+"""
+
+import gc
+import json
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Generic, TypeVar
+
+from roundel import _native
+from roundel.common._process_sets import Ranks, members_of
+from roundel.common.exceptions import HorovodInternalError
+
+T = TypeVar("T")
+
+
+class TrainedParts(Generic[T]):
+    """Weak references to what an optimizer has trained, by names that all ranks share.
+
+    `copy` takes the parts that are left, the root and the ranks. It must not refer to the guard.
+    """
+
+    def __init__(
+        self, parts: Mapping[str, T], copy: Callable[[dict[str, T], int, Ranks], None]
+    ) -> None:
+        self._parts, self._copy = weakref.WeakValueDictionary(parts), copy
+
+    def copy_from(self, root: int, ranks: Ranks) -> None:
+        """Copies the parts that the program still has. All of `ranks` call it."""
+        gc.collect()  # The outcome must not depend on when the collector last ran on each rank.
+        parts = dict(self._parts.items())
+        own = json.dumps(sorted(parts)).encode()
+        if len(set(_native.exchange(own, "roundel.guard", members_of(ranks)).values())) > 1:
+            raise HorovodInternalError(
+                "join() cannot copy the trained model, since the optimizer is gone and some ranks "
+                "lack parts of the model: call join() before the optimizer goes out of scope"
+            )
+        if parts:
+            self._copy(parts, root, ranks)
