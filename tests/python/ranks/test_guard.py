@@ -1,6 +1,5 @@
 """The guard against drift."""
 
-import contextlib
 import copy
 import gc
 import weakref
@@ -84,19 +83,34 @@ def test_a_join_copies_a_model_whose_optimizer_is_gone(keeper):
     hvd.verify_mirrored(average)
 
 
-@pytest.mark.parametrize("keeper", [None, 0])
-def test_a_join_raises_if_only_some_ranks_have_dropped_the_model(keeper):
+def test_a_join_copies_the_buffers_of_the_part_that_is_left():
+    kept = nn.Linear(2, 2)
+    kept.register_buffer("count", torch.zeros(()))
+    train_with_a_local_optimizer(nn.Sequential(kept, nn.Linear(2, 2)), nn.Linear(2, 2))
+    kept.count += is_last()
+    gc.collect()
+    hvd.join()
+    assert kept.count == 1
+
+
+def test_a_join_copies_nothing_if_only_the_furthest_rank_has_kept_the_model():
     model = nn.Sequential(nn.Linear(2, 2))
     train_with_a_local_optimizer(model, nn.Linear(2, 2))
-    if hvd.rank() != keeper:
+    trained = model[0].bias.tolist()
+    if not is_last():
         del model
-    if is_last():
         gc.collect()
-    with (
-        pytest.raises(hvd.HorovodInternalError, match="before the optimizer goes out of scope")
-        if keeper == 0
-        else contextlib.nullcontext()
-    ):
+    hvd.join()
+    assert not is_last() or model[0].bias.tolist() == trained
+
+
+def test_a_join_raises_if_the_trained_model_is_gone():
+    model = nn.Sequential(nn.Linear(2, 2))
+    train_with_a_local_optimizer(model, nn.Linear(2, 2))
+    if is_last():
+        del model
+        gc.collect()
+    with pytest.raises(hvd.HorovodInternalError, match="before the optimizer goes out of scope"):
         hvd.join()
 
 

@@ -282,13 +282,17 @@ def test_join_after_uneven_fits(uneven):
     assert model.get_weights()[0].item() == 2 * sum(range(1, 1 + hvd.size()))
 
 
-def test_join_after_the_optimizer_is_gone():
-    model, ones = line(), np.ones((2, 1), "f")
-    model.fit(ones, ones, 1, 1 + hvd.rank(), 0)
+@pytest.mark.parametrize("fewest", [0, 1])
+def test_join_after_the_optimizer_is_gone(fewest):
+    layers = [keras.Input((1,)), keras.layers.Dense(1), keras.layers.BatchNormalization()]
+    model, values = keras.Sequential(layers), np.arange(2, dtype="f")[:, None]
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
+    model.fit(values, values, 2, fewest + hvd.rank(), 0)
+    trained = model.get_weights()
     model.compile("sgd", "mse")
     gc.collect()
     hvd.join()
-    assert model.get_weights()[0].item() == 2 * sum(range(1, 1 + hvd.size()))
+    np.testing.assert_equal(model.get_weights(), hvd.broadcast_object(trained, hvd.size() - 1))
 
 
 @pytest.mark.skipif(not ON_TENSORFLOW, reason="it is about roundel.tensorflow")

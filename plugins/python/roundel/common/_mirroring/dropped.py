@@ -26,16 +26,21 @@ class TrainedParts(Generic[T]):
         self, parts: Mapping[str, T], copy: Callable[[dict[str, T], int, Ranks], None]
     ) -> None:
         self._parts, self._copy = weakref.WeakValueDictionary(parts), copy
+        self._is_known = bool(parts)
+        """False if this rank has taken no step, and so has not learnt what is trained."""
 
-    def copy_from(self, root: int, ranks: Ranks) -> None:
-        """Copies the parts that the program still has. All of `ranks` call it."""
+    def catch_up(self, steps: Mapping[int, int], ranks: Ranks) -> None:
+        """Copies the parts that the program still has, given each rank's steps. All call it."""
         gc.collect()  # The outcome must not depend on when the collector last ran on each rank.
         parts = dict(self._parts.items())
-        own = json.dumps(sorted(parts)).encode()
-        if len(set(_native.exchange(own, "roundel.guard", members_of(ranks)).values())) > 1:
+        own = json.dumps(sorted(parts)).encode() if parts or not self._is_known else b""
+        names = _native.exchange(own, "roundel.guard", members_of(ranks))
+        furthest = [rank for rank in sorted(steps) if steps[rank] == max(steps.values())]
+        if not any(names[rank] for rank in names if rank not in furthest):
+            return  # No rank that is behind has kept anything.
+        if len(set(names.values())) > 1:
             raise HorovodInternalError(
                 "join() cannot copy the trained model, since the optimizer is gone and some ranks "
                 "lack parts of the model: call join() before the optimizer goes out of scope"
             )
-        if parts:
-            self._copy(parts, root, ranks)
+        self._copy(parts, furthest[0], ranks)

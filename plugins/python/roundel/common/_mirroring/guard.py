@@ -158,7 +158,7 @@ class Guard(abc.ABC, Generic[P]):
             own = self._compare(alike) if len(alike) > 1 and taken > (self._joined_at or 0) else ""
             texts = _native.exchange(own.encode(), _NAME, members_of(self.ranks))
             self._report(max(texts.values()).decode())
-            self.copy_from(_furthest(steps))
+            self.copy_from(min(rank for rank, count in steps.items() if count == most))
             self.steps = most
         self._joined_at = most
 
@@ -218,11 +218,6 @@ def step_counts() -> dict[str, int]:
     return {key: guard.steps for key, guard in list(_guards.items())}
 
 
-def _furthest(steps: Mapping[int, int]) -> int:
-    """Returns the first of the ranks that have taken the most steps."""
-    return max(sorted(steps), key=steps.__getitem__)
-
-
 def _in_common(held: Mapping[str, G]) -> Iterator[tuple[str, G, dict[int, int]]]:
     """Yields the entries that all their ranks hold, each with its steps by rank.
 
@@ -249,8 +244,7 @@ def _catch_up_guards() -> dict[str, _Training]:
     for key, guard, counts in _in_common(alive.copy()):
         guard.catch_up(counts)
         del alive[key]
-    rest = _dropped.copy()
-    _dropped.clear()
+    rest = {key: _dropped.pop(key) for key in list(_dropped)}
     for guard in alive.values():
         rest.update(guard.training())
     return rest
@@ -260,7 +254,7 @@ def catch_up() -> None:
     """Copies the model from a rank that took the most steps. All ranks call it after a join."""
     for _, training, counts in _in_common(_catch_up_guards()):
         if len(set(counts.values())) > 1:
-            training.parts.copy_from(_furthest(counts), training.ranks)
+            training.parts.catch_up(counts, training.ranks)
 
 
 @before_shutdown

@@ -19,9 +19,15 @@ from roundel.common._policy import Policy
 from roundel.common._process_sets import Ranks, members_of
 from roundel.common._variables import name_of
 
+# Outside the guards, since the collector clears a guard's weak references before it finalizes it.
+_followed: "weakref.WeakValueDictionary[object, Model]" = weakref.WeakValueDictionary()
 
-def _copy(backend: FitBackend, variables: dict[str, Variable], root: int, ranks: Ranks) -> None:
-    mirror_model(list(variables.values()), [], [], root, process_set_of(ranks), backend)
+
+def _copy(
+    backend: FitBackend, local: list[Variable], parts: dict[str, object], root: int, ranks: Ranks
+) -> None:
+    given = parts.get("model") or list(parts.values())
+    mirror_model(given, [], local, root, process_set_of(ranks), backend)
 
 
 class KerasGuard(Guard[Variable]):
@@ -30,7 +36,7 @@ class KerasGuard(Guard[Variable]):
         self._policy, self._backend = policy, backend
         self._is_paired = False
         self._optimizer: Optimizer | None = None
-        self._model: weakref.ref[Model] | None = None
+        self._model_key = object()
         self._variables: dict[int, Variable] = {}
         self._versions: dict[int, object] = {}
         """Of each variable, after its last step."""
@@ -41,7 +47,7 @@ class KerasGuard(Guard[Variable]):
     def follow(self, model: Model, optimizer: Optimizer) -> None:
         """Remembers the model, so that a join copies all of it, also to a rank that took no
         step."""
-        self._model, self._optimizer = weakref.ref(model), optimizer
+        _followed[self._model_key], self._optimizer = model, optimizer
 
     def pair(self) -> None:
         """Restarts the guard on all ranks if any has a new one, as after rank 0 has loaded a
@@ -71,12 +77,15 @@ class KerasGuard(Guard[Variable]):
             if self.is_unchanged(variable, self._versions[id(variable)])
         ]
 
-    def trained_parts(self) -> TrainedParts[Variable]:
+    def trained_parts(self) -> TrainedParts[object]:
         parts = {f"#{index}": variable for index, (_, variable) in enumerate(self.parameters())}
-        return TrainedParts(parts, functools.partial(_copy, self._backend))
+        local = []
+        if (model := _followed.get(self._model_key)) is not None:
+            parts, local = {"model": model}, list(filter(self._policy.is_local, model.variables))
+        return TrainedParts(parts, functools.partial(_copy, self._backend, local))
 
     def copy_from(self, root: int) -> None:
-        model = self._model and self._model()
+        model = _followed.get(self._model_key)
         variables = list(self._variables.values())
         local = list(filter(self._policy.is_local, variables))
         given = variables if model is None else model

@@ -113,7 +113,7 @@ def broadcast_parameters(
 
 def copy_module(module: nn.Module, root: int, ranks: Ranks) -> None:
     copy_tensors(_variables_of(module, buffers=True), root, ranks)
-    mirrored_modules.add(module)
+    mirrored_modules.update(module.modules())  # The program may keep only a part.
     agree_on_numbers(module.modules())
     copy_extra_state(module, root, ranks)
 

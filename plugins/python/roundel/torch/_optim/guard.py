@@ -37,8 +37,9 @@ def _buffers_beside(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     Each is named after one of its module's parameters, since all ranks agree on those names.
     """
     names = {id(parameter): name for name, parameter in parameters.items()}
-    buffers = {}
-    for module in [*norms.alive(), *mirrored_modules]:
+    buffers, mirrored = {}, set(mirrored_modules)
+    outermost = mirrored - {child for module in mirrored for child in module.children()}
+    for module in [*norms.alive(), *outermost]:
         held = [names[id(p)] for p in module.parameters() if id(p) in names]
         for name, buffer in module.named_buffers() if held else ():
             if is_replicated(buffer):
