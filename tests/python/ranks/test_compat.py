@@ -300,10 +300,12 @@ def test_unscale_grads():
 
 
 def test_sequence_numbers_count_a_groups_collectives():
+    # It outlives the group. PyTorch 2.1 deadlocks if gloo's thread frees it while the group ends.
+    tensor = torch.ones(1)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         before = _compat.count_calls_on("gloo", "cpu")
-        dist.all_reduce(torch.ones(1))
+        dist.all_reduce(tensor)
         assert _compat.count_calls_on("gloo", "cpu") == before + 1
         assert _compat.count_calls_on("nccl", "cuda") == 0
     finally:
