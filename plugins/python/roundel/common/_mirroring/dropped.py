@@ -16,6 +16,12 @@ from roundel.common.exceptions import HorovodInternalError
 T = TypeVar("T")
 
 
+def ranks_ahead(steps: Mapping[int, int]) -> list[int]:
+    """Returns the ranks that took the most steps, in order. A join copies from the first."""
+    most = max(steps.values())
+    return sorted(rank for rank, count in steps.items() if count == most)
+
+
 class TrainedParts(Generic[T]):
     """Weak references to what an optimizer has trained, by names that all ranks share.
 
@@ -35,12 +41,12 @@ class TrainedParts(Generic[T]):
         parts = dict(self._parts.items())
         own = json.dumps(sorted(parts)).encode() if parts or not self._is_known else b""
         names = _native.exchange(own, "roundel.guard", members_of(ranks))
-        furthest = [rank for rank in sorted(steps) if steps[rank] == max(steps.values())]
-        if not any(names[rank] for rank in names if rank not in furthest):
+        ahead = ranks_ahead(steps)
+        if not any(names[rank] for rank in names.keys() - ahead):
             return  # No rank that is behind has kept anything.
         if len(set(names.values())) > 1:
             raise HorovodInternalError(
                 "join() cannot copy the trained model, since the optimizer is gone and some ranks "
                 "lack parts of the model: call join() before the optimizer goes out of scope"
             )
-        self._copy(parts, furthest[0], ranks)
+        self._copy(parts, ahead[0], ranks)

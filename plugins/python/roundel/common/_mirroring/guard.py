@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from roundel import _native
 from roundel.common._lifecycle import before_shutdown, settings
-from roundel.common._mirroring.dropped import TrainedParts
+from roundel.common._mirroring.dropped import TrainedParts, ranks_ahead
 from roundel.common._mirroring.verification import DRIFTED, describe_differences, find_differences
 from roundel.common._process_sets import Ranks, members_of, registry
 from roundel.common._types import Capsule
@@ -158,7 +158,7 @@ class Guard(abc.ABC, Generic[P]):
             own = self._compare(alike) if len(alike) > 1 and taken > (self._joined_at or 0) else ""
             texts = _native.exchange(own.encode(), _NAME, members_of(self.ranks))
             self._report(max(texts.values()).decode())
-            self.copy_from(min(rank for rank, count in steps.items() if count == most))
+            self.copy_from(ranks_ahead(steps)[0])
             self.steps = most
         self._joined_at = most
 
