@@ -24,5 +24,4 @@ def gradients_start_at_once(monkeypatch):
 
 
 def start_gradients_at_once(monkeypatch):
-    monkeypatch.setattr(backward_hooks, "_LEAST_BUCKET", 0)
-    monkeypatch.setattr(backward_hooks, "bucket_bytes", lambda _: 0)
+    monkeypatch.setattr(backward_hooks, "EAGER_BYTES", 0)

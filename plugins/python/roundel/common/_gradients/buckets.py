@@ -11,14 +11,14 @@ _MOST_ON_GPU = 16
 # needs that to reach its bandwidth.
 _FLAT_BYTES = (1 << 20, 4 << 20, 16 << 20, 32 << 20)
 
-
-def bucket_bytes(model_bytes: int) -> int:
-    return max(min(model_bytes // _FEWEST, _MOST_BYTES), 1)
+EAGER_BYTES = 8 << 20
+"""For buckets that Python starts during backward. Each start interrupts backward and wakes the
+engine, which costs more than a smaller bucket's overlap gains."""
 
 
 def buckets_of(sizes: Sequence[int], limit: int | None = None) -> list[range]:
     """Runs of positions, in the order in which backward tends to reach them. Sizes are bytes."""
-    limit = limit or bucket_bytes(sum(sizes))
+    limit = limit or max(min(sum(sizes) // _FEWEST, _MOST_BYTES), 1)
     buckets, end, filled = [], len(sizes), 0
     for index in reversed(range(end)):
         filled += sizes[index]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from roundel import _native
 from roundel.common._compression import Unchanged
-from roundel.common._gradients.buckets import bucket_bytes
+from roundel.common._gradients.buckets import EAGER_BYTES
 from roundel.common._process_sets import Ranks
 from roundel.torch._compat import WeakIdKeyDictionary, current_backward_pass, when_backward_ends
 from roundel.torch._ops.cuda import stream_of
@@ -23,9 +23,6 @@ from roundel.torch._optim.gradient import GradientState, OptimizerPolicy, Origin
 from roundel.torch._optim.hyperparameters import Hyperparameters
 from roundel.torch._optim.reduction_round import ReductionRound
 from roundel.torch._optim.user_hooks import watch_hooks
-
-# Starting a smaller bucket from Python costs more than its overlap gains.
-_LEAST_BUCKET = 1 << 20
 
 
 class BackwardHooks:
@@ -37,7 +34,7 @@ class BackwardHooks:
         self._due: set[OptimizerPolicy] = set()
         self._ready: list[Tracked] = []
         """The gradients that backward has made, and that the round has not been given yet."""
-        self._ready_bytes = self._ready_limit = 0
+        self._ready_bytes = 0
         self._is_worth_starting = False
         """Whether they complete a GPU's bucket, or those that travel alone have enough bytes."""
         self._local: list[Tracked] = []
@@ -64,7 +61,6 @@ class BackwardHooks:
                 gradient.name = name
             gradient.bucket.count -= 1
             gradient.policy, gradient.bucket = policy, policy.buckets.add(gradient.nbytes)
-        policy.nbytes += gradient.nbytes
         self._rounds[policy.ranks].by_name[gradient.name] = gradient
         return gradient
 
@@ -176,7 +172,7 @@ class BackwardHooks:
                 self._ready.append((parameter, gradient))
                 if gradient.stream is None or policy.compressor is not Unchanged:
                     self._ready_bytes += gradient.nbytes
-                    self._is_worth_starting = self._ready_bytes >= self._ready_limit
+                    self._is_worth_starting = self._ready_bytes >= EAGER_BYTES
                 else:
                     bucket = gradient.bucket
                     bucket.made += 1
@@ -193,7 +189,6 @@ class BackwardHooks:
             policy.has_local_passes = True
         else:
             self._due.add(policy)
-            self._ready_limit = max(bucket_bytes(policy.nbytes), _LEAST_BUCKET)
         if self._watched_pass != this_pass:
             self._check_failed_pass()
             self._watched_pass = this_pass

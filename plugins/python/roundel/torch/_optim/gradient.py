@@ -46,8 +46,6 @@ _BUCKETS_ON_HOST = False
 class OptimizerPolicy(Policy):
     """The shared policy, with how far its optimizer has come in the current step."""
 
-    nbytes: int = 0
-    """The size of all its gradients."""
     buckets: BucketPlan = dataclasses.field(default_factory=BucketPlan)
     passes_run: int = 0
     """Backward passes since the last step."""
