@@ -37,10 +37,11 @@ markdown_extensions:
 
 plugins:
   - search:
-      separator: '[\s\-.,:()]+'
+      # A name such as hvd.init stays one word, and matches the tag of its entry in the reference.
+      separator: '[\s\-,:()]+|(?<!hvd)\.'
       # With the default of 1000, a heading that has one word of a flag such as --min-np would
       # outrank the text that has the whole flag.
-      fields: { title: { boost: 3 } }
+      fields: { title: { boost: 3 }, tags: { boost: 10 } }
   - mkdocstrings:
       handlers:
         python:

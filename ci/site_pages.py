@@ -24,6 +24,7 @@ OUTSIDE = {
 RETURNED = json.loads((ROOT / "tests/api/returned_classes.json").read_text())
 # The first choice passes over code.
 LINK = re.compile(r"(`+).*?\1|(?<=\]\()(?!https?:)(?P<path>[\w./-]+)(?=[#) ])", re.DOTALL)
+ADAPTER_NAME = re.compile(r"#roundel\.(?:torch|tensorflow|keras|jax)\.(\w+)$")
 
 
 def _place_of(path: Path) -> str:
@@ -83,3 +84,13 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
         lambda found: _place_of(_target_of(found[0], ROOT / origin)) if found["path"] else found[0],
         markdown,
     )
+
+
+def on_post_build(config: MkDocsConfig) -> None:
+    """Tags the reference's entries as scripts spell them, so that a search for hvd.init works."""
+    path = Path(config.site_dir, "search/search_index.json")
+    index = json.loads(path.read_text())
+    for entry in index["docs"]:
+        if found := ADAPTER_NAME.search(entry["location"]):
+            entry["tags"] = [f"hvd.{found[1]}"]
+    path.write_text(json.dumps(index))
