@@ -83,8 +83,10 @@ def test_views_without_tracking_count_their_own_writes():
 def test_storage_weak_ref():
     reference = _compat.StorageWeakRef((tensor := torch.ones(1)).untyped_storage())
     assert reference in {_compat.StorageWeakRef(tensor.untyped_storage())}
+    assert _compat.storage_behind(reference).data_ptr() == tensor.data_ptr()
     del tensor
     assert reference.expired()
+    assert _compat.storage_behind(reference) is None
 
 
 def test_weak_id_key_dictionary():

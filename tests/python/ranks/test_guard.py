@@ -93,6 +93,29 @@ def test_a_join_copies_the_buffers_of_the_part_that_is_left():
     assert kept.count == 1
 
 
+@pytest.mark.parametrize("collector", [0, 1, None])
+def test_a_join_reaches_a_state_dict_that_has_outlived_its_model(collector):
+    model = nn.Sequential(nn.Linear(2, 2))
+    train_with_a_local_optimizer(model, nn.Linear(2, 2))
+    state = model.state_dict()
+    trained = [value.tolist() for value in state.values()]
+    del model
+    if hvd.rank() == collector:
+        gc.collect()
+    hvd.join()
+    assert [v.tolist() for v in state.values()] == hvd.broadcast_object(trained, hvd.size() - 1)
+
+
+def test_a_join_leaves_alone_what_was_once_a_buffer():
+    model, optimizer = replica()
+    batch = torch.full((2,), float(hvd.rank()))
+    model.register_buffer("previous", batch)
+    train(model, optimizer, 2 + is_last())
+    model.previous = None
+    hvd.join()
+    assert batch.tolist() == [hvd.rank()] * 2
+
+
 def test_a_join_copies_nothing_if_only_the_furthest_rank_has_kept_the_model():
     model = nn.Sequential(nn.Linear(2, 2))
     train_with_a_local_optimizer(model, nn.Linear(2, 2))

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
 from loops import STEPS, Run, compare, plain_loop, sgd
+from roundel.common._gradients.buckets import EAGER_BYTES
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
@@ -77,7 +78,8 @@ def test_channels_last():
 
 
 def test_gradients_are_reduced_in_the_arena_while_backward_runs():
-    early, late = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(2**21))
+    count = EAGER_BYTES // 4
+    early, late = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(count))
     middle = nn.Parameter(torch.zeros(1))
     hvd.DistributedOptimizer(torch.optim.SGD([early, middle, late], lr=1), op=hvd.Sum)
 
@@ -90,7 +92,7 @@ def test_gradients_are_reduced_in_the_arena_while_backward_runs():
     (late * (hidden.sum() + middle)).sum().backward()
     assert hvd.in_arena(early.grad)
     assert hvd.in_arena(late.grad)
-    assert early.grad.tolist() == [2**21 * hvd.size()] * 3
+    assert early.grad.tolist() == [count * hvd.size()] * 3
 
 
 @pytest.mark.parametrize("explicit", [False, True])

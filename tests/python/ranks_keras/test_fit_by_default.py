@@ -295,6 +295,21 @@ def test_join_after_the_optimizer_is_gone(fewest):
     np.testing.assert_equal(model.get_weights(), hvd.broadcast_object(trained, hvd.size() - 1))
 
 
+@pytest.mark.parametrize("collectors", [(1,), (0,), (0, 1), ()])
+def test_join_after_all_but_some_layers_are_gone(collectors):
+    layers = [keras.Input((1,)), keras.layers.Dense(1), keras.layers.BatchNormalization()]
+    encoder, values = keras.Sequential(layers), np.arange(2, dtype="f")[:, None]
+    model = keras.Sequential([keras.Input((1,)), encoder, keras.layers.Dense(1)])
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
+    model.fit(values, values, 2, 1 + hvd.rank(), 0)
+    trained = encoder.get_weights()
+    del model
+    if hvd.rank() in collectors:
+        gc.collect()
+    hvd.join()
+    np.testing.assert_equal(encoder.get_weights(), hvd.broadcast_object(trained, hvd.size() - 1))
+
+
 @pytest.mark.skipif(not ON_TENSORFLOW, reason="it is about roundel.tensorflow")
 def test_a_step_that_was_traced_before_wrapping():
     import roundel.tensorflow

@@ -43,6 +43,13 @@ without_view_tracking = functools.partial(
     torch._C._ExcludeDispatchKeyGuard, torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
 )
 """Inside it, a view is made in half the time, and has a write counter of its own."""
+
+
+def storage_behind(reference: StorageWeakRef) -> torch.UntypedStorage | None:
+    """Returns the storage, or None if it has been freed."""
+    return torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
+
+
 Operator: TypeAlias = torch._ops.OpOverload
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 """As a subclass's `__torch_function__`, it leaves all operators to `__torch_dispatch__`."""

@@ -5,7 +5,6 @@ A model must not keep its optimizer alive, or `del optimizer` would not free the
 
 import gc
 import json
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
@@ -14,6 +13,7 @@ from roundel.common._process_sets import Ranks, members_of
 from roundel.common.exceptions import HorovodInternalError
 
 T = TypeVar("T")
+Reference = Callable[[], T | None]
 
 
 def ranks_ahead(steps: Mapping[int, int]) -> list[int]:
@@ -29,24 +29,23 @@ class TrainedParts(Generic[T]):
     """
 
     def __init__(
-        self, parts: Mapping[str, T], copy: Callable[[dict[str, T], int, Ranks], None]
+        self, parts: Mapping[str, Reference[T]], copy: Callable[[dict[str, T], int, Ranks], None]
     ) -> None:
-        self._parts, self._copy = weakref.WeakValueDictionary(parts), copy
-        self._is_known = bool(parts)
-        """False if this rank has taken no step, and so has not learnt what is trained."""
+        self._parts, self._copy = parts, copy
 
     def catch_up(self, steps: Mapping[int, int], ranks: Ranks) -> None:
         """Copies the parts that the program still has, given each rank's steps. All call it."""
         gc.collect()  # The outcome must not depend on when the collector last ran on each rank.
-        parts = dict(self._parts.items())
-        own = json.dumps(sorted(parts)).encode() if parts or not self._is_known else b""
-        names = _native.exchange(own, "roundel.guard", members_of(ranks))
-        ahead = ranks_ahead(steps)
-        if not any(names[rank] for rank in names.keys() - ahead):
-            return  # No rank that is behind has kept anything.
-        if len(set(names.values())) > 1:
+        parts = {name: part for name, weak in self._parts.items() if (part := weak()) is not None}
+        # A rank that has taken no step may not have learnt what is trained.
+        own = json.dumps(list(parts) if self._parts else None).encode()
+        texts = _native.exchange(own, "roundel.guard", members_of(ranks))
+        names, ahead = {rank: json.loads(text) for rank, text in texts.items()}, ranks_ahead(steps)
+        wanted = {name for rank in names.keys() - ahead for name in names[rank] or ()}
+        if any(kept is None or not wanted.issubset(kept) for kept in names.values()):
             raise HorovodInternalError(
                 "join() cannot copy the trained model, since the optimizer is gone and some ranks "
                 "lack parts of the model: call join() before the optimizer goes out of scope"
             )
-        self._copy(parts, ahead[0], ranks)
+        if wanted:
+            self._copy({name: parts[name] for name in sorted(wanted)}, ahead[0], ranks)

@@ -37,6 +37,8 @@ class KerasGuard(Guard[Variable]):
         self._is_paired = False
         self._optimizer: Optimizer | None = None
         self._model_key = object()
+        self._weights: list[Variable] = []
+        """The model's, since the program may keep only some of its layers."""
         self._variables: dict[int, Variable] = {}
         self._versions: dict[int, object] = {}
         """Of each variable, after its last step."""
@@ -48,6 +50,7 @@ class KerasGuard(Guard[Variable]):
         """Remembers the model, so that a join copies all of it, also to a rank that took no
         step."""
         _followed[self._model_key], self._optimizer = model, optimizer
+        self._weights = model.weights
 
     def pair(self) -> None:
         """Restarts the guard on all ranks if any has a new one, as after rank 0 has loaded a
@@ -77,16 +80,21 @@ class KerasGuard(Guard[Variable]):
             if self.is_unchanged(variable, self._versions[id(variable)])
         ]
 
+    def _all_variables(self) -> list[Variable]:
+        return list({id(v): v for v in [*self._weights, *self._variables.values()]}.values())
+
     def trained_parts(self) -> TrainedParts[object]:
-        parts = {f"#{index}": variable for index, (_, variable) in enumerate(self.parameters())}
+        shared = [v for v in self._all_variables() if not self._policy.is_local(v)]
+        parts = {f"#{index}": weakref.ref(variable) for index, variable in enumerate(shared)}
         local = []
         if (model := _followed.get(self._model_key)) is not None:
-            parts, local = {"model": model}, list(filter(self._policy.is_local, model.variables))
+            parts["model"] = weakref.ref(model)
+            local = list(filter(self._policy.is_local, model.variables))
         return TrainedParts(parts, functools.partial(_copy, self._backend, local))
 
     def copy_from(self, root: int) -> None:
         model = _followed.get(self._model_key)
-        variables = list(self._variables.values())
+        variables = self._all_variables()
         local = list(filter(self._policy.is_local, variables))
         given = variables if model is None else model
         mirror_model(

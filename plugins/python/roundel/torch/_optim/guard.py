@@ -22,6 +22,7 @@ from roundel.torch._mirroring.model_state import (
     mirrored_modules,
 )
 from roundel.torch._mirroring.optimizer_state import copy_optimizer, parameters_of
+from roundel.torch._mirroring.weak_tensors import weak_reference
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.tensors import from_plain, on_host
 from roundel.torch._optim.gradient import OptimizerPolicy
@@ -126,7 +127,8 @@ class OptimizerGuard(TorchGuard[Tensor]):
     def trained_parts(self) -> TrainedParts[object]:
         given = vars(self._optimizer).get(MIRRORED_OBJECTS, {})
         others = {name: v for name, v in given.items() if isinstance(v, nn.Module | Tensor)}
-        return TrainedParts(others | self._numbered(), _copy_parts)
+        parts = {name: weak_reference(part) for name, part in (others | self._numbered()).items()}
+        return TrainedParts(parts, _copy_parts)
 
     def copy_from(self, root: int, module: nn.Module | None = None) -> None:
         """Copies the root's training state, and the frozen tensors of `module` if it is given."""
