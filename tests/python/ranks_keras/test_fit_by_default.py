@@ -21,6 +21,7 @@ from test_fit import (
     dataset,
     fit,
     make_model,
+    needs_keras_3,
     on_any_backend,
     trained,
 )
@@ -282,7 +283,7 @@ def test_join_after_uneven_fits(uneven):
     assert model.get_weights()[0].item() == 2 * sum(range(1, 1 + hvd.size()))
 
 
-@pytest.mark.parametrize("fewest", [0, 1])
+@pytest.mark.parametrize("fewest", [pytest.param(0, marks=needs_keras_3), 1])
 def test_join_after_the_optimizer_is_gone(fewest):
     layers = [keras.Input((1,)), keras.layers.Dense(1), keras.layers.BatchNormalization()]
     model, values = keras.Sequential(layers), np.arange(2, dtype="f")[:, None]
