@@ -8,7 +8,7 @@ import jobs
 
 SUITE = jobs.ROOT / "tests/python/ranks"
 NEED_3_RANKS = [
-    "test_guard.py::test_a_join_does_not_overwrite_drift_between_ranks_that_stop_together",
+    "test_join.py::test_a_join_does_not_overwrite_drift_between_ranks_that_stop_together",
     "test_promises.py::test_process_sets",
 ]
 

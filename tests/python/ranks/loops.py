@@ -75,3 +75,22 @@ def plain_loop(make_optimizer=sgd, set_to_none=True, **options):
             optimizer.step()
 
     return loop
+
+
+def replica(dtype=torch.float32, **options):
+    model = nn.Linear(30, 30).to(dtype)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01, eps=1e-3)
+    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), **options)
+    hvd.mirror(model, optimizer)
+    return model, optimizer
+
+
+def train(model, optimizer, steps):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (model.weight.sum() + model.bias.sum() * hvd.rank()).backward()
+        optimizer.step()
+
+
+def is_last():
+    return hvd.rank() == hvd.size() - 1

@@ -253,7 +253,16 @@ def test_a_modules_persistent_buffers():
     module = nn.Module()
     module.register_buffer("saved", torch.ones(1))
     module.register_buffer("cached", torch.ones(1), persistent=False)
-    assert list(dict(_compat.own_persistent_buffers(module))) == ["saved"]
+    read = _compat.buffer_reader(module)
+    module.saved = newer = torch.zeros(1)
+    del module
+    assert read() == [("saved", newer)]
+
+
+def test_own_children():
+    module = nn.Sequential(child := nn.ReLU(), None)
+    assert _compat.own_children(module) == [("0", child)]
+    assert not _compat.own_children(nn.Module.__new__(nn.Module))
 
 
 def test_load_state_dict_post_hooks():

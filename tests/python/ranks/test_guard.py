@@ -2,15 +2,13 @@
 
 import copy
 import gc
-import weakref
 
 import pytest
 import torch
 from torch import nn
 
 import roundel.torch as hvd
-from loops import STEPS, Net, Run, compare, plain_loop, sgd
-from roundel.common._mirroring import guard
+from loops import STEPS, Net, Run, compare, is_last, plain_loop, replica, sgd, train
 from roundel.common._mirroring.guard import is_due
 
 pytestmark = pytest.mark.usefixtures("several_ranks")
@@ -19,145 +17,9 @@ needs_grad_scaler = pytest.mark.skipif(
 )
 
 
-def replica(dtype=torch.float32, **options):
-    model = nn.Linear(30, 30).to(dtype)
-    optimizer = torch.optim.Adam(model.parameters(), 0.01, eps=1e-3)
-    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), **options)
-    hvd.mirror(model, optimizer)
-    return model, optimizer
-
-
-def train(model, optimizer, steps):
-    for _ in range(steps):
-        optimizer.zero_grad()
-        (model.weight.sum() + model.bias.sum() * hvd.rank()).backward()
-        optimizer.step()
-
-
-def is_last():
-    return hvd.rank() == hvd.size() - 1
-
-
 def test_the_intervals_grow_to_a_limit():
     due = [step for step in range(1, 13000) if is_due(step)]
     assert due == [2**power for power in range(13)] + [8192, 12288]
-
-
-def test_a_join_outlasts_a_guard_that_is_collected_at_any_moment(monkeypatch):
-    class Vanishing(weakref.WeakValueDictionary):
-        def keys(self):
-            yield from super().keys()
-            yield "collected since"
-
-    monkeypatch.setattr(guard, "_guards", Vanishing())
-    model, optimizer = replica()
-    train(model, optimizer, 1 + is_last())
-    hvd.join()
-    hvd.verify_mirrored(model)
-
-
-def train_with_a_local_optimizer(model, average):
-    optimizer = torch.optim.Adam(model.parameters(), 0.1)
-    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
-    hvd.mirror(model, optimizer, average=average)
-    for step in range(3 + 2 * is_last()):
-        optimizer.zero_grad()
-        model(torch.arange(8.0).view(4, 2) * (step + 1)).pow(3).sum().backward()
-        optimizer.step()
-        average.bias.data += model[0].bias.data
-    return optimizer
-
-
-@pytest.mark.parametrize("keeper", [None, 0, 1])
-def test_a_join_copies_a_model_whose_optimizer_is_gone(keeper):
-    model, average = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), nn.Linear(2, 2)
-    optimizer = train_with_a_local_optimizer(model, average)
-    state = weakref.ref(optimizer.state[model[0].weight]["exp_avg"])
-    if hvd.rank() != keeper:
-        del optimizer
-        gc.collect()
-        assert state() is None
-    hvd.join()
-    assert model[1].num_batches_tracked == 5
-    hvd.verify_mirrored(model, buffers=True)
-    hvd.verify_mirrored(average)
-
-
-def test_a_join_copies_the_buffers_of_the_part_that_is_left():
-    kept = nn.Linear(2, 2)
-    kept.register_buffer("count", torch.zeros(()))
-    train_with_a_local_optimizer(nn.Sequential(kept, nn.Linear(2, 2)), nn.Linear(2, 2))
-    kept.count += is_last()
-    gc.collect()
-    hvd.join()
-    assert kept.count == 1
-
-
-@pytest.mark.parametrize("collector", [0, 1, None])
-def test_a_join_reaches_a_state_dict_that_has_outlived_its_model(collector):
-    model = nn.Sequential(nn.Linear(2, 2))
-    train_with_a_local_optimizer(model, nn.Linear(2, 2))
-    state = model.state_dict()
-    trained = [value.tolist() for value in state.values()]
-    del model
-    if hvd.rank() == collector:
-        gc.collect()
-    hvd.join()
-    assert [v.tolist() for v in state.values()] == hvd.broadcast_object(trained, hvd.size() - 1)
-
-
-def test_a_join_leaves_alone_what_was_once_a_buffer():
-    model, optimizer = replica()
-    batch = torch.full((2,), float(hvd.rank()))
-    model.register_buffer("previous", batch)
-    train(model, optimizer, 2 + is_last())
-    model.previous = None
-    hvd.join()
-    assert batch.tolist() == [hvd.rank()] * 2
-
-
-def test_a_join_copies_nothing_if_only_the_furthest_rank_has_kept_the_model():
-    model = nn.Sequential(nn.Linear(2, 2))
-    train_with_a_local_optimizer(model, nn.Linear(2, 2))
-    trained = model[0].bias.tolist()
-    if not is_last():
-        del model
-        gc.collect()
-    hvd.join()
-    assert not is_last() or model[0].bias.tolist() == trained
-
-
-def test_a_join_raises_if_the_trained_model_is_gone():
-    model = nn.Sequential(nn.Linear(2, 2))
-    train_with_a_local_optimizer(model, nn.Linear(2, 2))
-    if is_last():
-        del model
-        gc.collect()
-    with pytest.raises(hvd.HorovodInternalError, match="before the optimizer goes out of scope"):
-        hvd.join()
-
-
-def test_the_step_after_a_join_is_checked():
-    model, optimizer = replica()
-    train(model, optimizer, 5 - is_last())
-    hvd.join()
-    model.bias.data[3] += is_last()
-    with pytest.raises(hvd.HorovodInternalError, match=r"by step 6:\n  'bias'"):
-        train(model, optimizer, 1)
-
-
-@pytest.mark.parametrize(("first", "others"), [(0, 1), (2, 1)])
-def test_a_join_does_not_overwrite_drift_between_ranks_that_stop_together(first, others):
-    if hvd.size() < 3:
-        pytest.skip("it names rank 2")
-    model, optimizer = replica()
-    train(model, optimizer, 4)
-    model.bias.data[3] += is_last()
-    train(model, optimizer, others if hvd.rank() else first)
-    with pytest.raises(hvd.HorovodInternalError, match=r"by step 5:\n  'bias'"):
-        hvd.join()
-    hvd.mirror(model, optimizer)
-    hvd.join()
 
 
 @pytest.mark.parametrize(
@@ -370,6 +232,15 @@ def distil(teacher, mirrors, after_step=lambda: None, steps=3):
         optimizer.step()
         after_step()
     hvd.verify_mirrored(model)
+
+
+def test_a_buffer_that_each_forward_replaces_may_differ():
+    class Moving(Shift):
+        def forward(self, x):
+            self.shift = self.shift + hvd.rank() + 1
+            return x
+
+    distil(Moving(), True)
 
 
 def test_modules_that_differ_by_design_are_accepted():

@@ -104,3 +104,25 @@ def test_drift_on_the_gpu_is_found_at_the_next_check(gpu, several_ranks):
     model.bias.data += hvd.rank()
     with pytest.raises(hvd.HorovodInternalError, match="by step 8:\n  'bias'"):
         train(model, optimizer, data)
+
+
+@pytest.mark.parametrize("left", ["optimizer", "model", "state_dict"])
+def test_a_join_gives_every_rank_the_trained_model(real_gpu, left):
+    model = dense_model(nn.BatchNorm1d).to(real_gpu)
+    optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters(), 0.1))
+    hvd.mirror(model, optimizer)
+    last = hvd.size() - 1
+    for batch in own_part(batches())[: STEPS if hvd.rank() == last else 2]:
+        optimizer.zero_grad()
+        model(batch.to(real_gpu)).sin().sum().backward()
+        optimizer.step()
+    state = model.state_dict()
+    trained = {key: value.cpu() for key, value in state.items()}
+    if left != "optimizer":
+        del optimizer
+    if left == "state_dict":
+        del model
+    gc.collect()
+    hvd.join()
+    expected = hvd.broadcast_object(trained, last)
+    assert_close(dict(state), expected, rtol=0, atol=0, check_device=False)

@@ -19,9 +19,9 @@ from roundel.common._process_sets import Ranks, members_of
 from roundel.common.exceptions import HorovodInternalError
 from roundel.torch._compat import (
     NormBase,
+    buffer_reader,
     is_read_by_compiled_code,
     own_parameters,
-    own_persistent_buffers,
     uncompiled,
 )
 from roundel.torch._instances import find_instances
@@ -54,7 +54,7 @@ def _tensors_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     changed it on purpose.
     """
     yield from ((k, v) for k, v in own_parameters(module) if _is_comparable(v))
-    for name, buffer in () if isinstance(module, NormBase) else own_persistent_buffers(module):
+    for name, buffer in () if isinstance(module, NormBase) else buffer_reader(module)():
         if _is_comparable(buffer) and not was_mirrored(buffer):
             yield name, buffer
 
@@ -84,8 +84,8 @@ class FrozenCheck:
         """Each tensor's checksum at the last comparison."""
         self._common: set[int] = set()
         """The checksums that all ranks have."""
-        self._used: dict[int, tuple[str, Tensor, bool]] = {}
-        """Tensors of modules that have run, with their labels and whether gradients were off."""
+        self._used: dict[int, tuple[nn.Module, str, bool]] = {}
+        """Tensors of modules that have run: the module, the name and whether gradients were off."""
         self._remove_hook: Callable[[], object] = lambda: None
 
     def after_step(self, step: int) -> None:
@@ -125,16 +125,19 @@ class FrozenCheck:
         for module in _compiled_parts(outer) or [outer]:
             for name, tensor in _tensors_of(module):
                 if id(tensor) in self._before:
-                    label = f"{type(module).__name__}.{name} of shape {list(tensor.shape)}"
                     is_learning = tensor.requires_grad and torch.is_grad_enabled()
                     is_frozen = isinstance(tensor, nn.Parameter) and not is_learning
-                    self._used.setdefault(id(tensor), (label, tensor, is_frozen))
+                    self._used.setdefault(id(tensor), (module, name, is_frozen))
 
     def _compare_used(self) -> None:
         self._remove_hook()
         used, self._used = self._used, {}
         own: dict[str, list[int]] = {}
-        for key, (label, tensor, is_frozen) in used.items():
+        for key, (module, name, is_frozen) in used.items():
+            # Looked up again, since forward may have put a new tensor in its place.
+            if (tensor := dict(_tensors_of(module)).get(name)) is None:
+                continue
+            label = f"{type(module).__name__}.{name} of shape {list(tensor.shape)}"
             # One that each rank keeps changing is its own, unless it is a frozen moving average.
             if (checksum := _checksum(tensor)) == self._before[key] or is_frozen:
                 own.setdefault(label, []).append(checksum)

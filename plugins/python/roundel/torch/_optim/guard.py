@@ -12,14 +12,13 @@ from roundel.common._mirroring.guard import Guard, is_due
 from roundel.common._process_sets import Ranks
 from roundel.common._types import Capsule
 from roundel.torch._compat import is_jit_tracing, outside_of_modes
-from roundel.torch._instances import norms
+from roundel.torch._mirroring.buffers import ModelBuffers, copy_buffers
 from roundel.torch._mirroring.first_forward import after_join
 from roundel.torch._mirroring.model_state import (
     MIRRORED_OBJECTS,
     copy_extra_state,
     copy_objects,
     copy_tensors,
-    mirrored_modules,
 )
 from roundel.torch._mirroring.optimizer_state import copy_optimizer, parameters_of
 from roundel.torch._mirroring.weak_tensors import weak_reference
@@ -32,27 +31,15 @@ from roundel.torch._shard import is_replicated
 P = TypeVar("P")
 
 
-def _buffers_beside(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns the buffers of the modules that hold these parameters.
-
-    Each is named after one of its module's parameters, since all ranks agree on those names.
-    """
-    names = {id(parameter): name for name, parameter in parameters.items()}
-    buffers, mirrored = {}, set(mirrored_modules)
-    outermost = mirrored - {child for module in mirrored for child in module.children()}
-    for module in [*norms.alive(), *outermost]:
-        held = [names[id(p)] for p in module.parameters() if id(p) in names]
-        for name, buffer in module.named_buffers() if held else ():
-            if is_replicated(buffer):
-                buffers[f"{min(held)}.{name}"] = buffer
-    return buffers
-
-
-def _copy_parts(parts: Mapping[str, object], root: int, ranks: Ranks) -> None:
+def _copy_parts(
+    parts: Mapping[str, object], root: int, ranks: Ranks, buffers: Mapping[str, Tensor] = {}
+) -> None:
+    """Copies tensors and other objects, and the buffers of the models that hold the tensors."""
     tensors = {name: part for name, part in parts.items() if isinstance(part, Tensor)}
     shared = {name: tensor for name, tensor in tensors.items() if is_replicated(tensor)}
     after_join(shared.values())
-    copy_tensors(shared | _buffers_beside(tensors), root, ranks)
+    copy_tensors(shared, root, ranks)
+    copy_buffers(tensors, buffers, root, ranks)
     copy_objects({name: part for name, part in parts.items() if name not in tensors}, root, ranks)
 
 
@@ -72,9 +59,14 @@ class OptimizerGuard(TorchGuard[Tensor]):
         self._optimizer, self._names, self._policy = optimizer, names, policy
         self._watch: WriteWatch | None = None
         self._watched: list[tuple[int, str, Tensor]] = []
-        self._count = 0
-        """How many parameters the optimizer had when the watch was made."""
+        self._note_model()
         self._plan_check()
+
+    def _note_model(self) -> None:
+        """Finds the buffers, which a join must reach even if only a `state_dict()` is left."""
+        parameters = self._numbered()
+        self._count, self._watch = len(parameters), None
+        self._buffers = ModelBuffers({} if self.is_alone else parameters, self.ranks)
 
     def _plan_check(self) -> None:
         self._policy.is_checked = not self.is_alone and self.is_check_due()
@@ -105,8 +97,9 @@ class OptimizerGuard(TorchGuard[Tensor]):
         if self.is_alone:
             return
         count = sum(len(group["params"]) for group in self._optimizer.param_groups)
-        if not self._watch or is_due(self.steps) or count != self._count or self._watch.is_stale():
-            self._count = count
+        if self.steps == 1 or count != self._count:  # By now, local optimizers exist too.
+            self._note_model()
+        if not self._watch or is_due(self.steps) or self._watch.is_stale():
             self._watched = [entry for entry in self._labelled() if is_replicated(entry[2])]
             self._watch = WriteWatch([parameter for _, _, parameter in self._watched])
         self._watch.note_step()
@@ -124,25 +117,32 @@ class OptimizerGuard(TorchGuard[Tensor]):
     def _numbered(self) -> dict[str, Tensor]:
         return {f"#{index}": p for index, p in enumerate(parameters_of(self._optimizer))}
 
-    def trained_parts(self) -> TrainedParts[object]:
-        given = vars(self._optimizer).get(MIRRORED_OBJECTS, {})
-        others = {name: v for name, v in given.items() if isinstance(v, nn.Module | Tensor)}
-        parts = {name: weak_reference(part) for name, part in (others | self._numbered()).items()}
-        return TrainedParts(parts, _copy_parts)
+    def _given(self) -> dict[str, object]:
+        """Returns what the program has given to `mirror` with the optimizer."""
+        return dict(vars(self._optimizer).get(MIRRORED_OBJECTS, {}))
 
-    def copy_from(self, root: int, module: nn.Module | None = None) -> None:
-        """Copies the root's training state, and the frozen tensors of `module` if it is given."""
-        parameters = self._numbered()
-        tensors = {name: p for name, p in parameters.items() if is_replicated(p)}
-        if module is None:
-            after_join(tensors.values())
-        else:
-            known = set(map(id, tensors.values()))
-            for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
-                if not tensor.requires_grad and id(tensor) not in known and is_replicated(tensor):
-                    tensors[name] = tensor
-        copy_tensors(tensors | _buffers_beside(parameters), root, self.ranks)
-        if module is not None:
-            copy_extra_state(module, root, self.ranks)
+    def trained_parts(self) -> TrainedParts[object]:
+        parts: dict[str, object] = {**self._numbered()}
+        for name, module in self._given().items():
+            if isinstance(module, nn.Module):
+                parts |= {name: module, **dict(module.named_parameters(name))}
+                parts |= dict(module.named_buffers(name))
+        parts |= self._buffers.unambiguous()
+        return TrainedParts({k: weak_reference(part) for k, part in parts.items()}, _copy_parts)
+
+    def copy_from(self, root: int) -> None:
+        _copy_parts(self._numbered(), root, self.ranks, self._buffers.unambiguous())
         copy_optimizer(self._optimizer, root, self.ranks)
-        copy_objects(vars(self._optimizer).get(MIRRORED_OBJECTS, {}), root, self.ranks)
+        copy_objects(self._given(), root, self.ranks)
+
+    def mirror(self, root: int, module: nn.Module) -> None:
+        """Copies the root's training state, and all of `module` that nothing trains."""
+        known = set(map(id, parameters_of(self._optimizer)))
+        frozen = {
+            name: tensor
+            for name, tensor in [*module.named_parameters(), *module.named_buffers()]
+            if not tensor.requires_grad and id(tensor) not in known and is_replicated(tensor)
+        }
+        copy_tensors(frozen, root, self.ranks)
+        self.copy_from(root)
+        copy_extra_state(module, root, self.ranks)

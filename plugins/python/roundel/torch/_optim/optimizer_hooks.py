@@ -115,7 +115,7 @@ class GuardedHooks(OptimizerHooks):
 
     def _mirror(self, module: nn.Module) -> None:
         require_unsharded(parameters_of(self.original))
-        self._guard.copy_from(min(self.policy.ranks, default=0), module)
+        self._guard.mirror(min(self.policy.ranks, default=0), module)
 
     def _settings(self, scaler: object) -> Hyperparameters:
         return Hyperparameters(self.original, scaler, self._guard.steps + 1, self.policy.is_checked)
