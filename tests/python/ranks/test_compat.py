@@ -259,6 +259,31 @@ def test_a_modules_persistent_buffers():
     assert read() == [("saved", newer)]
 
 
+@pytest.mark.parametrize("mark", [_compat.eager, _compat.eager_hook])
+def test_a_hook_that_is_kept_from_the_compiler(mark):
+    seen = []
+
+    def note(grad):
+        seen.append(_compat.is_dynamo_compiling())
+        return grad + 1
+
+    def backward(x):
+        (2 * x).backward()
+
+    x = torch.ones((), requires_grad=True)
+    x.register_hook(mark(lambda grad: note(2 * grad)))
+    torch._dynamo.reset()
+    torch.compile(backward, backend="eager")(x)
+    assert (seen, x.grad) == ([False], 5)
+
+
+def test_a_graph_of_the_compilers():
+    graphs = []
+    torch.compile(lambda x: x + 1, backend=lambda gm, _: graphs.append(gm) or gm)(torch.ones(1))
+    assert _compat.is_compilers_graph(graphs[0])
+    assert not _compat.is_compilers_graph(torch.fx.symbolic_trace(nn.Linear(1, 1)))
+
+
 def test_own_children():
     module = nn.Sequential(child := nn.ReLU(), None)
     assert _compat.own_children(module) == [("0", child)]

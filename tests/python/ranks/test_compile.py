@@ -1,9 +1,14 @@
+import contextlib
+import os
+import re
+
 import pytest
 import torch
 from torch import nn
 
+import roundel
 import roundel.torch as hvd
-from loops import compare, plain_loop
+from loops import STEPS, compare, plain_loop, sgd
 
 pytestmark = pytest.mark.slow
 IS_RECENT = hasattr(torch.library, "register_fake")
@@ -95,3 +100,63 @@ def test_training_a_compiled_model():
         return torch.compile(model, fullgraph=True, backend="aot_eager")
 
     compare(plain_loop(), make_model)
+
+
+def by_backward(run, optimizer, step):
+    run.loss(step).backward()
+
+
+def by_assignment(run, optimizer, step):
+    used = [p for name, p in run.model.named_parameters() if "spare" not in name]
+    for parameter, gradient in zip(used, torch.autograd.grad(run.loss(step), used), strict=True):
+        parameter.grad = gradient
+
+
+def by_a_local_pass(run, optimizer, step):
+    with optimizer.no_sync() if run.distributed else contextlib.nullcontext():
+        run.loss(step).backward()
+
+
+@needs_recent
+@pytest.mark.parametrize("make_gradients", [by_backward, by_assignment, by_a_local_pass])
+def test_a_whole_step_with_clipping(make_gradients):
+    files = set()
+
+    def backend(graph, _inputs):
+        traces = (node.meta.get("stack_trace") or "" for node in graph.graph.nodes)
+        files.update(file for trace in traces for file in re.findall('File "(.*?)"', trace))
+        return graph
+
+    def loop(run):
+        optimizer = run.wrap(sgd(run.model.parameters()))
+
+        def train_step(step):
+            optimizer.zero_grad()
+            make_gradients(run, optimizer, step)
+            nn.utils.clip_grad_norm_(run.model.parameters(), 0.1)
+            optimizer.step()
+
+        torch._dynamo.reset()
+        form = torch.compile(train_step, backend=backend) if run.distributed else train_step
+        for step in range(STEPS):
+            form(step)
+
+    compare(loop)
+    assert files
+    assert not [file for file in files if file.startswith(os.path.dirname(roundel.__file__))]
+
+
+@needs_recent
+def test_a_compiled_update_of_sharded_state():
+    def loop(run):
+        optimizer = run.wrap(torch.optim.Adam(run.model.parameters(), 0.01), shard_state=True)
+        torch._dynamo.reset()
+        update = torch.compile(
+            lambda: optimizer.step(), backend="eager", disable=not run.distributed
+        )
+        for step in range(10):  # The guard looks for frozen values at step 8.
+            optimizer.zero_grad()
+            run.loss(step).backward()
+            update()
+
+    compare(loop, tolerance=1e-5)

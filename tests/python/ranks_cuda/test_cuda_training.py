@@ -106,6 +106,18 @@ def test_drift_on_the_gpu_is_found_at_the_next_check(gpu, several_ranks):
         train(model, optimizer, data)
 
 
+def test_a_whole_step_under_the_compiler(real_gpu):
+    expected = dense_model(nn.LayerNorm)
+    train(expected, torch.optim.SGD(expected.parameters(), 0.1), batches())
+
+    model = dense_model(nn.LayerNorm).to(real_gpu)
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1))
+    step = torch.compile(lambda batch: train(model, optimizer, [batch]))
+    for batch in own_part(batches()):
+        step(batch.to(real_gpu))
+    assert_close(model.state_dict(), expected.state_dict(), check_device=False)
+
+
 @pytest.mark.parametrize("left", ["optimizer", "model", "state_dict"])
 def test_a_join_gives_every_rank_the_trained_model(real_gpu, left):
     model = dense_model(nn.BatchNorm1d).to(real_gpu)

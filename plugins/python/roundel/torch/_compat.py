@@ -12,7 +12,7 @@ import inspect
 import multiprocessing
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ from torch.utils.weak import WeakIdKeyDictionary as WeakIdKeyDictionary
 from roundel.common._types import Capsule, Decorator, Function
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Function)
 
 # Tensors
 
@@ -98,6 +99,21 @@ is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", is_co
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 
 
+def eager(function: F) -> F:
+    """Keeps Dynamo out of the function and all that it calls. A call breaks the graph."""
+    return cast(F, torch.compiler.disable(function))
+
+
+def eager_hook(function: F) -> F:
+    """The same for a function that only C++ calls. Since PyTorch 2.7, this slows no call."""
+    frames: Any = importlib.import_module("torch._dynamo.eval_frame")
+    if not hasattr(frames, "FrameExecStrategy"):
+        return eager(function)
+    skip = frames.FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames.FrameExecStrategy(skip, skip))
+    return function
+
+
 def keep_calls_in_order(op: torch._ops.OpOverload) -> None:
     """Keeps the compiler from dropping, merging or reordering calls differently on each rank."""
     try:
@@ -128,6 +144,11 @@ def keep_from_compiler(*subclasses: type) -> None:
 def uncompiled(module: T) -> T:
     """Returns the module that `torch.compile` was given, or else the argument itself."""
     return getattr(module, "_orig_mod", module)
+
+
+def is_compilers_graph(module: nn.Module) -> bool:
+    """Whether Dynamo has made it. Its buffers are any tensors that the compiled code reads."""
+    return "compile_subgraph_reason" in vars(module)
 
 
 def is_read_by_compiled_code(tensor: Tensor) -> bool:

@@ -13,7 +13,13 @@ from typing import Any, Generic, TypeVar
 from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
-from roundel.torch._compat import GradScaler, NormBase, is_scaler_enabled, loss_scale_of
+from roundel.torch._compat import (
+    GradScaler,
+    NormBase,
+    is_compilers_graph,
+    is_scaler_enabled,
+    loss_scale_of,
+)
 
 T = TypeVar("T")
 
@@ -42,11 +48,20 @@ scalers = _Instances[Any](GradScaler)
 norms = _Instances[nn.Module](NormBase)
 
 
-def find_instances(is_wanted: Callable[[type], bool]) -> list[object]:
+def _find_instances(is_wanted: Callable[[type], bool]) -> list[object]:
     """Returns all objects whose class `is_wanted` accepts. It searches the heap, so it is slow."""
     everything = gc.get_objects()
     kinds = set(filter(is_wanted, set(map(type, everything))))
     return [each for each in everything if type(each) in kinds]
+
+
+def find_modules_and_optimizers() -> tuple[list[nn.Module], list[Optimizer]]:
+    """Returns all of the program's. A module may be half built."""
+    found = _find_instances(lambda kind: issubclass(kind, nn.Module | Optimizer))
+    return (
+        [each for each in found if isinstance(each, nn.Module) and not is_compilers_graph(each)],
+        [each for each in found if isinstance(each, Optimizer) and "param_groups" in vars(each)],
+    )
 
 
 def schedulers_of(optimizer: Optimizer) -> dict[str, Any]:
@@ -69,7 +84,7 @@ def _acts_like_a_scheduler(kind: type) -> bool:
 def other_schedulers_of(optimizer: Optimizer) -> dict[str, Any]:
     """Returns the optimizer's schedulers that derive from none of PyTorch's classes."""
     found = collections.defaultdict(list)
-    for each in find_instances(_acts_like_a_scheduler):
+    for each in _find_instances(_acts_like_a_scheduler):
         held = getattr(each, "__dict__", {}).values()
         steers = any(isinstance(v, Optimizer) and vars(v) is vars(optimizer) for v in held)
         # One that holds a model is a trainer.

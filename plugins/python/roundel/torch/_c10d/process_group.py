@@ -20,7 +20,7 @@ from roundel.torch._c10d.gloo_groups import close_gloo_groups
 from roundel.torch._c10d.messages import AnySourceWork, Mailbox, mailbox_for
 from roundel.torch._c10d.monitored_barrier import report_late_ranks
 from roundel.torch._c10d.work import Queue, Work
-from roundel.torch._compat import is_dynamo_compiling, is_registered
+from roundel.torch._compat import eager, is_dynamo_compiling, is_registered
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.cuda import keep_for_current_stream
 from roundel.torch._ops.sparse_allreduce import start_sparse
@@ -137,7 +137,7 @@ class ProcessGroupRoundel(dist.ProcessGroup):
 
     def broadcast(self, tensors: list[Tensor], opts: dist.BroadcastOptions | None = None) -> Work:
         if is_dynamo_compiling():  # A compiled DDP calls it, and Dynamo fails to trace a group.
-            uncompiled: Callable[..., Work] = torch.compiler.disable(ProcessGroupRoundel.broadcast)
+            uncompiled = eager(ProcessGroupRoundel.broadcast)
             return uncompiled(self, tensors, opts)
         root = self._given_ranks[0 if opts is None else opts.rootRank]
         if (handle := self._calls.broadcast(tensors, root)) < 0:

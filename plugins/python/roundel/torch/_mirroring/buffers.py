@@ -15,7 +15,7 @@ from roundel.common._mirroring.key_agreement import agree_on_keys
 from roundel.common._process_sets import Ranks
 from roundel.common.exceptions import HorovodInternalError
 from roundel.torch._compat import BufferReader, buffer_reader, own_children, own_parameters
-from roundel.torch._instances import find_instances, norms
+from roundel.torch._instances import find_modules_and_optimizers, norms
 from roundel.torch._mirroring.model_state import copy_tensors, mirrored_modules
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops.tensors import checksum
@@ -24,7 +24,7 @@ from roundel.torch._shard import is_replicated
 _MARK = "\0"
 
 
-class _Holdings:
+class _ParameterPaths:
     """Tells which of some parameters a module holds, at any depth. They are named by their ids."""
 
     def __init__(self, names: Mapping[int, str]) -> None:
@@ -43,7 +43,7 @@ class _Holdings:
         return self._known[id(module)]
 
 
-def _parts_without(module: nn.Module, held: _Holdings) -> Iterator[tuple[str, nn.Module]]:
+def _parts_without(module: nn.Module, held: _ParameterPaths) -> Iterator[tuple[str, nn.Module]]:
     """Yields the module and its parts that hold none of the parameters, with their paths."""
     parts, seen = [("", module)], set()
     for path, part in parts:
@@ -55,13 +55,12 @@ def _parts_without(module: nn.Module, held: _Holdings) -> Iterator[tuple[str, nn
             ]
 
 
-def _trained_apart(objects: Iterable[object], ranks: Ranks) -> Iterator[Tensor]:
-    """Yields the parameters that may differ between these ranks, given all optimizers."""
-    for each in objects:
-        if isinstance(each, Optimizer) and "param_groups" in vars(each):
-            hooks = vars(each).get("_roundel")
-            if hooks is None or hooks.policy.ranks != ranks:
-                yield from (p for p in parameters_of(each) if p.requires_grad)
+def _trained_apart(optimizers: Iterable[Optimizer], ranks: Ranks) -> Iterator[Tensor]:
+    """Yields the parameters that may differ between these ranks."""
+    for optimizer in optimizers:
+        hooks = vars(optimizer).get("_roundel")
+        if hooks is None or hooks.policy.ranks != ranks:
+            yield from (p for p in parameters_of(optimizer) if p.requires_grad)
 
 
 class ModelBuffers:
@@ -71,15 +70,15 @@ class ModelBuffers:
         self._readers: list[tuple[str, BufferReader]] = []
         if not parameters:
             return
-        found = find_instances(lambda kind: issubclass(kind, nn.Module | Optimizer))
+        found, optimizers = find_modules_and_optimizers()
         names = {id(parameter): name for name, parameter in parameters.items()}
-        apart = dict.fromkeys(map(id, _trained_apart(found, ranks)), "")
-        ours, any_trained = _Holdings(names), _Holdings(apart | names)
+        apart = dict.fromkeys(map(id, _trained_apart(optimizers, ranks)), "")
+        ours, any_trained = _ParameterPaths(names), _ParameterPaths(apart | names)
         # After gc.freeze(), the search misses older objects.
         for module in {
             id(each): each for each in [*found, *mirrored_modules, *norms.alive()]
         }.values():
-            if isinstance(module, nn.Module) and (held := ours.of(module)):
+            if held := ours.of(module):
                 first = min(held)
                 owner = f"{type(module).__name__}({held[first]}={first}, of {len(held)})"
                 parts = _parts_without(module, any_trained)

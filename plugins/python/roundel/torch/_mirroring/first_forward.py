@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from roundel import _native
 from roundel.common._ops import Max, Request
 from roundel.common._process_sets import Ranks
-from roundel.torch._compat import StorageWeakRef, is_compiling, is_jit_tracing
+from roundel.torch._compat import StorageWeakRef, eager, is_compiling, is_jit_tracing
 from roundel.torch._ops.submit import start
 from roundel.torch._ops.tensors import on_host
 
@@ -62,7 +62,7 @@ def _notice(module: nn.Module, inputs: tuple[object, ...]) -> None:
 def _update_hook() -> None:
     if _waiting and not _hooks:
         # A compiler that has given up on the hook would still compile what the hook calls.
-        notice: Callable[..., None] = torch.compiler.disable(_notice)
+        notice = eager(_notice)
 
         def before_forward(module: nn.Module, inputs: tuple[object, ...]) -> None:
             if not is_traced():

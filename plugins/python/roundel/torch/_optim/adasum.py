@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from roundel import _native
 from roundel.common._ops import Adasum, Request
 from roundel.common._process_sets import members_of
-from roundel.torch._compat import leave_overflows_to_step
+from roundel.torch._compat import eager, leave_overflows_to_step
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops.dispatch import run_reduction
 from roundel.torch._optim.gradient import OptimizerPolicy
@@ -24,6 +24,7 @@ class AdasumHooks(GuardedHooks):
         # GradScaler then always calls step(), so that no rank skips one alone.
         leave_overflows_to_step(original)
 
+    @eager
     @torch.no_grad()
     def before_step(
         self, _: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
@@ -47,6 +48,7 @@ class AdasumHooks(GuardedHooks):
         self._before = [] if skip else [(p, p.clone()) for p in trained]
         return args, kwargs
 
+    @eager
     @torch.no_grad()
     def after_step(self, *_: object) -> None:
         before, self._before = self._before, []

@@ -16,7 +16,13 @@ from roundel import _native
 from roundel.common._compression import Unchanged
 from roundel.common._gradients.buckets import EAGER_BYTES
 from roundel.common._process_sets import Ranks
-from roundel.torch._compat import WeakIdKeyDictionary, current_backward_pass, when_backward_ends
+from roundel.torch._compat import (
+    WeakIdKeyDictionary,
+    current_backward_pass,
+    eager,
+    eager_hook,
+    when_backward_ends,
+)
 from roundel.torch._ops.cuda import stream_of
 from roundel.torch._ops.user_reductions import tag_as_local
 from roundel.torch._optim.gradient import GradientState, OptimizerPolicy, Origin, Tracked
@@ -83,6 +89,7 @@ class BackwardHooks:
         self._rounds[policy.ranks].synchronize(policy, tracked, settings)
         policy.has_local_passes = False
 
+    @eager
     @torch.no_grad()
     def end_backward(self) -> None:
         """Autograd calls this. If backward raised, it must be called before gradients are used."""
@@ -130,6 +137,7 @@ class BackwardHooks:
     # The two hooks run with cold caches between large kernels, where each call is many times slower
     # than in a loop. So they only take notes, and gradients are started a bucket at a time.
 
+    @eager_hook
     def _before_accumulation(self, gradient: GradientState, incoming: Tensor | None) -> None:
         parameter = gradient.parameter()
         gradient.existed = existed = parameter is not None and parameter.grad is not None
@@ -152,6 +160,7 @@ class BackwardHooks:
                 gradient.require_undamaged(parameter.grad)
             gradient.prepare_addition(parameter.grad)
 
+    @eager_hook
     def _after_accumulation(self, gradient: GradientState, parameter: Tensor) -> None:
         if gradient.is_left_to_ddp:
             return

@@ -11,13 +11,14 @@ from torch.optim import Optimizer
 
 from roundel import _native
 from roundel.common._types import Function
-from roundel.torch._compat import is_compiling, wrap_clipping, wrap_unscaling
+from roundel.torch._compat import eager, is_compiling, wrap_clipping, wrap_unscaling
 from roundel.torch._optim.optimizer_hooks import all_hooks
 from roundel.torch._optim.versions import address_of
 from roundel.torch._shard import table_gradients
 
 
 def _before_clipping(group: Function) -> Function:
+    @eager
     @functools.wraps(group)
     def grouping(lists: Sequence[Sequence[Tensor]], *args: object, **kwargs: object) -> object:
         if not is_compiling() and all_hooks and _native.is_initialized():
@@ -33,6 +34,7 @@ def _before_clipping(group: Function) -> Function:
 
 
 def _around_unscaling(unscale: Function) -> Function:
+    @eager
     @functools.wraps(unscale)
     def unscaling(scaler: object, optimizer: Optimizer, *args: object, **kwargs: object) -> object:
         if (hooks := getattr(optimizer, "_roundel", None)) is None:

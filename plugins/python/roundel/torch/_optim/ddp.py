@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from roundel.common._types import Function
 from roundel.torch._compat import (
+    eager,
     is_dynamo_compiling,
     repeat_ddp_choice,
     wrap_ddp_choice,
@@ -42,7 +43,7 @@ def _noting(prepare: Function) -> Function:
     def noting(self: DistributedDataParallel, /, *args: object, **kwargs: object) -> object:
         if torch.is_grad_enabled():
             leave = _leave_gradients_to
-            (torch.compiler.disable(leave) if is_dynamo_compiling() else leave)(self)
+            (eager(leave) if is_dynamo_compiling() else leave)(self)
         return prepare(self, *args, **kwargs)
 
     return noting

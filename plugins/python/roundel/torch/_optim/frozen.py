@@ -11,7 +11,6 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from roundel import _native
 from roundel.common._mirroring.guard import LONGEST_INTERVAL
@@ -20,11 +19,12 @@ from roundel.common.exceptions import HorovodInternalError
 from roundel.torch._compat import (
     NormBase,
     buffer_reader,
+    eager,
     is_read_by_compiled_code,
     own_parameters,
     uncompiled,
 )
-from roundel.torch._instances import find_instances
+from roundel.torch._instances import find_modules_and_optimizers
 from roundel.torch._mirroring.first_forward import is_traced, was_mirrored
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops.tensors import on_host
@@ -101,10 +101,8 @@ class FrozenCheck:
 
     def _compare_all(self) -> None:
         self._remove_hook()  # It is still there if this rank joined while it was watching.
-        found = find_instances(lambda kind: issubclass(kind, Optimizer | nn.Module))
-        optimizers = [o for o in found if isinstance(o, Optimizer) and "param_groups" in vars(o)]
+        modules, optimizers = find_modules_and_optimizers()
         trained = {id(p) for optimizer in optimizers for p in parameters_of(optimizer)}
-        modules = [module for module in found if isinstance(module, nn.Module)]
         tensors = [tensor for module in modules for _, tensor in _tensors_of(module)]
         self._used = {}
         self._before = {id(t): _checksum(t) for t in tensors if id(t) not in trained}
@@ -120,7 +118,7 @@ class FrozenCheck:
             self._remove_hook = weakref.finalize(self, handle.remove)
 
     # Dynamo may skip the hook, and compile what that calls.
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @eager
     def _notice(self, outer: nn.Module) -> None:
         for module in _compiled_parts(outer) or [outer]:
             for name, tensor in _tensors_of(module):

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from roundel.common._ops import Average, Request
 from roundel.common._process_sets import place_in
-from roundel.torch._compat import is_sharded_by_torch
+from roundel.torch._compat import eager, is_sharded_by_torch
 from roundel.torch._mirroring.first_forward import FirstForwardMirror
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops.dispatch import run
@@ -155,6 +155,7 @@ class GradientHooks(GuardedHooks):
                 gradient = backward_hooks.track(parameter, name, self.policy)
                 self.tracked[id(parameter)] = (parameter, gradient)
 
+    @eager
     def synchronize(self) -> None:
         self.track_new_parameters()
         backward_hooks.synchronize(self.policy, self.tracked.values(), self._settings(self.scaler))
@@ -194,6 +195,7 @@ class GradientHooks(GuardedHooks):
         )
         return {address_of(grad) for grad, _ in own}
 
+    @eager
     def forget_gradients(self, zeroed: bool = False) -> None:
         self.policy.passes_run = 0
         self.policy.is_clipped_early = False
@@ -205,6 +207,7 @@ class GradientHooks(GuardedHooks):
         for key in reduced & self.tracked.keys():
             self.tracked[key][1].leave_to_ddp()
 
+    @eager
     def before_step(
         self, _: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> Arguments:
@@ -218,6 +221,7 @@ class GradientHooks(GuardedHooks):
             self._prepare_update()
         return args, kwargs
 
+    @eager
     def _prepare_update(self) -> None:
         if self.sharded_state:
             self.sharded_state.begin_step(self.policy.is_checked, self._guard.check)
@@ -244,6 +248,7 @@ class GradientHooks(GuardedHooks):
         finally:
             self.are_suspended = False
 
+    @eager
     def after_step(self, *_call: object) -> None:
         self._closure = None
         if self.sharded_state:

@@ -16,6 +16,7 @@ from roundel.torch._compat import (
     Operator,
     as_ordinary_tensors,
     current_backward_pass,
+    eager,
     is_dynamo_compiling,
     sparse_values,
 )
@@ -76,7 +77,7 @@ def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     ]
 
 
-_call_eagerly = torch.compiler.disable(_call)
+_call_eagerly = eager(_call)
 
 
 def _torch_function(

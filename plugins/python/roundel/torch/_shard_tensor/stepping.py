@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from roundel.common._types import Function
 from roundel.torch._compat import (
     as_ordinary_tensors,
+    eager,
     keep_from_compiler,
 )
 from roundel.torch._shard_tensor.dispatch import flat
@@ -91,7 +91,7 @@ class _Watched(Tensor):
     part: ShardInfo
 
     @classmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @eager
     def __torch_function__(
         cls, func: Function, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> object:
@@ -130,7 +130,7 @@ def _become(tensor: Tensor, kind: type, afterwards: type) -> None:
     _exposed.append((weakref.ref(tensor), afterwards))
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@eager
 def expose_shards(optimizer: Optimizer | None = None) -> None:
     """Makes the weights and their gradients ordinary, which PyTorch's fastest kernels ask for.
 
@@ -152,7 +152,7 @@ def watch_step(weight: Tensor) -> None:
     weight.__class__ = _Watched
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@eager
 def cover_shards() -> None:
     while _exposed:
         reference, kind = _exposed.pop()

@@ -15,6 +15,7 @@ from roundel.common._types import Capsule
 from roundel.torch._compat import (
     as_ordinary_tensors,
     current_backward_pass,
+    eager,
     is_exporting,
     is_jit_tracing,
     when_backward_ends,
@@ -228,4 +229,4 @@ def _exchange(inputs: Sequence[Input], compression: int) -> tuple[Tensor, ...]:
     return tuple(next(from_gpu if given.shard.is_on_gpu else from_host) for given in inputs)
 
 
-lookup: Callable[[Sequence[Input], int], tuple[Tensor, ...]] = torch.compiler.disable(_look_up)
+lookup = eager(_look_up)
