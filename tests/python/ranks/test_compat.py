@@ -253,10 +253,7 @@ def test_a_modules_persistent_buffers():
     module = nn.Module()
     module.register_buffer("saved", torch.ones(1))
     module.register_buffer("cached", torch.ones(1), persistent=False)
-    read = _compat.buffer_reader(module)
-    module.saved = newer = torch.zeros(1)
-    del module
-    assert read() == [("saved", newer)]
+    assert list(dict(_compat.own_persistent_buffers(module))) == ["saved"]
 
 
 @pytest.mark.parametrize("mark", [_compat.eager, _compat.eager_hook])
@@ -282,12 +279,6 @@ def test_a_graph_of_the_compilers():
     torch.compile(lambda x: x + 1, backend=lambda gm, _: graphs.append(gm) or gm)(torch.ones(1))
     assert _compat.is_compilers_graph(graphs[0])
     assert not _compat.is_compilers_graph(torch.fx.symbolic_trace(nn.Linear(1, 1)))
-
-
-def test_own_children():
-    module = nn.Sequential(child := nn.ReLU(), None)
-    assert _compat.own_children(module) == [("0", child)]
-    assert not _compat.own_children(nn.Module.__new__(nn.Module))
 
 
 def test_load_state_dict_post_hooks():

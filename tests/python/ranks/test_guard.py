@@ -243,6 +243,17 @@ def test_a_buffer_that_each_forward_replaces_may_differ():
     distil(Moving(), True)
 
 
+def test_a_teacher_that_differs_is_refused_under_functional_call():
+    torch.manual_seed(hvd.rank())
+    template, teacher = nn.Linear(2, 2), nn.Linear(2, 2).requires_grad_(False)
+    hvd.mirror(template)
+    with pytest.raises(hvd.HorovodInternalError, match="also on those that are not trained"):
+        distil(
+            lambda x: torch.func.functional_call(template, dict(teacher.named_parameters()), x),
+            True,
+        )
+
+
 def test_modules_that_differ_by_design_are_accepted():
     torch.manual_seed(hvd.rank())
     head, memory, _unused = nn.Linear(2, 2), Shift(), nn.Linear(2, 2)

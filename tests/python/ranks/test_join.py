@@ -39,12 +39,12 @@ def train_with_a_local_optimizer(model, average):
     return optimizer
 
 
-@pytest.mark.parametrize("keeper", [None, 0, 1])
-def test_a_join_copies_a_model_whose_optimizer_is_gone(keeper):
+@pytest.mark.parametrize("kept_on", [None, 0, 1])
+def test_a_join_copies_a_model_whose_optimizer_is_gone(kept_on):
     model, average = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), nn.Linear(2, 2)
     optimizer = train_with_a_local_optimizer(model, average)
     state = weakref.ref(optimizer.state[model[0].weight]["exp_avg"])
-    if hvd.rank() != keeper:
+    if hvd.rank() != kept_on:
         del optimizer
         gc.collect()
         assert state() is None
@@ -132,21 +132,25 @@ def test_a_join_does_not_overwrite_drift_between_ranks_that_stop_together(first,
 
 
 class Averaging(nn.Module):
-    """Has no parameter, and rebinds its buffer."""
+    """Has buffers, and no parameter."""
 
-    def __init__(self):
+    def __init__(self, replaces=False):
         super().__init__()
+        self.replaces = replaces
         self.register_buffer("mean", torch.zeros(2))
         self.register_buffer("own", torch.zeros(()), persistent=False)
 
     def forward(self, inputs):
-        self.mean = 0.5 * self.mean + inputs.detach().mean(0)
+        if self.replaces:
+            self.mean = inputs.detach()[0]
+        else:
+            self.mean += inputs.detach().mean(0)
         self.own += hvd.rank()
         return inputs
 
 
-def with_buffers():
-    torch.manual_seed(0)
+def with_buffers(start="mirror"):
+    torch.manual_seed(hvd.rank() * (start != "seed"))
     frozen = nn.Sequential(nn.BatchNorm1d(2), Averaging()).requires_grad_(False)
     return nn.Sequential(frozen, nn.Linear(2, 2), nn.BatchNorm1d(2, affine=False), Averaging())
 
@@ -155,50 +159,47 @@ STARTS = {
     "mirror": hvd.mirror,
     "broadcast": lambda model: hvd.broadcast_parameters(model.state_dict(), 0),
     "seed": lambda _: None,
+    "first forward": lambda _: None,
 }
 
 
-def train_unevenly(model, fewest=5, start="mirror", run=None):
-    trained = [p for p in model.parameters() if p.requires_grad]
-    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(trained, 0.01))
+def dataset():
+    return torch.arange(48.0).view(6, 4, 2) * (1 + hvd.rank())
+
+
+def train_unevenly(model, fewest=5, start="mirror", trained=None, data=None):
+    parameters = [p for p in (trained or model).parameters() if p.requires_grad]
+    optimizer = hvd.DistributedOptimizer(sgd(parameters))
     STARTS[start](model)
-    for step in range(6 if is_last() else fewest):
+    for batch in (dataset() if data is None else data)[: 6 if is_last() else fewest]:
         optimizer.zero_grad()
-        (run or model)(torch.arange(8.0).view(4, 2) * (step + hvd.rank())).sin().sum().backward()
+        model(batch).sin().sum().backward()
         optimizer.step()
     return optimizer
 
 
+def values_of(state):
+    return {key: value.tolist() for key, value in state.items()}
+
+
 def join_and_compare(state):
-    trained = {key: value.tolist() for key, value in state.items()}
+    trained = values_of(state)
     hvd.join()
-    assert {k: v.tolist() for k, v in state.items()} == hvd.broadcast_object(
-        trained, hvd.size() - 1
-    )
+    assert values_of(state) == hvd.broadcast_object(trained, hvd.size() - 1)
 
 
-@pytest.mark.parametrize("start", STARTS)
-def test_a_join_copies_all_saved_buffers_however_the_model_was_mirrored(start):
-    model = with_buffers()
-    _optimizer = train_unevenly(model, start=start)
-    own = model[3].own.item()
-    join_and_compare(model.state_dict())
-    assert model[3].own == own
-
-
-@pytest.mark.parametrize(("fewest", "start"), [(5, "mirror"), (0, "mirror"), (5, "broadcast")])
-@pytest.mark.parametrize("left", ["state_dict", "frozen part"])
+@pytest.mark.parametrize(("fewest", "start"), [*((5, start) for start in STARTS), (0, "mirror")])
+@pytest.mark.parametrize("left", ["model", "state_dict", "frozen part"])
 @pytest.mark.parametrize("keeps_optimizer", [False, True])
-def test_a_join_reaches_buffers_that_have_outlived_their_model(
-    keeps_optimizer, left, fewest, start
-):
-    model = with_buffers()
+def test_a_join_copies_the_saved_buffers(keeps_optimizer, left, fewest, start):
+    model = with_buffers(start)
     optimizer = train_unevenly(model, fewest, start)
-    state = (model if left == "state_dict" else model[0]).state_dict()
-    del model
+    state = (model[0] if left == "frozen part" else model).state_dict()
+    if left != "model":
+        del model
     if not keeps_optimizer:
         del optimizer
-        gc.collect()
+    gc.collect()
     join_and_compare(state)
 
 
@@ -207,51 +208,84 @@ def test_a_join_reaches_the_state_dict_of_a_moving_average():
     train_with_a_local_optimizer(model, average)
     state = average.state_dict()
     del model, average
+    gc.collect()
     join_and_compare(state)
 
 
-def test_a_join_leaves_alone_a_wrapper_that_one_rank_has():
+def test_a_join_raises_if_the_trained_buffers_are_gone():
     model = with_buffers()
+    train_unevenly(model)
+    _frozen = None if is_last() else model[0]
+    del model
+    with pytest.raises(hvd.HorovodInternalError, match="while all ranks have the model"):
+        hvd.join()
+
+
+def test_a_join_does_not_write_to_the_dataset_behind_a_buffer():
+    model, data = nn.Sequential(Averaging(replaces=True), nn.Linear(2, 2)), dataset()
+    _optimizer = train_unevenly(model, data=data)
+    hvd.join()
+    assert torch.equal(data, dataset())
+    assert torch.equal(model[0].mean, hvd.broadcast(data[5, 0], hvd.size() - 1))
+
+
+def test_a_join_gives_a_buffer_the_size_that_forward_has_given_it_elsewhere():
+    model = nn.Sequential(nn.Linear(2, 2))
+    model.register_buffer("lowest", torch.zeros(0))
+
+    @model.register_forward_hook
+    def observe(*_):
+        model.lowest.resize_(2).fill_(7)
+
+    _optimizer = train_unevenly(model, fewest=0)
+    hvd.join()
+    assert model.lowest.tolist() == [7, 7]
+
+
+def test_a_join_leaves_alone_a_checkpoint_of_a_norm_that_has_been_removed():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
     _optimizer = train_unevenly(model)
-    wrapper = nn.Sequential(Averaging(), model) if hvd.rank() == 0 else None
+    _checkpoint = model.state_dict() if hvd.rank() == 0 else None
+    del model[1]
     join_and_compare(model.state_dict())
-    assert wrapper is None or not wrapper[0].mean.any()
 
 
-@pytest.mark.parametrize("runs_the_second", [False, True])
-def test_a_join_raises_for_buffers_that_differ_and_cannot_be_told_apart(runs_the_second):
-    shared = nn.Linear(2, 2)
-    models = [nn.Sequential(shared, Averaging()) for _ in range(2)]
-    _optimizer = train_unevenly(shared, run=models[1] if runs_the_second else None)
-    if runs_the_second:
-        with pytest.raises(hvd.HorovodInternalError, match="different attribute names"):
-            hvd.join()
-    else:
-        join_and_compare(models[0].state_dict())
+def test_a_join_leaves_alone_what_is_each_ranks_own():
+    model, trainer = with_buffers("seed"), nn.Module()
+    trainer.model = model
+    trainer.register_buffer("data", dataset())
+    _optimizer = train_unevenly(model, start="seed")
+    removed, model[3] = model[3], Averaging()
+    own = [trainer.data, model[0][1].own, removed.mean]
+    before = [tensor.tolist() for tensor in own]
+    join_and_compare(model.state_dict())
+    assert [tensor.tolist() for tensor in own] == before
 
 
 @pytest.mark.parametrize("keeps_optimizer", [False, True])
-def test_a_join_leaves_alone_the_buffers_of_a_part_that_each_rank_trains_alone(keeps_optimizer):
-    shared, head = nn.Linear(2, 2), nn.Sequential(nn.BatchNorm1d(2), Averaging())
-    model = nn.Sequential(shared, head)
-    optimizer = hvd.DistributedOptimizer(sgd(shared.parameters()))
-    hvd.mirror(model)
-    _local_optimizer = sgd(head.parameters())
-    for _ in range(2 + is_last()):
-        model(torch.arange(8.0).view(4, 2)).sin().sum().backward()
-        optimizer.step()
-    own = [buffer.tolist() for buffer in head.buffers()]
+def test_a_join_leaves_alone_a_norm_that_each_rank_trains_alone(keeps_optimizer):
+    model = nn.Sequential(shared := nn.Linear(2, 2), norm := nn.BatchNorm1d(2))
+    local = sgd(norm.parameters())
+    norm.register_forward_pre_hook(lambda *_: local.step())
+    optimizer = train_unevenly(model, trained=shared)
+    own = values_of(norm.state_dict())
     if not keeps_optimizer:
         del optimizer
         gc.collect()
     join_and_compare(shared.state_dict())
-    assert [buffer.tolist() for buffer in head.buffers()] == own
+    assert values_of(norm.state_dict()) == own
 
 
-def test_the_optimizer_does_not_keep_frozen_weights_alive():
+def test_a_join_copies_the_statistics_of_a_part_that_no_optimizer_has():
+    model = nn.Sequential(nn.BatchNorm1d(2), head := nn.Linear(2, 2))
+    _optimizer = train_unevenly(model, trained=head)
+    join_and_compare(model.state_dict())
+
+
+def test_the_optimizer_keeps_no_frozen_tensor_alive():
     model = with_buffers()
     _optimizer = train_unevenly(model, fewest=6)
-    weight = weakref.ref(model[0][0].weight)
+    tensors = [weakref.ref(tensor) for tensor in (model[0][0].weight, *model.buffers())]
     del model
     gc.collect()
-    assert weight() is None
+    assert all(tensor() is None for tensor in tensors)

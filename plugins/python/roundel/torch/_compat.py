@@ -169,19 +169,10 @@ def own_parameters(module: nn.Module) -> Iterable[tuple[str, Tensor]]:
     return dict(vars(module).get("_parameters", {})).items()
 
 
-def own_children(module: nn.Module) -> Iterable[tuple[str, nn.Module]]:
-    """Returns the module's direct submodules with their names. It may be half built."""
-    return [(k, v) for k, v in vars(module).get("_modules", {}).items() if v is not None]
-
-
-BufferReader = Callable[[], list[tuple[str, Tensor]]]
-
-
-def buffer_reader(module: nn.Module) -> BufferReader:
-    """Returns a function that lists the module's direct saved buffers, also once it is gone."""
-    buffers = vars(module).get("_buffers", {})
-    unsaved = vars(module).get("_non_persistent_buffers_set", ())
-    return lambda: [(k, v) for k, v in buffers.items() if k not in unsaved]
+def own_persistent_buffers(module: nn.Module) -> Iterable[tuple[str, Tensor]]:
+    """Returns the module's direct saved buffers with their names. It may be half built."""
+    buffers = vars(module).get("_buffers", {}).items()
+    return [(k, v) for k, v in buffers if k not in module._non_persistent_buffers_set]
 
 
 def reacts_to_loading(module: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""Finds the schedulers, scalers and batch norms that belong to an optimizer.
+"""Finds the schedulers, scalers and modules that belong to an optimizer.
 
 PyTorch keeps no reference from an optimizer to them, so they are noted as they are made.
 """
@@ -7,7 +7,7 @@ import collections
 import gc
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
 from torch import nn
@@ -48,20 +48,16 @@ scalers = _Instances[Any](GradScaler)
 norms = _Instances[nn.Module](NormBase)
 
 
-def _find_instances(is_wanted: Callable[[type], bool]) -> list[object]:
+def find_instances(is_wanted: Callable[[type], bool]) -> list[object]:
     """Returns all objects whose class `is_wanted` accepts. It searches the heap, so it is slow."""
     everything = gc.get_objects()
     kinds = set(filter(is_wanted, set(map(type, everything))))
     return [each for each in everything if type(each) in kinds]
 
 
-def find_modules_and_optimizers() -> tuple[list[nn.Module], list[Optimizer]]:
-    """Returns all of the program's. A module may be half built."""
-    found = _find_instances(lambda kind: issubclass(kind, nn.Module | Optimizer))
-    return (
-        [each for each in found if isinstance(each, nn.Module) and not is_compilers_graph(each)],
-        [each for each in found if isinstance(each, Optimizer) and "param_groups" in vars(each)],
-    )
+def modules_among(objects: Iterable[object]) -> list[nn.Module]:
+    """Returns those that are the program's modules. One may be half built."""
+    return [m for m in objects if isinstance(m, nn.Module) and not is_compilers_graph(m)]
 
 
 def schedulers_of(optimizer: Optimizer) -> dict[str, Any]:
@@ -84,7 +80,7 @@ def _acts_like_a_scheduler(kind: type) -> bool:
 def other_schedulers_of(optimizer: Optimizer) -> dict[str, Any]:
     """Returns the optimizer's schedulers that derive from none of PyTorch's classes."""
     found = collections.defaultdict(list)
-    for each in _find_instances(_acts_like_a_scheduler):
+    for each in find_instances(_acts_like_a_scheduler):
         held = getattr(each, "__dict__", {}).values()
         steers = any(isinstance(v, Optimizer) and vars(v) is vars(optimizer) for v in held)
         # One that holds a model is a trainer.

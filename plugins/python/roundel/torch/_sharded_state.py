@@ -19,6 +19,7 @@ from roundel.common._process_sets import Ranks, members_of, place_in
 from roundel.common.exceptions import HorovodInternalError
 from roundel.torch._compat import (
     choose_stepped_parameters,
+    eager,
     has_own_update,
     run_first_after_step,
 )
@@ -153,6 +154,7 @@ class ShardedState:
             check_parameters()
         self._is_in_step = True
 
+    @eager
     @torch.no_grad()
     def end_step(self) -> None:
         self._is_in_step = False
@@ -221,6 +223,7 @@ class ShardedState:
                 state[key] = state[key].to_dense().flatten()[own].clone()
         return keys
 
+    @eager
     def _parts_of(self, parameters: list[Tensor]) -> list[Tensor]:
         """Gives the optimizer this rank's parts in place of a group's parameters."""
         if not self._is_in_step:

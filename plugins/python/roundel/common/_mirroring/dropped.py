@@ -15,6 +15,11 @@ from roundel.common.exceptions import HorovodInternalError
 T = TypeVar("T")
 Reference = Callable[[], T | None]
 
+PARTS_ARE_GONE = (
+    "join() cannot copy the trained model, since some ranks have freed parts of it: call join() "
+    "before the optimizer goes out of scope, and while all ranks have the model"
+)
+
 
 def ranks_ahead(steps: Mapping[int, int]) -> list[int]:
     """Returns the ranks that took the most steps, in order. A join copies from the first."""
@@ -43,9 +48,5 @@ class TrainedParts(Generic[T]):
         names, ahead = {rank: json.loads(text) for rank, text in texts.items()}, ranks_ahead(steps)
         wanted = {name for rank in names.keys() - ahead for name in names[rank] or ()}
         if any(kept is None or not wanted.issubset(kept) for kept in names.values()):
-            raise HorovodInternalError(
-                "join() cannot copy the trained model, since the optimizer is gone and some ranks "
-                "lack parts of the model: call join() before the optimizer goes out of scope"
-            )
-        if wanted:
-            self._copy({name: parts[name] for name in sorted(wanted)}, ahead[0], ranks)
+            raise HorovodInternalError(PARTS_ARE_GONE)
+        self._copy({name: parts[name] for name in sorted(wanted)}, ahead[0], ranks)

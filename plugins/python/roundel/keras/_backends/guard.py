@@ -26,8 +26,8 @@ _followed: "weakref.WeakValueDictionary[object, Model]" = weakref.WeakValueDicti
 def _copy(
     backend: FitBackend, local: list[Variable], parts: dict[str, object], root: int, ranks: Ranks
 ) -> None:
-    given = parts.get("model") or list(parts.values())
-    mirror_model(given, [], local, root, process_set_of(ranks), backend)
+    if given := parts.get("model") or list(parts.values()):
+        mirror_model(given, [], local, root, process_set_of(ranks), backend)
 
 
 class KerasGuard(Guard[Variable]):

@@ -16,6 +16,7 @@ from roundel import _native
 from roundel.common._ops import Max, Request
 from roundel.common._process_sets import Ranks
 from roundel.torch._compat import StorageWeakRef, eager, is_compiling, is_jit_tracing
+from roundel.torch._mirroring.known_models import remember_whole
 from roundel.torch._ops.submit import start
 from roundel.torch._ops.tensors import on_host
 
@@ -125,6 +126,7 @@ class FirstForwardMirror:
             # It may be a summary that one rank makes alone, or the targets of the first step.
             self._has_used_own = True
             return
+        remember_whole(self.name, module)
         self._has_used_own |= not ours.isdisjoint(map(id, _leaves_behind(inputs)))
         # If it is too late, the guard raises after the first step.
         if self._compare_again(self._has_used_own):

@@ -1,6 +1,5 @@
 """Copies a model's state from one rank to the others, and checks that it has stayed the same."""
 
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +16,8 @@ from roundel.common._mirroring.verification import find_differences, require_sam
 from roundel.common._ops import Request, synchronize_all
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
 from roundel.torch._compat import EXTRA_STATE, reacts_to_loading
-from roundel.torch._mirroring.first_forward import before_mirroring
+from roundel.torch._mirroring.first_forward import before_mirroring, was_mirrored
+from roundel.torch._mirroring.known_models import next_label, remember_by_tensors, remember_whole
 from roundel.torch._mirroring.optimizer_state import copy_optimizer
 from roundel.torch._mirroring.plain_state import PlainState
 from roundel.torch._mirroring.values import broadcast_value
@@ -29,8 +29,6 @@ from roundel.torch._sync_batch_norm import agree_on_numbers
 Variables = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Tensor]
 
 MIRRORED_OBJECTS = "_roundel_mirrored_objects"
-
-mirrored_modules: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def _by_name(variables: Variables, what: str) -> dict[str, Tensor]:
@@ -108,12 +106,16 @@ def broadcast_parameters(
     ):
         _require_equal(extra, ranks)
         params = {key: params[key] for key in params if key not in extra}
-    copy_tensors(_by_name(params, "params"), root_rank, ranks)
+    tensors, label = _by_name(params, "params"), next_label(ranks)
+    is_known = any(map(was_mirrored, tensors.values()))
+    copy_tensors(tensors, root_rank, ranks)
+    if not is_known:
+        remember_by_tensors(label, tensors)
 
 
 def copy_module(module: nn.Module, root: int, ranks: Ranks) -> None:
     copy_tensors(_variables_of(module, buffers=True), root, ranks)
-    mirrored_modules.update(module.modules())  # The program may keep only a part.
+    remember_whole(next_label(ranks), module)
     agree_on_numbers(module.modules())
     copy_extra_state(module, root, ranks)
 

@@ -10,7 +10,7 @@ from roundel.torch._compat import StorageWeakRef, storage_behind
 from roundel.torch._shard import is_replicated
 
 
-class _WeakTensor:
+class WeakTensor:
     """Gives the tensor, or another on its memory while an alias lives, as in a `state_dict()`."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -28,5 +28,5 @@ class _WeakTensor:
 
 def weak_reference(part: object) -> Reference[object]:
     if isinstance(part, Tensor) and is_replicated(part):
-        return _WeakTensor(part)
+        return WeakTensor(part)
     return weakref.ref(part)

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from roundel import _native
 from roundel.common._mirroring.guard import LONGEST_INTERVAL
@@ -18,13 +19,13 @@ from roundel.common._process_sets import Ranks, members_of
 from roundel.common.exceptions import HorovodInternalError
 from roundel.torch._compat import (
     NormBase,
-    buffer_reader,
     eager,
     is_read_by_compiled_code,
     own_parameters,
+    own_persistent_buffers,
     uncompiled,
 )
-from roundel.torch._instances import find_modules_and_optimizers
+from roundel.torch._instances import find_instances, modules_among
 from roundel.torch._mirroring.first_forward import is_traced, was_mirrored
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops.tensors import on_host
@@ -54,7 +55,7 @@ def _tensors_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     changed it on purpose.
     """
     yield from ((k, v) for k, v in own_parameters(module) if _is_comparable(v))
-    for name, buffer in () if isinstance(module, NormBase) else buffer_reader(module)():
+    for name, buffer in () if isinstance(module, NormBase) else own_persistent_buffers(module):
         if _is_comparable(buffer) and not was_mirrored(buffer):
             yield name, buffer
 
@@ -84,8 +85,10 @@ class FrozenCheck:
         """Each tensor's checksum at the last comparison."""
         self._common: set[int] = set()
         """The checksums that all ranks have."""
-        self._used: dict[int, tuple[nn.Module, str, bool]] = {}
-        """Tensors of modules that have run: the module, the name and whether gradients were off."""
+        self._places: set[tuple[int, str, int]] = set()
+        """Each module's id, with the name and id of each tensor that it had then."""
+        self._used: dict[int, tuple[nn.Module, str, Tensor, bool]] = {}
+        """Tensors of modules that have run, with their names and whether gradients were off."""
         self._remove_hook: Callable[[], object] = lambda: None
 
     def after_step(self, step: int) -> None:
@@ -101,11 +104,13 @@ class FrozenCheck:
 
     def _compare_all(self) -> None:
         self._remove_hook()  # It is still there if this rank joined while it was watching.
-        modules, optimizers = find_modules_and_optimizers()
+        found = find_instances(lambda kind: issubclass(kind, Optimizer | nn.Module))
+        optimizers = [o for o in found if isinstance(o, Optimizer) and "param_groups" in vars(o)]
         trained = {id(p) for optimizer in optimizers for p in parameters_of(optimizer)}
-        tensors = [tensor for module in modules for _, tensor in _tensors_of(module)]
-        self._used = {}
-        self._before = {id(t): _checksum(t) for t in tensors if id(t) not in trained}
+        modules = modules_among(found)
+        held = {(id(m), name, id(t)): t for m in modules for name, t in _tensors_of(m)}
+        self._used, self._places = {}, set(held)
+        self._before = {id(t): _checksum(t) for t in held.values() if id(t) not in trained}
         by_rank = list(map(set, self._exchange([*self._before.values()]).values()))
         self._common = set.intersection(*by_rank)
         if self._common != set.union(*by_rank):
@@ -117,27 +122,27 @@ class FrozenCheck:
             )
             self._remove_hook = weakref.finalize(self, handle.remove)
 
-    # Dynamo may skip the hook, and compile what that calls.
-    @eager
+    @eager  # Dynamo may skip the hook, and compile what that calls.
     def _notice(self, outer: nn.Module) -> None:
         for module in _compiled_parts(outer) or [outer]:
             for name, tensor in _tensors_of(module):
                 if id(tensor) in self._before:
                     is_learning = tensor.requires_grad and torch.is_grad_enabled()
                     is_frozen = isinstance(tensor, nn.Parameter) and not is_learning
-                    self._used.setdefault(id(tensor), (module, name, is_frozen))
+                    self._used.setdefault(id(tensor), (module, name, tensor, is_frozen))
 
     def _compare_used(self) -> None:
         self._remove_hook()
         used, self._used = self._used, {}
         own: dict[str, list[int]] = {}
-        for key, (module, name, is_frozen) in used.items():
-            # Looked up again, since forward may have put a new tensor in its place.
-            if (tensor := dict(_tensors_of(module)).get(name)) is None:
-                continue
-            label = f"{type(module).__name__}.{name} of shape {list(tensor.shape)}"
+        for key, (module, name, tensor, is_frozen) in used.items():
+            # One that functional_call has lent to the module is gone too, but was never its own.
+            was_own = (id(module), name, key) in self._places
+            is_replaced = was_own and getattr(module, name, None) is not tensor
+            checksum = _checksum(tensor)
             # One that each rank keeps changing is its own, unless it is a frozen moving average.
-            if (checksum := _checksum(tensor)) == self._before[key] or is_frozen:
+            if (checksum == self._before[key] and not is_replaced) or is_frozen:
+                label = f"{type(module).__name__}.{name} of shape {list(tensor.shape)}"
                 own.setdefault(label, []).append(checksum)
         first: dict[str, tuple[int, set[int]]] = {}
         for rank, theirs in self._exchange(own).items():

@@ -1,6 +1,7 @@
 """The guard against drift, for one PyTorch optimizer."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import torch
@@ -12,8 +13,9 @@ from roundel.common._mirroring.guard import Guard, is_due
 from roundel.common._process_sets import Ranks
 from roundel.common._types import Capsule
 from roundel.torch._compat import is_jit_tracing, outside_of_modes
-from roundel.torch._mirroring.buffers import ModelBuffers, copy_buffers
+from roundel.torch._mirroring.buffers import copy_buffers
 from roundel.torch._mirroring.first_forward import after_join
+from roundel.torch._mirroring.known_models import KnownModel, models_with, remember_norms
 from roundel.torch._mirroring.model_state import (
     MIRRORED_OBJECTS,
     copy_extra_state,
@@ -31,15 +33,15 @@ from roundel.torch._shard import is_replicated
 P = TypeVar("P")
 
 
-def _copy_parts(
-    parts: Mapping[str, object], root: int, ranks: Ranks, buffers: Mapping[str, Tensor] = {}
+def _copy_trained(
+    parts: Mapping[str, object], root: int, ranks: Ranks, models: Iterable[KnownModel]
 ) -> None:
-    """Copies tensors and other objects, and the buffers of the models that hold the tensors."""
+    """Copies tensors and other objects, and the buffers of the models."""
     tensors = {name: part for name, part in parts.items() if isinstance(part, Tensor)}
     shared = {name: tensor for name, tensor in tensors.items() if is_replicated(tensor)}
     after_join(shared.values())
     copy_tensors(shared, root, ranks)
-    copy_buffers(tensors, buffers, root, ranks)
+    copy_buffers(models, root, ranks)
     copy_objects({name: part for name, part in parts.items() if name not in tensors}, root, ranks)
 
 
@@ -59,14 +61,10 @@ class OptimizerGuard(TorchGuard[Tensor]):
         self._optimizer, self._names, self._policy = optimizer, names, policy
         self._watch: WriteWatch | None = None
         self._watched: list[tuple[int, str, Tensor]] = []
-        self._note_model()
+        self._count = 0
+        """How many parameters the optimizer had when the watch was made."""
+        remember_norms(self._key, self._numbered())
         self._plan_check()
-
-    def _note_model(self) -> None:
-        """Finds the buffers, which a join must reach even if only a `state_dict()` is left."""
-        parameters = self._numbered()
-        self._count, self._watch = len(parameters), None
-        self._buffers = ModelBuffers({} if self.is_alone else parameters, self.ranks)
 
     def _plan_check(self) -> None:
         self._policy.is_checked = not self.is_alone and self.is_check_due()
@@ -97,9 +95,8 @@ class OptimizerGuard(TorchGuard[Tensor]):
         if self.is_alone:
             return
         count = sum(len(group["params"]) for group in self._optimizer.param_groups)
-        if self.steps == 1 or count != self._count:  # By now, local optimizers exist too.
-            self._note_model()
-        if not self._watch or is_due(self.steps) or self._watch.is_stale():
+        if not self._watch or is_due(self.steps) or count != self._count or self._watch.is_stale():
+            self._count = count
             self._watched = [entry for entry in self._labelled() if is_replicated(entry[2])]
             self._watch = WriteWatch([parameter for _, _, parameter in self._watched])
         self._watch.note_step()
@@ -124,14 +121,16 @@ class OptimizerGuard(TorchGuard[Tensor]):
     def trained_parts(self) -> TrainedParts[object]:
         parts: dict[str, object] = {**self._numbered()}
         for name, module in self._given().items():
-            if isinstance(module, nn.Module):
+            if isinstance(module, nn.Module):  # Its tensors may outlive it in a state_dict().
                 parts |= {name: module, **dict(module.named_parameters(name))}
-                parts |= dict(module.named_buffers(name))
-        parts |= self._buffers.unambiguous()
-        return TrainedParts({k: weak_reference(part) for k, part in parts.items()}, _copy_parts)
+        models = models_with(part for part in parts.values() if isinstance(part, Tensor))
+        weak = {name: weak_reference(part) for name, part in parts.items()}
+        return TrainedParts(weak, functools.partial(_copy_trained, models=models))
 
     def copy_from(self, root: int) -> None:
-        _copy_parts(self._numbered(), root, self.ranks, self._buffers.unambiguous())
+        parameters = self._numbered()
+        remember_norms(self._key, parameters)  # The model may have changed.
+        _copy_trained(parameters, root, self.ranks, models_with(parameters.values()))
         copy_optimizer(self._optimizer, root, self.ranks)
         copy_objects(self._given(), root, self.ranks)
 
