@@ -47,6 +47,6 @@ def report(results: Results, contenders: list[str], targets: Sequence[Target]) -
         if by := results.get(workload):
             ratio = statistics.median(by[peer]) / statistics.median(by[ours])
             each = [theirs / mine for mine, theirs in zip(by[ours], by[peer], strict=True)]
-            verdict = "met" if ratio >= target else "missed"
-            rows.append([workload, ours, peer, with_spread(ratio, each), f"{target}, {verdict}"])
+            outcome = "met" if ratio >= target else "missed"
+            rows.append([workload, ours, peer, with_spread(ratio, each), f"{target}, {outcome}"])
     print_table(["Workload", "Of", "Against", "Ratio", "Target"], rows)

@@ -54,10 +54,10 @@ void Worker::start(const roundel_job& job) {
       copy.views.emplace_back(fused, element_size);
   }
   if (job.positions != nullptr) copy.positions.assign(job.positions, job.positions + job.size);
-  if (job.kind == ROUNDEL_JOB_CONNECT) copy.invitation = *job.invitation;
+  if (job.kind == ROUNDEL_JOB_CONNECT) copy.unique_id = *job.invitation;
   const std::lock_guard lock(mutex_);
   job_ = std::move(copy);
-  invitation_ = job.invitation;
+  unique_id_ = job.invitation;
   has_job_ = true;
   wake_.notify_one();
 }
@@ -77,7 +77,7 @@ void Worker::check_health() const {
 
 void Worker::forget_job() {
   const std::lock_guard lock(mutex_);
-  invitation_ = nullptr;
+  unique_id_ = nullptr;
 }
 
 // Aborting a communicator frees it. So that waits until the worker has left NCCL, unless only the
@@ -148,10 +148,10 @@ void Worker::carry_out(const Job& job) {
   const roundel_job& given = job.given;
   switch (given.kind) {
     case ROUNDEL_JOB_INVITE: {
-      roundel_token invitation;
-      Communicator::create_unique_id(invitation);
+      roundel_token unique_id;
+      Communicator::create_unique_id(unique_id);
       const std::lock_guard lock(mutex_);
-      if (invitation_ != nullptr) *invitation_ = invitation;
+      if (unique_id_ != nullptr) *unique_id_ = unique_id;
       return;
     }
     case ROUNDEL_JOB_CONNECT: {

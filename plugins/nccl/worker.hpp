@@ -41,7 +41,7 @@ class Worker {
     std::vector<FusedView> views{};
     std::vector<std::shared_ptr<RegisteredMemory>> registered{};
     std::vector<int> positions{};
-    roundel_token invitation{};
+    roundel_token unique_id{};
   };
   struct Stopped {};
   struct Connected {
@@ -75,7 +75,7 @@ class Worker {
   Groups groups_;
   bool has_parked_ = false;
   std::optional<Job> job_;
-  roundel_token* invitation_ = nullptr;
+  roundel_token* unique_id_ = nullptr;
   std::atomic<bool> has_job_{false};
   std::atomic<bool> stopping_{false};
   /// A store to `failed_` publishes it.

@@ -50,7 +50,7 @@ std::int64_t sweep(const Options& options, std::ostream& out) {
   return wrong;
 }
 
-int complain(std::string_view problem, int status) {
+int print_error(std::string_view problem, int status) {
   std::cerr << fmt::format("roundel-bench: {}\n", problem);
   return status;
 }
@@ -65,14 +65,14 @@ int run(int argc, char** argv, int rank) {
     if (!options) return 0;
     if (options->output) file = open_output(*options->output, rank);
   } catch (const roundel::Error& error) {
-    return rank == 0 ? complain(error.what(), 2) : 2;
+    return rank == 0 ? print_error(error.what(), 2) : 2;
   }
 
   std::ostream& out = options->output ? file : std::cout;
   const std::int64_t wrong = sweep(*options, rank == 0 ? out : silence);
   if (rank != 0) return 0;
-  if (!out.flush()) return complain("the report could not be written in full", 1);
-  return wrong == 0 ? 0 : complain(fmt::format("wrong results: {}", wrong), 1);
+  if (!out.flush()) return print_error("the report could not be written in full", 1);
+  return wrong == 0 ? 0 : print_error(fmt::format("wrong results: {}", wrong), 1);
 }
 
 }  // namespace
@@ -87,6 +87,6 @@ int main(int argc, char** argv) {
     mpi().finalize();
     return status;
   } catch (const std::exception& error) {
-    return complain(error.what(), 1);  // MPI_Finalize could hang.
+    return print_error(error.what(), 1);  // MPI_Finalize could hang.
   }
 }

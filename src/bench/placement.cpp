@@ -36,7 +36,7 @@ RankLocation own_location() {
 
 }  // namespace
 
-std::vector<Host> find_hosts() {
+std::vector<HostRanks> find_hosts() {
   const int size = mpi().size(mpi().world());
   const RankLocation own = own_location();
   std::vector<RankLocation> locations(size);
@@ -46,7 +46,7 @@ std::vector<Host> find_hosts() {
   leaders.reserve(size);
   for (const RankLocation& location : locations) leaders.push_back(location.leader);
   const detail::Layout layout(leaders);
-  std::vector<Host> hosts;
+  std::vector<HostRanks> hosts;
   hosts.reserve(layout.host_count());
   for (int host = 0; host < layout.host_count(); ++host) {
     const std::vector<int>& ranks = layout.ranks_on(host);

@@ -18,14 +18,14 @@ double gigabytes_per_second(const Row& row, const Timing& timing) {
 
 }  // namespace
 
-Report::Report(std::ostream& out, const Options& options, int ranks, std::vector<Host> hosts)
+Report::Report(std::ostream& out, const Options& options, int ranks, std::vector<HostRanks> hosts)
     : out_(out), options_(options), ranks_(ranks), hosts_(std::move(hosts)) {
   if (options.json) return;
   out_ << fmt::format("# Roundel {}: {} on {}; ranks (n): {}, hosts: {}\n", version(),
                       to_string(options.dtype), to_string(options.device), ranks, hosts_.size());
-  for (const auto& [name, seated] : hosts_) {
-    out_ << fmt::format("#   {}: rank{} {}\n", name, seated.size() == 1 ? "" : "s",
-                        fmt::join(seated, ", "));
+  for (const auto& [name, ranks] : hosts_) {
+    out_ << fmt::format("#   {}: rank{} {}\n", name, ranks.size() == 1 ? "" : "s",
+                        fmt::join(ranks, ", "));
   }
   out_ << "# Medians of the slowest rank, in microseconds and GB/s. algbw = size / time.\n"
        << std::flush;
@@ -69,9 +69,9 @@ void Report::add(const Row& row) {
 void Report::finish() const {
   if (!options_.json) return;
   boost::json::array placement;
-  for (const auto& [name, seated] : hosts_) {
+  for (const auto& [name, ranks] : hosts_) {
     placement.push_back(boost::json::object{
-        {"name", name}, {"ranks", boost::json::array(seated.begin(), seated.end())}});
+        {"name", name}, {"ranks", boost::json::array(ranks.begin(), ranks.end())}});
   }
   boost::json::array results;
   for (const Row& row : rows_) {

@@ -12,7 +12,7 @@ namespace roundel::bench {
 /// Prints a table for each collective row by row, or one JSON object at the end.
 class Report {
  public:
-  Report(std::ostream& out, const Options& options, int ranks, std::vector<Host> hosts);
+  Report(std::ostream& out, const Options& options, int ranks, std::vector<HostRanks> hosts);
 
   void add(const Row& row);
   void finish() const;
@@ -23,7 +23,7 @@ class Report {
   std::ostream& out_;
   const Options& options_;
   int ranks_;
-  std::vector<Host> hosts_;
+  std::vector<HostRanks> hosts_;
   std::vector<Row> rows_;
 };
 

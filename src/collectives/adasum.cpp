@@ -13,34 +13,34 @@ std::size_t position_of(int rank, std::span<const int> members) {
 
 }  // namespace
 
-Task Adasum::run(ActiveGroup& group, std::span<const int> members, Request request) {
-  co_await find_products(group, members, request);
+Task Adasum::run(ActiveGroup& group, std::span<const int> members, Operand operand) {
+  co_await find_products(group, members, operand);
   const double weight = gram_.adasum_weights()[position_of(group.job_rank(group.rank()), members)];
 
-  const Codec plain(request.dtype, Compression::None);
-  const Reducer weigh({plain.wire(), ReduceOp::Sum, weight * request.scale}, group.layout(),
+  const Codec plain(operand.dtype, Compression::None);
+  const Reducer weigh({plain.wire(), ReduceOp::Sum, weight * operand.scale}, group.layout(),
                       Stage::Whole);
-  const Range all{0, request.bytes / plain.wire_size()};
+  const Range all{0, operand.bytes / plain.wire_size()};
   for (std::size_t index = 0; index * kWindowElements < all.end; ++index) {
     const Range window = all.chunk(index, kWindowElements);
-    const std::byte* const from = request.input + window.begin * plain.wire_size();
-    std::byte* const to = request.output + window.begin * plain.wire_size();
+    const std::byte* const from = operand.input + window.begin * plain.wire_size();
+    std::byte* const to = operand.output + window.begin * plain.wire_size();
     weigh({&from, 1}, {&to, 1}, window.size());
     if (window.end < all.end) co_await Yield{};
   }
 
-  const Codec codec(request.dtype, request.compression);
+  const Codec codec(operand.dtype, operand.compression);
   fused_.reset(codec);
-  fused_.add(request.output, request.output, request.bytes);
-  co_await allreduce_.run(group, {codec.wire()}, fused_, request.in_arena);
+  fused_.add(operand.output, operand.output, operand.bytes);
+  co_await allreduce_.run(group, {codec.wire()}, fused_, operand.in_arena);
 }
 
 // Each rank receives one part of every window from all ranks and computes its dot products. An
 // allreduce then sums the products.
-Task Adasum::find_products(ActiveGroup& group, std::span<const int> members, Request request) {
-  const Codec plain(request.dtype, Compression::None);
+Task Adasum::find_products(ActiveGroup& group, std::span<const int> members, Operand operand) {
+  const Codec plain(operand.dtype, Compression::None);
   const std::size_t element = plain.wire_size();
-  const Range all{0, request.bytes / element};
+  const Range all{0, operand.bytes / element};
   gram_.reset(members.size());
   outgoing_.resize(group.size());
   incoming_.resize(group.size());
@@ -53,12 +53,12 @@ Task Adasum::find_products(ActiveGroup& group, std::span<const int> members, Req
     for (int rank = 0; rank < group.size(); ++rank) {
       const Range part = window.part(rank, group.size());
       outgoing_[rank].reset();
-      outgoing_[rank].add(request.input + part.begin * element, nullptr, part.size() * element);
+      outgoing_[rank].add(operand.input + part.begin * element, nullptr, part.size() * element);
       incoming_[rank].reset();
       incoming_[rank].add(nullptr, &window_[rank * longest], own * element);
       vectors_[position_of(group.job_rank(rank), members)] = &window_[rank * longest];
     }
-    co_await alltoall_.run(group, {outgoing_, longest, 1, request.in_arena}, incoming_);
+    co_await alltoall_.run(group, {outgoing_, longest, 1, operand.in_arena}, incoming_);
     gram_.add(plain.wire(), vectors_, own);
     if (window.end < all.end) co_await Yield{};
   }

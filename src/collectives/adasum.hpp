@@ -13,7 +13,7 @@ namespace roundel::detail {
 /// the ranks' tensors. So it takes two passes for any number of ranks, and no copy of a tensor.
 class Adasum {
  public:
-  struct Request {
+  struct Operand {
     const std::byte* input;
     std::byte* output;
     std::size_t bytes;
@@ -27,10 +27,10 @@ class Adasum {
 
   /// `members` are the job ranks that Adasum pairs up. Those that are not in `group` count as
   /// zeros.
-  Task run(ActiveGroup& group, std::span<const int> members, Request request);
+  Task run(ActiveGroup& group, std::span<const int> members, Operand operand);
 
  private:
-  Task find_products(ActiveGroup& group, std::span<const int> members, Request request);
+  Task find_products(ActiveGroup& group, std::span<const int> members, Operand operand);
 
   Allreduce& allreduce_;
   Alltoall& alltoall_;

@@ -78,22 +78,22 @@ Task ReduceCollectives::reducescatter(BatchContext context) {
 // Each tensor has weights of its own, so none are fused.
 Task ReduceCollectives::adasum(BatchContext context) {
   const Action& action = context.action();
-  std::vector<Adasum::Request> requests;
+  std::vector<Adasum::Operand> operands;
   context.for_each_tensor(
       [&](const Operation::Input& input, std::byte* output, const TensorType& type) {
-        requests.push_back({input.data, output, input.bytes, type.dtype, action.compression,
+        operands.push_back({input.data, output, input.bytes, type.dtype, action.compression,
                             action.prescale * action.postscale, context.batch.in_arena});
       });
   std::vector<int> positions(context.device == nullptr ? 0 : context.group.size());
   for (int rank = 0; int& position : positions) position = context.position_of(rank++);
-  for (const Adasum::Request& request : requests) {
+  for (const Adasum::Operand& operand : operands) {
     if (context.device == nullptr) {
-      co_await adasum_.run(context.group, context.members, request);
+      co_await adasum_.run(context.group, context.members, operand);
       continue;
     }
-    const Codec codec(request.dtype, request.compression);
+    const Codec codec(operand.dtype, operand.compression);
     fused_.reset(codec);
-    fused_.add(request.input, request.output, request.bytes);
+    fused_.add(operand.input, operand.output, operand.bytes);
     co_await context.device->adasum(reduction_of(context, codec), fused_, positions);
   }
 }

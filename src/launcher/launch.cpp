@@ -55,7 +55,7 @@ int launch(const Options& options) {
   set_job_variables(options);
   const auto config = detail::Config::from_environment();  // It refuses bad values.
   if (config.log_level <= detail::LogLevel::Warning) warn_of_misspelt_settings();
-  if (options.request == Options::Request::DryRun) {
+  if (options.action == Options::Action::DryRun) {
     std::cout << describe_world(options);
     return 0;
   }

@@ -16,10 +16,10 @@ int main(int argc, char** argv) {
   }
   try {
     const Options options = parse_options({argv + 1, argv + argc});
-    switch (options.request) {
-      case Options::Request::Help: std::cout << usage(); return 0;
-      case Options::Request::Version: std::cout << ROUNDEL_VERSION << '\n'; return 0;
-      case Options::Request::CheckBuild: std::cout << describe_build(); return 0;
+    switch (options.action) {
+      case Options::Action::Help: std::cout << usage(); return 0;
+      case Options::Action::Version: std::cout << ROUNDEL_VERSION << '\n'; return 0;
+      case Options::Action::CheckBuild: std::cout << describe_build(); return 0;
       default: return launch(options);
     }
   } catch (const roundel::Error& error) {

@@ -57,9 +57,9 @@ std::atomic<bool> is_passing_on{false};
 void handle_sigterm(int signal, siginfo_t* info, void* context) {
   const int saved_errno = errno;
   // A sender outside the container has the number 0, which also stands for no launcher.
-  const std::array obeyed{worker.rank, worker.launcher, getpid(), getppid()};
+  const std::array senders{worker.rank, worker.launcher, getpid(), getppid()};
   struct stat marker{};
-  if ((info->si_pid != 0 && std::ranges::count(obeyed, info->si_pid) > 0) ||
+  if ((info->si_pid != 0 && std::ranges::count(senders, info->si_pid) > 0) ||
       stat(worker.marker.data(), &marker) != 0 || marker.st_size == 0) {
     // A library's handler may pass the signal back to this one, which it has once replaced.
     if (worker.previous.sa_handler == SIG_DFL || is_passing_on.exchange(true)) {

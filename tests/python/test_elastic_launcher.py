@@ -237,7 +237,7 @@ def test_a_change_of_hosts_during_the_start_waits_for_a_commit(tmp_path):
     code = """
 if size() == 1:
     open(sys.argv[1] + "/hosts", "w").write("localhost:2")
-    while not current_world().is_dismissed():
+    while not current_world().is_asked_to_stop():
         time.sleep(0.01)
 """
     code = f"from roundel.common._elastic.world import current_world{code}{ONCE}"

@@ -153,7 +153,7 @@ def test_a_file_does_not_hide_the_program_of_its_name(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("typed", "meant"),
+    ("given", "meant"),
     [
         ("ROUNDEL_TIMLINE", "ROUNDEL_TIMELINE"),
         ("ROUNDLE_TIMELINE", "ROUNDEL_TIMELINE"),
@@ -163,11 +163,11 @@ def test_a_file_does_not_hide_the_program_of_its_name(tmp_path):
         ("ROUNDEL_START_TIMEOUT_SECONDS", "ROUNDEL_START_TIMEOUT"),
     ],
 )
-def test_a_misspelt_setting_gets_one_warning(typed, meant):
+def test_a_misspelt_setting_gets_one_warning(given, meant):
     command = [jobs.ROUNDELRUN, "-np", 2, "true"]
-    warning = f"roundelrun: warning: '{typed}' is not a setting; did you mean '{meant}'?\n"
-    assert jobs.succeed(*command, **{typed: "1"}) == warning
-    assert jobs.succeed(*command, **{typed: "1"}, ROUNDEL_LOG_LEVEL="error") == ""
+    warning = f"roundelrun: warning: '{given}' is not a setting; did you mean '{meant}'?\n"
+    assert jobs.succeed(*command, **{given: "1"}) == warning
+    assert jobs.succeed(*command, **{given: "1"}, ROUNDEL_LOG_LEVEL="error") == ""
 
 
 def test_other_variables_get_no_warning():

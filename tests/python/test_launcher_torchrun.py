@@ -28,8 +28,8 @@ def test_the_ranks_places():
 def test_a_job_has_its_port_and_its_id_to_itself():
     with jobs.started(*shell(1, f"{SHOW}; sleep 1000")) as first:
         _, port, run_id = jobs.read_until(first, "\n").split()
-        with socket.socket() as stranger, pytest.raises(OSError, match="in use"):
-            stranger.bind(("", int(port)))
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(("", int(port)))
         socket.create_server(("", int(port))).close()  # As PyTorch's store does.
         [line] = set(jobs.succeed(*shell(2, SHOW)).splitlines())
     assert run_id.startswith("roundelrun-")

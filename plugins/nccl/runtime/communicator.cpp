@@ -36,19 +36,19 @@ OwnedComm connect(int gpu, int rank, int size, ncclUniqueId id) {
 
 }  // namespace
 
-void Communicator::create_unique_id(roundel_token& invitation) {
+void Communicator::create_unique_id(roundel_token& unique_id) {
   ncclUniqueId id{};
   Library::get().check(Library::get().unique_id(&id), "ncclGetUniqueId");
-  invitation = std::bit_cast<roundel_token>(id);
+  unique_id = std::bit_cast<roundel_token>(id);
 }
 
 // Nothing can abort a blocking init that waits for a lost rank. So it gets a thread, which can be
 // left behind.
-Communicator::Communicator(int gpu, int rank, int size, const roundel_token& invitation,
+Communicator::Communicator(int gpu, int rank, int size, const roundel_token& unique_id,
                            const std::function<void()>& pause)
     : rank_(rank), size_(size) {
   std::packaged_task<OwnedComm()> task(
-      [=, id = std::bit_cast<ncclUniqueId>(invitation)] { return connect(gpu, rank, size, id); });
+      [=, id = std::bit_cast<ncclUniqueId>(unique_id)] { return connect(gpu, rank, size, id); });
   std::future<OwnedComm> connected = task.get_future();
   detail::start_without_signals("roundel-connect", std::move(task)).detach();
   while (connected.wait_for(std::chrono::milliseconds(1)) != std::future_status::ready) pause();

@@ -17,10 +17,10 @@ namespace roundel::nccl {
 /// One thread uses it. Another may call abort() to release that one from a call.
 class Communicator {
  public:
-  static void create_unique_id(roundel_token& invitation);
+  static void create_unique_id(roundel_token& unique_id);
 
   /// Connects to the other ranks. `pause` is called until they have come, and may throw to give up.
-  Communicator(int gpu, int rank, int size, const roundel_token& invitation,
+  Communicator(int gpu, int rank, int size, const roundel_token& unique_id,
                const std::function<void()>& pause);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;

@@ -46,13 +46,13 @@ roundel_mark* EventPool::record(cudaStream_t stream) {
 void EventPool::await(cudaStream_t stream, std::span<roundel_mark* const> marks) {
   std::vector<const roundel_mark*> latest;
   for (const roundel_mark* mark : marks) {
-    const auto rival = std::find_if(latest.begin(), latest.end(), [&](const roundel_mark* other) {
+    const auto same_stream = std::find_if(latest.begin(), latest.end(), [&](const roundel_mark* other) {
       return other->stream_id == mark->stream_id;
     });
-    if (rival == latest.end()) {
+    if (same_stream == latest.end()) {
       latest.push_back(mark);
-    } else if ((*rival)->serial < mark->serial) {
-      *rival = mark;
+    } else if ((*same_stream)->serial < mark->serial) {
+      *same_stream = mark;
     }
   }
   for (const roundel_mark* mark : latest)

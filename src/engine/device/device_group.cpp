@@ -11,7 +11,7 @@ namespace {
 /// What each rank sends to the others when a group is formed.
 struct ConnectInfo {
   roundel_token identity;
-  roundel_token invitation;
+  roundel_token unique_id;
   std::uint64_t buffer_bytes;
   std::uint64_t reproducible;
 };
@@ -48,7 +48,7 @@ Task DeviceGroup::connect(ActiveGroup& group, BroadcastAllgather& broadcast_allg
                           const Config& config, std::string& error_text) {
   size_ = group.size();
   if (group.rank() == 0) co_await run(ROUNDEL_JOB_INVITE);
-  const ConnectInfo own{device_context_.identity(), invitation_, config.device_buffer,
+  const ConnectInfo own{device_context_.identity(), unique_id_, config.device_buffer,
                         config.reproducible};
   std::vector<ConnectInfo> infos(size_);
   std::vector<BroadcastAllgather::Source> sources(size_);
@@ -60,7 +60,7 @@ Task DeviceGroup::connect(ActiveGroup& group, BroadcastAllgather& broadcast_allg
   error_text = why_invalid(group, infos);
   if (!error_text.empty()) co_return;
 
-  invitation_ = infos.front().invitation;
+  unique_id_ = infos.front().unique_id;
   roundel_job job{};
   job.rank = group.rank();
   job.buffer_bytes = own.buffer_bytes;
@@ -125,7 +125,7 @@ Task DeviceGroup::run(int kind, roundel_job job) {
   job.kind = kind;
   job.team = number_;
   job.size = size_;
-  job.invitation = &invitation_;
+  job.invitation = &unique_id_;
   job.marks = marks_.data();
   job.mark_count = marks_.size();
   job.parcels = views_.data();

@@ -40,7 +40,7 @@ class DeviceGroup {
   DeviceContext& device_context_;
   int number_;
   int size_ = 0;
-  roundel_token invitation_{};
+  roundel_token unique_id_{};
   std::uint64_t last_job_ = 0;
   std::vector<roundel_mark*> marks_;
   std::vector<roundel_piece> pieces_;

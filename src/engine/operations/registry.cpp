@@ -152,9 +152,9 @@ void Registry::remove(Operation& operation) {
 }
 
 void Registry::close(ErrorCode code, const std::string& cause, int origin_rank) {
-  std::vector<Operation*> doomed;
+  std::vector<Operation*> failing;
   do {
-    doomed.clear();
+    failing.clear();
     {
       const std::lock_guard lock(mutex_);
       if (!closed_) {
@@ -164,13 +164,13 @@ void Registry::close(ErrorCode code, const std::string& cause, int origin_rank) 
       join_ = nullptr;
       for (const auto& [key, operation] : by_key()) {
         operation->error = abort_error(*operation);
-        doomed.push_back(operation.get());
+        failing.push_back(operation.get());
       }
       fresh_.clear();
       has_fresh_ = false;
     }
-    end(doomed);  // This moves their successors up.
-  } while (!doomed.empty());
+    end(failing);  // This moves their successors up.
+  } while (!failing.empty());
 }
 
 }  // namespace roundel::detail

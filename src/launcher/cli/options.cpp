@@ -25,7 +25,7 @@ namespace {
 
 using detail::refuse;
 using Text = const std::string&;
-using Request = Options::Request;
+using Action = Options::Action;
 
 constexpr int kMaxPort = 65535;
 constexpr int kMaxResets = 1000000;
@@ -57,7 +57,7 @@ class Parser {
       word = take_flag(word, arguments.end());
     }
     options_.command.assign(word, arguments.end());
-    if (options_.request == Request::Run || options_.request == Request::DryRun) conclude();
+    if (options_.action == Action::Run || options_.action == Action::DryRun) conclude();
     return options_;
   }
 
@@ -85,11 +85,11 @@ class Parser {
   void add_job_flags() {
     add({"-np", "--num-proc"}, 1,
         [this](Text text) { ranks_ = parse_count("-np", text, kMaxRanks); });
-    add_switch({"-h", "--help"}, options_.request, Request::Help);
-    add_switch({"-v", "--version"}, options_.request, Request::Version);
-    add_switch({"-cb", "--check-build"}, options_.request, Request::CheckBuild);
+    add_switch({"-h", "--help"}, options_.action, Action::Help);
+    add_switch({"-v", "--version"}, options_.action, Action::Version);
+    add_switch({"-cb", "--check-build"}, options_.action, Action::CheckBuild);
     add({"--dry-run"}, 0,
-        [this](Text) { options_.request = std::max(options_.request, Request::DryRun); });
+        [this](Text) { options_.action = std::max(options_.action, Action::DryRun); });
     add_switch({"--verbose"}, options_.verbose, true);
     add_switch({"--as-horovod"}, options_.as_horovod, true);
     add_switch({"--no-prefix"}, options_.output.prefix, false);

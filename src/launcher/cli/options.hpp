@@ -19,9 +19,9 @@ struct OutputOptions {
 };
 
 struct Options {
-  enum class Request { Run, DryRun, Help, Version, CheckBuild };
+  enum class Action { Run, DryRun, Help, Version, CheckBuild };
 
-  Request request = Request::Run;
+  Action action = Action::Run;
   /// Just the slots that the ranks take. In an elastic job, all that are listed.
   std::vector<Host> hosts;
   /// Where they came from, in words.

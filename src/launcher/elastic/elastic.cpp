@@ -60,7 +60,7 @@ class ElasticJob : public Observer {
   std::optional<RootCause> tick() override {
     poll();
     if (world_.left_at && clock_.now() - *world_.left_at > kTimeToLeave) return RootCause{1, {}};
-    if (!world_.is_dismissed && host_pool_.is_settled() && !are_same(wanted(), world_.hosts)) {
+    if (!world_.is_asked_to_stop && host_pool_.is_settled() && !are_same(wanted(), world_.hosts)) {
       say("the hosts have changed, so the ranks will start again after their next commit");
       request_exit();
     }
@@ -93,7 +93,7 @@ class ElasticJob : public Observer {
   struct World {
     Hosts hosts;
     bool hands_over = false;
-    bool is_dismissed = false;
+    bool is_asked_to_stop = false;
     std::optional<Time> left_at{};
     /// Why a restart would not help, if a rank has said so.
     std::string refusal{};
@@ -110,7 +110,7 @@ class ElasticJob : public Observer {
   void say(std::string_view line) { terminal_.console.say(line); }
 
   void request_exit() {
-    world_.is_dismissed = true;
+    world_.is_asked_to_stop = true;
     host_pool_.request_exit(number_);
   }
 

@@ -21,7 +21,7 @@ HostAgent::HostAgent(const Options& options, const std::string& host, const std:
                      Timeouts timeouts, Time now)
     : timeouts_(timeouts), started_(now), last_heard_(now) {
   Words command{shim_program(), "--keep-memory", token,
-                std::to_string(timeouts.abandonment.count())};
+                std::to_string(timeouts.launcher_silence.count())};
   if (const auto route = detail::route_to(host); !route || !route->stays_here)
     command = ssh_command(options.ssh_options, host, command);
   const int answers = answers_.writer.number();

@@ -16,7 +16,7 @@ class HostAgent {
     Time start;
     Time silence;
     /// The agent exits if it hears nothing from the launcher for this long.
-    Time abandonment;
+    Time launcher_silence;
   };
 
   HostAgent(const Options& options, const std::string& host, const std::string& token,

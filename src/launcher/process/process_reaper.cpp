@@ -62,7 +62,7 @@ std::optional<int> await_end(pid_t child, Descriptor& liveness_pipe, Signals& de
 }  // namespace
 
 int run_and_reap(const ReaperOptions& options, Descriptor liveness_pipe) {
-  const Signals unheeded(signals_for_ranks());
+  const Signals ignored(signals_for_ranks());
   Signals deaths({SIGCHLD});
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   const pid_t child = spawn(options.command, options.spawn_options);

@@ -92,7 +92,7 @@ void listen(const fs::path& folder, Time silence_timeout) {
 int run_host_agent(const std::string& token, Time silence_timeout) {
   // It must outlive a launcher that is killed, to clean up.
   prctl(PR_SET_PDEATHSIG, 0);
-  const Signals unheeded(signals_for_ranks());
+  const Signals ignored(signals_for_ranks());
   if (token.find('/') != std::string::npos) detail::refuse("'{}' is not a token", token);
   const fs::path folder = JobSpec::kMemoryPrefix + token;
   const Descriptor lock = claim(folder);

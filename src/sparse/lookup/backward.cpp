@@ -27,7 +27,7 @@ namespace {
 using Target = BackwardState::Target;
 
 /// Replicas must add in the same order, so there a rank's own part travels like the others.
-std::span<const std::int64_t> keys_sent(const LookupState::Request& request, int rank) {
+std::span<const std::int64_t> keys_sent(const LookupState::TableRequest& request, int rank) {
   const Owners& owners = request.table->owners();
   if (owners.is_replicated()) return request.routes->keys_for(owners.rank());
   return rank == owners.rank() ? std::span<const std::int64_t>() : request.routes->keys_for(rank);
@@ -52,7 +52,7 @@ Outbox prepare(const BackwardState& backward) {
 }
 
 /// Where the sum for each of the request's keys goes.
-std::vector<float*> places_of_sums(const LookupState::Request& request, Target& target,
+std::vector<float*> places_of_sums(const LookupState::TableRequest& request, Target& target,
                                    const Outbox& outbox, std::size_t entry) {
   const Owners& owners = request.table->owners();
   std::vector<float*> places;

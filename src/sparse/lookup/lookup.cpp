@@ -11,7 +11,7 @@ void route(LookupState& lookup, const std::vector<Feature>& features) {
   for (const Feature& feature : features) {
     const TablePtr& table = lookup.context->own(feature.table);
     const std::size_t index =
-        std::ranges::find(lookup.requests, table, &LookupState::Request::table) -
+        std::ranges::find(lookup.requests, table, &LookupState::TableRequest::table) -
         lookup.requests.begin();
     if (index == lookup.requests.size()) {
       lookup.requests.push_back({table});
@@ -28,7 +28,7 @@ void route(LookupState& lookup, const std::vector<Feature>& features) {
 
 /// Returns the owner whose keys are sent to `rank`. That is `rank` itself, unless every replica
 /// must count all keys.
-int owner_for(const LookupState::Request& request, int rank) {
+int owner_for(const LookupState::TableRequest& request, int rank) {
   const Owners& owners = request.table->owners();
   return owners.is_replicated() && request.counts_keys ? owners.rank() : rank;
 }

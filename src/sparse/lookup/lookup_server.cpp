@@ -41,7 +41,7 @@ void LookupServer::count_sightings(std::size_t table) const {
   for (const Payload& payload : inbox_.payloads) {
     const std::int64_t* sightings = payload.values<std::int64_t>(table);
     for (const std::int64_t key : payload.keys(table))
-      inbox_.tables[table]->sight(key, *sightings++);
+      inbox_.tables[table]->count_sightings(key, *sightings++);
   }
 }
 

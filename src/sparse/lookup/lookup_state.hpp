@@ -11,7 +11,7 @@ namespace roundel::sparse::detail {
 
 struct LookupState {
   /// What this rank asks of one table.
-  struct Request {
+  struct TableRequest {
     TablePtr table;
     bool counts_keys = false;
     std::optional<Routes> routes{};
@@ -24,7 +24,7 @@ struct LookupState {
   };
 
   ContextPtr context;
-  std::vector<Request> requests{};
+  std::vector<TableRequest> requests{};
   std::vector<Output> outputs{};
   std::uint64_t serial = 0;
   /// Set until finish().

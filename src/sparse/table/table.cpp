@@ -121,7 +121,7 @@ Tensor Table::read(const Tensor& keys, bool training) const {
       refuse("table '{}' is replicated, so only a lookup that all ranks make can train it",
              state_->name());
     }
-    for (const std::int64_t key : slots) state_->sight(key, 1);
+    for (const std::int64_t key : slots) state_->count_sightings(key, 1);
   }
   for (std::int64_t& key : slots) key = state_->slot_of(key);
   return state_->rows_at(slots);

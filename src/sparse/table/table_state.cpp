@@ -162,7 +162,7 @@ void TableState::reset_state() {
   for (std::int64_t slot = 0; slot < size() && parts_.size() > 1; ++slot) reset_state_at(slot);
 }
 
-void TableState::sight(std::int64_t key, std::int64_t sightings) {
+void TableState::count_sightings(std::int64_t key, std::int64_t sightings) {
   if (const std::int64_t slot = residents_.find(key); slot >= 0) {
     Record& record = residents_.records()[slot];
     if (!has_expired(record)) {

@@ -71,7 +71,7 @@ class TableState {
   // For dynamic tables. A *candidate* is a key that has been seen, but has no row yet.
   [[nodiscard]] const KeyIndex& residents() const { return residents_; }
   [[nodiscard]] const KeyIndex& candidates() const { return candidates_; }
-  void sight(std::int64_t key, std::int64_t sightings);
+  void count_sightings(std::int64_t key, std::int64_t sightings);
   /// The key must have no slot. Its state is fresh, and the caller writes its row.
   std::int64_t insert(const Record& record);
   void insert_candidate(const Record& record) { candidates_.insert(record); }

@@ -82,7 +82,7 @@ std::optional<Address> find_store(const Rendezvous& rendezvous) {
 }
 
 /// Returns the store's answer, which comes within its own timeout. Throws if none does.
-std::string greet(Connection& store, const Address& address, const Rendezvous& rendezvous,
+std::string handshake(Connection& store, const Address& address, const Rendezvous& rendezvous,
                   Time timeout) {
   store = Connection::to(address.host, address.port);
   store.send(fmt::format("{} {} {} {} {}\n", kStoreGreeting, address.job, rendezvous.rank,
@@ -115,7 +115,7 @@ JoinedStore join_store(const Rendezvous& rendezvous, JoinTimes times) {
     Connection store;
     std::string answer;
     try {
-      answer = greet(store, *address, rendezvous, times.time_to_answer());
+      answer = handshake(store, *address, rendezvous, times.time_to_answer());
     } catch (const Error& error) {
       problem = error.what();
       continue;

@@ -33,7 +33,7 @@ class StoreServer {
       return tell_all(fmt::format("error {}", error.what()));
     }
     listener_.close();
-    strangers_.clear();
+    unidentified_.clear();
     serve();
   }
 
@@ -41,9 +41,9 @@ class StoreServer {
   /// Returns the ranks that have sent something, or have left.
   std::vector<int> wait_for_input(int milliseconds) {
     std::vector<pollfd> all;
-    all.reserve(ranks_.size() + strangers_.size() + 1);
+    all.reserve(ranks_.size() + unidentified_.size() + 1);
     for (const Connection& rank : ranks_) all.push_back({rank.descriptor(), POLLIN, 0});
-    for (const Connection& stranger : strangers_) all.push_back({stranger.descriptor(), POLLIN, 0});
+    for (const Connection& client : unidentified_) all.push_back({client.descriptor(), POLLIN, 0});
     all.push_back({listener_.number(), POLLIN, 0});
     poll(all.data(), all.size(), milliseconds);
     std::vector<int> active;
@@ -67,15 +67,15 @@ class StoreServer {
       // A rank that leaves now may be started again.
       for (const int rank : wait_for_input(kPollMilliseconds)) ranks_[rank].next_line();
       while (is_readable(listener_.number()))
-        strangers_.push_back(Connection::accept_from(listener_));
-      for (Connection& stranger : strangers_) {
-        if (const auto line = stranger.next_line()) admit(std::exchange(stranger, {}), *line);
+        unidentified_.push_back(Connection::accept_from(listener_));
+      for (Connection& client : unidentified_) {
+        if (const auto line = client.next_line()) admit(std::exchange(client, {}), *line);
       }
-      strangers_.remove_if([](const Connection& stranger) { return !stranger.is_open(); });
+      unidentified_.remove_if([](const Connection& client) { return !client.is_open(); });
     }
   }
 
-  void admit(Connection stranger, const std::string& line) {
+  void admit(Connection client, const std::string& line) {
     std::string greeting;
     std::string job;
     std::string machine;
@@ -86,14 +86,14 @@ class StoreServer {
         job != options_.job)
       return;
     if (size != options_.size || rank < 0 || rank >= size) {
-      stranger.send(
+      client.send(
           fmt::format("error this process was started as rank {} of {}, but rank 0's job has {} "
                       "ranks: give all the same WORLD_SIZE\n",
                       rank, size, options_.size));
     } else if (ranks_[rank].is_open()) {
-      stranger.send(fmt::format("error {}\n", describe_second_process(rank)));
+      client.send(fmt::format("error {}\n", describe_second_process(rank)));
     } else {
-      ranks_[rank] = std::move(stranger);
+      ranks_[rank] = std::move(client);
       machines_[rank] = machine;
     }
   }
@@ -128,7 +128,7 @@ class StoreServer {
   std::vector<Connection> ranks_;
   std::vector<std::string> machines_;
   /// Connections that have not said who they are yet.
-  std::list<Connection> strangers_;
+  std::list<Connection> unidentified_;
 };
 
 }  // namespace

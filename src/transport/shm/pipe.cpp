@@ -18,12 +18,12 @@ void PipeWriter::queue(std::string_view message) {
 bool PipeWriter::flush() {
   if (backlog_.empty()) return false;
   const std::size_t waiting = backlog_.size() - backlog_sent_;
-  if (written_ + waiting > known_read_ + Pipe::kCapacity) known_read_ = pipe_->read.load();
-  const std::size_t count = std::min(waiting, known_read_ + Pipe::kCapacity - written_);
+  if (written_ + waiting > known_read_ + SharedPipe::kCapacity) known_read_ = pipe_->read.load();
+  const std::size_t count = std::min(waiting, known_read_ + SharedPipe::kCapacity - written_);
   if (count == 0) return false;
 
-  const std::size_t start = written_ % Pipe::kCapacity;
-  const std::size_t before_wrap = std::min(count, Pipe::kCapacity - start);
+  const std::size_t start = written_ % SharedPipe::kCapacity;
+  const std::size_t before_wrap = std::min(count, SharedPipe::kCapacity - start);
   const char* from = backlog_.data() + backlog_sent_;
   std::memcpy(pipe_->bytes.data() + start, from, before_wrap);
   std::memcpy(pipe_->bytes.data(), from + before_wrap, count - before_wrap);
@@ -39,13 +39,13 @@ bool PipeWriter::flush() {
 }
 
 bool PipeReader::fill() {
-  const std::size_t start = read_ % Pipe::kCapacity;
+  const std::size_t start = read_ % SharedPipe::kCapacity;
   const std::size_t count = pipe_->written.load() - read_;
   if (count == 0) return false;
 
   arrived_.erase(0, arrived_taken_);
   arrived_taken_ = 0;
-  const std::size_t before_wrap = std::min(count, Pipe::kCapacity - start);
+  const std::size_t before_wrap = std::min(count, SharedPipe::kCapacity - start);
   arrived_.append(pipe_->bytes.data() + start, before_wrap);
   arrived_.append(pipe_->bytes.data(), count - before_wrap);
   read_ += count;
@@ -54,7 +54,7 @@ bool PipeReader::fill() {
 
 bool PipeReader::acknowledge() {
   // A writer waits only when a whole ring is unacknowledged, so less than this cannot hold it up.
-  if (read_ - acknowledged_ < Pipe::kCapacity / 4) return false;
+  if (read_ - acknowledged_ < SharedPipe::kCapacity / 4) return false;
   acknowledged_ = read_;
   pipe_->read.store(read_);
   return true;

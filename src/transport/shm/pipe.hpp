@@ -15,7 +15,7 @@ namespace roundel::detail {
 constexpr std::size_t kCacheSeparation = 128;
 
 /// A ring of bytes in shared memory, with one writer and one reader.
-struct Pipe {
+struct SharedPipe {
   static constexpr std::size_t kCapacity = 64 * kKiB;
 
   // Running byte counts. A store to `written` publishes the bytes, and a store to `read` frees
@@ -28,7 +28,7 @@ struct Pipe {
 /// Writes messages of any length. What does not fit waits in a backlog.
 class PipeWriter {
  public:
-  explicit PipeWriter(Pipe& pipe) : pipe_(&pipe) {}
+  explicit PipeWriter(SharedPipe& pipe) : pipe_(&pipe) {}
 
   void queue(std::string_view message);
   /// Returns whether any bytes moved.
@@ -36,7 +36,7 @@ class PipeWriter {
   [[nodiscard]] bool flushed() const { return backlog_.empty(); }
 
  private:
-  Pipe* pipe_;
+  SharedPipe* pipe_;
   std::string backlog_;
   std::size_t backlog_sent_ = 0;
   // Private copies: reading the shared totals would take their cache lines from the reader.
@@ -46,7 +46,7 @@ class PipeWriter {
 
 class PipeReader {
  public:
-  explicit PipeReader(Pipe& pipe) : pipe_(&pipe) {}
+  explicit PipeReader(SharedPipe& pipe) : pipe_(&pipe) {}
 
   /// Returns whether any bytes arrived.
   bool fill();
@@ -58,7 +58,7 @@ class PipeReader {
   [[nodiscard]] bool has_part() const { return arrived_taken_ < arrived_.size(); }
 
  private:
-  Pipe* pipe_;
+  SharedPipe* pipe_;
   std::string arrived_;
   std::size_t arrived_taken_ = 0;
   std::uint64_t read_ = 0;

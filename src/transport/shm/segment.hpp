@@ -39,8 +39,8 @@ struct alignas(4096) Segment {
   /// On a host's leader; see Host::clock_offset().
   alignas(kCacheSeparation) std::atomic<std::int64_t> clock_offset;
   std::array<EagerSlot, 2> eager_slots;
-  Pipe to_parent;
-  Pipe from_parent;
+  SharedPipe to_parent;
+  SharedPipe from_parent;
   std::array<Placement, kMaxPlacements> placements;
 };
 

@@ -9,8 +9,8 @@
 namespace roundel::detail {
 namespace {
 
-TEST(Pipe, DeliversMessagesOfAnyLengthWholeAndInOrder) {
-  const auto pipe = std::make_unique<Pipe>();
+TEST(SharedPipe, DeliversMessagesOfAnyLengthWholeAndInOrder) {
+  const auto pipe = std::make_unique<SharedPipe>();
   PipeWriter writer(*pipe);
   PipeReader reader(*pipe);
   std::deque<std::string> under_way;

@@ -391,7 +391,7 @@ def test_so_does_a_layer_with_an_optimizer_of_its_own(several_ranks):
         assert_array_equal(variable.numpy(), value)
 
 
-class Tuning:
+class FineTuningLoop:
     """A head that all ranks start alike, on a backbone that is frozen."""
 
     def __init__(self, kind, seed, reducer="tape", around=lambda f: f):
@@ -428,12 +428,12 @@ def test_a_frozen_layer_that_differs_is_refused(mode, reducer, kind):
     if mode == "jit" and tf.__version__.startswith("2.15"):
         pytest.skip("its XLA has no FFI")
     with pytest.raises(Refused, match=FROZEN):
-        Tuning(kind, hvd.rank(), reducer, MODES[mode]).train()
+        FineTuningLoop(kind, hvd.rank(), reducer, MODES[mode]).train()
 
 
 @pytest.mark.parametrize("functions", ["backbone", "head", "backbone, head", "head, step"])
 def test_so_is_one_in_another_function(several_ranks, functions):
-    loop = Tuning("variable", hvd.rank())
+    loop = FineTuningLoop("variable", hvd.rank())
     for name, method in {"backbone": "backbone", "head": "update", "step": "step"}.items():
         if name in functions:
             setattr(loop, method, MODES["function"](getattr(loop, method)))
@@ -442,7 +442,7 @@ def test_so_is_one_in_another_function(several_ranks, functions):
 
 
 def test_so_is_one_that_a_rank_changes_later(compiled, several_ranks):
-    loop = Tuning("variable", 0, around=compiled)
+    loop = FineTuningLoop("variable", 0, around=compiled)
     for factor in (2.0, 1.0):
         loop.train()
         loop.frozen.assign(loop.frozen * factor)
@@ -454,7 +454,7 @@ def test_so_is_one_that_a_rank_changes_later(compiled, several_ranks):
 
 
 def test_a_join_copies_a_target_that_the_longest_rank_has_updated(several_ranks):
-    loop = Tuning("left out", 0)
+    loop = FineTuningLoop("left out", 0)
     hvd.mirror([loop.head], target=loop.backbone)
     for _ in range(1 + hvd.rank()):
         loop.train()
@@ -465,10 +465,10 @@ def test_a_join_copies_a_target_that_the_longest_rank_has_updated(several_ranks)
 
 @pytest.mark.parametrize("way", ["seeded", "mirrored"])
 def test_a_frozen_layer_that_is_the_same_passes(compiled, way):
-    loop = Tuning("layer", hvd.rank() * (way == "mirrored"), around=compiled)
+    loop = FineTuningLoop("layer", hvd.rank() * (way == "mirrored"), around=compiled)
     if way == "mirrored":
         hvd.mirror(loop.backbone)
-    assert_like_one_process(lambda real: (loop if real else Tuning("layer", 0, None)).train())
+    assert_like_one_process(lambda real: (loop if real else FineTuningLoop("layer", 0, None)).train())
 
 
 def test_state_of_each_ranks_own_is_no_frozen_layer(compiled, several_ranks):
@@ -487,7 +487,7 @@ def test_state_of_each_ranks_own_is_no_frozen_layer(compiled, several_ranks):
         shift = carried + registered + trained + experts[hvd.rank()] + generator.normal([2])
         return (norm(x, training=False) + shift) / 20
 
-    loop = Tuning("variable", 0, "both", compiled)
+    loop = FineTuningLoop("variable", 0, "both", compiled)
     loop.backbone = backbone
     loop.optimizer.register_local_var(registered)
     assert_same_everywhere(loop.train())
@@ -503,7 +503,7 @@ def test_nor_is_a_fixed_weight_of_a_local_layer(compiled, several_ranks):
         def call(self, x):
             return (x * self.fixed + self.bias) / 10
 
-    loop = Tuning("variable", 0, "optimizer", compiled)
+    loop = FineTuningLoop("variable", 0, "optimizer", compiled)
     loop.backbone = Projection()
     loop.backbone(tf.ones([1, 2]))
     loop.optimizer.register_local_var(loop.backbone.bias)

@@ -25,7 +25,7 @@ def variable(name, value, **options):
     return v1.get_variable(name, initializer=[float(value)], **options)
 
 
-def stepper(weight, factor):
+def make_step(weight, factor):
     """Each step takes `factor` times the mean of 1 + rank off the weight."""
     optimizer = hvd.DistributedOptimizer(v1.train.GradientDescentOptimizer(1.0))
 
@@ -55,7 +55,7 @@ def start(session, place, step):
 @pytest.mark.parametrize("place", ["cond", "case", "loop"])
 def test_steps_in_control_flow_are_counted(session, place):
     weight = variable("weight", 0, use_resource=place == "case" or None)
-    train = start(session, place, stepper(weight, lambda: 1.0))
+    train = start(session, place, make_step(weight, lambda: 1.0))
     for steps in [1, *[0] * hvd.rank(), *([3] if place == "loop" else [1] * 3)]:
         train(steps)
     assert_allclose(session.run(weight), -2 * (hvd.size() + 1))
@@ -68,7 +68,7 @@ def test_steps_in_control_flow_are_counted(session, place):
 @pytest.mark.parametrize("place", ["plain", "cond", "loop"])
 def test_a_frozen_variable_that_differs_is_refused(session, place):
     weight, frozen = variable("weight", 0), variable("frozen", hvd.rank(), trainable=False)
-    train = start(session, place, stepper(weight, lambda: frozen))
+    train = start(session, place, make_step(weight, lambda: frozen))
     with pytest.raises(Refused, match=r"(?s)frozen:0': ranks \[1.*frozen layer: call mirror"):
         train(), train()
 
@@ -76,7 +76,7 @@ def test_a_frozen_variable_that_differs_is_refused(session, place):
 def test_so_is_one_that_a_rank_changes_later_but_no_state_of_its_own(session):
     weight, frozen, carried = variable("weight", 0), variable("frozen", 2), variable("own", 0)
     data = variable("data", hvd.rank(), collections=[v1.GraphKeys.LOCAL_VARIABLES])
-    step = stepper(weight, lambda: frozen + 0 * data * carried.assign_add([hvd.rank()]))
+    step = make_step(weight, lambda: frozen + 0 * data * carried.assign_add([hvd.rank()]))
     train = start(session, "plain", step)
     variable("not_initialised", 0)
     session.run(data.initializer)
@@ -94,7 +94,7 @@ def test_a_session_that_closes_keeps_what_the_last_step_wrote(session, monkeypat
     monkeypatch.setattr(_native, "keep_for_exit", lambda _, __, values: kept.extend(values))
     weight = variable("kept", 0)
     load = weight.assign([7])
-    start(session, "plain", stepper(weight, lambda: 1.0))()
+    start(session, "plain", make_step(weight, lambda: 1.0))()
     if is_loaded:
         session.run(load)
     session.run(weight)

@@ -405,8 +405,8 @@ def test_a_legacy_optimizers_slots_hold_the_tables_state(kind):
     table = table_of(kind)
     with tf.GradientTape() as tape:
         loss = 4 * tf.reduce_sum(sok.all2all_dense_embedding(table, np.arange(8))) / hvd.size()
-    stepper = sok.OptimizerWrapper(optimizer) if kind == "dynamic" else optimizer
-    stepper.apply_gradients([(tape.gradient(loss, table), table)])
+    wrapper = sok.OptimizerWrapper(optimizer) if kind == "dynamic" else optimizer
+    wrapper.apply_gradients([(tape.gradient(loss, table), table)])
     keys, rows = sok.export(table)
     for name, expected in ("m", 2), ("v", 4):
         slot = optimizer.get_slot(table, name)

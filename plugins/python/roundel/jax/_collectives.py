@@ -24,7 +24,7 @@ from roundel.jax._adjoints import differentiable
 from roundel.jax._history import history, note_sums
 from roundel.jax._order import is_staging, settle
 from roundel.jax._primitives import UNNAMED, Call, run
-from roundel.jax._trees import Group, is_random_key
+from roundel.jax._trees import TreeArrays, is_random_key
 from roundel.jax._types import PyTree
 
 _ADVICE_ON_TYPES = "\nThe shapes stand for the keys and the types of an alltoall's pytree."
@@ -54,7 +54,7 @@ def _from_each_member(request: Request, numbers: Sequence[int]) -> list[list[int
 
 def _run(
     request: Request,
-    group: Group,
+    group: TreeArrays,
     arrays: list[jax.Array],
     rows: Sequence[int] | None = None,
     overlaps: bool = False,
@@ -74,7 +74,7 @@ def _require_rows(kind: str, arrays: Iterable[jax.Array]) -> None:
 def reduce_tree(
     request: Request, tree: PyTree, compression: Compressor, overlaps: bool = False
 ) -> PyTree:
-    group, rows = Group(tree, moves=False), None
+    group, rows = TreeArrays(tree, moves=False), None
     in_engine, compressor = split_compressor(compression)
     packed = [compressor.compress(array) for array in group.arrays]
     arrays = [array for array, _ in packed]
@@ -181,7 +181,7 @@ def broadcast(
             error with the same message.
     """
     history.note_mirror()
-    group = Group(tree, moves=True)
+    group = TreeArrays(tree, moves=True)
     request = Request("broadcast", name, ranks_of(process_set), root=root_rank)
     return group.rebuild(_run(request, group, group.arrays))
 
@@ -212,7 +212,7 @@ def allgather(
     """
     request = checked(Request("allgather", name, ranks_of(process_set)))
     as_rows = jax.tree.map(lambda k: k[None] if is_random_key(k) and not k.ndim else k, tree)
-    group = Group(as_rows, moves=True)
+    group = TreeArrays(as_rows, moves=True)
     arrays = [array if array.ndim else array[None] for array in group.arrays]
     if rows is not None:
         totals = _integers(group.per_array(rows), "rows")
@@ -254,7 +254,7 @@ def alltoall(
             error with the same message.
     """
     request = checked(Request("alltoall", name, ranks_of(process_set)))
-    group = Group(tree, moves=True)
+    group = TreeArrays(tree, moves=True)
     _require_rows(request.kind, group.arrays)
     if len(lengths := set(map(len, group.arrays))) != 1:
         raise ValueError(f"alltoall needs leaves with one number of rows, not {sorted(lengths)}")

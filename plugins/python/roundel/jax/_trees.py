@@ -51,7 +51,7 @@ def _tag(value: object) -> Any:
     return np.zeros(tag_shape(ascii(value).encode()), np.float32)
 
 
-class Group:
+class TreeArrays:
     """A pytree's arrays. `moves` is true if the collective only copies, with no arithmetic."""
 
     def __init__(self, tree: PyTree, moves: bool) -> None:

@@ -65,10 +65,10 @@ def _layer_ids(layer: Layer) -> list[int]:
     The first is a hash of its name. That differs if some ranks have made other layers before it, so
     the second is the number of layers made after it.
     """
-    younger = vars(layer).setdefault(
-        "_roundel_younger", _made - vars(layer).get("_roundel_made", 0)
+    made_later = vars(layer).setdefault(
+        "_roundel_made_later", _made - vars(layer).get("_roundel_made", 0)
     )
-    return [zlib.crc32(_name_of_layer(layer.moving_mean).encode()) % _MODULUS, younger % _MODULUS]
+    return [zlib.crc32(_name_of_layer(layer.moving_mean).encode()) % _MODULUS, made_later % _MODULUS]
 
 
 def _total(*tensors: Tensor) -> list[Tensor]:

@@ -13,7 +13,7 @@ from roundel.common._ops import Request, Sum
 from roundel.tensorflow._graph.call_hooks import outside
 from roundel.tensorflow._graph.control_flow import hidden_variable, require
 from roundel.tensorflow._graph.marks import check_at_each_call, mark_behind
-from roundel.tensorflow._graph.origins import carrier_of
+from roundel.tensorflow._graph.origins import tagged_tensor_of
 from roundel.tensorflow._ops.dispatch import run
 from roundel.tensorflow._shard import TensorFlowShard
 from roundel.tensorflow._types import Gradient, Tensor
@@ -28,7 +28,7 @@ _JOINED = (
 
 
 def _mark_unedited(gradient: Gradient) -> None:
-    setattr(carrier_of(gradient), UNEDITED, True)
+    setattr(tagged_tensor_of(gradient), UNEDITED, True)
 
 
 def _counter_of(shard: TensorFlowShard) -> tf.Variable:
@@ -60,7 +60,7 @@ def _is_argument(values: Tensor) -> bool:
 
 
 def _is_unedited(gradient: Gradient) -> bool | Tensor:
-    values = outside(carrier_of(gradient))
+    values = outside(tagged_tensor_of(gradient))
     if _has_mark(values) or not _is_argument(values):
         return _has_mark(values)
     answer = hidden_variable(lambda: False)

@@ -43,13 +43,13 @@ def note_step(tables: Iterable[str]) -> None:
         discard_op_callback(_after_op)
 
 
-def carrier_of(value: object) -> Tensor:
+def marked_tensor_of(value: object) -> Tensor:
     """A gradient's indices have the mark too. They stay the same when a program scales it."""
     return value.indices if isinstance(value, tf.IndexedSlices) else value
 
 
 def part_of(value: object) -> ShardMark | None:
-    part = mark_behind(outside(carrier_of(value)), PART_OF)
+    part = mark_behind(outside(marked_tensor_of(value)), PART_OF)
     return part if isinstance(part, ShardMark) else None
 
 
@@ -70,7 +70,7 @@ def _refuse_reduction(tensor: Tensor) -> None:
 
 
 def require_reducible(value: Gradient) -> None:
-    check_at_each_call(carrier_of(value), PART_OF, _refuse_reduction)
+    check_at_each_call(marked_tensor_of(value), PART_OF, _refuse_reduction)
 
 
 def _is_along_rows(tensor: Tensor, axes: Tensor) -> bool:

@@ -65,7 +65,7 @@ class _Header(NamedTuple):
     """The tables whose gradient is wanted, each with `Gradient.carry`, or NaN if unknown."""
 
 
-class _Group(NamedTuple):
+class _GroupState(NamedTuple):
     sent: Outgoing
     counts: list[list[int]]
     """For each rank, how many keys of each table come from it."""
@@ -119,7 +119,7 @@ def _begin(
     outgoing: Sequence[Outgoing],
     compression: int = UNCOMPRESSED,
     carries: Sequence[tuple[int, float]] = (),
-) -> tuple[list[_Header], list[_Group]]:
+) -> tuple[list[_Header], list[_GroupState]]:
     """Returns the headers of the ranks that have not joined, and the groups to exchange."""
     tables = [sent.tables for sent in outgoing]
     headers = _exchange_headers(
@@ -135,7 +135,7 @@ def _begin(
     active = [header for header in headers if header.groups]
     outgoing = outgoing or [_nothing_for(group, weights) for group in active[0].groups]
     return active, [
-        _Group(sent, [h.counts[index] if h.groups else [0] * len(sent.tables) for h in headers])
+        _GroupState(sent, [h.counts[index] if h.groups else [0] * len(sent.tables) for h in headers])
         for index, sent in enumerate(outgoing)
     ]
 

@@ -85,7 +85,7 @@ def holds(value: object, is_sought: Callable[[object], bool]) -> bool:
     """Whether pickling the value would reach an object for which `is_sought` is true."""
     found = []
 
-    class Seeker(pickle.Pickler):
+    class SearchingPickler(pickle.Pickler):
         def persistent_id(self, item: object) -> int | None:
             if isinstance(item, type | types.FunctionType | types.ModuleType):
                 return 0
@@ -94,5 +94,5 @@ def holds(value: object, is_sought: Callable[[object], bool]) -> bool:
             return 0 if found or hasattr(item, "dtype") else None
 
     with contextlib.suppress(Exception):  # Saving it later reports what cannot be pickled.
-        Seeker(io.BytesIO(), 5).dump(value)
+        SearchingPickler(io.BytesIO(), 5).dump(value)
     return bool(found)

@@ -164,7 +164,7 @@ class State:
         """
         if self._commits is None or not self._is_running:
             return
-        if any(_native.maxima([self._commits.world.is_dismissed()], "roundel.elastic", None)):
+        if any(_native.maxima([self._commits.world.is_asked_to_stop()], "roundel.elastic", None)):
             if not self._is_committing:
                 self.save()
             raise HostsUpdatedInterrupt

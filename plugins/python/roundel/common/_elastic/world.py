@@ -20,7 +20,7 @@ class World(NamedTuple):
     """This host's folder in memory."""
     state_dir: Path | None
 
-    def is_dismissed(self) -> bool:
+    def is_asked_to_stop(self) -> bool:
         return (self.memory / f"leave-{self.number}").exists()
 
 

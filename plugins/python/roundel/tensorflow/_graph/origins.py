@@ -72,7 +72,7 @@ summing_optimizers: weakref.WeakSet[_Summing] = weakref.WeakSet()
 """The optimizers that sum, and so must hear of allreduces and follow their results too."""
 
 
-def carrier_of(gradient: Gradient | None) -> Tensor:
+def tagged_tensor_of(gradient: Gradient | None) -> Tensor:
     return gradient.values if isinstance(gradient, tf.IndexedSlices) else anchor_of(gradient)
 
 
@@ -81,7 +81,7 @@ def tag(
 ) -> Gradient | None:
     """Sets the origin. `total_of` names the ranks if this very object came out of a reduction."""
     if isinstance(gradient, tf.Tensor | tf.IndexedSlices):
-        carrier_of(gradient)._roundel_origin, gradient._roundel_total = origin, total_of
+        tagged_tensor_of(gradient)._roundel_origin, gradient._roundel_total = origin, total_of
     return gradient
 
 
@@ -211,7 +211,7 @@ def origin_of(gradient: Gradient | None) -> Origin:
 
 
 def _walk_back(gradient: Gradient | None) -> Origin:
-    stack: list[tuple[Tensor, list[Tensor] | None]] = [(carrier_of(gradient), None)]
+    stack: list[tuple[Tensor, list[Tensor] | None]] = [(tagged_tensor_of(gradient), None)]
     while stack:
         tensor, sources = stack.pop()
         if sources is not None:
@@ -221,7 +221,7 @@ def _walk_back(gradient: Gradient | None) -> Origin:
         elif tf.is_symbolic_tensor(tensor) and not hasattr(tensor, "_roundel_origin"):
             tensor._roundel_origin, sources = UNKNOWN, _sources(tensor)  # A v1 loop is a cycle.
             stack += [(tensor, sources), *((source, None) for source in sources)]
-    return _known(carrier_of(gradient))
+    return _known(tagged_tensor_of(gradient))
 
 
 def awaits_call(origin: Origin) -> bool:

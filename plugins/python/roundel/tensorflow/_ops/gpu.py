@@ -53,7 +53,7 @@ def _try_gpu() -> str:
     return "" if result.numpy().tolist() == [2, 4] else f"a trial has given {result.numpy()}"
 
 
-def _obstacle(in_v1_graph: bool) -> str:
+def _reason_for_staging(in_v1_graph: bool) -> str:
     """Returns why this installation or this host cannot use NCCL, or "" if it can."""
     if not (cuda_built() and tf.test.is_built_with_cuda()):
         return "Roundel or TensorFlow was built without CUDA"
@@ -71,14 +71,14 @@ def _can_use_gpu(in_v1_graph: bool) -> bool:
     """Whether collectives can run on the GPU. If something prevents it, warns with the cause."""
     if not tf.config.get_visible_devices("GPU") or _native.tensorflow_staging():
         return False
-    if obstacle := _obstacle(in_v1_graph):
+    if reason := _reason_for_staging(in_v1_graph):
         logging.getLogger("roundel").warning(
             "roundel: TensorFlow's GPU tensors are reduced through host memory and not by NCCL, "
             "except under jit_compile=True. All ranks must do the same; "
             "ROUNDEL_TENSORFLOW_STAGING=1 makes them. The cause: %s",
-            obstacle,
+            reason,
         )
-    return not obstacle
+    return not reason
 
 
 def uses_gpu() -> bool:

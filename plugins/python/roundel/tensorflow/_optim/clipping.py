@@ -21,7 +21,7 @@ from roundel.tensorflow._compat import wrap_in_place
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._graph.control_flow import choose, in_v1_graph, refuse
 from roundel.tensorflow._graph.marks import check_at_each_call, follow_through_calls
-from roundel.tensorflow._graph.origins import LOCAL, carrier_of, origin_of, tracking_optimizers
+from roundel.tensorflow._graph.origins import LOCAL, tagged_tensor_of, origin_of, tracking_optimizers
 from roundel.tensorflow._ops.checksums import are_equal
 from roundel.tensorflow._optim.gradients import reduce_gradients
 from roundel.tensorflow._types import Gradient, Gradients, Tensor, Variable
@@ -65,7 +65,7 @@ def _remembering(clip: Function, first: str) -> Function:
             if isinstance(output, tf.Tensor | tf.IndexedSlices):
                 output._roundel_clip = call, index
                 # Of the two attributes, only this one follows the tensor through a function call.
-                setattr(carrier_of(output), _MARK, True)
+                setattr(tagged_tensor_of(output), _MARK, True)
         return result
 
     return remembering
@@ -89,7 +89,7 @@ def is_clipped_locally(gradient: Gradient | None, variable: Variable, policy: Po
     clip, index = getattr(gradient, "_roundel_clip", (None, 0))
     if clip is None and not is_horovod_script():
         check = functools.partial(_refuse_if_clipped, name_of(variable))
-        check_at_each_call(carrier_of(gradient), _MARK, check)
+        check_at_each_call(tagged_tensor_of(gradient), _MARK, check)
     return clip is not None and policy.ranks not in origin_of(clip.inputs[index])
 
 

@@ -13,7 +13,7 @@ from roundel.tensorflow._table_edits import UNEDITED, note_gradient
 from roundel.tensorflow._table_parts import (
     PART_OF,
     ShardMark,
-    carrier_of,
+    marked_tensor_of,
     mark,
     part_message,
     part_of,
@@ -32,7 +32,7 @@ def _refuse(value: object) -> None:
 
 def _refuse_parts(*values: object) -> None:
     for value in values:
-        check_at_each_call(carrier_of(value), PART_OF, _refuse)
+        check_at_each_call(marked_tensor_of(value), PART_OF, _refuse)
 
 
 def _marking(differentiate: Function, position: int) -> Function:

@@ -172,12 +172,12 @@ class Mailbox:
 
 
 @dataclasses.dataclass
-class _Group:
+class _GroupMailboxes:
     generation: int
     mailboxes: dict[tuple[int, str], Mailbox] = dataclasses.field(default_factory=dict)
 
 
-_groups: dict[tuple[str, tuple[int, ...]], _Group] = {}
+_groups: dict[tuple[str, tuple[int, ...]], _GroupMailboxes] = {}
 at_init.append(lambda: None if _native.is_initialized() else _groups.clear())
 
 
@@ -188,11 +188,11 @@ def open_mailboxes(group: str, ranks: tuple[int, ...]) -> None:
     have. The generation keeps those from matching the new group's.
     """
     earlier = _groups.get((group, ranks))
-    _groups[group, ranks] = _Group(earlier.generation + 1 if earlier else 1)
+    _groups[group, ranks] = _GroupMailboxes(earlier.generation + 1 if earlier else 1)
 
 
 def mailbox_for(group: str, ranks: tuple[int, ...], tag: int, tensor: Tensor) -> Mailbox:
-    known = _groups.get((group, ranks)) or _groups.setdefault((group, ranks), _Group(0))
+    known = _groups.get((group, ranks)) or _groups.setdefault((group, ranks), _GroupMailboxes(0))
     key = tag, tensor.device.type
     if mailbox := known.mailboxes.get(key):
         return mailbox

@@ -26,7 +26,7 @@ def _have_same_bits(one: Tensor, other: Tensor) -> bool:
     return torch.equal(one.view(torch.uint8), other.view(torch.uint8))
 
 
-class _Group:
+class _Excerpts:
     """Parameters of one device and dtype, so that one kernel copies all their excerpts."""
 
     def __init__(self, parameters: list[Tensor]) -> None:
@@ -62,7 +62,7 @@ class WriteWatch:
         by_kind = collections.defaultdict(list)
         for parameter in parameters:
             by_kind[parameter.device, parameter.dtype].append(parameter)
-        self._groups = list(map(_Group, by_kind.values()))
+        self._groups = list(map(_Excerpts, by_kind.values()))
 
     def is_stale(self) -> bool:
         """Whether a parameter has other memory now, as after a cast."""

@@ -116,7 +116,7 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizers = None) -> None:
     _native.sparse.save(path, tables, pack(dense))
 
 
-def _misfits(model: nn.Module, saved: StateDict) -> dict[str, str]:
+def _mismatches(model: nn.Module, saved: StateDict) -> dict[str, str]:
     """Returns the model's dense entries that cannot be loaded, each with the reason."""
     reasons = {}
     for key, value in _dense_part(model).items():
@@ -179,9 +179,9 @@ def load(
     checkpoint = _native.sparse.open(path)
     shards = {name: tables[name] for name in checkpoint.match(list(tables))}
     dense = {"model": {}, "optimizers": [], "tables": {}, **unpack(checkpoint.dense())}
-    if misfits := _misfits(model, dense["model"]):
+    if mismatches := _mismatches(model, dense["model"]):
         if strict:
-            raise ValueError(f"{next(iter(misfits.values()))}. With strict=False it stays as it is")
+            raise ValueError(f"{next(iter(mismatches.values()))}. With strict=False it stays as it is")
         dense["optimizers"] = []  # Their state pairs by position.
     elif optimizers:
         _require_optimizers_fit(optimizers, dense["optimizers"])
@@ -196,7 +196,7 @@ def load(
             targets.append(_saved_table(name, shard, arrays))
     checkpoint.load(targets, bool(optimizers))
 
-    wanted = {key: dense["model"][key] for key in _dense_part(model) if key not in misfits}
+    wanted = {key: dense["model"][key] for key in _dense_part(model) if key not in mismatches}
     uncompiled(model).load_state_dict(wanted, strict=False)
     for each, saved in zip(optimizers, dense["optimizers"], strict=False):
         _restore(each, saved)
@@ -208,4 +208,4 @@ def load(
             [group] = [g for g in owner.param_groups if any(p is shard.weight for p in g["params"])]
             state = {**(dense["tables"].get(name) or steps), **arrays}
             owner.state[shard.weight] = _moved_to_device(shard.weight, group, state)
-    return [*(name for name in tables if name not in shards), *misfits]
+    return [*(name for name in tables if name not in shards), *mismatches]
