@@ -17,7 +17,7 @@ import roundel.tensorflow.sparse as sok
 from jobs import in_matrix
 from roundel.keras import to_local
 from roundel.keras.layers import ShardedEmbedding
-from roundel.tensorflow._shard import shard_of
+from roundel.tensorflow._tables.shard import shard_of
 
 PADDING = -1
 

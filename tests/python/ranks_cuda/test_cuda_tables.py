@@ -27,9 +27,10 @@ from ranks.tables import (
     weights_for,
 )
 from roundel.common.exceptions import HorovodInternalError
-from roundel.torch import _shard, sparse
+from roundel.torch import sparse
 from roundel.torch._compat import GradScaler, as_ordinary_tensors
 from roundel.torch._optim import sparse_momentum
+from roundel.torch._tables import shard
 from roundel.torch.sparse import _ddp
 
 ROWS = 9
@@ -314,7 +315,7 @@ def test_a_dense_momentum_from_a_checkpoint_goes_on(gpu, monkeypatch, where):
 
 
 def test_a_gradient_that_keeps_accumulating_stays_small(gpu, monkeypatch):
-    monkeypatch.setattr(_shard, "_FEW_ROWS", 20)
+    monkeypatch.setattr(shard, "_FEW_ROWS", 20)
     table = table_of(weights_for(ROWS, 1), "stock", placement="replicated").to(gpu)
     for _ in range(10):
         table(torch.arange(5).to(gpu)).sum().backward()

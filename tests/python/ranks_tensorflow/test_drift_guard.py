@@ -468,7 +468,9 @@ def test_a_frozen_layer_that_is_the_same_passes(compiled, way):
     loop = FineTuningLoop("layer", hvd.rank() * (way == "mirrored"), around=compiled)
     if way == "mirrored":
         hvd.mirror(loop.backbone)
-    assert_like_one_process(lambda real: (loop if real else FineTuningLoop("layer", 0, None)).train())
+    assert_like_one_process(
+        lambda real: (loop if real else FineTuningLoop("layer", 0, None)).train()
+    )
 
 
 def test_state_of_each_ranks_own_is_no_frozen_layer(compiled, several_ranks):

@@ -232,7 +232,7 @@ def test_clearing_kernels_restarts_a_seeded_op():
 
 
 def test_random_ops_are_called_through_their_modules(monkeypatch):
-    assert "_seeded_ops" in _compat.gen_nn_ops.fractional_max_pool.__code__.co_filename
+    assert "seeded_ops" in _compat.gen_nn_ops.fractional_max_pool.__code__.co_filename
     monkeypatch.setattr(_compat.gen_random_ops, "random_shuffle", lambda *_, **kwargs: kwargs)
     assert tf.random.shuffle([1], seed=4)["seed2"] == 4
 

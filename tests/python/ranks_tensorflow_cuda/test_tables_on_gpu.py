@@ -7,8 +7,8 @@ from numpy.testing import assert_array_equal
 import roundel.tensorflow as hvd
 import roundel.tensorflow.sparse as sok
 from gpu_values import given, on_gpu, placed_nodes
-from roundel.tensorflow import _gpu_exchange
 from roundel.tensorflow._ops import gpu
+from roundel.tensorflow._tables import gpu_exchange
 
 
 def test_only_static_tables_without_a_fused_optimizer_lie_on_the_gpu(monkeypatch):
@@ -25,7 +25,7 @@ def test_only_static_tables_without_a_fused_optimizer_lie_on_the_gpu(monkeypatch
 
 def test_keys_travel_on_the_gpu_and_keep_their_bits(mode):
     keys = np.array([0, 1, 2**40, 2**63 - 1])  # The last is a NaN as a float.
-    send = mode(lambda own: _gpu_exchange.send_keys(own, tf.constant([4] * hvd.size())))
+    send = mode(lambda own: gpu_exchange.send_keys(own, tf.constant([4] * hvd.size())))
     arrived, _ = send(on_gpu(np.tile(keys - hvd.rank(), hvd.size())))
     assert "GPU" in arrived.backing_device
     assert_array_equal(arrived, np.concatenate([keys - rank for rank in range(hvd.size())]))
@@ -34,7 +34,7 @@ def test_keys_travel_on_the_gpu_and_keep_their_bits(mode):
 def test_a_rank_that_gets_no_gradient_merges_none():
     """The kernels' checks of their arguments run on the fake GPU too."""
     keys, rows = on_gpu(np.zeros(0, np.int64)), on_gpu(np.zeros((0, 3), np.float32))
-    assert [part.shape for part in _gpu_exchange._merge(keys, rows)] == [(0,), (0, 3)]
+    assert [part.shape for part in gpu_exchange._merge(keys, rows)] == [(0,), (0, 3)]
 
 
 def test_a_training_step_sends_no_row_or_gradient_to_the_host():

@@ -68,7 +68,10 @@ def _layer_ids(layer: Layer) -> list[int]:
     made_later = vars(layer).setdefault(
         "_roundel_made_later", _made - vars(layer).get("_roundel_made", 0)
     )
-    return [zlib.crc32(_name_of_layer(layer.moving_mean).encode()) % _MODULUS, made_later % _MODULUS]
+    return [
+        zlib.crc32(_name_of_layer(layer.moving_mean).encode()) % _MODULUS,
+        made_later % _MODULUS,
+    ]
 
 
 def _total(*tensors: Tensor) -> list[Tensor]:

@@ -13,9 +13,9 @@ from roundel.common._keras._types import VariableSource
 from roundel.common._keras.elastic import VariableState, with_own_optimizer
 from roundel.common._keras.fit.hook import hook_fit
 from roundel.common._mirroring.guard import step_counts
-from roundel.tensorflow._generators import generators_in
 from roundel.tensorflow._graph.control_flow import in_v1_graph
 from roundel.tensorflow._optim.fit import BACKEND
+from roundel.tensorflow._random.generators import generators_in
 from roundel.tensorflow._types import Optimizer
 from roundel.tensorflow.sparse._elastic import tables_of
 

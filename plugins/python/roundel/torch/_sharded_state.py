@@ -26,7 +26,7 @@ from roundel.torch._compat import (
 from roundel.torch._ops.gpu_checksum import gpu_checksum
 from roundel.torch._ops.submit import start_into
 from roundel.torch._ops.tensors import on_host
-from roundel.torch._shard import is_of_table
+from roundel.torch._tables.shard import is_of_table
 
 _ELEMENTWISE = "SGD Adam AdamW Adamax NAdam RAdam RMSprop Rprop Adagrad Adadelta ASGD"
 _SCALARS = frozenset({"step", "mu_product", "eta", "mu"})

@@ -13,7 +13,7 @@ from roundel.tensorflow.sparse._elastic import tables_of
 from roundel.tensorflow.sparse._keras_hooks import hook_keras
 from roundel.tensorflow.sparse._layer import create_table, look_up
 from roundel.tensorflow.sparse._local.model import local_copy
-from roundel.tensorflow.sparse._local.operators import mask_of
+from roundel.tensorflow.sparse._stock_operators import mask_of
 
 __all__ = [
     "FIT",

@@ -41,7 +41,7 @@ from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.submit import start_into
 from roundel.torch._ops.tensors import checksum, from_plain, on_host
 from roundel.torch._optim.guard import TorchGuard
-from roundel.torch._shard import is_mirrored, is_of_table
+from roundel.torch._tables.shard import is_mirrored, is_of_table
 
 if TYPE_CHECKING:
     from keras import Model, Optimizer, Variable

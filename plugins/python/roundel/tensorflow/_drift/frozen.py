@@ -47,7 +47,9 @@ def _unmatched(one: _RankVariables, other: _RankVariables) -> Iterator[str]:
     """Yields the frozen variables of `one` for which `other` reads different values."""
     other_shapes = set(map(_shape_in, other.frozen.keys() - one.frozen.keys()))
     held = set(other.held)
-    return (n for key, n in one.frozen.items() if key not in held and _shape_in(key) in other_shapes)
+    return (
+        n for key, n in one.frozen.items() if key not in held and _shape_in(key) in other_shapes
+    )
 
 
 def _require_same(variables: Sequence[tf.Variable], checksum: Checksum, ranks: Ranks) -> None:

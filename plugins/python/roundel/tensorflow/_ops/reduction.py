@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from roundel.common._compression import Compressor, split_compressor
 from roundel.common._ops import Average, Request, Sum
+from roundel.tensorflow._graph.table_parts import require_reducible
 from roundel.tensorflow._ops.dispatch import run, start
 from roundel.tensorflow._ops.rank_ops import member_count
-from roundel.tensorflow._table_parts import require_reducible
 from roundel.tensorflow._types import Gradient, Tensor
 
 

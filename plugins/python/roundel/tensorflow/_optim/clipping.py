@@ -21,7 +21,12 @@ from roundel.tensorflow._compat import wrap_in_place
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._graph.control_flow import choose, in_v1_graph, refuse
 from roundel.tensorflow._graph.marks import check_at_each_call, follow_through_calls
-from roundel.tensorflow._graph.origins import LOCAL, tagged_tensor_of, origin_of, tracking_optimizers
+from roundel.tensorflow._graph.origins import (
+    LOCAL,
+    origin_of,
+    tagged_tensor_of,
+    tracking_optimizers,
+)
 from roundel.tensorflow._ops.checksums import are_equal
 from roundel.tensorflow._optim.gradients import reduce_gradients
 from roundel.tensorflow._types import Gradient, Gradients, Tensor, Variable

@@ -30,12 +30,12 @@ from roundel.tensorflow._graph.origins import (
     tag_total,
     tracking_optimizers,
 )
+from roundel.tensorflow._graph.table_gradients import scaled
 from roundel.tensorflow._ops.checksums import are_equal
 from roundel.tensorflow._optim.clipping import reduce_then_clip
 from roundel.tensorflow._optim.gradients import is_sent_sparse, reduce_gradients, scale_local
-from roundel.tensorflow._shard import shard_of
-from roundel.tensorflow._table_edits import keep_unedited
-from roundel.tensorflow._table_gradients import scaled
+from roundel.tensorflow._tables.edits import keep_unedited
+from roundel.tensorflow._tables.shard import shard_of
 from roundel.tensorflow._types import Gradient, Gradients, Tensor, Variable
 from roundel.tensorflow._xla.ffi import is_compiling
 

@@ -17,14 +17,14 @@ from roundel.sparse._optimizers import FusedOptimizer, are_alike
 from roundel.tensorflow._graph.control_flow import branch
 from roundel.tensorflow._graph.origins import FOREIGN, LOCAL, Origin, decide, is_total, origin_of
 from roundel.tensorflow._graph.run_hooks import at_each_run
+from roundel.tensorflow._graph.table_gradients import scaled, squared_norm
+from roundel.tensorflow._graph.table_parts import note_step
 from roundel.tensorflow._ops.table_ops import act, ids_of, number
 from roundel.tensorflow._optim.clipping import is_clipped_locally
 from roundel.tensorflow._optim.rates import current_rates
 from roundel.tensorflow._optim.reduce_once import local_to_tape
-from roundel.tensorflow._shard import TensorFlowShard, shard_of, updating_all
-from roundel.tensorflow._table_edits import refuse_edits_after_join
-from roundel.tensorflow._table_gradients import scaled, squared_norm
-from roundel.tensorflow._table_parts import note_step
+from roundel.tensorflow._tables.edits import refuse_edits_after_join
+from roundel.tensorflow._tables.shard import TensorFlowShard, shard_of, updating_all
 from roundel.tensorflow._types import Gradient, Gradients, Optimizer, Tensor, Variable
 
 WRAPPER_OF = "_roundel_wrapper_of"

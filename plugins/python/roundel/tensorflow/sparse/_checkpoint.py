@@ -26,7 +26,13 @@ from roundel.common._variables import name_of, variables_of
 from roundel.tensorflow._dlpack import from_capsule, to_capsule
 from roundel.tensorflow._errors import as_op_errors
 from roundel.tensorflow._optim.table_updater import ensure_fused_optimizer
-from roundel.tensorflow._shard import TensorFlowShard, plain_of, read_rows, shard_of, write_rows
+from roundel.tensorflow._tables.shard import (
+    TensorFlowShard,
+    plain_of,
+    read_rows,
+    shard_of,
+    write_rows,
+)
 from roundel.tensorflow._types import Optimizer, Tensor, Variable
 from roundel.tensorflow.sparse._fit import gathered
 from roundel.tensorflow.sparse._optimizers import SGD, is_of_keras_2, with_wrappers

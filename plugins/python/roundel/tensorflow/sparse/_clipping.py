@@ -7,9 +7,9 @@ import tensorflow as tf
 from roundel import _native
 from roundel.common._ops import Request, Sum
 from roundel.tensorflow._graph.control_flow import require
+from roundel.tensorflow._graph.table_gradients import squared_norm
 from roundel.tensorflow._ops.dispatch import run
-from roundel.tensorflow._shard import shard_of
-from roundel.tensorflow._table_gradients import squared_norm
+from roundel.tensorflow._tables.shard import shard_of
 from roundel.tensorflow._types import Gradient, Tensor, Variable
 
 _JOINED = (

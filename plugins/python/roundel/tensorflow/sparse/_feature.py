@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from roundel import _native
-from roundel.tensorflow._shard import TensorFlowShard
+from roundel.tensorflow._tables.shard import TensorFlowShard
 from roundel.tensorflow._types import Tensor
 
 

@@ -21,7 +21,7 @@ from roundel.common._process_sets import global_process_set
 from roundel.common._types import Function
 from roundel.sparse._shard import join_and_serve
 from roundel.tensorflow._errors import as_op_errors
-from roundel.tensorflow._shard import TensorFlowShard, shard_of
+from roundel.tensorflow._tables.shard import TensorFlowShard, shard_of
 
 if TYPE_CHECKING:
     from keras import Layer, Model

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from roundel.common._lists import at, put
-from roundel.tensorflow._gpu_exchange import exchange_headers, groups_of
 from roundel.tensorflow._graph.custom_gradients import proxy_for, with_gradient
 from roundel.tensorflow._ops.table_ops import act, ids_of, number
-from roundel.tensorflow._shard import plain_of
+from roundel.tensorflow._tables.gpu_exchange import exchange_headers, groups_of
+from roundel.tensorflow._tables.shard import plain_of
 from roundel.tensorflow._types import Gradient, Gradients, Tensor
 from roundel.tensorflow.sparse._feature import Feature
 from roundel.tensorflow.sparse._gpu_order import hook_backward_graphs

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from roundel.common._types import Function
 from roundel.tensorflow._compat import add_control_input, op_orderer, wrap_graph_gradients
-from roundel.tensorflow._gpu_exchange import PREFIX
 from roundel.tensorflow._graph.nesting import runs
+from roundel.tensorflow._tables.gpu_exchange import PREFIX
 
 _TABLE_OP = re.compile("RoundelSparse")
 

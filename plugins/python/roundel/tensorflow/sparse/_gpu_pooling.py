@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from roundel import _native
-from roundel.tensorflow._gpu_exchange import count_below
+from roundel.tensorflow._tables.gpu_exchange import count_below
 from roundel.tensorflow._types import Tensor
 from roundel.tensorflow.sparse._feature import Feature
 

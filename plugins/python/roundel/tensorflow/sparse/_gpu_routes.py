@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from roundel import _native
-from roundel.tensorflow._gpu_exchange import Group, count_below, distinct_keys, starts_of
-from roundel.tensorflow._shard import TensorFlowShard
+from roundel.tensorflow._tables.gpu_exchange import Group, count_below, distinct_keys, starts_of
+from roundel.tensorflow._tables.shard import TensorFlowShard
 from roundel.tensorflow._types import Tensor
 from roundel.tensorflow.sparse._feature import Feature
 

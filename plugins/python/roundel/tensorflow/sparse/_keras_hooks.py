@@ -13,8 +13,8 @@ import tensorflow as tf
 from roundel.common._keras.layers import package_of
 from roundel.common._types import Function
 from roundel.tensorflow._compat import refuse_saving
-from roundel.tensorflow._shard import plain_of, require_all_rows, shard_of, updating_all
-from roundel.tensorflow._table_edits import keep_unedited
+from roundel.tensorflow._tables.edits import keep_unedited
+from roundel.tensorflow._tables.shard import plain_of, require_all_rows, shard_of, updating_all
 from roundel.tensorflow._types import Gradient, Optimizer, Variable
 from roundel.tensorflow.sparse._fit import checking_fit, serving_to_the_end, tables_in
 from roundel.tensorflow.sparse._weights import OwnRows, set_tables, weight_of

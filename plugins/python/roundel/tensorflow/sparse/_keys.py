@@ -6,7 +6,7 @@ import tensorflow as tf
 from roundel import _native
 from roundel.tensorflow._dlpack import from_capsule
 from roundel.tensorflow._graph.control_flow import require
-from roundel.tensorflow._shard import TensorFlowShard
+from roundel.tensorflow._tables.shard import TensorFlowShard
 from roundel.tensorflow._types import Tensor, TensorLike
 
 STRING_BINS, STRING_SALT = 2**63 - 1, (0, 0)

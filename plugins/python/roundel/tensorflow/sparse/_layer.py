@@ -8,8 +8,8 @@ import tensorflow as tf
 from roundel.common._compression import Unchanged
 from roundel.tensorflow._types import Tensor
 from roundel.tensorflow.sparse._keys import integers
-from roundel.tensorflow.sparse._local.operators import mask_of
 from roundel.tensorflow.sparse._lookup import Matrix, all2all_dense_embedding, bags, lookup
+from roundel.tensorflow.sparse._stock_operators import mask_of
 from roundel.tensorflow.sparse._tables import DynamicVariable, TableInitializer, Variable, table_of
 
 

@@ -9,9 +9,9 @@ from roundel.common._compression import Compressor, Unchanged, table_compression
 from roundel.sparse._shard import pooling_of_bags
 from roundel.tensorflow._compat import could_possibly_record, variable_accessed
 from roundel.tensorflow._graph.control_flow import run_out_of_order
+from roundel.tensorflow._graph.table_gradients import KeyedSlices
 from roundel.tensorflow._ops.table_ops import act, explaining_devices, fields_of, ids_of, number
-from roundel.tensorflow._shard import plain_of, rows_at
-from roundel.tensorflow._table_gradients import KeyedSlices
+from roundel.tensorflow._tables.shard import plain_of, rows_at
 from roundel.tensorflow._types import Gradient, Tensor, TensorLike, Variable
 from roundel.tensorflow.sparse._feature import Feature
 from roundel.tensorflow.sparse._gpu_lookup import GpuLookup

@@ -18,7 +18,7 @@ from roundel.tensorflow._ops.table_ops import number, require_no_session
 from roundel.tensorflow._optim.rates import current_rates
 from roundel.tensorflow._optim.step_backend import StepBackend
 from roundel.tensorflow._optim.table_updater import WRAPPER_OF
-from roundel.tensorflow._shard import plain_of
+from roundel.tensorflow._tables.shard import plain_of
 from roundel.tensorflow._types import Gradient, Optimizer, Variable
 from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, KERAS_PACKAGE, hook_keras_2
 

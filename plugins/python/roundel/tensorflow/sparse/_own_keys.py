@@ -9,7 +9,7 @@ from roundel.common._types import Function
 from roundel.tensorflow._compat import could_possibly_record, variable_accessed, wrap_in_place
 from roundel.tensorflow._graph.control_flow import require
 from roundel.tensorflow._ops.table_ops import act, ids_of, number
-from roundel.tensorflow._shard import TensorFlowShard, plain_of, shard_of
+from roundel.tensorflow._tables.shard import TensorFlowShard, plain_of, shard_of
 from roundel.tensorflow._types import Tensor, TensorLike, Variable
 from roundel.tensorflow.sparse._keys import keys_for
 

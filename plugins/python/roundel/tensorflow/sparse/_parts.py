@@ -8,16 +8,16 @@ import tensorflow as tf
 from roundel.common._types import Function
 from roundel.tensorflow._compat import wrap_graph_gradients, wrap_in_place
 from roundel.tensorflow._graph.marks import check_at_each_call, follow_through_calls
-from roundel.tensorflow._shard import shard_of
-from roundel.tensorflow._table_edits import UNEDITED, note_gradient
-from roundel.tensorflow._table_parts import (
+from roundel.tensorflow._graph.table_parts import (
     PART_OF,
     ShardMark,
-    marked_tensor_of,
     mark,
+    marked_tensor_of,
     part_message,
     part_of,
 )
+from roundel.tensorflow._tables.edits import UNEDITED, note_gradient
+from roundel.tensorflow._tables.shard import shard_of
 from roundel.tensorflow._types import Gradient, Tensor
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from roundel import _native
 from roundel.tensorflow._dlpack import from_capsule, to_capsule
 from roundel.tensorflow._errors import as_op_errors
-from roundel.tensorflow._shard import TensorFlowShard, state_behind, write_rows
+from roundel.tensorflow._tables.shard import TensorFlowShard, state_behind, write_rows
 from roundel.tensorflow._types import Tensor, Variable
 from roundel.tensorflow.sparse._fit import gathered
 from roundel.tensorflow.sparse._keys import keys_for

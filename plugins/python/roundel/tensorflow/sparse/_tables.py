@@ -17,7 +17,7 @@ from roundel.sparse._shard import plan_of
 from roundel.tensorflow._dlpack import to_capsule
 from roundel.tensorflow._ops.gpu import uses_gpu
 from roundel.tensorflow._ops.table_ops import require_no_session
-from roundel.tensorflow._shard import TensorFlowShard, plain_of, shard_of
+from roundel.tensorflow._tables.shard import TensorFlowShard, plain_of, shard_of
 from roundel.tensorflow._types import Tensor
 from roundel.tensorflow.sparse._keys import key_of
 from roundel.tensorflow.sparse._variable import variable_for

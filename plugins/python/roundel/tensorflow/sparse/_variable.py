@@ -19,9 +19,15 @@ from roundel.tensorflow._compat import (
 from roundel.tensorflow._dlpack import to_capsule
 from roundel.tensorflow._graph.reads import read_in_python
 from roundel.tensorflow._graph.run_hooks import at_each_run
+from roundel.tensorflow._graph.table_parts import ShardMark, mark
 from roundel.tensorflow._ops.table_ops import NOT_EXPORTABLE
-from roundel.tensorflow._shard import TensorFlowShard, plain_of, require_all_rows, rows_at, shard_of
-from roundel.tensorflow._table_parts import ShardMark, mark
+from roundel.tensorflow._tables.shard import (
+    TensorFlowShard,
+    plain_of,
+    require_all_rows,
+    rows_at,
+    shard_of,
+)
 from roundel.tensorflow._types import Tensor, Variable
 from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, hook_keras, hook_keras_2
 from roundel.tensorflow.sparse._own_keys import hook_lookups, read_own

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from roundel import _native
 from roundel.tensorflow._dlpack import from_capsule, to_capsule
-from roundel.tensorflow._shard import TensorFlowShard, shard_of
+from roundel.tensorflow._tables.shard import TensorFlowShard, shard_of
 from roundel.tensorflow._types import Variable
 
 

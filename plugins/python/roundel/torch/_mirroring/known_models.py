@@ -14,7 +14,7 @@ from roundel.common._process_sets import Ranks
 from roundel.torch._compat import NormBase, StorageWeakRef, own_parameters, own_persistent_buffers
 from roundel.torch._instances import find_instances, modules_among, norms
 from roundel.torch._mirroring.weak_tensors import WeakTensor
-from roundel.torch._shard import is_replicated
+from roundel.torch._tables.shard import is_replicated
 
 
 def _shared(pairs: Iterable[tuple[str, Tensor | None]]) -> dict[str, Tensor]:

@@ -23,8 +23,8 @@ from roundel.torch._mirroring.plain_state import PlainState
 from roundel.torch._mirroring.values import broadcast_value
 from roundel.torch._ops.submit import start_into
 from roundel.torch._ops.tensors import check_tensor, checksum, overlaps_itself
-from roundel.torch._shard import is_mirrored, is_of_table
 from roundel.torch._sync_batch_norm import agree_on_numbers
+from roundel.torch._tables.shard import is_mirrored, is_of_table
 
 Variables = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Tensor]
 

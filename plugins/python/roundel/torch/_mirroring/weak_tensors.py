@@ -7,7 +7,7 @@ from torch import Tensor
 
 from roundel.common._mirroring.dropped import Reference
 from roundel.torch._compat import StorageWeakRef, storage_behind
-from roundel.torch._shard import is_replicated
+from roundel.torch._tables.shard import is_replicated
 
 
 class WeakTensor:

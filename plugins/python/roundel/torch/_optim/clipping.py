@@ -14,7 +14,7 @@ from roundel.common._types import Function
 from roundel.torch._compat import eager, is_compiling, wrap_clipping, wrap_unscaling
 from roundel.torch._optim.optimizer_hooks import all_hooks
 from roundel.torch._optim.versions import address_of
-from roundel.torch._shard import table_gradients
+from roundel.torch._tables.shard import table_gradients
 
 
 def _before_clipping(group: Function) -> Function:

@@ -29,7 +29,7 @@ from roundel.torch._instances import find_instances, modules_among
 from roundel.torch._mirroring.first_forward import is_traced, was_mirrored
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops.tensors import on_host
-from roundel.torch._shard import is_replicated
+from roundel.torch._tables.shard import is_replicated
 
 T = TypeVar("T")
 

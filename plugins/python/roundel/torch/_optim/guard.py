@@ -28,7 +28,7 @@ from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.tensors import from_plain, on_host
 from roundel.torch._optim.gradient import OptimizerPolicy
 from roundel.torch._optim.writes import WriteWatch
-from roundel.torch._shard import is_replicated
+from roundel.torch._tables.shard import is_replicated
 
 P = TypeVar("P")
 

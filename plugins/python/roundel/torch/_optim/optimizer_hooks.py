@@ -23,10 +23,10 @@ from roundel.torch._optim.hyperparameters import Hyperparameters
 from roundel.torch._optim.sparse_momentum import densify_for_momentum, restore_sparse_gradients
 from roundel.torch._optim.table_updater import TableUpdater
 from roundel.torch._optim.versions import address_of
-from roundel.torch._shard import is_of_table, shard_of
 from roundel.torch._shard_tensor.stepping import cover_shards
 from roundel.torch._sharded_state import ShardedState
 from roundel.torch._sync_batch_norm import agree_on_numbers, norms_with
+from roundel.torch._tables.shard import is_of_table, shard_of
 
 Arguments = tuple[tuple[object, ...], dict[str, object]]
 Closure = Callable[[], object]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from roundel import _native
-from roundel.torch._shard import is_replicated
+from roundel.torch._tables.shard import is_replicated
 
 _sparse_gradients = weakref.WeakKeyDictionary[Optimizer, list[tuple[Tensor, Tensor]]]()
 

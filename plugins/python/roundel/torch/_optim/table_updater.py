@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 from roundel import _native
 from roundel.common._ops import Average
 from roundel.torch._compat import as_ordinary_tensors, has_own_update
-from roundel.torch._gpu_exchange import some_have_joined
 from roundel.torch._optim.gradient import OptimizerPolicy
-from roundel.torch._shard import TorchShard, shard_of
 from roundel.torch._shard_tensor.stepping import expose_shards, watch_step
+from roundel.torch._tables.gpu_exchange import some_have_joined
+from roundel.torch._tables.shard import TorchShard, shard_of
 
 
 class TableUpdater:

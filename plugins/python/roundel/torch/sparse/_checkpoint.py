@@ -12,8 +12,8 @@ from roundel.torch._compat import as_ordinary_tensors, uncompiled
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.tensors import on_host
-from roundel.torch._shard import TorchShard, is_of_table
 from roundel.torch._sharded_state import gather_state
+from roundel.torch._tables.shard import TorchShard, is_of_table
 from roundel.torch.sparse._dense_state import pack, unpack
 from roundel.torch.sparse._modules import tables_of
 
@@ -181,7 +181,9 @@ def load(
     dense = {"model": {}, "optimizers": [], "tables": {}, **unpack(checkpoint.dense())}
     if mismatches := _mismatches(model, dense["model"]):
         if strict:
-            raise ValueError(f"{next(iter(mismatches.values()))}. With strict=False it stays as it is")
+            raise ValueError(
+                f"{next(iter(mismatches.values()))}. With strict=False it stays as it is"
+            )
         dense["optimizers"] = []  # Their state pairs by position.
     elif optimizers:
         _require_optimizers_fit(optimizers, dense["optimizers"])

@@ -18,7 +18,7 @@ from roundel.torch._optim.gradient import OptimizerPolicy
 from roundel.torch._optim.optimizer_hooks import Arguments
 from roundel.torch._optim.sparse_momentum import densify_for_momentum, restore_sparse_gradients
 from roundel.torch._optim.table_updater import TableUpdater
-from roundel.torch._shard import is_mirrored, is_of_table, shard_of
+from roundel.torch._tables.shard import is_mirrored, is_of_table, shard_of
 from roundel.torch.sparse._whole_table import before_update
 
 _UPDATER = "_roundel_tables"

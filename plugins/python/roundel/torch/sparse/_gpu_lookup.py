@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from roundel.torch._compat import current_backward_pass
-from roundel.torch._gpu_exchange import (
+from roundel.torch._tables.gpu_exchange import (
     Gradient,
     exchange_gradients,
     exchange_rows,
     some_have_joined,
 )
-from roundel.torch._shard import TorchShard, weights_of
+from roundel.torch._tables.shard import TorchShard, weights_of
 from roundel.torch.sparse._gpu_pooling import Bags
 from roundel.torch.sparse._gpu_routes import Routes
 from roundel.torch.sparse._input import Input

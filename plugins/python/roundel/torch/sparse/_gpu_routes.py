@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from roundel import _native
-from roundel.torch._gpu_exchange import KEYS_PER_TABLE, Outgoing
 from roundel.torch._ops.segments import for_each_element, starts_of
-from roundel.torch._shard import TorchShard
+from roundel.torch._tables.gpu_exchange import KEYS_PER_TABLE, Outgoing
+from roundel.torch._tables.shard import TorchShard
 from roundel.torch.sparse._input import Input
 
 

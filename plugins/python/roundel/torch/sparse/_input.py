@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from roundel import _native
-from roundel.torch._shard import TorchShard
+from roundel.torch._tables.shard import TorchShard
 
 
 class Input(NamedTuple):

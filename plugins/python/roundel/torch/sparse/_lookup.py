@@ -21,11 +21,11 @@ from roundel.torch._compat import (
     when_backward_ends,
     will_backward_run,
 )
-from roundel.torch._gpu_exchange import Gradient, explaining_devices
 from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
 from roundel.torch._ops.tensors import on_host
-from roundel.torch._shard import TorchShard, no_rows, set_gauges
 from roundel.torch._shard_tensor.stepping import cover_shards
+from roundel.torch._tables.gpu_exchange import Gradient, explaining_devices
+from roundel.torch._tables.shard import TorchShard, no_rows, set_gauges
 from roundel.torch.sparse._gpu_lookup import GpuExchange, GpuLookup
 from roundel.torch.sparse._input import Input
 

@@ -17,8 +17,8 @@ from roundel.torch._compat import as_ordinary_tensors, uncompiled
 from roundel.torch._compression import Compression
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.tensors import check_tensor, on_host
-from roundel.torch._shard import TorchShard
 from roundel.torch._shard_tensor.tensor import require_whole
+from roundel.torch._tables.shard import TorchShard
 from roundel.torch.sparse._ddp import cover_ddp
 from roundel.torch.sparse._input import Input
 from roundel.torch.sparse._lookup import lookup, watch_penalties

@@ -19,8 +19,8 @@ from roundel.torch._compat import (
 )
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.submit import start
-from roundel.torch._shard import TorchShard
 from roundel.torch._shard_tensor.tensor import SAVE_REMEDY
+from roundel.torch._tables.shard import TorchShard
 
 _COPIES = ("alias", "detach", "clone", "_to_copy")
 _FILLS = ("copy_", "fill_", "zero_", "zeros_like", "empty_like")

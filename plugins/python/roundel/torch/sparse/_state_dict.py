@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from roundel.common._types import Function, StateDict
 from roundel.torch._compat import as_ordinary_tensors
-from roundel.torch._shard import TorchShard, shard_of
+from roundel.torch._tables.shard import TorchShard, shard_of
 from roundel.torch.sparse._sharded_rows import KeyedRows, ShardedRows, array_of, entry_for
 
 

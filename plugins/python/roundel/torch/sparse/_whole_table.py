@@ -14,10 +14,10 @@ from roundel.common._types import Function
 from roundel.torch._compat import as_ordinary_tensors, wrap_fans, wrap_total_norm, wrap_unscaling
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._optim.optimizer_hooks import Arguments
-from roundel.torch._shard import is_of_table
 from roundel.torch._shard_tensor.reductions import gauge_of
 from roundel.torch._shard_tensor.stepping import cover_shards, expose_shards
 from roundel.torch._shard_tensor.tensor import ShardTensor, edits_of
+from roundel.torch._tables.shard import is_of_table
 
 
 def _of_whole_table(fans: Function) -> Function:

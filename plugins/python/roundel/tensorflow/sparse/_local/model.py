@@ -19,12 +19,12 @@ from roundel.common._keras._compat import (
 from roundel.common._keras.layers import PACKAGES, is_a, layers_in, package_of
 from roundel.tensorflow._dlpack import to_capsule
 from roundel.tensorflow._errors import as_op_errors
-from roundel.tensorflow._shard import TensorFlowShard, plain_of, shard_of
+from roundel.tensorflow._tables.shard import TensorFlowShard, plain_of, shard_of
 from roundel.tensorflow._types import Variable
 from roundel.tensorflow.sparse._fit import tables_in
 from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, keras
-from roundel.tensorflow.sparse._local.operators import is_symbolic
 from roundel.tensorflow.sparse._local.table import LocalEmbedding, LocalTable, refuse_keras_file
+from roundel.tensorflow.sparse._stock_operators import is_symbolic
 
 if TYPE_CHECKING:
     from keras import Layer

@@ -10,10 +10,10 @@ import tensorflow as tf
 from roundel import _native
 from roundel.common._keras.fit.forwarding import overriding
 from roundel.tensorflow._dlpack import from_capsule
-from roundel.tensorflow._shard import TensorFlowShard
+from roundel.tensorflow._tables.shard import TensorFlowShard
 from roundel.tensorflow._types import Tensor
 from roundel.tensorflow.sparse._keras_hooks import IS_KERAS_3, keras
-from roundel.tensorflow.sparse._local.operators import (
+from roundel.tensorflow.sparse._stock_operators import (
     is_ragged,
     is_sparse,
     is_symbolic,

@@ -24,14 +24,6 @@ from roundel.common._ops import Request
 from roundel.common._types import Capsule
 from roundel.sparse._shard import Shard, all_shards
 from roundel.torch._compat import HOOK_TABLES, as_ordinary_tensors, sparse_indices, sparse_values
-from roundel.torch._gpu_exchange import (
-    Gradient,
-    Weights,
-    as_sparse,
-    exchange_gradients,
-    exchange_rows,
-    merge,
-)
 from roundel.torch._ops.dispatch import run
 from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
 from roundel.torch._ops.segments import upload
@@ -44,6 +36,14 @@ from roundel.torch._shard_tensor.tensor import (
     ShardTensor,
     covered,
     edits_of,
+)
+from roundel.torch._tables.gpu_exchange import (
+    Gradient,
+    Weights,
+    as_sparse,
+    exchange_gradients,
+    exchange_rows,
+    merge,
 )
 
 _GAUGE = (0.96, 0.28)

@@ -19,9 +19,9 @@ from roundel.common._variables import anchor_of
 from roundel.sparse._optimizers import FusedOptimizer, native_optimizer
 from roundel.sparse._shard import Shard, all_shards
 from roundel.tensorflow._dlpack import from_capsule, to_capsule
-from roundel.tensorflow._gpu_exchange import Group, exchange_headers, groups_of
 from roundel.tensorflow._graph.control_flow import require
-from roundel.tensorflow._table_gradients import dense_gradient_message, squared_norm
+from roundel.tensorflow._graph.table_gradients import dense_gradient_message, squared_norm
+from roundel.tensorflow._tables.gpu_exchange import Group, exchange_headers, groups_of
 from roundel.tensorflow._types import Gradient, Optimizer, Tensor, Variable
 
 

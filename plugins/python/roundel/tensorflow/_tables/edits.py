@@ -15,7 +15,7 @@ from roundel.tensorflow._graph.control_flow import hidden_variable, require
 from roundel.tensorflow._graph.marks import check_at_each_call, mark_behind
 from roundel.tensorflow._graph.origins import tagged_tensor_of
 from roundel.tensorflow._ops.dispatch import run
-from roundel.tensorflow._shard import TensorFlowShard
+from roundel.tensorflow._tables.shard import TensorFlowShard
 from roundel.tensorflow._types import Gradient, Tensor
 
 UNEDITED = "_roundel_unedited"

@@ -135,7 +135,9 @@ def _begin(
     active = [header for header in headers if header.groups]
     outgoing = outgoing or [_nothing_for(group, weights) for group in active[0].groups]
     return active, [
-        _GroupState(sent, [h.counts[index] if h.groups else [0] * len(sent.tables) for h in headers])
+        _GroupState(
+            sent, [h.counts[index] if h.groups else [0] * len(sent.tables) for h in headers]
+        )
         for index, sent in enumerate(outgoing)
     ]
 

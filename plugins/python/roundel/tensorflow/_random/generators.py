@@ -12,8 +12,8 @@ from roundel.tensorflow._compat import (
     op_seed_source,
     set_global_seed,
 )
-from roundel.tensorflow._seeded_ops import sequences
-from roundel.tensorflow._shuffles import shuffles
+from roundel.tensorflow._random.seeded_ops import sequences
+from roundel.tensorflow._random.shuffles import shuffles
 
 
 def _capture_global() -> tuple[int, np.ndarray] | None:

@@ -1,0 +1,1 @@
+"""Makes TensorFlow's random numbers go on after an elastic reset."""

@@ -1,0 +1,1 @@
+"""What the optimizers and the lookups share of a sharded table."""
