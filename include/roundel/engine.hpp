@@ -50,6 +50,8 @@ class ROUNDEL_API Work {
   /// Like wait_all(), but on a GPU it makes another stream wait than the tensors' own.
   /// @param stream A `cudaStream_t`. Outputs that the engine allocated are freed in the stream that
   ///   waited last, which must still exist then, and must not be cudaStreamPerThread.
+  /// @return The outputs.
+  /// @throws Error If the operation has failed.
   std::span<const Tensor> wait_on(void* stream) const;  // NOLINT(modernize-use-nodiscard)
   /// @return The device that the operation's tensors are on.
   [[nodiscard]] Device device() const noexcept;
@@ -182,6 +184,8 @@ class ROUNDEL_API Engine {
 
   /// Allocates an uninitialised tensor in the arena, the shared memory in which the ranks of one
   /// host reduce without copies. If the arena is full, it warns once and uses ordinary memory.
+  /// @param shape The size of each dimension.
+  /// @param dtype The type of the elements.
   /// @return A tensor whose `owner` keeps the memory alive, also after the engine has ended.
   /// @throws Error InvalidArgument for a bad `shape` or `dtype`, or OutOfMemory.
   [[nodiscard]] Tensor empty(std::vector<std::int64_t> shape, DType dtype) const;
@@ -191,8 +195,11 @@ class ROUNDEL_API Engine {
   /// Allocates an uninitialised tensor on a GPU, in memory that is registered with NCCL. An
   /// allreduce needs fewer copies if all ranks reduce the start of such a tensor in place. In every
   /// other use it is ordinary memory. Dropping its last `owner` waits for the GPU, as cudaFree
-  /// does.
-  /// So keep one until the operations on it have settled, or the engine's thread may be the last.
+  /// does. So keep an `owner` until the operations on it have finished, or the engine's thread may
+  /// have to wait.
+  /// @param shape The size of each dimension.
+  /// @param dtype The type of the elements.
+  /// @param device The GPU.
   /// @return Nothing if the job has one rank, or if the settings, NCCL or the GPU give no such
   ///   memory.
   /// @throws Error If the `device` cannot be opened, or for a bad `shape` or `dtype`.

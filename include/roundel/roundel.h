@@ -116,11 +116,13 @@ ROUNDEL_API const char* roundel_version(void);
 /* The message of this thread's last failure, valid until its next one. */
 ROUNDEL_API const char* roundel_last_error(void);
 
-/* Starts the engine among all of the launcher's processes, each of which must call it. */
+/* Starts the engine among all of the launcher's processes, each of which must call it. It returns
+ * ROUNDEL_INVALID_ARGUMENT for a bad setting, or ROUNDEL_SYSTEM if MPI or the job cannot start. */
 ROUNDEL_API roundel_status roundel_init(void);
 
 /* Starts the engine among `rank_count` `ranks` (none: all) of a communicator. `mpi_comm` points to
- * its MPI_Comm_c2f value (NULL: MPI_COMM_WORLD). */
+ * its MPI_Comm_c2f value (NULL: MPI_COMM_WORLD). It fails as roundel_init() does, and with
+ * ROUNDEL_INVALID_ARGUMENT for a bad list of ranks. */
 ROUNDEL_API roundel_status roundel_init_among(const int32_t* ranks, int32_t rank_count,
                                               const int32_t* mpi_comm);
 /* Ends the job's engines. Operations that not all ranks have submitted fail on every rank. */
@@ -201,14 +203,16 @@ ROUNDEL_API roundel_status roundel_work_received_splits(roundel_work* work, cons
 /* Does not cancel the operation. NULL is allowed. */
 ROUNDEL_API void roundel_work_free(roundel_work* work);
 
-/* Allocates in the arena. `*tensor` is valid until `*buffer` is freed, also after shutdown. */
+/* Allocates a tensor in the arena, with the `ndim` sizes in `shape` and elements of `dtype`.
+ * `*tensor` is valid until `*buffer` is freed, also after shutdown. It returns
+ * ROUNDEL_INVALID_ARGUMENT for a bad shape or dtype, or ROUNDEL_OUT_OF_MEMORY. */
 ROUNDEL_API roundel_status roundel_empty(const int64_t* shape, int32_t ndim, int32_t dtype,
                                          roundel_tensor* tensor, roundel_buffer** buffer);
 /* Frees a buffer from roundel_empty(). */
 ROUNDEL_API void roundel_buffer_free(roundel_buffer* buffer);
 
 /* On rank 0, these start and stop recording a Chrome trace in the file `path`. On other ranks they
- * do nothing. */
+ * do nothing. Starting returns ROUNDEL_INVALID_ARGUMENT if the file cannot be written. */
 ROUNDEL_API roundel_status roundel_start_timeline(const char* path);
 ROUNDEL_API roundel_status roundel_stop_timeline(void);
 

@@ -35,7 +35,7 @@ Addresses buffers_of(const Frame& frame) {
   return addresses;
 }
 
-/// The operations that await their done, by their buffers.
+/// The operations that a start call has begun and no done call has ended yet, by their buffers.
 class StartedWork {
  public:
   void add(const Addresses& buffers, Work work) {

@@ -7,6 +7,7 @@
 #include "roundel/roundel.h"
 #include "roundel/roundel.hpp"
 #include "util/c_status.hpp"
+#include "util/c_tensor.hpp"
 #include "util/fail.hpp"
 
 // NOLINTBEGIN(readability-identifier-naming): the C header names these.
@@ -25,6 +26,7 @@ using namespace roundel;
 using detail::guarded;
 using detail::last_error;
 using detail::refuse;
+using detail::to_c;
 
 template <class T>
 T& required(T* pointer, const char* argument) {
@@ -51,15 +53,6 @@ Tensor from_c(const roundel_tensor& tensor, const roundel_options& given) {
           to_vector(tensor.shape, tensor.ndim, "shape"),
           {static_cast<DeviceType>(tensor.device_type), tensor.device_index, given.stream,
            given.allocator}};
-}
-
-roundel_tensor to_c(const Tensor& tensor) {
-  return {tensor.data,
-          tensor.shape.data(),
-          static_cast<std::int32_t>(tensor.shape.size()),
-          static_cast<std::int32_t>(tensor.dtype),
-          static_cast<std::int32_t>(tensor.device.type),
-          tensor.device.index};
 }
 
 roundel_options read_options(const roundel_options* options) {

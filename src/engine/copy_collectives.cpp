@@ -40,8 +40,9 @@ Task allocate_callers_outputs(BatchContext context) {
       output.shape.front() = received_rows(context, entry, index++);
   }
   if (operations.empty()) co_return;
-  auto allocated =
-      allocate_in_background(operations.front()->dependency->context(), std::move(wanted));
+  auto allocated = allocate_in_background(
+      [device = operations.front()->dependency->context()] { device->prepare_thread(); },
+      std::move(wanted));
   co_await Until(
       [&] { return allocated.back().wait_for(Time::zero()) == std::future_status::ready; });
   for (std::size_t at = 0; Operation* operation : operations) {

@@ -57,7 +57,8 @@ bool Progress::advance() noexcept {
   if (finished_.load(std::memory_order_relaxed)) return false;
   try {
     const bool negotiated = negotiate();
-    // It comes before the log: a rank may have completed this operation, and then shut down.
+    // Finish a small collective first. The log may hold the shutdown of a rank that has finished
+    // it.
     const bool eager = advance_eager();
     if (device_.busy()) device_.retire();
     const bool carried_out = carry_out_log();

@@ -8,7 +8,6 @@
 #include <fmt/format.h>
 
 #include "os/environment.hpp"
-#include "status/rank_marker.hpp"
 
 namespace roundel::detail {
 

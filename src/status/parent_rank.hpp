@@ -4,9 +4,9 @@
 
 #include <optional>
 
-namespace roundel::detail {
+#include "status/rank_marker.hpp"
 
-constexpr const char* kParentRankVariable = "ROUNDEL_INTERNAL_PARENT_RANK";
+namespace roundel::detail {
 
 struct RankPlace {
   int rank = 0;

@@ -19,7 +19,6 @@
 #include "os/descriptor.hpp"
 #include "os/environment.hpp"
 #include "os/processes.hpp"
-#include "status/parent_rank.hpp"
 
 namespace roundel::detail {
 namespace {

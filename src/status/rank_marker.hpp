@@ -8,6 +8,8 @@
 
 namespace roundel::detail {
 
+constexpr const char* kParentRankVariable = "ROUNDEL_INTERNAL_PARENT_RANK";
+
 /// `announcement` is the value of kParentRankVariable.
 void hold_rank_marker(const std::string& announcement);
 

@@ -145,7 +145,9 @@ std::optional<LogLevel> parse_log_level(std::string_view text) {
 }
 
 std::vector<std::string> setting_variables() {
-  std::vector<std::string> variables;
+  // Only the launcher, the MPI loader or the GPU plugin reads these.
+  std::vector<std::string> variables{"ROUNDEL_MPI", "ROUNDEL_MPIEXEC", "ROUNDEL_NCCL_LIBRARY",
+                                     "ROUNDEL_ELASTIC_TIMEOUT", "HOROVOD_ELASTIC_TIMEOUT"};
   for (const Definition& definition : kDefinitions) {
     for (const std::string_view prefix : kPrefixes)
       variables.push_back(fmt::format("{}{}", prefix, definition.name));

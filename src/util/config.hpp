@@ -18,7 +18,7 @@ constexpr std::string_view kLogLevelNames = "trace, debug, info, warning, error 
 std::optional<LogLevel> parse_log_level(std::string_view text);
 std::optional<bool> parse_switch(std::string_view text);
 
-/// The names of the environment variables that Config reads.
+/// The environment variables of all settings.
 std::vector<std::string> setting_variables();
 
 /// The settings of docs/running.md. Ranks need not agree on any of them.

@@ -37,7 +37,7 @@ add_executable(unit_tests unit/arena_test.cpp unit/config_test.cpp unit/kernel_t
                unit/pipe_test.cpp unit/failure_tracker_test.cpp unit/simulation_test.cpp
                unit/summary_test.cpp
                unit/heap_test.cpp unit/os_test.cpp unit/pmi_relay_test.cpp unit/wire_test.cpp)
-target_link_libraries(unit_tests PRIVATE test_support roundel_monitor roundel_job_status
+target_link_libraries(unit_tests PRIVATE test_support roundel_monitor roundel_job
                       roundel_collectives roundel_store GTest::gtest_main)
 include(fuzz/tests.cmake)
 

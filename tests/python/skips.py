@@ -32,6 +32,8 @@ FOR_ANOTHER_JOB = {
     "roundel.keras serves Keras 3 here",
     "PyTorch's C++ code bypasses the fake GPU",
 }
+FOR_ANOTHER_BACK_END = {"NCCL chooses the order", "the engine holds the copy on the GPU"}
+"""Those of the C++ tests, whose sources test_skips.py reads."""
 FOR_NEWER_FRAMEWORKS = {
     "it scales only on GPUs",
     "this PyTorch scales only on GPUs",

@@ -1,10 +1,12 @@
 """An unexpected skip fails CI."""
 
+import re
 import sys
 
 import pytest
 
 import jobs
+import skips
 
 
 @pytest.mark.parametrize(
@@ -24,3 +26,9 @@ def test_only_listed_reasons_pass(tmp_path, source, passes):
     }
     status, output = jobs.run(sys.executable, "-m", "pytest", "-p", "skips", tmp_path, **settings)
     assert (status == 0, "unexpected skip" in output) == (passes, not passes)
+
+
+def test_the_cpp_tests_skip_only_for_listed_reasons():
+    sources = "".join(path.read_text() for path in (jobs.ROOT / "tests/cpp").rglob("*.[ch]pp"))
+    reasons = re.findall(r'GTEST_SKIP\(\)(?:\s*<<\s*"([^"]*)")?', sources)
+    assert set(reasons) == skips.FOR_ANOTHER_BACK_END

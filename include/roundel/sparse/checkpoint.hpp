@@ -49,6 +49,8 @@ ROUNDEL_API void save(const Context& context, const std::filesystem::path& folde
 class ROUNDEL_API Checkpoint {
  public:
   /// Opens and verifies the checkpoint in `folder`. All ranks call it.
+  /// @param context The context whose tables will load from it.
+  /// @param folder A folder that save() has written.
   /// @throws Error On all ranks, naming the file, if one is missing or damaged.
   Checkpoint(const Context& context, const std::filesystem::path& folder);
 

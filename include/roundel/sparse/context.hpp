@@ -57,6 +57,7 @@ class ROUNDEL_API Context {
 
   /// Creates a table, without communicating. An automatic placement takes the earlier tables into
   /// account.
+  /// @return The new table.
   /// @throws Error InvalidArgument if `options` describe no valid table.
   [[nodiscard]] Table create(TableOptions options) const;
 
@@ -71,6 +72,7 @@ class ROUNDEL_API Context {
   /// Sends the ids to the ranks that own them. Lookup::finish() then fetches the rows.
   /// @param features The ids, and how to pool their rows.
   /// @param rows_travel_as The compression of the rows in transit.
+  /// @return The lookup in progress.
   /// @throws Error On all ranks, if any rank's input is bad. Nothing has changed then.
   [[nodiscard]] Lookup lookup(const std::vector<Feature>& features,
                               Compression rows_travel_as = Compression::None) const;
@@ -79,22 +81,28 @@ class ROUNDEL_API Context {
   /// @param external For each external table among them, the sum of squares of this rank's shard of
   ///   the gradient.
   /// @return For each table, the sum of the squares of its gradient on all ranks.
+  /// @throws Error InvalidArgument if `external` has the wrong length, or Mismatch if the ranks
+  ///   name different tables.
   [[nodiscard]] std::vector<double> squared_norms(const std::vector<Table>& tables,
                                                   const std::vector<double>& external = {}) const;
 
   /// Applies and drops the gradients that the tables have kept, and evicts keys. For an external
   /// table it only counts the step, and makes ranks that have joined take it.
   /// @param steps Each table with its learning rate and scale, on which the ranks must agree.
+  /// @throws Error InvalidArgument for a bad rate or a table that has no optimizer, or Mismatch if
+  ///   the ranks disagree.
   void step(const std::vector<Step>& steps) const;
 
   /// @param table The table to collect from all ranks.
   /// @param shard This rank's rows, if the table is external.
   /// @return The whole table, sorted by key.
+  /// @throws Error Mismatch if the ranks name different tables.
   [[nodiscard]] Rows gather(const Table& table, const Tensor& shard = {}) const;
   /// Like gather(), in a form for serving. It needs only a few MiB beside the result.
   /// @param table The table to collect from all ranks.
   /// @param options The form of the result.
   /// @param shard This rank's rows, if the table is external.
+  /// @return The whole table, or no rows on a rank that is not the root.
   /// @throws Error InvalidArgument if a value is too large for the dtype, or not finite.
   [[nodiscard]] WholeTable gather_as(const Table& table, const GatherOptions& options,
                                      const Tensor& shard = {}) const;
@@ -102,6 +110,7 @@ class ROUNDEL_API Context {
   /// Takes part in the other ranks' lookups and steps until all ranks have called it. Call it after
   /// Engine::join(), and before waiting for that operation.
   /// @param shards Needed only for external tables.
+  /// @throws Error InvalidArgument if an external table's callback is missing.
   void serve(const Shards& shards = {}) const;
 
  private:

@@ -49,6 +49,7 @@ class ROUNDEL_API Backward {
 
   /// Waits for the gradients. Call it once.
   /// @return Each table's gradient, with one row for each key, unless it is kept or not wanted.
+  /// @throws Error InvalidArgument if it is called again.
   std::vector<std::optional<Rows>> finish() const;  // NOLINT(modernize-use-nodiscard)
   /// @return After finish(), for each table: whether any rank had a gradient for it.
   [[nodiscard]] const std::vector<bool>& reached() const noexcept;
@@ -68,17 +69,20 @@ class ROUNDEL_API Lookup {
 
   /// @return For each external table, the distinct positions in this rank's shard that any rank has
   ///   asked for.
+  /// @throws Error InvalidArgument after finish().
   [[nodiscard]] std::vector<Tensor> wanted() const;
 
   /// Exchanges the rows, and pools them. Call it once.
   /// @param external_rows For each external table, the rows at the positions that wanted() gave.
   /// @return Each feature's output.
+  /// @throws Error InvalidArgument if it is called again, or if a table's rows are missing.
   [[nodiscard]] std::vector<Tensor> finish(const std::vector<Tensor>& external_rows = {}) const;
 
   /// Starts sending the gradients to the rows' owners.
   /// @param gradients The gradient of each feature's output. Some may be absent.
   /// @param options One entry for each of tables(), or none for the defaults.
   /// @return The exchange in progress; call its finish().
+  /// @throws Error InvalidArgument before finish(), or if a list has the wrong length.
   [[nodiscard]] Backward backward(const std::vector<std::optional<Tensor>>& gradients,
                                   const std::vector<GradientOptions>& options = {}) const;
 

@@ -21,7 +21,7 @@ class FusedView {
   [[nodiscard]] Range all() const { return {0, ends_.empty() ? 0 : ends_.back()}; }
 
   /// Cuts it into windows of at most `most` elements, by sizes alone, so that all ranks cut alike.
-  /// A large tensor shares no window, and so needs no packing; it may have `most_alone` in one.
+  /// A large tensor gets windows of its own, of up to `most_alone` elements, which need no packing.
   [[nodiscard]] std::vector<Range> windows(std::size_t most, std::size_t most_alone) const;
 
   /// Where a range lies if it is one stretch of memory, or else null.

@@ -46,9 +46,9 @@ roundel_mark* EventPool::record(cudaStream_t stream) {
 void EventPool::await(cudaStream_t stream, std::span<roundel_mark* const> marks) {
   std::vector<const roundel_mark*> latest;
   for (const roundel_mark* mark : marks) {
-    const auto same_stream = std::find_if(latest.begin(), latest.end(), [&](const roundel_mark* other) {
-      return other->stream_id == mark->stream_id;
-    });
+    const auto same_stream = std::find_if(
+        latest.begin(), latest.end(),
+        [&](const roundel_mark* other) { return other->stream_id == mark->stream_id; });
     if (same_stream == latest.end()) {
       latest.push_back(mark);
     } else if ((*same_stream)->serial < mark->serial) {

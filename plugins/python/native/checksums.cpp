@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "device_memory.hpp"
 #include "dlpack.hpp"
 #include "kernels/copy.hpp"
 #include "kernels/rounding.hpp"

@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "arguments.hpp"
+#include "device_memory.hpp"
 #include "dlpack.hpp"
 #include "handles.hpp"
 #include "parts.hpp"

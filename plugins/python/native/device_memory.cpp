@@ -21,6 +21,7 @@ namespace {
 
 namespace nb = nanobind;
 
+nb::handle stream_source;
 nb::handle output_source;
 
 /// An allocation's handle. It is empty once take_output() has been called.
@@ -95,7 +96,31 @@ nb::object lend(const RegisteredBuffer& buffer, std::int64_t length) {
 
 }  // namespace
 
-const roundel_allocator* output_allocator() { return output_source ? &kAllocator : nullptr; }
+std::vector<Tensor> views_of(nb::handle capsules) {
+  std::vector<Tensor> tensors;
+  if (nb::isinstance<nb::list>(capsules)) {
+    for (const nb::handle capsule : nb::borrow<nb::list>(capsules))
+      tensors.push_back(view_of(capsule));
+  } else if (!capsules.is_none()) {
+    tensors.push_back(view_of(capsules));
+  }
+  for (const Tensor* last = nullptr; Tensor& tensor : tensors) {
+    if (tensor.device.type != DeviceType::Cuda) continue;
+    const bool is_known = last != nullptr && last->device.index == tensor.device.index;
+    tensor.device.stream = is_known ? last->device.stream : current_stream(tensor.device);
+    tensor.device.allocator = output_source ? &kAllocator : nullptr;
+    last = &tensor;
+  }
+  return tensors;
+}
+
+void take_streams_from(nb::handle source) { stream_source = source.inc_ref(); }
+
+void* current_stream(Device device) {
+  if (device.type != DeviceType::Cuda || !stream_source) return nullptr;
+  const auto address = nb::cast<std::uintptr_t>(stream_source(device.index));
+  return to_pointer(address);
+}
 
 nb::object take_output(const Tensor& output) {
   if (!output.owner || output.device.allocator != &kAllocator) return capsule_of(output);

@@ -1,6 +1,8 @@
-// Memory on a GPU: outputs from the framework's allocator, and buffers that NCCL can register.
-// All of this needs the GIL.
+// Tensors on a GPU: their streams, outputs from the framework's allocator, and buffers that NCCL
+// can register. All of this needs the GIL.
 #pragma once
+
+#include <vector>
 
 #include <nanobind/nanobind.h>
 
@@ -8,10 +10,15 @@
 
 namespace roundel::python {
 
-/// Null until the framework's adapter has called `take_outputs_from`.
-const roundel_allocator* output_allocator();
+/// The same as view_of() for a capsule, a list of them, or None. Tensors on a device get its
+/// current stream, and the framework's allocator.
+std::vector<Tensor> views_of(nanobind::handle capsules);
 
-/// If output_allocator() has made this output, hands over the framework's tensor. Otherwise
+/// `source(index)` gives the address of a device's current stream. DLPack has no place for it.
+void take_streams_from(nanobind::handle source);
+void* current_stream(Device device);
+
+/// If the framework's allocator has made this output, hands over the framework's tensor. Otherwise
 /// returns a DLPack capsule.
 nanobind::object take_output(const Tensor& output);
 

@@ -6,7 +6,6 @@
 
 #include <nanobind/ndarray.h>
 
-#include "device_memory.hpp"
 #include "roundel/error.hpp"
 
 namespace roundel::python {
@@ -17,8 +16,6 @@ using Code = nb::dlpack::dtype_code;
 
 constexpr const char* kUnconsumed = "dltensor";
 constexpr const char* kExchangeApi = "dlpack_exchange_api";
-
-nb::handle stream_source;
 
 /// The start of DLPack's DLPackExchangeAPI, in major version 1.
 struct ExchangeApi {
@@ -142,32 +139,6 @@ std::optional<Tensor> view_if_simple(nb::handle tensor, nb::handle to_dlpack) {
     return std::nullopt;
   }
   return is_simple(view) ? std::optional(view_of_dltensor(view)) : std::nullopt;
-}
-
-std::vector<Tensor> views_of(nb::handle capsules) {
-  std::vector<Tensor> tensors;
-  if (nb::isinstance<nb::list>(capsules)) {
-    for (const nb::handle capsule : nb::borrow<nb::list>(capsules))
-      tensors.push_back(view_of(capsule));
-  } else if (!capsules.is_none()) {
-    tensors.push_back(view_of(capsules));
-  }
-  for (const Tensor* last = nullptr; Tensor& tensor : tensors) {
-    if (tensor.device.type != DeviceType::Cuda) continue;
-    const bool is_known = last != nullptr && last->device.index == tensor.device.index;
-    tensor.device.stream = is_known ? last->device.stream : current_stream(tensor.device);
-    tensor.device.allocator = output_allocator();
-    last = &tensor;
-  }
-  return tensors;
-}
-
-void take_streams_from(nb::handle source) { stream_source = source.inc_ref(); }
-
-void* current_stream(Device device) {
-  if (device.type != DeviceType::Cuda || !stream_source) return nullptr;
-  const auto address = nb::cast<std::uintptr_t>(stream_source(device.index));
-  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
 const std::byte* host_bytes(const Tensor& tensor) {

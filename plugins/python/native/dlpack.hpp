@@ -18,13 +18,7 @@ void view_tensors_with(nanobind::handle api);
 /// Views a framework's tensor if it holds contiguous real numbers in host memory, of a dtype of the
 /// engine's. Without an exchange API, `to_dlpack(tensor)` must give a capsule.
 std::optional<Tensor> view_if_simple(nanobind::handle tensor, nanobind::handle to_dlpack);
-/// The same as view_of() for a capsule, a list of them, or None. Tensors on a device get its
-/// current stream, and the framework's allocator.
-std::vector<Tensor> views_of(nanobind::handle capsules);
 
-/// `source(index)` gives the address of a device's current stream. DLPack has no place for it.
-void take_streams_from(nanobind::handle source);
-void* current_stream(Device device);
 /// Throws for a tensor on a device.
 const std::byte* host_bytes(const Tensor& tensor);
 

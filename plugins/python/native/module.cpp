@@ -5,6 +5,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "device_memory.hpp"
 #include "dlpack.hpp"
 #include "gradient_memory.hpp"
 #include "handles.hpp"

@@ -1,8 +1,10 @@
 #include "engine/device/allocator.hpp"
 
-#include "engine/device/device_context.hpp"
+#include <utility>
+
 #include "roundel/roundel.h"
 #include "util/byte_count.hpp"
+#include "util/c_tensor.hpp"
 #include "util/fail.hpp"
 #include "util/thread.hpp"
 
@@ -11,12 +13,8 @@ namespace roundel::detail {
 Tensor allocate_from_caller(Tensor tensor) {
   const roundel_allocator allocator = *tensor.device.allocator;
   const std::size_t bytes = byte_size(tensor);
-  roundel_tensor wanted{nullptr,
-                        tensor.shape.data(),
-                        static_cast<std::int32_t>(tensor.shape.size()),
-                        static_cast<std::int32_t>(tensor.dtype),
-                        static_cast<std::int32_t>(tensor.device.type),
-                        tensor.device.index};
+  roundel_tensor wanted = to_c(tensor);
+  wanted.data = nullptr;
   void* const handle = allocator.allocate(allocator.context, &wanted, bytes, &tensor.device.stream);
   if (handle == nullptr) {
     fail(ErrorCode::OutOfMemory, "GPU {} has no memory for an output of {}", tensor.device.index,
@@ -28,7 +26,7 @@ Tensor allocate_from_caller(Tensor tensor) {
 }
 
 std::vector<std::future<std::vector<Tensor>>> allocate_in_background(
-    std::shared_ptr<DeviceContext> device_context, std::vector<std::vector<Tensor>> operations) {
+    std::function<void()> prepare_thread, std::vector<std::vector<Tensor>> operations) {
   std::vector<std::packaged_task<std::vector<Tensor>()>> tasks;
   std::vector<std::future<std::vector<Tensor>>> results;
   for (std::vector<Tensor>& outputs : operations) {
@@ -40,9 +38,9 @@ std::vector<std::future<std::vector<Tensor>>> allocate_in_background(
     });
     results.push_back(tasks.back().get_future());
   }
-  auto body = [context = std::move(device_context), tasks = std::move(tasks)]() mutable {
-    // Let the GPU go before the engine can move on, so that this thread is not the one to close it.
-    std::exchange(context, nullptr)->prepare_thread();
+  auto body = [prepare = std::move(prepare_thread), tasks = std::move(tasks)]() mutable {
+    // It owns the device context. Drop that first, so that this thread never closes the GPU.
+    std::exchange(prepare, nullptr)();
     for (auto& task : tasks) task();
   };
   start_without_signals("roundel-alloc", std::move(body)).detach();

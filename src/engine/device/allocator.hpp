@@ -1,15 +1,13 @@
 // Outputs from the caller's roundel_allocator.
 #pragma once
 
+#include <functional>
 #include <future>
-#include <memory>
 #include <vector>
 
 #include "roundel/tensor.hpp"
 
 namespace roundel::detail {
-
-class DeviceContext;
 
 /// Gives the tensor memory from its device's allocator. The result's stream is the one in whose
 /// order that memory becomes free.
@@ -18,6 +16,6 @@ Tensor allocate_from_caller(Tensor tensor);
 /// The same in a new thread, for the outputs of several operations, each of which may fail alone.
 /// A framework's allocator may wait for Python's lock or for memory, and the engine must go on.
 std::vector<std::future<std::vector<Tensor>>> allocate_in_background(
-    std::shared_ptr<DeviceContext> device_context, std::vector<std::vector<Tensor>> operations);
+    std::function<void()> prepare_thread, std::vector<std::vector<Tensor>> operations);
 
 }  // namespace roundel::detail

@@ -99,7 +99,8 @@ class StreamDependency {
   [[nodiscard]] const std::shared_ptr<DeviceContext>& context() const { return device_context_; }
   /// Allocates from the device's allocator if it has one, and otherwise from the plugin's pool.
   Tensor allocate(DType dtype, std::vector<std::int64_t> shape);
-  /// Takes a result of allocate_from_caller() as an output, and runs after its stream too.
+  /// Makes a result of allocate_from_caller() an output. The operation then also waits for the
+  /// stream that allocated it.
   Tensor adopt(Tensor allocated);
   [[nodiscard]] bool has_used_pool() const { return consumer_ != nullptr; }
   std::vector<roundel_mark*> hand_over_marks() { return std::exchange(marks_, {}); }

@@ -61,7 +61,8 @@ class Registry {
 
   SpinLock mutex_;
   Map in_flight_;
-  /// An operation that is alone enters the map only if it must be looked up.
+  /// The only operation in flight, if there is just one. It moves to `in_flight_` when a lookup
+  /// needs it.
   OperationPtr sole_;
   std::vector<Operation*> fresh_;
   /// How many unnamed operations have been submitted, by scope.

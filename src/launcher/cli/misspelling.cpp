@@ -15,14 +15,6 @@ namespace {
 
 constexpr std::size_t kMostEdits = 2;
 
-/// Config's variables, and those that only the launcher or the GPU plugin reads.
-Words setting_names() {
-  Words names = detail::setting_variables();
-  names.insert(names.end(), {"ROUNDEL_MPI", "ROUNDEL_MPIEXEC", "ROUNDEL_NCCL_LIBRARY",
-                             "ROUNDEL_ELASTIC_TIMEOUT", "HOROVOD_ELASTIC_TIMEOUT"});
-  return names;
-}
-
 /// Only some time settings have the unit in their names, so users easily drop or add it.
 std::string_view without_unit(std::string_view name) {
   constexpr std::string_view kUnit = "_SECONDS";
@@ -37,7 +29,7 @@ bool are_close(std::string_view left, std::string_view right) {
 }  // namespace
 
 void warn_of_misspelt_settings() {
-  const Words settings = setting_names();
+  const Words settings = detail::setting_variables();
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
     const std::string_view name = text.substr(0, text.find('='));

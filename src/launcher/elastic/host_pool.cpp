@@ -27,7 +27,8 @@ HostPool::HostPool(const Options& options, const detail::Config& config, Console
       console_(&console),
       timeouts_{config.start_timeout, config.peer_timeout, 0s} {
   const ElasticOptions& elastic = options.elastic;
-  if (config.peer_timeout > 0s) timeouts_.launcher_silence = std::max<Time>(config.peer_timeout, 10min);
+  if (config.peer_timeout > 0s)
+    timeouts_.launcher_silence = std::max<Time>(config.peer_timeout, 10min);
   if (!elastic.discovery.empty()) discovery_.emplace(elastic, config.start_timeout, console);
   list(options.hosts);
 }

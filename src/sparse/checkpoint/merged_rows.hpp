@@ -24,7 +24,7 @@ class MergedRows {
  public:
   MergedRows(const std::vector<Layer>& layers, std::int64_t width, bool with_rows = true);
 
-  /// Moves to the next row, and first to the first. Returns false at the end.
+  /// Moves to the next row; the first call moves to the first row. Returns false at the end.
   bool advance();
   [[nodiscard]] const std::int64_t& key() const { return current_->key(); }
   [[nodiscard]] std::span<const std::byte> row() const { return current_->row(); }

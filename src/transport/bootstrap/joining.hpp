@@ -26,10 +26,11 @@ struct JoinedStore {
   int local_size;
 };
 
-/// One word, which ranks have in common if they can share memory.
+/// Identifies this machine in one word. Ranks with the same id can share memory.
 std::string machine_id();
 
-/// Puts an underscore first, and in place of all spaces.
+/// Makes the text one word that is never empty: underscores replace its spaces, and one comes
+/// first.
 std::string as_word(std::string text);
 
 class Deadline {

@@ -83,7 +83,7 @@ std::optional<Address> find_store(const Rendezvous& rendezvous) {
 
 /// Returns the store's answer, which comes within its own timeout. Throws if none does.
 std::string handshake(Connection& store, const Address& address, const Rendezvous& rendezvous,
-                  Time timeout) {
+                      Time timeout) {
   store = Connection::to(address.host, address.port);
   store.send(fmt::format("{} {} {} {} {}\n", kStoreGreeting, address.job, rendezvous.rank,
                          rendezvous.size, machine_id()));

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from roundel.torch import _compat
 
@@ -213,6 +214,41 @@ def test_disable_torch_function_subclass():
         assert type(tensor + 1) is torch.Tensor
 
 
+@pytest.mark.parametrize(
+    "name", [_compat.RAW_INDICES, _compat.RAW_VALUES, *sorted(_compat.PRIVATE_QUERIES)]
+)
+def test_names_of_private_methods(name):
+    assert getattr(torch.Tensor, name, getattr(torch, name, None)).__name__ == name
+
+
+def test_the_names_of_foreach_functions():
+    assert getattr(torch, f"{_compat.FOREACH}add_").__name__ == f"{_compat.FOREACH}add_"
+
+
+def test_the_operator_behind_a_cast():
+    seen = []
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func.overloadpacket.__name__)
+            return func(*args, **(kwargs or {}))
+
+    tensor = torch.ones(1)
+    with Noting():
+        tensor.double()
+    assert seen == [_compat.TO_COPY]
+
+
+def test_is_exporting():
+    class Telling(nn.Module):
+        def forward(self, x):
+            return x + int(_compat.is_exporting())
+
+    assert Telling()(torch.zeros(1)) == 0
+    exported = torch.export.export(Telling(), (torch.zeros(1),))
+    assert (exported.module() if _compat.HAS_FAKE_KERNELS else exported)(torch.zeros(1)) == 1
+
+
 def test_apply_moves_a_modules_parameters():
     calls = []
     module = nn.Sequential(nn.Identity())
@@ -349,6 +385,7 @@ def test_rendezvous_handlers():
         (nn.Module, "_save_to_state_dict"),
         (nn.Module, "_load_from_state_dict"),
         (_compat.BatchNorm, "_check_input_dim"),
+        (torch._C._distributed_c10d.Work, "_source_rank"),
         (dist.ProcessGroup, "_get_backend"),
         (dist.ProcessGroup, "_device_types"),
         (dist.ProcessGroup, "_allgather_base"),

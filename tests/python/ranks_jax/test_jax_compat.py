@@ -49,6 +49,11 @@ def test_fields_of_a_lowering_context(field):
     assert field in {each.name for each in dataclasses.fields(mlir.LoweringRuleContext)}
 
 
+def test_the_platforms_of_a_module():
+    assert "module_context" in {each.name for each in dataclasses.fields(mlir.LoweringRuleContext)}
+    assert "platforms" in {each.name for each in dataclasses.fields(mlir.ModuleContext)}
+
+
 def test_bdim_at_front():
     assert _compat.batch_axis_first(jnp.ones((2, 3)), 1, 3).shape == (3, 2)
 

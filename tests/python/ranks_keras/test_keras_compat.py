@@ -360,6 +360,19 @@ def test_what_compile_leaves_on_a_model(model):
     } <= left
 
 
+@pytest.mark.parametrize("name", ["_eval_", "_is_compiled" if IS_KERAS_2 else "_loss_tracker"])
+def test_what_else_training_leaves_on_a_model(name):
+    assert f"self.{name}" in source_of(keras.Model)
+    assert _compat.is_for_training(name, None)
+
+
+@keras_2
+def test_the_counts_of_references(model):
+    counts = [name for name in vars(model.layers[0]) if "reference_counts" in name]
+    assert counts
+    assert all(map(_compat.is_bookkeeping, counts))
+
+
 @on_tensorflow
 def test_the_bookkeeping_of_checkpoints(model):
     lists = [name for name in vars(model.layers[0]) if "checkpoint_dependencies" in name]

@@ -1,6 +1,7 @@
 """One test for each private API of TensorFlow that Roundel uses, to say which a release broke."""
 
 import ctypes
+import inspect
 import os
 import pkgutil
 import re
@@ -60,6 +61,12 @@ from roundel.tensorflow._strategy.strategy import _Extended
 )
 def test_it_exists(name):
     pkgutil.resolve_name(f"tensorflow.{name}")
+
+
+def test_stateful_ops_are_ordered_by_a_resource_without_an_id():
+    source = inspect.getsource(_compat.auto_control_deps.AutomaticControlDependencies)
+    assert f"last_write_to_resource[{_compat.PROGRAM_ORDER._id}] = op" in source
+    assert "input_id = ops.tensor_id(inp)" in source
 
 
 def test_each_op_callback_gets_the_outputs_in_a_graph():

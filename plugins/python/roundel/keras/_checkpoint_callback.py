@@ -21,6 +21,9 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
         save_freq: "epoch", or a number of batches.
         save_weights_only: Whether to save only the weights.
         filepath: Where to save. It may be set later, but before `fit`.
+
+    Raises:
+        ValueError: When `fit` starts, if there is no `filepath`.
     """
 
     def __init__(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from roundel.common._keras._compat import legacy_slots, momentum_slots, stored_learning_rate
 from roundel.common._keras._types import Value
 from roundel.common._keras.fit.forwarding import Logs
+from roundel.common._keras.layers import is_keras_2
 from roundel.common._keras.variables import innermost
 from roundel.common._lifecycle import rank, size
 from roundel.keras._backends.active import backend, keras
@@ -96,7 +97,7 @@ class LearningRateScheduleCallback(Callback):
 
     def _rate(self) -> float:
         rate = self.model.optimizer.learning_rate
-        return float(rate.numpy() if hasattr(keras, "ops") else keras.backend.get_value(rate))
+        return float(keras.backend.get_value(rate) if is_keras_2(keras) else rate.numpy())
 
     def _set_rate(self, rate: float) -> None:
         optimizer, before = self.model.optimizer, self._rate()
@@ -107,7 +108,7 @@ class LearningRateScheduleCallback(Callback):
 
     @staticmethod
     def _assign(variable: Variable, value: Value) -> None:
-        if hasattr(keras, "ops"):
+        if not is_keras_2(keras):
             variable.assign(value)
         else:
             keras.backend.set_value(variable, value)

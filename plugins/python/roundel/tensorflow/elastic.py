@@ -51,7 +51,7 @@ class TensorFlowState(_State):
         **kwargs: Further attributes, such as a model, an optimizer or `epoch=0`.
 
     Raises:
-        ValueError: A v1 graph has no session.
+        ValueError: A name is reserved, or a v1 graph has no session.
     """
 
     def __init__(
@@ -91,6 +91,9 @@ class TensorFlowKerasState(_State):
         optimizer: Without it, the state takes the model's.
         backend: In a v1 graph, the Keras back end whose session to use.
         **kwargs: Further attributes, such as `epoch=0`.
+
+    Raises:
+        ValueError: A name is reserved, or a value hides an object that must be restored in place.
     """
 
     def __init__(

@@ -58,6 +58,13 @@ as_ordinary_tensors = torch._C.DisableTorchFunctionSubclass
 """Inside it, no subclass's `__torch_function__` runs."""
 
 
+# The names of private functions and operators, as a tensor subclass sees them.
+FOREACH = "_foreach_"
+"""How the name begins of a function that takes lists of tensors."""
+RAW_INDICES, RAW_VALUES, TO_COPY = "_indices", "_values", "_to_copy"
+PRIVATE_QUERIES = frozenset({"_nnz", "_is_view", "_has_compatible_shallow_copy_type"})
+
+
 @contextlib.contextmanager
 def outside_of_modes() -> Iterator[None]:
     """Inside it, no mode sees an operator, so neither does `torch.export` or another tracer."""
@@ -97,6 +104,8 @@ is_dynamo_compiling: Callable[[], bool] = getattr(
 )
 is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", is_compiling)
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+HAS_FAKE_KERNELS = hasattr(torch.library, "register_fake")
+"""Since PyTorch 2.4."""
 
 
 def eager(function: F) -> F:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from roundel.common._keras.layers import package_of
+from roundel.common._keras.layers import is_keras_2, package_of
 from roundel.common._types import Function
 from roundel.tensorflow._compat import refuse_saving
 from roundel.tensorflow._tables.edits import keep_unedited
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 keras = tf.keras
 KERAS_PACKAGE = sys.modules[package_of(keras.Model)]
 """It keeps its `optimizers` if a script for SOK replaces those of `tf.keras`."""
-IS_KERAS_3 = hasattr(keras, "ops")
+IS_KERAS_3 = not is_keras_2(keras)
 
 
 def _checking_saver(init: Function) -> Function:

@@ -13,7 +13,12 @@ from roundel.common._lists import at
 from roundel.common._ops import Request, barrier_among
 from roundel.common._process_sets import Ranks, place_in, share_of
 from roundel.common.exceptions import HorovodInternalError
-from roundel.torch._compat import below_autograd, keep_calls_in_order, keep_out_of_cuda_graphs
+from roundel.torch._compat import (
+    HAS_FAKE_KERNELS,
+    below_autograd,
+    keep_calls_in_order,
+    keep_out_of_cuda_graphs,
+)
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.submit import count_call, start
 
@@ -143,7 +148,7 @@ def _describe(
 
 
 def _unknown_length(request: Request) -> Any:
-    if not hasattr(torch.library, "register_fake"):
+    if not HAS_FAKE_KERNELS:
         raise NotImplementedError(f"compiling {request.kind} needs PyTorch 2.4 or later")
     return torch.library.get_ctx().new_dynamic_size()
 
@@ -219,7 +224,7 @@ def _with_autograd(
 _library.impl("collective", _compute, "CPU")
 _library.impl("collective", _compute, "CUDA")
 _library.impl("collective", _with_autograd, "Autograd")
-if hasattr(torch.library, "register_fake"):
+if HAS_FAKE_KERNELS:
     torch.library.register_fake("roundel::collective", _describe, lib=_library)
 else:
     _library.impl("collective", _describe, "Meta")

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from roundel.common._types import Function
 from roundel.torch._compat import (
+    FOREACH,
+    PRIVATE_QUERIES,
     Operator,
     as_ordinary_tensors,
     current_backward_pass,
@@ -40,12 +42,12 @@ from roundel.torch._shard_tensor.tensor import (
     whole_shape,
 )
 
-_UNAFFECTED = name_set(
+_UNAFFECTED = PRIVATE_QUERIES | name_set(
     """dim ndimension element_size stride storage_offset untyped_storage get_device
     is_contiguous is_floating_point is_complex is_coalesced is_neg is_conj is_pinned is_shared
-    is_inference sparse_dim dense_dim _nnz requires_grad_ detach_ retain_grad record_stream
+    is_inference sparse_dim dense_dim requires_grad_ detach_ retain_grad record_stream
     share_memory_ result_type new_zeros new_ones new_full new_empty __hash__ __dir__
-    register_hook register_post_accumulate_grad_hook _is_view _has_compatible_shallow_copy_type"""
+    register_hook register_post_accumulate_grad_hook"""
 )
 
 
@@ -68,9 +70,9 @@ def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         if not args:  # nn.init passes its tensor by keyword.
             first = "input" if "input" in kwargs else next(iter(kwargs))
             args, kwargs = (kwargs[first],), {k: v for k, v in kwargs.items() if k != first}
-        if not name.startswith("_foreach_"):
+        if not name.startswith(FOREACH):
             return _compute(func, name, args, kwargs)
-    method = getattr(Tensor, name.removeprefix("_foreach_"))
+    method = getattr(Tensor, name.removeprefix(FOREACH))
     return [
         method(*(a[index] if isinstance(a, list | tuple) else a for a in args), **kwargs)
         for index in range(len(args[0]))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from roundel import _native
 from roundel.common._types import Function
+from roundel.torch._compat import RAW_VALUES
 from roundel.torch._ops.tensors import checksum
 from roundel.torch._shard_tensor.elementwise import own_part_of, run_elementwise
 from roundel.torch._shard_tensor.tensor import (
@@ -44,7 +45,7 @@ def select_from(
     part = self.part
     if kind in _SIZES:
         return _SIZES[kind](whole_shape(self), *args[1:], **kwargs)
-    if kind in ("detach", "values", "_values"):
+    if kind in ("detach", "values", RAW_VALUES):
         return view_of(func(self), part, part.length if kind == "detach" else None)
     if kind in _ALIASES and not kwargs and args[1:] in ((), (-1,), ((-1,),), ([-1],)):
         length = None if part.length is None else math.prod(whole_shape(self))

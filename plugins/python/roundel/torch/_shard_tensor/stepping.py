@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 
 from roundel.common._types import Function
 from roundel.torch._compat import (
+    FOREACH,
+    RAW_INDICES,
     as_ordinary_tensors,
     eager,
     keep_from_compiler,
@@ -78,7 +80,7 @@ def _with_sources(
     self: Tensor, name: str, args: Sequence[object], result: object
 ) -> list[tuple[object, object]]:
     """Pairs each result with its inputs. A `_foreach_` function's lists hold other weights too."""
-    if not name.startswith("_foreach_"):
+    if not name.startswith(FOREACH):
         return [(self, each) for each in flat([result])]
     results = flat([args[0] if name.endswith("_") else result])
     lists = [each for each in args if isinstance(each, list | tuple)]
@@ -95,12 +97,12 @@ class _Watched(Tensor):
     def __torch_function__(
         cls, func: Function, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> object:
-        kind, kwargs = func.__name__.removeprefix("_foreach_"), kwargs or {}
+        kind, kwargs = func.__name__.removeprefix(FOREACH), kwargs or {}
         if kind == "__get__":
             kind = func.__self__.__name__  # type: ignore[attr-defined]
         with as_ordinary_tensors():
             self = next((x for x in flat([*args, *kwargs.values()]) if type(x) is cls), None)
-            if self is None or self.dim() == 0 or kind in ("indices", "_indices"):
+            if self is None or self.dim() == 0 or kind in ("indices", RAW_INDICES):
                 return func(*args, **kwargs)
             if _combines_rows(self, kind, args, kwargs):
                 self._refuse(kind)

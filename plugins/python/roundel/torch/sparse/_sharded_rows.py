@@ -13,6 +13,7 @@ from roundel import _native
 from roundel.common._ops import Request
 from roundel.torch._compat import (
     NO_TORCH_FUNCTION,
+    TO_COPY,
     Operator,
     as_ordinary_tensors,
     tensor_without_data,
@@ -22,7 +23,7 @@ from roundel.torch._ops.submit import start
 from roundel.torch._shard_tensor.tensor import SAVE_REMEDY
 from roundel.torch._tables.shard import TorchShard
 
-_COPIES = ("alias", "detach", "clone", "_to_copy")
+_COPIES = ("alias", "detach", "clone", TO_COPY)
 _FILLS = ("copy_", "fill_", "zero_", "zeros_like", "empty_like")
 
 
@@ -190,7 +191,7 @@ class KeyedRows(_Entry):
             raise RuntimeError(f"{name} cannot take a dynamic table. {SAVE_REMEDY}")
         [self] = args
         copy = cls(self, self.shape, self)
-        if name in ("clone", "_to_copy"):
+        if name in ("clone", TO_COPY):
             rows = self.read()
             copy.read = lambda: rows
         return copy
