@@ -157,7 +157,7 @@ void Worker::carry_out(const Job& job) {
     case ROUNDEL_JOB_CONNECT: {
       if (!buffer_) buffer_.reset(fusion_buffer(buffer_bytes_));
       std::shared_ptr<Connected> group(
-          new Connected{{index_, given.rank, given.size, job.invitation, [this] { pause(); }},
+          new Connected{{index_, given.rank, given.size, job.unique_id, [this] { pause(); }},
                         given.buffer_bytes,
                         given.reproducible != 0});
       const std::lock_guard lock(mutex_);
