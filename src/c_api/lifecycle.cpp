@@ -118,7 +118,7 @@ Engine detail::init(const InitOptions& options, const std::optional<Rendezvous>&
   if (is_initialized()) return engine();
   current().replace(start(options, offered));
   Engine started = engine();
-  // A child of a single rank stays one, so that it never reports to that rank's launcher.
+  // A rank's child that runs alone stays marked as a child, so it never reports to the launcher.
   if (!parent_rank() || started.size() > 1) {
     announce_to_children({started.rank(), started.size(), started.local_rank(),
                           started.local_size(), started.cross_rank(), started.cross_size(),

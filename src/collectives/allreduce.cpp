@@ -141,8 +141,8 @@ void Allreduce::publish_placements() {
   }
 }
 
-// The two chunks use the same range of the staging buffer. An owner does not stage its own part,
-// but reads it from the tensor.
+// The chunk being collected and the one being staged use the same range of the staging buffer. An
+// owner does not stage its own part, but reads it from the tensor.
 void Allreduce::collect_and_stage(std::size_t step) {
   for (int owner = 0; owner < owners_; ++owner) {
     if (owner == group_->local_rank()) continue;

@@ -72,8 +72,8 @@ class FusedView {
   void copy_out(const Span& span, const std::byte* from) const;
   /// Copies from `from` to a range of the outputs. A null output is skipped.
   void write(Range range, const std::byte* from) const;
-  /// write() from `room` and then read() to it, in one pass. The ranges must not overlap, and no
-  /// output may be null.
+  /// Does write(leaving, room) and then read(coming, room), in one pass. The ranges must not
+  /// overlap, and no output may be null.
   void swap_copy(Range leaving, Range coming, std::byte* room) const;
 
  private:

@@ -9,8 +9,8 @@
 
 namespace roundel::detail {
 
-/// Gives a batch on a GPU the outputs that the caller's allocator is to make. An operation that
-/// gets none fails on this rank alone, and still sends its input.
+/// Allocates a GPU batch's outputs with the caller's allocator. If that fails for an operation, it
+/// fails on this rank alone, and still sends its input.
 Task allocate_callers_outputs(BatchContext context);
 
 /// Runs the batches that only copy bytes: broadcast, allgather and alltoall.

@@ -67,7 +67,7 @@ void Driver::drive(Operation& operation, std::chrono::nanoseconds timeout) {
   if (!ended()) operation.wait_timer.time_out(start.time_since_epoch(), steady_time());
 }
 
-/// Gives an eager operation the moment that it needs, without reading the clock.
+/// Polls briefly, without reading the clock, since an eager operation often ends that quickly.
 bool Driver::ends_at_once(const Operation& operation) {
   if (!try_advance()) return false;
   caller_advanced_.store(true, std::memory_order_relaxed);
@@ -215,7 +215,7 @@ Clock::duration Driver::run_timers(Clock::time_point now) {
     last_tick_ = now;
     progress_.request_tick();
   }
-  // If another thread holds the lock, that one ticks.
+  // If another thread holds the lock, that thread runs the tick.
   if (progress_.tick_due()) try_advance();
   return last_tick_ + period - now;
 }

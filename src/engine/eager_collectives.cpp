@@ -18,7 +18,7 @@ namespace {
 
 /// In a reduction every rank reads all inputs. Beyond this many bytes, sharing the work is faster.
 constexpr std::size_t kMostEagerReduced = 64 * kKiB;
-/// A network's messages are copied several times.
+/// The limit is lower across hosts, since network messages are copied several times.
 constexpr std::size_t kMostEagerSent = 16 * kKiB;
 constexpr std::size_t kCacheLine = 64;
 
@@ -42,7 +42,7 @@ std::size_t input_offset(const Operation& operation, std::size_t bytes) {
   return (used + bytes <= kCacheLine ? used : round_up(used, kCacheLine)) - EagerSlot::kHeaderBytes;
 }
 
-/// The bytes of an input that one of its row counts stands for.
+/// The byte range of the input that holds the rows counted by `counts[index]`.
 Range share_in(const std::int64_t* counts, std::size_t index, std::size_t row_bytes) {
   const std::size_t begin = std::accumulate(counts, counts + index, std::int64_t{0}) * row_bytes;
   return {begin, begin + counts[index] * row_bytes};
@@ -88,7 +88,7 @@ bool EagerCollectives::suits(const Operation& operation) const {
   if (input_offset(operation, bytes) + bytes > EagerSlot::kCapacity) return false;
   if (!host_.spans_hosts()) return !reduces(action) || bytes * size_ <= kMostEagerReduced;
   if (bytes > kMostEagerSent) return false;
-  // Across hosts, a scaled input is rounded before the sum. That would give other bits than here.
+  // Across hosts, the negotiated path rounds a scaled input before the sum, so bits would differ.
   return !reduces(action) || Reducer(reduction_for(operation, codec_for(operation), size_),
                                      host_.layout(), Stage::WithinHost)
                                  .keeps_values();
@@ -107,7 +107,7 @@ bool EagerCollectives::offer(const Operation& operation) {
     copy_for_other_cores(slots_.payload() + offset + part.begin,
                          operation.inputs[0].data + part.begin, part.size());
   }
-  // Last, since the other ranks keep reading this cache line.
+  // Write the row counts last, since the other ranks keep polling this cache line.
   std::ranges::copy(operation.rows, reinterpret_cast<std::int64_t*>(slots_.payload()));
   slots_.offer(hash, operation.submitted + host_.clock_offset(), offset + bytes);
   return true;

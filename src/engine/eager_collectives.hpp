@@ -15,7 +15,7 @@ class EagerCollectives {
  public:
   EagerCollectives(const Host& host, EagerSlots& slots);
 
-  /// Returns false if the operation must be negotiated. Ranks need not answer alike.
+  /// Returns false if the operation must be negotiated. The result may differ between ranks.
   bool offer(const Operation& operation);
   /// Writes the output once the offers have matched. Returns the latest submission.
   Arrival complete(Operation& operation);

@@ -57,8 +57,8 @@ bool Progress::advance() noexcept {
   if (finished_.load(std::memory_order_relaxed)) return false;
   try {
     const bool negotiated = negotiate();
-    // Finish a small collective first. The log may hold the shutdown of a rank that has finished
-    // it.
+    // Finish an eager collective before running the log, which may hold the shutdown of a rank that
+    // has already finished that collective.
     const bool eager = advance_eager();
     if (device_.busy()) device_.retire();
     const bool carried_out = carry_out_log();
@@ -130,8 +130,8 @@ bool Progress::tick() {
   return !task_ && !negotiator_.log().empty();
 }
 
-// Only an operation that is alone is offered. Several gain more from being fused. A timeline
-// starts and stops in the log's order, so rank 0 has all operations negotiated while it writes one.
+// An operation is offered for an eager round only if no other is in flight: several gain more from
+// fusion. A timeline starts and stops in log order, so rank 0 offers nothing while it writes one.
 void Progress::take_submissions() {
   registry_.take_fresh(fresh_);
   if (fresh_.size() == 1 && registry_.size() == 1 && !negotiator_.leaving() &&
@@ -140,7 +140,7 @@ void Progress::take_submissions() {
     return;
   }
   for (Operation* operation : fresh_) {
-    // The round needs all ranks, and an operation of a process set must not wait for the rest.
+    // An eager round needs all ranks, and a process set's operation must not wait for non-members.
     if (offered_ != nullptr && !operation->members) {
       held_.push_back(operation);
     } else {
@@ -172,8 +172,8 @@ bool Progress::advance_eager() {
   return true;
 }
 
-// A rank whose operations are being negotiated cannot join an offer. It looks twice, since the
-// decision that ends them may have been sent just before the offer.
+// A rank whose operations are being negotiated cannot join an eager round. It declines only on the
+// second check, since the decision that ends them may have been sent just before the offer.
 bool Progress::decline_offers() {
   const bool is_negotiating = !registry_.empty() && !registry_.has_fresh() &&
                               negotiator_.log().empty() && !negotiator_.leaving();

@@ -86,7 +86,7 @@ class Progress {
   std::vector<Operation*> fresh_;
   /// The operation that this rank has offered, and has not announced.
   Operation* offered_ = nullptr;
-  /// Later ones of all ranks. They wait for the offer's outcome, and are announced in their order.
+  /// Later operations of all ranks. They are announced in order once the offer has an outcome.
   std::vector<Operation*> held_;
   /// Whether the previous advance() found an offer that this rank cannot join.
   bool may_decline_ = false;

@@ -75,7 +75,7 @@ Task ReduceCollectives::reducescatter(BatchContext context) {
   }
 }
 
-// Each tensor has weights of its own, so none are fused.
+// Adasum computes separate weights for each tensor, so tensors are not fused.
 Task ReduceCollectives::adasum(BatchContext context) {
   const Action& action = context.action();
   std::vector<Adasum::Operand> operands;

@@ -62,7 +62,7 @@ void take_tensors(Operation& operation, const Request& request, auto&& take) {
       type.dtype = input.dtype;
       type.shape.assign(input.shape.begin(), input.shape.end());
       take(input, request.outputs.empty() ? nullptr : &request.outputs[index]);
-      // If the input has become the output, that holds the owner.
+      // If the input was moved into the output, its owner moved with it and is null here.
       operation.inputs.back().owner = std::move(input.owner);
     } catch (const Error& error) {
       if (request.inputs.size() == 1) throw;
@@ -86,7 +86,7 @@ void take_like_input(Operation& operation, Tensor& input, Tensor* output) {
 Bytes take_rows(Operation& operation, Tensor& input, Tensor* output) {
   auto& row = operation.signature.tensors.back().shape;
   if (!row.empty()) row.erase(row.begin());
-  // The signature has the input's shape now, so its vector can describe the output.
+  // The signature has its own copy of the shape, so reuse the input's vector for the output.
   std::vector<std::int64_t> shape = std::move(input.shape);
   if (shape.empty()) shape.resize(1);
   shape[0] = output == nullptr || output->shape.empty() ? 0 : output->shape[0];

@@ -9,7 +9,7 @@ namespace roundel::detail {
 namespace {
 
 constexpr std::chrono::seconds kShutdownTimeout{30};
-/// A rank that is killed cannot report its time at the end.
+/// Time is reported periodically, since a rank that is killed cannot report at the end.
 constexpr std::chrono::milliseconds kReportPeriod{500};
 constexpr std::string_view kPlainExit =
     "called shutdown() or exited. Ranks that take different numbers of steps must end with join()";
@@ -91,7 +91,7 @@ std::shared_ptr<void> Runtime::allocate(std::size_t bytes) {
 std::shared_ptr<void> Runtime::allocate_registered(std::size_t bytes, Device device) {
   if (device.type != DeviceType::Cuda) refuse("only memory on a GPU can be registered");
   const Config& config = lazy_context().config();
-  // The reproducible way passes all data through the fusion buffer.
+  // Reproducible mode passes all data through the fusion buffer, so registering gains nothing.
   if (!config.register_buckets || config.reproducible || placement().size() == 1 || bytes == 0)
     return nullptr;
   const std::shared_ptr<DeviceContext> context = lazy_context_.open(device);

@@ -34,7 +34,7 @@ class Runtime {
 
   /// Allocates from the arena if possible, and otherwise from the heap.
   std::shared_ptr<void> allocate(std::size_t bytes);
-  /// Null if no such memory can be had, or it would gain nothing.
+  /// Returns null if registered memory is unavailable or would gain nothing.
   std::shared_ptr<void> allocate_registered(std::size_t bytes, Device device);
   [[nodiscard]] bool in_arena(const void* data, std::size_t bytes) const;
 

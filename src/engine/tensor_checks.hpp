@@ -22,7 +22,7 @@ Bytes require_type(const Tensor& output, DType dtype, std::span<const std::int64
 
 bool overlap(Bytes first, Bytes second);
 
-/// The part may lie within the whole only at that offset, where each element replaces itself.
+/// `part` may overlap `whole` only by lying at `offset`, where each element overwrites itself.
 void require_apart_or_at(Bytes whole, Bytes part, std::size_t offset);
 
 /// In a group, no output may overlap another tensor's input or output.

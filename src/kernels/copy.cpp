@@ -16,7 +16,7 @@ namespace roundel::detail {
 namespace {
 
 constexpr std::size_t kLeastStreamed = 32 * kKiB;
-/// One copy in this many tries the way that is not in use.
+/// One copy in this many uses the other method (cached or streaming), to measure its speed.
 constexpr unsigned kTrialPeriod = 128;
 /// Bypassing the cache also slows the reader, so it must be this many times as fast.
 constexpr double kLeastGain = 1.5;

@@ -11,7 +11,7 @@ void stream_copy(void* to, const void* from, std::size_t bytes);
 /// Like memcpy.
 void cached_copy(void* to, const void* from, std::size_t bytes);
 
-/// The faster of those two, for a destination that other cores have read and will read again.
+/// The faster of the two copies above, for a destination that other cores read repeatedly.
 void copy_for_other_cores(void* to, const void* from, std::size_t bytes);
 
 }  // namespace roundel::detail

@@ -35,8 +35,8 @@ struct Casts {
   Cast widen;
 };
 
-// One build of kernel_simd.cpp each; all give the same bits. Their integer kernels wrap and ignore
-// the scales. Average is Sum here.
+// Each namespace is one build of kernel_simd.cpp, and all give the same bits. Their integer kernels
+// wrap on overflow and ignore the scales. They treat Average as Sum.
 namespace baseline {
 Kernel simd_kernel(DType dtype, ReduceOp op);
 Casts simd_casts(DType wide, DType narrow);

@@ -63,8 +63,8 @@ void allow_descriptors(std::size_t count, std::string_view purpose);
 
 bool is_readable(int descriptor);
 
-/// Waits until one can be read, or `writable` written; negative ones do not count. Returns whether
-/// `writable` can.
+/// Waits until one of `readable` can be read, or `writable` can be written. Negative descriptors
+/// are ignored. Returns whether `writable` can be written.
 bool await(std::initializer_list<int> readable, Time timeout, int writable = -1);
 
 /// A clock that skips long gaps between its owner's waits. So time during which the owner was
@@ -73,7 +73,7 @@ class ActiveClock {
  public:
   /// Waits for a twentieth of a second at most.
   void await(std::initializer_list<int> readable);
-  /// For an owner that waits in another way.
+  /// Updates the clock. Call this after waiting by some other means than await().
   void advance();
   [[nodiscard]] Time now() const { return now_; }
 

@@ -53,7 +53,7 @@ void fit_mpi_into_dev_shm(int local_ranks) {
   // MPI gets half at most, since data loaders and elastic commits need room too.
   const std::size_t usual = ranks * (kUcxBytes + kUsualCells * kCellBytes);
   if (usual > free / 2) leave_out_ucx_posix();
-  // A host's ranks must agree on this one, and they may each see another amount free.
+  // Use the total size: a host's ranks must agree on this setting, and free space may vary.
   if (usual > size / 2) setenv(kCellsVariable, kFewCells, 0);
 
   const int cells = std::max(number_in(kCellsVariable).value_or(kUsualCells), 0);

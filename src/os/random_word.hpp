@@ -7,7 +7,7 @@
 
 namespace roundel::detail {
 
-/// One that nobody can guess.
+/// Returns 32 random hex digits that cannot be guessed.
 inline std::string random_word() {
   std::random_device random;
   return fmt::format("{:08x}{:08x}{:08x}{:08x}", random(), random(), random(), random());

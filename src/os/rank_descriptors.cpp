@@ -9,7 +9,7 @@
 namespace roundel::detail {
 
 void allow_descriptors_for_rank(int ranks) {
-  // One of them is for the store, if this rank runs it.
+  // One descriptor per peer is for the store, if this rank runs it.
   constexpr rlim_t kForEachPeer = 5;
   constexpr rlim_t kOwn = 256;
   constexpr rlim_t kFewest = 64;

@@ -69,7 +69,7 @@ Descriptor listen_on(const std::string& host, int port) {
         listen(listener.number(), SOMAXCONN) == 0) {
       return listener;
     }
-    // At the name's next address, the clients might still reach the other program first.
+    // Do not try the next address: clients might still reach the program that holds this one.
     if (errno == EADDRINUSE) break;
   }
   fail_with_errno(fmt::format("cannot listen on {}:{}", host, port));

@@ -25,7 +25,8 @@ enum class Collective : std::uint8_t {
   Exit,
 };
 
-/// Operations can be fused when this is equal. What a collective does not use keeps its default.
+/// Operations with equal Actions can be fused. Fields that a collective ignores keep their
+/// defaults.
 struct Action {
   Collective collective = Collective::Barrier;
   ReduceOp op = ReduceOp::Sum;
@@ -92,7 +93,7 @@ struct ReadyRequest {
   std::vector<int> absent{};
   /// Empty while the subtree agrees; otherwise it accounts for each rank that submitted it.
   std::vector<MismatchGroup> mismatch_groups{};
-  /// Those of `absent` that have exited. Rank 0 may get this before their Joined.
+  /// The ranks in `absent` that have exited. Rank 0 may get this before their Joined messages.
   std::vector<int> exited{};
 };
 

@@ -63,7 +63,7 @@ class RequestTable {
   /// Each rank's sender bit, or 0 outside the subtree.
   std::vector<SenderMask> sender_of_;
   std::vector<bool> joined_;
-  /// These count as joined too.
+  /// Ranks that have exited also count as joined.
   std::vector<bool> exited_;
   int joined_count_ = 0;
   SenderMask everyone_;

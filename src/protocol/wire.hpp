@@ -11,7 +11,7 @@ namespace roundel::detail {
 // job run one version of Roundel, so the format is not versioned. No message starts with byte 254
 // or 255, which mark the Channel's other traffic.
 
-/// The same as for a Report, without a copy.
+/// Writes the same bytes as the Report overload, without copying the request into a Report.
 void append(std::string& message, const ReadyRequest& request);
 void append(std::string& message, const Report& report);
 void append(std::string& message, const Decision& decision);

@@ -41,7 +41,7 @@ void Channel::send(int peer, std::string_view message) {
 void Channel::send_heartbeat(int peer, Time time) {
   std::array<char, 1 + sizeof time> heartbeat{kHeartbeatMark};
   std::memcpy(&heartbeat[1], &time, sizeof time);
-  // Behind a backlog, the heartbeat waits for poll(), which also wakes the reader for the other
+  // If other messages are queued, leave the flush to poll(), which also wakes the reader for those
   // messages.
   const bool alone = std::all_of(links_.begin(), links_.end(), [&](const Link& link) {
     return link.peer != peer || link.writer.flushed();

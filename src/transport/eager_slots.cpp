@@ -8,7 +8,7 @@
 namespace roundel::detail {
 namespace {
 
-/// Each rank reads every other's slot, which a tree does better for more.
+/// Each rank reads every other rank's slot. With more ranks, negotiating along the tree is faster.
 constexpr int kMostEagerRanks = 64;
 constexpr int kLooks = 64;
 constexpr char kSlotMark = '\xfe';
@@ -67,7 +67,7 @@ void EagerSlots::fill(std::uint64_t hash, Time time, std::size_t bytes) {
 }
 
 EagerSlots::Outcome EagerSlots::outcome() const {
-  // Ranks that run in step offer within nanoseconds, which is less than the caller's loop takes.
+  // Spin briefly: ranks in lockstep offer within nanoseconds, sooner than the caller polls again.
   Outcome outcome = look();
   for (int tries = 0; outcome == Outcome::Pending && !remote_ && tries < kLooks; ++tries)
     outcome = look();

@@ -24,7 +24,7 @@ class EagerSlots {
 
   EagerSlots(const Host& host, Channel& channel);
 
-  /// Whether this rank may fill a slot now. Never, unless the job has one host or two ranks.
+  /// Whether this rank may fill a slot now. Always false unless the job has one host or two ranks.
   bool is_open();
   /// Whether another rank has filled its slot of the open round.
   [[nodiscard]] bool has_begun() const;

@@ -1,2 +1,2 @@
-// Boost's own library may need a newer C++ runtime than the one that a framework has loaded.
+// Compiled in, since Boost's binary may need a newer C++ runtime than a framework has loaded.
 #include <boost/json/src.hpp>

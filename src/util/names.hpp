@@ -5,7 +5,7 @@
 namespace roundel::detail {
 
 /// An operation of all ranks whose name has this prefix also waits for ranks that have joined, and
-/// they may submit it. They still hold their shards of the tables.
+/// they may submit it. That is because they still hold their shards of the sparse tables.
 constexpr std::string_view kServedPrefix = "roundel.sparse.";
 
 /// An allgather whose name has this prefix is a message of torch.distributed's. It waits for a rank

@@ -47,7 +47,7 @@ std::shared_ptr<SharedMemory> SharedMemory::create(const char* label, std::size_
 std::shared_ptr<SharedMemory> SharedMemory::open(const Address& address) {
   const std::string path = fmt::format("/proc/{}/fd/{}", address.pid, address.descriptor);
   const std::string action = "open another rank's shared memory at " + path;
-  // In another PID namespace the number means another process, whose files must stay unopened.
+  // In another PID namespace this PID is a different process, so check the file before opening it.
   struct stat status{};
   if (stat(path.c_str(), &status) != 0) fail_with(errno, action);
   if (status.st_dev != address.device || status.st_ino != address.inode) fail_with(ESRCH, action);
@@ -102,7 +102,8 @@ SharedMemory::Address SharedMemory::address() const {
 
 void SharedMemory::commit(std::size_t offset, std::size_t bytes) const {
   bool try_huge = offset % kHugePage == 0;
-  // A signal undoes a whole call, so a long one might never finish under a profiler's timer.
+  // Work in small steps: a signal undoes a whole call, so under a profiler's timer a long call
+  // might never finish.
   for (std::size_t done = 0; done < bytes; done += kHugePage) {
     const std::size_t stride = std::min(kHugePage, bytes - done);
     // One allocated page is enough for MADV_COLLAPSE, which then has nothing else to copy.

@@ -8,7 +8,8 @@
 
 namespace roundel::detail {
 
-/// Signals are for the program's threads: Python, for one, handles them only on its main thread.
+/// Starts a thread that blocks all signals. They are for the program's threads: Python, for one,
+/// handles them only on its main thread.
 std::thread start_without_signals(const char* name, auto body) {
   sigset_t all;
   sigset_t saved;

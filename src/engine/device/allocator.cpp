@@ -39,7 +39,7 @@ std::vector<std::future<std::vector<Tensor>>> allocate_in_background(
     results.push_back(tasks.back().get_future());
   }
   auto body = [prepare = std::move(prepare_thread), tasks = std::move(tasks)]() mutable {
-    // It owns the device context. Drop that first, so that this thread never closes the GPU.
+    // `prepare` owns the device context. Drop it first, so this thread never closes the GPU.
     std::exchange(prepare, nullptr)();
     for (auto& task : tasks) task();
   };

@@ -9,8 +9,8 @@
 
 namespace roundel::detail {
 
-/// Gives the tensor memory from its device's allocator. The result's stream is the one in whose
-/// order that memory becomes free.
+/// Allocates the tensor's memory with its device's allocator. The memory is safe to use in the
+/// order of the returned tensor's stream.
 Tensor allocate_from_caller(Tensor tensor);
 
 /// The same in a new thread, for the outputs of several operations, each of which may fail alone.

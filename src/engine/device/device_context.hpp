@@ -34,7 +34,7 @@ class DeviceContext : public std::enable_shared_from_this<DeviceContext> {
 
   /// Throws if the plugin gives no such memory.
   std::shared_ptr<void> allocate_registered(std::size_t bytes);
-  /// Whether an allocation of that kind starts there.
+  /// Whether `data` is the start of a block from allocate_registered().
   [[nodiscard]] bool is_registered(const void* data) const;
 
   /// Readies the calling thread for the program's allocator. A failure shows in later calls.

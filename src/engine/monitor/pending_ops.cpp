@@ -29,7 +29,7 @@ std::vector<PendingOp> list_pending(Registry& registry, Time now) {
 }
 
 Time age_of(const Operation& operation, Time now) {
-  // The others may still save a model for long, and a stall's timeout must not cut that short.
+  // An exit never counts as stalled: other ranks may still need a long time to save a model.
   if (operation.action().collective == Collective::Exit) return Time::zero();
   if (operation.is_spare_receive()) return operation.wait_timer.blocked(now).value_or(Time::zero());
   return now - operation.submitted;

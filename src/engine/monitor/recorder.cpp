@@ -7,7 +7,7 @@
 namespace roundel::detail {
 namespace {
 
-/// If more has passed since the last submission, this rank was doing something else.
+/// The most time counted as running an eager operation. Beyond it, this rank was doing other work.
 constexpr Time kLongestEager = std::chrono::microseconds(50);
 
 }  // namespace
@@ -56,7 +56,7 @@ void Recorder::end_batch(const Batch& batch, std::span<Operation* const> operati
   record(operations, [&](std::size_t index) { return batch.entries[index].last; }, steady_time());
 }
 
-// It counts from the last submission, which spares a reading of the clock.
+// The run time starts at the last rank's submission, which saves reading the clock at the start.
 void Recorder::end_eager(Operation& operation, Arrival last) {
   const Time now = steady_time();
   const Time earliest = std::max({operation.submitted, accounted_until_, now - kLongestEager});

@@ -26,7 +26,7 @@ class Recorder {
   void start_batch() { started_ = steady_time(); }
   /// Call this before the operations end.
   void end_batch(const Batch& batch, std::span<Operation* const> operations);
-  /// Both, for an operation that was not negotiated. `last` is its latest submission.
+  /// start_batch() and end_batch() for an eager operation. `last` is its latest submission.
   void end_eager(Operation& operation, Arrival last);
   void trace_failure(Operation& operation, const std::string& error);
   /// Records the submission, so that an operation that never ends shows in the timeline too.

@@ -18,7 +18,7 @@ class TimeAccount {
   TimeAccount(int rank, int size, Time start)
       : rank_(rank), reported_until_(start), counted_until_(start), waited_(size) {}
 
-  /// A helper thread may be blocked while the program goes on. A submission shows that it did.
+  /// A submission shows that the program is computing, even if a helper thread is blocked.
   void note_submission(Time now);
   /// Counts one wait, which may have timed out.
   void note_wait(Operation& operation, bool has_ended, Time begin, Time end);
@@ -29,7 +29,7 @@ class TimeAccount {
   int rank_;
 
   SpinLock mutex_;
-  /// The sums below cover the time since then.
+  /// The sums below cover the time since this moment.
   Time reported_until_;
   /// The waits of different threads overlap, so only time after this is added.
   Time counted_until_;

@@ -65,7 +65,7 @@ struct Operation {
 
   /// When it was submitted, on this host's clock.
   Time submitted{};
-  /// The latest rank's submission, on that clock too. It is set when the operation has run.
+  /// When the last rank submitted it, on this host's clock. Set once the operation has run.
   Arrival last;
   WaitTimer wait_timer;
   /// Only TimeAccount touches it: how long threads have been blocked on the operation.
@@ -76,7 +76,7 @@ struct Operation {
   std::shared_ptr<Operation> successor;
 
   std::optional<Error> error;
-  /// The store publishes `outputs`, `rows` and `error`.
+  /// Setting this publishes `outputs`, `rows` and `error` to other threads.
   std::atomic<bool> ended{false};
 
   [[nodiscard]] const Action& action() const { return signature.action; }

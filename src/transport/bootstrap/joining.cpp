@@ -29,7 +29,7 @@ std::string describe_absence(std::vector<int> absent, int size, Time waited) {
 
 }  // namespace
 
-// Containers may have one name without sharing their memory, and so may two machines.
+// The host name is not enough: containers or machines may share a name without sharing memory.
 std::string machine_id() {
   std::array<char, HOST_NAME_MAX + 1> name{};
   gethostname(name.data(), name.size() - 1);

@@ -8,19 +8,19 @@
 
 namespace roundel::detail {
 
-/// Zero switches each off.
+/// A value of zero disables the timeout or the warning.
 struct JoinTimes {
   Time timeout;
   Time warning_period;
 
-  /// How long a rank that has reached rank 0 waits for it to say who has not come.
+  /// How long a rank that is connected to rank 0 waits for it to report which ranks are missing.
   [[nodiscard]] Time time_to_answer() const {
     return timeout > Time::zero() ? timeout + std::chrono::seconds(2) : timeout;
   }
 };
 
 struct JoinedStore {
-  /// It takes PMI's requests, and gives their replies and lines of "lost RANK".
+  /// Carries PMI requests to the store, and brings back replies and "lost RANK" lines.
   Connection connection;
   /// The number of ranks on this host.
   int local_size;
@@ -51,7 +51,7 @@ class Deadline {
 /// Rank 0's wait for the other ranks.
 class JoinTimer {
  public:
-  /// `hint` ends the error.
+  /// `hint` is appended to the timeout's error message.
   JoinTimer(int size, JoinTimes times, std::string hint = {})
       : size_(size), times_(times), hint_(std::move(hint)) {}
 

@@ -8,7 +8,7 @@
 namespace roundel::detail {
 namespace {
 
-/// MPICH reads lines of up to 1024 bytes, and these hold more than the value.
+/// MPICH reads lines of up to 1024 bytes, and the line needs room for other fields too.
 constexpr std::size_t kLongestMapping = 900;
 
 /// The value of PMI_process_mapping: blocks of (first host, hosts, ranks on each).

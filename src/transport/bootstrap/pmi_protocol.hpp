@@ -14,7 +14,7 @@ class KeyValueStore {
   virtual ~KeyValueStore() = default;
 
   virtual void set(const std::string& key, const std::string& value) = 0;
-  /// It does not wait for the key.
+  /// Returns nothing if the key is not set yet, without waiting for it.
   virtual std::optional<std::string> get(const std::string& key) = 0;
 };
 

@@ -15,7 +15,7 @@ int start_pmi_relay(Connection store);
 
 void mpi_has_started();
 
-/// A rank whose process has ended without finalizing MPI. Only a relay knows of one.
+/// A rank whose process has ended without finalizing MPI. Always empty if no relay is running.
 ROUNDEL_API std::optional<int> lost_rank();
 
 }  // namespace roundel::detail

@@ -14,10 +14,10 @@ constexpr std::string_view kStoreGreeting = "roundel-store-1";
 
 struct StoreOptions {
   int size;
-  /// One word, which each rank must give.
+  /// The job's name: one word, which each rank must send when it joins.
   std::string job;
   JoinTimes times;
-  /// Ends the error about ranks that have not come.
+  /// Appended to the error message about missing ranks.
   std::string hint;
 };
 

@@ -1,6 +1,7 @@
-// torchrun's store keeps its keys when the ranks restart. So rank 0 names a new folder for each
-// start. Each rank appends a line with a random word to its key "ranks", and rank 0 copies them to
-// "joined" once it has all, or has given up. A rank that finds its word there is in the right one.
+// torchrun's store keeps its keys when the ranks restart, so rank 0 picks a new folder (key prefix)
+// for each start. Each rank appends a line with a random word to the folder's key "ranks". Rank 0
+// copies the lines to "joined" once it has all, or has given up. A rank that finds its word there
+// knows that it is in the current folder.
 #include "transport/bootstrap/torch_join.hpp"
 
 #include <algorithm>
@@ -35,7 +36,7 @@ Arrivals parse_arrivals(const std::string& lines, int size) {
   return arrivals;
 }
 
-// torchrun has reached the store before it starts a rank, so a failure will not pass.
+// torchrun connects to the store before it starts a rank, so retrying a failure would not help.
 TorchStore connect_to_torchrun(const Rendezvous& rendezvous) try {
   return {rendezvous.host, rendezvous.port};
 } catch (const Error& error) {

@@ -46,8 +46,8 @@ class TorchPmi {
     }
   }
 
-  // The store does not show that a client has gone, so each rank watches the next one's counter. It
-  // counts beats and not seconds, so that time for which the job was suspended is no silence.
+  // The store does not report disconnects, so each rank watches the next rank's heartbeat counter.
+  // Silence is measured in beats, not seconds, so time that the job spent suspended does not count.
   void beat() {
     if (steady_time() < last_beat_ + kBeatPeriod) return;
     store_.add(fmt::format("alive {}", rank_), 1);

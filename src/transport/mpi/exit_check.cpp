@@ -22,7 +22,7 @@ KeptValues& kept() {
   return instance;
 }
 
-/// Empty if all agree with the first.
+/// Names the ranks whose value differs from the first holder's. Returns "" if there are none.
 std::string describe(const std::string& label, const std::vector<FinalValue>& holders) {
   std::vector<std::int64_t> alike;
   std::vector<std::int64_t> others;

@@ -86,13 +86,13 @@ Rendezvous from_slurm_step() {
   return rendezvous;
 }
 
-/// A launcher that MPI reaches through variables alone, as Open MPI's, Cray's and srun's PMIx are.
+/// Detects a launcher that MPI finds through variables alone: Open MPI's, Cray's or srun's PMIx.
 std::optional<Launch> other_mpi_launcher() {
   if (is_set("OMPI_COMM_WORLD_SIZE")) return Launch{Kind::OtherMpi, MpiFamily::OpenMpi};
   if (is_set("PMI_PORT") || (is_set("PMI_RANK") && !is_set("PMI_FD")))
     return Launch{Kind::OtherMpi, MpiFamily::Mpich};
   if (!is_set("PMIX_RANK")) return std::nullopt;
-  // Few builds of MPICH speak PMIx, and under srun the store serves the others.
+  // Few builds of MPICH support PMIx, so under srun MPICH uses Roundel's store instead.
   const bool needs_store =
       is_set("SLURM_STEP_NUM_TASKS") && chosen_mpi(std::nullopt).family == MpiFamily::Mpich;
   return needs_store ? std::nullopt : std::optional(Launch{Kind::OtherMpi});
@@ -105,7 +105,7 @@ Launch detect_launch(const std::optional<Rendezvous>& offered) {
   // A single rank may start the real ones itself, as with torch.multiprocessing.spawn.
   if (offers_several && (count_in("PMI_SIZE") == 1 || count_in("OMPI_COMM_WORLD_SIZE") == 1))
     return through_store(*offered);
-  // roundelrun has given its only rank a WORLD_SIZE of 1, so any other is the program's.
+  // roundelrun sets WORLD_SIZE=1 for a single rank, so any other value was set by the program.
   if (count_in("ROUNDEL_SIZE") == 1 && count_in("PMI_SIZE") == 1 && has_torch_ranks())
     return through_store(from_torch_variables());
   if (has_pmi_descriptor()) return {Kind::PmiDescriptor, MpiFamily::Mpich};

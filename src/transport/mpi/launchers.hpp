@@ -21,7 +21,7 @@ struct Launch {
   };
 
   Kind kind = Kind::Alone;
-  /// The one that can start this way.
+  /// The MPI family that this launcher needs, if it needs a particular one.
   std::optional<MpiFamily> family{};
   Rendezvous rendezvous{};
 };
@@ -30,7 +30,7 @@ struct Launch {
 /// launcher of several ranks still comes first.
 Launch detect_launch(const std::optional<Rendezvous>& offered);
 
-/// For a process that MPI takes to be alone. Throws an Error if a launcher has started several,
+/// Call this when MPI reports a single process. Throws an Error if a launcher has started several,
 /// since each would train a model of its own.
 void refuse_other_ranks(bool program_started_mpi);
 

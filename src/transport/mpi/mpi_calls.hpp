@@ -19,7 +19,7 @@ inline bool await_mpi_for(Mpi::Request request, Time timeout) {
   while (!mpi().test(request)) {
     const Time waited = steady_time() - start;
     if (waited > timeout) return false;
-    // It may have done its part before it ended.
+    // Wait a little first: the lost rank may have done its part of this request before it ended.
     if (const auto rank = lost_rank(); rank && waited > 2s) {
       fail(ErrorCode::Shutdown, "rank {} has ended abruptly", *rank);
     }

@@ -18,8 +18,8 @@ void start_mpi(void (*before_finalize)(int status), const Config& config,
 /// All processes of the launcher call this together. Throws if one is exiting instead.
 void require_all_processes();
 
-/// Prepares the end of MPI for a job of so many ranks, which all call this. That end compares their
-/// mirrored variables, and closes the connections between hosts safely.
+/// All ranks of a job call this to prepare for MPI's shutdown. The shutdown compares their mirrored
+/// variables, and closes the connections between hosts safely.
 void note_job(int ranks, bool spans_hosts);
 
 /// Makes the exit abort the job, since MPI_Finalize would wait for ranks that no longer answer.

@@ -9,9 +9,9 @@ namespace roundel::detail {
 /// Whether PMI_FD names a socket that this process has inherited, and that MPI can still use.
 bool has_pmi_descriptor();
 
-/// Makes this process the rank that the socket stands for. If a wrapper has closed it, this takes
-/// it from that wrapper. Throws an Error if the system forbids that, or if another process is or
-/// was the rank.
+/// Claims the PMI socket, and so its rank, for this process. If a wrapper process has closed the
+/// socket for its child, copies it from that wrapper. Throws an Error if the system forbids that,
+/// or if another process is or was the rank.
 void claim_pmi_descriptor();
 
 /// Tells the launcher that this rank ends in good order, unless MPI_Finalize has just done so and

@@ -101,7 +101,7 @@ std::size_t Arena::committed() const {
 
 std::size_t default_arena_size(int ranks_on_host) {
   const auto memory = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
-  // Each rank maps the arenas of all, which must leave most of a limited address space alone.
+  // Each rank maps every arena of its host, so together they get at most a quarter of RLIMIT_AS.
   const std::size_t share = std::min(memory, limit_of(RLIMIT_AS) / 4) / ranks_on_host;
   return std::min(share, limit_of(RLIMIT_FSIZE)) / kGrowth * kGrowth;
 }

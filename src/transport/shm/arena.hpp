@@ -20,7 +20,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
   /// The block keeps the arena alive. Throws an Error that says why there is no room.
   std::shared_ptr<void> allocate(std::size_t bytes);
   [[nodiscard]] bool contains(const void* data, std::size_t bytes) const;
-  /// Gives back the pages above all that was in use since the last call.
+  /// Releases the pages above the highest offset that has been in use since the last call.
   void trim();
   [[nodiscard]] std::size_t committed() const;
 

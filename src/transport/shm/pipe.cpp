@@ -53,7 +53,7 @@ bool PipeReader::fill() {
 }
 
 bool PipeReader::acknowledge() {
-  // A writer waits only when a whole ring is unacknowledged, so less than this cannot hold it up.
+  // Acknowledging can be put off: the writer waits only when the whole ring is unacknowledged.
   if (read_ - acknowledged_ < SharedPipe::kCapacity / 4) return false;
   acknowledged_ = read_;
   pipe_->read.store(read_);

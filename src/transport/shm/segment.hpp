@@ -16,7 +16,7 @@ struct alignas(kCacheSeparation) EagerSlot {
   static constexpr std::size_t kCapacity = 257 * kKiB;
   static constexpr std::size_t kHeaderBytes = 32;
 
-  /// A store to it publishes the rest.
+  /// A store to `round` publishes the other fields.
   std::atomic<std::uint64_t> round;
   std::uint64_t hash;
   Time time;

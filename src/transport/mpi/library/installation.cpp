@@ -39,7 +39,7 @@ std::vector<Path> folders_in(const char* name) {
   std::vector<Path> folders;
   std::istringstream list(variable(name));
   for (std::string entry; std::getline(list, entry, ':');) {
-    // A relative one would mean another folder to each process.
+    // Skip relative paths, which could name a different folder in each process.
     if (entry.starts_with('/')) folders.emplace_back(entry);
   }
   return folders;

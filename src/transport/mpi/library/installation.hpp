@@ -23,7 +23,7 @@ struct MpiInstallation {
   /// Empty if it has none.
   std::filesystem::path mpiexec;
   MpiFamily family;
-  /// Completes "chosen because".
+  /// Why this MPI was chosen. The text follows the words "chosen because".
   std::string reason;
 };
 

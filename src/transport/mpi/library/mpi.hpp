@@ -82,13 +82,13 @@ class Mpi {
 /// what find_mpi() gives. `family` is the one that the launcher needs.
 Mpi& load_mpi(std::optional<MpiFamily> family);
 
-/// The one that load_mpi() has returned.
+/// The MPI that load_mpi() has returned.
 ROUNDEL_API Mpi& mpi();
 
 /// Whether the program or Roundel has started an MPI. This loads none.
 bool mpi_is_running();
 
-/// The file of the one that is loaded, or that load_mpi() would load.
+/// The installation of the MPI that is loaded, or that load_mpi() would load.
 MpiInstallation chosen_mpi(std::optional<MpiFamily> family);
 
 }  // namespace roundel::detail
