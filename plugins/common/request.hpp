@@ -40,7 +40,7 @@ struct Request {
   std::string advice{};
 
   // For TensorFlow's ops:
-  /// Whether the node's name and the loop's iteration stand for `name`.
+  /// Whether the operation is named after its graph node and loop iteration, instead of `name`.
   bool by_node = false;
   /// Whether it waits for an operation of the same name, instead of failing.
   bool takes_turns = false;
@@ -51,7 +51,7 @@ struct Request {
   /// An alltoall's splits. If empty, they are equal.
   std::vector<std::int64_t> splits{};
   std::vector<std::int64_t> received_splits{};
-  /// Added to the message if other rows come than were expected.
+  /// Added to the error message if the received row counts differ from the expected ones.
   std::string advice_on_rows{};
 
   static Request parse(std::string_view text);

@@ -116,7 +116,7 @@ void DeviceContext::fail_cuda_context() {
     cudaStreamSynchronize(gpu.failing_stream_.get());
   });
   if (has_failed) return;
-  // The kernel may be stuck behind a waiting stream, in a hardware queue that they share.
+  // The assert kernel may be stuck behind a waiting stream that shares its hardware queue.
   std::fputs(
       "roundel: a collective on the GPU has failed, and the GPU cannot be stopped. This process "
       "ends, so that it does not use the unfinished output\n",
@@ -129,7 +129,7 @@ void DeviceContext::abort() {
   in_time([](DeviceContext& gpu) {
     wait_while([&] { return gpu.pending_jobs_.retire(); }, kTimeToFinish);
   });
-  // Such a stream would go on with the partial output of an aborted kernel.
+  // A stream that already waits for a failed job would use an aborted kernel's partial output.
   if (pending_jobs_.fail_rest()) fail_cuda_context();
   in_time([](DeviceContext& gpu) {
     wait_while([&] { return cudaStreamQuery(gpu.stream_.get()) == cudaErrorNotReady; },

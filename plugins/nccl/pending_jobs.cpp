@@ -34,8 +34,8 @@ void PendingJobs::follow(cudaStream_t stream, std::uint64_t jobs) {
                  "the engine failed before the device had finished the operation");
   }
   cudaEvent_t end = pending_.at(jobs - finished_ - 1)->event;
-  // The call blocks while the stream's queue is full. If the event is reused meanwhile, the job has
-  // finished.
+  // Unlock, since the call blocks while the stream's queue is full. The event may be reused
+  // meanwhile, but only after the job has finished.
   lock.unlock();
   check(cudaStreamWaitEvent(stream, end, 0), "making the tensor's stream wait");
   lock.lock();

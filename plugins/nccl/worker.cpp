@@ -80,8 +80,8 @@ void Worker::forget_job() {
   unique_id_ = nullptr;
 }
 
-// Aborting a communicator frees it. So that waits until the worker has left NCCL, unless only the
-// abort can make it leave.
+// Aborting a communicator frees it, so first wait for the worker to return from NCCL. If it stays
+// blocked in a call, abort anyway, since nothing else can release it.
 void Worker::stop() {
   if (!thread_.joinable()) return;
   std::unique_lock lock(mutex_);

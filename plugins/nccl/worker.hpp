@@ -71,14 +71,14 @@ class Worker {
 
   std::mutex mutex_;
   std::condition_variable wake_;
-  /// Only the worker thread changes it, so that one reads it without the lock.
+  /// Only the worker thread changes this, so the worker may read it without the lock.
   Groups groups_;
   bool has_parked_ = false;
   std::optional<Job> job_;
   roundel_token* unique_id_ = nullptr;
   std::atomic<bool> has_job_{false};
   std::atomic<bool> stopping_{false};
-  /// A store to `failed_` publishes it.
+  /// Written before `failed_` is set. Other threads may read it once they see that flag.
   std::optional<Error> failure_;
   std::atomic<bool> failed_{false};
   std::thread thread_;

@@ -6,7 +6,7 @@
 namespace roundel::tensorflow {
 
 /// The allocator of a GPU kernel's device, which lives as long as the process. Null unless it is
-/// TensorFlow's usual one. The others hold no memory back, or live only for one traced step.
+/// TensorFlow's BFCAllocator. The others reserve no memory, or live only for one traced step.
 const roundel_allocator* allocator_of(Context* context);
 
 }  // namespace roundel::tensorflow

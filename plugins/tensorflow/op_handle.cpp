@@ -38,7 +38,7 @@ HandleRegistry& table() {
   return instance;
 }
 
-/// TensorFlow would copy memory that is less aligned, and drop it at once.
+/// With less alignment, TensorFlow would copy the handle and free the original at once.
 struct alignas(64) OpHandle {
   std::array<std::int64_t, 2> number_and_position{};
 

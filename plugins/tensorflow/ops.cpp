@@ -78,8 +78,8 @@ PendingOpPtr claim_started(Context* context, bool on_gpu) {
   throw Failure(Code::InvalidArgument, "a collective must start and end in one tf.device scope");
 }
 
-/// After an asynchronous kernel, TensorFlow sends each op that uses a result to its thread pool.
-/// After this one, it runs the small ones on the same thread.
+/// A synchronous kernel, so TensorFlow runs the small ops that use its result on the same thread.
+/// After an asynchronous kernel, it sends each of them to its thread pool.
 void wait_blocking(Context* context) { claim_started(context, false)->deliver(context); }
 
 template <bool OnGpu>
@@ -136,7 +136,7 @@ void add_gpu_kernel(const char* name, auto new_kernel, auto function) {
 template <std::int32_t HandleType>
 void define_collective(const char* start_name, const char* wait_name) {
   const char* const handle = HandleType == ROUNDEL_INT64 ? "ticket: int64" : "ticket: int32";
-  // `buffers` only tie Wait to Start for differentiation. Wait gets the request for that too.
+  // `buffers`, and the request that Wait takes, exist only to link Wait to Start for gradients.
   define(start_name, {"T: list(type) >= 0"}, {"request: uint8", "tensors: T"},
          {handle, "buffers: T"}, api().new_kernel, compute<start<false, HandleType>>);
   define(wait_name, {"T: list(type) >= 0"}, {"request: uint8", handle, "buffers: T"},
@@ -149,8 +149,8 @@ std::string define_ops() noexcept {
     define("RoundelWaitBlocking", {"T: list(type) >= 0"},
            {"request: uint8", "ticket: int64", "buffers: T"}, {"results: T"}, api().new_kernel,
            compute<wait_blocking>);
-    // TensorFlow prefers an op's GPU kernel, so the ops that have one are a second pair. Eagerly it
-    // would copy an int64 handle to the GPU, and drop the real one. It leaves int32s on the host.
+    // TensorFlow prefers an op's GPU kernel, so GPUs get a separate op pair. Its handle is int32,
+    // which stays on the host. Eager mode would copy an int64 to the GPU and drop the original.
     define_collective<ROUNDEL_INT32>("RoundelStartOnDevice", "RoundelWaitOnDevice");
     if (has_gpu_streams()) {
       add_gpu_kernel("RoundelStartOnDevice", api().new_kernel, compute<start<true, ROUNDEL_INT32>>);

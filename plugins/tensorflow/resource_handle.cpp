@@ -24,7 +24,7 @@ void forget(std::int64_t number) {
   lock.unlock();  // The object's destructor may drop other resource handles.
 }
 
-/// The tensor's memory. TensorFlow would copy memory that is less aligned, and free it at once.
+/// The tensor's memory. With less alignment, TensorFlow would copy it and free the original.
 struct alignas(64) ResourceHandle {
   std::int64_t number = 0;
   ~ResourceHandle() { forget(number); }

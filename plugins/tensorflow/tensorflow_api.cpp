@@ -23,8 +23,8 @@ const Api& api() {
   return instance;
 }
 
-// `done` points into TensorFlow's stack, so the callback has to be copied. The C API does not say
-// what it is, but the mangled name of a function that takes one does.
+// `done` points into TensorFlow's stack, so the callback has to be copied. The C API hides its
+// type, so check for a mangled symbol which shows that it is the std::function that we use.
 std::function<void()> keep(Done* done) {
 #ifdef __GLIBCXX__
   static const bool is_our_function =

@@ -28,7 +28,7 @@ Reference Reference::to_input(Context* context, int index) {
 }
 
 Reference Reference::to_output_like(Context* context, int input, int output, bool& forwarded) {
-  // The reference to the input must be gone by the time that TensorFlow counts them.
+  // Drop our reference first: TensorFlow reuses the input only if nothing else refers to it.
   const std::vector<std::int64_t> shape = to_input(context, input).shape_;
   int source = -1;
   Reference result(checked(api().forward_or_allocate, context, &input, 1, output, shape.data(),

@@ -87,7 +87,7 @@ void require_ok(const XLA_FFI_Api& api, XLA_FFI_Error* error) {
 Frame::Frame(const XLA_FFI_CallFrame& call, std::int32_t device_type)
     : call_(&call), device_type_(device_type) {
   if (device_type == ROUNDEL_CPU) return;
-  // XLA keeps its context current while it runs a computation. Its own ordinal is logical.
+  // Ask CUDA, since XLA's device ordinal is logical. XLA's context is current during a computation.
   device_index_ = plugin::cuda::current_device();
   XLA_FFI_Stream_Get_Args stream{XLA_FFI_Stream_Get_Args_STRUCT_SIZE, nullptr, call.ctx, nullptr};
   require_ok(*call.api, call.api->XLA_FFI_Stream_Get(&stream));

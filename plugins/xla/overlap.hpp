@@ -9,7 +9,7 @@
 namespace roundel::xla {
 
 /// Submits the request, and never waits long for other ranks, which may run their starts in another
-/// order. If the computation fails before the done, its end does the done's waiting.
+/// order. If the computation fails before done(), the wait happens when the computation ends.
 ///
 /// On the CPU, and without has_execution_state(), it waits for the whole operation instead.
 void start(const Frame& frame);

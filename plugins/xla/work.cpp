@@ -46,8 +46,8 @@ void Work::finish() const {
   if (request_.kind == plugin::Kind::Alltoall) require_stated_splits();
 }
 
-// Checks each split, since wrong ones can have the right sum and the gradient is sent back by
-// them.
+// Checks each split and not only their sum, since the backward pass uses the splits to send the
+// gradient back.
 void Work::require_stated_splits() const {
   const std::int64_t* first = nullptr;
   std::int32_t members = 0;

@@ -85,7 +85,7 @@ std::int64_t count_wrong(const Problem& problem, int rank, const Inputs& inputs,
   return wrong;
 }
 
-/// Each other rank sends a word when it has left, so no clocks need to agree.
+/// Every other rank sends a message after leaving the barrier, so no clocks need to agree.
 std::int64_t come_late(int rank, int ranks, const Call& barrier) {
   std::vector<Mpi::Request> words;
   for (int other = 0; other < ranks; ++other) {

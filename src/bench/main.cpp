@@ -16,7 +16,7 @@ namespace {
 using namespace roundel::bench;
 using roundel::detail::mpi;
 
-/// Opens it on rank 0, and throws on all ranks if that fails.
+/// Opens the output file on rank 0, and throws on all ranks if that fails.
 std::ofstream open_output(const std::string& path, int rank) {
   std::ofstream file;
   if (rank == 0) file.open(path);
@@ -55,7 +55,7 @@ int print_error(std::string_view problem, int status) {
   return status;
 }
 
-/// Returns the exit status. Throws where other ranks may not have failed.
+/// Returns the exit status. Throws only errors that the other ranks may not have hit.
 int run(int argc, char** argv, int rank) {
   std::ostream silence(nullptr);
   std::optional<Options> options;

@@ -33,7 +33,7 @@ Tensor in_arena(const Engine& engine, std::size_t elements, DType dtype) {
   return tensor;
 }
 
-/// All hold zeros, which survive being summed in place run after run.
+/// The buffers hold zeros, so repeated in-place sums do not change them.
 Buffers make_buffers(const Problem& problem, auto&& allocate) {
   const Tensor input = allocate(problem.inputs());
   return {input, problem.in_place() ? input : allocate(problem.outputs())};

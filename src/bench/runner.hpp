@@ -15,7 +15,7 @@ struct Runner {
   Buffers buffers;
   Call barrier;
   Call call;
-  /// The same as `call`, but from and to `buffers` even if that works on a GPU.
+  /// Like `call`, but reads and writes the host `buffers` even if `call` runs on a GPU.
   Call checked_call;
   std::int64_t calls = 0;
   std::vector<double> seconds{};

@@ -15,7 +15,7 @@ struct RankPlace {
   int local_size = 1;
   int cross_rank = 0;
   int cross_size = 1;
-  /// How many the launcher has started. The job may use only some.
+  /// How many processes the launcher has started. The job may use only some of them.
   int processes = 1;
 };
 

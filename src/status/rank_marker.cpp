@@ -43,7 +43,7 @@ std::optional<Marker> marker_of(pid_t process) {
   return std::nullopt;
 }
 
-/// What the signal handler reads. It is written only while that is not installed.
+/// What the signal handler reads. It is written only while the handler is not installed.
 struct {
   std::array<char, PATH_MAX> marker;
   pid_t rank;
@@ -55,12 +55,12 @@ std::atomic<bool> is_passing_on{false};
 
 void handle_sigterm(int signal, siginfo_t* info, void* context) {
   const int saved_errno = errno;
-  // A sender outside the container has the number 0, which also stands for no launcher.
+  // A sender outside the container has pid 0. That must not match `launcher`, where 0 means none.
   const std::array senders{worker.rank, worker.launcher, getpid(), getppid()};
   struct stat marker{};
   if ((info->si_pid != 0 && std::ranges::count(senders, info->si_pid) > 0) ||
       stat(worker.marker.data(), &marker) != 0 || marker.st_size == 0) {
-    // A library's handler may pass the signal back to this one, which it has once replaced.
+    // The previous handler may be a library's that calls this one again, so guard against a loop.
     if (worker.previous.sa_handler == SIG_DFL || is_passing_on.exchange(true)) {
       static_cast<void>(std::signal(signal, SIG_DFL));
       static_cast<void>(raise(signal));
@@ -76,7 +76,7 @@ void handle_sigterm(int signal, siginfo_t* info, void* context) {
 
 void hold_rank_marker(const std::string& announcement) {
   static Descriptor marker;
-  // Workers know the file by its number, so it outlasts shutdown().
+  // Workers find the file by its descriptor number, so it stays open after shutdown().
   if (marker.is_open() && variable(kParentRankVariable) == announcement) return;
   marker = Descriptor(memfd_create(fmt::format("{}{}", kName, announcement).c_str(), MFD_CLOEXEC));
 }
@@ -92,7 +92,7 @@ void find_parent_rank() {
       setenv(kParentRankVariable, marker->announcement.c_str(), 1);
       return;
     }
-    // This is the launcher. A rank above it belongs to another job.
+    // An ancestor without this value is the launcher. Any rank above it belongs to another job.
     if (!was_started_with(ancestor, fmt::format("{}={}", *name, variable(*name)))) return;
   }
 }
@@ -110,7 +110,7 @@ void outlive_sigterm_with_parent_rank(pid_t launcher) {
   const std::optional<Marker> marker = marker_of(rank);
   struct sigaction action{};
   sigaction(SIGTERM, nullptr, &action);
-  // PyTorch's handler is of this kind, and those that a program sets in Python are not.
+  // PyTorch's handler uses SA_SIGINFO. Handlers that a program sets in Python do not.
   const bool is_fatal = action.sa_handler == SIG_DFL || (action.sa_flags & SA_SIGINFO) != 0;
   if (!marker || !is_fatal || action.sa_handler == SIG_IGN || action.sa_sigaction == handle_sigterm)
     return;

@@ -105,7 +105,7 @@ void claim_status_pipe() {
   if (address.inode == 0 || parent_rank()) return;
   if (address.is_at(address.descriptor)) return;
   const std::string path = fmt::format("/proc/{}/fd/{}", address.shim, address.descriptor);
-  // If the shim is gone, its number may be another process's.
+  // Check the inode: if the shim has exited, another process may have reused its pid.
   struct stat file{};
   if (stat(path.c_str(), &file) != 0 || !S_ISFIFO(file.st_mode) || file.st_ino != address.inode)
     return;

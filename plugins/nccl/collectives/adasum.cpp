@@ -13,7 +13,7 @@
 namespace roundel::nccl {
 namespace {
 
-/// The lanes' sums are added in two passes, each over at most this many.
+/// The lanes' partial sums are added in two passes. Each addition combines at most this many.
 constexpr std::size_t kFoldWidth = 128;
 
 /// The second half of the buffer. The weights come last, out of the way of the sum that uses them.

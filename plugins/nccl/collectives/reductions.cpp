@@ -15,8 +15,8 @@
 namespace roundel::nccl {
 namespace {
 
-/// So few tensors, such as buckets of gradients, are reduced where they lie. NCCL runs a group of
-/// calls as one kernel.
+/// Up to this many tensors, such as gradient buckets, are reduced without packing. NCCL runs a
+/// group of calls as one kernel.
 constexpr std::size_t kFewTensors = 8;
 
 struct Native {

@@ -32,7 +32,8 @@ struct Segment {
   std::uint32_t block;
 };
 
-/// Gathers tensors into a buffer, or scatters them from it. A segment's ends are apart, or equal.
+/// Gathers tensors into a buffer, or scatters them from it. A segment's source and destination are
+/// either identical or do not overlap.
 template <std::size_t Capacity>
 struct Move {
   static constexpr std::size_t kCapacity = Capacity;

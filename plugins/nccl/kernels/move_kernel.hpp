@@ -120,7 +120,7 @@ class Mover {
     if constexpr (sizeof(From) == 1) {
       return value;
     } else if constexpr (sizeof(From) < sizeof(To)) {
-      // As on the host, a compressed result is one that the narrow type can hold.
+      // Round the scaled value to the compressed type before widening it, as the host does.
       return widen(narrow<From>(scale_(widen(value))));
     } else {
       return narrow<To>(scale_(widen(value)));

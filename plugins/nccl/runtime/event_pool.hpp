@@ -12,7 +12,7 @@
 
 struct roundel_mark {  // NOLINT(readability-identifier-naming): the C header names it.
   cudaEvent_t event = nullptr;
-  /// Unlike a stream's handle, it is never reused, nor shared by threads' default streams.
+  /// Unlike a stream handle, this id is never reused, and differs for each thread's default stream.
   unsigned long long stream_id = 0;
   /// Events are recorded in this order.
   std::uint64_t serial = 0;

@@ -23,7 +23,7 @@ void* open_library() {
   constexpr int kFlags = RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE;
   const char* chosen = std::getenv("ROUNDEL_NCCL_LIBRARY");
   if (chosen != nullptr && *chosen != 0) return dlopen(chosen, kFlags);
-  // The loader gives a library of this name that is loaded already, before it searches.
+  // If a libnccl.so.2 is already loaded, dlopen returns that copy without searching.
   void* const handle = dlopen("libnccl.so.2", kFlags);
   return handle != nullptr ? handle : dlopen(ROUNDEL_NCCL_AT_BUILD, kFlags);
 }

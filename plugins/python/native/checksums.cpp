@@ -1,4 +1,4 @@
-// Compares tensors in host memory, for the guard against drift.
+// Compares tensors in host memory, to detect ranks whose copies have drifted apart.
 
 #include <xxhash.h>
 

@@ -32,7 +32,7 @@ struct Unclaimed {
   std::vector<std::unique_ptr<Held>> outputs;
 };
 
-/// Saves every other operation the lock.
+/// Lets operations skip the lock when there are no unclaimed outputs.
 std::atomic<bool> has_unclaimed{false};
 
 // Never destroyed, since that would touch Python objects after the interpreter has ended.

@@ -17,8 +17,8 @@
 namespace roundel::python {
 namespace {
 
-/// Runs of whole pages. The parent copies them before it forks, since it may write to them at once
-/// afterwards, and the child puts the copies in their place.
+/// Page ranges that a forked child must not share. The parent copies them before fork(), since it
+/// may write to them right afterwards. The child replaces the shared pages with the copies.
 class PrivatePages {
  public:
   static PrivatePages& instance() {

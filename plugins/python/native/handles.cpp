@@ -167,12 +167,13 @@ nb::object synchronize(std::int64_t handle) {
   table().pending.erase(entry);
   drop_settled();
   void* const stream = current_stream(pending.work.device());
-  // Once the tensors' own stream waits, a caching allocator may give their memory to its next use.
+  // Keep the tensors alive if another stream waits: a caching allocator orders the reuse of their
+  // memory only on their own stream.
   if (stream != pending.work.device().stream && !pending.work.settled())
     table().unsettled.push_back({pending.work, pending.inputs, pending.outputs, {}, {}});
   const std::span<const Tensor> tensors = pending.work.wait_on(stream);
-  // A rank launches our NCCL call when the decision reaches it. That may be before the framework's
-  // call on one rank, and after it on another.
+  // Each rank launches Roundel's NCCL call when it gets the negotiation's result. That may be
+  // before the framework's NCCL call on one rank, and after it on another.
   if (count_other_nccl_calls(pending.work) > pending.other_nccl_calls) {
     throw std::runtime_error(
         "a collective of a process group on NCCL ran while one of Roundel's was under way. Ranks "

@@ -32,8 +32,8 @@ bool wait_for(std::int64_t handle, double seconds);
 /// the handle stays valid.
 nanobind::object synchronize(std::int64_t handle);
 
-/// Like synchronize(), for an operation in host memory without a `finish`. Unless it is one, and
-/// succeeds within a millisecond, this returns false and the handle stays valid.
+/// Like synchronize(), but only for an operation in host memory that has no `finish` and succeeds
+/// within a millisecond. Otherwise it returns false, and the handle stays valid.
 bool try_synchronize(std::int64_t handle);
 
 /// `counter()` gives the number of collectives that the framework has run on its own NCCL groups.

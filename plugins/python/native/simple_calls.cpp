@@ -60,7 +60,7 @@ std::int64_t handle_of(Work work, nb::handle input, nb::handle output) {
   return add_handle(std::move(work), input, output, output, nb::none());
 }
 
-/// It keeps the GIL, which takes longer to release than a small operation takes.
+/// Keeps the GIL, since releasing it takes longer than a small operation.
 bool ends_at_once(const Work& work) { return work.wait_for(std::chrono::nanoseconds(1)); }
 
 /// A call that waits needs no handle if its operation ends at once.

@@ -51,7 +51,7 @@ class WorkQueue {
     all_.works.emplace(std::pair(id_, handle), std::move(work));
   }
 
-  // The node outlives the change, since dropping a work can run code that comes here again.
+  // extract() removes the entry before destroying the work, whose destructor may call back here.
   void remove(std::int64_t handle) { all_.works.extract({id_, handle}); }
 
   [[nodiscard]] nb::object oldest_before(std::int64_t handle) const {

@@ -12,7 +12,7 @@ namespace roundel::launcher {
 constexpr int kMaxRanks = 65536;
 constexpr std::size_t kMaxHostfileSize = std::size_t{4} << 20;
 
-/// Reads "a:2,b". A host that is named again gets those slots too. `source` starts the errors.
+/// Parses "a:2,b". The slots of a repeated host add up. Error messages start with `source`.
 std::vector<Host> parse_host_list(std::string_view list, const std::string& source = "--hosts");
 
 std::vector<Host> read_hostfile(const std::string& path);
@@ -23,7 +23,7 @@ std::vector<Host> parse_discovered(const std::string& text, int default_slots);
 /// The total number of slots, capped at kMaxRanks.
 int slots_of(const std::vector<Host>& hosts);
 
-/// Returns the slots that so many ranks take, in order.
+/// Returns the slots that the given number of ranks fill, in host order.
 std::vector<Host> fill(std::vector<Host> hosts, int ranks);
 
 }  // namespace roundel::launcher

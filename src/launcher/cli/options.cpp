@@ -123,7 +123,7 @@ class Parser {
     });
     add_text({"--job-name"}, elastic.job_name);
     add({"--blacklist-cooldown-range"}, 2, [&](Text text) {
-      elastic.min_cooldown = elastic.max_cooldown;  // It is called for each value.
+      elastic.min_cooldown = elastic.max_cooldown;  // The callback runs once per value.
       elastic.max_cooldown = parse_seconds("--blacklist-cooldown-range", text, 1);
     });
   }
@@ -168,7 +168,7 @@ class Parser {
   Words::const_iterator take_flag(Words::const_iterator word, Words::const_iterator end) {
     std::size_t name_end = word->find('=');
     std::size_t value_start = name_end + 1;
-    // As in "-p2222". After other letters a misspelt flag is more likely.
+    // Only -p and -H take an attached value, as in "-p2222". Others are likely misspelt flags.
     if (!flags_.contains(word->substr(0, name_end)) && word->size() > 2 &&
         ((word->starts_with("-p") && std::isdigit((*word)[2]) != 0) || word->starts_with("-H"))) {
       name_end = value_start = 2;

@@ -80,7 +80,7 @@ std::optional<Slots> slots_for_gpus(std::size_t nodes) {
   return Slots{std::vector(nodes, gpus), name};
 }
 
-/// The tasks, if the job has asked for enough of them. Otherwise its GPUs, if it has any.
+/// Slots are Slurm's tasks if the job asked for enough of them, or else its GPUs if it has any.
 Slots slots_in_allocation(std::size_t nodes, int ranks) {
   Slots tasks{parse_variable(kTasks, detail::expand_slurm_counts), kTasks};
   if (tasks.per_node.size() != nodes) {

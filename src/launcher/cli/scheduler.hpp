@@ -11,7 +11,7 @@ namespace roundel::launcher {
 
 struct FoundHosts {
   std::vector<Host> hosts;
-  /// Completes "the hosts come from".
+  /// Where the hosts came from, worded to follow "the hosts come from" in a message.
   std::string source;
 };
 

@@ -35,7 +35,7 @@ class HostPool {
   [[nodiscard]] std::vector<Host> usable() const;
   [[nodiscard]] int listed_slots() const;
   [[nodiscard]] bool answers(const std::string& host) const;
-  /// Whether no host's answer is still worth waiting for.
+  /// Whether the launcher can stop waiting for hosts to answer.
   [[nodiscard]] bool is_settled() const;
   /// The shared-memory folder in which the host's agent keeps commits.
   [[nodiscard]] std::string memory_of(const std::string& host) const;

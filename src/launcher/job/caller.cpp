@@ -10,7 +10,7 @@
 namespace roundel::launcher {
 namespace {
 
-/// The ranks must not inherit it, since they may start jobs of their own.
+/// Reads the variable and unsets it, since ranks that inherit it may start jobs of their own.
 const std::string& directory() {
   static const std::string path = [] {
     constexpr const char* kVariable = "ROUNDEL_INTERNAL_EXCHANGE";

@@ -55,7 +55,7 @@ class Console {
   [[nodiscard]] std::string path_for(Source source) const;
   void save(Source source, std::string_view text);
   void show(Source source, std::string_view text);
-  /// It leaves `partial_lines_` alone, so it may be called while that is being shown.
+  /// Does not touch `partial_lines_`, so it is safe to call while those lines are being shown.
   void say_at_once(std::string_view line);
   void put(Sink& sink, std::string_view bytes);
 

@@ -146,7 +146,7 @@ class Job {
     }
     if (!suspending_since_) return;
     if (wants_suspension_) {
-      // Until then the output must flow, or a shim might be stuck in a write.
+      // Keep reading output until all ranks have stopped, or a shim might block in a write.
       if (!failure_tracker_.none_runs() && clock_.now() - *suspending_since_ < kTimeToStop) return;
       suspend();
     }
@@ -228,8 +228,8 @@ class Job {
   }
 
   void watch_grace_period(RootCause& root_cause, Time now) {
-    // Ranks that wait for a failed one in is_preempted() should die now. The others may be saving.
-    // The delay lets those that were about to be told return from that call.
+    // After a failure, end the ranks that wait in is_preempted(); the others may be saving. The
+    // delay lets ranks that were about to learn of the preemption return from that call.
     if (is_preempted_ && failure_tracker_.has_failed()) {
       if (!failed_at_) failed_at_ = now;
       is_preempted_ = now - *failed_at_ < kTimeToEnd;
@@ -249,7 +249,7 @@ class Job {
     liveness_pipe_.writer.close();
   }
 
-  /// Returns its length.
+  /// Returns the length of the grace period.
   Time start_grace_period(Time by_default) {
     // A shim that has not started would miss the signal.
     const Time grace =

@@ -65,7 +65,7 @@ bool holds_back_lines(const std::string& mpiexec) {
          std::strtol(&version[found + kBeforeNumber.size()], nullptr, 10) >= 5;
 }
 
-// Its daemons must stay children of the shim, and start no others themselves.
+// Open MPI's daemons must stay children of the shim, and must not start other daemons.
 Words for_open_mpi(const std::filesystem::path& shim, const std::string& hostfile) {
   // Version 5 takes the first word that equals the program for the start of its command.
   const std::string agent = shim.parent_path() / "." / shim.filename();

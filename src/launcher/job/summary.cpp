@@ -7,7 +7,7 @@ namespace roundel::launcher {
 namespace {
 
 constexpr std::ptrdiff_t kMostRows = 16;
-/// A smaller share of a rank's time shows as 0%, and singles out no other rank.
+/// A wait below this share of a rank's time shows as 0%, and the rank waited for is not named.
 constexpr double kLeastShare = 0.005;
 
 }  // namespace

@@ -45,7 +45,7 @@ std::string address_for_proxies(const Options& options) {
     const std::optional<detail::Route> route = route_for_ssh(host->name);
     all_here &= route && route->stays_here;
     if (route && !route->stays_here) address = route->source;
-    if (!route) break;  // Each such name may cost the resolver's timeout.
+    if (!route) break;  // Each unresolvable name may cost a DNS timeout.
   }
   if (all_here) return "127.0.0.1";
   const std::string chosen = own_address_among(options.interfaces);
@@ -58,7 +58,7 @@ JobSpec make_job_spec(const Options& options, std::string payload) {
   JobSpec spec;
   spec.hosts = options.hosts;
   spec.command = options.command;
-  // This keeps the symbolic links in the path, as other hosts may have it only by those.
+  // Keep symbolic links unresolved, since the resolved path may not exist on other hosts.
   const std::unique_ptr<char, void (*)(void*)> directory(get_current_dir_name(), std::free);
   if (!directory) fail_with_errno("cannot find the working directory");
   spec.directory = directory.get();

@@ -22,8 +22,8 @@ struct Host {
 struct JobSpec {
   /// Holds the path of this host's copy.
   static constexpr const char* kVariable = "ROUNDEL_INTERNAL_JOB_SPEC";
-  /// For the ranks of an elastic job: lines with the world, whether it hands over, the commits,
-  /// this host's memory and the state directory.
+  /// Set for the ranks of an elastic job. Its lines hold `world`, `hands_over`, `commits`, this
+  /// host's shared-memory folder and the state directory.
   static constexpr const char* kElasticVariable = "ROUNDEL_INTERNAL_ELASTIC";
   static constexpr const char* kMemoryPrefix = "/dev/shm/roundel-state-";
 
@@ -55,7 +55,7 @@ struct JobSpec {
   Words memories;
   std::string state_dir;
   int world = 0;
-  /// How many failures the job has recovered from, and may.
+  /// How many failures the job has recovered from, and the most that it may recover from.
   int resets = 0;
   int reset_limit = 0;
   /// The commits that the world must find, as words "STATE:COMMIT".

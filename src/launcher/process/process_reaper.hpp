@@ -4,8 +4,8 @@
 
 namespace roundel::launcher {
 
-/// A byte on a liveness pipe that only shows that its sender is alive. To a reaper, any other byte
-/// is a ShimCommand, or the number of a signal for its command.
+/// A liveness pipe tells its reader that the writer is still alive. This byte means only that. A
+/// reaper reads any other byte as a ShimCommand, or as a signal number to send to its command.
 constexpr char kHeartbeat = 0;
 /// Tells a host's agent that the job is suspended, and may be silent for any time.
 constexpr char kSuspended = 'z';

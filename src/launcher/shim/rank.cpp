@@ -26,7 +26,7 @@ using detail::steady_time;
 /// output.
 constexpr Time kTimeToDrain = 1s;
 
-/// For a script that is there, "No such file or directory" would mislead.
+/// Gives a clearer error than "No such file or directory" if the file exists but cannot be run.
 void explain_unrunnable_file(const std::string& program) {
   std::error_code ignored;
   if (!std::filesystem::is_regular_file(program, ignored) || is_runnable(program)) return;
@@ -102,7 +102,7 @@ class Shim {
   }
 
  private:
-  /// Only ranks on the launcher's host can get a job spec that lacks it.
+  /// Waits for MASTER_ADDR and MASTER_PORT. Only ranks on the launcher's host can lack them.
   void await_rendezvous(JobSpec& spec) {
     // The launcher took rank 0's host for a remote one, but mpiexec has started it here without
     // ssh. So no remote shim will choose the address, and this one must.
@@ -197,8 +197,8 @@ class Shim {
 
 int run_rank_shim() {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  // The pipe then keeps each write apart, so the proxy cannot cut a status event in two. Standard
-  // output would not do, since Open MPI makes it a terminal.
+  // O_DIRECT makes the pipe keep each write separate, so MPI's proxy cannot split a status event.
+  // This needs standard error, since Open MPI makes standard output a terminal.
   fcntl(STDERR_FILENO, F_SETFL, fcntl(STDERR_FILENO, F_GETFL) | O_DIRECT);
   JobSpec spec = JobSpec::inherited();
   Shim shim(launched_rank());

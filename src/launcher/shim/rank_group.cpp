@@ -10,7 +10,7 @@
 namespace roundel::launcher {
 namespace {
 
-/// A wrapper script that was left alone would start its next command after the process's exit.
+/// Signals the wrapper scripts too, or they would run their next command once the process exits.
 void terminate_with_wrappers(pid_t process, pid_t group) {
   const std::vector<pid_t> ancestors = detail::ancestors_of(process);
   kill(process, SIGTERM);
@@ -37,7 +37,7 @@ void RankGroup::obey(ShimCommand command) {
   switch (command) {
     case ShimCommand::PassUser1: return signal_all(SIGUSR1);
     case ShimCommand::PassUser2: return signal_all(SIGUSR2);
-    // A rank that ignored SIGTSTP would go on, and take the others for frozen.
+    // Use SIGSTOP: a rank that ignored SIGTSTP would run on, and think that the others had frozen.
     case ShimCommand::Suspend: return signal_all(SIGSTOP);
     case ShimCommand::Resume: return signal_all(SIGCONT);
     case ShimCommand::Preempt: return preempt();

@@ -19,10 +19,10 @@ class RankGroup {
 
   void pass_on(int signal);
   void obey(ShimCommand command);
-  /// Gives the others their SIGTERM once that process has gone.
+  /// Sends SIGTERM to the rest of the group once the process that called is_preempted() has exited.
   void poll();
 
-  /// Whether it has been told to end, and some process of it has not yet.
+  /// Whether the group has been told to end, and one of its processes is still running.
   [[nodiscard]] bool is_ending() const;
 
  private:
@@ -31,7 +31,7 @@ class RankGroup {
   void end();
 
   pid_t id_ = 0;
-  /// That process while the others' SIGTERM is put off, or 0.
+  /// The process that called is_preempted(), while the others' SIGTERM is delayed. Otherwise 0.
   pid_t saver_ = 0;
   bool was_told_to_end_ = false;
   Descriptor preemption_file_;

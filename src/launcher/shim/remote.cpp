@@ -126,7 +126,7 @@ class SshSession {
   std::string said_;
 };
 
-/// Skips the options before the host, and takes those of the form `-o X` over. Kubeflow's MPI
+/// Skips the options before the host, and copies each `-o X` to `ssh_options`. Kubeflow's MPI
 /// operator makes mpiexec add one, so that ssh waits for workers that are still starting.
 Words::const_iterator find_host(const Words& arguments, Words& ssh_options) {
   for (auto word = arguments.begin(); word != arguments.end(); ++word) {
@@ -188,7 +188,7 @@ int run_host_shim() {
     const std::size_t equals = entry.find('=');
     setenv(entry.substr(0, equals).c_str(), entry.c_str() + equals + 1, 1);
   }
-  // Only rank 0's host gets a job spec that lacks it.
+  // Only rank 0's host gets a job spec without MASTER_ADDR and MASTER_PORT, and chooses them.
   Descriptor reserved_port;
   if (!spec.has_rendezvous()) {
     reserved_port = choose_rendezvous(spec, own_address_after_ssh(spec));

@@ -62,7 +62,7 @@ void set_torchrun_variables(const JobSpec& spec, int rank, int host, int local_r
   setenv("MASTER_ADDR", spec.master_address.c_str(), 1);
   setenv("MASTER_PORT", spec.master_port.c_str(), 1);
   setenv("TORCHELASTIC_RUN_ID", spec.run_id.c_str(), 1);
-  // Rank 0 then serves the store itself.
+  // With this, rank 0 hosts PyTorch's TCPStore instead of expecting torchrun's agent to.
   setenv("TORCHELASTIC_USE_AGENT_STORE", "False", 1);
 }
 

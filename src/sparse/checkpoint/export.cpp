@@ -25,7 +25,7 @@ struct Snapshot {
   bool is_dynamic = false;
   std::int64_t width = 0;
   std::int64_t rows = 0;
-  /// It tells snapshots with equal rows apart. An export of 0.1.0 lacks it, and counts as step 0.
+  /// Distinguishes snapshots with equal rows. Exports from version 0.1.0 lack it, and count as 0.
   std::int64_t steps = 0;
 
   [[nodiscard]] MergedRows read(bool with_rows = true) const { return {layers, width, with_rows}; }
@@ -66,7 +66,7 @@ Snapshot from_checkpoint(const Path& folder, const std::string& table) {
 struct Header {
   std::int64_t steps = 0;
   bool is_delta = false;
-  /// Of a delta: the table after it, and the one that it applies to.
+  /// Only for a delta: the table's checksum after it, and the table that it applies to.
   std::string checksum{};
   std::int64_t base_steps = 0;
   std::string base_checksum{};
@@ -192,7 +192,7 @@ void write_delta(const Snapshot& earlier, const Snapshot& later, const Header& h
   writer.finish();
 }
 
-/// `write` gets a new name beside the file, which stays as it is unless all goes well.
+/// Calls `write` with a temporary path beside `file`, and replaces `file` only if that succeeds.
 void replace_with(const Path& file, const std::function<void(const Path&)>& write) {
   const Path draft = file.string() + "." + unique_token();
   try {

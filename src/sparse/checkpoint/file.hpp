@@ -10,7 +10,7 @@ namespace roundel::sparse::detail {
 
 using Path = std::filesystem::path;
 
-/// Files are read and written in pieces of about this size, whatever theirs.
+/// Files of any size are read and written in pieces of about this many bytes.
 constexpr std::size_t kPieceBytes = 2 << 20;
 
 /// XXH3 with 64 bits.

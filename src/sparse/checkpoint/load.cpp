@@ -24,7 +24,7 @@ namespace {
 /// Loads one table.
 class Loader {
  public:
-  /// Throws if it does not fit, and changes nothing.
+  /// Throws if the checkpoint does not match the table. It does not modify the table.
   Loader(const CheckpointState& checkpoint, const SavedTable& saved, bool needs_state)
       : data_(checkpoint.data()),
         record_(checkpoint.manifest.table(saved.name)),

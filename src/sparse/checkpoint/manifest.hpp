@@ -36,14 +36,14 @@ struct Manifest {
   std::vector<TableRecord> tables{};
 
   [[nodiscard]] std::string text() const;
-  /// Throws, naming `path`, for one that is damaged or newer.
+  /// Throws an error that names `path` if the manifest is damaged or has a newer format.
   static Manifest parse(std::string_view text, const Path& path);
   /// The text of a checkpoint's manifest.
   static std::string read(const Path& folder);
 
   /// Throws if there is no such table, and lists those that there are.
   [[nodiscard]] const TableRecord& table(const std::string& name) const;
-  /// Throws, naming the file, unless it is as it was written.
+  /// Throws an error that names the file if it has changed since it was written.
   void verify(const Path& folder, const FileRecord& file) const;
 };
 

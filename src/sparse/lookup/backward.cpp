@@ -26,7 +26,7 @@ namespace {
 
 using Target = BackwardState::Target;
 
-/// Replicas must add in the same order, so there a rank's own part travels like the others.
+/// A rank sends to itself only for a replicated table, so that all replicas add in the same order.
 std::span<const std::int64_t> keys_sent(const LookupState::TableRequest& request, int rank) {
   const Owners& owners = request.table->owners();
   if (owners.is_replicated()) return request.routes->keys_for(owners.rank());

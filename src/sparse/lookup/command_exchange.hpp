@@ -36,7 +36,7 @@ class Payload {
   struct Header {
     Command command = Command::Idle;
     std::uint32_t entries = 0;
-    /// Ranks must agree on it. Lookup: the compression. Gradient: which lookup it is of.
+    /// Ranks must agree on this. For Lookup, the compression. For Gradient, which lookup it is for.
     std::uint64_t detail = 0;
     /// An ErrorCode, or zero. The text is then its message.
     std::uint64_t error = 0;
@@ -54,7 +54,7 @@ class Payload {
   [[nodiscard]] bool is_idle() const { return header().command == Command::Idle; }
   [[nodiscard]] std::span<const Entry> entries() const;
   [[nodiscard]] std::string_view text() const;
-  /// An idle payload has none, for any entry.
+  /// Empty for every entry if the payload's command is Idle.
   [[nodiscard]] std::span<std::int64_t> keys(std::size_t entry) const;
   template <class T>
   [[nodiscard]] T* values(std::size_t entry) const {

@@ -13,14 +13,14 @@ struct ContextState {
   explicit ContextState(const Engine& engine) : commands(engine), planner(engine.size()) {}
 
   [[nodiscard]] const Engine& engine() const { return commands.engine(); }
-  /// It is held while waiting too, which keeps the commands in one order.
+  /// The lock is also held while waiting for other ranks, which keeps the commands in one order.
   [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() const {
     return std::unique_lock(*mutex);
   }
   /// Throws for a table of another context.
   [[nodiscard]] const TablePtr& own(const Table& table) const;
 
-  /// Recursive, since callbacks may ask their tables.
+  /// Recursive, since a callback may call its table's methods while the lock is held.
   std::shared_ptr<std::recursive_mutex> mutex = std::make_shared<std::recursive_mutex>();
   CommandExchange commands;
   Planner planner;

@@ -28,7 +28,7 @@ class LookupServer {
   [[nodiscard]] std::vector<Tensor> wanted() const;
   /// Takes the rows at those positions, which must outlive this.
   void take_external_rows(const std::vector<Tensor>& rows);
-  /// As it is stored. Valid until a table changes.
+  /// Returns the row in its storage dtype. The pointer is valid until a table changes.
   [[nodiscard]] const void* row(std::size_t table, std::int64_t key) const;
 
   /// Sends each rank its rows, table by table, and returns the `expected` floats that come back.

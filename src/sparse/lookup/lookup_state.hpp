@@ -15,7 +15,7 @@ struct LookupState {
     TablePtr table;
     bool counts_keys = false;
     std::optional<Routes> routes{};
-    /// For each key. They stay after finish() only for the gradients of weights.
+    /// One row for each key. They are kept after finish() only to compute the weights' gradients.
     FetchedRows rows{};
   };
   struct Output {

@@ -29,8 +29,8 @@ class Bags {
   [[nodiscard]] bool is_weighted() const { return is_weighted_; }
 
   void pool(const FetchedRows& rows, float* output, std::size_t floats_in_all_outputs) const;
-  /// Adds each id's share of the gradient to its key's sum, or writes that if it has not `begun`.
-  /// `sums` has a pointer for each key of the routes.
+  /// Adds each id's share of the gradient to its key's sum. A sum not yet marked in `begun` is
+  /// overwritten instead. `sums` has a pointer for each key of the routes.
   void scatter_gradient(const float* gradient, float scale, std::span<float* const> sums,
                         std::vector<std::uint8_t>& begun) const;
   [[nodiscard]] Tensor weight_gradient(const FetchedRows& rows, const float* gradient) const;

@@ -8,7 +8,7 @@ namespace roundel::sparse {
 namespace detail {
 namespace {
 
-/// Ranks may round differently on the way to a scale.
+/// The ranks' scales may differ by this fraction, since their rounding errors may differ.
 constexpr double kTolerance = 1e-4;
 
 std::vector<double> measure(const ContextState& context, const Inbox& inbox,
@@ -33,7 +33,7 @@ void require_same(const TableState& table, const char* what, double first, doubl
   }
 }
 
-/// All ranks take the same numbers, so that replicas stay the same to the bit.
+/// All ranks use the same rate and scale, so that replicas stay bitwise identical.
 std::vector<Step> agreed_steps(const Inbox& inbox) {
   std::vector<Step> steps;
   for (const TablePtr& table : inbox.tables) {

@@ -47,7 +47,7 @@ using Updater = void (*)(const Update*, std::size_t count, std::size_t width, Ru
 /// random, with the odds that keep the mean.
 struct RowKernels {
   Mover move;
-  /// Only copies, past the cache. The rows that it writes must be whole cache lines.
+  /// Only copies, with stores that bypass the cache. Destination rows must be whole cache lines.
   Mover stream;
   Updater sgd;
   Updater adagrad;

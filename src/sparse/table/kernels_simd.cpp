@@ -209,7 +209,8 @@ template <class Format>
                                               auto change) {
   using Stored = typename Format::Stored;
   auto* const row = static_cast<Stored*>(update.row);
-  // The seed is uniform, so each column's number is. Hashing each would cost more than the step.
+  // A uniform seed makes each column's random number uniform. A hash per column would cost more
+  // than the update itself.
   const std::uint32_t seed = update.seed;
   const std::uint32_t stride = mix(seed) | 1;
   for_each_column(width, [=](std::size_t at) {

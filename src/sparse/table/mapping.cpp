@@ -24,7 +24,7 @@ void Mapping::grow(std::size_t bytes) {
     fail(ErrorCode::OutOfMemory, "cannot allocate {} for a table", format_byte_count(bytes));
   }
   madvise(data, bytes, MADV_HUGEPAGE);  // Rows are read at random.
-  // Otherwise each row that changes while a data loader's worker lives would be copied.
+  // Without this, writing to a row while a forked data loader is alive would copy its page.
   madvise(data, bytes, MADV_WIPEONFORK);
   data_ = data;
   bytes_ = bytes;

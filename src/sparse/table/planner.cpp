@@ -13,9 +13,9 @@ using roundel::detail::format_byte_count;
 // The planner sees no data, so it assumes these.
 constexpr double kDistinctIdsPerStep = 4096;
 constexpr double kDynamicRows = 1 << 20;
-/// Larger tables are split evenly, whatever came before them: that may since have been deleted.
+/// Larger tables are split evenly regardless of earlier tables, which may since have been deleted.
 constexpr std::int64_t kMostValuesKeptWhole = 1 << 18;
-/// A byte that moves in every step weighs as much as this many that lie in memory.
+/// One byte sent in every step counts as much toward a rank's load as this many stored bytes.
 constexpr double kTrafficWeight = 16;
 
 }  // namespace

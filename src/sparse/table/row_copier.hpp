@@ -12,8 +12,8 @@ class RowCopier {
  public:
   explicit RowCopier(std::size_t width, Mover kernel = kernels().float32.move)
       : width_(width), kernel_(kernel) {}
-  /// For plain copies to the rows from `first` on. If a pass writes more than the cache holds, they
-  /// go past it, which saves reading the lines that they replace.
+  /// For plain copies to the rows from `first` on. If a pass writes more than the cache holds, the
+  /// stores bypass the cache, which avoids reading the lines that they overwrite.
   RowCopier(std::size_t width, const RowKernels& format, const float* first,
             std::size_t floats_in_pass)
       : RowCopier(width, format.move) {

@@ -80,7 +80,7 @@ class TableState {
   void sweep_expired_keys();
   void clear_keys();
 
-  /// Applies `gradient`, as the step that `steps` is about to count.
+  /// Applies `gradient` as the next step. Call it before incrementing `steps`.
   void update(double rate, double scale);
   /// Sets `steps`. A dynamic table notes when each step ended.
   void set_steps(std::int64_t count);
@@ -89,7 +89,7 @@ class TableState {
 
   RowSums gradient;
   std::int64_t steps = 0;
-  /// With a key, it seeds that key's initial row.
+  /// The table's random seed. It is combined with a key to generate that key's initial row.
   std::uint64_t stream;
   /// See Table::count_load and Table::set_fill_checksum.
   std::uint64_t loads = 0;
