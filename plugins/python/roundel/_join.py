@@ -1,4 +1,4 @@
-"""`join`, which also serves sharded tables, and hands on the trained model."""
+"""`join`, which also serves sharded tables and copies the trained model to the other ranks."""
 
 from roundel import _native
 from roundel.common._mirroring.guard import catch_up

@@ -10,12 +10,16 @@ from roundel.common.exceptions import HorovodInternalError
 
 
 class _BeforeImport:
-    """An import hook that finds nothing. It runs this late, since the launcher decides the MPI."""
+    """An import hook that configures mpi4py just before `mpi4py.MPI` loads. It finds no module.
+
+    This is not done earlier, since the launcher decides which MPI to use.
+    """
 
     @staticmethod
     def find_spec(name: str, *_: object) -> None:
         if name == "mpi4py.MPI":
-            with contextlib.suppress(HorovodInternalError):  # mpi4py may know of another.
+            with contextlib.suppress(HorovodInternalError):
+                # If Roundel finds no MPI, mpi4py may still find one.
                 os.environ.setdefault("MPI4PY_LIBMPI", str(_native.mpi_for_mpi4py()))
             if _native.parent_place():  # MPI_Init would kill a rank's child.
                 vars(sys.modules["mpi4py"])["rc"].initialize = False

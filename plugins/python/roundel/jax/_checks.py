@@ -68,16 +68,22 @@ def is_due(step: Array) -> Array:
 
 
 def digest_bits_of(numbers: Sequence[Array]) -> Array:
-    """Returns the bits of a digest and their opposites. Reducing them shows if ranks differ."""
+    """Hashes the numbers, and returns the hash's bits and their complements.
+
+    Reducing the result shows whether the ranks' numbers differ.
+    """
     words = jax.lax.bitcast_convert_type(jnp.array(numbers, jnp.float32), jnp.uint32)
-    # An odd weight for each, so that a change of any one changes the sum.
+    # Each weight is odd, so changing any one number changes the sum.
     weights = (2 * jnp.arange(len(numbers), dtype=jnp.uint32) + 1) * jnp.uint32(0x01000193)
     digest = ((words ^ (words >> 16)) * weights).sum(dtype=jnp.uint32)
     return bits_and_opposites(digest, 32)
 
 
 def bits_and_opposites(words: Array, count: int) -> Array:
-    """The lowest bits of uint32s, along a new last axis, stacked on their opposites."""
+    """Returns the lowest `count` bits of each uint32, stacked with their complements.
+
+    The bits lie along a new last axis.
+    """
     bits = (words[..., None] >> jnp.arange(count, dtype=jnp.uint32)) & 1
     return jnp.stack([bits, 1 - bits]).astype(jnp.float32)
 

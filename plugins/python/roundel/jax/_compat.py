@@ -44,7 +44,7 @@ for _kinds in (
 
 
 def _must_stay(operand: _Value) -> bool:
-    """Whether XLA may not overwrite it: it is an argument of `main` that was not donated."""
+    """Whether the operand is an undonated argument of `main`, which XLA may not overwrite."""
     try:
         argument: ir.BlockArgument[ir.Type] = ir.BlockArgument(operand)
         attributes = argument.owner.owner.attributes
@@ -66,7 +66,8 @@ def _is_for_gpu(context: mlir.LoweringRuleContext) -> bool:
 def _unfused(values: Iterable[_Value]) -> list[_Value]:
     """Keeps XLA's GPU compiler from fusing a call with the slices around it.
 
-    With a token in such a fusion it aborts. It would see through one barrier for all the values.
+    The compiler aborts if such a fusion contains a token. Each value gets its own barrier, since
+    the compiler would optimize through a shared one.
     """
     return [stablehlo.OptimizationBarrierOp([value]).results[0] for value in values]
 

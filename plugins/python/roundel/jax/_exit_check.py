@@ -33,9 +33,11 @@ _joins = 0
 
 
 def _widened(array: jax.Array, steps: int) -> jax.Array:
-    """Nothing mends rounding under jit, so the tolerance must grow as that of the checks does.
+    """Appends an element that widens the tolerance of the comparison at exit.
 
-    It is a share of the norm, which one more element raises.
+    Rounding errors are not repaired under jit, so this tolerance must grow with the step count, as
+    it does for the checks during training. The tolerance is a fraction of the array's norm, and the
+    extra element raises that norm.
     """
     if steps <= LONGEST_INTERVAL or array.dtype.itemsize < 4:
         return array
@@ -45,7 +47,7 @@ def _widened(array: jax.Array, steps: int) -> jax.Array:
 
 
 class LastStep:
-    """Belongs to the optimizer whose steps the counter `number` counts."""
+    """The parameters after one optimizer's last step. `number` identifies its step counter."""
 
     def __init__(self, ranks: Ranks, number: int) -> None:
         self._ranks, self._number = ranks, number
@@ -57,7 +59,7 @@ class LastStep:
         _by_number[number] = self
 
     def begin(self) -> None:
-        """Comes before each step, whose memory the old arrays would add to."""
+        """Call it before each step. It drops the old arrays, which would add to peak memory."""
         self.arrays.clear()
         if self._key is None:
             _keep_all()  # An earlier model may be done, and its memory needed.
@@ -65,7 +67,10 @@ class LastStep:
             self._key = f"optax {group} {_joins} {_stepped[group]}"
 
     def note(self, params: PyTree, labels: Set[str]) -> PyTree:
-        """Takes these leaves of a step's result. In a trace, it names them for `_note_results`."""
+        """Records the leaves of a step's result that have these labels.
+
+        During tracing it only names them, so that `_note_results` can record them later.
+        """
         leaves = labelled_leaves(params)
         for label, leaf in leaves.items():
             if label not in labels or not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):

@@ -107,17 +107,17 @@ class OptaxGuard:
             self._last.begin()
         step, numbers = count_step(self.number), _hyperparameters(state, gradients)
         leaves = _trained(params, _floats(gradients))
-        # This sees the parameters that the step before has left. A check that is due sets each
-        # bit and its opposite, so the ranks act alike whatever each has counted.
+        # This checks the parameters from the previous step. When a full check is due, a rank sets
+        # every bit and its complement. All ranks then check, even if their step counts differ.
         on_numbers = jnp.where(
             _checks.is_due(step - 1), 1, _checks.digest_bits_of([*numbers.values()])
         )
-        # The bits of a bfloat16, which rounding seldom changes.
+        # Keep only the top 16 bits (a bfloat16), which rounding errors seldom change.
         rough = jax.lax.bitcast_convert_type(_middle([*leaves.values()]), jnp.uint32) >> 16
         updates, new_state, totals, digest_bits = update(
             (on_numbers, _checks.bits_and_opposites(rough, 8))
         )
-        # A leaf without a gradient, such as a batch statistic, may be the rank's own.
+        # A leaf without a gradient, such as a batch statistic, may differ between ranks.
         totals = _floats(totals)
         has_moved = _checks.ranks_differ(digest_bits[1]) & (
             _middle([totals[k] for k in leaves]) != 0
@@ -207,7 +207,7 @@ def checking(apply_updates: _Apply) -> _Apply:
 
 
 def _repaired(updates: PyTree, own: Mapping[str, Array], gaps: Mapping[str, Array]) -> PyTree:
-    """Updates that take this rank's parameters to where the lowest rank's go."""
+    """Returns updates that make this rank's new parameters equal those of the lowest rank."""
     repaired = [
         jnp.where(gaps[label] == 0, u, (own[label] + gaps[label] + u) - own[label]).astype(u.dtype)
         if label in own and _is_of(jnp.inexact, u)

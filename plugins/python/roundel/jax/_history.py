@@ -37,7 +37,7 @@ class OwnSums:
             self._sizes.note(np.size(leaf))
 
     def may_hold(self, gradients: PyTree) -> bool:
-        """Whether one of them may be a total already. It begins the next step's record."""
+        """Whether any gradient may have been summed already. Also resets the record of sums."""
         summed, self._sizes = self._sizes, ReducedSizes()
         sizes = [size for size in map(np.size, jax.tree.leaves(gradients)) if size]
         largest = max(sizes, default=0)
@@ -45,7 +45,10 @@ class OwnSums:
 
 
 def note_sums(leaves: Sequence[PyTree], ranks: Ranks) -> None:
-    """Call it after the collective. Values that are being differentiated are no gradients."""
+    """Records leaves that the program has summed. Call it after the collective.
+
+    Values that are being differentiated are skipped, since they are not gradients.
+    """
     for own in _own_sums:
         own.note([leaf for leaf in leaves if not is_differentiated(leaf)], ranks)
 

@@ -68,7 +68,7 @@ class _Update:
             )
 
         def on_gradients(digest_bits: PyTree) -> tuple[PyTree, PyTree, PyTree, PyTree]:
-            # Optax's names for the loss and its gradient, by which some optimizers steer.
+            # Optax's names for the loss and its gradient, which some optimizers use in an update.
             steering = {key: extra[key] for key in ("value", "grad") if key in extra}
             (totals, steering), digest_bits = reduce_with_digest(
                 (updates, steering), digest_bits, policy
@@ -80,7 +80,8 @@ class _Update:
             totals, digest_bits = reduce_with_digest(steps, digest_bits, policy)
             return totals, new_state, totals, digest_bits
 
-        if policy.op == Adasum:  # It weighs the ranks' steps, and each rank has a state of its own.
+        if policy.op == Adasum:
+            # Adasum combines the ranks' updates, and each rank has its own optimizer state.
             return self._guard.step(on_steps, updates, None, params)
         return self._guard.step(on_gradients, updates, state, params)
 
@@ -109,7 +110,7 @@ def DistributedOptimizer(
     Raises:
         ValueError: An argument is invalid, or the optimizer is distributed already.
     """
-    import optax  # The rest of the adapter does without it.
+    import optax  # Imported here, since the rest of the adapter works without Optax.
 
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise ValueError(f"optimizer must be an Optax transformation, not {optimizer!r}")

@@ -106,9 +106,9 @@ class Shard:
 
     @property
     def first_owner(self) -> int:
-        """The rank that answers this rank for id 0 of a static table.
+        """The rank from which this rank gets row 0 of a static table.
 
-        For another id, add its remainder by `native.id_stride`.
+        For another id, add `id % native.id_stride` to the result.
         """
         kind, _, rank = self.native.placement.partition(":")
         return _native.rank() if kind == "replicated" else int(rank or 0)

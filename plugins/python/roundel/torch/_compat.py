@@ -67,7 +67,10 @@ PRIVATE_QUERIES = frozenset({"_nnz", "_is_view", "_has_compatible_shallow_copy_t
 
 @contextlib.contextmanager
 def outside_of_modes() -> Iterator[None]:
-    """Inside it, no mode sees an operator, so neither does `torch.export` or another tracer."""
+    """Hides operators from torch function and dispatch modes, and so from `torch.export`.
+
+    Other tracers that use these modes do not see them either.
+    """
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
 
@@ -215,7 +218,10 @@ def wrap_ddp_preparation(wrap: Decorator) -> None:
 def wrap_ddp_choice(
     note: Callable[[nn.parallel.DistributedDataParallel, list[Tensor]], None],
 ) -> None:
-    """Calls `note(ddp, parameters)` when one lists what it reduces, as it does when it is made."""
+    """Calls `note(ddp, parameters)` whenever a DDP wrapper lists the parameters that it reduces.
+
+    Its constructor does so.
+    """
     ddp: Any = nn.parallel.DistributedDataParallel
     choose = ddp._build_params_for_reducer
 
@@ -297,7 +303,7 @@ def wrap_clipping(wrap: Decorator) -> None:
 def wrap_total_norm(check: Callable[[list[Tensor | None], float], None]) -> None:
     """Has `clip_grad_norm_` and `get_total_norm` first call `check(gradients, norm_type)`.
 
-    Since PyTorch 2.6, the norm is of what it leaves in the list.
+    Since PyTorch 2.6, `check` can edit the list to change what the norm covers.
     """
     is_split = hasattr(clip_grad, "_get_total_norm")  # Since PyTorch 2.6.
     names = ("_get_total_norm", "get_total_norm") if is_split else ("clip_grad_norm_",) * 2

@@ -43,7 +43,7 @@ def _work(handle: int, tensor: Tensor, timeout: float | None) -> Work:
 
 
 class _Receive:
-    """A receive that the engine has. One that is not `direct` may get its target later."""
+    """A receive posted to the engine. Unless `direct`, its target tensor may be set later."""
 
     def __init__(self, request: Request, target: Tensor, direct: bool) -> None:
         self._name = request.name
@@ -120,7 +120,7 @@ class Mailbox:
                 self._unmatched.remove(work)
 
     def match(self, seconds: float) -> None:
-        """Waits at most so long, and gives the messages that have arrived to their receives."""
+        """Waits up to `seconds`, then matches the messages that have arrived with receives."""
         with self._lock:
             handles = [receive.handle for _, receive in self._spare if self._unmatched]
         newest = max((h for h in handles if not _native.has_lost_a_rank(h)), default=-1)
@@ -154,7 +154,7 @@ class Mailbox:
         return _work(spare[1].handle, tensor, timeout)
 
     def _post_spares(self) -> None:
-        """Any one peer may send the messages for all unmatched receives."""
+        """Posts one receive per peer for each unmatched receive: one peer may send them all."""
         posted = collections.Counter(source for source, _ in self._spare)
         for needed, work in enumerate(self._unmatched, 1):
             for peer in work.ranks:
@@ -242,7 +242,8 @@ class AnySourceWork(dist.Work):
 
     def _matched(self) -> tuple[int, Work]:
         if not self._ends_within(self.seconds or math.inf):
-            # The caller of recv() has no work to wait for again, so it must not take a message.
+            # The caller of recv() cannot wait again after a timeout. Withdraw the receive, so that
+            # it does not consume a later message.
             self._mailbox.withdraw(self)
             self._has_timed_out = True
         if self.matched is None:

@@ -61,7 +61,11 @@ def _is_under_roundelrun() -> bool:
 
 
 def _is_roundelruns_group(given_rank: int, given_size: int) -> bool:
-    """Such a group takes Roundel's store, which opens no port on one host and may be made again."""
+    """Whether roundelrun launched this job, and the given rank and size match it or are unset.
+
+    Such a group uses Roundel's store, which opens no port in a job on one host, and can be created
+    again.
+    """
     if not _is_under_roundelrun():
         return False
     launched = int(os.environ["ROUNDEL_RANK"]), int(os.environ["ROUNDEL_SIZE"])

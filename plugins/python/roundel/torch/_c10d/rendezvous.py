@@ -19,9 +19,10 @@ def _is_torchruns(store: dist.TCPStore, rank: int, size: int) -> bool:
 
 
 def through_store(store: dist.Store, rank: int, size: int) -> _native.Rendezvous | None:
-    """Returns None for torchrun's store, which the engine reaches by itself.
+    """Returns None for torchrun's store, which the engine connects to by itself.
 
-    Any other ends before MPI does, so it only carries the address of Roundel's own.
+    Any other store shuts down before MPI does, so it is used only to share the address of Roundel's
+    own store.
     """
     inner = store
     while isinstance(inner, dist.PrefixStore):

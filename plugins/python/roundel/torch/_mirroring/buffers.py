@@ -30,7 +30,10 @@ def _describe(buffer: Buffer) -> _Description | None:
 
 
 def _is_local(descriptions: list[_Description]) -> bool:
-    """Whether the ranks train its module separately, or forward gives it a size of their own."""
+    """Whether the buffer is meant to differ between ranks.
+
+    It is if the ranks train its module separately, or if forward resizes it differently on each.
+    """
     first = descriptions[0]
     sizes_differ = any(each.shape != first.shape for each in descriptions)
     return any(

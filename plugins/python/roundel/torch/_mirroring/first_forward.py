@@ -105,8 +105,9 @@ class FirstForwardMirror:
         self._has_used_own = False
         """Whether this rank has computed something from weights that mirroring would replace."""
         if parameters and len(ranks or range(_native.size())) > 1 and not self.has_been_mirrored():
-            # Started now, so that ranks that are alike never meet in a forward pass. Nothing waits
-            # for it yet, since ranks may wrap their optimizers on either side of a barrier.
+            # Start comparing now, so that ranks with equal weights never need to synchronize in a
+            # forward pass. Do not wait for the result yet: one rank may wrap its optimizer before a
+            # barrier, and another after it.
             self._comparison = self._start_comparison(False)
             _waiting.add(self)
             _update_hook()
@@ -123,12 +124,13 @@ class FirstForwardMirror:
         if ours.isdisjoint(map(id, module.parameters())):
             return
         if not torch.is_grad_enabled():
-            # It may be a summary that one rank makes alone, or the targets of the first step.
+            # This pass may be a model summary that only one rank runs, or may compute the first
+            # step's targets.
             self._has_used_own = True
             return
         remember_whole(self.name, module)
         self._has_used_own |= not ours.isdisjoint(map(id, _leaves_behind(inputs)))
-        # If it is too late, the guard raises after the first step.
+        # If a rank has already used its unmirrored weights, the guard raises after the first step.
         if self._compare_again(self._has_used_own):
             _waiting.discard(self)  # This mirroring is not the program's.
             with torch.no_grad():

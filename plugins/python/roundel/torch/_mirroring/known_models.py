@@ -107,7 +107,7 @@ class KnownModel:
                 yield f"{path}.{key} of {self.label}".lstrip("."), buffer
 
 
-# Not the guards' own: the collector would end the weak references together with a guard.
+# Not stored in the guards: garbage-collecting a guard would also clear these weak references.
 _models: list[KnownModel] = []
 _counts: collections.Counter[Ranks] = collections.Counter()
 

@@ -149,10 +149,10 @@ def _are_equal(own: Tensor, theirs: Tensor) -> bool:
 
 
 def _keeping_trained(own: Any, theirs: Any) -> Any:
-    """Returns `theirs`, but writes into this rank's trainable tensors and keeps those.
+    """Returns `theirs`, but keeps this rank's trainable tensors and copies the new values in.
 
-    An optimizer or a loss may refer to them. It keeps equal ones too, which may be views of a
-    module's.
+    An optimizer or a loss may refer to those tensors. Tensors that are already equal are kept too,
+    since they may be views of a module's tensors.
     """
     if isinstance(own, Tensor) and isinstance(theirs, Tensor):
         if own is theirs or _are_equal(own, theirs):

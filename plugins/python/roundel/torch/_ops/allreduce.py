@@ -96,7 +96,7 @@ def allreduce_(
         ValueError: An argument is invalid.
         HorovodInternalError: The ranks disagree, or one has failed.
     """
-    # The short path is written out here too, since one more call would cost a tenth of it.
+    # The fast path is inlined here, since one more Python call would add a tenth to its time.
     handle = NOT_SIMPLE
     if process_set is global_process_set and not (
         is_dynamo_compiling() or user_reductions.is_watching

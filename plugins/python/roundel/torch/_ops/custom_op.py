@@ -195,7 +195,8 @@ class _Differentiable(torch.autograd.Function):
             request._replace(kind="reducescatter") if request.kind == "ungather" else request
         )
         ctx.shapes = [tensor.shape for tensor in tensors]
-        # Not save_for_backward, which frees after one pass: each result may get its own.
+        # save_for_backward would free these after one backward pass, but each result may have a
+        # backward pass of its own.
         ctx.received = results[-2].detach() if request.kind == "alltoall" else None
         ctx.number = results[-1].detach()
         if needs_inputs(request):

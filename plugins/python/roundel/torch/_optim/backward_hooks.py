@@ -70,7 +70,7 @@ class BackwardHooks:
         self._rounds[policy.ranks].by_name[gradient.name] = gradient
         return gradient
 
-    @torch.inference_mode(False)  # Tensors that are made in that mode have no write count.
+    @torch.inference_mode(False)  # Inference tensors have no version counter.
     @torch.no_grad()
     def synchronize(
         self, policy: OptimizerPolicy, tracked: Collection[Tracked], settings: Hyperparameters
@@ -151,7 +151,8 @@ class BackwardHooks:
         if gradient.policy.sums and incoming is not None:
             tag_as_local(incoming)
         if gradient.name in self._rounds[gradient.policy.ranks].in_flight:
-            # Nested passes, as in checkpointing, can reach it twice; or the last pass raised.
+            # The gradient is already in flight. Either nested backward passes reached it twice, as
+            # in checkpointing, or the last pass raised.
             self.end_backward()
         if parameter is not None and parameter.grad is not None and _native.is_initialized():
             if gradient.local_version is not None:

@@ -76,7 +76,7 @@ def _buffer_of(members: Sequence[Tracked], grads: list[Tensor], layout: _Layout)
 
 
 def _new_buffer(first: GradientState, like: Tensor, length: int) -> Tensor:
-    """Returns memory that holds no gradient which the program has kept."""
+    """Returns a bucket buffer that overlaps no old gradient that the program still holds."""
     policy, flat = first.policy, None
     # NCCL never sees a compressed bucket itself, only its copy in the fusion buffer.
     if like.is_cuda and policy.in_engine == UNCOMPRESSED and place_in(policy.ranks)[1] > 1:
@@ -99,7 +99,7 @@ def _gather(bucket: Sequence[Tracked], dense: list[Tensor], layout: _Layout) -> 
         for (parameter, gradient), grad, part in zip(members, grads, parts, strict=True):
             if gradient.origin is Origin.CREATED and not grad.requires_grad:
                 parameter.grad = part
-            else:  # The program may hold it, or the graph that create_graph=True asked for.
+            else:  # Keep the tensor: the program may hold it, or need its create_graph=True graph.
                 kept.append(grad.data)
                 results.append(part)
 

@@ -1,7 +1,7 @@
-"""Checks what the model computes with and no optimizer trains, such as a teacher or a target.
+"""Checks that ranks agree on tensors that are used but not trained, such as a teacher model.
 
-Ranks may keep different modules that they never run. So one step finds the tensors that differ,
-and only if there are any does the next watch which modules run.
+Modules that never run may differ between ranks. So one step finds the tensors that differ. Only if
+there are any does the next step record which modules run.
 """
 
 import json
@@ -136,11 +136,13 @@ class FrozenCheck:
         used, self._used = self._used, {}
         own: dict[str, list[int]] = {}
         for key, (module, name, tensor, is_frozen) in used.items():
-            # One that functional_call has lent to the module is gone too, but was never its own.
+            # A tensor that functional_call swapped in temporarily is also gone by now. It never
+            # belonged to the module, so it does not count as replaced.
             was_own = (id(module), name, key) in self._places
             is_replaced = was_own and getattr(module, name, None) is not tensor
             checksum = _checksum(tensor)
-            # One that each rank keeps changing is its own, unless it is a frozen moving average.
+            # Skip a tensor that keeps changing, since it is per-rank state. Frozen parameters, such
+            # as a moving average, are compared even if they change.
             if (checksum == self._before[key] and not is_replaced) or is_frozen:
                 label = f"{type(module).__name__}.{name} of shape {list(tensor.shape)}"
                 own.setdefault(label, []).append(checksum)

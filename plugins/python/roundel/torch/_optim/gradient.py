@@ -188,7 +188,7 @@ class GradientState:
         return self._is_as_in(self._result, grad)
 
     def is_assigned(self, grad: Tensor) -> bool:
-        """Whether the program has written it in place of backward, where no hook could see it."""
+        """Whether the program wrote the gradient itself, so that no backward hook saw it."""
         return self.origin is None and not self.is_reduced and not self.is_unchanged(grad)
 
     def is_unknown(self, grad: Tensor) -> bool:
@@ -202,7 +202,7 @@ class GradientState:
         return not (self.policy.sums and self.is_unchanged(grad))
 
     def awaits_reduction(self, grad: Tensor) -> bool:
-        """Whether a local pass has left it, or the program has written it."""
+        """Whether the gradient is unreduced: accumulated locally, or written by the program."""
         if self.local_version is not None:
             return True
         # Between checks, a GPU's gradients have no checksums that would show a write.
@@ -287,7 +287,8 @@ class GradientState:
     def start_sparse(self, parameter: Tensor, sparse_dims: int) -> int:
         grad = parameter.grad
         if grad is None or not grad.is_sparse or self._repeats_sum(grad):
-            # A dense one is an earlier total, zeroed or not; any other has been started already.
+            # A dense gradient here is an earlier total, possibly zeroed. The reduction of any other
+            # dense gradient has already started.
             if grad is not None and not grad.is_sparse and not is_zero(grad):
                 raise RuntimeError(
                     f"{self.name!r} was dense, but is now sparse on another rank: "

@@ -47,7 +47,7 @@ def _copy_trained(
 
 class TorchGuard(Guard[P]):
     def keep_when_dropped(self) -> None:
-        # The collector may come during a trace, which must not record this guard's parameters.
+        # Garbage collection may run during a trace, which must not record this guard's parameters.
         with outside_of_modes():
             if not is_jit_tracing():
                 super().keep_when_dropped()

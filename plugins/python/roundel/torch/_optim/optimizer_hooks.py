@@ -150,7 +150,8 @@ class GradientHooks(GuardedHooks):
             if is_of_table(parameter):
                 self._tables.track(parameter)
             else:
-                require_unsharded([parameter])  # accelerate swaps FSDP2's into the optimizer.
+                # accelerate swaps FSDP2's sharded parameters into the optimizer.
+                require_unsharded([parameter])
                 name = self._prefix + self._names.get(id(parameter), f"#{len(self.tracked)}")
                 gradient = backward_hooks.track(parameter, name, self.policy)
                 self.tracked[id(parameter)] = (parameter, gradient)
@@ -182,7 +183,8 @@ class GradientHooks(GuardedHooks):
         ):
             before = [(p, p.grad) for p, _ in self.tracked.values()]
             for _, gradient in own:
-                if gradient.origin is Origin.CREATED:  # Clipping holds the tensor.
+                if gradient.origin is Origin.CREATED:
+                    # The clipping code holds this tensor, so reduce into it and do not replace it.
                     gradient.origin = Origin.ADDED
             self.synchronize()
             if any(parameter.grad is not grad for parameter, grad in before):
@@ -236,7 +238,8 @@ class GradientHooks(GuardedHooks):
                 "step() inside skip_synchronize() would use gradients that have not been reduced: "
                 "call optimizer.synchronize() after the last backward pass"
             )
-        # Under skip_synchronize() too: this sends no gradient on which the ranks agree.
+        # This runs under skip_synchronize() too, since it sends no gradient that is already equal
+        # on all ranks.
         self.synchronize()
 
     def _step_without_hooks(self) -> None:

@@ -179,7 +179,10 @@ class ReductionRound:
             settings.reconcile(self.ranks)
 
     def _start_local(self, tracked: Iterable[Tracked]) -> int:
-        """Starts the gradients that are this rank's own. Gives a hash of the changes to others."""
+        """Starts reducing the gradients that are still local.
+
+        Returns a hash of the program's changes to the other gradients.
+        """
         changes = []
         for parameter, gradient in tracked:
             if (grad := parameter.grad) is None:

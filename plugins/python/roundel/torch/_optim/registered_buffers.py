@@ -45,7 +45,10 @@ _dropped: list[_native.RegisteredBuffer | None] = []
 
 
 def _free(memory: _native.RegisteredBuffer | None) -> None:
-    """Freeing waits for the GPU. Python may collect garbage while a CUDA graph forbids that."""
+    """Frees the memory, or defers that while a CUDA graph is being captured.
+
+    Freeing waits for the GPU, which capture forbids, and garbage collection can run at any time.
+    """
     _dropped.append(memory)
     if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         _dropped.clear()
@@ -53,7 +56,7 @@ def _free(memory: _native.RegisteredBuffer | None) -> None:
 
 @before_shutdown
 def _forget_buffers() -> None:
-    """The next engine would not know them."""
+    """Drops the buffers, since they would not be registered with the next engine."""
     _by_bucket.clear()
 
 

@@ -46,6 +46,10 @@ def densify_for_momentum(optimizer: Optimizer) -> None:
 
 
 def restore_sparse_gradients(optimizer: Optimizer, *_: object) -> None:
-    """Backward would add to a dense one that is zeroed in place, and all of it would travel."""
+    """Puts the sparse gradients back after the step.
+
+    If a dense gradient stayed and were zeroed in place, backward would add to it, and the whole
+    dense tensor would be sent.
+    """
     for parameter, grad in _sparse_gradients.pop(optimizer, ()):
         parameter.grad = grad

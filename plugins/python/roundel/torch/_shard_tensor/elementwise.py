@@ -120,7 +120,7 @@ def run_elementwise(
     named = {key: own_part_of(value, self, action) for key, value in kwargs.items()}
     target, own_target = (args[0], own[0]) if is_in_place else (kwargs.get("out"), named.get("out"))
     if own_target is not target and not hasattr(target, "own"):
-        return NotImplemented  # The other ranks' rows would be missing from it.
+        return NotImplemented  # The target would lack the other ranks' rows.
     edits = [] if kind in CASTS else [edit_of(kind, self, args, kwargs)]
     if is_in_place and own[0].is_sparse:
         # Work on the values, since PyTorch cannot clamp a sparse tensor, and scaling one in place

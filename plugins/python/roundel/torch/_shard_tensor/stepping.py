@@ -150,7 +150,7 @@ def expose_shards(optimizer: Optimizer | None = None) -> None:
 
 
 def watch_step(weight: Tensor) -> None:
-    """Until `cover_shards`, a statistic of the rows of this exposed weight raises."""
+    """Until `cover_shards`, computing a statistic across this exposed weight's rows raises."""
     weight.__class__ = _Watched
 
 

@@ -78,7 +78,10 @@ def some_have_joined() -> bool:
 
 @contextlib.contextmanager
 def explaining_devices(names: Iterable[str]) -> Iterator[None]:
-    """Rewords the engine's error for a header that has met the rows of a rank's host tables."""
+    """Rewords the engine's error for ranks that disagree on which tables are on a GPU.
+
+    In that case one rank's header is paired with the rows that another sends from the host.
+    """
     try:
         yield
     except HorovodInternalError as error:

@@ -216,7 +216,10 @@ class TorchShard(Shard):
         return _native.sparse.GradientOptions(is_wanted, scale, True, carry)
 
     def begin_backward(self, may_wait: bool = True) -> float:
-        """Returns the factor for the gradient that is there. Call it once for each lookup."""
+        """Returns the *carry*: the factor to apply to the gradient from earlier backward passes.
+
+        Call it once for each lookup.
+        """
         carry = 1.0 if self._is_in_backward else self.scale(may_wait)
         self._is_in_backward = True
         return carry

@@ -26,7 +26,7 @@ def reduce(tensor: Tensor) -> object:
 def rebuild(
     data: memoryview, dtype: str, shape: tuple[int, ...], order: list[int] | None, is_cuda: bool
 ) -> Tensor:
-    """Commits name this function, so it must keep its place and its arguments."""
+    """Pickled commits refer to this function, so do not move it or change its signature."""
     block = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
     if data:
         block.view(-1).view(torch.uint8).copy_(torch.frombuffer(data, dtype=torch.uint8))

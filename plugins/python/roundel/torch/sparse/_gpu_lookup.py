@@ -95,7 +95,8 @@ class GpuExchange:
         self, sums: Sequence[Tensor | None], wanted: Sequence[TorchShard]
     ) -> dict[int, Gradient]:
         """Takes the gradients of what `fetch_rows` gave, and returns those of the shards."""
-        # Only a rank that has joined needs a carry, and reading one waits for the GPU.
+        # A carry is the factor for the gradient from earlier passes. Only a rank that has joined
+        # needs it, and reading it waits for the GPU.
         may_wait = some_have_joined()
         carries = [(shard.native.id, shard.begin_backward(may_wait)) for shard in wanted]
         sent = set(filter(self.has_gradient, wanted))

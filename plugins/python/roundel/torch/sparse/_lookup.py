@@ -95,7 +95,7 @@ def _forget_backward() -> None:
 
 
 def watch_penalties(shard: TorchShard) -> None:
-    """Handles the gradients that reach a table's parameters past its lookups."""
+    """Handles gradients that reach a table's parameters without a lookup, as from an L2 penalty."""
     shard.gauge.register_hook(functools.partial(_see_penalty, weakref.ref(shard), False))
     if shard.is_external:
         with as_ordinary_tensors():
@@ -180,7 +180,7 @@ class _Lookup(torch.autograd.Function):
         backward = ctx.lookup.backward(given, options)
         targets = [s if w else None for s, w in zip(shards, wanted, strict=True)]
         if on_gpu := [shard for shard in targets if shard is not None and shard.is_on_gpu]:
-            # A rank that has joined follows no later command before it has these gradients.
+            # Finish now: a joined rank runs no later command until it has these gradients.
             _finish(backward, targets, lambda: gpu.send_gradients(list(remaining), on_gpu))
         else:
             # Finish the exchange only after backward, so that dense gradients are sent meanwhile.

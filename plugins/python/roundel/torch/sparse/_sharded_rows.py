@@ -158,7 +158,10 @@ class ShardedRows(_Entry):
         return self if self._block is None else self._block
 
     def _exchange_blocks(self, name: str) -> tuple[int, Tensor]:
-        """A checkpoint holds blocks of adjacent rows. Returns this rank's, after its first id."""
+        """Returns the first id and the rows of this rank's block.
+
+        A checkpoint stores each table as blocks of adjacent rows.
+        """
         size, rank = _native.size(), _native.rank()
         edges = [len(self) * place // size for place in range(size + 1)]
         splits = [len(self.ids[_within(self.ids, *edges[r : r + 2])]) for r in range(size)]
