@@ -250,6 +250,25 @@ def test_a_join_leaves_alone_a_checkpoint_of_a_norm_that_has_been_removed():
     join_and_compare(model.state_dict())
 
 
+def test_a_join_leaves_alone_a_checkpoint_of_an_earlier_model_with_the_same_encoder():
+    encoder = nn.Linear(2, 2)
+    hvd.mirror(model := nn.Sequential(encoder, nn.BatchNorm1d(2)))
+    _checkpoint = model.state_dict() if hvd.rank() == 0 else None
+    model = nn.Sequential(encoder, nn.Linear(2, 2))
+    _optimizer = train_unevenly(model)
+    join_and_compare(model.state_dict())
+
+
+def test_a_join_does_not_depend_on_which_rank_has_collected_the_model():
+    model = with_buffers()
+    _optimizer = train_unevenly(model)
+    vars(model)["cycle"], trained = model, model[1]
+    del model
+    if is_last():
+        gc.collect()
+    join_and_compare(trained.state_dict())
+
+
 def test_a_join_leaves_alone_what_is_each_ranks_own():
     model, trainer = with_buffers("seed"), nn.Module()
     trainer.model = model

@@ -1,7 +1,8 @@
 """Copies the saved buffers of a trained model, after a join."""
 
+import gc
 import json
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import NamedTuple, cast
 
 from torch import Tensor
@@ -53,9 +54,15 @@ def _writable(buffer: Buffer, shape: list[int]) -> Tensor:
     return tensor
 
 
-def copy_buffers(models: Iterable[KnownModel], root: int, ranks: Ranks) -> None:
-    """Call it after the copy of the parameters. It skips a model that only some ranks know."""
-    buffers = {name: buffer for model in models for name, buffer in model.buffers()}
+def _copy_if_all_are_left(models: Mapping[KnownModel, bool], root: int, ranks: Ranks) -> bool:
+    """Returns False, on all ranks, if one rank needs a buffer that another has freed."""
+    # A model that holds only some of the trained parameters may be a discarded earlier one.
+    buffers = {
+        name: buffer
+        for model, holds_all in models.items()
+        for name, buffer in model.buffers()
+        if holds_all or buffer.tensor is not None
+    }
     own = json.dumps({name: _describe(buffer) for name, buffer in buffers.items()}).encode()
     texts = _native.exchange(own, "roundel.buffers", members_of(ranks))
     by_rank = {rank: json.loads(text) for rank, text in texts.items()}
@@ -64,7 +71,16 @@ def copy_buffers(models: Iterable[KnownModel], root: int, ranks: Ranks) -> None:
         held = {rank: _Description(*of[name]) for rank, of in by_rank.items() if of[name]}
         if len(held) < len(by_rank):
             if held.keys() - {root}:
-                raise HorovodInternalError(PARTS_ARE_GONE)
+                return False
         elif not _is_local(list(held.values())):
             tensors[name] = _writable(buffers[name], held[root].shape)
     copy_tensors(tensors, root, ranks)
+    return True
+
+
+def copy_buffers(models: Mapping[KnownModel, bool], root: int, ranks: Ranks) -> None:
+    """Call it after the copy of the parameters. It skips a model that only some ranks know."""
+    if not _copy_if_all_are_left(models, root, ranks):
+        gc.collect()  # A model may be garbage that only some ranks have collected.
+        if not _copy_if_all_are_left(models, root, ranks):
+            raise HorovodInternalError(PARTS_ARE_GONE)

@@ -90,10 +90,10 @@ class KnownModel:
             and all(buffer.tensor is None for _, buffer in self.buffers())
         )
 
-    def holds_any(self, storages: set[StorageWeakRef]) -> bool:
+    def storages(self) -> set[StorageWeakRef]:
+        """Returns those of its parameters."""
         whole = self._whole()
-        own = self._storages if whole is None else _storages_of(whole.parameters())
-        return not own.isdisjoint(storages)
+        return self._storages if whole is None else _storages_of(whole.parameters())
 
     def buffers(self) -> Iterator[tuple[str, Buffer]]:
         """Yields the saved buffers, with names that all ranks share."""
@@ -158,6 +158,8 @@ def remember_by_tensors(label: str, tensors: Mapping[str, Tensor]) -> None:
     _remember_holders(label, [*found, *norms.alive()], tensors)  # gc.freeze() hides objects.
 
 
-def models_with(parameters: Iterable[Tensor]) -> list[KnownModel]:
-    storages = _storages_of(parameters)
-    return [model for model in _models if model.holds_any(storages)]
+def models_with(parameters: Iterable[Tensor]) -> dict[KnownModel, bool]:
+    """Returns the models that hold any of the parameters, and for each whether it holds all."""
+    given = _storages_of(parameters)
+    held = {model: given & model.storages() for model in _models}
+    return {model: some == given for model, some in held.items() if some}

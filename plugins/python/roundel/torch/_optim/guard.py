@@ -1,7 +1,7 @@
 """The guard against drift, for one PyTorch optimizer."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 import torch
@@ -34,7 +34,7 @@ P = TypeVar("P")
 
 
 def _copy_trained(
-    parts: Mapping[str, object], root: int, ranks: Ranks, models: Iterable[KnownModel]
+    parts: Mapping[str, object], root: int, ranks: Ranks, models: Mapping[KnownModel, bool]
 ) -> None:
     """Copies tensors and other objects, and the buffers of the models."""
     tensors = {name: part for name, part in parts.items() if isinstance(part, Tensor)}
@@ -120,10 +120,11 @@ class OptimizerGuard(TorchGuard[Tensor]):
 
     def trained_parts(self) -> TrainedParts[object]:
         parts: dict[str, object] = {**self._numbered()}
+        models = models_with(parameters_of(self._optimizer))
         for name, module in self._given().items():
             if isinstance(module, nn.Module):  # Its tensors may outlive it in a state_dict().
                 parts |= {name: module, **dict(module.named_parameters(name))}
-        models = models_with(part for part in parts.values() if isinstance(part, Tensor))
+                models |= models_with(module.parameters())
         weak = {name: weak_reference(part) for name, part in parts.items()}
         return TrainedParts(weak, functools.partial(_copy_trained, models=models))
 
