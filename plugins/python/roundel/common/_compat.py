@@ -37,7 +37,7 @@ def send_to_workers_first(value: object) -> None:
 def around_fork_server_start(
     context: Callable[[], contextlib.AbstractContextManager[None]],
 ) -> None:
-    """Enters the context whenever a worker is asked of the fork server, which may start it."""
+    """Enters `context` around each request for a worker, which may start the fork server."""
     connect = multiprocessing.forkserver.connect_to_new_process
 
     def connect_within(descriptors: list[int]) -> tuple[int, int]:
@@ -48,7 +48,10 @@ def around_fork_server_start(
 
 
 def after_data_loaders_signal_handlers(call: Callable[[], None]) -> None:
-    """A worker of PyTorch's DataLoader, which serves other frameworks too, sets its own."""
+    """Runs `call` after a PyTorch DataLoader worker has set its own signal handlers.
+
+    Programs of other frameworks use that DataLoader too.
+    """
     handling = sys.modules.get("torch.utils.data._utils.signal_handling")
     name = "_set_worker_signal_handlers"
     if set_handlers := getattr(handling, name, None):

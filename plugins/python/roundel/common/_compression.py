@@ -144,7 +144,10 @@ def split_compressor(compression: Compressor) -> tuple[int, Compressor]:
 
 
 def table_compression(compression: Compressor) -> int:
-    """Returns the engine's code for it. Rows travel inside the engine, where no Python runs."""
+    """Returns the engine's code for a table's compression.
+
+    Custom compressors are refused: rows are sent inside the engine, where no Python runs.
+    """
     in_engine, custom = split_compressor(compression)
     if custom is not Unchanged:
         raise ValueError("a table's compression must be Compression.none, fp16 or bf16")

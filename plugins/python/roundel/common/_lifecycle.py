@@ -53,7 +53,7 @@ at_init: list[Callable[[], None]] = []
 
 
 def _take_parents_place() -> bool:
-    """A rank's child process, such as a data loader's worker, has the place of that rank."""
+    """Gives a child process, such as a data loader's worker, its parent's rank and size."""
     if place := _native.parent_place():
         _place.update(place)
         if not registry.sets:  # A forked child has inherited the rank's process sets.
@@ -193,13 +193,13 @@ def allow_early_exit(before: Callable[[], None]) -> None:
             if not _native.is_initialized():
                 with _fatal_interrupts():
                     _native.stop_and_exit(status)
-        except BaseException:  # The program counts on its end.
+        except BaseException:  # The program expects `os._exit` to end the process.
             status = status or 1
             traceback.print_exc()
         finally:
             exit_at_once(status)
 
-    # It runs no exit handler. A process that multiprocessing has forked always ends with it.
+    # `os._exit` runs no exit handlers, and every process forked by multiprocessing ends with it.
     vars(os)["_exit"] = exit_in_order
 
 
@@ -214,7 +214,11 @@ def _leave_job() -> None:
 
 
 def _fatal_error() -> BaseException | None:
-    """In a child of multiprocessing it is still being raised, and spawn wraps it in an exit."""
+    """Returns the exception that is ending the process, or None.
+
+    In a multiprocessing child the exception is still being raised, and spawn wraps it in
+    SystemExit.
+    """
     if hasattr(sys, "ps1"):
         return None
     error = getattr(sys, "last_value", sys.exc_info()[1])

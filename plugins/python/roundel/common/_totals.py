@@ -1,4 +1,4 @@
-"""Tells whether a gradient of unknown origin may be a total, which a Sum would count twice."""
+"""Detects gradients that may already be summed over the ranks, which a Sum would count twice."""
 
 import math
 import weakref
@@ -37,10 +37,10 @@ class ReducedSizes:
         self._beyond_metrics += size if is_gradient or size > _MOST_METRICS else 0
 
     def may_hold(self, size: float, largest: float) -> bool:
-        """Whether a gradient of this size may have been made of them, whole or in pieces.
+        """Whether a gradient of this size could come from the reduced tensors or their pieces.
 
-        A few numbers, such as a loss and a count, could hold a small bias. They count only if they
-        have its size, or could also hold the `largest` of the optimizer's gradients.
+        A small bias could fit in a few reduced numbers, such as a loss and a count. Such numbers
+        count only if their size equals `size`, or if the optimizer's `largest` gradient fits too.
         """
         has_its_size = size in self._sizes and (size > 1 or largest == 1)
         return has_its_size or size <= self._beyond_metrics or largest <= self._in_arrays

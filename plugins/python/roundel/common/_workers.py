@@ -31,7 +31,7 @@ def _outlive_sigterm() -> None:
 
 
 def _start_worker() -> _CallWhenUnpickled:
-    """Returns what makes this worker's own workers call it too."""
+    """Sets up a worker. Returns an object that repeats the setup in this worker's own workers."""
     for hook in at_start:
         hook()
     _outlive_sigterm()
@@ -42,7 +42,7 @@ def _start_worker() -> _CallWhenUnpickled:
 @contextlib.contextmanager
 def _blocking_sigterm() -> Iterator[None]:
     """The fork server inherits this mask. If SIGTERM killed it, its workers would count as dead."""
-    resource_tracker.ensure_running()  # Starting it later would lift the mask.
+    resource_tracker.ensure_running()  # Starting the tracker later would unblock SIGTERM.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         yield

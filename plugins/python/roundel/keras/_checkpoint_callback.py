@@ -7,7 +7,7 @@ from roundel.keras._backends.active import keras
 
 
 def _saves() -> bool:
-    """Ranks that wrote one file at once would damage it."""
+    """Whether this rank writes the file. Concurrent writes from several ranks would corrupt it."""
     return not _native.is_initialized() or _native.rank() == 0
 
 

@@ -73,7 +73,8 @@ def _passing_outputs_on(callback: Function) -> Function:
         kind: object, inputs: object, attrs: object, outputs: object, *_: object, **__: object
     ) -> object:
         callback(kind, inputs, attrs, outputs)
-        # The last one's result would replace the op's, and turn a list into a tuple.
+        # The last callback must return None. Its result would replace the op's outputs, and turn a
+        # list into a tuple.
         return None if context.context().op_callbacks[-1:] == [passing] else outputs
 
     return passing
@@ -116,7 +117,7 @@ def wrap_in_place(function: Function, wrap: Decorator) -> None:
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     if (cell := cells.get("dispatch_target")) is not None:
         cell.cell_contents = wrap(cell.cell_contents)
-    else:  # It filters tracebacks, or promotes types.
+    else:  # `function` is a wrapper that filters tracebacks or promotes types.
         wrap_in_place((cells.get("fn") or cells["op"]).cell_contents, wrap)
 
 
@@ -257,7 +258,8 @@ _PIPELINE_MODULES = {
 
 def in_input_pipeline() -> bool:
     """Whether tf.data is tracing a function that it runs ahead, or is running Python code."""
-    if tf.executing_eagerly():  # Python makes such an object for a thread that it has not started.
+    # Python uses a _DummyThread for threads that it did not start, such as tf.data's.
+    if tf.executing_eagerly():
         return type(threading.current_thread()).__name__ == "_DummyThread"
     frames = traceback.walk_stack(None)
     return any(frame.f_globals.get("__name__") in _PIPELINE_MODULES for frame, _ in frames)
@@ -382,13 +384,13 @@ def wrap_shuffle(wrap: Decorator) -> None:
 
 
 def seeds_of_reshuffle(shuffle: tf.data.Dataset) -> tuple[int, ...]:
-    """Zeros if it is not seeded, and nothing if it keeps one order."""
+    """Returns the shuffle's seeds: zeros if it is unseeded, and () if it never reshuffles."""
     is_reshuffled = shuffle._reshuffle_each_iteration in (None, True)
     return (int(shuffle._seed), int(shuffle._seed2)) if is_reshuffled else ()
 
 
 def sources_of_each_pass(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
-    """The datasets that it is made of, unless it reads them only once."""
+    """Returns the input datasets that each pass reads again. A cache or snapshot has none."""
     is_stored = type(dataset).__name__.strip("_") in ("CacheDataset", "SnapshotDataset")
     return [] if is_stored else list(dataset._inputs())
 

@@ -32,7 +32,10 @@ def _require_unchanged_between_runs(state: State, call: list[object]) -> None:
 
 
 def _torchruns_nodes() -> str:
-    """Returns its --nnodes, which no variable gives. It starts each rank in a new session."""
+    """Returns torchrun's --nnodes, which torchrun does not export to its ranks.
+
+    torchrun starts each rank in a new session, so it is the parent of the session leader.
+    """
     if "TORCHELASTIC_ERROR_FILE" not in os.environ:
         return ""
     with contextlib.suppress(OSError):

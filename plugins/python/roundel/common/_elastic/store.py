@@ -77,7 +77,10 @@ class Store:
         raise ValueError(f"{self._record} is of a format that needs a newer Roundel")
 
     def read(self, record: CommitRecord) -> mmap.mmap:
-        """Maps the commit, since new memory is slow to fill. It is valid for one more commit."""
+        """Memory-maps the commit, since filling new memory is slow.
+
+        The mapping stays valid through the next commit. The one after that reuses its slot.
+        """
         path = self._data_in(record.slot)
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size

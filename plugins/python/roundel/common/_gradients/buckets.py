@@ -17,7 +17,10 @@ engine, which costs more than a smaller bucket's overlap gains."""
 
 
 def buckets_of(sizes: Sequence[int], limit: int | None = None) -> list[range]:
-    """Runs of positions, in the order in which backward tends to reach them. Sizes are bytes."""
+    """Splits the gradients into ranges of indices, given their sizes in bytes.
+
+    The last range comes first, since backward tends to compute those gradients first.
+    """
     limit = limit or max(min(sum(sizes) // _FEWEST, _MOST_BYTES), 1)
     buckets, end, filled = [], len(sizes), 0
     for index in reversed(range(end)):

@@ -143,7 +143,8 @@ def _config_of(optimizer: Optimizer) -> dict[str, object]:
     vars(stand_in).update(vars(optimizer))
     if callable(rate):
         vars(stand_in)["_learning_rate"] = 0.5
-    if hyper := vars(optimizer).get("_hyper"):  # A legacy optimizer's, which its copy will share.
+    # A legacy optimizer keeps its hyperparameters in `_hyper`. Its copy will share them.
+    if hyper := vars(optimizer).get("_hyper"):
         vars(stand_in)["_hyper"] = {k: 0.5 if callable(v) else v for k, v in hyper.items()}
     config: dict[str, object] = stand_in.get_config()
     if callable(rate) and "learning_rate" in config:
@@ -155,7 +156,7 @@ _BOOKKEEPING = re.compile(r"_?built|_lock|_hypers_created|_self_.*|_trainable_va
 
 
 def _is_plain(value: object) -> bool:
-    """Whether it holds no state. An empty list does not count, since `build` may fill it."""
+    """Whether the value holds no state. False for an empty list, which `build` may fill."""
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list | tuple):
@@ -399,7 +400,7 @@ def data_adapter_factory(model: Model) -> tuple[types.ModuleType, str]:
 
 
 def after_epochs(kind: Any, done: int) -> Any:
-    """Makes Keras 2's adapter of arrays leave out the indices of so many epochs."""
+    """Subclasses Keras 2's array adapter to skip the indices of the first `done` epochs."""
     if not (done and hasattr(kind, "slice_inputs")):
         return kind
 
@@ -416,7 +417,7 @@ def after_epochs(kind: Any, done: int) -> Any:
 
 
 def drops_first_iterator(adapter: Any) -> bool:
-    """Whether it is one of Keras 2, whose `fit` makes an iterator before that of each epoch."""
+    """Whether this is a Keras 2 adapter for which `fit` makes an extra, unused iterator first."""
     return hasattr(adapter, "should_recreate_iterator") and adapter.should_recreate_iterator()
 
 
@@ -446,7 +447,11 @@ def wrap_gradient_sum(optimizer_class: type[Optimizer], wrap: Decorator) -> None
 
 
 def build_from_specs(model_class: type[Model], applies: Callable[[Model], bool]) -> None:
-    """Under a strategy Keras 3 reads a batch for its shapes, and a generator then lacks it."""
+    """Makes Keras 3 build the model from the dataset's element spec.
+
+    Under a strategy, Keras would read a batch to get its shapes, and a generator would lose that
+    batch.
+    """
     build = model_class._maybe_symbolic_build
 
     def building(model: Model, iterator: Any = None, data_batch: object = None) -> None:

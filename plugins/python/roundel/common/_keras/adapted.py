@@ -100,7 +100,8 @@ def _set_vocabulary(layer: Layer, saved: bytes) -> None:
     layer.set_vocabulary(tokens, idf_weights=weights)
     take_place_of_table(old, layer.lookup_table)
     _vocabularies[layer] = layer.lookup_table, saved
-    if layer.input_vocabulary is not None:  # A saved model would get this one.
+    # Saving the model would write `input_vocabulary`, so update that too.
+    if layer.input_vocabulary is not None:
         layer.input_vocabulary, layer.input_idf_weights = tokens, weights
 
 

@@ -181,7 +181,8 @@ class VariableState(State):
         self._waits = (
             self._waits + 1 if passes and self._commits and not self._commits.is_empty else 0
         )
-        # If regular commits have not met an update after this many tries, they never will.
+        # If this many commits in a row fall in the middle of a step, all later regular ones will
+        # too.
         if self._waits > passes:
             give_up(
                 "every commit comes between the passes of one backward_passes_per_step, whose sums "

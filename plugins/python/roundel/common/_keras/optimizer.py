@@ -101,7 +101,7 @@ class OptimizerHooks:
         if len(grads) != len(variables):
             if given:
                 raise ValueError(f"there are {len(grads)} gradients for {len(given)} variables")
-            original(grads, given)  # It raises, or has nothing to do.
+            original(grads, given)  # Keras raises, or has nothing to do.
             return
         counter = counter_of(self._optimizer)
         self._step(original, grads, variables, lambda totals: original(totals, given), counter)

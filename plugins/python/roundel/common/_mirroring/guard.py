@@ -35,7 +35,7 @@ _AGREED_BEFORE = (
 
 
 class _Training(NamedTuple):
-    """What a join needs to know of a guard that may be gone."""
+    """What a join needs from a guard, even after the guard has been garbage-collected."""
 
     ranks: Ranks
     steps: int
@@ -83,8 +83,8 @@ class Guard(abc.ABC, Generic[P]):
             self.keep_when_dropped()
 
     def keep_when_dropped(self) -> None:
-        # The collector comes at any moment, and waiting for a GPU would break the capture of a
-        # CUDA graph.
+        # Garbage collection can run at any time. Waiting for the GPU here would break a CUDA graph
+        # capture that is in progress.
         if _native.is_initialized() and not self.is_on_gpu():
             self.keep_for_exit()
 
@@ -100,7 +100,7 @@ class Guard(abc.ABC, Generic[P]):
         return False
 
     def restart(self) -> None:
-        """Makes it pair with the guard that other ranks have just made, as if it were new."""
+        """Resets this guard, so that it pairs with the new guard that other ranks have made."""
         del _guards[self._key]
         self.steps = 0
         Guard.__init__(self, self.ranks)
@@ -117,10 +117,10 @@ class Guard(abc.ABC, Generic[P]):
 
     @abc.abstractmethod
     def unwritten(self) -> Iterable[tuple[int, str, P]]:
-        """Gives the position, label and parameter of each that is as the last step left it.
+        """Returns (position, label, parameter) for each parameter unchanged since the last step.
 
-        The garbage collector may have cleared weak references, on this rank alone. So a position
-        must not depend on them.
+        Positions must not depend on weak references, which the garbage collector may have cleared
+        on this rank only.
         """
 
     @abc.abstractmethod
@@ -130,8 +130,8 @@ class Guard(abc.ABC, Generic[P]):
     def is_check_due(self, ahead: int = 1) -> bool:
         """Whether one of the next `ahead` steps is checked.
 
-        The first step after a join is. Otherwise the next join would overwrite a drift that began
-        between two epochs.
+        The first step after a join is always checked. Otherwise the next join would overwrite a
+        drift that began between two epochs.
         """
         upcoming = range(self.steps + 1, self.steps + ahead + 1)
         return self.steps == self._joined_at or any(map(is_due, upcoming))

@@ -36,10 +36,10 @@ def _bases_of(kind: type) -> tuple[bool, bool]:
 
 
 def _makes_up_attributes(value: object) -> bool:
-    """Such as a logger that ignores all calls. It would seem to have any method."""
+    """Whether the object seems to have every attribute, like a logger that ignores all calls."""
     try:
         return hasattr(value, "roundel_has_no_such_attribute")
-    except Exception:  # As from `__getattr__ = dict.__getitem__`.
+    except Exception:  # For example, KeyError from `__getattr__ = dict.__getitem__`.
         return True
 
 
@@ -56,7 +56,8 @@ def _is_plain_object(value: object) -> bool:
     is_handle, is_installed = _bases_of(kind)
     if is_record(value) or hasattr(value, "set_model") or not (is_handle or is_installed):
         return True
-    # Next to a library's file or socket lie numbers that mean nothing in another process.
+    # A library object that holds a file or socket also holds numbers that are valid only in this
+    # process.
     entries = attributes.entries_of(value)
     return not is_handle and 0 < len(entries) == len(attributes.fingerprints(entries))
 

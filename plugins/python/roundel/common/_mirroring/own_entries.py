@@ -67,7 +67,10 @@ def shared_entries(owner: object) -> dict[Any, object]:
 
 
 def _is_made_of_rank(key: object, own: object, roots: object, root: RankNumbers) -> bool:
-    """Whether the two differ just as the ranks' numbers do, as `seed + rank` or "logs/1" does."""
+    """Whether this rank's value differs from the root's only by the rank number.
+
+    Examples are `seed + rank` and "logs/1".
+    """
     pairs = {pair for pair in zip(own_place(), root, strict=True) if pair[0] != pair[1]}
     if isinstance(own, str | PurePath) and isinstance(roots, str | PurePath):
         ours, theirs = (re.split(r"(\d+)", str(text)) for text in (own, roots))

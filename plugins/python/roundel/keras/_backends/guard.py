@@ -19,7 +19,8 @@ from roundel.common._policy import Policy
 from roundel.common._process_sets import Ranks, members_of
 from roundel.common._variables import name_of
 
-# Outside the guards, since the collector clears a guard's weak references before it finalizes it.
+# This is not stored in the guards: the garbage collector clears a guard's weak references before it
+# finalizes the guard.
 _followed: "weakref.WeakValueDictionary[object, Model]" = weakref.WeakValueDictionary()
 
 

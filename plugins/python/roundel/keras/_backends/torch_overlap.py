@@ -112,4 +112,4 @@ class Overlap:
     def _start(self, label: str, gradients: list[Tensor]) -> None:
         request = self._request._replace(name=f"{self._request.name}.{label}")
         self._pending_ops[label] = _PendingOp(start(request, gradients, list), _identity(gradients))
-        self._sent += gradients  # So that no other tensor gets the address of one.
+        self._sent += gradients  # Keep them alive, so no other tensor reuses an address.

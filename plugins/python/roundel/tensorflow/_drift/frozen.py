@@ -53,7 +53,10 @@ def _unmatched(one: _RankVariables, other: _RankVariables) -> Iterator[str]:
 
 
 def _require_same(variables: Sequence[tf.Variable], checksum: Checksum, ranks: Ranks) -> None:
-    """Raises on all ranks if some differ. Statistics of earlier training are each rank's own."""
+    """Raises on all ranks if frozen variables differ between them.
+
+    Statistics from earlier training are skipped, since each rank has its own.
+    """
     frozen = [v for v in variables if v.dtype.is_floating and not _STATISTICS.search(v.name)]
     forms = {(v.dtype, str(v.shape)) for v in frozen}
     every = variables_beside(anchor_of(frozen[0])) if frozen else []

@@ -96,7 +96,8 @@ class VariableGuard(Guard[Variable]):
         for variable in variables:
             if (key := key_of(variable)) not in self._variables:
                 self._variables[key] = variable
-                # Not on the handle, in which the garbage collector would see no cycle.
+                # Store the strong reference on the variable. On the handle, the garbage collector
+                # could not detect the reference cycle.
                 vars(unwrapped(variable))[f"_roundel_guard{self.ranks}"] = self
                 note_on(anchor_of(variable), "_roundel_guards", {})[self.ranks] = weakref.ref(self)
 
@@ -201,7 +202,7 @@ class VariableGuard(Guard[Variable]):
         unwritten = variables_for([used[k] for k in keys if last_write(used[k]) < self._began])
         own = ids_of(of_local_layers(unwritten, list(map(unwrapped, self._local.values()))))
         shared = [v for v in unwritten if is_guardable(v) and key_of(v) not in own]
-        # One that is mirrored among other ranks may differ among these.
+        # A variable that is mirrored in another process set may differ among this guard's ranks.
         return [v for v in shared if find_guards(v).keys() <= {self.ranks}]
 
     def _checksum(self, variable: tf.Variable) -> int:
@@ -236,7 +237,8 @@ class VariableGuard(Guard[Variable]):
         """Raises on all ranks, or repairs a difference that rounding explains."""
         held = hyperparameters_by_name(self._optimizers())
         values = {n: v for n, h in held.items() if (v := value_of(h, True)) is not None}
-        had_raised, self._has_raised = self._has_raised, True  # The exit adds no second error.
+        # If this comparison raises, the check at exit must not report a second error.
+        had_raised, self._has_raised = self._has_raised, True
         with as_op_errors():
             repaired = hyperparameters.reconcile(values, self.ranks, self.steps + steps_ahead)
         self._has_raised = had_raised
@@ -284,7 +286,7 @@ class VariableGuard(Guard[Variable]):
                 yield position, label, variable
 
     def keep_for_exit(self) -> None:
-        """Leaves alone what it has kept from a Session that is closed now."""
+        """Records the parameters for the exit check, or keeps the record of a closed Session."""
         if all(is_eager_tensor(anchor_of(v)) or session_of(v) for _, v in self.parameters()):
             super().keep_for_exit()
 

@@ -32,7 +32,7 @@ def function_graph() -> tf.Graph:
 
 
 def outside(tensor: Tensor) -> Tensor:
-    """What a function has captured as this tensor, or else the tensor."""
+    """Returns the outer tensor behind a function's captured input, or else `tensor` itself."""
     while tf.is_symbolic_tensor(tensor) and tensor.op.type == "Placeholder":
         captures = captures_of(tensor.graph)
         if (outer := next((e for e, inner in captures if inner is tensor), None)) is None:

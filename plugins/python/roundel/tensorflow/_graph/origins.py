@@ -65,7 +65,7 @@ class _Summing(Protocol):
     def has_room_for(self, size: float) -> bool: ...
 
 
-# Following costs each eager op a callback, so it waits for an optimizer that has a use for it.
+# Tracking origins adds a callback to each eager op, so it starts only when an optimizer needs it.
 tracking_optimizers: weakref.WeakSet[object] = weakref.WeakSet()
 """The optimizers that need to know what was made of a tape's results."""
 summing_optimizers: weakref.WeakSet[_Summing] = weakref.WeakSet()
@@ -87,7 +87,8 @@ def tag(
 
 def follow_if(optimizers: Collection[object]) -> None:
     if optimizers:
-        with eager_mode():  # Or TensorFlow would report only the ops on its fast path.
+        # Outside eager mode, TensorFlow would report only the ops on its fast path.
+        with eager_mode():
             add_op_callback(_after_op)
 
 
@@ -140,9 +141,10 @@ def _is_inexact(tensor: Tensor) -> bool:
 
 
 def _note_if_foreign(tensor: Tensor) -> None:
-    """Tags an eager tensor that no op has made, as it is first used.
+    """Tags an eager tensor that no op has produced, on its first use.
 
-    It holds no total if it is older than any, or has the zeros that a sum begins with.
+    The tensor cannot hold a reduced gradient if it predates every reduction, or if it is all zeros
+    like a new accumulator.
     """
     if is_eager_tensor(tensor) and not hasattr(tensor, "_roundel_origin") and _is_inexact(tensor):
         size = size_of(tensor)

@@ -1,5 +1,8 @@
-"""Has Python act at each run of the ops that are being made: at once if they are eager, and
-otherwise around each call of their function, or each run of a Session that needs them."""
+"""Runs a Python callback each time that the ops now being created run.
+
+For eager ops the callback runs at once. Otherwise it runs around each call of their function, or
+around each Session run that needs them.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -27,7 +30,7 @@ def _in_control_flow() -> bool:
 
 
 def _record(moment: Moment, action: Action, again: Action, op: tf.Operation | None = None) -> None:
-    """Attaches the action to the graph that is being built. `again` does so for its callers."""
+    """Attaches `action` to the graph being built. `again` attaches it to a calling graph."""
     graph = function_graph()
     if graph.building_function:
         actions = note_on(graph, "_roundel_actions", {"before": [], "after": [], "mismatch": []})

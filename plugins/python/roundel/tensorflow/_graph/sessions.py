@@ -66,9 +66,10 @@ def last_op() -> tf.Operation | None:
 
 
 def mark(moment: str, action: Action, op: tf.Operation | None = None) -> None:
-    """Has each run that needs the op take the action.
+    """Makes each Session run that needs `op` call `action`.
 
-    Without an op, an "after" belongs to the last one made, and a "before" to the next "after".
+    Without `op`, an "after" action is attached to the most recently created op. A "before" action
+    is attached to the same op as the next "after" action.
     """
     hooks: _SessionHooks = note_on(function_graph(), "_roundel_session_hooks", _SessionHooks())
     actions = [(moment, action)]

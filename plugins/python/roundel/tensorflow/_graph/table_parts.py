@@ -110,7 +110,8 @@ def _hand_on(kind: str, attrs: Sequence[Any], inputs: Sequence[Tensor], result: 
     reduces_rows = kind in _REDUCTIONS and _is_along_rows(*inputs)
     if part.kind == "gradient" and (is_number or reduces_rows):
         part = ShardMark(part.table, "statistic")
-    if not (part.kind == "rows" and is_number):  # It may be a penalty, which has its own error.
+    # A scalar computed from rows may be a regularization penalty, which gets its own error.
+    if not (part.kind == "rows" and is_number):
         setattr(result, PART_OF, part)
 
 

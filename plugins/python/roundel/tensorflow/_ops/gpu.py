@@ -45,7 +45,7 @@ def _try_gpu() -> str:
             started = ops.roundel_start_on_device(encoded, [tf.constant([1.0, 2.0])])
             [result] = ops.roundel_wait_on_device(encoded, *started)
     except tf.errors.ResourceExhaustedError:
-        raise  # The program can leave room, so this is no reason to go through the host.
+        raise  # The program can free GPU memory, so do not fall back to host copies.
     except tf.errors.OpError as error:
         return str(error.message)
     if "GPU" not in result.device:

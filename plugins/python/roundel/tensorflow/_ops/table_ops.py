@@ -42,7 +42,10 @@ def _end_tables() -> None:
 
 
 def _require_alive(shards: Collection[Shard]) -> None:
-    """After another `init()`, a new table may have an old one's id. Callers check again."""
+    """Raises if a table has ended with `shutdown()`, since a new table may now have its id.
+
+    In a graph, it also records the tables so that the graph's callers repeat the check.
+    """
     for shard in filter(_ended.__contains__, shards if _ended else ()):
         raise RuntimeError(
             f"table {shard.name!r} ended with shutdown(): make it anew after init(), and also each "
@@ -60,7 +63,10 @@ def require_no_session() -> None:
 
 
 def _require_own_turn() -> None:
-    """Refuses to run where the ranks would not keep one order. Callers of the graph check again."""
+    """Raises where ranks could run table ops in different orders, such as inside tf.data.
+
+    In a graph, it also marks the graph so that its callers repeat the check.
+    """
     if in_input_pipeline():
         raise RuntimeError(
             "a sharded table cannot be used inside tf.data or a py_function, whose threads would "

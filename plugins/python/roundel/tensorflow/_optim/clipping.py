@@ -121,7 +121,8 @@ def _clips_of(
             theirs = [variables[i] for i in places.values() if gradients[i] is not None]
             if in_v1_graph():  # A Session would not run the op.
                 raise ValueError(f"{_IN_PART} {list(map(name_of, theirs))}")
-            refuse(True, _IN_PART, theirs)  # A function skips it if its arguments are totals.
+            # A tf.function skips this error if its arguments are already reduced.
+            refuse(True, _IN_PART, theirs)
     return clips
 
 

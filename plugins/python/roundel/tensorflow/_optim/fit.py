@@ -34,7 +34,7 @@ def _is_compiled(function: object) -> bool:
 
 def _call_once(model: "keras.Model", batch: object) -> None:
     """Builds the model by calling it, for a step that cannot be traced."""
-    if type(model).call.__qualname__ == "Model.call":  # It has only a step.
+    if type(model).call.__qualname__ == "Model.call":  # The model does not override `call`.
         return
     x, *targets = batch if isinstance(batch, tuple) else (batch,)
     predictions = model(x, training=False)

@@ -28,7 +28,7 @@ def _replacement(now: Rate, traced: Rate) -> float | None:
 
 
 def current_rates(optimizers: Sequence[FusedOptimizer | None], rates: list[Tensor]) -> list[Tensor]:
-    """Returns `rates`, which are float64, but for those whose optimizer's `lr` changes later."""
+    """Returns the float64 `rates`, replacing any whose optimizer's `lr` changes after tracing."""
     if tf.executing_eagerly() or not any(optimizers):
         return rates
     traced = _settings(optimizers)

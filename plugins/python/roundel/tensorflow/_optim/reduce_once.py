@@ -1,7 +1,7 @@
-"""Reduces each gradient exactly once, whether a tape or the optimizer meets it first.
+"""Reduces each gradient exactly once, whether a tape or the optimizer sees it first.
 
-One that was made of reduced gradients is reduced, and checksums tell whether the ranks still agree
-on it. Any other is reduced now. Where that could sum it twice, it is an error.
+A gradient computed from reduced gradients counts as reduced, and checksums verify that the ranks
+still agree on it. Any other gradient is reduced now. If that could sum it twice, we raise.
 """
 
 import functools
@@ -101,7 +101,8 @@ def _unreduced(gradient: Gradient | None, source: Variable, policy: Policy) -> G
     shard.tape_averages = policy.op == Average
     if gradient is None or is_total(gradient, policy.ranks):
         return gradient
-    shard.plain_gradients = max(0, shard.plain_gradients - 1)  # The tape inside has counted it.
+    # The wrapped tape has counted this gradient as a plain one, so undo that.
+    shard.plain_gradients = max(0, shard.plain_gradients - 1)
     shard.require_sum_of_lookups(gradient)
     if not shard.tape_averages:
         return gradient
@@ -154,7 +155,7 @@ class LateReduction:
         static = sorted(origins.keys() - set(given))
         reduced = [i for i in static if self._are_reduced([origins[i]], [variables[i]])]
         rest = sorted(set(due).difference(given, reduced))
-        # A tape leaves None only what is None on all ranks.
+        # A distributed tape returns None only for a gradient that is None on all ranks.
         is_taped = reduced or any(is_total(g, self._policy.ranks) for g in gradients)
         if is_taped and origins.keys().isdisjoint(rest):
             rest = []

@@ -164,11 +164,17 @@ class StepBackend:
 
     @functools.cached_property
     def _passes(self) -> VariableSum:
-        """Counts this step's passes. A variable made sooner would fix TensorFlow's devices."""
+        """Counts this step's passes.
+
+        It is created on first use, since creating a variable freezes TensorFlow's device setup.
+        """
         return VariableSum()
 
     def _require_same_pass(self, number: Tensor) -> None:
-        """Starts each communication: of a clipped pass with its number, of a step's end with 0."""
+        """Checks that all ranks are at the same pass before they communicate.
+
+        `number` is the pass number for a clipped pass, and 0 at the end of a step.
+        """
         request = Request("allreduce", "roundel.pass", self.policy.ranks, Max)
         [extremes] = run(request, [tf.stack([number, -number])])
         require(tf.equal(extremes[0], -extremes[1]), _OTHER_PASSES)

@@ -121,7 +121,10 @@ def _loss_scales(optimizer: Optimizer) -> tuple[Tensor, Tensor]:
 
 
 def _is_from_tape(gradient: Gradient | None, shard: TensorFlowShard) -> Tensor:
-    """Whether a distributed tape gave the gradient. Its origin tells, if plain ones do so too."""
+    """Whether the gradient came from a distributed tape.
+
+    If plain tapes also compute this table's gradients, the gradient's origin tag decides.
+    """
 
     def rule(origins: list[Origin]) -> bool:
         [origin], is_taped = origins, local_to_tape(shard.variable, ()) is not None
@@ -180,7 +183,7 @@ class TableUpdater:
             return gradients, update
         note_step(shard.name for shard in tables.values())
         loss_scale, unscaled_by = _loss_scales(optimizer)
-        # Each table's factor is made of `size`, so no table is stepped before this check.
+        # Each table's scale factor depends on `size`, so no table is updated before this check.
         checks = refuse_edits_after_join({shard: gradients[i] for i, shard in tables.items()})
         with tf.control_dependencies(checks):
             size, due, sums = tf.identity(number(_native.size())), [], []

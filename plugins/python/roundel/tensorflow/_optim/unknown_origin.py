@@ -35,7 +35,7 @@ _UNKNOWN = (
 
 
 class UnknownOriginCheck:
-    """Belongs to one optimizer that sums. It acts at each run, so a trace counts for nothing."""
+    """Checks the gradients of one optimizer that sums. It acts on each run, not on a trace."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -78,8 +78,8 @@ class UnknownOriginCheck:
         # A Session may be fed anything in the place of a local gradient.
         is_replaced = any(LOCAL in origin_of(tensor) for tensor in fed_tensors(graph))
         for (key, size, name), origin in origins.items():
-            # Beside one number, a literal such as an epsilon looks like a term. Larger variables
-            # would get totals too, so those decide.
+            # For a one-element gradient, a literal such as an epsilon looks like an added reduced
+            # gradient. Larger variables would get reduced gradients too, so rely on those.
             has_term = FOREIGN in origin and (size > 1 or self._largest == 1)
             is_foreign = has_term and self._policy.ranks not in origin
             is_unknown = origin <= {FOREIGN} or is_foreign or (is_replaced and LOCAL in origin)

@@ -96,7 +96,10 @@ class Sequences:
         self._start(self._commits + 1)
 
     def end_epoch(self) -> None:
-        """Moves to a round number: `fit` may commit once more in an epoch of unknown length."""
+        """Advances the commit count to the next multiple of `_PER_EPOCH`.
+
+        This hides the extra commit that `fit` may make in an epoch of unknown length.
+        """
         if current_world() is not None:
             self._start(self._commits + _PER_EPOCH - self._commits % _PER_EPOCH)
 
@@ -154,7 +157,10 @@ class Sequences:
 
 
 def _states_among(captures: Iterable[Tensor]) -> dict[str, tf.Variable]:
-    """A signature that was traced before `tf.saved_model.save` takes its generators along."""
+    """Returns the generator states among a signature's captures, for the SavedModel to hold.
+
+    A signature that was traced before `tf.saved_model.save` still uses those generators.
+    """
     return {
         f"roundel_{index}": BaseResourceVariable(False, [3], tf.int64, handle, handle_name="seeds")
         for index, handle in enumerate(captures)

@@ -36,7 +36,10 @@ class _Position:
         return self.iterator is not None and self.iterator() is not None
 
     def to_resume(self) -> int:
-        """A pass that is under way gets its order again, so that a script can skip what is done."""
+        """Returns the index of the shuffle order to resume from.
+
+        An unfinished pass gets the same order again, so a script can skip the finished batches.
+        """
         return self.due - (self.is_in_epoch and self.is_read())
 
 
@@ -65,9 +68,9 @@ class Shuffles:
                 position.due = max(position.due, due)  # A shuffle cannot go back.
 
     def end_epoch(self) -> None:
-        """Gives each epoch of `fit` two orders, since Keras makes a spare iterator only at times.
+        """Reserves two shuffle orders per epoch, since `fit` sometimes makes an extra iterator.
 
-        If one iterator lasts through the epochs, they count too, so that a reset repeats no order.
+        Epochs count even if one iterator spans them all, so that no order repeats after a reset.
         """
         for position in self._positions.values():
             position.due += position.is_read() and not position.is_in_epoch
@@ -75,7 +78,7 @@ class Shuffles:
             position.is_in_epoch = False
 
     def expect_unread_iterator(self) -> None:
-        """Keeps the order that is due for the iterator after the next."""
+        """Marks the next iterator as unused, so that the one after it gets the next order."""
         self._is_next_unread = True
 
     def noting(self, shuffle: Function) -> Function:

@@ -19,7 +19,7 @@ ReduceOp: TypeAlias = tf.distribute.ReduceOp
 
 
 def _own(value: object) -> Tensor:
-    """A variable with synchronization=ON_READ brings this replica's part."""
+    """Returns the value as a tensor. For an ON_READ variable, that is this replica's part."""
     value = getattr(getattr(value, "handle", None), "_roundel_local", lambda: value)()
     is_composite = isinstance(value, tf.IndexedSlices | tf.RaggedTensor | tf.SparseTensor)
     return value if is_composite else tf.convert_to_tensor(value)

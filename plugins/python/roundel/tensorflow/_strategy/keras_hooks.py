@@ -46,7 +46,8 @@ class _Replicas(Replicas):
         self.keeps_statistics, self.has_stepped = False, True
 
     def mirror(self, root_rank: int) -> None:
-        if self.model.built:  # Otherwise its variables get rank 0's values as they are made.
+        # An unbuilt model's variables get rank 0's values when they are created.
+        if self.model.built:
             super().mirror(root_rank)
 
 

@@ -157,7 +157,7 @@ def hook_variables() -> None:
 
 
 def on_read_variable(variable: Variable) -> OnReadVariable | None:
-    """Returns it also from inside the wrappers of Keras."""
+    """Returns the OnReadVariable behind `variable`, which Keras may have wrapped, or None."""
     found: OnReadVariable | None = getattr(anchor_of(variable), "_roundel_on_read", lambda: None)()
     return found
 

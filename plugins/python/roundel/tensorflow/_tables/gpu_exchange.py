@@ -34,7 +34,7 @@ T = TypeVar("T", bound=GpuShard)
 
 
 def _alltoall(name: str, tensor: Tensor, splits: Tensor) -> list[Tensor]:
-    """Unlike the public one, it ends in program order."""
+    """Runs an alltoall that, unlike the public one, completes in program order."""
     results: list[Tensor] = start(Request("alltoall", PREFIX + name, ()), [tensor, splits]).wait()
     return results
 
@@ -47,7 +47,7 @@ def send_keys(keys: Tensor, splits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def exchange_headers(header: Sequence[int]) -> Tensor:
-    """A rank that has joined sends an empty one. Returns that of the first rank which has not."""
+    """Returns the header of the first rank that has not joined. Joined ranks send empty ones."""
     # A rank whose tables are on the host sends floats under this name, so all ranks get an error.
     with tf.device("/device:CPU:0"):
         copies = np.array([*header] * _native.size(), np.uint64).view(np.int64)

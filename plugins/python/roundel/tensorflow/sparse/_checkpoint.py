@@ -57,7 +57,7 @@ def _tables_in(variables: list[Variable]) -> dict[str, TensorFlowShard]:
 
 
 def _groups(model: VariableSource, given: Optimizers) -> list[list[Optimizer]]:
-    """Returns each optimizer with its wrappers, since they share a step's variables out."""
+    """Groups each optimizer with its wrappers, since each updates some of a step's variables."""
     groups = [with_wrappers(o) for o in chosen_optimizers(model, given) if not isinstance(o, SGD)]
     return list({id(group[0]): group for group in groups}.values())
 
@@ -207,9 +207,9 @@ def _build_like_saved(
 def _share_with_wrappers(
     groups: list[list[Optimizer]], trained: list[list[str]], saved: dict[str, Tensor]
 ) -> tuple[list[list[str]], dict[str, Tensor]]:
-    """For a checkpoint without wrappers, such as 0.1.0's: gives each its optimizer's state.
+    """Gives each wrapper its optimizer's state, for a checkpoint without wrappers, as in 0.1.0.
 
-    The optimizer keeps that of the dense variables too, since the program may step them with it.
+    The optimizer also keeps the dense variables' state, since the program may update them with it.
     """
     shared: list[list[str]] = []
     values = {key: value for key, value in saved.items() if not key.startswith("optimizers/")}

@@ -79,7 +79,7 @@ class GpuLookup:
         exchange_headers([self._compression, *ids_of(self._shards)])
 
     def _send_gradients(self, gradients: Sequence[Gradient]) -> list[tf.IndexedSlices]:
-        """Takes those of the features' rows, and returns those of the shards."""
+        """Takes the gradients of the features' rows, and returns the gradients of the shards."""
         self._announce_gradients()
         results = {}
         with tf.device(self._device):

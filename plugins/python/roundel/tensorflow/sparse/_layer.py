@@ -37,7 +37,8 @@ def look_up(
     training: bool | Tensor | None,
     mask_zero: bool,
 ) -> Tensor:
-    if hasattr(table, "look_up_locally"):  # In to_local's copy of a subclass of the layer.
+    # The table is local if `to_local` has copied a subclass of the layer.
+    if hasattr(table, "look_up_locally"):
         return table.look_up_locally(ids, weights, combiner, mask_zero)
     shard = table_of(table)
 

@@ -162,7 +162,7 @@ def all2all_dense_embedding(
         TypeError: `param` is not a table.
         tf.errors.InvalidArgumentError: An id is out of range on any rank.
     """
-    if hasattr(param, "look_up_locally"):  # to_local has put it in a table's place.
+    if hasattr(param, "look_up_locally"):  # `to_local` has replaced the table with a local copy.
         return param.look_up_locally(indices)
     if isinstance(indices, tf.RaggedTensor):
         rows = all2all_dense_embedding(

@@ -80,7 +80,7 @@ def _reading_tables(look_up: Function, argument: str) -> Function:
 
 @functools.cache
 def hook_lookups() -> None:
-    """The functions of `tf.nn` call these."""
+    """Patches the v1 embedding lookups, which the `tf.nn` versions also call."""
     v1 = tf.compat.v1.nn
     for function, ids in (v1.embedding_lookup, "ids"), (v1.embedding_lookup_sparse, "sp_ids"):
         wrap_in_place(function, functools.partial(_reading_tables, argument=ids))

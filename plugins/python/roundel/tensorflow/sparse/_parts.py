@@ -77,7 +77,10 @@ def _checking_list(global_norm: Function) -> Function:
 
 
 def _checking_norm(norm: Function, axis_name: str) -> Function:
-    """Each row's own norm is right. The axis is the third argument."""
+    """Wraps a norm function to refuse one rank's part of a table.
+
+    Per-row norms are correct on a part, so they are allowed. The axis is the third argument.
+    """
 
     @functools.wraps(norm)
     def checking(*args: object, **kwargs: object) -> object:

@@ -129,7 +129,10 @@ class _Sharded:
 
 
 def _note_fill(shard: TensorFlowShard) -> None:
-    """Has the ranks compare their first rows, if those look random, with mostly distinct values."""
+    """Records a checksum of the shard's first rows, for the ranks to compare.
+
+    The checksum is 0 unless the rows look random, meaning that most values are distinct.
+    """
     count = min(_COMPARED_ROWS, (shard.rows or 0) // _native.size())
     if count and shard.native.placement == "rows":
         rows = rows_at(shard.variable, tf.range(count))

@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 
 
 class Shuffles:
-    """Makes the shuffles of Keras's data adapters go on, where a new `fit` would start them again.
+    """Resumes the shuffle order of Keras's data adapters, which a new `fit` would restart.
 
-    Keras 3 seeds them with a count, which is saved. Keras 2 draws one order after another.
+    Keras 3 seeds each shuffle with a count, which is saved. Keras 2 draws its orders in sequence.
     """
 
     def __init__(self) -> None:

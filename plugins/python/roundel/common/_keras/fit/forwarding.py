@@ -75,7 +75,7 @@ def before_next_step(model: Model, action: Callable[[Batches], Batches]) -> None
     """Calls `action` before the next step, to map the iterator of batches to the one to use."""
 
     def act_and_step(iterator: Batches) -> object:
-        rest = action(iterator)  # It may replace the function.
+        rest = action(iterator)  # `action` may replace `model.train_function`.
         return model.train_function(rest)
 
     replace_steps(model, 1, act_and_step)

@@ -179,7 +179,10 @@ class LocalEmbedding(_Exportable):
         return self.result(rows if mask is None else self._with_mask(rows, mask, inputs))
 
     def _with_mask(self, rows: Tensor, mask: Tensor, ids: Tensor) -> Tensor:
-        """Only Masking and Embedding start a mask. The first clears rows; the second refills."""
+        """Attaches a Keras mask to the rows, which only Masking and Embedding layers can do.
+
+        Masking sets the masked rows to zero, so an Embedding adds their values back.
+        """
         marked = ops.where(ops.expand_dims(mask, -1), rows, _MASKED)
         cleared = keras.layers.Masking(_MASKED, dtype="float32")(marked)
         masked_row = self.table.row_of(masked_key(ids))
