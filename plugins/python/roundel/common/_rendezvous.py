@@ -36,7 +36,7 @@ def _from_ray_train() -> _native.Rendezvous | None:
 
 
 sources: list[Callable[[], _native.Rendezvous | None]] = [_from_ray_train]
-"""Adapters add theirs. Later ones come first."""
+"""Each adapter appends its own source. Later ones are asked first."""
 
 
 def find_rendezvous() -> _native.Rendezvous | None:

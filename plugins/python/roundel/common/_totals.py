@@ -17,7 +17,7 @@ class ReducedSizes:
 
     def __init__(self) -> None:
         self.all_time = 0.0
-        """Their sum over all steps."""
+        """The sum of the sizes over all steps."""
         self._clear()
         _records.add(self)
 

@@ -26,7 +26,7 @@ _FUSED_LEAVES = 32
 _Apply = Callable[[PyTree, PyTree], PyTree]
 
 _unapplied: dict[int, Callable[[_Apply, PyTree, PyTree], PyTree]] = {}
-"""What waits for updates to be applied, by the identity of one of their leaves."""
+"""The entries that wait for updates to be applied, keyed by the id of one leaf of the updates."""
 
 
 def _is_of(kind: type, leaf: object) -> bool:

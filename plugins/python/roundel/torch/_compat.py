@@ -60,7 +60,7 @@ as_ordinary_tensors = torch._C.DisableTorchFunctionSubclass
 
 # The names of private functions and operators, as a tensor subclass sees them.
 FOREACH = "_foreach_"
-"""How the name begins of a function that takes lists of tensors."""
+"""The prefix of the functions that take lists of tensors."""
 RAW_INDICES, RAW_VALUES, TO_COPY = "_indices", "_values", "_to_copy"
 PRIVATE_QUERIES = frozenset({"_nnz", "_is_view", "_has_compatible_shallow_copy_type"})
 
@@ -108,7 +108,7 @@ is_dynamo_compiling: Callable[[], bool] = getattr(
 is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", is_compiling)
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 HAS_FAKE_KERNELS = hasattr(torch.library, "register_fake")
-"""Since PyTorch 2.4."""
+"""Whether `torch.library.register_fake` exists, as it does since PyTorch 2.4."""
 
 
 def eager(function: F) -> F:

@@ -377,7 +377,7 @@ SHUFFLE_COUNT = "_epoch"
 INITIAL_EPOCH = "_initial_epoch"
 """Where Keras 3's BackupAndRestore tells the model from which epoch to go on."""
 LOAD_INITIAL_COUNTERS = "_maybe_load_initial_counters_from_ckpt"
-"""The method of a Keras 2 model that asks for the same."""
+"""The method with which a Keras 2 model asks from which epoch to go on."""
 # Methods of ModelCheckpoint.
 SAVE_MODEL = "_save_model"
 GET_FILE_PATH = "_get_file_path"

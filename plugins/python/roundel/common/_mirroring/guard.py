@@ -17,7 +17,7 @@ from roundel.common._types import Capsule
 from roundel.common.exceptions import HorovodInternalError
 
 LONGEST_INTERVAL = 4096
-"""In steps. The intervals double until they reach it."""
+"""The most steps between two checks. The interval doubles until it reaches this."""
 
 P = TypeVar("P")
 G = TypeVar("G", "Guard[object]", "_Training")
@@ -62,7 +62,7 @@ class Guard(abc.ABC, Generic[P]):
     """
 
     steps: int = 0
-    """How many the optimizer has taken. A subclass may keep the count in a property."""
+    """The optimizer's number of steps. A subclass may keep the count in a property."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks

@@ -25,9 +25,9 @@ _NUMBERED = _with_word("rank|seed|worker|process|shard|node")
 _DATA_WORDS = "data|dataset|shard|files|indices|samples|inputs|features|images|x"
 _SPLITS = "train(ing)?|val(id(ation)?)?|eval|test|local|own|my|rank|shard"
 _DATA = re.compile(f"_*(({_SPLITS})_)*({_DATA_WORDS})(_({_SPLITS}|{_DATA_WORDS}))*", re.IGNORECASE)
-"""Any other word, as in `running_features` or `data_mean`, makes it state."""
+"""A name with any other word, such as `running_features` or `data_mean`, counts as state."""
 _MOST_SETTINGS = 256
-"""The keys of a larger dict are no names: a vocabulary may well hold the word "device"."""
+"""A larger dict is data, not settings: a vocabulary may well hold the word "device"."""
 
 
 class RankNumbers(NamedTuple):

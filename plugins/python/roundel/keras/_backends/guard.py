@@ -39,10 +39,10 @@ class KerasGuard(Guard[Variable]):
         self._optimizer: Optimizer | None = None
         self._model_key = object()
         self._weights: list[Variable] = []
-        """The model's, since the program may keep only some of its layers."""
+        """The model's weights, since the program may keep only some of its layers."""
         self._variables: dict[int, Variable] = {}
         self._versions: dict[int, object] = {}
-        """Of each variable, after its last step."""
+        """Each variable's version after its last step."""
 
     @abc.abstractmethod
     def is_unchanged(self, variable: Variable, version: object) -> bool: ...

@@ -34,9 +34,9 @@ class _RankVariables(NamedTuple):
     """One rank's variables, each as its shape and checksum with a colon between them."""
 
     frozen: dict[str, str]
-    """With their names."""
+    """The frozen variables, with their names."""
     held: list[str]
-    """All that have the shape of a frozen one."""
+    """All variables that have the shape of a frozen one."""
 
 
 def _shape_in(key: str) -> str:

@@ -67,7 +67,7 @@ class VariableGuard(Guard[Variable]):
     def __init__(self, ranks: Ranks) -> None:
         super().__init__(ranks)
         self.digest = Digest()
-        """It travels with the step's gradients."""
+        """A digest that is sent together with the step's gradients."""
         self._tag: tf.Variable | None = None
         self._forget()
 
@@ -76,7 +76,7 @@ class VariableGuard(Guard[Variable]):
         self._local: dict[int, Variable] = {}
         self._known_optimizers: list[Optimizer] = []
         self._updates: dict[int, _Update] = {}
-        """The last of each optimizer, by its first variable."""
+        """Each optimizer's last update, keyed by its first variable."""
         self._reduced: set[frozenset[int]] = set()
         """The variables that have been stepped since the last check."""
         self._checked: set[frozenset[int]] = set()

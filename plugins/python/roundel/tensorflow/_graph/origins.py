@@ -48,8 +48,8 @@ Sizes: TypeAlias = list[tuple[float, bool]]
 """The sizes of totals, each with whether it was made of a tape's gradient."""
 
 _WEAK: Origin = frozenset(["weak"])
-"""Marks what has come only through bools or integers. As a mask or an index it changes nothing
-about another gradient, and by itself it may be a gradient's sign."""
+"""Marks a value that was derived only through bools or integers. Used as a mask or an index, it
+does not change another gradient's origin. Used alone, it may be a gradient's sign."""
 _FOREIGN: Origin = frozenset([FOREIGN])
 _ASSIGNS = re.compile("Assign.*VariableOp|ResourceScatter")
 _RESHAPES = ("Reshape", "ExpandDims", "Pack")

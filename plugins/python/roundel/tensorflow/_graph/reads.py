@@ -33,7 +33,7 @@ _Lineage: TypeAlias = Tensor | weakref.ref[Tensor] | tuple["_Lineage", ...] | No
 
 _watchers: weakref.WeakSet[object] = weakref.WeakSet()
 _listeners: weakref.WeakSet[object] = weakref.WeakSet()
-"""Those who need each read of a variable to be an op that callbacks see."""
+"""While there is a listener, each read of a variable must be an op that callbacks see."""
 _read_in_python: set[type] = set()
 
 

@@ -18,7 +18,7 @@ from roundel.tensorflow._graph.call_hooks import Call, around_calls, note_on
 from roundel.tensorflow._types import Tensor
 
 now = itertools.count(1).__next__
-"""A time later than all before."""
+"""Returns a number greater than all that it has returned before."""
 
 _FORWARDS = re.compile("(Ref)?(Switch|Enter|Identity)$")
 

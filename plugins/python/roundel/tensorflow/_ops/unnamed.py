@@ -72,7 +72,7 @@ class CallSite:
         places = note_on(self._graph, "_roundel_places", {})
         places[forward.ranks] = places.get(forward.ranks, 0) + 1
         self.name = f"roundel.unnamed call {places[forward.ranks]}"
-        """It is unique within one call of one function."""
+        """The name is unique within one call of one function."""
         self._handle = capture(tf.compat.v1.get_default_graph(), counter(forward.ranks).handle)
         self._position = self._count() + 1
         tf.raw_ops.AssignVariableOp(resource=self._handle, value=self._position)

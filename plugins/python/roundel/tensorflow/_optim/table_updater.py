@@ -28,7 +28,7 @@ from roundel.tensorflow._tables.shard import TensorFlowShard, shard_of, updating
 from roundel.tensorflow._types import Gradient, Gradients, Optimizer, Tensor, Variable
 
 WRAPPER_OF = "_roundel_wrapper_of"
-"""An attribute of OptimizerWrapper's results. Those of one optimizer have the same value."""
+"""An attribute of OptimizerWrapper's results. Wrappers of one optimizer have the same value."""
 
 
 def _fused_like(optimizer: Optimizer, shard: TensorFlowShard) -> FusedOptimizer:

@@ -68,7 +68,7 @@ _FROM_GENERATOR: dict[str, Function] = {
         _per_parameter(shape, rate), _seed(g), rate, dtype
     ),
 }
-"""For each op that has one, a twin that draws from a generator."""
+"""Maps a random op to its equivalent that draws from a generator."""
 
 
 def _mixed(*numbers: int) -> Seeds:
@@ -80,7 +80,7 @@ def _mixed(*numbers: int) -> Seeds:
 class Sequences:
     def __init__(self) -> None:
         self._commits = 0
-        """Since the script last set the global seed."""
+        """The commits since the script last set the global seed."""
         self._states: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         """The handle of each traced op's generator, which lives as long as its function."""
 

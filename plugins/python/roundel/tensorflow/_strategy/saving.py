@@ -29,7 +29,7 @@ from roundel.tensorflow._strategy.variables import read_totals
 from roundel.tensorflow._types import Variable
 
 _saves: collections.Counter[int] = collections.Counter()
-"""How many there have been since the last run. Saves pair by that, as rank 0 may have made more."""
+"""The saves since the last run. They pair by this count, as rank 0 may have saved more often."""
 _unanswered: list[int] = []
 
 

@@ -9,7 +9,7 @@ from roundel.tensorflow._optim.guard_hooks import is_in_replica
 
 _LARGEST = 2**31 - 1
 _STRIDE = 1_000_003
-"""The seeds of one rank's ops are consecutive, so the ranks' lie far apart."""
+"""One rank's ops get consecutive seeds, so different ranks must start far apart."""
 
 
 def seed_of_replica(seed: int | None) -> int | None:

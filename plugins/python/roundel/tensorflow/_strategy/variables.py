@@ -63,7 +63,7 @@ class OnReadVariable(BaseResourceVariable):
     local: tf.Variable
     """This replica's part, on the same memory."""
     _total: tuple[int, Tensor] | None = None
-    """The aggregate after so many runs. With it, one rank alone can save the variable."""
+    """A number of runs, and the aggregate at that time. With it, one rank alone can save."""
 
     def _read_variable_op(self, no_copy: bool = False) -> Tensor:
         if no_copy and in_v1_graph() and self.aggregation == Aggregation.SUM and not is_local():

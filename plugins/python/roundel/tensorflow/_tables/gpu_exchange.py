@@ -96,7 +96,7 @@ class Group(Generic[T]):
     def __init__(self, shards: list[T]) -> None:
         self.shards, self.width = shards, shards[0].width
         self.first_keys = [0, *itertools.accumulate(shard.rows or 0 for shard in shards)]
-        """Those of the tables, and then a number above all keys."""
+        """The first key of each table, and then a number above all keys."""
 
     def first_key_of(self, shard: T) -> int:
         return self.first_keys[self.shards.index(shard)]

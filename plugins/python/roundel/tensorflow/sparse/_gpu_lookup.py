@@ -38,7 +38,7 @@ class GpuLookup:
         self._shards = list(dict.fromkeys(feature.shard for feature in features))
         self._device = plain_of(self._shards[0].variable).device
         self._routes: list[tuple[Routes, list[int]]] = []
-        """Those of each group, with the indices of its features."""
+        """Each group's routes, with the indices of its features."""
         self._rows: list[Tensor] = [None] * len(features)
         with tf.device(self._device):
             self._begin()

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 keras = tf.keras
 KERAS_PACKAGE = sys.modules[package_of(keras.Model)]
-"""It keeps its `optimizers` if a script for SOK replaces those of `tf.keras`."""
+"""Unlike `tf.keras`, this package keeps its `optimizers` when a script for SOK replaces them."""
 IS_KERAS_3 = not is_keras_2(keras)
 
 

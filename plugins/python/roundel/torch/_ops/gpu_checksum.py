@@ -14,7 +14,7 @@ from roundel.torch._ops.tensors import memory_order, on_host
 _ROW_WORDS = 4096
 _ROW_BYTES = 4 * _ROW_WORDS
 _CHUNK_BYTES = 32 << 20
-"""The sums need three times as much memory."""
+"""Tensors are summed in chunks, since the sums need three times a chunk's memory."""
 
 
 @functools.cache

@@ -14,7 +14,7 @@ is_watching = False
 """Whether an optimizer that sums has been made."""
 
 _KINDS = ("allreduce", "reducescatter", "allgather")
-"""The program may add up what it gathers."""
+"""Allgather counts too, since the program may add up what it gathers."""
 _LOCAL = "_roundel_local"
 
 _overwritten: set[StorageWeakRef] = set()

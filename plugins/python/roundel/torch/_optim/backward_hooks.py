@@ -42,7 +42,8 @@ class BackwardHooks:
         """The gradients that backward has made, and that the round has not been given yet."""
         self._ready_bytes = 0
         self._is_worth_starting = False
-        """Whether they complete a GPU's bucket, or those that travel alone have enough bytes."""
+        """Whether the ready gradients complete a GPU's bucket, or those without one have enough
+        bytes."""
         self._local: list[Tracked] = []
         """The gradients that this pass leaves unreduced."""
         self._watched_pass: int | None = None

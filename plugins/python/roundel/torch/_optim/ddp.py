@@ -22,7 +22,7 @@ from roundel.torch._optim.optimizer_hooks import OptimizerHooks
 
 _optimizers: weakref.WeakSet[OptimizerHooks] = weakref.WeakSet()
 _reduced: weakref.WeakKeyDictionary[DistributedDataParallel, set[int]] = weakref.WeakKeyDictionary()
-"""The ids of the parameters that each reduces: those that were trainable when it was made."""
+"""For each DDP module, the ids of the parameters that were trainable when it was made."""
 wrap_ddp_choice(lambda ddp, parameters: _reduced.update({ddp: set(map(id, parameters))}))
 
 

@@ -32,7 +32,7 @@ class _Layout(NamedTuple):
 
     name: str
     positions: list[int]
-    """Those of the gradients in the bucket, in the order of their names."""
+    """The gradients' positions in the bucket, in the order of their names."""
     length: int
     places: list[tuple[torch.Size, tuple[int, ...], int]]
     """The arguments of `as_strided` for each gradient."""

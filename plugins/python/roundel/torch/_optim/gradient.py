@@ -51,7 +51,7 @@ class OptimizerPolicy(Policy):
     """Backward passes since the last step."""
     last_pass: int | None = None
     paused: bool = False
-    """Inside no_sync()."""
+    """Whether the program is inside no_sync()."""
     has_local_passes: bool = False
     """Whether a pass has left gradients unreduced."""
     is_checked: bool = False

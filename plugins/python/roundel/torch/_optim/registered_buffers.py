@@ -24,7 +24,7 @@ class _Buffer:
         self.device = like.device
         self.memory = _native.registered_buffer(length, DTYPES[like.dtype], like.device.index)
         self.streams: set[torch.cuda.Stream] = set()
-        """Those that may use the tensor that was lent last."""
+        """The streams that may use the tensor that was lent last."""
         weakref.finalize(self, _free, self.memory).atexit = False
 
     def lend(self, length: int) -> Tensor | None:

@@ -55,7 +55,7 @@ class Layout(NamedTuple):
     name: str
     rows: int
     ids: range
-    """This rank's."""
+    """The ids of this rank's rows."""
     placement: str
     is_fused: bool
 

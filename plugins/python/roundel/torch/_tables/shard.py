@@ -47,7 +47,7 @@ from roundel.torch._tables.gpu_exchange import (
 )
 
 _GAUGE = (0.96, 0.28)
-"""The direction of the gauge's gradient, of length 1. Only scaling keeps the ratio of the two."""
+"""The unit direction of the gauge's gradient. Only scaling keeps the ratio of its two numbers."""
 _EDITED = math.inf
 """In place of a factor, it says that the program has changed a gradient in another way."""
 _MARK = "_roundel_shard"

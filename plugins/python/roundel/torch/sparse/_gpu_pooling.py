@@ -21,7 +21,7 @@ class Bags:
         self.lengths = [given.ids.numel() for given in inputs]
         """How many ids each input has."""
         self.shapes: list[tuple[int, ...]] = [given.ids.shape for given in inputs]
-        """Those of the outputs, without the width."""
+        """The shapes of the outputs, without the width."""
         self.wrong_offsets: list[Tensor] = []
         """Flags, any of which means that the offsets must not be used."""
         if offsets := [given.offsets for given in inputs if given.offsets is not None]:

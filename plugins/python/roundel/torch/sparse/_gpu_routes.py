@@ -35,7 +35,7 @@ class Routes:
         )
         is_padding = torch.logical_and(ids == padding, has_padding)
         self.is_wrong = (((ids < 0) | (ids >= rows)) & ~is_padding).any()
-        """Whether an id is out of range. Nothing here uses one as an index."""
+        """Whether an id is out of range. Such an id is never used as an index here."""
         keys = first_key + ids % stride * self._keys_per_rank + ids // stride
 
         # Padding gets the largest key, `end`. One more `end` is appended to close the last segment.

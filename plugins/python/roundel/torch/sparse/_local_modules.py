@@ -21,7 +21,7 @@ class LocalEmbedding(nn.Module):
 
     weight: Tensor
     keys: Tensor | None
-    """Sorted. Without them, a row's key is its position."""
+    """The rows' keys, sorted. Without them, a row's key is its position."""
     scales: Tensor | None
 
     def __init__(

@@ -35,7 +35,7 @@ _Targets = list[TorchShard | None]
 _pending_exchanges: list[tuple[_native.sparse.Backward, _Targets]] = []
 """The running backward pass's exchanges that have not finished."""
 _reached: dict[TorchShard, None] = {}
-"""The tables whose gauges it must set, in order."""
+"""The tables whose gauges the running backward pass must set, in order."""
 
 
 def _capsule(tensor: Tensor | None) -> Capsule | None:
