@@ -24,13 +24,13 @@ namespace roundel::launcher {
 namespace {
 
 using detail::refuse;
-using Text = const std::string&;
+using Argument = const std::string&;
 using Action = Options::Action;
 
 constexpr int kMaxPort = 65535;
 constexpr int kMaxResets = 1000000;
 
-Time parse_seconds(std::string_view flag, Text text, double least = 0, double most = 86400) {
+Time parse_seconds(std::string_view flag, Argument text, double least = 0, double most = 86400) {
   const double seconds = parse_number<double>(text).value_or(-1);
   if (!(seconds >= least && seconds <= most))
     refuse("{} must be seconds from {} to {}, not {}", flag, least, most, in_quotes(text));
@@ -64,32 +64,32 @@ class Parser {
  private:
   struct Flag {
     int values;
-    std::function<void(Text)> take;
+    std::function<void(Argument)> take;
   };
 
-  void add(const Words& names, int values, const std::function<void(Text)>& take) {
-    for (Text name : names) flags_[name] = {values, take};
+  void add(const Words& names, int values, const std::function<void(Argument)>& take) {
+    for (Argument name : names) flags_[name] = {values, take};
   }
   template <class T>
   void add_switch(const Words& names, T& target, T value) {
-    add(names, 0, [&target, value](Text) { target = value; });
+    add(names, 0, [&target, value](Argument) { target = value; });
   }
   void add_text(const Words& names, std::string& target) {
-    add(names, 1, [&target](Text text) { target = text; });
+    add(names, 1, [&target](Argument text) { target = text; });
   }
 
   void add_path(const Words& names, std::string& target) {
-    add(names, 1, [&target](Text text) { target = detail::local_path(text); });
+    add(names, 1, [&target](Argument text) { target = detail::local_path(text); });
   }
 
   void add_job_flags() {
     add({"-np", "--num-proc"}, 1,
-        [this](Text text) { ranks_ = parse_count("-np", text, kMaxRanks); });
+        [this](Argument text) { ranks_ = parse_count("-np", text, kMaxRanks); });
     add_switch({"-h", "--help"}, options_.action, Action::Help);
     add_switch({"-v", "--version"}, options_.action, Action::Version);
     add_switch({"-cb", "--check-build"}, options_.action, Action::CheckBuild);
     add({"--dry-run"}, 0,
-        [this](Text) { options_.action = std::max(options_.action, Action::DryRun); });
+        [this](Argument) { options_.action = std::max(options_.action, Action::DryRun); });
     add_switch({"--verbose"}, options_.verbose, true);
     add_switch({"--as-horovod"}, options_.as_horovod, true);
     add_switch({"--no-prefix"}, options_.output.prefix, false);
@@ -99,30 +99,30 @@ class Parser {
     add_path({"--output-filename"}, options_.output.directory);
     add_path({"--config-file"}, config_file_);
     add({"--grace-period"}, 1,
-        [this](Text text) { options_.grace_period = parse_seconds("--grace-period", text); });
+        [this](Argument text) { options_.grace_period = parse_seconds("--grace-period", text); });
   }
 
   void add_elastic_flags() {
     ElasticOptions& elastic = options_.elastic;
     const auto add_count = [&](const Words& names, int& target) {
-      add(names, 1, [&target, name = names.front()](Text text) {
+      add(names, 1, [&target, name = names.front()](Argument text) {
         target = parse_count(name, text, kMaxRanks);
       });
     };
     add_count({"--min-np", "--min-num-proc"}, elastic.fewest_ranks);
     add_count({"--max-np", "--max-num-proc"}, elastic.most_ranks);
     add_count({"--slots-per-host"}, elastic.slots_per_host);
-    add({"--reset-limit"}, 1, [&](Text text) {
+    add({"--reset-limit"}, 1, [&](Argument text) {
       elastic.reset_limit =
           text == "0" ? 0 : parse_count("--reset-limit, unless it is 0,", text, kMaxResets);
     });
     add({"--host-discovery-script"}, 1,
-        [&](Text text) { elastic.discovery = discovery_command(text); });
-    add({"--state-dir"}, 1, [&](Text text) {
+        [&](Argument text) { elastic.discovery = discovery_command(text); });
+    add({"--state-dir"}, 1, [&](Argument text) {
       elastic.state_dir = std::filesystem::absolute(detail::local_path(text));
     });
     add_text({"--job-name"}, elastic.job_name);
-    add({"--blacklist-cooldown-range"}, 2, [&](Text text) {
+    add({"--blacklist-cooldown-range"}, 2, [&](Argument text) {
       elastic.min_cooldown = elastic.max_cooldown;  // The callback runs once per value.
       elastic.max_cooldown = parse_seconds("--blacklist-cooldown-range", text, 1);
     });
@@ -133,28 +133,28 @@ class Parser {
     add_path({"-hostfile", "--hostfile"}, hostfile_);
     add_path({"-i", "--ssh-identity-file"}, identity_);
     add({"-p", "--ssh-port"}, 1,
-        [this](Text text) { port_ = parse_count("--ssh-port", text, kMaxPort); });
+        [this](Argument text) { port_ = parse_count("--ssh-port", text, kMaxPort); });
     add_switch({"--tcp"}, options_.tcp_only, true);
-    add({"--network-interface", "--network-interfaces"}, 1, [this](Text text) {
+    add({"--network-interface", "--network-interfaces"}, 1, [this](Argument text) {
       Words choices;
-      for (Text choice : boost::split(choices, text, boost::is_any_of(","))) {
+      for (Argument choice : boost::split(choices, text, boost::is_any_of(","))) {
         detail::check_interface_choice(options_.interfaces.emplace_back(boost::trim_copy(choice)));
       }
     });
-    add({"--mpi-args", "--binding-args"}, 1, [this](Text text) {
-      for (Text word : split_words("--mpi-args", text)) options_.mpi_arguments.push_back(word);
+    add({"--mpi-args", "--binding-args"}, 1, [this](Argument text) {
+      for (Argument word : split_words("--mpi-args", text)) options_.mpi_arguments.push_back(word);
     });
   }
 
   void add_env_flags() {
     for (const EnvFlag& env_flag : env_flags()) {
       const std::string name = fmt::format("--{}", env_flag.flag);
-      const auto set = [this, &env_flag, name](Text text) {
+      const auto set = [this, &env_flag, name](Argument text) {
         options_.settings[std::string(env_flag.variable)] = env_flag.value_for(name, text);
       };
       if (env_flag.is_switch()) {
-        add({name}, 0, [set](Text) { set("true"); });
-        add({fmt::format("--no-{}", env_flag.flag)}, 0, [set](Text) { set("false"); });
+        add({name}, 0, [set](Argument) { set("true"); });
+        add({fmt::format("--no-{}", env_flag.flag)}, 0, [set](Argument) { set("false"); });
       } else {
         add({name}, 1, set);
       }
@@ -162,7 +162,7 @@ class Parser {
   }
 
   void add_flags_without_effect() {
-    add({"--mpi", "--gloo", "--jsrun", "--disable-cache"}, 0, [](Text) {});
+    add({"--mpi", "--gloo", "--jsrun", "--disable-cache"}, 0, [](Argument) {});
   }
 
   Words::const_iterator take_flag(Words::const_iterator word, Words::const_iterator end) {
@@ -193,7 +193,7 @@ class Parser {
     return last + 1;
   }
 
-  [[noreturn]] void refuse_flag(Text name) const {
+  [[noreturn]] void refuse_flag(Argument name) const {
     if (name == "-x") refuse("-x is not needed: the ranks get all variables that are set here");
     Words known;
     for (const auto& [other, flag] : flags_) known.push_back(other);
@@ -240,8 +240,9 @@ class Parser {
     if (!elastic.discovery.empty() && !(host_list_.empty() && hostfile_.empty()))
       refuse("give --host-discovery-script or a list of hosts, not both");
     options_.hosts = elastic.discovery.empty() ? hosts : std::vector<Host>{};
-    for (Text timeout : {variable("HOROVOD_ELASTIC_TIMEOUT"), variable("ROUNDEL_ELASTIC_TIMEOUT"),
-                         options_.settings["ELASTIC_TIMEOUT"]}) {
+    for (Argument timeout :
+         {variable("HOROVOD_ELASTIC_TIMEOUT"), variable("ROUNDEL_ELASTIC_TIMEOUT"),
+          options_.settings["ELASTIC_TIMEOUT"]}) {
       if (!timeout.empty()) elastic.timeout = parse_seconds("--elastic-timeout", timeout, 0, 1e9);
     }
     options_.settings.erase("ELASTIC_TIMEOUT");
