@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <mutex>
 
-#include "engine/request.hpp"
+#include "engine/make_operation.hpp"
 #include "engine/runtime.hpp"
 #include "roundel/sparse/context.hpp"
 #include "status/status_event.hpp"

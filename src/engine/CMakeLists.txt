@@ -13,5 +13,5 @@ target_link_libraries(roundel_monitor PUBLIC roundel_operations)
 # Separate from libroundel, so that tests can run it on any transport.
 add_library(roundel_engine STATIC copy_collectives.cpp device_backend.cpp driver.cpp
             eager_collectives.cpp engine.cpp executor.cpp outputs.cpp progress.cpp
-            reduce_collectives.cpp request.cpp runtime.cpp tensor_checks.cpp)
+            reduce_collectives.cpp make_operation.cpp runtime.cpp tensor_checks.cpp)
 target_link_libraries(roundel_engine PUBLIC roundel_monitor PRIVATE xxhash)

@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "engine/outputs.hpp"
-#include "engine/request.hpp"
+#include "engine/make_operation.hpp"
 #include "kernels/codec.hpp"
 #include "kernels/copy.hpp"
 #include "kernels/reducer.hpp"

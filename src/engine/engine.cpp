@@ -1,6 +1,6 @@
 #include "roundel/engine.hpp"
 
-#include "engine/request.hpp"
+#include "engine/make_operation.hpp"
 #include "engine/runtime.hpp"
 #include "util/paths.hpp"
 

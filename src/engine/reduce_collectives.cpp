@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "engine/request.hpp"
+#include "engine/make_operation.hpp"
 
 namespace roundel::detail {
 namespace {

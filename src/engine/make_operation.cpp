@@ -1,4 +1,4 @@
-#include "engine/request.hpp"
+#include "engine/make_operation.hpp"
 
 #include <algorithm>
 #include <cmath>
