@@ -2,7 +2,7 @@
 set(CMAKE_UNITY_BUILD OFF)
 
 # The host code is apart, so that tests can link it to a stand-in for CUDA.
-add_library(nccl_host OBJECT backend.cpp device_context.cpp pending_jobs.cpp worker.cpp
+add_library(nccl_host OBJECT backend.cpp gpu_resources.cpp pending_jobs.cpp worker.cpp
             collectives/adasum.cpp collectives/copy_collectives.cpp collectives/fused_view.cpp
             collectives/packer.cpp collectives/reductions.cpp
             runtime/communicator.cpp runtime/cuda.cpp runtime/event_pool.cpp runtime/library.cpp

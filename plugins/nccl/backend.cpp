@@ -1,10 +1,10 @@
 // The C interface that the engine loads.
 
-#include "nccl/device_context.hpp"
+#include "nccl/gpu_resources.hpp"
 #include "util/c_status.hpp"
 
 struct roundel_card {  // NOLINT(readability-identifier-naming): the C header names it.
-  std::shared_ptr<roundel::nccl::DeviceContext> gpu;
+  std::shared_ptr<roundel::nccl::GpuResources> gpu;
 };
 
 namespace roundel::nccl {
@@ -25,7 +25,7 @@ roundel_status open(std::int32_t index, std::uint64_t buffer_bytes, roundel_card
   return guarded([&] {
     const OnGpu on_gpu(index);
     Library::get();
-    auto gpu = std::make_shared<DeviceContext>(index, buffer_bytes);
+    auto gpu = std::make_shared<GpuResources>(index, buffer_bytes);
     *identity = gpu->identity();
     *handle = new roundel_card{std::move(gpu)};
   });
@@ -33,11 +33,11 @@ roundel_status open(std::int32_t index, std::uint64_t buffer_bytes, roundel_card
 
 void close(roundel_card* handle) {
   const std::unique_ptr<roundel_card> owner(handle);
-  on(handle, [&](DeviceContext&) { handle->gpu.reset(); });
+  on(handle, [&](GpuResources&) { handle->gpu.reset(); });
 }
 
 roundel_status mark(roundel_card* handle, void* stream, roundel_mark** result) {
-  return on(handle, [&](DeviceContext& gpu) {
+  return on(handle, [&](GpuResources& gpu) {
     *result = gpu.event_pool().record(static_cast<cudaStream_t>(stream));
   });
 }
@@ -47,17 +47,17 @@ void drop_mark(roundel_card* handle, roundel_mark* mark) {
 }
 
 roundel_status follow(roundel_card* handle, void* stream, std::uint64_t jobs) {
-  return on(handle, [&](DeviceContext& gpu) {
+  return on(handle, [&](GpuResources& gpu) {
     gpu.pending_jobs().follow(static_cast<cudaStream_t>(stream), jobs);
   });
 }
 
 roundel_status allocate(roundel_card* handle, std::uint64_t bytes, void** data) {
-  return on(handle, [&](DeviceContext& gpu) { *data = gpu.allocate(bytes); });
+  return on(handle, [&](GpuResources& gpu) { *data = gpu.allocate(bytes); });
 }
 
 void release(roundel_card* handle, void* data, void* const* stream) {
-  on(handle, [&](DeviceContext& gpu) { gpu.release(data, stream); });
+  on(handle, [&](GpuResources& gpu) { gpu.release(data, stream); });
 }
 
 roundel_status start(roundel_card* handle, const roundel_job* job) {
@@ -75,11 +75,11 @@ void abort(roundel_card* handle) {
 }
 
 roundel_status allocate_registered(roundel_card* handle, std::uint64_t bytes, void** data) {
-  return on(handle, [&](DeviceContext& gpu) { *data = gpu.registered().allocate(bytes); });
+  return on(handle, [&](GpuResources& gpu) { *data = gpu.registered().allocate(bytes); });
 }
 
 void release_registered(roundel_card* handle, void* data) {
-  on(handle, [&](DeviceContext& gpu) { gpu.registered().release(data); });
+  on(handle, [&](GpuResources& gpu) { gpu.registered().release(data); });
 }
 
 roundel_status prepare_thread(roundel_card* handle) {

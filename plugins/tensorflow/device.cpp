@@ -45,7 +45,7 @@ bool has_gpu_streams() {
   }
 }
 
-Device gpu_of(Context* context) {
+KernelDevice gpu_of(Context* context) {
   const std::int32_t index = plugin::cuda::current_device();
   const EigenDevice* const device = stream_api().eigen_device(context);
   if (device == nullptr || device->stream == nullptr ||

@@ -12,7 +12,7 @@
 
 namespace roundel::tensorflow {
 
-struct Device {
+struct KernelDevice {
   std::int32_t type = ROUNDEL_CPU;
   std::int32_t index = 0;
   void* stream = nullptr;
@@ -27,6 +27,6 @@ bool has_gpu_streams();
 
 /// The device of a GPU kernel. Call it on the kernel's thread, where TensorFlow has made its CUDA
 /// context current. Throws if TensorFlow's objects are not those expected.
-Device gpu_of(Context* context);
+KernelDevice gpu_of(Context* context);
 
 }  // namespace roundel::tensorflow

@@ -48,7 +48,7 @@ Request read_request(Context* context, std::optional<std::int64_t>& position) {
 
 template <bool OnGpu, std::int32_t HandleType>
 void start(Context* context) {
-  const Device device = OnGpu ? gpu_of(context) : Device{};
+  const KernelDevice device = OnGpu ? gpu_of(context) : KernelDevice{};
   std::optional<std::int64_t> position;
   Request request = read_request(context, position);
   std::vector<roundel_tensor> inputs;

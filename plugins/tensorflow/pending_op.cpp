@@ -6,7 +6,7 @@ namespace roundel::tensorflow {
 namespace {
 
 std::vector<std::int64_t> splits_in(const std::vector<roundel_tensor>& inputs,
-                                    const Device& device) {
+                                    const KernelDevice& device) {
   if (inputs.size() != 2 || inputs[1].dtype != ROUNDEL_INT32 || inputs[1].ndim != 1) {
     throw Failure(Code::InvalidArgument, "alltoall: splits must be a vector of integers");
   }
@@ -52,7 +52,7 @@ void require_ok(roundel_status status, const std::string& advice) {
                 message + (status == ROUNDEL_MISMATCH ? advice : "") + advice_on_gpus(message));
 }
 
-PendingOp::PendingOp(Request request, const Device& device,
+PendingOp::PendingOp(Request request, const KernelDevice& device,
                      const std::vector<roundel_tensor>& inputs, std::vector<Reference> held,
                      std::vector<Reference> outputs)
     : request_(std::move(request)),

@@ -23,14 +23,14 @@ class PendingOp {
  public:
   /// Submits the operation. Without `outputs`, the device's allocator or the engine makes them. An
   /// alltoall's second input holds its splits.
-  PendingOp(Request request, const Device& device, const std::vector<roundel_tensor>& inputs,
+  PendingOp(Request request, const KernelDevice& device, const std::vector<roundel_tensor>& inputs,
             std::vector<Reference> held, std::vector<Reference> outputs);
   PendingOp(const PendingOp&) = delete;
   PendingOp& operator=(const PendingOp&) = delete;
   ~PendingOp();
 
   [[nodiscard]] const Request& request() const { return request_; }
-  [[nodiscard]] const Device& device() const { return device_; }
+  [[nodiscard]] const KernelDevice& device() const { return device_; }
   [[nodiscard]] bool ends_within(std::chrono::nanoseconds time) const;
   [[nodiscard]] bool ended() const { return ends_within({}); }
   /// Waits, and makes the results the op's outputs or throws the operation's error.
@@ -38,7 +38,7 @@ class PendingOp {
 
  private:
   Request request_;
-  Device device_;
+  KernelDevice device_;
   std::vector<Reference> held_;
   std::vector<Reference> outputs_;
   int count_;

@@ -57,7 +57,7 @@ Reference Reference::to_int32s(std::span<const std::int64_t> values, bool scalar
   return result;
 }
 
-roundel_tensor Reference::view(const Device& device) const {
+roundel_tensor Reference::view(const KernelDevice& device) const {
   const auto* const type = std::find(kTypes.begin(), kTypes.end(), api().type(tensor_.get()));
   if (type == kTypes.end()) {
     throw Failure(Code::InvalidArgument, "collectives take only numbers and booleans");
@@ -75,7 +75,7 @@ void Reference::make_output(Context* context, int index) const {
 }
 
 void output_int32s(Context* context, int index, std::span<const std::int64_t> values,
-                   const Device& device) {
+                   const KernelDevice& device) {
   if (!device.is_gpu()) return Reference::to_int32s(values).make_output(context, index);
   const std::int64_t count = std::ssize(values);
   const Reference output(checked(api().allocate_output, context, index, kTypes[ROUNDEL_INT32],

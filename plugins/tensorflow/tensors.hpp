@@ -24,7 +24,7 @@ class Reference {
   static Reference to_int32s(std::span<const std::int64_t> values, bool scalar = false);
 
   /// Valid while this lives. Throws for a dtype that the engine lacks.
-  [[nodiscard]] roundel_tensor view(const Device& device = {}) const;
+  [[nodiscard]] roundel_tensor view(const KernelDevice& device = {}) const;
   template <class T>
   [[nodiscard]] std::span<const T> elements() const {
     return {static_cast<const T*>(api().data(tensor_.get())),
@@ -39,6 +39,6 @@ class Reference {
 
 /// Makes the values an output of int32s, in the device's memory. Any thread may call it.
 void output_int32s(Context* context, int index, std::span<const std::int64_t> values,
-                   const Device& device);
+                   const KernelDevice& device);
 
 }  // namespace roundel::tensorflow

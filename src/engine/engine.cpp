@@ -16,8 +16,8 @@ int count_cross_ranks(const detail::Layout& placement, int rank, int hosts) {
   return count;
 }
 
-detail::Request request(detail::Runtime& runtime, std::span<Tensor> inputs = {},
-                        std::span<Tensor> outputs = {}) {
+detail::OpArguments arguments(detail::Runtime& runtime, std::span<Tensor> inputs = {},
+                              std::span<Tensor> outputs = {}) {
   return {runtime.rank(), runtime.placement().size(), runtime.lazy_context(), inputs, outputs};
 }
 
@@ -95,73 +95,73 @@ Work Engine::submit(std::shared_ptr<detail::Operation> operation) const {
 }
 
 Work Engine::allreduce(Tensor tensor, AllreduceOptions options) const {
-  return submit(detail::make_allreduce(request(*runtime_, {&tensor, 1}), std::move(options)));
+  return submit(detail::make_allreduce(arguments(*runtime_, {&tensor, 1}), std::move(options)));
 }
 
 Work Engine::allreduce(Tensor input, Tensor output, AllreduceOptions options) const {
   return submit(
-      detail::make_allreduce(request(*runtime_, {&input, 1}, {&output, 1}), std::move(options)));
+      detail::make_allreduce(arguments(*runtime_, {&input, 1}, {&output, 1}), std::move(options)));
 }
 
 Work Engine::grouped_allreduce(std::vector<Tensor> inputs, std::vector<Tensor> outputs,
                                AllreduceOptions options) const {
-  return submit(detail::make_allreduce(request(*runtime_, inputs, outputs), std::move(options)));
+  return submit(detail::make_allreduce(arguments(*runtime_, inputs, outputs), std::move(options)));
 }
 
 Work Engine::broadcast(Tensor tensor, BroadcastOptions options) const {
-  return submit(detail::make_broadcast(request(*runtime_, {&tensor, 1}), std::move(options)));
+  return submit(detail::make_broadcast(arguments(*runtime_, {&tensor, 1}), std::move(options)));
 }
 
 Work Engine::broadcast(Tensor input, Tensor output, BroadcastOptions options) const {
   return submit(
-      detail::make_broadcast(request(*runtime_, {&input, 1}, {&output, 1}), std::move(options)));
+      detail::make_broadcast(arguments(*runtime_, {&input, 1}, {&output, 1}), std::move(options)));
 }
 
 Work Engine::grouped_broadcast(std::vector<Tensor> inputs, std::vector<Tensor> outputs,
                                BroadcastOptions options) const {
-  return submit(detail::make_broadcast(request(*runtime_, inputs, outputs), std::move(options)));
+  return submit(detail::make_broadcast(arguments(*runtime_, inputs, outputs), std::move(options)));
 }
 
 Work Engine::allgather(Tensor input, AllgatherOptions options) const {
-  return submit(detail::make_allgather(request(*runtime_, {&input, 1}), std::move(options)));
+  return submit(detail::make_allgather(arguments(*runtime_, {&input, 1}), std::move(options)));
 }
 
 Work Engine::allgather(Tensor input, Tensor output, AllgatherOptions options) const {
   return submit(
-      detail::make_allgather(request(*runtime_, {&input, 1}, {&output, 1}), std::move(options)));
+      detail::make_allgather(arguments(*runtime_, {&input, 1}, {&output, 1}), std::move(options)));
 }
 
 Work Engine::grouped_allgather(std::vector<Tensor> inputs, std::vector<Tensor> outputs,
                                AllgatherOptions options) const {
-  return submit(detail::make_allgather(request(*runtime_, inputs, outputs), std::move(options)));
+  return submit(detail::make_allgather(arguments(*runtime_, inputs, outputs), std::move(options)));
 }
 
 Work Engine::alltoall(Tensor input, AlltoallOptions options) const {
-  return submit(detail::make_alltoall(request(*runtime_, {&input, 1}), std::move(options)));
+  return submit(detail::make_alltoall(arguments(*runtime_, {&input, 1}), std::move(options)));
 }
 
 Work Engine::alltoall(Tensor input, Tensor output, AlltoallOptions options) const {
   return submit(
-      detail::make_alltoall(request(*runtime_, {&input, 1}, {&output, 1}), std::move(options)));
+      detail::make_alltoall(arguments(*runtime_, {&input, 1}, {&output, 1}), std::move(options)));
 }
 
 Work Engine::reducescatter(Tensor input, ReducescatterOptions options) const {
-  return submit(detail::make_reducescatter(request(*runtime_, {&input, 1}), std::move(options)));
+  return submit(detail::make_reducescatter(arguments(*runtime_, {&input, 1}), std::move(options)));
 }
 
 Work Engine::reducescatter(Tensor input, Tensor output, ReducescatterOptions options) const {
-  return submit(detail::make_reducescatter(request(*runtime_, {&input, 1}, {&output, 1}),
+  return submit(detail::make_reducescatter(arguments(*runtime_, {&input, 1}, {&output, 1}),
                                            std::move(options)));
 }
 
 Work Engine::grouped_reducescatter(std::vector<Tensor> inputs, std::vector<Tensor> outputs,
                                    ReducescatterOptions options) const {
   return submit(
-      detail::make_reducescatter(request(*runtime_, inputs, outputs), std::move(options)));
+      detail::make_reducescatter(arguments(*runtime_, inputs, outputs), std::move(options)));
 }
 
 Work Engine::barrier(BarrierOptions options) const {
-  return submit(detail::make_barrier(request(*runtime_), std::move(options)));
+  return submit(detail::make_barrier(arguments(*runtime_), std::move(options)));
 }
 
 Work Engine::join() const { return submit(detail::make_join()); }

@@ -16,18 +16,18 @@ namespace {
 
 constexpr std::size_t kMaxNameBytes = 4096;
 
-void take_device(Operation& operation, const Request& request) {
-  if (request.inputs.empty()) return;
-  const Device device = common_device(request.inputs, request.outputs);
+void take_device(Operation& operation, const OpArguments& arguments) {
+  if (arguments.inputs.empty()) return;
+  const Device device = common_device(arguments.inputs, arguments.outputs);
   if (device.type == DeviceType::Cpu) return;
   operation.signature.action.device = device.type;
   operation.dependency =
-      std::make_unique<StreamDependency>(request.lazy_context.open(device), device);
+      std::make_unique<StreamDependency>(arguments.lazy_context.open(device), device);
 }
 
 /// Creates the operation and lets `fill` complete it. Any error is prefixed with the operation's
 /// name.
-OperationPtr make(Collective collective, const Request& request, auto& options, auto&& fill) {
+OperationPtr make(Collective collective, const OpArguments& arguments, auto& options, auto&& fill) {
   std::string& name = options.name;
   if (name.size() > kMaxNameBytes) {
     refuse("the name '{}...' is longer than {} bytes", name.substr(0, 40), kMaxNameBytes);
@@ -39,11 +39,12 @@ OperationPtr make(Collective collective, const Request& request, auto& options, 
   operation->key = std::move(name);
   operation->signature.action.collective = collective;
   try {
-    operation->members = Members::of(options.process_set, request.rank, request.job_size);
-    if (!request.outputs.empty() && request.outputs.size() != request.inputs.size()) {
-      refuse("there are {} inputs but {} outputs", request.inputs.size(), request.outputs.size());
+    operation->members = Members::of(options.process_set, arguments.rank, arguments.job_size);
+    if (!arguments.outputs.empty() && arguments.outputs.size() != arguments.inputs.size()) {
+      refuse("there are {} inputs but {} outputs", arguments.inputs.size(),
+             arguments.outputs.size());
     }
-    take_device(*operation, request);
+    take_device(*operation, arguments);
     fill(*operation);
     if (operation->outputs.size() > 1) require_apart(*operation);
   } catch (const Error& error) {
@@ -53,19 +54,19 @@ OperationPtr make(Collective collective, const Request& request, auto& options, 
 }
 
 /// Calls `take(input, output or null)` for each tensor, which adds the operation's output.
-void take_tensors(Operation& operation, const Request& request, auto&& take) {
-  for (std::size_t index = 0; index < request.inputs.size(); ++index) {
-    Tensor& input = request.inputs[index];
+void take_tensors(Operation& operation, const OpArguments& arguments, auto&& take) {
+  for (std::size_t index = 0; index < arguments.inputs.size(); ++index) {
+    Tensor& input = arguments.inputs[index];
     try {
       operation.inputs.push_back({static_cast<std::byte*>(input.data), checked_size(input)});
       TensorType& type = operation.signature.tensors.emplace_back();
       type.dtype = input.dtype;
       type.shape.assign(input.shape.begin(), input.shape.end());
-      take(input, request.outputs.empty() ? nullptr : &request.outputs[index]);
+      take(input, arguments.outputs.empty() ? nullptr : &arguments.outputs[index]);
       // If the input was moved into the output, its owner moved with it and is null here.
       operation.inputs.back().owner = std::move(input.owner);
     } catch (const Error& error) {
-      if (request.inputs.size() == 1) throw;
+      if (arguments.inputs.size() == 1) throw;
       fail(error.code(), "tensor {}: {}", index, error.what());
     }
   }
@@ -128,8 +129,8 @@ void require_reducible(DType dtype, const Action& action) {
   }
 }
 
-std::size_t member_count(const Operation& operation, const Request& request) {
-  return operation.members ? operation.members->ranks.size() : request.job_size;
+std::size_t member_count(const Operation& operation, const OpArguments& arguments) {
+  return operation.members ? operation.members->ranks.size() : arguments.job_size;
 }
 
 std::size_t position_of(const Operation& operation, int rank) {
@@ -165,25 +166,25 @@ Range share_of_rows(std::int64_t rows, std::size_t position, std::size_t members
   return {start_of(position), start_of(position + 1)};
 }
 
-OperationPtr make_allreduce(const Request& request, AllreduceOptions&& options) {
-  return make(Collective::Allreduce, request, options, [&](Operation& operation) {
+OperationPtr make_allreduce(const OpArguments& arguments, AllreduceOptions&& options) {
+  return make(Collective::Allreduce, arguments, options, [&](Operation& operation) {
     take_arithmetic(operation, options);
-    take_tensors(operation, request, [&](Tensor& input, Tensor* output) {
+    take_tensors(operation, arguments, [&](Tensor& input, Tensor* output) {
       require_reducible(input.dtype, operation.action());
       take_like_input(operation, input, output);
     });
   });
 }
 
-OperationPtr make_reducescatter(const Request& request, ReducescatterOptions&& options) {
-  return make(Collective::Reducescatter, request, options, [&](Operation& operation) {
+OperationPtr make_reducescatter(const OpArguments& arguments, ReducescatterOptions&& options) {
+  return make(Collective::Reducescatter, arguments, options, [&](Operation& operation) {
     take_arithmetic(operation, options);
     if (options.op == ReduceOp::Adasum) refuse("Adasum works only in an allreduce");
-    take_tensors(operation, request, [&](const Tensor& input, Tensor* output) {
+    take_tensors(operation, arguments, [&](const Tensor& input, Tensor* output) {
       require_reducible(input.dtype, operation.action());
       if (input.shape.empty()) refuse("a scalar has no rows to share out");
-      const Range share = share_of_rows(input.shape[0], position_of(operation, request.rank),
-                                        member_count(operation, request));
+      const Range share = share_of_rows(input.shape[0], position_of(operation, arguments.rank),
+                                        member_count(operation, arguments));
       std::vector<std::int64_t> shape = input.shape;
       shape[0] = static_cast<std::int64_t>(share.size());
       if (output == nullptr) {
@@ -199,44 +200,44 @@ OperationPtr make_reducescatter(const Request& request, ReducescatterOptions&& o
   });
 }
 
-OperationPtr make_broadcast(const Request& request, BroadcastOptions&& options) {
-  return make(Collective::Broadcast, request, options, [&](Operation& operation) {
-    if (options.root < 0 || options.root >= request.job_size) {
+OperationPtr make_broadcast(const OpArguments& arguments, BroadcastOptions&& options) {
+  return make(Collective::Broadcast, arguments, options, [&](Operation& operation) {
+    if (options.root < 0 || options.root >= arguments.job_size) {
       refuse("root {} is not a rank: this job has ranks 0 to {}", options.root,
-             request.job_size - 1);
+             arguments.job_size - 1);
     }
-    if (position_of(operation, options.root) == member_count(operation, request)) {
+    if (position_of(operation, options.root) == member_count(operation, arguments)) {
       refuse("root {} is not in its process set, which holds {}", options.root,
              describe_ranks(operation.members->ranks));
     }
     operation.signature.action.root = options.root;
-    take_tensors(operation, request,
+    take_tensors(operation, arguments,
                  [&](Tensor& input, Tensor* output) { take_like_input(operation, input, output); });
   });
 }
 
-OperationPtr make_allgather(const Request& request, AllgatherOptions&& options) {
-  return make(Collective::Allgather, request, options, [&](Operation& operation) {
-    take_tensors(operation, request, [&](Tensor& input, Tensor* output) {
+OperationPtr make_allgather(const OpArguments& arguments, AllgatherOptions&& options) {
+  return make(Collective::Allgather, arguments, options, [&](Operation& operation) {
+    take_tensors(operation, arguments, [&](Tensor& input, Tensor* output) {
       operation.rows.push_back(input.shape.empty() ? 1 : input.shape[0]);
       take_rows(operation, input, output);
     });
   });
 }
 
-OperationPtr make_alltoall(const Request& request, AlltoallOptions&& options) {
-  return make(Collective::Alltoall, request, options, [&](Operation& operation) {
-    take_tensors(operation, request, [&](Tensor& input, Tensor* output) {
+OperationPtr make_alltoall(const OpArguments& arguments, AlltoallOptions&& options) {
+  return make(Collective::Alltoall, arguments, options, [&](Operation& operation) {
+    take_tensors(operation, arguments, [&](Tensor& input, Tensor* output) {
       if (input.shape.empty()) refuse("a scalar has no rows to share out");
-      take_splits(operation, options.splits, input.shape[0], member_count(operation, request));
+      take_splits(operation, options.splits, input.shape[0], member_count(operation, arguments));
       if (overlap(last_input(operation), take_rows(operation, input, output)))
         refuse("the output overlaps the input");
     });
   });
 }
 
-OperationPtr make_barrier(const Request& request, BarrierOptions&& options) {
-  return make(Collective::Barrier, request, options, [](Operation&) {});
+OperationPtr make_barrier(const OpArguments& arguments, BarrierOptions&& options) {
+  return make(Collective::Barrier, arguments, options, [](Operation&) {});
 }
 
 OperationPtr make_join() {

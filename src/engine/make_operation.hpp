@@ -9,7 +9,7 @@ namespace roundel::detail {
 
 /// What a program asks for. The tensors are moved from. No outputs means in place, or, where the
 /// result has another shape, that the engine allocates them.
-struct Request {
+struct OpArguments {
   int rank;
   int job_size;
   LazyDeviceContext& lazy_context;
@@ -18,12 +18,12 @@ struct Request {
 };
 
 // These check all that one rank can check alone, and throw an Error that names the operation.
-OperationPtr make_allreduce(const Request& request, AllreduceOptions&& options);
-OperationPtr make_reducescatter(const Request& request, ReducescatterOptions&& options);
-OperationPtr make_broadcast(const Request& request, BroadcastOptions&& options);
-OperationPtr make_allgather(const Request& request, AllgatherOptions&& options);
-OperationPtr make_alltoall(const Request& request, AlltoallOptions&& options);
-OperationPtr make_barrier(const Request& request, BarrierOptions&& options);
+OperationPtr make_allreduce(const OpArguments& arguments, AllreduceOptions&& options);
+OperationPtr make_reducescatter(const OpArguments& arguments, ReducescatterOptions&& options);
+OperationPtr make_broadcast(const OpArguments& arguments, BroadcastOptions&& options);
+OperationPtr make_allgather(const OpArguments& arguments, AllgatherOptions&& options);
+OperationPtr make_alltoall(const OpArguments& arguments, AlltoallOptions&& options);
+OperationPtr make_barrier(const OpArguments& arguments, BarrierOptions&& options);
 OperationPtr make_join();
 OperationPtr make_exit();
 

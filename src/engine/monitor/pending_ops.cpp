@@ -10,18 +10,18 @@ namespace {
 
 constexpr std::size_t kMaxReportedOps = 8;
 
-struct PendingOp {
+struct ReportedOp {
   const Operation* operation;
   std::optional<Time> blocked;
 };
 
 /// Lists the operations that a thread waits for first, and then the others, oldest first.
-std::vector<PendingOp> list_pending(Registry& registry, Time now) {
-  std::vector<PendingOp> all;
+std::vector<ReportedOp> list_pending(Registry& registry, Time now) {
+  std::vector<ReportedOp> all;
   registry.for_each([&](const Operation& operation) {
     all.push_back({&operation, operation.wait_timer.blocked(now)});
   });
-  std::sort(all.begin(), all.end(), [](const PendingOp& left, const PendingOp& right) {
+  std::sort(all.begin(), all.end(), [](const ReportedOp& left, const ReportedOp& right) {
     return std::pair(!left.blocked, left.operation->submitted) <
            std::pair(!right.blocked, right.operation->submitted);
   });

@@ -35,9 +35,9 @@ void check_name(const std::string& name) {
   }
 }
 
-Host parse_entry(const std::string& entry, int slots) {
+HostInfo parse_entry(const std::string& entry, int slots) {
   const std::size_t name_end = std::min(entry.find_first_of(": \t"), entry.size());
-  Host host{entry.substr(0, name_end), slots};
+  HostInfo host{entry.substr(0, name_end), slots};
   check_name(host.name);
   const std::string rest = boost::trim_copy(entry.substr(name_end));
   if (rest.empty()) return host;
@@ -65,7 +65,7 @@ class HostList {
     boost::trim(entry);
     if (entry.empty()) return;
     try {
-      const Host host = parse_entry(entry, default_slots_);
+      const HostInfo host = parse_entry(entry, default_slots_);
       const auto [known, is_new] = indices_.emplace(boost::to_lower_copy(host.name), hosts_.size());
       if (is_new) hosts_.push_back({host.name, 0});
       int& slots = hosts_[known->second].slots;
@@ -77,14 +77,14 @@ class HostList {
 
   [[nodiscard]] bool is_empty() const { return hosts_.empty(); }
 
-  std::vector<Host> take(std::string_view source) {
+  std::vector<HostInfo> take(std::string_view source) {
     if (hosts_.empty()) refuse("{}: there is no host in it", source);
     return std::move(hosts_);
   }
 
  private:
   int default_slots_;
-  std::vector<Host> hosts_;
+  std::vector<HostInfo> hosts_;
   std::map<std::string, std::size_t> indices_;
 };
 
@@ -100,7 +100,7 @@ void for_each_line(const std::string& text, auto&& take) {
 
 }  // namespace
 
-std::vector<Host> parse_host_list(std::string_view list, const std::string& source) {
+std::vector<HostInfo> parse_host_list(std::string_view list, const std::string& source) {
   Words entries;
   boost::split(entries, list, boost::is_any_of(","));
   HostList hosts;
@@ -108,7 +108,7 @@ std::vector<Host> parse_host_list(std::string_view list, const std::string& sour
   return hosts.take(source);
 }
 
-std::vector<Host> read_hostfile(const std::string& path) {
+std::vector<HostInfo> read_hostfile(const std::string& path) {
   HostList hosts;
   for_each_line(read_text_file("hostfile", path, kMaxHostfileSize),
                 [&](std::size_t number, const std::string& line) {
@@ -117,24 +117,24 @@ std::vector<Host> read_hostfile(const std::string& path) {
   return hosts.take(path);
 }
 
-std::vector<Host> parse_discovered(const std::string& text, int default_slots) {
+std::vector<HostInfo> parse_discovered(const std::string& text, int default_slots) {
   HostList hosts(default_slots);
   std::set<std::string> seen;
   for_each_line(without_byte_order_mark(text), [&](std::size_t number, const std::string& line) {
     if (seen.insert(boost::trim_copy(line)).second) hosts.add(fmt::format("line {}", number), line);
   });
-  return hosts.is_empty() ? std::vector<Host>{} : hosts.take({});
+  return hosts.is_empty() ? std::vector<HostInfo>{} : hosts.take({});
 }
 
-int slots_of(const std::vector<Host>& hosts) {
+int slots_of(const std::vector<HostInfo>& hosts) {
   int slots = 0;
-  for (const Host& host : hosts) slots = std::min(slots + host.slots, kMaxRanks);
+  for (const HostInfo& host : hosts) slots = std::min(slots + host.slots, kMaxRanks);
   return slots;
 }
 
-std::vector<Host> fill(std::vector<Host> hosts, int ranks) {
+std::vector<HostInfo> fill(std::vector<HostInfo> hosts, int ranks) {
   int left = ranks;
-  for (Host& host : hosts) {
+  for (HostInfo& host : hosts) {
     host.slots = std::min(host.slots, left);
     left -= host.slots;
   }
@@ -144,7 +144,7 @@ std::vector<Host> fill(std::vector<Host> hosts, int ranks) {
         "number has one slot",
         ranks, ranks - left, ranks - left);
   }
-  std::erase_if(hosts, [](const Host& host) { return host.slots == 0; });
+  std::erase_if(hosts, [](const HostInfo& host) { return host.slots == 0; });
   return hosts;
 }
 

@@ -234,12 +234,12 @@ class Parser {
     options_.ssh_options.insert(options_.ssh_options.end(), {"-o", option.str()});
   }
 
-  void conclude_elastic(const std::vector<Host>& hosts) {
+  void conclude_elastic(const std::vector<HostInfo>& hosts) {
     ElasticOptions& elastic = options_.elastic;
     elastic.conclude(ranks_);
     if (!elastic.discovery.empty() && !(host_list_.empty() && hostfile_.empty()))
       refuse("give --host-discovery-script or a list of hosts, not both");
-    options_.hosts = elastic.discovery.empty() ? hosts : std::vector<Host>{};
+    options_.hosts = elastic.discovery.empty() ? hosts : std::vector<HostInfo>{};
     for (Argument timeout :
          {variable("HOROVOD_ELASTIC_TIMEOUT"), variable("ROUNDEL_ELASTIC_TIMEOUT"),
           options_.settings["ELASTIC_TIMEOUT"]}) {

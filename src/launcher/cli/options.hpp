@@ -23,7 +23,7 @@ struct Options {
 
   Action action = Action::Run;
   /// Just the slots that the ranks take. In an elastic job, all that are listed.
-  std::vector<Host> hosts;
+  std::vector<HostInfo> hosts;
   /// Where they came from, in words.
   std::string hosts_source;
   Words command;

@@ -110,7 +110,7 @@ FoundHosts hosts_of_allocation(int ranks) {
 }
 
 FoundHosts offered_hosts(int ranks) {
-  const std::vector<Host> here{{"localhost", ranks}};
+  const std::vector<HostInfo> here{{"localhost", ranks}};
   // The other hosts belong to the outer job's other ranks, or to other tasks and steps.
   if (is_in_a_rank()) return {here, "this machine, since this is a rank of another job"};
   if (is_in_an_srun_step()) return {here, "this machine, since this is a task of srun"};

@@ -10,7 +10,7 @@
 namespace roundel::launcher {
 
 struct FoundHosts {
-  std::vector<Host> hosts;
+  std::vector<HostInfo> hosts;
   /// Where the hosts came from, worded to follow "the hosts come from" in a message.
   std::string source;
 };

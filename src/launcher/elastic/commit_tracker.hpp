@@ -13,10 +13,10 @@ namespace roundel::launcher {
 class CommitTracker {
  public:
   /// Returns whether the commit is newer than all earlier ones of this state.
-  bool record(int state, std::int64_t commit, const std::vector<Host>& hosts) {
+  bool record(int state, std::int64_t commit, const std::vector<HostInfo>& hosts) {
     const bool is_progress = commit > newest_[state];
     newest_[state] = commit;
-    for (const Host& host : hosts) held_[host.name][state] = commit;
+    for (const HostInfo& host : hosts) held_[host.name][state] = commit;
     return is_progress;
   }
 
@@ -32,7 +32,7 @@ class CommitTracker {
     return names;
   }
 
-  [[nodiscard]] bool is_holder(const Host& host) const {
+  [[nodiscard]] bool is_holder(const HostInfo& host) const {
     const auto found = held_.find(host.name);
     return found != held_.end() && found->second == newest_;
   }

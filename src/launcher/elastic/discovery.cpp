@@ -15,7 +15,7 @@ namespace roundel::launcher {
 using namespace std::chrono_literals;
 using detail::refuse;
 
-std::optional<std::vector<Host>> Discovery::poll(Time now) {
+std::optional<std::vector<HostInfo>> Discovery::poll(Time now) {
   try {
     auto hosts = advance(now);
     if (hosts) warning_.clear();
@@ -31,7 +31,7 @@ std::optional<std::vector<Host>> Discovery::poll(Time now) {
   }
 }
 
-std::optional<std::vector<Host>> Discovery::advance(Time now) {
+std::optional<std::vector<HostInfo>> Discovery::advance(Time now) {
   if (script_ == 0) {
     if (now < next_start_) return std::nullopt;
     const Descriptor nothing = Descriptor::open("/dev/null", O_RDONLY);
@@ -72,15 +72,15 @@ std::optional<std::vector<Host>> Discovery::advance(Time now) {
   return read_hosts();
 }
 
-std::vector<Host> Discovery::read_hosts() {
-  std::vector<Host> hosts;
+std::vector<HostInfo> Discovery::read_hosts() {
+  std::vector<HostInfo> hosts;
   try {
     hosts = parse_discovered(output_, options_->slots_per_host);
   } catch (const Error& error) {
     refuse("printed what is not a list of hosts: {}", error.what());
   }
   // A stray word such as "error" looks like a host name.
-  const auto exists = [](const Host& host) { return route_for_ssh(host.name).has_value(); };
+  const auto exists = [](const HostInfo& host) { return route_for_ssh(host.name).has_value(); };
   if (hosts != accepted_ && !hosts.empty() && std::ranges::none_of(hosts, exists))
     refuse("printed no host that this machine knows, but {}", in_quotes(hosts.front().name));
   return accepted_ = hosts;

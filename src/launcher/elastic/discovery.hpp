@@ -19,11 +19,11 @@ class Discovery {
 
   /// Returns the hosts if a run of the script has just finished. A failed run only causes a
   /// warning.
-  std::optional<std::vector<Host>> poll(Time now);
+  std::optional<std::vector<HostInfo>> poll(Time now);
 
  private:
-  std::optional<std::vector<Host>> advance(Time now);
-  [[nodiscard]] std::vector<Host> read_hosts();
+  std::optional<std::vector<HostInfo>> advance(Time now);
+  [[nodiscard]] std::vector<HostInfo> read_hosts();
   void end_script();
 
   const ElasticOptions* options_;
@@ -36,7 +36,7 @@ class Discovery {
   std::string errors_;
   Time started_{};
   Time next_start_{};
-  std::vector<Host> accepted_;
+  std::vector<HostInfo> accepted_;
   std::string warning_;
 };
 

@@ -18,7 +18,7 @@ namespace {
 
 using namespace std::chrono_literals;
 using detail::EventType;
-using Hosts = std::vector<Host>;
+using Hosts = std::vector<HostInfo>;
 
 /// A thread of the program's may keep a rank from exiting.
 constexpr Time kTimeToLeave = 10s;
@@ -28,7 +28,7 @@ constexpr int kMostResets = 100;
 
 std::string describe(const Hosts& hosts) {
   Words entries;
-  for (const Host& host : hosts) entries.push_back(fmt::format("{}:{}", host.name, host.slots));
+  for (const HostInfo& host : hosts) entries.push_back(fmt::format("{}:{}", host.name, host.slots));
   return fmt::to_string(fmt::join(entries, ","));
 }
 
@@ -104,8 +104,8 @@ class ElasticJob : public Observer {
     return is_in_memory() && !commit_tracker_.newest().empty();
   }
   [[nodiscard]] bool has_holder(const Hosts& hosts) const {
-    return std::ranges::any_of(hosts,
-                               [&](const Host& host) { return commit_tracker_.is_holder(host); });
+    return std::ranges::any_of(
+        hosts, [&](const HostInfo& host) { return commit_tracker_.is_holder(host); });
   }
   void say(std::string_view line) { terminal_.console.say(line); }
 
@@ -117,7 +117,7 @@ class ElasticJob : public Observer {
   void poll() {
     clock_.advance();
     Words kept = needs_holder() && !has_holder(wanted()) ? commit_tracker_.holders() : Words{};
-    for (const Host& host : world_.hosts) kept.push_back(host.name);
+    for (const HostInfo& host : world_.hosts) kept.push_back(host.name);
     for (const std::string& host : host_pool_.poll(clock_.now(), kept))
       commit_tracker_.forget(host);
   }
@@ -127,7 +127,7 @@ class ElasticJob : public Observer {
     Hosts hosts;
     // Hosts that have already run come first, so a host that comes back displaces none of them.
     for (const bool has_run : {true, false}) {
-      for (const Host& host : host_pool_.usable()) {
+      for (const HostInfo& host : host_pool_.usable()) {
         if (commit_tracker_.is_holder(host) == has_run &&
             (only_host_.empty() || host.name == only_host_))
           hosts.push_back(host);
@@ -194,7 +194,8 @@ class ElasticJob : public Observer {
     Options options = options_;
     options.hosts = world_.hosts;
     JobSpec spec = make_job_spec(options, payload);
-    for (const Host& host : world_.hosts) spec.memories.push_back(host_pool_.memory_of(host.name));
+    for (const HostInfo& host : world_.hosts)
+      spec.memories.push_back(host_pool_.memory_of(host.name));
     spec.world = number_;
     spec.resets = resets_;
     spec.reset_limit = elastic_.reset_limit.value_or(kMostResets);
@@ -225,7 +226,7 @@ class ElasticJob : public Observer {
     for (const std::string& line : root_cause.lines) say(line);
     // The host may be at fault, as with a broken GPU.
     Hosts others = host_pool_.usable();
-    std::erase_if(others, [&](const Host& host) { return host.name == root_cause.host; });
+    std::erase_if(others, [&](const HostInfo& host) { return host.name == root_cause.host; });
     if (!root_cause.host.empty() &&
         std::exchange(last_failed_host_, root_cause.host) == root_cause.host &&
         only_host_.empty() && slots_of(others) >= elastic_.fewest_ranks) {

@@ -39,9 +39,9 @@ HostPool::~HostPool() {
   }
 }
 
-void HostPool::list(const std::vector<Host>& hosts) {
+void HostPool::list(const std::vector<HostInfo>& hosts) {
   for (Member& member : members_) member.host.slots = 0;
-  for (const Host& host : hosts) {
+  for (const HostInfo& host : hosts) {
     const auto [entry, is_new] = indices_.emplace(host.name, members_.size());
     if (is_new) members_.push_back({host, new_token()});
     members_[entry->second].host = host;
@@ -111,8 +111,8 @@ void HostPool::prepare_to_suspend() const {
   }
 }
 
-std::vector<Host> HostPool::usable() const {
-  std::vector<Host> hosts;
+std::vector<HostInfo> HostPool::usable() const {
+  std::vector<HostInfo> hosts;
   for (const Member& member : members_) {
     if (member.host.slots > 0 && now_ >= member.cooldown_until && answers(member.host.name))
       hosts.push_back(member.host);

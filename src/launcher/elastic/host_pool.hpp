@@ -32,7 +32,7 @@ class HostPool {
   void start_cooldown(const std::string& host, std::string_view reason);
 
   /// The hosts that can take ranks now, in the order in which they were first listed.
-  [[nodiscard]] std::vector<Host> usable() const;
+  [[nodiscard]] std::vector<HostInfo> usable() const;
   [[nodiscard]] int listed_slots() const;
   [[nodiscard]] bool answers(const std::string& host) const;
   /// Whether the launcher can stop waiting for hosts to answer.
@@ -43,14 +43,14 @@ class HostPool {
  private:
   struct Member {
     /// It has no slots while it is not listed.
-    Host host;
+    HostInfo host;
     std::string token;
     std::unique_ptr<HostAgent> agent{};
     Time cooldown_until{};
     Time last_cooldown{};
   };
 
-  void list(const std::vector<Host>& hosts);
+  void list(const std::vector<HostInfo>& hosts);
   void poll(Member& member);
 
   const Options* options_;

@@ -77,7 +77,7 @@ class FailureTracker {
   [[nodiscard]] int first_failed_rank() const;
   [[nodiscard]] std::string cause_for(const Rank& rank) const;
 
-  std::vector<Host> hosts_;
+  std::vector<HostInfo> hosts_;
   Time start_timeout_;
   Time peer_timeout_;
   Time heartbeat_period_;

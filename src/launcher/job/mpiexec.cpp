@@ -99,7 +99,7 @@ Words for_open_mpi(const std::filesystem::path& shim, const std::string& hostfil
 
 }  // namespace
 
-std::string list_for_mpiexec(const std::vector<Host>& hosts) {
+std::string list_for_mpiexec(const std::vector<HostInfo>& hosts) {
   std::string list;
   for (const auto& [name, slots] : hosts) {
     list += fmt::format("{}{}{}\n", name, is_open_mpi() ? " slots=" : ":", slots);

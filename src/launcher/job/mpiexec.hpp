@@ -9,7 +9,7 @@
 namespace roundel::launcher {
 
 /// The contents of the hostfile for mpiexec.
-std::string list_for_mpiexec(const std::vector<Host>& hosts);
+std::string list_for_mpiexec(const std::vector<HostInfo>& hosts);
 
 /// `address` is where other hosts reach this one, or empty if that is not known.
 Words mpiexec_command(const Options& options, const std::string& hostfile,

@@ -9,7 +9,7 @@
 
 namespace roundel::launcher {
 
-BOOST_DESCRIBE_STRUCT(Host, (), (name, slots))
+BOOST_DESCRIBE_STRUCT(HostInfo, (), (name, slots))
 BOOST_DESCRIBE_STRUCT(JobSpec, (),
                       (hosts, command, directory, environment, interfaces, ssh_options,
                        peer_timeout_ns, proxy_command, run_id, master_address, master_port,

@@ -9,11 +9,11 @@
 
 namespace roundel::launcher {
 
-struct Host {
+struct HostInfo {
   std::string name;
   int slots = 1;
 
-  bool operator==(const Host&) const = default;
+  bool operator==(const HostInfo&) const = default;
 };
 
 /// Everything that the job's processes need to know. It reaches other hosts inside the ssh
@@ -28,7 +28,7 @@ struct JobSpec {
   static constexpr const char* kMemoryPrefix = "/dev/shm/roundel-state-";
 
   /// Ranks fill these in order, and leave no slot empty.
-  std::vector<Host> hosts;
+  std::vector<HostInfo> hosts;
   Words command;
   std::string directory;
   /// As NAME=VALUE, for other hosts.

@@ -143,7 +143,7 @@ int first_rank_on(const JobSpec& spec, const std::string& name) {
   // Open MPI may leave out the domain.
   for (const bool is_whole : {true, false}) {
     int rank = 0;
-    for (const Host& host : spec.hosts) {
+    for (const HostInfo& host : spec.hosts) {
       if (is_whole ? host.name == name : host.name.starts_with(name + ".")) return rank;
       rank += host.slots;
     }

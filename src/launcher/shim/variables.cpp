@@ -80,7 +80,7 @@ void set_rank_variables(const JobSpec& spec, int rank) {
          "mpiexec has not placed the ranks as the hosts' slots say: name each host in one way "
          "only, and leave placement out of --mpi-args");
   }
-  const auto has_such_a_rank = [&](const Host& other) { return other.slots > local_rank; };
+  const auto has_such_a_rank = [&](const HostInfo& other) { return other.slots > local_rank; };
   const auto hosts = spec.hosts.begin();
   publish("RANK", std::to_string(rank));
   publish("SIZE", std::to_string(host_of.size()));

@@ -51,7 +51,7 @@ void read_records(std::string_view input) {
   }
 }
 
-void check_hosts(const std::vector<launcher::Host>& hosts) {
+void check_hosts(const std::vector<launcher::HostInfo>& hosts) {
   for (const auto& [name, staging_buffers] : hosts) {
     promise(staging_buffers > 0 && staging_buffers <= launcher::kMaxRanks,
             "the slots are out of range");

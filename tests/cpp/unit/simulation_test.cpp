@@ -17,7 +17,7 @@
 namespace roundel::detail {
 namespace {
 
-struct Request {
+struct SimulatedOp {
   std::string name;
   Signature signature;
   std::vector<int> members;
@@ -134,11 +134,11 @@ class Simulation {
                     [&](int rank) { return rank < first || (rank - first) % stride != 0; });
       key.insert(0, scope_for(members));
     }
-    Request request{key,
-                    {{static_cast<Collective>(pick(3))}, {{DType::Float32, {1 + pick(100)}}}},
-                    members,
-                    {},
-                    pick(2 * size)};
+    SimulatedOp request{key,
+                        {{static_cast<Collective>(pick(3))}, {{DType::Float32, {1 + pick(100)}}}},
+                        members,
+                        {},
+                        pick(2 * size)};
     if (pick(3) == 0) request.signature.action.op = ReduceOp::Max;
     if (request.signature.action.collective == Collective::Broadcast)
       request.signature.action.root = size + pick(2);
@@ -182,7 +182,7 @@ class Simulation {
     }
     const auto next = submittable(self);
     if (next == self.todo.end()) return;
-    const Request& request = requests_[*next];
+    const SimulatedOp& request = requests_[*next];
     self.in_flight.insert(*next);
     self.todo.erase(next);
 
@@ -237,12 +237,12 @@ class Simulation {
   }
 
   void check(const Batch& batch) {
-    const Request& first = requests_[batch.entries.front().key];
+    const SimulatedOp& first = requests_[batch.entries.front().key];
     const std::vector<int> ranks = present(first.name, batch.absent);
     EXPECT_EQ(first_exited(batch.absent), -1);
     std::size_t bytes = 0;
     for (const Batch::Entry& entry : batch.entries) {
-      const Request& request = requests_[entry.key];
+      const SimulatedOp& request = requests_[entry.key];
       const auto dissent = std::count_if(ranks.begin(), ranks.end(), [&](int rank) {
         return request.mismatched_ranks.contains(rank);
       });
@@ -281,7 +281,7 @@ class Simulation {
   std::mt19937 random_;
   Tree tree_;
   std::size_t threshold_;
-  std::map<std::string, Request> requests_;
+  std::map<std::string, SimulatedOp> requests_;
   std::deque<Rank> ranks_;
   int fused_batches_ = 0;
   int absences_ = 0;

@@ -1,4 +1,4 @@
-#include "nccl/device_context.hpp"
+#include "nccl/gpu_resources.hpp"
 
 #include <cstdio>
 #include <cstdlib>
@@ -30,7 +30,7 @@ void wait_while(const std::function<bool()>& is_busy, std::chrono::milliseconds 
 
 }  // namespace
 
-DeviceContext::Stream DeviceContext::high_priority_stream() {
+GpuResources::Stream GpuResources::high_priority_stream() {
   int least = 0;
   int greatest = 0;
   check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "cudaDeviceGetStreamPriorityRange");
@@ -42,7 +42,7 @@ DeviceContext::Stream DeviceContext::high_priority_stream() {
 }
 
 // CUDA's default pool returns its memory at each synchronization, and getting it back is slow.
-DeviceContext::Pool DeviceContext::output_pool(int index, std::uint64_t kept_bytes) {
+GpuResources::Pool GpuResources::output_pool(int index, std::uint64_t kept_bytes) {
   cudaMemPoolProps properties{};
   properties.allocType = cudaMemAllocationTypePinned;
   properties.location = {cudaMemLocationTypeDevice, index};
@@ -54,7 +54,7 @@ DeviceContext::Pool DeviceContext::output_pool(int index, std::uint64_t kept_byt
   return pool;
 }
 
-DeviceContext::DeviceContext(int index, std::size_t buffer_bytes)
+GpuResources::GpuResources(int index, std::size_t buffer_bytes)
     : index_(index),
       stream_(high_priority_stream()),
       failing_stream_(high_priority_stream()),
@@ -68,7 +68,7 @@ DeviceContext::DeviceContext(int index, std::size_t buffer_bytes)
 }
 
 // NCCL lets ranks share a GPU if they claim different hosts.
-roundel_token DeviceContext::identity() const {
+roundel_token GpuResources::identity() const {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index_), "cudaGetDeviceProperties");
   roundel_token identity{};
@@ -80,7 +80,7 @@ roundel_token DeviceContext::identity() const {
   return identity;
 }
 
-void* DeviceContext::allocate(std::size_t bytes) {
+void* GpuResources::allocate(std::size_t bytes) {
   // Made late, since some virtual GPUs have no pools, and most collectives need none.
   if (const std::lock_guard lock(pool_mutex_); !output_pool_)
     output_pool_ = output_pool(index_, buffer_bytes_);
@@ -93,12 +93,12 @@ void* DeviceContext::allocate(std::size_t bytes) {
   return data;
 }
 
-void DeviceContext::release(void* data, void* const* stream) {
+void GpuResources::release(void* data, void* const* stream) {
   cudaFreeAsync(data, stream == nullptr ? stream_.get() : static_cast<cudaStream_t>(*stream));
 }
 
 // Any of CUDA's calls may block on a device in trouble, or throw.
-bool DeviceContext::in_time(void (*step)(DeviceContext&)) {
+bool GpuResources::in_time(void (*step)(GpuResources&)) {
   std::packaged_task<void()> task([self = shared_from_this(), step] {
     dedicate_thread_to(self->index_);  // The step must run also if the context has failed.
     step(*self);
@@ -110,8 +110,8 @@ bool DeviceContext::in_time(void (*step)(DeviceContext&)) {
   return has_ended;
 }
 
-void DeviceContext::fail_cuda_context() {
-  const bool has_failed = in_time([](DeviceContext& gpu) {
+void GpuResources::fail_cuda_context() {
+  const bool has_failed = in_time([](GpuResources& gpu) {
     launch(FailContext{}, 1, gpu.failing_stream_.get());
     cudaStreamSynchronize(gpu.failing_stream_.get());
   });
@@ -124,18 +124,18 @@ void DeviceContext::fail_cuda_context() {
   std::_Exit(EXIT_FAILURE);
 }
 
-void DeviceContext::abort() {
+void GpuResources::abort() {
   worker_.forget_job();
-  in_time([](DeviceContext& gpu) {
+  in_time([](GpuResources& gpu) {
     wait_while([&] { return gpu.pending_jobs_.retire(); }, kTimeToFinish);
   });
   // A stream that already waits for a failed job would use an aborted kernel's partial output.
   if (pending_jobs_.fail_rest()) fail_cuda_context();
-  in_time([](DeviceContext& gpu) {
+  in_time([](GpuResources& gpu) {
     wait_while([&] { return cudaStreamQuery(gpu.stream_.get()) == cudaErrorNotReady; },
                kTimeForOtherRanks);
   });
-  const bool is_idle = in_time([](DeviceContext& gpu) {
+  const bool is_idle = in_time([](GpuResources& gpu) {
     gpu.worker_.stop();
     cudaStreamSynchronize(gpu.stream_.get());
   });

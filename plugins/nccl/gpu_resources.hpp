@@ -9,9 +9,9 @@
 namespace roundel::nccl {
 
 /// What a rank holds on its GPU. The GPU is current in all calls; see roundel/backend.h for those.
-class DeviceContext : public std::enable_shared_from_this<DeviceContext> {
+class GpuResources : public std::enable_shared_from_this<GpuResources> {
  public:
-  DeviceContext(int index, std::size_t buffer_bytes);
+  GpuResources(int index, std::size_t buffer_bytes);
 
   [[nodiscard]] int index() const { return index_; }
   [[nodiscard]] roundel_token identity() const;
@@ -31,7 +31,7 @@ class DeviceContext : public std::enable_shared_from_this<DeviceContext> {
   static Stream high_priority_stream();
   static Pool output_pool(int index, std::uint64_t kept_bytes);
   /// Runs a step of abort() in a thread, and returns whether it has ended within a few seconds.
-  bool in_time(void (*step)(DeviceContext&));
+  bool in_time(void (*step)(GpuResources&));
   /// Stops all streams of the process, and makes its later CUDA calls fail. Failing that,
   /// it ends the process.
   void fail_cuda_context();
