@@ -1,21 +1,15 @@
 #include "common/request.hpp"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <stdexcept>
 
 #include <boost/json.hpp>
 
 namespace roundel::plugin {
-namespace {
 
 namespace json = boost::json;
-
-constexpr std::array<std::string_view, 7> kKinds{
-    "allreduce", "broadcast", "allgather", "alltoall", "reducescatter", "barrier", "join"};
-
-}  // namespace
+using detail::kCollectiveNames;
 
 Request Request::parse(std::string_view text) {
   const json::value document = json::parse(text);
@@ -32,9 +26,10 @@ Request Request::parse(std::string_view text) {
 
   std::string kind;
   read("kind", kind);
-  const auto* const found = std::find(kKinds.begin(), kKinds.end(), kind);
-  if (found == kKinds.end()) throw std::invalid_argument("'" + kind + "' is not a collective");
-  Request request{static_cast<Kind>(found - kKinds.begin())};
+  const auto* const found = std::ranges::find(kCollectiveNames, kind);
+  if (found == kCollectiveNames.end())
+    throw std::invalid_argument("'" + kind + "' is not a collective");
+  Request request{static_cast<Collective>(found - kCollectiveNames.begin())};
   read("name", request.name);
   read("ranks", request.ranks);
   read("op", request.op);
@@ -79,15 +74,17 @@ roundel_status Request::submit(std::span<const roundel_tensor> inputs,
   const roundel_tensor* const to = outputs.empty() ? nullptr : outputs.data();
   const auto count = static_cast<std::int32_t>(inputs.size());
   switch (kind) {
-    case Kind::Allreduce: return roundel_grouped_allreduce(from, to, count, &options, work);
-    case Kind::Broadcast: return roundel_grouped_broadcast(from, to, count, &options, work);
-    case Kind::Allgather: return roundel_grouped_allgather(from, to, count, &options, work);
-    case Kind::Reducescatter: return roundel_grouped_reducescatter(from, to, count, &options, work);
-    case Kind::Alltoall: return roundel_alltoall(from, to, &options, work);
-    case Kind::Join: return roundel_join(work);
-    case Kind::Barrier: break;
+    case Collective::Allreduce: return roundel_grouped_allreduce(from, to, count, &options, work);
+    case Collective::Broadcast: return roundel_grouped_broadcast(from, to, count, &options, work);
+    case Collective::Allgather: return roundel_grouped_allgather(from, to, count, &options, work);
+    case Collective::Reducescatter:
+      return roundel_grouped_reducescatter(from, to, count, &options, work);
+    case Collective::Alltoall: return roundel_alltoall(from, to, &options, work);
+    case Collective::Join: return roundel_join(work);
+    case Collective::Barrier: return roundel_barrier(&options, work);
+    case Collective::Exit: break;
   }
-  return roundel_barrier(&options, work);
+  throw std::invalid_argument("only the engine submits an exit");
 }
 
 }  // namespace roundel::plugin

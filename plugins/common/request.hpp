@@ -8,18 +8,11 @@
 #include <vector>
 
 #include "roundel/roundel.h"
+#include "util/collective.hpp"
 
 namespace roundel::plugin {
 
-enum class Kind : std::uint8_t {
-  Allreduce,
-  Broadcast,
-  Allgather,
-  Alltoall,
-  Reducescatter,
-  Barrier,
-  Join,
-};
+using detail::Collective;
 
 /// How long a start on a GPU waits for its bucket to be enqueued. The host runs far ahead of the
 /// GPU. If it submitted all buckets at once, the engine would fuse them into one batch, which could
@@ -28,7 +21,7 @@ constexpr std::chrono::milliseconds kTimeToEnqueue{1};
 
 /// What a native op of a framework is to do. It comes from Python as JSON.
 struct Request {
-  Kind kind = Kind::Barrier;
+  Collective kind = Collective::Barrier;
   std::string name{};
   std::vector<std::int32_t> ranks{};
   std::int32_t op = ROUNDEL_SUM;
@@ -62,7 +55,7 @@ struct Request {
                         std::span<const std::int64_t> sent_splits, void* stream,
                         const roundel_allocator* allocator, roundel_work** work) const;
   [[nodiscard]] bool keeps_shapes() const {
-    return kind == Kind::Allreduce || kind == Kind::Broadcast;
+    return kind == Collective::Allreduce || kind == Collective::Broadcast;
   }
 };
 

@@ -9,7 +9,7 @@
 namespace roundel::tensorflow {
 namespace {
 
-using Name = std::tuple<std::string, std::vector<std::int32_t>, Kind>;
+using Name = std::tuple<std::string, std::vector<std::int32_t>, Collective>;
 
 constexpr std::size_t kFewestNamesToSweep = 1024;
 

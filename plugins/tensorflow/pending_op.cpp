@@ -63,8 +63,8 @@ PendingOp::PendingOp(Request request, const KernelDevice& device,
   std::vector<roundel_tensor> views;
   views.reserve(outputs_.size());
   for (const Reference& output : outputs_) views.push_back(output.view(device));
-  const auto splits =
-      request_.kind == Kind::Alltoall ? splits_in(inputs, device) : std::vector<std::int64_t>{};
+  const auto splits = request_.kind == Collective::Alltoall ? splits_in(inputs, device)
+                                                            : std::vector<std::int64_t>{};
   roundel_work* work = nullptr;
   require_ok(request_.submit(inputs, views, splits, device.stream, device.allocator, &work));
   work_.reset(work, roundel_work_free);
@@ -87,7 +87,7 @@ void PendingOp::deliver(Context* context) const {
   for (int index = 0; index < count_; ++index) {
     if (request_.keeps_shapes()) {
       outputs_[index].make_output(context, index);
-    } else if (request_.kind == Kind::Alltoall && index == 1) {
+    } else if (request_.kind == Collective::Alltoall && index == 1) {
       const std::int64_t* splits = nullptr;
       std::int32_t members = 0;
       require_ok(roundel_work_received_splits(work_.get(), &splits, &members));

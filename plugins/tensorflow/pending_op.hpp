@@ -9,7 +9,7 @@
 
 namespace roundel::tensorflow {
 
-using plugin::Kind;
+using plugin::Collective;
 using plugin::Request;
 
 /// The error that Horovod's ops give in this case.

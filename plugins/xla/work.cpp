@@ -29,7 +29,7 @@ Work::Work(const Frame& frame) : request_(plugin::Request::parse(frame.attribute
   require_ok(
       request_.submit(frame.inputs(), outputs, request_.splits, frame.stream(), nullptr, &work));
   work_.reset(work);
-  if (request_.kind == plugin::Kind::Alltoall) alltoall_rows_ = outputs.at(0).shape[0];
+  if (request_.kind == plugin::Collective::Alltoall) alltoall_rows_ = outputs.at(0).shape[0];
 }
 
 void Work::wait_for(std::chrono::nanoseconds time) const {
@@ -43,7 +43,7 @@ void Work::finish() const {
     case ROUNDEL_INVALID_ARGUMENT: require_ok(status, request_.advice_on_rows); break;
     default: require_ok(status);
   }
-  if (request_.kind == plugin::Kind::Alltoall) require_stated_splits();
+  if (request_.kind == plugin::Collective::Alltoall) require_stated_splits();
 }
 
 // Checks each split and not only their sum, since the backward pass uses the splits to send the

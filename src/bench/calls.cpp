@@ -19,9 +19,8 @@ Call roundel_call(const Engine& engine, Collective collective, const Buffers& bu
     case Collective::Allgather: return [=] { engine.allgather(in, out).wait(); };
     case Collective::Alltoall: return [=] { engine.alltoall(in, out).wait(); };
     case Collective::Reducescatter: return [=] { engine.reducescatter(in, out, sum).wait(); };
-    case Collective::Barrier: break;
+    default: return [=] { engine.barrier().wait(); };
   }
-  return [=] { engine.barrier().wait(); };
 }
 
 Call roundel_call(const Engine& engine, const std::vector<Tensor>& tensors,
@@ -50,9 +49,8 @@ Call mpi_call(const Problem& problem, const Buffers& buffers) {
     case Collective::Alltoall: return [=] { mpi().alltoall(in, out, share, type, world); };
     case Collective::Reducescatter:
       return [=] { mpi().reduce_scatter_block(in, out, share, type, world); };
-    case Collective::Barrier: break;
+    default: return [=] { mpi().barrier(world); };
   }
-  return [=] { mpi().barrier(world); };
 }
 
 }  // namespace roundel::bench

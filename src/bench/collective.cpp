@@ -4,18 +4,6 @@
 
 namespace roundel::bench {
 
-std::string_view to_string(Collective collective) {
-  switch (collective) {
-    case Collective::Allreduce: return "allreduce";
-    case Collective::Broadcast: return "broadcast";
-    case Collective::Allgather: return "allgather";
-    case Collective::Alltoall: return "alltoall";
-    case Collective::Reducescatter: return "reducescatter";
-    case Collective::Barrier: return "barrier";
-  }
-  return "unknown";
-}
-
 std::string_view describe(Collective collective) {
   switch (collective) {
     case Collective::Allreduce: return "Sum in place; size = the tensor; busbw = algbw * 2(n-1)/n";
@@ -23,9 +11,8 @@ std::string_view describe(Collective collective) {
     case Collective::Allgather: return "size = a rank's output; busbw = algbw * (n-1)/n";
     case Collective::Alltoall: return "size = a rank's input; busbw = algbw * (n-1)/n";
     case Collective::Reducescatter: return "Sum; size = a rank's input; busbw = algbw * (n-1)/n";
-    case Collective::Barrier: return "wrong = ranks that left early";
+    default: return "wrong = ranks that left early";
   }
-  return "unknown";
 }
 
 double bus_factor(Collective collective, int ranks) {

@@ -3,13 +3,14 @@
 #include <cstddef>
 #include <string_view>
 
+#include "util/collective.hpp"
+
 namespace roundel::bench {
 
-enum class Collective { Allreduce, Broadcast, Allgather, Alltoall, Reducescatter, Barrier };
+using detail::Collective;
 
 constexpr int kBroadcastRoot = 0;
 
-std::string_view to_string(Collective collective);
 /// What is timed, what its size means, and how busbw follows.
 std::string_view describe(Collective collective);
 /// busbw / algbw.

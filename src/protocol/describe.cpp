@@ -60,20 +60,6 @@ std::string describe_field(std::string_view field,
 
 }  // namespace
 
-std::string_view to_string(Collective collective) {
-  switch (collective) {
-    case Collective::Allreduce: return "allreduce";
-    case Collective::Broadcast: return "broadcast";
-    case Collective::Allgather: return "allgather";
-    case Collective::Barrier: return "barrier";
-    case Collective::Alltoall: return "alltoall";
-    case Collective::Reducescatter: return "reducescatter";
-    case Collective::Join: return "join";
-    case Collective::Exit: return "exit";
-  }
-  return "operation";
-}
-
 std::string describe_operation(Collective collective, std::string_view key) {
   return label(to_string(collective), key);
 }

@@ -8,8 +8,6 @@
 
 namespace roundel::detail {
 
-std::string_view to_string(Collective collective);
-
 /// Returns "allreduce 'loss'", "unnamed barrier #3" or "allgather 'ids' among ranks 0, 2".
 std::string describe_operation(Collective collective, std::string_view key);
 

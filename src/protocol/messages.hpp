@@ -9,21 +9,11 @@
 
 #include "roundel/error.hpp"
 #include "roundel/tensor.hpp"
+#include "util/collective.hpp"
 #include "util/time.hpp"
 
 // A *key* is what an operation is negotiated under; see keys.hpp. Times are on rank 0's clock.
 namespace roundel::detail {
-
-enum class Collective : std::uint8_t {
-  Allreduce,
-  Broadcast,
-  Allgather,
-  Barrier,
-  Alltoall,
-  Reducescatter,
-  Join,
-  Exit,
-};
 
 /// Operations with equal Actions can be fused. Fields that a collective ignores keep their
 /// defaults.
