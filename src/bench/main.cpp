@@ -3,9 +3,9 @@
 #include <iostream>
 #include <system_error>
 
+#include "bench/hosts.hpp"
 #include "bench/measure.hpp"
 #include "bench/options.hpp"
-#include "bench/placement.hpp"
 #include "bench/report.hpp"
 #include "roundel/roundel.hpp"
 #include "transport/mpi/mpi_start.hpp"

@@ -3,9 +3,9 @@
 #include <ostream>
 #include <vector>
 
+#include "bench/hosts.hpp"
 #include "bench/measure.hpp"
 #include "bench/options.hpp"
-#include "bench/placement.hpp"
 
 namespace roundel::bench {
 

@@ -16,8 +16,8 @@ set_source_files_properties(cli/check_build.cpp PROPERTIES
                             COMPILE_DEFINITIONS ROUNDEL_NCCL_VERSION=${roundel_nccl_version})
 target_link_libraries(roundel_cli PUBLIC roundel_process PRIVATE yaml-cpp::yaml-cpp)
 
-add_library(roundel_job STATIC job/caller.cpp job/console.cpp job/failure_tracker.cpp job/input.cpp
-            job/job.cpp job/mpiexec.cpp job/summary.cpp job/world.cpp)
+add_library(roundel_job STATIC job/caller.cpp job/console.cpp job/failure_tracker.cpp job/job.cpp
+            job/mpiexec.cpp job/stdin_forwarder.cpp job/summary.cpp job/world.cpp)
 target_link_libraries(roundel_job PUBLIC roundel_cli)
 
 add_library(roundel_elastic STATIC elastic/discovery.cpp elastic/elastic.cpp elastic/host_agent.cpp

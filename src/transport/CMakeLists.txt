@@ -13,9 +13,9 @@ target_compile_definitions(roundel_mpi_setup
                            PRIVATE ROUNDEL_MULTIARCH_FOLDER="lib/${CMAKE_SYSTEM_PROCESSOR}-linux-gnu")
 target_link_libraries(roundel_mpi_setup PUBLIC roundel_os PRIVATE ${CMAKE_DL_LIBS})
 
-add_library(roundel_store STATIC bootstrap/joining.cpp bootstrap/pmi_protocol.cpp
-            bootstrap/pmi_relay.cpp bootstrap/pmi_server.cpp bootstrap/store_client.cpp
-            bootstrap/store_server.cpp bootstrap/torch_join.cpp bootstrap/torch_pmi.cpp
+add_library(roundel_store STATIC bootstrap/pmi_protocol.cpp bootstrap/pmi_relay.cpp
+            bootstrap/pmi_server.cpp bootstrap/rendezvous_wait.cpp bootstrap/store_client.cpp
+            bootstrap/store_server.cpp bootstrap/torch_pmi.cpp bootstrap/torch_rendezvous.cpp
             bootstrap/torch_store.cpp)
 target_link_libraries(roundel_store PUBLIC roundel_os)
 

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "launcher/job/caller.hpp"
-#include "launcher/job/input.hpp"
+#include "launcher/job/stdin_forwarder.hpp"
 #include "launcher/process/process_reaper.hpp"
 #include "launcher/process/shim_command.hpp"
 #include "util/config.hpp"

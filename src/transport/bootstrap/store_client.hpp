@@ -1,7 +1,7 @@
 #pragma once
 
-#include "transport/bootstrap/joining.hpp"
 #include "transport/bootstrap/rendezvous.hpp"
+#include "transport/bootstrap/rendezvous_wait.hpp"
 
 namespace roundel::detail {
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "transport/bootstrap/joining.hpp"
+#include "transport/bootstrap/rendezvous_wait.hpp"
 
 namespace roundel::detail {
 

@@ -2,7 +2,7 @@
 
 #include <cstdio>
 
-#include "transport/bootstrap/joining.hpp"
+#include "transport/bootstrap/rendezvous_wait.hpp"
 #include "util/fail.hpp"
 #include "util/thread.hpp"
 

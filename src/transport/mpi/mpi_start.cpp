@@ -14,7 +14,7 @@
 #include "status/status_event.hpp"
 #include "transport/bootstrap/pmi_relay.hpp"
 #include "transport/bootstrap/store_client.hpp"
-#include "transport/bootstrap/torch_join.hpp"
+#include "transport/bootstrap/torch_rendezvous.hpp"
 #include "transport/mpi/launchers.hpp"
 #include "transport/mpi/library/network_variables.hpp"
 #include "transport/mpi/pmi_descriptor.hpp"

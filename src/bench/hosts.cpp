@@ -1,4 +1,4 @@
-#include "bench/placement.hpp"
+#include "bench/hosts.hpp"
 
 #include <unistd.h>
 

@@ -2,7 +2,7 @@
 // for each start. Each rank appends a line with a random word to the folder's key "ranks". Rank 0
 // copies the lines to "joined" once it has all, or has given up. A rank that finds its word there
 // knows that it is in the current folder.
-#include "transport/bootstrap/torch_join.hpp"
+#include "transport/bootstrap/torch_rendezvous.hpp"
 
 #include <algorithm>
 #include <sstream>

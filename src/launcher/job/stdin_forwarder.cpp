@@ -1,4 +1,4 @@
-#include "launcher/job/input.hpp"
+#include "launcher/job/stdin_forwarder.hpp"
 
 #include <unistd.h>
 

@@ -1,4 +1,4 @@
-#include "transport/bootstrap/joining.hpp"
+#include "transport/bootstrap/rendezvous_wait.hpp"
 
 #include <sys/stat.h>
 #include <unistd.h>
