@@ -27,7 +27,7 @@ class InContext {
 
 void set(std::int32_t* place, std::int32_t value, void* stream);
 
-/// Waits for the stream.
+/// Blocks until the stream has finished the copy.
 void copy_to_host(void* to, const void* from, std::size_t bytes, void* stream);
 
 }  // namespace roundel::plugin::cuda

@@ -14,12 +14,12 @@ namespace roundel::plugin {
 
 using detail::Collective;
 
-/// How long a start on a GPU waits for its bucket to be enqueued. The host runs far ahead of the
+/// How long a start op on a GPU waits for its bucket to be enqueued. The host runs far ahead of the
 /// GPU. If it submitted all buckets at once, the engine would fuse them into one batch, which could
 /// not begin before the last gradient exists.
 constexpr std::chrono::milliseconds kTimeToEnqueue{1};
 
-/// What a native op of a framework is to do. It comes from Python as JSON.
+/// The collective that a framework's native op should run. Python sends it as JSON.
 struct Request {
   Collective kind = Collective::Barrier;
   std::string name{};
@@ -49,7 +49,8 @@ struct Request {
 
   static Request parse(std::string_view text);
 
-  /// Without `outputs`, the allocator makes them, or the engine if that is null.
+  /// If `outputs` is empty, the allocator creates them. If the allocator is null too, the engine
+  /// does.
   roundel_status submit(std::span<const roundel_tensor> inputs,
                         std::span<const roundel_tensor> outputs,
                         std::span<const std::int64_t> sent_splits, void* stream,

@@ -1,4 +1,4 @@
-// roundel-bench's GPU, with NCCL used as a program would use it directly.
+// The GPU support of roundel-bench, including its baseline of direct NCCL calls.
 
 #include "bench/gpu.hpp"
 #include "nccl/runtime/cuda.hpp"

@@ -81,7 +81,8 @@ roundel_token GpuResources::identity() const {
 }
 
 void* GpuResources::allocate(std::size_t bytes) {
-  // Made late, since some virtual GPUs have no pools, and most collectives need none.
+  // The pool is created on first use, since some virtual GPUs have no pools, and most collectives
+  // need none.
   if (const std::lock_guard lock(pool_mutex_); !output_pool_)
     output_pool_ = output_pool(index_, buffer_bytes_);
   void* data = nullptr;

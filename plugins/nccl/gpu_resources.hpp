@@ -8,7 +8,8 @@
 
 namespace roundel::nccl {
 
-/// What a rank holds on its GPU. The GPU is current in all calls; see roundel/backend.h for those.
+/// One rank's resources on its GPU, which must be the current device in every call.
+/// roundel/backend.h describes the calls.
 class GpuResources : public std::enable_shared_from_this<GpuResources> {
  public:
   GpuResources(int index, std::size_t buffer_bytes);
@@ -32,7 +33,7 @@ class GpuResources : public std::enable_shared_from_this<GpuResources> {
   static Pool output_pool(int index, std::uint64_t kept_bytes);
   /// Runs a step of abort() in a thread, and returns whether it has ended within a few seconds.
   bool in_time(void (*step)(GpuResources&));
-  /// Stops all streams of the process, and makes its later CUDA calls fail. Failing that,
+  /// Stops all streams of the process, and makes its later CUDA calls fail. If that does not work,
   /// it ends the process.
   void fail_cuda_context();
 

@@ -39,10 +39,10 @@ class PendingJobs {
   std::mutex mutex_;
   /// The event at the end of each job.
   std::deque<roundel_mark*> pending_;
-  /// Remembered, so that a stream waits once for a batch and not once for each of its operations.
+  /// The latest wait. It lets a stream wait once per batch, instead of once per operation.
   Wait last_wait_;
-  // follow() and fail_rest() each write one of these and then read the other, so one of them
-  // notices.
+  // follow() and fail_rest() each write one of these and then read the other. So if they race, at
+  // least one sees the other's write.
   std::atomic<std::uint64_t> followed_{0};
   std::atomic<bool> has_failed_{false};
   std::atomic<std::uint64_t> enqueued_{0};

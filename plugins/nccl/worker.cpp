@@ -12,7 +12,8 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-/// Jobs come in bursts, and waking takes longer than a small collective.
+/// How long the worker yields before it sleeps. Jobs come in bursts, and waking a thread takes
+/// longer than a small collective.
 constexpr auto kYieldTime = 200us;
 constexpr auto kBusyPeriod = 500us;
 constexpr auto kIdlePeriod = 200ms;
@@ -90,7 +91,8 @@ void Worker::stop() {
   wake_.wait_for(lock, kTimeToPark, [&] { return has_parked_; });
   const Groups groups = groups_;
   lock.unlock();
-  // All at once, since an abort may wait for the whole device, and so for another group's kernel.
+  // Abort all groups in parallel, since an abort may wait for the whole device, including another
+  // group's kernel.
   std::vector<std::thread> aborts;
   for (const auto& entry : groups) {
     aborts.push_back(detail::start_without_signals(

@@ -27,7 +27,7 @@ class Worker {
   ~Worker() { stop(); }
 
   void start(const roundel_job& job);
-  /// Throws what a job or a group has failed with.
+  /// Throws the error of a failed job or group, if there is one.
   void check_health() const;
   /// After this, the worker writes to none of the engine's memory.
   void forget_job();
@@ -63,7 +63,8 @@ class Worker {
   int index_;
   cudaStream_t stream_;
   std::size_t buffer_bytes_;
-  /// It is freed with the last group, since a handle or a tensor may keep the GPU open for long.
+  /// The fusion buffer. It is freed with the last group, since a handle or a tensor may keep the
+  /// GPU open much longer.
   std::unique_ptr<void, decltype(&cudaFree)> buffer_;
   EventPool& event_pool_;
   PendingJobs& pending_jobs_;

@@ -44,7 +44,7 @@ const std::optional<AllocatorApi>& allocator_api() {
 
 // NOLINTBEGIN(bugprone-unchecked-optional-access): allocator_of() has checked it.
 void* allocate(void* context, roundel_tensor* tensor, std::uint64_t bytes, void** /*stream*/) {
-  // For 0 bytes it would return null, which means that there is no memory.
+  // For 0 bytes TensorFlow returns null, which the engine would read as out of memory.
   tensor->data = allocator_api()->allocate(static_cast<Allocator*>(context), kAlignment,
                                            std::max<std::size_t>(bytes, 1));
   return tensor->data;

@@ -1,5 +1,5 @@
-// The ops, which TensorFlow learns of when it loads the library. All are stateful, or it would
-// prune, merge and fold them.
+// Defines the ops, which are registered when TensorFlow loads the library. All are stateful, so
+// that TensorFlow does not prune, merge or constant-fold them.
 
 #include <algorithm>
 #include <array>
@@ -172,7 +172,7 @@ const std::string kProblem = define_ops();
 
 }  // namespace
 
-/// Why the ops could not be defined, or an empty string.
+/// Returns why the ops could not be defined, or an empty string.
 extern "C" ROUNDEL_API const char* roundel_tensorflow_problem() { return kProblem.c_str(); }
 
 }  // namespace roundel::tensorflow

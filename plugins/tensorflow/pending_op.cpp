@@ -17,9 +17,9 @@ std::vector<std::int64_t> splits_in(const std::vector<roundel_tensor>& inputs,
   return {splits.begin(), splits.end()};
 }
 
-/// Returns TensorFlow's remedy for an error of the engine's, or "". Each rank decides by itself to
-/// use NCCL, without knowing whether ranks share a GPU, others lack one, or TensorFlow will fill
-/// it.
+/// Returns advice for TensorFlow users on an engine error, or "". Each rank chooses NCCL by itself,
+/// so it cannot know whether ranks share a GPU, another rank has none, or TensorFlow will use up
+/// the GPU's memory.
 const char* advice_on_gpus(const std::string& message) {
   for (const char* sign :
        {"use the same GPU", "serves one GPU", "one kind of device", "CUDA failed in allocating"}) {
@@ -78,7 +78,7 @@ PendingOp::~PendingOp() {
 
 bool PendingOp::ends_within(std::chrono::nanoseconds time) const {
   std::int32_t ended = 0;
-  // An error here comes again from deliver().
+  // Ignore any error here: deliver() reports it.
   return roundel_work_wait_for(work_.get(), time.count(), &ended) != ROUNDEL_OK || ended != 0;
 }
 

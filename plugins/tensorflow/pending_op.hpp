@@ -12,7 +12,7 @@ namespace roundel::tensorflow {
 using plugin::Collective;
 using plugin::Request;
 
-/// The error that Horovod's ops give in this case.
+/// Maps a status to the TensorFlow error code that Horovod's ops would give.
 Code code_for(roundel_status status);
 /// Throws the error of the last call.
 void require_ok(roundel_status status, const std::string& advice = {});

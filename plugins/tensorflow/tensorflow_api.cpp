@@ -5,7 +5,8 @@
 namespace roundel::tensorflow {
 namespace {
 
-// Other libraries of TensorFlow's hold copies of some functions, with registries of their own.
+// Look symbols up in the framework library itself. TensorFlow's other libraries have copies of some
+// functions, which use separate registries.
 void* framework() {
   static void* const handle = dlopen("libtensorflow_framework.so.2", RTLD_NOW | RTLD_NOLOAD);
   if (handle == nullptr) throw Failure(Code::Unknown, "libtensorflow_framework.so.2 is not loaded");

@@ -32,7 +32,7 @@ enum class Code : int {
   FailedPrecondition = 9,
 };
 
-/// Becomes the op's error.
+/// An exception that guarded() reports as the op's error.
 class Failure : public std::runtime_error {
  public:
   Failure(Code code, const std::string& message) : std::runtime_error(message), code_(code) {}
@@ -116,7 +116,8 @@ struct Api {
 
 const Api& api();
 
-/// A callback that stays valid after the kernel has returned, or none if that cannot be had.
+/// Copies the callback so that it stays valid after the kernel returns. The result is empty if this
+/// TensorFlow does not allow that.
 std::function<void()> keep(Done* done);
 
 /// Calls `function(arguments..., status)`, and throws if the status is bad.

@@ -1,4 +1,4 @@
-// Counts of steps, for computations that have no variable to keep one in.
+// Step counters, for computations that have no variable in which to count.
 #pragma once
 
 #include <cstdint>

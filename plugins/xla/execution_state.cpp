@@ -16,7 +16,7 @@ namespace {
 /// FFI 0.3 declares the calls for this state too, but its first runtimes may not implement them.
 constexpr int kMinorVersionWithState = 4;
 
-/// JAX and TensorFlow each have an XLA of their own, with its own numbers for types.
+/// JAX and TensorFlow each contain their own XLA, and each XLA assigns its own type ids.
 XLA_FFI_TypeId type_id_in(const XLA_FFI_Api& api) {
   static std::mutex mutex;
   static std::map<const XLA_FFI_Api*, XLA_FFI_TypeId> ids;

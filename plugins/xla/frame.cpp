@@ -59,7 +59,8 @@ std::string ask_for_message(void (*getter)(Query*), XLA_FFI_Error* error) {
 bool answer_query(const XLA_FFI_CallFrame& call) {
   auto* const extension = call.extension_start;
   if (extension == nullptr || extension->type != XLA_FFI_Extension_Metadata) return false;
-  // Claim the runtime's own version: old ones accept no other, and new ones drop old versions.
+  // Report the runtime's own FFI version: old runtimes accept no other, and new ones reject old
+  // versions.
   const int theirs = call.api == nullptr ? 0 : call.api->api_version.minor_version;
   XLA_FFI_Metadata& metadata = *reinterpret_cast<XLA_FFI_Metadata_Extension*>(extension)->metadata;
   metadata.api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR,

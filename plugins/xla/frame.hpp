@@ -25,7 +25,7 @@ class Failure : public std::runtime_error {
 /// Answers XLA if it only asks for the handler's version, and returns whether it did.
 bool answer_query(const XLA_FFI_CallFrame& call);
 XLA_FFI_Error* make_error(const XLA_FFI_Api& api, XLA_FFI_Error_Code code, const char* message);
-/// Destroys the error.
+/// Returns the error's message, and destroys the error.
 std::string take_message(const XLA_FFI_Api& api, XLA_FFI_Error* error);
 /// Throws the error, if there is one.
 void require_ok(const XLA_FFI_Api& api, XLA_FFI_Error* error);

@@ -1,7 +1,8 @@
-// A collective in two calls, between which XLA's stream goes on.
+// Splits a collective into a start call and a done call, so that XLA's stream can compute in
+// between.
 //
-// Both calls alias each result to its argument, and the results of the start go only to the done.
-// That is what keeps XLA from touching the buffers meanwhile.
+// Both calls alias each result to its argument, and only the done call uses the start call's
+// results. So XLA does not touch the buffers while the collective runs.
 #pragma once
 
 #include "xla/frame.hpp"

@@ -1,4 +1,4 @@
-// What the adapters call through ctypes.
+// The entry points that the Python adapters call through ctypes.
 
 #include <array>
 #include <cstring>
@@ -21,7 +21,8 @@ extern "C" ROUNDEL_API std::int32_t* roundel_xla_counter(std::uint32_t number) {
 
 extern "C" ROUNDEL_API std::int32_t roundel_xla_can_overlap() { return can_overlap() ? 1 : 0; }
 
-/// For TensorFlow, which has no call for it. Returns the problem, or an empty string.
+/// For TensorFlow, which has no API to register handlers. Returns an error message, or an empty
+/// string.
 extern "C" ROUNDEL_API const char* roundel_xla_register(const XLA_FFI_Api* api) {
   static std::string problem;
   if (api->api_version.major_version != XLA_FFI_API_MAJOR)

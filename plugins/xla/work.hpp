@@ -14,10 +14,10 @@ class Work {
   /// Submits it.
   explicit Work(const Frame& frame);
 
-  /// Waits on the host alone, and leaves an error for finish().
+  /// Blocks only the host, not the stream. finish() reports any error.
   void wait_for(std::chrono::nanoseconds time) const;
   /// Waits, and throws the operation's error. On a GPU the host waits only until the operation is
-  /// enqueued, and the call's stream for the rest.
+  /// enqueued, and the call's stream waits for it to finish.
   void finish() const;
 
  private:

@@ -21,7 +21,8 @@ using namespace std::chrono_literals;
 /// The ranks' inputs: whole numbers whose sums are exact in any order, so no tolerance is needed.
 class Inputs {
  public:
-  /// A prime, so that a chunk in the wrong place shows.
+  /// The inputs repeat with this period. It is a prime, so that a misplaced chunk gives wrong
+  /// values.
   static constexpr std::size_t kPeriod = 4093;
 
   // bfloat16 is exact only up to 256. So under compression the ranks take the elements in turn,
@@ -62,7 +63,7 @@ std::int64_t count_wrong(const Problem& problem, int rank, const Inputs& inputs,
                          const Buffers& buffers, const Call& call) {
   const std::span input(static_cast<T*>(buffers.input.data), problem.inputs());
   const std::span output(static_cast<T*>(buffers.output.data), problem.outputs());
-  // Another implementation may have left the right results there.
+  // Overwrite the output, since another implementation may have left correct results there.
   std::fill(output.begin(), output.end(), T{-1});
   for (std::size_t i = 0; i < input.size(); ++i) input[i] = static_cast<T>(inputs.at(rank, i));
   call();

@@ -7,8 +7,8 @@
 
 namespace roundel::bench {
 
-/// Runs `call` on known inputs, and counts this rank's outputs that differ from what it works out
-/// by itself. All ranks call it together.
+/// Runs `call` on known inputs, and counts this rank's outputs that differ from locally computed
+/// values. All ranks call it together.
 std::int64_t count_wrong_elements(const Problem& problem, int rank, Compression compression,
                                   const Buffers& buffers, const Call& call);
 

@@ -11,7 +11,7 @@ using detail::Collective;
 
 constexpr int kBroadcastRoot = 0;
 
-/// What is timed, what its size means, and how busbw follows.
+/// Says what is timed, what the reported size means, and how busbw is computed.
 std::string_view describe(Collective collective);
 /// busbw / algbw.
 double bus_factor(Collective collective, int ranks);
@@ -22,7 +22,8 @@ constexpr bool reduces(Collective collective) {
 
 /// One call of a collective, in elements on each rank.
 struct Problem {
-  /// Rounds `wanted` down to equal shares where the collective has them, but not to empty ones.
+  /// Rounds `wanted` down so that the ranks' shares are equal, if the collective has shares. Each
+  /// share keeps at least one element.
   Problem(Collective collective, std::size_t wanted, int ranks);
 
   [[nodiscard]] bool in_place() const;

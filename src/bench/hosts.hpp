@@ -10,8 +10,9 @@ struct HostRanks {
   std::vector<int> ranks;
 };
 
-/// All ranks call it together. A host is the ranks that MPI lets share memory, as for the engine,
-/// so two may have one name. They come in the order of their lowest ranks.
+/// Groups the ranks by host, in the order of each host's lowest rank. As in the engine, a host is a
+/// set of ranks that MPI lets share memory, so two hosts may have the same name. All ranks call it
+/// together.
 std::vector<HostRanks> find_hosts();
 
 }  // namespace roundel::bench

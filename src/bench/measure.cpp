@@ -17,8 +17,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// The implementations take turns this often, so that a change in the machine's speed hits all
-/// alike.
+/// The implementations alternate this many times, so that a change in the machine's speed affects
+/// them all equally.
 constexpr int kTurns = 4;
 /// The limit under a time budget. More runs would not make the median steadier.
 constexpr int kMaxRunsInTurn = 100;
@@ -56,7 +56,8 @@ Timing conclude(Runner& runner, const Problem& problem, int rank, Compression co
   return {runner.implementation, seconds[seconds.size() / 2], wrong, runner.calls};
 }
 
-/// Returns the slowest rank's seconds, so that all ranks plan the next turn alike.
+/// Runs each implementation in turn. Returns the slowest rank's seconds, so that all ranks choose
+/// the same counts for the next turn.
 double take_turn(std::vector<Runner>& runners, Turn turn) {
   const Clock::time_point start = Clock::now();
   for (Runner& runner : runners) take(runner, turn);

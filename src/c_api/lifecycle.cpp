@@ -45,7 +45,8 @@ struct Current {
 // Never destroyed, since exit handlers use it.
 Current& current() {
   static auto& instance = []() -> Current& {
-    // A forked child must not find the lock held by a thread that it lacks.
+    // Hold the lock across fork(), or the child could inherit it from a thread that does not exist
+    // there.
     const auto unlock = [] { current().access.unlock(); };
     pthread_atfork([] { current().access.lock(); }, unlock, unlock);
     return *new Current;
@@ -74,8 +75,8 @@ void finish_exit(int status) {
   shutdown();
 }
 
-/// Exit handlers run in reverse order. Without this one, those that the plugin has just registered
-/// would tear down the GPU while the engine still runs.
+/// Registers an exit handler that stops the engine. Handlers run in reverse order, so it runs
+/// before those of the plugin, which tear down the GPU.
 void shut_down_before_the_device() {
   static const detail::ForkDetector process;
   const auto handler = [](int status, void* /*argument*/) {

@@ -40,12 +40,13 @@ class ActiveGroup {
   /// `index` counts all of the job's batches, so that a rank's barrier counter only grows,
   /// whichever groups it is in.
   void begin_batch(std::uint64_t index) { next_barrier_ = index << kStepBits; }
-  /// The first half of a barrier among the group's ranks on this host. It publishes what this rank
-  /// has written, and says that it has finished reading. All of those ranks call it equally often
-  /// in a collective. Each collective ends with it, and the next one awaits all_arrived() before it
-  /// writes to a staging buffer.
+  /// The first half of a barrier among the group's ranks on this host. It publishes this rank's
+  /// writes, and signals that its reads are done. All those ranks must call it the same number of
+  /// times. Each collective ends with it, and the next one awaits all_arrived() before it writes to
+  /// a staging buffer.
   void arrive();
-  /// The second half: awaits that the other ranks have reached this rank's last arrive().
+  /// The second half of the barrier: waits until the other ranks have reached this rank's last
+  /// arrive().
   [[nodiscard]] auto all_arrived() {
     return Until([this] { return have_all_arrived(); });
   }

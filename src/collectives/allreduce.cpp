@@ -90,7 +90,7 @@ Task Allreduce::in_chunks() {
   const std::size_t last_step = chunks_ + depth_ - 1;
   for (std::size_t step = 0; step <= last_step; ++step) {
     if (!in_arena_) collect_and_stage(step);
-    // A difference below zero wraps round, and so fails the comparison too.
+    // The subtraction is unsigned, so a negative result wraps around and fails the comparison.
     if (group_->local_rank() < owners_ && step - 1 < chunks_) reduce(step - 1);
     if (exchanges_) co_await across_hosts(step);
 

@@ -38,7 +38,7 @@ Task BroadcastAllgather::run(ActiveGroup& group, std::vector<Source>& sources) {
     co_await group_->all_arrived();
     if (step == rounds && plan(rounds_[step % depth_], sources)) write(rounds_[rounds++ % depth_]);
     if (group_->spans_hosts() && group_->local_rank() == 0) co_await across_hosts(step, rounds);
-    // A difference below zero wraps round, and so fails the comparison too.
+    // The subtraction is unsigned, so a negative result wraps around and fails the comparison.
     if (step - lag < rounds) read(rounds_[(step - lag) % depth_]);
     group_->arrive();
     if (step > 0 && step < rounds) co_await Yield{};

@@ -14,7 +14,7 @@ Task Reducescatter::run(ActiveGroup& group, Reduction reduction, PeerStaging::Pl
   const std::size_t rounds = peer_staging_.rounds();
   const std::size_t last_step = rounds + (group.spans_hosts() ? 1 : 0);
   for (std::size_t step = 0; step <= last_step; ++step) {
-    // A difference below zero wraps round, and so fails the comparison too.
+    // The subtraction is unsigned, so a negative result wraps around and fails the comparison.
     if (step < rounds && !peer_staging_.in_arena()) stage(step);
     if (step - 1 < rounds && group.spans_hosts()) {
       exchange(step - 1);

@@ -40,8 +40,8 @@ void DeviceBackend::end(const BatchContext& context) {
     for (const auto& input : operation->inputs) {
       if (input.owner) pending.owners.push_back(input.owner);
     }
-    // The pool's outputs are freed in a stream's order, and that stream may be destroyed before the
-    // batch finishes.
+    // Outputs from the pool are freed on a stream, which may be destroyed before the batch
+    // finishes.
     if (operation->dependency->has_used_pool()) continue;
     for (const Tensor& output : operation->outputs) {
       if (output.owner) pending.owners.push_back(output.owner);

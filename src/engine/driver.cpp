@@ -16,7 +16,7 @@ using Clock = Driver::Clock;
 constexpr int kUntimedTries = 8;
 constexpr auto kSpinTime = 3us;
 constexpr auto kYieldTime = 2ms;
-/// A yield that takes longer has let another thread run.
+/// If a yield takes longer than this, another thread has run on the core.
 constexpr auto kLongestEmptyYield = 2us;
 /// How long the background thread leaves a submission for its caller to run. A network or a GPU
 /// works in parallel with the caller, so it should start soon. Within a host the same cores do the
@@ -26,8 +26,8 @@ constexpr auto kGraceWithinHost = 8ms;
 /// How long after the last call the background thread keeps polling, so that submitting needs no
 /// system call.
 constexpr auto kLinger = 20ms;
-/// The background thread never yields, since that would give a whole time slice to the thread that
-/// computes.
+/// How long the background thread spins. It never yields, since it would lose a whole time slice to
+/// the compute thread.
 constexpr auto kBackgroundSpinTime = 10us;
 constexpr auto kLongestSleep = 1s;
 constexpr auto kTrimPeriod = 5s;

@@ -172,8 +172,9 @@ bool Progress::advance_eager() {
   return true;
 }
 
-// A rank whose operations are being negotiated cannot join an eager round. It declines only on the
-// second check, since the decision that ends them may have been sent just before the offer.
+// A rank with operations in negotiation cannot take part in an eager round, so it must decline. It
+// waits one more check first, since the decision that ends those operations may already be on its
+// way.
 bool Progress::decline_offers() {
   const bool is_negotiating = !registry_.empty() && !registry_.has_fresh() &&
                               negotiator_.log().empty() && !negotiator_.leaving();

@@ -30,7 +30,7 @@ class Progress {
 
   /// Asks all ranks to shut down. `reason` says what this rank did, such as "raised KeyError".
   void leave(std::string_view reason);
-  /// Gives up: fails every operation, and tells the other ranks as far as that is possible.
+  /// Fails every operation, and notifies the other ranks if it still can.
   void abort(ErrorCode code, const std::string& cause, int origin_rank) noexcept;
   /// Returns the monitor for a change that the next advance() must send to other ranks.
   Monitor& change_monitor() {
@@ -40,7 +40,7 @@ class Progress {
 
   // Any thread may call these.
   [[nodiscard]] const Monitor& monitor() const { return monitor_; }
-  /// Has the next advance() tick the monitor.
+  /// Makes the next advance() tick the monitor.
   void request_tick() { tick_due_ = true; }
   [[nodiscard]] bool tick_due() const { return tick_due_.load(std::memory_order_relaxed); }
   /// Whether the engine has ended, and has no more duties to other ranks.
@@ -88,7 +88,7 @@ class Progress {
   Operation* offered_ = nullptr;
   /// Later operations of all ranks. They are announced in order once the offer has an outcome.
   std::vector<Operation*> held_;
-  /// Whether the previous advance() found an offer that this rank cannot join.
+  /// Whether the previous advance() found an eager round in which this rank cannot take part.
   bool may_decline_ = false;
   /// The batch at the front of the log, once it has started.
   std::vector<Operation*> running_;

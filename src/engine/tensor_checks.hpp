@@ -22,7 +22,8 @@ Bytes require_type(const Tensor& output, DType dtype, std::span<const std::int64
 
 bool overlap(Bytes first, Bytes second);
 
-/// `part` may overlap `whole` only by lying at `offset`, where each element overwrites itself.
+/// Throws if `part` overlaps `whole`, unless it starts exactly at `offset`, so that each element
+/// only overwrites itself.
 void require_apart_or_at(Bytes whole, Bytes part, std::size_t offset);
 
 /// In a group, no output may overlap another tensor's input or output.

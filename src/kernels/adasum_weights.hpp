@@ -33,7 +33,7 @@ ROUNDEL_PORTABLE inline void find_adasum_weights(const double* products, std::si
       double terms = 0;
       for (std::size_t i = group; i < end_of(group); ++i)
         terms += weights[i] * weights[i] * products[index_of_product(i, i)];
-      // Where a group's vectors cancel, all that is left of its norm is rounding error.
+      // If a group's vectors cancel out, its norm is only rounding error.
       const double norm = dot_of(group, group);
       if (norm <= terms * 1e-12) return;
       for (std::size_t i = group; i < end_of(group); ++i) weights[i] *= 1 - shared / (2 * norm);

@@ -6,12 +6,12 @@
 
 namespace roundel::detail {
 
-/// Turns elements from the form in which a tensor stores them into the one in which they travel,
-/// and back. By default they are bytes.
+/// Converts elements between the tensor's dtype and the wire format. By default it copies bytes
+/// unchanged.
 class Codec {
  public:
   Codec() = default;
-  /// For a reduction, to which a complex number is two real ones.
+  /// For a reduction, which treats a complex number as two real ones.
   Codec(DType dtype, Compression compression);
 
   [[nodiscard]] DType stored() const { return stored_; }

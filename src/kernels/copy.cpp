@@ -35,9 +35,9 @@ void cached_copy(void* to, const void* from, std::size_t bytes) {
   }
 }
 
-// Between AMD's chiplets, writing to a cache line that another core has read is slower than writing
-// to memory. Within one it is much faster. Threads move, and a virtual machine hides where they
-// are, so this measures both ways.
+// On AMD, writing a cache line that a core on another chiplet has read is slower than writing to
+// memory. Within one chiplet it is much faster. Threads migrate, and a virtual machine hides their
+// position, so this times both kinds of copy.
 void copy_for_other_cores(void* to, const void* from, std::size_t bytes) {
   if (bytes < kLeastStreamed || !runs_on_amd()) return cached_copy(to, from, bytes);
   thread_local struct {

@@ -71,7 +71,7 @@ struct BFloat16 : SixteenBits {
 
 struct Float16 : SixteenBits {
 #if defined(__AVX512BW__)
-  // The unmasked forms make g++ 12 warn about its own header.
+  // Use the masked intrinsics, since the unmasked ones trigger a warning in g++ 12's own header.
   static Math widen(Stored stored) {
     return _mm512_maskz_cvtph_ps(0xffff, bits_as<__m256i>(stored));
   }
@@ -113,7 +113,8 @@ auto is_nan(Vector value) {
   return value != value;  // NOLINT(misc-redundant-expression)
 }
 
-/// Which operand's NaN survives is up to the compiler, so all become the same one.
+/// Replaces every NaN with the same one, since the compiler decides which operand's NaN an
+/// operation returns.
 template <class Lane, class Vector>
 Vector with_one_nan(Vector value) {
   return is_nan(value) ? Vector{} + static_cast<Lane>(__builtin_nan("")) : value;

@@ -38,7 +38,7 @@ class Reducer {
   void operator()(std::span<const std::byte* const> sources, std::span<std::byte* const> targets,
                   std::size_t elements) const;
 
-  /// Whether the result of a single source is that source.
+  /// Whether reducing a single source returns it unchanged.
   [[nodiscard]] bool keeps_values() const { return keeps_values_; }
   /// Bytes in one element of a host's partial result.
   [[nodiscard]] std::size_t partial_size() const { return partial_size_; }

@@ -1,4 +1,4 @@
-// Tells differences that rounding explains from those that it does not. Tensors are on the host.
+// Checks whether two tensors in host memory differ only by rounding error.
 #pragma once
 
 #include "roundel/tensor.hpp"
@@ -10,7 +10,7 @@ namespace roundel::detail {
 /// must be equal. The tensors have one dtype and one shape.
 [[nodiscard]] bool is_within_rounding(const Tensor& tensor, const Tensor& reference);
 
-/// One number that stands for a tensor where the tensor cannot be sent.
+/// A one-number summary of a tensor, for comparisons where sending the tensor is not possible.
 struct Projection {
   /// The sum of the elements under fixed pseudo-random weights.
   double value = 0;

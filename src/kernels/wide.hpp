@@ -1,4 +1,5 @@
-// Integers that are averaged or scaled fold in 128 bits, so that only the result has to fit.
+// Integers that are averaged or scaled are summed in 128 bits, so only the result has to fit the
+// dtype.
 #pragma once
 
 #include <cmath>

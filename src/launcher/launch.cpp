@@ -17,7 +17,8 @@
 namespace roundel::launcher {
 namespace {
 
-/// The Python package has a folder beside this program's, in which `horovod` is an alias for it.
+/// The Python package ships a folder in which `horovod` is an alias for Roundel. This adds it to
+/// PYTHONPATH.
 void put_alias_on_python_path() {
   const auto folder = own_program().parent_path().parent_path() / "_aliases";
   if (!std::filesystem::is_directory(folder)) {
@@ -34,7 +35,7 @@ void set_job_variables(const Options& options) {
                            "MPI_LOCALRANKID", "TORCHELASTIC_ERROR_FILE"}) {
     unsetenv(name);
   }
-  // With RANK, these are an outer job's too. Without it, they are the user's choice.
+  // If RANK is set, these variables also come from an outer job. Otherwise the user has set them.
   if (!variable("RANK").empty()) {
     unsetenv("MASTER_ADDR");
     unsetenv("MASTER_PORT");

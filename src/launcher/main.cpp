@@ -10,7 +10,7 @@
 
 int main(int argc, char** argv) {
   using namespace roundel::launcher;
-  // A pipe would otherwise take the number of a standard stream that is closed.
+  // Fill any closed standard stream, or a pipe would later get its descriptor number.
   for (int stream = 0; stream <= STDERR_FILENO; ++stream) {
     if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDWR);
   }

@@ -50,7 +50,7 @@ void fit_mpi_into_dev_shm(int local_ranks) {
   const std::size_t free = status.f_bavail * status.f_frsize;
   const auto ranks = static_cast<std::size_t>(local_ranks);
 
-  // MPI gets half at most, since data loaders and elastic commits need room too.
+  // Give MPI at most half of /dev/shm, since data loaders and elastic commits need room too.
   const std::size_t usual = ranks * (kUcxBytes + kUsualCells * kCellBytes);
   if (usual > free / 2) leave_out_ucx_posix();
   // Use the total size: a host's ranks must agree on this setting, and free space may vary.

@@ -16,7 +16,8 @@
 namespace roundel::detail {
 namespace {
 
-/// An address as a string of '0' and '1', so that a block is a prefix. Empty if it is none.
+/// An address as a string of '0' and '1', so that matching a CIDR block is a prefix test. Empty for
+/// an invalid address.
 std::string bits_of(const std::string& address) {
   std::array<unsigned char, sizeof(in6_addr)> bytes{};
   const bool is_ipv4 = inet_pton(AF_INET, address.c_str(), bytes.data()) == 1;

@@ -14,7 +14,7 @@ struct Interface {
   std::string address;
 
   [[nodiscard]] bool is_ipv4() const { return address.find(':') == std::string::npos; }
-  /// A choice is a name, an address or a CIDR block.
+  /// Whether any of `choices` matches. Each is an interface name, an address or a CIDR block.
   [[nodiscard]] bool is_among(const std::vector<std::string>& choices) const;
 };
 
@@ -24,7 +24,7 @@ std::vector<Interface> own_interfaces();
 void check_interface_choice(const std::string& choice);
 
 struct Route {
-  /// The address that the host would see this one at.
+  /// This host's address, as the destination would see it.
   std::string source;
   bool stays_here;
 };

@@ -18,7 +18,7 @@ std::ifstream open_in_proc(pid_t id, const char* file) {
 std::optional<ProcessInfo> find_process(pid_t id) {
   std::ostringstream contents;
   contents << open_in_proc(id, "stat").rdbuf();
-  // The state and the parent follow the program's name, which may hold anything.
+  // The state and the parent's pid come after the program's name, which may contain any character.
   const std::string stat = contents.str();
   const std::size_t name_start = stat.find('(') + 1;
   const std::size_t name_end = stat.rfind(')');

@@ -2,8 +2,9 @@
 
 namespace roundel::detail {
 
-/// Raises the limit on open files for one of `ranks` ranks. Whether it needs a socket for each peer
-/// depends on the network, so this takes what it can. Throws an Error if MPI could not even start.
+/// Raises the limit on open files for one of `ranks` ranks. Some networks need a socket for each
+/// peer, so it asks for that many if the hard limit allows. Throws an Error if the limit is too low
+/// for MPI to start.
 void allow_descriptors_for_rank(int ranks);
 
 }  // namespace roundel::detail

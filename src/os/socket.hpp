@@ -8,9 +8,9 @@
 
 namespace roundel::detail {
 
-/// A TCP socket that listens on that address alone, or on all if it is empty. For port 0 the system
-/// chooses one. Returns a closed one if the name does not resolve, and throws an Error if the
-/// address cannot be had.
+/// Returns a TCP socket that listens on `host`, or on all addresses if that is empty. For port 0
+/// the system chooses one. Returns a closed descriptor if the name does not resolve, and throws an
+/// Error if it cannot bind.
 Descriptor listen_on(const std::string& host, int port);
 
 int port_of(const Descriptor& socket);
@@ -25,7 +25,7 @@ class Connection {
 
   /// Makes one attempt at each of the host's addresses. Throws an Error if all fail.
   static Connection to(const std::string& host, int port);
-  /// Takes a waiting connection. Returns a closed one if it has gone meanwhile.
+  /// Accepts a pending connection. Returns a closed one if the client has already gone.
   static Connection accept_from(const Descriptor& listener);
 
   [[nodiscard]] int descriptor() const { return socket_.number(); }
@@ -38,7 +38,7 @@ class Connection {
   /// Returns a whole line without its end, if one has arrived. A line of over 64 KiB closes the
   /// connection.
   std::optional<std::string> next_line();
-  /// Waits for so many bytes. Throws an Error if they do not come in time.
+  /// Waits for `count` bytes. Throws an Error if they do not arrive in time.
   std::string receive(std::size_t count, Time timeout);
 
  private:

@@ -81,7 +81,8 @@ struct ReadyRequest {
   std::vector<Extent> extents{};
   /// The members that had joined.
   std::vector<int> absent{};
-  /// Empty while the subtree agrees; otherwise it accounts for each rank that submitted it.
+  /// Empty if all signatures in the subtree match. Otherwise it lists every rank that submitted the
+  /// operation.
   std::vector<MismatchGroup> mismatch_groups{};
   /// The ranks in `absent` that have exited. Rank 0 may get this before their Joined messages.
   std::vector<int> exited{};

@@ -11,12 +11,12 @@ namespace roundel::detail {
 /// it can.
 class Sequencer {
  public:
-  /// Bounds the time for which a batch's first operation waits for its last.
+  /// Limits how long a batch's first operation has to wait for its last.
   static constexpr std::size_t kMaxBatchEntries = 4096;
 
   explicit Sequencer(std::size_t fusion_threshold) : fusion_threshold_(fusion_threshold) {}
 
-  /// Its absent members must ascend.
+  /// `request.absent` must be in ascending order.
   void add(ReadyRequest&& request);
   /// Operations that are added later are never fused into a batch before this decision.
   void add(Decision decision);

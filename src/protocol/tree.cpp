@@ -11,7 +11,7 @@ Tree::Tree(const Layout& layout) : parents_(layout.size(), kNoParent), children_
   for (int host = 0; host < layout.host_count(); ++host) {
     leaders.push_back(layout.ranks_on(host).front());
   }
-  // Remote children come first, so that decisions set out on the slower links first.
+  // Remote children come first, so that decisions are sent on the slower links first.
   link(leaders);
   for (int host = 0; host < layout.host_count(); ++host) link(layout.ranks_on(host));
 }

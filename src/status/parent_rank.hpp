@@ -1,5 +1,5 @@
-// A rank's child processes inherit its launcher's variables, and would take themselves for that
-// rank. So a rank leaves them a variable that says whose children they are.
+// A rank's child processes inherit the launcher's variables, so they could mistake themselves for
+// that rank. The rank therefore sets a variable that marks them as its children.
 #pragma once
 
 #include <optional>

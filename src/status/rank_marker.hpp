@@ -1,5 +1,6 @@
-// A rank holds a file without a path, which its descendants find through /proc. Unlike a variable,
-// it reaches those whose environment is older than the rank's init(), and it can change later.
+// A rank keeps an unnamed file open, which its descendants find through /proc. Unlike an
+// environment variable, the file is visible to processes that started before the rank's init(), and
+// can change later.
 #pragma once
 
 #include <sys/types.h>
@@ -16,7 +17,7 @@ void hold_rank_marker(const std::string& announcement);
 /// Sets kParentRankVariable if a rank has started this process without it.
 void find_parent_rank();
 
-/// Tells this rank's descendants that it outlives SIGTERM, to save a checkpoint.
+/// Tells this rank's descendants that it survives SIGTERM in order to save a checkpoint.
 void mark_rank_as_preemptible();
 
 /// Schedulers send SIGTERM to all of a job's processes, but a rank needs its workers to finish its

@@ -21,8 +21,8 @@
 namespace roundel::detail {
 namespace {
 
-/// Starts each event. Ordinary text has no NUL byte, so it is never held back as the possible start
-/// of one.
+/// The bytes that start each event. Ordinary text has no NUL, so the reader never delays it as a
+/// possible event.
 constexpr std::string_view kMark{"\0roundel", 8};
 
 struct Header {

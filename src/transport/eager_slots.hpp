@@ -36,7 +36,7 @@ class EagerSlots {
 
   /// The outcome of this rank's offer.
   [[nodiscard]] Outcome outcome() const;
-  /// After a match, it holds that rank's offer until the next is_open().
+  /// After a match, the slot holds that rank's offer until the next is_open().
   [[nodiscard]] EagerSlot& slot(int rank) const { return (*slots_[rank])[round_ % 2]; }
 
   /// Takes a message from the Channel, and returns false if it is not a slot.

@@ -34,10 +34,11 @@ class Network {
   virtual bool flushed() = 0;
 };
 
-/// Transfers that are awaited together. Empty ones are skipped, on both sides alike.
+/// Transfers that are awaited together. Both sides skip empty ones.
 ///
-/// Where two ranks exchange data, each should send first. A large message waits for the receiver's
-/// consent, which over TCP queues behind its own data; the directions would then take turns.
+/// When two ranks exchange data, each should send before it receives. A large message waits for the
+/// receiver's handshake, which over TCP queues behind the receiver's own data. The two directions
+/// would then alternate instead of overlapping.
 class Transfers {
  public:
   void send(Network& network, int peer, std::span<const std::byte> bytes) {

@@ -5,7 +5,7 @@
 
 namespace roundel::detail {
 
-/// What a Runtime owns to reach the other ranks. Each part of the engine gets only the half that
+/// A Runtime's connection to the other ranks. Each part of the engine gets only the interface that
 /// it uses.
 class Transport : public Bootstrap, public Network {};
 

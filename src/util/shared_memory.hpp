@@ -34,8 +34,8 @@ class SharedMemory {
   [[nodiscard]] std::size_t size() const { return size_; }
   [[nodiscard]] Address address() const;
 
-  /// Allocates the pages of a range, or throws. Touching pages that cannot be had would be SIGBUS.
-  /// They are huge pages where the system has them, which makes streaming a fifth faster.
+  /// Allocates the pages of a range, or throws. Without this, running out of memory would cause
+  /// SIGBUS on first access. It uses huge pages if available, which makes streaming a fifth faster.
   void commit(std::size_t offset, std::size_t bytes) const;
   /// Gives the pages of a range back to the system.
   void release(std::size_t offset, std::size_t bytes) const;

@@ -80,7 +80,8 @@ std::size_t byte_size(const Tensor& tensor) {
       detail::refuse("shape [{}] has a negative dimension", fmt::join(tensor.shape, ", "));
     }
     empty |= extent == 0;
-    // Zeros are left out, so that the size of one row of an empty tensor cannot overflow either.
+    // Treat a zero dimension as 1, so that the check also covers the size of one row of an empty
+    // tensor.
     if (__builtin_mul_overflow(bytes, std::max<std::int64_t>(extent, 1), &bytes)) {
       detail::refuse("shape [{}] is too large to address", fmt::join(tensor.shape, ", "));
     }

@@ -16,7 +16,8 @@ namespace {
 /// The lanes' partial sums are added in two passes. Each addition combines at most this many.
 constexpr std::size_t kFoldWidth = 128;
 
-/// The second half of the buffer. The weights come last, out of the way of the sum that uses them.
+/// The layout of the buffer's second half. The weights come last, so that the sum that uses them
+/// does not overwrite them.
 struct Scratch {
   Scratch(const ActiveGroup& group, int members, std::size_t elements)
       : pairs(detail::index_of_product(members, 0)),

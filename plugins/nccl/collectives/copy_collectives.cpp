@@ -1,6 +1,6 @@
-// The collectives that only copy bytes. Contiguous memory goes to NCCL in place, and the rest
-// through regions of the fusion buffer. Ranks may differ in which is which, and still make the same
-// NCCL calls.
+// The collectives that only copy bytes. NCCL gets contiguous memory directly, and other memory
+// through the fusion buffer. Either way the NCCL calls are the same, so each rank can choose for
+// itself.
 
 #include <algorithm>
 
@@ -142,7 +142,7 @@ void broadcast_allgather(const ActiveGroup& group, std::span<const FusedView> so
   }
 }
 
-// Only the two ranks of a pair need agree on its rounds.
+// Only the sender and the receiver need to agree on the number of rounds between them.
 void alltoall(const ActiveGroup& group, std::span<const FusedView> outgoing,
               std::span<const FusedView> incoming) {
   const std::size_t region = region_length(group.buffer.size(), 2 * group.size(), 1);

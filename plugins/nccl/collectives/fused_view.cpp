@@ -8,7 +8,7 @@ namespace {
 /// Packing and unpacking this much takes about as long as one more call of NCCL's.
 constexpr std::size_t kLargeBytes = 16 * detail::kMiB;
 
-/// Follows tensors for as long as each starts where the last one ended.
+/// Tracks whether tensors are contiguous: each must start where the previous one ended.
 template <class Byte>
 struct ContiguousRun {
   Byte* start = nullptr;

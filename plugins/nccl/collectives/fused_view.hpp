@@ -20,11 +20,12 @@ class FusedView {
   [[nodiscard]] std::size_t tensor_count() const { return pieces_.size(); }
   [[nodiscard]] Range all() const { return {0, ends_.empty() ? 0 : ends_.back()}; }
 
-  /// Cuts it into windows of at most `most` elements, by sizes alone, so that all ranks cut alike.
-  /// A large tensor gets windows of its own, of up to `most_alone` elements, which need no packing.
+  /// Splits the view into windows of at most `most` elements. Only the tensors' sizes count, so all
+  /// ranks get the same windows. A large tensor gets windows of its own, of up to `most_alone`
+  /// elements, which need no packing.
   [[nodiscard]] std::vector<Range> windows(std::size_t most, std::size_t most_alone) const;
 
-  /// Where a range lies if it is one stretch of memory, or else null.
+  /// The address of the range if it is contiguous in memory, and otherwise null.
   [[nodiscard]] const std::byte* contiguous_input(Range range) const;
   [[nodiscard]] std::byte* contiguous_output(Range range) const;
 

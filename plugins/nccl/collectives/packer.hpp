@@ -7,12 +7,12 @@
 
 namespace roundel::nccl {
 
-/// Collects what is to be moved, and then launches as few kernels as it can.
+/// Collects copies, and then runs them in as few kernel launches as possible.
 class Packer {
  public:
   explicit Packer(Conversion conversion = {});
 
-  /// Whether the elements arrive with the bits that they had.
+  /// Whether it copies the bits unchanged, with no cast or scaling.
   [[nodiscard]] bool only_copies() const { return conversion_.from == DType::UInt8; }
 
   void gather(const FusedView& fused, Range range, std::byte* to);

@@ -1,4 +1,4 @@
-// The kernels for arithmetic that NCCL lacks. Each thread makes one number.
+// The kernels for arithmetic that NCCL lacks. Each thread computes one output element.
 #pragma once
 
 #include "kernels/adasum_weights.hpp"

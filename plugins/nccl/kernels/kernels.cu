@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ Argum
   run_thread(arguments, blockIdx.x, threadIdx.x);
 }
 
-// Without the conversions it needs far fewer registers, so more of its blocks run at once.
+// A plain copy needs far fewer registers than a conversion, so more of its blocks run at once.
 template <class Arguments>
 __global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ Arguments move) {
   copy_bytes(move, blockIdx.x, threadIdx.x);

@@ -101,7 +101,8 @@ class Mover {
     for (unsigned turn = 0; turn < kUnitsPerThread; ++turn) {
       if (first + turn * kThreads < units_) store(first + turn * kThreads, loaded[turn]);
     }
-    // Fewer than four units' worth are left at the two ends.
+    // Handle the elements before the first unit and after the last. They add up to less than four
+    // units.
     const std::uint32_t loose = thread < head_ ? thread : thread + units_ * kUnit;
     if (block == 0 && loose < elements_) to_[loose] = convert(from_[loose]);
   }

@@ -1,4 +1,4 @@
-// The elements that kernels work on. All of it runs on the host as well.
+// The element types of the kernels. This code also runs on the host.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -15,7 +15,7 @@ namespace roundel::nccl {
 template <class T>
 constexpr bool kIsHalf = std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfloat16>;
 
-/// What the arithmetic on a float is done in.
+/// The type in which arithmetic on a T is done.
 template <class T>
 using Math = std::conditional_t<kIsHalf<T>, float, T>;
 

@@ -42,8 +42,8 @@ void Communicator::create_unique_id(roundel_token& unique_id) {
   unique_id = std::bit_cast<roundel_token>(id);
 }
 
-// Nothing can abort a blocking init that waits for a lost rank. So it gets a thread, which can be
-// left behind.
+// A blocking init that waits for a lost rank cannot be aborted. So it runs in its own thread, which
+// can be abandoned.
 Communicator::Communicator(int gpu, int rank, int size, const roundel_token& unique_id,
                            const std::function<void()>& pause)
     : rank_(rank), size_(size) {

@@ -19,7 +19,8 @@ class Communicator {
  public:
   static void create_unique_id(roundel_token& unique_id);
 
-  /// Connects to the other ranks. `pause` is called until they have come, and may throw to give up.
+  /// Connects to the other ranks. `pause` is called repeatedly while it waits for them, and may
+  /// throw to give up.
   Communicator(int gpu, int rank, int size, const roundel_token& unique_id,
                const std::function<void()>& pause);
   Communicator(const Communicator&) = delete;
@@ -29,7 +30,7 @@ class Communicator {
   void disconnect();
   /// Does nothing after disconnect().
   void abort();
-  /// Throws if it has failed, at any time.
+  /// Throws if the communicator has failed, also asynchronously.
   void check() const;
 
   /// Registers the memory, unless it is already, and keeps it until it is released.
@@ -53,7 +54,7 @@ class Communicator {
   int rank_;
   int size_;
   std::atomic<ncclComm_t> comm_{nullptr};
-  /// Each with NCCL's handle of its registration.
+  /// Maps each registered block to NCCL's handle for it.
   std::map<std::shared_ptr<RegisteredMemory>, void*> registrations_;
 };
 

@@ -1,4 +1,4 @@
-// What the plugin's host code needs beside CUDA's runtime calls.
+// Helpers around the CUDA runtime for the plugin's host code.
 #pragma once
 
 #include <cuda.h>

@@ -32,7 +32,8 @@ class EventPool {
   /// Makes `stream` wait for the events. Only the latest one of each source stream needs a CUDA
   /// call.
   static void await(cudaStream_t stream, std::span<roundel_mark* const> marks);
-  /// A wait that has been enqueued is not affected by its event's next use.
+  /// Returns events to the pool. Recording one again does not affect waits that are already
+  /// enqueued.
   void recycle(std::span<roundel_mark* const> marks);
 
  private:

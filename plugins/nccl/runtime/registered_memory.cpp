@@ -29,7 +29,7 @@ void check_mapping(CUresult result) {
                static_cast<int>(result));
 }
 
-/// NCCL uses the registration of an allreduce in place only when a switch does the reducing.
+/// For an in-place allreduce, NCCL uses registered memory only if a switch does the reduction.
 void require_multicast(int gpu) {
   int has_multicast = 0;
   driver().get_attribute(&has_multicast, CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, gpu);

@@ -27,7 +27,8 @@ class RegisteredMemory {
   [[nodiscard]] void* nccl_address() const { return data_; }
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
-  /// Set once the program and the GPU have stopped using it. Communicators then let it go.
+  /// Set once the program and the GPU have stopped using the memory. Communicators then deregister
+  /// it.
   std::atomic<bool> is_released{false};
 
  private:

@@ -12,7 +12,7 @@ namespace {
 
 namespace nb = nanobind;
 
-/// The operation owns the values, since Ctrl-C can end the wait before it.
+/// The operation owns the values, since it may still be running after Ctrl-C has ended the wait.
 template <class Container>
 Tensor tensor_of(Container values, DType dtype) {
   const auto owner = std::make_shared<Container>(std::move(values));

@@ -8,7 +8,7 @@ namespace nb = nanobind;
 using namespace sparse;
 using Path = std::filesystem::path;
 
-/// Python expects trouble with files as an OSError.
+/// Runs `action`, and raises file errors as OSError, as Python code expects.
 auto with_os_errors(auto action) {
   try {
     return action();

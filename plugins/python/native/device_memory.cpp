@@ -129,7 +129,8 @@ nb::object take_output(const Tensor& output) {
 
 void drop_unclaimed_outputs() {
   if (!has_unclaimed.load(std::memory_order_relaxed)) return;
-  // Declared before the lock, since dropping a tensor can run code that comes here again.
+  // Declared before the lock, so that it is destroyed after unlocking. Freeing a tensor can
+  // re-enter this function.
   std::vector<std::unique_ptr<Held>> outputs;
   const std::lock_guard lock(unclaimed().mutex);
   outputs.swap(unclaimed().outputs);

@@ -14,7 +14,8 @@ namespace roundel::python {
 /// current stream, and the framework's allocator.
 std::vector<Tensor> views_of(nanobind::handle capsules);
 
-/// `source(index)` gives the address of a device's current stream. DLPack has no place for it.
+/// `source(index)` returns the address of a device's current stream, which DLPack capsules do not
+/// carry.
 void take_streams_from(nanobind::handle source);
 void* current_stream(Device device);
 

@@ -142,7 +142,7 @@ std::optional<Tensor> view_if_simple(nb::handle tensor, nb::handle to_dlpack) {
 }
 
 const std::byte* host_bytes(const Tensor& tensor) {
-  // A tensor subclass that only wraps others has elements, and no memory.
+  // A tensor subclass that only wraps other tensors has a shape but no memory.
   if (tensor.device.type == DeviceType::Cpu && (tensor.data != nullptr || byte_size(tensor) == 0))
     return static_cast<const std::byte*>(tensor.data);
   throw Error(ErrorCode::InvalidArgument, "the tensor must have its own data, in host memory");

@@ -1,4 +1,4 @@
-// What elastic states need beside the collectives.
+// Helpers for elastic states, other than the collectives.
 
 #include <fcntl.h>
 

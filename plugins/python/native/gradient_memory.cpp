@@ -66,7 +66,7 @@ class PrivatePages {
       // Not mremap(), which UCX replaces with one that ignores the new address.
       constexpr int kFlags = MREMAP_MAYMOVE | MREMAP_FIXED;
       if (copy_ == MAP_FAILED || syscall(SYS_mremap, next, bytes, bytes, kFlags, first) == -1) {
-        // A child that touches this gradient then crashes, and the parent's stays whole.
+        // Make the child crash if it touches this gradient, so that it cannot corrupt the parent's.
         mprotect(first, bytes, PROT_NONE);
       }
       next += bytes;

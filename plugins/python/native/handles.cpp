@@ -55,7 +55,7 @@ void drop_settled() {
   drop_unclaimed_outputs();
   for (auto& unsettled = table().unsettled;
        !unsettled.empty() && unsettled.front().work.settled();) {
-    // Dropping a tensor can run code that comes here again.
+    // Move it out first, since freeing a tensor can re-enter this code.
     const Pending settled = std::move(unsettled.front());
     unsettled.pop_front();
   }
@@ -148,7 +148,7 @@ bool try_synchronize(std::int64_t handle) {
   if (error_of(work)) return false;
   entry = table().pending.find(handle);
   if (entry == table().pending.end()) return false;
-  // Dropping a tensor can run code that comes here again.
+  // Move it out first, since freeing a tensor can re-enter this code.
   const Pending ended = std::move(entry->second);
   table().pending.erase(entry);
   return true;

@@ -71,7 +71,7 @@ void define_lifecycle(nb::module_& module) {
              "Lets the engine outlast the interpreter, and stop only once all ranks have exited.");
   // It keeps the GIL, since no other thread may run once the program has called os._exit().
   module.def("stop_and_exit", detail::stop_and_exit, "status"_a);
-  // False during exit, so that finalizers leave alone an engine that outlives the interpreter.
+  // False during exit, so that finalizers do not use the engine, which outlives the interpreter.
   module.def("is_initialized", [] { return !detail::is_exiting() && is_initialized(); });
   module.def("parent_place", parent_place,
              "The place of the rank of a job of several that has started this process, or empty.");

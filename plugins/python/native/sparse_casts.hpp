@@ -48,8 +48,8 @@ nanobind::class_<Struct> define_struct(nanobind::module_& module, const char* na
 
 }  // namespace roundel::python
 
-/// A tensor from Python owns its capsule. So it must not be given to the engine, whose threads
-/// cannot take the GIL; the code of the tables copies what it sends.
+/// A tensor from Python owns its capsule, and freeing that needs the GIL. The engine's threads
+/// cannot take the GIL, so never give them such a tensor. The table code copies what it sends.
 template <>
 struct nanobind::detail::type_caster<roundel::Tensor> {
   NB_TYPE_CASTER(roundel::Tensor, const_name("object"))

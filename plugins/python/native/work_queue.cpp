@@ -1,4 +1,4 @@
-// The order of torch.distributed's works that have not ended. All of this needs the GIL.
+// Keeps torch.distributed's unfinished Work objects in submission order. All of this needs the GIL.
 
 #include <algorithm>
 #include <cstdint>
@@ -18,16 +18,16 @@ namespace nb = nanobind;
 
 constexpr std::size_t kFewestSwept = 256;
 
-/// The works of all queues. It keeps them alive, since PyTorch's C++ code does not hold their
-/// Python objects.
+/// The unfinished Work objects of all queues. This keeps them alive, since PyTorch's C++ code does
+/// not hold their Python objects.
 struct Unfinished {
   /// By queue and handle. Handles grow with each operation.
   std::map<std::pair<std::int64_t, std::int64_t>, nb::object> works;
   std::int64_t queue_count = 0;
   std::size_t limit = kFewestSwept;
 
-  /// Drops the works whose operations have ended, since some callers never wait. It does not poll,
-  /// which would keep a burst of them from being fused.
+  /// Drops the Work objects whose operations have ended, since some callers never wait. It does not
+  /// poll, since polling would keep a burst of operations from being fused.
   void sweep() {
     std::vector<nb::object> ended;
     for (const auto& [key, work] : works) {

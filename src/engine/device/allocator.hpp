@@ -13,8 +13,9 @@ namespace roundel::detail {
 /// order of the returned tensor's stream.
 Tensor allocate_from_caller(Tensor tensor);
 
-/// The same in a new thread, for the outputs of several operations, each of which may fail alone.
-/// A framework's allocator may wait for Python's lock or for memory, and the engine must go on.
+/// Like allocate_from_caller(), but in a new thread and for several operations, each of which may
+/// fail separately. A framework's allocator may block on the GIL or on memory, and must not block
+/// the engine.
 std::vector<std::future<std::vector<Tensor>>> allocate_in_background(
     std::function<void()> prepare_thread, std::vector<std::vector<Tensor>> operations);
 

@@ -129,7 +129,7 @@ void StreamDependency::make_wait(void* stream) const {
     device_context_->check(
         device_context_->plugin_.follow(device_context_->handle_, stream, jobs_));
   }
-  // An operation without a job has nothing that orders the stream after the allocation.
+  // If the operation started no job, nothing has made the stream wait for the allocation.
   if (!consumer_ || jobs_ == 0) return;
   const std::lock_guard lock(consumer_->mutex);
   consumer_->stream = stream;

@@ -37,7 +37,8 @@ class DeviceContext : public std::enable_shared_from_this<DeviceContext> {
   /// Whether `data` is the start of a block from allocate_registered().
   [[nodiscard]] bool is_registered(const void* data) const;
 
-  /// Readies the calling thread for the program's allocator. A failure shows in later calls.
+  /// Prepares the calling thread to call the program's allocator. If this fails, later calls report
+  /// it.
   void prepare_thread() const;
 
   // Only the thread that runs Progress may call these.

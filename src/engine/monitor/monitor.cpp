@@ -9,7 +9,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// A crash loses the events of at most this long.
+/// A crash loses at most this interval's events.
 constexpr Time kTracePeriod = 50ms;
 /// A tick that is this late shows that the process was suspended.
 constexpr Time kShortestSuspension = 1s;
@@ -57,7 +57,7 @@ std::optional<PeerFailure> Monitor::tick(bool stuck) {
 }
 
 void Monitor::report_stall(Time now) {
-  // Operations have aged while the job was suspended, so their time starts again.
+  // Time spent suspended must not count as a stall, so restart the operations' clocks.
   if (now - std::exchange(last_tick_, now) > period_ + kShortestSuspension) resumed_at_ = now;
   const Time awake = now - resumed_at_;
   std::optional<StallNotice> stall_notice;

@@ -69,7 +69,7 @@ class Monitor {
   Time last_stall_notice_{};
   Time stuck_for_{};
   Time last_tick_ = steady_time();
-  /// When the process last went on after a suspension.
+  /// When the process last resumed after a suspension.
   Time resumed_at_{};
   std::optional<Timeline> timeline_;
   /// How many ranks have yet to send their last events.

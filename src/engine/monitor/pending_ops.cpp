@@ -55,7 +55,8 @@ std::optional<StallNotice> stall_notice_about(Registry& registry, Time now, Time
     if (age_of(*operation, now) < age || stall_notice.op_infos.size() == kMaxReportedOps) continue;
     stall_notice.op_infos.push_back(operation->op_info());
   }
-  // A wait may have ended meanwhile, and a notice without operations would mean a deadlock query.
+  // The wait may have ended meanwhile. Do not send an empty notice, which would be read as a
+  // deadlock query.
   if (stall_notice.op_infos.empty()) return std::nullopt;
   return stall_notice;
 }

@@ -7,7 +7,8 @@
 namespace roundel::detail {
 namespace {
 
-/// The most time counted as running an eager operation. Beyond it, this rank was doing other work.
+/// An eager operation's run time is capped at this. Any longer time went to other work on this
+/// rank.
 constexpr Time kLongestEager = std::chrono::microseconds(50);
 
 }  // namespace

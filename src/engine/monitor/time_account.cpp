@@ -17,7 +17,7 @@ void TimeAccount::note_wait(Operation& operation, bool has_ended, Time begin, Ti
   counted_until_ = std::max(counted_until_, end);
   blocked_ += added;
   operation.blocked += added;
-  // The time in an operation that fails counts as waiting, for no rank in particular.
+  // Time in a failed operation counts as waiting, and no rank is blamed for it.
   if (!has_ended || operation.error) return;
   const Time blocked = std::exchange(operation.blocked, {});
   const auto [arrived, last_rank] = operation.last;

@@ -55,7 +55,7 @@ void TraceFile::flush() {
     length_ += text.size() - kEnding.size();
     return;
   }
-  // On a full disk, what was written before stays whole.
+  // If the disk is full, keep the earlier contents valid.
   const int number = errno;
   if (ftruncate(descriptor_, static_cast<off_t>(length_ + kEnding.size())) == 0)
     write_at(length_, kEnding);

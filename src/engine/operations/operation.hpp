@@ -81,14 +81,16 @@ struct Operation {
 
   [[nodiscard]] const Action& action() const { return signature.action; }
   [[nodiscard]] OpInfo op_info() const { return {key, action().collective}; }
-  /// Whether it is a receive that may never be needed; see kMessagePrefix.
+  /// Whether it is a receive that was posted in advance and may never be needed; see
+  /// kMessagePrefix.
   [[nodiscard]] bool is_spare_receive() const {
     return allocates_outputs && name_of(key).starts_with(kMessagePrefix);
   }
   [[nodiscard]] Device device() const { return dependency ? dependency->device() : Device{}; }
   /// Allocates an output on the inputs' device.
   [[nodiscard]] Tensor allocate(DType dtype, std::vector<std::int64_t> shape) const {
-    // Faulting in an output's pages takes longer than the collective that fills them.
+    // Freed outputs up to this size are kept for reuse, since faulting in new pages takes longer
+    // than the collective.
     constexpr std::size_t kLargestKeptOutput = 256 * kMiB;
     return dependency ? dependency->allocate(dtype, std::move(shape))
                       : tensor_on_heap(dtype, std::move(shape), kLargestKeptOutput);

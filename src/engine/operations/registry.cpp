@@ -145,7 +145,8 @@ void Registry::remove(Operation& operation) {
   }
   if (&operation == join_) {
     join_ = nullptr;
-    // The ranks have submitted different numbers of unnamed operations.
+    // Restart the numbering, since the ranks have submitted different numbers of unnamed
+    // operations.
     unnamed_counts_.clear();
     unnamed_count_ = 0;
   }

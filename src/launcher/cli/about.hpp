@@ -5,7 +5,7 @@
 
 #include "launcher/cli/options.hpp"
 
-// What roundelrun prints in place of running a job.
+// The text that roundelrun prints instead of running a job.
 namespace roundel::launcher {
 
 /// The Python package's command sets this to its interpreter.
@@ -13,7 +13,7 @@ constexpr const char* kPythonVariable = "ROUNDEL_INTERNAL_PYTHON";
 
 std::string_view usage();
 
-/// In the layout of Horovod's, which scripts search for lines such as "[X] NCCL".
+/// Uses Horovod's layout, since scripts search it for lines such as "[X] NCCL".
 std::string describe_build();
 
 std::string describe_job(const Options& options, const Words& mpiexec);

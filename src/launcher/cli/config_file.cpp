@@ -25,7 +25,8 @@ constexpr const char* kController = "controller";
 std::string section_of(std::string_view key) { return std::string(key.substr(0, key.find('.'))); }
 std::string leaf_of(std::string_view key) { return std::string(key.substr(key.find('.') + 1)); }
 
-/// At a comma outside all documents, yaml-cpp reads empty ones until memory runs out.
+/// Stops an endless loop in yaml-cpp: at a comma outside any document, it reads empty documents
+/// until memory runs out.
 class ProgressCheck : public YAML::EventHandler {
  public:
   static void run(const std::string& text) {
@@ -126,7 +127,7 @@ class Reader {
       if (value.IsNull()) return;
       const std::string subject = fmt::format("{}: {}", place(key.Mark()), env_flag.key);
       if (!value.IsScalar()) refuse("{} must be a single value", subject);
-      // A block scalar ends with its line's end.
+      // A YAML block scalar ends with a newline.
       const std::string& text = value.Scalar();
       settings_[std::string(env_flag.variable)] =
           env_flag.value_for(subject, text.substr(0, text.find_last_not_of('\n') + 1));

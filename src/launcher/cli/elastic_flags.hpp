@@ -29,11 +29,13 @@ struct ElasticOptions {
   [[nodiscard]] bool is_on() const {
     return fewest_ranks > 0 || !discovery.empty() || !state_dir.empty();
   }
-  /// Fills in what -np decides. Throws an Error if the numbers contradict each other.
+  /// Fills in the defaults that depend on -np. Throws an Error if the numbers contradict each
+  /// other.
   void conclude(int ranks);
 };
 
-/// A file is run as it is. Other text is split into words, and no shell sees it.
+/// If `text` names a file, that file is the command. Otherwise the text is split into words,
+/// without a shell.
 Words discovery_command(const std::string& text);
 
 }  // namespace roundel::launcher

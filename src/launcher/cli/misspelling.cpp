@@ -33,7 +33,7 @@ void warn_of_misspelt_settings() {
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
     const std::string_view name = text.substr(0, text.find('='));
-    // No two settings are so alike that a name is close to both.
+    // Take the first match: the settings' names differ too much for a name to be close to two.
     const auto meant = std::ranges::find_if(settings, [&](std::string_view setting) {
       return are_close(name, setting) || are_close(without_unit(name), without_unit(setting));
     });

@@ -24,7 +24,7 @@ struct Options {
   Action action = Action::Run;
   /// Just the slots that the ranks take. In an elastic job, all that are listed.
   std::vector<HostInfo> hosts;
-  /// Where they came from, in words.
+  /// Where the hosts came from, as text for messages.
   std::string hosts_source;
   Words command;
   Words ssh_options;

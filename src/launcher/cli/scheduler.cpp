@@ -38,7 +38,7 @@ bool is_in_a_rank() {
 }
 
 bool is_in_an_srun_step() {
-  // The numbers from here on are for steps such as the shell of salloc.
+  // Slurm reserves step ids from this one up for special steps, such as the shell of salloc.
   constexpr std::uint32_t kFirstSpecialStep = 0xfffffff0;
   return parse_number<std::uint32_t>(variable("SLURM_STEP_ID")).value_or(kFirstSpecialStep) <
          kFirstSpecialStep;
@@ -74,7 +74,7 @@ std::optional<Slots> slots_for_gpus(std::size_t nodes) {
   const bool is_per_node = is_set(kGpusPerNode);
   const char* const name = is_per_node ? kGpusPerNode : kGpusHere;
   const int gpus = parse_variable(name, count_gpus);
-  // --gpus gives a total, of which the other nodes may have another share.
+  // --gpus gives the total for all nodes, which may not be split evenly among them.
   const auto total = static_cast<std::size_t>(parse_variable("SLURM_GPUS", count_gpus));
   if (gpus == 0 || (!is_per_node && total != 0 && total != gpus * nodes)) return std::nullopt;
   return Slots{std::vector(nodes, gpus), name};

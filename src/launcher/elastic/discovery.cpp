@@ -79,7 +79,7 @@ std::vector<HostInfo> Discovery::read_hosts() {
   } catch (const Error& error) {
     refuse("printed what is not a list of hosts: {}", error.what());
   }
-  // A stray word such as "error" looks like a host name.
+  // Check that each host resolves, since a stray word such as "error" also parses as a host name.
   const auto exists = [](const HostInfo& host) { return route_for_ssh(host.name).has_value(); };
   if (hosts != accepted_ && !hosts.empty() && std::ranges::none_of(hosts, exists))
     refuse("printed no host that this machine knows, but {}", in_quotes(hosts.front().name));

@@ -20,7 +20,7 @@ using namespace std::chrono_literals;
 using detail::EventType;
 using Hosts = std::vector<HostInfo>;
 
-/// A thread of the program's may keep a rank from exiting.
+/// How long ranks get to exit. One of the program's threads may keep a rank alive.
 constexpr Time kTimeToLeave = 10s;
 // The limit when --reset-limit is not given.
 constexpr int kMaxResetsWithoutProgress = 3;

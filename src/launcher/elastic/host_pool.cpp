@@ -11,7 +11,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// How long to wait for a new host to answer, so that hosts which are listed together join
+/// How long to wait for a new host to answer, so that hosts which are listed together are added
 /// together.
 constexpr Time kTimeToConnect = 5s;
 

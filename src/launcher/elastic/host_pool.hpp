@@ -24,7 +24,7 @@ class HostPool {
   /// Hosts in `kept` keep their agents even if they are no longer listed. Returns the hosts that
   /// were released.
   Words poll(Time now, const Words& kept);
-  /// After a failure, every host must show that it is still there.
+  /// Asks every host to confirm that it is still reachable. Call it after a failure.
   void probe();
   void request_exit(int world);
   void prepare_to_suspend() const;

@@ -52,7 +52,7 @@ Descriptor claim_state_dir(const Options& options) {
   const std::string name = given.empty() ? for_shell(options.command) : given;
   const std::string owner = read_file(path);
   if (owner == name) return file;
-  // A job that has committed nothing leaves nothing to protect.
+  // If the other job has committed nothing, its folder can be reused.
   if (std::distance(fs::directory_iterator(folder), {}) > 1) {
     refuse(
         "--state-dir '{}' holds the state of another job. Give this one a folder of its own, or if "

@@ -4,8 +4,8 @@
 
 namespace roundel::launcher {
 
-/// Makes --state-dir this job's, or throws an Error if it is another's. No other job can take it
-/// while the descriptor is open.
+/// Locks --state-dir for this job, until the descriptor is closed. Throws an Error if the folder
+/// belongs to another job.
 Descriptor claim_state_dir(const Options& options);
 
 }  // namespace roundel::launcher

@@ -3,8 +3,9 @@
 #include <string>
 #include <string_view>
 
-// roundel.run() names a directory in a variable. That holds "payload", and gets "result.RANK" from
-// each rank, or "usage_error" for a bad argument, or "root_cause" for a job that has failed.
+// roundel.run() passes a directory in an environment variable. The launcher reads "payload" from
+// it. It writes "result.RANK" for each rank, "usage_error" for a bad argument, or "root_cause" if
+// the job fails.
 namespace roundel::launcher {
 
 /// Empty unless roundel.run() is the caller.

@@ -93,7 +93,8 @@ std::string Console::path_for(Source source) const {
   return fmt::format("{}/rank.{}/{}", options_.directory, source.first, name_of(source.second));
 }
 
-// The files are opened each time, since a job may have more than a process can hold open.
+// The files are reopened for each write, since a job may have more of them than the limit on open
+// files.
 void Console::save(Source source, std::string_view text) {
   try {
     const std::string path = path_for(source);
@@ -109,7 +110,7 @@ void Console::show(Source source, std::string_view text) {
   Sink& sink = sinks_[merged_ || source.second == Stream::Stdout ? 0 : 1];
   const std::string prefix = prefix_for(source);
   std::string bytes;
-  // Without prefixes, no byte is added.
+  // If prefixes are off, pass the output through unchanged.
   if (sink.source && sink.source != source && options_.prefix) {
     bytes += '\n';
     sink.source.reset();

@@ -30,7 +30,7 @@ class Console {
   /// Writes a line of roundelrun's own, after all pending output.
   void say(std::string_view line);
 
-  /// Whether the reader of the output has gone, as `head` does.
+  /// Whether the output's reader has closed the pipe, as `head` does.
   [[nodiscard]] bool is_abandoned() const { return abandoned_; }
   /// From now on, output that nobody reads is dropped.
   void stop_waiting() { drops_output_ = true; }

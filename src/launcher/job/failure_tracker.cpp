@@ -146,7 +146,8 @@ void FailureTracker::tick(Time now) {
 void FailureTracker::take_end_of_mpiexec(int status) {
   if (failed_ || all_have_ended()) return;
   failed_ = true;
-  // A rank of a program that starts MPI by itself has left, and Hydra has killed the others.
+  // The program started MPI itself and one rank exited, so Hydra (MPICH's launcher) killed the
+  // others.
   if (status == 0 && last_to_exit_ >= 0) {
     return fail(ranks_[last_to_exit_],
                 "exited with status 0, and mpiexec then ended the other ranks");
@@ -199,8 +200,8 @@ int FailureTracker::first_failed_rank() const {
   for (const Rank& rank : ranks_) {
     if (rank.failed && rank.blames >= 0) ++blame_counts[rank.blames];
   }
-  // Prefer ranks that blame no other. If all blame one, as across a broken link, the most blamed
-  // rank wins.
+  // Prefer a rank that blames no other. If every rank blames another, as when a link breaks, choose
+  // the most blamed.
   const auto order = [&](int index) {
     const bool blames = ranks_[index].blames >= 0;
     return std::tuple(blames, blames ? -blame_counts[index] : 0, ranks_[index].failure_order);
@@ -214,7 +215,8 @@ int FailureTracker::first_failed_rank() const {
     if (!rank.failed && blame_counts[index] == 0 && !(is_broken && is_silent(rank))) continue;
     if (first < 0 || order(index) < order(first)) first = index;
   }
-  // Name a lost host by its first rank, since it is chance which of its ranks was heard last.
+  // Report a lost host by its first rank, since the order in which its ranks fell silent is
+  // arbitrary.
   while (first > 0 && ranks_[first].fault.empty() && ranks_[first - 1].host == ranks_[first].host &&
          is_silent(ranks_[first]) && ranks_[first - 1].started && is_silent(ranks_[first - 1])) {
     --first;

@@ -55,7 +55,7 @@ class FailureTracker {
     Time last_heard{};
     int stopped_by = 0;
     Time stopped_for{};
-    /// Known from the moment that it begins to exit.
+    /// The exit status, which is known as soon as the rank begins to exit.
     std::optional<int> status;
     /// How it failed, where the exit status does not say.
     std::string fault;

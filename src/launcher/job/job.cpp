@@ -95,8 +95,9 @@ class Job {
       liveness_pipe_.writer.close();
       const int output = output_.writer.number();
       SpawnOptions spawn_options{input_.for_mpiexec(), output, output};
-      // roundelrun passes these on itself. If they are sent to its whole process group, mpiexec
-      // would repeat them, die of them, or kill the ranks after a grace period of its own.
+      // roundelrun forwards these signals itself, so block them in mpiexec. If they went to the
+      // whole process group, mpiexec would deliver them again, die, or kill the ranks after its own
+      // grace period.
       spawn_options.blocked = {SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, command_signal()};
       const int status = run_and_reap(
           {.command = mpiexec, .spawn_options = spawn_options, .grace_period = kTimeToDisconnect},
@@ -195,7 +196,8 @@ class Job {
     }
   }
 
-  /// A rank that exits with status 0 waits in MPI for the others, and for ever if one has failed.
+  /// A rank that exits with status 0 waits in MPI for the others. If one of them has failed, it
+  /// waits forever.
   void note_finished(const detail::StatusEvent& event) {
     if (event.type == EventType::Exited || event.type == EventType::Killed ||
         (event.type == EventType::Exiting && event.value == 0)) {
@@ -211,7 +213,7 @@ class Job {
     if (!root_cause_ && console_.is_abandoned()) end({kSignalled + SIGPIPE, {}});
     if (!root_cause_ && failure_tracker_.has_failed()) {
       if (!failed_at_) failed_at_ = now;
-      // In an elastic job, the wait delays training.
+      // Keep this short in an elastic job, where it delays the restart.
       const Time for_reports =
           observer_ == nullptr ? kTimeForErrorReports : kTimeForErrorReports / 4;
       const Time silence_timeout = failure_tracker_.expects_status() ? kTimeForStatus : for_reports;

@@ -23,7 +23,7 @@ struct Outcome {
 struct Terminal {
   explicit Terminal(const OutputOptions& options);
 
-  /// The root cause to report for a job that this signal has ended.
+  /// The root cause to report when this signal ends the job.
   static RootCause ended_by(int signal);
   /// Prints the final messages, and returns the exit status.
   int conclude(const Outcome& outcome);
@@ -45,7 +45,7 @@ class Observer {
   virtual void prepare_to_suspend() = 0;
 };
 
-/// Runs mpiexec and watches the ranks until nothing of them is left.
+/// Runs mpiexec, and watches the ranks until all their processes have ended.
 Outcome run_job(const Options& options, const JobSpec& spec, const Words& mpiexec,
                 Terminal& terminal, Observer* observer);
 

@@ -56,7 +56,7 @@ Words for_hydra(const std::string& shim, const std::string& hostfile, const std:
   return words;
 }
 
-/// From version 5 on, Open MPI waits for the end of a line, which a status event lacks.
+/// From version 5 on, Open MPI buffers output until a newline, and status events have none.
 bool holds_back_lines(const std::string& mpiexec) {
   constexpr std::string_view kBeforeNumber = "(Open MPI) ";
   const std::string version = output_of({mpiexec, "--version"}).value_or("");
@@ -67,7 +67,8 @@ bool holds_back_lines(const std::string& mpiexec) {
 
 // Open MPI's daemons must stay children of the shim, and must not start other daemons.
 Words for_open_mpi(const std::filesystem::path& shim, const std::string& hostfile) {
-  // Version 5 takes the first word that equals the program for the start of its command.
+  // Open MPI 5 assumes that its command starts at the first argument that equals the program. So
+  // spell this path differently.
   const std::string agent = shim.parent_path() / "." / shim.filename();
   return {"--allow-run-as-root",
           "--leave-session-attached",

@@ -15,10 +15,10 @@ std::string list_for_mpiexec(const std::vector<HostInfo>& hosts);
 Words mpiexec_command(const Options& options, const std::string& hostfile,
                       const std::string& address);
 
-/// Sets the variables that make the ranks load the library that goes with this mpiexec.
+/// Sets the variables that make the ranks load the MPI library that matches this mpiexec.
 void pass_mpi_to_ranks();
 
-/// Sets the variables that make MPI leave other networks alone.
+/// Sets the variables that restrict MPI's network traffic to TCP.
 void restrict_to_tcp();
 
 }  // namespace roundel::launcher

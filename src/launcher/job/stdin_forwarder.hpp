@@ -7,8 +7,8 @@
 
 namespace roundel::launcher {
 
-/// Passes standard input on to mpiexec no faster than rank 0 takes it. Hydra would otherwise end
-/// the job once a pipe is full. A terminal is left to mpiexec, since nobody types that fast.
+/// Forwards standard input to mpiexec no faster than rank 0 reads it, since Hydra ends the job if
+/// its pipe fills up. If the input is a terminal, mpiexec reads it directly.
 class Input {
  public:
   Input();

@@ -47,7 +47,7 @@ struct JobSpec {
   /// MASTER_ADDR and MASTER_PORT. They are empty until the user or rank 0's host has chosen them.
   std::string master_address;
   std::string master_port;
-  /// A file on the launcher's host that gets that choice.
+  /// A file on the launcher's host to which the chosen address and port are written.
   std::string rendezvous_file;
 
   // Of an elastic job:

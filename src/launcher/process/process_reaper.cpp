@@ -20,7 +20,8 @@ void kill_children() {
 
 /// Orphans become this process's children, so descendants are killed one generation at a time.
 void end_descendants(Signals& deaths, Time grace_period) {
-  // One that is stuck in a driver, or belongs to another user, must not hold the launcher.
+  // Give up on a process that cannot be killed, because it is stuck in a driver or belongs to
+  // another user.
   constexpr Time kGiveUpAfter = 5s;
   for (const Time start = detail::steady_time();;) {
     pid_t reaped = 0;

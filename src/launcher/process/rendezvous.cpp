@@ -22,14 +22,15 @@ std::string own_name() {
 
 std::string without_domain(const std::string& name) { return name.substr(0, name.find('.')); }
 
-/// The socket never listens, so nothing can connect to it.
+/// Reserves a port by binding to it. The socket never listens, so nothing can connect.
 Descriptor reserve_port(std::string& port) {
   Descriptor reserved(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
   sockaddr_in address{};
   address.sin_family = AF_INET;
   socklen_t size = sizeof address;
   auto* const generic = reinterpret_cast<sockaddr*>(&address);
-  // With SO_REUSEADDR set before bind(), the system might pick the port of another such socket.
+  // Set SO_REUSEADDR only after bind(), or the system might pick a port that another such socket
+  // has reserved.
   const int on = 1;
   if (!reserved.is_open() || bind(reserved.number(), generic, size) != 0 ||
       getsockname(reserved.number(), generic, &size) != 0 ||

@@ -16,12 +16,13 @@ bool is_this_machine(const std::string& host);
 /// This host's IPv4 address on one of those interfaces, or empty.
 std::string own_address_among(const Words& interfaces);
 
-/// For rank 0's host, if ssh has led there: its address for the other hosts, or empty.
+/// For rank 0's host, if it was reached over ssh: the address at which other hosts can reach it, or
+/// empty.
 std::string own_address_after_ssh(const JobSpec& spec);
 
-/// For rank 0's host: fills in what the user has not chosen. `address` is where other hosts reach
-/// this one, or empty. While the returned socket is open, the system gives its port to nobody else,
-/// but a server that asks for it by number can have it.
+/// On rank 0's host, chooses the address and port unless the user has. `address` is where other
+/// hosts reach this one, or empty. The returned socket reserves the port: the system does not hand
+/// it out, but a server can still bind to it by number.
 Descriptor choose_rendezvous(JobSpec& spec, const std::string& address);
 
 std::string encode_rendezvous(const JobSpec& spec);

@@ -1,12 +1,13 @@
-// How roundelrun tells the ranks' shims what to do. This goes around mpiexec, which passes on only
-// some signals: a command is a byte on the liveness pipes, and a queued signal within a host.
+// Commands from roundelrun to the ranks' shims. They bypass mpiexec, which forwards only some
+// signals. A command travels as a byte on the liveness pipes, and then as a queued signal within
+// each host.
 #pragma once
 
 #include <csignal>
 
 namespace roundel::launcher {
 
-/// The values lie above the signals' numbers, with which they share the liveness pipe.
+/// The values are above all signal numbers, since commands and signals share the liveness pipe.
 enum class ShimCommand : char {
   PassUser1 = 'a',
   PassUser2,

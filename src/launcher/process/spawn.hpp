@@ -51,7 +51,8 @@ class Signals {
   Descriptor descriptor_;
 };
 
-/// Those that a terminal or mpiexec sends to a whole group, and that only the ranks should act on.
+/// The signals that a terminal or mpiexec sends to a whole process group, but that only the ranks
+/// should act on.
 std::vector<int> signals_for_ranks();
 
 struct SpawnOptions {
@@ -74,7 +75,7 @@ pid_t spawn(Words command, const SpawnOptions& spawn_options = {});
 /// Converts a status from waitpid() to the one that a shell would report.
 int as_shell_status(int status);
 
-/// Returns the child's status in a shell's manner, or nothing while it runs.
+/// Returns the child's status as a shell would report it, or nothing while it runs.
 std::optional<int> status_of(pid_t child);
 
 /// Runs the command to its end. Returns its standard output, or nothing if it fails.
@@ -89,7 +90,7 @@ std::filesystem::path shim_program();
 /// Quotes the words for a shell.
 std::string for_shell(const Words& words);
 
-/// Sets it for the processes that this one starts, under both Roundel's prefix and Horovod's.
+/// Sets an environment variable for child processes, under both Roundel's prefix and Horovod's.
 void publish(std::string_view name, const std::string& value);
 
 }  // namespace roundel::launcher

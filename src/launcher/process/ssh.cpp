@@ -9,7 +9,8 @@ namespace roundel::launcher {
 Words ssh_command(const Words& options, const std::string& host, const Words& command) {
   Words words{"ssh", "-xT", "-o", "BatchMode=yes"};
   words.insert(words.end(), options.begin(), options.end());
-  // Nobody could answer ssh's question about a new host. Any other policy is the user's choice.
+  // If ssh would ask about an unknown host key, nobody could answer. Override only that policy, and
+  // keep any other.
   const std::string settings = output_of({"ssh", "-G", "--", host}).value_or("");
   if (settings.find("\nstricthostkeychecking ask\n") != std::string::npos) {
     words.insert(words.end(), {"-o", "StrictHostKeyChecking=accept-new"});

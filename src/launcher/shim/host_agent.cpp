@@ -77,7 +77,7 @@ void listen(const fs::path& folder, Time silence_timeout) {
     }
     if (!bytes.empty()) is_suspended = bytes.back() == kSuspended;
     if (!bytes.empty() || is_suspended) last_heard = clock.now();
-    // The agent learns that a broken connection was closed only by writing to it.
+    // Write regularly, since only a write reveals that a broken connection has been closed.
     if (!bytes.empty() || last_said == 0s || clock.now() - last_said > 1s) {
       if (!write_all(STDOUT_FILENO, {&kHeartbeat, 1})) return;
       last_said = clock.now() + 1ns;
@@ -90,7 +90,7 @@ void listen(const fs::path& folder, Time silence_timeout) {
 }  // namespace
 
 int run_host_agent(const std::string& token, Time silence_timeout) {
-  // It must outlive a launcher that is killed, to clean up.
+  // The agent must survive if the launcher is killed, so that it can clean up.
   prctl(PR_SET_PDEATHSIG, 0);
   const Signals ignored(signals_for_ranks());
   if (token.find('/') != std::string::npos) detail::refuse("'{}' is not a token", token);

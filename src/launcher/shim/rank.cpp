@@ -59,9 +59,11 @@ class Shim {
       exchange_ = Descriptor::in_memory(spec.payload);
       command.push_back(exchange_.path());
     }
-    // Only rank 0 gets the job's input. Hydra gives the others a pipe that never ends.
+    // Only rank 0 gets the job's input. Hydra gives the other ranks a pipe that never reaches end
+    // of file.
     if (rank_ == 0) input_ = Descriptor(STDIN_FILENO);
-    // In a group of its own, a signal that the rank sends to its group spares this process.
+    // Start the rank in its own process group, so that signals it sends to its group do not reach
+    // this shim.
     child_ = spawn(command, {stdin_.reader.number(), stdout_.writer.number(),
                              stderr_.writer.number(), engine_.writer.number(), true});
     group_.start(child_);
@@ -93,7 +95,7 @@ class Shim {
   void send(EventType type, int value = 0, std::string_view text = {}) {
     do {
       const std::string_view piece = text.substr(0, StatusEvent::kMaxText);
-      // Nobody listens any more, and the child dies with this process.
+      // If the write fails, the launcher is gone. The child is killed when this process exits.
       if (!write_all(STDERR_FILENO, StatusEvent{type, rank_, value, std::string(piece)}.encode()))
         _exit(1);
       text.remove_prefix(piece.size());
@@ -155,7 +157,8 @@ class Shim {
       child_ = 0;
       status_ = status;
     }
-    // A wrapper script dies of the signal at once, while its program may be saving.
+    // Delay the report while the group is ending: the signal kills a wrapper script at once, but
+    // its program may still be saving.
     if (status_ && !group_.is_ending()) report(*std::exchange(status_, {}));
   }
 
@@ -185,7 +188,7 @@ class Shim {
   pid_t child_ = 0;
   RankGroup group_;
   Descriptor reserved_port_;
-  /// From the child's end until that is reported.
+  /// The child's exit status, kept until it has been reported.
   std::optional<int> status_;
   bool in_mpi_ = false;
   Time period_ = 1s;

@@ -76,7 +76,8 @@ void RankGroup::end() {
   // The handler of is_preempted() then lets the signal kill the process.
   std::ofstream(preemption_file_.path(), std::ios::app) << " ended";
   if (!std::exchange(was_told_to_end_, true)) return signal_all(SIGTERM);
-  // The others have had their signal, and a second one might interrupt a handler that saves.
+  // The other processes have already been signalled. A second signal might interrupt a handler that
+  // is saving.
   if (saver_ != 0) kill(saver_, SIGTERM);
 }
 

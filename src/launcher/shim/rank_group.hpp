@@ -11,10 +11,10 @@ namespace roundel::launcher {
 /// ancestors then get SIGTERM before the others, so that its data loaders live until it has saved.
 class RankGroup {
  public:
-  /// Names that file to the processes that this one starts.
+  /// Passes that file's path to the processes that this one starts.
   void offer_preemption_file();
   void start(pid_t leader) { id_ = leader; }
-  /// From now on the group's id may be another's, so it gets no signal.
+  /// Stops signalling the group, since its id may now be reused.
   void forget() { id_ = saver_ = 0; }
 
   void pass_on(int signal);

@@ -37,7 +37,7 @@ class SshSession {
  public:
   SshSession(JobSpec spec, bool has_rank_0) : spec_(std::move(spec)), has_rank_0_(has_rank_0) {}
 
-  /// Returns what went wrong, or nothing.
+  /// Returns an error message, or nothing on success.
   std::optional<std::string> run(const std::string& host) {
     prctl(PR_SET_PDEATHSIG, SIGHUP);
     const pid_t ssh = spawn(ssh_command(spec_.ssh_options, host, {own_program(), "host"}),
@@ -199,8 +199,8 @@ int run_host_shim() {
   const Descriptor copy = Descriptor::in_memory(spec.encode());
   setenv(JobSpec::kVariable, copy.path().c_str(), 1);
   const Descriptor nothing = Descriptor::open("/dev/null", O_RDONLY);
-  // Unlike some systems' sh, bash passes on variables whose names it could not use itself. With
-  // -p it does not run the file that BASH_ENV names.
+  // Prefer bash: some systems' sh drops variables whose names are not valid shell names. With -p,
+  // bash does not run the file that BASH_ENV names.
   Words command = is_runnable("/bin/bash") ? Words{"/bin/bash", "--norc", "-p"} : Words{"/bin/sh"};
   command.insert(command.end(), {"-c", spec.proxy_command});
   return run_and_reap({.command = command,

@@ -2,7 +2,7 @@
 
 #include "launcher/process/job_spec.hpp"
 
-// The roles of this one program, which docs/architecture.md draws. Each gives an exit status.
+// The shim's modes; see docs/architecture.md. Each returns an exit status.
 namespace roundel::launcher {
 
 /// Runs the user's command, and sends its output and exit status to roundelrun as status events.

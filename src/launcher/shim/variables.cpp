@@ -30,10 +30,11 @@ int cores_of(pid_t process) {
   return static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
 }
 
-/// Left alone, each rank's framework would start a thread for every core of the machine.
+/// Divides the cores among the host's ranks. By default, each rank's framework would start a thread
+/// for every core.
 void share_cores(int local_size) {
   if (!variable("OMP_NUM_THREADS").empty()) return;
-  // If mpiexec has bound this rank, its parent still has the whole host.
+  // Ask the parent, which can still use all cores even if mpiexec has pinned this rank.
   const double allowed = cores_of(getppid());
   const double cores = std::min(allowed, detail::cpu_quota().value_or(allowed));
   if (local_size == 1 && cores == allowed) return;

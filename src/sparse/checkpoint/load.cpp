@@ -51,8 +51,8 @@ class Loader {
     table_.gradient.clear();
     if (table_.is_dynamic()) table_.clear_keys();
     if (!has_state_) table_.reset_state();
-    // A dynamic table's records refer to step numbers, so it keeps the count. For an Adam without
-    // saved state, that only makes the first steps larger.
+    // A dynamic table always keeps the step count, since its records refer to step numbers. If
+    // Adam's state was not saved, that only makes its first steps larger.
     table_.set_steps(has_state_ || table_.is_dynamic() ? record_.steps : 0);
     table_.loads = table_.fill_checksum = 0;
     table_.stream = record_.stream;
@@ -165,7 +165,7 @@ Checkpoint::Checkpoint(const Context& context, const Path& given) {
       CheckpointState{own, folder, Manifest::parse(text, folder / Manifest::kFile)});
   const Manifest& manifest = state_->manifest;
   own->commands.together(Command::Load, [&] {
-    // Each rank reads this file, so each must be able to.
+    // Every rank reads this file, so every rank verifies it.
     manifest.verify(folder, manifest.dense);
     int turn = 0;
     for (const TableRecord& table : manifest.tables) {

@@ -47,7 +47,7 @@ struct Manifest {
   void verify(const Path& folder, const FileRecord& file) const;
 };
 
-/// A shard's file, whose arrays have been found to fit its record.
+/// Reads a shard's file, after checking that its arrays match the manifest.
 class ShardReader : public ArrayReader {
  public:
   ShardReader(const Path& data_folder, const TableRecord& table, const ShardRecord& shard);

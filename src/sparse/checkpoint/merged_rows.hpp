@@ -18,8 +18,8 @@ struct Layer {
   bool removes = false;
 };
 
-/// Reads several layers as one table, in the order of the keys and in bounded memory. Of layers
-/// that have the same key, the last counts.
+/// Reads several layers as one table, in key order and in bounded memory. If layers have the same
+/// key, the last one wins.
 class MergedRows {
  public:
   MergedRows(const std::vector<Layer>& layers, std::int64_t width, bool with_rows = true);

@@ -9,7 +9,8 @@ struct BackwardState {
   struct Target {
     std::size_t request;
     GradientOptions options;
-    /// It starts with this rank's gradient for its own keys, which is therefore not sent.
+    /// It starts out as this rank's gradient for the keys that it owns, so that gradient is never
+    /// sent.
     RowSums sums;
     /// Whether any of the table's features has a gradient on this rank.
     bool has_gradient = false;

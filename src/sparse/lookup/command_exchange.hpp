@@ -30,7 +30,7 @@ struct Entry {
   std::uint64_t fill_checksum = 0;
 };
 
-/// One rank's part of a command for another.
+/// The data that one rank sends to one other rank in a command.
 class Payload {
  public:
   struct Header {

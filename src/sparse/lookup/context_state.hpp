@@ -30,7 +30,7 @@ struct ContextState {
 
 using ContextPtr = std::shared_ptr<ContextState>;
 
-// The parts that a rank plays in the others' commands when it has joined.
+// How a rank that has joined takes part in the other ranks' commands.
 void serve_lookup(ContextState& context, Inbox inbox, const Shards& shards);
 void serve_gradient(const ContextState& context, const Inbox& inbox, const Shards& shards);
 void serve_measure(const ContextState& context, const Inbox& inbox, const Shards& shards);

@@ -126,7 +126,8 @@ std::vector<Tensor> Lookup::finish(const std::vector<Tensor>& external_rows) con
   const LookupServer server = *std::exchange(state_->server, std::nullopt);
   const bool is_weighted = std::ranges::any_of(
       state_->outputs, [](const auto& output) { return output.bags.is_weighted(); });
-  // Compression must round a row alike whoever owns it.
+  // With compression, copy this rank's own rows too, so that a row is rounded the same way on every
+  // owner.
   fetch_rows(*state_, server, is_weighted || server.compresses());
 
   std::size_t floats = 0;

@@ -44,7 +44,8 @@ class LookupServer {
   };
 
   void count_sightings(std::size_t table) const;
-  /// Replicas get all keys in order to count them, but each rank reads its own.
+  /// The keys whose rows `rank` needs. Replicas receive all keys in order to count them, but each
+  /// reads rows locally.
   [[nodiscard]] std::span<const std::int64_t> asked_by(int rank, std::size_t table) const;
 
   Inbox inbox_;

@@ -20,12 +20,12 @@ std::vector<KeyNumber> DistinctKeys::enter(std::span<const std::int64_t> ids,
   std::vector<KeyNumber> numbers(ids.size(), kNoKey);
   keys_.resize(most);
 
-  // The high bits, since the low ones choose a dynamic table's owner.
+  // Use the hash's high bits, since the low bits choose the key's owner in a dynamic table.
   const int shift = std::countl_zero(std::uint64_t{cells_.size()}) + 1;
   const std::size_t mask = cells_.size() - 1;
   KeyNumber count = indexed_;
-  // The key is first stored after the last one, where every empty cell points, so the search always
-  // finds it.
+  // Store the key after the last one as a sentinel. Empty cells point there, so the search always
+  // ends with a match.
   const auto number_of = [&](std::int64_t key) {
     keys_[count] = key;
     std::size_t cell = scramble(key) >> shift;

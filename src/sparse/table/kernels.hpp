@@ -21,7 +21,7 @@ struct Update {
   float* first_state;
   float* second_state;
   const float* gradient;
-  /// Decides how a row of 16 bits is rounded.
+  /// Seeds the stochastic rounding of a 16-bit row.
   std::uint32_t seed = 0;
 };
 
@@ -32,7 +32,7 @@ struct Rule {
   float epsilon;
   float one_minus_beta1;
   float one_minus_beta2;
-  /// For Adam: what weight decay leaves of a row.
+  /// For Adam: the factor by which weight decay multiplies a row.
   float kept = 1;
   // For Ftrl.
   float l1 = 0;
@@ -43,8 +43,8 @@ struct Rule {
 using Mover = void (*)(const RowCopy*, std::size_t count, std::size_t width);
 using Updater = void (*)(const Update*, std::size_t count, std::size_t width, Rule);
 
-/// The kernels for rows that are stored in one format. An update of 16 bits rounds up or down at
-/// random, with the odds that keep the mean.
+/// The kernels for one storage format. Updates of 16-bit rows use stochastic rounding, which is
+/// unbiased.
 struct RowKernels {
   Mover move;
   /// Only copies, with stores that bypass the cache. Destination rows must be whole cache lines.

@@ -14,7 +14,7 @@ namespace {
 
 /// A cache line of floats. Sums have this many lanes in every build.
 constexpr std::size_t kLine = 16;
-/// How many cache lines are asked for before they are needed.
+/// The prefetch distance, in cache lines.
 constexpr std::size_t kLinesAhead = 32;
 
 std::size_t rows_ahead(std::size_t width) { return kLinesAhead * kLine / width / 2 + 2; }
@@ -83,7 +83,7 @@ struct Float16 {
   static std::uint32_t round(float value, std::uint32_t random) {
     const float size = __builtin_fabsf(value);
     const bool is_subnormal = size < 0x1p-14F;
-    // Both count in units of the last place, with 13 more bits.
+    // Both values are in units of float16's last place, with 13 fractional bits.
     const auto subnormal = static_cast<std::int32_t>((is_subnormal ? size : 0) * 0x1p37F);
     const std::uint32_t normal = __builtin_bit_cast(std::uint32_t, size) - kRebias;
     const std::uint32_t rounded = ((is_subnormal ? subnormal : normal) + (random >> 3)) >> 13;
@@ -106,7 +106,7 @@ void move(const RowCopy* moves, std::size_t count, std::size_t width) {
   const std::size_t ahead = 2 * rows_ahead(floats_read);
   for (std::size_t index = 0; index < count; ++index) {
     if (index + ahead < count) {
-      // The processor follows rows that come in order better by itself.
+      // Skip the prefetch for consecutive rows, which the hardware prefetcher handles better.
       const RowCopy* const coming = moves + index + ahead;
       if (coming->from != static_cast<Source>(coming[-1].from) + width) {
         fetch(coming->from, floats_read);
@@ -219,7 +219,7 @@ template <class Format>
   });
 }
 
-/// The denominator is zero only where the gradient is, which must then not give NaN.
+/// Keeps the denominator above zero, so that a zero gradient gives 0 and not NaN.
 float root_plus(float value, float epsilon) {
   const float sum = __builtin_sqrtf(value) + epsilon;
   return sum == 0 ? 1 : sum;
@@ -333,7 +333,7 @@ void adadelta(const Update* updates, std::size_t count, std::size_t width, Rule 
   });
 }
 
-/// The n-th number of a seed. It lies between 0 and 1, and is neither.
+/// The n-th random number for this seed, strictly between 0 and 1.
 float draw(std::uint64_t seed, std::uint32_t n) {
   const auto low = static_cast<std::uint32_t>(seed);
   const std::uint32_t bits =

@@ -15,7 +15,8 @@ Mapping::~Mapping() {
 
 void Mapping::grow(std::size_t bytes) {
   bytes = std::max(bytes, bytes_ + bytes_ / 4);
-  // The kernel aligns whole huge pages, and can then move them unsplit.
+  // Round large sizes up to whole huge pages, which the kernel aligns and can remap without
+  // splitting.
   bytes = round_up(bytes, bytes > kMiB ? 2 * kMiB : 64 * kKiB);
   void* const data = data_ == nullptr ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                                              MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)

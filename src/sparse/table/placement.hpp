@@ -16,7 +16,8 @@ class Owners {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] bool is_replicated() const { return kind_ == Placement::Kind::Replicated; }
-  /// Whether this rank's shard counts in sums over the table. Of replicas, only rank 0's does.
+  /// Whether this rank's shard counts in sums over the table. For a replicated table, only rank 0's
+  /// does.
   [[nodiscard]] bool counts() const { return !is_replicated() || rank_ == 0; }
 
   /// The rank that owns the key. For a replicated table, that is this rank.

@@ -37,7 +37,7 @@ void Planner::add(const TableOptions& options) {
     const auto own = static_cast<double>(owners.local_rows());
     const double share = own / std::max(rows, 1.0);
     loads_[rank].memory += own * stored_bytes;
-    // It receives the gradients of its rows from all the others, and the rows that it lacks.
+    // A rank receives its rows' gradients from all other ranks, and the rows that it does not own.
     loads_[rank].traffic += asked * (share * (size - 1) + 1 - share);
   }
 }

@@ -18,7 +18,7 @@ class Planner {
   static std::string describe(const std::vector<TableOptions>& tables, int size);
 
  private:
-  /// Bytes. Doubles cannot overflow, and round alike on all ranks.
+  /// In bytes. They are doubles, which cannot overflow and round the same way on all ranks.
   struct Load {
     double memory = 0;
     double traffic = 0;

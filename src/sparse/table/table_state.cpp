@@ -236,7 +236,7 @@ std::vector<std::int64_t> TableState::slots_by_key() {
 void TableState::update(double rate, double scale) {
   const Optimizer& optimizer = options_.optimizer;
   if (optimizer.kind == Optimizer::Kind::Ftrl && rate == 0) return;  // It divides by the rate.
-  // The random bits depend on no rank, so that every placement rounds alike.
+  // The random bits do not depend on the rank, so rounding is the same under every placement.
   const std::uint64_t step_seed = scramble(stream + scramble(steps));
   std::vector<Update> updates;
   updates.reserve(gradient.keys().size());

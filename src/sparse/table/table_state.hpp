@@ -48,7 +48,7 @@ class TableState {
   [[nodiscard]] Tensor rows_at(std::span<const std::int64_t> slots, std::size_t part = 0) const;
   /// A row of zeros in any dtype.
   [[nodiscard]] const float* zeros() const { return zeros_.data(); }
-  /// Keys that have expired count until they are swept.
+  /// Includes expired keys that have not been removed yet.
   [[nodiscard]] std::int64_t size() const {
     return is_dynamic() ? residents_.size() : owners_.local_rows();
   }
@@ -117,7 +117,7 @@ class TableState {
   roundel::detail::Codec codec_;
   std::vector<float> zeros_;
   std::vector<float> scratch_row_;
-  /// When each of the latest steps ended. The first also stands for all steps before it.
+  /// When each recent step ended. The first entry also covers all earlier steps.
   std::vector<double> step_times_;
   KeyIndex residents_;
   KeyIndex candidates_;

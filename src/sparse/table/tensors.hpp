@@ -1,4 +1,4 @@
-// Small tools for tensors, and for the failures that all of this folder shares.
+// Helpers for tensors and errors that the table code shares.
 #pragma once
 
 #include <algorithm>

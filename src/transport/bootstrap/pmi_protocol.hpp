@@ -20,7 +20,7 @@ class KeyValueStore {
 
 struct PmiJob {
   int size;
-  /// It must be the job's alone, since MPICH names its shared memory after it.
+  /// Must be unique to the job, since MPICH names its shared memory after it.
   std::string name;
 };
 

@@ -30,7 +30,7 @@ void relay(Connection& mpi, Connection& store) {
   while (mpi.is_open()) {
     await({mpi.descriptor(), store.descriptor()}, std::chrono::hours(1));
     while (const auto request = mpi.next_line()) {
-      // MPICH waits for its launcher to end it.
+      // After an abort, MPICH expects its launcher to kill the process.
       if (pmi_field(*request, "cmd") == "abort")
         _exit(parse_number<int>(pmi_field(*request, "exitcode")).value_or(1));
       if (!store.is_open()) return;

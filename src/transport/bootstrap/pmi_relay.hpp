@@ -1,5 +1,5 @@
-// Stands in for an MPI launcher. MPICH talks to a thread of its own process, which passes the lines
-// on to the store. That thread also learns of a rank's death, which MPICH would not survive.
+// Replaces an MPI launcher. MPICH talks to a thread in its own process, which relays the lines to
+// the store. That thread also detects a rank's death, which MPICH cannot handle.
 #pragma once
 
 #include <optional>

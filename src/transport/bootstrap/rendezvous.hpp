@@ -6,7 +6,7 @@
 
 namespace roundel::detail {
 
-/// A place for one value that all ranks can reach already, such as a key of a torch.distributed
+/// One value that all ranks can already read and write, such as a key in a torch.distributed
 /// group's store. Such a store cannot serve PMI itself: it ends with the group or with Python, and
 /// MPI_Finalize needs a barrier after that.
 struct SharedValue {
@@ -20,10 +20,10 @@ struct SharedValue {
 struct Rendezvous {
   int rank = 0;
   int size = 1;
-  /// The store's address. With `shared_address`, it is only a host on the network to use.
+  /// The store's address. If `shared_address` is set, `host` only selects the network to use.
   std::string host{};
   int port = 0;
-  /// Keeps the ranks of another job away from the same address.
+  /// The job's name, by which the store rejects other jobs' ranks.
   std::string job{};
   /// Whether torchrun's own store is at that address already.
   bool is_torch_store = false;

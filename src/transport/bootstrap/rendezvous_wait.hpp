@@ -1,4 +1,5 @@
-// What it takes to wait for a job's ranks, at Roundel's store or at torchrun's.
+// Helpers for the start-up rendezvous, in which the ranks wait for each other at Roundel's store or
+// torchrun's.
 #pragma once
 
 #include <string>
@@ -29,8 +30,8 @@ struct JoinedStore {
 /// Identifies this machine in one word. Ranks with the same id can share memory.
 std::string machine_id();
 
-/// Makes the text one word that is never empty: underscores replace its spaces, and one comes
-/// first.
+/// Makes the text one non-empty word: adds a leading underscore, and replaces spaces with
+/// underscores.
 std::string as_word(std::string text);
 
 class Deadline {
@@ -55,7 +56,8 @@ class JoinTimer {
   JoinTimer(int size, JoinTimes times, std::string hint = {})
       : size_(size), times_(times), hint_(std::move(hint)) {}
 
-  /// Names the absent ranks: in a warning once a period, and in an Error when the time is up.
+  /// Warns once a period about the absent ranks, and throws an Error that names them at the
+  /// timeout.
   void check(const std::vector<int>& absent);
   void pause() const { deadline_.pause(); }
 

@@ -22,7 +22,7 @@ bool is_loopback(const std::string& host) {
   return host.starts_with("127.") || host == "::1" || host == "localhost";
 }
 
-/// This host's address on the way to `host`.
+/// The local address from which this host reaches `host`.
 std::string own_address_towards(const std::string& host) {
   std::optional<Route> route = route_to(host);
   if (!route) route = route_to(host, AF_INET6);

@@ -5,8 +5,8 @@
 
 namespace roundel::detail {
 
-/// Returns once all ranks have joined the store, which rank 0 starts here. Throws an Error that
-/// names those that have not come in time.
+/// Returns once all ranks have connected to the store. On rank 0 it starts the store first. Throws
+/// an Error that names the ranks that did not connect in time.
 JoinedStore join_store(const Rendezvous& rendezvous, JoinTimes times);
 
 }  // namespace roundel::detail

@@ -14,16 +14,16 @@ constexpr std::string_view kStoreGreeting = "roundel-store-1";
 
 struct StoreOptions {
   int size;
-  /// The job's name: one word, which each rank must send when it joins.
+  /// The job's name: one word, which each rank must send when it connects.
   std::string job;
   JoinTimes times;
   /// Appended to the error message about missing ranks.
   std::string hint;
 };
 
-/// Serves the job on a thread of its own, until all ranks have left or the join has failed. It
-/// closes `listener` before any rank learns that all have joined, so the program may use that port
-/// next.
+/// Serves the job on its own thread, until all ranks have left or the rendezvous has failed. It
+/// closes `listener` before any rank learns that all have connected, so the program can then reuse
+/// the port.
 void start_store_server(Descriptor listener, StoreOptions options);
 
 }  // namespace roundel::detail

@@ -5,8 +5,8 @@
 
 namespace roundel::detail {
 
-/// Returns once all ranks have come to torchrun's store. Throws an Error that names those that have
-/// not come in time.
+/// Returns once all ranks have registered in torchrun's store. Throws an Error that names the ranks
+/// that did not register in time.
 JoinedStore join_torch_store(const Rendezvous& rendezvous, JoinTimes times, Time peer_timeout);
 
 }  // namespace roundel::detail

@@ -22,7 +22,8 @@ TorchStore::TorchStore(const std::string& host, int port)
     : connection_(Connection::to(host, port)) {
   connection_.send(bytes_of(Query::Validate) + bytes_of(kClientMagic));
   get("");
-  // From now on, silence means that torchrun is suspended. Ctrl-Z leaves its ranks running.
+  // From now on, do not time out: a silent store means that torchrun is suspended, and Ctrl-Z does
+  // not stop its ranks.
   time_to_answer_ = std::chrono::years(1);
 }
 

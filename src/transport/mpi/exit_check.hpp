@@ -1,5 +1,5 @@
-// Compares mirrored variables when all processes exit. The engines have stopped by then: a rank
-// that leaves early must fail the others' operations at once, and not wait in one of its own.
+// Compares mirrored variables when all processes exit. It does not use the engine: a rank that
+// exits early must fail the other ranks' operations at once, so its engine has already stopped.
 #pragma once
 
 #include <cstdint>

@@ -15,7 +15,7 @@ namespace {
 using Kind = Launch::Kind;
 
 constexpr int kHighestPort = 65535;
-// Below the ports that the system hands out.
+// Lower than the ephemeral ports that the system assigns.
 constexpr int kFirstSlurmPort = 20000;
 constexpr int kSlurmPorts = 12007;
 constexpr int kPortsForEachSlurmJob = 17;
@@ -102,7 +102,7 @@ std::optional<Launch> other_mpi_launcher() {
 
 Launch detect_launch(const std::optional<Rendezvous>& offered) {
   const bool offers_several = offered && offered->size > 1;
-  // A single rank may start the real ones itself, as with torch.multiprocessing.spawn.
+  // A job of one rank may spawn the real ranks itself, as with torch.multiprocessing.spawn.
   if (offers_several && (count_in("PMI_SIZE") == 1 || count_in("OMPI_COMM_WORLD_SIZE") == 1))
     return through_store(*offered);
   // roundelrun sets WORLD_SIZE=1 for a single rank, so any other value was set by the program.

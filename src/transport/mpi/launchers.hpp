@@ -26,8 +26,8 @@ struct Launch {
   Rendezvous rendezvous{};
 };
 
-/// `offered` is a rendezvous that the program has, such as its torch.distributed group's. An MPI
-/// launcher of several ranks still comes first.
+/// `offered` is a rendezvous that the program already has, such as its torch.distributed group's.
+/// An MPI launcher with several ranks takes precedence over it.
 Launch detect_launch(const std::optional<Rendezvous>& offered);
 
 /// Call this when MPI reports a single process. Throws an Error if a launcher has started several,

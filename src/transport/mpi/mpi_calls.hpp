@@ -11,8 +11,8 @@
 
 namespace roundel::detail {
 
-/// MPI_Wait, without spinning on a core that the awaited rank may need. False if time ran out.
-/// Throws if a rank is lost, since no launcher may be there to end this one.
+/// Like MPI_Wait, but does not spin on a core that the awaited rank may need. Returns false on
+/// timeout. Throws if a rank is lost, since there may be no launcher to kill this one.
 inline bool await_mpi_for(Mpi::Request request, Time timeout) {
   using namespace std::chrono_literals;
   const Time start = steady_time();

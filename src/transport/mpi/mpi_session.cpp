@@ -77,7 +77,8 @@ void compare_final_values(std::vector<FinalValue> own, int most_values, Mpi::Com
   session->has_drifted = true;
 }
 
-// A program that has started MPI also ends it, before the exit handler runs.
+// If the program started MPI, it finalizes MPI before the exit handler runs. So compare during
+// MPI_Finalize.
 void compare_in_finalize(Mpi::Comm comm) {
   const std::vector<FinalValue> values = kept_values();
   int most = static_cast<int>(values.size());
@@ -85,7 +86,7 @@ void compare_in_finalize(Mpi::Comm comm) {
   compare_final_values(values, most, comm);
 }
 
-// All ranks are exiting, so nothing is lost if MPI does not end in good order.
+// All ranks are exiting, so nothing is lost if MPI does not finalize cleanly.
 void finalize_or_exit(int status) {
   std::promise<void> finalized;
   const std::jthread watchdog([status, done = finalized.get_future()] {
@@ -113,7 +114,7 @@ void finish_at_exit(int status, void* /*argument*/) noexcept try {
   if (supervised && (given_up || status != 0)) return;
   if (given_up) {
     std::this_thread::sleep_for(kTimeToReport);
-    // After a mere exit, Hydra would go on waiting for a stopped rank on another host.
+    // Abort instead of exiting, or Hydra would keep waiting for a stopped rank on another host.
     mpi().abort(status == 0 ? 1 : status);
   }
   const PeriodicWarning periodic_warning(session->warning_period, kWaitAtExit);

@@ -97,7 +97,7 @@ class MpiTransport final : public Transport {
     return mpi_.test(request);
   }
 
-  // MPI cannot reliably cancel a send.
+  // MPI cannot reliably cancel a send, so its memory must stay alive.
   void abandon(std::shared_ptr<void> memory) override {
     keep_forever(std::move(memory));
     give_up_on_mpi();
@@ -140,7 +140,7 @@ class MpiTransport final : public Transport {
     Mpi::Request request{};
   };
 
-  /// These containers never move their elements, which MPI points into.
+  /// MPI holds pointers to the elements, so these containers must never move them.
   struct MessageQueues {
     std::deque<ControlMessage> outgoing;
     std::list<ControlMessage> incoming;

@@ -17,7 +17,8 @@
 namespace roundel::detail {
 namespace {
 
-// The same on all processors. glibc 2.28 has no names for them.
+// The system call numbers of pidfd_open and pidfd_getfd, which glibc 2.28 does not define. They are
+// the same on all supported architectures.
 constexpr long kPidfdOpen = 434;
 constexpr long kPidfdGetfd = 438;
 
@@ -33,11 +34,13 @@ bool is_socket(int number) {
 }
 
 bool is_inherited_socket(int number) {
-  // A socket that the program has opened under the same number would be closed on exec.
+  // An inherited socket lacks FD_CLOEXEC. One that the program has opened under the same number
+  // normally has it.
   return is_socket(number) && fcntl(number, F_GETFD) == 0;
 }
 
-/// Returns a copy of the descriptor of the process that the launcher has started, or -1.
+/// Copies the descriptor from the wrapper, the ancestor that the launcher started. Returns -1 if
+/// that fails.
 int take_from_wrapper(int number) {
   const std::string entry = fmt::format("PMI_FD={}", number);
   pid_t wrapper = 0;

@@ -14,8 +14,8 @@ bool has_pmi_descriptor();
 /// or if another process is or was the rank.
 void claim_pmi_descriptor();
 
-/// Tells the launcher that this rank ends in good order, unless MPI_Finalize has just done so and
-/// closed the socket. MPICH 5 leaves that to an exit handler.
+/// Tells the launcher that this rank is exiting cleanly, unless MPI_Finalize has already done so
+/// and closed the socket. MPICH 5 does that only in an exit handler.
 void finalize_pmi(Time timeout);
 
 }  // namespace roundel::detail

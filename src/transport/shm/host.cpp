@@ -37,7 +37,7 @@ Host::Host(Bootstrap& bootstrap, const Config& config, const Log& log)
          "across hosts, or without shared memory, Roundel needs MPI_THREAD_MULTIPLE, but MPI was "
          "started with less: ask MPI_Init_thread for it, or let Roundel start MPI");
   }
-  // The time is a little old when it arrives; heartbeats improve on it.
+  // Network latency makes this first estimate slightly low. Heartbeats refine it.
   const Time on_rank_0(bootstrap.minimum((rank_ == 0 ? steady_time() : Time::max()).count()));
   if (local_rank_ == 0 && rank_ != 0) set_clock_offset(on_rank_0 - steady_time());
   share_arenas(bootstrap, config);

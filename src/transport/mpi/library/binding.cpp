@@ -232,7 +232,7 @@ class Binding final : public Mpi {
   MpiAbi<Handle> abi_;
 };
 
-// A library with an ABI of its own may have the function too, and then gives -1.
+// A library with another ABI may also have the version function, which then reports -1.
 bool has_standard_abi() {
   if (dlsym(bound_library, "MPI_Abi_get_version") == nullptr) return false;
   int major = 0;

@@ -69,7 +69,7 @@ struct SearchFolder {
   std::string reason;
 };
 
-// A site's MPI knows its network, so one that the user has loaded comes before pip's.
+// Prefer an MPI that the user has loaded to pip's, since a site's MPI is built for its network.
 std::vector<SearchFolder> places_to_search() {
   std::vector<SearchFolder> places;
   if (const Path mpiexec = variable("ROUNDEL_MPIEXEC"); mpiexec.is_absolute()) {

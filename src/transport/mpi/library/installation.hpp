@@ -12,8 +12,8 @@ namespace roundel::detail {
 /// Names the MPI to use: its library, or the folder that it is installed in.
 constexpr const char* kMpiVariable = "ROUNDEL_MPI";
 
-/// The members of a family share an ABI, and can start under each other's launchers. MPICH's has
-/// Intel MPI, Cray MPICH and MVAPICH.
+/// MPIs of one family share an ABI, and can start under each other's launchers. The MPICH family
+/// includes Intel MPI, Cray MPICH and MVAPICH.
 enum class MpiFamily : std::uint8_t { Mpich, OpenMpi };
 
 std::string_view name_of(MpiFamily family);

@@ -58,7 +58,7 @@ void use_chosen_interfaces(const std::vector<std::string>& choices) {
   setenv("NCCL_SOCKET_IFNAME", ("=" + list).c_str(), 1);  // Without "=", names are prefixes.
 }
 
-/// Such bridges have the same address on every host, and MPI would try to use them.
+/// Container bridges have the same address on every host, and MPI would try to use them.
 void avoid_container_bridges() {
   std::set<std::string> names;
   bool has_bridge = false;
