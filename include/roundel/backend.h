@@ -104,25 +104,26 @@ typedef struct roundel_backend {
    * `*identity` names the physical device: ranks that get equal ones cannot be in one team. */
   roundel_status (*open)(int32_t index, uint64_t buffer_bytes, roundel_card** card,
                          roundel_token* identity);
-  /* Called once the engine and all memory that was allocated here are gone. */
+  /* Frees `card`. Called once the engine and all memory that was allocated on the card are gone. */
   void (*close)(roundel_card* card);
 
   /* Stores in `*mark` the point after all that is now in `stream`. */
   roundel_status (*mark)(roundel_card* card, void* stream, roundel_mark** mark);
   /* Frees a mark that no job has taken over. */
   void (*drop_mark)(roundel_card* card, roundel_mark* mark);
-  /* Makes the stream wait for the first `jobs` jobs, which have been enqueued. */
+  /* Makes `stream` wait for the card's first `jobs` jobs, which have already been enqueued. */
   roundel_status (*follow)(roundel_card* card, void* stream, uint64_t jobs);
 
   /* Stores the address of `bytes` of device memory in `*data`. Jobs that start later may use it. */
   roundel_status (*allocate)(roundel_card* card, uint64_t bytes, void** data);
-  /* Frees it after what is now in `*stream`; if that is NULL, after the jobs enqueued so far. */
+  /* Frees `data`, from allocate(), after the work now in `*stream`. If `stream` is NULL, it frees
+   * it after the jobs enqueued so far. */
   void (*release)(roundel_card* card, void* data, void* const* stream);
 
   /* Starts enqueuing a copy of `*job`. The job before it has been enqueued. */
   roundel_status (*start)(roundel_card* card, const roundel_job* job);
-  /* Counts the jobs that are in the private stream, and those that the device has finished. After
-   * a failure of a job or a team, at any time, it fails. */
+  /* Stores how many jobs have been enqueued so far in `*enqueued`, and how many the device has
+   * finished in `*finished`. Once any job or team has failed, it returns an error. */
   roundel_status (*poll)(roundel_card* card, uint64_t* enqueued, uint64_t* finished);
   /* Ends all jobs and teams, within a few seconds. Streams that follow an unfinished job must fail,
    * and not go on with its output. */
@@ -141,7 +142,8 @@ typedef struct roundel_backend {
   roundel_status (*prepare_thread)(roundel_card* card);
 } roundel_backend;
 
-/* The one symbol of a plugin. It gives NULL if it cannot serve that ROUNDEL_BACKEND_VERSION. */
+/* The only symbol that a plugin exports. Returns its functions, or NULL if it cannot serve
+ * `version`, the engine's ROUNDEL_BACKEND_VERSION. */
 ROUNDEL_API const roundel_backend* roundel_backend_for(int32_t version);
 
 #ifdef __cplusplus

@@ -47,7 +47,7 @@ class ROUNDEL_API Work {
   /// @return The outputs, in the order of the inputs.
   std::span<const Tensor> wait_all() const;  // NOLINT(modernize-use-nodiscard)
 
-  /// Like wait_all(), but on a GPU it makes another stream wait than the tensors' own.
+  /// Like wait_all(), but on a GPU it makes `stream` wait instead of the tensors' own stream.
   /// @param stream A `cudaStream_t`. Outputs that the engine allocated are freed in the stream that
   ///   waited last, which must still exist then, and must not be cudaStreamPerThread.
   /// @return The outputs.
@@ -59,7 +59,8 @@ class ROUNDEL_API Work {
   [[nodiscard]] bool settled() const noexcept;
 
   /// Like wait(), for an alltoall.
-  /// @return How many rows of the output came from each member of the process set.
+  /// @return How many rows of the output came from each member of the process set. It is valid as
+  ///   long as this Work, and empty for any other operation.
   [[nodiscard]] std::span<const std::int64_t> received_splits() const;
 
  private:
@@ -113,6 +114,7 @@ class ROUNDEL_API Engine {
   [[nodiscard]] Work allreduce(Tensor tensor, AllreduceOptions options = {}) const;
 
   /// The same, out of place.
+  /// @param input This rank's values.
   /// @param output Receives the result. It has the dtype and shape of `input`.
   [[nodiscard]] Work allreduce(Tensor input, Tensor output, AllreduceOptions options = {}) const;
 
@@ -123,6 +125,7 @@ class ROUNDEL_API Engine {
   [[nodiscard]] Work broadcast(Tensor tensor, BroadcastOptions options = {}) const;
 
   /// The same, out of place.
+  /// @param input The data on the root. All ranks give the same dtype and shape.
   /// @param output Receives the root's `input` on every rank, including the root.
   [[nodiscard]] Work broadcast(Tensor input, Tensor output, BroadcastOptions options = {}) const;
 
@@ -169,10 +172,11 @@ class ROUNDEL_API Engine {
   /// broadcast() for a group. The parameters are as for grouped_allreduce().
   [[nodiscard]] Work grouped_broadcast(std::vector<Tensor> inputs, std::vector<Tensor> outputs = {},
                                        BroadcastOptions options = {}) const;
-  /// allgather() for a group. Without `outputs`, the engine allocates them.
+  /// allgather() for a group. The parameters are as for grouped_allreduce(), except that the engine
+  /// allocates the outputs if there are none.
   [[nodiscard]] Work grouped_allgather(std::vector<Tensor> inputs, std::vector<Tensor> outputs = {},
                                        AllgatherOptions options = {}) const;
-  /// reducescatter() for a group. Without `outputs`, the engine allocates them.
+  /// reducescatter() for a group. The parameters are as for grouped_allgather().
   [[nodiscard]] Work grouped_reducescatter(std::vector<Tensor> inputs,
                                            std::vector<Tensor> outputs = {},
                                            ReducescatterOptions options = {}) const;

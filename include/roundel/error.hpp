@@ -22,6 +22,8 @@ enum class ErrorCode {
 /// What the API throws. what() gives the cause as text.
 class ROUNDEL_API Error : public std::runtime_error {
  public:
+  /// @param code The kind of failure.
+  /// @param message The text that what() returns.
   Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
 
   /// @return The kind of failure.

@@ -1,8 +1,10 @@
 /* The C ABI. It drives the same engine as the C++ API, whose headers state the contracts.
  *
  * Any thread may call any function. A function that returns roundel_status leaves its results
- * unset on failure, and roundel_last_error() then gives the cause. Later ABI versions only add
- * functions, constants, and fields at the end of structs that begin with `struct_size`. */
+ * unset on failure, and roundel_last_error() then gives the cause. It returns
+ * ROUNDEL_INVALID_ARGUMENT if a required pointer is NULL, and ROUNDEL_NOT_INITIALIZED if it needs
+ * the engine and none is running. Later ABI versions only add functions, constants, and fields at
+ * the end of structs that begin with `struct_size`. */
 #ifndef ROUNDEL_ROUNDEL_H
 #define ROUNDEL_ROUNDEL_H
 
@@ -109,9 +111,10 @@ typedef struct roundel_options {
 typedef struct roundel_work roundel_work;
 typedef struct roundel_buffer roundel_buffer;
 
-/* A library serves every program whose ROUNDEL_ABI_VERSION is at most this. */
+/* Returns the library's ABI version. It serves every program whose ROUNDEL_ABI_VERSION is at most
+ * this. */
 ROUNDEL_API int32_t roundel_abi_version(void);
-/* Returns the library's version as text. */
+/* Returns the library's version as a static string. */
 ROUNDEL_API const char* roundel_version(void);
 /* The message of this thread's last failure, valid until its next one. */
 ROUNDEL_API const char* roundel_last_error(void);
@@ -125,7 +128,8 @@ ROUNDEL_API roundel_status roundel_init(void);
  * ROUNDEL_INVALID_ARGUMENT for a bad list of ranks. */
 ROUNDEL_API roundel_status roundel_init_among(const int32_t* ranks, int32_t rank_count,
                                               const int32_t* mpi_comm);
-/* Ends the job's engines. Operations that not all ranks have submitted fail on every rank. */
+/* Ends the job's engines. Operations that not all ranks have submitted fail on every rank. It does
+ * nothing if no engine is running. */
 ROUNDEL_API roundel_status roundel_shutdown(void);
 /* Returns 1 while the engine is running, and 0 otherwise. */
 ROUNDEL_API int32_t roundel_is_initialized(void);
@@ -139,31 +143,47 @@ ROUNDEL_API roundel_status roundel_local_size(int32_t* size);
 ROUNDEL_API roundel_status roundel_cross_rank(int32_t* rank);
 ROUNDEL_API roundel_status roundel_cross_size(int32_t* size);
 
-/* These submit an operation and return at once. They store its handle in `*work`; free that with
- * roundel_work_free(). A NULL `output` means in place for allreduce and broadcast, and otherwise
- * that the engine allocates it. `options` may be NULL. Bad arguments return
- * ROUNDEL_INVALID_ARGUMENT or ROUNDEL_DUPLICATE_NAME here, and ranks that disagree get
+/* The collectives submit an operation and return at once. They store its handle in `*work`; free
+ * that with roundel_work_free(). `input` is this rank's data, and must stay unchanged until the
+ * operation ends. `output` receives the result. A NULL `output` means in place for allreduce and
+ * broadcast, and otherwise that the engine allocates it. `options` may be NULL. Bad arguments
+ * return ROUNDEL_INVALID_ARGUMENT or ROUNDEL_DUPLICATE_NAME here, and ranks that disagree get
  * ROUNDEL_MISMATCH from the wait. */
+
+/* Reduces `input` over the ranks. All tensors have the same dtype and shape. */
 ROUNDEL_API roundel_status roundel_allreduce(const roundel_tensor* input,
                                              const roundel_tensor* output,
                                              const roundel_options* options, roundel_work** work);
+/* Copies the `input` of rank `options->root` to all ranks. All tensors have the same dtype and
+ * shape. */
 ROUNDEL_API roundel_status roundel_broadcast(const roundel_tensor* input,
                                              const roundel_tensor* output,
                                              const roundel_options* options, roundel_work** work);
+/* Concatenates the ranks' `input` along the first dimension, which may differ between ranks. */
 ROUNDEL_API roundel_status roundel_allgather(const roundel_tensor* input,
                                              const roundel_tensor* output,
                                              const roundel_options* options, roundel_work** work);
+/* Sends each member its rows of `input`, as `options->splits` divides them, and concatenates the
+ * rows that arrive. */
 ROUNDEL_API roundel_status roundel_alltoall(const roundel_tensor* input,
                                             const roundel_tensor* output,
                                             const roundel_options* options, roundel_work** work);
+/* Reduces like roundel_allreduce(), and gives each member its share of the rows. If they do not
+ * divide evenly, the first members get one more. */
 ROUNDEL_API roundel_status roundel_reducescatter(const roundel_tensor* input,
                                                  const roundel_tensor* output,
                                                  const roundel_options* options,
                                                  roundel_work** work);
+/* Ends once all members have submitted it. It uses the name and the ranks in `options`. */
 ROUNDEL_API roundel_status roundel_barrier(const roundel_options* options, roundel_work** work);
+/* Lets the other ranks' operations continue without this rank, and ends once all ranks have joined.
+ * This rank must submit nothing meanwhile. The output is an int32 scalar: the rank that joined
+ * last. */
 ROUNDEL_API roundel_status roundel_join(roundel_work** work);
 
-/* The same for arrays of `count` tensors. */
+/* These run one operation on a group of tensors. `inputs` has `count` tensors, and so does
+ * `outputs` unless it is NULL. The other parameters and the errors are as above. Get the results
+ * from roundel_work_output(). */
 ROUNDEL_API roundel_status roundel_grouped_allreduce(const roundel_tensor* inputs,
                                                      const roundel_tensor* outputs, int32_t count,
                                                      const roundel_options* options,
@@ -182,25 +202,30 @@ ROUNDEL_API roundel_status roundel_grouped_reducescatter(const roundel_tensor* i
                                                          const roundel_options* options,
                                                          roundel_work** work);
 
-/* Waits for at most `nanoseconds`; 0 polls. Sets `*ended` to whether the operation has ended, with
- * or without an error. */
+/* Waits for at most `nanoseconds`; 0 polls. Sets `*ended` to 1 if the operation has ended, and to 0
+ * otherwise. It returns ROUNDEL_OK even if the operation has failed: call roundel_work_wait() for
+ * the operation's status. */
 ROUNDEL_API roundel_status roundel_work_wait_for(roundel_work* work, int64_t nanoseconds,
                                                  int32_t* ended);
-/* Waits, and returns the operation's status. `output` may be NULL; what it receives is valid until
- * the work is freed. */
+/* Waits, and returns the operation's status. Unless `output` is NULL, it receives the (first)
+ * output, which is valid until the work is freed. */
 ROUNDEL_API roundel_status roundel_work_wait(roundel_work* work, roundel_tensor* output);
-/* The same, but on a device it is `stream` that is made to wait, and not that of the options. */
+/* Like roundel_work_wait(), but on a GPU it makes `stream`, a cudaStream_t, wait instead of the
+ * stream in the options. */
 ROUNDEL_API roundel_status roundel_work_wait_on(roundel_work* work, void* stream,
                                                 roundel_tensor* output);
-/* Like roundel_work_wait(), for tensor number `index` of a group. */
+/* Like roundel_work_wait(), for output number `index` of a group, counted from 0. If the operation
+ * has succeeded, it returns ROUNDEL_INVALID_ARGUMENT for an `index` out of range or a NULL
+ * `output`. */
 ROUNDEL_API roundel_status roundel_work_output(roundel_work* work, int32_t index,
                                                roundel_tensor* output);
 
 /* Like roundel_work_wait(), for an alltoall. Points `*splits` at the number of rows that came from
- * each of the `*count` members. */
+ * each of the `*count` members. The array is valid until the work is freed. For any other operation
+ * that succeeds, it returns ROUNDEL_OK and sets `*count` to 0. */
 ROUNDEL_API roundel_status roundel_work_received_splits(roundel_work* work, const int64_t** splits,
                                                         int32_t* count);
-/* Does not cancel the operation. NULL is allowed. */
+/* Frees the handle, without cancelling the operation. NULL is allowed. */
 ROUNDEL_API void roundel_work_free(roundel_work* work);
 
 /* Allocates a tensor in the arena, with the `ndim` sizes in `shape` and elements of `dtype`.
@@ -208,7 +233,7 @@ ROUNDEL_API void roundel_work_free(roundel_work* work);
  * ROUNDEL_INVALID_ARGUMENT for a bad shape or dtype, or ROUNDEL_OUT_OF_MEMORY. */
 ROUNDEL_API roundel_status roundel_empty(const int64_t* shape, int32_t ndim, int32_t dtype,
                                          roundel_tensor* tensor, roundel_buffer** buffer);
-/* Frees a buffer from roundel_empty(). */
+/* Frees a buffer from roundel_empty(). NULL is allowed. */
 ROUNDEL_API void roundel_buffer_free(roundel_buffer* buffer);
 
 /* On rank 0, these start and stop recording a Chrome trace in the file `path`. On other ranks they

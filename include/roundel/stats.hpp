@@ -23,7 +23,7 @@ struct Stats {
 
   /// By name, such as "allreduce".
   std::map<std::string, Totals> collectives{};
-  /// By rank: for how long operations of this rank could not start because that one came last.
+  /// By rank: how long this rank's operations waited because that rank submitted them last.
   std::vector<double> seconds_waited{};
 };
 

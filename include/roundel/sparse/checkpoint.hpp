@@ -60,9 +60,9 @@ class ROUNDEL_API Checkpoint {
   /// @return The names of its tables.
   [[nodiscard]] std::vector<std::string> table_names() const;
 
-  /// Tells which of a model's tables to load. The model may have gained tables, unless it also
-  /// lacks one of the checkpoint's, which may then only have another name.
-  /// @param names Those of the model's tables.
+  /// Selects which of a model's tables to load. The model may have extra tables or lack some, but
+  /// not both, since that suggests a renamed table.
+  /// @param names The names of the model's tables.
   /// @return Those of them that the checkpoint has.
   /// @throws Error If it has none of them, or if each side has a table that the other lacks.
   [[nodiscard]] std::vector<std::string> match(const std::vector<std::string>& names) const;

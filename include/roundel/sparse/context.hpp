@@ -17,7 +17,7 @@ struct ContextState;
 struct Step {
   Table table;
   double rate = 0;
-  /// Multiplies the gradient. NaN leaves that to the other ranks.
+  /// Multiplies the gradient. NaN means to use the other ranks' value.
   double scale = 1;
   /// Whether the gradient is dropped instead, and the step not counted.
   bool skipped = false;
@@ -53,10 +53,12 @@ struct WholeTable {
 class ROUNDEL_API Context {
  public:
   /// An engine can have only one context. Programs get theirs from context().
+  /// @param engine The engine through which the tables communicate.
   explicit Context(const Engine& engine);
 
   /// Creates a table, without communicating. An automatic placement takes the earlier tables into
   /// account.
+  /// @param options The table's name, shape, placement and optimizer.
   /// @return The new table.
   /// @throws Error InvalidArgument if `options` describe no valid table.
   [[nodiscard]] Table create(TableOptions options) const;

@@ -37,7 +37,7 @@ struct GradientOptions {
   double scale = 1;
   /// Whether the table keeps the gradient for its next step. An external table cannot.
   bool kept = true;
-  /// Multiplies what earlier passes have left. NaN leaves that to the other ranks.
+  /// Multiplies the gradient kept from earlier passes. NaN means to use the other ranks' value.
   double carry = 1;
 };
 

@@ -26,6 +26,7 @@ struct ROUNDEL_API Placement {
   int rank = 0;
 
   /// @param text "auto", "rows", "modulo", "rank:R" or "replicated".
+  /// @return The placement that it names.
   /// @throws Error InvalidArgument for any other text.
   static Placement parse(std::string_view text);
   /// @return The text that parse() reads.
@@ -81,12 +82,12 @@ struct Optimizer {
 struct Retention {
   enum class Eviction : std::uint8_t { LeastRecent, LeastFrequent };
 
-  /// A key gets its row in the lookup that brings its occurrences, on all ranks, to this many.
+  /// A key gets a row once it has occurred this many times, counting all ranks' lookups.
   std::int64_t admit_after = 1;
-  /// Of all ranks together. A step that ends above it evicts down to 15/16 of it.
+  /// The most rows on all ranks together. A step that ends above it evicts down to 15/16 of it.
   std::int64_t capacity = 0;
   Eviction eviction = Eviction::LeastRecent;
-  /// A key goes when this many whole steps have passed without it.
+  /// A key is removed once it has not been seen for this many whole steps.
   std::int64_t expire_after = 0;
 };
 
@@ -101,7 +102,7 @@ struct TableOptions {
   Initializer initializer{};
   Optimizer optimizer{};
   Retention retention{};
-  /// An id that stands for nothing: it gives zeros, and counts in no bag.
+  /// The padding id. Its row is zeros, and pooling ignores it.
   std::optional<std::int64_t> padding{};
   /// Whether the caller keeps this rank's rows, in the order of their ids, and updates them. Only
   /// a static table without an optimizer can be external.
@@ -134,9 +135,9 @@ class ROUNDEL_API Table {
   /// @return How many rows this rank holds.
   [[nodiscard]] std::int64_t local_size() const;
 
-  /// In a static table, position p of this rank's shard holds the id `first_id() + p *
-  /// id_stride()`.
+  /// @return The first id in this rank's shard of a static table.
   [[nodiscard]] std::int64_t first_id() const noexcept;
+  /// @return The step between ids in that shard: position p holds `first_id() + p * id_stride()`.
   [[nodiscard]] std::int64_t id_stride() const noexcept;
   /// @return The names of the optimizer's arrays.
   [[nodiscard]] std::vector<std::string> state_names() const;
@@ -177,7 +178,7 @@ class ROUNDEL_API Table {
   /// @throws Error As assign() does.
   void replace(const Rows& rows) const;
 
-  /// Counts a load that all ranks must make, each for its own shard. If their counts differ, the
+  /// Records that this rank has loaded its shard. All ranks must do so equally often, or the
   /// table's next collective fails.
   void count_load() const;
   /// Guards against shards that the caller has filled from one seed. If two ranks have the same
@@ -186,6 +187,8 @@ class ROUNDEL_API Table {
   void set_fill_checksum(std::uint64_t checksum) const;
 
   /// Adds `scale * gradient` to the gradient that the next step applies.
+  /// @param gradient Keys, and a row of the gradient for each.
+  /// @param scale Multiplies those rows.
   /// @throws Error InvalidArgument if the table is external, or an id is out of range.
   void add_gradient(const Rows& gradient, double scale = 1) const;
 
