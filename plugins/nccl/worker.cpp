@@ -110,7 +110,7 @@ void Worker::run() {
       carry_out(*job);
       pending_jobs_.add();
     }
-  } catch (const Stopped&) {  // NOLINT(bugprone-empty-catch)
+  } catch (const StopRequested&) {  // NOLINT(bugprone-empty-catch)
   } catch (const Error& error) {
     failure_ = error;
   } catch (const std::exception& error) {
@@ -142,7 +142,7 @@ std::optional<Worker::Job> Worker::next_job() {
 }
 
 void Worker::pause() const {
-  if (stopping_) throw Stopped{};
+  if (stopping_) throw StopRequested{};
   std::this_thread::sleep_for(kYieldTime);
 }
 
@@ -158,10 +158,10 @@ void Worker::carry_out(const Job& job) {
     }
     case ROUNDEL_JOB_CONNECT: {
       if (!buffer_) buffer_.reset(fusion_buffer(buffer_bytes_));
-      std::shared_ptr<Connected> group(
-          new Connected{{index_, given.rank, given.size, job.unique_id, [this] { pause(); }},
-                        given.buffer_bytes,
-                        given.reproducible != 0});
+      std::shared_ptr<ConnectedGroup> group(
+          new ConnectedGroup{{index_, given.rank, given.size, job.unique_id, [this] { pause(); }},
+                             given.buffer_bytes,
+                             given.reproducible != 0});
       const std::lock_guard lock(mutex_);
       groups_[given.team] = std::move(group);
       return;

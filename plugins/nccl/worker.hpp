@@ -43,14 +43,14 @@ class Worker {
     std::vector<int> positions{};
     roundel_token unique_id{};
   };
-  struct Stopped {};
-  struct Connected {
+  struct StopRequested {};
+  struct ConnectedGroup {
     Communicator communicator;
     std::size_t buffer_bytes;
     bool reproducible;
   };
 
-  using Groups = std::map<int, std::shared_ptr<Connected>>;
+  using Groups = std::map<int, std::shared_ptr<ConnectedGroup>>;
 
   /// The tensors at the addresses that NCCL knows. Adds their memory to the job.
   std::vector<roundel_piece> registered_pieces(const roundel_parcel& fused, Job& job);

@@ -64,7 +64,7 @@ void drop_abandoned_pending_ops_that_ended() {
 
 }  // namespace
 
-Reference make_op_handle(PendingOpPtr pending_op, std::optional<std::int64_t> position,
+TensorRef make_op_handle(PendingOpPtr pending_op, std::optional<std::int64_t> position,
                          std::int32_t dtype) {
   drop_abandoned_pending_ops_that_ended();
   const auto op_handle = std::make_shared<OpHandle>();
@@ -81,7 +81,7 @@ Reference make_op_handle(PendingOpPtr pending_op, std::optional<std::int64_t> po
   }
   constexpr std::array<std::int64_t, 2> kShape{2, 2};
   const std::int32_t ndim = dtype == ROUNDEL_INT64 ? 1 : 2;
-  return Reference::sharing({fields.data(), kShape.data(), ndim, dtype, ROUNDEL_CPU, 0}, op_handle);
+  return TensorRef::sharing({fields.data(), kShape.data(), ndim, dtype, ROUNDEL_CPU, 0}, op_handle);
 }
 
 std::int64_t unnamed_since(std::int64_t position, const std::vector<std::int32_t>& ranks) {
@@ -89,7 +89,7 @@ std::int64_t unnamed_since(std::int64_t position, const std::vector<std::int32_t
   return table().unnamed_by_ranks[ranks] - position;
 }
 
-PendingOpPtr take_pending_op(const Reference& op_handle) {
+PendingOpPtr take_pending_op(const TensorRef& op_handle) {
   const std::span<const std::int64_t> number = op_handle.elements<std::int64_t>();
   const std::lock_guard lock(table().mutex);
   auto entry = table().unclaimed.extract(number.empty() ? 0 : number.front());

@@ -16,7 +16,7 @@ namespace roundel::tensorflow {
 /// handle of a gradient takes the `position` of its forward operation.
 ///
 /// `dtype` is ROUNDEL_INT64, or ROUNDEL_INT32 for the same bytes as two rows.
-Reference make_op_handle(PendingOpPtr pending_op, std::optional<std::int64_t> position,
+TensorRef make_op_handle(PendingOpPtr pending_op, std::optional<std::int64_t> position,
                          std::int32_t dtype);
 
 /// How many unnamed operations of these ranks have started since the one at `position`. The ranks
@@ -24,7 +24,7 @@ Reference make_op_handle(PendingOpPtr pending_op, std::optional<std::int64_t> po
 std::int64_t unnamed_since(std::int64_t position, const std::vector<std::int32_t>& ranks);
 
 /// Returns the handle's operation. Each handle can be used only once.
-PendingOpPtr take_pending_op(const Reference& op_handle);
+PendingOpPtr take_pending_op(const TensorRef& op_handle);
 
 /// Waits until no operation with a handle is in flight under this request's name.
 void await_turn(const Request& request);

@@ -26,7 +26,7 @@ constexpr auto kWaitInPlace = 30us;
 /// operation's position. The gradient is named after that position, since ranks that use different
 /// results compute different gradients.
 Request read_request(Context* context, std::optional<std::int64_t>& position) {
-  const Reference text = Reference::to_input(context, 0);
+  const TensorRef text = TensorRef::to_input(context, 0);
   const std::span<const char> bytes = text.elements<char>();
   const auto json_end = std::find(bytes.begin(), bytes.end(), '\0');
   Request request = Request::parse({bytes.begin(), json_end});
@@ -52,14 +52,14 @@ void start(Context* context) {
   std::optional<std::int64_t> position;
   Request request = read_request(context, position);
   std::vector<roundel_tensor> inputs;
-  std::vector<Reference> held;
-  std::vector<Reference> outputs;
+  std::vector<TensorRef> held;
+  std::vector<TensorRef> outputs;
   for (int index = 1; index < api().input_count(context); ++index) {
     bool in_place = false;
     if (request.keeps_shapes()) {
-      outputs.push_back(Reference::to_output_like(context, index, index, in_place));
+      outputs.push_back(TensorRef::to_output_like(context, index, index, in_place));
     }
-    if (!in_place) held.push_back(Reference::to_input(context, index));
+    if (!in_place) held.push_back(TensorRef::to_input(context, index));
     inputs.push_back((in_place ? outputs : held).back().view(device));
     if (!request.keeps_shapes()) held.back().make_output(context, index);
   }
@@ -72,7 +72,7 @@ void start(Context* context) {
 }
 
 PendingOpPtr claim_started(Context* context, bool on_gpu) {
-  PendingOpPtr pending_op = take_pending_op(Reference::to_input(context, 1));
+  PendingOpPtr pending_op = take_pending_op(TensorRef::to_input(context, 1));
   if (pending_op->device().is_gpu() == on_gpu) return pending_op;
   std::ignore = pending_op->ends_within(std::chrono::nanoseconds::max());
   throw Failure(Code::InvalidArgument, "a collective must start and end in one tf.device scope");
@@ -104,7 +104,7 @@ void place(Context* context) {
   for (const auto query : {roundel_rank, roundel_size, roundel_local_rank, roundel_local_size}) {
     std::int32_t value = 0;
     require_ok(query(&value));
-    Reference::to_int32s(std::array<std::int64_t, 1>{value}, true).make_output(context, index++);
+    TensorRef::to_int32s(std::array<std::int64_t, 1>{value}, true).make_output(context, index++);
   }
 }
 

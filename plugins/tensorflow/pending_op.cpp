@@ -53,8 +53,8 @@ void require_ok(roundel_status status, const std::string& advice) {
 }
 
 PendingOp::PendingOp(Request request, const KernelDevice& device,
-                     const std::vector<roundel_tensor>& inputs, std::vector<Reference> held,
-                     std::vector<Reference> outputs)
+                     const std::vector<roundel_tensor>& inputs, std::vector<TensorRef> held,
+                     std::vector<TensorRef> outputs)
     : request_(std::move(request)),
       device_(device),
       held_(std::move(held)),
@@ -62,7 +62,7 @@ PendingOp::PendingOp(Request request, const KernelDevice& device,
       count_(static_cast<int>(inputs.size())) {
   std::vector<roundel_tensor> views;
   views.reserve(outputs_.size());
-  for (const Reference& output : outputs_) views.push_back(output.view(device));
+  for (const TensorRef& output : outputs_) views.push_back(output.view(device));
   const auto splits = request_.kind == Collective::Alltoall ? splits_in(inputs, device)
                                                             : std::vector<std::int64_t>{};
   roundel_work* work = nullptr;
@@ -95,7 +95,7 @@ void PendingOp::deliver(Context* context) const {
     } else {
       roundel_tensor output{};
       require_ok(roundel_work_output(work_.get(), index, &output));
-      Reference::sharing(output, work_).make_output(context, index);
+      TensorRef::sharing(output, work_).make_output(context, index);
     }
   }
 }

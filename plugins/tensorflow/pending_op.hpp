@@ -24,7 +24,7 @@ class PendingOp {
   /// Submits the operation. Without `outputs`, the device's allocator or the engine makes them. An
   /// alltoall's second input holds its splits.
   PendingOp(Request request, const KernelDevice& device, const std::vector<roundel_tensor>& inputs,
-            std::vector<Reference> held, std::vector<Reference> outputs);
+            std::vector<TensorRef> held, std::vector<TensorRef> outputs);
   PendingOp(const PendingOp&) = delete;
   PendingOp& operator=(const PendingOp&) = delete;
   ~PendingOp();
@@ -39,8 +39,8 @@ class PendingOp {
  private:
   Request request_;
   KernelDevice device_;
-  std::vector<Reference> held_;
-  std::vector<Reference> outputs_;
+  std::vector<TensorRef> held_;
+  std::vector<TensorRef> outputs_;
   int count_;
   std::shared_ptr<roundel_work> work_;
 };

@@ -32,17 +32,17 @@ struct alignas(64) ResourceHandle {
 
 }  // namespace
 
-Reference make_resource_handle(std::any object) {
+TensorRef make_resource_handle(std::any object) {
   const auto label = std::make_shared<ResourceHandle>();
   {
     const std::lock_guard lock(resource_table().mutex);
     label->number = ++resource_table().issued;
     resource_table().objects.emplace(label->number, std::move(object));
   }
-  return Reference::sharing({&label->number, nullptr, 0, ROUNDEL_INT64, ROUNDEL_CPU, 0}, label);
+  return TensorRef::sharing({&label->number, nullptr, 0, ROUNDEL_INT64, ROUNDEL_CPU, 0}, label);
 }
 
-std::any object_of(const Reference& handle) {
+std::any object_of(const TensorRef& handle) {
   const std::span<const std::int64_t> number = handle.elements<std::int64_t>();
   const std::lock_guard lock(resource_table().mutex);
   const auto entry = resource_table().objects.find(number.empty() ? 0 : number.front());

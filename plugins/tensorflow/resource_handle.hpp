@@ -8,9 +8,9 @@
 
 namespace roundel::tensorflow {
 
-Reference make_resource_handle(std::any object);
+TensorRef make_resource_handle(std::any object);
 
 /// Throws if the object has gone.
-std::any object_of(const Reference& handle);
+std::any object_of(const TensorRef& handle);
 
 }  // namespace roundel::tensorflow

@@ -51,7 +51,7 @@ class Call {
                               static_cast<std::int32_t>(tensor.dtype),
                               ROUNDEL_CPU,
                               0};
-    Reference::sharing(view, tensor.owner).make_output(context_, outputs_++);
+    TensorRef::sharing(view, tensor.owner).make_output(context_, outputs_++);
   }
   void give_number(double number) {
     const auto owner = std::make_shared<double>(number);
@@ -62,12 +62,12 @@ class Call {
   }
 
  private:
-  const Reference& take_reference() {
-    return inputs_.emplace_back(Reference::to_input(context_, static_cast<int>(inputs_.size())));
+  const TensorRef& take_reference() {
+    return inputs_.emplace_back(TensorRef::to_input(context_, static_cast<int>(inputs_.size())));
   }
 
   Context* context_;
-  std::vector<Reference> inputs_;
+  std::vector<TensorRef> inputs_;
   int outputs_ = 0;
   json::value request_;
 };

@@ -12,16 +12,16 @@
 namespace roundel::tensorflow {
 
 /// A reference to one of TensorFlow's tensors, which keeps its memory alive.
-class Reference {
+class TensorRef {
  public:
-  explicit Reference(Tensor* owned);
+  explicit TensorRef(Tensor* owned);
 
-  static Reference to_input(Context* context, int index);
+  static TensorRef to_input(Context* context, int index);
   /// An output shaped like an input. It takes that input's memory if nothing else refers to it.
-  static Reference to_output_like(Context* context, int input, int output, bool& forwarded);
+  static TensorRef to_output_like(Context* context, int input, int output, bool& forwarded);
   /// Shares the memory of `view`, which `owner` keeps alive.
-  static Reference sharing(const roundel_tensor& view, std::shared_ptr<void> owner);
-  static Reference to_int32s(std::span<const std::int64_t> values, bool scalar = false);
+  static TensorRef sharing(const roundel_tensor& view, std::shared_ptr<void> owner);
+  static TensorRef to_int32s(std::span<const std::int64_t> values, bool scalar = false);
 
   /// Valid while this lives. Throws for a dtype that the engine lacks.
   [[nodiscard]] roundel_tensor view(const KernelDevice& device = {}) const;

@@ -14,7 +14,7 @@ namespace {
 
 using detail::refuse;
 
-struct Definition {
+struct FlagDefinition {
   const char* name;
   /// Zero if it has no short form.
   char letter;
@@ -23,7 +23,7 @@ struct Definition {
   const char* meaning;
 };
 
-constexpr auto kDefinitions = std::to_array<Definition>({
+constexpr auto kDefinitions = std::to_array<FlagDefinition>({
     {"collective", 'c', "allreduce",
      "all, or some of allreduce, broadcast, allgather, alltoall, reducescatter and barrier, with "
      "commas"},
@@ -45,7 +45,7 @@ constexpr auto kDefinitions = std::to_array<Definition>({
 });
 
 /// What getopt_long returns for the flag.
-int code_of(const Definition& flag) {
+int code_of(const FlagDefinition& flag) {
   constexpr int kPastLetters = 256;
   return flag.letter != 0 ? flag.letter
                           : kPastLetters + static_cast<int>(&flag - kDefinitions.data());
@@ -63,7 +63,7 @@ T as_number(const std::string& name, const std::string& text, const char* kind) 
 Flags::Flags(int argc, char** argv) {
   std::string letters = ":";  // With this, getopt_long prints nothing itself.
   std::vector<option> options;
-  for (const Definition& flag : kDefinitions) {
+  for (const FlagDefinition& flag : kDefinitions) {
     const bool has_value = flag.usual != nullptr;
     options.push_back(
         {flag.name, has_value ? required_argument : no_argument, nullptr, code_of(flag)});
@@ -87,7 +87,7 @@ Flags::Flags(int argc, char** argv) {
 
 std::string Flags::text(const std::string& name) const {
   return has(name) ? given_.at(name)
-                   : std::ranges::find(kDefinitions, name, &Definition::name)->usual;
+                   : std::ranges::find(kDefinitions, name, &FlagDefinition::name)->usual;
 }
 
 int Flags::integer(const std::string& name) const {
@@ -102,7 +102,7 @@ std::string usage() {
   std::string text =
       "usage: roundelrun -np N roundel-bench [OPTION ...]\n\n"
       "Times and checks collectives over a range of sizes, beside MPI's or NCCL's.\n\n";
-  for (const Definition& flag : kDefinitions) {
+  for (const FlagDefinition& flag : kDefinitions) {
     const bool has_default = flag.usual != nullptr && *flag.usual != 0;
     text +=
         fmt::format("  {:4}--{:13}{}{}\n", flag.letter == 0 ? "" : fmt::format("-{},", flag.letter),

@@ -25,13 +25,13 @@ constexpr int kMaxRunsInTurn = 100;
 
 double seconds_since(Clock::time_point start) { return detail::to_seconds(Clock::now() - start); }
 
-struct Turn {
+struct RunCounts {
   int warmup = 0;
   int runs = 0;
 };
 
-void take(Runner& runner, Turn turn) {
-  for (int run = -turn.warmup; run < turn.runs; ++run, ++runner.calls) {
+void run_iterations(Runner& runner, RunCounts counts) {
+  for (int run = -counts.warmup; run < counts.runs; ++run, ++runner.calls) {
     runner.barrier();
     const Clock::time_point start = Clock::now();
     runner.call();
@@ -58,9 +58,9 @@ Timing conclude(Runner& runner, const Problem& problem, int rank, Compression co
 
 /// Runs each implementation in turn. Returns the slowest rank's seconds, so that all ranks choose
 /// the same counts for the next turn.
-double take_turn(std::vector<Runner>& runners, Turn turn) {
+double take_turn(std::vector<Runner>& runners, RunCounts counts) {
   const Clock::time_point start = Clock::now();
-  for (Runner& runner : runners) take(runner, turn);
+  for (Runner& runner : runners) run_iterations(runner, counts);
   double seconds = seconds_since(start);
   mpi().allreduce(&seconds, 1, DType::Float64, Mpi::Op::Max, mpi().world());
   return seconds;
@@ -78,11 +78,11 @@ void run_within(std::vector<Runner>& runners, double seconds, int warmup) {
   seconds -= run_seconds;
   for (int turns_left = kTurns; turns_left > 0; --turns_left) {
     const double affordable = std::max(seconds / turns_left / run_seconds, 1.0);
-    Turn turn{static_cast<int>(std::min<double>(warmup, affordable / 2))};
-    turn.runs = static_cast<int>(std::min<double>(affordable - turn.warmup, kMaxRunsInTurn));
-    const double taken = take_turn(runners, turn);
+    RunCounts counts{static_cast<int>(std::min<double>(warmup, affordable / 2))};
+    counts.runs = static_cast<int>(std::min<double>(affordable - counts.warmup, kMaxRunsInTurn));
+    const double taken = take_turn(runners, counts);
     seconds -= taken;
-    run_seconds = taken / (turn.warmup + turn.runs);
+    run_seconds = taken / (counts.warmup + counts.runs);
   }
 }
 

@@ -21,7 +21,7 @@
 namespace roundel {
 namespace {
 
-struct Current {
+struct ProcessState {
   /// Held throughout init() and shutdown(), which wait for other ranks.
   std::mutex transition;
   detail::SpinLock access;
@@ -43,13 +43,13 @@ struct Current {
 };
 
 // Never destroyed, since exit handlers use it.
-Current& current() {
-  static auto& instance = []() -> Current& {
+ProcessState& current() {
+  static auto& instance = []() -> ProcessState& {
     // Hold the lock across fork(), or the child could inherit it from a thread that does not exist
     // there.
     const auto unlock = [] { current().access.unlock(); };
     pthread_atfork([] { current().access.lock(); }, unlock, unlock);
-    return *new Current;
+    return *new ProcessState;
   }();
   return instance;
 }

@@ -86,7 +86,7 @@ Task Allreduce::in_one_step() {
 // start and the end.
 Task Allreduce::in_chunks() {
   co_await group_->all_arrived();
-  if (in_arena_) publish_placements();
+  if (in_arena_) publish_locations();
   const std::size_t last_step = chunks_ + depth_ - 1;
   for (std::size_t step = 0; step <= last_step; ++step) {
     if (!in_arena_) collect_and_stage(step);
@@ -131,13 +131,13 @@ const std::byte* Allreduce::input_as_partial(Range part) const {
   return input;
 }
 
-void Allreduce::publish_placements() {
+void Allreduce::publish_locations() {
   if (group_->local_size() == 1) return;
   const std::byte* base = group_->arena_base(group_->local_rank());
-  Segment::Placement* placement = group_->segment(group_->local_rank()).placements.data();
+  Segment::ArenaLocation* location = group_->segment(group_->local_rank()).locations.data();
   for (const FusedView::Tensor& tensor : fused_->tensors()) {
-    *placement++ = {static_cast<std::uint64_t>(tensor.input - base),
-                    static_cast<std::uint64_t>(tensor.output - base)};
+    *location++ = {static_cast<std::uint64_t>(tensor.input - base),
+                   static_cast<std::uint64_t>(tensor.output - base)};
   }
 }
 
@@ -162,8 +162,8 @@ void Allreduce::reduce(std::size_t chunk) {
       if (local == self) {
         sources_[local] = fused_->input(span);
       } else if (in_arena_) {
-        const Segment::Placement& placement = group_->segment(local).placements[span.tensor];
-        sources_[local] = group_->arena_base(local) + placement.input + span.offset;
+        const Segment::ArenaLocation& location = group_->segment(local).locations[span.tensor];
+        sources_[local] = group_->arena_base(local) + location.input + span.offset;
       } else {
         sources_[local] = in_staging(local, chunk, span.position);
       }
@@ -227,8 +227,8 @@ void Allreduce::add_neighbour_targets(std::size_t chunk, const FusedView::Span& 
   for (int local = 0; local < group_->local_size(); ++local) {
     if (local == group_->local_rank()) continue;
     if (in_arena_) {
-      const Segment::Placement& placement = group_->segment(local).placements[span.tensor];
-      targets_.push_back(group_->arena_base(local) + placement.output + span.offset);
+      const Segment::ArenaLocation& location = group_->segment(local).locations[span.tensor];
+      targets_.push_back(group_->arena_base(local) + location.output + span.offset);
     } else {
       targets_.push_back(in_staging(local, chunk, span.position));
     }

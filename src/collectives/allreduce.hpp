@@ -35,7 +35,7 @@ class Allreduce {
   Task in_chunks();
   Task across_hosts(std::size_t step);
 
-  void publish_placements();
+  void publish_locations();
   void collect_and_stage(std::size_t step);
   void reduce(std::size_t chunk);
   void reduce_compressed(std::size_t chunk);

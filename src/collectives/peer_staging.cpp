@@ -21,7 +21,7 @@ void PeerStaging::prepare(ActiveGroup& group, const Plan& plan, std::size_t elem
   group_ = &group;
   plan_ = plan;
   in_arena_ = plan.in_arena && group.local_size() > 1 && !plan.payloads.front().compressed() &&
-              plan.tensors * group.size() <= Segment::kMaxPlacements;
+              plan.tensors * group.size() <= Segment::kMaxLocations;
   region_bytes_ = std::bit_floor(group.staging_size() / 2 / group.size());
   if (!group.spans_hosts()) region_bytes_ = std::min(region_bytes_, kLocalRegionBytes);
   region_elements_ = region_bytes_ / element_room;
@@ -34,11 +34,11 @@ Task PeerStaging::open() {
   co_await group_->all_arrived();
   if (!in_arena_) co_return;
   const std::byte* base = group_->arena_base(group_->local_rank());
-  auto& placements = group_->segment(group_->local_rank()).placements;
+  auto& locations = group_->segment(group_->local_rank()).locations;
   for (std::size_t destination = 0; destination < plan_.payloads.size(); ++destination) {
     std::size_t index = destination * plan_.tensors;
     for (const FusedView::Tensor& tensor : plan_.payloads[destination].tensors()) {
-      placements[index++].input = static_cast<std::uint64_t>(tensor.input - base);
+      locations[index++].input = static_cast<std::uint64_t>(tensor.input - base);
     }
   }
 }
@@ -63,8 +63,8 @@ std::byte* PeerStaging::region(int local, int destination, std::size_t round) co
 const std::byte* PeerStaging::find(int local, int destination, std::size_t round,
                                    const FusedView::Span& span) const {
   if (in_arena_) {
-    const auto& placements = group_->segment(local).placements;
-    const std::uint64_t input = placements[destination * plan_.tensors + span.tensor].input;
+    const auto& locations = group_->segment(local).locations;
+    const std::uint64_t input = locations[destination * plan_.tensors + span.tensor].input;
     return group_->arena_base(local) + input + span.offset;
   }
   return region(local, destination, round) +

@@ -41,7 +41,7 @@ Task ReduceCollectives::allreduce(BatchContext context) {
       continue;
     }
     const bool in_arena =
-        context.batch.in_arena && fused_.tensors().size() <= Segment::kMaxPlacements;
+        context.batch.in_arena && fused_.tensors().size() <= Segment::kMaxLocations;
     co_await allreduce_.run(context.group, reduction_of(context, codec), fused_, in_arena);
   }
 }

@@ -82,7 +82,7 @@ void set(Config& config, const Setting& setting) {
 }
 
 void set_start_timeout(Config& config, const Setting& setting) {
-  config.start_timeout = config.join_timeout = as_time(setting);
+  config.start_timeout = config.rendezvous_timeout = as_time(setting);
 }
 
 void disable_stall_check(Config& config, const Setting& setting) {
@@ -95,14 +95,14 @@ void set_timeline(Config& config, const Setting& setting) {
     config.timeline = local_path(setting.value);
 }
 
-struct Definition {
+struct SettingDefinition {
   /// The environment variable, without its prefix.
   std::string_view name;
   void (*apply)(Config&, const Setting&);
 };
 
 /// The engine's settings. They apply in this order, so STALL_CHECK_DISABLE overrides the times.
-constexpr auto kDefinitions = std::to_array<Definition>({
+constexpr auto kDefinitions = std::to_array<SettingDefinition>({
     {"FUSION_THRESHOLD", set<&Config::fusion_threshold, as_bytes>},
     {"ARENA_SIZE", set<&Config::arena_size, as_bytes>},
     {"SHARED_MEMORY", set<&Config::shared_memory, as_switch>},
@@ -148,7 +148,7 @@ std::vector<std::string> setting_variables() {
   // Only the launcher, the MPI loader or the GPU plugin reads these.
   std::vector<std::string> variables{"ROUNDEL_MPI", "ROUNDEL_MPIEXEC", "ROUNDEL_NCCL_LIBRARY",
                                      "ROUNDEL_ELASTIC_TIMEOUT", "HOROVOD_ELASTIC_TIMEOUT"};
-  for (const Definition& definition : kDefinitions) {
+  for (const SettingDefinition& definition : kDefinitions) {
     for (const std::string_view prefix : kPrefixes)
       variables.push_back(fmt::format("{}{}", prefix, definition.name));
   }
@@ -157,7 +157,7 @@ std::vector<std::string> setting_variables() {
 
 Config Config::from_environment() {
   Config config;
-  for (const Definition& definition : kDefinitions) {
+  for (const SettingDefinition& definition : kDefinitions) {
     if (const auto setting = find(definition.name)) definition.apply(config, *setting);
   }
   return config;

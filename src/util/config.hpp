@@ -37,7 +37,7 @@ struct Config {
   /// Only roundelrun uses this.
   std::chrono::nanoseconds start_timeout = std::chrono::seconds(30);
   /// The start timeout under other launchers. A scheduler may start its containers minutes apart.
-  std::chrono::nanoseconds join_timeout = std::chrono::minutes(10);
+  std::chrono::nanoseconds rendezvous_timeout = std::chrono::minutes(10);
   std::uint64_t verify_every = 0;
   bool tensorflow_staging = false;
   /// A path, or empty.

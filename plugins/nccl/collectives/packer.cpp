@@ -8,8 +8,8 @@
 namespace roundel::nccl {
 namespace {
 
-/// This fits a segment's 32-bit count, even if the elements are counted in bytes.
-constexpr std::size_t kLongestSegment = std::size_t{1} << 28;
+/// This fits a copy range's 32-bit count, even if the elements are counted in bytes.
+constexpr std::size_t kLongestCopy = std::size_t{1} << 28;
 
 }  // namespace
 
@@ -37,11 +37,11 @@ void Packer::scatter(const std::byte* from, const FusedView& fused, Range range)
 
 void Packer::move(const std::byte* from, std::byte* to, std::size_t elements) {
   if (only_copies() && from == to) return;
-  for (std::size_t done = 0; done < elements; done += kLongestSegment) {
-    const std::size_t count = std::min(elements - done, kLongestSegment);
-    segments_.push_back({from + done * from_size_, to + done * to_size_,
-                         static_cast<std::uint32_t>(only_copies() ? count * from_size_ : count),
-                         0});
+  for (std::size_t done = 0; done < elements; done += kLongestCopy) {
+    const std::size_t count = std::min(elements - done, kLongestCopy);
+    copy_ranges_.push_back({from + done * from_size_, to + done * to_size_,
+                            static_cast<std::uint32_t>(only_copies() ? count * from_size_ : count),
+                            0});
   }
 }
 
@@ -50,24 +50,24 @@ void Packer::launch_some(std::size_t first, cudaStream_t stream) const {
   const unsigned unit = unit_length(size_of(conversion_.from), size_of(conversion_.to));
   Arguments arguments;
   arguments.conversion = conversion_;
-  arguments.count = std::min(segments_.size() - first, Arguments::kCapacity);
+  arguments.count = std::min(copy_ranges_.size() - first, Arguments::kCapacity);
   std::uint32_t blocks = 0;
   for (std::size_t index = 0; index < arguments.count; ++index) {
-    Segment& segment = arguments.segments[index] = segments_[first + index];
-    segment.block = std::exchange(blocks, blocks + blocks_for(segment.elements, unit));
+    CopyRange& copy_range = arguments.copy_ranges[index] = copy_ranges_[first + index];
+    copy_range.block = std::exchange(blocks, blocks + blocks_for(copy_range.elements, unit));
   }
   check(launch(arguments, blocks, stream), "launching the kernel that packs");
 }
 
 void Packer::launch_in(cudaStream_t stream) {
-  for (std::size_t first = 0; first < segments_.size(); first += LargeMove::kCapacity) {
-    if (segments_.size() - first <= SmallMove::kCapacity) {
+  for (std::size_t first = 0; first < copy_ranges_.size(); first += LargeMove::kCapacity) {
+    if (copy_ranges_.size() - first <= SmallMove::kCapacity) {
       launch_some<SmallMove>(first, stream);
     } else {
       launch_some<LargeMove>(first, stream);
     }
   }
-  segments_.clear();
+  copy_ranges_.clear();
 }
 
 }  // namespace roundel::nccl

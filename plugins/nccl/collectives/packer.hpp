@@ -27,7 +27,7 @@ class Packer {
   Conversion conversion_;
   std::size_t from_size_;
   std::size_t to_size_;
-  std::vector<Segment> segments_;
+  std::vector<CopyRange> copy_ranges_;
 };
 
 }  // namespace roundel::nccl

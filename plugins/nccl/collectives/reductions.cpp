@@ -19,7 +19,7 @@ namespace {
 /// group of calls as one kernel.
 constexpr std::size_t kFewTensors = 8;
 
-struct Native {
+struct NcclReduction {
   ncclDataType_t type;
   ncclRedOp_t op;
 };
@@ -40,10 +40,11 @@ std::optional<ncclDataType_t> nccl_type_of(DType dtype) {
   }
 }
 
-std::optional<Native> native_form(const ActiveGroup& group, const Reduction& reduction) {
+std::optional<NcclReduction> nccl_reduction_for(const ActiveGroup& group,
+                                                const Reduction& reduction) {
   const ReduceOp op = reduction.op;
   if (reduction.wire == DType::Bool) {
-    return Native{ncclUint8, op == ReduceOp::Sum || op == ReduceOp::Max ? ncclMax : ncclMin};
+    return NcclReduction{ncclUint8, op == ReduceOp::Sum || op == ReduceOp::Max ? ncclMax : ncclMin};
   }
   const auto type = nccl_type_of(reduction.wire);
   const bool orders = op == ReduceOp::Min || op == ReduceOp::Max;
@@ -52,8 +53,8 @@ std::optional<Native> native_form(const ActiveGroup& group, const Reduction& red
   // NCCL's Min and Max drop a NaN, and its integers are too narrow for a mean.
   const bool differs = reduction.wire >= DType::Float16 ? orders || group.reproducible : scales;
   if (!type || differs) return std::nullopt;
-  if (orders) return Native{*type, op == ReduceOp::Min ? ncclMin : ncclMax};
-  return Native{*type, op == ReduceOp::Product ? ncclProd : ncclSum};
+  if (orders) return NcclReduction{*type, op == ReduceOp::Min ? ncclMin : ncclMax};
+  return NcclReduction{*type, op == ReduceOp::Product ? ncclProd : ncclSum};
 }
 
 int divisor_of(const Reduction& reduction) {
@@ -138,7 +139,7 @@ void allreduce_in_order(const ActiveGroup& group, const Reduction& reduction,
   }
 }
 
-void allreduce_in_place(const ActiveGroup& group, Native native, Conversions& conversions,
+void allreduce_in_place(const ActiveGroup& group, NcclReduction native, Conversions& conversions,
                         const FusedView& fused) {
   const bool scales_first = !conversions.pack.only_copies();
   fused.for_each(fused.all(), [&](const std::byte* input, std::byte* output, auto, auto count) {
@@ -160,7 +161,7 @@ void allreduce_in_place(const ActiveGroup& group, Native native, Conversions& co
 }  // namespace
 
 void allreduce(const ActiveGroup& group, const Reduction& reduction, const FusedView& fused) {
-  const std::optional<Native> native = native_form(group, reduction);
+  const std::optional<NcclReduction> native = nccl_reduction_for(group, reduction);
   if (!native) return allreduce_in_order(group, reduction, fused);
   Conversions conversions = native_conversions(group, reduction);
   if (!conversions.casts && (group.registered || fused.tensor_count() <= kFewTensors))
@@ -186,7 +187,7 @@ void allreduce(const ActiveGroup& group, const Reduction& reduction, const Fused
 
 void reducescatter(const ActiveGroup& group, const Reduction& reduction,
                    std::span<const FusedView> shares) {
-  const std::optional<Native> native = native_form(group, reduction);
+  const std::optional<NcclReduction> native = nccl_reduction_for(group, reduction);
   Conversions conversions =
       native ? native_conversions(group, reduction) : ordered_conversions(reduction);
   const std::size_t most =

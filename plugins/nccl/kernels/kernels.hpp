@@ -24,7 +24,7 @@ struct Conversion {
   const double* weight = nullptr;
 };
 
-struct Segment {
+struct CopyRange {
   const std::byte* from;
   std::byte* to;
   std::uint32_t elements;
@@ -32,18 +32,18 @@ struct Segment {
   std::uint32_t block;
 };
 
-/// Gathers tensors into a buffer, or scatters them from it. A segment's source and destination are
-/// either identical or do not overlap.
+/// Gathers tensors into a buffer, or scatters them from it. A copy range's source and destination
+/// are either identical or do not overlap.
 template <std::size_t Capacity>
 struct Move {
   static constexpr std::size_t kCapacity = Capacity;
 
   Conversion conversion;
   std::uint32_t count = 0;
-  Segment segments[Capacity];  // NOLINT(*-c-arrays): std::array is not for devices.
+  CopyRange copy_ranges[Capacity];  // NOLINT(*-c-arrays): std::array is not for devices.
 };
 
-// The segments travel as the kernel's arguments, and a launch is slower the larger those are.
+// The copy ranges travel as the kernel's arguments, and a launch is slower the larger those are.
 using SmallMove = Move<32>;
 using LargeMove = Move<1024>;
 

@@ -24,7 +24,7 @@ ROUNDEL_PORTABLE constexpr unsigned unit_length(unsigned from_size, unsigned to_
   return kVectorBytes / (from_size < to_size ? from_size : to_size);
 }
 
-/// The blocks that a segment needs.
+/// The blocks that a copy range needs.
 constexpr std::uint32_t blocks_for(std::uint32_t elements, unsigned unit) {
   return elements / unit / (kThreads * kUnitsPerThread) + 1;
 }
@@ -73,12 +73,12 @@ ROUNDEL_PORTABLE Vectors<Count> load_vectors(const Vector* from, unsigned offset
 template <class From, class To>
 class Mover {
  public:
-  ROUNDEL_PORTABLE Mover(const Conversion& conversion, const Segment& segment)
+  ROUNDEL_PORTABLE Mover(const Conversion& conversion, const CopyRange& copy_range)
       : scale_(conversion.factor * (conversion.weight == nullptr ? 1 : *conversion.weight),
                conversion.divisor),
-        from_(reinterpret_cast<const From*>(segment.from)),
-        to_(reinterpret_cast<To*>(segment.to)),
-        elements_(segment.elements) {
+        from_(reinterpret_cast<const From*>(copy_range.from)),
+        to_(reinterpret_cast<To*>(copy_range.to)),
+        elements_(copy_range.elements) {
     std::uint32_t head = (kVectorBytes - misalignment(to_)) % kVectorBytes / sizeof(To);
     offset_ = (misalignment(from_) + head * sizeof(From)) % kVectorBytes;
     // A shifted load reaches before and past its unit, and must stay within the tensor.
@@ -88,7 +88,7 @@ class Mover {
     units_ = elements_ - head_ < margin ? 0 : (elements_ - head_ - margin) / kUnit;
   }
 
-  /// `block` counts from the segment's first.
+  /// `block` counts from the copy range's first.
   ROUNDEL_PORTABLE void operator()(unsigned block, unsigned thread) const {
     const std::uint32_t first = block * kThreads * kUnitsPerThread + thread;
     // All loads come first, so that they are under way together.
@@ -163,31 +163,31 @@ class Mover {
 // NOLINTEND(*-c-arrays)
 
 template <std::size_t Capacity>
-ROUNDEL_PORTABLE Segment segment_of(const Move<Capacity>& move, unsigned block) {
+ROUNDEL_PORTABLE CopyRange copy_range_of(const Move<Capacity>& move, unsigned block) {
   std::uint32_t low = 0;
   for (std::uint32_t high = move.count; high - low > 1;) {
     const std::uint32_t middle = (low + high) / 2;
-    (move.segments[middle].block <= block ? low : high) = middle;
+    (move.copy_ranges[middle].block <= block ? low : high) = middle;
   }
-  return move.segments[low];
+  return move.copy_ranges[low];
 }
 
 /// A thread of a move without a conversion.
 template <std::size_t Capacity>
 ROUNDEL_PORTABLE void copy_bytes(const Move<Capacity>& move, unsigned block, unsigned thread) {
-  const Segment segment = segment_of(move, block);
-  Mover<std::uint8_t, std::uint8_t>({}, segment)(block - segment.block, thread);
+  const CopyRange copy_range = copy_range_of(move, block);
+  Mover<std::uint8_t, std::uint8_t>({}, copy_range)(block - copy_range.block, thread);
 }
 
 template <std::size_t Capacity>
 ROUNDEL_PORTABLE void run_thread(const Move<Capacity>& move, unsigned block, unsigned thread) {
   const Conversion conversion = move.conversion;
   if (conversion.from == DType::UInt8) return copy_bytes(move, block, thread);
-  const Segment segment = segment_of(move, block);
+  const CopyRange copy_range = copy_range_of(move, block);
   with_float(conversion.from, [&]<class From>(From*) {
     with_float(conversion.to, [&]<class To>(To*) {
       if constexpr (std::is_same_v<From, To> || kIsHalf<From> != kIsHalf<To>) {
-        Mover<From, To>(conversion, segment)(block - segment.block, thread);
+        Mover<From, To>(conversion, copy_range)(block - copy_range.block, thread);
       }
     });
   });

@@ -25,19 +25,19 @@ nb::handle stream_source;
 nb::handle output_source;
 
 /// An allocation's handle. It is empty once take_output() has been called.
-using Held = nb::object;
+using OutputHandle = nb::object;
 
-struct Unclaimed {
+struct UnclaimedOutputs {
   std::mutex mutex;
-  std::vector<std::unique_ptr<Held>> outputs;
+  std::vector<std::unique_ptr<OutputHandle>> outputs;
 };
 
 /// Lets operations skip the lock when there are no unclaimed outputs.
 std::atomic<bool> has_unclaimed{false};
 
 // Never destroyed, since that would touch Python objects after the interpreter has ended.
-Unclaimed& unclaimed() {
-  static auto& instance = *new Unclaimed;
+UnclaimedOutputs& unclaimed() {
+  static auto& instance = *new UnclaimedOutputs;
   return instance;
 }
 
@@ -57,7 +57,7 @@ void* allocate(void* /*context*/, roundel_tensor* tensor, std::uint64_t /*bytes*
         nb::cast<std::tuple<nb::object, std::uintptr_t, std::uintptr_t>>(made);
     tensor->data = to_pointer(data);
     *stream = to_pointer(its_stream);
-    return new Held(std::move(output));
+    return new OutputHandle(std::move(output));
   } catch (nb::python_error& error) {
     error.discard_as_unraisable("allocating the output of a collective");
     return nullptr;
@@ -65,7 +65,7 @@ void* allocate(void* /*context*/, roundel_tensor* tensor, std::uint64_t /*bytes*
 }
 
 void release(void* /*context*/, void* handle) {
-  std::unique_ptr<Held> held(static_cast<Held*>(handle));
+  std::unique_ptr<OutputHandle> held(static_cast<OutputHandle*>(handle));
   if (!held->is_valid()) return;
   const std::lock_guard lock(unclaimed().mutex);
   unclaimed().outputs.push_back(std::move(held));
@@ -124,14 +124,14 @@ void* current_stream(Device device) {
 
 nb::object take_output(const Tensor& output) {
   if (!output.owner || output.device.allocator != &kAllocator) return capsule_of(output);
-  return std::move(*static_cast<Held*>(output.owner.get()));
+  return std::move(*static_cast<OutputHandle*>(output.owner.get()));
 }
 
 void drop_unclaimed_outputs() {
   if (!has_unclaimed.load(std::memory_order_relaxed)) return;
   // Declared before the lock, so that it is destroyed after unlocking. Freeing a tensor can
   // re-enter this function.
-  std::vector<std::unique_ptr<Held>> outputs;
+  std::vector<std::unique_ptr<OutputHandle>> outputs;
   const std::lock_guard lock(unclaimed().mutex);
   outputs.swap(unclaimed().outputs);
   has_unclaimed = false;

@@ -22,7 +22,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::milliseconds kSignalCheckPeriod{50};
 
-struct Pending {
+struct PendingOp {
   Work work;
   nb::object inputs;
   nb::object outputs;
@@ -39,10 +39,10 @@ std::int64_t count_other_nccl_calls(const Work& work) {
 }
 
 struct HandleTable {
-  boost::unordered_flat_map<std::int64_t, Pending> pending;
+  boost::unordered_flat_map<std::int64_t, PendingOp> pending;
   std::int64_t next_handle = 0;
   /// Operations that another stream has waited for, and whose tensors the GPU still uses.
-  std::deque<Pending> unsettled;
+  std::deque<PendingOp> unsettled;
 };
 
 // Never destroyed, since that would touch Python objects after the interpreter has ended.
@@ -56,7 +56,7 @@ void drop_settled() {
   for (auto& unsettled = table().unsettled;
        !unsettled.empty() && unsettled.front().work.settled();) {
     // Move it out first, since freeing a tensor can re-enter this code.
-    const Pending settled = std::move(unsettled.front());
+    const PendingOp settled = std::move(unsettled.front());
     unsettled.pop_front();
   }
 }
@@ -109,8 +109,8 @@ std::int64_t add_handle(Work work, nb::handle inputs, nb::handle outputs, nb::ha
   drop_settled();
   const std::int64_t other_nccl_calls = count_other_nccl_calls(work);
   table().pending.emplace(table().next_handle,
-                          Pending{std::move(work), nb::borrow(inputs), nb::borrow(outputs),
-                                  nb::borrow(result), nb::borrow(finish), other_nccl_calls});
+                          PendingOp{std::move(work), nb::borrow(inputs), nb::borrow(outputs),
+                                    nb::borrow(result), nb::borrow(finish), other_nccl_calls});
   return table().next_handle++;
 }
 
@@ -149,7 +149,7 @@ bool try_synchronize(std::int64_t handle) {
   entry = table().pending.find(handle);
   if (entry == table().pending.end()) return false;
   // Move it out first, since freeing a tensor can re-enter this code.
-  const Pending ended = std::move(entry->second);
+  const PendingOp ended = std::move(entry->second);
   table().pending.erase(entry);
   return true;
 }
@@ -163,7 +163,7 @@ nb::object synchronize(std::int64_t handle) {
   }
   if (entry == table().pending.end()) return nb::none();
 
-  Pending pending = std::move(entry->second);
+  PendingOp pending = std::move(entry->second);
   table().pending.erase(entry);
   drop_settled();
   void* const stream = current_stream(pending.work.device());

@@ -24,7 +24,7 @@ constexpr std::int64_t kNotSimple = -1;
 constexpr std::int64_t kHasEnded = -2;
 
 /// Never released, since that would touch Python objects after the interpreter has ended.
-struct Torch {
+struct TorchApi {
   nb::handle tensor_type;
   nb::handle to_dlpack;
   nb::handle is_neg;

@@ -20,7 +20,7 @@ constexpr std::size_t kFewestSwept = 256;
 
 /// The unfinished Work objects of all queues. This keeps them alive, since PyTorch's C++ code does
 /// not hold their Python objects.
-struct Unfinished {
+struct UnfinishedWorks {
   /// By queue and handle. Handles grow with each operation.
   std::map<std::pair<std::int64_t, std::int64_t>, nb::object> works;
   std::int64_t queue_count = 0;
@@ -39,8 +39,8 @@ struct Unfinished {
 };
 
 // Never destroyed, since that would touch Python objects after the interpreter has ended.
-Unfinished& unfinished() {
-  static auto& instance = *new Unfinished;
+UnfinishedWorks& unfinished() {
+  static auto& instance = *new UnfinishedWorks;
   return instance;
 }
 
@@ -74,7 +74,7 @@ class WorkQueue {
   }
 
  private:
-  Unfinished& all_ = unfinished();
+  UnfinishedWorks& all_ = unfinished();
   std::int64_t id_ = all_.queue_count++;
 };
 

@@ -26,7 +26,7 @@ Time period_for(const Config& config) {
 
 }  // namespace
 
-Monitor::Monitor(const Parts& parts, const Config& config, const Log& log)
+Monitor::Monitor(const Dependencies& parts, const Config& config, const Log& log)
     : host_(parts.host),
       negotiator_(parts.negotiator),
       registry_(parts.registry),

@@ -16,7 +16,7 @@ namespace roundel::detail {
 /// timeline.
 class Monitor {
  public:
-  struct Parts {
+  struct Dependencies {
     Bootstrap& bootstrap;
     const Host& host;
     const Tree& tree;
@@ -26,7 +26,7 @@ class Monitor {
   };
 
   /// All ranks construct theirs together.
-  Monitor(const Parts& parts, const Config& config, const Log& log);
+  Monitor(const Dependencies& parts, const Config& config, const Log& log);
 
   // Any thread may call these.
   /// How often tick() is due.

@@ -58,8 +58,8 @@ class Job {
     const pid_t reaper = start_reaper(mpiexec);
     for (Time last_tick{}; output_.reader.is_open();) {
       clock_.await({endings_.descriptor(), passed_on_.descriptor(), job_control_.descriptor(),
-                    output_.reader.number(), input_.descriptor()});
-      input_.relay();
+                    output_.reader.number(), stdin_forwarder_.descriptor()});
+      stdin_forwarder_.relay();
       read_signals();
       read_output();
       if (clock_.now() - last_tick >= 10ms) {
@@ -90,11 +90,11 @@ class Job {
     const pid_t reaper = fork();
     if (reaper < 0) fail_with_errno("cannot fork");
     if (reaper == 0) {
-      input_.close_writer();
+      stdin_forwarder_.close_writer();
       output_.reader.close();
       liveness_pipe_.writer.close();
       const int output = output_.writer.number();
-      SpawnOptions spawn_options{input_.for_mpiexec(), output, output};
+      SpawnOptions spawn_options{stdin_forwarder_.for_mpiexec(), output, output};
       // roundelrun forwards these signals itself, so block them in mpiexec. If they went to the
       // whole process group, mpiexec would deliver them again, die, or kill the ranks after its own
       // grace period.
@@ -188,7 +188,7 @@ class Job {
       const Stream stream = event.type == EventType::Stdout ? Stream::Stdout : Stream::Stderr;
       console_.write(event.rank, stream, event.text, clock_.now());
     } else if (event.type == EventType::TookInput) {
-      input_.acknowledge(event.value);
+      stdin_forwarder_.acknowledge(event.value);
     } else if (event.type == EventType::Result) {
       results_[event.rank] += event.text;
     } else if (event.type == EventType::TimeSpent && summary_) {
@@ -284,7 +284,7 @@ class Job {
   Console& console_;
   std::optional<Summary>& summary_;
   Observer* observer_;
-  Input input_;
+  StdinForwarder stdin_forwarder_;
   /// Both of mpiexec's streams.
   Pipe output_;
   /// Closing it makes the reaper kill everything.

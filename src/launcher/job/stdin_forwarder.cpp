@@ -13,13 +13,13 @@ constexpr std::size_t kWindow = 16384;
 
 }  // namespace
 
-Input::Input() : is_relayed_(isatty(STDIN_FILENO) == 0) {}
+StdinForwarder::StdinForwarder() : is_relayed_(isatty(STDIN_FILENO) == 0) {}
 
-int Input::descriptor() const {
+int StdinForwarder::descriptor() const {
   return is_relayed_ && pipe_.writer.is_open() && under_way_ == 0 ? STDIN_FILENO : -1;
 }
 
-void Input::relay() {
+void StdinForwarder::relay() {
   if (descriptor() < 0 || !is_readable(STDIN_FILENO)) return;
   std::array<char, kWindow> bytes;
   const ssize_t count = read(STDIN_FILENO, bytes.data(), bytes.size());

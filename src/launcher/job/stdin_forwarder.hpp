@@ -9,9 +9,9 @@ namespace roundel::launcher {
 
 /// Forwards standard input to mpiexec no faster than rank 0 reads it, since Hydra ends the job if
 /// its pipe fills up. If the input is a terminal, mpiexec reads it directly.
-class Input {
+class StdinForwarder {
  public:
-  Input();
+  StdinForwarder();
 
   [[nodiscard]] int for_mpiexec() const { return is_relayed_ ? pipe_.reader.number() : 0; }
   /// Call this in the process that starts mpiexec, or the input would never reach its end.

@@ -38,7 +38,7 @@ class Loader {
     std::int64_t rows = 0;
     for (const ShardRecord& shard : record_.shards) {
       const ShardReader reader(data_, record_, shard);
-      for (const Part& part : parts_) {
+      for (const RowArray& part : parts_) {
         rows += reader.rows_of(part.name, DType::Float32, {static_cast<std::int64_t>(part.width)});
       }
     }
@@ -75,7 +75,7 @@ class Loader {
     for (const auto& [name, array] : saved_.arrays) {
       if (name != kWeight) parts_.push_back({name, table_.width()});
     }
-    for (const Part& part : std::span(parts_).subspan(1)) {
+    for (const RowArray& part : std::span(parts_).subspan(1)) {
       if (std::ranges::count(record_.state, part.name) > 0) continue;
       if (needs_state) {
         refuse(
@@ -145,7 +145,7 @@ class Loader {
   const TableRecord& record_;
   const SavedTable& saved_;
   TableState& table_;
-  std::vector<Part> parts_;
+  std::vector<RowArray> parts_;
   bool has_state_ = true;
 };
 

@@ -52,7 +52,7 @@ FileRecord write_held(const Path& path, TableState& table) {
     }
     arrays.push_back({kCandidates, DType::Int64, {std::ssize(candidates), 3}});
   }
-  for (const Part& part : table.parts()) {
+  for (const RowArray& part : table.parts()) {
     arrays.push_back(
         {part.name, DType::Float32, {table.size(), static_cast<std::int64_t>(part.width)}});
   }

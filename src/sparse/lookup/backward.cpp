@@ -6,7 +6,7 @@ namespace detail {
 
 struct BackwardState {
   /// A table whose gradient is wanted.
-  struct Target {
+  struct TableGradient {
     std::size_t request;
     GradientOptions options;
     /// It starts out as this rank's gradient for the keys that it owns, so that gradient is never
@@ -17,7 +17,7 @@ struct BackwardState {
   };
 
   std::shared_ptr<const LookupState> lookup;
-  std::vector<Target> targets{};
+  std::vector<TableGradient> targets{};
   std::vector<Tensor> weight_gradients{};
   std::optional<Inbox> inbox{};
   std::vector<bool> reached{};
@@ -25,7 +25,7 @@ struct BackwardState {
 
 namespace {
 
-using Target = BackwardState::Target;
+using TableGradient = BackwardState::TableGradient;
 
 /// A rank sends to itself only for a replicated table, so that all replicas add in the same order.
 std::span<const std::int64_t> keys_sent(const LookupState::TableRequest& request, int rank) {
@@ -39,7 +39,7 @@ Outbox prepare(const BackwardState& backward) {
   Message message{Command::Gradient, lookup.serial};
   message.entries.resize(lookup.context->engine().size());
   for (int rank = 0; auto& entries : message.entries) {
-    for (const Target& target : backward.targets) {
+    for (const TableGradient& target : backward.targets) {
       const auto& request = lookup.requests[target.request];
       Entry& entry = entries.emplace_back(entry_for(*request.table));
       entry.factor = target.options.carry;
@@ -53,7 +53,7 @@ Outbox prepare(const BackwardState& backward) {
 }
 
 /// Where the sum for each of the request's keys goes.
-std::vector<float*> places_of_sums(const LookupState::TableRequest& request, Target& target,
+std::vector<float*> places_of_sums(const LookupState::TableRequest& request, TableGradient& target,
                                    const Outbox& outbox, std::size_t entry) {
   const Owners& owners = request.table->owners();
   std::vector<float*> places;
@@ -76,7 +76,7 @@ std::vector<float*> places_of_sums(const LookupState::TableRequest& request, Tar
   return places;
 }
 
-void pack(const LookupState& lookup, Target& target, std::span<const float* const> gradients,
+void pack(const LookupState& lookup, TableGradient& target, std::span<const float* const> gradients,
           const Outbox& outbox, std::size_t entry) {
   if (!target.has_gradient) return;
   const auto& request = lookup.requests[target.request];
@@ -160,7 +160,7 @@ Backward Lookup::backward(const std::vector<std::optional<Tensor>>& gradients,
   }
   if (!backward->targets.empty()) {
     Outbox outbox = prepare(*backward);
-    for (std::size_t entry = 0; Target& target : backward->targets) {
+    for (std::size_t entry = 0; TableGradient& target : backward->targets) {
       pack(*state_, target, values, outbox, entry++);
     }
     backward->inbox = context.commands.send(std::move(outbox));
@@ -182,7 +182,7 @@ std::vector<std::optional<Rows>> Backward::finish() const {
   if (!state_->inbox) refuse("this backward pass has finished");
   Inbox inbox = *std::exchange(state_->inbox, std::nullopt);
   lookup.context->commands.receive(inbox);
-  for (std::size_t entry = 0; Target& target : state_->targets) {
+  for (std::size_t entry = 0; TableGradient& target : state_->targets) {
     state_->reached[target.request] =
         std::ranges::any_of(inbox.payloads, [&](const Payload& payload) {
           return !payload.is_idle() && payload.entries()[entry].bytes_per_key > 0;

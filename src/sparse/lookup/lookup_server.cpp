@@ -26,7 +26,7 @@ LookupServer::LookupServer(Inbox inbox)
     const TableState& table = *inbox_.tables[index];
     if (inbox_.lead().entries()[index].flag != 0) count_sightings(index);
     if (!table.is_external()) continue;
-    External& external = externals_[index];
+    ExternalRows& external = externals_[index];
     for (int rank = 0; rank < table.owners().size(); ++rank) {
       for (const std::int64_t key : asked_by(rank, index)) {
         if (external.index_of_key.try_emplace(key, external.positions.size()).second) {
@@ -67,7 +67,7 @@ void LookupServer::take_external_rows(const std::vector<Tensor>& rows) {
     if (!table.is_external()) continue;
     const std::string what = fmt::format("the rows of table '{}'", table.name());
     if (next == rows.end()) refuse("{} are missing", what);
-    External& external = externals_[index];
+    ExternalRows& external = externals_[index];
     external.rows = floats_in(*next++, external.positions.size() * table.width(), what).data();
   }
 }

@@ -37,7 +37,7 @@ class LookupServer {
                                      bool to_self) const;
 
  private:
-  struct External {
+  struct ExternalRows {
     std::vector<std::int64_t> positions;
     boost::unordered_flat_map<std::int64_t, std::size_t> index_of_key;
     const float* rows = nullptr;
@@ -49,7 +49,7 @@ class LookupServer {
   [[nodiscard]] std::span<const std::int64_t> asked_by(int rank, std::size_t table) const;
 
   Inbox inbox_;
-  std::vector<External> externals_;
+  std::vector<ExternalRows> externals_;
 };
 
 }  // namespace roundel::sparse::detail

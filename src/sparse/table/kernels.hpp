@@ -25,7 +25,7 @@ struct Update {
   std::uint32_t seed = 0;
 };
 
-struct Rule {
+struct UpdateParams {
   /// For Adam and Adamax, with the bias correction in it.
   float rate;
   float scale;
@@ -40,15 +40,15 @@ struct Rule {
   float l2_shrinkage = 0;
 };
 
-using Mover = void (*)(const RowCopy*, std::size_t count, std::size_t width);
-using Updater = void (*)(const Update*, std::size_t count, std::size_t width, Rule);
+using CopyKernel = void (*)(const RowCopy*, std::size_t count, std::size_t width);
+using Updater = void (*)(const Update*, std::size_t count, std::size_t width, UpdateParams);
 
 /// The kernels for one storage format. Updates of 16-bit rows use stochastic rounding, which is
 /// unbiased.
 struct RowKernels {
-  Mover move;
+  CopyKernel move;
   /// Only copies, with stores that bypass the cache. Destination rows must be whole cache lines.
-  Mover stream;
+  CopyKernel stream;
   Updater sgd;
   Updater adagrad;
   Updater rowwise_adagrad;
@@ -67,7 +67,7 @@ struct Kernels {
   RowKernels bfloat16;
   RowKernels float16;
   /// Copies rows of 16 bits as they are.
-  Mover copy_narrow;
+  CopyKernel copy_narrow;
   double (*dot)(const float*, const float*, std::size_t count);
   Sampler normal;
   /// Between -1 and 1.

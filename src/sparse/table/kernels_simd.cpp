@@ -226,7 +226,7 @@ float root_plus(float value, float epsilon) {
 }
 
 template <class Format>
-void sgd(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
+void sgd(const Update* updates, std::size_t count, std::size_t width, UpdateParams rule) {
   const float factor = rule.rate * rule.scale;
   for_each_update<Format>(updates, count, width, 0, [=](Update next) {
     change_row<Format>(next, width, [=](std::size_t at, float value) {
@@ -236,7 +236,7 @@ void sgd(const Update* updates, std::size_t count, std::size_t width, Rule rule)
 }
 
 template <class Format>
-void adagrad(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
+void adagrad(const Update* updates, std::size_t count, std::size_t width, UpdateParams rule) {
   for_each_update<Format>(updates, count, width, width, [=](Update next) {
     change_row<Format>(next, width, [=](std::size_t at, float value) {
       const float gradient = rule.scale * next.gradient[at];
@@ -247,7 +247,8 @@ void adagrad(const Update* updates, std::size_t count, std::size_t width, Rule r
 }
 
 template <class Format>
-void rowwise_adagrad(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
+void rowwise_adagrad(const Update* updates, std::size_t count, std::size_t width,
+                     UpdateParams rule) {
   const double to_mean = static_cast<double>(rule.scale) * rule.scale / static_cast<double>(width);
   for_each_update<Format>(updates, count, width, 1, [=](Update next) {
     *next.first_state += static_cast<float>(dot(next.gradient, next.gradient, width) * to_mean);
@@ -259,7 +260,7 @@ void rowwise_adagrad(const Update* updates, std::size_t count, std::size_t width
 }
 
 template <class Format>
-void adam(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
+void adam(const Update* updates, std::size_t count, std::size_t width, UpdateParams rule) {
   for_each_update<Format>(updates, count, width, width, [=](Update next) {
     change_row<Format>(next, width, [=](std::size_t at, float value) {
       const float gradient = rule.scale * next.gradient[at];
@@ -274,7 +275,7 @@ void adam(const Update* updates, std::size_t count, std::size_t width, Rule rule
 
 /// FTRL-Proximal (McMahan and others, 2013). The rate must not be zero.
 template <class Format>
-void ftrl(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
+void ftrl(const Update* updates, std::size_t count, std::size_t width, UpdateParams rule) {
   for_each_update<Format>(updates, count, width, width, [=](Update next) {
     change_row<Format>(next, width, [=](std::size_t at, float value) {
       const float gradient = rule.scale * next.gradient[at];
@@ -290,7 +291,7 @@ void ftrl(const Update* updates, std::size_t count, std::size_t width, Rule rule
 }
 
 template <class Format, bool LooksAhead>
-void momentum(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
+void momentum(const Update* updates, std::size_t count, std::size_t width, UpdateParams rule) {
   const float factor = rule.rate * rule.scale;
   const float kept = 1 - rule.one_minus_beta1;
   for_each_update<Format>(updates, count, width, width, [=](Update next) {
@@ -303,7 +304,7 @@ void momentum(const Update* updates, std::size_t count, std::size_t width, Rule 
 }
 
 template <class Format>
-void adamax(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
+void adamax(const Update* updates, std::size_t count, std::size_t width, UpdateParams rule) {
   for_each_update<Format>(updates, count, width, width, [=](Update next) {
     change_row<Format>(next, width, [=](std::size_t at, float value) {
       const float gradient = rule.scale * next.gradient[at];
@@ -318,7 +319,7 @@ void adamax(const Update* updates, std::size_t count, std::size_t width, Rule ru
 }
 
 template <class Format>
-void adadelta(const Update* updates, std::size_t count, std::size_t width, Rule rule) {
+void adadelta(const Update* updates, std::size_t count, std::size_t width, UpdateParams rule) {
   for_each_update<Format>(updates, count, width, width, [=](Update next) {
     change_row<Format>(next, width, [=](std::size_t at, float value) {
       const float gradient = rule.scale * next.gradient[at];

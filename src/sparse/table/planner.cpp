@@ -27,7 +27,8 @@ void Planner::add(const TableOptions& options) {
   const double rows = options.rows ? static_cast<double>(*options.rows) : dynamic_rows;
   const auto row_bytes = static_cast<double>(options.width * sizeof(float));
   double stored_bytes = 0;
-  for (const Part& part : parts_of(options)) stored_bytes += static_cast<double>(part.row_bytes());
+  for (const RowArray& part : parts_of(options))
+    stored_bytes += static_cast<double>(part.row_bytes());
 
   TableOptions as_static = options;
   as_static.rows = options.rows.value_or(static_cast<std::int64_t>(rows));

@@ -10,7 +10,7 @@ namespace roundel::sparse::detail {
 /// destructor.
 class RowCopier {
  public:
-  explicit RowCopier(std::size_t width, Mover kernel = kernels().float32.move)
+  explicit RowCopier(std::size_t width, CopyKernel kernel = kernels().float32.move)
       : width_(width), kernel_(kernel) {}
   /// For plain copies to the rows from `first` on. If a pass writes more than the cache holds, the
   /// stores bypass the cache, which avoids reading the lines that they overwrite.
@@ -39,7 +39,7 @@ class RowCopier {
   }
 
   std::size_t width_;
-  Mover kernel_;
+  CopyKernel kernel_;
   std::size_t count_ = 0;
   std::array<RowCopy, 512> moves_;
 };

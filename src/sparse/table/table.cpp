@@ -33,8 +33,8 @@ std::vector<std::int64_t> checked_keys(const TableState& table, const Rows& rows
 
 std::size_t part_named(const TableState& table, const std::string& name) {
   require_rows(table);
-  const std::vector<Part>& parts = table.parts();
-  const auto part = std::ranges::find(parts, name, &Part::name);
+  const std::vector<RowArray>& parts = table.parts();
+  const auto part = std::ranges::find(parts, name, &RowArray::name);
   if (part == parts.end()) refuse("table '{}' has no array '{}'", table.name(), name);
   return part - parts.begin();
 }
@@ -70,7 +70,7 @@ std::int64_t Table::local_size() const {
 std::vector<std::string> Table::state_names() const {
   const auto lock = state_->lock();
   std::vector<std::string> names;
-  for (const Part& part : std::span(state_->parts()).subspan(1)) names.push_back(part.name);
+  for (const RowArray& part : std::span(state_->parts()).subspan(1)) names.push_back(part.name);
   return names;
 }
 
@@ -134,7 +134,7 @@ Tensor Table::local_array(const std::string& name) const {
     refuse("table '{}' has no array '{}' of a fixed size", state_->name(), name);
   if (name == "steps") return {&state_->steps, DType::Int64, {}, {}, state_};
   const std::size_t index = part_named(*state_, name);
-  const Part& part = state_->parts()[index];
+  const RowArray& part = state_->parts()[index];
   const std::vector shape{state_->size(), static_cast<std::int64_t>(part.width)};
   if (state_->size() == 0) return tensor_on_heap(part.dtype, shape);
   return {state_->stored(index, 0), part.dtype, shape, {}, state_};

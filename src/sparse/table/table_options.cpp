@@ -66,10 +66,10 @@ const char* problem_with(const TableOptions& options) {
 
 }  // namespace
 
-std::vector<Part> parts_of(const TableOptions& options) {
+std::vector<RowArray> parts_of(const TableOptions& options) {
   const auto width = static_cast<std::size_t>(options.width);
   const auto initial = static_cast<float>(options.optimizer.initial_accumulator);
-  const Part weight{kWeight, width, 0, options.dtype};
+  const RowArray weight{kWeight, width, 0, options.dtype};
   switch (options.optimizer.kind) {
     case Optimizer::Kind::Adagrad: return {weight, {"accumulator", width, initial}};
     case Optimizer::Kind::RowwiseAdagrad: return {weight, {"row_accumulator", 1, initial}};

@@ -12,7 +12,7 @@ constexpr const char* kWeight = "weight";
 constexpr std::int64_t kMostColumns = 1 << 20;
 
 /// One of the arrays that have a row for each key.
-struct Part {
+struct RowArray {
   std::string name;
   std::size_t width = 0;
   float initial = 0;
@@ -22,7 +22,7 @@ struct Part {
 };
 
 /// The weight, and then the optimizer's state.
-std::vector<Part> parts_of(const TableOptions& options);
+std::vector<RowArray> parts_of(const TableOptions& options);
 
 /// Throws for options that make no table in a job of this size.
 void check(const TableOptions& options, int size);

@@ -36,17 +36,17 @@ Updater updater_for(Optimizer::Kind kind, const RowKernels& format) {
   }
 }
 
-Rule rule_for(const Optimizer& optimizer, std::int64_t steps, double rate, double scale) {
+UpdateParams rule_for(const Optimizer& optimizer, std::int64_t steps, double rate, double scale) {
   const auto single = [](double value) { return static_cast<float>(value); };
-  Rule rule{single(rate),
-            single(scale),
-            single(optimizer.epsilon),
-            single(1 - optimizer.beta1),
-            single(1 - optimizer.beta2),
-            single(1 - rate * optimizer.weight_decay),
-            single(optimizer.l1),
-            single(optimizer.l2),
-            single(optimizer.l2_shrinkage)};
+  UpdateParams rule{single(rate),
+                    single(scale),
+                    single(optimizer.epsilon),
+                    single(1 - optimizer.beta1),
+                    single(1 - optimizer.beta2),
+                    single(1 - rate * optimizer.weight_decay),
+                    single(optimizer.l1),
+                    single(optimizer.l2),
+                    single(optimizer.l2_shrinkage)};
   if (optimizer.kind == Optimizer::Kind::Ftrl) rule.l2 += single(optimizer.beta / (2 * rate));
   const auto bias = [&](double beta) { return 1 - std::pow(beta, static_cast<double>(steps + 1)); };
   if (optimizer.kind == Optimizer::Kind::Adam)
@@ -90,7 +90,7 @@ void TableState::choose_parts() {
   parts_ = parts_of(options_);
   columns_.resize(parts_.size());
   row_bytes_.clear();
-  for (const Part& part : parts_) row_bytes_.push_back(part.row_bytes());
+  for (const RowArray& part : parts_) row_bytes_.push_back(part.row_bytes());
 }
 
 void TableState::reserve(std::int64_t slots) {

@@ -35,7 +35,7 @@ class TableState {
     return std::unique_lock(*lock_);
   }
 
-  [[nodiscard]] const std::vector<Part>& parts() const { return parts_; }
+  [[nodiscard]] const std::vector<RowArray>& parts() const { return parts_; }
   /// Whether the weights are stored in 16 bits.
   [[nodiscard]] bool is_narrow() const { return options_.dtype != DType::Float32; }
   [[nodiscard]] const RowKernels& row_kernels() const;
@@ -111,7 +111,7 @@ class TableState {
   std::uint64_t signature_;
   Owners owners_;
   std::shared_ptr<std::recursive_mutex> lock_;
-  std::vector<Part> parts_;
+  std::vector<RowArray> parts_;
   std::vector<std::size_t> row_bytes_;
   std::vector<Mapping> columns_;
   roundel::detail::Codec codec_;

@@ -49,7 +49,7 @@ void Deadline::pause() const {
   std::this_thread::sleep_for(std::clamp<Time>(waited() / 16, 5ms, 500ms));
 }
 
-void JoinTimer::check(const std::vector<int>& absent) {
+void RendezvousTimer::check(const std::vector<int>& absent) {
   if (deadline_.has_passed()) {
     fail(ErrorCode::System,
          "{}. Check that it was started, and that it reaches rank 0. ROUNDEL_START_TIMEOUT sets "

@@ -10,7 +10,7 @@
 namespace roundel::detail {
 
 /// A value of zero disables the timeout or the warning.
-struct JoinTimes {
+struct RendezvousTimeouts {
   Time timeout;
   Time warning_period;
 
@@ -20,7 +20,7 @@ struct JoinTimes {
   }
 };
 
-struct JoinedStore {
+struct StoreConnection {
   /// Carries PMI requests to the store, and brings back replies and "lost RANK" lines.
   Connection connection;
   /// The number of ranks on this host.
@@ -50,10 +50,10 @@ class Deadline {
 };
 
 /// Rank 0's wait for the other ranks.
-class JoinTimer {
+class RendezvousTimer {
  public:
   /// `hint` is appended to the timeout's error message.
-  JoinTimer(int size, JoinTimes times, std::string hint = {})
+  RendezvousTimer(int size, RendezvousTimeouts times, std::string hint = {})
       : size_(size), times_(times), hint_(std::move(hint)) {}
 
   /// Warns once a period about the absent ranks, and throws an Error that names them at the
@@ -63,7 +63,7 @@ class JoinTimer {
 
  private:
   int size_;
-  JoinTimes times_;
+  RendezvousTimeouts times_;
   std::string hint_;
   Deadline deadline_{times_.timeout};
   Time next_warning_ = times_.warning_period;

@@ -39,7 +39,7 @@ std::string hint_about(const std::string& host) {
       host);
 }
 
-Address serve_at_named_address(const Rendezvous& rendezvous, JoinTimes times) {
+Address serve_at_named_address(const Rendezvous& rendezvous, RendezvousTimeouts times) {
   const Address address{rendezvous.host, rendezvous.port, as_word(rendezvous.job)};
   Descriptor listener;
   try {
@@ -62,7 +62,7 @@ Address serve_at_named_address(const Rendezvous& rendezvous, JoinTimes times) {
 }
 
 Address serve_at_any_port(const Rendezvous& rendezvous, const SharedValue& shared,
-                          JoinTimes times) {
+                          RendezvousTimeouts times) {
   Address address{own_address_towards(rendezvous.host), 0, random_word()};
   Descriptor listener = listen_on(address.host, 0);
   address.port = port_of(listener);
@@ -100,7 +100,7 @@ std::string handshake(Connection& store, const Address& address, const Rendezvou
 
 }  // namespace
 
-JoinedStore join_store(const Rendezvous& rendezvous, JoinTimes times) {
+StoreConnection connect_to_store(const Rendezvous& rendezvous, RendezvousTimeouts times) {
   std::optional<Address> own;
   if (rendezvous.rank == 0) {
     own = rendezvous.shared_address

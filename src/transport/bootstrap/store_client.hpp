@@ -7,6 +7,6 @@ namespace roundel::detail {
 
 /// Returns once all ranks have connected to the store. On rank 0 it starts the store first. Throws
 /// an Error that names the ranks that did not connect in time.
-JoinedStore join_store(const Rendezvous& rendezvous, JoinTimes times);
+StoreConnection connect_to_store(const Rendezvous& rendezvous, RendezvousTimeouts times);
 
 }  // namespace roundel::detail

@@ -62,7 +62,8 @@ class StoreServer {
   }
 
   void wait_for_ranks() {
-    for (JoinTimer timer(options_.size, options_.times, options_.hint); !absent_ranks().empty();) {
+    for (RendezvousTimer timer(options_.size, options_.times, options_.hint);
+         !absent_ranks().empty();) {
       timer.check(absent_ranks());
       // A rank that leaves now may be started again.
       for (const int rank : wait_for_input(kPollMilliseconds)) ranks_[rank].next_line();

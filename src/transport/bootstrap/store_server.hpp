@@ -16,7 +16,7 @@ struct StoreOptions {
   int size;
   /// The job's name: one word, which each rank must send when it connects.
   std::string job;
-  JoinTimes times;
+  RendezvousTimeouts times;
   /// Appended to the error message about missing ranks.
   std::string hint;
 };

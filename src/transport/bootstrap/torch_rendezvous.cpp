@@ -47,19 +47,19 @@ TorchStore connect_to_torchrun(const Rendezvous& rendezvous) try {
        rendezvous.host, rendezvous.port, error.what());
 }
 
-class TorchJoin {
+class TorchRendezvous {
  public:
-  TorchJoin(const Rendezvous& rendezvous, JoinTimes times)
+  TorchRendezvous(const Rendezvous& rendezvous, RendezvousTimeouts times)
       : store_(connect_to_torchrun(rendezvous)),
         rank_(rendezvous.rank),
         size_(rendezvous.size),
         times_(times) {}
 
-  JoinedStore join(Time peer_timeout) && {
-    const std::string joined = rank_ == 0 ? wait_for_others() : wait_for_rank_0();
-    if (const std::size_t error = joined.find(kErrorStart); error != std::string::npos)
-      fail(ErrorCode::System, "{}", joined.substr(error + kErrorStart.size()));
-    const Arrivals arrivals = parse_arrivals(joined, size_);
+  StoreConnection connect(Time peer_timeout) && {
+    const std::string published = rank_ == 0 ? wait_for_others() : wait_for_rank_0();
+    if (const std::size_t error = published.find(kErrorStart); error != std::string::npos)
+      fail(ErrorCode::System, "{}", published.substr(error + kErrorStart.size()));
+    const Arrivals arrivals = parse_arrivals(published, size_);
     if (arrivals.words[rank_] != word_)
       fail(ErrorCode::System, "{}", describe_second_process(rank_));
     const auto local_size = std::ranges::count(arrivals.machines, arrivals.machines[rank_]);
@@ -80,7 +80,7 @@ class TorchJoin {
     enter(word_);
     std::string lines;
     try {
-      for (JoinTimer timer(size_, times_);; timer.pause()) {
+      for (RendezvousTimer timer(size_, times_);; timer.pause()) {
         lines = store_.get("ranks").value_or("");
         const std::vector<int> absent = absent_from(parse_arrivals(lines, size_));
         if (absent.empty()) break;
@@ -108,8 +108,8 @@ class TorchJoin {
       const std::optional<std::string> folder = store_.get("folder");
       if (!folder) continue;
       enter(*folder);
-      std::string joined = store_.get("joined").value_or("");
-      if (joined.find(word_) != std::string::npos) return joined;
+      std::string published = store_.get("joined").value_or("");
+      if (published.find(word_) != std::string::npos) return published;
     }
     fail_without_rank_0(size_, times_.timeout, "torchrun's store has no word from it");
   }
@@ -117,7 +117,7 @@ class TorchJoin {
   TorchStore store_;
   int rank_;
   int size_;
-  JoinTimes times_;
+  RendezvousTimeouts times_;
   Deadline deadline_{times_.timeout};
   std::string word_ = random_word();
   std::string folder_;
@@ -125,8 +125,9 @@ class TorchJoin {
 
 }  // namespace
 
-JoinedStore join_torch_store(const Rendezvous& rendezvous, JoinTimes times, Time peer_timeout) {
-  return TorchJoin(rendezvous, times).join(peer_timeout);
+StoreConnection connect_to_torch_store(const Rendezvous& rendezvous, RendezvousTimeouts times,
+                                       Time peer_timeout) {
+  return TorchRendezvous(rendezvous, times).connect(peer_timeout);
 }
 
 }  // namespace roundel::detail

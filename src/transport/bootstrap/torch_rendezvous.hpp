@@ -7,6 +7,7 @@ namespace roundel::detail {
 
 /// Returns once all ranks have registered in torchrun's store. Throws an Error that names the ranks
 /// that did not register in time.
-JoinedStore join_torch_store(const Rendezvous& rendezvous, JoinTimes times, Time peer_timeout);
+StoreConnection connect_to_torch_store(const Rendezvous& rendezvous, RendezvousTimeouts times,
+                                       Time peer_timeout);
 
 }  // namespace roundel::detail

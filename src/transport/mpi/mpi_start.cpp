@@ -35,10 +35,10 @@ void forget_mpi_launcher() {
   for (const std::string& name : names) unsetenv(name.c_str());
 }
 
-JoinedStore join_others(const Rendezvous& rendezvous, const Config& config) try {
-  const JoinTimes times{config.join_timeout, config.stall_warning};
-  return rendezvous.is_torch_store ? join_torch_store(rendezvous, times, config.peer_timeout)
-                                   : join_store(rendezvous, times);
+StoreConnection connect_to_others(const Rendezvous& rendezvous, const Config& config) try {
+  const RendezvousTimeouts times{config.rendezvous_timeout, config.stall_warning};
+  return rendezvous.is_torch_store ? connect_to_torch_store(rendezvous, times, config.peer_timeout)
+                                   : connect_to_store(rendezvous, times);
 } catch (const Error& error) {
   if (!rendezvous.job.starts_with(kRunIdPrefix)) throw;
   fail(ErrorCode::System,
@@ -47,7 +47,7 @@ JoinedStore join_others(const Rendezvous& rendezvous, const Config& config) try 
 }
 
 void stand_in_for_launcher(const Rendezvous& rendezvous, const Config& config) {
-  JoinedStore store = join_others(rendezvous, config);
+  StoreConnection store = connect_to_others(rendezvous, config);
   fit_mpi_into_dev_shm(store.local_size);
   set_network_variables(store.local_size < rendezvous.size);
   forget_mpi_launcher();

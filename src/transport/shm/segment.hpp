@@ -27,11 +27,11 @@ struct alignas(kCacheSeparation) EagerSlot {
 /// state.
 struct alignas(4096) Segment {
   /// Where one tensor of a batch lies in this rank's arena.
-  struct Placement {
+  struct ArenaLocation {
     std::uint64_t input;
     std::uint64_t output;
   };
-  static constexpr std::size_t kMaxPlacements = 4096;
+  static constexpr std::size_t kMaxLocations = 4096;
 
   alignas(kCacheSeparation) Notifier notifier;
   /// This rank's barrier counter; see ActiveGroup::arrive().
@@ -41,7 +41,7 @@ struct alignas(4096) Segment {
   std::array<EagerSlot, 2> eager_slots;
   SharedPipe to_parent;
   SharedPipe from_parent;
-  std::array<Placement, kMaxPlacements> placements;
+  std::array<ArenaLocation, kMaxLocations> locations;
 };
 
 }  // namespace roundel::detail

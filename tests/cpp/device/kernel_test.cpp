@@ -18,8 +18,8 @@ void move(const Conversion& conversion, const std::vector<std::pair<Tensor, Tens
   unsigned blocks = 0;
   for (const auto& [from, to] : pairs) {
     const auto count = static_cast<std::uint32_t>(count_of(from));
-    arguments.segments[arguments.count++] = {static_cast<std::byte*>(from.data),
-                                             static_cast<std::byte*>(to.data), count, blocks};
+    arguments.copy_ranges[arguments.count++] = {static_cast<std::byte*>(from.data),
+                                                static_cast<std::byte*>(to.data), count, blocks};
     blocks += blocks_for(count, unit_length(size_of(from.dtype), size_of(to.dtype)));
   }
   for (unsigned block = 0; block < blocks; ++block) {

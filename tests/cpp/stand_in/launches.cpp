@@ -13,13 +13,13 @@ template <std::size_t Capacity>
 bool may_run(const Move<Capacity>& move, int gpu) {
   ++stand_in::controls().moves;
   for (std::size_t index = 0; index < move.count; ++index) {
-    const Segment& segment = move.segments[index];
-    if (segment.from != segment.to)
-      stand_in::controls().copied_bytes += segment.elements * size_of(move.conversion.to);
-    if (!Machine::get().may_touch(gpu, segment.from,
-                                  segment.elements * size_of(move.conversion.from)) ||
-        !Machine::get().may_touch(gpu, segment.to,
-                                  segment.elements * size_of(move.conversion.to))) {
+    const CopyRange& copy_range = move.copy_ranges[index];
+    if (copy_range.from != copy_range.to)
+      stand_in::controls().copied_bytes += copy_range.elements * size_of(move.conversion.to);
+    if (!Machine::get().may_touch(gpu, copy_range.from,
+                                  copy_range.elements * size_of(move.conversion.from)) ||
+        !Machine::get().may_touch(gpu, copy_range.to,
+                                  copy_range.elements * size_of(move.conversion.to))) {
       return false;
     }
   }
