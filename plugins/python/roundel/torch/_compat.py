@@ -109,6 +109,10 @@ is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", is_co
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 HAS_FAKE_KERNELS = hasattr(torch.library, "register_fake")
 """Whether `torch.library.register_fake` exists, as it does since PyTorch 2.4."""
+NO_CUDA_GRAPH: dict[str, Any] = (
+    {"tags": [torch.Tag.cudagraph_unsafe]} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+)
+"""For `Library.define`: keeps Inductor from capturing the operator. It came with PyTorch 2.8."""
 
 
 def eager(function: F) -> F:

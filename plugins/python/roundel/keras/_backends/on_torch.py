@@ -35,7 +35,7 @@ from roundel.keras._backends.shared import (
     step_backends_of,
 )
 from roundel.keras._backends.torch_overlap import Overlap
-from roundel.torch._compat import write_count
+from roundel.torch._compat import eager, write_count
 from roundel.torch._ops.dispatch import run_reduction
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.submit import start_into
@@ -122,7 +122,7 @@ class StepBackend:
         """Created on first use, since one rank may load a model that it never trains."""
         return _Guard(self.policy, FIT)
 
-    @torch.compiler.disable
+    @eager
     def expect_backward(self, variables: Sequence[Variable]) -> None:
         policy = self.policy
         if self._overlaps and self.is_in_stock_step:
@@ -141,7 +141,7 @@ class StepBackend:
         self._optimizer = optimizer
         return gradients, update
 
-    @torch.compiler.disable
+    @eager
     @torch.no_grad()
     def step(
         self,

@@ -15,6 +15,7 @@ from roundel.common._process_sets import Ranks, place_in, share_of
 from roundel.common.exceptions import HorovodInternalError
 from roundel.torch._compat import (
     HAS_FAKE_KERNELS,
+    NO_CUDA_GRAPH,
     below_autograd,
     keep_calls_in_order,
     keep_out_of_cuda_graphs,
@@ -29,10 +30,6 @@ _MISPAIRED = (
 )
 
 _library = torch.library.Library("roundel", "DEF")
-# Keeps Inductor from capturing the operator in a CUDA graph. The tag came with PyTorch 2.8.
-_tags: dict[str, Any] = (
-    {"tags": [torch.Tag.cudagraph_unsafe]} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
-)
 # `rows` holds the first dimensions of the results, if they are known beforehand. `rank` and `size`
 # keep the compiler's cache from giving one rank the code of another. The last result is the call's
 # number, which its backward passes as `origin`.
@@ -40,7 +37,7 @@ _library.define(
     "collective(Tensor[] tensors, Tensor? splits, SymInt[] rows, Tensor? origin, str kind, "
     "str? name, int[] ranks, int op, float prescale, float postscale, int compression, int root, "
     "int rank, int size) -> Tensor[]",
-    **_tags,
+    **NO_CUDA_GRAPH,
 )
 _operator = torch.ops.roundel.collective.default
 
