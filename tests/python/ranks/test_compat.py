@@ -149,6 +149,10 @@ def test_is_cudagraph_unsafe_fx_node():
     assert not is_unsafe(torch.ops.aten._print.default)
 
 
+def test_the_tag_against_cuda_graphs():
+    assert _compat.NO_CUDA_GRAPH or torch.__version__ < "2.8"
+
+
 def test_dynamo_static_input_type():
     module = nn.Linear(1, 1)
     assert not _compat.is_read_by_compiled_code(module.weight)
@@ -382,23 +386,15 @@ def test_rendezvous_handlers():
 @pytest.mark.parametrize(
     ("base", "name"),
     [
-        (nn.Module, "_save_to_state_dict"),
-        (nn.Module, "_load_from_state_dict"),
-        (_compat.BatchNorm, "_check_input_dim"),
-        (torch._C._distributed_c10d.Work, "_source_rank"),
-        (dist.ProcessGroup, "_get_backend"),
-        (dist.ProcessGroup, "_device_types"),
-        (dist.ProcessGroup, "_allgather_base"),
-        (dist.ProcessGroup, "_reduce_scatter_base"),
+        *((nn.Module, name) for name in _compat.as_module),
+        *((_compat.BatchNorm, name) for name in _compat.as_batch_norm),
+        *((dist.Work, name) for name in _compat.as_work),
+        *((dist.ProcessGroup, name) for name in _compat.as_process_group),
     ],
 )
 def test_methods_that_roundel_overrides(base, name):
-    assert hasattr(base, name)
-
-
-@pytest.mark.parametrize("name", ["_set_group_name", "_set_group_desc"])
-def test_newer_methods_that_roundel_overrides(name):
-    assert hasattr(dist.ProcessGroup, name) or torch.__version__ < "2.5"
+    is_newer = name.startswith("_set_group_")
+    assert hasattr(base, name) or (is_newer and torch.__version__ < "2.5")
 
 
 def test_is_registered(tmp_path):

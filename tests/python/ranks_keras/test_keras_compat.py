@@ -235,8 +235,9 @@ def test_implements_batch_hooks():
 
 
 @keras_2
-def test_implements_predict_batch_hooks():
-    assert "._implements_predict_batch_hooks()" in source_of(keras.callbacks.CallbackList)
+@pytest.mark.parametrize("name", _compat.as_callback)
+def test_what_keras_asks_a_callback(name):
+    assert f".{name}()" in source_of(keras.callbacks.CallbackList)
 
 
 def test_training_state(model):
@@ -284,8 +285,9 @@ def test_partial_batch_list():
 def test_a_variable_makes_its_value_in_initialize():
     given = []
 
+    @_compat.as_keras_variable
     class Noting(keras.Variable):
-        def _initialize(self, value):
+        def _make_stored_value(self, value):
             given.append(value)
             super()._initialize(value)
 

@@ -4,32 +4,25 @@ import ctypes
 import inspect
 import os
 import pkgutil
-import re
 
 import pytest
 import tensorflow as tf
 
 from roundel.tensorflow import _compat
-from roundel.tensorflow._strategy.datasets import _Spec
-from roundel.tensorflow._strategy.strategy import _Extended
 
 
 @pytest.mark.parametrize(
     "name",
     [
-        "__internal__:CompositeTensor._type_spec",
         "__internal__:get_enclosing_xla_context",
         "__internal__:tracking.Trackable",
         "python.checkpoint.checkpoint:TrackableSaver.save",
         "python.checkpoint.checkpoint_management:_delete_file_if_exists",
         "python.checkpoint.checkpoint_management:update_checkpoint_state_internal",
-        "python.distribute.distribute_lib:ReplicaContext._merge_call",
         "python.distribute.distribute_lib:UpdateContext",
         "python.distribute.input_lib:DistributedDataset",
         "python.framework.random_seed:get_seed",
         "python.distribute.distribute_lib:get_update_replica_id",
-        "python.ops.resource_variable_ops:BaseResourceVariable._read_variable_op",
-        "python.ops.resource_variable_ops:BaseResourceVariable._restore_from_tensors",
         "python.ops.summary_ops_v2:_summary_state.is_recording_distribution_strategy",
         "__internal__:tracking.AutoTrackable",
         "compiler.tf2xla.ops.gen_xla_ops:xla_call_module",
@@ -281,14 +274,22 @@ def test_an_input_pipeline_is_recognised():
     assert next(iter(called.prefetch(1)))
 
 
-@pytest.mark.parametrize("name", [name for name in vars(_Extended) if re.match("_[a-z]", name)])
+@pytest.mark.parametrize("name", _compat.as_strategy_extended)
 def test_the_methods_of_a_strategy_that_roundel_overrides(name):
     assert hasattr(tf.distribute.MirroredStrategy(["/cpu:0"]).extended, name)
 
 
-@pytest.mark.parametrize("name", [name for name in vars(_Spec) if re.match("_[a-z]", name)])
-def test_the_methods_of_a_type_spec_that_roundel_overrides(name):
-    assert hasattr(tf.TypeSpec, name)
+@pytest.mark.parametrize(
+    ("base", "name"),
+    [
+        *((tf.distribute.ReplicaContext, name) for name in _compat.as_replica_context),
+        *((tf.TypeSpec, name) for name in _compat.as_type_spec),
+        *((_compat.CompositeTensor, name) for name in _compat.as_composite_tensor),
+        *((_compat.BaseResourceVariable, name) for name in _compat.as_variable),
+    ],
+)
+def test_the_other_methods_that_roundel_overrides(base, name):
+    assert hasattr(base, name)
 
 
 def test_container_strategy():

@@ -3,12 +3,30 @@
 test_python_compat.py has a test for each of Python's, and ranks/test_compat.py for PyTorch's.
 """
 
+import abc
 import contextlib
 import multiprocessing.forkserver
 import multiprocessing.spawn
 import sys
 import threading
 from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Overrides(dict[str, str]):
+    """Maps a framework's private methods to the names under which Roundel's classes define them.
+
+    As a class decorator, it gives those methods their private names too, which costs no call. A
+    subclass that overrides one of them again needs the decorator again.
+    """
+
+    def __call__(self, kind: type[T]) -> type[T]:
+        for private, own in self.items():
+            if own in vars(kind):
+                setattr(kind, private, vars(kind)[own])
+        return abc.update_abstractmethods(kind)
 
 
 def before_threads_are_joined(call: Callable[[], None]) -> None:

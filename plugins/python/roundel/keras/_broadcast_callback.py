@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from roundel.common._keras._compat import as_callback
 from roundel.common._keras.fit.forwarding import Logs
 from roundel.common._keras.fit.replicas import BroadcastSettings, mirror_model
 from roundel.common._keras.variables import optimizers_of
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from keras import Variable
 
 
+@as_callback
 class BroadcastGlobalVariablesCallback(BroadcastSettings, Callback):
     """Makes `fit` start from the root's model, and distributes its optimizer if need be.
 
@@ -64,7 +66,7 @@ class BroadcastGlobalVariablesCallback(BroadcastSettings, Callback):
             self._is_due = False
             self._broadcast()
 
-    def _implements_train_batch_hooks(self) -> bool:
+    def _wants_train_batches(self) -> bool:
         return not self._is_done_by_fit
 
     def _broadcast(self) -> None:

@@ -1,8 +1,8 @@
 """Every private API of TensorFlow that Roundel uses. Those of Keras are in common/_keras/_compat.
 
 ranks_tensorflow/test_tensorflow_compat.py has a test for each. Functions that run for every op or
-variable are bound to a name and not wrapped, which saves a Python call. Private methods that
-Roundel's subclasses override stay in those classes, and have tests too.
+variable are bound to a name and not wrapped, which saves a Python call. Each `Overrides` table
+names the private methods that the classes which it decorates override.
 """
 
 import contextlib
@@ -50,6 +50,7 @@ from tensorflow.python.ops import (
 )
 from tensorflow.python.saved_model import save, save_context
 
+from roundel.common._compat import Overrides
 from roundel.common._types import Decorator, Function
 from roundel.tensorflow._types import Tensor
 
@@ -127,6 +128,12 @@ ResourceVariable = resource_variable_ops.ResourceVariable
 BaseResourceVariable = resource_variable_ops.BaseResourceVariable
 AutoTrackable = tf.__internal__.tracking.AutoTrackable
 in_save_context = save_context.in_save_context
+READ_VARIABLE = "_read_variable_op"
+as_variable = Overrides(
+    _read_variable_op="_read_tensor",
+    _restore_from_tensors="_restore_checkpointed",
+    _trackable_children="_checkpointed_children",
+)
 
 _WRITES = re.compile(
     r"(assign_(add_|sub_)?variable_op|resource_scatter_(nd_)?[a-z]+|resource_strided_slice_assign)"
@@ -297,6 +304,41 @@ updated_replica = distribute_lib.get_update_replica_id
 """None, unless this is inside an UpdateContext."""
 strategy_of = operator.methodcaller("_container_strategy")
 """Returns the strategy to which an `extended` object belongs."""
+SCOPE, MERGE_CALL = "_scope", "_merge_call"
+as_strategy_extended = Overrides(
+    _global_batch_size="is_batch_size_global",
+    _retrace_functions_for_each_device="retraces_in_scope",
+    _num_replicas_in_sync="replica_count",
+    _in_multi_worker_mode="has_many_workers",
+    _use_merge_call="uses_merge_call",
+    _get_local_replica_id="local_replica_id",
+    _get_replica_id_in_sync_group="global_replica_id",
+    _scope="make_scope",
+    _create_variable="make_variable",
+    _local_results="own_results",
+    _update="update_variable",
+    _update_non_slot="run_update",
+    _call_for_each_replica="run_replica",
+    _reduce_to="reduce_value",
+    _batch_reduce_to="reduce_values",
+    _gather_to_implementation="gather_value",
+    _broadcast_to="broadcast_value",
+    _experimental_distribute_dataset="distribute_dataset",
+    _distribute_datasets_from_function="dataset_from_function",
+    _experimental_distribute_values_from_function="value_from_function",
+    _make_dataset_iterator="v1_dataset_iterator",
+    _make_input_fn_iterator="v1_input_fn_iterator",
+    _experimental_make_numpy_dataset="v1_numpy_dataset",
+    _experimental_run_steps_on_iterator="v1_run_steps",
+)
+as_replica_context = Overrides(_merge_call="_run_merged")
+as_type_spec = Overrides(
+    _component_specs="source_spec",
+    _serialize="as_tuple",
+    _to_components="to_source",
+    _from_components="from_source",
+)
+as_composite_tensor = Overrides(_type_spec="_own_spec")
 
 
 def fetch_instead(variable: tf.Variable, value: tf.Tensor) -> None:

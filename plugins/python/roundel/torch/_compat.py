@@ -1,8 +1,8 @@
 """Every private API of PyTorch that Roundel uses. ranks/test_compat.py has a test for each.
 
 Functions that run for every parameter or collective are bound to a name and not wrapped, which
-saves a Python call. Private methods that Roundel's subclasses override stay in those classes, and
-have tests too.
+saves a Python call. Each `Overrides` table names the private methods that the classes which it
+decorates override. What depends on PyTorch's version is here too.
 """
 
 import contextlib
@@ -22,6 +22,7 @@ from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary as WeakIdKeyDictionary
 
+from roundel.common._compat import Overrides
 from roundel.common._types import Capsule, Decorator, Function
 
 T = TypeVar("T")
@@ -178,6 +179,14 @@ NormBase: TypeAlias = batchnorm._NormBase
 BatchNorm: TypeAlias = batchnorm._BatchNorm
 EXTRA_STATE = "_extra_state"
 """How the key of `get_extra_state()` ends in a state_dict."""
+APPLY, SAVE_STATE, LOAD_STATE = "_apply", "_save_to_state_dict", "_load_from_state_dict"
+CHECK_INPUT_DIM = "_check_input_dim"
+as_module = Overrides(
+    _apply="_convert_tensors",
+    _save_to_state_dict="_save_own_entries",
+    _load_from_state_dict="_load_own_entries",
+)
+as_batch_norm = Overrides(_check_input_dim="_require_channels")
 
 
 def own_parameters(module: nn.Module) -> Iterable[tuple[str, Tensor]]:
@@ -335,6 +344,18 @@ def wrap_unscaling(wrap: Decorator) -> None:
 
 
 # torch.distributed
+
+as_process_group = Overrides(
+    _set_group_name="_take_name",
+    _set_group_desc="_take_description",
+    _get_backend="_backend_for",
+    _device_types="_served_devices",
+    _allgather_base="all_gather_single",
+    _reduce_scatter_base="reduce_scatter_single",
+)
+as_work = Overrides(_source_rank="source_rank")
+HANGS_ON_FREED_WORK = torch.__version__ < "2.7"
+"""Whether PyTorch's C++ code hangs in the wait for a `Work` whose Python object is freed."""
 
 
 def groups_on(backend: str) -> list[Any]:

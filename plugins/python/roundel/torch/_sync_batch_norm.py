@@ -11,7 +11,7 @@ from roundel.common._lifecycle import size
 from roundel.common._ops import Sum
 from roundel.common._types import StateDict
 from roundel.common.exceptions import HorovodInternalError
-from roundel.torch._compat import BatchNorm, is_compiling
+from roundel.torch._compat import CHECK_INPUT_DIM, BatchNorm, as_batch_norm, is_compiling
 from roundel.torch._instances import norms
 from roundel.torch._ops.allreduce import grouped_allreduce
 
@@ -70,6 +70,7 @@ def _moments(values: Tensor, number: int) -> tuple[Tensor, Tensor, Tensor]:
     return total, mean, (squares / total - mean.square()).clamp_min(0)
 
 
+@as_batch_norm
 class SyncBatchNorm(BatchNorm):
     """A `BatchNorm1d`, `2d` or `3d` that normalises as if all ranks' batches were one.
 
@@ -105,7 +106,7 @@ class SyncBatchNorm(BatchNorm):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._number = next(_own_numbers)  # A copy is another layer.
 
-    def _check_input_dim(self, input: Tensor) -> None:
+    def _require_channels(self, input: Tensor) -> None:
         if input.dim() < 2 or input.shape[1] != self.num_features:
             raise ValueError(
                 f"expected an input of shape [N, {self.num_features}, ...], not {list(input.shape)}"
@@ -126,7 +127,7 @@ class SyncBatchNorm(BatchNorm):
         """
         if not self.training or size() == 1:
             return super().forward(input)
-        self._check_input_dim(input)
+        getattr(self, CHECK_INPUT_DIM)(input)  # A subclass may override it by that name.
         values = input if input.dtype == torch.float64 else input.float()
         count, mean, variance = _moments(values, self._number)
         # Looking at the count would wait for a GPU.

@@ -1,8 +1,8 @@
 """Every private API of Keras that Roundel uses, with those of the TensorFlow objects inside Keras.
 
 It is here and not in roundel.keras because roundel.tensorflow handles Keras's objects too. It
-imports no Keras. ranks_keras/test_keras_compat.py has a test for each API. Private methods that
-Roundel's classes override stay in those classes, and have tests too.
+imports no Keras. ranks_keras/test_keras_compat.py has a test for each API. Each `Overrides` table
+names the private methods that the classes which it decorates override.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from roundel.common._compat import Overrides
 from roundel.common._types import Decorator, Function
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ stored_value = operator.attrgetter(STORED_VALUE)
 """The back end's array in a Keras 3 variable. Unlike `value`, it never calls the back end."""
 WRAPPED_VARIABLE = (STORED_VALUE, "_variable")
 """Where Keras 3, and Keras 2's mixed precision, keep TensorFlow's own variable."""
+as_keras_variable = Overrides(_initialize="_make_stored_value")
 
 # Optimizers
 
@@ -384,6 +386,11 @@ GET_FILE_PATH = "_get_file_path"
 TENSORBOARD_STEP = "_global_train_batch"
 has_train_batch_hooks = operator.methodcaller("_implements_train_batch_hooks")
 has_test_batch_hooks = operator.methodcaller("_implements_test_batch_hooks")
+as_callback = Overrides(
+    _implements_train_batch_hooks="_wants_train_batches",
+    _implements_test_batch_hooks="_wants_test_batches",
+    _implements_predict_batch_hooks="_wants_predict_batches",
+)
 
 
 def is_default_hook(method: Function) -> bool:

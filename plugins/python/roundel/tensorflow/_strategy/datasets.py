@@ -16,7 +16,12 @@ import tensorflow as tf
 
 from roundel import _native
 from roundel.common._ops import Request
-from roundel.tensorflow._compat import CompositeTensor, DistributedDataset
+from roundel.tensorflow._compat import (
+    CompositeTensor,
+    DistributedDataset,
+    as_composite_tensor,
+    as_type_spec,
+)
 from roundel.tensorflow._graph.control_flow import in_v1_graph
 from roundel.tensorflow._ops.dispatch import start
 from roundel.tensorflow._strategy import batches
@@ -26,6 +31,7 @@ from roundel.tensorflow._types import Tensor
 T = TypeVar("T")
 
 
+@as_type_spec
 class _Spec(tf.TypeSpec):
     """Lets a tf.function take a split dataset or its iterator as an argument."""
 
@@ -37,19 +43,20 @@ class _Spec(tf.TypeSpec):
         return SplitIterator if isinstance(self._fields[0], tf.data.IteratorSpec) else SplitDataset
 
     @property
-    def _component_specs(self) -> tf.TypeSpec:
+    def source_spec(self) -> tf.TypeSpec:
         return self._fields[0]
 
-    def _serialize(self) -> tuple[object, ...]:
+    def as_tuple(self) -> tuple[object, ...]:
         return self._fields
 
-    def _to_components(self, value: _Received) -> object:
+    def to_source(self, value: _Received) -> object:
         return value.source
 
-    def _from_components(self, source: object) -> _Received:
+    def from_source(self, source: object) -> _Received:
         return self.value_type(source, *self._fields[1:])
 
 
+@as_composite_tensor
 class _Received(CompositeTensor):
     """`source` gives the bytes for all ranks with their lengths, and never ends."""
 
@@ -62,7 +69,7 @@ class _Received(CompositeTensor):
         return self._element_spec
 
     @property
-    def _type_spec(self) -> _Spec:
+    def _own_spec(self) -> _Spec:
         source = tf.type_spec_from_value(self.source)
         return _Spec(source, self._element_spec, self._has_own_pipeline)
 
@@ -95,7 +102,7 @@ class SplitIterator(_Received, tf.distribute.DistributedIterator):
 
     def _traced(self, method: Callable[[SplitIterator], T]) -> Callable[[], T]:
         """Eagerly, each of the many small ops would take as long as the whole function."""
-        function = _trace(method, self._type_spec)
+        function = _trace(method, self._own_spec)
         return functools.partial(function, *tf.nest.flatten(self, expand_composites=True))
 
     def _receive(self) -> tuple[Tensor, Tensor]:

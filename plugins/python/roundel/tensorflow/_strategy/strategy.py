@@ -16,7 +16,15 @@ from roundel.common._lifecycle import init
 from roundel.common._ops import Sum
 from roundel.common._policy import Policy
 from roundel.common._types import Function
-from roundel.tensorflow._compat import UpdateContext, record_summaries, strategy_of
+from roundel.tensorflow._compat import (
+    MERGE_CALL,
+    SCOPE,
+    UpdateContext,
+    as_replica_context,
+    as_strategy_extended,
+    record_summaries,
+    strategy_of,
+)
 from roundel.tensorflow._optim.guard_hooks import guarding, is_in_optimizer
 from roundel.tensorflow._optim.reduce_once import reduce_early
 from roundel.tensorflow._strategy import collectives, datasets
@@ -67,6 +75,7 @@ def _hook_tensorflow() -> None:
     hook_variables()
 
 
+@as_replica_context
 class _Replica(tf.distribute.ReplicaContext):
     """Roundel's collectives have gradients of their own, which pair by call."""
 
@@ -76,8 +85,8 @@ class _Replica(tf.distribute.ReplicaContext):
     def all_gather(self, value: Nest, axis: int, options: object = None) -> Nest:
         return collectives.gather(value, axis)
 
-    def _merge_call(self, *args: object) -> object:
-        return mark_as_merged(super()._merge_call(*args))
+    def _run_merged(self, *args: object) -> object:
+        return mark_as_merged(getattr(super(), MERGE_CALL)(*args))
 
 
 def _unsupported(name: str) -> Function:
@@ -90,22 +99,23 @@ def _unsupported(name: str) -> Function:
     return refuse
 
 
+@as_strategy_extended
 class _Extended(tf.compat.v1.distribute.StrategyExtended):
     """Code outside the replicas runs on all ranks, and each holds its own replica's values."""
 
     experimental_between_graph = False
     experimental_should_init = should_checkpoint = should_save_summary = True
-    _global_batch_size = True
+    is_batch_size_global = True
     experimental_enable_get_next_as_optional = True  # Keras 2 then allows for empty batches.
     # A function that was traced outside the scope does not reduce, so it must be traced again.
-    _retrace_functions_for_each_device = True
+    retraces_in_scope = True
 
     def __init__(self, strategy: MirroredStrategy) -> None:
         super().__init__(strategy)
         self._policy = Policy(op=Sum)
 
     @property
-    def _num_replicas_in_sync(self) -> int:
+    def replica_count(self) -> int:
         return _native.size()
 
     @property
@@ -117,26 +127,26 @@ class _Extended(tf.compat.v1.distribute.StrategyExtended):
     def non_slot_devices(self, var_list: Iterable[Variable]) -> tuple[str]:
         return self.worker_devices
 
-    def _in_multi_worker_mode(self) -> bool:
+    def has_many_workers(self) -> bool:
         return False
 
-    def _use_merge_call(self) -> bool:
+    def uses_merge_call(self) -> bool:
         return True
 
-    def _get_local_replica_id(self, replica_id_in_sync_group: int) -> int:
+    def local_replica_id(self, replica_id_in_sync_group: int) -> int:
         return 0
 
-    def _get_replica_id_in_sync_group(self, replica_id: int) -> int:
+    def global_replica_id(self, replica_id: int) -> int:
         return _native.rank()
 
     # Variables
 
-    def _scope(self, strategy: MirroredStrategy) -> contextlib.AbstractContextManager[object]:
+    def make_scope(self, strategy: MirroredStrategy) -> contextlib.AbstractContextManager[object]:
         hook_keras()  # The program may have imported Keras since it made the strategy.
-        scope: contextlib.AbstractContextManager[object] = super()._scope(strategy)
+        scope: contextlib.AbstractContextManager[object] = getattr(super(), SCOPE)(strategy)
         return scope
 
-    def _create_variable(self, next_creator: Function, **kwargs: object) -> tf.Variable:
+    def make_variable(self, next_creator: Function, **kwargs: object) -> tf.Variable:
         return create_variable(next_creator, **kwargs)
 
     def variable_created_in_scope(self, v: Variable) -> bool:
@@ -148,14 +158,14 @@ class _Extended(tf.compat.v1.distribute.StrategyExtended):
     def read_var(self, v: Variable) -> tf.Tensor:
         return tf.identity(v)
 
-    def _local_results(self, val: Nest) -> tuple[Nest]:
+    def own_results(self, val: Nest) -> tuple[Nest]:
         def own(value: TensorLike) -> object:
             found = on_read_variable(value) if isinstance(value, tf.Variable) else None
             return value if found is None else found.local
 
         return (tf.nest.map_structure(own, val),)
 
-    def _update(
+    def update_variable(
         self,
         var: Variable,
         fn: Function,
@@ -172,9 +182,9 @@ class _Extended(tf.compat.v1.distribute.StrategyExtended):
             args, kwargs = tf.nest.map_structure(whole, (args, kwargs))
         else:
             runs.note()
-        return self._update_non_slot(None, fn, (var, *args), kwargs, group)
+        return self.run_update(None, fn, (var, *args), kwargs, group)
 
-    def _update_non_slot(
+    def run_update(
         self,
         _devices: object,
         fn: Function,
@@ -188,7 +198,7 @@ class _Extended(tf.compat.v1.distribute.StrategyExtended):
 
     # Running and reducing
 
-    def _call_for_each_replica(
+    def run_replica(
         self, fn: Function, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object:
         try:
@@ -197,10 +207,10 @@ class _Extended(tf.compat.v1.distribute.StrategyExtended):
         finally:
             runs.note()
 
-    def _reduce_to(self, reduce_op: ReduceOp, value: Nest, *_: object) -> Nest:
+    def reduce_value(self, reduce_op: ReduceOp, value: Nest, *_: object) -> Nest:
         return collectives.reduce(reduce_op, value)
 
-    def _batch_reduce_to(
+    def reduce_values(
         self, reduce_op: ReduceOp, pairs: Iterable[tuple[Nest, Variable]], _options: object
     ) -> Nest:
         pairs = list(pairs)
@@ -212,15 +222,15 @@ class _Extended(tf.compat.v1.distribute.StrategyExtended):
         with guarding(gradients, variables, self._policy):
             return reduce_early(gradients, variables, self._policy)
 
-    def _gather_to_implementation(self, value: Nest, _to: object, axis: int, *_: object) -> Nest:
+    def gather_value(self, value: Nest, _to: object, axis: int, *_: object) -> Nest:
         return collectives.gather(value, axis)
 
-    def _broadcast_to(self, tensor: Nest, _destinations: object) -> Nest:
+    def broadcast_value(self, tensor: Nest, _destinations: object) -> Nest:
         return collectives.aggregate(tf.VariableAggregation.ONLY_FIRST_REPLICA, tensor)
 
     # Inputs
 
-    def _experimental_distribute_dataset(
+    def distribute_dataset(
         self, dataset: tf.data.Dataset, options: tf.distribute.InputOptions | None
     ) -> tf.distribute.DistributedDataset:
         if _is_per_replica(options):
@@ -229,7 +239,7 @@ class _Extended(tf.compat.v1.distribute.StrategyExtended):
             )
         return datasets.split_dataset(dataset)
 
-    def _distribute_datasets_from_function(
+    def dataset_from_function(
         self,
         dataset_fn: Callable[[tf.distribute.InputContext], tf.data.Dataset],
         options: tf.distribute.InputOptions | None,
@@ -239,13 +249,13 @@ class _Extended(tf.compat.v1.distribute.StrategyExtended):
             return datasets.own_dataset(dataset_fn(context(size, _native.rank(), size)))
         return datasets.deal_dataset(dataset_fn(context(1, 0, size)))
 
-    def _experimental_distribute_values_from_function(self, value_fn: Function) -> object:
+    def value_from_function(self, value_fn: Function) -> object:
         return value_fn(tf.distribute.experimental.ValueContext(_native.rank(), _native.size()))
 
-    _make_dataset_iterator = _unsupported("make_dataset_iterator")
-    _make_input_fn_iterator = _unsupported("make_input_fn_iterator")
-    _experimental_make_numpy_dataset = _unsupported("experimental_make_numpy_dataset")
-    _experimental_run_steps_on_iterator = _unsupported("experimental_run_steps_on_iterator")
+    v1_dataset_iterator = _unsupported("make_dataset_iterator")
+    v1_input_fn_iterator = _unsupported("make_input_fn_iterator")
+    v1_numpy_dataset = _unsupported("experimental_make_numpy_dataset")
+    v1_run_steps = _unsupported("experimental_run_steps_on_iterator")
 
 
 def _is_per_replica(options: tf.distribute.InputOptions | None) -> bool:

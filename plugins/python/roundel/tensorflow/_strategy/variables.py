@@ -10,9 +10,11 @@ from roundel import _native
 from roundel.common._types import Function
 from roundel.common._variables import anchor_of
 from roundel.tensorflow._compat import (
+    READ_VARIABLE,
     VARIABLE_VALUE,
     BaseResourceVariable,
     ResourceVariable,
+    as_variable,
     fetch_instead,
     stop_recording,
 )
@@ -54,6 +56,7 @@ class AggregatedVariable(BaseResourceVariable):
         return tf.cast(collectives.aggregate(self.aggregation, value), self.dtype)
 
 
+@as_variable
 class OnReadVariable(BaseResourceVariable):
     """Has a value of its own in each replica. Outside the replicas it is their aggregate.
 
@@ -65,14 +68,14 @@ class OnReadVariable(BaseResourceVariable):
     _total: tuple[int, Tensor] | None = None
     """A number of runs, and the aggregate at that time. With it, one rank alone can save."""
 
-    def _read_variable_op(self, no_copy: bool = False) -> Tensor:
+    def _read_tensor(self, no_copy: bool = False) -> Tensor:
         if no_copy and in_v1_graph() and self.aggregation == Aggregation.SUM and not is_local():
             raise NotImplementedError(
                 f"a v1 Saver cannot hold {self.name!r}, which is a sum over the replicas: leave it "
                 "out, or make it a local variable"
             )
         if is_local() or (no_copy and in_v1_graph()):
-            return super()._read_variable_op(no_copy)
+            return getattr(super(), READ_VARIABLE)(no_copy)
         if self.aggregation == Aggregation.NONE:
             raise ValueError(
                 f"{self.name!r} has synchronization=ON_READ and no aggregation, so only a replica "
@@ -95,7 +98,7 @@ class OnReadVariable(BaseResourceVariable):
     def gather_nd(self, indices: TensorLike, name: str | None = None) -> Tensor:
         return tf.gather_nd(self.read_value(), indices, name=name)
 
-    def _restore_from_tensors(self, restored_tensors: dict[str, Tensor]) -> object:
+    def _restore_checkpointed(self, restored_tensors: dict[str, Tensor]) -> object:
         return self.assign(restored_tensors[VARIABLE_VALUE], read_value=False)
 
     def _write(self, name: str, value: TensorLike, /, *args: object, **kwargs: object) -> object:

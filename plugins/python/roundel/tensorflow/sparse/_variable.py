@@ -7,10 +7,11 @@ from typing import Any, NoReturn
 import tensorflow as tf
 
 from roundel import _native
-from roundel.common._keras._compat import STORED_VALUE
+from roundel.common._keras._compat import STORED_VALUE, as_keras_variable
 from roundel.common._types import Function
 from roundel.tensorflow._compat import (
     ResourceVariable,
+    as_variable,
     capture,
     could_possibly_record,
     graph_of_placeholders,
@@ -85,11 +86,14 @@ def _refuse_index(shard: TensorFlowShard) -> NoReturn:
     )
 
 
+@as_variable
 class _Sharded:
     def __tf_tracing_type__(self, context: object) -> _ByIdentity:
         return _ByIdentity(self)
 
-    def _trackable_children(self, save_type: str = "checkpoint", **_: object) -> dict[str, object]:
+    def _checkpointed_children(
+        self, save_type: str = "checkpoint", **_: object
+    ) -> dict[str, object]:
         """TensorFlow calls it on everything that it saves or restores."""
         if save_type == "savedmodel":
             raise ValueError(NOT_EXPORTABLE)
@@ -212,10 +216,11 @@ class _PlainVariable(_Sharded, ResourceVariable):
 
 if IS_KERAS_3:
 
+    @as_keras_variable
     class _KerasVariable(_Sharded, tf.keras.Variable, tf.Module):
         """Keras 3 tracks only its own variables, and a tf.Module searches only modules."""
 
-        def _initialize(self, value: Tensor) -> None:
+        def _make_stored_value(self, value: Tensor) -> None:
             plain = _PlainVariable(value, trainable=self.trainable, name=self.name)
             self.__dict__[STORED_VALUE] = plain
             self.__dict__.update(slot_key_of(plain))

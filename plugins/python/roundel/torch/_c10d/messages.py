@@ -21,6 +21,7 @@ from roundel.common._lifecycle import at_init
 from roundel.common._ops import Request, submit
 from roundel.common._types import Capsule
 from roundel.torch._c10d.work import GroupTimeout, Queue, Work
+from roundel.torch._compat import as_work
 from roundel.torch._ops.cuda import keep_for_current_stream
 from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
 from roundel.torch._ops.tensors import as_plain, from_plain
@@ -201,6 +202,7 @@ def mailbox_for(group: str, ranks: tuple[int, ...], tag: int, tensor: Tensor) ->
     return known.mailboxes.setdefault(key, Mailbox(label))
 
 
+@as_work
 class AnySourceWork(dist.Work):
     def __init__(
         self, mailbox: Mailbox, tensor: Tensor, ranks: Sequence[int], timeout: float | None
@@ -235,10 +237,8 @@ class AnySourceWork(dist.Work):
     def result(self) -> list[Tensor]:
         return self._matched()[1].result()
 
-    def _source_rank(self) -> int:
+    def source_rank(self) -> int:
         return self.ranks.index(self._matched()[0])
-
-    source_rank = _source_rank
 
     def _matched(self) -> tuple[int, Work]:
         if not self._ends_within(self.seconds or math.inf):

@@ -20,7 +20,7 @@ from roundel.torch._c10d.gloo_groups import close_gloo_groups
 from roundel.torch._c10d.messages import AnySourceWork, Mailbox, mailbox_for
 from roundel.torch._c10d.monitored_barrier import report_late_ranks
 from roundel.torch._c10d.work import Queue, Work
-from roundel.torch._compat import eager, is_dynamo_compiling, is_registered
+from roundel.torch._compat import as_process_group, eager, is_dynamo_compiling, is_registered
 from roundel.torch._ops import user_reductions
 from roundel.torch._ops.cuda import keep_for_current_stream
 from roundel.torch._ops.sparse_allreduce import start_sparse
@@ -80,13 +80,14 @@ def _start_flat(request: Request, inputs: list[Tensor], outputs: list[Tensor]) -
     return start_into(request, sources, flats, deliver)
 
 
+@as_process_group
 class ProcessGroupRoundel(dist.ProcessGroup):
     def __init__(self, ranks: list[int], name: str, timeout: timedelta) -> None:
         super().__init__(ranks.index(_native.rank()), len(ranks))
         self._given_ranks, self._ranks = ranks, tuple(sorted(ranks))
         self._description = ""
         self._calls = _native.GroupCalls("", members_of(self._ranks))
-        self._set_group_name(name)
+        self._take_name(name)
         self._queue = Queue(None)
         self.set_timeout(timeout)
         allow_early_exit(close_gloo_groups)
@@ -97,18 +98,18 @@ class ProcessGroupRoundel(dist.ProcessGroup):
     def getGroupName(self) -> str:
         return self._name
 
-    def _set_group_name(self, name: str) -> None:
+    def _take_name(self, name: str) -> None:
         self._name = name
         self._calls.rename(f"roundel.group {name}, call ")
 
-    def _set_group_desc(self, description: str) -> None:
+    def _take_description(self, description: str) -> None:
         self._description = description
 
-    def _get_backend(self, _device: torch.device) -> "ProcessGroupRoundel":
+    def _backend_for(self, _device: torch.device) -> "ProcessGroupRoundel":
         return self
 
     @property
-    def _device_types(self) -> list[torch.device]:
+    def _served_devices(self) -> list[torch.device]:
         # While a group is being made, any answer makes PyTorch attach a recorder that cannot work.
         if not is_registered(self):
             return []
@@ -272,8 +273,6 @@ class ProcessGroupRoundel(dist.ProcessGroup):
         )
 
     # Their names in earlier versions of PyTorch.
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from roundel import _native
 from roundel.torch._c10d.future_completer import FutureCompleter
+from roundel.torch._compat import HANGS_ON_FREED_WORK, as_work
 from roundel.torch._ops.cuda import side_stream, within
 
 _SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)
 
-_MOST_UNWAITED = 256 if torch.__version__ < "2.7" else 0
+_MOST_UNWAITED = 256 if HANGS_ON_FREED_WORK else 0
 _unwaited: dict[int, "Work"] = {}
 """Works that others have ended. Old PyTorch's C++ code hangs in the wait for one that is freed."""
 
@@ -42,6 +43,7 @@ class Queue(_native.WorkQueue):
         self.last_gpu: torch.device | None = None
 
 
+@as_work
 class Work(dist.Work):
     # The usual work then needs no dictionary, so it is quicker to make.
     __slots__ = ("__dict__", "_ended", "_handle", "_outputs", "_queue")
@@ -97,12 +99,10 @@ class Work(dist.Work):
     def exception(self) -> Exception | None:
         return self._error
 
-    def _source_rank(self) -> int:
+    def source_rank(self) -> int:
         if self.source is None:
             raise RuntimeError("only a receive has a source")
         return self.source
-
-    source_rank = _source_rank
 
     def result(self) -> list[Tensor]:
         self.wait()

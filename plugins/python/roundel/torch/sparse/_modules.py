@@ -13,7 +13,14 @@ from roundel.common._types import StateDict
 from roundel.sparse._initializers import Initializer, Normal
 from roundel.sparse._optimizers import FusedOptimizer
 from roundel.sparse._shard import plan_of, pooling_of_bags
-from roundel.torch._compat import as_ordinary_tensors, uncompiled
+from roundel.torch._compat import (
+    APPLY,
+    LOAD_STATE,
+    SAVE_STATE,
+    as_module,
+    as_ordinary_tensors,
+    uncompiled,
+)
 from roundel.torch._compression import Compression
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.tensors import check_tensor, on_host
@@ -51,6 +58,7 @@ def _prepare_pytorch() -> None:
     cover_tools()
 
 
+@as_module
 class Table(nn.Module):
     """The base of `ShardedEmbedding` and `ShardedEmbeddingBag`.
 
@@ -234,14 +242,14 @@ class Table(nn.Module):
             )
         super().__setattr__(name, value)
 
-    def _apply(self: _T, *args: Any, **kwargs: Any) -> _T:
+    def _convert_tensors(self: _T, *args: Any, **kwargs: Any) -> _T:
         # Moving to another device must not count as a write to the table.
         with as_ordinary_tensors():
-            super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+            getattr(super(), APPLY)(*args, **kwargs)
         return self
 
-    def _save_to_state_dict(self, destination: StateDict, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+    def _save_own_entries(self, destination: StateDict, prefix: str, keep_vars: bool) -> None:
+        getattr(super(), SAVE_STATE)(destination, prefix, keep_vars)
         for name in entry_names(self._shard):
             if not (keep_vars and self._shard.is_external):
                 destination[prefix + name] = array_of(self._shard, name)
@@ -249,7 +257,7 @@ class Table(nn.Module):
             destination[prefix + "gauge"] = gauge = torch.zeros_like(self.gauge)
             self._shard.mark(gauge)
 
-    def _load_from_state_dict(
+    def _load_own_entries(
         self,
         state: StateDict,
         prefix: str,
@@ -272,7 +280,7 @@ class Table(nn.Module):
         # PyTorch runs the hooks, loads what a subclass has added, and lists the unexpected keys.
         others: list[str] = []
         with as_ordinary_tensors():
-            super()._load_from_state_dict(state, prefix, metadata, strict, others, *problems)
+            getattr(super(), LOAD_STATE)(state, prefix, metadata, strict, others, *problems)
         missing += [key for key in others if key not in (prefix + "weight", prefix + "gauge")]
         if "weight" not in given:
             missing.append(prefix + "weight")

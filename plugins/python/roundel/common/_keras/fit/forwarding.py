@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from roundel.common._keras._compat import has_test_batch_hooks, has_train_batch_hooks
+from roundel.common._keras._compat import as_callback, has_test_batch_hooks, has_train_batch_hooks
 from roundel.common._keras.mirror import Overwrite
 from roundel.common._process_sets import ProcessSet
 from roundel.common._types import Function
@@ -88,6 +88,7 @@ def _forwarded(hook: str) -> Callable[..., None]:
     return forward
 
 
+@as_callback
 class ForwardingCallback:
     """A callback that passes each call on to others. It works with Keras 2 and 3."""
 
@@ -121,11 +122,11 @@ class ForwardingCallback:
     on_predict_batch_end = _forwarded("on_predict_batch_end")
 
     # Keras 2 calls these, and skips the per-batch hooks if all callbacks return False.
-    def _implements_train_batch_hooks(self) -> bool:
+    def _wants_train_batches(self) -> bool:
         return any(map(has_train_batch_hooks, self.callbacks))
 
-    def _implements_test_batch_hooks(self) -> bool:
+    def _wants_test_batches(self) -> bool:
         return any(map(has_test_batch_hooks, self.callbacks))
 
-    def _implements_predict_batch_hooks(self) -> bool:
+    def _wants_predict_batches(self) -> bool:
         return False

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from roundel import _native
+from roundel.common._keras._compat import as_callback
 from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.elastic import VariableState, state_holding
 from roundel.common._keras.fit import callback_state
@@ -74,6 +75,7 @@ def _generators() -> per_rank.Saved:
     return per_rank.capture(per_rank.global_generators())
 
 
+@as_callback
 class FitProgress(ForwardingCallback):
     """Records and resumes a `fit`. Callbacks see the epoch and batch numbers of an unbroken run."""
 
@@ -215,7 +217,7 @@ class FitProgress(ForwardingCallback):
         for callback in others + committers if hook.endswith("_end") else committers + others:
             getattr(callback, hook)(*args)
 
-    def _implements_train_batch_hooks(self) -> bool:
+    def _wants_train_batches(self) -> bool:
         return True
 
     def on_train_begin(self, logs: Logs | None = None) -> None:

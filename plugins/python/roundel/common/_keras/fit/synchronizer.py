@@ -10,6 +10,7 @@ from roundel import _native
 from roundel.common._keras._compat import (
     INITIAL_EPOCH,
     LOAD_INITIAL_COUNTERS,
+    as_callback,
     has_keras_2_training_state,
     is_default_hook,
 )
@@ -93,6 +94,7 @@ class _FitArguments(NamedTuple):
         return any(kind == "BackupAndRestore" for kind, _ in self.targets)
 
 
+@as_callback
 class FitSynchronizer(ForwardingCallback):
     """Runs the program's callbacks, which may differ between ranks, as may the amounts of data."""
 
@@ -155,8 +157,8 @@ class FitSynchronizer(ForwardingCallback):
             for hook in hooks
         )
 
-    def _implements_train_batch_hooks(self) -> bool:
-        return self._reads_batches or super()._implements_train_batch_hooks()
+    def _wants_train_batches(self) -> bool:
+        return self._reads_batches or super()._wants_train_batches()
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         own_steps: Any = self.params.get("steps")
