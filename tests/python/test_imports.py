@@ -12,11 +12,12 @@ MODULES = {
     ".".join(path.relative_to(SOURCES).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (SOURCES / "roundel").rglob("*.py")
 }
+TREES = {module: ast.parse(path.read_text()) for module, path in MODULES.items()}
 
 
 def imports_of(module):
     """The package's modules that it names in import statements, also inside functions."""
-    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+    for node in ast.walk(TREES[module]):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names if alias.name in MODULES)
         elif isinstance(node, ast.ImportFrom):
@@ -68,6 +69,55 @@ def test_only_compat_modules_reach_into_the_frameworks_private_modules():
         if path.name != "_compat.py" and private.search(re.sub(r"roundel[\w.]*", "", line))
     ]
     assert not found
+
+
+def nodes_of(*kinds, in_compat=False):
+    for module, tree in TREES.items():
+        if module.endswith("._compat") == in_compat:
+            yield from ((module, node) for node in ast.walk(tree) if isinstance(node, kinds))
+
+
+def test_only_compat_modules_use_private_attributes_that_are_not_roundels():
+    """Roundel's are those that it defines in a class, sets on `self`, or marks as its own."""
+    own = {"_asdict", "_fields", "_make", "_replace", "_exit"}  # Public in namedtuple and os.
+    for _, kind in nodes_of(ast.ClassDef):
+        own |= {getattr(node, "name", None) or getattr(node, "id", "") for node in ast.walk(kind)}
+    used = set()
+    for module, node in nodes_of(ast.Attribute):
+        used.add((module, node.attr))
+        if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            own.add(node.attr)
+    for module, node in nodes_of(ast.Call):
+        if getattr(node.func, "id", "") in ("getattr", "hasattr", "setattr", "delattr"):
+            used.add((module, str(getattr(node.args[1], "value", ""))))
+    for module, node in nodes_of(ast.Subscript):
+        used.add((module, key := str(getattr(node.slice, "value", ""))))
+        if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "vars(self)":
+            own.add(key)
+    private = re.compile(r"_(?!_|roundel)\w+")
+    assert not {(m, name) for m, name in used if private.fullmatch(name) and name not in own}
+
+
+def test_private_methods_are_overridden_through_their_tables():
+    rows = [
+        (node.targets[0].id, row.arg, row.value.value)
+        for _, node in nodes_of(ast.Assign, in_compat=True)
+        if ast.unparse(node.value).startswith("Overrides(")
+        for row in node.value.keywords
+    ]
+    unused = set(rows)
+    for module, kind in nodes_of(ast.ClassDef):
+        names = {node.name for node in kind.body if isinstance(node, ast.FunctionDef)}
+        names |= {ast.unparse(name) for node in kind.body for name in getattr(node, "targets", ())}
+        for table, private, own in rows:
+            where = f"{module}.{kind.name}"
+            if table in map(ast.unparse, kind.decorator_list):
+                assert private not in names, f"{where} must call {private} {own}"
+                unused -= {(table, private, own)} if own in names else set()
+            else:
+                assert own not in names, f"{where} needs @{table}, or its {own} overrides nothing"
+    assert rows
+    assert not unused
 
 
 def test_real_types_are_the_rule():
