@@ -1,6 +1,5 @@
 """The public collectives. Each takes an array, or a pytree that travels as one group."""
 
-import json
 import operator
 from collections.abc import Iterable, Sequence
 from typing import SupportsIndex
@@ -10,12 +9,12 @@ import jax.numpy as jnp
 
 from roundel import _native
 from roundel.common._compression import Compressor, Unchanged, split_compressor
+from roundel.common._exchange import exchange_json
 from roundel.common._ops import Average, Product, Request, Sum
 from roundel.common._plugins.encoding import checked
 from roundel.common._process_sets import (
     ProcessSet,
     global_process_set,
-    members_of,
     place_in,
     ranks_of,
     share_of,
@@ -45,8 +44,7 @@ def _integers(values: Iterable[SupportsIndex], argument: str) -> tuple[int, ...]
 def _from_each_member(request: Request, numbers: Sequence[int]) -> list[list[int]]:
     """Allgathers the numbers, outside jit. A rank that has joined contributes zeros."""
     name = f"{request.name or UNNAMED}.rows"
-    by_rank = _native.exchange(json.dumps(numbers).encode(), name, members_of(request.ranks))
-    table = {rank: json.loads(theirs) for rank, theirs in by_rank.items()}
+    table = exchange_json(numbers, name, request.ranks)
     # Pad lists of different lengths. The collective itself then reports the mismatch.
     padded = {rank: [*row, *[0] * len(numbers)][: len(numbers)] for rank, row in table.items()}
     return [padded.get(rank, [0] * len(numbers)) for rank in request.ranks or range(_native.size())]

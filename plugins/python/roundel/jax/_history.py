@@ -1,6 +1,5 @@
 """What the program has done to its pytrees, which cannot be changed or tagged in place."""
 
-import json
 import weakref
 from collections.abc import Sequence
 
@@ -8,6 +7,7 @@ import jax
 import numpy as np
 
 from roundel import _native
+from roundel.common._exchange import exchange_json
 from roundel.common._lifecycle import before_shutdown
 from roundel.common._process_sets import Ranks, registry
 from roundel.common._totals import ReducedSizes
@@ -72,8 +72,7 @@ class History:
         """Gives the rank that has taken the most steps, and on a tie `last`, the last to join."""
         before, self._counted = self._counted, {n: counter(n).value for n in self._counted}
         own = sum(self._counted.values()) - sum(before.values())
-        texts = _native.exchange(json.dumps(own).encode(), "roundel.steps", None)
-        steps = {rank: int(text) for rank, text in texts.items()}
+        steps = exchange_json(own, "roundel.steps")
         self._missed_steps += max(steps.values()) - own
         return max(steps, key=lambda rank: (steps[rank], rank == last))
 

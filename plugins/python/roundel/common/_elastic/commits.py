@@ -3,7 +3,6 @@
 All ranks must call each method, unless it says otherwise.
 """
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from roundel import _native
 from roundel.common._elastic.snapshot import Bytes, Pieces
 from roundel.common._elastic.store import CommitRecord, Store
 from roundel.common._elastic.world import World, give_up, tell
+from roundel.common._exchange import exchange_json
 from roundel.common.exceptions import HorovodInternalError
 
 _NAME = "roundel.elastic.commit"
@@ -28,10 +28,10 @@ def _together(action: Callable[[], object]) -> tuple[list[Any], str]:
         own = [action(), ""]
     except Exception as error:
         own = [None, f"{error} (on rank {_native.rank()})"]
-    by_rank = _native.exchange(json.dumps(own).encode(), _NAME, None)
+    by_rank = exchange_json(own, _NAME)
     if len(by_rank) < _native.size():
         raise HorovodInternalError("a state cannot be committed while a rank has joined")
-    results, errors = zip(*map(json.loads, by_rank.values()), strict=True)
+    results, errors = zip(*by_rank.values(), strict=True)
     return list(results), next(filter(None, errors), "")
 
 

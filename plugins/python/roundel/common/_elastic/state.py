@@ -10,6 +10,7 @@ from roundel import _native
 from roundel.common._elastic.commits import Commits, broadcast
 from roundel.common._elastic.snapshot import Pieces, Reducers, from_bytes, holds, joined, to_pieces
 from roundel.common._elastic.world import World, give_up, tell
+from roundel.common._exchange import exchange_json
 from roundel.common._mirroring import guard, per_rank
 from roundel.common._mirroring.per_rank import RankPart
 from roundel.common._types import StateDict
@@ -199,9 +200,9 @@ class State:
         data = broadcast(joined(self._capture()) if is_root else None, 0)
         saved = None if is_root else from_bytes(data)
         mismatch = "" if saved is None else self._mismatch(saved)
-        for rank, theirs in _native.exchange(mismatch.encode(), "roundel.elastic", None).items():
+        for rank, theirs in exchange_json(mismatch, "roundel.elastic").items():
             if theirs:
-                give_up(f"the state of rank {rank} is not like rank 0's: {theirs.decode()}")
+                give_up(f"the state of rank {rank} is not like rank 0's: {theirs}")
         if saved is not None:
             self._apply(saved)
         if (tables := self._contents().tables) is not None:

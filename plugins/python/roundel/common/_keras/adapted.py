@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from roundel import _native
+from roundel.common._exchange import exchange_json
 from roundel.common._keras._compat import (
     IS_ADAPTED,
     built_input_shape,
@@ -24,7 +24,7 @@ from roundel.common._keras._types import Tensor, Value
 from roundel.common._keras.arrays import to_numpy
 from roundel.common._keras.layers import is_a, retrace
 from roundel.common._objects import broadcast_bytes
-from roundel.common._process_sets import Ranks, members_of
+from roundel.common._process_sets import Ranks
 
 if TYPE_CHECKING:
     from keras import Layer
@@ -217,6 +217,6 @@ def mirroring(layers: Sequence[Layer], root_rank: int, ranks: Ranks) -> Iterator
     ]
     mapped = _mapped_in_datasets() if changed else []
     stale = next((layer.name for layer, objects in changed if _holds(mapped, objects)), "")
-    for rank, name in _native.exchange(stale.encode(), "roundel.mapped", members_of(ranks)).items():
+    for rank, name in exchange_json(stale, "roundel.mapped", ranks).items():
         if name:
-            raise ValueError(_MAPPED_BEFORE.format(name.decode(), root_rank, rank))
+            raise ValueError(_MAPPED_BEFORE.format(name, root_rank, rank))

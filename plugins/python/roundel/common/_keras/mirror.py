@@ -6,11 +6,10 @@ process.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from roundel import _native
+from roundel.common._exchange import exchange_json
 from roundel.common._keras._types import Optimizers, VariableSource
 from roundel.common._keras.adapted import mirroring
 from roundel.common._keras.layers import layers_behind, layers_in
@@ -25,7 +24,7 @@ from roundel.common._keras.variables import (
 from roundel.common._mirroring.nested import nested_in
 from roundel.common._mirroring.objects import mirror_objects
 from roundel.common._mirroring.verification import verify
-from roundel.common._process_sets import ProcessSet, Ranks, members_of, ranks_of
+from roundel.common._process_sets import ProcessSet, Ranks, ranks_of
 from roundel.common._variables import holds_variables, name_of, variables_of
 
 if TYPE_CHECKING:
@@ -40,9 +39,8 @@ def _align_optimizer(optimizer: Optimizer, variables: Sequence[Variable], ranks:
     finish_restoring(optimizer, variables)
     count = len(optimizer_variables(optimizer))
     trainable = [index for index, variable in enumerate(variables) if variable.trainable]
-    own = json.dumps([count, trained_positions(optimizer, variables) or trainable]).encode()
-    by_rank = _native.exchange(own, "roundel.optimizer", members_of(ranks))
-    most, positions = max(map(json.loads, by_rank.values()))
+    own = count, trained_positions(optimizer, variables) or trainable
+    most, positions = max(exchange_json(own, "roundel.optimizer", ranks).values())
     if count == most or not positions or max(positions) >= len(variables):
         return
     build_optimizer(optimizer, [variables[index] for index in positions])

@@ -4,12 +4,11 @@ A model must not keep its optimizer alive, or `del optimizer` would not free the
 """
 
 import gc
-import json
 from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
-from roundel import _native
-from roundel.common._process_sets import Ranks, members_of
+from roundel.common._exchange import exchange_json
+from roundel.common._process_sets import Ranks
 from roundel.common.exceptions import HorovodInternalError
 
 T = TypeVar("T")
@@ -43,9 +42,8 @@ class TrainedParts(Generic[T]):
         gc.collect()  # The outcome must not depend on when the collector last ran on each rank.
         parts = {name: part for name, weak in self._parts.items() if (part := weak()) is not None}
         # A rank that has taken no step may not have learnt what is trained.
-        own = json.dumps(list(parts) if self._parts else None).encode()
-        texts = _native.exchange(own, "roundel.guard", members_of(ranks))
-        names, ahead = {rank: json.loads(text) for rank, text in texts.items()}, ranks_ahead(steps)
+        names = exchange_json(list(parts) if self._parts else None, "roundel.guard", ranks)
+        ahead = ranks_ahead(steps)
         wanted = {name for rank in names.keys() - ahead for name in names[rank] or ()}
         if any(kept is None or not wanted.issubset(kept) for kept in names.values()):
             raise HorovodInternalError(PARTS_ARE_GONE)

@@ -3,12 +3,12 @@
 import abc
 import collections
 import contextlib
-import json
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from roundel import _native
+from roundel.common._exchange import exchange_json
 from roundel.common._lifecycle import before_shutdown, settings
 from roundel.common._mirroring.dropped import TrainedParts, ranks_ahead
 from roundel.common._mirroring.verification import DRIFTED, describe_differences, find_differences
@@ -156,8 +156,7 @@ class Guard(abc.ABC, Generic[P]):
             taken = steps[self._rank]
             alike = tuple(sorted(rank for rank, count in steps.items() if count == taken))
             own = self._compare(alike) if len(alike) > 1 and taken > (self._joined_at or 0) else ""
-            texts = _native.exchange(own.encode(), _NAME, members_of(self.ranks))
-            self._report(max(texts.values()).decode())
+            self._report(max(exchange_json(own, _NAME, self.ranks).values()))
             self.copy_from(ranks_ahead(steps)[0])
             self.steps = most
         self._joined_at = most
@@ -223,8 +222,7 @@ def _in_common(held: Mapping[str, G]) -> Iterator[tuple[str, G, dict[int, int]]]
 
     The garbage collector may have taken a guard on some ranks only.
     """
-    own = json.dumps({key: each.steps for key, each in held.items()}).encode()
-    by_rank = {rank: json.loads(text) for rank, text in _native.exchange(own, _NAME, None).items()}
+    by_rank = exchange_json({key: each.steps for key, each in held.items()}, _NAME)
     for key in sorted(by_rank[_native.rank()]):
         counts = {rank: theirs[key] for rank, theirs in by_rank.items() if key in theirs}
         if len(counts) == len(held[key].ranks or range(_native.size())):

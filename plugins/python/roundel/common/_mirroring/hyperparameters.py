@@ -6,12 +6,11 @@ Each step sends only their digest, inside a message that travels anyway.
 import array
 import collections
 import hashlib
-import json
 import math
 from collections.abc import Iterable, Mapping
 
-from roundel import _native
-from roundel.common._process_sets import Ranks, members_of
+from roundel.common._exchange import exchange_json
+from roundel.common._process_sets import Ranks
 from roundel.common.exceptions import HorovodInternalError
 
 TOLERANCE = 1e-6
@@ -57,10 +56,9 @@ def reconcile(values: Mapping[str, float], ranks: Ranks, step: int) -> dict[str,
     Raises:
         HorovodInternalError: On all ranks, for any larger difference.
     """
-    texts = _native.exchange(json.dumps(values).encode(), "roundel.settings", members_of(ranks))
     by_name: dict[str, dict[int, float]] = collections.defaultdict(dict)
-    for rank, text in texts.items():
-        for name, value in json.loads(text).items():
+    for rank, theirs in exchange_json(values, "roundel.settings", ranks).items():
+        for name, value in theirs.items():
             by_name[name][rank] = value
     first = {name: by_rank[min(by_rank)] for name, by_rank in by_name.items()}
     lines = [

@@ -3,7 +3,6 @@
 They pair by their values, since ranks may read different ones in a step, and name them differently.
 """
 
-import json
 import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 import tensorflow as tf
 
 from roundel import _native
+from roundel.common._exchange import exchange_json
 from roundel.common._mirroring.verification import DRIFTED, describe_differences
 from roundel.common._process_sets import Ranks, members_of
 from roundel.common._variables import anchor_of, key_of
@@ -63,8 +63,8 @@ def _require_same(variables: Sequence[tf.Variable], checksum: Checksum, ranks: R
     alike = [v for v in every if (v.dtype, str(v.shape)) in forms]
     keys = {key_of(v): f"{v.shape}:{checksum(v)}" for v in alike}
     own = _RankVariables({keys[key_of(v)]: v.name for v in frozen}, list(keys.values()))
-    texts = _native.exchange(json.dumps(own).encode(), _NAME, members_of(ranks))
-    (root, roots), *others = [(r, _RankVariables(*json.loads(t))) for r, t in sorted(texts.items())]
+    by_rank = sorted(exchange_json(own, _NAME, ranks).items())
+    (root, roots), *others = [(rank, _RankVariables(*theirs)) for rank, theirs in by_rank]
     differences: dict[str, list[list[int]]] = {}
     for rank, theirs in others:
         for name in sorted({*_unmatched(theirs, roots)} or {*_unmatched(roots, theirs)}):

@@ -1,15 +1,14 @@
 """Copies the saved buffers of a trained model, after a join."""
 
 import gc
-import json
 from collections.abc import Mapping
 from typing import NamedTuple, cast
 
 from torch import Tensor
 
-from roundel import _native
+from roundel.common._exchange import exchange_json
 from roundel.common._mirroring.dropped import PARTS_ARE_GONE
-from roundel.common._process_sets import Ranks, members_of
+from roundel.common._process_sets import Ranks
 from roundel.common.exceptions import HorovodInternalError
 from roundel.torch._mirroring.known_models import Buffer, KnownModel
 from roundel.torch._mirroring.model_state import copy_tensors
@@ -63,9 +62,8 @@ def _copy_if_all_are_left(models: Mapping[KnownModel, bool], root: int, ranks: R
         for name, buffer in model.buffers()
         if holds_all or buffer.tensor is not None
     }
-    own = json.dumps({name: _describe(buffer) for name, buffer in buffers.items()}).encode()
-    texts = _native.exchange(own, "roundel.buffers", members_of(ranks))
-    by_rank = {rank: json.loads(text) for rank, text in texts.items()}
+    own = {name: _describe(buffer) for name, buffer in buffers.items()}
+    by_rank = exchange_json(own, "roundel.buffers", ranks)
     tensors: dict[str, Tensor] = {}
     for name in sorted(set(buffers).intersection(*by_rank.values())):
         held = {rank: _Description(*of[name]) for rank, of in by_rank.items() if of[name]}

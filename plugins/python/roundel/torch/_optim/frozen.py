@@ -4,18 +4,17 @@ Modules that never run may differ between ranks. So one step finds the tensors t
 there are any does the next step record which modules run.
 """
 
-import json
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from roundel import _native
+from roundel.common._exchange import exchange_json
 from roundel.common._mirroring.guard import LONGEST_INTERVAL
-from roundel.common._process_sets import Ranks, members_of
+from roundel.common._process_sets import Ranks
 from roundel.common.exceptions import HorovodInternalError
 from roundel.torch._compat import (
     NormBase,
@@ -30,8 +29,6 @@ from roundel.torch._mirroring.first_forward import is_traced, was_mirrored
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._ops.tensors import on_host
 from roundel.torch._tables.shard import is_replicated
-
-T = TypeVar("T")
 
 _NAME = "roundel.frozen"
 
@@ -98,10 +95,6 @@ class FrozenCheck:
         elif _is_due(step - 1):
             self._compare_used()
 
-    def _exchange(self, value: T) -> dict[int, T]:
-        texts = _native.exchange(json.dumps(value).encode(), _NAME, members_of(self._ranks))
-        return {rank: json.loads(text) for rank, text in texts.items()}
-
     def _compare_all(self) -> None:
         self._remove_hook()  # It is still there if this rank joined while it was watching.
         found = find_instances(lambda kind: issubclass(kind, Optimizer | nn.Module))
@@ -111,7 +104,9 @@ class FrozenCheck:
         held = {(id(m), name, id(t)): t for m in modules for name, t in _tensors_of(m)}
         self._used, self._places = {}, set(held)
         self._before = {id(t): _checksum(t) for t in held.values() if id(t) not in trained}
-        by_rank = list(map(set, self._exchange([*self._before.values()]).values()))
+        by_rank = list(
+            map(set, exchange_json([*self._before.values()], _NAME, self._ranks).values())
+        )
         self._common = set.intersection(*by_rank)
         if self._common != set.union(*by_rank):
             for module in _in_compiled_functions(modules):
@@ -147,7 +142,7 @@ class FrozenCheck:
                 label = f"{type(module).__name__}.{name} of shape {list(tensor.shape)}"
                 own.setdefault(label, []).append(checksum)
         first: dict[str, tuple[int, set[int]]] = {}
-        for rank, theirs in self._exchange(own).items():
+        for rank, theirs in exchange_json(own, _NAME, self._ranks).items():
             for label, checksums in theirs.items():
                 holder, usual = first.setdefault(label, (rank, values := set(checksums)))
                 # One rank may run more modules of a kind, or others among those that all have.
