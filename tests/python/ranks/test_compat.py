@@ -294,6 +294,14 @@ def test_a_modules_persistent_buffers():
     module.register_buffer("saved", torch.ones(1))
     module.register_buffer("cached", torch.ones(1), persistent=False)
     assert list(dict(_compat.own_persistent_buffers(module))) == ["saved"]
+    read = _compat.buffer_reader(module)
+    module.saved = torch.zeros(1)
+    assert dict(read())["saved"] is module.saved
+
+
+def test_a_half_built_module():
+    assert _compat.is_built(nn.Module())
+    assert not _compat.is_built(nn.Module.__new__(nn.Module))
 
 
 @pytest.mark.parametrize("mark", [_compat.eager, _compat.eager_hook])

@@ -188,7 +188,9 @@ def join_and_compare(state):
     assert values_of(state) == hvd.broadcast_object(trained, hvd.size() - 1)
 
 
-@pytest.mark.parametrize(("fewest", "start"), [*((5, start) for start in STARTS), (0, "mirror")])
+@pytest.mark.parametrize(
+    ("fewest", "start"), [*((5, start) for start in STARTS), (0, "mirror"), (0, "broadcast")]
+)
 @pytest.mark.parametrize("left", ["model", "state_dict", "frozen part"])
 @pytest.mark.parametrize("keeps_optimizer", [False, True])
 def test_a_join_copies_the_saved_buffers(keeps_optimizer, left, fewest, start):
@@ -227,6 +229,71 @@ def test_a_join_does_not_write_to_the_dataset_behind_a_buffer():
     hvd.join()
     assert torch.equal(data, dataset())
     assert torch.equal(model[0].mean, hvd.broadcast(data[5, 0], hvd.size() - 1))
+
+
+def test_a_join_raises_if_a_replaced_buffer_has_outlived_its_module():
+    model, data = nn.Sequential(Averaging(replaces=True), nn.Linear(2, 2)), dataset()
+    _optimizer = train_unevenly(model, data=data)
+    _state = model.state_dict()
+    del model
+    with pytest.raises(hvd.HorovodInternalError, match="while all ranks have the model"):
+        hvd.join()
+    assert torch.equal(data, dataset())
+
+
+def test_a_join_leaves_alone_the_dataset_of_a_model_that_is_gone():
+    data = dataset()
+    train_unevenly(nn.Sequential(Averaging(replaces=True), nn.Linear(2, 2)), data=data)
+    gc.collect()
+    hvd.join()
+    assert torch.equal(data, dataset())
+
+
+def test_a_join_reaches_the_state_dict_of_a_model_that_was_cast_after_mirroring():
+    hvd.mirror(model := with_buffers())
+    _optimizer = train_unevenly(model.double(), start="seed", data=dataset().double())
+    state = model.state_dict()
+    del model
+    join_and_compare(state)
+
+
+@pytest.mark.parametrize("keeps_optimizer", [False, True])
+def test_a_rank_without_a_batch_gets_the_buffers_of_a_model_that_was_not_mirrored(keeps_optimizer):
+    model = with_buffers("seed")
+    optimizer = train_unevenly(model, fewest=0, start="seed")
+    if not keeps_optimizer:
+        del optimizer
+        gc.collect()
+    join_and_compare(model.state_dict())
+
+
+def test_a_join_raises_if_a_rank_without_a_batch_has_freed_a_model_that_was_not_mirrored():
+    model = with_buffers("seed")
+    _optimizer = train_unevenly(model, fewest=0, start="seed")
+    _state = model.state_dict()
+    del model
+    with pytest.raises(hvd.HorovodInternalError, match="while all ranks have the model"):
+        hvd.join()
+
+
+CALLS = {
+    "forward": lambda model: model.forward,
+    "in parts": lambda model: lambda batch: model[3](model[2](model[1](model[0](batch)))),
+    "compiled": lambda model: torch.compile(lambda batch: model(batch), backend="eager"),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("keeps_model", [False, True])
+def test_a_join_finds_a_model_that_is_neither_mirrored_nor_called(call, keeps_model):
+    model = with_buffers("seed")
+    _optimizer = train_unevenly(CALLS[call](model), start="seed", trained=model)
+    _wrapper = nn.Sequential(model) if hvd.rank() == 0 and keeps_model else None
+    state = model.state_dict()
+    if not keeps_model:
+        del model
+        gc.collect()
+    join_and_compare(state)
 
 
 def test_a_join_gives_a_buffer_the_size_that_forward_has_given_it_elsewhere():
@@ -282,11 +349,15 @@ def test_a_join_leaves_alone_what_is_each_ranks_own():
 
 
 @pytest.mark.parametrize("keeps_optimizer", [False, True])
-def test_a_join_leaves_alone_a_norm_that_each_rank_trains_alone(keeps_optimizer):
-    model = nn.Sequential(shared := nn.Linear(2, 2), norm := nn.BatchNorm1d(2))
+@pytest.mark.parametrize("start", ["mirror", "broadcast", "seed"])
+@pytest.mark.parametrize("affine", [False, True])
+def test_a_join_leaves_alone_a_norm_that_each_rank_trains_alone(keeps_optimizer, start, affine):
+    torch.manual_seed(0)
+    norm = nn.Sequential(nn.BatchNorm1d(2, affine=affine), nn.Linear(2, 2))
+    model = nn.Sequential(shared := nn.Linear(2, 2), norm)
     local = sgd(norm.parameters())
     norm.register_forward_pre_hook(lambda *_: local.step())
-    optimizer = train_unevenly(model, trained=shared)
+    optimizer = train_unevenly(model, start=start, trained=shared)
     own = values_of(norm.state_dict())
     if not keeps_optimizer:
         del optimizer

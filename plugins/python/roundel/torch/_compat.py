@@ -190,14 +190,23 @@ as_batch_norm = Overrides(_check_input_dim="_require_channels")
 
 
 def own_parameters(module: nn.Module) -> Iterable[tuple[str, Tensor]]:
-    """Returns the module's direct parameters with their names. It may be half built."""
-    return dict(vars(module).get("_parameters", {})).items()
+    """Returns the module's direct parameters with their names."""
+    return [(k, v) for k, v in module._parameters.items() if v is not None]
 
 
-def own_persistent_buffers(module: nn.Module) -> Iterable[tuple[str, Tensor]]:
-    """Returns the module's direct saved buffers with their names. It may be half built."""
-    buffers = vars(module).get("_buffers", {}).items()
-    return [(k, v) for k, v in buffers if k not in module._non_persistent_buffers_set]
+def buffer_reader(module: nn.Module) -> Callable[[], list[tuple[str, Tensor]]]:
+    """Returns a function that lists its direct saved buffers, and does not keep it alive."""
+    buffers, unsaved = module._buffers, module._non_persistent_buffers_set
+    return lambda: [(k, v) for k, v in buffers.items() if v is not None and k not in unsaved]
+
+
+def own_persistent_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    return buffer_reader(module)()
+
+
+def is_built(module: nn.Module) -> bool:
+    """Whether `Module.__init__` has run."""
+    return "_modules" in vars(module)
 
 
 def reacts_to_loading(module: nn.Module) -> bool:

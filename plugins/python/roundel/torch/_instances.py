@@ -16,6 +16,7 @@ from torch.optim import Optimizer, lr_scheduler
 from roundel.torch._compat import (
     GradScaler,
     NormBase,
+    is_built,
     is_compilers_graph,
     is_scaler_enabled,
     loss_scale_of,
@@ -56,8 +57,9 @@ def find_instances(is_wanted: Callable[[type], bool]) -> list[object]:
 
 
 def modules_among(objects: Iterable[object]) -> list[nn.Module]:
-    """Returns those that are the program's modules. One may be half built."""
-    return [m for m in objects if isinstance(m, nn.Module) and not is_compilers_graph(m)]
+    """Returns those that are the program's modules, without half-built ones."""
+    modules = (each for each in objects if isinstance(each, nn.Module))
+    return [module for module in modules if is_built(module) and not is_compilers_graph(module)]
 
 
 def schedulers_of(optimizer: Optimizer) -> dict[str, Any]:

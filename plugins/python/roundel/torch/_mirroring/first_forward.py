@@ -16,7 +16,7 @@ from roundel import _native
 from roundel.common._ops import Max, Request
 from roundel.common._process_sets import Ranks
 from roundel.torch._compat import StorageWeakRef, eager, is_compiling, is_jit_tracing
-from roundel.torch._mirroring.known_models import remember_whole
+from roundel.torch._mirroring.known_models import Evidence, remember_whole
 from roundel.torch._ops.submit import start
 from roundel.torch._ops.tensors import on_host
 
@@ -128,7 +128,7 @@ class FirstForwardMirror:
             # step's targets.
             self._has_used_own = True
             return
-        remember_whole(self.name, module)
+        remember_whole(self.name, Evidence.USED, module)
         self._has_used_own |= not ours.isdisjoint(map(id, _leaves_behind(inputs)))
         # If a rank has already used its unmirrored weights, the guard raises after the first step.
         if self._compare_again(self._has_used_own):

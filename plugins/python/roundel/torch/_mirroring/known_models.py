@@ -4,107 +4,84 @@ All references are weak. Those to tensors last while an alias does, as in a `sta
 """
 
 import collections
+import enum
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from roundel.common._process_sets import Ranks
-from roundel.torch._compat import NormBase, StorageWeakRef, own_parameters, own_persistent_buffers
-from roundel.torch._instances import find_instances, modules_among, norms
-from roundel.torch._mirroring.weak_tensors import WeakTensor
+from roundel.torch._compat import StorageWeakRef
+from roundel.torch._instances import modules_among, norms
+from roundel.torch._mirroring.model_search import all_modules, holders_of, parts_around
+from roundel.torch._mirroring.module_buffers import Buffer, ModuleBuffers, follow, parents_among
 from roundel.torch._tables.shard import is_replicated
 
 
-def _shared(pairs: Iterable[tuple[str, Tensor | None]]) -> dict[str, Tensor]:
-    return {key: value for key, value in pairs if value is not None and is_replicated(value)}
+class Evidence(enum.Enum):
+    """Why the modules count as a model."""
+
+    GIVEN = enum.auto()
+    """The program has mirrored it, with its buffers."""
+    USED = enum.auto()
+    """It has run, or holds parameters that were broadcast or are trained."""
+    FOUND = enum.auto()
+    """It lies around trained parameters, and may be an earlier model that shares them."""
 
 
-class Buffer(NamedTuple):
-    tensor: Tensor | None
-    """None if it has been freed."""
-    weights: list[Tensor]
-    """The trainable parameters of its module."""
-    holder: tuple[nn.Module, str] | None = None
-    """Its module and name, if forward has put it there. Then it may be a view of a dataset."""
-
-
-class _KnownModule:
-    def __init__(self, module: nn.Module) -> None:
-        self._module = weakref.ref(module)
-        buffers = _shared(own_persistent_buffers(module))
-        self._buffers = {key: WeakTensor(buffer) for key, buffer in buffers.items()}
-        self._kinds = {key: (buffer.dtype, buffer.device) for key, buffer in buffers.items()}
-        self._weights = list(map(WeakTensor, self._weights_of(module))) if buffers else []
-
-    @staticmethod
-    def _weights_of(module: nn.Module) -> list[Tensor]:
-        return [p for p in _shared(own_parameters(module)).values() if p.requires_grad]
-
-    def is_of(self, module: nn.Module) -> bool:
-        return self._module() is module
-
-    def _is_replaced(self, key: str, buffer: Tensor) -> bool:
-        """Whether it is another tensor than at first, and not because of a cast or a move."""
-        kind = buffer.dtype, buffer.device
-        return key not in self._buffers or (
-            self._buffers[key]() is not buffer and self._kinds[key] == kind
-        )
-
-    def buffers(self) -> Iterator[tuple[str, Buffer]]:
-        if (module := self._module()) is None:
-            weights = [weight for weak in self._weights if (weight := weak()) is not None]
-            yield from ((key, Buffer(weak(), weights)) for key, weak in self._buffers.items())
-            return
-        for key, buffer in _shared(own_persistent_buffers(module)).items():
-            is_replaced = not isinstance(module, NormBase) and self._is_replaced(key, buffer)
-            holder = (module, key) if is_replaced else None
-            yield key, Buffer(buffer, self._weights_of(module), holder)
-
-
-def _storages_of(tensors: Iterable[Tensor]) -> set[StorageWeakRef]:
+def storages_of(tensors: Iterable[Tensor]) -> set[StorageWeakRef]:
     return {StorageWeakRef(t.untyped_storage()) for t in tensors if is_replicated(t)}
 
 
+def _follow_whole(model: nn.Module) -> dict[str, ModuleBuffers]:
+    return follow(dict(model.named_modules()), parents_among(model.modules()))
+
+
 class KnownModel:
-    """`modules` has its parts by their paths. If the whole model is known, its path is empty."""
-
     def __init__(
-        self, label: str, modules: Mapping[str, nn.Module], parameters: Iterable[Tensor]
+        self,
+        label: str,
+        evidence: Evidence,
+        parts: Mapping[str, ModuleBuffers],
+        parameters: Iterable[Tensor],
+        whole: nn.Module | None = None,
     ) -> None:
-        self.label = label
-        self._whole = weakref.ref(modules[""]) if "" in modules else lambda: None
-        self._modules = {path: _KnownModule(module) for path, module in modules.items()}
-        self._storages = _storages_of(parameters)
+        self.label, self.evidence, self._parts = label, evidence, parts
+        self._whole = (lambda: None) if whole is None else weakref.ref(whole)
+        self._storages = storages_of(parameters)
 
-    def is_of(self, modules: Mapping[str, nn.Module]) -> bool:
-        return self._modules.keys() == modules.keys() and all(
-            self._modules[path].is_of(module) for path, module in modules.items()
+    def update(self, parts: Mapping[str, ModuleBuffers], parameters: Iterable[Tensor]) -> None:
+        """Takes the parts that a new search has found. It cannot find those that are gone."""
+        gone = {path: part for path, part in self._parts.items() if part.module() is None}
+        self._parts, self._storages = {**gone, **parts}, self._storages | storages_of(parameters)
+
+    def is_outdated_by(self, newer: "KnownModel") -> bool:
+        if self.label == newer.label:
+            return True
+        if self.evidence is not newer.evidence or self._whole() is not newer._whole():
+            return False
+        return self._whole() is not None or (
+            self._parts == newer._parts and self._storages == newer._storages
         )
+
+    def has_parameters(self) -> bool:
+        return self._whole() is not None or not all(each.expired() for each in self._storages)
 
     def is_gone(self) -> bool:
-        return (
-            self._whole() is None
-            and all(storage.expired() for storage in self._storages)
-            and all(buffer.tensor is None for _, buffer in self.buffers())
-        )
+        return not self.has_parameters() and all(b.tensor is None for _, b in self.buffers())
 
     def storages(self) -> set[StorageWeakRef]:
         """Returns those of its parameters."""
         whole = self._whole()
-        return self._storages if whole is None else _storages_of(whole.parameters())
+        return self._storages if whole is None else storages_of(whole.parameters())
 
     def buffers(self) -> Iterator[tuple[str, Buffer]]:
         """Yields the saved buffers, with names that all ranks share."""
         if (whole := self._whole()) is not None:  # The program may have exchanged parts.
-            before, self._modules = self._modules, {}
-            for path, module in whole.named_modules():
-                is_same = path in before and before[path].is_of(module)
-                self._modules[path] = before[path] if is_same else _KnownModule(module)
-        for path, known in self._modules.items():
-            for key, buffer in known.buffers():
-                yield f"{path}.{key} of {self.label}".lstrip("."), buffer
+            self._parts = _follow_whole(whole)
+        for path, part in self._parts.items():
+            for buffer in part:
+                yield f"{path}.{buffer.key} of {self.label}".lstrip("."), buffer
 
 
 # Not stored in the guards: garbage-collecting a guard would also clear these weak references.
@@ -118,48 +95,49 @@ def next_label(ranks: Ranks) -> str:
     return f"model {_counts[ranks]}" + (f" on ranks {list(ranks)}" if ranks else "")
 
 
-def _remember(label: str, modules: Mapping[str, nn.Module], parameters: Iterable[Tensor]) -> None:
-    _models[:] = [
-        model
-        for model in _models
-        if not (model.label == label or model.is_of(modules) or model.is_gone())
-    ]
-    if modules:
-        _models.append(KnownModel(label, modules, parameters))
+def _remember(new: KnownModel) -> None:
+    _models[:] = [*(m for m in _models if not (m.is_outdated_by(new) or m.is_gone())), new]
 
 
-def remember_whole(label: str, model: nn.Module) -> None:
-    _remember(label, dict(model.named_modules()), model.parameters())
-
-
-def _remember_holders(
-    label: str, modules: Iterable[nn.Module], tensors: Mapping[str, Tensor]
-) -> None:
-    """Remembers those of the modules that have buffers, and hold one of the tensors."""
-    names = {(t.data_ptr(), t.shape): name for name, t in _shared(tensors.items()).items()}
-    holders = {}
-    for module in modules:
-        if buffers := _shared(own_persistent_buffers(module)):
-            own = [*_shared(own_parameters(module)).values(), *buffers.values()]
-            if held := [
-                name for t in own if t.numel() and (name := names.get((t.data_ptr(), t.shape)))
-            ]:
-                holders[min(held)] = module
-    _remember(label, holders, tensors.values())
+def remember_whole(label: str, evidence: Evidence, model: nn.Module) -> None:
+    _remember(KnownModel(label, evidence, _follow_whole(model), model.parameters(), model))
 
 
 def remember_norms(label: str, parameters: Mapping[str, Tensor]) -> None:
-    _remember_holders(label, norms.alive(), parameters)
+    parts = follow(holders_of(parameters, modules_among(norms.alive())), {})
+    _remember(KnownModel(label, Evidence.USED, parts, parameters.values()))
 
 
 def remember_by_tensors(label: str, tensors: Mapping[str, Tensor]) -> None:
-    """For a model of which only the tensors are given. It searches the heap, so it is slow."""
-    found = modules_among(find_instances(lambda kind: issubclass(kind, nn.Module)))
-    _remember_holders(label, [*found, *norms.alive()], tensors)  # gc.freeze() hides objects.
+    """For a model of which the program has broadcast a `state_dict()`, or only the parameters."""
+    modules = all_modules()
+    parts = follow(holders_of(tensors, modules), parents_among(modules))
+    is_state_dict = not all(isinstance(tensor, nn.Parameter) for tensor in tensors.values())
+    evidence = Evidence.GIVEN if is_state_dict else Evidence.USED
+    _remember(KnownModel(label, evidence, parts, tensors.values()))
+
+
+def remember_around(label: str, parameters: Mapping[str, Tensor]) -> None:
+    """Searches for the model of these parameters, unless the program has given it."""
+    given = (model.storages() for model in _models if model.evidence is Evidence.GIVEN)
+    if storages_of(parameters.values()).difference(*given):
+        modules = all_modules()
+        parts = follow(parts_around(parameters, modules), parents_among(modules))
+        if earlier := next((model for model in _models if model.label == label), None):
+            earlier.update(parts, parameters.values())
+        else:
+            _remember(KnownModel(label, Evidence.FOUND, parts, parameters.values()))
 
 
 def models_with(parameters: Iterable[Tensor]) -> dict[KnownModel, bool]:
-    """Returns the models that hold any of the parameters, and for each whether it holds all."""
-    given = _storages_of(parameters)
+    """Returns the models that hold any of the parameters, and whether each is the trained one.
+
+    One that holds only some of them may be a discarded earlier model.
+    """
+    given = storages_of(parameters)
     held = {model: given & model.storages() for model in _models}
-    return {model: some == given for model, some in held.items() if some}
+    return {
+        model: some == given and model.evidence is not Evidence.FOUND
+        for model, some in held.items()
+        if some
+    }

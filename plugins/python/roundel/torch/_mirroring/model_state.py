@@ -17,7 +17,12 @@ from roundel.common._ops import Request, synchronize_all
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
 from roundel.torch._compat import EXTRA_STATE, reacts_to_loading
 from roundel.torch._mirroring.first_forward import before_mirroring, was_mirrored
-from roundel.torch._mirroring.known_models import next_label, remember_by_tensors, remember_whole
+from roundel.torch._mirroring.known_models import (
+    Evidence,
+    next_label,
+    remember_by_tensors,
+    remember_whole,
+)
 from roundel.torch._mirroring.optimizer_state import copy_optimizer
 from roundel.torch._mirroring.plain_state import PlainState
 from roundel.torch._mirroring.values import broadcast_value
@@ -115,7 +120,7 @@ def broadcast_parameters(
 
 def copy_module(module: nn.Module, root: int, ranks: Ranks) -> None:
     copy_tensors(_variables_of(module, buffers=True), root, ranks)
-    remember_whole(next_label(ranks), module)
+    remember_whole(next_label(ranks), Evidence.GIVEN, module)
     agree_on_numbers(module.modules())
     copy_extra_state(module, root, ranks)
 

@@ -104,9 +104,8 @@ class FrozenCheck:
         held = {(id(m), name, id(t)): t for m in modules for name, t in _tensors_of(m)}
         self._used, self._places = {}, set(held)
         self._before = {id(t): _checksum(t) for t in held.values() if id(t) not in trained}
-        by_rank = list(
-            map(set, exchange_json([*self._before.values()], _NAME, self._ranks).values())
-        )
+        checksums = exchange_json([*self._before.values()], _NAME, self._ranks)
+        by_rank = list(map(set, checksums.values()))
         self._common = set.intersection(*by_rank)
         if self._common != set.union(*by_rank):
             for module in _in_compiled_functions(modules):

@@ -13,15 +13,23 @@ from roundel.common._mirroring.guard import Guard, is_due
 from roundel.common._process_sets import Ranks
 from roundel.common._types import Capsule
 from roundel.torch._compat import is_jit_tracing, outside_of_modes
+from roundel.torch._instances import modules_among, norms
 from roundel.torch._mirroring.buffers import copy_buffers
 from roundel.torch._mirroring.first_forward import after_join
-from roundel.torch._mirroring.known_models import KnownModel, models_with, remember_norms
+from roundel.torch._mirroring.known_models import (
+    KnownModel,
+    models_with,
+    remember_around,
+    remember_norms,
+)
+from roundel.torch._mirroring.model_search import holders_of
 from roundel.torch._mirroring.model_state import (
     MIRRORED_OBJECTS,
     copy_extra_state,
     copy_objects,
     copy_tensors,
 )
+from roundel.torch._mirroring.module_buffers import replicated
 from roundel.torch._mirroring.optimizer_state import copy_optimizer, parameters_of
 from roundel.torch._mirroring.weak_tensors import weak_reference
 from roundel.torch._ops.dlpack import from_dlpack
@@ -34,14 +42,21 @@ P = TypeVar("P")
 
 
 def _copy_trained(
-    parts: Mapping[str, object], root: int, ranks: Ranks, models: Mapping[KnownModel, bool]
+    parts: Mapping[str, object],
+    root: int,
+    ranks: Ranks,
+    models: Mapping[KnownModel, bool],
+    label: str,
+    has_stepped: bool,
 ) -> None:
-    """Copies tensors and other objects, and the buffers of the models."""
+    """Copies tensors and other objects after a join, and the buffers of their models."""
     tensors = {name: part for name, part in parts.items() if isinstance(part, Tensor)}
-    shared = {name: tensor for name, tensor in tensors.items() if is_replicated(tensor)}
+    shared = replicated(tensors.items())
     after_join(shared.values())
     copy_tensors(shared, root, ranks)
-    copy_buffers(models, root, ranks)
+    remember_around(label, shared)
+    models = {**models_with(shared.values()), **models}
+    copy_buffers(models, [*shared.values()], bool(shared) and not has_stepped, root, ranks)
     copy_objects({name: part for name, part in parts.items() if name not in tensors}, root, ranks)
 
 
@@ -63,6 +78,7 @@ class OptimizerGuard(TorchGuard[Tensor]):
         self._watched: list[tuple[int, str, Tensor]] = []
         self._count = 0
         """How many parameters the optimizer had when the watch was made."""
+        self._label = f"the model of {self._key}"
         remember_norms(self._key, self._numbered())
         self._plan_check()
 
@@ -94,6 +110,8 @@ class OptimizerGuard(TorchGuard[Tensor]):
             self._plan_check()
         if self.is_alone:
             return
+        if self.steps == 1:  # At a join, only a state_dict() may be left of the model.
+            remember_around(self._label, self._numbered())
         count = sum(len(group["params"]) for group in self._optimizer.param_groups)
         if not self._watch or is_due(self.steps) or count != self._count or self._watch.is_stale():
             self._count = count
@@ -126,23 +144,34 @@ class OptimizerGuard(TorchGuard[Tensor]):
                 parts |= {name: module, **dict(module.named_parameters(name))}
                 models |= models_with(module.parameters())
         weak = {name: weak_reference(part) for name, part in parts.items()}
-        return TrainedParts(weak, functools.partial(_copy_trained, models=models))
+        copy = functools.partial(
+            _copy_trained, models=models, label=self._label, has_stepped=self.steps > 0
+        )
+        return TrainedParts(weak, copy)
 
     def copy_from(self, root: int) -> None:
         parameters = self._numbered()
         remember_norms(self._key, parameters)  # The model may have changed.
-        _copy_trained(parameters, root, self.ranks, models_with(parameters.values()))
+        _copy_trained(parameters, root, self.ranks, {}, self._label, self.steps > 0)
+        self._copy_rest(root)
+
+    def _copy_rest(self, root: int) -> None:
         copy_optimizer(self._optimizer, root, self.ranks)
         copy_objects(self._given(), root, self.ranks)
 
     def mirror(self, root: int, module: nn.Module) -> None:
         """Copies the root's training state, and all of `module` that nothing trains."""
-        known = set(map(id, parameters_of(self._optimizer)))
-        frozen = {
-            name: tensor
-            for name, tensor in [*module.named_parameters(), *module.named_buffers()]
-            if not tensor.requires_grad and id(tensor) not in known and is_replicated(tensor)
-        }
-        copy_tensors(frozen, root, self.ranks)
-        self.copy_from(root)
+        trained = replicated(self._numbered().items())
+        known = set(map(id, trained.values()))
+        norms_of_trained = holders_of(trained, modules_among(norms.alive()))
+        untrained = [
+            *module.named_parameters(),
+            *module.named_buffers(),
+            *(pair for name, norm in norms_of_trained.items() for pair in norm.named_buffers(name)),
+        ]
+        frozen = {id(t): (name, t) for name, t in untrained if not t.requires_grad}
+        rest = replicated(pair for key, pair in frozen.items() if key not in known)
+        after_join(trained.values())
+        copy_tensors(trained | rest, root, self.ranks)
+        self._copy_rest(root)
         copy_extra_state(module, root, self.ranks)
