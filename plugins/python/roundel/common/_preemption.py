@@ -81,7 +81,8 @@ def _catch_sigterm() -> None:
 
 
 def _before_fork() -> None:
-    # A signal that came before the child has removed the handler would be lost.
+    # Block SIGTERM during the fork. The child would lose one that came before it has removed our
+    # handler.
     _forking.has_blocked = isinstance(
         signal.getsignal(signal.SIGTERM), _Handler
     ) and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])

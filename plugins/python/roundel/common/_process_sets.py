@@ -122,7 +122,7 @@ class _Registry:
         """Identifies this job, since the launcher's processes may have formed several."""
 
     def open(self, comm: MPI.Comm | None, chosen: list[int]) -> None:
-        """The arguments say which processes form the job."""
+        """Starts the registry for a job. `comm` and `chosen` say which processes form the job."""
         self._comm, self._chosen = comm, chosen
         self.job = str(
             chosen if comm is None else _native.maxima([os.getpid()], "roundel.job", None)

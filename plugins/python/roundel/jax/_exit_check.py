@@ -87,7 +87,8 @@ class LastStep:
         self.arrays = {}
         with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
             jax.block_until_ready(arrays)
-            # Only the second step's check can tell whether a leaf is the rank's own.
+            # Skip a model with leaves that differ between ranks by design. That is known only after
+            # the second step's check.
             steps = counter(self._number).value
             if arrays and steps > 1 and not counter(self.own_leaves).value:
                 self._keep(arrays, steps)

@@ -69,7 +69,7 @@ class History:
         self._missed_steps = 0
 
     def note_join(self, last: int) -> int:
-        """Gives the rank that has taken the most steps, and on a tie `last`, the last to join."""
+        """Returns the rank with the most steps. A tie goes to `last`, the last rank to join."""
         before, self._counted = self._counted, {n: counter(n).value for n in self._counted}
         own = sum(self._counted.values()) - sum(before.values())
         steps = exchange_json(own, "roundel.steps")

@@ -47,7 +47,7 @@ def mirror(
     labelled = labelled_leaves(tree)
     leaves = list(labelled.values())
     require_same_names("pytrees", labelled, ranks_of(process_set))
-    # The root may have loaded NumPy's arrays where the others have made JAX's.
+    # The root's types decide: it may have loaded NumPy arrays where other ranks have JAX arrays.
     kinds = [isinstance(leaf, jax.Array) for leaf in leaves]
     others = {index: leaf for index, leaf in enumerate(leaves) if not kinds[index]}
     others = broadcast_object(others, root_rank, "roundel.mirror", process_set)

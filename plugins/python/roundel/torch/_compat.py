@@ -145,7 +145,10 @@ def keep_calls_in_order(op: torch._ops.OpOverload) -> None:
 
 @functools.cache
 def keep_out_of_cuda_graphs(op: Function) -> None:
-    """Inductor misses the tag `cudagraph_unsafe` on an operator whose calls are kept in order."""
+    """Makes Inductor leave the operator out of CUDA graphs.
+
+    Inductor misses the tag `cudagraph_unsafe` on an operator whose calls are kept in order.
+    """
     utils: Any = importlib.import_module("torch._inductor.utils")
     if is_unsafe := getattr(utils, "is_cudagraph_unsafe_fx_node", None):
         # Such a call is `with_effects(token, op, ...)`.

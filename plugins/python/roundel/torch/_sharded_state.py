@@ -72,7 +72,10 @@ def _keys_by_element(state: Mapping[str, object]) -> list[str]:
 
 
 def _detach_state(_optimizer: Optimizer, saved: dict[str, dict[int, dict[str, object]]]) -> None:
-    """PyTorch shares these dicts with the optimizer, whose next step would put parts in them."""
+    """Copies the per-parameter dicts of a `state_dict`.
+
+    PyTorch shares them with the optimizer, whose next step would replace their tensors by parts.
+    """
     saved["state"] = {
         index: {
             key: copy.deepcopy(value) if key in _SCALARS else value for key, value in own.items()
@@ -188,7 +191,10 @@ class ShardedState:
         self._is_cut = False
 
     def _checksum(self) -> int:
-        """Covers what this step will gather. PyTorch's write counts would miss `.data`."""
+        """Returns a checksum of the parameters that this step will update.
+
+        It shows writes through `.data`, which PyTorch's version counters miss.
+        """
         stepped = [p for p in self._parameters() if p.grad is not None]
         sums = [_native.checksum(on_host(p)) for p in stepped if p.is_cpu]
         return hash((*sums, gpu_checksum(p for p in stepped if p.is_cuda)))

@@ -214,7 +214,7 @@ class State:
         return Contents(self._names, {})
 
     def _prepare_commit(self) -> None:
-        """All ranks call it before each commit of an elastic job."""
+        """Lets a subclass get ready for a commit of an elastic job. All ranks call it."""
 
     def _own_parts(self) -> dict[str, RankPart]:
         held = {f"attribute {name}": getattr(self, name) for name in self._names}
@@ -243,7 +243,7 @@ class State:
         return dict(from_bytes(data)) if is_writer else {}
 
     def _capture(self, shared: StateDict | None = None) -> Pieces:
-        """`shared` holds the entries that have come from other ranks."""
+        """Pickles the state, adding the `shared` entries that have come from other ranks."""
         contents = self._contents()
         saved = {
             "values": self._values(),

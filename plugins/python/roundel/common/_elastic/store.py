@@ -128,7 +128,7 @@ class Store:
                 end += len(piece)
 
     def _mapped(self, slot: int, size: int) -> mmap.mmap:
-        """The mapping is kept, since a write to the file would look up each of its pages."""
+        """Memory-maps the slot's file. The mapping is reused, which is faster than file writes."""
         with open(os.open(self._data_in(slot), os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
             status = os.fstat(file.fileno())
             # Allocate now, so that a full disk is an error and not SIGBUS.

@@ -25,7 +25,7 @@ class World(NamedTuple):
 
 
 def current_world() -> World | None:
-    """None unless the job is elastic."""
+    """Returns the world that this rank runs in, or None unless the job is elastic."""
     if not (lines := os.environ.get("ROUNDEL_INTERNAL_ELASTIC")):
         return None
     number, hands_over, commits, memory, state_dir = lines.split("\n", 4)

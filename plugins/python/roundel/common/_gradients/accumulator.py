@@ -63,7 +63,7 @@ class GradientAccumulator:
         self._sums: dict[tuple[int, ...], _Sums] = {}
 
     def add(self, gradients: Sequence[Gradient], variables: Sequence[Variable]) -> Tensor | bool:
-        """Gives whether this was the step's last pass. Then call `take`."""
+        """Adds one pass's gradients. Returns true after the step's last pass: then call `take`."""
         key, passes = tuple(map(key_of, variables)), self._policy.passes
         if key not in self._sums:
             self._sums[key] = _Sums(variables, self.new_sum(None))

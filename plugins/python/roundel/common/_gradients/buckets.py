@@ -32,7 +32,7 @@ def buckets_of(sizes: Sequence[int], limit: int | None = None) -> list[range]:
 
 
 def gpu_buckets(sizes: Sequence[int]) -> list[range]:
-    """The same for a graph on a GPU, which has a few ops for each bucket."""
+    """Like `buckets_of`, but with few buckets, since each adds ops to a graph on a GPU."""
     return buckets_of(sizes, max(sum(sizes) // _MOST_ON_GPU + 1, _LEAST_BYTES_ON_GPU))
 
 

@@ -68,7 +68,7 @@ def _capture(layer: Layer) -> object:
         return _listed(layer.bin_boundaries), _listed(getattr(layer, "summary", None))
     if kind == "Normalization":
         shape = tuple(built_input_shape(layer)) if layer.built else None
-        # The first dimension is that of some batch.
+        # Leave out the first dimension, which is only the size of some batch.
         return (
             shape and (None, *shape[1:]),
             _listed(layer.input_mean),

@@ -1,4 +1,4 @@
-"""Lets a join copy a model whose optimizer, and so its guard, is gone on some ranks.
+"""Lets a join copy a model even if some ranks have freed its optimizer and guard.
 
 A model must not keep its optimizer alive, or `del optimizer` would not free the optimizer's state.
 """

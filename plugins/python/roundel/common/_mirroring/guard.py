@@ -89,7 +89,10 @@ class Guard(abc.ABC, Generic[P]):
             self.keep_for_exit()
 
     def trained_parts(self) -> TrainedParts[object] | None:
-        """None if the guard lives as long as its parameters do."""
+        """Returns what a join copies once this guard is gone.
+
+        None if the guard lives as long as its parameters do.
+        """
         return None
 
     def training(self) -> dict[str, _Training]:
@@ -149,7 +152,10 @@ class Guard(abc.ABC, Generic[P]):
             self._report(self._compare(self.ranks))
 
     def catch_up(self, steps: Mapping[int, int]) -> None:
-        """After a join, given each rank's steps. All ranks call it."""
+        """Gives all ranks the model of the rank that took the most steps.
+
+        All ranks call it after a join. `steps` has each rank's count.
+        """
         most = max(steps.values())
         if min(steps.values()) < most:
             # The copy would hide a drift, so first compare the ranks that stopped together.
@@ -230,14 +236,20 @@ def _in_common(held: Mapping[str, G]) -> Iterator[tuple[str, G, dict[int, int]]]
 
 
 def check_all(since: Mapping[str, int]) -> None:
-    """Checks the guards that have stepped since `step_counts` gave this. All ranks call it."""
+    """Checks the guards that have stepped since `since`, a result of `step_counts`.
+
+    All ranks call it.
+    """
     stepped = {key: guard for key, guard in _guards.items() if guard.steps > since.get(key, 0)}
     for _, guard, _ in _in_common(stepped):
         guard.check()
 
 
 def _catch_up_guards() -> dict[str, _Training]:
-    """Returns the training that no guard covers on all ranks. The result keeps no guard alive."""
+    """Calls `catch_up` on the guards that all their ranks still have.
+
+    Returns the records of the other guards. These keep no guard alive.
+    """
     alive = dict(_guards.items())
     for key, guard, counts in _in_common(alive.copy()):
         guard.catch_up(counts)

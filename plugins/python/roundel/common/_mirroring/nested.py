@@ -27,7 +27,11 @@ def is_record(value: object) -> bool:
 
 @functools.lru_cache
 def _bases_of(kind: type) -> tuple[bool, bool]:
-    """Whether it derives from a class of Python's or Roundel's, and from an installed one."""
+    """Returns two flags about the class and its bases.
+
+    The first says that one comes from Python's library or Roundel, and the second that one comes
+    from an installed package.
+    """
     modules = {base.__module__ for base in kind.__mro__} - {"__main__", *_NEUTRAL_MODULES}
     packages = {module.partition(".")[0] for module in modules}
     files = [getattr(sys.modules.get(module), "__file__", None) or "" for module in modules]

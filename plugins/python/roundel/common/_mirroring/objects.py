@@ -38,7 +38,10 @@ class _Entries:
         return {key: entries[key] for key in attributes.fingerprints(entries, self._tensors)}
 
     def _holds_records(self, value: object) -> bool:
-        """Whether it is a record or a history of them, which only the root may have yet."""
+        """Whether it is a record of plain data, or a collection of such records.
+
+        Only the root may have these yet, as after it has loaded a checkpoint.
+        """
         is_history = isinstance(value, list | dict | collections.deque)
         items = attributes.entries_of(value).values() if is_history else [value]
         return bool(items) and all(
@@ -55,7 +58,7 @@ class _Entries:
         (plain, records, root), own = saved, attributes.entries_of(self._owner)
         # Records that this rank has too are changed in place, since the program may refer to them.
         plain |= {k: v for k, v in records.items() if _lacks(own.get(k), v)}
-        # Where the root has None, this rank may be the one with a logger.
+        # The root's None must not replace an object that only this rank has, such as a logger.
         held = {key: own[key] for key in own.keys() & plain.keys() if plain[key] is None}
         for key in held.keys() - self._plain(held).keys():
             if not self._holds_records(held[key]):

@@ -41,7 +41,7 @@ def own_place() -> RankNumbers:
 
 
 def _length(value: object) -> int:
-    """Of a sequence or an array. Zero for anything else, and for a tensor that is trained."""
+    """Returns the length of a list, a tuple or an array that needs no gradient, and otherwise 0."""
     if isinstance(value, list | tuple):
         return len(value)
     is_array = hasattr(type(value), "__dlpack__") and not getattr(value, "requires_grad", False)

@@ -30,7 +30,7 @@ def _keep_dropped_for_exit() -> None:
 
 
 class _Importable:
-    """JAX imports objects, and not bare capsules."""
+    """Wraps a DLPack capsule in an object, since JAX does not import bare capsules."""
 
     def __init__(self, capsule: Capsule) -> None:
         self._capsule = capsule
@@ -44,7 +44,8 @@ class _Importable:
 
 class JaxGuard(KerasGuard):
     def keep_when_dropped(self) -> None:
-        # The collector may run this in the middle of a call of JAX's, which a second would corrupt.
+        # Only keep references. The garbage collector may run this in the middle of a JAX call, and
+        # calling JAX again would corrupt that call.
         arrays = [(key, label, stored_value(v)) for key, label, v in self._final_parameters()]
         _dropped.append((self._key, self._rank, arrays))
 

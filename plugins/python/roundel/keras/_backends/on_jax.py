@@ -53,7 +53,7 @@ to_tensor = keras.ops.convert_to_tensor
 
 
 def tables_of(variables: list[Variable], optimizers: list[Optimizer]) -> None:
-    """JAX has no sharded tables."""
+    """Finds no tables, since sharded tables do not support JAX."""
 
 
 class StepBackend:
@@ -74,7 +74,10 @@ class StepBackend:
 
     @functools.cached_property
     def guard(self) -> jax_guard.JaxGuard:
-        """Created on first use, since one rank may load a model that it never trains."""
+        """The guard.
+
+        It is created on first use, since one rank may load a model that it never trains.
+        """
         return jax_guard.JaxGuard(self.policy, FIT)
 
     def note_state(self, optimizer: Optimizer, values: Mapping[int, jax.Array]) -> None:

@@ -119,7 +119,10 @@ class StepBackend:
 
     @functools.cached_property
     def guard(self) -> _Guard:
-        """Created on first use, since one rank may load a model that it never trains."""
+        """The guard.
+
+        It is created on first use, since one rank may load a model that it never trains.
+        """
         return _Guard(self.policy, FIT)
 
     @eager

@@ -225,7 +225,7 @@ class VariableGuard(Guard[Variable]):
             self._unapplied -= keys
             self._updates[first] = _Update(optimizer, keys, now())
             if self._differs_since is not None:
-                # After a broadcast, this is the first time that the guard sees them.
+                # This is the first chance to compare the hyperparameters since a broadcast.
                 self.compare_hyperparameters(0)
                 self.check()
 
@@ -234,7 +234,10 @@ class VariableGuard(Guard[Variable]):
         return distinct(update.optimizer for update in self._updates.values())
 
     def compare_hyperparameters(self, steps_ahead: int = 1) -> None:
-        """Raises on all ranks, or repairs a difference that rounding explains."""
+        """Compares the hyperparameters across ranks.
+
+        It repairs a difference that rounding explains, and raises on all ranks for any other.
+        """
         held = hyperparameters_by_name(self._optimizers())
         values = {n: v for n, h in held.items() if (v := value_of(h, True)) is not None}
         # If this comparison raises, the check at exit must not report a second error.

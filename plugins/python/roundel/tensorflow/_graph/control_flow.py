@@ -27,7 +27,10 @@ def in_v1_graph() -> bool:
 
 
 def after(*steps: object) -> Any:
-    """Orders ops where TensorFlow does not. It takes what ops and optimizers return."""
+    """Returns a context whose ops run after `steps`, which are ops, tensors or nests of them.
+
+    It does nothing outside a v1 graph, where TensorFlow keeps the order itself.
+    """
     if not in_v1_graph():
         return contextlib.nullcontext()
     flat = tf.nest.flatten(steps, expand_composites=False)

@@ -12,7 +12,7 @@ Check: TypeAlias = Callable[[Tensor], None]
 
 
 def mark_behind(tensor: Tensor, mark: str) -> object:
-    """Returns that attribute of the tensor, or of the one that it is a copy of, or else None."""
+    """Returns the tensor's attribute named `mark`, looking through Identity ops, or else None."""
     while not hasattr(tensor, mark) and tf.is_symbolic_tensor(tensor):
         if tensor.op.type != "Identity":
             break

@@ -38,8 +38,11 @@ def runs(op: tf.Operation, kind: re.Pattern[str]) -> bool:
 def _keep_collectives_in_order(
     op: tf.Operation, reads: Set[object], writes: MutableSet[object]
 ) -> bool:
-    """An op that uses a variable is ordered only with that variable's other users. Two such calls
-    would run at once, and their collectives would pair differently on each rank."""
+    """Makes an op that contains collectives run in program order. Returns whether it changed that.
+
+    TensorFlow orders an op that uses a variable only with that variable's other users. Two such
+    calls could run at once, and their collectives would pair differently on each rank.
+    """
     if not (reads or writes) or PROGRAM_ORDER in writes or not runs(op, _COMMUNICATES):
         return False
     writes.add(PROGRAM_ORDER)

@@ -62,7 +62,7 @@ class _Counter:
             add_control_input(last, increment)
 
     def reset(self) -> None:
-        """A program may initialise a Session's local variables at any time, or never."""
+        """Zeroes the count in a Session, since the program may never initialise local variables."""
         if (session := session_of(self._variable)) is not None:
             session.run(self._variable.initializer)
             self._told = 0

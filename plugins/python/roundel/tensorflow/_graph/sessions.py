@@ -128,7 +128,7 @@ def _acting_run(run: Function) -> Function:
 
 
 def _acting_callables(make: Function) -> Function:
-    """Keras runs its steps through a Session's callables."""
+    """Makes a Session's callables take the actions too, since Keras runs its steps through them."""
 
     def make_acting(session: tf.compat.v1.Session, options: Any) -> Function:
         call, fetches = make(session, options), [*options.fetch, *options.target]

@@ -44,7 +44,10 @@ def note_step(tables: Iterable[str]) -> None:
 
 
 def marked_tensor_of(value: object) -> Tensor:
-    """A gradient's indices have the mark too. They stay the same when a program scales it."""
+    """Returns the tensor that carries the value's mark.
+
+    For IndexedSlices that is the indices, which stay the same when a program scales the gradient.
+    """
     return value.indices if isinstance(value, tf.IndexedSlices) else value
 
 

@@ -24,7 +24,7 @@ _FORWARDS = re.compile("(Ref)?(Switch|Enter|Identity)$")
 
 
 class Writer:
-    """Records when a function or a fetch last ran, once for all the variables that it can write."""
+    """When a function or a fetch last ran. All variables that it can write share this record."""
 
     def __init__(self, handles: Iterable[Tensor]) -> None:
         self.called = 0

@@ -68,7 +68,10 @@ def _pulled_back(
     results: Sequence[Tensor],
     gradients: Sequence[Gradient | None],
 ) -> list[Gradient | None]:
-    """An alltoall's second result, if it has one, holds the received splits."""
+    """Returns the gradients of a collective's inputs, given those of its results.
+
+    An alltoall's second result, if it has one, holds the received splits.
+    """
     pulled: list[Any] = [None] * len(inputs)
     if not (wanted := _differentiable(inputs)):
         return pulled

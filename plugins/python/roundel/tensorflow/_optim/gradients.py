@@ -127,7 +127,8 @@ def _reduce_in_graph(
     if is_compiling() and len(buckets) > 1:
         key, advice = key + repr(sizes).encode(), advice + " It stands for their sizes too."
     extra = [tf.zeros(tag_shape(key)), *([] if guard is None else guard.tag())]
-    # A bucket that needs no data must not start, on some ranks, in the step that ends an epoch.
+    # Wait for the input data. If it has run out, a bucket that does not depend on it would
+    # otherwise start on only some ranks.
     with tf.control_dependencies(_fallible_sources(gradients)):
         reductions = [
             DenseReduction(

@@ -53,7 +53,7 @@ class StepBackend:
         """By variable, for the gradients that reduce() has added up: whether this pass is last."""
 
     def expect_backward(self, variables: Sequence[Variable]) -> None:
-        """A graph needs no notice to send gradients as they come."""
+        """Does nothing: a graph sends each gradient when it is ready anyway."""
 
     def take_tables(
         self,
@@ -159,7 +159,10 @@ class StepBackend:
         return totals
 
     def _counts_passes(self) -> bool:
-        """False where no pass is reduced, or where all ranks run the same graph in each."""
+        """Whether ranks must check that they are at the same pass.
+
+        They need not if no pass is reduced, or in a v1 graph, which is the same in each pass.
+        """
         return self.policy.op != Adasum and self.policy.includes_this_rank() and not in_v1_graph()
 
     @functools.cached_property

@@ -22,7 +22,10 @@ _Pairs: TypeAlias = list[tuple[Variable, Gradient | None]]
 
 
 class _Distributed(tf.GradientTape):
-    """It shares all state with the tape that it wraps, so either may record."""
+    """The methods of a distributed tape.
+
+    It shares the wrapped tape's state, so either may record.
+    """
 
     __slots__ = ("_original", "_policy")
 

@@ -14,7 +14,7 @@ def batched_specs(specs: Nest) -> list[tf.TypeSpec]:
 
 
 def with_rows(specs: Nest, rows: int | None) -> Nest:
-    """The specs of such a batch with this many rows."""
+    """Returns a batch's specs with their first dimension set to `rows`."""
 
     def change(spec: tf.TypeSpec) -> tf.TypeSpec:
         if not isinstance(spec, _BATCHED_SPECS) or not spec.shape.rank:
@@ -28,7 +28,7 @@ def with_rows(specs: Nest, rows: int | None) -> Nest:
 
 
 def _row_count(batch: Nest) -> Tensor:
-    """Raises when it runs if the batch's tensors have different numbers of rows."""
+    """Returns the batch's number of rows. The op fails if its tensors disagree on that."""
     first, *others = (
         tf.cast(leaf.nrows() if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0], tf.int64)
         for leaf in tf.nest.flatten(batch)
@@ -40,7 +40,7 @@ def _row_count(batch: Nest) -> Tensor:
 
 
 def _rows_of(batch: Nest, begin: Tensor, end: Tensor) -> Nest:
-    """A scalar has no rows, and becomes zero."""
+    """Returns the batch's rows from `begin` to `end`. A scalar has no rows, and becomes zero."""
 
     def cut(leaf: object) -> object:
         if isinstance(leaf, tf.SparseTensor):
@@ -57,7 +57,10 @@ def _rows_of(batch: Nest, begin: Tensor, end: Tensor) -> Nest:
 
 
 def shares_of(batch: Nest, ranks: int) -> list[Nest]:
-    """As under TensorFlow's MirroredStrategy, the last shares may be shorter, or empty."""
+    """Splits the batch into one share for each rank.
+
+    As under TensorFlow's MirroredStrategy, the last shares may be shorter, or empty.
+    """
     rows = _row_count(batch)
     bounds = tf.unstack(tf.minimum(-(-rows // ranks) * tf.range(ranks + 1, dtype=tf.int64), rows))
     return [_rows_of(batch, *bounds[rank : rank + 2]) for rank in range(ranks)]

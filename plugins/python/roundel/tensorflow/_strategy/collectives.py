@@ -53,7 +53,7 @@ def aggregate(
 
 
 def _gather_packed(value: Tensor, axis: int) -> Tensor:
-    """For what the engine cannot join: strings, and ragged or sparse tensors."""
+    """Allgathers a string, ragged or sparse tensor as bytes, since the engine lacks those types."""
     data = pack(value)
     data, lengths = run(Request("allgather", None, ()), [data, tf.size(data, tf.int64)[None]])
     spec = with_rows(tf.type_spec_from_value(value), None)

@@ -55,7 +55,7 @@ def is_alone() -> bool:
 
 @contextlib.contextmanager
 def alone(value: bool = True) -> Iterator[None]:
-    """The other ranks do not run the body, so it must not wait for them."""
+    """Marks the body as code that only this rank runs, so that it does not wait for the others."""
     token = _is_alone.set(value or is_alone())
     try:
         yield

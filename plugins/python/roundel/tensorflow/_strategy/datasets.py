@@ -58,7 +58,10 @@ class _Spec(tf.TypeSpec):
 
 @as_composite_tensor
 class _Received(CompositeTensor):
-    """`source` gives the bytes for all ranks with their lengths, and never ends."""
+    """The base of split datasets and their iterators.
+
+    `source` gives the bytes for all ranks with their lengths, and never ends.
+    """
 
     def __init__(self, source: tf.data.Dataset, element_spec: Nest, has_own_pipeline: bool) -> None:
         self.source, self._element_spec = source, element_spec
@@ -101,7 +104,7 @@ class SplitIterator(_Received, tf.distribute.DistributedIterator):
         return self._traced(SplitIterator._optional)
 
     def _traced(self, method: Callable[[SplitIterator], T]) -> Callable[[], T]:
-        """Eagerly, each of the many small ops would take as long as the whole function."""
+        """Returns the method as a traced function, since its many small ops are slow eagerly."""
         function = _trace(method, self._own_spec)
         return functools.partial(function, *tf.nest.flatten(self, expand_composites=True))
 
@@ -267,7 +270,7 @@ def own_dataset(dataset: tf.data.Dataset) -> SplitDataset:
     specs = dataset.element_spec
 
     def marked(element: Nest, is_read: bool) -> tuple[Tensor, Tensor]:
-        """The other ranks get only the mark."""
+        """Packs the element for this rank, and for every rank a byte that holds `is_read`."""
         shares = [tf.constant([int(is_read)], tf.uint8)] * _native.size()
         shares[_native.rank()] = tf.concat([shares[0], pack(element)], 0)
         return _joined(shares)

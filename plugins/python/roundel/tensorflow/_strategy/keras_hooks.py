@@ -92,7 +92,10 @@ class StrategySynchronizer(FitSynchronizer):
 
 
 def _reducing_steps(reduce_per_replica: Function, is_summed: bool) -> Function:
-    """Keras 2 sums what a step returns, apart from its metrics' results. Keras 3 takes the mean."""
+    """Wraps the function that combines a step's results, so that it covers all ranks.
+
+    Keras 2 sums what a step returns, apart from its metrics' results. Keras 3 takes the mean.
+    """
 
     def reduction_of(value: Tensor, asked: str) -> str | None:
         if not tf.is_tensor(value) or is_merged(value) or asked == "first":
@@ -121,7 +124,10 @@ def _reducing_steps(reduce_per_replica: Function, is_summed: bool) -> Function:
 
 
 def _summing_by_variable(all_reduce: Function) -> Function:
-    """Keras 3 leaves out the variables, which the buckets, the guard and tables need."""
+    """Wraps Keras 3's sum of gradients, so that the strategy gets their variables too.
+
+    The buckets, the guard and tables need those.
+    """
 
     @functools.wraps(all_reduce)
     def summing(optimizer: object, pairs: Sequence[tuple[Gradient, Variable]]) -> object:
@@ -135,7 +141,10 @@ def _summing_by_variable(all_reduce: Function) -> Function:
 
 
 def _finite_everywhere(check_finite: Function) -> Function:
-    """Keras 3 looks at the gradients before their sum, so one rank might skip a step alone."""
+    """Wraps `check_finite`, so that all ranks skip a step if any of them overflows.
+
+    Keras 3 checks the gradients before they are summed.
+    """
 
     @functools.wraps(check_finite)
     def checking(*args: object) -> Tensor:
@@ -148,7 +157,10 @@ def _finite_everywhere(check_finite: Function) -> Function:
 
 
 def _on_whole_batch(predict_on_batch: Function) -> Function:
-    """Keras 3 gives each replica the whole batch, so gathering would repeat the rows."""
+    """Makes `predict_on_batch` call `predict`, which splits the batch among the ranks.
+
+    Keras 3 would give each replica the whole batch, so gathering would repeat the rows.
+    """
 
     @functools.wraps(predict_on_batch)
     def predicting(model: Model, x: Nest) -> object:

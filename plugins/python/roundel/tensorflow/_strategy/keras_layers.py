@@ -24,7 +24,7 @@ _ADAPTED = ("Discretization", "IntegerLookup", "Normalization", "StringLookup", 
 
 
 def _mirrored_after(adapt: Function) -> Function:
-    """The ranks may adapt to different data, as after a split without a seed."""
+    """Wraps `adapt` to mirror the layer afterwards, since ranks may adapt to different data."""
 
     @functools.wraps(adapt)
     def adapting(layer: Layer, *args: object, **kwargs: object) -> object:
@@ -37,7 +37,10 @@ def _mirrored_after(adapt: Function) -> Function:
 
 
 def _moving_if_empty(moments: Function) -> Function:
-    """Keras 3 gives NaN for an empty batch, and would keep it in the moving statistics."""
+    """Wraps `moments` to return the moving statistics for an empty batch.
+
+    Keras 3 would compute NaN, and keep it in the moving statistics.
+    """
 
     def of_any_batch(layer: Layer, inputs: Tensor, *args: object) -> tuple[Tensor, ...]:
         own: tuple[Tensor, ...] = moments(layer, inputs, *args)

@@ -33,7 +33,7 @@ def _decode(data: Tensor, dtype: tf.DType) -> Tensor:
 
 
 def _is_absent(spec: object) -> bool:
-    """Keras stands in for a missing input with an empty Optional."""
+    """Whether it is an Optional, which Keras puts in the place of a missing input."""
     return isinstance(spec, tf.OptionalSpec | tf.experimental.Optional)
 
 

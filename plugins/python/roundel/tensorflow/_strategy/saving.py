@@ -61,7 +61,7 @@ def _announce(message: bytes) -> int:
 
 @before_shutdown
 def _await_others() -> None:
-    """A rank that has yet to reach a save would otherwise fail in it."""
+    """Waits until the other ranks have heard of each save, which would fail after a shutdown."""
     while _unanswered:
         with contextlib.suppress(HorovodInternalError):
             _native.synchronize(_unanswered.pop())

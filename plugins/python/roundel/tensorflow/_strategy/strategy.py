@@ -77,7 +77,7 @@ def _hook_tensorflow() -> None:
 
 @as_replica_context
 class _Replica(tf.distribute.ReplicaContext):
-    """Roundel's collectives have gradients of their own, which pair by call."""
+    """A replica context that uses Roundel's collectives, which bring their own gradients."""
 
     def all_reduce(self, reduce_op: ReduceOp | str, value: Nest, options: object = None) -> Nest:
         return collectives.reduce(reduce_op, value)

@@ -154,7 +154,10 @@ def _refusing_in_replica(assign: Function) -> Function:
 
 
 def hook_variables() -> None:
-    """Variables of the scope that have an aggregation are of other classes."""
+    """Refuses a replica's writes to a SUM or MEAN variable that was made outside the scope.
+
+    It patches only ResourceVariable. Such a variable made inside the scope has another class.
+    """
     for name in _ASSIGNMENTS:
         setattr(ResourceVariable, name, _refusing_in_replica(getattr(ResourceVariable, name)))
 
@@ -166,7 +169,10 @@ def on_read_variable(variable: Variable) -> OnReadVariable | None:
 
 
 def read_totals(variables: Iterable[Variable]) -> None:
-    """All ranks call it. Until the next run, each can then read these variables by itself."""
+    """Caches the aggregates of ON_READ variables. All ranks must call it.
+
+    Until the next run, a rank can then read these variables without the others.
+    """
     for variable in map(on_read_variable, variables if tf.executing_eagerly() else ()):
         if variable is not None and variable.aggregation != Aggregation.NONE:
             variable.read_value()

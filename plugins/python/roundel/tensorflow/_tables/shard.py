@@ -38,7 +38,7 @@ def require_all_rows(variables: Iterable[Variable]) -> None:
 
 
 def state_behind(slot: Variable) -> "tuple[TensorFlowShard, str] | None":
-    """Returns the table and the array of the engine's that a legacy optimizer's slot stands for."""
+    """Returns the table behind a legacy optimizer's slot, and its array's name in the engine."""
     reference, position = getattr(anchor_of(slot), "_roundel_slot", (lambda: None, 0))
     if (shard := reference()) is None or position >= len(names := shard.native.state_names()):
         return None

@@ -61,7 +61,7 @@ def _require_whole_saves(callback: Callback, shards: list[TensorFlowShard]) -> N
 
 
 def _require_fit_for_commits(callback: Callback, shards: list[TensorFlowShard]) -> None:
-    """For a model in an elastic state, whose commits hold one copy of its tables."""
+    """Refuses a callback that conflicts with an elastic state's commits of the tables."""
     if getattr(callback, "restore_best_weights", False) and not all(s.is_mirrored for s in shards):
         raise ValueError(
             "an elastic state cannot commit the rows of sharded tables that restore_best_weights "
@@ -124,7 +124,7 @@ class _Serving:
         self._joins = False
 
     def begin(self, _logs: object = None) -> None:
-        # A join would release a rank that has joined before.
+        # Join only if no rank has joined yet, since our join would end that rank's wait too early.
         self._joins = len(gathered(None)) == _native.size()
 
     def end(self, _logs: object = None) -> None:

@@ -19,7 +19,10 @@ _NO_SECOND_DERIVATIVE = "a lookup in a sharded table has no second derivative"
 
 
 def _input_for_engine(features: Sequence[Feature]) -> list[Tensor]:
-    """Returns no ids and no bags, unless some are invalid. The engine then raises on all ranks."""
+    """Returns the ids and offsets to give the engine, which are empty if all are valid.
+
+    If any is invalid, the engine gets them all, so that it raises the error on all ranks.
+    """
     has_error = tf.cast(tf.reduce_any(list(map(is_invalid, features))), tf.int32)
     inputs = []
     for feature in features:
@@ -30,7 +33,7 @@ def _input_for_engine(features: Sequence[Feature]) -> list[Tensor]:
 
 
 class GpuLookup:
-    """Fetches the rows when it is made."""
+    """A lookup in tables on a GPU. The constructor fetches the rows."""
 
     def __init__(self, features: Sequence[Feature], compression: int) -> None:
         hook_backward_graphs()

@@ -22,9 +22,10 @@ def _is_table_traffic(op: tf.Operation) -> bool:
 
 
 def _ordering_table_traffic(differentiate: Function) -> Function:
-    """For a tape around a tf.function, TensorFlow builds a backward graph that has no order.
+    """Wraps `differentiate`, so that the tables' exchanges in a backward graph run in order.
 
-    The exchanges of two lookups would run at once there, and pair differently on each rank.
+    For a tape around a tf.function, TensorFlow builds that graph without an order. The exchanges of
+    two lookups would run at once, and pair differently on each rank.
     """
 
     @functools.wraps(differentiate)

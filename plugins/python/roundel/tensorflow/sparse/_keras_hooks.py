@@ -62,7 +62,10 @@ def _checking_optimizer(method: Function) -> Function:
 
 
 def _requiring_wrapper(method: Function) -> Function:
-    """Keras 2 writes to a slot first, and would fail there without saying why."""
+    """Wraps `apply_gradients` to raise a clear error if a table needs a wrapped optimizer.
+
+    Keras 2 writes to a slot first, and would fail there without saying why.
+    """
 
     @functools.wraps(method)
     def apply_gradients(
@@ -92,7 +95,7 @@ class _WithoutTables:
 
 
 def _per_value(variables: list[Variable]) -> list[Variable]:
-    """Keras 2 lists vocabularies among the weights, and one may have several values."""
+    """Repeats each variable once for each of its values. A Keras 2 vocabulary may have several."""
     return [each for each in variables for _ in range(getattr(each, "num_tensors", 1))]
 
 

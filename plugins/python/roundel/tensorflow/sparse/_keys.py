@@ -36,7 +36,10 @@ def keys_for(shard: TensorFlowShard, ids: TensorLike) -> Tensor:
 
 
 def integers(shard: TensorFlowShard, ids: Tensor) -> Tensor:
-    """Also takes floats, which Keras makes of ids unless it is told their dtype."""
+    """Converts ids to int64 keys.
+
+    It takes floats too, since Keras casts ids to those by default.
+    """
     if (bits := _EXACT_BITS.get(ids.dtype)) is not None:
         require(
             tf.reduce_all(tf.abs(ids) < 2.0**bits),

@@ -125,7 +125,10 @@ class SGD(sparse.SGD):
 
     @functools.cached_property
     def _optimizers(self) -> dict[frozenset[int], Optimizer]:
-        """One for each set of variables, since Keras's takes only those of its first call."""
+        """The Keras optimizers, by the keys of their variables.
+
+        There are several, since each accepts only the variables that it was built on.
+        """
         return {}
 
     def _optimizer_for(self, variables: list[Variable]) -> Optimizer:

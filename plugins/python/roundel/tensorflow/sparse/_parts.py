@@ -36,7 +36,10 @@ def _refuse_parts(*values: object) -> None:
 
 
 def _marking(differentiate: Function, position: int) -> Function:
-    """The sources are the argument at this position."""
+    """Wraps a function that computes gradients, to count and mark those of tables.
+
+    `position` is the index of its `sources` argument.
+    """
 
     @functools.wraps(differentiate)
     def marking(*args: object, **kwargs: object) -> object:

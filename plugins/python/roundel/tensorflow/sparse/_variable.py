@@ -94,7 +94,10 @@ class _Sharded:
     def _checkpointed_children(
         self, save_type: str = "checkpoint", **_: object
     ) -> dict[str, object]:
-        """TensorFlow calls it on everything that it saves or restores."""
+        """Refuses a SavedModel, and a checkpoint that would lack some of the table's rows.
+
+        TensorFlow calls it on everything that it saves or restores.
+        """
         if save_type == "savedmodel":
             raise ValueError(NOT_EXPORTABLE)
         require_all_rows([self])

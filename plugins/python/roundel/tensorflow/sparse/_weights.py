@@ -92,7 +92,7 @@ def _set_rows(shard: TensorFlowShard, keys: np.ndarray | None, rows: np.ndarray)
     else:
         ids = tf.range(own.start, own.stop, own.step, tf.int64) if keys is None else keys
         shard.native.replace(_native.sparse.Rows(to_capsule(ids), to_capsule(values)))
-    # Otherwise a program may set them on rank 0 alone, and mirror the model.
+    # All ranks must set their rows, unless rank 0 holds them all. Then it may set them alone.
     if not shard.is_mirrored and shard.native.placement != "rank:0":
         shard.native.count_load()
 

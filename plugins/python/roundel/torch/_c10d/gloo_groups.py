@@ -11,7 +11,10 @@ _UNUSED_TAG = 2**31 - 1
 
 
 def close_gloo_groups() -> None:
-    """gloo closes a group's connections when a receive times out, and not in `shutdown()`."""
+    """Closes the connections of all gloo groups by letting a receive time out.
+
+    gloo's own `shutdown()` leaves them open.
+    """
     for group in groups_on("gloo"):
         for peer in set(range(group.size())) - {group.rank()}:
             with contextlib.suppress(RuntimeError):

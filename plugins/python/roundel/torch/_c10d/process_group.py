@@ -38,7 +38,7 @@ Reducing: TypeAlias = (
 
 
 def _op(opts: object) -> int:
-    """The engine's op, or -1 for one that needs more than that."""
+    """Returns the engine's op for `opts.reduceOp`, or -1 if none matches it directly."""
     return _OPS_BY_HASH.get(hash(getattr(opts, "reduceOp", None)), -1)
 
 
@@ -110,7 +110,8 @@ class ProcessGroupRoundel(dist.ProcessGroup):
 
     @property
     def _served_devices(self) -> list[torch.device]:
-        # While a group is being made, any answer makes PyTorch attach a recorder that cannot work.
+        # Report no devices until the group is made, or PyTorch attaches a recorder that cannot
+        # work.
         if not is_registered(self):
             return []
         return list(map(torch.device, ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]))

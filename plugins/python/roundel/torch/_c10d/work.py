@@ -45,7 +45,7 @@ class Queue(_native.WorkQueue):
 
 @as_work
 class Work(dist.Work):
-    # The usual work then needs no dictionary, so it is quicker to make.
+    # Most works set only these attributes. Slots save them the time to allocate a dictionary.
     __slots__ = ("__dict__", "_ended", "_handle", "_outputs", "_queue")
 
     _error: Exception | None = None
@@ -141,7 +141,7 @@ class Work(dist.Work):
         future.set_result(None)
 
     def _select_gpu(self) -> None:
-        """A new thread starts on GPU 0, where every rank would then create a CUDA context."""
+        """Makes this work's GPU current. A new thread would otherwise create a context on GPU 0."""
         if self._gpu is not None:
             torch.cuda.set_device(self._gpu)
 

@@ -9,8 +9,11 @@ from roundel.common._mirroring.attributes import fingerprints
 
 
 class PlainState:
-    """A scheduler's `state_dict` has all its attributes, and those may be an inner scheduler or an
-    open log. Each rank keeps its own of those. Inner schedulers are copied by themselves."""
+    """Wraps a scheduler, so that only the plain data in its `state_dict` is copied.
+
+    That dict has all its attributes, which may include an open log or an inner scheduler. Each rank
+    keeps its own of those. Inner schedulers are copied separately.
+    """
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler

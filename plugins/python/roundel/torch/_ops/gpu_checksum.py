@@ -19,7 +19,7 @@ _CHUNK_BYTES = 32 << 20
 
 @functools.cache
 def _weights(device: torch.device) -> Tensor:
-    """They are odd, so a change to one word always changes its row's sum."""
+    """Returns fixed random weights. They are odd, so changing one word always changes the sum."""
     numbers = random.Random(0)
     weights = [numbers.getrandbits(63) | 1 for _ in range(_ROW_WORDS)]
     return torch.tensor(weights, device="cpu").to(device)
@@ -39,7 +39,10 @@ def _chunks(flats: Iterable[Tensor], length: int) -> Iterator[list[Tensor]]:
 
 
 def _row_sums(chunk: list[Tensor]) -> Tensor:
-    """Integers wrap around, so every kind of GPU gets the same sums in any order."""
+    """Views the chunk as rows of 32-bit words, and returns each row's weighted sum.
+
+    Integers wrap around, so every kind of GPU gets the same sums in any order.
+    """
     first, count = chunk[0], sum(map(Tensor.numel, chunk))
     padding = first.new_zeros(-count % (_ROW_BYTES // first.element_size()))
     words = torch.cat([*chunk, padding]).view(torch.int32).view(-1, _ROW_WORDS)

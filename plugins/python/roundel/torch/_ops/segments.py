@@ -21,9 +21,9 @@ def starts_of(lengths: Sequence[int]) -> list[int]:
 def for_each_element(
     lengths: Sequence[int], fields: Sequence[Sequence[int]], device: torch.device
 ) -> tuple[Tensor, ...]:
-    """Takes some fields for each segment, and returns a vector for each field.
+    """Repeats each segment's fields for all its elements, and returns one vector for each field.
 
-    It has the value of each element's segment.
+    Segment `i` has `lengths[i]` elements, and the values `fields[i]`.
     """
     starts = starts_of(lengths)
     table = upload([starts[1:], *zip(*fields, strict=True)], device)

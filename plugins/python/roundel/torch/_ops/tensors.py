@@ -109,7 +109,7 @@ def with_layouts_of(inputs: Sequence[Tensor], results: list[Tensor]) -> list[Ten
 
 
 def checksum(tensor: Tensor) -> str:
-    """Equal for tensors with the same dtype, shape and bits, whatever their strides."""
+    """Returns a checksum of the tensor's dtype, shape and bits. Its strides do not matter."""
     bits = _native.checksum(on_host(tensor))
     return f"{tensor.dtype} {list(tensor.shape)} {bits}"
 

@@ -116,7 +116,10 @@ class BackwardHooks:
                 self._rounds[ranks].end_backward()
 
     def _check_failed_pass(self) -> None:
-        """A pass that raises leaves gradients in flight, and autograd drops its callback."""
+        """If the last pass raised, notes any writes to the gradients that it left in flight.
+
+        Autograd drops the callback of such a pass, which is how we can tell.
+        """
         if self._watched_pass is not None and self._callback() is None:
             for round_ in self._rounds.values():
                 for parameter, gradient in round_.in_flight.values():

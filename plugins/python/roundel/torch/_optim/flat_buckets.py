@@ -41,7 +41,10 @@ class _Layout(NamedTuple):
 
 
 def _layout_of(forms: Sequence[_Form], positions: list[int]) -> _Layout:
-    """Each gradient gets its parameter's memory order, which autograd and optimizers expect."""
+    """Places the gradients at these positions in one flat buffer.
+
+    Each gets its parameter's memory order, which autograd and optimizers expect.
+    """
     first, dtype = forms[positions[0]][:2]
     unit, length, places, orders = _ALIGNMENT // dtype.itemsize, 0, [], []
     for name, _, shape, given in map(forms.__getitem__, positions):
@@ -55,7 +58,10 @@ def _layout_of(forms: Sequence[_Form], positions: list[int]) -> _Layout:
 
 @functools.lru_cache(maxsize=4096)
 def _layouts_of(forms: tuple[_Form, ...]) -> list[_Layout]:
-    """Sorts by name, since backward may make the gradients in another order on another rank."""
+    """Returns a layout for each dtype.
+
+    The gradients are sorted by name, since backward may make them in another order on another rank.
+    """
     by_dtype: dict[torch.dtype, list[int]] = {}
     for position in sorted(range(len(forms)), key=lambda position: forms[position][0]):
         by_dtype.setdefault(forms[position][1], []).append(position)
@@ -63,7 +69,7 @@ def _layouts_of(forms: tuple[_Form, ...]) -> list[_Layout]:
 
 
 def _buffer_of(members: Sequence[Tracked], grads: list[Tensor], layout: _Layout) -> Tensor | None:
-    """Returns the buffer of an earlier step, if backward has added to all gradients in there."""
+    """Returns an earlier step's buffer, if backward has accumulated all the gradients in it."""
     storage, size = grads[0].untyped_storage(), grads[0].element_size()
     for (_, gradient), grad, (_, strides, offset) in zip(
         members, grads, layout.places, strict=True

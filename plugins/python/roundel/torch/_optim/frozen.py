@@ -34,7 +34,7 @@ _NAME = "roundel.frozen"
 
 
 def _is_due(step: int) -> bool:
-    """Frozen weights may be far larger than the trained ones, so they are compared less often."""
+    """Whether to compare after this step. That is rare, since frozen weights may be very large."""
     return step in (1, 8, 64, 512) or (step > 0 and step % LONGEST_INTERVAL == 0)
 
 
@@ -144,7 +144,8 @@ class FrozenCheck:
         for rank, theirs in exchange_json(own, _NAME, self._ranks).items():
             for label, checksums in theirs.items():
                 holder, usual = first.setdefault(label, (rank, values := set(checksums)))
-                # One rank may run more modules of a kind, or others among those that all have.
+                # It is no mismatch if one rank only runs extra modules of this kind, or if the
+                # ranks run different ones among those that all have.
                 if values - usual and usual - values and not values ^ usual <= self._common:
                     raise HorovodInternalError(
                         f"Mismatched frozen values: {label} differs between ranks {holder} and "

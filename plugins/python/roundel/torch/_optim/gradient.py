@@ -179,7 +179,10 @@ class GradientState:
         self.local_version = self.earlier_total = None
 
     def leave_to_ddp(self) -> None:
-        """From now on it counts as assigned by the program, so `synchronize` averages it."""
+        """Lets DDP reduce the gradient.
+
+        It then counts as assigned, so `synchronize` averages it.
+        """
         self.is_left_to_ddp, self.is_reduced = True, False
         self.origin = self._result = self.local_version = self.earlier_total = None
 

@@ -34,7 +34,10 @@ class Hyperparameters:
         self.digest = digest([*self._values.values(), *self._others.values()])
 
     def reconcile(self, ranks: Ranks) -> None:
-        """Repairs rounding, or raises. All ranks call it once their digests have differed."""
+        """Compares the values, and repairs rounding or raises.
+
+        All ranks call it once their digests have differed.
+        """
         named = {_name_of(place): value for place, value in self._values.items()}
         repaired = reconcile(named | self._others, ranks, self._step)
         for place in self._values:

@@ -80,7 +80,7 @@ class OptimizerHooks:
         pass
 
     def leave_to_ddp(self, reduced: set[int]) -> None:
-        """DistributedDataParallel is about to run on the parameters with these ids."""
+        """Stops reducing the parameters with these ids during backward, since DDP will do that."""
 
     def before_step(
         self, _: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
@@ -163,7 +163,7 @@ class GradientHooks(GuardedHooks):
 
     @contextlib.contextmanager
     def unscaling(self, scaler: object) -> Iterator[None]:
-        """All ranks must see the same overflows, and then divide by the same scale."""
+        """Reduces the gradients first, so that GradScaler sees the same overflows on all ranks."""
         self.scaler = scaler
         self.synchronize()
         yield

@@ -19,14 +19,17 @@ _sparse_gradients = weakref.WeakKeyDictionary[Optimizer, list[tuple[Tensor, Tens
 def _needs_dense(optimizer: Optimizer, parameter: Tensor, nesterov: bool) -> bool:
     if parameter.is_cuda and is_replicated(parameter) and _native.size() > 1:
         return True
-    # Such a job's checkpoint may be resumed on one rank, or on the host. Nesterov's step adds the
-    # momentum to the gradient, and PyTorch cannot add a dense tensor to a sparse one.
+    # The momentum may be dense already, from the checkpoint of a job on several GPUs. Nesterov's
+    # step adds it to the gradient, and PyTorch cannot add a dense tensor to a sparse one.
     momentum = optimizer.state.get(parameter, {}).get("momentum_buffer")
     return nesterov and momentum is not None and not momentum.is_sparse
 
 
 def densify_for_momentum(optimizer: Optimizer) -> None:
-    """Call it just before the optimizer's own step, and `restore_sparse_gradients` after."""
+    """Makes sparse gradients dense where SGD's momentum must be dense.
+
+    Call it just before the optimizer's own step, and `restore_sparse_gradients` after.
+    """
     if not isinstance(optimizer, torch.optim.SGD):
         return
     replaced = [

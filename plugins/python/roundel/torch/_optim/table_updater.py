@@ -81,7 +81,7 @@ class TableUpdater:
                 watch_step(shard.weight)
 
     def step_alone(self, weight: Tensor, rate: float) -> None:
-        """For a rank that has joined: the optimizer steps on this shard, and nothing else."""
+        """Steps the optimizer on this shard only. It is for a rank that has joined."""
         groups = self._optimizer.param_groups
         [group] = [group for group in groups if any(p is weight for p in group["params"])]
         expose_shards(self._optimizer)

@@ -70,7 +70,10 @@ class _Uses(TorchFunctionMode):
 
 
 def _run(state: GradientState, hook: Hook, given: Tensor) -> Tensor | None:
-    """`given` is the gradient, or for a hook that runs after accumulation, the parameter."""
+    """Runs the program's hook, and raises if it clips a gradient that is not reduced yet.
+
+    `given` is the gradient, or for a hook that runs after accumulation, the parameter.
+    """
     if is_compiling() or not _native.is_initialized() or place_in(state.policy.ranks)[1] == 1:
         return hook(given)
     is_parameter = given is state.parameter()

@@ -22,12 +22,15 @@ def _excerpts_of(parameter: Tensor) -> list[Tensor]:
 
 
 def _have_same_bits(one: Tensor, other: Tensor) -> bool:
-    """As numbers, a NaN would differ from its copy."""
+    """Compares bytes and not numbers, so that a NaN equals its copy."""
     return torch.equal(one.view(torch.uint8), other.view(torch.uint8))
 
 
 class _Excerpts:
-    """Parameters of one device and dtype, so that one kernel copies all their excerpts."""
+    """A few elements of each parameter.
+
+    All have one device and dtype, so one kernel copies them.
+    """
 
     def __init__(self, parameters: list[Tensor]) -> None:
         self._parameters = parameters

@@ -115,7 +115,7 @@ def _assigned(self: ShardTensor, name: str, value: object) -> object:
 
 
 def _only_if_whole(self: ShardTensor, name: str, compute: Callable[[], object]) -> object:
-    """A rank that has all rows may compute anything, unless the result needs a gradient."""
+    """Returns `compute()` if this rank has all rows and no gradient is needed, and else raises."""
     if not is_whole(self) or (self.requires_grad and torch.is_grad_enabled()):
         self.part.refuse(f"compute {name.strip('_')}")
     return compute()

@@ -72,7 +72,7 @@ class _GroupState(NamedTuple):
 
 
 def some_have_joined() -> bool:
-    """All ranks that have not joined must call it."""
+    """Whether any rank has joined. All ranks that have not must call it."""
     return len(_native.exchange(b"", "roundel.tables.active", None)) < _native.size()
 
 

@@ -43,7 +43,7 @@ def _capsule(tensor: Tensor | None) -> Capsule | None:
 
 
 def _feature(given: Input, is_routed: bool) -> _native.sparse.Feature:
-    """Of an input that has been routed on a GPU, the engine gets only the table."""
+    """Converts an input for the engine. If a GPU has routed it, the engine gets no ids."""
     shard, training, ids, pooling, offsets, weights = given
     if is_routed:
         no_ids = to_dlpack(torch.empty(0, dtype=torch.int64, device="cpu"))

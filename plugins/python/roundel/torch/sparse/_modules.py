@@ -52,7 +52,7 @@ def name_of_dtype(dtype: torch.dtype | str) -> str:
 
 @functools.cache
 def _prepare_pytorch() -> None:
-    """Only a program with tables needs these changes to PyTorch's own tools."""
+    """Patches DDP, optimizers and other tools of PyTorch, when the first table is made."""
     cover_ddp()
     cover_optimizers()
     cover_tools()

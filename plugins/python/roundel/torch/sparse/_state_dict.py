@@ -15,7 +15,10 @@ from roundel.torch.sparse._sharded_rows import KeyedRows, ShardedRows, array_of,
 
 
 def entry_names(shard: TorchShard) -> list[str]:
-    """A static table's fused optimizer has its state here, since no other state_dict holds it."""
+    """Returns the names of the table's entries in a state_dict.
+
+    They include a static table's fused optimizer state, since no other state_dict holds it.
+    """
     if shard.is_external or shard.rows is None:
         return ["weight"]
     return ["weight", *shard.native.state_names(), "steps"]
@@ -129,6 +132,6 @@ def _loading(load_state_dict: Function) -> Function:
 
 
 def cover_optimizers() -> None:
-    """A stock optimizer's state for a shard is sharded too, whether or not it is wrapped."""
+    """Patches all optimizers, so that their state_dicts treat the state of a shard as sharded."""
     Optimizer.state_dict = _saving(Optimizer.state_dict)  # type: ignore[method-assign]
     Optimizer.load_state_dict = _loading(Optimizer.load_state_dict)  # type: ignore[method-assign]

@@ -207,7 +207,7 @@ class FitProgress(ForwardingCallback):
         )
 
     def _has_stopped(self) -> bool:
-        """Whether training has stopped. `stop_training` within an epoch only cuts that short."""
+        """Whether training has stopped. Within an epoch, `stop_training` only ends that epoch."""
         is_after_epoch = self._now.batch is None and not self._has_cut_epoch
         return self._is_stopped or (is_after_epoch and bool(self.model.stop_training))
 
@@ -340,6 +340,6 @@ class FitProgress(ForwardingCallback):
 def progress_of(
     model: Model, callbacks: Sequence[Callback], arguments: Mapping[str, int], backend: FitBackend
 ) -> FitProgress | None:
-    """None unless an elastic state holds the model."""
+    """Returns the `FitProgress` for this `fit`, or None unless an elastic state holds the model."""
     state = state_holding(model)
     return None if state is None else FitProgress(model, state, callbacks, arguments, backend)

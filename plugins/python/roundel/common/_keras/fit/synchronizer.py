@@ -296,7 +296,7 @@ class FitSynchronizer(ForwardingCallback):
         return all(layer.built for layer in layers_in(self.model))
 
     def _build_optimizer(self) -> None:
-        """Keras 2 loads a checkpoint's optimizer state only when that is built."""
+        """Builds a Keras 2 optimizer, which otherwise would not load a checkpoint's state."""
         model = self.model
         is_stock_keras_2 = has_keras_2_training_state(model) and not _has_own_hook(
             model, ["train_step"]

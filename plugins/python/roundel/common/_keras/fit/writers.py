@@ -34,7 +34,7 @@ class SavesTables:
     resume: bool
 
     def _begin_fit(self, model: Model, validates: bool) -> int:
-        """Loads the model if it is to resume, and returns how many epochs it has behind it."""
+        """Loads the model if it is to resume, and returns how many epochs it has finished."""
         raise NotImplementedError
 
 

@@ -90,7 +90,7 @@ class _Copier:
         return value
 
     def _function(self, old: types.FunctionType) -> types.FunctionType:
-        """A lambda in an attribute reaches the model through its closure."""
+        """Copies a function with its closure, through which a lambda may refer to the model."""
         cells = tuple(types.CellType() for _ in old.__closure__ or ())
         new = types.FunctionType(old.__code__, old.__globals__, None, old.__defaults__, cells)
         self._copies[id(old)], new.__kwdefaults__ = new, old.__kwdefaults__
