@@ -123,6 +123,10 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         momentum_correction: Whether to rescale the momentum when the rate changes.
         steps_per_epoch: The batches in an epoch, if `fit` cannot tell.
         verbose: 1 to print a message when it ends.
+
+    Raises:
+        ValueError: When `fit` begins, if the optimizer has a schedule, or `steps_per_epoch` is
+            needed.
     """
 
     def __init__(

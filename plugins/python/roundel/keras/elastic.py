@@ -32,6 +32,9 @@ class KerasState(VariableState):
         model: The model. It must be built.
         optimizer: Without it, the state takes the model's.
         **kwargs: Further attributes, such as `epoch=0`.
+
+    Raises:
+        ValueError: A name is reserved, or a value hides an object that must be restored in place.
     """
 
     def __init__(self, model: Model, optimizer: Optimizer | None = None, **kwargs: object) -> None:

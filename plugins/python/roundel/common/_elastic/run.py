@@ -68,9 +68,12 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
         func: A function whose first argument is a state.
 
     Returns:
-        A function with the same arguments. It raises TypeError if the first is not a state, and
-        ValueError if the commit cannot be loaded into that state, or if torchrun may restart the
-        job, which would lose the commits.
+        A function with the same arguments.
+
+    Raises:
+        TypeError: When the result is called, if its first argument is not a state.
+        ValueError: When the result is called, if the commit cannot be loaded into that state, or
+            if torchrun may restart the job, which would lose the commits.
     """
 
     @functools.wraps(func)

@@ -17,6 +17,9 @@ class BestModelCheckpoint(_callbacks.BestModelCheckpoint):  # type: ignore[no-re
         mode: "min", "max" or "auto": which direction is better.
         save_freq: "epoch", or a number of batches.
         filepath: Where to save. It may be set later, but before `fit`.
+
+    Raises:
+        ValueError: When `fit` starts, if there is no `filepath`.
     """
 
     def __init__(

@@ -145,6 +145,10 @@ def in_arena(tensor: Tensor) -> bool:
 
     Returns:
         Whether it is in this rank's arena.
+
+    Raises:
+        TypeError: `tensor` is not a tensor.
+        ValueError: It is not dense, or is on a device that Roundel does not serve.
     """
     check_tensor(tensor, None)
     return _native.in_arena(tensor.untyped_storage().data_ptr())

@@ -443,5 +443,9 @@ def plan(model: nn.Module) -> str:
 
     Returns:
         Lines of text.
+
+    Raises:
+        TypeError: `model` is not a module.
+        ValueError: Two tables have the same name.
     """
     return plan_of(list(tables_of(model).values()))
