@@ -8,6 +8,14 @@ _frameworks.require("tensorflow")
 from roundel.common._basics import *  # noqa: F403
 from roundel.tensorflow import elastic, sparse
 from roundel.tensorflow._compression import Compression
+from roundel.tensorflow._mirroring.variables import (
+    BroadcastGlobalVariablesHook,
+    broadcast_,
+    broadcast_global_variables,
+    broadcast_variables,
+    mirror,
+    verify_mirrored,
+)
 from roundel.tensorflow._ops import adjoints as _adjoints  # noqa: F401  # Registers the gradients.
 from roundel.tensorflow._ops.collectives import (
     allgather,
@@ -36,14 +44,6 @@ from roundel.tensorflow._optim.tape import DistributedGradientTape, PartialDistr
 from roundel.tensorflow._strategy.datasets import split_dataset
 from roundel.tensorflow._strategy.strategy import MirroredStrategy
 from roundel.tensorflow._sync_batch_norm import SyncBatchNormalization
-from roundel.tensorflow._variables import (
-    BroadcastGlobalVariablesHook,
-    broadcast_,
-    broadcast_global_variables,
-    broadcast_variables,
-    mirror,
-    verify_mirrored,
-)
 
 __all__ = [
     "BroadcastGlobalVariablesHook",

@@ -14,11 +14,11 @@ from roundel.common._keras.optimizer import distribute
 from roundel.common._policy import Policy
 from roundel.common._process_sets import ranks_of
 from roundel.tensorflow._errors import as_op_errors
+from roundel.tensorflow._mirroring.variables import overwrite
 from roundel.tensorflow._ops.collectives import join
 from roundel.tensorflow._optim.step_backend import StepBackend
 from roundel.tensorflow._random.seeded_ops import sequences
 from roundel.tensorflow._random.shuffles import shuffles
-from roundel.tensorflow._variables import overwrite
 
 if TYPE_CHECKING:
     import keras

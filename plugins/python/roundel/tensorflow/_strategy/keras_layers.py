@@ -12,10 +12,10 @@ from roundel import _native
 from roundel.common._keras._compat import wrap_legacy_seed, wrap_moments
 from roundel.common._keras.layers import is_keras_2
 from roundel.common._types import Function
+from roundel.tensorflow._mirroring.variables import mirror
 from roundel.tensorflow._optim.guard_hooks import is_in_replica
 from roundel.tensorflow._strategy.seeds import seed_of_replica
 from roundel.tensorflow._types import Tensor
-from roundel.tensorflow._variables import mirror
 
 if TYPE_CHECKING:
     from keras import Layer

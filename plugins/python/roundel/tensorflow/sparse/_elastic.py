@@ -2,9 +2,9 @@
 
 from roundel.common._elastic.state import Tables
 from roundel.common._keras.variables import is_of_table
+from roundel.tensorflow._mirroring.variables import mirror
 from roundel.tensorflow._tables.shard import shard_of
 from roundel.tensorflow._types import Optimizer, Variable
-from roundel.tensorflow._variables import mirror
 from roundel.tensorflow.sparse._checkpoint import dump, load
 
 

@@ -7,8 +7,8 @@ from roundel.common._mirroring.verification import require_same_names
 from roundel.common._process_sets import ProcessSet, Ranks, global_process_set, ranks_of
 from roundel.torch._instances import other_schedulers_of, scaler_of, schedulers_of
 from roundel.torch._mirroring.plain_state import PlainState
+from roundel.torch._mirroring.sharded_state import sharded_state_of
 from roundel.torch._mirroring.values import broadcast_value
-from roundel.torch._sharded_state import sharded_state_of
 from roundel.torch._tables.shard import is_mirrored
 
 

@@ -16,13 +16,13 @@ from roundel.common._process_sets import ProcessSet, global_process_set, place_i
 from roundel.torch._compat import takes_step_hooks
 from roundel.torch._compression import Compression
 from roundel.torch._mirroring.optimizer_state import parameters_of, require_optimizer
+from roundel.torch._mirroring.sharded_state import ShardedState, require_elementwise
 from roundel.torch._optim import clipping
 from roundel.torch._optim.adasum import AdasumHooks
 from roundel.torch._optim.backward_hooks import backward_hooks
 from roundel.torch._optim.ddp import watch_for_ddp
 from roundel.torch._optim.gradient import OptimizerPolicy
 from roundel.torch._optim.optimizer_hooks import GradientHooks, OptimizerHooks
-from roundel.torch._sharded_state import ShardedState, require_elementwise
 
 
 class _Distributed:

@@ -14,6 +14,7 @@ from roundel.common._process_sets import place_in
 from roundel.torch._compat import eager, is_sharded_by_torch
 from roundel.torch._mirroring.first_forward import FirstForwardMirror
 from roundel.torch._mirroring.optimizer_state import parameters_of
+from roundel.torch._mirroring.sharded_state import ShardedState
 from roundel.torch._ops.dispatch import run
 from roundel.torch._optim.backward_hooks import backward_hooks
 from roundel.torch._optim.frozen import FrozenCheck
@@ -24,7 +25,6 @@ from roundel.torch._optim.sparse_momentum import densify_for_momentum, restore_s
 from roundel.torch._optim.table_updater import TableUpdater
 from roundel.torch._optim.versions import address_of
 from roundel.torch._shard_tensor.stepping import cover_shards
-from roundel.torch._sharded_state import ShardedState
 from roundel.torch._sync_batch_norm import agree_on_numbers, norms_with
 from roundel.torch._tables.shard import is_of_table, shard_of
 

@@ -18,8 +18,8 @@ from roundel.torch._instances import other_schedulers_of, scaler_of, schedulers_
 from roundel.torch._mirroring.model_state import MIRRORED_OBJECTS, mirror
 from roundel.torch._mirroring.optimizer_state import broadcast_optimizer_state, parameters_of
 from roundel.torch._mirroring.plain_state import PlainState
+from roundel.torch._mirroring.sharded_state import gather_state
 from roundel.torch._optim.optimizer_hooks import GradientHooks
-from roundel.torch._sharded_state import gather_state
 from roundel.torch._tables.shard import is_of_table
 from roundel.torch.elastic import _tensors
 from roundel.torch.elastic._parts import (

@@ -10,9 +10,9 @@ from roundel import _native
 from roundel.common._types import Capsule, StateDict, StrPath
 from roundel.torch._compat import as_ordinary_tensors, uncompiled
 from roundel.torch._mirroring.optimizer_state import parameters_of
+from roundel.torch._mirroring.sharded_state import gather_state
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.tensors import on_host
-from roundel.torch._sharded_state import gather_state
 from roundel.torch._tables.shard import TorchShard, is_of_table
 from roundel.torch.sparse._dense_state import pack, unpack
 from roundel.torch.sparse._modules import tables_of

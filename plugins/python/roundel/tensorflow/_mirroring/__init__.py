@@ -1,0 +1,1 @@
+"""Copies variables, models and optimizers from one rank to the others."""
