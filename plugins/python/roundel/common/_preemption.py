@@ -18,13 +18,13 @@ _FILE_VARIABLE = "ROUNDEL_INTERNAL_PREEMPTION_FILE"
 
 
 @dataclasses.dataclass
-class _Progress:
+class _PreemptionStatus:
     has_signal: bool = False
     is_told: bool = False
     """Whether `is_preempted` has returned True, so that the program may be saving."""
 
 
-_progress = _Progress()
+_progress = _PreemptionStatus()
 _forking = threading.local()
 
 

@@ -13,13 +13,13 @@ from roundel.common._lists import at
 from roundel.common._ops import Request
 from roundel.common._process_sets import place_in
 from roundel.jax._pairing import count_call, require_same_call
-from roundel.jax._primitives import UNNAMED, Call, run
+from roundel.jax._primitives import UNNAMED, CollectiveCall, run
 
 _Saved = tuple[jax.Array, list[jax.Array]]
 """A call's number, and its inputs if its gradient needs them."""
 
 
-def _exchange_rows(call: Call, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+def _exchange_rows(call: CollectiveCall, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """Runs an alltoall. The engine's takes one tensor, so several are joined as bytes."""
     if len(arrays) == 1:
         return run(call, arrays)
@@ -33,18 +33,18 @@ def _exchange_rows(call: Call, arrays: Sequence[jax.Array]) -> list[jax.Array]:
 class _Backward:
     """The backward of one call, whose inputs had these numbers of `rows`."""
 
-    def __init__(self, call: Call, rows: list[int]) -> None:
+    def __init__(self, call: CollectiveCall, rows: list[int]) -> None:
         self._call, self._rows = call, tuple(rows)
 
     def run(self, request: Request, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         rows = self._rows if request.kind in ("allgather", "alltoall") else None
-        back = Call(request, rows, self._call.received_splits, self._call.splits)
+        back = CollectiveCall(request, rows, self._call.received_splits, self._call.splits)
         return differentiable(back, arrays)
 
     def own_rows(self, request: Request, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         sums = self.run(request, arrays)
         position, members = place_in(request.ranks)
-        gather = Call(Request("allgather", request.name, request.ranks), (members,))
+        gather = CollectiveCall(Request("allgather", request.name, request.ranks), (members,))
         [table] = run(gather, [jnp.array([self._rows], jnp.int32)])
         return list(map(jax.lax.dynamic_slice_in_dim, sums, table[:position].sum(0), self._rows))
 
@@ -59,19 +59,21 @@ class _Backward:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _with_gradient(call: Call, _rows: tuple[int, ...], arrays: list[jax.Array]) -> list[jax.Array]:
+def _with_gradient(
+    call: CollectiveCall, _rows: tuple[int, ...], arrays: list[jax.Array]
+) -> list[jax.Array]:
     return (_exchange_rows if call.request.kind == "alltoall" else run)(call, arrays)
 
 
 def _forward(
-    call: Call, rows: tuple[int, ...], arrays: list[jax.Array]
+    call: CollectiveCall, rows: tuple[int, ...], arrays: list[jax.Array]
 ) -> tuple[list[jax.Array], _Saved]:
     inputs = arrays if needs_inputs(call.request) else []
     return _with_gradient(call, rows, arrays), (count_call(call.request.ranks), inputs)
 
 
 def _backward(
-    call: Call, rows: tuple[int, ...], saved: _Saved, gradients: list[jax.Array]
+    call: CollectiveCall, rows: tuple[int, ...], saved: _Saved, gradients: list[jax.Array]
 ) -> tuple[list[jax.Array | None]]:
     number, inputs = saved
     wanted = [i for i, g in enumerate(gradients) if jnp.issubdtype(g.dtype, jnp.inexact)]
@@ -90,6 +92,6 @@ def _backward(
 _with_gradient.defvjp(_forward, _backward)
 
 
-def differentiable(call: Call, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+def differentiable(call: CollectiveCall, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     rows = tuple(array.shape[0] if array.ndim else 1 for array in arrays)
     return list(_with_gradient(call, rows, list(arrays)))

@@ -22,7 +22,7 @@ from roundel.common._process_sets import (
 from roundel.jax._adjoints import differentiable
 from roundel.jax._history import history, note_sums
 from roundel.jax._order import is_staging, settle
-from roundel.jax._primitives import UNNAMED, Call, run
+from roundel.jax._primitives import UNNAMED, CollectiveCall, run
 from roundel.jax._trees import TreeArrays, is_random_key
 from roundel.jax._types import PyTree
 
@@ -60,7 +60,7 @@ def _run(
     if not arrays:
         return []
     stated = None if rows is None else (*rows, *[0] * len(group.tags))
-    call = Call(checked(request), stated, advice=group.advice, overlaps=overlaps)
+    call = CollectiveCall(checked(request), stated, advice=group.advice, overlaps=overlaps)
     return differentiable(call, arrays + group.tags)[: len(arrays)]
 
 
@@ -277,8 +277,8 @@ def alltoall(
         )
     if group.tags:  # The leaves travel as bytes, so a separate allreduce compares their types.
         check = Request("allreduce", name, request.ranks)
-        run(Call(check, advice=_ADVICE_ON_TYPES), [*group.tags, group.tag_of_rows()])
-    call = Call(request, (sum(received),) * len(group.arrays), sent, received)
+        run(CollectiveCall(check, advice=_ADVICE_ON_TYPES), [*group.tags, group.tag_of_rows()])
+    call = CollectiveCall(request, (sum(received),) * len(group.arrays), sent, received)
     result = group.rebuild(differentiable(call, group.arrays))
     return result if splits is None else (result, jnp.array(received))
 
@@ -297,4 +297,4 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
     """
     if not is_staging():
         settle()
-    run(Call(Request("barrier", None, ranks_of(process_set))), [])
+    run(CollectiveCall(Request("barrier", None, ranks_of(process_set))), [])

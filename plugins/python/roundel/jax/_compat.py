@@ -27,12 +27,12 @@ batching_rules = batching.primitive_batchers
 batch_axis_first = batching.bdim_at_front
 
 
-class _Communication(core.Effect):
+class _CollectiveEffect(core.Effect):
     def __repr__(self) -> str:
         return "Roundel"
 
 
-_EFFECT = _Communication()
+_EFFECT = _CollectiveEffect()
 for _kinds in (
     effects.ordered_effects,
     effects.lowerable_effects,
@@ -40,7 +40,7 @@ for _kinds in (
     effects.custom_derivatives_allowed_effects,
     effects.remat_allowed_effects,
 ):
-    _kinds.add_type(_Communication)
+    _kinds.add_type(_CollectiveEffect)
 
 
 def _must_stay(operand: _Value) -> bool:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from roundel.common._ops import Max, Request
 from roundel.common._process_sets import Ranks
 from roundel.jax._order import at_once, is_staging
-from roundel.jax._primitives import Call, count_step, new_counter, refuse_if, run
+from roundel.jax._primitives import CollectiveCall, count_step, new_counter, refuse_if, run
 
 _MISPAIRED = (
     "Mismatched backward passes. All ranks' losses must use the results of the same calls: add "
@@ -38,7 +38,7 @@ def _compare(forward: Request, number: jax.Array) -> None:
     # Ranks agree on how long ago the call was, even if a join has left their counts different.
     age = count_call(forward.ranks) - number
     request = Request("allreduce", f"{forward.name}.gradient", forward.ranks, Max)
-    [extremes] = run(Call(request), [jnp.stack([age, -age])])
+    [extremes] = run(CollectiveCall(request), [jnp.stack([age, -age])])
     refuse_if(extremes.sum(keepdims=True) != 0, _MISPAIRED, [forward.kind])
 
 

@@ -29,7 +29,7 @@ _ADVICE_ON_ROWS = {
 }
 
 
-class Call(NamedTuple):
+class CollectiveCall(NamedTuple):
     request: Request
     rows: tuple[int, ...] | None = None
     """The first dimension of each result. None if the results have the shapes of the inputs."""
@@ -40,14 +40,14 @@ class Call(NamedTuple):
     """Whether a GPU may reduce the arrays in buckets, while the computation goes on."""
 
 
-def _results(*inputs: jax.core.ShapedArray, call: Call) -> list[jax.core.ShapedArray]:
+def _results(*inputs: jax.core.ShapedArray, call: CollectiveCall) -> list[jax.core.ShapedArray]:
     if call.rows is None:
         return list(inputs)
     pairs = zip(inputs, call.rows, strict=True)
     return [jax.core.ShapedArray((rows, *a.shape[1:]), a.dtype) for a, rows in pairs]
 
 
-def _attributes(call: Call) -> dict[str, str]:
+def _attributes(call: CollectiveCall) -> dict[str, str]:
     request = encode(
         call.request._replace(name=call.request.name or UNNAMED),
         splits=call.splits,
@@ -58,7 +58,7 @@ def _attributes(call: Call) -> dict[str, str]:
     return {"request": request}
 
 
-def _in_buckets(*inputs: jax.core.ShapedArray, call: Call) -> Function | None:
+def _in_buckets(*inputs: jax.core.ShapedArray, call: CollectiveCall) -> Function | None:
     if call.overlaps and (buckets := buckets_for(inputs)):
         return functools.partial(reduce_in_buckets, call.request, call.advice, buckets)
     return None
@@ -99,7 +99,7 @@ def _require_handlers() -> None:
         ) from error
 
 
-def run(call: Call, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+def run(call: CollectiveCall, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     _require_handlers()
     return list(_collective.bind(*arrays, call=call))
 
@@ -147,13 +147,13 @@ _compiled = jax.jit(_collective.bind, static_argnames="call")
 
 
 @_collective.def_impl
-def _run_now(*arrays: jax.Array, call: Call) -> list[jax.Array]:
+def _run_now(*arrays: jax.Array, call: CollectiveCall) -> list[jax.Array]:
     with at_once(), jax.disable_jit(False):
         return _compiled(*arrays, call=call)
 
 
 def _run_batched(
-    arrays: Sequence[jax.Array], axes: Sequence[int | None], call: Call
+    arrays: Sequence[jax.Array], axes: Sequence[int | None], call: CollectiveCall
 ) -> tuple[list[jax.Array], Sequence[int | None]]:
     """The rule for vmap: moves the batch to an axis that the collective does not change."""
     # Adasum weighs whole tensors, so each item of the batch needs its own call.

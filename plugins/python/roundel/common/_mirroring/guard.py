@@ -20,7 +20,7 @@ LONGEST_INTERVAL = 4096
 """The most steps between two checks. The interval doubles until it reaches this."""
 
 P = TypeVar("P")
-G = TypeVar("G", "Guard[object]", "_Training")
+G = TypeVar("G", "Guard[object]", "_JoinRecord")
 
 _NAME = "roundel.guard"
 _NEVER_AGREED = (
@@ -34,7 +34,7 @@ _AGREED_BEFORE = (
 )
 
 
-class _Training(NamedTuple):
+class _JoinRecord(NamedTuple):
     """What a join needs from a guard, even after the guard has been garbage-collected."""
 
     ranks: Ranks
@@ -43,7 +43,7 @@ class _Training(NamedTuple):
 
 
 _guards: "weakref.WeakValueDictionary[str, Guard[object]]" = weakref.WeakValueDictionary()
-_dropped: dict[str, _Training] = {}
+_dropped: dict[str, _JoinRecord] = {}
 """The guards that have been garbage-collected since the last join."""
 _made: collections.Counter[tuple[str, Ranks]] = collections.Counter()
 
@@ -95,9 +95,9 @@ class Guard(abc.ABC, Generic[P]):
         """
         return None
 
-    def training(self) -> dict[str, _Training]:
+    def training(self) -> dict[str, _JoinRecord]:
         parts = None if self.is_alone else self.trained_parts()
-        return {} if parts is None else {self._key: _Training(self.ranks, self.steps, parts)}
+        return {} if parts is None else {self._key: _JoinRecord(self.ranks, self.steps, parts)}
 
     def is_on_gpu(self) -> bool:
         return False
@@ -245,7 +245,7 @@ def check_all(since: Mapping[str, int]) -> None:
         guard.check()
 
 
-def _catch_up_guards() -> dict[str, _Training]:
+def _catch_up_guards() -> dict[str, _JoinRecord]:
     """Calls `catch_up` on the guards that all their ranks still have.
 
     Returns the records of the other guards. These keep no guard alive.

@@ -29,7 +29,7 @@ def _keep_dropped_for_exit() -> None:
             _native.keep_for_exit(owner, rank, ((k, label, on_host(a)) for k, label, a in arrays))
 
 
-class _Importable:
+class _CapsuleWrapper:
     """Wraps a DLPack capsule in an object, since JAX does not import bare capsules."""
 
     def __init__(self, capsule: Capsule) -> None:
@@ -59,7 +59,7 @@ class JaxGuard(KerasGuard):
         return on_host(parameter.value)
 
     def write(self, parameter: Variable, values: Capsule) -> None:
-        parameter.assign(jnp.asarray(np.array(jax.dlpack.from_dlpack(_Importable(values)))))
+        parameter.assign(jnp.asarray(np.array(jax.dlpack.from_dlpack(_CapsuleWrapper(values)))))
 
     def is_unchanged(self, variable: Variable, version: object) -> bool:
         return stored_value(variable) is version

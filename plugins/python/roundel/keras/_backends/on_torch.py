@@ -39,7 +39,7 @@ from roundel.torch._compat import eager, write_count
 from roundel.torch._ops.dispatch import run_reduction
 from roundel.torch._ops.dlpack import from_dlpack
 from roundel.torch._ops.submit import start_into
-from roundel.torch._ops.tensors import checksum, from_plain, on_host
+from roundel.torch._ops.tensors import checksum, from_plain, to_host_capsule
 from roundel.torch._optim.guard import TorchGuard
 from roundel.torch._tables.shard import is_mirrored, is_of_table
 
@@ -91,7 +91,7 @@ def _numbers_of(optimizer: Optimizer, may_wait: bool) -> dict[str, float]:
 
 class _Guard(TorchGuard["Variable"], KerasGuard):
     def read(self, parameter: Variable) -> Capsule:
-        return on_host(_tensor_of(parameter))
+        return to_host_capsule(_tensor_of(parameter))
 
     def write(self, parameter: Variable, values: Capsule) -> None:
         tensor = _tensor_of(parameter)

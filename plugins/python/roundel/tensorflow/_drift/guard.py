@@ -55,7 +55,7 @@ _FOLLOWED_STEPS = 8
 """The guard traces which variables the gradients depend on for at most this many steps."""
 
 
-class _Update(NamedTuple):
+class _StepRecord(NamedTuple):
     optimizer: Optimizer
     keys: set[int]
     time: int
@@ -75,7 +75,7 @@ class VariableGuard(Guard[Variable]):
         self._variables: dict[int, Variable] = {}
         self._local: dict[int, Variable] = {}
         self._known_optimizers: list[Optimizer] = []
-        self._updates: dict[int, _Update] = {}
+        self._updates: dict[int, _StepRecord] = {}
         """Each optimizer's last update, keyed by its first variable."""
         self._reduced: set[frozenset[int]] = set()
         """The variables that have been stepped since the last check."""
@@ -223,7 +223,7 @@ class VariableGuard(Guard[Variable]):
                 self._updates[other] = update._replace(keys=update.keys - keys)
         else:
             self._unapplied -= keys
-            self._updates[first] = _Update(optimizer, keys, now())
+            self._updates[first] = _StepRecord(optimizer, keys, now())
             if self._differs_since is not None:
                 # This is the first chance to compare the hyperparameters since a broadcast.
                 self.compare_hyperparameters(0)

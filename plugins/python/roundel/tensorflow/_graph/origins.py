@@ -59,7 +59,7 @@ _PRODUCTS = ("Mul", "MulNoNan")
 _SCALES = (*_PRODUCTS, *_QUOTIENTS, "Minimum", "Maximum", "ClipByValue", "Pow")
 
 
-class _Summing(Protocol):
+class _SummingOptimizer(Protocol):
     def note(self, sizes: Sizes, ranks: Ranks) -> None: ...
 
     def has_room_for(self, size: float) -> bool: ...
@@ -68,7 +68,7 @@ class _Summing(Protocol):
 # Tracking origins adds a callback to each eager op, so it starts only when an optimizer needs it.
 tracking_optimizers: weakref.WeakSet[object] = weakref.WeakSet()
 """The optimizers that need to know what was made of a tape's results."""
-summing_optimizers: weakref.WeakSet[_Summing] = weakref.WeakSet()
+summing_optimizers: weakref.WeakSet[_SummingOptimizer] = weakref.WeakSet()
 """The optimizers that sum, and so must hear of allreduces and follow their results too."""
 
 

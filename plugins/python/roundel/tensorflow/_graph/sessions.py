@@ -11,7 +11,7 @@ import tensorflow as tf
 from roundel.common._types import Function
 from roundel.tensorflow._compat import capture, eager_mode, wrap_sessions
 from roundel.tensorflow._graph.call_hooks import function_graph, note_on
-from roundel.tensorflow._graph.writes import Writer, now, written_by
+from roundel.tensorflow._graph.writes import WriteRecord, now, written_by
 from roundel.tensorflow._types import Tensor, Variable
 
 Action: TypeAlias = Callable[[], object]
@@ -23,16 +23,16 @@ class _SessionHooks:
     def __init__(self) -> None:
         self.actions: dict[tf.Operation, list[tuple[str, Action]]] = {}
         self.waiting: list[tuple[str, Action]] = []
-        self.by_fetch: dict[tf.Operation, tuple[set[tf.Operation], Writer]] = {}
+        self.by_fetch: dict[tf.Operation, tuple[set[tf.Operation], WriteRecord]] = {}
         self.at_close: list[Action] = []
         self.session: Callable[[], tf.compat.v1.Session | None] = lambda: None
         self.fed: Iterable[object] = ()
 
-    def effects_of(self, fetch: tf.Operation) -> tuple[set[tf.Operation], Writer]:
+    def effects_of(self, fetch: tf.Operation) -> tuple[set[tf.Operation], WriteRecord]:
         """Returns the ops with actions that the fetch needs, and the record of its writes."""
         if fetch not in self.by_fetch:
             ops = _ancestors(fetch)
-            writer = Writer(handle for op in ops for handle in written_by(op))
+            writer = WriteRecord(handle for op in ops for handle in written_by(op))
             self.by_fetch[fetch] = ops.intersection(self.actions), writer
         return self.by_fetch[fetch]
 

@@ -23,7 +23,7 @@ now = itertools.count(1).__next__
 _FORWARDS = re.compile("(Ref)?(Switch|Enter|Identity)$")
 
 
-class Writer:
+class WriteRecord:
     """When a function or a fetch last ran. All variables that it can write share this record."""
 
     def __init__(self, handles: Iterable[Tensor]) -> None:
@@ -50,13 +50,13 @@ def written_by(op: tf.Operation) -> Iterator[Tensor]:
             yield target
 
 
-def _writes_of(graph: tf.Graph, arguments: Sequence[Tensor]) -> tuple[Writer, list[int]]:
+def _writes_of(graph: tf.Graph, arguments: Sequence[Tensor]) -> tuple[WriteRecord, list[int]]:
     """Returns a function's writer of captured variables, and the arguments that it may write."""
     read_only, captures = set(read_only_inputs(graph)), set(map(id, captured_inputs(graph)))
     inputs = dict(enumerate(graph.inputs[: len(arguments)]))
     written = {i for i, inner in inputs.items() if inner.dtype == tf.resource} - read_only
     captured = {i for i in written if id(inputs[i]) in captures}
-    return Writer(arguments[i] for i in captured), sorted(written - captured)
+    return WriteRecord(arguments[i] for i in captured), sorted(written - captured)
 
 
 def last_write(handle: Tensor) -> int:

@@ -24,7 +24,7 @@ _ON_HOST = ops.roundel_start, ops.roundel_wait_blocking, on_cpu
 _ON_DEVICE = ops.roundel_start_on_device, ops.roundel_wait_on_device, contextlib.nullcontext
 
 
-class Started(NamedTuple):
+class StartedCollective(NamedTuple):
     marker: Tensor | tf.Operation
     """A control dependency on this runs after the start."""
     wait: Callable[[], Any]
@@ -59,7 +59,7 @@ def start(
     rows: Sequence[Tensor] | None = None,
     overlaps: bool = False,
     on_host: bool = False,
-) -> Started:
+) -> StartedCollective:
     """Starts the collective.
 
     If it is `independent`, its wait is not ordered among the function's other side effects. XLA
@@ -71,16 +71,16 @@ def start(
     request, position = name_if_gradient(checked(request))
     if is_compiling():
         if overlaps:
-            return Started(*start_compiled(request, tensors, advice))
+            return StartedCollective(*start_compiled(request, tensors, advice))
         results = run_compiled(request, tensors, rows, advice)
         marker = results[0] if tensors else results
-        return Started(marker, lambda: _with_shapes(request, tensors, results))
+        return StartedCollective(marker, lambda: _with_shapes(request, tensors, results))
     on_gpu = not on_host and stay_on_gpu(tensors)
     start_op, wait_op, placed = _ON_DEVICE if on_gpu else _ON_HOST
     if tf.executing_eagerly():
         encoded = _encode_eagerly(request)
         op_handle, buffers = start_op(with_position(encoded, position), tensors)
-        return Started(op_handle, lambda: wait_op(encoded, op_handle, buffers))
+        return StartedCollective(op_handle, lambda: wait_op(encoded, op_handle, buffers))
 
     by_node = in_v1_graph()
     graph = tf.compat.v1.get_default_graph()
@@ -107,7 +107,7 @@ def start(
             run_out_of_order(results[0])
         return _with_shapes(request, tensors, results)
 
-    return Started(op_handle, wait)
+    return StartedCollective(op_handle, wait)
 
 
 def _with_shapes(request: Request, tensors: Sequence[Tensor], results: Any) -> Any:

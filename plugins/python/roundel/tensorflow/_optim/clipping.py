@@ -42,7 +42,7 @@ _IN_PART = _REFUSED.format("they were clipped together with others that it is no
 _ELSEWHERE = _REFUSED.format("a tf.function holds only one of the clipping and the update")
 
 
-class _Clip(NamedTuple):
+class _ClipCall(NamedTuple):
     inputs: Gradients
     repeat: Callable[[Gradients], Gradients]
 
@@ -63,7 +63,7 @@ def _remembering(clip: Function, first: str) -> Function:
 
         inputs, outputs = (given, result[0]) if takes_list else ([given], [result])
         # A variable that adds up gradients may be cleared before the update.
-        call = _Clip(
+        call = _ClipCall(
             [tf.convert_to_tensor(x) if hasattr(x, "assign") else x for x in inputs], repeat
         )
         for index, output in enumerate(outputs):
@@ -100,9 +100,9 @@ def is_clipped_locally(gradient: Gradient | None, variable: Variable, policy: Po
 
 def _clips_of(
     gradients: Sequence[Gradient | None], variables: Sequence[Variable], policy: Policy
-) -> list[tuple[_Clip, list[int]]]:
+) -> list[tuple[_ClipCall, list[int]]]:
     """Returns the calls that clipped unreduced gradients, each with its results' positions."""
-    found: dict[int, tuple[_Clip, dict[int, int]]] = {}
+    found: dict[int, tuple[_ClipCall, dict[int, int]]] = {}
     for position, gradient in enumerate(gradients):
         if gradient is not None and is_clipped_locally(gradient, variables[position], policy):
             clip, index = gradient._roundel_clip
@@ -129,7 +129,7 @@ def _clips_of(
 def _clipped_totals(
     gradients: Sequence[Gradient | None],
     variables: Sequence[Variable],
-    clips: list[tuple[_Clip, list[int]]],
+    clips: list[tuple[_ClipCall, list[int]]],
     policy: Policy,
 ) -> Gradients:
     if not clips:

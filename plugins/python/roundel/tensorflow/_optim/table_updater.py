@@ -155,7 +155,7 @@ def _require_one_wrapper(optimizer: Optimizer, shard: TensorFlowShard) -> None:
         )
 
 
-class _Due(NamedTuple):
+class _PendingTableStep(NamedTuple):
     position: int
     shard: TensorFlowShard
     divisor: Tensor
@@ -192,7 +192,7 @@ class TableUpdater:
             is_taped = _is_from_tape(gradients[i], shard)
             by_tape = tf.where(is_taped & shard.tape_averages, size, 1.0)
             divisor = tf.where(is_taped, by_tape, size if self._policy.op == Average else 1.0)
-            due.append(_Due(i, shard, divisor))
+            due.append(_PendingTableStep(i, shard, divisor))
             self._require_unchanged(shard, gradients[i], is_taped)
             if shard.is_external:
                 gradients[i] = scaled(gradients[i], by_tape / divisor)
@@ -229,7 +229,7 @@ class TableUpdater:
 
     def _update(
         self,
-        due: list[_Due],
+        due: list[_PendingTableStep],
         update: Update,
         optimizer: Optimizer,
         loss_scale: Tensor,
@@ -240,7 +240,7 @@ class TableUpdater:
             is_skipped = _share_overflow(due, totals)
         accumulated = self._policy.accumulation_divisor
 
-        def step(tables: list[_Due], passes: int) -> None:
+        def step(tables: list[_PendingTableStep], passes: int) -> None:
             if not tables:
                 return
             shards, inputs = [table.shard for table in tables], [number(is_skipped)]
@@ -262,7 +262,7 @@ class TableUpdater:
             return update(totals)
 
 
-def _share_overflow(due: list[_Due], totals: Gradients) -> Tensor:
+def _share_overflow(due: list[_PendingTableStep], totals: Gradients) -> Tensor:
     """Whether any rank's gradient is not finite. If so, the loss scaler on each will see a NaN."""
     own = [squared_norm(totals[table.position]) for table in due if table.shard.is_external]
     sums = act("measure", own, [tf.float64] * len(due), tables=ids_of([t.shard for t in due]))

@@ -77,7 +77,7 @@ def _mixed(*numbers: int) -> Seeds:
     return first, second
 
 
-class Sequences:
+class SeededOpSequences:
     def __init__(self) -> None:
         self._commits = 0
         """The commits since the script last set the global seed."""
@@ -168,7 +168,7 @@ def _states_among(captures: Iterable[Tensor]) -> dict[str, tf.Variable]:
     }
 
 
-sequences = Sequences()
+sequences = SeededOpSequences()
 before_commit.append(sequences.count_commit)
 wrap_random_ops(sequences.drawing)
 wrap_set_seed(sequences.restarting)

@@ -16,7 +16,7 @@ T = TypeVar("T")
 _is_alone = contextvars.ContextVar("is_alone", default=False)
 
 
-class _Runs:
+class _RunCounter:
     """Counts the calls that may have changed the replicas' own state. It is alike on all ranks."""
 
     count = 0
@@ -29,7 +29,7 @@ class _Runs:
         self.count += 1
 
 
-runs = _Runs()
+runs = _RunCounter()
 
 
 def is_local() -> bool:

@@ -39,7 +39,7 @@ class _Spec(tf.TypeSpec):
         self._fields = source, element_spec, has_own_pipeline
 
     @property
-    def value_type(self) -> type[_Received]:
+    def value_type(self) -> type[_SplitInput]:
         return SplitIterator if isinstance(self._fields[0], tf.data.IteratorSpec) else SplitDataset
 
     @property
@@ -49,15 +49,15 @@ class _Spec(tf.TypeSpec):
     def as_tuple(self) -> tuple[object, ...]:
         return self._fields
 
-    def to_source(self, value: _Received) -> object:
+    def to_source(self, value: _SplitInput) -> object:
         return value.source
 
-    def from_source(self, source: object) -> _Received:
+    def from_source(self, source: object) -> _SplitInput:
         return self.value_type(source, *self._fields[1:])
 
 
 @as_composite_tensor
-class _Received(CompositeTensor):
+class _SplitInput(CompositeTensor):
     """The base of split datasets and their iterators.
 
     `source` gives the bytes for all ranks with their lengths, and never ends.
@@ -77,7 +77,7 @@ class _Received(CompositeTensor):
         return _Spec(source, self._element_spec, self._has_own_pipeline)
 
 
-class SplitIterator(_Received, tf.distribute.DistributedIterator):
+class SplitIterator(_SplitInput, tf.distribute.DistributedIterator):
     """All ranks must advance it together."""
 
     def __iter__(self) -> SplitIterator:
@@ -157,7 +157,7 @@ def _trace(method: Callable[[SplitIterator], T], spec: _Spec) -> Callable[..., T
     return traced
 
 
-class SplitDataset(_Received, DistributedDataset):
+class SplitDataset(_SplitInput, DistributedDataset):
     """Gives this rank's share of each batch. All ranks must iterate over it together."""
 
     cardinality = tf.data.UNKNOWN_CARDINALITY

@@ -26,7 +26,7 @@ from roundel.tensorflow._compat import (
     xla_call_module,
 )
 from roundel.tensorflow._types import Tensor
-from roundel.tensorflow._xla.stablehlo import Type, custom_call
+from roundel.tensorflow._xla.stablehlo import TensorType, custom_call
 
 _CALLING_CONVENTION = 9
 
@@ -68,8 +68,8 @@ def _emit(
     """Emits one custom call. Its results have the dtypes of the last inputs."""
     dtypes = [tensor.dtype for tensor in inputs[-len(shapes) :]]
     templates = [tf.zeros(tf.concat([[0], shape], 0), tf.bool) for shape in shapes]
-    results = [Type(d.name, shape.shape[0]) for d, shape in zip(dtypes, shapes, strict=True)]
-    given = [Type(tensor.dtype.name, tensor.shape.rank) for tensor in inputs]
+    results = [TensorType(d.name, shape.shape[0]) for d, shape in zip(dtypes, shapes, strict=True)]
+    given = [TensorType(tensor.dtype.name, tensor.shape.rank) for tensor in inputs]
     outputs: list[Tensor] = xla_call_module(
         [*inputs, *templates],
         version=_CALLING_CONVENTION,

@@ -16,7 +16,7 @@ _ELEMENTS = {
 }
 
 
-class Type(NamedTuple):
+class TensorType(NamedTuple):
     dtype: str
     dimensions: int
 
@@ -30,13 +30,13 @@ def _quoted(text: str) -> str:
     return '"' + "".join(f"\\{byte:02X}" for byte in text.encode()) + '"'
 
 
-def _row_major(kinds: Iterable[Type]) -> str:
+def _row_major(kinds: Iterable[TensorType]) -> str:
     """Returns row-major layouts, since XLA would otherwise choose its own."""
     orders = [list(reversed(range(kind.dimensions))) for kind in kinds]
     return ", ".join(f"dense<{order or ''}> : tensor<{len(order)}xindex>" for order in orders)
 
 
-def _shape_of(template: str, kind: Type, shape: str) -> list[str]:
+def _shape_of(template: str, kind: TensorType, shape: str) -> list[str]:
     """Lines that define `shape` as all dimensions of the template but its first."""
     parts = [f"{shape}_{axis}" for axis in range(1, kind.dimensions)]
     if not parts:
@@ -69,7 +69,10 @@ def _barriers(values: Mapping[str, object]) -> tuple[list[str], list[str]]:
 
 
 def custom_call(
-    target: str, attributes: Mapping[str, str], inputs: Sequence[Type], results: Sequence[Type]
+    target: str,
+    attributes: Mapping[str, str],
+    inputs: Sequence[TensorType],
+    results: Sequence[TensorType],
 ) -> str:
     """Returns the module's text.
 
@@ -84,7 +87,7 @@ def custom_call(
     operands: dict[str, object] = dict(zip(given, inputs, strict=True))
     for index, result in enumerate(results):
         template, shape = f"%template{index}", f"%shape{index}"
-        arguments[template] = Type("bool", result.dimensions + 1)
+        arguments[template] = TensorType("bool", result.dimensions + 1)
         operands[shape] = f"tensor<{result.dimensions}xi32>"
         lines += _shape_of(template, arguments[template], shape)
     types = ", ".join(map(str, results))
@@ -97,7 +100,7 @@ func.func public @main({", ".join(f"{name}: {kind}" for name, kind in arguments.
 {body}
 {", ".join(outputs)} = stablehlo.custom_call @{target}({", ".join(operands)}) {{
     api_version = 4 : i32, has_side_effect = true, backend_config = {{{config}}},
-    operand_layouts = [{_row_major([*inputs, *[Type("int32", 1)] * len(results)])}],
+    operand_layouts = [{_row_major([*inputs, *[TensorType("int32", 1)] * len(results)])}],
     result_layouts = [{_row_major(results)}],
     output_operand_aliases = [{_aliases(in_place)}],
     indices_of_shape_operands = dense<{positions}> : tensor<{len(positions)}xi64>

@@ -117,7 +117,7 @@ def checking_fit(fit: Function) -> Function:
     return checking
 
 
-class _Serving:
+class _RowServer:
     """Keeps a rank that has run out of batches serving its rows, until all ranks have."""
 
     def __init__(self) -> None:
@@ -149,7 +149,7 @@ def serving_to_the_end(method: Function, phase: str) -> Function:
     def serving(model: Model, /, *args: object, **kwargs: object) -> object:
         if not tables_in(model) or _native.size() == 1:
             return method(model, *args, **kwargs)
-        bound, server = signature.bind(model, *args, **kwargs), _Serving()
+        bound, server = signature.bind(model, *args, **kwargs), _RowServer()
         given: Any = bound.arguments.get("callbacks")
         if not is_a(given, "CallbackList"):
             given = tf.keras.callbacks.Callback()

@@ -18,7 +18,7 @@ from roundel.common._process_sets import Ranks
 from roundel.torch._compat import StorageWeakRef, eager, is_compiling, is_jit_tracing
 from roundel.torch._mirroring.known_models import Evidence, remember_whole
 from roundel.torch._ops.submit import start
-from roundel.torch._ops.tensors import on_host
+from roundel.torch._ops.tensors import to_host_capsule
 
 _mirrored: set[StorageWeakRef] = set()
 _waiting: "weakref.WeakSet[FirstForwardMirror]" = weakref.WeakSet()
@@ -156,7 +156,9 @@ class FirstForwardMirror:
         return self._have_differed() and _native.synchronize(self._start_comparison(cancels))
 
     def _start_comparison(self, cancels: bool) -> int:
-        checksums = () if cancels else (_native.checksum(on_host(p)) for p in self.parameters)
+        checksums = (
+            () if cancels else (_native.checksum(to_host_capsule(p)) for p in self.parameters)
+        )
         own = hash(tuple(checksums)) >> 1
 
         def must_mirror(results: list[Tensor]) -> bool:

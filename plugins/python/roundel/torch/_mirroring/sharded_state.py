@@ -25,7 +25,7 @@ from roundel.torch._compat import (
 )
 from roundel.torch._ops.gpu_checksum import gpu_checksum
 from roundel.torch._ops.submit import start_into
-from roundel.torch._ops.tensors import on_host
+from roundel.torch._ops.tensors import to_host_capsule
 from roundel.torch._tables.shard import is_of_table
 
 _ELEMENTWISE = "SGD Adam AdamW Adamax NAdam RAdam RMSprop Rprop Adagrad Adadelta ASGD"
@@ -196,7 +196,7 @@ class ShardedState:
         It shows writes through `.data`, which PyTorch's version counters miss.
         """
         stepped = [p for p in self._parameters() if p.grad is not None]
-        sums = [_native.checksum(on_host(p)) for p in stepped if p.is_cpu]
+        sums = [_native.checksum(to_host_capsule(p)) for p in stepped if p.is_cpu]
         return hash((*sums, gpu_checksum(p for p in stepped if p.is_cuda)))
 
     def _note_load(self) -> None:

@@ -23,14 +23,14 @@ from roundel.torch._ops.submit import Deliver, Splits, start_eager, start_into
 from roundel.torch._ops.tensors import check_tensor, with_layouts_of
 
 
-class Finished:
+class FinishedHandle:
     """The handle that compiled code gets. There an asynchronous call runs to its end at once."""
 
     def __init__(self, result: object) -> None:
         self.result = result
 
 
-Handle: TypeAlias = int | Finished
+Handle: TypeAlias = int | FinishedHandle
 """What an asynchronous call returns, for `poll` and `synchronize`."""
 NOT_SIMPLE = -1
 """What the native module's short path returns for a tensor that it leaves to this module."""
@@ -61,7 +61,9 @@ def begin(
 ) -> Handle:
     """Starts the collective. Its results will have the memory layouts of the inputs."""
     if is_compiling():
-        return Finished(deliver(_traced(request, [tensor.detach() for tensor in tensors], splits)))
+        return FinishedHandle(
+            deliver(_traced(request, [tensor.detach() for tensor in tensors], splits))
+        )
     return start_eager(request, tensors, deliver, splits)
 
 
@@ -104,7 +106,7 @@ def begin_in_place(request: Request, tensors: list[Tensor], deliver: Deliver) ->
         results = apply(request, tensors)
         for index, tensor in enumerate(tensors):
             tensor.copy_(results[index])
-    return Finished(deliver(tensors))
+    return FinishedHandle(deliver(tensors))
 
 
 def run(request: Request, tensors: Sequence[Tensor], splits: Splits = None) -> list[Tensor]:
@@ -142,7 +144,7 @@ def poll(handle: Handle) -> bool:
     Returns:
         Whether `synchronize(handle)` would return without waiting for another rank.
     """
-    return isinstance(handle, Finished) or _native.poll(handle)
+    return isinstance(handle, FinishedHandle) or _native.poll(handle)
 
 
 def synchronize(handle: Any) -> Any:
@@ -157,4 +159,4 @@ def synchronize(handle: Any) -> Any:
     Raises:
         HorovodInternalError: The ranks disagree, or one has failed.
     """
-    return handle.result if handle.__class__ is Finished else _native.synchronize(handle)
+    return handle.result if handle.__class__ is FinishedHandle else _native.synchronize(handle)

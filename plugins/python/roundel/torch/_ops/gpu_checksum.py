@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from roundel import _native
-from roundel.torch._ops.tensors import memory_order, on_host
+from roundel.torch._ops.tensors import memory_order, to_host_capsule
 
 _ROW_WORDS = 4096
 _ROW_BYTES = 4 * _ROW_WORDS
@@ -62,4 +62,4 @@ def gpu_checksum(tensors: Iterable[Tensor]) -> int:
         for dtype, group in by_dtype.items()
         for chunk in _chunks(group, _CHUNK_BYTES // dtype.itemsize)
     ]
-    return _native.checksum(on_host(torch.cat(sums))) if sums else 0
+    return _native.checksum(to_host_capsule(torch.cat(sums))) if sums else 0

@@ -64,7 +64,7 @@ def as_block(values: Tensor, order: list[int] | None, name: str | None) -> Tenso
     return as_plain(values if order is None else values.permute(order), name)
 
 
-def on_host(tensor: Tensor, name: str | None = None) -> Capsule:
+def to_host_capsule(tensor: Tensor, name: str | None = None) -> Capsule:
     """Returns a capsule of the tensor in host memory, for code that reads its elements."""
     return to_dlpack(as_plain(tensor.detach(), name).cpu())
 
@@ -110,7 +110,7 @@ def with_layouts_of(inputs: Sequence[Tensor], results: list[Tensor]) -> list[Ten
 
 def checksum(tensor: Tensor) -> str:
     """Returns a checksum of the tensor's dtype, shape and bits. Its strides do not matter."""
-    bits = _native.checksum(on_host(tensor))
+    bits = _native.checksum(to_host_capsule(tensor))
     return f"{tensor.dtype} {list(tensor.shape)} {bits}"
 
 

@@ -27,7 +27,7 @@ from roundel.torch._compat import (
 from roundel.torch._instances import find_instances, modules_among
 from roundel.torch._mirroring.first_forward import is_traced, was_mirrored
 from roundel.torch._mirroring.optimizer_state import parameters_of
-from roundel.torch._ops.tensors import on_host
+from roundel.torch._ops.tensors import to_host_capsule
 from roundel.torch._tables.shard import is_replicated
 
 _NAME = "roundel.frozen"
@@ -72,7 +72,7 @@ def _in_compiled_functions(modules: list[nn.Module]) -> Iterator[nn.Module]:
 
 
 def _checksum(tensor: Tensor) -> int:
-    return _native.checksum(on_host(tensor))
+    return _native.checksum(to_host_capsule(tensor))
 
 
 class FrozenCheck:

@@ -33,7 +33,7 @@ from roundel.torch._mirroring.module_buffers import replicated
 from roundel.torch._mirroring.optimizer_state import copy_optimizer, parameters_of
 from roundel.torch._mirroring.weak_tensors import weak_reference
 from roundel.torch._ops.dlpack import from_dlpack
-from roundel.torch._ops.tensors import from_plain, on_host
+from roundel.torch._ops.tensors import from_plain, to_host_capsule
 from roundel.torch._optim.gradient import OptimizerPolicy
 from roundel.torch._optim.writes import WriteWatch
 from roundel.torch._tables.shard import is_replicated
@@ -96,7 +96,7 @@ class OptimizerGuard(TorchGuard[Tensor]):
         return [(label, p) for _, label, p in self._labelled() if is_replicated(p)]
 
     def read(self, parameter: Tensor) -> Capsule:
-        return on_host(parameter)
+        return to_host_capsule(parameter)
 
     @torch.no_grad()
     def write(self, parameter: Tensor, values: Capsule) -> None:

@@ -36,7 +36,7 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
             yield from _tensors_in(item)
 
 
-class _Uses(TorchFunctionMode):
+class _ClipDetector(TorchFunctionMode):
     """Follows which tensors depend on a clipped gradient, or on a gradient's norm."""
 
     def __init__(self, grad: Tensor) -> None:
@@ -79,7 +79,7 @@ def _run(state: GradientState, hook: Hook, given: Tensor) -> Tensor | None:
     is_parameter = given is state.parameter()
     if (grad := given.grad if is_parameter else given) is None or is_horovod_script():
         return hook(given)
-    with _Uses(grad) as uses:
+    with _ClipDetector(grad) as uses:
         result = hook(given)
     after = given.grad if is_parameter else result
     is_clipped = id(grad if after is None else after) in uses.clipped

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from roundel import _native
 from roundel.torch._compat import sparse_indices, sparse_values, write_count
-from roundel.torch._ops.tensors import memory_order, on_host
+from roundel.torch._ops.tensors import memory_order, to_host_capsule
 
 
 def stored(grad: Tensor) -> Tensor:
@@ -26,9 +26,11 @@ def is_zero(grad: Tensor) -> bool:
 def checksum_of(grad: Tensor) -> int:
     """Returns a checksum of the gradient's bits, in memory order. It waits for a GPU."""
     if grad.is_sparse:
-        return _native.checksum([on_host(sparse_indices(grad)), on_host(sparse_values(grad))])
+        return _native.checksum(
+            [to_host_capsule(sparse_indices(grad)), to_host_capsule(sparse_values(grad))]
+        )
     order = memory_order(grad)
-    return _native.checksum(on_host(grad if order is None else grad.permute(order)))
+    return _native.checksum(to_host_capsule(grad if order is None else grad.permute(order)))
 
 
 class Version:

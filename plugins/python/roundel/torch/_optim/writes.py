@@ -11,7 +11,7 @@ from roundel.torch._compat import write_count
 _EXCERPT_LENGTH = 8
 
 
-def _excerpts_of(parameter: Tensor) -> list[Tensor]:
+def _samples_of(parameter: Tensor) -> list[Tensor]:
     """Returns views of a few elements: at the start, and for a matrix also in the middle."""
     length, first = min(parameter.numel(), _EXCERPT_LENGTH), int(parameter.storage_offset())
     starts = (first, first + (parameter.numel() - length) // 2)
@@ -26,7 +26,7 @@ def _have_same_bits(one: Tensor, other: Tensor) -> bool:
     return torch.equal(one.view(torch.uint8), other.view(torch.uint8))
 
 
-class _Excerpts:
+class _ParameterSamples:
     """A few elements of each parameter.
 
     All have one device and dtype, so one kernel copies them.
@@ -34,8 +34,8 @@ class _Excerpts:
 
     def __init__(self, parameters: list[Tensor]) -> None:
         self._parameters = parameters
-        self._by_parameter = list(map(_excerpts_of, parameters))
-        self._excerpts = [excerpt for own in self._by_parameter for excerpt in own]
+        self._by_parameter = list(map(_samples_of, parameters))
+        self._samples = [sample for own in self._by_parameter for sample in own]
         self._addresses = [parameter.data_ptr() for parameter in parameters]
 
     def is_stale(self) -> bool:
@@ -43,10 +43,10 @@ class _Excerpts:
 
     def note_step(self) -> None:
         self._versions = [write_count(parameter) for parameter in self._parameters]
-        self._copy = torch.cat(self._excerpts)
+        self._copy = torch.cat(self._samples)
 
     def unwritten(self) -> Iterator[Tensor]:
-        copies = iter(self._copy.split([len(excerpt) for excerpt in self._excerpts]))
+        copies = iter(self._copy.split([len(sample) for sample in self._samples]))
         for index, parameter in enumerate(self._parameters):
             are_equal = [_have_same_bits(own, next(copies)) for own in self._by_parameter[index]]
             if (
@@ -65,7 +65,7 @@ class WriteWatch:
         by_kind = collections.defaultdict(list)
         for parameter in parameters:
             by_kind[parameter.device, parameter.dtype].append(parameter)
-        self._groups = list(map(_Excerpts, by_kind.values()))
+        self._groups = list(map(_ParameterSamples, by_kind.values()))
 
     def is_stale(self) -> bool:
         """Whether a parameter has other memory now, as after a cast."""

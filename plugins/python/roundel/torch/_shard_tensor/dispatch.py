@@ -33,7 +33,7 @@ from roundel.torch._shard_tensor.indexing import ids_to_write, select_from
 from roundel.torch._shard_tensor.reductions import REDUCTIONS, reduce_shard
 from roundel.torch._shard_tensor.tensor import (
     READ_REMEDY,
-    Change,
+    NonScalingEdit,
     ShardTensor,
     covered,
     is_whole,
@@ -55,7 +55,7 @@ def _gradient_of(weight: ShardTensor) -> Tensor | None:
     gradient = weight.grad
     if gradient is None or isinstance(gradient, ShardTensor):
         return gradient
-    return covered(gradient, weight.part._replace(role="other", edits=[Change()]))
+    return covered(gradient, weight.part._replace(role="other", edits=[NonScalingEdit()]))
 
 
 def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
@@ -110,7 +110,7 @@ def _assigned(self: ShardTensor, name: str, value: object) -> object:
         return value
     own = own_part_of(value, self, f"take that {name}")
     if name == "data":
-        note_write(self.part, Change())
+        note_write(self.part, NonScalingEdit())
     return own if own is value else own.detach().clone(memory_format=torch.contiguous_format)
 
 

@@ -16,7 +16,7 @@ from roundel.torch._compat import (
     sparse_values,
 )
 from roundel.torch._shard_tensor.tensor import (
-    Change,
+    NonScalingEdit,
     ShardTensor,
     Squaring,
     derived,
@@ -75,7 +75,7 @@ def edit_of(kind: str, self: Tensor, args: tuple[Any, ...], kwargs: dict[str, An
     if kind == "mul" and args[0] is not self:
         args = args[::-1]
     if args[0] is not self or kwargs or len(args) > 2:
-        return Change()
+        return NonScalingEdit()
     other: Any = args[1] if len(args) > 1 else None
     is_tensor = isinstance(other, Tensor)
     if kind == "square" or (kind == "mul" and other is self):
@@ -83,7 +83,7 @@ def edit_of(kind: str, self: Tensor, args: tuple[Any, ...], kwargs: dict[str, An
     if kind == "pow" and not is_tensor and other == 2:
         return Squaring()
     if kind not in _SCALINGS or isinstance(other, ShardTensor) or (is_tensor and other.numel() > 1):
-        return Change()
+        return NonScalingEdit()
     return kind, id(other) if is_tensor else None, other
 
 
@@ -136,5 +136,5 @@ def run_elementwise(
     if target is None:
         return derived(result, part, *edits)
     if isinstance(target, ShardTensor):
-        note_write(target.part, edits[0] if target is args[0] else Change())
+        note_write(target.part, edits[0] if target is args[0] else NonScalingEdit())
     return target

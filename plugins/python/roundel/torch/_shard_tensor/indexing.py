@@ -16,7 +16,7 @@ from roundel.torch._compat import RAW_VALUES
 from roundel.torch._ops.tensors import checksum
 from roundel.torch._shard_tensor.elementwise import own_part_of, run_elementwise
 from roundel.torch._shard_tensor.tensor import (
-    Change,
+    NonScalingEdit,
     ShardInfo,
     ShardTensor,
     covered,
@@ -81,7 +81,7 @@ def _read(self: ShardTensor, first: Any, rest: tuple[Any, ...]) -> object:
     part, ids = self.part, self.part.layout.ids
     if _is_all_rows(self, first, rest):
         if rest and part.edits is not None:
-            part.edits.append(Change())  # The view's edits cover only some columns.
+            part.edits.append(NonScalingEdit())  # The view's edits cover only some columns.
         return view_of(self[(first, *rest)], part, part.length)
     if not _is_id(first) or part.role != "weight":
         return NotImplemented
@@ -125,7 +125,7 @@ def _write(self: ShardTensor, first: Any, rest: tuple[Any, ...], value: Any) -> 
             value = value[0]
         values = value.to(self).broadcast_to((*ids.shape, *shape))
         self[((ids[is_own] - own.start) // own.step, *rest)] = values[is_own]
-    note_write(part, Change())
+    note_write(part, NonScalingEdit())
     return None
 
 

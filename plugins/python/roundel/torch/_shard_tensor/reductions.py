@@ -14,7 +14,7 @@ from roundel.common._ops import Request
 from roundel.common._types import Function
 from roundel.torch._ops.dispatch import run
 from roundel.torch._shard_tensor.tensor import (
-    Change,
+    NonScalingEdit,
     ShardTensor,
     Squaring,
     derived,
@@ -56,8 +56,8 @@ def reduce_shard(
     if 0 not in dims:
         result = func(self, *args, **kwargs)
         if isinstance(result, tuple):
-            return type(result)([derived(each, part, Change()) for each in result])
-        return derived(result, part, Change())
+            return type(result)([derived(each, part, NonScalingEdit()) for each in result])
+        return derived(result, part, NonScalingEdit())
     is_of_matrix = kind == "linalg_norm" and len(dims) > 1 and given.get("ord", given.get("p"))
     if (is_of_matrix and is_of_matrix != "fro") or order <= 0:
         return NotImplemented

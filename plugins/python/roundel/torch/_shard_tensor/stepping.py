@@ -22,8 +22,8 @@ from roundel.torch._shard_tensor.dispatch import flat
 from roundel.torch._shard_tensor.elementwise import RANDOM, own_random_numbers
 from roundel.torch._shard_tensor.reductions import REDUCTIONS, parse_reduction
 from roundel.torch._shard_tensor.tensor import (
-    Layout,
-    Owner,
+    OwningShard,
+    RowLayout,
     ShardInfo,
     ShardParameter,
     ShardTensor,
@@ -44,12 +44,12 @@ _OF_MATRICES = name_set(
     dist linalg_matrix_norm"""
 )
 
-_shards: weakref.WeakSet[Owner] = weakref.WeakSet()
+_shards: weakref.WeakSet[OwningShard] = weakref.WeakSet()
 _exposed: list[tuple[weakref.ref[Tensor], type]] = []
 """The tensors that are ordinary for now, each with its own class."""
 
 
-def cover_weight(shard: Owner, layout: Layout) -> None:
+def cover_weight(shard: OwningShard, layout: RowLayout) -> None:
     covered(shard.weight, ShardInfo(layout, "weight", layout.rows)).__class__ = ShardParameter
     _shards.add(shard)
 
@@ -87,7 +87,7 @@ def _with_sources(
     return [pair for each in lists for pair in zip(each, results, strict=False)]
 
 
-class _Watched(Tensor):
+class _WatchedShard(Tensor):
     """A shard, or what is made of it, in the step of an optimizer that is not PyTorch's."""
 
     part: ShardInfo
@@ -124,7 +124,7 @@ class _Watched(Tensor):
         )
 
 
-keep_from_compiler(ShardTensor, ShardParameter, _Watched)
+keep_from_compiler(ShardTensor, ShardParameter, _WatchedShard)
 
 
 def _become(tensor: Tensor, kind: type, afterwards: type) -> None:
@@ -151,7 +151,7 @@ def expose_shards(optimizer: Optimizer | None = None) -> None:
 
 def watch_step(weight: Tensor) -> None:
     """Until `cover_shards`, computing a statistic across this exposed weight's rows raises."""
-    weight.__class__ = _Watched
+    weight.__class__ = _WatchedShard
 
 
 @eager

@@ -40,7 +40,7 @@ def dim_of(kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     return dim
 
 
-class Owner(Protocol):
+class OwningShard(Protocol):
     """The shard whose parameters these tensors stand for."""
 
     weight: nn.Parameter
@@ -48,10 +48,10 @@ class Owner(Protocol):
     native: _native.sparse.Table
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     """Where a table's rows lie. It may outlive the table."""
 
-    shard: weakref.ref[Owner]
+    shard: weakref.ref[OwningShard]
     name: str
     rows: int
     ids: range
@@ -60,18 +60,18 @@ class Layout(NamedTuple):
     is_fused: bool
 
 
-class Change:
+class NonScalingEdit:
     """An edit of a gradient other than a scaling. No two of them are equal."""
 
 
-class Squaring(Change):
+class Squaring(NonScalingEdit):
     pass
 
 
 class ShardInfo(NamedTuple):
     """What a ShardTensor stands for."""
 
-    layout: Layout
+    layout: RowLayout
     role: str
     """"weight" if it shares the rows' memory, "row" for one of them, "gauge", or "other"."""
     length: int | None
@@ -133,7 +133,7 @@ def edits_of(gradient: Tensor | None) -> list[object]:
     if gradient is None:
         return []
     part: ShardInfo | None = vars(gradient).get("part")
-    return [Change()] if part is None or part.edits is None else part.edits
+    return [NonScalingEdit()] if part is None or part.edits is None else part.edits
 
 
 def is_whole(tensor: ShardTensor) -> bool:

@@ -27,11 +27,11 @@ from roundel.torch._compat import HOOK_TABLES, as_ordinary_tensors, sparse_indic
 from roundel.torch._ops.dispatch import run
 from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
 from roundel.torch._ops.segments import upload
-from roundel.torch._ops.tensors import on_host, overlaps_itself
+from roundel.torch._ops.tensors import overlaps_itself, to_host_capsule
 from roundel.torch._shard_tensor.stepping import cover_shards, cover_weight, expose_shards
 from roundel.torch._shard_tensor.tensor import (
     SAVE_REMEDY,
-    Layout,
+    RowLayout,
     ShardInfo,
     ShardTensor,
     covered,
@@ -136,7 +136,7 @@ class TorchShard(Shard):
         """Whether `weight` is a ShardTensor."""
         count = self.rows or 0
         ids = range(count)[self.own_ids] if self.is_external else range(0)
-        self._layout = Layout(
+        self._layout = RowLayout(
             weakref.ref(self), self.name, count, ids, self.native.placement, not self.is_external
         )
         if self.is_covered:
@@ -160,7 +160,7 @@ class TorchShard(Shard):
         """Returns what a gather needs of this rank."""
         self._require_stamp()
         with as_ordinary_tensors():
-            return on_host(self.weight) if self.is_external else None
+            return to_host_capsule(self.weight) if self.is_external else None
 
     def _stamp(self) -> float:
         """The value of a fused table's gauge. Each step changes it, as it does the rows."""

@@ -150,7 +150,7 @@ class BatchStatistics:
             buffer.copy_(value)
 
 
-class Handled:
+class HandlerPart:
     """An object with a program's `StateHandler`. The handler's attributes are what is committed."""
 
     def __init__(self, handler: Any) -> None:

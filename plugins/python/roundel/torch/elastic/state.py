@@ -24,7 +24,7 @@ from roundel.torch._tables.shard import is_of_table
 from roundel.torch.elastic import _tensors
 from roundel.torch.elastic._parts import (
     BatchStatistics,
-    Handled,
+    HandlerPart,
     Stateful,
     TrainedTensor,
     UnappliedGradients,
@@ -219,7 +219,7 @@ class TorchState(State):
             if isinstance(value, kind):
                 if name not in self._handlers or self._handlers[name].value is not value:
                     self._handlers[name] = handler(value)
-                return Handled(self._handlers[name])
+                return HandlerPart(self._handlers[name])
         return part_for(value)
 
     def _contents(self) -> Contents:

@@ -12,7 +12,7 @@ from roundel.torch._compat import as_ordinary_tensors, uncompiled
 from roundel.torch._mirroring.optimizer_state import parameters_of
 from roundel.torch._mirroring.sharded_state import gather_state
 from roundel.torch._ops.dlpack import from_dlpack
-from roundel.torch._ops.tensors import on_host
+from roundel.torch._ops.tensors import to_host_capsule
 from roundel.torch._tables.shard import TorchShard, is_of_table
 from roundel.torch.sparse._dense_state import pack, unpack
 from roundel.torch.sparse._modules import tables_of
@@ -64,7 +64,7 @@ def _split_state(shard: TorchShard, owner: Optimizer | None) -> tuple[dict[str, 
 
 
 def read_rows(array: Tensor, positions: Capsule) -> Capsule:
-    return on_host(array.index_select(0, from_dlpack(positions).to(array.device)))
+    return to_host_capsule(array.index_select(0, from_dlpack(positions).to(array.device)))
 
 
 def write_rows(array: Tensor, rows: _native.sparse.Rows) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from roundel import _native
 from roundel.common._types import Capsule, StateDict
 from roundel.torch._ops.dlpack import from_dlpack
-from roundel.torch._ops.tensors import from_plain, on_host
+from roundel.torch._ops.tensors import from_plain, to_host_capsule
 from roundel.torch._shard_tensor.tensor import require_whole
 
 _FRAMEWORK = "torch"
@@ -23,7 +23,7 @@ def pack(state: StateDict) -> _native.sparse.DenseState:
             require_whole(value, f"save {path}, which is made of it")
             while path in tensors:
                 path += "'"
-            tensors[path] = on_host(value.detach().to_dense(), path)
+            tensors[path] = to_host_capsule(value.detach().to_dense(), path)
             dims = value.sparse_dim() if value.is_sparse else 0
             return {
                 "tensor": path,

@@ -22,7 +22,7 @@ from roundel.torch._compat import (
     will_backward_run,
 )
 from roundel.torch._ops.dlpack import from_dlpack, to_dlpack
-from roundel.torch._ops.tensors import on_host
+from roundel.torch._ops.tensors import to_host_capsule
 from roundel.torch._shard_tensor.stepping import cover_shards
 from roundel.torch._tables.gpu_exchange import Gradient, explaining_devices
 from roundel.torch._tables.shard import TorchShard, no_rows, set_gauges
@@ -39,7 +39,7 @@ _reached: dict[TorchShard, None] = {}
 
 
 def _capsule(tensor: Tensor | None) -> Capsule | None:
-    return None if tensor is None else on_host(tensor)
+    return None if tensor is None else to_host_capsule(tensor)
 
 
 def _feature(given: Input, is_routed: bool) -> _native.sparse.Feature:

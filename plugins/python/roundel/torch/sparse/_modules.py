@@ -23,7 +23,7 @@ from roundel.torch._compat import (
 )
 from roundel.torch._compression import Compression
 from roundel.torch._ops.dlpack import from_dlpack
-from roundel.torch._ops.tensors import check_tensor, on_host
+from roundel.torch._ops.tensors import check_tensor, to_host_capsule
 from roundel.torch._shard_tensor.tensor import require_whole
 from roundel.torch._tables.shard import TorchShard
 from roundel.torch.sparse._ddp import cover_ddp
@@ -157,7 +157,7 @@ class Table(nn.Module):
         else:
             keys = torch.arange(len(weights), device="cpu") if keys is None else table._ids(keys)
             shard.native.assign(
-                _native.sparse.Rows(on_host(keys, "keys"), on_host(weights.float()))
+                _native.sparse.Rows(to_host_capsule(keys, "keys"), to_host_capsule(weights.float()))
             )
         return table  # type: ignore[return-value]
 
