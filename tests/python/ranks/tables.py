@@ -34,7 +34,7 @@ OPTIMIZERS = {
     "rowwise": (lambda: sparse.RowwiseAdagrad(**ADAGRAD), lambda p: RowwiseAdagrad(p, RATE)),
     "adam": (lambda: sparse.Adam(**ADAM), lambda p: torch.optim.SparseAdam(list(p), RATE, **ADAM)),
 }
-KINDS = ["stock", "fused", "dynamic"]
+KINDS = ["unfused", "fused", "dynamic"]
 
 
 def placements():
@@ -46,7 +46,7 @@ def weights_for(rows, width, seed=0):
 
 
 def table_of(weights, kind, method="sgd", module=sparse.ShardedEmbedding, **options):
-    if kind != "stock":
+    if kind != "unfused":
         options["optimizer"] = OPTIMIZERS[method][0]()
     if kind == "dynamic":
         options["num_embeddings"] = None

@@ -87,7 +87,7 @@ def test_adam_on_rows_of_16_bits_stays_near_float32(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int8])
-def test_a_dtype_that_a_stock_table_cannot_have_is_refused(dtype):
+def test_a_dtype_that_an_unfused_table_cannot_have_is_refused(dtype):
     with pytest.raises(ValueError, match=r"need a fused optimizer|float32"):
         sparse.ShardedEmbedding(4, 2, dtype=dtype)
 

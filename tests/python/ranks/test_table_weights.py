@@ -1,4 +1,4 @@
-"""A program's own code on a stock table's weight and gradient: as in one process, or it raises."""
+"""A program's code on an unfused table's weight and gradient: as in one process, or it raises."""
 
 import copy
 import io
@@ -32,7 +32,7 @@ pytestmark = pytest.mark.usefixtures("several_ranks")
 
 @pytest.fixture(params=["rows", "rank:1"])
 def table(request):
-    return table_of(ROWS, "stock", placement=request.param)
+    return table_of(ROWS, "unfused", placement=request.param)
 
 
 def pair(table, **options):
@@ -124,7 +124,7 @@ def test_sizes_and_reductions_are_those_of_the_whole_table(table, expression):
 )
 @pytest.mark.parametrize("has_gradients", [False, True])
 def test_what_needs_other_ranks_rows_is_refused(statement, has_gradients):
-    table = table_of(ROWS, "stock", placement="rows")
+    table = table_of(ROWS, "unfused", placement="rows")
     table(IDS).sum().backward()
     with (
         torch.set_grad_enabled(has_gradients),
@@ -134,7 +134,7 @@ def test_what_needs_other_ranks_rows_is_refused(statement, has_gradients):
 
 
 def test_no_copy_of_a_shard_passes_for_the_table(tmp_path):
-    table = table_of(ROWS, "stock", placement="rows")
+    table = table_of(ROWS, "unfused", placement="rows")
     weight = table.weight
     for value in (weight, weight.data, weight.detach().cpu().clone(), copy.deepcopy(weight)):
         assert "table.gather()" in f"{value}"
@@ -149,7 +149,7 @@ def test_no_copy_of_a_shard_passes_for_the_table(tmp_path):
 
 @torch.no_grad()
 def test_the_rank_that_has_all_rows_may_read_them():
-    weight = table_of(ROWS, "stock", placement="rank:0").weight
+    weight = table_of(ROWS, "unfused", placement="rank:0").weight
     if hvd.rank() == 0:
         assert_close(OTHER @ weight.T, OTHER @ ROWS.T)
 
@@ -194,7 +194,7 @@ def test_any_penalty_is_right_in_any_step(table, op):
 
 @pytest.mark.slow
 def test_a_compiled_model_trains():
-    (model, optimizer), (reference, plain) = pair(table_of(ROWS, "stock", placement="rows"))
+    (model, optimizer), (reference, plain) = pair(table_of(ROWS, "unfused", placement="rows"))
     model.forward = torch.compile(model.forward, backend="eager")
     train(model, optimizer, range(2), clip_by_hand)
     train(reference, plain, range(2), clip_by_hand)
@@ -287,7 +287,7 @@ def test_a_copy_of_a_gradient_keeps_its_own_norm(table):
 
 @pytest.mark.parametrize("edit", SCALINGS + EDITS)
 def test_a_rank_that_has_joined_follows_a_scaling_and_refuses_another_edit(edit):
-    (model, optimizer), (reference, plain) = pair(table_of(ROWS, "stock", placement="rows"))
+    (model, optimizer), (reference, plain) = pair(table_of(ROWS, "unfused", placement="rows"))
     train(model, optimizer, range(2 if hvd.rank() else 0), edit)
     if edit in EDITS and hvd.rank() == 0:
         with pytest.raises(RuntimeError, match="the others have changed its gradient"):
@@ -355,7 +355,7 @@ def test_an_optimizer_of_the_programs_own_adds_other_noise_to_each_row():
             weight = self.param_groups[0]["params"][0]
             weight += torch.randn_like(weight)
 
-    table = table_of(torch.zeros(9, 3), "stock", placement="rows")
+    table = table_of(torch.zeros(9, 3), "unfused", placement="rows")
     optimizer = hvd.DistributedOptimizer(Noisy(table.parameters(), {}))
     torch.manual_seed(0)
     table(IDS).sum().backward()

@@ -201,7 +201,7 @@ def test_zero_grad_drops_the_gradient(kind, set_to_none):
 
 @pytest.mark.parametrize("placement", ["rows", "replicated"])
 def test_clipping_by_norm_sees_the_whole_gradient(kind, placement):
-    is_ordinary = kind == "stock" and (placement == "replicated" or hvd.size() == 1)
+    is_ordinary = kind == "unfused" and (placement == "replicated" or hvd.size() == 1)
     if is_ordinary and torch.__version__ < "2.2":
         pytest.skip("this PyTorch cannot clip sparse gradients")
     runs, norms = pair(kind, placement=placement), []
@@ -269,7 +269,7 @@ def test_a_rank_that_has_joined_goes_on_serving_its_rows(kind, method, placement
 
 def test_a_stock_optimizer_may_need_dense_gradients():
     weights = weights_for(9, 3)
-    models = Model(table_of(weights, "stock", placement="rows")), Model(plain_table(weights))
+    models = Model(table_of(weights, "unfused", placement="rows")), Model(plain_table(weights))
     models[1].table.sparse = False
     optimizers = [torch.optim.AdamW(model.parameters(), RATE, eps=1e-3) for model in models]
     optimizers[0] = hvd.DistributedOptimizer(optimizers[0], sparse_as_dense=True)

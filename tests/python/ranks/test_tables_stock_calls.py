@@ -66,7 +66,7 @@ def test_a_copy_of_the_state_dict_brings_all_rows_back(kind, keep):
     assert_holds(model.table, ROWS, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kind", ["stock", "fused"])
+@pytest.mark.parametrize("kind", ["unfused", "fused"])
 @pytest.mark.parametrize("placement", range(3))
 def test_the_state_dict_of_a_plain_embedding_loads(kind, placement):
     table = table_of(ROWS * 0, kind, "adagrad", placement=placements()[placement])
@@ -78,7 +78,7 @@ def test_the_state_dict_of_a_plain_embedding_loads(kind, placement):
         table.load_state_dict({"gauge": torch.zeros(2)})
 
 
-@pytest.mark.parametrize("kind", ["stock", "fused"])
+@pytest.mark.parametrize("kind", ["unfused", "fused"])
 def test_a_moving_average_over_state_dicts_covers_all_rows(kind):
     table = table_of(ROWS, kind, placement="rows")
     average = {"weight": torch.zeros_like(table.state_dict()["weight"])}
@@ -94,7 +94,7 @@ def test_what_would_keep_only_one_ranks_rows_is_refused(kind):
     optimizer = optimizer_for(model, "adagrad")
     weight = model.state_dict()["table.weight"]
     saved = [model.state_dict(), list(model.parameters()), optimizer.state_dict()]
-    for value in saved if kind == "stock" else saved[:2]:
+    for value in saved if kind == "unfused" else saved[:2]:
         with pytest.raises(RuntimeError, match=r"call roundel\.torch\.sparse\.save"):
             torch.save(value, io.BytesIO())
     calls = weight.sum, weight.normal_, weight.numpy, weight.data_ptr
@@ -107,7 +107,7 @@ def test_what_would_keep_only_one_ranks_rows_is_refused(kind):
 
 
 @pytest.mark.usefixtures("several_ranks")
-@pytest.mark.parametrize("kind", ["stock", "fused"])
+@pytest.mark.parametrize("kind", ["unfused", "fused"])
 def test_a_load_on_one_rank_is_refused(kind):
     table = table_of(ROWS, kind, placement="rows")
     if hvd.rank() == 0:
@@ -117,7 +117,7 @@ def test_a_load_on_one_rank_is_refused(kind):
         table(torch.tensor([0]))
 
 
-@pytest.mark.parametrize("kind", ["stock", "fused"])
+@pytest.mark.parametrize("kind", ["unfused", "fused"])
 @pytest.mark.parametrize("placement", range(3))
 def test_a_distributed_checkpoint_resumes_under_another_placement(kind, placement, tmp_path):
     def make(rows, placement):
@@ -167,7 +167,7 @@ def test_distributed_data_parallel(kind, placement, uses_closure):
 @needs_step_hooks
 def test_distributed_data_parallel_with_an_optimizer_for_dense_gradients():
     plain = Model(nn.Embedding.from_pretrained(ROWS.clone(), freeze=False))
-    model = Model(table_of(ROWS, "stock", placement="rows"))
+    model = Model(table_of(ROWS, "unfused", placement="rows"))
     wrapped = nn.parallel.DistributedDataParallel(model)
     wrapped.table = model.table
     for each in (plain, wrapped):
@@ -226,7 +226,7 @@ def test_copies_of_the_parameters_restore_all_rows_or_are_refused(kind):
     train(model, optimizer_for(model), range(2))
     for parameter, kept in zip(model.parameters(), best, strict=True):
         parameter.data.copy_(kept)
-    if kind == "stock":
+    if kind == "unfused":
         assert_holds(model.table, ROWS)
         return
     with pytest.raises(ValueError, match=r"use state_dict\(\)"):
@@ -284,7 +284,7 @@ def test_validation_shards_of_unequal_length(kind):
 
 
 @pytest.mark.skipif(not HAS_SHARDED_CHECKPOINTS, reason="needs PyTorch 2.5")
-@pytest.mark.parametrize("kind", ["stock", "fused"])
+@pytest.mark.parametrize("kind", ["unfused", "fused"])
 def test_get_state_dict_resumes_into_a_fresh_optimizer(kind, tmp_path):
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
@@ -309,7 +309,7 @@ def test_get_state_dict_resumes_into_a_fresh_optimizer(kind, tmp_path):
 def test_a_distributed_checkpoint_without_a_process_group_is_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(dist, "is_initialized", lambda: False)
     with pytest.raises(dcp.CheckpointException, match="init_process_group"):
-        dcp.save(table_of(ROWS, "stock", placement="rows").state_dict(), checkpoint_id=tmp_path)
+        dcp.save(table_of(ROWS, "unfused", placement="rows").state_dict(), checkpoint_id=tmp_path)
 
 
 def test_the_join_of_distributed_data_parallel_is_refused():

@@ -94,7 +94,7 @@ def test_code_that_the_copy_would_lose_is_refused():
         def forward(self, input):
             return 2 * super().forward(input)
 
-    hooked = table_of(ROWS, "stock")
+    hooked = table_of(ROWS, "unfused")
     hooked.register_forward_hook(lambda _module, _input, rows: 2 * rows)
     for table in (Doubled(9, 3), hooked):
         with pytest.raises(ValueError, match="move that code to a module that holds"):
@@ -106,7 +106,7 @@ class Ranker(nn.Module):
         super().__init__()
         self.tables = sparse.ShardedEmbeddingCollection(
             {
-                "static": table_of(ROWS, "stock"),
+                "static": table_of(ROWS, "unfused"),
                 "dynamic": table_of(ROWS[:5], "dynamic"),
                 "bag": table_of(ROWS, "dynamic", module=sparse.ShardedEmbeddingBag),
             }

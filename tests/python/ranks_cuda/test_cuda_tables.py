@@ -104,8 +104,8 @@ def test_any_tables_train_as_in_one_process(gpu, seed):
         mode, padding = chance.choice([None, "sum", "mean", "sqrtn"]), chance.choice([None, 0, 1])
         options = {"module": sparse.ShardedEmbeddingBag, "mode": mode} if mode else {}
         options |= {"placement": chance.choice(placements()), "padding_idx": padding}
-        where = "gpu" if name == "a" else chance.choice(["gpu"] * 4 + ["stock", "fused"])
-        table = table_of(weights, "fused" if where == "fused" else "stock", method, **options)
+        where = "gpu" if name == "a" else chance.choice(["gpu"] * 4 + ["unfused", "fused"])
+        table = table_of(weights, "fused" if where == "fused" else "unfused", method, **options)
         tables[name] = table.to(gpu) if where == "gpu" else table
         plain[name], poolings[name] = plain_table(weights), (mode, padding)
     model = sparse.ShardedEmbeddingCollection(tables)
@@ -170,7 +170,7 @@ def test_the_results_are_those_of_a_table_on_the_host(gpu, mode, compression):
 def test_a_large_batch_with_a_few_frequent_ids(gpu, placement):
     """It is larger than the fusion buffer, and PyTorch has other kernels for over 3072 ids."""
     weights = weights_for(30_000, 32)
-    table = table_of(weights, "stock", placement=placement).to(gpu)
+    table = table_of(weights, "unfused", placement=placement).to(gpu)
     ids = [
         torch.cat([ids_for(0, rank, 30_000, 30_000), ids_for(1, rank, 3, 5000)])
         for rank in range(hvd.size())
@@ -189,7 +189,7 @@ def collection_on(gpu):
     for index, placement in enumerate(placements() * 2):
         options = {"module": sparse.ShardedEmbeddingBag} if index % 2 else {}
         weights = weights_for(ROWS, 3 + index % 3)
-        tables[f"t{index}"] = table_of(weights, "stock", placement=placement, **options)
+        tables[f"t{index}"] = table_of(weights, "unfused", placement=placement, **options)
     return sparse.ShardedEmbeddingCollection(tables).to(gpu)
 
 
@@ -217,7 +217,7 @@ def test_a_lookup_waits_for_the_gpu_once_and_backward_and_step_never(gpu, host_w
 
 
 def test_tables_of_one_width_share_their_exchanges_of_distinct_ids(gpu):
-    tables = {name: table_of(weights_for(64, 256), "stock", placement="rows") for name in "abc"}
+    tables = {name: table_of(weights_for(64, 256), "unfused", placement="rows") for name in "abc"}
     model = sparse.ShardedEmbeddingCollection(tables).to(gpu)
 
     def traffic(names):
@@ -234,7 +234,7 @@ def test_tables_of_one_width_share_their_exchanges_of_distinct_ids(gpu):
 
 def pair(gpu, method="sgd", placement="rows", **options):
     weights = weights_for(ROWS, 3)
-    model = Model(table_of(weights, "stock", placement=placement)).to(gpu)
+    model = Model(table_of(weights, "unfused", placement=placement)).to(gpu)
     reference = Model(plain_table(weights))
     return [
         (model, optimizer_for(model, method, **options)),
@@ -273,7 +273,7 @@ def test_gradients_accumulate_over_lookups_and_passes(gpu, placement):
 @pytest.mark.parametrize(("nesterov", "set_to_none"), [(False, True), (True, False)])
 def test_the_momentum_of_replicated_rows_is_dense(gpu, kind, nesterov, set_to_none):
     weights = weights_for(ROWS, 3)
-    table = table_of(weights, "stock", placement="replicated")
+    table = table_of(weights, "unfused", placement="replicated")
     table = plain_table(weights) if kind == "embedding" else table
     model, reference = Model(table).to(gpu), Model(plain_table(weights))
     for each in (model, reference):
@@ -316,7 +316,7 @@ def test_a_dense_momentum_from_a_checkpoint_goes_on(gpu, monkeypatch, where):
 
 def test_a_gradient_that_keeps_accumulating_stays_small(gpu, monkeypatch):
     monkeypatch.setattr(shard, "_FEW_ROWS", 20)
-    table = table_of(weights_for(ROWS, 1), "stock", placement="replicated").to(gpu)
+    table = table_of(weights_for(ROWS, 1), "unfused", placement="replicated").to(gpu)
     for _ in range(10):
         table(torch.arange(5).to(gpu)).sum().backward()
         assert table.weight.grad._nnz() <= max(20, 5 * hvd.size())
@@ -325,7 +325,7 @@ def test_a_gradient_that_keeps_accumulating_stays_small(gpu, monkeypatch):
 
 def test_a_table_that_is_unused_or_frozen_takes_no_step(gpu):
     weights, ids = weights_for(ROWS, 3), torch.arange(4)
-    model = sparse.ShardedEmbeddingCollection({key: table_of(weights, "stock") for key in "abc"})
+    model = sparse.ShardedEmbeddingCollection({key: table_of(weights, "unfused") for key in "abc"})
     plain = nn.ModuleDict({key: plain_table(weights) for key in "abc"})
     model.to(gpu)["c"].requires_grad_(False)
     optimizers = optimizer_for(model, "adam"), optimizer_for(plain, "adam", False)
@@ -342,7 +342,7 @@ def test_a_table_that_is_unused_or_frozen_takes_no_step(gpu):
 
 def test_one_table_under_two_keys_with_outputs_that_are_written_to(gpu):
     weights, ids = weights_for(ROWS, 3), torch.tensor([[1, 2], [2, 8]])
-    table, plain = table_of(weights, "stock", placement="rows").to(gpu), plain_table(weights)
+    table, plain = table_of(weights, "unfused", placement="rows").to(gpu), plain_table(weights)
     optimizers = optimizer_for(table), optimizer_for(plain, distributed=False)
     both = sparse.ShardedEmbeddingCollection({"a": table, "b": table})
     outputs = both({"a": ids.to(gpu).T, "b": ids.to(gpu)[0, 1]})
@@ -356,7 +356,9 @@ def test_one_table_under_two_keys_with_outputs_that_are_written_to(gpu):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_lookup_without_autograd(gpu, mode):
     weights = weights_for(ROWS, 3)
-    table = table_of(weights, "stock", module=sparse.ShardedEmbeddingBag, placement="rows").to(gpu)
+    table = table_of(weights, "unfused", module=sparse.ShardedEmbeddingBag, placement="rows").to(
+        gpu
+    )
     with mode():
         output = table(torch.tensor([[1, 2]]).to(gpu))
         assert not output.requires_grad
@@ -434,7 +436,7 @@ def test_an_overflow_in_one_shard_skips_the_step_on_all_ranks(real_gpu):
 
 @pytest.mark.parametrize("placement", ["rows", "rank:0", "replicated"])
 def test_an_overflow_in_one_shard_shows_in_a_gradient_of_every_rank(gpu, placement):
-    table = table_of(weights_for(ROWS, 3), "stock", placement=placement).to(gpu)
+    table = table_of(weights_for(ROWS, 3), "unfused", placement=placement).to(gpu)
     (table(torch.tensor([0]).to(gpu)).sum() * (torch.inf if hvd.rank() == 0 else 1)).backward()
     assert not table.gauge.grad.cpu().isfinite().any()
 
@@ -471,7 +473,7 @@ def test_a_rank_that_has_joined_serves_several_tables_in_one_call(gpu):
     results = []
     for device in ("cpu", gpu):
         model = collection_on(device)
-        model["host"] = table_of(weights_for(ROWS, 3), "stock", placement="rows")
+        model["host"] = table_of(weights_for(ROWS, 3), "unfused", placement="rows")
         model["t4"].requires_grad_(False)
         optimizer, inputs = optimizer_for(model), inputs_on(device, model)
         for _ in range(3):
@@ -488,7 +490,7 @@ def test_a_rank_that_has_joined_serves_several_tables_in_one_call(gpu):
 
 
 def test_a_join_accepts_an_old_gradient_of_a_table_without_an_optimizer(gpu):
-    table = table_of(weights_for(ROWS, 1), "stock", placement="replicated").to(gpu)
+    table = table_of(weights_for(ROWS, 1), "unfused", placement="replicated").to(gpu)
     table(torch.tensor([0]).to(gpu)).sum().backward()
     hvd.join()
     assert table.weight.grad.to_dense().sum().item() == pytest.approx(1)

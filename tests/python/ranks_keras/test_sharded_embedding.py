@@ -24,10 +24,10 @@ def model_around(*layers):
 @pytest.mark.parametrize(
     ("kind", "precision"),
     [
-        ("stock", "mixed_float16"),
+        ("unfused", "mixed_float16"),
         ("fused", "float32"),
         ("dynamic", "mixed_float16"),
-        in_matrix("stock", "float32"),
+        in_matrix("unfused", "float32"),
         in_matrix("fused", "mixed_float16"),
         in_matrix("dynamic", "float32"),
     ],

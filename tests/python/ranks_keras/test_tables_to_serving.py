@@ -39,7 +39,7 @@ def layer_of(keys, **options):
 
 
 def summing_model(**optimizer_options):
-    """Predicts the sum of an id's rows in a stock, a fused and a dynamic table."""
+    """Predicts the sum of an id's rows in an unfused, a fused and a dynamic table."""
     ids, fused = keras.Input((), dtype="int64"), backend.adapter.sparse.SGD()
     layers = [layer_of(4), layer_of(4, optimizer=fused), layer_of(np.arange(4))]
     model = keras.Model(ids, keras.layers.Add()([layer(ids) for layer in layers]))

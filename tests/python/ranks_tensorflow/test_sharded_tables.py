@@ -24,7 +24,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.fixture(params=["stock", "fused", "dynamic"])
+@pytest.fixture(params=["unfused", "fused", "dynamic"])
 def kind(request):
     return request.param
 
@@ -69,7 +69,7 @@ def test_any_tables_train_as_in_one_process(seed):
     method, reducer = list(OPTIMIZERS)[seed % 2], ["tape", "optimizer", "both"][seed % 3]
     placements = ["rows", f"rank:{hvd.size() - 1}", "replicated", "auto"]
     starts = [weights_for(chance.choice([1, 2, 9]), chance.choice([3, 16])) for _ in range(2)]
-    kinds = [chance.choice(["stock", "fused", "dynamic"]) for _ in starts]
+    kinds = [chance.choice(["unfused", "fused", "dynamic"]) for _ in starts]
     tables = [
         table_of(w, k, method, placement=chance.choice(placements))
         for w, k in zip(starts, kinds, strict=True)
@@ -279,7 +279,7 @@ def test_clipping_is_refused_while_a_rank_has_joined(several_ranks, way):
     hvd.join()
 
 
-@pytest.mark.parametrize("kind", ["stock", "dynamic"])
+@pytest.mark.parametrize("kind", ["unfused", "dynamic"])
 @pytest.mark.parametrize("traced", ["nothing", "all", "each half"])
 def test_a_changed_gradient_is_refused_only_while_a_rank_has_joined(several_ranks, kind, traced):
     table = table_of(np.zeros((8, 1), np.float32), kind)
@@ -316,7 +316,7 @@ def test_a_changed_gradient_is_refused_only_while_a_rank_has_joined(several_rank
 def test_each_gradient_must_be_applied_once_while_a_rank_has_joined(
     several_ranks, computed, applied, is_traced
 ):
-    table = table_of(np.zeros((8, 1), np.float32), "stock")
+    table = table_of(np.zeros((8, 1), np.float32), "unfused")
     optimizer = sok.OptimizerWrapper(keras.optimizers.SGD(1.0))
     optimizer.build([table])
 
@@ -337,7 +337,7 @@ def test_each_gradient_must_be_applied_once_while_a_rank_has_joined(
 
 
 def test_a_rank_that_has_joined_follows_the_loss_scale():
-    table = table_of(np.zeros((8, 1), np.float32), "stock")
+    table = table_of(np.zeros((8, 1), np.float32), "unfused")
     inner = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd.Sum)
     scaler = keras.mixed_precision.LossScaleOptimizer(inner)
     for _ in range(hvd.rank() + 1):
@@ -431,7 +431,7 @@ def test_clipping_by_the_norm_of_all_shards(kind):
 
 
 def test_a_loss_that_uses_the_shard_itself_is_refused():
-    model = Model("stock")
+    model = Model("unfused")
     with pytest.raises(tf.errors.InvalidArgumentError, match="weight_decay"):
         model.gradients(*batch(0, True), lambda loss: loss + tf.reduce_sum(model.table**2), True)
 
@@ -481,7 +481,7 @@ def test_an_optimizer_that_would_train_wrongly_is_refused(optimizer, message):
 def test_so_is_a_bare_optimizer_that_would_clip_a_shard():
     with pytest.raises(ValueError, match="cannot clip the sharded table"):
         keras.optimizers.SGD(clipnorm=1.0).apply_gradients(
-            Model("stock").gradients(*batch(0, True))
+            Model("unfused").gradients(*batch(0, True))
         )
 
 

@@ -43,7 +43,7 @@ def folder(tmp_path):
     return hvd.broadcast_object(tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["stock", "dynamic"])
+@pytest.mark.parametrize("kind", ["unfused", "dynamic"])
 def test_tensorflows_own_files_are_refused(kind, tmp_path, several_ranks):
     holder, path = tf.Module(), f"{tmp_path}/checkpoint"
     holder.table = tf.Variable(ROWS)
@@ -84,7 +84,7 @@ def test_the_variable_of_a_table_in_the_engine_does_not_pass_for_its_rows():
 
 def test_a_rate_changed_between_calls_applies():
     fused, plain = sok.SGD(1.0), sok.SGD(2.0)
-    tables = [table_of("dynamic", optimizer=fused), table_of("stock")]
+    tables = [table_of("dynamic", optimizer=fused), table_of("unfused")]
 
     @tf.function(autograph=False)
     def step():
@@ -100,7 +100,7 @@ def test_a_rate_changed_between_calls_applies():
         step()
 
 
-@pytest.mark.parametrize("kind", ["stock", "dynamic"])
+@pytest.mark.parametrize("kind", ["unfused", "dynamic"])
 def test_tensorflows_lookups_read_and_train_this_ranks_keys(kind, compiled):
     table = table_of(kind)
     own = sok.export(table)[0].numpy()
@@ -125,7 +125,7 @@ def test_tensorflows_lookups_read_and_train_this_ranks_keys(kind, compiled):
 
 
 def test_norms_of_a_part_of_a_gradient_are_refused(several_ranks):
-    table = table_of("stock")
+    table = table_of("unfused")
     gradient = gradient_of(table, hvd.DistributedGradientTape)
     traced = tf.function(lambda: gradient_of(table), autograph=False)()
     for call in [
@@ -162,7 +162,7 @@ def test_a_norm_made_by_hand_must_be_that_of_all_ranks(compiled, several_ranks):
 
 
 def test_the_norm_counts_an_id_of_two_lookups_once():
-    table = table_of("stock")
+    table = table_of("unfused")
     gradient = gradient_of(
         table,
         hvd.DistributedGradientTape,
@@ -173,14 +173,14 @@ def test_the_norm_counts_an_id_of_two_lookups_once():
 
 
 def test_a_tables_gradient_is_not_allreduced(compiled, several_ranks):
-    gradient = gradient_of(table_of("stock"))
+    gradient = gradient_of(table_of("unfused"))
     for form in (gradient, tf.convert_to_tensor(gradient)):
         with pytest.raises(ValueError, match="filter_variables"):
             compiled(lambda given: hvd.allreduce(given))(form)
 
 
 def test_a_sum_does_not_pass_for_a_mean(several_ranks):
-    table, optimizer = table_of("stock"), hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+    table, optimizer = table_of("unfused"), hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
 
     def step(values, indices):
         optimizer.apply_gradients([(tf.IndexedSlices(values, indices, [4, 2]), table)])
@@ -197,7 +197,7 @@ def test_a_sum_does_not_pass_for_a_mean(several_ranks):
 
 
 def test_a_shard_does_not_pass_for_the_whole_table(compiled, several_ranks):
-    table, query = table_of("stock"), tf.ones([1, 2])
+    table, query = table_of("unfused"), tf.ones([1, 2])
     for call in [
         lambda: tf.matmul(query, table, transpose_b=True),
         lambda: query @ tf.transpose(table),
@@ -222,13 +222,13 @@ def test_a_shard_does_not_pass_for_the_whole_table(compiled, several_ranks):
 
 
 def test_a_row_of_a_whole_table_can_be_assigned_by_index():
-    table = table_of("stock", placement="replicated")
+    table = table_of("unfused", placement="replicated")
     table[1].assign(tf.zeros(2))
     assert_array_equal(table[:2], [ROWS[0], [0, 0]])
 
 
 def test_slots_and_averages_of_a_shard_are_not_saved_in_part(tmp_path, several_ranks):
-    table, optimizer = table_of("stock"), sok.OptimizerWrapper(keras.optimizers.Adam())
+    table, optimizer = table_of("unfused"), sok.OptimizerWrapper(keras.optimizers.Adam())
     optimizer.apply_gradients([(gradient_of(table), table)])
     slots = [v for v in optimizer.variables if len(v.shape) == 2]
     with pytest.raises(ValueError, match="use dump and load"):
@@ -266,14 +266,14 @@ def test_shards_filled_from_one_seed_are_refused(compiled, several_ranks):
 
 
 def test_a_summing_optimizer_refuses_a_penalty_too():
-    table, optimizer = table_of("stock"), keras.optimizers.SGD()
+    table, optimizer = table_of("unfused"), keras.optimizers.SGD()
     gradient = gradient_of(table, penalty=lambda: tf.nn.l2_loss(table))
     with pytest.raises(tf.errors.InvalidArgumentError, match="weight_decay"):
         hvd.DistributedOptimizer(optimizer, op=hvd.Sum).apply_gradients([(gradient, table)])
 
 
 def test_a_lookup_inside_tf_data_is_refused():
-    table, ids = table_of("stock"), tf.data.Dataset.range(2)
+    table, ids = table_of("unfused"), tf.data.Dataset.range(2)
 
     def look_up(key):
         return sok.all2all_dense_embedding(table, key)
@@ -303,7 +303,7 @@ def test_strings_have_the_engines_keys():
     pooled = sok.lookup_sparse(table, tf.ragged.constant([words[1:], []]), combiners="sum")
     assert_allclose(pooled, [ROWS[1:4].sum(0), [0, 0]], atol=1e-6)
     with pytest.raises(TypeError, match="strings need a dynamic table"):
-        sok.all2all_dense_embedding(table_of("stock"), words)
+        sok.all2all_dense_embedding(table_of("unfused"), words)
 
 
 def test_dtype_and_key_type_are_heeded():
@@ -313,7 +313,7 @@ def test_dtype_and_key_type_are_heeded():
     assert_array_equal(rows, tf.cast(tf.cast(ROWS, tf.bfloat16), tf.float32))
     for dtype, message in [(tf.float16, "optimizer"), (tf.float64, "tables hold")]:
         with pytest.raises(ValueError, match=message):
-            table_of("stock", dtype=dtype)
+            table_of("unfused", dtype=dtype)
 
 
 def legacy():
@@ -344,7 +344,7 @@ def test_a_dynamic_table_follows_more_optimizers(make):
     assert_allclose(rows_of(table), plain, atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["stock", "dynamic"])
+@pytest.mark.parametrize("kind", ["unfused", "dynamic"])
 def test_a_delta_brings_an_export_up_to_date(kind, folder):
     table = table_of(kind, name="t")
     sok.dump(folder / "before", [table])
@@ -362,7 +362,7 @@ def test_a_delta_brings_an_export_up_to_date(kind, folder):
 
 
 def test_a_url_is_refused_and_the_home_folder_is_expanded(folder, monkeypatch):
-    table = table_of("stock")
+    table = table_of("unfused")
     monkeypatch.setenv("HOME", str(folder))
     with pytest.raises(ValueError, match="URL"):
         sok.dump("gs://bucket/tables", [table])
@@ -379,7 +379,7 @@ def test_updates_below_the_precision_of_bfloat16_add_up():
 
 
 def test_a_checkpoint_loads_into_tables_that_have_gained_one(folder):
-    old, optimizer = table_of("stock"), sok.OptimizerWrapper(keras.optimizers.Adagrad(0.0))
+    old, optimizer = table_of("unfused"), sok.OptimizerWrapper(keras.optimizers.Adagrad(0.0))
     optimizer.apply_gradients([(gradient_of(old), old)])
     sok.dump(folder, [old], optimizer)
     tables = [sok.Variable(shape=(8, 2), initializer=1.0, name=name) for name in ("new", None)]
@@ -388,7 +388,7 @@ def test_a_checkpoint_loads_into_tables_that_have_gained_one(folder):
     optimizer.apply_gradients([(gradient_of(table), table) for table in tables])
     assert_array_equal(list(map(rows_of, tables)), [np.ones((8, 2)), ROWS])
     with pytest.raises(ValueError, match="give the new table a name"):
-        sok.load(folder, [table_of("stock"), table_of("stock")])
+        sok.load(folder, [table_of("unfused"), table_of("unfused")])
 
 
 def test_some_of_the_unnamed_tables_do_not_get_the_others_rows(folder):
@@ -399,7 +399,7 @@ def test_some_of_the_unnamed_tables_do_not_get_the_others_rows(folder):
     assert_array_equal(rows_of(named), -ROWS)
 
 
-@pytest.mark.parametrize("kind", ["stock", "dynamic"])
+@pytest.mark.parametrize("kind", ["unfused", "dynamic"])
 def test_a_legacy_optimizers_slots_hold_the_tables_state(kind):
     optimizer = legacy().Adamax(0.0, beta_1=0.5)
     table = table_of(kind)
@@ -445,7 +445,7 @@ def test_the_spellings_of_soks_scripts():
 
 
 @pytest.mark.parametrize("saved_from", ["optimizer", "wrapper", "no wrapper"])
-@pytest.mark.parametrize(("kind", "is_legacy"), [("stock", True), ("dynamic", False)])
+@pytest.mark.parametrize(("kind", "is_legacy"), [("unfused", True), ("dynamic", False)])
 def test_a_wrapper_and_its_optimizer_count_their_own_steps(kind, is_legacy, saved_from, folder):
     def adam():
         return (legacy() if is_legacy else keras.optimizers).Adam(0.1, epsilon=0.1)
@@ -499,7 +499,7 @@ def test_a_wrapper_has_the_settings_that_a_config_lacks(is_legacy):
             super().__init__(**options)
             self._factors = factors
 
-    table = table_of("stock")
+    table = table_of("unfused")
     wrapper = sok.OptimizerWrapper(Scaled((2.0, 3.0), learning_rate=Constant()))
     assert tuple(wrapper._factors) == (2.0, 3.0)
     wrapper.apply_gradients([(gradient_of(table), table)])
@@ -507,7 +507,7 @@ def test_a_wrapper_has_the_settings_that_a_config_lacks(is_legacy):
 
 
 def test_a_wrapper_does_not_drop_state():
-    table, optimizer = table_of("stock"), keras.optimizers.Adam()
+    table, optimizer = table_of("unfused"), keras.optimizers.Adam()
     sok.OptimizerWrapper(optimizer).apply_gradients([(gradient_of(table), table)])
     with pytest.raises(ValueError, match="call OptimizerWrapper once"):
         sok.OptimizerWrapper(optimizer).apply_gradients([(gradient_of(table), table)])
@@ -519,7 +519,7 @@ def test_a_wrapper_does_not_drop_state():
 def test_soks_sgd_steps_any_variables(monkeypatch):
     if not hasattr(keras, "ops"):  # As SOK's init() does.
         monkeypatch.setattr(tf.keras, "optimizers", legacy())
-    tables, optimizer = [table_of("stock"), table_of("dynamic")], sok.SGD(1 / hvd.size())
+    tables, optimizer = [table_of("unfused"), table_of("dynamic")], sok.SGD(1 / hvd.size())
     for chosen in (tables[:1], tables[1:], tables):
         optimizer.apply_gradients((gradient_of(table), table) for table in chosen)
     assert_allclose([rows_of(table)[0] for table in tables], [ROWS[0] - 2] * 2, atol=1e-6)
@@ -527,7 +527,7 @@ def test_soks_sgd_steps_any_variables(monkeypatch):
 
 def test_sparse_read_and_evict_loses_no_row():
     table = table_of("dynamic", mode=f"localized:{hvd.size() - 1}")
-    assert (table.target_gpu, table_of("stock").target_gpu) == (hvd.size() - 1, -1)
+    assert (table.target_gpu, table_of("unfused").target_gpu) == (hvd.size() - 1, -1)
     own = np.arange(8 if hvd.rank() == table.target_gpu else 0)
     rows, keys, evicted = sok.sparse_read_and_evict(table, own)
     assert_array_equal(rows, ROWS[own])

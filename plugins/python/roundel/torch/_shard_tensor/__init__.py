@@ -1,4 +1,4 @@
-"""Makes a stock table's shard, and its gradient, act as the whole table in the program's own code.
+"""Makes an unfused table's shard and its gradient act as the whole table in the program's code.
 
 An operation on single elements or within rows runs on this rank's rows. A reduction gathers the
 ranks' parts. A write goes to the rank that owns the row. Anything else raises.

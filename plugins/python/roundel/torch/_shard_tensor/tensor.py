@@ -1,4 +1,4 @@
-"""A tensor that holds this rank's part of a stock table, or of what is computed from it."""
+"""A tensor that holds this rank's part of an unfused table, or of what is computed from it."""
 
 from __future__ import annotations
 

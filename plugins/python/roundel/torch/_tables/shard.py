@@ -5,8 +5,8 @@ PyTorch's tools see only the gradient that a parameter has on this rank. So each
 they cannot see. Clipping by norm and GradScaler thus see the whole norm. The factor by which they
 have scaled the gauge's gradient is then applied to the hidden part.
 
-The gradient of a sharded stock table counts as hidden altogether. It is a ShardTensor, which gives
-the gauge's norm as its own, while the gauge's gradient then gives zero.
+The gradient of a sharded unfused table counts as hidden altogether. It is a ShardTensor, which
+gives the gauge's norm as its own, while the gauge's gradient then gives zero.
 """
 
 import math
