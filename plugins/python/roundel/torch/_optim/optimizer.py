@@ -115,6 +115,9 @@ class _Distributed:
 
         Args:
             param_group: As for the optimizer.
+
+        Raises:
+            ValueError: The optimizer refuses the group, or FSDP has sharded one of its parameters.
         """
         super().add_param_group(param_group)  # type: ignore[misc]
         self._roundel.track_new_parameters()
