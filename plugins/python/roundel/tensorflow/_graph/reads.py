@@ -24,6 +24,9 @@ from roundel.tensorflow._compat import (
     is_named_argument,
     set_fast_path,
 )
+
+# Its hook is installed first, so that the order of the hooks does not depend on other imports.
+from roundel.tensorflow._graph import origins  # noqa: F401
 from roundel.tensorflow._graph.call_hooks import Call, around_calls, outside
 from roundel.tensorflow._graph.writes import is_v1_handle
 from roundel.tensorflow._types import Gradient, Tensor
