@@ -33,7 +33,7 @@ def is_sparse(value: Tensor) -> bool:
 def may_have_gaps(value: Tensor) -> bool:
     """Whether the tensor may be ragged or sparse.
 
-    Any symbolic tensor of Keras 3 may be, since most layers drop that information.
+    Every symbolic tensor of Keras 3 may be, since most layers drop that information.
     """
     return is_ragged(value) or is_sparse(value) or (IS_KERAS_3 and is_symbolic(value))
 
