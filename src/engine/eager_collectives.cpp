@@ -6,8 +6,8 @@
 #include <bit>
 #include <numeric>
 
-#include "engine/outputs.hpp"
 #include "engine/make_operation.hpp"
+#include "engine/outputs.hpp"
 #include "kernels/codec.hpp"
 #include "kernels/copy.hpp"
 #include "kernels/reducer.hpp"
