@@ -276,6 +276,77 @@ def test_a_join_raises_if_a_rank_without_a_batch_has_freed_a_model_that_was_not_
         hvd.join()
 
 
+class Recurrent(nn.Module):
+    def __init__(self, registers):
+        super().__init__()
+        if registers:
+            self.register_buffer("state", None)
+
+    def forward(self, inputs):
+        self.register_buffer("state", inputs.detach().sum(0).double())
+        return inputs
+
+
+@pytest.mark.parametrize("start", ["mirror", "broadcast", "seed"])
+@pytest.mark.parametrize(("fewest", "registers"), [(0, True), (5, True), (5, False)])
+def test_a_join_copies_a_buffer_that_forward_makes(start, fewest, registers):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(2, 2), Recurrent(registers))
+    _optimizer = train_unevenly(model, fewest, start)
+    trained = values_of(model.state_dict())
+    hvd.join()
+    assert values_of(model.state_dict()) == hvd.broadcast_object(trained, hvd.size() - 1)
+    assert model[1].state.dtype == torch.float64
+
+
+def test_a_join_names_a_buffer_that_a_rank_without_a_batch_has_not_registered():
+    _optimizer = train_unevenly(model := nn.Sequential(nn.Linear(2, 2), Recurrent(False)), 0)
+    with pytest.raises(hvd.HorovodInternalError, match=r"'1\.state' .* register it in __init__"):
+        hvd.join()
+    hvd.verify_mirrored(model)
+
+
+def test_a_join_skips_a_wrapper_that_only_the_furthest_rank_has():
+    model = with_buffers("seed")
+    _wrapper = nn.Sequential(Averaging(), model) if is_last() else None
+    _optimizer = train_unevenly(model, fewest=0, start="seed")
+    join_and_compare(model.state_dict())
+
+
+def test_a_join_finds_a_model_whose_class_hides_forward_as_torchscript_does():
+    class OnInstancesOnly:
+        def __get__(self, instance, _):
+            return nn.Sequential.forward.__get__(instance) if instance else instance.missing
+
+    class Scripted(nn.Sequential):
+        forward = OnInstancesOnly()
+
+    model = Scripted(*with_buffers("seed"))
+    _optimizer = train_unevenly(model.forward, start="seed", trained=model)
+    join_and_compare(model.state_dict())
+
+
+def test_different_weights_are_refused_if_rank_0_has_no_batch():
+    # Training from another rank's weights would lose a checkpoint that rank 0 has loaded.
+    model = with_buffers("first forward")
+    _optimizer = hvd.DistributedOptimizer(sgd(model[1].parameters()))
+    if hvd.rank() != 0:
+        with pytest.raises(hvd.HorovodInternalError, match=r"call mirror\(\) before training"):
+            model(dataset()[0])
+    hvd.join()
+
+
+def test_a_join_leaves_alone_a_part_that_each_rank_has_trained_alone_and_then_frozen():
+    torch.manual_seed(0)
+    head = nn.Sequential(nn.BatchNorm1d(2, affine=False), nn.Linear(2, 2))
+    model = nn.Sequential(shared := nn.Linear(2, 2), head)
+    _optimizer = train_unevenly(model, start="seed", trained=shared)
+    sgd(head.parameters()).step()
+    own = values_of(head.requires_grad_(False).state_dict())
+    join_and_compare(shared.state_dict())
+    assert values_of(head.state_dict()) == own
+
+
 CALLS = {
     "forward": lambda model: model.forward,
     "in parts": lambda model: lambda batch: model[3](model[2](model[1](model[0](batch)))),

@@ -197,14 +197,17 @@ def own_parameters(module: nn.Module) -> Iterable[tuple[str, Tensor]]:
     return [(k, v) for k, v in module._parameters.items() if v is not None]
 
 
-def buffer_reader(module: nn.Module) -> Callable[[], list[tuple[str, Tensor]]]:
-    """Returns a function that lists its direct saved buffers, and does not keep it alive."""
+def buffer_reader(module: nn.Module) -> Callable[[], list[tuple[str, Tensor | None]]]:
+    """Returns a function that lists its direct saved buffers, and does not keep it alive.
+
+    A buffer that is registered but not yet set is None.
+    """
     buffers, unsaved = module._buffers, module._non_persistent_buffers_set
-    return lambda: [(k, v) for k, v in buffers.items() if v is not None and k not in unsaved]
+    return lambda: [(k, v) for k, v in buffers.items() if k not in unsaved]
 
 
 def own_persistent_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
-    return buffer_reader(module)()
+    return [(k, v) for k, v in buffer_reader(module)() if v is not None]
 
 
 def is_built(module: nn.Module) -> bool:

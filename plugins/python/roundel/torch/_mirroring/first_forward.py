@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from roundel import _native
 from roundel.common._ops import Max, Request
 from roundel.common._process_sets import Ranks
+from roundel.common.exceptions import HorovodInternalError
 from roundel.torch._compat import StorageWeakRef, eager, is_compiling, is_jit_tracing
 from roundel.torch._mirroring.known_models import Evidence, remember_whole
 from roundel.torch._ops.submit import start
@@ -108,7 +109,7 @@ class FirstForwardMirror:
             # Start comparing now, so that ranks with equal weights never need to synchronize in a
             # forward pass. Do not wait for the result yet: one rank may wrap its optimizer before a
             # barrier, and another after it.
-            self._comparison = self._start_comparison(False)
+            self._comparison = self._start_comparison(False, is_second=False)
             _waiting.add(self)
             _update_hook()
 
@@ -153,17 +154,25 @@ class FirstForwardMirror:
 
     def _compare_again(self, cancels: bool) -> bool:
         """Whether the ranks still differ, and none of them leaves mirroring to the program."""
-        return self._have_differed() and _native.synchronize(self._start_comparison(cancels))
+        if not self._have_differed():
+            return False
+        return bool(_native.synchronize(self._start_comparison(cancels, is_second=True)))
 
-    def _start_comparison(self, cancels: bool) -> int:
+    def _start_comparison(self, cancels: bool, is_second: bool) -> int:
         checksums = (
             () if cancels else (_native.checksum(to_host_capsule(p)) for p in self.parameters)
         )
         own = hash(tuple(checksums)) >> 1
 
         def must_mirror(results: list[Tensor]) -> bool:
-            highest, negated_lowest, any_cancels = results[0].tolist()
+            highest, negated_lowest, any_cancels, has_root = results[0].tolist()
+            if is_second and not (has_root or any_cancels):
+                raise HorovodInternalError(
+                    f"The ranks have different weights, and rank {min(self._ranks, default=0)} has "
+                    "joined before it could send its own: call mirror() before training"
+                )
             return bool(highest != -negated_lowest and not any_cancels)
 
-        own_values = torch.tensor([own, -own, cancels], dtype=torch.int64, device="cpu")
+        values = [own, -own, cancels, self._is_root]
+        own_values = torch.tensor(values, dtype=torch.int64, device="cpu")
         return start(Request("allreduce", self.name, self._ranks, Max), [own_values], must_mirror)

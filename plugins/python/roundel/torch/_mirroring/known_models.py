@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from roundel.common._process_sets import Ranks
 from roundel.torch._compat import StorageWeakRef
 from roundel.torch._instances import modules_among, norms
-from roundel.torch._mirroring.model_search import all_modules, holders_of, parts_around
+from roundel.torch._mirroring.model_search import all_modules, holders_of, parts_around, source_of
 from roundel.torch._mirroring.module_buffers import Buffer, ModuleBuffers, follow, parents_among
 from roundel.torch._tables.shard import is_replicated
 
@@ -111,6 +111,9 @@ def remember_norms(label: str, parameters: Mapping[str, Tensor]) -> None:
 def remember_by_tensors(label: str, tensors: Mapping[str, Tensor]) -> None:
     """For a model of which the program has broadcast a `state_dict()`, or only the parameters."""
     modules = all_modules()
+    if (whole := source_of(tensors, modules)) is not None:
+        remember_whole(label, Evidence.GIVEN, whole)
+        return
     parts = follow(holders_of(tensors, modules), parents_among(modules))
     is_state_dict = not all(isinstance(tensor, nn.Parameter) for tensor in tensors.values())
     evidence = Evidence.GIVEN if is_state_dict else Evidence.USED

@@ -4,6 +4,7 @@ Each search returns the modules under names that all ranks agree on.
 """
 
 import collections
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 
 from torch import Tensor, nn
@@ -20,12 +21,16 @@ def all_modules() -> list[nn.Module]:
     return modules_among({id(each): each for each in [*found, *norms.alive()]}.values())
 
 
+def _tensors_in(module: nn.Module) -> dict[str, Tensor]:
+    return replicated([*own_parameters(module), *own_persistent_buffers(module)])
+
+
 def _namer(tensors: Mapping[str, Tensor]) -> Callable[[nn.Module], list[str]]:
     """Returns a function that lists the names of those tensors that a module holds directly."""
     names = {(t.data_ptr(), t.shape): name for name, t in replicated(tensors.items()).items()}
 
     def names_in(module: nn.Module) -> list[str]:
-        own = replicated([*own_parameters(module), *own_persistent_buffers(module)]).values()
+        own = _tensors_in(module).values()
         return [name for t in own if t.numel() and (name := names.get((t.data_ptr(), t.shape)))]
 
     return names_in
@@ -36,6 +41,27 @@ def holders_of(tensors: Mapping[str, Tensor], modules: Iterable[nn.Module]) -> d
     names_in = _namer(tensors)
     candidates = (module for module in modules if own_persistent_buffers(module))
     return {min(names): module for module in candidates if (names := names_in(module))}
+
+
+def source_of(state: Mapping[str, Tensor], modules: Iterable[nn.Module]) -> nn.Module | None:
+    """Returns the module of which this is the whole `state_dict()`, if there is one."""
+    names_in, wanted = _namer(state), {name.partition(".")[0] for name in state}
+    places = {name: tensor.data_ptr() for name, tensor in replicated(state.items()).items()}
+    for module in modules:
+        if wanted <= {key for key, _ in module.named_children()}.union(names_in(module)):
+            own = {
+                f"{path}.{key}".lstrip("."): tensor.data_ptr()
+                for path, part in module.named_modules(remove_duplicate=False)
+                for key, tensor in _tensors_in(part).items()
+            }
+            if own == places:
+                return module
+    return None
+
+
+def _has_forward(module: nn.Module) -> bool:
+    # The class of a TorchScript module raises if `forward` is looked up on it.
+    return inspect.getattr_static(type(module), "forward") is not nn.Module.forward
 
 
 def parts_around(
@@ -57,7 +83,7 @@ def parts_around(
             nearest[id(module)] = min([(0, n) for n in names_in(module)] + below, default=None)
         return nearest[id(module)]
 
-    models = [m for m in modules if type(m).forward is not nn.Module.forward and nearest_in(m)]
+    models = [m for m in modules if nearest_in(m) and _has_forward(m)]
     found = collections.defaultdict(list)
     for part in {id(p): p for model in models for p in model.modules() if nearest_in(p)}.values():
         name = f"{type(part).__name__} {nearest_in(part)}"

@@ -14,7 +14,6 @@ from roundel.torch._compat import (
     eager,
     is_jit_tracing,
     outside_of_modes,
-    own_persistent_buffers,
 )
 from roundel.torch._mirroring.weak_tensors import WeakTensor
 from roundel.torch._tables.shard import is_replicated
@@ -49,16 +48,23 @@ class Buffer(NamedTuple):
     owner: "ModuleBuffers"
     key: str
     tensor: Tensor | None
-    """None if it has been freed."""
+    """None if it has been freed with its module, or is not set yet."""
     is_replaced: bool
     """Whether forward has put it there. Then it may be a view of a dataset."""
+
+    @property
+    def is_freed(self) -> bool:
+        return self.tensor is None and self.owner.module() is None
 
 
 class ModuleBuffers:
     def __init__(self, module: nn.Module) -> None:
         self.module = weakref.ref(module, self._keep_last)
-        self.weights: Weights = ()
-        """The parameters that show whether the ranks train this part of the model together."""
+        self.weights: list[Weights] = []
+        """The parameters that show whether the ranks train this part of the model together.
+
+        It lists them as first and as last seen, since the program may freeze or unfreeze the part.
+        """
         self._is_norm = isinstance(module, NormBase)
         self._read = buffer_reader(module)
         buffers = replicated(self._read())
@@ -91,8 +97,11 @@ class ModuleBuffers:
             for key, weak in self._buffers.items():
                 yield Buffer(self, key, weak(), key in self._replaced)
         else:
-            for key, buffer in replicated(self._read()).items():
-                yield Buffer(self, key, buffer, self._is_replaced(key, buffer))
+            for key, buffer in self._read():
+                if buffer is None:
+                    yield Buffer(self, key, None, False)
+                elif is_replicated(buffer):
+                    yield Buffer(self, key, buffer, self._is_replaced(key, buffer))
 
 
 _followed = WeakIdKeyDictionary()
@@ -103,11 +112,12 @@ def follow(modules: Mapping[str, nn.Module], parents: Parents) -> dict[str, Modu
     followed = {}
     found: dict[int, Weights] = {}
     for path, module in modules.items():
-        if own_persistent_buffers(module):
+        if buffer_reader(module)():
             if module not in _followed:
                 _followed[module] = ModuleBuffers(module)
             followed[path] = _followed[module]
             own = _trainable(module.parameters(recurse=False))
             if weights := own or _weights_around(module, parents, found):
-                followed[path].weights = weights
+                seen = followed[path].weights
+                seen[:] = seen[0] if seen else weights, weights
     return followed
