@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 
 import pytest
 import torch
@@ -232,6 +233,17 @@ def distil(teacher, mirrors, after_step=lambda: None, steps=3):
         optimizer.step()
         after_step()
     hvd.verify_mirrored(model)
+
+
+def test_an_optimizer_that_has_stopped_keeps_no_other_module_alive():
+    torch.manual_seed(hvd.rank())
+    other = Shift()
+    model, optimizer = replica()
+    train(model, optimizer, 1)
+    other(torch.ones(2))
+    other = weakref.ref(other)
+    gc.collect()
+    assert other() is None
 
 
 def test_a_buffer_that_each_forward_replaces_may_differ():

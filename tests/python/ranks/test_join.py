@@ -360,7 +360,7 @@ def test_a_join_finds_a_model_that_is_neither_mirrored_nor_called(call, keeps_mo
     model = with_buffers("seed")
     _optimizer = train_unevenly(CALLS[call](model), start="seed", trained=model)
     _wrapper = nn.Sequential(model) if hvd.rank() == 0 and keeps_model else None
-    state = model.state_dict()
+    state, _frozen = model.state_dict(), model[0]
     if not keeps_model:
         del model
         gc.collect()

@@ -6,7 +6,7 @@ All references are weak. Those to tensors last while an alias does, as in a `sta
 import collections
 import enum
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
 
@@ -50,10 +50,13 @@ class KnownModel:
         self._whole = (lambda: None) if whole is None else weakref.ref(whole)
         self._storages = storages_of(parameters)
 
-    def update(self, parts: Mapping[str, ModuleBuffers], parameters: Iterable[Tensor]) -> None:
-        """Takes the parts that a new search has found. It cannot find those that are gone."""
-        gone = {path: part for path, part in self._parts.items() if part.module() is None}
-        self._parts, self._storages = {**gone, **parts}, self._storages | storages_of(parameters)
+    def update(self, newer: "KnownModel", found: Container[str]) -> None:
+        """Takes a new search's result, and keeps the parts whose parent it has not `found`."""
+        self._parts = {
+            **{k: part for k, part in self._parts.items() if k.partition(": ")[0] not in found},
+            **newer._parts,
+        }
+        self._storages |= newer._storages
 
     def is_outdated_by(self, newer: "KnownModel") -> bool:
         if self.label == newer.label:
@@ -125,11 +128,13 @@ def remember_around(label: str, parameters: Mapping[str, Tensor]) -> None:
     given = (model.storages() for model in _models if model.evidence is Evidence.GIVEN)
     if storages_of(parameters.values()).difference(*given):
         modules = all_modules()
-        parts = follow(parts_around(parameters, modules), parents_among(modules))
+        found = parts_around(parameters, modules)
+        parts = follow(found, parents_among(modules))
+        new = KnownModel(label, Evidence.FOUND, parts, parameters.values())
         if earlier := next((model for model in _models if model.label == label), None):
-            earlier.update(parts, parameters.values())
+            earlier.update(new, found)
         else:
-            _remember(KnownModel(label, Evidence.FOUND, parts, parameters.values()))
+            _remember(new)
 
 
 def models_with(parameters: Iterable[Tensor]) -> dict[KnownModel, bool]:

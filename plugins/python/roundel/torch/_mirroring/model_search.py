@@ -70,7 +70,8 @@ def parts_around(
     """Returns the parts of each module that has a `forward` and contains one of the parameters.
 
     A module without `forward` may be a trainer, whose buffers are each rank's own. A part is named
-    after the nearest parameter, so a wrapper that only one rank has changes no name.
+    after the nearest parameter, so a wrapper that only one rank has changes no name. One without
+    such a parameter is named "PARENT: PATH".
     """
     names_in = _namer(parameters)
     nearest: dict[int, tuple[int, str] | None] = {}
@@ -90,6 +91,6 @@ def parts_around(
         found[name].append(part)
         for key, child in part.named_children():
             for path, inner in () if nearest_in(child) else child.named_modules(prefix=key):
-                found[f"{name}.{path}"].append(inner)
+                found[f"{name}: {path}"].append(inner)
     # Two parts with one name could not be paired across ranks.
     return {name: parts[0] for name, parts in found.items() if len(set(map(id, parts))) == 1}

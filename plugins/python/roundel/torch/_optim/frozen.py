@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from roundel import _native
 from roundel.common._exchange import exchange_json
+from roundel.common._mirroring.dropped import Reference
 from roundel.common._mirroring.guard import LONGEST_INTERVAL
 from roundel.common._process_sets import Ranks
 from roundel.common.exceptions import HorovodInternalError
@@ -27,6 +28,7 @@ from roundel.torch._compat import (
 from roundel.torch._instances import find_instances, modules_among
 from roundel.torch._mirroring.first_forward import is_traced, was_mirrored
 from roundel.torch._mirroring.optimizer_state import parameters_of
+from roundel.torch._mirroring.weak_tensors import WeakTensor
 from roundel.torch._ops.tensors import to_host_capsule
 from roundel.torch._tables.shard import is_replicated
 
@@ -84,8 +86,11 @@ class FrozenCheck:
         """The checksums that all ranks have."""
         self._places: set[tuple[int, str, int]] = set()
         """Each module's id, with the name and id of each tensor that it had then."""
-        self._used: dict[int, tuple[nn.Module, str, Tensor, bool]] = {}
-        """Tensors of modules that have run, with their names and whether gradients were off."""
+        self._used: dict[int, tuple[Reference[nn.Module], str, WeakTensor, bool]] = {}
+        """Tensors of modules that have run, with their names and whether gradients were off.
+
+        The references are weak, since the optimizer may never take the next step.
+        """
         self._remove_hook: Callable[[], object] = lambda: None
 
     def after_step(self, step: int) -> None:
@@ -120,16 +125,23 @@ class FrozenCheck:
     def _notice(self, outer: nn.Module) -> None:
         for module in _compiled_parts(outer) or [outer]:
             for name, tensor in _tensors_of(module):
-                if id(tensor) in self._before:
+                if id(tensor) in self._before and id(tensor) not in self._used:
                     is_learning = tensor.requires_grad and torch.is_grad_enabled()
                     is_frozen = isinstance(tensor, nn.Parameter) and not is_learning
-                    self._used.setdefault(id(tensor), (module, name, tensor, is_frozen))
+                    self._used[id(tensor)] = (
+                        weakref.ref(module),
+                        name,
+                        WeakTensor(tensor),
+                        is_frozen,
+                    )
 
     def _compare_used(self) -> None:
         self._remove_hook()
         used, self._used = self._used, {}
         own: dict[str, list[int]] = {}
-        for key, (module, name, tensor, is_frozen) in used.items():
+        for key, (weak_module, name, weak_tensor, is_frozen) in used.items():
+            if (module := weak_module()) is None or (tensor := weak_tensor()) is None:
+                continue
             # A tensor that functional_call swapped in temporarily is also gone by now. It never
             # belonged to the module, so it does not count as replaced.
             was_own = (id(module), name, key) in self._places
