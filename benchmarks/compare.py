@@ -27,7 +27,7 @@ TABLE_SIZES = {
     "ten times the batch": ["200000", "40960"],
 }
 # A stock optimizer's state and temporaries would not fit beside a larger one.
-TABLE_GIBIBYTES = {"stock": "8", "stateful": "2", "fused": "8", "dynamic": "8"}
+TABLE_GIBIBYTES = {"stateless": "8", "stateful": "2", "fused": "8", "dynamic": "8"}
 TENSORFLOW_JOBS = ["none", "roundel", "horovod", "multiworker", "mirrored"]
 JAX_PEERS = ["mpi4jax", "psum"]
 JAX_CONTENDERS = ["roundel", *JAX_PEERS, "none"]

@@ -1,6 +1,6 @@
 """Measures a rank's peak memory for a large table, over its even share. Rank 0 prints JSON.
 
-usage, under a launcher: table_memory.py torch|tensorflow stock|stateful|fused|dynamic GIB
+usage, under a launcher: table_memory.py torch|tensorflow stateless|stateful|fused|dynamic GIB
 
 It writes a checkpoint of the table and its state to the temporary folder.
 """
@@ -17,7 +17,7 @@ import numpy as np
 from roundel.sparse import RowwiseAdagrad
 
 WIDTH, BATCH = 64, 1 << 16
-STATE_WIDTHS = {"stock": 0, "stateful": WIDTH, "fused": 1, "dynamic": 1}
+STATE_WIDTHS = {"stateless": 0, "stateful": WIDTH, "fused": 1, "dynamic": 1}
 
 
 class InTorch:

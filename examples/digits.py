@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=20)
     epochs = parser.parse_args().epochs
 
-    hvd.init()  # 1. Join the job.
+    hvd.init()  # 1. Connect to the other ranks.
     images, labels, test_images, test_labels = load()
     torch.manual_seed(0)
     model = make_model()

@@ -21,7 +21,7 @@ EPOCHS = 20
 
 Params = list[dict[str, jax.Array]]
 
-hvd.init()  # 1. Join the job.
+hvd.init()  # 1. Connect to the other ranks.
 images, labels = load_digits(return_X_y=True)
 x, test_x, y, test_y = train_test_split(images / 16, labels, test_size=0.2, random_state=0)
 

@@ -16,7 +16,7 @@ import roundel.tensorflow as hvd
 EPOCHS = 20
 BATCH_SIZE = 64  # Of all ranks together.
 
-hvd.init()  # 1. Join the job.
+hvd.init()  # 1. Connect to the other ranks.
 images, labels = load_digits(return_X_y=True)
 images = (images / 16).astype("float32").reshape(-1, 8, 8, 1)
 x, test_x, y, test_y = train_test_split(images, labels, test_size=0.2, random_state=0)

@@ -23,14 +23,14 @@ extern "C" {
 typedef int32_t roundel_status;
 enum {
   ROUNDEL_OK = 0,
-  ROUNDEL_INVALID_ARGUMENT = 1,
-  ROUNDEL_NOT_INITIALIZED = 2,
-  ROUNDEL_DUPLICATE_NAME = 3,
-  ROUNDEL_MISMATCH = 4,
-  ROUNDEL_SHUTDOWN = 5,
+  ROUNDEL_INVALID_ARGUMENT = 1, /* Refused on this rank; nothing was submitted. */
+  ROUNDEL_NOT_INITIALIZED = 2,  /* Before roundel_init(), or after roundel_shutdown(). */
+  ROUNDEL_DUPLICATE_NAME = 3,   /* Refused on this rank; the earlier operation goes on. */
+  ROUNDEL_MISMATCH = 4,         /* Ranks disagree. All get this, and the engine stays usable. */
+  ROUNDEL_SHUTDOWN = 5,         /* A rank has shut down, failed or gone. */
   ROUNDEL_OUT_OF_MEMORY = 6,
-  ROUNDEL_SYSTEM = 7,
-  ROUNDEL_STALLED = 8
+  ROUNDEL_SYSTEM = 7, /* MPI or the operating system failed. */
+  ROUNDEL_STALLED = 8 /* The ranks' operations cannot match, so the engines have ended. */
 };
 
 enum {
@@ -207,8 +207,8 @@ ROUNDEL_API roundel_status roundel_grouped_reducescatter(const roundel_tensor* i
  * the operation's status. */
 ROUNDEL_API roundel_status roundel_work_wait_for(roundel_work* work, int64_t nanoseconds,
                                                  int32_t* ended);
-/* Waits, and returns the operation's status. Unless `output` is NULL, it receives the (first)
- * output, which is valid until the work is freed. */
+/* Waits, and returns the operation's status, such as ROUNDEL_MISMATCH or ROUNDEL_SHUTDOWN. Unless
+ * `output` is NULL, it receives the (first) output, which is valid until the work is freed. */
 ROUNDEL_API roundel_status roundel_work_wait(roundel_work* work, roundel_tensor* output);
 /* Like roundel_work_wait(), but on a GPU it makes `stream`, a cudaStream_t, wait instead of the
  * stream in the options. */
@@ -228,9 +228,9 @@ ROUNDEL_API roundel_status roundel_work_received_splits(roundel_work* work, cons
 /* Frees the handle, without cancelling the operation. NULL is allowed. */
 ROUNDEL_API void roundel_work_free(roundel_work* work);
 
-/* Allocates a tensor in the arena, with the `ndim` sizes in `shape` and elements of `dtype`.
- * `*tensor` is valid until `*buffer` is freed, also after shutdown. It returns
- * ROUNDEL_INVALID_ARGUMENT for a bad shape or dtype, or ROUNDEL_OUT_OF_MEMORY. */
+/* Allocates a tensor of `dtype`, with the `ndim` sizes in `shape`, in the arena: shared memory that
+ * a host's ranks reduce without copies. `*tensor` is valid until `*buffer` is freed, also after
+ * shutdown. Returns ROUNDEL_INVALID_ARGUMENT for a bad shape or dtype, or ROUNDEL_OUT_OF_MEMORY. */
 ROUNDEL_API roundel_status roundel_empty(const int64_t* shape, int32_t ndim, int32_t dtype,
                                          roundel_tensor* tensor, roundel_buffer** buffer);
 /* Frees a buffer from roundel_empty(). NULL is allowed. */

@@ -6,7 +6,8 @@
 namespace roundel::tensorflow {
 namespace {
 
-/// A C++ object with virtual functions.
+/// Stands for TensorFlow's EigenGpuStreamDevice. Only its vtable pointer is read, to check its
+/// type.
 struct EigenStream {
   const void* const* virtual_table;
 };

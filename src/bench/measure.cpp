@@ -20,7 +20,7 @@ using Clock = std::chrono::steady_clock;
 /// The implementations alternate this many times, so that a change in the machine's speed affects
 /// them all equally.
 constexpr int kTurns = 4;
-/// The limit under a time budget. More runs would not make the median steadier.
+/// The most runs in one turn, if a time budget sets their number. More would not steady the median.
 constexpr int kMaxRunsInTurn = 100;
 
 double seconds_since(Clock::time_point start) { return detail::to_seconds(Clock::now() - start); }

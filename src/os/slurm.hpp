@@ -1,4 +1,4 @@
-// The compressed lists in Slurm's variables. These throw an Error that quotes a list that is wrong.
+// Expands the compressed lists in Slurm's variables. A malformed list throws an Error.
 #pragma once
 
 #include <string>

@@ -26,8 +26,8 @@ void route(LookupState& lookup, const std::vector<Feature>& features) {
   for (auto& [request, bags] : lookup.outputs) bags.follow(*lookup.requests[request].routes);
 }
 
-/// Returns the owner whose keys are sent to `rank`. That is `rank` itself, unless every replica
-/// must count all keys.
+/// Returns which owner's keys to send to `rank`: normally its own. For a replicated table that
+/// counts keys, this rank's keys go to every rank.
 int owner_for(const LookupState::TableRequest& request, int rank) {
   const Owners& owners = request.table->owners();
   return owners.is_replicated() && request.counts_keys ? owners.rank() : rank;

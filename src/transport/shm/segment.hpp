@@ -36,7 +36,7 @@ struct alignas(4096) Segment {
   alignas(kCacheSeparation) Notifier notifier;
   /// This rank's barrier counter; see ActiveGroup::arrive().
   alignas(kCacheSeparation) std::atomic<std::uint64_t> barrier_counter;
-  /// On a host's leader; see Host::clock_offset().
+  /// Used only in the segment of a host's leader; see Host::clock_offset().
   alignas(kCacheSeparation) std::atomic<std::int64_t> clock_offset;
   std::array<EagerSlot, 2> eager_slots;
   SharedPipe to_parent;

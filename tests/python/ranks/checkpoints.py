@@ -21,7 +21,7 @@ class Recommender(nn.Module):
 
         self.tables = sparse.ShardedEmbeddingCollection(
             {
-                "stock": static("stock", "../x"),
+                "unfused": static("unfused", "../x"),
                 "fused": static("fused", "fused"),
                 "dynamic": sparse.ShardedEmbedding(
                     None, 3, name='d "é"\n', optimizer=sparse.Adam(**ADAM), admit_after=2,
@@ -40,7 +40,9 @@ class Recommender(nn.Module):
     def train_on(self, steps):
         for step in steps:
             ids = ids_for(step, 0, 14, 12)[hvd.rank() :: hvd.size()]
-            rows = self.tables({"stock": ids % 7, "fused": ids // 2, "dynamic": (ids - 5) * 10**12})
+            rows = self.tables(
+                {"unfused": ids % 7, "fused": ids // 2, "dynamic": (ids - 5) * 10**12}
+            )
             (sum(rows.values()) * self.head).sin().sum().backward()
             for optimizer in self.optimizers:
                 optimizer.step()

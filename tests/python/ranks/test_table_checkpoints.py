@@ -49,7 +49,7 @@ def test_format_version_1_saved_on_2_ranks(placement):
 
 
 def test_fused_and_stock_optimizers_take_each_others_state(saved, folder):
-    assert_goes_on_as_if_never_stopped(folder, "rows", fused=["stock"])
+    assert_goes_on_as_if_never_stopped(folder, "rows", fused=["unfused"])
 
 
 def test_a_name_stays_a_name_and_a_save_replaces_the_last(saved, folder):
@@ -59,7 +59,7 @@ def test_a_name_stays_a_name_and_a_save_replaces_the_last(saved, folder):
     assert len(list(folder.iterdir())) == 3
     alone = sparse.ShardedEmbedding(7, 3, name="../x")
     sparse.load(folder, alone)
-    assert_close(alone.gather(), saved.tables["stock"].gather())
+    assert_close(alone.gather(), saved.tables["unfused"].gather())
 
 
 def test_dense_state_of_any_kind(folder):

@@ -4,6 +4,8 @@ import ctypes
 import inspect
 import os
 import pkgutil
+import re
+from pathlib import Path
 
 import pytest
 import tensorflow as tf
@@ -264,6 +266,15 @@ def test_xla_exports_its_ffi():
     libraries = [ctypes.CDLL(name, os.RTLD_NOLOAD | os.RTLD_LAZY) for name in _compat.XLA_LIBRARIES]
     is_exported = any(hasattr(library, _compat.GET_XLA_FFI_API) for library in libraries)
     assert is_exported or tf.__version__.startswith("2.15.")
+
+
+def test_a_build_for_cuda_exports_the_symbols_that_lead_to_its_stream():
+    source = Path(__file__).parents[3] / "plugins/tensorflow/device.cpp"
+    symbols = re.findall(r'Symbol\("(\w+)"\)', source.read_text())
+    library = ctypes.CDLL("libtensorflow_framework.so.2", os.RTLD_NOLOAD | os.RTLD_LAZY)
+    missing = [symbol for symbol in symbols if not hasattr(library, symbol)]
+    assert symbols
+    assert missing == [] or not tf.test.is_built_with_cuda()
 
 
 def test_an_input_pipeline_is_recognised():

@@ -55,7 +55,10 @@ class LastStep:
         self._steps_at_join = 0
         self.arrays: dict[str, jax.Array] = {}
         self.own_leaves = new_counter()
-        """Counts the checks in which a leaf without a gradient was this rank's own."""
+        """Counts the checks in which a leaf without a gradient differed between the ranks.
+
+        Any such check turns the comparison at exit off.
+        """
         _by_number[number] = self
 
     def begin(self) -> None:

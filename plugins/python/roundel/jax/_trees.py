@@ -65,7 +65,8 @@ class TreeArrays:
             if getattr(leaf, "dtype", None) != jax.dtypes.float0
         ]
         self.arrays = [_to_array(self._leaves[i], labels[i], moves) for i in self._sent]
-        # Leaves pair by position. The tag's shape makes the engine compare their keys too.
+        # Leaves are matched by position. An extra tensor encodes their keys in its shape, so that
+        # different keys give a mismatch error.
         is_tree = bool(self.arrays) and labels != [""]
         self.tags = [_tag(labels)] * is_tree
         self.advice = _ADVICE * is_tree

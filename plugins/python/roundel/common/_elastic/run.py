@@ -47,7 +47,7 @@ def _torchruns_nodes() -> str:
 
 
 def _refuse_restarts_without_commits() -> None:
-    # When a node joins, torchrun restarts the ranks whatever --max-restarts says.
+    # When a node is added, torchrun restarts the ranks whatever --max-restarts says.
     nodes_vary = len(set(_torchruns_nodes().split(":"))) > 1
     if nodes_vary or os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
         raise ValueError(

@@ -45,7 +45,7 @@ def to_pieces(value: object, reducers: Reducers) -> Pieces:
     return [memoryview(json.dumps(header).encode() + b"\n"), *pieces]
 
 
-def joined(pieces: Pieces, reused: bytearray | None = None) -> bytearray:
+def concatenated(pieces: Pieces, reused: bytearray | None = None) -> bytearray:
     """Concatenates the pieces into `reused`, if given: new memory costs more than the copy."""
     data, end = bytearray() if reused is None else reused, 0
     for piece in pieces:

@@ -8,7 +8,14 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 from roundel import _native
 from roundel.common._elastic.commits import Commits, broadcast
-from roundel.common._elastic.snapshot import Pieces, Reducers, from_bytes, holds, joined, to_pieces
+from roundel.common._elastic.snapshot import (
+    Pieces,
+    Reducers,
+    concatenated,
+    from_bytes,
+    holds,
+    to_pieces,
+)
 from roundel.common._elastic.world import World, give_up, tell
 from roundel.common._exchange import exchange_json
 from roundel.common._mirroring import guard, per_rank
@@ -100,7 +107,7 @@ class State:
                     f"{name!r} would be replaced by a copy, and the objects in it would stay as "
                     "they are: give each as an argument of its own"
                 )
-        self._kept: bytearray | None = joined(self._capture())
+        self._kept: bytearray | None = concatenated(self._capture())
         """The last save, in this process's memory. None if that went to the job's store."""
         self._kept_own = per_rank.capture(self._own_parts())
 
@@ -144,7 +151,7 @@ class State:
             OSError: The commit cannot be written.
         """
         if self._commits is None or not self._is_running:
-            self._kept = joined(self._capture(), self._kept)
+            self._kept = concatenated(self._capture(), self._kept)
             self._kept_own = per_rank.capture(self._own_parts())
             return
         guard.check_all(self._steps_before)
@@ -197,7 +204,7 @@ class State:
             ValueError: A rank's state has other attributes or shapes than rank 0's.
         """
         is_root = _native.rank() == 0
-        data = broadcast(joined(self._capture()) if is_root else None, 0)
+        data = broadcast(concatenated(self._capture()) if is_root else None, 0)
         saved = None if is_root else from_bytes(data)
         mismatch = "" if saved is None else self._mismatch(saved)
         for rank, theirs in exchange_json(mismatch, "roundel.elastic").items():
@@ -234,12 +241,12 @@ class State:
         return {name: getattr(self, name) for name in self._contents().values}
 
     def _pickled_values(self) -> bytearray:
-        return joined(self._pickled({"values": self._values()}))
+        return concatenated(self._pickled({"values": self._values()}))
 
     def _values_of_rank_0(self, is_writer: bool) -> StateDict:
         """Sends rank 0's values to each host's writer, since any host may be the one to survive."""
         own = {"values": self._values(), "memory": self._memory}
-        data = broadcast(joined(self._pickled(own)) if _native.rank() == 0 else None, 0)
+        data = broadcast(concatenated(self._pickled(own)) if _native.rank() == 0 else None, 0)
         return dict(from_bytes(data)) if is_writer else {}
 
     def _capture(self, shared: StateDict | None = None) -> Pieces:

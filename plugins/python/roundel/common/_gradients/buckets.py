@@ -42,7 +42,7 @@ class Bucket:
     count = 0
     nbytes = 0
     made = 0
-    """How many of them this backward pass has made."""
+    """How many of the bucket's gradients this backward pass has computed."""
 
 
 class BucketPlan:

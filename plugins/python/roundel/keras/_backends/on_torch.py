@@ -191,7 +191,7 @@ class StepBackend:
         numbers = {} if optimizer is None else _numbers_of(optimizer, guard.is_check_due())
         digest = hyperparameters.digest(numbers.values())
         flags = [overlap.has_sent_other_than(gradients), *(g is not None for g in gradients)]
-        # A rank that has joined takes no steps meanwhile.
+        # Send the step count too, since a rank that was in join() has missed steps.
         values = [guard.steps, digest, -digest, *map(int, flags)]
         agreement = agree_on_keys(f"{GRADIENTS}.forms", overlap.started, values, self.policy.ranks)
         guard.steps, highest, negated_lowest, were_changed, *anywhere = agreement.maxima

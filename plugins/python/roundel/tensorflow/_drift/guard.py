@@ -83,7 +83,7 @@ class VariableGuard(Guard[Variable]):
         self._passes: dict[frozenset[int], int] = {}
         self._unapplied: set[int] = set()
         self._differs_since: int | None = None
-        """The step of a failed check that the next update repeats."""
+        """The step at which a check first found different weights. The next update checks again."""
         self._used: dict[int, Tensor] | None = {}
         """The handles that gradients have depended on. None once they have been compared."""
         self._frozen = FrozenVariables(self.ranks)

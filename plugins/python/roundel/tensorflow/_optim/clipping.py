@@ -69,7 +69,7 @@ def _remembering(clip: Function, first: str) -> Function:
         for index, output in enumerate(outputs):
             if isinstance(output, tf.Tensor | tf.IndexedSlices):
                 output._roundel_clip = call, index
-                # Of the two attributes, only this one follows the tensor through a function call.
+                # A tf.function call loses `_roundel_clip`, so also set `_MARK`, which survives it.
                 setattr(tagged_tensor_of(output), _MARK, True)
         return result
 

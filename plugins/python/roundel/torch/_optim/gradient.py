@@ -272,7 +272,8 @@ class GradientState:
         self._reduced_copy = None if wire is grad and custom is Unchanged else (wire, context)
 
         if order is not None and wire.shape == parameter.shape:
-            # The extra dimension makes ranks with different layouts disagree, and not mix them up.
+            # Add a dimension, so that ranks with different layouts get a shape mismatch, and not
+            # a sum of unrelated elements.
             wire = wire.permute(order)[None]
         if is_plain(wire):
             return self._submit(wire, in_engine)

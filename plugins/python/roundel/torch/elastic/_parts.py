@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from roundel.common._elastic.snapshot import from_bytes, joined, to_pieces
+from roundel.common._elastic.snapshot import concatenated, from_bytes, to_pieces
 from roundel.common._elastic.state import Restorable, first_difference
 from roundel.common._types import StateDict
 from roundel.torch._compat import NormBase, uncompiled
@@ -139,7 +139,7 @@ class BatchStatistics:
         return [b for norm in norms for b in norm.buffers() if not nn.parameter.is_lazy(b)]
 
     def capture(self) -> bytearray:
-        return joined(to_pieces(self._buffers(), {Tensor: reduce}))
+        return concatenated(to_pieces(self._buffers(), {Tensor: reduce}))
 
     def apply(self, saved: bytearray) -> None:
         buffers, values = self._buffers(), from_bytes(saved)

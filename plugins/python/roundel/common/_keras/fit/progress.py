@@ -1,4 +1,4 @@
-"""Joins the `fit` calls of an elastic state's model into one training, across restarts."""
+"""Treats the `fit` calls of an elastic state's model as one training, across restarts."""
 
 from __future__ import annotations
 
