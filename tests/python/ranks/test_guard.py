@@ -235,6 +235,14 @@ def distil(teacher, mirrors, after_step=lambda: None, steps=3):
     hvd.verify_mirrored(model)
 
 
+def test_weights_that_were_never_mirrored_or_used_are_freed():
+    weight = nn.Parameter(torch.ones(2))
+    hvd.DistributedOptimizer(sgd([weight]))
+    weight = weakref.ref(weight)
+    gc.collect()
+    assert weight() is None
+
+
 def test_an_optimizer_that_has_stopped_keeps_no_other_module_alive():
     torch.manual_seed(hvd.rank())
     other = Shift()

@@ -162,14 +162,15 @@ class FirstForwardMirror:
         checksums = (
             () if cancels else (_native.checksum(to_host_capsule(p)) for p in self.parameters)
         )
-        own = hash(tuple(checksums)) >> 1
+        own, root = hash(tuple(checksums)) >> 1, min(self._ranks, default=0)
 
+        # It must not refer to self, or a comparison that nobody awaits would keep the model alive.
         def must_mirror(results: list[Tensor]) -> bool:
             highest, negated_lowest, any_cancels, has_root = results[0].tolist()
             if is_second and not (has_root or any_cancels):
                 raise HorovodInternalError(
-                    f"The ranks have different weights, and rank {min(self._ranks, default=0)} has "
-                    "joined before it could send its own: call mirror() before training"
+                    f"The ranks have different weights, and rank {root} has joined before it "
+                    "could send its own: call mirror() before training"
                 )
             return bool(highest != -negated_lowest and not any_cancels)
 
