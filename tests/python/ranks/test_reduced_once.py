@@ -9,6 +9,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import roundel.torch as hvd
 from loops import STEPS, compare, sgd
+from roundel.torch._optim import frozen
 from roundel.torch._optim.versions import stored
 
 CHANGES = {
@@ -28,7 +29,9 @@ def bytes_sent():
     [(op, False) for op in ("Average", "Sum", "Min", "Max", "Product")]
     + [("Average", True), ("Sum", True)],
 )
-def test_scaling_a_reduced_gradient_leaves_it_reduced(op, sparse, change):
+def test_scaling_a_reduced_gradient_leaves_it_reduced(op, sparse, change, monkeypatch):
+    # That check sends a checksum for each tensor that earlier tests have left on the heap.
+    monkeypatch.setattr(frozen, "_is_due", lambda _: False)
     table = nn.Embedding.from_pretrained(torch.zeros(2, 1000), freeze=False, sparse=sparse)
     optimizer = hvd.DistributedOptimizer(
         torch.optim.SGD(table.parameters(), 1), op=getattr(hvd, op)
