@@ -12,8 +12,13 @@ from torch import Tensor, nn
 
 from roundel.common._process_sets import Ranks
 from roundel.torch._compat import StorageWeakRef
-from roundel.torch._instances import modules_among, norms
-from roundel.torch._mirroring.model_search import all_modules, holders_of, parts_around, source_of
+from roundel.torch._mirroring.model_search import (
+    all_modules,
+    holders_of,
+    norms_of,
+    parts_around,
+    source_of,
+)
 from roundel.torch._mirroring.module_buffers import Buffer, ModuleBuffers, follow, parents_among
 from roundel.torch._tables.shard import is_replicated
 
@@ -107,7 +112,7 @@ def remember_whole(label: str, evidence: Evidence, model: nn.Module) -> None:
 
 
 def remember_norms(label: str, parameters: Mapping[str, Tensor]) -> None:
-    parts = follow(holders_of(parameters, modules_among(norms.alive())), {})
+    parts = follow(norms_of(parameters), {})
     _remember(KnownModel(label, Evidence.USED, parts, parameters.values()))
 
 

@@ -43,6 +43,11 @@ def holders_of(tensors: Mapping[str, Tensor], modules: Iterable[nn.Module]) -> d
     return {min(names): module for module in candidates if (names := names_in(module))}
 
 
+def norms_of(parameters: Mapping[str, Tensor]) -> dict[str, nn.Module]:
+    """Returns the norms that hold one of the parameters. It does not search the heap."""
+    return holders_of(parameters, modules_among(norms.alive()))
+
+
 def source_of(state: Mapping[str, Tensor], modules: Iterable[nn.Module]) -> nn.Module | None:
     """Returns the module of which this is the whole `state_dict()`, if there is one."""
     names_in, wanted = _namer(state), {name.partition(".")[0] for name in state}

@@ -13,7 +13,6 @@ from roundel.common._mirroring.guard import Guard, is_due
 from roundel.common._process_sets import Ranks
 from roundel.common._types import Capsule
 from roundel.torch._compat import is_jit_tracing, outside_of_modes
-from roundel.torch._instances import modules_among, norms
 from roundel.torch._mirroring.buffers import copy_buffers
 from roundel.torch._mirroring.first_forward import after_join
 from roundel.torch._mirroring.known_models import (
@@ -22,7 +21,7 @@ from roundel.torch._mirroring.known_models import (
     remember_around,
     remember_norms,
 )
-from roundel.torch._mirroring.model_search import holders_of
+from roundel.torch._mirroring.model_search import norms_of
 from roundel.torch._mirroring.model_state import (
     MIRRORED_OBJECTS,
     copy_extra_state,
@@ -163,11 +162,10 @@ class OptimizerGuard(TorchGuard[Tensor]):
         """Copies the root's training state, and all of `module` that nothing trains."""
         trained = replicated(self._numbered().items())
         known = set(map(id, trained.values()))
-        norms_of_trained = holders_of(trained, modules_among(norms.alive()))
         untrained = [
             *module.named_parameters(),
             *module.named_buffers(),
-            *(pair for name, norm in norms_of_trained.items() for pair in norm.named_buffers(name)),
+            *(pair for key, norm in norms_of(trained).items() for pair in norm.named_buffers(key)),
         ]
         frozen = {id(t): (name, t) for name, t in untrained if not t.requires_grad}
         rest = replicated(pair for key, pair in frozen.items() if key not in known)
